@@ -1,0 +1,37 @@
+"""Run GGUF language models on CPUs, look inside the run, and change it."""
+
+try:
+    import ember._cpu  # noqa: F401
+except ModuleNotFoundError:
+    raise ImportError(
+        f"{__path__[0]} is ember's unbuilt source. Install it with `pip install .` and start "
+        "Python outside the checkout (or as `python -P`), where it does not hide the built package."
+    ) from None
+
+from ember.errors import EmberError
+from ember.experiments.protocol import Event, Experiment, Outcome
+from ember.generation import Completion
+from ember.model import Model, Run, load
+from ember.plan.ops import ModelInfo
+from ember.plan.sites import Site
+from ember.runtime.context import Context
+from ember.text.sampling import SamplerChain
+from ember.text.tokenizer import Tokenizer
+
+__version__ = "0.2.0"
+
+__all__ = [
+    "Completion",
+    "Context",
+    "EmberError",
+    "Event",
+    "Experiment",
+    "Model",
+    "ModelInfo",
+    "Outcome",
+    "Run",
+    "SamplerChain",
+    "Site",
+    "Tokenizer",
+    "load",
+]

@@ -1,0 +1,5 @@
+"""`python -m ember`."""
+
+from ember.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,268 @@
+"""Causal attention over a paged cache, with the same arithmetic for prefill and decode.
+
+A page holds PAGE positions of every layer. At a layer's `offset` lie, for each KV head,
+keys[PAGE / GROUP][head_dim][GROUP], so that positions fill the lanes, and then
+values[PAGE][head_dim, padded to GROUP].
+
+For one query: a score is a sum over head_dim in order, times `constant`; the softmax subtracts
+the largest score and sums key k into partial sum k % GROUP; an output is a sum over keys in order.
+Keys that a query cannot see never enter its sums, not even with weight zero.
+
+In these steps x_width, or width when x is the pattern, is heads * head_dim.
+"""
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from ember._simd cimport (
+    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, vadd, vexp, vf,
+    vload, vmax, vmul, vsplat, vstore, vsub,
+)
+from ember._step cimport Pass, Step, pieces, rows_of
+
+
+cdef enum:
+    PAGE = 64
+    MAX_QUERIES = 24        # queries that share one reading of the keys and values
+
+
+cdef enum Job:
+    WHOLE, TO_PATTERN, FROM_PATTERN
+
+
+# Queries of one sequence and one KV head.
+ctypedef struct Queries:
+    int64_t count
+    int64_t index[MAX_QUERIES]      # row * heads + head
+    int64_t first[MAX_QUERIES]      # each sees keys first to end - 1; both never decrease
+    int64_t end[MAX_QUERIES]
+    float **pages
+    int64_t keys_at                 # offsets in a page
+    int64_t values_at
+    float *vectors                  # [count][vector_stride]: the queries, later the outputs
+    int64_t vector_stride
+    float *weights                  # [count][weight_stride], by position
+    int64_t weight_stride
+
+
+ctypedef struct Tiling:
+    int64_t rows                    # in a tile
+    int64_t heads                   # in a tile
+    int64_t splits                  # tiles across the query heads of one KV head
+
+
+cdef inline int64_t padded(int64_t n) noexcept nogil:
+    return pieces(n, GROUP) * GROUP
+
+
+cdef inline int64_t head_floats(int64_t head_dim) noexcept nogil:
+    return PAGE * (head_dim + padded(head_dim))
+
+
+cdef inline int64_t weight_stride(int64_t n_keys) noexcept nogil:
+    # An odd number of cache lines, so that the rows of a tile fall in different sets.
+    return (pieces(n_keys, GROUP) | 1) * GROUP
+
+
+cdef void store(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # Writes keys x and values y to the cache.
+    cdef int64_t d = step.head_dim, position = p.positions[row], slot = position % PAGE, head, i
+    cdef const float *key = <float *>p.buffers[step.x] + row * step.x_width
+    cdef const float *value = <float *>p.buffers[step.y] + row * step.x_width
+    cdef float *cache = p.pages[row][position // PAGE] + step.offset
+    cdef float *lane
+    for head in range(step.n_kv_heads):
+        lane = cache + slot // GROUP * GROUP * d + slot % GROUP
+        for i in range(d):
+            lane[i * GROUP] = key[head * d + i]
+        memcpy(cache + PAGE * d + slot * padded(d), value + head * d, d * sizeof(float))
+        cache += head_floats(d)
+
+
+cdef void score(const Queries *q, int64_t d) noexcept nogil:
+    cdef int64_t block, key, i, n
+    cdef const float *keys
+    for block in range(q.first[0] // GROUP, pieces(q.end[q.count - 1], GROUP)):
+        key = block * GROUP
+        keys = q.pages[key // PAGE] + q.keys_at + key % PAGE * d
+        for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
+            n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
+            if key < q.end[i + n - 1] and key + GROUP > q.first[i]:
+                float_tile(
+                    n, d, q.vectors + i * q.vector_stride, q.vector_stride, keys, GROUP,
+                    q.weights + i * q.weight_stride + key, q.weight_stride, True,
+                )
+
+
+cdef void softmax(float *weights, int64_t first, int64_t end, float scale) noexcept nogil:
+    cdef int64_t start = first // GROUP * GROUP, stop = padded(end), k
+    cdef vf v, top = vsplat(-INFINITY), factor = vsplat(scale)
+    cdef vf sums[PARTS]
+    cdef int part
+    for k in range(start, first):
+        weights[k] = -INFINITY
+    for k in range(end, stop):
+        weights[k] = -INFINITY
+    for k from start <= k < stop by LANES:
+        top = vmax(vmul(vload(weights + k), factor), top)
+    top = vsplat(largest_lane(top))
+    for part in range(PARTS):
+        sums[part] = vsplat(0)
+    for k from start <= k < stop by GROUP:
+        for part in range(PARTS):
+            v = vexp(vsub(vmul(vload(weights + k + part * LANES), factor), top))
+            vstore(weights + k + part * LANES, v)
+            sums[part] = vadd(sums[part], v)
+    factor = vsplat(<float>1 / group_sum(sums))
+    for k from start <= k < stop by LANES:
+        vstore(weights + k, vmul(vload(weights + k), factor))
+
+
+cdef inline void mix_keys(
+    const Queries *q, int64_t i, int64_t n, int64_t first, int64_t end
+) noexcept nogil:
+    # Adds keys first to end - 1, all of one page, to the outputs of n queries from i on.
+    cdef int64_t column, width = q.vector_stride
+    if first >= end:
+        return
+    cdef const float *values = q.pages[first // PAGE] + q.values_at + first % PAGE * width
+    for column from 0 <= column < width by GROUP:
+        float_tile(
+            n, end - first, q.weights + i * q.weight_stride + first, q.weight_stride,
+            values + column, width, q.vectors + i * width + column, width, False,
+        )
+
+
+cdef void mix(const Queries *q) noexcept nogil:
+    # A tile takes the keys that all its queries see; each query takes its own on either side.
+    cdef int64_t page, start, stop, i, j, n, shared_first, shared_end
+    memset(q.vectors, 0, q.count * q.vector_stride * sizeof(float))
+    for page in range(q.first[0] // PAGE, pieces(q.end[q.count - 1], PAGE)):
+        start = page * PAGE
+        stop = start + PAGE
+        for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
+            n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
+            shared_first = max(q.first[i + n - 1], start)
+            shared_end = max(min(q.end[i], stop), shared_first)
+            for j in range(i, i + n):
+                mix_keys(q, j, 1, max(q.first[j], start), min(shared_first, q.end[j], stop))
+            mix_keys(q, i, n, shared_first, shared_end)
+            for j in range(i, i + n):
+                mix_keys(q, j, 1, shared_end, min(q.end[j], stop))
+
+
+cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries *q) noexcept nogil:
+    cdef int64_t i, d = step.head_dim, first, seen
+    cdef const float *x = <float *>p.buffers[step.x]
+    cdef float *out = <float *>p.buffers[step.out]
+    cdef float *weights
+    if job != FROM_PATTERN:
+        for i in range(q.count):
+            memcpy(q.vectors + i * q.vector_stride, x + q.index[i] * d, d * sizeof(float))
+        score(q, d)
+    for i in range(q.count):
+        weights = q.weights + i * q.weight_stride
+        first = q.first[i]
+        seen = (q.end[i] - first) * sizeof(float)
+        if job == FROM_PATTERN:
+            memcpy(weights + first, x + q.index[i] * p.n_keys + first, seen)
+        else:
+            softmax(weights, first, q.end[i], step.constant)
+        if job == TO_PATTERN:
+            memset(out + q.index[i] * p.n_keys, 0, p.n_keys * sizeof(float))
+            memcpy(out + q.index[i] * p.n_keys + first, weights + first, seen)
+    if job != TO_PATTERN:
+        mix(q)
+        for i in range(q.count):
+            memcpy(out + q.index[i] * d, q.vectors + i * q.vector_stride, d * sizeof(float))
+
+
+cdef inline int64_t heads_of(const Step *step) noexcept nogil:
+    return max(step.width, step.x_width) // step.head_dim
+
+
+cdef inline Tiling tiling_of(const Step *step, const Pass *p) noexcept nogil:
+    # Few rows get small tiles, so that every thread has one.
+    cdef int64_t rows = max(rows_of(step, p), 1), sharing = heads_of(step) // step.n_kv_heads
+    cdef int64_t splits = max(
+        pieces(sharing, MAX_QUERIES), pieces(p.threads, rows * step.n_kv_heads)
+    )
+    cdef Tiling tiling
+    tiling.heads = pieces(sharing, splits)
+    tiling.splits = pieces(sharing, tiling.heads)
+    tiling.rows = max(1, min(MAX_QUERIES // tiling.heads, rows // (2 * p.threads)))
+    return tiling
+
+
+cdef int64_t count_tiles(const Step *step, const Pass *p) noexcept nogil:
+    cdef Tiling tiling = tiling_of(step, p)
+    return pieces(rows_of(step, p), tiling.rows) * step.n_kv_heads * tiling.splits
+
+
+cdef void attend_tile(
+    Job job, const Step *step, const Pass *p, int64_t tile, char *scratch
+) noexcept nogil:
+    cdef Tiling tiling = tiling_of(step, p)
+    cdef int64_t d = step.head_dim, n_heads = heads_of(step), sharing = n_heads // step.n_kv_heads
+    cdef int64_t row_tiles = pieces(rows_of(step, p), tiling.rows), row, head
+    cdef int64_t first_row = tile % row_tiles * tiling.rows
+    cdef int64_t end_row = min(first_row + tiling.rows, rows_of(step, p))
+    cdef int64_t kv_head = tile // row_tiles // tiling.splits
+    cdef int64_t first_head = kv_head * sharing + tile // row_tiles % tiling.splits * tiling.heads
+    cdef int64_t end_head = min(first_head + tiling.heads, (kv_head + 1) * sharing)
+    cdef Queries q
+    q.count = 0
+    q.keys_at = step.offset + kv_head * head_floats(d)
+    q.values_at = q.keys_at + PAGE * d
+    q.vectors = <float *>scratch
+    q.vector_stride = padded(d)
+    q.weights = q.vectors + MAX_QUERIES * q.vector_stride
+    q.weight_stride = weight_stride(p.n_keys)
+    for row in range(first_row, end_row):
+        q.pages = p.pages[row]
+        for head in range(first_head, end_head):
+            q.index[q.count] = row * n_heads + head
+            q.end[q.count] = p.positions[row] + 1
+            q.first[q.count] = max(0, q.end[q.count] - step.window) if step.window else 0
+            q.count += 1
+        if (
+            row + 1 == end_row
+            or p.pages[row + 1] != q.pages
+            or p.positions[row + 1] != p.positions[row] + 1
+        ):
+            attend_queries(job, step, p, &q)
+            q.count = 0
+
+
+cdef void attend(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    # Queries x to head outputs.
+    attend_tile(WHOLE, step, p, tile, scratch)
+
+
+cdef void pattern(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    # Queries x to out[rows][heads][n_keys].
+    attend_tile(TO_PATTERN, step, p, tile, scratch)
+
+
+cdef void mix_pattern(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    # x[rows][heads][n_keys] to head outputs.
+    attend_tile(FROM_PATTERN, step, p, tile, scratch)
+
+
+def page_floats(int64_t n_kv_heads, int64_t head_dim):
+    """The room that one layer takes in a page."""
+    return n_kv_heads * head_floats(head_dim)
+
+
+def scratch_bytes(int64_t head_dim, int64_t n_keys):
+    """What a thread needs."""
+    return MAX_QUERIES * (padded(head_dim) + weight_stride(n_keys)) * sizeof(float)
+
+
+PAGE_POSITIONS = PAGE
+KERNELS = {
+    "store": (<uintptr_t>store, 0),
+    "attend": (<uintptr_t>attend, <uintptr_t>count_tiles),
+    "pattern": (<uintptr_t>pattern, <uintptr_t>count_tiles),
+    "mix": (<uintptr_t>mix_pattern, <uintptr_t>count_tiles),
+}

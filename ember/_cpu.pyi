@@ -1,0 +1,3 @@
+OPENMP: bool
+
+def supported_levels() -> list[str]: ...

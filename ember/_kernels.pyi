@@ -1,0 +1,17 @@
+class Program:
+    def __init__(self, stages: list[list[dict[str, float]]]) -> None: ...
+    def run(
+        self,
+        first: int,
+        last: int,
+        n_rows: int,
+        n_logit_rows: int,
+        n_keys: int,
+        threads: int,
+        tokens: int,
+        positions: int,
+        pages: int,
+        buffers: int,
+        scratch: int,
+        scratch_bytes: int,
+    ) -> None: ...

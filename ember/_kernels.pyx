@@ -1,0 +1,98 @@
+"""Runs kernels: a range of stages in one OpenMP region, with a barrier after each stage.
+
+A stage is either a chain of row kernels, which one thread takes a row through, or a set of
+independent tiled kernels. The kernels come from _q8, _rows and _attention as function pointers.
+"""
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cython.parallel cimport parallel, prange, threadid
+from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+
+from ember._step cimport Count, Pass, Run, Step, rows_of
+
+
+cdef extern from "simd/float_mode.h" nogil:
+    const uint64_t IEEE_MODE
+    uint64_t swap_float_mode(uint64_t mode)
+
+
+ctypedef struct Stage:
+    const Step *steps
+    int64_t n_steps
+
+
+cdef int64_t count_tiles(const Stage *stage, const Pass *p) noexcept nogil:
+    cdef int64_t i, total = 0
+    for i in range(stage.n_steps):
+        if stage.steps[i].count:
+            total += (<Count>stage.steps[i].count)(&stage.steps[i], p)
+        else:
+            total = max(total, rows_of(&stage.steps[i], p))
+    return total
+
+
+cdef void run_tile(const Stage *stage, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    cdef int64_t i, count
+    cdef const Step *step
+    for i in range(stage.n_steps):
+        step = &stage.steps[i]
+        if step.count:
+            count = (<Count>step.count)(step, p)
+            if tile < count:
+                (<Run>step.run)(step, p, tile, scratch)
+                return
+            tile -= count
+        elif tile < rows_of(step, p):
+            (<Run>step.run)(step, p, tile, scratch)
+
+
+cdef void run_stages(
+    const Stage *stages, int64_t n_stages, const Pass *p, char *scratch, int64_t scratch_bytes
+) noexcept nogil:
+    cdef int64_t i, tile, n_tiles
+    cdef uint64_t callers_mode
+    cdef char *own
+    with parallel(num_threads=p.threads):
+        callers_mode = swap_float_mode(IEEE_MODE)
+        own = scratch + threadid() * scratch_bytes
+        for i in range(n_stages):
+            n_tiles = count_tiles(&stages[i], p)
+            # Guided: long runs of tiles keep the prefetch going, short ones even out the end.
+            for tile in prange(n_tiles, schedule="guided"):
+                run_tile(&stages[i], p, tile, own)
+        swap_float_mode(callers_mode)
+
+
+cdef class Program:
+    """Stages in native form. It holds addresses only: the caller keeps their memory alive."""
+
+    cdef Step *steps
+    cdef Stage *stages
+
+    def __cinit__(self, list stages):
+        cdef int64_t i, used = 0
+        self.steps = <Step *>PyMem_Calloc(sum(map(len, stages)), sizeof(Step))
+        self.stages = <Stage *>PyMem_Calloc(len(stages), sizeof(Stage))
+        if self.steps == NULL or self.stages == NULL:
+            raise MemoryError
+        for i in range(len(stages)):
+            self.stages[i] = Stage(self.steps + used, len(stages[i]))
+            for fields in stages[i]:
+                self.steps[used] = fields
+                used += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.steps)
+        PyMem_Free(self.stages)
+
+    def run(
+        self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
+        int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
+        uintptr_t scratch, int64_t scratch_bytes,
+    ):
+        """Run stages first to last - 1 without the GIL."""
+        cdef Pass p = Pass(
+            n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
+            <const int32_t *>positions, <float ***>pages, <char **>buffers,
+        )
+        with nogil:
+            run_stages(self.stages + first, last - first, &p, <char *>scratch, scratch_bytes)

@@ -1,0 +1,50 @@
+# The vector primitives of simd/, for the level being built.
+from libc.stdint cimport int16_t, int32_t, int64_t
+
+
+cdef extern from "simd/vector.h" nogil:
+    enum:
+        LANES
+        GROUP
+        PARTS
+
+    ctypedef struct vf:
+        pass
+
+    ctypedef struct vi:
+        pass
+
+    vf vsplat(float x)
+    vf vload(const float *p)
+    vf vload_n(const float *p, int64_t n)
+    void vstore(float *p, vf v)
+    void vstore_n(float *p, vf v, int64_t n)
+    vf vadd(vf a, vf b)
+    vf vsub(vf a, vf b)
+    vf vmul(vf a, vf b)
+    vf vdiv(vf a, vf b)
+    vf vfma(vf a, vf b, vf c)
+    vf vmax(vf a, vf b)
+    vf vexp(vf x)
+    vf vtanh(vf x)
+    float group_sum(const vf *parts)
+    float largest_lane(vf v)
+
+    vi isplat(int32_t x)
+    vi iadd(vi a, vi b)
+    vi imax(vi a, vi b)
+    vi magnitude_bits(vf x)
+    vi round_to_int(vf x)
+    float largest_magnitude(vi bits)
+    int32_t lane_total(vi v)
+    void store_pairs(int16_t *out, vi a, vi b)
+
+
+cdef extern from "simd/float_tile.h" nogil:
+    enum:
+        FLOAT_TILE_TOKENS
+
+    void float_tile(
+        int rows, int64_t depth, const float *a, int64_t a_stride, const float *b,
+        int64_t b_stride, float *c, int64_t c_stride, bint from_zero,
+    )

@@ -1,0 +1,59 @@
+# What the executor hands to a kernel. Python has checked all of it: see runtime/steps.py.
+from libc.stdint cimport int32_t, int64_t, uintptr_t
+
+
+# One op of a lowered plan. A kernel reads the fields that its comment names.
+ctypedef struct Step:
+    uintptr_t run           # a Run
+    uintptr_t count         # a Count; 0 for a kernel that takes one row at a time
+    bint logit_rows_only
+    int64_t out             # out, x and y index Pass.buffers
+    int64_t x
+    int64_t y
+    int64_t width           # values in a row of out
+    int64_t x_width
+    int64_t offset          # first column, or a cache's place in a page
+    uintptr_t weight
+    int weight_type
+    int64_t row_bytes
+    uintptr_t bias
+    int64_t head_dim
+    int64_t n_kv_heads
+    int64_t window          # 0: every earlier key
+    float constant
+
+
+# One forward pass. The rows that want logits come first, so a step that only they need
+# runs on a prefix of the same buffers.
+ctypedef struct Pass:
+    int64_t n_rows
+    int64_t n_logit_rows
+    int64_t n_keys          # the highest position, plus one
+    int threads
+    const int32_t *tokens
+    const int32_t *positions
+    float ***pages          # for each row, its sequence's cache pages
+    char **buffers
+
+
+# Does one row or tile. `scratch` belongs to the thread and is aligned to 64 bytes.
+ctypedef void (*Run)(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil
+
+# How many tiles a step has.
+ctypedef int64_t (*Count)(const Step *step, const Pass *p) noexcept nogil
+
+
+cdef inline int64_t rows_of(const Step *step, const Pass *p) noexcept nogil:
+    return p.n_logit_rows if step.logit_rows_only else p.n_rows
+
+
+cdef inline float *out_row(const Step *step, const Pass *p, int64_t row) noexcept nogil:
+    return <float *>p.buffers[step.out] + row * step.width
+
+
+cdef inline float *x_row(const Step *step, const Pass *p, int64_t row) noexcept nogil:
+    return <float *>p.buffers[step.x] + row * step.x_width
+
+
+cdef inline int64_t pieces(int64_t total, int64_t size) noexcept nogil:
+    return (total + size - 1) // size

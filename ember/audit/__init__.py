@@ -1,0 +1,1 @@
+"""Evidence about a run. Internal."""

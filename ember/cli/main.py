@@ -1,0 +1,32 @@
+"""Chooses the subcommand, and turns errors into one line and an exit code."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from ember.cli import convert, generate, info
+from ember.errors import EmberError
+
+_SUBCOMMANDS = {"convert": convert.main, "info": info.main}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit codes: 0 success, 1 failure, 2 bad usage, 130 Ctrl-C, 141 a closed pipe."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = generate.main
+    if arguments and arguments[0] in _SUBCOMMANDS:
+        command = _SUBCOMMANDS[arguments.pop(0)]
+    try:
+        command(arguments)
+        sys.stdout.flush()
+    except EmberError as error:
+        print("ember: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Otherwise Python's own last flush fails again, noisily.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

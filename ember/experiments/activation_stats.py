@@ -1,0 +1,101 @@
+"""The built-in observer: a norm, a maximum and hashes for each stage of each pass."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.audit import fingerprints
+from ember.experiments.protocol import Event, Experiment, Outcome
+from ember.formats.output import check_writable, whole_file
+from ember.plan.ops import ModelInfo
+
+_SCHEMA_VERSION = 1
+_LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return number if math.isfinite(number) else None
+
+
+class ActivationStats(Experiment):
+    """Fills `records`, anew for each prompt, and writes them to `path` when the call ends."""
+
+    name = "activation-stats"
+    observation_only = True
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = None if path is None else Path(path)
+        if self.path is not None:
+            check_writable(self.path)
+        self.records: list[dict[str, Any]] = []
+        self._model: dict[str, object] = {}
+        self._inputs: dict[int, tuple[int, int]] = {}
+
+    def on_model_loaded(self, model: ModelInfo) -> None:
+        self._model = {
+            "family": model.architecture,
+            "model_identifier": model.name,
+            "architecture": model.architecture,
+            "layer_count": model.n_layers,
+            "hidden_size": model.hidden_size,
+        }
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return [*(f"*:{stage}" for stage in _LAYER_STAGES), "before_logits", "after_logits"]
+
+    def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:
+        self.records = []
+
+    def on_site(self, event: Event, values: NDArray[np.float32]) -> None:
+        sequences = event.sequences.tolist()
+        starts = [
+            i for i, sequence in enumerate(sequences) if not i or sequence != sequences[i - 1]
+        ]
+        for first, end in pairwise([*starts, len(sequences)]):
+            self._record(event, sequences[first], int(event.positions[first]), values[first:end])
+
+    def _record(
+        self, event: Event, sequence: int, position: int, values: NDArray[np.float32]
+    ) -> None:
+        record: dict[str, Any] = {"phase": event.phase, "stage": event.site.stage}
+        if event.site.layer is not None:
+            record["layer_index"] = event.site.layer
+            self._inputs[sequence] = position, len(values)
+        # The logit stages hold fewer rows than the pass, but describe the whole pass.
+        start, count = self._inputs[sequence]
+        record.update(
+            start_position=start,
+            input_token_count=count,
+            sequence_length=start + count,
+            shape=list(values.shape),
+            dtype="f32",
+            l2_norm=_finite(fingerprints.l2_norm(values)),
+            abs_max=_finite(fingerprints.abs_max(values)),
+            fingerprint=fingerprints.fingerprint(values),
+            sha256=fingerprints.sha256(values),
+            sequence=sequence,
+        )
+        self.records.append(record)
+
+    def on_generation_complete(self, outcome: Outcome) -> None:
+        if self.path is None:
+            return
+        report = {
+            "schema_version": _SCHEMA_VERSION,
+            "experiment": self.name,
+            "observation_only": self.observation_only,
+            "model": self._model,
+            "generation": asdict(outcome),
+            "records": self.records,
+        }
+        with whole_file(self.path) as draft:
+            draft.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Files: GGUF reading, conversion from safetensors, hub downloads. Internal."""

@@ -1,0 +1,95 @@
+"""A transformers checkpoint: config.json and mapped safetensors files."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.formats import hub
+from ember.formats.convert.families import family_of
+from ember.formats.tokenizer_json import Json
+
+# NumPy has no bfloat16, so safetensors' own loader cannot read most checkpoints.
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> Json:
+    try:
+        parsed = json.loads(path.read_bytes())
+    except OSError as error:
+        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise EmberError(f"{path} is not JSON: {error}") from error
+    if not isinstance(parsed, dict):
+        raise EmberError(f"{path} does not hold a JSON object")
+    return parsed
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+    def array(self) -> NDArray[Any]:
+        """In place. Pass any part of it through `widen`."""
+        if self.dtype not in _DTYPES:
+            raise EmberError(f"tensor {self.name!r} has the unsupported type {self.dtype}")
+        return self.data.view(_DTYPES[self.dtype]).reshape(self.shape)
+
+
+def widen(values: NDArray[Any]) -> NDArray[np.float32]:
+    if values.dtype == np.uint16:
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    return np.ascontiguousarray(values, np.float32)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: Json
+
+    def tensors(self) -> list[StoredTensor]:
+        if (self.folder / _INDEX).exists():
+            names = read_json(self.folder / _INDEX).get("weight_map", {}).values()
+            paths = [self.folder / name for name in sorted(set(names))]
+        else:
+            paths = sorted(self.folder.glob("model*.safetensors"))
+        if not paths:
+            raise EmberError(f"{self.folder} holds no model.safetensors")
+        return [tensor for path in paths for tensor in _map_tensors(path)]
+
+
+def _map_tensors(path: Path) -> list[StoredTensor]:
+    try:
+        safetensors.safe_open(path, "numpy")  # Checks the header's offsets, shapes and types.
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EmberError(f"cannot read {path}: {error}") from error
+    file = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(file[:8].tobytes(), "little")
+    header = json.loads(file[8:start].tobytes())
+    header.pop("__metadata__", None)
+    return [
+        StoredTensor(name, e["dtype"], tuple(e["shape"]), file[start:][slice(*e["data_offsets"])])
+        for name, e in header.items()
+    ]
+
+
+def find_checkpoint(source: str) -> Checkpoint:
+    """A folder or a hub id. A model that cannot be converted is refused before its weights come."""
+    folder = Path(source)
+    if not folder.is_dir():
+        if folder.exists() or not hub.is_repo_id(source):
+            raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")
+        family_of(read_json(hub.download(source, "config.json")))
+        patterns = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+        folder = hub.download_matching(source, patterns)
+    return Checkpoint(Path(source).resolve().name, folder, read_json(folder / "config.json"))

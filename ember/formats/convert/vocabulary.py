@@ -1,0 +1,77 @@
+"""Writes a checkpoint's tokenizer as GGUF keys."""
+
+import sys
+from pathlib import Path
+
+from gguf import GGUFWriter
+
+from ember.errors import EmberError
+from ember.formats.convert.checkpoint import read_json
+from ember.formats.tokenizer_json import Json, TokenizerJson, read_tokenizer_json
+from ember.formats.vocabulary import TokenType
+
+
+def write_vocabulary(writer: GGUFWriter, folder: Path, config: Json, vocab_size: int) -> None:
+    if not (folder / "tokenizer.json").exists():
+        print(
+            f"ember: {folder} has no tokenizer.json: the file will take ids only", file=sys.stderr
+        )
+        writer.add_tokenizer_model("none")
+        return
+    parsed = read_tokenizer_json(folder / "tokenizer.json", vocab_size)
+    _write_tokens(writer, parsed)
+    settings = folder / "tokenizer_config.json"
+    _write_roles(writer, parsed, read_json(settings) if settings.exists() else {}, config)
+
+
+def _write_tokens(writer: GGUFWriter, parsed: TokenizerJson) -> None:
+    model, tokens = parsed.spec["model"], parsed.tokens
+    if model["type"] != "BPE" or not (parsed.byte_level or model["byte_fallback"]):
+        raise EmberError(f"{parsed.path} is not byte-level or byte-fallback BPE, as GGUF needs")
+    merges = [" ".join(pair) for pair in model["merges"]]
+    if parsed.byte_level:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(parsed.pre_tokenizer_name())
+        writer.add_token_merges(merges)
+    else:
+        if writer.arch == "gemma4":
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges(merges)
+        else:
+            writer.add_tokenizer_model("llama")
+        # SentencePiece ranks tokens and not merges: a token scores by its earliest merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(parsed.add_space_prefix)
+        # Added tokens are matched in the raw text, where a space is still a space.
+        tokens = [
+            token.replace("\u2581", " ") if kind == TokenType.USER_DEFINED else token
+            for token, kind in zip(tokens, parsed.types, strict=True)
+        ]
+    writer.add_token_list(tokens)
+    writer.add_token_types([int(kind) for kind in parsed.types])
+
+
+def _write_roles(writer: GGUFWriter, parsed: TokenizerJson, settings: Json, config: Json) -> None:
+    ids = {}
+    for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+        named = settings.get(f"{role}_token")
+        named = named.get("content") if isinstance(named, dict) else named
+        token = parsed.encoder.token_to_id(named) if named else config.get(f"{role}_token_id")
+        token = token[0] if isinstance(token, list) and token else token
+        if isinstance(token, int) and 0 <= token < len(parsed.tokens):
+            ids[role] = token
+            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
+    adds_bos = settings.get("add_bos_token") or parsed.encoder.encode("").ids[:1] == [
+        ids.get("bos")
+    ]
+    writer.add_add_bos_token(bool(adds_bos) and "bos" in ids)
+
+    template, template_file = (
+        settings.get("chat_template"),
+        parsed.path.with_name("chat_template.jinja"),
+    )
+    if template_file.exists():
+        template = template_file.read_text(encoding="utf-8-sig")
+    if template:
+        writer.add_chat_template(template)

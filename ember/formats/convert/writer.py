@@ -1,0 +1,113 @@
+"""Writes a checkpoint as GGUF, one tensor at a time."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ember.errors import EmberError
+from ember.formats.convert.checkpoint import Checkpoint, StoredTensor, widen
+from ember.formats.convert.families import Family, family_of
+from ember.formats.convert.vocabulary import write_vocabulary
+from ember.formats.output import whole_file
+
+_TYPES = {
+    "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),
+    "f16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "bf16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+    "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+_VALUES_AT_ONCE = 1 << 22
+
+
+def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
+    """Progress goes to stderr. `output` appears whole or not at all."""
+    family = family_of(checkpoint.config)
+    tensors = _by_gguf_name(checkpoint, family)
+    wanted, file_type = _TYPES[type_name]
+    vocab_size = tensors["token_embd.weight"].shape[0]
+
+    writer = gguf.GGUFWriter(None, family.architecture)
+    writer.add_name(checkpoint.name)
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(vocab_size)
+    for key, value in family.keys.items():
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(f"{family.architecture}.{key}", value, kind)
+    write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
+
+    types = {}
+    for name, tensor in tensors.items():
+        shape = family.arrange(name, tensor.array()).shape
+        types[name] = _type_for(name, shape, wanted)
+        byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
+        writer.add_tensor_info(
+            name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
+        )
+
+    with whole_file(output) as draft:
+        try:
+            writer.write_header_to_file(draft)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name in tqdm(tensors, f"writing {output.name}", unit="tensor", mininterval=0.5):
+                writer.write_tensor_data(_encode(name, tensors[name], family, types[name]))
+        finally:
+            writer.close()
+
+
+def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTensor]:
+    [architecture] = (a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
+    stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
+    if not isinstance(n_layers, int) or n_layers > len(stored):
+        raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
+    names = gguf.get_tensor_name_map(architecture, n_layers)
+    tensors = {
+        name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
+        for name, values in family.extra_tensors.items()
+    }
+    for tensor in stored:
+        if (source := family.source_name(tensor.name)) is not None:
+            name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+            if name is None or len(tensor.shape) not in (1, 2):
+                raise EmberError(
+                    f"tensor {tensor.name!r} has no place in a {family.architecture} model"
+                )
+            tensors[name] = tensor
+    required = ["token_embd", "output_norm", *(f"blk.{i}.ffn_down" for i in range(n_layers))]
+    if not family.config["tie_word_embeddings"]:
+        required.append("output")
+    for name in required:
+        if f"{name}.weight" not in tensors:
+            raise EmberError(f"{checkpoint.folder} has no tensor for {name}.weight")
+    return tensors
+
+
+def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+    """As llama.cpp's converter chooses, and as its runtime expects."""
+    if len(shape) == 1 or name == "position_embd.weight":
+        return Type.F32
+    return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
+
+
+def _encode(name: str, tensor: StoredTensor, family: Family, kind: Type) -> NDArray[Any]:
+    rows = np.atleast_2d(family.arrange(name, tensor.array()))
+    encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    step = max(1, _VALUES_AT_ONCE // rows.shape[1])
+    for start in range(0, len(rows), step):
+        values = family.adjust(name, widen(rows[start : start + step]))
+        if kind == Type.F16 and np.abs(values).max() >= 65520:
+            raise EmberError(
+                f"tensor {tensor.name!r} has values too large for f16: use bf16 or f32"
+            )
+        with np.errstate(all="ignore"):
+            encoded[start : start + step] = gguf.quants.quantize(values, kind).view(np.uint8)
+    return encoded

@@ -1,0 +1,243 @@
+"""Maps a GGUF file and reads its header, checking every length against the file's size.
+
+`gguf.GGUFReader` takes 11 to 38 seconds on real vocabularies, which is why this exists.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ember.errors import EmberError
+from ember.formats.metadata import Metadata, Stored
+from ember.formats.tensors import TENSOR_TYPES, Tensor
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LENGTH = struct.Struct("<Q")
+
+# Far above real files, which have some 60 keys, 2,000 tensors and 600,000 merges.
+_MAX_ENTRIES = 1 << 16
+_MAX_STRINGS = 1 << 22
+
+
+class _Record(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap, path: Path, at: int) -> None:
+        self.data, self.path, self.at = data, path, at
+
+    def damaged(self, problem: str) -> EmberError:
+        return EmberError(f"{self.path} is damaged: {problem}")
+
+    def skip(self, size: int) -> int:
+        start, self.at = self.at, self.at + size
+        if self.at > len(self.data):
+            raise EmberError(f"{self.path} is truncated or damaged: it ends inside its header")
+        return start
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from("<" + code, self.data, self.skip(struct.calcsize(code)))[0]
+
+    def count(self, what: str, limit: int) -> int:
+        count: int = self.scalar("Q")
+        if count > limit:
+            raise self.damaged(f"it claims {count} {what}, and the limit is {limit}")
+        return count
+
+    def string(self) -> str:
+        start = self.skip(self.scalar("Q"))
+        return self.data[start : self.at].decode(errors="replace")
+
+    def value(self, key: str) -> Stored:
+        kind = self.scalar("I")
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            number: float = self.scalar(self._code(kind, key))
+            return number
+        kind = self.scalar("I")
+        if kind == _STRING:
+            return self._strings(self.count(f"strings in {key!r}", _MAX_STRINGS))
+        dtype = np.dtype("<" + self._code(kind, key))
+        count = self.scalar("Q")
+        data, start = self.data, self.skip(count * dtype.itemsize)
+        return cache(lambda: np.frombuffer(data, dtype, count, start).tolist())
+
+    def _code(self, kind: int, key: str) -> str:
+        if kind not in _SCALARS:
+            raise self.damaged(f"key {key!r} has the unknown value type {kind}")
+        return _SCALARS[kind]
+
+    def _strings(self, count: int) -> Stored:
+        data, start, read_length = self.data, self.at, _LENGTH.unpack_from
+        end = start
+        try:
+            for _ in range(count):
+                end += 8 + read_length(data, end)[0]
+        except (struct.error, OverflowError):
+            end = len(data) + 1
+        self.skip(end - start)
+
+        def decode() -> list[object]:
+            strings: list[object] = []
+            at = start
+            for _ in range(count):
+                first = at + 8
+                at = first + read_length(data, at)[0]
+                strings.append(data[first:at].decode(errors="replace"))
+            return strings
+
+        return decode
+
+    def record(self) -> _Record:
+        name, rank = self.string(), self.scalar("I")
+        if not 1 <= rank <= 4:
+            raise self.damaged(f"tensor {name!r} has {rank} dimensions")
+        shape = tuple(reversed([self.scalar("Q") for _ in range(rank)]))
+        return _Record(name, shape, self.scalar("I"), self.scalar("Q"))
+
+
+@dataclass(frozen=True)
+class GGUFFile:
+    """An open file. The mapping lives as long as any tensor or array that points into it."""
+
+    path: Path
+    metadata: Metadata
+    _records: list[_Record]
+    _header: _Cursor
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor by name, those of a split file's later parts included."""
+        tensors: dict[str, Tensor] = {}
+        for part in (self, *self._later_parts()):
+            for tensor in part._own_tensors():
+                if tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise part._header.damaged(f"tensor {tensor.name!r} appears twice")
+        expected = self.metadata.integer("split.tensors.count", len(tensors), minimum=0)
+        if expected != len(tensors):
+            raise self._header.damaged(f"its parts hold {len(tensors)} tensors, not {expected}")
+        return tensors
+
+    def _later_parts(self) -> list[GGUFFile]:
+        parts = []
+        paths = part_names(self.path.name)
+        count = max(1, self.metadata.integer("split.count", 1, minimum=0))
+        if count > 1 and len(paths) != count:
+            raise EmberError(
+                f"{self.path} is the first of {count} parts, so its name must end in "
+                f"-00001-of-{count:05}.gguf for the others to be found"
+            )
+        for number in range(1, count):
+            part = _read(self.path.with_name(paths[number]))
+            if (part.metadata.get("split.no"), part.metadata.get("split.count")) != (number, count):
+                raise EmberError(f"{part.path} is not part {number + 1} of {count}")
+            parts.append(part)
+        return parts
+
+    def _own_tensors(self) -> list[Tensor]:
+        alignment = self.metadata.integer("general.alignment", 32)
+        if alignment & (alignment - 1):
+            raise self.metadata.error("general.alignment", f"is {alignment}, not a power of two")
+        data_start = -(-self._header.at // alignment) * alignment
+        records = sorted(self._records, key=lambda record: record.offset)
+        tensors = [self._tensor(record, data_start, alignment) for record in records]
+        for (first, tensor), (second, _) in pairwise(zip(records, tensors, strict=True)):
+            if first.offset + tensor.data.size > second.offset:
+                raise self._header.damaged(f"tensors {first.name!r} and {second.name!r} overlap")
+        return tensors
+
+    def _tensor(self, record: _Record, data_start: int, alignment: int) -> Tensor:
+        name, shape, type_id, offset = record
+        kind = TENSOR_TYPES.get(type_id)
+        if kind is None:
+            known = ", ".join(kind.name for kind in TENSOR_TYPES.values())
+            raise EmberError(
+                f"{self.path}: tensor {name!r} has the unsupported type {_type_name(type_id)} "
+                f"(ember reads {known})"
+            )
+        if 0 in shape or shape[-1] % kind.block_values:
+            raise self._header.damaged(f"{kind.name} tensor {name!r} cannot have shape {shape}")
+        if offset % alignment:
+            raise self._header.damaged(f"tensor {name!r} is not aligned")
+        n_rows, row_bytes = math.prod(shape[:-1]), shape[-1] // kind.block_values * kind.block_bytes
+        start, mapping = data_start + offset, self._header.data
+        end = start + n_rows * row_bytes
+        if end > len(mapping):
+            raise EmberError(
+                f"{self.path} is truncated: tensor {name!r} ends at byte {end}, "
+                f"but the file has {len(mapping)}"
+            )
+        data = np.frombuffer(mapping, np.uint8, end - start, start)
+        return Tensor(name, kind, shape, data.reshape(n_rows, row_bytes))
+
+
+def _type_name(type_id: int) -> str:
+    import gguf
+
+    names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+    return names.get(type_id, str(type_id))
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all parts of a split file, given the first. Any other name stands alone."""
+    match = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", name)
+    if not match or int(match[2]) < 2:
+        return [name]
+    return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(int(match[2]))]
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+            if start.startswith(b"GGUF"):
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+    if start.startswith(b"version https://git-lfs"):
+        found = "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
+    elif start.lstrip().startswith(b"<"):
+        found = "it is a web page; download the file itself"
+    else:
+        found = f"it starts with {start[:8]!r}" if start else "it is empty"
+    raise EmberError(f"{path} is not a GGUF file: {found}")
+
+
+def _read(path: Path) -> GGUFFile:
+    cursor = _Cursor(_map(path), path, 4)
+    version = cursor.scalar("I")
+    if version not in (2, 3):
+        raise EmberError(f"{path} has GGUF version {version}; ember reads little-endian 2 and 3")
+    n_tensors = cursor.count("tensors", _MAX_ENTRIES)
+    values: dict[str, Stored] = {}
+    for _ in range(cursor.count("keys", _MAX_ENTRIES)):
+        key = cursor.string()
+        if key in values:
+            raise cursor.damaged(f"key {key!r} appears twice")
+        values[key] = cursor.value(key)
+    records = [cursor.record() for _ in range(n_tensors)]
+    return GGUFFile(path, Metadata(values, str(path)), records, cursor)
+
+
+def open_gguf(path: Path) -> GGUFFile:
+    """Open a file, or the first part of a split one. Tensors are checked when first asked for."""
+    file = _read(path)
+    if number := file.metadata.integer("split.no", 0, minimum=0):
+        raise EmberError(f"{path} is part {number + 1} of a split file: open the first, -00001-of-")
+    return file

@@ -1,0 +1,68 @@
+"""A tensor that lies in a mapped file, and the types that ember computes with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """One of GGUF's storage types. Blocks run along a tensor's last axis."""
+
+    name: str
+    id: int
+    block_values: int
+    block_bytes: int
+
+    @property
+    def quantized(self) -> bool:
+        return self.block_values > 1
+
+
+# Written out because importing `gguf` would add 0.1 s to every start. A test compares the two.
+TENSOR_TYPES = {
+    kind.id: kind
+    for kind in (
+        TensorType("F32", 0, 1, 4),
+        TensorType("F16", 1, 1, 2),
+        TensorType("BF16", 30, 1, 2),
+        TensorType("Q8_0", 8, 32, 34),
+        TensorType("Q4_0", 2, 32, 18),
+        TensorType("Q4_1", 3, 32, 20),
+        TensorType("Q5_0", 6, 32, 22),
+        TensorType("Q5_1", 7, 32, 24),
+        TensorType("Q4_K", 12, 256, 144),
+        TensorType("Q5_K", 13, 256, 176),
+        TensorType("Q6_K", 14, 256, 210),
+    )
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`shape` is in NumPy's order, (out, in) for a matrix. `data` is [rows, bytes of a row]."""
+
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        """Some rows of a matrix, without a copy."""
+        data = self.data[start:stop]
+        return replace(self, shape=(len(data), self.shape[1]), data=data)
+
+    def vector(self) -> NDArray[np.float32]:
+        """The values of a one-dimensional tensor, in place if they are stored as F32."""
+        if self.type.name == "F32":
+            return self.data[0].view(np.float32)
+        return self.dequantize(slice(None))[0]
+
+    def dequantize(self, rows: slice | NDArray[np.int32]) -> NDArray[np.float32]:
+        """The chosen rows as floats, by the `gguf` package and not by ember's kernels."""
+        import gguf
+
+        return gguf.quants.dequantize(self.data[rows], gguf.GGMLQuantizationType(self.type.id))

@@ -1,0 +1,92 @@
+"""Reads a Hugging Face tokenizer.json into GGUF's terms."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ember.errors import EmberError
+from ember.formats.vocabulary import PRE_TOKENIZERS, PreTokenizer, TokenType
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenizerJson:
+    """`tokens` and `types` are padded to the size of the model's embedding."""
+
+    path: Path
+    encoder: tokenizers.Tokenizer
+    spec: Json
+    tokens: list[str]
+    types: list[int]
+
+    def steps(self, part: str) -> list[Json]:
+        """The steps of the normalizer, pre-tokenizer, post-processor or decoder."""
+        return _flatten(self.spec.get(part))
+
+    @property
+    def byte_level(self) -> bool:
+        return any(step["type"] == "ByteLevel" for step in self.steps("pre_tokenizer"))
+
+    @property
+    def add_space_prefix(self) -> bool:
+        return any(
+            step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never"
+            for step in self.steps("normalizer") + self.steps("pre_tokenizer")
+        )
+
+    def pre_tokenizer_name(self) -> str:
+        """GGUF has no room for a pre-tokenizer's steps, only for the name of a known one."""
+        *first, last = steps = self.steps("pre_tokenizer")
+        if last["type"] == "ByteLevel" and not last["add_prefix_space"]:
+            for name, known in PRE_TOKENIZERS.items():
+                if first == _first_steps(known) and last["use_regex"] == (known.pattern is None):
+                    return name
+        raise EmberError(f"{self.path} has an unknown pre-tokenizer: {json.dumps(steps)}")
+
+
+def _first_steps(known: PreTokenizer) -> list[Json]:
+    digits: Json = {"type": "Digits", "individual_digits": True}
+    split: Json = {"type": "Split", "behavior": "Isolated", "invert": False}
+    split["pattern"] = {"Regex": known.pattern}
+    return [digits] * known.single_digits + [split] * bool(known.pattern)
+
+
+def _flatten(step: Json | None) -> list[Json]:
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    [inner] = (value for value in step.values() if isinstance(value, list))
+    return [leaf for part in inner for leaf in _flatten(part)]
+
+
+def read_tokenizer_json(path: Path, vocab_size: int) -> TokenizerJson:
+    try:
+        encoder = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # The library raises the base class.
+        raise EmberError(f"{path} is not a tokenizer.json: {error}") from error
+    encoder.no_truncation()
+    encoder.no_padding()
+    spec = json.loads(encoder.to_str())  # As the library writes it, with every default filled in.
+
+    tokens = [f"[PAD{i}]" for i in range(vocab_size)]
+    types: list[int] = [TokenType.UNUSED] * vocab_size
+    bytes_as_tokens = spec["model"].get("byte_fallback")
+    for token, i in encoder.get_vocab(with_added_tokens=False).items():
+        if i >= vocab_size:
+            raise EmberError(
+                f"{path} does not fit the model: it has token id {i}, "
+                f"and the model has {vocab_size} tokens"
+            )
+        is_byte = bytes_as_tokens and len(token) == 6 and token.startswith("<0x")
+        tokens[i], types[i] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in spec["added_tokens"]:
+        # Text-only models keep their tokenizer's image tokens, but have no rows for them.
+        if (i := added["id"]) < vocab_size:
+            tokens[i] = added["content"]
+            types[i] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    return TokenizerJson(path, encoder, spec, tokens, types)

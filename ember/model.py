@@ -1,0 +1,182 @@
+"""The front door: load a model, run it, and generate with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from ember.errors import EmberError, check_ids, one_of
+from ember.experiments.protocol import Experiment, Outcome
+from ember.formats.gguf_reader import GGUFFile, open_gguf
+from ember.formats.sources import find_model
+from ember.generation import Completion, Stream
+from ember.models import build_plan
+from ember.plan.ops import ModelInfo
+from ember.plan.sites import Site
+from ember.runtime import cpu
+from ember.runtime.backend import Backend, Floats
+from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_span
+from ember.runtime.context import Context
+from ember.runtime.hooks import Hooks
+from ember.runtime.native import NativeBackend
+from ember.runtime.reference import ReferenceBackend
+from ember.text.sampling import SamplerChain
+from ember.text.tokenizer import Tokenizer
+
+Prompt = str | Iterable[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One prompt's results. `run["4:after_mlp"]` is a captured site. Every array is a copy."""
+
+    tokens: list[int]
+    logits: Floats = field(repr=False)
+    captures: dict[Site, Floats] = field(repr=False)
+
+    def __getitem__(self, site: str) -> Floats:
+        if site not in self.captures:
+            held = ", ".join(list(self.captures)[:8]) + (", ..." if len(self.captures) > 8 else "")
+            raise EmberError(f"site {site!r} was not captured; this run has {held or 'none'}")
+        return self.captures[Site(site)]
+
+    def __contains__(self, site: object) -> bool:
+        return site in self.captures
+
+
+class Model:
+    """Made by `ember.load`. It holds no state between calls, so threads may share it."""
+
+    def __init__(self, file: GGUFFile, backend: Backend, tokenizer_path: Path | None) -> None:
+        self._file = file
+        self._backend = backend
+        if tokenizer_path is not None:
+            self.tokenizer = Tokenizer._from_json(tokenizer_path, file, self.info.vocab_size)
+
+    def __repr__(self) -> str:
+        return f"<ember.Model {self.info.architecture} from {self.path}>"
+
+    @property
+    def path(self) -> Path:
+        """The GGUF file. It is mapped, so it must not be rewritten while the model lives."""
+        return self._file.path
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._backend.plan.info
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """Every site, in execution order."""
+        return self._backend.plan.sites
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Built on first use: running token ids needs none."""
+        return Tokenizer._from_file(self._file)
+
+    def tokenize(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
+        """`add_bos=None` does as the file says. `special` reads `<|im_end|>` as one token."""
+        return self.tokenizer.encode(text, add_bos=add_bos, special=special)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self.tokenizer._decoder().whole(check_ids(ids, self.info.vocab_size))
+
+    def context(self, n_ctx: int | None = None) -> Context:
+        """An empty sequence of at most `n_ctx` tokens, or as many as the model allows."""
+        return Context(self._backend, n_ctx)
+
+    def run(
+        self,
+        prompt: Prompt,
+        capture: Iterable[str] = (),
+        logits: Logits = "last",
+        experiment: Experiment | None = None,
+    ) -> Run:
+        """Read text or token ids once. `logits` says for which rows they are computed."""
+        return self.run_batch([prompt], capture, logits, experiment)[0]
+
+    def run_batch(
+        self,
+        prompts: Iterable[Prompt],
+        capture: Iterable[str] = (),
+        logits: Logits = "last",
+        experiment: Experiment | None = None,
+    ) -> list[Run]:
+        """As `run`, for many prompts in shared passes. Each gets the bits it would get alone."""
+        one_of("logits", logits, LOGITS)
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise EmberError("run_batch takes a list of prompts; for one prompt, use run")
+        ids = [self._ids(prompt) for prompt in prompts]
+        hooks = Hooks(self._backend.plan, experiment, capture)
+        if logits == "none":
+            hooks.require_no_logit_captures()
+        hooks.before_prefill(ids)
+        spans = [make_span(sequence, 0, tokens, logits) for sequence, tokens in enumerate(ids)]
+        results = evaluate(self._backend.session(), spans, hooks, "prefill", keep_cache=False)
+        hooks.finish(Outcome(sum(map(len, ids)), 0, 0))
+        return [Run(ids[i], results[i], hooks.take_captures(i)) for i in range(len(ids))]
+
+    def complete(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 32,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: Experiment | None = None,
+    ) -> Completion:
+        """Continue a prompt, greedily unless there is a sampler."""
+        stream = self.stream(prompt, max_tokens, sampler, stop, logprobs, experiment)
+        while stream.completion is None:
+            next(stream, None)
+        return stream.completion
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 32,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: Experiment | None = None,
+    ) -> Stream:
+        """As `complete`, but yields the text piece by piece and never splits a character."""
+        ids = self._ids(prompt)
+        return Stream(
+            self._backend, self.tokenizer, ids, max_tokens, sampler, stop, logprobs, experiment
+        )
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
+        return check_prompt(ids, self.info, 0, self.info.context_length)
+
+
+def load(
+    source: str | os.PathLike[str],
+    threads: int | None = None,
+    precision: Literal["high"] = "high",
+    backend: Literal["native", "reference"] = "native",
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
+
+    The last is converted to Q8_0 once and cached. `tokenizer` is a tokenizer.json to use in
+    place of the file's own vocabulary.
+    """
+    one_of("precision", precision, ("high",))
+    one_of("backend", backend, ("native", "reference"))
+    level, threads = cpu.choose_level(), cpu.choose_threads(threads)
+    file = open_gguf(find_model(source))
+    plan = build_plan(file)
+    engine: Backend = (
+        NativeBackend(plan, cpu.load_kernels(level), threads)
+        if backend == "native"
+        else ReferenceBackend(plan)
+    )
+    return Model(file, engine, None if tokenizer is None else Path(tokenizer))

@@ -1,0 +1,93 @@
+"""The keys that the families share, and the two steps that they all take alike."""
+
+import math
+
+from ember.errors import EmberError
+from ember.formats.gguf_reader import GGUFFile
+from ember.plan.builder import Builder
+from ember.plan.ops import ModelInfo, Value
+
+# Keys that switch on something ember does not compute. Ignoring one would give wrong numbers.
+_UNIMPLEMENTED = {
+    "expert_count": "mixture of experts (MoE)",
+    "attn_logit_softcapping": "soft-capped attention scores",
+    "attention.max_alibi_bias": "ALiBi",
+    "attention.clamp_kqv": "clamped projections",
+    "pooling_type": "pooled embeddings",
+}
+_MAX_HEAD_DIM = 1 << 14
+
+
+class Config:
+    """A file's `<architecture>.*` keys. Those of one family alone are read through `keys`."""
+
+    def __init__(self, file: GGUFFile, architecture: str) -> None:
+        self.keys = keys = file.metadata.under(architecture)
+        for key, feature in _UNIMPLEMENTED.items():
+            if keys.get(key):
+                raise keys.error(key, f"asks for {feature}, which ember does not implement")
+        if not keys.flag("attention.causal", True):
+            raise keys.error("attention.causal", "is false, but ember runs only causal models")
+        if "token_embd.weight" not in file.tensors:
+            raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
+        self.n_layers = keys.integer("block_count")
+        self.hidden_size = keys.integer("embedding_length")
+        self.n_heads = keys.integer("attention.head_count")
+        self.info = ModelInfo(
+            architecture=architecture,
+            name=file.metadata.text("general.name", file.path.stem),
+            n_layers=self.n_layers,
+            hidden_size=self.hidden_size,
+            n_heads=self.n_heads,
+            vocab_size=file.tensors["token_embd.weight"].shape[0],
+            context_length=keys.integer("context_length"),
+        )
+
+    @property
+    def rms_eps(self) -> float:
+        return self.keys.number("attention.layer_norm_rms_epsilon", zero=True)
+
+    def ffn_size(self, layer: int) -> int:
+        return self.keys.integer("feed_forward_length", layer=layer)
+
+    def n_kv_heads(self, layer: int) -> int:
+        return self.keys.integer("attention.head_count_kv", self.n_heads, layer=layer)
+
+    def head_dim(self, suffix: str = "") -> int:
+        """The size of a head that RoPE turns whole. Sliding layers' keys may end in `_swa`."""
+        key = f"attention.key_length{suffix}"
+        size = self.keys.integer(key, self.hidden_size // self.n_heads)
+        if size % 2 or size > _MAX_HEAD_DIM:
+            raise self.keys.error(key, f"is {size}, but must be even and at most {_MAX_HEAD_DIM}")
+        for key, feature in (
+            (f"attention.value_length{suffix}", "keys and values of different sizes"),
+            (f"rope.dimension_count{suffix}", "partial RoPE"),
+        ):
+            if self.keys.integer(key, size) != size:
+                raise self.keys.error(key, f"is not {size}: ember does not implement {feature}")
+        return size
+
+    def rope_angles(self, model: Builder, head_dim: int) -> Value:
+        """The angles of full-attention layers, with linear scaling and `rope_freqs` divisors."""
+        scaling = self.keys.text("rope.scaling.type", "linear")
+        if scaling not in ("none", "linear"):
+            name = "YaRN" if scaling == "yarn" else repr(scaling)
+            raise self.keys.error(
+                "rope.scaling.type", f"asks for {name} scaling, which ember does not implement"
+            )
+        if self.keys.number("rope.scaling.attn_factor", 1) != 1:
+            raise self.keys.error("rope.scaling.attn_factor", "is not implemented by ember")
+        key = "rope.scaling.factor" if "rope.scaling.factor" in self.keys else "rope.scale_linear"
+        factor = (scaling == "linear" and self.keys.number(key, 1, zero=True)) or 1.0
+        divisors = [1.0] * (head_dim // 2)
+        if model.has("rope_freqs"):
+            divisors = model.vector("rope_freqs", head_dim // 2).tolist()
+            if not all(0 < divisor < math.inf for divisor in divisors):
+                raise model.error("tensor 'rope_freqs.weight' must hold positive numbers")
+        base = self.keys.number("rope.freq_base", 10_000)
+        return model.angles(head_dim, base, [factor * divisor for divisor in divisors])
+
+    def unembed(self, model: Builder, x: Value) -> Value:
+        """The logits. A file without `output` ties the head to the embedding."""
+        name = "output" if model.has("output") else "token_embd"
+        return model.linear(name, x, self.info.vocab_size)

@@ -1,0 +1,39 @@
+"""GPT-2: learned positions, LayerNorm, biases everywhere, and no gate."""
+
+import math
+
+from ember.models.config import Config
+from ember.plan.builder import Builder
+from ember.plan.ops import Value
+
+
+def attention(b: Builder, c: Config, x: Value) -> Value:
+    head_dim = c.hidden_size // c.n_heads
+    q, k, v = b.stacked_linear("attn_qkv", x, c.hidden_size, 3)
+    q = b.site("query", q, head_dim)
+    cache = b.store(k, v, head_dim)
+    return b.linear("attn_output", b.attend(q, cache, 1 / math.sqrt(head_dim)), c.hidden_size)
+
+
+def mlp(b: Builder, c: Config, layer: int, x: Value) -> Value:
+    neurons = b.site("neurons", b.gelu(b.linear("ffn_up", x, c.ffn_size(layer))))
+    return b.linear("ffn_down", neurons, c.hidden_size)
+
+
+def define(model: Builder, c: Config) -> Value:
+    if c.hidden_size % c.n_heads:
+        raise model.error(f"{c.n_heads} heads do not divide a width of {c.hidden_size}")
+    eps = c.keys.number("attention.layer_norm_epsilon", zero=True)
+    x = model.add(
+        model.embed_tokens("token_embd", c.hidden_size),
+        model.embed_positions("position_embd", c.hidden_size),
+    )
+    for layer in range(c.n_layers):
+        b = model.in_layer(layer)
+        x = b.site("before_layer", x)
+        attended = attention(b, c, b.layer_norm("attn_norm", x, eps))
+        x = b.site("mid_layer", b.add(x, b.site("after_attention", attended)))
+        computed = mlp(b, c, layer, b.layer_norm("ffn_norm", x, eps))
+        x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
+    x = model.site("before_logits", model.layer_norm("output_norm", x, eps))
+    return model.site("after_logits", c.unembed(model, x))

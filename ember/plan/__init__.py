@@ -1,0 +1,1 @@
+"""The plan that a model definition records, and its lowering. Internal."""

@@ -1,0 +1,191 @@
+"""Turns a plan and its active sites into segments of stages, with a buffer for every value.
+
+In order: drop what nobody reads, fuse attention, quantize the inputs of quantized matmuls, group
+ops into stages, and share buffers. No step changes how any value is rounded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
+
+from ember.plan import ops
+from ember.plan.ops import Cache, Hook, Op, Plan, Value
+from ember.plan.sites import Site
+
+
+class Rows(IntEnum):
+    """The rows for which an op must run."""
+
+    NONE = 0
+    WITH_LOGITS = 1
+    ALL = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(ops.Compute):
+    """Floats to activation blocks."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(ops.Pattern):
+    """A Pattern and its Mix, without storing the pattern."""
+
+
+class Step(NamedTuple):
+    op: Op
+    rows: Rows
+
+
+# The threads meet once after each stage.
+Stage = list[Step]
+
+
+class Segment(NamedTuple):
+    """Stages that run in one native call, and the hook that follows, if any."""
+
+    stages: list[Stage]
+    hook: Hook | None
+
+
+class Buffer(NamedTuple):
+    layout: str
+    width: int
+    rows: Rows
+
+
+class Request(NamedTuple):
+    """Everything that lowering depends on."""
+
+    sites: frozenset[Site]
+    logits: bool
+    keep_cache: bool
+
+
+@dataclass(frozen=True)
+class Lowered:
+    segments: list[Segment]
+    buffers: list[Buffer]
+    buffer_of: dict[Value, int]
+
+
+def lower(plan: Plan, request: Request) -> Lowered:
+    steps = list(_quantize_inputs(_fuse_attention(_needed(plan, request))))
+    segments = _cut(steps)
+    return Lowered(segments, *_assign_buffers(segments, plan.logits))
+
+
+def _needed(plan: Plan, request: Request) -> list[Step]:
+    """Walk backwards: an op runs for the most rows that any reader of its result needs."""
+    need = {plan.logits: Rows.WITH_LOGITS if request.logits else Rows.NONE}
+    read_caches: set[Cache] = set(plan.caches) if request.keep_cache else set()
+    steps = []
+    for op in reversed(plan.ops):
+        rows = Rows.NONE
+        if isinstance(op, ops.Compute):
+            rows = need.get(op.out, Rows.NONE)
+        elif isinstance(op, ops.Store) and op.cache in read_caches:
+            rows = Rows.ALL
+        elif isinstance(op, Hook) and op.site in request.sites:
+            rows = Rows.ALL if op.site.layer is not None else need[plan.logits]
+        if rows is Rows.NONE:
+            continue
+        for value in op.inputs:
+            need[value] = max(rows, need.get(value, Rows.NONE))
+        if isinstance(op, ops.CacheRead):
+            read_caches.add(op.cache)
+        steps.append(Step(op, rows))
+    return steps[::-1]
+
+
+def _fuse_attention(steps: list[Step]) -> list[Step]:
+    fused: list[Step] = []
+    for step in steps:
+        if isinstance(step.op, ops.Mix) and isinstance(pattern := fused[-1].op, ops.Pattern):
+            op = Attend(pattern.inputs, step.op.out, pattern.cache, pattern.window, pattern.scale)
+            fused[-1] = Step(op, step.rows)
+        else:
+            fused.append(step)
+    return fused
+
+
+def _quantize_inputs(steps: list[Step]) -> Iterator[Step]:
+    """Matmuls that read one value for the same rows share its blocks, until a hook may edit it."""
+    blocks_of: dict[tuple[Value, Rows], Value] = {}
+    for op, rows in steps:
+        if isinstance(op, Hook):
+            blocks_of = {
+                key: blocks for key, blocks in blocks_of.items() if key[0] not in op.inputs
+            }
+        elif isinstance(op, ops.Linear) and op.weight.type.quantized:
+            x = op.inputs[0]
+            if (x, rows) not in blocks_of:
+                blocks_of[x, rows] = Value(x.width, "blocks")
+                yield Step(Quantize((x,), blocks_of[x, rows]), rows)
+            op = replace(op, inputs=(blocks_of[x, rows],))
+        yield Step(op, rows)
+
+
+def _is_tiled(op: Op) -> bool:
+    return isinstance(op, ops.Linear | ops.CacheRead)
+
+
+def _can_join(stage: Stage, op: Op) -> bool:
+    """Ops that keep to their own row chain freely. Tiled ops must not depend on each other."""
+    if _is_tiled(op) != _is_tiled(stage[0].op):
+        return False
+    made = (other.out for other, _ in stage if isinstance(other, ops.Compute))
+    return not _is_tiled(op) or not any(value in op.inputs for value in made)
+
+
+def _cut(steps: list[Step]) -> list[Segment]:
+    segments = []
+    stages: list[Stage] = []
+    for step in steps:
+        if isinstance(step.op, Hook):
+            segments.append(Segment(stages, step.op))
+            stages = []
+        elif stages and _can_join(stages[-1], step.op):
+            stages[-1].append(step)
+        else:
+            stages.append([step])
+    return [*segments, Segment(stages, None)] if stages else segments
+
+
+def _assign_buffers(
+    segments: list[Segment], logits: Value
+) -> tuple[list[Buffer], dict[Value, int]]:
+    """A buffer is free once the stage that last reads it has ended."""
+    timeline: list[Stage] = []
+    for stages, hook in segments:
+        timeline += [*stages, [Step(hook, Rows.ALL)]] if hook else stages
+    last_reader = {value: op for stage in timeline for op, _ in stage for value in op.inputs}
+    last_reader.pop(logits, None)
+
+    buffers: list[Buffer] = []
+    buffer_of: dict[Value, int] = {}
+    free: dict[Buffer, list[int]] = {}
+    for stage in timeline:
+        released: list[int] = []
+        for op, rows in stage:
+            ending = [buffer_of[v] for v in dict.fromkeys(op.inputs) if last_reader.get(v) is op]
+            if isinstance(op, ops.Compute):
+                kind = Buffer(op.out.layout, op.out.width, rows)
+                in_place = isinstance(op, ops.Elementwise | ops.Norm | ops.Rope)
+                if (
+                    in_place
+                    and ending[:1] == [buffer_of[op.inputs[0]]]
+                    and buffers[ending[0]] == kind
+                ):
+                    buffer_of[op.out] = ending.pop(0)
+                elif free.get(kind):
+                    buffer_of[op.out] = free[kind].pop()
+                else:
+                    buffer_of[op.out] = len(buffers)
+                    buffers.append(kind)
+            released += ending
+        for index in released:
+            free.setdefault(buffers[index], []).append(index)
+    return buffers, buffer_of

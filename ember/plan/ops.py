@@ -1,0 +1,173 @@
+"""A plan: the flat list of ops that a model definition records.
+
+Every value is float32 with one row for each (sequence, position). How many rows there are, and
+their tokens and positions, is known only at run time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.formats.tensors import Tensor
+from ember.plan.sites import Site
+
+Vector = NDArray[np.float32]
+Pairing = Literal["adjacent", "halves"]
+Formula = Literal["add", "multiply", "scale", "silu", "gelu", "softcap"]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model is, as its file says."""
+
+    architecture: str
+    name: str
+    n_layers: int
+    hidden_size: int
+    n_heads: int
+    vocab_size: int
+    context_length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """`width` numbers a row. A pattern has `width` heads, each with a number for every key."""
+
+    width: int
+    layout: Literal["floats", "pattern", "blocks"] = "floats"
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """The keys and values that one layer stores. Several layers may read them."""
+
+    n_kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    inputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Op):
+    """An op that makes a new value."""
+
+    out: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Compute):
+    """A row of `table`."""
+
+    table: Tensor
+    by: Literal["token", "position"]
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Compute):
+    """x times the transpose of `weight`, plus `bias`."""
+
+    weight: Tensor
+    bias: Vector | None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Compute):
+    """RMS norm over each `group` values. Centered first, over the whole row, it is LayerNorm."""
+
+    group: int
+    eps: float
+    centered: bool
+    weight: Vector | None
+    bias: Vector | None
+
+
+@dataclass(frozen=True, eq=False)
+class Angles(Compute):
+    """The cosines, then the sines, of position times `quarter_turns` times pi / 2."""
+
+    quarter_turns: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Rope(Compute):
+    """Turns each head's pairs, (2i, 2i + 1) or (i, i + half), by its second input's angles."""
+
+    pairing: Pairing
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Compute):
+    """`add` and `multiply` take two inputs. `scale` and `softcap` use `constant`."""
+
+    formula: Formula
+    constant: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Columns(Compute):
+    """A copy of each row from column `start` on."""
+
+    start: int
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Op):
+    """Writes keys and values to the cache at each row's position."""
+
+    cache: Cache
+
+
+@dataclass(frozen=True, eq=False)
+class CacheRead(Compute):
+    """A row sees its sequence's last `window` positions, its own included; with 0, all so far."""
+
+    cache: Cache
+    window: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern(CacheRead):
+    """softmax(scale * query . keys)."""
+
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(CacheRead):
+    """The cached values, weighted by a pattern."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hook(Op):
+    """A site. A change made here is seen by every later op that reads the value."""
+
+    site: Site
+    shape: tuple[int, ...]  # of a row; a pattern's last axis is -1
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    info: ModelInfo
+    ops: tuple[Op, ...]
+    logits: Value
+
+    @cached_property
+    def hooks(self) -> dict[Site, Hook]:
+        """In execution order."""
+        return {op.site: op for op in self.ops if isinstance(op, Hook)}
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(self.hooks)
+
+    @cached_property
+    def caches(self) -> tuple[Cache, ...]:
+        return tuple(op.cache for op in self.ops if isinstance(op, Store))

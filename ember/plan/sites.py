@@ -1,0 +1,71 @@
+"""Sites: the named points of a forward pass where values can be read or changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ember.errors import EmberError
+
+LAYER_STAGES = (
+    "before_layer",
+    "query",
+    "key",
+    "value",
+    "pattern",
+    "heads",
+    "after_attention",
+    "mid_layer",
+    "neurons",
+    "after_mlp",
+    "after_layer",
+)
+LOGIT_STAGES = ("before_logits", "after_logits")
+
+
+class Site(str):
+    """A site's name, such as "4:after_mlp" or "after_logits", which also knows its parts."""
+
+    __slots__ = ()
+
+    @property
+    def layer(self) -> int | None:
+        """Counted from 0. None for the two sites after the last layer."""
+        layer = self.rpartition(":")[0]
+        return int(layer) if layer else None
+
+    @property
+    def stage(self) -> str:
+        return self.rpartition(":")[2]
+
+
+def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int) -> list[Site]:
+    """Check names against a model's sites and expand `*`. The result is in execution order."""
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, Iterable):
+        raise EmberError(f"sites must be a list of names such as '4:after_mlp', not {names!r}")
+    wanted = {site for name in names for site in _expand(name, available, n_layers)}
+    return [site for site in available if site in wanted] if wanted else []
+
+
+def _expand(name: object, available: Sequence[Site], n_layers: int) -> list[Site]:
+    if not isinstance(name, str):
+        raise EmberError(f"a site is a string such as '4:after_mlp', not {name!r}")
+    layer, colon, stage = (part.strip() for part in name.lower().rpartition(":"))
+    if stage in LOGIT_STAGES:
+        if colon:
+            raise EmberError(f"bad site {name!r}: {stage} takes no layer")
+        return [Site(stage)]
+    if stage not in LAYER_STAGES:
+        stages = ", ".join(LAYER_STAGES + LOGIT_STAGES)
+        raise EmberError(f"bad site {name!r}: write LAYER:STAGE, with a stage among {stages}")
+    if layer == "*":
+        return [site for site in available if site.stage == stage]
+    if not (layer.isascii() and layer.isdigit() and len(layer) < 10 and int(layer) < n_layers):
+        raise EmberError(f"bad site {name!r}: the layer must be * or 0 to {n_layers - 1}")
+    site = Site(f"{int(layer)}:{stage}")
+    if site not in available:
+        raise EmberError(
+            f"bad site {name!r}: layer {layer} reads an earlier layer's keys and values"
+        )
+    return [site]

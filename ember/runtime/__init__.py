@@ -1,0 +1,1 @@
+"""What runs a plan: CPU choice, backends, caches and contexts. Internal."""

@@ -1,0 +1,108 @@
+"""Packs the tokens of any number of sequences into forward passes, without padding."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ember.errors import EmberError, check_ids
+from ember.experiments.protocol import Phase
+from ember.plan.lowering import Request
+from ember.plan.ops import ModelInfo
+from ember.runtime.backend import Floats, PassRows, Session
+from ember.runtime.hooks import Hooks
+
+Logits = Literal["last", "all", "none"]
+LOGITS = ("last", "all", "none")
+
+# Bounds working memory and the wait for Ctrl-C. Longer passes are no faster.
+PASS_ROWS = 256
+
+
+class Span(NamedTuple):
+    """Tokens to append to a sequence at position `start`. The last `n_logits` want logits."""
+
+    sequence: int
+    start: int
+    tokens: Sequence[int]
+    n_logits: int
+
+
+def make_span(sequence: int, start: int, tokens: Sequence[int], logits: Logits) -> Span:
+    return Span(sequence, start, tokens, {"last": 1, "all": len(tokens), "none": 0}[logits])
+
+
+def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[int]:
+    """Tokens that native code may index with, for a context that already holds `used`."""
+    tokens = check_ids(ids, info.vocab_size)
+    if not tokens:
+        raise EmberError("the prompt is empty: there must be at least one token")
+    if used + len(tokens) > n_ctx:
+        held = f" after the {used} that it holds" if used else ""
+        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}")
+    return tokens
+
+
+def _pieces(span: Span) -> Iterator[Span]:
+    first_logit = len(span.tokens) - span.n_logits
+    for at in range(0, len(span.tokens), PASS_ROWS):
+        tokens = span.tokens[at : at + PASS_ROWS]
+        n_logits = max(0, min(len(tokens), at + len(tokens) - first_logit))
+        yield Span(span.sequence, span.start + at, tokens, n_logits)
+
+
+def _passes(spans: Iterable[Span], whole: bool) -> Iterator[list[Span]]:
+    together: list[Span] = []
+    n_rows = 0
+    for span in spans:
+        for piece in [span] if whole else _pieces(span):
+            if together and n_rows + len(piece.tokens) > PASS_ROWS:
+                yield together
+                together, n_rows = [], 0
+            together.append(piece)
+            n_rows += len(piece.tokens)
+    if together:
+        yield together
+
+
+def _rows(spans: list[Span]) -> PassRows:
+    tokens: list[int] = []
+    positions: list[int] = []
+    sequences: list[int] = []
+    wants_logits: list[bool] = []
+    for span in spans:
+        count = len(span.tokens)
+        tokens += span.tokens
+        positions += range(span.start, span.start + count)
+        sequences += [span.sequence] * count
+        wants_logits += [False] * (count - span.n_logits) + [True] * span.n_logits
+    table = np.array([tokens, positions, sequences], np.int32)
+    return PassRows(table[0], table[1], table[2], np.array(wants_logits))
+
+
+def evaluate(
+    session: Session, spans: Sequence[Span], hooks: Hooks, phase: Phase, *, keep_cache: bool
+) -> list[Floats]:
+    """Run spans of different sequences, and return the logits of each.
+
+    An experiment sees each span whole, in one event for each site, so that what it computes
+    cannot depend on where a pass happened to end.
+    """
+    request = Request(hooks.sites, any(span.n_logits for span in spans), keep_cache)
+    whole_spans = {span.sequence: span for span in spans}
+    results: dict[int, Floats] = {}
+    for pieces in _passes(spans, whole=bool(hooks.experiment_sites)):
+        rows = _rows(pieces)
+        logits = session.forward(rows, request, hooks.for_pass(rows, phase))
+        for piece in pieces:
+            span = whole_spans[piece.sequence]
+            if span.sequence not in results:
+                results[span.sequence] = np.empty((span.n_logits, logits.shape[1]), np.float32)
+            to_come = span.start + len(span.tokens) - piece.start - len(piece.tokens)
+            end = span.n_logits - to_come
+            if piece.n_logits:
+                results[span.sequence][end - piece.n_logits : end] = logits[: piece.n_logits]
+                logits = logits[piece.n_logits :]
+            if not keep_cache and not to_come:
+                session.release(span.sequence)
+    return [results[span.sequence] for span in spans]

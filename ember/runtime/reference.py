@@ -1,0 +1,170 @@
+"""The reference backend: the plan, op by op, in NumPy float64 on dequantized weights.
+
+It is the oracle for lowering and the kernels. It shares the plan, so it cannot check a model
+definition, and it is slow: weights are dequantized each time they are used.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.plan import ops
+from ember.plan.lowering import Request
+from ember.runtime.backend import Floats, OnSite, PassRows
+
+Doubles = NDArray[np.float64]
+
+_VALUES_AT_ONCE = 1 << 22  # of a weight matrix: 32 MB as float64
+
+
+class ReferenceBackend:
+    def __init__(self, plan: ops.Plan) -> None:
+        self.plan = plan
+
+    def session(self) -> ReferenceSession:
+        return ReferenceSession(self.plan)
+
+
+class ReferenceSession:
+    def __init__(self, plan: ops.Plan) -> None:
+        self._plan = plan
+        self._last_reader = {value: op for op in plan.ops for value in op.inputs}
+        # For each sequence and cache: [keys or values, position, KV head, head_dim].
+        self._caches: dict[int, dict[ops.Cache, Doubles]] = {}
+
+    def release(self, sequence: int) -> None:
+        self._caches.pop(sequence, None)
+
+    def forward(self, rows: PassRows, request: Request, on_site: OnSite) -> Floats:
+        values: dict[ops.Value, Doubles] = {}
+        for op in self._plan.ops:
+            if isinstance(op, ops.Hook) and op.site == "before_logits":
+                values[op.inputs[0]] = values[op.inputs[0]][rows.wants_logits]
+            inputs = [values[value] for value in op.inputs]
+            if isinstance(op, ops.Hook):
+                if op.site in request.sites and len(inputs[0]):
+                    _fire(op, inputs[0], on_site)
+            elif isinstance(op, ops.Store):
+                self._store(op.cache, rows, np.stack(inputs))
+            elif isinstance(op, ops.Compute):
+                with np.errstate(all="ignore"):
+                    values[op.out] = self._compute(op, inputs, rows)
+            for value in op.inputs:
+                if self._last_reader[value] is op and value is not self._plan.logits:
+                    values.pop(value, None)
+        return values[self._plan.logits].astype(np.float32)
+
+    def _compute(self, op: ops.Compute, inputs: list[Doubles], rows: PassRows) -> Doubles:
+        match op:
+            case ops.Embed():
+                index = rows.tokens if op.by == "token" else rows.positions
+                return op.table.dequantize(index).astype(np.float64)
+            case ops.Angles():
+                angles = np.outer(rows.positions, op.quarter_turns * (np.pi / 2))
+                return np.hstack([np.cos(angles), np.sin(angles)])
+            case ops.Linear():
+                return _linear(op, *inputs)
+            case ops.Norm():
+                return _norm(op, *inputs)
+            case ops.Rope():
+                return _rope(op, *inputs)
+            case ops.Elementwise():
+                return _elementwise(op, inputs[0], inputs[-1])
+            case ops.Columns():
+                return inputs[0][:, op.start : op.start + op.out.width].copy()
+            case ops.Pattern():
+                return self._pattern(op, rows, *inputs)
+            case ops.Mix():
+                return self._mix(op, rows, *inputs)
+        raise AssertionError(f"no reference for {op}")
+
+    def _store(self, cache: ops.Cache, rows: PassRows, new: Doubles) -> None:
+        new = new.reshape(2, -1, cache.n_kv_heads, cache.head_dim)
+        for sequence in set(rows.sequences.tolist()):
+            own, caches = rows.sequences == sequence, self._caches.setdefault(sequence, {})
+            earlier = caches.get(cache, new)[:, : rows.positions[own][0]]
+            caches[cache] = np.concatenate([earlier, new[:, own]], axis=1)
+
+    def _visible(self, op: ops.CacheRead, rows: PassRows, row: int) -> tuple[slice, Doubles]:
+        end = int(rows.positions[row]) + 1
+        seen = slice(max(0, end - op.window) if op.window else 0, end)
+        return seen, self._caches[int(rows.sequences[row])][op.cache][:, seen]
+
+    def _pattern(self, op: ops.Pattern, rows: PassRows, queries: Doubles) -> Doubles:
+        pattern = np.zeros((len(queries), op.out.width, rows.positions.max() + 1))
+        for row, query in enumerate(queries):
+            seen, (keys, _) = self._visible(op, rows, row)
+            query = query.reshape(op.cache.n_kv_heads, -1, op.cache.head_dim)
+            scores = op.scale * np.einsum("ghd,kgd->ghk", query, keys).reshape(op.out.width, -1)
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+            pattern[row, :, seen] = weights / weights.sum(axis=1, keepdims=True)
+        return pattern
+
+    def _mix(self, op: ops.Mix, rows: PassRows, pattern: Doubles) -> Doubles:
+        heads = np.empty((len(pattern), op.out.width))
+        for row in range(len(pattern)):
+            seen, (_, values) = self._visible(op, rows, row)
+            weights = pattern[row, :, seen].reshape(op.cache.n_kv_heads, -1, len(values))
+            heads[row] = np.einsum("ghk,kgd->ghd", weights, values).reshape(-1)
+        return heads
+
+
+def _fire(hook: ops.Hook, exact: Doubles, on_site: OnSite) -> None:
+    """Hooks see float32. Values that they leave alone keep their float64 precision."""
+    before = exact.astype(np.float32)
+    after = before.copy()
+    if on_site(hook.site, after.reshape(len(after), *hook.shape)):
+        np.copyto(exact, after, where=after != before)
+
+
+def _linear(op: ops.Linear, x: Doubles) -> Doubles:
+    out = np.empty((len(x), op.out.width))
+    step = max(1, _VALUES_AT_ONCE // x.shape[1])
+    for start in range(0, op.out.width if len(x) else 0, step):
+        part = slice(start, start + step)
+        out[:, part] = x @ op.weight.dequantize(part).astype(np.float64).T
+    return out if op.bias is None else out + op.bias
+
+
+def _norm(op: ops.Norm, x: Doubles) -> Doubles:
+    groups = x.reshape(-1, op.group)
+    if op.centered:
+        groups = groups - groups.mean(axis=1, keepdims=True)
+    groups = groups / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + op.eps)
+    if op.weight is not None:
+        groups *= op.weight
+    if op.bias is not None:
+        groups += op.bias
+    return groups.reshape(x.shape)
+
+
+def _rope(op: ops.Rope, x: Doubles, angles: Doubles) -> Doubles:
+    half = angles.shape[1] // 2
+    cosine, sine = angles[:, None, :half], angles[:, None, half:]
+    first, second = np.s_[..., :half], np.s_[..., half:]
+    if op.pairing == "adjacent":
+        first, second = np.s_[..., 0::2], np.s_[..., 1::2]
+    heads = x.reshape(len(x), -1, 2 * half)
+    out = np.empty_like(heads)
+    out[first] = heads[first] * cosine - heads[second] * sine
+    out[second] = heads[first] * sine + heads[second] * cosine
+    return out.reshape(x.shape)
+
+
+def _elementwise(op: ops.Elementwise, x: Doubles, y: Doubles) -> Doubles:
+    result: Doubles
+    match op.formula:
+        case "add":
+            result = x + y
+        case "multiply":
+            result = x * y
+        case "scale":
+            result = x * op.constant
+        case "silu":
+            result = x / (1 + np.exp(-x))
+        case "gelu":
+            result = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+        case "softcap":
+            result = op.constant * np.tanh(x / op.constant)
+    return result

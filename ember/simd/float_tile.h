@@ -1,0 +1,29 @@
+/* The register tile of every float product: float weights, query times keys, pattern times values.
+ *
+ *     for k in order:  c[t][lane] = fma(a[t][k], b[k][lane], c[t][lane])
+ *
+ * for GROUP lanes and up to FLOAT_TILE_TOKENS rows t. Strides count floats. */
+#pragma once
+#include "vector.h"
+
+INLINE void float_tile_of(int rows, int64_t depth, const float *a, int64_t a_stride, const float *b,
+                          int64_t b_stride, float *c, int64_t c_stride, int from_zero) {
+    vf sum[FLOAT_TILE_TOKENS][PARTS];
+    UNROLL for (int t = 0; t < rows; t++)
+        UNROLL for (int part = 0; part < PARTS; part++)
+            sum[t][part] = from_zero ? vsplat(0) : vload(c + t * c_stride + part * LANES);
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, b += b_stride)
+        UNROLL for (int t = 0; t < rows; t++)
+            UNROLL for (int part = 0; part < PARTS; part++)
+                sum[t][part] = vfma(vsplat(a[t * a_stride + k]), vload(b + part * LANES), sum[t][part]);
+    UNROLL for (int t = 0; t < rows; t++)
+        UNROLL for (int part = 0; part < PARTS; part++)
+            vstore(c + t * c_stride + part * LANES, sum[t][part]);
+}
+
+static inline void float_tile(int rows, int64_t depth, const float *a, int64_t a_stride,
+                              const float *b, int64_t b_stride, float *c, int64_t c_stride,
+                              int from_zero) {
+    UNROLL for (int n = 1; n <= FLOAT_TILE_TOKENS; n++)
+        if (n == rows) float_tile_of(n, depth, a, a_stride, b, b_stride, c, c_stride, from_zero);
+}

@@ -1,0 +1,153 @@
+/* Unpacks GGUF's weight types, LANES rows at a time, one row a lane.
+ *
+ * A span is one stored block: 32 or 256 weights. Every type is presented as blocks of 32
+ * integers with a scale, so the tiles serve them all. A block's integers come as 16 pairs of
+ * int16: pairs 2i and 2i + 1 hold weights (4i, 4i + 2) and (4i + 1, 4i + 3), because shifts and
+ * masks give that order for free. Activations are stored in the same order.
+ *
+ * `type`, `block` and `k` are constants wherever these are inlined, so the switches fold away. */
+#pragma once
+#include "vector.h"
+
+enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
+       Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
+
+#define EACH_QUANTIZED_TYPE(X) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q4_K) X(Q5_K) X(Q6_K)
+
+INLINE int is_quantized(int type) { return type != F32 && type != F16 && type != BF16; }
+
+INLINE int span_blocks(int type) { return type == Q4_K || type == Q5_K || type == Q6_K ? 8 : 1; }
+
+INLINE int span_bytes(int type) {
+    switch (type) {
+    case Q8_0: return 34;
+    case Q4_0: return 18;
+    case Q4_1: return 20;
+    case Q5_0: return 22;
+    case Q5_1: return 24;
+    case Q4_K: return 144;
+    case Q5_K: return 176;
+    default: return 210;
+    }
+}
+
+/* A weight is scale * integer, plus a minimum in some types. Q6_K has a scale for each half. */
+INLINE int has_minimum(int type) {
+    return type == Q4_1 || type == Q5_1 || type == Q4_K || type == Q5_K;
+}
+
+INLINE int scales_per_block(int type) { return type == Q6_K ? 2 : 1; }
+
+typedef struct {
+    vi word[52];     /* The span's payload, four bytes at a time. */
+    vi fifth_bit[2]; /* Q5_0 and Q5_1: see spread_fifth_bits. */
+    vf scale, minimum;
+} Span;
+
+INLINE void load_payload(const uint8_t *p, int64_t stride, int bytes, Span *span) {
+    UNROLL for (int i = 0; i < bytes / 16; i++) load_words(p + 16 * i, stride, span->word + 4 * i);
+}
+
+/* For each 16 weights: bit e of a lane's low half is weight e's, of its high half weight e + 2's. */
+INLINE void spread_fifth_bits(vu bits, Span *span) {
+    span->fifth_bit[0] = (vi)((bits & 0xFFFF) | bits >> 2 << 16);
+    span->fifth_bit[1] = (vi)(bits >> 16 | bits >> 18 << 16);
+}
+
+/* Reads nothing outside the span. */
+INLINE void load_span(int type, const uint8_t *p, int64_t stride, Span *span) {
+    vi edge[4];
+    if (type == Q6_K) { /* The only type whose scale comes last. */
+        load_payload(p, stride, 208, span);
+        load_words(p + 194, stride, edge);
+        split_halves(edge[3], &span->minimum, &span->scale);
+        return;
+    }
+    load_words(p, stride, edge);
+    split_halves(edge[0], &span->scale, &span->minimum);
+    if (type == Q5_0) spread_fifth_bits(~((vu)edge[0] >> 16 | (vu)edge[1] << 16), span);
+    if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
+    int header = span_bytes(type) % 16;
+    load_payload(p + header, stride, span_bytes(type) - header, span);
+}
+
+/* Bit fields of both 16-bit halves of each lane. */
+INLINE vi unsigned_field(vi word, int at, int bits) {
+    vu16 shifted = (vu16)word >> at;
+    return (vi)(at + bits == 16 ? shifted : shifted & (uint16_t)((1 << bits) - 1));
+}
+
+INLINE vi signed_field(vi word, int at, int bits) {
+    return (vi)((vi16)((vu16)word << (16 - at - bits)) >> (16 - bits));
+}
+
+INLINE vi move_bits(vi word, int from, int to, uint16_t mask) {
+    return (vi)((from > to ? (vu16)word >> (from - to) : (vu16)word << (to - from)) & mask);
+}
+
+/* Pair k of a block, with the type's offset already taken off. */
+INLINE vi span_pair(int type, const Span *span, int block, int k) {
+    const vi *word = span->word;
+    int quad = k / 2, byte = 8 * (k % 2);
+    /* In the 32-weight types, low nibbles are weights 0 to 15 and high nibbles the rest. */
+    int nibble = byte + 4 * (k / 8), bit = 4 * (quad % 4) + k % 2;
+    switch (type) {
+    case Q8_0: return signed_field(word[quad], byte, 8);
+    /* Flipping a field's top bit and reading it as signed subtracts half its range. */
+    case Q4_0: return signed_field(word[quad % 4] ^ (int32_t)0x88888888, nibble, 4);
+    case Q4_1: return unsigned_field(word[quad % 4], nibble, 4);
+    case Q5_0: /* The fifth bits were inverted: q - 16 is the nibble, less 16 where one is set. */
+        return (vi)((vi16)unsigned_field(word[quad % 4], nibble, 4) -
+                    (vi16)move_bits(span->fifth_bit[k / 8], bit, 4, 16));
+    case Q5_1:
+        return unsigned_field(word[quad % 4], nibble, 4) |
+               move_bits(span->fifth_bit[k / 8], bit, 4, 16);
+    case Q4_K: return unsigned_field(word[4 + 8 * (block / 2) + quad], byte + 4 * (block % 2), 4);
+    case Q5_K: {
+        vi low = move_bits(word[12 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F);
+        return unsigned_field(low | move_bits(word[4 + quad], block, 4, 0x1010), byte, 8);
+    }
+    default: { /* Q6_K: six bits are assembled at the top of each byte. */
+        int half = block / 4, g = block % 4;
+        vi low = move_bits(word[16 * half + 8 * (g % 2) + quad], 4 * (g / 2), 2, 0x3C3C);
+        vi high = move_bits(word[32 + 8 * half + quad] ^ (int32_t)0xAAAAAAAA, 2 * g, 6, 0xC0C0);
+        return signed_field(low | high, byte + 2, 6);
+    }
+    }
+}
+
+/* Q4_K and Q5_K pack a 6-bit factor for each block's scale (0) and minimum (1) in 12 bytes. */
+INLINE vf six_bit_factor(const Span *span, int block, int which) {
+    vu own = (vu)span->word[1 + which], shared = (vu)span->word[3];
+    vu four = block < 4 ? own : (shared >> 4 * which & 0x0F0F0F0F) | (own >> 2 & 0x30303030);
+    return to_float((vi)(four >> 8 * (block % 4) & 63));
+}
+
+/* The products below are exact: an 11-bit significand times at most 8 bits. */
+INLINE vf span_scale(int type, const Span *span, int block, int half) {
+    if (type == Q6_K) {
+        int i = 2 * block + half;
+        return span->scale * to_float((vi)((vu)span->word[48 + i / 4] << (24 - 8 * (i % 4))) >> 24);
+    }
+    return span_blocks(type) == 1 ? span->scale : span->scale * six_bit_factor(span, block, 0);
+}
+
+INLINE vf span_minimum(int type, const Span *span, int block) {
+    return span_blocks(type) == 1 ? span->minimum : -span->minimum * six_bit_factor(span, block, 1);
+}
+
+/* Widens 16 bytes of each row to floats: column c goes to out + c * GROUP. */
+INLINE void unpack_floats(int type, const uint8_t *p, int64_t stride, float *out) {
+    vi word[4];
+    load_words(p, stride, word);
+    UNROLL for (int i = 0; i < 4; i++) {
+        if (type == F32) {
+            vstore(out + i * GROUP, (vf)word[i]);
+            continue;
+        }
+        vf low = (vf)((vu)word[i] << 16), high = (vf)((vu)word[i] & 0xFFFF0000);
+        if (type == F16) split_halves(word[i], &low, &high);
+        vstore(out + 2 * i * GROUP, low);
+        vstore(out + (2 * i + 1) * GROUP, high);
+    }
+}

@@ -1,0 +1,105 @@
+/* Lane-wise float arithmetic, written once over the primitives of the level being built. */
+#pragma once
+#include LEVEL_HEADER
+
+INLINE vf vsplat(float x) { return x - (vf){0}; } /* Subtracting keeps the sign of -0. */
+INLINE vi isplat(int32_t x) { return x + (vi){0}; }
+INLINE vf vadd(vf a, vf b) { return a + b; }
+INLINE vf vsub(vf a, vf b) { return a - b; }
+INLINE vf vmul(vf a, vf b) { return a * b; }
+INLINE vf vdiv(vf a, vf b) { return a / b; }
+INLINE vi iadd(vi a, vi b) { return a + b; }
+INLINE vf to_float(vi a) { return __builtin_convertvector(a, vf); }
+
+INLINE vf vload(const float *p) {
+    vf v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
+
+INLINE void vstore(float *p, vf v) { memcpy(p, &v, sizeof v); }
+
+/* Touch only the first n values, for the ends of rows. Missing lanes read as zero. */
+INLINE vf vload_n(const float *p, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1)) return vload(p);
+    float padded[LANES] = {0};
+    for (int64_t i = 0; i < n; i++) padded[i] = p[i];
+    return vload(padded);
+}
+
+INLINE void vstore_n(float *p, vf v, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1)) {
+        vstore(p, v);
+        return;
+    }
+    float padded[LANES];
+    vstore(padded, v);
+    for (int64_t i = 0; i < n; i++) p[i] = padded[i];
+}
+
+/* Adds a group's lanes by halving: i with i + 8, then i + 4, i + 2 and i + 1. */
+INLINE float group_sum(const vf part[PARTS]) {
+    float lane[GROUP];
+    memcpy(lane, part, sizeof lane);
+    UNROLL for (int half = GROUP / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) lane[i] += lane[i + half];
+    return lane[0];
+}
+
+INLINE float largest_lane(vf v) {
+    float largest = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    return largest;
+}
+
+INLINE int32_t lane_total(vi v) {
+    int32_t total = 0;
+    UNROLL for (int i = 0; i < LANES; i++) total += v[i];
+    return total;
+}
+
+/* The bits of |x|. As integers they sort by size, with infinity and then NaN on top. */
+INLINE vi magnitude_bits(vf x) { return (vi)x & 0x7FFFFFFF; }
+
+INLINE float largest_magnitude(vi bits) {
+    int32_t largest = 0;
+    UNROLL for (int i = 0; i < LANES; i++) largest = bits[i] > largest ? bits[i] : largest;
+    float value;
+    memcpy(&value, &largest, sizeof value);
+    return value;
+}
+
+/* Adding this leaves the nearest integer, ties to even, in a float's low bits. */
+#define ROUNDER 0x1.8p23f
+
+INLINE vi round_to_int(vf x) { return (vi)((vu)(x + ROUNDER) - (vu)vsplat(ROUNDER)); }
+
+/* Writes exp(x) as power * (1 + result), where power is 2^round(x / ln 2). For |x| <= 88.
+ * The series to r^7 is short by at most 5e-9, a twelfth of a rounding error. */
+INLINE vf split_exp(vf x, vf *power) {
+    vf rounded = vfma(x, vsplat(0x1.715476p0f), vsplat(ROUNDER));
+    vf n = rounded - ROUNDER;
+    vf r = vfma(n, vsplat(0x1.05c610p-29f), vfma(n, vsplat(-0x1.62e430p-1f), x));
+    vf series = vfma(r, vsplat(1.0f / 5040), vsplat(1.0f / 720));
+    series = vfma(r, series, vsplat(1.0f / 120));
+    series = vfma(r, series, vsplat(1.0f / 24));
+    series = vfma(r, series, vsplat(1.0f / 6));
+    series = vfma(r, series, vsplat(1.0f / 2));
+    *power = (vf)(((vu)rounded + 127) << 23);
+    return vfma(r * r, series, r);
+}
+
+/* Zero below -86, so that no result is subnormal, and infinite above 88. NaN stays NaN. */
+INLINE vf vexp(vf x) {
+    vf power, rest = split_exp(x, &power);
+    vf value = vselect(x > 88.0f, vsplat(__builtin_inff()), vfma(power, rest, power));
+    return vselect(x < -86.0f, vsplat(0), value);
+}
+
+/* Through exp(2|x|) - 1, which keeps its relative accuracy near zero. */
+INLINE vf vtanh(vf x) {
+    vf size = (vf)magnitude_bits(x);
+    vf power, rest = split_exp(vselect(size > 10.0f, vsplat(20), size + size), &power);
+    vf grown = vfma(power, rest, power - 1.0f);
+    return (vf)((vu)(grown / (grown + 2.0f)) | ((vu)x & 0x80000000u));
+}

@@ -1,0 +1,1 @@
+"""Text: the tokenizer, sampling and stop strings. Internal."""

@@ -1,0 +1,91 @@
+"""Text to token ids and back, by a GGUF file's vocabulary or a tokenizer.json."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+import tokenizers
+
+from ember.errors import EmberError, check_ids
+from ember.formats.gguf_reader import GGUFFile, open_gguf
+from ember.formats.tokenizer_json import read_tokenizer_json
+from ember.formats.vocabulary import Vocabulary, read_vocabulary
+from ember.text.decoding import Decoder
+from ember.text.encoders import build_encoder
+
+
+class Tokenizer:
+    """Get one from `Tokenizer.from_gguf` or `model.tokenizer`."""
+
+    def __init__(self, vocabulary: Vocabulary, build: Callable[[], tokenizers.Tokenizer]) -> None:
+        self._vocabulary = vocabulary
+        self._encoder = cache(build)  # The slow part, which decoding does not need.
+        self._lock = threading.Lock()
+
+    @classmethod
+    def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
+        """Open a model's vocabulary, or a file that holds nothing else."""
+        tokenizer = cls._from_file(open_gguf(Path(path)))
+        tokenizer._encoder()
+        return tokenizer
+
+    @classmethod
+    def _from_file(cls, file: GGUFFile) -> Tokenizer:
+        vocabulary = read_vocabulary(file.metadata)
+        architecture = file.metadata.text("general.architecture", "")
+        return cls(vocabulary, partial(build_encoder, vocabulary, architecture))
+
+    @classmethod
+    def _from_json(cls, path: Path, file: GGUFFile, vocab_size: int) -> Tokenizer:
+        """The tokens are the JSON file's. The BOS rule and the end tokens remain the model's."""
+        parsed = read_tokenizer_json(path, vocab_size)
+        vocabulary = replace(
+            read_vocabulary(file.metadata),
+            model="gpt2" if parsed.byte_level else "llama",
+            tokens=parsed.tokens,
+            types=parsed.types,
+            add_space_prefix=parsed.add_space_prefix,
+        )
+        return cls(vocabulary, lambda: parsed.encoder)
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._vocabulary.bos
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """Every token that ends generation."""
+        return self._vocabulary.end_ids
+
+    def encode(self, text: str, add_bos: bool | None = False, special: bool = False) -> list[int]:
+        """`add_bos=None` does as the file says; a text that starts with BOS never gets a second.
+
+        With `special`, text such as `<|im_end|>` becomes that control token.
+        """
+        if not isinstance(text, str):
+            raise EmberError(f"expected text, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
+        with self._lock:
+            encoder = self._encoder()
+            encoder.encode_special_tokens = not special
+            ids: list[int] = encoder.encode(text, add_special_tokens=False).ids
+        if not (self._vocabulary.add_bos if add_bos is None else add_bos):
+            return ids
+        if self.bos_id is None:
+            raise self._vocabulary.keys.error("bos_token_id", "is missing, so no BOS can be added")
+        return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Control tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""
+        return self._decoder().whole(check_ids(ids, len(self._vocabulary.tokens)))
+
+    def _decoder(self, after: Sequence[int] = ()) -> Decoder:
+        return Decoder(self._vocabulary, after)

@@ -1,0 +1,60 @@
+project(
+  'ember', 'c', 'cython',
+  version: '0.2.0',
+  meson_version: '>=1.2',
+  default_options: ['buildtype=release', 'c_std=gnu11'],
+)
+
+py = import('python').find_installation(pure: false)
+cc = meson.get_compiler('c')
+openmp = dependency('openmp', language: 'c', required: get_option('openmp'))
+libm = cc.find_library('m', required: false)
+
+add_project_arguments(
+  '-I', meson.project_source_root(),
+  '-X', 'language_level=3,boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False',
+  language: 'cython',
+)
+# The compiler may not fuse or reorder float arithmetic: every level must give the same bits.
+add_project_arguments('-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', language: 'c')
+
+levels = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  levels = {
+    'portable': ['-march=x86-64'],
+    'avx2': ['-march=x86-64', '-mavx2', '-mfma', '-mf16c'],
+  }
+endif
+
+headers = include_directories('ember')
+package = py.get_install_dir() / 'ember'
+
+py.extension_module(
+  '_cpu', 'ember/_cpu.pyx',
+  dependencies: openmp, subdir: 'ember', install: true,
+)
+
+foreach level, flags : levels
+  foreach source : ['_kernels', '_q8', '_rows', '_attention']
+    name = source + '_' + level
+    py.extension_module(
+      name, 'ember' / source + '.pyx',
+      c_args: flags + ['-DLEVEL_HEADER="simd/@0@.h"'.format(level)],
+      cython_args: ['--module-name', 'ember.' + name],
+      include_directories: headers,
+      dependencies: [openmp, libm],
+      subdir: 'ember',
+      install: true,
+    )
+    install_data('ember' / source + '.pyi', rename: name + '.pyi', install_dir: package)
+  endforeach
+endforeach
+
+py.install_sources(
+  'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
+  'ember/model.py', 'ember/py.typed', 'ember/_cpu.pyi', 'ember/_kernels.pyi',
+  subdir: 'ember',
+)
+foreach folder : ['audit', 'cli', 'experiments', 'formats', 'models', 'plan', 'runtime', 'text']
+  install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
+endforeach
