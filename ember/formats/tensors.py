@@ -58,8 +58,8 @@ class Tensor:
     def vector(self) -> NDArray[np.float32]:
         """The values of a one-dimensional tensor, in place if they are stored as F32."""
         if self.type.name == "F32":
-            return self.data[0].view(np.float32)
-        return self.dequantize(slice(None))[0]
+            return self.data.reshape(-1).view(np.float32)
+        return self.dequantize(slice(None)).reshape(-1)
 
     def dequantize(self, rows: slice | NDArray[np.int32]) -> NDArray[np.float32]:
         """The chosen rows as floats, by the `gguf` package and not by ember's kernels."""

@@ -49,9 +49,11 @@ PRE_TOKENIZERS = {
 }
 
 # Files declare one or two end tokens, but models use more.
-_END_NAMES = frozenset(
-    ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"]
-)
+_END_NAMES = {
+    *("<|endoftext|>", "<|im_end|>", "<end_of_utterance>"),  # GPT-2, Qwen, SmolLM
+    *("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),  # Llama 3
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+}
 
 
 @dataclass(frozen=True)

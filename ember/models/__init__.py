@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
-from ember.models import gpt2, llama
+from ember.models import gemma3, gemma4, gpt2, llama, qwen2, qwen3
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.ops import Plan, Value
@@ -12,6 +12,10 @@ from ember.plan.ops import Plan, Value
 FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "gpt2": gpt2.define,
     "llama": llama.define,
+    "qwen2": qwen2.define,
+    "qwen3": qwen3.define,
+    "gemma3": gemma3.define,
+    "gemma4": gemma4.define,
 }
 
 

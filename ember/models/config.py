@@ -1,4 +1,4 @@
-"""The keys that the families share, and the two steps that they all take alike."""
+"""The keys that the families share."""
 
 import math
 
@@ -53,6 +53,13 @@ class Config:
     def n_kv_heads(self, layer: int) -> int:
         return self.keys.integer("attention.head_count_kv", self.n_heads, layer=layer)
 
+    def is_sliding(self, layer: int, period: int | None = None) -> bool:
+        """The pattern is a flag for each layer, or a period whose last layer sees everything."""
+        key = "attention.sliding_window_pattern"
+        if isinstance(self.keys.get(key), list):
+            return bool(self.keys.array(key, int, self.n_layers)[layer])
+        return (layer + 1) % self.keys.integer(key, period) != 0
+
     def head_dim(self, suffix: str = "") -> int:
         """The size of a head that RoPE turns whole. Sliding layers' keys may end in `_swa`."""
         key = f"attention.key_length{suffix}"
@@ -87,7 +94,7 @@ class Config:
         base = self.keys.number("rope.freq_base", 10_000)
         return model.angles(head_dim, base, [factor * divisor for divisor in divisors])
 
-    def unembed(self, model: Builder, x: Value) -> Value:
-        """The logits. A file without `output` ties the head to the embedding."""
-        name = "output" if model.has("output") else "token_embd"
-        return model.linear(name, x, self.info.vocab_size)
+    def sliding_rope_angles(self, model: Builder, head_dim: int) -> Value:
+        """Sliding layers have their own base, and no scaling of either kind."""
+        base = self.keys.number("rope.freq_base_swa", 10_000)
+        return model.angles(head_dim, base, [1.0] * (head_dim // 2))

@@ -2,6 +2,7 @@
 
 import math
 
+from ember.models.blocks import unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.ops import Value
@@ -36,4 +37,4 @@ def define(model: Builder, c: Config) -> Value:
         computed = mlp(b, c, layer, b.layer_norm("ffn_norm", x, eps))
         x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
     x = model.site("before_logits", model.layer_norm("output_norm", x, eps))
-    return model.site("after_logits", c.unembed(model, x))
+    return model.site("after_logits", unembed(model, x))

@@ -74,7 +74,7 @@ def _call(experiment: Experiment, event: Event, values: Floats) -> bool:
     edits = not experiment.observation_only
     shown = values.view()
     shown.flags.writeable = edits
-    result: object = experiment.on_site(event, shown)  # type: ignore[func-returns-value]
+    result: object = experiment.on_site(event, shown)
     if result is not None and result is not shown:
         raise EmberError(
             f"{experiment.name}.on_site returned a value at {event.site}, which would be ignored: "

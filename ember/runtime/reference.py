@@ -128,7 +128,7 @@ def _linear(op: ops.Linear, x: Doubles) -> Doubles:
 
 
 def _norm(op: ops.Norm, x: Doubles) -> Doubles:
-    groups = x.reshape(-1, op.group)
+    groups: Doubles = x.reshape(-1, op.group)
     if op.centered:
         groups = groups - groups.mean(axis=1, keepdims=True)
     groups = groups / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + op.eps)
@@ -142,13 +142,12 @@ def _norm(op: ops.Norm, x: Doubles) -> Doubles:
 def _rope(op: ops.Rope, x: Doubles, angles: Doubles) -> Doubles:
     half = angles.shape[1] // 2
     cosine, sine = angles[:, None, :half], angles[:, None, half:]
-    first, second = np.s_[..., :half], np.s_[..., half:]
-    if op.pairing == "adjacent":
-        first, second = np.s_[..., 0::2], np.s_[..., 1::2]
+    pair = np.arange(half)
+    first, second = (2 * pair, 2 * pair + 1) if op.pairing == "adjacent" else (pair, pair + half)
     heads = x.reshape(len(x), -1, 2 * half)
     out = np.empty_like(heads)
-    out[first] = heads[first] * cosine - heads[second] * sine
-    out[second] = heads[first] * sine + heads[second] * cosine
+    out[..., first] = heads[..., first] * cosine - heads[..., second] * sine
+    out[..., second] = heads[..., first] * sine + heads[..., second] * cosine
     return out.reshape(x.shape)
 
 

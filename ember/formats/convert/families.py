@@ -1,4 +1,4 @@
-"""For each family: config.json as GGUF keys, and the changes that its weights need."""
+"""The families that can be converted. Gemma's two have a file of their own."""
 
 import math
 from typing import Any, ClassVar
@@ -7,103 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
+from ember.formats.convert.family import Family, Floats, Keys
+from ember.formats.convert.gemma import Gemma3, Gemma4
 from ember.formats.tokenizer_json import Json
-
-Floats = NDArray[np.float32]
-Keys = dict[str, int | float | str | list[int] | list[bool]]
-
-
-class Family:
-    """What the RoPE families share. Settings that GGUF cannot express are refused by name."""
-
-    architecture: ClassVar[str]
-    #: What transformers assumes for a key that config.json leaves out.
-    defaults: ClassVar[Json] = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
-    #: Keys that may be absent, but otherwise must have one of these values.
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
-        "hidden_act": ("silu", "swish"),
-        "use_sliding_window": (False,),
-    }
-
-    def __init__(self, config: Json) -> None:
-        self.config = self.defaults | config
-        for key, allowed in (self.fixed | {"quantization_config": (None,)}).items():
-            if self.config.get(key) not in (None, *allowed):
-                raise self.unsupported(f"{key} = {self.config[key]!r}")
-        try:
-            self.keys = self.read_keys()
-            self.extra_tensors = self.make_extra_tensors()
-        except KeyError as error:
-            raise EmberError(f"config.json has no {error}") from error
-        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            raise EmberError(f"config.json has a value of the wrong kind: {error}") from error
-
-    def unsupported(self, feature: str) -> EmberError:
-        return EmberError(f"config.json asks for {feature}, which ember does not implement")
-
-    def size(self, key: str, default: int | None = None) -> int:
-        value = self.config[key] if default is None else self.config.get(key) or default
-        if type(value) is not int or not 0 <= value < 2**31:
-            raise ValueError(f"{key} is {value!r}")
-        return value
-
-    @property
-    def head_dim(self) -> int:
-        return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
-
-    @property
-    def rope(self) -> Json:
-        """RoPE's settings, from either of the layouts that transformers has used."""
-        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
-        return {"rope_theta": self.config.get("rope_theta", 10_000)} | rope
-
-    def rope_keys(self, rope: Json, by_tensor: str) -> Keys:
-        """`by_tensor` is the kind of scaling that this family stores as `rope_freqs`."""
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind not in ("default", "linear", by_tensor):
-            raise self.unsupported(
-                "YaRN RoPE scaling" if kind == "yarn" else f"{kind} RoPE scaling"
-            )
-        share = rope.get("partial_rotary_factor", self.config.get("partial_rotary_factor"))
-        if share not in (None, 1) and kind != "proportional":
-            raise self.unsupported("partial RoPE")
-        keys: Keys = {"rope.freq_base": float(rope["rope_theta"])}
-        if kind == "linear":
-            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
-        return keys
-
-    def shape_keys(self) -> Keys:
-        n_heads = self.size("num_attention_heads")
-        return {
-            "block_count": self.size("num_hidden_layers"),
-            "context_length": self.size("max_position_embeddings"),
-            "embedding_length": self.size("hidden_size"),
-            "feed_forward_length": self.size("intermediate_size"),
-            "attention.head_count": n_heads,
-            "attention.head_count_kv": self.size("num_key_value_heads", n_heads),
-            "attention.key_length": self.head_dim,
-            "attention.value_length": self.head_dim,
-            "attention.layer_norm_rms_epsilon": float(self.config["rms_norm_eps"]),
-            "rope.dimension_count": self.head_dim,
-        }
-
-    def read_keys(self) -> Keys:
-        return self.shape_keys() | self.rope_keys(self.rope, "default")
-
-    def make_extra_tensors(self) -> dict[str, Floats]:
-        return {}
-
-    def source_name(self, name: str) -> str | None:
-        """A checkpoint's tensor name as the `gguf` package knows it. None drops the tensor."""
-        return None if name.endswith("rotary_emb.inv_freq") else name
-
-    def arrange(self, name: str, stored: NDArray[Any]) -> NDArray[Any]:
-        """Move values about. `name` is the GGUF one."""
-        return stored
-
-    def adjust(self, name: str, values: Floats) -> Floats:
-        """Change values, some rows at a time."""
-        return values
 
 
 class Gpt2(Family):
@@ -166,8 +72,27 @@ class Llama(Family):
         return stored[np.arange(len(stored)).reshape(-1, 2, self.head_dim // 2).mT.reshape(-1)]
 
 
+class Qwen2(Family):
+    architecture = "qwen2"
+
+
+class Qwen3(Family):
+    architecture = "qwen3"
+    defaults: ClassVar[Json] = Family.defaults | {"head_dim": 128}
+
+
 # By config.json's `model_type`.
-_FAMILIES: dict[str, type[Family]] = {"gpt2": Gpt2, "llama": Llama, "mistral": Llama}
+_FAMILIES: dict[str, type[Family]] = {
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
+}
 
 
 def family_of(config: Json) -> Family:

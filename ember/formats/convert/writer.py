@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from ember.errors import EmberError
 from ember.formats.convert.checkpoint import Checkpoint, StoredTensor, widen
-from ember.formats.convert.families import Family, family_of
+from ember.formats.convert.families import family_of
+from ember.formats.convert.family import Family
 from ember.formats.convert.vocabulary import write_vocabulary
 from ember.formats.output import whole_file
 

@@ -1,0 +1,55 @@
+"""Memory and start-up, each in a fresh process. Memory is read from Linux's /proc."""
+
+import subprocess
+import sys
+from statistics import median
+
+import pytest
+from shapes import MIXES, SHAPES, model_file
+
+_MEMORY = """
+import sys, ember
+context = ember.load(sys.argv[1], threads=int(sys.argv[2])).context()
+context.decode(range(512))
+for token in range(16):
+    context.decode([token])
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("RssAnon")))
+"""
+_START = """
+import sys, time, ember
+started = time.perf_counter()
+model = ember.load(sys.argv[1], threads=int(sys.argv[2]))
+opened = time.perf_counter()
+model.run([2, 300, 301])
+print(opened - started, time.perf_counter() - started)
+"""
+
+
+def run_fresh(script, path, pytestconfig):
+    command = [sys.executable, "-P", "-c", script, path, str(pytestconfig.getoption("threads"))]
+    return [float(word) for word in subprocess.check_output(command).split()]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("mix", MIXES)
+def test_private_memory(pytestconfig, report, mix, shape):
+    s, path = SHAPES[shape], model_file(shape, mix)
+    keys = 12 * 256 + 3 * 512 if shape == "Gemma-4-E2B" else s.layers * s.kv_heads * s.head_dim
+    cache = 528 * keys * 2 * 4 / 1e6
+    rest = run_fresh(_MEMORY, path, pytestconfig)[0] * 1024 / 1e6 - cache
+    report(
+        f"{mix:7}{shape:14}528 tokens: {rest:.0f} MB private + {cache:.0f} MB of KV cache, "
+        f"for a file of {path.stat().st_size / 1e6:.0f} MB"
+    )
+    assert rest < 200
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_start_up(benchmark, pytestconfig, report, mix):
+    path, times = model_file("Gemma-4-E2B", mix), []
+    benchmark.pedantic(
+        lambda: times.append(run_fresh(_START, path, pytestconfig)),
+        rounds=pytestconfig.getoption("rounds"),
+    )
+    opened, ran = map(median, zip(*times, strict=True))
+    report(f"{mix:7}Gemma-4-E2B   262,144 tokens: open {opened:.2f} s, and run 3 ids {ran:.2f} s")

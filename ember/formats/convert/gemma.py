@@ -1,0 +1,146 @@
+"""Converting Gemma 3 and Gemma 4. Of a multimodal checkpoint, the text model is taken."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ember.formats.convert.family import Family, Floats, Keys
+from ember.formats.tokenizer_json import Json
+
+_MEDIA_PARTS = ("vision_", "audio_", "embed_vision", "embed_audio", "multi_modal_projector")
+_FULL_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
+
+
+class Gemma(Family):
+    defaults: ClassVar[Json] = {
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+    }
+    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+        "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
+        "attn_logit_softcapping": (),
+        "use_bidirectional_attention": (False, "vision"),
+    }
+
+    def __init__(self, config: Json) -> None:
+        text = config.get("text_config")
+        super().__init__(config | text if isinstance(text, dict) else config)
+
+    @property
+    def sliding(self) -> list[bool]:
+        if kinds := self.config.get("layer_types"):
+            return [kind == "sliding_attention" for kind in kinds]
+        period = self.size("sliding_window_pattern", 6)
+        return [(layer + 1) % period != 0 for layer in range(self.size("num_hidden_layers"))]
+
+    def rope_of(self, kind: str) -> Json:
+        """`kind` is "full" or "sliding"."""
+        config = self.config
+        rope = {"rope_theta": config.get("rope_local_base_freq", 10_000)}
+        if kind == "full":
+            rope = {"rope_theta": config.get("rope_theta", 1e6)} | (
+                config.get("rope_scaling") or {}
+            )
+        return rope | dict((config.get("rope_parameters") or {}).get(f"{kind}_attention", {}))
+
+    def window_keys(self) -> Keys:
+        sliding = self.rope_keys(self.rope_of("sliding"), "default")
+        if "rope.scaling.type" in sliding:
+            raise self.unsupported("RoPE scaling on sliding layers")
+        keys: Keys = {
+            "attention.sliding_window": self.size("sliding_window"),
+            "attention.sliding_window_pattern": self.sliding,
+            "rope.freq_base_swa": sliding["rope.freq_base"],
+        }
+        # Written even when it is 0: for Gemma 4, llama.cpp takes a missing cap to be 30.
+        keys["final_logit_softcapping"] = float(self.config.get("final_logit_softcapping") or 0)
+        return keys
+
+    def source_name(self, name: str) -> str | None:
+        if name.removeprefix("model.").startswith(_MEDIA_PARTS):
+            return None
+        name = name.replace("language_model.", "")
+        return super().source_name(f"{name}.weight" if name.endswith("layer_scalar") else name)
+
+
+class Gemma3(Gemma):
+    architecture = "gemma3"
+
+    def read_keys(self) -> Keys:
+        # GGUF has no key for the scale of the scores, so any departure goes into the query norm.
+        implied = self.head_dim
+        if self.size("num_hidden_layers") == 62:
+            implied = self.size("hidden_size") // self.size("num_attention_heads")
+        self._query_factor = math.sqrt(implied / self.config.get("query_pre_attn_scalar", 256))
+        return (
+            self.shape_keys() | self.window_keys() | self.rope_keys(self.rope_of("full"), "default")
+        )
+
+    def adjust(self, name: str, values: Floats) -> Floats:
+        if name.endswith("norm.weight"):
+            values = values + np.float32(1)
+        return values * np.float32(self._query_factor) if ".attn_q_norm." in name else values
+
+
+class Gemma4(Gemma):
+    architecture = "gemma4"
+
+    def rope_of(self, kind: str) -> Json:
+        if kind == "full" and not self.config.get("rope_parameters"):
+            return {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+        return super().rope_of(kind)
+
+    def _of_full_layers(self, key: str, older_value: Any) -> int:
+        """Newer configs override a key layer by layer, where older ones had a `global_` key."""
+        if "per_layer_config" not in self.config:
+            return int(older_value or self.size(key))
+        overrides = {int(i): own for i, own in (self.config["per_layer_config"] or {}).items()}
+        if any(self.sliding[i] or own.keys() - _FULL_LAYER_KEYS for i, own in overrides.items()):
+            raise self.unsupported("a per_layer_config beyond the head sizes of full layers")
+        full = (i for i, sliding in enumerate(self.sliding) if not sliding)
+        [value] = {overrides.get(i, {}).get(key, self.size(key)) for i in full}
+        return int(value)
+
+    @property
+    def full_head_dim(self) -> int:
+        return self._of_full_layers("head_dim", self.config.get("global_head_dim", 512))
+
+    def read_keys(self) -> Keys:
+        config = self.config
+        if config.get("enable_moe_block"):
+            raise self.unsupported("mixture of experts (MoE)")
+        n_layers, n_shared = self.size("num_hidden_layers"), self.size("num_kv_shared_layers", 0)
+        ffn_size, doubled = self.size("intermediate_size"), config.get("use_double_wide_mlp")
+        full_kv_heads = self._of_full_layers(
+            "num_key_value_heads",
+            config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"),
+        )
+        keys = self.shape_keys() | self.window_keys()
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys[f"{key}_swa"], keys[key] = self.head_dim, self.full_head_dim
+        keys["attention.head_count_kv"] = [
+            self.size("num_key_value_heads") if sliding else full_kv_heads
+            for sliding in self.sliding
+        ]
+        keys["feed_forward_length"] = [
+            ffn_size * (2 if doubled and i >= n_layers - n_shared else 1) for i in range(n_layers)
+        ]
+        keys["attention.shared_kv_layers"] = n_shared
+        keys["embedding_length_per_layer_input"] = (
+            config.get("hidden_size_per_layer_input", 256) or 0
+        )
+        return keys | self.rope_keys(self.rope_of("full"), "proportional")
+
+    def make_extra_tensors(self) -> dict[str, Floats]:
+        """Full layers turn only their first pairs. A huge divisor holds the others still."""
+        rope = self.rope_of("full")
+        divisors = np.ones(self.full_head_dim // 2, np.float32)
+        if rope.get("rope_type") == "proportional":
+            divisors *= rope.get("factor", 1)
+            divisors[int(rope.get("partial_rotary_factor", 1) * self.full_head_dim // 2) :] = 1e30
+        return {"rope_freqs.weight": divisors}

@@ -1,0 +1,37 @@
+"""Pieces that several families have in exactly the same form."""
+
+from collections.abc import Callable
+
+from ember.models.config import Config
+from ember.plan.builder import Builder
+from ember.plan.ops import Value
+
+# (builder, config, layer, normed input, RoPE angles) to what attention adds to the residual.
+Attention = Callable[[Builder, Config, int, Value, Value], Value]
+
+
+def gated_mlp(b: Builder, x: Value, width: int, activation: Callable[[Value], Value]) -> Value:
+    gate, up = b.linear("ffn_gate", x, width), b.linear("ffn_up", x, width)
+    return b.linear("ffn_down", b.site("neurons", b.multiply(activation(gate), up)), x.width)
+
+
+def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
+    """The logits, soft-capped if `cap` is set. Without `output`, the head is the embedding."""
+    name = "output" if model.has("output") else "token_embd"
+    logits = model.linear(name, x, model.info.vocab_size)
+    return model.softcap(logits, cap) if cap else logits
+
+
+def pre_norm_decoder(model: Builder, c: Config, attention: Attention) -> Value:
+    """Llama's whole model. Qwen differs from it only inside attention."""
+    x = model.embed_tokens("token_embd", c.hidden_size)
+    angles = c.rope_angles(model, c.head_dim())
+    for layer in range(c.n_layers):
+        b = model.in_layer(layer)
+        x = b.site("before_layer", x)
+        attended = attention(b, c, layer, b.rms_norm("attn_norm", x, c.rms_eps), angles)
+        x = b.site("mid_layer", b.add(x, b.site("after_attention", attended)))
+        computed = gated_mlp(b, b.rms_norm("ffn_norm", x, c.rms_eps), c.ffn_size(layer), b.silu)
+        x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
+    x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
+    return model.site("after_logits", unembed(model, x))

@@ -1,0 +1,80 @@
+"""Gemma 4, dense text: two kinds of layer, shared keys and values, per-layer embeddings."""
+
+import math
+from dataclasses import dataclass
+
+from ember.models.blocks import gated_mlp, unembed
+from ember.models.config import Config
+from ember.plan.builder import Builder
+from ember.plan.ops import Cache, Value
+
+
+@dataclass
+class Kind:
+    """Sliding or full attention. `cache` is that of the latest layer of the kind to own one."""
+
+    head_dim: int
+    angles: Value
+    window: int
+    cache: Cache | None = None
+
+
+def attention(b: Builder, c: Config, layer: int, x: Value, kind: Kind) -> Value:
+    head_dim, eps = kind.head_dim, c.rms_eps
+
+    def turned(name: str, heads: Value) -> Value:
+        return b.rope(b.rms_norm(name, heads, eps, head_dim), kind.angles, "halves")
+
+    q = b.linear("attn_q", x, c.n_heads * head_dim)
+    if layer < c.n_layers - c.keys.integer("attention.shared_kv_layers", 0, minimum=0):
+        k = b.linear("attn_k", x, c.n_kv_heads(layer) * head_dim)
+        # K=V layers share the projection only: keys and values are normed apart.
+        v = k if not kind.window and not b.has("attn_v") else b.linear("attn_v", x, k.width)
+        q = b.site("query", turned("attn_q_norm", q), head_dim)
+        kind.cache = b.store(turned("attn_k_norm", k), b.rms_norm(None, v, eps, head_dim), head_dim)
+    else:
+        b.ignore("attn_k", "attn_v", "attn_k_norm")
+        q = b.site("query", turned("attn_q_norm", q), head_dim)
+    if kind.cache is None:
+        raise b.error(f"layer {layer} shares keys and values, but no layer of its kind has any")
+    return b.linear("attn_output", b.attend(q, kind.cache, 1.0, kind.window), c.hidden_size)
+
+
+def per_layer_inputs(model: Builder, c: Config, x: Value, width: int) -> list[Value]:
+    """For each layer, a projection of the embedding blended with the token's own table entry."""
+    projections = model.stacked_linear("per_layer_model_proj", x, width, c.n_layers)
+    entries = model.embed_tokens("per_layer_token_embd", c.n_layers * width)
+    inputs = []
+    for layer, projected in enumerate(projections):
+        projected = model.scale(projected, 1 / math.sqrt(c.hidden_size))
+        projected = model.rms_norm("per_layer_proj_norm", projected, c.rms_eps)
+        entry = model.scale(model.columns(entries, layer * width, width), math.sqrt(width))
+        inputs.append(model.scale(model.add(projected, entry), 1 / math.sqrt(2)))
+    return inputs
+
+
+def define(model: Builder, c: Config) -> Value:
+    x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
+    width = c.keys.integer("embedding_length_per_layer_input", 0, minimum=0)
+    inputs = per_layer_inputs(model, c, x, width) if width else []
+    full = Kind(c.head_dim(), c.rope_angles(model, c.head_dim()), window=0)
+    window = c.keys.integer("attention.sliding_window")
+    sliding = Kind(c.head_dim("_swa"), c.sliding_rope_angles(model, c.head_dim("_swa")), window)
+    for layer in range(c.n_layers):
+        b = model.in_layer(layer)
+        x = b.site("before_layer", x)
+        kind = sliding if c.is_sliding(layer) else full
+        attended = attention(b, c, layer, b.rms_norm("attn_norm", x, c.rms_eps), kind)
+        attended = b.site("after_attention", b.rms_norm("post_attention_norm", attended, c.rms_eps))
+        x = b.site("mid_layer", b.add(x, attended))
+        computed = gated_mlp(b, b.rms_norm("ffn_norm", x, c.rms_eps), c.ffn_size(layer), b.gelu)
+        x = b.add(x, b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps)))
+        if inputs:
+            gated = b.multiply(b.gelu(b.linear("inp_gate", x, width)), inputs[layer])
+            x = b.add(x, b.rms_norm("post_norm", b.linear("proj", gated, x.width), c.rms_eps))
+        if b.has("layer_output_scale"):
+            x = b.scale(x, float(b.vector("layer_output_scale", 1)[0]))
+        x = b.site("after_layer", x)
+    x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
+    cap = c.keys.number("final_logit_softcapping", 30, zero=True)
+    return model.site("after_logits", unembed(model, x, cap))

@@ -1,0 +1,22 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and RoPE across halves."""
+
+import math
+
+from ember.models.blocks import pre_norm_decoder
+from ember.models.config import Config
+from ember.plan.builder import Builder
+from ember.plan.ops import Value
+
+
+def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Value:
+    head_dim = c.head_dim()
+    q = b.linear("attn_q", x, c.n_heads * head_dim)
+    k = b.linear("attn_k", x, c.n_kv_heads(layer) * head_dim)
+    v = b.linear("attn_v", x, c.n_kv_heads(layer) * head_dim)
+    q = b.site("query", b.rope(q, angles, "halves"), head_dim)
+    cache = b.store(b.rope(k, angles, "halves"), v, head_dim)
+    return b.linear("attn_output", b.attend(q, cache, 1 / math.sqrt(head_dim)), c.hidden_size)
+
+
+def define(model: Builder, c: Config) -> Value:
+    return pre_norm_decoder(model, c, attention)

@@ -1,0 +1,50 @@
+import os
+from functools import cache
+
+import pytest
+import tiny
+
+import ember
+from ember.cli.main import main
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """The GGUF file that `ember convert` makes of a tiny model. Do not write to it."""
+    folder = tmp_path_factory.mktemp("tiny")
+
+    @cache
+    def make(name="llama", kind="q8_0"):
+        path = folder / f"{name}-{kind}.gguf"
+        source = tiny.write_checkpoint(name, folder / name)
+        assert main(["convert", str(source), "--type", kind, "--output", str(path)]) == 0
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(tiny_file):
+    return ember.load(tiny_file())
+
+
+@pytest.fixture(scope="session")
+def real_file(tmp_path_factory):
+    """A hub model, converted afresh. Without a network the test is skipped, except in CI."""
+    from ember.formats.convert import convert, find_checkpoint
+
+    folder = tmp_path_factory.mktemp("real")
+
+    @cache
+    def make(repo, kind="q8_0"):
+        try:
+            checkpoint = find_checkpoint(repo)
+        except ember.EmberError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+        path = folder / f"{checkpoint.name}-{kind}.gguf"
+        convert(checkpoint, path, kind)
+        return path
+
+    return make

@@ -1,0 +1,192 @@
+"""Tiny random transformers checkpoints, the same on every machine. Imports no ember or torch."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+FROZEN = Path(__file__).parents[1] / "frozen"
+VOCAB_SIZE = 307
+# Longer than the sliding windows, a block of keys and a page of the cache.
+IDS = np.random.RandomState(0).randint(0, VOCAB_SIZE, 70).tolist()
+
+_COMMON = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 700, "num_hidden_layers": 2}
+_AWKWARD = _COMMON | {
+    "hidden_size": 42,
+    "intermediate_size": 53,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "rms_norm_eps": 1e-5,
+}
+_BLOCKS = _AWKWARD | {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
+_GEMMA4 = _BLOCKS | {
+    "model_type": "gemma4_text",
+    "sliding_window": 5,
+    "global_head_dim": 48,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_S, _F = "sliding_attention", "full_attention"
+
+# Written as published config.json files are. frozen/ also has them as transformers saves them.
+CONFIGS = {
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": VOCAB_SIZE,
+        "n_positions": 700,
+        "n_embd": 96,
+        "n_head": 4,
+        "n_layer": 2,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    },
+    "llama": _BLOCKS | {"model_type": "llama", "rope_theta": 1e5, "tie_word_embeddings": True},
+    "llama3": _AWKWARD
+    | {
+        "model_type": "llama",
+        "rope_theta": 500.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 48,
+        },
+    },
+    "llama2_linear": _AWKWARD
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "num_key_value_heads": 6,
+        "rope_scaling": {"type": "linear", "factor": 3.0},
+    },
+    "qwen2": _AWKWARD | {"model_type": "qwen2", "hidden_size": 60, "rope_theta": 1e6},
+    "qwen3": _AWKWARD | {"model_type": "qwen3", "head_dim": 18, "tie_word_embeddings": True},
+    "gemma3": _AWKWARD
+    | {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 6,
+        "sliding_window": 19,
+        "query_pre_attn_scalar": 10,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma3_scaled": _AWKWARD
+    | {
+        "model_type": "gemma3_text",
+        "layer_types": [_F, _S],
+        "sliding_window": 3,
+        "query_pre_attn_scalar": 40,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma4": _GEMMA4
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": [_S, _S, _F, _S, _S, _F],
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+    },
+    "gemma4_k_is_v": _GEMMA4
+    | {
+        "hidden_size": 42,
+        "intermediate_size": 53,
+        "num_hidden_layers": 3,
+        "layer_types": [_S, _S, _F],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+    },
+}
+
+
+def weight(name, shape):
+    """Norm weights, biases and scalars are random too, so that dropping one shows."""
+    noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    if len(shape) == 2:
+        noise /= np.sqrt(shape[1])
+    elif name.endswith("bias"):
+        noise *= 0.2
+    else:  # Gemma 4 does not scale its scores, so its query norm has to.
+        noise = (1 + 0.2 * noise) * (0.4 if "q_norm" in name else 1)
+    return noise.astype(np.float32)
+
+
+_LLAMA_3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MERGES = "_ t,h e,_t he,_ a,i n,e r,o n,1 2,12 3,3 4,_ _,in e"
+
+
+def _bpe(alphabet, space, **options):
+    merges = [tuple(merge.replace("_", space).split()) for merge in _MERGES.split(",")]
+    tokens = [*alphabet, *map("".join, merges)]
+    return Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges, **options))
+
+
+def _start_with(tokenizer, bos):
+    special = [(bos, tokenizer.token_to_id(bos))]
+    tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=special)
+
+
+def make_tokenizer(name):
+    """A tokenizer built as the family's real one is, and its tokenizer_config.json."""
+    if name.startswith(("gemma", "llama2")):
+        bos, eos = ("<s>", "</s>") if name.startswith("llama2") else ("<bos>", "<eos>")
+        alphabet = ["<unk>", bos, eos, *(f"<0x{b:02X}>" for b in range(256)), *"▁theainro1234"]
+        tokenizer = _bpe(alphabet, "▁", byte_fallback=True, unk_token="<unk>")
+        tokenizer.add_special_tokens(["<unk>", bos, eos, "<end_of_turn>"])
+        prefix = [normalizers.Prepend("▁")] if name.startswith("llama2") else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+        _start_with(tokenizer, bos)
+        return tokenizer, {"bos_token": bos, "eos_token": {"content": eos}}
+
+    alphabet = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = _bpe(alphabet, "Ġ", ignore_merges=name == "llama3")
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["<think>"])
+    steps = [pre_tokenizers.Digits(individual_digits=True)] if name == "llama" else []
+    if split := name == "llama3" or name.startswith("qwen"):
+        pattern = _LLAMA_3_SPLIT if name == "llama3" else _LLAMA_3_SPLIT.replace("{1,3}", "")
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    if name == "llama3":
+        _start_with(tokenizer, "<|im_start|>")
+    return tokenizer, {"bos_token": "<|im_start|>", "eos_token": "<|endoftext|>"}
+
+
+def frozen(name):
+    with np.load(FROZEN / f"{name}.npz") as file:
+        return dict(file)
+
+
+def layout(name):
+    """The tensor shapes and the config.json that transformers itself gives this model."""
+    return json.loads(frozen(name)["layout"].item())
+
+
+def write_checkpoint(name, folder, config=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {key: weight(key, shape) for key, shape in layout(name)["shapes"].items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config or CONFIGS[name]))
+    tokenizer, settings = make_tokenizer(name)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def sample(site, values, count):
+    """Seeded picks from a site, then its RMS and largest size: what frozen/ keeps of it."""
+    flat = np.asarray(values, np.float64).reshape(-1)
+    picks = np.random.RandomState(zlib.crc32(site.encode())).randint(0, flat.size, count)
+    return np.array([*flat[picks], np.sqrt(np.mean(flat**2)), np.abs(flat).max()], np.float32)
