@@ -20,9 +20,11 @@ add_project_arguments('-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', 
 
 levels = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'
+  # GCC's scheduler bunches a tile's prefetches, which slows Q5_K and Q6_K decoding by an eighth.
+  in_written_order = cc.get_supported_arguments('-fno-tree-ter', '-fno-schedule-insns2')
   levels = {
     'portable': ['-march=x86-64'],
-    'avx2': ['-march=x86-64', '-mavx2', '-mfma', '-mf16c'],
+    'avx2': ['-march=x86-64', '-mavx2', '-mfma', '-mf16c', in_written_order],
   }
 endif
 

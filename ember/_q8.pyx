@@ -5,7 +5,7 @@ unpacked into a panel that fits the first-level cache, and every token passes ov
 the sums that simd/int_tiles.h and simd/float_tile.h define.
 """
 from libc.math cimport INFINITY
-from libc.stdint cimport int16_t, int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
@@ -25,6 +25,7 @@ cdef extern from "simd/int_tiles.h" nogil:
         int16_t level[32]
         float scale
         float total
+        int32_t half_sum[2]
 
     ctypedef struct PanelBlock:
         pass
@@ -62,24 +63,27 @@ ctypedef struct Scratch:
 
 
 cdef inline void quantize_block(const float *x, TokenBlock *out) noexcept nogil:
-    cdef vi bits = isplat(0), total = isplat(0), a, b
+    cdef vi bits = isplat(0), total, a, b
     cdef vf to_levels
-    cdef int i
+    cdef int i, half
     for i from 0 <= i < 32 by LANES:
         bits = imax(bits, magnitude_bits(vload(x + i)))
     cdef float largest = largest_magnitude(bits)
-    out.scale = largest / <float>TOP_LEVEL
     if <float>1e-30 <= largest < INFINITY:
         to_levels = vsplat(<float>TOP_LEVEL / largest)
-        for i from 0 <= i < 32 by 2 * LANES:
-            a = round_to_int(vmul(vload(x + i), to_levels))
-            b = round_to_int(vmul(vload(x + i + LANES), to_levels))
-            store_pairs(out.level + i, a, b)
-            total = iadd(total, iadd(a, b))
+        for half in range(2):
+            total = isplat(0)
+            for i from 16 * half <= i < 16 * half + 16 by 2 * LANES:
+                a = round_to_int(vmul(vload(x + i), to_levels))
+                b = round_to_int(vmul(vload(x + i + LANES), to_levels))
+                store_pairs(out.level + i, a, b)
+                total = iadd(total, iadd(a, b))
+            out.half_sum[half] = lane_total(total)
     else:
         # Too small to invert, or not finite: then the scale turns every product into NaN.
-        memset(out.level, 0, sizeof(out.level))
-    out.total = out.scale * <float>lane_total(total)
+        memset(out, 0, sizeof(TokenBlock))
+    out.scale = largest / <float>TOP_LEVEL
+    out.total = out.scale * <float>(out.half_sum[0] + out.half_sum[1])
 
 
 cdef void quantize(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:

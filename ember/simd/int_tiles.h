@@ -8,10 +8,11 @@
 #pragma once
 #include "unpack.h"
 
-/* 32 activations of one token. `total` is scale * float(sum of the levels). */
+/* 32 activations of one token. `total` is scale * float(sum of all the levels). */
 typedef struct {
     int16_t level[32];
     float scale, total;
+    int32_t half_sum[2]; /* Of levels 0 to 15, and of the rest. */
 } TokenBlock;
 
 /* 32 weights of each of GROUP rows, unpacked. */
@@ -32,23 +33,31 @@ INLINE void prefetch(uintptr_t address, int bytes) {
     UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
 }
 
+/* The exact dot products of one token's block with LANES rows, over pairs first to end - 1. */
+INLINE vi dot_block(int type, const Span *span, int block, int first, int end, const TokenBlock *x) {
+    int32_t levels = (first < 8 ? x->half_sum[0] : 0) + (end > 8 ? x->half_sum[1] : 0);
+    vi by_shift[3] = {isplat(-level_offset(type) * levels)};
+    UNROLL for (int k = first; k < end; k++) {
+        vi *sum = by_shift + pair_shift(type, block, k) / 4;
+        *sum += dot_pairs(stored_pair(type, span, block, k), token_pair(x, k));
+        KEEP_IN_REGISTER(*sum);
+    }
+    return by_shift[0] + (by_shift[1] >> 4) + (by_shift[2] >> 8);
+}
+
 INLINE void dot_rows_of(int type, const uint8_t *w, int64_t stride, int64_t blocks,
                         const TokenBlock *x, float *sums) {
     const int pairs = 16 / scales_per_block(type);
+    const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)w + LANES * stride;
     vf sum = {0};
     for (const TokenBlock *end = x + blocks; x < end; w += span_bytes(type)) {
         Span span;
         load_span(type, w, stride, &span);
-        UNROLL for (int block = 0; block < span_blocks(type); block++, x++) {
-            prefetch(ahead, LANES * span_bytes(type) / span_blocks(type));
-            ahead += LANES * span_bytes(type) / span_blocks(type);
+        UNROLL for (int block = 0; block < span_blocks(type); block++, x++, ahead += block_bytes) {
+            prefetch(ahead, block_bytes);
             UNROLL for (int half = 0; half < scales_per_block(type); half++) {
-                vi dot = {0};
-                UNROLL for (int k = half * pairs; k < (half + 1) * pairs; k++) {
-                    dot += dot_pairs(span_pair(type, &span, block, k), token_pair(x, k));
-                    KEEP_IN_REGISTER(dot);
-                }
+                vi dot = dot_block(type, &span, block, half * pairs, (half + 1) * pairs, x);
                 sum = vfma(to_float(dot), span_scale(type, &span, block, half) * x->scale, sum);
             }
             if (has_minimum(type))
@@ -73,7 +82,7 @@ INLINE void unpack_rows_of(int type, const uint8_t *w, int64_t stride, int64_t b
         load_span(type, w, stride, &span);
         UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
             UNROLL for (int k = 0; k < 16; k++)
-                panel->pair[k][part] = span_pair(type, &span, block, k);
+                panel->pair[k][part] = true_pair(type, &span, block, k);
             UNROLL for (int half = 0; half < scales_per_block(type); half++)
                 panel->scale[half][part] = span_scale(type, &span, block, half);
             if (has_minimum(type)) panel->minimum[part] = span_minimum(type, &span, block);

@@ -65,55 +65,64 @@ INLINE void load_span(int type, const uint8_t *p, int64_t stride, Span *span) {
     }
     load_words(p, stride, edge);
     split_halves(edge[0], &span->scale, &span->minimum);
-    if (type == Q5_0) spread_fifth_bits(~((vu)edge[0] >> 16 | (vu)edge[1] << 16), span);
+    if (type == Q5_0) spread_fifth_bits((vu)edge[0] >> 16 | (vu)edge[1] << 16, span);
     if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
     int header = span_bytes(type) % 16;
     load_payload(p + header, stride, span_bytes(type) - header, span);
 }
 
-/* Bit fields of both 16-bit halves of each lane. */
-INLINE vi unsigned_field(vi word, int at, int bits) {
-    vu16 shifted = (vu16)word >> at;
-    return (vi)(at + bits == 16 ? shifted : shifted & (uint16_t)((1 << bits) - 1));
+/* A stored integer is this much too large. */
+INLINE int level_offset(int type) { return type == Q4_0 ? 8 : type == Q5_0 ? 16 : type == Q6_K ? 32 : 0; }
+
+/* Where a pair's nibbles lie in their 16 bits. In the 32-weight types, low nibbles are weights 0
+ * to 15 and high nibbles the rest; in the others they belong to two blocks. */
+INLINE int nibble_at(int type, int block, int k) {
+    return 8 * (k % 2) + 4 * (span_blocks(type) == 1 ? k / 8 : block % 2);
 }
 
-INLINE vi signed_field(vi word, int at, int bits) {
-    return (vi)((vi16)((vu16)word << (16 - at - bits)) >> (16 - bits));
+/* The 4-bit types mask three of their four nibbles where they lie, which saves a shift each.
+ * Such a pair is too large by 2 to this power. 16 products with it still fit in 32 bits. */
+INLINE int pair_shift(int type, int block, int k) {
+    return type == Q4_0 || type == Q4_1 || type == Q4_K ? nibble_at(type, block, k) % 12 : 0;
 }
 
+/* Shifts both 16-bit halves of each lane so that bit `from` lands on bit `to`, and masks them. */
 INLINE vi move_bits(vi word, int from, int to, uint16_t mask) {
-    return (vi)((from > to ? (vu16)word >> (from - to) : (vu16)word << (to - from)) & mask);
+    vu16 moved = from > to ? (vu16)word >> (from - to) : (vu16)word << (to - from);
+    return (vi)(to == 0 && 0xFFFF >> from == mask ? moved : moved & mask);
 }
 
-/* Pair k of a block, with the type's offset already taken off. */
-INLINE vi span_pair(int type, const Span *span, int block, int k) {
+/* Pair k of a block as it is stored: see level_offset and pair_shift. */
+INLINE vi stored_pair(int type, const Span *span, int block, int k) {
     const vi *word = span->word;
     int quad = k / 2, byte = 8 * (k % 2);
-    /* In the 32-weight types, low nibbles are weights 0 to 15 and high nibbles the rest. */
-    int nibble = byte + 4 * (k / 8), bit = 4 * (quad % 4) + k % 2;
+    int nibble = nibble_at(type, block, k), shift = pair_shift(type, block, k);
     switch (type) {
-    case Q8_0: return signed_field(word[quad], byte, 8);
-    /* Flipping a field's top bit and reading it as signed subtracts half its range. */
-    case Q4_0: return signed_field(word[quad % 4] ^ (int32_t)0x88888888, nibble, 4);
-    case Q4_1: return unsigned_field(word[quad % 4], nibble, 4);
-    case Q5_0: /* The fifth bits were inverted: q - 16 is the nibble, less 16 where one is set. */
-        return (vi)((vi16)unsigned_field(word[quad % 4], nibble, 4) -
-                    (vi16)move_bits(span->fifth_bit[k / 8], bit, 4, 16));
+    case Q8_0: return (vi)((vi16)((vu16)word[quad] << (8 - byte)) >> 8);
+    case Q4_0:
+    case Q4_1: return move_bits(word[quad % 4], nibble, shift, 15 << shift);
+    case Q5_0:
     case Q5_1:
-        return unsigned_field(word[quad % 4], nibble, 4) |
-               move_bits(span->fifth_bit[k / 8], bit, 4, 16);
-    case Q4_K: return unsigned_field(word[4 + 8 * (block / 2) + quad], byte + 4 * (block % 2), 4);
-    case Q5_K: {
+        return move_bits(word[quad % 4], nibble, 0, 15) |
+               move_bits(span->fifth_bit[k / 8], 4 * (quad % 4) + k % 2, 4, 16);
+    case Q4_K: return move_bits(word[4 + 8 * (block / 2) + quad], nibble, shift, 15 << shift);
+    case Q5_K: { /* Four weights are put together as bytes, for this pair and its neighbour. */
         vi low = move_bits(word[12 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F);
-        return unsigned_field(low | move_bits(word[4 + quad], block, 4, 0x1010), byte, 8);
+        return move_bits(low | move_bits(word[4 + quad], block, 4, 0x1010), byte, 0, 0xFF);
     }
-    default: { /* Q6_K: six bits are assembled at the top of each byte. */
+    default: { /* Q6_K, likewise. */
         int half = block / 4, g = block % 4;
-        vi low = move_bits(word[16 * half + 8 * (g % 2) + quad], 4 * (g / 2), 2, 0x3C3C);
-        vi high = move_bits(word[32 + 8 * half + quad] ^ (int32_t)0xAAAAAAAA, 2 * g, 6, 0xC0C0);
-        return signed_field(low | high, byte + 2, 6);
+        vi low = move_bits(word[16 * half + 8 * (g % 2) + quad], 4 * (g / 2), 0, 0x0F0F);
+        vi high = move_bits(word[32 + 8 * half + quad], 2 * g, 4, 0x3030);
+        return move_bits(low | high, byte, 0, 0xFF);
     }
     }
+}
+
+/* Pair k of a block as its true integers. */
+INLINE vi true_pair(int type, const Span *span, int block, int k) {
+    vu16 pair = (vu16)stored_pair(type, span, block, k) >> pair_shift(type, block, k);
+    return (vi)(pair - (uint16_t)level_offset(type));
 }
 
 /* Q4_K and Q5_K pack a 6-bit factor for each block's scale (0) and minimum (1) in 12 bytes. */
