@@ -10,7 +10,7 @@ except ModuleNotFoundError:
 
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment, Outcome
-from ember.generation import Completion
+from ember.generation import Completion, Stream
 from ember.model import Model, Run, load
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site
@@ -32,6 +32,7 @@ __all__ = [
     "Run",
     "SamplerChain",
     "Site",
+    "Stream",
     "Tokenizer",
     "load",
 ]

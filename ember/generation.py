@@ -79,8 +79,7 @@ class Stream(Iterator[str]):
         self._history = list(prompt)
         self._scores: list[tuple[float, list[tuple[int, float]]]] = []
         self._pass_seconds: list[float] = []
-        self._shown: list[str] = []
-        self._reason: StopReason | None = None if self._max_tokens else "max_tokens"
+        self._pieces = self._generate()
 
     @property
     def seed(self) -> int | None:
@@ -88,45 +87,49 @@ class Stream(Iterator[str]):
         return self._sampler.seed
 
     def __next__(self) -> str:
-        while self.completion is None:
-            piece = "" if self._reason else self._advance()
-            if self._reason:
-                piece += self._stops.feed(self._decoder.flush(), final=True)
-            self._shown.append(piece)
-            if self._reason:
-                self._finish(self._reason)
-            if piece:
-                return piece
-        raise StopIteration
+        return next(self._pieces)
 
-    def _advance(self) -> str:
-        """Generate one token, and return whatever text that releases."""
+    def _generate(self) -> Iterator[str]:
+        shown = []
+        while not (reason := self._limit_reached()):
+            token = self._next_token()
+            if token is None:
+                break
+            if piece := self._stops.feed(self._decoder.feed(token)):
+                shown.append(piece)
+                yield piece
+        if piece := self._stops.feed(self._decoder.flush(), final=True):
+            shown.append(piece)
+            yield piece
+        self._finish("".join(shown), reason or "end_of_generation")
+
+    def _limit_reached(self) -> StopReason | None:
+        if self._stops.found:
+            return "stop_string"
+        if len(self._history) - len(self._prompt) == self._max_tokens:
+            return "max_tokens"
+        return "context_full" if len(self._history) == self._context.n_ctx else None
+
+    def _next_token(self) -> int | None:
+        """Run one pass and choose a token. None if it ends generation."""
         unread = self._history[-1:] if self._pass_seconds else self._prompt
         started = time.perf_counter()
         logits = self._context._append(unread, "last", self._hooks)[0]
         self._pass_seconds.append(time.perf_counter() - started)
         token = self._sampler.choose(logits, self._history)
         if token in self._tokenizer.end_ids:
-            self._reason = "end_of_generation"
-            return ""
+            return None
         self._history.append(token)
         if self._n_top is not None:
             self._scores.append(log_probabilities(logits, token, self._n_top))
-        piece = self._stops.feed(self._decoder.feed(token))
-        if self._stops.found:
-            self._reason = "stop_string"
-        elif len(self._history) - len(self._prompt) == self._max_tokens:
-            self._reason = "max_tokens"
-        elif len(self._history) >= self._context.n_ctx:
-            self._reason = "context_full"
-        return piece
+        return token
 
-    def _finish(self, reason: StopReason) -> None:
+    def _finish(self, text: str, reason: StopReason) -> None:
         tokens = self._history[len(self._prompt) :]
         prefill, decode = self._pass_seconds[:1], self._pass_seconds[1:]
         scored = self._n_top is not None
         self.completion = Completion(
-            text="".join(self._shown),
+            text=text,
             tokens=tokens,
             prompt_tokens=self._prompt,
             logprobs=np.array([score for score, _ in self._scores]) if scored else None,
@@ -134,7 +137,7 @@ class Stream(Iterator[str]):
             timings=Timings(
                 len(prefill) * len(self._prompt), sum(prefill), len(decode), sum(decode)
             ),
-            stop_reason="stop_string" if self._stops.found else reason,
+            stop_reason=reason,
             seed=self.seed,
         )
         self._hooks.finish(Outcome(len(self._prompt), len(tokens), len(decode)))

@@ -16,7 +16,7 @@ from ember.formats.sources import find_model
 from ember.generation import Completion, Stream
 from ember.models import build_plan
 from ember.plan.ops import ModelInfo
-from ember.plan.sites import Site
+from ember.plan.sites import Site, tidy
 from ember.runtime import cpu
 from ember.runtime.backend import Backend, Floats
 from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_span
@@ -39,13 +39,13 @@ class Run:
     captures: dict[Site, Floats] = field(repr=False)
 
     def __getitem__(self, site: str) -> Floats:
-        if site not in self.captures:
+        if site not in self:
             held = ", ".join(list(self.captures)[:8]) + (", ..." if len(self.captures) > 8 else "")
             raise EmberError(f"site {site!r} was not captured; this run has {held or 'none'}")
-        return self.captures[Site(site)]
+        return self.captures[tidy(site)]
 
     def __contains__(self, site: object) -> bool:
-        return site in self.captures
+        return tidy(str(site)) in self.captures
 
 
 class Model:
@@ -132,8 +132,9 @@ class Model:
     ) -> Completion:
         """Continue a prompt, greedily unless there is a sampler."""
         stream = self.stream(prompt, max_tokens, sampler, stop, logprobs, experiment)
-        while stream.completion is None:
-            next(stream, None)
+        for _ in stream:
+            pass
+        assert stream.completion is not None
         return stream.completion
 
     def stream(

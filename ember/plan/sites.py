@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ember.errors import EmberError
@@ -38,6 +39,11 @@ class Site(str):
         return self.rpartition(":")[2]
 
 
+def tidy(name: str) -> Site:
+    """A name as it was typed, less capitals, spaces and leading zeros. It may still be wrong."""
+    return Site(re.sub(r"^0+(?=\d)", "", "".join(name.lower().split())))
+
+
 def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int) -> list[Site]:
     """Check names against a model's sites and expand `*`. The result is in execution order."""
     if isinstance(names, str):
@@ -51,7 +57,7 @@ def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int
 def _expand(name: object, available: Sequence[Site], n_layers: int) -> list[Site]:
     if not isinstance(name, str):
         raise EmberError(f"a site is a string such as '4:after_mlp', not {name!r}")
-    layer, colon, stage = (part.strip() for part in name.lower().rpartition(":"))
+    layer, colon, stage = tidy(name).rpartition(":")
     if stage in LOGIT_STAGES:
         if colon:
             raise EmberError(f"bad site {name!r}: {stage} takes no layer")
@@ -63,7 +69,7 @@ def _expand(name: object, available: Sequence[Site], n_layers: int) -> list[Site
         return [site for site in available if site.stage == stage]
     if not (layer.isascii() and layer.isdigit() and len(layer) < 10 and int(layer) < n_layers):
         raise EmberError(f"bad site {name!r}: the layer must be * or 0 to {n_layers - 1}")
-    site = Site(f"{int(layer)}:{stage}")
+    site = Site(f"{layer}:{stage}")
     if site not in available:
         raise EmberError(
             f"bad site {name!r}: layer {layer} reads an earlier layer's keys and values"

@@ -43,7 +43,7 @@ class SequenceCache:
 
     def __init__(self, page_positions: int, page_floats: int) -> None:
         self._page_positions = page_positions
-        self._page_bytes = 4 * page_floats
+        self._page_bytes = 4 * max(page_floats, 1)
         self._pages: list[NDArray[np.uint8]] = []
         self._table = np.zeros(0, np.uintp)
 

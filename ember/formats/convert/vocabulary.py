@@ -39,15 +39,15 @@ def _write_tokens(writer: GGUFWriter, parsed: TokenizerJson) -> None:
             writer.add_token_merges(merges)
         else:
             writer.add_tokenizer_model("llama")
+            # Added tokens are matched in the raw text, where a space is still a space.
+            tokens = [
+                token.replace("\u2581", " ") if kind == TokenType.USER_DEFINED else token
+                for token, kind in zip(tokens, parsed.types, strict=True)
+            ]
         # SentencePiece ranks tokens and not merges: a token scores by its earliest merge.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(parsed.add_space_prefix)
-        # Added tokens are matched in the raw text, where a space is still a space.
-        tokens = [
-            token.replace("\u2581", " ") if kind == TokenType.USER_DEFINED else token
-            for token, kind in zip(tokens, parsed.types, strict=True)
-        ]
     writer.add_token_list(tokens)
     writer.add_token_types([int(kind) for kind in parsed.types])
 

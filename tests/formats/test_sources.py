@@ -1,0 +1,66 @@
+"""What a model argument means. The hub is replaced by a folder."""
+
+import shutil
+
+import huggingface_hub
+import pytest
+import tiny
+from helpers import rewrite
+
+import ember
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    def download(repo, name):
+        return str((tmp_path / "hub" / repo / name).resolve(strict=True))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo, **_: download(repo, ""))
+    monkeypatch.setenv("EMBER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return tiny.write_checkpoint("llama", tmp_path / "hub/owner/llama")
+
+
+def test_a_safetensors_id_is_converted_once_and_then_works_offline(hub, tiny_file, capsys):
+    expected = tiny_file().read_bytes()
+    capsys.readouterr()
+    assert ember.load("owner/llama").path.read_bytes() == expected
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert "converting owner/llama to Q8_0" in err
+    assert "100%" in err
+    shutil.rmtree(hub)
+    assert ember.load("owner/llama").path.read_bytes() == expected
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_gguf_on_the_hub_whole_or_split(hub, tiny_file):
+    shutil.copy(tiny_file("gpt2"), hub / "g.gguf")
+    rewrite(tiny_file("qwen2"), hub / "q.gguf", split_max_tensors=20)
+    assert ember.load("owner/llama:g.gguf").info.architecture == "gpt2"
+    assert ember.load("owner/llama:q-00001-of-00002.gguf").info.architecture == "qwen2"
+
+
+def test_an_existing_path_wins_over_the_hub(hub, tiny_file, tmp_path):
+    (tmp_path / "owner").mkdir()
+    shutil.copy(tiny_file("gpt2"), "owner/llama")
+    assert ember.load("owner/llama").info.architecture == "gpt2"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("models/typo.gguf", "cannot read models/typo.gguf: No such file"),
+        ("owner/nothing", "owner/nothing.* is not a local path, and fetching it .* failed"),
+        ("owner/llama:nothing.gguf", "nothing.gguf is not a local path"),
+        ("owner/llama:Q4_K_M", "write owner/repo:file.gguf"),
+        ("hub/owner/llama", "ember convert"),
+        ("x" * 5000, "too long"),
+        (None, "a path or a hub id"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_sources(hub, source, cause):
+    with pytest.raises(ember.EmberError, match=cause):
+        ember.load(source)

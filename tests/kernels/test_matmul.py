@@ -1,0 +1,117 @@
+import gguf
+import numpy as np
+import pytest
+from helpers import assert_same_bits
+from kernel_bench import against_a_guard_page, feed, run, tensor
+from shapes import random_matrix
+
+from ember.formats.tensors import TENSOR_TYPES
+from ember.plan import ops
+
+Type = gguf.GGMLQuantizationType
+EVERY_TYPE = pytest.mark.parametrize(
+    "kind", list(map(Type, TENSOR_TYPES)), ids=lambda kind: kind.name
+)
+
+
+def matmul(x, weight, bias=None, tokens=None):
+    source = feed(x)
+    product = ops.Linear((source.out,), ops.Value(weight.shape[0]), weight, bias)
+    return run([source, product], range(len(x)) if tokens is None else tokens)
+
+
+def fma(a, b, c):
+    """The product is exact in float64. Rounding the sum twice differs once in 2^29 cases."""
+    return (a.astype(np.float64) * b + c).astype(np.float32)
+
+
+@pytest.mark.parametrize("n_tokens", [1, 2, 3, 4, 7, 131])
+def test_q8_0_is_the_documented_formula_to_the_bit(n_tokens):
+    rng = np.random.default_rng(n_tokens)
+    data = random_matrix(rng, Type.Q8_0, 37, 19 * 32, 1.0)
+    x = (rng.standard_normal((n_tokens, 19, 32)) * 10 ** rng.uniform(-3, 3, (19, 1))).astype("f4")
+    x[:, 0] = [32512, *np.arange(31) - 15.5]  # Ties.
+    data[0, 36:68], x[:, 1] = 0x80, -1  # The largest product there is.
+
+    largest = np.abs(x).max(axis=2)
+    levels = np.rint(x * (np.float32(32512) / largest)[..., None]).astype(np.int64)
+    blocks = data.reshape(37, 19, 34)
+    scales = blocks[..., :2].copy().view(np.float16)[..., 0].astype(np.float32)
+    expected = np.zeros((n_tokens, 37), np.float32)
+    for b in range(19):
+        dot = levels[:, b] @ blocks[:, b, 2:].view(np.int8).T
+        scale = np.outer(largest[:, b] / np.float32(32512), scales[:, b])
+        expected = fma(dot.astype(np.float32), scale, expected)
+    assert_same_bits(matmul(x.reshape(n_tokens, -1), tensor(data, Type.Q8_0)), expected)
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("width", [1, 7, 8, 259, 513])
+def test_float_weights_are_summed_in_column_order(kind, width):
+    rng = np.random.default_rng(width)
+    data, x = random_matrix(rng, kind, 19, width, 1.0), rng.standard_normal((8, width), "f4")
+    weights, expected = gguf.quants.dequantize(data, kind), np.zeros((8, 19), np.float32)
+    for k in range(width):
+        expected = fma(x[:, k, None], weights[:, k], expected)
+    assert_same_bits(matmul(x, tensor(data, kind)), expected)
+
+
+@EVERY_TYPE
+@pytest.mark.parametrize("seed", range(4))
+def test_random_shapes_against_dequantized_weights(kind, seed):
+    rng = np.random.default_rng(seed)
+    block = gguf.GGML_QUANT_SIZES[kind][0]
+    width = block * int(rng.integers(1, 1400 // block))
+    n_rows, n_tokens = [1, 16, 33, 70][seed], int(rng.integers(2, 14))
+    data = random_matrix(rng, kind, n_rows, width, 1.0)
+    # Whole numbers that reach the top level in every block, so that quantizing loses nothing.
+    x = rng.integers(-32512, 32513, (n_tokens, width)).astype(np.float32)
+    x[:, ::32] = 32512
+    bias = against_a_guard_page(rng.standard_normal(n_rows, np.float32) * 1e4)
+
+    weights = gguf.quants.dequantize(data, kind).astype(np.float64)
+    together = matmul(x, tensor(data, kind), bias)
+    rounding = 2**-21 * (np.abs(x) @ np.abs(weights).T + np.abs(bias))
+    assert (np.abs(together - (x @ weights.T + bias)) <= rounding).all()
+    assert_same_bits(matmul(x, tensor(data, kind), bias, tokens=[1]), together[1:2])
+
+
+@pytest.mark.parametrize(
+    "kind", [Type(t.id) for t in TENSOR_TYPES.values() if t.quantized], ids=str
+)
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_blocks_do_not_overflow(kind, fill):
+    data = np.full((3, gguf.quant_shape_to_byte_shape([256], kind)[0]), fill, np.uint8)
+    halves = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).view(np.float16)
+    halves[:, -1 if kind == Type.Q6_K else slice(2 if kind.name[-1] in "1K" else 1)] = 0.25
+    x = np.array([[1], [-1]], np.float32).repeat(256, axis=1)
+    expected = x @ gguf.quants.dequantize(data, kind).T
+    np.testing.assert_allclose(matmul(x, tensor(data, kind)), expected, rtol=1e-6)
+    np.testing.assert_allclose(matmul(x, tensor(data, kind), tokens=[1]), expected[1:], rtol=1e-6)
+
+
+@EVERY_TYPE
+def test_looking_up_rows_equals_dequantizing(kind):
+    width = 768 if gguf.GGML_QUANT_SIZES[kind][0] > 1 else 301
+    data = random_matrix(np.random.default_rng(0), kind, 5, width, 1.0)
+    rows = run([feed(tensor(data, kind))], [4, 0, 2])
+    assert_same_bits(rows, gguf.quants.dequantize(data, kind)[[4, 0, 2]])
+
+
+def test_every_float16_is_read_exactly():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    np.testing.assert_array_equal(run([feed(tensor(halves, Type.F16))], range(256)), halves)
+
+
+@EVERY_TYPE
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_survives_and_spoils_only_its_row(kind, bad):
+    rng = np.random.default_rng(0)
+    weight = tensor(random_matrix(rng, kind, 9, 256, 1.0), kind)
+    x = rng.standard_normal((3, 256), np.float32)
+    x[1, 77], x[2] = bad, 0
+    result = matmul(x, weight)
+    assert np.isfinite(result[0]).all()
+    assert not np.isfinite(result[1]).any()
+    assert not np.isfinite(matmul(x, weight, tokens=[1])).any()
+    assert not result[2].any()

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from kernel_bench import against_a_guard_page, feed, run
+
+from ember.plan import ops
+
+# Through both ends of exp's range and down to tiny values, in rows with a ragged end.
+X = np.concatenate([np.linspace(-100, 100, 2001), np.geomspace(1e-20, 1, 58)]).astype("f4")
+X = X.reshape(29, 71)
+
+
+def sigmoid(z):
+    return np.exp(-np.logaddexp(0, -z))
+
+
+def elementwise(formula, x, constant=0.0):
+    source = feed(x)
+    op = ops.Elementwise((source.out,), ops.Value(x.shape[1]), formula, constant)
+    return run([source, op], range(len(x)))
+
+
+def test_silu_is_within_a_few_rounding_errors():
+    expected = X * sigmoid(X.astype(np.float64))
+    np.testing.assert_allclose(elementwise("silu", X), expected, rtol=3e-7, atol=1e-36)
+
+
+def test_gelu_is_the_tanh_form():
+    x = X.astype(np.float64)
+    expected = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(elementwise("gelu", X), expected, rtol=3e-7, atol=5e-8)
+
+
+@pytest.mark.parametrize("cap", [2.0, 30.0])
+def test_softcap_keeps_relative_accuracy_near_zero(cap):
+    expected = cap * np.tanh(X.astype(np.float64) / cap)
+    np.testing.assert_allclose(elementwise("softcap", X, cap), expected, rtol=4e-7)
+
+
+@pytest.mark.parametrize("formula", ["silu", "gelu", "softcap", "scale"])
+def test_nan_survives(formula):
+    assert np.isnan(elementwise(formula, np.full((1, 9), np.nan, np.float32), 2.0)).all()
+
+
+@pytest.mark.parametrize(("group", "groups"), [(1, 1), (5, 3), (16, 2), (27, 1), (1000, 1)])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms(group, groups, centered):
+    rng, groups = np.random.default_rng(group), 1 if centered else groups
+    x = rng.normal(3, 2, (4, groups, group)).astype(np.float32)
+    weight, bias = map(against_a_guard_page, rng.standard_normal((2, group), np.float32))
+    source = feed(x.reshape(4, -1))
+    op = ops.Norm((source.out,), ops.Value(groups * group), group, 0.01, centered, weight, bias)
+    z = x.astype(np.float64) - centered * x.mean(axis=2, keepdims=True, dtype=np.float64)
+    expected = z / np.sqrt(np.mean(z**2, axis=2, keepdims=True) + 0.01) * weight + bias
+    np.testing.assert_allclose(run([source, op], range(4)), expected.reshape(4, -1), atol=3e-6)
+
+
+def test_angles_are_rounded_from_float64_even_far_out():
+    positions, radians = [0, 1, 2, 3, 1000, 131_071], 1e6 ** -np.linspace(0, 1, 24)
+    result = run([ops.Angles((), ops.Value(48), radians / (np.pi / 2))], [0] * 6, positions)
+    angles = np.outer(positions, radians)
+    np.testing.assert_allclose(
+        result, np.hstack([np.cos(angles), np.sin(angles)]), atol=2**-24.9, rtol=0
+    )
+
+
+@pytest.mark.parametrize("pairing", ["adjacent", "halves"])
+def test_rope_multiplies_pairs_as_complex_numbers(pairing):
+    x, radians = np.random.default_rng(0).standard_normal((9, 3, 10), "f4"), 0.5 ** np.arange(5)
+    source, angles = feed(x.reshape(9, 30)), ops.Angles((), ops.Value(10), radians / (np.pi / 2))
+    rope = ops.Rope((source.out, angles.out), ops.Value(30), pairing)
+    result = run([source, angles, rope], range(9)).reshape(x.shape)
+
+    def pairs(v):
+        return (
+            v[..., ::2] + 1j * v[..., 1::2]
+            if pairing == "adjacent"
+            else v[..., :5] + 1j * v[..., 5:]
+        )
+
+    turn = np.exp(1j * np.outer(range(9), radians))[:, None]
+    np.testing.assert_allclose(pairs(result), pairs(x) * turn, atol=1e-6)

@@ -1,0 +1,55 @@
+"""Runs hand-written plans, so that a test can feed any array to a single op."""
+
+import ctypes
+import mmap
+
+import numpy as np
+from helpers import LEVELS, assert_same_bits
+
+from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.plan import ops
+from ember.plan.lowering import Request
+from ember.runtime import cpu
+from ember.runtime.backend import PassRows
+from ember.runtime.native import NativeBackend
+
+
+def against_a_guard_page(array):
+    """A copy whose last byte is the last readable one, so that reading past it crashes."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), 1, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def tensor(data, kind=0):
+    """`data` is float32 values, or the bytes of type `kind`."""
+    data, kind = against_a_guard_page(data).view(np.uint8), TENSOR_TYPES[kind]
+    width = data.shape[1] // kind.block_bytes * kind.block_values
+    return Tensor("test", kind, (len(data), width), data)
+
+
+def feed(values):
+    """An op whose result for token i is values[i]."""
+    table = values if isinstance(values, Tensor) else tensor(np.asarray(values, np.float32))
+    return ops.Embed((), ops.Value(table.shape[1]), table, "token")
+
+
+def run(plan_ops, tokens, positions=None):
+    """The last op's result, after checking that every level and thread count agrees on it."""
+    tokens = np.array(tokens, np.int32)
+    positions = tokens if positions is None else np.array(positions, np.int32)
+    rows = PassRows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
+    plan = ops.Plan(None, tuple(plan_ops), plan_ops[-1].out)
+    first, *others = (
+        NativeBackend(plan, cpu.load_kernels(level), threads)
+        .session()
+        .forward(rows, Request(frozenset(), True, False), None)
+        for level in LEVELS
+        for threads in (1, 3)
+    )
+    for other in others:  # A NaN's sign and payload are not promised.
+        assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (other, first)))
+    return first

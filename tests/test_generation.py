@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from helpers import Probe, log_softmax
+
+import ember
+
+
+def saying(ids):
+    """An experiment that makes the model produce these tokens."""
+    remaining = iter(ids)
+    return Probe(["after_logits"], lambda _, logits: logits.put(next(remaining), 1e4))
+
+
+def test_greedy_is_the_best_logit_at_each_step(model):
+    done = model.complete("in the", 12, logprobs=3)
+    logits = model.run(done.prompt_tokens + done.tokens[:-1], logits="all").logits[-12:]
+    assert done.tokens == logits.argmax(axis=1).tolist()
+    assert (done.text, done.stop_reason, done.seed) == (
+        model.detokenize(done.tokens),
+        "max_tokens",
+        None,
+    )
+    assert (done.timings.prefill_tokens, done.timings.decode_tokens) == (
+        len(done.prompt_tokens),
+        11,
+    )
+    np.testing.assert_allclose(done.logprobs, log_softmax(logits).max(axis=1))
+    for top, row in zip(done.top_logprobs, log_softmax(logits), strict=True):
+        np.testing.assert_allclose(top, [(token, row[token]) for token in np.argsort(-row)[:3]])
+
+
+def test_a_seed_repeats_and_a_drawn_seed_is_reported(model):
+    first = model.complete("a", 16, ember.SamplerChain().temperature(2))
+    chain = ember.SamplerChain(first.seed).temperature(2)
+    assert [model.complete("a", 16, chain).tokens for _ in range(2)] == [first.tokens] * 2
+    assert len({tuple(model.complete("a", 16, ember.SamplerChain(s)).tokens) for s in (1, 2)}) == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4", "llama2_linear"])
+def test_a_stream_never_splits_a_character_or_drops_a_space(tiny_file, name):
+    model = ember.load(tiny_file(name))
+    prompt = model.tokenize("in")
+    ids = model.tokenize("in the é🙂 日本")[len(prompt) :]
+    stream = model.stream(prompt, len(ids), experiment=saying(ids))
+    assert list(stream) == [" the", " ", "é", "🙂", " ", "日", "本"]
+    assert stream.completion.text == " the é🙂 日本"
+
+
+@pytest.mark.parametrize(
+    ("said", "stop", "text", "reason"),
+    [
+        ("one<|im_end|>two", (), "one", "end_of_generation"),
+        ("one END two", ["END"], "one ", "stop_string"),
+        ("one EN", "END", "one EN", "max_tokens"),
+        ("one EN<|endoftext|>", "END", "one EN", "end_of_generation"),
+    ],
+)
+def test_how_generation_ends(model, said, stop, text, reason):
+    ids = model.tokenize(said)
+    done = model.complete("a", len(ids), stop=stop, experiment=saying(ids))
+    assert (done.text, done.stop_reason) == (text, reason)
+    assert not model.tokenizer.end_ids.intersection(done.tokens)
+
+
+@pytest.mark.parametrize(("length", "generated"), [(697, 3), (699, 1), (700, 0)])
+def test_a_full_context_ends_generation(model, length, generated):
+    done = model.complete([5] * length, 9, experiment=saying([9] * 9))
+    assert (len(done.tokens), done.stop_reason) == (generated, "context_full")
+
+
+def test_zero_tokens(model):
+    done = model.complete("a", 0)
+    assert (done.text, done.tokens, done.timings.prefill_tokens) == ("", [], 0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"max_tokens": -1}, {"sampler": 0.8}, {"stop": [""]}, {"stop": 5}, {"logprobs": -1}],
+    ids=str,
+)
+def test_bad_arguments_fail_when_the_stream_is_made(model, arguments):
+    with pytest.raises(ember.EmberError, match=next(iter(arguments))):
+        model.stream("a", **arguments)
+
+
+def test_stop_iteration_in_an_experiment_is_not_taken_for_the_end(model):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        model.complete("a", 3, experiment=saying([9]))

@@ -1,0 +1,58 @@
+import ast
+import importlib.metadata
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ember
+
+ROOT = Path(__file__).parents[1]
+# A module may import only from those before it.
+LAYERS = ["_cpu", "_kernels", "errors", "formats", "text", "plan", "models", "audit"]
+LAYERS += ["experiments", "runtime", "generation", "model", "__init__", "cli", "__main__"]
+
+
+def test_the_version_is_the_wheels():
+    assert ember.__version__ == importlib.metadata.version("ember")
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "ember").rglob("*.py"):
+        own = path.relative_to(ROOT / "ember").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "ember":
+                used = f"{node.module}.{node.names[0].name}".split(".")[1]
+                assert LAYERS.index(used) <= LAYERS.index(own), path
+                assert (own, used) not in {("models", "text"), ("experiments", "models")}
+
+
+def test_running_a_model_imports_nothing_heavy(tiny_file):
+    script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
+    assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
+
+
+def test_an_unbuilt_checkout_says_so():
+    command = [sys.executable, "-S", "-Bc", "import ember"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "unbuilt source" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_examples(real_file, script):
+    command = [sys.executable, script, real_file("openai-community/gpt2")]
+    assert "Mary" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/hooks.md"])
+def test_python_in_the_docs(real_file, tmp_path, monkeypatch, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ember.model, "find_model", real_file)
+    exec("\n".join(blocks), {})
