@@ -131,7 +131,8 @@ def _norm(op: ops.Norm, x: Doubles) -> Doubles:
     groups: Doubles = x.reshape(-1, op.group)
     if op.centered:
         groups = groups - groups.mean(axis=1, keepdims=True)
-    groups = groups / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + op.eps)
+    rms: Doubles = np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + op.eps)
+    groups = groups / rms
     if op.weight is not None:
         groups *= op.weight
     if op.bias is not None:

@@ -15,7 +15,8 @@ INLINE void float_tile_of(int rows, int64_t depth, const float *a, int64_t a_str
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, b += b_stride)
         UNROLL for (int t = 0; t < rows; t++)
             UNROLL for (int part = 0; part < PARTS; part++)
-                sum[t][part] = vfma(vsplat(a[t * a_stride + k]), vload(b + part * LANES), sum[t][part]);
+                sum[t][part] =
+                    vfma(vsplat(a[t * a_stride + k]), vload(b + part * LANES), sum[t][part]);
     UNROLL for (int t = 0; t < rows; t++)
         UNROLL for (int part = 0; part < PARTS; part++)
             vstore(c + t * c_stride + part * LANES, sum[t][part]);

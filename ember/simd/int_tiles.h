@@ -34,7 +34,8 @@ INLINE void prefetch(uintptr_t address, int bytes) {
 }
 
 /* The exact dot products of one token's block with LANES rows, over pairs first to end - 1. */
-INLINE vi dot_block(int type, const Span *span, int block, int first, int end, const TokenBlock *x) {
+INLINE vi dot_block(int type, const Span *span, int block, int first, int end,
+                    const TokenBlock *x) {
     int32_t levels = (first < 8 ? x->half_sum[0] : 0) + (end > 8 ? x->half_sum[1] : 0);
     vi by_shift[3] = {isplat(-level_offset(type) * levels)};
     UNROLL for (int k = first; k < end; k++) {
@@ -118,7 +119,8 @@ INLINE void int_tile_of(int type, int tokens, const PanelBlock *panel, int64_t b
             UNROLL for (int k = half * pairs; k < (half + 1) * pairs; k++)
                 UNROLL for (int t = 0; t < tokens; t++)
                     UNROLL for (int part = 0; part < PARTS; part++) {
-                        dot[t][part] += dot_pairs(panel->pair[k][part], token_pair(x + t * stride, k));
+                        vi levels = token_pair(x + t * stride, k);
+                        dot[t][part] += dot_pairs(panel->pair[k][part], levels);
                         KEEP_IN_REGISTER(dot[t][part]);
                     }
             UNROLL for (int t = 0; t < tokens; t++)
@@ -126,7 +128,8 @@ INLINE void int_tile_of(int type, int tokens, const PanelBlock *panel, int64_t b
                     const TokenBlock *token = x + t * stride;
                     vf scale = panel->scale[half][part] * token->scale;
                     vf sum = vfma(to_float(dot[t][part]), scale, sums[t][part]);
-                    if (has_minimum(type)) sum = vfma(panel->minimum[part], vsplat(token->total), sum);
+                    if (has_minimum(type))
+                        sum = vfma(panel->minimum[part], vsplat(token->total), sum);
                     sums[t][part] = sum;
                 }
         }

@@ -48,7 +48,8 @@ INLINE void load_payload(const uint8_t *p, int64_t stride, int bytes, Span *span
     UNROLL for (int i = 0; i < bytes / 16; i++) load_words(p + 16 * i, stride, span->word + 4 * i);
 }
 
-/* For each 16 weights: bit e of a lane's low half is weight e's, of its high half weight e + 2's. */
+/* For each 16 weights: bit e of a lane's low half is weight e's, and of its high half
+ * weight e + 2's. */
 INLINE void spread_fifth_bits(vu bits, Span *span) {
     span->fifth_bit[0] = (vi)((bits & 0xFFFF) | bits >> 2 << 16);
     span->fifth_bit[1] = (vi)(bits >> 16 | bits >> 18 << 16);
@@ -72,7 +73,9 @@ INLINE void load_span(int type, const uint8_t *p, int64_t stride, Span *span) {
 }
 
 /* A stored integer is this much too large. */
-INLINE int level_offset(int type) { return type == Q4_0 ? 8 : type == Q5_0 ? 16 : type == Q6_K ? 32 : 0; }
+INLINE int level_offset(int type) {
+    return type == Q4_0 ? 8 : type == Q5_0 ? 16 : type == Q6_K ? 32 : 0;
+}
 
 /* Where a pair's nibbles lie in their 16 bits. In the 32-weight types, low nibbles are weights 0
  * to 15 and high nibbles the rest; in the others they belong to two blocks. */

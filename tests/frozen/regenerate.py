@@ -21,7 +21,8 @@ import tiny
 REAL = {"real_gpt2": "openai-community/gpt2", "real_smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TEXT = (
     "When John and Mary went to the shops in 1987, John gave the bag to Mary. "
-    "The capital of France is Paris, naïvely called “the city of light”.\n\ndef add(a, b):\n    return"
+    "The capital of France is Paris, naïvely called “the city of light”."
+    "\n\ndef add(a, b):\n    return"
 )
 
 
