@@ -54,9 +54,12 @@ endforeach
 
 py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
-  'ember/model.py', 'ember/py.typed', 'ember/_cpu.pyi', 'ember/_kernels.pyi',
+  'ember/model.py', 'ember/recording.py', 'ember/version.py',
+  'ember/py.typed', 'ember/_cpu.pyi', 'ember/_kernels.pyi',
   subdir: 'ember',
 )
-foreach folder : ['audit', 'cli', 'experiments', 'formats', 'models', 'plan', 'runtime', 'text']
+foreach folder : [
+  'audit', 'cli', 'experiments', 'formats', 'models', 'plan', 'research', 'runtime', 'text',
+]
   install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
 endforeach

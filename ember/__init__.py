@@ -8,6 +8,8 @@ except ModuleNotFoundError:
         "Python outside the checkout (or as `python -P`), where it does not hide the built package."
     ) from None
 
+from ember.audit.manifest import Manifest
+from ember.audit.trace import Trace
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.generation import Completion, Stream
@@ -17,8 +19,7 @@ from ember.plan.sites import Site
 from ember.runtime.context import Context
 from ember.text.sampling import SamplerChain
 from ember.text.tokenizer import Tokenizer
-
-__version__ = "0.2.0"
+from ember.version import __version__
 
 __all__ = [
     "Completion",
@@ -26,6 +27,7 @@ __all__ = [
     "EmberError",
     "Event",
     "Experiment",
+    "Manifest",
     "Model",
     "ModelInfo",
     "Outcome",
@@ -34,5 +36,7 @@ __all__ = [
     "Site",
     "Stream",
     "Tokenizer",
+    "Trace",
+    "__version__",
     "load",
 ]

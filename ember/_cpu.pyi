@@ -1,3 +1,4 @@
+COMPILER: str
 OPENMP: bool
 
 def supported_levels() -> list[str]: ...

@@ -22,8 +22,10 @@ cdef extern from *:
     """
     bint has_avx2()
     bint HAS_OPENMP
+    const char *COMPILER_VERSION "__VERSION__"
 
 OPENMP = HAS_OPENMP
+COMPILER = COMPILER_VERSION.decode("ascii")
 
 
 def supported_levels():

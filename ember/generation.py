@@ -1,19 +1,21 @@
 """The generation loop behind `Model.complete` and `Model.stream`."""
 
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.audit.manifest import Manifest
 from ember.errors import whole_number
-from ember.experiments.protocol import Experiment, Outcome
+from ember.experiments.protocol import Outcome
+from ember.recording import Recording
 from ember.runtime.backend import Backend
 from ember.runtime.context import Context
 from ember.runtime.hooks import Hooks
-from ember.text.sampling import Sampler, SamplerChain, log_probabilities
+from ember.text.sampling import Sampler, log_probabilities
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 
@@ -47,6 +49,7 @@ class Completion:
     timings: Timings
     stop_reason: StopReason
     seed: int | None
+    manifest: Manifest | None = field(repr=False)
 
 
 class Stream(Iterator[str]):
@@ -61,10 +64,11 @@ class Stream(Iterator[str]):
         tokenizer: Tokenizer,
         prompt: list[int],
         max_tokens: int,
-        sampler: SamplerChain | None,
-        stop: str | Iterable[str],
+        sampler: Sampler,
+        stops: StopStrings,
         logprobs: int | None,
-        experiment: Experiment | None,
+        hooks: Hooks,
+        recording: Recording | None,
     ) -> None:
         self.completion: Completion | None = None
         self._context = Context(backend, None)
@@ -72,10 +76,11 @@ class Stream(Iterator[str]):
         self._decoder = tokenizer._decoder(after=prompt)
         self._prompt = prompt
         self._max_tokens = whole_number("max_tokens", max_tokens, 0)
-        self._sampler = Sampler(sampler)
-        self._stops = StopStrings(stop)
+        self._sampler = sampler
+        self._stops = stops
         self._n_top = None if logprobs is None else whole_number("logprobs", logprobs, 0)
-        self._hooks = Hooks(backend.plan, experiment)
+        self._hooks = hooks
+        self._recording = recording
         self._history = list(prompt)
         self._scores: list[tuple[float, list[tuple[int, float]]]] = []
         self._pass_seconds: list[float] = []
@@ -128,6 +133,11 @@ class Stream(Iterator[str]):
         tokens = self._history[len(self._prompt) :]
         prefill, decode = self._pass_seconds[:1], self._pass_seconds[1:]
         scored = self._n_top is not None
+        self._hooks.finish(Outcome(len(self._prompt), len(tokens), len(decode)))
+        manifest = None
+        if self._recording is not None:
+            self._recording.note_generation(self._max_tokens, self._sampler, self._stops.stops)
+            manifest = self._recording.finish(tokens, text, reason)
         self.completion = Completion(
             text=text,
             tokens=tokens,
@@ -139,5 +149,5 @@ class Stream(Iterator[str]):
             ),
             stop_reason=reason,
             seed=self.seed,
+            manifest=manifest,
         )
-        self._hooks.finish(Outcome(len(self._prompt), len(tokens), len(decode)))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from ember.audit.identity import ModelIdentity
+from ember.audit.manifest import Manifest
+from ember.audit.trace import Trace
 from ember.errors import EmberError, check_ids, one_of
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.gguf_reader import GGUFFile, open_gguf
@@ -17,6 +20,7 @@ from ember.generation import Completion, Stream
 from ember.models import build_plan
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site, tidy
+from ember.recording import Recording
 from ember.runtime import cpu
 from ember.runtime.backend import Backend, Floats
 from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_span
@@ -24,7 +28,8 @@ from ember.runtime.context import Context
 from ember.runtime.hooks import Hooks
 from ember.runtime.native import NativeBackend
 from ember.runtime.reference import ReferenceBackend
-from ember.text.sampling import SamplerChain
+from ember.text.sampling import Sampler, SamplerChain
+from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int]
@@ -37,6 +42,7 @@ class Run:
     tokens: list[int]
     logits: Floats = field(repr=False)
     captures: dict[Site, Floats] = field(repr=False)
+    manifest: Manifest | None = field(default=None, repr=False)
 
     def __getitem__(self, site: str) -> Floats:
         if site not in self:
@@ -54,6 +60,7 @@ class Model:
     def __init__(self, file: GGUFFile, backend: Backend, tokenizer_path: Path | None) -> None:
         self._file = file
         self._backend = backend
+        self._identity = ModelIdentity(file)
         if tokenizer_path is not None:
             self.tokenizer = Tokenizer._from_json(tokenizer_path, file, self.info.vocab_size)
 
@@ -64,6 +71,11 @@ class Model:
     def path(self) -> Path:
         """The GGUF file. It is mapped, so it must not be rewritten while the model lives."""
         return self._file.path
+
+    @property
+    def sha256(self) -> str:
+        """Of the file, or of a split file's parts joined. Computed once, on first use."""
+        return self._identity.sha256
 
     @property
     def info(self) -> ModelInfo:
@@ -96,9 +108,19 @@ class Model:
         capture: Iterable[str] = (),
         logits: Logits = "last",
         experiment: Experiment | None = None,
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
     ) -> Run:
-        """Read text or token ids once. `logits` says for which rows they are computed."""
-        return self.run_batch([prompt], capture, logits, experiment)[0]
+        """Read text or token ids once. `logits` says for which rows they are computed.
+
+        `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
+        """
+        ids = self._ids(prompt)
+        hooks = Hooks(self._backend.plan, experiment, capture, record=record, trace=trace)
+        recording = self._recording(prompt, ids, hooks, logits) if record else None
+        [run] = self._run([ids], logits, hooks)
+        return run if recording is None else replace(run, manifest=recording.finish([], None, None))
 
     def run_batch(
         self,
@@ -108,11 +130,13 @@ class Model:
         experiment: Experiment | None = None,
     ) -> list[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone."""
-        one_of("logits", logits, LOGITS)
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise EmberError("run_batch takes a list of prompts; for one prompt, use run")
         ids = [self._ids(prompt) for prompt in prompts]
-        hooks = Hooks(self._backend.plan, experiment, capture)
+        return self._run(ids, logits, Hooks(self._backend.plan, experiment, capture))
+
+    def _run(self, ids: list[list[int]], logits: Logits, hooks: Hooks) -> list[Run]:
+        one_of("logits", logits, LOGITS)
         if logits == "none":
             hooks.require_no_logit_captures()
         hooks.before_prefill(ids)
@@ -129,9 +153,14 @@ class Model:
         stop: str | Iterable[str] = (),
         logprobs: int | None = None,
         experiment: Experiment | None = None,
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
     ) -> Completion:
         """Continue a prompt, greedily unless there is a sampler."""
-        stream = self.stream(prompt, max_tokens, sampler, stop, logprobs, experiment)
+        stream = self.stream(
+            prompt, max_tokens, sampler, stop, logprobs, experiment, record=record, trace=trace
+        )
         for _ in stream:
             pass
         assert stream.completion is not None
@@ -145,12 +174,22 @@ class Model:
         stop: str | Iterable[str] = (),
         logprobs: int | None = None,
         experiment: Experiment | None = None,
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
     ) -> Stream:
         """As `complete`, but yields the text piece by piece and never splits a character."""
         ids = self._ids(prompt)
+        hooks = Hooks(self._backend.plan, experiment, record=record, trace=trace)
+        choosing = Sampler(sampler), StopStrings(stop)
+        recording = self._recording(prompt, ids, hooks, "last") if record else None
         return Stream(
-            self._backend, self.tokenizer, ids, max_tokens, sampler, stop, logprobs, experiment
+            self._backend, self.tokenizer, ids, max_tokens, *choosing, logprobs, hooks, recording
         )
+
+    def _recording(self, prompt: Prompt, ids: list[int], hooks: Hooks, logits: Logits) -> Recording:
+        text = prompt if isinstance(prompt, str) else None
+        return Recording(self._identity, self.tokenizer, self._backend, hooks, text, ids, logits)
 
     def _ids(self, prompt: Prompt) -> list[int]:
         ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt

@@ -48,3 +48,19 @@ def real_file(tmp_path_factory):
         return path
 
     return make
+
+
+@pytest.fixture
+def cli(model, capsys, tmp_path, monkeypatch):
+    """Runs a command line, on the tiny model by default. Returns (code, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, prefix=("-m", model.path)):
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in (*prefix, *arguments)])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return call

@@ -11,8 +11,9 @@ import ember
 
 ROOT = Path(__file__).parents[1]
 # A module may import only from those before it.
-LAYERS = ["_cpu", "_kernels", "errors", "formats", "text", "plan", "models", "audit"]
-LAYERS += ["experiments", "runtime", "generation", "model", "__init__", "cli", "__main__"]
+LAYERS = ["_cpu", "_kernels", "version", "errors", "formats", "text", "plan", "models", "audit"]
+LAYERS += ["experiments", "runtime", "recording", "generation", "model"]
+LAYERS += ["__init__", "research", "cli", "__main__"]
 
 
 def test_the_version_is_the_wheels():

@@ -31,3 +31,12 @@ def l2_norm(values: NDArray[np.float32]) -> float:
 def abs_max(values: NDArray[np.float32]) -> float:
     """Passes over NaN."""
     return float(np.fmax.reduce(np.abs(values), axis=None, initial=0.0))
+
+
+def summary(values: NDArray[np.float32]) -> dict[str, float]:
+    """The three figures that ember 0.1 gave for an array, by its names."""
+    return {
+        "l2_norm": l2_norm(values),
+        "abs_max": abs_max(values),
+        "fingerprint": fingerprint(values),
+    }

@@ -4,16 +4,27 @@ import argparse
 from pathlib import Path
 
 import ember
-from ember.cli.arguments import MODEL_HELP, Parser, at_least, checked
+from ember.cli.arguments import MODEL_HELP, Parser, add_arch, add_threads, at_least, checked
 from ember.experiments import ZeroLayerOutput
-from ember.models import FAMILIES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_OUTPUTS = {
+    "--write-run-manifest": "record the run, for `ember replay`",
+    "--dump-logits": "write the prompt's last logits as NPY, and generate nothing",
+    "--dump-layers": "write each layer's last output as raw f32, and generate nothing",
+    "--dump-gguf-metadata": "write the model's keys as JSON",
+    "--trace-out": "write every op as JSON",
+    "--trace-chrome": "write every op for Perfetto",
+}
 _USAGE = """\
 ember [-m MODEL] [-p PROMPT] [options]
        ember convert SOURCE --type TYPE --output FILE
-       ember info [MODEL]"""
+       ember info [MODEL]
+       ember replay MANIFEST
+       ember compare MODEL [MODEL]
+       ember check MODEL
+       ember bench-decode -m MODEL"""
 
 
 def _parser() -> Parser:
@@ -21,12 +32,13 @@ def _parser() -> Parser:
     parser = Parser("ember", about, _USAGE)
     parser.add_argument("-V", "--version", action="version", version=f"ember {ember.__version__}")
 
-    add = parser.add_argument_group("model").add_argument
+    group = parser.add_argument_group("model")
+    add = group.add_argument
     add("-m", "--model", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
-    add("--arch", type=str.lower, choices=FAMILIES, help="fail unless the file is of this family")
+    add_arch(group)
     add("--tokenizer", metavar="FILE", help="a tokenizer.json to use in place of the file's own")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
-    add("--threads", type=at_least(1), metavar="N", help="default: the physical cores available")
+    add_threads(group)
     add("--backend", choices=("native", "reference"), default="native", help="default: native")
 
     add = parser.add_argument_group("generation").add_argument
@@ -52,21 +64,46 @@ def _parser() -> Parser:
         help="zero the attention, mlp or layer output of a layer, counted from 0",
     )
 
+    _add_audit_flags(parser)
+
     add = parser.add_argument_group("other modes").add_mutually_exclusive_group().add_argument
-    add("--dump-logits", type=Path, metavar="FILE", help="write the prompt's last logits as NPY")
     add("-i", "--interactive", action="store_true", help="continue each line that is typed")
     add("--demo", action="store_true", help="continue a few built-in prompts greedily")
     return parser
 
 
+def _add_audit_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("audit").add_argument
+    for flag, about in _OUTPUTS.items():
+        add(flag, type=Path, metavar="FILE", help=about)
+    add("--trace", type=str.lower, choices=("ops",), help="print the time of each op")
+    add(
+        "--trace-values",
+        type=str.lower,
+        choices=("none", "summary"),
+        default="none",
+        help="add each op's norm and fingerprint",
+    )
+    add("--trace-run-metadata", action="store_true", help="print details of this machine")
+    add("--record-model-sha256", action="store_true", help="print the model's hash")
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
-    """The flags, plus `sampler`: None when greedy."""
+    """The flags, plus `outputs`, the files to write, and `sampler`, which is None when greedy."""
     parser = _parser()
     args = parser.parse_args(argv)
     if len(args.zero_layer_output) + bool(args.activation_stats) > 1:
         parser.error("one experiment a run: give --activation-stats or one --zero-layer-output")
-    if args.activation_stats and (args.interactive or args.demo):
-        parser.error("--activation-stats records one prompt, so it excludes -i and --demo")
+    outputs = {
+        flag: vars(args)[flag[2:].replace("-", "_")] for flag in (*_OUTPUTS, "--activation-stats")
+    }
+    args.outputs = [path for path in outputs.values() if path]
+    for flag, path in outputs.items():
+        if path and (args.interactive or args.demo) and flag != "--dump-gguf-metadata":
+            parser.error(f"{flag} records one prompt, so it is not allowed with -i or --demo")
+    args.trace = bool(
+        args.trace or args.trace_out or args.trace_chrome or args.trace_values != "none"
+    )
     try:
         chain = ember.SamplerChain(args.seed).temperature(args.temperature)
         chain = chain if args.top_k is None else chain.top_k(args.top_k)

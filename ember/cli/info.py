@@ -8,6 +8,7 @@ from ember.cli.arguments import MODEL_HELP, Parser
 from ember.formats.sources import cache_folder
 from ember.models import FAMILIES
 from ember.runtime import cpu
+from ember.version import ARITHMETIC_VERSION
 
 
 def main(argv: list[str]) -> None:
@@ -17,7 +18,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     facts: dict[str, object] = {
         "ember": ember.__version__,
-        "arithmetic version": cpu.ARITHMETIC_VERSION,
+        "arithmetic version": ARITHMETIC_VERSION,
         "CPU level": cpu.choose_level(),
         "available levels": ", ".join(_cpu.supported_levels()),
         "OpenMP": "yes" if _cpu.OPENMP else "no: this build runs on one thread",

@@ -4,10 +4,17 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ember.cli import convert, generate, info
+from ember.cli import bench_decode, check, compare, convert, generate, info, replay
 from ember.errors import EmberError
 
-_SUBCOMMANDS = {"convert": convert.main, "info": info.main}
+_SUBCOMMANDS = {
+    "bench-decode": bench_decode.main,
+    "check": check.main,
+    "compare": compare.main,
+    "convert": convert.main,
+    "info": info.main,
+    "replay": replay.main,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

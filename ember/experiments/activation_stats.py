@@ -1,7 +1,5 @@
 """The built-in observer: a norm, a maximum and hashes for each stage of each pass."""
 
-import json
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -14,16 +12,12 @@ from numpy.typing import NDArray
 
 from ember.audit import fingerprints
 from ember.experiments.protocol import Event, Experiment, Outcome
-from ember.formats.output import check_writable, whole_file
+from ember.formats.json_files import write_json
+from ember.formats.output import check_writable
 from ember.plan.ops import ModelInfo
 
 _SCHEMA_VERSION = 1
 _LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
-
-
-def _finite(number: float) -> float | None:
-    """JSON has no NaN or infinity."""
-    return number if math.isfinite(number) else None
 
 
 class ActivationStats(Experiment):
@@ -39,6 +33,9 @@ class ActivationStats(Experiment):
         self.records: list[dict[str, Any]] = []
         self._model: dict[str, object] = {}
         self._inputs: dict[int, tuple[int, int]] = {}
+
+    def parameters(self) -> dict[str, object]:
+        return {"output": None if self.path is None else str(self.path)}
 
     def on_model_loaded(self, model: ModelInfo) -> None:
         self._model = {
@@ -78,9 +75,7 @@ class ActivationStats(Experiment):
             sequence_length=start + count,
             shape=list(values.shape),
             dtype="f32",
-            l2_norm=_finite(fingerprints.l2_norm(values)),
-            abs_max=_finite(fingerprints.abs_max(values)),
-            fingerprint=fingerprints.fingerprint(values),
+            **fingerprints.summary(values),
             sha256=fingerprints.sha256(values),
             sequence=sequence,
         )
@@ -97,5 +92,4 @@ class ActivationStats(Experiment):
             "generation": asdict(outcome),
             "records": self.records,
         }
-        with whole_file(self.path) as draft:
-            draft.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+        write_json(self.path, report)

@@ -54,6 +54,10 @@ class Experiment(ABC):
     def on_site(self, event: Event, values: NDArray[np.float32]) -> None:
         """Read `values`, or change them in place. The array is yours to keep."""
 
+    def parameters(self) -> dict[str, object]:
+        """The settings that a manifest should record, as values that JSON can hold."""
+        return {}
+
     def on_model_loaded(self, model: ModelInfo) -> None:  # noqa: B027
         """Called first in each call."""
 

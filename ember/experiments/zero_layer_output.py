@@ -35,6 +35,9 @@ class ZeroLayerOutput(Experiment):
         self.stage = str(stage)
         self.interventions = 0
 
+    def parameters(self) -> dict[str, object]:
+        return {"layer": self.layer, "stage": self.stage}
+
     def sites(self, model: ModelInfo) -> list[str]:
         if self.layer >= model.n_layers:
             raise EmberError(

@@ -122,10 +122,18 @@ class GGUFFile:
     _header: _Cursor
 
     @cached_property
+    def _parts(self) -> list[GGUFFile]:
+        return self._later_parts()
+
+    def mappings(self) -> list[mmap.mmap]:
+        """The bytes of each part: what is computed with, even if the path now names another."""
+        return [part._header.data for part in (self, *self._parts)]
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor by name, those of a split file's later parts included."""
         tensors: dict[str, Tensor] = {}
-        for part in (self, *self._later_parts()):
+        for part in (self, *self._parts):
             for tensor in part._own_tensors():
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise part._header.damaged(f"tensor {tensor.name!r} appears twice")

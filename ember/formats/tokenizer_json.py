@@ -1,16 +1,15 @@
 """Reads a Hugging Face tokenizer.json into GGUF's terms."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from ember.errors import EmberError
+from ember.formats.json_files import Json
 from ember.formats.vocabulary import PRE_TOKENIZERS, PreTokenizer, TokenType
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,7 @@ class TokenizerJson:
     """`tokens` and `types` are padded to the size of the model's embedding."""
 
     path: Path
+    sha256: str
     encoder: tokenizers.Tokenizer
     spec: Json
     tokens: list[str]
@@ -64,7 +64,8 @@ def _flatten(step: Json | None) -> list[Json]:
 
 def read_tokenizer_json(path: Path, vocab_size: int) -> TokenizerJson:
     try:
-        encoder = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        content = path.read_bytes()
+        encoder = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
     except OSError as error:
         raise EmberError(f"cannot read {path}: {error.strerror}") from error
     except Exception as error:  # The library raises the base class.
@@ -89,4 +90,4 @@ def read_tokenizer_json(path: Path, vocab_size: int) -> TokenizerJson:
         if (i := added["id"]) < vocab_size:
             tokens[i] = added["content"]
             types[i] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-    return TokenizerJson(path, encoder, spec, tokens, types)
+    return TokenizerJson(path, hashlib.sha256(content).hexdigest(), encoder, spec, tokens, types)

@@ -74,8 +74,8 @@ class Builder:
 
     # Ops
 
-    def _record(self, op: ops.Compute) -> Value:
-        self._ops.append(op)
+    def _record(self, op: ops.Compute, name: str | None = None) -> Value:
+        self._ops.append(replace(op, layer=self.layer, name=name or ""))
         return op.out
 
     def site(self, stage: str, x: Value, head_dim: int | None = None) -> Value:
@@ -87,11 +87,11 @@ class Builder:
 
     def embed_tokens(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.vocab_size, width))
-        return self._record(ops.Embed((), Value(width), table, "token"))
+        return self._record(ops.Embed((), Value(width), table, "token"), name)
 
     def embed_positions(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.context_length, width))
-        return self._record(ops.Embed((), Value(width), table, "position"))
+        return self._record(ops.Embed((), Value(width), table, "position"), name)
 
     def linear(self, name: str, x: Value, width: int) -> Value:
         """Includes the bias, if the file has one."""
@@ -105,7 +105,7 @@ class Builder:
         for start in range(0, count * width, width):
             own_bias = None if bias is None else bias[start : start + width]
             op = ops.Linear((x,), Value(width), weight.rows(start, start + width), own_bias)
-            outputs.append(self._record(op))
+            outputs.append(self._record(op, name))
         return outputs
 
     def rms_norm(self, name: str | None, x: Value, eps: float, group: int | None = None) -> Value:
@@ -113,11 +113,11 @@ class Builder:
         group = group or x.width
         weight = None if name is None else self.vector(name, group)
         bias = None if name is None else self._bias(name, group)
-        return self._record(ops.Norm((x,), Value(x.width), group, eps, False, weight, bias))
+        return self._record(ops.Norm((x,), Value(x.width), group, eps, False, weight, bias), name)
 
     def layer_norm(self, name: str, x: Value, eps: float) -> Value:
         weight, bias = self.vector(name, x.width), self.vector(name, x.width, "bias")
-        return self._record(ops.Norm((x,), Value(x.width), x.width, eps, True, weight, bias))
+        return self._record(ops.Norm((x,), Value(x.width), x.width, eps, True, weight, bias), name)
 
     def angles(self, head_dim: int, base: float, divisors: list[float]) -> Value:
         """RoPE's angles: pair i turns by position * base^(-2i / head_dim) / divisors[i]."""
@@ -162,7 +162,7 @@ class Builder:
         """Cache keys and values, after the sites `key` and `value`."""
         cache = Cache(k.width // head_dim, head_dim)
         inputs = self.site("key", k, head_dim), self.site("value", v, head_dim)
-        self._ops.append(ops.Store(inputs, cache))
+        self._ops.append(ops.Store(inputs, cache, layer=self.layer))
         return cache
 
     def attend(self, q: Value, cache: Cache, scale: float, window: int = 0) -> Value:

@@ -34,6 +34,11 @@ class Attend(ops.Pattern):
     """A Pattern and its Mix, without storing the pattern."""
 
 
+@dataclass(frozen=True, eq=False)
+class Tap(Hook):
+    """A site that is only read. Its buffer is kept until the segment ends, so it cuts nothing."""
+
+
 class Step(NamedTuple):
     op: Op
     rows: Rows
@@ -44,9 +49,10 @@ Stage = list[Step]
 
 
 class Segment(NamedTuple):
-    """Stages that run in one native call, and the hook that follows, if any."""
+    """Stages that run in one native call. Then its taps are read, and then any hook is called."""
 
     stages: list[Stage]
+    taps: list[Tap]
     hook: Hook | None
 
 
@@ -57,11 +63,13 @@ class Buffer(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Everything that lowering depends on."""
+    """Everything that lowering depends on. A tap on a hooked site reads what the hook left."""
 
     sites: frozenset[Site]
     logits: bool
     keep_cache: bool
+    taps: frozenset[Site] = frozenset()
+    traced: bool = False  # Every op is a stage of its own.
 
 
 @dataclass(frozen=True)
@@ -73,8 +81,16 @@ class Lowered:
 
 def lower(plan: Plan, request: Request) -> Lowered:
     steps = list(_quantize_inputs(_fuse_attention(_needed(plan, request))))
-    segments = _cut(steps)
+    segments = _cut(steps, request.traced)
     return Lowered(segments, *_assign_buffers(segments, plan.logits))
+
+
+def _with_listeners(plan: Plan, request: Request) -> Iterator[Op]:
+    for op in plan.ops:
+        if not isinstance(op, Hook) or op.site in request.sites:
+            yield op
+        if isinstance(op, Hook) and op.site in request.taps:
+            yield Tap(op.inputs, op.site, op.shape)
 
 
 def _needed(plan: Plan, request: Request) -> list[Step]:
@@ -82,13 +98,13 @@ def _needed(plan: Plan, request: Request) -> list[Step]:
     need = {plan.logits: Rows.WITH_LOGITS if request.logits else Rows.NONE}
     read_caches: set[Cache] = set(plan.caches) if request.keep_cache else set()
     steps = []
-    for op in reversed(plan.ops):
+    for op in reversed(list(_with_listeners(plan, request))):
         rows = Rows.NONE
         if isinstance(op, ops.Compute):
             rows = need.get(op.out, Rows.NONE)
         elif isinstance(op, ops.Store) and op.cache in read_caches:
             rows = Rows.ALL
-        elif isinstance(op, Hook) and op.site in request.sites:
+        elif isinstance(op, Hook):
             rows = Rows.ALL if op.site.layer is not None else need[plan.logits]
         if rows is Rows.NONE:
             continue
@@ -105,7 +121,7 @@ def _fuse_attention(steps: list[Step]) -> list[Step]:
     for step in steps:
         if isinstance(step.op, ops.Mix) and isinstance(pattern := fused[-1].op, ops.Pattern):
             op = Attend(pattern.inputs, step.op.out, pattern.cache, pattern.window, pattern.scale)
-            fused[-1] = Step(op, step.rows)
+            fused[-1] = Step(replace(op, layer=pattern.layer), step.rows)
         else:
             fused.append(step)
     return fused
@@ -115,7 +131,7 @@ def _quantize_inputs(steps: list[Step]) -> Iterator[Step]:
     """Matmuls that read one value for the same rows share its blocks, until a hook may edit it."""
     blocks_of: dict[tuple[Value, Rows], Value] = {}
     for op, rows in steps:
-        if isinstance(op, Hook):
+        if type(op) is Hook:
             blocks_of = {
                 key: blocks for key, blocks in blocks_of.items() if key[0] not in op.inputs
             }
@@ -140,18 +156,21 @@ def _can_join(stage: Stage, op: Op) -> bool:
     return not _is_tiled(op) or not any(value in op.inputs for value in made)
 
 
-def _cut(steps: list[Step]) -> list[Segment]:
+def _cut(steps: list[Step], traced: bool) -> list[Segment]:
     segments = []
     stages: list[Stage] = []
+    taps: list[Tap] = []
     for step in steps:
-        if isinstance(step.op, Hook):
-            segments.append(Segment(stages, step.op))
-            stages = []
-        elif stages and _can_join(stages[-1], step.op):
+        if isinstance(step.op, Tap):
+            taps.append(step.op)
+        elif isinstance(step.op, Hook):
+            segments.append(Segment(stages, taps, step.op))
+            stages, taps = [], []
+        elif stages and not traced and _can_join(stages[-1], step.op):
             stages[-1].append(step)
         else:
             stages.append([step])
-    return [*segments, Segment(stages, None)] if stages else segments
+    return [*segments, Segment(stages, taps, None)] if stages or taps else segments
 
 
 def _assign_buffers(
@@ -159,8 +178,8 @@ def _assign_buffers(
 ) -> tuple[list[Buffer], dict[Value, int]]:
     """A buffer is free once the stage that last reads it has ended."""
     timeline: list[Stage] = []
-    for stages, hook in segments:
-        timeline += [*stages, [Step(hook, Rows.ALL)]] if hook else stages
+    for stages, taps, hook in segments:
+        timeline += [*stages, [Step(op, Rows.ALL) for op in (*taps, hook) if op]]
     last_reader = {value: op for stage in timeline for op, _ in stage for value in op.inputs}
     last_reader.pop(logits, None)
 

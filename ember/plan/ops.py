@@ -6,7 +6,7 @@ their tokens and positions, is known only at run time.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -53,6 +53,9 @@ class Cache:
 @dataclass(frozen=True, eq=False)
 class Op:
     inputs: tuple[Value, ...]
+    # For traces: where the op stands, and the GGUF name of its weight if it has one.
+    layer: int | None = field(default=None, kw_only=True)
+    name: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """What the two backends have in common: the rows of a pass, and how one is run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,13 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan.lowering import Request
-from ember.plan.ops import Plan
+from ember.plan.ops import Op, Plan
 from ember.plan.sites import Site
 
 Floats = NDArray[np.float32]
-
-# Gets a new array of a site's values, in the order of the rows. Says whether it changed them.
-OnSite = Callable[[Site, Floats], bool]
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,19 @@ class PassRows:
     wants_logits: NDArray[np.bool_]
 
 
+class Listener(Protocol):
+    """Hears what a `Request` asked for. Values are in the order of the rows."""
+
+    def on_site(self, site: Site, values: Floats) -> bool:
+        """`values` is a new array. Return whether it may have been changed."""
+
+    def on_tap(self, site: Site, values: Floats) -> None:
+        """`values` is only lent: it must be neither changed nor kept."""
+
+    def on_op(self, op: Op, n_rows: int, start_ns: int, end_ns: int, output: Floats | None) -> None:
+        """An op of a traced pass has run. `output` is lent, and None if it is not floats."""
+
+
 class Session(Protocol):
     """The caches and working memory of one caller.
 
@@ -34,7 +43,7 @@ class Session(Protocol):
     nothing to undo: what it wrote is overwritten before anything reads it.
     """
 
-    def forward(self, rows: PassRows, request: Request, on_site: OnSite) -> Floats:
+    def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         """Return a new array: the logits of the rows that want them."""
 
     def release(self, sequence: int) -> None:

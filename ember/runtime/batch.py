@@ -7,10 +7,9 @@ import numpy as np
 
 from ember.errors import EmberError, check_ids
 from ember.experiments.protocol import Phase
-from ember.plan.lowering import Request
 from ember.plan.ops import ModelInfo
 from ember.runtime.backend import Floats, PassRows, Session
-from ember.runtime.hooks import Hooks
+from ember.runtime.hooks import Hooks, PassListener
 
 Logits = Literal["last", "all", "none"]
 LOGITS = ("last", "all", "none")
@@ -88,12 +87,12 @@ def evaluate(
     An experiment sees each span whole, in one event for each site, so that what it computes
     cannot depend on where a pass happened to end.
     """
-    request = Request(hooks.sites, any(span.n_logits for span in spans), keep_cache)
+    request = hooks.begin_step(any(span.n_logits for span in spans), keep_cache)
     whole_spans = {span.sequence: span for span in spans}
     results: dict[int, Floats] = {}
-    for pieces in _passes(spans, whole=bool(hooks.experiment_sites)):
+    for pieces in _passes(spans, whole=bool(hooks.sites)):
         rows = _rows(pieces)
-        logits = session.forward(rows, request, hooks.for_pass(rows, phase))
+        logits = session.forward(rows, request, PassListener(hooks, rows, phase))
         for piece in pieces:
             span = whole_spans[piece.sequence]
             if span.sequence not in results:

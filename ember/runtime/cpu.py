@@ -16,9 +16,6 @@ from ember.errors import EmberError, whole_number
 if TYPE_CHECKING:
     from ember._kernels import Program
 
-# Raised whenever a change to the kernels changes any bit of any result.
-ARITHMETIC_VERSION = 1
-
 # libgomp ends the process when it cannot start a thread.
 _MAX_THREADS = 1024
 

@@ -1,29 +1,38 @@
-"""What listens during one call: at most one experiment, and any captures."""
+"""What listens during one call: at most one experiment, and captures, hashes and a trace."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ember.audit.step_hashes import StepHashes
+from ember.audit.trace import Trace
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment, Outcome, Phase
-from ember.plan.ops import Plan
-from ember.plan.sites import Site, resolve_sites
-from ember.runtime.backend import Floats, OnSite, PassRows
+from ember.plan.lowering import Request
+from ember.plan.ops import Op, Plan
+from ember.plan.sites import LOGIT_STAGES, Site, resolve_sites
+from ember.runtime.backend import Floats, PassRows
 
 
 class Hooks:
     """Building one checks every site, so a bad name fails before any work."""
 
     def __init__(
-        self, plan: Plan, experiment: Experiment | None, capture: Iterable[str] = ()
+        self,
+        plan: Plan,
+        experiment: Experiment | None,
+        capture: Iterable[str] = (),
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
     ) -> None:
-        self._experiment = experiment
-        self._captures = resolve_sites(capture, plan.sites, plan.info.n_layers)
-        self._pieces: dict[Site, dict[int, list[Floats]]] = {
-            site: defaultdict(list) for site in self._captures
-        }
-        self.experiment_sites: frozenset[Site] = frozenset()
+        self.experiment = experiment
+        self.sites: frozenset[Site] = frozenset()
+        self.interventions = 0
         if experiment is not None:
             if not isinstance(experiment, Experiment):
                 raise EmberError(
@@ -32,42 +41,83 @@ class Hooks:
                 )
             experiment.on_model_loaded(plan.info)
             names = experiment.sites(plan.info)
-            self.experiment_sites = frozenset(resolve_sites(names, plan.sites, plan.info.n_layers))
-        self.sites = self.experiment_sites.union(self._captures)
+            self.sites = frozenset(resolve_sites(names, plan.sites, plan.info.n_layers))
+        self.captured: dict[Site, dict[int, list[Floats]]] = {
+            site: defaultdict(list)
+            for site in resolve_sites(capture, plan.sites, plan.info.n_layers)
+        }
+        self.hashes = StepHashes(plan) if record else None
+        self._taps = frozenset(self.captured).union(self.hashes.sites if self.hashes else ())
+        self.trace = trace
+        if trace is not None:
+            if not isinstance(trace, Trace):
+                raise EmberError(f"trace must be an ember.Trace or None, not {trace!r}")
+            trace._begin_call(plan, experiment.name if experiment is not None else None)
 
     def require_no_logit_captures(self) -> None:
-        for site in self._captures:
+        for site in self.captured:
             if site.layer is None:
                 raise EmberError(f'cannot capture {site} with logits="none": no row reaches it')
 
     def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:
-        if self._experiment is not None:
-            self._experiment.before_prefill([tuple(prompt) for prompt in prompts])
+        if self.experiment is not None:
+            self.experiment.before_prefill([tuple(prompt) for prompt in prompts])
 
     def finish(self, outcome: Outcome) -> None:
-        if self._experiment is not None:
-            self._experiment.on_generation_complete(outcome)
+        if self.experiment is not None:
+            self.experiment.on_generation_complete(outcome)
 
-    def for_pass(self, rows: PassRows, phase: Phase) -> OnSite:
-        def on_site(site: Site, values: Floats) -> bool:
-            chosen = rows.wants_logits if site.layer is None else slice(None)
-            sequences, edited = rows.sequences[chosen], False
-            if self._experiment is not None and site in self.experiment_sites:
-                event = Event(site, phase, rows.positions[chosen].copy(), sequences.copy())
-                edited = _call(self._experiment, event, values)
-            if site in self._pieces:
-                for sequence in set(sequences.tolist()):
-                    self._pieces[site][sequence].append(values[sequences == sequence])
-            return edited
-
-        return on_site
+    def begin_step(self, logits: bool, keep_cache: bool) -> Request:
+        """A step is a whole prefill or one decode, however many passes it takes."""
+        if self.hashes is not None:
+            self.hashes.begin_step()
+        return Request(self.sites, logits, keep_cache, self._taps, self.trace is not None)
 
     def take_captures(self, sequence: int) -> dict[Site, Floats]:
         """One sequence's captured values, as any experiment left them."""
         return {
             site: (_join_patterns if site.stage == "pattern" else _join)(pieces.pop(sequence))
-            for site, pieces in self._pieces.items()
+            for site, pieces in self.captured.items()
         }
+
+
+@dataclass(frozen=True)
+class PassListener:
+    """Hands what a backend reports during one pass to whoever asked for it."""
+
+    hooks: Hooks
+    rows: PassRows
+    phase: Phase
+
+    def _rows_at(self, site: Site) -> NDArray[np.bool_] | slice:
+        return self.rows.wants_logits if site in LOGIT_STAGES else slice(None)
+
+    def on_site(self, site: Site, values: Floats) -> bool:
+        hooks, rows, chosen = self.hooks, self.rows, self._rows_at(site)
+        assert hooks.experiment is not None
+        event = Event(
+            site, self.phase, rows.positions[chosen].copy(), rows.sequences[chosen].copy()
+        )
+        start_ns = time.perf_counter_ns()
+        edited = _call(hooks.experiment, event, values)
+        hooks.interventions += edited
+        if hooks.trace is not None:
+            hooks.trace._add_hook(site, self.phase, rows.positions[chosen], start_ns, values)
+        return edited
+
+    def on_tap(self, site: Site, values: Floats) -> None:
+        if self.hooks.hashes is not None:
+            self.hooks.hashes.add(site, values)
+        if site in self.hooks.captured:
+            sequences = self.rows.sequences[self._rows_at(site)]
+            for sequence in set(sequences.tolist()):
+                self.hooks.captured[site][sequence].append(values[sequences == sequence])
+
+    def on_op(self, op: Op, n_rows: int, start_ns: int, end_ns: int, output: Floats | None) -> None:
+        assert self.hooks.trace is not None
+        positions = self.rows.positions
+        computed = positions if n_rows == len(positions) else positions[self.rows.wants_logits]
+        self.hooks.trace._add_op(op, self.phase, computed, start_ns, end_ns, output)
 
 
 def _call(experiment: Experiment, event: Event, values: Floats) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan import ops
-from ember.plan.lowering import Buffer, Request, Rows, lower
-from ember.runtime.backend import Floats, OnSite, PassRows
+from ember.plan.lowering import Lowered, Request, Rows, Step, lower
+from ember.plan.sites import LOGIT_STAGES
+from ember.runtime.backend import Floats, Listener, PassRows
 from ember.runtime.cpu import Kernels, usable_threads
 from ember.runtime.memory import CACHE_LINE, SequenceCache, Workspace
 from ember.runtime.steps import address, encode_step
@@ -35,6 +37,21 @@ class Compiled:
                 for stage in segment.stages
             ]
         )
+        # For each buffer: bytes for each row, or row and key; whether by key; whether every row.
+        self._sizes = [
+            (
+                width // 32 * kernels.token_block_bytes if layout == "blocks" else 4 * width,
+                layout == "pattern",
+                rows is Rows.ALL,
+            )
+            for layout, width, rows in lowered.buffers
+        ]
+
+    def buffer_sizes(self, n_rows: int, n_logit_rows: int, n_keys: int) -> list[int]:
+        return [
+            size * (n_keys if by_key else 1) * (n_rows if every_row else n_logit_rows)
+            for size, by_key, every_row in self._sizes
+        ]
 
 
 class NativeBackend:
@@ -72,10 +89,9 @@ class NativeSession:
     def release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
 
-    def forward(self, rows: PassRows, request: Request, on_site: OnSite) -> Floats:
+    def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         backend, workspace = self._backend, self._workspace
         compiled = backend.compiled(request)
-        lowered = compiled.lowered
 
         # Native code takes the rows that want logits first.
         order = np.argsort(~rows.wants_logits, kind="stable")
@@ -87,10 +103,7 @@ class NativeSession:
         n_keys = max(lengths.values())
 
         threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(n_keys)
-        sizes = [
-            self._row_bytes(buffer, n_keys) * (n_rows if buffer.rows is Rows.ALL else n_logit_rows)
-            for buffer in lowered.buffers
-        ]
+        sizes = compiled.buffer_sizes(n_rows, n_logit_rows, n_keys)
         workspace.reserve([*sizes, threads * scratch_bytes])
         arguments = (
             *(n_rows, n_logit_rows, n_keys, threads),
@@ -98,34 +111,75 @@ class NativeSession:
             *(int(workspace.table[len(sizes)]), scratch_bytes),
         )
 
-        def view(value: ops.Value, count: int) -> Floats:
-            width = value.width * (n_keys if value.layout == "pattern" else 1)
-            buffer = workspace.buffers[lowered.buffer_of[value]]
-            return np.ndarray((count, width), np.float32, buffer)
+        values = _Values(compiled.lowered, workspace, order, n_logit_rows, n_keys)
 
         first = 0
-        for stages, hook in lowered.segments:
-            end, stride = first + len(stages), 1 if n_rows > _LONG_PASS else len(stages) or 1
-            for start in range(first, end, stride):
-                compiled.program.run(start, start + stride, *arguments)
-            first = end
-            if hook and hook.site.layer is not None:
-                _fire(hook, view(hook.inputs[0], n_rows), order, on_site)
-            elif hook and n_logit_rows:
-                _fire(hook, view(hook.inputs[0], n_logit_rows), np.arange(n_logit_rows), on_site)
+        for stages, taps, hook in compiled.lowered.segments:
+            if request.traced or n_rows > _LONG_PASS:
+                for index, stage in enumerate(stages, first):
+                    start_ns = time.perf_counter_ns()
+                    compiled.program.run(index, index + 1, *arguments)
+                    if request.traced:
+                        values.trace(stage[0], start_ns, time.perf_counter_ns(), listener)
+            elif stages:
+                compiled.program.run(first, first + len(stages), *arguments)
+            first += len(stages)
+            for tap in taps:
+                values.tap(tap, listener)
+            if hook:
+                values.hook(hook, listener)
         if not n_logit_rows:
             return np.empty((0, backend.plan.logits.width), np.float32)
-        return view(backend.plan.logits, n_logit_rows).copy()
-
-    def _row_bytes(self, buffer: Buffer, n_keys: int) -> int:
-        if buffer.layout == "blocks":
-            return buffer.width // 32 * self._backend.kernels.token_block_bytes
-        return 4 * buffer.width * (n_keys if buffer.layout == "pattern" else 1)
+        return values.stored(backend.plan.logits, n_logit_rows).copy()
 
 
-def _fire(hook: ops.Hook, buffer: Floats, order: NDArray[np.intp], on_site: OnSite) -> None:
-    """Hooks get a copy, which they may keep, and never a view of memory that is reused."""
-    values = np.empty_like(buffer)
-    values[order] = buffer
-    if on_site(hook.site, values.reshape(len(values), *hook.shape)):
-        buffer[...] = values[order]
+class _Values:
+    """Shows the buffers of one pass to a listener, with the rows back in the caller's order."""
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        workspace: Workspace,
+        order: NDArray[np.intp],
+        n_logit_rows: int,
+        n_keys: int,
+    ) -> None:
+        self._buffer_of, self._buffers = lowered.buffer_of, workspace.buffers
+        self._order, self._n_logit_rows, self._n_keys = order, n_logit_rows, n_keys
+
+    def stored(self, value: ops.Value, n_rows: int, shape: tuple[int, ...] | None = None) -> Floats:
+        shape = shape or (value.width,)
+        if value.layout == "pattern":
+            shape = (value.width, self._n_keys)
+        return np.ndarray((n_rows, *shape), np.float32, self._buffers[self._buffer_of[value]])
+
+    def _in_order(self, stored: Floats) -> Floats:
+        if len(stored) == self._n_logit_rows:  # Those rows come first, and keep their order.
+            return stored
+        values = np.empty_like(stored)
+        values[self._order] = stored
+        return values
+
+    def _at(self, op: ops.Hook) -> Floats:
+        n_rows = self._n_logit_rows if op.site in LOGIT_STAGES else len(self._order)
+        return self.stored(op.inputs[0], n_rows, op.shape)
+
+    def tap(self, op: ops.Hook, listener: Listener) -> None:
+        if len(stored := self._at(op)):
+            listener.on_tap(op.site, self._in_order(stored))
+
+    def hook(self, op: ops.Hook, listener: Listener) -> None:
+        """A hook gets a copy, which it may keep, and never a view of memory that is reused."""
+        if len(stored := self._at(op)):
+            values = self._in_order(stored)
+            reordered = values is not stored
+            values = values if reordered else values.copy()
+            if listener.on_site(op.site, values):
+                stored[...] = values[self._order] if reordered else values
+
+    def trace(self, step: Step, start_ns: int, end_ns: int, listener: Listener) -> None:
+        op, output = step.op, None
+        if n_rows := len(self._order) if step.rows is Rows.ALL else self._n_logit_rows:
+            if isinstance(op, ops.Compute) and op.out.layout != "blocks":
+                output = self._in_order(self.stored(op.out, n_rows))
+            listener.on_op(op, n_rows, start_ns, end_ns, output)

@@ -6,12 +6,14 @@ definition, and it is slow: weights are dequantized each time they are used.
 
 from __future__ import annotations
 
+import time
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan import ops
 from ember.plan.lowering import Request
-from ember.runtime.backend import Floats, OnSite, PassRows
+from ember.runtime.backend import Floats, Listener, PassRows
 
 Doubles = NDArray[np.float64]
 
@@ -36,24 +38,28 @@ class ReferenceSession:
     def release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
 
-    def forward(self, rows: PassRows, request: Request, on_site: OnSite) -> Floats:
+    def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         values: dict[ops.Value, Doubles] = {}
         for op in self._plan.ops:
             if isinstance(op, ops.Hook) and op.site == "before_logits":
                 values[op.inputs[0]] = values[op.inputs[0]][rows.wants_logits]
             inputs = [values[value] for value in op.inputs]
+            start_ns = time.perf_counter_ns()
             if isinstance(op, ops.Hook):
-                if op.site in request.sites and len(inputs[0]):
-                    _fire(op, inputs[0], on_site)
+                _show(op, inputs[0], request, listener)
             elif isinstance(op, ops.Store):
                 self._store(op.cache, rows, np.stack(inputs))
+                if request.traced:
+                    listener.on_op(op, len(rows.tokens), start_ns, time.perf_counter_ns(), None)
             elif isinstance(op, ops.Compute):
                 with np.errstate(all="ignore"):
-                    values[op.out] = self._compute(op, inputs, rows)
+                    out = values[op.out] = self._compute(op, inputs, rows)
+                if request.traced and len(out):
+                    listener.on_op(op, len(out), start_ns, time.perf_counter_ns(), _narrow(out))
             for value in op.inputs:
                 if self._last_reader[value] is op and value is not self._plan.logits:
                     values.pop(value, None)
-        return values[self._plan.logits].astype(np.float32)
+        return _narrow(values[self._plan.logits])
 
     def _compute(self, op: ops.Compute, inputs: list[Doubles], rows: PassRows) -> Doubles:
         match op:
@@ -110,12 +116,19 @@ class ReferenceSession:
         return heads
 
 
-def _fire(hook: ops.Hook, exact: Doubles, on_site: OnSite) -> None:
-    """Hooks see float32. Values that they leave alone keep their float64 precision."""
-    before = exact.astype(np.float32)
-    after = before.copy()
-    if on_site(hook.site, after.reshape(len(after), *hook.shape)):
-        np.copyto(exact, after, where=after != before)
+def _narrow(exact: Doubles) -> Floats:
+    with np.errstate(over="ignore"):
+        return exact.astype(np.float32)
+
+
+def _show(hook: ops.Hook, exact: Doubles, request: Request, listener: Listener) -> None:
+    """Listeners see float32. Values that a hook leaves alone keep their float64 precision."""
+    if len(exact) and hook.site in request.sites:
+        shown = _narrow(exact)
+        if listener.on_site(hook.site, shown.reshape(len(exact), *hook.shape)):
+            np.copyto(exact, shown, where=shown != _narrow(exact))
+    if len(exact) and hook.site in request.taps:
+        listener.on_tap(hook.site, _narrow(exact).reshape(len(exact), *hook.shape))
 
 
 def _linear(op: ops.Linear, x: Doubles) -> Doubles:

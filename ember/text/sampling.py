@@ -7,14 +7,14 @@ import random
 import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, whole_number
+from ember.errors import EmberError, one_of, whole_number
 
 
 class Candidates(NamedTuple):
@@ -97,7 +97,15 @@ class _Penalties:
         return Candidates(ids, logits)
 
 
-_Step = Callable[[Candidates, Sequence[int]], Candidates]
+_Step = _Temperature | _TopK | _TopP | _MinP | _Penalties
+# Each step's fields are named as the arguments of the method that adds it.
+_METHODS = {
+    _Temperature: "temperature",
+    _TopK: "top_k",
+    _TopP: "top_p",
+    _MinP: "min_p",
+    _Penalties: "penalties",
+}
 
 
 def _number(name: str, value: object, rule: str, holds: Callable[[float], bool]) -> float:
@@ -160,13 +168,30 @@ class SamplerChain:
         )
 
 
+def describe_chain(chain: SamplerChain) -> list[dict[str, Any]]:
+    """The steps as data, for a manifest."""
+    return [{"step": _METHODS[type(step)], **asdict(step)} for step in chain._steps]
+
+
+def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
+    """The inverse of `describe_chain`."""
+    chain = SamplerChain(seed)
+    for step in steps:
+        one_of("a sampler step", step["step"], tuple(_METHODS.values()))
+        try:
+            chain = getattr(chain, step["step"])(**{k: v for k, v in step.items() if k != "step"})
+        except TypeError as error:
+            raise EmberError(str(error)) from error
+    return chain
+
+
 class Sampler:
     """A chain in use by one sequence. With no chain it is greedy, and `seed` is None."""
 
     def __init__(self, chain: SamplerChain | None) -> None:
         if chain is not None and not isinstance(chain, SamplerChain):
             raise EmberError(f"sampler must be an ember.SamplerChain or None, not {chain!r}")
-        self._chain = chain
+        self.chain = chain
         self.seed = None
         if chain is not None:
             self.seed = secrets.randbits(32) if chain.seed is None else chain.seed
@@ -178,10 +203,10 @@ class Sampler:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise EmberError(f"cannot choose a token: the logits hold {logits[best]}")
-        if self._chain is None:
+        if self.chain is None:
             return best
         candidates = Candidates(np.arange(len(logits)), logits.astype(np.float64))
-        for step in self._chain._steps:
+        for step in self.chain._steps:
             candidates = step(candidates, history)
         mass = np.cumsum(candidates.probabilities())
         return int(candidates.ids[np.searchsorted(mass, self._random.random() * mass[-1], "right")])

@@ -7,10 +7,10 @@ from ember.errors import EmberError
 
 class StopStrings:
     def __init__(self, stops: str | Iterable[str]) -> None:
-        self._stops = list(stops) if isinstance(stops, Iterable) else [stops]
+        self.stops = list(stops) if isinstance(stops, Iterable) else [stops]
         if isinstance(stops, str):
-            self._stops = [stops]
-        for stop in self._stops:
+            self.stops = [stops]
+        for stop in self.stops:
             if not isinstance(stop, str) or not stop:
                 raise EmberError(f"a stop string must be text and not empty, not {stop!r}")
         self._held = ""
@@ -21,7 +21,7 @@ class StopStrings:
         if self.found:
             return ""
         text = self._held + text
-        if starts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if starts := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.found = True
             return text[: min(starts)]
         safe = len(text) if final else self._possible_start(text)
@@ -30,6 +30,6 @@ class StopStrings:
 
     def _possible_start(self, text: str) -> int:
         for at in range(len(text)):
-            if any(stop.startswith(text[at:]) for stop in self._stops):
+            if any(stop.startswith(text[at:]) for stop in self.stops):
                 return at
         return len(text)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 
 import tokenizers
@@ -26,6 +29,7 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._encoder = cache(build)  # The slow part, which decoding does not need.
         self._lock = threading.Lock()
+        self._path: Path | None = None  # Of a tokenizer.json.
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
@@ -51,7 +55,15 @@ class Tokenizer:
             types=parsed.types,
             add_space_prefix=parsed.add_space_prefix,
         )
-        return cls(vocabulary, lambda: parsed.encoder)
+        tokenizer = cls(vocabulary, lambda: parsed.encoder)
+        tokenizer._path, tokenizer._sha256 = path, parsed.sha256
+        return tokenizer
+
+    @cached_property
+    def _sha256(self) -> str:
+        """Of the tokenizer.json, or else of the file's `tokenizer.ggml.` keys as sorted JSON."""
+        keys = json.dumps(dict(self._vocabulary.keys), sort_keys=True)
+        return hashlib.sha256(keys.encode()).hexdigest()
 
     @property
     def bos_id(self) -> int | None:
@@ -73,15 +85,26 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
-        with self._lock:
-            encoder = self._encoder()
-            encoder.encode_special_tokens = not special
-            ids: list[int] = encoder.encode(text, add_special_tokens=False).ids
+        ids: list[int] = self._encoding(text, special).ids
         if not (self._vocabulary.add_bos if add_bos is None else add_bos):
             return ids
         if self.bos_id is None:
             raise self._vocabulary.keys.error("bos_token_id", "is missing, so no BOS can be added")
         return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def _encoding(self, text: str, special: bool) -> tokenizers.Encoding:
+        with self._lock:
+            encoder = self._encoder()
+            encoder.encode_special_tokens = not special
+            encoding: tokenizers.Encoding = encoder.encode(text, add_special_tokens=False)
+            return encoding
+
+    def _byte_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        """Each token but an added BOS, with the span of whole characters that it came from."""
+        encoding = self._encoding(text, special=True)
+        at = list(accumulate((len(character.encode()) for character in text), initial=0))
+        spans = [(at[start], at[end]) for start, end in encoding.offsets]
+        return list(zip(encoding.ids, spans, strict=True))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""

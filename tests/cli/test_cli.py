@@ -11,27 +11,10 @@ import pytest
 from helpers import SMOLLM2, assert_same_bits
 
 import ember
-from ember.cli import generate
-from ember.cli.main import main
+from ember.cli import generate, generate_flags
 from ember.runtime.native import NativeSession
 
 EMBER = Path(sysconfig.get_path("scripts"), "ember")
-
-
-@pytest.fixture
-def cli(model, capsys, tmp_path, monkeypatch):
-    """Runs a command line, on the tiny model by default. Returns (code, stdout, stderr)."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, prefix=("-m", model.path)):
-        capsys.readouterr()
-        try:
-            code = main([str(argument) for argument in (*prefix, *arguments)])
-        except SystemExit as stop:
-            code = stop.code
-        return code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.real
@@ -114,6 +97,8 @@ def test_interactive_demo_and_benchmark(cli, model, monkeypatch):
         (["--activation-stats", "missing/s.json"], 1, "cannot write missing/s.json"),
         (["--activation-stats", "s", "--dump-logits", "s"], 1, "would overwrite"),
         (["--activation-stats", "s", "--demo"], 2, "one prompt"),
+        (["--dump-logits", "x.npy", "--trace-out", "x_metadata.json"], 1, "would overwrite"),
+        *(([flag, "missing/x"], 1, "cannot write") for flag in generate_flags._OUTPUTS),
         (["--dump-logits", "."], 1, "it is a folder"),
         (["--dump-logits", "x", "-i"], 2, "not allowed with"),
         (["-p", "1" * 701], 1, "701 prompt tokens .* context of 700"),

@@ -7,7 +7,7 @@ from ember.plan.lowering import Quantize, Request, Rows, lower
 
 def steps(model, sites=(), logits=True, keep_cache=True):
     lowered = lower(model._backend.plan, Request(frozenset(sites), logits, keep_cache))
-    return [step for stages, _ in lowered.segments for stage in stages for step in stage]
+    return [step for stages, *_ in lowered.segments for stage in stages for step in stage]
 
 
 def matmuls(*arguments, **options):

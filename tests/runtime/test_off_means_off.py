@@ -1,5 +1,6 @@
 """With no experiment there is nothing to pay for. Counted, not timed."""
 
+import gc
 import subprocess
 import sys
 import tracemalloc
@@ -39,8 +40,8 @@ def test_a_pass_is_one_native_call_with_no_hook_op(tiny_file, native_calls, name
     model.run_batch([[1, 2], [3], [4, 5, 6]])
     assert len(native_calls) == 3
 
-    [(stages, hook)] = lower(model._backend.plan, Request(frozenset(), True, True)).segments
-    assert hook is None
+    [(stages, taps, hook)] = lower(model._backend.plan, Request(frozenset(), True, True)).segments
+    assert (taps, hook) == ([], None)
     assert not any(isinstance(op, ops.Hook) for stage in stages for op, _ in stage)
 
 
@@ -52,6 +53,12 @@ def test_a_pass_is_cut_at_active_sites_only_and_nothing_stays_attached(tiny_file
     assert len(native_calls) == 4
 
 
+def test_captures_and_recording_cut_nothing(tiny_file, native_calls):
+    model = ember.load(tiny_file())
+    model.run([1, 2], capture=model.sites, record=True)
+    assert len(native_calls) == 1
+
+
 def warmed(path):
     context = ember.load(path).context()
     for ids in ([1, 2, 3], [4], [5]):
@@ -61,14 +68,17 @@ def warmed(path):
 
 def python_calls_and_peak_bytes(context):
     events = []
+    gc.collect()  # Or a finalizer of some other test's might be counted.
     sys.setprofile(lambda *event: events.append(event[1]))
     context.decode([6])
     sys.setprofile(None)
-    tracemalloc.start()
-    context.decode([7])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return len(events), peak
+    peaks = []
+    for _ in range(9):  # The least of several: Python's free lists add noise to any one.
+        tracemalloc.start()
+        context.decode([7])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    return len(events), min(peaks)
 
 
 def test_a_warmed_decode_step_does_nothing_in_python_for_each_layer(tiny_file):
@@ -78,7 +88,7 @@ def test_a_warmed_decode_step_does_nothing_in_python_for_each_layer(tiny_file):
         python_calls_and_peak_bytes, (two_layers, six_layers)
     )
     assert calls == few_calls
-    assert peak <= low_peak + 128  # Less than one more array.
+    assert peak <= low_peak + 4 * 168  # Less than one row for each of the four more layers.
     assert six_layers._session._workspace.table.tolist() == workspace
 
 

@@ -12,23 +12,11 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.convert.families import family_of
-from ember.formats.tokenizer_json import Json
+from ember.formats.json_files import Json, read_json
 
 # NumPy has no bfloat16, so safetensors' own loader cannot read most checkpoints.
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _INDEX = "model.safetensors.index.json"
-
-
-def read_json(path: Path) -> Json:
-    try:
-        parsed = json.loads(path.read_bytes())
-    except OSError as error:
-        raise EmberError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise EmberError(f"{path} is not JSON: {error}") from error
-    if not isinstance(parsed, dict):
-        raise EmberError(f"{path} does not hold a JSON object")
-    return parsed
 
 
 @dataclass(frozen=True)

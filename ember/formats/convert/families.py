@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats.convert.family import Family, Floats, Keys
 from ember.formats.convert.gemma import Gemma3, Gemma4
-from ember.formats.tokenizer_json import Json
+from ember.formats.json_files import Json
 
 
 class Gpt2(Family):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.formats.tokenizer_json import Json
+from ember.formats.json_files import Json
 
 Floats = NDArray[np.float32]
 Keys = dict[str, int | float | str | list[int] | list[bool]]

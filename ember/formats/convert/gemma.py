@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ember.formats.convert.family import Family, Floats, Keys
-from ember.formats.tokenizer_json import Json
+from ember.formats.json_files import Json
 
 _MEDIA_PARTS = ("vision_", "audio_", "embed_vision", "embed_audio", "multi_modal_projector")
 _FULL_LAYER_KEYS = {"head_dim", "num_key_value_heads"}

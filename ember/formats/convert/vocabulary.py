@@ -6,8 +6,8 @@ from pathlib import Path
 from gguf import GGUFWriter
 
 from ember.errors import EmberError
-from ember.formats.convert.checkpoint import read_json
-from ember.formats.tokenizer_json import Json, TokenizerJson, read_tokenizer_json
+from ember.formats.json_files import Json, read_json
+from ember.formats.tokenizer_json import TokenizerJson, read_tokenizer_json
 from ember.formats.vocabulary import TokenType
 
 

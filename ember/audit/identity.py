@@ -1,0 +1,47 @@
+"""Which model file a run used."""
+
+import hashlib
+import zlib
+from functools import cached_property
+from typing import Any
+
+from ember.formats.gguf_reader import GGUFFile
+
+_LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
+
+
+class ModelIdentity:
+    """Reads the whole file when first asked, and never again."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self._file = file
+        self.path = file.path.absolute()
+
+    @cached_property
+    def sha256(self) -> str:
+        running = hashlib.sha256()
+        for mapping in self._file.mappings():
+            for start in range(0, len(mapping), 1 << 26):  # In pieces, so that Ctrl-C is heard.
+                running.update(memoryview(mapping)[start : start + (1 << 26)])
+        return running.hexdigest()
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """A manifest's `model`. The hash proves a match; the checksums locate a mismatch."""
+        metadata = {
+            key: {"length": len(value)}
+            if isinstance(value, list) and len(value) > _LONGEST_ARRAY
+            else value
+            for key, value in self._file.metadata.items()
+        }
+        return {
+            "path": str(self.path),
+            "sha256": self.sha256,
+            "file_size_bytes": sum(map(len, self._file.mappings())),
+            "architecture": metadata["general.architecture"],
+            "gguf_metadata": metadata,
+            "tensor_crc32": {
+                name: f"{zlib.crc32(tensor.data.data):08x}"
+                for name, tensor in self._file.tensors.items()
+            },
+        }

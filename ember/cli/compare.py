@@ -1,0 +1,112 @@
+"""`ember compare`."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+import ember
+from ember.cli.arguments import MODEL_HELP, Parser, add_threads, check_outputs, checked
+from ember.errors import EmberError
+from ember.formats.json_files import write_json
+from ember.research import Comparison, compare
+
+_PROMPT = "When John and Mary went to the shops, John gave the bag to"
+_PARTS_SHOWN = 10
+
+
+def _pair(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    if len(names) not in (1, 2):
+        raise ValueError(f"expected one name for both sides, or two as A,B, not {text!r}")
+    return [names[0], names[-1]]
+
+
+def _tolerance(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError(f"a tolerance must be 0 or more, not {text}")
+    return float(text)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    about = (
+        "Run two model files, backends or precisions on the same tokens. The first is the\n"
+        "reference. With one file, the reference backend is compared with the native one."
+    )
+    parser = Parser("ember compare", about)
+    add = parser.add_argument
+    add("reference", help=MODEL_HELP)
+    add("other", nargs="?", help="a second file of the same model")
+    add("-p", "--prompt", default=_PROMPT, metavar="TEXT")
+    add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
+    add("--precisions", type=checked(_pair), metavar="A,B", help="default: high")
+    add("--sites", metavar="SITE,...", help="such as '*:after_layer' (default: all)")
+    add("--no-attribution", action="store_true", help="with two files, skip each part's own error")
+    number = checked(_tolerance)
+    add("--tolerance", type=number, default=1e-5, metavar="KL", help="of mean KL (default: 1e-5)")
+    add("--site-tolerance", type=number, metavar="E", help="of each site's relative error")
+    add("--json", type=Path, metavar="FILE", help="also write every figure as JSON")
+    add_threads(parser)
+    args = parser.parse_args(argv)
+    one_difference = args.other or args.precisions
+    args.backends = args.backends or ["native" if one_difference else "reference", "native"]
+    args.precisions = args.precisions or ["high", "high"]
+    return args
+
+
+def main(argv: list[str]) -> None:
+    args = _parse(argv)
+    sides = zip(
+        (args.reference, args.other or args.reference), args.precisions, args.backends, strict=True
+    )
+    models = [
+        ember.load(source, args.threads, precision, backend) for source, precision, backend in sides
+    ]
+    check_outputs([args.json], inputs=[model.path for model in models])
+    sites = None if args.sites is None else args.sites.split(",")
+    attribute = bool(args.other) and not args.no_attribution
+    result = compare(models[0], models[1], args.prompt, sites, attribute)
+    failure = _failure(result, args.tolerance, args.site_tolerance)
+    if args.json:
+        described = {
+            role: {"path": str(model.path), "backend": backend, "precision": precision}
+            for role, model, backend, precision in zip(
+                ("reference", "other"), models, args.backends, args.precisions, strict=True
+            )
+        }
+        limits = {"tolerance": args.tolerance, "site_tolerance": args.site_tolerance}
+        report = {"schema_version": 1, **described, **limits, "passed": failure is None}
+        write_json(args.json, report | asdict(result))
+    _print(result)
+    if failure:
+        raise EmberError(failure)
+
+
+def _failure(result: Comparison, tolerance: float, site_tolerance: float | None) -> str | None:
+    for site in result.sites:
+        if site.first_non_finite:
+            return f"the first value that is not finite is at {site.site}"
+    if not result.mean_kl <= tolerance:
+        return f"mean KL {result.mean_kl:.2e} is above the tolerance, {tolerance:g}"
+    for site in result.sites if site_tolerance is not None else ():
+        if site.relative_error > (site_tolerance or 0):
+            return f"{site.site}, at {site.relative_error:.2e}, is above the site tolerance"
+    return None
+
+
+def _print(result: Comparison) -> None:
+    print(f"{'site':22}{'relative error':>15}{'cosine':>13}  first non-finite")
+    for site in result.sites:
+        bad = "{}, at {}".format(*site.first_non_finite) if site.first_non_finite else ""
+        print(f"{site.site:22}{site.relative_error:15.2e}{site.cosine:13.8f}  {bad}".rstrip())
+    if result.parts is not None:
+        print(f"\n{'worst parts':22}{'own error':>15}{'answer KL':>13}")
+        for part in result.parts[:_PARTS_SHOWN]:
+            changes = "  changes the answer by itself" * part.changes_answer
+            print(f"{part.part:22}{part.own_error:15.2e}{part.answer_kl:13.2e}{changes}")
+        mover = max(result.parts, key=lambda part: part.answer_kl)
+        if mover.answer_kl:
+            print(f"The answer moves most through {mover.part}: KL {mover.answer_kl:.2e}")
+    print(
+        f"\nOver {len(result.tokens)} positions: mean KL {result.mean_kl:.2e}, "
+        f"largest {max(result.kl):.2e}, top-1 agreement {result.top1_agreement:.1%}"
+    )

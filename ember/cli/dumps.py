@@ -1,0 +1,67 @@
+"""Writes `--dump-logits` and `--dump-layers`, each with a sidecar that says what it is."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+import ember
+from ember.formats.json_files import Json, json_text
+from ember.formats.output import whole_file
+
+
+def sidecar_of(path: Path) -> Path:
+    """`logits.npy` has `logits_metadata.json`. Any other name is kept whole, so two never meet."""
+    return path.parent / f"{path.name.removesuffix('.npy')}_metadata.json"
+
+
+def write_dumps(
+    model: ember.Model, run: ember.Run, manifest: Json, logits: Path | None, layers: Path | None
+) -> None:
+    """No file is replaced until all are written."""
+    with ExitStack() as drafts:
+
+        def describe(path: Path, **shape: object) -> None:
+            sidecar = _sidecar(model, manifest) | {"output_path": str(path)} | shape
+            drafts.enter_context(whole_file(sidecar_of(path))).write_text(json_text(sidecar))
+
+        if logits:
+            with drafts.enter_context(whole_file(logits)).open("wb") as file:
+                np.save(file, run.logits)
+            describe(logits, logits_shape=run.logits.shape)
+        if layers:
+            outputs = np.stack([values[-1] for values in run.captures.values()])
+            drafts.enter_context(whole_file(layers)).write_bytes(outputs.tobytes())
+            describe(layers, layers_shape=outputs.shape)
+
+
+def _sidecar(model: ember.Model, manifest: Json) -> Json:
+    execution, ids = manifest["execution"], manifest["result"]["prompt_token_ids"]
+    source = {
+        "prompt": execution["prompt"],
+        "tokenizer_path": manifest["tokenizer"]["path"],
+        "tokenizer_sha256": manifest["tokenizer"]["sha256"],
+    }
+    located = model.tokenizer._byte_offsets(execution["prompt"])
+    added = len(ids) - len(located)
+    return {
+        "schema_version": 1,
+        "model_path": manifest["model"]["path"],
+        "architecture": manifest["model"]["architecture"],
+        "model_file_size_bytes": manifest["model"]["file_size_bytes"],
+        "model_sha256": manifest["model"]["sha256"],
+        "gguf_metadata": manifest["model"]["gguf_metadata"],
+        "context_limit": execution["max_seq_len"],
+        "experiment": execution.get("experiment"),
+        **source,
+        "token_audit": {
+            "schema_version": 1,
+            **source,
+            "bos_token_id": model.tokenizer.bos_id,
+            "token_ids": ids,
+            "token_count": len(ids),
+            "offsets": [(0, 0)] * added + [span for _, span in located],
+            "encode_with_offsets_matches_encode": [token for token, _ in located] == ids[added:],
+        },
+        "run_manifest": manifest,
+    }

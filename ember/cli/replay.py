@@ -1,0 +1,18 @@
+"""`ember replay`."""
+
+from ember.cli.arguments import Parser, add_threads
+from ember.errors import EmberError
+from ember.research import replay
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("ember replay", "Run a manifest again. Exit 0 only if every hash agrees.")
+    parser.add_argument("manifest")
+    parser.add_argument("-m", "--model", help="default: the recorded path, or beside the manifest")
+    parser.add_argument("--tokenizer", metavar="FILE", help="likewise, if the run used one")
+    add_threads(parser)
+    args = parser.parse_args(argv)
+    result = replay(args.manifest, args.model, threads=args.threads, tokenizer=args.tokenizer)
+    if not result.ok:
+        raise EmberError("the replay differs: " + "; ".join(result.causes))
+    print(f"identical: every hash of {result.steps_checked} step(s) agrees")
