@@ -50,7 +50,7 @@ def test_examples(real_file, script):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/hooks.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/hooks.md", "docs/audit.md"])
 def test_python_in_the_docs(real_file, tmp_path, monkeypatch, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

@@ -9,33 +9,33 @@ from numpy.typing import NDArray
 from ember.plan.ops import Plan
 from ember.plan.sites import Site
 
+_EMPTY = hashlib.sha256()
+_NAN = np.float32("nan")
+
 
 class StepHashes:
     """For one sequence. Its rows arrive in order, so where a pass ends changes no hash."""
 
     def __init__(self, plan: Plan) -> None:
         self.sites = [site for site in plan.sites if site.stage in ("after_layer", "after_logits")]
-        self._steps: list[list[str]] = []
+        self._steps: list[dict[Site, hashlib._Hash]] = []
         self._open: dict[Site, hashlib._Hash] = {}
 
     def begin_step(self) -> None:
-        self._close_step()
-        self._open = {site: hashlib.sha256() for site in self.sites}
+        self._open = {site: _EMPTY.copy() for site in self.sites}
+        self._steps.append(self._open)
 
-    def _close_step(self) -> None:
-        if self._open:
-            self._steps.append([running.hexdigest() for running in self._open.values()])
-            self._open = {}
-
-    def add(self, site: Site, values: NDArray[np.float32]) -> None:
-        if site in self._open:
-            # A NaN's sign and payload are outside the same-bits promise. The maximum finds any.
-            if (top := values.max()) != top:
-                values = np.where(np.isnan(values), np.float32("nan"), values)
-            self._open[site].update(values.data)
+    def add(self, taps: dict[Site, NDArray[np.float32]]) -> None:
+        arrays = {site: values for site, values in taps.items() if site in self._open}
+        # A NaN's sign and payload are outside the same-bits promise. No hook comes between these
+        # taps, so a NaN stays in the residual stream: the last layer and the logits show any.
+        if any(np.isnan(values.max()) for values in list(arrays.values())[-2:]):
+            arrays = {site: np.where(np.isnan(x), _NAN, x) for site, x in arrays.items()}
+        for site, values in arrays.items():
+            self._open[site].update(values)  # type: ignore[arg-type]
 
     def steps(self, prompt_length: int) -> list[dict[str, Any]]:
-        self._close_step()
+        digests = ([running.hexdigest() for running in step.values()] for step in self._steps)
         return [
             {
                 "phase": "decode" if i else "prefill",
@@ -44,5 +44,5 @@ class StepHashes:
                 "layers_sha256": layers,
                 "logits_sha256": logits,
             }
-            for i, (*layers, logits) in enumerate(self._steps)
+            for i, (*layers, logits) in enumerate(digests)
         ]

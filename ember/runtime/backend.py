@@ -29,8 +29,8 @@ class Listener(Protocol):
     def on_site(self, site: Site, values: Floats) -> bool:
         """`values` is a new array. Return whether it may have been changed."""
 
-    def on_tap(self, site: Site, values: Floats) -> None:
-        """`values` is only lent: it must be neither changed nor kept."""
+    def on_taps(self, values: dict[Site, Floats]) -> None:
+        """The arrays are only lent: they must be neither changed nor kept."""
 
     def on_op(self, op: Op, n_rows: int, start_ns: int, end_ns: int, output: Floats | None) -> None:
         """An op of a traced pass has run. `output` is lent, and None if it is not floats."""

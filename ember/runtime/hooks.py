@@ -105,13 +105,13 @@ class PassListener:
             hooks.trace._add_hook(site, self.phase, rows.positions[chosen], start_ns, values)
         return edited
 
-    def on_tap(self, site: Site, values: Floats) -> None:
+    def on_taps(self, values: dict[Site, Floats]) -> None:
         if self.hooks.hashes is not None:
-            self.hooks.hashes.add(site, values)
-        if site in self.hooks.captured:
+            self.hooks.hashes.add(values)
+        for site in values.keys() & self.hooks.captured.keys():
             sequences = self.rows.sequences[self._rows_at(site)]
             for sequence in set(sequences.tolist()):
-                self.hooks.captured[site][sequence].append(values[sequences == sequence])
+                self.hooks.captured[site][sequence].append(values[site][sequences == sequence])
 
     def on_op(self, op: Op, n_rows: int, start_ns: int, end_ns: int, output: Floats | None) -> None:
         assert self.hooks.trace is not None

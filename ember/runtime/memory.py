@@ -1,6 +1,7 @@
 """The memory that native code writes: working buffers and the pages of the KV cache."""
 
 import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,15 @@ class Workspace:
     def __init__(self) -> None:
         self.buffers: list[NDArray[np.uint8]] = []
         self.table = np.zeros(0, np.uintp)
+        #: Arrays over the buffers, which callers may keep here until the sizes change.
+        self.views: dict[object, Any] = {}
         self._sizes: list[int] = []
 
     def reserve(self, sizes: list[int]) -> None:
         if sizes == self._sizes:
             return
         self._sizes = []  # Until the table is whole again, whatever interrupts this.
+        self.views = {}
         self.buffers += [np.empty(0, np.uint8)] * (len(sizes) - len(self.buffers))
         for i, size in enumerate(sizes):
             if size > self.buffers[i].size:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan import ops
-from ember.plan.lowering import Lowered, Request, Rows, Step, lower
+from ember.plan.lowering import Lowered, Request, Rows, Step, Tap, lower
 from ember.plan.sites import LOGIT_STAGES
 from ember.runtime.backend import Floats, Listener, PassRows
 from ember.runtime.cpu import Kernels, usable_threads
@@ -124,8 +124,8 @@ class NativeSession:
             elif stages:
                 compiled.program.run(first, first + len(stages), *arguments)
             first += len(stages)
-            for tap in taps:
-                values.tap(tap, listener)
+            if taps:
+                values.tap(taps, listener)
             if hook:
                 values.hook(hook, listener)
         if not n_logit_rows:
@@ -145,6 +145,7 @@ class _Values:
         n_keys: int,
     ) -> None:
         self._buffer_of, self._buffers = lowered.buffer_of, workspace.buffers
+        self._views = workspace.views
         self._order, self._n_logit_rows, self._n_keys = order, n_logit_rows, n_keys
 
     def stored(self, value: ops.Value, n_rows: int, shape: tuple[int, ...] | None = None) -> Floats:
@@ -164,9 +165,15 @@ class _Values:
         n_rows = self._n_logit_rows if op.site in LOGIT_STAGES else len(self._order)
         return self.stored(op.inputs[0], n_rows, op.shape)
 
-    def tap(self, op: ops.Hook, listener: Listener) -> None:
-        if len(stored := self._at(op)):
-            listener.on_tap(op.site, self._in_order(stored))
+    def tap(self, taps: list[Tap], listener: Listener) -> None:
+        # From one decode step to the next the same arrays serve, which halves the cost of a tap.
+        key = taps[0], len(self._order), self._n_logit_rows
+        if key not in self._views:
+            self._views[key] = {tap.site: view for tap in taps if len(view := self._at(tap))}
+        values = self._views[key]
+        if len(self._order) != self._n_logit_rows:
+            values = {site: self._in_order(view) for site, view in values.items()}
+        listener.on_taps(values)
 
     def hook(self, op: ops.Hook, listener: Listener) -> None:
         """A hook gets a copy, which it may keep, and never a view of memory that is reused."""

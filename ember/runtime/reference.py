@@ -128,7 +128,7 @@ def _show(hook: ops.Hook, exact: Doubles, request: Request, listener: Listener) 
         if listener.on_site(hook.site, shown.reshape(len(exact), *hook.shape)):
             np.copyto(exact, shown, where=shown != _narrow(exact))
     if len(exact) and hook.site in request.taps:
-        listener.on_tap(hook.site, _narrow(exact).reshape(len(exact), *hook.shape))
+        listener.on_taps({hook.site: _narrow(exact).reshape(len(exact), *hook.shape)})
 
 
 def _linear(op: ops.Linear, x: Doubles) -> Doubles:

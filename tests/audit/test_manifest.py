@@ -93,7 +93,7 @@ def test_a_layer_is_hashed_before_the_next_layers_hook_edits_it(model):
 
 def test_every_nan_hashes_alike(model):
     def steps(bits):
-        spoil = Probe(["1:after_layer"], lambda _, values: values.view(np.uint32).fill(bits))
+        spoil = Probe(["0:after_layer"], lambda _, values: values.view(np.uint32).fill(bits))
         return model.run([1], experiment=spoil, record=True).manifest.data["result"]["steps"]
 
     assert steps(0x7FC00000) == steps(0xFFC00123) != steps(0)
