@@ -16,12 +16,14 @@ from ember.generation import Completion, Stream
 from ember.model import Model, Run, load
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site
-from ember.runtime.context import Context
+from ember.runtime.context import Batch, Context
+from ember.scoring import Score
 from ember.text.sampling import SamplerChain
 from ember.text.tokenizer import Tokenizer
 from ember.version import __version__
 
 __all__ = [
+    "Batch",
     "Completion",
     "Context",
     "EmberError",
@@ -33,6 +35,7 @@ __all__ = [
     "Outcome",
     "Run",
     "SamplerChain",
+    "Score",
     "Site",
     "Stream",
     "Tokenizer",

@@ -14,4 +14,6 @@ class Program:
         buffers: int,
         scratch: int,
         scratch_bytes: int,
+        masks: int,
+        fixed_rows: int,
     ) -> None: ...

@@ -15,6 +15,29 @@ cdef extern from "simd/float_mode.h" nogil:
     uint64_t swap_float_mode(uint64_t mode)
 
 
+cdef extern from "simd/affinity.h" nogil:
+    ctypedef struct CpuMask:
+        pass
+
+    bint confine_thread(const CpuMask *mask, CpuMask *before)
+    void release_thread(const CpuMask *before)
+
+
+# How the threads of a region are set up.
+ctypedef struct Team:
+    char *scratch
+    int64_t scratch_bytes   # for each thread
+    const CpuMask *masks    # one for each thread, or NULL
+    bint fixed_rows
+
+
+# What a thread had before the region. It may be the caller's, or serve other libraries.
+ctypedef struct ThreadState:
+    uint64_t float_mode
+    bint confined
+    CpuMask mask
+
+
 ctypedef struct Stage:
     const Step *steps
     int64_t n_steps
@@ -45,21 +68,38 @@ cdef void run_tile(const Stage *stage, const Pass *p, int64_t tile, char *scratc
             (<Run>step.run)(step, p, tile, scratch)
 
 
+cdef ThreadState enter_region(const Team *team, int thread) noexcept nogil:
+    cdef ThreadState before
+    before.confined = team.masks != NULL and confine_thread(team.masks + thread, &before.mask)
+    before.float_mode = swap_float_mode(IEEE_MODE)
+    return before
+
+
+cdef void leave_region(const ThreadState *before) noexcept nogil:
+    swap_float_mode(before.float_mode)
+    if before.confined:
+        release_thread(&before.mask)
+
+
 cdef void run_stages(
-    const Stage *stages, int64_t n_stages, const Pass *p, char *scratch, int64_t scratch_bytes
+    const Stage *stages, int64_t n_stages, const Pass *p, const Team *team
 ) noexcept nogil:
     cdef int64_t i, tile, n_tiles
-    cdef uint64_t callers_mode
-    cdef char *own
+    cdef ThreadState before
+    cdef char *scratch
     with parallel(num_threads=p.threads):
-        callers_mode = swap_float_mode(IEEE_MODE)
-        own = scratch + threadid() * scratch_bytes
+        before = enter_region(team, threadid())
+        scratch = team.scratch + threadid() * team.scratch_bytes
         for i in range(n_stages):
             n_tiles = count_tiles(&stages[i], p)
-            # Guided: long runs of tiles keep the prefetch going, short ones even out the end.
-            for tile in prange(n_tiles, schedule="guided"):
-                run_tile(&stages[i], p, tile, own)
-        swap_float_mode(callers_mode)
+            if team.fixed_rows:
+                for tile in prange(n_tiles, schedule="static"):
+                    run_tile(&stages[i], p, tile, scratch)
+            else:
+                # Guided: long runs of tiles keep the prefetch going, short ones even out the end.
+                for tile in prange(n_tiles, schedule="guided"):
+                    run_tile(&stages[i], p, tile, scratch)
+        leave_region(&before)
 
 
 cdef class Program:
@@ -87,12 +127,13 @@ cdef class Program:
     def run(
         self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
         int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
-        uintptr_t scratch, int64_t scratch_bytes,
+        uintptr_t scratch, int64_t scratch_bytes, uintptr_t masks, bint fixed_rows,
     ):
         """Run stages first to last - 1 without the GIL."""
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
             <const int32_t *>positions, <float ***>pages, <char **>buffers,
         )
+        cdef Team team = Team(<char *>scratch, scratch_bytes, <const CpuMask *>masks, fixed_rows)
         with nogil:
-            run_stages(self.stages + first, last - first, &p, <char *>scratch, scratch_bytes)
+            run_stages(self.stages + first, last - first, &p, &team)

@@ -1,21 +1,24 @@
-"""The generation loop behind `Model.complete` and `Model.stream`."""
+"""The generation loop, for one prompt or many."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.audit.manifest import Manifest
 from ember.errors import whole_number
-from ember.experiments.protocol import Outcome
+from ember.experiments.protocol import Outcome, Phase
 from ember.recording import Recording
-from ember.runtime.backend import Backend
+from ember.runtime.backend import Floats
+from ember.runtime.batch import make_span
 from ember.runtime.context import Context
+from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.hooks import Hooks
-from ember.text.sampling import Sampler, log_probabilities
+from ember.text.sampling import Sampler, SamplerChain, log_probabilities
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 
@@ -52,6 +55,110 @@ class Completion:
     manifest: Manifest | None = field(repr=False)
 
 
+class Settings(NamedTuple):
+    """What a caller asked for, not yet checked."""
+
+    max_tokens: int
+    sampler: SamplerChain | None
+    stop: str | Iterable[str]
+    logprobs: int | None
+
+
+class Continuation:
+    """One prompt being continued: everything but the forward passes."""
+
+    def __init__(
+        self, prompt: list[int], settings: Settings, tokenizer: Tokenizer, context: Context
+    ) -> None:
+        self.prompt, self.history = prompt, list(prompt)
+        self.max_tokens = whole_number("max_tokens", settings.max_tokens, 0)
+        self.sampler = Sampler(settings.sampler, context._plan.info.vocab_size)
+        self.stops = StopStrings(settings.stop)
+        self.passes: list[tuple[int, float]] = []  # tokens read, seconds
+        n_top = settings.logprobs
+        self._n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
+        self._end_ids, self._decoder = tokenizer.end_ids, tokenizer._decoder(after=prompt)
+        self._n_ctx = context.n_ctx
+        self._scores: list[tuple[float, list[tuple[int, float]]]] = []
+        self._shown: list[str] = []
+        self.reason = self._limit_reached()
+
+    def _limit_reached(self) -> StopReason | None:
+        if len(self.history) - len(self.prompt) == self.max_tokens:
+            return "max_tokens"
+        return "context_full" if len(self.history) == self._n_ctx else None
+
+    def advance(self, logits: Floats) -> str:
+        """Choose the next token, and return whatever text that releases."""
+        token, text = self.sampler.choose(logits, self.history), ""
+        if token in self._end_ids:
+            self.reason = "end_of_generation"
+        else:
+            self.history.append(token)
+            if self._n_top is not None:
+                self._scores.append(log_probabilities(logits, token, self._n_top))
+            text, self.reason = self._decoder.feed(token), self._limit_reached()
+        if self.reason:
+            text += self._decoder.flush()
+        self._shown.append(self.stops.feed(text, final=bool(self.reason)))
+        if self.stops.found:
+            self.reason = "stop_string"
+        return self._shown[-1]
+
+    def result(self, recording: Recording | None = None) -> Completion:
+        assert self.reason is not None
+        text, tokens, manifest = "".join(self._shown), self.history[len(self.prompt) :], None
+        if recording is not None:
+            recording.note_generation(self.max_tokens, self.sampler, self.stops.stops)
+            manifest = recording.finish(tokens, text, self.reason)
+        prefill, *decode = self.passes or [(0, 0.0)]
+        scored = self._n_top is not None
+        return Completion(
+            text=text,
+            tokens=tokens,
+            prompt_tokens=self.prompt,
+            logprobs=np.array([score for score, _ in self._scores]) if scored else None,
+            top_logprobs=[top for _, top in self._scores] if scored else None,
+            timings=Timings(*prefill, len(decode), sum(seconds for _, seconds in decode)),
+            stop_reason=self.reason,
+            seed=self.sampler.seed,
+            manifest=manifest,
+        )
+
+
+_TOGETHER = 64  # Prompts in flight. More would be no faster, and each holds a cache.
+
+
+def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) -> Iterator[str]:
+    """Continuation i is sequence i, which may already hold a part of its prompt. Yields text."""
+    hooks.before_prefill([each.prompt for each in continuations])
+    n_decodes = 0
+    for first in range(0, len(continuations), _TOGETHER):
+        group = dict(enumerate(continuations[first : first + _TOGETHER], first))
+        phase: Phase = "prefill"
+        while group := {i: each for i, each in group.items() if not each.reason}:
+            spans = [
+                make_span(i, context._length(i), each.history[context._length(i) :], "last")
+                for i, each in group.items()
+            ]
+            started = time.perf_counter()
+            results = context._append(spans, hooks, phase)
+            seconds, n_decodes = time.perf_counter() - started, n_decodes + (phase == "decode")
+            for span, each, [logits] in zip(spans, group.values(), results, strict=True):
+                if not math.isfinite(logits.max()):
+                    raise non_finite_error(context, span, hooks, phase)
+                each.passes.append((len(span.tokens), seconds))
+                piece = each.advance(logits)
+                if each.reason and len(continuations) > 1:
+                    context.clear(span.sequence)
+                if piece:
+                    yield piece
+            phase = "decode"
+    n_prompt = sum(len(each.prompt) for each in continuations)
+    n_generated = sum(len(each.history) for each in continuations) - n_prompt
+    hooks.finish(Outcome(n_prompt, n_generated, n_decodes))
+
+
 class Stream(Iterator[str]):
     """Yields text as it is generated. Once exhausted, it holds the whole result in `completion`.
 
@@ -60,94 +167,26 @@ class Stream(Iterator[str]):
 
     def __init__(
         self,
-        backend: Backend,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        max_tokens: int,
-        sampler: Sampler,
-        stops: StopStrings,
-        logprobs: int | None,
+        context: Context,
         hooks: Hooks,
+        continuation: Continuation,
         recording: Recording | None,
     ) -> None:
         self.completion: Completion | None = None
-        self._context = Context(backend, None)
-        self._tokenizer = tokenizer
-        self._decoder = tokenizer._decoder(after=prompt)
-        self._prompt = prompt
-        self._max_tokens = whole_number("max_tokens", max_tokens, 0)
-        self._sampler = sampler
-        self._stops = stops
-        self._n_top = None if logprobs is None else whole_number("logprobs", logprobs, 0)
-        self._hooks = hooks
-        self._recording = recording
-        self._history = list(prompt)
-        self._scores: list[tuple[float, list[tuple[int, float]]]] = []
-        self._pass_seconds: list[float] = []
-        self._pieces = self._generate()
+        #: The seed in use. None without a sampler.
+        self.seed = continuation.sampler.seed
 
-    @property
-    def seed(self) -> int | None:
-        """The seed in use. None without a sampler."""
-        return self._sampler.seed
+        def pieces() -> Iterator[str]:
+            yield from generate(context, hooks, [continuation])
+            self.completion = continuation.result(recording)
+
+        self._pieces = pieces()
 
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _generate(self) -> Iterator[str]:
-        shown = []
-        while not (reason := self._limit_reached()):
-            token = self._next_token()
-            if token is None:
-                break
-            if piece := self._stops.feed(self._decoder.feed(token)):
-                shown.append(piece)
-                yield piece
-        if piece := self._stops.feed(self._decoder.flush(), final=True):
-            shown.append(piece)
-            yield piece
-        self._finish("".join(shown), reason or "end_of_generation")
-
-    def _limit_reached(self) -> StopReason | None:
-        if self._stops.found:
-            return "stop_string"
-        if len(self._history) - len(self._prompt) == self._max_tokens:
-            return "max_tokens"
-        return "context_full" if len(self._history) == self._context.n_ctx else None
-
-    def _next_token(self) -> int | None:
-        """Run one pass and choose a token. None if it ends generation."""
-        unread = self._history[-1:] if self._pass_seconds else self._prompt
-        started = time.perf_counter()
-        logits = self._context._append(unread, "last", self._hooks)[0]
-        self._pass_seconds.append(time.perf_counter() - started)
-        token = self._sampler.choose(logits, self._history)
-        if token in self._tokenizer.end_ids:
-            return None
-        self._history.append(token)
-        if self._n_top is not None:
-            self._scores.append(log_probabilities(logits, token, self._n_top))
-        return token
-
-    def _finish(self, text: str, reason: StopReason) -> None:
-        tokens = self._history[len(self._prompt) :]
-        prefill, decode = self._pass_seconds[:1], self._pass_seconds[1:]
-        scored = self._n_top is not None
-        self._hooks.finish(Outcome(len(self._prompt), len(tokens), len(decode)))
-        manifest = None
-        if self._recording is not None:
-            self._recording.note_generation(self._max_tokens, self._sampler, self._stops.stops)
-            manifest = self._recording.finish(tokens, text, reason)
-        self.completion = Completion(
-            text=text,
-            tokens=tokens,
-            prompt_tokens=self._prompt,
-            logprobs=np.array([score for score, _ in self._scores]) if scored else None,
-            top_logprobs=[top for _, top in self._scores] if scored else None,
-            timings=Timings(
-                len(prefill) * len(self._prompt), sum(prefill), len(decode), sum(decode)
-            ),
-            stop_reason=reason,
-            seed=self.seed,
-            manifest=manifest,
-        )
+    def _finished(self) -> Completion:
+        for _ in self:
+            pass
+        assert self.completion is not None
+        return self.completion

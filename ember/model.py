@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ember.audit.identity import ModelIdentity
 from ember.audit.manifest import Manifest
@@ -16,7 +16,7 @@ from ember.errors import EmberError, check_ids, one_of
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.sources import find_model
-from ember.generation import Completion, Stream
+from ember.generation import Completion, Continuation, Settings, Stream, generate
 from ember.models import build_plan
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site, tidy
@@ -27,8 +27,11 @@ from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_spa
 from ember.runtime.context import Context
 from ember.runtime.hooks import Hooks
 from ember.runtime.native import NativeBackend
+from ember.runtime.numa import NumaMode, place
 from ember.runtime.reference import ReferenceBackend
-from ember.text.sampling import Sampler, SamplerChain
+from ember.scoring import Score, score_tokens
+from ember.text.chat import ChatTemplate, Messages
+from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 
@@ -99,8 +102,8 @@ class Model:
         return self.tokenizer._decoder().whole(check_ids(ids, self.info.vocab_size))
 
     def context(self, n_ctx: int | None = None) -> Context:
-        """An empty sequence of at most `n_ctx` tokens, or as many as the model allows."""
-        return Context(self._backend, n_ctx)
+        """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
+        return Context(self._backend, self._identity, n_ctx)
 
     def run(
         self,
@@ -130,9 +133,7 @@ class Model:
         experiment: Experiment | None = None,
     ) -> list[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise EmberError("run_batch takes a list of prompts; for one prompt, use run")
-        ids = [self._ids(prompt) for prompt in prompts]
+        ids = self._ids_of_each(prompts)
         return self._run(ids, logits, Hooks(self._backend.plan, experiment, capture))
 
     def _run(self, ids: list[list[int]], logits: Logits, hooks: Hooks) -> list[Run]:
@@ -158,13 +159,8 @@ class Model:
         trace: Trace | None = None,
     ) -> Completion:
         """Continue a prompt, greedily unless there is a sampler."""
-        stream = self.stream(
-            prompt, max_tokens, sampler, stop, logprobs, experiment, record=record, trace=trace
-        )
-        for _ in stream:
-            pass
-        assert stream.completion is not None
-        return stream.completion
+        settings = Settings(max_tokens, sampler, stop, logprobs)
+        return self._stream(prompt, settings, experiment, record, trace)._finished()
 
     def stream(
         self,
@@ -179,13 +175,90 @@ class Model:
         trace: Trace | None = None,
     ) -> Stream:
         """As `complete`, but yields the text piece by piece and never splits a character."""
-        ids = self._ids(prompt)
+        settings = Settings(max_tokens, sampler, stop, logprobs)
+        return self._stream(prompt, settings, experiment, record, trace)
+
+    def _stream(
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        experiment: Experiment | None,
+        record: bool,
+        trace: Trace | None,
+        reuse: Context | None = None,
+    ) -> Stream:
+        """`reuse` keeps what it shares with the prompt, and must have had the same experiment."""
+        ids, context = self._ids(prompt), reuse or self.context()
+        continuation = Continuation(ids, settings, self.tokenizer, context)
         hooks = Hooks(self._backend.plan, experiment, record=record, trace=trace)
-        choosing = Sampler(sampler), StopStrings(stop)
         recording = self._recording(prompt, ids, hooks, "last") if record else None
-        return Stream(
-            self._backend, self.tokenizer, ids, max_tokens, *choosing, logprobs, hooks, recording
-        )
+        context.truncate(_shared_length(context.tokens, ids[:-1]))
+        return Stream(context, hooks, continuation, recording)
+
+    def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int = 32,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: Experiment | None = None,
+    ) -> list[Completion]:
+        """As `complete`, for many prompts in shared passes. Each comes out as it would alone."""
+        context = self.context()
+        settings = Settings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
+        continuations = [
+            Continuation(ids, settings, self.tokenizer, context)
+            for ids in self._ids_of_each(prompts)
+        ]
+        for _ in generate(context, Hooks(self._backend.plan, experiment), continuations):
+            pass
+        return [continuation.result() for continuation in continuations]
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self._file.metadata, self.tokenizer)
+
+    def tokenize_chat(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """A conversation as a prompt, by the file's template, which also gets `variables`."""
+        given = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
+        return self._chat_template.encode(messages, given)
+
+    def chat(self, messages: Messages, max_tokens: int = 256, **options: Any) -> Completion:
+        """The assistant's next message. `options` are those of `complete`."""
+        return self.complete(self.tokenize_chat(messages), max_tokens, **options)
+
+    def score(
+        self,
+        prompt: Prompt,
+        experiment: Experiment | None = None,
+        *,
+        continuation: Prompt | None = None,
+        window: int | None = None,
+        stride: int | None = None,
+    ) -> Score:
+        """The log-probability and rank of every token but the first, or of a continuation's.
+
+        Two texts are tokenized joined, and a token that spans the join is the continuation's.
+        A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
+        """
+        size = self.info.vocab_size
+        tokens = self.tokenize(prompt) if isinstance(prompt, str) else check_ids(prompt, size)
+        start = 1 if continuation is None else len(tokens)
+        if isinstance(prompt, str) and isinstance(continuation, str):
+            alone, tokens = tokens, self.tokenize(prompt + continuation)
+            start = _shared_length(alone, tokens)
+        elif isinstance(continuation, str):
+            raise EmberError("a continuation may be text only if the prompt is: tokenize it first")
+        elif continuation is not None:
+            tokens += check_ids(continuation, size)
+        hooks = Hooks(self._backend.plan, experiment)
+        return score_tokens(self.context(), hooks, check_ids(tokens, size), start, window, stride)
 
     def _recording(self, prompt: Prompt, ids: list[int], hooks: Hooks, logits: Logits) -> Recording:
         text = prompt if isinstance(prompt, str) else None
@@ -195,6 +268,16 @@ class Model:
         ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
         return check_prompt(ids, self.info, 0, self.info.context_length)
 
+    def _ids_of_each(self, prompts: Iterable[Prompt]) -> list[list[int]]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise EmberError("a batch is a list of prompts, not one prompt")
+        return [self._ids(prompt) for prompt in prompts]
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    pairs = zip(first, second, strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
+
 
 def load(
     source: str | os.PathLike[str],
@@ -203,19 +286,21 @@ def load(
     backend: Literal["native", "reference"] = "native",
     *,
     tokenizer: str | os.PathLike[str] | None = None,
+    numa: NumaMode | None = None,
 ) -> Model:
     """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
 
     The last is converted to Q8_0 once and cached. `tokenizer` is a tokenizer.json to use in
-    place of the file's own vocabulary.
+    place of the file's own vocabulary. `numa` places threads on a machine with several nodes.
     """
     one_of("precision", precision, ("high",))
     one_of("backend", backend, ("native", "reference"))
-    level, threads = cpu.choose_level(), cpu.choose_threads(threads)
+    level, placement = cpu.choose_level(), place(numa)
+    threads = cpu.choose_threads(threads, frozenset().union(*placement.cpus))
     file = open_gguf(find_model(source))
     plan = build_plan(file)
     engine: Backend = (
-        NativeBackend(plan, cpu.load_kernels(level), threads)
+        NativeBackend(plan, cpu.load_kernels(level), threads, placement)
         if backend == "native"
         else ReferenceBackend(plan)
     )

@@ -29,8 +29,8 @@ def describe_runtime(backend: Backend) -> Json:
     return {
         "ember_version": __version__,
         "arithmetic_version": ARITHMETIC_VERSION,
-        "backend": "native" if level else "reference",
-        "precision": "high",
+        "backend": backend.name,
+        "precision": backend.precision,
         "cpu_level": level,
         "threads": threads,
         "cpu_features_detected": ["avx2", "f16c", "fma"] * ("avx2" in _cpu.supported_levels()),

@@ -1,8 +1,11 @@
+import io
 import os
+import sys
 from functools import cache
 
 import pytest
 import tiny
+from helpers import rewrite
 
 import ember
 from ember.cli.main import main
@@ -26,6 +29,15 @@ def tiny_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(tiny_file):
     return ember.load(tiny_file())
+
+
+@pytest.fixture(scope="session")
+def chat_model(tiny_file, tmp_path_factory):
+    path, keys = (
+        tmp_path_factory.mktemp("chat") / "m.gguf",
+        {"tokenizer.chat_template": tiny.TEMPLATE},
+    )
+    return ember.load(rewrite(tiny_file("gemma4"), path, keys))
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +67,8 @@ def cli(model, capsys, tmp_path, monkeypatch):
     """Runs a command line, on the tiny model by default. Returns (code, stdout, stderr)."""
     monkeypatch.chdir(tmp_path)
 
-    def call(*arguments, prefix=("-m", model.path)):
+    def call(*arguments, prefix=("-m", model.path), stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
         capsys.readouterr()
         try:
             code = main([str(argument) for argument in (*prefix, *arguments)])

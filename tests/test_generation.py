@@ -3,6 +3,7 @@ import pytest
 from helpers import Probe, log_softmax
 
 import ember
+from ember import generation
 
 
 def saying(ids):
@@ -86,3 +87,39 @@ def test_bad_arguments_fail_when_the_stream_is_made(model, arguments):
 def test_stop_iteration_in_an_experiment_is_not_taken_for_the_end(model):
     with pytest.raises(RuntimeError, match="StopIteration"):
         model.complete("a", 3, experiment=saying([9]))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma4"])
+@pytest.mark.parametrize("together", [2, 64])
+def test_each_prompt_of_a_batch_comes_out_as_it_would_alone(tiny_file, name, together, monkeypatch):
+    monkeypatch.setattr(generation, "_TOGETHER", together)
+    model, chain = ember.load(tiny_file(name)), ember.SamplerChain(4).penalties(9, 1.3).top_k(90)
+    chain = chain.logit_bias(dict.fromkeys(model.tokenizer.end_ids, -1.0))
+    prompts = ["a", "in the rain", [7] * 696, "a", [9] * 700, "1234"]
+    options = {"max_tokens": 25, "sampler": chain, "logprobs": 2}
+    stop = model.complete("1234", **options).text[-1]
+    batch = model.complete_batch(prompts, stop=iter([stop]), **options)
+    assert len({done.stop_reason for done in batch}) > 1
+    for prompt, done in zip(prompts, batch, strict=True):
+        alone = model.complete(prompt, stop=stop, **options)
+        for field in ("text", "tokens", "stop_reason", "top_logprobs"):
+            assert getattr(done, field) == getattr(alone, field)
+
+
+def test_a_batch_shares_its_passes(model):
+    probe = Probe(["0:heads"])
+    model.complete_batch([[1, 2], [3]], 2, experiment=probe)
+    assert [(e.phase, e.sequences.tolist(), e.positions.tolist()) for e, _ in probe.seen] == [
+        ("prefill", [0, 0, 1], [0, 1, 0]),
+        ("decode", [0, 1], [2, 1]),
+    ]
+
+
+@pytest.mark.parametrize("site", ["0:value", "1:neurons", "after_logits"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_logits_that_are_not_finite_name_the_first_bad_site(model, site, bad):
+    spoil = Probe([site], lambda event, values: values.__setitem__(event.positions == 3, bad))
+    with pytest.raises(ember.EmberError, match=f"first bad site is {site}, in position 3"):
+        model.complete([1, 2], 5, experiment=spoil)
+    with pytest.raises(ember.EmberError, match=f"first bad site is {site}, in positions 0 to 4"):
+        model.score([1, 2, 3, 4, 5, 6], spoil)

@@ -12,8 +12,8 @@ import ember
 ROOT = Path(__file__).parents[1]
 # A module may import only from those before it.
 LAYERS = ["_cpu", "_kernels", "version", "errors", "formats", "text", "plan", "models", "audit"]
-LAYERS += ["experiments", "runtime", "recording", "generation", "model"]
-LAYERS += ["__init__", "research", "cli", "__main__"]
+LAYERS += ["experiments", "runtime", "recording", "generation", "scoring", "model"]
+LAYERS += ["__init__", "research", "harness", "cli", "__main__"]
 
 
 def test_the_version_is_the_wheels():
@@ -55,5 +55,7 @@ def test_python_in_the_docs(real_file, tmp_path, monkeypatch, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ember.model, "find_model", real_file)
+    monkeypatch.setattr(
+        ember.model, "find_model", lambda s: s if isinstance(s, Path) else real_file(s)
+    )
     exec("\n".join(blocks), {})

@@ -4,7 +4,15 @@ import time
 from statistics import median
 
 import ember
-from ember.cli.arguments import MODEL_HELP, Parser, add_arch, add_threads, at_least, check_arch
+from ember.cli.arguments import (
+    MODEL_HELP,
+    Parser,
+    add_arch,
+    add_numa,
+    add_threads,
+    at_least,
+    check_arch,
+)
 from ember.cli.host import describe_host
 from ember.errors import EmberError
 from ember.formats.json_files import json_text
@@ -21,8 +29,9 @@ def main(argv: list[str]) -> None:
     add("--token-id", type=at_least(0), default=1, metavar="ID", help="default: 1")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
     add_threads(parser)
+    add_numa(parser)
     args = parser.parse_args(argv)
-    model = ember.load(args.model, args.threads)
+    model = ember.load(args.model, args.threads, numa=args.numa)
     check_arch(args.arch, model)
     limit = model.context(args.max_seq_len).n_ctx
     if args.tokens > limit:

@@ -42,8 +42,12 @@ def _sidecar(model: ember.Model, manifest: Json) -> Json:
         "tokenizer_path": manifest["tokenizer"]["path"],
         "tokenizer_sha256": manifest["tokenizer"]["sha256"],
     }
-    located = model.tokenizer._byte_offsets(execution["prompt"])
-    added = len(ids) - len(located)
+    offsets, matches = None, None  # A chat's ids come from no one text.
+    if execution["prompt"] is not None:
+        located = model.tokenizer._byte_offsets(execution["prompt"])
+        added = len(ids) - len(located)
+        offsets = [(0, 0)] * added + [span for _, span in located]
+        matches = [token for token, _ in located] == ids[added:]
     return {
         "schema_version": 1,
         "model_path": manifest["model"]["path"],
@@ -60,8 +64,8 @@ def _sidecar(model: ember.Model, manifest: Json) -> Json:
             "bos_token_id": model.tokenizer.bos_id,
             "token_ids": ids,
             "token_count": len(ids),
-            "offsets": [(0, 0)] * added + [span for _, span in located],
-            "encode_with_offsets_matches_encode": [token for token, _ in located] == ids[added:],
+            "offsets": offsets,
+            "encode_with_offsets_matches_encode": matches,
         },
         "run_manifest": manifest,
     }

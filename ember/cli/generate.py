@@ -6,35 +6,44 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
 
 import ember
-from ember.cli.arguments import check_arch, check_outputs, note
+from ember.cli.arguments import check_arch, check_outputs, load_model, note, read_prompt
+from ember.cli.conversation import converse, describe_timings
 from ember.cli.dumps import sidecar_of, write_dumps
-from ember.cli.generate_flags import DEFAULT_MODEL, parse
+from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
 from ember.errors import EmberError
 from ember.experiments import ActivationStats, ZeroLayerOutput
-from ember.formats.json_files import write_json
+from ember.formats.json_files import json_line, write_json
+from ember.generation import Settings
+from ember.text.chat import TEMPLATE_KEY
 
 _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(n):")
-_COMMANDS = "Each line is continued on its own. /stats: last timings. /help. /quit or /exit."
 
 
 def main(argv: list[str]) -> None:
     args = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    job = _Job(args)
-    if args.dump_logits or args.dump_layers:
-        job.dump()
-    elif args.interactive:
-        job.converse()
+    if args.interactive:
+        job = _Job(args)
+        converse(job.model, job.opening, partial(job.generate, reuse=job.model.context()))
     elif args.demo:
-        for prompt in _DEMO_PROMPTS:
-            note(f"prompt: {prompt}")
-            job.generate(prompt)
+        job = _Job(args)
+        for text in _DEMO_PROMPTS:
+            note(f"prompt: {text}")
+            job.generate(job.prompt_of(text))
     else:
-        job.generate(args.prompt)
+        given = read_prompt(args)
+        job = _Job(args)
+        prompt = job.prompt_of("The" if given is None else given)
+        if args.dump_logits or args.dump_layers:
+            job.dump(prompt)
+        else:
+            job.generate(prompt)
 
 
 class _Job:
@@ -47,24 +56,31 @@ class _Job:
             self.experiment = ActivationStats(args.activation_stats)
         outputs = args.outputs + [sidecar_of(p) for p in (args.dump_logits, args.dump_layers) if p]
         check_outputs(outputs)  # Before a download, too.
-        if args.model is None:
-            note(f"no --model given, so using {DEFAULT_MODEL}")
-        self.model = ember.load(
-            DEFAULT_MODEL if args.model is None else args.model,
-            threads=args.threads,
-            backend=args.backend,
-            tokenizer=args.tokenizer,
-        )
-        check_outputs(outputs, inputs=[self.model.path, args.tokenizer])
+        self.model = load_model(args, backend=args.backend)
+        check_outputs(outputs, inputs=[self.model.path, args.tokenizer, args.prompt_file])
         check_arch(args.arch, self.model)
         if self.experiment:
             self.experiment.sites(self.model.info)
         self.limit = self.model.context(args.max_seq_len).n_ctx
-        if args.interactive:
-            self.model.tokenize("")  # An unusable tokenizer should not wait for the first line.
+        #: The messages that a chat starts with. None if this is no chat.
+        self.opening: list[dict[str, str]] | None = None
+        if args.chat or (args.interactive and TEMPLATE_KEY in self.model._file.metadata):
+            self.opening = (
+                [] if args.system is None else [{"role": "system", "content": args.system}]
+            )
+        self.max_tokens = args.max_tokens
+        if self.max_tokens is None:
+            self.max_tokens = 20 if self.opening is None else 256
+        if args.interactive:  # An unusable tokenizer or template should not wait for a line.
+            self._check_length(self.prompt_of("Hello"), 0)
 
-    def _check_length(self, prompt: str, to_generate: int) -> None:
-        ids, limit = self.model.tokenize(prompt), self.limit
+    def prompt_of(self, text: str) -> str | list[int]:
+        if self.opening is None:
+            return text
+        return self.model.tokenize_chat([*self.opening, {"role": "user", "content": text}])
+
+    def _check_length(self, prompt: str | list[int], to_generate: int) -> None:
+        ids, limit = self.model.tokenize(prompt) if isinstance(prompt, str) else prompt, self.limit
         if not ids:
             raise EmberError("the prompt is empty: there must be at least one token")
         if len(ids) + to_generate > limit:
@@ -106,14 +122,12 @@ class _Job:
         manifest.data["execution"]["max_seq_len"] = self.limit
         return manifest
 
-    def dump(self) -> None:
+    def dump(self, prompt: str | list[int]) -> None:
         args, trace = self.args, self._new_trace()
-        self._check_length(args.prompt, 0)
+        self._check_length(prompt, 0)
         capture = ["*:after_layer"] if args.dump_layers else []
         with self._reported(trace):
-            run = self.model.run(
-                args.prompt, capture, "last", self.experiment, record=True, trace=trace
-            )
+            run = self.model.run(prompt, capture, "last", self.experiment, record=True, trace=trace)
             manifest = self._capped(run.manifest)
             write_dumps(self.model, run, manifest.data, args.dump_logits, args.dump_layers)
             if args.write_run_manifest:
@@ -121,55 +135,30 @@ class _Job:
             for path in filter(None, (args.dump_logits, args.dump_layers)):
                 note(f"wrote {path} and {sidecar_of(path)}")
 
-    def generate(self, prompt: str) -> str:
-        """Stream the continuation to stdout, and return a line of timings."""
+    def generate(
+        self, prompt: str | list[int], reuse: ember.Context | None = None
+    ) -> ember.Completion:
+        """Stream the continuation to stdout, or print one line of JSON."""
         args, trace, record = self.args, self._new_trace(), bool(self.args.write_run_manifest)
-        self._check_length(prompt, args.max_tokens)
-        stream = self.model.stream(
-            prompt,
-            args.max_tokens,
-            args.sampler,
-            experiment=self.experiment,
-            record=record,
-            trace=trace,
-        )
-        if args.seed is None and stream.seed is not None:
+        self._check_length(prompt, self.max_tokens)
+        settings = Settings(self.max_tokens, args.sampler, args.stop, args.logprobs)
+        stream = self.model._stream(prompt, settings, self.experiment, record, trace, reuse)
+        if args.seed is None and args.temperature and stream.seed is not None:
             note(f"sampling with --seed {stream.seed}")
         with self._reported(trace):
-            for piece in stream:
+            for piece in () if args.json else stream:
                 print(piece, end="", flush=True)
                 time.sleep(args.delay_ms / 1000)
-            print(flush=True)
-            assert stream.completion is not None
+            done = stream._finished()
+            print(_as_json(done) if args.json else "", flush=True)
             if record:
-                self._capped(stream.completion.manifest).save(args.write_run_manifest)
-        timings = stream.completion.timings
-        line = (
-            f"prefill {_rate(timings.prefill_tokens, timings.prefill_seconds)}; "
-            f"decode {_rate(timings.decode_tokens, timings.decode_seconds)}"
-        )
+                self._capped(done.manifest).save(args.write_run_manifest)
         if args.benchmark:
-            note(line)
-        return line
-
-    def converse(self) -> None:
-        note(_COMMANDS)
-        timings = "nothing has been generated yet"
-        while True:
-            print("> ", end="", file=sys.stderr, flush=True)
-            line = sys.stdin.readline()
-            command = line.strip().lower()
-            if not line or command in ("/quit", "/exit"):
-                return
-            if command in ("/help", "/stats"):
-                note(_COMMANDS if command == "/help" else timings)
-            elif command:
-                try:
-                    timings = self.generate(line.rstrip("\r\n"))
-                except EmberError as error:
-                    note(f"error: {error}")
+            note(describe_timings(done))
+        return done
 
 
-def _rate(tokens: int, seconds: float) -> str:
-    speed = f" ({tokens / seconds:.1f} tokens/s)" if seconds else ""
-    return f"{tokens} tokens in {1000 * seconds:.1f} ms{speed}"
+def _as_json(done: ember.Completion) -> str:
+    fields = {name: value for name, value in vars(done).items() if name != "manifest"}
+    fields["logprobs"] = None if done.logprobs is None else done.logprobs.tolist()
+    return json_line({"schema_version": 1, **fields, "timings": asdict(done.timings)})

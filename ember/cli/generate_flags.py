@@ -4,10 +4,8 @@ import argparse
 from pathlib import Path
 
 import ember
-from ember.cli.arguments import MODEL_HELP, Parser, add_arch, add_threads, at_least, checked
-from ember.experiments import ZeroLayerOutput
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from ember.cli import arguments, sampler_flags
+from ember.cli.arguments import DEFAULT_MODEL, MODEL_HELP, Parser, at_least
 
 _OUTPUTS = {
     "--write-run-manifest": "record the run, for `ember replay`",
@@ -20,6 +18,7 @@ _OUTPUTS = {
 _USAGE = """\
 ember [-m MODEL] [-p PROMPT] [options]
        ember convert SOURCE --type TYPE --output FILE
+       ember score [-m MODEL] -p TEXT
        ember info [MODEL]
        ember replay MANIFEST
        ember compare MODEL [MODEL]
@@ -35,39 +34,39 @@ def _parser() -> Parser:
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("-m", "--model", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
-    add_arch(group)
+    arguments.add_arch(group)
     add("--tokenizer", metavar="FILE", help="a tokenizer.json to use in place of the file's own")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
-    add_threads(group)
+    arguments.add_threads(group)
+    arguments.add_numa(group)
     add("--backend", choices=("native", "reference"), default="native", help="default: native")
 
-    add = parser.add_argument_group("generation").add_argument
-    add("-p", "--prompt", default="The", metavar="TEXT", help="raw text (default: The)")
-    add("-n", "--max-tokens", type=at_least(0), default=20, metavar="N", help="default: 20")
+    group = parser.add_argument_group("generation")
+    add = group.add_argument
+    arguments.add_prompt(group, ", or else The")
+    add("--chat", action="store_true", help="send the prompt as a user's message")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("-n", "--max-tokens", type=at_least(0), metavar="N", help="default: 20, or 256 in a chat")
     add(
-        "-t", "--temperature", type=float, default=0.8, metavar="T", help="0: greedy (default: 0.8)"
+        "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
     )
-    add("--top-k", type=at_least(1), metavar="K", help="then keep the K best tokens")
-    add("--top-p", type=float, metavar="P", help="then keep the best that reach probability P")
-    add("--seed", type=at_least(0), metavar="N", help="default: drawn, and printed")
+    add("--json", action="store_true", help="print the whole result as JSON, in place of the text")
+    add("--logprobs", type=at_least(0), metavar="K", help="with --json: scores and K alternatives")
     add("--delay-ms", type=at_least(0), default=0, metavar="MS", help="pause after each token")
     add("--benchmark", action="store_true", help="print timings")
 
-    add = parser.add_argument_group("experiments, one a run").add_argument
-    add("--activation-stats", type=Path, metavar="FILE", help="write norms and hashes as JSON")
-    add(
-        "--zero-layer-output",
-        type=checked(ZeroLayerOutput),
-        action="append",
-        default=[],
-        metavar="LAYER:STAGE",
-        help="zero the attention, mlp or layer output of a layer, counted from 0",
+    sampler_flags.add_to(parser)
+
+    group = parser.add_argument_group("experiments, one a run")
+    group.add_argument(
+        "--activation-stats", type=Path, metavar="FILE", help="write norms and hashes as JSON"
     )
+    arguments.add_zeroing(group)
 
     _add_audit_flags(parser)
 
     add = parser.add_argument_group("other modes").add_mutually_exclusive_group().add_argument
-    add("-i", "--interactive", action="store_true", help="continue each line that is typed")
+    add("-i", "--interactive", action="store_true", help="converse, keeping the history")
     add("--demo", action="store_true", help="continue a few built-in prompts greedily")
     return parser
 
@@ -104,11 +103,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args.trace = bool(
         args.trace or args.trace_out or args.trace_chrome or args.trace_values != "none"
     )
+    if (args.interactive or args.demo) and (args.prompt is not None or args.prompt_file):
+        parser.error(
+            "-i and --demo have their own prompts, so -p and --prompt-file are not allowed"
+        )
+    if args.logprobs is not None and not args.json:
+        parser.error("--logprobs needs --json")
+    if args.json and (args.dump_logits or args.dump_layers):
+        parser.error("--json prints what is generated, so it is not allowed with a dump")
+    args.chat = args.chat or args.system is not None
     try:
-        chain = ember.SamplerChain(args.seed).temperature(args.temperature)
-        chain = chain if args.top_k is None else chain.top_k(args.top_k)
-        chain = chain if args.top_p is None else chain.top_p(args.top_p)
+        args.sampler = sampler_flags.chain_of(args)
     except ember.EmberError as error:
         parser.error(str(error))
-    args.sampler = None if args.temperature == 0 or args.demo else chain
     return args

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ember.cli import bench_decode, check, compare, convert, generate, info, replay
+from ember.cli import bench_decode, check, compare, convert, generate, info, replay, score
 from ember.errors import EmberError
 
 _SUBCOMMANDS = {
@@ -14,6 +14,7 @@ _SUBCOMMANDS = {
     "convert": convert.main,
     "info": info.main,
     "replay": replay.main,
+    "score": score.main,
 }
 
 

@@ -36,6 +36,11 @@ def json_text(value: object, sort_keys: bool = False) -> str:
     return json.dumps(_strict(value), indent=2, sort_keys=sort_keys) + "\n"
 
 
+def json_line(value: object) -> str:
+    """The same on one line, without its end."""
+    return json.dumps(_strict(value))
+
+
 def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
     with whole_file(path) as draft:
         draft.write_text(json_text(value, sort_keys))

@@ -65,6 +65,7 @@ class Vocabulary:
     tokens: list[str]
     types: list[int]
     bos: int | None
+    eos: int | None
     add_bos: bool
     add_space_prefix: bool
     end_ids: frozenset[int]
@@ -74,7 +75,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     keys = metadata.under("tokenizer.ggml")
     model = keys.text("model", "none").replace("no_vocab", "none")
     if model == "none":
-        return Vocabulary(keys, model, [], [], None, False, False, frozenset())
+        return Vocabulary(keys, model, [], [], None, None, False, False, frozenset())
     tokens = keys.array("tokens", str)
     types: list[int] = [TokenType.NORMAL] * len(tokens)
     if "token_type" in keys:
@@ -88,7 +89,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         return token
 
     sentencepiece = model == "llama"
-    ends = {declared("eos", 2 if sentencepiece else None), declared("eot"), declared("eom")}
+    eos = declared("eos", 2 if sentencepiece else None)
+    ends = {eos, declared("eot"), declared("eom")}
     for i, token in enumerate(tokens):
         # "</s>" is ordinary text in Gemma and Qwen. Some files type true end tokens as normal.
         if token in _END_NAMES or (token == "</s>" and types[i] == TokenType.CONTROL):
@@ -102,6 +104,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         tokens=tokens,
         types=types,
         bos=declared("bos", 1 if sentencepiece else None),
+        eos=eos,
         # Gemma 4 needs its BOS, whatever early files say.
         add_bos=model == "gemma4" or keys.flag("add_bos_token", bos_by_default),
         add_space_prefix=sentencepiece and keys.flag("add_space_prefix", True),

@@ -1,7 +1,7 @@
 """What the two backends have in common: the rows of a pass, and how one is run."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from ember.plan.ops import Op, Plan
 from ember.plan.sites import Site
 
 Floats = NDArray[np.float32]
+# One layer's cache: [keys or values, position, KV head, head_dim], as the backend computed it.
+CacheValues = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,22 @@ class Session(Protocol):
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         """Return a new array: the logits of the rows that want them."""
 
-    def release(self, sequence: int) -> None:
-        """Free a sequence's cache."""
+    def truncate(self, sequence: int, length: int) -> None:
+        """Free what a sequence's first `length` positions do not need."""
+
+    def fork(self, source: int, target: int) -> None:
+        """Give `target` the cache of `source`. Neither sees what the other then writes."""
+
+    def read(self, sequence: int, length: int) -> list[CacheValues]:
+        """One array for each of the plan's caches."""
+
+    def write(self, sequence: int, caches: list[CacheValues]) -> None:
+        """The inverse of `read`."""
 
 
 class Backend(Protocol):
+    name: str
+    precision: str
     plan: Plan
 
     def session(self) -> Session: ...

@@ -19,16 +19,16 @@ PASS_ROWS = 256
 
 
 class Span(NamedTuple):
-    """Tokens to append to a sequence at position `start`. The last `n_logits` want logits."""
+    """Tokens to append to a sequence at position `start`, and which of them want logits."""
 
     sequence: int
     start: int
-    tokens: Sequence[int]
-    n_logits: int
+    tokens: list[int]
+    wants_logits: list[bool]
 
 
-def make_span(sequence: int, start: int, tokens: Sequence[int], logits: Logits) -> Span:
-    return Span(sequence, start, tokens, {"last": 1, "all": len(tokens), "none": 0}[logits])
+def make_span(sequence: int, start: int, tokens: list[int], logits: Logits) -> Span:
+    return Span(sequence, start, tokens, [logits == "all"] * (len(tokens) - 1) + [logits != "none"])
 
 
 def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[int]:
@@ -43,11 +43,9 @@ def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[in
 
 
 def _pieces(span: Span) -> Iterator[Span]:
-    first_logit = len(span.tokens) - span.n_logits
     for at in range(0, len(span.tokens), PASS_ROWS):
-        tokens = span.tokens[at : at + PASS_ROWS]
-        n_logits = max(0, min(len(tokens), at + len(tokens) - first_logit))
-        yield Span(span.sequence, span.start + at, tokens, n_logits)
+        part = slice(at, at + PASS_ROWS)
+        yield Span(span.sequence, span.start + at, span.tokens[part], span.wants_logits[part])
 
 
 def _passes(spans: Iterable[Span], whole: bool) -> Iterator[list[Span]]:
@@ -74,7 +72,7 @@ def _rows(spans: list[Span]) -> PassRows:
         tokens += span.tokens
         positions += range(span.start, span.start + count)
         sequences += [span.sequence] * count
-        wants_logits += [False] * (count - span.n_logits) + [True] * span.n_logits
+        wants_logits += span.wants_logits
     table = np.array([tokens, positions, sequences], np.int32)
     return PassRows(table[0], table[1], table[2], np.array(wants_logits))
 
@@ -87,21 +85,20 @@ def evaluate(
     An experiment sees each span whole, in one event for each site, so that what it computes
     cannot depend on where a pass happened to end.
     """
-    request = hooks.begin_step(any(span.n_logits for span in spans), keep_cache)
-    whole_spans = {span.sequence: span for span in spans}
+    counts = {span.sequence: sum(span.wants_logits) for span in spans}
+    ends = {span.sequence: span.start + len(span.tokens) for span in spans}
+    request = hooks.begin_step(any(counts.values()), keep_cache)
     results: dict[int, Floats] = {}
+    filled = dict.fromkeys(counts, 0)
     for pieces in _passes(spans, whole=bool(hooks.sites)):
         rows = _rows(pieces)
         logits = session.forward(rows, request, PassListener(hooks, rows, phase))
-        for piece in pieces:
-            span = whole_spans[piece.sequence]
-            if span.sequence not in results:
-                results[span.sequence] = np.empty((span.n_logits, logits.shape[1]), np.float32)
-            to_come = span.start + len(span.tokens) - piece.start - len(piece.tokens)
-            end = span.n_logits - to_come
-            if piece.n_logits:
-                results[span.sequence][end - piece.n_logits : end] = logits[: piece.n_logits]
-                logits = logits[piece.n_logits :]
-            if not keep_cache and not to_come:
-                session.release(span.sequence)
+        for sequence, start, tokens, wants_logits in pieces:
+            if sequence not in results:
+                results[sequence] = np.empty((counts[sequence], logits.shape[1]), np.float32)
+            own, logits = logits[: sum(wants_logits)], logits[sum(wants_logits) :]
+            results[sequence][filled[sequence] :][: len(own)] = own
+            filled[sequence] += len(own)
+            if not keep_cache and start + len(tokens) == ends[sequence]:
+                session.truncate(sequence, 0)
     return [results[span.sequence] for span in spans]

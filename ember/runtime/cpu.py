@@ -85,18 +85,23 @@ def _quota(root: Path) -> float:
     )
 
 
-def default_threads(root: Path = Path("/")) -> int:
+def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()) -> int:
     """One thread for each physical core that this process may use, within its cgroup's quota."""
     cpus = (
         os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     )
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in cpus}
+    cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or cpus}
     return max(1, int(min(len(cores), _quota(root))))
 
 
-def choose_threads(requested: int | None) -> int:
-    threads = default_threads() if requested is None else whole_number("threads", requested, 1)
+def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) -> int:
+    """`within`, if not empty, is the only CPUs that the threads will be allowed."""
+    threads = (
+        default_threads(within=within)
+        if requested is None
+        else whole_number("threads", requested, 1)
+    )
     if threads > _MAX_THREADS:
         raise EmberError(f"threads must be at most {_MAX_THREADS}, not {threads}")
     return threads if _cpu.OPENMP else 1

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,13 +46,21 @@ class Hooks:
             site: defaultdict(list)
             for site in resolve_sites(capture, plan.sites, plan.info.n_layers)
         }
+        self._taps = frozenset(self.captured)
+        self.readers: list[Callable[[dict[Site, Floats]], None]] = []
         self.hashes = StepHashes(plan) if record else None
-        self._taps = frozenset(self.captured).union(self.hashes.sites if self.hashes else ())
+        if self.hashes is not None:
+            self.tap(self.hashes.sites, self.hashes.add)
         self.trace = trace
         if trace is not None:
             if not isinstance(trace, Trace):
                 raise EmberError(f"trace must be an ember.Trace or None, not {trace!r}")
             trace._begin_call(plan, experiment.name if experiment is not None else None)
+
+    def tap(self, sites: Iterable[Site], reader: Callable[[dict[Site, Floats]], None]) -> None:
+        """Lend these sites' values to `reader`, along with any others that are tapped."""
+        self._taps = self._taps.union(sites)
+        self.readers.append(reader)
 
     def require_no_logit_captures(self) -> None:
         for site in self.captured:
@@ -106,8 +114,8 @@ class PassListener:
         return edited
 
     def on_taps(self, values: dict[Site, Floats]) -> None:
-        if self.hooks.hashes is not None:
-            self.hooks.hashes.add(values)
+        for reader in self.hooks.readers:
+            reader(values)
         for site in values.keys() & self.hooks.captured.keys():
             sequences = self.rows.sequences[self._rows_at(site)]
             for sequence in set(sequences.tolist()):

@@ -1,5 +1,6 @@
 """The memory that native code writes: working buffers and the pages of the KV cache."""
 
+import copy
 import mmap
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
+from ember.plan.ops import Cache
+from ember.runtime.backend import Floats
 from ember.runtime.steps import address
 
 CACHE_LINE = 64
+_KEY_BLOCK = 16  # GROUP in simd/types.h
 
 
 class Workspace:
@@ -42,22 +46,65 @@ class Workspace:
 class SequenceCache:
     """One sequence's keys and values, in the pages that _attention.pyx describes.
 
-    Growing adds a page and moves nothing, so memory follows the positions in use.
+    Growing adds a page and moves nothing, so memory follows the positions in use. Forks share
+    pages, and each copies one before writing to it.
     """
 
     def __init__(self, page_positions: int, page_floats: int) -> None:
         self._page_positions = page_positions
         self._page_bytes = 4 * max(page_floats, 1)
         self._pages: list[NDArray[np.uint8]] = []
-        self._table = np.zeros(0, np.uintp)
+        self._n_shared = 0  # The leading pages that a fork may hold too.
+        self._table: NDArray[np.uintp] | None = None
 
-    def reserve(self, length: int) -> int:
-        """Make room for `length` positions. Returns the address of the table of pages."""
-        n_pages = -(-length // self._page_positions)
-        if n_pages > len(self._table):
-            self._pages += [self._new_page() for _ in range(n_pages - len(self._pages))]
+    def reserve(self, start: int, end: int) -> int:
+        """Make positions start to end - 1 writable. Returns the address of the table of pages."""
+        first, n_pages = start // self._page_positions, -(-end // self._page_positions)
+        if first < self._n_shared:
+            own = self._new_page()
+            own[...] = self._pages[first]
+            self._table, self._pages, self._n_shared = None, [*self._pages[:first], own], first
+        while len(self._pages) < n_pages:
+            self._table = None
+            self._pages.append(self._new_page())
+        if self._table is None:
             self._table = np.array([address(page) for page in self._pages], np.uintp)
         return address(self._table)
+
+    def truncate(self, length: int) -> None:
+        self._table = None
+        del self._pages[-(-length // self._page_positions) :]
+        self._n_shared = min(self._n_shared, len(self._pages))
+
+    def fork(self) -> "SequenceCache":
+        self._n_shared = len(self._pages)
+        twin = copy.copy(self)
+        twin._pages = list(self._pages)
+        return twin
+
+    def _layer(self, page: int, offset: int, cache: Cache) -> tuple[Floats, Floats]:
+        """Views of a layer's keys and values in a page, each [block, lane, KV head, head_dim]."""
+        n, d = self._page_positions, cache.head_dim
+        padded = -(-d // _KEY_BLOCK) * _KEY_BLOCK
+        heads = np.ndarray(
+            (cache.n_kv_heads, n * (d + padded)), np.float32, self._pages[page], 4 * offset
+        )
+        keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, _KEY_BLOCK)
+        values = heads[:, n * d :].reshape(cache.n_kv_heads, -1, _KEY_BLOCK, padded)
+        return keys.transpose(1, 3, 0, 2), values[..., :d].transpose(1, 2, 0, 3)
+
+    def read(self, offset: int, cache: Cache, length: int) -> Floats:
+        pages = range(-(-length // self._page_positions))
+        paged = np.stack([self._layer(page, offset, cache) for page in pages], axis=1)
+        return paged.reshape(2, -1, cache.n_kv_heads, cache.head_dim)[:, :length]
+
+    def write(self, offset: int, cache: Cache, values: Floats) -> None:
+        n, length = self._page_positions, values.shape[1]
+        self.reserve(0, length)
+        padded = np.pad(values, [(0, 0), (0, -length % n), (0, 0), (0, 0)])
+        for page, start in enumerate(range(0, length, n)):
+            for view, part in zip(self._layer(page, offset, cache), padded, strict=True):
+                view[...] = part[start : start + n].reshape(view.shape)
 
     def _new_page(self) -> NDArray[np.uint8]:
         # A mapping of its own is aligned, reads as zero, and takes memory only where written.

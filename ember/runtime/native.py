@@ -8,14 +8,14 @@ from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ember.plan import ops
-from ember.plan.lowering import Lowered, Request, Rows, Step, Tap, lower
-from ember.plan.sites import LOGIT_STAGES
-from ember.runtime.backend import Floats, Listener, PassRows
+from ember.plan.lowering import Request, Rows, lower
+from ember.runtime.backend import CacheValues, Floats, Listener, PassRows
 from ember.runtime.cpu import Kernels, usable_threads
 from ember.runtime.memory import CACHE_LINE, SequenceCache, Workspace
+from ember.runtime.numa import Placement
+from ember.runtime.pass_values import PassValues
 from ember.runtime.steps import address, encode_step
 
 # A pass with more rows than this returns to Python after every stage, so that Ctrl-C is heard.
@@ -57,13 +57,21 @@ class Compiled:
 class NativeBackend:
     """Immutable once built, so any number of sessions may share it."""
 
-    def __init__(self, plan: ops.Plan, kernels: Kernels, threads: int) -> None:
+    name = "native"
+    precision = "high"
+
+    def __init__(
+        self, plan: ops.Plan, kernels: Kernels, threads: int, placement: Placement | None = None
+    ) -> None:
+        placement = placement or Placement()
+        self._masks = placement.masks(threads)
+        self.placing = address(self._masks), placement.fixed_rows
         self.plan = plan
         self.kernels = kernels
         self.threads = threads
         sizes = [kernels.page_floats(cache.n_kv_heads, cache.head_dim) for cache in plan.caches]
         *starts, self.page_floats = accumulate(sizes, initial=0)
-        offsets = dict(zip(plan.caches, starts, strict=True))
+        self.offsets = offsets = dict(zip(plan.caches, starts, strict=True))
         self.compiled = lru_cache(maxsize=128)(partial(Compiled, plan, kernels, offsets))
         rows = [op.weight.data.shape[1] for op in plan.ops if isinstance(op, ops.Linear)]
         self._matmul_scratch = kernels.matmul_scratch(max(rows, default=0))
@@ -86,8 +94,23 @@ class NativeSession:
             partial(SequenceCache, backend.kernels.page_positions, backend.page_floats)
         )
 
-    def release(self, sequence: int) -> None:
-        self._caches.pop(sequence, None)
+    def truncate(self, sequence: int, length: int) -> None:
+        if length:
+            self._caches[sequence].truncate(length)
+        else:
+            self._caches.pop(sequence, None)
+
+    def fork(self, source: int, target: int) -> None:
+        self._caches[target] = self._caches[source].fork()
+
+    def read(self, sequence: int, length: int) -> list[CacheValues]:
+        pages = self._caches[sequence]
+        return [pages.read(at, cache, length) for cache, at in self._backend.offsets.items()]
+
+    def write(self, sequence: int, caches: list[CacheValues]) -> None:
+        self.truncate(sequence, 0)
+        for (cache, at), values in zip(self._backend.offsets.items(), caches, strict=True):
+            self._caches[sequence].write(at, cache, values)
 
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         backend, workspace = self._backend, self._workspace
@@ -96,11 +119,12 @@ class NativeSession:
         # Native code takes the rows that want logits first.
         order = np.argsort(~rows.wants_logits, kind="stable")
         tokens, positions = rows.tokens[order], rows.positions[order]
-        lengths = dict(zip(rows.sequences.tolist(), (rows.positions + 1).tolist(), strict=True))
-        tables = {sequence: self._caches[sequence].reserve(n) for sequence, n in lengths.items()}
+        pairs = list(zip(rows.sequences.tolist(), rows.positions.tolist(), strict=True))
+        firsts, lasts = dict(reversed(pairs)), dict(pairs)
+        tables = {s: self._caches[s].reserve(firsts[s], last + 1) for s, last in lasts.items()}
         pages = np.array([tables[s] for s in rows.sequences[order].tolist()], np.uintp)
         n_rows, n_logit_rows = len(order), int(np.count_nonzero(rows.wants_logits))
-        n_keys = max(lengths.values())
+        n_keys = max(lasts.values()) + 1
 
         threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(n_keys)
         sizes = compiled.buffer_sizes(n_rows, n_logit_rows, n_keys)
@@ -108,10 +132,10 @@ class NativeSession:
         arguments = (
             *(n_rows, n_logit_rows, n_keys, threads),
             *(address(tokens), address(positions), address(pages), address(workspace.table)),
-            *(int(workspace.table[len(sizes)]), scratch_bytes),
+            *(int(workspace.table[len(sizes)]), scratch_bytes, *backend.placing),
         )
 
-        values = _Values(compiled.lowered, workspace, order, n_logit_rows, n_keys)
+        values = PassValues(compiled.lowered, workspace, order, n_logit_rows, n_keys)
 
         first = 0
         for stages, taps, hook in compiled.lowered.segments:
@@ -131,62 +155,3 @@ class NativeSession:
         if not n_logit_rows:
             return np.empty((0, backend.plan.logits.width), np.float32)
         return values.stored(backend.plan.logits, n_logit_rows).copy()
-
-
-class _Values:
-    """Shows the buffers of one pass to a listener, with the rows back in the caller's order."""
-
-    def __init__(
-        self,
-        lowered: Lowered,
-        workspace: Workspace,
-        order: NDArray[np.intp],
-        n_logit_rows: int,
-        n_keys: int,
-    ) -> None:
-        self._buffer_of, self._buffers = lowered.buffer_of, workspace.buffers
-        self._views = workspace.views
-        self._order, self._n_logit_rows, self._n_keys = order, n_logit_rows, n_keys
-
-    def stored(self, value: ops.Value, n_rows: int, shape: tuple[int, ...] | None = None) -> Floats:
-        shape = shape or (value.width,)
-        if value.layout == "pattern":
-            shape = (value.width, self._n_keys)
-        return np.ndarray((n_rows, *shape), np.float32, self._buffers[self._buffer_of[value]])
-
-    def _in_order(self, stored: Floats) -> Floats:
-        if len(stored) == self._n_logit_rows:  # Those rows come first, and keep their order.
-            return stored
-        values = np.empty_like(stored)
-        values[self._order] = stored
-        return values
-
-    def _at(self, op: ops.Hook) -> Floats:
-        n_rows = self._n_logit_rows if op.site in LOGIT_STAGES else len(self._order)
-        return self.stored(op.inputs[0], n_rows, op.shape)
-
-    def tap(self, taps: list[Tap], listener: Listener) -> None:
-        # From one decode step to the next the same arrays serve, which halves the cost of a tap.
-        key = taps[0], len(self._order), self._n_logit_rows
-        if key not in self._views:
-            self._views[key] = {tap.site: view for tap in taps if len(view := self._at(tap))}
-        values = self._views[key]
-        if len(self._order) != self._n_logit_rows:
-            values = {site: self._in_order(view) for site, view in values.items()}
-        listener.on_taps(values)
-
-    def hook(self, op: ops.Hook, listener: Listener) -> None:
-        """A hook gets a copy, which it may keep, and never a view of memory that is reused."""
-        if len(stored := self._at(op)):
-            values = self._in_order(stored)
-            reordered = values is not stored
-            values = values if reordered else values.copy()
-            if listener.on_site(op.site, values):
-                stored[...] = values[self._order] if reordered else values
-
-    def trace(self, step: Step, start_ns: int, end_ns: int, listener: Listener) -> None:
-        op, output = step.op, None
-        if n_rows := len(self._order) if step.rows is Rows.ALL else self._n_logit_rows:
-            if isinstance(op, ops.Compute) and op.out.layout != "blocks":
-                output = self._in_order(self.stored(op.out, n_rows))
-            listener.on_op(op, n_rows, start_ns, end_ns, output)

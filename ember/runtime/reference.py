@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ember.plan import ops
 from ember.plan.lowering import Request
-from ember.runtime.backend import Floats, Listener, PassRows
+from ember.runtime.backend import CacheValues, Floats, Listener, PassRows
 
 Doubles = NDArray[np.float64]
 
@@ -21,6 +21,9 @@ _VALUES_AT_ONCE = 1 << 22  # of a weight matrix: 32 MB as float64
 
 
 class ReferenceBackend:
+    name = "reference"
+    precision = "high"
+
     def __init__(self, plan: ops.Plan) -> None:
         self.plan = plan
 
@@ -35,8 +38,18 @@ class ReferenceSession:
         # For each sequence and cache: [keys or values, position, KV head, head_dim].
         self._caches: dict[int, dict[ops.Cache, Doubles]] = {}
 
-    def release(self, sequence: int) -> None:
-        self._caches.pop(sequence, None)
+    def truncate(self, sequence: int, length: int) -> None:
+        if not length:
+            self._caches.pop(sequence, None)
+
+    def fork(self, source: int, target: int) -> None:
+        self._caches[target] = dict(self._caches[source])  # The arrays are replaced, never changed.
+
+    def read(self, sequence: int, length: int) -> list[CacheValues]:
+        return [self._caches[sequence][cache][:, :length] for cache in self._plan.caches]
+
+    def write(self, sequence: int, caches: list[CacheValues]) -> None:
+        self._caches[sequence] = dict(zip(self._plan.caches, caches, strict=True))
 
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         values: dict[ops.Value, Doubles] = {}

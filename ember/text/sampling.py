@@ -6,34 +6,16 @@ import math
 import random
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, one_of, whole_number
-
-
-class Candidates(NamedTuple):
-    """The tokens still in the running, by rising id, so that the lowest id wins every tie."""
-
-    ids: NDArray[np.intp]
-    logits: NDArray[np.float64]
-
-    def probabilities(self) -> NDArray[np.float64]:
-        weights: NDArray[np.float64] = np.exp(self.logits - self.logits.max())
-        return weights / float(weights.sum())
-
-    def best(self, count: int) -> Candidates:
-        if count >= len(self.ids):
-            return self
-        threshold = np.partition(self.logits, -count)[-count]
-        keep = self.logits > threshold
-        keep[np.flatnonzero(self.logits == threshold)[: count - np.count_nonzero(keep)]] = True
-        return Candidates(self.ids[keep], self.logits[keep])
+from ember.errors import EmberError, check_ids, one_of, whole_number
+from ember.text.candidates import Candidates
 
 
 @dataclass(frozen=True)
@@ -43,7 +25,7 @@ class _Temperature:
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         if self.value == 0:
             return candidates.best(1)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             if np.isfinite((scaled := candidates.logits / self.value).max()):
                 return Candidates(candidates.ids, scaled)
         return candidates.best(1)
@@ -65,8 +47,12 @@ class _TopP:
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         if self.p == 1:
             return candidates
-        mass = np.cumsum(np.sort(candidates.probabilities())[::-1])
-        return candidates.best(max(int(np.searchsorted(mass, self.p)) + 1, self.min_keep))
+        weights = candidates.weights()
+        needed = self.p * weights.sum(dtype=float)
+        # The tokens below this floor hold less than 1 - p between them, so need no sorting.
+        likely = weights[weights >= needed / self.p * (1 - self.p) / len(weights) / 2]
+        mass = np.sort(likely)[::-1].cumsum(dtype=float)
+        return candidates.best(max(int(np.searchsorted(mass, needed)) + 1, self.min_keep))
 
 
 @dataclass(frozen=True)
@@ -76,8 +62,8 @@ class _MinP:
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         floor = candidates.logits.max() + math.log(self.p) if self.p else -math.inf
-        count = int(np.count_nonzero(candidates.logits >= floor))
-        return candidates.best(max(count, self.min_keep))
+        kept = candidates.at_least(floor)
+        return kept if len(kept.logits) >= self.min_keep else candidates.best(self.min_keep)
 
 
 @dataclass(frozen=True)
@@ -88,16 +74,35 @@ class _Penalties:
     presence: float
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        ids, logits = candidates.ids, candidates.logits.copy()
+        logits = candidates.logits.copy()
         for token, count in Counter(history[max(0, len(history) - self.last_n) :]).items():
-            at = int(np.searchsorted(ids, token))
-            if at < len(ids) and ids[at] == token:
-                logit = logits[at] / self.repeat if logits[at] > 0 else logits[at] * self.repeat
-                logits[at] = logit - count * self.frequency - self.presence
-        return Candidates(ids, logits)
+            if (at := candidates.index_of(token)) is not None:
+                logit = float(logits[at])
+                logit = logit / self.repeat if logit > 0 else logit * self.repeat
+                logits[at] = _clamped(logit - count * self.frequency - self.presence)
+        return Candidates(candidates.ids, logits)
 
 
-_Step = _Temperature | _TopK | _TopP | _MinP | _Penalties
+@dataclass(frozen=True)
+class _LogitBias:
+    biases: list[list[Any]]  # [id, bias]. None rules the token out: JSON has no minus infinity.
+
+    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
+        logits = candidates.logits.copy()
+        for token, bias in self.biases:
+            if (at := candidates.index_of(token)) is not None:
+                logits[at] = -math.inf if bias is None else _clamped(float(logits[at]) + bias)
+        if logits.max() == -math.inf:
+            raise EmberError("the logit bias rules out every token that is left")
+        return Candidates(candidates.ids, logits)
+
+
+def _clamped(logit: float) -> float:
+    """Within float32, unless the token was ruled out."""
+    return logit if logit == -math.inf else min(max(logit, -3e38), 3e38)
+
+
+_Step = _Temperature | _TopK | _TopP | _MinP | _Penalties | _LogitBias
 # Each step's fields are named as the arguments of the method that adds it.
 _METHODS = {
     _Temperature: "temperature",
@@ -105,6 +110,7 @@ _METHODS = {
     _TopP: "top_p",
     _MinP: "min_p",
     _Penalties: "penalties",
+    _LogitBias: "logit_bias",
 }
 
 
@@ -150,6 +156,22 @@ class SamplerChain:
         p = _number("min-p", p, "from 0 to 1", lambda p: 0 <= p <= 1)
         return self._then(_MinP(p, whole_number("min_keep", min_keep, 0)))
 
+    def logit_bias(self, biases: Mapping[int, float] | Iterable[tuple[int, float]]) -> SamplerChain:
+        """Add to the logits of these token ids. Minus infinity rules a token out."""
+        try:
+            pairs = dict(biases).items()
+        except (TypeError, ValueError):
+            raise EmberError(f"a logit bias must be a dict of id to bias, not {biases!r}") from None
+        rule = "a finite number or minus infinity"
+        checked = [
+            [
+                whole_number("a biased token id", token, 0),
+                None if bias in (None, -math.inf) else _number("a bias", bias, rule, math.isfinite),
+            ]
+            for token, bias in pairs
+        ]
+        return self._then(_LogitBias(checked))
+
     def penalties(
         self, last_n: int = 64, repeat: float = 1.0, frequency: float = 0.0, presence: float = 0.0
     ) -> SamplerChain:
@@ -188,28 +210,27 @@ def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
 class Sampler:
     """A chain in use by one sequence. With no chain it is greedy, and `seed` is None."""
 
-    def __init__(self, chain: SamplerChain | None) -> None:
+    def __init__(self, chain: SamplerChain | None, vocab_size: int) -> None:
         if chain is not None and not isinstance(chain, SamplerChain):
             raise EmberError(f"sampler must be an ember.SamplerChain or None, not {chain!r}")
         self.chain = chain
         self.seed = None
         if chain is not None:
+            for step in chain._steps:
+                if isinstance(step, _LogitBias):
+                    check_ids([token for token, _ in step.biases], vocab_size)
             self.seed = secrets.randbits(32) if chain.seed is None else chain.seed
         # Python promises that random() gives the same numbers for a seed in every version.
         self._random = random.Random(self.seed)
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
-        """Minus infinity rules a token out. Any other logit that is not finite is an error."""
-        best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
-            raise EmberError(f"cannot choose a token: the logits hold {logits[best]}")
+        """The largest logit must be finite. Minus infinity rules a token out."""
         if self.chain is None:
-            return best
-        candidates = Candidates(np.arange(len(logits)), logits.astype(np.float64))
+            return int(logits.argmax())
+        candidates = Candidates(None, logits)
         for step in self.chain._steps:
             candidates = step(candidates, history)
-        mass = np.cumsum(candidates.probabilities())
-        return int(candidates.ids[np.searchsorted(mass, self._random.random() * mass[-1], "right")])
+        return candidates.draw(self._random.random())
 
 
 def log_probabilities(
@@ -220,6 +241,7 @@ def log_probabilities(
     shifted -= math.log(np.exp(shifted).sum())
     top: list[tuple[int, float]] = []
     if n_top:
-        ids, values = Candidates(np.arange(len(logits)), shifted).best(n_top)
-        top = sorted(zip(ids.tolist(), values.tolist(), strict=True), key=lambda pair: -pair[1])
+        best = Candidates(None, logits).best(n_top)
+        ids = [best.id_at(i) for i in range(len(best.logits))]
+        top = sorted(((i, float(shifted[i])) for i in ids), key=lambda pair: -pair[1])
     return float(shifted[token]), top

@@ -85,7 +85,9 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
-        ids: list[int] = self._encoding(text, special).ids
+        return self._with_bos(self._encoding(text, special).ids, add_bos)
+
+    def _with_bos(self, ids: list[int], add_bos: bool | None) -> list[int]:
         if not (self._vocabulary.add_bos if add_bos is None else add_bos):
             return ids
         if self.bos_id is None:

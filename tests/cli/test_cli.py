@@ -1,4 +1,3 @@
-import io
 import json
 import re
 import subprocess
@@ -51,7 +50,7 @@ def test_a_drawn_seed_is_printed_and_repeats_the_run(cli):
 
 
 def test_the_default_model_is_announced(cli, model, monkeypatch):
-    monkeypatch.setattr(ember, "load", lambda source, **_: {SMOLLM2: model}[source])
+    monkeypatch.setattr(ember, "load", lambda source, *_, **__: {SMOLLM2: model}[source])
     code, _, err = cli("-t", 0, prefix=())
     assert (code, err) == (0, f"ember: no --model given, so using {SMOLLM2}\n")
 
@@ -71,11 +70,7 @@ def test_dump_logits_replaces_generation(cli, model):
     assert not np.load("z.npy").any()
 
 
-def test_interactive_demo_and_benchmark(cli, model, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("in\r\n\n/stats\n/help\nthe\n/quit\nnever\n"))
-    _, out, err = cli("-i", "-t", 0, "-n", 3)
-    assert out == "".join(model.complete(prompt, 3).text + "\n" for prompt in ("in", "the"))
-    assert "decode 2 tokens" in err
+def test_demo_and_benchmark(cli, model):
     _, out, err = cli("--demo", "-n", 3, "--benchmark")
     assert out.startswith(model.complete("The capital of France is", 3).text + "\n")
     assert err.count("tokens/s); decode") == 3
@@ -108,6 +103,16 @@ def test_interactive_demo_and_benchmark(cli, model, monkeypatch):
         (["-t", "nan"], 2, "temperature"),
         (["--top-k", 0], 2, "at least 1"),
         (["--top-p", 2], 2, "top-p"),
+        (["--min-p", 2], 2, "min-p"),
+        (["--repeat-penalty", 0], 2, "repeat penalty"),
+        (["--logit-bias", "5"], 2, "ID=BIAS"),
+        (["--logit-bias", "307=1"], 1, "outside the vocabulary"),
+        (["--stop", ""], 1, "stop string"),
+        (["--logprobs", 1], 2, "needs --json"),
+        (["--prompt-file", "missing.txt"], 1, "cannot read missing.txt"),
+        (["--prompt-file", "-"], 1, "empty"),
+        (["--chat"], 1, "chat_template is missing"),
+        (["-i", "-p", "a"], 2, "own prompts"),
         (["--threads", 0], 2, "at least 1"),
     ],
     ids=lambda value: str(value)[:40],
@@ -140,7 +145,7 @@ def test_info_and_version(cli, model, monkeypatch):
 
 
 def test_a_closed_pipe_ends_quietly(model):
-    command = [EMBER, "-m", model.path, "-t", "0"]
+    command = [EMBER, "-m", model.path, "-t", "0", "-p", "The"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)

@@ -24,6 +24,7 @@ TEXT = (
     "The capital of France is Paris, naïvely called “the city of light”."
     "\n\ndef add(a, b):\n    return"
 )
+STORY = "Once upon a time, in a village by the sea,"
 
 
 def record_sites(model, ids):
@@ -98,7 +99,19 @@ def freeze_tiny(name):
         model.state_dict()[key].copy_(torch.from_numpy(tiny.weight(key, shape)))
     layout = json.dumps({"shapes": shapes, "config": json.loads(config.to_json_string())})
     sites, arrays = summary(model.eval(), tiny.IDS, 128)
+    if name == "gemma4":
+        tokenizer = tiny.make_tokenizer(name)[0]
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer, bos_token="<bos>"
+        )
+        options = {"chat_template": tiny.TEMPLATE, "add_generation_prompt": True, "mood": "<é>"}
+        chats = [tokenizer.apply_chat_template(m, **options)["input_ids"] for m in tiny.CHATS]
+        arrays["chats"] = np.array(json.dumps(chats))
     return arrays | {"layout": np.array(layout.encode()), "last_logits": sites["after_logits"][-1]}
+
+
+def greedy(model, ids, count):
+    return model.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :]
 
 
 def freeze_real(repo):
@@ -106,22 +119,32 @@ def freeze_real(repo):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         repo, dtype=torch.float32, attn_implementation="eager"
     )
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(repo)
+    ids = tokenizer(TEXT).input_ids
+    prompt = tokenizer(STORY, return_tensors="pt").input_ids
+    unrounded = {
+        "story": np.array(STORY),
+        "story_f32": np.array(tokenizer.decode(greedy(model, prompt, 40))),
+        "loss_f32": model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.numpy(),
+    }
+    if tokenizer.chat_template:
+        chats = [tokenizer.apply_chat_template(m, add_generation_prompt=True) for m in tiny.CHATS]
+        unrounded["chats"] = np.array(json.dumps([chat["input_ids"] for chat in chats]))
     q8_0 = gguf.GGMLQuantizationType.Q8_0
     for key, tensor in model.named_parameters():
         if tensor.ndim == 2 and "wpe" not in key:
             rows = tensor.T if ".c_" in key else tensor  # GPT-2's Conv1D stores (in, out).
             blocks = gguf.quants.quantize(rows.contiguous().numpy(), q8_0)
             rows.copy_(torch.from_numpy(gguf.quants.dequantize(blocks, q8_0)))
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(repo)
-    ids = tokenizer(TEXT).input_ids
-    greedy = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :]
+    continued = greedy(model, torch.tensor([ids]), 12)
     sites, arrays = summary(model, ids, 64)
     # All the logits would take 10 MB. They are this times the embedding, so tests rebuild them.
     return arrays | {
         "before_logits": sites["before_logits"],
         "text": np.array(TEXT),
         "ids": np.array(ids),
-        "greedy": greedy.numpy(),
+        "greedy": continued.numpy(),
+        **unrounded,
     }
 
 

@@ -1,5 +1,7 @@
 """Every family and site against values frozen from transformers by frozen/regenerate.py."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -77,3 +79,18 @@ def test_real_weights_give_the_same_bits_on_every_level(real_file, name, repo):
         context = load_at(level, real_file(repo), threads=2 * threads - 1).context()
         steps = [context.decode(piece, logits="all") for piece in (ids[:7], ids[7:8], ids[8:])]
         assert_same_bits(np.concatenate(steps), expected)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("name", "repo"), REAL)
+def test_greedy_text_scores_and_chats_at_f32(real_file, name, repo):
+    model, frozen = ember.load(real_file(repo, "f32")), tiny.frozen(name)
+    assert model.complete(frozen["story"].item(), 40).text == frozen["story_f32"].item()
+    perplexity = model.score(frozen["text"].item()).perplexity
+    assert perplexity == pytest.approx(np.exp(frozen["loss_f32"]), rel=1e-4)
+    if repo == SMOLLM2:
+        assert [model.tokenize_chat(chat) for chat in tiny.CHATS] == json.loads(
+            frozen["chats"].item()
+        )
+        done = model.chat([{"role": "user", "content": "What is the capital of France?"}])
+        assert ("Paris" in done.text, done.stop_reason) == (True, "end_of_generation")

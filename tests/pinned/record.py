@@ -1,4 +1,4 @@
-"""Records the manifests beside it again. Do so only when the arithmetic version is raised.
+"""Records the manifests and the cache beside it again. Only for a new arithmetic version.
 
 The three models have random weights. Between them they use every kernel and tensor type.
 """
@@ -16,3 +16,7 @@ for path in Path(__file__).parent.glob("*.gguf"):
     done = ember.load(path).complete(range(3, 73), 4, chain, experiment=zero, record=True)
     done.manifest.data["model"]["path"] = path.name
     done.manifest.save(path.with_suffix(".json"))
+
+context = ember.load(Path(__file__).with_name("llama.gguf")).context()
+context.decode([5, 6, 7])
+context.save(Path(__file__).with_name("llama.cache"))

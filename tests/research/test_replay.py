@@ -66,7 +66,13 @@ def test_every_kind_of_run_replays_and_writes_nothing(cli, flags):
 
 
 def test_library_runs_replay(model):
-    chain = ember.SamplerChain(5).penalties(9, 1.2, 0.1, 0.1).min_p(0.01, 2).temperature(1.5)
+    chain = (
+        ember.SamplerChain(5)
+        .penalties(9, 1.2, 0.1, 0.1)
+        .logit_bias({3: 1, 4: float("-inf")})
+        .min_p(0.01, 2)
+        .temperature(1.5)
+    )
     stop = model.complete("a", 30, chain).text[9]
     done = model.complete("a", 30, chain, stop, record=True)
     assert done.stop_reason == "stop_string"

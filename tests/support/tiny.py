@@ -105,6 +105,28 @@ CONFIGS = {
     },
 }
 
+# Leans on what real templates do: block trimming, loop controls, filters and extra variables.
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' %}
+{{ message.content | trim }} {{ mood | default('calm') | tojson }}
+        {% continue %}
+    {% elif message.role not in ('user', 'assistant') %}
+        {{ raise_exception('no such role') }}
+    {% endif %}
+{{ message.role }}:{% generation %}{{ message.content }}{% endgeneration %}<end_of_turn>
+{% endfor %}
+{% if add_generation_prompt %}assistant:{% endif %}"""
+CHATS = [
+    [{"role": "user", "content": "What is 12 + 34?"}],
+    [
+        {"role": "system", "content": " Be brief. "},
+        {"role": "user", "content": "\n\n in {{ the }} <b>rain</b> é🙂  "},
+        {"role": "assistant", "content": "he"},
+        {"role": "user", "content": ""},
+    ],
+]
+
 
 def weight(name, shape):
     """Norm weights, biases and scalars are random too, so that dropping one shows."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ember
+from ember.text.candidates import Candidates
 from ember.text.sampling import Sampler
 
 P = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -11,7 +12,7 @@ CHAIN = ember.SamplerChain(seed=1)
 
 
 def shares(chain, logits, history=(), draws=3000):
-    sampler = Sampler(chain)
+    sampler = Sampler(chain, len(logits))
     counts = Counter(sampler.choose(np.array(logits, np.float32), history) for _ in range(draws))
     return np.array([counts[token] for token in range(len(logits))]) / draws
 
@@ -28,6 +29,8 @@ def shares(chain, logits, history=(), draws=3000):
         (CHAIN.top_p(0.69), P * (P >= 0.3)),
         (CHAIN.top_p(0.71), P * (P >= 0.15)),
         (CHAIN.top_p(0.1, min_keep=2), P * (P >= 0.3)),
+        (CHAIN.min_p(0.9, min_keep=2), P * (P >= 0.3)),
+        (CHAIN.top_k(4).logit_bias({0: np.log(3), 1: -np.inf, 2: 9}), P * [3, 0, 0, 1, 1]),
         (CHAIN.min_p(0.3), P * (P >= 0.15)),
         (CHAIN.top_p(0.8).temperature(0.5), P**2 * (P >= 0.15)),
         (CHAIN.temperature(0.5).top_p(0.8), P**2 * (P >= 0.3)),
@@ -54,10 +57,29 @@ def test_minus_infinity_rules_a_token_out():
     assert shares(CHAIN.temperature(5), [-np.inf, 0, -np.inf], draws=50).tolist() == [0, 1, 0]
 
 
-@pytest.mark.parametrize("logits", [[1, np.nan], [np.inf, 1], [-np.inf, -np.inf]])
-def test_logits_that_allow_no_choice(logits):
-    with pytest.raises(ember.EmberError, match="cannot choose"):
-        shares(None, logits)
+def test_a_bias_that_leaves_nothing():
+    with pytest.raises(ember.EmberError, match="rules out every token"):
+        shares(CHAIN.top_k(1).logit_bias({1: -np.inf}), [0, 1])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_shortcuts_for_large_vocabularies_equal_the_plain_definitions(seed):
+    rng = np.random.default_rng(seed)
+    logits = np.round(rng.standard_normal(30_011) * (1 + seed), 1).astype(np.float32)  # Many ties.
+    exact = np.exp(logits.astype(np.float64) - logits.max())
+    ranked, everything = np.argsort(-logits, kind="stable"), Candidates(None, logits)
+    np.testing.assert_allclose(everything.weights(), exact, rtol=1e-5, atol=1e-37)
+    for k in (1, 40, 5000):
+        assert everything.best(k).ids.tolist() == sorted(ranked[:k])
+    [top_p] = CHAIN.top_p(0.9)._steps
+    count = np.searchsorted(np.cumsum(exact[ranked]), 0.9 * exact.sum()) + 1
+    assert top_p(everything, ()).ids.tolist() == sorted(ranked[:count])
+    running = np.cumsum(exact) / exact.sum()
+    for uniform in (0, *rng.random(50), 1 - 2**-53):
+        token = everything.draw(uniform)
+        assert (
+            running[token] - exact[token] / exact.sum() - 1e-6 <= uniform <= running[token] + 1e-6
+        )
 
 
 @pytest.mark.parametrize(
@@ -71,6 +93,9 @@ def test_logits_that_allow_no_choice(logits):
         ("top_p", [0]),
         ("top_p", [1.01]),
         ("min_p", [2]),
+        ("logit_bias", [{1: float("inf")}]),
+        ("logit_bias", [{"a": 1}]),
+        ("logit_bias", [5]),
         ("penalties", [64, 0]),
     ],
 )

@@ -1,0 +1,54 @@
+"""`ember -i`: reads lines, and keeps the history."""
+
+import sys
+from collections.abc import Callable
+
+import ember
+from ember.cli.arguments import note
+
+_COMMANDS = "/reset forgets the history. /stats shows the last timings. /help. /quit or /exit."
+
+
+def describe_timings(done: ember.Completion) -> str:
+    def rate(tokens: int, seconds: float) -> str:
+        speed = f" ({tokens / seconds:.1f} tokens/s)" if seconds else ""
+        return f"{tokens} tokens in {1000 * seconds:.1f} ms{speed}"
+
+    timings = done.timings
+    prefill = rate(timings.prefill_tokens, timings.prefill_seconds)
+    return f"prefill {prefill}; decode {rate(timings.decode_tokens, timings.decode_seconds)}"
+
+
+def converse(
+    model: ember.Model,
+    opening: list[dict[str, str]] | None,
+    generate: Callable[[list[int]], ember.Completion],
+) -> None:
+    """A chat that starts with `opening`, or with None one running text. Failed turns drop out."""
+    note(_COMMANDS)
+    turns: list[dict[str, str]] = []
+    last: ember.Completion | None = None
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        command, text = line.strip().lower(), line.rstrip("\r\n")
+        if not line or command in ("/quit", "/exit"):
+            return
+        if command == "/help":
+            note(_COMMANDS)
+        elif command == "/stats":
+            note(describe_timings(last) if last else "nothing has been generated yet")
+        elif command == "/reset":
+            turns, last = [], None
+        elif command:
+            asked = {"role": "user", "content": text}
+            try:
+                if opening is not None:
+                    ids = model.tokenize_chat([*opening, *turns, asked])
+                else:
+                    shown = (turn["content"] + "\n" * (turn["role"] != "user") for turn in turns)
+                    ids = model.tokenize("".join(shown) + text)
+                last = generate(ids)
+                turns += [asked, {"role": "assistant", "content": last.text}]
+            except ember.EmberError as error:
+                note(f"error: {error}")

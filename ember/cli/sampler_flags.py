@@ -1,0 +1,51 @@
+"""The flags that make a sampler chain."""
+
+import argparse
+
+import ember
+from ember.cli.arguments import Parser, at_least, checked
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, equals, bias = text.partition("=")
+    if not equals:
+        raise ValueError(f"expected ID=BIAS, such as 50256=-inf, not {text!r}")
+    return int(token), float(bias)
+
+
+def add_to(parser: Parser) -> None:
+    add = parser.add_argument_group("sampling, applied in this order").add_argument
+    add("--logit-bias", type=checked(_bias), action="append", metavar="ID=BIAS", help="-inf bans")
+    add("--repeat-penalty", type=float, default=1.0, metavar="X", help="default: 1, none")
+    add("--frequency-penalty", type=float, default=0.0, metavar="X", help="default: 0")
+    add("--presence-penalty", type=float, default=0.0, metavar="X", help="default: 0")
+    add("--repeat-last-n", type=at_least(0), default=64, metavar="N", help="their reach (64)")
+    add(
+        "-t", "--temperature", type=float, default=0.8, metavar="T", help="0: greedy (default: 0.8)"
+    )
+    add("--top-k", type=at_least(1), metavar="K", help="keep the K best tokens")
+    add("--top-p", type=float, metavar="P", help="keep the best that reach probability P")
+    add("--min-p", type=float, metavar="P", help="keep those P times as likely as the best")
+    add("--min-keep", type=at_least(0), default=1, metavar="N", help="at least N in those two")
+    add("--seed", type=at_least(0), metavar="N", help="default: drawn, and printed")
+
+
+def chain_of(args: argparse.Namespace) -> ember.SamplerChain | None:
+    """None if the best logit always wins."""
+    chain = plain = ember.SamplerChain(args.seed)
+    if args.logit_bias:
+        chain = chain.logit_bias(args.logit_bias)
+    penalties = args.repeat_penalty, args.frequency_penalty, args.presence_penalty
+    if penalties != (1, 0, 0):
+        chain = chain.penalties(args.repeat_last_n, *penalties)
+    if args.demo:
+        args.temperature = 0
+    greedy = chain is plain and args.temperature == 0
+    chain = chain.temperature(args.temperature)
+    if args.top_k is not None:
+        chain = chain.top_k(args.top_k)
+    if args.top_p is not None:
+        chain = chain.top_p(args.top_p, args.min_keep)
+    if args.min_p is not None:
+        chain = chain.min_p(args.min_p, args.min_keep)
+    return None if greedy else chain

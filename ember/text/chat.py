@@ -1,0 +1,106 @@
+"""Renders a conversation with the model's own template, and tokenizes it."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from ember.errors import EmberError
+from ember.formats.metadata import Metadata
+from ember.formats.vocabulary import TokenType
+from ember.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+def _refuse(message: str) -> NoReturn:
+    raise EmberError(f"the chat template refuses these messages: {message}")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """As transformers defines it. Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    """The template is a stranger's code, so it runs in Jinja's sandbox."""
+
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        if TEMPLATE_KEY not in metadata:
+            raise metadata.error(TEMPLATE_KEY, "is missing: this model takes plain prompts only")
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        # These tags only mark the assistant's text for training.
+        source = re.sub(r"({%-?\s*)generation\b", r"\1if true", metadata.text(TEMPLATE_KEY))
+        try:
+            self._template = environment.from_string(source.replace("endgeneration", "endif"))
+        except Exception as error:
+            raise metadata.error(TEMPLATE_KEY, f"is not valid Jinja: {error}") from error
+
+        self._tokenizer = tokenizer
+        vocabulary, kinds = tokenizer._vocabulary, (int(TokenType.CONTROL), int(TokenType.UNKNOWN))
+        self._control_ids = {
+            token: i
+            for i, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
+            if kind in kinds and token
+        }
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._globals = {
+            "bos_token": "" if vocabulary.bos is None else vocabulary.tokens[vocabulary.bos],
+            "eos_token": "" if vocabulary.eos is None else vocabulary.tokens[vocabulary.eos],
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+
+    def encode(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+        """Only the template can write a control token. One that a message spells out is hidden
+        behind a stand-in while the template runs, and then tokenized as plain text."""
+        _check(messages)
+        mark, hidden = f"{secrets.randbits(96):029}", []
+
+        def stand_in(match: re.Match[str]) -> str:
+            hidden.append(match[0])
+            return f"{mark}{len(hidden) - 1}{mark}"
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: hide(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [hide(item) for item in value]
+            return self._control.sub(stand_in, value) if isinstance(value, str) else value
+
+        try:
+            text = self._template.render(self._globals | hide({**variables, "messages": messages}))
+        except EmberError:
+            raise
+        except Exception as error:  # A template can raise anything.
+            raise EmberError(
+                f"the chat template failed: {type(error).__name__}: {error}"
+            ) from error
+        ids: list[int] = []
+        for i, part in enumerate(self._control.split(text)):
+            if i % 2:
+                ids.append(self._control_ids[part])
+            elif part:
+                part = re.sub(rf"{mark}(\d+?){mark}", lambda match: hidden[int(match[1])], part)
+                ids += self._tokenizer.encode(part)
+        return self._tokenizer._with_bos(ids, None)
+
+
+def _check(messages: object) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise EmberError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+    for i, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise EmberError(f"message {i} must be a dict with a role")
+        if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
+            raise EmberError(f"message {i} has no text as its content")

@@ -1,0 +1,73 @@
+"""The adapter, through the real lm-evaluation-harness, against its transformers back end.
+
+That needs torch, so it runs only where `.[lm-eval]`, torch, transformers and accelerate are.
+"""
+
+import json
+
+import pytest
+from helpers import GPT2, SMOLLM2
+
+import ember
+from ember.experiments import ZeroLayerOutput
+
+lm_eval = pytest.importorskip("lm_eval")
+pytest.importorskip("torch")
+
+DOCS = [
+    {"q": "The capital of France is", "choices": ["Paris", "a river", "Rome"], "gold": 0},
+    {"q": "Water freezes when it is", "choices": ["on fire", "very cold"], "gold": 1},
+    {"q": "One, two, three,", "choices": ["four", "naïve cat"], "gold": 0},
+]
+TASKS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "gold",
+        "metric_list": [{"metric": "acc"}],
+    },
+    "rolling": {  # Longer than max_length, so it takes several windows.
+        "output_type": "loglikelihood_rolling",
+        "doc_to_target": "{{ (q + ' ' + choices[0] + '. ') * 9 }}",
+        "metric_list": [{"metric": "word_perplexity"}],
+    },
+    "generate": {
+        "output_type": "generate_until",
+        "doc_to_target": " {{ choices[gold] }}",
+        "generation_kwargs": {"until": [".", "\n"], "max_gen_toks": 10, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    },
+}
+
+
+def responses(model, folder, **options):
+    (folder / "docs.jsonl").write_text("\n".join(map(json.dumps, DOCS)))
+    source = {"data_files": {"test": str(folder / "docs.jsonl")}, "cache_dir": str(folder)}
+    common = {"dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
+    tasks = [{"task": name, "doc_to_text": "q", **common, **task} for name, task in TASKS.items()]
+    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    samples = lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, **options)[
+        "samples"
+    ]
+    return {name: [r for doc in samples[name] for r in doc["filtered_resps"]] for name in TASKS}
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("repo", [GPT2, SMOLLM2])
+def test_every_kind_of_request(real_file, tmp_path, repo):
+    import lm_eval.tasks  # noqa: F401
+
+    from ember.harness import HarnessModel
+
+    model = ember.load(real_file(repo, "f32"))
+    ours = responses(HarnessModel(model, max_length=32), tmp_path)
+    arguments = {"pretrained": repo, "dtype": "float32", "max_length": 32}
+    theirs = responses("hf", tmp_path, model_args=arguments, device="cpu")
+    assert ours["generate"] == theirs["generate"]
+    assert ours["rolling"] == pytest.approx(theirs["rolling"], rel=1e-4)
+    assert ours["choose"] == [
+        (pytest.approx(p, abs=1e-3), greedy) for p, greedy in theirs["choose"]
+    ]
+
+    zeroed = responses(HarnessModel(model, ZeroLayerOutput("0:mlp"), 32), tmp_path)
+    assert all(a < b for a, b in zip(zeroed["rolling"], ours["rolling"], strict=True))
