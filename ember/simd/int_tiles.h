@@ -54,9 +54,9 @@ INLINE void dot_rows_of(int type, const uint8_t *w, int64_t stride, int64_t bloc
     vf sum = {0};
     for (const TokenBlock *end = x + blocks; x < end; w += span_bytes(type)) {
         Span span;
-        load_span(type, w, stride, &span);
         UNROLL for (int block = 0; block < span_blocks(type); block++, x++, ahead += block_bytes) {
             prefetch(ahead, block_bytes);
+            load_block(type, w, stride, block, &span);
             UNROLL for (int half = 0; half < scales_per_block(type); half++) {
                 vi dot = dot_block(type, &span, block, half * pairs, (half + 1) * pairs, x);
                 sum = vfma(to_float(dot), span_scale(type, &span, block, half) * x->scale, sum);
@@ -80,8 +80,8 @@ INLINE void unpack_rows_of(int type, const uint8_t *w, int64_t stride, int64_t b
                            PanelBlock *panel, int part) {
     for (const PanelBlock *end = panel + blocks; panel < end; w += span_bytes(type)) {
         Span span;
-        load_span(type, w, stride, &span);
         UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
+            load_block(type, w, stride, block, &span);
             UNROLL for (int k = 0; k < 16; k++)
                 panel->pair[k][part] = true_pair(type, &span, block, k);
             UNROLL for (int half = 0; half < scales_per_block(type); half++)

@@ -44,8 +44,10 @@ typedef struct {
     vf scale, minimum;
 } Span;
 
-INLINE void load_payload(const uint8_t *p, int64_t stride, int bytes, Span *span) {
-    UNROLL for (int i = 0; i < bytes / 16; i++) load_words(p + 16 * i, stride, span->word + 4 * i);
+/* Loads `count` words from word `first` on. `p` is where the payload starts. */
+INLINE void load_payload(const uint8_t *p, int64_t stride, int first, int count, Span *span) {
+    UNROLL for (int i = first; i < first + count; i += 4)
+        load_words(p + 4 * i, stride, span->word + i);
 }
 
 /* For each 16 weights: bit e of a lane's low half is weight e's, and of its high half
@@ -55,21 +57,33 @@ INLINE void spread_fifth_bits(vu bits, Span *span) {
     span->fifth_bit[1] = (vi)(bits >> 16 | bits >> 18 << 16);
 }
 
-/* Reads nothing outside the span. */
-INLINE void load_span(int type, const uint8_t *p, int64_t stride, Span *span) {
+/* Loads what `block` needs and the blocks before it did not: loaded any earlier, a long span's
+ * words would not stay in registers. Reads nothing outside the span. */
+INLINE void load_block(int type, const uint8_t *p, int64_t stride, int block, Span *span) {
     vi edge[4];
     if (type == Q6_K) { /* The only type whose scale comes last. */
-        load_payload(p, stride, 208, span);
-        load_words(p + 194, stride, edge);
-        split_halves(edge[3], &span->minimum, &span->scale);
-        return;
+        if (block == 0) {
+            load_payload(p, stride, 48, 4, span);
+            load_words(p + 194, stride, edge);
+            split_halves(edge[3], &span->minimum, &span->scale);
+        }
+        if (block % 4 == 0) load_payload(p, stride, 32 + 2 * block, 8, span);
+        if (block % 4 < 2) load_payload(p, stride, 16 * (block / 4) + 8 * (block % 4), 8, span);
+    } else if (span_blocks(type) > 1) {
+        int first_nibbles = span_bytes(type) / 4 - 32;
+        if (block == 0) {
+            load_payload(p, stride, 0, first_nibbles, span);
+            split_halves(span->word[0], &span->scale, &span->minimum);
+        }
+        if (block % 2 == 0) load_payload(p, stride, first_nibbles + 4 * block, 8, span);
+    } else {
+        int header = span_bytes(type) % 16;
+        load_words(p, stride, edge);
+        split_halves(edge[0], &span->scale, &span->minimum);
+        if (type == Q5_0) spread_fifth_bits((vu)edge[0] >> 16 | (vu)edge[1] << 16, span);
+        if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
+        load_payload(p + header, stride, 0, (span_bytes(type) - header) / 4, span);
     }
-    load_words(p, stride, edge);
-    split_halves(edge[0], &span->scale, &span->minimum);
-    if (type == Q5_0) spread_fifth_bits((vu)edge[0] >> 16 | (vu)edge[1] << 16, span);
-    if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
-    int header = span_bytes(type) % 16;
-    load_payload(p + header, stride, span_bytes(type) - header, span);
 }
 
 /* A stored integer is this much too large. */
