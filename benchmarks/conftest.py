@@ -1,5 +1,6 @@
 import pytest
 
+from ember.levels import choose_level
 from ember.runtime import cpu
 
 _LINES = pytest.StashKey[list]()
@@ -18,6 +19,6 @@ def report(request):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section(f"{cpu.choose_level()}, {config.getoption('threads')} threads")
+    terminalreporter.section(f"{choose_level()}, {config.getoption('threads')} threads")
     for line in config.stash.get(_LINES, []):
         terminalreporter.line(line)

@@ -18,9 +18,11 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_sampling_and_detokenizing(benchmark, pytestconfig, report, sampler):
-    """Random weights give flat logits, the worst case for top-p. Gemma's file lends its tokens."""
+def test_sampling_and_detokenizing(benchmark, pytestconfig, report, sampler, spread):
+    """Random weights give flat logits, where top-p keeps most of the vocabulary. At four times
+    the spread it keeps some dozens of tokens, as with real weights. Gemma's file lends tokens."""
     model = ember.load(model_file("Qwen3-0.6B", "Q8_0"), threads=pytestconfig.getoption("threads"))
     tokenizer, shares = ember.load(model_file("Gemma-4-E2B", "Q8_0")).tokenizer, []
 
@@ -29,14 +31,14 @@ def test_sampling_and_detokenizing(benchmark, pytestconfig, report, sampler):
         text = Continuation([5], Settings(99, SAMPLERS[sampler], ["END"], None), tokenizer, context)
         for _ in range(32):
             started = time.perf_counter()
-            [logits] = context.decode(text.history[-1:])
+            [logits] = context.decode(text.history[-1:]) * spread
             decoded = time.perf_counter()
             logits.max()  # As the loop checks them.
             text.advance(logits)
             shares.append((time.perf_counter() - decoded) / (decoded - started))
 
     benchmark.pedantic(generate, rounds=pytestconfig.getoption("rounds"))
-    report(f"Q8_0   Qwen3-0.6B    {sampler} and detokenizing add {median(shares):.1%} to a step")
+    report(f"Q8_0   Qwen3-0.6B    {sampler}, spread {spread}: {median(shares):.1%} of a step")
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -44,14 +46,14 @@ def test_eight_sequences_together(benchmark, pytestconfig, report, shape):
     model = ember.load(model_file(shape, "Q8_0"), threads=pytestconfig.getoption("threads"))
     gains = []
 
-    def seconds_a_step(n_prompts):
-        chain = CHAIN.logit_bias(dict.fromkeys(model.tokenizer.end_ids, float("-inf"))).top_k(1)
+    def tokens_a_second(n_prompts):
         started = time.perf_counter()
-        model.complete_batch([[300 + i] for i in range(n_prompts)], 16, chain)
-        return time.perf_counter() - started
+        results = model.complete_batch([[300 + i] for i in range(n_prompts)], 24)
+        return sum(len(done.tokens) for done in results) / (time.perf_counter() - started)
 
+    tokens_a_second(1)
     benchmark.pedantic(
-        lambda: gains.append(8 * seconds_a_step(1) / seconds_a_step(8)),
+        lambda: gains.append(tokens_a_second(8) / tokens_a_second(1)),
         rounds=pytestconfig.getoption("rounds"),
     )
     report(f"Q8_0   {shape:14}8 sequences give {median(gains):.1f}x the tokens a second of one")

@@ -18,7 +18,7 @@ from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site
 from ember.runtime.context import Batch, Context
 from ember.scoring import Score
-from ember.text.sampling import SamplerChain
+from ember.text.sampling import Sampler, SamplerChain
 from ember.text.tokenizer import Tokenizer
 from ember.version import __version__
 
@@ -34,6 +34,7 @@ __all__ = [
     "ModelInfo",
     "Outcome",
     "Run",
+    "Sampler",
     "SamplerChain",
     "Score",
     "Site",

@@ -114,9 +114,7 @@ cdef void multiply_quantized(
 
     # The next rows are fetched a little at a time, spread over all the arithmetic on these.
     cdef uintptr_t ahead = <uintptr_t>w + GROUP * stride
-    cdef int64_t ahead_step = min(
-        192, pieces(GROUP * stride, blocks * pieces(tokens, INT_TILE_TOKENS))
-    )
+    cdef int64_t ahead_step = pieces(GROUP * stride, blocks * pieces(tokens, INT_TILE_TOKENS))
     memset(scratch.sums, 0, tokens * GROUP * sizeof(float))
     for first from 0 <= first < blocks by PANEL_BLOCKS:
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
@@ -197,6 +195,8 @@ cdef void matmul(const Step *step, const Pass *p, int64_t tile, char *memory) no
         memset(padded, 0, GROUP * step.row_bytes)
         memcpy(padded, w, n_columns * step.row_bytes)
         w = padded
+    for t in range(min(tokens, 16)):  # Another core may hold these lines, from reading them.
+        prefetch(<uintptr_t>(out_row(step, p, token + t) + column), 1)
     if is_quantized(step.weight_type):
         multiply_quantized(
             step, w, <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32), tokens, scratch

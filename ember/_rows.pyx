@@ -177,6 +177,15 @@ cdef void softcap(const Step *step, const Pass *p, int64_t row, char *scratch) n
     each_value(SOFTCAP, step, p, row)
 
 
+def exp_below(uintptr_t x, uintptr_t out, int64_t n, float top):
+    """out[n] = exp(x[n] - top), for samplers."""
+    cdef int64_t i
+    cdef vf v
+    for i from 0 <= i < n by LANES:
+        v = vexp(vsub(vload_n(<const float *>x + i, n - i), vsplat(top)))
+        vstore_n(<float *>out + i, v, n - i)
+
+
 KERNELS = {
     "rms_norm": (<uintptr_t>rms_norm, 0),
     "layer_norm": (<uintptr_t>layer_norm, 0),

@@ -72,7 +72,8 @@ class Continuation:
     ) -> None:
         self.prompt, self.history = prompt, list(prompt)
         self.max_tokens = whole_number("max_tokens", settings.max_tokens, 0)
-        self.sampler = Sampler(settings.sampler, context._plan.info.vocab_size)
+        self.sampler = Sampler(settings.sampler)
+        self.sampler._check_biases(context._plan.info.vocab_size)
         self.stops = StopStrings(settings.stop)
         self.passes: list[tuple[int, float]] = []  # tokens read, seconds
         n_top = settings.logprobs
@@ -90,7 +91,7 @@ class Continuation:
 
     def advance(self, logits: Floats) -> str:
         """Choose the next token, and return whatever text that releases."""
-        token, text = self.sampler.choose(logits, self.history), ""
+        token, text = self.sampler._choose(logits, self.history), ""
         if token in self._end_ids:
             self.reason = "end_of_generation"
         else:

@@ -17,6 +17,7 @@ from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.sources import find_model
 from ember.generation import Completion, Continuation, Settings, Stream, generate
+from ember.levels import choose_level
 from ember.models import build_plan
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site, tidy
@@ -295,7 +296,7 @@ def load(
     """
     one_of("precision", precision, ("high",))
     one_of("backend", backend, ("native", "reference"))
-    level, placement = cpu.choose_level(), place(numa)
+    level, placement = choose_level(), place(numa)
     threads = cpu.choose_threads(threads, frozenset().union(*placement.cpus))
     file = open_gguf(find_model(source))
     plan = build_plan(file)

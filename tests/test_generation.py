@@ -123,3 +123,13 @@ def test_logits_that_are_not_finite_name_the_first_bad_site(model, site, bad):
         model.complete([1, 2], 5, experiment=spoil)
     with pytest.raises(ember.EmberError, match=f"first bad site is {site}, in positions 0 to 4"):
         model.score([1, 2, 3, 4, 5, 6], spoil)
+
+
+def test_the_loop_by_hand_equals_complete(model):
+    chain, context = ember.SamplerChain(3).penalties(9, 1.5).top_p(0.9), model.context()
+    done, sampler = model.complete([1, 2], 9, chain), chain.sampler()
+    unread = [1, 2]
+    for expected in done.tokens:
+        unread = [sampler.choose(context.decode(unread)[0], context.tokens)]
+        assert unread == [expected]
+    assert len(done.tokens) == 9

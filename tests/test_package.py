@@ -11,7 +11,18 @@ import ember
 
 ROOT = Path(__file__).parents[1]
 # A module may import only from those before it.
-LAYERS = ["_cpu", "_kernels", "version", "errors", "formats", "text", "plan", "models", "audit"]
+LAYERS = [
+    "_cpu",
+    "_kernels",
+    "version",
+    "errors",
+    "levels",
+    "formats",
+    "text",
+    "plan",
+    "models",
+    "audit",
+]
 LAYERS += ["experiments", "runtime", "recording", "generation", "scoring", "model"]
 LAYERS += ["__init__", "research", "harness", "cli", "__main__"]
 
@@ -50,7 +61,9 @@ def test_examples(real_file, script):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/hooks.md", "docs/audit.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/library.md", "docs/hooks.md", "docs/audit.md", "docs/generation.md"]
+)
 def test_python_in_the_docs(real_file, tmp_path, monkeypatch, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

@@ -3,15 +3,15 @@
 import ember
 from ember.cli.arguments import MODEL_HELP, Parser
 from ember.errors import EmberError
+from ember.levels import choose_level
 from ember.research.validation import run_checks
-from ember.runtime import cpu
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("ember check", "Test ember's promises on one model file and this CPU.")
     parser.add_argument("model", help=MODEL_HELP)
     model = ember.load(parser.parse_args(argv).model)
-    print(f"ember {ember.__version__} at level {cpu.choose_level()} on {model.path}")
+    print(f"ember {ember.__version__} at level {choose_level()} on {model.path}")
     failures = 0
     for name, passed, detail in run_checks(model):
         print(f"{'pass' if passed else 'FAIL'}  {name:32}{detail}", flush=True)

@@ -6,6 +6,7 @@ import ember
 from ember import _cpu
 from ember.cli.arguments import MODEL_HELP, Parser
 from ember.formats.sources import cache_folder
+from ember.levels import choose_level
 from ember.models import FAMILIES
 from ember.runtime import cpu
 from ember.version import ARITHMETIC_VERSION
@@ -19,7 +20,7 @@ def main(argv: list[str]) -> None:
     facts: dict[str, object] = {
         "ember": ember.__version__,
         "arithmetic version": ARITHMETIC_VERSION,
-        "CPU level": cpu.choose_level(),
+        "CPU level": choose_level(),
         "available levels": ", ".join(_cpu.supported_levels()),
         "OpenMP": "yes" if _cpu.OPENMP else "no: this build runs on one thread",
         "threads": cpu.choose_threads(None),

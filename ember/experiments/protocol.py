@@ -18,7 +18,7 @@ Phase = Literal["prefill", "decode"]
 class Event:
     """Where a hook is. `positions` and `sequences` have an entry for each row of the values.
 
-    Positions are absolute. A sequence is the index of a prompt in `run_batch`, and otherwise 0.
+    Positions are absolute. A sequence is a prompt's index in a batch, or as a `Batch` gave it.
     """
 
     site: Site
@@ -65,4 +65,4 @@ class Experiment(ABC):
         """Called before new sequences are read, with the token ids of each."""
 
     def on_generation_complete(self, outcome: Outcome) -> None:  # noqa: B027
-        """Called when `run`, `run_batch`, `complete` or `stream` has finished."""
+        """Called when a call of the model has finished. `Context.decode` cannot know of an end."""

@@ -12,6 +12,7 @@ import numpy as np
 from ember import _cpu
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment
+from ember.levels import choose_level
 from ember.model import Model
 from ember.plan.lowering import Request
 from ember.plan.ops import ModelInfo
@@ -75,7 +76,7 @@ def run_checks(model: Model) -> Iterator[Check]:
 
 def _same_bits(model: Model, ids: list[int]) -> Iterator[Check]:
     expected = model.run(ids, logits="all").logits
-    kernels, threads = cpu.load_kernels(cpu.choose_level()), cpu.choose_threads(None)
+    kernels, threads = cpu.load_kernels(choose_level()), cpu.choose_threads(None)
 
     def whole(other: Model, **options: Any) -> Floats:
         return other.run(ids, logits="all", **options).logits
@@ -107,7 +108,7 @@ def _same_bits(model: Model, ids: list[int]) -> Iterator[Check]:
 
 def _hooks_off(model: Model, ids: list[int]) -> Iterator[Check]:
     """All the layers run inside native calls, so what those allocate is what layers allocate."""
-    kernels = cpu.load_kernels(cpu.choose_level())
+    kernels = cpu.load_kernels(choose_level())
     allocated: list[int] = []
 
     class Watched(kernels.program):  # type: ignore[name-defined, misc]

@@ -1,4 +1,4 @@
-"""Chooses the CPU level and the thread count."""
+"""Loads a CPU level's kernels, and chooses the thread count."""
 
 from __future__ import annotations
 
@@ -20,18 +20,6 @@ if TYPE_CHECKING:
 _MAX_THREADS = 1024
 
 _importing_process = os.getpid()
-
-
-def choose_level() -> str:
-    """The fastest level that runs here, unless EMBER_ISA names another."""
-    supported = _cpu.supported_levels()
-    level = os.environ.get("EMBER_ISA", "").strip().lower() or supported[-1]
-    if level not in supported:
-        raise EmberError(
-            f"EMBER_ISA={level} is not available on this CPU and build; "
-            f"choose among {', '.join(supported)}"
-        )
-    return level
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ INLINE void int_tile_of(int type, int tokens, const PanelBlock *panel, int64_t b
                         int64_t ahead_step) {
     const int pairs = 16 / scales_per_block(type);
     for (const PanelBlock *end = panel + blocks; panel < end; panel++, x++, ahead += ahead_step) {
-        prefetch(ahead, 192);
+        for (int64_t i = 0; i < ahead_step; i += 64) prefetch(ahead + i, 1);
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
             vi dot[INT_TILE_TOKENS][PARTS] = {0};
             UNROLL for (int k = half * pairs; k < (half + 1) * pairs; k++)
@@ -137,7 +137,7 @@ INLINE void int_tile_of(int type, int tokens, const PanelBlock *panel, int64_t b
 }
 
 /* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens that lie
- * `stride` blocks apart. On the way it prefetches `ahead_step` (at most 192) bytes a block. */
+ * `stride` blocks apart. On the way it prefetches `ahead_step` bytes a block. */
 static inline void int_tile(int type, int tokens, const PanelBlock *panel, int64_t blocks,
                             const TokenBlock *x, int64_t stride, float *sums, uintptr_t ahead,
                             int64_t ahead_step) {

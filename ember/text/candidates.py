@@ -3,16 +3,35 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.levels import choose_level
+
 Floats = NDArray[np.float32]
 
 _BLOCK = 256
-# 2^f for |f| <= 1/2, highest power first: short by 1e-7 at most.
-_SERIES = [np.float32(math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1)]
+
+
+@cache
+def _kernels() -> ModuleType:
+    return import_module(f"ember._rows_{choose_level()}")
+
+
+def _passing(weights: Floats, target: float, side: Literal["left", "right"]) -> int:
+    """Where the running total of weights reaches this share of their sum. Totals are kept for
+    blocks only, since one for every token would cost more than all the rest of a draw."""
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=float)
+    block = int(np.searchsorted(totals, target * totals[-1], side))
+    within = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=float)
+    before = totals[block - 1] if block else 0.0
+    share = min((target * totals[-1] - before) / (totals[block] - before), 1 - 2**-52)
+    return block * _BLOCK + int(np.searchsorted(within, share * within[-1], side))
 
 
 class Candidates(NamedTuple):
@@ -43,43 +62,38 @@ class Candidates(NamedTuple):
             # partitioning a whole vocabulary.
             tops = np.maximum.reduceat(self.logits, np.arange(0, len(self.logits), _BLOCK))
             few = self.at_least(np.partition(tops, -count)[-count])
-        threshold = np.partition(few.logits, -count)[-count]
-        keep = few.logits > threshold
-        keep[np.flatnonzero(few.logits == threshold)[: count - np.count_nonzero(keep)]] = True
-        return few._only(np.flatnonzero(keep))
+        return few._best_down_to(np.partition(few.logits, -count)[-count], count)
 
-    def weights(self) -> Floats:
-        """exp(logit - best logit), or 0 below 2^-126.
+    def _best_down_to(self, threshold: float, count: int) -> Candidates:
+        keep = self.logits > threshold
+        keep[np.flatnonzero(self.logits == threshold)[: count - np.count_nonzero(keep)]] = True
+        return self._only(np.flatnonzero(keep))
 
-        Built from additions and multiplications, because NumPy's float32 exp differs from one CPU
-        to the next, and a seed must draw the same token on all of them.
-        """
-        with np.errstate(over="ignore"):
-            exponent: Floats = self.logits - self.logits.max()
-            exponent *= np.float32(math.log2(math.e))
-        np.maximum(exponent, np.float32(-127), out=exponent)
-        whole = np.rint(exponent)
-        exponent -= whole
-        weights = exponent * _SERIES[0]
-        for coefficient in _SERIES[1:-1]:
-            weights += coefficient
-            weights *= exponent
-        weights += _SERIES[-1]
-        power = exponent.view(np.int32)
-        np.add(whole, 127, out=power, casting="unsafe")
-        power <<= 23
-        weights *= exponent
+    def nucleus(self, p: float) -> Candidates:
+        """The fewest best tokens whose probabilities reach p."""
+        weights = self.weights(top := float(self.logits.max()))
+        total = float(weights.sum())
+        # The tokens below this floor hold less than 1 - p between them, so need no sorting.
+        floor = top + math.log(total * (1 - p) / len(weights) / 2)
+        likely = self.at_least(floor)
+        ranked = Candidates(None, np.sort(likely.logits)[::-1])
+        weights = ranked.weights(top)
+        last = _passing(weights, min(p * total / float(weights.sum()), 1), "left")
+        return likely._best_down_to(ranked.logits[last], last + 1)
+
+    def weights(self, top: float | None = None) -> Floats:
+        """exp(logit - best logit), by ember's own exp. NumPy's differs from one CPU to the next,
+        and a seed must draw the same token on all of them."""
+        logits = np.ascontiguousarray(self.logits, np.float32)
+        weights = np.empty_like(logits)
+        _kernels().exp_below(
+            logits.ctypes.data,
+            weights.ctypes.data,
+            len(logits),
+            logits.max() if top is None else top,
+        )
         return weights
 
     def draw(self, uniform: float) -> int:
         """The token at which the running total of probability passes `uniform`."""
-        weights = self.weights()
-        totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=float)
-        target = uniform * totals[-1]
-        block = int(np.searchsorted(totals, target, "right"))
-        within = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=float)
-        before = totals[block - 1] if block else 0.0
-        share = min((target - before) / (totals[block] - before), 1 - 2**-52)
-        return self.id_at(
-            block * _BLOCK + int(np.searchsorted(within, share * within[-1], "right"))
-        )
+        return self.id_at(_passing(self.weights(), uniform, "right"))

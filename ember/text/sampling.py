@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, check_ids, one_of, whole_number
 from ember.text.candidates import Candidates
@@ -47,12 +47,8 @@ class _TopP:
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         if self.p == 1:
             return candidates
-        weights = candidates.weights()
-        needed = self.p * weights.sum(dtype=float)
-        # The tokens below this floor hold less than 1 - p between them, so need no sorting.
-        likely = weights[weights >= needed / self.p * (1 - self.p) / len(weights) / 2]
-        mass = np.sort(likely)[::-1].cumsum(dtype=float)
-        return candidates.best(max(int(np.searchsorted(mass, needed)) + 1, self.min_keep))
+        kept = candidates.nucleus(self.p)
+        return kept if len(kept.logits) >= self.min_keep else candidates.best(self.min_keep)
 
 
 @dataclass(frozen=True)
@@ -130,6 +126,10 @@ class SamplerChain:
     def __init__(self, seed: int | None = None) -> None:
         self.seed = None if seed is None else whole_number("seed", seed, 0)
         self._steps: tuple[_Step, ...] = ()
+
+    def sampler(self) -> Sampler:
+        """The chain with a random stream of its own, for one sequence of a hand-written loop."""
+        return Sampler(self)
 
     def _then(self, step: _Step) -> SamplerChain:
         chain = SamplerChain(self.seed)
@@ -210,21 +210,32 @@ def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
 class Sampler:
     """A chain in use by one sequence. With no chain it is greedy, and `seed` is None."""
 
-    def __init__(self, chain: SamplerChain | None, vocab_size: int) -> None:
+    def __init__(self, chain: SamplerChain | None = None) -> None:
         if chain is not None and not isinstance(chain, SamplerChain):
             raise EmberError(f"sampler must be an ember.SamplerChain or None, not {chain!r}")
         self.chain = chain
         self.seed = None
         if chain is not None:
-            for step in chain._steps:
-                if isinstance(step, _LogitBias):
-                    check_ids([token for token, _ in step.biases], vocab_size)
             self.seed = secrets.randbits(32) if chain.seed is None else chain.seed
         # Python promises that random() gives the same numbers for a seed in every version.
         self._random = random.Random(self.seed)
 
-    def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
-        """The largest logit must be finite. Minus infinity rules a token out."""
+    def _check_biases(self, vocab_size: int) -> None:
+        for step in self.chain._steps if self.chain else ():
+            if isinstance(step, _LogitBias):
+                check_ids([token for token, _ in step.biases], vocab_size)
+
+    def choose(self, logits: ArrayLike, history: Sequence[int] = ()) -> int:
+        """Draw a token from one row of logits. `history` is for the penalties."""
+        row = np.asarray(logits, np.float32)
+        if row.ndim != 1 or not row.size:
+            raise EmberError(f"expected one row of logits, not an array of shape {row.shape}")
+        if not math.isfinite(top := row.max()):
+            raise EmberError(f"cannot choose a token: the largest logit is {top}")
+        self._check_biases(len(row))
+        return self._choose(row, history)
+
+    def _choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         if self.chain is None:
             return int(logits.argmax())
         candidates = Candidates(None, logits)

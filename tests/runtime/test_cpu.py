@@ -5,6 +5,7 @@ import pytest
 
 import ember
 from ember import _cpu
+from ember.levels import choose_level
 from ember.runtime import cpu
 
 
@@ -12,7 +13,7 @@ from ember.runtime import cpu
 def test_the_level_follows_the_kernels_cpu_flags(monkeypatch):
     monkeypatch.delenv("EMBER_ISA", raising=False)
     has_avx2 = {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
-    assert cpu.choose_level() == ("avx2" if has_avx2 else "portable")
+    assert choose_level() == ("avx2" if has_avx2 else "portable")
 
 
 def test_a_level_that_the_cpu_lacks_is_an_error(monkeypatch, tiny_file):

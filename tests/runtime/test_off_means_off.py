@@ -12,6 +12,7 @@ from helpers import Probe
 
 import ember
 from ember import _cpu
+from ember.levels import choose_level
 from ember.plan import ops
 from ember.plan.lowering import Request, lower
 from ember.runtime import cpu
@@ -20,7 +21,7 @@ from ember.runtime import cpu
 @pytest.fixture
 def native_calls(monkeypatch):
     """Every call into the executor by models loaded from here on."""
-    calls, kernels = [], cpu.load_kernels(cpu.choose_level())
+    calls, kernels = [], cpu.load_kernels(choose_level())
 
     class Counted(kernels.program):
         def run(self, *arguments):

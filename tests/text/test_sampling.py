@@ -12,7 +12,7 @@ CHAIN = ember.SamplerChain(seed=1)
 
 
 def shares(chain, logits, history=(), draws=3000):
-    sampler = Sampler(chain, len(logits))
+    sampler = Sampler(chain)
     counts = Counter(sampler.choose(np.array(logits, np.float32), history) for _ in range(draws))
     return np.array([counts[token] for token in range(len(logits))]) / draws
 
@@ -55,6 +55,12 @@ def test_the_lowest_id_wins_a_tie(chain):
 
 def test_minus_infinity_rules_a_token_out():
     assert shares(CHAIN.temperature(5), [-np.inf, 0, -np.inf], draws=50).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("logits", [[1, np.nan], [np.inf, 1], [-np.inf] * 2, [[1, 2]], []], ids=str)
+def test_logits_that_allow_no_choice(logits):
+    with pytest.raises(ember.EmberError, match="logit"):
+        CHAIN.sampler().choose(logits)
 
 
 def test_a_bias_that_leaves_nothing():
