@@ -22,7 +22,7 @@ SAMPLERS = {
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_sampling_and_detokenizing(benchmark, pytestconfig, report, sampler, spread):
     """Random weights give flat logits, where top-p keeps most of the vocabulary. At four times
-    the spread it keeps some dozens of tokens, as with real weights. Gemma's file lends tokens."""
+    the spread it keeps few tokens, as with real weights. Gemma's file lends tokens."""
     model = ember.load(model_file("Qwen3-0.6B", "Q8_0"), threads=pytestconfig.getoption("threads"))
     tokenizer, shares = ember.load(model_file("Gemma-4-E2B", "Q8_0")).tokenizer, []
 

@@ -1,7 +1,9 @@
 """The one exception that ember raises for anything a user can cause, and common checks."""
 
 import operator
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import SupportsIndex
 
 
@@ -38,3 +40,9 @@ def check_ids(ids: object, vocab_size: int) -> list[int]:
         if not 0 <= token < vocab_size:
             raise EmberError(f"token id {token} is outside the vocabulary, 0 to {vocab_size - 1}")
     return tokens
+
+
+def as_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise EmberError(f"expected a path, not {value!r}")
+    return Path(value)

@@ -127,13 +127,18 @@ class Continuation:
         )
 
 
-_TOGETHER = 64  # Prompts in flight. More would be no faster, and each holds a cache.
+_TOGETHER = 64  # Prompts in flight. Each holds a cache and a row of logits.
 
 
 def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) -> Iterator[str]:
     """Continuation i is sequence i, which may already hold a part of its prompt. Yields text."""
     hooks.before_prefill([each.prompt for each in continuations])
-    n_decodes = 0
+    n_decodes, n_prompt = 0, sum(len(each.prompt) for each in continuations)
+
+    def finish() -> None:
+        n_generated = sum(len(each.history) for each in continuations) - n_prompt
+        hooks.finish(Outcome(n_prompt, n_generated, n_decodes))
+
     for first in range(0, len(continuations), _TOGETHER):
         group = dict(enumerate(continuations[first : first + _TOGETHER], first))
         phase: Phase = "prefill"
@@ -147,6 +152,7 @@ def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) 
             seconds, n_decodes = time.perf_counter() - started, n_decodes + (phase == "decode")
             for span, each, [logits] in zip(spans, group.values(), results, strict=True):
                 if not math.isfinite(logits.max()):
+                    finish()  # What an observer saw is what explains this.
                     raise non_finite_error(context, span, hooks, phase)
                 each.passes.append((len(span.tokens), seconds))
                 piece = each.advance(logits)
@@ -155,9 +161,7 @@ def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) 
                 if piece:
                     yield piece
             phase = "decode"
-    n_prompt = sum(len(each.prompt) for each in continuations)
-    n_generated = sum(len(each.history) for each in continuations) - n_prompt
-    hooks.finish(Outcome(n_prompt, n_generated, n_decodes))
+    finish()
 
 
 class Stream(Iterator[str]):

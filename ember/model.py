@@ -12,7 +12,7 @@ from typing import Any, Literal
 from ember.audit.identity import ModelIdentity
 from ember.audit.manifest import Manifest
 from ember.audit.trace import Trace
-from ember.errors import EmberError, check_ids, one_of
+from ember.errors import EmberError, as_path, check_ids, one_of
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.sources import find_model
@@ -230,9 +230,23 @@ class Model:
         given = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
         return self._chat_template.encode(messages, given)
 
-    def chat(self, messages: Messages, max_tokens: int = 256, **options: Any) -> Completion:
-        """The assistant's next message. `options` are those of `complete`."""
-        return self.complete(self.tokenize_chat(messages), max_tokens, **options)
+    def chat(
+        self,
+        messages: Messages,
+        max_tokens: int = 256,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: Experiment | None = None,
+        *,
+        variables: Mapping[str, Any] | None = None,
+        record: bool = False,
+        trace: Trace | None = None,
+    ) -> Completion:
+        """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives."""
+        ids = self.tokenize_chat(messages, variables=variables)
+        settings = Settings(max_tokens, sampler, stop, logprobs)
+        return self._stream(ids, settings, experiment, record, trace)._finished()
 
     def score(
         self,
@@ -305,4 +319,4 @@ def load(
         if backend == "native"
         else ReferenceBackend(plan)
     )
-    return Model(file, engine, None if tokenizer is None else Path(tokenizer))
+    return Model(file, engine, None if tokenizer is None else as_path(tokenizer))

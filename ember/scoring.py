@@ -56,6 +56,11 @@ def score_tokens(
     stride: int | None,
 ) -> Score:
     """Each token from `start` on is predicted once, in the first window that reaches it."""
+    if start == 0 and len(tokens) > 1:
+        raise EmberError(
+            "the very first token belongs to the continuation, so nothing predicts it: "
+            "begin the prompt with more text, or with the model's BOS"
+        )
     if not 0 < start < len(tokens):
         raise EmberError("there is nothing to score: it takes one token to read and one to predict")
     n_inputs = len(tokens) - 1

@@ -52,7 +52,7 @@ def test_each_token_is_scored_once_in_the_first_window_that_reaches_it(model, wi
         ("", {}, "nothing to score"),
         ([5], {}, "nothing to score"),
         ("a b", {"continuation": ""}, "nothing to score"),
-        ("", {"continuation": "a b"}, "nothing to score"),
+        ("h", {"continuation": "e b"}, "very first token belongs"),
         ([5], {"continuation": "a"}, "tokenize it first"),
         ([5, 999], {}, "outside the vocabulary"),
         ([5] * 702, {}, "702 tokens do not fit: give a window"),

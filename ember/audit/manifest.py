@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ember.errors import EmberError
+from ember.errors import EmberError, as_path
 from ember.formats.json_files import read_json, write_json
 
 SCHEMA_VERSION = 1
@@ -23,12 +23,12 @@ class Manifest:
     data: dict[str, Any] = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_json(Path(path), self.data, sort_keys=True)
+        write_json(as_path(path), self.data, sort_keys=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
         """Read a manifest. An error names the field at fault."""
-        data = read_json(Path(path))
+        data = read_json(as_path(path))
         check_manifest(data, str(path))
         return cls(data)
 

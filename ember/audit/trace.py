@@ -3,13 +3,13 @@
 import os
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.audit import fingerprints
 from ember.audit.op_names import estimated_flops, name_and_kind
+from ember.errors import as_path
 from ember.formats.json_files import Json, write_json
 from ember.plan import ops
 from ember.plan.lowering import Quantize
@@ -97,7 +97,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events as a JSON array."""
-        write_json(Path(path), self.events)
+        write_json(as_path(path), self.events)
 
     def save_chrome(self, path: str | os.PathLike[str]) -> None:
         """Write the Trace Event format, for Perfetto and chrome://tracing."""
@@ -117,7 +117,7 @@ class Trace:
         ]
         title = "ember" + (f" with {self._experiment}" if self._experiment else "")
         name = {"name": "process_name", "ph": "M", "pid": 1, "tid": 1, "args": {"name": title}}
-        write_json(Path(path), {"traceEvents": [name, *slices], "displayTimeUnit": "ns"})
+        write_json(as_path(path), {"traceEvents": [name, *slices], "displayTimeUnit": "ns"})
 
     def profile(self) -> str:
         """A table for each phase: the time of each op, over all layers, largest first."""

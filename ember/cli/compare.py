@@ -47,7 +47,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write every figure as JSON")
     add_threads(parser)
     args = parser.parse_args(argv)
-    one_difference = args.other or args.precisions
+    one_difference = args.other or len(set(args.precisions or ())) > 1
     args.backends = args.backends or ["native" if one_difference else "reference", "native"]
     args.precisions = args.precisions or ["high", "high"]
     return args

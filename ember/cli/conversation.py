@@ -30,7 +30,7 @@ def converse(
     last: ember.Completion | None = None
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
+        line = sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")
         command, text = line.strip().lower(), line.rstrip("\r\n")
         if not line or command in ("/quit", "/exit"):
             return

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     args = parser.parse_args(argv)
-    check_writable(args.output)
+    check_writable(args.output, is_model=True)
 
     from ember.formats.convert import convert, find_checkpoint
 

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -99,19 +100,26 @@ class _Job:
         zeroing = self.experiment
         if isinstance(zeroing, ZeroLayerOutput):
             note(f"{zeroing.name} is active: zeroing {zeroing.layer}:{zeroing.stage}")
-        yield
+        try:
+            yield
+        except EmberError:
+            self._report_trace(trace)  # It may well show what went wrong.
+            raise
         if args.dump_gguf_metadata:
             write_json(args.dump_gguf_metadata, dict(self.model._file.metadata), sort_keys=True)
-        if trace:
-            if args.trace_out:
-                trace.save(args.trace_out)
-            if args.trace_chrome:
-                trace.save_chrome(args.trace_chrome)
-            print(trace.profile(), file=sys.stderr)
+        self._report_trace(trace)
         if isinstance(zeroing, ZeroLayerOutput):
             note(f"{zeroing.name} made {zeroing.interventions} intervention(s)")
         elif isinstance(stats := self.experiment, ActivationStats):
             note(f"{stats.name} wrote {len(stats.records)} records to {stats.path}")
+
+    def _report_trace(self, trace: ember.Trace | None) -> None:
+        if trace:
+            if self.args.trace_out:
+                trace.save(self.args.trace_out)
+            if self.args.trace_chrome:
+                trace.save_chrome(self.args.trace_chrome)
+            print(trace.profile(), file=sys.stderr)
 
     def _new_trace(self) -> ember.Trace | None:
         return ember.Trace(self.args.trace_values == "summary") if self.args.trace else None
@@ -132,6 +140,8 @@ class _Job:
             write_dumps(self.model, run, manifest.data, args.dump_logits, args.dump_layers)
             if args.write_run_manifest:
                 manifest.save(args.write_run_manifest)
+            if not math.isfinite(run.logits.max()):
+                note("warning: the logits are not finite; `ember check` finds where that starts")
             for path in filter(None, (args.dump_logits, args.dump_layers)):
                 note(f"wrote {path} and {sidecar_of(path)}")
 

@@ -107,6 +107,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error(
             "-i and --demo have their own prompts, so -p and --prompt-file are not allowed"
         )
+    if args.delay_ms > 60_000:
+        parser.error("--delay-ms must be at most 60000")
     if args.logprobs is not None and not args.json:
         parser.error("--logprobs needs --json")
     if args.json and (args.dump_logits or args.dump_layers):

@@ -26,15 +26,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _SUBCOMMANDS[arguments.pop(0)]
     try:
         command(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except EmberError as error:
         print("ember: error:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:
+    except OSError as error:
         # Otherwise Python's own last flush fails again, noisily.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"ember: error: {error}", file=sys.stderr)
+        return 1
     return 0

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.audit import fingerprints
+from ember.errors import as_path
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.formats.json_files import write_json
 from ember.formats.output import check_writable
@@ -27,7 +27,7 @@ class ActivationStats(Experiment):
     observation_only = True
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = None if path is None else Path(path)
+        self.path = None if path is None else as_path(path)
         if self.path is not None:
             check_writable(self.path)
         self.records: list[dict[str, Any]] = []

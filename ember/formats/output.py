@@ -1,7 +1,10 @@
 """Output files that appear whole or not at all."""
 
 import os
+import re
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,20 +12,31 @@ from pathlib import Path
 from ember.errors import EmberError
 
 
-def _is_stream(path: Path) -> bool:
-    """A pipe or device such as /dev/stdout, which must be written to and never replaced."""
-    return path.is_fifo() or path.is_char_device()
+def _stream(path: Path) -> int | Path | None:
+    """What to open for a descriptor, pipe or device: those are written to, never replaced."""
+    name = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(str(path), str(path))
+    if match := re.fullmatch(r"/dev/fd/(\d{1,6})", name):
+        return int(match[1])
+    return path if path.is_fifo() or path.is_char_device() else None
+
+
+def _check_replaceable(path: Path, is_model: bool) -> None:
+    if path.is_dir():
+        raise EmberError(f"cannot write {path}: it is a folder")
+    if path.is_file():
+        with path.open("r+b") as earlier:  # Renaming over it would ignore its permissions.
+            if earlier.read(4) == b"GGUF" and not is_model:
+                raise EmberError(f"cannot write {path}: that would overwrite a model")
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    draft = Path(os.path.realpath(path)).parent / f".ember-{secrets.token_hex(8)}.part"
+def _draft_of(path: Path, is_model: bool) -> Iterator[Path]:
     try:
-        if path.is_dir():
-            raise EmberError(f"cannot write {path}: it is a folder")
-        if _is_stream(path):
-            yield path
-            return
+        folder = Path(tempfile.gettempdir())
+        if _stream(path) is None:
+            _check_replaceable(path, is_model)
+            folder = Path(os.path.realpath(path)).parent
+        draft = folder / f".ember-{secrets.token_hex(8)}.part"
         draft.touch(exist_ok=False)
         try:
             yield draft
@@ -32,18 +46,26 @@ def _draft_of(path: Path) -> Iterator[Path]:
         raise EmberError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, is_model: bool = False) -> None:
     """Fail now, and not after the work, if `whole_file` could not write here."""
-    with _draft_of(path):
+    with _draft_of(path, is_model):
         pass
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """Yield a file to write, which replaces `path` if the block ends without an exception."""
-    with _draft_of(path) as draft:
+def whole_file(path: Path, is_model: bool = False) -> Iterator[Path]:
+    """Yield a file to write, which becomes `path` if the block ends without an exception.
+
+    Only a model may replace a model.
+    """
+    with _draft_of(path, is_model) as draft:
         yield draft
-        if draft != path:
-            with draft.open("rb") as written:
-                os.fsync(written.fileno())
-            draft.replace(path.resolve())
+        with draft.open("rb") as written:
+            if (stream := _stream(path)) is not None:
+                with open(stream, "wb", closefd=isinstance(stream, Path)) as target:
+                    shutil.copyfileobj(written, target)
+                return
+            os.fsync(written.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(os.path.realpath(path))

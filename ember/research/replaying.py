@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from ember.audit.manifest import Manifest, check_manifest
-from ember.errors import EmberError
+from ember.errors import EmberError, as_path, whole_number
 from ember.experiments import ActivationStats, ZeroLayerOutput
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
@@ -55,7 +55,7 @@ def replay(
     if isinstance(manifest, Manifest):
         check_manifest(manifest.data, "the manifest")
     else:
-        folder, manifest = Path(manifest).parent, Manifest.load(manifest)
+        folder, manifest = as_path(manifest).parent, Manifest.load(manifest)
     recorded, runtime = manifest.data, manifest.data["runtime"]
     if runtime["arithmetic_version"] != ARITHMETIC_VERSION:
         return Replay(
@@ -81,6 +81,7 @@ def replay(
             raise
         return Replay([*causes, f"it cannot repeat the run: {error}"])
     causes += _other_settings(recorded, again)
+    causes += _other_prompt(recorded, model)
     steps = recorded["result"]["steps"], again["result"]["steps"]
     step, site = _first_difference(*steps)
     if step is not None:
@@ -122,7 +123,9 @@ def _run_again(recorded: Json, model: Model, experiment: Experiment | None) -> M
         ids, sampler = model._ids(recorded["result"]["prompt_token_ids"]), None
         if execution["sampler"] is not None:
             field = "execution.sampler or execution.seed"
-            sampler = rebuild_chain(execution["sampler"], execution["seed"])
+            sampler = rebuild_chain(
+                execution["sampler"], whole_number("seed", execution["seed"], 0)
+            )
     except EmberError as error:
         raise EmberError(f"{field} cannot be used: {error}") from error
     if execution["mode"] == "run":
@@ -152,7 +155,7 @@ def _other_model(recorded: Json, actual: Json) -> Iterator[str]:
         yield f"model.tensor_crc32 is damaged at {changed[0]}"
 
 
-def _differing(recorded: Json, again: Json, *fields: str) -> Iterator[str]:
+def _differing(recorded: Json, again: Json, /, *fields: str) -> Iterator[str]:
     for field in fields:
         old: object = recorded
         new: object = again
@@ -165,9 +168,17 @@ def _differing(recorded: Json, again: Json, *fields: str) -> Iterator[str]:
 def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
     fields = ["runtime.backend", "runtime.precision", "tokenizer.sha256"]
     fields += [f"execution.experiment.{key}" for key in ("name", "sites", "modifies_execution")]
+    if again["execution"]["mode"] == "generate":  # What a reader sees must be what was run.
+        fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p")]
     if again["execution"].get("experiment", {}).get("modifies_execution"):
         fields.append("execution.experiment.parameters")
     return _differing(recorded, again, *fields)
+
+
+def _other_prompt(recorded: Json, model: Model) -> Iterator[str]:
+    text, ids = recorded["execution"]["prompt"], recorded["result"]["prompt_token_ids"]
+    if text is not None and model.tokenize(text) != ids:
+        yield "execution.prompt is not the text of result.prompt_token_ids"
 
 
 def _first_difference(old: list[Json], new: list[Json]) -> tuple[int, str] | tuple[None, None]:
@@ -184,6 +195,13 @@ def _other_results(recorded: Json, again: Json) -> Iterator[str]:
     old, new = (len(each["result"]["steps"]) for each in (recorded, again))
     if old != new:
         yield f"result.steps has {old} steps, but the replay took {new}"
+    for i, pair in enumerate(
+        zip(*(each["result"]["steps"] for each in (recorded, again)), strict=False)
+    ):
+        for difference in _differing(
+            pair[0], pair[1], "phase", "start_position", "input_token_count"
+        ):
+            yield f"result.steps[{i}].{difference}"
     results = (f"result.{key}" for key in ("generated_token_ids", "text", "stop_reason"))
     counts = ("execution.modified", "execution.experiment.intervention_count")
     yield from _differing(recorded, again, *results, *counts)

@@ -14,7 +14,7 @@ from ember.runtime.hooks import Hooks, PassListener
 Logits = Literal["last", "all", "none"]
 LOGITS = ("last", "all", "none")
 
-# Bounds working memory and the wait for Ctrl-C. Longer passes are no faster.
+# Bounds working memory and the wait for Ctrl-C. The matmul shares weights among fewer rows still.
 PASS_ROWS = 256
 
 

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from ember.audit.identity import ModelIdentity
-from ember.errors import EmberError, check_ids, one_of, whole_number
+from ember.errors import EmberError, as_path, check_ids, one_of, whole_number
 from ember.experiments.protocol import Experiment, Phase
 from ember.runtime.backend import Backend, Floats
 from ember.runtime.batch import LOGITS, Logits, Span, check_prompt, evaluate, make_span
@@ -193,13 +192,13 @@ class Context:
         with self._alone():
             tokens = self._tokens[sequence := self._held(sequence)]
             caches = self._session.read(sequence, len(tokens))
-            save_cache(Path(path), self._backend, self._identity, tokens, caches)
+            save_cache(as_path(path), self._backend, self._identity, tokens, caches)
 
     def load(self, path: str | os.PathLike[str], sequence: int = 0) -> None:
         """Read what `save` wrote, with the same model and precision, into an empty sequence."""
         with self._alone():
             sequence = self._vacant(sequence)
-            tokens, caches = load_cache(Path(path), self._backend, self._identity)
+            tokens, caches = load_cache(as_path(path), self._backend, self._identity)
             tokens = check_prompt(tokens, self._plan.info, 0, self._n_ctx)
             self._session.write(sequence, caches)
             self._tokens[sequence] = tokens

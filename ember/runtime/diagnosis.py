@@ -12,13 +12,13 @@ from ember.runtime.hooks import Hooks
 
 
 def non_finite_error(context: Context, span: Span, hooks: Hooks, phase: Phase) -> EmberError:
-    """Runs the span again, under the same experiment, watching every site but the patterns."""
+    """Runs the span again, with the experiment if it edits, watching all sites but patterns."""
     plan, bad = context._plan, set[Site]()
 
     def watch(taps: dict[Site, Floats]) -> None:
         bad.update(site for site, values in taps.items() if not np.isfinite(values).all())
 
-    again = Hooks(plan, hooks.experiment)
+    again = Hooks(plan, hooks.experiment if hooks.interventions else None)
     again.tap([site for site in plan.sites if site.stage != "pattern"], watch)
     context.truncate(span.start, span.sequence)
     context._append([span], again, phase)

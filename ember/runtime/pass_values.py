@@ -43,7 +43,7 @@ class PassValues:
         return self.stored(op.inputs[0], n_rows, op.shape)
 
     def tap(self, taps: list[Tap], listener: Listener) -> None:
-        # From one decode step to the next the same arrays serve, which halves the cost of a tap.
+        # From one decode step to the next the same arrays serve.
         key = taps[0], len(self._order), self._n_logit_rows
         if key not in self._views:
             self._views[key] = {tap.site: view for tap in taps if len(view := self._at(tap))}

@@ -34,13 +34,13 @@ def _checksum(tensors: dict[str, CacheValues]) -> str:
 def save_cache(
     path: Path, backend: Backend, model: ModelIdentity, tokens: list[int], caches: list[CacheValues]
 ) -> None:
-    from safetensors import numpy as safetensors_numpy
+    import safetensors.numpy
 
     tensors = {f"cache.{i}": np.ascontiguousarray(values) for i, values in enumerate(caches)}
     tensors["tokens"] = np.array(tokens, np.int32)
     metadata = {"format": _FORMAT, "format_version": _VERSION, "sha256": _checksum(tensors)}
     with whole_file(path) as draft:
-        draft.write_bytes(safetensors_numpy.save(tensors, metadata | _origin(backend, model)))
+        draft.write_bytes(safetensors.numpy.save(tensors, metadata | _origin(backend, model)))
 
 
 def load_cache(

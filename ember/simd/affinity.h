@@ -6,7 +6,8 @@
 typedef cpu_set_t CpuMask;
 /* Returns whether it did, and so whether `before` must be restored. */
 static inline int confine_thread(const CpuMask *mask, CpuMask *before) {
-    return !sched_getaffinity(0, sizeof *before, before) && !sched_setaffinity(0, sizeof *mask, mask);
+    return !sched_getaffinity(0, sizeof *before, before) &&
+           !sched_setaffinity(0, sizeof *mask, mask);
 }
 static inline void release_thread(const CpuMask *before) {
     sched_setaffinity(0, sizeof *before, before);

@@ -58,7 +58,7 @@ class Candidates(NamedTuple):
             return self
         few = self
         if 2 * count * _BLOCK < len(self.logits):
-            # `count` blocks reach this floor, so that many tokens do. Ten times quicker than
+            # `count` blocks reach this floor, so that many tokens do. That spares
             # partitioning a whole vocabulary.
             tops = np.maximum.reduceat(self.logits, np.arange(0, len(self.logits), _BLOCK))
             few = self.at_least(np.partition(tops, -count)[-count])

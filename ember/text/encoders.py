@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary
 
 SPACE_MARK = "\u2581"
+_ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _ADVICE = "pass the model's tokenizer.json as the tokenizer"
 
 
@@ -23,7 +24,7 @@ def build_encoder(vocabulary: Vocabulary, architecture: str) -> tokenizers.Token
         [
             AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
             for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if kind in (2, 3, 4)  # Unknown, control and user-defined; an enum here costs 50 ms.
+            if kind in _ADDED
         ]
     )
     return encoder

@@ -233,7 +233,7 @@ class Sampler:
         if not math.isfinite(top := row.max()):
             raise EmberError(f"cannot choose a token: the largest logit is {top}")
         self._check_biases(len(row))
-        return self._choose(row, history)
+        return self._choose(row, check_ids(history, len(row)))
 
     def _choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         if self.chain is None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import tokenizers
 
-from ember.errors import EmberError, check_ids
+from ember.errors import EmberError, as_path, check_ids
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.formats.vocabulary import Vocabulary, read_vocabulary
@@ -34,7 +34,7 @@ class Tokenizer:
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
         """Open a model's vocabulary, or a file that holds nothing else."""
-        tokenizer = cls._from_file(open_gguf(Path(path)))
+        tokenizer = cls._from_file(open_gguf(as_path(path)))
         tokenizer._encoder()
         return tokenizer
 

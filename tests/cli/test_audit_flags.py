@@ -6,7 +6,7 @@ from statistics import median
 import gguf
 import numpy as np
 import pytest
-from helpers import assert_same_bits
+from helpers import assert_same_bits, rewrite
 
 import ember
 from ember.cli import dumps
@@ -103,3 +103,12 @@ def test_bench_decode(cli, model):
     assert report["samples_tokens_per_second"] == [4e9 / ns for ns in report["samples_ns"]]
     assert "context of 3" in cli(*command, "--max-seq-len", 3, prefix=())[2]
     assert "outside the vocabulary" in cli(*command, "--token-id", 999, prefix=())[2]
+
+
+def test_a_run_that_ends_in_nan_keeps_its_trace_and_statistics(cli, model):
+    tensors = {"blk.1.ffn_norm.weight": np.full(96, np.nan, np.float32)}
+    broken = rewrite(model.path, Path("m.gguf"), tensors=tensors)
+    code, _, err = cli("-m", broken, "--activation-stats", "s", "--trace-out", "t")
+    assert (code, len(read("s")["records"]), read("t")[-1]["name"]) == (1, 10, "hook_after_logits")
+    assert "first bad site is 1:neurons" in err.splitlines()[-1]
+    assert "not finite" in cli("-m", broken, "--dump-logits", "x.npy")[2]

@@ -149,3 +149,14 @@ def test_a_closed_pipe_ends_quietly(model):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_behind_stdout_is_one_line(model):
+    with Path("/dev/full").open("w") as full:
+        command = [EMBER, "-m", model.path, "-t", "0", "-p", "The"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "ember: error: [Errno 28] No space left on device\n",
+    )

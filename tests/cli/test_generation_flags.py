@@ -73,7 +73,7 @@ def test_a_conversation_keeps_its_history_and_reuses_the_cache(cli, chat_model, 
 
 
 def test_without_a_template_a_conversation_is_one_running_text(cli, model):
-    first, second = json_of(cli, "-i", "-t", 0, "-n", 3, stdin=b"one\ntwo\n")
+    first, second = json_of(cli, "-i", "-t", 0, "-n", 3, stdin=b"one\ncaf\xe9\ntwo\n")
     assert model.detokenize(second["prompt_tokens"]) == f"one{first['text']}\ntwo"
 
 

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +35,30 @@ def test_links_and_pipes_are_written_through_and_not_replaced(tmp_path):
             draft.write_text("new")
     assert (tmp_path / "target").read_bytes() == os.read(reader, 9) == b"new"
     os.close(reader)
+
+
+def test_a_descriptor_is_written_to_where_it_stands(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        print("earlier", file=log, flush=True)
+        with whole_file(Path(f"/dev/fd/{log.fileno()}")) as draft:
+            draft.write_text("new")
+    assert (tmp_path / "log").read_text() == "earlier\nnew"
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (tmp_path / "private").touch(0o600)
+    with whole_file(tmp_path / "private") as draft:
+        draft.write_text("new")
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_only_a_model_replaces_a_model(model, tmp_path):
+    (tmp_path / "part-2").write_bytes(b"GGUF...")
+    context = model.context()
+    context.decode([1])
+    with pytest.raises(ember.EmberError, match="overwrite a model"):
+        context.save(tmp_path / "part-2")
+    assert (tmp_path / "part-2").read_bytes() == b"GGUF..."
+    with whole_file(tmp_path / "part-2", is_model=True) as draft:
+        draft.write_bytes(b"GGUF")
+    assert (tmp_path / "part-2").read_bytes() == b"GGUF"

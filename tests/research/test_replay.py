@@ -120,6 +120,9 @@ def flipped(digest):
         (("execution", "experiment", "intervention_count"), lambda n: n + 1, "intervention_count"),
         (("execution", "experiment", "parameters", "layer"), lambda n: 1, "sites is"),
         (("result", "generated_token_ids", 5), lambda n: n + 1, "generated_token_ids"),
+        (("execution", "prompt"), lambda text: text + "!", "execution.prompt is not the text"),
+        (("execution", "temperature"), lambda t: 0, "execution.temperature is 0"),
+        (("result", "steps", 1, "start_position"), lambda n: 77, "steps[1].start_position is 77"),
         (("result", "text"), lambda text: text + "!", "result.text"),
         (("result", "steps"), lambda steps: steps[:-1], "has 5 steps"),
         (("result", "steps"), lambda steps: [], "has 0 steps"),
@@ -146,6 +149,7 @@ def test_a_changed_record_is_caught_and_located(recorded, path, change, cause):
     [
         ("result", {"prompt_token_ids": [999]}, "result.prompt_token_ids cannot be used"),
         ("execution", {"sampler": [{"step": "top_k", "q": 1}]}, "execution.sampler"),
+        ("execution", {"seed": None}, "execution.seed cannot be used"),
         ("model", {"path": "owner/repo"}, "is not on this machine"),
     ],
 )

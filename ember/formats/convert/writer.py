@@ -54,7 +54,7 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
-    with whole_file(output) as draft:
+    with whole_file(output, is_model=True) as draft:
         try:
             writer.write_header_to_file(draft)
             writer.write_kv_data_to_file()
