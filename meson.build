@@ -6,6 +6,7 @@ project(
 )
 
 py = import('python').find_installation(pure: false)
+fs = import('fs')
 cc = meson.get_compiler('c')
 openmp = dependency('openmp', language: 'c', required: get_option('openmp'))
 libm = cc.find_library('m', required: false)
@@ -48,7 +49,7 @@ foreach level, flags : levels
       subdir: 'ember',
       install: true,
     )
-    install_data('ember' / source + '.pyi', rename: name + '.pyi', install_dir: package)
+    fs.copyfile('ember' / source + '.pyi', name + '.pyi', install: true, install_dir: package)
   endforeach
 endforeach
 
