@@ -4,7 +4,6 @@ import copy
 import json
 import sys
 import time
-from importlib.metadata import distribution
 
 from ember import _cpu
 from ember.audit.identity import ModelIdentity
@@ -42,6 +41,8 @@ def describe_runtime(backend: Backend) -> Json:
 
 def _installed_commit() -> str | None:
     """Installers note the commit of a git URL. The working directory's would be someone else's."""
+    from importlib.metadata import distribution  # 40 ms, which only recording should pay.
+
     origin = json.loads(distribution("ember").read_text("direct_url.json") or "{}")
     commit: str | None = origin.get("vcs_info", {}).get("commit_id")
     return commit

@@ -12,6 +12,7 @@ from ember.experiments.protocol import Event, Experiment
 from ember.model import Model, Prompt, Run
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
+from ember.text.sampling import log_softmax
 
 Floats = NDArray[np.float32]
 
@@ -93,7 +94,7 @@ def compare(
         reference.sites if sites is None else [sites] if isinstance(sites, str) else list(sites)
     )
     expected, actual = (model.run(tokens, wanted, logits="all") for model in (reference, other))
-    kl = kl_by_row(expected.logits, actual.logits)
+    kl = _kl_by_row(expected.logits, actual.logits)
     return Comparison(
         tokens=tokens,
         sites=[
@@ -143,11 +144,7 @@ def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
     return SiteDifference(str(site), error, cosine, first_non_finite)
 
 
-def kl_by_row(expected: Floats, actual: Floats) -> list[float]:
-    def log_softmax(row: Floats) -> NDArray[np.float64]:
-        shifted: NDArray[np.float64] = row.astype(np.float64) - row.max()
-        return shifted - float(np.log(np.exp(shifted).sum()))
-
+def _kl_by_row(expected: Floats, actual: Floats) -> list[float]:
     with np.errstate(all="ignore"):
         pairs = (map(log_softmax, rows) for rows in zip(expected, actual, strict=True))
         return [float(np.maximum(np.exp(p) @ (p - q), 0)) for p, q in pairs]
@@ -208,5 +205,9 @@ def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartEr
     )
     name = _PART_NAMES[site.stage].format(site.layer)
     return PartError(
-        name, str(site), error, kl_by_row(before, after)[0], bool(before.argmax() != after.argmax())
+        name,
+        str(site),
+        error,
+        _kl_by_row(before, after)[0],
+        bool(before.argmax() != after.argmax()),
     )

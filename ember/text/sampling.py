@@ -244,12 +244,17 @@ class Sampler:
         return candidates.draw(self._random.random())
 
 
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Of one row, in float64."""
+    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+    return shifted - math.log(np.exp(shifted).sum())
+
+
 def log_probabilities(
     logits: NDArray[np.float32], token: int, n_top: int
 ) -> tuple[float, list[tuple[int, float]]]:
     """The model's own log-probability of `token`, and its `n_top` best (id, log-probability)."""
-    shifted = logits.astype(np.float64) - logits.max()
-    shifted -= math.log(np.exp(shifted).sum())
+    shifted = log_softmax(logits)
     top: list[tuple[int, float]] = []
     if n_top:
         best = Candidates(None, logits).best(n_top)
