@@ -56,7 +56,7 @@ endforeach
 py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
   'ember/model.py', 'ember/recording.py', 'ember/scoring.py', 'ember/harness.py', 'ember/levels.py',
-  'ember/version.py',
+  'ember/version.py', 'ember/extras.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_kernels.pyi',
   subdir: 'ember',
 )

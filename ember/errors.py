@@ -1,8 +1,10 @@
 """The one exception that ember raises for anything a user can cause, and common checks."""
 
+import math
 import operator
 import os
 from collections.abc import Iterable
+from numbers import Real
 from pathlib import Path
 from typing import SupportsIndex
 
@@ -19,6 +21,22 @@ def whole_number(name: str, value: object, minimum: int) -> int:
     if number < minimum:
         raise EmberError(f"{name} must be at least {minimum}, not {number}")
     return number
+
+
+def whole_numbers(name: str, values: object) -> list[int]:
+    """One index or several, each 0 or more, as a list."""
+    single = isinstance(values, str) or getattr(values, "ndim", None) == 0
+    each = values if isinstance(values, Iterable) and not single else [values]
+    numbers = [whole_number(f"each of {name}", value, 0) for value in each]
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise EmberError(f"{name} must list at least one number, and none twice, not {numbers}")
+    return numbers
+
+
+def finite_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise EmberError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -16,6 +16,7 @@ from ember.errors import EmberError, as_path, check_ids, one_of
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.sources import find_model
+from ember.formats.weights import Weights
 from ember.generation import Completion, Continuation, Settings, Stream, generate
 from ember.levels import choose_level
 from ember.models import build_plan
@@ -89,6 +90,11 @@ class Model:
     def sites(self) -> tuple[Site, ...]:
         """Every site, in execution order."""
         return self._backend.plan.sites
+
+    @property
+    def weights(self) -> Weights:
+        """Dequantized and read-only, by GGUF name: `model.weights["blk.0.attn_output.weight"]`."""
+        return Weights(self._file.tensors)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

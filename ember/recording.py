@@ -9,7 +9,7 @@ from ember import _cpu
 from ember.audit.identity import ModelIdentity
 from ember.audit.manifest import SCHEMA_VERSION, Manifest
 from ember.errors import EmberError
-from ember.experiments import ActivationStats, ZeroLayerOutput
+from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
 from ember.runtime.backend import Backend
@@ -48,19 +48,19 @@ def _installed_commit() -> str | None:
     return commit
 
 
-def _describe_experiment(experiment: Experiment, sites: list[str]) -> Json:
+def describe_experiment(experiment: Experiment, hooks: Hooks) -> Json:
     try:
         parameters = json.loads(json.dumps(dict(experiment.parameters()), allow_nan=False))
     except (TypeError, ValueError) as error:
         raise EmberError(f"{experiment.name}.parameters() cannot be recorded: {error}") from error
-    built_in = type(experiment) in (ActivationStats, ZeroLayerOutput)
+    original = type(experiment) in (ActivationStats, ZeroLayerOutput)
     return {
-        **(parameters if built_in else {}),  # Where ember 0.1 had them.
+        **(parameters if original else {}),  # Where ember 0.1 had them.
         "name": str(experiment.name),
-        "built_in": built_in,
+        "built_in": original or type(experiment) is Edits,
         "modifies_execution": not experiment.observation_only,
         "parameters": parameters,
-        "sites": sites,
+        "sites": list(map(str, hooks.sites_in_order)),
     }
 
 
@@ -92,8 +92,7 @@ class Recording:
             "top_p": None,
         }
         if hooks.experiment is not None:
-            sites = [str(site) for site in backend.plan.sites if site in hooks.sites]
-            self._execution["experiment"] = _describe_experiment(hooks.experiment, sites)
+            self._execution["experiment"] = describe_experiment(hooks.experiment, hooks)
         self._setting = {
             "schema_version": SCHEMA_VERSION,
             "command_argv": list(sys.argv),
@@ -125,6 +124,9 @@ class Recording:
         execution["modified"] = hooks.interventions > 0
         if hooks.experiment is not None:
             execution["experiment"]["intervention_count"] = hooks.interventions
+        if type(edits := hooks.experiment) is Edits:
+            execution["experiment"]["firings"] = list(edits.firings)
+            execution["modified"] = any(edits.firings)
         result = {
             "prompt_token_ids": self._ids,
             "generated_token_ids": list(generated),

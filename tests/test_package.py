@@ -16,6 +16,7 @@ LAYERS = [
     "_kernels",
     "version",
     "errors",
+    "extras",
     "levels",
     "formats",
     "text",

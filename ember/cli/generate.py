@@ -1,7 +1,6 @@
 """Plain `ember`: continue a prompt, or dump what the model makes of it."""
 
 import argparse
-import io
 import math
 import sys
 import time
@@ -11,7 +10,15 @@ from dataclasses import asdict
 from functools import partial
 
 import ember
-from ember.cli.arguments import check_arch, check_outputs, load_model, note, read_prompt
+from ember.cli import experiment_flags
+from ember.cli.arguments import (
+    check_apart,
+    check_arch,
+    check_outputs,
+    load_model,
+    note,
+    read_prompt,
+)
 from ember.cli.conversation import converse, describe_timings
 from ember.cli.dumps import sidecar_of, write_dumps
 from ember.cli.generate_flags import parse
@@ -27,8 +34,6 @@ _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(
 
 def main(argv: list[str]) -> None:
     args = parse(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     if args.interactive:
         job = _Job(args)
         converse(job.model, job.opening, partial(job.generate, reuse=job.model.context()))
@@ -52,14 +57,15 @@ class _Job:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.experiment: ember.Experiment | None = next(iter(args.zero_layer_output), None)
-        if args.activation_stats:
-            self.experiment = ActivationStats(args.activation_stats)
         outputs = args.outputs + [sidecar_of(p) for p in (args.dump_logits, args.dump_layers) if p]
         check_outputs(outputs)  # Before a download, too.
         self.model = load_model(args, backend=args.backend)
-        check_outputs(outputs, inputs=[self.model.path, args.tokenizer, args.prompt_file])
+        inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
+        check_apart(outputs, inputs)
         check_arch(args.arch, self.model)
+        self.experiment = experiment_flags.experiment_of(args, self.model)
+        if args.activation_stats:
+            self.experiment = ActivationStats(args.activation_stats)
         if self.experiment:
             self.experiment.sites(self.model.info)
         self.limit = self.model.context(args.max_seq_len).n_ctx
@@ -108,9 +114,8 @@ class _Job:
         if args.dump_gguf_metadata:
             write_json(args.dump_gguf_metadata, dict(self.model._file.metadata), sort_keys=True)
         self._report_trace(trace)
-        if isinstance(zeroing, ZeroLayerOutput):
-            note(f"{zeroing.name} made {zeroing.interventions} intervention(s)")
-        elif isinstance(stats := self.experiment, ActivationStats):
+        experiment_flags.report(self.experiment)
+        if isinstance(stats := self.experiment, ActivationStats):
             note(f"{stats.name} wrote {len(stats.records)} records to {stats.path}")
 
     def _report_trace(self, trace: ember.Trace | None) -> None:

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 import ember
-from ember.cli import arguments, sampler_flags
-from ember.cli.arguments import DEFAULT_MODEL, MODEL_HELP, Parser, at_least
+from ember.cli import arguments, experiment_flags, probe, sampler_flags
+from ember.cli.arguments import SUBCOMMANDS, Parser, at_least
 
 _OUTPUTS = {
     "--write-run-manifest": "record the run, for `ember replay`",
@@ -15,30 +15,19 @@ _OUTPUTS = {
     "--trace-out": "write every op as JSON",
     "--trace-chrome": "write every op for Perfetto",
 }
-_USAGE = """\
-ember [-m MODEL] [-p PROMPT] [options]
-       ember convert SOURCE --type TYPE --output FILE
-       ember score [-m MODEL] -p TEXT
-       ember info [MODEL]
-       ember replay MANIFEST
-       ember compare MODEL [MODEL]
-       ember check MODEL
-       ember bench-decode -m MODEL"""
+_USAGE = "ember [-m MODEL] [-p PROMPT] [options]\n       ember COMMAND [--help] ..."
 
 
 def _parser() -> Parser:
     about = "Continue a prompt. The generated text goes to stdout, and all else to stderr."
-    parser = Parser("ember", about, _USAGE)
+    commands = "".join(f"\n  {name:14}{line}" for name, (_, line) in SUBCOMMANDS.items())
+    parser = Parser("ember", f"{about}\n\ncommands:{commands}", _USAGE)
     parser.add_argument("-V", "--version", action="version", version=f"ember {ember.__version__}")
 
-    group = parser.add_argument_group("model")
+    group = arguments.add_model_group(parser)
     add = group.add_argument
-    add("-m", "--model", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
     arguments.add_arch(group)
-    add("--tokenizer", metavar="FILE", help="a tokenizer.json to use in place of the file's own")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
-    arguments.add_threads(group)
-    arguments.add_numa(group)
     add("--backend", choices=("native", "reference"), default="native", help="default: native")
 
     group = parser.add_argument_group("generation")
@@ -61,7 +50,7 @@ def _parser() -> Parser:
     group.add_argument(
         "--activation-stats", type=Path, metavar="FILE", help="write norms and hashes as JSON"
     )
-    arguments.add_zeroing(group)
+    experiment_flags.add_to(group)
 
     _add_audit_flags(parser)
 
@@ -90,9 +79,12 @@ def _add_audit_flags(parser: Parser) -> None:
 def parse(argv: list[str]) -> argparse.Namespace:
     """The flags, plus `outputs`, the files to write, and `sampler`, which is None when greedy."""
     parser = _parser()
-    args = parser.parse_args(argv)
-    if len(args.zero_layer_output) + bool(args.activation_stats) > 1:
-        parser.error("one experiment a run: give --activation-stats or one --zero-layer-output")
+    args, unknown = parser.parse_known_args(argv)
+    if any(argument.startswith("--probe") for argument in unknown):
+        probe.answer(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    experiment_flags.require_one(parser, args, others=bool(args.activation_stats))
     outputs = {
         flag: vars(args)[flag[2:].replace("-", "_")] for flag in (*_OUTPUTS, "--activation-stats")
     }
@@ -114,8 +106,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if args.json and (args.dump_logits or args.dump_layers):
         parser.error("--json prints what is generated, so it is not allowed with a dump")
     args.chat = args.chat or args.system is not None
-    try:
-        args.sampler = sampler_flags.chain_of(args)
-    except ember.EmberError as error:
-        parser.error(str(error))
+    if args.demo:
+        args.temperature = 0
+    args.sampler = sampler_flags.chain_of(parser, args)
     return args

@@ -1,31 +1,28 @@
 """Chooses the subcommand, and turns errors into one line and an exit code."""
 
+import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
+from pkgutil import resolve_name
 
-from ember.cli import bench_decode, check, compare, convert, generate, info, replay, score
+from ember.cli.arguments import SUBCOMMANDS, note
 from ember.errors import EmberError
-
-_SUBCOMMANDS = {
-    "bench-decode": bench_decode.main,
-    "check": check.main,
-    "compare": compare.main,
-    "convert": convert.main,
-    "info": info.main,
-    "replay": replay.main,
-    "score": score.main,
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 success, 1 failure, 2 bad usage, 130 Ctrl-C, 141 a closed pipe."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    command = generate.main
-    if arguments and arguments[0] in _SUBCOMMANDS:
-        command = _SUBCOMMANDS[arguments.pop(0)]
+    command = "generate:main"
+    if arguments and arguments[0] in SUBCOMMANDS:
+        command, _ = SUBCOMMANDS[arguments.pop(0)]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
-        command(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            resolve_name(f"ember.cli.{command}")(arguments)
         print(end="", flush=True)
     except EmberError as error:
         print("ember: error:", *str(error).splitlines(), file=sys.stderr)

@@ -30,16 +30,21 @@ def add_to(parser: Parser) -> None:
     add("--seed", type=at_least(0), metavar="N", help="default: drawn, and printed")
 
 
-def chain_of(args: argparse.Namespace) -> ember.SamplerChain | None:
+def chain_of(parser: Parser, args: argparse.Namespace) -> ember.SamplerChain | None:
     """None if the best logit always wins."""
+    try:
+        return _chain(args)
+    except ember.EmberError as error:
+        parser.error(str(error))
+
+
+def _chain(args: argparse.Namespace) -> ember.SamplerChain | None:
     chain = plain = ember.SamplerChain(args.seed)
     if args.logit_bias:
         chain = chain.logit_bias(args.logit_bias)
     penalties = args.repeat_penalty, args.frequency_penalty, args.presence_penalty
     if penalties != (1, 0, 0):
         chain = chain.penalties(args.repeat_last_n, *penalties)
-    if args.demo:
-        args.temperature = 0
     greedy = chain is plain and args.temperature == 0
     chain = chain.temperature(args.temperature)
     if args.top_k is not None:

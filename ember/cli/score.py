@@ -1,7 +1,7 @@
 """`ember score`."""
 
-from ember.cli import arguments
-from ember.cli.arguments import DEFAULT_MODEL, MODEL_HELP, Parser, at_least, note
+from ember.cli import arguments, experiment_flags
+from ember.cli.arguments import Parser, at_least
 from ember.formats.json_files import json_line
 
 
@@ -10,28 +10,23 @@ def main(argv: list[str]) -> None:
         "ember score", "Print each token's log-probability and rank, and the perplexity."
     )
     add = parser.add_argument
-    add("-m", "--model", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
     arguments.add_prompt(parser, "")
     add("--continuation", metavar="TEXT", help="score only this, after the prompt")
     add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
     add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
     add("--summary", action="store_true", help="leave out the table of tokens")
     add("--json", action="store_true", help="print JSON in place of the table")
-    add("--tokenizer", metavar="FILE", help="a tokenizer.json to use in place of the file's own")
-    arguments.add_zeroing(parser)
-    arguments.add_threads(parser)
-    arguments.add_numa(parser)
+    arguments.add_model_group(parser)
+    experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
     args = parser.parse_args(argv)
-    if len(args.zero_layer_output) > 1:
-        parser.error("one experiment a run: give one --zero-layer-output")
-    if (text := arguments.read_prompt(args)) is None:
-        parser.error("give the text with -p or --prompt-file, or pipe it in")
+    experiment_flags.require_one(parser, args)
+    text = arguments.require_prompt(parser, args)
 
-    model, zeroing = arguments.load_model(args), next(iter(args.zero_layer_output), None)
+    model = arguments.load_model(args)
+    experiment = experiment_flags.experiment_of(args, model)
     options = {name: vars(args)[name] for name in ("continuation", "window", "stride")}
-    score = model.score(text, zeroing, **options)
-    if zeroing:
-        note(f"{zeroing.name} made {zeroing.interventions} intervention(s)")
+    score = model.score(text, experiment, **options)
+    experiment_flags.report(experiment)
     logprobs, ranks = score.logprobs.tolist(), score.ranks.tolist()
     if args.json:
         report = {"schema_version": 1, "total": score.total, "perplexity": score.perplexity}
@@ -41,7 +36,7 @@ def main(argv: list[str]) -> None:
     if not args.summary:
         print(f"{'index':>7}{'id':>8}{'logprob':>11}{'rank':>8}  token")
         for i, (logprob, rank) in enumerate(zip(logprobs, ranks, strict=True), score.start):
-            token = model.tokenizer._decoder(after=[-1]).whole([score.tokens[i]])
+            [token] = model.tokenizer._labels([score.tokens[i]])
             print(f"{i:7}{score.tokens[i]:8}{logprob:11.4f}{rank:8}  {token!r}")
     print(
         f"{len(ranks)} tokens: log-probability {score.total:.4f}, perplexity {score.perplexity:.4f}"

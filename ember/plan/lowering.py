@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ember.plan import ops
 from ember.plan.ops import Cache, Hook, Op, Plan, Value
+from ember.plan.partial import Given, starting_at, with_logits_of
 from ember.plan.sites import Site
 
 
@@ -70,6 +71,8 @@ class Request(NamedTuple):
     keep_cache: bool
     taps: frozenset[Site] = frozenset()
     traced: bool = False  # Every op is a stage of its own.
+    start: Site | None = None  # The values of this site, and of earlier ones, are given.
+    logit_ids: tuple[int, ...] | None = None  # The only tokens whose logits are computed.
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,26 @@ class Lowered:
     segments: list[Segment]
     buffers: list[Buffer]
     buffer_of: dict[Value, int]
+    given: list[tuple[Given, Rows]]  # To be written to their buffers before the first segment.
+    logits: Value
 
 
 def lower(plan: Plan, request: Request) -> Lowered:
+    if request.start is not None:
+        plan = starting_at(plan, request.start)
+    if request.logit_ids is not None:
+        plan = with_logits_of(plan, request.logit_ids)
     steps = list(_quantize_inputs(_fuse_attention(_needed(plan, request))))
-    segments = _cut(steps, request.traced)
-    return Lowered(segments, *_assign_buffers(segments, plan.logits))
+    given = [(op, rows) for op, rows in steps if isinstance(op, Given)]
+    segments = _cut([step for step in steps if not isinstance(step.op, Given)], request.traced)
+    first = Segment([[Step(*each) for each in given]], [], None)
+    return Lowered(segments, *_assign_buffers([first, *segments], plan.logits), given, plan.logits)
+
+
+def sites_read_from(plan: Plan, start: Site) -> list[Site]:
+    """The sites whose values a run needs, to get from `start` to the logits."""
+    steps = _needed(starting_at(plan, start), Request(frozenset(), True, False))
+    return [op.site for op, _ in steps if isinstance(op, Given)]
 
 
 def _with_listeners(plan: Plan, request: Request) -> Iterator[Op]:

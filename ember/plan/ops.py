@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,9 @@ class Op:
     # For traces: where the op stands, and the GGUF name of its weight if it has one.
     layer: int | None = field(default=None, kw_only=True)
     name: str = field(default="", kw_only=True)
+
+
+AnyOp = TypeVar("AnyOp", bound=Op)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +173,11 @@ class Plan:
     @cached_property
     def sites(self) -> tuple[Site, ...]:
         return tuple(self.hooks)
+
+    @cached_property
+    def head(self) -> Linear:
+        """The projection onto the vocabulary."""
+        return next(op for op in reversed(self.ops) if isinstance(op, Linear))
 
     @cached_property
     def caches(self) -> tuple[Cache, ...]:

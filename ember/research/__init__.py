@@ -1,6 +1,43 @@
-"""Jobs built on ember's API: replay a recorded run, and compare two models."""
+"""The researcher's jobs: patch, ablate, attribute, steer, extract, compare and replay."""
 
+from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
+from ember.research.attribution import Attribution, direct_attribution
 from ember.research.comparison import Comparison, compare
+from ember.research.extraction.directory import Extraction, validate_run
+from ember.research.extraction.job import extract
+from ember.research.lens import Lens, logit_lens
+from ember.research.means import mean_ablation, mean_activations
+from ember.research.metrics import Metric, kl_divergence, logit_difference
 from ember.research.replaying import Replay, replay
+from ember.research.steering import ControlVector, steering_vector, strength_sweep
+from ember.research.sweeps import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
 
-__all__ = ["Comparison", "Replay", "compare", "replay"]
+__all__ = [
+    "AblationSweep",
+    "Attribution",
+    "Comparison",
+    "ControlVector",
+    "Extraction",
+    "HeadScores",
+    "Lens",
+    "Metric",
+    "PatchSweep",
+    "Patterns",
+    "Replay",
+    "ablation_sweep",
+    "attention_patterns",
+    "compare",
+    "direct_attribution",
+    "extract",
+    "head_scores",
+    "kl_divergence",
+    "logit_difference",
+    "logit_lens",
+    "mean_ablation",
+    "mean_activations",
+    "patch_sweep",
+    "replay",
+    "steering_vector",
+    "strength_sweep",
+    "validate_run",
+]

@@ -12,7 +12,7 @@ from ember.experiments.protocol import Event, Experiment
 from ember.model import Model, Prompt, Run
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
-from ember.text.sampling import log_softmax
+from ember.text.sampling import kl_of_logits
 
 Floats = NDArray[np.float32]
 
@@ -145,9 +145,7 @@ def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
 
 
 def _kl_by_row(expected: Floats, actual: Floats) -> list[float]:
-    with np.errstate(all="ignore"):
-        pairs = (map(log_softmax, rows) for rows in zip(expected, actual, strict=True))
-        return [float(np.maximum(np.exp(p) @ (p - q), 0)) for p, q in pairs]
+    return [kl_of_logits(*rows) for rows in zip(expected, actual, strict=True)]
 
 
 class _Overwrite(Experiment):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ember.audit.manifest import Manifest, check_manifest
 from ember.errors import EmberError, as_path, whole_number
-from ember.experiments import ActivationStats, ZeroLayerOutput
+from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
+from ember.experiments.edits import rebuild_edit
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
 from ember.model import Model, load
@@ -106,11 +107,13 @@ def _built_in(recorded: Json) -> Experiment:
     name, parameters = recorded["name"], recorded["parameters"]
     if recorded["built_in"] and name == ActivationStats.name:
         return ActivationStats()
-    if recorded["built_in"] and name == ZeroLayerOutput.name:
-        try:
+    try:
+        if recorded["built_in"] and name == ZeroLayerOutput.name:
             return ZeroLayerOutput(parameters.get("layer"), parameters.get("stage"))
-        except EmberError as error:
-            raise EmberError(f"execution.experiment.parameters is damaged: {error}") from error
+        if recorded["built_in"] and name == Edits.name:
+            return Edits([rebuild_edit(edit) for edit in parameters.get("edits")])
+    except (EmberError, TypeError) as error:
+        raise EmberError(f"execution.experiment.parameters is damaged: {error}") from error
     raise EmberError(
         f"the experiment {name!r} is not built in, and a manifest holds no code. Replay it from "
         "Python: ember.research.replay(manifest, experiment=...)"
@@ -203,5 +206,5 @@ def _other_results(recorded: Json, again: Json) -> Iterator[str]:
         ):
             yield f"result.steps[{i}].{difference}"
     results = (f"result.{key}" for key in ("generated_token_ids", "text", "stop_reason"))
-    counts = ("execution.modified", "execution.experiment.intervention_count")
-    yield from _differing(recorded, again, *results, *counts)
+    counts = (f"execution.experiment.{key}" for key in ("intervention_count", "firings"))
+    yield from _differing(recorded, again, *results, "execution.modified", *counts)

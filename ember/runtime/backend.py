@@ -1,6 +1,6 @@
 """What the two backends have in common: the rows of a pass, and how one is run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +23,8 @@ class PassRows:
     positions: NDArray[np.int32]
     sequences: NDArray[np.int32]
     wants_logits: NDArray[np.bool_]
+    #: For a request with a `start`: every row's values at the sites that it reads.
+    given: dict[Site, Floats] = field(default_factory=dict)
 
 
 class Listener(Protocol):

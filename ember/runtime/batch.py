@@ -62,7 +62,7 @@ def _passes(spans: Iterable[Span], whole: bool) -> Iterator[list[Span]]:
         yield together
 
 
-def _rows(spans: list[Span]) -> PassRows:
+def rows_of(spans: list[Span]) -> PassRows:
     tokens: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
@@ -91,7 +91,7 @@ def evaluate(
     results: dict[int, Floats] = {}
     filled = dict.fromkeys(counts, 0)
     for pieces in _passes(spans, whole=bool(hooks.sites)):
-        rows = _rows(pieces)
+        rows = rows_of(pieces)
         logits = session.forward(rows, request, PassListener(hooks, rows, phase))
         for sequence, start, tokens, wants_logits in pieces:
             if sequence not in results:

@@ -29,9 +29,10 @@ class Hooks:
         *,
         record: bool = False,
         trace: Trace | None = None,
+        logit_ids: tuple[int, ...] | None = None,
     ) -> None:
-        self.experiment = experiment
-        self.sites: frozenset[Site] = frozenset()
+        self.experiment, self._logit_ids = experiment, logit_ids
+        self.sites_in_order: list[Site] = []
         self.interventions = 0
         if experiment is not None:
             if not isinstance(experiment, Experiment):
@@ -41,7 +42,8 @@ class Hooks:
                 )
             experiment.on_model_loaded(plan.info)
             names = experiment.sites(plan.info)
-            self.sites = frozenset(resolve_sites(names, plan.sites, plan.info.n_layers))
+            self.sites_in_order = resolve_sites(names, plan.sites, plan.info.n_layers)
+        self.sites = frozenset(self.sites_in_order)
         self.captured: dict[Site, dict[int, list[Floats]]] = {
             site: defaultdict(list)
             for site in resolve_sites(capture, plan.sites, plan.info.n_layers)
@@ -79,7 +81,8 @@ class Hooks:
         """A step is a whole prefill or one decode, however many passes it takes."""
         if self.hashes is not None:
             self.hashes.begin_step()
-        return Request(self.sites, logits, keep_cache, self._taps, self.trace is not None)
+        traced = self.trace is not None
+        return Request(self.sites, logits, keep_cache, self._taps, traced, None, self._logit_ids)
 
     def take_captures(self, sequence: int) -> dict[Site, Floats]:
         """One sequence's captured values, as any experiment left them."""

@@ -2,6 +2,7 @@
 
 import copy
 import mmap
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,37 +44,75 @@ class Workspace:
         self._sizes = sizes
 
 
+Page = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """The pages that _attention.pyx describes."""
+
+    positions: int
+    n_bytes: int
+    offsets: dict[Cache, int]  # in floats
+
+    def new(self) -> Page:
+        # A mapping of its own is aligned, reads as zero, and takes memory only where written.
+        try:
+            return np.frombuffer(mmap.mmap(-1, self.n_bytes, mmap.MAP_PRIVATE), np.uint8)
+        except OSError as error:
+            raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
+
+    def layer(self, page: Page, cache: Cache) -> tuple[Floats, Floats]:
+        """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
+        n, d = self.positions, cache.head_dim
+        padded = -(-d // _KEY_BLOCK) * _KEY_BLOCK
+        shape = cache.n_kv_heads, n * (d + padded)
+        heads = np.ndarray(shape, np.float32, page, 4 * self.offsets[cache])
+        keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, _KEY_BLOCK)
+        values = heads[:, n * d :].reshape(cache.n_kv_heads, -1, _KEY_BLOCK, padded)
+        return keys.transpose(1, 3, 0, 2), values[..., :d].transpose(1, 2, 0, 3)
+
+    def copy(self, page: Page, n_positions: int) -> Page:
+        """A new page with the first positions of this one. The rest takes no memory yet."""
+        new, blocks = self.new(), slice(-(-n_positions // _KEY_BLOCK))
+        for cache in self.offsets if n_positions else ():
+            for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):
+                target[blocks] = source[blocks]
+        return new
+
+
 class SequenceCache:
-    """One sequence's keys and values, in the pages that _attention.pyx describes.
+    """One sequence's keys and values.
 
     Growing adds a page and moves nothing, so memory follows the positions in use. Forks share
     pages, and each copies one before writing to it.
     """
 
-    def __init__(self, page_positions: int, page_floats: int) -> None:
-        self._page_positions = page_positions
-        self._page_bytes = 4 * max(page_floats, 1)
-        self._pages: list[NDArray[np.uint8]] = []
+    def __init__(self, layout: PageLayout) -> None:
+        self._layout = layout
+        self._pages: list[Page] = []
         self._n_shared = 0  # The leading pages that a fork may hold too.
         self._table: NDArray[np.uintp] | None = None
 
+    def _n_pages(self, length: int) -> int:
+        return -(-length // self._layout.positions)
+
     def reserve(self, start: int, end: int) -> int:
         """Make positions start to end - 1 writable. Returns the address of the table of pages."""
-        first, n_pages = start // self._page_positions, -(-end // self._page_positions)
+        first, n_kept = divmod(start, self._layout.positions)
         if first < self._n_shared:
-            own = self._new_page()
-            own[...] = self._pages[first]
+            own = self._layout.copy(self._pages[first], n_kept)
             self._table, self._pages, self._n_shared = None, [*self._pages[:first], own], first
-        while len(self._pages) < n_pages:
+        while len(self._pages) < self._n_pages(end):
             self._table = None
-            self._pages.append(self._new_page())
+            self._pages.append(self._layout.new())
         if self._table is None:
             self._table = np.array([address(page) for page in self._pages], np.uintp)
         return address(self._table)
 
     def truncate(self, length: int) -> None:
         self._table = None
-        del self._pages[-(-length // self._page_positions) :]
+        del self._pages[self._n_pages(length) :]
         self._n_shared = min(self._n_shared, len(self._pages))
 
     def fork(self) -> "SequenceCache":
@@ -82,33 +121,15 @@ class SequenceCache:
         twin._pages = list(self._pages)
         return twin
 
-    def _layer(self, page: int, offset: int, cache: Cache) -> tuple[Floats, Floats]:
-        """Views of a layer's keys and values in a page, each [block, lane, KV head, head_dim]."""
-        n, d = self._page_positions, cache.head_dim
-        padded = -(-d // _KEY_BLOCK) * _KEY_BLOCK
-        heads = np.ndarray(
-            (cache.n_kv_heads, n * (d + padded)), np.float32, self._pages[page], 4 * offset
-        )
-        keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, _KEY_BLOCK)
-        values = heads[:, n * d :].reshape(cache.n_kv_heads, -1, _KEY_BLOCK, padded)
-        return keys.transpose(1, 3, 0, 2), values[..., :d].transpose(1, 2, 0, 3)
-
-    def read(self, offset: int, cache: Cache, length: int) -> Floats:
-        pages = range(-(-length // self._page_positions))
-        paged = np.stack([self._layer(page, offset, cache) for page in pages], axis=1)
+    def read(self, cache: Cache, length: int) -> Floats:
+        pages = self._pages[: self._n_pages(length)]
+        paged = np.stack([self._layout.layer(page, cache) for page in pages], axis=1)
         return paged.reshape(2, -1, cache.n_kv_heads, cache.head_dim)[:, :length]
 
-    def write(self, offset: int, cache: Cache, values: Floats) -> None:
-        n, length = self._page_positions, values.shape[1]
+    def write(self, cache: Cache, values: Floats) -> None:
+        n, length = self._layout.positions, values.shape[1]
         self.reserve(0, length)
         padded = np.pad(values, [(0, 0), (0, -length % n), (0, 0), (0, 0)])
-        for page, start in enumerate(range(0, length, n)):
-            for view, part in zip(self._layer(page, offset, cache), padded, strict=True):
+        for page, start in zip(self._pages, range(0, length, n), strict=True):
+            for view, part in zip(self._layout.layer(page, cache), padded, strict=True):
                 view[...] = part[start : start + n].reshape(view.shape)
-
-    def _new_page(self) -> NDArray[np.uint8]:
-        # A mapping of its own is aligned, reads as zero, and takes memory only where written.
-        try:
-            return np.frombuffer(mmap.mmap(-1, self._page_bytes, mmap.MAP_PRIVATE), np.uint8)
-        except OSError as error:
-            raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error

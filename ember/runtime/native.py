@@ -13,7 +13,7 @@ from ember.plan import ops
 from ember.plan.lowering import Request, Rows, lower
 from ember.runtime.backend import CacheValues, Floats, Listener, PassRows
 from ember.runtime.cpu import Kernels, usable_threads
-from ember.runtime.memory import CACHE_LINE, SequenceCache, Workspace
+from ember.runtime.memory import CACHE_LINE, PageLayout, SequenceCache, Workspace
 from ember.runtime.numa import Placement
 from ember.runtime.pass_values import PassValues
 from ember.runtime.steps import address, encode_step
@@ -70,8 +70,9 @@ class NativeBackend:
         self.kernels = kernels
         self.threads = threads
         sizes = [kernels.page_floats(cache.n_kv_heads, cache.head_dim) for cache in plan.caches]
-        *starts, self.page_floats = accumulate(sizes, initial=0)
-        self.offsets = offsets = dict(zip(plan.caches, starts, strict=True))
+        *starts, page_floats = accumulate(sizes, initial=0)
+        offsets = dict(zip(plan.caches, starts, strict=True))
+        self.pages = PageLayout(kernels.page_positions, 4 * max(page_floats, 1), offsets)
         self.compiled = lru_cache(maxsize=128)(partial(Compiled, plan, kernels, offsets))
         rows = [op.weight.data.shape[1] for op in plan.ops if isinstance(op, ops.Linear)]
         self._matmul_scratch = kernels.matmul_scratch(max(rows, default=0))
@@ -90,9 +91,7 @@ class NativeSession:
     def __init__(self, backend: NativeBackend) -> None:
         self._backend = backend
         self._workspace = Workspace()
-        self._caches: dict[int, SequenceCache] = defaultdict(
-            partial(SequenceCache, backend.kernels.page_positions, backend.page_floats)
-        )
+        self._caches: dict[int, SequenceCache] = defaultdict(partial(SequenceCache, backend.pages))
 
     def truncate(self, sequence: int, length: int) -> None:
         if length:
@@ -104,13 +103,12 @@ class NativeSession:
         self._caches[target] = self._caches[source].fork()
 
     def read(self, sequence: int, length: int) -> list[CacheValues]:
-        pages = self._caches[sequence]
-        return [pages.read(at, cache, length) for cache, at in self._backend.offsets.items()]
+        return [self._caches[sequence].read(cache, length) for cache in self._backend.plan.caches]
 
     def write(self, sequence: int, caches: list[CacheValues]) -> None:
         self.truncate(sequence, 0)
-        for (cache, at), values in zip(self._backend.offsets.items(), caches, strict=True):
-            self._caches[sequence].write(at, cache, values)
+        for cache, values in zip(self._backend.plan.caches, caches, strict=True):
+            self._caches[sequence].write(cache, values)
 
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         backend, workspace = self._backend, self._workspace
@@ -137,6 +135,12 @@ class NativeSession:
 
         values = PassValues(compiled.lowered, workspace, order, n_logit_rows, n_keys)
 
+        for op, needed in compiled.lowered.given:
+            count = n_rows if needed is Rows.ALL else n_logit_rows
+            values.stored(op.out, count)[...] = rows.given[op.site][order[:count]].reshape(
+                count, -1
+            )
+
         first = 0
         for stages, taps, hook in compiled.lowered.segments:
             if request.traced or n_rows > _LONG_PASS:
@@ -153,5 +157,5 @@ class NativeSession:
             if hook:
                 values.hook(hook, listener)
         if not n_logit_rows:
-            return np.empty((0, backend.plan.logits.width), np.float32)
-        return values.stored(backend.plan.logits, n_logit_rows).copy()
+            return np.empty((0, compiled.lowered.logits.width), np.float32)
+        return values.stored(compiled.lowered.logits, n_logit_rows).copy()

@@ -59,6 +59,8 @@ class ReferenceSession:
             inputs = [values[value] for value in op.inputs]
             start_ns = time.perf_counter_ns()
             if isinstance(op, ops.Hook):
+                if op.site == request.start:  # What came before was computed, not skipped.
+                    _overwrite(inputs[0], rows.given[op.site].reshape(inputs[0].shape))
                 _show(op, inputs[0], request, listener)
             elif isinstance(op, ops.Store):
                 self._store(op.cache, rows, np.stack(inputs))
@@ -72,7 +74,8 @@ class ReferenceSession:
             for value in op.inputs:
                 if self._last_reader[value] is op and value is not self._plan.logits:
                     values.pop(value, None)
-        return _narrow(values[self._plan.logits])
+        logits = _narrow(values[self._plan.logits])
+        return logits if request.logit_ids is None else logits[:, request.logit_ids]
 
     def _compute(self, op: ops.Compute, inputs: list[Doubles], rows: PassRows) -> Doubles:
         match op:
@@ -134,12 +137,17 @@ def _narrow(exact: Doubles) -> Floats:
         return exact.astype(np.float32)
 
 
+def _overwrite(exact: Doubles, new: Floats) -> None:
+    """Values that were left alone keep their float64 precision."""
+    np.copyto(exact, new, where=new != _narrow(exact))
+
+
 def _show(hook: ops.Hook, exact: Doubles, request: Request, listener: Listener) -> None:
-    """Listeners see float32. Values that a hook leaves alone keep their float64 precision."""
+    """Listeners see float32."""
     if len(exact) and hook.site in request.sites:
         shown = _narrow(exact)
         if listener.on_site(hook.site, shown.reshape(len(exact), *hook.shape)):
-            np.copyto(exact, shown, where=shown != _narrow(exact))
+            _overwrite(exact, shown)
     if len(exact) and hook.site in request.taps:
         listener.on_taps({hook.site: _narrow(exact).reshape(len(exact), *hook.shape)})
 

@@ -131,6 +131,12 @@ class SamplerChain:
         """The chain with a random stream of its own, for one sequence of a hand-written loop."""
         return Sampler(self)
 
+    def _seeded(self) -> SamplerChain:
+        """The same steps, with a seed drawn now if there is none."""
+        chain = SamplerChain(self.sampler().seed)
+        chain._steps = self._steps
+        return chain
+
     def _then(self, step: _Step) -> SamplerChain:
         chain = SamplerChain(self.seed)
         chain._steps = (*self._steps, step)
@@ -261,3 +267,10 @@ def log_probabilities(
         ids = [best.id_at(i) for i in range(len(best.logits))]
         top = sorted(((i, float(shifted[i])) for i in ids), key=lambda pair: -pair[1])
     return float(shifted[token]), top
+
+
+def kl_of_logits(expected: NDArray[np.float32], actual: NDArray[np.float32]) -> float:
+    """KL(expected || actual) in nats, of two rows."""
+    with np.errstate(all="ignore"):
+        p, q = log_softmax(expected), log_softmax(actual)
+        return float(np.maximum((np.exp(p) * (p - q)).sum(), 0))

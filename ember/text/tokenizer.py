@@ -79,12 +79,6 @@ class Tokenizer:
 
         With `special`, text such as `<|im_end|>` becomes that control token.
         """
-        if not isinstance(text, str):
-            raise EmberError(f"expected text, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
         return self._with_bos(self._encoding(text, special).ids, add_bos)
 
     def _with_bos(self, ids: list[int], add_bos: bool | None) -> list[int]:
@@ -95,6 +89,12 @@ class Tokenizer:
         return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
     def _encoding(self, text: str, special: bool) -> tokenizers.Encoding:
+        if not isinstance(text, str):
+            raise EmberError(f"expected text, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
         with self._lock:
             encoder = self._encoder()
             encoder.encode_special_tokens = not special
@@ -111,6 +111,10 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""
         return self._decoder().whole(check_ids(ids, len(self._vocabulary.tokens)))
+
+    def _labels(self, ids: Iterable[int]) -> list[str]:
+        """Each token's own text, leading space included."""
+        return [self._decoder(after=[-1]).whole([token]) for token in ids]
 
     def _decoder(self, after: Sequence[int] = ()) -> Decoder:
         return Decoder(self._vocabulary, after)

@@ -1,0 +1,134 @@
+"""`ember extract` and `ember validate-run`."""
+
+import argparse
+import tomllib
+from pathlib import Path
+
+from ember.cli import arguments, experiment_flags
+from ember.cli.arguments import Parser, at_least, checked, note, number_list
+from ember.errors import EmberError
+from ember.experiments import Edits
+from ember.formats.json_files import Json, json_text, read_json
+from ember.research import extract, validate_run
+from ember.research.extraction.settings import POSITIONS
+
+# A config file's keys that have another name here.
+_RENAMED = {
+    "model_path": "model",
+    "input_jsonl_path": "samples",
+    "output_dir": "out",
+    "architecture": "arch",
+    "tokenizer_path": "tokenizer",
+}
+_OPTIONS = (
+    *("layers", "sites", "prompt_template", "token_position", "word_field", "occurrence"),
+    *("sample_id_field", "write_logits", "prompt_hashes_only", "max_seq_len", "input_format"),
+    *("run_id", "run_metadata"),
+)
+# ember 0.1's keys that decide nothing now: batching, resuming and hashing always happen.
+_SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")
+_FIXED = {"dtype": "f32", "output_format": "npy"}
+
+
+def _occurrence(text: str) -> int | str:
+    return int(text) if text.strip().lstrip("-").isdecimal() else text
+
+
+def _parser() -> Parser:
+    about = "Write many prompts' activations to a run directory. Run it again to resume."
+    parser = Parser("ember extract", about)
+    group = parser.add_argument_group("input and output")
+    add = group.add_argument
+    add("--config", type=Path, metavar="FILE", help="TOML or JSON; flags override its keys")
+    add("--samples", metavar="FILE", help="JSON Lines, CSV, or one prompt a line")
+    arguments.add_input_format(group)
+    add("--out", metavar="DIR", help="the run directory to make")
+    add("--prompt-template", metavar="TEXT", help="with fields in braces (default: {prompt})")
+    add("--sample-id-field", metavar="NAME", help="default: id")
+    add(
+        "--prompt-hashes-only",
+        action="store_true",
+        default=None,
+        help="leave the prompts' text out",
+    )
+    add = parser.add_argument_group("what to extract").add_argument
+    add(
+        "--layers",
+        type=checked(number_list),
+        metavar="LIST",
+        help="outputs of 0,4-7 (default: all)",
+    )
+    add("--sites", type=lambda text: text.split(","), metavar="LIST", help="such as '*:heads'")
+    add("--token-position", type=str.lower, choices=POSITIONS, help="default: prompt_final")
+    add("--word-field", metavar="NAME", help="default: word")
+    add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
+    add("--write-logits", action="store_true", default=None, help="also the last token's logits")
+    group = arguments.add_model_group(parser, default="the config's")
+    arguments.add_arch(group)
+    group.add_argument("--max-seq-len", type=at_least(1), metavar="N", help="refuse longer prompts")
+    group.add_argument("--backend", metavar="NAME", help="native (the default) or reference")
+    group.add_argument("--llama-bin", help=argparse.SUPPRESS)
+    arguments.add_scheduler(group)
+    experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
+    parser.set_defaults(run_id=None, run_metadata=None)
+    return parser
+
+
+def _read_config(path: Path) -> Json:
+    if path.suffix.lower() == ".json":
+        return read_json(path)
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise EmberError(f"{path} is not TOML: {error}") from error
+
+
+def _fill_from_config(args: argparse.Namespace) -> None:
+    if args.layers or args.sites:  # They are one choice, so a flag overrides both.
+        args.layers, args.sites = args.layers or [], args.sites or []
+    known = [*_RENAMED, *_OPTIONS, "backend", "precision"]
+    for written, value in _read_config(args.config).items():
+        key = written.strip().lower().replace("-", "_")
+        if key in _FIXED and value != _FIXED[key]:
+            raise EmberError(f"{args.config}: {written} must be {_FIXED[key]!r}, not {value!r}")
+        if key not in (*known, *_SETTLED, *_FIXED):
+            raise EmberError(
+                f"{args.config}: unknown key {written!r}; the keys are {', '.join(known)}"
+            )
+        if key in _RENAMED and not isinstance(value, str | None):
+            raise EmberError(f"{args.config}: {written} must be text, not {value!r}")
+        if key in known and vars(args)[name := _RENAMED.get(key, key)] is None:
+            setattr(args, name, value)
+
+
+def main(argv: list[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    experiment_flags.require_one(parser, args)
+    if args.config:
+        _fill_from_config(args)
+    if missing := [name for name in ("model", "samples", "out") if not vars(args)[name]]:
+        parser.error(f"give --{', --'.join(missing)}, or a --config that has them")
+    if str(args.backend).startswith("llama-cpp"):
+        raise EmberError("ember does not drive llama.cpp: the backends are native and reference")
+    if not Path(args.samples).exists():  # Before a download.
+        raise EmberError(f"cannot read {args.samples}: there is no such file")
+    model = arguments.load_model(args, backend=args.backend or "native")
+    arguments.check_arch(args.arch, model)
+    options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}
+    options["experiment"] = experiment = experiment_flags.experiment_of(args, model)
+    run = extract(model, args.samples, args.out, scheduler=args.scheduler, progress=True, **options)
+    if isinstance(experiment, Edits):
+        experiment_flags.report(experiment)
+    note(f"{run.manifest['sample_count']} sample(s) in {len(run.names)} array(s)")
+    print(run.path)
+
+
+def validate(argv: list[str]) -> None:
+    parser = Parser("ember validate-run", "Check an extraction's rows and hashes, and print JSON.")
+    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("--require-layers", action="store_true", help="fail if it has no layer")
+    args = parser.parse_args(argv)
+    print(json_text(validate_run(args.directory, args.require_layers)), end="")

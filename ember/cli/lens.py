@@ -1,0 +1,39 @@
+"""`ember lens`."""
+
+from ember.cli import arguments, experiment_flags, reports
+from ember.cli.arguments import Parser, at_least, checked, number_list
+from ember.research import logit_lens
+
+
+def _positions(text: str) -> str | list[int]:
+    return word if (word := text.strip().lower()) in ("last", "all") else number_list(text)
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("ember lens", "Show what the model would predict if it stopped at each layer.")
+    arguments.add_prompt(parser, "")
+    add = parser.add_argument
+    about = "last, all, or a list such as 3,5-8 (default: last)"
+    add("--positions", type=checked(_positions), default="last", metavar="WHICH", help=about)
+    add("--top", type=at_least(1), default=5, metavar="K", help="tokens in each cell (default: 5)")
+    reports.add_flags(parser, experiment=True)
+    args = parser.parse_args(argv)
+    text = arguments.require_prompt(parser, args)
+    model = reports.load(parser, args, args.prompt_file)
+    experiment = experiment_flags.experiment_of(args, model)
+    lens = logit_lens(model, text, args.positions, experiment)
+    experiment_flags.report(experiment)
+
+    top, labels = lens.top(args.top), model.tokenizer._labels
+    table, rows = [], []
+    for column, position in enumerate(lens.positions):
+        [token] = labels([lens.tokens[position]])
+        for site, cells in zip(lens.sites, top, strict=True):
+            best = [(i, *labels([i]), probability) for i, probability in cells[column]]
+            shown = "  ".join(f"{word!r} {probability:.1%}" for _, word, probability in best)
+            table.append([position, repr(token), site, shown])
+            rows += [[position, token, site, rank, *each] for rank, each in enumerate(best, 1)]
+    reports.print_table(["position", "token", "site", "likeliest next"], table)
+    header = ["position", "token", "site", "rank", "next_id", "next_token", "probability"]
+    entries = [dict(zip(header, row, strict=True)) for row in rows]
+    reports.save(args, model, {"tokens": lens.tokens, "top": entries}, header, rows, lens.plot)

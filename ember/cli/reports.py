@@ -1,0 +1,78 @@
+"""What the research subcommands share: their model flags, and a result as table, file or plot."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import ember
+from ember.cli import arguments, experiment_flags
+from ember.cli.arguments import Parser, check_outputs, note
+from ember.formats.json_files import Json, write_json
+from ember.formats.tables import write_csv
+from ember.research import plots
+
+Row = Sequence[object]
+
+
+def add_flags(parser: Parser, *, plot: bool = True, experiment: bool = False) -> None:
+    arguments.add_model_group(parser)
+    if experiment:
+        experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
+    add = parser.add_argument_group("output, beside the table on stdout").add_argument
+    add("--json", type=Path, metavar="FILE", help="every figure")
+    add("--csv", type=Path, metavar="FILE", help="one row for each figure")
+    if plot:
+        add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")
+    parser.set_defaults(plot=None, edit=[], zero_layer_output=[])
+
+
+def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -> ember.Model:
+    """After checking that every output can be written."""
+    experiment_flags.require_one(parser, args)
+    outputs = [args.json, args.csv, args.plot]
+    check_outputs(outputs, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
+    if args.plot:
+        plots.check_target(args.plot)
+    return arguments.load_model(args)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Row]) -> None:
+    """Columns of numbers keep to the right."""
+    values = list(rows)
+    numeric = [not isinstance(cell, str) for cell in (values[0] if values else header)]
+    lines = [header] + [
+        [f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in values
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(line, widths, numeric, strict=True)
+        print("  ".join(c.rjust(w) if right else c.ljust(w) for c, w, right in cells).rstrip())
+
+
+def largest(cells: np.ndarray, count: int) -> list[tuple[int, ...]]:
+    """The indices of the cells that are furthest from zero."""
+    order = np.argsort(-np.abs(cells), axis=None, kind="stable")[:count]
+    return [tuple(map(int, np.unravel_index(flat, cells.shape))) for flat in order]
+
+
+def save(
+    args: argparse.Namespace,
+    model: ember.Model,
+    figures: Json,
+    header: Sequence[str],
+    rows: Iterable[Row],
+    plot: Callable[[Path], object] | None = None,
+) -> None:
+    if args.json:
+        about = {"path": str(model.path), "sha256": model.sha256}
+        precision = model._backend.precision
+        lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
+        write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)
+    if args.csv:
+        write_csv(args.csv, header, rows)
+    if args.plot and plot:
+        plot(args.plot)
+    for path in filter(None, (args.json, args.csv, args.plot)):
+        note(f"wrote {path}")

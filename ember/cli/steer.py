@@ -1,0 +1,111 @@
+"""`ember steer`."""
+
+import argparse
+import shutil
+import textwrap
+from itertools import zip_longest
+from pathlib import Path
+
+import ember
+from ember.cli import arguments, reports, sampler_flags
+from ember.cli.arguments import Parser, at_least, checked, note, number_list
+from ember.errors import EmberError, finite_number
+from ember.formats.control_vectors import holds_control_vector
+from ember.formats.output import check_writable
+from ember.formats.records import read_records
+from ember.research import ControlVector, steering_vector, strength_sweep
+
+_SIDES = ("positive", "negative")
+_NARROWEST = 24  # columns of a completion
+
+
+def _strengths(text: str) -> list[float]:
+    return [finite_number("a strength", float(item)) for item in text.split(",")]
+
+
+def _parser() -> Parser:
+    about = "Make or load a steering vector, and continue a prompt at several strengths of it."
+    parser = Parser("ember steer", about)
+    group = parser.add_argument_group("the vector: from one pair, from many, or from a file")
+    add = group.add_argument
+    for side in _SIDES:
+        add(f"--{side}", metavar="TEXT")
+    add("--input", type=Path, metavar="FILE", help="JSON Lines or CSV: positive, negative")
+    arguments.add_input_format(group)
+    add("--vector", type=Path, metavar="FILE", help="a control-vector GGUF, such as llama.cpp's")
+    about = "such as 6 or 10-14 (default: the middle one, or all of a file's)"
+    add("--layers", type=checked(number_list), metavar="LIST", help=about)
+    add("--save-vector", type=Path, metavar="FILE", help="write it as a control-vector GGUF")
+    group = parser.add_argument_group("generation")
+    add = group.add_argument
+    arguments.add_prompt(group, "")
+    add("--chat", action="store_true", help="send the prompt as a user's message")
+    add("--strengths", type=checked(_strengths), default="-1,0,1", metavar="LIST", help="(-1,0,1)")
+    add("-n", "--max-tokens", type=at_least(1), default=32, metavar="N", help="default: 32")
+    sampler_flags.add_to(parser)
+    reports.add_flags(parser, plot=False)
+    return parser
+
+
+def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
+    if args.vector:
+        return ControlVector.load(args.vector)
+    sides = [args.positive, args.negative]
+    if args.input:
+        records = list(read_records(args.input, _SIDES, args.input_format))
+        sides = [[arguments.ids_in(record, side, model) for record in records] for side in _SIDES]
+    return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
+
+
+def _print_side_by_side(texts: dict[str, str]) -> None:
+    room = shutil.get_terminal_size().columns
+    across = max(1, min(len(texts), (room + 3) // (_NARROWEST + 3)))
+    width = max(_NARROWEST, (room + 3) // across - 3)
+    columns = [
+        [title, "-" * width, *(w for line in text.splitlines() for w in textwrap.wrap(line, width))]
+        for title, text in texts.items()
+    ]
+    for first in range(0, len(columns), across):
+        print(end="\n" * bool(first))
+        for cells in zip_longest(*columns[first : first + across], fillvalue=""):
+            print(" | ".join(cell.ljust(width) for cell in cells).rstrip())
+
+
+def main(argv: list[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(arguments.joined(argv, "--strengths"))
+    pair = [args.positive is not None, args.negative is not None]
+    if all(pair) + bool(args.input) + bool(args.vector) != 1 or pair[0] != pair[1]:
+        parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
+    text = arguments.read_prompt(args)
+    if text is None and (args.json or args.csv or not args.save_vector):
+        parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
+    sampler = sampler_flags.chain_of(parser, args)
+    if args.save_vector:
+        if 0 in (args.layers or ()):
+            raise EmberError("a control-vector file cannot hold a direction for layer 0")
+        check_writable(args.save_vector, holds_control_vector(args.save_vector))
+        arguments.check_apart([args.save_vector], [args.input, args.vector, args.prompt_file])
+    model = reports.load(parser, args, args.input, args.vector, args.prompt_file, args.save_vector)
+    vector = _vector(args, model)
+    if args.save_vector:
+        vector.save(args.save_vector)
+        note(f"wrote {args.save_vector}")
+    if text is None:
+        return
+
+    prompt = model.tokenize_chat([{"role": "user", "content": text}]) if args.chat else text
+    options = {"max_tokens": args.max_tokens, "sampler": sampler, "layers": args.layers}
+    results = strength_sweep(model, prompt, vector, args.strengths, progress=True, **options)
+    seed = next(iter(results.values())).seed
+    if args.seed is None and args.temperature:
+        note(f"sampled with --seed {seed}")
+    _print_side_by_side({f"strength {key:g}": done.text for key, done in results.items()})
+    listed = [
+        {"strength": k, "text": done.text, "tokens": done.tokens} for k, done in results.items()
+    ]
+    layers = args.layers or list(vector.directions)
+    figures = {"prompt": text, "seed": seed, "layers": layers, "completions": listed}
+    reports.save(
+        args, model, figures, ["strength", "text"], ([k, d.text] for k, d in results.items())
+    )

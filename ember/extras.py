@@ -1,0 +1,16 @@
+"""Imports a package that only some users install."""
+
+from importlib import import_module
+from types import ModuleType
+
+from ember.errors import EmberError
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise EmberError(
+            f"{purpose} needs {error.name or module}: install ember's `{extra}` extra, "
+            f'as in `pip install "PATH/TO/ember[{extra}]"`'
+        ) from error

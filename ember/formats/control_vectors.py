@@ -1,0 +1,53 @@
+"""llama.cpp's control-vector GGUF: `direction.N` is added to the output of layer N, from 1 up."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.formats.gguf_reader import open_gguf
+from ember.formats.output import whole_file
+
+Directions = dict[int, NDArray[np.float32]]
+
+_ARCHITECTURE = "controlvector"
+
+
+def read_control_vector(path: Path) -> tuple[Directions, str]:
+    """The directions, and the family that the file says they are for."""
+    file, directions = open_gguf(path), {}
+    for name, tensor in file.tensors.items():
+        match = re.fullmatch(r"direction\.([1-9]\d{0,5})", name)
+        if not match or len(tensor.shape) != 1:
+            raise EmberError(f"{path} is not a control vector: it has a tensor {name!r}")
+        directions[int(match[1])] = tensor.vector().copy()
+    return directions, file.metadata.text(f"{_ARCHITECTURE}.model_hint", "")
+
+
+def write_control_vector(path: Path, directions: Directions, family: str) -> None:
+    import gguf
+
+    if 0 in directions:
+        raise EmberError("a control-vector file cannot hold a direction for layer 0")
+    writer = gguf.GGUFWriter(None, _ARCHITECTURE)
+    writer.add_string(f"{_ARCHITECTURE}.model_hint", family)
+    writer.add_int32(f"{_ARCHITECTURE}.layer_count", len(directions))
+    for layer, direction in directions.items():
+        writer.add_tensor(f"direction.{layer}", direction)
+    with whole_file(path, is_model=holds_control_vector(path)) as draft:
+        try:
+            writer.write_header_to_file(draft)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def holds_control_vector(path: Path) -> bool:
+    """Such a GGUF file may be replaced by another. A model may not."""
+    try:
+        return path.is_file() and bool(read_control_vector(path)[0])
+    except EmberError:
+        return False

@@ -1,0 +1,53 @@
+"""A file's weights as floats, for reading."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError, check_ids
+from ember.formats.tensors import Tensor
+
+
+class Weights(Mapping[str, NDArray[np.float32]]):
+    """By GGUF name. A matrix is [out, in]. Each look-up dequantizes into a new, read-only array."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        tensor = self._tensor(name)
+        return _frozen(tensor.dequantize(slice(None)).reshape(tensor.shape))
+
+    def rows(self, name: str, rows: Iterable[int]) -> NDArray[np.float32]:
+        """Some rows of a matrix, such as a few tokens' embeddings, without the cost of all."""
+        tensor = self._tensor(name)
+        try:
+            chosen = np.array(check_ids(rows, len(tensor.data)), np.int32)
+        except EmberError:
+            raise EmberError(f"{name} has rows 0 to {len(tensor.data) - 1}, not {rows!r}") from None
+        return _frozen(tensor.dequantize(chosen))
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise _UnknownWeight(f"there is no weight {name!r}: list(model.weights) has the names")
+        return self._tensors[name]
+
+
+class _UnknownWeight(EmberError, KeyError):
+    __str__ = EmberError.__str__
+
+
+def _frozen(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    own = values if values.flags.writeable else values.copy()  # F32 comes as a view of the file.
+    own.flags.writeable = False
+    return own

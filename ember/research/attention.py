@@ -1,0 +1,120 @@
+"""Attention: a prompt's patterns, and scores that find the known kinds of head."""
+
+import os
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError, whole_number, whole_numbers
+from ember.experiments.protocol import Event, Experiment
+from ember.formats.vocabulary import TokenType
+from ember.model import Model, Prompt
+from ember.plan.ops import ModelInfo
+from ember.research import plots
+from ember.research.progress import progress_bar
+from ember.runtime.backend import Floats
+
+Doubles = NDArray[np.float64]
+
+_MOST_DRAWN = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Patterns:
+    """`patterns[layer, head]` is [queries, keys]."""
+
+    tokens: list[int]
+    labels: list[str]
+    patterns: dict[tuple[int, int], Floats] = field(repr=False)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
+        """One picture for each head. Returns the figure, and saves it to `path`."""
+        if len(self.patterns) > _MOST_DRAWN:
+            raise EmberError(
+                f"cannot draw {len(self.patterns)} heads: choose {_MOST_DRAWN} at most"
+            )
+        named = {f"{layer}.{head}": cells for (layer, head), cells in self.patterns.items()}
+        return plots.pattern_maps(named, self.labels, path)
+
+
+def attention_patterns(
+    model: Model,
+    prompt: Prompt,
+    heads: Iterable[int | tuple[int, int]],
+    experiment: Experiment | None = None,
+) -> Patterns:
+    """Each of `heads` is a (layer, head) pair, or a layer's number for all of its heads."""
+    pairs: list[tuple[int, int]] = []
+    for item in heads if isinstance(heads, Iterable) else [heads]:
+        if isinstance(item, tuple | list) and len(item) == 2:
+            pairs.append((whole_number("a layer", item[0], 0), whole_number("a head", item[1], 0)))
+        else:
+            pairs += [(whole_number("a layer", item, 0), h) for h in range(model.info.n_heads)]
+    if (top := max(whole_numbers("heads", {head for _, head in pairs}))) >= model.info.n_heads:
+        raise EmberError(f"there is no head {top}, only 0 to {model.info.n_heads - 1}")
+    run = model.run(prompt, [f"{layer}:pattern" for layer, _ in pairs], "none", experiment)
+    patterns = {(layer, head): run[f"{layer}:pattern"][:, head].copy() for layer, head in pairs}
+    return Patterns(run.tokens, model.tokenizer._labels(run.tokens), patterns)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadScores:
+    """Mean attention, [layers, heads], on random tokens that are then repeated.
+
+    `induction` is to the token after the query's earlier copy, and `duplicate_token` to that copy,
+    both in the second half. `previous_token` is to the position before the query.
+    """
+
+    induction: Doubles
+    previous_token: Doubles
+    duplicate_token: Doubles
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
+        """Three heat maps. Returns the figure, and saves it to `path`."""
+        named = {name.replace("_", " ").capitalize(): cells for name, cells in vars(self).items()}
+        return plots.score_maps(named, path)
+
+
+class _Diagonals(Experiment):
+    """Reads patterns as they come, so that only one layer's is held."""
+
+    name = "head-scores"
+    observation_only = True
+
+    def __init__(self, info: ModelInfo, length: int) -> None:
+        self.sums, self._length = np.zeros((3, info.n_layers, info.n_heads)), length
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return ["*:pattern"]
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        n = self._length
+        again, later = np.arange(len(values) - n, len(values)), np.arange(1, len(values))
+        for kind, (rows, back) in enumerate([(again, n - 1), (later, 1), (again, n)]):
+            self.sums[kind, event.site.layer] += values[rows, :, rows - back].mean(0, np.float64)
+
+
+def head_scores(
+    model: Model,
+    length: int = 100,
+    *,
+    samples: int = 4,
+    seed: int = 0,
+    add_bos: bool | None = None,
+    progress: bool = False,
+) -> HeadScores:
+    """The mean over `samples` prompts, each of `length` random ordinary tokens, twice."""
+    length, samples = whole_number("length", length, 2), whole_number("samples", samples, 1)
+    types = model.tokenizer._vocabulary.types[: model.info.vocab_size]
+    ordinary = [i for i, kind in enumerate(types) if kind == TokenType.NORMAL]
+    ordinary = ordinary or list(range(model.info.vocab_size))
+    draw, observer = random.Random(whole_number("seed", seed, 0)), _Diagonals(model.info, length)
+    with progress_bar(progress, "scoring heads", samples, "prompt") as bar:
+        for _ in range(samples):
+            tokens = [ordinary[int(draw.random() * len(ordinary))] for _ in range(length)]
+            model.run(model.tokenizer._with_bos(2 * tokens, add_bos), (), "none", observer)
+            bar.update()
+    return HeadScores(*observer.sums / samples)

@@ -1,0 +1,1 @@
+"""Extraction: many prompts' activations, written to a run directory."""

@@ -1,0 +1,97 @@
+"""The files that describe a finished run: its config, report, manifest and checksums."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from ember.formats.json_files import Json, write_json
+from ember.formats.output import whole_file
+from ember.model import Model
+from ember.plan.sites import Site
+from ember.recording import describe_runtime
+from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
+from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
+
+
+def _toml(value: object) -> str:
+    """TOML has no null, so those entries are left out."""
+    if isinstance(value, Mapping):
+        pairs = (f"{_toml(str(k))} = {_toml(v)}" for k, v in value.items() if v is not None)
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(_toml(item) for item in value if item is not None) + "]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _contract(shapes: dict[str, tuple[int, ...]], all_positions: bool) -> Json:
+    entries = {name: {"path": array_path(name), "shape": shape} for name, shape in shapes.items()}
+    logits = entries.pop("logits", None)
+    layers = {site: Site(site).layer for site in entries if Site(site).stage == "after_layer"}
+    return {
+        "storage": "layer-sharded-npy",
+        "dtype": "f32",
+        "byte_order": "little-endian",
+        "sample_axis": 0,
+        "hidden_axis": 1,
+        "row_unit": "token" if all_positions else "sample",
+        "logits": logits,
+        "layers": [
+            {"layer_index": layer, "layer_name": f"layer_{layer:04}", **entries[site]}
+            for site, layer in layers.items()
+        ],
+        "sites": [{"site": site, **entry} for site, entry in entries.items() if site not in layers],
+    }
+
+
+def describe_run(
+    folder: Path,
+    model: Model,
+    config: Json,
+    shapes: dict[str, tuple[int, ...]],
+    totals: Totals,
+    extras: Json,
+    non_finite: int,
+) -> None:
+    """`extras` go into the manifest."""
+    text = "".join(
+        f"{key} = {_toml(value)}\n" for key, value in config.items() if value is not None
+    )
+    with whole_file(folder / "config.toml") as draft:
+        draft.write_text(text, "utf-8", "replace")
+    contract = _contract(shapes, config["token_position"] == "all")
+    report = {
+        "schema_version": SCHEMA_VERSION,
+        "status": "complete",
+        "sample_count": totals.n_samples,
+        "row_count": totals.n_rows,
+        "layer_count": len(contract["layers"]),
+        "logits_written": "logits" in shapes,
+        "non_finite_values": non_finite,
+    }
+    write_json(folder / "report.json", report)
+    names = ["config.toml", *ROW_FILES, "checksums.json", "report.json"]
+    described = {key: model._identity.description[key] for key in ("sha256", "file_size_bytes")}
+    manifest = {
+        "schema_version": SCHEMA_VERSION,
+        "layout": LAYOUT,
+        "artifact_kind": "ember_hidden_states",
+        "created_at_unix": int(time.time()),
+        "run_id": config["run_id"],
+        **{f"{Path(name).stem}_path": name for name in names},
+        "logits_path": array_path("logits") if "logits" in shapes else None,
+        "sample_count": totals.n_samples,
+        "sample_order_hash": totals.order_hash,
+        "config_hash": str(Fnv1a(text)),
+        "dtype": "f32",
+        "output_format": "npy",
+        "model": {"path": config["model_path"], **described, **vars(model.info)},
+        "tokenizer": {"path": config["tokenizer_path"], "sha256": model.tokenizer._sha256},
+        "backend": {"name": model._backend.name, **describe_runtime(model._backend)},
+        "extraction_config": config,
+        "tensor_contract": contract,
+        **extras,
+    }
+    write_json(folder / "manifest.json", manifest)
+    covered = sorted({*names, "manifest.json", *map(array_path, shapes)} - {"checksums.json"})
+    write_json(folder / "checksums.json", {name: sha256_of(folder / name) for name in covered})

@@ -1,0 +1,184 @@
+"""A finished run directory: reading it, and checking it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ember.errors import EmberError, as_path
+from ember.formats.json_files import Json, read_json
+from ember.plan.sites import Site, tidy
+from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
+from ember.runtime.backend import Floats
+
+LAYOUT = "ember.layer_sharded_npy.v1"
+
+
+def array_path(name: str) -> str:
+    """Of a site or of "logits"."""
+    site = Site(name)
+    if site.stage == "after_layer":
+        return f"layers/layer_{site.layer:04}.npy"
+    if site.layer is not None:
+        return f"sites/{site.stage}_{site.layer:04}.npy"
+    return "logits.npy" if name == "logits" else f"sites/{name}.npy"
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Extraction:
+    """A run directory. `run["4:after_layer"]` and `run["logits"]` are read-only mapped arrays."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = as_path(path)
+        if not self.path.exists() and Path(f"{self.path}.partial").is_dir():
+            raise EmberError(f"{self.path} is unfinished: run the same extraction again to resume")
+        self.manifest = read_json(self.path / "manifest.json")
+        found = self.manifest.get("schema_version"), self.manifest.get("layout")
+        if found != (SCHEMA_VERSION, LAYOUT):
+            raise self._error(
+                f"its manifest has schema_version {found[0]} and layout {found[1]!r}, "
+                f"but this ember reads {SCHEMA_VERSION} and {LAYOUT!r}"
+            )
+        try:
+            contract = self.manifest["tensor_contract"]
+            self._arrays: dict[str, Json] = {
+                f"{entry['layer_index']}:after_layer": entry for entry in contract["layers"]
+            } | {entry["site"]: entry for entry in contract.get("sites", ())}
+            if contract.get("logits"):
+                self._arrays["logits"] = contract["logits"]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise self._error(f"its manifest's tensor_contract is damaged: {error!r}") from error
+
+    def _error(self, problem: str) -> EmberError:
+        return EmberError(f"{self.path} is not a valid run: {problem}")
+
+    def _file(self, name: object) -> Path:
+        relative = Path(str(name))
+        if relative.is_absolute() or ".." in relative.parts:
+            raise self._error(f"the path {name} leads outside it")
+        if not (self.path / relative).is_file():
+            raise self._error(f"{name} is missing")
+        return self.path / relative
+
+    @property
+    def names(self) -> list[str]:
+        """Its sites, and "logits" if it has them."""
+        return list(self._arrays)
+
+    def __getitem__(self, name: str) -> Floats:
+        if (entry := self._arrays.get(tidy(str(name)))) is None:
+            raise EmberError(f"{self.path} has no {name!r}, only {', '.join(self._arrays)}")
+        try:
+            array: Floats = np.load(self._file(entry.get("path")), mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            raise self._error(f"{entry['path']} cannot be read: {error}") from error
+        if (list(array.shape), array.dtype.str) != (entry.get("shape"), "<f4"):
+            raise self._error(f"{entry['path']} is not float32 of shape {entry.get('shape')}")
+        return array
+
+    def _lines(self, kind: str) -> Iterator[Any]:
+        path = self._file(self.manifest.get(f"{kind}_path"))
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield dict(json.loads(line))
+                except (TypeError, ValueError) as error:
+                    raise self._error(
+                        f"{path.name}, line {number}, is not a JSON object"
+                    ) from error
+
+    def samples(self) -> Iterator[Json]:
+        """For each sample, the fields of its three rows together."""
+        files = map(self._lines, ("samples", "tokenization", "positions"))
+        for index, rows in enumerate(zip_longest(*files)):
+            if None in rows:
+                raise self._error(f"one of its JSON Lines files ends after {index} rows")
+            merged: Json = rows[0] | rows[1] | rows[2]
+            expected = merged | {"sample_index": index, "schema_version": SCHEMA_VERSION}
+            for key, value in (item for row in rows for item in row.items()):
+                if value != expected[key]:
+                    raise self._error(f"line {index + 1} of its JSON Lines files has a wrong {key}")
+            yield merged
+
+
+def _check_samples(run: Extraction) -> tuple[int, int]:
+    """Returns the number of samples, and of a site's rows."""
+    order, n_samples, n_rows = Fnv1a(), 0, 0
+    for sample in run.samples():
+        n_samples += 1
+        prompt, count = sample.get("prompt"), sample["token_count"]
+        chosen = sample["selected_token_positions"]
+        for field, holds in {
+            "prompt_hash": prompt is None or str(Fnv1a(prompt)) == sample["prompt_hash"],
+            "token_count": count == len(sample["token_ids"]),
+            "selected_token_positions": chosen and all(0 <= at < count for at in chosen),
+            "first_row": sample.get("first_row", n_rows) == n_rows,
+        }.items():
+            if not holds:
+                raise run._error(f"line {n_samples} of its JSON Lines files has a wrong {field}")
+        order.update(f"{sample['sample_id']}\t{sample['prompt_hash']}\n")
+        n_rows += len(chosen) if sample["pooling"] == "none" else 1
+    for key, actual in (("sample_count", n_samples), ("sample_order_hash", str(order))):
+        if run.manifest[key] != actual:
+            raise run._error(
+                f"the manifest's {key} is {run.manifest[key]}, but the rows give {actual}"
+            )
+    return n_samples, n_rows
+
+
+def _check_files(run: Extraction) -> None:
+    checksums = read_json(run._file(run.manifest["checksums_path"]))
+    required = [run.manifest[f"{kind}_path"] for kind in ("samples", "tokenization", "positions")]
+    for name in required + [entry["path"] for entry in run._arrays.values()]:
+        if name not in checksums:
+            raise run._error(f"it has no checksum for {name}")
+    for name, expected in checksums.items():
+        if sha256_of(run._file(name)) != expected:
+            raise run._error(f"{name} has changed: its SHA-256 is not the recorded one")
+
+
+def validate_run(path: str | os.PathLike[str], require_layers: bool = False) -> Json:
+    """Check every row, shape and hash. Returns a summary, or raises with the first fault."""
+    run = Extraction(path)
+    try:
+        n_samples, n_rows = _check_samples(run)
+        for name in run.names:
+            if len(run[name]) != (expected := n_samples if name == "logits" else n_rows):
+                raise run._error(f"{name} has {len(run[name])} rows, not {expected}")
+        _check_files(run)
+        report = read_json(run._file(run.manifest["report_path"]))
+        if report["status"] != "complete":
+            raise run._error(f"its status is {report['status']!r}")
+        n_layers = len(run.manifest["tensor_contract"]["layers"])
+        if require_layers and not n_layers:
+            raise run._error("it has no layers")
+        return {
+            "schema_version": 1,
+            "kind": "validate_run",
+            "status": "pass",
+            "run_dir": str(run.path),
+            "artifact_kind": run.manifest["artifact_kind"],
+            "backend": run.manifest["backend"]["name"],
+            "sample_count": n_samples,
+            "layer_count": n_layers,
+            "sites": [name for name in run.names if name != "logits"],
+            "logits_present": "logits" in run.names,
+            "sample_order_hash": run.manifest["sample_order_hash"],
+            "markers": {
+                "experiment": (run.manifest.get("experiment") or {}).get("name"),
+                "non_finite_values": report.get("non_finite_values"),
+            },
+        }
+    except (AttributeError, KeyError, TypeError) as error:
+        raise run._error(f"a field is missing or of the wrong kind: {error!r}") from error
+    except OSError as error:
+        raise EmberError(f"cannot read {error.filename}: {error.strerror}") from error

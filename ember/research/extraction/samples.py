@@ -1,0 +1,151 @@
+"""Turns input rows into the three JSON Lines files of a run: prompts, tokens and positions."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from ember.errors import EmberError
+from ember.formats.json_files import Json
+from ember.formats.records import Record, read_records
+from ember.model import Model
+from ember.research.extraction.settings import Settings
+
+SCHEMA_VERSION = 2
+ROW_FILES = ("samples.jsonl", "tokenization.jsonl", "positions.jsonl")
+
+Samples = str | os.PathLike[str] | Iterable[str | Mapping[str, object]]
+
+
+class Fnv1a:
+    """ember 0.1's hash of prompts, of their order and of the config."""
+
+    def __init__(self, text: str = "") -> None:
+        self._state = 0xCBF29CE484222325
+        self.update(text)
+
+    def update(self, text: str) -> None:
+        state = self._state
+        for byte in text.encode(errors="surrogatepass"):
+            state = (state ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+        self._state = state
+
+    def __str__(self) -> str:
+        return f"fnv1a64:{self._state:016x}"
+
+
+class Totals(NamedTuple):
+    n_samples: int
+    n_rows: int  # of each site's array
+    longest: int
+    order_hash: str
+
+
+def _records(samples: Samples, settings: Settings) -> Iterator[Record]:
+    if isinstance(samples, str | os.PathLike):
+        yield from read_records(Path(samples), settings.fields, settings.input_format)
+        return
+    for index, row in enumerate(samples):
+        fields = {settings.fields[0]: row} if isinstance(row, str) else row
+        if not isinstance(fields, Mapping):
+            raise EmberError(f"samples[{index}] must be text or a dict of fields, not {row!r:.60}")
+        yield Record.of(index + 1, f"samples[{index}]", fields)
+
+
+def _occurrences(word: str, prompt: str) -> list[tuple[int, int]]:
+    """Whole words if there are any. Otherwise parts of words, as with clitics or without spaces."""
+    pattern = re.escape(word)
+    found = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", prompt)) or re.finditer(pattern, prompt)
+    return [match.span() for match in found]
+
+
+def _find_word(record: Record, prompt: str, settings: Settings) -> Json:
+    word = record.text(settings.word_field).strip()
+    if not word or not (spans := _occurrences(word, prompt)):
+        raise record.error(f"the word {word!r} is not in the prompt {prompt!r:.200}")
+    asked = str(settings.occurrence or "first")
+    if settings.occurrence_field:
+        asked = record.text(settings.occurrence_field).strip().lower().removesuffix(".0")
+    by_name = {"first": 0, "last": len(spans) - 1} | {str(i + 1): i for i in range(len(spans))}
+    if asked not in by_name:
+        raise record.error(
+            f"{word!r} occurs {len(spans)} time(s), so the occurrence cannot be {asked!r}: "
+            "give first, last or a number from 1"
+        )
+    return {
+        "source_field": settings.word_field,
+        "source_value": word,
+        "source_byte_span": [len(prompt[:at].encode()) for at in spans[by_name[asked]]],
+        "source_occurrence": by_name[asked] + 1,
+        "source_occurrence_count": len(spans),
+    }
+
+
+def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, Json, Json]:
+    prompt = settings.prompt_of(record)
+    limit = min(settings.max_seq_len or model.info.context_length, model.info.context_length)
+    try:
+        located = model.tokenizer._byte_offsets(prompt)
+        ids = model._ids(model.tokenizer._with_bos([token for token, _ in located], None))
+    except EmberError as error:
+        raise record.error(error) from error
+    if len(ids) > limit:
+        raise record.error(f"{len(ids)} tokens do not fit the context of {limit}")
+    if not located:
+        raise record.error("the prompt has no tokens")
+    n_added = len(ids) - len(located)
+    offsets = [(0, 0)] * n_added + [span for _, span in located]
+    source: Json = dict.fromkeys(("source_field", "source_value", "source_byte_span"))
+    chosen = list(range(0 if settings.token_position == "all" else n_added, len(ids)))
+    if settings.by_word:
+        source = _find_word(record, prompt, settings)
+        start, end = source["source_byte_span"]
+        chosen = [i for i, (first, last) in enumerate(offsets) if first < end and start < last]
+        if not chosen:
+            raise record.error(f"no token covers the word {source['source_value']!r}")
+    hashed = {"prompt_hash": str(Fnv1a(prompt))}
+    return (
+        {"input_index": record.line - 1, "prompt": None if settings.prompt_hashes_only else prompt}
+        | hashed,
+        {"token_ids": ids, "token_count": len(ids), **hashed, "offsets": offsets},
+        {
+            "position_mode": settings.token_position,
+            "pooling": settings.pooling,
+            "selected_token_positions": chosen[-1:] if settings.pooling == "single" else chosen,
+            **source,
+        },
+    )
+
+
+def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path) -> Totals:
+    """Checks every row, holding one at a time."""
+    n_samples = n_rows = longest = n_ambiguous = 0
+    order, first_ambiguous = Fnv1a(), ""
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / name).open("w", newline="\n")) for name in ROW_FILES]
+        for record in _records(samples, settings):
+            sample, tokens, positions = _describe(model, record, settings)
+            named = record.get(settings.sample_id_field) is not None
+            sample_id = record.text(settings.sample_id_field) if named else str(record.line - 1)
+            head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
+            positions["first_row"] = n_rows
+            for file, row in zip(files, (sample, tokens, positions), strict=True):
+                print(json.dumps(head | {"sample_id": sample_id} | row), file=file)
+            order.update(f"{sample_id}\t{sample['prompt_hash']}\n")
+            n_samples, longest = n_samples + 1, max(longest, tokens["token_count"])
+            n_rows += tokens["token_count"] if settings.pooling == "none" else 1
+            if settings.occurrence is None and positions.get("source_occurrence_count", 1) > 1:
+                n_ambiguous, first_ambiguous = n_ambiguous + 1, first_ambiguous or record.where
+    if not n_samples:
+        raise EmberError("there are no samples")
+    if n_ambiguous:
+        warnings.warn(
+            f"in {n_ambiguous} row(s), from {first_ambiguous}, the word occurs more than once. "
+            "The first is used: choose an occurrence to say which is meant",
+            stacklevel=1,
+        )
+    return Totals(n_samples, n_rows, longest, str(order))

@@ -1,0 +1,155 @@
+"""Draws the jobs' pictures with matplotlib, without touching pyplot's state."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError, as_path
+from ember.extras import require
+from ember.formats.output import check_writable, whole_file
+
+Figure = Any  # matplotlib's, which is an extra.
+Target = str | os.PathLike[str] | None
+Cells = NDArray[np.floating[Any]]
+
+_FORMATS = ("png", "svg", "pdf")
+# A token such as $x$ is text, whatever the user's own settings.
+_STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "svg.fonttype": "none"}
+_MOST_LABELS = 48  # on an axis
+_LONGEST_LABEL = 16
+
+
+def check_target(path: Path) -> None:
+    """Fail before the work, and not after it."""
+    require("matplotlib", "plot", "a plot")
+    if path.suffix[1:].lower() not in _FORMATS:
+        raise EmberError(f"cannot draw {path}: its name must end in .{', .'.join(_FORMATS)}")
+    check_writable(path)
+
+
+@contextmanager
+def _figure(width: float, height: float, target: Target) -> Iterator[Figure]:
+    path = None if target is None else as_path(target)
+    if path is not None:
+        check_target(path)
+    with require("matplotlib", "plot", "a plot").rc_context(_STYLE):
+        module = require("matplotlib.figure", "plot", "a plot")
+        figure = module.Figure((width, height), dpi=130, layout="constrained")
+        yield figure
+        if path is not None:
+            with whole_file(path) as draft:
+                figure.savefig(draft, format=path.suffix[1:].lower())
+
+
+def visible(token: str) -> str:
+    """With its spaces and line ends shown."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in token).replace(" ", "·")
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+
+
+def numbered(tokens: Sequence[str], positions: Sequence[int] | None = None) -> list[str]:
+    pairs = zip(positions or range(len(tokens)), tokens, strict=True)
+    return [f"{visible(token)} {position}" for position, token in pairs]
+
+
+def _label(axis: Any, labels: Sequence[str], most: int = _MOST_LABELS) -> None:
+    step = math.ceil(len(labels) / most)
+    turned = axis.axis_name == "x" and max(map(len, labels)) > 3
+    axis.set_ticks(
+        range(0, len(labels), step), labels[::step], rotation=90 * turned, parse_math=False
+    )
+
+
+def _signed(axes: Any, cells: Cells) -> Any:
+    """Blue above zero, red below, and grey where there is no value."""
+    limit = float(np.abs(cells[np.isfinite(cells)]).max(initial=0)) or 1
+    axes.set_facecolor("0.75")
+    return axes.imshow(cells, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+
+
+def _inches(n_cells: int, each: float = 0.3) -> float:
+    return min(max(n_cells * each, 2.0), 11)
+
+
+def layer_map(
+    cells: Cells, columns: Sequence[str], axis: str, title: str, legend: str, target: Target
+) -> Figure:
+    """[layers, columns] of signed effects."""
+    height = _inches(len(cells)) + (1 if axis == "head" else 2)
+    with _figure(max(_inches(len(columns)) + 2, 5), height, target) as figure:
+        axes = figure.subplots()
+        figure.colorbar(_signed(axes, cells), label=legend)
+        _label(axes.xaxis, columns)
+        _label(axes.yaxis, list(map(str, range(len(cells)))))
+        axes.set(xlabel=axis, ylabel="layer", title=title)
+    return figure
+
+
+def score_maps(scores: dict[str, Cells], target: Target) -> Figure:
+    """Several [layers, heads] of values from 0 to 1, side by side."""
+    n_layers, n_heads = next(iter(scores.values())).shape
+    width = len(scores) * (_inches(n_heads, 0.25) + 0.5) + 1
+    with _figure(width, _inches(n_layers, 0.25) + 1, target) as figure:
+        row = figure.subplots(1, len(scores), sharey=True)
+        for axes, (title, cells) in zip(row, scores.items(), strict=True):
+            image = axes.imshow(cells, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+            _label(axes.xaxis, list(map(str, range(n_heads))))
+            _label(axes.yaxis, list(map(str, range(n_layers))))
+            axes.set(xlabel="head", title=title)
+        row[0].set_ylabel("layer")
+        figure.colorbar(image, ax=row, label="mean attention")
+    return figure
+
+
+def pattern_maps(patterns: dict[str, Cells], tokens: Sequence[str], target: Target) -> Figure:
+    """One [queries, keys] for each head, with the tokens on both axes."""
+    across = min(len(patterns), 4)
+    down, side = math.ceil(len(patterns) / across), min(_inches(len(tokens), 0.16), 16 / across)
+    labels = numbered(tokens)
+    with _figure(across * (side + 0.2) + 2.4, down * (side + 0.3) + 1.5, target) as figure:
+        grid = figure.subplots(down, across, squeeze=False).ravel()
+        for i, (axes, (title, cells)) in enumerate(zip(grid, patterns.items(), strict=False)):
+            image = axes.imshow(cells, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+            axes.set(title=title, xticks=[], yticks=[])
+            if i + across >= len(patterns):
+                _label(axes.xaxis, labels, int(side * 7))
+            if i % across == 0:
+                _label(axes.yaxis, labels, int(side * 7))
+        for axes in grid[len(patterns) :]:
+            axes.set_visible(False)
+        figure.supxlabel("key")
+        figure.supylabel("query")
+        figure.colorbar(image, ax=grid, label="attention", aspect=20 * down)
+    return figure
+
+
+def word_map(
+    cells: Cells,
+    words: Sequence[Sequence[str]],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    title: str,
+    target: Target,
+) -> Figure:
+    """Probabilities, each with its token written on it."""
+    width = min(len(columns), _MOST_LABELS) * 1.05 + 2.6
+    with _figure(max(width, 5), len(rows) * 0.26 + 1.9, target) as figure:
+        axes = figure.subplots()
+        image = axes.imshow(cells, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for (row, column), value in np.ndenumerate(cells) if len(columns) <= _MOST_LABELS else ():
+            colour = "white" if value > 0.6 else "black"
+            text = visible(words[row][column])
+            axes.text(
+                column, row, text, ha="center", va="center", color=colour, size=8, clip_on=True
+            )
+        _label(axes.xaxis, columns)
+        _label(axes.yaxis, rows, len(rows))
+        axes.set(xlabel="position", title=title)
+        figure.colorbar(image, label="probability")
+    return figure
