@@ -8,6 +8,9 @@ _LINES = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--llama-bench", metavar="PATH", help="a native llama-bench to alternate with")
+    parser.addoption(
+        "--torch-python", metavar="PATH", help="a Python with transformers and transformer_lens"
+    )
     parser.addoption("--threads", type=int, default=cpu.default_threads())
     parser.addoption("--rounds", type=int, default=5)
 

@@ -56,9 +56,9 @@ def test_an_unbuilt_checkout_says_so():
 
 @pytest.mark.real
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_examples(real_file, script):
+def test_examples(real_file, script, tmp_path):
     command = [sys.executable, script, real_file("openai-community/gpt2")]
-    assert "Mary" in subprocess.check_output(command, text=True)
+    assert "Mary" in subprocess.check_output(command, text=True, cwd=tmp_path)
 
 
 @pytest.mark.real

@@ -28,12 +28,12 @@ def main(argv: list[str]) -> None:
     table, rows = [], []
     for column, position in enumerate(lens.positions):
         [token] = labels([lens.tokens[position]])
-        for site, cells in zip(lens.sites, top, strict=True):
+        for depth, (site, cells) in enumerate(zip(lens.sites, top, strict=True)):
             best = [(i, *labels([i]), probability) for i, probability in cells[column]]
             shown = "  ".join(f"{word!r} {probability:.1%}" for _, word, probability in best)
             table.append([position, repr(token), site, shown])
-            rows += [[position, token, site, rank, *each] for rank, each in enumerate(best, 1)]
+            rows += [[position, token, depth, rank, *each] for rank, each in enumerate(best, 1)]
     reports.print_table(["position", "token", "site", "likeliest next"], table)
-    header = ["position", "token", "site", "rank", "next_id", "next_token", "probability"]
+    header = ["position", "token", "layers_run", "rank", "next_id", "next_token", "probability"]
     entries = [dict(zip(header, row, strict=True)) for row in rows]
     reports.save(args, model, {"tokens": lens.tokens, "top": entries}, header, rows, lens.plot)

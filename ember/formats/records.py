@@ -103,7 +103,7 @@ def _lines(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
         raise EmberError(f"{path}: plain lines have one field, but the job needs {list(needed)}")
     for number, line in enumerate(file, 1):
         if line.strip():
-            yield number, {needed[0]: line.removesuffix("\n")}
+            yield number, {needed[0]: line.rstrip()}  # Nobody sees spaces at the end.
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -121,10 +122,17 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
     )
 
 
+def _doubts(record: Record, settings: Settings, positions: Json) -> Iterator[str]:
+    if settings.occurrence is None and positions.get("source_occurrence_count", 1) > 1:
+        yield "the word occurs more than once. The first is used: choose an occurrence"
+    if settings.token_position == "prompt_final" and settings.prompt_of(record).endswith(" "):
+        yield "the prompt ends in a space, which is then its final token"
+
+
 def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path) -> Totals:
     """Checks every row, holding one at a time."""
-    n_samples = n_rows = longest = n_ambiguous = 0
-    order, first_ambiguous = Fnv1a(), ""
+    n_samples = n_rows = longest = 0
+    order, doubts, first_with = Fnv1a(), Counter[str](), dict[str, str]()
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("w", newline="\n")) for name in ROW_FILES]
         for record in _records(samples, settings):
@@ -138,14 +146,11 @@ def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path)
             order.update(f"{sample_id}\t{sample['prompt_hash']}\n")
             n_samples, longest = n_samples + 1, max(longest, tokens["token_count"])
             n_rows += tokens["token_count"] if settings.pooling == "none" else 1
-            if settings.occurrence is None and positions.get("source_occurrence_count", 1) > 1:
-                n_ambiguous, first_ambiguous = n_ambiguous + 1, first_ambiguous or record.where
+            for doubt in _doubts(record, settings, positions):
+                doubts[doubt] += 1
+                first_with.setdefault(doubt, record.where)
     if not n_samples:
         raise EmberError("there are no samples")
-    if n_ambiguous:
-        warnings.warn(
-            f"in {n_ambiguous} row(s), from {first_ambiguous}, the word occurs more than once. "
-            "The first is used: choose an occurrence to say which is meant",
-            stacklevel=1,
-        )
+    for doubt, count in doubts.items():
+        warnings.warn(f"in {count} row(s), from {first_with[doubt]}, {doubt}", stacklevel=1)
     return Totals(n_samples, n_rows, longest, str(order))

@@ -1,0 +1,125 @@
+"""One research job on GPT-2, by ember or by a PyTorch tool, in a process of its own.
+
+python research_jobs.py JOB THREADS [N_PROMPTS]      prints seconds, peak memory and a result
+"""
+
+import json
+import random
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+GPT2 = "openai-community/gpt2"
+STORIES = [
+    ("When John and Mary went to the shops,{} gave the bag to", " Mary", " John"),
+    ("When Tom and James went to the park,{} gave the ball to", " Tom", " James"),
+    ("When Dan and Sid went to the shops,{} gave an apple to", " Dan", " Sid"),
+    ("After Martin and Amy went to the park,{} gave a drink to", " Martin", " Amy"),
+]
+CASES = [("<|endoftext|>" + text, *names) for text, a, b in STORIES for names in ((a, b), (b, a))]
+CLEAN = [text.format(wrong) for text, _, wrong in CASES]
+CORRUPT = [text.format(right) for text, right, _ in CASES]
+_, RIGHT, WRONG = zip(*CASES, strict=True)
+WORDS = (
+    "the a one old new small river city teacher garden market letter window story found made "
+    "carried opened under beside through before quietly never again and but because"
+)
+BATCH = 64  # transformers' fastest here, of 16 to 256
+
+
+def short_prompts(count):
+    """Of 6 to 18 tokens, with nothing in common."""
+    draw = random.Random(0)
+    return (" ".join(draw.choices(WORDS.split(), k=draw.randint(6, 18))) for _ in range(count))
+
+
+def ember_sweep(threads):
+    import ember
+    from ember.research import logit_difference, patch_sweep
+
+    model = ember.load(GPT2, threads)
+    model.run(CLEAN[0])
+    yield
+    sweep = patch_sweep(model, CLEAN, CORRUPT, over="heads", metric=logit_difference(RIGHT, WRONG))
+    yield sweep.recovered
+
+
+def transformer_lens_sweep(threads):
+    """As its Exploratory Analysis notebook does: one batched pass for each head."""
+    import torch
+    from transformer_lens.model_bridge import TransformerBridge
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    model = TransformerBridge.boot_transformers(GPT2, device="cpu")
+    clean, corrupt = (model.to_tokens(texts, prepend_bos=False) for texts in (CLEAN, CORRUPT))
+    right, wrong = ([model.to_single_token(word) for word in side] for side in (RIGHT, WRONG))
+    model(clean)
+
+    def lead(logits):
+        return (logits[range(8), -1, right] - logits[range(8), -1, wrong]).mean().item()
+
+    yield
+    logits, cache = model.run_with_cache(clean, names_filter=lambda name: name.endswith("hook_z"))
+    good, bad, values = lead(logits), lead(model(corrupt)), np.zeros((12, 12))
+    for layer, head in np.ndindex(values.shape):
+        name = f"blocks.{layer}.attn.hook_z"
+
+        def patch(z, hook, name=name, head=head):
+            z[:, :, head] = cache[name][:, :, head]
+            return z
+
+        values[layer, head] = lead(model.run_with_hooks(corrupt, fwd_hooks=[(name, patch)]))
+    yield (values - bad) / (good - bad)
+
+
+def ember_extract(threads, count):
+    import ember
+    from ember.research import extract
+
+    model = ember.load(GPT2, threads)
+    model.run(CLEAN[0])
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "prompts.txt")
+        with source.open("w") as file:
+            file.writelines(f"{prompt}\n" for prompt in short_prompts(count))
+        yield
+        yield np.array(extract(model, source, Path(folder, "out"))["5:after_layer"][:3])
+
+
+def transformers_extract(threads, count):
+    """Every layer's output at the last token, in batches sorted by length, with no output head."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    tokenizer, model = AutoTokenizer.from_pretrained(GPT2), AutoModel.from_pretrained(GPT2)
+    tokenizer.pad_token = tokenizer.eos_token
+    model(**tokenizer(CLEAN, return_tensors="pt"))
+    prompts = list(short_prompts(count))
+    yield
+    order = np.argsort([len(ids) for ids in tokenizer(prompts)["input_ids"]])
+    layers = np.empty((12, count, 768), np.float32)
+    for rows in np.array_split(order, -(-count // BATCH)):
+        batch = tokenizer([prompts[row] for row in rows], return_tensors="pt", padding=True)
+        states = model(**batch, output_hidden_states=True, use_cache=False).hidden_states[1:]
+        last = batch["attention_mask"].sum(1) - 1
+        layers[:, rows] = torch.stack([state[range(len(rows)), last] for state in states])
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "layers.npy"), layers)
+    yield layers[5, :3]
+
+
+if __name__ == "__main__":
+    job = globals()[sys.argv[1]](*map(int, sys.argv[2:]))
+    next(job)  # Imports, loading and a warm-up are not timed.
+    started = time.perf_counter()
+    result = next(job)
+    seconds = time.perf_counter() - started
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    print(json.dumps({"seconds": seconds, "megabytes": peak, "result": result.tolist()}))

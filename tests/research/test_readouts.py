@@ -1,0 +1,102 @@
+"""The lens, direct attribution, attention and weights."""
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+from helpers import assert_same_bits
+from tiny import IDS
+
+import ember
+from ember.experiments import Edits, Zero
+from ember.research import (
+    attention_patterns,
+    direct_attribution,
+    kl_divergence,
+    logit_difference,
+    logit_lens,
+)
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_the_last_row_of_the_lens_is_the_logits(tiny_file, name):
+    model, edits = ember.load(tiny_file(name)), Edits(Zero("0:after_mlp"))
+    lens = logit_lens(model, IDS, "all", edits)
+    assert lens.logits.shape == (model.info.n_layers + 1, len(IDS), tiny.VOCAB_SIZE)
+    assert_same_bits(lens.logits[-1], model.run(IDS, logits="all", experiment=edits).logits)
+
+
+def test_each_layer_has_its_own_scale(model):
+    lens, x = logit_lens(model, IDS, [3, 9]), model.run(IDS, ["0:after_layer"])["0:after_layer"]
+    normed = (
+        x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * model.weights["output_norm.weight"]
+    )
+    expected = normed[[3, 9]] @ model.weights["token_embd.weight"].T
+    np.testing.assert_allclose(lens.logits[1], expected, atol=1e-3)
+    assert [token for token, _ in lens.top(3)[1][0]] == np.argsort(-expected[0])[:3].tolist()
+    with pytest.raises(ember.EmberError, match="no position 70"):
+        logit_lens(model, IDS, 70)
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_attribution_adds_up(tiny_file, name):
+    model, prompts = ember.load(tiny_file(name, "f32")), [IDS[:9], IDS[30:34]]
+    result = direct_attribution(model, prompts, logit_difference([3, 4], [5, 6]))
+    logits = np.concatenate([run.logits for run in model.run_batch(prompts)]).astype(np.float64)
+    if cap := tiny.CONFIGS[name].get("final_logit_softcapping"):
+        logits = cap * np.arctanh(logits / cap)
+    np.testing.assert_allclose(
+        result.total, logits[[0, 1], [3, 4]] - logits[[0, 1], [5, 6]], atol=1e-3
+    )
+    leftovers = any("bias" in key or "per_layer" in key for key in model.weights)
+    assert (np.abs(result.other).max() > 1e-4) == leftovers
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2"])
+def test_a_heads_share_is_what_removing_it_takes_from_the_residual(tiny_file, name):
+    model = ember.load(tiny_file(name, "f32"))
+    metric, captured = logit_difference(3, 5), ["1:after_attention", "1:after_layer"]
+    # With its values at their bias, the head has nothing of its own left to add.
+    bias = model.weights.get("blk.1.attn_v.bias", np.zeros(32))
+    if name == "gpt2":
+        bias = model.weights["blk.1.attn_qkv.bias"][-96:]
+    whole = model.run(IDS[:9], [*captured, "1:heads", "1:value"])
+    by_head = bias[: whole["1:value"][0].size].reshape(whole["1:value"].shape[1:])
+    blank = ember.experiments.Replace("1:heads", by_head[-1], heads=model.info.n_heads - 1)
+    removed = (
+        whole[captured[0]][-1]
+        - model.run(IDS[:9], captured, experiment=Edits(blank))[captured[0]][-1]
+    )
+    final = whole["1:after_layer"][-1]
+    if name == "gpt2":
+        removed, final = removed - removed.mean(), final - final.mean()
+    table = model.weights.get("output.weight", model.weights["token_embd.weight"])
+    scaled = removed * model.weights["output_norm.weight"] / np.sqrt((final**2).mean() + 1e-5)
+    actual = direct_attribution(model, IDS[:9], metric).heads[0, 1, -1]
+    assert actual == pytest.approx(scaled @ (table[3] - table[5]), rel=1e-3)
+    with pytest.raises(ember.EmberError, match="only a logit_difference"):
+        direct_attribution(model, IDS, kl_divergence())
+
+
+def test_patterns(model):
+    result = attention_patterns(model, "xyz", [(1, 4), 0])
+    assert list(result.patterns) == [(1, 4), *((0, head) for head in range(6))]
+    assert result.labels == ["x", "y", "z"]
+    assert_same_bits(
+        result.patterns[1, 4], model.run("xyz", ["1:pattern"])["1:pattern"][:, 4].copy()
+    )
+    with pytest.raises(ember.EmberError, match="no head 6"):
+        attention_patterns(model, "xyz", [(0, 6)])
+
+
+def test_weights_are_the_files_and_cannot_be_changed(model):
+    for tensor in gguf.GGUFReader(model.path).tensors:
+        values = model.weights[tensor.name]
+        assert_same_bits(values, gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+        assert not values.flags.writeable
+    table = "token_embd.weight"
+    assert_same_bits(model.weights.rows(table, [7, 2]), model.weights[table][[7, 2]])
+    with pytest.raises(ember.EmberError, match="no weight 'W_U'"):
+        model.weights["W_U"]
+    with pytest.raises(ember.EmberError, match="rows 0 to 306"):
+        model.weights.rows(table, [307])
