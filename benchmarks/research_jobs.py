@@ -28,7 +28,7 @@ WORDS = (
     "the a one old new small river city teacher garden market letter window story found made "
     "carried opened under beside through before quietly never again and but because"
 )
-BATCH = 64  # transformers' fastest here, of 16 to 256
+BATCH = 16  # transformers' fastest, of 16 to 256
 
 
 def short_prompts(count):

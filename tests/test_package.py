@@ -10,6 +10,8 @@ import pytest
 import ember
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for page in PAGES if "```python" in page.read_text("utf-8")]
 # A module may import only from those before it.
 LAYERS = [
     "_cpu",
@@ -62,12 +64,9 @@ def test_examples(real_file, script, tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/library.md", "docs/hooks.md", "docs/audit.md", "docs/generation.md"]
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_python_in_the_docs(real_file, tmp_path, monkeypatch, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
         ember.model, "find_model", lambda s: s if isinstance(s, Path) else real_file(s)

@@ -29,7 +29,8 @@ BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp"
 ABLATIONS = ("zero", "mean", "position_mean")
 DIRECTIONS = ("denoise", "noise")
 
-_CLUSTER_ROWS = 64  # in a shard: small, so that a few pairs already keep several workers busy
+# Tokens in a shard. Their variants fill the passes, and each variant in flight holds a cache page.
+_SHARD_ROWS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,10 +185,9 @@ def _sweep(
     scheduler: Scheduler | None,
     progress: bool,
 ) -> _Result:
-    parts = groups(prompts) if scheduler is None else groups(prompts, _CLUSTER_ROWS)
     shards = (
         _Shard(part.start, prompts[own], chosen[own], donors and donors[own])
-        for part in parts
+        for part in groups(prompts, _SHARD_ROWS)
         for own in [slice(part.start, part.stop)]
     )
     results = {}

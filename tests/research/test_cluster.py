@@ -71,7 +71,7 @@ def test_firings_come_back(model, cluster, tmp_path):
 
 def test_a_sweep_survives_a_killed_worker(model, cluster, tmp_path):
     die = dying_once(tmp_path / "died")
-    clean, corrupt = ([IDS[i : i + 20] + [last] for i in range(10)] for last in (1, 2))
+    clean, corrupt = ([[*IDS[i : i + 20], last] for i in range(10)] for last in (1, 2))
     for metric in (logit_difference(3, range(4, 14)), lambda logits: die() or logits[5]):
         local, shared = (
             patch_sweep(model, clean, corrupt, metric=metric, scheduler=scheduler)

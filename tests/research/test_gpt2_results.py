@@ -1,5 +1,7 @@
-"""The stored outputs of TransformerLens's Exploratory Analysis demo (commit da60dfe9), which follows
-Wang et al., arXiv 2211.00593. They hold within 0.01 on F32 weights; Q8_0 has the same leaders."""
+"""The stored outputs of TransformerLens's Exploratory Analysis demo (commit da60dfe9).
+
+It follows Wang et al., arXiv 2211.00593. F32 weights agree within 0.01; Q8_0 has the same leaders.
+"""
 
 import numpy as np
 import pytest
