@@ -19,14 +19,17 @@ add_project_arguments(
 # The compiler may not fuse or reorder float arithmetic: every level must give the same bits.
 add_project_arguments('-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', language: 'c')
 
-levels = {'portable': []}
+levels = {'portable': [], 'neon': ['-march=armv8.2-a+dotprod']}
 if host_machine.cpu_family() == 'x86_64'
   # GCC's scheduler bunches a tile's prefetches, which slows Q5_K and Q6_K decoding by an eighth.
   in_written_order = cc.get_supported_arguments('-fno-tree-ter', '-fno-schedule-insns2')
-  levels = {
-    'portable': ['-march=x86-64'],
-    'avx2': ['-march=x86-64', '-mavx2', '-mfma', '-mf16c', in_written_order],
-  }
+  avx2 = ['-march=x86-64', '-mavx2', '-mfma', '-mf16c', in_written_order]
+  avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
+  if get_option('emulate_avx512')
+    add_project_arguments('-DEMULATE_AVX512', language: 'c')
+    avx512 = ['-O1', '-Wno-psabi']
+  endif
+  levels = {'portable': ['-march=x86-64'], 'avx2': avx2, 'avx512': avx2 + avx512}
 endif
 
 headers = include_directories('ember')
@@ -34,7 +37,7 @@ package = py.get_install_dir() / 'ember'
 
 py.extension_module(
   '_cpu', 'ember/_cpu.pyx',
-  dependencies: openmp, subdir: 'ember', install: true,
+  include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
 foreach level, flags : levels

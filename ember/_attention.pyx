@@ -2,7 +2,7 @@
 
 A page holds PAGE positions of every layer. At a layer's `offset` lie, for each KV head,
 keys[PAGE / GROUP][head_dim][GROUP], so that positions fill the lanes, and then
-values[PAGE][head_dim, padded to GROUP].
+values[PAGE][head_dim, padded to GROUP]. They are float32, or float16 if the step is `fast`.
 
 For one query: a score is a sum over head_dim in order, times `constant`; the softmax subtracts
 the largest score and sums key k into partial sum k % GROUP; an output is a sum over keys in order.
@@ -11,12 +11,12 @@ Keys that a query cannot see never enter its sums, not even with weight zero.
 In these steps x_width, or width when x is the pattern, is heads * head_dim.
 """
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, uint16_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, vadd, vexp, vf,
-    vload, vmax, vmul, vsplat, vstore, vsub,
+    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, store_halves, vadd,
+    vexp, vf, vload, vload_n, vmax, vmul, vsplat, vstore, vsub,
 )
 from ember._step cimport Pass, Step, pieces, rows_of
 
@@ -36,8 +36,9 @@ ctypedef struct Queries:
     int64_t index[MAX_QUERIES]      # row * heads + head
     int64_t first[MAX_QUERIES]      # each sees keys first to end - 1; both never decrease
     int64_t end[MAX_QUERIES]
-    float **pages
-    int64_t keys_at                 # offsets in a page
+    bint halves
+    char **pages
+    int64_t keys_at                 # bytes into a page
     int64_t values_at
     float *vectors                  # [count][vector_stride]: the queries, later the outputs
     int64_t vector_stride
@@ -55,7 +56,11 @@ cdef inline int64_t padded(int64_t n) noexcept nogil:
     return pieces(n, GROUP) * GROUP
 
 
-cdef inline int64_t head_floats(int64_t head_dim) noexcept nogil:
+cdef inline int64_t value_size(bint halves) noexcept nogil:
+    return 2 if halves else 4
+
+
+cdef inline int64_t head_values(int64_t head_dim) noexcept nogil:
     return PAGE * (head_dim + padded(head_dim))
 
 
@@ -64,32 +69,48 @@ cdef inline int64_t weight_stride(int64_t n_keys) noexcept nogil:
     return (pieces(n_keys, GROUP) | 1) * GROUP
 
 
+cdef void put(
+    const float *x, int64_t n, bint halves, char *out, int64_t spacing
+) noexcept nogil:
+    # out[i * spacing] = x[i], in the cache's type.
+    cdef uint16_t rounded[LANES]
+    cdef int64_t i, lane
+    if halves:
+        for i from 0 <= i < n by LANES:
+            store_halves(rounded, vload_n(x + i, n - i))
+            for lane in range(min(<int64_t>LANES, n - i)):
+                (<uint16_t *>out)[(i + lane) * spacing] = rounded[lane]
+    else:
+        for i in range(n):
+            (<float *>out)[i * spacing] = x[i]
+
+
 cdef void store(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # Writes keys x and values y to the cache.
-    cdef int64_t d = step.head_dim, position = p.positions[row], slot = position % PAGE, head, i
+    cdef int64_t d = step.head_dim, position = p.positions[row], slot = position % PAGE, head
+    cdef int64_t size = value_size(step.fast)
+    cdef int64_t key_at = (slot // GROUP * GROUP * d + slot % GROUP) * size
+    cdef int64_t value_at = (PAGE * d + slot * padded(d)) * size
     cdef const float *key = <float *>p.buffers[step.x] + row * step.x_width
     cdef const float *value = <float *>p.buffers[step.y] + row * step.x_width
-    cdef float *cache = p.pages[row][position // PAGE] + step.offset
-    cdef float *lane
+    cdef char *cache = p.pages[row][position // PAGE] + step.offset
     for head in range(step.n_kv_heads):
-        lane = cache + slot // GROUP * GROUP * d + slot % GROUP
-        for i in range(d):
-            lane[i * GROUP] = key[head * d + i]
-        memcpy(cache + PAGE * d + slot * padded(d), value + head * d, d * sizeof(float))
-        cache += head_floats(d)
+        put(key + head * d, d, step.fast, cache + key_at, GROUP)
+        put(value + head * d, d, step.fast, cache + value_at, 1)
+        cache += head_values(d) * size
 
 
 cdef void score(const Queries *q, int64_t d) noexcept nogil:
     cdef int64_t block, key, i, n
-    cdef const float *keys
+    cdef const char *keys
     for block in range(q.first[0] // GROUP, pieces(q.end[q.count - 1], GROUP)):
         key = block * GROUP
-        keys = q.pages[key // PAGE] + q.keys_at + key % PAGE * d
+        keys = q.pages[key // PAGE] + q.keys_at + key % PAGE * d * value_size(q.halves)
         for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
             n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
             if key < q.end[i + n - 1] and key + GROUP > q.first[i]:
                 float_tile(
-                    n, d, q.vectors + i * q.vector_stride, q.vector_stride, keys, GROUP,
+                    n, q.halves, d, q.vectors + i * q.vector_stride, q.vector_stride, keys, GROUP,
                     q.weights + i * q.weight_stride + key, q.weight_stride, True,
                 )
 
@@ -122,14 +143,14 @@ cdef inline void mix_keys(
     const Queries *q, int64_t i, int64_t n, int64_t first, int64_t end
 ) noexcept nogil:
     # Adds keys first to end - 1, all of one page, to the outputs of n queries from i on.
-    cdef int64_t column, width = q.vector_stride
+    cdef int64_t column, width = q.vector_stride, size = value_size(q.halves)
     if first >= end:
         return
-    cdef const float *values = q.pages[first // PAGE] + q.values_at + first % PAGE * width
+    cdef const char *values = q.pages[first // PAGE] + q.values_at + first % PAGE * width * size
     for column from 0 <= column < width by GROUP:
         float_tile(
-            n, end - first, q.weights + i * q.weight_stride + first, q.weight_stride,
-            values + column, width, q.vectors + i * width + column, width, False,
+            n, q.halves, end - first, q.weights + i * q.weight_stride + first, q.weight_stride,
+            values + column * size, width, q.vectors + i * width + column, width, False,
         )
 
 
@@ -212,8 +233,9 @@ cdef void attend_tile(
     cdef int64_t end_head = min(first_head + tiling.heads, (kv_head + 1) * sharing)
     cdef Queries q
     q.count = 0
-    q.keys_at = step.offset + kv_head * head_floats(d)
-    q.values_at = q.keys_at + PAGE * d
+    q.halves = step.fast
+    q.keys_at = step.offset + kv_head * head_values(d) * value_size(q.halves)
+    q.values_at = q.keys_at + PAGE * d * value_size(q.halves)
     q.vectors = <float *>scratch
     q.vector_stride = padded(d)
     q.weights = q.vectors + MAX_QUERIES * q.vector_stride
@@ -249,9 +271,9 @@ cdef void mix_pattern(const Step *step, const Pass *p, int64_t tile, char *scrat
     attend_tile(FROM_PATTERN, step, p, tile, scratch)
 
 
-def page_floats(int64_t n_kv_heads, int64_t head_dim):
+def page_values(int64_t n_kv_heads, int64_t head_dim):
     """The room that one layer takes in a page."""
-    return n_kv_heads * head_floats(head_dim)
+    return n_kv_heads * head_values(head_dim)
 
 
 def scratch_bytes(int64_t head_dim, int64_t n_keys):

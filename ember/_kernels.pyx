@@ -132,7 +132,7 @@ cdef class Program:
         """Run stages first to last - 1 without the GIL."""
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
-            <const int32_t *>positions, <float ***>pages, <char **>buffers,
+            <const int32_t *>positions, <char ***>pages, <char **>buffers,
         )
         cdef Team team = Team(<char *>scratch, scratch_bytes, <const CpuMask *>masks, fixed_rows)
         with nogil:

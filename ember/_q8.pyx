@@ -5,13 +5,13 @@ unpacked into a panel that fits the first-level cache, and every token passes ov
 the sums that simd/int_tiles.h and simd/float_tile.h define.
 """
 from libc.math cimport INFINITY
-from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, iadd, imax, isplat, lane_total,
-    largest_magnitude, magnitude_bits, round_to_int, store_pairs, vadd, vf, vi, vload, vload_n,
-    vmul, vsplat, vstore_n,
+    BLOCK_VECTORS, FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, iadd, imax, isplat,
+    lane_total, largest_magnitude, magnitude_bits, round_to_int, vadd, vf, vi, vload, vload_n, vmul,
+    vsplat, vstore_n,
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 
@@ -22,7 +22,6 @@ cdef extern from "simd/int_tiles.h" nogil:
         INT_TILE_TOKENS
 
     ctypedef struct TokenBlock:
-        int16_t level[32]
         float scale
         float total
         int32_t half_sum[2]
@@ -36,20 +35,24 @@ cdef extern from "simd/int_tiles.h" nogil:
     void prefetch(uintptr_t address, int n_bytes)
     void unpack_floats(int kind, const uint8_t *p, int64_t stride, float *out)
     void first_row(int kind, const PanelBlock *panel, float *out)
+    void store_levels(bint fast, TokenBlock *x, const vi *levels)
     void dot_rows(
-        int kind, const uint8_t *w, int64_t stride, int64_t blocks, const TokenBlock *x, float *sums
+        int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, const TokenBlock *x,
+        float *sums,
     )
     void unpack_rows(
-        int kind, const uint8_t *w, int64_t stride, int64_t blocks, PanelBlock *panel, int part
+        int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, PanelBlock *panel,
+        int part,
     )
     void int_tile(
-        int kind, int tokens, const PanelBlock *panel, int64_t blocks, const TokenBlock *x,
+        int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks, const TokenBlock *x,
         int64_t stride, float *sums, uintptr_t ahead, int64_t ahead_step,
     )
 
 
 cdef enum:
     TOP_LEVEL = 32512       # 127 * 256, so that a level splits into two signed bytes
+    FAST_TOP_LEVEL = 127
     TILE_TOKENS = 128       # tokens that share one unpacking of the weights
     PANEL_BLOCKS = 16       # 19 KB; a multiple of every type's span
     PANEL_COLUMNS = 256     # 16 KB of float weights
@@ -62,27 +65,27 @@ ctypedef struct Scratch:
     # After it: room for GROUP weight rows.
 
 
-cdef inline void quantize_block(const float *x, TokenBlock *out) noexcept nogil:
-    cdef vi bits = isplat(0), total, a, b
+cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noexcept nogil:
+    cdef vi bits = isplat(0), total
+    cdef vi levels[BLOCK_VECTORS]
     cdef vf to_levels
     cdef int i, half
     for i from 0 <= i < 32 by LANES:
         bits = imax(bits, magnitude_bits(vload(x + i)))
-    cdef float largest = largest_magnitude(bits)
+    cdef float largest = largest_magnitude(bits), top = FAST_TOP_LEVEL if fast else TOP_LEVEL
     if <float>1e-30 <= largest < INFINITY:
-        to_levels = vsplat(<float>TOP_LEVEL / largest)
+        to_levels = vsplat(top / largest)
         for half in range(2):
             total = isplat(0)
-            for i from 16 * half <= i < 16 * half + 16 by 2 * LANES:
-                a = round_to_int(vmul(vload(x + i), to_levels))
-                b = round_to_int(vmul(vload(x + i + LANES), to_levels))
-                store_pairs(out.level + i, a, b)
-                total = iadd(total, iadd(a, b))
+            for i in range(half * PARTS, (half + 1) * PARTS):
+                levels[i] = round_to_int(vmul(vload(x + i * LANES), to_levels))
+                total = iadd(total, levels[i])
             out.half_sum[half] = lane_total(total)
+        store_levels(fast, out, levels)
     else:
         # Too small to invert, or not finite: then the scale turns every product into NaN.
         memset(out, 0, sizeof(TokenBlock))
-    out.scale = largest / <float>TOP_LEVEL
+    out.scale = largest / top
     out.total = out.scale * <float>(out.half_sum[0] + out.half_sum[1])
 
 
@@ -92,7 +95,7 @@ cdef void quantize(const Step *step, const Pass *p, int64_t row, char *scratch) 
     cdef const float *x = x_row(step, p, row)
     cdef TokenBlock *out = <TokenBlock *>p.buffers[step.out] + row * blocks
     for i in range(blocks):
-        quantize_block(x + 32 * i, out + i)
+        quantize_block(step.fast, x + 32 * i, out + i)
 
 
 cdef inline int64_t bytes_before(int kind, int64_t block) noexcept nogil:
@@ -108,7 +111,8 @@ cdef void multiply_quantized(
     if tokens == 1:
         for part in range(PARTS):
             dot_rows(
-                kind, w + part * LANES * stride, stride, blocks, x, scratch.sums + part * LANES
+                kind, step.fast, w + part * LANES * stride, stride, blocks, x,
+                scratch.sums + part * LANES,
             )
         return
 
@@ -120,12 +124,12 @@ cdef void multiply_quantized(
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
         for part in range(PARTS):
             unpack_rows(
-                kind, w + part * LANES * stride + bytes_before(kind, first), stride, depth,
-                scratch.blocks, part,
+                kind, step.fast, w + part * LANES * stride + bytes_before(kind, first), stride,
+                depth, scratch.blocks, part,
             )
         for t from 0 <= t < tokens by INT_TILE_TOKENS:
             int_tile(
-                kind, min(<int64_t>INT_TILE_TOKENS, tokens - t), scratch.blocks, depth,
+                kind, step.fast, min(<int64_t>INT_TILE_TOKENS, tokens - t), scratch.blocks, depth,
                 x + t * blocks + first, blocks, scratch.sums + t * GROUP, ahead, ahead_step,
             )
             ahead += depth * ahead_step
@@ -170,8 +174,9 @@ cdef void multiply_floats(
             ahead += LANES * depth * size
         for t from 0 <= t < tokens by FLOAT_TILE_TOKENS:
             float_tile(
-                min(<int64_t>FLOAT_TILE_TOKENS, tokens - t), depth, x + t * step.x_width + first,
-                step.x_width, scratch.columns, GROUP, scratch.sums + t * GROUP, GROUP, first == 0,
+                min(<int64_t>FLOAT_TILE_TOKENS, tokens - t), False, depth,
+                x + t * step.x_width + first, step.x_width, scratch.columns, GROUP,
+                scratch.sums + t * GROUP, GROUP, first == 0,
             )
 
 
@@ -223,7 +228,7 @@ cdef void dequantize_row(
         depth = min(<int64_t>PANEL_COLUMNS, step.width - first)
         if is_quantized(kind):
             unpack_rows(
-                kind, w + bytes_before(kind, first // 32), 0, depth // 32, scratch.blocks, 0
+                kind, True, w + bytes_before(kind, first // 32), 0, depth // 32, scratch.blocks, 0
             )
             for i in range(depth // 32):
                 first_row(kind, &scratch.blocks[i], out + first + 32 * i)

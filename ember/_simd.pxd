@@ -1,5 +1,5 @@
 # The vector primitives of simd/, for the level being built.
-from libc.stdint cimport int16_t, int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint16_t
 
 
 cdef extern from "simd/vector.h" nogil:
@@ -7,6 +7,7 @@ cdef extern from "simd/vector.h" nogil:
         LANES
         GROUP
         PARTS
+        BLOCK_VECTORS
 
     ctypedef struct vf:
         pass
@@ -19,6 +20,7 @@ cdef extern from "simd/vector.h" nogil:
     vf vload_n(const float *p, int64_t n)
     void vstore(float *p, vf v)
     void vstore_n(float *p, vf v, int64_t n)
+    void store_halves(uint16_t *p, vf v)
     vf vadd(vf a, vf b)
     vf vsub(vf a, vf b)
     vf vmul(vf a, vf b)
@@ -37,7 +39,6 @@ cdef extern from "simd/vector.h" nogil:
     vi round_to_int(vf x)
     float largest_magnitude(vi bits)
     int32_t lane_total(vi v)
-    void store_pairs(int16_t *out, vi a, vi b)
 
 
 cdef extern from "simd/float_tile.h" nogil:
@@ -45,6 +46,6 @@ cdef extern from "simd/float_tile.h" nogil:
         FLOAT_TILE_TOKENS
 
     void float_tile(
-        int rows, int64_t depth, const float *a, int64_t a_stride, const float *b,
+        int rows, bint halves, int64_t depth, const float *a, int64_t a_stride, const void *b,
         int64_t b_stride, float *c, int64_t c_stride, bint from_zero,
     )

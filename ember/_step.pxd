@@ -7,12 +7,13 @@ ctypedef struct Step:
     uintptr_t run           # a Run
     uintptr_t count         # a Count; 0 for a kernel that takes one row at a time
     bint logit_rows_only
+    bint fast               # 8-bit activation blocks, and a float16 cache
     int64_t out             # out, x and y index Pass.buffers
     int64_t x
     int64_t y
     int64_t width           # values in a row of out
     int64_t x_width
-    int64_t offset          # first column, or a cache's place in a page
+    int64_t offset          # first column, or a cache's byte in a page
     uintptr_t weight
     int weight_type
     int64_t row_bytes
@@ -32,7 +33,7 @@ ctypedef struct Pass:
     int threads
     const int32_t *tokens
     const int32_t *positions
-    float ***pages          # for each row, its sequence's cache pages
+    char ***pages           # for each row, its sequence's cache pages
     char **buffers
 
 

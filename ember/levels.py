@@ -5,6 +5,14 @@ import os
 from ember import _cpu
 from ember.errors import EmberError
 
+#: What each level needs of the CPU, beyond the levels before it.
+FEATURES = {
+    "portable": (),
+    "avx2": ("avx2", "f16c", "fma"),
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+    "neon": ("neon", "dotprod"),
+}
+
 
 def choose_level() -> str:
     """The fastest level that runs here, unless EMBER_ISA names another."""

@@ -24,7 +24,7 @@ from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site, tidy
 from ember.recording import Recording
 from ember.runtime import cpu
-from ember.runtime.backend import Backend, Floats
+from ember.runtime.backend import PRECISIONS, Backend, Floats, Precision
 from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_span
 from ember.runtime.context import Context
 from ember.runtime.hooks import Hooks
@@ -303,7 +303,7 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 def load(
     source: str | os.PathLike[str],
     threads: int | None = None,
-    precision: Literal["high"] = "high",
+    precision: Precision = "high",
     backend: Literal["native", "reference"] = "native",
     *,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -311,17 +311,20 @@ def load(
 ) -> Model:
     """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
 
-    The last is converted to Q8_0 once and cached. `tokenizer` is a tokenizer.json to use in
-    place of the file's own vocabulary. `numa` places threads on a machine with several nodes.
+    The last is converted to Q8_0 once and cached. `precision="fast"` rounds activations to 8 bits
+    and the cache to 16, as llama.cpp does. `tokenizer` is a tokenizer.json to use in place of the
+    file's own vocabulary. `numa` places threads on a machine with several nodes.
     """
-    one_of("precision", precision, ("high",))
+    one_of("precision", precision, PRECISIONS)
     one_of("backend", backend, ("native", "reference"))
+    if (backend, precision) == ("reference", "fast"):
+        raise EmberError('the reference backend computes in float64, and has no precision "fast"')
     level, placement = choose_level(), place(numa)
     threads = cpu.choose_threads(threads, frozenset().union(*placement.cpus))
     file = open_gguf(find_model(source))
     plan = build_plan(file)
     engine: Backend = (
-        NativeBackend(plan, cpu.load_kernels(level), threads, placement)
+        NativeBackend(plan, cpu.load_kernels(level), threads, placement, precision)
         if backend == "native"
         else ReferenceBackend(plan)
     )

@@ -12,6 +12,7 @@ from ember.errors import EmberError
 from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
+from ember.levels import FEATURES
 from ember.runtime.backend import Backend
 from ember.runtime.cpu import usable_threads
 from ember.runtime.hooks import Hooks
@@ -32,7 +33,9 @@ def describe_runtime(backend: Backend) -> Json:
         "precision": backend.precision,
         "cpu_level": level,
         "threads": threads,
-        "cpu_features_detected": ["avx2", "f16c", "fma"] * ("avx2" in _cpu.supported_levels()),
+        "cpu_features_detected": [
+            feature for each in _cpu.supported_levels() for feature in FEATURES[each]
+        ],
         # ember 0.1's names for the thread count.
         "rayon_current_num_threads": threads,
         "rayon_num_threads_env": None,

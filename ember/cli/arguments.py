@@ -14,6 +14,7 @@ from ember.errors import EmberError, whole_number
 from ember.formats.output import check_writable
 from ember.formats.records import FORMATS, Record, read_records
 from ember.models import FAMILIES
+from ember.runtime.backend import PRECISIONS
 from ember.runtime.numa import MODES
 
 T = TypeVar("T")
@@ -118,7 +119,8 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
 
 
 def add_precision(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument("--precision", type=str.lower, choices=("high",), help="default: high")
+    about = "fast has 8-bit activations, which drown small effects (default: high)"
+    flags.add_argument("--precision", type=str.lower, choices=PRECISIONS, help=about)
 
 
 def add_scheduler(flags: argparse._ActionsContainer) -> None:

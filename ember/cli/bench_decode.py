@@ -9,6 +9,7 @@ from ember.cli.arguments import (
     Parser,
     add_arch,
     add_numa,
+    add_precision,
     add_threads,
     at_least,
     check_arch,
@@ -28,10 +29,11 @@ def main(argv: list[str]) -> None:
     add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="default: 5")
     add("--token-id", type=at_least(0), default=1, metavar="ID", help="default: 1")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
+    add_precision(parser)
     add_threads(parser)
     add_numa(parser)
     args = parser.parse_args(argv)
-    model = ember.load(args.model, args.threads, numa=args.numa)
+    model = ember.load(args.model, args.threads, args.precision or "high", numa=args.numa)
     check_arch(args.arch, model)
     limit = model.context(args.max_seq_len).n_ctx
     if args.tokens > limit:
@@ -51,6 +53,7 @@ def main(argv: list[str]) -> None:
         "architecture": model.info.architecture,
         **{name: vars(args)[name] for name in ("tokens", "warmups", "repetitions", "token_id")},
         "max_seq_len": limit,
+        "precision": model._backend.precision,
         "threads": host["threads"],
         "median_ns": int(median(samples)),
         "median_tokens_per_second": args.tokens * 1e9 / median(samples),

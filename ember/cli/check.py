@@ -1,7 +1,7 @@
 """`ember check`."""
 
 import ember
-from ember.cli.arguments import MODEL_HELP, Parser
+from ember.cli.arguments import MODEL_HELP, Parser, add_precision
 from ember.errors import EmberError
 from ember.levels import choose_level
 from ember.research.validation import run_checks
@@ -10,7 +10,9 @@ from ember.research.validation import run_checks
 def main(argv: list[str]) -> None:
     parser = Parser("ember check", "Test ember's promises on one model file and this CPU.")
     parser.add_argument("model", help=MODEL_HELP)
-    model = ember.load(parser.parse_args(argv).model)
+    add_precision(parser)
+    args = parser.parse_args(argv)
+    model = ember.load(args.model, precision=args.precision or "high")
     print(f"ember {ember.__version__} at level {choose_level()} on {model.path}")
     failures = 0
     for name, passed, detail in run_checks(model):

@@ -38,7 +38,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("other", nargs="?", help="a second file of the same model")
     add("-p", "--prompt", default=_PROMPT, metavar="TEXT")
     add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
-    add("--precisions", type=checked(_pair), metavar="A,B", help="default: high")
+    add(
+        "--precisions",
+        type=checked(_pair),
+        metavar="A,B",
+        help="each is high (the default) or fast",
+    )
     add("--sites", metavar="SITE,...", help="such as '*:after_layer' (default: all)")
     add("--no-attribution", action="store_true", help="with two files, skip each part's own error")
     number = checked(_tolerance)

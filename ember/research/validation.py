@@ -23,7 +23,7 @@ from ember.runtime.native import NativeBackend, NativeSession
 from ember.runtime.reference import ReferenceBackend
 
 _TEXT = "When John and Mary went to the shops in 1987, John gave the bag to Mary, and then"
-_KL_LIMIT = 1e-5
+_KL_LIMITS = {"high": 1e-5, "fast": 0.1}
 _CALL_BYTES = 256  # The tuple of a native call's arguments.
 
 
@@ -48,7 +48,9 @@ class _Everywhere(Experiment):
 
 
 def _native(model: Model, kernels: cpu.Kernels, threads: int) -> Model:
-    return Model(model._file, NativeBackend(model._backend.plan, kernels, threads), None)
+    backend = model._backend
+    engine = NativeBackend(backend.plan, kernels, threads, precision=backend.precision)
+    return Model(model._file, engine, None)
 
 
 def run_checks(model: Model) -> Iterator[Check]:
@@ -65,11 +67,12 @@ def run_checks(model: Model) -> Iterator[Check]:
     yield Check(
         "values are finite", not broken, f"not from {broken[0]} on" if broken else "at every site"
     )
+    limit = _KL_LIMITS[model._backend.precision]
     worst = max(result.sites, key=lambda site: site.relative_error)
     yield Check(
         "native follows the reference",
-        result.mean_kl < _KL_LIMIT,
-        f"mean KL {result.mean_kl:.1e} (limit {_KL_LIMIT:.0e}); "
+        result.mean_kl < limit,
+        f"mean KL {result.mean_kl:.1e} (limit {limit:.0e}); "
         f"worst site {worst.site}, {worst.relative_error:.1e}",
     )
 

@@ -1,7 +1,7 @@
 """What the two backends have in common: the rows of a pass, and how one is run."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from ember.plan.lowering import Request
 from ember.plan.ops import Op, Plan
 from ember.plan.sites import Site
 
+Precision = Literal["high", "fast"]
+PRECISIONS = ("high", "fast")
 Floats = NDArray[np.float32]
 # One layer's cache: [keys or values, position, KV head, head_dim], as the backend computed it.
 CacheValues = NDArray[Any]
@@ -65,7 +67,7 @@ class Session(Protocol):
 
 class Backend(Protocol):
     name: str
-    precision: str
+    precision: Precision
     plan: Plan
 
     def session(self) -> Session: ...

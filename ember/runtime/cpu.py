@@ -31,7 +31,7 @@ class Kernels:
     addresses: dict[str, tuple[int, int]]
     token_block_bytes: int
     page_positions: int
-    page_floats: Callable[[int, int], int]
+    page_values: Callable[[int, int], int]
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
 
@@ -47,7 +47,7 @@ def load_kernels(level: str) -> Kernels:
         addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
-        page_floats=attention.page_floats,
+        page_values=attention.page_values,
         matmul_scratch=q8.scratch_bytes,
         attention_scratch=attention.scratch_bytes,
     )

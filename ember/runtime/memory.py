@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.plan.ops import Cache
-from ember.runtime.backend import Floats
+from ember.runtime.backend import CacheValues
 from ember.runtime.steps import address
 
 CACHE_LINE = 64
@@ -53,7 +53,8 @@ class PageLayout:
 
     positions: int
     n_bytes: int
-    offsets: dict[Cache, int]  # in floats
+    offsets: dict[Cache, int]  # in bytes
+    dtype: np.dtype[Any]
 
     def new(self) -> Page:
         # A mapping of its own is aligned, reads as zero, and takes memory only where written.
@@ -62,12 +63,12 @@ class PageLayout:
         except OSError as error:
             raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
 
-    def layer(self, page: Page, cache: Cache) -> tuple[Floats, Floats]:
+    def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
         n, d = self.positions, cache.head_dim
         padded = -(-d // _KEY_BLOCK) * _KEY_BLOCK
         shape = cache.n_kv_heads, n * (d + padded)
-        heads = np.ndarray(shape, np.float32, page, 4 * self.offsets[cache])
+        heads = np.ndarray(shape, self.dtype, page, self.offsets[cache])
         keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, _KEY_BLOCK)
         values = heads[:, n * d :].reshape(cache.n_kv_heads, -1, _KEY_BLOCK, padded)
         return keys.transpose(1, 3, 0, 2), values[..., :d].transpose(1, 2, 0, 3)
@@ -121,12 +122,12 @@ class SequenceCache:
         twin._pages = list(self._pages)
         return twin
 
-    def read(self, cache: Cache, length: int) -> Floats:
+    def read(self, cache: Cache, length: int) -> CacheValues:
         pages = self._pages[: self._n_pages(length)]
         paged = np.stack([self._layout.layer(page, cache) for page in pages], axis=1)
         return paged.reshape(2, -1, cache.n_kv_heads, cache.head_dim)[:, :length]
 
-    def write(self, cache: Cache, values: Floats) -> None:
+    def write(self, cache: Cache, values: CacheValues) -> None:
         n, length = self._layout.positions, values.shape[1]
         self.reserve(0, length)
         padded = np.pad(values, [(0, 0), (0, -length % n), (0, 0), (0, 0)])

@@ -11,7 +11,7 @@ import numpy as np
 
 from ember.plan import ops
 from ember.plan.lowering import Request, Rows, lower
-from ember.runtime.backend import CacheValues, Floats, Listener, PassRows
+from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Precision
 from ember.runtime.cpu import Kernels, usable_threads
 from ember.runtime.memory import CACHE_LINE, PageLayout, SequenceCache, Workspace
 from ember.runtime.numa import Placement
@@ -27,12 +27,13 @@ class Compiled:
     """A lowered plan and its native program."""
 
     def __init__(
-        self, plan: ops.Plan, kernels: Kernels, offsets: dict[ops.Cache, int], request: Request
+        self, plan: ops.Plan, kernels: Kernels, pages: PageLayout, fast: bool, request: Request
     ) -> None:
         self.lowered = lowered = lower(plan, request)
+        places = lowered.buffer_of, pages.offsets, kernels.addresses
         self.program = kernels.program(
             [
-                [encode_step(step, lowered.buffer_of, offsets, kernels.addresses) for step in stage]
+                [encode_step(step, *places, fast) for step in stage]
                 for segment in lowered.segments
                 for stage in segment.stages
             ]
@@ -58,10 +59,14 @@ class NativeBackend:
     """Immutable once built, so any number of sessions may share it."""
 
     name = "native"
-    precision = "high"
 
     def __init__(
-        self, plan: ops.Plan, kernels: Kernels, threads: int, placement: Placement | None = None
+        self,
+        plan: ops.Plan,
+        kernels: Kernels,
+        threads: int,
+        placement: Placement | None = None,
+        precision: Precision = "high",
     ) -> None:
         placement = placement or Placement()
         self._masks = placement.masks(threads)
@@ -69,11 +74,15 @@ class NativeBackend:
         self.plan = plan
         self.kernels = kernels
         self.threads = threads
-        sizes = [kernels.page_floats(cache.n_kv_heads, cache.head_dim) for cache in plan.caches]
-        *starts, page_floats = accumulate(sizes, initial=0)
+        self.precision, fast = precision, precision == "fast"
+        dtype = np.dtype(np.float16 if fast else np.float32)
+        sizes = [
+            kernels.page_values(c.n_kv_heads, c.head_dim) * dtype.itemsize for c in plan.caches
+        ]
+        *starts, page_bytes = accumulate(sizes, initial=0)
         offsets = dict(zip(plan.caches, starts, strict=True))
-        self.pages = PageLayout(kernels.page_positions, 4 * max(page_floats, 1), offsets)
-        self.compiled = lru_cache(maxsize=128)(partial(Compiled, plan, kernels, offsets))
+        self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
+        self.compiled = lru_cache(maxsize=128)(partial(Compiled, plan, kernels, self.pages, fast))
         rows = [op.weight.data.shape[1] for op in plan.ops if isinstance(op, ops.Linear)]
         self._matmul_scratch = kernels.matmul_scratch(max(rows, default=0))
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ember.plan import ops
 from ember.plan.lowering import Request
-from ember.runtime.backend import CacheValues, Floats, Listener, PassRows
+from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Precision
 
 Doubles = NDArray[np.float64]
 
@@ -22,7 +22,7 @@ _VALUES_AT_ONCE = 1 << 22  # of a weight matrix: 32 MB as float64
 
 class ReferenceBackend:
     name = "reference"
-    precision = "high"
+    precision: Precision = "high"
 
     def __init__(self, plan: ops.Plan) -> None:
         self.plan = plan

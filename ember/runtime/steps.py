@@ -79,10 +79,11 @@ def encode_step(
     buffer_of: Mapping[ops.Value, int],
     cache_offsets: Mapping[ops.Cache, int],
     kernel_addresses: Mapping[str, tuple[int, int]],
+    fast: bool,
 ) -> Fields:
     op = step.op
     name, particular = _kernel(op)
-    fields = _UNUSED | particular
+    fields = _UNUSED | particular | {"fast": fast}
     fields["run"], fields["count"] = kernel_addresses[name]
     fields["logit_rows_only"] = step.rows is Rows.WITH_LOGITS
     fields.update(zip("xy", (buffer_of[value] for value in op.inputs), strict=False))

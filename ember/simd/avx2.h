@@ -4,6 +4,8 @@
 #define LANES 8
 #define INT_TILE_TOKENS 4
 #define FLOAT_TILE_TOKENS 6
+#define SPLIT_LEVELS 0
+#define BYTE_OFFSET 0
 #include "types.h"
 
 /* Without this GCC regroups a tile's integer sums into a tree, and spills it. */
@@ -15,7 +17,36 @@ INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 
 INLINE vi imax(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
-INLINE vi dot_pairs(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE vi add_pair_dots(vi sum, vi w, vi x) {
+    return sum + (vi)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+}
+
+INLINE vi widen_sums(__m256i sums) { return (vi)_mm256_madd_epi16(sums, _mm256_set1_epi16(1)); }
+
+/* maddubs wants w unsigned, so a signed w gives its sign to x, which is never -128. A whole
+ * block of 4-bit products fits in int16: 16 * 15 * 127. */
+INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
+    __m256i a = (__m256i)w, b = (__m256i)x;
+    __m256i products = bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a))
+                                 : _mm256_maddubs_epi16(a, b);
+    return bits == 4 ? (vi)((vi16)sum + (vi16)products) : sum + widen_sums(products);
+}
+
+INLINE vi quad_total(int bits, vi sum) { return bits == 4 ? widen_sums((__m256i)sum) : sum; }
+
+/* One multiplication, where two shifts would queue behind the shuffles of load_words. */
+INLINE vi low_bytes(vi word) {
+    return (vi)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)word);
+}
+
+#define FOLD(op, v) \
+    __m128i r = op(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)); \
+    r = op(r, _mm_shuffle_epi32(r, 0x4E)); \
+    return _mm_cvtsi128_si32(op(r, _mm_shuffle_epi32(r, 0xB1)))
+
+INLINE int32_t lane_total(vi v) { FOLD(_mm_add_epi32, v); }
+
+INLINE int32_t lane_maximum(vi v) { FOLD(_mm_max_epi32, v); }
 
 INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
     /* Rows r and r + 4 share a register from the start, so no shuffle crosses its halves. */
@@ -41,8 +72,25 @@ INLINE void split_halves(vi word, vf *low, vf *high) {
     *high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
 }
 
-INLINE void store_pairs(int16_t *out, vi a, vi b) {
-    __m256i packed = _mm256_packs_epi32(_mm256_shuffle_epi32((__m256i)a, 0xD8),
-                                        _mm256_shuffle_epi32((__m256i)b, 0xD8));
-    _mm256_storeu_si256((__m256i_u *)out, _mm256_permute4x64_epi64(packed, 0xD8));
+INLINE vf load_halves(const uint16_t *p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)p));
+}
+
+INLINE void store_halves(uint16_t *out, vf v) {
+    _mm_storeu_si128((__m128i_u *)out, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]) {
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        __m256i packed = _mm256_packs_epi32(_mm256_shuffle_epi32((__m256i)level[i], 0xD8),
+                                            _mm256_shuffle_epi32((__m256i)level[i + 1], 0xD8));
+        _mm256_storeu_si256((__m256i_u *)(out + 8 * i), _mm256_permute4x64_epi64(packed, 0xD8));
+    }
+}
+
+INLINE void store_bytes(int8_t *out, const vi level[BLOCK_VECTORS]) {
+    __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)level[0], (__m256i)level[1]),
+                                        _mm256_packs_epi32((__m256i)level[2], (__m256i)level[3]));
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256((__m256i_u *)out, _mm256_permutevar8x32_epi32(packed, order));
 }

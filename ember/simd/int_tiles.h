@@ -4,27 +4,53 @@
  *         sum = fma(float(exact integer dot), weight scale * token scale, sum)
  *         sum = fma(weight minimum, token total, sum)        in the types that have a minimum
  *
- * Q6_K takes the first step twice, once for each half of the block. */
+ * Q6_K takes the first step twice, once for each half of the block. The dot is exact, so how its
+ * integers are laid out and multiplied is each level's own affair. */
 #pragma once
 #include "unpack.h"
 
+/* PAIRS: int16 by int16. BYTES: 8-bit levels. SPLIT: 16-bit levels as 256 * high + low. */
+enum { PAIRS, BYTES, SPLIT };
+#define WIDE (SPLIT_LEVELS ? SPLIT : PAIRS)
+
 /* 32 activations of one token. `total` is scale * float(sum of all the levels). */
 typedef struct {
-    int16_t level[32];
+    union {
+        int16_t level[32];
+        int8_t byte[2][32]; /* Low, then high. */
+    };
     float scale, total;
     int32_t half_sum[2]; /* Of levels 0 to 15, and of the rest. */
 } TokenBlock;
 
 /* 32 weights of each of GROUP rows, unpacked. */
 typedef struct {
-    vi pair[16][PARTS];
     vf scale[2][PARTS], minimum[PARTS];
+    vi word[16][PARTS]; /* 16 true pairs, or 8 stored quads. */
 } PanelBlock;
 
-INLINE vi token_pair(const TokenBlock *x, int k) {
-    int32_t pair;
-    memcpy(&pair, x->level + 2 * k, sizeof pair);
-    return isplat(pair);
+INLINE void store_levels(int fast, TokenBlock *x, const vi level[BLOCK_VECTORS]) {
+    if (fast) return store_bytes(x->byte[0], level);
+    if (!SPLIT_LEVELS) return store_pairs(x->level, level);
+    vi high[BLOCK_VECTORS], low[BLOCK_VECTORS];
+    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
+        high[i] = (level[i] + 128) >> 8;
+        low[i] = level[i] - high[i] * 256;
+    }
+    store_bytes(x->byte[0], low);
+    store_bytes(x->byte[1], high);
+}
+
+/* The k-th four bytes of the levels, in every lane. */
+INLINE vi token_word(const TokenBlock *x, int k) {
+    int32_t word;
+    memcpy(&word, x->level + 2 * k, sizeof word);
+    return isplat(word);
+}
+
+/* What weights that are `offset` too large have added to a dot. */
+INLINE int32_t excess(int type, int offset, const TokenBlock *x, int half) {
+    return offset * (x->half_sum[half] + (scales_per_block(type) == 1 ? x->half_sum[1] : 0));
 }
 
 /* The rows of a tile are read as many short streams, which the hardware does not follow.
@@ -33,22 +59,31 @@ INLINE void prefetch(uintptr_t address, int bytes) {
     UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
 }
 
-/* The exact dot products of one token's block with LANES rows, over pairs first to end - 1. */
-INLINE vi dot_block(int type, const Span *span, int block, int first, int end,
-                    const TokenBlock *x) {
-    int32_t levels = (first < 8 ? x->half_sum[0] : 0) + (end > 8 ? x->half_sum[1] : 0);
-    vi by_shift[3] = {isplat(-level_offset(type) * levels)};
-    UNROLL for (int k = first; k < end; k++) {
-        vi *sum = by_shift + pair_shift(type, block, k) / 4;
-        *sum += dot_pairs(stored_pair(type, span, block, k), token_pair(x, k));
-        KEEP_IN_REGISTER(*sum);
+/* The exact dot products of one token with LANES rows, over a block or one half of it. */
+INLINE vi dot_block(int type, int form, const Span *span, int block, int half, const TokenBlock *x) {
+    const int quads = 8 / scales_per_block(type), bits = weight_bits(type);
+    if (form == PAIRS) {
+        vi by_shift[3] = {isplat(-excess(type, level_offset(type), x, half))};
+        UNROLL for (int k = 2 * half * quads; k < 2 * (half + 1) * quads; k++) {
+            vi *sum = by_shift + pair_shift(type, block, k) / 4;
+            *sum = add_pair_dots(*sum, stored_pair(type, span, block, k), token_word(x, k));
+            KEEP_IN_REGISTER(*sum);
+        }
+        return by_shift[0] + (by_shift[1] >> 4) + (by_shift[2] >> 8);
     }
-    return by_shift[0] + (by_shift[1] >> 4) + (by_shift[2] >> 8);
+    vi low = {0}, high = {0};
+    UNROLL for (int k = half * quads; k < (half + 1) * quads; k++) {
+        vi w = stored_quad(type, span, block, k);
+        low = add_quad_dots(bits, low, w, token_word(x, k));
+        if (form == SPLIT) high = add_quad_dots(bits, high, w, token_word(x, 8 + k));
+        KEEP_IN_REGISTER(low);
+    }
+    vi dot = quad_total(bits, low) - excess(type, quad_offset(type), x, half);
+    return form == SPLIT ? dot + quad_total(bits, high) * 256 : dot;
 }
 
-INLINE void dot_rows_of(int type, const uint8_t *w, int64_t stride, int64_t blocks,
+INLINE void dot_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
                         const TokenBlock *x, float *sums) {
-    const int pairs = 16 / scales_per_block(type);
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)w + LANES * stride;
     vf sum = {0};
@@ -58,7 +93,7 @@ INLINE void dot_rows_of(int type, const uint8_t *w, int64_t stride, int64_t bloc
             prefetch(ahead, block_bytes);
             load_block(type, w, stride, block, &span);
             UNROLL for (int half = 0; half < scales_per_block(type); half++) {
-                vi dot = dot_block(type, &span, block, half * pairs, (half + 1) * pairs, x);
+                vi dot = dot_block(type, form, &span, block, half, x);
                 sum = vfma(to_float(dot), span_scale(type, &span, block, half) * x->scale, sum);
             }
             if (has_minimum(type))
@@ -69,21 +104,25 @@ INLINE void dot_rows_of(int type, const uint8_t *w, int64_t stride, int64_t bloc
 }
 
 /* One token against LANES whole rows, straight from the file's layout. */
-static inline void dot_rows(int type, const uint8_t *w, int64_t stride, int64_t blocks,
+static inline void dot_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
                             const TokenBlock *x, float *sums) {
-#define CASE(TYPE) case TYPE: dot_rows_of(TYPE, w, stride, blocks, x, sums); break;
+#define CASE(TYPE) \
+    case TYPE: \
+        if (fast) return dot_rows_of(TYPE, BYTES, w, stride, blocks, x, sums); \
+        return dot_rows_of(TYPE, WIDE, w, stride, blocks, x, sums);
     switch (type) { EACH_QUANTIZED_TYPE(CASE) }
 #undef CASE
 }
 
-INLINE void unpack_rows_of(int type, const uint8_t *w, int64_t stride, int64_t blocks,
+INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
                            PanelBlock *panel, int part) {
     for (const PanelBlock *end = panel + blocks; panel < end; w += span_bytes(type)) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
             load_block(type, w, stride, block, &span);
-            UNROLL for (int k = 0; k < 16; k++)
-                panel->pair[k][part] = true_pair(type, &span, block, k);
+            UNROLL for (int k = 0; k < (form == PAIRS ? 16 : 8); k++)
+                panel->word[k][part] = form == PAIRS ? true_pair(type, &span, block, k)
+                                                     : stored_quad(type, &span, block, k);
             UNROLL for (int half = 0; half < scales_per_block(type); half++)
                 panel->scale[half][part] = span_scale(type, &span, block, half);
             if (has_minimum(type)) panel->minimum[part] = span_minimum(type, &span, block);
@@ -92,62 +131,91 @@ INLINE void unpack_rows_of(int type, const uint8_t *w, int64_t stride, int64_t b
 }
 
 /* Unpacks whole spans of LANES rows into one part of a panel. */
-static inline void unpack_rows(int type, const uint8_t *w, int64_t stride, int64_t blocks,
+static inline void unpack_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
                                PanelBlock *panel, int part) {
-#define CASE(TYPE) case TYPE: unpack_rows_of(TYPE, w, stride, blocks, panel, part); break;
+#define CASE(TYPE) \
+    case TYPE: \
+        if (fast || SPLIT_LEVELS) return unpack_rows_of(TYPE, BYTES, w, stride, blocks, panel, part); \
+        return unpack_rows_of(TYPE, PAIRS, w, stride, blocks, panel, part);
     switch (type) { EACH_QUANTIZED_TYPE(CASE) }
 #undef CASE
 }
 
-/* The 32 weights of a panel block's first row, as floats. */
+/* The 32 weights of the first row of a panel block of quads, as floats. */
 INLINE void first_row(int type, const PanelBlock *panel, float *out) {
     for (int i = 0; i < 32; i++) {
-        int level = ((vi16)panel->pair[i / 4 * 2 + i % 2][0])[i / 2 % 2];
+        int level = (int8_t)((panel->word[i / 4][0][0] >> 8 * (i % 4)) - quad_offset(type));
         out[i] = panel->scale[i * scales_per_block(type) / 32][0][0] * (float)level;
         if (has_minimum(type)) out[i] += panel->minimum[0][0];
     }
 }
 
-INLINE void int_tile_of(int type, int tokens, const PanelBlock *panel, int64_t blocks,
+#define EACH_OUTPUT \
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int part = 0; part < PARTS; part++)
+
+/* As dot_block, for a panel block and several tokens. */
+INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, int half,
+                      const TokenBlock *x, int64_t stride, vi dot[][PARTS]) {
+    const int words = (form == PAIRS ? 16 : 8) / scales_per_block(type), bits = weight_bits(type);
+    EACH_OUTPUT dot[t][part] = isplat(0);
+    UNROLL for (int plane = form == SPLIT; plane >= 0; plane--) {
+        UNROLL for (int k = half * words; k < (half + 1) * words; k++) EACH_OUTPUT {
+            vi w = panel->word[k][part], levels = token_word(x + t * stride, 8 * plane + k);
+            dot[t][part] = form == PAIRS ? add_pair_dots(dot[t][part], w, levels)
+                                         : add_quad_dots(bits, dot[t][part], w, levels);
+            KEEP_IN_REGISTER(dot[t][part]);
+        }
+        if (plane) EACH_OUTPUT dot[t][part] *= 256; /* A level that splits has plain sums. */
+    }
+    if (form != PAIRS) EACH_OUTPUT dot[t][part] =
+        quad_total(bits, dot[t][part]) - excess(type, quad_offset(type), x + t * stride, half);
+}
+
+INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel, int64_t blocks,
                         const TokenBlock *x, int64_t stride, vf (*sums)[PARTS], uintptr_t ahead,
                         int64_t ahead_step) {
-    const int pairs = 16 / scales_per_block(type);
     for (const PanelBlock *end = panel + blocks; panel < end; panel++, x++, ahead += ahead_step) {
         for (int64_t i = 0; i < ahead_step; i += 64) prefetch(ahead + i, 1);
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
-            vi dot[INT_TILE_TOKENS][PARTS] = {0};
-            UNROLL for (int k = half * pairs; k < (half + 1) * pairs; k++)
-                UNROLL for (int t = 0; t < tokens; t++)
-                    UNROLL for (int part = 0; part < PARTS; part++) {
-                        vi levels = token_pair(x + t * stride, k);
-                        dot[t][part] += dot_pairs(panel->pair[k][part], levels);
-                        KEEP_IN_REGISTER(dot[t][part]);
-                    }
-            UNROLL for (int t = 0; t < tokens; t++)
-                UNROLL for (int part = 0; part < PARTS; part++) {
-                    const TokenBlock *token = x + t * stride;
-                    vf scale = panel->scale[half][part] * token->scale;
-                    vf sum = vfma(to_float(dot[t][part]), scale, sums[t][part]);
-                    if (has_minimum(type))
-                        sum = vfma(panel->minimum[part], vsplat(token->total), sum);
-                    sums[t][part] = sum;
-                }
+            vi dot[INT_TILE_TOKENS][PARTS];
+            dot_panel(type, form, tokens, panel, half, x, stride, dot);
+            EACH_OUTPUT {
+                const TokenBlock *token = x + t * stride;
+                vf scale = panel->scale[half][part] * token->scale;
+                vf sum = vfma(to_float(dot[t][part]), scale, sums[t][part]);
+                if (has_minimum(type)) sum = vfma(panel->minimum[part], vsplat(token->total), sum);
+                sums[t][part] = sum;
+            }
         }
     }
 }
 
 /* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens that lie
  * `stride` blocks apart. On the way it prefetches `ahead_step` bytes a block. */
-static inline void int_tile(int type, int tokens, const PanelBlock *panel, int64_t blocks,
+static inline void int_tile(int type, int fast, int tokens, const PanelBlock *panel, int64_t blocks,
                             const TokenBlock *x, int64_t stride, float *sums, uintptr_t ahead,
                             int64_t ahead_step) {
-#define TILE(TYPE, N) \
-    int_tile_of(TYPE, N, panel, blocks, x, stride, (vf(*)[PARTS])sums, ahead, ahead_step)
+#define TILE(TYPE, FORM) \
+    return int_tile_of(TYPE, FORM, n, panel, blocks, x, stride, (vf(*)[PARTS])sums, ahead, ahead_step)
+    /* Types whose panels are alike share a tile. */
+#define QUAD_TILE(FORM) \
+    switch (type) { \
+    case Q8_0: TILE(Q8_0, FORM); \
+    case Q6_K: TILE(Q6_K, FORM); \
+    case Q4_0: TILE(Q4_0, FORM); \
+    case Q5_0: TILE(Q5_0, FORM); \
+    case Q4_1: \
+    case Q4_K: TILE(Q4_1, FORM); \
+    default: TILE(Q5_1, FORM); \
+    }
     UNROLL for (int n = 1; n <= INT_TILE_TOKENS; n++) {
         if (n != tokens) continue;
-        if (has_minimum(type)) TILE(Q4_1, n);
-        else if (scales_per_block(type) == 2) TILE(Q6_K, n);
-        else TILE(Q8_0, n);
+        if (fast) QUAD_TILE(BYTES)
+        if (SPLIT_LEVELS) QUAD_TILE(SPLIT)
+        if (has_minimum(type)) TILE(Q4_1, PAIRS);
+        if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS);
+        TILE(Q8_0, PAIRS);
     }
+#undef QUAD_TILE
 #undef TILE
 }

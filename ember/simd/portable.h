@@ -5,6 +5,10 @@
 #define LANES 4
 #define INT_TILE_TOKENS 2
 #define FLOAT_TILE_TOKENS 2
+/* Whether 16-bit levels are multiplied as two bytes each, and not as pairs of int16. */
+#define SPLIT_LEVELS 0
+/* What add_quad_dots wants added to 8-bit weights: 128 makes them unsigned. */
+#define BYTE_OFFSET 0
 #include "types.h"
 
 #define KEEP_IN_REGISTER(v) (void)(v)
@@ -20,9 +24,28 @@ INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
 
 INLINE vi imax(vi a, vi b) { return (a & (a > b)) | (b & ~(a > b)); }
 
-/* Each lane holds two int16 values. Returns a.low * b.low + a.high * b.high. */
-INLINE vi dot_pairs(vi a, vi b) {
-    return ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16) + (a >> 16) * (b >> 16);
+/* Each lane holds two int16 values. Adds w.low * x.low + w.high * x.high. */
+INLINE vi add_pair_dots(vi sum, vi w, vi x) {
+    return sum + ((vi)((vu)w << 16) >> 16) * ((vi)((vu)x << 16) >> 16) + (w >> 16) * (x >> 16);
+}
+
+/* Each lane holds four bytes. Adds their four products. Weights of fewer than 8 `bits` are not
+ * negative. A sum starts at zero, takes at most eight steps, and is read with quad_total. */
+INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
+    for (int at = 0; at < 32; at += 8) sum += ((vi)((vu)w << at) >> 24) * ((vi)((vu)x << at) >> 24);
+    return sum;
+}
+
+INLINE vi quad_total(int bits, vi sum) { return sum; }
+
+/* Each 16 bits hold two signed bytes. Returns the lower one as an int16. */
+INLINE vi low_bytes(vi word) { return (vi)((vi16)((vu16)word << 8) >> 8); }
+
+INLINE int32_t lane_total(vi v) { return v[0] + v[1] + v[2] + v[3]; }
+
+INLINE int32_t lane_maximum(vi v) {
+    v = imax(v, (vi){v[2], v[3]});
+    return v[0] > v[1] ? v[0] : v[1];
 }
 
 /* Reads 16 bytes from each of LANES rows: lane r of word[i] is the i-th 4 bytes of row r. */
@@ -46,11 +69,27 @@ INLINE void split_halves(vi word, vf *low, vf *high) {
     *high = widen_half((vu)word >> 16);
 }
 
-/* Narrows 2 * LANES values to int16. Each four are stored in the order 0, 2, 1, 3. */
-INLINE void store_pairs(int16_t *out, vi a, vi b) {
-    const int order[4] = {0, 2, 1, 3};
-    for (int i = 0; i < 4; i++) {
-        out[i] = (int16_t)a[order[i]];
-        out[4 + i] = (int16_t)b[order[i]];
+INLINE vf load_halves(const uint16_t *p) { return widen_half((vu){p[0], p[1], p[2], p[3]}); }
+
+/* Rounds to float16, ties to even. What is too large becomes infinite. */
+INLINE void store_halves(uint16_t *out, vf v) {
+    vi size = (vi)v & 0x7FFFFFFF;
+    /* Below 2^-14, adding 0.5 leaves the rounded count of 2^-24 in the low bits. */
+    vi tiny = (vi)((vf)size + 0.5f) - 0x3F000000;
+    vi normal = (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
+    for (int i = 0; i < LANES; i++) {
+        int bits = size[i] < 0x38800000 ? tiny[i] : normal[i] < 0x7C00 ? normal[i] : 0x7C00;
+        out[i] = (uint16_t)(bits | (size[i] > 0x7F800000) << 9 | (((vi)v)[i] >> 16 & 0x8000));
     }
+}
+
+/* Narrows a block's levels to int16. Each four are stored in the order 0, 2, 1, 3. */
+INLINE void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]) {
+    const int order[4] = {0, 2, 1, 3};
+    for (int i = 0; i < 32; i++) out[i] = (int16_t)level[i / 4][order[i % 4]];
+}
+
+/* Narrows them to int8, in order. */
+INLINE void store_bytes(int8_t *out, const vi level[BLOCK_VECTORS]) {
+    for (int i = 0; i < 32; i++) out[i] = (int8_t)level[i / 4][i % 4];
 }

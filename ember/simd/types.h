@@ -9,6 +9,9 @@
 #define GROUP 16
 #define PARTS (GROUP / LANES)
 
+/* A block of 32 activations takes this many vectors. */
+#define BLOCK_VECTORS (32 / LANES)
+
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));

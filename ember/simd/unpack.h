@@ -3,7 +3,8 @@
  * A span is one stored block: 32 or 256 weights. Every type is presented as blocks of 32
  * integers with a scale, so the tiles serve them all. A block's integers come as 16 pairs of
  * int16: pairs 2i and 2i + 1 hold weights (4i, 4i + 2) and (4i + 1, 4i + 3), because shifts and
- * masks give that order for free. Activations are stored in the same order.
+ * masks give that order for free. Activations are stored in the same order. For 8-bit
+ * activations they come as 8 quads of bytes, in order.
  *
  * `type`, `block` and `k` are constants wherever these are inlined, so the switches fold away. */
 #pragma once
@@ -29,6 +30,11 @@ INLINE int span_bytes(int type) {
     case Q5_K: return 176;
     default: return 210;
     }
+}
+
+INLINE int weight_bits(int type) {
+    if (type == Q8_0 || type == Q6_K) return type == Q8_0 ? 8 : 6;
+    return type == Q4_0 || type == Q4_1 || type == Q4_K ? 4 : 5;
 }
 
 /* A weight is scale * integer, plus a minimum in some types. Q6_K has a scale for each half. */
@@ -100,7 +106,7 @@ INLINE int nibble_at(int type, int block, int k) {
 /* The 4-bit types mask three of their four nibbles where they lie, which saves a shift each.
  * Such a pair is too large by 2 to this power. 16 products with it still fit in 32 bits. */
 INLINE int pair_shift(int type, int block, int k) {
-    return type == Q4_0 || type == Q4_1 || type == Q4_K ? nibble_at(type, block, k) % 12 : 0;
+    return weight_bits(type) == 4 ? nibble_at(type, block, k) % 12 : 0;
 }
 
 /* Shifts both 16-bit halves of each lane so that bit `from` lands on bit `to`, and masks them. */
@@ -109,13 +115,23 @@ INLINE vi move_bits(vi word, int from, int to, uint16_t mask) {
     return (vi)(to == 0 && 0xFFFF >> from == mask ? moved : moved & mask);
 }
 
+/* The byte-wide weights of the two types that are put together from two places. */
+INLINE vi joined_quad(int type, const vi *word, int block, int quad) {
+    if (type == Q5_K)
+        return move_bits(word[12 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F) |
+               move_bits(word[4 + quad], block, 4, 0x1010);
+    int half = block / 4, g = block % 4;
+    return move_bits(word[16 * half + 8 * (g % 2) + quad], 4 * (g / 2), 0, 0x0F0F) |
+           move_bits(word[32 + 8 * half + quad], 2 * g, 4, 0x3030);
+}
+
 /* Pair k of a block as it is stored: see level_offset and pair_shift. */
 INLINE vi stored_pair(int type, const Span *span, int block, int k) {
     const vi *word = span->word;
     int quad = k / 2, byte = 8 * (k % 2);
     int nibble = nibble_at(type, block, k), shift = pair_shift(type, block, k);
     switch (type) {
-    case Q8_0: return (vi)((vi16)((vu16)word[quad] << (8 - byte)) >> 8);
+    case Q8_0: return byte ? (vi)((vi16)word[quad] >> 8) : low_bytes(word[quad]);
     case Q4_0:
     case Q4_1: return move_bits(word[quad % 4], nibble, shift, 15 << shift);
     case Q5_0:
@@ -123,16 +139,25 @@ INLINE vi stored_pair(int type, const Span *span, int block, int k) {
         return move_bits(word[quad % 4], nibble, 0, 15) |
                move_bits(span->fifth_bit[k / 8], 4 * (quad % 4) + k % 2, 4, 16);
     case Q4_K: return move_bits(word[4 + 8 * (block / 2) + quad], nibble, shift, 15 << shift);
-    case Q5_K: { /* Four weights are put together as bytes, for this pair and its neighbour. */
-        vi low = move_bits(word[12 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F);
-        return move_bits(low | move_bits(word[4 + quad], block, 4, 0x1010), byte, 0, 0xFF);
+    default: return move_bits(joined_quad(type, word, block, quad), byte, 0, 0xFF);
     }
-    default: { /* Q6_K, likewise. */
-        int half = block / 4, g = block % 4;
-        vi low = move_bits(word[16 * half + 8 * (g % 2) + quad], 4 * (g / 2), 0, 0x0F0F);
-        vi high = move_bits(word[32 + 8 * half + quad], 2 * g, 4, 0x3030);
-        return move_bits(low | high, byte, 0, 0xFF);
-    }
+}
+
+/* A quad's bytes are this much too large. */
+INLINE int quad_offset(int type) { return type == Q8_0 ? BYTE_OFFSET : level_offset(type); }
+
+INLINE vi stored_quad(int type, const Span *span, int block, int quad) {
+    const vi *word = span->word;
+    switch (type) {
+    case Q8_0: return BYTE_OFFSET ? (vi)((vu)word[quad] ^ 0x80808080) : word[quad];
+    case Q4_0:
+    case Q4_1: return move_bits(word[quad % 4], 4 * (quad / 4), 0, 0x0F0F);
+    case Q5_0:
+    case Q5_1:
+        return stored_pair(type, span, block, 2 * quad) |
+               (vi)((vu16)stored_pair(type, span, block, 2 * quad + 1) << 8);
+    case Q4_K: return move_bits(word[4 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F);
+    default: return joined_quad(type, word, block, quad);
     }
 }
 

@@ -52,18 +52,11 @@ INLINE float largest_lane(vf v) {
     return largest;
 }
 
-INLINE int32_t lane_total(vi v) {
-    int32_t total = 0;
-    UNROLL for (int i = 0; i < LANES; i++) total += v[i];
-    return total;
-}
-
 /* The bits of |x|. As integers they sort by size, with infinity and then NaN on top. */
 INLINE vi magnitude_bits(vf x) { return (vi)x & 0x7FFFFFFF; }
 
 INLINE float largest_magnitude(vi bits) {
-    int32_t largest = 0;
-    UNROLL for (int i = 0; i < LANES; i++) largest = bits[i] > largest ? bits[i] : largest;
+    int32_t largest = lane_maximum(bits);
     float value;
     memcpy(&value, &largest, sizeof value);
     return value;

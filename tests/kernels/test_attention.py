@@ -6,13 +6,13 @@ from kernel_bench import feed, run
 from ember.plan import ops
 
 
-def attend(q, k, v, window):
+def attend(q, k, v, window, precision="high"):
     (n, heads, d), cache = q.shape, ops.Cache(*k.shape[1:])
     query, key, value = (feed(x.reshape(n, -1)) for x in (q, k, v))
     pattern = ops.Pattern((query.out,), ops.Value(heads, "pattern"), cache, window, 0.4)
     mix = ops.Mix((pattern.out,), ops.Value(heads * d), cache, window)
     store = ops.Store((key.out, value.out), cache)
-    return run([query, key, value, store, pattern, mix], range(n)).reshape(q.shape)
+    return run([query, key, value, store, pattern, mix], range(n), None, precision).reshape(q.shape)
 
 
 def random_case(seed):
@@ -33,6 +33,27 @@ def test_random_shapes_against_the_definition(seed):
     weights *= (distance >= 0) & (distance < (window or len(q)))
     expected = np.einsum("hpk,khd->phd", weights / weights.sum(axis=2, keepdims=True), values)
     np.testing.assert_allclose(attend(q, k, v, window), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_fast_cache_rounds_keys_and_values_and_nothing_else(seed):
+    q, k, v, window = random_case(seed)
+    rounded = (x.astype(np.float16).astype(np.float32) for x in (k, v))
+    assert_same_bits(attend(q, k, v, window, "fast"), attend(q, *rounded, window))
+
+
+def test_rounding_to_float16_at_every_tie():
+    halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype(np.float32)
+    halves[-1] = 65536
+    ties = ((halves[:-1] + halves[1:]) / 2).view(np.int32)
+    values = np.concatenate([(ties + step).view(np.float32) for step in (-1, 0, 1)])
+    values[:6] = np.inf, np.nan, 3e38, 1e-40, 1e-9, 7e4
+    v = np.stack([values, -values]).reshape(-1, 1, 1024)
+    with np.errstate(over="ignore"):
+        expected = v.astype(np.float16).astype(np.float32)
+    np.testing.assert_array_equal(
+        attend(np.zeros_like(v), np.zeros_like(v), v, 1, "fast"), expected
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -14,10 +14,14 @@ EVERY_TYPE = pytest.mark.parametrize(
 )
 
 
-def matmul(x, weight, bias=None, tokens=None):
+TOP_LEVEL = {"high": 32512, "fast": 127}
+EITHER_PRECISION = pytest.mark.parametrize("precision", TOP_LEVEL)
+
+
+def matmul(x, weight, bias=None, tokens=None, precision="high"):
     source = feed(x)
     product = ops.Linear((source.out,), ops.Value(weight.shape[0]), weight, bias)
-    return run([source, product], range(len(x)) if tokens is None else tokens)
+    return run([source, product], range(len(x)) if tokens is None else tokens, precision=precision)
 
 
 def fma(a, b, c):
@@ -25,24 +29,26 @@ def fma(a, b, c):
     return (a.astype(np.float64) * b + c).astype(np.float32)
 
 
-@pytest.mark.parametrize("n_tokens", [1, 2, 3, 4, 7, 131])
-def test_q8_0_is_the_documented_formula_to_the_bit(n_tokens):
-    rng = np.random.default_rng(n_tokens)
+@EITHER_PRECISION
+@pytest.mark.parametrize("n_tokens", [*range(1, 10), 131])
+def test_q8_0_is_the_documented_formula_to_the_bit(n_tokens, precision):
+    rng, top = np.random.default_rng(n_tokens), np.float32(TOP_LEVEL[precision])
     data = random_matrix(rng, Type.Q8_0, 37, 19 * 32, 1.0)
     x = (rng.standard_normal((n_tokens, 19, 32)) * 10 ** rng.uniform(-3, 3, (19, 1))).astype("f4")
-    x[:, 0] = [32512, *np.arange(31) - 15.5]  # Ties.
+    x[:, 0] = [top, *np.arange(31) - 15.5]  # Ties.
     data[0, 36:68], x[:, 1] = 0x80, -1  # The largest product there is.
 
     largest = np.abs(x).max(axis=2)
-    levels = np.rint(x * (np.float32(32512) / largest)[..., None]).astype(np.int64)
+    levels = np.rint(x * (top / largest)[..., None]).astype(np.int64)
     blocks = data.reshape(37, 19, 34)
     scales = blocks[..., :2].copy().view(np.float16)[..., 0].astype(np.float32)
     expected = np.zeros((n_tokens, 37), np.float32)
     for b in range(19):
         dot = levels[:, b] @ blocks[:, b, 2:].view(np.int8).T
-        scale = np.outer(largest[:, b] / np.float32(32512), scales[:, b])
+        scale = np.outer(largest[:, b] / top, scales[:, b])
         expected = fma(dot.astype(np.float32), scale, expected)
-    assert_same_bits(matmul(x.reshape(n_tokens, -1), tensor(data, Type.Q8_0)), expected)
+    actual = matmul(x.reshape(n_tokens, -1), tensor(data, Type.Q8_0), precision=precision)
+    assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16], ids=lambda kind: kind.name)
@@ -57,37 +63,40 @@ def test_float_weights_are_summed_in_column_order(kind, width):
 
 
 @EVERY_TYPE
+@EITHER_PRECISION
 @pytest.mark.parametrize("seed", range(4))
-def test_random_shapes_against_dequantized_weights(kind, seed):
-    rng = np.random.default_rng(seed)
+def test_random_shapes_against_dequantized_weights(kind, seed, precision):
+    rng, top = np.random.default_rng(seed), TOP_LEVEL[precision]
     block = gguf.GGML_QUANT_SIZES[kind][0]
     width = block * int(rng.integers(1, 1400 // block))
     n_rows, n_tokens = [1, 16, 33, 70][seed], int(rng.integers(2, 14))
     data = random_matrix(rng, kind, n_rows, width, 1.0)
     # Whole numbers that reach the top level in every block, so that quantizing loses nothing.
-    x = rng.integers(-32512, 32513, (n_tokens, width)).astype(np.float32)
-    x[:, ::32] = 32512
+    x = rng.integers(-top, top + 1, (n_tokens, width)).astype(np.float32)
+    x[:, ::32] = top
     bias = against_a_guard_page(rng.standard_normal(n_rows, np.float32) * 1e4)
 
     weights = gguf.quants.dequantize(data, kind).astype(np.float64)
-    together = matmul(x, tensor(data, kind), bias)
+    together = matmul(x, tensor(data, kind), bias, precision=precision)
     rounding = 2**-21 * (np.abs(x) @ np.abs(weights).T + np.abs(bias))
     assert (np.abs(together - (x @ weights.T + bias)) <= rounding).all()
-    assert_same_bits(matmul(x, tensor(data, kind), bias, tokens=[1]), together[1:2])
+    assert_same_bits(matmul(x, tensor(data, kind), bias, [1], precision), together[1:2])
 
 
 @pytest.mark.parametrize(
     "kind", [Type(t.id) for t in TENSOR_TYPES.values() if t.quantized], ids=str
 )
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_blocks_do_not_overflow(kind, fill):
+@EITHER_PRECISION
+def test_extreme_blocks_do_not_overflow(kind, fill, precision):
     data = np.full((3, gguf.quant_shape_to_byte_shape([256], kind)[0]), fill, np.uint8)
     halves = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).view(np.float16)
     halves[:, -1 if kind == Type.Q6_K else slice(2 if kind.name[-1] in "1K" else 1)] = 0.25
     x = np.array([[1], [-1]], np.float32).repeat(256, axis=1)
     expected = x @ gguf.quants.dequantize(data, kind).T
-    np.testing.assert_allclose(matmul(x, tensor(data, kind)), expected, rtol=1e-6)
-    np.testing.assert_allclose(matmul(x, tensor(data, kind), tokens=[1]), expected[1:], rtol=1e-6)
+    for tokens in ([0, 1], [1], [0, 1] * 5):
+        actual = matmul(x, tensor(data, kind), None, tokens, precision)
+        np.testing.assert_allclose(actual, expected[tokens], rtol=1e-6)
 
 
 @EVERY_TYPE
@@ -105,13 +114,14 @@ def test_every_float16_is_read_exactly():
 
 @EVERY_TYPE
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_a_value_that_is_not_finite_survives_and_spoils_only_its_row(kind, bad):
+@EITHER_PRECISION
+def test_a_value_that_is_not_finite_survives_and_spoils_only_its_row(kind, bad, precision):
     rng = np.random.default_rng(0)
     weight = tensor(random_matrix(rng, kind, 9, 256, 1.0), kind)
     x = rng.standard_normal((3, 256), np.float32)
     x[1, 77], x[2] = bad, 0
-    result = matmul(x, weight)
+    result = matmul(x, weight, precision=precision)
     assert np.isfinite(result[0]).all()
     assert not np.isfinite(result[1]).any()
-    assert not np.isfinite(matmul(x, weight, tokens=[1])).any()
+    assert not np.isfinite(matmul(x, weight, None, [1], precision)).any()
     assert not result[2].any()

@@ -1,4 +1,4 @@
-"""Records the manifests and the cache beside it again. Only for a new arithmetic version.
+"""Records whichever manifests and caches beside it are missing. Those that exist must stay.
 
 The three models have random weights. Between them they use every kernel and tensor type.
 """
@@ -6,17 +6,39 @@ The three models have random weights. Between them they use every kernel and ten
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import ember
-from ember.experiments import ZeroLayerOutput
+from ember.experiments import Add, Edits, ProjectOut, Replace, Scale, Zero, ZeroLayerOutput
 
+HERE = Path(__file__).parent
 sys.argv = ["record.py"]
-for path in Path(__file__).parent.glob("*.gguf"):
-    chain = ember.SamplerChain(1).temperature(0.8).top_k(40)
-    zero = ZeroLayerOutput("0:attention") if path.stem == "llama" else None
-    done = ember.load(path).complete(range(3, 73), 4, chain, experiment=zero, record=True)
-    done.manifest.data["model"]["path"] = path.name
-    done.manifest.save(path.with_suffix(".json"))
 
-context = ember.load(Path(__file__).with_name("llama.gguf")).context()
-context.decode([5, 6, 7])
-context.save(Path(__file__).with_name("llama.cache"))
+
+def record(name, model, experiment=None):
+    if not (path := HERE / f"{name}.json").exists():
+        chain = ember.SamplerChain(1).temperature(0.8).top_k(40)
+        done = model.complete(range(3, 73), 4, chain, experiment=experiment, record=True)
+        done.manifest.data["model"]["path"] = model.path.name
+        done.manifest.save(path)
+
+
+for precision, suffix in (("high", ""), ("fast", "-fast")):
+    for name in ("gpt2", "gemma4", "llama"):
+        model = ember.load(HERE / f"{name}.gguf", precision=precision)
+        record(name + suffix, model, ZeroLayerOutput("0:attention") if name == "llama" else None)
+    if not (path := HERE / f"llama{suffix}.cache").exists():
+        context = model.context()
+        context.decode([5, 6, 7])
+        context.save(path)
+
+model = ember.load(HERE / "llama.gguf")
+vector = np.arange(model.info.hidden_size) / 64 - 1
+edits = [
+    Zero("0:heads", heads=[1], positions=[3]),
+    Scale("*:neurons", 0.3, phase="decode"),
+    Add("0:mid_layer", vector),
+    ProjectOut("0:after_layer", vector),
+    Replace("0:after_mlp", 0.25, neurons=[2]),
+]
+record("llama-edits", model, Edits(edits))

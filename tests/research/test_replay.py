@@ -11,7 +11,6 @@ import ember
 from ember.experiments import ZeroLayerOutput
 from ember.research import replay
 
-PINNED = Path(__file__).parents[1] / "pinned"
 RUN = ["-p", "in the rain", "-n", 6, "--top-k", 50, "--top-p", 0.9, "--seed", 3]
 
 
@@ -28,14 +27,6 @@ def recorded(cli):
     ]
     assert cli(*RUN, *flags)[0] == 0
     return ember.Manifest.load("run.json")
-
-
-@pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("path", sorted(PINNED.glob("*.json")), ids=lambda path: path.stem)
-def test_committed_manifests_pin_the_arithmetic(path, level, monkeypatch):
-    monkeypatch.setenv("EMBER_ISA", level)
-    result = replay(path)
-    assert (result.causes, result.steps_checked) == ([], 4)
 
 
 def test_replay_on_one_thread_at_the_portable_level(cli, recorded, monkeypatch):

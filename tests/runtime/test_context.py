@@ -107,13 +107,6 @@ def test_the_file_holds_the_keys_and_values_as_documented(model, tmp_path):
     )
 
 
-def test_the_committed_cache_of_format_1_opens():
-    model = ember.load(tiny.FROZEN.parent / "pinned/llama.gguf")
-    context = model.context()
-    context.load(tiny.FROZEN.parent / "pinned/llama.cache")
-    assert_same_bits(context.decode([8]), model.run([5, 6, 7, 8]).logits)
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -12,8 +12,14 @@ from ember.runtime import cpu
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_the_level_follows_the_kernels_cpu_flags(monkeypatch):
     monkeypatch.delenv("EMBER_ISA", raising=False)
-    has_avx2 = {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
-    assert choose_level() == ("avx2" if has_avx2 else "portable")
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "avx2": {"avx2", "fma", "f16c"},
+        "neon": {"asimddp"},
+        "portable": set(),
+    }
+    assert choose_level() == next(level for level in needs if needs[level] <= flags)
 
 
 def test_a_level_that_the_cpu_lacks_is_an_error(monkeypatch, tiny_file):

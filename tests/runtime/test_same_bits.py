@@ -15,12 +15,17 @@ from ember.runtime import batch
 
 CASES = [("gpt2", "q8_0"), ("llama", "q8_0"), ("llama3", "f32"), ("qwen2", "f16")]
 CASES += [("qwen3", "bf16"), ("gemma3", "f32"), ("gemma4", "q8_0"), ("gemma4_k_is_v", "f16")]
+CASES = [(*case, "high") for case in CASES] + [
+    ("llama", "q8_0", "fast"),
+    ("gemma4", "q8_0", "fast"),
+]
 IDS = tiny.IDS
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def case(request, tiny_file):
-    model = ember.load(tiny_file(*request.param), threads=2)
+    name, kind, precision = request.param
+    model = ember.load(tiny_file(name, kind), 2, precision)
     return model, model.run(IDS, capture=model.sites, logits="all")
 
 
@@ -35,7 +40,7 @@ def assert_same_run(actual, expected):
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_and_cpu_levels(case, level, threads):
     model, expected = case
-    other = load_at(level, model.path, threads=threads)
+    other = load_at(level, model.path, threads=threads, precision=model._backend.precision)
     assert other._backend.kernels.program.__module__ == f"ember._kernels_{level}"
     assert_same_run(other.run(IDS, capture=model.sites, logits="all"), expected)
     context = other.context()
@@ -100,6 +105,9 @@ def test_an_observer_an_identity_edit_or_a_capture_at_each_site(case):
             assert_same_bits(model.run(IDS, [site], logits="none")[site], expected[site])
 
 
+@pytest.mark.parametrize(
+    "case", CASES[:-2], ids="-".join, indirect=True
+)  # "fast" would drown some.
 def test_every_site_when_edited_moves_the_logits_as_in_the_reference(case):
     model, expected = case
     reference, clean = ember.load(model.path, backend="reference"), expected.logits[22]

@@ -37,14 +37,14 @@ def feed(values):
     return ops.Embed((), ops.Value(table.shape[1]), table, "token")
 
 
-def run(plan_ops, tokens, positions=None):
+def run(plan_ops, tokens, positions=None, precision="high"):
     """The last op's result, after checking that every level and thread count agrees on it."""
     tokens = np.array(tokens, np.int32)
     positions = tokens if positions is None else np.array(positions, np.int32)
     rows = PassRows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
     plan = ops.Plan(None, tuple(plan_ops), plan_ops[-1].out)
     first, *others = (
-        NativeBackend(plan, cpu.load_kernels(level), threads)
+        NativeBackend(plan, cpu.load_kernels(level), threads, precision=precision)
         .session()
         .forward(rows, Request(frozenset(), True, False), None)
         for level in LEVELS

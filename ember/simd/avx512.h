@@ -1,0 +1,108 @@
+/* The vector primitives for AVX-512 with BW and VNNI. portable.h says what each computes. */
+#ifdef EMULATE_AVX512 /* For tests on other CPUs. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#define KEEP_IN_REGISTER(v) (void)(v)
+#else
+#define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
+#endif
+#include <immintrin.h>
+
+#define LANES 16
+#define INT_TILE_TOKENS 8
+#define FLOAT_TILE_TOKENS 12
+#define SPLIT_LEVELS 0
+#define BYTE_OFFSET 128
+#include "types.h"
+
+INLINE vf vfma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE vf vmax(vf a, vf b) { return _mm512_max_ps(a, b); }
+
+INLINE vi imax(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+
+INLINE vi add_pair_dots(vi sum, vi w, vi x) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+}
+
+INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+}
+
+INLINE vi quad_total(int bits, vi sum) { return sum; }
+
+INLINE vi low_bytes(vi word) {
+    return (vi)_mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)word);
+}
+
+#define LOWER(v) _mm512_castsi512_si256((__m512i)(v))
+#define UPPER(v) _mm512_extracti64x4_epi64((__m512i)(v), 1)
+#define JOIN(a, b) _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)(a)), (__m256i)(b), 1)
+
+#define FOLD(op, v) \
+    __m256i wide = _mm256_##op(LOWER(v), UPPER(v)); \
+    __m128i r = _mm_##op(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)); \
+    r = _mm_##op(r, _mm_shuffle_epi32(r, 0x4E)); \
+    return _mm_cvtsi128_si32(_mm_##op(r, _mm_shuffle_epi32(r, 0xB1)))
+
+INLINE int32_t lane_total(vi v) { FOLD(add_epi32, v); }
+
+INLINE int32_t lane_maximum(vi v) { FOLD(max_epi32, v); }
+
+INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
+    /* Rows r, r + 4, r + 8 and r + 12 share a register, so no shuffle crosses its quarters. */
+#define ROW(r) _mm_loadu_si128((const __m128i_u *)(p + (r) * stride))
+    __m512i row[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+        row[r] = _mm512_inserti32x4(_mm512_castsi128_si512(ROW(r)), ROW(r + 4), 1);
+        row[r] = _mm512_inserti32x4(_mm512_inserti32x4(row[r], ROW(r + 8), 2), ROW(r + 12), 3);
+    }
+#undef ROW
+    __m512i front01 = _mm512_unpacklo_epi32(row[0], row[1]);
+    __m512i front23 = _mm512_unpacklo_epi32(row[2], row[3]);
+    __m512i back01 = _mm512_unpackhi_epi32(row[0], row[1]);
+    __m512i back23 = _mm512_unpackhi_epi32(row[2], row[3]);
+    word[0] = (vi)_mm512_unpacklo_epi64(front01, front23);
+    word[1] = (vi)_mm512_unpackhi_epi64(front01, front23);
+    word[2] = (vi)_mm512_unpacklo_epi64(back01, back23);
+    word[3] = (vi)_mm512_unpackhi_epi64(back01, back23);
+}
+
+typedef uint16_t Halves __attribute__((vector_size(32)));
+typedef int8_t Bytes __attribute__((vector_size(16)));
+
+#ifdef EMULATE_AVX512 /* SIMDe 0.7 lacks these two conversions. */
+#define _mm512_cvtph_ps(h) \
+    (vf) JOIN(_mm256_cvtph_ps(_mm256_castsi256_si128(h)), \
+              _mm256_cvtph_ps(_mm256_extracti128_si256(h, 1)))
+#define _mm512_cvtps_ph(v, mode) \
+    _mm256_set_m128i(_mm256_cvtps_ph((__m256)UPPER(v), mode), _mm256_cvtps_ph((__m256)LOWER(v), mode))
+#endif
+
+INLINE void split_halves(vi word, vf *low, vf *high) {
+    *low = _mm512_cvtph_ps((__m256i) __builtin_convertvector(word, Halves));
+    *high = _mm512_cvtph_ps((__m256i) __builtin_convertvector(word >> 16, Halves));
+}
+
+INLINE vf load_halves(const uint16_t *p) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)p));
+}
+
+INLINE void store_halves(uint16_t *out, vf v) {
+    _mm256_storeu_si256((__m256i_u *)out, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]) {
+    UNROLL for (int i = 0; i < 2; i++) {
+        __m256i narrow = (__m256i) __builtin_convertvector(level[i], Halves);
+        narrow = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(narrow, 0xD8), 0xD8);
+        _mm256_storeu_si256((__m256i_u *)(out + 16 * i), narrow);
+    }
+}
+
+INLINE void store_bytes(int8_t *out, const vi level[BLOCK_VECTORS]) {
+    UNROLL for (int i = 0; i < 2; i++) {
+        Bytes narrow = __builtin_convertvector(level[i], Bytes);
+        memcpy(out + 16 * i, &narrow, 16);
+    }
+}
