@@ -1,3 +1,7 @@
+import platform
+import re
+from pathlib import Path
+
 import pytest
 
 from ember.levels import choose_level
@@ -7,7 +11,13 @@ _LINES = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--llama-bench", metavar="PATH", help="a native llama-bench to alternate with")
+    parser.addoption(
+        "--llama-bench",
+        action="append",
+        default=[],
+        metavar="COMMAND",
+        help="a native llama-bench to alternate with, and any flags for it; may be repeated",
+    )
     parser.addoption(
         "--torch-python", metavar="PATH", help="a Python with transformers and transformer_lens"
     )
@@ -21,7 +31,16 @@ def report(request):
     return request.config.stash.setdefault(_LINES, []).append
 
 
+def cpu_name():
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    return next(iter(re.findall(r"model name\s*: (.*)", info)), platform.machine())
+
+
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section(f"{choose_level()}, {config.getoption('threads')} threads")
+    terminalreporter.section(
+        f"{cpu_name()}, {choose_level()}, {config.getoption('threads')} threads"
+    )
+    for number, command in enumerate(config.getoption("llama_bench"), 1):
+        terminalreporter.line(f"peer {number}: {command}")
     for line in config.stash.get(_LINES, []):
         terminalreporter.line(line)

@@ -89,8 +89,8 @@ def tensor_type(name, shape, mix, n_layers):
         return Type.F32
     if name == "per_layer_model_proj":
         return Type.BF16
-    if mix == "Q8_0":
-        return Type.Q8_0
+    if mix != "Q4_K_M":
+        return Type[mix]
     if name == "per_layer_token_embd":
         return Type.Q5_K
     finer = name == "token_embd"

@@ -57,3 +57,40 @@ def test_eight_sequences_together(benchmark, pytestconfig, report, shape):
         rounds=pytestconfig.getoption("rounds"),
     )
     report(f"Q8_0   {shape:14}8 sequences give {median(gains):.1f}x the tokens a second of one")
+
+
+PASSAGE = (
+    "The committee met on Tuesday to review the budget for the coming year. After a long debate, "
+    "its members agreed to repair the old bridge, to hire two more teachers, and to keep the "
+    "library open on Sundays. The treasurer warned that the reserves were low, and asked for a "
+    "report on the cost of heating the town hall before the winter."
+)
+CODE = "".join(
+    f"def get_{name}(record):\n    value = record.get('{name}')\n    if value is None:\n"
+    f"        raise ValueError('missing {name}')\n    return value\n\n\n"
+    for name in ("name", "age")
+)
+TEXTS = {
+    "copying a passage": f"Text: {PASSAGE}\nThe same text again: {PASSAGE[:25]}",
+    "repetitive code": CODE + "def get_",
+    "a story": "Once upon a time, in a village by the sea,",
+    "an explanation": "The main causes of the French Revolution were",
+}
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_speculation(pytestconfig, report, text):
+    """On real weights. The first two are greedy, and the others sampled."""
+    model = ember.load("HuggingFaceTB/SmolLM2-135M-Instruct", pytestconfig.getoption("threads"))
+    n_tokens, gains = (60 if text == "copying a passage" else 128), []
+    for seed in range(4 * pytestconfig.getoption("rounds")):
+        sampler = (
+            None if text in list(TEXTS)[:2] else ember.SamplerChain(seed).top_k(40).temperature(0.8)
+        )
+        done = {
+            speculate: model.complete(TEXTS[text], n_tokens, sampler, speculate=speculate)
+            for speculate in (False, True)[:: (-1) ** seed]
+        }
+        assert done[True].tokens == done[False].tokens
+        gains.append(done[False].timings.decode_seconds / done[True].timings.decode_seconds)
+    report(f"Q8_0   SmolLM2-135M  speculation, {text}: {median(gains):.2f}x the decode rate")

@@ -1,57 +1,113 @@
-"""Prefill and decode, doing what llama-bench does: random ids, an empty cache, no sampling."""
+"""The peer table. It does what llama-bench does: random ids, no sampling, an empty cache."""
 
 import json
+import shlex
 import subprocess
+import time
+from collections import defaultdict
 from statistics import median
+from typing import NamedTuple
 
+import limits
 import numpy as np
 import pytest
-from shapes import MIXES, SHAPES, model_file
+from shapes import SHAPES, model_file
 
 import ember
 
-REPEATS = 2  # in each round, for both engines, after a warm-up
-JOBS = {"prefill16": 16, "prefill52": 52, "prefill512": 512, "decode": 32}
+
+class Job(NamedTuple):
+    n_tokens: int
+    decode: bool
+    repeats: int  # in each round, for every engine, after a warm-up
+    depth: int = 0
 
 
-def peer_seconds(program, path, threads, job):
-    sizes = ("0", str(JOBS[job])) if job == "decode" else (str(JOBS[job]), "0")
-    command = [program, "-m", path, "-t", str(threads), "-p", sizes[0], "-n", sizes[1]]
-    command += ["-fa", "1", "-r", str(REPEATS), "-o", "json"]
-    [result] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return sum(result["samples_ns"]) / 1e9
+JOBS = {
+    "prefill16": Job(16, False, 4),
+    "prefill52": Job(52, False, 2),
+    "prefill512": Job(512, False, 1),
+    "decode": Job(32, True, 1),
+    "depth2048": Job(32, True, 2, depth=2048),
+}
+CASES = [("Q8_0", shape, job) for shape in SHAPES for job in JOBS]
+CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in ("prefill52", "decode")]
+CASES += [("F16", shape, "prefill52") for shape in ("Qwen3-0.6B", "Llama-3.2-1B")]
 
 
-@pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("mix", MIXES)
-def test_speed(benchmark, pytestconfig, report, mix, shape, job):
-    program, threads, rounds = map(pytestconfig.getoption, ("llama_bench", "threads", "rounds"))
-    path = model_file(shape, mix)
-    model = ember.load(path, threads=threads)
-    ids = np.random.default_rng(0).integers(0, model.info.vocab_size, JOBS[job]).tolist()
-    calls = [[token] for token in ids] if job == "decode" else [ids]
-    peer = []
+def peer_rate(command, path, threads, job):
+    """None if this llama-bench cannot start at a depth."""
+    command = shlex.split(command)
+    if job.depth:
+        if (
+            "--n-depth"
+            not in subprocess.run([*command, "-h"], capture_output=True, text=True).stdout
+        ):
+            return None
+        command += ["-d", job.depth]
+    command += ["-p", job.n_tokens * (not job.decode), "-n", job.n_tokens * job.decode]
+    command += ["-m", path, "-t", threads, "-fa", 1, "-r", job.repeats, "-o", "json"]
+    output = subprocess.run(list(map(str, command)), capture_output=True, check=True, text=True)
+    [result] = json.loads(output.stdout[output.stdout.index("[\n") :])
+    return job.repeats * job.n_tokens * 1e9 / sum(result["samples_ns"])
 
-    def other_engine_then_warm_up():
-        if program:
-            peer.append(peer_seconds(program, path, threads, job))
-        model.context().decode(calls[0][:16])
 
-    def work():
-        for _ in range(REPEATS):
-            context = model.context()
+def own_rate(model, job):
+    """A function that times the job once more."""
+    ids = (
+        np.random.default_rng(0)
+        .integers(0, model.info.vocab_size, job.depth + job.n_tokens)
+        .tolist()
+    )
+    calls = [[token] for token in ids[job.depth :]] if job.decode else [ids]
+    context = model.context()
+    if job.depth:
+        context.decode(ids[: job.depth])
+
+    def measure():
+        model.run(ids[:16])
+        started = time.perf_counter()
+        for _ in range(job.repeats):
+            context.truncate(job.depth)
             for call in calls:
                 logits = context.decode(call)
-        return logits
+        assert np.isfinite(logits).all()
+        return job.repeats * job.n_tokens / (time.perf_counter() - started)
 
-    logits = benchmark.pedantic(work, setup=other_engine_then_warm_up, rounds=rounds)
-    assert np.isfinite(logits).all()
-    own, tokens = benchmark.stats.stats.data, REPEATS * len(ids)
-    line = f"{mix:7}{shape:14}{job:11}{tokens / median(own):7.1f} tokens/s"
-    if program:
-        ratios = [theirs / ours for theirs, ours in zip(peer, own, strict=True)]
-        benchmark.extra_info["ratios"] = ratios
-        line += f", peer {tokens / median(peer):7.1f}: {median(ratios):.2f}x"
-        line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
-    report(line)
+    return measure
+
+
+def spread(numerators, denominators):
+    ratios = np.divide(numerators, denominators)
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+@pytest.mark.parametrize(("mix", "shape", "name"), CASES)
+def test_speed(pytestconfig, report, mix, shape, name):
+    commands, threads, rounds = map(pytestconfig.getoption, ("llama_bench", "threads", "rounds"))
+    path, job = model_file(shape, mix), JOBS[name]
+    models = {precision: ember.load(path, threads, precision) for precision in ("high", "fast")}
+    measures = {precision: own_rate(model, job) for precision, model in models.items()}
+    n_bytes, n_products = limits.matmul_work(models["high"], job.n_tokens)
+    rates = defaultdict(list)
+    for _ in range(rounds):
+        for number, command in enumerate(commands, 1):
+            if rate := peer_rate(command, path, threads, job):
+                rates[f"peer {number}"].append(rate)
+        for precision, measure in measures.items():
+            rates[precision].append(measure())
+        if mix != "F16" and not job.depth:
+            rates["limit"].append(
+                limits.bytes_a_second(models["high"], threads) / n_bytes
+                if job.decode
+                else limits.products_a_second(threads) / n_products * job.n_tokens
+            )
+    for precision in models:
+        line = f"{mix:7}{shape:14}{name:11}{precision:5}{median(rates[precision]):7.1f} tokens/s"
+        for other in rates:
+            if other == "limit":
+                limit = "read bandwidth" if job.decode else "multiply-add peak"
+                line += f" | {median(np.divide(rates[precision], rates[other])):.0%} of {limit}"
+            elif other not in models:
+                line += f" | {other}: {spread(rates[precision], rates[other])}"
+        report(line)

@@ -14,10 +14,11 @@ from ember.errors import whole_number
 from ember.experiments.protocol import Outcome, Phase
 from ember.recording import Recording
 from ember.runtime.backend import Floats
-from ember.runtime.batch import make_span
+from ember.runtime.batch import Span, make_span
 from ember.runtime.context import Context
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.hooks import Hooks
+from ember.text.lookup import Lookup
 from ember.text.sampling import Sampler, SamplerChain, log_probabilities
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
@@ -27,7 +28,7 @@ StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_
 
 @dataclass(frozen=True)
 class Timings:
-    """Time spent in forward passes. n tokens take one prefill and n - 1 decode passes."""
+    """Time spent in forward passes. Of n tokens, the prefill gives one and decoding the rest."""
 
     prefill_tokens: int
     prefill_seconds: float
@@ -62,6 +63,7 @@ class Settings(NamedTuple):
     sampler: SamplerChain | None
     stop: str | Iterable[str]
     logprobs: int | None
+    speculate: bool = False
 
 
 class Continuation:
@@ -82,7 +84,13 @@ class Continuation:
         self._n_ctx = context.n_ctx
         self._scores: list[tuple[float, list[tuple[int, float]]]] = []
         self._shown: list[str] = []
+        self._lookup = Lookup() if settings.speculate else None
         self.reason = self._limit_reached()
+
+    def guess(self) -> list[int]:
+        """Tokens that may come next, short of the last that there is room for."""
+        end = min(len(self.prompt) + self.max_tokens, self._n_ctx)
+        return self._lookup.guess(self.history, end - len(self.history) - 1) if self._lookup else []
 
     def _limit_reached(self) -> StopReason | None:
         if len(self.history) - len(self.prompt) == self.max_tokens:
@@ -130,6 +138,14 @@ class Continuation:
 _TOGETHER = 64  # Prompts in flight. Each holds a cache and a row of logits.
 
 
+def _next_span(context: Context, sequence: int, continuation: Continuation, guessing: bool) -> Span:
+    start = context._length(sequence)
+    known, guessed = continuation.history[start:], continuation.guess() if guessing else []
+    return Span(
+        sequence, start, known + guessed, [False] * len(known[1:]) + [True] * (len(guessed) + 1)
+    )
+
+
 def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) -> Iterator[str]:
     """Continuation i is sequence i, which may already hold a part of its prompt. Yields text."""
     hooks.before_prefill([each.prompt for each in continuations])
@@ -143,23 +159,28 @@ def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) 
         group = dict(enumerate(continuations[first : first + _TOGETHER], first))
         phase: Phase = "prefill"
         while group := {i: each for i, each in group.items() if not each.reason}:
-            spans = [
-                make_span(i, context._length(i), each.history[context._length(i) :], "last")
-                for i, each in group.items()
-            ]
+            guessing = phase == "decode" and hooks.idle
+            spans = [_next_span(context, i, each, guessing) for i, each in group.items()]
             started = time.perf_counter()
             results = context._append(spans, hooks, phase)
             seconds, n_decodes = time.perf_counter() - started, n_decodes + (phase == "decode")
-            for span, each, [logits] in zip(spans, group.values(), results, strict=True):
-                if not math.isfinite(logits.max()):
-                    finish()  # What an observer saw is what explains this.
-                    raise non_finite_error(context, span, hooks, phase)
-                each.passes.append((len(span.tokens), seconds))
-                piece = each.advance(logits)
+            for span, each, rows in zip(spans, group.values(), results, strict=True):
+                # A row has the bits of a step of its own, if every guess before it was right.
+                n_known = len(span.tokens) - len(rows) + 1
+                for n_read, logits in enumerate(rows, n_known):
+                    if not math.isfinite(logits.max()):
+                        finish()  # What an observer saw is what explains this.
+                        read = make_span(span.sequence, span.start, span.tokens[:n_read], "last")
+                        raise non_finite_error(context, read, hooks, phase)
+                    each.passes.append((n_known, seconds) if n_read == n_known else (1, 0.0))
+                    if piece := each.advance(logits):
+                        yield piece
+                    if each.reason or span.tokens[n_read : n_read + 1] != each.history[-1:]:
+                        break
                 if each.reason and len(continuations) > 1:
                     context.clear(span.sequence)
-                if piece:
-                    yield piece
+                elif n_read < len(span.tokens):
+                    context.truncate(span.start + n_read, span.sequence)
             phase = "decode"
     finish()
 

@@ -164,9 +164,13 @@ class Model:
         *,
         record: bool = False,
         trace: Trace | None = None,
+        speculate: bool = False,
     ) -> Completion:
-        """Continue a prompt, greedily unless there is a sampler."""
-        settings = Settings(max_tokens, sampler, stop, logprobs)
+        """Continue a prompt, greedily unless there is a sampler.
+
+        `speculate` tries several tokens a pass where text repeats. The result is the same.
+        """
+        settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
         return self._stream(prompt, settings, experiment, record, trace)._finished()
 
     def stream(
@@ -180,9 +184,10 @@ class Model:
         *,
         record: bool = False,
         trace: Trace | None = None,
+        speculate: bool = False,
     ) -> Stream:
         """As `complete`, but yields the text piece by piece and never splits a character."""
-        settings = Settings(max_tokens, sampler, stop, logprobs)
+        settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
         return self._stream(prompt, settings, experiment, record, trace)
 
     def _stream(
@@ -248,10 +253,11 @@ class Model:
         variables: Mapping[str, Any] | None = None,
         record: bool = False,
         trace: Trace | None = None,
+        speculate: bool = False,
     ) -> Completion:
         """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives."""
         ids = self.tokenize_chat(messages, variables=variables)
-        settings = Settings(max_tokens, sampler, stop, logprobs)
+        settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
         return self._stream(ids, settings, experiment, record, trace)._finished()
 
     def score(

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import tiny
 from helpers import Probe, log_softmax
 
 import ember
 from ember import generation
+from ember.runtime.native import NativeSession
 
 
 def saying(ids):
@@ -133,3 +135,41 @@ def test_the_loop_by_hand_equals_complete(model):
         unread = [sampler.choose(context.decode(unread)[0], context.tokens)]
         assert unread == [expected]
     assert len(done.tokens) == 9
+
+
+@pytest.fixture
+def rows_in_passes(monkeypatch):
+    counts, forward = [], NativeSession.forward
+
+    def counted(self, rows, *others):
+        counts.append(len(rows.tokens))
+        return forward(self, rows, *others)
+
+    monkeypatch.setattr(NativeSession, "forward", counted)
+    return counts
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_speculation_changes_nothing(tiny_file, rows_in_passes, seed):
+    model = ember.load(tiny_file("gemma4"), precision=["high", "fast"][seed % 2])
+    # Two tokens, one of them likelier: the text repeats itself, but not for long.
+    sampler = ember.SamplerChain(seed).logit_bias({270: 50, 271: 48}).penalties(8, 1, 0.1, 0)
+    prompt = tiny.IDS * 9 if seed == 3 else tiny.IDS[:5]  # The first runs out of context.
+    options = {"sampler": sampler if seed else None, "logprobs": 2, "max_tokens": 90 + seed}
+    options["stop"] = model.detokenize([271] * 3) if seed > 8 else ()
+    plain = model.complete(prompt, **options)
+    n_plain, stream = len(rows_in_passes), model.stream(prompt, speculate=True, **options)
+    assert "".join(stream) == plain.text
+    for name in ("tokens", "top_logprobs", "stop_reason"):
+        assert getattr(stream.completion, name) == getattr(plain, name)
+    assert stream.completion.logprobs.tolist() == plain.logprobs.tolist()
+    assert stream.completion.timings.decode_tokens == plain.timings.decode_tokens
+    assert seed > 8 or len(rows_in_passes) - n_plain < n_plain
+
+
+def test_speculation_is_off_when_anything_listens(model, rows_in_passes):
+    repeat = ember.SamplerChain(0).logit_bias({5: 99})
+    for listener in ({"experiment": Probe([])}, {"record": True}, {"trace": ember.Trace()}, {}):
+        rows_in_passes.clear()
+        model.complete([5], 30, repeat, speculate=True, **listener)
+        assert (max(rows_in_passes) == 1) == bool(listener)

@@ -116,7 +116,7 @@ class _Job:
         self._report_trace(trace)
         experiment_flags.report(self.experiment)
         if isinstance(stats := self.experiment, ActivationStats):
-            note(f"{stats.name} wrote {len(stats.records)} records to {stats.path}")
+            note(f"{stats.name} wrote {stats._count()} records to {stats.path}")
 
     def _report_trace(self, trace: ember.Trace | None) -> None:
         if trace:
@@ -156,7 +156,7 @@ class _Job:
         """Stream the continuation to stdout, or print one line of JSON."""
         args, trace, record = self.args, self._new_trace(), bool(self.args.write_run_manifest)
         self._check_length(prompt, self.max_tokens)
-        settings = Settings(self.max_tokens, args.sampler, args.stop, args.logprobs)
+        settings = Settings(self.max_tokens, args.sampler, args.stop, args.logprobs, args.speculate)
         stream = self.model._stream(prompt, settings, self.experiment, record, trace, reuse)
         if args.seed is None and args.temperature and stream.seed is not None:
             note(f"sampling with --seed {stream.seed}")

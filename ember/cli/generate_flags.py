@@ -42,6 +42,7 @@ def _parser() -> Parser:
     add("--json", action="store_true", help="print the whole result as JSON, in place of the text")
     add("--logprobs", type=at_least(0), metavar="K", help="with --json: scores and K alternatives")
     add("--delay-ms", type=at_least(0), default=0, metavar="MS", help="pause after each token")
+    add("--speculate", action="store_true", help="faster where text repeats, with the same result")
     add("--benchmark", action="store_true", help="print timings")
 
     sampler_flags.add_to(parser)

@@ -87,7 +87,8 @@ def evaluate(
     """
     counts = {span.sequence: sum(span.wants_logits) for span in spans}
     ends = {span.sequence: span.start + len(span.tokens) for span in spans}
-    request = hooks.begin_step(any(counts.values()), keep_cache)
+    one_row = len(spans) == 1 and len(spans[0].tokens) == 1
+    request = hooks.begin_step(any(counts.values()), keep_cache, one_row and phase == "decode")
     results: dict[int, Floats] = {}
     filled = dict.fromkeys(counts, 0)
     for pieces in _passes(spans, whole=bool(hooks.sites)):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ember.audit.step_hashes import StepHashes
 from ember.audit.trace import Trace
 from ember.errors import EmberError
+from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.protocol import Event, Experiment, Outcome, Phase
 from ember.plan.lowering import Request
 from ember.plan.ops import Op, Plan
@@ -34,6 +35,8 @@ class Hooks:
         self.experiment, self._logit_ids = experiment, logit_ids
         self.sites_in_order: list[Site] = []
         self.interventions = 0
+        #: The built-in observer, during a step that it reads through taps.
+        self.step_reader: ActivationStats | None = None
         if experiment is not None:
             if not isinstance(experiment, Experiment):
                 raise EmberError(
@@ -59,6 +62,11 @@ class Hooks:
                 raise EmberError(f"trace must be an ember.Trace or None, not {trace!r}")
             trace._begin_call(plan, experiment.name if experiment is not None else None)
 
+    @property
+    def idle(self) -> bool:
+        """Whether nothing could notice rows that are computed and thrown away."""
+        return self.experiment is None and self.trace is None and not self._taps
+
     def tap(self, sites: Iterable[Site], reader: Callable[[dict[Site, Floats]], None]) -> None:
         """Lend these sites' values to `reader`, along with any others that are tapped."""
         self._taps = self._taps.union(sites)
@@ -77,12 +85,19 @@ class Hooks:
         if self.experiment is not None:
             self.experiment.on_generation_complete(outcome)
 
-    def begin_step(self, logits: bool, keep_cache: bool) -> Request:
+    def begin_step(self, logits: bool, keep_cache: bool, one_row_decode: bool) -> Request:
         """A step is a whole prefill or one decode, however many passes it takes."""
         if self.hashes is not None:
             self.hashes.begin_step()
-        traced = self.trace is not None
-        return Request(self.sites, logits, keep_cache, self._taps, traced, None, self._logit_ids)
+        sites, taps, traced = self.sites, self._taps, self.trace is not None
+        self.step_reader = None
+        if one_row_decode and type(self.experiment) is ActivationStats and not traced:
+            self.step_reader, sites, taps = (
+                self.experiment,
+                frozenset(),
+                taps | sites if taps else sites,
+            )
+        return Request(sites, logits, keep_cache, taps, traced, None, self._logit_ids)
 
     def take_captures(self, sequence: int) -> dict[Site, Floats]:
         """One sequence's captured values, as any experiment left them."""
@@ -117,6 +132,9 @@ class PassListener:
         return edited
 
     def on_taps(self, values: dict[Site, Floats]) -> None:
+        if (stats := self.hooks.step_reader) is not None:
+            own = {site: row for site, row in values.items() if site in self.hooks.sites}
+            stats._on_step(own, int(self.rows.positions[0]), int(self.rows.sequences[0]))
         for reader in self.hooks.readers:
             reader(values)
         for site in values.keys() & self.hooks.captured.keys():

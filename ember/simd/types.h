@@ -2,8 +2,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#if LANES == 16 && defined(EMULATE_AVX512) || defined(__SANITIZE_ADDRESS__)
+#define INLINE static inline /* Unrolled, these test builds take many minutes to compile. */
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 /* Every level works on groups of 16 lanes, in PARTS vectors, so no result depends on LANES. */
 #define GROUP 16

@@ -1,22 +1,19 @@
-import hashlib
-import struct
-
 import numpy as np
+import pytest
 
-from ember.audit import fingerprints
+from ember.audit.fingerprints import summary
 
 
 def test_the_fingerprints_of_ember_0_1():
-    assert fingerprints.fingerprint(np.array([3, 4], np.float32)) == 1793966071118510769
-    ramp = np.arange(130, dtype=np.float32).reshape(2, 65)
-    assert fingerprints.fingerprint(ramp) == 14306989276963080217
+    assert summary(np.array([3, 4], np.float32))["fingerprint"] == 1793966071118510769
+    ramp = np.asfortranarray(np.arange(130, dtype=np.float32).reshape(2, 65))
+    assert summary(ramp)["fingerprint"] == 14306989276963080217
 
 
-def test_the_hash_is_of_row_major_little_endian_bytes():
-    values = np.array([[1, 3], [2, 4]], np.float32).T
-    assert fingerprints.sha256(values) == hashlib.sha256(struct.pack("<4f", 1, 2, 3, 4)).hexdigest()
-
-
-def test_norm_and_maximum():
-    assert fingerprints.l2_norm(np.array([3, -4], np.float32) * 2**100) == 5 * 2**100
-    assert fingerprints.abs_max(np.array([1, np.nan, -2], np.float32)) == 2
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 100])
+def test_norm_and_maximum(size):
+    values = np.random.default_rng(size).standard_normal(size, np.float32) * 2**100
+    assert summary(values)["l2_norm"] == pytest.approx(np.linalg.norm(values.astype(float)), 1e-14)
+    for at in range(size):
+        spoiled = np.where(np.arange(size) == at, np.float32("nan"), values)
+        assert summary(spoiled)["abs_max"] == np.abs(np.delete(values, at)).max(initial=0)

@@ -7,7 +7,7 @@ import tiny
 from helpers import assert_same_bits
 
 import ember
-from ember.audit.fingerprints import fingerprint
+from ember.audit.fingerprints import summary
 from ember.experiments import ZeroLayerOutput
 
 KINDS = {"Embedding", "RmsNorm", "MatMul", "MatMulQ8_0", "RoPE", "AttentionScore", "Silu"}
@@ -26,7 +26,7 @@ def test_tracing_changes_no_bit_and_sees_the_real_values(tiny_file, name, backen
         assert_same_bits(traced[site], plain[site])
     events = {(event["layer"], event["name"]): event for event in trace.events}
     for op, stage in (("attn_residual_add", "mid_layer"), ("attention_mix", "heads")):
-        assert events[1, op]["output_fingerprint"] == fingerprint(plain[f"1:{stage}"])
+        assert events[1, op]["output_fingerprint"] == summary(plain[f"1:{stage}"])["fingerprint"]
         assert events[1, op]["output_abs_max"] == np.abs(plain[f"1:{stage}"]).max()
 
     trace = ember.Trace()

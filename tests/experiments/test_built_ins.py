@@ -7,7 +7,7 @@ import tiny
 from helpers import assert_same_bits, rewrite
 
 import ember
-from ember.audit.fingerprints import fingerprint
+from ember.audit.fingerprints import summary
 from ember.experiments import ActivationStats, ZeroLayerOutput
 
 FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4"]
@@ -59,7 +59,7 @@ def test_activation_stats(tiny_file, tmp_path, name):
                 "dtype": "f32",
                 "l2_norm": pytest.approx(np.linalg.norm(values.astype(np.float64)), rel=1e-12),
                 "abs_max": np.abs(values).max(),
-                "fingerprint": fingerprint(values),
+                "fingerprint": summary(values)["fingerprint"],
                 "sha256": hashlib.sha256(values.tobytes()).hexdigest(),
                 "sequence": 0,
             }
@@ -107,3 +107,22 @@ def test_zeroing_a_layer_empties_the_residual_stream(tiny_file, name):
         run = ember.load(tiny_file(name)).run(tiny.IDS * 5, ["1:before_layer"], experiment=zero)
         assert_same_bits(run["1:before_layer"], np.zeros_like(run["1:before_layer"]))
         assert zero.interventions == 1
+
+
+def test_a_long_runs_records_wait_on_disk(model, tmp_path, monkeypatch):
+    held = ActivationStats()
+    model.complete([1, 2], 30, experiment=held)
+    monkeypatch.setattr("ember.formats.spool._HELD", 25)
+    stats = ActivationStats(tmp_path / "stats.json")
+    model.complete([1, 2], 30, experiment=stats, record=True)
+    assert len(stats._waiting._held) < 25
+    written = json.loads((tmp_path / "stats.json").read_text())["records"]
+    assert written == stats.records == held.records
+    assert len(written) == 300
+
+
+def test_decode_steps_are_recorded_alike_alone_and_in_a_batch(model):
+    alone, together = ActivationStats(), ActivationStats()
+    model.complete([1, 2], 4, experiment=alone)
+    model.complete_batch([[1, 2], [3]], 4, experiment=together)
+    assert [record for record in together.records if not record["sequence"]] == alone.records

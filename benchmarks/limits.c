@@ -1,0 +1,32 @@
+/* What the machine can do at best: read memory, and multiply and add in registers. */
+#include "simd/int_tiles.h"
+
+/* The sum of all the words, so that none can be skipped. */
+int32_t read_all(const char *data, int64_t bytes, int threads) {
+    int32_t total = 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(^ : total)
+    for (int64_t piece = 0; piece < bytes >> 22; piece++) {
+        vu sum = {0};
+        for (const char *p = data + (piece << 22), *end = p + (1 << 22); p < end; p += 256) {
+            prefetch((uintptr_t)p + 4096, 256);
+            UNROLL for (int i = 0; i < 256; i += sizeof(vf)) sum ^= (vu)vload((const float *)(p + i));
+        }
+        for (int i = 0; i < LANES; i++) total ^= sum[i];
+    }
+    return total;
+}
+
+/* Returns how many products of an 8-bit weight and a 16-bit level it has summed. */
+int64_t multiply_add(int64_t rounds, int threads) {
+#pragma omp parallel num_threads(threads)
+    {
+        vi sum[12] = {0}, w = isplat(threads), x = w + 1;
+        for (int64_t round = 0; round < rounds; round++) UNROLL for (int i = 0; i < 12; i++) {
+            KEEP_IN_REGISTER(w);
+            sum[i] = SPLIT_LEVELS ? add_quad_dots(8, sum[i], w, x) : add_pair_dots(sum[i], w, x);
+            KEEP_IN_REGISTER(sum[i]);
+        }
+        UNROLL for (int i = 0; i < 12; i++) { volatile int32_t kept = sum[i][0]; (void)kept; }
+    }
+    return rounds * threads * 12 * 2 * LANES;
+}

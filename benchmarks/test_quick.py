@@ -1,0 +1,18 @@
+"""Short jobs for compare_commits.py, on the API that every release has."""
+
+import pytest
+from shapes import model_file
+
+import ember
+
+
+@pytest.mark.parametrize("job", ["prefill", "decode"])
+def test_quick(benchmark, pytestconfig, job):
+    model = ember.load(model_file("SmolLM2-135M", "Q8_0"), pytestconfig.getoption("threads"))
+    calls = [range(52)] if job == "prefill" else [[token] for token in range(8)]
+
+    def work():
+        context = model.context()
+        return [context.decode(call) for call in calls][-1]
+
+    assert benchmark.pedantic(work, rounds=6, warmup_rounds=1).any()

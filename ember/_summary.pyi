@@ -1,0 +1,4 @@
+import numpy as np
+from numpy.typing import NDArray
+
+def summarize(values: NDArray[np.float32]) -> tuple[float, float, int]: ...

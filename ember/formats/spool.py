@@ -1,0 +1,55 @@
+"""A list that keeps all but its latest items in a temporary file."""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import IO, Generic, TypeVar
+
+from ember.errors import EmberError
+
+Item = TypeVar("Item")
+
+_HELD = 4096
+
+
+class Spool(Generic[Item]):
+    def __init__(self, items: Iterable[Item] = ()) -> None:
+        self._file: IO[bytes] | None = None
+        self.clear()
+        self.extend(items)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Spool, (list(self),)
+
+    def __len__(self) -> int:
+        return self._n_stored + len(self._held)
+
+    def clear(self) -> None:
+        self._held: list[Item] = []
+        self._ends, self._n_stored = [0], 0  # Of the pieces in the file.
+
+    def extend(self, items: Iterable[Item]) -> None:
+        self._held += items
+        if len(self._held) < _HELD:
+            return
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self._file.seek(self._ends[-1])
+            pickle.dump(self._held, self._file)
+            self._file.flush()
+        except OSError as error:
+            raise EmberError(
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
+            ) from error
+        self._ends.append(self._file.tell())
+        self._held, self._n_stored = [], len(self)
+
+    def __iter__(self) -> Iterator[Item]:
+        for start in self._ends[:-1]:
+            assert self._file is not None
+            self._file.seek(start)
+            yield from pickle.load(self._file)
+        yield from self._held
