@@ -40,7 +40,12 @@ py.extension_module(
   include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
-py.extension_module('_summary', 'ember/_summary.pyx', dependencies: libm, subdir: 'ember', install: true)
+foreach name : ['_strings', '_summary']
+  py.extension_module(
+    name, 'ember' / name + '.pyx',
+    dependencies: libm, subdir: 'ember', install: true,
+  )
+endforeach
 
 foreach level, flags : levels
   foreach source : ['_kernels', '_q8', '_rows', '_attention']
@@ -62,7 +67,8 @@ py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
   'ember/model.py', 'ember/recording.py', 'ember/scoring.py', 'ember/harness.py', 'ember/levels.py',
   'ember/version.py', 'ember/extras.py',
-  'ember/py.typed', 'ember/_cpu.pyi', 'ember/_summary.pyi', 'ember/_kernels.pyi',
+  'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
+  'ember/_kernels.pyi',
   subdir: 'ember',
 )
 foreach folder : [

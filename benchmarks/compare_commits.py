@@ -82,8 +82,8 @@ def main():
     for name, each in ratios.items():
         low, middle, high = interval(each)
         print(
-            f"{name}: B takes {middle:.3f} of A's time ({CONFIDENCE:.0%}: {low:.3f} to {high:.3f}): "
-            f"{verdict(low, high)}"
+            f"{name}: B takes {middle:.3f} of A's time "
+            f"({CONFIDENCE:.0%}: {low:.3f} to {high:.3f}): {verdict(low, high)}"
         )
 
 

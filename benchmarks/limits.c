@@ -1,5 +1,5 @@
 /* What the machine can do at best: read memory, and multiply and add in registers. */
-#include "simd/int_tiles.h"
+#include "simd/vector.h"
 
 /* The sum of all the words, so that none can be skipped. */
 int32_t read_all(const char *data, int64_t bytes, int threads) {
@@ -9,12 +9,15 @@ int32_t read_all(const char *data, int64_t bytes, int threads) {
         vu sum = {0};
         for (const char *p = data + (piece << 22), *end = p + (1 << 22); p < end; p += 256) {
             prefetch((uintptr_t)p + 4096, 256);
-            UNROLL for (int i = 0; i < 256; i += sizeof(vf)) sum ^= (vu)vload((const float *)(p + i));
+            UNROLL for (int i = 0; i < 256; i += sizeof(vf))
+                sum ^= (vu)vload((const float *)(p + i));
         }
         for (int i = 0; i < LANES; i++) total ^= sum[i];
     }
     return total;
 }
+
+static volatile vi kept;
 
 /* Returns how many products of an 8-bit weight and a 16-bit level it has summed. */
 int64_t multiply_add(int64_t rounds, int threads) {
@@ -26,7 +29,7 @@ int64_t multiply_add(int64_t rounds, int threads) {
             sum[i] = SPLIT_LEVELS ? add_quad_dots(8, sum[i], w, x) : add_pair_dots(sum[i], w, x);
             KEEP_IN_REGISTER(sum[i]);
         }
-        UNROLL for (int i = 0; i < 12; i++) { volatile int32_t kept = sum[i][0]; (void)kept; }
+        UNROLL for (int i = 0; i < 12; i++) kept = sum[i];
     }
     return rounds * threads * 12 * 2 * LANES;
 }

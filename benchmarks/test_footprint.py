@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from statistics import median
 
 import pytest
@@ -53,3 +54,25 @@ def test_start_up(benchmark, pytestconfig, report, mix):
     )
     opened, ran = map(median, zip(*times, strict=True))
     report(f"{mix:7}Gemma-4-E2B   262,144 tokens: open {opened:.2f} s, and run 3 ids {ran:.2f} s")
+
+
+def test_cold_command(benchmark, report):
+    """A new process, with the model converted and in the page cache."""
+    command = [
+        sys.executable,
+        "-Pm",
+        "ember",
+        "-p",
+        "The capital of France is",
+        "-n",
+        "4",
+        "-t",
+        "0",
+    ]
+    run = partial(subprocess.run, command, capture_output=True, check=True)
+    benchmark.pedantic(run, rounds=20, warmup_rounds=1)
+    seconds = benchmark.stats.stats
+    report(
+        f"Q8_0   SmolLM2-135M  `ember` to four tokens: {seconds.median:.2f} s "
+        f"({seconds.min:.2f} to {seconds.max:.2f})"
+    )

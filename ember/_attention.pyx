@@ -15,8 +15,8 @@ from libc.stdint cimport int64_t, uint16_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, store_halves, vadd,
-    vexp, vf, vload, vload_n, vmax, vmul, vsplat, vstore, vsub,
+    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, prefetch_some,
+    store_halves, vadd, vexp, vf, vload, vload_n, vmax, vmul, vsplat, vstore, vsub,
 )
 from ember._step cimport Pass, Step, pieces, rows_of
 
@@ -100,12 +100,27 @@ cdef void store(const Step *step, const Pass *p, int64_t row, char *scratch) noe
         cache += head_values(d) * size
 
 
+cdef inline const char *keys_from(const Queries *q, int64_t key, int64_t d) noexcept nogil:
+    return q.pages[key // PAGE] + q.keys_at + key % PAGE * d * value_size(q.halves)
+
+
+cdef inline const char *values_from(const Queries *q, int64_t key) noexcept nogil:
+    return q.pages[key // PAGE] + q.values_at + key % PAGE * q.vector_stride * value_size(q.halves)
+
+
+cdef inline bint is_streaming(const Queries *q) noexcept nogil:
+    # One position's queries take less time than reading the cache, which they must fetch ahead.
+    return q.end[0] == q.end[q.count - 1]
+
+
 cdef void score(const Queries *q, int64_t d) noexcept nogil:
     cdef int64_t block, key, i, n
     cdef const char *keys
     for block in range(q.first[0] // GROUP, pieces(q.end[q.count - 1], GROUP)):
         key = block * GROUP
-        keys = q.pages[key // PAGE] + q.keys_at + key % PAGE * d * value_size(q.halves)
+        keys = keys_from(q, key, d)
+        if is_streaming(q) and key + GROUP < q.end[0]:
+            prefetch_some(<uintptr_t>keys_from(q, key + GROUP, d), GROUP * d * value_size(q.halves))
         for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
             n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
             if key < q.end[i + n - 1] and key + GROUP > q.first[i]:
@@ -146,8 +161,13 @@ cdef inline void mix_keys(
     cdef int64_t column, width = q.vector_stride, size = value_size(q.halves)
     if first >= end:
         return
-    cdef const char *values = q.pages[first // PAGE] + q.values_at + first % PAGE * width * size
+    cdef const char *values = values_from(q, first)
+    cdef uintptr_t ahead = 0
+    if i == 0 and is_streaming(q) and end < q.end[0]:
+        ahead = <uintptr_t>values_from(q, end)
     for column from 0 <= column < width by GROUP:
+        if ahead:
+            prefetch_some(ahead + column * PAGE * size, GROUP * PAGE * size)
         float_tile(
             n, q.halves, end - first, q.weights + i * q.weight_stride + first, q.weight_stride,
             values + column * size, width, q.vectors + i * width + column, width, False,

@@ -7,7 +7,7 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
-from ember._step cimport Count, Pass, Run, Step, rows_of
+from ember._step cimport Count, Pass, Run, Step, pieces, rows_of
 
 
 cdef extern from "simd/float_mode.h" nogil:
@@ -68,6 +68,33 @@ cdef void run_tile(const Stage *stage, const Pass *p, int64_t tile, char *scratc
             (<Run>step.run)(step, p, tile, scratch)
 
 
+# Tiles are handed out in rounds, a share for each thread, and a round takes half of what is left.
+# Long runs keep the prefetch going, and short ones even out the end. OpenMP's guided schedule
+# gives out all at once what it expects a thread to do, so that a slow one holds up the rest.
+cdef inline int64_t share_size(int64_t left, int threads) noexcept nogil:
+    return pieces(left, 2 * threads)
+
+
+cdef int64_t count_shares(int64_t left, int threads) noexcept nogil:
+    cdef int64_t count = 0
+    while left > 2 * threads:
+        left -= threads * share_size(left, threads)
+        count += threads
+    return count + left
+
+
+cdef void run_share(
+    const Stage *stage, const Pass *p, int64_t n_tiles, int64_t share, char *scratch
+) noexcept nogil:
+    cdef int64_t left = n_tiles, tile, _round
+    for _round in range(share // p.threads):
+        left -= p.threads * share_size(left, p.threads)
+    cdef int64_t size = share_size(left, p.threads)
+    cdef int64_t first = n_tiles - left + share % p.threads * size
+    for tile in range(first, first + size):
+        run_tile(stage, p, tile, scratch)
+
+
 cdef ThreadState enter_region(const Team *team, int thread) noexcept nogil:
     cdef ThreadState before
     before.confined = team.masks != NULL and confine_thread(team.masks + thread, &before.mask)
@@ -84,7 +111,7 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
 cdef void run_stages(
     const Stage *stages, int64_t n_stages, const Pass *p, const Team *team
 ) noexcept nogil:
-    cdef int64_t i, tile, n_tiles
+    cdef int64_t i, tile, n_tiles, share
     cdef ThreadState before
     cdef char *scratch
     with parallel(num_threads=p.threads):
@@ -96,9 +123,8 @@ cdef void run_stages(
                 for tile in prange(n_tiles, schedule="static"):
                     run_tile(&stages[i], p, tile, scratch)
             else:
-                # Guided: long runs of tiles keep the prefetch going, short ones even out the end.
-                for tile in prange(n_tiles, schedule="guided"):
-                    run_tile(&stages[i], p, tile, scratch)
+                for share in prange(count_shares(n_tiles, p.threads), schedule="dynamic"):
+                    run_share(&stages[i], p, n_tiles, share, scratch)
         leave_region(&before)
 
 

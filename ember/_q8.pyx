@@ -10,8 +10,8 @@ from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
     BLOCK_VECTORS, FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, iadd, imax, isplat,
-    lane_total, largest_magnitude, magnitude_bits, round_to_int, vadd, vf, vi, vload, vload_n, vmul,
-    vsplat, vstore_n,
+    lane_total, largest_magnitude, magnitude_bits, prefetch, round_to_int, vadd, vf, vi, vload,
+    vload_n, vmul, vsplat, vstore_n,
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 
@@ -32,7 +32,6 @@ cdef extern from "simd/int_tiles.h" nogil:
     bint is_quantized(int kind)
     int span_blocks(int kind)
     int span_bytes(int kind)
-    void prefetch(uintptr_t address, int n_bytes)
     void unpack_floats(int kind, const uint8_t *p, int64_t stride, float *out)
     void first_row(int kind, const PanelBlock *panel, float *out)
     void store_levels(bint fast, TokenBlock *x, const vi *levels)
@@ -42,11 +41,11 @@ cdef extern from "simd/int_tiles.h" nogil:
     )
     void unpack_rows(
         int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, PanelBlock *panel,
-        int part,
+        int part, uintptr_t ahead, int64_t ahead_step,
     )
     void int_tile(
-        int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks, const TokenBlock *x,
-        int64_t stride, float *sums, uintptr_t ahead, int64_t ahead_step,
+        int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks,
+        const TokenBlock *x, int64_t stride, float *sums, uintptr_t ahead, int64_t ahead_step,
     )
 
 
@@ -56,6 +55,16 @@ cdef enum:
     TILE_TOKENS = 128       # tokens that share one unpacking of the weights
     PANEL_BLOCKS = 16       # 19 KB; a multiple of every type's span
     PANEL_COLUMNS = 256     # 16 KB of float weights
+
+
+# GROUP weight rows by up to TILE_TOKENS tokens. Only `columns` of the rows are real.
+ctypedef struct Tile:
+    const uint8_t *w
+    int64_t columns
+    int64_t tokens
+    const float *bias
+    float *out
+    int64_t out_stride
 
 
 ctypedef struct Scratch:
@@ -102,37 +111,56 @@ cdef inline int64_t bytes_before(int kind, int64_t block) noexcept nogil:
     return block // span_blocks(kind) * span_bytes(kind)
 
 
-cdef void multiply_quantized(
-    const Step *step, const uint8_t *w, const TokenBlock *x, int64_t tokens, Scratch *scratch
+cdef inline void write_out(
+    const Tile *tile, const Scratch *scratch, int64_t first, int64_t count
 ) noexcept nogil:
-    # scratch.sums[tokens][GROUP] = x[tokens] times the GROUP rows at w.
+    # Called for a few tokens at a time, so that arithmetic goes on while their lines are fetched.
+    cdef int64_t t, i
+    cdef vf value
+    for t in range(first, first + count):
+        for i from 0 <= i < tile.columns by LANES:
+            value = vload(scratch.sums + t * GROUP + i)
+            if tile.bias:
+                value = vadd(value, vload_n(tile.bias + i, tile.columns - i))
+            vstore_n(tile.out + t * tile.out_stride + i, value, tile.columns - i)
+
+
+cdef void multiply_quantized(
+    const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
+) noexcept nogil:
     cdef int kind = step.weight_type, part
-    cdef int64_t stride = step.row_bytes, blocks = step.x_width // 32, first, depth, t
-    if tokens == 1:
+    cdef int64_t stride = step.row_bytes, blocks = step.x_width // 32, first, depth, t, count
+    if tile.tokens == 1:
         for part in range(PARTS):
             dot_rows(
-                kind, step.fast, w + part * LANES * stride, stride, blocks, x,
+                kind, step.fast, tile.w + part * LANES * stride, stride, blocks, x,
                 scratch.sums + part * LANES,
             )
+        write_out(tile, scratch, 0, 1)
         return
 
-    # The next rows are fetched a little at a time, spread over all the arithmetic on these.
-    cdef uintptr_t ahead = <uintptr_t>w + GROUP * stride
-    cdef int64_t ahead_step = pieces(GROUP * stride, blocks * pieces(tokens, INT_TILE_TOKENS))
-    memset(scratch.sums, 0, tokens * GROUP * sizeof(float))
+    # The next rows are fetched a little at a time, spread evenly over all the work on these.
+    # Unpacking one part takes about as long as a token.
+    cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
+    cdef int64_t share = pieces(GROUP * stride, blocks * (tile.tokens + PARTS))
+    memset(scratch.sums, 0, tile.tokens * GROUP * sizeof(float))
     for first from 0 <= first < blocks by PANEL_BLOCKS:
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
         for part in range(PARTS):
             unpack_rows(
-                kind, step.fast, w + part * LANES * stride + bytes_before(kind, first), stride,
-                depth, scratch.blocks, part,
+                kind, step.fast, tile.w + part * LANES * stride + bytes_before(kind, first), stride,
+                depth, scratch.blocks, part, ahead, share,
             )
-        for t from 0 <= t < tokens by INT_TILE_TOKENS:
+            ahead += depth * share
+        for t from 0 <= t < tile.tokens by INT_TILE_TOKENS:
+            count = min(<int64_t>INT_TILE_TOKENS, tile.tokens - t)
             int_tile(
-                kind, step.fast, min(<int64_t>INT_TILE_TOKENS, tokens - t), scratch.blocks, depth,
-                x + t * blocks + first, blocks, scratch.sums + t * GROUP, ahead, ahead_step,
+                kind, step.fast, count, scratch.blocks, depth, x + t * blocks + first, blocks,
+                scratch.sums + t * GROUP, ahead, count * share,
             )
-            ahead += depth * ahead_step
+            ahead += depth * count * share
+            if first + depth == blocks:
+                write_out(tile, scratch, t, count)
 
 
 cdef inline int64_t float_size(int kind) noexcept nogil:
@@ -158,63 +186,60 @@ cdef void unpack_columns(
 
 
 cdef void multiply_floats(
-    const Step *step, const uint8_t *w, const float *x, int64_t tokens, Scratch *scratch
+    const Step *step, const Tile *tile, const float *x, Scratch *scratch
 ) noexcept nogil:
     # As multiply_quantized, for F32, F16 and BF16 rows.
     cdef int kind = step.weight_type, part
-    cdef int64_t stride = step.row_bytes, size = float_size(kind), first, depth, t
-    cdef uintptr_t ahead = <uintptr_t>w + GROUP * stride
+    cdef int64_t stride = step.row_bytes, size = float_size(kind), first, depth, t, count
+    cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
     for first from 0 <= first < step.x_width by PANEL_COLUMNS:
         depth = min(<int64_t>PANEL_COLUMNS, step.x_width - first)
         for part in range(PARTS):
             unpack_columns(
-                kind, w + part * LANES * stride + first * size, stride, depth,
+                kind, tile.w + part * LANES * stride + first * size, stride, depth,
                 scratch.columns + part * LANES, ahead,
             )
             ahead += LANES * depth * size
-        for t from 0 <= t < tokens by FLOAT_TILE_TOKENS:
+        for t from 0 <= t < tile.tokens by FLOAT_TILE_TOKENS:
+            count = min(<int64_t>FLOAT_TILE_TOKENS, tile.tokens - t)
             float_tile(
-                min(<int64_t>FLOAT_TILE_TOKENS, tokens - t), False, depth,
-                x + t * step.x_width + first, step.x_width, scratch.columns, GROUP,
-                scratch.sums + t * GROUP, GROUP, first == 0,
+                count, False, depth, x + t * step.x_width + first, step.x_width, scratch.columns,
+                GROUP, scratch.sums + t * GROUP, GROUP, first == 0,
             )
+            if first + depth == step.x_width:
+                write_out(tile, scratch, t, count)
 
 
 cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
     return pieces(rows_of(step, p), TILE_TOKENS) * pieces(step.width, GROUP)
 
 
-cdef void matmul(const Step *step, const Pass *p, int64_t tile, char *memory) noexcept nogil:
+cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) noexcept nogil:
     # out = x times weight[width][x_width] transposed, plus bias. For quantized weights x is
-    # TokenBlocks. A tile is GROUP weight rows by up to TILE_TOKENS tokens.
+    # TokenBlocks.
     cdef Scratch *scratch = <Scratch *>memory
-    cdef int64_t n_groups = pieces(step.width, GROUP), t, i
-    cdef int64_t column = tile % n_groups * GROUP, token = tile // n_groups * TILE_TOKENS
-    cdef int64_t n_columns = min(<int64_t>GROUP, step.width - column)
-    cdef int64_t tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
-    cdef const uint8_t *w = <const uint8_t *>step.weight + column * step.row_bytes
+    cdef int64_t n_groups = pieces(step.width, GROUP)
+    cdef int64_t column = index % n_groups * GROUP, token = index // n_groups * TILE_TOKENS
     cdef uint8_t *padded = <uint8_t *>(scratch + 1)
-    cdef vf value
+    cdef Tile tile
+    tile.w = <const uint8_t *>step.weight + column * step.row_bytes
+    tile.columns = min(<int64_t>GROUP, step.width - column)
+    tile.tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
+    tile.bias = <const float *>step.bias + column if step.bias else NULL
+    tile.out = out_row(step, p, token) + column
+    tile.out_stride = step.width
 
-    if n_columns < GROUP:  # The matrix may end where the mapping does.
+    if tile.columns < GROUP:  # The matrix may end where the mapping does.
         memset(padded, 0, GROUP * step.row_bytes)
-        memcpy(padded, w, n_columns * step.row_bytes)
-        w = padded
-    for t in range(min(tokens, 16)):  # Another core may hold these lines, from reading them.
-        prefetch(<uintptr_t>(out_row(step, p, token + t) + column), 1)
+        memcpy(padded, tile.w, tile.columns * step.row_bytes)
+        tile.w = padded
+    prefetch(<uintptr_t>tile.out, 1)  # Another core may hold this line, from reading it.
     if is_quantized(step.weight_type):
         multiply_quantized(
-            step, w, <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32), tokens, scratch
+            step, &tile, <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32), scratch
         )
     else:
-        multiply_floats(step, w, x_row(step, p, token), tokens, scratch)
-
-    for t in range(tokens):
-        for i from 0 <= i < n_columns by LANES:
-            value = vload(scratch.sums + t * GROUP + i)
-            if step.bias:
-                value = vadd(value, vload_n(<const float *>step.bias + column + i, n_columns - i))
-            vstore_n(out_row(step, p, token + t) + column + i, value, n_columns - i)
+        multiply_floats(step, &tile, x_row(step, p, token), scratch)
 
 
 cdef void dequantize_row(
@@ -228,7 +253,8 @@ cdef void dequantize_row(
         depth = min(<int64_t>PANEL_COLUMNS, step.width - first)
         if is_quantized(kind):
             unpack_rows(
-                kind, True, w + bytes_before(kind, first // 32), 0, depth // 32, scratch.blocks, 0
+                kind, True, w + bytes_before(kind, first // 32), 0, depth // 32, scratch.blocks, 0,
+                <uintptr_t>w, 0,
             )
             for i in range(depth // 32):
                 first_row(kind, &scratch.blocks[i], out + first + 32 * i)

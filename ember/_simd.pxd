@@ -1,5 +1,5 @@
 # The vector primitives of simd/, for the level being built.
-from libc.stdint cimport int32_t, int64_t, uint16_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uintptr_t
 
 
 cdef extern from "simd/vector.h" nogil:
@@ -31,6 +31,9 @@ cdef extern from "simd/vector.h" nogil:
     vf vtanh(vf x)
     float group_sum(const vf *parts)
     float largest_lane(vf v)
+
+    void prefetch(uintptr_t address, int n_bytes)
+    void prefetch_some(uintptr_t address, int64_t n_bytes)
 
     vi isplat(int32_t x)
     vi iadd(vi a, vi b)

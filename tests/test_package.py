@@ -16,6 +16,7 @@ PAGES = [page for page in PAGES if "```python" in page.read_text("utf-8")]
 LAYERS = [
     "_cpu",
     "_kernels",
+    "_strings",
     "_summary",
     "version",
     "errors",

@@ -1,5 +1,7 @@
 """Chooses the subcommand, and turns errors into one line and an exit code."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -13,6 +15,9 @@ from ember.errors import EmberError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 success, 1 failure, 2 bad usage, 130 Ctrl-C, 141 a closed pipe."""
+    if argv is None:  # The process is ember's. Tracing a vocabulary's objects takes 0.2 s.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = "generate:main"
     if arguments and arguments[0] in SUBCOMMANDS:

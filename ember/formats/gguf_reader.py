@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ember._strings import walk
 from ember.errors import EmberError
 from ember.formats.metadata import Metadata, Stored
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_LENGTH = struct.Struct("<Q")
 
 # Far above real files, which have some 60 keys, 2,000 tensors and 600,000 merges.
 _MAX_ENTRIES = 1 << 16
@@ -84,22 +84,13 @@ class _Cursor:
         return _SCALARS[kind]
 
     def _strings(self, count: int) -> Stored:
-        data, start, read_length = self.data, self.at, _LENGTH.unpack_from
-        end = start
-        try:
-            for _ in range(count):
-                end += 8 + read_length(data, end)[0]
-        except (struct.error, OverflowError):
-            end = len(data) + 1
-        self.skip(end - start)
+        data, start = self.data, self.at
+        end = walk(data, start, count)
+        self.skip(end - start if end >= 0 else len(data))
 
         def decode() -> list[object]:
             strings: list[object] = []
-            at = start
-            for _ in range(count):
-                first = at + 8
-                at = first + read_length(data, at)[0]
-                strings.append(data[first:at].decode(errors="replace"))
+            walk(data, start, count, strings)
             return strings
 
         return decode

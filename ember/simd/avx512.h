@@ -76,7 +76,8 @@ typedef int8_t Bytes __attribute__((vector_size(16)));
     (vf) JOIN(_mm256_cvtph_ps(_mm256_castsi256_si128(h)), \
               _mm256_cvtph_ps(_mm256_extracti128_si256(h, 1)))
 #define _mm512_cvtps_ph(v, mode) \
-    _mm256_set_m128i(_mm256_cvtps_ph((__m256)UPPER(v), mode), _mm256_cvtps_ph((__m256)LOWER(v), mode))
+    _mm256_set_m128i(_mm256_cvtps_ph((__m256)UPPER(v), mode), \
+                     _mm256_cvtps_ph((__m256)LOWER(v), mode))
 #endif
 
 INLINE void split_halves(vi word, vf *low, vf *high) {

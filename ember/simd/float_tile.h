@@ -31,9 +31,9 @@ INLINE void float_tile_of(int rows, int halves, int64_t depth, const float *a, i
 static inline void float_tile(int rows, int halves, int64_t depth, const float *a, int64_t a_stride,
                               const void *b, int64_t b_stride, float *c, int64_t c_stride,
                               int from_zero) {
-    UNROLL for (int n = 1; n <= FLOAT_TILE_TOKENS; n++) {
-        if (n != rows) continue;
-        if (halves) float_tile_of(n, 1, depth, a, a_stride, b, b_stride, c, c_stride, from_zero);
-        else float_tile_of(n, 0, depth, a, a_stride, b, b_stride, c, c_stride, from_zero);
-    }
+#define TILE(n) \
+    if (halves) float_tile_of(n, 1, depth, a, a_stride, b, b_stride, c, c_stride, from_zero); \
+    else float_tile_of(n, 0, depth, a, a_stride, b, b_stride, c, c_stride, from_zero)
+    WITH_CONSTANT(rows, FLOAT_TILE_TOKENS, TILE)
+#undef TILE
 }

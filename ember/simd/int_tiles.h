@@ -53,14 +53,9 @@ INLINE int32_t excess(int type, int offset, const TokenBlock *x, int half) {
     return offset * (x->half_sum[half] + (scales_per_block(type) == 1 ? x->half_sum[1] : 0));
 }
 
-/* The rows of a tile are read as many short streams, which the hardware does not follow.
- * So each tile asks for the rows after its own, in file order. */
-INLINE void prefetch(uintptr_t address, int bytes) {
-    UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
-}
-
 /* The exact dot products of one token with LANES rows, over a block or one half of it. */
-INLINE vi dot_block(int type, int form, const Span *span, int block, int half, const TokenBlock *x) {
+INLINE vi dot_block(int type, int form, const Span *span, int block, int half,
+                    const TokenBlock *x) {
     const int quads = 8 / scales_per_block(type), bits = weight_bits(type);
     if (form == PAIRS) {
         vi by_shift[3] = {isplat(-excess(type, level_offset(type), x, half))};
@@ -82,6 +77,8 @@ INLINE vi dot_block(int type, int form, const Span *span, int block, int half, c
     return form == SPLIT ? dot + quad_total(bits, high) * 256 : dot;
 }
 
+/* The rows of a tile are read as many short streams, which the hardware does not follow.
+ * So each tile asks for the rows after its own, in file order. */
 INLINE void dot_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
                         const TokenBlock *x, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
@@ -115,10 +112,11 @@ static inline void dot_rows(int type, int fast, const uint8_t *w, int64_t stride
 }
 
 INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
-                           PanelBlock *panel, int part) {
+                           PanelBlock *panel, int part, uintptr_t ahead, int64_t ahead_step) {
     for (const PanelBlock *end = panel + blocks; panel < end; w += span_bytes(type)) {
         Span span;
-        UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
+        UNROLL for (int block = 0; block < span_blocks(type); block++, panel++, ahead += ahead_step) {
+            prefetch_some(ahead, ahead_step);
             load_block(type, w, stride, block, &span);
             UNROLL for (int k = 0; k < (form == PAIRS ? 16 : 8); k++)
                 panel->word[k][part] = form == PAIRS ? true_pair(type, &span, block, k)
@@ -130,13 +128,14 @@ INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride,
     }
 }
 
-/* Unpacks whole spans of LANES rows into one part of a panel. */
+/* Unpacks whole spans of LANES rows into one part of a panel. It prefetches as int_tile does. */
 static inline void unpack_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
-                               PanelBlock *panel, int part) {
+                               PanelBlock *panel, int part, uintptr_t ahead, int64_t ahead_step) {
 #define CASE(TYPE) \
     case TYPE: \
-        if (fast || SPLIT_LEVELS) return unpack_rows_of(TYPE, BYTES, w, stride, blocks, panel, part); \
-        return unpack_rows_of(TYPE, PAIRS, w, stride, blocks, panel, part);
+        if (fast || SPLIT_LEVELS) \
+            return unpack_rows_of(TYPE, BYTES, w, stride, blocks, panel, part, ahead, ahead_step); \
+        return unpack_rows_of(TYPE, PAIRS, w, stride, blocks, panel, part, ahead, ahead_step);
     switch (type) { EACH_QUANTIZED_TYPE(CASE) }
 #undef CASE
 }
@@ -175,7 +174,7 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
                         const TokenBlock *x, int64_t stride, vf (*sums)[PARTS], uintptr_t ahead,
                         int64_t ahead_step) {
     for (const PanelBlock *end = panel + blocks; panel < end; panel++, x++, ahead += ahead_step) {
-        for (int64_t i = 0; i < ahead_step; i += 64) prefetch(ahead + i, 1);
+        prefetch_some(ahead, ahead_step);
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
             vi dot[INT_TILE_TOKENS][PARTS];
             dot_panel(type, form, tokens, panel, half, x, stride, dot);
@@ -195,27 +194,27 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
 static inline void int_tile(int type, int fast, int tokens, const PanelBlock *panel, int64_t blocks,
                             const TokenBlock *x, int64_t stride, float *sums, uintptr_t ahead,
                             int64_t ahead_step) {
-#define TILE(TYPE, FORM) \
-    return int_tile_of(TYPE, FORM, n, panel, blocks, x, stride, (vf(*)[PARTS])sums, ahead, ahead_step)
+#define TILE(TYPE, FORM, n) \
+    return int_tile_of(TYPE, FORM, n, panel, blocks, x, stride, (void *)sums, ahead, ahead_step)
     /* Types whose panels are alike share a tile. */
-#define QUAD_TILE(FORM) \
+#define QUAD_TILE(FORM, n) \
     switch (type) { \
-    case Q8_0: TILE(Q8_0, FORM); \
-    case Q6_K: TILE(Q6_K, FORM); \
-    case Q4_0: TILE(Q4_0, FORM); \
-    case Q5_0: TILE(Q5_0, FORM); \
+    case Q8_0: TILE(Q8_0, FORM, n); \
+    case Q6_K: TILE(Q6_K, FORM, n); \
+    case Q4_0: TILE(Q4_0, FORM, n); \
+    case Q5_0: TILE(Q5_0, FORM, n); \
     case Q4_1: \
-    case Q4_K: TILE(Q4_1, FORM); \
-    default: TILE(Q5_1, FORM); \
+    case Q4_K: TILE(Q4_1, FORM, n); \
+    default: TILE(Q5_1, FORM, n); \
     }
-    UNROLL for (int n = 1; n <= INT_TILE_TOKENS; n++) {
-        if (n != tokens) continue;
-        if (fast) QUAD_TILE(BYTES)
-        if (SPLIT_LEVELS) QUAD_TILE(SPLIT)
-        if (has_minimum(type)) TILE(Q4_1, PAIRS);
-        if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS);
-        TILE(Q8_0, PAIRS);
-    }
+#define ANY_TILE(n) \
+    if (fast) QUAD_TILE(BYTES, n) \
+    if (SPLIT_LEVELS) QUAD_TILE(SPLIT, n) \
+    if (has_minimum(type)) TILE(Q4_1, PAIRS, n); \
+    if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS, n); \
+    TILE(Q8_0, PAIRS, n)
+    WITH_CONSTANT(tokens, INT_TILE_TOKENS, ANY_TILE)
+#undef ANY_TILE
 #undef QUAD_TILE
 #undef TILE
 }

@@ -14,6 +14,16 @@
 #define GROUP 16
 #define PARTS (GROUP / LANES)
 
+/* Runs BODY(n) with n as a constant equal to `count`, from 1 to `most`. */
+#define WITH_CONSTANT(count, most, BODY) \
+    switch (count) { \
+        CONSTANT_CASE(1, most, BODY) CONSTANT_CASE(2, most, BODY) CONSTANT_CASE(3, most, BODY) \
+        CONSTANT_CASE(4, most, BODY) CONSTANT_CASE(5, most, BODY) CONSTANT_CASE(6, most, BODY) \
+        CONSTANT_CASE(7, most, BODY) CONSTANT_CASE(8, most, BODY) CONSTANT_CASE(9, most, BODY) \
+        CONSTANT_CASE(10, most, BODY) CONSTANT_CASE(11, most, BODY) CONSTANT_CASE(12, most, BODY) \
+    }
+#define CONSTANT_CASE(n, most, BODY) case n: if (n <= most) { BODY(n); } break;
+
 /* A block of 32 activations takes this many vectors. */
 #define BLOCK_VECTORS (32 / LANES)
 

@@ -96,3 +96,14 @@ INLINE vf vtanh(vf x) {
     vf grown = vfma(power, rest, power - 1.0f);
     return (vf)((vu)(grown / (grown + 2.0f)) | ((vu)x & 0x80000000u));
 }
+
+/* For a constant number of bytes. No address can fault. */
+INLINE void prefetch(uintptr_t address, int bytes) {
+    UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
+}
+
+/* For any number, though it is usually at most a cache line. */
+INLINE void prefetch_some(uintptr_t address, int64_t bytes) {
+    prefetch(address, 1);
+    for (int64_t i = 64; __builtin_expect(i < bytes, 0); i += 64) prefetch(address + i, 1);
+}

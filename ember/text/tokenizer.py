@@ -21,13 +21,16 @@ from ember.formats.vocabulary import Vocabulary, read_vocabulary
 from ember.text.decoding import Decoder
 from ember.text.encoders import build_encoder
 
+_SHORT_TEXT = 1000
+
 
 class Tokenizer:
     """Get one from `Tokenizer.from_gguf` or `model.tokenizer`."""
 
-    def __init__(self, vocabulary: Vocabulary, build: Callable[[], tokenizers.Tokenizer]) -> None:
+    def __init__(self, vocabulary: Vocabulary, build: Callable[..., tokenizers.Tokenizer]) -> None:
         self._vocabulary = vocabulary
         self._encoder = cache(build)  # The slow part, which decoding does not need.
+        self._first_text: str | None = None
         self._lock = threading.Lock()
         self._path: Path | None = None  # Of a tokenizer.json.
 
@@ -55,7 +58,7 @@ class Tokenizer:
             types=parsed.types,
             add_space_prefix=parsed.add_space_prefix,
         )
-        tokenizer = cls(vocabulary, lambda: parsed.encoder)
+        tokenizer = cls(vocabulary, lambda *_: parsed.encoder)
         tokenizer._path, tokenizer._sha256 = path, parsed.sha256
         return tokenizer
 
@@ -96,7 +99,10 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
         with self._lock:
-            encoder = self._encoder()
+            # A command often has one prompt, and a whole encoder would double its start-up time.
+            if not self._encoder.cache_info().currsize and self._vocabulary.model == "gpt2":
+                self._first_text = text if len(text) <= _SHORT_TEXT else None
+            encoder = self._encoder(text) if text == self._first_text else self._encoder()
             encoder.encode_special_tokens = not special
             encoding: tokenizers.Encoding = encoder.encode(text, add_special_tokens=False)
             return encoding

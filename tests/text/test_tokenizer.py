@@ -119,3 +119,18 @@ def test_broken_characters(model):
     assert model.detokenize(model.tokenize("a🙂")[:-1]) == "a\ufffd"
     with pytest.raises(ember.EmberError, match="not valid Unicode at character 1"):
         model.tokenize("a\udcff")
+
+
+@pytest.mark.parametrize(
+    "source", ["gpt2", "llama", "llama3", "qwen2", pytest.param(SMOLLM2, marks=pytest.mark.real)]
+)
+def test_a_models_first_text_is_encoded_as_later_ones_are(tiny_file, real_file, source):
+    path = real_file(source) if "/" in source else tiny_file(source)
+    whole, draw = ember.Tokenizer.from_gguf(path), random.Random(0)
+    parts = [" the", "in", "e", " ", "\n", "123", "é", "🙂", "'s", "<|im_end|>", "<think>", "ing"]
+    for _ in range(20):
+        text, special = "".join(draw.choices(parts, k=draw.randrange(30))), draw.random() < 0.5
+        first = ember.load(path).tokenizer
+        assert first.encode(text, special=special) == whole.encode(text, special=special)
+        assert first._byte_offsets(text) == whole._byte_offsets(text)
+        assert first.encode("the other") == whole.encode("the other")

@@ -1,0 +1,3 @@
+from mmap import mmap
+
+def walk(data: mmap, at: int, count: int, strings: list[object] | None = None) -> int: ...
