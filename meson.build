@@ -66,13 +66,14 @@ endforeach
 py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
   'ember/model.py', 'ember/recording.py', 'ember/scoring.py', 'ember/harness.py', 'ember/levels.py',
-  'ember/version.py', 'ember/extras.py',
+  'ember/version.py', 'ember/extras.py', 'ember/row_tokens.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
   'ember/_kernels.pyi',
   subdir: 'ember',
 )
 foreach folder : [
-  'audit', 'cli', 'experiments', 'formats', 'models', 'plan', 'research', 'runtime', 'text',
+  'audit', 'cli', 'experiments', 'formats', 'media', 'models', 'plan', 'research', 'runtime',
+  'text',
 ]
   install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
 endforeach

@@ -13,6 +13,8 @@ from ember.audit.trace import Trace
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.generation import Completion, Stream
+from ember.media.audio import Audio
+from ember.media.image import Image
 from ember.model import Model, Run, load
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site
@@ -23,12 +25,14 @@ from ember.text.tokenizer import Tokenizer
 from ember.version import __version__
 
 __all__ = [
+    "Audio",
     "Batch",
     "Completion",
     "Context",
     "EmberError",
     "Event",
     "Experiment",
+    "Image",
     "Manifest",
     "Model",
     "ModelInfo",

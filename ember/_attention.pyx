@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache, with the same arithmetic for prefill and decode.
+"""Attention over a paged cache, with the same arithmetic for prefill and decode.
 
 A page holds PAGE positions of every layer. At a layer's `offset` lie, for each KV head,
 keys[PAGE / GROUP][head_dim][GROUP], so that positions fill the lanes, and then
@@ -36,6 +36,7 @@ ctypedef struct Queries:
     int64_t index[MAX_QUERIES]      # row * heads + head
     int64_t first[MAX_QUERIES]      # each sees keys first to end - 1; both never decrease
     int64_t end[MAX_QUERIES]
+    bint streaming                  # One row's queries wait for the cache, unless it is prefetched.
     bint halves
     char **pages
     int64_t keys_at                 # bytes into a page
@@ -108,18 +109,13 @@ cdef inline const char *values_from(const Queries *q, int64_t key) noexcept nogi
     return q.pages[key // PAGE] + q.values_at + key % PAGE * q.vector_stride * value_size(q.halves)
 
 
-cdef inline bint is_streaming(const Queries *q) noexcept nogil:
-    # One position's queries take less time than reading the cache, which they must fetch ahead.
-    return q.end[0] == q.end[q.count - 1]
-
-
 cdef void score(const Queries *q, int64_t d) noexcept nogil:
     cdef int64_t block, key, i, n
     cdef const char *keys
     for block in range(q.first[0] // GROUP, pieces(q.end[q.count - 1], GROUP)):
         key = block * GROUP
         keys = keys_from(q, key, d)
-        if is_streaming(q) and key + GROUP < q.end[0]:
+        if q.streaming and key + GROUP < q.end[0]:
             prefetch_some(<uintptr_t>keys_from(q, key + GROUP, d), GROUP * d * value_size(q.halves))
         for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
             n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
@@ -163,7 +159,7 @@ cdef inline void mix_keys(
         return
     cdef const char *values = values_from(q, first)
     cdef uintptr_t ahead = 0
-    if i == 0 and is_streaming(q) and end < q.end[0]:
+    if i == 0 and q.streaming and end < q.end[0]:
         ahead = <uintptr_t>values_from(q, end)
     for column from 0 <= column < width by GROUP:
         if ahead:
@@ -264,14 +260,15 @@ cdef void attend_tile(
         q.pages = p.pages[row]
         for head in range(first_head, end_head):
             q.index[q.count] = row * n_heads + head
-            q.end[q.count] = p.positions[row] + 1
-            q.first[q.count] = max(0, q.end[q.count] - step.window) if step.window else 0
+            q.end[q.count] = p.n_keys if step.window < 0 else p.positions[row] + 1
+            q.first[q.count] = max(0, q.end[q.count] - step.window) if step.window > 0 else 0
             q.count += 1
         if (
             row + 1 == end_row
             or p.pages[row + 1] != q.pages
             or p.positions[row + 1] != p.positions[row] + 1
         ):
+            q.streaming = q.count == end_head - first_head
             attend_queries(job, step, p, &q)
             q.count = 0
 

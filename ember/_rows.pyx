@@ -7,8 +7,8 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vdiv, vexp, vf, vfma, vload_n, vmul, vsplat, vstore_n,
-    vsub, vtanh,
+    GROUP, LANES, PARTS, group_sum, vadd, vdiv, vexp, vf, vfma, vload_n, vmax, vmul, vsplat,
+    vstore_n, vsub, vtanh,
 )
 from ember._step cimport Pass, Step, out_row, x_row
 
@@ -116,11 +116,24 @@ cdef void columns(const Step *step, const Pass *p, int64_t row, char *scratch) n
 
 
 cdef enum Formula:
-    ADD, MULTIPLY, SCALE, SILU, GELU, SOFTCAP
+    ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP
 
 
 cdef inline vf times_sigmoid(vf x, vf minus_z) noexcept nogil:
     return vdiv(x, vadd(vsplat(1), vexp(minus_z)))
+
+
+cdef inline vf times_normal_cdf(vf x) noexcept nogil:
+    # max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), by Abramowitz and Stegun 7.1.26: within 1.5e-7.
+    cdef vf size = vmax(x, vmul(x, vsplat(-1)))
+    cdef vf t = vdiv(vsplat(1), vfma(size, vsplat(0.2316418883), vsplat(1)))
+    cdef vf series = vfma(t, vsplat(1.061405429), vsplat(-1.453152027))
+    series = vfma(t, series, vsplat(1.421413741))
+    series = vfma(t, series, vsplat(-0.284496736))
+    series = vfma(t, series, vsplat(0.254829592))
+    cdef vf minus_half = vmul(size, vsplat(-0.5))
+    cdef vf erfc = vmul(vmul(t, series), vexp(vmul(minus_half, size)))
+    return vfma(minus_half, erfc, vmax(x, vsplat(0)))
 
 
 cdef inline void each_value(
@@ -148,6 +161,8 @@ cdef inline void each_value(
             v = times_sigmoid(
                 v, vmul(v, vfma(vmul(v, v), vsplat(-0.0713548163), vsplat(-1.5957691216)))
             )
+        elif formula == EXACT_GELU:
+            v = times_normal_cdf(v)
         else:
             v = vmul(vtanh(vdiv(v, constant)), constant)
         vstore_n(out + i, v, n - i)
@@ -171,6 +186,10 @@ cdef void silu(const Step *step, const Pass *p, int64_t row, char *scratch) noex
 
 cdef void gelu(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     each_value(GELU, step, p, row)
+
+
+cdef void exact_gelu(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    each_value(EXACT_GELU, step, p, row)
 
 
 cdef void softcap(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -198,5 +217,6 @@ KERNELS = {
     "scale": (<uintptr_t>scale, 0),
     "silu": (<uintptr_t>silu, 0),
     "gelu": (<uintptr_t>gelu, 0),
+    "exact_gelu": (<uintptr_t>exact_gelu, 0),
     "softcap": (<uintptr_t>softcap, 0),
 }

@@ -20,7 +20,7 @@ ctypedef struct Step:
     uintptr_t bias
     int64_t head_dim
     int64_t n_kv_heads
-    int64_t window          # 0: every earlier key
+    int64_t window          # 0: every earlier key; -1: every key of the pass
     float constant
 
 

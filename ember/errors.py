@@ -8,6 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import SupportsIndex
 
+from ember.row_tokens import RowToken
+
 
 class EmberError(Exception):
     """A bad file, argument or request. The message is one line and names the cause."""
@@ -53,7 +55,7 @@ def check_ids(ids: object, vocab_size: int) -> list[int]:
         or getattr(ids, "ndim", 1) != 1
     ):
         raise EmberError(f"expected a flat list of token ids, not this {type(ids).__name__}")
-    tokens = [t if type(t) is int else whole_number("a token id", t, 0) for t in ids]
+    tokens = [t if type(t) in (int, RowToken) else whole_number("a token id", t, 0) for t in ids]
     for token in tokens:
         if not 0 <= token < vocab_size:
             raise EmberError(f"token id {token} is outside the vocabulary, 0 to {vocab_size - 1}")

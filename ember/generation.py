@@ -13,6 +13,7 @@ from ember.audit.manifest import Manifest
 from ember.errors import whole_number
 from ember.experiments.protocol import Outcome, Phase
 from ember.recording import Recording
+from ember.row_tokens import media_positions
 from ember.runtime.backend import Floats
 from ember.runtime.batch import Span, make_span
 from ember.runtime.context import Context
@@ -54,6 +55,11 @@ class Completion:
     stop_reason: StopReason
     seed: int | None
     manifest: Manifest | None = field(repr=False)
+
+    @property
+    def media_positions(self) -> list[list[int]]:
+        """The positions of the rows of each of the prompt's images, clips or arrays."""
+        return media_positions(self.prompt_tokens)
 
 
 class Settings(NamedTuple):

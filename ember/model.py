@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,14 +16,18 @@ from ember.audit.trace import Trace
 from ember.errors import EmberError, as_path, check_ids, one_of
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.gguf_reader import GGUFFile, open_gguf
-from ember.formats.sources import find_model
+from ember.formats.sources import find_model, find_projector
 from ember.formats.weights import Weights
 from ember.generation import Completion, Continuation, Settings, Stream, generate
 from ember.levels import choose_level
+from ember.media.chunks import chunk_tokens, has_chunks, set_media_aside
+from ember.media.medium import Medium
+from ember.media.projector import Projector
 from ember.models import build_plan
-from ember.plan.ops import ModelInfo
+from ember.plan.ops import ModelInfo, Plan
 from ember.plan.sites import Site, tidy
 from ember.recording import Recording
+from ember.row_tokens import media_positions, same_token
 from ember.runtime import cpu
 from ember.runtime.backend import PRECISIONS, Backend, Floats, Precision
 from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_span
@@ -37,7 +42,9 @@ from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 
-Prompt = str | Iterable[int]
+#: Text, token ids, or a list of chunks: text, ids, images, audio and arrays of embedding rows.
+Prompt = str | Iterable[int] | Sequence[str | int | Iterable[int] | Medium | Floats]
+_Read = tuple[list[int], list[range]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +55,13 @@ class Run:
     logits: Floats = field(repr=False)
     captures: dict[Site, Floats] = field(repr=False)
     manifest: Manifest | None = field(default=None, repr=False)
+    #: The positions that each chunk of the prompt took. Text or ids alone are one chunk.
+    chunks: list[range] = field(default_factory=list, repr=False)
+
+    @property
+    def media_positions(self) -> list[list[int]]:
+        """The positions of the rows of each image, clip or array, less the tokens around them."""
+        return media_positions(self.tokens)
 
     def __getitem__(self, site: str) -> Floats:
         if site not in self:
@@ -62,8 +76,14 @@ class Run:
 class Model:
     """Made by `ember.load`. It holds no state between calls, so threads may share it."""
 
-    def __init__(self, file: GGUFFile, backend: Backend, tokenizer_path: Path | None) -> None:
-        self._file = file
+    def __init__(
+        self,
+        file: GGUFFile,
+        backend: Backend,
+        tokenizer_path: Path | None,
+        projector: Projector | None = None,
+    ) -> None:
+        self._file, self._projector = file, projector
         self._backend = backend
         self._identity = ModelIdentity(file)
         if tokenizer_path is not None:
@@ -88,8 +108,13 @@ class Model:
 
     @property
     def sites(self) -> tuple[Site, ...]:
-        """Every site, in execution order."""
+        """Every site of the language model, in execution order."""
         return self._backend.plan.sites
+
+    @property
+    def encoder_sites(self) -> tuple[Site, ...]:
+        """Those of the vision or audio encoder, if there is a projector."""
+        return self._backend.plan.encoder_sites
 
     @property
     def weights(self) -> Weights:
@@ -101,8 +126,17 @@ class Model:
         """Built on first use: running token ids needs none."""
         return Tokenizer._from_file(self._file)
 
-    def tokenize(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
-        """`add_bos=None` does as the file says. `special` reads `<|im_end|>` as one token."""
+    def tokenize(
+        self, text: str | Medium, add_bos: bool | None = None, special: bool = True
+    ) -> list[int]:
+        """`add_bos=None` does as the file says. `special` reads `<|im_end|>` as one token.
+
+        An image or a clip gets no BOS. Its ids carry it with them, for as long as they are kept.
+        """
+        if isinstance(text, Medium):
+            if self._projector is None:
+                raise EmberError(f"{text} needs the model's projector: name its file as mmproj")
+            return self._projector.tokens(text, self.tokenizer)
         return self.tokenizer.encode(text, add_bos=add_bos, special=special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -126,10 +160,10 @@ class Model:
 
         `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
         """
-        ids = self._ids(prompt)
+        ids, chunks = self._read(prompt)
         hooks = Hooks(self._backend.plan, experiment, capture, record=record, trace=trace)
         recording = self._recording(prompt, ids, hooks, logits) if record else None
-        [run] = self._run([ids], logits, hooks)
+        [run] = self._run([(ids, chunks)], logits, hooks)
         return run if recording is None else replace(run, manifest=recording.finish([], None, None))
 
     def run_batch(
@@ -140,10 +174,12 @@ class Model:
         experiment: Experiment | None = None,
     ) -> list[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone."""
-        ids = self._ids_of_each(prompts)
-        return self._run(ids, logits, Hooks(self._backend.plan, experiment, capture))
+        return self._run(
+            self._read_each(prompts), logits, Hooks(self._backend.plan, experiment, capture)
+        )
 
-    def _run(self, ids: list[list[int]], logits: Logits, hooks: Hooks) -> list[Run]:
+    def _run(self, prompts: list[_Read], logits: Logits, hooks: Hooks) -> list[Run]:
+        ids = [tokens for tokens, _ in prompts]
         one_of("logits", logits, LOGITS)
         if logits == "none":
             hooks.require_no_logit_captures()
@@ -151,7 +187,10 @@ class Model:
         spans = [make_span(sequence, 0, tokens, logits) for sequence, tokens in enumerate(ids)]
         results = evaluate(self._backend.session(), spans, hooks, "prefill", keep_cache=False)
         hooks.finish(Outcome(sum(map(len, ids)), 0, 0))
-        return [Run(ids[i], results[i], hooks.take_captures(i)) for i in range(len(ids))]
+        return [
+            Run(tokens, results[i], hooks.take_captures(i), None, chunks)
+            for i, (tokens, chunks) in enumerate(prompts)
+        ]
 
     def complete(
         self,
@@ -221,7 +260,7 @@ class Model:
         settings = Settings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
         continuations = [
             Continuation(ids, settings, self.tokenizer, context)
-            for ids in self._ids_of_each(prompts)
+            for ids, _ in self._read_each(prompts)
         ]
         for _ in generate(context, Hooks(self._backend.plan, experiment), continuations):
             pass
@@ -239,7 +278,8 @@ class Model:
     ) -> list[int]:
         """A conversation as a prompt, by the file's template, which also gets `variables`."""
         given = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
-        return self._chat_template.encode(messages, given)
+        plain, inserts = set_media_aside(messages, self._chat_template.source, self.tokenize)
+        return self._chat_template.encode(plain, given, inserts)
 
     def chat(
         self,
@@ -275,7 +315,7 @@ class Model:
         A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
         """
         size = self.info.vocab_size
-        tokens = self.tokenize(prompt) if isinstance(prompt, str) else check_ids(prompt, size)
+        tokens = check_ids(self._tokens(prompt)[0], size)
         start = 1 if continuation is None else len(tokens)
         if isinstance(prompt, str) and isinstance(continuation, str):
             alone, tokens = tokens, self.tokenize(prompt + continuation)
@@ -289,21 +329,41 @@ class Model:
 
     def _recording(self, prompt: Prompt, ids: list[int], hooks: Hooks, logits: Logits) -> Recording:
         text = prompt if isinstance(prompt, str) else None
-        return Recording(self._identity, self.tokenizer, self._backend, hooks, text, ids, logits)
+        projector = self._projector.identity if self._projector else None
+        return Recording(
+            self._identity, projector, self.tokenizer, self._backend, hooks, text, ids, logits
+        )
+
+    def _tokens(self, prompt: Any) -> tuple[object, list[range]]:
+        """Not yet checked. A BOS belongs to no chunk, and is never put before ids or rows."""
+        if not has_chunks(prompt):
+            return self.tokenize(prompt) if isinstance(prompt, str) else prompt, []
+        each = chunk_tokens(prompt, self.info, lambda: self.tokenizer, self.tokenize)
+        ids = own = list(chain.from_iterable(each))
+        if isinstance(prompt[0], str | Medium):
+            ids = self.tokenizer._with_bos(own, None)
+        starts = accumulate(map(len, each), initial=len(ids) - len(own))
+        return ids, [range(*ends) for ends in pairwise(starts)]
+
+    def _read(self, prompt: Prompt) -> _Read:
+        tokens, chunks = self._tokens(prompt)
+        ids = check_prompt(tokens, self.info, 0, self.info.context_length)
+        return ids, chunks or [range(len(ids))]
 
     def _ids(self, prompt: Prompt) -> list[int]:
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
-        return check_prompt(ids, self.info, 0, self.info.context_length)
+        return self._read(prompt)[0]
 
-    def _ids_of_each(self, prompts: Iterable[Prompt]) -> list[list[int]]:
+    def _read_each(self, prompts: Iterable[Prompt]) -> list[_Read]:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise EmberError("a batch is a list of prompts, not one prompt")
-        return [self._ids(prompt) for prompt in prompts]
+        return [self._read(prompt) for prompt in prompts]
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
     pairs = zip(first, second, strict=False)
-    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
+    return next(
+        (i for i, pair in enumerate(pairs) if not same_token(*pair)), min(len(first), len(second))
+    )
 
 
 def load(
@@ -314,24 +374,32 @@ def load(
     *,
     tokenizer: str | os.PathLike[str] | None = None,
     numa: NumaMode | None = None,
+    mmproj: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
 
     The last is converted to Q8_0 once and cached. `precision="fast"` rounds activations to 8 bits
     and the cache to 16, as llama.cpp does. `tokenizer` is a tokenizer.json to use in place of the
     file's own vocabulary. `numa` places threads on a machine with several nodes.
+    `mmproj` is the projector for images or audio, which a converted hub model brings along.
     """
     one_of("precision", precision, PRECISIONS)
     one_of("backend", backend, ("native", "reference"))
     if (backend, precision) == ("reference", "fast"):
         raise EmberError('the reference backend computes in float64, and has no precision "fast"')
     level, placement = choose_level(), place(numa)
-    threads = cpu.choose_threads(threads, frozenset().union(*placement.cpus))
+    n_threads = cpu.choose_threads(threads, frozenset().union(*placement.cpus))
+
+    def backend_for(plan: Plan) -> Backend:
+        if backend == "reference":
+            return ReferenceBackend(plan)
+        return NativeBackend(plan, cpu.load_kernels(level), n_threads, placement, precision)
+
     file = open_gguf(find_model(source))
-    plan = build_plan(file)
-    engine: Backend = (
-        NativeBackend(plan, cpu.load_kernels(level), threads, placement, precision)
-        if backend == "native"
-        else ReferenceBackend(plan)
+    plan, projector = build_plan(file), None
+    if (path := find_projector(mmproj, source, file.path)) is not None:
+        projector = Projector(open_gguf(path), plan.info, backend_for)
+        plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
+    return Model(
+        file, backend_for(plan), None if tokenizer is None else as_path(tokenizer), projector
     )
-    return Model(file, engine, None if tokenizer is None else as_path(tokenizer))

@@ -13,6 +13,7 @@ from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
 from ember.levels import FEATURES
+from ember.media.records import describe_media
 from ember.runtime.backend import Backend
 from ember.runtime.cpu import usable_threads
 from ember.runtime.hooks import Hooks
@@ -73,6 +74,7 @@ class Recording:
     def __init__(
         self,
         model: ModelIdentity,
+        projector: ModelIdentity | None,
         tokenizer: Tokenizer,
         backend: Backend,
         hooks: Hooks,
@@ -80,7 +82,7 @@ class Recording:
         ids: list[int],
         logits: str,
     ) -> None:
-        self._hooks, self._ids = hooks, list(ids)
+        self._hooks, self._ids = hooks, list(map(int, ids))
         self._execution: Json = {
             "mode": "run",
             "logits": logits,
@@ -94,6 +96,8 @@ class Recording:
             "top_k": None,
             "top_p": None,
         }
+        if media := describe_media(ids):
+            self._execution["media"] = media
         if hooks.experiment is not None:
             self._execution["experiment"] = describe_experiment(hooks.experiment, hooks)
         self._setting = {
@@ -108,6 +112,8 @@ class Recording:
                 "sha256": tokenizer._sha256,
             },
         }
+        if projector is not None and any(each["kind"] != "rows" for each in media):
+            self._setting["projector"] = {"path": str(projector.path), "sha256": projector.sha256}
 
     def note_generation(self, max_tokens: int, sampler: Sampler, stop: list[str]) -> None:
         self._execution.update(mode="generate", max_tokens=max_tokens, stop=stop, seed=sampler.seed)

@@ -43,7 +43,7 @@ def chat_model(tiny_file, tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_file(tmp_path_factory):
     """A hub model, converted afresh. Without a network the test is skipped, except in CI."""
-    from ember.formats.convert import convert, find_checkpoint
+    from ember.formats.convert import convert, convert_projector, find_checkpoint, has_projector
 
     folder = tmp_path_factory.mktemp("real")
 
@@ -57,6 +57,8 @@ def real_file(tmp_path_factory):
             pytest.skip(str(error))
         path = folder / f"{checkpoint.name}-{kind}.gguf"
         convert(checkpoint, path, kind)
+        if has_projector(checkpoint):
+            convert_projector(checkpoint, folder / f"mmproj-{path.name}", kind)
         return path
 
     return make

@@ -19,6 +19,7 @@ LAYERS = [
     "_strings",
     "_summary",
     "version",
+    "row_tokens",
     "errors",
     "extras",
     "levels",
@@ -28,7 +29,7 @@ LAYERS = [
     "models",
     "audit",
 ]
-LAYERS += ["experiments", "runtime", "recording", "generation", "scoring", "model"]
+LAYERS += ["experiments", "runtime", "media", "recording", "generation", "scoring", "model"]
 LAYERS += ["__init__", "research", "harness", "cli", "__main__"]
 
 

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from ember.cli.arguments import Parser, note
+from ember.cli.arguments import Parser, check_apart, note
+from ember.errors import EmberError
 from ember.formats.output import check_writable
+from ember.formats.sources import projector_beside
 
 
 def main(argv: list[str]) -> None:
@@ -17,10 +19,20 @@ def main(argv: list[str]) -> None:
         help="how matrices are stored (default: q8_0)",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    about = "where a vision model's projector goes (default: mmproj-FILE, beside the output)"
+    parser.add_argument("--mmproj", type=Path, metavar="FILE", help=about)
     args = parser.parse_args(argv)
     check_writable(args.output, is_model=True)
 
-    from ember.formats.convert import convert, find_checkpoint
+    from ember.formats.convert import convert, convert_projector, find_checkpoint, has_projector
 
-    convert(find_checkpoint(args.source), args.output, args.type)
-    note(f"wrote {args.output} ({args.output.stat().st_size / 1e6:.1f} MB)")
+    checkpoint, outputs = find_checkpoint(args.source), [args.output]
+    if has_projector(checkpoint):
+        outputs.append(args.mmproj or projector_beside(args.output))
+        check_apart(outputs, ())
+        convert_projector(checkpoint, outputs[1], args.type)
+    elif args.mmproj:
+        raise EmberError(f"{args.source} has no projector that ember converts: leave out --mmproj")
+    convert(checkpoint, args.output, args.type)
+    for path in outputs:
+        note(f"wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")

@@ -59,9 +59,13 @@ class _Job:
         self.args = args
         outputs = args.outputs + [sidecar_of(p) for p in (args.dump_logits, args.dump_layers) if p]
         check_outputs(outputs)  # Before a download, too.
-        self.model = load_model(args, backend=args.backend)
+        self.media: list[ember.Image | ember.Audio] = [
+            ember.Image(path, tiles=not args.one_tile) for path in args.image
+        ]
+        self.media += map(ember.Audio, args.audio)
+        self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
-        check_apart(outputs, inputs)
+        check_apart(outputs, [*inputs, *args.image, *args.audio])
         check_arch(args.arch, self.model)
         self.experiment = experiment_flags.experiment_of(args, self.model)
         if args.activation_stats:
@@ -83,8 +87,9 @@ class _Job:
 
     def prompt_of(self, text: str) -> str | list[int]:
         if self.opening is None:
-            return text
-        return self.model.tokenize_chat([*self.opening, {"role": "user", "content": text}])
+            return self.model._ids([*self.media, text]) if self.media else text
+        content = [*self.media, text] if self.media else text
+        return self.model.tokenize_chat([*self.opening, {"role": "user", "content": content}])
 
     def _check_length(self, prompt: str | list[int], to_generate: int) -> None:
         ids, limit = self.model.tokenize(prompt) if isinstance(prompt, str) else prompt, self.limit

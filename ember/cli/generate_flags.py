@@ -45,6 +45,12 @@ def _parser() -> Parser:
     add("--speculate", action="store_true", help="faster where text repeats, with the same result")
     add("--benchmark", action="store_true", help="print timings")
 
+    add = parser.add_argument_group("images and audio, which come before the prompt").add_argument
+    add("--mmproj", metavar="FILE", help="the projector; a converted hub model brings its own")
+    for kind in ("image", "audio"):
+        add(f"--{kind}", action="append", default=[], metavar="FILE", help="may be repeated")
+    add("--one-tile", action="store_true", help="show the model each image whole, and no tiles")
+
     sampler_flags.add_to(parser)
 
     group = parser.add_argument_group("experiments, one a run")
@@ -100,6 +106,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error(
             "-i and --demo have their own prompts, so -p and --prompt-file are not allowed"
         )
+    if (args.image or args.audio) and (args.interactive or args.demo):
+        parser.error("--image and --audio belong to one prompt, so not with -i or --demo")
     if args.delay_ms > 60_000:
         parser.error("--delay-ms must be at most 60000")
     if args.logprobs is not None and not args.json:

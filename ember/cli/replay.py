@@ -10,9 +10,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("manifest")
     parser.add_argument("-m", "--model", help="default: the recorded path, or beside the manifest")
     parser.add_argument("--tokenizer", metavar="FILE", help="likewise, if the run used one")
+    parser.add_argument("--mmproj", metavar="FILE", help="likewise")
+    about = "likewise; give it once for each image or clip, in order"
+    parser.add_argument("--media", action="append", metavar="FILE", help=about)
     add_threads(parser)
     args = parser.parse_args(argv)
-    result = replay(args.manifest, args.model, threads=args.threads, tokenizer=args.tokenizer)
+    files = {name: vars(args)[name] for name in ("tokenizer", "mmproj", "media")}
+    result = replay(args.manifest, args.model, threads=args.threads, **files)
     if not result.ok:
         raise EmberError("the replay differs: " + "; ".join(result.causes))
     print(f"identical: every hash of {result.steps_checked} step(s) agrees")

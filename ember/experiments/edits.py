@@ -1,6 +1,5 @@
 """Single edits: what to do to which values of a site. `Edits` runs them."""
 
-import base64
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypedDict, Unpack
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, finite_number, one_of, whole_numbers
 from ember.experiments.protocol import Event, Phase
-from ember.formats.json_files import Json
+from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.sites import Site, tidy
 
 Floats = NDArray[np.float32]
@@ -72,7 +71,7 @@ class Edit(ABC):
         return {"kind": self.kind, "site": str(self.site), **self._where(), **self._operand()}
 
     def _is_at(self, site: Site) -> bool:
-        return self.site in (site, f"*:{site.stage}")
+        return self.site in (site, site.in_every_layer)
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
@@ -172,8 +171,7 @@ class _ArrayEdit(Edit):
             )
 
     def _operand(self) -> Json:
-        data = base64.b64encode(self.array.astype("<f4").tobytes()).decode()
-        return {"array": {"shape": list(self.array.shape), "f32_base64": data}}
+        return {"array": array_to_json(self.array)}
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
         rows = super()._rows(event)
@@ -258,8 +256,7 @@ def rebuild_edit(described: Json) -> Edit:
         fields = dict(described)
         one_of("an edit's kind", kind := fields.pop("kind"), tuple(KINDS))
         if stored := fields.get("array"):
-            data = base64.b64decode(stored["f32_base64"], validate=True)
-            fields["array"] = np.frombuffer(data, "<f4").reshape(stored["shape"])
+            fields["array"] = array_from_json(stored)
         return KINDS[kind](**fields)
     except (KeyError, TypeError, ValueError) as error:
         raise EmberError(f"an edit cannot be read: {error!r}") from error

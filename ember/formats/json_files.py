@@ -1,9 +1,13 @@
 """Reads and writes JSON files."""
 
+import base64
 import json
 import math
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.output import whole_file
@@ -44,3 +48,17 @@ def json_line(value: object) -> str:
 def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
     with whole_file(path) as draft:
         draft.write_text(json_text(value, sort_keys))
+
+
+def array_to_json(array: NDArray[np.float32]) -> Json:
+    """Every bit of it."""
+    data = base64.b64encode(array.astype("<f4").tobytes()).decode()
+    return {"shape": list(array.shape), "f32_base64": data}
+
+
+def array_from_json(stored: Json) -> NDArray[np.float32]:
+    try:
+        data = base64.b64decode(stored["f32_base64"], validate=True)
+        return np.frombuffer(data, np.float32).reshape(stored["shape"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise EmberError(f"an array cannot be read: {error!r}") from error

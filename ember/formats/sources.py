@@ -35,10 +35,29 @@ def find_model(source: str | os.PathLike[str]) -> Path:
     return first
 
 
+def projector_beside(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
+
+
+def find_projector(
+    named: str | os.PathLike[str] | None, source: str | os.PathLike[str], model: Path
+) -> Path | None:
+    """The one that is named, or else the one that was converted with a hub model."""
+    if named is not None:
+        found = find_model(named)
+        return projector_beside(found) if found == _cached(named) else found
+    is_converted = model == _cached(source) and projector_beside(model).exists()
+    return projector_beside(model) if is_converted else None
+
+
+def _cached(repo: object) -> Path:
+    return cache_folder() / str(repo) / f"{str(repo).partition('/')[2]}-Q8_0.gguf"
+
+
 def _converted(repo: str) -> Path:
-    path = cache_folder() / repo / f"{repo.partition('/')[2]}-Q8_0.gguf"
+    path = _cached(repo)
     if not path.exists():
-        from ember.formats.convert import convert, find_checkpoint
+        from ember.formats.convert import convert, convert_projector, find_checkpoint, has_projector
 
         checkpoint = find_checkpoint(repo)
         print(f"ember: converting {repo} to Q8_0, once, into {path}", file=sys.stderr)
@@ -48,5 +67,7 @@ def _converted(repo: str) -> Path:
             raise EmberError(
                 f"cannot create {path.parent}: {error.strerror}; set EMBER_CACHE to another folder"
             ) from error
+        if has_projector(checkpoint):  # First, so that a model that is there always has it.
+            convert_projector(checkpoint, projector_beside(path), "q8_0")
         convert(checkpoint, path, "q8_0")
     return path

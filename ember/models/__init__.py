@@ -22,6 +22,10 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
 def build_plan(file: GGUFFile) -> Plan:
     """Run the definition of the family that the file names."""
     architecture = file.metadata.text("general.architecture")
+    if architecture == "clip":
+        raise EmberError(
+            f"{file.path} is a projector: give it as mmproj, beside its language model"
+        )
     if architecture not in FAMILIES:
         raise EmberError(
             f"{file.path} has the unsupported architecture {architecture!r} "

@@ -24,7 +24,7 @@ def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
 
 def pre_norm_decoder(model: Builder, c: Config, attention: Attention) -> Value:
     """Llama's whole model. Qwen differs from it only inside attention."""
-    x = model.embed_tokens("token_embd", c.hidden_size)
+    x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
     angles = c.rope_angles(model, c.head_dim())
     for layer in range(c.n_layers):
         b = model.in_layer(layer)

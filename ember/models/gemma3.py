@@ -24,6 +24,7 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value, window
 def define(model: Builder, c: Config) -> Value:
     window = c.keys.integer("attention.sliding_window", 0, minimum=0)
     x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
+    x = model.or_given_rows(x)  # Unscaled.
     full_angles = c.rope_angles(model, c.head_dim())
     sliding_angles = c.sliding_rope_angles(model, c.head_dim())
     for layer in range(c.n_layers):

@@ -55,6 +55,7 @@ def per_layer_inputs(model: Builder, c: Config, x: Value, width: int) -> list[Va
 
 def define(model: Builder, c: Config) -> Value:
     x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
+    x = model.or_given_rows(x)  # Unscaled.
     width = c.keys.integer("embedding_length_per_layer_input", 0, minimum=0)
     inputs = per_layer_inputs(model, c, x, width) if width else []
     full = Kind(c.head_dim(), c.rope_angles(model, c.head_dim()), window=0)

@@ -26,7 +26,7 @@ def define(model: Builder, c: Config) -> Value:
         raise model.error(f"{c.n_heads} heads do not divide a width of {c.hidden_size}")
     eps = c.keys.number("attention.layer_norm_epsilon", zero=True)
     x = model.add(
-        model.embed_tokens("token_embd", c.hidden_size),
+        model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size)),
         model.embed_positions("position_embd", c.hidden_size),
     )
     for layer in range(c.n_layers):

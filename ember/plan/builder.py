@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from decimal import Context, Decimal, localcontext
 
@@ -11,7 +12,7 @@ from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import Tensor
 from ember.plan import ops
-from ember.plan.ops import Cache, ModelInfo, Plan, Value, Vector
+from ember.plan.ops import Cache, EncoderPlan, ModelInfo, Plan, Value, Vector
 from ember.plan.sites import Site
 
 _HALF_PI = Decimal("1.570796326794896619231321691639751")
@@ -19,13 +20,19 @@ _HALF_PI = Decimal("1.570796326794896619231321691639751")
 
 @dataclass(frozen=True)
 class Builder:
-    """Records ops. Weights go by their GGUF names, less `.weight` and a layer's `blk.N.`."""
+    """Records ops. Weights go by their GGUF names, less `.weight` and a layer's `blk.N.`.
+
+    In an encoder they also lack the `v.` or `a.` that all but the projector's `mm.` names have.
+    """
 
     file: GGUFFile
     info: ModelInfo
     layer: int | None = None
+    tower: str | None = None
     _ops: list[ops.Op] = field(default_factory=list)
     _used: set[str] = field(default_factory=set)
+    # Where each of an encoder's plans starts, how its rows are made, and from what.
+    _cuts: list[tuple[int, Callable[[Vector], Vector], Value | None]] = field(default_factory=list)
 
     def in_layer(self, layer: int) -> Builder:
         """A builder of the same plan whose weights and sites are those of one layer."""
@@ -39,13 +46,24 @@ class Builder:
             )
         return Plan(self.info, tuple(self._ops), logits)
 
+    def finish_encoder(self, result: Value, n_rows: int) -> EncoderPlan:
+        whole, ends = self.finish(result), [(at, x) for at, _, x in self._cuts[1:]]
+        parts = [
+            (rearrange, Plan(self.info, whole.ops[start:end], x or result))
+            for (start, rearrange, _), (end, x) in zip(
+                self._cuts, [*ends, (None, None)], strict=True
+            )
+        ]
+        return EncoderPlan(str(self.tower), parts, n_rows)
+
     def error(self, problem: str) -> EmberError:
         return EmberError(f"{self.file.path}: {problem}")
 
     # Weights
 
     def _full_name(self, name: str, suffix: str = "weight") -> str:
-        return f"{name}.{suffix}" if self.layer is None else f"blk.{self.layer}.{name}.{suffix}"
+        tower = f"{self.tower[0]}." if self.tower and not name.startswith("mm.") else ""
+        return tower + ("" if self.layer is None else f"blk.{self.layer}.") + f"{name}.{suffix}"
 
     def has(self, name: str, suffix: str = "weight") -> bool:
         return self._full_name(name, suffix) in self.file.tensors
@@ -54,12 +72,15 @@ class Builder:
         """Accept weights that some files carry and nothing reads."""
         self._used.update(self._full_name(name) for name in names)
 
+    def shape(self, name: str, suffix: str = "weight") -> tuple[int, ...]:
+        if not self.has(name, suffix):
+            raise self.error(f"tensor {self._full_name(name, suffix)!r} is missing")
+        return self.file.tensors[self._full_name(name, suffix)].shape
+
     def _tensor(self, name: str, shape: tuple[int, ...], suffix: str = "weight") -> Tensor:
-        name = self._full_name(name, suffix)
-        tensor = self.file.tensors.get(name)
-        if tensor is None:
-            raise self.error(f"tensor {name!r} is missing")
-        if tensor.shape != shape:
+        found, name = self.shape(name, suffix), self._full_name(name, suffix)
+        tensor = self.file.tensors[name]
+        if found != shape:
             raise self.error(
                 f"tensor {name!r} has shape {tensor.shape}, but the metadata implies {shape}"
             )
@@ -81,13 +102,34 @@ class Builder:
     def site(self, stage: str, x: Value, head_dim: int | None = None) -> Value:
         """Name `x`. With `head_dim`, hooks see it as [rows, heads, head_dim]."""
         shape = (x.width,) if head_dim is None else (x.width // head_dim, head_dim)
-        site = Site(stage if self.layer is None else f"{self.layer}:{stage}")
+        name = stage if self.layer is None else f"{self.layer}:{stage}"
+        site = Site(f"{self.tower}.{name}" if self.tower else name)
         self._ops.append(ops.Hook((x,), site, (x.width, -1) if x.layout == "pattern" else shape))
         return x
 
     def embed_tokens(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.vocab_size, width))
         return self._record(ops.Embed((), Value(width), table, "token"), name)
+
+    def or_given_rows(self, x: Value) -> Value:
+        """Where a prompt's embedding rows, such as an image's, take the place of `x`."""
+        self._ops.append(ops.Hook((x,), ops.EMBEDDING, (x.width,)))
+        return x
+
+    def rearranged(
+        self, x: Value | None, function: Callable[[Vector], Vector], width: int
+    ) -> Value:
+        """Other rows, which NumPy makes of all of `x`, or of the encoder's input."""
+        self._cuts.append((len(self._ops), function, x))
+        return self._record(ops.Given((), Value(width), ops.INPUT))
+
+    def convolution(self, name: str, windows: Value, shape: tuple[int, ...]) -> Value:
+        """A matmul, since each row already holds the values under the kernel."""
+        kernel, width = self._tensor(name, shape), shape[0]
+        weight = replace(kernel, shape=(width, windows.width), data=kernel.data.reshape(width, -1))
+        padding = (1,) * (len(self.shape(name, "bias")) - 1)
+        bias = self._tensor(name, (width, *padding), "bias").vector()
+        return self._record(ops.Linear((windows,), Value(width), weight, bias), name)
 
     def embed_positions(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.context_length, width))
@@ -150,6 +192,10 @@ class Builder:
         """The tanh form."""
         return self._elementwise("gelu", x)
 
+    def exact_gelu(self, x: Value) -> Value:
+        """The erf form."""
+        return self._elementwise("exact_gelu", x)
+
     def softcap(self, x: Value, cap: float) -> Value:
         """cap * tanh(x / cap)."""
         return self._elementwise("softcap", x, constant=cap)
@@ -165,11 +211,17 @@ class Builder:
         self._ops.append(ops.Store(inputs, cache, layer=self.layer))
         return cache
 
-    def attend(self, q: Value, cache: Cache, scale: float, window: int = 0) -> Value:
-        """Causal attention over a cache, with the sites `pattern` and `heads`."""
+    def attend(
+        self, q: Value, cache: Cache, scale: float, window: int = 0, causal: bool = True
+    ) -> Value:
+        """Attention over a cache, with the sites `pattern` and `heads`."""
         n_heads = q.width // cache.head_dim
         if n_heads % cache.n_kv_heads:
             raise self.error(f"{n_heads} heads cannot share {cache.n_kv_heads} key-value heads")
-        pattern = self._record(ops.Pattern((q,), Value(n_heads, "pattern"), cache, window, scale))
-        mix = ops.Mix((self.site("pattern", pattern),), Value(q.width), cache, window)
+        pattern = self._record(
+            ops.Pattern((q,), Value(n_heads, "pattern"), cache, window, scale, causal=causal)
+        )
+        mix = ops.Mix(
+            (self.site("pattern", pattern),), Value(q.width), cache, window, causal=causal
+        )
         return self.site("heads", self._record(mix), cache.head_dim)

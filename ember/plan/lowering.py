@@ -12,9 +12,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ember.plan import ops
-from ember.plan.ops import Cache, Hook, Op, Plan, Value
-from ember.plan.partial import Given, starting_at, with_logits_of
-from ember.plan.sites import Site
+from ember.plan.ops import Cache, Given, Hook, Op, Plan, Value
+from ember.plan.partial import starting_at, with_logits_of
+from ember.plan.sites import LOGIT_STAGES, Site
 
 
 class Rows(IntEnum):
@@ -122,7 +122,7 @@ def _needed(plan: Plan, request: Request) -> list[Step]:
         elif isinstance(op, ops.Store) and op.cache in read_caches:
             rows = Rows.ALL
         elif isinstance(op, Hook):
-            rows = Rows.ALL if op.site.layer is not None else need[plan.logits]
+            rows = need[plan.logits] if op.site in LOGIT_STAGES else Rows.ALL
         if rows is Rows.NONE:
             continue
         for value in op.inputs:
@@ -138,7 +138,7 @@ def _fuse_attention(steps: list[Step]) -> list[Step]:
     for step in steps:
         if isinstance(step.op, ops.Mix) and isinstance(pattern := fused[-1].op, ops.Pattern):
             op = Attend(pattern.inputs, step.op.out, pattern.cache, pattern.window, pattern.scale)
-            fused[-1] = Step(replace(op, layer=pattern.layer), step.rows)
+            fused[-1] = Step(replace(op, layer=pattern.layer, causal=pattern.causal), step.rows)
         else:
             fused.append(step)
     return fused

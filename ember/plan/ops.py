@@ -6,6 +6,7 @@ their tokens and positions, is known only at run time.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeVar
@@ -18,7 +19,10 @@ from ember.plan.sites import Site
 
 Vector = NDArray[np.float32]
 Pairing = Literal["adjacent", "halves"]
-Formula = Literal["add", "multiply", "scale", "silu", "gelu", "softcap"]
+Formula = Literal["add", "multiply", "scale", "silu", "gelu", "exact_gelu", "softcap"]
+
+# Two sites that are ember's own: where embedding rows replace tokens', and an encoder's input.
+EMBEDDING, INPUT = Site("embedding"), Site("input")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,13 @@ class Compute(Op):
     """An op that makes a new value."""
 
     out: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Compute):
+    """A site's value, which the caller supplies."""
+
+    site: Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,10 +144,14 @@ class Store(Op):
 
 @dataclass(frozen=True, eq=False)
 class CacheRead(Compute):
-    """A row sees its sequence's last `window` positions, its own included; with 0, all so far."""
+    """A row sees its sequence's last `window` positions, its own included; with 0, all so far.
+
+    Unless it is `causal`, it sees the whole pass, which must be one whole sequence.
+    """
 
     cache: Cache
     window: int
+    causal: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,12 +178,13 @@ class Hook(Op):
 class Plan:
     info: ModelInfo
     ops: tuple[Op, ...]
-    logits: Value
+    logits: Value  # or whatever else the plan yields
+    encoder_sites: tuple[Site, ...] = ()  # Those that the same hooks may name.
 
     @cached_property
     def hooks(self) -> dict[Site, Hook]:
         """In execution order."""
-        return {op.site: op for op in self.ops if isinstance(op, Hook)}
+        return {op.site: op for op in self.ops if isinstance(op, Hook) and op.site != EMBEDDING}
 
     @cached_property
     def sites(self) -> tuple[Site, ...]:
@@ -182,3 +198,16 @@ class Plan:
     @cached_property
     def caches(self) -> tuple[Cache, ...]:
         return tuple(op.cache for op in self.ops if isinstance(op, Store))
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    """Plans that run in turn. Each has its own rows, which a function makes of the last result."""
+
+    tower: str
+    parts: list[tuple[Callable[[Vector], Vector], Plan]]
+    n_rows: int  # that the last one yields
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(site for _, plan in self.parts for site in plan.sites)

@@ -1,20 +1,13 @@
 """Plans that do part of the work: from a site onwards, or for a few tokens' logits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ember.plan import ops
-from ember.plan.ops import Hook, Op, Plan, Value
+from ember.plan.ops import Given, Hook, Op, Plan, Value
 from ember.plan.sites import Site
-
-
-@dataclass(frozen=True, eq=False)
-class Given(ops.Compute):
-    """A site's value, which the caller supplies."""
-
-    site: Site
 
 
 def starting_at(plan: Plan, start: Site) -> Plan:

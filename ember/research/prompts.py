@@ -1,9 +1,11 @@
 """Reads the prompts that a job was given."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import SupportsIndex, cast
+from typing import cast
 
 from ember.errors import EmberError
+from ember.media.chunks import is_id
+from ember.media.medium import Medium
 from ember.model import Model, Prompt
 from ember.runtime.batch import PASS_ROWS
 
@@ -11,13 +13,13 @@ Prompts = Prompt | Iterable[Prompt]
 
 
 def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[list[int]]:
-    """One prompt, as text or ids, or several."""
+    """One prompt, as text, ids or chunks with media, or several."""
     each = list(prompts) if isinstance(prompts, Iterable) else []
     if isinstance(prompts, str):
         each = [prompts]
     elif not each:
         raise EmberError(f"{name} must hold at least one prompt")
-    elif isinstance(each[0], SupportsIndex) and not getattr(each[0], "ndim", 0):
+    elif any(is_id(item) or isinstance(item, Medium) for item in each):
         each = [cast("list[int]", each)]
     lists = []
     for index, prompt in enumerate(each):

@@ -1,7 +1,7 @@
 """Runs a manifest again, and says where the two runs part."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -12,7 +12,13 @@ from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
 from ember.experiments.edits import rebuild_edit
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
+from ember.media.audio import Audio
+from ember.media.image import Image
+from ember.media.medium import Medium
+from ember.media.projector import MediumRows
+from ember.media.records import place_rows, stored_rows
 from ember.model import Model, load
+from ember.row_tokens import RowSource
 from ember.text.sampling import rebuild_chain
 from ember.version import ARITHMETIC_VERSION
 
@@ -46,11 +52,13 @@ def replay(
     threads: int | None = None,
     tokenizer: StrPath | None = None,
     experiment: Experiment | None = None,
+    mmproj: StrPath | None = None,
+    media: Sequence[Medium | StrPath] | None = None,
 ) -> Replay:
     """Repeat a recorded run, writing nothing, and compare every hash.
 
-    The model and tokenizer default to the recorded paths, or to files of the same names beside
-    the manifest. An experiment that is not built in must be passed.
+    Every file defaults to its recorded path, or to one of the same name beside the manifest. An
+    experiment that is not built in must be passed, and so must `media` that came from memory.
     """
     folder = Path()
     if isinstance(manifest, Manifest):
@@ -69,19 +77,24 @@ def replay(
         experiment = _built_in(recorded["execution"]["experiment"])
     if not isinstance(model, Model):
         if model is None:
-            model = _find(recorded, "model", folder)
+            model = _find(recorded["model"], "model", "model", folder)
         if tokenizer is None and recorded["tokenizer"]["path"] is not None:
-            tokenizer = _find(recorded, "tokenizer", folder)
-        model = load(model, threads, runtime["precision"], runtime["backend"], tokenizer=tokenizer)
+            tokenizer = _find(recorded["tokenizer"], "tokenizer", "tokenizer", folder)
+        if mmproj is None and "projector" in recorded:
+            mmproj = _find(recorded["projector"], "projector", "mmproj", folder)
+        engine = runtime["precision"], runtime["backend"]
+        model = load(model, threads, *engine, tokenizer=tokenizer, mmproj=mmproj)
 
     causes = list(_other_model(recorded["model"], model._identity.description))
+    sources = _row_sources(recorded, model, media, folder)
     try:
-        again = _run_again(recorded, model, experiment).data
+        again = _run_again(recorded, model, experiment, sources).data
     except EmberError as error:
         if not causes:
             raise
         return Replay([*causes, f"it cannot repeat the run: {error}"])
     causes += _other_settings(recorded, again)
+    causes += _other_media(recorded, again)
     causes += _other_prompt(recorded, model)
     steps = recorded["result"]["steps"], again["result"]["steps"]
     step, site = _first_difference(*steps)
@@ -94,13 +107,13 @@ def replay(
     return Replay(causes, step, site, min(map(len, steps)))
 
 
-def _find(recorded: Json, what: str, folder: Path) -> Path:
+def _find(described: Json, what: str, flag: str, folder: Path) -> Path:
     """Only ever a local file: a manifest cannot start a download."""
-    path = Path(recorded[what]["path"])
+    path = Path(described["path"])
     for candidate in (path, folder / path.name):
         if os.path.isfile(candidate):  # noqa: PTH113 (Path's own raises on a name that is too long)
             return candidate
-    raise EmberError(f"{what}.path, {path}, is not on this machine: name the file with --{what}")
+    raise EmberError(f"{what}.path, {path}, is not on this machine: name the file with --{flag}")
 
 
 def _built_in(recorded: Json) -> Experiment:
@@ -120,7 +133,35 @@ def _built_in(recorded: Json) -> Experiment:
     )
 
 
-def _run_again(recorded: Json, model: Model, experiment: Experiment | None) -> Manifest:
+def _row_sources(
+    recorded: Json, model: Model, media: Sequence[Medium | StrPath] | None, folder: Path
+) -> list[RowSource]:
+    entries, sources = recorded["execution"].get("media", []), list[RowSource]()
+    n_media = sum(entry["kind"] != "rows" for entry in entries)
+    if media is not None and len(media) != n_media:
+        raise EmberError(f"the run had {n_media} image(s) or clip(s), but {len(media)} are given")
+    given = iter(media or ())
+    for entry in entries:
+        if entry["kind"] == "rows":
+            sources.append(stored_rows(entry))
+            continue
+        if model._projector is None:
+            raise EmberError("the run had a projector, but this model was loaded without mmproj")
+        if (medium := next(given, None)) is None:
+            if entry["path"] is None:
+                raise EmberError(f"the run's {entry['kind']} came from memory: pass media=[...]")
+            medium = _find(entry, "execution.media", "media", folder)
+        if not isinstance(medium, Medium):
+            tiles = bool(entry["options"].get("tiles"))
+            medium = Image(medium, tiles) if entry["kind"] == "image" else Audio(medium)
+        model.tokenize(medium)  # Checks that the projector is for this kind.
+        sources.append(MediumRows(medium, model._projector))
+    return sources
+
+
+def _run_again(
+    recorded: Json, model: Model, experiment: Experiment | None, sources: list[RowSource]
+) -> Manifest:
     execution, field = recorded["execution"], "result.prompt_token_ids"
     try:
         ids, sampler = model._ids(recorded["result"]["prompt_token_ids"]), None
@@ -131,6 +172,8 @@ def _run_again(recorded: Json, model: Model, experiment: Experiment | None) -> M
             )
     except EmberError as error:
         raise EmberError(f"{field} cannot be used: {error}") from error
+    for entry, source in zip(execution.get("media", []), sources, strict=True):
+        place_rows(ids, entry, source)
     if execution["mode"] == "run":
         manifest = model.run(ids, (), execution["logits"], experiment, record=True).manifest
     else:
@@ -169,13 +212,22 @@ def _differing(recorded: Json, again: Json, /, *fields: str) -> Iterator[str]:
 
 
 def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
-    fields = ["runtime.backend", "runtime.precision", "tokenizer.sha256"]
+    fields = ["runtime.backend", "runtime.precision", "tokenizer.sha256", "projector.sha256"]
     fields += [f"execution.experiment.{key}" for key in ("name", "sites", "modifies_execution")]
     if again["execution"]["mode"] == "generate":  # What a reader sees must be what was run.
         fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p")]
     if again["execution"].get("experiment", {}).get("modifies_execution"):
         fields.append("execution.experiment.parameters")
     return _differing(recorded, again, *fields)
+
+
+def _other_media(recorded: Json, again: Json) -> Iterator[str]:
+    each = (manifest["execution"].get("media", []) for manifest in (recorded, again))
+    for old, new in zip(*each, strict=False):
+        if old.get("sha256") != new.get("sha256"):
+            yield f"another {old['kind']}: {new['path'] or 'it'} lacks the SHA-256 {old['sha256']}"
+        elif old.get("input_sha256") != new.get("input_sha256"):
+            yield f"the same {old['kind']} was prepared differently, by other options or libraries"
 
 
 def _other_prompt(recorded: Json, model: Model) -> Iterator[str]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ember.plan.lowering import Request
 from ember.plan.ops import Op, Plan
 from ember.plan.sites import Site
+from ember.row_tokens import RowToken
 
 Precision = Literal["high", "fast"]
 PRECISIONS = ("high", "fast")
@@ -25,7 +26,9 @@ class PassRows:
     positions: NDArray[np.int32]
     sequences: NDArray[np.int32]
     wants_logits: NDArray[np.bool_]
-    #: For a request with a `start`: every row's values at the sites that it reads.
+    #: The rows whose embedding is not their token's.
+    row_tokens: dict[int, RowToken] = field(default_factory=dict)
+    #: Every row's values at an encoder's input, or at the sites that a run from a `start` reads.
     given: dict[Site, Floats] = field(default_factory=dict)
 
 

@@ -1,13 +1,16 @@
 """Packs the tokens of any number of sequences into forward passes, without padding."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids
 from ember.experiments.protocol import Phase
-from ember.plan.ops import ModelInfo
+from ember.plan.lowering import Request
+from ember.plan.ops import EMBEDDING, ModelInfo
+from ember.row_tokens import GivenRows, RowToken
 from ember.runtime.backend import Floats, PassRows, Session
 from ember.runtime.hooks import Hooks, PassListener
 
@@ -42,6 +45,16 @@ def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[in
     return tokens
 
 
+def row_tokens(rows: NDArray[Any], info: ModelInfo) -> list[int]:
+    """For one embedding row, or several. Their id is 0."""
+    if rows.ndim not in (1, 2) or rows.shape[-1] != info.hidden_size:
+        raise EmberError(
+            f"embedding rows must have width {info.hidden_size}, not shape {rows.shape}"
+        )
+    source = GivenRows(np.array(rows, np.float32, ndmin=2))
+    return [RowToken(0, source, index) for index in range(len(source.values))]
+
+
 def _pieces(span: Span) -> Iterator[Span]:
     for at in range(0, len(span.tokens), PASS_ROWS):
         part = slice(at, at + PASS_ROWS)
@@ -74,7 +87,16 @@ def rows_of(spans: list[Span]) -> PassRows:
         sequences += [span.sequence] * count
         wants_logits += span.wants_logits
     table = np.array([tokens, positions, sequences], np.int32)
-    return PassRows(table[0], table[1], table[2], np.array(wants_logits))
+    special = {row: token for row, token in enumerate(tokens) if type(token) is RowToken}
+    return PassRows(table[0], table[1], table[2], np.array(wants_logits), special)
+
+
+def run_pass(
+    session: Session, rows: PassRows, request: Request, hooks: Hooks, phase: Phase
+) -> Floats:
+    if rows.row_tokens:
+        request = request._replace(sites=request.sites | {EMBEDDING})
+    return session.forward(rows, request, PassListener(hooks, rows, phase))
 
 
 def evaluate(
@@ -93,7 +115,7 @@ def evaluate(
     filled = dict.fromkeys(counts, 0)
     for pieces in _passes(spans, whole=bool(hooks.sites)):
         rows = rows_of(pieces)
-        logits = session.forward(rows, request, PassListener(hooks, rows, phase))
+        logits = run_pass(session, rows, request, hooks, phase)
         for sequence, start, tokens, wants_logits in pieces:
             if sequence not in results:
                 results[sequence] = np.empty((counts[sequence], logits.shape[1]), np.float32)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ember.audit.identity import ModelIdentity
 from ember.errors import EmberError, as_path, check_ids, one_of, whole_number
 from ember.experiments.protocol import Experiment, Phase
 from ember.runtime.backend import Backend, Floats
-from ember.runtime.batch import LOGITS, Logits, Span, check_prompt, evaluate, make_span
+from ember.runtime.batch import LOGITS, Logits, Span, check_prompt, evaluate, make_span, row_tokens
 from ember.runtime.hooks import Hooks
 from ember.runtime.saved_cache import load_cache, save_cache
 
@@ -22,11 +23,12 @@ from ember.runtime.saved_cache import load_cache, save_cache
 class Batch:
     """Rows for `Context.decode`. Each argument has one entry for each row, in any interleaving.
 
+    A token is an id, or an embedding row in its place: a float array of the model's width.
     By default every row is of sequence 0, positions follow on from what the sequence holds, and
     the last row of each sequence wants logits. Positions that are given must follow on too.
     """
 
-    tokens: Sequence[int]
+    tokens: Sequence[int | Floats] | Floats
     positions: Sequence[int] | None = None
     sequences: Sequence[int] | None = None
     logits: Sequence[bool] | None = None
@@ -36,6 +38,10 @@ def _sequence_id(value: object) -> int:
     if (sequence := whole_number("a sequence id", value, 0)) >= 2**31:
         raise EmberError(f"a sequence id must be below 2^31, not {sequence}")
     return sequence
+
+
+def _is_row(item: object) -> TypeGuard[Floats]:
+    return isinstance(item, np.ndarray) and item.ndim == 1 and item.dtype.kind == "f"
 
 
 def _column(batch: Batch, name: str, n_rows: int) -> list[object] | None:
@@ -118,7 +124,10 @@ class Context:
 
     def _spans(self, batch: Batch) -> tuple[list[Span], list[int]]:
         """A span for each sequence, and the batch's row for each row of their logits."""
-        tokens = check_ids(batch.tokens, self._plan.info.vocab_size)
+        info, given = self._plan.info, batch.tokens
+        if isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 2:
+            given = [row_tokens(item, info)[0] if _is_row(item) else item for item in given]
+        tokens = check_ids(given, info.vocab_size)
         if not tokens:
             raise EmberError("the batch is empty")
         positions, sequences, wanted = (

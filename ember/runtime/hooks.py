@@ -1,7 +1,7 @@
 """What listens during one call: at most one experiment, and captures, hashes and a trace."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,8 +14,9 @@ from ember.errors import EmberError
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.protocol import Event, Experiment, Outcome, Phase
 from ember.plan.lowering import Request
-from ember.plan.ops import Op, Plan
+from ember.plan.ops import EMBEDDING, Op, Plan
 from ember.plan.sites import LOGIT_STAGES, Site, resolve_sites
+from ember.row_tokens import RowSource
 from ember.runtime.backend import Floats, PassRows
 
 
@@ -33,6 +34,7 @@ class Hooks:
         logit_ids: tuple[int, ...] | None = None,
     ) -> None:
         self.experiment, self._logit_ids = experiment, logit_ids
+        available = plan.encoder_sites + plan.sites
         self.sites_in_order: list[Site] = []
         self.interventions = 0
         #: The built-in observer, during a step that it reads through taps.
@@ -45,13 +47,16 @@ class Hooks:
                 )
             experiment.on_model_loaded(plan.info)
             names = experiment.sites(plan.info)
-            self.sites_in_order = resolve_sites(names, plan.sites, plan.info.n_layers)
+            self.sites_in_order = resolve_sites(names, available, plan.info.n_layers)
         self.sites = frozenset(self.sites_in_order)
         self.captured: dict[Site, dict[int, list[Floats]]] = {
             site: defaultdict(list)
-            for site in resolve_sites(capture, plan.sites, plan.info.n_layers)
+            for site in resolve_sites(capture, available, plan.info.n_layers)
         }
         self._taps = frozenset(self.captured)
+        #: For each sequence: the rows of its media, and how many rows each encoder plan has read.
+        self.encoded: dict[tuple[RowSource, int], Floats] = {}
+        self.encoder_rows = Counter[tuple[Plan, int]]()
         self.readers: list[Callable[[dict[Site, Floats]], None]] = []
         self.hashes = StepHashes(plan) if record else None
         if self.hashes is not None:
@@ -67,6 +72,12 @@ class Hooks:
         """Whether nothing could notice rows that are computed and thrown away."""
         return self.experiment is None and self.trace is None and not self._taps
 
+    def listens_at(self, site: Site) -> bool:
+        return site in self.sites or site in self._taps
+
+    def encoder_request(self) -> Request:
+        return Request(self.sites, True, False, self._taps)
+
     def tap(self, sites: Iterable[Site], reader: Callable[[dict[Site, Floats]], None]) -> None:
         """Lend these sites' values to `reader`, along with any others that are tapped."""
         self._taps = self._taps.union(sites)
@@ -74,7 +85,7 @@ class Hooks:
 
     def require_no_logit_captures(self) -> None:
         for site in self.captured:
-            if site.layer is None:
+            if site in LOGIT_STAGES:
                 raise EmberError(f'cannot capture {site} with logits="none": no row reaches it')
 
     def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -101,8 +112,13 @@ class Hooks:
 
     def take_captures(self, sequence: int) -> dict[Site, Floats]:
         """One sequence's captured values, as any experiment left them."""
+        for site, pieces in self.captured.items():
+            if sequence not in pieces:
+                raise EmberError(f"cannot capture {site}: the prompt has nothing for that encoder")
         return {
-            site: (_join_patterns if site.stage == "pattern" else _join)(pieces.pop(sequence))
+            site: (_join_patterns if site.stage == "pattern" and not site.encoder else _join)(
+                pieces.pop(sequence)
+            )
             for site, pieces in self.captured.items()
         }
 
@@ -118,7 +134,19 @@ class PassListener:
     def _rows_at(self, site: Site) -> NDArray[np.bool_] | slice:
         return self.rows.wants_logits if site in LOGIT_STAGES else slice(None)
 
+    def _put_given_rows(self, values: Floats) -> None:
+        encoded = self.hooks.encoded
+        for row, token in self.rows.row_tokens.items():
+            if (key := (token.source, int(self.rows.sequences[row]))) not in encoded:
+                encoded[key] = token.source.rows(self.hooks, key[1])
+            if encoded[key].shape[1] != values.shape[1] or token.index >= len(encoded[key]):
+                raise EmberError("the prompt has embedding rows that were made for another model")
+            values[row] = encoded[key][token.index]
+
     def on_site(self, site: Site, values: Floats) -> bool:
+        if site == EMBEDDING:
+            self._put_given_rows(values)
+            return True
         hooks, rows, chosen = self.hooks, self.rows, self._rows_at(site)
         assert hooks.experiment is not None
         event = Event(

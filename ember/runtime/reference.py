@@ -6,6 +6,7 @@ definition, and it is slow: weights are dequantized each time they are used.
 
 from __future__ import annotations
 
+import math
 import time
 
 import numpy as np
@@ -82,6 +83,8 @@ class ReferenceSession:
             case ops.Embed():
                 index = rows.tokens if op.by == "token" else rows.positions
                 return op.table.dequantize(index).astype(np.float64)
+            case ops.Given():
+                return rows.given[op.site].astype(np.float64)
             case ops.Angles():
                 angles = np.outer(rows.positions, op.quarter_turns * (np.pi / 2))
                 return np.hstack([np.cos(angles), np.sin(angles)])
@@ -109,7 +112,7 @@ class ReferenceSession:
             caches[cache] = np.concatenate([earlier, new[:, own]], axis=1)
 
     def _visible(self, op: ops.CacheRead, rows: PassRows, row: int) -> tuple[slice, Doubles]:
-        end = int(rows.positions[row]) + 1
+        end = int(rows.positions[row if op.causal else -1]) + 1
         seen = slice(max(0, end - op.window) if op.window else 0, end)
         return seen, self._caches[int(rows.sequences[row])][op.cache][:, seen]
 
@@ -199,6 +202,8 @@ def _elementwise(op: ops.Elementwise, x: Doubles, y: Doubles) -> Doubles:
             result = x / (1 + np.exp(-x))
         case "gelu":
             result = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+        case "exact_gelu":
+            result = x / 2 * np.vectorize(math.erfc, [float])(-x / math.sqrt(2))
         case "softcap":
             result = op.constant * np.tanh(x / op.constant)
     return result

@@ -68,9 +68,9 @@ def _kernel(op: ops.Op) -> tuple[str, Fields]:
             return "store", {}
         case ops.Pattern():
             name = "attend" if isinstance(op, Attend) else "pattern"
-            return name, {"window": op.window, "constant": op.scale}
+            return name, {"window": op.window if op.causal else -1, "constant": op.scale}
         case ops.Mix():
-            return "mix", {"window": op.window}
+            return "mix", {"window": op.window if op.causal else -1}
     raise AssertionError(f"no kernel for {op}")
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from ember.plan.lowering import Request, sites_read_from
 from ember.plan.sites import Site
 from ember.runtime.backend import Backend, Floats
-from ember.runtime.batch import PASS_ROWS, evaluate, make_span, rows_of
-from ember.runtime.hooks import Hooks, PassListener
+from ember.runtime.batch import PASS_ROWS, evaluate, make_span, rows_of, run_pass
+from ember.runtime.hooks import Hooks
 
 _TOGETHER = 64  # Variants in a pass. Each holds a fork's page and a row of logits.
 
@@ -93,8 +93,7 @@ class Baselines:
         }
         rows = replace(rows_of(spans), given=given)
         request = Request(frozenset(), True, False, start=start, logit_ids=self._logit_ids)
-        listener = PassListener(Hooks(self._plan, None), rows, "prefill")
-        logits = self._session.forward(rows, request, listener)
+        logits = run_pass(self._session, rows, request, Hooks(self._plan, None), "prefill")
         return zip((variant for variant, _ in variants), logits, strict=True)
 
 
@@ -107,8 +106,9 @@ def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
     for first in range(0, len(residuals), _TOGETHER):
         part = residuals[first : first + _TOGETHER]
         rows = replace(rows_of([make_span(0, 0, [0] * len(part), "all")]), given={start: part})
-        listener = PassListener(Hooks(plan, None), rows, "prefill")
-        logits[first : first + len(part)] = session.forward(rows, request, listener)
+        logits[first : first + len(part)] = run_pass(
+            session, rows, request, Hooks(plan, None), "prefill"
+        )
     return logits
 
 

@@ -45,7 +45,7 @@ class ChatTemplate:
         except Exception as error:
             raise metadata.error(TEMPLATE_KEY, f"is not valid Jinja: {error}") from error
 
-        self._tokenizer = tokenizer
+        self._tokenizer, self.source = tokenizer, source
         vocabulary, kinds = tokenizer._vocabulary, (int(TokenType.CONTROL), int(TokenType.UNKNOWN))
         self._control_ids = {
             token: i
@@ -61,9 +61,17 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
 
-    def encode(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+    def encode(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        inserts: Mapping[str, list[list[int]]],
+    ) -> list[int]:
         """Only the template can write a control token. One that a message spells out is hidden
-        behind a stand-in while the template runs, and then tokenized as plain text."""
+        behind a stand-in while the template runs, and then tokenized as plain text.
+
+        `inserts` has the tokens that take the place of a mark, for each time that it occurs.
+        """
         _check(messages)
         mark, hidden = f"{secrets.randbits(96):029}", []
 
@@ -86,9 +94,16 @@ class ChatTemplate:
             raise EmberError(
                 f"the chat template failed: {type(error).__name__}: {error}"
             ) from error
+        for key, queue in inserts.items():
+            if text.count(key) != len(queue):
+                raise EmberError("the chat template does not place each image or clip once")
+        waiting = {key: iter(queue) for key, queue in inserts.items()}
         ids: list[int] = []
-        for i, part in enumerate(self._control.split(text)):
-            if i % 2:
+        pattern = "|".join([*map(re.escape, inserts), self._control.pattern[1:-1]])
+        for i, part in enumerate(re.split(f"({pattern})", text)):
+            if i % 2 and part in waiting:
+                ids += next(waiting[part])
+            elif i % 2:
                 ids.append(self._control_ids[part])
             elif part:
                 part = re.sub(rf"{mark}(\d+?){mark}", lambda match: hidden[int(match[1])], part)

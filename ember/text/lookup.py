@@ -27,7 +27,8 @@ class Lookup:
             11 if matched >= 12 else 7 if matched >= 7 else 3 if matched >= 4 else matched // _KEY
         )
         return [
-            history[end - self._distance + i % self._distance] for i in range(min(count, limit))
+            int(history[end - self._distance + i % self._distance])
+            for i in range(min(count, limit))
         ]
 
 

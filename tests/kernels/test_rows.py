@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from kernel_bench import against_a_guard_page, feed, run
@@ -30,13 +32,18 @@ def test_gelu_is_the_tanh_form():
     np.testing.assert_allclose(elementwise("gelu", X), expected, rtol=3e-7, atol=5e-8)
 
 
+def test_exact_gelu():
+    expected = X / 2 * np.vectorize(math.erfc)(-X.astype(np.float64) / math.sqrt(2))
+    np.testing.assert_allclose(elementwise("exact_gelu", X), expected, rtol=3e-7, atol=3e-7)
+
+
 @pytest.mark.parametrize("cap", [2.0, 30.0])
 def test_softcap_keeps_relative_accuracy_near_zero(cap):
     expected = cap * np.tanh(X.astype(np.float64) / cap)
     np.testing.assert_allclose(elementwise("softcap", X, cap), expected, rtol=4e-7)
 
 
-@pytest.mark.parametrize("formula", ["silu", "gelu", "softcap", "scale"])
+@pytest.mark.parametrize("formula", ["silu", "gelu", "exact_gelu", "softcap", "scale"])
 def test_nan_survives(formula):
     assert np.isnan(elementwise(formula, np.full((1, 9), np.nan, np.float32), 2.0)).all()
 

@@ -72,6 +72,27 @@ class Llama(Family):
         return stored[np.arange(len(stored)).reshape(-1, 2, self.head_dim // 2).mT.reshape(-1)]
 
 
+class Idefics3(Llama):
+    """SmolVLM's text side. projector.py has the other."""
+
+    model_types = ("idefics3", "smolvlm")
+
+    def __init__(self, config: Json) -> None:
+        text = config.get("text_config")
+        if not isinstance(text, dict) or text.get("model_type", "llama") != "llama":
+            raise self.unsupported("a text model other than llama")
+        super().__init__(text | {"tie_word_embeddings": config.get("tie_word_embeddings", False)})
+
+    @staticmethod
+    def is_vision(name: str) -> bool:
+        return name.startswith(("model.vision_model.", "model.connector."))
+
+    def source_name(self, name: str) -> str | None:
+        return (
+            None if self.is_vision(name) else super().source_name(name.replace("text_model.", ""))
+        )
+
+
 class Qwen2(Family):
     architecture = "qwen2"
 
@@ -86,6 +107,7 @@ _FAMILIES: dict[str, type[Family]] = {
     "gpt2": Gpt2,
     "llama": Llama,
     "mistral": Llama,
+    **dict.fromkeys(Idefics3.model_types, Idefics3),
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "gemma3": Gemma3,

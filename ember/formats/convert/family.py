@@ -9,7 +9,7 @@ from ember.errors import EmberError
 from ember.formats.json_files import Json
 
 Floats = NDArray[np.float32]
-Keys = dict[str, int | float | str | list[int] | list[bool]]
+Keys = dict[str, int | float | str | list[int] | list[bool] | list[float]]
 
 
 class Family:

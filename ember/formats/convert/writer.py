@@ -30,22 +30,37 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     """Progress goes to stderr. `output` appears whole or not at all."""
     family = family_of(checkpoint.config)
     tensors = _by_gguf_name(checkpoint, family)
-    wanted, file_type = _TYPES[type_name]
     vocab_size = tensors["token_embd.weight"].shape[0]
 
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_name(checkpoint.name)
-    writer.add_file_type(file_type)
+    write_keys(writer, family, type_name, vocab_size)
+    write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
+    write_tensors(writer, family, tensors, output, type_name)
+
+
+def write_keys(
+    writer: gguf.GGUFWriter, family: Family, type_name: str, vocab_size: int = 0
+) -> None:
+    writer.add_file_type(_TYPES[type_name][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_vocab_size(vocab_size)
+    if vocab_size:
+        writer.add_vocab_size(vocab_size)
     for key, value in family.keys.items():
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
         writer.add_key_value(f"{family.architecture}.{key}", value, kind)
-    write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
 
-    types = {}
+
+def write_tensors(
+    writer: gguf.GGUFWriter,
+    family: Family,
+    tensors: dict[str, StoredTensor],
+    output: Path,
+    type_name: str,
+) -> None:
+    wanted, types = _TYPES[type_name][0], {}
     for name, tensor in tensors.items():
         shape = family.arrange(name, tensor.array()).shape
         types[name] = _type_for(name, shape, wanted)
@@ -94,13 +109,14 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTen
 
 def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     """As llama.cpp's converter chooses, and as its runtime expects."""
-    if len(shape) == 1 or name == "position_embd.weight":
+    if len(shape) != 2 or name.endswith("position_embd.weight"):
         return Type.F32
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 
 
 def _encode(name: str, tensor: StoredTensor, family: Family, kind: Type) -> NDArray[Any]:
-    rows = np.atleast_2d(family.arrange(name, tensor.array()))
+    arranged = family.arrange(name, tensor.array())
+    rows = arranged.reshape(-1, arranged.shape[-1])
     encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(1, _VALUES_AT_ONCE // rows.shape[1])
     for start in range(0, len(rows), step):

@@ -1,0 +1,69 @@
+"""What an image and a clip have in common."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.formats.json_files import Json
+from ember.formats.metadata import Metadata
+
+Floats = NDArray[np.float32]
+
+_MAX_FILE_BYTES = 1 << 30
+
+
+class Medium(ABC):
+    """`path` is None unless it came from a file. `sha256` is of the file, or else of the values."""
+
+    _tower: ClassVar[str]
+    path: Path | None = None
+    sha256: str
+
+    def __init__(self) -> None:
+        #: Its rows from each projector that has encoded it.
+        self._encoded: WeakKeyDictionary[Any, Floats] = WeakKeyDictionary()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_encoded"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        Medium.__init__(self)
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return f"<ember.{type(self).__name__} {self.path or self.sha256[:12]}>"
+
+    def _read(self, path: str | os.PathLike[str]) -> bytes:
+        self.path = Path(path).absolute()
+        try:
+            if self.path.stat().st_size > _MAX_FILE_BYTES:
+                raise EmberError(f"{path} is larger than 1 GiB: save a smaller version of it")
+            with self.path.open("rb") as file:
+                data = file.read(_MAX_FILE_BYTES)
+        except OSError as error:
+            raise EmberError(f"cannot read {path}: {error.strerror or error}") from error
+        self.sha256 = hashlib.sha256(data).hexdigest()
+        return data
+
+    def _identify(self, values: NDArray[Any]) -> None:
+        self.sha256 = hashlib.sha256(f"{values.shape}".encode() + values.tobytes()).hexdigest()
+
+    @abstractmethod
+    def _options(self) -> Json:
+        """The arguments, besides the source, that make it again."""
+
+    @abstractmethod
+    def _layout(self, keys: Metadata) -> list[str | None]:
+        """Text, and None wherever the rows of a piece go."""
+
+    @abstractmethod
+    def _pieces(self, keys: Metadata) -> Iterator[Floats]:
+        """The input of each pass of the encoder."""

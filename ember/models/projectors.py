@@ -1,0 +1,32 @@
+"""The table of encoders that an mmproj file can hold."""
+
+from ember.errors import EmberError
+from ember.formats.gguf_reader import GGUFFile
+from ember.models import idefics3, ultravox
+from ember.plan.builder import Builder
+from ember.plan.ops import EncoderPlan, ModelInfo
+from ember.plan.sites import TOWERS
+
+_PROJECTORS = {"vision": {"idefics3": idefics3}, "audio": {"ultravox": ultravox}}
+
+
+def build_encoder_plan(file: GGUFFile) -> EncoderPlan:
+    clip = file.metadata.under("clip")
+    towers = [tower for tower in TOWERS if clip.flag(f"has_{tower}_encoder", False)]
+    if not towers:
+        raise EmberError(f"{file.path} is not a projector: look for a file named mmproj-*.gguf")
+    tower, keys = towers[0], clip.under(towers[0])
+    kind = keys.text("projector_type", clip.text("projector_type", "mlp"))
+    if kind not in _PROJECTORS[tower] or len(towers) > 1:
+        raise EmberError(
+            f"{file.path} has the unsupported projector type {kind!r} for {' and '.join(towers)}: "
+            "ember runs idefics3 (SmolVLM) for vision, and ultravox for audio"
+        )
+    definition = _PROJECTORS[tower][kind]
+    sizes = map(keys.integer, ("block_count", "embedding_length", "attention.head_count"))
+    n_layers, width, n_heads = sizes
+    info = ModelInfo(
+        kind, file.path.stem, n_layers, width, n_heads, 0, definition.n_positions(keys)
+    )
+    builder = Builder(file, info, tower=tower)
+    return builder.finish_encoder(definition.define(builder, keys), definition.n_rows(keys))

@@ -1,0 +1,54 @@
+"""Token ids that stand for embedding rows, so that a prompt with media is still a list of ids."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class RowSource(Protocol):
+    def rows(self, hooks: Any, sequence: int) -> NDArray[np.float32]:
+        """An encoder runs now, so that the call's hooks see its sites. `hooks` may be None."""
+
+
+class GivenRows:
+    def __init__(self, values: NDArray[np.float32]) -> None:
+        self.values = values
+
+    def rows(self, hooks: Any, sequence: int) -> NDArray[np.float32]:
+        return self.values
+
+
+class RowToken(int):
+    """A placeholder's id, whose embedding is row `index` of `source` in place of its own."""
+
+    source: RowSource
+    index: int
+
+    def __new__(cls, token: int, source: RowSource, index: int) -> "RowToken":
+        self = super().__new__(cls, token)
+        self.source, self.index = source, index
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process gets the row itself, and needs no encoder."""
+        row = self.source.rows(None, 0)[self.index : self.index + 1]
+        return RowToken, (int(self), GivenRows(row), 0)
+
+
+def same_token(a: int, b: int) -> bool:
+    return a == b and getattr(a, "__dict__", None) == getattr(b, "__dict__", None)
+
+
+def media_positions(tokens: Iterable[int]) -> list[list[int]]:
+    """The positions of the rows of each image, clip or array, in order."""
+    found: list[list[int]] = []
+    last: RowToken | None = None
+    for position, token in enumerate(tokens):
+        if isinstance(token, RowToken):
+            if last is None or (last.source, last.index + 1) != (token.source, token.index):
+                found.append([])
+            found[-1].append(position)
+            last = token
+    return found
