@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--torch-python", metavar="PATH", help="a Python with transformers and transformer_lens"
     )
+    parser.addoption("--llama-mtmd-cli", metavar="PATH", help="a native one, for image encoding")
     parser.addoption("--threads", type=int, default=cpu.default_threads())
     parser.addoption("--rounds", type=int, default=5)
 

@@ -60,10 +60,26 @@ def test_an_unbuilt_checkout_says_so():
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_examples(real_file, script, tmp_path):
-    command = [sys.executable, script, real_file("openai-community/gpt2")]
-    assert "Mary" in subprocess.check_output(command, text=True, cwd=tmp_path)
+def test_the_circuit_example(real_file, tmp_path):
+    command = [sys.executable, ROOT / "examples/ioi_circuit.py", real_file("openai-community/gpt2")]
+    assert re.search(
+        r"9\.9 .* name mover", subprocess.check_output(command, text=True, cwd=tmp_path)
+    )
+    assert (tmp_path / "ioi_circuit.png").exists()
+
+
+@pytest.mark.real
+def test_the_image_example(real_file, tmp_path):
+    path = real_file("HuggingFaceTB/SmolVLM-256M-Instruct")
+    command = [
+        sys.executable,
+        ROOT / "examples/patch_image.py",
+        path,
+        path.with_name(f"mmproj-{path.name}"),
+    ]
+    image, _, last = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()
+    assert "[0, 1, 2" in image
+    assert last.endswith("29]")
 
 
 @pytest.mark.real
