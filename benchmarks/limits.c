@@ -1,17 +1,16 @@
 /* What the machine can do at best: read memory, and multiply and add in registers. */
 #include "simd/vector.h"
 
-/* The sum of all the words, so that none can be skipped. */
+/* As four streams a thread, which is quicker than one. No word can be skipped. */
 int32_t read_all(const char *data, int64_t bytes, int threads) {
     int32_t total = 0;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(^ : total)
     for (int64_t piece = 0; piece < bytes >> 22; piece++) {
         vu sum = {0};
-        for (const char *p = data + (piece << 22), *end = p + (1 << 22); p < end; p += 256) {
-            prefetch((uintptr_t)p + 4096, 256);
-            UNROLL for (int i = 0; i < 256; i += sizeof(vf))
-                sum ^= (vu)vload((const float *)(p + i));
-        }
+        for (const char *p = data + (piece << 22), *end = p + (1 << 20); p < end; p += 128)
+            UNROLL for (int stream = 0; stream < 4; stream++)
+                UNROLL for (int i = 0; i < 128; i += sizeof(vf))
+                    sum ^= (vu)vload((const float *)(p + (stream << 20) + i));
         for (int i = 0; i < LANES; i++) total ^= sum[i];
     }
     return total;

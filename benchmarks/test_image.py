@@ -35,5 +35,6 @@ def test_image_encoding(pytestconfig, report, tmp_path, kind):
     line = f"{kind:7}SmolVLM-256M  {median(own) / 5:.2f} s a tile"
     if program:
         ratios = np.divide(peer, own)
-        line += f", peer {median(peer) / 5:.2f}: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        line += f", peer {median(peer) / 5:.2f}: {median(ratios):.2f}x"
+        line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
     report(line)

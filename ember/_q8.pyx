@@ -30,6 +30,7 @@ cdef extern from "simd/int_tiles.h" nogil:
         pass
 
     bint is_quantized(int kind)
+    bint reads_in_streams(int kind)
     int span_blocks(int kind)
     int span_bytes(int kind)
     void unpack_floats(int kind, const uint8_t *p, int64_t stride, float *out)
@@ -163,6 +164,23 @@ cdef void multiply_quantized(
                 write_out(tile, scratch, t, count)
 
 
+cdef void multiply_in_streams(
+    const Step *step, const Pass *p, int64_t index, int64_t run
+) noexcept nogil:
+    # For one token. Lane i takes the i-th `run` weight rows, and a tile the next few of each.
+    cdef float sums[LANES]
+    cdef float *out = out_row(step, p, 0)
+    cdef int64_t first, lane, row
+    for first in range(index * PARTS, (index + 1) * PARTS):
+        dot_rows(
+            step.weight_type, step.fast, <const uint8_t *>step.weight + first * step.row_bytes,
+            run * step.row_bytes, step.x_width // 32, <TokenBlock *>p.buffers[step.x], sums,
+        )
+        for lane in range(LANES):
+            row = first + lane * run
+            out[row] = sums[lane] + (<const float *>step.bias)[row] if step.bias else sums[lane]
+
+
 cdef inline int64_t float_size(int kind) noexcept nogil:
     return 4 if kind == F32 else 2
 
@@ -222,6 +240,11 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     cdef int64_t column = index % n_groups * GROUP, token = index // n_groups * TILE_TOKENS
     cdef uint8_t *padded = <uint8_t *>(scratch + 1)
     cdef Tile tile
+    # An odd number, so that the streams fall in different sets of the cache.
+    cdef int64_t n_streamed = (step.width // GROUP - 1) | 1
+    if rows_of(step, p) == 1 and reads_in_streams(step.weight_type) and index < n_streamed:
+        multiply_in_streams(step, p, index, n_streamed * PARTS)
+        return
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
     tile.columns = min(<int64_t>GROUP, step.width - column)
     tile.tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)

@@ -39,6 +39,8 @@ class Attend(ops.Pattern):
 class Tap(Hook):
     """A site that is only read. Its buffer is kept until the segment ends, so it cuts nothing."""
 
+    picked: bool = False
+
 
 class Step(NamedTuple):
     op: Op
@@ -73,6 +75,7 @@ class Request(NamedTuple):
     traced: bool = False  # Every op is a stage of its own.
     start: Site | None = None  # The values of this site, and of earlier ones, are given.
     logit_ids: tuple[int, ...] | None = None  # The only tokens whose logits are computed.
+    picked: bool = False  # Taps read only the rows that are marked for logits.
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ def _with_listeners(plan: Plan, request: Request) -> Iterator[Op]:
         if not isinstance(op, Hook) or op.site in request.sites:
             yield op
         if isinstance(op, Hook) and op.site in request.taps:
-            yield Tap(op.inputs, op.site, op.shape)
+            yield Tap(op.inputs, op.site, op.shape, request.picked)
 
 
 def _needed(plan: Plan, request: Request) -> list[Step]:
@@ -121,6 +124,8 @@ def _needed(plan: Plan, request: Request) -> list[Step]:
             rows = need.get(op.out, Rows.NONE)
         elif isinstance(op, ops.Store) and op.cache in read_caches:
             rows = Rows.ALL
+        elif isinstance(op, Tap) and op.picked:
+            rows = Rows.WITH_LOGITS
         elif isinstance(op, Hook):
             rows = need[plan.logits] if op.site in LOGIT_STAGES else Rows.ALL
         if rows is Rows.NONE:

@@ -32,8 +32,10 @@ class Hooks:
         record: bool = False,
         trace: Trace | None = None,
         logit_ids: tuple[int, ...] | None = None,
+        picked: bool = False,
     ) -> None:
-        self.experiment, self._logit_ids = experiment, logit_ids
+        """If `picked`, the rows marked for logits get none, and are the only rows captured."""
+        self.experiment, self._logit_ids, self.picked = experiment, logit_ids, picked
         available = plan.encoder_sites + plan.sites
         self.sites_in_order: list[Site] = []
         self.interventions = 0
@@ -108,7 +110,8 @@ class Hooks:
                 frozenset(),
                 taps | sites if taps else sites,
             )
-        return Request(sites, logits, keep_cache, taps, traced, None, self._logit_ids)
+        logits = logits and not self.picked
+        return Request(sites, logits, keep_cache, taps, traced, None, self._logit_ids, self.picked)
 
     def take_captures(self, sequence: int) -> dict[Site, Floats]:
         """One sequence's captured values, as any experiment left them."""
@@ -166,7 +169,8 @@ class PassListener:
         for reader in self.hooks.readers:
             reader(values)
         for site in values.keys() & self.hooks.captured.keys():
-            sequences = self.rows.sequences[self._rows_at(site)]
+            chosen = self.rows.wants_logits if self.hooks.picked else self._rows_at(site)
+            sequences = self.rows.sequences[chosen]
             for sequence in set(sequences.tolist()):
                 self.hooks.captured[site][sequence].append(values[site][sequences == sequence])
 

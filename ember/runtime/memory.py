@@ -2,7 +2,9 @@
 
 import copy
 import mmap
-from dataclasses import dataclass
+import weakref
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from ember.runtime.backend import CacheValues
 from ember.runtime.steps import address
 
 CACHE_LINE = 64
+_SPARE_BYTES = 128 << 20  # of pages kept for reuse: fresh ones cost a short prompt 4% in faults
 _KEY_BLOCK = 16  # GROUP in simd/types.h
 
 
@@ -47,21 +50,29 @@ class Workspace:
 Page = NDArray[np.uint8]
 
 
-@dataclass(frozen=True)
 class PageLayout:
-    """The pages that _attention.pyx describes."""
+    """The pages that _attention.pyx describes. `offsets` count bytes."""
 
-    positions: int
-    n_bytes: int
-    offsets: dict[Cache, int]  # in bytes
-    dtype: np.dtype[Any]
+    def __init__(
+        self, positions: int, n_bytes: int, offsets: dict[Cache, int], dtype: np.dtype[Any]
+    ) -> None:
+        self.positions, self._n_bytes, self.offsets, self.dtype = positions, n_bytes, offsets, dtype
+        self._spare = deque[mmap.mmap](maxlen=_SPARE_BYTES // n_bytes)
 
     def new(self) -> Page:
-        # A mapping of its own is aligned, reads as zero, and takes memory only where written.
+        """It may hold another sequence's values. No kernel uses what was not written."""
+        mapping = None
+        with suppress(IndexError):
+            mapping = self._spare.pop()
         try:
-            return np.frombuffer(mmap.mmap(-1, self.n_bytes, mmap.MAP_PRIVATE), np.uint8)
+            # A mapping of its own is aligned, and takes memory only where written.
+            page = np.frombuffer(
+                mapping := mapping or mmap.mmap(-1, self._n_bytes, mmap.MAP_PRIVATE), np.uint8
+            )
         except OSError as error:
             raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
+        weakref.finalize(page, self._spare.append, mapping).atexit = False
+        return page
 
     def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
@@ -74,7 +85,7 @@ class PageLayout:
         return keys.transpose(1, 3, 0, 2), values[..., :d].transpose(1, 2, 0, 3)
 
     def copy(self, page: Page, n_positions: int) -> Page:
-        """A new page with the first positions of this one. The rest takes no memory yet."""
+        """A new page with the first positions of this one."""
         new, blocks = self.new(), slice(-(-n_positions // _KEY_BLOCK))
         for cache in self.offsets if n_positions else ():
             for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):

@@ -165,6 +165,8 @@ class NativeSession:
                 values.tap(taps, listener)
             if hook:
                 values.hook(hook, listener)
+        if request.picked:
+            return np.empty((n_logit_rows, 0), np.float32)
         if not n_logit_rows:
             return np.empty((0, compiled.lowered.logits.width), np.float32)
         return values.stored(compiled.lowered.logits, n_logit_rows).copy()

@@ -39,7 +39,8 @@ class PassValues:
         return values
 
     def _at(self, op: ops.Hook) -> Floats:
-        n_rows = self._n_logit_rows if op.site in LOGIT_STAGES else len(self._order)
+        few = op.site in LOGIT_STAGES or (isinstance(op, Tap) and op.picked)
+        n_rows = self._n_logit_rows if few else len(self._order)
         return self.stored(op.inputs[0], n_rows, op.shape)
 
     def tap(self, taps: list[Tap], listener: Listener) -> None:

@@ -62,7 +62,7 @@ class ReferenceSession:
             if isinstance(op, ops.Hook):
                 if op.site == request.start:  # What came before was computed, not skipped.
                     _overwrite(inputs[0], rows.given[op.site].reshape(inputs[0].shape))
-                _show(op, inputs[0], request, listener)
+                _show(op, inputs[0], rows, request, listener)
             elif isinstance(op, ops.Store):
                 self._store(op.cache, rows, np.stack(inputs))
                 if request.traced:
@@ -145,12 +145,16 @@ def _overwrite(exact: Doubles, new: Floats) -> None:
     np.copyto(exact, new, where=new != _narrow(exact))
 
 
-def _show(hook: ops.Hook, exact: Doubles, request: Request, listener: Listener) -> None:
+def _show(
+    hook: ops.Hook, exact: Doubles, rows: PassRows, request: Request, listener: Listener
+) -> None:
     """Listeners see float32."""
     if len(exact) and hook.site in request.sites:
         shown = _narrow(exact)
         if listener.on_site(hook.site, shown.reshape(len(exact), *hook.shape)):
             _overwrite(exact, shown)
+    if request.picked and len(exact) == len(rows.tokens):
+        exact = exact[rows.wants_logits]
     if len(exact) and hook.site in request.taps:
         listener.on_taps({hook.site: _narrow(exact).reshape(len(exact), *hook.shape)})
 

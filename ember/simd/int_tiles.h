@@ -77,17 +77,27 @@ INLINE vi dot_block(int type, int form, const Span *span, int block, int half,
     return form == SPLIT ? dot + quad_total(bits, high) * 256 : dot;
 }
 
-/* The rows of a tile are read as many short streams, which the hardware does not follow.
- * So each tile asks for the rows after its own, in file order. */
+/* Whether the lanes of dot_rows should lie far apart, each on its own long run of rows. Several
+ * streams read memory a third faster than one. Only Q8_0 waits for memory enough to gain. */
+INLINE int reads_in_streams(int type) { return type == Q8_0; }
+
+/* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
+ * the rows after their own, in file order. */
 INLINE void dot_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
                         const TokenBlock *x, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)w + LANES * stride;
     vf sum = {0};
-    for (const TokenBlock *end = x + blocks; x < end; w += span_bytes(type)) {
+    int odd = 0;
+    for (const TokenBlock *end = x + blocks; x < end; w += span_bytes(type), odd ^= 1) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, x++, ahead += block_bytes) {
-            prefetch(ahead, block_bytes);
+            if (reads_in_streams(type)) { /* A lane needs a new line every other block. */
+                uintptr_t half = (uintptr_t)w + odd * (LANES / 2) * stride + 448;
+                UNROLL for (int r = 0; r < LANES / 2; r++) prefetch(half + r * stride, 1);
+            } else {
+                prefetch(ahead, block_bytes);
+            }
             load_block(type, w, stride, block, &span);
             UNROLL for (int half = 0; half < scales_per_block(type); half++) {
                 vi dot = dot_block(type, form, &span, block, half, x);
@@ -100,7 +110,7 @@ INLINE void dot_rows_of(int type, int form, const uint8_t *w, int64_t stride, in
     vstore(sums, sum);
 }
 
-/* One token against LANES whole rows, straight from the file's layout. */
+/* One token against LANES whole rows, `stride` bytes apart, straight from the file's layout. */
 static inline void dot_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
                             const TokenBlock *x, float *sums) {
 #define CASE(TYPE) \

@@ -249,3 +249,20 @@ def test_prompts_can_be_left_out(model, tmp_path):
     assert validate_run(tmp_path / "a")["sites"] == ["0:heads"]
     with pytest.raises(ember.EmberError, match="no layers"):
         validate_run(tmp_path / "a", require_layers=True)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_words_rows_alone_have_the_same_bits(tiny_file, tmp_path, backend):
+    model, edits = ember.load(tiny_file("gemma4"), backend=backend), Edits(Zero("0:heads", heads=1))
+    sites = [site for site in model.sites if site.layer is not None and site.stage != "pattern"]
+    rows = [{"prompt": f"{'a ' * n}xyz b", "word": "xyz"} for n in (0, 300, 2)]
+    for experiment in (None, edits):
+        options = {"sites": sites, "token_position": "word_mean", "experiment": experiment}
+        run = extract(model, rows, tmp_path / str(bool(experiment)), **options)
+        for i, sample in enumerate(run.samples()):
+            alone = model.run(sample["prompt"], sites, experiment=experiment)
+            for site in sites:
+                mean = alone[site][sample["selected_token_positions"]].mean(0, np.float64)
+                np.testing.assert_allclose(
+                    run[site][i], mean.astype("f4"), 0, 1e-5 * (backend != "native")
+                )

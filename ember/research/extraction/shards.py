@@ -43,6 +43,11 @@ class Task(NamedTuple):
     pooling: str
     experiment: Experiment | None
 
+    @property
+    def picks_rows(self) -> bool:
+        """Then the deepest layer is computed for the chosen positions alone."""
+        return all(":" in name and "pattern" not in name for name in self.shapes)
+
 
 class Rows(NamedTuple):
     arrays: dict[str, Floats]
@@ -71,7 +76,8 @@ def _span(task: Task, sequence: int, sample: Sample) -> Span:
     tokens = sample.tokens
     if LOGITS not in task.shapes and task.experiment is None:
         tokens = tokens[: sample.positions[-1] + 1]  # Later tokens cannot change these rows.
-    wanted = set(sample.positions) if {"before_logits", "after_logits"} & {*task.shapes} else set()
+    marks = task.picks_rows or {"before_logits", "after_logits"} & {*task.shapes}
+    wanted = set(sample.positions) if marks else set()
     if LOGITS in task.shapes:
         wanted.add(len(tokens) - 1)
     return Span(sequence, 0, tokens, [at in wanted for at in range(len(tokens))])
@@ -79,7 +85,8 @@ def _span(task: Task, sequence: int, sample: Sample) -> Span:
 
 def _pooled(task: Task, site: Site, values: Floats, sample: Sample) -> Floats:
     # A logit site has only the rows with logits: the chosen ones, and then perhaps the last.
-    rows = values[: len(sample.positions)] if site.layer is None else values[sample.positions]
+    picked = site.layer is None or task.picks_rows
+    rows = values[: len(sample.positions)] if picked else values[sample.positions]
     if task.pooling == "mean":
         rows = rows.mean(axis=0, dtype=np.float64, keepdims=True).astype(np.float32)
     if site.stage == "pattern":
@@ -95,7 +102,9 @@ def compute_shard(task: Task, model: Model, shard: Shard) -> Rows:
     for group in groups([sample.tokens for sample in shard.samples]):
         samples = shard.samples[group.start : group.stop]
         spans = [_span(task, sequence, sample) for sequence, sample in enumerate(samples)]
-        hooks = Hooks(model._backend.plan, experiment, task.shapes.keys() - {LOGITS})
+        hooks = Hooks(
+            model._backend.plan, experiment, task.shapes.keys() - {LOGITS}, picked=task.picks_rows
+        )
         hooks.before_prefill([span.tokens for span in spans])
         logits = evaluate(session, spans, hooks, "prefill", keep_cache=False)
         for sequence, sample in enumerate(samples):
