@@ -6,9 +6,11 @@ python benchmarks/compare_commits.py A B [--patch FILE] [--pairs N] [-- PYTEST_A
 import argparse
 import json
 import math
+import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from statistics import median
 
@@ -23,12 +25,17 @@ def run(*command, **options):
     return result.stdout
 
 
-def build(commit, folder, patch):
+def build(commit, side, patch, work):
+    commit = run("git", "rev-parse", "--verify", commit, cwd=HERE).decode().strip()
+    folder = work / f"{side}-{commit}-{zlib.crc32(patch.read_bytes()) if patch else 0:x}"
+    if (folder / "env/bin/ember").exists():
+        return folder
+    shutil.rmtree(folder, ignore_errors=True)
     source = folder / "source"
     source.mkdir(parents=True)
     run("tar", "-x", input=run("git", "archive", commit, cwd=HERE.parent), cwd=source)
     if patch:
-        run("git", "apply", patch.absolute(), cwd=source)
+        run("patch", "-p1", "-i", patch.absolute(), cwd=source)
     run(sys.executable, "-m", "venv", folder / "env")
     run(folder / "env/bin/pip", "install", f"{source}[bench]")
     return folder
@@ -64,15 +71,17 @@ def main():
     parser.add_argument("a")
     parser.add_argument("b")
     parser.add_argument("--patch", type=Path, help="apply this to B")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep and reuse the builds")
     parser.add_argument("--pairs", type=int, default=30, help="at least 6 (default: 30)")
     parser.add_argument("pytest", nargs="*", default=["benchmarks/test_quick.py"])
     args = parser.parse_intermixed_args()
     if args.pairs < 6:
         parser.error("fewer than 6 pairs give no interval")
     ratios = {}
-    with tempfile.TemporaryDirectory() as work:
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(args.keep or temporary).absolute()
         print("building", file=sys.stderr)
-        sides = [build(args.a, Path(work, "a"), None), build(args.b, Path(work, "b"), args.patch)]
+        sides = [build(args.a, "a", None, work), build(args.b, "b", args.patch, work)]
         for pair in range(args.pairs):
             print(f"\rpair {pair + 1} of {args.pairs}", end="", file=sys.stderr)
             times = {side: seconds_by_test(side, args.pytest) for side in sides[:: (-1) ** pair]}

@@ -77,7 +77,7 @@ def transformer_lens_sweep(threads):
     yield (values - bad) / (good - bad)
 
 
-def ember_extract(threads, count):
+def ember_extract(threads, count, depth=12):
     import ember
     from ember.research import extract
 
@@ -88,7 +88,8 @@ def ember_extract(threads, count):
         with source.open("w") as file:
             file.writelines(f"{prompt}\n" for prompt in short_prompts(count))
         yield
-        yield np.array(extract(model, source, Path(folder, "out"))["5:after_layer"][:3])
+        run = extract(model, source, Path(folder, "out"), layers=range(depth))
+        yield np.array(run[run.names[:6][-1]][:3])
 
 
 def transformers_extract(threads, count):

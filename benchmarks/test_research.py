@@ -38,8 +38,9 @@ def test_job(pytestconfig, report, job, peer, sizes):
 
 
 def test_extraction_memory_is_flat(pytestconfig, report):
+    """Of the first two layers, which keeps it short."""
     threads = pytestconfig.getoption("threads")
-    few, many = (run_job(sys.executable, "ember_extract", threads, n) for n in (2000, 20_000))
+    few, many = (run_job(sys.executable, "ember_extract", threads, n, 2) for n in (2000, 20_000))
     for count, run in (("2,000", few), ("20,000", many)):
         report(f"extract  {count:>6} prompts: {run['seconds']:.0f} s, {run['megabytes']:.0f} MB")
     assert many["megabytes"] < 1.1 * few["megabytes"]

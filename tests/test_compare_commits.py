@@ -1,6 +1,11 @@
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 from compare_commits import interval, verdict
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_the_interval_is_wilcoxons():
@@ -16,3 +21,10 @@ def test_the_interval_is_wilcoxons():
 def test_verdicts_under_noise(shift, expected):
     trials = shift * np.exp(np.random.default_rng(0).normal(0, 0.08, (100, 30)))
     assert [verdict(*interval(trial)[::2]) for trial in trials].count(expected) >= 90
+
+
+@pytest.mark.parametrize(
+    "patch", sorted(ROOT.glob("benchmarks/patches/*")), ids=lambda path: path.stem
+)
+def test_the_patches_still_apply(patch):
+    assert subprocess.run(["git", "apply", "--check", patch], cwd=ROOT).returncode == 0

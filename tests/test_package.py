@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ember
+from ember.formats.hub import is_repo_id
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,6 +89,6 @@ def test_python_in_the_docs(real_file, tmp_path, monkeypatch, page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        ember.model, "find_model", lambda s: s if isinstance(s, Path) else real_file(s)
+        ember.formats.sources, "_cached", lambda s: real_file(s) if is_repo_id(str(s)) else None
     )
     exec("\n".join(blocks), {})

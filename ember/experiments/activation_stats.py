@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import chain, groupby
 from typing import Any
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ember._summary import summarize
 from ember.errors import as_path
 from ember.experiments.protocol import Event, Experiment, Outcome, Phase
-from ember.formats.json_files import Json, json_text
+from ember.formats.json_files import json_line, json_text
 from ember.formats.output import check_writable, whole_file
 from ember.formats.spool import Spool
 from ember.plan.ops import ModelInfo
@@ -32,6 +32,27 @@ _Reading = tuple[str, tuple[int, ...], tuple[float, float, int], bytes]
 
 def _read(site: Site, values: Floats) -> _Reading:
     return str(site), values.shape, summarize(values), hashlib.sha256(values).digest()  # type: ignore[arg-type]
+
+
+def _as_json(step: _Pass, reading: _Reading, number: Callable[[float], str]) -> str:
+    """Written out, because `json` takes five times as long, and a token has a hundred records."""
+    (phase, start, count, sequence), (site, (rows, width), (norm, largest, mark), digest) = (
+        step,
+        reading,
+    )
+    layer, _, stage = site.rpartition(":")
+    index = f'"layer_index": {layer}, ' if layer else ""
+    return (
+        f'{{"phase": "{phase}", "stage": "{stage}", {index}"start_position": {start}, '
+        f'"input_token_count": {count}, "sequence_length": {start + count}, '
+        f'"shape": [{rows}, {width}], "dtype": "f32", "l2_norm": {number(norm)}, '
+        f'"abs_max": {number(largest)}, "fingerprint": {mark}, "sha256": "{digest.hex()}", '
+        f'"sequence": {sequence}}}'
+    )
+
+
+def _finite_or_null(number: float) -> str:
+    return repr(number) if math.isfinite(number) else "null"
 
 
 class ActivationStats(Experiment):
@@ -53,7 +74,7 @@ class ActivationStats(Experiment):
 
     @property
     def records(self) -> list[dict[str, Any]]:
-        self._records += self._waiting_records()
+        self._records += (json.loads(_as_json(*each, json.dumps)) for each in self._waiting)
         self._waiting.clear()
         return self._records
 
@@ -97,26 +118,12 @@ class ActivationStats(Experiment):
     def _on_step(self, values: dict[Site, Floats], position: int, sequence: int) -> None:
         """A whole decode step of one row, which the runtime then need not cut at every site."""
         step: _Pass = "decode", position, 1, sequence
-        self._waiting.extend([(step, _read(site, row)) for site, row in values.items()])
-
-    def _waiting_records(self) -> Iterator[Json]:
-        for (phase, start, count, sequence), (name, shape, figures, digest) in self._waiting:
-            layer, _, stage = name.rpartition(":")
-            yield {
-                "phase": phase,
-                "stage": stage,
-                **({"layer_index": int(layer)} if layer else {}),
-                "start_position": start,
-                "input_token_count": count,
-                "sequence_length": start + count,
-                "shape": list(shape),
-                "dtype": "f32",
-                "l2_norm": figures[0],
-                "abs_max": figures[1],
-                "fingerprint": figures[2],
-                "sha256": digest.hex(),
-                "sequence": sequence,
-            }
+        readings: list[_Reading] = []
+        for site, row in values.items():
+            # A layer's input is the output of the one before it.
+            repeats = readings and site.endswith(":before_layer")
+            readings.append((str(site), *readings[-1][1:]) if repeats else _read(site, row))
+        self._waiting.extend([(step, reading) for reading in readings])
 
     def on_generation_complete(self, outcome: Outcome) -> None:
         if self.path is None:
@@ -132,9 +139,9 @@ class ActivationStats(Experiment):
         opening, _, closing = json_text(report).rpartition("[]")
         with whole_file(self.path) as draft, draft.open("w") as file:
             file.write(f"{opening}[")
-            for i, record in enumerate(chain(self._records, self._waiting_records())):
-                lost = {
-                    key: None for key in ("l2_norm", "abs_max") if not math.isfinite(record[key])
-                }
-                file.write(f"{',' * bool(i)}\n    {json.dumps(record | lost if lost else record)}")
+            lines = chain(
+                map(json_line, self._records),
+                (_as_json(*each, _finite_or_null) for each in self._waiting),
+            )
+            file.writelines(f"{',' if i else ''}\n    {line}" for i, line in enumerate(lines))
             file.write(f"\n  ]{closing}")

@@ -23,9 +23,7 @@ class Lookup:
         latest = end - self._after.get(tuple(history[-_KEY:]), end)
         matched, self._distance = max((_matched(history, d), d) for d in (latest, self._distance))
         # With the token that is known, these fill the matmul's tiles.
-        count = (
-            11 if matched >= 12 else 7 if matched >= 7 else 3 if matched >= 4 else matched // _KEY
-        )
+        count = 11 if matched >= 16 else 7 if matched >= 10 else 3 if matched >= _KEY else 0
         return [
             int(history[end - self._distance + i % self._distance])
             for i in range(min(count, limit))
