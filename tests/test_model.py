@@ -31,7 +31,7 @@ def test_text_lists_and_arrays_are_the_same_prompt(model):
         ([-1], "id -1 is outside"),
         ([2**40], "outside"),
         ([1.0], "whole number"),
-        (["a"], "whole number"),
+        ([1.5], "whole number"),
         (np.ones((2, 2), int), "flat list"),
         (b"bytes", "flat list"),
         (5, "flat list"),
