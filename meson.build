@@ -66,7 +66,8 @@ endforeach
 py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
   'ember/model.py', 'ember/recording.py', 'ember/scoring.py', 'ember/harness.py', 'ember/levels.py',
-  'ember/version.py', 'ember/extras.py', 'ember/row_tokens.py',
+  'ember/version.py', 'ember/extras.py', 'ember/row_tokens.py', 'ember/prompts.py',
+  'ember/opening.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
   'ember/_kernels.pyi',
   subdir: 'ember',

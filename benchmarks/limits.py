@@ -36,7 +36,7 @@ def _library():
 
 def bytes_a_second(model, threads):
     """Reading the model's own mapping, up to a gigabyte of it."""
-    data, rates = np.frombuffer(model._file.mappings()[0], np.uint8)[-(1 << 30) :], []
+    data, rates = np.frombuffer(model._parts.file.mappings[0].data, np.uint8)[-(1 << 30) :], []
     size, read_all = data.size >> 22 << 22, _library().read_all
     for _ in range(5):
         started = time.perf_counter()

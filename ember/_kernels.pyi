@@ -16,4 +16,5 @@ class Program:
         scratch_bytes: int,
         masks: int,
         fixed_rows: int,
+        hears_signals: int,
     ) -> None: ...

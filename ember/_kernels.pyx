@@ -6,8 +6,13 @@ independent tiled kernels. The kernels come from _q8, _rows and _attention as fu
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from ember._step cimport Count, Pass, Run, Step, pieces, rows_of
+
+
+cdef extern from "Python.h":
+    int PyErr_CheckSignals()  # Declared without `except`, so that its exception stays pending.
 
 
 cdef extern from "simd/float_mode.h" nogil:
@@ -23,12 +28,28 @@ cdef extern from "simd/affinity.h" nogil:
     void release_thread(const CpuMask *before)
 
 
-# How the threads of a region are set up.
+cdef extern from * nogil:
+    """
+    #define read_flag(flag) __atomic_load_n(flag, __ATOMIC_RELAXED)
+    #define set_flag(flag) __atomic_store_n(flag, 1, __ATOMIC_RELAXED)
+    """
+    bint read_flag(const bint *flag)
+    void set_flag(bint *flag)
+
+
+cdef enum:
+    SIGNAL_PERIOD_MS = 100  # Taking the GIL can cost 5 ms, during which the other threads go on.
+    TILES_A_CLOCK = 16      # The shortest tiles take 40 times as long as reading the clock.
+
+
+# How the threads of a region are set up, and whether they should give up.
 ctypedef struct Team:
     char *scratch
     int64_t scratch_bytes   # for each thread
     const CpuMask *masks    # one for each thread, or NULL
     bint fixed_rows
+    int64_t signals_due_ms  # when the caller's thread next runs Python's signal handlers; 0: never
+    bint interrupted        # A handler has raised an exception.
 
 
 # What a thread had before the region. It may be the caller's, or serve other libraries.
@@ -53,9 +74,30 @@ cdef int64_t count_tiles(const Stage *stage, const Pass *p) noexcept nogil:
     return total
 
 
-cdef void run_tile(const Stage *stage, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+cdef inline int64_t now_ms() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * 1000 + now.tv_nsec // 1000000
+
+
+cdef void hear_signals(Team *team) noexcept nogil:
+    if team.signals_due_ms and now_ms() >= team.signals_due_ms:
+        with gil:
+            if PyErr_CheckSignals():
+                set_flag(&team.interrupted)
+        team.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS
+
+
+cdef void run_tile(
+    const Stage *stage, const Pass *p, int64_t tile, Team *team, int thread
+) noexcept nogil:
     cdef int64_t i, count
     cdef const Step *step
+    cdef char *scratch = team.scratch + thread * team.scratch_bytes
+    if read_flag(&team.interrupted):
+        return
+    if thread == 0 and tile % TILES_A_CLOCK == 0:
+        hear_signals(team)
     for i in range(stage.n_steps):
         step = &stage.steps[i]
         if step.count:
@@ -84,7 +126,7 @@ cdef int64_t count_shares(int64_t left, int threads) noexcept nogil:
 
 
 cdef void run_share(
-    const Stage *stage, const Pass *p, int64_t n_tiles, int64_t share, char *scratch
+    const Stage *stage, const Pass *p, int64_t n_tiles, int64_t share, Team *team, int thread
 ) noexcept nogil:
     cdef int64_t left = n_tiles, tile, _round
     for _round in range(share // p.threads):
@@ -92,7 +134,7 @@ cdef void run_share(
     cdef int64_t size = share_size(left, p.threads)
     cdef int64_t first = n_tiles - left + share % p.threads * size
     for tile in range(first, first + size):
-        run_tile(stage, p, tile, scratch)
+        run_tile(stage, p, tile, team, thread)
 
 
 cdef ThreadState enter_region(const Team *team, int thread) noexcept nogil:
@@ -109,23 +151,27 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
 
 
 cdef void run_stages(
-    const Stage *stages, int64_t n_stages, const Pass *p, const Team *team
+    const Stage *stages, int64_t n_stages, const Pass *p, Team *team
 ) noexcept nogil:
     cdef int64_t i, tile, n_tiles, share
     cdef ThreadState before
-    cdef char *scratch
+    cdef int thread
     with parallel(num_threads=p.threads):
-        before = enter_region(team, threadid())
-        scratch = team.scratch + threadid() * team.scratch_bytes
+        thread = threadid()
+        before = enter_region(team, thread)
         for i in range(n_stages):
             n_tiles = count_tiles(&stages[i], p)
             if team.fixed_rows:
                 for tile in prange(n_tiles, schedule="static"):
-                    run_tile(&stages[i], p, tile, scratch)
+                    run_tile(&stages[i], p, tile, team, thread)
             else:
                 for share in prange(count_shares(n_tiles, p.threads), schedule="dynamic"):
-                    run_share(&stages[i], p, n_tiles, share, scratch)
+                    run_share(&stages[i], p, n_tiles, share, team, thread)
         leave_region(&before)
+
+
+cdef int raise_if(bint exception_pending) except -1:
+    return -1 if exception_pending else 0
 
 
 cdef class Program:
@@ -154,12 +200,17 @@ cdef class Program:
         self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
         int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
         uintptr_t scratch, int64_t scratch_bytes, uintptr_t masks, bint fixed_rows,
+        bint hears_signals,
     ):
-        """Run stages first to last - 1 without the GIL."""
+        """Run stages first to last - 1 without the GIL. Only the main thread `hears_signals`."""
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
             <const int32_t *>positions, <char ***>pages, <char **>buffers,
         )
-        cdef Team team = Team(<char *>scratch, scratch_bytes, <const CpuMask *>masks, fixed_rows)
+        cdef Team team = Team(
+            <char *>scratch, scratch_bytes, <const CpuMask *>masks, fixed_rows,
+            now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, False,
+        )
         with nogil:
             run_stages(self.stages + first, last - first, &p, &team)
+        raise_if(team.interrupted)

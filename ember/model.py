@@ -3,48 +3,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from ember.audit.identity import ModelIdentity
 from ember.audit.manifest import Manifest
 from ember.audit.trace import Trace
 from ember.errors import EmberError, as_path, check_ids, one_of
 from ember.experiments.protocol import Experiment, Outcome
-from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.sources import find_model, find_projector
 from ember.formats.weights import Weights
 from ember.generation import Completion, Continuation, Settings, Stream, generate
-from ember.levels import choose_level
-from ember.media.chunks import chunk_tokens, has_chunks, set_media_aside
 from ember.media.medium import Medium
-from ember.media.projector import Projector
-from ember.models import build_plan
-from ember.plan.ops import ModelInfo, Plan
+from ember.opening import Engine, Opened, Reference, open_model
+from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site, tidy
+from ember.prompts import Prompt, Tokens
 from ember.recording import Recording
-from ember.row_tokens import media_positions, same_token
-from ember.runtime import cpu
-from ember.runtime.backend import PRECISIONS, Backend, Floats, Precision
-from ember.runtime.batch import LOGITS, Logits, check_prompt, evaluate, make_span
+from ember.row_tokens import media_positions, shared_length
+from ember.runtime.backend import Backend, Floats, Precision
+from ember.runtime.batch import LOGITS, Logits, evaluate, make_span
 from ember.runtime.context import Context
 from ember.runtime.hooks import Hooks
-from ember.runtime.native import NativeBackend
-from ember.runtime.numa import NumaMode, place
-from ember.runtime.reference import ReferenceBackend
+from ember.runtime.numa import NumaMode
 from ember.scoring import Score, score_tokens
-from ember.text.chat import ChatTemplate, Messages
+from ember.text.chat import Messages
 from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
-
-#: Text, token ids, or a list of chunks: text, ids, images, audio and arrays of embedding rows.
-Prompt = str | Iterable[int] | Sequence[str | int | Iterable[int] | Medium | Floats]
-_Read = tuple[list[int], list[range]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,33 +61,51 @@ class Run:
 
 
 class Model:
-    """Made by `ember.load`. It holds no state between calls, so threads may share it."""
+    """Made by `ember.load`. It holds no state between calls, so threads may share it.
 
-    def __init__(
-        self,
-        file: GGUFFile,
-        backend: Backend,
-        tokenizer_path: Path | None,
-        projector: Projector | None = None,
-    ) -> None:
-        self._file, self._projector = file, projector
-        self._backend = backend
-        self._identity = ModelIdentity(file)
-        if tokenizer_path is not None:
-            self.tokenizer = Tokenizer._from_json(tokenizer_path, file, self.info.vocab_size)
+    It is pickled by reference: the receiver opens the same paths, and checks what it finds there.
+    """
+
+    def __init__(self, opened: Opened) -> None:
+        self._opened: Opened | None = opened
 
     def __repr__(self) -> str:
+        if self._opened is None:
+            return "<ember.Model, closed>"
         return f"<ember.Model {self.info.architecture} from {self.path}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, (self._parts.reference(), self._parts.reader.given_tokenizer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the file. Results stay valid. Contexts and streams keep it until they go."""
+        self._opened = None
+
+    @property
+    def _parts(self) -> Opened:
+        if self._opened is None:
+            raise EmberError("this model is closed: load it again")
+        return self._opened
+
+    @property
+    def _backend(self) -> Backend:
+        return self._parts.backend
 
     @property
     def path(self) -> Path:
-        """The GGUF file. It is mapped, so it must not be rewritten while the model lives."""
-        return self._file.path
+        """The GGUF file. It is mapped: once it is rewritten in place, the model refuses to run."""
+        return self._parts.file.path
 
     @property
     def sha256(self) -> str:
         """Of the file, or of a split file's parts joined. Computed once, on first use."""
-        return self._identity.sha256
+        return self._parts.identity.sha256
 
     @property
     def info(self) -> ModelInfo:
@@ -119,12 +124,16 @@ class Model:
     @property
     def weights(self) -> Weights:
         """Dequantized and read-only, by GGUF name: `model.weights["blk.0.attn_output.weight"]`."""
-        return Weights(self._file.tensors)
+        return Weights(self._parts.file)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
         """Built on first use: running token ids needs none."""
-        return Tokenizer._from_file(self._file)
+        return self._parts.reader.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer) -> None:
+        self._parts.reader.given_tokenizer = tokenizer
 
     def tokenize(
         self, text: str | Medium, add_bos: bool | None = None, special: bool = True
@@ -133,18 +142,14 @@ class Model:
 
         An image or a clip gets no BOS. Its ids carry it with them, for as long as they are kept.
         """
-        if isinstance(text, Medium):
-            if self._projector is None:
-                raise EmberError(f"{text} needs the model's projector: name its file as mmproj")
-            return self._projector.tokens(text, self.tokenizer)
-        return self.tokenizer.encode(text, add_bos=add_bos, special=special)
+        return self._parts.reader.tokenize(text, add_bos, special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self.tokenizer._decoder().whole(check_ids(ids, self.info.vocab_size))
 
     def context(self, n_ctx: int | None = None) -> Context:
         """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
-        return Context(self._backend, self._identity, n_ctx)
+        return Context(self._backend, self._parts.identity, n_ctx)
 
     def run(
         self,
@@ -160,10 +165,10 @@ class Model:
 
         `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
         """
-        ids, chunks = self._read(prompt)
+        read = self._parts.reader.read(prompt)
         hooks = Hooks(self._backend.plan, experiment, capture, record=record, trace=trace)
-        recording = self._recording(prompt, ids, hooks, logits) if record else None
-        [run] = self._run([(ids, chunks)], logits, hooks)
+        recording = self._recording(prompt, read.ids, hooks, logits) if record else None
+        [run] = self._run([read], logits, hooks)
         return run if recording is None else replace(run, manifest=recording.finish([], None, None))
 
     def run_batch(
@@ -174,11 +179,10 @@ class Model:
         experiment: Experiment | None = None,
     ) -> list[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone."""
-        return self._run(
-            self._read_each(prompts), logits, Hooks(self._backend.plan, experiment, capture)
-        )
+        each = self._parts.reader.read_each(prompts)
+        return self._run(each, logits, Hooks(self._backend.plan, experiment, capture))
 
-    def _run(self, prompts: list[_Read], logits: Logits, hooks: Hooks) -> list[Run]:
+    def _run(self, prompts: list[Tokens], logits: Logits, hooks: Hooks) -> list[Run]:
         ids = [tokens for tokens, _ in prompts]
         one_of("logits", logits, LOGITS)
         if logits == "none":
@@ -243,7 +247,7 @@ class Model:
         continuation = Continuation(ids, settings, self.tokenizer, context)
         hooks = Hooks(self._backend.plan, experiment, record=record, trace=trace)
         recording = self._recording(prompt, ids, hooks, "last") if record else None
-        context.truncate(_shared_length(context.tokens, ids[:-1]))
+        context.truncate(shared_length(context.tokens, ids[:-1]))
         return Stream(context, hooks, continuation, recording)
 
     def complete_batch(
@@ -260,15 +264,11 @@ class Model:
         settings = Settings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
         continuations = [
             Continuation(ids, settings, self.tokenizer, context)
-            for ids, _ in self._read_each(prompts)
+            for ids, _ in self._parts.reader.read_each(prompts)
         ]
         for _ in generate(context, Hooks(self._backend.plan, experiment), continuations):
             pass
         return [continuation.result() for continuation in continuations]
-
-    @cached_property
-    def _chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self._file.metadata, self.tokenizer)
 
     def tokenize_chat(
         self,
@@ -278,8 +278,7 @@ class Model:
     ) -> list[int]:
         """A conversation as a prompt, by the file's template, which also gets `variables`."""
         given = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
-        plain, inserts = set_media_aside(messages, self._chat_template.source, self.tokenize)
-        return self._chat_template.encode(plain, given, inserts)
+        return self._parts.reader.read_chat(messages, given)
 
     def chat(
         self,
@@ -314,56 +313,22 @@ class Model:
         Two texts are tokenized joined, and a token that spans the join is the continuation's.
         A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
         """
-        size = self.info.vocab_size
-        tokens = check_ids(self._tokens(prompt)[0], size)
-        start = 1 if continuation is None else len(tokens)
-        if isinstance(prompt, str) and isinstance(continuation, str):
-            alone, tokens = tokens, self.tokenize(prompt + continuation)
-            start = _shared_length(alone, tokens)
-        elif isinstance(continuation, str):
-            raise EmberError("a continuation may be text only if the prompt is: tokenize it first")
-        elif continuation is not None:
-            tokens += check_ids(continuation, size)
+        tokens, start = self._parts.reader.to_score(prompt, continuation)
         hooks = Hooks(self._backend.plan, experiment)
-        return score_tokens(self.context(), hooks, check_ids(tokens, size), start, window, stride)
+        return score_tokens(self.context(), hooks, tokens, start, window, stride)
 
     def _recording(self, prompt: Prompt, ids: list[int], hooks: Hooks, logits: Logits) -> Recording:
         text = prompt if isinstance(prompt, str) else None
-        projector = self._projector.identity if self._projector else None
-        return Recording(
-            self._identity, projector, self.tokenizer, self._backend, hooks, text, ids, logits
-        )
-
-    def _tokens(self, prompt: Any) -> tuple[object, list[range]]:
-        """Not yet checked. A BOS belongs to no chunk, and is never put before ids or rows."""
-        if not has_chunks(prompt):
-            return self.tokenize(prompt) if isinstance(prompt, str) else prompt, []
-        each = chunk_tokens(prompt, self.info, lambda: self.tokenizer, self.tokenize)
-        ids = own = list(chain.from_iterable(each))
-        if isinstance(prompt[0], str | Medium):
-            ids = self.tokenizer._with_bos(own, None)
-        starts = accumulate(map(len, each), initial=len(ids) - len(own))
-        return ids, [range(*ends) for ends in pairwise(starts)]
-
-    def _read(self, prompt: Prompt) -> _Read:
-        tokens, chunks = self._tokens(prompt)
-        ids = check_prompt(tokens, self.info, 0, self.info.context_length)
-        return ids, chunks or [range(len(ids))]
+        return Recording(self._parts, hooks, text, ids, logits)
 
     def _ids(self, prompt: Prompt) -> list[int]:
-        return self._read(prompt)[0]
-
-    def _read_each(self, prompts: Iterable[Prompt]) -> list[_Read]:
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise EmberError("a batch is a list of prompts, not one prompt")
-        return [self._read(prompt) for prompt in prompts]
+        return self._parts.reader.read(prompt).ids
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = zip(first, second, strict=False)
-    return next(
-        (i for i, pair in enumerate(pairs) if not same_token(*pair)), min(len(first), len(second))
-    )
+def _unpickled(reference: Reference, tokenizer: Tokenizer | None) -> Model:
+    opened = reference.open("this process")
+    opened.reader.given_tokenizer = tokenizer
+    return Model(opened)
 
 
 def load(
@@ -383,23 +348,10 @@ def load(
     file's own vocabulary. `numa` places threads on a machine with several nodes.
     `mmproj` is the projector for images or audio, which a converted hub model brings along.
     """
-    one_of("precision", precision, PRECISIONS)
-    one_of("backend", backend, ("native", "reference"))
-    if (backend, precision) == ("reference", "fast"):
-        raise EmberError('the reference backend computes in float64, and has no precision "fast"')
-    level, placement = choose_level(), place(numa)
-    n_threads = cpu.choose_threads(threads, frozenset().union(*placement.cpus))
-
-    def backend_for(plan: Plan) -> Backend:
-        if backend == "reference":
-            return ReferenceBackend(plan)
-        return NativeBackend(plan, cpu.load_kernels(level), n_threads, placement, precision)
-
-    file = open_gguf(find_model(source))
-    plan, projector = build_plan(file), None
-    if (path := find_projector(mmproj, source, file.path)) is not None:
-        projector = Projector(open_gguf(path), plan.info, backend_for)
-        plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
-    return Model(
-        file, backend_for(plan), None if tokenizer is None else as_path(tokenizer), projector
-    )
+    engine = Engine(threads, precision, backend, numa)
+    backend_for = engine.backends()  # Before any download, since it checks the other arguments.
+    path = find_model(source)
+    opened = open_model(path, find_projector(mmproj, source, path), engine, backend_for)
+    if tokenizer is not None:
+        opened.reader.use_tokenizer_json(as_path(tokenizer))
+    return Model(opened)

@@ -6,7 +6,6 @@ import sys
 import time
 
 from ember import _cpu
-from ember.audit.identity import ModelIdentity
 from ember.audit.manifest import SCHEMA_VERSION, Manifest
 from ember.errors import EmberError
 from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
@@ -14,12 +13,12 @@ from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
 from ember.levels import FEATURES
 from ember.media.records import describe_media
+from ember.opening import Opened
 from ember.runtime.backend import Backend
 from ember.runtime.cpu import usable_threads
 from ember.runtime.hooks import Hooks
 from ember.runtime.native import NativeBackend
 from ember.text.sampling import Sampler, describe_chain
-from ember.text.tokenizer import Tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
 
 
@@ -72,16 +71,9 @@ class Recording:
     """Made before the run, so that whatever cannot be recorded fails before any work."""
 
     def __init__(
-        self,
-        model: ModelIdentity,
-        projector: ModelIdentity | None,
-        tokenizer: Tokenizer,
-        backend: Backend,
-        hooks: Hooks,
-        prompt: str | None,
-        ids: list[int],
-        logits: str,
+        self, model: Opened, hooks: Hooks, prompt: str | None, ids: list[int], logits: str
     ) -> None:
+        backend, tokenizer = model.backend, model.reader.tokenizer
         self._hooks, self._ids = hooks, list(map(int, ids))
         self._execution: Json = {
             "mode": "run",
@@ -106,13 +98,14 @@ class Recording:
             "source": {"git_commit": _installed_commit()},
             "compiler": {"c_compiler": _cpu.COMPILER, "rustc_version_verbose": None},
             "runtime": describe_runtime(backend),
-            "model": copy.deepcopy(model.description),
+            "model": copy.deepcopy(model.identity.description),
             "tokenizer": {
                 "path": tokenizer._path and str(tokenizer._path.absolute()),
                 "sha256": tokenizer._sha256,
             },
         }
-        if projector is not None and any(each["kind"] != "rows" for each in media):
+        if model.projector is not None and any(each["kind"] != "rows" for each in media):
+            projector = model.projector.identity
             self._setting["projector"] = {"path": str(projector.path), "sha256": projector.sha256}
 
     def note_generation(self, max_tokens: int, sampler: Sampler, stop: list[str]) -> None:

@@ -37,8 +37,12 @@ class RowToken(int):
         return RowToken, (int(self), GivenRows(row), 0)
 
 
-def same_token(a: int, b: int) -> bool:
-    return a == b and getattr(a, "__dict__", None) == getattr(b, "__dict__", None)
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many leading tokens are the same, and stand for the same rows."""
+    for i, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b or getattr(a, "__dict__", None) != getattr(b, "__dict__", None):
+            return i
+    return min(len(first), len(second))
 
 
 def media_positions(tokens: Iterable[int]) -> list[list[int]]:

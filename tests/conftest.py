@@ -3,12 +3,21 @@ import os
 import sys
 from functools import cache
 
+import gguf
 import pytest
+import samples
 import tiny
 from helpers import rewrite
 
 import ember
 from ember.cli.main import main
+
+MARKS = ["<image>", "<fake_token_around_image>", "<global-img>"]
+MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+IMAGE_TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endif %}!{% endfor %}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +47,31 @@ def chat_model(tiny_file, tmp_path_factory):
         {"tokenizer.chat_template": tiny.TEMPLATE},
     )
     return ember.load(rewrite(tiny_file("gemma4"), path, keys))
+
+
+@pytest.fixture(scope="session")
+def seeing_files(tiny_file, tmp_path_factory):
+    """The tiny llama with SmolVLM's marks as its last tokens, and a projector for it."""
+    folder, fields = tmp_path_factory.mktemp("vision"), gguf.GGUFReader(tiny_file()).fields
+    keys = {"tokenizer.chat_template": IMAGE_TEMPLATE}
+    for key, ending in (("tokens", MARKS), ("token_type", [3] * len(MARKS))):
+        keys[f"tokenizer.ggml.{key}"] = (
+            fields[f"tokenizer.ggml.{key}"].contents()[: -len(MARKS)] + ending
+        )
+    return rewrite(tiny_file(), folder / "m.gguf", keys), samples.tiny_vision(
+        folder / "mmproj.gguf"
+    )
+
+
+@pytest.fixture(scope="session")
+def seeing(seeing_files):
+    return ember.load(seeing_files[0], mmproj=seeing_files[1])
+
+
+@pytest.fixture(scope="session")
+def hearing(chat_model, tmp_path_factory):
+    path = samples.tiny_audio(tmp_path_factory.mktemp("audio") / "mmproj.gguf")
+    return ember.load(chat_model.path, mmproj=path)
 
 
 @pytest.fixture(scope="session")

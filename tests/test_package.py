@@ -30,7 +30,17 @@ LAYERS = [
     "models",
     "audit",
 ]
-LAYERS += ["experiments", "runtime", "media", "recording", "generation", "scoring", "model"]
+LAYERS += [
+    "experiments",
+    "runtime",
+    "media",
+    "prompts",
+    "opening",
+    "recording",
+    "generation",
+    "scoring",
+    "model",
+]
 LAYERS += ["__init__", "research", "harness", "cli", "__main__"]
 
 

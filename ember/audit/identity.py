@@ -16,13 +16,17 @@ class ModelIdentity:
     def __init__(self, file: GGUFFile) -> None:
         self._file = file
         self.path = file.path.absolute()
+        self.stamps = tuple(mapping.stamp for mapping in file.mappings)
 
     @cached_property
     def sha256(self) -> str:
         running = hashlib.sha256()
-        for mapping in self._file.mappings():
-            for start in range(0, len(mapping), 1 << 26):  # In pieces, so that Ctrl-C is heard.
-                running.update(memoryview(mapping)[start : start + (1 << 26)])
+        for mapping in self._file.mappings:
+            for start in range(
+                0, len(mapping.data), 1 << 26
+            ):  # In pieces, so that Ctrl-C is heard.
+                mapping.require_unchanged()
+                running.update(memoryview(mapping.data)[start : start + (1 << 26)])
         return running.hexdigest()
 
     @cached_property
@@ -37,7 +41,7 @@ class ModelIdentity:
         return {
             "path": str(self.path),
             "sha256": self.sha256,
-            "file_size_bytes": sum(map(len, self._file.mappings())),
+            "file_size_bytes": sum(stamp.size for stamp in self.stamps),
             "architecture": metadata["general.architecture"],
             "gguf_metadata": metadata,
             "tensor_crc32": {

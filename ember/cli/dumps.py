@@ -1,5 +1,6 @@
 """Writes `--dump-logits` and `--dump-layers`, each with a sidecar that says what it is."""
 
+import io
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,8 +27,8 @@ def write_dumps(
             drafts.enter_context(whole_file(sidecar_of(path))).write_text(json_text(sidecar))
 
         if logits:
-            with drafts.enter_context(whole_file(logits)).open("wb") as file:
-                np.save(file, run.logits)
+            np.save(saved := io.BytesIO(), run.logits)  # To a file, it can miss a full disk.
+            drafts.enter_context(whole_file(logits)).write_bytes(saved.getvalue())
             describe(logits, logits_shape=run.logits.shape)
         if layers:
             outputs = np.stack([values[-1] for values in run.captures.values()])

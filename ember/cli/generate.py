@@ -75,7 +75,7 @@ class _Job:
         self.limit = self.model.context(args.max_seq_len).n_ctx
         #: The messages that a chat starts with. None if this is no chat.
         self.opening: list[dict[str, str]] | None = None
-        if args.chat or (args.interactive and TEMPLATE_KEY in self.model._file.metadata):
+        if args.chat or (args.interactive and TEMPLATE_KEY in self.model._parts.file.metadata):
             self.opening = (
                 [] if args.system is None else [{"role": "system", "content": args.system}]
             )
@@ -117,7 +117,9 @@ class _Job:
             self._report_trace(trace)  # It may well show what went wrong.
             raise
         if args.dump_gguf_metadata:
-            write_json(args.dump_gguf_metadata, dict(self.model._file.metadata), sort_keys=True)
+            write_json(
+                args.dump_gguf_metadata, dict(self.model._parts.file.metadata), sort_keys=True
+            )
         self._report_trace(trace)
         experiment_flags.report(self.experiment)
         if isinstance(stats := self.experiment, ActivationStats):

@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
 
 
 def _describe(model: ember.Model) -> dict[str, object]:
-    info, tensors = model.info, model._file.tensors.values()
+    info, tensors = model.info, model._parts.file.tensors.values()
     types = Counter(tensor.type.name for tensor in tensors)
     return {
         "file": model.path,

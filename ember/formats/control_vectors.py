@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import open_gguf
-from ember.formats.output import whole_file
+from ember.formats.gguf_writer import write_gguf
 
 Directions = dict[int, NDArray[np.float32]]
 
@@ -35,14 +35,12 @@ def write_control_vector(path: Path, directions: Directions, family: str) -> Non
     writer.add_string(f"{_ARCHITECTURE}.model_hint", family)
     writer.add_int32(f"{_ARCHITECTURE}.layer_count", len(directions))
     for layer, direction in directions.items():
-        writer.add_tensor(f"direction.{layer}", direction)
-    with whole_file(path, is_model=holds_control_vector(path)) as draft:
-        try:
-            writer.write_header_to_file(draft)
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+        writer.add_tensor_info(
+            f"direction.{layer}", direction.shape, direction.dtype, direction.nbytes
+        )
+    write_gguf(
+        path, writer, map(np.ascontiguousarray, directions.values()), holds_control_vector(path)
+    )
 
 
 def holds_control_vector(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Maps a GGUF file and reads its header, checking every length against the file's size.
+"""Reads a GGUF file's header, checking every length against the file's size.
 
 `gguf.GGUFReader` takes 11 to 38 seconds on real vocabularies, which is why this exists.
 """
@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 import math
-import mmap
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
@@ -19,15 +19,19 @@ import numpy as np
 
 from ember._strings import walk
 from ember.errors import EmberError
+from ember.formats.mapped_file import MappedFile
 from ember.formats.metadata import Metadata, Stored
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
-# Far above real files, which have some 60 keys, 2,000 tensors and 600,000 merges.
-_MAX_ENTRIES = 1 << 16
-_MAX_STRINGS = 1 << 22
+# They bound the time and memory that a damaged file can take. Real files have up to some 60 keys,
+# 2,000 tensors, 1,300,000 array entries and 16 MB of header.
+_MAX_KEYS = _MAX_TENSORS = 1 << 14
+_MAX_NAME_BYTES = 1 << 10
+_MAX_ENTRIES = 1 << 23  # of all arrays together
+_MAX_HEADER_BYTES = 1 << 27
 
 
 class _Record(NamedTuple):
@@ -38,8 +42,9 @@ class _Record(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap, path: Path, at: int) -> None:
-        self.data, self.path, self.at = data, path, at
+    def __init__(self, file: MappedFile) -> None:
+        self.file, self.data, self.path, self.at = file, file.data, file.path, len("GGUF")
+        self._entries_left = _MAX_ENTRIES
 
     def damaged(self, problem: str) -> EmberError:
         return EmberError(f"{self.path} is damaged: {problem}")
@@ -48,6 +53,8 @@ class _Cursor:
         start, self.at = self.at, self.at + size
         if self.at > len(self.data):
             raise EmberError(f"{self.path} is truncated or damaged: it ends inside its header")
+        if self.at > _MAX_HEADER_BYTES:
+            raise self.damaged(f"its header is longer than the limit of {_MAX_HEADER_BYTES} bytes")
         return start
 
     def scalar(self, code: str) -> Any:
@@ -59,44 +66,55 @@ class _Cursor:
             raise self.damaged(f"it claims {count} {what}, and the limit is {limit}")
         return count
 
-    def string(self) -> str:
-        start = self.skip(self.scalar("Q"))
+    def name(self) -> str:
+        start = self.skip(self.count("bytes in a name", _MAX_NAME_BYTES))
         return self.data[start : self.at].decode(errors="replace")
 
     def value(self, key: str) -> Stored:
         kind = self.scalar("I")
         if kind == _STRING:
-            return self.string()
+            text = self._strings(1)
+            return lambda: text()[0]
         if kind != _ARRAY:
             number: float = self.scalar(self._code(kind, key))
             return number
         kind = self.scalar("I")
-        if kind == _STRING:
-            return self._strings(self.count(f"strings in {key!r}", _MAX_STRINGS))
-        dtype = np.dtype("<" + self._code(kind, key))
-        count = self.scalar("Q")
-        data, start = self.data, self.skip(count * dtype.itemsize)
-        return cache(lambda: np.frombuffer(data, dtype, count, start).tolist())
+        code = "" if kind == _STRING else self._code(kind, key)
+        count = self.count(f"entries in {key!r}", self._entries_left)
+        self._entries_left -= count
+        return self._numbers(np.dtype("<" + code), count) if code else self._strings(count)
 
     def _code(self, kind: int, key: str) -> str:
         if kind not in _SCALARS:
             raise self.damaged(f"key {key!r} has the unknown value type {kind}")
         return _SCALARS[kind]
 
-    def _strings(self, count: int) -> Stored:
-        data, start = self.data, self.at
-        end = walk(data, start, count)
-        self.skip(end - start if end >= 0 else len(data))
+    def _numbers(self, dtype: np.dtype[Any], count: int) -> Callable[[], list[object]]:
+        file, start = self.file, self.skip(count * dtype.itemsize)
+
+        @cache
+        def decode() -> list[object]:
+            file.require_unchanged()
+            numbers: list[object] = np.frombuffer(file.data, dtype, count, start).tolist()
+            return numbers
+
+        return decode
+
+    def _strings(self, count: int) -> Callable[[], list[object]]:
+        file, start = self.file, self.at
+        end = walk(file.data, start, count)
+        self.skip(end - start if end >= 0 else len(file.data))
 
         def decode() -> list[object]:
+            file.require_unchanged()
             strings: list[object] = []
-            walk(data, start, count, strings)
+            walk(file.data, start, count, strings)
             return strings
 
         return decode
 
     def record(self) -> _Record:
-        name, rank = self.string(), self.scalar("I")
+        name, rank = self.name(), self.scalar("I")
         if not 1 <= rank <= 4:
             raise self.damaged(f"tensor {name!r} has {rank} dimensions")
         shape = tuple(reversed([self.scalar("Q") for _ in range(rank)]))
@@ -105,7 +123,7 @@ class _Cursor:
 
 @dataclass(frozen=True)
 class GGUFFile:
-    """An open file. The mapping lives as long as any tensor or array that points into it."""
+    """An open file, or the first part of a split one."""
 
     path: Path
     metadata: Metadata
@@ -113,18 +131,19 @@ class GGUFFile:
     _header: _Cursor
 
     @cached_property
-    def _parts(self) -> list[GGUFFile]:
-        return self._later_parts()
+    def mappings(self) -> list[MappedFile]:
+        """Each part: what is computed with, even if the path now names another file."""
+        return [part._header.file for part in (self, *self._later_parts)]
 
-    def mappings(self) -> list[mmap.mmap]:
-        """The bytes of each part: what is computed with, even if the path now names another."""
-        return [part._header.data for part in (self, *self._parts)]
+    def require_unchanged(self) -> None:
+        for mapping in self.mappings:
+            mapping.require_unchanged()
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor by name, those of a split file's later parts included."""
         tensors: dict[str, Tensor] = {}
-        for part in (self, *self._parts):
+        for part in (self, *self._later_parts):
             for tensor in part._own_tensors():
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise part._header.damaged(f"tensor {tensor.name!r} appears twice")
@@ -133,8 +152,9 @@ class GGUFFile:
             raise self._header.damaged(f"its parts hold {len(tensors)} tensors, not {expected}")
         return tensors
 
+    @cached_property
     def _later_parts(self) -> list[GGUFFile]:
-        parts = []
+        parts, tensors_left = [], _MAX_TENSORS - len(self._records)
         paths = part_names(self.path.name)
         count = max(1, self.metadata.integer("split.count", 1, minimum=0))
         if count > 1 and len(paths) != count:
@@ -143,7 +163,8 @@ class GGUFFile:
                 f"-00001-of-{count:05}.gguf for the others to be found"
             )
         for number in range(1, count):
-            part = _read(self.path.with_name(paths[number]))
+            part = _read(self.path.with_name(paths[number]), tensors_left)
+            tensors_left -= len(part._records)
             if (part.metadata.get("split.no"), part.metadata.get("split.count")) != (number, count):
                 raise EmberError(f"{part.path} is not part {number + 1} of {count}")
             parts.append(part)
@@ -201,32 +222,15 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(int(match[2]))]
 
 
-def _map(path: Path) -> mmap.mmap:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-            if start.startswith(b"GGUF"):
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise EmberError(f"cannot read {path}: {error.strerror}") from error
-    if start.startswith(b"version https://git-lfs"):
-        found = "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
-    elif start.lstrip().startswith(b"<"):
-        found = "it is a web page; download the file itself"
-    else:
-        found = f"it starts with {start[:8]!r}" if start else "it is empty"
-    raise EmberError(f"{path} is not a GGUF file: {found}")
-
-
-def _read(path: Path) -> GGUFFile:
-    cursor = _Cursor(_map(path), path, 4)
+def _read(path: Path, most_tensors: int = _MAX_TENSORS) -> GGUFFile:
+    cursor = _Cursor(MappedFile(path))
     version = cursor.scalar("I")
     if version not in (2, 3):
         raise EmberError(f"{path} has GGUF version {version}; ember reads little-endian 2 and 3")
-    n_tensors = cursor.count("tensors", _MAX_ENTRIES)
+    n_tensors = cursor.count("tensors", most_tensors)
     values: dict[str, Stored] = {}
-    for _ in range(cursor.count("keys", _MAX_ENTRIES)):
-        key = cursor.string()
+    for _ in range(cursor.count("keys", _MAX_KEYS)):
+        key = cursor.name()
         if key in values:
             raise cursor.damaged(f"key {key!r} appears twice")
         values[key] = cursor.value(key)

@@ -11,8 +11,8 @@ from ember.errors import EmberError
 
 T = TypeVar("T")
 
-# Arrays are left undecoded until someone asks: a vocabulary holds hundreds of thousands of strings.
-Stored = int | float | bool | str | Callable[[], list[object]]
+# Text and arrays are left undecoded until someone asks: a vocabulary has a million strings.
+Stored = int | float | bool | str | Callable[[], object]
 
 
 class Metadata(Mapping[str, object]):
@@ -70,10 +70,12 @@ class Metadata(Mapping[str, object]):
             raise self._wrong(key, value, "a positive number")
         return float(value)
 
-    def text(self, key: str, default: str | None = None) -> str:
+    def text(self, key: str, default: str | None = None, *, longest: int = 1 << 12) -> str:
         value = self._lookup(key, default)
         if not isinstance(value, str):
             raise self._wrong(key, value, "a string")
+        if len(value) > longest:
+            raise self.error(key, f"has {len(value)} characters, and the limit is {longest}")
         return value
 
     def flag(self, key: str, default: bool) -> bool:

@@ -48,6 +48,8 @@ PRE_TOKENIZERS = {
     "deepseek-r1-qwen": _QWEN_2,
 }
 
+_LONGEST_TOKEN = 1 << 12  # Finding merges from scores takes time in the square of it.
+
 # Files declare one or two end tokens, but models use more.
 _END_NAMES = {
     *("<|endoftext|>", "<|im_end|>", "<end_of_utterance>"),  # GPT-2, Qwen, SmolLM
@@ -77,6 +79,10 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     if model == "none":
         return Vocabulary(keys, model, [], [], None, None, False, False, frozenset())
     tokens = keys.array("tokens", str)
+    if (longest := max(map(len, tokens), default=0)) > _LONGEST_TOKEN:
+        raise keys.error(
+            "tokens", f"has one of {longest} characters; the limit is {_LONGEST_TOKEN}"
+        )
     types: list[int] = [TokenType.NORMAL] * len(tokens)
     if "token_type" in keys:
         types = list(keys.array("token_type", int, len(tokens)))

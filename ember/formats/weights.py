@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids
+from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import Tensor
 
 
 class Weights(Mapping[str, NDArray[np.float32]]):
     """By GGUF name. A matrix is [out, in]. Each look-up dequantizes into a new, read-only array."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, file: GGUFFile) -> None:
+        self._file, self._tensors = file, file.tensors
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -40,6 +41,7 @@ class Weights(Mapping[str, NDArray[np.float32]]):
     def _tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
             raise _UnknownWeight(f"there is no weight {name!r}: list(model.weights) has the names")
+        self._file.require_unchanged()
         return self._tensors[name]
 
 

@@ -4,6 +4,7 @@ import math
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.metadata import Metadata
 from ember.plan.builder import Builder
 from ember.plan.ops import ModelInfo, Value
 
@@ -16,6 +17,13 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _MAX_HEAD_DIM = 1 << 14
+_MAX_LAYERS = 1 << 10
+
+
+def n_layers_of(keys: Metadata) -> int:
+    if (count := keys.integer("block_count")) > _MAX_LAYERS:
+        raise keys.error("block_count", f"is {count}, and the limit is {_MAX_LAYERS}")
+    return count
 
 
 class Config:
@@ -30,7 +38,7 @@ class Config:
             raise keys.error("attention.causal", "is false, but ember runs only causal models")
         if "token_embd.weight" not in file.tensors:
             raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
-        self.n_layers = keys.integer("block_count")
+        self.n_layers = n_layers_of(keys)
         self.hidden_size = keys.integer("embedding_length")
         self.n_heads = keys.integer("attention.head_count")
         self.info = ModelInfo(

@@ -3,6 +3,7 @@
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.models import idefics3, ultravox
+from ember.models.config import n_layers_of
 from ember.plan.builder import Builder
 from ember.plan.ops import EncoderPlan, ModelInfo
 from ember.plan.sites import TOWERS
@@ -23,10 +24,9 @@ def build_encoder_plan(file: GGUFFile) -> EncoderPlan:
             "ember runs idefics3 (SmolVLM) for vision, and ultravox for audio"
         )
     definition = _PROJECTORS[tower][kind]
-    sizes = map(keys.integer, ("block_count", "embedding_length", "attention.head_count"))
-    n_layers, width, n_heads = sizes
+    width, n_heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
     info = ModelInfo(
-        kind, file.path.stem, n_layers, width, n_heads, 0, definition.n_positions(keys)
+        kind, file.path.stem, n_layers_of(keys), width, n_heads, 0, definition.n_positions(keys)
     )
     builder = Builder(file, info, tower=tower)
     return builder.finish_encoder(definition.define(builder, keys), definition.n_rows(keys))

@@ -44,12 +44,12 @@ class Builder:
                 f"tensor {unused[0]!r} belongs to a feature that ember's "
                 f"{self.info.architecture} does not implement"
             )
-        return Plan(self.info, tuple(self._ops), logits)
+        return Plan(self.info, tuple(self._ops), logits, file=self.file)
 
     def finish_encoder(self, result: Value, n_rows: int) -> EncoderPlan:
         whole, ends = self.finish(result), [(at, x) for at, _, x in self._cuts[1:]]
         parts = [
-            (rearrange, Plan(self.info, whole.ops[start:end], x or result))
+            (rearrange, replace(whole, ops=whole.ops[start:end], logits=x or result))
             for (start, rearrange, _), (end, x) in zip(
                 self._cuts, [*ends, (None, None)], strict=True
             )
@@ -167,6 +167,8 @@ class Builder:
         with localcontext(Context(prec=30)):
             ratio = Decimal(base) ** (Decimal(-2) / head_dim)
             turns = [float(ratio**i / Decimal(r) / _HALF_PI) for i, r in enumerate(divisors)]
+        if not all(turn < 2**20 for turn in turns):  # Times a position, it must fit an int64.
+            raise self.error(f"RoPE's base {base:g} and its factors give angles that are too large")
         return self._record(ops.Angles((), Value(head_dim), np.array(turns)))
 
     def rope(self, x: Value, angles: Value, pairing: ops.Pairing) -> Value:

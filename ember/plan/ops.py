@@ -14,6 +14,7 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import Tensor
 from ember.plan.sites import Site
 
@@ -180,6 +181,11 @@ class Plan:
     ops: tuple[Op, ...]
     logits: Value  # or whatever else the plan yields
     encoder_sites: tuple[Site, ...] = ()  # Those that the same hooks may name.
+    file: GGUFFile | None = None  # that the weights lie in
+
+    def require_unchanged_file(self) -> None:
+        if self.file is not None:
+            self.file.require_unchanged()
 
     @cached_property
     def hooks(self) -> dict[Site, Hook]:
@@ -198,6 +204,11 @@ class Plan:
     @cached_property
     def caches(self) -> tuple[Cache, ...]:
         return tuple(op.cache for op in self.ops if isinstance(op, Store))
+
+    @cached_property
+    def cached_values(self) -> int:
+        """For one position."""
+        return sum(2 * cache.n_kv_heads * cache.head_dim for cache in self.caches)
 
 
 @dataclass(frozen=True)

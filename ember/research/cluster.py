@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ember.errors import EmberError
 from ember.extras import require
-from ember.model import Model, load
-from ember.version import ARITHMETIC_VERSION
+from ember.model import Model
+from ember.opening import Reference
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
@@ -21,38 +21,13 @@ _CONNECT_SECONDS = 10
 _SHARDS_A_THREAD = 2  # sent ahead. This bounds what the scheduler and the client hold.
 
 
-class _Reference(NamedTuple):
-    """What a worker needs in order to open the same model, and to know that it did."""
-
-    path: Path
-    sha256: str
-    precision: Any
-    backend: Any
-    arithmetic_version: int
-
-
 @lru_cache(maxsize=4)
-def _opened(reference: _Reference) -> Model:
-    if reference.arithmetic_version != ARITHMETIC_VERSION:
-        raise EmberError(
-            f"a worker's ember has arithmetic version {ARITHMETIC_VERSION}, "
-            f"not {reference.arithmetic_version}"
-        )
-    try:
-        # A Dask worker runs one task for each of its threads.
-        model = load(reference.path, 1, reference.precision, reference.backend)
-    except EmberError as error:
-        raise EmberError(f"a worker needs the model at the same path: {error}") from error
-    if model.sha256 != reference.sha256:
-        raise EmberError(
-            f"a worker has another model at {reference.path}: its SHA-256 is {model.sha256}, "
-            f"not {reference.sha256}"
-        )
-    return model
+def _opened(reference: Reference) -> Model:
+    return Model(reference.open("a worker"))
 
 
 def _on_worker(
-    work: Callable[[Model, Shard], Result], reference: _Reference, shard: Shard
+    work: Callable[[Model, Shard], Result], reference: Reference, shard: Shard
 ) -> Result:
     return work(_opened(reference), shard)
 
@@ -68,10 +43,10 @@ def run_shards(
         yield from ((shard, work(model, shard)) for shard in shards)
         return
     distributed = require("distributed", "dask", "a scheduler")
-    backend, waiting = model._backend, iter(shards)
-    reference = _Reference(
-        model._identity.path, model.sha256, backend.precision, backend.name, ARITHMETIC_VERSION
-    )
+    # A Dask worker runs one task for each of its threads, and shards bring their media as rows.
+    engine = model._parts.engine._replace(threads=1, numa=None)
+    reference = replace(model._parts, engine=engine, projector=None).reference()
+    waiting = iter(shards)
     with ExitStack() as stack:
         client = scheduler
         if not isinstance(client, distributed.Client):

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment
-from ember.model import Model, Prompt, Run
+from ember.model import Model, Run
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
+from ember.prompts import Prompt
 from ember.text.sampling import kl_of_logits
 
 Floats = NDArray[np.float32]

@@ -9,8 +9,9 @@ import numpy as np
 
 from ember.errors import EmberError, whole_number, whole_numbers
 from ember.experiments.protocol import Experiment
-from ember.model import Model, Prompt
+from ember.model import Model
 from ember.plan.sites import Site
+from ember.prompts import Prompt
 from ember.research import plots
 from ember.runtime.backend import Floats
 from ember.runtime.variants import logits_of_residuals

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from ember.errors import EmberError
-from ember.media.chunks import is_id
 from ember.media.medium import Medium
-from ember.model import Model, Prompt
+from ember.model import Model
+from ember.prompts import Prompt, is_id
 from ember.runtime.batch import PASS_ROWS
 
 Prompts = Prompt | Iterable[Prompt]

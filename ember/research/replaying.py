@@ -85,7 +85,7 @@ def replay(
         engine = runtime["precision"], runtime["backend"]
         model = load(model, threads, *engine, tokenizer=tokenizer, mmproj=mmproj)
 
-    causes = list(_other_model(recorded["model"], model._identity.description))
+    causes = list(_other_model(recorded["model"], model._parts.identity.description))
     sources = _row_sources(recorded, model, media, folder)
     try:
         again = _run_again(recorded, model, experiment, sources).data
@@ -145,7 +145,7 @@ def _row_sources(
         if entry["kind"] == "rows":
             sources.append(stored_rows(entry))
             continue
-        if model._projector is None:
+        if model._parts.projector is None:
             raise EmberError("the run had a projector, but this model was loaded without mmproj")
         if (medium := next(given, None)) is None:
             if entry["path"] is None:
@@ -155,7 +155,7 @@ def _row_sources(
             tiles = bool(entry["options"].get("tiles"))
             medium = Image(medium, tiles) if entry["kind"] == "image" else Audio(medium)
         model.tokenize(medium)  # Checks that the projector is for this kind.
-        sources.append(MediumRows(medium, model._projector))
+        sources.append(MediumRows(medium, model._parts.projector))
     return sources
 
 

@@ -12,7 +12,8 @@ from ember.errors import EmberError, as_path, finite_number, whole_number, whole
 from ember.experiments import Add, Edits
 from ember.formats.control_vectors import read_control_vector, write_control_vector
 from ember.generation import Completion
-from ember.model import Model, Prompt
+from ember.model import Model
+from ember.prompts import Prompt
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
 from ember.text.sampling import SamplerChain

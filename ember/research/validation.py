@@ -18,7 +18,7 @@ from ember.plan.lowering import Request
 from ember.plan.ops import ModelInfo
 from ember.research.comparison import compare
 from ember.runtime import cpu
-from ember.runtime.backend import Floats
+from ember.runtime.backend import Backend, Floats
 from ember.runtime.native import NativeBackend, NativeSession
 from ember.runtime.reference import ReferenceBackend
 
@@ -47,10 +47,14 @@ class _Everywhere(Experiment):
             values *= 1
 
 
+def _on(backend: Backend, model: Model) -> Model:
+    return Model(replace(model._parts, backend=backend))
+
+
 def _native(model: Model, kernels: cpu.Kernels, threads: int) -> Model:
     backend = model._backend
     engine = NativeBackend(backend.plan, kernels, threads, precision=backend.precision)
-    return Model(model._file, engine, None)
+    return _on(engine, model)
 
 
 def run_checks(model: Model) -> Iterator[Check]:
@@ -62,7 +66,7 @@ def run_checks(model: Model) -> Iterator[Check]:
     ids = ids[: min(24, model.info.context_length)]
     yield from _same_bits(model, ids)
     yield from _hooks_off(model, ids)
-    result = compare(Model(model._file, ReferenceBackend(model._backend.plan), None), model, ids)
+    result = compare(_on(ReferenceBackend(model._backend.plan), model), model, ids)
     broken = [site.site for site in result.sites if site.first_non_finite]
     yield Check(
         "values are finite", not broken, f"not from {broken[0]} on" if broken else "at every site"

@@ -52,6 +52,8 @@ class Session(Protocol):
     nothing to undo: what it wrote is overwritten before anything reads it.
     """
 
+    position_bytes: int  # of cache
+
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         """Return a new array: the logits of the rows that want them."""
 

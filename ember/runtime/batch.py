@@ -12,12 +12,13 @@ from ember.plan.lowering import Request
 from ember.plan.ops import EMBEDDING, ModelInfo
 from ember.row_tokens import GivenRows, RowToken
 from ember.runtime.backend import Floats, PassRows, Session
+from ember.runtime.capacity import claim_memory
 from ember.runtime.hooks import Hooks, PassListener
 
 Logits = Literal["last", "all", "none"]
 LOGITS = ("last", "all", "none")
 
-# Bounds working memory and the wait for Ctrl-C. The matmul shares weights among fewer rows still.
+# Bounds working memory. The matmul shares weights among fewer rows still.
 PASS_ROWS = 256
 
 
@@ -99,6 +100,13 @@ def run_pass(
     return session.forward(rows, request, PassListener(hooks, rows, phase))
 
 
+def _require_room(session: Session, spans: Sequence[Span], hooks: Hooks, keep_cache: bool) -> None:
+    lengths = [len(span.tokens) for span in spans]
+    n_bytes = session.position_bytes * (sum(lengths) if keep_cache else max(lengths, default=0))
+    n_bytes += sum(hooks.result_bytes(len(s.tokens), sum(s.wants_logits)) for s in spans)
+    claim_memory(n_bytes, f"the cache, logits and captures of {sum(lengths)} token(s)")
+
+
 def evaluate(
     session: Session, spans: Sequence[Span], hooks: Hooks, phase: Phase, *, keep_cache: bool
 ) -> list[Floats]:
@@ -111,6 +119,7 @@ def evaluate(
     ends = {span.sequence: span.start + len(span.tokens) for span in spans}
     one_row = len(spans) == 1 and len(spans[0].tokens) == 1
     request = hooks.begin_step(any(counts.values()), keep_cache, one_row and phase == "decode")
+    _require_room(session, spans, hooks, keep_cache)
     results: dict[int, Floats] = {}
     filled = dict.fromkeys(counts, 0)
     for pieces in _passes(spans, whole=bool(hooks.sites)):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import NoReturn, TypeGuard
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ember.errors import EmberError, as_path, check_ids, one_of, whole_number
 from ember.experiments.protocol import Experiment, Phase
 from ember.runtime.backend import Backend, Floats
 from ember.runtime.batch import LOGITS, Logits, Span, check_prompt, evaluate, make_span, row_tokens
+from ember.runtime.capacity import require_memory
 from ember.runtime.hooks import Hooks
 from ember.runtime.saved_cache import load_cache, save_cache
 
@@ -62,8 +63,14 @@ class Context:
         self._n_ctx = limit if n_ctx is None else min(whole_number("n_ctx", n_ctx, 1), limit)
         self._backend, self._plan, self._identity = backend, backend.plan, identity
         self._session = backend.session()
+        if n_ctx is not None:
+            n_bytes = self._n_ctx * self._session.position_bytes
+            require_memory(n_bytes, f"the keys and values of a context of {self._n_ctx} tokens")
         self._tokens: dict[int, list[int]] = {}
         self._busy = threading.Lock()
+
+    def __reduce__(self) -> NoReturn:
+        raise EmberError("a context cannot be pickled or copied: use its save, load or fork")
 
     @property
     def n_ctx(self) -> int:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ember import _cpu
 from ember.errors import EmberError, whole_number
+from ember.runtime.capacity import default_threads, inherited_openmp
 
 if TYPE_CHECKING:
     from ember._kernels import Program
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 # libgomp ends the process when it cannot start a thread.
 _MAX_THREADS = 1024
 
-_importing_process = os.getpid()
+_process_with_threads = None if inherited_openmp() else os.getpid()
 
 
 @dataclass(frozen=True)
@@ -53,36 +52,6 @@ def load_kernels(level: str) -> Kernels:
     )
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
-def _quota(root: Path) -> float:
-    """The tightest CPU quota, in cores, on this process's cgroup and those above it."""
-    base = root / "sys/fs/cgroup"
-    limits = [(_read(base / "cpu/cpu.cfs_quota_us"), _read(base / "cpu/cpu.cfs_period_us"))]
-    own = Path(_read(root / "proc/self/cgroup").rpartition("0::/")[2])
-    for group in (own, *own.parents):
-        quota, _, period = _read(base / group / "cpu.max").partition(" ")
-        limits.append((quota, period))
-    return min(
-        (int(q) / int(p) for q, p in limits if q.isdigit() and p.isdigit()), default=math.inf
-    )
-
-
-def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()) -> int:
-    """One thread for each physical core that this process may use, within its cgroup's quota."""
-    cpus = (
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or cpus}
-    return max(1, int(min(len(cores), _quota(root))))
-
-
 def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) -> int:
     """`within`, if not empty, is the only CPUs that the threads will be allowed."""
     threads = (
@@ -97,4 +66,4 @@ def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) 
 
 def usable_threads(threads: int) -> int:
     """libgomp's threads do not survive a fork, and a child that waits for them hangs."""
-    return threads if os.getpid() == _importing_process else 1
+    return threads if os.getpid() == _process_with_threads else 1

@@ -1,5 +1,6 @@
 """What listens during one call: at most one experiment, and captures, hashes and a trace."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -36,6 +37,7 @@ class Hooks:
     ) -> None:
         """If `picked`, the rows marked for logits get none, and are the only rows captured."""
         self.experiment, self._logit_ids, self.picked = experiment, logit_ids, picked
+        self._plan = plan
         available = plan.encoder_sites + plan.sites
         self.sites_in_order: list[Site] = []
         self.interventions = 0
@@ -76,6 +78,15 @@ class Hooks:
 
     def listens_at(self, site: Site) -> bool:
         return site in self.sites or site in self._taps
+
+    def result_bytes(self, n_rows: int, n_logit_rows: int) -> int:
+        """What the logits and captures of one prompt take, but for an encoder's."""
+        n_logits = 0 if self.picked else len(self._logit_ids or range(self._plan.logits.width))
+        n_values = n_logit_rows * n_logits
+        for site in self.captured.keys() & self._plan.hooks.keys():
+            row = math.prod(n_rows if n < 0 else n for n in self._plan.hooks[site].shape)
+            n_values += row * (n_logit_rows if self.picked or site in LOGIT_STAGES else n_rows)
+        return 4 * n_values
 
     def encoder_request(self) -> Request:
         return Request(self.sites, True, False, self._taps)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.plan.ops import Cache
 from ember.runtime.backend import CacheValues
+from ember.runtime.capacity import claim_memory
 from ember.runtime.steps import address
 
 CACHE_LINE = 64
@@ -36,6 +37,8 @@ class Workspace:
         self._sizes = []  # Until the table is whole again, whatever interrupts this.
         self.views = {}
         self.buffers += [np.empty(0, np.uint8)] * (len(sizes) - len(self.buffers))
+        pairs = zip(sizes, self.buffers, strict=False)
+        claim_memory(sum(max(0, size - buffer.size) for size, buffer in pairs), "a pass's values")
         for i, size in enumerate(sizes):
             if size > self.buffers[i].size:
                 try:

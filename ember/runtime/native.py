@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import defaultdict
 from functools import lru_cache, partial
@@ -17,10 +18,6 @@ from ember.runtime.memory import CACHE_LINE, PageLayout, SequenceCache, Workspac
 from ember.runtime.numa import Placement
 from ember.runtime.pass_values import PassValues
 from ember.runtime.steps import address, encode_step
-
-# A pass with more rows than this returns to Python after every stage, so that Ctrl-C is heard.
-# Only an experiment on a long prompt makes one.
-_LONG_PASS = 512
 
 
 class Compiled:
@@ -99,6 +96,7 @@ class NativeBackend:
 class NativeSession:
     def __init__(self, backend: NativeBackend) -> None:
         self._backend = backend
+        self.position_bytes = backend.pages.dtype.itemsize * backend.plan.cached_values
         self._workspace = Workspace()
         self._caches: dict[int, SequenceCache] = defaultdict(partial(SequenceCache, backend.pages))
 
@@ -121,6 +119,7 @@ class NativeSession:
 
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         backend, workspace = self._backend, self._workspace
+        backend.plan.require_unchanged_file()
         compiled = backend.compiled(request)
 
         # Native code takes the rows that want logits first.
@@ -140,6 +139,7 @@ class NativeSession:
             *(n_rows, n_logit_rows, n_keys, threads),
             *(address(tokens), address(positions), address(pages), address(workspace.table)),
             *(int(workspace.table[len(sizes)]), scratch_bytes, *backend.placing),
+            threading.current_thread() is threading.main_thread(),
         )
 
         values = PassValues(compiled.lowered, workspace, order, n_logit_rows, n_keys)
@@ -152,12 +152,11 @@ class NativeSession:
 
         first = 0
         for stages, taps, hook in compiled.lowered.segments:
-            if request.traced or n_rows > _LONG_PASS:
+            if request.traced:
                 for index, stage in enumerate(stages, first):
                     start_ns = time.perf_counter_ns()
                     compiled.program.run(index, index + 1, *arguments)
-                    if request.traced:
-                        values.trace(stage[0], start_ns, time.perf_counter_ns(), listener)
+                    values.trace(stage[0], start_ns, time.perf_counter_ns(), listener)
             elif stages:
                 compiled.program.run(first, first + len(stages), *arguments)
             first += len(stages)
@@ -165,6 +164,7 @@ class NativeSession:
                 values.tap(taps, listener)
             if hook:
                 values.hook(hook, listener)
+                backend.plan.require_unchanged_file()  # It may have waited at a breakpoint.
         if request.picked:
             return np.empty((n_logit_rows, 0), np.float32)
         if not n_logit_rows:

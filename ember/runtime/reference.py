@@ -34,7 +34,7 @@ class ReferenceBackend:
 
 class ReferenceSession:
     def __init__(self, plan: ops.Plan) -> None:
-        self._plan = plan
+        self._plan, self.position_bytes = plan, 8 * plan.cached_values
         self._last_reader = {value: op for op in plan.ops for value in op.inputs}
         # For each sequence and cache: [keys or values, position, KV head, head_dim].
         self._caches: dict[int, dict[ops.Cache, Doubles]] = {}
@@ -53,6 +53,7 @@ class ReferenceSession:
         self._caches[sequence] = dict(zip(self._plan.caches, caches, strict=True))
 
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
+        self._plan.require_unchanged_file()
         values: dict[ops.Value, Doubles] = {}
         for op in self._plan.ops:
             if isinstance(op, ops.Hook) and op.site == "before_logits":

@@ -1,6 +1,5 @@
 """Renders a conversation with the model's own template, and tokenizes it."""
 
-import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -15,33 +14,29 @@ from ember.text.tokenizer import Tokenizer
 Messages = Sequence[Mapping[str, Any]]
 
 TEMPLATE_KEY = "tokenizer.chat_template"
+_LONGEST_TEMPLATE = 1 << 17
 
 
 def _refuse(message: str) -> NoReturn:
     raise EmberError(f"the chat template refuses these messages: {message}")
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """As transformers defines it. Jinja's own escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def new_mark() -> str:
+    """Text that no message holds, and that a template's filters leave as it is."""
+    return f"{secrets.randbits(96):029}"
 
 
 class ChatTemplate:
-    """The template is a stranger's code, so it runs in Jinja's sandbox."""
-
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+        from ember.text.sandbox import compile_template
 
         if TEMPLATE_KEY not in metadata:
             raise metadata.error(TEMPLATE_KEY, "is missing: this model takes plain prompts only")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
+        source = metadata.text(TEMPLATE_KEY, longest=_LONGEST_TEMPLATE)
         # These tags only mark the assistant's text for training.
-        source = re.sub(r"({%-?\s*)generation\b", r"\1if true", metadata.text(TEMPLATE_KEY))
+        source = re.sub(r"({%-?\s*)generation\b", r"\1if true", source)
         try:
-            self._template = environment.from_string(source.replace("endgeneration", "endif"))
+            self._render = compile_template(source.replace("endgeneration", "endif"))
         except Exception as error:
             raise metadata.error(TEMPLATE_KEY, f"is not valid Jinja: {error}") from error
 
@@ -73,7 +68,7 @@ class ChatTemplate:
         `inserts` has the tokens that take the place of a mark, for each time that it occurs.
         """
         _check(messages)
-        mark, hidden = f"{secrets.randbits(96):029}", []
+        mark, hidden = new_mark(), []
 
         def stand_in(match: re.Match[str]) -> str:
             hidden.append(match[0])
@@ -87,7 +82,7 @@ class ChatTemplate:
             return self._control.sub(stand_in, value) if isinstance(value, str) else value
 
         try:
-            text = self._template.render(self._globals | hide({**variables, "messages": messages}))
+            text = self._render(self._globals | hide({**variables, "messages": messages}))
         except EmberError:
             raise
         except Exception as error:  # A template can raise anything.

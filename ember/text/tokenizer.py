@@ -6,9 +6,9 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -16,51 +16,63 @@ import tokenizers
 
 from ember.errors import EmberError, as_path, check_ids
 from ember.formats.gguf_reader import GGUFFile, open_gguf
-from ember.formats.tokenizer_json import read_tokenizer_json
-from ember.formats.vocabulary import Vocabulary, read_vocabulary
+from ember.formats.tokenizer_json import TokenizerJson, read_tokenizer_json
+from ember.formats.vocabulary import read_vocabulary
 from ember.text.decoding import Decoder
 from ember.text.encoders import build_encoder
 
 _SHORT_TEXT = 1000
 
+# An encoder has a setting that each call changes. A fork waits, so that it never copies this held.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
+os.register_at_fork(after_in_child=_lock.release)
+
 
 class Tokenizer:
     """Get one from `Tokenizer.from_gguf` or `model.tokenizer`."""
 
-    def __init__(self, vocabulary: Vocabulary, build: Callable[..., tokenizers.Tokenizer]) -> None:
-        self._vocabulary = vocabulary
-        self._encoder = cache(build)  # The slow part, which decoding does not need.
-        self._first_text: str | None = None
-        self._lock = threading.Lock()
-        self._path: Path | None = None  # Of a tokenizer.json.
+    def __init__(self, file: GGUFFile, given: TokenizerJson | None = None) -> None:
+        """With a tokenizer.json, only the BOS rule and the end tokens remain the model's."""
+        self._model_path, self._vocabulary = file.path.absolute(), read_vocabulary(file.metadata)
+        self._architecture = file.metadata.text("general.architecture", "")
+        self._path: Path | None = None  # Of the tokenizer.json.
+        # Building these is the slow part, which decoding does not need.
+        self._encoder: tokenizers.Tokenizer | None = None
+        self._first: tuple[str, tokenizers.Tokenizer] | None = None
+        if given is not None:
+            self._vocabulary = replace(
+                self._vocabulary,
+                model="gpt2" if given.byte_level else "llama",
+                tokens=given.tokens,
+                types=given.types,
+                add_space_prefix=given.add_space_prefix,
+            )
+            self._path, self._encoder = given.path.absolute(), given.encoder
+            self._sha256 = given.sha256
+
+    def __reduce__(self) -> tuple[object, ...]:
+        size = len(self._vocabulary.tokens)
+        return _unpickled, (self._model_path, self._path, size, self._sha256)
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
         """Open a model's vocabulary, or a file that holds nothing else."""
-        tokenizer = cls._from_file(open_gguf(as_path(path)))
-        tokenizer._encoder()
+        tokenizer = cls(open_gguf(as_path(path)))
+        tokenizer._whole_encoder()
         return tokenizer
 
-    @classmethod
-    def _from_file(cls, file: GGUFFile) -> Tokenizer:
-        vocabulary = read_vocabulary(file.metadata)
-        architecture = file.metadata.text("general.architecture", "")
-        return cls(vocabulary, partial(build_encoder, vocabulary, architecture))
+    def _whole_encoder(self) -> tokenizers.Tokenizer:
+        if self._encoder is None:
+            self._encoder = build_encoder(self._vocabulary, self._architecture)
+        return self._encoder
 
-    @classmethod
-    def _from_json(cls, path: Path, file: GGUFFile, vocab_size: int) -> Tokenizer:
-        """The tokens are the JSON file's. The BOS rule and the end tokens remain the model's."""
-        parsed = read_tokenizer_json(path, vocab_size)
-        vocabulary = replace(
-            read_vocabulary(file.metadata),
-            model="gpt2" if parsed.byte_level else "llama",
-            tokens=parsed.tokens,
-            types=parsed.types,
-            add_space_prefix=parsed.add_space_prefix,
-        )
-        tokenizer = cls(vocabulary, lambda *_: parsed.encoder)
-        tokenizer._path, tokenizer._sha256 = path, parsed.sha256
-        return tokenizer
+    def _encoder_for(self, text: str) -> tokenizers.Tokenizer:
+        """A command often has one prompt, and a whole encoder would double its start-up time."""
+        is_first = self._encoder is None and self._first is None
+        if is_first and len(text) <= _SHORT_TEXT and self._vocabulary.model == "gpt2":
+            self._first = text, build_encoder(self._vocabulary, self._architecture, text)
+        return self._first[1] if self._first and self._first[0] == text else self._whole_encoder()
 
     @cached_property
     def _sha256(self) -> str:
@@ -98,11 +110,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
-        with self._lock:
-            # A command often has one prompt, and a whole encoder would double its start-up time.
-            if not self._encoder.cache_info().currsize and self._vocabulary.model == "gpt2":
-                self._first_text = text if len(text) <= _SHORT_TEXT else None
-            encoder = self._encoder(text) if text == self._first_text else self._encoder()
+        with _lock:
+            encoder = self._encoder_for(text)
             encoder.encode_special_tokens = not special
             encoding: tokenizers.Encoding = encoder.encode(text, add_special_tokens=False)
             return encoding
@@ -124,3 +133,11 @@ class Tokenizer:
 
     def _decoder(self, after: Sequence[int] = ()) -> Decoder:
         return Decoder(self._vocabulary, after)
+
+
+def _unpickled(model: Path, json_path: Path | None, size: int, sha256: str) -> Tokenizer:
+    given = None if json_path is None else read_tokenizer_json(json_path, size)
+    tokenizer = Tokenizer(open_gguf(model), given)
+    if tokenizer._sha256 != sha256:
+        raise EmberError(f"{json_path or model} has another vocabulary than the pickled one")
+    return tokenizer

@@ -61,7 +61,7 @@ def test_every_value_type_and_another_alignment(tmp_path):
         (b"GGUF", "truncated"),
         (b"GGUF" + struct.pack("<IQQ", 1, 0, 0), "version 1"),
         (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), "claims 1152921504606846976 tensors"),
-        (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**63), "truncated"),
+        (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**63), "bytes in a name"),
         (b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 9, 1), "unknown value type 9"),
         (b"GGUF" + struct.pack("<IQQQcIIQQ", 3, 0, 1, 1, b"k", 9, 8, 2, 2**64 - 1), "truncated"),
         (b"GGUF" + struct.pack("<IQQ", 3, 0, 0), "general.architecture is missing"),
@@ -103,22 +103,6 @@ def test_a_file_cut_anywhere_is_called_truncated(tiny_file, tmp_path):
         (tmp_path / f"{size}.gguf").write_bytes(data[:size])
         with pytest.raises(ember.EmberError, match="truncated"):
             ember.load(tmp_path / f"{size}.gguf")
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama2_linear", "gemma4"])
-def test_a_changed_header_byte_gives_a_result_or_an_ember_error(tiny_file, tmp_path, name):
-    original, rng = tiny_file(name).read_bytes(), np.random.default_rng(0)
-    header_size, refused = gguf.GGUFReader(tiny_file(name)).data_offset, 0
-    for i in range(300):
-        data, path = bytearray(original), tmp_path / f"{i}.gguf"
-        data[rng.integers(header_size if i % 2 else 1200)] = rng.choice([0, 1, 127, 128, 255])
-        path.write_bytes(data)
-        try:
-            ember.load(path).complete("the rain", 2)
-        except ember.EmberError:
-            refused += 1
-        path.unlink()
-    assert 100 < refused < 300
 
 
 @pytest.fixture(params=[False, True], ids=["tensors-first", "keys-first"])

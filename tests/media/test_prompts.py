@@ -55,7 +55,10 @@ def test_embedding_rows_stand_in_for_their_tokens(tiny_file, name):
 @pytest.mark.parametrize("tower", ["seeing", "hearing"])
 def test_same_bits_and_the_reference(request, tower):
     model, make = request.getfixturevalue(tower), picture if tower == "seeing" else clip
-    path, sites = model._projector.identity.path, [s for s in model.encoder_sites if s.layer != 0]
+    path, sites = (
+        model._parts.projector.identity.path,
+        [s for s in model.encoder_sites if s.layer != 0],
+    )
     expected = model.run([make(), "x"], sites)
     for level, threads in zip(LEVELS, (3, 1, 2), strict=False):
         other = load_at(level, model.path, mmproj=path, threads=threads)
@@ -122,7 +125,10 @@ def test_chat(seeing, hearing):
 
 def test_the_ultravox_projector_is_the_formula(hearing):
     run = hearing.run([clip()], ["audio.encoded", "audio.projected"])
-    w = {t.name[5:-7]: t.data for t in gguf.GGUFReader(hearing._projector.identity.path).tensors}
+    w = {
+        t.name[5:-7]: t.data
+        for t in gguf.GGUFReader(hearing._parts.projector.identity.path).tensors
+    }
 
     def normed(x, weight):
         return x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6) * weight
@@ -154,7 +160,7 @@ def test_a_run_with_media_replays(cli, seeing, hearing, tmp_path, kind):
         soundfile.write("a.wav", samples.sound(1 + seed), 16_000)
 
     write(0)
-    projector = shutil.copy(model._projector.identity.path, "p.gguf")
+    projector = shutil.copy(model._parts.projector.identity.path, "p.gguf")
     flags = ["--mmproj", projector, f"--{kind}", name, "--chat", "-p", "x", "-n", 3, "-t", 0]
     code, out, _ = cli(*flags, "--write-run-manifest", "m.json", prefix=("-m", model.path))
     medium = (ember.Image if kind == "image" else ember.Audio)(name)

@@ -25,7 +25,7 @@ ONES = np.ones(96, np.float32)
         ("llama", {"llama.attention.value_length": 8}, {}, "different sizes"),
         ("llama", {"llama.block_count": None}, {}, "llama.block_count is missing"),
         ("llama", {"llama.block_count": "two"}, {}, "block_count is 'two'"),
-        ("llama", {"llama.block_count": 2**30}, {}, "'blk.2.attn_norm.weight' is missing"),
+        ("llama", {"llama.block_count": 1000}, {}, "'blk.2.attn_norm.weight' is missing"),
         ("llama", {"llama.block_count": 1}, {}, "'blk.1.attn_k.weight' belongs to a feature"),
         ("llama", {"llama.attention.head_count": 0}, {}, "head_count is 0"),
         ("llama", {"llama.feed_forward_length": 32}, {}, r"shape \(160, 96\).*\(32, 96\)"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import rewrite
 
+from ember.plan import lowering
 from ember.runtime import native, reference
 
 
@@ -42,9 +43,15 @@ def test_bits_that_depend_on_the_batch_fail(cli, model, monkeypatch):
     assert failed(cli, model.path) == ["same bits in a batch"]
 
 
+def cut_in_two(steps, traced, cut=lowering._cut):
+    first, *others = cut(steps, traced)
+    early = lowering.Segment(first.stages[:1], [], None)
+    return [early, first._replace(stages=first.stages[1:]), *others]
+
+
 def test_a_pass_in_many_calls_or_with_fresh_buffers_fails(cli, model, monkeypatch):
     reserve = native.Workspace.reserve
-    monkeypatch.setattr(native, "_LONG_PASS", 0)
+    monkeypatch.setattr(lowering, "_cut", cut_in_two)
     monkeypatch.setattr(
         native.Workspace, "reserve", lambda self, n: (self.__init__(), reserve(self, n))
     )

@@ -13,7 +13,7 @@ IDS = tiny.IDS[:20]
 
 
 def with_a_fault(source, path, tensor, factor=1.5):
-    weights = ember.load(source)._file.tensors[tensor].dequantize(slice(None)).copy()
+    weights = ember.load(source)._parts.file.tensors[tensor].dequantize(slice(None)).copy()
     weights[::3] *= factor
     return rewrite(source, path, tensors={tensor: weights})
 

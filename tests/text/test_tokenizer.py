@@ -75,7 +75,7 @@ def test_the_end_set_holds_more_than_the_declared_token(tiny_file, name, ends):
 
 
 def test_end_tokens_typed_as_normal(tiny_file, tmp_path):
-    tokens = ember.load(tiny_file("gemma4"))._file.metadata["tokenizer.ggml.tokens"]
+    tokens = ember.load(tiny_file("gemma4"))._parts.file.metadata["tokenizer.ggml.tokens"]
     tokens[-2:] = ["</s>", "<turn|>"]
     keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": [1] * len(tokens)}
     tokenizer = ember.Tokenizer.from_gguf(rewrite(tiny_file("gemma4"), tmp_path / "m.gguf", keys))
@@ -84,7 +84,9 @@ def test_end_tokens_typed_as_normal(tiny_file, tmp_path):
 
 
 def test_a_file_with_only_a_vocabulary(tiny_file, tmp_path, model):
-    path = rewrite(tiny_file(), tmp_path / "m.gguf", tensors=dict.fromkeys(model._file.tensors))
+    path = rewrite(
+        tiny_file(), tmp_path / "m.gguf", tensors=dict.fromkeys(model._parts.file.tensors)
+    )
     assert ember.Tokenizer.from_gguf(path).encode("in the") == model.tokenize("in the")
 
 

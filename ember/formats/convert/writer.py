@@ -15,7 +15,7 @@ from ember.formats.convert.checkpoint import Checkpoint, StoredTensor, widen
 from ember.formats.convert.families import family_of
 from ember.formats.convert.family import Family
 from ember.formats.convert.vocabulary import write_vocabulary
-from ember.formats.output import whole_file
+from ember.formats.gguf_writer import write_gguf
 
 _TYPES = {
     "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),
@@ -69,15 +69,9 @@ def write_tensors(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
-    with whole_file(output, is_model=True) as draft:
-        try:
-            writer.write_header_to_file(draft)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name in tqdm(tensors, f"writing {output.name}", unit="tensor", mininterval=0.5):
-                writer.write_tensor_data(_encode(name, tensors[name], family, types[name]))
-        finally:
-            writer.close()
+    with tqdm(tensors, f"writing {output.name}", unit="tensor", mininterval=0.5) as names:
+        encoded = (_encode(name, tensors[name], family, types[name]) for name in names)
+        write_gguf(output, writer, encoded, replaces_gguf=True)
 
 
 def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTensor]:

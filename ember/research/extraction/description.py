@@ -71,7 +71,9 @@ def describe_run(
     }
     write_json(folder / "report.json", report)
     names = ["config.toml", *ROW_FILES, "checksums.json", "report.json"]
-    described = {key: model._identity.description[key] for key in ("sha256", "file_size_bytes")}
+    described = {
+        key: model._parts.identity.description[key] for key in ("sha256", "file_size_bytes")
+    }
     manifest = {
         "schema_version": SCHEMA_VERSION,
         "layout": LAYOUT,

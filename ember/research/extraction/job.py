@@ -182,7 +182,7 @@ def _config(
     tokenizer = model.tokenizer._path
     from_file = isinstance(samples, str | os.PathLike)
     return {
-        "model_path": str(model._identity.path),
+        "model_path": str(model._parts.identity.path),
         "architecture": model.info.architecture,
         "tokenizer_path": tokenizer and str(tokenizer.absolute()),
         "backend": model._backend.name,

@@ -1,47 +1,13 @@
-"""Prompts that are lists of chunks, and chat messages that hold media."""
+"""Chat messages that hold images or audio."""
 
-import secrets
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import numpy as np
-
-from ember.errors import EmberError, check_ids
+from ember.errors import EmberError
 from ember.media.medium import Medium
 from ember.media.projector import IMAGE_SLOT
-from ember.plan.ops import ModelInfo
-from ember.runtime.batch import row_tokens
-from ember.text.chat import Messages
-from ember.text.tokenizer import Tokenizer
-
-Expand = Callable[[Medium], list[int]]
-
-
-def is_id(item: object) -> bool:
-    return isinstance(item, SupportsIndex) and not getattr(item, "ndim", 0)
-
-
-def has_chunks(prompt: object) -> bool:
-    kinds = (str, Medium, list, tuple, range, np.ndarray)
-    return isinstance(prompt, list | tuple) and any(isinstance(item, kinds) for item in prompt)
-
-
-def chunk_tokens(
-    chunks: Sequence[object], info: ModelInfo, tokenizer: Callable[[], Tokenizer], expand: Expand
-) -> list[list[int]]:
-    """Each chunk's own tokens. Text chunks are tokenized one by one."""
-    each = []
-    for chunk in chunks:
-        if isinstance(chunk, str):
-            each.append(tokenizer().encode(chunk, special=True))
-        elif isinstance(chunk, Medium):
-            each.append(expand(chunk))
-        elif isinstance(chunk, np.ndarray) and chunk.dtype.kind == "f":
-            each.append(row_tokens(chunk, info))
-        else:
-            each.append(check_ids([chunk] if is_id(chunk) else chunk, info.vocab_size))
-    return each
+from ember.text.chat import Messages, new_mark
 
 
 def _medium_in(item: object) -> Medium | None:
@@ -54,14 +20,14 @@ def _medium_in(item: object) -> Medium | None:
 
 
 def set_media_aside(
-    messages: Messages, template: str, expand: Expand
+    messages: Messages, template: str, expand: Callable[[Medium], list[int]]
 ) -> tuple[Messages, dict[str, list[list[int]]]]:
     """Messages for the template, and the tokens that each mark in its output stands for, in turn.
 
     A template that knows of images writes its own mark. Any other is given plain text with one.
     """
     inserts: dict[str, list[list[int]]] = defaultdict(list)
-    own_mark = f"{secrets.randbits(96):029}"
+    own_mark = new_mark()
 
     def part(item: Any) -> Any:
         if (medium := _medium_in(item)) is None:

@@ -1,0 +1,55 @@
+"""A GGUF file's bytes, mapped, with a check that they are still the same."""
+
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+from ember.errors import EmberError
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+
+
+class MappedFile:
+    """The mapping lives as long as any array that points into it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # Without O_NONBLOCK, opening a named pipe waits for a writer.
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+                raise EmberError(f"{path} is not a regular file, so it cannot be mapped")
+            self.stamp = self._stamp_now()
+            if not (start := os.read(self._descriptor, 64)).startswith(b"GGUF"):
+                raise EmberError(f"{path} is not a GGUF file: {_what_starts_with(start)}")
+            self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise EmberError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+    def _stamp_now(self) -> Stamp:
+        status = os.fstat(self._descriptor)
+        return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def require_unchanged(self) -> None:
+        """Call before reading. A shortened file kills the reader, and a rewritten one misleads it.
+
+        A file that was deleted, or replaced by renaming another over it, has not changed.
+        """
+        if self._stamp_now() != self.stamp:
+            raise EmberError(f"{self.path} was changed after it was opened: load it again")
+
+
+def _what_starts_with(start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page; download the file itself"
+    return f"it starts with {start[:8]!r}" if start else "it is empty"

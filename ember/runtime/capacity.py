@@ -1,0 +1,86 @@
+"""The cores and the memory that this process may use, by what the system says of it."""
+
+import math
+import os
+import re
+import resource
+from pathlib import Path
+
+from ember.errors import EmberError
+
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_UNCHECKED_BYTES = 32 << 20  # Asking the system takes as long as a small model's decode step.
+
+_claimed = 0
+
+
+def _read(path: Path) -> str:
+    """Empty where a system has no such file."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _cgroup_values(root: Path, name: str) -> list[str]:
+    """For this process's cgroup, of version 2, and those above it."""
+    own = Path(_read(root / "proc/self/cgroup").rpartition("0::/")[2])
+    return [_read(root / "sys/fs/cgroup" / group / name) for group in (own, *own.parents)]
+
+
+def _core_quota(root: Path) -> float:
+    old = (_read(root / f"sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
+    limits = (text.partition(" ") for text in (" ".join(old), *_cgroup_values(root, "cpu.max")))
+    return min(
+        (int(q) / int(p) for q, _, p in limits if q.isdigit() and p.isdigit()), default=math.inf
+    )
+
+
+def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()) -> int:
+    """One thread for each physical core that this process may use, within its cgroup's quota."""
+    cpus = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or cpus}
+    return max(1, int(min(len(cores), _core_quota(root))))
+
+
+def inherited_openmp() -> bool:
+    """Whether this is a fork of a process that may have used libgomp, as torch does."""
+    status = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    forked = bool(status) and bool(int(status[6]) & _FORKED_WITHOUT_EXEC)
+    return forked and "libgomp" in _read(Path("/proc/self/maps"))
+
+
+def spare_memory(root: Path = Path("/")) -> int:
+    """The tightest limit, less what this process holds. Other processes are not counted."""
+    report = "\n".join(_read(root / name) for name in ("proc/meminfo", "proc/self/status"))
+    sizes = {name: int(kb) << 10 for name, kb in re.findall(r"(\w+):\s+(\d+) kB", report)}
+    installed = sizes.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    old = _read(root / "sys/fs/cgroup/memory/memory.limit_in_bytes")
+    limits = [int(text) for text in (old, *_cgroup_values(root, "memory.max")) if text.isdigit()]
+    held = sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
+    spare = min([installed + sizes.get("SwapTotal", 0), *limits]) - held
+    for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            spare = min(spare, cap - sizes.get(used, 0))
+    return max(spare, 0)
+
+
+def require_memory(n_bytes: int, what: str) -> None:
+    """Linux grants almost any request, and kills the process when it uses too much."""
+    if n_bytes > (spare := spare_memory()):
+        raise EmberError(
+            f"not enough memory: {what} need {n_bytes / 1e6:,.0f} MB, "
+            f"and this process can have {spare / 1e6:,.0f} MB more"
+        )
+
+
+def claim_memory(n_bytes: int, what: str) -> None:
+    """As `require_memory`, but small amounts are checked only as they add up."""
+    global _claimed
+    _claimed += n_bytes
+    if _claimed > _UNCHECKED_BYTES:
+        _claimed = 0
+        require_memory(max(n_bytes, _UNCHECKED_BYTES), what)

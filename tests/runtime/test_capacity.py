@@ -1,0 +1,88 @@
+import os
+
+import pytest
+from helpers import assert_same_bits, rewrite
+
+import ember
+from ember.runtime import capacity
+
+GB = 1 << 30
+
+
+def made_up(root, files):
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    tree["proc/self/cgroup"] = "0::/a/b"
+    tree["proc/meminfo"] = f"MemTotal: {8 << 20} kB\nSwapTotal: {2 << 20} kB"
+    tree["proc/self/status"] = f"Name:\tpython\nRssAnon:\t{1 << 20} kB"
+    for i in range(8):
+        siblings = f"{i % 4},{i % 4 + 4}"
+        tree[f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list"] = siblings
+    for name, text in tree.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 4),
+        ({"cpu.max": "max 100000"}, 4),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"a/cpu.max": "50000 100000", "a/b/cpu.max": "300000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_default_threads(tmp_path, monkeypatch, files, expected):
+    """Eight CPUs on four cores, of which this process may use six."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+    assert capacity.default_threads(made_up(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"memory.max": "max"}, 9),
+        ({"a/memory.max": str(3 * GB), "a/b/memory.max": str(5 * GB)}, 2),
+        ({"memory/memory.limit_in_bytes": str(4 * GB)}, 3),
+    ],
+)
+def test_spare_memory(tmp_path, files, expected):
+    assert capacity.spare_memory(made_up(tmp_path, files)) == expected * GB
+
+
+@pytest.fixture
+def endless(tiny_file, tmp_path, monkeypatch):
+    """A model of 512 bytes a position, on a machine with 100 MB to spare."""
+    monkeypatch.setattr(capacity, "spare_memory", lambda: 100_000_000)
+    return ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", {"llama.context_length": 2**30}))
+
+
+def test_a_context_too_large_for_memory_is_refused_when_it_is_asked_for(endless, cli):
+    assert endless.context(n_ctx=195_000).n_ctx == 195_000
+    with pytest.raises(ember.EmberError, match="context of 200000 tokens need 102 MB"):
+        endless.context(n_ctx=200_000)
+    code, out, err = cli("--max-seq-len", 200_000, "-p", "a", prefix=("-m", endless.path))
+    assert (code, out) == (1, "")
+    assert "not enough memory" in err
+
+
+@pytest.mark.parametrize(
+    ("n_tokens", "options"),
+    [(200_000, {}), (60_000, {"logits": "all"}), (1500, {"capture": ["*:pattern"]})],
+    ids=["cache", "logits", "captures"],
+)
+def test_a_prompt_too_large_for_memory_is_refused_before_any_work(endless, n_tokens, options):
+    trace = ember.Trace()
+    with pytest.raises(ember.EmberError, match=f"not enough memory: .* of {n_tokens} token"):
+        endless.run([1] * n_tokens, trace=trace, **options)
+    assert not trace.events
+
+
+def test_a_refusal_leaves_the_context_as_it_was(endless, model):
+    context = endless.context()
+    context.decode([1])
+    with pytest.raises(ember.EmberError, match="not enough memory"):
+        context.decode([1] * 200_000)
+    assert_same_bits(context.decode([2]), model.run([1, 2]).logits)
