@@ -1,8 +1,8 @@
 """Kernels that read weight matrices in place: matmul, its activation blocks, and row lookup.
 
-One token is multiplied straight from the file's layout. For more, GROUP rows at a time are
-unpacked into a panel that fits the first-level cache, and every token passes over it. Both give
-the sums that simd/int_tiles.h and simd/float_tile.h define.
+One token, or a few of Q8_0, are multiplied straight from the file's layout. For more, GROUP rows at
+a time are unpacked into a panel that fits the first-level cache, and every token passes over it.
+Both give the sums that simd/int_tiles.h and simd/float_tile.h define.
 """
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
@@ -20,6 +20,7 @@ cdef extern from "simd/int_tiles.h" nogil:
     enum:
         F32
         INT_TILE_TOKENS
+        STREAM_TOKENS
 
     ctypedef struct TokenBlock:
         float scale
@@ -27,6 +28,9 @@ cdef extern from "simd/int_tiles.h" nogil:
         int32_t half_sum[2]
 
     ctypedef struct PanelBlock:
+        pass
+
+    ctypedef struct PackedBlock:
         pass
 
     bint is_quantized(int kind)
@@ -37,12 +41,16 @@ cdef extern from "simd/int_tiles.h" nogil:
     void first_row(int kind, const PanelBlock *panel, float *out)
     void store_levels(bint fast, TokenBlock *x, const vi *levels)
     void dot_rows(
-        int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, const TokenBlock *x,
-        float *sums,
+        int kind, bint fast, int tokens, const uint8_t *w, int64_t stride, int64_t blocks,
+        const TokenBlock *x, float *sums,
     )
     void unpack_rows(
         int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, PanelBlock *panel,
         int part, uintptr_t ahead, int64_t ahead_step,
+    )
+    void unpack_packed(
+        bint fast, const PackedBlock *w, int64_t blocks, PanelBlock *panel, uintptr_t ahead,
+        int64_t ahead_step,
     )
     void int_tile(
         int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks,
@@ -61,6 +69,7 @@ cdef enum:
 # GROUP weight rows by up to TILE_TOKENS tokens. Only `columns` of the rows are real.
 ctypedef struct Tile:
     const uint8_t *w
+    const PackedBlock *packed   # the same rows, or NULL
     int64_t columns
     int64_t tokens
     const float *bias
@@ -134,7 +143,7 @@ cdef void multiply_quantized(
     if tile.tokens == 1:
         for part in range(PARTS):
             dot_rows(
-                kind, step.fast, tile.w + part * LANES * stride, stride, blocks, x,
+                kind, step.fast, 1, tile.w + part * LANES * stride, stride, blocks, x,
                 scratch.sums + part * LANES,
             )
         write_out(tile, scratch, 0, 1)
@@ -142,17 +151,23 @@ cdef void multiply_quantized(
 
     # The next rows are fetched a little at a time, spread evenly over all the work on these.
     # Unpacking one part takes about as long as a token.
-    cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
+    cdef uintptr_t ahead = <uintptr_t>tile.packed if tile.packed else <uintptr_t>tile.w
+    ahead += GROUP * stride
     cdef int64_t share = pieces(GROUP * stride, blocks * (tile.tokens + PARTS))
     memset(scratch.sums, 0, tile.tokens * GROUP * sizeof(float))
     for first from 0 <= first < blocks by PANEL_BLOCKS:
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
-        for part in range(PARTS):
-            unpack_rows(
-                kind, step.fast, tile.w + part * LANES * stride + bytes_before(kind, first), stride,
-                depth, scratch.blocks, part, ahead, share,
+        if tile.packed:
+            unpack_packed(
+                step.fast, tile.packed + first, depth, scratch.blocks, ahead, PARTS * share
             )
-            ahead += depth * share
+        else:
+            for part in range(PARTS):
+                unpack_rows(
+                    kind, step.fast, tile.w + part * LANES * stride + bytes_before(kind, first),
+                    stride, depth, scratch.blocks, part, ahead + part * depth * share, share,
+                )
+        ahead += PARTS * depth * share
         for t from 0 <= t < tile.tokens by INT_TILE_TOKENS:
             count = min(<int64_t>INT_TILE_TOKENS, tile.tokens - t)
             int_tile(
@@ -167,18 +182,21 @@ cdef void multiply_quantized(
 cdef void multiply_in_streams(
     const Step *step, const Pass *p, int64_t index, int64_t run
 ) noexcept nogil:
-    # For one token. Lane i takes the i-th `run` weight rows, and a tile the next few of each.
-    cdef float sums[LANES]
-    cdef float *out = out_row(step, p, 0)
-    cdef int64_t first, lane, row
+    # Lane i takes the i-th `run` weight rows, and a tile the next few of each.
+    cdef float sums[STREAM_TOKENS * GROUP]
+    cdef const float *bias = <const float *>step.bias
+    cdef float total
+    cdef int64_t first, t, lane, row, tokens = rows_of(step, p)
     for first in range(index * PARTS, (index + 1) * PARTS):
         dot_rows(
-            step.weight_type, step.fast, <const uint8_t *>step.weight + first * step.row_bytes,
-            run * step.row_bytes, step.x_width // 32, <TokenBlock *>p.buffers[step.x], sums,
+            step.weight_type, step.fast, tokens,
+            <const uint8_t *>step.weight + first * step.row_bytes, run * step.row_bytes,
+            step.x_width // 32, <TokenBlock *>p.buffers[step.x], sums,
         )
-        for lane in range(LANES):
-            row = first + lane * run
-            out[row] = sums[lane] + (<const float *>step.bias)[row] if step.bias else sums[lane]
+        for t in range(tokens):
+            for lane in range(LANES):
+                row, total = first + lane * run, sums[t * GROUP + lane]
+                out_row(step, p, t)[row] = total + bias[row] if bias else total
 
 
 cdef inline int64_t float_size(int kind) noexcept nogil:
@@ -242,7 +260,7 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     cdef Tile tile
     # An odd number, so that the streams fall in different sets of the cache.
     cdef int64_t n_streamed = (step.width // GROUP - 1) | 1
-    if rows_of(step, p) == 1 and reads_in_streams(step.weight_type) and index < n_streamed:
+    if rows_of(step, p) <= STREAM_TOKENS and reads_in_streams(step.weight_type) and index < n_streamed:
         multiply_in_streams(step, p, index, n_streamed * PARTS)
         return
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
@@ -251,6 +269,9 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     tile.bias = <const float *>step.bias + column if step.bias else NULL
     tile.out = out_row(step, p, token) + column
     tile.out_stride = step.width
+    tile.packed = NULL
+    if step.packed and tile.columns == GROUP:
+        tile.packed = <const PackedBlock *>(step.packed + column * step.row_bytes)
 
     if tile.columns < GROUP:  # The matrix may end where the mapping does.
         memset(padded, 0, GROUP * step.row_bytes)

@@ -17,6 +17,7 @@ ctypedef struct Step:
     uintptr_t weight
     int weight_type
     int64_t row_bytes
+    uintptr_t packed        # the weights again, as runtime/packing.py lays them out; or 0
     uintptr_t bias
     int64_t head_dim
     int64_t n_kv_heads

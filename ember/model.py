@@ -340,6 +340,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     numa: NumaMode | None = None,
     mmproj: str | os.PathLike[str] | None = None,
+    packed: bool = False,
 ) -> Model:
     """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
 
@@ -347,8 +348,9 @@ def load(
     and the cache to 16, as llama.cpp does. `tokenizer` is a tokenizer.json to use in place of the
     file's own vocabulary. `numa` places threads on a machine with several nodes.
     `mmproj` is the projector for images or audio, which a converted hub model brings along.
+    `packed` keeps a second copy of Q8_0 matrices in memory, which speeds up short passes.
     """
-    engine = Engine(threads, precision, backend, numa)
+    engine = Engine(threads, precision, backend, numa, bool(packed))
     backend_for = engine.backends()  # Before any download, since it checks the other arguments.
     path = find_model(source)
     opened = open_model(path, find_projector(mmproj, source, path), engine, backend_for)

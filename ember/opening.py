@@ -33,6 +33,7 @@ class Engine(NamedTuple):
     precision: Precision
     backend: str
     numa: NumaMode | None
+    packed: bool
 
     def backends(self) -> BackendFor:
         one_of("precision", self.precision, PRECISIONS)
@@ -40,8 +41,8 @@ class Engine(NamedTuple):
         level, placement = choose_level(), place(self.numa)
         threads = cpu.choose_threads(self.threads, frozenset().union(*placement.cpus))
         if self.backend == "native":
-            kernels = cpu.load_kernels(level)
-            return lambda plan: NativeBackend(plan, kernels, threads, placement, self.precision)
+            settings = cpu.load_kernels(level), threads, placement, self.precision, self.packed
+            return lambda plan: NativeBackend(plan, *settings)
         if self.precision == "fast":
             raise EmberError('the reference backend is float64, and has no precision "fast"')
         return ReferenceBackend

@@ -18,7 +18,16 @@ from ember.runtime.steps import address
 
 CACHE_LINE = 64
 _SPARE_BYTES = 128 << 20  # of pages kept for reuse: fresh ones cost a short prompt 4% in faults
-_KEY_BLOCK = 16  # GROUP in simd/types.h
+GROUP = 16  # as in simd/types.h
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Uninitialised, and starting on a cache line."""
+    try:
+        raw = np.empty(size + CACHE_LINE, np.uint8)
+    except MemoryError:
+        raise EmberError(f"not enough memory for {size >> 20} MB of values") from None
+    return raw[-address(raw) % CACHE_LINE :][:size]
 
 
 class Workspace:
@@ -41,11 +50,7 @@ class Workspace:
         claim_memory(sum(max(0, size - buffer.size) for size, buffer in pairs), "a pass's values")
         for i, size in enumerate(sizes):
             if size > self.buffers[i].size:
-                try:
-                    raw = np.empty(size + CACHE_LINE, np.uint8)
-                except MemoryError:
-                    raise EmberError(f"not enough memory for {size >> 20} MB of values") from None
-                self.buffers[i] = raw[-address(raw) % CACHE_LINE :][:size]
+                self.buffers[i] = aligned_bytes(size)
         self.table = np.array([address(buffer) for buffer in self.buffers], np.uintp)
         self._sizes = sizes
 
@@ -80,16 +85,16 @@ class PageLayout:
     def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
         n, d = self.positions, cache.head_dim
-        padded = -(-d // _KEY_BLOCK) * _KEY_BLOCK
+        padded = -(-d // GROUP) * GROUP
         shape = cache.n_kv_heads, n * (d + padded)
         heads = np.ndarray(shape, self.dtype, page, self.offsets[cache])
-        keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, _KEY_BLOCK)
-        values = heads[:, n * d :].reshape(cache.n_kv_heads, -1, _KEY_BLOCK, padded)
+        keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, GROUP)
+        values = heads[:, n * d :].reshape(cache.n_kv_heads, -1, GROUP, padded)
         return keys.transpose(1, 3, 0, 2), values[..., :d].transpose(1, 2, 0, 3)
 
     def copy(self, page: Page, n_positions: int) -> Page:
         """A new page with the first positions of this one."""
-        new, blocks = self.new(), slice(-(-n_positions // _KEY_BLOCK))
+        new, blocks = self.new(), slice(-(-n_positions // GROUP))
         for cache in self.offsets if n_positions else ():
             for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):
                 target[blocks] = source[blocks]

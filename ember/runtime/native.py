@@ -16,6 +16,7 @@ from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Preci
 from ember.runtime.cpu import Kernels, usable_threads
 from ember.runtime.memory import CACHE_LINE, PageLayout, SequenceCache, Workspace
 from ember.runtime.numa import Placement
+from ember.runtime.packing import Packed, packed_copies
 from ember.runtime.pass_values import PassValues
 from ember.runtime.steps import address, encode_step
 
@@ -24,10 +25,16 @@ class Compiled:
     """A lowered plan and its native program."""
 
     def __init__(
-        self, plan: ops.Plan, kernels: Kernels, pages: PageLayout, fast: bool, request: Request
+        self,
+        plan: ops.Plan,
+        kernels: Kernels,
+        pages: PageLayout,
+        packed: Packed,
+        fast: bool,
+        request: Request,
     ) -> None:
         self.lowered = lowered = lower(plan, request)
-        places = lowered.buffer_of, pages.offsets, kernels.addresses
+        places = lowered.buffer_of, pages.offsets, kernels.addresses, packed
         self.program = kernels.program(
             [
                 [encode_step(step, *places, fast) for step in stage]
@@ -64,6 +71,7 @@ class NativeBackend:
         threads: int,
         placement: Placement | None = None,
         precision: Precision = "high",
+        packed: bool = False,
     ) -> None:
         placement = placement or Placement()
         self._masks = placement.masks(threads)
@@ -79,7 +87,9 @@ class NativeBackend:
         *starts, page_bytes = accumulate(sizes, initial=0)
         offsets = dict(zip(plan.caches, starts, strict=True))
         self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
-        self.compiled = lru_cache(maxsize=128)(partial(Compiled, plan, kernels, self.pages, fast))
+        copies = packed_copies(plan) if packed else {}
+        compile_for = partial(Compiled, plan, kernels, self.pages, copies, fast)
+        self.compiled = lru_cache(maxsize=128)(compile_for)
         rows = [op.weight.data.shape[1] for op in plan.ops if isinstance(op, ops.Linear)]
         self._matmul_scratch = kernels.matmul_scratch(max(rows, default=0))
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)

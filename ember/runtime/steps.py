@@ -21,6 +21,7 @@ _UNUSED: Fields = {
     "weight": 0,
     "weight_type": 0,
     "row_bytes": 0,
+    "packed": 0,
     "bias": 0,
     "head_dim": 0,
     "n_kv_heads": 0,
@@ -79,6 +80,7 @@ def encode_step(
     buffer_of: Mapping[ops.Value, int],
     cache_offsets: Mapping[ops.Cache, int],
     kernel_addresses: Mapping[str, tuple[int, int]],
+    packed: Mapping[Tensor, NDArray[np.uint8]],
     fast: bool,
 ) -> Fields:
     op = step.op
@@ -91,6 +93,8 @@ def encode_step(
         fields["x_width"] = op.inputs[0].width
     if isinstance(op, ops.Compute):
         fields.update(out=buffer_of[op.out], width=op.out.width)
+    if isinstance(op, ops.Linear):
+        fields["packed"] = address(packed.get(op.weight))
     if isinstance(op, ops.Store | ops.CacheRead):
         cache = op.cache
         fields.update(

@@ -13,6 +13,9 @@
 enum { PAIRS, BYTES, SPLIT };
 #define WIDE (SPLIT_LEVELS ? SPLIT : PAIRS)
 
+/* Up to here, streams beat a panel: by 18% for two tokens, and 5% for four. */
+#define STREAM_TOKENS 4
+
 /* 32 activations of one token. `total` is scale * float(sum of all the levels). */
 typedef struct {
     union {
@@ -28,6 +31,12 @@ typedef struct {
     vf scale[2][PARTS], minimum[PARTS];
     vi word[16][PARTS]; /* 16 true pairs, or 8 stored quads. */
 } PanelBlock;
+
+/* The same of Q8_0, only transposed: it takes the room that it does in the file. */
+typedef struct {
+    int32_t quad[8][GROUP];
+    uint16_t scale[GROUP];
+} PackedBlock;
 
 INLINE void store_levels(int fast, TokenBlock *x, const vi level[BLOCK_VECTORS]) {
     if (fast) return store_bytes(x->byte[0], level);
@@ -53,28 +62,35 @@ INLINE int32_t excess(int type, int offset, const TokenBlock *x, int half) {
     return offset * (x->half_sum[half] + (scales_per_block(type) == 1 ? x->half_sum[1] : 0));
 }
 
-/* The exact dot products of one token with LANES rows, over a block or one half of it. */
-INLINE vi dot_block(int type, int form, const Span *span, int block, int half,
-                    const TokenBlock *x) {
+#define EACH_TOKEN UNROLL for (int t = 0; t < tokens; t++)
+
+/* The exact dot products of LANES rows with a few tokens, which lie `stride` blocks apart, over a
+ * block or one half of it. */
+INLINE void dot_block(int type, int form, int tokens, const Span *span, int block, int half,
+                      const TokenBlock *x, int64_t stride, vi dot[]) {
     const int quads = 8 / scales_per_block(type), bits = weight_bits(type);
+    vi sum[STREAM_TOKENS][3]; /* By pair_shift; or of the low bytes, and of the high ones. */
+    EACH_TOKEN sum[t][0] = sum[t][1] = sum[t][2] = isplat(0);
     if (form == PAIRS) {
-        vi by_shift[3] = {isplat(-excess(type, level_offset(type), x, half))};
-        UNROLL for (int k = 2 * half * quads; k < 2 * (half + 1) * quads; k++) {
-            vi *sum = by_shift + pair_shift(type, block, k) / 4;
-            *sum = add_pair_dots(*sum, stored_pair(type, span, block, k), token_word(x, k));
-            KEEP_IN_REGISTER(*sum);
+        EACH_TOKEN sum[t][0] -= excess(type, level_offset(type), x + t * stride, half);
+        UNROLL for (int k = 2 * half * quads; k < 2 * (half + 1) * quads; k++) EACH_TOKEN {
+            vi *own = sum[t] + pair_shift(type, block, k) / 4, w = stored_pair(type, span, block, k);
+            *own = add_pair_dots(*own, w, token_word(x + t * stride, k));
+            KEEP_IN_REGISTER(*own);
         }
-        return by_shift[0] + (by_shift[1] >> 4) + (by_shift[2] >> 8);
+        EACH_TOKEN dot[t] = sum[t][0] + (sum[t][1] >> 4) + (sum[t][2] >> 8);
+        return;
     }
-    vi low = {0}, high = {0};
-    UNROLL for (int k = half * quads; k < (half + 1) * quads; k++) {
-        vi w = stored_quad(type, span, block, k);
-        low = add_quad_dots(bits, low, w, token_word(x, k));
-        if (form == SPLIT) high = add_quad_dots(bits, high, w, token_word(x, 8 + k));
-        KEEP_IN_REGISTER(low);
+    UNROLL for (int k = half * quads; k < (half + 1) * quads; k++) EACH_TOKEN {
+        vi w = stored_quad(type, span, block, k), *own = sum[t];
+        own[0] = add_quad_dots(bits, own[0], w, token_word(x + t * stride, k));
+        if (form == SPLIT) own[1] = add_quad_dots(bits, own[1], w, token_word(x + t * stride, 8 + k));
+        KEEP_IN_REGISTER(own[0]);
     }
-    vi dot = quad_total(bits, low) - excess(type, quad_offset(type), x, half);
-    return form == SPLIT ? dot + quad_total(bits, high) * 256 : dot;
+    EACH_TOKEN {
+        dot[t] = quad_total(bits, sum[t][0]) - excess(type, quad_offset(type), x + t * stride, half);
+        if (form == SPLIT) dot[t] += quad_total(bits, sum[t][1]) * 256;
+    }
 }
 
 /* Whether the lanes of dot_rows should lie far apart, each on its own long run of rows. Several
@@ -83,11 +99,12 @@ INLINE int reads_in_streams(int type) { return type == Q8_0; }
 
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
  * the rows after their own, in file order. */
-INLINE void dot_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
-                        const TokenBlock *x, float *sums) {
+INLINE void dot_rows_of(int type, int form, int tokens, const uint8_t *w, int64_t stride,
+                        int64_t blocks, const TokenBlock *x, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)w + LANES * stride;
-    vf sum = {0};
+    vf sum[STREAM_TOKENS];
+    EACH_TOKEN sum[t] = vsplat(0);
     int odd = 0;
     for (const TokenBlock *end = x + blocks; x < end; w += span_bytes(type), odd ^= 1) {
         Span span;
@@ -100,25 +117,40 @@ INLINE void dot_rows_of(int type, int form, const uint8_t *w, int64_t stride, in
             }
             load_block(type, w, stride, block, &span);
             UNROLL for (int half = 0; half < scales_per_block(type); half++) {
-                vi dot = dot_block(type, form, &span, block, half, x);
-                sum = vfma(to_float(dot), span_scale(type, &span, block, half) * x->scale, sum);
+                vi dot[STREAM_TOKENS];
+                dot_block(type, form, tokens, &span, block, half, x, blocks, dot);
+                vf scale = span_scale(type, &span, block, half);
+                EACH_TOKEN sum[t] = vfma(to_float(dot[t]), scale * x[t * blocks].scale, sum[t]);
             }
-            if (has_minimum(type))
-                sum = vfma(span_minimum(type, &span, block), vsplat(x->total), sum);
+            if (has_minimum(type)) EACH_TOKEN sum[t] =
+                vfma(span_minimum(type, &span, block), vsplat(x[t * blocks].total), sum[t]);
         }
     }
-    vstore(sums, sum);
+    EACH_TOKEN vstore(sums + t * GROUP, sum[t]);
 }
 
-/* One token against LANES whole rows, `stride` bytes apart, straight from the file's layout. */
-static inline void dot_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
-                            const TokenBlock *x, float *sums) {
-#define CASE(TYPE) \
-    case TYPE: \
-        if (fast) return dot_rows_of(TYPE, BYTES, w, stride, blocks, x, sums); \
-        return dot_rows_of(TYPE, WIDE, w, stride, blocks, x, sums);
-    switch (type) { EACH_QUANTIZED_TYPE(CASE) }
+/* sums[tokens][GROUP], first LANES lanes = whole rows, `stride` bytes apart, straight from the
+ * file's layout. There is one token, or up to STREAM_TOKENS if the type reads in streams. */
+static inline void dot_rows(int type, int fast, int tokens, const uint8_t *w, int64_t stride,
+                            int64_t blocks, const TokenBlock *x, float *sums) {
+#define DOT(TYPE, n) \
+    if (fast) return dot_rows_of(TYPE, BYTES, n, w, stride, blocks, x, sums); \
+    return dot_rows_of(TYPE, WIDE, n, w, stride, blocks, x, sums)
+#define CASE(TYPE) case TYPE: DOT(TYPE, 1);
+#define SEVERAL(n) DOT(Q8_0, n)
+    if (tokens == 1) switch (type) { EACH_QUANTIZED_TYPE(CASE) }
+    else WITH_CONSTANT(tokens, STREAM_TOKENS, SEVERAL)
+#undef SEVERAL
 #undef CASE
+#undef DOT
+}
+
+INLINE void store_words(int type, int form, const Span *span, int block, PanelBlock *panel,
+                        int part) {
+    if (form == PAIRS)
+        UNROLL for (int k = 0; k < 16; k++) panel->word[k][part] = true_pair(type, span, block, k);
+    else
+        UNROLL for (int k = 0; k < 8; k++) panel->word[k][part] = stored_quad(type, span, block, k);
 }
 
 INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
@@ -128,9 +160,7 @@ INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride,
         UNROLL for (int block = 0; block < span_blocks(type); block++, panel++, ahead += ahead_step) {
             prefetch_some(ahead, ahead_step);
             load_block(type, w, stride, block, &span);
-            UNROLL for (int k = 0; k < (form == PAIRS ? 16 : 8); k++)
-                panel->word[k][part] = form == PAIRS ? true_pair(type, &span, block, k)
-                                                     : stored_quad(type, &span, block, k);
+            store_words(type, form, &span, block, panel, part);
             UNROLL for (int half = 0; half < scales_per_block(type); half++)
                 panel->scale[half][part] = span_scale(type, &span, block, half);
             if (has_minimum(type)) panel->minimum[part] = span_minimum(type, &span, block);
@@ -150,6 +180,21 @@ static inline void unpack_rows(int type, int fast, const uint8_t *w, int64_t str
 #undef CASE
 }
 
+/* As unpack_rows, for all the parts at once. */
+static inline void unpack_packed(int fast, const PackedBlock *w, int64_t blocks, PanelBlock *panel,
+                                 uintptr_t ahead, int64_t ahead_step) {
+    for (const PanelBlock *end = panel + blocks; panel < end; panel++, w++, ahead += ahead_step) {
+        prefetch_some(ahead, ahead_step);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            Span span;
+            UNROLL for (int k = 0; k < 8; k++)
+                memcpy(span.word + k, w->quad[k] + part * LANES, sizeof(vi));
+            store_words(Q8_0, fast || SPLIT_LEVELS ? BYTES : PAIRS, &span, 0, panel, part);
+            panel->scale[0][part] = load_halves(w->scale + part * LANES);
+        }
+    }
+}
+
 /* The 32 weights of the first row of a panel block of quads, as floats. */
 INLINE void first_row(int type, const PanelBlock *panel, float *out) {
     for (int i = 0; i < 32; i++) {
@@ -159,8 +204,7 @@ INLINE void first_row(int type, const PanelBlock *panel, float *out) {
     }
 }
 
-#define EACH_OUTPUT \
-    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int part = 0; part < PARTS; part++)
+#define EACH_OUTPUT EACH_TOKEN UNROLL for (int part = 0; part < PARTS; part++)
 
 /* As dot_block, for a panel block and several tokens. */
 INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, int half,
@@ -188,13 +232,15 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
             vi dot[INT_TILE_TOKENS][PARTS];
             dot_panel(type, form, tokens, panel, half, x, stride, dot);
-            EACH_OUTPUT {
-                const TokenBlock *token = x + t * stride;
-                vf scale = panel->scale[half][part] * token->scale;
-                vf sum = vfma(to_float(dot[t][part]), scale, sums[t][part]);
-                if (has_minimum(type)) sum = vfma(panel->minimum[part], vsplat(token->total), sum);
-                sums[t][part] = sum;
+            EACH_TOKEN {
+                vf scale = vsplat(x[t * stride].scale), total = vsplat(x[t * stride].total);
+                UNROLL for (int part = 0; part < PARTS; part++) {
+                    vf both = panel->scale[half][part] * scale;
+                    vf sum = vfma(to_float(dot[t][part]), both, sums[t][part]);
+                    sums[t][part] = has_minimum(type) ? vfma(panel->minimum[part], total, sum) : sum;
+                }
             }
+            __asm__("" ::: "memory"); /* Or GCC holds the sums in registers, and spills them too. */
         }
     }
 }

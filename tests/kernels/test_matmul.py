@@ -80,7 +80,8 @@ def test_random_shapes_against_dequantized_weights(kind, seed, precision):
     together = matmul(x, tensor(data, kind), bias, precision=precision)
     rounding = 2**-21 * (np.abs(x) @ np.abs(weights).T + np.abs(bias))
     assert (np.abs(together - (x @ weights.T + bias)) <= rounding).all()
-    assert_same_bits(matmul(x, tensor(data, kind), bias, [1], precision), together[1:2])
+    for few in ([1], [1, 0, 1]):
+        assert_same_bits(matmul(x, tensor(data, kind), bias, few, precision), together[few])
 
 
 @pytest.mark.parametrize(

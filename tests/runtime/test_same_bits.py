@@ -11,7 +11,7 @@ import tiny
 from helpers import LEVELS, Probe, assert_same_bits, load_at
 
 import ember
-from ember.runtime import batch
+from ember.runtime import batch, packing
 
 CASES = [("gpt2", "q8_0"), ("llama", "q8_0"), ("llama3", "f32"), ("qwen2", "f16")]
 CASES += [("qwen3", "bf16"), ("gemma3", "f32"), ("gemma4", "q8_0"), ("gemma4_k_is_v", "f16")]
@@ -46,6 +46,17 @@ def test_threads_and_cpu_levels(case, level, threads):
     context = other.context()
     context.decode(IDS[:-1], logits="none")
     assert_same_bits(context.decode(IDS[-1:]), expected.logits[-1:])
+
+
+def test_a_packed_copy_of_the_weights(case):
+    model, expected = case
+    packed = ember.load(model.path, precision=model._backend.precision, packed=True)
+    assert_same_run(packed.run(IDS, capture=model.sites, logits="all"), expected)
+
+
+def test_the_packed_copy_is_what_is_read(tiny_file, monkeypatch):
+    monkeypatch.setattr(packing, "_pack", lambda matrix: np.zeros_like(matrix.data))
+    assert not ember.load(tiny_file(), packed=True).run(IDS, ["0:value"])["0:value"].any()
 
 
 @pytest.mark.parametrize("seed", range(3))

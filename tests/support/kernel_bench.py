@@ -38,17 +38,17 @@ def feed(values):
 
 
 def run(plan_ops, tokens, positions=None, precision="high"):
-    """The last op's result, after checking that every level and thread count agrees on it."""
+    """The last op's result, after checking that every level, thread count and layout agrees."""
     tokens = np.array(tokens, np.int32)
     positions = tokens if positions is None else np.array(positions, np.int32)
     rows = PassRows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
     plan = ops.Plan(None, tuple(plan_ops), plan_ops[-1].out)
     first, *others = (
-        NativeBackend(plan, cpu.load_kernels(level), threads, precision=precision)
+        NativeBackend(plan, cpu.load_kernels(level), threads, None, precision, packed)
         .session()
         .forward(rows, Request(frozenset(), True, False), None)
         for level in LEVELS
-        for threads in (1, 3)
+        for threads, packed in ((1, False), (3, False), (2, True))
     )
     for other in others:  # A NaN's sign and payload are not promised.
         assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (other, first)))
