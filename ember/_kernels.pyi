@@ -14,6 +14,7 @@ class Program:
         buffers: int,
         scratch: int,
         scratch_bytes: int,
+        progress: int,
         masks: int,
         fixed_rows: int,
         hears_signals: int,

@@ -1,4 +1,4 @@
-"""Runs kernels: a range of stages in one OpenMP region, with a barrier after each stage.
+"""Runs kernels: a range of stages in one OpenMP region, each after the one before has ended.
 
 A stage is either a chain of row kernels, which one thread takes a row through, or a set of
 independent tiled kernels. The kernels come from _q8, _rows and _attention as function pointers.
@@ -6,6 +6,7 @@ independent tiled kernels. The kernels come from _q8, _rows and _attention as fu
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+from libc.string cimport memset
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from ember._step cimport Count, Pass, Run, Step, pieces, rows_of
@@ -28,13 +29,10 @@ cdef extern from "simd/affinity.h" nogil:
     void release_thread(const CpuMask *before)
 
 
-cdef extern from * nogil:
-    """
-    #define read_flag(flag) __atomic_load_n(flag, __ATOMIC_RELAXED)
-    #define set_flag(flag) __atomic_store_n(flag, 1, __ATOMIC_RELAXED)
-    """
-    bint read_flag(const bint *flag)
-    void set_flag(bint *flag)
+cdef extern from "simd/atomics.h" nogil:
+    int64_t read_counter(const int64_t *counter)
+    int64_t count_one(int64_t *counter)
+    void await_count(const int64_t *counter, int64_t count)
 
 
 cdef enum:
@@ -42,14 +40,21 @@ cdef enum:
     TILES_A_CLOCK = 16      # The shortest tiles take 40 times as long as reading the clock.
 
 
+# Of one stage's shares. It fills a cache line.
+ctypedef struct Progress:
+    int64_t taken
+    int64_t done
+    char padding[48]
+
+
 # How the threads of a region are set up, and whether they should give up.
 ctypedef struct Team:
     char *scratch
     int64_t scratch_bytes   # for each thread
     const CpuMask *masks    # one for each thread, or NULL
-    bint fixed_rows
+    Progress *progress      # one for each stage
     int64_t signals_due_ms  # when the caller's thread next runs Python's signal handlers; 0: never
-    bint interrupted        # A handler has raised an exception.
+    int64_t interrupted     # 1 once a handler has raised an exception
 
 
 # What a thread had before the region. It may be the caller's, or serve other libraries.
@@ -84,7 +89,7 @@ cdef void hear_signals(Team *team) noexcept nogil:
     if team.signals_due_ms and now_ms() >= team.signals_due_ms:
         with gil:
             if PyErr_CheckSignals():
-                set_flag(&team.interrupted)
+                count_one(&team.interrupted)
         team.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS
 
 
@@ -94,7 +99,7 @@ cdef void run_tile(
     cdef int64_t i, count
     cdef const Step *step
     cdef char *scratch = team.scratch + thread * team.scratch_bytes
-    if read_flag(&team.interrupted):
+    if read_counter(&team.interrupted):
         return
     if thread == 0 and tile % TILES_A_CLOCK == 0:
         hear_signals(team)
@@ -150,23 +155,44 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
         release_thread(&before.mask)
 
 
-cdef void run_stages(
+cdef void take_shares(
+    const Stage *stages, int64_t n_stages, const Pass *p, Team *team, int thread
+) noexcept nogil:
+    # A stage ends when its shares are done. OpenMP's barrier would wait for every thread, even
+    # one that has no core, and so triples a decode step beside a busy neighbour.
+    cdef int64_t i, n_tiles, n_shares, share
+    cdef ThreadState before = enter_region(team, thread)
+    for i in range(n_stages):
+        n_tiles = count_tiles(&stages[i], p)
+        n_shares = count_shares(n_tiles, p.threads)
+        share = count_one(&team.progress[i].taken)
+        while share < n_shares:
+            run_share(&stages[i], p, n_tiles, share, team, thread)
+            count_one(&team.progress[i].done)
+            share = count_one(&team.progress[i].taken)
+        await_count(&team.progress[i].done, n_shares)
+    leave_region(&before)
+
+
+cdef void run_in_shares(
     const Stage *stages, int64_t n_stages, const Pass *p, Team *team
 ) noexcept nogil:
-    cdef int64_t i, tile, n_tiles, share
-    cdef ThreadState before
     cdef int thread
+    memset(team.progress, 0, n_stages * sizeof(Progress))
+    for thread in prange(p.threads, num_threads=p.threads, schedule="static"):
+        take_shares(stages, n_stages, p, team, thread)
+
+
+cdef void run_on_fixed_rows(
+    const Stage *stages, int64_t n_stages, const Pass *p, Team *team
+) noexcept nogil:
+    cdef int64_t i, tile
+    cdef ThreadState before
     with parallel(num_threads=p.threads):
-        thread = threadid()
-        before = enter_region(team, thread)
+        before = enter_region(team, threadid())
         for i in range(n_stages):
-            n_tiles = count_tiles(&stages[i], p)
-            if team.fixed_rows:
-                for tile in prange(n_tiles, schedule="static"):
-                    run_tile(&stages[i], p, tile, team, thread)
-            else:
-                for share in prange(count_shares(n_tiles, p.threads), schedule="dynamic"):
-                    run_share(&stages[i], p, n_tiles, share, team, thread)
+            for tile in prange(count_tiles(&stages[i], p), schedule="static"):
+                run_tile(&stages[i], p, tile, team, threadid())
         leave_region(&before)
 
 
@@ -199,18 +225,24 @@ cdef class Program:
     def run(
         self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
         int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
-        uintptr_t scratch, int64_t scratch_bytes, uintptr_t masks, bint fixed_rows,
-        bint hears_signals,
+        uintptr_t scratch, int64_t scratch_bytes, uintptr_t progress, uintptr_t masks,
+        bint fixed_rows, bint hears_signals,
     ):
-        """Run stages first to last - 1 without the GIL. Only the main thread `hears_signals`."""
+        """Run stages first to last - 1 without the GIL. Only the main thread `hears_signals`.
+
+        `progress` is a cache line of memory for each stage.
+        """
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
             <const int32_t *>positions, <char ***>pages, <char **>buffers,
         )
         cdef Team team = Team(
-            <char *>scratch, scratch_bytes, <const CpuMask *>masks, fixed_rows,
-            now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, False,
+            <char *>scratch, scratch_bytes, <const CpuMask *>masks, <Progress *>progress,
+            now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, 0,
         )
         with nogil:
-            run_stages(self.stages + first, last - first, &p, &team)
+            if fixed_rows:
+                run_on_fixed_rows(self.stages + first, last - first, &p, &team)
+            else:
+                run_in_shares(self.stages + first, last - first, &p, &team)
         raise_if(team.interrupted)

@@ -1,11 +1,12 @@
 """The built-in observer: a norm, a maximum and hashes for each stage of each pass."""
 
-import hashlib
 import json
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import lru_cache
+from hashlib import sha256
 from itertools import chain, groupby
 from typing import Any
 
@@ -25,30 +26,42 @@ _SCHEMA_VERSION = 1
 _LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
 
 Floats = NDArray[np.float32]
-# A pass's phase, start, count and sequence; then a site, its shape, its figures and its hash.
+# A pass's phase, start, count and sequence.
 _Pass = tuple[Phase, int, int, int]
-_Reading = tuple[str, tuple[int, ...], tuple[float, float, int], bytes]
+# For each record: its site, its shape, and which of the measured arrays has its values.
+_Layout = list[tuple[str, tuple[int, ...], int]]
+# Then each array's norm, maximum and fingerprint, and its hash.
+_Readings = tuple[_Pass, _Layout, list[tuple[float, float, int]], list[bytes]]
 
 
-def _read(site: Site, values: Floats) -> _Reading:
-    return str(site), values.shape, summarize(values), hashlib.sha256(values).digest()  # type: ignore[arg-type]
+def _read(step: _Pass, layout: _Layout, arrays: list[memoryview]) -> _Readings:
+    return step, layout, list(map(summarize, arrays)), [sha256(each).digest() for each in arrays]
 
 
-def _as_json(step: _Pass, reading: _Reading, number: Callable[[float], str]) -> str:
-    """Written out, because `json` takes five times as long, and a token has a hundred records."""
-    (phase, start, count, sequence), (site, (rows, width), (norm, largest, mark), digest) = (
-        step,
-        reading,
-    )
+@lru_cache(maxsize=4096)
+def _site_fields(site: str, shape: tuple[int, ...]) -> tuple[str, str]:
     layer, _, stage = site.rpartition(":")
     index = f'"layer_index": {layer}, ' if layer else ""
-    return (
-        f'{{"phase": "{phase}", "stage": "{stage}", {index}"start_position": {start}, '
-        f'"input_token_count": {count}, "sequence_length": {start + count}, '
-        f'"shape": [{rows}, {width}], "dtype": "f32", "l2_norm": {number(norm)}, '
-        f'"abs_max": {number(largest)}, "fingerprint": {mark}, "sha256": "{digest.hex()}", '
-        f'"sequence": {sequence}}}'
+    return f'"stage": "{stage}", {index}', f'"shape": {list(shape)}, "dtype": "f32", '
+
+
+def _as_json(readings: _Readings, number: Callable[[float], str]) -> list[str]:
+    """Written out, because `json` takes ten times as long, and a token has a hundred records."""
+    (phase, start, count, sequence), layout, figures, digests = readings
+    extent = (
+        f'"start_position": {start}, "input_token_count": {count}, '
+        f'"sequence_length": {start + count}, '
     )
+    measured = [
+        f'"l2_norm": {number(norm)}, "abs_max": {number(largest)}, "fingerprint": {mark}, '
+        f'"sha256": "{digest.hex()}", "sequence": {sequence}'
+        for (norm, largest, mark), digest in zip(figures, digests, strict=True)
+    ]
+    return [
+        f'{{"phase": "{phase}", {place}{extent}{kind}{measured[index]}}}'
+        for site, shape, index in layout
+        for place, kind in [_site_fields(site, shape)]
+    ]
 
 
 def _finite_or_null(number: float) -> str:
@@ -74,16 +87,18 @@ class ActivationStats(Experiment):
 
     @property
     def records(self) -> list[dict[str, Any]]:
-        self._records += (json.loads(_as_json(*each, json.dumps)) for each in self._waiting)
-        self._waiting.clear()
+        for readings in self._waiting:
+            self._records += map(json.loads, _as_json(readings, json.dumps))
+        self.records = self._records
         return self._records
 
     @records.setter
     def records(self, records: list[dict[str, Any]]) -> None:
-        self._records, self._waiting = records, Spool[tuple[_Pass, _Reading]]()
+        self._records, self._waiting = records, Spool[_Readings]()
+        self._n_waiting = 0
 
     def _count(self) -> int:
-        return len(self._records) + len(self._waiting)
+        return len(self._records) + self._n_waiting
 
     def parameters(self) -> dict[str, object]:
         return {"output": None if self.path is None else str(self.path)}
@@ -110,20 +125,28 @@ class ActivationStats(Experiment):
             if event.site.layer is not None:
                 self._inputs[sequence] = int(event.positions[first]), len(own)
             # The logit stages hold fewer rows than the pass, but describe the whole pass.
-            self._waiting.extend(
-                [((event.phase, *self._inputs[sequence], sequence), _read(event.site, own))]
-            )
+            step = event.phase, *self._inputs[sequence], sequence
+            self._keep(_read(step, [(str(event.site), own.shape, 0)], [own.data]))
             first += len(own)
 
-    def _on_step(self, values: dict[Site, Floats], position: int, sequence: int) -> None:
-        """A whole decode step of one row, which the runtime then need not cut at every site."""
-        step: _Pass = "decode", position, 1, sequence
-        readings: list[_Reading] = []
+    def _keep(self, readings: _Readings) -> None:
+        if n_records := len(readings[1]):
+            self._waiting.append(readings)
+            self._n_waiting += n_records
+
+    def _step_reader(self, values: dict[Site, Floats]) -> Callable[[int, int], None]:
+        """Reads a whole decode step of one row from these arrays, given position and sequence.
+
+        The runtime then need not cut the step at every site.
+        """
+        layout: _Layout = []
+        arrays: list[memoryview] = []
         for site, row in values.items():
             # A layer's input is the output of the one before it.
-            repeats = readings and site.endswith(":before_layer")
-            readings.append((str(site), *readings[-1][1:]) if repeats else _read(site, row))
-        self._waiting.extend([(step, reading) for reading in readings])
+            if not arrays or site.stage != "before_layer":
+                arrays.append(row.data)
+            layout.append((str(site), row.shape, len(arrays) - 1))
+        return lambda at, sequence: self._keep(_read(("decode", at, 1, sequence), layout, arrays))
 
     def on_generation_complete(self, outcome: Outcome) -> None:
         if self.path is None:
@@ -141,7 +164,7 @@ class ActivationStats(Experiment):
             file.write(f"{opening}[")
             lines = chain(
                 map(json_line, self._records),
-                (_as_json(*each, _finite_or_null) for each in self._waiting),
+                (",\n    ".join(_as_json(each, _finite_or_null)) for each in self._waiting),
             )
             file.writelines(f"{',' if i else ''}\n    {line}" for i, line in enumerate(lines))
             file.write(f"\n  ]{closing}")

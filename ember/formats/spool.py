@@ -10,27 +10,20 @@ from ember.errors import EmberError
 
 Item = TypeVar("Item")
 
-_HELD = 4096
+_HELD = 256
 
 
 class Spool(Generic[Item]):
     def __init__(self, items: Iterable[Item] = ()) -> None:
         self._file: IO[bytes] | None = None
-        self.clear()
-        self.extend(items)
+        self._held = list(items)
+        self._ends = [0]  # Of the pieces in the file.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Spool, (list(self),)
+        return Spool, ([*self],)
 
-    def __len__(self) -> int:
-        return self._n_stored + len(self._held)
-
-    def clear(self) -> None:
-        self._held: list[Item] = []
-        self._ends, self._n_stored = [0], 0  # Of the pieces in the file.
-
-    def extend(self, items: Iterable[Item]) -> None:
-        self._held += items
+    def append(self, item: Item) -> None:
+        self._held.append(item)
         if len(self._held) < _HELD:
             return
         try:
@@ -45,7 +38,7 @@ class Spool(Generic[Item]):
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
             ) from error
         self._ends.append(self._file.tell())
-        self._held, self._n_stored = [], len(self)
+        self._held = []
 
     def __iter__(self) -> Iterator[Item]:
         for start in self._ends[:-1]:

@@ -41,8 +41,9 @@ class Hooks:
         available = plan.encoder_sites + plan.sites
         self.sites_in_order: list[Site] = []
         self.interventions = 0
-        #: The built-in observer, during a step that it reads through taps.
-        self.step_reader: ActivationStats | None = None
+        #: Whether the built-in observer reads this step through taps, and how it last did.
+        self.stats_by_taps = False
+        self._stats_reader: tuple[dict[Site, Floats], Callable[[int, int], None]] | None = None
         if experiment is not None:
             if not isinstance(experiment, Experiment):
                 raise EmberError(
@@ -114,15 +115,19 @@ class Hooks:
         if self.hashes is not None:
             self.hashes.begin_step()
         sites, taps, traced = self.sites, self._taps, self.trace is not None
-        self.step_reader = None
-        if one_row_decode and type(self.experiment) is ActivationStats and not traced:
-            self.step_reader, sites, taps = (
-                self.experiment,
-                frozenset(),
-                taps | sites if taps else sites,
-            )
+        is_stats = type(self.experiment) is ActivationStats
+        self.stats_by_taps = is_stats and one_row_decode and not traced
+        if self.stats_by_taps:
+            sites, taps = frozenset(), taps | sites if taps else sites
         logits = logits and not self.picked
         return Request(sites, logits, keep_cache, taps, traced, None, self._logit_ids, self.picked)
+
+    def read_stats(self, values: dict[Site, Floats], position: int, sequence: int) -> None:
+        assert isinstance(self.experiment, ActivationStats)
+        if self._stats_reader is None or self._stats_reader[0] is not values:
+            own = {site: row for site, row in values.items() if site in self.sites}
+            self._stats_reader = values, self.experiment._step_reader(own)
+        self._stats_reader[1](position, sequence)
 
     def take_captures(self, sequence: int) -> dict[Site, Floats]:
         """One sequence's captured values, as any experiment left them."""
@@ -174,9 +179,8 @@ class PassListener:
         return edited
 
     def on_taps(self, values: dict[Site, Floats]) -> None:
-        if (stats := self.hooks.step_reader) is not None:
-            own = {site: row for site, row in values.items() if site in self.hooks.sites}
-            stats._on_step(own, int(self.rows.positions[0]), int(self.rows.sequences[0]))
+        if self.hooks.stats_by_taps:
+            self.hooks.read_stats(values, int(self.rows.positions[0]), int(self.rows.sequences[0]))
         for reader in self.hooks.readers:
             reader(values)
         for site in values.keys() & self.hooks.captured.keys():

@@ -42,6 +42,7 @@ class Compiled:
                 for stage in segment.stages
             ]
         )
+        self.progress_bytes = CACHE_LINE * max((len(s.stages) for s in lowered.segments), default=0)
         # For each buffer: bytes for each row, or row and key; whether by key; whether every row.
         self._sizes = [
             (
@@ -144,11 +145,12 @@ class NativeSession:
 
         threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(n_keys)
         sizes = compiled.buffer_sizes(n_rows, n_logit_rows, n_keys)
-        workspace.reserve([*sizes, threads * scratch_bytes])
+        workspace.reserve([*sizes, threads * scratch_bytes, compiled.progress_bytes])
+        scratch, progress = workspace.table[len(sizes) :][:2].tolist()
         arguments = (
             *(n_rows, n_logit_rows, n_keys, threads),
             *(address(tokens), address(positions), address(pages), address(workspace.table)),
-            *(int(workspace.table[len(sizes)]), scratch_bytes, *backend.placing),
+            *(scratch, scratch_bytes, progress, *backend.placing),
             threading.current_thread() is threading.main_thread(),
         )
 

@@ -112,10 +112,10 @@ def test_zeroing_a_layer_empties_the_residual_stream(tiny_file, name):
 def test_a_long_runs_records_wait_on_disk(model, tmp_path, monkeypatch):
     held = ActivationStats()
     model.complete([1, 2], 30, experiment=held)
-    monkeypatch.setattr("ember.formats.spool._HELD", 25)
+    monkeypatch.setattr("ember.formats.spool._HELD", 4)
     stats = ActivationStats(tmp_path / "stats.json")
     model.complete([1, 2], 30, experiment=stats, record=True)
-    assert len(stats._waiting._held) < 25
+    assert len(stats._waiting._held) < 4
     written = json.loads((tmp_path / "stats.json").read_text())["records"]
     assert written == stats.records == held.records
     assert len(written) == 300

@@ -1,0 +1,23 @@
+/* Counters that threads share. What a thread wrote before it added is seen by one that reads. */
+#pragma once
+#include <sched.h>
+#include <stdint.h>
+
+static inline int64_t read_counter(const int64_t *counter) {
+    return __atomic_load_n(counter, __ATOMIC_ACQUIRE);
+}
+
+/* Returns the count before. */
+static inline int64_t count_one(int64_t *counter) {
+    return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL);
+}
+
+/* After a few microseconds it offers its core, which the awaited thread may need. */
+static inline void await_count(const int64_t *counter, int64_t count) {
+    for (int64_t tries = 0; read_counter(counter) < count; tries++) {
+        if (tries >= 200) sched_yield();
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+}
