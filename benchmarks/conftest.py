@@ -22,7 +22,7 @@ def pytest_addoption(parser):
         "--torch-python", metavar="PATH", help="a Python with transformers and transformer_lens"
     )
     parser.addoption("--llama-mtmd-cli", metavar="PATH", help="a native one, for image encoding")
-    parser.addoption("--threads", type=int, default=cpu.default_threads())
+    parser.addoption("--threads", type=int, default=cpu.choose_threads(None))
     parser.addoption("--rounds", type=int, default=5)
 
 

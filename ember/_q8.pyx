@@ -2,10 +2,10 @@
 
 One token, or a few of Q8_0, are multiplied straight from the file's layout. For more, GROUP rows at
 a time are unpacked into a panel that fits the first-level cache, and every token passes over it.
-Both give the sums that simd/int_tiles.h and simd/float_tile.h define.
+Both give the sums that simd/int_dots.h and simd/float_tile.h define.
 """
 from libc.math cimport INFINITY
-from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
@@ -13,55 +13,18 @@ from ember._simd cimport (
     lane_total, largest_magnitude, magnitude_bits, prefetch, round_to_int, vadd, vf, vi, vload,
     vload_n, vmul, vsplat, vstore_n,
 )
+from ember._tiles cimport (
+    F32, INT_TILE_TOKENS, STREAM_TOKENS, PackedBlock, PanelBlock, TokenBlock, dot_rows, first_row,
+    int_tile, is_quantized, reads_in_streams, span_blocks, span_bytes, store_levels, unpack_floats,
+    unpack_packed, unpack_rows,
+)
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
-
-
-cdef extern from "simd/int_tiles.h" nogil:
-    enum:
-        F32
-        INT_TILE_TOKENS
-        STREAM_TOKENS
-
-    ctypedef struct TokenBlock:
-        float scale
-        float total
-        int32_t half_sum[2]
-
-    ctypedef struct PanelBlock:
-        pass
-
-    ctypedef struct PackedBlock:
-        pass
-
-    bint is_quantized(int kind)
-    bint reads_in_streams(int kind)
-    int span_blocks(int kind)
-    int span_bytes(int kind)
-    void unpack_floats(int kind, const uint8_t *p, int64_t stride, float *out)
-    void first_row(int kind, const PanelBlock *panel, float *out)
-    void store_levels(bint fast, TokenBlock *x, const vi *levels)
-    void dot_rows(
-        int kind, bint fast, int tokens, const uint8_t *w, int64_t stride, int64_t blocks,
-        const TokenBlock *x, float *sums,
-    )
-    void unpack_rows(
-        int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, PanelBlock *panel,
-        int part, uintptr_t ahead, int64_t ahead_step,
-    )
-    void unpack_packed(
-        bint fast, const PackedBlock *w, int64_t blocks, PanelBlock *panel, uintptr_t ahead,
-        int64_t ahead_step,
-    )
-    void int_tile(
-        int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks,
-        const TokenBlock *x, int64_t stride, float *sums, uintptr_t ahead, int64_t ahead_step,
-    )
 
 
 cdef enum:
     TOP_LEVEL = 32512       # 127 * 256, so that a level splits into two signed bytes
     FAST_TOP_LEVEL = 127
-    TILE_TOKENS = 128       # tokens that share one unpacking of the weights
+    TILE_TOKENS = 128       # that share an unpacking of weights; a multiple of INT_TILE_TOKENS
     PANEL_BLOCKS = 16       # 19 KB; a multiple of every type's span
     PANEL_COLUMNS = 256     # 16 KB of float weights
 
@@ -109,12 +72,13 @@ cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noex
 
 
 cdef void quantize(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
-    # out = x as TokenBlocks.
-    cdef int64_t i, blocks = step.x_width // 32
+    # out = x as TokenBlocks: for each INT_TILE_TOKENS rows, or the rest, [blocks][rows].
+    cdef int64_t i, blocks = step.x_width // 32, first = row - row % INT_TILE_TOKENS
+    cdef int64_t together = min(<int64_t>INT_TILE_TOKENS, rows_of(step, p) - first)
     cdef const float *x = x_row(step, p, row)
-    cdef TokenBlock *out = <TokenBlock *>p.buffers[step.out] + row * blocks
+    cdef TokenBlock *out = <TokenBlock *>p.buffers[step.out] + first * blocks + row - first
     for i in range(blocks):
-        quantize_block(step.fast, x + 32 * i, out + i)
+        quantize_block(step.fast, x + 32 * i, out + i * together)
 
 
 cdef inline int64_t bytes_before(int kind, int64_t block) noexcept nogil:
@@ -171,7 +135,7 @@ cdef void multiply_quantized(
         for t from 0 <= t < tile.tokens by INT_TILE_TOKENS:
             count = min(<int64_t>INT_TILE_TOKENS, tile.tokens - t)
             int_tile(
-                kind, step.fast, count, scratch.blocks, depth, x + t * blocks + first, blocks,
+                kind, step.fast, count, scratch.blocks, depth, x + t * blocks + first * count,
                 scratch.sums + t * GROUP, ahead, count * share,
             )
             ahead += depth * count * share
@@ -259,13 +223,13 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     cdef uint8_t *padded = <uint8_t *>(scratch + 1)
     cdef Tile tile
     # An odd number, so that the streams fall in different sets of the cache.
-    cdef int64_t n_streamed = (step.width // GROUP - 1) | 1
-    if rows_of(step, p) <= STREAM_TOKENS and reads_in_streams(step.weight_type) and index < n_streamed:
+    cdef int64_t n_streamed = (step.width // GROUP - 1) | 1, n_rows = rows_of(step, p)
+    if n_rows <= STREAM_TOKENS and reads_in_streams(step.weight_type) and index < n_streamed:
         multiply_in_streams(step, p, index, n_streamed * PARTS)
         return
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
     tile.columns = min(<int64_t>GROUP, step.width - column)
-    tile.tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
+    tile.tokens = min(<int64_t>TILE_TOKENS, n_rows - token)
     tile.bias = <const float *>step.bias + column if step.bias else NULL
     tile.out = out_row(step, p, token) + column
     tile.out_stride = step.width

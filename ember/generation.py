@@ -20,7 +20,8 @@ from ember.runtime.context import Context
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.hooks import Hooks
 from ember.text.lookup import Lookup
-from ember.text.sampling import Sampler, SamplerChain, log_probabilities
+from ember.text.probabilities import log_probabilities
+from ember.text.sampling import Sampler, SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 

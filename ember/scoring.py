@@ -13,7 +13,7 @@ from ember.runtime.batch import Span
 from ember.runtime.context import Context
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.hooks import Hooks
-from ember.text.sampling import log_probabilities
+from ember.text.probabilities import log_probabilities
 
 _LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ember.cli import arguments, experiment_flags, reports
+from ember.cli import experiment_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least, checked
 from ember.research import attention_patterns, head_scores
 
@@ -16,14 +16,12 @@ def _heads(text: str) -> list[int | tuple[int, int]]:
 
 def patterns(argv: list[str]) -> None:
     parser = Parser("ember attention", "Show where heads attend. The table is for the last token.")
-    arguments.add_prompt(parser, "")
+    prompt_flags.add_prompt(parser, "")
     about = "LAYER.HEAD, or a layer for all of its heads: 4.11,5"
     parser.add_argument("--heads", type=checked(_heads), required=True, metavar="LIST", help=about)
     reports.add_flags(parser, experiment=True)
     args = parser.parse_args(argv)
-    text = arguments.require_prompt(parser, args)
-    model = reports.load(parser, args, args.prompt_file)
-    experiment = experiment_flags.experiment_of(args, model)
+    model, text, experiment = reports.load_for_prompt(parser, args)
     result = attention_patterns(model, text, args.heads, experiment)
     experiment_flags.report(experiment)
 

@@ -4,17 +4,16 @@ import time
 from statistics import median
 
 import ember
-from ember.cli.arguments import (
+from ember.cli.arguments import Parser, at_least
+from ember.cli.host import describe_host
+from ember.cli.model_flags import (
     MODEL_HELP,
-    Parser,
     add_arch,
     add_numa,
     add_precision,
     add_threads,
-    at_least,
     check_arch,
 )
-from ember.cli.host import describe_host
 from ember.errors import EmberError
 from ember.formats.json_files import json_text
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ember
-from ember.cli.arguments import Parser, add_input_format, note
+from ember.cli.arguments import Parser, note
+from ember.cli.prompt_flags import add_input_format
 from ember.errors import EmberError
 from ember.formats.records import Record, read_records
 from ember.research import Metric, kl_divergence, logit_difference
@@ -14,6 +15,11 @@ from ember.research.metrics import token_of
 from ember.research.sweeps import require_pair
 
 _ANSWERS = ("right", "wrong")
+_PROMPT_HELP = {
+    "prompt": "the text that an answer would follow",
+    "clean": "a prompt that leads to the right answer",
+    "corrupt": "one of the same length that does not",
+}
 
 
 class Cases(NamedTuple):
@@ -27,7 +33,7 @@ def add_flags(parser: Parser, fields: Sequence[str], *, kl: bool) -> None:
     group = parser.add_argument_group("prompts: one from flags, or many from a file")
     add = group.add_argument
     for field in fields:
-        add(*["-p"] * (field == "prompt"), f"--{field}", metavar="TEXT")
+        add(*["-p"] * (field == "prompt"), f"--{field}", metavar="TEXT", help=_PROMPT_HELP[field])
     for field in _ANSWERS:
         add(f"--{field}", metavar="TOKEN", help=f"the {field} answer")
     columns = ", ".join([*fields, *_ANSWERS])

@@ -1,7 +1,8 @@
 """`ember check`."""
 
 import ember
-from ember.cli.arguments import MODEL_HELP, Parser, add_precision
+from ember.cli.arguments import Parser
+from ember.cli.model_flags import MODEL_HELP, add_precision
 from ember.errors import EmberError
 from ember.levels import choose_level
 from ember.research.validation import run_checks

@@ -5,9 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import ember
-from ember.cli.arguments import MODEL_HELP, Parser, add_threads, check_outputs, checked
+from ember.cli.arguments import Parser, checked
+from ember.cli.model_flags import MODEL_HELP, add_threads
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
+from ember.formats.output import check_outputs
 from ember.research import Comparison, compare
 
 _PROMPT = "When John and Mary went to the shops, John gave the bag to"
@@ -29,14 +31,15 @@ def _tolerance(text: str) -> float:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     about = (
-        "Run two model files, backends or precisions on the same tokens. The first is the\n"
+        "Run two model files, backends or precisions on the same tokens. The first is the "
         "reference. With one file, the reference backend is compared with the native one."
     )
     parser = Parser("ember compare", about)
     add = parser.add_argument
     add("reference", help=MODEL_HELP)
     add("other", nargs="?", help="a second file of the same model")
-    add("-p", "--prompt", default=_PROMPT, metavar="TEXT")
+    add("-p", "--prompt", default=_PROMPT, metavar="TEXT", help="default: a short sentence")
+    add = parser.add_argument_group("what is compared").add_argument
     add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
     add(
         "--precisions",
@@ -46,6 +49,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add("--sites", metavar="SITE,...", help="such as '*:after_layer' (default: all)")
     add("--no-attribution", action="store_true", help="with two files, skip each part's own error")
+    add = parser.add_argument_group("verdict and output").add_argument
     number = checked(_tolerance)
     add("--tolerance", type=number, default=1e-5, metavar="KL", help="of mean KL (default: 1e-5)")
     add("--site-tolerance", type=number, metavar="E", help="of each site's relative error")

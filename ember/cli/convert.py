@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ember.cli.arguments import Parser, check_apart, note
+from ember.cli.arguments import Parser, note
 from ember.errors import EmberError
-from ember.formats.output import check_writable
+from ember.formats.output import check_apart, check_writable
 from ember.formats.sources import projector_beside
 
 
@@ -18,7 +18,9 @@ def main(argv: list[str]) -> None:
         default="q8_0",
         help="how matrices are stored (default: q8_0)",
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF to write"
+    )
     about = "where a vision model's projector goes (default: mmproj-FILE, beside the output)"
     parser.add_argument("--mmproj", type=Path, metavar="FILE", help=about)
     args = parser.parse_args(argv)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ember
-from ember.cli.arguments import Parser, checked, note, number_list, prompts_in
+from ember.cli.arguments import Parser, checked, note, number_list
+from ember.cli.prompt_flags import prompts_in
 from ember.errors import EmberError, one_of
 from ember.experiments import Edits, Zero, ZeroLayerOutput
 from ember.experiments.edits import KINDS, Edit, Where

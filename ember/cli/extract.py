@@ -4,7 +4,7 @@ import argparse
 import tomllib
 from pathlib import Path
 
-from ember.cli import arguments, experiment_flags
+from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least, checked, note, number_list
 from ember.errors import EmberError
 from ember.experiments import Edits
@@ -41,10 +41,10 @@ def _parser() -> Parser:
     add = group.add_argument
     add("--config", type=Path, metavar="FILE", help="TOML or JSON; flags override its keys")
     add("--samples", metavar="FILE", help="JSON Lines, CSV, or one prompt a line")
-    arguments.add_input_format(group)
+    prompt_flags.add_input_format(group)
     add("--out", metavar="DIR", help="the run directory to make")
     add("--prompt-template", metavar="TEXT", help="with fields in braces (default: {prompt})")
-    add("--sample-id-field", metavar="NAME", help="default: id")
+    add("--sample-id-field", metavar="NAME", help="the field with a sample's id (default: id)")
     add(
         "--prompt-hashes-only",
         action="store_true",
@@ -59,12 +59,13 @@ def _parser() -> Parser:
         help="outputs of 0,4-7 (default: all)",
     )
     add("--sites", type=lambda text: text.split(","), metavar="LIST", help="such as '*:heads'")
-    add("--token-position", type=str.lower, choices=POSITIONS, help="default: prompt_final")
-    add("--word-field", metavar="NAME", help="default: word")
+    about = f"{', '.join(POSITIONS)} (default: prompt_final)"
+    add("--token-position", type=str.lower, choices=POSITIONS, metavar="WHICH", help=about)
+    add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
     add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
     add("--write-logits", action="store_true", default=None, help="also the last token's logits")
-    group = arguments.add_model_group(parser, default="the config's")
-    arguments.add_arch(group)
+    group = model_flags.add_model_group(parser, default="the config's")
+    model_flags.add_arch(group)
     group.add_argument("--max-seq-len", type=at_least(1), metavar="N", help="refuse longer prompts")
     group.add_argument("--backend", metavar="NAME", help="native (the default) or reference")
     group.add_argument("--llama-bin", help=argparse.SUPPRESS)
@@ -115,8 +116,8 @@ def main(argv: list[str]) -> None:
         raise EmberError("ember does not drive llama.cpp: the backends are native and reference")
     if not Path(args.samples).exists():  # Before a download.
         raise EmberError(f"cannot read {args.samples}: there is no such file")
-    model = arguments.load_model(args, backend=args.backend or "native")
-    arguments.check_arch(args.arch, model)
+    model = model_flags.load_model(args, backend=args.backend or "native")
+    model_flags.check_arch(args.arch, model)
     options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}
     options["experiment"] = experiment = experiment_flags.experiment_of(args, model)
     run = extract(model, args.samples, args.out, scheduler=args.scheduler, progress=True, **options)
@@ -128,7 +129,7 @@ def main(argv: list[str]) -> None:
 
 def validate(argv: list[str]) -> None:
     parser = Parser("ember validate-run", "Check an extraction's rows and hashes, and print JSON.")
-    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("directory", type=Path, metavar="DIR", help="a run directory")
     parser.add_argument("--require-layers", action="store_true", help="fail if it has no layer")
     args = parser.parse_args(argv)
     print(json_text(validate_run(args.directory, args.require_layers)), end="")

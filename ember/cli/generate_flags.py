@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import ember
-from ember.cli import arguments, experiment_flags, probe, sampler_flags
+from ember.cli import experiment_flags, model_flags, probe, prompt_flags, sampler_flags
 from ember.cli.arguments import SUBCOMMANDS, Parser, at_least
 
 _OUTPUTS = {
@@ -24,15 +24,15 @@ def _parser() -> Parser:
     parser = Parser("ember", f"{about}\n\ncommands:{commands}", _USAGE)
     parser.add_argument("-V", "--version", action="version", version=f"ember {ember.__version__}")
 
-    group = arguments.add_model_group(parser)
+    group = model_flags.add_model_group(parser)
     add = group.add_argument
-    arguments.add_arch(group)
+    model_flags.add_arch(group)
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
     add("--backend", choices=("native", "reference"), default="native", help="default: native")
 
     group = parser.add_argument_group("generation")
     add = group.add_argument
-    arguments.add_prompt(group, ", or else The")
+    prompt_flags.add_prompt(group, ", or else The")
     add("--chat", action="store_true", help="send the prompt as a user's message")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
     add("-n", "--max-tokens", type=at_least(0), metavar="N", help="default: 20, or 256 in a chat")

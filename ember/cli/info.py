@@ -4,7 +4,8 @@ from collections import Counter
 
 import ember
 from ember import _cpu
-from ember.cli.arguments import MODEL_HELP, Parser
+from ember.cli.arguments import Parser
+from ember.cli.model_flags import MODEL_HELP
 from ember.formats.sources import cache_folder
 from ember.levels import choose_level
 from ember.models import FAMILIES

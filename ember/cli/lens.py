@@ -1,6 +1,6 @@
 """`ember lens`."""
 
-from ember.cli import arguments, experiment_flags, reports
+from ember.cli import experiment_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least, checked, number_list
 from ember.research import logit_lens
 
@@ -11,16 +11,14 @@ def _positions(text: str) -> str | list[int]:
 
 def main(argv: list[str]) -> None:
     parser = Parser("ember lens", "Show what the model would predict if it stopped at each layer.")
-    arguments.add_prompt(parser, "")
+    prompt_flags.add_prompt(parser, "")
     add = parser.add_argument
     about = "last, all, or a list such as 3,5-8 (default: last)"
     add("--positions", type=checked(_positions), default="last", metavar="WHICH", help=about)
     add("--top", type=at_least(1), default=5, metavar="K", help="tokens in each cell (default: 5)")
     reports.add_flags(parser, experiment=True)
     args = parser.parse_args(argv)
-    text = arguments.require_prompt(parser, args)
-    model = reports.load(parser, args, args.prompt_file)
-    experiment = experiment_flags.experiment_of(args, model)
+    model, text, experiment = reports.load_for_prompt(parser, args)
     lens = logit_lens(model, text, args.positions, experiment)
     experiment_flags.report(experiment)
 

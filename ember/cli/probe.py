@@ -4,7 +4,8 @@ import shlex
 from itertools import product
 from pathlib import Path
 
-from ember.cli.arguments import DEFAULT_MODEL, Parser
+from ember.cli.arguments import Parser
+from ember.cli.model_flags import DEFAULT_MODEL
 
 _POSITIONS = {
     "last": ["--token-position", "prompt_final"],

@@ -1,13 +1,14 @@
 """`ember replay`."""
 
-from ember.cli.arguments import Parser, add_threads
+from ember.cli.arguments import Parser
+from ember.cli.model_flags import add_threads
 from ember.errors import EmberError
 from ember.research import replay
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("ember replay", "Run a manifest again. Exit 0 only if every hash agrees.")
-    parser.add_argument("manifest")
+    parser.add_argument("manifest", help="a file from --write-run-manifest")
     parser.add_argument("-m", "--model", help="default: the recorded path, or beside the manifest")
     parser.add_argument("--tokenizer", metavar="FILE", help="likewise, if the run used one")
     parser.add_argument("--mmproj", metavar="FILE", help="likewise")

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 import ember
-from ember.cli import arguments, experiment_flags
-from ember.cli.arguments import Parser, check_outputs, note
+from ember.cli import experiment_flags, model_flags, prompt_flags
+from ember.cli.arguments import Parser, note
 from ember.formats.json_files import Json, write_json
+from ember.formats.output import check_outputs
 from ember.formats.tables import write_csv
 from ember.research import plots
 
@@ -17,7 +18,7 @@ Row = Sequence[object]
 
 
 def add_flags(parser: Parser, *, plot: bool = True, experiment: bool = False) -> None:
-    arguments.add_model_group(parser)
+    model_flags.add_model_group(parser)
     if experiment:
         experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
     add = parser.add_argument_group("output, beside the table on stdout").add_argument
@@ -35,7 +36,15 @@ def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -
     check_outputs(outputs, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
     if args.plot:
         plots.check_target(args.plot)
-    return arguments.load_model(args)
+    return model_flags.load_model(args)
+
+
+def load_for_prompt(
+    parser: Parser, args: argparse.Namespace
+) -> tuple[ember.Model, str, ember.Experiment | None]:
+    text = prompt_flags.require_prompt(parser, args)
+    model = load(parser, args, args.prompt_file)
+    return model, text, experiment_flags.experiment_of(args, model)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Row]) -> None:

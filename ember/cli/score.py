@@ -1,6 +1,6 @@
 """`ember score`."""
 
-from ember.cli import arguments, experiment_flags
+from ember.cli import experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least
 from ember.formats.json_files import json_line
 
@@ -10,19 +10,19 @@ def main(argv: list[str]) -> None:
         "ember score", "Print each token's log-probability and rank, and the perplexity."
     )
     add = parser.add_argument
-    arguments.add_prompt(parser, "")
+    prompt_flags.add_prompt(parser, "")
     add("--continuation", metavar="TEXT", help="score only this, after the prompt")
     add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
     add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
     add("--summary", action="store_true", help="leave out the table of tokens")
     add("--json", action="store_true", help="print JSON in place of the table")
-    arguments.add_model_group(parser)
+    model_flags.add_model_group(parser)
     experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
     args = parser.parse_args(argv)
     experiment_flags.require_one(parser, args)
-    text = arguments.require_prompt(parser, args)
+    text = prompt_flags.require_prompt(parser, args)
 
-    model = arguments.load_model(args)
+    model = model_flags.load_model(args)
     experiment = experiment_flags.experiment_of(args, model)
     options = {name: vars(args)[name] for name in ("continuation", "window", "stride")}
     score = model.score(text, experiment, **options)

@@ -7,11 +7,11 @@ from itertools import zip_longest
 from pathlib import Path
 
 import ember
-from ember.cli import arguments, reports, sampler_flags
+from ember.cli import arguments, prompt_flags, reports, sampler_flags
 from ember.cli.arguments import Parser, at_least, checked, note, number_list
 from ember.errors import EmberError, finite_number
 from ember.formats.control_vectors import holds_control_vector
-from ember.formats.output import check_writable
+from ember.formats.output import check_apart, check_writable
 from ember.formats.records import read_records
 from ember.research import ControlVector, steering_vector, strength_sweep
 
@@ -29,18 +29,24 @@ def _parser() -> Parser:
     group = parser.add_argument_group("the vector: from one pair, from many, or from a file")
     add = group.add_argument
     for side in _SIDES:
-        add(f"--{side}", metavar="TEXT")
+        add(f"--{side}", metavar="TEXT", help=f"a prompt for the {side} side")
     add("--input", type=Path, metavar="FILE", help="JSON Lines or CSV: positive, negative")
-    arguments.add_input_format(group)
+    prompt_flags.add_input_format(group)
     add("--vector", type=Path, metavar="FILE", help="a control-vector GGUF, such as llama.cpp's")
     about = "such as 6 or 10-14 (default: the middle one, or all of a file's)"
     add("--layers", type=checked(number_list), metavar="LIST", help=about)
     add("--save-vector", type=Path, metavar="FILE", help="write it as a control-vector GGUF")
     group = parser.add_argument_group("generation")
     add = group.add_argument
-    arguments.add_prompt(group, "")
+    prompt_flags.add_prompt(group, "")
     add("--chat", action="store_true", help="send the prompt as a user's message")
-    add("--strengths", type=checked(_strengths), default="-1,0,1", metavar="LIST", help="(-1,0,1)")
+    add(
+        "--strengths",
+        type=checked(_strengths),
+        default="-1,0,1",
+        metavar="LIST",
+        help="default: -1,0,1",
+    )
     add("-n", "--max-tokens", type=at_least(1), default=32, metavar="N", help="default: 32")
     sampler_flags.add_to(parser)
     reports.add_flags(parser, plot=False)
@@ -53,7 +59,9 @@ def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
     sides = [args.positive, args.negative]
     if args.input:
         records = list(read_records(args.input, _SIDES, args.input_format))
-        sides = [[arguments.ids_in(record, side, model) for record in records] for side in _SIDES]
+        sides = [
+            [prompt_flags.ids_in(record, side, model) for record in records] for side in _SIDES
+        ]
     return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
 
 
@@ -77,7 +85,7 @@ def main(argv: list[str]) -> None:
     pair = [args.positive is not None, args.negative is not None]
     if all(pair) + bool(args.input) + bool(args.vector) != 1 or pair[0] != pair[1]:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
-    text = arguments.read_prompt(args)
+    text = prompt_flags.read_prompt(args)
     if text is None and (args.json or args.csv or not args.save_vector):
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
     sampler = sampler_flags.chain_of(parser, args)
@@ -85,7 +93,7 @@ def main(argv: list[str]) -> None:
         if 0 in (args.layers or ()):
             raise EmberError("a control-vector file cannot hold a direction for layer 0")
         check_writable(args.save_vector, holds_control_vector(args.save_vector))
-        arguments.check_apart([args.save_vector], [args.input, args.vector, args.prompt_file])
+        check_apart([args.save_vector], [args.input, args.vector, args.prompt_file])
     model = reports.load(parser, args, args.input, args.vector, args.prompt_file, args.save_vector)
     vector = _vector(args, model)
     if args.save_vector:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ember.cli import cases, reports
-from ember.cli.arguments import Parser, add_scheduler, at_least, note, prompts_in
+from ember.cli.arguments import Parser, add_scheduler, at_least, note
+from ember.cli.prompt_flags import prompts_in
 from ember.research import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
 from ember.research.sweeps import ABLATIONS, BY_HEAD, BY_POSITION, DIRECTIONS
 
@@ -15,8 +16,10 @@ from ember.research.sweeps import ABLATIONS, BY_HEAD, BY_POSITION, DIRECTIONS
 def _add_sweep_flags(parser: Parser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("sweep")
     choices = (*BY_HEAD, *BY_POSITION)
-    about = "the last three go by position (default: heads)"
-    group.add_argument("--over", type=str.lower, choices=choices, default="heads", help=about)
+    about = f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)} (default: heads)"
+    group.add_argument(
+        "--over", type=str.lower, choices=choices, default="heads", metavar="WHAT", help=about
+    )
     group.add_argument("--top", type=at_least(1), default=10, metavar="N", help="rows shown (10)")
     add_scheduler(group)
     return group

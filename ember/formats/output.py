@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,3 +69,18 @@ def whole_file(path: Path, is_model: bool = False) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(os.path.realpath(path))
+
+
+def check_outputs(outputs: Sequence[Path | None], inputs: Iterable[Path | str | None] = ()) -> None:
+    for path in filter(None, outputs):
+        check_writable(path)
+    check_apart(outputs, inputs)
+
+
+def check_apart(outputs: Sequence[Path | None], inputs: Iterable[Path | str | None]) -> None:
+    """No output is an input or another output."""
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, outputs):
+        if os.path.realpath(path) in taken:
+            raise EmberError(f"writing {path} would overwrite an input or another output")
+        taken.add(os.path.realpath(path))

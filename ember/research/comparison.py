@@ -13,7 +13,7 @@ from ember.model import Model, Run
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.prompts import Prompt
-from ember.text.sampling import kl_of_logits
+from ember.text.probabilities import kl_of_logits
 
 Floats = NDArray[np.float32]
 

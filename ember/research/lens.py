@@ -16,7 +16,7 @@ from ember.research import plots
 from ember.runtime.backend import Floats
 from ember.runtime.variants import logits_of_residuals
 from ember.text.candidates import Candidates
-from ember.text.sampling import log_softmax
+from ember.text.probabilities import log_softmax
 from ember.text.tokenizer import Tokenizer
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ember.errors import EmberError, check_ids
 from ember.model import Model
 from ember.runtime.backend import Floats
-from ember.text.sampling import kl_of_logits
+from ember.text.probabilities import kl_of_logits
 
 Answers = int | str | Iterable[int | str]
 Function = Callable[[Floats], float]

@@ -19,7 +19,7 @@ def packed_copies(plan: ops.Plan) -> Packed:
 
 
 def _pack(matrix: Tensor) -> NDArray[np.uint8]:
-    """[groups of rows, blocks] of simd/int_tiles.h's PackedBlock. Leftover rows are not copied."""
+    """[groups of rows, blocks] of simd/panel_tile.h's PackedBlock. Leftover rows are not copied."""
     n_groups, n_blocks = len(matrix.data) // GROUP, matrix.shape[1] // 32
     stored = matrix.data[: n_groups * GROUP].reshape(n_groups, GROUP, n_blocks, 34)
     packed = aligned_bytes(stored.size).reshape(n_groups, n_blocks, GROUP * 34)

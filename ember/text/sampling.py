@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import random
 import secrets
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from numbers import Real
 from typing import Any
 
@@ -16,97 +15,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, check_ids, one_of, whole_number
 from ember.text.candidates import Candidates
+from ember.text.sampler_steps import LogitBias, MinP, Penalties, Temperature, TopK, TopP
 
-
-@dataclass(frozen=True)
-class _Temperature:
-    value: float
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        if self.value == 0:
-            return candidates.best(1)
-        with np.errstate(all="ignore"):
-            if np.isfinite((scaled := candidates.logits / self.value).max()):
-                return Candidates(candidates.ids, scaled)
-        return candidates.best(1)
-
-
-@dataclass(frozen=True)
-class _TopK:
-    k: int
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        return candidates.best(self.k)
-
-
-@dataclass(frozen=True)
-class _TopP:
-    p: float
-    min_keep: int
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        if self.p == 1:
-            return candidates
-        kept = candidates.nucleus(self.p)
-        return kept if len(kept.logits) >= self.min_keep else candidates.best(self.min_keep)
-
-
-@dataclass(frozen=True)
-class _MinP:
-    p: float
-    min_keep: int
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        floor = candidates.logits.max() + math.log(self.p) if self.p else -math.inf
-        kept = candidates.at_least(floor)
-        return kept if len(kept.logits) >= self.min_keep else candidates.best(self.min_keep)
-
-
-@dataclass(frozen=True)
-class _Penalties:
-    last_n: int
-    repeat: float
-    frequency: float
-    presence: float
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        logits = candidates.logits.copy()
-        for token, count in Counter(history[max(0, len(history) - self.last_n) :]).items():
-            if (at := candidates.index_of(token)) is not None:
-                logit = float(logits[at])
-                logit = logit / self.repeat if logit > 0 else logit * self.repeat
-                logits[at] = _clamped(logit - count * self.frequency - self.presence)
-        return Candidates(candidates.ids, logits)
-
-
-@dataclass(frozen=True)
-class _LogitBias:
-    biases: list[list[Any]]  # [id, bias]. None rules the token out: JSON has no minus infinity.
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        logits = candidates.logits.copy()
-        for token, bias in self.biases:
-            if (at := candidates.index_of(token)) is not None:
-                logits[at] = -math.inf if bias is None else _clamped(float(logits[at]) + bias)
-        if logits.max() == -math.inf:
-            raise EmberError("the logit bias rules out every token that is left")
-        return Candidates(candidates.ids, logits)
-
-
-def _clamped(logit: float) -> float:
-    """Within float32, unless the token was ruled out."""
-    return logit if logit == -math.inf else min(max(logit, -3e38), 3e38)
-
-
-_Step = _Temperature | _TopK | _TopP | _MinP | _Penalties | _LogitBias
+_Step = Temperature | TopK | TopP | MinP | Penalties | LogitBias
 # Each step's fields are named as the arguments of the method that adds it.
 _METHODS = {
-    _Temperature: "temperature",
-    _TopK: "top_k",
-    _TopP: "top_p",
-    _MinP: "min_p",
-    _Penalties: "penalties",
-    _LogitBias: "logit_bias",
+    Temperature: "temperature",
+    TopK: "top_k",
+    TopP: "top_p",
+    MinP: "min_p",
+    Penalties: "penalties",
+    LogitBias: "logit_bias",
 }
 
 
@@ -144,23 +63,21 @@ class SamplerChain:
 
     def temperature(self, value: float) -> SamplerChain:
         """Divide the logits by `value`. 0 keeps only the best token."""
-        return self._then(
-            _Temperature(_number("temperature", value, "0 or more", lambda t: t >= 0))
-        )
+        return self._then(Temperature(_number("temperature", value, "0 or more", lambda t: t >= 0)))
 
     def top_k(self, k: int) -> SamplerChain:
         """Keep the `k` best tokens."""
-        return self._then(_TopK(whole_number("top-k", k, 1)))
+        return self._then(TopK(whole_number("top-k", k, 1)))
 
     def top_p(self, p: float, min_keep: int = 1) -> SamplerChain:
         """Keep the fewest best tokens whose probabilities reach `p`."""
         p = _number("top-p", p, "above 0 and at most 1", lambda p: 0 < p <= 1)
-        return self._then(_TopP(p, whole_number("min_keep", min_keep, 0)))
+        return self._then(TopP(p, whole_number("min_keep", min_keep, 0)))
 
     def min_p(self, p: float, min_keep: int = 1) -> SamplerChain:
         """Keep the tokens that are at least `p` times as likely as the best."""
         p = _number("min-p", p, "from 0 to 1", lambda p: 0 <= p <= 1)
-        return self._then(_MinP(p, whole_number("min_keep", min_keep, 0)))
+        return self._then(MinP(p, whole_number("min_keep", min_keep, 0)))
 
     def logit_bias(self, biases: Mapping[int, float] | Iterable[tuple[int, float]]) -> SamplerChain:
         """Add to the logits of these token ids. Minus infinity rules a token out."""
@@ -176,7 +93,7 @@ class SamplerChain:
             ]
             for token, bias in pairs
         ]
-        return self._then(_LogitBias(checked))
+        return self._then(LogitBias(checked))
 
     def penalties(
         self, last_n: int = 64, repeat: float = 1.0, frequency: float = 0.0, presence: float = 0.0
@@ -187,7 +104,7 @@ class SamplerChain:
         is subtracted for each occurrence, and `presence` once.
         """
         return self._then(
-            _Penalties(
+            Penalties(
                 whole_number("last_n", last_n, 0),
                 _number("the repeat penalty", repeat, "above 0", lambda r: r > 0),
                 _number("the frequency penalty", frequency, "a finite number", math.isfinite),
@@ -228,7 +145,7 @@ class Sampler:
 
     def _check_biases(self, vocab_size: int) -> None:
         for step in self.chain._steps if self.chain else ():
-            if isinstance(step, _LogitBias):
+            if isinstance(step, LogitBias):
                 check_ids([token for token, _ in step.biases], vocab_size)
 
     def choose(self, logits: ArrayLike, history: Sequence[int] = ()) -> int:
@@ -248,29 +165,3 @@ class Sampler:
         for step in self.chain._steps:
             candidates = step(candidates, history)
         return candidates.draw(self._random.random())
-
-
-def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Of one row, in float64."""
-    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
-    return shifted - math.log(np.exp(shifted).sum())
-
-
-def log_probabilities(
-    logits: NDArray[np.float32], token: int, n_top: int
-) -> tuple[float, list[tuple[int, float]]]:
-    """The model's own log-probability of `token`, and its `n_top` best (id, log-probability)."""
-    shifted = log_softmax(logits)
-    top: list[tuple[int, float]] = []
-    if n_top:
-        best = Candidates(None, logits).best(n_top)
-        ids = [best.id_at(i) for i in range(len(best.logits))]
-        top = sorted(((i, float(shifted[i])) for i in ids), key=lambda pair: -pair[1])
-    return float(shifted[token]), top
-
-
-def kl_of_logits(expected: NDArray[np.float32], actual: NDArray[np.float32]) -> float:
-    """KL(expected || actual) in nats, of two rows."""
-    with np.errstate(all="ignore"):
-        p, q = log_softmax(expected), log_softmax(actual)
-        return float(np.maximum((np.exp(p) * (p - q)).sum(), 0))

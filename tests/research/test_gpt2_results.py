@@ -6,22 +6,14 @@ It follows Wang et al., arXiv 2211.00593. F32 weights agree within 0.01; Q8_0 ha
 import numpy as np
 import pytest
 from helpers import GPT2, log_softmax
+from research_jobs import CLEAN, CORRUPT, RIGHT, WRONG
 
 import ember
 from ember.research import direct_attribution, head_scores, logit_difference, patch_sweep
 
 pytestmark = pytest.mark.real
 
-TEMPLATES = [
-    ("When John and Mary went to the shops,{} gave the bag to", " Mary", " John"),
-    ("When Tom and James went to the park,{} gave the ball to", " Tom", " James"),
-    ("When Dan and Sid went to the shops,{} gave an apple to", " Dan", " Sid"),
-    ("After Martin and Amy went to the park,{} gave a drink to", " Martin", " Amy"),
-]
-CASES = [("<|endoftext|>" + text, *names) for text, a, b in TEMPLATES for names in ((a, b), (b, a))]
-CLEAN = [text.format(wrong) for text, _, wrong in CASES]
-CORRUPT = [text.format(right) for text, right, _ in CASES]
-METRIC = logit_difference([case[1] for case in CASES], [case[2] for case in CASES])
+METRIC = logit_difference(RIGHT, WRONG)
 
 
 @pytest.fixture(scope="module", params=["f32", "q8_0"])

@@ -48,7 +48,7 @@ def run(plan_ops, tokens, positions=None, precision="high"):
         .session()
         .forward(rows, Request(frozenset(), True, False), None)
         for level in LEVELS
-        for threads, packed in ((1, False), (3, False), (2, True))
+        for threads, packed in ((1, False), (3, True))
     )
     for other in others:  # A NaN's sign and payload are not promised.
         assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (other, first)))

@@ -1,0 +1,53 @@
+/* What the tiles of the quantized matmul share. Each gives a (weight row, token) the same sum:
+ *
+ *     for each block, in order:
+ *         sum = fma(float(exact integer dot), weight scale * token scale, sum)
+ *         sum = fma(weight minimum, token total, sum)        in the types that have a minimum
+ *
+ * Q6_K takes the first step twice, once for each half of the block. The dot is exact, so how its
+ * integers are laid out and multiplied is each level's own affair. */
+#pragma once
+#include "unpack.h"
+
+/* PAIRS: int16 by int16. BYTES: 8-bit levels. SPLIT: 16-bit levels as 256 * high + low. */
+enum { PAIRS, BYTES, SPLIT };
+#define WIDE (SPLIT_LEVELS ? SPLIT : PAIRS)
+
+/* 32 activations of one token. `total` is scale * float(sum of all the levels).
+ *
+ * The tokens of one tile are stored together, as [blocks][tokens]. A row apart, they can
+ * collide in the first-level cache, which costs long prompts 1 to 3% on Zen 3. */
+typedef struct {
+    union {
+        int16_t level[32];
+        int8_t byte[2][32]; /* Low, then high. */
+    };
+    float scale, total;
+    int32_t half_sum[2]; /* Of levels 0 to 15, and of the rest. */
+} TokenBlock;
+
+INLINE void store_levels(int fast, TokenBlock *x, const vi level[BLOCK_VECTORS]) {
+    if (fast) return store_bytes(x->byte[0], level);
+    if (!SPLIT_LEVELS) return store_pairs(x->level, level);
+    vi high[BLOCK_VECTORS], low[BLOCK_VECTORS];
+    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
+        high[i] = (level[i] + 128) >> 8;
+        low[i] = level[i] - high[i] * 256;
+    }
+    store_bytes(x->byte[0], low);
+    store_bytes(x->byte[1], high);
+}
+
+/* The k-th four bytes of the levels, in every lane. */
+INLINE vi token_word(const TokenBlock *x, int k) {
+    int32_t word;
+    memcpy(&word, x->level + 2 * k, sizeof word);
+    return isplat(word);
+}
+
+/* What weights that are `offset` too large have added to a dot. */
+INLINE int32_t excess(int type, int offset, const TokenBlock *x, int half) {
+    return offset * (x->half_sum[half] + (scales_per_block(type) == 1 ? x->half_sum[1] : 0));
+}
+
+#define EACH_TOKEN UNROLL for (int t = 0; t < tokens; t++)

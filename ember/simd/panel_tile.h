@@ -1,0 +1,147 @@
+/* Unpacks weight rows into a panel, and passes many tokens over it. See int_dots.h. */
+#pragma once
+#include "int_dots.h"
+
+/* 32 weights of each of GROUP rows, unpacked. */
+typedef struct {
+    vf scale[2][PARTS], minimum[PARTS];
+    vi word[16][PARTS]; /* 16 true pairs, or 8 stored quads. */
+} PanelBlock;
+
+/* The same of Q8_0, only transposed: it takes the room that it does in the file. */
+typedef struct {
+    int32_t quad[8][GROUP];
+    uint16_t scale[GROUP];
+} PackedBlock;
+
+INLINE void store_words(int type, int form, const Span *span, int block, PanelBlock *panel,
+                        int part) {
+    if (form == PAIRS)
+        UNROLL for (int k = 0; k < 16; k++) panel->word[k][part] = true_pair(type, span, block, k);
+    else
+        UNROLL for (int k = 0; k < 8; k++) panel->word[k][part] = stored_quad(type, span, block, k);
+}
+
+INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
+                           PanelBlock *panel, int part, uintptr_t ahead, int64_t ahead_step) {
+    for (const PanelBlock *end = panel + blocks; panel < end; w += span_bytes(type)) {
+        Span span;
+        UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
+            prefetch_some(ahead, ahead_step);
+            ahead += ahead_step;
+            load_block(type, w, stride, block, &span);
+            store_words(type, form, &span, block, panel, part);
+            UNROLL for (int half = 0; half < scales_per_block(type); half++)
+                panel->scale[half][part] = span_scale(type, &span, block, half);
+            if (has_minimum(type)) panel->minimum[part] = span_minimum(type, &span, block);
+        }
+    }
+}
+
+/* Unpacks whole spans of LANES rows into one part of a panel. It prefetches as int_tile does. */
+static inline void unpack_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
+                               PanelBlock *panel, int part, uintptr_t ahead, int64_t ahead_step) {
+#define CASE(TYPE) \
+    case TYPE: \
+        if (fast || SPLIT_LEVELS) \
+            return unpack_rows_of(TYPE, BYTES, w, stride, blocks, panel, part, ahead, ahead_step); \
+        return unpack_rows_of(TYPE, PAIRS, w, stride, blocks, panel, part, ahead, ahead_step);
+    switch (type) { EACH_QUANTIZED_TYPE(CASE) }
+#undef CASE
+}
+
+/* As unpack_rows, for all the parts at once. */
+static inline void unpack_packed(int fast, const PackedBlock *w, int64_t blocks, PanelBlock *panel,
+                                 uintptr_t ahead, int64_t ahead_step) {
+    for (const PanelBlock *end = panel + blocks; panel < end; panel++, w++, ahead += ahead_step) {
+        prefetch_some(ahead, ahead_step);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            Span span;
+            UNROLL for (int k = 0; k < 8; k++)
+                memcpy(span.word + k, w->quad[k] + part * LANES, sizeof(vi));
+            store_words(Q8_0, fast || SPLIT_LEVELS ? BYTES : PAIRS, &span, 0, panel, part);
+            panel->scale[0][part] = load_halves(w->scale + part * LANES);
+        }
+    }
+}
+
+/* The 32 weights of the first row of a panel block of quads, as floats. */
+INLINE void first_row(int type, const PanelBlock *panel, float *out) {
+    for (int i = 0; i < 32; i++) {
+        int level = (int8_t)((panel->word[i / 4][0][0] >> 8 * (i % 4)) - quad_offset(type));
+        out[i] = panel->scale[i * scales_per_block(type) / 32][0][0] * (float)level;
+        if (has_minimum(type)) out[i] += panel->minimum[0][0];
+    }
+}
+
+#define EACH_OUTPUT EACH_TOKEN UNROLL for (int part = 0; part < PARTS; part++)
+
+/* As dot_block, for a panel block and several tokens. */
+INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, int half,
+                      const TokenBlock *x, vi dot[][PARTS]) {
+    const int words = (form == PAIRS ? 16 : 8) / scales_per_block(type), bits = weight_bits(type);
+    EACH_OUTPUT dot[t][part] = isplat(0);
+    UNROLL for (int plane = form == SPLIT; plane >= 0; plane--) {
+        UNROLL for (int k = half * words; k < (half + 1) * words; k++) EACH_OUTPUT {
+            vi w = panel->word[k][part], levels = token_word(x + t, 8 * plane + k);
+            dot[t][part] = form == PAIRS ? add_pair_dots(dot[t][part], w, levels)
+                                         : add_quad_dots(bits, dot[t][part], w, levels);
+            KEEP_IN_REGISTER(dot[t][part]);
+        }
+        if (plane) EACH_OUTPUT dot[t][part] *= 256; /* A level that splits has plain sums. */
+    }
+    if (form != PAIRS) EACH_OUTPUT dot[t][part] =
+        quad_total(bits, dot[t][part]) - excess(type, quad_offset(type), x + t, half);
+}
+
+INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel, int64_t blocks,
+                        const TokenBlock *x, vf (*sums)[PARTS], uintptr_t ahead,
+                        int64_t ahead_step) {
+    for (const PanelBlock *end = panel + blocks; panel < end; panel++, x += tokens) {
+        prefetch_some(ahead, ahead_step);
+        ahead += ahead_step;
+        UNROLL for (int half = 0; half < scales_per_block(type); half++) {
+            vi dot[INT_TILE_TOKENS][PARTS];
+            dot_panel(type, form, tokens, panel, half, x, dot);
+            EACH_TOKEN {
+                vf scale = vsplat(x[t].scale), total = vsplat(x[t].total);
+                UNROLL for (int part = 0; part < PARTS; part++) {
+                    vf both = panel->scale[half][part] * scale;
+                    vf sum = vfma(to_float(dot[t][part]), both, sums[t][part]);
+                    if (has_minimum(type)) sum = vfma(panel->minimum[part], total, sum);
+                    sums[t][part] = sum;
+                }
+            }
+            __asm__("" ::: "memory"); /* Or GCC holds the sums in registers, and spills them too. */
+        }
+    }
+}
+
+/* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens. On the way it
+ * prefetches `ahead_step` bytes a block. */
+static inline void int_tile(int type, int fast, int tokens, const PanelBlock *panel, int64_t blocks,
+                            const TokenBlock *x, float *sums, uintptr_t ahead, int64_t ahead_step) {
+#define TILE(TYPE, FORM, n) \
+    return int_tile_of(TYPE, FORM, n, panel, blocks, x, (void *)sums, ahead, ahead_step)
+    /* Types whose panels are alike share a tile. */
+#define QUAD_TILE(FORM, n) \
+    switch (type) { \
+    case Q8_0: TILE(Q8_0, FORM, n); \
+    case Q6_K: TILE(Q6_K, FORM, n); \
+    case Q4_0: TILE(Q4_0, FORM, n); \
+    case Q5_0: TILE(Q5_0, FORM, n); \
+    case Q4_1: \
+    case Q4_K: TILE(Q4_1, FORM, n); \
+    default: TILE(Q5_1, FORM, n); \
+    }
+#define ANY_TILE(n) \
+    if (fast) QUAD_TILE(BYTES, n) \
+    if (SPLIT_LEVELS) QUAD_TILE(SPLIT, n) \
+    if (has_minimum(type)) TILE(Q4_1, PAIRS, n); \
+    if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS, n); \
+    TILE(Q8_0, PAIRS, n)
+    WITH_CONSTANT(tokens, INT_TILE_TOKENS, ANY_TILE)
+#undef ANY_TILE
+#undef QUAD_TILE
+#undef TILE
+}

@@ -1,0 +1,114 @@
+"""Runs the examples of the README, the docs and examples/."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import soundfile
+from helpers import SMOLLM2
+
+import ember
+from ember.cli.arguments import SUBCOMMANDS
+from ember.formats.hub import is_repo_id
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+INPUTS = {
+    "pairs.csv": "clean,corrupt,right,wrong\nAl met Bo. Bo saw,Al met Bo. Al saw,Al,Bo",
+    "contrasts.csv": "positive,negative\nI love it,I hate it",
+    "stimuli.csv": "sentence,word\nThe bank of the river,bank",
+}
+
+
+def blocks(language, page):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL))
+
+
+def commands(page):
+    lines = blocks("sh", page).replace("\\\n", "")
+    found = re.findall(r"(?:^|bin/)ember (.*)", lines, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in found]
+
+
+@pytest.fixture
+def workplace(real_file, tmp_path, monkeypatch):
+    """An empty folder, and hub models that are converted once for all the tests."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        ember.formats.sources, "_cached", lambda s: real_file(s) if is_repo_id(str(s)) else None
+    )
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks("python", page)])
+def test_python(workplace, page):
+    exec(blocks("python", page), {})
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if commands(page)])
+def test_commands(workplace, real_file, hearing, cli, page):
+    for name, text in INPUTS.items():
+        Path(name).write_text(text)
+    models = {"model": real_file(SMOLLM2), "model-F32": real_file(SMOLLM2, "f32")}
+    models |= {"llama": hearing.path, "mmproj-ultravox": hearing._parts.projector.identity.path}
+    for name, path in models.items():
+        Path(f"{name}.gguf").symlink_to(path)
+    np.save("direction.npy", np.ones(576))
+    PIL.Image.new("RGB", (64, 64), "red").save("sign.png")
+    soundfile.write("clip.flac", np.zeros(1600), 16000)
+    for command in commands(page):
+        code, out, err = cli(*command, prefix=())
+        assert code == 0, (command, err)
+        if page == "README.md":
+            assert f"prints `{out.rstrip()}`" in PAGES[page]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = folder / (target or page)
+        assert path.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("command", ["", *SUBCOMMANDS])
+def test_every_flag_has_help_that_fits_a_terminal(cli, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    code, out, _ = cli(*command.split(), "--help", prefix=())
+    assert code == 0
+    assert max(map(len, out.splitlines())) <= 80
+    assert not re.findall(r"^  -\S+(?: \S+)*\n(?! {9})", out, re.MULTILINE)
+
+
+@pytest.mark.real
+def test_the_circuit_example(real_file, tmp_path):
+    command = [sys.executable, ROOT / "examples/ioi_circuit.py", real_file("openai-community/gpt2")]
+    assert re.search(
+        r"9\.9 .* name mover", subprocess.check_output(command, text=True, cwd=tmp_path)
+    )
+    assert (tmp_path / "ioi_circuit.png").exists()
+
+
+@pytest.mark.real
+def test_the_image_example(real_file, tmp_path):
+    path = real_file("HuggingFaceTB/SmolVLM-256M-Instruct")
+    command = [
+        sys.executable,
+        ROOT / "examples/patch_image.py",
+        path,
+        path.with_name(f"mmproj-{path.name}"),
+    ]
+    image, _, last = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()
+    assert "[0, 1, 2" in image
+    assert last.endswith("29]")
