@@ -29,7 +29,7 @@ def test_tiles_and_prompt_ids(smolvlm, size):
     image = ember.Image(samples.noise_picture(*size))
     ids = smolvlm.tokenize_chat([{"role": "user", "content": [image, "Why?"]}])
     assert ids == FROZEN[f"{size}.ids"].tolist()
-    tiles = np.stack(list(image._pieces(smolvlm._projector.keys)))
+    tiles = np.stack(list(image._pieces(smolvlm._parts.projector.keys)))
     np.testing.assert_allclose(some_of(tiles), FROZEN[f"{size}.pixels"], atol=2e-7)
 
 
@@ -53,7 +53,7 @@ def test_whisper(model, tmp_path, seconds):
     weights = hub.download(WHISPER, "model.safetensors")
     path = samples.whisper_with_random_projector(tmp_path / "mmproj.gguf", weights, 96)
     model, clip = ember.load(model.path, mmproj=path), ember.Audio(samples.sound(seconds), 16_000)
-    features = np.stack(list(clip._pieces(model._projector.keys)))
+    features = np.stack(list(clip._pieces(model._parts.projector.keys)))
     np.testing.assert_allclose(some_of(features), FROZEN[f"{seconds}.features"], atol=1e-4)
     encoded = model.run([clip], ["audio.encoded"])["audio.encoded"]
     assert relative_error(encoded, f"{seconds}.encoded") < 1e-4
