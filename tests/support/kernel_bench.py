@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from unittest import mock
 
 import numpy as np
 from helpers import LEVELS, assert_same_bits
@@ -9,7 +10,7 @@ from helpers import LEVELS, assert_same_bits
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan import ops
 from ember.plan.lowering import Request
-from ember.runtime import cpu
+from ember.runtime import cpu, memory
 from ember.runtime.backend import PassRows
 from ember.runtime.native import NativeBackend
 
@@ -17,9 +18,9 @@ from ember.runtime.native import NativeBackend
 def against_a_guard_page(array):
     """A copy whose last byte is the last readable one, so that reading past it crashes."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), 1, 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + size), 1, 0) == 0
+    copy = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
@@ -37,6 +38,13 @@ def feed(values):
     return ops.Embed((), ops.Value(table.shape[1]), table, "token")
 
 
+def guarded_bytes(size):
+    """With values that show if they are read before they are written."""
+    return against_a_guard_page(np.full(size, 0xFF, np.uint8))
+
+
+@mock.patch.object(memory, "aligned_bytes", guarded_bytes)
+@mock.patch.object(memory.PageLayout, "new", lambda self: guarded_bytes(self._n_bytes))
 def run(plan_ops, tokens, positions=None, precision="high"):
     """The last op's result, after checking that every level, thread count and layout agrees."""
     tokens = np.array(tokens, np.int32)
