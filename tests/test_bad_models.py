@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import fuzz
+import numpy as np
 import pytest
 import samples
 import tiny
@@ -70,13 +71,19 @@ def test_counts_that_a_large_file_has_room_for(tmp_path, n_keys, header, cause):
         ({"llama.block_count": 1025}, "limit is 1024"),
         ({"llama.rope.freq_base": 1e-30}, "angles that are too large"),
         ({"tokenizer.ggml.tokens": ["a" * 4097]}, "one of 4097 characters"),
-        ({"tokenizer.chat_template": "a" * (2**17 + 1)}, "limit is 131072"),
+        ({"tokenizer.chat_template": "a" * (2**19 + 1)}, "limit is 524288"),
     ],
     ids=range(4),
 )
 def test_limits_of_keys(tiny_file, tmp_path, keys, cause):
     with pytest.raises(ember.EmberError, match=cause):
         ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", keys)).chat([])
+
+
+def test_a_projector_that_would_divide_by_zero(seeing_files, tmp_path):
+    path = rewrite(seeing_files[1], tmp_path / "p.gguf", {"clip.vision.image_std": [1.0, 0.0, 1.0]})
+    with pytest.raises(ember.EmberError, match="image_std is"):
+        ember.load(seeing_files[0], mmproj=path).run([ember.Image(np.zeros((2, 2), np.uint8))])
 
 
 def test_what_cannot_be_mapped(tmp_path):

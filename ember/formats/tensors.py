@@ -65,4 +65,5 @@ class Tensor:
         """The chosen rows as floats, by the `gguf` package and not by ember's kernels."""
         import gguf
 
-        return gguf.quants.dequantize(self.data[rows], gguf.GGMLQuantizationType(self.type.id))
+        with np.errstate(invalid="ignore"):  # A scale may be infinite.
+            return gguf.quants.dequantize(self.data[rows], gguf.GGMLQuantizationType(self.type.id))

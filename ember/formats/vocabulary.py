@@ -48,6 +48,7 @@ PRE_TOKENIZERS = {
     "deepseek-r1-qwen": _QWEN_2,
 }
 
+_MOST_TOKENS = 1 << 21
 _LONGEST_TOKEN = 1 << 12  # Finding merges from scores takes time in the square of it.
 
 # Files declare one or two end tokens, but models use more.
@@ -79,6 +80,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     if model == "none":
         return Vocabulary(keys, model, [], [], None, None, False, False, frozenset())
     tokens = keys.array("tokens", str)
+    if len(tokens) > _MOST_TOKENS:
+        raise keys.error("tokens", f"has {len(tokens)} entries, and the limit is {_MOST_TOKENS}")
     if (longest := max(map(len, tokens), default=0)) > _LONGEST_TOKEN:
         raise keys.error(
             "tokens", f"has one of {longest} characters; the limit is {_LONGEST_TOKEN}"

@@ -43,6 +43,13 @@ def _upright_rgb(picture: Any) -> Any:
     return picture.convert("RGB")
 
 
+def _channels(keys: Metadata, key: str, least: float) -> Floats:
+    values = keys.array(key, float, 3)
+    if not all(least <= value <= 1e6 for value in values):
+        raise keys.error(key, f"is {values}, but each should be from {least:g} to 1e+06")
+    return np.array(values, np.float32)
+
+
 class Image(Medium):
     """From a file, a Pillow image, or uint8 values, [height, width] or [height, width, 3 or 4].
 
@@ -126,9 +133,7 @@ class Image(Medium):
             _pillow().Resampling.LANCZOS,
             self._picture,
         )
-        mean, spread = (
-            np.array(keys.array(key, float, 3), np.float32) for key in ("image_mean", "image_std")
-        )
+        mean, spread = _channels(keys, "image_mean", -1e6), _channels(keys, "image_std", 1e-6)
         for size in self._sizes(keys):
             picture = picture.resize(size, lanczos)
         parts = [

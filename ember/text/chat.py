@@ -14,7 +14,7 @@ from ember.text.tokenizer import Tokenizer
 Messages = Sequence[Mapping[str, Any]]
 
 TEMPLATE_KEY = "tokenizer.chat_template"
-_LONGEST_TEMPLATE = 1 << 17
+_LONGEST_TEMPLATE = 1 << 19
 
 
 def _refuse(message: str) -> NoReturn:

@@ -22,10 +22,6 @@ from jinja2.visitor import NodeTransformer
 
 from ember.errors import EmberError
 
-# Each limit grows with the size of the messages and variables: (base, for each character).
-_SECONDS = 0.5, 1e-5
-_CHARACTERS_MADE = 1 << 24, 512
-_CHARACTERS_WRITTEN = 1 << 18, 8
 _ITEM = 16  # characters, which an item of a list is charged
 
 # Their results can be as large as the product of two arguments.
@@ -61,15 +57,18 @@ def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _Budget:
-    def __init__(self, given: int) -> None:
-        self.seconds, self.left, self.most_written = (
-            base + each * given for base, each in (_SECONDS, _CHARACTERS_MADE, _CHARACTERS_WRITTEN)
-        )
-        self._deadline = time.thread_time() + self.seconds
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        # Real templates look at every message for each message, or copy all the text so far.
+        size, n_messages = _size(variables, math.inf), len(variables.get("messages", ()))
+        self.left = 2**24 + (512 + 16 * n_messages) * size
+        self.most_written = 2**18 + 8 * size
+        self._seconds = 0.5 + 1e-5 * size + 5e-5 * n_messages**2
+        self._earliest_end = time.monotonic() + self._seconds  # This clock is quicker to read.
+        self._end = time.thread_time() + self._seconds
 
     def require(self, size: float) -> None:
-        if time.thread_time() > self._deadline:
-            raise EmberError(f"the chat template was stopped: it ran for {self.seconds:.1f} s")
+        if time.monotonic() > self._earliest_end and time.thread_time() > self._end:
+            raise EmberError(f"the chat template was stopped: it ran for {self._seconds:.1f} s")
         if size > self.left:
             raise EmberError("the chat template was stopped: it makes too much text")
 
@@ -175,7 +174,7 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
     template = environment.from_string(tree)
 
     def render(variables: Mapping[str, Any]) -> str:
-        budget = _Budget(_size(variables, math.inf))
+        budget = _Budget(variables)
         token = _budget.set(budget)
         try:
             text = template.render(variables)

@@ -70,3 +70,5 @@ def test_ordinary_templates_give_what_plain_jinja_gives():
 def test_the_limits_grow_with_the_conversation():
     text = "word " * 4_000_000
     assert compile_template("{{ '<' + text + '>' }}")({"text": text}) == f"<{text}>"
+    pairs = "{% for a in messages %}{{ messages[loop.index :] | length > 0 }}{% endfor %}"
+    assert compile_template(pairs)({"messages": ["word " * 99] * 2000}) == "True" * 1999 + "False"
