@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ember.errors import EmberError
@@ -23,10 +23,10 @@ def _stream(path: Path) -> int | Path | None:
 def _check_replaceable(path: Path, is_model: bool) -> None:
     if path.is_dir():
         raise EmberError(f"cannot write {path}: it is a folder")
-    if path.is_file():
-        with path.open("r+b") as earlier:  # Renaming over it would ignore its permissions.
-            if earlier.read(4) == b"GGUF" and not is_model:
-                raise EmberError(f"cannot write {path}: that would overwrite a model")
+    # For writing, because renaming over it would ignore its permissions.
+    with suppress(FileNotFoundError), path.open("r+b") as earlier:
+        if earlier.read(4) == b"GGUF" and not is_model:
+            raise EmberError(f"cannot write {path}: that would overwrite a model")
 
 
 @contextmanager

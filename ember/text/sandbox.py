@@ -29,6 +29,7 @@ _MULTIPLIERS = {
     *("*", "batch", "center", "expandtabs", "indent", "join", "ljust", "rjust", "slice"),
     *("to_bytes", "tojson", "translate", "urlize", "wordwrap", "zfill"),
 }
+_FORESEEN = {*_MULTIPLIERS, "**", "replace", "%", "format", "format_map"}
 _FIELD = re.compile(r"%(?:\([^)]*\)?)?[^a-zA-Z%]*|\{[^}]*")  # of a format string
 
 
@@ -73,11 +74,13 @@ class _Budget:
             raise EmberError("the chat template was stopped: it makes too much text")
 
     def charge(self, value: Any) -> Any:
-        self.require(size := _size(value, self.left))
+        self.require(size := len(value) if type(value) is str else _size(value, self.left))
         self.left -= size
         return value
 
     def foresee(self, name: str, operands: list[Any]) -> None:
+        if name not in _FORESEEN:
+            return
         numbers = [abs(each) for each in operands if isinstance(each, int)]
         if name == "**" and len(numbers) == 2:
             self.require((numbers[0].bit_length() * numbers[1]) ** 2 // 64)
@@ -144,7 +147,9 @@ class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return _within_budget(operator, self.binop_table[operator])(left, right)
+        budget = _budget.get()
+        budget.foresee(operator, [left, right])
+        return budget.charge(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         name, budget = str(getattr(function, "__name__", "")), _budget.get()
