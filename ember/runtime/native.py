@@ -172,6 +172,7 @@ class NativeSession:
             elif stages:
                 compiled.program.run(first, first + len(stages), *arguments)
             first += len(stages)
+            backend.plan.require_unchanged_file()  # Or these values may be of two files.
             if taps:
                 values.tap(taps, listener)
             if hook:
