@@ -46,7 +46,8 @@ def peer_rate(command, path, threads, job):
             return None
         command += ["-d", job.depth]
     command += ["-p", job.n_tokens * (not job.decode), "-n", job.n_tokens * job.decode]
-    command += ["-m", path, "-t", threads, "-fa", 1, "-r", job.repeats, "-o", "json"]
+    command += [] if "-fa" in command else ["-fa", 1]
+    command += ["-m", path, "-t", threads, "-r", job.repeats, "-o", "json"]
     output = subprocess.run(list(map(str, command)), capture_output=True, check=True, text=True)
     [result] = json.loads(output.stdout[output.stdout.index("[\n") :])
     return job.repeats * job.n_tokens * 1e9 / sum(result["samples_ns"])
@@ -87,8 +88,6 @@ def test_speed(pytestconfig, report, mix, shape, name):
     commands, threads, rounds = map(pytestconfig.getoption, ("llama_bench", "threads", "rounds"))
     path, job = model_file(shape, mix), JOBS[name]
     models = {precision: ember.load(path, threads, precision) for precision in ("high", "fast")}
-    if mix == "Q8_0" and not job.decode:
-        models["packed"] = ember.load(path, threads, packed=True)
     measures = {precision: own_rate(model, job) for precision, model in models.items()}
     n_bytes, n_products = limits.matmul_work(models["high"], job.n_tokens)
     rates = defaultdict(list)
@@ -105,7 +104,7 @@ def test_speed(pytestconfig, report, mix, shape, name):
                 else limits.products_a_second(threads) / n_products * job.n_tokens
             )
     for precision in models:
-        line = f"{mix:7}{shape:14}{name:11}{precision:7}{median(rates[precision]):7.1f} tokens/s"
+        line = f"{mix:7}{shape:14}{name:11}{precision:5}{median(rates[precision]):7.1f} tokens/s"
         for other in rates:
             if other == "limit":
                 limit = "read bandwidth" if job.decode else "multiply-add peak"
