@@ -13,12 +13,12 @@ from ember._simd cimport (
     lane_total, largest_magnitude, magnitude_bits, prefetch, round_to_int, vadd, vf, vi, vload,
     vload_n, vmul, vsplat, vstore_n,
 )
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 from ember._tiles cimport (
     F32, INT_TILE_TOKENS, STREAM_TOKENS, PackedBlock, PanelBlock, TokenBlock, dot_rows, first_row,
     int_tile, is_quantized, reads_in_streams, span_blocks, span_bytes, store_levels, unpack_floats,
     unpack_packed, unpack_rows,
 )
-from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 
 
 cdef enum:

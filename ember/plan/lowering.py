@@ -47,7 +47,7 @@ class Step(NamedTuple):
     rows: Rows
 
 
-# The threads meet once after each stage.
+# A stage starts when the one before it has ended.
 Stage = list[Step]
 
 
