@@ -37,7 +37,7 @@ cdef extern from "simd/atomics.h" nogil:
 
 cdef enum:
     SIGNAL_PERIOD_MS = 100  # Taking the GIL can cost 5 ms, during which the other threads go on.
-    TILES_A_CLOCK = 16      # The shortest tiles take 40 times as long as reading the clock.
+    TILES_A_CLOCK = 16      # Tiles between readings of the clock, so that short ones do not pay.
 
 
 # Of one stage's shares. It fills a cache line.

@@ -100,7 +100,7 @@ class Recording:
             "runtime": describe_runtime(backend),
             "model": copy.deepcopy(model.identity.description),
             "tokenizer": {
-                "path": tokenizer._path and str(tokenizer._path.absolute()),
+                "path": tokenizer._path and str(tokenizer._path),
                 "sha256": tokenizer._sha256,
             },
         }

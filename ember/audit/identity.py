@@ -8,6 +8,7 @@ from typing import Any
 from ember.formats.gguf_reader import GGUFFile
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
+_HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
 
 
 class ModelIdentity:
@@ -22,11 +23,9 @@ class ModelIdentity:
     def sha256(self) -> str:
         running = hashlib.sha256()
         for mapping in self._file.mappings:
-            for start in range(
-                0, len(mapping.data), 1 << 26
-            ):  # In pieces, so that Ctrl-C is heard.
+            for start in range(0, len(mapping.data), _HASHED_AT_ONCE):
                 mapping.require_unchanged()
-                running.update(memoryview(mapping.data)[start : start + (1 << 26)])
+                running.update(memoryview(mapping.data)[start : start + _HASHED_AT_ONCE])
         return running.hexdigest()
 
     @cached_property

@@ -46,7 +46,7 @@ def _site_fields(site: str, shape: tuple[int, ...]) -> tuple[str, str]:
 
 
 def _as_json(readings: _Readings, number: Callable[[float], str]) -> list[str]:
-    """Written out, because `json` takes ten times as long, and a token has a hundred records."""
+    """Written out, because `json` is several times slower, and a token has a hundred records."""
     (phase, start, count, sequence), layout, figures, digests = readings
     extent = (
         f'"start_position": {start}, "input_token_count": {count}, '

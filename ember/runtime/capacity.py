@@ -9,7 +9,7 @@ from pathlib import Path
 from ember.errors import EmberError
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
-_UNCHECKED_BYTES = 32 << 20  # Asking the system takes as long as a small model's decode step.
+_UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.
 
 _claimed = 0
 

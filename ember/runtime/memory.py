@@ -69,18 +69,19 @@ class PageLayout:
 
     def new(self) -> Page:
         """It may hold another sequence's values. No kernel uses what was not written."""
-        mapping = None
-        with suppress(IndexError):
-            mapping = self._spare.pop()
-        try:
-            # A mapping of its own is aligned, and takes memory only where written.
-            page = np.frombuffer(
-                mapping := mapping or mmap.mmap(-1, self._n_bytes, mmap.MAP_PRIVATE), np.uint8
-            )
-        except OSError as error:
-            raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
+        mapping = self._mapping()
+        page = np.frombuffer(mapping, np.uint8)
         weakref.finalize(page, self._spare.append, mapping).atexit = False
         return page
+
+    def _mapping(self) -> mmap.mmap:
+        with suppress(IndexError):
+            return self._spare.pop()
+        try:
+            # A mapping of its own is aligned, and takes memory only where written.
+            return mmap.mmap(-1, self._n_bytes, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
 
     def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""

@@ -184,7 +184,7 @@ def _config(
     return {
         "model_path": str(model._parts.identity.path),
         "architecture": model.info.architecture,
-        "tokenizer_path": tokenizer and str(tokenizer.absolute()),
+        "tokenizer_path": tokenizer and str(tokenizer),
         "backend": model._backend.name,
         "precision": model._backend.precision,
         "input_jsonl_path": str(as_path(samples).absolute()) if from_file else None,
