@@ -80,6 +80,15 @@ def test_limits_of_keys(tiny_file, tmp_path, keys, cause):
         ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", keys)).chat([])
 
 
+def test_the_limit_on_tokens(tmp_path):
+    path, n = tmp_path / "v.gguf", 2**21 + 1
+    header = key(b"tokenizer.ggml.model", "<IQ4s", 8, 4, b"gpt2")
+    header += key(b"tokenizer.ggml.tokens", "<IIQ", 9, 8, n) + bytes(8 * n)
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + header)
+    with pytest.raises(ember.EmberError, match="2097153 entries, and the limit is 2097152"):
+        ember.Tokenizer.from_gguf(path)
+
+
 def test_a_projector_that_would_divide_by_zero(seeing_files, tmp_path):
     path = rewrite(seeing_files[1], tmp_path / "p.gguf", {"clip.vision.image_std": [1.0, 0.0, 1.0]})
     with pytest.raises(ember.EmberError, match="image_std is"):

@@ -11,6 +11,7 @@ from helpers import SMOLLM2, assert_same_bits
 
 import ember
 from ember.cli import generate, generate_flags
+from ember.runtime import packing
 from ember.runtime.native import NativeSession
 
 EMBER = Path(sysconfig.get_path("scripts"), "ember")
@@ -36,6 +37,13 @@ def test_the_readmes_job_from_the_installed_command(real_file, tmp_path):
 )
 def test_stdout_is_the_continuation_alone(cli, model, extra):
     assert cli("-t", 0, *extra) == (0, model.complete("The", 20).text + "\n", "")
+
+
+def test_packed_reads_a_copy_and_gives_the_same_text(cli, monkeypatch):
+    expected = cli("-t", 0)
+    assert cli("-t", 0, "--packed") == expected
+    monkeypatch.setattr(packing, "_pack", lambda matrix: np.zeros_like(matrix.data))
+    assert cli("-t", 0, "--packed") != expected
 
 
 def test_sampling_flags_apply_as_temperature_then_k_then_p(cli, model):
