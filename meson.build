@@ -40,7 +40,7 @@ py.extension_module(
   include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
-foreach name : ['_strings', '_summary']
+foreach name : ['_launch', '_strings', '_summary']
   py.extension_module(
     name, 'ember' / name + '.pyx',
     dependencies: libm, subdir: 'ember', install: true,
@@ -69,9 +69,11 @@ py.install_sources(
   'ember/version.py', 'ember/extras.py', 'ember/row_tokens.py', 'ember/prompts.py',
   'ember/opening.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
-  'ember/_kernels.pyi',
+  'ember/_kernels.pyi', 'ember/_launch.pyi',
   subdir: 'ember',
 )
+# The GPU's kernels are compiled from source when they are first used.
+py.install_sources('ember/simd/formulas.h', subdir: 'ember/simd')
 foreach folder : [
   'audit', 'cli', 'experiments', 'formats', 'media', 'models', 'plan', 'research', 'runtime',
   'text',

@@ -7,10 +7,16 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vdiv, vexp, vf, vfma, vload_n, vmax, vmul, vsplat,
-    vstore_n, vsub, vtanh,
+    GROUP, LANES, PARTS, group_sum, vadd, vexp, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub,
 )
 from ember._step cimport Pass, Step, out_row, x_row
+
+
+cdef extern from "simd/vector.h" nogil:
+    vf vsilu(vf x)
+    vf vgelu(vf x)
+    vf vexact_gelu(vf x)
+    vf vsoftcap(vf x, vf cap)
 
 
 cdef inline float average(const float *x, int64_t n, bint squares) noexcept nogil:
@@ -119,23 +125,6 @@ cdef enum Formula:
     ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP
 
 
-cdef inline vf times_sigmoid(vf x, vf minus_z) noexcept nogil:
-    return vdiv(x, vadd(vsplat(1), vexp(minus_z)))
-
-
-cdef inline vf times_normal_cdf(vf x) noexcept nogil:
-    # max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), by Abramowitz and Stegun 7.1.26: within 1.5e-7.
-    cdef vf size = vmax(x, vmul(x, vsplat(-1)))
-    cdef vf t = vdiv(vsplat(1), vfma(size, vsplat(0.2316418883), vsplat(1)))
-    cdef vf series = vfma(t, vsplat(1.061405429), vsplat(-1.453152027))
-    series = vfma(t, series, vsplat(1.421413741))
-    series = vfma(t, series, vsplat(-0.284496736))
-    series = vfma(t, series, vsplat(0.254829592))
-    cdef vf minus_half = vmul(size, vsplat(-0.5))
-    cdef vf erfc = vmul(vmul(t, series), vexp(vmul(minus_half, size)))
-    return vfma(minus_half, erfc, vmax(x, vsplat(0)))
-
-
 cdef inline void each_value(
     Formula formula, const Step *step, const Pass *p, int64_t row
 ) noexcept nogil:
@@ -155,16 +144,13 @@ cdef inline void each_value(
         elif formula == SCALE:
             v = vmul(v, constant)
         elif formula == SILU:
-            v = times_sigmoid(v, vmul(v, vsplat(-1)))
+            v = vsilu(v)
         elif formula == GELU:
-            # (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
-            v = times_sigmoid(
-                v, vmul(v, vfma(vmul(v, v), vsplat(-0.0713548163), vsplat(-1.5957691216)))
-            )
+            v = vgelu(v)
         elif formula == EXACT_GELU:
-            v = times_normal_cdf(v)
+            v = vexact_gelu(v)
         else:
-            v = vmul(vtanh(vdiv(v, constant)), constant)
+            v = vsoftcap(v, constant)
         vstore_n(out + i, v, n - i)
 
 

@@ -16,7 +16,7 @@ from ember.formats.sources import find_model, find_projector
 from ember.formats.weights import Weights
 from ember.generation import Completion, Continuation, Settings, Stream, generate
 from ember.media.medium import Medium
-from ember.opening import Engine, Opened, Reference, open_model
+from ember.opening import Engine, GpuLayers, Opened, Reference, open_model
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site, tidy
 from ember.prompts import Prompt, Tokens
@@ -341,6 +341,8 @@ def load(
     numa: NumaMode | None = None,
     mmproj: str | os.PathLike[str] | None = None,
     packed: bool = False,
+    n_gpu_layers: GpuLayers | None = None,
+    device: str | int | None = None,
 ) -> Model:
     """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
 
@@ -349,11 +351,14 @@ def load(
     file's own vocabulary. `numa` places threads on a machine with several nodes.
     `mmproj` is the projector for images or audio, which a converted hub model brings along.
     `packed` keeps a second copy of Q8_0 matrices in memory, which speeds up short passes.
+
+    `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
+    "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.
     """
-    engine = Engine(threads, precision, backend, numa, bool(packed))
-    backend_for = engine.backends()  # Before any download, since it checks the other arguments.
+    engine = Engine(threads, precision, backend, numa, bool(packed), n_gpu_layers, device)
+    backends = engine.backends()  # Before any download, since it checks the other arguments.
     path = find_model(source)
-    opened = open_model(path, find_projector(mmproj, source, path), engine, backend_for)
+    opened = open_model(path, find_projector(mmproj, source, path), engine, backends)
     if tokenizer is not None:
         opened.reader.use_tokenizer_json(as_path(tokenizer))
     return Model(opened)

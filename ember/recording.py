@@ -23,9 +23,10 @@ from ember.version import ARITHMETIC_VERSION, __version__
 
 
 def describe_runtime(backend: Backend) -> Json:
-    level, threads = None, 1
+    level, threads, device = None, 1, None
     if isinstance(backend, NativeBackend):
         level, threads = backend.kernels.level, usable_threads(backend.threads)
+        device = backend.describe_device()
     return {
         "ember_version": __version__,
         "arithmetic_version": ARITHMETIC_VERSION,
@@ -33,6 +34,7 @@ def describe_runtime(backend: Backend) -> Json:
         "precision": backend.precision,
         "cpu_level": level,
         "threads": threads,
+        **({"device": device} if device else {}),
         "cpu_features_detected": [
             feature for each in _cpu.supported_levels() for feature in FEATURES[each]
         ],

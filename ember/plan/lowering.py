@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ember.plan import ops
 from ember.plan.ops import Cache, Given, Hook, Op, Plan, Value
 from ember.plan.partial import starting_at, with_logits_of
+from ember.plan.placement import Move, with_moves
 from ember.plan.sites import LOGIT_STAGES, Site
 
 
@@ -92,7 +93,7 @@ def lower(plan: Plan, request: Request) -> Lowered:
         plan = starting_at(plan, request.start)
     if request.logit_ids is not None:
         plan = with_logits_of(plan, request.logit_ids)
-    steps = list(_quantize_inputs(_fuse_attention(_needed(plan, request))))
+    steps = list(_quantize_inputs(_fuse_attention(_needed(with_moves(plan), request))))
     given = [(op, rows) for op, rows in steps if isinstance(op, Given)]
     segments = _cut([step for step in steps if not isinstance(step.op, Given)], request.traced)
     first = Segment([[Step(*each) for each in given]], [], None)
@@ -110,7 +111,7 @@ def _with_listeners(plan: Plan, request: Request) -> Iterator[Op]:
         if not isinstance(op, Hook) or op.site in request.sites:
             yield op
         if isinstance(op, Hook) and op.site in request.taps:
-            yield Tap(op.inputs, op.site, op.shape, request.picked)
+            yield Tap(op.inputs, op.site, op.shape, request.picked, on_device=op.on_device)
 
 
 def _needed(plan: Plan, request: Request) -> list[Step]:
@@ -122,6 +123,8 @@ def _needed(plan: Plan, request: Request) -> list[Step]:
         rows = Rows.NONE
         if isinstance(op, ops.Compute):
             rows = need.get(op.out, Rows.NONE)
+        elif isinstance(op, Move):
+            rows = need.get(op.inputs[0], Rows.NONE)
         elif isinstance(op, ops.Store) and op.cache in read_caches:
             rows = Rows.ALL
         elif isinstance(op, Tap) and op.picked:
@@ -143,17 +146,18 @@ def _fuse_attention(steps: list[Step]) -> list[Step]:
     for step in steps:
         if isinstance(step.op, ops.Mix) and isinstance(pattern := fused[-1].op, ops.Pattern):
             op = Attend(pattern.inputs, step.op.out, pattern.cache, pattern.window, pattern.scale)
-            fused[-1] = Step(replace(op, layer=pattern.layer, causal=pattern.causal), step.rows)
+            op = replace(op, layer=pattern.layer, causal=pattern.causal, on_device=pattern.on_device)
+            fused[-1] = Step(op, step.rows)
         else:
             fused.append(step)
     return fused
 
 
 def _quantize_inputs(steps: list[Step]) -> Iterator[Step]:
-    """Matmuls that read one value for the same rows share its blocks, until a hook may edit it."""
+    """Matmuls that read one value for the same rows share its blocks, until it may change or move."""
     blocks_of: dict[tuple[Value, Rows], Value] = {}
     for op, rows in steps:
-        if type(op) is Hook:
+        if type(op) in (Hook, Move):
             blocks_of = {
                 key: blocks for key, blocks in blocks_of.items() if key[0] not in op.inputs
             }
@@ -161,7 +165,7 @@ def _quantize_inputs(steps: list[Step]) -> Iterator[Step]:
             x = op.inputs[0]
             if (x, rows) not in blocks_of:
                 blocks_of[x, rows] = Value(x.width, "blocks")
-                yield Step(Quantize((x,), blocks_of[x, rows]), rows)
+                yield Step(Quantize((x,), blocks_of[x, rows], on_device=op.on_device), rows)
             op = replace(op, inputs=(blocks_of[x, rows],))
         yield Step(op, rows)
 
@@ -170,9 +174,13 @@ def _is_tiled(op: Op) -> bool:
     return isinstance(op, ops.Linear | ops.CacheRead)
 
 
+def _kind(op: Op) -> tuple[bool, ...]:
+    return _is_tiled(op), isinstance(op, Move), op.on_device
+
+
 def _can_join(stage: Stage, op: Op) -> bool:
     """Ops that keep to their own row chain freely. Tiled ops must not depend on each other."""
-    if _is_tiled(op) != _is_tiled(stage[0].op):
+    if _kind(op) != _kind(stage[0].op):
         return False
     made = (other.out for other, _ in stage if isinstance(other, ops.Compute))
     return not _is_tiled(op) or not any(value in op.inputs for value in made)

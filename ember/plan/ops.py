@@ -61,6 +61,7 @@ class Op:
     # For traces: where the op stands, and the GGUF name of its weight if it has one.
     layer: int | None = field(default=None, kw_only=True)
     name: str = field(default="", kw_only=True)
+    on_device: bool = field(default=False, kw_only=True)  # See placement.py.
 
 
 AnyOp = TypeVar("AnyOp", bound=Op)

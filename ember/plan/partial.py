@@ -43,9 +43,9 @@ def with_logits_of(plan: Plan, ids: tuple[int, ...]) -> Plan:
     renamed: dict[Value, Value] = {}
     tail: list[Op] = []
     for op in (replace(plan.head, weight=weight, bias=bias), *plan.ops[at + 1 :]):
-        if isinstance(op, ops.Compute):
+        if isinstance(op, ops.Compute):  # The few rows are a new matrix, which no device holds.
             renamed[op.out] = Value(len(ids))
-            tail.append(replace(_reading(op, renamed), out=renamed[op.out]))
+            tail.append(replace(_reading(op, renamed), out=renamed[op.out], on_device=False))
     return Plan(plan.info, (*plan.ops[:at], *tail), renamed[plan.logits])
 
 

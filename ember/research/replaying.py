@@ -18,6 +18,7 @@ from ember.media.medium import Medium
 from ember.media.projector import MediumRows
 from ember.media.records import place_rows, stored_rows
 from ember.model import Model, load
+from ember.opening import GpuLayers
 from ember.row_tokens import RowSource
 from ember.text.sampling import rebuild_chain
 from ember.version import ARITHMETIC_VERSION
@@ -54,11 +55,14 @@ def replay(
     experiment: Experiment | None = None,
     mmproj: StrPath | None = None,
     media: Sequence[Medium | StrPath] | None = None,
+    n_gpu_layers: GpuLayers | None = None,
+    device: str | int | None = None,
 ) -> Replay:
     """Repeat a recorded run, writing nothing, and compare every hash.
 
     Every file defaults to its recorded path, or to one of the same name beside the manifest. An
     experiment that is not built in must be passed, and so must `media` that came from memory.
+    The replay runs on the CPU unless `n_gpu_layers` is given, wherever the recorded run did.
     """
     folder = Path()
     if isinstance(manifest, Manifest):
@@ -83,7 +87,17 @@ def replay(
         if mmproj is None and "projector" in recorded:
             mmproj = _find(recorded["projector"], "projector", "mmproj", folder)
         engine = runtime["precision"], runtime["backend"]
-        model = load(model, threads, *engine, tokenizer=tokenizer, mmproj=mmproj)
+        model = load(
+            model,
+            threads,
+            *engine,
+            tokenizer=tokenizer,
+            mmproj=mmproj,
+            n_gpu_layers=n_gpu_layers,
+            device=device,
+        )
+    elif (n_gpu_layers, device) != (None, None):
+        raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
 
     causes = list(_other_model(recorded["model"], model._parts.identity.description))
     sources = _row_sources(recorded, model, media, folder)

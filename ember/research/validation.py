@@ -133,7 +133,7 @@ def _hooks_off(model: Model, ids: list[int]) -> Iterator[Check]:
     context = watched.context()
     context.decode(ids[:1])
     assert isinstance(context._session, NativeSession)
-    workspace = context._session._workspace
+    workspace = context._session.workspace
     before = list(workspace.buffers)
     allocated.clear()
     tracemalloc.start()

@@ -52,7 +52,10 @@ class Session(Protocol):
     nothing to undo: what it wrote is overwritten before anything reads it.
     """
 
-    position_bytes: int  # of cache
+    position_bytes: int  # of cache, in the host's memory
+
+    def require_room(self, n_positions: int, what: str) -> None:
+        """Raise if a cache of that many positions cannot fit."""
 
     def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
         """Return a new array: the logits of the rows that want them."""

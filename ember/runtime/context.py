@@ -15,7 +15,6 @@ from ember.errors import EmberError, as_path, check_ids, one_of, whole_number
 from ember.experiments.protocol import Experiment, Phase
 from ember.runtime.backend import Backend, Floats
 from ember.runtime.batch import LOGITS, Logits, Span, check_prompt, evaluate, make_span, row_tokens
-from ember.runtime.capacity import require_memory
 from ember.runtime.hooks import Hooks
 from ember.runtime.saved_cache import load_cache, save_cache
 
@@ -64,8 +63,8 @@ class Context:
         self._backend, self._plan, self._identity = backend, backend.plan, identity
         self._session = backend.session()
         if n_ctx is not None:
-            n_bytes = self._n_ctx * self._session.position_bytes
-            require_memory(n_bytes, f"the keys and values of a context of {self._n_ctx} tokens")
+            what = f"the keys and values of a context of {self._n_ctx} tokens"
+            self._session.require_room(self._n_ctx, what)
         self._tokens: dict[int, list[int]] = {}
         self._busy = threading.Lock()
 

@@ -3,9 +3,10 @@
 import copy
 import mmap
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +57,26 @@ class Workspace:
 
 
 Page = NDArray[np.uint8]
+AnyPage = TypeVar("AnyPage")
+
+
+class PageSource(Protocol[AnyPage]):
+    """A page is given back when nothing refers to it any more."""
+
+    positions: int
+    caches: list[Cache]
+
+    def new(self) -> AnyPage: ...
+
+    def copy(self, page: AnyPage, n_positions: int) -> AnyPage: ...
+
+    def table(self, pages: list[AnyPage]) -> NDArray[Any]:
+        """How kernels find these pages."""
+
+    def read(self, pages: list[AnyPage], cache: Cache) -> CacheValues:
+        """All the positions of these pages."""
+
+    def write(self, pages: list[AnyPage], cache: Cache, values: CacheValues) -> None: ...
 
 
 class PageLayout:
@@ -65,6 +86,7 @@ class PageLayout:
         self, positions: int, n_bytes: int, offsets: dict[Cache, int], dtype: np.dtype[Any]
     ) -> None:
         self.positions, self._n_bytes, self.offsets, self.dtype = positions, n_bytes, offsets, dtype
+        self.caches = list(offsets)
         self._spare = deque[mmap.mmap](maxlen=_SPARE_BYTES // n_bytes)
 
     def new(self) -> Page:
@@ -101,25 +123,39 @@ class PageLayout:
                 target[blocks] = source[blocks]
         return new
 
+    def table(self, pages: list[Page]) -> NDArray[np.uintp]:
+        return np.array([address(page) for page in pages], np.uintp)
 
-class SequenceCache:
-    """One sequence's keys and values.
+    def read(self, pages: list[Page], cache: Cache) -> CacheValues:
+        paged = np.stack([self.layer(page, cache) for page in pages], axis=1)
+        return paged.reshape(2, -1, cache.n_kv_heads, cache.head_dim)
+
+    def write(self, pages: list[Page], cache: Cache, values: CacheValues) -> None:
+        n, length = self.positions, values.shape[1]
+        padded = np.pad(values, [(0, 0), (0, -length % n), (0, 0), (0, 0)])
+        for page, start in zip(pages, range(0, length, n), strict=True):
+            for view, part in zip(self.layer(page, cache), padded, strict=True):
+                view[...] = part[start : start + n].reshape(view.shape)
+
+
+class SequenceCache(Generic[AnyPage]):
+    """The pages that hold one sequence's keys and values.
 
     Growing adds a page and moves nothing, so memory follows the positions in use. Forks share
     pages, and each copies one before writing to it.
     """
 
-    def __init__(self, layout: PageLayout) -> None:
+    def __init__(self, layout: PageSource[AnyPage]) -> None:
         self._layout = layout
-        self._pages: list[Page] = []
+        self._pages: list[AnyPage] = []
         self._n_shared = 0  # The leading pages that a fork may hold too.
-        self._table: NDArray[np.uintp] | None = None
+        self._table: NDArray[Any] | None = None
 
     def _n_pages(self, length: int) -> int:
         return -(-length // self._layout.positions)
 
-    def reserve(self, start: int, end: int) -> int:
-        """Make positions start to end - 1 writable. Returns the address of the table of pages."""
+    def reserve(self, start: int, end: int) -> NDArray[Any]:
+        """Make positions start to end - 1 writable. Returns the table of pages, which it keeps."""
         first, n_kept = divmod(start, self._layout.positions)
         if first < self._n_shared:
             own = self._layout.copy(self._pages[first], n_kept)
@@ -128,29 +164,52 @@ class SequenceCache:
             self._table = None
             self._pages.append(self._layout.new())
         if self._table is None:
-            self._table = np.array([address(page) for page in self._pages], np.uintp)
-        return address(self._table)
+            self._table = self._layout.table(self._pages)
+        return self._table
 
     def truncate(self, length: int) -> None:
         self._table = None
         del self._pages[self._n_pages(length) :]
         self._n_shared = min(self._n_shared, len(self._pages))
 
-    def fork(self) -> "SequenceCache":
+    def fork(self) -> Self:
         self._n_shared = len(self._pages)
         twin = copy.copy(self)
         twin._pages = list(self._pages)
         return twin
 
-    def read(self, cache: Cache, length: int) -> CacheValues:
-        pages = self._pages[: self._n_pages(length)]
-        paged = np.stack([self._layout.layer(page, cache) for page in pages], axis=1)
-        return paged.reshape(2, -1, cache.n_kv_heads, cache.head_dim)[:, :length]
+    def pages(self, length: int) -> list[AnyPage]:
+        """Those of the first `length` positions."""
+        return self._pages[: self._n_pages(length)]
 
-    def write(self, cache: Cache, values: CacheValues) -> None:
-        n, length = self._layout.positions, values.shape[1]
-        self.reserve(0, length)
-        padded = np.pad(values, [(0, 0), (0, -length % n), (0, 0), (0, 0)])
-        for page, start in zip(self._pages, range(0, length, n), strict=True):
-            for view, part in zip(self._layout.layer(page, cache), padded, strict=True):
-                view[...] = part[start : start + n].reshape(view.shape)
+
+class PagedCaches(Generic[AnyPage]):
+    """The sequences of one session, by number, in one kind of memory."""
+
+    def __init__(self, source: PageSource[AnyPage]) -> None:
+        self._source = source
+        self._sequences = defaultdict[int, SequenceCache[AnyPage]](partial(SequenceCache, source))
+
+    def reserve(self, sequence: int, start: int, end: int) -> NDArray[Any]:
+        return self._sequences[sequence].reserve(start, end)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        if length:
+            self._sequences[sequence].truncate(length)
+        else:
+            self._sequences.pop(sequence, None)
+
+    def fork(self, source: int, target: int) -> None:
+        self._sequences[target] = self._sequences[source].fork()
+
+    def read(self, sequence: int, length: int) -> dict[Cache, CacheValues]:
+        pages = self._sequences[sequence].pages(length)
+        return {cache: self._source.read(pages, cache)[:, :length] for cache in self._source.caches}
+
+    def write(self, sequence: int, caches: dict[Cache, CacheValues]) -> None:
+        """Replace a sequence. Of `caches`, only those that lie in this memory are used."""
+        length = max(values.shape[1] for values in caches.values())
+        self.truncate(sequence, 0)
+        self.reserve(sequence, 0, length)
+        for cache in self._source.caches:
+            self._source.write(self._sequences[sequence].pages(length), cache, caches[cache])

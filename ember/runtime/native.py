@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import defaultdict
+from collections import ChainMap
 from functools import lru_cache, partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
+from ember.formats.json_files import Json
 from ember.plan import ops
-from ember.plan.lowering import Request, Rows, lower
+from ember.plan.lowering import Request, Rows, Step, Tap, lower
+from ember.plan.placement import Move, caches_on
 from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Precision
+from ember.runtime.capacity import require_memory
 from ember.runtime.cpu import Kernels, usable_threads
-from ember.runtime.memory import CACHE_LINE, PageLayout, SequenceCache, Workspace
+from ember.runtime.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace
 from ember.runtime.numa import Placement
 from ember.runtime.packing import Packed, packed_copies
 from ember.runtime.pass_values import PassValues
 from ember.runtime.steps import address, encode_step
 
 
+def runs_on_cpu(op: ops.Op) -> bool:
+    return not op.on_device and not isinstance(op, Move)
+
+
 class Compiled:
-    """A lowered plan and its native program."""
+    """A lowered plan and its native program, in which a device's stages are empty."""
 
     def __init__(
         self,
@@ -37,7 +45,7 @@ class Compiled:
         places = lowered.buffer_of, pages.offsets, kernels.addresses, packed
         self.program = kernels.program(
             [
-                [encode_step(step, *places, fast) for step in stage]
+                [encode_step(step, *places, fast) for step in stage if runs_on_cpu(step.op)]
                 for segment in lowered.segments
                 for stage in segment.stages
             ]
@@ -82,11 +90,10 @@ class NativeBackend:
         self.threads = threads
         self.precision, fast = precision, precision == "fast"
         dtype = np.dtype(np.float16 if fast else np.float32)
-        sizes = [
-            kernels.page_values(c.n_kv_heads, c.head_dim) * dtype.itemsize for c in plan.caches
-        ]
+        caches = caches_on(plan, device=False)
+        sizes = [kernels.page_values(c.n_kv_heads, c.head_dim) * dtype.itemsize for c in caches]
         *starts, page_bytes = accumulate(sizes, initial=0)
-        offsets = dict(zip(plan.caches, starts, strict=True))
+        offsets = dict(zip(caches, starts, strict=True))
         self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
         copies = packed_copies(plan) if packed else {}
         compile_for = partial(Compiled, plan, kernels, self.pages, copies, fast)
@@ -98,86 +105,126 @@ class NativeBackend:
     def session(self) -> NativeSession:
         return NativeSession(self)
 
+    def describe_device(self) -> Json | None:
+        """For manifests: the device that has some of the layers, if any has."""
+        return None
+
     def scratch_bytes(self, n_keys: int) -> int:
         """For one thread. Rounded up, so that it seldom changes as a sequence grows."""
         attention = self.kernels.attention_scratch(self._head_dim, -(-n_keys // 512) * 512)
         return -(-max(self._matmul_scratch, attention) // CACHE_LINE) * CACHE_LINE
 
 
-class NativeSession:
-    def __init__(self, backend: NativeBackend) -> None:
-        self._backend = backend
-        self.position_bytes = backend.pages.dtype.itemsize * backend.plan.cached_values
-        self._workspace = Workspace()
-        self._caches: dict[int, SequenceCache] = defaultdict(partial(SequenceCache, backend.pages))
+class NativePass:
+    """One forward pass with its memory reserved. Its stages are numbered through all segments."""
 
-    def truncate(self, sequence: int, length: int) -> None:
-        if length:
-            self._caches[sequence].truncate(length)
-        else:
-            self._caches.pop(sequence, None)
-
-    def fork(self, source: int, target: int) -> None:
-        self._caches[target] = self._caches[source].fork()
-
-    def read(self, sequence: int, length: int) -> list[CacheValues]:
-        return [self._caches[sequence].read(cache, length) for cache in self._backend.plan.caches]
-
-    def write(self, sequence: int, caches: list[CacheValues]) -> None:
-        self.truncate(sequence, 0)
-        for cache, values in zip(self._backend.plan.caches, caches, strict=True):
-            self._caches[sequence].write(cache, values)
-
-    def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
-        backend, workspace = self._backend, self._workspace
-        backend.plan.require_unchanged_file()
-        compiled = backend.compiled(request)
-
-        # Native code takes the rows that want logits first.
-        order = np.argsort(~rows.wants_logits, kind="stable")
-        tokens, positions = rows.tokens[order], rows.positions[order]
+    def __init__(
+        self,
+        backend: NativeBackend,
+        compiled: Compiled,
+        rows: PassRows,
+        workspace: Workspace,
+        caches: PagedCaches[Page],
+    ) -> None:
+        # Kernels take the rows that want logits first.
+        self.order = order = np.argsort(~rows.wants_logits, kind="stable")
         pairs = list(zip(rows.sequences.tolist(), rows.positions.tolist(), strict=True))
         firsts, lasts = dict(reversed(pairs)), dict(pairs)
-        tables = {s: self._caches[s].reserve(firsts[s], last + 1) for s, last in lasts.items()}
+        #: The positions that each sequence writes.
+        self.extents = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
+        tables = {s: address(caches.reserve(s, *extent)) for s, extent in self.extents.items()}
         pages = np.array([tables[s] for s in rows.sequences[order].tolist()], np.uintp)
-        n_rows, n_logit_rows = len(order), int(np.count_nonzero(rows.wants_logits))
-        n_keys = max(lasts.values()) + 1
+        self._arrays = rows.tokens[order], rows.positions[order], pages
+        n_logit_rows, self.n_keys = int(np.count_nonzero(rows.wants_logits)), max(lasts.values()) + 1
+        counts = len(order), n_logit_rows, self.n_keys
 
-        threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(n_keys)
-        sizes = compiled.buffer_sizes(n_rows, n_logit_rows, n_keys)
+        threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(self.n_keys)
+        sizes = compiled.buffer_sizes(*counts)
         workspace.reserve([*sizes, threads * scratch_bytes, compiled.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()
-        arguments = (
-            *(n_rows, n_logit_rows, n_keys, threads),
-            *(address(tokens), address(positions), address(pages), address(workspace.table)),
+        self._program = compiled.program
+        self._arguments = (
+            *(*counts, threads, *map(address, self._arrays), address(workspace.table)),
             *(scratch, scratch_bytes, progress, *backend.placing),
             threading.current_thread() is threading.main_thread(),
         )
+        self.values = PassValues(compiled.lowered, workspace, order, n_logit_rows, self.n_keys)
 
-        values = PassValues(compiled.lowered, workspace, order, n_logit_rows, n_keys)
+    def run(self, first: int, last: int) -> None:
+        """Stages first to last - 1."""
+        self._program.run(first, last, *self._arguments)
+
+    def tap(self, taps: list[Tap], listener: Listener) -> None:
+        self.values.tap(taps, listener)
+
+    def hook(self, op: ops.Hook, listener: Listener) -> None:
+        self.values.hook(op, listener)
+
+    def trace(self, step: Step, start_ns: int, end_ns: int, listener: Listener) -> None:
+        self.values.trace(step, start_ns, end_ns, listener)
+
+
+class NativeSession:
+    def __init__(self, backend: NativeBackend) -> None:
+        self._backend = backend
+        self.position_bytes = backend.pages.dtype.itemsize * sum(
+            2 * cache.n_kv_heads * cache.head_dim for cache in backend.pages.caches
+        )
+        self.workspace = Workspace()
+        self.caches = PagedCaches(backend.pages)
+        self._memories: list[PagedCaches[Any]] = [self.caches]
+
+    def require_room(self, n_positions: int, what: str) -> None:
+        require_memory(n_positions * self.position_bytes, what)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        for memory in self._memories:
+            memory.truncate(sequence, length)
+
+    def fork(self, source: int, target: int) -> None:
+        for memory in self._memories:
+            memory.fork(source, target)
+
+    def read(self, sequence: int, length: int) -> list[CacheValues]:
+        found = ChainMap(*(memory.read(sequence, length) for memory in self._memories))
+        return [found[cache] for cache in self._backend.plan.caches]
+
+    def write(self, sequence: int, caches: list[CacheValues]) -> None:
+        for memory in self._memories:
+            memory.write(sequence, dict(zip(self._backend.plan.caches, caches, strict=True)))
+
+    def _begin(self, compiled: Compiled, rows: PassRows) -> NativePass:
+        return NativePass(self._backend, compiled, rows, self.workspace, self.caches)
+
+    def forward(self, rows: PassRows, request: Request, listener: Listener) -> Floats:
+        plan = self._backend.plan
+        plan.require_unchanged_file()
+        compiled = self._backend.compiled(request)
+        current = self._begin(compiled, rows)
+        values = current.values
 
         for op, needed in compiled.lowered.given:
-            count = n_rows if needed is Rows.ALL else n_logit_rows
-            values.stored(op.out, count)[...] = rows.given[op.site][order[:count]].reshape(
-                count, -1
-            )
+            count = values.count(needed)
+            given = rows.given[op.site][current.order[:count]]
+            values.stored(op.out, count)[...] = given.reshape(count, -1)
 
         first = 0
         for stages, taps, hook in compiled.lowered.segments:
             if request.traced:
                 for index, stage in enumerate(stages, first):
                     start_ns = time.perf_counter_ns()
-                    compiled.program.run(index, index + 1, *arguments)
-                    values.trace(stage[0], start_ns, time.perf_counter_ns(), listener)
+                    current.run(index, index + 1)
+                    current.trace(stage[0], start_ns, time.perf_counter_ns(), listener)
             elif stages:
-                compiled.program.run(first, first + len(stages), *arguments)
+                current.run(first, first + len(stages))
             first += len(stages)
-            backend.plan.require_unchanged_file()  # Or these values may be of two files.
+            plan.require_unchanged_file()  # Or these values may be of two files.
             if taps:
-                values.tap(taps, listener)
+                current.tap(taps, listener)
             if hook:
-                values.hook(hook, listener)
-                backend.plan.require_unchanged_file()  # It may have waited at a breakpoint.
+                current.hook(hook, listener)
+                plan.require_unchanged_file()  # It may have waited at a breakpoint.
+        n_logit_rows = values.count(Rows.WITH_LOGITS)
         if request.picked:
             return np.empty((n_logit_rows, 0), np.float32)
         if not n_logit_rows:

@@ -5,9 +5,16 @@ from numpy.typing import NDArray
 
 from ember.plan import ops
 from ember.plan.lowering import Lowered, Rows, Step, Tap
+from ember.plan.placement import Move
 from ember.plan.sites import LOGIT_STAGES
 from ember.runtime.backend import Floats, Listener
 from ember.runtime.memory import Workspace
+
+
+def rows_at(op: ops.Hook) -> Rows:
+    """The rows that a listener sees."""
+    few = op.site in LOGIT_STAGES or (isinstance(op, Tap) and op.picked)
+    return Rows.WITH_LOGITS if few else Rows.ALL
 
 
 class PassValues:
@@ -38,10 +45,11 @@ class PassValues:
         values[self._order] = stored
         return values
 
+    def count(self, rows: Rows) -> int:
+        return len(self._order) if rows is Rows.ALL else self._n_logit_rows
+
     def _at(self, op: ops.Hook) -> Floats:
-        few = op.site in LOGIT_STAGES or (isinstance(op, Tap) and op.picked)
-        n_rows = self._n_logit_rows if few else len(self._order)
-        return self.stored(op.inputs[0], n_rows, op.shape)
+        return self.stored(op.inputs[0], self.count(rows_at(op)), op.shape)
 
     def tap(self, taps: list[Tap], listener: Listener) -> None:
         # From one decode step to the next the same arrays serve.
@@ -53,18 +61,23 @@ class PassValues:
             values = {site: self._in_order(view) for site, view in values.items()}
         listener.on_taps(values)
 
-    def hook(self, op: ops.Hook, listener: Listener) -> None:
-        """A hook gets a copy, which it may keep, and never a view of memory that is reused."""
-        if len(stored := self._at(op)):
-            values = self._in_order(stored)
-            reordered = values is not stored
-            values = values if reordered else values.copy()
-            if listener.on_site(op.site, values):
-                stored[...] = values[self._order] if reordered else values
+    def hook(self, op: ops.Hook, listener: Listener) -> bool:
+        """Returns whether the value was written back.
+
+        A hook gets a copy, which it may keep, and never a view of memory that is reused.
+        """
+        if not len(stored := self._at(op)):
+            return False
+        values = self._in_order(stored)
+        reordered = values is not stored
+        values = values if reordered else values.copy()
+        if edited := listener.on_site(op.site, values):
+            stored[...] = values[self._order] if reordered else values
+        return edited
 
     def trace(self, step: Step, start_ns: int, end_ns: int, listener: Listener) -> None:
         op, output = step.op, None
-        if n_rows := len(self._order) if step.rows is Rows.ALL else self._n_logit_rows:
+        if not isinstance(op, Move) and (n_rows := self.count(step.rows)):
             if isinstance(op, ops.Compute) and op.out.layout != "blocks":
                 output = self._in_order(self.stored(op.out, n_rows))
             listener.on_op(op, n_rows, start_ns, end_ns, output)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ember.plan import ops
 from ember.plan.lowering import Request
 from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Precision
+from ember.runtime.capacity import require_memory
 
 Doubles = NDArray[np.float64]
 
@@ -38,6 +39,9 @@ class ReferenceSession:
         self._last_reader = {value: op for op in plan.ops for value in op.inputs}
         # For each sequence and cache: [keys or values, position, KV head, head_dim].
         self._caches: dict[int, dict[ops.Cache, Doubles]] = {}
+
+    def require_room(self, n_positions: int, what: str) -> None:
+        require_memory(n_positions * self.position_bytes, what)
 
     def truncate(self, sequence: int, length: int) -> None:
         if not length:

@@ -1,5 +1,7 @@
 /* Lane-wise float arithmetic, written once over the primitives of the level being built. */
 #pragma once
+#include <math.h>
+
 #include LEVEL_HEADER
 
 INLINE vf vsplat(float x) { return x - (vf){0}; } /* Subtracting keeps the sign of -0. */
@@ -62,40 +64,11 @@ INLINE float largest_magnitude(vi bits) {
     return value;
 }
 
-/* Adding this leaves the nearest integer, ties to even, in a float's low bits. */
-#define ROUNDER 0x1.8p23f
+INLINE vu float_bits(vf x) { return (vu)x; }
+INLINE vf bits_float(vu bits) { return (vf)bits; }
+#include "formulas.h"
 
-INLINE vi round_to_int(vf x) { return (vi)((vu)(x + ROUNDER) - (vu)vsplat(ROUNDER)); }
-
-/* Writes exp(x) as power * (1 + result), where power is 2^round(x / ln 2). For |x| <= 88.
- * The series to r^7 is short by at most 5e-9, a twelfth of a rounding error. */
-INLINE vf split_exp(vf x, vf *power) {
-    vf rounded = vfma(x, vsplat(0x1.715476p0f), vsplat(ROUNDER));
-    vf n = rounded - ROUNDER;
-    vf r = vfma(n, vsplat(0x1.05c610p-29f), vfma(n, vsplat(-0x1.62e430p-1f), x));
-    vf series = vfma(r, vsplat(1.0f / 5040), vsplat(1.0f / 720));
-    series = vfma(r, series, vsplat(1.0f / 120));
-    series = vfma(r, series, vsplat(1.0f / 24));
-    series = vfma(r, series, vsplat(1.0f / 6));
-    series = vfma(r, series, vsplat(1.0f / 2));
-    *power = (vf)(((vu)rounded + 127) << 23);
-    return vfma(r * r, series, r);
-}
-
-/* Zero below -86, so that no result is subnormal, and infinite above 88. NaN stays NaN. */
-INLINE vf vexp(vf x) {
-    vf power, rest = split_exp(x, &power);
-    vf value = vselect(x > 88.0f, vsplat(__builtin_inff()), vfma(power, rest, power));
-    return vselect(x < -86.0f, vsplat(0), value);
-}
-
-/* Through exp(2|x|) - 1, which keeps its relative accuracy near zero. */
-INLINE vf vtanh(vf x) {
-    vf size = (vf)magnitude_bits(x);
-    vf power, rest = split_exp(vselect(size > 10.0f, vsplat(20), size + size), &power);
-    vf grown = vfma(power, rest, power - 1.0f);
-    return (vf)((vu)(grown / (grown + 2.0f)) | ((vu)x & 0x80000000u));
-}
+INLINE vi round_to_int(vf x) { return (vi)rounded_bits(x); }
 
 /* For a constant number of bytes. No address can fault. */
 INLINE void prefetch(uintptr_t address, int bytes) {

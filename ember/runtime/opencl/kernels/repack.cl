@@ -1,0 +1,79 @@
+/* Moves a matrix from the file's layout to that of blocks.cl or floats.cl. An item has one unit.
+ * The types' names are GGUF's numbers for them. */
+
+typedef struct {
+    long type, bits, more, shared, own; /* as in blocks.cl */
+    long span, span_bytes;              /* the blocks in one of the file's, and its size */
+    long n_rows, row_bytes, n_units;    /* n_units of one row */
+} Layout;
+
+/* Weight i of block `block` of the span at p, as the unsigned number that is stored. */
+INLINE uint stored_weight(int type, global const uchar *p, int block, int i) {
+    if (type == Q8_0) return p[2 + i];
+    if (type == Q6_K) {
+        int part = block / 4, g = block % 4;
+        return (p[64 * part + 32 * (g % 2) + i] >> 4 * (g / 2) & 15) |
+               (p[128 + 32 * part + i] >> 2 * g & 3) << 4;
+    }
+    if (type == Q4_K || type == Q5_K) {
+        uint nibble = p[(type == Q4_K ? 16 : 48) + 32 * (block / 2) + i] >> 4 * (block % 2) & 15;
+        return type == Q4_K ? nibble : nibble | (p[16 + i] >> block & 1) << 4;
+    }
+    bool five = type == Q5_0 || type == Q5_1;
+    p += type == Q4_0 || type == Q5_0 ? 2 : 4;
+    uint nibble = p[(five ? 4 : 0) + i % 16] >> 4 * (i / 16) & 15;
+    return five ? nibble | (p[i / 8] >> i % 8 & 1) << 4 : nibble;
+}
+
+INLINE uint two_bytes(global const uchar *p) { return p[0] | p[1] << 8; }
+
+/* Q4_K and Q5_K pack a 6-bit factor for each block's scale (0) and minimum (1) in 12 bytes. */
+INLINE uint six_bit_factor(global const uchar *p, int block, int which) {
+    uint first = p[4 + 4 * which + block % 4];
+    return block < 4 ? first & 63 : (p[8 + block] >> 4 * which & 15) | first >> 6 << 4;
+}
+
+INLINE uint own_bytes(int type, global const uchar *p, int block) {
+    if (type == Q6_K) return two_bytes(p + 192 + 2 * block);
+    if (type != Q4_K && type != Q5_K) return two_bytes(p);
+    return six_bit_factor(p, block, 0) | six_bit_factor(p, block, 1) << 8;
+}
+
+KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
+    long unit = get_global_id(0), total = pieces(layout.n_rows, TILE) * TILE * layout.n_units;
+    if (unit >= total) return;
+    uint tile_unit = unit / TILE, n_units = layout.n_units, index = tile_unit % n_units;
+    int row = tile_unit / n_units * TILE + unit % TILE, type = layout.type, bits = layout.bits;
+    bool real = row < layout.n_rows;
+    file += (real ? row : 0) * layout.row_bytes;
+    if (bits > 8) {
+        for (int i = 0; i < 16; i++)
+            w[16 * unit + i] = real && 16 * index + i < layout.row_bytes ? file[16 * index + i] : 0;
+        return;
+    }
+
+    int span = layout.span, block = index % span;
+    global const uchar *p = file + index / span * layout.span_bytes;
+    uint low[4] = {0, 0, 0, 0}, more[4] = {0, 0, 0, 0};
+    UNROLL for (int q = 0; q < 8; q++) {
+        uint quad = 0;
+        for (int i = 0; i < 4 && real; i++)
+            quad |= stored_weight(type, p, block, QUAD_START(q) + i) << 8 * i;
+        if (bits == 8 && q < 4) low[q % 4] = quad;
+        if (bits == 8 && q >= 4) more[q % 4] = quad;
+        if (bits < 8) low[q / 2] |= (quad & 0x0F0F0F0F) << 4 * (q % 2);
+        if (bits == 5) more[0] |= (quad >> 4 & 0x01010101) << q;
+        if (bits == 6) more[q / 4] |= (quad >> 4 & 0x03030303) << 2 * (q % 4);
+    }
+    ((global uint4 *)w)[unit] = (uint4)(low[0], low[1], low[2], low[3]);
+    w += 16 * total;
+    UNROLL for (int i = 0; i < 4; i++)
+        if (4 * i < layout.more) ((global uint *)(w + layout.more * unit))[i] = more[i];
+    w += layout.more * total;
+    if (layout.shared && block == 0) {
+        uint both = type == Q6_K ? two_bytes(p + 208) : two_bytes(p) | two_bytes(p + 2) << 16;
+        ((global uint *)w)[(long)(tile_unit / span) * TILE + unit % TILE] = real ? both : 0;
+    }
+    w += layout.shared * total / span;
+    if (layout.own) ((global ushort *)w)[unit] = real ? own_bytes(type, p, block) : 0;
+}

@@ -1,0 +1,54 @@
+/* The quantized matmul for a token or a few, which is bound by memory.
+ *
+ * A work group has one tile and one token. In a round, each item takes one block of ITEM_ROWS
+ * rows, and leaves their terms in local memory. Then one item for each row adds the terms in block
+ * order, while the next round's weights are on their way. */
+
+#define ROW_LANES (TILE / ITEM_ROWS)
+#define ROUND (ITEMS / ROW_LANES)
+
+#define FETCH(block) \
+    if ((block) < n_blocks) { \
+        UNROLL for (int r = 0; r < ITEM_ROWS; r++) stored[r] = \
+            fetch_block(w, matrix.width, n_blocks, first_row + lane + r * ROW_LANES, block); \
+        UNROLL for (int p = 0; p < PLANES; p++) UNROLL for (int h = 0; h < 2; h++) \
+            levels[p][h] = x[block].quads[p][h]; \
+        factors = x[block].factors; \
+    }
+
+MATMUL(stream) {
+    local Term terms[ROUND][TILE + ROW_LANES]; /* Padded against bank conflicts. */
+    FIND_MATRIX(TILE);
+    int item = get_local_id(0), lane = item % ROW_LANES, own = item / ROW_LANES;
+    int n_blocks = product.x_width / 32;
+    long token = get_group_id(0);
+    global const TokenBlock *x = (global const TokenBlock *)(values + product.x) + token * n_blocks;
+    Stored stored[ITEM_ROWS];
+    uint4 levels[PLANES][2];
+    float2 factors;
+    float sum = 0;
+    FETCH(own)
+    for (int first = 0; first < n_blocks; first += ROUND) {
+        if (first + own < n_blocks) {
+            UNROLL for (int r = 0; r < ITEM_ROWS; r++) {
+                int2 dots = 0;
+                UNROLL for (int p = PLANES - 1; p >= 0; p--) {
+                    dots *= 256;
+                    UNROLL for (int h = 0; h < 2; h++)
+                        dots = add_quad_dots(dots, weight_quads(stored[r], h), levels[p][h]);
+                }
+                terms[own][lane + r * ROW_LANES] = term_of(dots, weight_factors(stored[r]), factors);
+            }
+        }
+        FETCH(first + ROUND + own)
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (item < TILE) {
+            int count = min(ROUND, n_blocks - first), i = 0;
+            for (; i + 16 <= count; i += 16)
+                UNROLL for (int j = 0; j < 16; j++) sum = add_term(sum, terms[i + j][item]);
+            for (; i < count; i++) sum = add_term(sum, terms[i][item]);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    if (item < TILE) write_sum(values, vectors, matrix, token, first_row + item, sum);
+}

@@ -1,0 +1,70 @@
+"""Decides how many layers go to a device, and puts them there."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from ember.plan import ops
+from ember.plan.placement import caches_on, offloaded
+from ember.runtime.backend import Precision
+from ember.runtime.batch import PASS_ROWS
+from ember.runtime.opencl.backend import DeviceBackend
+from ember.runtime.opencl.device import PAGE, Device
+from ember.runtime.opencl.driver import DeviceMemoryError
+from ember.runtime.opencl.launches import pieces
+from ember.runtime.opencl.pages import page_bytes
+from ember.runtime.opencl.selftest import require_same_bits
+from ember.runtime.opencl.weights import matrices_of, matrix_bytes
+
+AUTO_POSITIONS = 4096  # of cache, that "auto" leaves room for
+_USABLE = 0.9  # of a device's memory. The driver and the display want some too.
+
+
+def needed_bytes(plan: ops.Plan, precision: Precision) -> int:
+    """For a placed plan: its weights, a cache, and the values of a pass with logits for each row."""
+    matrices, dtype = matrices_of(plan.ops), np.dtype("f2" if precision == "fast" else "f4")
+    n_positions = min(AUTO_POSITIONS, plan.info.context_length)
+    page = sum(page_bytes(cache, dtype) for cache in caches_on(plan, device=True))
+    widest = max(matrix.shape[1] for matrix in matrices)
+    row = 4 * (plan.info.vocab_size + 8 * widest + plan.info.n_heads * n_positions)
+    in_use = pieces(n_positions, PAGE) * page + PASS_ROWS * row
+    uploading = max(matrix.data.size for matrix in matrices)
+    return sum(map(matrix_bytes, matrices)) + max(in_use, uploading)
+
+
+def offload(
+    plan: ops.Plan,
+    n_layers: int | Literal["auto"],
+    device: Device,
+    precision: Precision,
+    backend_for: Callable[[ops.Plan], DeviceBackend],
+) -> DeviceBackend:
+    """`n_layers` is at least 1. More than the model has, or -1, means all."""
+    most = plan.info.n_layers
+    if n_layers != "auto":
+        placed = offloaded(plan, most if n_layers == -1 else min(n_layers, most))
+        require_same_bits(device, placed, precision)
+        return backend_for(placed)
+
+    room = int(_USABLE * device.spare_bytes())
+    for count in range(most, 0, -1):
+        placed = offloaded(plan, count)
+        if (needed := needed_bytes(placed, precision)) <= room and _has_room(device, needed):
+            require_same_bits(device, placed, precision)
+            return backend_for(placed)
+    raise DeviceMemoryError(
+        f'n_gpu_layers="auto" found no room on {device.name}: one layer and the output head need '
+        f"{needed / 1e6:,.0f} MB there"
+    )
+
+
+def _has_room(device: Device, n_bytes: int) -> bool:
+    """Only trying shows what other processes have left."""
+    piece, held = device.largest_buffer, []
+    try:
+        for start in range(0, n_bytes, piece):
+            held.append(device.allocate(min(piece, n_bytes - start), "the layers"))
+    except DeviceMemoryError:
+        return False
+    return True

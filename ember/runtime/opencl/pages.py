@@ -1,0 +1,133 @@
+"""The KV cache of a device's layers, in the pages that kernels/prelude.cl describes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.plan.ops import Cache
+from ember.runtime.backend import CacheValues
+from ember.runtime.opencl.device import PAGE, Device, Memory, Transfer
+from ember.runtime.opencl.driver import DeviceMemoryError
+from ember.runtime.opencl.launches import Launch, at_once, pieces
+
+_WHAT = "the keys and values"
+_COPY_ITEMS = 256
+
+
+def page_bytes(cache: Cache, dtype: np.dtype[Any]) -> int:
+    return 2 * PAGE * cache.n_kv_heads * 4 * pieces(cache.head_dim, 4) * dtype.itemsize
+
+
+class DevicePage:
+    """The page with this number in every layer's buffer."""
+
+    def __init__(self, number: int, free: list[int]) -> None:
+        self.number, self._free = number, free
+
+    def __del__(self) -> None:
+        self._free.append(self.number)
+
+
+class PagePool:
+    """One session's pages. OpenCL has no tables of pointers, so they lie in a buffer for each layer.
+
+    Handing out pages only counts them. `settle` then grows the buffers and makes the copies, once
+    for all the sequences of a pass.
+    """
+
+    positions = PAGE
+
+    def __init__(self, device: Device, caches: list[Cache], dtype: np.dtype[Any]) -> None:
+        self._device, self.caches, self._dtype = device, caches, dtype
+        self.memory: dict[Cache, Memory] = {}
+        self._free: list[int] = []
+        self._n_pages = 0  # that have a number
+        self._capacity = 0
+        self._to_copy: dict[DevicePage, DevicePage] = {}
+        self._pairs: Memory | None = None
+
+    def new(self) -> DevicePage:
+        if not self._free:
+            self._n_pages += 1
+            return DevicePage(self._n_pages - 1, self._free)
+        return DevicePage(self._free.pop(), self._free)
+
+    def copy(self, page: DevicePage, n_positions: int) -> DevicePage:
+        new = self.new()
+        if n_positions:
+            self._to_copy[new] = self._to_copy.get(page, page)
+        return new
+
+    def table(self, pages: list[DevicePage]) -> NDArray[np.int32]:
+        return np.array([page.number for page in pages], np.int32)
+
+    @property
+    def is_settled(self) -> bool:
+        return self._n_pages <= self._capacity and not self._to_copy
+
+    def settle(self) -> None:
+        if self._n_pages > self._capacity:
+            try:
+                self._grow(max(self._n_pages, 2 * self._capacity))
+            except DeviceMemoryError:
+                self._grow(self._n_pages)
+        if self._to_copy:
+            self._copy_pages()
+
+    def _grow(self, n_pages: int) -> None:
+        """A layer at a time, so that the cache never exists twice."""
+        device, sizes = self._device, {c: page_bytes(c, self._dtype) for c in self.caches}
+        held = sum(memory.size for memory in self.memory.values())
+        device.require_memory(n_pages * sum(sizes.values()) - held, _WHAT)
+        for cache, size in sizes.items():
+            old = self.memory.get(cache)
+            new = device.at_least(n_pages * size, old, _WHAT)
+            if old and new is not old:
+                device.copy(new, old)
+            self.memory[cache] = new
+        self._capacity = n_pages
+
+    def _copy_pages(self) -> None:
+        device = self._device
+        pairs = np.array([(new.number, old.number) for new, old in self._to_copy.items()], np.int32)
+        self._pairs = device.at_least(pairs.nbytes, self._pairs, _WHAT)
+        device.write([Transfer(pairs, self._pairs)])
+        kernel = device.kernel("copy_pages", _COPY_ITEMS, ["pages"], ITEMS=_COPY_ITEMS)
+        launches = []
+        for cache, memory in self.memory.items():
+            n_units = page_bytes(cache, self._dtype) // 16
+            groups = pieces(n_units, kernel.items), len(pairs), 1
+            launches.append(Launch(kernel, groups, [memory.handle, self._pairs.handle], [n_units]))
+        device.run(at_once(launches))
+        self._to_copy = {}
+
+    def _on_host(
+        self, pages: list[DevicePage], cache: Cache
+    ) -> tuple[list[Transfer], CacheValues, CacheValues]:
+        """Room for these pages, with views of keys and values as [page, position, head, i, 4]."""
+        self.settle()
+        size, quarters = page_bytes(cache, self._dtype), pieces(cache.head_dim, 4)
+        whole = np.zeros((len(pages), cache.n_kv_heads, 2, PAGE * quarters, 4), self._dtype)
+        transfers = [
+            Transfer(part, self.memory[cache], page.number * size)
+            for part, page in zip(whole, pages, strict=True)
+        ]
+        keys = whole[:, :, 0].reshape(len(pages), -1, quarters, PAGE, 4)
+        values = whole[:, :, 1].reshape(len(pages), -1, PAGE, quarters, 4)
+        return transfers, keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 2, 1, 3, 4)
+
+    def read(self, pages: list[DevicePage], cache: Cache) -> CacheValues:
+        transfers, *views = self._on_host(pages, cache)
+        self._device.read(transfers)
+        both = np.stack(views).reshape(2, len(pages) * PAGE, cache.n_kv_heads, -1)
+        return both[..., : cache.head_dim]
+
+    def write(self, pages: list[DevicePage], cache: Cache, values: CacheValues) -> None:
+        transfers, *views = self._on_host(pages, cache)
+        padding = [(0, 0), (0, -values.shape[1] % PAGE), (0, 0), (0, -cache.head_dim % 4)]
+        for view, part in zip(views, np.pad(values, padding), strict=True):
+            view[...] = part.reshape(view.shape)
+        self._device.write(transfers)
