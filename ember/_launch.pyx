@@ -45,7 +45,9 @@ cdef int32_t launch_one(
     return enqueue(queue, <void *>launch.kernel, 3, NULL, items, group, 0, NULL, NULL)
 
 
-def launch_all(uintptr_t set_argument, uintptr_t enqueue, uintptr_t queue, const int64_t[::1] words):
+def launch_all(
+    uintptr_t set_argument, uintptr_t enqueue, uintptr_t queue, const int64_t[::1] words
+):
     """`words` is launches, one after another. Returns OpenCL's first error code, or 0."""
     cdef const Launch *launch
     cdef int64_t at = 0

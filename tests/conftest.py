@@ -4,6 +4,7 @@ import sys
 from functools import cache
 
 import gguf
+import kernel_bench
 import pytest
 import samples
 import tiny
@@ -11,6 +12,8 @@ from helpers import rewrite
 
 import ember
 from ember.cli.main import main
+from ember.extras import require
+from ember.opening import Engine
 
 MARKS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -18,6 +21,51 @@ IMAGE_TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endif %}!{% endfor %}"
 )
+
+
+def pytest_addoption(parser):
+    about = "offload this many layers in every test that does not say otherwise"
+    parser.addoption("--gpu-layers", type=int, metavar="N", help=about)
+    about = "the OpenCL device for that and for tests/opencl (default: pocl)"
+    parser.addoption("--device", default="pocl", metavar="NAME", help=about)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu_layers"):
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """A real driver's device, by name. Without one the test is skipped, except in CI."""
+    name = request.config.getoption("device")
+    try:
+        require("pyopencl", "gpu", "this test")
+        from ember.runtime.opencl.driver import choose_device
+
+        choose_device(name)
+    except ember.EmberError as error:
+        if os.environ.get("CI") or request.config.getoption("gpu_layers"):
+            raise
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offloading(request):
+    """With --gpu-layers, models and kernel_bench use the device too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if layers := request.config.getoption("gpu_layers"):
+            name = request.getfixturevalue("device")
+
+            def engine(*arguments):
+                asked = Engine(*arguments)
+                settled = asked.backend != "native" or asked[-2:] != (None, None)
+                return asked if settled else asked._replace(n_gpu_layers=layers, device=name)
+
+            patch.setattr(ember.model, "Engine", engine)
+            patch.setattr(kernel_bench, "DEVICE", name)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,12 @@ from ember.cli.host import describe_host
 from ember.cli.model_flags import (
     MODEL_HELP,
     add_arch,
+    add_gpu,
     add_numa,
     add_precision,
     add_threads,
     check_arch,
+    gpu_options,
 )
 from ember.errors import EmberError
 from ember.formats.json_files import json_text
@@ -31,8 +33,11 @@ def main(argv: list[str]) -> None:
     add_precision(parser)
     add_threads(parser)
     add_numa(parser)
+    add_gpu(parser)
     args = parser.parse_args(argv)
-    model = ember.load(args.model, args.threads, args.precision or "high", numa=args.numa)
+    model = ember.load(
+        args.model, args.threads, args.precision or "high", numa=args.numa, **gpu_options(args)
+    )
     check_arch(args.arch, model)
     limit = model.context(args.max_seq_len).n_ctx
     if args.tokens > limit:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ember
 from ember.cli.arguments import Parser, checked
-from ember.cli.model_flags import MODEL_HELP, add_threads
+from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
 from ember.formats.output import check_outputs
@@ -55,6 +55,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--site-tolerance", type=number, metavar="E", help="of each site's relative error")
     add("--json", type=Path, metavar="FILE", help="also write every figure as JSON")
     add_threads(parser)
+    add_gpu(parser)
     args = parser.parse_args(argv)
     one_difference = args.other or len(set(args.precisions or ())) > 1
     args.backends = args.backends or ["native" if one_difference else "reference", "native"]
@@ -67,8 +68,11 @@ def main(argv: list[str]) -> None:
     sides = zip(
         (args.reference, args.other or args.reference), args.precisions, args.backends, strict=True
     )
+    # The reference backend has no GPU. If both sides are on it, loading says so.
+    placed = {"native" if "native" in args.backends else "reference": gpu_options(args)}
     models = [
-        ember.load(source, args.threads, precision, backend) for source, precision, backend in sides
+        ember.load(source, args.threads, precision, backend, **placed.get(backend, {}))
+        for source, precision, backend in sides
     ]
     check_outputs([args.json], inputs=[model.path for model in models])
     sites = None if args.sites is None else args.sites.split(",")

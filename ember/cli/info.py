@@ -1,11 +1,13 @@
-"""`ember info`: this build, this CPU and, if one is named, a model."""
+"""`ember info`: this build, this CPU, the OpenCL devices and, if one is named, a model."""
 
 from collections import Counter
 
 import ember
 from ember import _cpu
 from ember.cli.arguments import Parser
-from ember.cli.model_flags import MODEL_HELP
+from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, gpu_options
+from ember.errors import EmberError
+from ember.extras import require
 from ember.formats.sources import cache_folder
 from ember.levels import choose_level
 from ember.models import FAMILIES
@@ -14,10 +16,15 @@ from ember.version import ARITHMETIC_VERSION
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("ember info", "Describe this build and CPU, and a model if one is named.")
+    parser = Parser("ember info", "Describe this build, CPU and GPUs, and a model if one is named.")
     parser.add_argument("source", nargs="?", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("-m", "--model", help="the same, as a flag")
+    add_precision(parser)
+    add_gpu(parser)
     args = parser.parse_args(argv)
+    source = args.model or args.source
+    if not source and (args.gpu_layers, args.device, args.precision) != (None, None, None):
+        parser.error("--gpu-layers, --device and --precision need a MODEL")
     facts: dict[str, object] = {
         "ember": ember.__version__,
         "arithmetic version": ARITHMETIC_VERSION,
@@ -27,11 +34,24 @@ def main(argv: list[str]) -> None:
         "threads": cpu.choose_threads(None),
         "families": ", ".join(FAMILIES),
         "model cache": cache_folder(),
+        **_devices(),
     }
-    if source := args.model or args.source:
-        facts |= _describe(ember.load(source))
+    if source:
+        model = ember.load(source, precision=args.precision or "high", **gpu_options(args))
+        facts |= _describe(model)
     for label, value in facts.items():
         print(f"{label + ':':20}{value}")
+
+
+def _devices() -> dict[str, str]:
+    try:
+        require("pyopencl", "gpu", "a GPU")
+        from ember.runtime.opencl.driver import all_devices, summary
+
+        found = {f"OpenCL device {i}": summary(each) for i, each in enumerate(all_devices())}
+    except EmberError as error:
+        return {"OpenCL devices": f"unknown: {error}"}
+    return found or {"OpenCL devices": "none: no driver with a device is installed"}
 
 
 def _describe(model: ember.Model) -> dict[str, object]:
@@ -48,4 +68,5 @@ def _describe(model: ember.Model) -> dict[str, object]:
         "context": info.context_length,
         "tensors": ", ".join(f"{count} {name}" for name, count in types.most_common()),
         "weights": f"{sum(tensor.data.size for tensor in tensors) / 1e6:.1f} MB",
+        **model._backend.describe_placement(),
     }

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import ember
-from ember.cli.arguments import Parser, at_least, note
+from ember.cli.arguments import Parser, at_least, checked, note
 from ember.errors import EmberError
 from ember.models import FAMILIES
 from ember.runtime.backend import PRECISIONS
@@ -24,6 +24,34 @@ def add_numa(flags: argparse._ActionsContainer) -> None:
     flags.add_argument("--numa", choices=MODES, help="how to place threads on memory nodes")
 
 
+def _gpu_layers(text: str) -> int | str:
+    word = text.strip().lower()
+    if word in ("all", "-1"):
+        return -1
+    if word != "auto" and not word.isdecimal():
+        raise ValueError(f"expected a number of layers, all or auto, not {text!r}")
+    return word if word == "auto" else int(word)
+
+
+def _device(text: str) -> int | str:
+    # Numbers such as 4090 are parts of names, and no machine has a hundred devices.
+    return int(text) if text.isdecimal() and len(text) < 3 else text
+
+
+def add_gpu(flags: argparse._ActionsContainer) -> None:
+    """What `gpu_options` reads."""
+    about = "run the last N layers on a GPU, with the same bits; or all, or auto for those that fit"
+    flags.add_argument("-ngl", "--gpu-layers", type=checked(_gpu_layers), metavar="N", help=about)
+    about = "part of a name that `ember info` lists, or its number there (default: a GPU)"
+    flags.add_argument("--device", type=_device, metavar="NAME", help=about)
+
+
+def gpu_options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.device is not None and args.gpu_layers is None:
+        raise EmberError("--device needs --gpu-layers: give a number, all or auto")
+    return {"n_gpu_layers": args.gpu_layers, "device": args.device}
+
+
 def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._ArgumentGroup:
     """What `load_model` reads."""
     group = parser.add_argument_group("model")
@@ -35,6 +63,7 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     add_numa(group)
     about = "copy Q8_0 weights into memory, which speeds up short prompts"
     group.add_argument("--packed", action="store_true", help=about)
+    add_gpu(group)
     return group
 
 
@@ -48,7 +77,7 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
         note(f"no --model given, so using {DEFAULT_MODEL}")
     source = DEFAULT_MODEL if args.model is None else args.model
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
-    return ember.load(source, args.threads, packed=args.packed, **options)
+    return ember.load(source, args.threads, packed=args.packed, **gpu_options(args), **options)
 
 
 def add_arch(flags: argparse._ActionsContainer) -> None:

@@ -146,7 +146,9 @@ def _fuse_attention(steps: list[Step]) -> list[Step]:
     for step in steps:
         if isinstance(step.op, ops.Mix) and isinstance(pattern := fused[-1].op, ops.Pattern):
             op = Attend(pattern.inputs, step.op.out, pattern.cache, pattern.window, pattern.scale)
-            op = replace(op, layer=pattern.layer, causal=pattern.causal, on_device=pattern.on_device)
+            op = replace(
+                op, layer=pattern.layer, causal=pattern.causal, on_device=pattern.on_device
+            )
             fused[-1] = Step(op, step.rows)
         else:
             fused.append(step)
@@ -154,7 +156,7 @@ def _fuse_attention(steps: list[Step]) -> list[Step]:
 
 
 def _quantize_inputs(steps: list[Step]) -> Iterator[Step]:
-    """Matmuls that read one value for the same rows share its blocks, until it may change or move."""
+    """Matmuls that read one value for the same rows share its blocks, until a hook or a move."""
     blocks_of: dict[tuple[Value, Rows], Value] = {}
     for op, rows in steps:
         if type(op) in (Hook, Move):

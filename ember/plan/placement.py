@@ -28,6 +28,10 @@ def offloaded(plan: Plan, n_layers: int) -> Plan:
     return replace(plan, ops=(*plan.ops[:first], *marked))
 
 
+def on_host(plan: Plan) -> Plan:
+    return replace(plan, ops=tuple(replace(op, on_device=False) for op in plan.ops))
+
+
 def caches_on(plan: Plan, device: bool) -> list[ops.Cache]:
     """The caches that one side writes or reads. Gemma 4 can have one on both sides."""
     users = (op for op in plan.ops if isinstance(op, ops.Store | ops.CacheRead))

@@ -1,4 +1,4 @@
-"""Checks ember's promises on one model file and this CPU."""
+"""Checks ember's promises on one model file, this CPU and any device that has its layers."""
 
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from ember.levels import choose_level
 from ember.model import Model
 from ember.plan.lowering import Request
 from ember.plan.ops import ModelInfo
+from ember.plan.placement import on_host
 from ember.research.comparison import compare
 from ember.runtime import cpu
 from ember.runtime.backend import Backend, Floats
@@ -53,7 +54,7 @@ def _on(backend: Backend, model: Model) -> Model:
 
 def _native(model: Model, kernels: cpu.Kernels, threads: int) -> Model:
     backend = model._backend
-    engine = NativeBackend(backend.plan, kernels, threads, precision=backend.precision)
+    engine = NativeBackend(on_host(backend.plan), kernels, threads, precision=backend.precision)
     return _on(engine, model)
 
 
@@ -94,6 +95,8 @@ def _same_bits(model: Model, ids: list[int]) -> Iterator[Check]:
         return np.concatenate([context.decode(piece, logits="all") for piece in pieces])
 
     ways: dict[str, Callable[[], Floats]] = {}
+    if any(op.on_device for op in model._backend.plan.ops):
+        ways["on device and CPU"] = partial(whole, _native(model, kernels, threads))
     for n in (1, 2, 3) if _cpu.OPENMP else (1,):
         ways[f"on {n} thread(s)"] = partial(whole, _native(model, kernels, n))
     for level in _cpu.supported_levels():

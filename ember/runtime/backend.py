@@ -79,3 +79,6 @@ class Backend(Protocol):
     plan: Plan
 
     def session(self) -> Session: ...
+
+    def describe_placement(self) -> dict[str, str]:
+        """For people: what runs where."""

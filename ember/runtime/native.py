@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 import time
 from collections import ChainMap
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember.formats.json_files import Json
 from ember.plan import ops
@@ -95,7 +97,8 @@ class NativeBackend:
         *starts, page_bytes = accumulate(sizes, initial=0)
         offsets = dict(zip(caches, starts, strict=True))
         self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
-        copies = packed_copies(plan) if packed else {}
+        on_cpu = replace(plan, ops=tuple(filter(runs_on_cpu, plan.ops)))
+        copies = packed_copies(on_cpu) if packed else {}
         compile_for = partial(Compiled, plan, kernels, self.pages, copies, fast)
         self.compiled = lru_cache(maxsize=128)(compile_for)
         rows = [op.weight.data.shape[1] for op in plan.ops if isinstance(op, ops.Linear)]
@@ -103,7 +106,11 @@ class NativeBackend:
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)
 
     def session(self) -> NativeSession:
+        assert not self.plan.ops[-1].on_device, "this plan needs a device's backend"
         return NativeSession(self)
+
+    def describe_placement(self) -> dict[str, str]:
+        return {"on the CPU": "everything"}
 
     def describe_device(self) -> Json | None:
         """For manifests: the device that has some of the layers, if any has."""
@@ -134,8 +141,11 @@ class NativePass:
         self.extents = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
         tables = {s: address(caches.reserve(s, *extent)) for s, extent in self.extents.items()}
         pages = np.array([tables[s] for s in rows.sequences[order].tolist()], np.uintp)
-        self._arrays = rows.tokens[order], rows.positions[order], pages
-        n_logit_rows, self.n_keys = int(np.count_nonzero(rows.wants_logits)), max(lasts.values()) + 1
+        self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
+        n_logit_rows, self.n_keys = (
+            int(np.count_nonzero(rows.wants_logits)),
+            max(lasts.values()) + 1,
+        )
         counts = len(order), n_logit_rows, self.n_keys
 
         threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(self.n_keys)

@@ -32,6 +32,9 @@ class ReferenceBackend:
     def session(self) -> ReferenceSession:
         return ReferenceSession(self.plan)
 
+    def describe_placement(self) -> dict[str, str]:
+        return {"on the CPU": "everything"}
+
 
 class ReferenceSession:
     def __init__(self, plan: ops.Plan) -> None:

@@ -54,6 +54,7 @@ def test_a_packed_copy_of_the_weights(case):
     assert_same_run(packed.run(IDS, capture=model.sites, logits="all"), expected)
 
 
+@pytest.mark.cpu_only
 def test_the_packed_copy_is_what_is_read(tiny_file, monkeypatch):
     monkeypatch.setattr(packing, "_pack", lambda matrix: np.zeros_like(matrix.data))
     assert not ember.load(tiny_file(), packed=True).run(IDS, ["0:value"])["0:value"].any()
@@ -140,6 +141,7 @@ def test_python_threads_sharing_a_model(model):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cpu_only
 def test_a_forked_child_does_not_hang(tiny_file):
     model, fork = ember.load(tiny_file(), threads=2), multiprocessing.get_context("fork")
     expected, queue = model.run(IDS).logits, fork.Queue()

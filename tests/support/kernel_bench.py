@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,8 @@ from ember.plan.lowering import Request
 from ember.runtime import cpu, memory
 from ember.runtime.backend import PassRows
 from ember.runtime.native import NativeBackend
+
+DEVICE = None  # An OpenCL device that must agree too: see conftest.py.
 
 
 def against_a_guard_page(array):
@@ -43,6 +46,16 @@ def guarded_bytes(size):
     return against_a_guard_page(np.full(size, 0xFF, np.uint8))
 
 
+def on_device(plan, precision):
+    """Every op that has a kernel there."""
+    from ember.runtime.opencl.backend import DeviceBackend
+    from ember.runtime.opencl.device import open_device
+
+    placed = (replace(op, on_device=not isinstance(op, ops.Embed | ops.Angles)) for op in plan.ops)
+    plan, kernels = replace(plan, ops=tuple(placed)), cpu.load_kernels(LEVELS[0])
+    return DeviceBackend(plan, open_device(DEVICE), kernels, 1, None, precision)
+
+
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
 @mock.patch.object(memory.PageLayout, "new", lambda self: guarded_bytes(self._n_bytes))
 def run(plan_ops, tokens, positions=None, precision="high"):
@@ -51,13 +64,15 @@ def run(plan_ops, tokens, positions=None, precision="high"):
     positions = tokens if positions is None else np.array(positions, np.int32)
     rows = PassRows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
     plan = ops.Plan(None, tuple(plan_ops), plan_ops[-1].out)
-    first, *others = (
+    backends = [
         NativeBackend(plan, cpu.load_kernels(level), threads, None, precision, packed)
-        .session()
-        .forward(rows, Request(frozenset(), True, False), None)
         for level in LEVELS
         for threads, packed in ((1, False), (3, True))
-    )
+    ]
+    if DEVICE is not None:
+        backends.append(on_device(plan, precision))
+    request = Request(frozenset(), True, False)
+    first, *others = (backend.session().forward(rows, request, None) for backend in backends)
     for other in others:  # A NaN's sign and payload are not promised.
         assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (other, first)))
     return first

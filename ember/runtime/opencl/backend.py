@@ -44,7 +44,9 @@ class _Stretch(NamedTuple):
 class _Schedule:
     """What a lowered plan needs for a device, beside its native program."""
 
-    def __init__(self, device: Device, weights: DeviceWeights, fast: bool, compiled: Compiled) -> None:
+    def __init__(
+        self, device: Device, weights: DeviceWeights, fast: bool, compiled: Compiled
+    ) -> None:
         self.lowered: Lowered = compiled.lowered
         self._writer = partial(StageWriter, device, weights, fast, self.lowered)
         self._lists: dict[Regime, LaunchList] = {}
@@ -110,6 +112,30 @@ class DeviceBackend(NativeBackend):
         layers = {op.layer for op in self.plan.ops if op.on_device} - {None}
         return self.device.description | {"n_gpu_layers": len(layers)}
 
+    def describe_placement(self) -> dict[str, str]:
+        plan, described = self.plan, self.describe_device()
+        first = plan.info.n_layers - described["n_gpu_layers"]
+        token_bytes = sum(page_bytes(c, self.pages.dtype) for c in self.device_caches) / PAGE
+        on_cpu = ["the embeddings and positions"]
+        if first:
+            on_cpu.append(_layers(0, first - 1))
+        if plan.encoder_sites:
+            on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
+        facts = {
+            "device": described["name"],
+            "on the device": f"{_layers(first, plan.info.n_layers - 1)}, the output head",
+            "on the CPU": ", ".join(on_cpu),
+            "device memory": f"{self.weights.n_bytes / 1e6:.1f} MB of weights, "
+            f"and {token_bytes / 1e3:.1f} kB of cache for each token",
+        }
+        if shared := set(self.device_caches) & set(caches_on(plan, device=False)):
+            facts["on both"] = f"the caches of {len(shared)} layer(s), which later layers share"
+        return facts
+
+
+def _layers(first: int, last: int) -> str:
+    return f"layer {first}" if first == last else f"layers {first} to {last}"
+
 
 class DeviceSession(NativeSession):
     _backend: DeviceBackend
@@ -164,7 +190,11 @@ class _DevicePass(NativePass):
         self._words, self._starts = launches.words(shape), launches.starts
 
     def _transfers(self, wanted: Iterable[tuple[ops.Value, Rows]]) -> list[Transfer]:
-        buffer_of, offsets, values = self._schedule.lowered.buffer_of, self._shape.offsets, self.values
+        buffer_of, offsets, values = (
+            self._schedule.lowered.buffer_of,
+            self._shape.offsets,
+            self.values,
+        )
         return [
             Transfer(values.stored(x, values.count(rows)), self._memory, offsets[buffer_of[x]])
             for x, rows in wanted

@@ -109,7 +109,7 @@ class Device:
         with self.calling(f"making room for {what}"):
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(n_bytes, 16))
             # Drivers find the memory only at the first use, so make that now.
-            cl.enqueue_fill_buffer(self._queue, buffer, np.uint32(0), 0, 4).wait()
+            cl.enqueue_fill_buffer(self._queue, buffer, np.zeros(1, np.uint32), 0, 4).wait()
         return driver.spared_by_forks(Memory(buffer, self._sizes))
 
     def at_least(self, n_bytes: int, old: Memory | None, what: str) -> Memory:
@@ -135,12 +135,14 @@ class Device:
     def copy(self, target: Memory, source: Memory) -> None:
         """All of `source`, to the start of `target`."""
         with self.calling("copying memory"):
-            cl.enqueue_copy(self._queue, target.buffer, source.buffer, byte_count=source.size).wait()
+            cl.enqueue_copy(
+                self._queue, target.buffer, source.buffer, byte_count=source.size
+            ).wait()
 
     def kernel(self, name: str, items: int, sources: list[str], **macros: int) -> Kernel:
         """From these files of kernels/, compiled on first use. Drivers or pyopencl cache that."""
-        macros = {"PAGE": PAGE, "TILE": TILE, "PTX": self.ptx, "FAST": 0} | macros
-        source = _definitions(macros) + _text(tuple(sources))
+        common = {"PAGE": PAGE, "TILE": TILE, "PTX": self.ptx, "ON_CPU": self.is_cpu, "FAST": 0}
+        source = _definitions(common | macros) + _text(tuple(sources))
         if (source, name) not in self._kernels:
             if items > self.max_items:
                 raise EmberError(
@@ -155,7 +157,7 @@ class Device:
     def _compiled(self, source: str) -> cl.Program:
         program = cl.Program(self._context, source)
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program.build(["-cl-fp32-correctly-rounded-divide-sqrt"])
+            program.build(["-w", "-cl-fp32-correctly-rounded-divide-sqrt"])
         return program
 
     def run(self, words: NDArray[np.int64]) -> None:

@@ -14,6 +14,7 @@ from ember.errors import EmberError
 T = TypeVar("T")
 
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 
 _process: int | None = None  # that started the driver
 _owners = weakref.WeakSet[object]()
@@ -49,7 +50,7 @@ os.register_at_fork(after_in_child=_spare_all)
 def failure(who: str, doing: str, status: int, details: str = "") -> EmberError:
     if status in _OUT_OF_MEMORY:
         return DeviceMemoryError(f"not enough memory on {who} while {doing}: lower n_gpu_layers")
-    cause = " ".join(details.split()) or cl.status_code.to_string(status, "error %d")
+    cause = " ".join(details.split()) or f"OpenCL's error {status}, {_STATUS_NAMES.get(status)}"
     return EmberError(f"{who} failed while {doing}: {cause:.600}")
 
 

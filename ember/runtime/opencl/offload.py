@@ -22,7 +22,7 @@ _USABLE = 0.9  # of a device's memory. The driver and the display want some too.
 
 
 def needed_bytes(plan: ops.Plan, precision: Precision) -> int:
-    """For a placed plan: its weights, a cache, and the values of a pass with logits for each row."""
+    """A placed plan's weights, a cache, and the values of a pass with logits for each row."""
     matrices, dtype = matrices_of(plan.ops), np.dtype("f2" if precision == "fast" else "f4")
     n_positions = min(AUTO_POSITIONS, plan.info.context_length)
     page = sum(page_bytes(cache, dtype) for cache in caches_on(plan, device=True))

@@ -32,7 +32,7 @@ class DevicePage:
 
 
 class PagePool:
-    """One session's pages. OpenCL has no tables of pointers, so they lie in a buffer for each layer.
+    """One session's pages. OpenCL has no tables of pointers, so each layer has one buffer.
 
     Handing out pages only counts them. `settle` then grows the buffers and makes the copies, once
     for all the sequences of a pass.

@@ -83,7 +83,7 @@ def _awkward(n_rows: int, width: int) -> Floats:
     """Rows of every size from subnormal on. The last has a NaN, and some an infinity or zeros."""
     rng = np.random.default_rng(width)
     sizes = np.resize([1, 1e-39, 1e-20, 30, 1e-29, 1e18, 1e-5], (n_rows, 1))
-    x = (sizes * rng.standard_normal((n_rows, width))).astype(np.float32)
+    x: Floats = (sizes * rng.standard_normal((n_rows, width))).astype(np.float32)
     x[-1, 5], x[7::16, 9], x[0, :4] = np.nan, -np.inf, [0.0, -0.0, 88.5, -87]
     return x
 
@@ -135,7 +135,9 @@ def _compare(device: Device, precision: Precision, trial: _Trial) -> None:
     request = Request(frozenset(), False, False, taps=frozenset(plan.sites))
     expected, found = _Results(), _Results()
     NativeBackend(plan, kernels, 1, None, precision).session().forward(rows, request, expected)
-    DeviceBackend(marked, device, kernels, 1, None, precision).session().forward(rows, request, found)
+    DeviceBackend(marked, device, kernels, 1, None, precision).session().forward(
+        rows, request, found
+    )
     for site in plan.sites:
         if difference := _difference(expected.values[site], found.values[site]):
             raise EmberError(

@@ -110,8 +110,13 @@ class StageWriter:
             groups = Late(PassShape.keys, (PAGE,)), query_groups(count, cache.n_kv_heads), n_runs
             numbers = [self._offset(x), *common, query_groups(count), 0]
             yield Launch(kernels.scores, groups, buffers, numbers)
-            n_rows, whole_rows = Late(PassShape.chunk_rows, (rows, chunk)), not isinstance(op, Attend)
-            yield Launch(kernels.softmax, (n_heads, n_rows, 1), buffers, [0, *common, 0, whole_rows])
+            n_rows, whole_rows = (
+                Late(PassShape.chunk_rows, (rows, chunk)),
+                not isinstance(op, Attend),
+            )
+            yield Launch(
+                kernels.softmax, (n_heads, n_rows, 1), buffers, [0, *common, 0, whole_rows]
+            )
         if isinstance(op, ops.Mix | Attend):
             count = kernels.mix_queries
             yield Launch(

@@ -1,4 +1,4 @@
-"""The weights of a device's ops: still quantized, and repacked so that a GPU reads them in order."""
+"""The weights of a device's ops: still quantized, and repacked for a GPU to read in order."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

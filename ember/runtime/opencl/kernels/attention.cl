@@ -57,26 +57,26 @@ ATTENTION(scores, PAGE * SCORE_LANES) {
         cache + keys_at(table[run.w + key / PAGE], a.n_kv_heads, kv_head, d) + key % PAGE * 4;
     global const float *queries[ITEM_QUERIES];
     float sums[ITEM_QUERIES];
-    UNROLL for (int j = 0; j < ITEM_QUERIES; j++) {
+    EACH(j, ITEM_QUERIES) {
         queries[j] = FLOATS_AT(a.vectors) + INDEX_OF(min(own + j, last_query)) * d;
         sums[j] = 0;
     }
     int i = 0;
     for (; d % 4 == 0 && i + 4 * KEY_BATCH <= d; i += 4 * KEY_BATCH) {
         Cached4 batch[KEY_BATCH];
-        UNROLL for (int k = 0; k < KEY_BATCH; k++)
+        EACH(k, KEY_BATCH)
             batch[k] = ((global const Cached4 *)keys)[(i / 4 + k) * PAGE];
-        UNROLL for (int k = 0; k < KEY_BATCH; k++) UNROLL for (int j = 0; j < ITEM_QUERIES; j++) {
+        EACH(k, KEY_BATCH) EACH(j, ITEM_QUERIES) {
             float4 query = ((global const float4 *)(queries[j] + i))[k];
             sums[j] = add_products(sums[j], query, widen(batch[k]));
         }
     }
     for (; i < d; i++) {
         Cached stored = keys[i / 4 * 4 * PAGE + i % 4];
-        UNROLL for (int j = 0; j < ITEM_QUERIES; j++)
+        EACH(j, ITEM_QUERIES)
             sums[j] = fma(queries[j][i], FAST ? widen_half(stored) : stored, sums[j]);
     }
-    UNROLL for (int j = 0; j < ITEM_QUERIES; j++)
+    EACH(j, ITEM_QUERIES)
         if (own + j <= last_query) weights[INDEX_OF(own + j) * n_keys + key] = sums[j];
 }
 
@@ -85,7 +85,8 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
     local float tops[SOFTMAX_ITEMS], partial[GROUP];
     int item = get_local_id(0), position = table[a.positions + a.first_row + get_group_id(1)];
     int first = first_seen(position, a.window), end = position + 1;
-    global float *w = FLOATS_AT(a.weights) + (get_group_id(1) * a.n_heads + get_group_id(0)) * a.n_keys;
+    long query = get_group_id(1) * a.n_heads + get_group_id(0);
+    global float *w = FLOATS_AT(a.weights) + query * a.n_keys;
     float scale = as_float((int)a.scale), top = -INFINITY;
     for (int k = first + item; k < end; k += SOFTMAX_ITEMS) top = vmax(w[k] * scale, top);
     tops[item] = top;
@@ -95,13 +96,14 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
         tops[item] = top;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int i = 0; i < GROUP; i++) top = vmax(tops[i], top);
+    EACH(i, GROUP) top = vmax(tops[i], top);
     for (int k = first + item; k < end; k += SOFTMAX_ITEMS) w[k] = vexp(w[k] * scale - top);
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (item < GROUP) partial[(first + item) % GROUP] = partial_sum(w, first + item, end, false);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     float factor = 1.0f / group_sum(partial);
-    for (int k = (a.whole_rows ? 0 : first) + item; k < (a.whole_rows ? a.n_keys : end); k += SOFTMAX_ITEMS)
+    int start = a.whole_rows ? 0 : first, stop = a.whole_rows ? a.n_keys : end;
+    for (int k = start + item; k < stop; k += SOFTMAX_ITEMS)
         w[k] = k >= first && k < end ? w[k] * factor : 0;
 }
 
@@ -146,29 +148,33 @@ ATTENTION(mix_values, ITEMS) {
     FETCH(first_key)
     for (int start = first_key; start < end_key; start += KEYS) {
         EACH_LOAD(VALUE_LOADS, KEYS * 8) shared_values[i] = widen(next_values[k]);
-        EACH_LOAD(WEIGHT_LOADS, KEYS * QUERIES) ((local float *)shared_weights)[i] = next_weights[k];
+        EACH_LOAD(WEIGHT_LOADS, KEYS * QUERIES)
+            ((local float *)shared_weights)[i] = next_weights[k];
         barrier(CLK_LOCAL_MEM_FENCE);
         FETCH(start + KEYS)
         for (int k = 0, count = min(KEYS, any_end - start); k < count; k += 16) {
             if (start + k >= all_first && start + k + 16 <= all_end) {
                 UNROLL for (int i = k; i < k + 16; i += 4) {
-                    float4 four = (float4)(v[32 * i], v[32 * i + 32], v[32 * i + 64], v[32 * i + 96]);
-                    UNROLL for (int j = 0; j < ITEM_QUERIES; j++)
+                    local const float *at = v + 32 * i;
+                    float4 four = (float4)(at[0], at[32], at[64], at[96]);
+                    EACH(j, ITEM_QUERIES)
                         sums[j] = add_products(sums[j], shared_weights[own + j][i / 4], four);
                 }
                 continue;
             }
             /* A key that a query cannot see never enters its sum, not even with weight zero. */
-            UNROLL for (int j = 0; j < ITEM_QUERIES; j++) {
+            EACH(j, ITEM_QUERIES) {
                 local const float *w = (local const float *)shared_weights[own + j];
-                int end = ends[own + j] - start, first = first_seen(ends[own + j] - 1, window) - start;
+                int end = ends[own + j] - start;
+                int first = first_seen(ends[own + j] - 1, window) - start;
                 UNROLL for (int i = k; i < k + 16; i++)
                     sums[j] = i >= first && i < end ? fma(w[i], v[32 * i], sums[j]) : sums[j];
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    UNROLL for (int j = 0; j < ITEM_QUERIES; j++)
+    global float *out = FLOATS_AT(a.vectors) + first_column + lane;
+    EACH(j, ITEM_QUERIES)
         if (ends[own + j] && first_column + lane < d)
-            FLOATS_AT(a.vectors)[INDEX_OF(first_query + own + j) * d + first_column + lane] = sums[j];
+            out[INDEX_OF(first_query + own + j) * d] = sums[j];
 }

@@ -59,7 +59,7 @@ INLINE float2 weight_factors(Stored stored) {
 /* sum + the four products of signed bytes. */
 INLINE int add_quad_dot(int sum, uint a, uint b) {
 #if PTX >= 61
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
 #elif defined(__opencl_c_integer_dot_product_input_4x8bit)
     return sum + dot(as_char4(a), as_char4(b));

@@ -46,14 +46,15 @@ MATMUL(floats) {
     for (int first = 0; first < n_units; first += DEPTH) {
         EACH_LOAD(WEIGHT_LOADS, DEPTH * ROWS)
             weights[i / TILE % DEPTH][i / (DEPTH * TILE) * TILE + i % TILE] = next_weights[k];
-        EACH_LOAD(X_LOADS, TOKENS * COLUMNS) ((local float *)xs[i / COLUMNS])[i % COLUMNS] = next_x[k];
+        EACH_LOAD(X_LOADS, TOKENS * COLUMNS)
+            ((local float *)xs[i / COLUMNS])[i % COLUMNS] = next_x[k];
         barrier(CLK_LOCAL_MEM_FENCE);
         FETCH(first + DEPTH)
         int count = idle ? 0 : min(DEPTH, n_units - first);
-        _Pragma("unroll 4") for (int u = 0; u < count; u++) {
-            UNROLL for (int h = 0; h < UNIT_VALUES / 4; h++) UNROLL for (int r = 0; r < ITEM_ROWS; r++) {
+        UNROLL_FOUR for (int u = 0; u < count; u++) {
+            EACH(h, UNIT_VALUES / 4) EACH(r, ITEM_ROWS) {
                 float4 a = unit_values(weights[u][lane + r * ROW_LANES], h);
-                UNROLL for (int t = 0; t < ITEM_TOKENS; t++) {
+                EACH(t, ITEM_TOKENS) {
                     float4 b = xs[own_token + t][u * (UNIT_VALUES / 4) + h];
                     sums[r][t] = add_products(sums[r][t], a, b);
                 }
@@ -61,7 +62,7 @@ MATMUL(floats) {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    UNROLL for (int t = 0; t < ITEM_TOKENS; t++) UNROLL for (int r = 0; r < ITEM_ROWS; r++)
+    EACH(t, ITEM_TOKENS) EACH(r, ITEM_ROWS)
         if (!idle && first_token + own_token + t < n_tokens)
             write_sum(values, vectors, matrix, first_token + own_token + t,
                       first_row + lane + r * ROW_LANES, sums[r][t]);

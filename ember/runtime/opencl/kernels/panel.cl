@@ -16,19 +16,20 @@
 INLINE void add_patch_dots(int2 dots[2][2], local const uint4 *w, local const uint4 *x, int g,
                            int t) {
 #if PTX >= 80
-    uint2 upper = ((local const uint2 *)w)[4 * g + t], lower = ((local const uint2 *)w)[32 + 4 * g + t];
+    uint2 upper = ((local const uint2 *)w)[4 * g + t];
+    uint2 lower = ((local const uint2 *)w)[32 + 4 * g + t];
     uint2 levels = ((local const uint2 *)x)[4 * g + t];
-    UNROLL for (int s = 0; s < SCALES; s++) {
+    EACH(s, SCALES) {
         int a = s ? dots[0][0].y : dots[0][0].x, b = s ? dots[0][1].y : dots[0][1].x;
         int c = s ? dots[1][0].y : dots[1][0].x, d = s ? dots[1][1].y : dots[1][1].x;
 #if SCALES == 1
-        asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        __asm__ volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
                      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                      : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
                      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(levels.x),
                        "r"(levels.y));
 #else
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+        __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
                      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                      : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
                      : "r"(s ? upper.y : upper.x), "r"(s ? lower.y : lower.x),
@@ -38,8 +39,8 @@ INLINE void add_patch_dots(int2 dots[2][2], local const uint4 *w, local const ui
         else dots[0][0].x = a, dots[0][1].x = b, dots[1][0].x = c, dots[1][1].x = d;
     }
 #else
-    UNROLL for (int i = 0; i < 2; i++) UNROLL for (int j = 0; j < 2; j++)
-        UNROLL for (int h = 0; h < 2; h++)
+    EACH(i, 2) EACH(j, 2)
+        EACH(h, 2)
             dots[i][j] = add_quad_dots(dots[i][j], w[2 * (g + 8 * i) + h], x[2 * (2 * t + j) + h]);
 #endif
 }
@@ -77,7 +78,7 @@ MATMUL(panel) {
     FETCH(0)
     for (int first = 0; first < n_blocks; first += DEPTH) {
         EACH_LOAD(WEIGHT_LOADS, DEPTH * ROWS) {
-            UNROLL for (int h = 0; h < 2; h++)
+            EACH(h, 2)
                 weights[i / ROWS][i % ROWS * 2 + h] = weight_quads(stored[k], h);
             of_weights[i / ROWS][i % ROWS] = weight_factors(stored[k]);
         }
@@ -90,25 +91,26 @@ MATMUL(panel) {
         barrier(CLK_LOCAL_MEM_FENCE);
         FETCH(first + DEPTH)
         for (int b = 0; b < (idle ? 0 : min(DEPTH, n_blocks - first)); b++) {
-            UNROLL for (int n = 0; n < TOKEN_PATCHES; n++) UNROLL for (int m = 0; m < ROW_PATCHES; m++) {
+            EACH(n, TOKEN_PATCHES) EACH(m, ROW_PATCHES) {
                 int row = own_row + 16 * m, token = own_token + 8 * n;
                 int2 dots[2][2] = {{(int2)0, (int2)0}, {(int2)0, (int2)0}};
                 UNROLL for (int p = PLANES - 1; p >= 0; p--) {
-                    UNROLL for (int i = 0; i < 4; i++) dots[i / 2][i % 2] *= 256;
+                    EACH(i, 4) dots[i / 2][i % 2] *= 256;
                     add_patch_dots(dots, weights[b] + 2 * row, levels[b][p] + 2 * token, g, t);
                 }
                 float4 both = of_tokens[b][token / 2 + t];
-                UNROLL for (int i = 0; i < 2; i++) UNROLL for (int j = 0; j < 2; j++) {
-                    Term term = term_of(dots[i][j], of_weights[b][row + g + 8 * i], j ? both.zw : both.xy);
+                EACH(i, 2) EACH(j, 2) {
+                    float2 of_row = of_weights[b][row + g + 8 * i];
+                    Term term = term_of(dots[i][j], of_row, j ? both.zw : both.xy);
                     sums[m][n][i][j] = add_term(sums[m][n][i][j], term);
                 }
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    UNROLL for (int n = 0; n < TOKEN_PATCHES; n++) UNROLL for (int j = 0; j < 2; j++) {
+    EACH(n, TOKEN_PATCHES) EACH(j, 2) {
         int token = first_token + own_token + 8 * n + 2 * t + j;
-        UNROLL for (int m = 0; m < ROW_PATCHES; m++) UNROLL for (int i = 0; i < 2; i++)
+        EACH(m, ROW_PATCHES) EACH(i, 2)
             if (token < n_tokens)
                 write_sum(values, vectors, matrix, token, first_row + own_row + 16 * m + g + 8 * i,
                           sums[m][n][i][j]);

@@ -5,13 +5,22 @@
 #pragma OPENCL FP_CONTRACT OFF
 
 #define INLINE static inline __attribute__((always_inline))
+#if ON_CPU
+#define UNROLL /* Unrolled, the kernels take PoCL minutes to compile. */
+#define UNROLL_FOUR
+#else
 #define UNROLL _Pragma("unroll")
+#define UNROLL_FOUR _Pragma("unroll 4")
+#endif
 #define KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1))) void
 #define FLOATS_AT(offset) ((global float *)(values + (offset)))
 
+/* A loop of a constant length, so that arrays which it indexes stay in registers. */
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+
 /* Shares `total` things among a work group. It runs its statement for this item's k-th, thing i. */
 #define EACH_LOAD(count, total) \
-    UNROLL for (int k = 0; k < count; k++) for (int i = item + k * ITEMS; i < (total); i = (total))
+    EACH(k, count) for (int i = item + k * ITEMS; i < (total); i = (total))
 
 /* Norms and the softmax have this many partial sums, as in simd/types.h. */
 #define GROUP 16
@@ -33,7 +42,7 @@ INLINE int pieces(int total, int size) { return (total + size - 1) / size; }
 INLINE float widen_half(uint bits) {
 #if PTX
     float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((ushort)bits));
+    __asm__("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((ushort)bits));
     return value;
 #else
     ushort stored = bits;
@@ -60,8 +69,8 @@ INLINE float group_sum(local const float *partial) {
 INLINE float partial_sum(global const float *x, int first, int end, bool squares) {
     float sum = 0, batch[32];
     for (int at = first; at < end; at += 32 * GROUP) {
-        UNROLL for (int i = 0; i < 32; i++) batch[i] = at + i * GROUP < end ? x[at + i * GROUP] : 0;
-        UNROLL for (int i = 0; i < 32; i++) sum = fma(batch[i], squares ? batch[i] : 1.0f, sum);
+        EACH(i, 32) batch[i] = at + i * GROUP < end ? x[at + i * GROUP] : 0;
+        EACH(i, 32) sum = fma(batch[i], squares ? batch[i] : 1.0f, sum);
     }
     return sum;
 }

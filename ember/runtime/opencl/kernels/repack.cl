@@ -55,7 +55,7 @@ KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
     int span = layout.span, block = index % span;
     global const uchar *p = file + index / span * layout.span_bytes;
     uint low[4] = {0, 0, 0, 0}, more[4] = {0, 0, 0, 0};
-    UNROLL for (int q = 0; q < 8; q++) {
+    EACH(q, 8) {
         uint quad = 0;
         for (int i = 0; i < 4 && real; i++)
             quad |= stored_weight(type, p, block, QUAD_START(q) + i) << 8 * i;
@@ -67,7 +67,7 @@ KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
     }
     ((global uint4 *)w)[unit] = (uint4)(low[0], low[1], low[2], low[3]);
     w += 16 * total;
-    UNROLL for (int i = 0; i < 4; i++)
+    EACH(i, 4)
         if (4 * i < layout.more) ((global uint *)(w + layout.more * unit))[i] = more[i];
     w += layout.more * total;
     if (layout.shared && block == 0) {

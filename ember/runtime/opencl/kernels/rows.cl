@@ -22,7 +22,7 @@ typedef struct {
 #define BATCH 4
 #define EACH_BATCH(first, end) for (int at = (first) + item; at < (end); at += BATCH * ITEMS)
 #define EACH_OF_BATCH(end) \
-    UNROLL for (int b = 0; b < BATCH; b++) for (int i = at + b * ITEMS; i < (end); i = (end))
+    EACH(b, BATCH) for (int i = at + b * ITEMS; i < (end); i = (end))
 
 INLINE float formula(int op, float x, float y, float number) {
     switch (op) {
@@ -91,7 +91,7 @@ INLINE uint quad_of(int4 levels) { return as_uint(convert_uchar4(levels & 255));
 INLINE void quantize_block(global const float4 *x, global TokenBlock *out) {
     float4 v[8];
     uint4 bits = 0; /* As integers, magnitudes sort with infinity and then NaN on top. */
-    UNROLL for (int q = 0; q < 8; q++) {
+    EACH(q, 8) {
         v[q] = x[QUAD_START(q) / 4];
         bits = max(bits, as_uint4(v[q]) & 0x7FFFFFFFu);
     }
@@ -101,7 +101,7 @@ INLINE void quantize_block(global const float4 *x, global TokenBlock *out) {
     bool usable = largest >= SMALLEST_BLOCK && largest < INFINITY;
     uint quads[2][8];
     int4 total = 0;
-    UNROLL for (int q = 0; q < 8; q++) {
+    EACH(q, 8) {
         float4 s = usable ? v[q] * to_levels : (float4)0;
         int4 levels = as_int4(
             (uint4)(rounded_bits(s.x), rounded_bits(s.y), rounded_bits(s.z), rounded_bits(s.w)));
@@ -109,8 +109,10 @@ INLINE void quantize_block(global const float4 *x, global TokenBlock *out) {
         quads[0][q] = quad_of(levels);
         quads[1][q] = quad_of((levels + 128) >> 8);
     }
-    UNROLL for (int p = 0; p < PLANES; p++) UNROLL for (int q = 0; q < 8; q += 4)
-        out->quads[p][q / 4] = (uint4)(quads[p][q], quads[p][q + 1], quads[p][q + 2], quads[p][q + 3]);
+    EACH(p, PLANES) EACH(h, 2) {
+        const uint *four = quads[p] + 4 * h;
+        out->quads[p][h] = (uint4)(four[0], four[1], four[2], four[3]);
+    }
     float scale = largest / top;
     out->factors = (float2)(scale, scale * (float)(total.x + total.y + total.z + total.w));
 }
@@ -129,7 +131,8 @@ INLINE void store_row(global const float *key, global const float *value, global
     for (int i = first + item; i < end; i += ITEMS) {
         int head = i / head_dim, d = i % head_dim;
         float k = key[i], v = value[i];
-        put(k, cache, keys_at(page, n_kv_heads, head, head_dim) + (d / 4 * PAGE + within) * 4 + d % 4);
+        int key_at = (d / 4 * PAGE + within) * 4 + d % 4;
+        put(k, cache, keys_at(page, n_kv_heads, head, head_dim) + key_at);
         put(v, cache, values_at(page, n_kv_heads, head, head_dim) + within * padded(head_dim) + d);
     }
 }

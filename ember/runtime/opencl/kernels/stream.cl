@@ -9,9 +9,9 @@
 
 #define FETCH(block) \
     if ((block) < n_blocks) { \
-        UNROLL for (int r = 0; r < ITEM_ROWS; r++) stored[r] = \
+        EACH(r, ITEM_ROWS) stored[r] = \
             fetch_block(w, matrix.width, n_blocks, first_row + lane + r * ROW_LANES, block); \
-        UNROLL for (int p = 0; p < PLANES; p++) UNROLL for (int h = 0; h < 2; h++) \
+        EACH(p, PLANES) EACH(h, 2) \
             levels[p][h] = x[block].quads[p][h]; \
         factors = x[block].factors; \
     }
@@ -30,14 +30,15 @@ MATMUL(stream) {
     FETCH(own)
     for (int first = 0; first < n_blocks; first += ROUND) {
         if (first + own < n_blocks) {
-            UNROLL for (int r = 0; r < ITEM_ROWS; r++) {
+            EACH(r, ITEM_ROWS) {
                 int2 dots = 0;
                 UNROLL for (int p = PLANES - 1; p >= 0; p--) {
                     dots *= 256;
-                    UNROLL for (int h = 0; h < 2; h++)
+                    EACH(h, 2)
                         dots = add_quad_dots(dots, weight_quads(stored[r], h), levels[p][h]);
                 }
-                terms[own][lane + r * ROW_LANES] = term_of(dots, weight_factors(stored[r]), factors);
+                Term term = term_of(dots, weight_factors(stored[r]), factors);
+                terms[own][lane + r * ROW_LANES] = term;
             }
         }
         FETCH(first + ROUND + own)
@@ -45,7 +46,7 @@ MATMUL(stream) {
         if (item < TILE) {
             int count = min(ROUND, n_blocks - first), i = 0;
             for (; i + 16 <= count; i += 16)
-                UNROLL for (int j = 0; j < 16; j++) sum = add_term(sum, terms[i + j][item]);
+                EACH(j, 16) sum = add_term(sum, terms[i + j][item]);
             for (; i < count; i++) sum = add_term(sum, terms[i][item]);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
