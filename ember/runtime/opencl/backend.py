@@ -151,8 +151,8 @@ class DeviceSession(NativeSession):
     def __del__(self) -> None:
         self._memories.clear()
         del self.device_caches  # Its pages go back to the pool before another thread can have that.
-        if self.room.pool.is_settled:  # Or it would ask again for what a failed pass asked for.
-            self._backend.spare_rooms.append(self.room)
+        self.room.pool.forget_copies()
+        self._backend.spare_rooms.append(self.room)
 
     def require_room(self, n_positions: int, what: str) -> None:
         super().require_room(n_positions, what)

@@ -15,6 +15,7 @@ from ember.runtime.opencl.launches import Launch, at_once, pieces
 
 _WHAT = "the keys and values"
 _COPY_ITEMS = 256
+_FIRST_PAGES = 4
 
 
 def page_bytes(cache: Cache, dtype: np.dtype[Any]) -> int:
@@ -34,8 +35,7 @@ class DevicePage:
 class PagePool:
     """One session's pages. OpenCL has no tables of pointers, so each layer has one buffer.
 
-    Handing out pages only counts them. `settle` then grows the buffers and makes the copies, once
-    for all the sequences of a pass.
+    Copies wait for `settle`, which makes those of all a pass's sequences at once.
     """
 
     positions = PAGE
@@ -44,15 +44,18 @@ class PagePool:
         self._device, self.caches, self._dtype = device, caches, dtype
         self.memory: dict[Cache, Memory] = {}
         self._free: list[int] = []
-        self._n_pages = 0  # that have a number
         self._capacity = 0
         self._to_copy: dict[DevicePage, DevicePage] = {}
         self._pairs: Memory | None = None
 
     def new(self) -> DevicePage:
-        if not self._free:
-            self._n_pages += 1
-            return DevicePage(self._n_pages - 1, self._free)
+        more = max(_FIRST_PAGES, self._capacity)
+        while not self._free:
+            try:
+                self._grow(self._capacity + more)
+            except DeviceMemoryError:
+                if not (more := more // 2):
+                    raise
         return DevicePage(self._free.pop(), self._free)
 
     def copy(self, page: DevicePage, n_positions: int) -> DevicePage:
@@ -64,18 +67,8 @@ class PagePool:
     def table(self, pages: list[DevicePage]) -> NDArray[np.int32]:
         return np.array([page.number for page in pages], np.int32)
 
-    @property
-    def is_settled(self) -> bool:
-        return self._n_pages <= self._capacity and not self._to_copy
-
-    def settle(self) -> None:
-        if self._n_pages > self._capacity:
-            try:
-                self._grow(max(self._n_pages, 2 * self._capacity))
-            except DeviceMemoryError:
-                self._grow(self._n_pages)
-        if self._to_copy:
-            self._copy_pages()
+    def forget_copies(self) -> None:
+        self._to_copy = {}
 
     def _grow(self, n_pages: int) -> None:
         """A layer at a time, so that the cache never exists twice."""
@@ -88,9 +81,12 @@ class PagePool:
             if old and new is not old:
                 device.copy(new, old)
             self.memory[cache] = new
-        self._capacity = n_pages
+        self._capacity, added = n_pages, range(self._capacity, n_pages)
+        self._free += reversed(added)
 
-    def _copy_pages(self) -> None:
+    def settle(self) -> None:
+        if not self._to_copy:
+            return
         device = self._device
         pairs = np.array([(new.number, old.number) for new, old in self._to_copy.items()], np.int32)
         self._pairs = device.at_least(pairs.nbytes, self._pairs, _WHAT)
