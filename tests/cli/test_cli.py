@@ -39,6 +39,7 @@ def test_stdout_is_the_continuation_alone(cli, model, extra):
     assert cli("-t", 0, *extra) == (0, model.complete("The", 20).text + "\n", "")
 
 
+@pytest.mark.cpu_only
 def test_packed_reads_a_copy_and_gives_the_same_text(cli, monkeypatch):
     expected = cli("-t", 0)
     assert cli("-t", 0, "--packed") == expected

@@ -73,6 +73,9 @@ class Device:
         self.ptx = 0
         if "cl_nv_device_attribute_query" in raw.extensions:
             self.ptx = 10 * raw.compute_capability_major_nv + raw.compute_capability_minor_nv
+        self._options = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
+        if "cl_khr_integer_dot_product" in raw.extensions and raw.version.startswith("OpenCL 3"):
+            self._options.append("-cl-std=CL3.0")  # Without it, the extension stays hidden.
         self._context = cl.Context([raw])
         self._queue = cl.CommandQueue(self._context)
         self._sizes: dict[int, int] = {}
@@ -157,7 +160,7 @@ class Device:
     def _compiled(self, source: str) -> cl.Program:
         program = cl.Program(self._context, source)
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program.build(["-w", "-cl-fp32-correctly-rounded-divide-sqrt"])
+            program.build(self._options)
         return program
 
     def run(self, words: NDArray[np.int64]) -> None:

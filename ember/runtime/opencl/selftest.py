@@ -64,19 +64,26 @@ def _try_rows_and_attention(device: Device, precision: Precision) -> None:
 
 @cache
 def _try_matmuls(device: Device, kind: TensorType, precision: Precision) -> None:
-    rng, width = np.random.default_rng(kind.id), 256
-    data = rng.integers(0, 256, (37, width // kind.block_values * kind.block_bytes), np.uint8)
-    if not kind.quantized:  # Random bytes would overflow in nearly every sum.
-        values = rng.standard_normal((37, width), np.float32)
+    for n_rows in (*tuning.SIZE_LIMITS, tuning.SIZE_LIMITS[-1] + 1):
+        # Wide enough that each kernel takes more than one round.
+        x, bias = Value(1280 if tuning.size_of(n_rows) == 0 else 512), np.zeros(21, np.float32)
+        bias[::2] = np.linspace(-1, 1, 11)  # The zeros let subnormal sums show.
+        product = ops.Linear((x,), Value(21), _random_matrix(kind, 21, x.width), bias)
+        named = _named(f"the {kind.name} matmul of {n_rows} rows", product)
+        _compare(device, precision, _Trial(_awkward(n_rows, x.width), [_given(x), *named]))
+
+
+def _random_matrix(kind: TensorType, n_rows: int, width: int) -> Tensor:
+    rng = np.random.default_rng(kind.id)
+    data = rng.integers(0, 256, (n_rows, width // kind.block_values * kind.block_bytes), np.uint8)
+    if kind.quantized:  # Only the first two rows may have a scale that is not finite.
+        upper_bytes = data[2:, 1::2]
+        upper_bytes[upper_bytes & 0x7C == 0x7C] ^= 0x40
+    else:  # Random bytes would overflow in nearly every sum.
+        values = rng.standard_normal((n_rows, width), np.float32)
         stored = {"F32": values, "F16": values.astype("f2"), "BF16": values.view("u2")[:, 1::2]}
         data = np.ascontiguousarray(stored[kind.name]).view(np.uint8)
-    weight, bias = Tensor("self-test", kind, (37, width), data), np.zeros(37, np.float32)
-    bias[::2] = rng.standard_normal(19)
-    for n_rows in (*tuning.SIZE_LIMITS, tuning.SIZE_LIMITS[-1] + 1):
-        x = Value(width)
-        product = ops.Linear((x,), Value(37), weight, bias)
-        named = _named(f"the {kind.name} matmul of {n_rows} rows", product)
-        _compare(device, precision, _Trial(_awkward(n_rows, width), [_given(x), *named]))
+    return Tensor("self-test", kind, (n_rows, width), data)
 
 
 def _awkward(n_rows: int, width: int) -> Floats:
