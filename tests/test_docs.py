@@ -38,9 +38,15 @@ def commands(page):
 
 
 @pytest.fixture
-def workplace(real_file, tmp_path, monkeypatch):
+def workplace(real_file, tmp_path, monkeypatch, page, request):
     """An empty folder, and hub models that are converted once for all the tests."""
     monkeypatch.chdir(tmp_path)
+    if page == "gpu.md":  # The tests' device stands in for the reader's GPU.
+        name = request.getfixturevalue("device")
+        from ember.runtime.opencl import driver
+
+        chosen = driver.choose_device(name)
+        monkeypatch.setattr(driver, "choose_device", lambda _: chosen)
     monkeypatch.setattr(
         ember.formats.sources, "_cached", lambda s: real_file(s) if is_repo_id(str(s)) else None
     )

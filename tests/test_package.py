@@ -11,9 +11,9 @@ import ember
 ROOT = Path(__file__).parents[1]
 # A module may import only from those before it, and some only from a few of those.
 LAYERS = """
-    _cpu _kernels _launch _strings _summary version row_tokens errors extras levels formats text plan models
-    audit experiments runtime media prompts opening recording generation scoring model __init__
-    research harness cli __main__
+    _cpu _kernels _launch _strings _summary version row_tokens errors extras levels formats text
+    plan models audit experiments runtime media prompts opening recording generation scoring model
+    __init__ research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "models": {"errors", "formats", "plan"},
