@@ -1,9 +1,13 @@
-"""The one exception that ember raises for anything a user can cause, and common checks."""
+"""The one exception for anything that a user can cause, ember's warnings, and common checks."""
 
 import math
 import operator
 import os
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
+from itertools import takewhile
 from numbers import Real
 from pathlib import Path
 from typing import SupportsIndex
@@ -13,6 +17,15 @@ from ember.row_tokens import RowToken
 
 class EmberError(Exception):
     """A bad file, argument or request. The message is one line and names the cause."""
+
+
+def warn(message: str) -> None:
+    """Where a call or a file has two readings. Python shows it at the caller's own line."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    own = takewhile(lambda name: name.partition(".")[0] == "ember", modules)
+    warnings.warn(message, stacklevel=1 + len(list(own)))
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:

@@ -28,7 +28,7 @@ from ember.runtime.context import Context
 from ember.runtime.hooks import Hooks
 from ember.runtime.numa import NumaMode
 from ember.scoring import Score, score_tokens
-from ember.text.chat import Messages
+from ember.text.contents import Messages
 from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
@@ -273,12 +273,18 @@ class Model:
     def tokenize_chat(
         self,
         messages: Messages,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
         variables: Mapping[str, Any] | None = None,
+        *,
+        continue_final_message: bool | None = None,
     ) -> list[int]:
-        """A conversation as a prompt, by the file's template, which also gets `variables`."""
-        given = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
-        return self._parts.reader.read_chat(messages, given)
+        """A conversation as a prompt, by the file's template, which also gets `variables`.
+
+        It ends with the start of a new turn of the assistant's, unless `add_generation_prompt` is
+        False. With `continue_final_message`, it ends with the last message's text instead.
+        """
+        ending = add_generation_prompt, continue_final_message
+        return self._parts.reader.read_chat(messages, variables or {}, *ending)
 
     def chat(
         self,
@@ -290,12 +296,15 @@ class Model:
         experiment: Experiment | None = None,
         *,
         variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool | None = None,
         record: bool = False,
         trace: Trace | None = None,
         speculate: bool = False,
     ) -> Completion:
         """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives."""
-        ids = self.tokenize_chat(messages, variables=variables)
+        ids = self.tokenize_chat(
+            messages, variables=variables, continue_final_message=continue_final_message
+        )
         settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
         return self._stream(ids, settings, experiment, record, trace)._finished()
 

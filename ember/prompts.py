@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from ember.errors import EmberError, check_ids
+from ember.errors import EmberError, check_ids, warn
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.records import is_table
 from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
@@ -18,7 +19,8 @@ from ember.plan.ops import ModelInfo
 from ember.row_tokens import shared_length
 from ember.runtime.backend import Floats
 from ember.runtime.batch import check_prompt, row_tokens
-from ember.text.chat import ChatTemplate, Messages
+from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
+from ember.text.contents import Messages, check_messages
 from ember.text.tokenizer import Tokenizer
 
 #: Text, token ids, or a list of chunks: text, ids, images, audio and arrays of embedding rows.
@@ -32,6 +34,18 @@ class Tokens(NamedTuple):
 
 def is_id(item: object) -> bool:
     return isinstance(item, SupportsIndex) and not getattr(item, "ndim", 0)
+
+
+def require_plain_list(given: object, name: str) -> None:
+    """Refuses what Python can loop over, but would give something else than its user means."""
+    kind = type(given).__name__
+    if is_table(given):
+        raise EmberError(
+            f"{name} cannot be a {kind}, whose items are its columns' names: give one column, "
+            'such as table["prompt"]'
+        )
+    if isinstance(given, bytes | bytearray):
+        raise EmberError(f"{name} cannot be {kind}: decode it to text")
 
 
 def _has_chunks(prompt: object) -> bool:
@@ -61,6 +75,12 @@ class PromptReader:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._file.metadata, self.tokenizer)
 
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        if TOOL_TEMPLATE_KEY not in self._file.metadata:
+            return self._template
+        return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
+
     def tokenize(
         self, text: str | Medium, add_bos: bool | None = None, special: bool = True
     ) -> list[int]:
@@ -79,6 +99,7 @@ class PromptReader:
 
     def _of_any_length(self, prompt: Any) -> tuple[object, list[range]]:
         """The ids are not yet checked. A BOS is never put before ids or rows."""
+        require_plain_list(prompt, "a prompt")
         if not _has_chunks(prompt):
             return self.tokenize(prompt) if isinstance(prompt, str) else prompt, []
         each = list(map(self._chunk_ids, prompt))
@@ -96,11 +117,30 @@ class PromptReader:
     def read_each(self, prompts: Iterable[Prompt]) -> list[Tokens]:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise EmberError("a batch is a list of prompts, not one prompt")
+        require_plain_list(prompts, "a batch")
         return list(map(self.read, prompts))
 
-    def read_chat(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
-        plain, inserts = set_media_aside(messages, self._template.source, self.tokenize)
-        return self._template.encode(plain, variables, inserts)
+    def read_chat(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        new_turn: bool | None,
+        continuing: bool | None,
+    ) -> list[int]:
+        """`new_turn` is add_generation_prompt, and `continuing` is continue_final_message."""
+        check_messages(messages)
+        if new_turn and continuing:
+            raise EmberError("give add_generation_prompt or continue_final_message, not both")
+        if new_turn is None and continuing is None and messages[-1]["role"] == "assistant":
+            warn(
+                "the last message is the assistant's, so its turn is closed and a new one begins. "
+                "continue_final_message=True goes on with its text, and False keeps this reading"
+            )
+        opens = not continuing if new_turn is None else new_turn
+        template = self._template if variables.get("tools") is None else self._tool_template
+        plain, inserts = set_media_aside(messages, template.source, self.tokenize)
+        given = {**variables, "add_generation_prompt": opens}
+        return template.encode(plain, given, inserts, bool(continuing))
 
     def to_score(self, prompt: Prompt, continuation: Prompt | None) -> tuple[list[int], int]:
         """All the ids, however many, and where the scored ones start."""

@@ -23,7 +23,7 @@ _RENAMED = {
 _OPTIONS = (
     *("layers", "sites", "prompt_template", "token_position", "word_field", "occurrence"),
     *("sample_id_field", "write_logits", "prompt_hashes_only", "max_seq_len", "input_format"),
-    *("run_id", "run_metadata"),
+    *("run_id", "run_metadata", "word_parts"),
 )
 # ember 0.1's keys that decide nothing now: batching, resuming and hashing always happen.
 _SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")
@@ -55,13 +55,17 @@ def _parser() -> Parser:
     add(
         "--layers",
         type=checked(number_list),
+        action="extend",
         metavar="LIST",
         help="outputs of 0,4-7 (default: all)",
     )
-    add("--sites", type=lambda text: text.split(","), metavar="LIST", help="such as '*:heads'")
+    about = "such as '*:heads'. Both flags may be repeated"
+    add("--sites", type=lambda text: text.split(","), action="extend", metavar="LIST", help=about)
     about = f"{', '.join(POSITIONS)} (default: prompt_final)"
     add("--token-position", type=str.lower, choices=POSITIONS, metavar="WHICH", help=about)
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
+    about = "accept or refuse a word that is found only inside another (default: warn)"
+    add("--word-parts", action=argparse.BooleanOptionalAction, help=about)
     add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
     add("--write-logits", action="store_true", default=None, help="also the last token's logits")
     group = model_flags.add_model_group(parser, default="the config's")

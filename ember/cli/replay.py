@@ -1,6 +1,6 @@
 """`ember replay`."""
 
-from ember.cli.arguments import Parser
+from ember.cli.arguments import Parser, note
 from ember.cli.model_flags import add_gpu, add_threads, gpu_options
 from ember.errors import EmberError
 from ember.research import replay
@@ -21,4 +21,6 @@ def main(argv: list[str]) -> None:
     result = replay(args.manifest, args.model, threads=args.threads, **files, **gpu_options(args))
     if not result.ok:
         raise EmberError("the replay differs: " + "; ".join(result.causes))
+    for each in result.notes:
+        note(each)
     print(f"identical: every hash of {result.steps_checked} step(s) agrees")

@@ -1,28 +1,32 @@
 """Reads rows of named fields from JSON Lines, CSV or plain lines, as people save them."""
 
-import csv
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from ember.errors import EmberError, one_of
+from ember.formats.delimited import Rows, field_key, header_in, read_table
 
 FORMATS = ("jsonl", "csv", "lines")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
 _VALUE_START = re.compile(r"[^\s,]")
 _DECODER = json.JSONDecoder()
-_TITLE_LINES = 50  # that may stand above a header
+_JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
+_LINES_SEEN = 20  # to notice that plain lines may be a table
 
 
-def _key(name: object) -> str:
-    """Field names match whatever their case, and with a space or a hyphen for an underscore."""
-    return "_".join(str(name).replace("-", " ").replace("_", " ").casefold().split())
+def _is_empty(value: object) -> bool:
+    """pandas has three ways to say so: NaN, NA and NaT."""
+    if isinstance(value, Real):
+        return not isinstance(value, Integral) and math.isnan(value)
+    return not value if isinstance(value, str) else type(value).__name__ in ("NAType", "NaTType")
 
 
 class Record(NamedTuple):
@@ -36,7 +40,7 @@ class Record(NamedTuple):
     def of(cls, line: int, where: str, fields: Mapping[str, object]) -> "Record":
         """A name that is given exactly wins over one that only matches."""
         return cls(
-            line, where, {_key(name): value for name, value in fields.items()} | dict(fields)
+            line, where, {field_key(name): value for name, value in fields.items()} | dict(fields)
         )
 
     def error(self, problem: object) -> EmberError:
@@ -44,16 +48,16 @@ class Record(NamedTuple):
 
     def get(self, name: str) -> object:
         """None if the field is missing or empty. `a.b` reaches into the JSON object `a`."""
-        value = self.fields.get(name, self.fields.get(_key(name)))
+        value = self.fields.get(name, self.fields.get(field_key(name)))
         outer, dot, inner = name.partition(".")
         if value is None and dot and isinstance(nested := self.get(outer), dict):
             return self.of(self.line, self.where, nested).get(inner)
-        return None if value == "" else value
+        return None if _is_empty(value) else value
 
     def text(self, name: str) -> str:
         if (value := self.get(name)) is None:
             raise self.error(f"the field {name!r} is missing or empty")
-        if isinstance(value, dict | list):
+        if isinstance(value, Iterable) and not isinstance(value, str):
             raise self.error(f"the field {name!r} must be text or a number, not {value!r:.60}")
         return json.dumps(value) if isinstance(value, bool) else str(value)
 
@@ -69,7 +73,7 @@ def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> 
         raise EmberError(f"cannot read {path}: it must be a regular file")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            form = form or _BY_SUFFIX.get(path.suffix.lower()) or _form_of(file, needed)
+            form = form or _BY_SUFFIX.get(path.suffix.lower()) or _form_of(file, path, needed)
             reader = {"jsonl": _json, "csv": _table, "lines": _lines}[form]
             empty = True
             for line, fields in reader(file, path, needed):
@@ -83,7 +87,39 @@ def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> 
         raise EmberError(f"{path} has no rows")
 
 
-Rows = Iterator[tuple[int, Mapping[str, object]]]
+def is_table(given: object) -> bool:
+    """A DataFrame, or a dict of columns. Looping over one gives the columns' names."""
+    return isinstance(given, Mapping) or hasattr(given, "columns")
+
+
+def rows_of_table(table: Any, name: str) -> Iterator[Mapping[str, object]]:
+    names = list(table if isinstance(table, Mapping) else table.columns)
+    if not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
+        raise EmberError(
+            f"the columns of {name} must each have a name of its own, not {names!r:.200}"
+        )
+    columns = [table[each] for each in names]
+    for column, cells in zip(names, columns, strict=True):
+        if isinstance(cells, str | bytes | Mapping) or not isinstance(cells, Sized):
+            raise EmberError(
+                f"{name} must be a list of rows or a dict of columns, but {column!r} is "
+                f"{cells!r:.60}: put a single row in a list"
+            )
+        if len(cells) != len(columns[0]):
+            raise EmberError(
+                f"the columns of {name} differ in length: {names[0]!r} has {len(columns[0])} "
+                f"cells, and {column!r} has {len(cells)}"
+            )
+    return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _without_nul(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(file, 1):
+        if "\0" in line:
+            raise EmberError(
+                f"{path}, line {number}, has NUL characters, as UTF-16 does: save it as UTF-8"
+            )
+        yield line
 
 
 def _first_line(file: TextIO) -> str:
@@ -92,23 +128,45 @@ def _first_line(file: TextIO) -> str:
     return first.strip()
 
 
-def _form_of(file: TextIO, needed: Sequence[str]) -> str:
+def _form_of(file: TextIO, path: Path, needed: Sequence[str]) -> str:
     if (first := _first_line(file)).startswith(('{"', '[{"')):
         return "jsonl"
-    return "csv" if len(needed) > 1 or _header(first, needed) else "lines"
+    if len(needed) > 1 or header_in(first, needed):
+        return "csv"
+    lines = islice(filter(str.strip, _without_nul(file, path)), _LINES_SEEN)
+    has_tabs = ["\t" in line.strip() for line in lines]
+    file.seek(0)
+    if (is_json := _JSON_START.match(first)) or (has_tabs and all(has_tabs)):
+        looks, other = ("JSON", "jsonl") if is_json else ("a table", "csv")
+        raise EmberError(
+            f"{path} looks like {looks}: give input_format (--input-format) as {other} to read it "
+            "so, or as lines if each line is a prompt"
+        )
+    return "lines"
+
+
+def _table(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
+    return read_table(_without_nul(file, path), path, needed)
 
 
 def _lines(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
     if len(needed) != 1:
         raise EmberError(f"{path}: plain lines have one field, but the job needs {list(needed)}")
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(_without_nul(file, path), 1):
         if line.strip():
             yield number, {needed[0]: line.rstrip()}  # Nobody sees spaces at the end.
 
 
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(fields := dict(pairs)) < len(pairs):
+        [(twice, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{twice!r} stands twice in one object")
+    return fields
+
+
 def _parsed(text: str, path: Path, line: int) -> Any:
     try:
-        return json.loads(text.rstrip())
+        return json.loads(text.rstrip(), object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
         at, problem = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
         raise EmberError(
@@ -137,46 +195,3 @@ def _json(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
         if not isinstance(row, dict):
             raise EmberError(f"{path}, line {number}: expected a JSON object, not {row!r:.60}")
         yield number, row
-
-
-class _Header(NamedTuple):
-    names: list[str]
-    separator: str
-    padded: bool  # Whether a space follows each separator.
-
-
-def _header(line: str, needed: Sequence[str]) -> _Header | None:
-    if len(line) > csv.field_size_limit():
-        return None
-    for separator in (_NO_SEPARATOR, *_SEPARATORS):
-        [names] = csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True)
-        if set(map(_key, needed)) <= set(map(_key, names)):
-            return _Header([name.strip() for name in names], separator, f"{separator} " in line)
-    return None
-
-
-def _table(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
-    for n_above, line in enumerate(islice(file, _TITLE_LINES), 1):  # noqa: B007
-        if header := _header(line, needed):
-            break
-    else:
-        raise EmberError(f"{path} has no header row with the column(s) {', '.join(needed)}")
-    keys = [_key(name) for name in header.names]
-    if twice := [name for name in needed if keys.count(_key(name)) > 1]:
-        raise EmberError(f"{path}, line {n_above}: two columns are named {twice[0]!r}")
-    rows = csv.reader(file, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
-    while True:
-        number = n_above + rows.line_num + 1
-        try:
-            cells = next(rows, None)
-        except csv.Error as error:
-            raise EmberError(f"{path}, line {number}: check its quotes ({error})") from error
-        if cells is None:
-            return
-        if any(cell.strip() for cell in cells[len(keys) :]):
-            raise EmberError(
-                f"{path}, line {number}: {len(cells)} cells under {len(keys)} columns; "
-                f"put quotes around text that holds {header.separator!r}"
-            )
-        if any(cell.strip() for cell in cells) and list(map(_key, cells)) != keys:
-            yield number, dict(zip(header.names, cells, strict=False))

@@ -7,7 +7,7 @@ from typing import Any
 from ember.errors import EmberError
 from ember.media.medium import Medium
 from ember.media.projector import IMAGE_SLOT
-from ember.text.chat import Messages, new_mark
+from ember.text.contents import Message, Messages, new_mark
 
 
 def _medium_in(item: object) -> Medium | None:
@@ -36,8 +36,8 @@ def set_media_aside(
         inserts[IMAGE_SLOT if known else own_mark].append(expand(medium))
         return {"type": "image"} if known else {"type": "text", "text": own_mark}
 
-    def rewritten(message: Any) -> Any:
-        content = message.get("content") if isinstance(message, Mapping) else None
+    def rewritten(message: Message) -> Message:
+        content = message.get("content")
         if not isinstance(content, list) or not any(map(_medium_in, content)):
             return message
         parts = list(map(part, content))
@@ -46,6 +46,4 @@ def set_media_aside(
         text = "".join(str(each.get("text", "")) for each in parts)
         return {**message, "content": parts if IMAGE_SLOT in template else text}
 
-    return (
-        list(map(rewritten, messages)) if isinstance(messages, list | tuple) else messages
-    ), inserts
+    return list(map(rewritten, messages)), inserts

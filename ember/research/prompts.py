@@ -6,7 +6,7 @@ from typing import cast
 from ember.errors import EmberError
 from ember.media.medium import Medium
 from ember.model import Model
-from ember.prompts import Prompt, is_id
+from ember.prompts import Prompt, is_id, require_plain_list
 from ember.runtime.batch import PASS_ROWS
 
 Prompts = Prompt | Iterable[Prompt]
@@ -14,6 +14,7 @@ Prompts = Prompt | Iterable[Prompt]
 
 def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[list[int]]:
     """One prompt, as text, ids or chunks with media, or several."""
+    require_plain_list(prompts, name)
     each = list(prompts) if isinstance(prompts, Iterable) else []
     if isinstance(prompts, str):
         each = [prompts]

@@ -1,8 +1,8 @@
 """Runs a manifest again, and says where the two runs part."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
@@ -26,17 +26,19 @@ from ember.version import ARITHMETIC_VERSION
 StrPath = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Replay:
     """True if everything agreed. Otherwise `causes` says what differs, the likeliest cause first.
 
     `step` and `site` are where the computed values first differ, if they do. Step 0 is the prefill.
+    `notes` has differences that decide nothing, such as in the metadata of a model's file.
     """
 
     causes: list[str]
     step: int | None = None
     site: str | None = None
     steps_checked: int = 0
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -99,7 +101,9 @@ def replay(
     elif (n_gpu_layers, device) != (None, None):
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
 
-    causes = list(_other_model(recorded["model"], model._parts.identity.description))
+    actual = model._parts.identity.description
+    causes = list(_other_model(recorded["model"], actual))
+    n_of_metadata = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
     sources = _row_sources(recorded, model, media, folder)
     try:
         again = _run_again(recorded, model, experiment, sources).data
@@ -107,9 +111,12 @@ def replay(
         if not causes:
             raise
         return Replay([*causes, f"it cannot repeat the run: {error}"])
+    of_tokenizer = list(_differing(recorded, again, "tokenizer.sha256"))
+    causes += [*of_tokenizer, *_other_prompt(recorded, model)]
+    if n_of_metadata and of_tokenizer and again["tokenizer"]["path"] is None:
+        n_of_metadata = len(causes)  # The vocabulary is metadata, and the recorded ids were run.
     causes += _other_settings(recorded, again)
     causes += _other_media(recorded, again)
-    causes += _other_prompt(recorded, model)
     steps = recorded["result"]["steps"], again["result"]["steps"]
     step, site = _first_difference(*steps)
     if step is not None:
@@ -118,7 +125,10 @@ def replay(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
-    return Replay(causes, step, site, min(map(len, steps)))
+    n_steps = min(map(len, steps))
+    if len(causes) == n_of_metadata:
+        return Replay([], steps_checked=n_steps, notes=causes)
+    return Replay(causes, step, site, n_steps)
 
 
 def _find(described: Json, what: str, flag: str, folder: Path) -> Path:
@@ -199,10 +209,20 @@ def _run_again(
     return manifest
 
 
+def _differs_only_in_metadata(recorded: Json, actual: Json) -> bool:
+    """As when a later ember converts the same checkpoint, and writes another key."""
+    same_tensors: bool = recorded["tensor_crc32"] == actual["tensor_crc32"]
+    return same_tensors and recorded["gguf_metadata"] != actual["gguf_metadata"]
+
+
 def _other_model(recorded: Json, actual: Json) -> Iterator[str]:
     old, new = recorded["tensor_crc32"], actual["tensor_crc32"]
     changed = [name for name in new | old if old.get(name) != new.get(name)]
-    tensors = "no tensor differs"
+    was, now = recorded["gguf_metadata"], actual["gguf_metadata"]
+    keys = [key for key in now | was if was.get(key) != now.get(key)]
+    tensors = "no tensor differs" + (
+        f", but the metadata does, in {', '.join(keys):.300}" if keys else ""
+    )
     if changed:
         more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
         tensors = f"it differs in tensor {changed[0]}{more}"
@@ -226,7 +246,7 @@ def _differing(recorded: Json, again: Json, /, *fields: str) -> Iterator[str]:
 
 
 def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
-    fields = ["runtime.backend", "runtime.precision", "tokenizer.sha256", "projector.sha256"]
+    fields = ["runtime.backend", "runtime.precision", "projector.sha256"]
     fields += [f"execution.experiment.{key}" for key in ("name", "sites", "modifies_execution")]
     if again["execution"]["mode"] == "generate":  # What a reader sees must be what was run.
         fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p")]

@@ -94,6 +94,7 @@ def test_every_site_has_the_bits_of_a_run(tiny_file, tmp_path, position):
 def test_words(model, tmp_path, word, occurrence, span):
     prompt = "the é he and he runs"
     options = {"token_position": "word_mean", "occurrence": occurrence, "sites": ["before_logits"]}
+    options["word_parts"] = word == "un"
     run = extract(model, [{"prompt": prompt, "word": word, "n": 2}], tmp_path / "out", **options)
     [sample] = run.samples()
     assert sample["source_byte_span"] == span
@@ -150,10 +151,11 @@ import os, signal, sys, ember.research
 from ember.research.extraction.workshop import Workshop
 write, calls = Workshop.write, []
 def dying(*arguments):
-    write(*arguments)
+    written = write(*arguments)
     calls.append(1)
     if len(calls) == 5:  # Halfway through the third shard.
         os.kill(os.getpid(), signal.SIGKILL)
+    return written
 Workshop.write = dying
 ember.research.extract(ember.load(sys.argv[1]), *sys.argv[2:])
 """
@@ -190,7 +192,7 @@ def test_a_full_disk_loses_no_shard(model, tmp_path, monkeypatch):
     def full(self, name, first_row, rows):
         if first_row:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(self, name, first_row, rows)
+        return write(self, name, first_row, rows)
 
     with monkeypatch.context() as patch, pytest.raises(ember.EmberError, match=r"No space.*kept"):
         patch.setattr(Workshop, "write", full)

@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import pytest
 import tiny
-from helpers import LEVELS, Probe
+from helpers import LEVELS, Probe, rewrite
 
 import ember
 from ember.experiments import ZeroLayerOutput
@@ -176,3 +176,21 @@ def test_a_folder_of_model_tokenizer_and_manifest_can_be_moved(cli, model):
     )
     Path("b/run.json").write_text(resaved, "utf-8-sig", newline="\r\n")
     assert replay("b/run.json").causes == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "agrees"),
+    [
+        ({"tokenizer.chat_template.tool_use": "new"}, True),
+        ({"tokenizer.ggml.add_bos_token": True}, True),
+        ({"llama.rope.freq_base": 123.0}, False),
+    ],
+)
+def test_a_file_that_differs_only_in_its_metadata(cli, model, tmp_path, keys, agrees):
+    manifest = model.complete("in the rain", 3, record=True).manifest
+    manifest.save(tmp_path / "run.json")
+    other = rewrite(model.path, tmp_path / "other.gguf", keys)
+    code, out, err = cli("replay", "run.json", "-m", other, prefix=())
+    assert (code, "identical" in out) == (int(not agrees), agrees)
+    assert next(iter(keys)) in err
+    assert bool(replay(manifest, other).notes) == agrees

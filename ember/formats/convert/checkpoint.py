@@ -78,6 +78,7 @@ def find_checkpoint(source: str) -> Checkpoint:
         if folder.exists() or not hub.is_repo_id(source):
             raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")
         family_of(read_json(hub.download(source, "config.json")))
-        patterns = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+        patterns = ["*config.json", "tokenizer.json", "model*.safetensors*"]
+        patterns += ["chat_template.j*", "additional_chat_templates/*.jinja"]
         folder = hub.download_matching(source, patterns)
     return Checkpoint(Path(source).resolve().name, folder, read_json(folder / "config.json"))

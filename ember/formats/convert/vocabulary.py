@@ -1,5 +1,6 @@
 """Writes a checkpoint's tokenizer as GGUF keys."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -20,8 +21,10 @@ def write_vocabulary(writer: GGUFWriter, folder: Path, config: Json, vocab_size:
         return
     parsed = read_tokenizer_json(folder / "tokenizer.json", vocab_size)
     _write_tokens(writer, parsed)
-    settings = folder / "tokenizer_config.json"
-    _write_roles(writer, parsed, read_json(settings) if settings.exists() else {}, config)
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.exists() else {}
+    _write_roles(writer, parsed, settings, config)
+    _write_templates(writer, folder, settings)
 
 
 def _write_tokens(writer: GGUFWriter, parsed: TokenizerJson) -> None:
@@ -67,11 +70,23 @@ def _write_roles(writer: GGUFWriter, parsed: TokenizerJson, settings: Json, conf
     ]
     writer.add_add_bos_token(bool(adds_bos) and "bos" in ids)
 
-    template, template_file = (
-        settings.get("chat_template"),
-        parsed.path.with_name("chat_template.jinja"),
-    )
-    if template_file.exists():
-        template = template_file.read_text(encoding="utf-8-sig")
-    if template:
-        writer.add_chat_template(template)
+
+def _write_templates(writer: GGUFWriter, folder: Path, settings: Json) -> None:
+    """As in transformers, files of their own take the place of tokenizer_config.json's."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    templates = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
+    listed = settings.get("chat_template")
+    if not listed and (folder / "chat_template.json").exists():  # where processors kept it
+        listed = read_json(folder / "chat_template.json").get("chat_template")
+    if listed and not templates:
+        entries = [{"name": "default", "template": listed}] if isinstance(listed, str) else listed
+        templates = {entry["name"]: entry["template"] for entry in entries}
+    # The gguf package would list the names in an order that changes from run to run.
+    default = templates.pop("default", "")
+    named = {re.sub("[^A-Za-z0-9]", "_", name): templates[name] for name in sorted(templates)}
+    for name, template in named.items():
+        writer.add_string(f"tokenizer.chat_template.{name}", template)
+    writer.add_array("tokenizer.chat_templates", list(named))
+    writer.add_string("tokenizer.chat_template", default)

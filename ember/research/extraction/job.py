@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-import warnings
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ember.errors import EmberError, as_path, whole_numbers
+from ember.errors import EmberError, as_path, warn, whole_numbers
 from ember.experiments import Edits
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.json_files import Json
@@ -21,7 +21,7 @@ from ember.recording import describe_experiment
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
-from ember.research.extraction.directory import Extraction, array_path, sha256_of
+from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, write_rows
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Task
@@ -43,6 +43,7 @@ def extract(
     prompt_template: str = "{prompt}",
     token_position: str = "prompt_final",
     word_field: str = "word",
+    word_parts: bool | None = None,
     occurrence: int | str | None = None,
     sample_id_field: str = "id",
     write_logits: bool = False,
@@ -57,17 +58,20 @@ def extract(
 ) -> Extraction:
     """Write the outputs of `layers`, and any other `sites`, for each sample. Default: all layers.
 
-    `samples` is a file, or a list of prompts or of dicts. The same call resumes a killed one.
+    `samples` is a file, a list of prompts or of dicts, a dict of columns or a DataFrame. The same
+    call resumes a killed one.
     """
     settings = Settings(
         *(prompt_template, token_position, word_field, occurrence, sample_id_field, write_logits),
-        *(prompt_hashes_only, max_seq_len, input_format, run_metadata),
+        *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts),
     )
-    if not isinstance(samples, os.PathLike | Iterable):
+    if isinstance(samples, bytes) or not isinstance(samples, os.PathLike | Iterable):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     chosen, target = _sites(model, layers, sites), _target(as_path(out), run_id)
     hooks = Hooks(model._backend.plan, experiment)
     described = None if experiment is None else describe_experiment(experiment, hooks)
+    # Without its parameters, nothing tells an experiment from another of its class.
+    identified = experiment is None or type(experiment).parameters is not Experiment.parameters
     finished = Extraction(target) if (target / "manifest.json").exists() else None
     with workshop_for(target) as shop:
         totals = write_rows(model, samples, settings, shop.rows)
@@ -79,8 +83,8 @@ def extract(
         if finished is not None:
             if finished.manifest.get("job") != job:
                 raise EmberError(f"{target} holds another extraction: delete it or choose another")
-            return finished
-        shop.begin(job, {array_path(name): shape for name, shape in shapes.items()})
+            return _reused(finished, identified)
+        shop.begin(job, {array_path(name): shape for name, shape in shapes.items()}, identified)
         _compute(model, task, shop, totals, scheduler, progress)
         non_finite = _conclude(shop, experiment, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
@@ -88,6 +92,17 @@ def extract(
         describe_run(shop.run, model, config, shapes, totals, extras, non_finite)
         shop.run.rename(target)
     return Extraction(target)
+
+
+def _reused(finished: Extraction, identified: bool) -> Extraction:
+    if not identified:
+        raise EmberError(
+            f"{finished.path} may be of another experiment, since this one has no parameters() to "
+            "compare: delete it, choose another output, or give the experiment that method"
+        )
+    validate_run(finished.path)
+    print(f"ember: {finished.path} already holds this extraction, and is reused", file=sys.stderr)
+    return finished
 
 
 def _sites(
@@ -150,16 +165,21 @@ def _compute(
     work = partial(shards.compute_shard, task)
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
         for shard, (arrays, firings) in run_shards(model, work, missing, scheduler):
-            for name, rows in arrays.items():
-                first = shard.first_sample if name == LOGITS else shard.first_row
-                shop.write(array_path(name), first, rows)
+            written = [
+                shop.write(
+                    array_path(name),
+                    shard.first_sample if name == LOGITS else shard.first_row,
+                    rows,
+                )
+                for name, rows in arrays.items()
+            ]
             notes = {
                 "samples": len(shard.samples),
                 "tokens": sum(len(sample.tokens) for sample in shard.samples),
                 "firings": firings,
                 "non_finite": sum(int((~np.isfinite(rows)).sum()) for rows in arrays.values()),
             }
-            shop.mark_done(shard.first_sample, notes)
+            shop.mark_done(shard.first_sample, notes, written)
             bar.update(len(shard.samples))
 
 
@@ -172,7 +192,7 @@ def _conclude(shop: Workshop, experiment: Experiment | None, described: Json | N
     if experiment is not None:
         experiment.on_generation_complete(Outcome(sum(shard["tokens"] for shard in notes), 0, 0))
     if non_finite := sum(shard["non_finite"] for shard in notes):
-        warnings.warn(f"{non_finite} of the extracted values are not finite", stacklevel=1)
+        warn(f"{non_finite} of the extracted values are not finite")
     return int(non_finite)
 
 

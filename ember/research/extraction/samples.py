@@ -3,23 +3,30 @@
 import json
 import os
 import re
-import warnings
+import unicodedata
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from ember.errors import EmberError
+import numpy as np
+
+from ember.errors import EmberError, warn
 from ember.formats.json_files import Json
-from ember.formats.records import Record, read_records
+from ember.formats.records import Record, is_table, read_records, rows_of_table
 from ember.model import Model
 from ember.research.extraction.settings import Settings
 
 SCHEMA_VERSION = 2
 ROW_FILES = ("samples.jsonl", "tokenization.jsonl", "positions.jsonl")
 
-Samples = str | os.PathLike[str] | Iterable[str | Mapping[str, object]]
+Samples = (
+    str | os.PathLike[str] | Iterable[str | Mapping[str, object]] | Mapping[str, Iterable[object]]
+)
+
+_JOINERS = "\u200c\u200d"
 
 
 class Fnv1a:
@@ -50,24 +57,47 @@ def _records(samples: Samples, settings: Settings) -> Iterator[Record]:
     if isinstance(samples, str | os.PathLike):
         yield from read_records(Path(samples), settings.fields, settings.input_format)
         return
-    for index, row in enumerate(samples):
+    for index, row in enumerate(
+        rows_of_table(samples, "samples") if is_table(samples) else samples
+    ):
         fields = {settings.fields[0]: row} if isinstance(row, str) else row
         if not isinstance(fields, Mapping):
             raise EmberError(f"samples[{index}] must be text or a dict of fields, not {row!r:.60}")
         yield Record.of(index + 1, f"samples[{index}]", fields)
 
 
+def _in_a_word(character: str) -> bool:
+    """Vowel signs and accents are marks, which a regular expression does not count as letters."""
+    return any(
+        c.isalnum() or c == "_" or c in _JOINERS or unicodedata.category(c)[0] == "M"
+        for c in character
+    )
+
+
+def _is_whole(prompt: str, start: int, end: int) -> bool:
+    return not _in_a_word(prompt[:start][-1:]) and not _in_a_word(prompt[end : end + 1])
+
+
 def _occurrences(word: str, prompt: str) -> list[tuple[int, int]]:
     """Whole words if there are any. Otherwise parts of words, as with clitics or without spaces."""
-    pattern = re.escape(word)
-    found = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", prompt)) or re.finditer(pattern, prompt)
-    return [match.span() for match in found]
+    pattern, whole = re.escape(word), list[tuple[int, int]]()
+    for match in re.finditer(f"(?={pattern})", prompt):
+        start, end = match.start(), match.start() + len(word)
+        if _is_whole(prompt, start, end) and (not whole or start >= whole[-1][1]):
+            whole.append((start, end))
+    return whole or [match.span() for match in re.finditer(pattern, prompt)]
+
+
+def _takes_a_part(prompt: str, word: str) -> bool:
+    return not _is_whole(prompt, *_occurrences(word, prompt)[0])
 
 
 def _find_word(record: Record, prompt: str, settings: Settings) -> Json:
     word = record.text(settings.word_field).strip()
     if not word or not (spans := _occurrences(word, prompt)):
         raise record.error(f"the word {word!r} is not in the prompt {prompt!r:.200}")
+    if settings.word_parts is False and _takes_a_part(prompt, word):
+        raise record.error(f"{word!r} is only a part of a word in the prompt {prompt!r:.200}")
     asked = str(settings.occurrence or "first")
     if settings.occurrence_field:
         asked = record.text(settings.occurrence_field).strip().lower().removesuffix(".0")
@@ -125,6 +155,12 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
 def _doubts(record: Record, settings: Settings, positions: Json) -> Iterator[str]:
     if settings.occurrence is None and positions.get("source_occurrence_count", 1) > 1:
         yield "the word occurs more than once. The first is used: choose an occurrence"
+    word = positions["source_value"]
+    if word and settings.word_parts is None and _takes_a_part(settings.prompt_of(record), word):
+        yield (
+            "the word is found only inside a longer one, and that part is used. Check its letter "
+            "case: word_parts=True (--word-parts) accepts parts, and False refuses them"
+        )
     if settings.token_position == "prompt_final" and settings.prompt_of(record).endswith(" "):
         yield "the prompt ends in a space, which is then its final token"
 
@@ -133,6 +169,7 @@ def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path)
     """Checks every row, holding one at a time."""
     n_samples = n_rows = longest = 0
     order, doubts, first_with = Fnv1a(), Counter[str](), dict[str, str]()
+    id_hashes = array("q")  # A set of the ids themselves would take ten times the memory.
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("w", newline="\n")) for name in ROW_FILES]
         for record in _records(samples, settings):
@@ -143,6 +180,7 @@ def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path)
             positions["first_row"] = n_rows
             for file, row in zip(files, (sample, tokens, positions), strict=True):
                 print(json.dumps(head | {"sample_id": sample_id} | row), file=file)
+            id_hashes.append(hash(sample_id))
             order.update(f"{sample_id}\t{sample['prompt_hash']}\n")
             n_samples, longest = n_samples + 1, max(longest, tokens["token_count"])
             n_rows += tokens["token_count"] if settings.pooling == "none" else 1
@@ -152,5 +190,10 @@ def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path)
     if not n_samples:
         raise EmberError("there are no samples")
     for doubt, count in doubts.items():
-        warnings.warn(f"in {count} row(s), from {first_with[doubt]}, {doubt}", stacklevel=1)
+        warn(f"in {count} row(s), from {first_with[doubt]}, {doubt}")
+    if n_repeats := n_samples - len(np.unique(np.frombuffer(id_hashes, np.int64))):
+        warn(
+            f"{n_repeats} sample(s) have the id of an earlier one. All are kept, so tell them "
+            "apart by sample_index, or name another sample_id_field (--sample-id-field)"
+        )
     return Totals(n_samples, n_rows, longest, str(order))

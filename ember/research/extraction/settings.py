@@ -27,6 +27,7 @@ class Settings:
     max_seq_len: int | None
     input_format: str | None
     run_metadata: Json | None
+    word_parts: bool | None = None
 
     def __post_init__(self) -> None:
         one_of("token_position", self.token_position, POSITIONS)
@@ -36,6 +37,8 @@ class Settings:
         for name in ("write_logits", "prompt_hashes_only"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise EmberError(f"{name} must be true or false, not {flag!r}")
+        if not isinstance(self.word_parts, bool | None):
+            raise EmberError(f"word_parts must be true or false, not {self.word_parts!r}")
         if not _PLACEHOLDER.search(self.prompt_template):
             raise EmberError(
                 f"the template {self.prompt_template!r} has no field, such as {{prompt}}"

@@ -1,18 +1,19 @@
 """The folder beside the output in which a run is built, and from which a killed run resumes.
 
 OUT.partial/job.json    what the run is
-OUT.partial/done/N      the shard that begins at sample N is on disk
+OUT.partial/done/N      the shard that begins at sample N is on disk, with its bytes' hashes
 OUT.partial/run/        becomes OUT, by one rename
 """
 
 import fcntl
+import hashlib
 import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,15 @@ from ember.formats.json_files import Json, read_json, write_json
 from ember.runtime.backend import Floats
 
 _OWN_NAMES = {"job.json", "done", "run", "rows"}
+
+
+class Written(NamedTuple):
+    """Bytes of an array's file."""
+
+    name: str
+    start: int
+    size: int
+    sha256: str
 
 
 class Workshop:
@@ -33,7 +43,7 @@ class Workshop:
     def has_shards(self) -> bool:
         return self.run.is_dir() and any(self._done.glob("[0-9]*"))
 
-    def begin(self, job: Json, shapes: dict[str, tuple[int, ...]]) -> None:
+    def begin(self, job: Json, shapes: dict[str, tuple[int, ...]], may_resume: bool) -> None:
         """Resume the same job, or lay out a new one with arrays at these paths."""
         if self.has_shards():
             earlier = read_json(self.folder / "job.json")
@@ -42,7 +52,10 @@ class Workshop:
                     f"{self.folder} holds part of another extraction, which differs in "
                     f"{', '.join(differing)}: finish that one, delete it, or choose another output"
                 )
-            return
+            if may_resume:
+                self._lay_out(shapes)
+                self._forget_damaged_shards()
+                return
         needed = 4 * sum(map(math.prod, shapes.values()))
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise EmberError(
@@ -51,30 +64,51 @@ class Workshop:
             )
         for folder in (self._done, self.run):
             shutil.rmtree(folder, ignore_errors=True)
-        self.rows.rename(self.run)
+        self.run.mkdir()
+        self._lay_out(shapes)
+        write_json(self.folder / "job.json", job)
+        self._done.mkdir()
+
+    def _lay_out(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Everything but the arrays' rows, of which any that are there stay."""
+        for path in list(self.rows.iterdir()):
+            path.replace(self.run / path.name)
         for name, shape in shapes.items():
             (self.run / name).parent.mkdir(exist_ok=True)
-            with (self.run / name).open("wb") as file:
+            (self.run / name).touch()
+            with (self.run / name).open("r+b") as file:
                 header = {"descr": "<f4", "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
                 file.truncate(file.tell() + 4 * math.prod(shape))
         for path in self.run.glob("*.jsonl"):
             with path.open("r+b") as file:
                 _sync(file)
-        write_json(self.folder / "job.json", job)
-        self._done.mkdir()
 
-    def write(self, name: str, first_row: int, rows: Floats) -> None:
+    def _forget_damaged_shards(self) -> None:
+        """Those that 0.4.0 left have no hashes, and so are done again too."""
+        for path in list(self._done.glob("[0-9]*")):
+            with suppress(EmberError, KeyError, TypeError):
+                if all(self._is_intact(Written(*each)) for each in read_json(path)["written"]):
+                    continue
+            path.unlink()
+
+    def _is_intact(self, written: Written) -> bool:
+        with (self.run / written.name).open("rb") as file:
+            file.seek(written.start)
+            return hashlib.sha256(file.read(written.size)).hexdigest() == written.sha256
+
+    def write(self, name: str, first_row: int, rows: Floats) -> Written:
         """Not through a mapping, which would grow the process and make a full disk a crash."""
         with (self.run / name).open("r+b") as file:
             np.lib.format.read_magic(file)
             np.lib.format.read_array_header_1_0(file)
-            file.seek(first_row * rows[0].nbytes, os.SEEK_CUR)
-            file.write(np.ascontiguousarray(rows, "<f4").data)
+            start = file.seek(first_row * rows[0].nbytes, os.SEEK_CUR)
+            file.write(data := np.ascontiguousarray(rows, "<f4").data)
             _sync(file)
+        return Written(name, start, data.nbytes, hashlib.sha256(data).hexdigest())
 
-    def mark_done(self, first_sample: int, notes: Json) -> None:
-        write_json(self._done / str(first_sample), notes)
+    def mark_done(self, first_sample: int, notes: Json, written: list[Written]) -> None:
+        write_json(self._done / str(first_sample), notes | {"written": written})
 
     def is_done(self, first_sample: int) -> bool:
         return (self._done / str(first_sample)).exists()

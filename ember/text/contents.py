@@ -1,0 +1,107 @@
+"""Checks chat messages, and gives their contents the form that a template reads.
+
+A content is text, or a list of parts such as {"type": "text", "text": "Hi"}. Given the form that it
+does not expect, a template prints Python's repr of it, or nothing, and raises no error.
+"""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from ember.errors import EmberError
+
+Message = Mapping[str, Any]
+Messages = Sequence[Message]
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+def new_mark() -> str:
+    """Text that no message holds, and that a template's filters leave as it is."""
+    return f"{secrets.randbits(96):029}"
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise EmberError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+    for i, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise EmberError(f"message {i} must be a dict with a role")
+        content = message.get("content")
+        is_result = message["role"] in ("tool", "ipython") and content is not None
+        if not (isinstance(content, str | list) or is_result or "tool_calls" in message):
+            raise EmberError(f"message {i} has no text as its content")
+
+
+def _part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _text_of(part: object) -> str | None:
+    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part
+    return text if isinstance(text, str) else None
+
+
+def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Message]:
+    """What a template reads is found by trying it, since one may treat each role in its own way."""
+
+    @cache
+    def reads(role: str, as_parts: bool) -> bool:
+        mark = new_mark()
+        tried = {"role": role, "content": [_part(mark)] if as_parts else mark}
+        asked = {"role": "user", "content": [_part("?")] if as_parts else "?"}
+        around = {"system": [tried, asked], "assistant": [asked, tried, asked]}
+        try:
+            text = render(around.get(role, [tried | {"role": "user"}]))
+        except EmberError:
+            return False
+        return mark in text and f"'{mark}'" not in text and f'"text": "{mark}"' not in text
+
+    def fitted(index: int, message: Message) -> Message:
+        role, content = message["role"], message.get("content")
+        if isinstance(content, str):
+            if not reads(role, False) and reads(role, True):
+                content = [_part(content)]
+        elif isinstance(content, list):
+            texts = [text for part in content if (text := _text_of(part)) is not None]
+            is_speech = role in ("system", "user", "assistant")
+            # A tool's list of anything else is its result.
+            if not is_speech and not (content and len(texts) == len(content) and _typed(content)):
+                return message
+            if len(texts) == len(content):
+                stays = (len(texts) > 1 and is_speech) or not reads(role, False)
+                # llama.cpp joins parts with line ends too.
+                content = (
+                    list(map(_part, texts)) if stays and reads(role, True) else "\n".join(texts)
+                )
+            elif not reads(role, True):
+                raise EmberError(
+                    f"message {index} has a part that is not text, which this model's chat "
+                    "template cannot read"
+                )
+        return {**message, "content": content}
+
+    return [_as_transformers_gives(fitted(*each)) for each in enumerate(messages)]
+
+
+def _typed(content: list[Any]) -> bool:
+    return all(isinstance(part, Mapping) for part in content)
+
+
+def _as_transformers_gives(message: Message) -> Message:
+    """Without fields that are None, and with the reasoning under both of its usual names."""
+    given = {key: value for key, value in message.items() if value is not None}
+    reasoning = next((given[key] for key in _REASONING_FIELDS if key in given), None)
+    if reasoning is None:
+        return given
+    return {"thinking": reasoning, **given, "reasoning_content": reasoning}
+
+
+def with_ending(message: Message, ending: str) -> Message:
+    content = message.get("content")
+    if isinstance(content, str):
+        return {**message, "content": content + ending}
+    if not (isinstance(content, list) and content and (text := _text_of(content[-1])) is not None):
+        raise EmberError("the last message cannot be continued: it does not end in text")
+    return {**message, "content": [*content[:-1], _part(text + ending)]}
