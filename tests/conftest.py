@@ -31,8 +31,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("gpu_layers"):
-        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
+    left_out = {"cpu_only"} if config.getoption("gpu_layers") else set()
+    if config.getoption("markexpr") != "oclgrind":
+        left_out.add("oclgrind")
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, left_out))]
 
 
 @pytest.fixture(scope="session")

@@ -117,7 +117,7 @@ def _joins_whole_rows(written: list[str], header: Header) -> bool:
 
 
 def _has_needless_quotes(written: list[str], header: Header) -> bool:
-    """Many writers of tab tables never quote. Those that do, quote a header too, or have a cause."""
+    """Many writers of tab tables never quote. The others quote the header too, or have a cause."""
     if header.separator != "\t" or header.quoted or len(written) > 1:
         return False
     cells = written[0].rstrip("\n").split("\t")

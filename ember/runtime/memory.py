@@ -199,6 +199,9 @@ class PagedCaches(Generic[AnyPage]):
         else:
             self._sequences.pop(sequence, None)
 
+    def clear(self) -> None:
+        self._sequences.clear()
+
     def fork(self, source: int, target: int) -> None:
         self._sequences[target] = self._sequences[source].fork()
 

@@ -70,12 +70,13 @@ def test_an_edit_at_each_site(pair):
     assert_same(pair, job)
 
 
-def test_one_pass_of_more_rows_than_attention_takes_at_once(pair):
+def test_one_pass_of_more_rows_than_attention_takes_at_once(pair, monkeypatch):
+    monkeypatch.setattr("ember.runtime.opencl.shape._CHUNK_BYTES", 1)
     last = pair[0].info.n_layers - 1
 
     def job(model):
         probe = Probe([f"{last}:pattern"])
-        return [model.run(IDS * 8, ["*:heads"], "all", probe).logits, probe.seen[0][1]]
+        return [model.run(IDS * 2, ["*:heads"], "all", probe).logits, probe.seen[0][1]]
 
     assert_same(pair, job)
 

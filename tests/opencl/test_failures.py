@@ -1,5 +1,6 @@
 """Whatever goes wrong with a device is a clear error, which leaves a context as it was."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,8 +12,11 @@ from helpers import assert_same_bits
 import ember
 
 pytest.importorskip("pyopencl")
+from ember.plan.placement import offloaded as offloaded_plan
+from ember.runtime.opencl import device as device_module
 from ember.runtime.opencl import driver
 from ember.runtime.opencl.device import Device, open_device
+from ember.runtime.opencl.selftest import require_same_bits
 
 IDS = tiny.IDS
 
@@ -33,6 +37,7 @@ def leave_room(device, monkeypatch):
     opened = open_device(device)
 
     def limit(n_bytes):
+        gc.collect()
         used = opened._capacity - opened.spare_bytes()
         monkeypatch.setattr(opened, "_capacity", used + n_bytes)
 
@@ -66,6 +71,9 @@ def test_a_cpu_device_is_used_only_when_it_is_named(model, device):
         return
     with pytest.raises(ember.EmberError, match="only when it is named"):
         ember.load(model.path, n_gpu_layers="auto")
+    for maker in ("AMD", "intel"):
+        with pytest.raises(ember.EmberError, match="no OpenCL device"):
+            driver.choose_device(maker)
     assert driver.choose_device(device.upper()) == driver.choose_device(device)
 
 
@@ -98,6 +106,27 @@ def test_a_device_with_other_bits_is_refused(model, device, option, difference):
     assert (done.returncode, done.stdout) == (1, "")
     assert "does not give the CPU's bits" in done.stderr
     assert difference in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "where"),
+    [
+        (
+            "[i / 4], four)",
+            "[i / 4], four * (ITEM_QUERIES == 1 ? 1.01f : 1))",
+            "attention's output",
+        ),
+        ("pair.y * extent.n_units + i]", "pair.y * extent.n_units]", "attention's pattern"),
+        ("which == 1 ? w1 : w2", "w1", "matmul of 3 rows by 2"),
+    ],
+)
+def test_the_self_test_finds_a_fault_in_a_rare_path(
+    model, device, monkeypatch, right, wrong, where
+):
+    text, opened = device_module._text, Device(driver.choose_device(device))
+    monkeypatch.setattr(device_module, "_text", lambda names: text(names).replace(right, wrong))
+    with pytest.raises(ember.EmberError, match=where):
+        require_same_bits(opened, offloaded_plan(model._backend.plan, 1), "high")
 
 
 def test_weights_that_do_not_fit(offloaded, device, leave_room):
@@ -144,13 +173,51 @@ def test_auto_allows_for_what_other_processes_use(tiny_file, device, monkeypatch
 def test_a_cache_that_does_not_fit(model, offloaded, leave_room):
     context = offloaded.context()
     context.decode(IDS[:60])
-    leave_room(100_000)  # Two pages.
+    leave_room(100_000)
     with pytest.raises(ember.EmberError, match="a context of 700 tokens need"):
         offloaded.context(700)
-    with pytest.raises(ember.EmberError, match=r"not enough memory on .*keys and values"):
+    with pytest.raises(ember.EmberError, match="not enough memory on"):
         context.decode(IDS * 9)
     assert context.tokens == IDS[:60]
     assert_same_bits(context.decode(IDS[60:62]), model.run(IDS[:62]).logits)
+
+
+def test_the_cache_uses_what_other_processes_leave(offloaded, device, monkeypatch):
+    opened, allocate, page = open_device(device), Device.allocate, 2 * 2 * 64 * 32 * 4
+    context = offloaded.context()
+    context.decode(IDS[:1])
+    gc.collect()
+    floor = opened.spare_bytes() - 10 * page  # It has 4 pages, and one layer is copied at a time.
+
+    def with_a_neighbour(self, n_bytes, what):
+        if self.spare_bytes() - n_bytes < floor:
+            raise driver.failure(self.name, "allocating", -5, allocating=True)
+        return allocate(self, n_bytes, what)
+
+    monkeypatch.setattr(Device, "allocate", with_a_neighbour)
+    with pytest.raises(ember.EmberError, match="not enough memory"):
+        for _ in range(20):
+            context.decode(ember.Batch([5], sequences=[len(context.sequences)]))
+    assert len(context.sequences) == 9  # 9 pages, and 8 of one of the two layers, are 13.
+
+
+def test_a_context_that_overflowed_does_not_cripple_its_model(offloaded, leave_room):
+    leave_room(2_000_000)
+    context = offloaded.context()
+    with pytest.raises(ember.EmberError, match="not enough memory"):
+        for sequence in range(100):
+            context.decode(ember.Batch([5], sequences=[sequence]))
+    del context
+    gc.collect()
+    assert len(offloaded.run(IDS * 2, logits="all").logits) == 140
+
+
+def test_a_cache_folder_that_cannot_be_used(model, device, tmp_path):
+    (tmp_path / "file").touch()
+    folders = {"XDG_CACHE_HOME": str(tmp_path / "file"), "POCL_CACHE_DIR": str(tmp_path)}
+    done = ember_command("-m", model.path, "-p", "a", "-ngl", 1, "--device", device, **folders)
+    assert done.returncode == 1
+    assert "set XDG_CACHE_HOME" in done.stderr
 
 
 def test_a_launch_that_the_driver_refuses_in_mid_pass(model, offloaded, monkeypatch):

@@ -61,6 +61,17 @@ def test_weights_stay_quantized_and_closing_frees_the_device(model, offloaded, d
     assert opened.spare_bytes() == before
 
 
+def test_memory_is_still_counted_after_the_cycle_collector_frees_a_context(offloaded, device):
+    cycle = [offloaded.context()]
+    cycle.append(cycle)
+    cycle[0].decode(IDS)
+    gc.collect()
+    before = open_device(device).spare_bytes()
+    del cycle
+    gc.collect()
+    assert open_device(device).spare_bytes() == before  # The model keeps it for its next call.
+
+
 def test_repeated_runs_take_no_more_memory(offloaded, device):
     def job():
         offloaded.run_batch([IDS[:9], IDS[:3]])

@@ -6,6 +6,7 @@ that reads a value of the device's. Nothing else comes back.
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,9 +24,9 @@ from ember.runtime.memory import PagedCaches
 from ember.runtime.native import Compiled, NativeBackend, NativePass, NativeSession
 from ember.runtime.numa import Placement
 from ember.runtime.opencl.device import PAGE, Device, Memory, Transfer
-from ember.runtime.opencl.driver import require_own_process
+from ember.runtime.opencl.driver import DeviceMemoryError, require_own_process
 from ember.runtime.opencl.launches import LaunchList, pieces
-from ember.runtime.opencl.pages import PagePool, page_bytes
+from ember.runtime.opencl.pages import DevicePage, PagePool, page_bytes
 from ember.runtime.opencl.shape import PassShape
 from ember.runtime.opencl.stages import Regime, StageWriter, regime_of
 from ember.runtime.opencl.weights import DeviceWeights
@@ -83,6 +84,26 @@ class _Room:
         self.pool = pool
         self.values: Memory | None = None
         self.table: Memory | None = None
+
+    def reserve(self, device: Device, n_bytes: int, table_bytes: int) -> tuple[Memory, Memory]:
+        if self.values is None or self.values.size < n_bytes:
+            self.values = None  # Free it first. The scores grow with every step, so leave room.
+            try:
+                self.values = device.allocate(n_bytes + n_bytes // 4, "a pass's values")
+            except DeviceMemoryError:
+                self.values = device.allocate(n_bytes, "a pass's values")
+        if self.table is None or self.table.size < table_bytes:
+            self.table = device.allocate(2 * table_bytes, "a pass's values")
+        return self.values, self.table
+
+
+def _hand_on(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage]) -> None:
+    """A room that is large beside what is free would starve other sessions, so it is let go."""
+    caches.clear()  # The pages go back to the pool before another thread can have that.
+    room.pool.forget_copies()
+    n_bytes = room.pool.n_bytes() + (room.values.size if room.values else 0)
+    if 8 * n_bytes <= backend.device.spare_bytes():
+        backend.spare_rooms.append(room)
 
 
 class DeviceBackend(NativeBackend):
@@ -147,16 +168,11 @@ class DeviceSession(NativeSession):
             self.room = backend.spare_rooms.pop()
         self.device_caches = PagedCaches(self.room.pool)
         self._memories.append(self.device_caches)
-
-    def __del__(self) -> None:
-        self._memories.clear()
-        del self.device_caches  # Its pages go back to the pool before another thread can have that.
-        self.room.pool.forget_copies()
-        self._backend.spare_rooms.append(self.room)
+        weakref.finalize(self, _hand_on, backend, self.room, self.device_caches).atexit = False
 
     def require_room(self, n_positions: int, what: str) -> None:
         super().require_room(n_positions, what)
-        backend, held = self._backend, sum(each.size for each in self.room.pool.memory.values())
+        backend, held = self._backend, self.room.pool.n_bytes()
         size = sum(page_bytes(cache, backend.pages.dtype) for cache in backend.device_caches)
         backend.device.require_memory(pieces(n_positions, PAGE) * size - held, what)
 
@@ -175,17 +191,13 @@ class _DevicePass(NativePass):
         pages = {s: caches.reserve(s, *extent) for s, extent in self.extents.items()}
         room.pool.settle()
         sequences, positions = (x[self.order].tolist() for x in (rows.sequences, rows.positions))
-        shape = PassShape(sequences, positions, self.values.count(Rows.WITH_LOGITS), pages)
-        n_bytes = shape.lay_out(compiled.lowered.buffers, self._schedule.n_heads)
-        if room.values is None or room.values.size < n_bytes:
-            room.values = None  # Free it first. The scores grow with every step, so leave room.
-            room.values = self._device.allocate(n_bytes + (1 << 20), "a pass's values")
-        if room.table is None or room.table.size < shape.table.nbytes:
-            room.table = self._device.allocate(2 * shape.table.nbytes, "a pass's values")
-        shape.memory = {"values": room.values, "table": room.table}
+        n_logit_rows = self.values.count(Rows.WITH_LOGITS)
+        shape = PassShape(sequences, positions, n_logit_rows, pages, self._schedule.n_heads)
+        n_bytes = shape.lay_out(compiled.lowered.buffers)
+        self._memory, table = room.reserve(self._device, n_bytes, shape.table.nbytes)
+        shape.memory = {"values": self._memory, "table": table}
         shape.memory.update(room.pool.memory.items())
-        self._shape, self._memory = shape, room.values
-        self._unsent = [Transfer(shape.table, room.table)]
+        self._shape, self._unsent = shape, [Transfer(shape.table, table)]
         launches = self._schedule.launches(regime_of(shape))
         self._words, self._starts = launches.words(shape), launches.starts
 

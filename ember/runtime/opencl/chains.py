@@ -107,7 +107,7 @@ def chain_launches(
         n_chunks = pieces(max(link.width for link in links), chunk)
         yield Launch(
             chain_kernel(device, fast, wide=chunk > 4 * _ITEMS),
-            (n_chunks, Late(PassShape.count, (steps[0].rows,)), 1),
+            (Late(PassShape.count, (steps[0].rows,)), n_chunks, 1),
             [values, weights.vectors.handle, table, cache],
             numbers,
         )

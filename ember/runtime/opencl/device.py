@@ -1,6 +1,7 @@
 """One OpenCL device: its queue, its memory, and the kernels compiled for it."""
 
 import ctypes
+import sqlite3
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
@@ -109,11 +110,22 @@ class Device:
                 f"not enough memory on {self.name}: {what} need {n_bytes / 1e6:,.0f} MB in one "
                 f"piece, and its driver allows {self.largest_buffer / 1e6:,.0f} MB"
             )
-        with self.calling(f"making room for {what}"):
+        with driver.calling(self.name, f"making room for {what}", allocating=True):
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(n_bytes, 16))
             # Drivers find the memory only at the first use, so make that now.
             cl.enqueue_fill_buffer(self._queue, buffer, np.zeros(1, np.uint32), 0, 4).wait()
         return driver.spared_by_forks(Memory(buffer, self._sizes))
+
+    def has_room(self, n_bytes: int) -> bool:
+        """Only trying shows what the driver, the display and other processes have left."""
+        held = []
+        try:
+            self.require_memory(n_bytes, "a trial")
+            for start in range(0, n_bytes, self.largest_buffer):
+                held.append(self.allocate(min(self.largest_buffer, n_bytes - start), "a trial"))
+        except driver.DeviceMemoryError:
+            return False
+        return True
 
     def at_least(self, n_bytes: int, old: Memory | None, what: str) -> Memory:
         """`old` if it is large enough. Its contents are not kept."""
@@ -152,9 +164,17 @@ class Device:
                     f"{self.name} allows work groups of {self.max_items}, and ember needs {items}"
                 )
             with self.calling(f"compiling {name}"), self._lock:
-                if source not in self._programs:
-                    self._programs[source] = self._compiled(source)
-                self._kernels.setdefault((source, name), cl.Kernel(self._programs[source], name))
+                try:
+                    if source not in self._programs:
+                        self._programs[source] = self._compiled(source)
+                    self._kernels.setdefault(
+                        (source, name), cl.Kernel(self._programs[source], name)
+                    )
+                except (OSError, sqlite3.Error) as error:
+                    raise EmberError(
+                        f"pyopencl cannot use its cache ({error}): set XDG_CACHE_HOME to a folder "
+                        "that you can write to, or PYOPENCL_NO_CACHE to 1"
+                    ) from error
         return Kernel(self._kernels[source, name].int_ptr, items)
 
     def _compiled(self, source: str) -> cl.Program:

@@ -14,6 +14,7 @@ from ember.errors import EmberError
 T = TypeVar("T")
 
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_MAKERS_OF_BOTH = ("amd", "intel")  # Their names ask for a GPU, and must not find the CPU.
 _STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 
 _process: int | None = None  # that started the driver
@@ -47,21 +48,24 @@ def _spare_all() -> None:
 os.register_at_fork(after_in_child=_spare_all)
 
 
-def failure(who: str, doing: str, status: int, details: str = "") -> EmberError:
-    if status in _OUT_OF_MEMORY:
+def failure(
+    who: str, doing: str, status: int, details: str = "", allocating: bool = False
+) -> EmberError:
+    # Anywhere else, OUT_OF_RESOURCES may be a kernel's fault.
+    if status in _OUT_OF_MEMORY or (allocating and status == cl.status_code.OUT_OF_RESOURCES):
         return DeviceMemoryError(f"not enough memory on {who} while {doing}: lower n_gpu_layers")
     cause = " ".join(details.split()) or f"OpenCL's error {status}, {_STATUS_NAMES.get(status)}"
     return EmberError(f"{who} failed while {doing}: {cause:.600}")
 
 
 @contextmanager
-def calling(who: str, doing: str) -> Iterator[None]:
+def calling(who: str, doing: str, allocating: bool = False) -> Iterator[None]:
     """Every use of the driver happens within this."""
     require_own_process()
     try:
         yield
     except cl.Error as error:
-        raise failure(who, doing, error.code, str(error)) from error
+        raise failure(who, doing, error.code, str(error), allocating) from error
 
 
 def all_devices() -> list[cl.Device]:
@@ -95,6 +99,8 @@ def choose_device(wanted: str | int | None) -> cl.Device:
 
     def is_wanted(number: int, device: cl.Device) -> bool:
         if isinstance(wanted, str):
+            if is_cpu(device) and wanted.strip().casefold() in _MAKERS_OF_BOTH:
+                return False
             names = device.name, device.platform.name, device.platform.vendor
             return any(wanted.casefold() in name.casefold() for name in names)
         return not is_cpu(device) if wanted is None else number == wanted

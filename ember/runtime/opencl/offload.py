@@ -50,21 +50,10 @@ def offload(
     room = int(_USABLE * device.spare_bytes())
     for count in range(most, 0, -1):
         placed = offloaded(plan, count)
-        if (needed := needed_bytes(placed, precision)) <= room and _has_room(device, needed):
+        if (needed := needed_bytes(placed, precision)) <= room and device.has_room(needed):
             require_same_bits(device, placed, precision)
             return backend_for(placed)
     raise DeviceMemoryError(
         f'n_gpu_layers="auto" found no room on {device.name}: one layer and the output head need '
         f"{needed / 1e6:,.0f} MB there"
     )
-
-
-def _has_room(device: Device, n_bytes: int) -> bool:
-    """Only trying shows what other processes have left."""
-    piece, held = device.largest_buffer, []
-    try:
-        for start in range(0, n_bytes, piece):
-            held.append(device.allocate(min(piece, n_bytes - start), "the layers"))
-    except DeviceMemoryError:
-        return False
-    return True

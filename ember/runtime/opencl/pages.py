@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from ember.plan.ops import Cache
 from ember.runtime.backend import CacheValues
 from ember.runtime.opencl.device import PAGE, Device, Memory, Transfer
-from ember.runtime.opencl.driver import DeviceMemoryError
 from ember.runtime.opencl.launches import Launch, at_once, pieces
 
 _WHAT = "the keys and values"
@@ -49,13 +48,8 @@ class PagePool:
         self._pairs: Memory | None = None
 
     def new(self) -> DevicePage:
-        more = max(_FIRST_PAGES, self._capacity)
-        while not self._free:
-            try:
-                self._grow(self._capacity + more)
-            except DeviceMemoryError:
-                if not (more := more // 2):
-                    raise
+        if not self._free:
+            self._grow(self._capacity + self._next_step())
         return DevicePage(self._free.pop(), self._free)
 
     def copy(self, page: DevicePage, n_positions: int) -> DevicePage:
@@ -70,11 +64,28 @@ class PagePool:
     def forget_copies(self) -> None:
         self._to_copy = {}
 
+    def n_bytes(self) -> int:
+        return sum(memory.size for memory in self.memory.values())
+
+    def _next_step(self) -> int:
+        """Doubling, but by at most half of what is free: passes need room too.
+
+        It is tried first, since a growth that fails halfway leaves memory in the wrong layers.
+        """
+        sizes = [page_bytes(cache, self._dtype) for cache in self.caches]
+        more, largest = max(_FIRST_PAGES, self._capacity), max(sizes, default=0)
+        while more > 1 and not (
+            (self._capacity + more) * largest <= self._device.largest_buffer
+            and self._device.has_room(2 * more * sum(sizes) + self._capacity * largest)
+        ):
+            more //= 2
+        return more
+
     def _grow(self, n_pages: int) -> None:
         """A layer at a time, so that the cache never exists twice."""
         device, sizes = self._device, {c: page_bytes(c, self._dtype) for c in self.caches}
-        held = sum(memory.size for memory in self.memory.values())
-        device.require_memory(n_pages * sum(sizes.values()) - held, _WHAT)
+        old_layer = self._capacity * max(sizes.values(), default=0)  # lives on while it is copied
+        device.require_memory(n_pages * sum(sizes.values()) + old_layer - self.n_bytes(), _WHAT)
         for cache, size in sizes.items():
             old = self.memory.get(cache)
             new = device.at_least(n_pages * size, old, _WHAT)

@@ -14,7 +14,8 @@ from ember.plan import ops
 from ember.plan.lowering import Request
 from ember.plan.ops import Op, Value
 from ember.plan.sites import Site
-from ember.runtime.backend import Floats, PassRows, Precision
+from ember.runtime.backend import Floats, Precision
+from ember.runtime.batch import make_span, rows_of
 from ember.runtime.cpu import load_kernels
 from ember.runtime.native import NativeBackend
 from ember.runtime.opencl import tuning
@@ -31,6 +32,7 @@ class _Trial(NamedTuple):
 
     x: Floats
     ops: list[Op]
+    n_on_a_fork: int = 0  # The last rows, which get a pass of their own.
 
 
 class _Results:
@@ -58,19 +60,24 @@ def require_same_bits(device: Device, plan: ops.Plan, precision: Precision) -> N
 def _try_rows_and_attention(device: Device, precision: Precision) -> None:
     for width in (96, 1056):  # A wide row has a larger work group.
         _compare(device, precision, _row_trial(width))
-    for n_rows in (tuning.SHORT_RUN, 70):
-        _compare(device, precision, _attention_trial(n_rows))
+    _compare(device, precision, _attention_trial())
 
 
 @cache
 def _try_matmuls(device: Device, kind: TensorType, precision: Precision) -> None:
-    for n_rows in (*tuning.SIZE_LIMITS, tuning.SIZE_LIMITS[-1] + 1):
-        # Wide enough that each kernel takes more than one round.
-        x, bias = Value(1280 if tuning.size_of(n_rows) == 0 else 512), np.zeros(21, np.float32)
-        bias[::2] = np.linspace(-1, 1, 11)  # The zeros let subnormal sums show.
-        product = ops.Linear((x,), Value(21), _random_matrix(kind, 21, x.width), bias)
-        named = _named(f"the {kind.name} matmul of {n_rows} rows", product)
-        _compare(device, precision, _Trial(_awkward(n_rows, x.width), [_given(x), *named]))
+    # Each size of pass, large enough for several rounds and work groups of its kernel.
+    few, some = tuning.SIZE_LIMITS
+    for n_rows, width, height in ((few, 1280, 21), (some // 2 + 1, 512, 37), (70, 256, 133)):
+        x, normed = Value(width), Value(width)
+        # A norm shares its launch with the activation blocks, and the SiLU works in place.
+        tried = [_given(x), ops.Norm((x,), normed, width, 1e-5, False, None, None)]
+        tried += _named("a chain of ops", ops.Elementwise((normed,), Value(width), "silu"))
+        for size in (5, height, 2):
+            bias = np.zeros(size, np.float32)  # The zeros let subnormal sums show.
+            bias[::2] = np.linspace(-1, 1, len(bias[::2]))
+            product = ops.Linear((x,), Value(size), _random_matrix(kind, size, width), bias)
+            tried += _named(f"the {kind.name} matmul of {n_rows} rows by {size}", product)
+        _compare(device, precision, _Trial(_awkward(n_rows, width), tried))
 
 
 def _random_matrix(kind: TensorType, n_rows: int, width: int) -> Tensor:
@@ -117,36 +124,43 @@ def _row_trial(width: int) -> _Trial:
     return _Trial(_awkward(9, width), tried)
 
 
-def _attention_trial(n_rows: int) -> _Trial:
-    x, cache = Value(4 * 64), ops.Cache(1, 64)
+def _attention_trial() -> _Trial:
+    """Over three pages, and in both a prompt's kernels and those of a decode step."""
+    x, cache, window = Value(4 * 64), ops.Cache(1, 64), 140
     keys, values, queries = Value(64), Value(64), Value(128)
     tried = [_given(x), ops.Columns((x,), keys, 0), ops.Columns((x,), values, 64)]
     tried += [ops.Columns((x,), queries, 128), ops.Store((keys, values), cache)]
-    pattern = ops.Pattern((queries,), Value(2, "pattern"), cache, 50, 0.125)
-    tried += _named(f"the attention pattern of {n_rows} rows", pattern)
-    mix = ops.Mix((pattern.out,), Value(128), cache, 50)
-    tried += _named(f"the attention output of {n_rows} rows", mix)
-    given = np.random.default_rng(n_rows).standard_normal((n_rows, x.width), np.float32)
+    pattern = ops.Pattern((queries,), Value(2, "pattern"), cache, window, 0.125)
+    tried += _named("attention's pattern", pattern)
+    tried += _named("attention's output", ops.Mix((pattern.out,), Value(128), cache, window))
+    given = np.random.default_rng(0).standard_normal((153, x.width), np.float32)
     given[:, 64:80] *= np.logspace(-42, 4, 16, dtype=np.float32)  # values, float16's ends too
     given[3, 128:] *= 100
     given[-1, [0, 100]] = np.nan
-    return _Trial(given, tried)
+    return _Trial(given, tried, n_on_a_fork=3)
+
+
+def _run(backend: NativeBackend, trial: _Trial) -> Iterator[tuple[Site, Floats]]:
+    session, cut = backend.session(), len(trial.x) - trial.n_on_a_fork
+    request = Request(frozenset(), False, False, taps=frozenset(backend.plan.sites))
+    for sequence, (start, end) in enumerate([(0, cut), (cut, len(trial.x))]):
+        if start < end:
+            rows = rows_of([make_span(sequence, start, [0] * (end - start), "none")])
+            results = _Results()
+            session.forward(replace(rows, given={ops.INPUT: trial.x[start:end]}), request, results)
+            session.fork(0, 1)
+            yield from results.values.items()
 
 
 def _compare(device: Device, precision: Precision, trial: _Trial) -> None:
-    kernels, n_rows = load_kernels(choose_level()), len(trial.x)
     plan = ops.Plan(_NO_MODEL, tuple(trial.ops), Value(1))
     marked = replace(plan, ops=tuple(replace(op, on_device=True) for op in plan.ops))
-    zeros, positions = np.zeros(n_rows, np.int32), np.arange(n_rows, dtype=np.int32)
-    rows = PassRows(zeros, positions, zeros, np.zeros(n_rows, bool), given={ops.INPUT: trial.x})
-    request = Request(frozenset(), False, False, taps=frozenset(plan.sites))
-    expected, found = _Results(), _Results()
-    NativeBackend(plan, kernels, 1, None, precision).session().forward(rows, request, expected)
-    DeviceBackend(marked, device, kernels, 1, None, precision).session().forward(
-        rows, request, found
-    )
-    for site in plan.sites:
-        if difference := _difference(expected.values[site], found.values[site]):
+    settings = load_kernels(choose_level()), 1, None, precision
+    on_cpu, on_device = NativeBackend(plan, *settings), DeviceBackend(marked, device, *settings)
+    for (site, expected), (_, found) in zip(
+        _run(on_cpu, trial), _run(on_device, trial), strict=True
+    ):
+        if difference := _difference(expected, found):
             raise EmberError(
                 f"{device.name} does not give the CPU's bits, so ember will not use it: "
                 f"in {site}, {difference}"

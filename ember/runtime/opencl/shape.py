@@ -15,8 +15,8 @@ from ember.runtime.opencl.launches import pieces
 
 TOKEN_BLOCK_BYTES = 80  # kernels/prelude.cl's TokenBlock
 RUN_ROWS = 64  # at most, in a run of kernels/attention.cl
-#: Attention takes this many rows at a time, which bounds its scores. A multiple of RUN_ROWS.
-CHUNK_ROWS = 512
+# Attention takes a chunk of rows at a time, which bounds its scores: as many runs as fit these.
+_CHUNK_RUNS, _CHUNK_BYTES = 8, 256 << 20
 _ALIGNMENT = 256
 
 
@@ -36,9 +36,15 @@ class PassShape:
         positions: list[int],
         n_logit_rows: int,
         pages: Mapping[int, NDArray[np.int32]],
+        n_heads: int,
     ) -> None:
+        """`n_heads` is the most whose scores have no buffer of their own."""
         self.n_rows, self.n_keys = len(positions), max(positions) + 1
         self._counts = {Rows.ALL: self.n_rows, Rows.WITH_LOGITS: n_logit_rows}
+        self._score_bytes = 4 * n_heads * self.n_keys  # of a row
+        n_runs = _CHUNK_BYTES // max(1, RUN_ROWS * self._score_bytes)
+        self._chunk = RUN_ROWS * max(1, min(_CHUNK_RUNS, n_runs))
+        self.n_chunks = pieces(self.n_rows, self._chunk)
         numbers: list[int] = []
         starts: dict[int, int] = {}
         for sequence, own in pages.items():
@@ -65,10 +71,10 @@ class PassShape:
         self.offsets: list[int] = []
         self.memory: dict[str | Cache, Memory] = {}
 
-    def lay_out(self, buffers: list[Buffer], n_heads: int) -> int:
-        """Places the buffers, and last the scores of `n_heads` heads. Returns the bytes of all."""
+    def lay_out(self, buffers: list[Buffer]) -> int:
+        """Places the buffers, and last a chunk's scores. Returns the bytes of all."""
         sizes = [self._row_bytes(buffer) * self._counts[buffer.rows] for buffer in buffers]
-        sizes.append(4 * min(self.n_rows, CHUNK_ROWS) * n_heads * self.n_keys)
+        sizes.append(min(self.n_rows, self._chunk) * self._score_bytes)
         aligned = (size + -size % _ALIGNMENT for size in sizes)
         *self.offsets, total = accumulate(aligned, initial=0)
         return total
@@ -85,7 +91,7 @@ class PassShape:
         return self.offsets[buffer]
 
     def pattern_offset(self, buffer: int, n_heads: int, chunk: int) -> int:
-        return self.offsets[buffer] + 4 * chunk * CHUNK_ROWS * n_heads * self.n_keys
+        return self.offsets[buffer] + 4 * chunk * self._chunk * n_heads * self.n_keys
 
     def count(self, rows: Rows, per_group: int = 1) -> int:
         return pieces(self._counts[rows], per_group)
@@ -93,14 +99,17 @@ class PassShape:
     def keys(self, per_group: int = 1) -> int:
         return pieces(self.n_keys, per_group)
 
+    def first_row(self, chunk: int) -> int:
+        return chunk * self._chunk
+
     def chunk_rows(self, rows: Rows, chunk: int) -> int:
-        return max(0, min(CHUNK_ROWS, self._counts[rows] - chunk * CHUNK_ROWS))
+        return max(0, min(self._chunk, self._counts[rows] - chunk * self._chunk))
 
     def runs_at(self, chunk: int) -> int:
-        return self._runs_at + 4 * bisect_left(self._firsts, chunk * CHUNK_ROWS)
+        return self._runs_at + 4 * bisect_left(self._firsts, chunk * self._chunk)
 
     def chunk_runs(self, rows: Rows, chunk: int) -> int:
-        first = chunk * CHUNK_ROWS
+        first = chunk * self._chunk
         end = first + self.chunk_rows(rows, chunk)
         return bisect_left(self._firsts, end) - bisect_left(self._firsts, first)
 

@@ -13,7 +13,7 @@ from ember.runtime.opencl import tuning
 from ember.runtime.opencl.chains import chain_launches
 from ember.runtime.opencl.device import PAGE, Device
 from ember.runtime.opencl.launches import Late, Launch, LaunchList, Number, float_bits, pieces
-from ember.runtime.opencl.shape import CHUNK_ROWS, PassShape
+from ember.runtime.opencl.shape import PassShape
 from ember.runtime.opencl.weights import DeviceWeights
 
 _VALUES, _TABLE = Late(PassShape.handle, ("values",)), Late(PassShape.handle, ("table",))
@@ -33,7 +33,7 @@ class Regime(NamedTuple):
 def regime_of(shape: PassShape) -> Regime:
     sizes = (tuning.size_of(shape.count(rows)) for rows in (Rows.ALL, Rows.WITH_LOGITS))
     long_runs = shape.longest_run > tuning.SHORT_RUN
-    return Regime(next(sizes), next(sizes), long_runs, shape.count(Rows.ALL, CHUNK_ROWS))
+    return Regime(next(sizes), next(sizes), long_runs, shape.n_chunks)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class StageWriter:
             pattern = self.lowered.buffer_of[x if isinstance(op, ops.Mix) else op.out]
             weights = Late(PassShape.pattern_offset, (pattern, n_heads, chunk))
         buffers = [_VALUES, _TABLE, Late(PassShape.handle, (cache,))]
-        common: list[Number] = [weights, chunk * CHUNK_ROWS, Late(PassShape.keys)]
+        common: list[Number] = [weights, Late(PassShape.first_row, (chunk,)), Late(PassShape.keys)]
         common += [Late(PassShape.runs_at, (chunk,)), Late(PassShape.count, (Rows.ALL,))]
         common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window]
         common += [float_bits(op.scale) if isinstance(op, ops.Pattern) else 0]

@@ -141,8 +141,8 @@ INLINE void store_row(global const float *key, global const float *value, global
 KERNEL(ITEMS) run_chain(global char *values, global const float *vectors, global const int *slots,
                         global Cached *cache, Chain chain) {
     local float partial[MAX_GROUPS * GROUP];
-    int item = get_local_id(0), first = get_group_id(0) * (int)chain.chunk;
-    long row = get_group_id(1);
+    int item = get_local_id(0), first = get_group_id(1) * (int)chain.chunk;
+    long row = get_group_id(0); /* Only the first dimension may pass 65,535 on every device. */
     for (int at = 0, phase = 0; at < chain.n_links;) {
         int op = chain.links[at].op, width = chain.links[at].width, unit = chain.links[at].unit;
         int end = max(first, min(first + (int)chain.chunk, width));
