@@ -14,7 +14,7 @@ from ember.formats.records import is_table
 from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
-from ember.media.projector import Projector
+from ember.media.projector import IMAGE_SLOT, Projector
 from ember.plan.ops import ModelInfo
 from ember.row_tokens import shared_length
 from ember.runtime.backend import Floats
@@ -53,6 +53,21 @@ def _has_chunks(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, kinds) for item in prompt)
 
 
+def _doubt_chunks(prompt: object) -> None:
+    if not isinstance(prompt, list | tuple) or len(prompt) < 2:
+        return
+    are_ids = (
+        isinstance(item, list | tuple | range)
+        or (isinstance(item, np.ndarray) and item.ndim == 1 and item.dtype.kind in "iu")
+        for item in prompt
+    )
+    if all(isinstance(item, str) for item in prompt) or all(are_ids):
+        warn(
+            f"these {len(prompt)} items are joined into one prompt. For {len(prompt)} prompts, use "
+            "run_batch or a loop. For one, join them yourself, or use run_batch([items])"
+        )
+
+
 class PromptReader:
     def __init__(self, file: GGUFFile, info: ModelInfo, projector: Projector | None) -> None:
         self._file, self._info, self._projector = file, info, projector
@@ -80,6 +95,13 @@ class PromptReader:
         if TOOL_TEMPLATE_KEY not in self._file.metadata:
             return self._template
         return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
+
+    @cached_property
+    def _image_slot(self) -> int | None:
+        if self._projector is None or self._projector.encoder.plan.tower != "vision":
+            return None
+        tokens = self.tokenizer._vocabulary.tokens
+        return tokens.index(IMAGE_SLOT) if IMAGE_SLOT in tokens else None
 
     def tokenize(
         self, text: str | Medium, add_bos: bool | None = None, special: bool = True
@@ -110,15 +132,27 @@ class PromptReader:
         return ids, [range(*ends) for ends in pairwise(starts)]
 
     def read(self, prompt: Prompt) -> Tokens:
+        """The one prompt of a call."""
+        _doubt_chunks(prompt)
+        return self.read_one_of_many(prompt)
+
+    def read_one_of_many(self, prompt: Prompt) -> Tokens:
         tokens, chunks = self._of_any_length(prompt)
         ids = check_prompt(tokens, self._info, 0, self._info.context_length)
+        if (slot := self._image_slot) is not None and any(
+            type(t) is int and t == slot for t in ids
+        ):
+            warn(
+                f"the prompt has {IMAGE_SLOT} tokens without an image, which run as they are. "
+                "An array or a copy as ints drops the image: give the list of tokens itself"
+            )
         return Tokens(ids, chunks or [range(len(ids))])
 
     def read_each(self, prompts: Iterable[Prompt]) -> list[Tokens]:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise EmberError("a batch is a list of prompts, not one prompt")
         require_plain_list(prompts, "a batch")
-        return list(map(self.read, prompts))
+        return list(map(self.read_one_of_many, prompts))
 
     def read_chat(
         self,
@@ -145,6 +179,7 @@ class PromptReader:
     def to_score(self, prompt: Prompt, continuation: Prompt | None) -> tuple[list[int], int]:
         """All the ids, however many, and where the scored ones start."""
         size = self._info.vocab_size
+        _doubt_chunks(prompt)
         ids = check_ids(self._of_any_length(prompt)[0], size)
         if continuation is None:
             return ids, 1

@@ -33,7 +33,7 @@ def test_text_lists_and_arrays_are_the_same_prompt(model):
         ([1.0], "whole number"),
         ([1.5], "whole number"),
         (np.ones((2, 2), int), "flat list"),
-        (b"bytes", "flat list"),
+        (b"bytes", "decode it"),
         (5, "flat list"),
         ([1] * 701, "701 tokens do not fit the context of 700"),
     ],

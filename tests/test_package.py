@@ -23,7 +23,8 @@ EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Image Manifest Model
         ModelInfo Outcome Run Sampler SamplerChain Score Site Stream Tokenizer Trace __version__
         load""",
-    "ember.experiments": "ActivationStats Add Edits ProjectOut Replace Scale Zero ZeroLayerOutput",
+    "ember.experiments": """ActivationStats Add Edits Patch ProjectOut Replace Scale Zero
+        ZeroLayerOutput""",
     "ember.research": """AblationSweep Attribution Comparison ControlVector Extraction HeadScores
         Lens Metric PatchSweep Patterns Replay ablation_sweep attention_patterns compare
         direct_attribution extract head_scores kl_divergence logit_difference logit_lens

@@ -17,6 +17,8 @@ def _parts(result: Attribution) -> Iterator[tuple[list[object], np.ndarray]]:
     for layer, values in enumerate(result.mlps.T):
         yield ["mlp", layer, ""], values
     yield ["other", "", ""], result.other
+    if result.edits.any():
+        yield ["edits", "", ""], result.edits
 
 
 def main(argv: list[str]) -> None:
@@ -31,6 +33,7 @@ def main(argv: list[str]) -> None:
     [prompts], metric, answers = cases.tokenized(model, args, records, fields)
     experiment = experiment_flags.experiment_of(args, model)
     result = direct_attribution(model, prompts, metric, experiment, progress=True)
+    experiment_flags.report(experiment)
 
     parts = list(_parts(result))
     print(f"Mean logit difference of {len(prompts)} prompt(s): {result.total.mean():.3f}")

@@ -12,11 +12,20 @@ from ember.cli.arguments import Parser, checked, note, number_list
 from ember.cli.prompt_flags import prompts_in
 from ember.errors import EmberError, one_of
 from ember.experiments import Edits, Zero, ZeroLayerOutput
-from ember.experiments.edits import KINDS, Edit, Where
+from ember.experiments.edit_list import KINDS
+from ember.experiments.edits import Edit, Where
 
 _OPERANDS = {"zero": None, "scale": "FACTOR", "mean": "PROMPTS_FILE"} | dict.fromkeys(
     ("add", "replace", "project-out"), "FILE.npy"
 )
+_AXES: dict[str, dict[str, object]] = {"axes": {"chosen": "chosen", "all": "all"}}
+# The options that settle a doubt, and the argument that each word gives.
+_READINGS: dict[str, dict[str, dict[str, object]]] = {
+    "add": _AXES,
+    "replace": _AXES,
+    "project-out": _AXES | {"subspace": {"true": True, "false": False}},
+    "mean": {"first_position": {"apart": "apart", "included": "included"}},
+}
 
 
 class _EditFlag(NamedTuple):
@@ -29,20 +38,25 @@ class _EditFlag(NamedTuple):
 def _edit_flag(text: str) -> _EditFlag:
     kind, *words = shlex.split(text) or [""]
     one_of("an edit's first word", kind := kind.lower().replace("_", "-"), tuple(_OPERANDS))
-    plain, where = [], dict[str, Any]()
+    plain, where, settled = [], dict[str, Any](), dict[str, Any]()
     for word in words:
         key, equals, value = word.lower().partition("=")
         if not equals:
             plain.append(word)
             continue
-        one_of("an edit's option", key, tuple(Where.__annotations__))
-        where[key] = value if key == "phase" else number_list(value)
+        readings = _READINGS.get(kind, {})
+        one_of("an edit's option", key, (*Where.__annotations__, *readings))
+        if key in readings:
+            one_of(key, value, tuple(readings[key]))
+            settled[key] = readings[key][value]
+        else:
+            where[key] = value if key == "phase" else number_list(value)
     if len(plain) != 1 + bool(operand := _OPERANDS[kind]):
         raise ValueError(f"expected '{kind} SITE {operand or ''}', and options such as heads=6,9")
     Zero(plain[0], **where)
     if kind == "scale":
         float(plain[1])
-    return _EditFlag(kind, plain[0], plain[-1] if operand else "", where)
+    return _EditFlag(kind, plain[0], plain[-1] if operand else "", where | settled)
 
 
 def add_to(flags: argparse._ActionsContainer) -> None:

@@ -11,6 +11,7 @@ from ember.experiments import Edits
 from ember.formats.json_files import Json, json_text, read_json
 from ember.research import extract, validate_run
 from ember.research.extraction.settings import POSITIONS
+from ember.research.means import FIRST_POSITIONS
 
 # A config file's keys that have another name here.
 _RENAMED = {
@@ -23,7 +24,7 @@ _RENAMED = {
 _OPTIONS = (
     *("layers", "sites", "prompt_template", "token_position", "word_field", "occurrence"),
     *("sample_id_field", "write_logits", "prompt_hashes_only", "max_seq_len", "input_format"),
-    *("run_id", "run_metadata", "word_parts"),
+    *("run_id", "run_metadata", "word_parts", "first_position"),
 )
 # ember 0.1's keys that decide nothing now: batching, resuming and hashing always happen.
 _SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")
@@ -66,6 +67,8 @@ def _parser() -> Parser:
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
     about = "accept or refuse a word that is found only inside another (default: warn)"
     add("--word-parts", action=argparse.BooleanOptionalAction, help=about)
+    about = "whether a prompt's mean leaves out position 0, which is often huge (default: apart)"
+    add("--first-position", type=str.lower, choices=FIRST_POSITIONS, help=about)
     add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
     add("--write-logits", action="store_true", default=None, help="also the last token's logits")
     group = model_flags.add_model_group(parser, default="the config's")

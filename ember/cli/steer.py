@@ -12,7 +12,7 @@ from ember.cli.arguments import Parser, at_least, checked, note, number_list
 from ember.errors import EmberError, finite_number
 from ember.formats.control_vectors import holds_control_vector
 from ember.formats.output import check_apart, check_writable
-from ember.formats.records import read_records
+from ember.formats.records import Record, read_records
 from ember.research import ControlVector, steering_vector, strength_sweep
 
 _SIDES = ("positive", "negative")
@@ -39,7 +39,7 @@ def _parser() -> Parser:
     group = parser.add_argument_group("generation")
     add = group.add_argument
     prompt_flags.add_prompt(group, "")
-    add("--chat", action="store_true", help="send the prompt as a user's message")
+    add("--chat", action="store_true", help="send the prompt, and each side, as a user's message")
     add(
         "--strengths",
         type=checked(_strengths),
@@ -53,15 +53,25 @@ def _parser() -> Parser:
     return parser
 
 
+def _as_message(text: str, model: ember.Model) -> list[int]:
+    return model.tokenize_chat([{"role": "user", "content": text}])
+
+
+def _ids_in(record: Record, side: str, chat: bool, model: ember.Model) -> list[int]:
+    return (
+        _as_message(record.text(side), model) if chat else prompt_flags.ids_in(record, side, model)
+    )
+
+
 def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
     if args.vector:
         return ControlVector.load(args.vector)
     sides = [args.positive, args.negative]
     if args.input:
         records = list(read_records(args.input, _SIDES, args.input_format))
-        sides = [
-            [prompt_flags.ids_in(record, side, model) for record in records] for side in _SIDES
-        ]
+        sides = [[_ids_in(record, side, args.chat, model) for record in records] for side in _SIDES]
+    elif args.chat:
+        sides = [_as_message(text, model) for text in sides]
     return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
 
 
@@ -102,7 +112,7 @@ def main(argv: list[str]) -> None:
     if text is None:
         return
 
-    prompt = model.tokenize_chat([{"role": "user", "content": text}]) if args.chat else text
+    prompt = _as_message(text, model) if args.chat else text
     options = {"max_tokens": args.max_tokens, "sampler": sampler, "layers": args.layers}
     results = strength_sweep(model, prompt, vector, args.strengths, progress=True, **options)
     seed = next(iter(results.values())).seed

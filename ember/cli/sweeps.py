@@ -10,6 +10,7 @@ from ember.cli import cases, reports
 from ember.cli.arguments import Parser, add_scheduler, at_least, note
 from ember.cli.prompt_flags import prompts_in
 from ember.research import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
+from ember.research.means import FIRST_POSITIONS
 from ember.research.sweeps import ABLATIONS, BY_HEAD, BY_POSITION, DIRECTIONS
 
 
@@ -92,6 +93,8 @@ def ablate(argv: list[str]) -> None:
     add = _add_sweep_flags(parser).add_argument
     add("--ablation", type=str.lower, choices=ABLATIONS, default="zero", help="default: zero")
     add("--mean-of", type=Path, metavar="FILE", help="prompts for the means (default: the same)")
+    about = "whether position 0, which is often huge, has a mean of its own (default: apart)"
+    add("--first-position", type=str.lower, choices=FIRST_POSITIONS, default="apart", help=about)
     reports.add_flags(parser)
     args = parser.parse_args(argv)
     if args.mean_of and args.ablation == "zero":
@@ -101,6 +104,9 @@ def ablate(argv: list[str]) -> None:
     [prompts], metric, answers = cases.tokenized(model, args, records, fields)
     others = args.mean_of and prompts_in(args.mean_of, model)
     options = {"ablation": args.ablation, "mean_of": others, "scheduler": args.scheduler}
+    options["first_position"] = args.first_position
+    if (args.ablation, args.first_position) == ("mean", "apart"):
+        note("position 0 has a mean of its own; --first-position included gives one mean for all")
     sweep = ablation_sweep(model, prompts, args.over, metric=metric, progress=True, **options)
 
     print(f"Mean {sweep.metric} of {len(prompts)} prompt(s): {sweep.baseline.mean():.3f}")
@@ -110,4 +116,5 @@ def ablate(argv: list[str]) -> None:
     rows = _rows(sweep, labels, baseline, sweep.values - baseline)
     header = ["prompt", *_place_names(sweep), "value", "baseline", "change"]
     figures = {"tokens": prompts} | answers | vars(sweep) | {"change": sweep.change}
+    figures["first_position"] = args.first_position
     reports.save(args, model, figures, header, rows, sweep.plot)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +53,10 @@ class Experiment(ABC):
     @abstractmethod
     def on_site(self, event: Event, values: NDArray[np.float32]) -> None:
         """Read `values`, or change them in place. The array is yours to keep."""
+
+    def _for_call(self) -> Self:
+        """The object that one call of the model talks to."""
+        return self
 
     def parameters(self) -> dict[str, object]:
         """The settings that a manifest should record, as values that JSON can hold."""

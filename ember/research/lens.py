@@ -10,10 +10,12 @@ import numpy as np
 from ember.errors import EmberError, whole_number, whole_numbers
 from ember.experiments.protocol import Experiment
 from ember.model import Model
-from ember.plan.sites import Site
-from ember.prompts import Prompt
+from ember.plan.sites import LOGIT_STAGES, Site
+from ember.prompts import Prompt, Tokens
 from ember.research import plots
 from ember.runtime.backend import Floats
+from ember.runtime.batch import Logits
+from ember.runtime.hooks import Hooks
 from ember.runtime.variants import logits_of_residuals
 from ember.text.candidates import Candidates
 from ember.text.probabilities import log_softmax
@@ -71,8 +73,14 @@ def logit_lens(
         chosen = list(range(len(tokens) - 1 if positions == "last" else 0, len(tokens)))
     elif max(chosen := whole_numbers("positions", positions)) >= len(tokens):
         raise EmberError(f"there is no position {max(chosen)}: the prompt has {len(tokens)} tokens")
-    run = model.run(tokens, ["0:before_layer", "*:after_layer"], "none", experiment)
+    hooks = Hooks(model._backend.plan, experiment, ["0:before_layer", "*:after_layer"])
+    rows: Logits = "none"
+    if hooks.sites & {*LOGIT_STAGES}:  # Only the real run shows what is done after the last layer.
+        rows = "last" if chosen == [len(tokens) - 1] else "all"
+    [run] = model._run([Tokens(tokens, [])], rows, hooks)
     residuals = np.stack([values[chosen] for values in run.captures.values()])
     logits = logits_of_residuals(model._backend, residuals.reshape(-1, residuals.shape[-1]))
     by_site = logits.reshape(*residuals.shape[:2], -1)
+    if rows != "none":
+        by_site[-1] = run.logits if rows == "last" else run.logits[chosen]
     return Lens(tokens, chosen, list(run.captures), by_site, model.tokenizer)

@@ -25,7 +25,7 @@ def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[l
     lists = []
     for index, prompt in enumerate(each):
         try:
-            lists.append(model._ids(cast("Prompt", prompt)))
+            lists.append(model._parts.reader.read_one_of_many(cast("Prompt", prompt)).ids)
         except EmberError as error:
             raise EmberError(f"{name}[{index}]: {error}") from error
     return lists

@@ -9,7 +9,7 @@ from pathlib import Path
 from ember.audit.manifest import Manifest, check_manifest
 from ember.errors import EmberError, as_path, whole_number
 from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
-from ember.experiments.edits import rebuild_edit
+from ember.experiments.edit_list import rebuild_edit
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
 from ember.media.audio import Audio
@@ -20,6 +20,7 @@ from ember.media.records import place_rows, stored_rows
 from ember.model import Model, load
 from ember.opening import GpuLayers
 from ember.row_tokens import RowSource
+from ember.runtime.batch import check_prompt
 from ember.text.sampling import rebuild_chain
 from ember.version import ARITHMETIC_VERSION
 
@@ -188,7 +189,8 @@ def _run_again(
 ) -> Manifest:
     execution, field = recorded["execution"], "result.prompt_token_ids"
     try:
-        ids, sampler = model._ids(recorded["result"]["prompt_token_ids"]), None
+        info, sampler = model.info, None
+        ids = check_prompt(recorded["result"]["prompt_token_ids"], info, 0, info.context_length)
         if execution["sampler"] is not None:
             field = "execution.sampler or execution.seed"
             sampler = rebuild_chain(

@@ -14,7 +14,7 @@ from ember.model import Model
 from ember.plan.sites import Site
 from ember.research import plots
 from ember.research.cluster import Scheduler, run_shards
-from ember.research.means import mean_activations
+from ember.research.means import FIRST_POSITIONS, FirstPosition, Mean, means_of
 from ember.research.metrics import AnyMetric, Measure, measured, measures, name_of, wanted_ids
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, require_one_length, shown, token_lists
@@ -118,7 +118,7 @@ class _Task(NamedTuple):
     by_head: bool
     n_columns: int
     donor_is_clean: bool = False
-    constants: dict[Site, Floats] | None = None
+    constants: dict[Site, Mean] | None = None
 
 
 class _Result(NamedTuple):
@@ -133,10 +133,12 @@ def _variants(
     """Each column's variant of each prompt. Late positions come first, so forks can be reused."""
     for prompt, held in enumerate(runs.values):
         old = held[site]
-        new = donors.values[prompt][site] if donors else (task.constants or {}).get(site, 0)
+        new = donors.values[prompt][site] if donors else np.zeros_like(old)
+        if task.constants:
+            new = task.constants[site].rows(old.shape)
         for column in reversed(range(old.shape[task.by_head])):
             values, where = old.copy(), np.s_[:, column] if task.by_head else np.s_[column]
-            values[where] = np.broadcast_to(new, old.shape)[where]
+            values[where] = new[where]
             yield Variant(prompt, column, values)
 
 
@@ -250,21 +252,25 @@ def ablation_sweep(
     metric: AnyMetric,
     ablation: Literal["zero", "mean", "position_mean"] = "zero",
     mean_of: Prompts | None = None,
+    first_position: FirstPosition = "apart",
     scheduler: Scheduler | None = None,
     progress: bool = False,
 ) -> AblationSweep:
     """Replace one head, or one position, with zero or with its mean, and measure.
 
-    Means are over `mean_of`, or else over the prompts themselves.
+    Means are over `mean_of`, or else over the prompts themselves. Position 0 has a mean of its own,
+    since it can be far larger than the others, unless `first_position="included"`.
     """
     one_of("ablation", ablation, ABLATIONS)
+    one_of("first_position", first_position, FIRST_POSITIONS)
     ids = token_lists(model, prompts)
     chosen, (task, columns) = measures(model, metric, len(ids)), _task(model, over, ids)
     if ablation != "zero":
         others = ids if mean_of is None else token_lists(model, mean_of, "mean_of")
         if by_position := ablation == "position_mean":
             require_one_length(model, ids + others, "the means are by position")
-        task = task._replace(constants=mean_activations(model, others, task.sites, by_position))
+        means = means_of(model, others, task.sites, by_position, first_position)
+        task = task._replace(constants=means)
     elif mean_of is not None:
         raise EmberError('mean_of needs ablation="mean" or "position_mean"')
     values, baseline, _ = _sweep(model, task, ids, None, chosen, scheduler, progress)

@@ -50,6 +50,7 @@ class Hooks:
                     "experiment must be one instance of an ember.Experiment subclass "
                     f"(one experiment a run), not {experiment!r}"
                 )
+            self.experiment = experiment = experiment._for_call()
             experiment.on_model_loaded(plan.info)
             names = experiment.sites(plan.info)
             self.sites_in_order = resolve_sites(names, available, plan.info.n_layers)

@@ -157,6 +157,7 @@ def test_steer(run, model):
     assert outputs()[0]["completions"][2]["tokens"] == expected.tokens
 
 
+@pytest.mark.filterwarnings("default:.*never fired")
 def test_edit_flags(cli, model):
     vector = np.linspace(-1, 1, 96, dtype=np.float32)
     np.save("my v.npy", vector)

@@ -186,9 +186,11 @@ def test_means(model):
     prompts = [IDS[i : i + 40] for i in range(12)]  # More than one pass.
     values = np.stack([model.run(p, ["1:heads"])["1:heads"] for p in prompts]).astype(np.float64)
     for by_position, axes in ((False, (0, 1)), (True, 0)):
-        mean = mean_activations(model, prompts, ["1:heads"], by_position)["1:heads"]
+        mean = mean_activations(
+            model, prompts, ["1:heads"], by_position, first_position="included"
+        )["1:heads"]
         np.testing.assert_allclose(mean, values.mean(axes), atol=1e-6)
-    [edit] = mean_ablation(model, prompts, "1:heads", heads=[2])
+    [edit] = mean_ablation(model, prompts, "1:heads", heads=[2], first_position="included")
     np.testing.assert_allclose(edited(model, edit)[1][5, 2], values.mean((0, 1))[2], atol=1e-6)
     with pytest.raises(ember.EmberError, match="prompt 1 has 3"):
         mean_activations(model, [PROMPT, IDS[:3]], ["0:heads"], by_position=True)

@@ -35,7 +35,8 @@ def test_chunks_and_their_positions(seeing):
     [rows] = run.media_positions
     assert_same_bits(run["0:before_layer"][rows], run["vision.projected"])
     assert_same_bits(seeing.run(run.tokens).logits, run.logits)
-    assert not np.allclose(seeing.run(list(map(int, run.tokens))).logits, run.logits)
+    with pytest.warns(UserWarning, match="without an image"):
+        assert not np.allclose(seeing.run(list(map(int, run.tokens))).logits, run.logits)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "gemma3"])

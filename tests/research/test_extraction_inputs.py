@@ -7,6 +7,7 @@ import pytest
 from helpers import Probe
 
 import ember
+from ember.experiments import ActivationStats, Edits, Zero
 from ember.research import extract, steering_vector, validate_run
 from ember.research.extraction import shards
 
@@ -174,6 +175,18 @@ def test_a_finished_run_is_checked_before_it_is_reused(model, tmp_path, capsys):
     (tmp_path / "out/layers/layer_0001.npy").unlink()
     with pytest.raises(ember.EmberError, match=r"layer_0001\.npy is missing"):
         extract(model, ["a"], tmp_path / "out")
+
+
+def test_an_extraction_is_one_call(model, tmp_path):
+    stats, probe = ActivationStats(), Probe(["0:heads"])
+    extract(model, MANY, tmp_path / "probe", experiment=probe)
+    assert {int(n) for event, _ in probe.seen for n in event.sequences} == set(range(len(MANY)))
+    extract(model, MANY[:40], tmp_path / "stats", experiment=stats)
+    expected = ActivationStats()
+    model.run_batch(MANY[:40], logits="none", experiment=expected)
+    assert len(stats.records) == len(expected.records) >= 40
+    with pytest.warns(UserWarning, match="ended before position 12"):
+        extract(model, MANY[:9], tmp_path / "edit", experiment=Edits(Zero("0:key", positions=12)))
 
 
 def test_an_experiment_without_parameters_is_never_reused_or_resumed(model, tmp_path, computed):

@@ -44,6 +44,7 @@ def extract(
     token_position: str = "prompt_final",
     word_field: str = "word",
     word_parts: bool | None = None,
+    first_position: str | None = None,
     occurrence: int | str | None = None,
     sample_id_field: str = "id",
     write_logits: bool = False,
@@ -63,7 +64,7 @@ def extract(
     """
     settings = Settings(
         *(prompt_template, token_position, word_field, occurrence, sample_id_field, write_logits),
-        *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts),
+        *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts, first_position),
     )
     if isinstance(samples, bytes) or not isinstance(samples, os.PathLike | Iterable):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
@@ -85,6 +86,9 @@ def extract(
                 raise EmberError(f"{target} holds another extraction: delete it or choose another")
             return _reused(finished, identified)
         shop.begin(job, {array_path(name): shape for name, shape in shapes.items()}, identified)
+        if experiment is not None:
+            every = (each for shard in shards.read_shards(shop.run, task) for each in shard.samples)
+            experiment.before_prefill([tuple(sample.tokens) for sample in every])
         _compute(model, task, shop, totals, scheduler, progress)
         non_finite = _conclude(shop, experiment, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)

@@ -138,6 +138,8 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
         chosen = [i for i, (first, last) in enumerate(offsets) if first < end and start < last]
         if not chosen:
             raise record.error(f"no token covers the word {source['source_value']!r}")
+    elif settings.pooling == "mean" and settings.first_position != "included":
+        chosen = [position for position in chosen if position] or chosen
     hashed = {"prompt_hash": str(Fnv1a(prompt))}
     return (
         {"input_index": record.line - 1, "prompt": None if settings.prompt_hashes_only else prompt}
@@ -155,7 +157,12 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
 def _doubts(record: Record, settings: Settings, positions: Json) -> Iterator[str]:
     if settings.occurrence is None and positions.get("source_occurrence_count", 1) > 1:
         yield "the word occurs more than once. The first is used: choose an occurrence"
-    word = positions["source_value"]
+    word, chosen = positions["source_value"], positions["selected_token_positions"]
+    if settings.pooling == "mean" and 0 in chosen and settings.first_position != "included":
+        yield (
+            "the mean takes in position 0, whose values can be far larger than any other's. Begin "
+            'the prompt with another token, or accept it with first_position="included"'
+        )
     if word and settings.word_parts is None and _takes_a_part(settings.prompt_of(record), word):
         yield (
             "the word is found only inside a longer one, and that part is used. Check its letter "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ember.errors import EmberError, one_of, whole_number
 from ember.formats.json_files import Json
 from ember.formats.records import Record
+from ember.research.means import FIRST_POSITIONS
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
 
@@ -28,6 +29,7 @@ class Settings:
     input_format: str | None
     run_metadata: Json | None
     word_parts: bool | None = None
+    first_position: str | None = None
 
     def __post_init__(self) -> None:
         one_of("token_position", self.token_position, POSITIONS)
@@ -37,6 +39,8 @@ class Settings:
         for name in ("write_logits", "prompt_hashes_only"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise EmberError(f"{name} must be true or false, not {flag!r}")
+        if self.first_position is not None:
+            one_of("first_position", self.first_position, FIRST_POSITIONS)
         if not isinstance(self.word_parts, bool | None):
             raise EmberError(f"word_parts must be true or false, not {self.word_parts!r}")
         if not _PLACEHOLDER.search(self.prompt_template):

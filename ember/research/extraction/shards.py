@@ -1,6 +1,5 @@
 """Cuts a run's samples into shards, and computes a shard's rows of every array."""
 
-import copy
 import json
 import math
 from collections.abc import Iterator
@@ -95,23 +94,21 @@ def _pooled(task: Task, site: Site, values: Floats, sample: Sample) -> Floats:
 
 
 def compute_shard(task: Task, model: Model, shard: Shard) -> Rows:
-    # A worker's threads may share the task, and Edits counts.
-    experiment = copy.copy(task.experiment) if type(task.experiment) is Edits else task.experiment
-    session, firings = model._backend.session(), []
+    """The job is one call: an experiment was told of all prompts, and a sequence is a sample."""
+    captured = task.shapes.keys() - {LOGITS}
+    hooks = Hooks(model._backend.plan, task.experiment, captured, picked=task.picks_rows)
+    firings: list[int] = []
+    if type(hooks.experiment) is Edits:  # It is this shard's own copy.
+        hooks.experiment.firings = firings = [0] * len(hooks.experiment.edits)
+    session = model._backend.session()
     pieces: dict[str, list[Floats]] = {name: [] for name in task.shapes}
     for group in groups([sample.tokens for sample in shard.samples]):
-        samples = shard.samples[group.start : group.stop]
-        spans = [_span(task, sequence, sample) for sequence, sample in enumerate(samples)]
-        hooks = Hooks(
-            model._backend.plan, experiment, task.shapes.keys() - {LOGITS}, picked=task.picks_rows
-        )
-        hooks.before_prefill([span.tokens for span in spans])
-        logits = evaluate(session, spans, hooks, "prefill", keep_cache=False)
-        for sequence, sample in enumerate(samples):
+        samples = {shard.first_sample + i: shard.samples[i] for i in group}
+        spans = [_span(task, sequence, sample) for sequence, sample in samples.items()]
+        results = evaluate(session, spans, hooks, "prefill", keep_cache=False)
+        for (sequence, sample), logits in zip(samples.items(), results, strict=True):
             for site, values in hooks.take_captures(sequence).items():
                 pieces[site].append(_pooled(task, site, values, sample))
             if LOGITS in pieces:
-                pieces[LOGITS].append(logits[sequence][-1:].copy())
-        firings.append(list(experiment.firings) if isinstance(experiment, Edits) else [])
-    arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
-    return Rows(arrays, list(map(sum, zip(*firings, strict=True))))
+                pieces[LOGITS].append(logits[-1:].copy())
+    return Rows({name: np.concatenate(parts) for name, parts in pieces.items()}, firings)

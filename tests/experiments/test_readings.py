@@ -1,0 +1,190 @@
+"""Edits and calls that have two readings, and the forms that have one."""
+
+import numpy as np
+import pytest
+import tiny
+from helpers import GPT2, assert_same_bits
+
+import ember
+from ember.experiments import Add, Edits, Patch, ProjectOut, Replace, Zero
+from ember.research import (
+    ablation_sweep,
+    extract,
+    logit_difference,
+    mean_ablation,
+    mean_activations,
+    replay,
+)
+
+# The tiny model has 6 heads of 16.
+PROMPT, OTHER = tiny.IDS[:6], tiny.IDS[10:16]
+ORDER = [3, 0, 5, 1, 4, 2]
+
+
+def at(model, edit, prompt=PROMPT):
+    return model.run(prompt, [edit.site], "all", Edits(edit))[edit.site]
+
+
+@pytest.fixture(scope="module")
+def runs(model):
+    return [model.run(prompt, model.sites, "all") for prompt in (PROMPT, OTHER)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_patch_copies_what_is_chosen_and_an_identity_changes_no_bit(model, runs, seed):
+    rng, (own, other) = np.random.default_rng(seed), runs
+    site = model.sites[rng.integers(len(model.sites))]
+    shape, where = own[site].shape, {}
+    names = ["positions", "heads", "neurons"] if len(shape) == 3 else ["positions", "neurons"]
+    for name, size in zip(names, shape, strict=True):
+        if rng.random() < 0.7 and (name, site.stage) != ("neurons", "pattern"):
+            where[name] = rng.permutation(size)[: rng.choice([size, rng.integers(1, size + 1)])]
+    chosen = np.ix_(*(where.get(name, range(n)) for name, n in zip(names, shape, strict=True)))
+    expected = own[site].copy()
+    expected[chosen] = other[site][chosen]
+    assert_same_bits(at(model, Patch(site, other, **where)), expected)
+    assert_same_bits(at(model, Replace(site, other[site], axes="all", **where)), expected)
+    assert_same_bits(
+        at(model, Replace(site, other[site][chosen], axes="chosen", **where)), expected
+    )
+    same = model.run(PROMPT, (), "all", Edits(Patch(site, own, **where)))
+    assert_same_bits(same.logits, own.logits)
+
+
+def test_a_patch_of_every_layer_with_a_run_for_each_prompt(model, runs):
+    edits = Edits(Patch("*:after_layer", runs[::-1]))
+    for run, source in zip(
+        model.run_batch([PROMPT, OTHER], (), "all", edits), runs[::-1], strict=True
+    ):
+        assert_same_bits(run.logits, source.logits)
+    with pytest.raises(ember.EmberError, match="has 2 runs, but 1 prompt"):
+        model.run(PROMPT, experiment=edits)
+
+
+def test_a_patch_of_the_last_positions_logit_site(model, runs):
+    last = model.run(OTHER, ["before_logits"])
+    patched = model.run(PROMPT, experiment=Edits(Patch("before_logits", last)))
+    assert_same_bits(patched.logits, last.logits)
+    with pytest.raises(ember.EmberError, match="positions 5 to 5, but not 0"):
+        at(model, Patch("before_logits", last))
+
+
+def test_bad_patches(model, runs):
+    with pytest.raises(ember.EmberError, match=r"a result of model\.run"):
+        Patch("0:heads", runs[0]["0:heads"])
+    with pytest.raises(ember.EmberError, match="capture="):
+        Patch("0:heads", model.run(PROMPT))
+    with pytest.raises(ember.EmberError, match="no capture of 1:heads"):
+        model.run(PROMPT, experiment=Edits(Patch("*:heads", model.run(PROMPT, ["0:heads"]))))
+    with pytest.raises(ember.EmberError, match="positions 0 to 5, but not 6"):
+        at(model, Patch("0:heads", runs[1]), [*PROMPT, 1])
+
+
+def test_the_new_forms_replay(model, runs, tmp_path):
+    edits = [
+        Patch("*:heads", runs[1], heads=[4, 1]),
+        Patch("0:pattern", [runs[1]], positions=[2]),
+        ProjectOut("0:after_mlp", runs[1]["0:after_mlp"][:3], subspace=True),
+        *mean_ablation(model, [OTHER], "1:neurons", neurons=[9, 2]),
+    ]
+    model.complete(PROMPT, 3, experiment=Edits(edits), record=True).manifest.save(
+        tmp_path / "m.json"
+    )
+    assert replay(tmp_path / "m.json").causes == []
+
+
+@pytest.mark.parametrize(("name", "axis"), [("positions", 0), ("heads", 1), ("neurons", 2)])
+def test_a_capture_under_a_full_list_out_of_order_is_warned_of(model, runs, name, axis):
+    capture = runs[1]["0:heads"]
+    order = np.roll(range(capture.shape[axis]), 1)
+    with pytest.warns(UserWarning, match=f'{name} are taken in the order listed.*axes="all"'):
+        values = at(model, Replace("0:heads", capture, **{name: order}))
+    assert_same_bits(values.take(order, axis), capture)  # As it always was.
+    assert_same_bits(at(model, Replace("0:heads", capture, **{name: sorted(order)})), capture)
+
+
+def test_one_heads_positions_that_look_like_heads(model, runs):
+    array = runs[1]["0:heads"][:, 1]
+    with pytest.warns(UserWarning, match="taken as the heads"):
+        at(model, Replace("0:heads", array, heads=[1]))
+    assert (at(model, Replace("0:heads", array, heads=[1], axes="all"))[:, 1] == array[1]).all()
+
+
+def test_several_directions(model, runs):
+    x, directions = runs[0]["0:after_mlp"], runs[1]["0:after_mlp"][[0, 1, 2, 3, 1, 0]]
+    expected = x - x @ np.linalg.pinv(directions[:4].astype(float)) @ directions[:4]
+    removed = at(model, ProjectOut("0:after_mlp", directions, subspace=True))
+    np.testing.assert_allclose(removed, expected, atol=1e-6)
+    with pytest.warns(UserWarning, match="subspace=True"):
+        doubted = at(model, ProjectOut("0:after_mlp", directions))
+    assert_same_bits(doubted, at(model, ProjectOut("0:after_mlp", directions, subspace=False)))
+    np.testing.assert_allclose((doubted * directions).sum(axis=1), 0, atol=1e-5)
+
+
+def test_values_that_are_not_finite(model):
+    for kind in (Add, Replace):
+        with pytest.warns(UserWarning, match="not finite"):
+            kind("0:after_mlp", [np.nan])
+    assert np.isneginf(at(model, Add("after_logits", -np.inf, neurons=[3]))[:, 3]).all()
+
+
+def test_a_position_that_only_some_prompts_have(model):
+    edits = Edits(Zero("0:heads", positions=[4]))
+    with pytest.warns(UserWarning, match=r"prompt\(s\) \[1\] ended before position 4"):
+        model.run_batch([PROMPT, PROMPT[:4], OTHER], experiment=edits)
+    model.complete_batch([PROMPT, PROMPT[:4]], 3, experiment=edits)
+    assert edits.firings == [2]
+
+
+def test_two_streams_that_share_their_edits_each_replay(model):
+    edits = Edits(Zero("0:heads", heads=[1]))
+    streams = [model.stream(p, 5, experiment=edits, record=True) for p in (PROMPT, OTHER)]
+    while [piece for stream in streams if (piece := next(stream, None)) is not None]:
+        pass
+    for stream in streams:
+        assert stream.completion.manifest.data["execution"]["experiment"]["firings"] == [5]
+        assert replay(stream.completion.manifest, model).causes == []
+
+
+@pytest.mark.parametrize("items", [["a b", "c"], [PROMPT, np.array(OTHER)]])
+def test_several_prompts_given_as_one(model, items):
+    for call in (model.run, model.score, model.complete):
+        with pytest.warns(UserWarning, match="joined into one prompt.*run_batch"):
+            call(items)
+    assert len(model.run_batch([items])[0].chunks) == 2
+    assert len(model.run(["a", [5, 6]]).chunks) == 2
+
+
+def test_a_mean_keeps_position_0_apart(model, runs):
+    values = np.array([run["0:heads"] for run in runs], np.float64)
+    mean = mean_activations(model, [PROMPT, OTHER], ["0:heads"])["0:heads"]
+    np.testing.assert_allclose(mean, values[:, 1:].mean(axis=(0, 1)), atol=1e-7)
+    [edit] = mean_ablation(model, [PROMPT, OTHER], "0:heads", heads=ORDER)
+    ablated = at(model, edit)
+    np.testing.assert_allclose(ablated[0], values[:, 0].mean(axis=0), atol=1e-7)
+    assert (ablated[1:] == mean).all()
+    with pytest.raises(ember.EmberError, match="only position 0"):
+        mean_activations(model, [[5]], ["0:heads"])
+
+
+def test_an_extracted_mean_keeps_position_0_apart(model, tmp_path):
+    rows = model.run("in the rain", ["0:after_layer"])["0:after_layer"].astype(np.float64)
+    for first, start in ((None, 1), ("included", 0)):
+        options = {"token_position": "full_prompt_mean", "first_position": first}
+        run = extract(model, ["in the rain"], tmp_path / str(first), **options)
+        np.testing.assert_allclose(run["0:after_layer"][0], rows[start:].mean(axis=0), atol=1e-6)
+    with pytest.warns(UserWarning, match="takes in position 0"):
+        extract(
+            model, [{"prompt": "in x", "word": "in"}], tmp_path / "w", token_position="word_mean"
+        )
+
+
+@pytest.mark.real
+def test_mean_ablation_of_gpt2s_mlp_2_is_not_drowned_by_position_0(real_file):
+    model, metric = ember.load(real_file(GPT2)), logit_difference(" Mary", " John")
+    ioi = "<|endoftext|>When John and Mary went to the shops, John gave the bag to"
+    for first, expected in (("apart", 0.03), ("included", -4.09)):
+        sweep = ablation_sweep(
+            model, ioi, "mlp", metric=metric, ablation="mean", first_position=first
+        )
+        assert sweep.change[2, -1] == pytest.approx(expected, abs=0.03)
