@@ -1,13 +1,14 @@
-"""Runs kernels: a range of stages in one OpenMP region, each after the one before has ended.
+"""Runs kernels: a range of stages on one team of threads, each after the one before has ended.
 
 A stage is either a chain of row kernels, which one thread takes a row through, or a set of
 independent tiled kernels. The kernels come from _q8, _rows and _attention as function pointers.
+The threads are OpenMP's in the process that `use_openmp_in` names, and elsewhere simd/crew.h's.
 """
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 from libc.string cimport memset
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport getpid
 
 from ember._step cimport Count, Pass, Run, Step, pieces, rows_of
 
@@ -33,6 +34,17 @@ cdef extern from "simd/atomics.h" nogil:
     int64_t read_counter(const int64_t *counter)
     int64_t count_one(int64_t *counter)
     void await_count(const int64_t *counter, int64_t count)
+
+
+cdef extern from "simd/crew.h" nogil:
+    ctypedef struct Member:
+        pass
+
+    ctypedef void (*Work)(void *job, int thread, int threads) noexcept nogil
+
+    int64_t now_ns()
+    int openmp_team_size()
+    void run_on_crew(Member **crew, int wanted, bint everyone, Work work, void *job)
 
 
 cdef enum:
@@ -69,6 +81,14 @@ ctypedef struct Stage:
     int64_t n_steps
 
 
+# What every thread of a region is given.
+ctypedef struct Job:
+    const Stage *stages
+    int64_t n_stages
+    const Pass *p
+    Team *team
+
+
 cdef int64_t count_tiles(const Stage *stage, const Pass *p) noexcept nogil:
     cdef int64_t i, total = 0
     for i in range(stage.n_steps):
@@ -80,9 +100,7 @@ cdef int64_t count_tiles(const Stage *stage, const Pass *p) noexcept nogil:
 
 
 cdef inline int64_t now_ms() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec * 1000 + now.tv_nsec // 1000000
+    return now_ns() // 1000000
 
 
 cdef void hear_signals(Team *team) noexcept nogil:
@@ -155,45 +173,76 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
         release_thread(&before.mask)
 
 
-cdef void take_shares(
-    const Stage *stages, int64_t n_stages, const Pass *p, Team *team, int thread
-) noexcept nogil:
-    # A stage ends when its shares are done. OpenMP's barrier would wait for every thread, even
-    # one that has no core, and so triples a decode step beside a busy neighbour.
+cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
+    # A stage ends when its shares are done. A barrier would wait for every thread, even one that
+    # has no core, and so triples a decode step beside a busy neighbour.
+    cdef Job job = (<Job *>given)[0]
+    cdef Progress *progress = job.team.progress
     cdef int64_t i, n_tiles, n_shares, share
-    cdef ThreadState before = enter_region(team, thread)
-    for i in range(n_stages):
-        n_tiles = count_tiles(&stages[i], p)
-        n_shares = count_shares(n_tiles, p.threads)
-        share = count_one(&team.progress[i].taken)
+    cdef ThreadState before = enter_region(job.team, thread)
+    for i in range(job.n_stages):
+        n_tiles = count_tiles(&job.stages[i], job.p)
+        n_shares = count_shares(n_tiles, job.p.threads)
+        share = count_one(&progress[i].taken)
         while share < n_shares:
-            run_share(&stages[i], p, n_tiles, share, team, thread)
-            count_one(&team.progress[i].done)
-            share = count_one(&team.progress[i].taken)
-        await_count(&team.progress[i].done, n_shares)
+            run_share(&job.stages[i], job.p, n_tiles, share, job.team, thread)
+            count_one(&progress[i].done)
+            share = count_one(&progress[i].taken)
+        await_count(&progress[i].done, n_shares)
     leave_region(&before)
 
 
-cdef void run_in_shares(
-    const Stage *stages, int64_t n_stages, const Pass *p, Team *team
-) noexcept nogil:
-    cdef int thread
-    memset(team.progress, 0, n_stages * sizeof(Progress))
-    for thread in prange(p.threads, num_threads=p.threads, schedule="static"):
-        take_shares(stages, n_stages, p, team, thread)
+cdef void take_fixed_rows(void *given, int thread, int threads) noexcept nogil:
+    # Each of the `threads` must run this, and all at once.
+    cdef Job job = (<Job *>given)[0]
+    cdef int64_t i, n_tiles, first, end, tile
+    cdef ThreadState before = enter_region(job.team, thread)
+    for i in range(job.n_stages):
+        n_tiles = count_tiles(&job.stages[i], job.p)
+        first, end = pieces(n_tiles * thread, threads), pieces(n_tiles * (thread + 1), threads)
+        for tile in range(first, end):
+            run_tile(&job.stages[i], job.p, tile, job.team, thread)
+        count_one(&job.team.progress[i].done)
+        await_count(&job.team.progress[i].done, threads)
+    leave_region(&before)
 
 
-cdef void run_on_fixed_rows(
-    const Stage *stages, int64_t n_stages, const Pass *p, Team *team
-) noexcept nogil:
-    cdef int64_t i, tile
-    cdef ThreadState before
-    with parallel(num_threads=p.threads):
-        before = enter_region(team, threadid())
-        for i in range(n_stages):
-            for tile in prange(count_tiles(&stages[i], p), schedule="static"):
-                run_tile(&stages[i], p, tile, team, threadid())
-        leave_region(&before)
+cdef void run_with_openmp(Job *job, bint fixed_rows) noexcept nogil:
+    cdef int thread, threads = job.p.threads
+    if fixed_rows:
+        with parallel(num_threads=threads):
+            take_fixed_rows(job, threadid(), openmp_team_size())
+    else:
+        for thread in prange(threads, num_threads=threads, schedule="static"):
+            take_shares(job, thread, threads)
+
+
+cdef class Crew:
+    cdef Member *members
+
+
+cdef int64_t openmp_process = 0, crews_process = 0
+cdef list idle_crews = []
+
+
+cdef int run_with_a_crew(Job *job, bint fixed_rows) except -1:
+    # The GIL guards the list, so a fork never finds it locked.
+    global crews_process
+    if crews_process != getpid():  # A fork has none of its parent's threads.
+        idle_crews.clear()
+        crews_process = getpid()
+    cdef Crew crew = idle_crews.pop() if idle_crews else Crew()
+    cdef Work work = take_fixed_rows if fixed_rows else take_shares
+    with nogil:
+        run_on_crew(&crew.members, job.p.threads, fixed_rows, work, job)
+    idle_crews.append(crew)
+    return 0
+
+
+def use_openmp_in(int64_t process):
+    """Name, by its id, the only process in which OpenMP's threads may be used. 0 is none."""
+    global openmp_process
+    openmp_process = process
 
 
 cdef int raise_if(bint exception_pending) except -1:
@@ -240,9 +289,11 @@ cdef class Program:
             <char *>scratch, scratch_bytes, <const CpuMask *>masks, <Progress *>progress,
             now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, 0,
         )
-        with nogil:
-            if fixed_rows:
-                run_on_fixed_rows(self.stages + first, last - first, &p, &team)
-            else:
-                run_in_shares(self.stages + first, last - first, &p, &team)
+        cdef Job job = Job(self.stages + first, last - first, &p, &team)
+        memset(team.progress, 0, job.n_stages * sizeof(Progress))
+        if getpid() == openmp_process:
+            with nogil:
+                run_with_openmp(&job, fixed_rows)
+        else:
+            run_with_a_crew(&job, fixed_rows)
         raise_if(team.interrupted)

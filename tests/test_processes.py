@@ -72,6 +72,65 @@ def test_a_first_import_in_a_fork_of_another_user_of_openmp(tiny_file):
     assert output(start(script, tiny_file())) == "no hang"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("fixed_rows", [False, True])
+def test_a_fork_and_its_own_fork_work_on_all_their_threads(tiny_file, fixed_rows):
+    """The count also shows that later passes start no more."""
+    script = """
+        import ember
+        from ember.runtime.numa import Placement
+        expected = bits(ember.load(sys.argv[1], threads=1))
+        ember.opening.place = lambda _: Placement(fixed_rows=sys.argv[2] == "True")
+        model = ember.load(sys.argv[1], threads=3)
+        assert bits(model) == expected
+        def on_three_threads():
+            same = all(bits(model) == expected for _ in range(20))
+            return same and len(os.listdir("/proc/self/task")) == 3
+        in_a_fork(lambda: on_three_threads() and not in_a_fork(on_three_threads))
+        print("same")
+    """
+    assert output(start(script, tiny_file(), fixed_rows)) == "same"
+
+
+def test_callers_in_a_fork_run_at_once_and_wake_their_sleeping_threads(tiny_file):
+    """With fixed rows a pass ends only if every thread has done its part."""
+    script = """
+        import ember, time
+        from concurrent.futures import ThreadPoolExecutor
+        from ember.runtime.numa import Placement
+        models = [ember.load(sys.argv[1], threads=threads) for threads in (2, 5)]
+        ember.opening.place = lambda _: Placement(fixed_rows=True)
+        models += [ember.load(sys.argv[1], threads=threads) for threads in (2, 4)]
+        expected = bits(models[0])
+        def after_a_pause(i):
+            time.sleep(i % 7 * 0.002)
+            return bits(models[i % 4])
+        in_a_fork(lambda: set(ThreadPoolExecutor(3).map(after_a_pause, range(60))) == {expected})
+        print("same")
+    """
+    assert output(start(script, tiny_file())) == "same"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its size in /proc")
+@pytest.mark.parametrize("fixed_rows", [False, True])
+def test_a_fork_that_can_start_few_threads_runs_on_those(tiny_file, fixed_rows):
+    """There is no address space for 64 stacks."""
+    script = """
+        import ember, resource
+        from ember.runtime.numa import Placement
+        expected = bits(ember.load(sys.argv[1], threads=1))
+        ember.opening.place = lambda _: Placement(fixed_rows=sys.argv[2] == "True")
+        model = ember.load(sys.argv[1], threads=64)
+        def confined():
+            size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (size + (50 << 20), resource.RLIM_INFINITY))
+            return bits(model) == expected and len(os.listdir("/proc/self/task")) < 64
+        in_a_fork(confined)
+        print("same")
+    """
+    assert output(start(script, tiny_file(), fixed_rows)) == "same"
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 @pytest.mark.parametrize("order", ["torch, ember", "ember, torch"])
 def test_beside_torch(tiny_file, model, order):
@@ -91,13 +150,17 @@ def test_beside_torch(tiny_file, model, order):
     assert output(start(script, tiny_file())) == expected
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_ctrl_c_ends_a_native_call_and_leaves_the_context_usable(tiny_file, tmp_path, threads):
+@pytest.mark.parametrize(("threads", "forked"), [(1, False), (2, False), (2, True)])
+def test_ctrl_c_ends_a_native_call_and_leaves_the_context_usable(
+    tiny_file, tmp_path, threads, forked
+):
     """With an experiment the prompt is one pass, whose attention would take many minutes."""
     script = """
         import ember
         from ember.experiments import ZeroLayerOutput
         model = ember.load(sys.argv[1], threads=int(sys.argv[2]))
+        if sys.argv[3] == "True" and os.fork():
+            sys.exit(os.wait()[1] != 0)
         context = model.context()
         context.decode([1, 2])
         def interrupt_native_code(_, frame):
@@ -112,7 +175,7 @@ def test_ctrl_c_ends_a_native_call_and_leaves_the_context_usable(tiny_file, tmp_
             print(context.tokens, (context.decode([3]) == model.run([1, 2, 3]).logits).all())
     """
     path = rewrite(tiny_file(), tmp_path / "m.gguf", {"llama.context_length": 10**6})
-    assert output(start(script, path, threads)) == "[1, 2] True"
+    assert output(start(script, path, threads, forked)) == "[1, 2] True"
 
 
 def test_two_processes_fill_the_cache_at_once_and_a_third_works_offline(model, tmp_path):

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 # libgomp ends the process when it cannot start a thread.
 _MAX_THREADS = 1024
 
-_process_with_threads = None if inherited_openmp() else os.getpid()
+# libgomp's threads do not survive a fork, and a child that waits for them hangs. Every other
+# process starts threads of ember's own.
+_openmp_process = os.getpid() if _cpu.OPENMP and not inherited_openmp() else 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def load_kernels(level: str) -> Kernels:
     executor, q8, rows, attention = (
         import_module(f"ember._{name}_{level}") for name in ("kernels", "q8", "rows", "attention")
     )
+    executor.use_openmp_in(_openmp_process)
     return Kernels(
         level=level,
         program=executor.Program,
@@ -61,9 +64,4 @@ def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) 
     )
     if threads > _MAX_THREADS:
         raise EmberError(f"threads must be at most {_MAX_THREADS}, not {threads}")
-    return threads if _cpu.OPENMP else 1
-
-
-def usable_threads(threads: int) -> int:
-    """libgomp's threads do not survive a fork, and a child that waits for them hangs."""
-    return threads if os.getpid() == _process_with_threads else 1
+    return threads

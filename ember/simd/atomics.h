@@ -13,11 +13,13 @@ static inline int64_t count_one(int64_t *counter) {
 }
 
 /* After a few microseconds it offers its core, which the awaited thread may need. */
-static inline void await_count(const int64_t *counter, int64_t count) {
-    for (int64_t tries = 0; read_counter(counter) < count; tries++) {
-        if (tries >= 200) sched_yield();
+static inline void wait_a_moment(int64_t tries) {
+    if (tries >= 200) sched_yield();
 #ifdef __x86_64__
-        __builtin_ia32_pause();
+    __builtin_ia32_pause();
 #endif
-    }
+}
+
+static inline void await_count(const int64_t *counter, int64_t count) {
+    for (int64_t tries = 0; read_counter(counter) < count; tries++) wait_a_moment(tries);
 }
