@@ -15,7 +15,6 @@ from ember.levels import FEATURES
 from ember.media.records import describe_media
 from ember.opening import Opened
 from ember.runtime.backend import Backend
-from ember.runtime.cpu import usable_threads
 from ember.runtime.hooks import Hooks
 from ember.runtime.native import NativeBackend
 from ember.text.sampling import Sampler, describe_chain
@@ -25,7 +24,7 @@ from ember.version import ARITHMETIC_VERSION, __version__
 def describe_runtime(backend: Backend) -> Json:
     level, threads = None, 1
     if isinstance(backend, NativeBackend):
-        level, threads = backend.kernels.level, usable_threads(backend.threads)
+        level, threads = backend.kernels.level, backend.threads
     return {
         "ember_version": __version__,
         "arithmetic_version": ARITHMETIC_VERSION,

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
         "arithmetic version": ARITHMETIC_VERSION,
         "CPU level": choose_level(),
         "available levels": ", ".join(_cpu.supported_levels()),
-        "OpenMP": "yes" if _cpu.OPENMP else "no: this build runs on one thread",
+        "OpenMP": "yes" if _cpu.OPENMP else "no: ember starts threads of its own",
         "threads": cpu.choose_threads(None),
         "families": ", ".join(FAMILIES),
         "model cache": cache_folder(),

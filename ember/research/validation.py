@@ -94,7 +94,7 @@ def _same_bits(model: Model, ids: list[int]) -> Iterator[Check]:
         return np.concatenate([context.decode(piece, logits="all") for piece in pieces])
 
     ways: dict[str, Callable[[], Floats]] = {}
-    for n in (1, 2, 3) if _cpu.OPENMP else (1,):
+    for n in (1, 2, 3):
         ways[f"on {n} thread(s)"] = partial(whole, _native(model, kernels, n))
     for level in _cpu.supported_levels():
         ways[f"at level {level}"] = partial(whole, _native(model, cpu.load_kernels(level), threads))

@@ -13,7 +13,7 @@ import numpy as np
 from ember.plan import ops
 from ember.plan.lowering import Request, Rows, lower
 from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Precision
-from ember.runtime.cpu import Kernels, usable_threads
+from ember.runtime.cpu import Kernels
 from ember.runtime.memory import CACHE_LINE, PageLayout, SequenceCache, Workspace
 from ember.runtime.numa import Placement
 from ember.runtime.packing import Packed, packed_copies
@@ -143,7 +143,7 @@ class NativeSession:
         n_rows, n_logit_rows = len(order), int(np.count_nonzero(rows.wants_logits))
         n_keys = max(lasts.values()) + 1
 
-        threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(n_keys)
+        threads, scratch_bytes = backend.threads, backend.scratch_bytes(n_keys)
         sizes = compiled.buffer_sizes(n_rows, n_logit_rows, n_keys)
         workspace.reserve([*sizes, threads * scratch_bytes, compiled.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()

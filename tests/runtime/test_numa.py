@@ -10,7 +10,6 @@ import tiny
 from helpers import assert_same_bits
 
 import ember
-from ember import _cpu
 from ember.runtime import numa
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
@@ -68,8 +67,8 @@ def affinities():
 def test_threads_are_confined_inside_a_pass_and_only_there(model, tmp_path, monkeypatch):
     """The watching is done from Python, so this also shows that a pass releases the GIL."""
     before, cpus = affinities(), sorted(os.sched_getaffinity(0))[:2]
-    if len(cpus) < 2 or not _cpu.OPENMP:
-        pytest.skip("needs two CPUs and OpenMP")
+    if len(cpus) < 2:
+        pytest.skip("needs two CPUs")
     monkeypatch.setattr(
         ember.opening, "place", partial(numa.place, root=machine(tmp_path, dict(enumerate(cpus))))
     )
