@@ -1,11 +1,8 @@
-import platform
-import re
-from pathlib import Path
-
 import pytest
 
 from ember.levels import choose_level
 from ember.runtime import cpu
+from ember.runtime.capacity import cpu_name
 
 _LINES = pytest.StashKey[list]()
 
@@ -30,11 +27,6 @@ def pytest_addoption(parser):
 def report(request):
     """Adds a line to the summary."""
     return request.config.stash.setdefault(_LINES, []).append
-
-
-def cpu_name():
-    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    return next(iter(re.findall(r"model name\s*: (.*)", info)), platform.machine())
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -8,12 +8,12 @@ from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
 
-import limits
 import numpy as np
 import pytest
 from shapes import SHAPES, model_file
 
 import ember
+from ember.research.speed import Limits
 
 
 class Job(NamedTuple):
@@ -89,26 +89,26 @@ def test_speed(pytestconfig, report, mix, shape, name):
     path, job = model_file(shape, mix), JOBS[name]
     models = {precision: ember.load(path, threads, precision) for precision in ("high", "fast")}
     measures = {precision: own_rate(model, job) for precision, model in models.items()}
-    n_bytes, n_products = limits.matmul_work(models["high"], job.n_tokens)
-    rates = defaultdict(list)
+    limits = {precision: Limits(model) for precision, model in models.items()}
+    rates, best = defaultdict(list), defaultdict(list)
     for _ in range(rounds):
         for number, command in enumerate(commands, 1):
             if rate := peer_rate(command, path, threads, job):
                 rates[f"peer {number}"].append(rate)
         for precision, measure in measures.items():
             rates[precision].append(measure())
-        if mix != "F16" and not job.depth:
-            rates["limit"].append(
-                limits.bytes_a_second(models["high"], threads) / n_bytes
+        for precision, limit in limits.items() if mix != "F16" and not job.depth else ():
+            best[precision].append(
+                limit.bytes_a_second() / limit.bytes_read()
                 if job.decode
-                else limits.products_a_second(threads) / n_products * job.n_tokens
+                else limit.products_a_second() / limit.products(job.n_tokens) * job.n_tokens
             )
     for precision in models:
         line = f"{mix:7}{shape:14}{name:11}{precision:5}{median(rates[precision]):7.1f} tokens/s"
         for other in rates:
-            if other == "limit":
-                limit = "read bandwidth" if job.decode else "multiply-add peak"
-                line += f" | {median(np.divide(rates[precision], rates[other])):.0%} of {limit}"
-            elif other not in models:
+            if other not in models:
                 line += f" | {other}: {spread(rates[precision], rates[other])}"
+        if best:
+            kind = "read bandwidth" if job.decode else "multiply-add peak"
+            line += f" | {median(np.divide(rates[precision], best[precision])):.0%} of {kind}"
         report(line)

@@ -21,6 +21,11 @@ from ember._tiles cimport (
 )
 
 
+cdef extern from "simd/limits.h" nogil:
+    int64_t read_in_streams(const uint8_t *data, int64_t n_bytes)
+    int64_t sum_products(bint fast, int64_t rounds)
+
+
 cdef enum:
     TOP_LEVEL = 32512       # 127 * 256, so that a level splits into two signed bytes
     FAST_TOP_LEVEL = 127
@@ -287,6 +292,21 @@ cdef void embed_position(
 def scratch_bytes(int64_t row_bytes):
     """What a thread needs for weights whose longest row has this size."""
     return sizeof(Scratch) + GROUP * row_bytes
+
+
+def read_memory(uintptr_t address, int64_t n_bytes):
+    """Read memory as fast as one thread can, without the GIL. Returns how many bytes."""
+    with nogil:
+        n_bytes = read_in_streams(<const uint8_t *>address, n_bytes)
+    return n_bytes
+
+
+def multiply_add(bint fast, int64_t rounds):
+    """Sum products as fast as one thread can, without the GIL. Returns how many."""
+    cdef int64_t n_products
+    with nogil:
+        n_products = sum_products(fast, rounds)
+    return n_products
 
 
 TOKEN_BLOCK_BYTES = sizeof(TokenBlock)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import re
 import resource
 from pathlib import Path
@@ -44,6 +45,14 @@ def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or cpus}
     return max(1, int(min(len(cores), _core_quota(root))))
+
+
+def cpu_name(root: Path = Path("/")) -> str:
+    """With its family and model numbers, since a virtual machine may give only a brand."""
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE))
+    keys = ("cpu family", "model", "CPU implementer", "CPU part")
+    numbers = [f"{key.lower().removeprefix('cpu ')} {facts[key]}" for key in keys if key in facts]
+    return ", ".join([facts.get("model name", platform.machine()), *numbers])
 
 
 def inherited_openmp() -> bool:

@@ -35,6 +35,8 @@ class Kernels:
     page_values: Callable[[int, int], int]
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
+    read_memory: Callable[[int, int], int]
+    multiply_add: Callable[[bool, int], int]
 
 
 def load_kernels(level: str) -> Kernels:
@@ -52,6 +54,8 @@ def load_kernels(level: str) -> Kernels:
         page_values=attention.page_values,
         matmul_scratch=q8.scratch_bytes,
         attention_scratch=attention.scratch_bytes,
+        read_memory=q8.read_memory,
+        multiply_add=q8.multiply_add,
     )
 
 
