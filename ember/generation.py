@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -153,6 +154,25 @@ def _next_span(context: Context, sequence: int, continuation: Continuation, gues
     )
 
 
+def _turns(
+    continuations: list[Continuation], refilling: bool
+) -> Iterator[tuple[dict[int, Continuation], Phase]]:
+    """The sequences of each step. New prompts are read once half of the places are free, so that
+    decode steps stay full. Without `refilling` they wait for all, as experiments expect."""
+    waiting = ((i, each) for i, each in enumerate(continuations) if not each.reason)
+    running: dict[int, Continuation] = {}
+    while True:
+        running = {i: each for i, each in running.items() if not each.reason}
+        has_room = len(running) <= (_TOGETHER // 2 if refilling else 0)
+        if has_room and (new := dict(islice(waiting, _TOGETHER - len(running)))):
+            running |= new
+            yield new, "prefill"
+        elif running:
+            yield running, "decode"
+        else:
+            return
+
+
 def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) -> Iterator[str]:
     """Continuation i is sequence i, which may already hold a part of its prompt. Yields text."""
     hooks.before_prefill([each.prompt for each in continuations])
@@ -162,33 +182,29 @@ def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) 
         n_generated = sum(len(each.history) for each in continuations) - n_prompt
         hooks.finish(Outcome(n_prompt, n_generated, n_decodes))
 
-    for first in range(0, len(continuations), _TOGETHER):
-        group = dict(enumerate(continuations[first : first + _TOGETHER], first))
-        phase: Phase = "prefill"
-        while group := {i: each for i, each in group.items() if not each.reason}:
-            guessing = phase == "decode" and hooks.idle
-            spans = [_next_span(context, i, each, guessing) for i, each in group.items()]
-            started = time.perf_counter()
-            results = context._append(spans, hooks, phase)
-            seconds, n_decodes = time.perf_counter() - started, n_decodes + (phase == "decode")
-            for span, each, rows in zip(spans, group.values(), results, strict=True):
-                # A row has the bits of a step of its own, if every guess before it was right.
-                n_known = len(span.tokens) - len(rows) + 1
-                for n_read, logits in enumerate(rows, n_known):
-                    if not math.isfinite(logits.max()):
-                        finish()  # What an observer saw is what explains this.
-                        read = make_span(span.sequence, span.start, span.tokens[:n_read], "last")
-                        raise non_finite_error(context, read, hooks, phase)
-                    each.passes.append((n_known, seconds) if n_read == n_known else (1, 0.0))
-                    if piece := each.advance(logits):
-                        yield piece
-                    if each.reason or span.tokens[n_read : n_read + 1] != each.history[-1:]:
-                        break
-                if each.reason and len(continuations) > 1:
-                    context.clear(span.sequence)
-                elif n_read < len(span.tokens):
-                    context.truncate(span.start + n_read, span.sequence)
-            phase = "decode"
+    for group, phase in _turns(continuations, refilling=hooks.idle):
+        guessing = phase == "decode" and hooks.idle
+        spans = [_next_span(context, i, each, guessing) for i, each in group.items()]
+        started = time.perf_counter()
+        results = context._append(spans, hooks, phase)
+        seconds, n_decodes = time.perf_counter() - started, n_decodes + (phase == "decode")
+        for span, each, rows in zip(spans, group.values(), results, strict=True):
+            # A row has the bits of a step of its own, if every guess before it was right.
+            n_known = len(span.tokens) - len(rows) + 1
+            for n_read, logits in enumerate(rows, n_known):
+                if not math.isfinite(logits.max()):
+                    finish()  # What an observer saw is what explains this.
+                    read = make_span(span.sequence, span.start, span.tokens[:n_read], "last")
+                    raise non_finite_error(context, read, hooks, phase)
+                each.passes.append((n_known, seconds) if n_read == n_known else (1, 0.0))
+                if piece := each.advance(logits):
+                    yield piece
+                if each.reason or span.tokens[n_read : n_read + 1] != each.history[-1:]:
+                    break
+            if each.reason and len(continuations) > 1:
+                context.clear(span.sequence)
+            elif n_read < len(span.tokens):
+                context.truncate(span.start + n_read, span.sequence)
     finish()
 
 
