@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.errors import EmberError, as_path, finite_number, whole_number, whole_numbers
 from ember.experiments import Add, Edits
+from ember.experiments.protocol import Event, Experiment
 from ember.formats.control_vectors import read_control_vector, write_control_vector
 from ember.generation import Completion
 from ember.model import Model
+from ember.plan.ops import ModelInfo
 from ember.prompts import Prompt
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
+from ember.runtime.backend import Floats
 from ember.text.sampling import SamplerChain
 
 Layers = int | Iterable[int] | None
+
+_TOGETHER = 16  # Strengths that share their passes. Each holds a cache.
 
 
 class ControlVector:
@@ -85,6 +91,23 @@ def steering_vector(
     return ControlVector(directions, model.info.architecture)
 
 
+class _EachItsOwn(Experiment):
+    """Sequence i gets `edits[i]`. All are at the same sites."""
+
+    def __init__(self, edits: list[Edits]) -> None:
+        self._edits = edits
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return self._edits[0].sites(model)
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        for sequence in np.unique(event.sequences):
+            rows = event.sequences == sequence
+            own = replace(event, positions=event.positions[rows], sequences=event.sequences[rows])
+            self._edits[sequence].on_site(own, edited := values[rows])
+            values[rows] = edited
+
+
 def strength_sweep(
     model: Model,
     prompt: Prompt,
@@ -103,9 +126,12 @@ def strength_sweep(
     experiments = {finite_number("a strength", s): vector.edits(s, layers) for s in strengths}
     if isinstance(sampler, SamplerChain):
         sampler = sampler._seeded()
-    results = {}
+    results: dict[float, Completion] = {}
     with progress_bar(progress, "steering", len(experiments), "strength") as bar:
-        for strength, edits in experiments.items():
-            results[strength] = model.complete(ids, max_tokens, sampler, experiment=edits)
-            bar.update()
+        for first in range(0, len(experiments), _TOGETHER):
+            group = list(experiments)[first : first + _TOGETHER]
+            steer = _EachItsOwn([experiments[strength] for strength in group])
+            done = model.complete_batch([ids] * len(group), max_tokens, sampler, experiment=steer)
+            results.update(zip(group, done, strict=True))
+            bar.update(len(group))
     return results
