@@ -32,7 +32,8 @@ cdef extern from "simd/affinity.h" nogil:
 
 cdef extern from "simd/atomics.h" nogil:
     int64_t read_counter(const int64_t *counter)
-    int64_t count_one(int64_t *counter)
+    void add_to_counter(int64_t *counter, int64_t amount)
+    bint change_counter(int64_t *counter, int64_t before, int64_t after)
     void await_count(const int64_t *counter, int64_t count)
 
 
@@ -50,13 +51,13 @@ cdef extern from "simd/crew.h" nogil:
 cdef enum:
     SIGNAL_PERIOD_MS = 100  # Taking the GIL can cost 5 ms, during which the other threads go on.
     TILES_A_CLOCK = 16      # Tiles between readings of the clock, so that short ones do not pay.
+    MAX_RUNS = 64           # Any more threads share their runs of tiles.
 
 
-# Of one stage's shares. It fills a cache line.
-ctypedef struct Progress:
-    int64_t taken
-    int64_t done
-    char padding[48]
+# It has a cache line to itself.
+ctypedef struct Counter:
+    int64_t count
+    char padding[56]
 
 
 # How the threads of a region are set up, and whether they should give up.
@@ -64,7 +65,8 @@ ctypedef struct Team:
     char *scratch
     int64_t scratch_bytes   # for each thread
     const CpuMask *masks    # one for each thread, or NULL
-    Progress *progress      # one for each stage
+    Counter *done           # for each stage
+    Counter *taken          # for each run: its tiles, in all the stages so far
     int64_t signals_due_ms  # when the caller's thread next runs Python's signal handlers; 0: never
     int64_t interrupted     # 1 once a handler has raised an exception
 
@@ -107,7 +109,7 @@ cdef void hear_signals(Team *team) noexcept nogil:
     if team.signals_due_ms and now_ms() >= team.signals_due_ms:
         with gil:
             if PyErr_CheckSignals():
-                count_one(&team.interrupted)
+                add_to_counter(&team.interrupted, 1)
         team.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS
 
 
@@ -133,31 +135,8 @@ cdef void run_tile(
             (<Run>step.run)(step, p, tile, scratch)
 
 
-# Tiles are handed out in rounds, a share for each thread, and a round takes half of what is left.
-# Long runs keep the prefetch going, and short ones even out the end. OpenMP's guided schedule
-# gives out all at once what it expects a thread to do, so that a slow one holds up the rest.
-cdef inline int64_t share_size(int64_t left, int threads) noexcept nogil:
-    return pieces(left, 2 * threads)
-
-
-cdef int64_t count_shares(int64_t left, int threads) noexcept nogil:
-    cdef int64_t count = 0
-    while left > 2 * threads:
-        left -= threads * share_size(left, threads)
-        count += threads
-    return count + left
-
-
-cdef void run_share(
-    const Stage *stage, const Pass *p, int64_t n_tiles, int64_t share, Team *team, int thread
-) noexcept nogil:
-    cdef int64_t left = n_tiles, tile, _round
-    for _round in range(share // p.threads):
-        left -= p.threads * share_size(left, p.threads)
-    cdef int64_t size = share_size(left, p.threads)
-    cdef int64_t first = n_tiles - left + share % p.threads * size
-    for tile in range(first, first + size):
-        run_tile(stage, p, tile, team, thread)
+cdef inline int count_runs(const Pass *p) noexcept nogil:
+    return min(p.threads, <int>MAX_RUNS)
 
 
 cdef ThreadState enter_region(const Team *team, int thread) noexcept nogil:
@@ -173,22 +152,47 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
         release_thread(&before.mask)
 
 
+cdef int64_t take_from_run(
+    const Job *job, int64_t stage, int64_t end, int64_t *taken, int64_t goal, int thread
+) noexcept nogil:
+    # Takes half of what is left of the tiles before `end`, again and again, until `taken` reaches
+    # its `goal` with the last of them. Returns how many it took.
+    cdef int64_t size, tile, total = 0, left = goal - read_counter(taken)
+    while left > 0:
+        size = pieces(left, 2)
+        if change_counter(taken, goal - left, goal - left + size):
+            for tile in range(end - left, end - left + size):
+                run_tile(&job.stages[stage], job.p, tile, job.team, thread)
+            total += size
+        left = goal - read_counter(taken)
+    return total
+
+
 cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
-    # A stage ends when its shares are done. A barrier would wait for every thread, even one that
+    # Each thread has a run of a stage's tiles, so that it reads on where its prefetches lead. When
+    # that is done it helps with the others, so a slow thread holds up little.
+    #
+    # A stage ends when its tiles are done. A barrier would wait for every thread, even one that
     # has no core, and so triples a decode step beside a busy neighbour.
     cdef Job job = (<Job *>given)[0]
-    cdef Progress *progress = job.team.progress
-    cdef int64_t i, n_tiles, n_shares, share
+    cdef int run, turn, n_runs = count_runs(job.p)
+    cdef int64_t i, n_tiles, first, end, n_done
+    cdef int64_t goals[MAX_RUNS]
     cdef ThreadState before = enter_region(job.team, thread)
+    memset(goals, 0, sizeof(goals))
     for i in range(job.n_stages):
-        n_tiles = count_tiles(&job.stages[i], job.p)
-        n_shares = count_shares(n_tiles, job.p.threads)
-        share = count_one(&progress[i].taken)
-        while share < n_shares:
-            run_share(&job.stages[i], job.p, n_tiles, share, job.team, thread)
-            count_one(&progress[i].done)
-            share = count_one(&progress[i].taken)
-        await_count(&progress[i].done, n_shares)
+        n_tiles, n_done = count_tiles(&job.stages[i], job.p), 0
+        for turn in range(n_runs):
+            run = (thread + turn) % n_runs
+            first, end = pieces(n_tiles * run, n_runs), pieces(n_tiles * (run + 1), n_runs)
+            goals[run] += end - first
+            if first < end:
+                n_done += take_from_run(
+                    &job, i, end, &job.team.taken[run].count, goals[run], thread
+                )
+        if n_done:
+            add_to_counter(&job.team.done[i].count, n_done)
+        await_count(&job.team.done[i].count, n_tiles)
     leave_region(&before)
 
 
@@ -202,8 +206,8 @@ cdef void take_fixed_rows(void *given, int thread, int threads) noexcept nogil:
         first, end = pieces(n_tiles * thread, threads), pieces(n_tiles * (thread + 1), threads)
         for tile in range(first, end):
             run_tile(&job.stages[i], job.p, tile, job.team, thread)
-        count_one(&job.team.progress[i].done)
-        await_count(&job.team.progress[i].done, threads)
+        add_to_counter(&job.team.done[i].count, 1)
+        await_count(&job.team.done[i].count, threads)
     leave_region(&before)
 
 
@@ -285,12 +289,14 @@ cdef class Program:
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
             <const int32_t *>positions, <char ***>pages, <char **>buffers,
         )
+        cdef Counter taken[MAX_RUNS]
         cdef Team team = Team(
-            <char *>scratch, scratch_bytes, <const CpuMask *>masks, <Progress *>progress,
+            <char *>scratch, scratch_bytes, <const CpuMask *>masks, <Counter *>progress, &taken[0],
             now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, 0,
         )
         cdef Job job = Job(self.stages + first, last - first, &p, &team)
-        memset(team.progress, 0, job.n_stages * sizeof(Progress))
+        memset(team.done, 0, job.n_stages * sizeof(Counter))
+        memset(taken, 0, count_runs(&p) * sizeof(Counter))
         if getpid() == openmp_process:
             with nogil:
                 run_with_openmp(&job, fixed_rows)

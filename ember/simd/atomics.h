@@ -7,9 +7,13 @@ static inline int64_t read_counter(const int64_t *counter) {
     return __atomic_load_n(counter, __ATOMIC_ACQUIRE);
 }
 
-/* Returns the count before. */
-static inline int64_t count_one(int64_t *counter) {
-    return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL);
+static inline void add_to_counter(int64_t *counter, int64_t amount) {
+    __atomic_fetch_add(counter, amount, __ATOMIC_ACQ_REL);
+}
+
+/* Returns whether the counter was at `from`, and so has been changed. */
+static inline int change_counter(int64_t *counter, int64_t from, int64_t to) {
+    return __atomic_compare_exchange_n(counter, &from, to, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
 }
 
 /* After a few microseconds it offers its core, which the awaited thread may need. */

@@ -34,11 +34,6 @@ typedef struct Member {
     struct Member *next;
 } Member;
 
-static inline int change_state(Member *member, int64_t from, int64_t to) {
-    return __atomic_compare_exchange_n(&member->state, &from, to, 0, __ATOMIC_ACQ_REL,
-                                       __ATOMIC_ACQUIRE);
-}
-
 static inline int64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -59,9 +54,9 @@ static void await_offer(Member *member) {
 static void *serve(void *own) {
     for (Member *member = own;;) {
         await_offer(member);
-        if (!change_state(member, OFFERED, WORKING)) continue;
+        if (!change_counter(&member->state, OFFERED, WORKING)) continue;
         member->work(member->job, member->thread, member->threads);
-        change_state(member, WORKING, IDLE);
+        change_counter(&member->state, WORKING, IDLE);
     }
     return NULL;
 }
@@ -93,13 +88,13 @@ static void run_on_crew(Member **crew, int wanted, int everyone, Work work, void
         member->job = job;
         member->threads = threads;
         pthread_mutex_lock(&member->lock);
-        change_state(member, IDLE, OFFERED);
+        change_counter(&member->state, IDLE, OFFERED);
         pthread_cond_signal(&member->offer);
         pthread_mutex_unlock(&member->lock);
     }
     work(job, 0, threads);
     for (Member *member = *crew; member && member->thread < threads; member = member->next) {
-        if (!everyone) change_state(member, OFFERED, IDLE);
+        if (!everyone) change_counter(&member->state, OFFERED, IDLE);
         for (int64_t tries = 0; read_counter(&member->state) != IDLE; tries++) wait_a_moment(tries);
     }
 }
