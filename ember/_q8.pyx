@@ -1,11 +1,11 @@
 """Kernels that read weight matrices in place: matmul, its activation blocks, and row lookup.
 
-One token, or a few of Q8_0, are multiplied straight from the file's layout. For more, GROUP rows at
-a time are unpacked into a panel that fits the first-level cache, and every token passes over it.
-Both give the sums that simd/int_dots.h and simd/float_tile.h define.
+A few tokens are multiplied straight from the file's layout: simd/tile_table.h says how many. For
+more, GROUP rows at a time are unpacked into a panel that fits the first-level cache, and every
+token passes over it. Both give the sums that simd/int_dots.h and simd/float_tile.h define.
 """
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
@@ -15,9 +15,9 @@ from ember._simd cimport (
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 from ember._tiles cimport (
-    F32, INT_TILE_TOKENS, STREAM_TOKENS, PackedBlock, PanelBlock, TokenBlock, dot_rows, first_row,
-    int_tile, is_quantized, reads_in_streams, span_blocks, span_bytes, store_levels, unpack_floats,
-    unpack_packed, unpack_rows,
+    F32, INT_TILE_TOKENS, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile,
+    is_quantized, reads_in_streams, reads_packed, span_blocks, span_bytes, store_levels, store_sums,
+    unpack_floats, unpack_rows,
 )
 
 
@@ -30,14 +30,14 @@ cdef enum:
     TOP_LEVEL = 32512       # 127 * 256, so that a level splits into two signed bytes
     FAST_TOP_LEVEL = 127
     TILE_TOKENS = 128       # that share an unpacking of weights; a multiple of INT_TILE_TOKENS
-    PANEL_BLOCKS = 16       # 19 KB; a multiple of every type's span
+    PANEL_BLOCKS = 16       # 19 KB of pairs, or 11 of quads; a multiple of every type's span
     PANEL_COLUMNS = 256     # 16 KB of float weights
 
 
 # GROUP weight rows by up to TILE_TOKENS tokens. Only `columns` of the rows are real.
 ctypedef struct Tile:
     const uint8_t *w
-    const PackedBlock *packed   # the same rows, or NULL
+    bint packed                 # whether w is in a packed copy
     int64_t columns
     int64_t tokens
     const float *bias
@@ -55,6 +55,7 @@ ctypedef struct Scratch:
 cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noexcept nogil:
     cdef vi bits = isplat(0), total
     cdef vi levels[BLOCK_VECTORS]
+    cdef int32_t half_sum[2]
     cdef vf to_levels
     cdef int i, half
     for i from 0 <= i < 32 by LANES:
@@ -67,13 +68,13 @@ cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noex
             for i in range(half * PARTS, (half + 1) * PARTS):
                 levels[i] = round_to_int(vmul(vload(x + i * LANES), to_levels))
                 total = iadd(total, levels[i])
-            out.half_sum[half] = lane_total(total)
+            half_sum[half] = lane_total(total)
         store_levels(fast, out, levels)
     else:
         # Too small to invert, or not finite: then the scale turns every product into NaN.
         memset(out, 0, sizeof(TokenBlock))
-    out.scale = largest / top
-    out.total = out.scale * <float>(out.half_sum[0] + out.half_sum[1])
+        half_sum[0] = half_sum[1] = 0
+    store_sums(out, largest / top, half_sum)
 
 
 cdef void quantize(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -109,33 +110,29 @@ cdef void multiply_quantized(
 ) noexcept nogil:
     cdef int kind = step.weight_type, part
     cdef int64_t stride = step.row_bytes, blocks = step.x_width // 32, first, depth, t, count
-    if tile.tokens == 1:
+    if tile.tokens <= direct_tokens(kind, tile.packed):
         for part in range(PARTS):
             dot_rows(
-                kind, step.fast, 1, tile.w + part * LANES * stride, stride, blocks, x,
-                scratch.sums + part * LANES,
+                kind, step.fast, tile.tokens, tile.packed, tile.w, stride, part, blocks, x,
+                scratch.sums,
             )
-        write_out(tile, scratch, 0, 1)
+        write_out(tile, scratch, 0, tile.tokens)
         return
 
     # The next rows are fetched a little at a time, spread evenly over all the work on these.
     # Unpacking one part takes about as long as a token.
-    cdef uintptr_t ahead = <uintptr_t>tile.packed if tile.packed else <uintptr_t>tile.w
-    ahead += GROUP * stride
+    cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
+    cdef const uint8_t *w
     cdef int64_t share = pieces(GROUP * stride, blocks * (tile.tokens + PARTS))
     memset(scratch.sums, 0, tile.tokens * GROUP * sizeof(float))
     for first from 0 <= first < blocks by PANEL_BLOCKS:
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
-        if tile.packed:
-            unpack_packed(
-                step.fast, tile.packed + first, depth, scratch.blocks, ahead, PARTS * share
+        w = tile.w + (GROUP if tile.packed else 1) * bytes_before(kind, first)
+        for part in range(PARTS):
+            unpack_rows(
+                kind, step.fast, tile.packed, w, stride, part, depth, scratch.blocks,
+                ahead + part * depth * share, share,
             )
-        else:
-            for part in range(PARTS):
-                unpack_rows(
-                    kind, step.fast, tile.w + part * LANES * stride + bytes_before(kind, first),
-                    stride, depth, scratch.blocks, part, ahead + part * depth * share, share,
-                )
         ahead += PARTS * depth * share
         for t from 0 <= t < tile.tokens by INT_TILE_TOKENS:
             count = min(<int64_t>INT_TILE_TOKENS, tile.tokens - t)
@@ -152,14 +149,14 @@ cdef void multiply_in_streams(
     const Step *step, const Pass *p, int64_t index, int64_t run
 ) noexcept nogil:
     # Lane i takes the i-th `run` weight rows, and a tile the next few of each.
-    cdef float sums[STREAM_TOKENS * GROUP]
+    cdef float sums[INT_TILE_TOKENS * GROUP]
     cdef const float *bias = <const float *>step.bias
     cdef float total
     cdef int64_t first, t, lane, row, tokens = rows_of(step, p)
     for first in range(index * PARTS, (index + 1) * PARTS):
         dot_rows(
-            step.weight_type, step.fast, tokens,
-            <const uint8_t *>step.weight + first * step.row_bytes, run * step.row_bytes,
+            step.weight_type, step.fast, tokens, False,
+            <const uint8_t *>step.weight + first * step.row_bytes, run * step.row_bytes, 0,
             step.x_width // 32, <TokenBlock *>p.buffers[step.x], sums,
         )
         for t in range(tokens):
@@ -229,7 +226,11 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     cdef Tile tile
     # An odd number, so that the streams fall in different sets of the cache.
     cdef int64_t n_streamed = (step.width // GROUP - 1) | 1, n_rows = rows_of(step, p)
-    if n_rows <= STREAM_TOKENS and reads_in_streams(step.weight_type) and index < n_streamed:
+    if (
+        reads_in_streams(step.weight_type)
+        and n_rows <= direct_tokens(step.weight_type, False)
+        and index < n_streamed
+    ):
         multiply_in_streams(step, p, index, n_streamed * PARTS)
         return
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
@@ -238,9 +239,11 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     tile.bias = <const float *>step.bias + column if step.bias else NULL
     tile.out = out_row(step, p, token) + column
     tile.out_stride = step.width
-    tile.packed = NULL
-    if step.packed and tile.columns == GROUP:
-        tile.packed = <const PackedBlock *>(step.packed + column * step.row_bytes)
+    tile.packed = (
+        step.packed and tile.columns == GROUP and reads_packed(step.weight_type, tile.tokens)
+    )
+    if tile.packed:
+        tile.w = <const uint8_t *>step.packed + column * step.row_bytes
 
     if tile.columns < GROUP:  # The matrix may end where the mapping does.
         memset(padded, 0, GROUP * step.row_bytes)
@@ -266,8 +269,8 @@ cdef void dequantize_row(
         depth = min(<int64_t>PANEL_COLUMNS, step.width - first)
         if is_quantized(kind):
             unpack_rows(
-                kind, True, w + bytes_before(kind, first // 32), 0, depth // 32, scratch.blocks, 0,
-                <uintptr_t>w, 0,
+                kind, True, False, w + bytes_before(kind, first // 32), 0, 0, depth // 32,
+                scratch.blocks, <uintptr_t>w, 0,
             )
             for i in range(depth // 32):
                 first_row(kind, &scratch.blocks[i], out + first + 32 * i)

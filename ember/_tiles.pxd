@@ -10,25 +10,23 @@ cdef extern from "simd/int_dots.h" nogil:
         INT_TILE_TOKENS
 
     ctypedef struct TokenBlock:
-        float scale
-        float total
-        int32_t half_sum[2]
+        pass
 
     bint is_quantized(int kind)
     int span_blocks(int kind)
     int span_bytes(int kind)
     void unpack_floats(int kind, const uint8_t *p, int64_t stride, float *out)
     void store_levels(bint fast, TokenBlock *x, const vi *levels)
+    void store_sums(TokenBlock *x, float scale, const int32_t *half_sum)
 
 
 cdef extern from "simd/dot_rows.h" nogil:
-    enum:
-        STREAM_TOKENS
-
+    int direct_tokens(int kind, bint packed)
     bint reads_in_streams(int kind)
+    bint reads_packed(int kind, int tokens)
     void dot_rows(
-        int kind, bint fast, int tokens, const uint8_t *w, int64_t stride, int64_t blocks,
-        const TokenBlock *x, float *sums,
+        int kind, bint fast, int tokens, bint packed, const uint8_t *w, int64_t stride, int part,
+        int64_t blocks, const TokenBlock *x, float *sums,
     )
 
 
@@ -36,16 +34,9 @@ cdef extern from "simd/panel_tile.h" nogil:
     ctypedef struct PanelBlock:
         pass
 
-    ctypedef struct PackedBlock:
-        pass
-
     void unpack_rows(
-        int kind, bint fast, const uint8_t *w, int64_t stride, int64_t blocks, PanelBlock *panel,
-        int part, uintptr_t ahead, int64_t ahead_step,
-    )
-    void unpack_packed(
-        bint fast, const PackedBlock *w, int64_t blocks, PanelBlock *panel, uintptr_t ahead,
-        int64_t ahead_step,
+        int kind, bint fast, bint packed, const uint8_t *w, int64_t stride, int part,
+        int64_t blocks, PanelBlock *panel, uintptr_t ahead, int64_t ahead_step,
     )
     void first_row(int kind, const PanelBlock *panel, float *out)
     void int_tile(

@@ -17,16 +17,16 @@ INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 
 INLINE vi imax(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
-INLINE vi add_pair_dots(vi sum, vi w, vi x) {
-    return sum + (vi)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+INLINE vi add_pair_dots(vi sum, vi w, const Word *x) {
+    return sum + (vi)_mm256_madd_epi16((__m256i)w, _mm256_set1_epi32(*x));
 }
 
 INLINE vi widen_sums(__m256i sums) { return (vi)_mm256_madd_epi16(sums, _mm256_set1_epi16(1)); }
 
 /* maddubs wants w unsigned, so a signed w gives its sign to x, which is never -128. A whole
  * block of 4-bit products fits in int16: 16 * 15 * 127. */
-INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
-    __m256i a = (__m256i)w, b = (__m256i)x;
+INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
+    __m256i a = (__m256i)w, b = _mm256_set1_epi32(*x);
     __m256i products = bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a))
                                  : _mm256_maddubs_epi16(a, b);
     return bits == 4 ? (vi)((vi16)sum + (vi16)products) : sum + widen_sums(products);
@@ -48,12 +48,12 @@ INLINE int32_t lane_total(vi v) { FOLD(_mm_add_epi32, v); }
 
 INLINE int32_t lane_maximum(vi v) { FOLD(_mm_max_epi32, v); }
 
-INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
+INLINE void load_words(const Rows *rows, int at, vi word[4]) {
     /* Rows r and r + 4 share a register from the start, so no shuffle crosses its halves. */
     __m256i row[4];
     UNROLL for (int r = 0; r < 4; r++)
-        row[r] = _mm256_loadu2_m128i((const __m128i_u *)(p + (r + 4) * stride),
-                                     (const __m128i_u *)(p + r * stride));
+        row[r] = _mm256_loadu2_m128i((const __m128i_u *)(row_start(rows, r + 4) + at),
+                                     (const __m128i_u *)(row_start(rows, r) + at));
     __m256i front01 = _mm256_unpacklo_epi32(row[0], row[1]);
     __m256i front23 = _mm256_unpacklo_epi32(row[2], row[3]);
     __m256i back01 = _mm256_unpackhi_epi32(row[0], row[1]);

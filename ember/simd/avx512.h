@@ -11,7 +11,9 @@
 #define LANES 16
 #define INT_TILE_TOKENS 8
 #define FLOAT_TILE_TOKENS 12
-#define SPLIT_LEVELS 0
+/* Two vpdpbusd take as many products as two vpdpwssd, but the weights stay bytes, so a panel is
+ * half the size. On Zen 4 that is 1.17 times as fast for 8 tokens, and 1.04 for 52. */
+#define SPLIT_LEVELS 1
 #define BYTE_OFFSET 128
 #include "types.h"
 
@@ -21,12 +23,13 @@ INLINE vf vmax(vf a, vf b) { return _mm512_max_ps(a, b); }
 
 INLINE vi imax(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 
-INLINE vi add_pair_dots(vi sum, vi w, vi x) {
-    return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
-}
-
-INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
-    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
+#ifdef EMULATE_AVX512
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, _mm512_set1_epi32(*x));
+#else /* It can broadcast x as it loads it, but GCC 12 spends another instruction on that. */
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(w), "m"(*x));
+    return sum;
+#endif
 }
 
 INLINE vi quad_total(int bits, vi sum) { return sum; }
@@ -49,15 +52,8 @@ INLINE int32_t lane_total(vi v) { FOLD(add_epi32, v); }
 
 INLINE int32_t lane_maximum(vi v) { FOLD(max_epi32, v); }
 
-INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
-    /* Rows r, r + 4, r + 8 and r + 12 share a register, so no shuffle crosses its quarters. */
-#define ROW(r) _mm_loadu_si128((const __m128i_u *)(p + (r) * stride))
-    __m512i row[4];
-    UNROLL for (int r = 0; r < 4; r++) {
-        row[r] = _mm512_inserti32x4(_mm512_castsi128_si512(ROW(r)), ROW(r + 4), 1);
-        row[r] = _mm512_inserti32x4(_mm512_inserti32x4(row[r], ROW(r + 8), 2), ROW(r + 12), 3);
-    }
-#undef ROW
+/* Within each quarter of four registers. */
+INLINE void transpose_quarters(const __m512i row[4], vi word[4]) {
     __m512i front01 = _mm512_unpacklo_epi32(row[0], row[1]);
     __m512i front23 = _mm512_unpacklo_epi32(row[2], row[3]);
     __m512i back01 = _mm512_unpackhi_epi32(row[0], row[1]);
@@ -66,6 +62,33 @@ INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
     word[1] = (vi)_mm512_unpackhi_epi64(front01, front23);
     word[2] = (vi)_mm512_unpacklo_epi64(back01, back23);
     word[3] = (vi)_mm512_unpackhi_epi64(back01, back23);
+}
+
+INLINE void load_words(const Rows *rows, int at, vi word[4]) {
+    /* Rows r, r + 4, r + 8 and r + 12 share a register, so no shuffle crosses its quarters. */
+#define ROW(r) _mm_loadu_si128((const __m128i_u *)(row_start(rows, r) + at))
+    __m512i row[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+        row[r] = _mm512_inserti32x4(_mm512_castsi128_si512(ROW(r)), ROW(r + 4), 1);
+        row[r] = _mm512_inserti32x4(_mm512_inserti32x4(row[r], ROW(r + 8), 2), ROW(r + 12), 3);
+    }
+#undef ROW
+    transpose_quarters(row, word);
+}
+
+/* Two load_words in half their loads, and four fifths of their shuffles. */
+#define LOADS_EIGHT_WORDS
+INLINE void load_eight_words(const Rows *rows, int at, vi word[8]) {
+#define ROW(r) _mm256_loadu_si256((const __m256i_u *)(row_start(rows, r) + at))
+    __m512i front[4], back[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+        __m512i early = JOIN(ROW(r), ROW(r + 4)), late = JOIN(ROW(r + 8), ROW(r + 12));
+        front[r] = _mm512_shuffle_i32x4(early, late, 0x88);
+        back[r] = _mm512_shuffle_i32x4(early, late, 0xDD);
+    }
+#undef ROW
+    transpose_quarters(front, word);
+    transpose_quarters(back, word + 4);
 }
 
 typedef uint16_t Halves __attribute__((vector_size(32)));
@@ -93,17 +116,13 @@ INLINE void store_halves(uint16_t *out, vf v) {
     _mm256_storeu_si256((__m256i_u *)out, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]) {
-    UNROLL for (int i = 0; i < 2; i++) {
-        __m256i narrow = (__m256i) __builtin_convertvector(level[i], Halves);
-        narrow = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(narrow, 0xD8), 0xD8);
-        _mm256_storeu_si256((__m256i_u *)(out + 16 * i), narrow);
-    }
-}
-
 INLINE void store_bytes(int8_t *out, const vi level[BLOCK_VECTORS]) {
     UNROLL for (int i = 0; i < 2; i++) {
         Bytes narrow = __builtin_convertvector(level[i], Bytes);
         memcpy(out + 16 * i, &narrow, 16);
     }
 }
+
+/* With SPLIT_LEVELS nothing calls these. */
+vi add_pair_dots(vi sum, vi w, const Word *x);
+void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]);

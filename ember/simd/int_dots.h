@@ -23,8 +23,17 @@ typedef struct {
         int8_t byte[2][32]; /* Low, then high. */
     };
     float scale, total;
-    int32_t half_sum[2]; /* Of levels 0 to 15, and of the rest. */
+    /* Sums of levels, times the offsets that need them most: see `excess`. */
+    int32_t sum_by_128, half_sum_by_32[2];
 } TokenBlock;
+
+/* `half_sum` is of levels 0 to 15, and of the rest. */
+INLINE void store_sums(TokenBlock *x, float scale, const int32_t half_sum[2]) {
+    x->scale = scale;
+    x->total = scale * (float)(half_sum[0] + half_sum[1]);
+    x->sum_by_128 = 128 * (half_sum[0] + half_sum[1]);
+    UNROLL for (int half = 0; half < 2; half++) x->half_sum_by_32[half] = 32 * half_sum[half];
+}
 
 INLINE void store_levels(int fast, TokenBlock *x, const vi level[BLOCK_VECTORS]) {
     if (fast) return store_bytes(x->byte[0], level);
@@ -38,16 +47,17 @@ INLINE void store_levels(int fast, TokenBlock *x, const vi level[BLOCK_VECTORS])
     store_bytes(x->byte[1], high);
 }
 
-/* The k-th four bytes of the levels, in every lane. */
-INLINE vi token_word(const TokenBlock *x, int k) {
-    int32_t word;
-    memcpy(&word, x->level + 2 * k, sizeof word);
-    return isplat(word);
-}
+/* The k-th four bytes of the levels. */
+INLINE const Word *token_word(const TokenBlock *x, int k) { return (const Word *)x->level + k; }
 
 /* What weights that are `offset` too large have added to a dot. */
-INLINE int32_t excess(int type, int offset, const TokenBlock *x, int half) {
-    return offset * (x->half_sum[half] + (scales_per_block(type) == 1 ? x->half_sum[1] : 0));
+INLINE vi excess(int type, int offset, const TokenBlock *x, int half) {
+    if (!offset) return isplat(0);
+    if (type == Q6_K) return isplat(x->half_sum_by_32[half]);
+    vi sum = isplat(x->sum_by_128);
+    if (offset == 128) return sum;
+    KEEP_IN_REGISTER(sum); /* Or GCC shifts a scalar, which is slow to move to the lanes. */
+    return sum >> __builtin_ctz(128 / offset);
 }
 
 #define EACH_TOKEN UNROLL for (int t = 0; t < tokens; t++)

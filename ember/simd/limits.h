@@ -22,10 +22,11 @@ static inline int64_t read_in_streams(const uint8_t *data, int64_t bytes) {
 
 INLINE int64_t sum_products_of(int form, int64_t rounds) {
     volatile vi unknown = {1};
-    vi sum[12] = {0}, w = unknown, x = unknown;
+    vi sum[12] = {0}, w = unknown;
+    const Word x = w[0];
     for (int64_t round = 0; round < rounds; round++) UNROLL for (int i = 0; i < 12; i++) {
         KEEP_IN_REGISTER(w);
-        sum[i] = form == PAIRS ? add_pair_dots(sum[i], w, x) : add_quad_dots(8, sum[i], w, x);
+        sum[i] = form == PAIRS ? add_pair_dots(sum[i], w, &x) : add_quad_dots(8, sum[i], w, &x);
         KEEP_IN_REGISTER(sum[i]);
     }
     UNROLL for (int i = 0; i < 12; i++) unknown = sum[i];

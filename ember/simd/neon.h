@@ -19,8 +19,8 @@ INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
 
 INLINE vi imax(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 
-INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
-    return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
+INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
+    return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)vdupq_n_s32(*x));
 }
 
 INLINE vi quad_total(int bits, vi sum) { return sum; }
@@ -31,9 +31,9 @@ INLINE int32_t lane_total(vi v) { return vaddvq_s32((int32x4_t)v); }
 
 INLINE int32_t lane_maximum(vi v) { return vmaxvq_s32((int32x4_t)v); }
 
-INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
+INLINE void load_words(const Rows *rows, int at, vi word[4]) {
     int32x4_t row[4];
-    UNROLL for (int r = 0; r < 4; r++) row[r] = (int32x4_t)vld1q_u8(p + r * stride);
+    UNROLL for (int r = 0; r < 4; r++) row[r] = (int32x4_t)vld1q_u8(row_start(rows, r) + at);
     int64x2_t even01 = (int64x2_t)vtrn1q_s32(row[0], row[1]);
     int64x2_t even23 = (int64x2_t)vtrn1q_s32(row[2], row[3]);
     int64x2_t odd01 = (int64x2_t)vtrn2q_s32(row[0], row[1]);
@@ -64,5 +64,5 @@ INLINE void store_bytes(int8_t *out, const vi level[BLOCK_VECTORS]) {
 }
 
 /* With SPLIT_LEVELS nothing calls these. */
-vi add_pair_dots(vi sum, vi w, vi x);
+vi add_pair_dots(vi sum, vi w, const Word *x);
 void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]);

@@ -1,18 +1,14 @@
 /* Unpacks weight rows into a panel, and passes many tokens over it. See int_dots.h. */
 #pragma once
 #include "int_dots.h"
+#include "packed.h"
+#include "prefetch.h"
 
 /* 32 weights of each of GROUP rows, unpacked. */
 typedef struct {
     vf scale[2][PARTS], minimum[PARTS];
-    vi word[16][PARTS]; /* 16 true pairs, or 8 stored quads. */
+    vi word[SPLIT_LEVELS ? 8 : 16][PARTS]; /* 16 true pairs, or 8 stored quads. */
 } PanelBlock;
-
-/* The same of Q8_0, only transposed: it takes the room that it does in the file. */
-typedef struct {
-    int32_t quad[8][GROUP];
-    uint16_t scale[GROUP];
-} PackedBlock;
 
 INLINE void store_words(int type, int form, const Span *span, int block, PanelBlock *panel,
                         int part) {
@@ -22,14 +18,15 @@ INLINE void store_words(int type, int form, const Span *span, int block, PanelBl
         UNROLL for (int k = 0; k < 8; k++) panel->word[k][part] = stored_quad(type, span, block, k);
 }
 
-INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride, int64_t blocks,
-                           PanelBlock *panel, int part, uintptr_t ahead, int64_t ahead_step) {
-    for (const PanelBlock *end = panel + blocks; panel < end; w += span_bytes(type)) {
+INLINE void unpack_rows_of(int type, int form, Source source, int64_t blocks, PanelBlock *panel,
+                           uintptr_t ahead, int64_t ahead_step) {
+    const int part = source.part;
+    for (const PanelBlock *end = panel + blocks; panel < end; next_span(type, &source)) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
-            prefetch_some(ahead, ahead_step);
+            prefetch_some_far(ahead, ahead_step);
             ahead += ahead_step;
-            load_block(type, w, stride, block, &span);
+            read_block(type, &source, block, &span);
             store_words(type, form, &span, block, panel, part);
             UNROLL for (int half = 0; half < scales_per_block(type); half++)
                 panel->scale[half][part] = span_scale(type, &span, block, half);
@@ -38,31 +35,21 @@ INLINE void unpack_rows_of(int type, int form, const uint8_t *w, int64_t stride,
     }
 }
 
-/* Unpacks whole spans of LANES rows into one part of a panel. It prefetches as int_tile does. */
-static inline void unpack_rows(int type, int fast, const uint8_t *w, int64_t stride, int64_t blocks,
-                               PanelBlock *panel, int part, uintptr_t ahead, int64_t ahead_step) {
-#define CASE(TYPE) \
+/* Unpacks whole spans of one part of a group into a panel. It prefetches as int_tile does. */
+static inline void unpack_rows(int type, int fast, int packed, const uint8_t *w, int64_t stride,
+                               int part, int64_t blocks, PanelBlock *panel, uintptr_t ahead,
+                               int64_t ahead_step) {
+#define UNPACK(TYPE, FORM, PACKED) \
+    return unpack_rows_of(TYPE, FORM, source_at(PACKED, w, stride, part), blocks, panel, ahead, \
+                          ahead_step)
+#define CASE(TYPE, PACKED) \
     case TYPE: \
-        if (fast || SPLIT_LEVELS) \
-            return unpack_rows_of(TYPE, BYTES, w, stride, blocks, panel, part, ahead, ahead_step); \
-        return unpack_rows_of(TYPE, PAIRS, w, stride, blocks, panel, part, ahead, ahead_step);
-    switch (type) { EACH_QUANTIZED_TYPE(CASE) }
+        if (fast || SPLIT_LEVELS) UNPACK(TYPE, BYTES, PACKED); \
+        UNPACK(TYPE, PAIRS, PACKED);
+    if (packed) switch (type) { EACH_QUANTIZED_TYPE(CASE, 1) }
+    else switch (type) { EACH_QUANTIZED_TYPE(CASE, 0) }
 #undef CASE
-}
-
-/* As unpack_rows, for all the parts at once. */
-static inline void unpack_packed(int fast, const PackedBlock *w, int64_t blocks, PanelBlock *panel,
-                                 uintptr_t ahead, int64_t ahead_step) {
-    for (const PanelBlock *end = panel + blocks; panel < end; panel++, w++, ahead += ahead_step) {
-        prefetch_some(ahead, ahead_step);
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            Span span;
-            UNROLL for (int k = 0; k < 8; k++)
-                memcpy(span.word + k, w->quad[k] + part * LANES, sizeof(vi));
-            store_words(Q8_0, fast || SPLIT_LEVELS ? BYTES : PAIRS, &span, 0, panel, part);
-            panel->scale[0][part] = load_halves(w->scale + part * LANES);
-        }
-    }
+#undef UNPACK
 }
 
 /* The 32 weights of the first row of a panel block of quads, as floats. */
@@ -83,7 +70,8 @@ INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, i
     EACH_OUTPUT dot[t][part] = isplat(0);
     UNROLL for (int plane = form == SPLIT; plane >= 0; plane--) {
         UNROLL for (int k = half * words; k < (half + 1) * words; k++) EACH_OUTPUT {
-            vi w = panel->word[k][part], levels = token_word(x + t, 8 * plane + k);
+            vi w = panel->word[k][part];
+            const Word *levels = token_word(x + t, 8 * plane + k);
             dot[t][part] = form == PAIRS ? add_pair_dots(dot[t][part], w, levels)
                                          : add_quad_dots(bits, dot[t][part], w, levels);
             KEEP_IN_REGISTER(dot[t][part]);
@@ -95,10 +83,13 @@ INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, i
 }
 
 INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel, int64_t blocks,
-                        const TokenBlock *x, vf (*sums)[PARTS], uintptr_t ahead,
+                        const TokenBlock *x, vf (*stored)[PARTS], uintptr_t ahead,
                         int64_t ahead_step) {
+    /* Only with one part are there registers for the sums too. */
+    vf held[INT_TILE_TOKENS][PARTS], (*sums)[PARTS] = PARTS == 1 ? held : stored;
+    if (PARTS == 1) EACH_OUTPUT held[t][part] = stored[t][part];
     for (const PanelBlock *end = panel + blocks; panel < end; panel++, x += tokens) {
-        prefetch_some(ahead, ahead_step);
+        prefetch_some_far(ahead, ahead_step);
         ahead += ahead_step;
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
             vi dot[INT_TILE_TOKENS][PARTS];
@@ -112,9 +103,10 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
                     sums[t][part] = sum;
                 }
             }
-            __asm__("" ::: "memory"); /* Or GCC holds the sums in registers, and spills them too. */
+            if (PARTS > 1) __asm__("" ::: "memory"); /* Or GCC holds the sums, and spills them. */
         }
     }
+    if (PARTS == 1) EACH_OUTPUT stored[t][part] = held[t][part];
 }
 
 /* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens. On the way it

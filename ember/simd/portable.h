@@ -24,14 +24,16 @@ INLINE vf vmax(vf a, vf b) { return vselect(a > b, a, b); }
 
 INLINE vi imax(vi a, vi b) { return (a & (a > b)) | (b & ~(a > b)); }
 
-/* Each lane holds two int16 values. Adds w.low * x.low + w.high * x.high. */
-INLINE vi add_pair_dots(vi sum, vi w, vi x) {
+/* Each lane holds two int16 values. Adds w.low * x.low + w.high * x.high, with one x for all. */
+INLINE vi add_pair_dots(vi sum, vi w, const Word *levels) {
+    vi x = *levels + (vi){0};
     return sum + ((vi)((vu)w << 16) >> 16) * ((vi)((vu)x << 16) >> 16) + (w >> 16) * (x >> 16);
 }
 
 /* Each lane holds four bytes. Adds their four products. Weights of fewer than 8 `bits` are not
  * negative. A sum starts at zero, takes at most eight steps, and is read with quad_total. */
-INLINE vi add_quad_dots(int bits, vi sum, vi w, vi x) {
+INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *levels) {
+    vi x = *levels + (vi){0};
     for (int at = 0; at < 32; at += 8) sum += ((vi)((vu)w << at) >> 24) * ((vi)((vu)x << at) >> 24);
     return sum;
 }
@@ -48,11 +50,11 @@ INLINE int32_t lane_maximum(vi v) {
     return v[0] > v[1] ? v[0] : v[1];
 }
 
-/* Reads 16 bytes from each of LANES rows: lane r of word[i] is the i-th 4 bytes of row r. */
-INLINE void load_words(const uint8_t *p, int64_t stride, vi word[4]) {
-    int32_t rows[LANES][4];
-    for (int r = 0; r < LANES; r++) memcpy(rows[r], p + r * stride, 16);
-    for (int i = 0; i < 4; i++) word[i] = (vi){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+/* Reads 16 bytes from byte `at` of each row: lane r of word[i] is the i-th 4 bytes of row r. */
+INLINE void load_words(const Rows *rows, int at, vi word[4]) {
+    int32_t row[LANES][4];
+    for (int r = 0; r < LANES; r++) memcpy(row[r], row_start(rows, r) + at, 16);
+    for (int i = 0; i < 4; i++) word[i] = (vi){row[0][i], row[1][i], row[2][i], row[3][i]};
 }
 
 /* The value of the float16 in each lane's low 16 bits. */

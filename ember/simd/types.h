@@ -34,3 +34,38 @@ typedef int16_t vi16 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
 
 INLINE vf vselect(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+/* Four bytes of something else. */
+typedef int32_t Word __attribute__((may_alias));
+
+/* LANES rows of weights, `stride` bytes apart. x86 has too few registers for 16 pointers, but
+ * reaches four rows from one pointer at no cost. */
+#define ROWS_A_POINTER (LANES == 16 ? 4 : 1)
+
+typedef struct {
+    const uint8_t *start[LANES / ROWS_A_POINTER];
+    int64_t stride, thrice;
+} Rows;
+
+INLINE Rows rows_from(const uint8_t *p, int64_t stride) {
+    Rows rows = {.stride = stride, .thrice = 3 * stride};
+    UNROLL for (int i = 0; i < LANES / ROWS_A_POINTER; i++)
+        rows.start[i] = p + i * ROWS_A_POINTER * stride;
+    return rows;
+}
+
+INLINE const uint8_t *row_start(const Rows *rows, int r) {
+    int own = r % ROWS_A_POINTER;
+    return rows->start[r / ROWS_A_POINTER] + (own == 3 ? rows->thrice : own * rows->stride);
+}
+
+/* Called before each reading of the rows. Or GCC keeps every row's address, on the stack. */
+INLINE void forget_addresses(Rows *rows) {
+    if (ROWS_A_POINTER == 1) return;
+    __asm__("" : "+r"(rows->stride), "+r"(rows->thrice));
+    UNROLL for (int i = 0; i < LANES / ROWS_A_POINTER; i++) __asm__("" : "+r"(rows->start[i]));
+}
+
+INLINE void advance_rows(Rows *rows, int bytes) {
+    UNROLL for (int i = 0; i < LANES / ROWS_A_POINTER; i++) rows->start[i] += bytes;
+}

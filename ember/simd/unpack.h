@@ -13,7 +13,8 @@
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
        Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
 
-#define EACH_QUANTIZED_TYPE(X) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q4_K) X(Q5_K) X(Q6_K)
+#define EACH_QUANTIZED_TYPE(X, n) \
+    X(Q8_0, n) X(Q4_0, n) X(Q4_1, n) X(Q5_0, n) X(Q5_1, n) X(Q4_K, n) X(Q5_K, n) X(Q6_K, n)
 
 INLINE int is_quantized(int type) { return type != F32 && type != F16 && type != BF16; }
 
@@ -50,10 +51,18 @@ typedef struct {
     vf scale, minimum;
 } Span;
 
-/* Loads `count` words from word `first` on. `p` is where the payload starts. */
-INLINE void load_payload(const uint8_t *p, int64_t stride, int first, int count, Span *span) {
-    UNROLL for (int i = first; i < first + count; i += 4)
-        load_words(p + 4 * i, stride, span->word + i);
+/* Reads 4 or 8 words from byte `at` of each row. */
+INLINE void load_run(Rows *rows, int at, int count, vi *word) {
+    forget_addresses(rows);
+#ifdef LOADS_EIGHT_WORDS
+    if (count == 8) return load_eight_words(rows, at, word);
+#endif
+    UNROLL for (int i = 0; i < count; i += 4) load_words(rows, at + 4 * i, word + i);
+}
+
+/* For a span that is whole words from its start. */
+INLINE void load_payload(Rows *rows, int first, int count, Span *span) {
+    load_run(rows, 4 * first, count, span->word + first);
 }
 
 /* For each 16 weights: bit e of a lane's low half is weight e's, and of its high half
@@ -65,30 +74,31 @@ INLINE void spread_fifth_bits(vu bits, Span *span) {
 
 /* Loads what `block` needs and the blocks before it did not: loaded any earlier, a long span's
  * words would not stay in registers. Reads nothing outside the span. */
-INLINE void load_block(int type, const uint8_t *p, int64_t stride, int block, Span *span) {
+INLINE void load_block(int type, Rows *rows, int block, Span *span) {
     vi edge[4];
     if (type == Q6_K) { /* The only type whose scale comes last. */
         if (block == 0) {
-            load_payload(p, stride, 48, 4, span);
-            load_words(p + 194, stride, edge);
+            load_payload(rows, 48, 4, span);
+            load_run(rows, 194, 4, edge);
             split_halves(edge[3], &span->minimum, &span->scale);
         }
-        if (block % 4 == 0) load_payload(p, stride, 32 + 2 * block, 8, span);
-        if (block % 4 < 2) load_payload(p, stride, 16 * (block / 4) + 8 * (block % 4), 8, span);
+        if (block % 4 == 0) load_payload(rows, 32 + 2 * block, 8, span);
+        if (block % 4 < 2) load_payload(rows, 16 * (block / 4) + 8 * (block % 4), 8, span);
     } else if (span_blocks(type) > 1) {
         int first_nibbles = span_bytes(type) / 4 - 32;
         if (block == 0) {
-            load_payload(p, stride, 0, first_nibbles, span);
+            load_payload(rows, 0, 4, span);
+            if (type == Q5_K) load_payload(rows, 4, 8, span);
             split_halves(span->word[0], &span->scale, &span->minimum);
         }
-        if (block % 2 == 0) load_payload(p, stride, first_nibbles + 4 * block, 8, span);
+        if (block % 2 == 0) load_payload(rows, first_nibbles + 4 * block, 8, span);
     } else {
         int header = span_bytes(type) % 16;
-        load_words(p, stride, edge);
+        load_run(rows, 0, 4, edge);
         split_halves(edge[0], &span->scale, &span->minimum);
         if (type == Q5_0) spread_fifth_bits((vu)edge[0] >> 16 | (vu)edge[1] << 16, span);
         if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
-        load_payload(p + header, stride, 0, (span_bytes(type) - header) / 4, span);
+        load_run(rows, header, (span_bytes(type) - header) / 4, span->word);
     }
 }
 
@@ -115,14 +125,15 @@ INLINE vi move_bits(vi word, int from, int to, uint16_t mask) {
     return (vi)(to == 0 && 0xFFFF >> from == mask ? moved : moved & mask);
 }
 
-/* The byte-wide weights of the two types that are put together from two places. */
+/* The byte-wide weights of the two types that are put together from two places. With every step
+ * on one type of vector, GCC makes one instruction of the last two for AVX-512. */
 INLINE vi joined_quad(int type, const vi *word, int block, int quad) {
-    if (type == Q5_K)
-        return move_bits(word[12 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F) |
-               move_bits(word[4 + quad], block, 4, 0x1010);
-    int half = block / 4, g = block % 4;
-    return move_bits(word[16 * half + 8 * (g % 2) + quad], 4 * (g / 2), 0, 0x0F0F) |
-           move_bits(word[32 + 8 * half + quad], 2 * g, 4, 0x3030);
+    int half = block / 4, g = block % 4, five = type == Q5_K;
+    vu low = (vu)(five ? word[12 + 8 * (block / 2) + quad] : word[16 * half + 8 * (g % 2) + quad]);
+    vu high = (vu)(five ? word[4 + quad] : word[32 + 8 * half + quad]);
+    int low_at = 4 * (five ? block % 2 : g / 2), high_at = five ? block : 2 * g;
+    high = high_at > 4 ? high >> (high_at - 4) : high << (4 - high_at);
+    return (vi)((low >> low_at & 0x0F0F0F0F) | (high & (five ? 0x10101010 : 0x30303030)));
 }
 
 /* Pair k of a block as it is stored: see level_offset and pair_shift. */
@@ -190,7 +201,8 @@ INLINE vf span_minimum(int type, const Span *span, int block) {
 /* Widens 16 bytes of each row to floats: column c goes to out + c * GROUP. */
 INLINE void unpack_floats(int type, const uint8_t *p, int64_t stride, float *out) {
     vi word[4];
-    load_words(p, stride, word);
+    Rows rows = rows_from(p, stride);
+    load_words(&rows, 0, word);
     UNROLL for (int i = 0; i < 4; i++) {
         if (type == F32) {
             vstore(out + i * GROUP, (vf)word[i]);

@@ -7,12 +7,15 @@ from shapes import random_matrix
 
 from ember.formats.tensors import TENSOR_TYPES
 from ember.plan import ops
+from ember.runtime import packing
 
 Type = gguf.GGMLQuantizationType
 EVERY_TYPE = pytest.mark.parametrize(
     "kind", list(map(Type, TENSOR_TYPES)), ids=lambda kind: kind.name
 )
-
+EVERY_QUANTIZED_TYPE = pytest.mark.parametrize(
+    "kind", [Type(t.id) for t in TENSOR_TYPES.values() if t.quantized], ids=lambda kind: kind.name
+)
 
 TOP_LEVEL = {"high": 32512, "fast": 127}
 EITHER_PRECISION = pytest.mark.parametrize("precision", TOP_LEVEL)
@@ -84,9 +87,40 @@ def test_random_shapes_against_dequantized_weights(kind, seed, precision):
         assert_same_bits(matmul(x, tensor(data, kind), bias, few, precision), together[few])
 
 
-@pytest.mark.parametrize(
-    "kind", [Type(t.id) for t in TENSOR_TYPES.values() if t.quantized], ids=str
-)
+@EVERY_QUANTIZED_TYPE
+@EITHER_PRECISION
+def test_every_count_of_tokens_gives_the_bits_of_many(kind, precision):
+    """Each count has a tile of its own, in the file and in a packed copy. The rows are 16 blocks,
+    which fill a panel, and a few more; there are three whole groups of them, and a part of one."""
+    rng, span = np.random.default_rng(1), gguf.GGML_QUANT_SIZES[kind][0]
+    width = 512 + max(span, 96)
+    data = random_matrix(rng, kind, 53, width, 1.0)
+    x, bias = rng.standard_normal((16, width), "f4"), rng.standard_normal(53, "f4")
+    many = matmul(x, tensor(data, kind), bias, precision=precision)
+    exact = x @ gguf.quants.dequantize(data, kind).astype(np.float64).T + bias
+    # A level is off by half a step at most, and the largest magnitude is below 5.
+    assert np.abs(many - exact).max() < 5 / TOP_LEVEL[precision] * 2 * width**0.5
+    for count in range(1, 16):
+        few = matmul(x[:count], tensor(data, kind), bias, precision=precision)
+        assert_same_bits(few, many[:count])
+
+
+@EVERY_QUANTIZED_TYPE
+@pytest.mark.parametrize("n_tokens", [1, 9])
+def test_a_packed_copy_of_any_type_is_read(kind, n_tokens, monkeypatch):
+    """It is made in pieces here. Zeros in its place must then change the result."""
+    rng = np.random.default_rng(2)
+    weight = tensor(random_matrix(rng, kind, 80, 256, 1.0), kind)
+    x = rng.standard_normal((n_tokens, 256), "f4")
+    monkeypatch.setattr(packing, "_ROWS_AT_ONCE", 32)
+    matmul(x, weight)
+    if (kind, n_tokens) != (Type.Q8_0, 1):  # Most levels read that from the file, in streams.
+        monkeypatch.setattr(packing, "_pack", lambda matrix: np.zeros_like(matrix.data))
+        with pytest.raises(AssertionError):
+            matmul(x, weight)
+
+
+@EVERY_QUANTIZED_TYPE
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 @EITHER_PRECISION
 def test_extreme_blocks_do_not_overflow(kind, fill, precision):

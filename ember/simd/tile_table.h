@@ -1,0 +1,40 @@
+/* Which tile serves how many tokens, by level and type. No bit depends on anything here.
+ *
+ * Few tokens go to dot_rows.h, which is direct. More share a panel, in panel_tile.h. The figures
+ * are the direct tile's speed against the panel's, in whole passes on Zen 4.
+ *
+ *                          2 tokens   4      6      8
+ *     avx512  Q8_0         1.17       1.16   1.07   1.05
+ *             Q4_K, Q6_K   1.30       1.21   1.12
+ *     avx2    Q8_0         1.17       1.09
+ *             Q4_K, Q6_K   1.10       0.86
+ *
+ * Each further count is another copy of the tile, so a limit stops where the gain is small, and
+ * sooner for the rarer types. */
+#pragma once
+#include "unpack.h"
+
+/* LANES is 16 for avx512, 8 for avx2, and 4 for the levels that have not been timed. */
+INLINE int direct_tokens(int type, int packed) {
+    if (packed) return LANES > 4 ? 2 : 1;
+    switch (type) {
+    case Q8_0: return INT_TILE_TOKENS;
+    case Q4_K:
+    case Q6_K: return LANES == 16 ? 6 : LANES == 8 ? 2 : 1;
+    default: return LANES == 16 ? 4 : LANES == 8 ? 2 : 1;
+    }
+}
+
+/* Between the two limits, the file's direct tile beats a panel of packed weights. */
+INLINE int reads_packed(int type, int tokens) {
+    return tokens <= direct_tokens(type, 1) || tokens > direct_tokens(type, 0);
+}
+
+/* Whether the lanes of the direct tile lie far apart, each on its own long run of rows. Zen 3 reads
+ * several streams a third faster than one, and only Q8_0 waits for memory enough to gain. With
+ * AVX-512 on Zen 4, neighbouring rows decode 1.0 to 1.1 times as fast as streams. */
+INLINE int reads_in_streams(int type) { return type == Q8_0 && LANES < 16; }
+
+/* Whether the direct tile also fetches each row's next lines from the second-level cache. That is
+ * worth 3 to 5% of a Q4_K_M decode step with AVX-512, and nothing elsewhere. */
+INLINE int fetches_near(int type) { return span_blocks(type) > 1 && LANES == 16; }
