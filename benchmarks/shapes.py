@@ -43,6 +43,7 @@ SHAPES = {
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256),
     "Gemma-4-E2B": Shape("gemma4", 35, 1536, 6144, 8, 1, 512, 262144, _E2B),
 }
+LARGE_SHAPES = {"Qwen3-8B": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936)}  # For scale only.
 MIXES = ("Q8_0", "Q4_K_M")
 
 
@@ -154,7 +155,7 @@ def model_file(name, mix):
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as draft:
-            _write(draft, SHAPES[name], mix)
+            _write(draft, (SHAPES | LARGE_SHAPES)[name], mix)
     return path
 
 

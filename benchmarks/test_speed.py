@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from shapes import SHAPES, model_file
+from shapes import LARGE_SHAPES, SHAPES, model_file
 
 import ember
 from ember.research.speed import Limits
@@ -24,6 +24,7 @@ class Job(NamedTuple):
 
 
 JOBS = {
+    **{f"prefill{n}": Job(n, False, 12) for n in (2, 4, 8)},
     "prefill16": Job(16, False, 4),
     "prefill52": Job(52, False, 2),
     "prefill512": Job(512, False, 1),
@@ -31,7 +32,9 @@ JOBS = {
     "depth2048": Job(32, True, 2, depth=2048),
 }
 CASES = [("Q8_0", shape, job) for shape in SHAPES for job in JOBS]
-CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in ("prefill52", "decode")]
+FOUR_BIT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "decode")
+CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
+CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill52", "decode")]
 CASES += [("F16", shape, "prefill52") for shape in ("Qwen3-0.6B", "Llama-3.2-1B")]
 
 
