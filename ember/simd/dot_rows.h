@@ -13,23 +13,36 @@ INLINE void dot_block(int type, int form, int tokens, const Span *span, int bloc
     EACH_TOKEN sum[t][0] = sum[t][1] = sum[t][2] = isplat(0);
     if (form == PAIRS) {
         UNROLL for (int k = 2 * half * quads; k < 2 * (half + 1) * quads; k++) EACH_TOKEN {
-            vi *own = sum[t] + pair_shift(type, block, k) / 4;
-            *own = add_pair_dots(*own, stored_pair(type, span, block, k), token_word(x + t, k));
+            /* For several tokens, one shift of the weights costs less than the extra sums. */
+            const int shift = pair_shift(type, block, k);
+            vi w = stored_pair(type, span, block, k), *own = sum[t] + (tokens > 1 ? 0 : shift / 4);
+            if (tokens > 1) w = (vi)((vu16)w >> shift);
+            *own = add_pair_dots(*own, w, token_word(x + t, k));
             KEEP_IN_REGISTER(*own);
         }
         EACH_TOKEN dot[t] = sum[t][0] + (sum[t][1] >> 4) + (sum[t][2] >> 8) -
                             excess(type, level_offset(type), x + t, half);
         return;
     }
-    UNROLL for (int k = half * quads; k < (half + 1) * quads; k++) EACH_TOKEN {
+    /* A few tokens sum their high bytes apart, so that more is under way at once. More take them
+     * first, in the same register, which is 4% faster for 6 and 8 on Zen 4. */
+    const int apart = form == SPLIT && tokens <= 4, first = half * quads, end = first + quads;
+    if (form == SPLIT && !apart) {
+        UNROLL for (int k = first; k < end; k++) EACH_TOKEN {
+            vi w = stored_quad(type, span, block, k);
+            sum[t][0] = add_quad_dots(bits, sum[t][0], w, token_word(x + t, 8 + k));
+        }
+        EACH_TOKEN sum[t][0] *= 256;
+    }
+    UNROLL for (int k = first; k < end; k++) EACH_TOKEN {
         vi w = stored_quad(type, span, block, k), *own = sum[t];
         own[0] = add_quad_dots(bits, own[0], w, token_word(x + t, k));
-        if (form == SPLIT) own[1] = add_quad_dots(bits, own[1], w, token_word(x + t, 8 + k));
+        if (apart) own[1] = add_quad_dots(bits, own[1], w, token_word(x + t, 8 + k));
         KEEP_IN_REGISTER(own[0]);
     }
     EACH_TOKEN {
         dot[t] = quad_total(bits, sum[t][0]) - excess(type, quad_offset(type), x + t, half);
-        if (form == SPLIT) dot[t] += quad_total(bits, sum[t][1]) * 256;
+        if (apart) dot[t] += quad_total(bits, sum[t][1]) * 256;
     }
 }
 
