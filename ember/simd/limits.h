@@ -1,8 +1,9 @@
 /* What a core can do at best: read memory, and multiply and add in registers. */
 #pragma once
 #include "int_dots.h"
+#include "prefetch.h"
 
-#define READ_STREAMS 8 /* Several streams are read faster than one. */
+#define READ_STREAMS 8 /* A core of Zen 4 reads 23 GB/s so, and 17 as one stream. */
 
 /* Returns how many of the `bytes` it has read, which is all but the last kilobyte at most. */
 static inline int64_t read_in_streams(const uint8_t *data, int64_t bytes) {
@@ -11,7 +12,7 @@ static inline int64_t read_in_streams(const uint8_t *data, int64_t bytes) {
     vu sum = {0};
     for (const uint8_t *p = data; p < data + length; p += 64)
         UNROLL for (int stream = 0; stream < READ_STREAMS; stream++) {
-            prefetch((uintptr_t)p + stream * length + 512, 1);
+            prefetch_far((uintptr_t)p + stream * length + 1024, 1);
             UNROLL for (int i = 0; i < 64; i += sizeof(vf))
                 sum ^= (vu)vload((const float *)(p + stream * length + i));
         }
