@@ -64,5 +64,5 @@ INLINE void store_bytes(int8_t *out, const vi level[BLOCK_VECTORS]) {
 }
 
 /* With SPLIT_LEVELS nothing calls these. */
-vi add_pair_dots(vi sum, vi w, const Word *x);
-void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]);
+#define add_pair_dots(sum, w, x) (__builtin_trap(), (sum))
+#define store_pairs(out, level) __builtin_trap()
