@@ -3,8 +3,8 @@
  * A crew serves one caller at a time, who works as thread 0. Its members start when first needed,
  * sleep when there is nothing to do, and last as long as the process. */
 #pragma once
+#include <Python.h>
 #include <pthread.h>
-#include <stdlib.h>
 #include <time.h>
 
 #include "atomics.h"
@@ -63,13 +63,13 @@ static void *serve(void *own) {
 
 /* NULL if the system has no thread to give. */
 static Member *start_member(int thread) {
-    Member *member = malloc(sizeof *member);
+    Member *member = PyMem_RawMalloc(sizeof *member); /* So that tracemalloc sees it. */
     pthread_t id;
     if (!member) return NULL;
     *member = (Member){.state = IDLE, .thread = thread, .lock = PTHREAD_MUTEX_INITIALIZER,
                        .offer = PTHREAD_COND_INITIALIZER};
     if (pthread_create(&id, NULL, serve, member)) {
-        free(member);
+        PyMem_RawFree(member);
         return NULL;
     }
     pthread_detach(id);
