@@ -97,7 +97,7 @@ def _same_bits(model: Model, ids: list[int]) -> Iterator[Check]:
     ways: dict[str, Callable[[], Floats]] = {}
     if any(op.on_device for op in model._backend.plan.ops):
         ways["on device and CPU"] = partial(whole, _native(model, kernels, threads))
-    for n in (1, 2, 3) if _cpu.OPENMP else (1,):
+    for n in (1, 2, 3):
         ways[f"on {n} thread(s)"] = partial(whole, _native(model, kernels, n))
     for level in _cpu.supported_levels():
         ways[f"at level {level}"] = partial(whole, _native(model, cpu.load_kernels(level), threads))

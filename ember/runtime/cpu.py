@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 # libgomp ends the process when it cannot start a thread.
 _MAX_THREADS = 1024
 
-_process_with_threads = None if inherited_openmp() else os.getpid()
+# libgomp's threads do not survive a fork, and a child that waits for them hangs. Every other
+# process starts threads of ember's own.
+_openmp_process = os.getpid() if _cpu.OPENMP and not inherited_openmp() else 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Kernels:
     page_values: Callable[[int, int], int]
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
+    read_memory: Callable[[int, int], int]
+    multiply_add: Callable[[bool, int], int]
 
 
 def load_kernels(level: str) -> Kernels:
@@ -40,6 +44,7 @@ def load_kernels(level: str) -> Kernels:
     executor, q8, rows, attention = (
         import_module(f"ember._{name}_{level}") for name in ("kernels", "q8", "rows", "attention")
     )
+    executor.use_openmp_in(_openmp_process)
     return Kernels(
         level=level,
         program=executor.Program,
@@ -49,6 +54,8 @@ def load_kernels(level: str) -> Kernels:
         page_values=attention.page_values,
         matmul_scratch=q8.scratch_bytes,
         attention_scratch=attention.scratch_bytes,
+        read_memory=q8.read_memory,
+        multiply_add=q8.multiply_add,
     )
 
 
@@ -61,9 +68,4 @@ def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) 
     )
     if threads > _MAX_THREADS:
         raise EmberError(f"threads must be at most {_MAX_THREADS}, not {threads}")
-    return threads if _cpu.OPENMP else 1
-
-
-def usable_threads(threads: int) -> int:
-    """libgomp's threads do not survive a fork, and a child that waits for them hangs."""
-    return threads if os.getpid() == _process_with_threads else 1
+    return threads

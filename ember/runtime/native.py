@@ -19,7 +19,7 @@ from ember.plan.lowering import Request, Rows, Step, Tap, lower
 from ember.plan.placement import Move, caches_on
 from ember.runtime.backend import CacheValues, Floats, Listener, PassRows, Precision
 from ember.runtime.capacity import require_memory
-from ember.runtime.cpu import Kernels, usable_threads
+from ember.runtime.cpu import Kernels
 from ember.runtime.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace
 from ember.runtime.numa import Placement
 from ember.runtime.packing import Packed, packed_copies
@@ -142,13 +142,11 @@ class NativePass:
         tables = {s: address(caches.reserve(s, *extent)) for s, extent in self.extents.items()}
         pages = np.array([tables[s] for s in rows.sequences[order].tolist()], np.uintp)
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
-        n_logit_rows, self.n_keys = (
-            int(np.count_nonzero(rows.wants_logits)),
-            max(lasts.values()) + 1,
-        )
+        n_logit_rows = int(np.count_nonzero(rows.wants_logits))
+        self.n_keys = max(lasts.values()) + 1
         counts = len(order), n_logit_rows, self.n_keys
 
-        threads, scratch_bytes = usable_threads(backend.threads), backend.scratch_bytes(self.n_keys)
+        threads, scratch_bytes = backend.threads, backend.scratch_bytes(self.n_keys)
         sizes = compiled.buffer_sizes(*counts)
         workspace.reserve([*sizes, threads * scratch_bytes, compiled.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()
