@@ -1,6 +1,6 @@
 project(
   'ember', 'c', 'cython',
-  version: '0.4.0',
+  version: '0.5.0',
   meson_version: '>=1.2',
   default_options: ['buildtype=release', 'c_std=gnu11'],
 )

@@ -26,9 +26,15 @@ cdef extern from "simd/limits.h" nogil:
     int64_t sum_products(bint fast, int64_t rounds)
 
 
+cdef extern from "simd/vector.h" nogil:
+    enum:
+        TOP_LEVEL
+        FAST_TOP_LEVEL
+
+    const float SMALLEST_BLOCK
+
+
 cdef enum:
-    TOP_LEVEL = 32512       # 127 * 256, so that a level splits into two signed bytes
-    FAST_TOP_LEVEL = 127
     TILE_TOKENS = 128       # that share an unpacking of weights; a multiple of INT_TILE_TOKENS
     PANEL_BLOCKS = 16       # 19 KB of pairs, or 11 of quads; a multiple of every type's span
     PANEL_COLUMNS = 256     # 16 KB of float weights
@@ -61,7 +67,7 @@ cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noex
     for i from 0 <= i < 32 by LANES:
         bits = imax(bits, magnitude_bits(vload(x + i)))
     cdef float largest = largest_magnitude(bits), top = FAST_TOP_LEVEL if fast else TOP_LEVEL
-    if <float>1e-30 <= largest < INFINITY:
+    if SMALLEST_BLOCK <= largest < INFINITY:
         to_levels = vsplat(top / largest)
         for half in range(2):
             total = isplat(0)

@@ -24,11 +24,9 @@ cdef extern from "simd/vector.h" nogil:
     vf vadd(vf a, vf b)
     vf vsub(vf a, vf b)
     vf vmul(vf a, vf b)
-    vf vdiv(vf a, vf b)
     vf vfma(vf a, vf b, vf c)
     vf vmax(vf a, vf b)
     vf vexp(vf x)
-    vf vtanh(vf x)
     float group_sum(const vf *parts)
     float largest_lane(vf v)
 

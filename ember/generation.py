@@ -193,9 +193,10 @@ def generate(context: Context, hooks: Hooks, continuations: list[Continuation]) 
             n_known = len(span.tokens) - len(rows) + 1
             for n_read, logits in enumerate(rows, n_known):
                 if not math.isfinite(logits.max()):
-                    finish()  # What an observer saw is what explains this.
                     read = make_span(span.sequence, span.start, span.tokens[:n_read], "last")
-                    raise non_finite_error(context, read, hooks, phase)
+                    error = non_finite_error(context, read, hooks, phase)
+                    finish()  # What an observer saw is what explains this.
+                    raise error
                 each.passes.append((n_known, seconds) if n_read == n_known else (1, 0.0))
                 if piece := each.advance(logits):
                     yield piece

@@ -1,6 +1,6 @@
 """The two version numbers."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # Raised whenever a change to the kernels changes any bit of any result.
 ARITHMETIC_VERSION = 1

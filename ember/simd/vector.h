@@ -9,7 +9,6 @@ INLINE vi isplat(int32_t x) { return x + (vi){0}; }
 INLINE vf vadd(vf a, vf b) { return a + b; }
 INLINE vf vsub(vf a, vf b) { return a - b; }
 INLINE vf vmul(vf a, vf b) { return a * b; }
-INLINE vf vdiv(vf a, vf b) { return a / b; }
 INLINE vi iadd(vi a, vi b) { return a + b; }
 INLINE vf to_float(vi a) { return __builtin_convertvector(a, vf); }
 

@@ -188,3 +188,22 @@ def test_mean_ablation_of_gpt2s_mlp_2_is_not_drowned_by_position_0(real_file):
             model, ioi, "mlp", metric=metric, ablation="mean", first_position=first
         )
         assert sweep.change[2, -1] == pytest.approx(expected, abs=0.03)
+
+
+def test_nothing_is_called_after_the_end_of_a_call_that_fails(model):
+    log = []
+
+    class Spoiler(ember.Experiment):
+        def sites(self, model):
+            return ["0:after_mlp"]
+
+        def on_site(self, event, values):
+            log.append("site")
+            values[...] = np.nan
+
+        def on_generation_complete(self, outcome):
+            log.append("end")
+
+    with pytest.raises(ember.EmberError, match="first bad site is 0:after_mlp"):
+        model.complete(PROMPT, 3, experiment=Spoiler())
+    assert log.index("end") == len(log) - 1

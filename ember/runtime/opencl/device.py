@@ -1,6 +1,7 @@
 """One OpenCL device: its queue, its memory, and the kernels compiled for it."""
 
 import ctypes
+import os
 import sqlite3
 import threading
 import warnings
@@ -72,10 +73,11 @@ class Device:
         self._capacity: int = raw.global_mem_size
         #: NVIDIA's compute capability, such as 90, which says what inline PTX may use. Or 0.
         self.ptx = 0
-        if "cl_nv_device_attribute_query" in raw.extensions:
+        extensions = "" if os.environ.get("EMBER_PLAIN_KERNELS") == "1" else raw.extensions
+        if "cl_nv_device_attribute_query" in extensions:
             self.ptx = 10 * raw.compute_capability_major_nv + raw.compute_capability_minor_nv
         self._options = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
-        if "cl_khr_integer_dot_product" in raw.extensions and raw.version.startswith("OpenCL 3"):
+        if "cl_khr_integer_dot_product" in extensions and raw.version.startswith("OpenCL 3"):
             self._options.append("-cl-std=CL3.0")  # Without it, the extension stays hidden.
         self._context = cl.Context([raw])
         self._queue = cl.CommandQueue(self._context)
