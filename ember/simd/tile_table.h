@@ -10,7 +10,7 @@
  *             Q4_K, Q6_K   1.10       0.86
  *
  * Each further count is another copy of the tile, so a limit stops where the gain is small, and
- * sooner for the rarer types. */
+ * sooner for the rarer types, which have not been timed. */
 #pragma once
 #include "unpack.h"
 
