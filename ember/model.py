@@ -359,7 +359,7 @@ def load(
     and the cache to 16, as llama.cpp does. `tokenizer` is a tokenizer.json to use in place of the
     file's own vocabulary. `numa` places threads on a machine with several nodes.
     `mmproj` is the projector for images or audio, which a converted hub model brings along.
-    `packed` keeps a second copy of Q8_0 matrices in memory, which speeds up short passes.
+    `packed` keeps a second copy of quantized matrices in memory, which speeds up short passes.
 
     `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
     "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.

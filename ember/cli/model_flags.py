@@ -61,7 +61,7 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     add_precision(group)
     add_threads(group)
     add_numa(group)
-    about = "copy Q8_0 weights into memory, which speeds up short prompts"
+    about = "copy quantized weights into memory, which speeds up short prompts"
     group.add_argument("--packed", action="store_true", help=about)
     add_gpu(group)
     return group

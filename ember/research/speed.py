@@ -41,7 +41,8 @@ class Limits:
     """What a model's passes ask of the CPU, and what the CPU can give on the model's threads."""
 
     def __init__(self, model: Model) -> None:
-        if not isinstance(backend := model._backend, NativeBackend):
+        backend = model._backend
+        if not isinstance(backend, NativeBackend) or backend.describe_device():
             raise EmberError("speed can be checked only on the native CPU backend")
         self.threads, self._kernels = backend.threads, backend.kernels
         self._fast = backend.precision == "fast"
