@@ -164,7 +164,7 @@ def test_ctrl_c_ends_a_native_call_and_leaves_the_context_usable(
         context = model.context()
         context.decode([1, 2])
         def interrupt_native_code(_, frame):
-            if frame.f_code.co_name == "forward":
+            if frame.f_code.co_qualname == "NativePass.run":
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt_native_code)

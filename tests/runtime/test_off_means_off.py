@@ -84,13 +84,13 @@ def python_calls_and_peak_bytes(context):
 
 def test_a_warmed_decode_step_does_nothing_in_python_for_each_layer(tiny_file):
     two_layers, six_layers = warmed(tiny_file("gemma3_scaled")), warmed(tiny_file("gemma3"))
-    workspace = six_layers._session._workspace.table.tolist()
+    workspace = six_layers._session.workspace.table.tolist()
     (few_calls, low_peak), (calls, peak) = map(
         python_calls_and_peak_bytes, (two_layers, six_layers)
     )
     assert calls == few_calls
     assert peak <= low_peak + 4 * 168  # Less than one row for each of the four more layers.
-    assert six_layers._session._workspace.table.tolist() == workspace
+    assert six_layers._session.workspace.table.tolist() == workspace
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbols")
