@@ -77,7 +77,9 @@ def test_counts_that_a_large_file_has_room_for(tmp_path, n_keys, header, cause):
 )
 def test_limits_of_keys(tiny_file, tmp_path, keys, cause):
     with pytest.raises(ember.EmberError, match=cause):
-        ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", keys)).chat([{"role": "user", "content": ""}])
+        ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", keys)).chat(
+            [{"role": "user", "content": ""}]
+        )
 
 
 def test_the_limit_on_tokens(tmp_path):
