@@ -2,7 +2,7 @@ import pytest
 
 from ember.levels import choose_level
 from ember.runtime import cpu
-from ember.runtime.capacity import cpu_name
+from ember.backends.capacity import cpu_name
 
 _LINES = pytest.StashKey[list]()
 

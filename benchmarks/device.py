@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 import ember
-from ember.runtime.opencl.driver import choose_device, summary
+from ember.backends.opencl.driver import choose_device, summary
 
 sys.path.append(str(Path(__file__).parent))
 from shapes import model_file

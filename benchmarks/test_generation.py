@@ -7,7 +7,7 @@ import pytest
 from shapes import SHAPES, model_file
 
 import ember
-from ember.generation import Continuation, Settings
+from ember.api.generation import Continuation, Settings
 
 CHAIN = ember.SamplerChain(1)
 SAMPLERS = {

@@ -13,7 +13,7 @@ import pytest
 from shapes import LARGE_SHAPES, SHAPES, model_file
 
 import ember
-from ember.research.speed import Limits
+from ember.audit.speed import Limits
 
 
 class Job(NamedTuple):

@@ -8,18 +8,18 @@ except ModuleNotFoundError:
         "Python outside the checkout (or as `python -P`), where it does not hide the built package."
     ) from None
 
-from ember.audit.manifest import Manifest
-from ember.audit.trace import Trace
+from ember.provenance.manifest import Manifest
+from ember.provenance.trace import Trace
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment, Outcome
-from ember.generation import Completion, Stream
+from ember.api.generation import Completion, Stream
 from ember.media.audio import Audio
 from ember.media.image import Image
-from ember.model import Model, Run, load
+from ember.api.model import Model, Run, load
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site
-from ember.runtime.context import Batch, Context
-from ember.scoring import Score
+from ember.api.context import Batch, Context
+from ember.api.scoring import Score
 from ember.text.sampling import Sampler, SamplerChain
 from ember.text.tokenizer import Tokenizer
 from ember.version import __version__

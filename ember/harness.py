@@ -5,7 +5,7 @@ from typing import Any
 
 from ember.errors import EmberError
 from ember.experiments.protocol import Experiment
-from ember.model import Model
+from ember.api.model import Model
 from ember.text.sampling import SamplerChain
 
 try:

@@ -13,7 +13,7 @@ from helpers import rewrite
 import ember
 from ember.cli.main import main
 from ember.extras import require
-from ember.opening import Engine
+from ember.api.loading import Engine
 
 MARKS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -43,7 +43,7 @@ def device(request):
     name = request.config.getoption("device")
     try:
         require("pyopencl", "gpu", "this test")
-        from ember.runtime.opencl.driver import choose_device
+        from ember.backends.opencl.driver import choose_device
 
         choose_device(name)
     except ember.EmberError as error:
@@ -65,7 +65,7 @@ def offloading(request):
                 settled = asked.backend != "native" or asked[-2:] != (None, None)
                 return asked if settled else asked._replace(n_gpu_layers=layers, device=name)
 
-            patch.setattr(ember.model, "Engine", engine)
+            patch.setattr(ember.api.model, "Engine", engine)
             patch.setattr(kernel_bench, "DEVICE", name)
         yield
 

@@ -43,7 +43,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
     monkeypatch.chdir(tmp_path)
     if page == "gpu.md":  # The tests' device stands in for the reader's GPU.
         name = request.getfixturevalue("device")
-        from ember.runtime.opencl import driver
+        from ember.backends.opencl import driver
 
         chosen = driver.choose_device(name)
         monkeypatch.setattr(driver, "choose_device", lambda _: chosen)

@@ -7,7 +7,7 @@ from helpers import Probe
 import ember
 from ember import generation
 from ember.research import ControlVector, steering, strength_sweep
-from ember.runtime.native import NativeSession
+from ember.backends.cpu.backend import NativeSession
 
 
 @pytest.fixture

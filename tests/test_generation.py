@@ -5,7 +5,7 @@ from helpers import Probe, log_softmax
 
 import ember
 from ember import generation
-from ember.runtime.native import NativeSession
+from ember.backends.cpu.backend import NativeSession
 
 
 def saying(ids):

@@ -78,9 +78,9 @@ def test_a_fork_and_its_own_fork_work_on_all_their_threads(tiny_file, fixed_rows
     """The count also shows that later passes start no more."""
     script = """
         import ember
-        from ember.runtime.numa import Placement
+        from ember.backends.cpu.numa import Placement
         expected = bits(ember.load(sys.argv[1], threads=1))
-        ember.opening.place = lambda _: Placement(fixed_rows=sys.argv[2] == "True")
+        ember.api.loading.place = lambda _: Placement(fixed_rows=sys.argv[2] == "True")
         model = ember.load(sys.argv[1], threads=3)
         assert bits(model) == expected
         def on_three_threads():
@@ -97,9 +97,9 @@ def test_callers_in_a_fork_run_at_once_and_wake_their_sleeping_threads(tiny_file
     script = """
         import ember, time
         from concurrent.futures import ThreadPoolExecutor
-        from ember.runtime.numa import Placement
+        from ember.backends.cpu.numa import Placement
         models = [ember.load(sys.argv[1], threads=threads) for threads in (2, 5)]
-        ember.opening.place = lambda _: Placement(fixed_rows=True)
+        ember.api.loading.place = lambda _: Placement(fixed_rows=True)
         models += [ember.load(sys.argv[1], threads=threads) for threads in (2, 4)]
         expected = bits(models[0])
         def after_a_pause(i):
@@ -117,9 +117,9 @@ def test_a_fork_that_can_start_few_threads_runs_on_those(tiny_file, fixed_rows):
     """There is no address space for 64 stacks."""
     script = """
         import ember, resource
-        from ember.runtime.numa import Placement
+        from ember.backends.cpu.numa import Placement
         expected = bits(ember.load(sys.argv[1], threads=1))
-        ember.opening.place = lambda _: Placement(fixed_rows=sys.argv[2] == "True")
+        ember.api.loading.place = lambda _: Placement(fixed_rows=sys.argv[2] == "True")
         model = ember.load(sys.argv[1], threads=64)
         def confined():
             size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()

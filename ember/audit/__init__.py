@@ -1,1 +1,1 @@
-"""Evidence about a run. Internal."""
+"""Checks on runs and models: replay, comparison, dumps and the self-check."""

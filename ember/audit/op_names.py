@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan import ops
-from ember.plan.lowering import Attend
+from ember.backends.lowering import Attend
 
 _BY_WEIGHT = {
     "token_embd": "lm_head",

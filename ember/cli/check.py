@@ -5,10 +5,10 @@ from ember.cli.arguments import Parser
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, add_threads, gpu_options
 from ember.errors import EmberError
 from ember.levels import choose_level
-from ember.research.speed import measure_speeds
-from ember.research.validation import run_checks
-from ember.runtime.capacity import cpu_name
-from ember.runtime.cpu import choose_threads
+from ember.audit.speed import measure_speeds
+from ember.audit.selfcheck import run_checks
+from ember.backends.capacity import cpu_name
+from ember.backends.cpu.kernels import choose_threads
 
 
 def main(argv: list[str]) -> None:

@@ -13,7 +13,7 @@ import ember
 from ember.cli import experiment_flags
 from ember.cli.arguments import note
 from ember.cli.conversation import converse, describe_timings
-from ember.cli.dumps import sidecar_of, write_dumps
+from ember.audit.dumps import sidecar_of, write_dumps
 from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
 from ember.cli.model_flags import check_arch, load_model
@@ -22,7 +22,7 @@ from ember.errors import EmberError
 from ember.experiments import ActivationStats, ZeroLayerOutput
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
-from ember.generation import Settings
+from ember.api.generation import Settings
 from ember.text.chat import TEMPLATE_KEY
 
 _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(n):")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ember
 from ember.formats.json_files import Json
-from ember.recording import describe_runtime
+from ember.api.recording import describe_runtime
 
 
 def describe_host(model: ember.Model) -> Json:

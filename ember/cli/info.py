@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
 def _devices() -> dict[str, str]:
     try:
         require("pyopencl", "gpu", "a GPU")
-        from ember.runtime.opencl.driver import all_devices, summary
+        from ember.backends.opencl.driver import all_devices, summary
 
         found = {f"OpenCL device {i}": summary(each) for i, each in enumerate(all_devices())}
     except EmberError as error:

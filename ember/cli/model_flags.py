@@ -7,8 +7,8 @@ import ember
 from ember.cli.arguments import Parser, at_least, checked, note
 from ember.errors import EmberError
 from ember.models import FAMILIES
-from ember.runtime.backend import PRECISIONS
-from ember.runtime.numa import MODES
+from ember.backends.protocol import PRECISIONS
+from ember.backends.cpu.numa import MODES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "a GGUF path, owner/repo:file.gguf, or a hub safetensors id, which is converted once"

@@ -2,13 +2,13 @@
 
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
-from ember.research.comparison import Comparison, compare
+from ember.audit.comparison import Comparison, compare
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
 from ember.research.lens import Lens, logit_lens
 from ember.research.means import mean_ablation, mean_activations
 from ember.research.metrics import Metric, kl_divergence, logit_difference
-from ember.research.replaying import Replay, replay
+from ember.audit.replay import Replay, replay
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
 from ember.research.sweeps import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, whole_number, whole_numbers
 from ember.experiments.protocol import Event, Experiment
 from ember.formats.vocabulary import TokenType
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.ops import ModelInfo
-from ember.prompts import Prompt
+from ember.api.prompts import Prompt
 from ember.research import plots
 from ember.research.progress import progress_bar
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 
 Doubles = NDArray[np.float64]
 

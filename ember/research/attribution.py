@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.experiments.protocol import Experiment, Outcome
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan import ops
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.research import plots

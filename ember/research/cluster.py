@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from ember.errors import EmberError
 from ember.extras import require
-from ember.model import Model
-from ember.opening import Reference
+from ember.api.model import Model
+from ember.api.loading import Reference
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")

@@ -9,7 +9,7 @@ from ember.experiments import Edits
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import Site
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 
 Doubles = NDArray[np.float64]
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from ember.errors import EmberError, whole_number, whole_numbers
 from ember.experiments.protocol import Experiment
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.sites import LOGIT_STAGES, Site
-from ember.prompts import Prompt, Tokens
+from ember.api.prompts import Prompt, Tokens
 from ember.research import plots
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 from ember.runtime.batch import Logits
 from ember.runtime.hooks import Hooks
 from ember.runtime.variants import logits_of_residuals

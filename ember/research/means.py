@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, one_of
 from ember.experiments import Replace
 from ember.experiments.edits import Where
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.sites import Site, resolve_sites
 from ember.research.prompts import Prompts, groups, require_one_length, token_lists
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 
 FirstPosition = Literal["apart", "included"]
 FIRST_POSITIONS = ("apart", "included")

@@ -8,8 +8,8 @@ from numbers import Real
 import numpy as np
 
 from ember.errors import EmberError, check_ids
-from ember.model import Model
-from ember.runtime.backend import Floats
+from ember.api.model import Model
+from ember.backends.protocol import Floats
 from ember.text.probabilities import kl_of_logits
 
 Answers = int | str | Iterable[int | str]

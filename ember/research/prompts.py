@@ -5,8 +5,8 @@ from typing import cast
 
 from ember.errors import EmberError
 from ember.media.medium import Medium
-from ember.model import Model
-from ember.prompts import Prompt, is_id, require_plain_list
+from ember.api.model import Model
+from ember.api.prompts import Prompt, is_id, require_plain_list
 from ember.runtime.batch import PASS_ROWS
 
 Prompts = Prompt | Iterable[Prompt]

@@ -13,13 +13,13 @@ from ember.errors import EmberError, as_path, finite_number, whole_number, whole
 from ember.experiments import Add, Edits
 from ember.experiments.protocol import Event, Experiment
 from ember.formats.control_vectors import read_control_vector, write_control_vector
-from ember.generation import Completion
-from ember.model import Model
+from ember.api.generation import Completion
+from ember.api.model import Model
 from ember.plan.ops import ModelInfo
-from ember.prompts import Prompt
+from ember.api.prompts import Prompt
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 from ember.text.sampling import SamplerChain
 
 Layers = int | Iterable[int] | None

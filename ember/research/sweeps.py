@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, one_of
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.sites import Site
 from ember.research import plots
 from ember.research.cluster import Scheduler, run_shards
@@ -18,7 +18,7 @@ from ember.research.means import FIRST_POSITIONS, FirstPosition, Mean, means_of
 from ember.research.metrics import AnyMetric, Measure, measured, measures, name_of, wanted_ids
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, require_one_length, shown, token_lists
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 from ember.runtime.variants import Baselines, Variant
 
 Doubles = NDArray[np.float64]

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids
 from ember.experiments.protocol import Phase
-from ember.plan.lowering import Request
+from ember.backends.lowering import Request
 from ember.plan.ops import EMBEDDING, ModelInfo
 from ember.row_tokens import GivenRows, RowToken
-from ember.runtime.backend import Floats, PassRows, Session
-from ember.runtime.capacity import claim_memory
+from ember.backends.protocol import Floats, PassRows, Session
+from ember.backends.capacity import claim_memory
 from ember.runtime.hooks import Hooks, PassListener
 
 Logits = Literal["last", "all", "none"]

@@ -5,9 +5,9 @@ import numpy as np
 from ember.errors import EmberError
 from ember.experiments.protocol import Phase
 from ember.plan.sites import Site
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 from ember.runtime.batch import Span
-from ember.runtime.context import Context
+from ember.api.context import Context
 from ember.runtime.hooks import Hooks
 
 

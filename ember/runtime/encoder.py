@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ember.plan.ops import INPUT, EncoderPlan, Plan
-from ember.runtime.backend import Backend, Floats
+from ember.backends.protocol import Backend, Floats
 from ember.runtime.batch import make_span, rows_of
 from ember.runtime.hooks import Hooks, PassListener
 

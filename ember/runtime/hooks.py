@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.audit.step_hashes import StepHashes
-from ember.audit.trace import Trace
+from ember.provenance.step_hashes import StepHashes
+from ember.provenance.trace import Trace
 from ember.errors import EmberError
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.protocol import Event, Experiment, Outcome, Phase
-from ember.plan.lowering import Request
+from ember.backends.lowering import Request
 from ember.plan.ops import EMBEDDING, Op, Plan
 from ember.plan.sites import LOGIT_STAGES, Site, resolve_sites
 from ember.row_tokens import RowSource
-from ember.runtime.backend import Floats, PassRows
+from ember.backends.protocol import Floats, PassRows
 
 
 class Hooks:

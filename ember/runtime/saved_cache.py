@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ember.audit.identity import ModelIdentity
+from ember.provenance.identity import ModelIdentity
 from ember.errors import EmberError
 from ember.formats.output import whole_file
-from ember.runtime.backend import Backend, CacheValues
+from ember.backends.protocol import Backend, CacheValues
 from ember.version import ARITHMETIC_VERSION
 
 _FORMAT, _VERSION = "ember.kv-cache", "1"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ember.plan.lowering import Request, sites_read_from
+from ember.backends.lowering import Request, sites_read_from
 from ember.plan.sites import Site
-from ember.runtime.backend import Backend, Floats
+from ember.backends.protocol import Backend, Floats
 from ember.runtime.batch import PASS_ROWS, evaluate, make_span, rows_of, run_pass
 from ember.runtime.hooks import Hooks
 

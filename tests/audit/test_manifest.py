@@ -8,7 +8,7 @@ import tiny
 from helpers import Probe, rewrite
 
 import ember
-from ember.audit.manifest import SCHEMA_PATH
+from ember.provenance.manifest import SCHEMA_PATH
 from ember.experiments import ZeroLayerOutput
 
 # What scripts written for ember 0.1 read.

@@ -12,7 +12,7 @@ from helpers import SMOLLM2, assert_same_bits
 import ember
 from ember.cli import generate, generate_flags
 from ember.runtime import packing
-from ember.runtime.native import NativeSession
+from ember.backends.cpu.backend import NativeSession
 
 EMBER = Path(sysconfig.get_path("scripts"), "ember")
 

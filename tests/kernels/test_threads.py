@@ -7,11 +7,11 @@ from kernel_bench import feed
 
 from ember.levels import choose_level
 from ember.plan import ops
-from ember.plan.lowering import Request
+from ember.backends.lowering import Request
 from ember.runtime import cpu
-from ember.runtime.backend import PassRows
-from ember.runtime.native import NativeBackend
-from ember.runtime.numa import Placement
+from ember.backends.protocol import PassRows
+from ember.backends.cpu.backend import NativeBackend
+from ember.backends.cpu.numa import Placement
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 64, 67])

@@ -11,7 +11,7 @@ from helpers import GPT2, SMOLLM2, Probe, assert_same_bits
 
 import ember
 from ember import research
-from ember.research.validation import run_checks
+from ember.audit.selfcheck import run_checks
 
 PINNED = Path(__file__).parents[1] / "pinned"
 IDS = tiny.IDS
@@ -71,7 +71,7 @@ def test_an_edit_at_each_site(pair):
 
 
 def test_one_pass_of_more_rows_than_attention_takes_at_once(pair, monkeypatch):
-    monkeypatch.setattr("ember.runtime.opencl.shape._CHUNK_BYTES", 1)
+    monkeypatch.setattr("ember.backends.opencl.shape._CHUNK_BYTES", 1)
     last = pair[0].info.n_layers - 1
 
     def job(model):

@@ -12,11 +12,11 @@ from helpers import assert_same_bits
 import ember
 
 pytest.importorskip("pyopencl")
-from ember.plan.placement import offloaded as offloaded_plan
-from ember.runtime.opencl import device as device_module
-from ember.runtime.opencl import driver
-from ember.runtime.opencl.device import Device, open_device
-from ember.runtime.opencl.selftest import require_same_bits
+from ember.plan.transforms.placement import offloaded as offloaded_plan
+from ember.backends.opencl import device as device_module
+from ember.backends.opencl import driver
+from ember.backends.opencl.device import Device, open_device
+from ember.backends.opencl.selftest import require_same_bits
 
 IDS = tiny.IDS
 

@@ -11,8 +11,8 @@ import pytest
 _START = """
 import sys, numpy as np, ember
 from ember.formats.tensors import TENSOR_TYPES
-from ember.runtime.opencl import device, selftest
-from ember.runtime.opencl.launches import Launch, at_once
+from ember.backends.opencl import device, selftest
+from ember.backends.opencl.launches import Launch, at_once
 del device._NEEDED["correctly rounded division"]
 oclgrind = device.open_device("oclgrind")
 oclgrind.is_cpu = False

@@ -10,7 +10,7 @@ from helpers import Probe
 import ember
 
 pytest.importorskip("pyopencl")
-from ember.runtime.opencl.device import Device, open_device
+from ember.backends.opencl.device import Device, open_device
 
 IDS, WIDTH = tiny.IDS, tiny.CONFIGS["llama"]["hidden_size"]
 

@@ -2,7 +2,7 @@ import pytest
 
 import ember
 from ember.plan import ops
-from ember.plan.lowering import Quantize, Request, Rows, lower
+from ember.backends.lowering import Quantize, Request, Rows, lower
 
 
 def steps(model, sites=(), logits=True, keep_cache=True):

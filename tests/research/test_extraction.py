@@ -13,8 +13,8 @@ from ember.experiments import Edits, Zero
 from ember.research import Extraction, extract, validate_run
 from ember.research.extraction import shards
 from ember.research.extraction.samples import Fnv1a
-from ember.research.extraction.workshop import Workshop, workshop_for
-from ember.runtime.native import NativeSession
+from ember.research.extraction.staging import Workshop, workshop_for
+from ember.backends.cpu.backend import NativeSession
 
 PROMPTS = ["the rain in the hills", "é", "one two three four five six seven"]
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(300)]
@@ -148,7 +148,7 @@ def test_it_batches_and_stops_at_the_deepest_layer(model, tmp_path, monkeypatch)
 
 KILLED = """
 import os, signal, sys, ember.research
-from ember.research.extraction.workshop import Workshop
+from ember.research.extraction.staging import Workshop
 write, calls = Workshop.write, []
 def dying(*arguments):
     written = write(*arguments)

@@ -11,7 +11,7 @@ from kernel_bench import against_a_guard_page
 import ember
 from ember.research import speed
 from ember.runtime import cpu
-from ember.runtime.capacity import cpu_name
+from ember.backends.capacity import cpu_name
 
 
 @pytest.mark.parametrize("precision", ["high", "fast"])

@@ -14,7 +14,7 @@ from ember.research import (
     patch_sweep,
 )
 from ember.research.sweeps import BY_HEAD, BY_POSITION
-from ember.runtime.native import NativeSession
+from ember.backends.cpu.backend import NativeSession
 
 STAGES = BY_HEAD | BY_POSITION
 CLEAN = [IDS[:8], IDS[10:18]]

@@ -70,7 +70,7 @@ def test_threads_are_confined_inside_a_pass_and_only_there(model, tmp_path, monk
     if len(cpus) < 2:
         pytest.skip("needs two CPUs")
     monkeypatch.setattr(
-        ember.opening, "place", partial(numa.place, root=machine(tmp_path, dict(enumerate(cpus))))
+        ember.api.loading, "place", partial(numa.place, root=machine(tmp_path, dict(enumerate(cpus))))
     )
     placed, ids = ember.load(model.path, threads=2, numa="distribute"), tiny.IDS * 9
     wanted, seen = {frozenset({cpu}) for cpu in cpus}, set()

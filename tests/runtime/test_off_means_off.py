@@ -14,7 +14,7 @@ import ember
 from ember import _cpu
 from ember.levels import choose_level
 from ember.plan import ops
-from ember.plan.lowering import Request, lower
+from ember.backends.lowering import Request, lower
 from ember.runtime import cpu
 
 

@@ -10,10 +10,10 @@ from helpers import LEVELS, assert_same_bits
 
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan import ops
-from ember.plan.lowering import Request
+from ember.backends.lowering import Request
 from ember.runtime import cpu, memory
-from ember.runtime.backend import PassRows
-from ember.runtime.native import NativeBackend
+from ember.backends.protocol import PassRows
+from ember.backends.cpu.backend import NativeBackend
 
 DEVICE = None  # An OpenCL device that must agree too: see conftest.py.
 
@@ -48,8 +48,8 @@ def guarded_bytes(size):
 
 def on_device(plan, precision):
     """Every op that has a kernel there."""
-    from ember.runtime.opencl.backend import DeviceBackend
-    from ember.runtime.opencl.device import open_device
+    from ember.backends.opencl.backend import DeviceBackend
+    from ember.backends.opencl.device import open_device
 
     placed = (replace(op, on_device=not isinstance(op, ops.Embed | ops.Angles)) for op in plan.ops)
     plan, kernels = replace(plan, ops=tuple(placed)), cpu.load_kernels(LEVELS[0])

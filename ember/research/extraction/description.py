@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import whole_file
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.sites import Site
-from ember.recording import describe_runtime
+from ember.api.recording import describe_runtime
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
 

@@ -15,9 +15,9 @@ from ember.errors import EmberError, as_path, warn, whole_numbers
 from ember.experiments import Edits
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.json_files import Json
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.sites import Site, resolve_sites
-from ember.recording import describe_experiment
+from ember.api.recording import describe_experiment
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
@@ -25,7 +25,7 @@ from ember.research.extraction.directory import Extraction, array_path, sha256_o
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, write_rows
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Task
-from ember.research.extraction.workshop import Workshop, workshop_for
+from ember.research.extraction.staging import Workshop, workshop_for
 from ember.research.progress import progress_bar
 from ember.runtime.hooks import Hooks
 from ember.version import ARITHMETIC_VERSION

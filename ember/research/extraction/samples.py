@@ -16,7 +16,7 @@ import numpy as np
 from ember.errors import EmberError, warn
 from ember.formats.json_files import Json
 from ember.formats.records import Record, is_table, read_records, rows_of_table
-from ember.model import Model
+from ember.api.model import Model
 from ember.research.extraction.settings import Settings
 
 SCHEMA_VERSION = 2

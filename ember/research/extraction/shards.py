@@ -10,10 +10,10 @@ import numpy as np
 
 from ember.experiments import Edits
 from ember.experiments.protocol import Experiment
-from ember.model import Model
+from ember.api.model import Model
 from ember.plan.sites import Site
 from ember.research.prompts import groups
-from ember.runtime.backend import Floats
+from ember.backends.protocol import Floats
 from ember.runtime.batch import Span, evaluate
 from ember.runtime.hooks import Hooks
 

@@ -1,0 +1,1 @@
+"""The public API: loading a model, running it, generating and scoring."""

@@ -1,0 +1,159 @@
+"""Opens a model's files on a backend, and tells another process how to open the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ember.provenance.identity import ModelIdentity
+from ember.errors import EmberError, one_of, whole_number
+from ember.extras import require
+from ember.formats.gguf_reader import GGUFFile, open_gguf
+from ember.formats.mapped_file import Stamp
+from ember.levels import choose_level
+from ember.api.projector import Projector
+from ember.models import build_plan
+from ember.plan.ops import Plan
+from ember.api.prompts import PromptReader
+from ember.runtime import cpu
+from ember.backends.protocol import PRECISIONS, Backend, Precision
+from ember.backends.cpu.backend import NativeBackend
+from ember.backends.cpu.numa import NumaMode, Placement, place
+from ember.backends.reference import ReferenceBackend
+from ember.version import ARITHMETIC_VERSION
+
+BackendFor = Callable[[Plan], Backend]
+GpuLayers = int | Literal["auto"]
+_Settings = tuple[cpu.Kernels, int, Placement, Precision, bool]
+
+
+class Backends(NamedTuple):
+    """Encoders run once for each image or clip, and stay on the CPU."""
+
+    for_model: BackendFor
+    for_encoders: BackendFor
+
+
+class Engine(NamedTuple):
+    """The arguments of `load` that choose a backend, as they were given."""
+
+    threads: int | None
+    precision: Precision
+    backend: str
+    numa: NumaMode | None
+    packed: bool
+    n_gpu_layers: GpuLayers | None = None
+    device: str | int | None = None
+
+    def backends(self) -> Backends:
+        one_of("precision", self.precision, PRECISIONS)
+        one_of("backend", self.backend, ("native", "reference"))
+        offloading = self._is_offloading()
+        level, placement = choose_level(), place(self.numa)
+        threads = cpu.choose_threads(self.threads, frozenset().union(*placement.cpus))
+        if self.backend == "native":
+            settings = cpu.load_kernels(level), threads, placement, self.precision, self.packed
+
+            def on_cpu(plan: Plan) -> Backend:
+                return NativeBackend(plan, *settings)
+
+            return Backends(self._on_device(settings) if offloading else on_cpu, on_cpu)
+        if offloading:
+            raise EmberError("the reference backend runs on the CPU, and takes no n_gpu_layers")
+        if self.precision == "fast":
+            raise EmberError('the reference backend is float64, and has no precision "fast"')
+        return Backends(ReferenceBackend, ReferenceBackend)
+
+    def _is_offloading(self) -> bool:
+        layers, device = self.n_gpu_layers, self.device
+        if isinstance(device, str) and not device.strip():
+            raise EmberError("device must be part of a name or a number, and not empty")
+        if not isinstance(device, str | None):
+            whole_number("device, if it is no name,", device, 0)
+        if layers is None and device is not None:
+            raise EmberError('a device is named, but not n_gpu_layers: give a number, or "auto"')
+        if layers is None or isinstance(layers, str):
+            if layers not in (None, "auto"):
+                raise EmberError(f'n_gpu_layers must be a whole number or "auto", not {layers!r}')
+            return layers == "auto"
+        return whole_number("n_gpu_layers", layers, -1) != 0
+
+    def _on_device(self, settings: _Settings) -> BackendFor:
+        require("pyopencl", "gpu", "n_gpu_layers")
+        from ember.backends.opencl.backend import DeviceBackend
+        from ember.backends.opencl.device import open_device
+        from ember.backends.opencl.offload import offload
+
+        layers, device = self.n_gpu_layers, open_device(self.device)
+        assert layers is not None
+
+        def backend_for(placed: Plan) -> DeviceBackend:
+            return DeviceBackend(placed, device, *settings)
+
+        return lambda plan: offload(plan, layers, device, self.precision, backend_for)
+
+
+@dataclass(frozen=True)
+class Opened:
+    engine: Engine
+    file: GGUFFile
+    identity: ModelIdentity
+    backend: Backend
+    projector: Projector | None
+    reader: PromptReader
+
+    @property
+    def identities(self) -> list[ModelIdentity]:
+        return [self.identity, *([self.projector.identity] if self.projector else [])]
+
+    def reference(self) -> Reference:
+        files = (_File(each.path, each.stamps, each.sha256) for each in self.identities)
+        return Reference(ARITHMETIC_VERSION, self.engine, tuple(files))
+
+
+def open_model(path: Path, mmproj: Path | None, engine: Engine, backends: Backends) -> Opened:
+    file, projector = open_gguf(path), None
+    plan = build_plan(file)
+    if mmproj is not None:
+        projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
+        plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
+    reader = PromptReader(file, plan.info, projector)
+    return Opened(engine, file, ModelIdentity(file), backends.for_model(plan), projector, reader)
+
+
+class _File(NamedTuple):
+    path: Path
+    stamps: tuple[Stamp, ...]
+    sha256: str
+
+
+class Reference(NamedTuple):
+    """What another process needs to open the same model, and to know that it did."""
+
+    arithmetic_version: int
+    engine: Engine
+    files: tuple[_File, ...]  # The model, and any projector.
+
+    def open(self, who: str) -> Opened:
+        if self.arithmetic_version != ARITHMETIC_VERSION:
+            raise EmberError(
+                f"{who} has an ember with arithmetic version {ARITHMETIC_VERSION}, "
+                f"not {self.arithmetic_version}"
+            )
+        backends, (model, *projector) = self.engine.backends(), self.files
+        try:
+            mmproj = projector[0].path if projector else None
+            opened = open_model(model.path, mmproj, self.engine, backends)
+        except EmberError as error:
+            raise EmberError(f"{who} needs the model at the same path: {error}") from error
+        for expected, found in zip(self.files, opened.identities, strict=True):
+            if found.stamps == expected.stamps:  # The very file, so it need not be read again.
+                found.sha256 = expected.sha256
+            if found.sha256 != expected.sha256:
+                raise EmberError(
+                    f"{who} has another model at {found.path}: its SHA-256 is {found.sha256}, "
+                    f"not {expected.sha256}"
+                )
+        return opened

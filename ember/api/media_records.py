@@ -1,0 +1,44 @@
+"""A prompt's media and embedding rows in a manifest, and back."""
+
+from collections.abc import Sequence
+
+from ember.errors import EmberError
+from ember.formats.json_files import Json, array_from_json, array_to_json
+from ember.api.projector import MediumRows
+from ember.row_tokens import GivenRows, RowSource, RowToken, media_positions
+
+
+def describe_media(tokens: Sequence[int]) -> list[Json]:
+    described = []
+    for positions in media_positions(tokens):
+        first = tokens[positions[0]]
+        assert isinstance(first, RowToken)
+        if isinstance(source := first.source, MediumRows):
+            medium = source.medium
+            about = {
+                "kind": type(medium).__name__.lower(),
+                "path": medium.path and str(medium.path),
+                "sha256": medium.sha256,
+                "input_sha256": source.input_sha256,
+                "options": medium._options(),
+                "first_row": first.index,
+            }
+        else:
+            rows = source.rows(None, 0)[first.index :][: len(positions)]
+            about = {"kind": "rows", "array": array_to_json(rows), "first_row": 0}
+        described.append(about | {"positions": positions})
+    return described
+
+
+def stored_rows(described: Json) -> RowSource:
+    rows = array_from_json(described["array"])
+    if rows.ndim != 2:
+        raise EmberError("a manifest's embedding rows must have two axes")
+    return GivenRows(rows)
+
+
+def place_rows(tokens: list[int], described: Json, source: RowSource) -> None:
+    for index, position in enumerate(described["positions"], described["first_row"]):
+        if position >= len(tokens):
+            raise EmberError(f"execution.media has position {position}, which is past the prompt")
+        tokens[position] = RowToken(tokens[position], source, index)

@@ -1,0 +1,191 @@
+"""Turns what a caller gives as a prompt into one model's token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from ember.errors import EmberError, check_ids, warn
+from ember.formats.gguf_reader import GGUFFile
+from ember.formats.records import is_table
+from ember.formats.tokenizer_json import read_tokenizer_json
+from ember.media.medium import Medium
+from ember.media.messages import set_media_aside
+from ember.api.projector import IMAGE_SLOT, Projector
+from ember.plan.ops import ModelInfo
+from ember.row_tokens import shared_length
+from ember.backends.protocol import Floats
+from ember.runtime.batch import check_prompt, row_tokens
+from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
+from ember.text.contents import Messages, check_messages
+from ember.text.tokenizer import Tokenizer
+
+#: Text, token ids, or a list of chunks: text, ids, images, audio and arrays of embedding rows.
+Prompt = str | Iterable[int] | Sequence[str | int | Iterable[int] | Medium | Floats]
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    chunks: list[range]  # The positions of each. A BOS before a list of chunks belongs to none.
+
+
+def is_id(item: object) -> bool:
+    return isinstance(item, SupportsIndex) and not getattr(item, "ndim", 0)
+
+
+def require_plain_list(given: object, name: str) -> None:
+    """Refuses what Python can loop over, but would give something else than its user means."""
+    kind = type(given).__name__
+    if is_table(given):
+        raise EmberError(
+            f"{name} cannot be a {kind}, whose items are its columns' names: give one column, "
+            'such as table["prompt"]'
+        )
+    if isinstance(given, bytes | bytearray):
+        raise EmberError(f"{name} cannot be {kind}: decode it to text")
+
+
+def _has_chunks(prompt: object) -> bool:
+    kinds = (str, Medium, list, tuple, range, np.ndarray)
+    return isinstance(prompt, list | tuple) and any(isinstance(item, kinds) for item in prompt)
+
+
+def _doubt_chunks(prompt: object) -> None:
+    if not isinstance(prompt, list | tuple) or len(prompt) < 2:
+        return
+    are_ids = (
+        isinstance(item, list | tuple | range)
+        or (isinstance(item, np.ndarray) and item.ndim == 1 and item.dtype.kind in "iu")
+        for item in prompt
+    )
+    if all(isinstance(item, str) for item in prompt) or all(are_ids):
+        warn(
+            f"these {len(prompt)} items are joined into one prompt. For {len(prompt)} prompts, use "
+            "run_batch or a loop. For one, join them yourself, or use run_batch([items])"
+        )
+
+
+class PromptReader:
+    def __init__(self, file: GGUFFile, info: ModelInfo, projector: Projector | None) -> None:
+        self._file, self._info, self._projector = file, info, projector
+        #: One to use in place of the file's own.
+        self.given_tokenizer: Tokenizer | None = None
+
+    def use_tokenizer_json(self, path: Path) -> None:
+        parsed = read_tokenizer_json(path, self._info.vocab_size)
+        self.given_tokenizer = Tokenizer(self._file, parsed)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.given_tokenizer or self._own_tokenizer
+
+    @cached_property
+    def _own_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._file)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._file.metadata, self.tokenizer)
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        if TOOL_TEMPLATE_KEY not in self._file.metadata:
+            return self._template
+        return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
+
+    @cached_property
+    def _image_slot(self) -> int | None:
+        if self._projector is None or self._projector.encoder.plan.tower != "vision":
+            return None
+        tokens = self.tokenizer._vocabulary.tokens
+        return tokens.index(IMAGE_SLOT) if IMAGE_SLOT in tokens else None
+
+    def tokenize(
+        self, text: str | Medium, add_bos: bool | None = None, special: bool = True
+    ) -> list[int]:
+        if not isinstance(text, Medium):
+            return self.tokenizer.encode(text, add_bos=add_bos, special=special)
+        if self._projector is None:
+            raise EmberError(f"{text} needs the model's projector: name its file as mmproj")
+        return self._projector.tokens(text, self.tokenizer)
+
+    def _chunk_ids(self, chunk: object) -> list[int]:
+        if isinstance(chunk, str | Medium):
+            return self.tokenize(chunk, add_bos=False)
+        if isinstance(chunk, np.ndarray) and chunk.dtype.kind == "f":
+            return row_tokens(chunk, self._info)
+        return check_ids([chunk] if is_id(chunk) else chunk, self._info.vocab_size)
+
+    def _of_any_length(self, prompt: Any) -> tuple[object, list[range]]:
+        """The ids are not yet checked. A BOS is never put before ids or rows."""
+        require_plain_list(prompt, "a prompt")
+        if not _has_chunks(prompt):
+            return self.tokenize(prompt) if isinstance(prompt, str) else prompt, []
+        each = list(map(self._chunk_ids, prompt))
+        ids = own = list(chain.from_iterable(each))
+        if isinstance(prompt[0], str | Medium):
+            ids = self.tokenizer._with_bos(own, None)
+        starts = accumulate(map(len, each), initial=len(ids) - len(own))
+        return ids, [range(*ends) for ends in pairwise(starts)]
+
+    def read(self, prompt: Prompt) -> Tokens:
+        """The one prompt of a call."""
+        _doubt_chunks(prompt)
+        return self.read_one_of_many(prompt)
+
+    def read_one_of_many(self, prompt: Prompt) -> Tokens:
+        tokens, chunks = self._of_any_length(prompt)
+        ids = check_prompt(tokens, self._info, 0, self._info.context_length)
+        if (slot := self._image_slot) is not None and any(
+            type(t) is int and t == slot for t in ids
+        ):
+            warn(
+                f"the prompt has {IMAGE_SLOT} tokens without an image, which run as they are. "
+                "An array or a copy as ints drops the image: give the list of tokens itself"
+            )
+        return Tokens(ids, chunks or [range(len(ids))])
+
+    def read_each(self, prompts: Iterable[Prompt]) -> list[Tokens]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise EmberError("a batch is a list of prompts, not one prompt")
+        require_plain_list(prompts, "a batch")
+        return list(map(self.read_one_of_many, prompts))
+
+    def read_chat(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        new_turn: bool | None,
+        continuing: bool | None,
+    ) -> list[int]:
+        """`new_turn` is add_generation_prompt, and `continuing` is continue_final_message."""
+        check_messages(messages)
+        if new_turn and continuing:
+            raise EmberError("give add_generation_prompt or continue_final_message, not both")
+        if new_turn is None and continuing is None and messages[-1]["role"] == "assistant":
+            warn(
+                "the last message is the assistant's, so its turn is closed and a new one begins. "
+                "continue_final_message=True goes on with its text, and False keeps this reading"
+            )
+        opens = not continuing if new_turn is None else new_turn
+        template = self._template if variables.get("tools") is None else self._tool_template
+        plain, inserts = set_media_aside(messages, template.source, self.tokenize)
+        given = {**variables, "add_generation_prompt": opens}
+        return template.encode(plain, given, inserts, bool(continuing))
+
+    def to_score(self, prompt: Prompt, continuation: Prompt | None) -> tuple[list[int], int]:
+        """All the ids, however many, and where the scored ones start."""
+        size = self._info.vocab_size
+        _doubt_chunks(prompt)
+        ids = check_ids(self._of_any_length(prompt)[0], size)
+        if continuation is None:
+            return ids, 1
+        if not isinstance(continuation, str):
+            return ids + check_ids(continuation, size), len(ids)
+        if not isinstance(prompt, str):
+            raise EmberError("a continuation may be text only if the prompt is: tokenize it first")
+        joined = check_ids(self.tokenize(prompt + continuation), size)
+        return joined, shared_length(ids, joined)

@@ -1,0 +1,212 @@
+"""Runs two models on the same tokens, and measures where and how far they differ."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.experiments.protocol import Event, Experiment
+from ember.api.model import Model, Run
+from ember.plan.ops import ModelInfo
+from ember.plan.sites import LOGIT_STAGES, Site
+from ember.api.prompts import Prompt
+from ember.text.probabilities import kl_of_logits
+
+Floats = NDArray[np.float32]
+
+# Every place where a part of the model hands its result on. With all of them overwritten, each
+# part reads the reference's values alone.
+_PART_OUTPUTS = [
+    "0:before_layer",
+    "*:after_attention",
+    "*:after_mlp",
+    "*:after_layer",
+    *LOGIT_STAGES,
+]
+_PART_NAMES = {
+    "before_layer": "embedding",
+    "after_attention": "layer {} attention",
+    "after_mlp": "layer {} MLP",
+    "after_layer": "layer {} remainder",
+    "before_logits": "final norm",
+    "after_logits": "output head",
+}
+
+
+@dataclass(frozen=True)
+class SiteDifference:
+    """`relative_error` is |other - reference| / |reference| over the whole site.
+
+    `first_non_finite` is ("reference" or "other", index) for the first NaN or infinity.
+    """
+
+    site: str
+    relative_error: float
+    cosine: float
+    first_non_finite: tuple[str, tuple[int, ...]] | None
+
+
+@dataclass(frozen=True)
+class PartError:
+    """The error that one part makes by itself, when it is fed the reference's input.
+
+    `answer_kl` is how far the last position's prediction moves when the reference takes this one
+    part's output in place of its own. `changes_answer` says whether its best token does.
+    """
+
+    part: str
+    site: str
+    own_error: float
+    answer_kl: float
+    changes_answer: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`kl` is KL(reference || other) in nats, by position. `parts` has the worst first."""
+
+    tokens: list[int]
+    sites: list[SiteDifference]
+    kl: list[float]
+    mean_kl: float
+    top1_agreement: float
+    parts: list[PartError] | None
+
+
+def compare(
+    reference: Model,
+    other: Model,
+    prompt: Prompt,
+    sites: Iterable[str] | None = None,
+    attribute: bool = False,
+) -> Comparison:
+    """Compare at `sites`, or at all of them. Text is tokenized by the reference.
+
+    `attribute` also fills `parts`, at the cost of one more run for each part that differs.
+    """
+    _require_same_shape(reference, other)
+    tokens = reference._ids(prompt)
+    if isinstance(prompt, str) and other.detokenize(tokens) != reference.detokenize(tokens):
+        raise EmberError("the two models have different vocabularies: the same ids are other text")
+    wanted = (
+        reference.sites if sites is None else [sites] if isinstance(sites, str) else list(sites)
+    )
+    expected, actual = (model.run(tokens, wanted, logits="all") for model in (reference, other))
+    kl = _kl_by_row(expected.logits, actual.logits)
+    return Comparison(
+        tokens=tokens,
+        sites=[
+            _difference(site, values, actual[site]) for site, values in expected.captures.items()
+        ],
+        kl=kl,
+        mean_kl=sum(kl) / len(kl),
+        top1_agreement=float(np.mean(expected.logits.argmax(1) == actual.logits.argmax(1))),
+        parts=_attribute(reference, other, tokens) if attribute else None,
+    )
+
+
+def _require_same_shape(reference: Model, other: Model) -> None:
+    def shape(model: Model) -> dict[str, object]:
+        sites = {str(site): hook.shape for site, hook in model._backend.plan.hooks.items()}
+        info = model.info
+        return {"architecture": info.architecture, "layer count": info.n_layers, **sites}
+
+    first, second = shape(reference), shape(other)
+    for key in first | second:
+        if first.get(key) != second.get(key):
+            raise EmberError(
+                f"the two models cannot be compared: {key} is {first.get(key)} in "
+                f"{reference.path}, but {second.get(key)} in {other.path}"
+            )
+
+
+def _relative_error(expected: Floats, actual: Floats) -> float:
+    with np.errstate(all="ignore"):
+        exact = expected.astype(np.float64)
+        distance = np.linalg.norm(actual - exact)
+        return float(distance and distance / np.linalg.norm(exact))
+
+
+def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
+    first_non_finite = None
+    for which, values in (("other", actual), ("reference", expected)):
+        if not (finite := np.isfinite(values)).all():
+            first_non_finite = (
+                which,
+                tuple(map(int, np.unravel_index(finite.argmin(), finite.shape))),
+            )
+    error = _relative_error(expected, actual)
+    with np.errstate(all="ignore"):
+        a, b = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
+        cosine = 1.0 if error == 0 else float(a @ b / np.sqrt((a @ a) * (b @ b)))
+    return SiteDifference(str(site), error, cosine, first_non_finite)
+
+
+def _kl_by_row(expected: Floats, actual: Floats) -> list[float]:
+    return [kl_of_logits(*rows) for rows in zip(expected, actual, strict=True)]
+
+
+class _Overwrite(Experiment):
+    """Replaces sites with given values, and keeps in `replaced` what was there."""
+
+    name = "overwrite"
+
+    def __init__(self, values: dict[Site, Floats]) -> None:
+        self._values = values
+        self.replaced: dict[Site, Floats] = {}
+
+    def sites(self, model: ModelInfo) -> Iterable[str]:
+        return self._values
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        self.replaced[event.site] = values.copy()
+        values[...] = self._values[event.site][-len(values) :]
+
+
+def _fed(model: Model, tokens: list[int], values: dict[Site, Floats]) -> dict[Site, Floats]:
+    """What a model computes at each of these sites when it is given all the earlier ones."""
+    overwrite = _Overwrite(values)
+    model.run(tokens, logits="all", experiment=overwrite)
+    return overwrite.replaced
+
+
+def _attribute(reference: Model, other: Model, tokens: list[int]) -> list[PartError]:
+    clean = reference.run(tokens, [*_PART_OUTPUTS, "*:key", "*:value"], logits="all")
+    outputs = {s: v for s, v in clean.captures.items() if s.stage not in ("key", "value")}
+    own_outputs = _fed(other, tokens, outputs)
+    # A layer that reads an earlier layer's cache has that as an input too.
+    sharing = [
+        site
+        for site in outputs
+        if site.stage == "after_attention" and f"{site.layer}:key" not in clean
+    ]
+    if sharing:
+        on_clean_caches = _fed(other, tokens, clean.captures)
+        own_outputs.update({site: on_clean_caches[site] for site in sharing})
+    parts = [
+        _part_error(reference, clean, site, own)
+        for site, own in own_outputs.items()
+        # Outside Gemma 4 nothing stands between the MLP and the layer's output.
+        if site.stage != "after_layer" or reference.info.architecture == "gemma4"
+    ]
+    return sorted(
+        parts, key=lambda part: -math.inf if math.isnan(part.own_error) else -part.own_error
+    )
+
+
+def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartError:
+    error, before = _relative_error(clean[site], own), clean.logits[-1:]
+    after = (
+        reference.run(clean.tokens, experiment=_Overwrite({site: own})).logits if error else before
+    )
+    name = _PART_NAMES[site.stage].format(site.layer)
+    return PartError(
+        name,
+        str(site),
+        error,
+        _kl_by_row(before, after)[0],
+        bool(before.argmax() != after.argmax()),
+    )

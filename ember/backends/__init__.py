@@ -1,0 +1,1 @@
+"""What runs a plan: the protocol, lowering, and the reference, CPU and OpenCL backends."""

@@ -1,0 +1,71 @@
+"""Loads a CPU level's kernels, and chooses the thread count."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ember import _cpu
+from ember.errors import EmberError, whole_number
+from ember.backends.capacity import default_threads, inherited_openmp
+
+if TYPE_CHECKING:
+    from ember._kernels import Program
+
+# libgomp ends the process when it cannot start a thread.
+_MAX_THREADS = 1024
+
+# libgomp's threads do not survive a fork, and a child that waits for them hangs. Every other
+# process starts threads of ember's own.
+_openmp_process = os.getpid() if _cpu.OPENMP and not inherited_openmp() else 0
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The compiled modules of one level."""
+
+    level: str
+    program: type[Program]
+    addresses: dict[str, tuple[int, int]]
+    token_block_bytes: int
+    page_positions: int
+    page_values: Callable[[int, int], int]
+    matmul_scratch: Callable[[int], int]
+    attention_scratch: Callable[[int, int], int]
+    read_memory: Callable[[int, int], int]
+    multiply_add: Callable[[bool, int], int]
+
+
+def load_kernels(level: str) -> Kernels:
+    """Import a level. It must be supported: even importing runs its instructions."""
+    executor, q8, rows, attention = (
+        import_module(f"ember._{name}_{level}") for name in ("kernels", "q8", "rows", "attention")
+    )
+    executor.use_openmp_in(_openmp_process)
+    return Kernels(
+        level=level,
+        program=executor.Program,
+        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS,
+        token_block_bytes=q8.TOKEN_BLOCK_BYTES,
+        page_positions=attention.PAGE_POSITIONS,
+        page_values=attention.page_values,
+        matmul_scratch=q8.scratch_bytes,
+        attention_scratch=attention.scratch_bytes,
+        read_memory=q8.read_memory,
+        multiply_add=q8.multiply_add,
+    )
+
+
+def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) -> int:
+    """`within`, if not empty, is the only CPUs that the threads will be allowed."""
+    threads = (
+        default_threads(within=within)
+        if requested is None
+        else whole_number("threads", requested, 1)
+    )
+    if threads > _MAX_THREADS:
+        raise EmberError(f"threads must be at most {_MAX_THREADS}, not {threads}")
+    return threads

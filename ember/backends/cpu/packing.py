@@ -1,0 +1,46 @@
+"""Copies of quantized matrices in the order in which the matmul reads them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.formats.tensors import Tensor
+from ember.plan import ops
+from ember.backends.capacity import require_memory
+from ember.backends.cpu.memory import CACHE_LINE, GROUP, aligned_bytes
+
+Packed = dict[Tensor, NDArray[np.uint8]]
+
+_ROWS_AT_ONCE = 16 * GROUP  # So that transposing them stays in the cache.
+
+
+def packed_copies(plan: ops.Plan) -> Packed:
+    """They lie in one allocation, in the order of their use: it can have huge pages, and a prefetch
+    past the end of one matrix reaches the next."""
+    weights = dict.fromkeys(op.weight for op in plan.ops if isinstance(op, ops.Linear))
+    matrices = [matrix for matrix in weights if matrix.type.quantized]
+    sizes = [-(-matrix.data.size // CACHE_LINE) * CACHE_LINE for matrix in matrices]
+    require_memory(sum(sizes), "the packed weights")
+    memory, copies = aligned_bytes(sum(sizes)), {}
+    for matrix, size in zip(matrices, sizes, strict=True):
+        copies[matrix], memory = memory[:size], memory[size:]
+        for first in range(0, len(matrix.data), _ROWS_AT_ONCE):
+            packed = _pack(matrix.rows(first, first + _ROWS_AT_ONCE)).reshape(-1)
+            copies[matrix][first * matrix.data.shape[1] :][: packed.size] = packed
+    return copies
+
+
+def _pack(matrix: Tensor) -> NDArray[np.uint8]:
+    """[groups of rows, spans] of simd/packed.h's packed spans. Leftover rows are not copied."""
+    size = matrix.type.block_bytes
+    n_groups, n_spans, n_words = len(matrix.data) // GROUP, matrix.data.shape[1] // size, size // 4
+    stored = matrix.data[: n_groups * GROUP].reshape(n_groups, GROUP, n_spans, size)
+    if matrix.type.name == "Q6_K":  # The only type whose scale comes last.
+        words, scales = np.split(stored, [4 * n_words], axis=3)
+    else:
+        scales, words = np.split(stored, [size % 4], axis=3)
+    packed = np.empty((n_groups, n_spans, size, GROUP), np.uint8)
+    targets = np.split(packed, [4 * n_words], axis=2)
+    for source, target, unit in zip((words, scales), targets, (np.uint32, np.uint16), strict=True):
+        values = source.view(unit).transpose(0, 2, 3, 1)
+        target.reshape(*values.shape[:3], GROUP * values.itemsize).view(unit)[...] = values
+    return packed

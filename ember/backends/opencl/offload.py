@@ -1,0 +1,59 @@
+"""Decides how many layers go to a device, and puts them there."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from ember.plan import ops
+from ember.plan.transforms.placement import caches_on, offloaded
+from ember.backends.protocol import Precision
+from ember.runtime.batch import PASS_ROWS
+from ember.backends.opencl.backend import DeviceBackend
+from ember.backends.opencl.device import PAGE, Device
+from ember.backends.opencl.driver import DeviceMemoryError
+from ember.backends.opencl.launches import pieces
+from ember.backends.opencl.pages import page_bytes
+from ember.backends.opencl.selftest import require_same_bits
+from ember.backends.opencl.weights import matrices_of, matrix_bytes
+
+AUTO_POSITIONS = 4096  # of cache, that "auto" leaves room for
+_USABLE = 0.9  # of a device's memory. The driver and the display want some too.
+
+
+def needed_bytes(plan: ops.Plan, precision: Precision) -> int:
+    """A placed plan's weights, a cache, and the values of a pass with logits for each row."""
+    matrices, dtype = matrices_of(plan.ops), np.dtype("f2" if precision == "fast" else "f4")
+    n_positions = min(AUTO_POSITIONS, plan.info.context_length)
+    page = sum(page_bytes(cache, dtype) for cache in caches_on(plan, device=True))
+    widest = max(matrix.shape[1] for matrix in matrices)
+    row = 4 * (plan.info.vocab_size + 8 * widest + plan.info.n_heads * n_positions)
+    in_use = pieces(n_positions, PAGE) * page + PASS_ROWS * row
+    uploading = max(matrix.data.size for matrix in matrices)
+    return sum(map(matrix_bytes, matrices)) + max(in_use, uploading)
+
+
+def offload(
+    plan: ops.Plan,
+    n_layers: int | Literal["auto"],
+    device: Device,
+    precision: Precision,
+    backend_for: Callable[[ops.Plan], DeviceBackend],
+) -> DeviceBackend:
+    """`n_layers` is at least 1. More than the model has, or -1, means all."""
+    most = plan.info.n_layers
+    if n_layers != "auto":
+        placed = offloaded(plan, most if n_layers == -1 else min(n_layers, most))
+        require_same_bits(device, placed, precision)
+        return backend_for(placed)
+
+    room = int(_USABLE * device.spare_bytes())
+    for count in range(most, 0, -1):
+        placed = offloaded(plan, count)
+        if (needed := needed_bytes(placed, precision)) <= room and device.has_room(needed):
+            require_same_bits(device, placed, precision)
+            return backend_for(placed)
+    raise DeviceMemoryError(
+        f'n_gpu_layers="auto" found no room on {device.name}: one layer and the output head need '
+        f"{needed / 1e6:,.0f} MB there"
+    )

@@ -1,0 +1,118 @@
+"""What one pass's launches depend on: its rows, and where its values and pages lie."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.backends.lowering import Buffer, Rows
+from ember.plan.ops import Cache
+from ember.backends.opencl.device import PAGE, Memory
+from ember.backends.opencl.launches import pieces
+
+TOKEN_BLOCK_BYTES = 80  # kernels/prelude.cl's TokenBlock
+RUN_ROWS = 64  # at most, in a run of kernels/attention.cl
+# Attention takes a chunk of rows at a time, which bounds its scores: as many runs as fit these.
+_CHUNK_RUNS, _CHUNK_BYTES = 8, 256 << 20
+_ALIGNMENT = 256
+
+
+class Run(NamedTuple):
+    first_row: int
+    n_rows: int
+    first_position: int
+    pages: int  # where its sequence's page numbers start in the table
+
+
+class PassShape:
+    """Its methods give the late numbers of launches. Rows are in the kernels' order."""
+
+    def __init__(
+        self,
+        sequences: list[int],
+        positions: list[int],
+        n_logit_rows: int,
+        pages: Mapping[int, NDArray[np.int32]],
+        n_heads: int,
+    ) -> None:
+        """`n_heads` is the most whose scores have no buffer of their own."""
+        self.n_rows, self.n_keys = len(positions), max(positions) + 1
+        self._counts = {Rows.ALL: self.n_rows, Rows.WITH_LOGITS: n_logit_rows}
+        self._score_bytes = 4 * n_heads * self.n_keys  # of a row
+        n_runs = _CHUNK_BYTES // max(1, RUN_ROWS * self._score_bytes)
+        self._chunk = RUN_ROWS * max(1, min(_CHUNK_RUNS, n_runs))
+        self.n_chunks = pieces(self.n_rows, self._chunk)
+        numbers: list[int] = []
+        starts: dict[int, int] = {}
+        for sequence, own in pages.items():
+            starts[sequence] = len(numbers)
+            numbers += own.tolist()
+        rows = list(zip(sequences, positions, strict=True))
+        slots = [numbers[starts[s] + at // PAGE] * PAGE + at % PAGE for s, at in rows]
+        # A run ends with the rows that want logits too, since some steps stop there.
+        self._firsts = [
+            row
+            for row, (sequence, at) in enumerate(rows)
+            if row % RUN_ROWS == 0 or row == n_logit_rows or rows[row - 1] != (sequence, at - 1)
+        ]
+        runs = [
+            Run(row, end - row, positions[row], 2 * self.n_rows + starts[sequences[row]])
+            for row, end in zip(self._firsts, [*self._firsts[1:], self.n_rows], strict=True)
+        ]
+        self.longest_run = max(run.n_rows for run in runs)
+        head = [*slots, *positions, *numbers]
+        head += [0] * (-len(head) % 4)
+        self._runs_at = len(head)
+        #: Each row's slot in the cache, each row's position, each sequence's pages, and the runs.
+        self.table = np.array([*head, *(number for run in runs for number in run)], np.int32)
+        self.offsets: list[int] = []
+        self.memory: dict[str | Cache, Memory] = {}
+
+    def lay_out(self, buffers: list[Buffer]) -> int:
+        """Places the buffers, and last a chunk's scores. Returns the bytes of all."""
+        sizes = [self._row_bytes(buffer) * self._counts[buffer.rows] for buffer in buffers]
+        sizes.append(min(self.n_rows, self._chunk) * self._score_bytes)
+        aligned = (size + -size % _ALIGNMENT for size in sizes)
+        *self.offsets, total = accumulate(aligned, initial=0)
+        return total
+
+    def _row_bytes(self, buffer: Buffer) -> int:
+        if buffer.layout == "blocks":
+            return buffer.width // 32 * TOKEN_BLOCK_BYTES
+        return 4 * buffer.width * (self.n_keys if buffer.layout == "pattern" else 1)
+
+    def handle(self, name: str | Cache) -> int:
+        return self.memory[name].handle
+
+    def offset(self, buffer: int) -> int:
+        return self.offsets[buffer]
+
+    def pattern_offset(self, buffer: int, n_heads: int, chunk: int) -> int:
+        return self.offsets[buffer] + 4 * chunk * self._chunk * n_heads * self.n_keys
+
+    def count(self, rows: Rows, per_group: int = 1) -> int:
+        return pieces(self._counts[rows], per_group)
+
+    def keys(self, per_group: int = 1) -> int:
+        return pieces(self.n_keys, per_group)
+
+    def first_row(self, chunk: int) -> int:
+        return chunk * self._chunk
+
+    def chunk_rows(self, rows: Rows, chunk: int) -> int:
+        return max(0, min(self._chunk, self._counts[rows] - chunk * self._chunk))
+
+    def runs_at(self, chunk: int) -> int:
+        return self._runs_at + 4 * bisect_left(self._firsts, chunk * self._chunk)
+
+    def chunk_runs(self, rows: Rows, chunk: int) -> int:
+        first = chunk * self._chunk
+        end = first + self.chunk_rows(rows, chunk)
+        return bisect_left(self._firsts, end) - bisect_left(self._firsts, first)
+
+    def query_groups(self, sharing: int, per_group: int, times: int) -> int:
+        """For a run whose rows have `sharing` heads to a KV head."""
+        return pieces(self.longest_run * sharing, per_group) * times

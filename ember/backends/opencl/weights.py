@@ -1,0 +1,106 @@
+"""The weights of a device's ops: still quantized, and repacked for a GPU to read in order."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.plan import ops
+from ember.backends.opencl.device import TILE, Device, Memory, Transfer
+from ember.backends.opencl.launches import Launch, at_once, pieces
+
+
+class Packing(NamedTuple):
+    """How a type lies on the device. kernels/blocks.cl explains the parts, which count bytes."""
+
+    bits: int
+    more: int = 0
+    shared: int = 0
+    own: int = 0
+    span: int = 1
+    offset: int = 0  # A stored integer is this much too large.
+    minimum: bool = False
+    scales: int = 1  # for each block
+
+    def macros(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in self._asdict().items()}
+
+
+PACKINGS = {
+    "F32": Packing(32),
+    "F16": Packing(16),
+    "BF16": Packing(16),
+    "Q8_0": Packing(8, more=16, own=2),
+    "Q4_0": Packing(4, own=2, offset=8),
+    "Q4_1": Packing(4, shared=4, minimum=True),
+    "Q5_0": Packing(5, more=4, own=2, offset=16),
+    "Q5_1": Packing(5, more=4, shared=4, minimum=True),
+    "Q4_K": Packing(4, shared=4, own=2, span=8, minimum=True),
+    "Q5_K": Packing(5, more=4, shared=4, own=2, span=8, minimum=True),
+    "Q6_K": Packing(6, more=8, shared=4, own=2, span=8, offset=32, scales=2),
+}
+_REPACK_ITEMS = 64
+
+
+def _units_of_a_row(matrix: Tensor) -> int:
+    return matrix.shape[1] // 32 if matrix.type.quantized else pieces(matrix.data.shape[1], 16)
+
+
+def _n_units(matrix: Tensor) -> int:
+    return pieces(len(matrix.data), TILE) * TILE * _units_of_a_row(matrix)
+
+
+def matrix_bytes(matrix: Tensor) -> int:
+    """On the device."""
+    packing, n_units = PACKINGS[matrix.type.name], _n_units(matrix)
+    return n_units * (16 + packing.more + packing.own) + n_units // packing.span * packing.shared
+
+
+def matrices_of(plan_ops: Iterable[ops.Op]) -> list[Tensor]:
+    found = (op.weight for op in plan_ops if op.on_device and isinstance(op, ops.Linear))
+    return list(dict.fromkeys(found))
+
+
+def _vectors_of(op: ops.Op) -> list[ops.Vector]:
+    found = [op.weight, op.bias] if isinstance(op, ops.Norm) else []
+    found += [op.bias] if isinstance(op, ops.Linear) else []
+    return [vector for vector in found if vector is not None]
+
+
+class DeviceWeights:
+    """A buffer for each matrix, and one for all norms' weights and all biases."""
+
+    def __init__(self, device: Device, plan: ops.Plan) -> None:
+        matrices = matrices_of(plan.ops)
+        largest = max((matrix.data.size for matrix in matrices), default=0)
+        #: What a token reads.
+        self.n_bytes = sum(map(matrix_bytes, matrices))
+        device.require_memory(self.n_bytes + largest, "the weights of these n_gpu_layers")
+        as_stored = device.allocate(largest, "the weights")
+        self.matrices = {matrix: _upload(device, matrix, as_stored) for matrix in matrices}
+
+        vectors = {id(v): v for op in plan.ops if op.on_device for v in _vectors_of(op)}
+        starts = np.cumsum([0, *map(len, vectors.values())]).tolist()
+        self._places: dict[int, int] = dict(zip(vectors, starts, strict=False))
+        self.vectors = device.allocate(4 * starts[-1], "the weights")
+        if vectors:
+            device.write([Transfer(np.concatenate(list(vectors.values())), self.vectors)])
+        plan.require_unchanged_file()
+
+    def place_of(self, vector: ops.Vector | None) -> int:
+        """In `vectors`, or -1."""
+        return -1 if vector is None else self._places[id(vector)]
+
+
+def _upload(device: Device, matrix: Tensor, as_stored: Memory) -> Memory:
+    packing, kind = PACKINGS[matrix.type.name], matrix.type
+    memory = device.allocate(matrix_bytes(matrix), f"the weights of {matrix.name}")
+    names = {each.name: each.id for each in TENSOR_TYPES.values()}
+    kernel = device.kernel("repack", _REPACK_ITEMS, ["repack"], ITEMS=_REPACK_ITEMS, **names)
+    layout = [kind.id, packing.bits, packing.more, packing.shared, packing.own, packing.span]
+    layout += [kind.block_bytes, *matrix.data.shape, _units_of_a_row(matrix)]
+    groups = pieces(_n_units(matrix), kernel.items), 1, 1
+    device.write([Transfer(matrix.data, as_stored)])
+    device.run(at_once([Launch(kernel, groups, [as_stored.handle, memory.handle], layout)]))
+    return memory

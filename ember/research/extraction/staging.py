@@ -1,0 +1,150 @@
+"""The folder beside the output in which a run is built, and from which a killed run resumes.
+
+OUT.partial/job.json    what the run is
+OUT.partial/done/N      the shard that begins at sample N is on disk, with its bytes' hashes
+OUT.partial/run/        becomes OUT, by one rename
+"""
+
+import fcntl
+import hashlib
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from ember.errors import EmberError
+from ember.formats.json_files import Json, read_json, write_json
+from ember.backends.protocol import Floats
+
+_OWN_NAMES = {"job.json", "done", "run", "rows"}
+
+
+class Written(NamedTuple):
+    """Bytes of an array's file."""
+
+    name: str
+    start: int
+    size: int
+    sha256: str
+
+
+class Workshop:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.run, self._done = folder / "run", folder / "done"
+        #: Where this call's input rows are written, before it is known whether it resumes.
+        self.rows = folder / "rows"
+
+    def has_shards(self) -> bool:
+        return self.run.is_dir() and any(self._done.glob("[0-9]*"))
+
+    def begin(self, job: Json, shapes: dict[str, tuple[int, ...]], may_resume: bool) -> None:
+        """Resume the same job, or lay out a new one with arrays at these paths."""
+        if self.has_shards():
+            earlier = read_json(self.folder / "job.json")
+            if differing := [key for key in job | earlier if job.get(key) != earlier.get(key)]:
+                raise EmberError(
+                    f"{self.folder} holds part of another extraction, which differs in "
+                    f"{', '.join(differing)}: finish that one, delete it, or choose another output"
+                )
+            if may_resume:
+                self._lay_out(shapes)
+                self._forget_damaged_shards()
+                return
+        needed = 4 * sum(map(math.prod, shapes.values()))
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise EmberError(
+                f"the arrays need {needed / 1e9:.1f} GB, "
+                f"but {self.folder.parent} has {free / 1e9:.1f} GB free"
+            )
+        for folder in (self._done, self.run):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.run.mkdir()
+        self._lay_out(shapes)
+        write_json(self.folder / "job.json", job)
+        self._done.mkdir()
+
+    def _lay_out(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Everything but the arrays' rows, of which any that are there stay."""
+        for path in list(self.rows.iterdir()):
+            path.replace(self.run / path.name)
+        for name, shape in shapes.items():
+            (self.run / name).parent.mkdir(exist_ok=True)
+            (self.run / name).touch()
+            with (self.run / name).open("r+b") as file:
+                header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.truncate(file.tell() + 4 * math.prod(shape))
+        for path in self.run.glob("*.jsonl"):
+            with path.open("r+b") as file:
+                _sync(file)
+
+    def _forget_damaged_shards(self) -> None:
+        """Those that 0.4.0 left have no hashes, and so are done again too."""
+        for path in list(self._done.glob("[0-9]*")):
+            with suppress(EmberError, KeyError, TypeError):
+                if all(self._is_intact(Written(*each)) for each in read_json(path)["written"]):
+                    continue
+            path.unlink()
+
+    def _is_intact(self, written: Written) -> bool:
+        with (self.run / written.name).open("rb") as file:
+            file.seek(written.start)
+            return hashlib.sha256(file.read(written.size)).hexdigest() == written.sha256
+
+    def write(self, name: str, first_row: int, rows: Floats) -> Written:
+        """Not through a mapping, which would grow the process and make a full disk a crash."""
+        with (self.run / name).open("r+b") as file:
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+            start = file.seek(first_row * rows[0].nbytes, os.SEEK_CUR)
+            file.write(data := np.ascontiguousarray(rows, "<f4").data)
+            _sync(file)
+        return Written(name, start, data.nbytes, hashlib.sha256(data).hexdigest())
+
+    def mark_done(self, first_sample: int, notes: Json, written: list[Written]) -> None:
+        write_json(self._done / str(first_sample), notes | {"written": written})
+
+    def is_done(self, first_sample: int) -> bool:
+        return (self._done / str(first_sample)).exists()
+
+    def notes(self) -> Iterator[Json]:
+        """Of each finished shard."""
+        return map(read_json, self._done.glob("[0-9]*"))
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def workshop_for(out: Path) -> Iterator[Workshop]:
+    """Locked against a second process. It is removed at the end, unless it holds finished work."""
+    shop = Workshop(out.with_name(f"{out.name}.partial"))
+    try:
+        shop.folder.mkdir(parents=True, exist_ok=True)
+        if foreign := {p.name for p in shop.folder.glob("[!.]*")} - _OWN_NAMES:
+            raise EmberError(f"{shop.folder} is in the way: ember did not put {min(foreign)} there")
+        lock = os.open(shop.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise EmberError(f"another process is already extracting to {out}") from None
+            try:
+                shutil.rmtree(shop.rows, ignore_errors=True)
+                shop.rows.mkdir()
+                yield shop
+            finally:
+                shutil.rmtree(shop.rows if shop.has_shards() else shop.folder, ignore_errors=True)
+        finally:
+            os.close(lock)
+    except OSError as error:
+        kept = "; finished shards are kept, so run it again" * shop.has_shards()
+        raise EmberError(f"cannot write {out}: {error.strerror or error}{kept}") from error
