@@ -64,10 +64,8 @@ foreach level, flags : levels
 endforeach
 
 py.install_sources(
-  'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/generation.py',
-  'ember/model.py', 'ember/recording.py', 'ember/scoring.py', 'ember/harness.py', 'ember/levels.py',
-  'ember/version.py', 'ember/extras.py', 'ember/row_tokens.py', 'ember/prompts.py',
-  'ember/opening.py',
+  'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/extras.py',
+  'ember/harness.py', 'ember/levels.py', 'ember/row_tokens.py', 'ember/version.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
   'ember/_kernels.pyi', 'ember/_launch.pyi',
   subdir: 'ember',
@@ -75,8 +73,8 @@ py.install_sources(
 # The GPU's kernels are compiled from source when they are first used.
 py.install_sources('ember/simd/formulas.h', subdir: 'ember/simd')
 foreach folder : [
-  'audit', 'cli', 'experiments', 'formats', 'media', 'models', 'plan', 'research', 'runtime',
-  'text',
+  'api', 'audit', 'backends', 'cli', 'experiments', 'formats', 'media', 'models', 'plan',
+  'provenance', 'research', 'runtime', 'text',
 ]
   install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
 endforeach

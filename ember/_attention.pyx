@@ -27,7 +27,7 @@ cdef enum:
 
 
 cdef enum Job:
-    WHOLE, TO_PATTERN, FROM_PATTERN
+    WHOLE, TO_SCORES, TO_PATTERN, FROM_PATTERN
 
 
 # Queries of one sequence and one KV head.
@@ -188,6 +188,14 @@ cdef void mix(const Queries *q) noexcept nogil:
                 mix_keys(q, j, 1, shared_end, min(q.end[j], stop))
 
 
+cdef void write_scores(
+    const float *sums, int64_t first, int64_t end, const Step *step, const Pass *p, float *out
+) noexcept nogil:
+    cdef int64_t k
+    for k in range(p.n_keys):
+        out[k] = sums[k] * step.constant if first <= k < end else <float>-INFINITY
+
+
 cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries *q) noexcept nogil:
     cdef int64_t i, d = step.head_dim, first, seen
     cdef const float *x = <float *>p.buffers[step.x]
@@ -201,14 +209,16 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
         weights = q.weights + i * q.weight_stride
         first = q.first[i]
         seen = (q.end[i] - first) * sizeof(float)
-        if job == FROM_PATTERN:
+        if job == TO_SCORES:
+            write_scores(weights, first, q.end[i], step, p, out + q.index[i] * p.n_keys)
+        elif job == FROM_PATTERN:
             memcpy(weights + first, x + q.index[i] * p.n_keys + first, seen)
         else:
             softmax(weights, first, q.end[i], step.constant)
         if job == TO_PATTERN:
             memset(out + q.index[i] * p.n_keys, 0, p.n_keys * sizeof(float))
             memcpy(out + q.index[i] * p.n_keys + first, weights + first, seen)
-    if job != TO_PATTERN:
+    if job == WHOLE or job == FROM_PATTERN:
         mix(q)
         for i in range(q.count):
             memcpy(out + q.index[i] * d, q.vectors + i * q.vector_stride, d * sizeof(float))
@@ -278,6 +288,31 @@ cdef void attend(const Step *step, const Pass *p, int64_t tile, char *scratch) n
     attend_tile(WHOLE, step, p, tile, scratch)
 
 
+cdef void scores(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    # Queries x to out[rows][heads][n_keys], before the softmax.
+    attend_tile(TO_SCORES, step, p, tile, scratch)
+
+
+cdef int64_t count_rows(const Step *step, const Pass *p) noexcept nogil:
+    return rows_of(step, p)
+
+
+cdef void softmax_row(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # Scores x to the pattern. Both are [rows][heads][n_keys], and `width` is the heads.
+    cdef int64_t end = p.n_keys if step.window < 0 else p.positions[row] + 1, head, at
+    cdef int64_t first = max(0, end - step.window) if step.window > 0 else 0
+    cdef int64_t seen = (end - first) * sizeof(float)
+    cdef const float *x = <float *>p.buffers[step.x]
+    cdef float *out = <float *>p.buffers[step.out]
+    cdef float *weights = <float *>scratch
+    for head in range(step.width):
+        at = (row * step.width + head) * p.n_keys
+        memcpy(weights + first, x + at + first, seen)
+        softmax(weights, first, end, step.constant)
+        memset(out + at, 0, p.n_keys * sizeof(float))
+        memcpy(out + at + first, weights + first, seen)
+
+
 cdef void pattern(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
     # Queries x to out[rows][heads][n_keys].
     attend_tile(TO_PATTERN, step, p, tile, scratch)
@@ -302,6 +337,8 @@ PAGE_POSITIONS = PAGE
 KERNELS = {
     "store": (<uintptr_t>store, 0),
     "attend": (<uintptr_t>attend, <uintptr_t>count_tiles),
+    "scores": (<uintptr_t>scores, <uintptr_t>count_tiles),
+    "softmax": (<uintptr_t>softmax_row, <uintptr_t>count_rows),
     "pattern": (<uintptr_t>pattern, <uintptr_t>count_tiles),
     "mix": (<uintptr_t>mix_pattern, <uintptr_t>count_tiles),
 }

@@ -38,14 +38,26 @@ def whole_number(name: str, value: object, minimum: int) -> int:
     return number
 
 
-def whole_numbers(name: str, values: object) -> list[int]:
-    """One index or several, each 0 or more, as a list."""
+def whole_numbers(name: str, values: object, from_end: bool = False) -> list[int]:
+    """One index or several, as a list. They may be negative only if they can count `from_end`."""
+    if isinstance(values, tuple) and len(values) == 1 and isinstance(values[0], Iterable):
+        [values] = values  # As numpy.where returns them.
     single = isinstance(values, str) or getattr(values, "ndim", None) == 0
     each = values if isinstance(values, Iterable) and not single else [values]
-    numbers = [whole_number(f"each of {name}", value, 0) for value in each]
+    lowest = -(2**31) if from_end else 0
+    numbers = [whole_number(f"each of {name}", value, lowest) for value in each]
     if not numbers or len(set(numbers)) < len(numbers):
         raise EmberError(f"{name} must list at least one number, and none twice, not {numbers}")
     return numbers
+
+
+def indices_in(name: str, values: object, size: int) -> list[int]:
+    """Indices of an axis, counted from 0. Negative ones count from its end."""
+    numbers = whole_numbers(f"{name}s", values, from_end=True)
+    for number in numbers:
+        if not -size <= number < size:
+            raise EmberError(f"there is no {name} {number}, only 0 to {size - 1}")
+    return whole_numbers(f"{name}s", [number % size for number in numbers])
 
 
 def finite_number(name: str, value: object) -> float:

@@ -1,22 +1,21 @@
 """Token ids that stand for embedding rows, so that a prompt with media is still a list of ids."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 class RowSource(Protocol):
-    def rows(self, hooks: Any, sequence: int) -> NDArray[np.float32]:
-        """An encoder runs now, so that the call's hooks see its sites. `hooks` may be None."""
+    def rows(self) -> NDArray[np.float32]: ...
 
 
 class GivenRows:
     def __init__(self, values: NDArray[np.float32]) -> None:
         self.values = values
 
-    def rows(self, hooks: Any, sequence: int) -> NDArray[np.float32]:
+    def rows(self) -> NDArray[np.float32]:
         return self.values
 
 
@@ -33,14 +32,18 @@ class RowToken(int):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process gets the row itself, and needs no encoder."""
-        row = self.source.rows(None, 0)[self.index : self.index + 1]
+        row = self.source.rows()[self.index : self.index + 1]
         return RowToken, (int(self), GivenRows(row), 0)
+
+
+def _row_of(token: int) -> tuple[RowSource, int] | None:
+    return (token.source, token.index) if isinstance(token, RowToken) else None
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
     """How many leading tokens are the same, and stand for the same rows."""
     for i, (a, b) in enumerate(zip(first, second, strict=False)):
-        if a != b or getattr(a, "__dict__", None) != getattr(b, "__dict__", None):
+        if a != b or _row_of(a) != _row_of(b):
             return i
     return min(len(first), len(second))
 

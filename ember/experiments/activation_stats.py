@@ -19,7 +19,7 @@ from ember.experiments.protocol import Event, Experiment, Outcome, Phase
 from ember.formats.json_files import json_line, json_text
 from ember.formats.output import check_writable, whole_file
 from ember.formats.spool import Spool
-from ember.plan.ops import ModelInfo
+from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 
 _SCHEMA_VERSION = 1
@@ -97,7 +97,9 @@ class ActivationStats(Experiment):
         self._records, self._waiting = records, Spool[_Readings]()
         self._n_waiting = 0
 
-    def _count(self) -> int:
+    @property
+    def n_records(self) -> int:
+        """As `len(records)`, without reading them into memory."""
         return len(self._records) + self._n_waiting
 
     def parameters(self) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """Edits that take an array, whose axes must be matched to the site's."""
 
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, one_of, warn
-from ember.experiments.edits import WITH_HEADS, Floats, UniformEdit, Where
+from ember.experiments.edits import BY_KEY, WITH_HEADS, Floats, Matched, UniformEdit, Where
+from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
 from ember.formats.json_files import Json, array_to_json
 
@@ -20,10 +21,11 @@ class _ArrayEdit(UniformEdit):
     With `axes="all"`, each axis has all the site's positions, heads or neurons, as a capture does.
     With "chosen", it has those that the edit lists, in that order. Without `axes`, an axis that is
     as long as the edit's list is taken as chosen, with a warning if the other reading fits too.
+    In an array that has all positions, a negative position counts from the array's own end.
     """
 
     def __init__(
-        self, site: str, array: ArrayLike, *, axes: Axes | None = None, **where: Unpack[Where]
+        self, site: str, array: ArrayLike | PerPrompt[ArrayLike], *, axes: Axes | None = None, **where: Unpack[Where]
     ) -> None:
         super().__init__(site, **where)
         if axes is not None:
@@ -33,23 +35,24 @@ class _ArrayEdit(UniformEdit):
         self._row_ndim = 2 if self.site.stage in WITH_HEADS else 1
         if not self.array.size or self.array.ndim > self._row_ndim + 1:
             raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
-        #: The position of each of the array's rows, if they differ.
-        self._covers: list[int] | None = None
-        if self._has_positions():
+        self._by_position = self._has_positions()
+        #: The array's row for each position, if the array has only those that are listed.
+        self._row_of: dict[int, int] | None = None
+        if self._by_position:
             listed = self.positions is not None and len(self.positions) == len(self.array)
             if axes == "chosen" and self.positions is not None and not listed:
                 raise EmberError(f"{self!r} has an array with {len(self.array)} positions")
-            listed = listed and axes != "all"
-            self._covers = self.positions if listed else list(range(len(self.array)))
-            if listed:
+            if listed and axes != "all":
+                self._row_of = {at: row for row, at in enumerate(self.positions or ())}
                 self._doubt_order("positions", self.positions, len(self.array))
-            elif self.positions is not None:
-                self._require_row_for(max(self.positions))
+            else:
+                for position in self.positions or ():
+                    self._require_row_for(position)
 
     def _has_positions(self) -> bool:
         return self.array.ndim > self._row_ndim and len(self.array) > 1
 
-    def _checked(self, given: ArrayLike) -> Floats:
+    def _checked(self, given: object) -> Floats:
         try:
             if np.asarray(given).dtype.kind not in "fiu":
                 raise TypeError(f"this {type(given).__name__} does not hold real numbers")
@@ -62,8 +65,8 @@ class _ArrayEdit(UniformEdit):
         return array
 
     def _check_values(self, array: Floats) -> None:
-        # Minus infinity is how a logit is banned.
-        bans = np.isneginf(array) & (self.site == "after_logits")
+        # Minus infinity is how a token, or a key, is banned.
+        bans = np.isneginf(array) & (self.site.stage in ("after_logits", "scores"))
         if not (np.isfinite(array) | bans).all():
             self._doubt("values that are not finite, which will spoil everything after them")
 
@@ -74,7 +77,9 @@ class _ArrayEdit(UniformEdit):
 
     def _doubt_order(self, name: str, chosen: list[int] | None, size: int) -> None:
         """For an axis that is as long as `chosen`."""
-        if self.axes is None and chosen and max(chosen) < size and chosen != sorted(chosen):
+        if self.axes is not None or not chosen or not -size <= min(chosen) <= max(chosen) < size:
+            return
+        if [index % size for index in chosen] != list(range(size)):
             self._doubt(
                 f"an array whose {name} are taken in the order listed, which permutes them if it "
                 'is a capture. Use Patch or axes="all" for a capture, or axes="chosen" to keep this'
@@ -89,7 +94,7 @@ class _ArrayEdit(UniformEdit):
             )
 
     def _require_row_for(self, position: int) -> None:
-        if position >= len(self.array):
+        if not -len(self.array) <= position < len(self.array):
             raise EmberError(
                 f"{self!r} has values for positions 0 to {len(self.array) - 1}, but not {position}"
             )
@@ -99,24 +104,25 @@ class _ArrayEdit(UniformEdit):
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
         rows = super()._rows(event)
-        if self._covers is None or self.positions is not None or not len(rows):
+        if not self._by_position or self.positions is not None or not len(rows):
             return rows
         if event.phase == "prefill":
             self._require_row_for(int(event.positions.max()))
         return rows[event.positions[rows] < len(self.array)]  # Generation may go on past them.
 
-    def _fitted(self, positions: NDArray[np.int32], row_shape: tuple[int, ...]) -> Floats:
+    def _fitted(self, at: Matched, row_shape: tuple[int, ...]) -> Floats:
         """The array, cut to what is chosen."""
         array = self.array
-        self._doubt_heads(len(set(positions.tolist())), row_shape)
-        if self._covers is not None:
-            row_of = {position: row for row, position in enumerate(self._covers)}
-            array = array[[row_of[position] for position in positions.tolist()]]
+        self._doubt_heads(at.n_positions, row_shape)
+        if self._row_of is not None:
+            array = array[[self._row_of[position] for position in at.as_listed.tolist()]]
+        elif self._by_position:
+            array = array[at.as_listed]
         return self._cut(array, row_shape)
 
     def _cut(self, array: Floats, row_shape: tuple[int, ...]) -> Floats:
         """To the chosen heads and neurons."""
-        if self.site.stage == "pattern" and array.ndim:  # A pass has its own number of keys.
+        if self.site.stage in BY_KEY and array.ndim:  # A pass has its own number of keys.
             missing = max(0, row_shape[-1] - array.shape[-1])
             array = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)])[
                 ..., : row_shape[-1]
@@ -141,25 +147,24 @@ class _ArrayEdit(UniformEdit):
 
 class Add(_ArrayEdit):
     kind = "add"
-
-    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
-        pass
+    _keeps_old = "all"
 
     def _changed(
-        self, chosen: Floats, positions: NDArray[np.int32], row_shape: tuple[int, ...]
+        self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]
     ) -> ArrayLike:
-        return chosen + self._fitted(positions, row_shape)
+        return chosen + self._fitted(at, row_shape)
 
 
 class Replace(_ArrayEdit):
     """`at_first` is a row for position 0 alone, in the form of `array`'s own rows."""
 
     kind = "replace"
+    _keeps_old = "none"
 
     def __init__(
         self,
         site: str,
-        array: ArrayLike,
+        array: ArrayLike | PerPrompt[ArrayLike],
         *,
         axes: Axes | None = None,
         at_first: ArrayLike | None = None,
@@ -167,24 +172,21 @@ class Replace(_ArrayEdit):
     ) -> None:
         super().__init__(site, array, axes=axes, **where)
         self.at_first = None if at_first is None else self._checked(at_first)
-        if self.at_first is not None and (self._covers or self.at_first.shape != self.array.shape):
+        if self.at_first is not None and (self._by_position or self.at_first.shape != self.array.shape):
             raise EmberError(f"{self!r} needs at_first and its array to be one row each, alike")
 
     def _operand(self) -> Json:
         first = {} if self.at_first is None else {"at_first": array_to_json(self.at_first)}
         return super()._operand() | first
 
-    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
-        values[self._index(self._rows(event), values.shape[1:])] = 0
-
     def _changed(
-        self, chosen: Floats, positions: NDArray[np.int32], row_shape: tuple[int, ...]
+        self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]
     ) -> ArrayLike:
         if self.at_first is None:
-            return self._fitted(positions, row_shape)
-        is_first = (positions == 0).reshape(-1, *[1] * len(row_shape))
+            return self._fitted(at, row_shape)
+        is_first = (at.positions == 0).reshape(-1, *[1] * len(row_shape))
         first = self._cut(self.at_first, row_shape)
-        return np.where(is_first, first, self._fitted(positions, row_shape))
+        return np.where(is_first, first, self._fitted(at, row_shape))
 
 
 class ProjectOut(_ArrayEdit):
@@ -199,7 +201,7 @@ class ProjectOut(_ArrayEdit):
     def __init__(
         self,
         site: str,
-        array: ArrayLike,
+        array: ArrayLike | PerPrompt[ArrayLike],
         *,
         axes: Axes | None = None,
         subspace: bool | None = None,
@@ -209,7 +211,7 @@ class ProjectOut(_ArrayEdit):
             raise EmberError(f"subspace must be True or False, not {subspace!r}")
         self.subspace = subspace
         super().__init__(site, array, axes=axes, **where)
-        if subspace is None and self._covers is not None:
+        if subspace is None and self._by_position:
             self._doubt(
                 f"{len(self.array)} directions, and removes each at one position only. "
                 "subspace=True removes their span at every position, and False keeps this"
@@ -226,10 +228,10 @@ class ProjectOut(_ArrayEdit):
         return super()._operand() | ({} if self.subspace is None else {"subspace": self.subspace})
 
     def _changed(
-        self, chosen: Floats, positions: NDArray[np.int32], row_shape: tuple[int, ...]
+        self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]
     ) -> ArrayLike:
         if not self.subspace:
-            direction = self._fitted(positions, row_shape).astype(np.float64)
+            direction = self._fitted(at, row_shape).astype(np.float64)
             n_axes = min(direction.ndim, len(row_shape))
             directions = [direction.reshape(*direction.shape[:-n_axes], -1)]
         else:

@@ -1,18 +1,15 @@
 """The experiment that applies a list of edits."""
 
-import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
-
-from numpy.typing import NDArray
 
 from ember.errors import EmberError, one_of, warn
 from ember.experiments.array_edits import Add, ProjectOut, Replace
-from ember.experiments.edits import Edit, Floats, Scale, Zero
+from ember.experiments.edits import EachPrompt, Edit, Floats, Noise, Scale, Zero
 from ember.experiments.patch import Patch
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.formats.json_files import Json, array_from_json
-from ember.plan.ops import ModelInfo
+from ember.plan.plan import ModelInfo
+from ember.plan.sites import Site
 
 
 class Edits(Experiment):
@@ -30,16 +27,9 @@ class Edits(Experiment):
         if not self.edits or not all(isinstance(edit, Edit) for edit in self.edits):
             raise EmberError(f"expected a list of edits, such as [Zero('4:heads')], not {edits!r}")
         self.firings = [0] * len(self.edits)
-        self._shown_in: Edits | None = None
-        self._reached: dict[int, int] = {}  # each sequence's last position
-
-    def _for_call(self) -> Self:
-        """Two streams may be read side by side, and each must have counts of its own."""
-        if type(self) is not Edits:
-            return self
-        own = copy.copy(self)
-        own._shown_in, own._reached = self, {}
-        return own
+        self._n_layers: int | None = None
+        self._prompt_lengths: list[int] = []
+        self._last_positions: dict[int, int] = {}  # of each sequence, so far
 
     @property
     def unfired(self) -> list[Edit]:
@@ -49,51 +39,64 @@ class Edits(Experiment):
         return {"edits": [edit._describe() for edit in self.edits]}
 
     def sites(self, model: ModelInfo) -> list[str]:
+        self._n_layers = model.n_layers
         return [edit.site for edit in self.edits]
 
     def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         for edit in self.edits:
             edit._check_prompts(prompts)
         self.firings = [0] * len(self.edits)
-        self._reached = {number: len(prompt) - 1 for number, prompt in enumerate(prompts)}
-        if self._shown_in is not None:
-            self._shown_in.firings = self.firings
+        self._prompt_lengths, self._last_positions = list(map(len, prompts)), {}
 
-    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
-        """The transpose of what the edits do to the old values, less what they put in."""
-        for edit in reversed(self.edits):
-            if edit._is_at(event.site):
-                edit._let_through(event, values)
+    def _edits_at(self, site: Site) -> list[tuple[int, Edit]]:
+        return [(i, edit) for i, edit in enumerate(self.edits) if edit._is_at(site, self._n_layers)]
 
     def on_site(self, event: Event, values: Floats) -> None:
+        self._fire(event, values)
+
+    def _fire(self, event: Event, values: Floats | None) -> None:
+        """Without `values`, it only counts."""
         if not event.site.encoder:
-            self._reached.update(
-                zip(event.sequences.tolist(), event.positions.tolist(), strict=True)
-            )
-        for i, edit in enumerate(self.edits):
-            if edit._is_at(event.site):
-                self.firings[i] += len(set(event.sequences[edit._apply(event, values)].tolist()))
+            pairs = zip(event.sequences.tolist(), event.positions.tolist(), strict=True)
+            self._last_positions.update(pairs)
+        for i, edit in self._edits_at(event.site):
+            rows = edit._rows(event) if values is None else edit._apply(event, values)
+            self.firings[i] += len(set(event.sequences[rows].tolist()))
 
     def on_generation_complete(self, outcome: Outcome) -> None:
-        for edit in self.unfired:
-            warn(f"{edit!r} never fired: no row matched it")
         for edit, count in zip(self.edits, self.firings, strict=True):
-            last = -1 if edit.site.encoder or not count else max(edit.positions or [-1])
-            if short := [number for number, end in sorted(self._reached.items()) if end < last]:
+            if not count:
+                warn(f"{edit!r} never fired: no row matched it")
+            elif not edit.site.encoder and (missed := self._missed(edit)):
                 warn(
-                    f"{edit!r} fired, but prompt(s) {short!r:.100} ended before position {last}. "
-                    "Positions count from each prompt's start"
+                    f"{edit!r} fired, but prompt(s) {list(missed)!r:.100} ended before position "
+                    f"{max(missed.values(), key=abs)}. Positions count from each prompt's start, "
+                    "and negative ones from its end"
                 )
 
+    def _missed(self, edit: Edit) -> dict[int, int]:
+        """For each prompt that was too short for one of the edit's positions, that position."""
+        missed = {}
+        for number, length in enumerate(self._prompt_lengths):
+            last = max(length - 1, self._last_positions.get(number, 0))
+            for position in edit._positions_for(number) or ():
+                if not -length <= position <= last:
+                    missed[number] = position
+        return missed
 
-KINDS: dict[str, type[Edit]] = {edit.kind: edit for edit in (Zero, Scale, Add, Replace, ProjectOut)}
+
+KINDS: dict[str, type[Edit]] = {
+    edit.kind: edit for edit in (Zero, Scale, Add, Replace, ProjectOut, Noise)
+}
 
 
 def rebuild_edit(described: Json) -> Edit:
     """The inverse of `Edit._describe`."""
     try:
         fields = dict(described)
-        one_of("an edit's kind", kind := fields.pop("kind"), (*KINDS, Patch.kind))
+        one_of("an edit's kind", kind := fields.pop("kind"), (*KINDS, Patch.kind, EachPrompt.kind))
+        if kind == EachPrompt.kind:
+            return EachPrompt([each and rebuild_edit(each) for each in fields["edits"]])
         for name in {"array", "at_first"} & fields.keys():
             fields[name] = array_from_json(fields[name])
         return Patch._rebuilt(**fields) if kind == Patch.kind else KINDS[kind](**fields)

@@ -1,21 +1,28 @@
 """Which values of a site an edit is for, and the edits that need no array. `Edits` runs them."""
 
+from __future__ import annotations
+
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, TypedDict, Unpack
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, finite_number, one_of, whole_numbers
-from ember.experiments.protocol import Event, Phase
+from ember.errors import EmberError, finite_number, one_of, whole_number, whole_numbers
+from ember.experiments.per_prompt import PerPrompt
+from ember.experiments.protocol import Event, Phase, each_sequence
 from ember.formats.json_files import Json
-from ember.plan.sites import Site, tidy
+from ember.plan.sites import Site, names_site, tidy
 
 Floats = NDArray[np.float32]
-Indices = int | Iterable[int] | None
+Indices = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
-WITH_HEADS = ("query", "key", "value", "pattern", "heads")
+BY_KEY = ("scores", "pattern")
+WITH_HEADS = ("query", "key", "value", *BY_KEY, "heads")
+#: A position past every prompt.
+NEVER = 2**31
 
 
 class Where(TypedDict, total=False):
@@ -27,10 +34,32 @@ class Where(TypedDict, total=False):
     phase: Phase | None
 
 
+class Matched(NamedTuple):
+    """The rows of an event that an edit applies to."""
+
+    site: Site
+    positions: NDArray[np.int32]
+    #: The same positions as the edit lists them, which may be from the prompt's end.
+    as_listed: NDArray[np.int32]
+    #: How many positions the edit covers in the whole prompt.
+    n_positions: int
+
+
 class Edit(ABC):
-    """`positions` are absolute. `neurons` index the last axis of any site."""
+    """A negative position counts from the end of each prompt. `neurons` index the last axis."""
 
     kind: ClassVar[str]
+    #: How much of the old values is in the new ones. "some" means that the edit is linear in them.
+    _keeps_old: ClassVar[Literal["all", "some", "none"]] = "some"
+    #: Whether the new values depend on which listed position a row is.
+    _by_position = False
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        """With a PerPrompt argument, the result is an edit that has one of this kind for each."""
+        given = (*arguments, *options.values())
+        if cls is not EachPrompt and any(isinstance(each, PerPrompt) for each in given):
+            return EachPrompt(list(_for_each_prompt(cls, arguments, options)))
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -44,17 +73,17 @@ class Edit(ABC):
         if not isinstance(site, str):
             raise EmberError(f"a site is a string such as '4:after_mlp', not {site!r}")
         self.site = tidy(site)
-        self.heads, self.neurons, self.positions = (
-            None if given is None else whole_numbers(name, given)
-            for name, given in (("heads", heads), ("neurons", neurons), ("positions", positions))
-        )
+        self.heads = None if heads is None else whole_numbers("heads", heads)
+        self.neurons = None if neurons is None else whole_numbers("neurons", neurons)
+        self.positions = None if positions is None else whole_numbers("positions", positions, True)
         if phase is not None:
             one_of("phase", phase, ("prefill", "decode"))
         self.phase = phase
         if heads is not None and self.site.stage not in WITH_HEADS:
             raise EmberError(f"{site} has no heads: only {', '.join(WITH_HEADS)} do")
-        if neurons is not None and self.site.stage == "pattern":
+        if neurons is not None and self.site.stage in BY_KEY:
             raise EmberError(f"{site} has no neurons")
+        self._from_end = [position for position in self.positions or () if position < 0]
 
     def _where(self) -> Json:
         where = {name: getattr(self, name) for name in Where.__annotations__}
@@ -70,14 +99,45 @@ class Edit(ABC):
     def _describe(self) -> Json:
         return {"kind": self.kind, "site": str(self.site), **self._where(), **self._operand()}
 
-    def _is_at(self, site: Site) -> bool:
-        return self.site in (site, site.in_every_layer)
+    def _is_at(self, site: Site, n_layers: int | None) -> bool:
+        return names_site(self.site, site, n_layers)
+
+    def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
+        """Before a call's prompts are read."""
+
+    def _positions_for(self, number: int) -> list[int] | None:
+        return self.positions
+
+    def _first_position(self, number: int, length: int) -> int:
+        """The first position that the edit can change while prompt `number` is read."""
+        if self.phase == "decode":
+            return NEVER
+        return max(0, min(at + length if at < 0 else at for at in self.positions or [0]))
+
+    def _alike_until(self, number: int, length: int) -> int:
+        """Before this position, the edit treats the prompt as it would any with the same tokens."""
+        return max(0, length + min(self._from_end)) if self._from_end else NEVER
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
-        if self.positions is not None:
-            chosen &= np.isin(event.positions, self.positions)
+        if self.positions is not None and chosen.any():
+            chosen = np.isin(self._as_listed(event), self.positions)
         return np.flatnonzero(chosen)
+
+    def _as_listed(self, event: Event) -> NDArray[np.int32]:
+        """Each row's position: from the prompt's end if the edit lists it so, else absolute."""
+        if not self._from_end or event.phase == "decode":
+            return event.positions
+        if event.prompt_lengths is None:
+            raise EmberError(
+                f"{self!r} counts from the end of a prompt, which an encoder or a context that is "
+                "fed in pieces cannot know: count from 0"
+            )
+        from_end = event.positions - event.prompt_lengths
+        is_listed = np.isin(from_end, self._from_end)
+        if self._by_position and np.isin(event.positions[is_listed], self.positions or []).any():
+            raise EmberError(f"{self!r} lists one position twice, from both ends of the prompt")
+        return np.where(is_listed, from_end, event.positions)
 
     def _axes(self, row_shape: tuple[int, ...]) -> list[list[int] | None]:
         """The chosen indices on each axis of a row, or None for all."""
@@ -95,59 +155,177 @@ class Edit(ABC):
         if not any(axes := self._axes(row_shape)):
             return rows
         pairs = zip(axes, row_shape, strict=True)
-        return np.ix_(rows, *(np.array(chosen or range(n)) for chosen, n in pairs))
-
-    def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
-        """Before a call's prompts are read."""
+        return np.ix_(rows, *(np.array(chosen) if chosen else np.arange(n) for chosen, n in pairs))
 
     def _let_through(self, event: Event, values: NDArray[Any]) -> None:
         """Applies the edit's part that is linear in the old values, and is its own transpose."""
-        self._apply(event, values)
+        if self._keeps_old == "some":
+            self._apply(event, values)
+        elif self._keeps_old == "none":
+            values[self._index(self._rows(event), values.shape[1:])] = 0
 
     @abstractmethod
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
         """Returns the rows that were edited."""
 
 
+def _for_each_prompt(
+    kind: type[Edit], arguments: Sequence[Any], options: dict[str, Any]
+) -> Iterator[Edit | None]:
+    varying = (each for each in (*arguments, *options.values()) if isinstance(each, PerPrompt))
+    if len(counts := sorted({len(each.values) for each in varying})) > 1:
+        raise EmberError(f"an edit's PerPrompt arguments must have one length, not {counts}")
+    for number in range(counts[0]):
+        own = {name: _item(value, number) for name, value in options.items()}
+        listed = (own.get(name) for name in ("positions", "heads", "neurons"))
+        if any(isinstance(each, Sized) and getattr(each, "ndim", 1) and not len(each) for each in listed):
+            yield None
+            continue
+        try:
+            yield kind(*(_item(value, number) for value in arguments), **own)
+        except EmberError as error:
+            raise EmberError(f"for prompt {number}: {error}") from error
+
+
+def _item(value: object, number: int) -> Any:
+    return value.values[number] if isinstance(value, PerPrompt) else value
+
+
+class EachPrompt(Edit):
+    """What an edit with PerPrompt arguments is: an edit, or None, for each prompt."""
+
+    kind = "per-prompt"
+
+    def __init__(self, edits: list[Edit | None]) -> None:
+        sites = {edit.site for edit in edits if edit is not None}
+        if len(sites) != 1:
+            raise EmberError("an edit with PerPrompt needs one site, and a position in some prompt")
+        super().__init__(min(sites))
+        self.edits = edits
+
+    def __repr__(self) -> str:
+        return f"PerPrompt({self.edits!r:.200})"
+
+    def _operand(self) -> Json:
+        return {"edits": [edit and edit._describe() for edit in self.edits]}
+
+    def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
+        if len(prompts) != len(self.edits):
+            raise EmberError(
+                f"{self!r} is for {len(self.edits)} prompts, but {len(prompts)} prompt(s) came"
+            )
+
+    def _for(self, number: int) -> Edit | None:
+        if number >= len(self.edits):
+            raise EmberError(f"{self!r} has nothing for sequence {number}")
+        return self.edits[number]
+
+    def _positions_for(self, number: int) -> list[int] | None:
+        return edit.positions if (edit := self._for(number)) else None
+
+    def _first_position(self, number: int, length: int) -> int:
+        return edit._first_position(number, length) if (edit := self._for(number)) else NEVER
+
+    _alike_until = _first_position
+
+    def _each(self, event: Event) -> Iterator[tuple[Edit, slice, Event]]:
+        for number, rows, own in each_sequence(event):
+            if edit := self._for(number):
+                yield edit, rows, own
+
+    def _rows(self, event: Event) -> NDArray[np.intp]:
+        found = [rows.start + edit._rows(own) for edit, rows, own in self._each(event)]
+        return np.concatenate([np.zeros(0, np.intp), *found])
+
+    def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
+        for edit, rows, own in self._each(event):
+            edit._apply(own, values[rows])
+        return self._rows(event)
+
+    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
+        for edit, rows, own in self._each(event):
+            edit._let_through(own, values[rows])
+
+
 class UniformEdit(Edit):
-    """One that treats every prompt alike."""
+    """One whose new values are a function of the old ones and of their positions."""
 
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
         index = self._index(rows := self._rows(event), values.shape[1:])
         if len(rows):
+            positions, as_listed = event.positions[rows], self._as_listed(event)[rows]
+            at = Matched(event.site, positions, as_listed, self._n_positions(event))
             with np.errstate(over="ignore", invalid="ignore"):
-                values[index] = self._changed(
-                    values[index], event.positions[rows], values.shape[1:]
-                )
+                values[index] = self._changed(values[index], at, values.shape[1:])
         return rows
 
+    def _n_positions(self, event: Event) -> int:
+        if self.positions is not None:
+            return len(self.positions)
+        if event.prompt_lengths is None or event.phase == "decode":
+            return len(set(event.positions.tolist()))
+        return int(event.prompt_lengths.max())
+
     @abstractmethod
-    def _changed(
-        self, chosen: Floats, positions: NDArray[np.int32], row_shape: tuple[int, ...]
-    ) -> ArrayLike:
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         """What the chosen values become."""
 
 
 class Zero(UniformEdit):
+    """Sets the chosen values to 0."""
+
     kind = "zero"
 
-    def _changed(
-        self, chosen: Floats, positions: NDArray[np.int32], row_shape: tuple[int, ...]
-    ) -> ArrayLike:
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         return 0
 
 
 class Scale(UniformEdit):
+    """Multiplies the chosen values by `factor`."""
+
     kind = "scale"
 
-    def __init__(self, site: str, factor: float, **where: Unpack[Where]) -> None:
+    def __init__(self, site: str, factor: float | PerPrompt[float], **where: Unpack[Where]) -> None:
         super().__init__(site, **where)
         self.factor = finite_number("a factor", factor)
 
     def _operand(self) -> Json:
         return {"factor": self.factor}
 
-    def _changed(
-        self, chosen: Floats, positions: NDArray[np.int32], row_shape: tuple[int, ...]
-    ) -> ArrayLike:
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         return chosen * np.float32(self.factor)
+
+
+class Noise(UniformEdit):
+    """Adds normal noise with the standard deviation `scale`.
+
+    The noise depends on the seed, the site and the position alone. So a prompt gets the same in any
+    batch, and two prompts get the same at one position unless `seed` is a PerPrompt.
+    """
+
+    kind = "noise"
+    _keeps_old = "all"
+
+    def __init__(
+        self,
+        site: str,
+        scale: float | PerPrompt[float],
+        seed: int | PerPrompt[int] = 0,
+        **where: Unpack[Where],
+    ) -> None:
+        super().__init__(site, **where)
+        self.scale, self.seed = finite_number("a scale", scale), whole_number("seed", seed, 0)
+        if self.scale < 0 or self.seed >= 2**32:
+            raise EmberError(f"{self!r} needs a scale of 0 or more, and a seed below 2^32")
+
+    def _operand(self) -> Json:
+        return {"scale": self.scale, "seed": self.seed}
+
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
+        # NumPy promises that RandomState's stream never changes, and does not for its successor.
+        # The last axis is drawn slowest, since a pass has its own number of keys.
+        site = zlib.crc32(at.site.encode())
+        streams = (np.random.RandomState([self.seed, site, p]) for p in at.positions.tolist())
+        noise = np.array([stream.standard_normal(row_shape[::-1]).T for stream in streams])
+        own = noise[self._index(np.arange(len(noise)), row_shape)]
+        return chosen + (self.scale * own).astype(np.float32)

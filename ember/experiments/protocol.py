@@ -1,14 +1,15 @@
 """The hook protocol: what an experiment is, and what it is told."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, starmap
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.ops import ModelInfo
+from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 
 Phase = Literal["prefill", "decode"]
@@ -16,15 +17,28 @@ Phase = Literal["prefill", "decode"]
 
 @dataclass(frozen=True)
 class Event:
-    """Where a hook is. `positions` and `sequences` have an entry for each row of the values.
+    """Where a hook is. Each array has an entry for each row of the values.
 
     Positions are absolute. A sequence is a prompt's index in a batch, or as a `Batch` gave it.
+    `tokens` are the rows' ids, which are 0 inside an encoder. `prompt_lengths` says where each
+    row's prompt ends, and is None where ember cannot know that.
     """
 
     site: Site
     phase: Phase
     positions: NDArray[np.int32]
     sequences: NDArray[np.int32]
+    tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    prompt_lengths: NDArray[np.int32] | None = None
+
+
+def each_sequence(event: Event) -> Iterator[tuple[int, slice, Event]]:
+    """Each sequence's number, its rows, and an event for those rows alone."""
+    cuts = [0, *(np.flatnonzero(np.diff(event.sequences)) + 1).tolist(), len(event.sequences)]
+    for rows in starmap(slice, pairwise(cuts)):
+        lengths = None if event.prompt_lengths is None else event.prompt_lengths[rows]
+        arrays = event.positions[rows], event.sequences[rows], event.tokens[rows], lengths
+        yield int(event.sequences[rows.start]), rows, Event(event.site, event.phase, *arrays)
 
 
 @dataclass(frozen=True)
@@ -53,10 +67,6 @@ class Experiment(ABC):
     @abstractmethod
     def on_site(self, event: Event, values: NDArray[np.float32]) -> None:
         """Read `values`, or change them in place. The array is yours to keep."""
-
-    def _for_call(self) -> Self:
-        """The object that one call of the model talks to."""
-        return self
 
     def parameters(self) -> dict[str, object]:
         """The settings that a manifest should record, as values that JSON can hold."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, one_of, whole_number
 from ember.experiments.protocol import Event, Experiment
-from ember.plan.ops import ModelInfo
+from ember.plan.plan import ModelInfo
 
 _STAGES = {"attention": "after_attention", "mlp": "after_mlp", "layer": "after_layer"}
 

@@ -7,7 +7,8 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.models import gemma3, gemma4, gpt2, llama, qwen2, qwen3
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops import Plan, Value
+from ember.plan.plan import Plan
+from ember.plan.values import Value
 
 FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "gpt2": gpt2.define,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops import Value
+from ember.plan.values import Value
 
 # (builder, config, layer, normed input, RoPE angles) to what attention adds to the residual.
 Attention = Callable[[Builder, Config, int, Value, Value], Value]
@@ -12,7 +12,9 @@ Attention = Callable[[Builder, Config, int, Value, Value], Value]
 
 def gated_mlp(b: Builder, x: Value, width: int, activation: Callable[[Value], Value]) -> Value:
     gate, up = b.linear("ffn_gate", x, width), b.linear("ffn_up", x, width)
-    return b.linear("ffn_down", b.site("neurons", b.multiply(activation(gate), up)), x.width)
+    gate = b.site("pre_activation", gate)
+    neurons = b.site("neurons", b.multiply(activation(gate), up))
+    return b.linear("ffn_down", neurons, x.width)
 
 
 def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
@@ -29,9 +31,11 @@ def pre_norm_decoder(model: Builder, c: Config, attention: Attention) -> Value:
     for layer in range(c.n_layers):
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
-        attended = attention(b, c, layer, b.rms_norm("attn_norm", x, c.rms_eps), angles)
-        x = b.site("mid_layer", b.add(x, b.site("after_attention", attended)))
-        computed = gated_mlp(b, b.rms_norm("ffn_norm", x, c.rms_eps), c.ffn_size(layer), b.silu)
-        x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
+        normed = b.site("attention_input", b.rms_norm("attn_norm", x, c.rms_eps))
+        attended = b.site("after_attention", attention(b, c, layer, normed, angles))
+        x = b.site("mid_layer", b.add(x, attended))
+        normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
+        computed = b.site("after_mlp", gated_mlp(b, normed, c.ffn_size(layer), b.silu))
+        x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
     return model.site("after_logits", unembed(model, x))

@@ -6,7 +6,8 @@ from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.metadata import Metadata
 from ember.plan.builder import Builder
-from ember.plan.ops import ModelInfo, Value
+from ember.plan.plan import ModelInfo
+from ember.plan.values import Value
 
 # Keys that switch on something ember does not compute. Ignoring one would give wrong numbers.
 _UNIMPLEMENTED = {

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ember.formats.metadata import Metadata
 from ember.plan.builder import Builder
-from ember.plan.ops import Value
+from ember.plan.values import Value
 
 
 def attention(b: Builder, x: Value, n_heads: int) -> Value:
@@ -20,7 +20,8 @@ def mlp(b: Builder, x: Value, width: int, activation: Callable[[Builder, Value],
     up, down = "ffn_up", "ffn_down"
     if width != x.width and b.shape(down) == (width, x.width):  # Older files swap the names.
         up, down = down, up
-    return b.linear(down, b.site("neurons", activation(b, b.linear(up, x, width))), x.width)
+    inner = b.site("pre_activation", b.linear(up, x, width))
+    return b.linear(down, b.site("neurons", activation(b, inner)), x.width)
 
 
 def encoder_stack(
@@ -34,10 +35,10 @@ def encoder_stack(
     for layer in range(model.info.n_layers):
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
-        attended = attention(b, b.layer_norm("ln1", x, eps), n_heads)
-        x = b.site("mid_layer", b.add(x, b.site("after_attention", attended)))
-        computed = mlp(
-            b, b.layer_norm("ln2", x, eps), keys.integer("feed_forward_length"), activation
-        )
+        normed = b.site("attention_input", b.layer_norm("ln1", x, eps))
+        attended = b.site("after_attention", attention(b, normed, n_heads))
+        x = b.site("mid_layer", b.add(x, attended))
+        normed = b.site("mlp_input", b.layer_norm("ln2", x, eps))
+        computed = mlp(b, normed, keys.integer("feed_forward_length"), activation)
         x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
     return model.site("encoded", model.layer_norm("post_ln", x, eps))

@@ -5,7 +5,7 @@ import math
 from ember.models.blocks import gated_mlp, unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops import Value
+from ember.plan.values import Value
 
 
 def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value, window: int) -> Value:
@@ -32,10 +32,12 @@ def define(model: Builder, c: Config) -> Value:
         x = b.site("before_layer", x)
         sliding = window and c.is_sliding(layer, period=6)
         reach = (sliding_angles, window) if sliding else (full_angles, 0)
-        attended = attention(b, c, layer, b.rms_norm("attn_norm", x, c.rms_eps), *reach)
+        normed = b.site("attention_input", b.rms_norm("attn_norm", x, c.rms_eps))
+        attended = attention(b, c, layer, normed, *reach)
         attended = b.site("after_attention", b.rms_norm("post_attention_norm", attended, c.rms_eps))
         x = b.site("mid_layer", b.add(x, attended))
-        computed = gated_mlp(b, b.rms_norm("ffn_norm", x, c.rms_eps), c.ffn_size(layer), b.gelu)
+        normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
+        computed = gated_mlp(b, normed, c.ffn_size(layer), b.gelu)
         computed = b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps))
         x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))

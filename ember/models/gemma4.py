@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ember.models.blocks import gated_mlp, unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops import Cache, Value
+from ember.plan.values import Value
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Kind:
     head_dim: int
     angles: Value
     window: int
-    cache: Cache | None = None
+    cache: Value | None = None
 
 
 def attention(b: Builder, c: Config, layer: int, x: Value, kind: Kind) -> Value:
@@ -65,11 +65,14 @@ def define(model: Builder, c: Config) -> Value:
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
         kind = sliding if c.is_sliding(layer) else full
-        attended = attention(b, c, layer, b.rms_norm("attn_norm", x, c.rms_eps), kind)
+        normed = b.site("attention_input", b.rms_norm("attn_norm", x, c.rms_eps))
+        attended = attention(b, c, layer, normed, kind)
         attended = b.site("after_attention", b.rms_norm("post_attention_norm", attended, c.rms_eps))
         x = b.site("mid_layer", b.add(x, attended))
-        computed = gated_mlp(b, b.rms_norm("ffn_norm", x, c.rms_eps), c.ffn_size(layer), b.gelu)
-        x = b.add(x, b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps)))
+        normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
+        computed = gated_mlp(b, normed, c.ffn_size(layer), b.gelu)
+        computed = b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps))
+        x = b.add(x, computed)
         if inputs:
             gated = b.multiply(b.gelu(b.linear("inp_gate", x, width)), inputs[layer])
             x = b.add(x, b.rms_norm("post_norm", b.linear("proj", gated, x.width), c.rms_eps))

@@ -5,7 +5,7 @@ import math
 from ember.models.blocks import unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops import Value
+from ember.plan.values import Value
 
 
 def attention(b: Builder, c: Config, x: Value) -> Value:
@@ -17,7 +17,8 @@ def attention(b: Builder, c: Config, x: Value) -> Value:
 
 
 def mlp(b: Builder, c: Config, layer: int, x: Value) -> Value:
-    neurons = b.site("neurons", b.gelu(b.linear("ffn_up", x, c.ffn_size(layer))))
+    up = b.site("pre_activation", b.linear("ffn_up", x, c.ffn_size(layer)))
+    neurons = b.site("neurons", b.gelu(up))
     return b.linear("ffn_down", neurons, c.hidden_size)
 
 
@@ -32,9 +33,11 @@ def define(model: Builder, c: Config) -> Value:
     for layer in range(c.n_layers):
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
-        attended = attention(b, c, b.layer_norm("attn_norm", x, eps))
-        x = b.site("mid_layer", b.add(x, b.site("after_attention", attended)))
-        computed = mlp(b, c, layer, b.layer_norm("ffn_norm", x, eps))
-        x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
+        normed = b.site("attention_input", b.layer_norm("attn_norm", x, eps))
+        attended = b.site("after_attention", attention(b, c, normed))
+        x = b.site("mid_layer", b.add(x, attended))
+        normed = b.site("mlp_input", b.layer_norm("ffn_norm", x, eps))
+        computed = b.site("after_mlp", mlp(b, c, layer, normed))
+        x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.layer_norm("output_norm", x, eps))
     return model.site("after_logits", unembed(model, x))

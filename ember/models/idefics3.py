@@ -3,7 +3,7 @@
 from ember.formats.metadata import Metadata
 from ember.models.encoder_blocks import encoder_stack
 from ember.plan.builder import Builder
-from ember.plan.ops import Value, Vector
+from ember.plan.values import Value, Floats
 
 
 def n_positions(keys: Metadata) -> int:
@@ -23,12 +23,12 @@ def define(model: Builder, keys: Metadata) -> Value:
         raise model.error("clip.use_gelu is not set, and ember implements no other activation here")
     side = size // patch
 
-    def patches(tile: Vector) -> Vector:
+    def patches(tile: Floats) -> Floats:
         return (
             tile.reshape(3, side, patch, side, patch).transpose(1, 3, 0, 2, 4).reshape(side**2, -1)
         )
 
-    def shuffled(rows: Vector) -> Vector:
+    def shuffled(rows: Floats) -> Floats:
         squares = rows.reshape(side // merge, merge, side // merge, merge * width)
         return squares.transpose(0, 2, 1, 3).reshape(-1, merge**2 * width)
 

@@ -5,7 +5,7 @@ import math
 from ember.models.blocks import pre_norm_decoder
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops import Value
+from ember.plan.values import Value
 
 
 def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Value:

@@ -5,7 +5,7 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.models import idefics3, ultravox
 from ember.models.config import n_layers_of
 from ember.plan.builder import Builder
-from ember.plan.ops import EncoderPlan, ModelInfo
+from ember.plan.plan import EncoderPlan, ModelInfo
 from ember.plan.sites import TOWERS
 
 _PROJECTORS = {"vision": {"idefics3": idefics3}, "audio": {"ultravox": ultravox}}

@@ -7,7 +7,7 @@ import numpy as np
 from ember.formats.metadata import Metadata
 from ember.models.encoder_blocks import encoder_stack
 from ember.plan.builder import Builder
-from ember.plan.ops import Value, Vector
+from ember.plan.values import Value, Floats
 
 _POSITIONS = 1500
 _PROJECTOR_EPS = 1e-6
@@ -21,7 +21,7 @@ def n_rows(keys: Metadata) -> int:
     return -(-_POSITIONS // keys.integer("projector.stack_factor"))
 
 
-def _windows(frames: Vector, stride: int) -> Vector:
+def _windows(frames: Floats, stride: int) -> Floats:
     """What a kernel of 3 with a padding of 1 reads: each channel's three values together."""
     padded = np.pad(frames, [(1, 1), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, 3, axis=0)[::stride]
@@ -32,7 +32,7 @@ def define(model: Builder, keys: Metadata) -> Value:
     bins, width = keys.integer("num_mel_bins"), model.info.hidden_size
     stack = keys.integer("projector.stack_factor")
 
-    def stacked(frames: Vector) -> Vector:
+    def stacked(frames: Floats) -> Floats:
         return np.pad(frames, [(0, -len(frames) % stack), (0, 0)]).reshape(-1, stack * width)
 
     x = model.rearranged(None, partial(_windows, stride=1), 3 * bins)

@@ -11,9 +11,18 @@ import numpy as np
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import Tensor
-from ember.plan import ops
-from ember.plan.ops import Cache, EncoderPlan, ModelInfo, Plan, Value, Vector
-from ember.plan.sites import Site
+from ember.plan.ops import elementwise
+from ember.plan.ops.attention import Mix, Scores, Softmax, Store
+from ember.plan.ops.columns import Columns
+from ember.plan.ops.embed import Embed
+from ember.plan.ops.linear import Linear
+from ember.plan.ops.norm import Norm
+from ember.plan.ops.op import Op
+from ember.plan.ops.rope import Angles, Pairing, Rope
+from ember.plan.ops.site import AtSite, Given
+from ember.plan.plan import EncoderPlan, ModelInfo, Plan
+from ember.plan.sites import EMBEDDING, INPUT, LOGIT_STAGES, Site
+from ember.plan.values import KEYS, Axis, Cache, Floats, Value, contents_of, flat, like
 
 _HALF_PI = Decimal("1.570796326794896619231321691639751")
 
@@ -29,10 +38,10 @@ class Builder:
     info: ModelInfo
     layer: int | None = None
     tower: str | None = None
-    _ops: list[ops.Op] = field(default_factory=list)
+    _ops: list[Op] = field(default_factory=list)
     _used: set[str] = field(default_factory=set)
     # Where each of an encoder's plans starts, how its rows are made, and from what.
-    _cuts: list[tuple[int, Callable[[Vector], Vector], Value | None]] = field(default_factory=list)
+    _cuts: list[tuple[int, Callable[[Floats], Floats], Value | None]] = field(default_factory=list)
 
     def in_layer(self, layer: int) -> Builder:
         """A builder of the same plan whose weights and sites are those of one layer."""
@@ -49,7 +58,7 @@ class Builder:
     def finish_encoder(self, result: Value, n_rows: int) -> EncoderPlan:
         whole, ends = self.finish(result), [(at, x) for at, _, x in self._cuts[1:]]
         parts = [
-            (rearrange, replace(whole, ops=whole.ops[start:end], logits=x or result))
+            (rearrange, replace(whole, ops=whole.ops[start:end], output=x or result))
             for (start, rearrange, _), (end, x) in zip(
                 self._cuts, [*ends, (None, None)], strict=True
             )
@@ -87,41 +96,49 @@ class Builder:
         self._used.add(name)
         return tensor
 
-    def vector(self, name: str, width: int, suffix: str = "weight") -> Vector:
+    def vector(self, name: str, width: int, suffix: str = "weight") -> Floats:
         return self._tensor(name, (width,), suffix).vector()
 
-    def _bias(self, name: str, width: int) -> Vector | None:
+    def _bias(self, name: str, width: int) -> Floats | None:
         return self.vector(name, width, "bias") if self.has(name, "bias") else None
 
     # Ops
 
-    def _record(self, op: ops.Compute, name: str | None = None) -> Value:
+    def record(self, op: Op, name: str | None = None) -> Value:
+        """Append any op. `name` is that of its weight."""
         self._ops.append(replace(op, layer=self.layer, name=name or ""))
         return op.out
 
     def site(self, stage: str, x: Value, head_dim: int | None = None) -> Value:
-        """Name `x`. With `head_dim`, hooks see it as [rows, heads, head_dim]."""
-        shape = (x.width,) if head_dim is None else (x.width // head_dim, head_dim)
+        """Declare a site, and return the value after it. With `head_dim`, it has an axis of heads.
+
+        Any word may be a stage. An op that still reads `x` does not see an edit at the site.
+        """
+        out = like(x)
+        if head_dim is not None:
+            out = Value((Axis("head", x.width // head_dim), Axis("feature", head_dim)))
         name = stage if self.layer is None else f"{self.layer}:{stage}"
         site = Site(f"{self.tower}.{name}" if self.tower else name)
-        self._ops.append(ops.Hook((x,), site, (x.width, -1) if x.layout == "pattern" else shape))
-        return x
+        self._ops.append(AtSite((x,), out, site, site in LOGIT_STAGES, layer=self.layer))
+        return out
 
     def embed_tokens(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.vocab_size, width))
-        return self._record(ops.Embed((), Value(width), table, "token"), name)
+        return self.record(Embed((), flat(width), table, "token"), name)
 
     def or_given_rows(self, x: Value) -> Value:
         """Where a prompt's embedding rows, such as an image's, take the place of `x`."""
-        self._ops.append(ops.Hook((x,), ops.EMBEDDING, (x.width,)))
-        return x
+        return self.site(EMBEDDING, x)
 
     def rearranged(
-        self, x: Value | None, function: Callable[[Vector], Vector], width: int
+        self, x: Value | None, function: Callable[[Floats], Floats], width: int
     ) -> Value:
-        """Other rows, which NumPy makes of all of `x`, or of the encoder's input."""
+        """End an encoder's plan at `x`, and begin the next with the rows of `function(x)`.
+
+        This is how an encoder changes its number of rows. With None, `x` is the encoder's input.
+        """
         self._cuts.append((len(self._ops), function, x))
-        return self._record(ops.Given((), Value(width), ops.INPUT))
+        return self.record(Given((), flat(width), INPUT))
 
     def convolution(self, name: str, windows: Value, shape: tuple[int, ...]) -> Value:
         """A matmul, since each row already holds the values under the kernel."""
@@ -129,11 +146,11 @@ class Builder:
         weight = replace(kernel, shape=(width, windows.width), data=kernel.data.reshape(width, -1))
         padding = (1,) * (len(self.shape(name, "bias")) - 1)
         bias = self._tensor(name, (width, *padding), "bias").vector()
-        return self._record(ops.Linear((windows,), Value(width), weight, bias), name)
+        return self.record(Linear((windows,), flat(width), weight, bias), name)
 
     def embed_positions(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.context_length, width))
-        return self._record(ops.Embed((), Value(width), table, "position"), name)
+        return self.record(Embed((), flat(width), table, "position"), name)
 
     def linear(self, name: str, x: Value, width: int) -> Value:
         """Includes the bias, if the file has one."""
@@ -146,8 +163,8 @@ class Builder:
         outputs = []
         for start in range(0, count * width, width):
             own_bias = None if bias is None else bias[start : start + width]
-            op = ops.Linear((x,), Value(width), weight.rows(start, start + width), own_bias)
-            outputs.append(self._record(op, name))
+            op = Linear((x,), flat(width), weight.rows(start, start + width), own_bias)
+            outputs.append(self.record(op, name))
         return outputs
 
     def rms_norm(self, name: str | None, x: Value, eps: float, group: int | None = None) -> Value:
@@ -155,11 +172,11 @@ class Builder:
         group = group or x.width
         weight = None if name is None else self.vector(name, group)
         bias = None if name is None else self._bias(name, group)
-        return self._record(ops.Norm((x,), Value(x.width), group, eps, False, weight, bias), name)
+        return self.record(Norm((x,), like(x), group, eps, False, weight, bias), name)
 
     def layer_norm(self, name: str, x: Value, eps: float) -> Value:
         weight, bias = self.vector(name, x.width), self.vector(name, x.width, "bias")
-        return self._record(ops.Norm((x,), Value(x.width), x.width, eps, True, weight, bias), name)
+        return self.record(Norm((x,), like(x), x.width, eps, True, weight, bias), name)
 
     def angles(self, head_dim: int, base: float, divisors: list[float]) -> Value:
         """RoPE's angles: pair i turns by position * base^(-2i / head_dim) / divisors[i]."""
@@ -169,61 +186,63 @@ class Builder:
             turns = [float(ratio**i / Decimal(r) / _HALF_PI) for i, r in enumerate(divisors)]
         if not all(turn < 2**20 for turn in turns):  # Times a position, it must fit an int64.
             raise self.error(f"RoPE's base {base:g} and its factors give angles that are too large")
-        return self._record(ops.Angles((), Value(head_dim), np.array(turns)))
+        return self.record(Angles((), flat(head_dim), np.array(turns)))
 
-    def rope(self, x: Value, angles: Value, pairing: ops.Pairing) -> Value:
-        return self._record(ops.Rope((x, angles), Value(x.width), pairing))
+    def rope(self, x: Value, angles: Value, pairing: Pairing) -> Value:
+        return self.record(Rope((x, angles), like(x), pairing))
 
-    def _elementwise(self, formula: ops.Formula, *inputs: Value, constant: float = 0) -> Value:
+    def apply(self, formula: elementwise.Formula, *inputs: Value, constant: float = 0) -> Value:
+        assert len(inputs) == formula.n_inputs
         assert all(x.width == inputs[0].width for x in inputs), "a model definition mixed widths"
-        return self._record(ops.Elementwise(inputs, Value(inputs[0].width), formula, constant))
+        return self.record(elementwise.Elementwise(inputs, like(inputs[0]), formula, constant))
 
     def add(self, x: Value, y: Value) -> Value:
-        return self._elementwise("add", x, y)
+        return self.apply(elementwise.ADD, x, y)
 
     def multiply(self, x: Value, y: Value) -> Value:
-        return self._elementwise("multiply", x, y)
+        return self.apply(elementwise.MULTIPLY, x, y)
 
     def scale(self, x: Value, factor: float) -> Value:
-        return self._elementwise("scale", x, constant=factor)
+        return self.apply(elementwise.SCALE, x, constant=factor)
 
     def silu(self, x: Value) -> Value:
-        return self._elementwise("silu", x)
+        return self.apply(elementwise.SILU, x)
 
     def gelu(self, x: Value) -> Value:
         """The tanh form."""
-        return self._elementwise("gelu", x)
+        return self.apply(elementwise.GELU, x)
 
     def exact_gelu(self, x: Value) -> Value:
         """The erf form."""
-        return self._elementwise("exact_gelu", x)
+        return self.apply(elementwise.EXACT_GELU, x)
 
     def softcap(self, x: Value, cap: float) -> Value:
         """cap * tanh(x / cap)."""
-        return self._elementwise("softcap", x, constant=cap)
+        return self.apply(elementwise.SOFTCAP, x, constant=cap)
 
     def columns(self, x: Value, start: int, width: int) -> Value:
         assert start + width <= x.width, "a model definition read past a row"
-        return self._record(ops.Columns((x,), Value(width), start))
+        return self.record(Columns((x,), flat(width), start))
 
-    def store(self, k: Value, v: Value, head_dim: int) -> Cache:
-        """Cache keys and values, after the sites `key` and `value`."""
+    def store(self, k: Value, v: Value, head_dim: int) -> Value:
+        """A new cache that holds these keys and values, after the sites `key` and `value`."""
         cache = Cache(k.width // head_dim, head_dim)
-        inputs = self.site("key", k, head_dim), self.site("value", v, head_dim)
-        self._ops.append(ops.Store(inputs, cache, layer=self.layer))
-        return cache
+        k, v = self.site("key", k, head_dim), self.site("value", v, head_dim)
+        return self.record(Store((k, v, contents_of(cache)), contents_of(cache)))
 
     def attend(
-        self, q: Value, cache: Cache, scale: float, window: int = 0, causal: bool = True
+        self, q: Value, stored: Value, scale: float, window: int = 0, causal: bool = True
     ) -> Value:
-        """Attention over a cache, with the sites `pattern` and `heads`."""
+        """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
+        cache = stored.state
+        assert cache is not None, "a model definition attended to something that is no cache"
         n_heads = q.width // cache.head_dim
         if n_heads % cache.n_kv_heads:
             raise self.error(f"{n_heads} heads cannot share {cache.n_kv_heads} key-value heads")
-        pattern = self._record(
-            ops.Pattern((q,), Value(n_heads, "pattern"), cache, window, scale, causal=causal)
-        )
-        mix = ops.Mix(
-            (self.site("pattern", pattern),), Value(q.width), cache, window, causal=causal
-        )
-        return self.site("heads", self._record(mix), cache.head_dim)
+        by_key = Value((Axis("head", n_heads), KEYS))
+        x = self.record(Scores((q, stored), by_key, window, scale, causal=causal))
+        x = self.site("scores", x)
+        x = self.record(Softmax((x, stored), like(x), window, causal=causal))
+        x = self.site("pattern", x)
+        x = self.record(Mix((x, stored), flat(q.width), window, causal=causal))
+        return self.site("heads", x, cache.head_dim)

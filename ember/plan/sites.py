@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from ember.errors import EmberError
 
-LAYER_STAGES = (
-    "before_layer",
-    "query",
-    "key",
-    "value",
-    "pattern",
-    "heads",
-    "after_attention",
-    "mid_layer",
-    "neurons",
-    "after_mlp",
-    "after_layer",
-)
 LOGIT_STAGES = ("before_logits", "after_logits")
 TOWERS = ("vision", "audio")
+
+_LAYER = r"-?[0-9]{1,9}"
+_LAYER_RANGE = re.compile(f"({_LAYER})(?:-({_LAYER}))?")
+_LAYER_FORMS = "* for all, a number, a range such as 2-5, or a list such as 0,-1"
 
 
 class Site(str):
@@ -37,7 +29,7 @@ class Site(str):
     @property
     def layer(self) -> int | None:
         """Counted from 0. None for the sites after the last layer."""
-        layer = self.rpartition(".")[2].rpartition(":")[0]
+        layer = _layers_named(self)
         return int(layer) if layer else None
 
     @property
@@ -49,13 +41,56 @@ class Site(str):
         return re.sub(r"\d+:", "*:", self)
 
 
+# Two sites that are ember's own: where embedding rows replace tokens', and an encoder's input.
+EMBEDDING, INPUT = Site("embedding"), Site("input")
+
+
 def tidy(name: str) -> Site:
     """A name as it was typed, less capitals, spaces and leading zeros. It may still be wrong."""
-    return Site(re.sub(r"(^|(?<=\.))0+(?=\d)", "", "".join(name.lower().split())))
+    return Site(re.sub(r"(^|(?<=[.,-]))0+(?=\d)", "", "".join(name.lower().split())))
+
+
+def _layers_named(name: str) -> str:
+    return name.rpartition(".")[2].rpartition(":")[0]
+
+
+@lru_cache(maxsize=4096)
+def _layer_ranges(name: str, n_layers: int | None) -> tuple[range, ...]:
+    """Without `n_layers`, a negative layer has no meaning. Ranges include both their ends."""
+    ranges = []
+    for part in _layers_named(name).split(","):
+        if not (found := _LAYER_RANGE.fullmatch(part)):
+            raise EmberError(f"bad site {name!r}: before the colon write {_LAYER_FORMS}")
+        first, last = int(found[1]), int(found[2] or found[1])
+        if n_layers is None and min(first, last) < 0:
+            raise EmberError(f"bad site {name!r}: count these layers from 0, not from the end")
+        if n_layers is not None:
+            if not -n_layers <= min(first, last) <= max(first, last) < n_layers:
+                raise EmberError(
+                    f"bad site {name!r}: the layer must be * or 0 to {n_layers - 1}, "
+                    f"or from the end -1 to -{n_layers}"
+                )
+            first, last = first % n_layers, last % n_layers
+        if first > last:
+            raise EmberError(f"bad site {name!r}: the range from {first} to {last} runs backwards")
+        ranges.append(range(first, last + 1))
+    return tuple(ranges)
+
+
+def names_site(name: Site, site: Site, n_layers: int | None) -> bool:
+    """Whether a tidy name, such as "2-5:heads", includes a site of a model with `n_layers`."""
+    if name == site:
+        return True
+    if (name.stage, name.encoder) != (site.stage, site.encoder) or site.layer is None:
+        return False
+    if _layers_named(name) == "*":
+        return True
+    ranges = _layer_ranges(name, None if site.encoder else n_layers)
+    return any(site.layer in layers for layers in ranges)
 
 
 def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int) -> list[Site]:
-    """Check names against a model's sites and expand `*`. The result is in execution order."""
+    """Check names against a model's sites and expand them. The result is in execution order."""
     if isinstance(names, str):
         names = [names]
     if not isinstance(names, Iterable):
@@ -64,38 +99,33 @@ def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int
     return [site for site in available if site in wanted] if wanted else []
 
 
-def _expand(name: object, available: Sequence[Site], n_layers: int) -> list[Site]:
-    if not isinstance(name, str):
-        raise EmberError(f"a site is a string such as '4:after_mlp', not {name!r}")
-    if (tidied := tidy(name)).encoder in TOWERS:
-        return _in_encoder(tidied, [site for site in available if site.encoder == tidied.encoder])
-    layer, colon, stage = tidied.rpartition(":")
-    if stage in LOGIT_STAGES:
-        if colon:
-            raise EmberError(f"bad site {name!r}: {stage} takes no layer")
-        return [Site(stage)]
-    if stage not in LAYER_STAGES:
-        stages = ", ".join(LAYER_STAGES + LOGIT_STAGES)
-        raise EmberError(f"bad site {name!r}: write LAYER:STAGE, with a stage among {stages}")
-    if layer == "*":
-        return [site for site in available if site.stage == stage and not site.encoder]
-    if not (layer.isascii() and layer.isdigit() and len(layer) < 10 and int(layer) < n_layers):
-        raise EmberError(f"bad site {name!r}: the layer must be * or 0 to {n_layers - 1}")
-    site = Site(f"{layer}:{stage}")
-    if site not in available:
-        raise EmberError(
-            f"bad site {name!r}: layer {layer} reads an earlier layer's keys and values"
-        )
-    return [site]
-
-
-def _in_encoder(name: Site, available: list[Site]) -> list[Site]:
-    if not available:
-        raise EmberError(f"bad site {name!r}: there is no {name.encoder} encoder to run here")
-    if not (found := [site for site in available if name in (site, site.in_every_layer)]):
-        last = max(site.layer or 0 for site in available)
-        raise EmberError(
-            f"bad site {name!r}: write {name.encoder}.LAYER:STAGE with a layer * or 0 to {last}, "
-            f"{name.encoder}.encoded or {name.encoder}.projected"
-        )
+def _expand(given: object, available: Sequence[Site], n_layers: int) -> list[Site]:
+    if not isinstance(given, str):
+        raise EmberError(f"a site is a string such as '4:after_mlp', not {given!r}")
+    if (name := tidy(given)) in available:
+        return [name]
+    tower = name.encoder if name.encoder in TOWERS else None
+    nearby = [site for site in available if site.encoder == tower]
+    if not nearby:
+        raise EmberError(f"bad site {given!r}: there is no {tower} encoder to run here")
+    of_stage = [site for site in nearby if site.stage == name.stage]
+    if not of_stage:
+        stages = ", ".join(dict.fromkeys(site.stage for site in nearby))
+        form = f"{tower}.LAYER:STAGE" if tower else "LAYER:STAGE"
+        raise EmberError(f"bad site {given!r}: write {form}, with a stage among {stages}")
+    if of_stage[0].layer is None:
+        raise EmberError(f"bad site {given!r}: {name.stage} takes no layer")
+    last = max(site.layer or 0 for site in nearby)
+    found = []
+    if _layers_named(name) and name.encoder == tower:
+        found = [site for site in of_stage if names_site(name, site, n_layers)]
+        if tower and _layers_named(name) != "*":
+            found = found if all(r[-1] <= last for r in _layer_ranges(name, None)) else []
+        elif not found:
+            layers = ", ".join(str(site.layer) for site in of_stage)
+            shared = name.stage in ("key", "value")
+            why = "; the others read an earlier layer's keys and values" if shared else ""
+            raise EmberError(f"bad site {given!r}: only layers {layers} have that stage{why}")
+    if not found:
+        raise EmberError(f"bad site {given!r}: the layer must be * or 0 to {last}")
     return found

@@ -13,7 +13,7 @@ from ember.errors import EmberError, as_path
 from ember.formats.json_files import read_json, write_json
 
 SCHEMA_VERSION = 1
-SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
+SCHEMA_PATH = Path(__file__).parents[1] / "audit" / "manifest.schema.json"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.ops import Plan
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
 
 _EMPTY = hashlib.sha256()

@@ -5,18 +5,14 @@ import time
 from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ember.audit import fingerprints
-from ember.audit.op_names import estimated_flops, name_and_kind
-from ember.errors import as_path
+from ember._summary import summarize
+from ember.errors import EmberError, as_path
 from ember.formats.json_files import Json, write_json
-from ember.plan import ops
-from ember.backends.lowering import Quantize
+from ember.plan.ops.op import Op
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
-
-Floats = NDArray[np.float32]
-Positions = NDArray[np.int32]
+from ember.plan.values import Floats, Indices
 
 _NO_LAYER = 2**64 - 1  # As ember 0.1 wrote it.
 
@@ -31,69 +27,7 @@ class Trace:
         self.events: list[Json] = []
         self._values = values
         self._origin_ns = time.perf_counter_ns()
-        self._quantizing_ns = 0
-        self._stage_of: dict[ops.Value, str] = {}
         self._experiment: str | None = None
-
-    def _begin_call(self, plan: ops.Plan, experiment: str | None) -> None:
-        self._stage_of = {hook.inputs[0]: site.stage for site, hook in plan.hooks.items()}
-        self._experiment = experiment
-
-    def _add_op(
-        self,
-        op: ops.Op,
-        phase: str,
-        positions: Positions,
-        start_ns: int,
-        end_ns: int,
-        output: Floats | None,
-    ) -> None:
-        if isinstance(op, Quantize):  # Counted as part of the matmul that follows.
-            self._quantizing_ns = end_ns - start_ns
-            return
-        start_ns, self._quantizing_ns = start_ns - self._quantizing_ns, 0
-        shape = [len(positions), op.inputs[0].width if op.inputs else 1]
-        if isinstance(op, ops.Mix):
-            shape.append(int(positions.max()) + 1)
-        event = self._add(*name_and_kind(op, self._stage_of), op.layer, phase, positions)
-        self._measure(event, start_ns, end_ns, shape, output)
-        event["estimated_flops"] = estimated_flops(op, positions)
-
-    def _add_hook(
-        self, site: Site, phase: str, positions: Positions, start_ns: int, values: Floats
-    ) -> None:
-        event = self._add(f"hook_{site.stage}", "Other", site.layer, phase, positions)
-        self._measure(event, start_ns, time.perf_counter_ns(), list(values.shape), values)
-
-    def _add(
-        self, name: str, kind: str, layer: int | None, phase: str, positions: Positions
-    ) -> Json:
-        event = {
-            "name": name,
-            "layer": _NO_LAYER if layer is None else layer,
-            "op_kind": kind,
-            "phase": phase,
-            "token_index": int(positions[0]),
-            "experiment": self._experiment,
-        }
-        self.events.append(event)
-        return event
-
-    def _measure(
-        self, event: Json, start_ns: int, end_ns: int, input_shape: list[int], output: Floats | None
-    ) -> None:
-        output = np.empty(0, np.float32) if output is None else output
-        event.update(
-            start_ns=start_ns - self._origin_ns,
-            duration_ns=end_ns - start_ns,
-            input_shape=input_shape,
-            output_shape=list(output.shape),
-            input_bytes=4 * int(np.prod(input_shape)),
-            output_bytes=output.nbytes,
-            estimated_flops=0,
-        )
-        if self._values:
-            event.update({f"output_{k}": v for k, v in fingerprints.summary(output).items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events as a JSON array."""
@@ -139,3 +73,65 @@ class Trace:
                     f"  {name:24}{len(calls):8}{ns / 1e6:11.3f}{ns / total:8.1%}{rate:9.1f}"
                 )
         return "\n".join(lines)
+
+
+class TraceWriter:
+    """Adds one call's events to a trace."""
+
+    def __init__(self, trace: Trace, plan: Plan, experiment: str | None) -> None:
+        if not isinstance(trace, Trace):
+            raise EmberError(f"trace must be an ember.Trace or None, not {trace!r}")
+        self._trace, self._experiment = trace, experiment
+        trace._experiment = experiment
+        self._stages = {op.inputs[0]: site.stage for site, op in plan.at.items()}
+        self._quantizing_ns = 0
+
+    def add_op(
+        self, op: Op, phase: str, positions: Indices, times: range, output: Floats | None
+    ) -> None:
+        if op.out.dtype == "blocks":  # Quantizing counts as part of the matmul that follows.
+            self._quantizing_ns = len(times)
+            return
+        start_ns, self._quantizing_ns = times.start - self._quantizing_ns, 0
+        shape = [len(positions), op.inputs[0].width if op.inputs else 1]
+        if op.inputs and op.inputs[0].by_key:
+            shape.append(int(positions.max()) + 1)
+        event = self._add(*op.traced_as(self._stages), op.layer, phase, positions)
+        self._measure(event, range(start_ns, times.stop), shape, output)
+        event["estimated_flops"] = op.flops(positions)
+
+    def add_hook(
+        self, site: Site, phase: str, positions: Indices, start_ns: int, values: Floats
+    ) -> None:
+        event = self._add(f"hook_{site.stage}", "Other", site.layer, phase, positions)
+        self._measure(event, range(start_ns, time.perf_counter_ns()), list(values.shape), values)
+
+    def _add(self, name: str, kind: str, layer: int | None, phase: str, positions: Indices) -> Json:
+        event = {
+            "name": name,
+            "layer": _NO_LAYER if layer is None else layer,
+            "op_kind": kind,
+            "phase": phase,
+            "token_index": int(positions[0]),
+            "experiment": self._experiment,
+        }
+        self._trace.events.append(event)
+        return event
+
+    def _measure(
+        self, event: Json, times: range, input_shape: list[int], output: Floats | None
+    ) -> None:
+        output = np.empty(0, np.float32) if output is None else output
+        event.update(
+            start_ns=times.start - self._trace._origin_ns,
+            duration_ns=len(times),
+            input_shape=input_shape,
+            output_shape=list(output.shape),
+            input_bytes=4 * int(np.prod(input_shape)),
+            output_bytes=output.nbytes,
+            estimated_flops=0,
+        )
+        if self._trace._values:
+            # ember 0.1's three figures, by its names. The fingerprint reads every 64th value.
+            names = "output_l2_norm", "output_abs_max", "output_fingerprint"
+            event.update(zip(names, summarize(np.ascontiguousarray(output)), strict=True))

@@ -1,1 +1,1 @@
-"""What runs a plan: CPU choice, backends, caches and contexts. Internal."""
+"""Runs plans on a backend: the driver, its listeners, and the packing of prompts into passes."""

@@ -5,24 +5,31 @@ import numpy as np
 from ember.errors import EmberError
 from ember.experiments.protocol import Phase
 from ember.plan.sites import Site
-from ember.backends.protocol import Floats
-from ember.runtime.batch import Span
-from ember.api.context import Context
-from ember.runtime.hooks import Hooks
+from ember.plan.values import Floats
+from ember.runtime.call import Call, lineup_for
+from ember.runtime.driver import Listener
+from ember.runtime.passes import PassRows
+from ember.runtime.sequences import Sequences
+from ember.runtime.spans import Span
 
 
-def non_finite_error(context: Context, span: Span, hooks: Hooks, phase: Phase) -> EmberError:
-    """Runs the span again, with the experiment if it edits, watching all sites but patterns."""
-    plan, bad = context._plan, set[Site]()
+class _NotFinite(Listener):
+    def __init__(self, sites: list[Site]) -> None:
+        self.taps, self.found = frozenset(sites), set[Site]()
 
-    def watch(taps: dict[Site, Floats]) -> None:
-        bad.update(site for site, values in taps.items() if not np.isfinite(values).all())
+    def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
+        self.found.update(site for site, each in values.items() if not np.isfinite(each).all())
 
-    again = Hooks(plan, hooks.experiment if hooks.interventions else None)
-    again.tap([site for site in plan.sites if site.stage != "pattern"], watch)
-    context.truncate(span.start, span.sequence)
-    context._append([span], again, phase)
-    first = next((site for site in plan.sites if site in bad), "after_logits")
-    end = span.start + len(span.tokens) - 1
-    where = f"position {end}" if end == span.start else f"positions {span.start} to {end}"
+
+def non_finite_error(sequences: Sequences, span: Span, call: Call, phase: Phase) -> EmberError:
+    """Runs the span again, with the experiment if it edits, and watches the sites."""
+    plan, lineup = sequences.plan, call.lineup
+    watched = [site for site, op in plan.at.items() if not op.out.by_key]
+    again = Call(plan, lineup_for(plan, lineup.experiments if lineup.interventions else None))
+    again.listeners.append(watcher := _NotFinite(watched))
+    sequences.truncate(span.sequence, span.start)
+    sequences.append([span], again, phase)
+    first = next((site for site in watched if site in watcher.found), "after_logits")
+    last = span.end - 1
+    where = f"position {last}" if last == span.start else f"positions {span.start} to {last}"
     return EmberError(f"the logits are not finite; the first bad site is {first}, in {where}")

@@ -1,118 +1,240 @@
-"""Runs variants of prompts from the site where each differs, with the bits of a full run."""
+"""Runs variants of prompts from the site and the position where each first differs.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+Every result has the bits of a separate, full run.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ember.backends.lowering import Request, sites_read_from
+from ember.backends.capacity import claim_memory
+from ember.backends.protocol import Backend, Session
+from ember.backends.schedule import Extent, Look, Request
+from ember.errors import EmberError
+from ember.experiments.lineup import Lineup
+from ember.experiments.protocol import Outcome
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.backends.protocol import Backend, Floats
-from ember.runtime.batch import PASS_ROWS, evaluate, make_span, rows_of, run_pass
-from ember.runtime.hooks import Hooks
+from ember.plan.transforms.logits import select_logits
+from ember.plan.transforms.resume import can_resume_at, resume_at
+from ember.plan.values import Floats
+from ember.runtime.call import Call, Outputs, count_edits
+from ember.runtime.driver import Listener, forward
+from ember.runtime.passes import PassRows, hand_on, pack
+from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
 
-_TOGETHER = 64  # Variants in a pass. Each holds a fork's page and a row of logits.
+_TOGETHER = 64  # Variants in a pass. Each holds a fork's page and its logits.
 
 
-class Variant(NamedTuple):
-    """A prompt, by its index, with other `values` at one site. They cover every position."""
+class VariantLogits(NamedTuple):
+    """`variant` is None for the prompt's run without any."""
 
     prompt: int
-    label: int
-    values: Floats
+    variant: int | None
+    logits: Floats
 
 
-class Baselines:
-    """Prompts that were run once, with what it takes to resume at any of `starts`.
+@dataclass(eq=False)
+class _Resumed(Span):
+    """A variant of a prompt, on a fork of the prompt's cache."""
 
-    `logits` are the last position's, of `logit_ids` or of the whole vocabulary. `values` has
-    each prompt's sites. Unless it is `resumable`, it keeps no more than `starts` themselves.
-    """
+    prompt: int = 0
+    variant: int = 0
+
+    @property
+    def number(self) -> int:
+        return self.prompt
+
+
+class _Forks:
+    """Forks are used again, since the first write to a new one copies a page."""
+
+    def __init__(self, session: Session, n_prompts: int) -> None:
+        self._session, self._n_sequences = session, n_prompts
+        #: For each prompt's idle forks: how many of their first positions are still the prompt's.
+        self._idle = defaultdict[int, dict[int, int]](dict)
+
+    def take(self, prompt: int, n_positions: int) -> int:
+        idle = self._idle[prompt]
+        fork = max(idle, key=idle.__getitem__, default=self._n_sequences)
+        self._n_sequences += not idle
+        if idle.pop(fork, 0) < n_positions:
+            self._session.fork(prompt, fork)
+        return fork
+
+    def give_back(self, span: _Resumed) -> None:
+        self._idle[span.prompt][span.sequence] = span.start
+
+
+class _LaterSites(Listener):
+    """Applies the background, and then each branch's own variant."""
+
+    def __init__(self, background: Lineup, variants: Sequence[Lineup], sites: set[Site]) -> None:
+        self._background, self._variants, self.stops = background, variants, frozenset(sites)
+
+    def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
+        edited = False
+        for branch, own in rows.by_branch(len(values)) if look.site in self.stops else ():
+            span = branch.spans[0]
+            assert isinstance(span, _Resumed)
+            for lineup in (self._background, self._variants[span.variant]):
+                if look.site in lineup.sites and own.start < own.stop:
+                    event = PassRows([branch], "prefill").event(look.site, look.extent is Extent.ALL)
+                    shown = values[own].copy()  # An experiment may keep it.
+                    edited |= lineup.act(event, shown, counted=False)
+                    values[own] = shown
+        return edited
+
+
+class Variants:
+    """`prompts` are spans from position 0, of the sequences 0, 1 and so on."""
 
     def __init__(
         self,
         backend: Backend,
-        prompts: Sequence[list[int]],
-        starts: Iterable[Site],
+        prompts: list[Span],
+        variants: Sequence[Lineup],
+        background: Lineup,
         logit_ids: tuple[int, ...] | None,
-        resumable: bool = True,
     ) -> None:
-        self._plan, self._session = backend.plan, backend.session()
-        self._prompts, self._logit_ids = prompts, logit_ids
-        self._read_from = {
-            start: sites_read_from(self._plan, start) if resumable else [] for start in starts
-        }
-        kept = {site for start, read in self._read_from.items() for site in (start, *read)}
-        hooks = Hooks(self._plan, None, kept, logit_ids=logit_ids)
-        spans = [make_span(i, 0, tokens, "last") for i, tokens in enumerate(prompts)]
-        self.logits = np.concatenate(
-            evaluate(self._session, spans, hooks, "prefill", keep_cache=resumable)
+        plan, self._session = backend.plan, backend.session()
+        self._prompts, self._variants, self._background = prompts, variants, background
+        self._order = {site: i for i, site in enumerate(plan.sites)}
+        #: The columns to take from the logits, if the output head cannot be cut down to them.
+        self._columns: slice | list[int] = slice(None)
+        if logit_ids is not None:
+            if any("after_logits" in each.sites for each in (background, *variants)):
+                self._columns = list(logit_ids)
+            else:
+                plan = plan.derive(select_logits, logit_ids)
+        self._plan = plan
+        self._by_start = defaultdict[Site | None, list[int]](list)
+        for index, variant in enumerate(variants):
+            self._by_start[self._start_of(variant)].append(index)
+        self._forks = _Forks(self._session, len(prompts))
+
+    def _start_of(self, variant: Lineup) -> Site | None:
+        """The last site to resume at that is not after any of the variant's."""
+        if inside := [site for site in variant.sites if site.encoder]:
+            raise EmberError(f"a variant cannot act in an encoder, as at {inside[0]}: use run_batch")
+        if not variant.sites:
+            return None
+        earlier = self._plan.sites[: min(map(self._order.__getitem__, variant.sites)) + 1]
+        return next(site for site in reversed(earlier) if can_resume_at(self._plan, site))
+
+    def run(self) -> Iterator[VariantLogits]:
+        """The prompts' own logits come first, and then the variants' in any order."""
+        lineups = self._background, *self._variants
+        for lineup in lineups:
+            lineup.begin([span.tokens for span in self._prompts])
+        for result in self._results():
+            yield result._replace(logits=result.logits[:, self._columns])
+        for lineup in lineups:
+            lineup.finish(Outcome(sum(len(span.tokens) for span in self._prompts), 0, 0))
+
+    def _results(self) -> Iterator[VariantLogits]:
+        starts = [start for start in self._by_start if start is not None]
+        resumed = {start: self._plan.derive(resume_at, start) for start in starts}
+        kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
+        self._call = call = Call(self._plan, self._background, kept)
+        self._logits = call.step(self._session, self._prompts, "prefill", keep_state=bool(starts))
+        self._values = [call.captures.take(span.number, span.end) for span in self._prompts]
+        self._keys = call.row_keys(self._prompts, RowKeys())
+        self._sharing = len(share_prefixes(self._prompts, self._keys)) < len(self._prompts)
+        for variant in (None, *self._by_start.get(None, ())):
+            for prompt, logits in enumerate(self._logits):
+                yield VariantLogits(prompt, variant, logits.copy())
+        for start, plan in resumed.items():
+            yield from self._resume(start, plan)
+
+    def _after(self, start: Site, sites: frozenset[Site]) -> set[Site]:
+        return {site for site in sites if self._order.get(site, -1) > self._order[start]}
+
+    def _resume(self, start: Site, plan: Plan) -> Iterator[VariantLogits]:
+        members = self._by_start[start]
+        lineups = [self._background, *(self._variants[index] for index in members)]
+        later = set[Site]().union(*(self._after(start, each.sites) for each in lineups))
+        listeners = [self._call.embedding_rows, _LaterSites(self._background, self._variants, later)]
+        request = Request(stops=listeners[0].stops | listeners[1].stops)
+        outputs, unchanged = Outputs(plan.output.width), list[VariantLogits]()
+        # People list positions in rising order, and a fork serves again for an earlier position.
+        roots = (
+            root for index in members[::-1] for root in self._roots(start, index, outputs, unchanged)
         )
-        self.values = [hooks.take_captures(i) for i in range(len(prompts))]
-        # Variants write to forks, which are reused. For each: how many positions are untouched.
-        self._untouched: dict[int, int] = {}
+        whole = not all(each.is_row_wise_at(later) for each in lineups)
+        for branches in pack(roots, whole=whole, most_branches=_TOGETHER):
+            rows = PassRows(branches, "prefill")
+            outputs.add(rows, forward(self._session, plan, request, rows, listeners))
+            for span in (span for branch in branches for span in hand_on(self._session, branch)):
+                assert isinstance(span, _Resumed)
+                self._forks.give_back(span)
+                yield VariantLogits(span.prompt, span.variant, outputs.take(span))
+        yield from (each._replace(logits=each.logits.copy()) for each in unchanged)
 
-    def run(self, start: Site, variants: Iterable[Variant]) -> Iterator[tuple[Variant, Floats]]:
-        """Each variant with its logits, in any order. Rows before its first change are not run."""
-        waiting: list[tuple[Variant, int]] = []
-        n_rows = 0
-        for variant in variants:
-            first = _first_change(self.values[variant.prompt][start], variant.values)
-            if not (own_rows := len(variant.values) - first):
-                yield variant, self.logits[variant.prompt]
-                continue
-            if waiting and (n_rows + own_rows > PASS_ROWS or len(waiting) == _TOGETHER):
-                yield from self._forward(start, waiting)
-                waiting, n_rows = [], 0
-            waiting.append((variant, first))
-            n_rows += own_rows
-        if waiting:
-            yield from self._forward(start, waiting)
+    def _roots(
+        self, start: Site, index: int, outputs: Outputs, unchanged: list[VariantLogits]
+    ) -> list[Branch]:
+        """What must be computed for one variant, on all the prompts."""
+        spans = []
+        for prompt, logits in enumerate(self._logits):
+            if span := self._span(start, index, prompt):
+                claim_memory(logits.nbytes, "the logits of a variant")
+                outputs.expect(span, len(logits))
+                outputs.put(span, logits[: len(logits) - sum(span.chosen)])
+                spans.append(span)
+            else:
+                unchanged.append(VariantLogits(prompt, index, logits))
+        if not self._sharing:
+            return list(map(alone, spans))
+        numbering = RowKeys()
+        return share_prefixes(spans, [self._row_keys(start, span, numbering) for span in spans])
 
-    def _forward(
-        self, start: Site, variants: list[tuple[Variant, int]]
-    ) -> Iterator[tuple[Variant, Floats]]:
-        spans, forks = [], Counter[int]()
-        for (prompt, _, _), first in variants:
-            forks[prompt] += 1
-            sequence = forks[prompt] * len(self._prompts) + prompt
-            if self._untouched.get(sequence, 0) < first:
-                self._session.fork(prompt, sequence)
-            self._untouched[sequence] = first
-            spans.append(make_span(sequence, first, self._prompts[prompt][first:], "last"))
-        given = {
-            site: np.concatenate(
-                [
-                    (values if site == start else self.values[prompt][site])[first:]
-                    for (prompt, _, values), first in variants
-                ]
-            )
-            for site in {start, *self._read_from[start]}
-        }
-        rows = replace(rows_of(spans), given=given)
-        request = Request(frozenset(), True, False, start=start, logit_ids=self._logit_ids)
-        logits = run_pass(self._session, rows, request, Hooks(self._plan, None), "prefill")
-        return zip((variant for variant, _ in variants), logits, strict=True)
+    def _span(self, start: Site, index: int, prompt: int) -> _Resumed | None:
+        """The rows from the first that the variant can change. None if it changes nothing."""
+        variant, whole, given = self._variants[index], self._prompts[prompt], self._values[prompt]
+        first, length = whole.end, whole.prompt_length or 0
+        if start in variant.sites:
+            values = given[start].copy()
+            variant.act(PassRows([alone(whole)], "prefill").event(start, all_rows=True), values)
+            first, given = _first_change(given[start], values), {**given, start: values.copy()}
+        if later := self._after(start, variant.sites):
+            count_edits(variant, self._plan, whole, later)
+            first = min(first, variant.first_position(prompt, length, later))
+        if first >= whole.end:
+            return None
+        if not self._background.is_row_wise_at(self._after(start, self._background.sites)):
+            first = 0
+        fork, rest = self._forks.take(prompt, first), slice(first, None)
+        tokens, chosen = whole.tokens[rest], whole.chosen[rest]
+        return _Resumed(fork, first, tokens, chosen, length, None, given, prompt, index)
 
-
-def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
-    """The logits that each row gives as the last layer's output."""
-    plan, session = backend.plan, backend.session()
-    start = Site(f"{plan.info.n_layers - 1}:after_layer")
-    request = Request(frozenset(), True, False, start=start)
-    logits = np.empty((len(residuals), plan.info.vocab_size), np.float32)
-    for first in range(0, len(residuals), _TOGETHER):
-        part = residuals[first : first + _TOGETHER]
-        rows = replace(rows_of([make_span(0, 0, [0] * len(part), "all")]), given={start: part})
-        logits[first : first + len(part)] = run_pass(
-            session, rows, request, Hooks(plan, None), "prefill"
-        )
-    return logits
+    def _row_keys(self, start: Site, span: _Resumed, numbering: RowKeys) -> list[int]:
+        """Two prompts can share a row if it was the same before the variant, and is after it."""
+        variant, keys = self._variants[span.variant], self._keys[span.prompt]
+        if self._after(start, variant.sites):
+            keys = keys[: variant.alike_until(span.prompt, span.prompt_length or 0)]
+        rows = zip(keys[span.start :], span.given[start][span.start :], strict=False)
+        return keys[: span.start] + [numbering.of_other((key, row.tobytes())) for key, row in rows]
 
 
 def _first_change(old: Floats, new: Floats) -> int:
     """The first row with other bits, or the number of rows."""
     differs = (old.view(np.uint32) != new.view(np.uint32)).reshape(len(old), -1).any(axis=1)
     return int(differs.argmax()) if differs.any() else len(old)
+
+
+def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
+    """The logits that each row gives as the last layer's output."""
+    start = Site(f"{backend.plan.info.n_layers - 1}:after_layer")
+    plan, session = backend.plan.derive(resume_at, start), backend.session()
+    claim_memory(4 * len(residuals) * plan.output.width, f"the logits of {len(residuals)} rows")
+    logits = np.empty((len(residuals), plan.output.width), np.float32)
+    for first in range(0, len(residuals), _TOGETHER):
+        part = residuals[first : first + _TOGETHER]
+        span = Span(0, 0, [0] * len(part), [True] * len(part), given={start: part})
+        rows = PassRows([alone(span)], "prefill")
+        logits[first : first + len(part)] = forward(session, plan, Request(), rows, [])
+    return logits

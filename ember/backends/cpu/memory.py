@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.plan.ops import Cache
+from ember.plan.values import Cache
 from ember.backends.protocol import CacheValues
 from ember.backends.capacity import claim_memory
 from ember.backends.cpu.encoding import address
@@ -20,6 +20,11 @@ from ember.backends.cpu.encoding import address
 CACHE_LINE = 64
 _SPARE_BYTES = 128 << 20  # of pages kept for reuse: fresh ones cost a short prompt 4% in faults
 GROUP = 16  # as in simd/types.h
+
+
+def pieces(total: int, size: int) -> int:
+    """How many pieces of `size` cover `total`."""
+    return -(-total // size)
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
@@ -85,7 +90,7 @@ class PageLayout:
     def __init__(
         self, positions: int, n_bytes: int, offsets: dict[Cache, int], dtype: np.dtype[Any]
     ) -> None:
-        self.positions, self._n_bytes, self.offsets, self.dtype = positions, n_bytes, offsets, dtype
+        self.positions, self.n_bytes, self.offsets, self.dtype = positions, n_bytes, offsets, dtype
         self.caches = list(offsets)
         self._spare = deque[mmap.mmap](maxlen=_SPARE_BYTES // n_bytes)
 
@@ -99,16 +104,17 @@ class PageLayout:
     def _mapping(self) -> mmap.mmap:
         with suppress(IndexError):
             return self._spare.pop()
+        claim_memory(self.n_bytes, "the next pages of the KV cache")
         try:
             # A mapping of its own is aligned, and takes memory only where written.
-            return mmap.mmap(-1, self._n_bytes, mmap.MAP_PRIVATE)
+            return mmap.mmap(-1, self.n_bytes, mmap.MAP_PRIVATE)
         except OSError as error:
             raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
 
     def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
         n, d = self.positions, cache.head_dim
-        padded = -(-d // GROUP) * GROUP
+        padded = pieces(d, GROUP) * GROUP
         shape = cache.n_kv_heads, n * (d + padded)
         heads = np.ndarray(shape, self.dtype, page, self.offsets[cache])
         keys = heads[:, : n * d].reshape(cache.n_kv_heads, -1, d, GROUP)
@@ -117,7 +123,7 @@ class PageLayout:
 
     def copy(self, page: Page, n_positions: int) -> Page:
         """A new page with the first positions of this one."""
-        new, blocks = self.new(), slice(-(-n_positions // GROUP))
+        new, blocks = self.new(), slice(pieces(n_positions, GROUP))
         for cache in self.offsets if n_positions else ():
             for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):
                 target[blocks] = source[blocks]
@@ -152,7 +158,7 @@ class SequenceCache(Generic[AnyPage]):
         self._table: NDArray[Any] | None = None
 
     def _n_pages(self, length: int) -> int:
-        return -(-length // self._layout.positions)
+        return pieces(length, self._layout.positions)
 
     def reserve(self, start: int, end: int) -> NDArray[Any]:
         """Make positions start to end - 1 writable. Returns the table of pages, which it keeps."""

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.formats.tensors import Tensor
-from ember.plan import ops
 from ember.backends.capacity import require_memory
 from ember.backends.cpu.memory import CACHE_LINE, GROUP, aligned_bytes
 
@@ -13,10 +12,9 @@ Packed = dict[Tensor, NDArray[np.uint8]]
 _ROWS_AT_ONCE = 16 * GROUP  # So that transposing them stays in the cache.
 
 
-def packed_copies(plan: ops.Plan) -> Packed:
+def packed_copies(weights: list[Tensor]) -> Packed:
     """They lie in one allocation, in the order of their use: it can have huge pages, and a prefetch
     past the end of one matrix reaches the next."""
-    weights = dict.fromkeys(op.weight for op in plan.ops if isinstance(op, ops.Linear))
     matrices = [matrix for matrix in weights if matrix.type.quantized]
     sizes = [-(-matrix.data.size // CACHE_LINE) * CACHE_LINE for matrix in matrices]
     require_memory(sum(sizes), "the packed weights")

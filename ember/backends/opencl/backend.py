@@ -9,53 +9,52 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
-from ember.formats.json_files import Json
-from ember.plan import ops
-from ember.backends.lowering import Attend, Lowered, Rows, Step, Tap
-from ember.plan.transforms.placement import Move, caches_on
-from ember.backends.protocol import Listener, PassRows, Precision
-from ember.backends.cpu.kernels import Kernels
-from ember.backends.cpu.memory import PagedCaches
-from ember.backends.cpu.backend import Compiled, NativeBackend, NativePass, NativeSession
-from ember.backends.cpu.numa import Placement
+from ember.backends.cpu.backend import NativeBackend, NativeSession
+from ember.backends.cpu.memory import PagedCaches, pieces
+from ember.backends.cpu.program import CpuSettings, NativePass, Program
+from ember.backends.moves import Move
 from ember.backends.opencl.device import PAGE, Device, Memory, Transfer
 from ember.backends.opencl.driver import DeviceMemoryError, require_own_process
-from ember.backends.opencl.launches import LaunchList, pieces
+from ember.backends.opencl.launches import LaunchList
 from ember.backends.opencl.pages import DevicePage, PagePool, page_bytes
 from ember.backends.opencl.shape import PassShape
-from ember.backends.opencl.stages import Regime, StageWriter, regime_of
+from ember.backends.opencl.waves import Regime, WaveWriter, regime_of
 from ember.backends.opencl.weights import DeviceWeights
-from ember.backends.cpu.pass_values import rows_at
+from ember.backends.schedule import OUTPUT, Look, Request, look_at
+from ember.formats.json_files import Json
+from ember.plan.ops.attention import Attend
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+from ember.plan.transforms.placement import caches_on
+from ember.plan.values import Floats, Rows
 
 
 class _Stretch(NamedTuple):
-    """Stages first to last - 1, all of one side, or else one stage of `moves`."""
+    """Waves first to last - 1, all of one side, or else one wave that has `moved` values."""
 
     first: int
     last: int
     on_device: bool
-    moves: list[Step]
+    moved: list[Look]
 
 
-class _Schedule:
+class _DeviceProgram:
     """What a lowered plan needs for a device, beside its native program."""
 
     def __init__(
-        self, device: Device, weights: DeviceWeights, fast: bool, compiled: Compiled
+        self, device: Device, weights: DeviceWeights, fast: bool, program: Program
     ) -> None:
-        self.lowered: Lowered = compiled.lowered
-        self._writer = partial(StageWriter, device, weights, fast, self.lowered)
+        self._writer = partial(WaveWriter, device, weights, fast, program.lowered)
         self._lists: dict[Regime, LaunchList] = {}
         self._stretches: dict[tuple[int, int], list[_Stretch]] = {}
-        self._stages = [stage for segment in self.lowered.segments for stage in segment.stages]
-        fused = [op for stage in self._stages for op, _ in stage if isinstance(op, Attend)]
+        self._waves = program.lowered.schedule.waves
+        fused = [op for wave in self._waves for op, _ in wave if isinstance(op, Attend)]
         #: The most heads whose scores have no buffer of their own.
-        self.n_heads = max((op.out.width // op.cache.head_dim for op in fused), default=0)
+        self.n_heads = max((op.n_heads for op in fused), default=0)
 
     def launches(self, regime: Regime) -> LaunchList:
         if regime not in self._lists:
@@ -64,15 +63,16 @@ class _Schedule:
 
     def stretches(self, first: int, last: int) -> list[_Stretch]:
         def kind(index: int) -> tuple[bool, bool]:
-            op = self._stages[index][0].op
+            op = self._waves[index][0].op
             return op.on_device, isinstance(op, Move)
 
         if (first, last) not in self._stretches:
             found = []
             for (on_device, moving), members in groupby(range(first, last), kind):
                 own = list(members)
-                moves = self._stages[own[0]] if moving else []
-                found.append(_Stretch(own[0], own[-1] + 1, on_device, moves))
+                moves = self._waves[own[0]] if moving else []
+                moved = [look_at(op.out, OUTPUT, extent) for op, extent in moves]
+                found.append(_Stretch(own[0], own[-1] + 1, on_device, moved))
             self._stretches[first, last] = found
         return self._stretches[first, last]
 
@@ -109,34 +109,27 @@ def _hand_on(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage
 class DeviceBackend(NativeBackend):
     """It is "native" too: it has the same bits, so caches and manifests pass between the two."""
 
-    def __init__(
-        self,
-        plan: ops.Plan,
-        device: Device,
-        kernels: Kernels,
-        threads: int,
-        placement: Placement | None = None,
-        precision: Precision = "high",
-        packed: bool = False,
-    ) -> None:
-        super().__init__(plan, kernels, threads, placement, precision, packed)
+    def __init__(self, plan: Plan, device: Device, settings: CpuSettings) -> None:
+        super().__init__(plan, settings)
         self.device, self.weights = device, DeviceWeights(device, plan)
         self.device_caches = caches_on(plan, device=True)
-        schedule_for = partial(_Schedule, device, self.weights, precision == "fast")
-        self.schedule = lru_cache(maxsize=128)(schedule_for)
+        self.device_page_bytes = sum(page_bytes(c, self.pages.dtype) for c in self.device_caches)
+        for_device = partial(_DeviceProgram, device, self.weights, settings.fast)
+        self.device_program = lru_cache(maxsize=128)(for_device)
         self.spare_rooms = deque[_Room](maxlen=1)
 
     def session(self) -> DeviceSession:
         return DeviceSession(self)
 
-    def describe_device(self) -> Json:
+    def describe(self) -> Json:
         layers = {op.layer for op in self.plan.ops if op.on_device} - {None}
-        return self.device.description | {"n_gpu_layers": len(layers)}
+        device = self.device.description | {"n_gpu_layers": len(layers)}
+        return super().describe() | {"device": device}
 
     def describe_placement(self) -> dict[str, str]:
-        plan, described = self.plan, self.describe_device()
+        plan, described = self.plan, self.describe()["device"]
         first = plan.info.n_layers - described["n_gpu_layers"]
-        token_bytes = sum(page_bytes(c, self.pages.dtype) for c in self.device_caches) / PAGE
+        token_bytes = self.device_page_bytes / PAGE
         on_cpu = ["the embeddings and positions"]
         if first:
             on_cpu.append(_layers(0, first - 1))
@@ -159,57 +152,53 @@ def _layers(first: int, last: int) -> str:
 
 
 class DeviceSession(NativeSession):
-    _backend: DeviceBackend
+    backend: DeviceBackend
 
     def __init__(self, backend: DeviceBackend) -> None:
         super().__init__(backend)
-        self.room = _Room(PagePool(backend.device, backend.device_caches, backend.pages.dtype))
-        with suppress(IndexError):
+        try:
             self.room = backend.spare_rooms.pop()
+        except IndexError:
+            self.room = _Room(PagePool(backend.device, backend.device_caches, backend.pages.dtype))
         self.device_caches = PagedCaches(self.room.pool)
-        self._memories.append(self.device_caches)
+        self.memories.append(self.device_caches)
         weakref.finalize(self, _hand_on, backend, self.room, self.device_caches).atexit = False
 
     def require_room(self, n_positions: int, what: str) -> None:
         super().require_room(n_positions, what)
-        backend, held = self._backend, self.room.pool.n_bytes()
-        size = sum(page_bytes(cache, backend.pages.dtype) for cache in backend.device_caches)
-        backend.device.require_memory(pieces(n_positions, PAGE) * size - held, what)
+        n_bytes = pieces(n_positions, PAGE) * self.backend.device_page_bytes
+        self.backend.device.require_memory(n_bytes - self.room.pool.n_bytes(), what)
 
-    def _begin(self, compiled: Compiled, rows: PassRows) -> NativePass:
+    def begin(self, plan: Plan, request: Request, rows: Rows) -> NativePass:
         require_own_process()
-        return _DevicePass(self, self._backend, compiled, rows)
+        return _DevicePass(self, self.backend.program(plan, request), rows)
 
 
 class _DevicePass(NativePass):
-    def __init__(
-        self, session: DeviceSession, backend: DeviceBackend, compiled: Compiled, rows: PassRows
-    ) -> None:
-        super().__init__(backend, compiled, rows, session.workspace, session.caches)
-        self._device, self._schedule = backend.device, backend.schedule(compiled)
-        room, caches = session.room, session.device_caches
-        pages = {s: caches.reserve(s, *extent) for s, extent in self.extents.items()}
+    def __init__(self, session: DeviceSession, program: Program, rows: Rows) -> None:
+        backend, room, caches = session.backend, session.room, session.device_caches
+        scratch_bytes = backend.scratch_bytes(rows)
+        super().__init__(program, rows, session.workspace, session.caches, scratch_bytes)
+        self._device, self._for_device = backend.device, backend.device_program(program)
+        pages = {s: caches.reserve(s, *ends) for s, ends in self.written.items()}
         room.pool.settle()
         sequences, positions = (x[self.order].tolist() for x in (rows.sequences, rows.positions))
-        n_logit_rows = self.values.count(Rows.WITH_LOGITS)
-        shape = PassShape(sequences, positions, n_logit_rows, pages, self._schedule.n_heads)
-        n_bytes = shape.lay_out(compiled.lowered.buffers)
+        shape = PassShape(sequences, positions, self.n_chosen, pages, self._for_device.n_heads)
+        n_bytes = shape.lay_out(program.lowered.buffers)
         self._memory, table = room.reserve(self._device, n_bytes, shape.table.nbytes)
         shape.memory = {"values": self._memory, "table": table}
         shape.memory.update(room.pool.memory.items())
         self._shape, self._unsent = shape, [Transfer(shape.table, table)]
-        launches = self._schedule.launches(regime_of(shape))
+        launches = self._for_device.launches(regime_of(shape))
         self._words, self._starts = launches.words(shape), launches.starts
 
-    def _transfers(self, wanted: Iterable[tuple[ops.Value, Rows]]) -> list[Transfer]:
-        buffer_of, offsets, values = (
-            self._schedule.lowered.buffer_of,
-            self._shape.offsets,
-            self.values,
-        )
+    def _transfers(self, looks: Iterable[Look]) -> list[Transfer]:
+        """One for each buffer and extent: two sites may show the same values."""
+        buffer_of, offsets = self._program.lowered.buffer_of, self._shape.offsets
+        distinct = {(look.out, look.extent): look for look in looks}.values()
         return [
-            Transfer(values.stored(x, values.count(rows)), self._memory, offsets[buffer_of[x]])
-            for x, rows in wanted
+            Transfer(self.stored(look), self._memory, offsets[buffer_of[look.out]])
+            for look in distinct
         ]
 
     def _send(self, transfers: list[Transfer]) -> None:
@@ -217,10 +206,9 @@ class _DevicePass(NativePass):
         self._unsent = []
 
     def run(self, first: int, last: int) -> None:
-        for start, end, on_device, moves in self._schedule.stretches(first, last):
-            if moves:
-                transfers = self._transfers((op.inputs[0], rows) for op, rows in moves)
-                (self._send if on_device else self._device.read)(transfers)
+        for start, end, on_device, moved in self._for_device.stretches(first, last):
+            if moved:
+                (self._send if on_device else self._device.read)(self._transfers(moved))
             elif on_device:
                 if self._unsent:
                     self._send([])
@@ -228,19 +216,11 @@ class _DevicePass(NativePass):
             else:
                 super().run(start, end)
 
-    def tap(self, taps: list[Tap], listener: Listener) -> None:
-        wanted = {tap.inputs[0]: rows_at(tap) for tap in taps if tap.on_device}
-        self._device.read(self._transfers(wanted.items()))
-        super().tap(taps, listener)
+    def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
+        self._device.read(self._transfers(look for look in looks if look.on_device))
+        return super().read(looks)
 
-    def hook(self, op: ops.Hook, listener: Listener) -> None:
-        transfers = self._transfers([(op.inputs[0], rows_at(op))] if op.on_device else [])
-        self._device.read(transfers)
-        if self.values.hook(op, listener):
-            self._send(transfers)
-
-    def trace(self, step: Step, start_ns: int, end_ns: int, listener: Listener) -> None:
-        op = step.op
-        if op.on_device and isinstance(op, ops.Compute) and op.out.layout != "blocks":
-            self._device.read(self._transfers([(op.out, step.rows)]))
-        super().trace(step, start_ns, end_ns, listener)
+    def write(self, look: Look, values: Floats) -> None:
+        super().write(look, values)
+        if look.on_device:
+            self._send(self._transfers([look]))

@@ -1,13 +1,16 @@
-"""Writes a stage of ops that keep to their own row as launches of kernels/rows.cl."""
+"""Writes a wave of ops that keep to their own row as launches of kernels/rows.cl."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ember.plan import ops
-from ember.backends.lowering import Quantize, Stage
+from ember.backends.schedule import Wave
+from ember.errors import EmberError
+from ember.plan.ops.op import Op
+from ember.plan.values import Value
 from ember.backends.opencl.device import Device, Kernel
-from ember.backends.opencl.launches import Late, Launch, Number, float_bits, pieces
+from ember.backends.opencl.launches import Late, Launch, Number, float_bits
+from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.shape import PassShape
 from ember.backends.opencl.weights import DeviceWeights
 
@@ -31,23 +34,14 @@ class _Link(NamedTuple):
     number: int = 0
 
 
-def _link(op: ops.Op) -> _Link:
-    width = op.inputs[0].width
-    match op:
-        case Quantize():
-            return _Link("quantize", width, 32)
-        case ops.Norm():
-            name = "layer_norm" if op.centered else "rms_norm"
-            return _Link(name, width, op.group, op.group, float_bits(op.eps))
-        case ops.Rope():
-            return _Link(f"rope_{op.pairing}", width, op.inputs[1].width, op.inputs[1].width)
-        case ops.Elementwise():
-            return _Link(op.formula, width, number=float_bits(op.constant))
-        case ops.Columns():
-            return _Link("columns", op.out.width, width, width, op.start)
-        case ops.Store():
-            return _Link("store", width, unit=op.cache.head_dim)
-    raise AssertionError(f"no device kernel for {op}")
+def _link(op: Op) -> _Link:
+    kernel = op.kernel()
+    if kernel.name not in _OPS:
+        raise EmberError(f"this model needs the op {kernel.name!r}, which has no GPU kernel")
+    width = (op.inputs[0] if op.out.state else op.out).width
+    whole = 1 if op.out.state else kernel.group or 1
+    number = kernel.first_column or float_bits(kernel.constant)
+    return _Link(kernel.name, width, whole, kernel.group, number)
 
 
 def _chunk(links: list[_Link]) -> int | None:
@@ -64,14 +58,14 @@ def _chunk(links: list[_Link]) -> int | None:
     return whole * max(1, min([_CHUNK, *limits]) // whole)
 
 
-def _sharing(stage: Stage) -> Iterator[Stage]:
-    together: Stage = []
-    for step in stage:
-        links = [_link(op) for op, _ in (*together, step)]
-        if together and (step.rows != together[0].rows or _chunk(links) is None):
+def _sharing(wave: Wave) -> Iterator[Wave]:
+    together: Wave = []
+    for task in wave:
+        links = [_link(op) for op, _ in (*together, task)]
+        if together and (task.extent != together[0].extent or _chunk(links) is None):
             yield together
             together = []
-        together.append(step)
+        together.append(task)
     yield together
 
 
@@ -84,30 +78,30 @@ def chain_kernel(device: Device, fast: bool, wide: bool) -> Kernel:
 
 
 def chain_launches(
-    stage: Stage,
+    wave: Wave,
     device: Device,
     weights: DeviceWeights,
-    offset_of: Callable[[ops.Value], Late],
+    offset_of: Callable[[Value], Late],
     fast: bool,
 ) -> Iterator[Launch]:
     values, table = (Late(PassShape.handle, (name,)) for name in ("values", "table"))
-    for steps in _sharing(stage):
-        links = [_link(op) for op, _ in steps]
+    for tasks in _sharing(wave):
+        links = [_link(op) for op, _ in tasks]
         chunk, cache = _chunk(links), table  # Any buffer will do for a cache that is not written.
         assert chunk is not None
         numbers: list[Number] = [len(links), chunk]
-        for (op, _), link in zip(steps, links, strict=True):
-            out = offset_of(op.out) if isinstance(op, ops.Compute) else 0
-            vectors = (op.weight, op.bias) if isinstance(op, ops.Norm) else (None, None)
-            numbers += [_OPS.index(link.op), out, offset_of(op.inputs[0]), offset_of(op.inputs[-1])]
+        for (op, _), link in zip(tasks, links, strict=True):
+            out, kernel = 0 if op.out.state else offset_of(op.out), op.kernel()
+            x, y, vectors = op.operands[0], op.operands[-1], (kernel.weight, kernel.bias)
+            numbers += [_OPS.index(link.op), out, offset_of(x), offset_of(y)]
             numbers += [link.width, link.unit, *map(weights.place_of, vectors), link.number]
-            if isinstance(op, ops.Store):
-                cache = Late(PassShape.handle, (op.cache,))
+            if kernel.cache is not None:
+                cache = Late(PassShape.handle, (kernel.cache,))
         numbers += [0] * (9 * (_MAX_LINKS - len(links)))
         n_chunks = pieces(max(link.width for link in links), chunk)
         yield Launch(
             chain_kernel(device, fast, wide=chunk > 4 * _ITEMS),
-            (Late(PassShape.count, (steps[0].rows,)), n_chunks, 1),
+            (Late(PassShape.count, (tasks[0].extent,)), n_chunks, 1),
             [values, weights.vectors.handle, table, cache],
             numbers,
         )

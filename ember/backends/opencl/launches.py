@@ -32,12 +32,12 @@ class Launch(NamedTuple):
 
 
 class LaunchList:
-    """The launches of a lowered plan. Stage i has the words from starts[i] to starts[i + 1]."""
+    """The launches of a lowered plan. Wave i has the words from starts[i] to starts[i + 1]."""
 
-    def __init__(self, stages: Iterable[Iterable[Launch]]) -> None:
+    def __init__(self, waves: Iterable[Iterable[Launch]]) -> None:
         words: list[Number] = []
         self.starts = [0]
-        for launches in stages:
+        for launches in waves:
             words += (word for launch in launches for word in launch.words())
             self.starts.append(len(words))
         late = {at: word for at, word in enumerate(words) if isinstance(word, Late)}
@@ -57,10 +57,6 @@ class LaunchList:
 def at_once(launches: Iterable[Launch]) -> NDArray[np.int64]:
     """For launches without late numbers."""
     return np.array([word for launch in launches for word in launch.words()], np.int64)
-
-
-def pieces(total: int, size: int) -> int:
-    return -(-total // size)
 
 
 def float_bits(number: float) -> int:

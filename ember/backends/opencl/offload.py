@@ -5,25 +5,24 @@ from typing import Literal
 
 import numpy as np
 
-from ember.plan import ops
+from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on, offloaded
-from ember.backends.protocol import Precision
-from ember.runtime.batch import PASS_ROWS
+from ember.backends.protocol import PASS_ROWS, Precision
 from ember.backends.opencl.backend import DeviceBackend
 from ember.backends.opencl.device import PAGE, Device
 from ember.backends.opencl.driver import DeviceMemoryError
-from ember.backends.opencl.launches import pieces
+from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.pages import page_bytes
 from ember.backends.opencl.selftest import require_same_bits
-from ember.backends.opencl.weights import matrices_of, matrix_bytes
+from ember.backends.opencl.weights import device_matrices, matrix_bytes
 
 AUTO_POSITIONS = 4096  # of cache, that "auto" leaves room for
 _USABLE = 0.9  # of a device's memory. The driver and the display want some too.
 
 
-def needed_bytes(plan: ops.Plan, precision: Precision) -> int:
+def needed_bytes(plan: Plan, precision: Precision) -> int:
     """A placed plan's weights, a cache, and the values of a pass with logits for each row."""
-    matrices, dtype = matrices_of(plan.ops), np.dtype("f2" if precision == "fast" else "f4")
+    matrices, dtype = device_matrices(plan), np.dtype("f2" if precision == "fast" else "f4")
     n_positions = min(AUTO_POSITIONS, plan.info.context_length)
     page = sum(page_bytes(cache, dtype) for cache in caches_on(plan, device=True))
     widest = max(matrix.shape[1] for matrix in matrices)
@@ -34,11 +33,11 @@ def needed_bytes(plan: ops.Plan, precision: Precision) -> int:
 
 
 def offload(
-    plan: ops.Plan,
+    plan: Plan,
     n_layers: int | Literal["auto"],
     device: Device,
     precision: Precision,
-    backend_for: Callable[[ops.Plan], DeviceBackend],
+    backend_for: Callable[[Plan], DeviceBackend],
 ) -> DeviceBackend:
     """`n_layers` is at least 1. More than the model has, or -1, means all."""
     most = plan.info.n_layers

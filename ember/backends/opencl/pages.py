@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.ops import Cache
+from ember.plan.values import Cache
 from ember.backends.protocol import CacheValues
 from ember.backends.opencl.device import PAGE, Device, Memory, Transfer
-from ember.backends.opencl.launches import Launch, at_once, pieces
+from ember.backends.opencl.launches import Launch, at_once
+from ember.backends.cpu.memory import pieces
 
 _WHAT = "the keys and values"
 _COPY_ITEMS = 256
@@ -41,6 +42,7 @@ class PagePool:
 
     def __init__(self, device: Device, caches: list[Cache], dtype: np.dtype[Any]) -> None:
         self._device, self.caches, self._dtype = device, caches, dtype
+        self._sizes = {cache: page_bytes(cache, dtype) for cache in caches}
         self.memory: dict[Cache, Memory] = {}
         self._free: list[int] = []
         self._capacity = 0
@@ -72,7 +74,7 @@ class PagePool:
 
         It is tried first, since a growth that fails halfway leaves memory in the wrong layers.
         """
-        sizes = [page_bytes(cache, self._dtype) for cache in self.caches]
+        sizes = self._sizes.values()
         more, largest = max(_FIRST_PAGES, self._capacity), max(sizes, default=0)
         while more > 1 and not (
             (self._capacity + more) * largest <= self._device.largest_buffer
@@ -83,7 +85,7 @@ class PagePool:
 
     def _grow(self, n_pages: int) -> None:
         """A layer at a time, so that the cache never exists twice."""
-        device, sizes = self._device, {c: page_bytes(c, self._dtype) for c in self.caches}
+        device, sizes = self._device, self._sizes
         old_layer = self._capacity * max(sizes.values(), default=0)  # lives on while it is copied
         device.require_memory(n_pages * sum(sizes.values()) + old_layer - self.n_bytes(), _WHAT)
         for cache, size in sizes.items():
@@ -105,7 +107,7 @@ class PagePool:
         kernel = device.kernel("copy_pages", _COPY_ITEMS, ["pages"], ITEMS=_COPY_ITEMS)
         launches = []
         for cache, memory in self.memory.items():
-            n_units = page_bytes(cache, self._dtype) // 16
+            n_units = self._sizes[cache] // 16
             groups = pieces(n_units, kernel.items), len(pairs), 1
             launches.append(Launch(kernel, groups, [memory.handle, self._pairs.handle], [n_units]))
         device.run(at_once(launches))
@@ -116,7 +118,7 @@ class PagePool:
     ) -> tuple[list[Transfer], CacheValues, CacheValues]:
         """Room for these pages, with views of keys and values as [page, position, head, i, 4]."""
         self.settle()
-        size, quarters = page_bytes(cache, self._dtype), pieces(cache.head_dim, 4)
+        size, quarters = self._sizes[cache], pieces(cache.head_dim, 4)
         whole = np.zeros((len(pages), cache.n_kv_heads, 2, PAGE * quarters, 4), self._dtype)
         transfers = [
             Transfer(part, self.memory[cache], page.number * size)

@@ -3,28 +3,36 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from ember.errors import EmberError
-from ember.formats.tensors import Tensor, TensorType
-from ember.levels import choose_level
-from ember.plan import ops
-from ember.backends.lowering import Request
-from ember.plan.ops import Op, Value
-from ember.plan.sites import Site
-from ember.backends.protocol import Floats, Precision
-from ember.runtime.batch import make_span, rows_of
-from ember.backends.cpu.kernels import load_kernels
 from ember.backends.cpu.backend import NativeBackend
+from ember.backends.cpu.kernels import load_kernels
+from ember.backends.cpu.program import CpuSettings
 from ember.backends.opencl import tuning
 from ember.backends.opencl.backend import DeviceBackend
 from ember.backends.opencl.device import Device
-from ember.backends.opencl.weights import matrices_of
+from ember.backends.opencl.weights import device_matrices
+from ember.backends.protocol import Precision
+from ember.backends.schedule import Request
+from ember.errors import EmberError
+from ember.formats.tensors import Tensor, TensorType
+from ember.levels import choose_level
+from ember.plan.ops.attention import Mix, Scores, Softmax, Store
+from ember.plan.ops.columns import Columns
+from ember.plan.ops.elementwise import FORMULAS, SILU, Elementwise
+from ember.plan.ops.linear import Linear
+from ember.plan.ops.norm import Norm
+from ember.plan.ops.op import Op
+from ember.plan.ops.rope import Pairing, Rope
+from ember.plan.ops.site import AtSite, Given
+from ember.plan.plan import ModelInfo, Plan
+from ember.plan.sites import INPUT, Site
+from ember.plan.values import KEYS, Axis, Cache, Floats, Rows, Value, contents_of, flat, like
 
 _SUBNORMAL = 2.0**-126
-_NO_MODEL = ops.ModelInfo("none", "self-test", 0, 0, 0, 0, 0)
+_NO_MODEL = ModelInfo("none", "self-test", 0, 0, 0, 0, 0)
 
 
 class _Trial(NamedTuple):
@@ -35,24 +43,10 @@ class _Trial(NamedTuple):
     n_on_a_fork: int = 0  # The last rows, which get a pass of their own.
 
 
-class _Results:
-    def __init__(self) -> None:
-        self.values: dict[Site, Floats] = {}
-
-    def on_taps(self, values: dict[Site, Floats]) -> None:
-        self.values.update((site, each.copy()) for site, each in values.items())
-
-    def on_site(self, site: Site, values: Floats) -> bool:
-        raise AssertionError("a trial has only taps")
-
-    def on_op(self, *_: Any) -> None:
-        raise AssertionError("a trial is not traced")
-
-
-def require_same_bits(device: Device, plan: ops.Plan, precision: Precision) -> None:
+def require_same_bits(device: Device, plan: Plan, precision: Precision) -> None:
     """Each part is tried once in a process. That also compiles the kernels."""
     _try_rows_and_attention(device, precision)
-    for kind in dict.fromkeys(matrix.type for matrix in matrices_of(plan.ops)):
+    for kind in dict.fromkeys(matrix.type for matrix in device_matrices(plan)):
         _try_matmuls(device, kind, precision)
 
 
@@ -68,14 +62,14 @@ def _try_matmuls(device: Device, kind: TensorType, precision: Precision) -> None
     # Each size of pass, large enough for several rounds and work groups of its kernel.
     few, some = tuning.SIZE_LIMITS
     for n_rows, width, height in ((few, 1280, 21), (some // 2 + 1, 512, 37), (70, 256, 133)):
-        x, normed = Value(width), Value(width)
+        x, normed = flat(width), flat(width)
         # A norm shares its launch with the activation blocks, and the SiLU works in place.
-        tried = [_given(x), ops.Norm((x,), normed, width, 1e-5, False, None, None)]
-        tried += _named("a chain of ops", ops.Elementwise((normed,), Value(width), "silu"))
+        tried = [_given(x), Norm((x,), normed, width, 1e-5, False, None, None)]
+        tried += _named("a chain of ops", Elementwise((normed,), flat(width), SILU))
         for size in (5, height, 2):
             bias = np.zeros(size, np.float32)  # The zeros let subnormal sums show.
             bias[::2] = np.linspace(-1, 1, len(bias[::2]))
-            product = ops.Linear((x,), Value(size), _random_matrix(kind, size, width), bias)
+            product = Linear((x,), flat(size), _random_matrix(kind, size, width), bias)
             tried += _named(f"the {kind.name} matmul of {n_rows} rows by {size}", product)
         _compare(device, precision, _Trial(_awkward(n_rows, width), tried))
 
@@ -103,36 +97,42 @@ def _awkward(n_rows: int, width: int) -> Floats:
 
 
 def _given(x: Value) -> Op:
-    return ops.Given((), x, ops.INPUT)
+    return Given((), x, INPUT)
 
 
-def _named(name: str, op: ops.Compute) -> Iterator[Op]:
+def _named(name: str, op: Op) -> Iterator[Op]:
     yield op
-    yield ops.Hook((op.out,), Site(name), (op.out.width,))
+    yield AtSite((op.out,), like(op.out), Site(name))
 
 
 def _row_trial(width: int) -> _Trial:
-    x, angles, vector = Value(width), Value(16), np.linspace(-2, 3, width, dtype=np.float32)
-    tried = [_given(x), ops.Columns((x,), angles, 11)]
-    for formula in get_args(ops.Formula):
-        inputs = (x, x) if formula in ("add", "multiply") else (x,)
-        tried += _named(formula, ops.Elementwise(inputs, Value(width), formula, 0.3))
-    tried += _named("RMS norm", ops.Norm((x,), Value(width), 48, 0, False, vector[:48], None))
-    tried += _named("LayerNorm", ops.Norm((x,), Value(width), width, 1e-5, True, vector, vector))
-    for pairing in get_args(ops.Pairing):
-        tried += _named(f"RoPE on {pairing}", ops.Rope((x, angles), Value(width), pairing))
+    x, angles, vector = flat(width), flat(16), np.linspace(-2, 3, width, dtype=np.float32)
+    tried = [_given(x), Columns((x,), angles, 11)]
+    for name, formula in FORMULAS.items():
+        inputs = (x,) * formula.n_inputs
+        tried += _named(name, Elementwise(inputs, flat(width), formula, 0.3))
+    tried += _named("RMS norm", Norm((x,), flat(width), 48, 0, False, vector[:48], None))
+    tried += _named("LayerNorm", Norm((x,), flat(width), width, 1e-5, True, vector, vector))
+    for pairing in get_args(Pairing):
+        tried += _named(f"RoPE on {pairing}", Rope((x, angles), flat(width), pairing))
     return _Trial(_awkward(9, width), tried)
 
 
 def _attention_trial() -> _Trial:
     """Over three pages, and in both a prompt's kernels and those of a decode step."""
-    x, cache, window = Value(4 * 64), ops.Cache(1, 64), 140
-    keys, values, queries = Value(64), Value(64), Value(128)
-    tried = [_given(x), ops.Columns((x,), keys, 0), ops.Columns((x,), values, 64)]
-    tried += [ops.Columns((x,), queries, 128), ops.Store((keys, values), cache)]
-    pattern = ops.Pattern((queries,), Value(2, "pattern"), cache, window, 0.125)
+    x, cache, window = flat(4 * 64), Cache(1, 64), 140
+    keys, values, queries, stored = flat(64), flat(64), flat(128), contents_of(cache)
+    tried = [_given(x), Columns((x,), keys, 0), Columns((x,), values, 64)]
+    tried += [Columns((x,), queries, 128), Store((keys, values, contents_of(cache)), stored)]
+    scores = Scores((queries, stored), Value((Axis("head", 2), KEYS)), window, 0.125)
+    pattern = Softmax((scores.out, stored), like(scores.out), window)
+    tried += _named("attention's scores", scores)
     tried += _named("attention's pattern", pattern)
-    tried += _named("attention's output", ops.Mix((pattern.out,), Value(128), cache, window))
+    tried += _named("attention's output", Mix((pattern.out, stored), flat(128), window))
+    # Without sites between them, the three fuse.
+    fused = replace(scores, out=like(scores.out))
+    tried += [fused, Softmax((fused.out, stored), weights := like(fused.out), window)]
+    tried += _named("fused attention", Mix((weights, stored), flat(128), window))
     given = np.random.default_rng(0).standard_normal((153, x.width), np.float32)
     given[:, 64:80] *= np.logspace(-42, 4, 16, dtype=np.float32)  # values, float16's ends too
     given[3, 128:] *= 100
@@ -142,21 +142,26 @@ def _attention_trial() -> _Trial:
 
 def _run(backend: NativeBackend, trial: _Trial) -> Iterator[tuple[Site, Floats]]:
     session, cut = backend.session(), len(trial.x) - trial.n_on_a_fork
-    request = Request(frozenset(), False, False, taps=frozenset(backend.plan.sites))
+    request = Request(output=False, taps=frozenset(backend.plan.sites))
     for sequence, (start, end) in enumerate([(0, cut), (cut, len(trial.x))]):
         if start < end:
-            rows = rows_of([make_span(sequence, start, [0] * (end - start), "none")])
-            results = _Results()
-            session.forward(replace(rows, given={ops.INPUT: trial.x[start:end]}), request, results)
+            positions = np.arange(start, end, dtype=np.int32)
+            zeros = np.zeros_like(positions)
+            rows = Rows(zeros, positions, zeros + sequence, zeros.astype(bool))
+            current = session.begin(backend.plan, request, rows)
+            [given], [segment] = current.schedule.given, current.schedule.segments
+            current.write(given, trial.x[start:end])
+            current.run(0, len(segment.waves))
+            found = {site: values.copy() for site, values in current.read(segment.taps).items()}
             session.fork(0, 1)
-            yield from results.values.items()
+            yield from found.items()
 
 
 def _compare(device: Device, precision: Precision, trial: _Trial) -> None:
-    plan = ops.Plan(_NO_MODEL, tuple(trial.ops), Value(1))
+    plan = Plan(_NO_MODEL, tuple(trial.ops), flat(1))
     marked = replace(plan, ops=tuple(replace(op, on_device=True) for op in plan.ops))
-    settings = load_kernels(choose_level()), 1, None, precision
-    on_cpu, on_device = NativeBackend(plan, *settings), DeviceBackend(marked, device, *settings)
+    settings = CpuSettings(load_kernels(choose_level()), 1, precision=precision)
+    on_cpu, on_device = NativeBackend(plan, settings), DeviceBackend(marked, device, settings)
     for (site, expected), (_, found) in zip(
         _run(on_cpu, trial), _run(on_device, trial), strict=True
     ):

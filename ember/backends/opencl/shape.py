@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.backends.lowering import Buffer, Rows
-from ember.plan.ops import Cache
+from ember.backends.lowering import Buffer
+from ember.backends.schedule import Extent
+from ember.plan.values import Cache
 from ember.backends.opencl.device import PAGE, Memory
-from ember.backends.opencl.launches import pieces
+from ember.backends.cpu.memory import pieces
 
 TOKEN_BLOCK_BYTES = 80  # kernels/prelude.cl's TokenBlock
 RUN_ROWS = 64  # at most, in a run of kernels/attention.cl
@@ -34,13 +35,13 @@ class PassShape:
         self,
         sequences: list[int],
         positions: list[int],
-        n_logit_rows: int,
+        n_chosen: int,
         pages: Mapping[int, NDArray[np.int32]],
         n_heads: int,
     ) -> None:
         """`n_heads` is the most whose scores have no buffer of their own."""
         self.n_rows, self.n_keys = len(positions), max(positions) + 1
-        self._counts = {Rows.ALL: self.n_rows, Rows.WITH_LOGITS: n_logit_rows}
+        self._counts = {Extent.ALL: self.n_rows, Extent.CHOSEN: n_chosen}
         self._score_bytes = 4 * n_heads * self.n_keys  # of a row
         n_runs = _CHUNK_BYTES // max(1, RUN_ROWS * self._score_bytes)
         self._chunk = RUN_ROWS * max(1, min(_CHUNK_RUNS, n_runs))
@@ -52,11 +53,11 @@ class PassShape:
             numbers += own.tolist()
         rows = list(zip(sequences, positions, strict=True))
         slots = [numbers[starts[s] + at // PAGE] * PAGE + at % PAGE for s, at in rows]
-        # A run ends with the rows that want logits too, since some steps stop there.
+        # A run ends with the chosen rows too, since some tasks stop there.
         self._firsts = [
             row
             for row, (sequence, at) in enumerate(rows)
-            if row % RUN_ROWS == 0 or row == n_logit_rows or rows[row - 1] != (sequence, at - 1)
+            if row % RUN_ROWS == 0 or row == n_chosen or rows[row - 1] != (sequence, at - 1)
         ]
         runs = [
             Run(row, end - row, positions[row], 2 * self.n_rows + starts[sequences[row]])
@@ -73,16 +74,16 @@ class PassShape:
 
     def lay_out(self, buffers: list[Buffer]) -> int:
         """Places the buffers, and last a chunk's scores. Returns the bytes of all."""
-        sizes = [self._row_bytes(buffer) * self._counts[buffer.rows] for buffer in buffers]
+        sizes = [self._row_bytes(buffer) * self._counts[buffer.extent] for buffer in buffers]
         sizes.append(min(self.n_rows, self._chunk) * self._score_bytes)
         aligned = (size + -size % _ALIGNMENT for size in sizes)
         *self.offsets, total = accumulate(aligned, initial=0)
         return total
 
     def _row_bytes(self, buffer: Buffer) -> int:
-        if buffer.layout == "blocks":
+        if buffer.dtype == "blocks":
             return buffer.width // 32 * TOKEN_BLOCK_BYTES
-        return 4 * buffer.width * (self.n_keys if buffer.layout == "pattern" else 1)
+        return 4 * buffer.width * (self.n_keys if buffer.by_key else 1)
 
     def handle(self, name: str | Cache) -> int:
         return self.memory[name].handle
@@ -93,8 +94,8 @@ class PassShape:
     def pattern_offset(self, buffer: int, n_heads: int, chunk: int) -> int:
         return self.offsets[buffer] + 4 * chunk * self._chunk * n_heads * self.n_keys
 
-    def count(self, rows: Rows, per_group: int = 1) -> int:
-        return pieces(self._counts[rows], per_group)
+    def count(self, extent: Extent, per_group: int = 1) -> int:
+        return pieces(self._counts[extent], per_group)
 
     def keys(self, per_group: int = 1) -> int:
         return pieces(self.n_keys, per_group)
@@ -102,15 +103,15 @@ class PassShape:
     def first_row(self, chunk: int) -> int:
         return chunk * self._chunk
 
-    def chunk_rows(self, rows: Rows, chunk: int) -> int:
-        return max(0, min(self._chunk, self._counts[rows] - chunk * self._chunk))
+    def chunk_rows(self, extent: Extent, chunk: int) -> int:
+        return max(0, min(self._chunk, self._counts[extent] - chunk * self._chunk))
 
     def runs_at(self, chunk: int) -> int:
         return self._runs_at + 4 * bisect_left(self._firsts, chunk * self._chunk)
 
-    def chunk_runs(self, rows: Rows, chunk: int) -> int:
+    def chunk_runs(self, extent: Extent, chunk: int) -> int:
         first = chunk * self._chunk
-        end = first + self.chunk_rows(rows, chunk)
+        end = first + self.chunk_rows(extent, chunk)
         return bisect_left(self._firsts, end) - bisect_left(self._firsts, first)
 
     def query_groups(self, sharing: int, per_group: int, times: int) -> int:

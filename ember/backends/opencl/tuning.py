@@ -15,6 +15,7 @@ class Matmul(NamedTuple):
 
 class Attention(NamedTuple):
     scores: Kernel
+    scale_scores: Kernel
     softmax: Kernel
     mix: Kernel
     score_queries: int  # for a work group
@@ -67,6 +68,7 @@ def attention_for(device: Device, fast: bool, long_runs: bool) -> Attention:
     macros = ATTENTION[long_runs] | {"SCORE_LANES": _SCORE_LANES, "FAST": fast}
     return Attention(
         device.kernel("scores", PAGE * _SCORE_LANES, ["attention"], **macros),
+        device.kernel("scale_scores", macros["SOFTMAX_ITEMS"], ["attention"], **macros),
         device.kernel("softmax", macros["SOFTMAX_ITEMS"], ["attention"], **macros),
         device.kernel("mix_values", 32 * macros["MIX_LANES"], ["attention"], **macros),
         _SCORE_LANES * macros["ITEM_QUERIES"],

@@ -1,14 +1,18 @@
 """The weights of a device's ops: still quantized, and repacked for a GPU to read in order."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember.formats.tensors import TENSOR_TYPES, Tensor
-from ember.plan import ops
+from ember.plan.ops.linear import matrices_of
+from ember.plan.ops.op import Op
+from ember.plan.plan import Plan
+from ember.plan.ops.site import AtSite, Given
 from ember.backends.opencl.device import TILE, Device, Memory, Transfer
-from ember.backends.opencl.launches import Launch, at_once, pieces
+from ember.backends.opencl.launches import Launch, at_once
+from ember.backends.cpu.memory import pieces
 
 
 class Packing(NamedTuple):
@@ -57,22 +61,22 @@ def matrix_bytes(matrix: Tensor) -> int:
     return n_units * (16 + packing.more + packing.own) + n_units // packing.span * packing.shared
 
 
-def matrices_of(plan_ops: Iterable[ops.Op]) -> list[Tensor]:
-    found = (op.weight for op in plan_ops if op.on_device and isinstance(op, ops.Linear))
-    return list(dict.fromkeys(found))
+def device_matrices(plan: Plan) -> list[Tensor]:
+    return matrices_of(op for op in plan.ops if op.on_device)
 
 
-def _vectors_of(op: ops.Op) -> list[ops.Vector]:
-    found = [op.weight, op.bias] if isinstance(op, ops.Norm) else []
-    found += [op.bias] if isinstance(op, ops.Linear) else []
-    return [vector for vector in found if vector is not None]
+def _vectors_of(op: Op) -> list[NDArray[np.floating]]:
+    if isinstance(op, AtSite | Given):
+        return []
+    kernel = op.kernel()
+    return [vector for vector in (kernel.weight, kernel.bias) if vector is not None]
 
 
 class DeviceWeights:
     """A buffer for each matrix, and one for all norms' weights and all biases."""
 
-    def __init__(self, device: Device, plan: ops.Plan) -> None:
-        matrices = matrices_of(plan.ops)
+    def __init__(self, device: Device, plan: Plan) -> None:
+        matrices = device_matrices(plan)
         largest = max((matrix.data.size for matrix in matrices), default=0)
         #: What a token reads.
         self.n_bytes = sum(map(matrix_bytes, matrices))
@@ -88,7 +92,7 @@ class DeviceWeights:
             device.write([Transfer(np.concatenate(list(vectors.values())), self.vectors)])
         plan.require_unchanged_file()
 
-    def place_of(self, vector: ops.Vector | None) -> int:
+    def place_of(self, vector: NDArray[np.floating] | None) -> int:
         """In `vectors`, or -1."""
         return -1 if vector is None else self._places[id(vector)]
 

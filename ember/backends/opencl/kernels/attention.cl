@@ -6,7 +6,7 @@
  * they share one reading of the keys or values. */
 
 typedef struct {
-    long vectors; /* the queries, or for the mix the outputs */
+    long vectors; /* the queries; for the softmax the scores, and for the mix the outputs */
     long weights, first_row, n_keys;
     long runs, positions; /* places in `table` */
     long n_heads, n_kv_heads, head_dim, window, scale;
@@ -80,15 +80,26 @@ ATTENTION(scores, PAGE * SCORE_LANES) {
         if (own + j <= last_query) weights[INDEX_OF(own + j) * n_keys + key] = sums[j];
 }
 
-/* A work group has one head of one row. */
+/* Makes the sums of `scores` into the site's values. A work group has one head of one row. */
+ATTENTION(scale_scores, SOFTMAX_ITEMS) {
+    int position = table[a.positions + a.first_row + get_group_id(1)];
+    int first = first_seen(position, a.window);
+    long query = get_group_id(1) * a.n_heads + get_group_id(0);
+    global float *w = FLOATS_AT(a.weights) + query * a.n_keys;
+    for (int k = get_local_id(0); k < a.n_keys; k += SOFTMAX_ITEMS)
+        w[k] = k >= first && k <= position ? w[k] * as_float((int)a.scale) : -INFINITY;
+}
+
+/* A work group has one head of one row. The scores may lie where the weights go. */
 ATTENTION(softmax, SOFTMAX_ITEMS) {
     local float tops[SOFTMAX_ITEMS], partial[GROUP];
     int item = get_local_id(0), position = table[a.positions + a.first_row + get_group_id(1)];
     int first = first_seen(position, a.window), end = position + 1;
     long query = get_group_id(1) * a.n_heads + get_group_id(0);
     global float *w = FLOATS_AT(a.weights) + query * a.n_keys;
+    global const float *x = FLOATS_AT(a.vectors) + query * a.n_keys;
     float scale = as_float((int)a.scale), top = -INFINITY;
-    for (int k = first + item; k < end; k += SOFTMAX_ITEMS) top = vmax(w[k] * scale, top);
+    for (int k = first + item; k < end; k += SOFTMAX_ITEMS) top = vmax(x[k] * scale, top);
     tops[item] = top;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (item < GROUP) {
@@ -97,7 +108,7 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     EACH(i, GROUP) top = vmax(tops[i], top);
-    for (int k = first + item; k < end; k += SOFTMAX_ITEMS) w[k] = vexp(w[k] * scale - top);
+    for (int k = first + item; k < end; k += SOFTMAX_ITEMS) w[k] = vexp(x[k] * scale - top);
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (item < GROUP) partial[(first + item) % GROUP] = partial_sum(w, first + item, end, false);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);

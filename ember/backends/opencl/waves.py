@@ -1,4 +1,4 @@
-"""Writes the device's stages of a lowered plan as launches."""
+"""Writes the device's waves of a lowered plan as launches."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,17 +6,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ember.formats.tensors import TensorType
-from ember.plan import ops
-from ember.backends.lowering import Attend, Lowered, Rows, Stage
-from ember.plan.transforms.placement import Move
+from ember.backends.lowering import Lowered
+from ember.backends.moves import Move
 from ember.backends.opencl import tuning
+from ember.backends.schedule import Extent, Wave
+from ember.plan.ops.attention import Attention
+from ember.plan.ops.linear import Linear
+from ember.plan.values import Value
 from ember.backends.opencl.chains import chain_launches
 from ember.backends.opencl.device import PAGE, Device
-from ember.backends.opencl.launches import Late, Launch, LaunchList, Number, float_bits, pieces
+from ember.backends.opencl.launches import Late, Launch, LaunchList, Number, float_bits
+from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.shape import PassShape
 from ember.backends.opencl.weights import DeviceWeights
 
 _VALUES, _TABLE = Late(PassShape.handle, ("values",)), Late(PassShape.handle, ("table",))
+_SCORES = Late(PassShape.offset, (-1,))
 _MATRICES = 3  # in one launch
 _NEVER = 2**31 - 1  # the first group of a matrix that is not there
 
@@ -25,19 +30,19 @@ class Regime(NamedTuple):
     """All that decides which kernels a pass launches. Passes of one regime share their list."""
 
     size: int
-    logit_size: int
+    chosen_size: int
     long_runs: bool
     n_chunks: int
 
 
 def regime_of(shape: PassShape) -> Regime:
-    sizes = (tuning.size_of(shape.count(rows)) for rows in (Rows.ALL, Rows.WITH_LOGITS))
+    sizes = (tuning.size_of(shape.count(extent)) for extent in (Extent.ALL, Extent.CHOSEN))
     long_runs = shape.longest_run > tuning.SHORT_RUN
     return Regime(next(sizes), next(sizes), long_runs, shape.n_chunks)
 
 
 @dataclass(frozen=True)
-class StageWriter:
+class WaveWriter:
     device: Device
     weights: DeviceWeights
     fast: bool
@@ -45,37 +50,36 @@ class StageWriter:
     regime: Regime
 
     def launch_list(self) -> LaunchList:
-        stages = (stage for segment in self.lowered.segments for stage in segment.stages)
-        return LaunchList(map(self._launches, stages))
+        return LaunchList(map(self._launches, self.lowered.schedule.waves))
 
-    def _offset(self, value: ops.Value) -> Late:
+    def _offset(self, value: Value) -> Late:
         return Late(PassShape.offset, (self.lowered.buffer_of[value],))
 
-    def _launches(self, stage: Stage) -> Iterator[Launch]:
-        first = stage[0].op
+    def _launches(self, wave: Wave) -> Iterator[Launch]:
+        first = wave[0].op
         if not first.on_device or isinstance(first, Move):
             return
-        if not isinstance(first, ops.Linear | ops.CacheRead):
-            yield from chain_launches(stage, self.device, self.weights, self._offset, self.fast)
+        if first.access == "row":
+            yield from chain_launches(wave, self.device, self.weights, self._offset, self.fast)
             return
-        alike = defaultdict[tuple[ops.Value, TensorType, Rows], list[ops.Linear]](list)
-        for op, rows in stage:
-            if isinstance(op, ops.Linear):
-                alike[op.inputs[0], op.weight.type, rows].append(op)
+        alike = defaultdict[tuple[Value, TensorType, Extent], list[Linear]](list)
+        for op, extent in wave:
+            if isinstance(op, Linear):
+                alike[op.inputs[0], op.weight.type, extent].append(op)
             else:
-                assert isinstance(op, ops.CacheRead)
+                assert isinstance(op, Attention)
                 for chunk in range(self.regime.n_chunks):
-                    yield from self._attention(op, rows, chunk)
-        for (_, _, rows), linears in alike.items():
+                    yield from self._attention(op, extent, chunk)
+        for (_, _, extent), linears in alike.items():
             for start in range(0, len(linears), _MATRICES):
-                yield self._matmul(linears[start : start + _MATRICES], rows)
+                yield self._matmul(linears[start : start + _MATRICES], extent)
 
-    def _matmul(self, linears: list[ops.Linear], rows: Rows) -> Launch:
-        size = self.regime.size if rows is Rows.ALL else self.regime.logit_size
+    def _matmul(self, linears: list[Linear], extent: Extent) -> Launch:
+        size = self.regime.size if extent is Extent.ALL else self.regime.chosen_size
         matmul = tuning.matmul_for(self.device, linears[0].weight.type, self.fast, size)
         x, weights, n_groups = linears[0].inputs[0], self.weights, 0
         buffers: list[Number] = [_VALUES, weights.vectors.handle]
-        numbers: list[Number] = [self._offset(x), x.width, Late(PassShape.count, (rows,))]
+        numbers: list[Number] = [self._offset(x), x.width, Late(PassShape.count, (extent,))]
         for op in linears:
             buffers.append(weights.matrices[op.weight].handle)
             numbers += [n_groups, op.out.width, self._offset(op.out), weights.place_of(op.bias)]
@@ -83,41 +87,41 @@ class StageWriter:
         for _ in range(_MATRICES - len(linears)):
             buffers.append(buffers[-1])
             numbers += [_NEVER, 0, 0, 0]
-        groups = Late(PassShape.count, (rows, matmul.tokens)), n_groups, 1
+        groups = Late(PassShape.count, (extent, matmul.tokens)), n_groups, 1
         return Launch(matmul.kernel, groups, buffers, numbers)
 
-    def _attention(self, op: ops.CacheRead, rows: Rows, chunk: int) -> Iterator[Launch]:
+    def _attention(self, op: Attention, extent: Extent, chunk: int) -> Iterator[Launch]:
+        """One launch for each of the op's parts."""
         assert op.causal, "encoders stay on the CPU"
         kernels = tuning.attention_for(self.device, self.fast, self.regime.long_runs)
-        cache, x = op.cache, op.inputs[0]
-        n_heads = x.width if isinstance(op, ops.Mix) else x.width // cache.head_dim
-        sharing, n_runs = n_heads // cache.n_kv_heads, Late(PassShape.chunk_runs, (rows, chunk))
-        weights = Late(PassShape.offset, (-1,))
-        if not isinstance(op, Attend):
-            pattern = self.lowered.buffer_of[x if isinstance(op, ops.Mix) else op.out]
-            weights = Late(PassShape.pattern_offset, (pattern, n_heads, chunk))
+        cache, x, n_heads = op.cache, op.inputs[0], op.n_heads
+        sharing, n_runs = n_heads // cache.n_kv_heads, Late(PassShape.chunk_runs, (extent, chunk))
+
+        def by_key(value: Value) -> Late:
+            return Late(PassShape.pattern_offset, (self.lowered.buffer_of[value], n_heads, chunk))
+
+        # The scores and the pattern lie in the op's result, its input, or memory of the pass's.
+        weights = next((by_key(each) for each in (op.out, x) if each.by_key), _SCORES)
         buffers = [_VALUES, _TABLE, Late(PassShape.handle, (cache,))]
         common: list[Number] = [weights, Late(PassShape.first_row, (chunk,)), Late(PassShape.keys)]
-        common += [Late(PassShape.runs_at, (chunk,)), Late(PassShape.count, (Rows.ALL,))]
-        common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window]
-        common += [float_bits(op.scale) if isinstance(op, ops.Pattern) else 0]
+        common += [Late(PassShape.runs_at, (chunk,)), Late(PassShape.count, (Extent.ALL,))]
+        common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window, float_bits(op.scale)]
+        each_query = n_heads, Late(PassShape.chunk_rows, (extent, chunk)), 1
 
         def query_groups(per_group: int, times: int = 1) -> Late:
             return Late(PassShape.query_groups, (sharing, per_group, times))
 
-        if isinstance(op, ops.Pattern):
+        if "scores" in op.parts:
             count = kernels.score_queries
             groups = Late(PassShape.keys, (PAGE,)), query_groups(count, cache.n_kv_heads), n_runs
             numbers = [self._offset(x), *common, query_groups(count), 0]
             yield Launch(kernels.scores, groups, buffers, numbers)
-            n_rows, whole_rows = (
-                Late(PassShape.chunk_rows, (rows, chunk)),
-                not isinstance(op, Attend),
-            )
-            yield Launch(
-                kernels.softmax, (n_heads, n_rows, 1), buffers, [0, *common, 0, whole_rows]
-            )
-        if isinstance(op, ops.Mix | Attend):
+        if op.parts == ("scores",):
+            yield Launch(kernels.scale_scores, each_query, buffers, [0, *common, 0, 0])
+        if "softmax" in op.parts:
+            source = by_key(x) if x.by_key else weights
+            yield Launch(kernels.softmax, each_query, buffers, [source, *common, 0, op.out.by_key])
+        if "mix" in op.parts:
             count = kernels.mix_queries
             yield Launch(
                 kernels.mix,

@@ -1,0 +1,147 @@
+"""A plan compiled for the CPU, and one pass of it."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.backends.cpu.encoding import address, encode_task
+from ember.backends.cpu.kernels import Kernels
+from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace
+from ember.backends.cpu.numa import Placement
+from ember.backends.cpu.packing import Packed
+from ember.backends.lowering import lower
+from ember.backends.moves import Move
+from ember.backends.protocol import Precision
+from ember.backends.schedule import Extent, Look, Request
+from ember.plan.ops.op import Op
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+from ember.plan.values import Floats, Rows
+
+
+@dataclass(frozen=True)
+class CpuSettings:
+    kernels: Kernels
+    threads: int
+    placement: Placement = field(default_factory=Placement)
+    precision: Precision = "high"
+    packed: bool = False
+
+    @property
+    def fast(self) -> bool:
+        return self.precision == "fast"
+
+
+def runs_on_cpu(op: Op) -> bool:
+    return not op.on_device and not isinstance(op, Move)
+
+
+class Program:
+    """A lowered plan and its native form, in which a device's waves are empty."""
+
+    def __init__(
+        self, settings: CpuSettings, pages: PageLayout, packed: Packed, plan: Plan, request: Request
+    ) -> None:
+        self.settings, self.lowered = settings, lower(plan, request)
+        kernels, schedule = settings.kernels, self.lowered.schedule
+        places = self.lowered.buffer_of, pages.offsets, kernels.addresses, packed
+        waves = [[task for task in wave if runs_on_cpu(task.op)] for wave in schedule.waves]
+        self.native = kernels.program(
+            [[encode_task(task, *places, settings.fast) for task in wave] for wave in waves]
+        )
+        self.masks = settings.placement.masks(settings.threads)
+        longest = max((len(segment.waves) for segment in schedule.segments), default=0)
+        self.progress_bytes = CACHE_LINE * longest
+        self._row_bytes = [
+            width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width
+            for dtype, width, _, _ in self.lowered.buffers
+        ]
+
+    def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int) -> list[int]:
+        return [
+            size * (n_keys if by_key else 1) * (n_rows if extent is Extent.ALL else n_chosen)
+            for size, (_, _, by_key, extent) in zip(
+                self._row_bytes, self.lowered.buffers, strict=True
+            )
+        ]
+
+
+class NativePass:
+    """Its buffers hold the chosen rows first, so that a task for them runs on a prefix."""
+
+    def __init__(
+        self,
+        program: Program,
+        rows: Rows,
+        workspace: Workspace,
+        caches: PagedCaches[Page],
+        scratch_bytes: int,
+    ) -> None:
+        self.schedule, self._program, self._workspace = program.lowered.schedule, program, workspace
+        #: For each row of a buffer, the caller's row.
+        self.order = order = np.argsort(~rows.chosen, kind="stable")
+        pairs = list(zip(rows.sequences.tolist(), rows.positions.tolist(), strict=True))
+        firsts, lasts = dict(reversed(pairs)), dict(pairs)
+        #: The first position that each sequence writes, and the end.
+        self.written = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
+        tables = {s: address(caches.reserve(s, *ends)) for s, ends in self.written.items()}
+        pages = np.array([tables[s] for s in rows.sequences[order].tolist()], np.uintp)
+        self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
+        self.n_chosen, self._n_keys = int(np.count_nonzero(rows.chosen)), max(lasts.values()) + 1
+        counts = len(order), self.n_chosen, self._n_keys
+
+        settings, sizes = program.settings, program.buffer_sizes(*counts)
+        workspace.reserve([*sizes, settings.threads * scratch_bytes, program.progress_bytes])
+        scratch, progress = workspace.table[len(sizes) :][:2].tolist()
+        hears_signals = threading.current_thread() is threading.main_thread()
+        self._arguments = (
+            *counts,
+            settings.threads,
+            *map(address, self._arrays),
+            address(workspace.table),
+            scratch,
+            scratch_bytes,
+            progress,
+            address(program.masks),
+            settings.placement.fixed_rows,
+            hears_signals,
+        )
+
+    def run(self, first: int, last: int) -> None:
+        self._program.native.run(first, last, *self._arguments)
+
+    def _count(self, extent: Extent) -> int:
+        return len(self.order) if extent is Extent.ALL else self.n_chosen
+
+    def stored(self, look: Look) -> Floats:
+        """A view of the buffer."""
+        shape = self._count(look.extent), *look.shown.shape(self._n_keys)
+        buffer = self._workspace.buffers[self._program.lowered.buffer_of[look.out]]
+        return np.ndarray(shape, np.float32, buffer)
+
+    def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
+        # From one decode step to the next the same views serve.
+        key, views = (looks[0], len(self.order), self.n_chosen), self._workspace.views
+        if key not in views:
+            views[key] = {look.site: self.stored(look) for look in looks if self._count(look.extent)}
+        found: dict[Site, Floats] = views[key]
+        if self.n_chosen in (0, len(self.order)):
+            return found
+        return {site: self._in_order(stored) for site, stored in found.items()}
+
+    def _in_order(self, stored: Floats) -> Floats:
+        if len(stored) == self.n_chosen:  # The chosen rows keep their order.
+            return stored
+        values = np.empty_like(stored)
+        values[self.order] = stored
+        return values
+
+    def write(self, look: Look, values: Floats) -> None:
+        stored = self.stored(look)
+        in_order = len(stored) == self.n_chosen
+        stored[...] = (values if in_order else values[self.order]).reshape(stored.shape)

@@ -1,0 +1,57 @@
+"""Copies values wherever they cross between the host and a device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from ember.backends.schedule import Look
+from ember.plan.ops.op import Op
+from ember.plan.ops.site import Given
+from ember.plan.values import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Move(Op):
+    """Copies its input to the device or, if it is not `on_device`, back. `out` is its input."""
+
+
+def with_moves(ops: list[Op], output: Value) -> list[Op]:
+    """Before each run of ops on one side, moves what the run reads from the other side.
+
+    Given values start on the host, and the output ends there.
+    """
+    if not any(op.on_device for op in ops):
+        return ops
+    on_device: dict[Value, bool] = {}
+    placed: list[Op] = []
+    for device, members in groupby(_on_their_sides(ops, output), lambda op: op.on_device):
+        run = list(members)
+        made = {op.out for op in run if not isinstance(op, Look | Given)}
+        for x in dict.fromkeys(x for op in run for x in op.operands):
+            if x not in made and on_device.get(x, False) != device:
+                placed.append(Move((x,), x, on_device=device))
+                on_device[x] = device
+        on_device.update(dict.fromkeys(made, device))
+        placed += run
+    if on_device.get(output):
+        placed.append(Move((output,), output))
+    return placed
+
+
+def _on_their_sides(ops: list[Op], output: Value) -> Iterator[Op]:
+    """A Look is on the side of the op before it, so that it moves only what it reads.
+
+    State is never moved. The device repeats any write of the host's to a state that it reads.
+    """
+    read_on_device = {x for op in ops if op.on_device for x in op.inputs if x.state}
+    device, writes = False, list[Op]()
+    for op in ops:
+        if isinstance(op, Look | Given):
+            yield replace(op, on_device=device and op.out is not output)
+            continue
+        if device := op.on_device:
+            yield from writes
+            writes = []
+        elif op.out in read_on_device:
+            writes.append(replace(op, on_device=True))
+        yield op

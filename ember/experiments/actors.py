@@ -1,0 +1,188 @@
+"""One experiment as one call of the model sees it.
+
+Whatever ember knows about a built-in experiment beyond the public protocol is here.
+"""
+
+import copy
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.experiments.activation_stats import ActivationStats
+from ember.experiments.edit_list import Edits, rebuild_edit
+from ember.experiments.function_hook import FunctionHook
+from ember.experiments.protocol import Event, Experiment
+from ember.experiments.zero_layer_output import ZeroLayerOutput
+from ember.formats.json_files import Json
+from ember.plan.sites import Site
+from ember.plan.values import Floats
+
+#: Reads a decode step of one row, given its position and its sequence.
+StepReader = Callable[[int, int], None]
+
+
+class Actor:
+    """For an experiment of which nothing is known. It must see each prompt whole."""
+
+    #: Whether each row's new values depend on that row alone, so that rows may be left out.
+    row_wise = False
+    #: Whether it has a `step_reader`.
+    reads_steps = False
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self._n_calls = experiment, 0
+
+    @property
+    def is_identified(self) -> bool:
+        """Whether its description tells it from every other experiment of its class."""
+        if isinstance(self.experiment, FunctionHook):
+            return self.experiment.given_parameters is not None
+        return type(self.experiment).parameters is not Experiment.parameters
+
+    @property
+    def modified(self) -> bool:
+        return self._n_calls > 0 and not self.experiment.observation_only
+
+    @property
+    def firings(self) -> list[int]:
+        """The live counts of its edits."""
+        return []
+
+    def describe(self) -> Json:
+        experiment = self.experiment
+        try:
+            parameters = json.loads(json.dumps(dict(experiment.parameters()), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise EmberError(
+                f"{experiment.name}.parameters() cannot be recorded: {error}"
+            ) from error
+        original = type(experiment) in (ActivationStats, ZeroLayerOutput)
+        return {
+            **(parameters if original else {}),  # Where ember 0.1 had them.
+            "name": str(experiment.name),
+            "built_in": original or type(experiment) is Edits,
+            "modifies_execution": not experiment.observation_only,
+            "parameters": parameters,
+        }
+
+    def begin(self, prompts: Sequence[Sequence[int]]) -> None:
+        self.experiment.before_prefill(prompts)
+
+    def begin_part(self) -> list[int]:
+        """In place of `begin`, for a part of a job. Returns the live counts to add to the job's."""
+        return [0] * len(self.firings)
+
+    def act(self, event: Event, values: Floats, counted: bool) -> None:
+        shown = values.view()
+        shown.flags.writeable = not self.experiment.observation_only
+        self._n_calls += 1
+        result: object = self.experiment.on_site(event, shown)
+        if result is not None and result is not shown:
+            raise EmberError(
+                f"{self.experiment.name}.on_site returned a value at {event.site}, which would be "
+                "ignored: change the array in place, as in `values[...] = new`"
+            )
+
+    def count(self, event: Event) -> None:
+        """Count an event for which a row-wise `act` was, or will be, called uncounted."""
+
+    def first_position(self, number: int, length: int, sites: Sequence[Site]) -> int:
+        """The first position of a prompt that it must see at any of `sites`."""
+        return 0
+
+    def alike_until(self, number: int, length: int) -> int:
+        """Before this position, it cannot tell the prompt from another with the same tokens."""
+        return 0
+
+    def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
+        """Apply the transpose of what it does to the old values. False if that is not known."""
+        return self.experiment.observation_only
+
+    def step_reader(self, values: dict[Site, Floats]) -> StepReader:
+        raise NotImplementedError
+
+
+class _EditsActor(Actor):
+    """Two streams may be read side by side, so a call counts in a copy of its own."""
+
+    experiment: Edits
+
+    def __init__(self, edits: Edits) -> None:
+        super().__init__(copy.copy(edits) if type(edits) is Edits else edits)
+        self._original = edits
+        self.row_wise = type(edits).on_site is Edits.on_site
+
+    @property
+    def modified(self) -> bool:
+        return any(self.firings) if self.row_wise else super().modified
+
+    @property
+    def firings(self) -> list[int]:
+        return self.experiment.firings
+
+    def begin(self, prompts: Sequence[Sequence[int]]) -> None:
+        super().begin(prompts)
+        self._original.firings = self.experiment.firings
+
+    def begin_part(self) -> list[int]:
+        if self.experiment is self._original:  # It counts for the job already.
+            return super().begin_part()
+        self.experiment.firings, self.experiment._last_positions = [0] * len(self.firings), {}
+        return self.firings
+
+    def act(self, event: Event, values: Floats, counted: bool) -> None:
+        if counted:
+            return super().act(event, values, counted)
+        for _, edit in self.experiment._edits_at(event.site):
+            edit._apply(event, values)
+
+    def count(self, event: Event) -> None:
+        self.experiment._fire(event, None)
+
+    def first_position(self, number: int, length: int, sites: Sequence[Site]) -> int:
+        edits = {edit for site in sites for _, edit in self.experiment._edits_at(site)}
+        return min(edit._first_position(number, length) for edit in edits) if self.row_wise else 0
+
+    def alike_until(self, number: int, length: int) -> int:
+        edits = self.experiment.edits
+        return min(edit._alike_until(number, length) for edit in edits) if self.row_wise else 0
+
+    def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
+        for _, edit in reversed(self.experiment._edits_at(event.site) if self.row_wise else []):
+            edit._let_through(event, direction)
+        return self.row_wise
+
+
+class _StatsActor(Actor):
+    experiment: ActivationStats
+    reads_steps = True
+
+    def step_reader(self, values: dict[Site, Floats]) -> StepReader:
+        return self.experiment._step_reader(values)
+
+
+def actor_for(experiment: Experiment) -> Actor:
+    if isinstance(experiment, Edits):
+        return _EditsActor(experiment)
+    return _StatsActor(experiment) if type(experiment) is ActivationStats else Actor(experiment)
+
+
+def rebuild(described: Json) -> Experiment:
+    """The inverse of `Actor.describe`. Statistics are gathered again, but not written."""
+    name, parameters = described["name"], described["parameters"]
+    if described["built_in"] and name == ActivationStats.name:
+        return ActivationStats()
+    try:
+        if described["built_in"] and name == ZeroLayerOutput.name:
+            return ZeroLayerOutput(parameters.get("layer"), parameters.get("stage"))
+        if described["built_in"] and name == Edits.name:
+            return Edits([rebuild_edit(edit) for edit in parameters.get("edits")])
+    except (EmberError, TypeError) as error:
+        raise EmberError(f"execution.experiment.parameters is damaged: {error}") from error
+    raise EmberError(
+        f"the experiment {name!r} is not built in, and a manifest holds no code. Replay it from "
+        "Python: ember.research.replay(manifest, experiment=...)"
+    )

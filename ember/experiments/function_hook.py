@@ -1,0 +1,84 @@
+"""A plain function as an experiment."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, overload
+
+import numpy as np
+
+from ember.errors import EmberError
+from ember.experiments.protocol import Event, Experiment
+from ember.plan.plan import ModelInfo
+from ember.plan.values import Floats
+
+Function = Callable[[Event, Floats], Any]
+Parameters = Mapping[str, object] | None
+
+
+class FunctionHook(Experiment):
+    def __init__(
+        self,
+        sites: str | Iterable[str],
+        function: Function,
+        observation_only: bool,
+        parameters: Parameters,
+    ) -> None:
+        if not callable(function) or not isinstance(sites, Iterable):
+            raise EmberError("write ember.hook(site, function), with a function of (event, values)")
+        self._sites = [sites] if isinstance(sites, str) else list(sites)
+        self._function, self.given_parameters = function, parameters
+        self.name = getattr(function, "__name__", "hook").replace("<lambda>", "hook")
+        self.observation_only = bool(observation_only)
+
+    def __repr__(self) -> str:
+        return f"<ember.hook {self.name} at {', '.join(map(str, self._sites)):.100}>"
+
+    def parameters(self) -> dict[str, object]:
+        return dict(self.given_parameters or {})
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return self._sites
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        result = self._function(event, values)
+        if result is None or result is values:
+            return
+        if self.observation_only:
+            raise EmberError(f"{self!r} only observes, so the value that it returned would be lost")
+        new = np.asarray(result)
+        if new.shape != values.shape or new.dtype.kind not in "fiu":
+            raise EmberError(
+                f"{self!r} must return None or real numbers of the shape {values.shape} at "
+                f"{event.site}, not {new.dtype} of the shape {new.shape}"
+            )
+        values[...] = new
+
+
+@overload
+def hook(
+    sites: str | Iterable[str],
+    function: Function,
+    *,
+    observation_only: bool = False,
+    parameters: Parameters = None,
+) -> Experiment: ...
+@overload
+def hook(
+    sites: str | Iterable[str], *, observation_only: bool = False, parameters: Parameters = None
+) -> Callable[[Function], Experiment]: ...
+def hook(
+    sites: str | Iterable[str],
+    function: Function | None = None,
+    *,
+    observation_only: bool = False,
+    parameters: Parameters = None,
+) -> Experiment | Callable[[Function], Experiment]:
+    """An experiment that calls `function(event, values)` at a site, or at each of a list of sites.
+
+    The function returns new values of the same shape, or changes `values` in place and returns
+    None. With `observation_only`, `values` is read-only. `parameters` are recorded in manifests,
+    and tell this hook from others when a stored job is resumed. Without `function`, the result is
+    a decorator.
+    """
+    make = partial(FunctionHook, sites, observation_only=observation_only, parameters=parameters)
+    return make if function is None else make(function)

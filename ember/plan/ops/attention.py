@@ -1,0 +1,167 @@
+"""Attention: a write to the cache, and then scores, their softmax and the mix of values.
+
+When no site stands between them, the last three fuse into one op, which stores nothing.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from ember.plan.ops.op import Kernel, Op, Stages
+from ember.plan.values import Cache, Doubles, Indices, Rows, Value
+
+#: A cache's contents in the reference: for each sequence, [keys or values, position, head, size].
+Contents = dict[int, Doubles]
+
+
+def _cache_of(op: Op) -> Cache:
+    state = op.inputs[-1].state
+    assert state is not None, "the last input of attention's ops is the cache"
+    return state
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Op):
+    """From keys, values and a cache, makes the cache that holds them at each row's position."""
+
+    def reference(self, rows: Rows, *inputs: Any) -> Contents:
+        keys, values, before = inputs
+        cache, after = _cache_of(self), dict(before)
+        new = np.stack([keys, values]).reshape(2, -1, cache.n_kv_heads, cache.head_dim)
+        for sequence in set(rows.sequences.tolist()):
+            own = rows.sequences == sequence
+            earlier = before.get(sequence, new)[:, : rows.positions[own][0]]
+            after[sequence] = np.concatenate([earlier, new[:, own]], axis=1)
+        return after
+
+    def kernel(self) -> Kernel:
+        cache = _cache_of(self)
+        return Kernel("store", cache=cache, group=cache.head_dim)
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        return "kv_cache_store", "Other"
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """A row sees its sequence's last `window` positions, its own included; with 0, all so far.
+
+    Unless it is `causal`, it sees the whole pass, which must be one whole sequence.
+    """
+
+    window: int
+    scale: float = 1.0
+    causal: bool = field(default=True, kw_only=True)
+
+    access = "tile"
+    #: The kernel's name, and the name in a trace.
+    names: ClassVar[tuple[str, str]]
+    #: Which of attention's three parts the op does.
+    parts: ClassVar[tuple[str, ...]]
+
+    @property
+    def cache(self) -> Cache:
+        return _cache_of(self)
+
+    @property
+    def n_heads(self) -> int:
+        x = self.inputs[0]
+        return x.width if x.by_key else x.width // self.cache.head_dim
+
+    def _seen(self, rows: Rows, row: int) -> slice:
+        end = int(rows.positions[row if self.causal else -1]) + 1
+        return slice(max(0, end - self.window) if self.window else 0, end)
+
+    def kernel(self) -> Kernel:
+        window, cache = self.window if self.causal else -1, self.cache
+        return Kernel(
+            self.names[0], group=cache.head_dim, constant=self.scale, cache=cache, window=window
+        )
+
+    def flops(self, positions: Indices) -> int:
+        n_keys = np.minimum(positions + 1, self.window) if self.window else positions + 1
+        n_products = len({"scores", "mix"}.intersection(self.parts))
+        return 2 * n_products * self.n_heads * self.cache.head_dim * int(n_keys.sum())
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        return self.names[1], "AttentionScore"
+
+
+class Scores(Attention):
+    """scale * query . key, and minus infinity for the keys that a row cannot see."""
+
+    names = "scores", "attention_score"
+    parts = ("scores",)
+
+    def reference(self, rows: Rows, *inputs: Any) -> Doubles:
+        queries, contents = inputs
+        scores = np.full((len(queries), self.n_heads, rows.positions.max() + 1), -np.inf)
+        for row, query in enumerate(queries):
+            seen = self._seen(rows, row)
+            keys = contents[int(rows.sequences[row])][0, seen]
+            by_kv_head = query.reshape(self.cache.n_kv_heads, -1, self.cache.head_dim)
+            products = np.einsum("ghd,kgd->ghk", by_kv_head, keys)
+            scores[row, :, seen] = self.scale * products.reshape(self.n_heads, -1)
+        return scores
+
+
+class Softmax(Attention):
+    """Of the scores of the keys that a row sees. The other keys get 0."""
+
+    names = "softmax", "attention_softmax"
+    parts = ("softmax",)
+
+    def reference(self, rows: Rows, *inputs: Any) -> Doubles:
+        scores = inputs[0]
+        pattern: Doubles = np.zeros_like(scores)
+        for row in range(len(scores)):
+            seen = self._seen(rows, row)
+            weights = np.exp(scores[row, :, seen] - scores[row, :, seen].max(axis=1, keepdims=True))
+            pattern[row, :, seen] = weights / weights.sum(axis=1, keepdims=True)
+        return pattern
+
+    def after(self, previous: Op) -> Op | None:
+        return _continued(previous, Pattern, self.out) if type(previous) is Scores else None
+
+
+class Mix(Attention):
+    """The cached values, weighted by a pattern."""
+
+    names = "mix", "attention_mix"
+    parts = ("mix",)
+
+    def reference(self, rows: Rows, *inputs: Any) -> Doubles:
+        pattern, contents = inputs
+        heads = np.empty((len(pattern), self.out.width))
+        for row in range(len(pattern)):
+            seen = self._seen(rows, row)
+            values = contents[int(rows.sequences[row])][1, seen]
+            weights = pattern[row, :, seen].reshape(self.cache.n_kv_heads, -1, len(values))
+            heads[row] = np.einsum("ghk,kgd->ghd", weights, values).reshape(-1)
+        return heads
+
+    def after(self, previous: Op) -> Op | None:
+        return _continued(previous, Attend, self.out) if type(previous) is Pattern else None
+
+
+class Pattern(Attention):
+    """Scores and their Softmax, fused."""
+
+    names = "pattern", "attention_score"
+    parts = ("scores", "softmax")
+
+
+class Attend(Attention):
+    """A Pattern and its Mix, fused."""
+
+    names = "attend", "attention_score"
+    parts = ("scores", "softmax", "mix")
+
+
+_Fused = TypeVar("_Fused", bound=Attention)
+
+
+def _continued(first: Attention, kind: type[_Fused], out: Value) -> _Fused:
+    settings = {each.name: getattr(first, each.name) for each in fields(first)}
+    return kind(**settings | {"out": out})

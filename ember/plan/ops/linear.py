@@ -1,0 +1,72 @@
+"""Multiplying by a matrix of weights."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ember.formats.tensors import Tensor
+from ember.plan.ops.op import Kernel, Op, Stages
+from ember.plan.values import Doubles, Floats, Indices, Rows
+
+_VALUES_AT_ONCE = 1 << 22  # of a matrix: 32 MB as float64
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Op):
+    """x times the transpose of `weight`, plus `bias`."""
+
+    weight: Tensor
+    bias: Floats | None
+
+    access = "tile"
+
+    def _dequantized(self) -> Iterator[tuple[slice, Doubles]]:
+        """The matrix, a few rows at a time."""
+        n_rows, width = self.weight.shape
+        step = max(1, _VALUES_AT_ONCE // width)
+        for start in range(0, n_rows, step):
+            part = slice(start, start + step)
+            yield part, self.weight.dequantize(part).astype(np.float64)
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        [x] = inputs
+        out = np.empty((len(x), self.out.width))
+        for part, weights in self._dequantized() if len(x) else ():
+            out[:, part] = x @ weights.T
+        return out if self.bias is None else out + self.bias
+
+    def is_linear(self) -> bool:
+        return True
+
+    def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
+        before = np.zeros((len(direction), self.weight.shape[1]))
+        for part, weights in self._dequantized():
+            before += direction[:, part] @ weights
+        return before
+
+    def kernel(self) -> Kernel:
+        return Kernel("matmul", matrix=self.weight, bias=self.bias)
+
+    def wants_blocks(self) -> bool:
+        return self.weight.type.quantized
+
+    def flops(self, positions: Indices) -> int:
+        return 2 * self.inputs[0].width * self.out.width * len(positions)
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        name = f"{stages[self.out][0]}_proj" if self.name == "attn_qkv" else self.weight_label
+        return name, "MatMulQ8_0" if self.weight.type.name == "Q8_0" else "MatMul"
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(Op):
+    """Floats to the blocks that a quantized matmul reads. Only lowering makes this op."""
+
+    def kernel(self) -> Kernel:
+        return Kernel("quantize", group=32)
+
+
+def matrices_of(ops: Iterable[Op]) -> list[Tensor]:
+    """Those that the ops multiply by, each once, in the order of their use."""
+    return list(dict.fromkeys(op.weight for op in ops if isinstance(op, Linear)))

@@ -1,0 +1,62 @@
+"""RMS norm and LayerNorm."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ember.plan.ops.op import Kernel, Op, Stages
+from ember.plan.values import Doubles, Floats, Indices, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Op):
+    """RMS norm over each `group` values. Centered first, over the whole row, it is LayerNorm."""
+
+    group: int
+    eps: float
+    centered: bool
+    weight: Floats | None
+    bias: Floats | None
+
+    in_place = True
+    freezes = True
+
+    def _grouped(self, x: Doubles) -> Doubles:
+        groups = x.reshape(-1, self.group)
+        return groups - groups.mean(axis=1, keepdims=True) if self.centered else groups
+
+    def _scale(self, x: Doubles) -> Doubles:
+        scale: Doubles = np.sqrt(np.mean(self._grouped(x) ** 2, axis=1, keepdims=True) + self.eps)
+        return scale
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        [x] = inputs
+        groups = self._grouped(x) / self._scale(x)
+        if self.weight is not None:
+            groups *= self.weight
+        if self.bias is not None:
+            groups += self.bias
+        return groups.reshape(x.shape)
+
+    def is_linear(self) -> bool:
+        return True
+
+    def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
+        """With the scale held at what `x` gives."""
+        assert x is not None
+        groups = direction.reshape(-1, self.group)
+        if self.weight is not None:
+            groups = groups * self.weight
+        return (self._grouped(groups) / self._scale(x)).reshape(direction.shape)
+
+    def kernel(self) -> Kernel:
+        name = "layer_norm" if self.centered else "rms_norm"
+        return Kernel(name, weight=self.weight, bias=self.bias, group=self.group, constant=self.eps)
+
+    def flops(self, positions: Indices) -> int:
+        return 4 * self.out.width * len(positions)
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        if self.centered:
+            return self.weight_label.replace("rms", "layer"), "Other"
+        return self.weight_label or "attn_v_norm", "RmsNorm"

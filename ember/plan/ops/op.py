@@ -1,0 +1,117 @@
+"""What every op must say of itself, so that nothing else needs to know its class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.formats.tensors import Tensor
+from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value
+
+#: What a trace calls the ops of these GGUF weights. The names are ember 0.1's.
+_TRACE_NAMES = {
+    "token_embd": "lm_head",
+    "output": "lm_head",
+    "output_norm": "final_norm",
+    "attn_norm": "attn_rms_norm",
+    "ffn_norm": "mlp_rms_norm",
+    "attn_q": "q_proj",
+    "attn_k": "k_proj",
+    "attn_v": "v_proj",
+    "attn_output": "o_proj",
+    "ffn_gate": "gate_proj",
+    "ffn_up": "up_proj",
+    "ffn_down": "down_proj",
+}
+
+#: The stage of the site that each value goes to.
+Stages = Mapping[Value, str]
+
+
+class Kernel(NamedTuple):
+    """A native kernel, by its name in a Cython module's KERNELS, and its constant arguments."""
+
+    name: str
+    matrix: Tensor | None = None
+    weight: NDArray[np.floating] | None = None
+    bias: Floats | None = None
+    #: How many neighbouring values go together, such as a head's.
+    group: int = 0
+    first_column: int = 0
+    constant: float = 0.0
+    cache: Cache | None = None
+    #: How many keys a row sees: 0 is all so far, and -1 all of the pass.
+    window: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Makes the value `out` of its `inputs`."""
+
+    inputs: tuple[Value, ...]
+    out: Value
+    #: Where the op stands, and the GGUF name of its weight if it has one.
+    layer: int | None = field(default=None, kw_only=True)
+    name: str = field(default="", kw_only=True)
+    #: Set by transforms/placement.py.
+    on_device: bool = field(default=False, kw_only=True)
+
+    #: A "row" kernel reads and writes one row at a time. A "tile" kernel cuts up its own work.
+    access: ClassVar[Literal["row", "tile"]] = "row"
+    #: Whether the kernel may write its result over its first input.
+    in_place: ClassVar[bool] = False
+    #: Whether the op is linear only while a scale that depends on its input is held fixed.
+    freezes: ClassVar[bool] = False
+
+    def reference(self, rows: Rows, *inputs: Any) -> Any:
+        """The op in NumPy float64. Each array is [rows, width], or [rows, heads, keys]."""
+        raise NotImplementedError
+
+    def kernel(self) -> Kernel:
+        raise NotImplementedError
+
+    def flops(self, positions: Indices) -> int:
+        """The cost for rows at these positions. A multiply-add counts as two, and exp as one."""
+        return 0
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        """The op's name and kind in a trace."""
+        return type(self).__name__.lower(), "Other"
+
+    def is_linear(self) -> bool:
+        """Whether the op has a `pull_back`."""
+        return False
+
+    def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
+        """The direction that reads an input as `direction` reads `out`.
+
+        `x` is the first input, and is given only to an op that `freezes` something at it.
+        """
+        raise NotImplementedError
+
+    def after(self, previous: Op) -> Op | None:
+        """One op that does the work of `previous` and then of this one, with the same bits."""
+        return None
+
+    def wants_blocks(self) -> bool:
+        """Whether the kernel reads its first input quantized."""
+        return False
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that are arrays, and not state."""
+        return tuple(x for x in self.inputs if x.state is None)
+
+    @property
+    def weight_label(self) -> str:
+        return _TRACE_NAMES.get(self.name, self.name)
+
+    def reading(self, renamed: Mapping[Value, Value]) -> Self:
+        """The same op, with some of its inputs exchanged."""
+        if renamed.keys().isdisjoint(self.inputs):
+            return self
+        return replace(self, inputs=tuple(renamed.get(x, x) for x in self.inputs))

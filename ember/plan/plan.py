@@ -1,0 +1,94 @@
+"""A plan: the immutable list of ops that a model definition records.
+
+How many rows a pass has, and their tokens and positions, is known only at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ember.formats.gguf_reader import GGUFFile
+from ember.plan.ops.op import Op
+from ember.plan.ops.site import AtSite, Given
+from ember.plan.sites import EMBEDDING, Site
+from ember.plan.values import Cache, Floats, Value
+
+_MOST_DERIVED = 128
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model is, as its file says."""
+
+    architecture: str
+    name: str
+    n_layers: int
+    hidden_size: int
+    n_heads: int
+    vocab_size: int
+    context_length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Each value is made by one op, and never changes. `output` is a language model's logits."""
+
+    info: ModelInfo
+    ops: tuple[Op, ...]
+    output: Value
+    #: The sites of the model's encoder, which a call may name beside the plan's own.
+    encoder_sites: tuple[Site, ...] = ()
+    #: The file that the weights lie in.
+    file: GGUFFile | None = None
+
+    _derived: dict[Hashable, Plan] = field(default_factory=dict, init=False, repr=False)
+
+    def derive(self, transform: Callable[..., Plan], *arguments: Any) -> Plan:
+        """`transform(self, *arguments)`. The result is kept, so that a backend compiles it once."""
+        if (found := self._derived.get((transform, arguments))) is None:
+            if len(self._derived) >= _MOST_DERIVED:
+                self._derived.clear()
+            found = self._derived[transform, arguments] = transform(self, *arguments)
+        return found
+
+    def require_unchanged_file(self) -> None:
+        if self.file is not None:
+            self.file.require_unchanged()
+
+    @cached_property
+    def at(self) -> dict[Site, AtSite]:
+        """The op of each site that a user can name, in execution order."""
+        return {op.site: op for op in self.ops if isinstance(op, AtSite) and op.site != EMBEDDING}
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(self.at)
+
+    @cached_property
+    def given(self) -> tuple[Site, ...]:
+        """The sites whose values the caller must supply."""
+        return tuple(op.site for op in self.ops if isinstance(op, Given))
+
+    @cached_property
+    def caches(self) -> tuple[Cache, ...]:
+        """The states that the plan writes."""
+        return tuple(op.out.state for op in self.ops if op.out.state is not None)
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    """Plans that run in turn. Each comes with the function that makes its rows of the last result.
+
+    `n_rows` is the number of rows that the last plan yields.
+    """
+
+    tower: str
+    parts: list[tuple[Callable[[Floats], Floats], Plan]]
+    n_rows: int
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(site for _, plan in self.parts for site in plan.sites)

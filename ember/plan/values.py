@@ -1,0 +1,84 @@
+"""What flows between ops: typed values, the state that outlives a pass, and a pass's rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+Indices = NDArray[np.int32]
+
+
+class Axis(NamedTuple):
+    """A size of None means one entry for each key, a number that is known only at run time."""
+
+    name: str
+    size: int | None
+
+
+KEYS = Axis("key", None)
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """The state of one attention layer: its keys and values. Several layers may read it."""
+
+    n_kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An array with one row for each token of a pass. `axes` are those of one row.
+
+    The dtype "blocks" is a matmul's quantized input. A value with a `state` has no rows: it stands
+    for the contents of that state at one point of the plan.
+    """
+
+    axes: tuple[Axis, ...]
+    dtype: Literal["float32", "blocks"] = "float32"
+    state: Cache | None = None
+    #: The numbers in a row, or in a row for each key if the value is `by_key`.
+    width: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        sizes = (size for _, size in self.axes if size is not None)
+        object.__setattr__(self, "width", math.prod(sizes))
+
+    @property
+    def by_key(self) -> bool:
+        return KEYS in self.axes
+
+    def shape(self, n_keys: int) -> tuple[int, ...]:
+        """Of one row."""
+        return tuple(n_keys if size is None else size for _, size in self.axes)
+
+
+def flat(width: int, axis: str = "feature") -> Value:
+    return Value((Axis(axis, width),))
+
+
+def like(x: Value) -> Value:
+    """A new value of the same type."""
+    return Value(x.axes, x.dtype, x.state)
+
+
+def contents_of(state: Cache) -> Value:
+    return Value((), state=state)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one forward pass, already checked. Each sequence's rows are consecutive."""
+
+    tokens: Indices
+    positions: Indices
+    #: Whose state each row reads and writes.
+    sequences: Indices
+    #: The rows for which the plan's output is wanted. Ops that only feed it skip the others.
+    chosen: NDArray[np.bool_]

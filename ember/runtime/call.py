@@ -1,0 +1,181 @@
+"""One call of the model: who listens to it, and the passes of each of its steps."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from ember.backends.capacity import claim_memory
+from ember.backends.protocol import Session
+from ember.backends.schedule import Extent, Request
+from ember.experiments.lineup import Lineup
+from ember.experiments.protocol import Phase
+from ember.plan.plan import Plan
+from ember.plan.sites import Site, resolve_sites
+from ember.plan.values import Floats
+from ember.provenance.step_hashes import StepHashes
+from ember.provenance.trace import Trace, TraceWriter
+from ember.runtime.driver import Listener, forward
+from ember.runtime.encoder import EmbeddingRows
+from ember.runtime.listeners import Captures, Experiments, Hashing, Tracing
+from ember.runtime.passes import PassRows, hand_on, pack
+from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
+
+
+def expand_sites(plan: Plan, names: Iterable[str]) -> list[Site]:
+    return resolve_sites(names, plan.encoder_sites + plan.sites, plan.info.n_layers)
+
+
+def lineup_for(plan: Plan, experiment: object) -> Lineup:
+    return Lineup(experiment, plan.info, partial(expand_sites, plan))
+
+
+def count_edits(lineup: Lineup, plan: Plan, span: Span, sites: Iterable[Site]) -> None:
+    """Count a span's edits as if all its rows had come in one event for each site."""
+    rows = PassRows([alone(span)], "prefill")
+    for site in sites:
+        lineup.count(rows.event(site, not plan.at[site].chosen_only))
+
+
+class Call:
+    """Building one checks every site, so a bad name fails before any work."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        lineup: Lineup,
+        capture: Iterable[str] = (),
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
+    ) -> None:
+        self.plan, self.lineup = plan, lineup
+        self.captures = Captures(plan, expand_sites(plan, capture))
+        self.hashes = StepHashes(plan) if record else None
+        self._experiments, self._traced = Experiments(lineup), trace is not None
+        self.listeners: list[Listener] = [self._experiments] if lineup else []
+        if self.captures.sites:
+            self.listeners.append(self.captures)
+        self._hears_encoder = any(site.encoder for site in lineup.sites | self.captures.taps)
+        self.embedding_rows = EmbeddingRows(list(self.listeners) if self._hears_encoder else [])
+        if self.hashes is not None:
+            self.listeners.append(Hashing(self.hashes))
+        if trace is not None:
+            self.listeners.append(Tracing(TraceWriter(trace, plan, lineup.name)))
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing could notice rows that are computed and thrown away."""
+        return not self.listeners
+
+    def row_keys(self, spans: Sequence[Span], numbering: RowKeys) -> list[list[int]]:
+        """Of the rows that each span may share with others. A sequence that goes on has none."""
+        keys = []
+        for span in spans:
+            length = len(span.tokens) if span.prompt_length is None else span.prompt_length
+            shares = not span.start and not self._hears_encoder
+            limit = self.lineup.alike_until(span.number, length) if shares else 0
+            keys.append(numbering.of_tokens(span.tokens[:limit], span.chosen))
+        return keys
+
+    def step(
+        self,
+        session: Session,
+        spans: Sequence[Span],
+        phase: Phase,
+        *,
+        keep_state: bool,
+        logits: bool = True,
+    ) -> list[Floats]:
+        """Run spans of different sequences, and return the logits of each one's chosen rows.
+
+        Without `logits` there are none, and only the chosen rows can be captured.
+
+        An experiment sees each span whole, in one event for each site, so that what it computes
+        cannot depend on where a pass happened to end. Built-in edits need no such care.
+        """
+        if len(spans) > 1 and phase == "prefill":
+            roots = share_prefixes(spans, self.row_keys(spans, RowKeys()))
+        else:
+            roots = list(map(alone, spans))
+        sharing = len(roots) < len(spans)
+        counts = [sum(span.chosen) if logits else 0 for span in spans]
+        self._require_room(session, spans, roots, sum(counts), keep_state)
+        request = self._begin_step(spans, phase, sharing)._replace(
+            output=any(counts), keep_state=keep_state, tapped=Extent.ALL if logits else Extent.CHOSEN
+        )
+        listeners = [self.embedding_rows, *self.listeners]
+        outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
+        for branches in pack(roots, whole=bool(self.lineup.sites) and not sharing):
+            rows = PassRows(branches, phase)
+            outputs.add(rows, forward(session, self.plan, request, rows, listeners))
+            for branch in branches:
+                for span in hand_on(session, branch):
+                    if not keep_state:
+                        session.truncate(span.sequence, 0)
+        for span in spans if sharing and self.lineup else ():
+            count_edits(self.lineup, self.plan, span, request.stops & self.lineup.sites)
+        return [outputs.take(span) for span in spans]
+
+    def _begin_step(self, spans: Sequence[Span], phase: Phase, sharing: bool) -> Request:
+        """A step is a whole prefill or one decode, however many passes it takes."""
+        self.embedding_rows.begin_step(spans)
+        one_row = phase == "decode" and len(spans) == 1 and len(spans[0].tokens) == 1
+        self._experiments.begin_step(one_row and not self._traced)
+        self._experiments.counted = not sharing
+        if self.hashes is not None:
+            self.hashes.begin_step()
+        stops, taps = self.embedding_rows.stops, frozenset[Site]()
+        for listener in self.listeners:
+            stops, taps = _union(stops, listener.stops), _union(taps, listener.taps)
+        return Request(stops=stops, taps=taps, traced=self._traced)
+
+    def _require_room(
+        self,
+        session: Session,
+        spans: Sequence[Span],
+        roots: list[Branch],
+        n_logit_rows: int,
+        keep_state: bool,
+    ) -> None:
+        size = session.state_bytes
+        if keep_state:
+            n_bytes = sum(size(each.end) - size(each.start) for root in roots for each in root.walk())
+        else:
+            n_bytes = max((size(span.end) for span in spans), default=0)
+        n_bytes += 4 * n_logit_rows * self.plan.output.width
+        n_bytes += sum(map(self.captures.n_bytes, spans)) if self.captures.sites else 0
+        n_tokens = sum(len(span.tokens) for span in spans)
+        claim_memory(n_bytes, f"the cache, logits and captures of {n_tokens} token(s)")
+
+
+def _union(first: frozenset[Site], second: frozenset[Site]) -> frozenset[Site]:
+    """A set that is used again keeps its hash, which finds the compiled plan."""
+    return first | second if first and second else first or second
+
+
+class Outputs:
+    """Gathers each span's logits from the passes that compute them."""
+
+    def __init__(self, width: int, counts: Iterable[tuple[Span, int]] = ()) -> None:
+        self._width = width
+        self._arrays: dict[Span, Floats] = {}
+        self._filled: dict[Span, int] = {}
+        for span, count in counts:
+            self.expect(span, count)
+
+    def expect(self, span: Span, count: int) -> None:
+        self._arrays[span], self._filled[span] = np.empty((count, self._width), np.float32), 0
+
+    def put(self, span: Span, logits: Floats) -> None:
+        self._arrays[span][self._filled[span] :][: len(logits)] = logits
+        self._filled[span] += len(logits)
+
+    def add(self, rows: PassRows, logits: Floats) -> None:
+        for branch, own in rows.by_branch(len(logits)) if len(logits) else ():
+            for span in branch.spans:
+                self.put(span, logits[own])
+
+    def take(self, span: Span) -> Floats:
+        del self._filled[span]
+        return self._arrays.pop(span)

@@ -1,0 +1,93 @@
+"""The one loop over a pass's segments, and what may listen to it."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from ember.backends.protocol import Pass, Session
+from ember.backends.schedule import OUTPUT, Extent, Look, Request, Wave
+from ember.plan.ops.op import Op
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+from ember.plan.values import Floats
+from ember.runtime.passes import PassRows
+
+
+class Listener:
+    """Says where it listens, and hears every stop and tap of the pass, those of others too."""
+
+    #: Sites whose values it may change.
+    stops = frozenset[Site]()
+    #: Sites that it only reads.
+    taps = frozenset[Site]()
+
+    def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
+        """`values` is a new array. Return whether it may have been changed."""
+        return False
+
+    def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
+        """The arrays are reused: they must be neither changed nor kept."""
+
+    def after_stop(self, rows: PassRows, look: Look, start_ns: int, values: Floats) -> None:
+        """Only in a traced pass."""
+
+    def after_op(
+        self, rows: PassRows, op: Op, extent: Extent, times: range, result: Floats | None
+    ) -> None:
+        """Only in a traced pass. `times` are in ns. `result` is None unless the op makes floats."""
+
+
+def forward(
+    session: Session, plan: Plan, request: Request, rows: PassRows, listeners: Sequence[Listener]
+) -> Floats:
+    """Run one pass. Returns a new array: the plan's output for the chosen rows, if it is wanted."""
+    plan.require_unchanged_file()
+    current = session.begin(plan, request, rows.rows)
+    schedule, first = current.schedule, 0
+    for look in schedule.given:
+        given = rows.given(look.site)
+        current.write(look, given if look.extent is Extent.ALL else given[rows.rows.chosen])
+    for waves, taps, stop in schedule.segments:
+        if request.traced:
+            _run_traced(current, first, waves, rows, listeners)
+        elif waves:
+            current.run(first, first + len(waves))
+        first += len(waves)
+        plan.require_unchanged_file()  # Or these values may be of two files.
+        if taps:
+            values = current.read(taps)
+            for listener in listeners:
+                listener.on_taps(rows, values)
+        if stop:
+            _stop(current, stop, rows, listeners, request.traced)
+            plan.require_unchanged_file()  # A hook may have waited at a breakpoint.
+    if request.output and (found := current.read((schedule.output,))):
+        return found[OUTPUT].copy()
+    return np.empty((0, plan.output.width), np.float32)
+
+
+def _stop(
+    current: Pass, look: Look, rows: PassRows, listeners: Sequence[Listener], traced: bool
+) -> None:
+    if not (found := current.read((look,))):
+        return
+    values, start_ns = found[look.site].copy(), time.perf_counter_ns()
+    edited = [listener.on_stop(rows, look, values) for listener in listeners]
+    for listener in listeners if traced else ():
+        listener.after_stop(rows, look, start_ns, values)
+    if any(edited):
+        current.write(look, values)
+
+
+def _run_traced(
+    current: Pass, first: int, waves: list[Wave], rows: PassRows, listeners: Sequence[Listener]
+) -> None:
+    for index, [(op, extent)] in enumerate(waves, first):
+        start_ns = time.perf_counter_ns()
+        current.run(index, index + 1)
+        times, look = range(start_ns, time.perf_counter_ns()), current.schedule.results.get(op)
+        if op.out not in op.inputs and (extent is Extent.ALL or rows.rows.chosen.any()):
+            result = current.read((look,))[OUTPUT] if look else None
+            for listener in listeners:
+                listener.after_op(rows, op, extent, times, result)

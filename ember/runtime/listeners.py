@@ -1,0 +1,133 @@
+"""What listens to a call: its experiments, captures, hashes and trace."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+
+from ember.backends.schedule import Extent, Look
+from ember.errors import EmberError
+from ember.experiments.lineup import Lineup
+from ember.plan.ops.op import Op
+from ember.plan.plan import Plan
+from ember.plan.sites import EMBEDDING, Site
+from ember.plan.values import Floats, Indices
+from ember.provenance.step_hashes import StepHashes
+from ember.provenance.trace import TraceWriter
+from ember.runtime.driver import Listener
+from ember.runtime.passes import PassRows
+from ember.runtime.spans import Span
+
+
+class Experiments(Listener):
+    def __init__(self, lineup: Lineup) -> None:
+        self._lineup, self.stops = lineup, lineup.sites
+        self._by_step = lineup.step_sites()
+        #: False while rows are shared, when a row's edit would be counted for one prompt alone.
+        self.counted = True
+        self._reader: tuple[dict[Site, Floats], Callable[[int, int], None]] | None = None
+
+    def begin_step(self, is_one_decoded_row: bool) -> None:
+        """An observer may read such a step through taps, which spares a stop at each site."""
+        whole = self._lineup.sites, frozenset[Site]()
+        self.stops, self.taps = self._by_step if is_one_decoded_row else whole
+
+    def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
+        if look.site not in self.stops:
+            return False
+        event = rows.event(look.site, look.extent is Extent.ALL)
+        return self._lineup.act(event, values, counted=self.counted, in_step=bool(self.taps))
+
+    def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
+        if not self.taps:
+            return
+        if self._reader is None or self._reader[0] is not values:  # Steps reuse their arrays.
+            self._reader = values, self._lineup.step_reader(values)
+        [branch] = rows.branches
+        self._reader[1](branch.start, branch.spans[0].number)
+
+
+class Captures(Listener):
+    """Copies sites' values, as any experiment left them."""
+
+    def __init__(self, plan: Plan, sites: list[Site]) -> None:
+        self._plan, self.sites, self.taps = plan, sites, frozenset(sites)
+        self._pieces = {site: defaultdict[int, list[Floats]](list) for site in sites}
+
+    def n_bytes(self, span: Span) -> int:
+        """What a span's captures take, but for an encoder's."""
+        n_values = 0
+        for op in filter(None, map(self._plan.at.get, self.sites)):
+            n_rows = sum(span.chosen) if op.chosen_only else len(span.tokens)
+            n_rows = n_rows if span.captured is None else min(n_rows, len(span.captured))
+            n_values += n_rows * math.prod(op.out.shape(span.end))
+        return 4 * n_values
+
+    def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
+        for site in self.taps.intersection(values):
+            held = values[site]
+            all_rows, positions = len(held) == len(rows.tokens), rows.rows.positions
+            positions = positions if all_rows else positions[rows.rows.chosen]
+            for branch, own in rows.by_branch(len(held)):
+                for span in branch.spans:
+                    self._pieces[site][span.number].append(_kept(span, positions[own], held[own]))
+
+    def take(self, number: int, n_positions: int) -> dict[Site, Floats]:
+        """One sequence's values, which are then forgotten. A pattern gets `n_positions` keys."""
+        found = {}
+        for site, by_number in self._pieces.items():
+            pieces, op = by_number.pop(number, []), self._plan.at.get(site)
+            if op is None and not pieces:
+                raise EmberError(f"cannot capture {site}: the prompt has nothing for that encoder")
+            if op is not None and (op.out.by_key or not pieces):
+                unseen = -np.inf if site.stage == "scores" else 0
+                found[site] = _joined(pieces, op.out.shape(n_positions), unseen)
+            else:
+                found[site] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        return found
+
+
+def _kept(span: Span, positions: Indices, values: Floats) -> Floats:
+    if span.captured is None:
+        return values.copy()
+    kept: Floats = values[np.isin(positions, span.captured)]
+    return kept
+
+
+def _joined(pieces: list[Floats], row_shape: tuple[int, ...], unseen: float) -> Floats:
+    """Each pass had its own number of keys."""
+    joined, first = np.full((sum(map(len, pieces)), *row_shape), unseen, np.float32), 0
+    for piece in pieces:
+        n_keys = min(piece.shape[-1], row_shape[-1])
+        joined[first : first + len(piece), :, :n_keys] = piece[:, :, :n_keys]
+        first += len(piece)
+    return joined
+
+
+class Hashing(Listener):
+    def __init__(self, hashes: StepHashes) -> None:
+        self._hashes, self.taps = hashes, frozenset(hashes.sites)
+
+    def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
+        self._hashes.add(values)
+
+
+class Tracing(Listener):
+    def __init__(self, writer: TraceWriter) -> None:
+        self._writer = writer
+
+    def after_stop(self, rows: PassRows, look: Look, start_ns: int, values: Floats) -> None:
+        if look.site != EMBEDDING:
+            positions = _positions(rows, look.extent)
+            self._writer.add_hook(look.site, rows.phase, positions, start_ns, values)
+
+    def after_op(
+        self, rows: PassRows, op: Op, extent: Extent, times: range, result: Floats | None
+    ) -> None:
+        self._writer.add_op(op, rows.phase, _positions(rows, extent), times, result)
+
+
+def _positions(rows: PassRows, extent: Extent) -> Indices:
+    positions = rows.rows.positions
+    return positions if extent is Extent.ALL else positions[rows.rows.chosen]

@@ -1,0 +1,112 @@
+"""Packs branches into forward passes, without padding."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from ember.backends.protocol import PASS_ROWS, Session
+from ember.experiments.protocol import Event, Phase
+from ember.plan.sites import Site
+from ember.plan.values import Floats, Indices, Rows
+from ember.runtime.spans import Branch, Span
+
+
+class PassRows:
+    """The rows of some branches, one after another: for the backend, and for experiments.
+
+    Experiments see the positions moved on by `offset`.
+    """
+
+    def __init__(self, branches: list[Branch], phase: Phase, offset: int = 0) -> None:
+        self.branches, self.phase, self._offset = branches, phase, offset
+        self.tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        chosen: list[bool] = []
+        for branch in branches:
+            span, own = branch.spans[0], branch.own
+            self.tokens += span.tokens[own]
+            chosen += span.chosen[own]
+            positions += range(branch.start, branch.end)
+            sequences += [span.sequence] * (branch.end - branch.start)
+        table = np.array([self.tokens, positions, sequences], np.int32)
+        self.rows = Rows(table[0], table[1], table[2], np.array(chosen))
+
+    def _for_each_row(self, by_branch: list[int]) -> Indices:
+        lengths = [branch.end - branch.start for branch in self.branches]
+        return np.repeat(np.array(by_branch, np.int32), lengths)
+
+    @cached_property
+    def numbers(self) -> Indices:
+        return self._for_each_row([branch.spans[0].number for branch in self.branches])
+
+    @cached_property
+    def _prompt_lengths(self) -> Indices | None:
+        lengths = [branch.spans[0].prompt_length for branch in self.branches]
+        known = [length for length in lengths if length is not None]
+        return self._for_each_row(known) if len(known) == len(lengths) else None
+
+    def event(self, site: Site, all_rows: bool) -> Event:
+        """For all rows or the chosen ones. Its arrays are the experiment's to keep."""
+        rows, lengths = self.rows, self._prompt_lengths
+        shown = np.ones_like(rows.chosen) if all_rows else rows.chosen
+        return Event(
+            site,
+            self.phase,
+            rows.positions[shown] + self._offset,
+            self.numbers[shown],
+            rows.tokens[shown],
+            None if lengths is None else lengths[shown],
+        )
+
+    def by_branch(self, n_rows: int) -> Iterator[tuple[Branch, slice]]:
+        """Each branch's part of an array that has all the rows, or else the chosen ones."""
+        all_rows, first = n_rows == len(self.tokens), 0
+        for branch in self.branches:
+            own = branch.end - branch.start if all_rows else sum(branch.spans[0].chosen[branch.own])
+            yield branch, slice(first, first + own)
+            first += own
+
+    def given(self, site: Site) -> Floats:
+        parts = [each.spans[0].given[site][each.start : each.end] for each in self.branches]
+        return np.concatenate(parts)
+
+
+def pack(
+    roots: Iterable[Branch], *, whole: bool, most_branches: int = PASS_ROWS
+) -> Iterator[list[Branch]]:
+    """The branches of each pass. The caller must run a pass before it asks for the next.
+
+    Unless branches must stay `whole`, long ones are cut. Children run before further roots, so
+    that few caches are alive at once.
+    """
+    ready, later = deque[Branch](), iter(roots)
+    while True:
+        together: list[Branch] = []
+        n_rows = 0
+        while len(together) < most_branches:
+            if (branch := ready.popleft() if ready else next(later, None)) is None:
+                break
+            if not whole and branch.end > (cut := branch.start + PASS_ROWS):
+                branch = Branch(branch.spans, branch.start, cut, [branch._replace(start=cut)])
+            n_rows += branch.end - branch.start
+            if together and n_rows > PASS_ROWS:
+                ready.appendleft(branch)
+                break
+            together.append(branch)
+        if not together:
+            return
+        yield together
+        for branch in reversed(together):
+            ready.extendleft(reversed(branch.children))
+
+
+def hand_on(session: Session, branch: Branch) -> list[Span]:
+    """After a branch has run: forks its cache for those who need it. Returns the spans that end."""
+    first, ended = branch.spans[0], [span for span in branch.spans if span.end == branch.end]
+    for span in (*ended, *(child.spans[0] for child in branch.children)):
+        if span is not first:
+            session.fork(first.sequence, span.sequence)
+    return ended
