@@ -8,18 +8,21 @@ except ModuleNotFoundError:
         "Python outside the checkout (or as `python -P`), where it does not hide the built package."
     ) from None
 
-from ember.provenance.manifest import Manifest
-from ember.provenance.trace import Trace
+from ember.api.context import Batch, Context
+from ember.api.generation import Stream
+from ember.api.load import load
+from ember.api.model import Model
+from ember.api.prompts import Prompt
+from ember.api.results import Completion, Run, Score, VariantRun
 from ember.errors import EmberError
+from ember.experiments.function_hook import hook
 from ember.experiments.protocol import Event, Experiment, Outcome
-from ember.api.generation import Completion, Stream
 from ember.media.audio import Audio
 from ember.media.image import Image
-from ember.api.model import Model, Run, load
-from ember.plan.ops import ModelInfo
+from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
-from ember.api.context import Batch, Context
-from ember.api.scoring import Score
+from ember.provenance.manifest import Manifest
+from ember.provenance.trace import Trace
 from ember.text.sampling import Sampler, SamplerChain
 from ember.text.tokenizer import Tokenizer
 from ember.version import __version__
@@ -37,6 +40,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "Outcome",
+    "Prompt",
     "Run",
     "Sampler",
     "SamplerChain",
@@ -45,6 +49,8 @@ __all__ = [
     "Stream",
     "Tokenizer",
     "Trace",
+    "VariantRun",
     "__version__",
+    "hook",
     "load",
 ]

@@ -10,13 +10,16 @@ from typing import NoReturn, TypeGuard
 
 import numpy as np
 
-from ember.provenance.identity import ModelIdentity
+from ember.api.prompts import check_prompt, row_tokens
+from ember.backends.protocol import Backend
 from ember.errors import EmberError, as_path, check_ids, one_of, whole_number
-from ember.experiments.protocol import Experiment, Phase
-from ember.backends.protocol import Backend, Floats
-from ember.runtime.batch import LOGITS, Logits, Span, check_prompt, evaluate, make_span, row_tokens
-from ember.runtime.hooks import Hooks
+from ember.experiments.lineup import AnyExperiment
+from ember.plan.values import Floats
+from ember.provenance.identity import ModelIdentity
+from ember.runtime.call import Call, lineup_for
 from ember.runtime.saved_cache import load_cache, save_cache
+from ember.runtime.sequences import Sequences
+from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,11 @@ def _column(batch: Batch, name: str, n_rows: int) -> list[object] | None:
     return list(column)
 
 
+def _span(sequence: int, start: int, tokens: list[int], chosen: list[bool]) -> Span:
+    """A sequence's first tokens are its prompt. Whether later ones belong to it is not known."""
+    return Span(sequence, start, tokens, chosen, None if start else len(tokens))
+
+
 class Context:
     """Made by `Model.context`. Sequences go by number, and begin when first given tokens."""
 
@@ -61,11 +69,11 @@ class Context:
         limit = backend.plan.info.context_length
         self._n_ctx = limit if n_ctx is None else min(whole_number("n_ctx", n_ctx, 1), limit)
         self._backend, self._plan, self._identity = backend, backend.plan, identity
-        self._session = backend.session()
+        self._sequences = Sequences(backend, self._n_ctx)
+        self._session, self._tokens = self._sequences.session, self._sequences.tokens
         if n_ctx is not None:
             what = f"the keys and values of a context of {self._n_ctx} tokens"
             self._session.require_room(self._n_ctx, what)
-        self._tokens: dict[int, list[int]] = {}
         self._busy = threading.Lock()
 
     def __reduce__(self) -> NoReturn:
@@ -95,15 +103,12 @@ class Context:
         finally:
             self._busy.release()
 
-    def _length(self, sequence: int) -> int:
-        return len(self._tokens.get(sequence, ()))
-
     def decode(
         self,
         ids: Iterable[int] | Batch,
         *,
         logits: Logits | None = None,
-        experiment: Experiment | None = None,
+        experiment: AnyExperiment = None,
     ) -> Floats:
         """Append a batch, or ids to sequence 0. On any error nothing is appended.
 
@@ -115,17 +120,18 @@ class Context:
             order: list[int] | None = None
             if not isinstance(ids, Batch):
                 one_of("logits", "last" if logits is None else logits, LOGITS)
-                tokens = check_prompt(ids, self._plan.info, self._length(0), self._n_ctx)
-                spans = [make_span(0, self._length(0), tokens, logits or "last")]
+                start = self._sequences.length(0)
+                tokens = check_prompt(ids, self._plan.info, start, self._n_ctx)
+                spans = [_span(0, start, tokens, chosen_rows(len(tokens), logits or "last"))]
             elif logits is None:
                 spans, order = self._spans(ids)
             else:
                 raise EmberError("a Batch says itself which rows want logits: leave out logits=")
-            hooks = Hooks(self._plan, experiment)
+            call = Call(self._plan, lineup_for(self._plan, experiment))
             if prompts := [span.tokens for span in spans if not span.start]:
-                hooks.before_prefill(prompts)
+                call.lineup.begin(prompts)
             stepping = all(span.start and len(span.tokens) == 1 for span in spans)
-            results = self._append(spans, hooks, "decode" if stepping else "prefill")
+            results = self._sequences.append(spans, call, "decode" if stepping else "prefill")
         return results[0] if order is None else np.concatenate(results)[np.argsort(order)]
 
     def _spans(self, batch: Batch) -> tuple[list[Span], list[int]]:
@@ -146,7 +152,7 @@ class Context:
             rows_of[_sequence_id(sequence)].append(row)
         spans, order = [], []
         for sequence, rows in rows_of.items():
-            start = self._length(sequence)
+            start = self._sequences.length(sequence)
             for position, row in enumerate(rows if positions else (), start):
                 if positions and positions[row] != position:
                     raise EmberError(
@@ -155,16 +161,9 @@ class Context:
                     )
             own = check_prompt([tokens[row] for row in rows], self._plan.info, start, self._n_ctx)
             wants = [bool(wanted[row]) if wanted else row == rows[-1] for row in rows]
-            spans.append(Span(sequence, start, own, wants))
+            spans.append(_span(sequence, start, own, wants))
             order += [row for row, want in zip(rows, wants, strict=True) if want]
         return spans, order
-
-    def _append(self, spans: list[Span], hooks: Hooks, phase: Phase) -> list[Floats]:
-        """Each span must be checked, and start where its sequence ends."""
-        results = evaluate(self._session, spans, hooks, phase, keep_cache=True)
-        for span in spans:
-            self._tokens.setdefault(span.sequence, []).extend(span.tokens)
-        return results
 
     def _held(self, sequence: object) -> int:
         if (number := _sequence_id(sequence)) not in self._tokens:
@@ -180,22 +179,18 @@ class Context:
         """Copy a sequence to an unused number, and return that. Memory is shared until written."""
         with self._alone():
             source = self._held(source)
-            target = self._vacant(max(self._tokens) + 1 if target is None else target)
-            self._session.fork(source, target)
-            self._tokens[target] = list(self._tokens[source])
+            target = self._vacant(self._sequences.highest() + 1 if target is None else target)
+            self._sequences.fork(source, target)
             return target
 
     def truncate(self, length: int, sequence: int = 0) -> None:
         """Keep a sequence's first `length` tokens."""
         with self._alone():
             length, sequence = whole_number("length", length, 0), _sequence_id(sequence)
-            if length > self._length(sequence):
-                held = self._length(sequence)
+            if length > self._sequences.length(sequence):
+                held = self._sequences.length(sequence)
                 raise EmberError(f"cannot keep {length} tokens: sequence {sequence} has {held}")
-            kept = self._tokens.pop(sequence, [])[:length]
-            self._session.truncate(sequence, length)
-            if kept:
-                self._tokens[sequence] = kept
+            self._sequences.truncate(sequence, length)
 
     def clear(self, sequence: int | None = None) -> None:
         """Empty one sequence, or all of them."""
@@ -216,4 +211,4 @@ class Context:
             tokens, caches = load_cache(as_path(path), self._backend, self._identity)
             tokens = check_prompt(tokens, self._plan.info, 0, self._n_ctx)
             self._session.write(sequence, caches)
-            self._tokens[sequence] = tokens
+            self._sequences.extend(sequence, tokens)

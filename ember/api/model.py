@@ -1,63 +1,49 @@
-"""The front door: load a model, run it, and generate with it."""
+"""The front door: a loaded model, which runs, generates and scores."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from ember.provenance.manifest import Manifest
-from ember.provenance.trace import Trace
-from ember.errors import EmberError, as_path, check_ids, one_of
-from ember.experiments.protocol import Experiment, Outcome
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ember.api.context import Context
+from ember.api.generation import Generation, Stream, read_to_end
+from ember.api.loading import BackendOptions, GpuLayers, LoadedModel, ModelHandle, open_model
+from ember.api.prompts import Prompt, Tokens
+from ember.api.recording import Recording, describe_setting
+from ember.api.results import Completion, Run, Score, VariantRun
+from ember.api.running import Positions, positions_for_each, run_prompts, run_variants
+from ember.api.scoring import Scored, score_text, score_texts
+from ember.backends.cpu.numa import NumaMode
+from ember.backends.protocol import Precision
+from ember.errors import EmberError, as_path, check_ids
+from ember.experiments.lineup import AnyExperiment
+from ember.formats.json_files import Json
 from ember.formats.sources import find_model, find_projector
 from ember.formats.weights import Weights
-from ember.api.generation import Completion, Continuation, Settings, Stream, generate
 from ember.media.medium import Medium
-from ember.api.loading import Engine, GpuLayers, Opened, Reference, open_model
-from ember.plan.ops import ModelInfo
-from ember.plan.sites import Site, tidy
-from ember.api.prompts import Prompt, Tokens
-from ember.api.recording import Recording
-from ember.row_tokens import media_positions, shared_length
-from ember.backends.protocol import Backend, Floats, Precision
-from ember.runtime.batch import LOGITS, Logits, evaluate, make_span
-from ember.api.context import Context
-from ember.runtime.hooks import Hooks
-from ember.backends.cpu.numa import NumaMode
-from ember.api.scoring import Score, score_tokens
+from ember.plan.direct_path import DirectPath
+from ember.plan.plan import ModelInfo, Plan
+from ember.plan.sites import Site
+from ember.plan.values import Floats
+from ember.provenance.trace import Trace
+from ember.row_tokens import shared_length
+from ember.runtime.call import Call, expand_sites, lineup_for
+from ember.runtime.sequences import Sequences
+from ember.runtime.spans import Logits
+from ember.runtime.variants import logits_of_residuals
 from ember.text.contents import Messages
+from ember.text.continuation import Continuation, GenerationSettings
+from ember.text.locating import find_text
 from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
-from ember.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """One prompt's results. `run["4:after_mlp"]` is a captured site. Every array is a copy."""
-
-    tokens: list[int]
-    logits: Floats = field(repr=False)
-    captures: dict[Site, Floats] = field(repr=False)
-    manifest: Manifest | None = field(default=None, repr=False)
-    #: The positions that each chunk of the prompt took. Text or ids alone are one chunk.
-    chunks: list[range] = field(default_factory=list, repr=False)
-
-    @property
-    def media_positions(self) -> list[list[int]]:
-        """The positions of the rows of each image, clip or array, less the tokens around them."""
-        return media_positions(self.tokens)
-
-    def __getitem__(self, site: str) -> Floats:
-        if site not in self:
-            held = ", ".join(list(self.captures)[:8]) + (", ..." if len(self.captures) > 8 else "")
-            raise EmberError(f"site {site!r} was not captured; this run has {held or 'none'}")
-        return self.captures[tidy(site)]
-
-    def __contains__(self, site: object) -> bool:
-        return tidy(str(site)) in self.captures
+from ember.text.tokenizer import Tokenizer, spell
 
 
 class Model:
@@ -66,16 +52,16 @@ class Model:
     It is pickled by reference: the receiver opens the same paths, and checks what it finds there.
     """
 
-    def __init__(self, opened: Opened) -> None:
-        self._opened: Opened | None = opened
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded: LoadedModel | None = loaded
 
     def __repr__(self) -> str:
-        if self._opened is None:
+        if self._loaded is None:
             return "<ember.Model, closed>"
         return f"<ember.Model {self.info.architecture} from {self.path}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickled, (self._parts.reference(), self._parts.reader.given_tokenizer)
+        return _unpickled, (self._parts.handle(), self._parts.reader.given_tokenizer)
 
     def __enter__(self) -> Self:
         return self
@@ -85,17 +71,27 @@ class Model:
 
     def close(self) -> None:
         """Let go of the file. Results stay valid. Contexts and streams keep it until they go."""
-        self._opened = None
+        self._loaded = None
+
+    def opener(self, threads: int = 1) -> Callable[[], Model]:
+        """A function that opens this model's file again, on so many threads and with no projector.
+
+        It can be pickled for other processes, and two for the same model are equal.
+        """
+        options = self._parts.options._replace(threads=threads, numa=None)
+        return _Opener(replace(self._parts, options=options, projector=None).handle())
 
     @property
-    def _parts(self) -> Opened:
-        if self._opened is None:
+    def _parts(self) -> LoadedModel:
+        if self._loaded is None:
             raise EmberError("this model is closed: load it again")
-        return self._opened
+        return self._loaded
 
     @property
-    def _backend(self) -> Backend:
-        return self._parts.backend
+    def _plan(self) -> Plan:
+        return self._parts.backend.plan
+
+    # What the model is
 
     @property
     def path(self) -> Path:
@@ -109,22 +105,56 @@ class Model:
 
     @property
     def info(self) -> ModelInfo:
-        return self._backend.plan.info
+        return self._plan.info
 
     @property
-    def sites(self) -> tuple[Site, ...]:
-        """Every site of the language model, in execution order."""
-        return self._backend.plan.sites
+    def backend(self) -> str:
+        """Either "native" or "reference"."""
+        return self._parts.backend.name
 
     @property
-    def encoder_sites(self) -> tuple[Site, ...]:
-        """Those of the vision or audio encoder, if there is a projector."""
-        return self._backend.plan.encoder_sites
+    def precision(self) -> Precision:
+        return self._parts.backend.precision
+
+    def describe(self) -> Json:
+        """The sections `model`, `tokenizer` and `runtime` that a manifest of its runs has."""
+        return describe_setting(self._parts)
 
     @property
     def weights(self) -> Weights:
         """Dequantized and read-only, by GGUF name: `model.weights["blk.0.attn_output.weight"]`."""
         return Weights(self._parts.file)
+
+    # Sites
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """Every site of the language model, in execution order."""
+        return self._plan.sites
+
+    @property
+    def encoder_sites(self) -> tuple[Site, ...]:
+        """Those of the vision or audio encoder, if there is a projector."""
+        return self._plan.encoder_sites
+
+    def expand_sites(self, names: Iterable[str]) -> list[Site]:
+        """The sites that names such as "*:heads" or "-3--1:after_mlp" stand for, in order."""
+        return expand_sites(self._plan, names)
+
+    def _one_site(self, name: str) -> Site:
+        if len(sites := self.expand_sites([name])) > 1 or sites[0].encoder:
+            raise EmberError(f"expected one site of the language model, not {name!r}")
+        return sites[0]
+
+    def site_shape(self, site: str) -> tuple[int | None, ...]:
+        """The shape of one row of a site. None stands for the number of keys."""
+        return tuple(size for _, size in self._plan.at[self._one_site(site)].out.axes)
+
+    def direct_path(self, start: str, end: str) -> DirectPath:
+        """The linear way from one site to a later one, to carry a direction back along."""
+        return DirectPath(self._plan, self._one_site(start), self._one_site(end))
+
+    # Text
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -144,132 +174,6 @@ class Model:
         """
         return self._parts.reader.tokenize(text, add_bos, special)
 
-    def detokenize(self, ids: Iterable[int]) -> str:
-        return self.tokenizer._decoder().whole(check_ids(ids, self.info.vocab_size))
-
-    def context(self, n_ctx: int | None = None) -> Context:
-        """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
-        return Context(self._backend, self._parts.identity, n_ctx)
-
-    def run(
-        self,
-        prompt: Prompt,
-        capture: Iterable[str] = (),
-        logits: Logits = "last",
-        experiment: Experiment | None = None,
-        *,
-        record: bool = False,
-        trace: Trace | None = None,
-    ) -> Run:
-        """Read text or token ids once. `logits` says for which rows they are computed.
-
-        `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
-        """
-        read = self._parts.reader.read(prompt)
-        hooks = Hooks(self._backend.plan, experiment, capture, record=record, trace=trace)
-        recording = self._recording(prompt, read.ids, hooks, logits) if record else None
-        [run] = self._run([read], logits, hooks)
-        return run if recording is None else replace(run, manifest=recording.finish([], None, None))
-
-    def run_batch(
-        self,
-        prompts: Iterable[Prompt],
-        capture: Iterable[str] = (),
-        logits: Logits = "last",
-        experiment: Experiment | None = None,
-    ) -> list[Run]:
-        """As `run`, for many prompts in shared passes. Each gets the bits it would get alone."""
-        each = self._parts.reader.read_each(prompts)
-        return self._run(each, logits, Hooks(self._backend.plan, experiment, capture))
-
-    def _run(self, prompts: list[Tokens], logits: Logits, hooks: Hooks) -> list[Run]:
-        ids = [tokens for tokens, _ in prompts]
-        one_of("logits", logits, LOGITS)
-        if logits == "none":
-            hooks.require_no_logit_captures()
-        hooks.before_prefill(ids)
-        spans = [make_span(sequence, 0, tokens, logits) for sequence, tokens in enumerate(ids)]
-        results = evaluate(self._backend.session(), spans, hooks, "prefill", keep_cache=False)
-        hooks.finish(Outcome(sum(map(len, ids)), 0, 0))
-        return [
-            Run(tokens, results[i], hooks.take_captures(i), None, chunks)
-            for i, (tokens, chunks) in enumerate(prompts)
-        ]
-
-    def complete(
-        self,
-        prompt: Prompt,
-        max_tokens: int = 32,
-        sampler: SamplerChain | None = None,
-        stop: str | Iterable[str] = (),
-        logprobs: int | None = None,
-        experiment: Experiment | None = None,
-        *,
-        record: bool = False,
-        trace: Trace | None = None,
-        speculate: bool = False,
-    ) -> Completion:
-        """Continue a prompt, greedily unless there is a sampler.
-
-        `speculate` tries several tokens a pass where text repeats. The result is the same.
-        """
-        settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
-        return self._stream(prompt, settings, experiment, record, trace)._finished()
-
-    def stream(
-        self,
-        prompt: Prompt,
-        max_tokens: int = 32,
-        sampler: SamplerChain | None = None,
-        stop: str | Iterable[str] = (),
-        logprobs: int | None = None,
-        experiment: Experiment | None = None,
-        *,
-        record: bool = False,
-        trace: Trace | None = None,
-        speculate: bool = False,
-    ) -> Stream:
-        """As `complete`, but yields the text piece by piece and never splits a character."""
-        settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
-        return self._stream(prompt, settings, experiment, record, trace)
-
-    def _stream(
-        self,
-        prompt: Prompt,
-        settings: Settings,
-        experiment: Experiment | None,
-        record: bool,
-        trace: Trace | None,
-        reuse: Context | None = None,
-    ) -> Stream:
-        """`reuse` keeps what it shares with the prompt, and must have had the same experiment."""
-        ids, context = self._ids(prompt), reuse or self.context()
-        continuation = Continuation(ids, settings, self.tokenizer, context)
-        hooks = Hooks(self._backend.plan, experiment, record=record, trace=trace)
-        recording = self._recording(prompt, ids, hooks, "last") if record else None
-        context.truncate(shared_length(context.tokens, ids[:-1]))
-        return Stream(context, hooks, continuation, recording)
-
-    def complete_batch(
-        self,
-        prompts: Iterable[Prompt],
-        max_tokens: int = 32,
-        sampler: SamplerChain | None = None,
-        stop: str | Iterable[str] = (),
-        logprobs: int | None = None,
-        experiment: Experiment | None = None,
-    ) -> list[Completion]:
-        """As `complete`, for many prompts in shared passes. Each comes out as it would alone."""
-        context = self.context()
-        settings = Settings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
-        continuations = [
-            Continuation(ids, settings, self.tokenizer, context)
-            for ids, _ in self._parts.reader.read_each(prompts)
-        ]
-        for _ in generate(context, Hooks(self._backend.plan, experiment), continuations):
-            pass
-        return [continuation.result() for continuation in continuations]
-
     def tokenize_chat(
         self,
         messages: Messages,
@@ -286,6 +190,226 @@ class Model:
         ending = add_generation_prompt, continue_final_message
         return self._parts.reader.read_chat(messages, variables or {}, *ending)
 
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return spell(self.tokenizer, check_ids(ids, self.info.vocab_size))
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The ids that `run` reads for any prompt: text, ids, a conversation or chunks."""
+        return self._parts.reader.read(prompt).ids
+
+    def encode_batch(self, prompts: Iterable[Prompt]) -> list[list[int]]:
+        """The ids that `run_batch` reads."""
+        return [ids for ids, _ in self._parts.reader.read_each(prompts)]
+
+    def token_labels(self, prompt: Prompt) -> list[str]:
+        """The text of the token at each position of a prompt, with its leading space."""
+        return self.tokenizer.labels(self.encode(prompt))
+
+    def find(self, prompt: Prompt, text: str, occurrence: int | None = None) -> list[int]:
+        """The positions of the tokens that spell `text`, wherever it occurs in the prompt.
+
+        `occurrence` picks one: 1 is the first, and -1 the last. Where `text` occurs as whole words,
+        the places where it is a part of a longer word do not count.
+        """
+        return find_text(self.tokenizer, self.encode(prompt), text, occurrence)
+
+    # Running
+
+    def _call(
+        self,
+        experiment: AnyExperiment,
+        capture: Iterable[str],
+        record: bool = False,
+        trace: Trace | None = None,
+    ) -> Call:
+        lineup = lineup_for(self._plan, experiment)
+        return Call(self._plan, lineup, capture, record=record, trace=trace)
+
+    def _sequences(self) -> Sequences:
+        return Sequences(self._parts.backend, self.info.context_length)
+
+    def context(self, n_ctx: int | None = None) -> Context:
+        """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
+        return Context(self._parts.backend, self._parts.identity, n_ctx)
+
+    def run(
+        self,
+        prompt: Prompt,
+        capture: Iterable[str] = (),
+        logits: Logits = "last",
+        experiment: AnyExperiment = None,
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
+    ) -> Run:
+        """Read a prompt once. `logits` says for which rows they are computed.
+
+        `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
+        """
+        read, call = self._parts.reader.read(prompt), self._call(experiment, capture, record, trace)
+        recording = Recording(self._parts, call, prompt, read.ids, logits) if record else None
+        [run] = self._run([read], logits, call, None)
+        return run if recording is None else replace(run, manifest=recording.finish([], None, None))
+
+    def run_batch(
+        self,
+        prompts: Iterable[Prompt],
+        capture: Iterable[str] = (),
+        logits: Logits = "last",
+        experiment: AnyExperiment = None,
+        *,
+        positions: Positions = None,
+    ) -> list[Run]:
+        """As `run`, for many prompts in shared passes. Each gets the bits it would get alone.
+
+        Tokens that several prompts start with are computed once. With `positions`, the captures
+        have only those rows, in that order. Negative ones count from each prompt's end.
+        """
+        each = self._parts.reader.read_each(prompts)
+        return self._run(each, logits, self._call(experiment, capture), positions)
+
+    def _run(
+        self, prompts: list[Tokens], logits: Logits, call: Call, positions: Positions
+    ) -> list[Run]:
+        ids = [tokens for tokens, _ in prompts]
+        captured = positions_for_each(positions, ids)
+        results = run_prompts(self._parts.backend, call, ids, logits, captured)
+        return [
+            Run(tokens, *result, None, chunks, captured and captured[i], weakref.ref(self))
+            for i, ((tokens, chunks), result) in enumerate(zip(prompts, results, strict=True))
+        ]
+
+    def run_variants(
+        self,
+        prompts: Iterable[Prompt],
+        variants: Iterable[AnyExperiment],
+        experiment: AnyExperiment = None,
+        *,
+        continuations: Iterable[Iterable[int]] | None = None,
+        logits: Literal["last", "all"] = "last",
+        tokens: Iterable[int] | None = None,
+        capture: Iterable[str] = (),
+    ) -> Iterator[VariantRun]:
+        """The logits of each prompt under `experiment`, and then under that and each variant.
+
+        A variant is computed from the site and the position where it first differs, with the bits
+        of a full run. Each prompt's own run comes first, and the others in any order.
+        `continuations` are ids to read after each prompt, whose rows all get logits. With `tokens`,
+        only those ids' logits are computed. `research.sweep` is built on this.
+        """
+        backend, ids = self._parts.backend, self.encode_batch(prompts)
+        return run_variants(
+            backend, ids, variants, experiment, continuations, logits, tokens, capture
+        )
+
+    def unembed(self, residuals: ArrayLike) -> Floats:
+        """The logits that each row of [..., hidden] would give as the last layer's output."""
+        rows, width = np.asarray(residuals), self.info.hidden_size
+        if rows.shape[-1:] != (width,) or rows.dtype.kind != "f":
+            raise EmberError(f"expected floats of the shape [..., {width}], not {rows.shape}")
+        flat = rows.reshape(-1, width).astype(np.float32)
+        return logits_of_residuals(self._parts.backend, flat).reshape(*rows.shape[:-1], -1)
+
+    # Generating
+
+    def complete(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 32,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: AnyExperiment = None,
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
+        speculate: bool = False,
+        capture: Iterable[str] = (),
+    ) -> Completion:
+        """Continue a prompt, greedily unless there is a sampler.
+
+        `speculate` tries several tokens a pass where text repeats. The result is the same.
+        """
+        settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
+        return read_to_end(self._stream(prompt, settings, experiment, capture, record, trace))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 32,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: AnyExperiment = None,
+        *,
+        record: bool = False,
+        trace: Trace | None = None,
+        speculate: bool = False,
+        capture: Iterable[str] = (),
+        context: Context | None = None,
+    ) -> Stream:
+        """As `complete`, but yields the text piece by piece and never splits a character.
+
+        With a `context`, the tokens that its sequence 0 shares with the prompt are not read again,
+        and stay as any earlier experiment left them. Afterwards it holds all that was read.
+        """
+        settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
+        return self._stream(prompt, settings, experiment, capture, record, trace, context)
+
+    def _stream(
+        self,
+        prompt: Prompt,
+        settings: GenerationSettings,
+        experiment: AnyExperiment,
+        capture: Iterable[str],
+        record: bool,
+        trace: Trace | None,
+        context: Context | None = None,
+    ) -> Stream:
+        ids, sequences = self.encode(prompt), self._sequences()
+        call = self._call(experiment, capture, record, trace)
+        if context is not None:
+            sequences = self._reused(context, call, len(ids))
+        continuation = self._continuation(ids, settings, sequences)
+        recording = Recording(self._parts, call, prompt, ids, "last") if record else None
+        sequences.truncate(0, shared_length(sequences.tokens.get(0, []), ids[:-1]))
+        generation = Generation(sequences, call, [continuation])
+        return Stream(generation, continuation.sampler.seed, recording)
+
+    def _reused(self, context: Context, call: Call, n_tokens: int) -> Sequences:
+        if not isinstance(context, Context) or context._sequences.plan is not self._plan:
+            raise EmberError(f"context must come from this model's context(), not {context!r}")
+        if context.tokens and (call.captures.sites or call.hashes):
+            raise EmberError("captures and manifests need the whole prompt: give an empty context")
+        if n_tokens > context.n_ctx:
+            raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
+        return context._sequences
+
+    def _continuation(
+        self, ids: list[int], settings: GenerationSettings, sequences: Sequences
+    ) -> Continuation:
+        return Continuation(ids, settings, self.tokenizer, self.info.vocab_size, sequences.n_ctx)
+
+    def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int = 32,
+        sampler: SamplerChain | None = None,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        experiment: AnyExperiment = None,
+        *,
+        capture: Iterable[str] = (),
+    ) -> list[Completion]:
+        """As `complete`, for many prompts in shared passes. Each comes out as it would alone."""
+        sequences = self._sequences()
+        settings = GenerationSettings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
+        each = [self._continuation(ids, settings, sequences) for ids in self.encode_batch(prompts)]
+        generation = Generation(sequences, self._call(experiment, capture), each)
+        for _ in generation.run():
+            pass
+        return list(map(generation.result, range(len(each))))
+
     def chat(
         self,
         messages: Messages,
@@ -293,81 +417,81 @@ class Model:
         sampler: SamplerChain | None = None,
         stop: str | Iterable[str] = (),
         logprobs: int | None = None,
-        experiment: Experiment | None = None,
+        experiment: AnyExperiment = None,
         *,
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = None,
         record: bool = False,
         trace: Trace | None = None,
         speculate: bool = False,
+        capture: Iterable[str] = (),
     ) -> Completion:
         """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives."""
+        self._parts.reader.refuse_if_far_too_long(messages)
         ids = self.tokenize_chat(
             messages, variables=variables, continue_final_message=continue_final_message
         )
-        settings = Settings(max_tokens, sampler, stop, logprobs, speculate)
-        return self._stream(ids, settings, experiment, record, trace)._finished()
+        settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
+        return read_to_end(self._stream(ids, settings, experiment, capture, record, trace))
+
+    # Scoring
+
+    def _scored(self, prompt: Prompt, continuation: Prompt | None, in_windows: bool) -> Scored:
+        if not in_windows:
+            try:
+                self._parts.reader.refuse_if_far_too_long([prompt, continuation])
+            except EmberError as error:
+                raise EmberError(f"{error}: give a window") from None
+        return Scored(*self._parts.reader.to_score(prompt, continuation), continuation is not None)
 
     def score(
         self,
         prompt: Prompt,
-        experiment: Experiment | None = None,
+        experiment: AnyExperiment = None,
         *,
         continuation: Prompt | None = None,
         window: int | None = None,
         stride: int | None = None,
+        capture: Iterable[str] = (),
     ) -> Score:
         """The log-probability and rank of every token but the first, or of a continuation's.
 
         Two texts are tokenized joined, and a token that spans the join is the continuation's.
         A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
         """
-        tokens, start = self._parts.reader.to_score(prompt, continuation)
-        hooks = Hooks(self._backend.plan, experiment)
-        return score_tokens(self.context(), hooks, tokens, start, window, stride)
+        text = self._scored(prompt, continuation, window is not None)
+        return score_text(self._sequences(), self._call(experiment, capture), text, window, stride)
 
-    def _recording(self, prompt: Prompt, ids: list[int], hooks: Hooks, logits: Logits) -> Recording:
-        text = prompt if isinstance(prompt, str) else None
-        return Recording(self._parts, hooks, text, ids, logits)
+    def score_batch(
+        self,
+        prompts: Iterable[Prompt],
+        experiment: AnyExperiment = None,
+        *,
+        continuations: Iterable[Prompt] | None = None,
+        capture: Iterable[str] = (),
+    ) -> list[Score]:
+        """As `score`, for many prompts in shared passes. Each must fit the context."""
+        given = self._parts.reader.listed(prompts)
+        after = [None] * len(given) if continuations is None else self._parts.reader.listed(continuations)
+        if len(after) != len(given):
+            raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
+        texts = [self._scored(*pair, False) for pair in zip(given, after, strict=True)]
+        return score_texts(self._sequences(), self._call(experiment, capture), texts)
 
-    def _ids(self, prompt: Prompt) -> list[int]:
-        return self._parts.reader.read(prompt).ids
+
+def parts_of(model: Model) -> LoadedModel:
+    """For ember's own checks and commands, which look behind the public API."""
+    return model._parts
 
 
-def _unpickled(reference: Reference, tokenizer: Tokenizer | None) -> Model:
-    opened = reference.open("this process")
-    opened.reader.given_tokenizer = tokenizer
-    return Model(opened)
+class _Opener(NamedTuple):
+    handle: ModelHandle
+
+    def __call__(self) -> Model:
+        return Model(self.handle.open("a worker"))
 
 
-def load(
-    source: str | os.PathLike[str],
-    threads: int | None = None,
-    precision: Precision = "high",
-    backend: Literal["native", "reference"] = "native",
-    *,
-    tokenizer: str | os.PathLike[str] | None = None,
-    numa: NumaMode | None = None,
-    mmproj: str | os.PathLike[str] | None = None,
-    packed: bool = False,
-    n_gpu_layers: GpuLayers | None = None,
-    device: str | int | None = None,
-) -> Model:
-    """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
-
-    The last is converted to Q8_0 once and cached. `precision="fast"` rounds activations to 8 bits
-    and the cache to 16, as llama.cpp does. `tokenizer` is a tokenizer.json to use in place of the
-    file's own vocabulary. `numa` places threads on a machine with several nodes.
-    `mmproj` is the projector for images or audio, which a converted hub model brings along.
-    `packed` keeps a second copy of quantized matrices in memory, which speeds up short passes.
-
-    `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
-    "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.
-    """
-    engine = Engine(threads, precision, backend, numa, bool(packed), n_gpu_layers, device)
-    backends = engine.backends()  # Before any download, since it checks the other arguments.
-    path = find_model(source)
-    opened = open_model(path, find_projector(mmproj, source, path), engine, backends)
-    if tokenizer is not None:
-        opened.reader.use_tokenizer_json(as_path(tokenizer))
-    return Model(opened)
+def _unpickled(handle: ModelHandle, tokenizer: Tokenizer | None) -> Model:
+    loaded = handle.open("this process")
+    loaded.reader.given_tokenizer = tokenizer
+    return Model(loaded)

@@ -1,7 +1,7 @@
 """One use of an experiment that is spread over many calls of the model, or many processes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -27,6 +27,8 @@ class Job:
     `numbers` are the batch's places among those prompts, and hand the part's `firings` to `add`.
     Then call `finish`. A part can be pickled.
     """
+
+    Part: TypeAlias = Part
 
     def __init__(self, model: _Model, experiment: AnyExperiment) -> None:
         given = list(experiments_in(experiment))

@@ -2,23 +2,18 @@
 
 import os
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ember.errors import EmberError, whole_number, whole_numbers
-from ember.experiments.protocol import Event, Experiment
-from ember.formats.vocabulary import TokenType
-from ember.api.model import Model
-from ember.plan.ops import ModelInfo
-from ember.api.prompts import Prompt
+from ember import EmberError, Event, Experiment, Model, ModelInfo, Prompt
+from ember.errors import indices_in, whole_number
+from ember.experiments import AnyExperiment
 from ember.research import plots
+from ember.research.arrays import Doubles, Floats
 from ember.research.progress import progress_bar
-from ember.backends.protocol import Floats
-
-Doubles = NDArray[np.float64]
 
 _MOST_DRAWN = 64
 
@@ -44,21 +39,22 @@ class Patterns:
 def attention_patterns(
     model: Model,
     prompt: Prompt,
-    heads: Iterable[int | tuple[int, int]],
-    experiment: Experiment | None = None,
+    heads: Iterable[Any],
+    experiment: AnyExperiment = None,
 ) -> Patterns:
     """Each of `heads` is a (layer, head) pair, or a layer's number for all of its heads."""
-    pairs: list[tuple[int, int]] = []
+    pairs, info = list[tuple[int, int]](), model.info
     for item in heads if isinstance(heads, Iterable) else [heads]:
-        if isinstance(item, tuple | list) and len(item) == 2:
-            pairs.append((whole_number("a layer", item[0], 0), whole_number("a head", item[1], 0)))
-        else:
-            pairs += [(whole_number("a layer", item, 0), h) for h in range(model.info.n_heads)]
-    if (top := max(whole_numbers("heads", {head for _, head in pairs}))) >= model.info.n_heads:
-        raise EmberError(f"there is no head {top}, only 0 to {model.info.n_heads - 1}")
+        is_pair = isinstance(item, Collection) and np.shape(item) == (2,)
+        layer, head = item if is_pair else (item, None)
+        [layer] = indices_in("layer", [layer], info.n_layers)
+        own = range(info.n_heads) if head is None else indices_in("head", [head], info.n_heads)
+        pairs += [(layer, each) for each in own]
+    if not pairs:
+        raise EmberError("heads must list at least one layer, or one (layer, head) pair")
     run = model.run(prompt, [f"{layer}:pattern" for layer, _ in pairs], "none", experiment)
     patterns = {(layer, head): run[f"{layer}:pattern"][:, head].copy() for layer, head in pairs}
-    return Patterns(run.tokens, model.tokenizer._labels(run.tokens), patterns)
+    return Patterns(run.tokens, model.tokenizer.labels(run.tokens), patterns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +105,12 @@ def head_scores(
 ) -> HeadScores:
     """The mean over `samples` prompts, each of `length` random ordinary tokens, twice."""
     length, samples = whole_number("length", length, 2), whole_number("samples", samples, 1)
-    types = model.tokenizer._vocabulary.types[: model.info.vocab_size]
-    ordinary = [i for i, kind in enumerate(types) if kind == TokenType.NORMAL]
+    ordinary = [i for i in model.tokenizer.ordinary_ids() if i < model.info.vocab_size]
     ordinary = ordinary or list(range(model.info.vocab_size))
     draw, observer = random.Random(whole_number("seed", seed, 0)), _Diagonals(model.info, length)
     with progress_bar(progress, "scoring heads", samples, "prompt") as bar:
         for _ in range(samples):
             tokens = [ordinary[int(draw.random() * len(ordinary))] for _ in range(length)]
-            model.run(model.tokenizer._with_bos(2 * tokens, add_bos), (), "none", observer)
+            model.run(model.tokenize("", add_bos) + 2 * tokens, (), "none", observer)
             bar.update()
     return HeadScores(*observer.sums / samples)

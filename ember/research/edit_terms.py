@@ -1,90 +1,64 @@
 """Lets direct attribution pass back through an experiment's edits."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ember.experiments import Edits
-from ember.experiments.protocol import Event, Experiment, Outcome
-from ember.plan.ops import ModelInfo
-from ember.plan.sites import Site
-from ember.backends.protocol import Floats
-
-Doubles = NDArray[np.float64]
+from ember import Event, Site, hook
+from ember.experiments import AnyExperiment, Job
+from ember.research.arrays import Doubles, Floats
 
 # What is edited anywhere else reaches the logits through a head or an MLP, and counts as theirs.
 _DIRECT = ("before_layer", "heads", "after_attention", "mid_layer", "after_mlp", "after_layer")
 
-
-class Watched(Experiment):
-    """Runs an experiment, and keeps each prompt's last row from before and after each edit."""
-
-    def __init__(self, inner: Experiment, prompts: list[list[int]]) -> None:
-        self.inner, self.name, self.observation_only = inner, inner.name, inner.observation_only
-        self._last = np.array([len(prompt) - 1 for prompt in prompts], np.int32)
-        self._rows: dict[Site, dict[int, tuple[Floats, Floats]]] = {}
-
-    def on_model_loaded(self, model: ModelInfo) -> None:
-        self.inner.on_model_loaded(model)
-
-    def sites(self, model: ModelInfo) -> Iterable[str]:
-        return self.inner.sites(model)
-
-    def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:
-        self.inner.before_prefill(prompts)
-
-    def on_generation_complete(self, outcome: Outcome) -> None:
-        self.inner.on_generation_complete(outcome)
-
-    def on_site(self, event: Event, values: Floats) -> None:
-        site = event.site
-        is_direct = not site.encoder and site.stage in (*_DIRECT, "before_logits")
-        if self.observation_only or not is_direct:
-            return self.inner.on_site(event, values)
-        is_last = event.positions == self._last[event.sequences]
-        numbers, before = event.sequences[is_last].tolist(), values[is_last]
-        result: None = self.inner.on_site(event, values)  # The runtime refuses any other.
-        pairs = zip(before, values[is_last], strict=True)
-        self._rows.setdefault(site, {}).update(zip(numbers, pairs, strict=True))
-        return result
-
-    def take(self, numbers: range) -> "EditTerms":
-        """Those of some prompts, which are then forgotten."""
-        rows = {
-            site: np.array([each.pop(number) for number in numbers], np.float64).swapaxes(0, 1)
-            for site, each in self._rows.items()
-        }
-        sequences = np.array(numbers, np.int32)
-        return EditTerms(len(numbers), rows, self.inner, self._last[sequences], sequences)
+_Rows = dict[str, dict[int, Floats]]
 
 
 class EditTerms:
-    """`total` gathers, for each prompt, what the edits have put in along the direction."""
+    """For the prompts with these `numbers`. `total` gathers what the edits put in, for each."""
 
-    def __init__(
-        self,
-        n_prompts: int,
-        rows: dict[Site, Doubles] | None = None,
-        experiment: Experiment | None = None,
-        *where: NDArray[np.int32],
-    ) -> None:
-        self.total = np.zeros(n_prompts)
-        self._rows, self._experiment, self._where = rows or {}, experiment, where
+    def __init__(self, job: Job, prompts: list[list[int]], numbers: range) -> None:
+        self._job, self.numbers, self.total = job, numbers, np.zeros(len(numbers))
+        self._lengths = np.array([len(prompts[number]) for number in numbers], np.int32)
+        self._last_tokens = np.array([prompts[number][-1] for number in numbers], np.int32)
+        stages = (*_DIRECT, "before_logits")
+        self._sites = [at for at in job.edited_sites if at.stage in stages and not at.encoder]
+        self._before: _Rows = defaultdict(dict)
+        self._after: _Rows = defaultdict(dict)
+
+    def watching(self, part: Job.Part, numbers: range) -> AnyExperiment:
+        """`part`, between two hooks that keep the last row of each of its prompts."""
+        if not self._sites:
+            return part
+        before, after = (
+            hook(self._sites, partial(_keep_last, rows, numbers), observation_only=True)
+            for rows in (self._before, self._after)
+        )
+        return [before, part, after]
+
+    def _stacked(self, rows: _Rows, site: str) -> Doubles:
+        return np.array([rows[site][number] for number in self.numbers], np.float64)
 
     def before(self, site: str, after: Doubles) -> Doubles:
         """A site's value before any edit there."""
-        value: Doubles = self._rows[Site(site)][0] if site in self._rows else after
-        return value
+        return self._stacked(self._before, site) if site in self._sites else after
 
     def back_through(self, site: str, direction: Doubles) -> Doubles:
         """The direction that reads the site's value before its edits."""
-        if site not in self._rows:
+        if site not in self._sites:
             return direction
-        (before, after), earlier = self._rows[Site(site)], direction.copy()
-        if type(self._experiment) is Edits:
-            self._experiment._let_through(Event(Site(site), "prefill", *self._where), earlier)
-        else:  # Of other experiments, only what they set to zero is known to be cut off.
-            earlier[(after == 0) & (before != 0)] = 0
+        before, after = self._stacked(self._before, site), self._stacked(self._after, site)
+        positions, sequences = self._lengths - 1, np.array(self.numbers, np.int32)
+        event = Event(Site(site), "prefill", positions, sequences, self._last_tokens, self._lengths)
+        if not self._job.pull_back(event, earlier := direction.copy()):
+            # Of other experiments, only what they set to zero is known to be cut off.
+            earlier = np.where((after == 0) & (before != 0), 0, direction)
         self.total += (after * direction - before * earlier).reshape(len(after), -1).sum(axis=1)
         return earlier
+
+
+def _keep_last(rows: _Rows, numbers: range, event: Event, values: Floats) -> None:
+    # A prompt comes whole, so its last row is the last that is written here.
+    for sequence, row in dict(zip(event.sequences.tolist(), values, strict=True)).items():
+        rows[event.site][numbers[sequence]] = row.copy()

@@ -7,19 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from ember.errors import EmberError, whole_number, whole_numbers
-from ember.experiments.protocol import Experiment
-from ember.api.model import Model
-from ember.plan.sites import LOGIT_STAGES, Site
-from ember.api.prompts import Prompt, Tokens
+from ember import EmberError, Model, Prompt, Site, Tokenizer
+from ember.errors import indices_in, whole_number
+from ember.experiments import AnyExperiment, Job
 from ember.research import plots
-from ember.backends.protocol import Floats
-from ember.runtime.batch import Logits
-from ember.runtime.hooks import Hooks
-from ember.runtime.variants import logits_of_residuals
-from ember.text.candidates import Candidates
-from ember.text.probabilities import log_softmax
-from ember.text.tokenizer import Tokenizer
+from ember.research.arrays import Floats
+from ember.text.probabilities import exp, log_probabilities
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +34,7 @@ class Lens:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
         """The likeliest token in each cell. Returns the figure, and saves it to `path`."""
-        best, labels = [[top[0] for top in row] for row in self.top(1)], self._tokenizer._labels
+        best, labels = [[top[0] for top in row] for row in self.top(1)], self._tokenizer.labels
         return plots.word_map(
             np.array([[probability for _, probability in row] for row in best]),
             [labels(token for token, _ in row) for row in best],
@@ -53,34 +46,30 @@ class Lens:
 
 
 def _top(logits: Floats, k: int) -> list[tuple[int, float]]:
-    best, logprobs = Candidates(None, logits).best(k), log_softmax(logits)
-    ids = sorted((best.id_at(i) for i in range(len(best.logits))), key=lambda i: -logprobs[i])
-    return [(token, float(np.exp(logprobs[token]))) for token in ids]
+    return [(token, exp(value)) for token, value in log_probabilities(logits, 0, k)[1]]
 
 
 def logit_lens(
     model: Model,
     prompt: Prompt,
     positions: int | Iterable[int] | Literal["last", "all"] = "last",
-    experiment: Experiment | None = None,
+    experiment: AnyExperiment = None,
 ) -> Lens:
     """Put each layer's residual through the final norm, at its own scale, and the output head.
 
     The model's own kernels do so, and the last row has the bits of its logits.
     """
-    tokens = model._ids(prompt)
+    tokens = model.encode(prompt)
     if isinstance(positions, str) and positions in ("last", "all"):
         chosen = list(range(len(tokens) - 1 if positions == "last" else 0, len(tokens)))
-    elif max(chosen := whole_numbers("positions", positions)) >= len(tokens):
-        raise EmberError(f"there is no position {max(chosen)}: the prompt has {len(tokens)} tokens")
-    hooks = Hooks(model._backend.plan, experiment, ["0:before_layer", "*:after_layer"])
-    rows: Logits = "none"
-    if hooks.sites & {*LOGIT_STAGES}:  # Only the real run shows what is done after the last layer.
-        rows = "last" if chosen == [len(tokens) - 1] else "all"
-    [run] = model._run([Tokens(tokens, [])], rows, hooks)
-    residuals = np.stack([values[chosen] for values in run.captures.values()])
-    logits = logits_of_residuals(model._backend, residuals.reshape(-1, residuals.shape[-1]))
-    by_site = logits.reshape(*residuals.shape[:2], -1)
-    if rows != "none":
-        by_site[-1] = run.logits if rows == "last" else run.logits[chosen]
-    return Lens(tokens, chosen, list(run.captures), by_site, model.tokenizer)
+    else:
+        chosen = indices_in("position", positions, len(tokens))
+    # Only the real run shows what is done after the last layer.
+    runs_the_head = any(site.stage.endswith("_logits") for site in Job(model, experiment).sites)
+    sites = model.expand_sites(["0:before_layer", "*:after_layer"])
+    capture = [*sites, "after_logits"] if runs_the_head else sites
+    [run] = model.run_batch([tokens], capture, "none", experiment, positions=chosen)
+    logits = model.unembed(np.stack([run[site] for site in sites]))
+    if runs_the_head:
+        logits[-1] = run["after_logits"]
+    return Lens(tokens, chosen, sites, logits, model.tokenizer)

@@ -1,18 +1,17 @@
-"""A site's mean over a set of prompts, and the edit that puts it in place."""
+"""What an ablation puts in a site's place: its mean over prompts, or another prompt's values."""
 
+import random
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ember.errors import EmberError, one_of
-from ember.experiments import Replace
-from ember.experiments.edits import Where
-from ember.api.model import Model
-from ember.plan.sites import Site, resolve_sites
-from ember.research.prompts import Prompts, groups, require_one_length, token_lists
-from ember.backends.protocol import Floats
+from ember import EmberError, Model, Site
+from ember.errors import one_of, whole_number
+from ember.experiments import AnyExperiment, Job, Patch, Replace, Where
+from ember.research.arrays import Doubles, Floats
+from ember.research.prompts import Prompts, groups, require_one_length, shown, token_lists
 
 FirstPosition = Literal["apart", "included"]
 FIRST_POSITIONS = ("apart", "included")
@@ -22,14 +21,15 @@ class Mean(NamedTuple):
     """`first` is that of position 0, if it was kept apart from the `rest`."""
 
     rest: Floats
-    first: Floats | None
+    first: Floats | None = None
+    by_position: bool = False
 
-    def rows(self, shape: tuple[int, ...]) -> Floats:
-        """For a prompt whose values have this shape."""
-        rows = np.array(np.broadcast_to(self.rest, shape))
-        if self.first is not None:
-            rows[0] = self.first
-        return rows
+    def rows(self, n_rows: int) -> Floats:
+        """A mean by position has no rows past its prompts' end."""
+        if self.by_position:
+            return self.rest
+        rows = np.broadcast_to(self.rest, (n_rows, *self.rest.shape))
+        return rows if self.first is None else np.concatenate([self.first[None], rows[1:]])
 
 
 def means_of(
@@ -38,13 +38,14 @@ def means_of(
     sites: Iterable[str],
     by_position: bool,
     first_position: FirstPosition,
+    experiment: AnyExperiment = None,
 ) -> dict[Site, Mean]:
     one_of("first_position", first_position, FIRST_POSITIONS)
     ids = token_lists(model, prompts)
-    chosen = resolve_sites(sites, model.sites, model.info.n_layers)
+    chosen = model.expand_sites(sites)
     if by_position:
         require_one_length(model, ids, "the means are by position")
-    elif any(site.stage == "pattern" for site in chosen):
+    elif any(None in model.site_shape(site) for site in chosen):
         raise EmberError("a pattern's rows see different keys: take its mean by position")
     logits = any(site.layer is None for site in chosen)
     apart = {site for site in chosen if site.layer is not None}
@@ -55,11 +56,14 @@ def means_of(
             "these prompts have only position 0, which a mean leaves out: give longer ones, or "
             'first_position="included"'
         )
-    sums: dict[Site, NDArray[np.float64]] = {}
-    firsts: dict[Site, NDArray[np.float64]] = {}
+    sums: dict[Site, Doubles] = {}
+    firsts: dict[Site, Doubles] = {}
     counts = dict.fromkeys(chosen, 0)
-    for group in groups(ids):
-        for run in model.run_batch([ids[i] for i in group], chosen, "last" if logits else "none"):
+    job = Job(model, experiment)
+    job.begin(ids)
+    for group in groups(model, ids):
+        batch = [ids[i] for i in group]
+        for run in model.run_batch(batch, chosen, "last" if logits else "none", job.part(group)):
             for site, values in run.captures.items():
                 terms = values[None] if by_position else values
                 if site in apart:
@@ -71,6 +75,7 @@ def means_of(
         site: Mean(
             (total / counts[site]).astype(np.float32),
             (firsts[site] / len(ids)).astype(np.float32) if site in apart else None,
+            by_position,
         )
         for site, total in sums.items()
     }
@@ -112,3 +117,40 @@ def mean_ablation(
         Replace(name, mean.rest, axes="all", at_first=mean.first, **where)
         for name, mean in means.items()
     ]
+
+
+def resampled(
+    model: Model, prompts: list[list[int]], pool: Prompts | None, seed: int
+) -> list[list[int]]:
+    """For each prompt, another of its length."""
+    by_length = defaultdict[int, list[list[int]]](list)
+    for other in prompts if pool is None else token_lists(model, pool, "resample_from"):
+        by_length[len(other)].append(other)
+    draw, drawn = random.Random(whole_number("seed", seed, 0)), []
+    for number, prompt in enumerate(prompts):
+        if not (others := [other for other in by_length[len(prompt)] if other != prompt]):
+            raise EmberError(
+                f"to resample prompt {number}, resample_from needs another prompt of its "
+                f"{len(prompt)} tokens: {shown(model, prompt):.300}"
+            )
+        drawn.append(others[int(draw.random() * len(others))])  # Only random() never changes.
+    return drawn
+
+
+def resample_ablation(
+    model: Model,
+    prompts: Prompts,
+    site: str,
+    *,
+    resample_from: Prompts | None = None,
+    seed: int = 0,
+    **where: Unpack[Where],
+) -> Patch:
+    """The edit that gives each of `prompts` the values that another prompt has at `site`.
+
+    The other is drawn with `seed` from those of `resample_from`, or else of `prompts`, that have
+    the same length. Use the edit with the same prompts, in the same order.
+    """
+    donors = resampled(model, token_lists(model, prompts), resample_from, seed)
+    has_logits = any(each.layer is None for each in model.expand_sites([site]))
+    return Patch(site, model.run_batch(donors, [site], "all" if has_logits else "none"), **where)

@@ -1,130 +1,218 @@
-"""What a sweep measures: one number from the logits at a prompt's last position."""
+"""What a sweep measures: one number from the logits of a run."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ember.errors import EmberError, check_ids
-from ember.api.model import Model
-from ember.backends.protocol import Floats
-from ember.text.probabilities import kl_of_logits
+from ember import EmberError, Model, Prompt, Run
+from ember.errors import check_ids, warn
+from ember.experiments import AnyExperiment, PerPrompt
+from ember.research.arrays import Floats
+from ember.research.measures import (
+    Difference,
+    Divergence,
+    Function,
+    LogProbability,
+    Loss,
+    Measure,
+    OfFunction,
+    Reading,
+    wanted_ids,
+)
 
-Answers = int | str | Iterable[int | str]
-Function = Callable[[Floats], float]
+Token = int | str
+Tokens = Token | Iterable[Token] | PerPrompt[Token]
+Answer = Token | Iterable[int]
 
-
-class Measure(ABC):
-    """A metric for one prompt. With `ids`, it is given those tokens' logits alone."""
-
-    ids: tuple[int, ...] | None = None
-
-    @abstractmethod
-    def of(self, logits: Floats, clean: Floats) -> float: ...
-
-
-@dataclass(frozen=True)
-class Difference(Measure):
-    ids: tuple[int, int]
-
-    def of(self, logits: Floats, clean: Floats) -> float:
-        return float(logits[0] - logits[1])
-
-
-class _Divergence(Measure):
-    def of(self, logits: Floats, clean: Floats) -> float:
-        return kl_of_logits(clean, logits)
-
-
-@dataclass(frozen=True)
-class _Call(Measure):
-    function: Function
-
-    def of(self, logits: Floats, clean: Floats) -> float:
-        value: object = self.function(logits.copy())
-        if not isinstance(value, Real):
-            raise EmberError(f"a metric must return one number, not {value!r:.80}")
-        return float(value)
+_DIFFERENCE, _DIVERGENCE = "logit difference", "KL divergence"
+_LOG_PROBABILITY, _LOSS = "log-probability", "loss"
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Made by `logit_difference` or `kl_divergence`."""
+    """Made by `logit_difference`, `log_probability`, `loss` or `kl_divergence`."""
 
     name: str
-    _answers: tuple[list[int | str], list[int | str]] | None = None
+    #: For each argument of that function: one item for all prompts, or one for each.
+    _answers: tuple[list[Any], ...] = ()
+
+    def __call__(
+        self,
+        subject: Model | Run | ArrayLike,
+        prompt: Prompt | None = None,
+        experiment: AnyExperiment = None,
+        *,
+        clean: Run | ArrayLike | None = None,
+        model: Model | None = None,
+    ) -> float:
+        """The metric of one run: `metric(run)`, `metric(logits)` or `metric(model, prompt)`.
+
+        The last form runs the model, under any `experiment`. `kl_divergence` then compares with
+        the run without it, and in the other forms with `clean`. Bare logits need `model` if an
+        answer is text.
+        """
+        if isinstance(subject, Model):
+            if prompt is None:
+                raise EmberError("a metric that is given a model needs a prompt too")
+            ids = subject.encode(prompt)
+            measures = self._measures(subject, [ids])
+            reading = Reading(measures, wanted_ids(measures))
+            without, under = reading.runs(subject, [ids], [experiment], None)
+            return reading.value(0, under.logits, without.logits)
+        if prompt is not None or experiment is not None:
+            raise EmberError("a prompt and an experiment go with a model: metric(model, prompt)")
+        logits, tokens = _logits_of(subject), subject.tokens if isinstance(subject, Run) else []
+        model = subject.model if isinstance(subject, Run) and model is None else model
+        if self.name == _LOSS and len(logits) != len(tokens):
+            raise EmberError('the loss needs a run that was made with logits="all"')
+        [measure] = self._measures(model, [tokens], logits.shape[1])
+        if measure.continuation:
+            raise EmberError("a run has not read this many-token answer: use metric(model, prompt)")
+        if self.name == _DIVERGENCE and clean is None:
+            raise EmberError("a KL divergence needs the run to compare with: give clean=")
+        reference = logits if clean is None else _logits_of(clean)
+        if reference.shape[1] != logits.shape[1]:
+            raise EmberError("the clean logits are of another vocabulary")
+        return Reading([measure], None).value(0, logits, reference)
+
+    def _measures(
+        self, model: Model | None, prompts: list[list[int]], vocab_size: int = 0
+    ) -> list[Measure]:
+        size = vocab_size or (model.info.vocab_size if model else 0)
+        if self.name == _DIFFERENCE:
+            right, wrong = (
+                [token_of(model, each, size) for each in _for_each(name, side, len(prompts))]
+                for name, side in zip(("right answers", "wrong answers"), self._answers, strict=True)
+            )
+            return [Difference(pair) for pair in zip(right, wrong, strict=True)]
+        if self.name == _LOG_PROBABILITY:
+            [answers] = self._answers
+            if len(answers) == 1 and _are_ids(answers[0]) and 1 < len(answers[0]) == len(prompts):
+                warn(
+                    f"these {len(prompts)} ids are read as the tokens of one answer. For one id "
+                    "for each prompt, write PerPrompt(ids); [ids] keeps this reading"
+                )
+            each = _for_each("answers", answers, len(prompts))
+            return [LogProbability(tuple(_tokens_of(model, answer, size))) for answer in each]
+        if self.name == _LOSS:
+            if min(map(len, prompts)) < 2:
+                raise EmberError("a loss needs two tokens or more: one to read and one to predict")
+            return [Loss(tuple(map(int, prompt))) for prompt in prompts]
+        return [Divergence()] * len(prompts)
 
 
-AnyMetric = Metric | Function | Sequence[Function]
+AnyMetric = Metric | Function | Sequence[Metric | Function]
 
 
-def logit_difference(right: Answers, wrong: Answers) -> Metric:
-    """The right token's logit minus the wrong one's. Give one of each, or one for every prompt.
+def _logits_of(given: object) -> Floats:
+    try:
+        logits = np.array(given.logits if isinstance(given, Run) else given, np.float32, ndmin=2)
+    except (TypeError, ValueError):
+        logits = np.zeros(0, np.float32)
+    if logits.ndim != 2 or not logits.size:
+        raise EmberError(f"expected a model, a run with logits, or logits, not {given!r:.80}")
+    return logits
 
-    A token is an id, or text such as " Mary" that is a single token.
+
+def _listed(given: object) -> list[Any]:
+    if isinstance(given, PerPrompt):
+        return list(given.values)
+    is_one = isinstance(given, str) or getattr(given, "ndim", 1) == 0
+    return list(given) if isinstance(given, Iterable) and not is_one else [given]
+
+
+class _BareIds(tuple[int, ...]):
+    """Ids that were given as a flat list, which could also have been meant one for each prompt."""
+
+
+def _are_ids(answer: object) -> bool:
+    return isinstance(answer, _BareIds)
+
+
+def logit_difference(right: Tokens, wrong: Tokens) -> Metric:
+    """The right token's logit minus the wrong one's, at the prompt's last position.
+
+    Give one of each, or a list with one for each prompt. A token is an id, or text such as " Mary"
+    that is a single token.
     """
-    first, second = (
-        list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
-        for side in (right, wrong)
-    )
-    return Metric("logit difference", (first, second))
+    return Metric(_DIFFERENCE, (_listed(right), _listed(wrong)))
+
+
+def log_probability(answer: Answer | Iterable[Answer] | PerPrompt[Answer]) -> Metric:
+    """The log-probability of an answer after the prompt, in nats: the sum over its tokens.
+
+    An answer is text such as " Kuala Lumpur", or ids. Give one, or a list with one for each prompt.
+    """
+    answers = _listed(answer)
+    if not isinstance(answer, PerPrompt) and all(isinstance(each, Integral) for each in answers):
+        answers = [_BareIds(answers)]
+    return Metric(_LOG_PROBABILITY, (answers,))
+
+
+def loss() -> Metric:
+    """The mean negative log-probability of each of the prompt's tokens but the first, in nats."""
+    return Metric(_LOSS)
 
 
 def kl_divergence() -> Metric:
-    """KL(clean || changed) in nats, over the whole vocabulary."""
-    return Metric("KL divergence")
+    """KL(clean || changed) at the prompt's last position, in nats, over the whole vocabulary."""
+    return Metric(_DIVERGENCE)
 
 
-def token_of(model: Model, answer: int | str) -> int:
+def _tokens_of(model: Model | None, answer: object, vocab_size: int) -> list[int]:
     if not isinstance(answer, str):
-        return check_ids([answer], model.info.vocab_size)[0]
+        ids = check_ids(_listed(answer), vocab_size)
+    elif model is None:
+        raise EmberError(f"the answer {answer!r} is text, which needs a tokenizer: give model=")
+    else:
+        ids = model.tokenizer.encode_continuation(answer)
+    if not ids:
+        raise EmberError("an answer is empty")
+    return ids
+
+
+def token_of(model: Model | None, answer: Token, vocab_size: int) -> int:
+    if model is None or not isinstance(answer, str):
+        return _tokens_of(model, answer if isinstance(answer, str) else [answer], vocab_size)[0]
     ids = model.tokenize(answer, add_bos=False)
-    if len(ids) > 1 and not model.tokenizer._labels(ids)[0].strip() and answer[0] == " ":
-        ids = ids[1:]  # SentencePiece adds a space of its own.
+    pieces = model.tokenizer.labels(ids)
+    if len(ids) > 1 and not pieces[0].strip() and answer[0] == " ":
+        ids, pieces = ids[1:], pieces[1:]  # SentencePiece adds a space of its own.
     if len(ids) != 1:
-        pieces = model.tokenizer._labels(ids)
-        raise EmberError(f"the answer {answer!r} must be one token, but it is {pieces}")
+        raise EmberError(
+            f"the answer {answer!r} must be one token, but it is {pieces}. "
+            "log_probability takes longer answers"
+        )
     return ids[0]
 
 
-def _for_each(name: str, given: Sequence[object], n_prompts: int) -> list[int]:
+def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
     if len(given) not in (1, n_prompts):
         raise EmberError(f"there are {n_prompts} prompt(s), but {len(given)} {name}")
-    return list(range(n_prompts)) if len(given) == n_prompts else [0] * n_prompts
+    return list(given) if len(given) == n_prompts else [given[0]] * n_prompts
 
 
-def measures(model: Model, metric: AnyMetric, n_prompts: int) -> list[Measure]:
+def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> list[Measure]:
     if isinstance(metric, Metric):
-        if metric._answers is None:
-            return [_Divergence()] * n_prompts
-        right, wrong = (
-            [token_of(model, side[i]) for i in _for_each(name, side, n_prompts)]
-            for name, side in zip(("right answers", "wrong answers"), metric._answers, strict=True)
-        )
-        return [Difference(pair) for pair in zip(right, wrong, strict=True)]
-    functions = list(metric) if isinstance(metric, Sequence) else [metric]
-    if not all(map(callable, functions)) or kl_divergence in functions:  # type: ignore[comparison-overlap]
+        return metric._measures(model, prompts)
+    listed: list[Any] = list(metric) if isinstance(metric, Sequence) else [metric]
+    makers = logit_difference, log_probability, loss, kl_divergence
+    if not all(callable(each) and each not in makers for each in listed):
         raise EmberError(
-            "a metric is logit_difference(...), kl_divergence(), a function of the last logits, "
-            f"or a list of functions, not {metric!r}"
+            "a metric is logit_difference(...), log_probability(...), loss(), kl_divergence(), a "
+            f"function of the last logits, or a list with one for each prompt, not {metric!r}"
         )
-    return [_Call(functions[i]) for i in _for_each("functions", functions, n_prompts)]
+    return [
+        each._measures(model, [prompt])[0] if isinstance(each, Metric) else OfFunction(each)
+        for each, prompt in zip(_for_each("functions", listed, len(prompts)), prompts, strict=True)
+    ]
 
 
 def name_of(metric: AnyMetric) -> str:
     return metric.name if isinstance(metric, Metric) else "metric"
-
-
-def wanted_ids(chosen: Sequence[Measure]) -> tuple[int, ...] | None:
-    """The tokens whose logits these measures read, in order of id. None means all."""
-    if any(measure.ids is None for measure in chosen):
-        return None
-    return tuple(sorted({token for measure in chosen for token in measure.ids or ()}))
-
-
-def measured(measure: Measure, ids: tuple[int, ...] | None, logits: Floats, clean: Floats) -> float:
-    """Both rows have the logits of `ids`."""
-    own = slice(None) if ids is None else np.searchsorted(ids, measure.ids or ())
-    return measure.of(logits[own], clean[own])

@@ -78,15 +78,21 @@ def _inches(n_cells: int, each: float = 0.3) -> float:
 
 
 def layer_map(
-    cells: Cells, columns: Sequence[str], axis: str, title: str, legend: str, target: Target
+    cells: Cells,
+    columns: Sequence[str],
+    axis: str,
+    title: str,
+    legend: str,
+    target: Target,
+    layers: Sequence[int] = (),
 ) -> Figure:
     """[layers, columns] of signed effects."""
-    height = _inches(len(cells)) + (1 if axis == "head" else 2)
+    height = _inches(len(cells)) + (2 if axis == "position" else 1)
     with _figure(max(_inches(len(columns)) + 2, 5), height, target) as figure:
         axes = figure.subplots()
         figure.colorbar(_signed(axes, cells), label=legend)
         _label(axes.xaxis, columns)
-        _label(axes.yaxis, list(map(str, range(len(cells)))))
+        _label(axes.yaxis, list(map(str, layers or range(len(cells)))))
         axes.set(xlabel=axis, ylabel="layer", title=title)
     return figure
 

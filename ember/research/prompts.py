@@ -1,49 +1,64 @@
-"""Reads the prompts that a job was given."""
+"""Reads the prompts that a job was given, and cuts them into groups."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
 
-from ember.errors import EmberError
-from ember.media.medium import Medium
-from ember.api.model import Model
-from ember.api.prompts import Prompt, is_id, require_plain_list
-from ember.runtime.batch import PASS_ROWS
+from ember import Audio, EmberError, Image, Model, Prompt
+from ember.formats.records import require_plain_list
 
 Prompts = Prompt | Iterable[Prompt]
 
+_GROUP_ROWS = 256  # One pass's worth.
+_GROUP_VALUES = 1 << 25  # Of the residual stream, in all layers. Captures are a few times that.
+
 
 def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[list[int]]:
-    """One prompt, as text, ids or chunks with media, or several."""
+    """One prompt, as text, ids, a conversation or chunks with media, or a list of prompts."""
     require_plain_list(prompts, name)
-    each = list(prompts) if isinstance(prompts, Iterable) else []
+    each: list[Any] = list(prompts) if isinstance(prompts, Iterable) else []
     if isinstance(prompts, str):
         each = [prompts]
     elif not each:
         raise EmberError(f"{name} must hold at least one prompt")
-    elif any(is_id(item) or isinstance(item, Medium) for item in each):
-        each = [cast("list[int]", each)]
+    elif any(isinstance(item, Integral | Mapping | Image | Audio) for item in each):
+        each = [each]
     lists = []
     for index, prompt in enumerate(each):
         try:
-            lists.append(model._parts.reader.read_one_of_many(cast("Prompt", prompt)).ids)
+            lists += model.encode_batch([prompt])
         except EmberError as error:
             raise EmberError(f"{name}[{index}]: {error}") from error
     return lists
 
 
-def groups(prompts: Sequence[Sequence[int]], n_rows: int = PASS_ROWS) -> Iterator[range]:
-    """Runs of prompts with at most `n_rows` tokens, or single prompts that are longer."""
-    first, held = 0, 0
+def groups(
+    model: Model, prompts: Sequence[Sequence[int]], n_rows: int = _GROUP_ROWS
+) -> Iterator[range]:
+    """Runs of prompts to compute together, with `n_rows` tokens or fewer that are not shared.
+
+    A prompt that starts as the one before it does costs only its own rest, so such runs are long.
+    """
+    most_rows = max(n_rows, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
+    first = n_own = n_all = 0
     for index, prompt in enumerate(prompts):
-        if held and held + len(prompt) > n_rows:
+        shared = _common_length(prompts[index - 1], prompt) if index > first else 0
+        if index == first + 1 and shared > n_rows // 2:
+            n_own -= shared  # Or a long start would leave no room for those who share it.
+        if index > first and (n_own + len(prompt) - shared > n_rows or n_all > most_rows):
             yield range(first, index)
-            first, held = index, 0
-        held += len(prompt)
+            first, n_own, n_all, shared = index, 0, 0, 0
+        n_own, n_all = n_own + len(prompt) - shared, n_all + len(prompt)
     yield range(first, len(prompts))
 
 
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
 def shown(model: Model, tokens: Iterable[int]) -> str:
-    return " ".join(map(repr, model.tokenizer._labels(tokens)))
+    return " ".join(map(repr, model.tokenizer.labels(tokens)))
 
 
 def require_one_length(model: Model, prompts: list[list[int]], why: str) -> None:
@@ -53,3 +68,25 @@ def require_one_length(model: Model, prompts: list[list[int]], why: str) -> None
                 f"{why}, so all prompts must have one length, but prompt 0 has {len(prompts[0])} "
                 f"tokens and prompt {index} has {len(prompt)}: {shown(model, prompt)}"
             )
+
+
+def require_pair(model: Model, clean: list[int], corrupt: list[int]) -> None:
+    if len(clean) != len(corrupt):
+        raise EmberError(
+            f"the clean prompt has {len(clean)} tokens, {shown(model, clean)}, but the corrupt "
+            f"one has {len(corrupt)}, {shown(model, corrupt)}"
+        )
+
+
+def token_pairs(
+    model: Model, clean: Prompts, corrupt: Prompts
+) -> tuple[list[list[int]], list[list[int]]]:
+    good, bad = token_lists(model, clean, "clean"), token_lists(model, corrupt, "corrupt")
+    if len(good) != len(bad):
+        raise EmberError(f"there are {len(good)} clean prompts, but {len(bad)} corrupt ones")
+    for index, pair in enumerate(zip(good, bad, strict=True)):
+        try:
+            require_pair(model, *pair)
+        except EmberError as error:
+            raise EmberError(f"pair {index}: {error}") from None
+    return good, bad

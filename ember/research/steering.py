@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember.errors import EmberError, as_path, finite_number, whole_number, whole_numbers
-from ember.experiments import Add, Edits
-from ember.experiments.protocol import Event, Experiment
+from ember import Completion, EmberError, Model, Prompt, SamplerChain
+from ember.errors import as_path, finite_number, indices_in, whole_number, whole_numbers
+from ember.experiments import Add, Edits, PerPrompt
 from ember.formats.control_vectors import read_control_vector, write_control_vector
-from ember.api.generation import Completion
-from ember.api.model import Model
-from ember.plan.ops import ModelInfo
-from ember.api.prompts import Prompt
+from ember.research.arrays import Floats
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
-from ember.backends.protocol import Floats
-from ember.text.sampling import SamplerChain
 
 Layers = int | Iterable[int] | None
 
@@ -52,13 +47,16 @@ class ControlVector:
 
     def edits(self, strength: float = 1.0, layers: Layers = None) -> Edits:
         """The experiment that adds `strength` times each direction, at every position."""
+        return Edits(Add(site, vector) for site, vector in self._scaled(strength, layers).items())
+
+    def _scaled(self, strength: float, layers: Layers) -> dict[str, Floats]:
         factor = np.float32(finite_number("a strength", strength))
         chosen = list(self.directions) if layers is None else whole_numbers("layers", layers)
         if missing := [layer for layer in chosen if layer not in self.directions]:
             raise EmberError(
                 f"there is no direction for layer {missing[0]}: only {[*self.directions]}"
             )
-        return Edits(Add(f"{n}:after_layer", factor * self.directions[n]) for n in chosen)
+        return {f"{layer}:after_layer": factor * self.directions[layer] for layer in chosen}
 
 
 def steering_vector(
@@ -78,34 +76,18 @@ def steering_vector(
         raise EmberError(
             f"there are {len(sides[0])} positive prompts, but {len(sides[1])} negative"
         )
-    chosen = whole_numbers("layers", model.info.n_layers // 2 if layers is None else layers)
+    n_layers = model.info.n_layers
+    chosen = indices_in("layer", n_layers // 2 if layers is None else layers, n_layers)
     sites = [f"{layer}:after_layer" for layer in chosen]
     sums = np.zeros((len(chosen), model.info.hidden_size))
     with progress_bar(progress, "contrasting", 2 * len(sides[0]), "prompt") as bar:
         for sign, ids in zip((1, -1), sides, strict=True):
-            for group in groups(ids):
-                for run in model.run_batch([ids[i] for i in group], sites, "none"):
+            for group in groups(model, ids):
+                for run in model.run_batch([ids[i] for i in group], sites, "none", positions=-1):
                     sums += sign * np.array([run[site][-1] for site in sites], np.float64)
                 bar.update(len(group))
     directions = dict(zip(chosen, sums / len(sides[0]), strict=True))
     return ControlVector(directions, model.info.architecture)
-
-
-class _EachItsOwn(Experiment):
-    """Sequence i gets `edits[i]`. All are at the same sites."""
-
-    def __init__(self, edits: list[Edits]) -> None:
-        self._edits = edits
-
-    def sites(self, model: ModelInfo) -> list[str]:
-        return self._edits[0].sites(model)
-
-    def on_site(self, event: Event, values: Floats) -> None:
-        for sequence in np.unique(event.sequences):
-            rows = event.sequences == sequence
-            own = replace(event, positions=event.positions[rows], sequences=event.sequences[rows])
-            self._edits[sequence].on_site(own, edited := values[rows])
-            values[rows] = edited
 
 
 def strength_sweep(
@@ -122,15 +104,17 @@ def strength_sweep(
     """A completion for each strength. All share one seed, so only the steering differs."""
     if not isinstance(vector, ControlVector) or not isinstance(strengths, Iterable):
         raise EmberError("expected a ControlVector and a list of strengths")
-    ids = model._ids(prompt)
-    experiments = {finite_number("a strength", s): vector.edits(s, layers) for s in strengths}
+    ids = model.encode(prompt)
+    scaled = {finite_number("a strength", s): vector._scaled(s, layers) for s in strengths}
     if isinstance(sampler, SamplerChain):
-        sampler = sampler._seeded()
+        sampler, seed = copy.copy(sampler), sampler.sampler().seed
+        sampler.seed = seed
     results: dict[float, Completion] = {}
-    with progress_bar(progress, "steering", len(experiments), "strength") as bar:
-        for first in range(0, len(experiments), _TOGETHER):
-            group = list(experiments)[first : first + _TOGETHER]
-            steer = _EachItsOwn([experiments[strength] for strength in group])
+    with progress_bar(progress, "steering", len(scaled), "strength") as bar:
+        for first in range(0, len(scaled), _TOGETHER):
+            group = list(scaled)[first : first + _TOGETHER]
+            sites = scaled[group[0]]
+            steer = [Add(site, PerPrompt(scaled[each][site] for each in group)) for site in sites]
             done = model.complete_batch([ids] * len(group), max_tokens, sampler, experiment=steer)
             results.update(zip(group, done, strict=True))
             bar.update(len(group))

@@ -1,277 +1,300 @@
-"""Patching and ablation sweeps: one edit at a time, over every head or every position."""
+"""The sweep: a metric for each of many variants on each of many prompts."""
 
+import hashlib
+import json
 import os
-from collections.abc import Callable, Iterator
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ember.errors import EmberError, one_of
-from ember.api.model import Model
-from ember.plan.sites import Site
-from ember.research import plots
+from ember import EmberError, Model
+from ember.errors import as_path
+from ember.experiments import AnyExperiment, Job
+from ember.formats.json_files import Json
+from ember.research.arrays import Doubles, Floats
+from ember.research.checkpoint import Checkpoint
 from ember.research.cluster import Scheduler, run_shards
-from ember.research.means import FIRST_POSITIONS, FirstPosition, Mean, means_of
-from ember.research.metrics import AnyMetric, Measure, measured, measures, name_of, wanted_ids
+from ember.research.measures import Measure, OfFunction, Reading, wanted_ids
+from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, groups, require_one_length, shown, token_lists
-from ember.backends.protocol import Floats
-from ember.runtime.variants import Baselines, Variant
+from ember.research.prompts import Prompts, groups, token_lists
+from ember.version import ARITHMETIC_VERSION
 
-Doubles = NDArray[np.float64]
-Over = Literal["heads", "queries", "keys", "values", "residual", "attention", "mlp"]
+# A shard's prompts are run once for all its variants. It is what a kill can lose.
+_SHARD_ROWS, _SHARD_VARIANTS = 40, 512
+_FEW_IDS = 256  # Up to this many, all shards share one output head, which is compiled once.
 
-BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
-BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp": "after_mlp"}
-ABLATIONS = ("zero", "mean", "position_mean")
-DIRECTIONS = ("denoise", "noise")
 
-# Tokens in a shard. Their variants fill the passes, and each variant in flight holds a cache page.
-_SHARD_ROWS = 40
+class Options(TypedDict, total=False):
+    """How any sweep is run. None of these changes a result."""
+
+    scheduler: Scheduler | None
+    progress: bool
+    checkpoint: str | os.PathLike[str] | None
+    checkpoint_key: str | None
 
 
 @dataclass(frozen=True, eq=False)
-class _Grid:
-    """`values` is the metric, [prompts, layers, heads or positions].
+class Sweep:
+    """`values` is the metric, [prompts, variants]. `baseline`, [prompts], is without a variant."""
 
-    `columns` are the heads' numbers, or the first prompt's tokens. A cell that does not exist,
-    such as a key of a layer that shares another's, is NaN.
-    """
-
-    over: str
     metric: str
-    columns: list[str]
     values: Doubles = field(repr=False)
-
-    def _draw(self, cells: Doubles, title: str, legend: str, path: plots.Target) -> plots.Figure:
-        axis = "head" if self.over in BY_HEAD else "position"
-        labels = self.columns if axis == "head" else plots.numbered(self.columns)
-        return plots.layer_map(cells, labels, axis, title, legend, path)
-
-
-@dataclass(frozen=True, eq=False)
-class PatchSweep(_Grid):
-    """`clean` and `corrupt` are each pair's metric without a patch."""
-
-    direction: str
-    clean: Doubles
-    corrupt: Doubles
-
-    @property
-    def recovered(self) -> Doubles:
-        """[layers, columns], from the means over the pairs: 0 is corrupt, and 1 is clean."""
-        return _share(self.values.mean(axis=0), self.clean.mean(), self.corrupt.mean())
-
-    @property
-    def recovered_by_prompt(self) -> Doubles:
-        """[prompts, layers, columns], each against its own baselines."""
-        return _share(self.values, self.clean[:, None, None], self.corrupt[:, None, None])
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A heat map of what each patch changed. Returns the figure, and saves it to `path`."""
-        if self.direction == "denoise":
-            title, cells = f"Clean {self.over} patched into the corrupt run", self.recovered
-            return self._draw(cells, title, f"share of the {self.metric} recovered", path)
-        title, cells = f"Corrupt {self.over} patched into the clean run", 1 - self.recovered
-        return self._draw(cells, title, f"share of the {self.metric} lost", path)
-
-
-@dataclass(frozen=True, eq=False)
-class AblationSweep(_Grid):
-    """`baseline` is each prompt's metric without an ablation."""
-
-    ablation: str
     baseline: Doubles
 
     @property
     def change(self) -> Doubles:
-        """[layers, columns]: the mean over the prompts of the metric minus its baseline."""
-        mean: Doubles = (self.values - self.baseline[:, None, None]).mean(axis=0)
+        """[variants]: the mean over the prompts of the metric minus its baseline."""
+        mean: Doubles = (self.values - self.baseline[:, None]).mean(axis=0)
         return mean
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A heat map of `change`. Returns the figure, and saves it to `path`."""
-        title = f"{self.ablation.replace('_', ' ').capitalize()} ablation of {self.over}"
-        return self._draw(self.change, title, f"change in {self.metric}", path)
+
+class Built(NamedTuple):
+    """A shard's variants. They may copy values from other prompts' runs, which are the donors."""
+
+    variants: Sequence[AnyExperiment]
+    donor_logits: list[Floats] | None = None
 
 
-def _share(values: Doubles, clean: Doubles | float, corrupt: Doubles | float) -> Doubles:
-    gap = np.subtract(clean, corrupt)
-    share: Doubles = (values - corrupt) / np.where(gap == 0, np.nan, gap)
-    return share
+#: Makes a shard's variants where the shard runs, given the experiment in the background.
+Recipe = Callable[[Model, Reading, AnyExperiment], Built]
+
+
+class Variants(ABC):
+    """A sweep's variants, which are made a shard at a time."""
+
+    #: Whether `kl_divergence` compares with the donors' logits, and not with the prompts' own.
+    donors_are_clean = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def recipe(self, prompts: range, variants: range) -> Recipe: ...
+
+    @abstractmethod
+    def describe(self) -> tuple[object, bool]:
+        """The variants as JSON, and whether that tells them from all others."""
+
+    def jobs(self) -> Sequence[Job]:
+        """One for each variant, if they are a user's experiments."""
+        return ()
+
+
+class _Listed(Variants):
+    def __init__(self, model: Model, variants: Iterable[AnyExperiment]) -> None:
+        if not isinstance(variants, Iterable) or isinstance(variants, str | dict):
+            raise EmberError(f"variants must be a list of experiments, not {variants!r:.100}")
+        self._jobs = []
+        for index, variant in enumerate(variants):
+            try:
+                self._jobs.append(Job(model, variant))
+            except EmberError as error:
+                raise EmberError(f"variants[{index}]: {error}") from error
+        if not self._jobs:
+            raise EmberError("variants must hold at least one experiment")
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def jobs(self) -> Sequence[Job]:
+        return self._jobs
+
+    def recipe(self, prompts: range, variants: range) -> Recipe:
+        return partial(_as_they_are, [self._jobs[index].part(prompts) for index in variants])
+
+    def describe(self) -> tuple[object, bool]:
+        described = [digest(job.describe()) for job in self._jobs]
+        return described, all(job.is_identified for job in self._jobs)
+
+
+def _as_they_are(variants: Sequence[AnyExperiment], *_: object) -> Built:
+    return Built(variants)
+
+
+def digest(described: object) -> str:
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+def describe_prompts(prompts: Iterable[list[int]]) -> list[list[int | str]]:
+    """The ids of an image are placeholders, and pickling one gives its row."""
+    return [
+        [t if type(t) is int else hashlib.sha256(pickle.dumps(t, 5)).hexdigest() for t in prompt]
+        for prompt in prompts
+    ]
 
 
 class _Shard(NamedTuple):
-    """Prompts to edit. The new values are those of `donors`, or else the same for all."""
-
-    first: int
+    numbers: range
+    variants: range
     prompts: list[list[int]]
-    measures: list[Measure]
-    donors: list[list[int]] | None
+    reading: Reading
+    recipe: Recipe
+    background: Job.Part
+    donors_are_clean: bool
+
+    @property
+    def name(self) -> str:
+        return f"prompts {self.numbers[0]}-{self.numbers[-1]}, variants from {self.variants[0]}"
 
 
-class _Task(NamedTuple):
-    sites: list[Site]
-    by_head: bool
-    n_columns: int
-    donor_is_clean: bool = False
-    constants: dict[Site, Mean] | None = None
-
-
-class _Result(NamedTuple):
+class Measured(NamedTuple):
     values: Doubles
-    unedited: Doubles
+    baseline: Doubles
     donors: Doubles
 
 
-def _variants(
-    task: _Task, site: Site, runs: Baselines, donors: Baselines | None
-) -> Iterator[Variant]:
-    """Each column's variant of each prompt. Late positions come first, so forks can be reused."""
-    for prompt, held in enumerate(runs.values):
-        old = held[site]
-        new = donors.values[prompt][site] if donors else np.zeros_like(old)
-        if task.constants:
-            new = task.constants[site].rows(old.shape)
-        for column in reversed(range(old.shape[task.by_head])):
-            values, where = old.copy(), np.s_[:, column] if task.by_head else np.s_[column]
-            values[where] = new[where]
-            yield Variant(prompt, column, values)
+def _run_shard(tick: Callable[[int], object] | None, model: Model, shard: _Shard) -> Json:
+    reading, n_prompts = shard.reading, len(shard.prompts)
+    variants, donor_logits = shard.recipe(model, reading, shard.background)
+    values, baseline = np.empty((n_prompts, len(variants))), [0.0] * n_prompts
+    clean = list(donor_logits or ()) if shard.donors_are_clean else []
 
-
-def _sweep_shard(
-    task: _Task, tick: Callable[[int], object] | None, model: Model, shard: _Shard
-) -> _Result:
-    ids = wanted_ids(shard.measures)
-    donors = None
-    if shard.donors is not None:
-        donors = Baselines(model._backend, shard.donors, task.sites, ids, resumable=False)
-    runs = Baselines(model._backend, shard.prompts, task.sites, ids)
-    clean = donors.logits if donors and task.donor_is_clean else runs.logits
-
-    def metric(prompt: int, logits: Floats) -> float:
-        return measured(shard.measures[prompt], ids, logits, clean[prompt])
-
-    unedited, of_donors = (
-        np.array([metric(i, row) for i, row in enumerate((each or runs).logits)])
-        for each in (runs, donors)
-    )
-    values = np.full((len(shard.prompts), model.info.n_layers, task.n_columns), np.nan)
-    for site in task.sites:
-        for (prompt, column, _), logits in runs.run(site, _variants(task, site, runs, donors)):
-            values[prompt, site.layer, column] = metric(prompt, logits)
-        if tick:
-            tick(len(shard.prompts))
-    return _Result(values, unedited, of_donors)
-
-
-def _task(model: Model, over: str, prompts: list[list[int]]) -> tuple[_Task, list[str]]:
-    one_of("over", over, (*BY_HEAD, *BY_POSITION))
-    sites = [site for site in model.sites if site.stage == (BY_HEAD | BY_POSITION)[over]]
-    if over in BY_HEAD:
-        n_heads = max(model._backend.plan.hooks[site].shape[0] for site in sites)
-        return _Task(sites, True, n_heads), list(map(str, range(n_heads)))
-    require_one_length(model, prompts, f"a sweep over {over!r} has a column for each position")
-    return _Task(sites, False, len(prompts[0])), model.tokenizer._labels(prompts[0])
-
-
-def _sweep(
-    model: Model,
-    task: _Task,
-    prompts: list[list[int]],
-    donors: list[list[int]] | None,
-    chosen: list[Measure],
-    scheduler: Scheduler | None,
-    progress: bool,
-) -> _Result:
-    shards = (
-        _Shard(part.start, prompts[own], chosen[own], donors and donors[own])
-        for part in groups(prompts, _SHARD_ROWS)
-        for own in [slice(part.start, part.stop)]
-    )
-    results = {}
-    with progress_bar(progress, "sweeping", len(prompts) * len(task.sites), "layer") as bar:
-        work = partial(_sweep_shard, task, bar.update if scheduler is None else None)
-        for shard, result in run_shards(model, work, shards, scheduler):
-            results[shard.first] = result
-            if scheduler is not None:
-                bar.update(len(shard.prompts) * len(task.sites))
-    in_order = (results[first] for first in sorted(results))
-    return _Result(*map(np.concatenate, zip(*in_order, strict=True)))
-
-
-def require_pair(model: Model, clean: list[int], corrupt: list[int]) -> None:
-    if len(clean) != len(corrupt):
-        raise EmberError(
-            f"the clean prompt has {len(clean)} tokens, {shown(model, clean)}, but the corrupt "
-            f"one has {len(corrupt)}, {shown(model, corrupt)}"
-        )
-
-
-def patch_sweep(
-    model: Model,
-    clean: Prompts,
-    corrupt: Prompts,
-    over: Over = "heads",
-    *,
-    metric: AnyMetric,
-    direction: Literal["denoise", "noise"] = "denoise",
-    scheduler: Scheduler | None = None,
-    progress: bool = False,
-) -> PatchSweep:
-    """Copy one head, or one position, from each clean run into its corrupt twin, and measure.
-
-    `direction="noise"` copies the other way. Every value has the bits of a separate, full run.
-    """
-    one_of("direction", direction, DIRECTIONS)
-    good, bad = token_lists(model, clean, "clean"), token_lists(model, corrupt, "corrupt")
-    if len(good) != len(bad):
-        raise EmberError(f"there are {len(good)} clean prompts, but {len(bad)} corrupt ones")
-    for index, pair in enumerate(zip(good, bad, strict=True)):
+    def measured(prompt: int, logits: Floats, what: str) -> float:
         try:
-            require_pair(model, *pair)
+            return reading.value(prompt, logits, clean[prompt])
         except EmberError as error:
-            raise EmberError(f"pair {index}: {error}") from None
-    chosen, (task, columns) = measures(model, metric, len(good)), _task(model, over, good)
-    if direction == "denoise":
-        task = task._replace(donor_is_clean=True)
-        values, worse, better = _sweep(model, task, bad, good, chosen, scheduler, progress)
-    else:
-        values, better, worse = _sweep(model, task, good, bad, chosen, scheduler, progress)
-    return PatchSweep(over, name_of(metric), columns, values, direction, better, worse)
+            raise EmberError(f"prompt {shard.numbers[prompt]}, {what}: {error}") from error
+
+    for prompt, variant, logits, _ in reading.runs(model, shard.prompts, variants, shard.background):
+        if variant is None:
+            clean += [] if shard.donors_are_clean else [logits]
+            baseline[prompt] = measured(prompt, logits, "without a variant")
+            continue
+        values[prompt, variant] = measured(prompt, logits, f"variant {shard.variants[variant]}")
+        if tick:
+            tick(1)
+    return {
+        "shard": shard.name,
+        "values": values.tolist(),
+        "baseline": baseline,
+        "donors": [measured(i, each, "its donor") for i, each in enumerate(donor_logits or ())],
+        "background_firings": shard.background.firings,
+        "firings": [each.firings for each in variants if isinstance(each, Job.Part)],
+    }
 
 
-def ablation_sweep(
+def _shards(
+    model: Model,
+    prompts: list[list[int]],
+    measures: list[Measure],
+    variants: Variants,
+    background: Job,
+) -> Iterator[_Shard]:
+    all_ids = wanted_ids(measures)
+    for numbers in groups(model, prompts, _SHARD_ROWS):
+        own = slice(numbers.start, numbers.stop)
+        ids = all_ids if all_ids and len(all_ids) <= _FEW_IDS else wanted_ids(measures[own])
+        for first in range(0, len(variants), _SHARD_VARIANTS):
+            some = range(len(variants))[first : first + _SHARD_VARIANTS]
+            yield _Shard(
+                numbers,
+                some,
+                prompts[own],
+                Reading(measures[own], ids),
+                variants.recipe(numbers, some),
+                background.part(numbers),
+                variants.donors_are_clean,
+            )
+
+
+def _checkpoint(
+    model: Model,
+    prompts: list[list[int]],
+    measures: list[Measure],
+    variants: Variants,
+    background: Job,
+    options: Options,
+) -> Checkpoint | None:
+    path, key = options.get("checkpoint"), options.get("checkpoint_key")
+    if path is None:
+        if key is not None:
+            raise EmberError("checkpoint_key needs checkpoint, the file's path")
+        return None
+    described, identified = variants.describe()
+    built_in = [repr(each) for each in measures if not isinstance(each, OfFunction)]
+    if key is None and not (identified and background.is_identified and len(built_in) == len(measures)):
+        raise EmberError(
+            "a checkpoint cannot tell whether your own functions have changed. Give "
+            "checkpoint_key, any text that you change whenever they do"
+        )
+    arithmetic = ARITHMETIC_VERSION, model.backend, model.precision
+    job = model.sha256, arithmetic, describe_prompts(prompts), built_in, described
+    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key)]))
+
+
+def measure_variants(
+    model: Model,
+    prompts: list[list[int]],
+    measures: list[Measure],
+    variants: Variants,
+    experiment: AnyExperiment,
+    options: Options,
+) -> Measured:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"a sweep got an unexpected keyword argument {min(unknown)!r}")
+    background, scheduler = Job(model, experiment), options.get("scheduler")
+    checkpoint = _checkpoint(model, prompts, measures, variants, background, options)
+    read = [[*prompt, *each.continuation] for prompt, each in zip(prompts, measures, strict=True)]
+    jobs = variants.jobs()
+    for job in (background, *jobs):
+        job.begin(read)
+    result = Measured(np.empty((len(prompts), len(variants))), *np.full((2, len(prompts)), np.nan))
+
+    def keep(shard: _Shard, found: Json) -> None:
+        rows = slice(shard.numbers.start, shard.numbers.stop)
+        result.values[rows, shard.variants.start : shard.variants.stop] = found["values"]
+        result.baseline[rows], result.donors[rows] = found["baseline"], found["donors"] or np.nan
+        for index, firings in zip(shard.variants, found["firings"], strict=False):
+            jobs[index].add(firings)
+        if not shard.variants.start:  # Later shards of these prompts repeat the baseline.
+            background.add(found["background_firings"])
+
+    with progress_bar(options.get("progress", False), "sweeping", result.values.size, "run") as bar:
+
+        def missing() -> Iterator[_Shard]:
+            for shard in _shards(model, prompts, measures, variants, background):
+                if checkpoint and shard.name in checkpoint.finished:
+                    keep(shard, checkpoint.finished[shard.name])
+                    bar.update(len(shard.numbers) * len(shard.variants))
+                else:
+                    yield shard
+
+        work = partial(_run_shard, bar.update if scheduler is None else None)
+        for shard, found in run_shards(model, work, missing(), scheduler):
+            keep(shard, found)
+            if checkpoint:
+                checkpoint.add(found)
+            if scheduler is not None:
+                bar.update(len(shard.numbers) * len(shard.variants))
+    for job in (background, *jobs):
+        job.finish(sum(map(len, read)))
+    return result
+
+
+def sweep(
     model: Model,
     prompts: Prompts,
-    over: Over = "heads",
-    *,
+    variants: Iterable[AnyExperiment],
     metric: AnyMetric,
-    ablation: Literal["zero", "mean", "position_mean"] = "zero",
-    mean_of: Prompts | None = None,
-    first_position: FirstPosition = "apart",
-    scheduler: Scheduler | None = None,
-    progress: bool = False,
-) -> AblationSweep:
-    """Replace one head, or one position, with zero or with its mean, and measure.
+    experiment: AnyExperiment = None,
+    **options: Unpack[Options],
+) -> Sweep:
+    """Measure each prompt under each variant. A variant is an edit, a hook, or a list of such.
 
-    Means are over `mean_of`, or else over the prompts themselves. Position 0 has a mean of its own,
-    since it can be far larger than the others, unless `first_position="included"`.
+    `experiment` is in the background of every run, and acts before the variant. Each value has the
+    bits of `metric(model, prompt, [experiment, variant])`, but only what a variant can change is
+    computed again.
+
+    `progress=True` shows a bar, and `scheduler` is a Dask cluster. With `checkpoint`, a path, the
+    same call goes on after a kill. A sweep with functions of your own then needs `checkpoint_key`.
     """
-    one_of("ablation", ablation, ABLATIONS)
-    one_of("first_position", first_position, FIRST_POSITIONS)
     ids = token_lists(model, prompts)
-    chosen, (task, columns) = measures(model, metric, len(ids)), _task(model, over, ids)
-    if ablation != "zero":
-        others = ids if mean_of is None else token_lists(model, mean_of, "mean_of")
-        if by_position := ablation == "position_mean":
-            require_one_length(model, ids + others, "the means are by position")
-        means = means_of(model, others, task.sites, by_position, first_position)
-        task = task._replace(constants=means)
-    elif mean_of is not None:
-        raise EmberError('mean_of needs ablation="mean" or "position_mean"')
-    values, baseline, _ = _sweep(model, task, ids, None, chosen, scheduler, progress)
-    return AblationSweep(over, name_of(metric), columns, values, ablation, baseline)
+    measures, listed = measures_for(model, metric, ids), _Listed(model, variants)
+    values, baseline, _ = measure_variants(model, ids, measures, listed, experiment, options)
+    return Sweep(name_of(metric), values, baseline)

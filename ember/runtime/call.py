@@ -1,6 +1,6 @@
 """One call of the model: who listens to it, and the passes of each of its steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -86,10 +86,12 @@ class Call:
         *,
         keep_state: bool,
         logits: bool = True,
+        consume: Callable[[Span, Floats], None] | None = None,
     ) -> list[Floats]:
         """Run spans of different sequences, and return the logits of each one's chosen rows.
 
-        Without `logits` there are none, and only the chosen rows can be captured.
+        Without `logits` there are none, and only the chosen rows can be captured. With `consume`,
+        that gets them a pass at a time, and none are returned.
 
         An experiment sees each span whole, in one event for each site, so that what it computes
         cannot depend on where a pass happened to end. Built-in edits need no such care.
@@ -99,16 +101,19 @@ class Call:
         else:
             roots = list(map(alone, spans))
         sharing = len(roots) < len(spans)
-        counts = [sum(span.chosen) if logits else 0 for span in spans]
+        counts = [sum(span.chosen) if logits and not consume else 0 for span in spans]
         self._require_room(session, spans, roots, sum(counts), keep_state)
         request = self._begin_step(spans, phase, sharing)._replace(
-            output=any(counts), keep_state=keep_state, tapped=Extent.ALL if logits else Extent.CHOSEN
+            output=logits and any(any(span.chosen) for span in spans),
+            keep_state=keep_state,
+            tapped=Extent.ALL if logits else Extent.CHOSEN,
         )
         listeners = [self.embedding_rows, *self.listeners]
         outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
         for branches in pack(roots, whole=bool(self.lineup.sites) and not sharing):
             rows = PassRows(branches, phase)
-            outputs.add(rows, forward(session, self.plan, request, rows, listeners))
+            for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
+                (consume or outputs.put)(span, own)
             for branch in branches:
                 for span in hand_on(session, branch):
                     if not keep_state:
@@ -154,6 +159,12 @@ def _union(first: frozenset[Site], second: frozenset[Site]) -> frozenset[Site]:
     return first | second if first and second else first or second
 
 
+def by_span(rows: PassRows, logits: Floats) -> Iterator[tuple[Span, Floats]]:
+    for branch, own in rows.by_branch(len(logits)) if len(logits) else ():
+        for span in branch.spans:
+            yield span, logits[own]
+
+
 class Outputs:
     """Gathers each span's logits from the passes that compute them."""
 
@@ -170,11 +181,6 @@ class Outputs:
     def put(self, span: Span, logits: Floats) -> None:
         self._arrays[span][self._filled[span] :][: len(logits)] = logits
         self._filled[span] += len(logits)
-
-    def add(self, rows: PassRows, logits: Floats) -> None:
-        for branch, own in rows.by_branch(len(logits)) if len(logits) else ():
-            for span in branch.spans:
-                self.put(span, logits[own])
 
     def take(self, span: Span) -> Floats:
         del self._filled[span]

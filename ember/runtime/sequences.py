@@ -13,6 +13,7 @@ class Sequences:
     def __init__(self, backend: Backend, n_ctx: int) -> None:
         self.plan, self.session, self.n_ctx = backend.plan, backend.session(), n_ctx
         self.tokens: dict[int, list[int]] = {}
+        self._highest = -1
 
     def length(self, sequence: int) -> int:
         return len(self.tokens.get(sequence, ()))
@@ -21,8 +22,23 @@ class Sequences:
         """Each span must start where its sequence ends. On any error nothing is appended."""
         results = call.step(self.session, spans, phase, keep_state=True)
         for span in spans:
-            self.tokens.setdefault(span.sequence, []).extend(span.tokens)
+            self.extend(span.sequence, span.tokens)
         return results
+
+    def extend(self, sequence: int, tokens: list[int]) -> None:
+        """Note tokens that the session has taken in."""
+        self.tokens.setdefault(sequence, []).extend(tokens)
+        self._highest = max(self._highest, sequence)
+
+    def fork(self, source: int, target: int) -> None:
+        self.session.fork(source, target)
+        self.extend(target, self.tokens[source])
+
+    def highest(self) -> int:
+        """The highest number in use. It is searched for only after that sequence was emptied."""
+        if self._highest not in self.tokens:
+            self._highest = max(self.tokens, default=-1)
+        return self._highest
 
     def truncate(self, sequence: int, length: int) -> None:
         kept = self.tokens.pop(sequence, [])[:length]

@@ -4,7 +4,7 @@ Every result has the bits of a separate, full run.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from ember.plan.sites import Site
 from ember.plan.transforms.logits import select_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
-from ember.runtime.call import Call, Outputs, count_edits
+from ember.runtime.call import Call, Outputs, by_span, count_edits, expand_sites
 from ember.runtime.driver import Listener, forward
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
@@ -99,14 +99,17 @@ class Variants:
         variants: Sequence[Lineup],
         background: Lineup,
         logit_ids: tuple[int, ...] | None,
+        capture: Iterable[str],
     ) -> None:
         plan, self._session = backend.plan, backend.session()
         self._prompts, self._variants, self._background = prompts, variants, background
         self._order = {site: i for i, site in enumerate(plan.sites)}
+        self._captured = expand_sites(plan, capture)
         #: The columns to take from the logits, if the output head cannot be cut down to them.
         self._columns: slice | list[int] = slice(None)
         if logit_ids is not None:
-            if any("after_logits" in each.sites for each in (background, *variants)):
+            heard = (self._captured, *(each.sites for each in (background, *variants)))
+            if any("after_logits" in sites for sites in heard):
                 self._columns = list(logit_ids)
             else:
                 plan = plan.derive(select_logits, logit_ids)
@@ -135,11 +138,15 @@ class Variants:
         for lineup in lineups:
             lineup.finish(Outcome(sum(len(span.tokens) for span in self._prompts), 0, 0))
 
+    def captures(self, prompt: int) -> dict[Site, Floats]:
+        """Of the prompt's own run, once that has been yielded."""
+        return {site: self._values[prompt][site].copy() for site in self._captured}
+
     def _results(self) -> Iterator[VariantLogits]:
         starts = [start for start in self._by_start if start is not None]
         resumed = {start: self._plan.derive(resume_at, start) for start in starts}
         kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
-        self._call = call = Call(self._plan, self._background, kept)
+        self._call = call = Call(self._plan, self._background, kept.union(self._captured))
         self._logits = call.step(self._session, self._prompts, "prefill", keep_state=bool(starts))
         self._values = [call.captures.take(span.number, span.end) for span in self._prompts]
         self._keys = call.row_keys(self._prompts, RowKeys())
@@ -167,7 +174,8 @@ class Variants:
         whole = not all(each.is_row_wise_at(later) for each in lineups)
         for branches in pack(roots, whole=whole, most_branches=_TOGETHER):
             rows = PassRows(branches, "prefill")
-            outputs.add(rows, forward(self._session, plan, request, rows, listeners))
+            for span, logits in by_span(rows, forward(self._session, plan, request, rows, listeners)):
+                outputs.put(span, logits)
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
                 assert isinstance(span, _Resumed)
                 self._forks.give_back(span)

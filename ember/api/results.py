@@ -1,0 +1,161 @@
+"""What a model's calls return."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.plan.sites import Site, names_site, tidy
+from ember.plan.values import Floats
+from ember.provenance.manifest import Manifest
+from ember.row_tokens import media_positions
+from ember.text.continuation import StopReason
+from ember.text.probabilities import exp
+
+if TYPE_CHECKING:
+    from ember.api.model import Model
+
+
+class Captures(dict[Site, Floats]):
+    """By site, in execution order. It knows the model's depth, which a negative layer needs."""
+
+    n_layers: int | None = None
+
+
+def captures_of(values: dict[Site, Floats], n_layers: int) -> Captures:
+    captures = Captures(values)
+    captures.n_layers = n_layers
+    return captures
+
+
+class _Capturing:
+    """`result["4:after_mlp"]` is a captured site, and so is `result["-1:after_mlp"]`."""
+
+    captures: dict[Site, Floats]
+
+    def _named(self, name: object) -> list[Site]:
+        if (site := tidy(str(name))) in self.captures:
+            return [site]
+        if not site.startswith("-") or not site.partition(":")[0][1:].isdigit():
+            return []
+        n_layers = getattr(self.captures, "n_layers", None)
+        return [held for held in self.captures if names_site(site, held, n_layers)]
+
+    def __getitem__(self, site: str) -> Floats:
+        if not (found := self._named(site)):
+            held = ", ".join(list(self.captures)[:8]) + (", ..." if len(self.captures) > 8 else "")
+            raise EmberError(f"site {site!r} was not captured; this run has {held or 'none'}")
+        return self.captures[found[0]]
+
+    def __contains__(self, site: object) -> bool:
+        try:
+            return bool(self._named(site))
+        except EmberError:  # The model has no such layer.
+            return False
+
+
+@dataclass(frozen=True, eq=False)
+class Run(_Capturing):
+    """One prompt's results. `run["4:after_mlp"]` is a captured site. Every array is a copy."""
+
+    tokens: list[int]
+    logits: Floats = field(repr=False)
+    captures: dict[Site, Floats] = field(repr=False)
+    manifest: Manifest | None = field(default=None, repr=False)
+    #: The positions that each chunk of the prompt took. Text or ids alone are one chunk.
+    chunks: list[range] = field(default_factory=list, repr=False)
+    #: The position of each row of a capture, if the call had `positions`.
+    captured_positions: list[int] | None = field(default=None, repr=False)
+    _model: weakref.ref[Model] | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}
+
+    @property
+    def model(self) -> Model | None:
+        """The model that made the run. A run does not keep it alive, or take it into a pickle."""
+        return self._model() if self._model else None
+
+    @property
+    def media_positions(self) -> list[list[int]]:
+        """The positions of the rows of each image, clip or array, less the tokens around them."""
+        return media_positions(self.tokens)
+
+
+class VariantRun(NamedTuple):
+    """One result of `Model.run_variants`. `prompt` and `variant` are indices.
+
+    For a prompt's run without any variant, `variant` is None, and only that run has `captures`.
+    """
+
+    prompt: int
+    variant: int | None
+    logits: Floats
+    captures: dict[Site, Floats]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Time spent in forward passes. Of n tokens, the prefill gives one and decoding the rest."""
+
+    prefill_tokens: int
+    prefill_seconds: float
+    decode_tokens: int
+    decode_seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Completion(_Capturing):
+    """What was generated. Neither `text` nor `tokens` holds the end-of-generation token.
+
+    `text` ends before a stop string, while `tokens` has the tokens that spelled it.
+    With `logprobs=k`, each token has its log-probability under the model, before any sampler, in
+    `logprobs`, and the k likeliest (id, log-probability) pairs in `top_logprobs`.
+
+    A capture has a row for each position that the model read: the prompt's, and then those of the
+    generated tokens. The last token that was chosen is never read.
+    """
+
+    text: str
+    tokens: list[int]
+    prompt_tokens: list[int]
+    logprobs: NDArray[np.float64] | None
+    top_logprobs: list[list[tuple[int, float]]] | None
+    timings: Timings
+    stop_reason: StopReason
+    seed: int | None
+    manifest: Manifest | None = field(repr=False)
+    captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
+
+    @property
+    def media_positions(self) -> list[list[int]]:
+        """The positions of the rows of each of the prompt's images, clips or arrays."""
+        return media_positions(self.prompt_tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Score(_Capturing):
+    """`logprobs` and `ranks` are of `tokens[start:]`. The model's best token has rank 1.
+
+    A capture has a row for each token but the last, which is predicted and never read.
+    """
+
+    tokens: list[int]
+    start: int
+    logprobs: NDArray[np.float64]
+    ranks: NDArray[np.int64]
+    captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
+
+    @property
+    def total(self) -> float:
+        return math.fsum(self.logprobs)
+
+    @property
+    def perplexity(self) -> float:
+        return exp(-self.total / len(self.logprobs))

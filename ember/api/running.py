@@ -1,0 +1,113 @@
+"""Reads whole prompts once: plainly, or in many variants."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ember.api.results import VariantRun, captures_of
+from ember.backends.protocol import Backend
+from ember.errors import EmberError, check_ids, indices_in, one_of
+from ember.experiments.per_prompt import PerPrompt
+from ember.experiments.protocol import Outcome
+from ember.plan.sites import Site
+from ember.plan.values import Floats
+from ember.runtime.call import Call, lineup_for
+from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows, prompt_span
+from ember.runtime.variants import Variants
+
+Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
+
+
+def positions_for_each(positions: Positions, prompts: list[list[int]]) -> list[list[int]] | None:
+    """Counted from 0, in the order given."""
+    if positions is None:
+        return None
+    if isinstance(positions, Iterator):
+        positions = list(positions)
+    each = positions.values if isinstance(positions, PerPrompt) else [positions] * len(prompts)
+    if len(each) != len(prompts):
+        raise EmberError(f"there are {len(prompts)} prompt(s), but positions for {len(each)}")
+    found = []
+    for number, (own, prompt) in enumerate(zip(each, prompts, strict=True)):
+        try:
+            found.append(indices_in("position", own, len(prompt)))
+        except EmberError as error:
+            raise EmberError(f"prompt {number}: {error}") from error
+    return found
+
+
+def run_prompts(
+    backend: Backend,
+    call: Call,
+    prompts: list[list[int]],
+    logits: Logits,
+    positions: list[list[int]] | None,
+) -> Iterator[tuple[Floats, dict[Site, Floats]]]:
+    """Each prompt's logits and captures."""
+    one_of("logits", logits, LOGITS)
+    at = call.plan.at
+    after_layers = [site for site in call.captures.sites if site in at and at[site].chosen_only]
+    if after_layers and logits == "none" and positions is None:
+        raise EmberError(f'cannot capture {after_layers[0]} with logits="none": no row reaches it')
+    spans = [prompt_span(number, tokens, logits) for number, tokens in enumerate(prompts)]
+    computes_logits = logits != "none" or bool(after_layers)
+    for span, own in zip(spans, positions or (), strict=False):
+        span.captured = own
+        if after_layers or not computes_logits:  # Then the last layer runs for these rows alone.
+            for position in own:
+                span.chosen[position] = True
+        if not call.lineup and logits == "none":  # Later tokens cannot change these rows.
+            span.tokens, span.chosen = span.tokens[: max(own) + 1], span.chosen[: max(own) + 1]
+    call.lineup.begin(prompts)
+    only_captures = positions is not None and not computes_logits
+    results = call.step(backend.session(), spans, "prefill", keep_state=False, logits=not only_captures)
+    call.lineup.finish(Outcome(sum(map(len, prompts)), 0, 0))
+    for span, prompt, rows in zip(spans, prompts, results, strict=True):
+        captured = call.captures.take(span.sequence, len(prompt))
+        if span.captured is not None:
+            rows = rows[len(rows) - sum(chosen_rows(len(prompt), logits)) :]
+            rows = rows.copy() if after_layers else rows
+            captured = _as_listed(captured, span.captured)
+        yield rows, captures_of(captured, call.plan.info.n_layers)
+
+
+def _as_listed(captured: dict[Site, Floats], positions: Sequence[int]) -> dict[Site, Floats]:
+    """Rows are captured in rising order."""
+    if (rising := sorted(positions)) == positions:
+        return captured
+    order = [rising.index(position) for position in positions]
+    return {site: rows if site.encoder else rows[order] for site, rows in captured.items()}
+
+
+def run_variants(
+    backend: Backend,
+    prompts: list[list[int]],
+    variants: Iterable[object],
+    experiment: object,
+    continuations: Iterable[Iterable[int]] | None,
+    logits: Logits,
+    tokens: Iterable[int] | None,
+    capture: Iterable[str],
+) -> Iterator[VariantRun]:
+    """Checks everything now, and does the work as the result is read."""
+    plan, info = backend.plan, backend.plan.info
+    one_of("logits", logits, ("last", "all"))
+    if not isinstance(variants, Iterable):
+        raise EmberError(f"variants must be a list of experiments, not {variants!r:.100}")
+    after = [[]] * len(prompts) if continuations is None else list(continuations)
+    if len(after) != len(prompts):
+        raise EmberError(f"there are {len(prompts)} prompt(s), but {len(after)} continuations")
+    spans = []
+    for number, (prompt, given) in enumerate(zip(prompts, after, strict=True)):
+        ids = prompt + check_ids(given, info.vocab_size)
+        if len(ids) > info.context_length:
+            raise EmberError(f"{len(ids)} tokens do not fit the context of {info.context_length}")
+        chosen = chosen_rows(len(prompt), logits) + [True] * (len(ids) - len(prompt))
+        spans.append(Span(number, 0, ids, chosen, len(prompt)))
+    ids_wanted = None if tokens is None else tuple(check_ids(tokens, info.vocab_size))
+    if ids_wanted == ():
+        raise EmberError("tokens must list at least one id")
+    lineups = [lineup_for(plan, variant) for variant in variants]
+    engine = Variants(backend, spans, lineups, lineup_for(plan, experiment), ids_wanted, capture)
+    return (
+        VariantRun(prompt, variant, rows, engine.captures(prompt) if variant is None else {})
+        for prompt, variant, rows in engine.run()
+    )

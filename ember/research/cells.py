@@ -1,0 +1,156 @@
+"""The variants of a patching or ablation sweep: one for each layer and head, neuron or position."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
+from ember.errors import indices_in, one_of, whole_numbers
+from ember.experiments import AnyExperiment, PerPrompt
+from ember.research.arrays import Doubles, Floats
+from ember.research.means import Mean
+from ember.research.measures import Reading
+from ember.research.prompts import require_one_length, shown
+from ember.research.sweeps import Built, Recipe, Variants, describe_prompts
+
+Over = Literal["heads", "queries", "keys", "values", "neurons", "residual", "attention", "mlp"]
+Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
+
+BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
+BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp": "after_mlp"}
+STAGES = BY_HEAD | {"neurons": "neurons"} | BY_POSITION
+
+
+class _Source(NamedTuple):
+    """For each of a shard's prompts: the new values at each site, and the positions to change."""
+
+    values: list[dict[Site, Floats]]
+    positions: list[list[int]] | None
+    by_position: bool
+
+
+@dataclass(frozen=True)
+class _Cell(Experiment):
+    """A sweep shows a variant one whole prompt at a time."""
+
+    site: Site
+    column: int
+    source: _Source
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return [self.site]
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        prompt, (each, positions, by_position) = int(event.sequences[0]), self.source
+        new = each[prompt][self.site]
+        rows: Any = slice(len(new)) if positions is None else positions[prompt]
+        where = rows[self.column] if by_position else (rows, self.column)
+        values[where] = new[where]
+
+
+def _build(
+    cells: list[tuple[Site, int]],
+    lengths: list[int],
+    positions: list[list[int]] | None,
+    by_position: bool,
+    donors: list[list[int]] | None,
+    means: dict[Site, Mean],
+    model: Model,
+    reading: Reading,
+    background: AnyExperiment,
+) -> Built:
+    sites, logits = list(dict.fromkeys(site for site, _ in cells)), None
+    if donors is not None:
+        runs = list(reading.runs(model, donors, [], background, sites))
+        values, logits = [run.captures for run in runs], [run.logits for run in runs]
+    else:
+        n_rows = [n + len(each.continuation) for n, each in zip(lengths, reading.measures, strict=True)]
+        zeros = {site: Mean(np.zeros([n or 0 for n in model.site_shape(site)], np.float32)) for site in sites}
+        values = [{site: (zeros | means)[site].rows(n) for site in sites} for n in n_rows]
+    source = _Source(values, positions, by_position)
+    return Built([_Cell(site, column, source) for site, column in cells], logits)
+
+
+class Cells(Variants):
+    """The new values are zeros, unless `donors` or `means` is set."""
+
+    def __init__(
+        self,
+        model: Model,
+        over: str,
+        prompts: list[list[int]],
+        layers: int | Iterable[int] | None,
+        positions: Positions,
+    ) -> None:
+        one_of("over", over, tuple(STAGES))
+        n_layers, self._by_position = model.info.n_layers, over in BY_POSITION
+        self.layers = indices_in("layer", range(n_layers) if layers is None else layers, n_layers)
+        names = (f"{layer}:{STAGES[over]}" for layer in self.layers)
+        self.sites = [Site(name) for name in names if name in model.sites]
+        if not self.sites:
+            raise EmberError(f"layers {self.layers} have no {over} of their own")
+        self._lengths = list(map(len, prompts))
+        if self._by_position and positions is None:
+            why = f"a sweep over {over!r} has a column for each position"
+            require_one_length(model, prompts, why)
+            positions = range(len(prompts[0]))
+        self._chosen = None if positions is None else _positions_in(model, prompts, positions)
+        #: The first prompt's, for a sweep by position.
+        self.positions = None
+        if self._by_position and self._chosen:
+            if len(counts := sorted(set(map(len, self._chosen)))) > 1:
+                raise EmberError(f"each prompt needs as many positions as the others, not {counts}")
+            self.positions = self._chosen[0]
+            self.columns = model.tokenizer.labels(prompts[0][at] for at in self.positions)
+            sizes = [len(self.columns)] * len(self.sites)
+        else:
+            sizes = [model.site_shape(site)[0] or 0 for site in self.sites]
+            self.columns = list(map(str, range(max(sizes))))
+        self._cells = [
+            (site, column) for site, n in zip(self.sites, sizes, strict=True) for column in range(n)
+        ]
+        self.donors: list[list[int]] | None = None
+        self.means: dict[Site, Mean] = {}
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def recipe(self, prompts: range, variants: range) -> Recipe:
+        own, cells = slice(prompts.start, prompts.stop), self._cells[variants.start : variants.stop]
+        means = {site: self.means[site] for site, _ in cells if self.means}
+        positions, donors = (each and each[own] for each in (self._chosen, self.donors))
+        lengths = self._lengths[own]
+        return partial(_build, cells, lengths, positions, self._by_position, donors, means)
+
+    def describe(self) -> tuple[object, bool]:
+        arrays = (each for mean in self.means.values() for each in mean[:2] if each is not None)
+        means = [hashlib.sha256(each.tobytes()).hexdigest() for each in arrays]
+        donors = describe_prompts(self.donors or ()), self.donors_are_clean
+        return [self.sites, self._by_position, self._chosen, donors, means], True
+
+    def arranged(self, values: Doubles) -> Doubles:
+        """From [prompts, cells] to [prompts, layers, columns]."""
+        grid = np.full((len(values), len(self.layers), len(self.columns)), np.nan)
+        row_of = {site: self.layers.index(site.layer or 0) for site in self.sites}
+        rows, columns = zip(*((row_of[site], column) for site, column in self._cells), strict=True)
+        grid[:, rows, columns] = values
+        return grid
+
+
+def _positions_in(model: Model, prompts: list[list[int]], given: Positions) -> list[list[int]]:
+    """For each prompt, counted from 0."""
+    if not isinstance(given, PerPrompt):
+        given = PerPrompt([whole_numbers("positions", given, from_end=True)] * len(prompts))
+    if len(given.values) != len(prompts):
+        raise EmberError(f"there are {len(prompts)} prompt(s), but positions for {len(given.values)}")
+    found = []
+    for number, (prompt, own) in enumerate(zip(prompts, given.values, strict=True)):
+        try:
+            found.append(indices_in("position", own, len(prompt)))
+        except EmberError as error:
+            raise EmberError(f"prompt {number}, {shown(model, prompt):.300}: {error}") from error
+    return found

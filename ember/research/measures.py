@@ -1,0 +1,137 @@
+"""A metric for one prompt: which logits it needs, and the number that it makes of them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from ember import EmberError, Model, VariantRun
+from ember.experiments import AnyExperiment
+from ember.research.arrays import Floats
+from ember.text.probabilities import kl_of_logits, log_probabilities
+
+Function = Callable[[Floats], float]
+
+
+class Measure(ABC):
+    #: The only tokens whose logits it reads, if it needs no others.
+    ids: tuple[int, ...] | None = None
+
+    @property
+    def continuation(self) -> tuple[int, ...]:
+        """Tokens that the model must read after the prompt."""
+        return ()
+
+    @property
+    def n_rows(self) -> int:
+        """How many of the last positions' logits it reads."""
+        return 1
+
+    @abstractmethod
+    def of(self, logits: Floats, clean: Floats) -> float:
+        """Both are [n_rows, ids or vocabulary]. `clean` is of the run to compare with."""
+
+
+@dataclass(frozen=True)
+class Difference(Measure):
+    ids: tuple[int, int]
+
+    def of(self, logits: Floats, clean: Floats) -> float:
+        return float(logits[0, 0] - logits[0, 1])
+
+
+@dataclass(frozen=True)
+class Divergence(Measure):
+    def of(self, logits: Floats, clean: Floats) -> float:
+        return kl_of_logits(clean[0], logits[0])
+
+
+def _total_log_probability(logits: Floats, tokens: Iterable[int]) -> float:
+    pairs = zip(logits, tokens, strict=True)
+    return math.fsum(log_probabilities(row, token, 0)[0] for row, token in pairs)
+
+
+@dataclass(frozen=True)
+class LogProbability(Measure):
+    answer: tuple[int, ...]
+
+    @property
+    def continuation(self) -> tuple[int, ...]:
+        return self.answer[:-1]
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.answer)
+
+    def of(self, logits: Floats, clean: Floats) -> float:
+        return _total_log_probability(logits, self.answer)
+
+
+@dataclass(frozen=True)
+class Loss(Measure):
+    prompt: tuple[int, ...]
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.prompt)
+
+    def of(self, logits: Floats, clean: Floats) -> float:
+        return -_total_log_probability(logits[:-1], self.prompt[1:]) / (len(self.prompt) - 1)
+
+
+@dataclass(frozen=True)
+class OfFunction(Measure):
+    function: Function
+
+    def of(self, logits: Floats, clean: Floats) -> float:
+        value: object = self.function(logits[0].copy())
+        if not isinstance(value, Real):
+            raise EmberError(f"a metric must return one number, not {value!r:.80}")
+        return float(value)
+
+
+def wanted_ids(measures: Iterable[Measure]) -> tuple[int, ...] | None:
+    """The tokens whose logits these measures read, in order of id. None means all."""
+    each = [measure.ids for measure in measures]
+    return None if None in each else tuple(sorted({token for ids in each for token in ids or ()}))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The measures of some prompts, from the logits of `ids`."""
+
+    measures: Sequence[Measure]
+    ids: tuple[int, ...] | None
+
+    def runs(
+        self,
+        model: Model,
+        prompts: list[list[int]],
+        variants: Sequence[AnyExperiment],
+        experiment: AnyExperiment,
+        capture: Iterable[str] = (),
+    ) -> Iterator[VariantRun]:
+        """`Model.run_variants`, with the logits that the measures need."""
+        reads_prompt = any(each.n_rows > 1 + len(each.continuation) for each in self.measures)
+        return model.run_variants(
+            prompts,
+            variants,
+            experiment,
+            continuations=[each.continuation for each in self.measures],
+            logits="all" if reads_prompt else "last",
+            tokens=self.ids,
+            capture=capture,
+        )
+
+    def value(self, prompt: int, logits: Floats, clean: Floats) -> float:
+        measure = self.measures[prompt]
+        columns: slice | list[int] = slice(None)
+        if measure.ids is not None:
+            columns = list(measure.ids if self.ids is None else map(self.ids.index, measure.ids))
+        own, reference = (each[-measure.n_rows :, columns] for each in (logits, clean))
+        if np.isnan(own.max()):
+            raise EmberError("the logits are not finite")
+        return measure.of(own, reference)

@@ -1,0 +1,90 @@
+"""One prompt being continued: everything but the forward passes."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.errors import whole_number
+from ember.text.lookup import Lookup
+from ember.text.probabilities import log_probabilities
+from ember.text.sampling import Sampler, SamplerChain
+from ember.text.stops import StopStrings
+from ember.text.tokenizer import Tokenizer
+
+StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_full"]
+
+
+class GenerationSettings(NamedTuple):
+    """What a caller asked for, not yet checked."""
+
+    max_tokens: int
+    sampler: SamplerChain | None
+    stop: str | Iterable[str]
+    logprobs: int | None
+    speculate: bool = False
+
+
+class Continuation:
+    def __init__(
+        self,
+        prompt: list[int],
+        settings: GenerationSettings,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        n_ctx: int,
+    ) -> None:
+        self.prompt, self.history = prompt, list(prompt)
+        self.max_tokens = whole_number("max_tokens", settings.max_tokens, 0)
+        self.sampler = Sampler(settings.sampler)
+        self.sampler._check_biases(vocab_size)
+        self.stops = StopStrings(settings.stop)
+        n_top = settings.logprobs
+        self.n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
+        #: With `n_top`: each token's log-probability, and those of the likeliest.
+        self.scores: list[tuple[float, list[tuple[int, float]]]] = []
+        #: The time of each pass that it was in. The first is the prefill.
+        self.seconds: list[float] = []
+        self.n_prefilled = 0
+        self._tokenizer, self._decoder = tokenizer, tokenizer._decoder(after=prompt)
+        self._n_ctx, self._shown = n_ctx, list[str]()
+        self._lookup = Lookup() if settings.speculate else None
+        #: None until it has ended.
+        self.reason = self._limit_reached()
+
+    @property
+    def text(self) -> str:
+        return "".join(self._shown)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.history[len(self.prompt) :]
+
+    def guess(self) -> list[int]:
+        """Tokens that may come next, short of the last that there is room for."""
+        end = min(len(self.prompt) + self.max_tokens, self._n_ctx)
+        return self._lookup.guess(self.history, end - len(self.history) - 1) if self._lookup else []
+
+    def _limit_reached(self) -> StopReason | None:
+        if len(self.history) - len(self.prompt) == self.max_tokens:
+            return "max_tokens"
+        return "context_full" if len(self.history) == self._n_ctx else None
+
+    def advance(self, logits: NDArray[np.float32]) -> str:
+        """Choose the next token, and return whatever text that releases."""
+        allowed = self._tokenizer._without_suppressed(logits)
+        token, text = self.sampler._choose(allowed, self.history), ""
+        if token in self._tokenizer.end_ids:
+            self.reason = "end_of_generation"
+        else:
+            self.history.append(token)
+            if self.n_top is not None:
+                self.scores.append(log_probabilities(logits, token, self.n_top))
+            text, self.reason = self._decoder.feed(token), self._limit_reached()
+        if self.reason:
+            text += self._decoder.flush()
+        self._shown.append(self.stops.feed(text, final=bool(self.reason)))
+        if self.stops.found:
+            self.reason = "stop_string"
+        return self._shown[-1]
