@@ -16,13 +16,19 @@ _ARCHITECTURE = "controlvector"
 
 
 def read_control_vector(path: Path) -> tuple[Directions, str]:
-    """The directions, and the family that the file says they are for."""
-    file, directions = open_gguf(path), {}
+    """The directions, and the family that the file says they are for.
+
+    As in llama.cpp, `direction.3.0` and `direction.3.1` are added together for layer 3.
+    """
+    file, directions = open_gguf(path), Directions()
     for name, tensor in file.tensors.items():
-        match = re.fullmatch(r"direction\.([1-9]\d{0,5})", name)
+        match = re.fullmatch(r"direction\.([1-9]\d{0,5})(\D.*)?", name)
         if not match or len(tensor.shape) != 1:
             raise EmberError(f"{path} is not a control vector: it has a tensor {name!r}")
-        directions[int(match[1])] = tensor.vector().copy()
+        layer, direction = int(match[1]), tensor.vector().copy()
+        if directions.get(layer, direction).shape != direction.shape:
+            raise EmberError(f"{path} has directions of two widths for layer {layer}")
+        directions[layer] = directions[layer] + direction if layer in directions else direction
     return directions, file.metadata.text(f"{_ARCHITECTURE}.model_hint", "")
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -138,6 +138,11 @@ class GGUFFile:
     def require_unchanged(self) -> None:
         for mapping in self.mappings:
             mapping.require_unchanged()
+
+    def edited(self, keys: Mapping[str, Stored | None], hidden: tuple[str, ...]) -> GGUFFile:
+        """The same bytes with other keys, and without the tensors whose names start so."""
+        records = [record for record in self._records if not record.name.startswith(hidden)]
+        return replace(self, metadata=self.metadata.edited(keys), _records=records)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -22,13 +22,25 @@ class Metadata(Mapping[str, object]):
         self._values = values
         self._source = source
         self._prefix = prefix
+        self._read: set[str] = set()
 
     def under(self, prefix: str) -> Metadata:
         """The keys that start with `prefix.`, by the rest of their names."""
         return Metadata(self._values, self._source, f"{self._prefix}{prefix}.")
 
+    def edited(self, changes: Mapping[str, Stored | None]) -> Metadata:
+        """A copy with other values. None removes a key."""
+        values = {**self._values, **{self._prefix + key: new for key, new in changes.items()}}
+        kept = {key: value for key, value in values.items() if value is not None}
+        return Metadata(kept, self._source, self._prefix)
+
+    def unread(self) -> list[str]:
+        """The keys whose values no one has asked this object for."""
+        return [key for key in self if key not in self._read]
+
     def __getitem__(self, key: str) -> object:
         value = self._values[self._prefix + key]
+        self._read.add(key)
         return value() if callable(value) else value
 
     def __contains__(self, key: object) -> bool:

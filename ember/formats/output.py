@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ember.errors import EmberError
+from ember.formats.drafts import temporary
 
 
 def _stream(path: Path) -> int | Path | None:
@@ -37,11 +38,9 @@ def _draft_of(path: Path, is_model: bool) -> Iterator[Path]:
             _check_replaceable(path, is_model)
             folder = Path(os.path.realpath(path)).parent
         draft = folder / f".ember-{secrets.token_hex(8)}.part"
-        draft.touch(exist_ok=False)
-        try:
+        with temporary(draft):
+            draft.touch(exist_ok=False)
             yield draft
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise EmberError(f"cannot write {path}: {error.strerror or error}") from error
 

@@ -2,14 +2,22 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tokenizers
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
-from ember.formats.vocabulary import PRE_TOKENIZERS, PreTokenizer, TokenType
+from ember.formats.vocabulary import (
+    NO_EOS,
+    PRE_TOKENIZERS,
+    PreTokenizer,
+    TokenType,
+    Vocabulary,
+    named_ends,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,36 @@ class TokenizerJson:
             for step in self.steps("normalizer") + self.steps("pre_tokenizer")
         )
 
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before a text, and those that it puts after."""
+        encoding = self.encoder.encode("a")
+        own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        if not own:
+            return encoding.ids, []
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def in_place_of(self, own: Vocabulary) -> Vocabulary:
+        """These tokens, with the roles that a GGUF file gives. Where it gives none, with these."""
+        vocabulary = replace(
+            own,
+            model="gpt2" if self.byte_level else "llama",
+            tokens=self.tokens,
+            types=self.types,
+            add_space_prefix=self.add_space_prefix,
+        )
+        if own.rules_version == 1:
+            return vocabulary
+        if own.model == "none":
+            vocabulary = replace(vocabulary, end_ids=frozenset(named_ends(self.tokens, self.types)))
+        before, after = self.frame()
+        if len(before) == 1 and ("add_bos_token" not in own.keys or own.bos is None):
+            vocabulary = replace(vocabulary, bos=before[0], add_bos=True)
+        added = [vocabulary.bos] if vocabulary.add_bos else []
+        if added != before and own.model != "gemma4":
+            doubt = f"a text gets the GGUF file's {added} before it, and not {self.path}'s {before}"
+            return replace(vocabulary, doubt=doubt)
+        return replace(vocabulary, doubt=NO_EOS if after else None)
+
     def pre_tokenizer_name(self) -> str:
         """GGUF has no room for a pre-tokenizer's steps, only for the name of a known one."""
         *first, last = steps = self.steps("pre_tokenizer")
@@ -62,16 +100,28 @@ def _flatten(step: Json | None) -> list[Json]:
     return [leaf for part in inner for leaf in _flatten(part)]
 
 
-def read_tokenizer_json(path: Path, vocab_size: int) -> TokenizerJson:
+def parse_encoder(content: bytes, source: object) -> tokenizers.Tokenizer:
+    """Without what would cut, pad or randomise a text's tokens."""
     try:
-        content = path.read_bytes()
-        encoder = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+        encoder: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:  # The library raises the base class.
-        raise EmberError(f"{path} is not a tokenizer.json: {error}") from error
+        raise EmberError(f"{source} is not a tokenizer.json: {error}") from error
     encoder.no_truncation()
     encoder.no_padding()
+    if isinstance(encoder.model, tokenizers.models.BPE):
+        encoder.model.dropout = None
+    return encoder
+
+
+def read_tokenizer_json(
+    path: Path, vocab_size: int, more_tokens: Iterable[tokenizers.AddedToken] = ()
+) -> TokenizerJson:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+    encoder = parse_encoder(content, path)
+    encoder.add_tokens(list(more_tokens))
     spec = json.loads(encoder.to_str())  # As the library writes it, with every default filled in.
 
     tokens = [f"[PAD{i}]" for i in range(vocab_size)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from ember.errors import warn
 from ember.formats.metadata import Metadata
 
 
@@ -51,12 +53,24 @@ PRE_TOKENIZERS = {
 _MOST_TOKENS = 1 << 21
 _LONGEST_TOKEN = 1 << 12  # Finding merges from scores takes time in the square of it.
 
+#: The key of a whole tokenizer.json, which then encodes in place of the keys of `tokenizer.ggml.`.
+CARRIED_KEY = "tokenizer.huggingface.json"
+
+#: Rises when one file comes to give other tokens. A manifest records it, and is replayed by it.
+RULES_VERSION = 2
+
+NO_EOS = "this tokenizer asks for an end token after every text, and ember adds none"
+
 # Files declare one or two end tokens, but models use more.
-_END_NAMES = {
-    *("<|endoftext|>", "<|im_end|>", "<end_of_utterance>"),  # GPT-2, Qwen, SmolLM
-    *("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),  # Llama 3
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
-}
+_VERSION_1_END_NAMES = frozenset(
+    {"<|endoftext|>", "<|im_end|>", "<end_of_utterance>"}  # GPT-2, Qwen, SmolLM
+    | {"<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"}  # Llama 3
+    | {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}  # Gemma
+)
+_END_NAMES = _VERSION_1_END_NAMES.union(  # The others that llama.cpp ends on.
+    {"<|end|>", "<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|ifm|im_end|>"},
+    {"<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"},
+)
 
 
 @dataclass(frozen=True)
@@ -67,18 +81,34 @@ class Vocabulary:
     model: str
     tokens: list[str]
     types: list[int]
-    bos: int | None
-    eos: int | None
-    add_bos: bool
-    add_space_prefix: bool
-    end_ids: frozenset[int]
+    bos: int | None = None
+    eos: int | None = None
+    add_bos: bool = False
+    add_space_prefix: bool = False
+    end_ids: frozenset[int] = frozenset()
+    #: Never generated.
+    suppressed: tuple[int, ...] = ()
+    #: Why `add_bos` may not give the ids that the model's publisher gets.
+    doubt: str | None = None
+    rules_version: int = RULES_VERSION
 
 
-def read_vocabulary(metadata: Metadata) -> Vocabulary:
-    keys = metadata.under("tokenizer.ggml")
-    model = keys.text("model", "none").replace("no_vocab", "none")
-    if model == "none":
-        return Vocabulary(keys, model, [], [], None, None, False, False, frozenset())
+def named_ends(tokens: list[str], types: list[int], names: Iterable[str] = _END_NAMES) -> set[int]:
+    """The tokens that end generation because of how they are spelled."""
+    wanted = {*names, "</s>"}
+    # "</s>" is ordinary text in Gemma and Qwen.
+    found = {
+        i: token
+        for i, token in enumerate(tokens)
+        if token in wanted and (token != "</s>" or types[i] == TokenType.CONTROL)
+    }
+    spelled = set(found.values())
+    # Where an answer has several messages, "<|end|>" only closes one of them.
+    has_messages = spelled & {"<|call|>", "<|calls|>"} and spelled & {"<|return|>", "<|flush|>"}
+    return {i for i, token in found.items() if not (has_messages and token == "<|end|>")}
+
+
+def _read_tokens(keys: Metadata) -> tuple[list[str], list[int]]:
     tokens = keys.array("tokens", str)
     if len(tokens) > _MOST_TOKENS:
         raise keys.error("tokens", f"has {len(tokens)} entries, and the limit is {_MOST_TOKENS}")
@@ -86,36 +116,75 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         raise keys.error(
             "tokens", f"has one of {longest} characters; the limit is {_LONGEST_TOKEN}"
         )
-    types: list[int] = [TokenType.NORMAL] * len(tokens)
-    if "token_type" in keys:
-        types = list(keys.array("token_type", int, len(tokens)))
+    if "token_type" not in keys:
+        return tokens, [TokenType.NORMAL] * len(tokens)
+    return tokens, list(keys.array("token_type", int, len(tokens)))
 
-    def declared(role: str, default: int | None = None) -> int | None:
-        key = f"{role}_token_id"
-        token = keys.integer(key, minimum=0) if key in keys else default
-        if token is not None and token >= len(tokens):
-            raise keys.error(key, f"is {token}, but there are {len(tokens)} tokens")
-        return token
 
+def _ids_under(keys: Metadata, key: str, n_tokens: int) -> list[int]:
+    """One id or an array of them. As in llama.cpp, an id that names no token is left out."""
+    if key not in keys:
+        return []
+    value = keys[key]
+    ids = [value] if type(value) is int else keys.array(key, int)
+    if strays := [i for i in ids if not 0 <= i < n_tokens]:
+        problem = f"has {strays[0]}, but there are {n_tokens} tokens, so that id is ignored"
+        warn(str(keys.error(key, problem)))
+    return [int(i) for i in ids if 0 <= i < n_tokens]
+
+
+def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> Vocabulary:
+    keys = metadata.under("tokenizer.ggml")
+    model = keys.text("model", "none").replace("no_vocab", "none")
+    if model == "none":
+        return Vocabulary(keys, model, [], [], rules_version=rules_version)
+    tokens, types = _read_tokens(keys)
     sentencepiece = model == "llama"
-    eos = declared("eos", 2 if sentencepiece else None)
-    ends = {eos, declared("eot"), declared("eom")}
-    for i, token in enumerate(tokens):
-        # "</s>" is ordinary text in Gemma and Qwen. Some files type true end tokens as normal.
-        if token in _END_NAMES or (token == "</s>" and types[i] == TokenType.CONTROL):
-            ends.add(i)
-            if types[i] == TokenType.NORMAL:
-                types[i] = TokenType.CONTROL
+
+    def declared(role: str, usual: int | None = None) -> int | None:
+        if ids := _ids_under(keys, f"{role}_token_id", len(tokens)):
+            return ids[0]
+        return usual if sentencepiece and usual is not None and usual < len(tokens) else None
+
+    named = named_ends(tokens, types, _END_NAMES if rules_version > 1 else _VERSION_1_END_NAMES)
+    for i in named:  # Some files type true end tokens as normal.
+        if types[i] == TokenType.NORMAL:
+            types[i] = TokenType.CONTROL
+    bos, eos = declared("bos", 1), declared("eos", 2)
+    ends = {*named, eos, declared("eot"), declared("eom")}
     bos_by_default = sentencepiece or PRE_TOKENIZERS.get(keys.text("pre", "")) is _LLAMA_3
-    return Vocabulary(
+    # Gemma 4 needs its BOS, whatever early files say.
+    add_bos = model == "gemma4" or keys.flag("add_bos_token", bos_by_default)
+    vocabulary = Vocabulary(
         keys=keys,
         model=model,
         tokens=tokens,
         types=types,
-        bos=declared("bos", 1 if sentencepiece else None),
+        bos=bos,
         eos=eos,
-        # Gemma 4 needs its BOS, whatever early files say.
-        add_bos=model == "gemma4" or keys.flag("add_bos_token", bos_by_default),
+        add_bos=add_bos and not (bos is None and "bos_token_id" in keys),
         add_space_prefix=sentencepiece and keys.flag("add_space_prefix", True),
         end_ids=frozenset(end for end in ends if end is not None),
+        rules_version=rules_version,
+    )
+    if rules_version == 1:
+        return vocabulary
+    return _by_version_2(vocabulary, metadata.text("general.architecture", ""))
+
+
+def _by_version_2(vocabulary: Vocabulary, architecture: str) -> Vocabulary:
+    keys, n_tokens = vocabulary.keys, len(vocabulary.tokens)
+    if architecture == "gemma4" and vocabulary.model == "llama" and "merges" in keys:  # Ollama's.
+        vocabulary = replace(vocabulary, model="gemma4", add_bos=True, add_space_prefix=False)
+    if architecture.startswith("gemma") and "add_space_prefix" not in keys:  # Ollama's too.
+        vocabulary = replace(vocabulary, add_space_prefix=False)
+    if vocabulary.model != "gpt2" and "metaspace.prepend_scheme" in keys:
+        adds_space = keys.text("metaspace.prepend_scheme") != "never"
+        vocabulary = replace(vocabulary, add_space_prefix=adds_space)
+    asks_for_eos = keys.flag("add_eos_token", False)
+    return replace(
+        vocabulary,
+        end_ids=vocabulary.end_ids.union(_ids_under(keys, "eos_token_ids", n_tokens)),
+        suppressed=tuple(_ids_under(keys, "suppress_tokens", n_tokens)),
+        doubt=NO_EOS if asks_for_eos else None,
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, whole_number
+from ember.errors import EmberError, warn, whole_number
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
@@ -19,6 +19,7 @@ _RATE = 16_000
 _WINDOW, _HOP = 400, 160
 _FRAMES = 3000  # in a piece: 30 seconds
 _MAX_SECONDS = 3600
+_LOUDEST = 16  # Lossy codecs and unit-variance noise overshoot 1, but not this far.
 _RATES = range(1000, 768_001)
 
 
@@ -65,6 +66,11 @@ class Audio(Medium):
         if not samples.size or not np.isfinite(samples).all():
             raise EmberError(
                 f"{self.path or 'the clip'} is empty, or has samples that are not finite"
+            )
+        if (peak := np.abs(samples).max()) > _LOUDEST:
+            warn(
+                f"{self.path or 'the clip'} reaches {peak:g}, and is heard that loud, where full "
+                "scale is 1. If its samples count 16-bit steps, divide them by 32768"
             )
         self._samples: Floats = samples.reshape(len(samples), -1).mean(axis=1, dtype=np.float32)
         if rate != _RATE:

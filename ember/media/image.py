@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
@@ -25,16 +25,33 @@ def _pillow(module: str = "Image") -> Any:
     return require(f"PIL.{module}", "image", "an image")
 
 
+def _with_8_bits(picture: Any) -> Any:
+    """Pillow's own conversion would clip 16-bit grey, and not scale it."""
+    values = np.asarray(picture)
+    grey = np.rint(values / 257)
+    if "transparency" in picture.info:
+        grey[values == picture.info["transparency"]] = 255
+    return _pillow().fromarray(grey.astype(np.uint8))
+
+
 def _upright_rgb(picture: Any) -> Any:
     """As a viewer shows it, on a white page."""
     if not 0 < picture.width * picture.height <= _MAX_PIXELS:
         raise ValueError(
             f"it has {picture.width} x {picture.height} pixels, and the limit is 80 million"
         )
+    # Pillow opens a 16-bit PGM, and before version 10.3 a 16-bit PNG, in the 32-bit mode I.
+    has_16_bits = picture.mode.startswith("I;16") or (
+        picture.mode == "I" and picture.format in ("PNG", "PPM")
+    )
     picture = _pillow("ImageOps").exif_transpose(picture)
-    if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey, and not scale it.
-        grey = np.clip(np.rint(np.asarray(picture) / 257), 0, 255)
-        picture = _pillow().fromarray(grey.astype(np.uint8))
+    if has_16_bits:
+        picture = _with_8_bits(picture)
+    elif picture.mode == "I" and picture.getextrema()[1] > 255:
+        warn(
+            "this image's mode is I, which Pillow shows with 255 and above as white, and so does "
+            "ember. If its values have 16 bits, give it in the mode I;16"
+        )
     if picture.mode == "F":
         raise ValueError("its pixels are floats of no known range")
     if picture.has_transparency_data:
@@ -64,7 +81,7 @@ class Image(Medium):
         try:
             with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
                 self._picture = _upright_rgb(self._opened(source))
-        except EmberError:
+        except (EmberError, UserWarning):
             raise
         except pillow.UnidentifiedImageError:
             raise EmberError(

@@ -4,11 +4,13 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 from ember.audit.identity import ModelIdentity
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.media.medium import Floats, Medium
+from ember.models.config import warn_of_unknown_key
 from ember.models.projectors import build_encoder_plan
 from ember.plan.ops import ModelInfo, Plan
 from ember.row_tokens import RowToken
@@ -18,6 +20,16 @@ from ember.runtime.hooks import Hooks
 from ember.text.tokenizer import Tokenizer
 
 IMAGE_SLOT = "<image>"
+_AUDIO_SLOT = 0  # No token stands for audio.
+
+# The keys under `clip.`, and then under its tower, that are read or that repeat a tensor's shape.
+_KNOWN_KEYS = {
+    *("has_vision_encoder", "has_audio_encoder", "has_text_encoder", "has_llava_projector"),
+    *("projector_type", "use_gelu", "embedding_length", "feed_forward_length", "block_count"),
+    *("projection_dim", "attention.head_count", "attention.layer_norm_epsilon"),
+    *("image_size", "patch_size", "preproc_image_size", "image_mean", "image_std"),
+    *("projector.scale_factor", "projector.stack_factor", "num_mel_bins"),
+}
 
 
 class Projector:
@@ -32,6 +44,23 @@ class Projector:
             )
         self.identity, self.encoder = ModelIdentity(file), Encoder(plan, backend_for)
         self.keys = file.metadata.under(f"clip.{plan.tower}")
+        clip = file.metadata.under("clip")
+        for key in clip:
+            if key.removeprefix(f"{plan.tower}.") not in _KNOWN_KEYS and clip[key]:
+                warn_of_unknown_key(clip, key)
+
+    def doubt_bare_audio(self, ids: list[int]) -> None:
+        """The slot is also an ordinary token, so only a whole piece's worth in a row is a sign."""
+        plan = self.encoder.plan
+        runs = groupby(ids, lambda token: type(token) is int and token == _AUDIO_SLOT)
+        if plan.tower == "audio" and any(
+            bare and len(list(run)) >= plan.n_rows for bare, run in runs
+        ):
+            warn(
+                f"the prompt has a clip's placeholders, id {_AUDIO_SLOT}, without the audio, which "
+                "run as they are. An array or a copy as ints drops the audio: give the list of "
+                "tokens itself"
+            )
 
     def tokens(self, medium: Medium, tokenizer: Tokenizer) -> list[int]:
         """Nothing is encoded yet."""
@@ -40,7 +69,7 @@ class Projector:
             raise EmberError(
                 f"{self.identity.path} is for {plan.tower}, and cannot encode {medium}"
             )
-        slot = 0 if plan.tower == "audio" else self._marks(IMAGE_SLOT, tokenizer)[0]
+        slot = _AUDIO_SLOT if plan.tower == "audio" else self._marks(IMAGE_SLOT, tokenizer)[0]
         tokens: list[int] = []
         n_rows = 0
         for text in medium._layout(self.keys):

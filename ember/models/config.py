@@ -1,8 +1,9 @@
 """The keys that the families share."""
 
 import math
+import reprlib
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.metadata import Metadata
 from ember.plan.builder import Builder
@@ -16,6 +17,24 @@ _UNIMPLEMENTED = {
     "attention.clamp_kqv": "clamped projections",
     "pooling_type": "pooled embeddings",
 }
+# Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
+# or describe an encoder.
+_INERT = (
+    *("vocab_size", "tensor_data_layout", "expert_", "vision.", "audio.", "mm."),
+    *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
+    *("attention.sliding_window_pattern", "rope.scale_linear", "rope.scaling.factor"),
+    *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
+)
+# Keys that do nothing while they hold this value.
+_OFF = {
+    "attention.sliding_window": 0,
+    "attention.shared_kv_layers": 0,
+    "final_logit_softcapping": 0,
+    "nextn_predict_layers": 0,
+    "use_parallel_residual": False,
+    "rope.freq_scale": 1,
+}
 _MAX_HEAD_DIM = 1 << 14
 _MAX_LAYERS = 1 << 10
 
@@ -24,6 +43,15 @@ def n_layers_of(keys: Metadata) -> int:
     if (count := keys.integer("block_count")) > _MAX_LAYERS:
         raise keys.error("block_count", f"is {count}, and the limit is {_MAX_LAYERS}")
     return count
+
+
+def warn_of_unknown_key(keys: Metadata, key: str) -> None:
+    problem = (
+        f"is {reprlib.repr(keys[key])}, but ember does not read that key here, and runs the model "
+        "as if it were absent. If the key matters, this is not its publisher's model; if not, "
+        "remove it from the file"
+    )
+    warn(str(keys.error(key, problem)))
 
 
 class Config:
@@ -36,6 +64,10 @@ class Config:
                 raise keys.error(key, f"asks for {feature}, which ember does not implement")
         if not keys.flag("attention.causal", True):
             raise keys.error("attention.causal", "is false, but ember runs only causal models")
+        if (key := "prism.hadamard.version") in file.metadata:
+            raise file.metadata.error(
+                key, "asks for rotated weights, which ember does not implement"
+            )
         if "token_embd.weight" not in file.tensors:
             raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
         self.n_layers = n_layers_of(keys)
@@ -50,6 +82,16 @@ class Config:
             vocab_size=file.tensors["token_embd.weight"].shape[0],
             context_length=keys.integer("context_length"),
         )
+
+    def warn_of_unread_keys(self) -> None:
+        """Call this once the family is defined. A key that it did not read may change the model."""
+        for key in self.keys.unread():
+            value = self.keys[key]
+            if key.startswith(_INERT) or value == _OFF.get(key):
+                continue
+            is_window = key == "attention.sliding_window" and isinstance(value, int)
+            if not (is_window and self.keys.integer(key) >= self.info.context_length):
+                warn_of_unknown_key(self.keys, key)
 
     @property
     def rms_eps(self) -> float:

@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
+from ember.formats.encoders import SPACE_MARK
 from ember.formats.vocabulary import TokenType, Vocabulary
-from ember.text.encoders import SPACE_MARK
 
 # Byte-level vocabularies write printable bytes as themselves, and the rest from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -7,21 +7,24 @@ import json
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
-from ember.errors import EmberError, as_path, check_ids
+from ember.errors import EmberError, as_path, check_ids, warn
+from ember.formats.encoders import build_encoder, prefixes_first_only
 from ember.formats.gguf_reader import GGUFFile, open_gguf
-from ember.formats.tokenizer_json import TokenizerJson, read_tokenizer_json
-from ember.formats.vocabulary import read_vocabulary
+from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
+from ember.formats.vocabulary import CARRIED_KEY, RULES_VERSION, read_vocabulary
 from ember.text.decoding import Decoder
-from ember.text.encoders import build_encoder
+from ember.text.pieces import encode_pieces
 
 _SHORT_TEXT = 1000
+_LONGEST_JSON = 1 << 26
 
 # An encoder has a setting that each call changes. A fork waits, so that it never copies this held.
 _lock = threading.RLock()
@@ -32,24 +35,29 @@ os.register_at_fork(after_in_child=_lock.release)
 class Tokenizer:
     """Get one from `Tokenizer.from_gguf` or `model.tokenizer`."""
 
-    def __init__(self, file: GGUFFile, given: TokenizerJson | None = None) -> None:
+    def __init__(
+        self, file: GGUFFile, given: TokenizerJson | None = None, rules_version: int = RULES_VERSION
+    ) -> None:
         """With a tokenizer.json, only the BOS rule and the end tokens remain the model's."""
-        self._model_path, self._vocabulary = file.path.absolute(), read_vocabulary(file.metadata)
+        self._file, self._given = file, given
+        self._model_path = file.path.absolute()
+        self._vocabulary = read_vocabulary(file.metadata, rules_version)
         self._architecture = file.metadata.text("general.architecture", "")
+        self._is_carried = given is None and rules_version > 1 and CARRIED_KEY in file.metadata
         self._path: Path | None = None  # Of the tokenizer.json.
         # Building these is the slow part, which decoding does not need.
         self._encoder: tokenizers.Tokenizer | None = None
         self._first: tuple[str, tokenizers.Tokenizer] | None = None
         if given is not None:
-            self._vocabulary = replace(
-                self._vocabulary,
-                model="gpt2" if given.byte_level else "llama",
-                tokens=given.tokens,
-                types=given.types,
-                add_space_prefix=given.add_space_prefix,
-            )
+            self._vocabulary = given.in_place_of(self._vocabulary)
             self._path, self._encoder = given.path.absolute(), given.encoder
             self._sha256 = given.sha256
+
+    def _by_rules(self, version: int) -> Tokenizer:
+        """The same files as an earlier ember read them, to replay what it recorded."""
+        if version == self._vocabulary.rules_version:
+            return self
+        return Tokenizer(self._file, self._given, version)
 
     def __reduce__(self) -> tuple[object, ...]:
         size = len(self._vocabulary.tokens)
@@ -62,23 +70,32 @@ class Tokenizer:
         tokenizer._whole_encoder()
         return tokenizer
 
+    def _carried(self) -> bytes:
+        return self._file.metadata.text(CARRIED_KEY, longest=_LONGEST_JSON).encode()
+
     def _whole_encoder(self) -> tokenizers.Tokenizer:
-        if self._encoder is None:
+        if self._encoder is None and self._is_carried:
+            self._encoder = parse_encoder(self._carried(), f"{self._file.path}: {CARRIED_KEY}")
+        elif self._encoder is None:
             self._encoder = build_encoder(self._vocabulary, self._architecture)
         return self._encoder
 
     def _encoder_for(self, text: str) -> tokenizers.Tokenizer:
         """A command often has one prompt, and a whole encoder would double its start-up time."""
-        is_first = self._encoder is None and self._first is None
+        is_first = self._encoder is None and self._first is None and not self._is_carried
         if is_first and len(text) <= _SHORT_TEXT and self._vocabulary.model == "gpt2":
             self._first = text, build_encoder(self._vocabulary, self._architecture, text)
         return self._first[1] if self._first and self._first[0] == text else self._whole_encoder()
 
     @cached_property
     def _sha256(self) -> str:
-        """Of the tokenizer.json, or else of the file's `tokenizer.ggml.` keys as sorted JSON."""
+        """Of the tokenizer.json, or else of the file's `tokenizer.ggml.` keys as sorted JSON.
+
+        A tokenizer.json that the file carries follows those keys.
+        """
         keys = json.dumps(dict(self._vocabulary.keys), sort_keys=True)
-        return hashlib.sha256(keys.encode()).hexdigest()
+        carried = self._carried() if self._is_carried else b""
+        return hashlib.sha256(keys.encode() + carried).hexdigest()
 
     @property
     def bos_id(self) -> int | None:
@@ -94,7 +111,30 @@ class Tokenizer:
 
         With `special`, text such as `<|im_end|>` becomes that control token.
         """
+        if add_bos is None and (doubt := self._vocabulary.doubt):
+            warn(f"{doubt}. To choose, give the ids of tokenize(text, add_bos=True or False)")
         return self._with_bos(self._encoding(text, special).ids, add_bos)
+
+    def _encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        """Texts and the tokens between them, as one prompt. A text gives no control token."""
+        if not (self._given or self._is_carried or prefixes_first_only(self._vocabulary)):
+            each = (self.encode(p) if isinstance(p, str) else [p] for p in pieces if p != "")
+            return list(chain.from_iterable(each))
+        for piece in pieces:
+            if isinstance(piece, str):
+                _check_text(piece)
+        with _lock:
+            return encode_pieces(self._whole_encoder(), pieces)
+
+    def _without_suppressed(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A row of logits to choose from: the tokens that the file rules out have none."""
+        if not self._vocabulary.suppressed:
+            return logits
+        allowed = logits.copy()
+        allowed[[i for i in self._vocabulary.suppressed if i < len(logits)]] = -np.inf
+        if allowed.max() == -np.inf:
+            raise self._vocabulary.keys.error("suppress_tokens", "leaves no token to choose")
+        return allowed
 
     def _with_bos(self, ids: list[int], add_bos: bool | None) -> list[int]:
         if not (self._vocabulary.add_bos if add_bos is None else add_bos):
@@ -104,12 +144,7 @@ class Tokenizer:
         return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
     def _encoding(self, text: str, special: bool) -> tokenizers.Encoding:
-        if not isinstance(text, str):
-            raise EmberError(f"expected text, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
+        _check_text(text)
         with _lock:
             encoder = self._encoder_for(text)
             encoder.encode_special_tokens = not special
@@ -133,6 +168,15 @@ class Tokenizer:
 
     def _decoder(self, after: Sequence[int] = ()) -> Decoder:
         return Decoder(self._vocabulary, after)
+
+
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise EmberError(f"expected text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
 
 
 def _unpickled(model: Path, json_path: Path | None, size: int, sha256: str) -> Tokenizer:

@@ -1,6 +1,7 @@
 """A transformers checkpoint: config.json and mapped safetensors files."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,14 +47,32 @@ class Checkpoint:
     config: Json
 
     def tensors(self) -> list[StoredTensor]:
-        if (self.folder / _INDEX).exists():
-            names = read_json(self.folder / _INDEX).get("weight_map", {}).values()
-            paths = [self.folder / name for name in sorted(set(names))]
-        else:
-            paths = sorted(self.folder.glob("model*.safetensors"))
+        return [tensor for path in self._weight_files() for tensor in _map_tensors(path)]
+
+    def _weight_files(self) -> list[Path]:
+        """As transformers chooses: the file that config.json names, the whole, then the index."""
+        if (named := self.config.get("transformers_weights")) is not None:
+            return self._files_of(str(named))
+        for name in ("model.safetensors", _INDEX):
+            if (self.folder / name).exists():
+                return self._files_of(name)
+        paths = sorted(self.folder.glob("model*.safetensors"))
         if not paths:
             raise EmberError(f"{self.folder} holds no model.safetensors")
-        return [tensor for path in paths for tensor in _map_tensors(path)]
+        if len({re.sub(r"-\d+-of-", "-of-", path.name) for path in paths}) > 1:
+            raise EmberError(
+                f"{self.folder} holds {', '.join(path.name for path in paths):.300}, which are "
+                "not one model's parts: name the one to convert model.safetensors"
+            )
+        return paths
+
+    def _files_of(self, name: str) -> list[Path]:
+        if not name.endswith(".json"):
+            return [self.folder / name]
+        shards = read_json(self.folder / name).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise EmberError(f"{self.folder / name} has no weight_map")
+        return [self.folder / shard for shard in sorted(set(map(str, shards.values())))]
 
 
 def _map_tensors(path: Path) -> list[StoredTensor]:

@@ -7,20 +7,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.formats.convert.family import Family, Floats, Keys
-from ember.formats.convert.gemma import Gemma3, Gemma4
+from ember.formats.convert.family import Family, Floats, Keys, rope_kind, text_settings
+from ember.formats.convert.gemma import Gemma3, Gemma4, Gemma4Unified
 from ember.formats.json_files import Json
 
 
 class Gpt2(Family):
     architecture = "gpt2"
-    defaults: ClassVar[Json] = {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
+    defaults: ClassVar[Json] = {
+        "layer_norm_epsilon": 1e-5,
+        "tie_word_embeddings": True,
+        "n_layer": 12,
+        "n_positions": 1024,
+        "n_embd": 768,
+        "n_head": 12,
+    }
     fixed: ClassVar[dict[str, tuple[object, ...]]] = {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
         "add_cross_attention": (False,),
     }
+
+    def __init__(self, config: Json) -> None:
+        aliases = {
+            "hidden_size": "n_embd",
+            "max_position_embeddings": "n_positions",
+            "num_attention_heads": "n_head",
+            "num_hidden_layers": "n_layer",
+        }
+        super().__init__(
+            config | {own: config[key] for key, own in aliases.items() if key in config}
+        )
+
+    def has_weight(self, name: str) -> bool:
+        return name != "output.bias"
 
     def read_keys(self) -> Keys:
         return {
@@ -42,6 +63,15 @@ class Gpt2(Family):
 
 class Llama(Family):
     architecture = "llama"
+    defaults: ClassVar[Json] = Family.defaults | {
+        "intermediate_size": 11_008,
+        "max_position_embeddings": 2048,
+    }
+
+    def has_weight(self, name: str) -> bool:
+        if name.endswith(("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")):
+            return bool(self.config.get("mlp_bias"))
+        return super().has_weight(name)
 
     def read_keys(self) -> Keys:
         keys = self.shape_keys() | self.rope_keys(self.rope, "llama3")
@@ -53,12 +83,12 @@ class Llama(Family):
     def make_extra_tensors(self) -> dict[str, Floats]:
         """Llama 3 slows its long wavelengths, keeps its short ones, and blends between."""
         rope = self.rope
-        if rope.get("rope_type") != "llama3":
+        if rope_kind(rope) != "llama3":
             return {}
         exponents = np.arange(0, self.head_dim, 2) / self.head_dim
-        turns = rope["original_max_position_embeddings"] / (
-            math.tau * rope["rope_theta"] ** exponents
-        )
+        key = "original_max_position_embeddings"
+        trained = self.config.get(key, rope.get(key, self.size("max_position_embeddings")))
+        turns = trained / (math.tau * rope["rope_theta"] ** exponents)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns - low) / (high - low), 0, 1)
         return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
@@ -72,6 +102,18 @@ class Llama(Family):
         return stored[np.arange(len(stored)).reshape(-1, 2, self.head_dim // 2).mT.reshape(-1)]
 
 
+class Mistral(Llama):
+    defaults: ClassVar[Json] = Family.defaults | {
+        "intermediate_size": 14_336,
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    }
+
+    def has_weight(self, name: str) -> bool:
+        return not name.endswith(".bias")
+
+
 class Idefics3(Llama):
     """SmolVLM's text side. projector.py has the other."""
 
@@ -81,7 +123,11 @@ class Idefics3(Llama):
         text = config.get("text_config")
         if not isinstance(text, dict) or text.get("model_type", "llama") != "llama":
             raise self.unsupported("a text model other than llama")
-        super().__init__(text | {"tie_word_embeddings": config.get("tie_word_embeddings", False)})
+        super().__init__(
+            text_settings(
+                config | {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
+            )
+        )
 
     @staticmethod
     def is_vision(name: str) -> bool:
@@ -93,20 +139,36 @@ class Idefics3(Llama):
         )
 
 
-class Qwen2(Family):
+class Qwen(Family):
+    defaults: ClassVar[Json] = Family.defaults | {
+        "intermediate_size": 22_016,
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 32,
+    }
+
+    def read_keys(self) -> Keys:
+        if others := set(self.config.get("layer_types") or ()) - {"full_attention"}:
+            raise self.unsupported(f"layer_types with {min(others)}")
+        return super().read_keys()
+
+
+class Qwen2(Qwen):
     architecture = "qwen2"
 
+    def has_weight(self, name: str) -> bool:
+        return name.endswith((".weight", ".attn_q.bias", ".attn_k.bias", ".attn_v.bias"))
 
-class Qwen3(Family):
+
+class Qwen3(Qwen):
     architecture = "qwen3"
-    defaults: ClassVar[Json] = Family.defaults | {"head_dim": 128}
+    defaults: ClassVar[Json] = Qwen.defaults | {"head_dim": 128}
 
 
 # By config.json's `model_type`.
 _FAMILIES: dict[str, type[Family]] = {
     "gpt2": Gpt2,
     "llama": Llama,
-    "mistral": Llama,
+    "mistral": Mistral,
     **dict.fromkeys(Idefics3.model_types, Idefics3),
     "qwen2": Qwen2,
     "qwen3": Qwen3,
@@ -114,6 +176,8 @@ _FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": Gemma4Unified,
 }
 
 

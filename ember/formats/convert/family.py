@@ -1,5 +1,6 @@
 """What the converter must know of a family: its keys, and the changes that its weights need."""
 
+import re
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,24 +12,47 @@ from ember.formats.json_files import Json
 Floats = NDArray[np.float32]
 Keys = dict[str, int | float | str | list[int] | list[bool] | list[float]]
 
+_ATTENTION_BIAS = re.compile(r"\.attn_(q|k|v|output)\.bias$")
+_FIXED_FOR_ALL: dict[str, tuple[object, ...]] = {"quantization_config": (), "is_causal": (True,)}
+
+
+def rope_kind(rope: Json) -> str:
+    return str(rope.get("rope_type", rope.get("type", "default")))
+
+
+def text_settings(config: Json) -> Json:
+    """Of a multimodal config, `text_config` and the few outer keys that govern the text model."""
+    text = config.get("text_config")
+    if not isinstance(text, dict):
+        return config
+    outer = ("tie_word_embeddings", "quantization_config", "eos_token_id")
+    return text | {key: config[key] for key in outer if config.get(key) is not None}
+
 
 class Family:
     """What the RoPE families share. Settings that GGUF cannot express are refused by name."""
 
     architecture: ClassVar[str]
     #: What transformers assumes for a key that config.json leaves out.
-    defaults: ClassVar[Json] = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+    defaults: ClassVar[Json] = {
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    }
     #: Keys that may be absent, but otherwise must have one of these values.
     fixed: ClassVar[dict[str, tuple[object, ...]]] = {
         "hidden_act": ("silu", "swish"),
         "use_sliding_window": (False,),
+        "per_layer_config": ({},),
     }
 
     def __init__(self, config: Json) -> None:
         self.config = self.defaults | config
-        for key, allowed in (self.fixed | {"quantization_config": (None,)}).items():
+        for key, allowed in (self.fixed | _FIXED_FOR_ALL).items():
             if self.config.get(key) not in (None, *allowed):
-                raise self.unsupported(f"{key} = {self.config[key]!r}")
+                raise self.unsupported(f"{key} = {self.config[key]!r:.200}")
         try:
             self.keys = self.read_keys()
             self.extra_tensors = self.make_extra_tensors()
@@ -58,7 +82,9 @@ class Family:
 
     def rope_keys(self, rope: Json, by_tensor: str) -> Keys:
         """`by_tensor` is the kind of scaling that this family stores as `rope_freqs`."""
-        kind = rope.get("rope_type", rope.get("type", "default"))
+        kind = rope_kind(rope)
+        if any(isinstance(value, dict) for value in rope.values()):
+            raise self.unsupported("RoPE settings that differ between kinds of layer")
         if kind not in ("default", "linear", by_tensor):
             raise self.unsupported(
                 "YaRN RoPE scaling" if kind == "yarn" else f"{kind} RoPE scaling"
@@ -95,6 +121,16 @@ class Family:
     def source_name(self, name: str) -> str | None:
         """A checkpoint's tensor name as the `gguf` package knows it. None drops the tensor."""
         return None if name.endswith("rotary_emb.inv_freq") else name
+
+    def has_weight(self, name: str) -> bool:
+        """Whether transformers' model has a place for this stored tensor, by its GGUF name."""
+        if not name.endswith(".bias"):
+            return True
+        return bool(_ATTENTION_BIAS.search(name) and self.config.get("attention_bias"))
+
+    def required_weights(self) -> list[str]:
+        """GGUF names of the tensors whose absence a loader would take for another design."""
+        return [] if self.config["tie_word_embeddings"] else ["output"]
 
     def arrange(self, name: str, stored: NDArray[Any]) -> NDArray[Any]:
         """Move values about. `name` is the GGUF one."""

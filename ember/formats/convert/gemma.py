@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ember.formats.convert.family import Family, Floats, Keys
+from ember.formats.convert.family import Family, Floats, Keys, rope_kind, text_settings
 from ember.formats.json_files import Json
 
 _MEDIA_PARTS = ("vision_", "audio_", "embed_vision", "embed_audio", "multi_modal_projector")
@@ -16,6 +16,8 @@ class Gemma(Family):
     defaults: ClassVar[Json] = {
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": True,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -28,30 +30,35 @@ class Gemma(Family):
     }
 
     def __init__(self, config: Json) -> None:
-        text = config.get("text_config")
-        super().__init__(config | text if isinstance(text, dict) else config)
+        super().__init__(text_settings(config))
 
     @property
     def sliding(self) -> list[bool]:
         if kinds := self.config.get("layer_types"):
+            if others := set(kinds) - {"sliding_attention", "full_attention"}:
+                raise self.unsupported(f"layer_types with {min(others)}")
             return [kind == "sliding_attention" for kind in kinds]
         period = self.size("sliding_window_pattern", 6)
         return [(layer + 1) % period != 0 for layer in range(self.size("num_hidden_layers"))]
 
     def rope_of(self, kind: str) -> Json:
         """`kind` is "full" or "sliding"."""
-        config = self.config
-        rope = {"rope_theta": config.get("rope_local_base_freq", 10_000)}
-        if kind == "full":
-            rope = {"rope_theta": config.get("rope_theta", 1e6)} | (
-                config.get("rope_scaling") or {}
-            )
-        return rope | dict((config.get("rope_parameters") or {}).get(f"{kind}_attention", {}))
+        config, by_kind = self.config, self.config.get("rope_parameters") or {}
+        if by_kind.keys() - {"full_attention", "sliding_attention"}:
+            raise self.unsupported("rope_parameters that are not listed by kind of layer")
+        own: Json = by_kind.get(f"{kind}_attention") or {}
+        if kind == "sliding":
+            return {"rope_theta": config.get("rope_local_base_freq", 10_000)} | own
+        if scaling := config.get("rope_scaling"):
+            own = own | scaling | {"rope_type": rope_kind(scaling)}
+        return {"rope_theta": config.get("rope_theta", 1e6)} | own
 
     def window_keys(self) -> Keys:
         sliding = self.rope_keys(self.rope_of("sliding"), "default")
         if "rope.scaling.type" in sliding:
             raise self.unsupported("RoPE scaling on sliding layers")
+        if len(self.sliding) != self.size("num_hidden_layers"):
+            raise ValueError(f"layer_types has {len(self.sliding)} entries")
         keys: Keys = {
             "attention.sliding_window": self.size("sliding_window"),
             "attention.sliding_window_pattern": self.sliding,
@@ -70,6 +77,8 @@ class Gemma(Family):
 
 class Gemma3(Gemma):
     architecture = "gemma3"
+    defaults: ClassVar[Json] = Gemma.defaults | {"num_hidden_layers": 26, "sliding_window": 4096}
+    fixed: ClassVar[dict[str, tuple[object, ...]]] = Gemma.fixed | {"per_layer_config": ({},)}
 
     def read_keys(self) -> Keys:
         # GGUF has no key for the scale of the scores, so any departure goes into the query norm.
@@ -89,6 +98,29 @@ class Gemma3(Gemma):
 
 class Gemma4(Gemma):
     architecture = "gemma4"
+    defaults: ClassVar[Json] = Gemma.defaults | {
+        "num_hidden_layers": 30,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+    }
+
+    @property
+    def sliding(self) -> list[bool]:
+        """transformers makes the last layer a full one, whatever the config says."""
+        return [*super().sliding[:-1], False]
+
+    def _has_own_values(self, layer: int) -> bool:
+        return self.sliding[layer] or not self.config.get("attention_k_eq_v")
+
+    def has_weight(self, name: str) -> bool:
+        if ".attn_v." in name and not self._has_own_values(int(name.split(".")[1])):
+            return False
+        return super().has_weight(name)
+
+    def required_weights(self) -> list[str]:
+        n_unshared = len(self.sliding) - self.size("num_kv_shared_layers", 0)
+        values = [f"blk.{i}.attn_v" for i in range(n_unshared) if self._has_own_values(i)]
+        return super().required_weights() + values
 
     def rope_of(self, kind: str) -> Json:
         if kind == "full" and not self.config.get("rope_parameters"):
@@ -131,16 +163,26 @@ class Gemma4(Gemma):
             ffn_size * (2 if doubled and i >= n_layers - n_shared else 1) for i in range(n_layers)
         ]
         keys["attention.shared_kv_layers"] = n_shared
-        keys["embedding_length_per_layer_input"] = (
-            config.get("hidden_size_per_layer_input", 256) or 0
-        )
+        keys["embedding_length_per_layer_input"] = self.size("hidden_size_per_layer_input", 0)
         return keys | self.rope_keys(self.rope_of("full"), "proportional")
 
     def make_extra_tensors(self) -> dict[str, Floats]:
         """Full layers turn only their first pairs. A huge divisor holds the others still."""
         rope = self.rope_of("full")
         divisors = np.ones(self.full_head_dim // 2, np.float32)
-        if rope.get("rope_type") == "proportional":
+        if rope_kind(rope) == "proportional":
             divisors *= rope.get("factor", 1)
             divisors[int(rope.get("partial_rotary_factor", 1) * self.full_head_dim // 2) :] = 1e30
         return {"rope_freqs.weight": divisors}
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B, whose text model is Gemma 4's without per-layer embeddings."""
+
+    defaults: ClassVar[Json] = Gemma4.defaults | {
+        "max_position_embeddings": 262_144,
+        "sliding_window": 1024,
+    }
+
+    def read_keys(self) -> Keys:
+        return super().read_keys() | {"embedding_length_per_layer_input": 0}

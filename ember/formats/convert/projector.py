@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import gguf
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.formats.convert.checkpoint import Checkpoint
 from ember.formats.convert.families import Idefics3
 from ember.formats.convert.family import Family, Keys
 from ember.formats.convert.writer import write_keys, write_tensors
-from ember.formats.json_files import read_json
+from ember.formats.json_files import Json, read_json
 
 # What transformers assumes for a key that config.json leaves out.
 _DEFAULTS = {
@@ -22,6 +22,41 @@ _DEFAULTS = {
     "patch_size": 32,
     "layer_norm_eps": 1e-6,
 }
+
+
+_PROCESSOR_DEFAULTS = {
+    "size": {"longest_edge": 4 * 364},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+# How ember prepares every image. No key of an mmproj file can say otherwise.
+_PREPARATION = {
+    "do_resize": True,
+    "do_rescale": True,
+    "do_normalize": True,
+    "rescale_factor": 1 / 255,
+    "resample": 1,  # Lanczos
+}
+
+
+def _read_processor(checkpoint: Checkpoint) -> Json:
+    path = checkpoint.folder / "processor_config.json"
+    settings = read_json(path).get("image_processor") if path.exists() else None
+    if not isinstance(settings, dict):
+        settings = read_json(path := checkpoint.folder / "preprocessor_config.json")
+    vision = _DEFAULTS | (checkpoint.config.get("vision_config") or {})
+    tile = {"max_image_size": {"longest_edge": vision["image_size"]}}
+    for key, value in (_PREPARATION | tile).items():
+        if settings.get(key, value) != value:
+            raise EmberError(
+                f"{path} asks for {key} = {settings[key]!r}, which ember does not implement"
+            )
+    if settings.get("do_image_splitting") is False:
+        warn(
+            f"{path} turns tiles off, which the projector's file cannot record. ember cuts images "
+            "into tiles, unless you give Image(..., tiles=False) or --one-tile"
+        )
+    return _PROCESSOR_DEFAULTS | settings
 
 
 def has_projector(checkpoint: Checkpoint) -> bool:
@@ -59,8 +94,8 @@ class _Vision(Family):
 def convert_projector(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     config = checkpoint.config
     others = {
-        "processor": read_json(checkpoint.folder / "preprocessor_config.json"),
-        "text": config.get("text_config"),
+        "processor": _read_processor(checkpoint),
+        "text": Idefics3(config).config,
         "scale_factor": config.get("scale_factor"),
     }
     family = _Vision((config.get("vision_config") or {}) | others)

@@ -6,10 +6,18 @@ from pathlib import Path
 
 from gguf import GGUFWriter
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
+from ember.formats.convert.tokenizer_check import encodes_alike
+from ember.formats.convert.tokenizer_files import (
+    read_if_there,
+    read_settings,
+    read_tokenizer,
+    spelling,
+)
 from ember.formats.json_files import Json, read_json
-from ember.formats.tokenizer_json import TokenizerJson, read_tokenizer_json
-from ember.formats.vocabulary import TokenType
+from ember.formats.metadata import Metadata
+from ember.formats.tokenizer_json import TokenizerJson
+from ember.formats.vocabulary import CARRIED_KEY, TokenType, Vocabulary, read_vocabulary
 
 
 def write_vocabulary(writer: GGUFWriter, folder: Path, config: Json, vocab_size: int) -> None:
@@ -19,12 +27,36 @@ def write_vocabulary(writer: GGUFWriter, folder: Path, config: Json, vocab_size:
         )
         writer.add_tokenizer_model("none")
         return
-    parsed = read_tokenizer_json(folder / "tokenizer.json", vocab_size)
+    settings = read_settings(folder)
+    parsed = read_tokenizer(folder, settings, vocab_size)
     _write_tokens(writer, parsed)
-    path = folder / "tokenizer_config.json"
-    settings = read_json(path) if path.exists() else {}
     _write_roles(writer, parsed, settings, config)
     _write_templates(writer, folder, settings)
+    written = _read_back(writer, folder)
+    _write_generation_rules(writer, written, folder, config)
+    if not encodes_alike(written, writer.arch, parsed):
+        writer.add_string(CARRIED_KEY, parsed.encoder.to_str())
+
+
+def _read_back(writer: GGUFWriter, folder: Path) -> Vocabulary:
+    values = {key: stored.value for key, stored in writer.kv_data[0].items()}
+    return read_vocabulary(Metadata(values, str(folder)))
+
+
+def _write_generation_rules(
+    writer: GGUFWriter, written: Vocabulary, folder: Path, config: Json
+) -> None:
+    """As in transformers, generation_config.json takes the place of config.json's settings."""
+    settings = read_if_there(folder / "generation_config.json") or config
+
+    def ids(key: str) -> list[int]:
+        value = settings.get(key)
+        listed = value if isinstance(value, list) else [value]
+        return [i for i in listed if type(i) is int and 0 <= i < len(written.tokens)]
+
+    if not written.end_ids.issuperset(ends := ids("eos_token_id")):
+        writer.add_array("tokenizer.ggml.eos_token_ids", ends)
+    writer.add_array("tokenizer.ggml.suppress_tokens", ids("suppress_tokens"))
 
 
 def _write_tokens(writer: GGUFWriter, parsed: TokenizerJson) -> None:
@@ -57,18 +89,35 @@ def _write_tokens(writer: GGUFWriter, parsed: TokenizerJson) -> None:
 
 def _write_roles(writer: GGUFWriter, parsed: TokenizerJson, settings: Json, config: Json) -> None:
     ids = {}
-    for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
-        named = settings.get(f"{role}_token")
-        named = named.get("content") if isinstance(named, dict) else named
+    for role in ("bos", "eos", "unk", "pad"):
+        named = spelling(settings.get(f"{role}_token"))
         token = parsed.encoder.token_to_id(named) if named else config.get(f"{role}_token_id")
         token = token[0] if isinstance(token, list) and token else token
         if isinstance(token, int) and 0 <= token < len(parsed.tokens):
             ids[role] = token
-            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
-    adds_bos = settings.get("add_bos_token") or parsed.encoder.encode("").ids[:1] == [
-        ids.get("bos")
-    ]
-    writer.add_add_bos_token(bool(adds_bos) and "bos" in ids)
+    before, after = parsed.frame()
+    named_otherwise = (
+        "bos" in ids and spelling(settings.get("bos_token")) and before != [ids["bos"]]
+    )
+    if len(before) > 1 or (before and named_otherwise):
+        raise EmberError(
+            f"{parsed.path} puts the ids {before} before every text, "
+            "where GGUF has room only for the bos_token"
+        )
+    if before:
+        ids["bos"] = before[0]
+    adds_bos = bool(before or settings.get("add_bos_token")) and "bos" in ids
+    if adds_bos and not before:
+        warn(
+            "tokenizer_config.json has add_bos_token, but tokenizer.json adds none. The file adds "
+            "it, as llama.cpp does. For transformers 5's ids, set add_bos_token to false"
+        )
+    for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+        if role in ids:
+            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", ids[role])
+    writer.add_add_bos_token(adds_bos)
+    if after:
+        writer.add_add_eos_token(True)
 
 
 def _write_templates(writer: GGUFWriter, folder: Path, settings: Json) -> None:

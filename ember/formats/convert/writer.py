@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.formats.convert.checkpoint import Checkpoint, StoredTensor, widen
 from ember.formats.convert.families import family_of
 from ember.formats.convert.family import Family
@@ -29,6 +29,7 @@ _VALUES_AT_ONCE = 1 << 22
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     """Progress goes to stderr. `output` appears whole or not at all."""
     family = family_of(checkpoint.config)
+    _doubt_other_models(checkpoint)
     tensors = _by_gguf_name(checkpoint, family)
     vocab_size = tensors["token_embd.weight"].shape[0]
 
@@ -37,6 +38,20 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     write_keys(writer, family, type_name, vocab_size)
     write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
     write_tensors(writer, family, tensors, output, type_name)
+
+
+def _doubt_other_models(checkpoint: Checkpoint) -> None:
+    """Where transformers can load something else from the same folder."""
+    if (checkpoint.folder / "adapter_config.json").exists():
+        warn(
+            f"{checkpoint.folder} also holds an adapter, which is left out: the file is the base "
+            "model. For the adapted one, merge the adapter into the weights first"
+        )
+    if "AutoModelForCausalLM" in str(checkpoint.config.get("auto_map")):
+        warn(
+            "config.json's auto_map names code of its own. The file is the model that transformers "
+            "loads without trust_remote_code: if that is the one you want, remove auto_map"
+        )
 
 
 def write_keys(
@@ -91,10 +106,23 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTen
                 raise EmberError(
                     f"tensor {tensor.name!r} has no place in a {family.architecture} model"
                 )
+            if name in tensors:
+                raise EmberError(
+                    f"{checkpoint.folder} has two tensors for {name}: "
+                    f"{tensors[name].name!r} and {tensor.name!r}"
+                )
             tensors[name] = tensor
+    if unused := [tensors.pop(name).name for name in list(tensors) if not family.has_weight(name)]:
+        warn(
+            f"config.json's model has no place for {len(unused)} stored tensor(s), such as "
+            f"{unused[0]!r}. As in transformers, they are left out. To keep them, change "
+            "config.json's attention_bias, mlp_bias or attention_k_eq_v"
+        )
+    only_the_head = "token_embd.weight" not in tensors and "output.weight" in tensors
+    if only_the_head and family.config["tie_word_embeddings"]:
+        tensors["token_embd.weight"] = tensors.pop("output.weight")
     required = ["token_embd", "output_norm", *(f"blk.{i}.ffn_down" for i in range(n_layers))]
-    if not family.config["tie_word_embeddings"]:
-        required.append("output")
+    required += family.required_weights()
     for name in required:
         if f"{name}.weight" not in tensors:
             raise EmberError(f"{checkpoint.folder} has no tensor for {name}.weight")

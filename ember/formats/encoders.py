@@ -6,11 +6,19 @@ from itertools import chain, filterfalse
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
+from ember.errors import warn
 from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary
 
 SPACE_MARK = "\u2581"
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _ADVICE = "pass the model's tokenizer.json as the tokenizer"
+# Keys that change a text before it is cut, in ways that ember's own encoders lack.
+_NOT_APPLIED = (
+    "remove_extra_whitespaces",
+    "precompiled_charsmap",
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+)
 
 
 def build_encoder(
@@ -25,6 +33,10 @@ def build_encoder(
         raise vocabulary.keys.error("model", f"says there is no vocabulary: use ids, or {_ADVICE}")
     else:
         raise vocabulary.keys.error("model", f"is the unsupported {vocabulary.model!r}: {_ADVICE}")
+    if vocabulary.rules_version > 1:
+        for key in filter(vocabulary.keys.get, _NOT_APPLIED):
+            problem = f"is set, but the text is encoded as if it were not: {_ADVICE}"
+            warn(str(vocabulary.keys.error(key, problem)))
     encoder.add_tokens(
         [
             AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
@@ -36,7 +48,23 @@ def build_encoder(
 
 
 def _ids(vocabulary: Vocabulary) -> dict[str, int]:
-    return {token: i for i, token in enumerate(vocabulary.tokens)}
+    return _by_spelling(vocabulary, list(enumerate(vocabulary.tokens)))
+
+
+def _by_spelling(vocabulary: Vocabulary, tokens: list[tuple[int, str]]) -> dict[str, int]:
+    """A token that is spelled twice has the earlier id: the later was added after training."""
+    return {token: i for i, token in (reversed(tokens) if vocabulary.rules_version > 1 else tokens)}
+
+
+def _unicode_steps(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
+    composes = vocabulary.rules_version > 1 and vocabulary.keys.flag("normalizer.nfc", False)
+    return [normalizers.NFC()] if composes else []
+
+
+def prefixes_first_only(vocabulary: Vocabulary) -> bool:
+    """Whether the space before a text is left out after a control token."""
+    scheme = vocabulary.keys.text("metaspace.prepend_scheme", "")
+    return vocabulary.rules_version > 1 and scheme == "first"
 
 
 def _bpe(
@@ -54,14 +82,27 @@ def _pairs(merges: Iterable[str]) -> list[tuple[str, str]]:
     return [(merge[: (at := merge.find(" ", 1))], merge[at + 1 :]) for merge in merges]
 
 
+def _scores(vocabulary: Vocabulary) -> list[float]:
+    """Converters that had no SentencePiece model give every token one score.
+
+    The ids are then the ranks, except that Llama and Mistral join runs of spaces last.
+    """
+    tokens, normal = vocabulary.tokens, int(TokenType.NORMAL)
+    scores = vocabulary.keys.array("scores", float, len(tokens))
+    distinct = {s for s, kind in zip(scores, vocabulary.types, strict=True) if kind == normal}
+    if len(distinct) > 1 or vocabulary.rules_version == 1:
+        return scores
+    return [-i if token.strip(SPACE_MARK) else -len(tokens) for i, token in enumerate(tokens)]
+
+
 def _merges_from_scores(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best-scored token."""
     tokens, normal = vocabulary.tokens, int(TokenType.NORMAL)
-    scores = vocabulary.keys.array("scores", float, len(tokens))
+    scores, types = _scores(vocabulary), vocabulary.types
     cuts = sorted(
-        (-score, left, right)
-        for token, kind, score in zip(tokens, vocabulary.types, scores, strict=True)
-        if kind == normal
+        (-scores[i], left, right)
+        for token, i in ids.items()
+        if types[i] == normal
         for at in range(1, len(token))
         if (left := ids.get(token[:at])) is not None and (right := ids.get(token[at:])) is not None
     )
@@ -83,16 +124,23 @@ def _byte_level(
         steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
     merges = vocabulary.keys.array("merges", str)
-    if only_for is None:
+    unicode_steps = _unicode_steps(vocabulary)
+    if only_for is None or unicode_steps:
         ids = _ids(vocabulary)
     else:  # No token or merge can matter unless it spells a part of the text.
         speller = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         spelled = "".join(piece for piece, _ in speller.pre_tokenize_str(only_for))
-        each = enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-        ids = {token: i for i, (token, kind) in each if token in spelled or kind in _ADDED}
+        each = enumerate(vocabulary.tokens)
+        added = {
+            t for t, kind in zip(vocabulary.tokens, vocabulary.types, strict=True) if kind in _ADDED
+        }
+        kept = [(i, token) for i, token in each if token in spelled or token in added]
+        ids = _by_spelling(vocabulary, kept)
         merges = [merge for merge in merges if merge.replace(" ", "", 1) in spelled]
     encoder = _bpe(vocabulary, ids, _pairs(merges), ignore_merges=pre.ignore_merges)
     encoder.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    if unicode_steps:
+        encoder.normalizer = normalizers.Sequence(unicode_steps)
     return encoder
 
 
@@ -103,8 +151,10 @@ def _byte_fallback(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.To
         merges = _pairs(vocabulary.keys.array("merges", str))
     unknown = "<unk>" if "<unk>" in ids else None
     encoder = _bpe(vocabulary, ids, merges, byte_fallback=True, unk_token=unknown)
-    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE_MARK)]
-    if vocabulary.add_space_prefix:
+    steps = [*_unicode_steps(vocabulary), normalizers.Replace(" ", SPACE_MARK)]
+    if prefixes_first_only(vocabulary):
+        encoder.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, "first", split=False)
+    elif vocabulary.add_space_prefix:
         steps.insert(0, normalizers.Prepend(SPACE_MARK))
     encoder.normalizer = normalizers.Sequence(steps)
     return encoder
