@@ -68,11 +68,10 @@ class ChatTemplate:
 
         self._tokenizer, self.source = tokenizer, source
         vocabulary, kinds = tokenizer._vocabulary, (int(TokenType.CONTROL), int(TokenType.UNKNOWN))
-        self._control_ids = {
-            token: i
-            for i, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-            if kind in kinds and token
-        }
+        typed = zip(vocabulary.tokens, vocabulary.types, strict=True)
+        control = {token for token, kind in typed if kind in kinds and token}
+        spelled = [(i, token) for i, token in enumerate(vocabulary.tokens) if token in control]
+        self._control_ids = {token: i for i, token in reversed(spelled)}  # The earliest of each.
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._globals: dict[str, Any] = {
@@ -128,16 +127,14 @@ class ChatTemplate:
             if text.count(key) != len(queue):
                 raise EmberError("the chat template does not place each image or clip once")
         waiting = {key: iter(queue) for key, queue in inserts.items()}
-        ids: list[int] = []
+        pieces: list[str | int] = []
         pattern = "|".join([*map(re.escape, inserts), self._control.pattern[1:-1]])
         for i, part in enumerate(re.split(f"({pattern})", text)):
             if i % 2 and part in waiting:
-                ids += next(waiting[part])
-            elif i % 2:
-                ids.append(self._control_ids[part])
-            elif part:
-                ids += self._tokenizer.encode(hider.restore(part))
-        return self._tokenizer._with_bos(ids, None)
+                pieces += next(waiting[part])
+            else:
+                pieces.append(self._control_ids[part] if i % 2 else hider.restore(part))
+        return self._tokenizer._with_bos(self._tokenizer._encode_pieces(pieces), None)
 
     def _with_fewest_marks_shown(
         self, messages: Messages, hider: _Hider, render: Callable[[Messages], str]
