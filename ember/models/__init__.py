@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.ollama import in_standard_form
 from ember.models import gemma3, gemma4, gpt2, llama, qwen2, qwen3
 from ember.models.config import Config
 from ember.plan.builder import Builder
@@ -31,6 +32,9 @@ def build_plan(file: GGUFFile) -> Plan:
             f"{file.path} has the unsupported architecture {architecture!r} "
             f"(ember runs {', '.join(FAMILIES)})"
         )
+    file = in_standard_form(file)
     config = Config(file, architecture)
     builder = Builder(file, config.info)
-    return builder.finish(FAMILIES[architecture](builder, config))
+    plan = builder.finish(FAMILIES[architecture](builder, config))
+    config.warn_of_unread_keys()
+    return plan
