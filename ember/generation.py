@@ -89,7 +89,7 @@ class Continuation:
         n_top = settings.logprobs
         self._n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
         self._end_ids, self._decoder = tokenizer.end_ids, tokenizer._decoder(after=prompt)
-        self._n_ctx = context.n_ctx
+        self._n_ctx, self._allowed = context.n_ctx, tokenizer._without_suppressed
         self._scores: list[tuple[float, list[tuple[int, float]]]] = []
         self._shown: list[str] = []
         self._lookup = Lookup() if settings.speculate else None
@@ -107,7 +107,7 @@ class Continuation:
 
     def advance(self, logits: Floats) -> str:
         """Choose the next token, and return whatever text that releases."""
-        token, text = self.sampler._choose(logits, self.history), ""
+        token, text = self.sampler._choose(self._allowed(logits), self.history), ""
         if token in self._end_ids:
             self.reason = "end_of_generation"
         else:
