@@ -146,6 +146,8 @@ class PromptReader:
                 f"the prompt has {IMAGE_SLOT} tokens without an image, which run as they are. "
                 "An array or a copy as ints drops the image: give the list of tokens itself"
             )
+        if self._projector is not None:
+            self._projector.doubt_bare_audio(ids)
         return Tokens(ids, chunks or [range(len(ids))])
 
     def read_each(self, prompts: Iterable[Prompt]) -> list[Tokens]:
