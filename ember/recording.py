@@ -102,6 +102,7 @@ class Recording:
             "tokenizer": {
                 "path": tokenizer._path and str(tokenizer._path),
                 "sha256": tokenizer._sha256,
+                "rules_version": tokenizer._vocabulary.rules_version,
             },
         }
         if model.projector is not None and any(each["kind"] != "rows" for each in media):

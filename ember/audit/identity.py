@@ -6,9 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.vocabulary import CARRIED_KEY
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
 _HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
+
+
+def _is_bulky(key: str, value: list[object] | str) -> bool:
+    return key == CARRIED_KEY if isinstance(value, str) else len(value) > _LONGEST_ARRAY
 
 
 class ModelIdentity:
@@ -33,7 +38,7 @@ class ModelIdentity:
         """A manifest's `model`. The hash proves a match; the checksums locate a mismatch."""
         metadata = {
             key: {"length": len(value)}
-            if isinstance(value, list) and len(value) > _LONGEST_ARRAY
+            if isinstance(value, list | str) and _is_bulky(key, value)
             else value
             for key, value in self._file.metadata.items()
         }

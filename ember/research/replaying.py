@@ -1,5 +1,6 @@
 """Runs a manifest again, and says where the two runs part."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
@@ -102,6 +103,7 @@ def replay(
     elif (n_gpu_layers, device) != (None, None):
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
 
+    model = _by_tokenizer_rules(model, recorded["tokenizer"].get("rules_version", 1))
     actual = model._parts.identity.description
     causes = list(_other_model(recorded["model"], actual))
     n_of_metadata = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
@@ -130,6 +132,13 @@ def replay(
     if len(causes) == n_of_metadata:
         return Replay([], steps_checked=n_steps, notes=causes)
     return Replay(causes, step, site, n_steps)
+
+
+def _by_tokenizer_rules(model: Model, version: int) -> Model:
+    """The same model, with the end tokens and the encoding that the recording ember had."""
+    reader = copy.copy(model._parts.reader)
+    reader.given_tokenizer = model.tokenizer._by_rules(version)
+    return Model(dataclasses.replace(model._parts, reader=reader))
 
 
 def _find(described: Json, what: str, flag: str, folder: Path) -> Path:
