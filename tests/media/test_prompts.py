@@ -207,3 +207,10 @@ def test_what_does_not_fit(model, seeing, seeing_files, hearing, tmp_path):
     }.items():
         with pytest.raises(ember.EmberError, match=message):
             call()
+
+
+def test_a_clips_placeholders_without_the_clip(hearing):
+    tokens = hearing.tokenize(ember.Audio(np.zeros(100), 16_000))
+    hearing.run([0, 0, *tokens])
+    with pytest.warns(UserWarning, match="without the audio"):
+        hearing.run(np.array(tokens))

@@ -89,3 +89,28 @@ def test_a_missing_extra(monkeypatch, module, kind, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ember.EmberError, match=f"`{extra}` extra"):
         kind("file")
+
+
+def test_16_bit_grey_with_a_transparent_value(tmp_path):
+    picture = PIL.Image.fromarray(np.array([[77 * 257, 77 * 257 + 1, 77]], np.uint16))
+    actual = read(tmp_path / "a.png", picture, transparency=77 * 257)
+    assert actual[0, :, 0].tolist() == [255, 77, 0]
+
+
+def test_mode_i_is_as_pillow_shows_it(tmp_path):
+    picture = PIL.Image.fromarray(np.array([[-5, 77, 255]], np.int32))
+    np.testing.assert_array_equal(ember.Image(picture)._picture, picture.convert("RGB"))
+    np.testing.assert_array_equal(read(tmp_path / "a.tif", picture), picture.convert("RGB"))
+    picture.putpixel((0, 0), 300)
+    with pytest.warns(UserWarning, match="I;16"):
+        np.testing.assert_array_equal(ember.Image(picture)._picture, picture.convert("RGB"))
+
+
+def test_a_16_bit_pgm_is_scaled(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 1 1 65535 " + bytes([77, 77]))
+    assert ember.Image(tmp_path / "a.pgm")._picture.getpixel((0, 0)) == (77, 77, 77)
+
+
+def test_floats_that_count_16_bit_steps():
+    with pytest.warns(UserWarning, match="32768"):
+        ember.Audio(np.full(100, 9000.0), 16_000)
