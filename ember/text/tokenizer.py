@@ -76,6 +76,7 @@ class Tokenizer:
     def _whole_encoder(self) -> tokenizers.Tokenizer:
         if self._encoder is None and self._is_carried:
             self._encoder = parse_encoder(self._carried(), f"{self._file.path}: {CARRIED_KEY}")
+            self._encoder.post_processor = None  # It may trim the spaces off a token's span.
         elif self._encoder is None:
             self._encoder = build_encoder(self._vocabulary, self._architecture)
         return self._encoder
