@@ -68,10 +68,11 @@ class TokenizerJson:
         if own.model == "none":
             vocabulary = replace(vocabulary, end_ids=frozenset(named_ends(self.tokens, self.types)))
         before, after = self.frame()
-        if len(before) == 1 and ("add_bos_token" not in own.keys or own.bos is None):
+        file_says = own.bos is not None and ("add_bos_token" in own.keys or own.model == "gemma4")
+        if len(before) == 1 and not file_says:
             vocabulary = replace(vocabulary, bos=before[0], add_bos=True)
         added = [vocabulary.bos] if vocabulary.add_bos else []
-        if added != before and own.model != "gemma4":
+        if added != before and not file_says:
             doubt = f"a text gets the GGUF file's {added} before it, and not {self.path}'s {before}"
             return replace(vocabulary, doubt=doubt)
         return replace(vocabulary, doubt=NO_EOS if after else None)

@@ -123,14 +123,14 @@ def test_a_given_tokenizer_adds_its_bos_where_the_file_does_not_say(tiny_file, t
     assert original.token_to_id("<|im_end|>") in model.tokenizer.end_ids
 
 
-def test_a_file_and_a_given_tokenizer_that_disagree_on_bos(tiny_file, tmp_path):
-    original, _ = tiny.make_tokenizer("llama3")
+def test_a_given_tokenizer_without_the_bos_that_is_usual_for_the_file(tiny_file, tmp_path):
+    original, _ = tiny.make_tokenizer("qwen3")
     original.save(str(tmp_path / "tokenizer.json"))
-    path = with_keys(tiny_file("llama3"), tmp_path, add_bos_token=False)
+    path = with_keys(tiny_file("llama3"), tmp_path, add_bos_token=None)
     model = ember.load(path, tokenizer=tmp_path / "tokenizer.json")
     with pytest.warns(UserWarning, match="add_bos"):
-        assert model.tokenize("the") == original.encode("the").ids[1:]
-    assert model.tokenize("the", add_bos=True) == original.encode("the").ids
+        assert model.tokenize("the")[1:] == original.encode("the").ids
+    assert model.tokenize("the", add_bos=False) == original.encode("the").ids
 
 
 @pytest.mark.parametrize(
