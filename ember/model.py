@@ -346,6 +346,7 @@ def load(
     precision: Precision = "high",
     backend: Literal["native", "reference"] = "native",
     *,
+    type: Literal["f32", "f16", "bf16", "q8_0"] | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     numa: NumaMode | None = None,
     mmproj: str | os.PathLike[str] | None = None,
@@ -353,11 +354,14 @@ def load(
     n_gpu_layers: GpuLayers | None = None,
     device: str | int | None = None,
 ) -> Model:
-    """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`) or a hub safetensors id.
+    """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`, `owner/repo:Q4_K_M`) or a hub id.
 
-    The last is converted to Q8_0 once and cached. `precision="fast"` rounds activations to 8 bits
-    and the cache to 16, as llama.cpp does. `tokenizer` is a tokenizer.json to use in place of the
-    file's own vocabulary. `numa` places threads on a machine with several nodes.
+    The last is converted to `type`, by default Q8_0, once and cached. `@revision` may follow a
+    repository's name, and a huggingface.co URL works too.
+
+    `precision="fast"` rounds activations to 8 bits and the cache to 16, as llama.cpp does.
+    `tokenizer` is a tokenizer.json to use in place of the file's own vocabulary.
+    `numa` places threads on a machine with several nodes.
     `mmproj` is the projector for images or audio, which a converted hub model brings along.
     `packed` keeps a second copy of quantized matrices in memory, which speeds up short passes.
 
@@ -366,7 +370,7 @@ def load(
     """
     engine = Engine(threads, precision, backend, numa, bool(packed), n_gpu_layers, device)
     backends = engine.backends()  # Before any download, since it checks the other arguments.
-    path = find_model(source)
+    path = find_model(source, type)
     opened = open_model(path, find_projector(mmproj, source, path), engine, backends)
     if tokenizer is not None:
         opened.reader.use_tokenizer_json(as_path(tokenizer))

@@ -105,8 +105,7 @@ class Recording:
             },
         }
         if model.projector is not None and any(each["kind"] != "rows" for each in media):
-            projector = model.projector.identity
-            self._setting["projector"] = {"path": str(projector.path), "sha256": projector.sha256}
+            self._setting["projector"] = model.projector.identity.location
 
     def note_generation(self, max_tokens: int, sampler: Sampler, stop: list[str]) -> None:
         self._execution.update(mode="generate", max_tokens=max_tokens, stop=stop, seed=sampler.seed)

@@ -14,7 +14,6 @@ from helpers import SMOLLM2
 
 import ember
 from ember.cli.arguments import SUBCOMMANDS
-from ember.formats.hub import is_repo_id
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -48,7 +47,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
         chosen = driver.choose_device(name)
         monkeypatch.setattr(driver, "choose_device", lambda _: chosen)
     monkeypatch.setattr(
-        ember.formats.sources, "_cached", lambda s: real_file(s) if is_repo_id(str(s)) else None
+        ember.formats.sources, "_converted", lambda name, kind: real_file(str(name), kind)
     )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.sources import describe_origin
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
 _HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
@@ -28,6 +29,12 @@ class ModelIdentity:
                 running.update(memoryview(mapping.data)[start : start + _HASHED_AT_ONCE])
         return running.hexdigest()
 
+    @property
+    def location(self) -> dict[str, Any]:
+        """Its `path` and `sha256`, and `hub` if it is known to have come from there."""
+        origin = describe_origin(self.path, self.sha256)
+        return {"path": str(self.path), "sha256": self.sha256} | ({"hub": origin} if origin else {})
+
     @cached_property
     def description(self) -> dict[str, Any]:
         """A manifest's `model`. The hash proves a match; the checksums locate a mismatch."""
@@ -38,8 +45,7 @@ class ModelIdentity:
             for key, value in self._file.metadata.items()
         }
         return {
-            "path": str(self.path),
-            "sha256": self.sha256,
+            **self.location,
             "file_size_bytes": sum(stamp.size for stamp in self.stamps),
             "architecture": metadata["general.architecture"],
             "gguf_metadata": metadata,

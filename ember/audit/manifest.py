@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,23 @@ from ember.formats.json_files import read_json, write_json
 
 SCHEMA_VERSION = 1
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
+
+_EXTRACTION = "an extraction, which `ember validate-run` checks"
+# ember's other JSON files, by keys that only they have.
+_OTHER_KINDS = {
+    "artifact_kind tensor_contract": f"the manifest of {_EXTRACTION}",
+    "status sample_count": f"a report on {_EXTRACTION}",
+    "samples.jsonl": f"the checksums of {_EXTRACTION}",
+    "run_manifest": "the sidecar of a dump, which holds its run's manifest under run_manifest",
+    "records observation_only": "a file of activation statistics",
+    "traceEvents": "a trace",
+    "general.architecture": "a model's metadata",
+    "mean_kl reference": "a report of `ember compare`",
+    "median_ns": "a report of `ember bench-decode`",
+    "perplexity scored": "the result of `ember score`",
+    "stop_reason timings": "a completion, as --json prints it",
+    "schema_version model precision": "the result of a research job, such as a sweep",
+}
 
 
 @dataclass(frozen=True)
@@ -28,14 +46,37 @@ class Manifest:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
         """Read a manifest. An error names the field at fault."""
-        data = read_json(as_path(path))
+        if os.path.isdir(path := as_path(path)):  # noqa: PTH112 (Path's own raises on a long name)
+            is_run = (path / "manifest.json").exists()
+            raise _other_kind(path, _EXTRACTION if is_run else "a folder")
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    start = file.read(256).lstrip()
+                if start.startswith(b"GGUF"):
+                    raise _other_kind(path, "a GGUF file")
+                if start.startswith(b"[") and b'"op_kind"' in start:
+                    raise _other_kind(path, "a trace")
+        data = read_json(path)
         check_manifest(data, str(path))
         return cls(data)
+
+
+def _other_kind(source: object, kind: str) -> EmberError:
+    return EmberError(
+        f"{source} is {kind}. A run manifest is needed, which --write-run-manifest or record=True "
+        "makes"
+    )
 
 
 def check_manifest(data: dict[str, Any], source: str) -> None:
     import jsonschema  # 0.1 s, which only readers of manifests should pay.
 
+    if not isinstance(data, dict):
+        raise EmberError(f"{source} must hold a dict, not {data!r:.60}")
+    if not data.keys() & {"execution", "runtime", "compiler", "command_argv"}:
+        kinds = (kind for keys, kind in _OTHER_KINDS.items() if data.keys() >= {*keys.split()})
+        raise _other_kind(source, next(kinds, "JSON of another kind"))
     version = data.get("schema_version")
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise EmberError(

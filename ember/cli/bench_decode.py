@@ -13,6 +13,7 @@ from ember.cli.model_flags import (
     add_numa,
     add_precision,
     add_threads,
+    add_type,
     check_arch,
     gpu_options,
 )
@@ -30,14 +31,14 @@ def main(argv: list[str]) -> None:
     add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="default: 5")
     add("--token-id", type=at_least(0), default=1, metavar="ID", help="default: 1")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
+    add_type(parser)
     add_precision(parser)
     add_threads(parser)
     add_numa(parser)
     add_gpu(parser)
     args = parser.parse_args(argv)
-    model = ember.load(
-        args.model, args.threads, args.precision or "high", numa=args.numa, **gpu_options(args)
-    )
+    options = {"type": args.type, "numa": args.numa, **gpu_options(args)}
+    model = ember.load(args.model, args.threads, args.precision or "high", **options)
     check_arch(args.arch, model)
     limit = model.context(args.max_seq_len).n_ctx
     if args.tokens > limit:

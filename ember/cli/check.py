@@ -2,7 +2,14 @@
 
 import ember
 from ember.cli.arguments import Parser
-from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, add_threads, gpu_options
+from ember.cli.model_flags import (
+    MODEL_HELP,
+    add_gpu,
+    add_precision,
+    add_threads,
+    add_type,
+    gpu_options,
+)
 from ember.errors import EmberError
 from ember.levels import choose_level
 from ember.research.speed import measure_speeds
@@ -14,6 +21,7 @@ from ember.runtime.cpu import choose_threads
 def main(argv: list[str]) -> None:
     parser = Parser("ember check", "Test ember's promises on one model file and this CPU.")
     parser.add_argument("model", help=MODEL_HELP)
+    add_type(parser)
     add_precision(parser)
     add_threads(parser)
     add_gpu(parser)
@@ -22,7 +30,9 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.speed and args.gpu_layers:
         parser.error("--speed measures the CPU, and takes no --gpu-layers")
-    model = ember.load(args.model, args.threads, args.precision or "high", **gpu_options(args))
+    model = ember.load(
+        args.model, args.threads, args.precision or "high", type=args.type, **gpu_options(args)
+    )
     print(f"ember {ember.__version__} at level {choose_level()} on {model.path}")
     if args.speed:
         print(f"{cpu_name()}; {choose_threads(args.threads)} thread(s)")

@@ -5,10 +5,10 @@ from collections import Counter
 import ember
 from ember import _cpu
 from ember.cli.arguments import Parser
-from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, gpu_options
+from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, add_type, gpu_options
 from ember.errors import EmberError
 from ember.extras import require
-from ember.formats.sources import cache_folder
+from ember.formats.hub import cache_folder
 from ember.levels import choose_level
 from ember.models import FAMILIES
 from ember.runtime import cpu
@@ -19,12 +19,15 @@ def main(argv: list[str]) -> None:
     parser = Parser("ember info", "Describe this build, CPU and GPUs, and a model if one is named.")
     parser.add_argument("source", nargs="?", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("-m", "--model", help="the same, as a flag")
+    add_type(parser)
     add_precision(parser)
     add_gpu(parser)
     args = parser.parse_args(argv)
+    if args.model and args.source:
+        parser.error("name one model: as MODEL or with --model")
     source = args.model or args.source
-    if not source and (args.gpu_layers, args.device, args.precision) != (None, None, None):
-        parser.error("--gpu-layers, --device and --precision need a MODEL")
+    if not source and {args.gpu_layers, args.device, args.precision, args.type} != {None}:
+        parser.error("--type, --gpu-layers, --device and --precision need a MODEL")
     facts: dict[str, object] = {
         "ember": ember.__version__,
         "arithmetic version": ARITHMETIC_VERSION,
@@ -37,7 +40,8 @@ def main(argv: list[str]) -> None:
         **_devices(),
     }
     if source:
-        model = ember.load(source, precision=args.precision or "high", **gpu_options(args))
+        precision = args.precision or "high"
+        model = ember.load(source, precision=precision, type=args.type, **gpu_options(args))
         facts |= _describe(model)
     for label, value in facts.items():
         print(f"{label + ':':20}{value}")

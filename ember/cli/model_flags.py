@@ -6,12 +6,21 @@ from typing import Any
 import ember
 from ember.cli.arguments import Parser, at_least, checked, note
 from ember.errors import EmberError
+from ember.formats.sources import TYPES
 from ember.models import FAMILIES
 from ember.runtime.backend import PRECISIONS
 from ember.runtime.numa import MODES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_HELP = "a GGUF path, owner/repo:file.gguf, or a hub safetensors id, which is converted once"
+MODEL_HELP = (
+    "a GGUF path, or on the hub owner/repo:file.gguf, owner/repo:Q4_K_M, a URL, or owner/repo, "
+    "which is converted once; @revision may follow the repo"
+)
+
+
+def add_type(flags: argparse._ActionsContainer) -> None:
+    about = "what a hub checkpoint is converted to; f32 rounds nothing (default: q8_0)"
+    flags.add_argument("--type", type=str.lower, choices=TYPES, help=about)
 
 
 def add_threads(flags: argparse._ActionsContainer) -> None:
@@ -56,6 +65,7 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     """What `load_model` reads."""
     group = parser.add_argument_group("model")
     group.add_argument("-m", "--model", help=f"{MODEL_HELP} (default: {default})")
+    add_type(group)
     about = "a tokenizer.json to use in place of the file's own"
     group.add_argument("--tokenizer", metavar="FILE", help=about)
     add_precision(group)
@@ -77,7 +87,8 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
         note(f"no --model given, so using {DEFAULT_MODEL}")
     source = DEFAULT_MODEL if args.model is None else args.model
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
-    return ember.load(source, args.threads, packed=args.packed, **gpu_options(args), **options)
+    options.update(gpu_options(args), type=args.type, packed=args.packed)
+    return ember.load(source, args.threads, **options)
 
 
 def add_arch(flags: argparse._ActionsContainer) -> None:

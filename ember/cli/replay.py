@@ -1,7 +1,7 @@
 """`ember replay`."""
 
 from ember.cli.arguments import Parser, note
-from ember.cli.model_flags import add_gpu, add_threads, gpu_options
+from ember.cli.model_flags import add_gpu, add_threads, add_type, gpu_options
 from ember.errors import EmberError
 from ember.research import replay
 
@@ -14,10 +14,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--mmproj", metavar="FILE", help="likewise")
     about = "likewise; give it once for each image or clip, in order"
     parser.add_argument("--media", action="append", metavar="FILE", help=about)
+    add_type(parser)
     add_threads(parser)
     add_gpu(parser)
     args = parser.parse_args(argv)
-    files = {name: vars(args)[name] for name in ("tokenizer", "mmproj", "media")}
+    files = {name: vars(args)[name] for name in ("tokenizer", "mmproj", "media", "type")}
     result = replay(args.manifest, args.model, threads=args.threads, **files, **gpu_options(args))
     if not result.ok:
         raise EmberError("the replay differs: " + "; ".join(result.causes))

@@ -75,7 +75,7 @@ def save(
     plot: Callable[[Path], object] | None = None,
 ) -> None:
     if args.json:
-        about = {"path": str(model.path), "sha256": model.sha256}
+        about = model._parts.identity.location | {"path": str(model.path)}
         precision = model._backend.precision
         lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
         write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)

@@ -1,45 +1,192 @@
-"""Downloads from huggingface.co, into that library's own cache."""
+"""Downloads from huggingface.co, into that library's own cache.
 
+That cache moves a branch on whenever any file of it is fetched. So ember notes the commit that
+each name first gave, its pin, and keeps to it for as long as the file is in the cache.
+"""
+
+import hashlib
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
+from ember.formats.gguf_reader import part_names
+from ember.formats.hub_names import HubName, is_gguf, loadable, parse_name, with_quantization
+from ember.formats.json_files import read_json, write_json
 
-_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_IN_SNAPSHOT = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_MOST_LISTED = 60
 
 
-def is_repo_id(text: str) -> bool:
-    """Whether this reads as `owner/repo`, and not as a mistyped path to a file."""
-    return bool(_REPO_ID.fullmatch(text)) and not text.lower().endswith((".gguf", ".safetensors"))
+def cache_folder() -> Path:
+    """Where converted models and pins are kept."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("EMBER_CACHE") or Path(base, "ember")).expanduser()
+
+
+def origin_of(path: Path) -> HubName | None:
+    """The commit and the name of a file or snapshot in the download cache."""
+    match = _IN_SNAPSHOT.fullmatch(str(path.absolute()))
+    return match and HubName(f"{match[1]}/{match[2]}", match[3], match[4])
+
+
+def _at(name: HubName) -> dict[str, Any]:
+    return {"revision": name.revision} if name.revision else {}
+
+
+def _reason(name: HubName, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    for each in filter(None, (error, error.__cause__)):
+        if isinstance(each, errors.GatedRepoError):
+            return (
+                f"the repository is gated. Accept its terms at https://huggingface.co/{name.repo}, "
+                f"and then {_LOG_IN}"
+            )
+        if isinstance(each, errors.RepositoryNotFoundError):
+            return f"there is no such repository, or it is private. If it is private, {_LOG_IN}"
+        if isinstance(each, errors.RevisionNotFoundError):
+            return f"the repository has no branch, tag or commit {name.revision or 'main'}"
+        if isinstance(each, errors.RemoteEntryNotFoundError):
+            return "the repository has no such file"
+        if getattr(getattr(each, "response", None), "status_code", None) in (401, 403):
+            return f"access is refused. With a token that may read this repository, {_LOG_IN}"
+    return f"{' '.join(str(error).split()) or type(error).__name__:.300}"
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explained(name: HubName) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # HTTP, proxy, disk and validation errors share no base class.
-        reason = " ".join(str(error).split()) or type(error).__name__
         raise EmberError(
-            f"{what} is not a local path, and fetching it from huggingface.co failed: {reason:.300}"
+            f"{name} is not a local path, and fetching it from huggingface.co failed: "
+            + _reason(name, error)
         ) from error
 
 
-def download(repo: str, name: str) -> Path:
-    """One file. A cached copy is used as it is, so that a rerun reads the same bytes."""
+def cached(name: HubName) -> Path | None:
+    """A file, if it needs no download."""
     import huggingface_hub
 
-    with _explained(f"{repo}:{name}"):
-        cached = huggingface_hub.try_to_load_from_cache(repo, name)
-        return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repo, name)
-        )
+    with _explained(name):
+        found = huggingface_hub.try_to_load_from_cache(name.repo, str(name.file), **_at(name))
+    return Path(found) if isinstance(found, str) else None
 
 
-def download_matching(repo: str, patterns: list[str]) -> Path:
+def download(repo: str, file: str, revision: str | None = None) -> Path:
+    """One file. A cached copy is used as it is."""
+    import huggingface_hub
+
+    if found := cached(name := HubName(repo, revision, file)):
+        return found
+    with _explained(name):
+        return Path(huggingface_hub.hf_hub_download(repo, file, **_at(name)))
+
+
+def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     """The folder that holds the repository's matching files."""
     import huggingface_hub
 
-    with _explained(repo):
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
+    with _explained(name := HubName(repo, revision)):
+        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **_at(name)))
+
+
+def _files(name: HubName) -> list[str]:
+    import huggingface_hub
+
+    with _explained(name):
+        return huggingface_hub.list_repo_files(name.repo, **_at(name))
+
+
+def _listed(files: list[str]) -> str:
+    more = len(files) - _MOST_LISTED
+    return ", ".join(files[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+
+
+def refuse_gguf_repository(name: HubName) -> None:
+    """For when no checkpoint was found. A repository of GGUF files may still have a config.json."""
+    try:
+        files = _files(name)
+    except EmberError:
+        return
+    if (models := loadable(files)) and not any(file.endswith(".safetensors") for file in files):
+        raise EmberError(
+            f"{name} holds GGUF files, and no checkpoint. Name one, as in "
+            f"{name._replace(file=models[0])}, or by its quantization. It has {_listed(models)}"
+        )
+
+
+def _file_for_tag(name: HubName, projector: bool) -> str:
+    files = loadable(_files(name), projector)
+    found = with_quantization(files, str(name.file))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise EmberError(f"{name} fits several files. Name one of {_listed(found)}")
+    if files:
+        raise EmberError(f"{name} fits no file. The repository has {_listed(files)}")
+    raise EmberError(
+        f"{name} fits no file: the repository has no GGUF {'projector' if projector else 'model'}. "
+        f"To convert a checkpoint, write {name._replace(file=None)}, and choose its type (--type)"
+    )
+
+
+def _pin_path(name: HubName, projector: bool) -> Path:
+    is_tag = not is_gguf(str(name.file))
+    key = f"{name.revision}:{str(name.file).upper()}:{projector}" if is_tag else str(name)
+    return cache_folder() / name.repo / "pins" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+
+def _pinned(name: HubName, projector: bool) -> HubName | None:
+    with suppress(EmberError):
+        exact = parse_name(str(read_json(_pin_path(name, projector)).get("gave")))
+        if exact and cached(exact):
+            return exact
+    return None
+
+
+def _pin(name: HubName, projector: bool, exact: HubName) -> None:
+    path = _pin_path(name, projector)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"asked": str(name), "gave": str(exact)})
+    except (OSError, EmberError):
+        warn(
+            f"{name} is {exact} now, but may give other bytes later, since {path.parent} cannot be "
+            "written. Name that revision, or set EMBER_CACHE to another folder"
+        )
+
+
+def _alternatives(name: HubName, projector: bool) -> str:
+    """What an error can add when a name gave no file."""
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.repo.replace('/', '--')}", "snapshots")
+    held = loadable([str(origin_of(path)) for path in snapshots.rglob("*.gguf")], projector)
+    return f". Downloaded earlier: {_listed(held)}" if held else ""
+
+
+def download_gguf(name: HubName, projector: bool = False) -> Path:
+    """The first part of a GGUF file, with any others beside it, all of one commit."""
+    file = str(name.file)
+    try:
+        if pinned := _pinned(name, projector):
+            first = download(name.repo, str(pinned.file), pinned.revision)
+        elif is_gguf(file):
+            first = download(name.repo, file, name.revision)
+        else:
+            first = download_gguf(name._replace(file=_file_for_tag(name, projector)))
+    except EmberError as error:
+        added = "" if "Downloaded earlier" in str(error) else _alternatives(name, projector)
+        raise EmberError(f"{error}{added}") from error
+    exact = origin_of(first) or name
+    if exact != name and not pinned:
+        _pin(name, projector, exact)
+    for part in part_names(str(exact.file))[1:]:
+        download(name.repo, part, exact.revision)
+    return first

@@ -1,13 +1,15 @@
 """Runs a job's shards, here or on a Dask cluster. The results have the same bytes."""
 
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.extras import require
 from ember.model import Model
 from ember.opening import Reference
@@ -18,7 +20,13 @@ Result = TypeVar("Result")
 Scheduler = Any
 
 _CONNECT_SECONDS = 10
+_LOOK_SECONDS = 2.0  # without a result, before the workers are asked how they are
+_PAUSED_SECONDS = 10.0  # with every worker paused and holding the model, before the job gives up
 _SHARDS_A_THREAD = 2  # sent ahead. This bounds what the scheduler and the client hold.
+_CURE = (
+    "Dask counts the mapped file as a worker's own memory. Start the workers with --memory-limit 0 "
+    "(memory_limit=0) or a higher limit, or start fewer of them, with more threads"
+)
 
 
 @lru_cache(maxsize=4)
@@ -30,6 +38,100 @@ def _on_worker(
     work: Callable[[Model, Shard], Result], reference: Reference, shard: Shard
 ) -> Result:
     return work(_opened(reference), shard)
+
+
+def _submit(client: Any, call: Callable[[], object]) -> Any:
+    """The future gives (None, the result), or (why the worker could not load the call, None)."""
+
+    def run(pickled: bytes) -> tuple[str | None, object]:
+        # A nested function travels by value, so that neither it nor the scheduler needs ember.
+        import pickle
+
+        try:
+            loaded = pickle.loads(pickled)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}", None
+        return None, loaded()
+
+    try:
+        pickled = require("cloudpickle", "dask", "a scheduler").dumps(call)
+    except Exception as error:  # An object's own __reduce__ can raise anything.
+        raise EmberError(
+            f"the experiment or metric cannot be pickled for the workers: {error}"
+        ) from error
+    return client.submit(run, pickled, pure=False)
+
+
+class _Watch:
+    """Says why a job would not get on: it has no worker, or its workers have no room."""
+
+    def __init__(self, client: Any, model_bytes: int) -> None:
+        self._client, self._model_bytes = client, model_bytes
+        self._known: set[str] | None = None
+        self._warned = False
+        self._paused_since: float | None = None
+
+    def _states(self, workers: list[str] | None = None) -> list[tuple[bool, float, int]]:
+        def state(dask_worker: Any) -> tuple[bool, float, int]:
+            """Whether it is paused, the memory at which it stops, and what it has beside files."""
+            manager, used = dask_worker.memory_manager, dask_worker.monitor.proc.memory_info()
+            share = manager.memory_pause_fraction or (
+                dask_worker.nanny and __import__("dask").config.get(_TERMINATE)
+            )
+            limit = (manager.memory_limit or 0) * (share or 0)
+            return dask_worker.status.name == "paused", limit, used.rss - getattr(used, "shared", 0)
+
+        return list(self._client.run(state, workers=workers, on_error="ignore").values())
+
+    def threads(self) -> int:
+        """The cluster's. Workers are checked as they join."""
+        threads: dict[str, int] = self._client.nthreads()
+        if not threads and self._known != set():
+            address = self._client.scheduler.address
+            print(
+                f"ember: the scheduler has no worker, so the job waits: `dask worker {address}` "
+                "starts one",
+                file=sys.stderr,
+            )
+        if (new := threads.keys() - (self._known or set())) and not self._warned:
+            states = self._states(list(new))
+            if tight := [at for _, at, own in states if 0 < at < own + self._model_bytes]:
+                self._warned = True
+                warn(
+                    f"{len(tight)} worker(s) stop at {min(tight) / 1e6:,.0f} MB, which is too "
+                    f"little for a model of {self._model_bytes / 1e6:,.0f} MB. {_CURE}"
+                )
+        self._known = set(threads)
+        return sum(threads.values())
+
+    def note_result(self) -> None:
+        self._paused_since = None
+
+    def note_silence(self) -> None:
+        states = self._states()
+        # A worker whose own memory fills its limit may yet free some. A mapping never shrinks.
+        if not states or not all(paused and own < limit for paused, limit, own in states):
+            self._paused_since = None
+        elif self._paused_since is None:
+            self._paused_since = time.monotonic()
+        elif time.monotonic() - self._paused_since > _PAUSED_SECONDS:
+            raise EmberError(f"every worker is paused at its memory limit. {_CURE}")
+
+
+@contextmanager
+def _connected(scheduler: Scheduler) -> Iterator[Any]:
+    distributed = require("distributed", "dask", "a scheduler")
+    if isinstance(scheduler, distributed.Client):
+        if scheduler.status != "running":
+            raise EmberError(f"the scheduler's client is {scheduler.status}: make a new one")
+        yield scheduler
+        return
+    try:
+        client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, TypeError, ValueError) as error:
+        raise EmberError(f"cannot reach the scheduler {scheduler!r}: {error}") from error
+    with client:
+        yield client
 
 
 def run_shards(
@@ -47,27 +149,48 @@ def run_shards(
     engine = model._parts.engine._replace(threads=1, numa=None)
     reference = replace(model._parts, engine=engine, projector=None).reference()
     waiting = iter(shards)
-    with ExitStack() as stack:
-        client = scheduler
-        if not isinstance(client, distributed.Client):
-            try:
-                client = distributed.Client(
-                    scheduler, timeout=_CONNECT_SECONDS, set_as_default=False
-                )
-            except (OSError, TypeError, ValueError) as error:
-                raise EmberError(f"cannot reach the scheduler {scheduler!r}: {error}") from error
-            stack.enter_context(client)
-        running: dict[Any, Shard] = {}
-        stack.callback(lambda: client.cancel(list(running)))
+    running: dict[Any, Shard] = {}
+    with _connected(scheduler) as client, ExitStack() as stack:
+        watch = _Watch(client, sum(stamp.size for stamp in model._parts.identity.stamps))
+        finished: SimpleQueue[Any] = SimpleQueue()
+        stack.callback(_cancel, client, running)
         while True:
-            room = _SHARDS_A_THREAD * max(1, sum(client.nthreads().values())) - len(running)
+            with _explained():
+                room = _SHARDS_A_THREAD * max(1, watch.threads()) - len(running)
             for shard in islice(waiting, max(room, 0)):
-                running[client.submit(_on_worker, work, reference, shard, pure=False)] = shard
+                future = _submit(client, partial(_on_worker, work, reference, shard))
+                running[future] = shard
+                future.add_done_callback(finished.put)
             if not running:
                 return
-            done = next(distributed.as_completed(list(running), loop=client.loop))
             try:
-                result = done.result()
+                done = finished.get(timeout=_LOOK_SECONDS)
+            except Empty:
+                with _explained():
+                    watch.note_silence()
+                continue
+            watch.note_result()
+            try:
+                problem, result = done.result()
             except (distributed.KilledWorker, distributed.CancelledError) as error:
                 raise EmberError(f"the cluster could not finish a shard: {error}") from error
+            if problem:
+                raise EmberError(
+                    f"a worker cannot load the job ({problem}). Every worker needs ember, and the "
+                    "module of the experiment or metric: install it there, or use Client.upload_file"
+                )
             yield running.pop(done), result
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EmberError(f"the connection to the scheduler was lost: {error}") from error
+
+
+def _cancel(client: Any, running: dict[Any, Any]) -> None:
+    if running and client.status == "running":
+        with suppress(OSError):
+            client.cancel(list(running))

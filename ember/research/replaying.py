@@ -7,11 +7,12 @@ from itertools import zip_longest
 from pathlib import Path
 
 from ember.audit.manifest import Manifest, check_manifest
-from ember.errors import EmberError, as_path, whole_number
+from ember.errors import EmberError, as_path, warn, whole_number
 from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
 from ember.experiments.edit_list import rebuild_edit
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
+from ember.formats.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
@@ -60,11 +61,13 @@ def replay(
     media: Sequence[Medium | StrPath] | None = None,
     n_gpu_layers: GpuLayers | None = None,
     device: str | int | None = None,
+    type: str | None = None,
 ) -> Replay:
     """Repeat a recorded run, writing nothing, and compare every hash.
 
     Every file defaults to its recorded path, or to one of the same name beside the manifest. An
     experiment that is not built in must be passed, and so must `media` that came from memory.
+    A hub name without a revision, given as `model`, means the recorded revision and `type`.
     The replay runs on the CPU unless `n_gpu_layers` is given, wherever the recorded run did.
     """
     folder = Path()
@@ -85,10 +88,15 @@ def replay(
     if not isinstance(model, Model):
         if model is None:
             model = _find(recorded["model"], "model", "model", folder)
+        source, recorded_type = _as_recorded(model, recorded["model"])
+        model = find_model(source, type or recorded_type)
         if tokenizer is None and recorded["tokenizer"]["path"] is not None:
             tokenizer = _find(recorded["tokenizer"], "tokenizer", "tokenizer", folder)
-        if mmproj is None and "projector" in recorded:
-            mmproj = _find(recorded["projector"], "projector", "mmproj", folder)
+        if "projector" in recorded:
+            if mmproj is None:
+                mmproj = _find(recorded["projector"], "projector", "mmproj", folder)
+            named, named_type = _as_recorded(mmproj, recorded["projector"])
+            mmproj = projector_beside(find_model(named, named_type)) if named_type else named
         engine = runtime["precision"], runtime["backend"]
         model = load(
             model,
@@ -101,6 +109,8 @@ def replay(
         )
     elif (n_gpu_layers, device) != (None, None):
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
+    elif (tokenizer, mmproj, type) != (None, None, None):
+        warn("a loaded model is used as it is: give tokenizer, mmproj and type to ember.load")
 
     actual = model._parts.identity.description
     causes = list(_other_model(recorded["model"], actual))
@@ -134,11 +144,28 @@ def replay(
 
 def _find(described: Json, what: str, flag: str, folder: Path) -> Path:
     """Only ever a local file: a manifest cannot start a download."""
-    path = Path(described["path"])
-    for candidate in (path, folder / path.name):
+    path, origin = Path(described["path"]), described.get("hub")
+    candidates, advice = [path, folder / path.name], f"name the file with --{flag}"
+    if origin and what in ("model", "projector"):
+        advice += f", or fetch it with --{flag} {source_of(origin)[0]}"
+        if cached := find_cached(origin):  # First: the path may hold a later conversion by now.
+            converted_with_model = what == "projector" and "type" in origin
+            candidates.insert(0, projector_beside(cached) if converted_with_model else cached)
+    for candidate in candidates:
         if os.path.isfile(candidate):  # noqa: PTH113 (Path's own raises on a name that is too long)
             return candidate
-    raise EmberError(f"{what}.path, {path}, is not on this machine: name the file with --{flag}")
+    raise EmberError(f"{what}.path, {path}, is not on this machine: {advice}")
+
+
+def _as_recorded(source: StrPath, described: Json) -> tuple[StrPath, str | None]:
+    """The source and the type to load. The run's own repository is read at the run's revision."""
+    name, origin = hub_name(source), described.get("hub")
+    if name is None or origin is None or name.repo != origin["repo"]:
+        return source, None
+    name = name._replace(revision=name.revision or origin["revision"])
+    if name.file is None and "file" in origin:
+        name = name._replace(file=origin["file"])
+    return str(name), None if name.file else origin.get("type")
 
 
 def _built_in(recorded: Json) -> Experiment:

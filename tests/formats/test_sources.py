@@ -17,6 +17,7 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo, **_: download(repo, ""))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: [])
     monkeypatch.setenv("EMBER_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     return tiny.write_checkpoint("llama", tmp_path / "hub/owner/llama")
@@ -54,7 +55,7 @@ def test_an_existing_path_wins_over_the_hub(hub, tiny_file, tmp_path):
         ("models/typo.gguf", "cannot read models/typo.gguf: No such file"),
         ("owner/nothing", "owner/nothing.* is not a local path, and fetching it .* failed"),
         ("owner/llama:nothing.gguf", "nothing.gguf is not a local path"),
-        ("owner/llama:Q4_K_M", "write owner/repo:file.gguf"),
+        ("owner/llama:Q4_K_M", "has no GGUF model"),
         ("hub/owner/llama", "ember convert"),
         ("x" * 5000, "too long"),
         (None, "a path or a hub id"),

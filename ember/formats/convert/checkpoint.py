@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.convert.families import family_of
+from ember.formats.hub_names import parse_name
 from ember.formats.json_files import Json, read_json
 
 # NumPy has no bfloat16, so safetensors' own loader cannot read most checkpoints.
@@ -74,11 +75,18 @@ def _map_tensors(path: Path) -> list[StoredTensor]:
 def find_checkpoint(source: str) -> Checkpoint:
     """A folder or a hub id. A model that cannot be converted is refused before its weights come."""
     folder = Path(source)
-    if not folder.is_dir():
-        if folder.exists() or not hub.is_repo_id(source):
-            raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")
-        family_of(read_json(hub.download(source, "config.json")))
+    if folder.is_dir():
+        return Checkpoint(folder.resolve().name, folder, read_json(folder / "config.json"))
+    if folder.exists() or (name := parse_name(source)) is None or name.file:
+        raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")
+    try:
+        family_of(read_json(hub.download(name.repo, "config.json", name.revision)))
         patterns = ["*config.json", "tokenizer.json", "model*.safetensors*"]
         patterns += ["chat_template.j*", "additional_chat_templates/*.jinja"]
-        folder = hub.download_matching(source, patterns)
-    return Checkpoint(Path(source).resolve().name, folder, read_json(folder / "config.json"))
+        folder = hub.download_matching(name.repo, patterns, name.revision)
+        if not any(folder.glob("*.safetensors")):
+            raise EmberError(f"{source} holds no model.safetensors")
+    except EmberError:
+        hub.refuse_gguf_repository(name)
+        raise
+    return Checkpoint(name.repo.partition("/")[2], folder, read_json(folder / "config.json"))

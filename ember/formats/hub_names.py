@@ -1,0 +1,81 @@
+"""Reads the ways to name a model on huggingface.co, and picks a file by its quantization."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import parse_qs, unquote
+
+from ember.errors import EmberError
+
+_REPO = r"\w[\w.-]*/\w[\w.-]*"
+_REVISION = r"\w[\w.+/-]*"
+_NAME = re.compile(rf"({_REPO})(?:@({_REVISION}))?(?::(.+?)(?:@({_REVISION})(?<!\.gguf))?)?")
+_HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_PAGE = re.compile(rf"({_REPO})/(?:blob|resolve|tree|commit)/(refs/pr/\d+|[^/]+)(?:/(.+))?")
+_URI = re.compile(rf"hf://(?:models/)?({_REPO})(?:@(refs/pr/\d+|[^/]+))?(?:/(.+))?")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_FORMS = "owner/repo, owner/repo:file.gguf or owner/repo:Q4_K_M, with any @revision after the repo"
+
+
+class HubName(NamedTuple):
+    """`revision` is None for the main branch. `file` is a GGUF's path or a quantization's name."""
+
+    repo: str
+    revision: str | None = None
+    file: str | None = None
+
+    def __str__(self) -> str:
+        revision, file = self.revision and f"@{self.revision}", self.file and f":{self.file}"
+        return f"{self.repo}{revision or ''}{file or ''}"
+
+
+def is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def parse_name(text: str) -> HubName | None:
+    """None if the text reads as a path, perhaps a mistyped one."""
+    if host := _HOST.match(text):
+        address, _, query = text[host.end() :].partition("#")[0].partition("?")
+        match = _PAGE.fullmatch(address.rstrip("/")) or _NAME.fullmatch(address.rstrip("/"))
+        if not match or address.startswith(("datasets/", "spaces/")):
+            raise EmberError(f"{text} is not the address of a model or of one of its files")
+        repo, revision, file = (part and unquote(part) for part in match.groups()[:3])
+        file = file or parse_qs(query).get("show_file_info", [""])[0]
+    elif match := _URI.fullmatch(text):
+        repo, revision, file = (part and unquote(part) for part in match.groups())
+    elif re.match(r"\w+://", text):
+        raise EmberError(f"{text} is not on huggingface.co: download the file, and give its path")
+    elif match := _NAME.fullmatch(text):
+        repo, revision, file = match.groups()[:3]
+        if repo.lower().endswith((".gguf", ".safetensors")):
+            return None
+    elif re.match(rf"{_REPO}[@:]", text) and "/" not in text.partition("/")[2]:
+        raise EmberError(f"{text} is not a local path, and a name on the hub is {_FORMS}")
+    else:
+        return None
+    if match.re is _NAME and match[4]:
+        if revision:
+            raise EmberError(f"{text} names two revisions")
+        revision = match[4]
+    if any(
+        part in ("", ".", "..") for each in (revision, file) for part in (each or "x").split("/")
+    ):
+        raise EmberError(f"{text} is not a name on the hub: write {_FORMS}")
+    return HubName(repo, None if revision == "main" else revision, file or None)
+
+
+def loadable(files: list[str], projectors: bool = False) -> list[str]:
+    """The models among a repository's files, or its projectors. A split file counts once."""
+    return sorted(
+        file
+        for file in files
+        if is_gguf(file) and not _LATER_PART.search(file)
+        if "imatrix" not in re.split(r"[./_-]", file.lower())[-2:]
+        if ("mmproj" in file.lower()) == projectors
+    )
+
+
+def with_quantization(files: list[str], tag: str) -> list[str]:
+    """The tag is a whole part of a name, so F16 finds no BF16, and Q4_K no Q4_K_M."""
+    pattern = re.compile(rf"(?:^|[-./_]){re.escape(tag)}[-./]", re.IGNORECASE)
+    return list(filter(pattern.search, files))

@@ -1,0 +1,203 @@
+"""Names, revisions and stable bytes: the real huggingface_hub against a local server."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import tiny
+from helpers import rewrite
+from huggingface_hub import constants
+from local_hub import LocalHub
+
+import ember
+from ember.formats.hub_names import parse_name
+from ember.research import extract, replay
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with LocalHub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.005]).start()
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setenv("EMBER_CACHE", str(tmp_path / "cache"))
+        monkeypatch.chdir(tmp_path)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def old(tiny_file):
+    return tiny_file("llama").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def new(tiny_file):
+    return tiny_file("gpt2").read_bytes()
+
+
+def checkpoint(name, folder):
+    return {p.name: p.read_bytes() for p in tiny.write_checkpoint(name, folder / name).iterdir()}
+
+
+def bytes_of(source, **options):
+    return ember.load(source, **options).path.read_bytes()
+
+
+def forget_all(tmp_path):
+    for name in ("downloads", "cache"):
+        shutil.rmtree(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["o/r:a-Q8_0.gguf", "o/r:q8_0"])
+def test_a_name_keeps_its_bytes_when_the_publisher_uploads_again(hub, old, new, name):
+    hub.upload("o/r", {"a-Q8_0.gguf": old})
+    assert bytes_of(name) == old
+    later = hub.upload("o/r", {"a-Q8_0.gguf": new, "b.gguf": new})
+    assert bytes_of("o/r:b.gguf") == bytes_of(f"o/r@{later}:a-Q8_0.gguf") == new
+    hub.requests.clear()
+    assert bytes_of(name) == bytes_of("o/r:a-Q8_0.gguf") == old
+    assert not hub.requests
+    ember.load(name).path.unlink()
+    assert bytes_of(name) == new
+
+
+def test_a_revision_does_not_stand_in_for_the_main_branch(hub, old, new):
+    first = hub.upload("o/r", {"a.gguf": old})
+    hub.upload("o/r", {"a.gguf": old}, "refs/pr/1")
+    hub.upload("o/r", {"a.gguf": new})
+    assert bytes_of(f"o/r@{first}:a.gguf") == bytes_of("o/r@refs/pr/1:a.gguf") == old
+    assert bytes_of("https://huggingface.co/o/r/blob/main/a.gguf") == new
+
+
+def test_offline_an_earlier_download_is_named(hub, old, monkeypatch):
+    first = hub.upload("o/r", {"a-Q8_0.gguf": old})
+    huggingface_hub.hf_hub_download("o/r", "a-Q8_0.gguf", revision=first)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ember.EmberError, match=f"Downloaded earlier: o/r@{first}:a-Q8_0.gguf"):
+        ember.load("o/r:a-Q8_0.gguf")
+    assert bytes_of(f"o/r@{first}:a-Q8_0.gguf") == old
+
+
+def test_the_parts_of_a_split_file_are_of_one_commit(hub, tiny_file, tmp_path):
+    rewrite(tiny_file("qwen2"), tmp_path / "q.gguf", split_max_tensors=20)
+    parts = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("q-0*")}
+    hub.upload("o/r", parts)
+    huggingface_hub.hf_hub_download("o/r", min(parts))
+    hub.upload("o/r", {max(parts): b"another model's"})
+    assert ember.load("o/r:Q4_K_M").info.architecture == "qwen2"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("o/r@main", ("o/r", None, None)),
+        ("o/r@step-3000", ("o/r", "step-3000", None)),
+        ("o/r@v1.0:sub/a b.gguf", ("o/r", "v1.0", "sub/a b.gguf")),
+        ("o/r:a.gguf@v1", ("o/r", "v1", "a.gguf")),
+        ("o/r:a@b.gguf", ("o/r", None, "a@b.gguf")),
+        ("hf.co/o/r:Q4_K_M", ("o/r", None, "Q4_K_M")),
+        ("hf://o/r@v1/a.gguf", ("o/r", "v1", "a.gguf")),
+        ("https://huggingface.co/o/r/", ("o/r", None, None)),
+        ("https://huggingface.co/o/r/tree/v1", ("o/r", "v1", None)),
+        ("https://huggingface.co/o/r?show_file_info=a.gguf", ("o/r", None, "a.gguf")),
+        ("https://hf.co/o/r/resolve/main/a%20b.gguf?download=true", ("o/r", None, "a b.gguf")),
+        ("huggingface.co/o/r/blob/refs%2Fpr%2F2/x/a.gguf", ("o/r", "refs/pr/2", "x/a.gguf")),
+        ("models/a.gguf", None),
+        ("a/b/c", None),
+    ],
+)
+def test_the_forms_of_a_name(text, expected):
+    assert parse_name(text) == expected
+
+
+def test_a_quantization_picks_one_model(hub, old, new):
+    names = ["m-BF16", "m-Q4_K_M", "mmproj-m-F16", "m-Q2_K", "m-UD-Q2_K"]
+    hub.upload("o/r", {f"{name}.gguf": new for name in names} | {"m.f16.gguf": old})
+    assert bytes_of("o/r:F16") == old
+    with pytest.raises(ember.EmberError, match=r"fits no file.*m-Q4_K_M.gguf"):
+        ember.load("o/r:Q4_K")
+    with pytest.raises(ember.EmberError, match=r"one of m-Q2_K.gguf, m-UD-Q2_K.gguf"):
+        ember.load("o/r:Q2_K")
+
+
+@pytest.mark.parametrize("config", [None, "llama"])
+def test_a_bare_repository_of_gguf_files_lists_them(hub, old, config, tmp_path):
+    files = {"m-Q8_0.gguf": old, "m-F16.gguf": old}
+    if config:
+        files["config.json"] = checkpoint(config, tmp_path)["config.json"]
+    hub.upload("o/r-GGUF", files)
+    with pytest.raises(ember.EmberError, match=r"It has m-F16.gguf, m-Q8_0.gguf"):
+        ember.load("o/r-GGUF")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("o/gated", "gated. Accept its terms at https://huggingface.co/o/gated.*hf auth login"),
+        ("o/gated:a.gguf", "gated.*HF_TOKEN"),
+        ("o/none", "no such repository, or it is private.*hf auth login"),
+        ("o/r@v9:a.gguf", "no branch, tag or commit v9"),
+        ("o/r:b.gguf", "no such file"),
+        ("o/r@", "a name on the hub is"),
+        ("o/r:../a.gguf", "not a name on the hub"),
+        ("https://example.org/a.gguf", "not on huggingface.co"),
+        ("https://huggingface.co/datasets/o", "not the address of a model"),
+    ],
+)
+def test_an_error_says_what_to_do(hub, old, source, cause):
+    for repo in ("o/r", "o/gated"):
+        hub.upload(repo, {"a.gguf": old, "config.json": b"{}", "model.safetensors": b""})
+    hub.gated.add("o/gated")
+    with pytest.raises(ember.EmberError, match=cause):
+        ember.load(source)
+
+
+def test_every_type_of_a_checkpoint_is_of_one_commit(hub, tiny_file, tmp_path, cli):
+    first = hub.upload("o/llama", checkpoint("llama", tmp_path))
+    path = ember.load("o/llama").path
+    assert path == tmp_path / "cache/o/llama/llama-Q8_0.gguf"  # Where 0.4.0 keeps it.
+    later = hub.upload("o/llama", checkpoint("gpt2", tmp_path))
+    assert ember.load(f"o/llama@{later}").info.architecture == "gpt2"
+    assert ember.load(f"o/llama@{first}").path == path
+    assert bytes_of("o/llama", type="f32") == tiny_file("llama", "f32").read_bytes()
+    for command in (["info"], ["-n", 1, "-m"], ["bench-decode", "-n", 1, "-m"]):
+        assert cli(*command, "o/llama", "--type", "F16", prefix=())[0] == 0
+    assert (path.parent / "llama-F16.gguf").read_bytes() == tiny_file("llama", "f16").read_bytes()
+    with pytest.raises(ember.EmberError, match="runs as it is stored"):
+        ember.load(path, type="f32")
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_manifest_has_the_revision_and_replay_uses_it(hub, old, new, tmp_path, converted):
+    first = hub.upload("o/r", checkpoint("llama", tmp_path) | {"a.gguf": old})
+    source, options = ("o/r", {"type": "f16"}) if converted else ("o/r:a.gguf", {})
+    model = ember.load(source, **options)
+    model.run([1, 2], record=True).manifest.save("run.json")
+    expected = {"repo": "o/r", "revision": first} | (options or {"file": "a.gguf"})
+    assert json.loads(Path("run.json").read_text())["model"]["hub"] == expected
+    assert extract(model, ["a"], "out").manifest["model"]["hub"] == expected
+
+    hub.upload("o/r", checkpoint("gpt2", tmp_path) | {"a.gguf": new})
+    forget_all(tmp_path)
+    hub.requests.clear()
+    with pytest.raises(ember.EmberError, match=f"fetch it with --model o/r@{first}"):
+        replay("run.json")
+    assert not hub.requests
+    assert ember.load(source, **options).info.architecture == "gpt2"
+    assert replay("run.json", source).ok
+    assert replay("run.json").ok
+
+
+def test_a_conversion_of_unknown_origin_claims_no_revision(hub, new, tmp_path):
+    hub.upload("o/r", checkpoint("llama", tmp_path))
+    ember.load("o/r").path.write_bytes(new)
+    assert "hub" not in ember.load("o/r").run([1], record=True).manifest.data["model"]

@@ -1,0 +1,69 @@
+"""A server on the loopback address that answers huggingface_hub as the hub does."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+_API = re.compile(
+    r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<kind>tree|revision)/(?P<revision>[^/]+))?"
+)
+
+
+class LocalHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.refs, self.gated, self.requests = {}, {}, set(), []
+
+    def upload(self, repo, files, branch="main"):
+        """Returns the new commit."""
+        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[commit] = self.commits.get(self.refs.get((repo, branch)), {}) | files
+        self.refs[repo, branch] = self.refs[repo, commit] = commit
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _send(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        if not (match := _API.fullmatch(path) or _FILE.fullmatch(path)):
+            return self._send(404)
+        repo = match["repo"]
+        if (repo, "main") not in hub.refs:
+            return self._send(401, X_Error_Code="RepoNotFound")
+        if not (commit := hub.refs.get((repo, unquote(match["revision"] or "main")))):
+            return self._send(404, X_Error_Code="RevisionNotFound")
+        files = hub.commits[commit]
+        if match.re is _API:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": _oid(data)}
+                for name, data in files.items()
+            ]
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self._send(200, json.dumps(tree if match["kind"] == "tree" else info).encode())
+        if repo in hub.gated:
+            return self._send(401, X_Error_Code="GatedRepo", X_Error_Message="Restricted. " * 40)
+        if (data := files.get(unquote(match["file"]))) is None:
+            return self._send(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        return self._send(200, data, ETag=f'"{_oid(data)}"', X_Repo_Commit=commit)
+
+    do_HEAD = do_GET
+
+
+def _oid(data):
+    return hashlib.sha1(data).hexdigest()
