@@ -54,6 +54,18 @@ def finite_number(name: str, value: object) -> float:
     return float(value)
 
 
+def flag(name: str, value: object) -> bool:
+    """True or False, or 1 or 0. Text such as "false" would count as true."""
+    if getattr(value, "ndim", 0) or value not in (True, False):
+        raise EmberError(f"{name} must be True or False, not {value!r:.200}")
+    return bool(value)
+
+
+def require_instance(name: str, value: object, kind: type, described: str) -> None:
+    if not isinstance(value, kind):
+        raise EmberError(f"{name} must be {described}, not {value!r:.200}")
+
+
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Check an argument that names one of a few options."""
     if not isinstance(value, str) or value not in choices:

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -226,14 +226,29 @@ class Stream(Iterator[str]):
         #: The seed in use. None without a sampler.
         self.seed = continuation.sampler.seed
 
-        def pieces() -> Iterator[str]:
+        # No reference to the stream itself, so that dropping it frees the cache at once.
+        def pieces() -> Generator[str, None, Completion]:
             yield from generate(context, hooks, [continuation])
-            self.completion = continuation.result(recording)
+            return continuation.result(recording)
 
         self._pieces = pieces()
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.completion = self.completion or end.value
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop generating, and free the cache. An unfinished stream has no `completion`."""
+        self._pieces.close()
 
     def _finished(self) -> Completion:
         for _ in self:

@@ -1,31 +1,119 @@
-"""A back end for EleutherAI's lm-evaluation-harness. It needs the `lm-eval` extra."""
+"""A back end for EleutherAI's lm-evaluation-harness. It needs the `lm-eval` extra.
 
-import warnings
-from typing import Any
+Importing this gives the harness a model named "ember". `python -m ember.harness` is the harness's
+own command line, with that name known.
+"""
 
-from ember.errors import EmberError
+import hashlib
+import json
+import random
+import sys
+from collections.abc import Callable, Mapping
+from inspect import signature
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from ember.errors import EmberError, check_ids, one_of, require_instance, warn
 from ember.experiments.protocol import Experiment
-from ember.model import Model
-from ember.text.sampling import SamplerChain
+from ember.formats.json_files import Json
+from ember.formats.sources import hub_name
+from ember.formats.vocabulary import TokenType
+from ember.model import Model, load
+from ember.recording import describe_experiment
+from ember.research.generation_options import read_options
+from ember.runtime.hooks import Hooks
+from ember.text.stops import StopStrings
+from ember.version import ARITHMETIC_VERSION, __version__
 
 try:
+    import lm_eval.models  # The harness registers its own models only if it finds none.
     from lm_eval.api.model import TemplateLM
-    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+    from lm_eval.api.registry import MODEL_REGISTRY, register_model
+    from lm_eval.utils import (
+        get_rolling_token_windows,
+        make_disjoint_window,
+        simple_parse_args_string,
+    )
 except ModuleNotFoundError as error:
     raise EmberError('ember.harness needs an extra: pip install ".[lm-eval]" in a clone') from error
 
 __all__ = ["HarnessModel"]
 
+T = TypeVar("T")
+
+_CACHE_KEY = "ember"  # The harness's own keys are hashes.
+_DEFAULT_TORCH_SEED = 1234  # the harness's
+_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+# Arguments of the transformers back end that cannot change a result here.
+_NO_EFFECT = ("batch_size", "max_batch_size", "trust_remote_code")
+
+
+def _draw_seed() -> int:
+    """From the generators that the harness seeds, so that each of its seeds counts."""
+    torch = sys.modules.get("torch")
+    of_torch = torch.initial_seed() if torch else _DEFAULT_TORCH_SEED
+    drawn = f"{random.getrandbits(32)} {np.random.randint(2**31)} {of_torch}"
+    return int.from_bytes(hashlib.sha256(drawn.encode()).digest()[:4])
+
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
-    """Pass one as `model=` to `lm_eval.simple_evaluate`. Every request runs under `experiment`."""
+    """Pass one as `model=` to `lm_eval.simple_evaluate`. Every request runs under `experiment`.
+
+    The arguments after that have the meanings that the harness's transformers back end gives them.
+    """
 
     def __init__(
-        self, model: Model, experiment: Experiment | None = None, max_length: int | None = None
+        self,
+        model: Model,
+        experiment: Experiment | None = None,
+        max_length: int | None = None,
+        *,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        require_instance("model", model, Model, "a model from ember.load")
         self._model, self._experiment = model, experiment
+        self._hooks = Hooks(model._backend.plan, experiment)
         self.max_length = model.context(max_length).n_ctx
+        self._add_bos, self._prefix = add_bos_token, prefix_token_id
+        if prefix_token_id is not None:
+            [self._prefix] = check_ids([prefix_token_id], model.info.vocab_size)
+        self._think_end = think_end_token
+        self._variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._variables["enable_thinking"] = enable_thinking
+        if enable_thinking and think_end_token is None:
+            raise EmberError("enable_thinking needs think_end_token, or thoughts count as answers")
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: object = None) -> Self:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string))
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: Json, additional_config: object = None) -> Self:
+        """From `model_args`. The harness's batch size and torch device have no meaning here."""
+        given = {name: value for name, value in arg_dict.items() if name not in _NO_EFFECT}
+        if (source := given.pop("pretrained", None)) is None:
+            raise EmberError("model_args must name the model, as in pretrained=model.gguf")
+        if (revision := given.pop("revision", None)) is not None:
+            if (name := hub_name(source)) is None or name.revision:
+                raise EmberError(f"{source} takes no revision: it is a path, or names its own")
+            source = str(name._replace(revision=str(revision)))
+        if (dtype := given.pop("dtype", None)) is not None:
+            one_of("dtype", dtype, tuple(_TYPES))
+            if given.setdefault("type", _TYPES[dtype]) != _TYPES[dtype]:
+                raise EmberError("type and dtype disagree: give one of them")
+        of_load, own = (list(signature(each).parameters)[1:] for each in (load, cls))
+        for key in given:
+            one_of("each of model_args", key, ("pretrained", "revision", "dtype", *of_load, *own))
+        options = {key: given.pop(key) for key in of_load if key in given}
+        return cls(source if isinstance(source, Model) else load(source, **options), **given)
 
     @property
     def eot_token_id(self) -> int:
@@ -35,13 +123,86 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        bos = self._model.tokenizer.bos_id
-        return self.eot_token_id if bos is None else bos
+        prefix = self._model.tokenizer.bos_id if self._prefix is None else self._prefix
+        return self.eot_token_id if prefix is None else prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of templated requests, so it covers all that shapes them."""
+        shaping = json.dumps([self._model.sha256, self._variables], sort_keys=True, default=repr)
+        return f"ember-{hashlib.sha256(shaping.encode()).hexdigest()[:16]}"
+
+    def get_model_info(self) -> Json:
+        """The harness adds this to the `config` of its results."""
+        experiment, backend = self._experiment, self._model._backend
+        return {
+            "ember_version": __version__,
+            "ember_model": self._model._parts.identity.location,
+            "ember_arithmetic": [ARITHMETIC_VERSION, backend.name, backend.precision],
+            "ember_experiment": experiment and describe_experiment(experiment, self._hooks),
+        }
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """The harness finds a cached answer by its request alone, whichever model gave it."""
+        super().set_cache_hook(cache_hook)
+        if (stored := cache_hook.dbdict) is None:
+            return
+        info, experiment = self.get_model_info(), self._experiment
+        deciding = [self._model.sha256, self._model.tokenizer._sha256, info["ember_arithmetic"]]
+        deciding += [info["ember_experiment"], self.max_length]
+        deciding += [self._add_bos, self._prefix, self._think_end]
+        own = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
+        identified = experiment is None or type(experiment).parameters is not Experiment.parameters
+        if stored.get(_CACHE_KEY, own) != own:
+            raise EmberError(
+                "the harness's cache holds the answers of another model, experiment or setting: "
+                "give use_cache another path"
+            )
+        if len(stored) > (_CACHE_KEY in stored) and not (identified and _CACHE_KEY in stored):
+            warn(
+                "the harness's cache is reused, though its answers may be of another model or "
+                "experiment. Give use_cache a new path, and any experiment a parameters() method"
+            )
+        else:
+            stored[_CACHE_KEY] = own
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template not in ("", "default"):
+            raise EmberError(f"only the default chat template can be used, not {chat_template!r}")
+        return self._model._parts.reader.template.source if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        template = self._model._parts.reader.template
+        variables = self._variables | {"add_generation_prompt": add_generation_prompt}
+        try:
+            return template.text(chat_history, variables, not add_generation_prompt)
+        except EmberError as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) in (0, len(chat_history)):
+                raise
+            text = template.text(others, variables, not add_generation_prompt)
+            warn(f"the system message is dropped, as the harness expects, because {error}")
+            return text
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        return self._model.tokenize(string, add_bos=False if add_special_tokens is False else None)
+        if add_special_tokens is False:
+            return self._model.tokenize(string, add_bos=False)
+        return self._model.tokenize(string, self._add_bos)
+
+    def _answers(
+        self, kind: str, answer: Callable[..., T], requests: list[Any], options: Json
+    ) -> list[T]:
+        """A request is its cache key, then the arguments of `answer`. Each is cached at once."""
+        answers = []
+        for key, *arguments in tqdm(requests, kind, disable=options.get("disable_tqdm", False)):
+            answers.append(answer(*arguments))
+            if key is not None:
+                self.cache_hook.add_partial(kind, key, answers[-1])
+        return answers
 
     def _fitted(self, context: list[int], room: int) -> list[int]:
         """The harness expects a context that is too long to lose its start."""
@@ -50,7 +211,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 f"a request leaves no room for its context in {self.max_length} tokens"
             )
         if len(context) > room:
-            warnings.warn(f"a context was cut to fit {self.max_length} tokens", stacklevel=1)
+            warn(f"a context was cut to fit {self.max_length} tokens")
         return context[-room:]
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
@@ -58,32 +219,52 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         score = self._model.score(context, self._experiment, continuation=continuation)
         return score.total, bool((score.ranks == 1).all())
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return [self._score(context, continuation) for _, context, continuation in requests]
+    def _loglikelihood_tokens(
+        self, requests: list[Any], **options: Any
+    ) -> list[tuple[float, bool]]:
+        return self._answers("loglikelihood", self._score, requests, options)
 
-    def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Any], **options: Any) -> list[float]:
         def total(text: str) -> float:
-            ids = self._model.tokenize(text, add_bos=False)  # The prefix token is the BOS.
+            # The prefix token is the BOS, so the text gets a second only if that is asked for.
+            ids = self._model.tokenize(text, add_bos=bool(self._add_bos))
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             return sum(self._score(*make_disjoint_window(window))[0] for window in windows)
 
-        return [total(*request.args) for request in requests]
+        each = [(request.args, *request.args) for request in requests]
+        return self._answers("loglikelihood_rolling", total, each, options)
 
-    def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
-        return [self._generate(*request.args) for request in requests]
+    def generate_until(self, requests: list[Any], **options: Any) -> list[str]:
+        for request in requests:  # Before any work.
+            read_options(request.args[1], lambda: 0)
+        each = [(request.args, *request.args) for request in requests]
+        return self._answers("generate_until", self._generate, each, options)
 
-    def _generate(self, text: str, given: dict[str, Any]) -> str:
-        options = dict(given)
-        until = options.pop("until", ())
-        max_tokens = options.pop("max_gen_toks", options.pop("max_new_tokens", 256))
-        temperature = options.pop("temperature", 0.0)
-        sampled = options.pop("do_sample", temperature > 0)
-        chain = SamplerChain().temperature(temperature or 1.0)
-        if k := options.pop("top_k", None):
-            chain = chain.top_k(k)
-        chain = chain.top_p(options.pop("top_p", 1.0))
-        if options:
-            raise EmberError(f"the task's generation options {sorted(options)} are not implemented")
-        ids = self._fitted(self._model.tokenize(text), self.max_length - max_tokens)
-        sampler = chain if sampled else None
-        return self._model.complete(ids, max_tokens, sampler, until, None, self._experiment).text
+    def _generate(self, text: str, given: Json) -> str:
+        max_tokens, max_length, stops, sampler = read_options(given, _draw_seed)
+        ids = self._fitted(self.tok_encode(text), self.max_length - max_tokens)
+        if max_length is not None and (max_tokens := max_length - len(ids)) < 1:
+            raise EmberError(f"a max_length of {max_length} leaves no room after {len(ids)} tokens")
+        tokens = self._model.complete(
+            ids, max_tokens, sampler, stops, None, self._experiment
+        ).tokens
+        if (end := self._think_end) in tokens:
+            tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
+        types = self._model.tokenizer._vocabulary.types
+        special = (TokenType.CONTROL, TokenType.UNKNOWN)
+        answer = self._model.detokenize([t for t in tokens if types[t] not in special])
+        if isinstance(end, str):
+            answer = answer.rpartition(end)[2]
+        return StopStrings(stops).feed(answer if end is None else answer.lstrip(), final=True)
+
+
+if "ember" not in MODEL_REGISTRY:
+    register_model("ember")(HarnessModel)
+
+if __name__ == "__main__":
+    import lm_eval.__main__
+
+    try:
+        lm_eval.__main__.cli_evaluate()
+    except EmberError as failure:
+        sys.exit(f"ember: error: {failure}")

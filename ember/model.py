@@ -302,6 +302,7 @@ class Model:
         speculate: bool = False,
     ) -> Completion:
         """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives."""
+        self._parts.reader.refuse_if_far_too_long(messages)
         ids = self.tokenize_chat(
             messages, variables=variables, continue_final_message=continue_final_message
         )
@@ -322,6 +323,11 @@ class Model:
         Two texts are tokenized joined, and a token that spans the join is the continuation's.
         A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
         """
+        if window is None:
+            try:
+                self._parts.reader.refuse_if_far_too_long([prompt, continuation])
+            except EmberError as error:
+                raise EmberError(f"{error}: give a window") from None
         tokens, start = self._parts.reader.to_score(prompt, continuation)
         hooks = Hooks(self._backend.plan, experiment)
         return score_tokens(self.context(), hooks, tokens, start, window, stride)

@@ -51,10 +51,13 @@ class Engine(NamedTuple):
         one_of("precision", self.precision, PRECISIONS)
         one_of("backend", self.backend, ("native", "reference"))
         offloading = self._is_offloading()
-        level, placement = choose_level(), place(self.numa)
+        level = choose_level()
+        # Before the threads are counted, since this loads OpenMP, which may confine them.
+        kernels = cpu.load_kernels(level) if self.backend == "native" else None
+        placement = place(self.numa)
         threads = cpu.choose_threads(self.threads, frozenset().union(*placement.cpus))
-        if self.backend == "native":
-            settings = cpu.load_kernels(level), threads, placement, self.precision, self.packed
+        if kernels is not None:
+            settings = kernels, threads, placement, self.precision, self.packed
 
             def on_cpu(plan: Plan) -> Backend:
                 return NativeBackend(plan, *settings)

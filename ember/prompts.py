@@ -1,6 +1,7 @@
 """Turns what a caller gives as a prompt into one model's token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
@@ -25,6 +26,9 @@ from ember.text.tokenizer import Tokenizer
 
 #: Text, token ids, or a list of chunks: text, ids, images, audio and arrays of embedding rows.
 Prompt = str | Iterable[int] | Sequence[str | int | Iterable[int] | Medium | Floats]
+
+_PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
+_TOKENS_A_CUT = 64  # Far more than cutting a text in two can add.
 
 
 class Tokens(NamedTuple):
@@ -87,13 +91,13 @@ class PromptReader:
         return Tokenizer(self._file)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         return ChatTemplate(self._file.metadata, self.tokenizer)
 
     @cached_property
     def _tool_template(self) -> ChatTemplate:
         if TOOL_TEMPLATE_KEY not in self._file.metadata:
-            return self._template
+            return self.template
         return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
 
     @cached_property
@@ -111,6 +115,29 @@ class PromptReader:
         if self._projector is None:
             raise EmberError(f"{text} needs the model's projector: name its file as mmproj")
         return self._projector.tokens(text, self.tokenizer)
+
+    def refuse_if_far_too_long(self, given: object, limit: int | None = None) -> None:
+        """Tokenizing 8 MB takes 15 s and 1.5 GB. This stops once a text has filled the context.
+
+        `given` is a text, or a prompt or messages that hold texts. Near the limit nothing is said.
+        """
+        limit = limit or self._info.context_length
+        if isinstance(given, Mapping):
+            if given.get("role") != "assistant":  # A template may drop an answer's thoughts.
+                self.refuse_if_far_too_long(given.get("content", given.get("text")), limit)
+        elif isinstance(given, list | tuple):
+            for item in given:
+                if type(item) is not int:
+                    self.refuse_if_far_too_long(item, limit)
+        elif isinstance(given, str) and len(given) > max(limit, 4 * _PIECE):
+            count = 0
+            for start in range(0, len(given), _PIECE):
+                with suppress(EmberError):  # Tokenizing the whole says where it is not Unicode.
+                    count += len(self.tokenize(given[start : start + _PIECE], False))
+                if (count := count - _TOKENS_A_CUT) > limit:
+                    raise EmberError(
+                        f"the tokens of {len(given):,} characters do not fit the context of {limit}"
+                    )
 
     def _chunk_ids(self, chunk: object) -> list[int]:
         if isinstance(chunk, str | Medium):
@@ -137,6 +164,7 @@ class PromptReader:
         return self.read_one_of_many(prompt)
 
     def read_one_of_many(self, prompt: Prompt) -> Tokens:
+        self.refuse_if_far_too_long(prompt)
         tokens, chunks = self._of_any_length(prompt)
         ids = check_prompt(tokens, self._info, 0, self._info.context_length)
         if (slot := self._image_slot) is not None and any(
@@ -171,7 +199,7 @@ class PromptReader:
                 "continue_final_message=True goes on with its text, and False keeps this reading"
             )
         opens = not continuing if new_turn is None else new_turn
-        template = self._template if variables.get("tools") is None else self._tool_template
+        template = self.template if variables.get("tools") is None else self._tool_template
         plain, inserts = set_media_aside(messages, template.source, self.tokenize)
         given = {**variables, "add_generation_prompt": opens}
         return template.encode(plain, given, inserts, bool(continuing))

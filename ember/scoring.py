@@ -13,7 +13,7 @@ from ember.runtime.batch import Span
 from ember.runtime.context import Context
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.hooks import Hooks
-from ember.text.probabilities import log_probabilities
+from ember.text.probabilities import exp, log_probabilities
 
 _LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
 
@@ -33,8 +33,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
-        with np.errstate(over="ignore"):
-            return float(np.exp(-self.total / len(self.logprobs)))
+        return exp(-self.total / len(self.logprobs))
 
 
 def _windows(n_inputs: int, start: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:

@@ -38,6 +38,11 @@ TASKS = {
         "metric_list": [{"metric": "exact_match"}],
     },
 }
+for name, options in {
+    "penalized": {"until": [], "max_tokens": 12, "repetition_penalty": 1.5, "num_beams": 1},
+    "narrowed": {"until": ["\n", ""], "max_new_tokens": 6, "temperature": 2.0, "min_p": 1.0},
+}.items():
+    TASKS[name] = TASKS["generate"] | {"generation_kwargs": options}
 
 
 def responses(model, folder, **options):
@@ -63,7 +68,8 @@ def test_every_kind_of_request(real_file, tmp_path, repo):
     ours = responses(HarnessModel(model, max_length=32), tmp_path)
     arguments = {"pretrained": repo, "dtype": "float32", "max_length": 32}
     theirs = responses("hf", tmp_path, model_args=arguments, device="cpu")
-    assert ours["generate"] == theirs["generate"]
+    for name in ("generate", "penalized", "narrowed"):
+        assert ours[name] == theirs[name]
     assert ours["rolling"] == pytest.approx(theirs["rolling"], rel=1e-4)
     assert ours["choose"] == [
         (pytest.approx(p, abs=1e-3), greedy) for p, greedy in theirs["choose"]
@@ -71,3 +77,22 @@ def test_every_kind_of_request(real_file, tmp_path, repo):
 
     zeroed = responses(HarnessModel(model, ZeroLayerOutput("0:mlp"), 32), tmp_path)
     assert all(a < b for a, b in zip(zeroed["rolling"], ours["rolling"], strict=True))
+
+
+@pytest.mark.real
+def test_chat_by_name_and_with_a_cache(real_file, tmp_path):
+    import lm_eval.tasks  # noqa: F401
+
+    from ember.harness import HarnessModel
+
+    path, chat = real_file(SMOLLM2, "f32"), {"apply_chat_template": True, "limit": 2}
+    chat |= {"system_instruction": "Be brief.", "batch_size": 1, "device": "cpu"}
+    cached = chat | {"use_cache": str(tmp_path / "cache")}
+    ours = responses("ember", tmp_path, model_args=f"pretrained={path}", **cached)
+    theirs = responses("hf", tmp_path, model_args=f"pretrained={SMOLLM2},dtype=float32", **chat)
+    for name in ("generate", "penalized", "narrowed"):
+        assert ours[name] == theirs[name]
+    assert ours["choose"] == [(pytest.approx(p, abs=1e-3), best) for p, best in theirs["choose"]]
+    assert responses("ember", tmp_path, model_args=f"pretrained={path}", **cached) == ours
+    with pytest.raises(ember.EmberError, match="another model, experiment"):
+        responses(HarnessModel(ember.load(path), ZeroLayerOutput("0:mlp")), tmp_path, **cached)

@@ -1,6 +1,7 @@
 """`ember compare`."""
 
 import argparse
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,10 +11,13 @@ from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
 from ember.formats.output import check_outputs
+from ember.formats.sources import is_checkpoint
 from ember.research import Comparison, compare
+from ember.research.comparison import SiteDifference
 
 _PROMPT = "When John and Mary went to the shops, John gave the bag to"
 _PARTS_SHOWN = 10
+_SAME_FILE_TOLERANCE = 1e-5
 
 
 def _pair(text: str) -> list[str]:
@@ -47,17 +51,35 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         metavar="A,B",
         help="each is high (the default) or fast",
     )
-    add("--sites", metavar="SITE,...", help="such as '*:after_layer' (default: all)")
+    about = "what hub checkpoints are converted to, such as f32,q8_0 (default: q8_0)"
+    add("--type", "--types", type=checked(_pair), metavar="A,B", help=about)
+    add(
+        "--sites",
+        type=lambda text: text.split(","),
+        action="extend",
+        metavar="SITE,...",
+        help="such as '*:after_layer' (default: all)",
+    )
     add("--no-attribution", action="store_true", help="with two files, skip each part's own error")
     add = parser.add_argument_group("verdict and output").add_argument
     number = checked(_tolerance)
-    add("--tolerance", type=number, default=1e-5, metavar="KL", help="of mean KL (default: 1e-5)")
+    about = "of mean KL (default: none, or 1e-5 if the files are the same)"
+    add("--tolerance", type=number, metavar="KL", help=about)
     add("--site-tolerance", type=number, metavar="E", help="of each site's relative error")
+    add("--all-sites", action="store_true", help="with two files, print every site's figures")
     add("--json", type=Path, metavar="FILE", help="also write every figure as JSON")
     add_threads(parser)
     add_gpu(parser)
     args = parser.parse_args(argv)
-    one_difference = args.other or len(set(args.precisions or ())) > 1
+    sources = args.reference, args.other or args.reference
+    if args.type and not any(map(is_checkpoint, sources)):
+        parser.error("--type is for hub checkpoints: a GGUF file runs as it is stored")
+    args.sides = [
+        (source, kind if is_checkpoint(source) else None)
+        for source, kind in zip(sources, args.type or [None, None], strict=True)
+    ]
+    args.two_files = args.other is not None or len(set(args.sides)) > 1
+    one_difference = args.two_files or len(set(args.precisions or ())) > 1
     args.backends = args.backends or ["native" if one_difference else "reference", "native"]
     args.precisions = args.precisions or ["high", "high"]
     return args
@@ -65,19 +87,19 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> None:
     args = _parse(argv)
-    sides = zip(
-        (args.reference, args.other or args.reference), args.precisions, args.backends, strict=True
-    )
+    sides = zip(args.sides, args.precisions, args.backends, strict=True)
     # The reference backend has no GPU. If both sides are on it, loading says so.
     placed = {"native" if "native" in args.backends else "reference": gpu_options(args)}
     models = [
-        ember.load(source, args.threads, precision, backend, **placed.get(backend, {}))
-        for source, precision, backend in sides
+        ember.load(source, args.threads, precision, backend, type=kind, **placed.get(backend, {}))
+        for (source, kind), precision, backend in sides
     ]
     check_outputs([args.json], inputs=[model.path for model in models])
-    sites = None if args.sites is None else args.sites.split(",")
-    attribute = bool(args.other) and not args.no_attribution
-    result = compare(models[0], models[1], args.prompt, sites, attribute)
+    attribute = args.two_files and not args.no_attribution
+    result = compare(models[0], models[1], args.prompt, args.sites, attribute)
+    same_file = _is_same_file(*models)
+    if args.tolerance is None and same_file:
+        args.tolerance = _SAME_FILE_TOLERANCE
     failure = _failure(result, args.tolerance, args.site_tolerance)
     if args.json:
         described = {
@@ -89,16 +111,26 @@ def main(argv: list[str]) -> None:
         limits = {"tolerance": args.tolerance, "site_tolerance": args.site_tolerance}
         report = {"schema_version": 1, **described, **limits, "passed": failure is None}
         write_json(args.json, report | asdict(result))
-    _print(result)
+    _print(result, every_site=same_file or args.all_sites or bool(args.sites))
     if failure:
         raise EmberError(failure)
 
 
-def _failure(result: Comparison, tolerance: float, site_tolerance: float | None) -> str | None:
+def _is_same_file(a: ember.Model, b: ember.Model) -> bool:
+    first, second = (model._parts.identity.stamps for model in (a, b))
+    same_size = [stamp.size for stamp in first] == [stamp.size for stamp in second]
+    return a.path.samefile(b.path) or (same_size and a.sha256 == b.sha256)
+
+
+def _failure(
+    result: Comparison, tolerance: float | None, site_tolerance: float | None
+) -> str | None:
     for site in result.sites:
         if site.first_non_finite:
             return f"the first value that is not finite is at {site.site}"
-    if not result.mean_kl <= tolerance:
+    if math.isnan(result.mean_kl):
+        return "the mean KL is not a number: the logits are not finite"
+    if tolerance is not None and result.mean_kl > tolerance:
         return f"mean KL {result.mean_kl:.2e} is above the tolerance, {tolerance:g}"
     for site in result.sites if site_tolerance is not None else ():
         if site.relative_error > (site_tolerance or 0):
@@ -106,9 +138,21 @@ def _failure(result: Comparison, tolerance: float, site_tolerance: float | None)
     return None
 
 
-def _print(result: Comparison) -> None:
-    print(f"{'site':22}{'relative error':>15}{'cosine':>13}  first non-finite")
-    for site in result.sites:
+def _worst_of_each_stage(sites: list[SiteDifference]) -> list[SiteDifference]:
+    """The first that is not finite, if there is one."""
+    by_stage: dict[str, list[SiteDifference]] = {}
+    for site in sites:
+        by_stage.setdefault(ember.Site(site.site).stage, []).append(site)
+    return [
+        max(each, key=lambda site: math.inf if site.first_non_finite else site.relative_error)
+        for each in by_stage.values()
+    ]
+
+
+def _print(result: Comparison, every_site: bool) -> None:
+    title = "site" if every_site else "worst site of a stage"
+    print(f"{title:22}{'relative error':>15}{'cosine':>13}  first non-finite")
+    for site in result.sites if every_site else _worst_of_each_stage(result.sites):
         bad = "{}, at {}".format(*site.first_non_finite) if site.first_non_finite else ""
         print(f"{site.site:22}{site.relative_error:15.2e}{site.cosine:13.8f}  {bad}".rstrip())
     if result.parts is not None:

@@ -43,6 +43,7 @@ def converse(
         elif command:
             asked = {"role": "user", "content": text}
             try:
+                model._parts.reader.refuse_if_far_too_long(text)
                 if opening is not None:
                     ids = model.tokenize_chat([*opening, *turns, asked])
                 else:

@@ -82,6 +82,7 @@ class _Job:
             self._check_length(self.prompt_of("Hello"), 0)
 
     def prompt_of(self, text: str) -> str | list[int]:
+        self.model._parts.reader.refuse_if_far_too_long([text, self.opening], self.limit)
         if self.opening is None:
             return self.model._ids([*self.media, text]) if self.media else text
         content = [*self.media, text] if self.media else text

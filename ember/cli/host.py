@@ -2,20 +2,17 @@
 
 import os
 import platform
-import re
-from pathlib import Path
 
 import ember
 from ember.formats.json_files import Json
 from ember.recording import describe_runtime
+from ember.runtime.capacity import cpu_name
 
 
 def describe_host(model: ember.Model) -> Json:
-    cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     runtime = describe_runtime(model._backend)
     return {
-        "cpu": named[1] if named else platform.machine(),
+        "cpu": cpu_name(numbered=False),
         "logical_cpus": os.cpu_count(),
         "os": platform.platform(),
         "python": platform.python_version(),

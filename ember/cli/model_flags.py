@@ -25,7 +25,7 @@ def add_type(flags: argparse._ActionsContainer) -> None:
 
 def add_threads(flags: argparse._ActionsContainer) -> None:
     flags.add_argument(
-        "--threads", type=at_least(1), metavar="N", help="default: the physical cores available"
+        "--threads", type=at_least(1), metavar="N", help="default: OMP_NUM_THREADS, or the cores"
     )
 
 

@@ -1,9 +1,13 @@
 """The flags that make a sampler chain."""
 
 import argparse
+from typing import Any
 
 import ember
 from ember.cli.arguments import Parser, at_least, checked
+from ember.errors import warn
+
+_HIGHEST_LIKELY = 3  # temperature
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -13,6 +17,18 @@ def _bias(text: str) -> tuple[int, float]:
     return int(token), float(bias)
 
 
+class _Temperature(argparse.Action):
+    def __call__(
+        self, _: object, args: argparse.Namespace, value: Any, flag: object = None
+    ) -> None:
+        if flag == "-t" and value > _HIGHEST_LIKELY:
+            warn(
+                f"-t {value:g} sets the temperature, where llama.cpp's -t sets the threads. "
+                f"Write --threads {value:g} for those, or --temperature {value:g} for this"
+            )
+        args.temperature = value
+
+
 def add_to(parser: Parser) -> None:
     add = parser.add_argument_group("sampling, applied in this order").add_argument
     add("--logit-bias", type=checked(_bias), action="append", metavar="ID=BIAS", help="-inf bans")
@@ -20,8 +36,9 @@ def add_to(parser: Parser) -> None:
     add("--frequency-penalty", type=float, default=0.0, metavar="X", help="default: 0")
     add("--presence-penalty", type=float, default=0.0, metavar="X", help="default: 0")
     add("--repeat-last-n", type=at_least(0), default=64, metavar="N", help="their reach (64)")
+    about = "0: greedy (default: 0.8)"
     add(
-        "-t", "--temperature", type=float, default=0.8, metavar="T", help="0: greedy (default: 0.8)"
+        "-t", "--temperature", type=float, default=0.8, action=_Temperature, metavar="T", help=about
     )
     add("--top-k", type=at_least(1), metavar="K", help="keep the K best tokens")
     add("--top-p", type=float, metavar="P", help="keep the best that reach probability P")

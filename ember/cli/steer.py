@@ -54,6 +54,7 @@ def _parser() -> Parser:
 
 
 def _as_message(text: str, model: ember.Model) -> list[int]:
+    model._parts.reader.refuse_if_far_too_long(text)
     return model.tokenize_chat([{"role": "user", "content": text}])
 
 

@@ -68,6 +68,8 @@ def read_table(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
                     "Use JSON Lines, or save the table from a spreadsheet as CSV"
                 )
             doubts.setdefault(_JOINED, number)
+        if any(keys[len(cells) :]):
+            doubts.setdefault(_SHORT, number)
         if _has_needless_quotes(written, header):
             doubts.setdefault(_QUOTED, number)
         if list(map(field_key, cells)) == keys and sum(map(bool, keys)) > 1:
@@ -80,6 +82,10 @@ def read_table(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
 
 _JOINED = "lines within quotation marks are read as one cell, though each could be a whole row"
 _QUOTED = "quotation marks around a cell are dropped, though they may be part of its text"
+_SHORT = (
+    "a row has fewer cells than columns. Its last are taken as empty, though an earlier one may be "
+    "missing, which would shift the rest: write every separator"
+)
 _REPEATED = "a row that repeats the header is skipped, though it may be a sample"
 
 

@@ -17,7 +17,6 @@ FORMATS = ("jsonl", "csv", "lines")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _VALUE_START = re.compile(r"[^\s,]")
-_DECODER = json.JSONDecoder()
 _JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
 _LINES_SEEN = 20  # to notice that plain lines may be a table
 
@@ -164,9 +163,28 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
+class _Number(float):
+    """As text it is what the file has: 1.10 is not 1.1, nor 1e3 1000.0."""
+
+    def __init__(self, written: str) -> None:
+        self._written = written
+
+    def __str__(self) -> str:
+        return self._written
+
+
+def _integer(written: str) -> object:
+    return _Number(written) if written == "-0" else int(written)
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=_Number, parse_int=_integer, parse_constant=_Number
+)
+
+
 def _parsed(text: str, path: Path, line: int) -> Any:
     try:
-        return json.loads(text.rstrip(), object_pairs_hook=_object)
+        return _DECODER.decode(text.rstrip())
     except (ValueError, RecursionError) as error:
         at, problem = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
         raise EmberError(

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ember.errors import EmberError, warn
@@ -21,7 +22,7 @@ Scheduler = Any
 
 _CONNECT_SECONDS = 10
 _LOOK_SECONDS = 2.0  # without a result, before the workers are asked how they are
-_PAUSED_SECONDS = 10.0  # with every worker paused and holding the model, before the job gives up
+_PAUSED_SECONDS = 10.0  # with every worker paused and idle, before the job gives up
 _SHARDS_A_THREAD = 2  # sent ahead. This bounds what the scheduler and the client hold.
 _CURE = (
     "Dask counts the mapped file as a worker's own memory. Start the workers with --memory-limit 0 "
@@ -73,13 +74,15 @@ class _Watch:
 
     def _states(self, workers: list[str] | None = None) -> list[tuple[bool, float, int]]:
         def state(dask_worker: Any) -> tuple[bool, float, int]:
-            """Whether it is paused, the memory at which it stops, and what it has beside files."""
+            """Whether it is stuck, the memory at which it stops, and what it has beside files."""
+            import dask
+
             manager, used = dask_worker.memory_manager, dask_worker.monitor.proc.memory_info()
-            share = manager.memory_pause_fraction or (
-                dask_worker.nanny and __import__("dask").config.get(_TERMINATE)
-            )
+            ended_at = dask_worker.nanny and dask.config.get("distributed.worker.memory.terminate")
+            share = manager.memory_pause_fraction or ended_at
             limit = (manager.memory_limit or 0) * (share or 0)
-            return dask_worker.status.name == "paused", limit, used.rss - getattr(used, "shared", 0)
+            stuck = dask_worker.status.name == "paused" and not dask_worker.state.executing
+            return stuck, limit, used.rss - getattr(used, "shared", 0)
 
         return list(self._client.run(state, workers=workers, on_error="ignore").values())
 
@@ -109,8 +112,7 @@ class _Watch:
 
     def note_silence(self) -> None:
         states = self._states()
-        # A worker whose own memory fills its limit may yet free some. A mapping never shrinks.
-        if not states or not all(paused and own < limit for paused, limit, own in states):
+        if not states or not all(stuck for stuck, _, _ in states):
             self._paused_since = None
         elif self._paused_since is None:
             self._paused_since = time.monotonic()
@@ -177,7 +179,7 @@ def run_shards(
             if problem:
                 raise EmberError(
                     f"a worker cannot load the job ({problem}). Every worker needs ember, and the "
-                    "module of the experiment or metric: install it there, or use Client.upload_file"
+                    "experiment's or metric's module: install it, or use Client.upload_file"
                 )
             yield running.pop(done), result
 

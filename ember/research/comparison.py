@@ -102,7 +102,7 @@ def compare(
             _difference(site, values, actual[site]) for site, values in expected.captures.items()
         ],
         kl=kl,
-        mean_kl=sum(kl) / len(kl),
+        mean_kl=math.fsum(kl) / len(kl),
         top1_agreement=float(np.mean(expected.logits.argmax(1) == actual.logits.argmax(1))),
         parts=_attribute(reference, other, tokens) if attribute else None,
     )
@@ -123,11 +123,16 @@ def _require_same_shape(reference: Model, other: Model) -> None:
             )
 
 
+def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> np.float64:
+    """Not through BLAS, whose order of sums depends on the CPU and the threads."""
+    return np.float64((a * b).sum())
+
+
 def _relative_error(expected: Floats, actual: Floats) -> float:
     with np.errstate(all="ignore"):
         exact = expected.astype(np.float64)
-        distance = np.linalg.norm(actual - exact)
-        return float(distance and distance / np.linalg.norm(exact))
+        distance = np.sqrt(_dot(gap := actual - exact, gap))
+        return float(distance and distance / np.sqrt(_dot(exact, exact)))
 
 
 def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
@@ -141,7 +146,7 @@ def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
     error = _relative_error(expected, actual)
     with np.errstate(all="ignore"):
         a, b = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
-        cosine = 1.0 if error == 0 else float(a @ b / np.sqrt((a @ a) * (b @ b)))
+        cosine = 1.0 if error == 0 else float(_dot(a, b) / np.sqrt(_dot(a, a) * _dot(b, b)))
     return SiteDifference(str(site), error, cosine, first_non_finite)
 
 

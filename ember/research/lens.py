@@ -18,7 +18,7 @@ from ember.runtime.batch import Logits
 from ember.runtime.hooks import Hooks
 from ember.runtime.variants import logits_of_residuals
 from ember.text.candidates import Candidates
-from ember.text.probabilities import log_softmax
+from ember.text.probabilities import exp, log_softmax
 from ember.text.tokenizer import Tokenizer
 
 
@@ -55,7 +55,7 @@ class Lens:
 def _top(logits: Floats, k: int) -> list[tuple[int, float]]:
     best, logprobs = Candidates(None, logits).best(k), log_softmax(logits)
     ids = sorted((best.id_at(i) for i in range(len(best.logits))), key=lambda i: -logprobs[i])
-    return [(token, float(np.exp(logprobs[token]))) for token in ids]
+    return [(token, exp(logprobs[token])) for token in ids]
 
 
 def logit_lens(

@@ -8,6 +8,9 @@ import resource
 from pathlib import Path
 
 from ember.errors import EmberError
+from ember.runtime import cgroups
+from ember.runtime.cgroups import read_system_file as _read
+from ember.runtime.openmp import usable_cpus
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.
@@ -15,44 +18,30 @@ _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step 
 _claimed = 0
 
 
-def _read(path: Path) -> str:
-    """Empty where a system has no such file."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _cgroup_values(root: Path, name: str) -> list[str]:
-    """For this process's cgroup, of version 2, and those above it."""
-    own = Path(_read(root / "proc/self/cgroup").rpartition("0::/")[2])
-    return [_read(root / "sys/fs/cgroup" / group / name) for group in (own, *own.parents)]
-
-
 def _core_quota(root: Path) -> float:
-    old = (_read(root / f"sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
-    limits = (text.partition(" ") for text in (" ".join(old), *_cgroup_values(root, "cpu.max")))
+    limits: list[str] = []
+    for group in cgroups.folders(root, "cpu"):
+        old = (_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        limits += [" ".join(old), _read(group / "cpu.max")]
+    pairs = (text.partition(" ") for text in limits)
     return min(
-        (int(q) / int(p) for q, _, p in limits if q.isdigit() and p.isdigit()), default=math.inf
+        (int(q) / int(p) for q, _, p in pairs if q.isdigit() and p.isdigit()), default=math.inf
     )
 
 
 def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()) -> int:
     """One thread for each physical core that this process may use, within its cgroup's quota."""
-    cpus = (
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or cpus}
+    cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or usable_cpus()}
     return max(1, int(min(len(cores), _core_quota(root))))
 
 
-def cpu_name(root: Path = Path("/")) -> str:
-    """With its family and model numbers, since a virtual machine may give only a brand."""
+def cpu_name(root: Path = Path("/"), numbered: bool = True) -> str:
+    """`numbered` adds its family and model, since a virtual machine may give only a brand."""
     facts = dict(re.findall(r"^(.*?)\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE))
     keys = ("cpu family", "model", "CPU implementer", "CPU part")
     numbers = [f"{key.lower().removeprefix('cpu ')} {facts[key]}" for key in keys if key in facts]
-    return ", ".join([facts.get("model name", platform.machine()), *numbers])
+    return ", ".join([facts.get("model name", platform.machine()), *(numbers if numbered else ())])
 
 
 def inherited_openmp() -> bool:
@@ -67,8 +56,9 @@ def spare_memory(root: Path = Path("/")) -> int:
     report = "\n".join(_read(root / name) for name in ("proc/meminfo", "proc/self/status"))
     sizes = {name: int(kb) << 10 for name, kb in re.findall(r"(\w+):\s+(\d+) kB", report)}
     installed = sizes.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    old = _read(root / "sys/fs/cgroup/memory/memory.limit_in_bytes")
-    limits = [int(text) for text in (old, *_cgroup_values(root, "memory.max")) if text.isdigit()]
+    names = ("memory.limit_in_bytes", "memory.max")
+    texts = (_read(group / name) for group in cgroups.folders(root, "memory") for name in names)
+    limits = [int(text) for text in texts if text.isdigit()]
     held = sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
     spare = min([installed + sizes.get("SwapTotal", 0), *limits]) - held
     for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ember import _cpu
 from ember.errors import EmberError, whole_number
 from ember.runtime.capacity import default_threads, inherited_openmp
+from ember.runtime.openmp import loading_openmp, requested_threads
 
 if TYPE_CHECKING:
     from ember._kernels import Program
@@ -39,10 +42,16 @@ class Kernels:
     multiply_add: Callable[[bool, int], int]
 
 
+@cache
+def _imported(name: str, level: str) -> ModuleType:
+    with loading_openmp():
+        return import_module(f"ember._{name}_{level}")
+
+
 def load_kernels(level: str) -> Kernels:
     """Import a level. It must be supported: even importing runs its instructions."""
     executor, q8, rows, attention = (
-        import_module(f"ember._{name}_{level}") for name in ("kernels", "q8", "rows", "attention")
+        _imported(name, level) for name in ("kernels", "q8", "rows", "attention")
     )
     executor.use_openmp_in(_openmp_process)
     return Kernels(
@@ -61,11 +70,8 @@ def load_kernels(level: str) -> Kernels:
 
 def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) -> int:
     """`within`, if not empty, is the only CPUs that the threads will be allowed."""
-    threads = (
-        default_threads(within=within)
-        if requested is None
-        else whole_number("threads", requested, 1)
-    )
-    if threads > _MAX_THREADS:
+    if requested is None:
+        return min(requested_threads() or default_threads(within=within), _MAX_THREADS)
+    if (threads := whole_number("threads", requested, 1)) > _MAX_THREADS:
         raise EmberError(f"threads must be at most {_MAX_THREADS}, not {threads}")
     return threads

@@ -1,6 +1,5 @@
 """Decides which CPUs each thread may use on a machine with several memory nodes."""
 
-import os
 import re
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, one_of
+from ember.runtime.openmp import usable_cpus
 
 NumaMode = Literal["distribute", "isolate", "numactl"]
 MODES = ("distribute", "isolate", "numactl")
@@ -53,7 +53,8 @@ def place(mode: NumaMode | None, root: Path = Path("/")) -> Placement:
     if mode is None:
         return Placement()
     one_of("numa", mode, MODES)
-    nodes = [usable for node in _nodes(root) if (usable := node & os.sched_getaffinity(0))]
+    allowed = usable_cpus()
+    nodes = [usable for node in _nodes(root) if (usable := node & allowed)]
     if len(nodes) < 2:
         return Placement()
     if mode == "numactl":

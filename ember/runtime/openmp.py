@@ -66,5 +66,7 @@ def requested_threads() -> int | None:
     if match := re.fullmatch(r"0*([1-9]\d{0,8})\s*(,.*)?", text):
         return int(match[1])
     if text:
-        warn(f"OMP_NUM_THREADS={text} is no thread count, so it is ignored: unset it or give threads")
+        warn(
+            f"OMP_NUM_THREADS={text} is no thread count, so it is ignored: unset it or give threads"
+        )
     return None

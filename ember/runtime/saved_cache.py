@@ -1,6 +1,7 @@
 """One sequence's cache as a safetensors file, in a layout that owes nothing to the kernels."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,12 @@ def save_cache(
     tensors = {f"cache.{i}": np.ascontiguousarray(values) for i, values in enumerate(caches)}
     tensors["tokens"] = np.array(tokens, np.int32)
     metadata = {"format": _FORMAT, "format_version": _VERSION, "sha256": _checksum(tensors)}
-    with whole_file(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(tensors, metadata | _origin(backend, model)))
+    saved = safetensors.numpy.save(tensors, metadata | _origin(backend, model))
+    # The library writes the metadata in a random order. Sorted, it takes the same room.
+    size = int.from_bytes(saved[:8], "little")
+    header = json.dumps(json.loads(saved[8 : 8 + size]), sort_keys=True, separators=(",", ":"))
+    with whole_file(path) as draft, draft.open("wb") as file:
+        file.writelines([saved[:8], header.encode().ljust(size), memoryview(saved)[8 + size :]])
 
 
 def load_cache(

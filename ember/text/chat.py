@@ -109,21 +109,8 @@ class ChatTemplate:
 
         With `leave_open`, the prompt ends where the last message's text does.
         """
-        hider, end = _Hider(self._control), new_mark()
-
-        def render(others: Messages) -> str:
-            return self._render(hider.hide(variables) | {"messages": others})
-
-        messages = fitted_to(render, messages)
-        if leave_open:
-            messages = [*messages[:-1], with_ending(messages[-1], f"{end} ")]
-        text = self._with_fewest_marks_shown(messages, hider, render)
-        if leave_open:
-            text, found, rest = text.rpartition(end)
-            if not found:
-                raise EmberError("the last message cannot be continued: the chat template drops it")
-            text = text if rest.startswith(" ") else text.rstrip()  # The template trims it.
-
+        hider = _Hider(self._control)
+        text = self._hidden_text(messages, variables, leave_open, hider)
         for key, queue in inserts.items():
             if text.count(key) != len(queue):
                 raise EmberError("the chat template does not place each image or clip once")
@@ -138,6 +125,28 @@ class ChatTemplate:
             elif part:
                 ids += self._tokenizer.encode(hider.restore(part))
         return self._tokenizer._with_bos(ids, None)
+
+    def text(self, messages: Messages, variables: Mapping[str, Any], leave_open: bool) -> str:
+        """The prompt as text, in which a message's control tokens look like the template's."""
+        hider = _Hider(self._control)
+        return hider.restore(self._hidden_text(messages, variables, leave_open, hider))
+
+    def _hidden_text(
+        self, messages: Messages, variables: Mapping[str, Any], leave_open: bool, hider: _Hider
+    ) -> str:
+        def render(others: Messages) -> str:
+            return self._render(hider.hide(variables) | {"messages": others})
+
+        messages, end = fitted_to(render, messages), new_mark()
+        if leave_open:
+            messages = [*messages[:-1], with_ending(messages[-1], f"{end} ")]
+        text = self._with_fewest_marks_shown(messages, hider, render)
+        if leave_open:
+            text, found, rest = text.rpartition(end)
+            if not found:
+                raise EmberError("the last message cannot be continued: the chat template drops it")
+            text = text if rest.startswith(" ") else text.rstrip()  # The template trims it.
+        return text
 
     def _with_fewest_marks_shown(
         self, messages: Messages, hider: _Hider, render: Callable[[Messages], str]

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import tiny
 from helpers import rewrite
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from local_hub import LocalHub
 
 import ember
@@ -20,16 +20,16 @@ from ember.research import extract, replay
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with LocalHub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.005]).start()
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         monkeypatch.setenv("EMBER_CACHE", str(tmp_path / "cache"))
         monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         yield server
         server.shutdown()
 

@@ -71,7 +71,7 @@ def test_the_command_on_two_backends_and_two_files(cli, model, tiny_file):
     assert all(site in out for site in model.sites)
 
     files = ["compare", tiny_file("llama", "f16"), model.path, "--sites", "*:heads, after_logits"]
-    code, out, err = cli(*files, prefix=())
+    code, out, err = cli(*files, "--tolerance", 1e-5, prefix=())
     assert code == 1
     assert "above the tolerance" in err
     assert "layer 1 MLP" in out

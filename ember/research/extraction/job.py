@@ -22,7 +22,7 @@ from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
 from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
-from ember.research.extraction.samples import ROW_FILES, Samples, Totals, write_rows
+from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Task
 from ember.research.extraction.workshop import Workshop, workshop_for
@@ -75,7 +75,8 @@ def extract(
     identified = experiment is None or type(experiment).parameters is not Experiment.parameters
     finished = Extraction(target) if (target / "manifest.json").exists() else None
     with workshop_for(target) as shop:
-        totals = write_rows(model, samples, settings, shop.rows)
+        records = shop.from_callers_code(records_of(samples, settings))
+        totals = write_rows(model, records, settings, shop.rows)
         shapes = _shapes(model, chosen, write_logits, totals)
         task = Task(
             {name: shape[1:] for name, shape in shapes.items()}, settings.pooling, experiment
@@ -88,7 +89,9 @@ def extract(
         shop.begin(job, {array_path(name): shape for name, shape in shapes.items()}, identified)
         if experiment is not None:
             every = (each for shard in shards.read_shards(shop.run, task) for each in shard.samples)
-            experiment.before_prefill([tuple(sample.tokens) for sample in every])
+            prompts = [tuple(sample.tokens) for sample in every]
+            with shop.callers_code():
+                experiment.before_prefill(prompts)
         _compute(model, task, shop, totals, scheduler, progress)
         non_finite = _conclude(shop, experiment, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
@@ -168,7 +171,8 @@ def _compute(
     missing = (s for s in shards.read_shards(shop.run, task) if not shop.is_done(s.first_sample))
     work = partial(shards.compute_shard, task)
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
-        for shard, (arrays, firings) in run_shards(model, work, missing, scheduler):
+        results = shop.from_callers_code(run_shards(model, work, missing, scheduler))
+        for shard, (arrays, firings) in results:
             written = [
                 shop.write(
                     array_path(name),
@@ -194,7 +198,9 @@ def _conclude(shop: Workshop, experiment: Experiment | None, described: Json | N
         each = (shard["firings"] for shard in notes)
         experiment.firings = described["firings"] = list(map(sum, zip(*each, strict=True)))
     if experiment is not None:
-        experiment.on_generation_complete(Outcome(sum(shard["tokens"] for shard in notes), 0, 0))
+        outcome = Outcome(sum(shard["tokens"] for shard in notes), 0, 0)
+        with shop.callers_code():
+            experiment.on_generation_complete(outcome)
     if non_finite := sum(shard["non_finite"] for shard in notes):
         warn(f"{non_finite} of the extracted values are not finite")
     return int(non_finite)

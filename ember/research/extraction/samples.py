@@ -53,7 +53,7 @@ class Totals(NamedTuple):
     order_hash: str
 
 
-def _records(samples: Samples, settings: Settings) -> Iterator[Record]:
+def records_of(samples: Samples, settings: Settings) -> Iterator[Record]:
     if isinstance(samples, str | os.PathLike):
         yield from read_records(Path(samples), settings.fields, settings.input_format)
         return
@@ -120,6 +120,7 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
     prompt = settings.prompt_of(record)
     limit = min(settings.max_seq_len or model.info.context_length, model.info.context_length)
     try:
+        model._parts.reader.refuse_if_far_too_long(prompt, limit)
         located = model.tokenizer._byte_offsets(prompt)
         ids = model._ids(model.tokenizer._with_bos([token for token, _ in located], None))
     except EmberError as error:
@@ -172,14 +173,14 @@ def _doubts(record: Record, settings: Settings, positions: Json) -> Iterator[str
         yield "the prompt ends in a space, which is then its final token"
 
 
-def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path) -> Totals:
+def write_rows(model: Model, records: Iterable[Record], settings: Settings, folder: Path) -> Totals:
     """Checks every row, holding one at a time."""
     n_samples = n_rows = longest = 0
     order, doubts, first_with = Fnv1a(), Counter[str](), dict[str, str]()
     id_hashes = array("q")  # A set of the ids themselves would take ten times the memory.
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("w", newline="\n")) for name in ROW_FILES]
-        for record in _records(samples, settings):
+        for record in records:
             sample, tokens, positions = _describe(model, record, settings)
             named = record.get(settings.sample_id_field) is not None
             sample_id = record.text(settings.sample_id_field) if named else str(record.line - 1)

@@ -10,16 +10,18 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json, write_json
 from ember.runtime.backend import Floats
+
+T = TypeVar("T")
 
 _OWN_NAMES = {"job.json", "done", "run", "rows"}
 
@@ -39,6 +41,20 @@ class Workshop:
         self.run, self._done = folder / "run", folder / "done"
         #: Where this call's input rows are written, before it is known whether it resumes.
         self.rows = folder / "rows"
+        #: The last error that came from the caller's own code, and so is no failure to write.
+        self.callers_error: OSError | None = None
+
+    @contextmanager
+    def callers_code(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.callers_error = error
+            raise
+
+    def from_callers_code(self, items: Iterable[T]) -> Iterator[T]:
+        with self.callers_code():
+            yield from items
 
     def has_shards(self) -> bool:
         return self.run.is_dir() and any(self._done.glob("[0-9]*"))
@@ -146,5 +162,7 @@ def workshop_for(out: Path) -> Iterator[Workshop]:
         finally:
             os.close(lock)
     except OSError as error:
+        if error is shop.callers_error:
+            raise
         kept = "; finished shards are kept, so run it again" * shop.has_shards()
         raise EmberError(f"cannot write {out}: {error.strerror or error}{kept}") from error
