@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from numbers import Real
 from pathlib import Path
-from typing import SupportsIndex
+from typing import Any, TypeGuard
 
 from ember.row_tokens import RowToken
 
@@ -28,11 +28,18 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=1 + len(list(own)))
 
 
+def is_many(value: object) -> TypeGuard[Iterable[Any]]:
+    """Whether it has items. Text is one thing, and so is an array without axes."""
+    single = isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not single
+
+
 def whole_number(name: str, value: object, minimum: int) -> int:
     """Return an argument as an int, or say what is wrong with it."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise EmberError(f"{name} must be a whole number, not {value!r}")
-    number = operator.index(value)
+    try:  # Every array claims to be an index, so only trying tells.
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise EmberError(f"{name} must be a whole number, not {value!r:.200}") from None
     if number < minimum:
         raise EmberError(f"{name} must be at least {minimum}, not {number}")
     return number
@@ -40,8 +47,9 @@ def whole_number(name: str, value: object, minimum: int) -> int:
 
 def whole_numbers(name: str, values: object) -> list[int]:
     """One index or several, each 0 or more, as a list."""
-    single = isinstance(values, str) or getattr(values, "ndim", None) == 0
-    each = values if isinstance(values, Iterable) and not single else [values]
+    if isinstance(values, tuple) and len(values) == 1 and getattr(values[0], "ndim", 0) == 1:
+        [values] = values  # As np.where gives them.
+    each = values if is_many(values) else [values]
     numbers = [whole_number(f"each of {name}", value, 0) for value in each]
     if not numbers or len(set(numbers)) < len(numbers):
         raise EmberError(f"{name} must list at least one number, and none twice, not {numbers}")
@@ -55,10 +63,15 @@ def finite_number(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    """True or False, or 1 or 0. Text such as "false" would count as true."""
-    if getattr(value, "ndim", 0) or value not in (True, False):
+    """A truth value, a number or None. Python would take text such as "false" as true."""
+    is_number = isinstance(value, Real) or getattr(value, "ndim", None) == 0
+    if isinstance(value, str) or not (is_number or value is None):
         raise EmberError(f"{name} must be True or False, not {value!r:.200}")
     return bool(value)
+
+
+def optional_flag(name: str, value: object) -> bool | None:
+    return None if value is None else flag(name, value)
 
 
 def require_instance(name: str, value: object, kind: type, described: str) -> None:
@@ -88,6 +101,7 @@ def check_ids(ids: object, vocab_size: int) -> list[int]:
 
 
 def as_path(value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise EmberError(f"expected a path, not {value!r}")
-    return Path(value)
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
+        raise EmberError(f"expected a path, not {value!r:.200}")
+    return Path(text)

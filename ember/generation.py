@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.audit.manifest import Manifest
-from ember.errors import whole_number
+from ember.errors import flag, whole_number
 from ember.experiments.protocol import Outcome, Phase
 from ember.recording import Recording
 from ember.row_tokens import media_positions
@@ -92,7 +92,7 @@ class Continuation:
         self._n_ctx = context.n_ctx
         self._scores: list[tuple[float, list[tuple[int, float]]]] = []
         self._shown: list[str] = []
-        self._lookup = Lookup() if settings.speculate else None
+        self._lookup = Lookup() if flag("speculate", settings.speculate) else None
         self.reason = self._limit_reached()
 
     def guess(self) -> list[int]:

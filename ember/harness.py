@@ -15,12 +15,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from ember.errors import EmberError, check_ids, one_of, require_instance, warn
+from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments.protocol import Experiment
 from ember.formats.json_files import Json
 from ember.formats.sources import hub_name
 from ember.formats.vocabulary import TokenType
-from ember.model import Model, load
+from ember.model import Model, load, require_model
 from ember.recording import describe_experiment
 from ember.research.generation_options import read_options
 from ember.runtime.hooks import Hooks
@@ -77,11 +77,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         chat_template_args: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        require_instance("model", model, Model, "a model from ember.load")
+        require_model(model)
         self._model, self._experiment = model, experiment
         self._hooks = Hooks(model._backend.plan, experiment)
         self.max_length = model.context(max_length).n_ctx
-        self._add_bos, self._prefix = add_bos_token, prefix_token_id
+        self._add_bos, self._prefix = optional_flag("add_bos_token", add_bos_token), prefix_token_id
         if prefix_token_id is not None:
             [self._prefix] = check_ids([prefix_token_id], model.info.vocab_size)
         self._think_end = think_end_token

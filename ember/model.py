@@ -10,7 +10,15 @@ from typing import Any, Literal, Self
 
 from ember.audit.manifest import Manifest
 from ember.audit.trace import Trace
-from ember.errors import EmberError, as_path, check_ids, one_of
+from ember.errors import (
+    EmberError,
+    as_path,
+    check_ids,
+    flag,
+    one_of,
+    optional_flag,
+    require_instance,
+)
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.sources import find_model, find_projector
 from ember.formats.weights import Weights
@@ -133,6 +141,8 @@ class Model:
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer) -> None:
+        if tokenizer is not None:
+            require_instance("a model's tokenizer", tokenizer, Tokenizer, "an ember.Tokenizer")
         self._parts.reader.given_tokenizer = tokenizer
 
     def tokenize(
@@ -142,6 +152,7 @@ class Model:
 
         An image or a clip gets no BOS. Its ids carry it with them, for as long as they are kept.
         """
+        add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
         return self._parts.reader.tokenize(text, add_bos, special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -165,7 +176,7 @@ class Model:
 
         `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
         """
-        read = self._parts.reader.read(prompt)
+        read, record = self._parts.reader.read(prompt), flag("record", record)
         hooks = Hooks(self._backend.plan, experiment, capture, record=record, trace=trace)
         recording = self._recording(prompt, read.ids, hooks, logits) if record else None
         [run] = self._run([read], logits, hooks)
@@ -243,7 +254,7 @@ class Model:
         reuse: Context | None = None,
     ) -> Stream:
         """`reuse` keeps what it shares with the prompt, and must have had the same experiment."""
-        ids, context = self._ids(prompt), reuse or self.context()
+        ids, context, record = self._ids(prompt), reuse or self.context(), flag("record", record)
         continuation = Continuation(ids, settings, self.tokenizer, context)
         hooks = Hooks(self._backend.plan, experiment, record=record, trace=trace)
         recording = self._recording(prompt, ids, hooks, "last") if record else None
@@ -283,8 +294,10 @@ class Model:
         It ends with the start of a new turn of the assistant's, unless `add_generation_prompt` is
         False. With `continue_final_message`, it ends with the last message's text instead.
         """
-        ending = add_generation_prompt, continue_final_message
-        return self._parts.reader.read_chat(messages, variables or {}, *ending)
+        new_turn = optional_flag("add_generation_prompt", add_generation_prompt)
+        continuing = optional_flag("continue_final_message", continue_final_message)
+        variables = {} if variables is None else variables
+        return self._parts.reader.read_chat(messages, variables, new_turn, continuing)
 
     def chat(
         self,
@@ -340,6 +353,10 @@ class Model:
         return self._parts.reader.read(prompt).ids
 
 
+def require_model(value: object, name: str = "model") -> None:
+    require_instance(name, value, Model, "a model that ember.load has opened")
+
+
 def _unpickled(reference: Reference, tokenizer: Tokenizer | None) -> Model:
     opened = reference.open("this process")
     opened.reader.given_tokenizer = tokenizer
@@ -374,7 +391,7 @@ def load(
     `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
     "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.
     """
-    engine = Engine(threads, precision, backend, numa, bool(packed), n_gpu_layers, device)
+    engine = Engine(threads, precision, backend, numa, flag("packed", packed), n_gpu_layers, device)
     backends = engine.backends()  # Before any download, since it checks the other arguments.
     path = find_model(source, type)
     opened = open_model(path, find_projector(mmproj, source, path), engine, backends)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from ember.errors import EmberError, check_ids, warn
+from ember.errors import EmberError, check_ids, is_many, require_instance, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.records import is_table
 from ember.formats.tokenizer_json import read_tokenizer_json
@@ -149,6 +149,8 @@ class PromptReader:
     def _of_any_length(self, prompt: Any) -> tuple[object, list[range]]:
         """The ids are not yet checked. A BOS is never put before ids or rows."""
         require_plain_list(prompt, "a prompt")
+        if isinstance(prompt, set | frozenset):
+            raise EmberError("a prompt cannot be a set, which has no order: give a list")
         if not _has_chunks(prompt):
             return self.tokenize(prompt) if isinstance(prompt, str) else prompt, []
         each = list(map(self._chunk_ids, prompt))
@@ -177,7 +179,7 @@ class PromptReader:
         return Tokens(ids, chunks or [range(len(ids))])
 
     def read_each(self, prompts: Iterable[Prompt]) -> list[Tokens]:
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        if not is_many(prompts) and not isinstance(prompts, bytes):
             raise EmberError("a batch is a list of prompts, not one prompt")
         require_plain_list(prompts, "a batch")
         return list(map(self.read_one_of_many, prompts))
@@ -191,6 +193,7 @@ class PromptReader:
     ) -> list[int]:
         """`new_turn` is add_generation_prompt, and `continuing` is continue_final_message."""
         check_messages(messages)
+        require_instance("variables", variables, Mapping, "a dict")
         if new_turn and continuing:
             raise EmberError("give add_generation_prompt or continue_final_message, not both")
         if new_turn is None and continuing is None and messages[-1]["role"] == "assistant":
@@ -199,6 +202,11 @@ class PromptReader:
                 "continue_final_message=True goes on with its text, and False keeps this reading"
             )
         opens = not continuing if new_turn is None else new_turn
+        if "messages" in variables or variables.get("add_generation_prompt", opens) != opens:
+            warn(
+                "messages and add_generation_prompt are ignored among the variables: give them as "
+                "arguments of tokenize_chat"
+            )
         template = self.template if variables.get("tools") is None else self._tool_template
         plain, inserts = set_media_aside(messages, template.source, self.tokenize)
         given = {**variables, "add_generation_prompt": opens}

@@ -4,7 +4,9 @@ That needs torch, so it runs only where `.[lm-eval]`, torch, transformers and ac
 """
 
 import json
+import random
 
+import numpy as np
 import pytest
 from helpers import GPT2, SMOLLM2
 
@@ -12,7 +14,7 @@ import ember
 from ember.experiments import ZeroLayerOutput
 
 lm_eval = pytest.importorskip("lm_eval")
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
 DOCS = [
     {"q": "The capital of France is", "choices": ["Paris", "a river", "Rome"], "gold": 0},
@@ -40,7 +42,7 @@ TASKS = {
 }
 for name, options in {
     "penalized": {"until": [], "max_tokens": 12, "repetition_penalty": 1.5, "num_beams": 1},
-    "narrowed": {"until": ["\n", ""], "max_new_tokens": 6, "temperature": 2.0, "min_p": 1.0},
+    "narrowed": {"until": ["\n"], "max_new_tokens": 6, "temperature": 2.0, "min_p": 1.0},
 }.items():
     TASKS[name] = TASKS["generate"] | {"generation_kwargs": options}
 
@@ -96,3 +98,26 @@ def test_chat_by_name_and_with_a_cache(real_file, tmp_path):
     assert responses("ember", tmp_path, model_args=f"pretrained={path}", **cached) == ours
     with pytest.raises(ember.EmberError, match="another model, experiment"):
         responses(HarnessModel(ember.load(path), ZeroLayerOutput("0:mlp")), tmp_path, **cached)
+
+
+def test_the_harness_seeds_decide_what_is_sampled(model, tmp_path):
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import CachingLM
+
+    from ember.harness import HarnessModel
+
+    options = {"do_sample": True, "temperature": 2.0, "max_gen_toks": 8}
+    requests = [Instance("generate_until", {}, ("a", options), 0)] * 2
+
+    def sampled(python=0, numpy=0, of_torch=0):
+        random.seed(python), np.random.seed(numpy), torch.manual_seed(of_torch)
+        return tuple(HarnessModel(model).generate_until(requests))
+
+    assert sampled() == sampled()
+    assert len({*sampled(), *sampled(1), *sampled(0, 1), *sampled(0, 0, 1)}) == 8
+
+    cached = CachingLM(HarnessModel(model), str(tmp_path / "db"))
+    fits, too_long = (Instance("loglikelihood", {}, ("a", " b" * n), 0) for n in (1, 9000))
+    with pytest.raises(ember.EmberError):
+        cached.loglikelihood([fits, too_long])
+    assert lm_eval.api.model.hash_args("loglikelihood", fits.args) in cached.dbdict

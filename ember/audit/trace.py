@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ember.audit import fingerprints
 from ember.audit.op_names import estimated_flops, name_and_kind
-from ember.errors import as_path
+from ember.errors import as_path, flag
 from ember.formats.json_files import Json, write_json
 from ember.plan import ops
 from ember.plan.lowering import Quantize
@@ -29,7 +29,7 @@ class Trace:
 
     def __init__(self, values: bool = False) -> None:
         self.events: list[Json] = []
-        self._values = values
+        self._values = flag("values", values)
         self._origin_ns = time.perf_counter_ns()
         self._quantizing_ns = 0
         self._stage_of: dict[ops.Value, str] = {}

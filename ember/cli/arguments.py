@@ -5,9 +5,9 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from ember.errors import EmberError, whole_number
+from ember.errors import EmberError, warn, whole_number
 
 T = TypeVar("T")
 
@@ -33,6 +33,21 @@ SUBCOMMANDS = {
 }
 
 
+# Flags that someone may repeat to mean "this too". Repeating another overrides it, as scripts do.
+_SAID_ONCE = {
+    *("prompt", "prompt_file", "system", "continuation", "input", "samples", "config", "vector"),
+    *("clean", "corrupt", "right", "wrong", "positive", "negative"),
+    *("layers", "heads", "positions", "strengths"),
+}
+
+
+class _Store(argparse.Action):
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        if self.dest in _SAID_ONCE and parser.given.setdefault(self.dest, value) != value:
+            warn(f"{flag} is given more than once, and only the last counts: give it once")
+        setattr(args, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     """Usage errors are one line. Flags cannot be abbreviated, so new ones break no script."""
 
@@ -44,6 +59,8 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        self.given: dict[str, object] = {}
+        self.register("action", None, _Store)
 
     def format_help(self) -> str:
         """The usage line has what is needed. The other flags are in their groups below."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import ember
 from ember.cli.arguments import Parser, note
 from ember.cli.prompt_flags import add_input_format
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.formats.records import Record, read_records
 from ember.research import Metric, kl_divergence, logit_difference
 from ember.research.metrics import token_of
@@ -55,6 +55,8 @@ def records(parser: Parser, args: argparse.Namespace, fields: Sequence[str]) -> 
     given = {name: vars(args)[name] for name in needed if vars(args)[name] is not None}
     if len(given) != (0 if args.input else len(needed)):
         parser.error(f"give either --input FILE or all of --{', --'.join(needed)}")
+    if args.metric == "kl" and (args.right, args.wrong) != (None, None):
+        warn("--metric kl ignores --right and --wrong: leave out either it or them")
     if args.input:
         return list(read_records(args.input, needed, args.input_format))
     return [Record(1, "the flags", given)]

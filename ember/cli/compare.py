@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import ember
-from ember.cli.arguments import Parser, checked
+from ember.cli.arguments import Parser, checked, note
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
@@ -97,6 +97,8 @@ def main(argv: list[str]) -> None:
     check_outputs([args.json], inputs=[model.path for model in models])
     attribute = args.two_files and not args.no_attribution
     result = compare(models[0], models[1], args.prompt, args.sites, attribute)
+    if args.prompt is _PROMPT:
+        note(f"no --prompt given, so using {_PROMPT!r}")
     same_file = _is_same_file(*models)
     if args.tolerance is None and same_file:
         args.tolerance = _SAME_FILE_TOLERANCE

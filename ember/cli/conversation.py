@@ -26,6 +26,8 @@ def converse(
 ) -> None:
     """A chat that starts with `opening`, or with None one running text. Failed turns drop out."""
     note(_COMMANDS)
+    if opening is None:
+        note("this model has no chat template, so the lines form one running text")
     turns: list[dict[str, str]] = []
     last: ember.Completion | None = None
     while True:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least, checked, note, number_list
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.experiments import Edits
 from ember.formats.json_files import Json, json_text, read_json
 from ember.research import extract, validate_run
@@ -97,8 +97,11 @@ def _fill_from_config(args: argparse.Namespace) -> None:
     if args.layers or args.sites:  # They are one choice, so a flag overrides both.
         args.layers, args.sites = args.layers or [], args.sites or []
     known = [*_RENAMED, *_OPTIONS, "backend", "precision"]
+    spellings: dict[str, str] = {}
     for written, value in _read_config(args.config).items():
         key = written.strip().lower().replace("-", "_")
+        if spellings.setdefault(key, written) != written:
+            warn(f"{args.config}: {spellings[key]} and {written} are one key, and the first counts")
         if key in _FIXED and value != _FIXED[key]:
             raise EmberError(f"{args.config}: {written} must be {_FIXED[key]!r}, not {value!r}")
         if key not in (*known, *_SETTLED, *_FIXED):

@@ -6,6 +6,7 @@ from pathlib import Path
 import ember
 from ember.cli import experiment_flags, model_flags, probe, prompt_flags, sampler_flags
 from ember.cli.arguments import SUBCOMMANDS, Parser, at_least
+from ember.errors import warn
 
 _OUTPUTS = {
     "--write-run-manifest": "record the run, for `ember replay`",
@@ -114,6 +115,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--logprobs needs --json")
     if args.json and (args.dump_logits or args.dump_layers):
         parser.error("--json prints what is generated, so it is not allowed with a dump")
+    if any(stop and not stop.replace("\\n", "") for stop in args.stop):
+        warn(r"--stop takes \n as two characters. Write $'\n' to stop at a line end")
     args.chat = args.chat or args.system is not None
     if args.demo:
         args.temperature = 0

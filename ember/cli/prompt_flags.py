@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ember
 from ember.cli.arguments import Parser
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 from ember.formats.records import FORMATS, Record, read_records
 
 
@@ -25,6 +25,11 @@ def add_prompt(flags: argparse._ActionsContainer, default: str) -> None:
 def read_prompt(args: argparse.Namespace) -> str | None:
     """None if there is none. The last line end of a file or pipe is no part of the prompt."""
     if args.prompt is not None:
+        if "\\n" in args.prompt and "\n" not in args.prompt:
+            warn(
+                r"-p takes \n as two characters, where llama.cpp reads a line end. Write $'\n' for "
+                "a line end, or use --prompt-file, which leaves no doubt"
+            )
         return str(args.prompt)
     name = args.prompt_file
     if name is None and (sys.stdin is None or sys.stdin.isatty()):

@@ -58,6 +58,8 @@ def chain_of(parser: Parser, args: argparse.Namespace) -> ember.SamplerChain | N
 def _chain(args: argparse.Namespace) -> ember.SamplerChain | None:
     chain = plain = ember.SamplerChain(args.seed)
     if args.logit_bias:
+        if len(dict(args.logit_bias)) < len(args.logit_bias):
+            warn("--logit-bias names a token twice. The last counts, not their sum: name it once")
         chain = chain.logit_bias(args.logit_bias)
     penalties = args.repeat_penalty, args.frequency_penalty, args.presence_penalty
     if penalties != (1, 0, 0):

@@ -23,7 +23,7 @@ class Weights(Mapping[str, NDArray[np.float32]]):
         return len(self._tensors)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tensors
+        return isinstance(name, str) and name in self._tensors
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
         tensor = self._tensor(name)
@@ -39,7 +39,7 @@ class Weights(Mapping[str, NDArray[np.float32]]):
         return _frozen(tensor.dequantize(chosen))
 
     def _tensor(self, name: str) -> Tensor:
-        if name not in self._tensors:
+        if name not in self:
             raise _UnknownWeight(f"there is no weight {name!r}: list(model.weights) has the names")
         self._file.require_unchanged()
         return self._tensors[name]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ember.errors import EmberError
+from ember.errors import EmberError, flag
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
@@ -60,7 +60,7 @@ class Image(Medium):
 
     def __init__(self, source: str | os.PathLike[str] | Any, tiles: bool = True) -> None:
         super().__init__()
-        pillow, self._tiles = _pillow(), bool(tiles)
+        pillow, self._tiles = _pillow(), flag("tiles", tiles)
         try:
             with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
                 self._picture = _upright_rgb(self._opened(source))

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError
+from ember.errors import EmberError, flag, is_many
 from ember.experiments.protocol import Event, Experiment
-from ember.model import Model, Run
+from ember.model import Model, Run, require_model
 from ember.plan.ops import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.prompts import Prompt
@@ -87,13 +88,15 @@ def compare(
 
     `attribute` also fills `parts`, at the cost of one more run for each part that differs.
     """
+    require_model(reference, "reference")
+    require_model(other, "other")
+    attribute = flag("attribute", attribute)
     _require_same_shape(reference, other)
     tokens = reference._ids(prompt)
     if isinstance(prompt, str) and other.detokenize(tokens) != reference.detokenize(tokens):
         raise EmberError("the two models have different vocabularies: the same ids are other text")
-    wanted = (
-        reference.sites if sites is None else [sites] if isinstance(sites, str) else list(sites)
-    )
+    named = reference.sites if sites is None else sites
+    wanted: list[Any] = list(named) if is_many(named) else [named]
     expected, actual = (model.run(tokens, wanted, logits="all") for model in (reference, other))
     kl = _kl_by_row(expected.logits, actual.logits)
     return Comparison(

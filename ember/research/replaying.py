@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import cast
 
 from ember.audit.manifest import Manifest, check_manifest
-from ember.errors import EmberError, as_path, warn, whole_number
+from ember.errors import EmberError, as_path, is_many, warn, whole_number
 from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
 from ember.experiments.edit_list import rebuild_edit
 from ember.experiments.protocol import Experiment
@@ -70,6 +71,8 @@ def replay(
     A hub name without a revision, given as `model`, means the recorded revision and `type`.
     The replay runs on the CPU unless `n_gpu_layers` is given, wherever the recorded run did.
     """
+    if media is not None:
+        media = list(media) if is_many(media) else [cast(Medium, media)]
     folder = Path()
     if isinstance(manifest, Manifest):
         check_manifest(manifest.data, "the manifest")
@@ -89,7 +92,7 @@ def replay(
         if model is None:
             model = _find(recorded["model"], "model", "model", folder)
         source, recorded_type = _as_recorded(model, recorded["model"])
-        model = find_model(source, type or recorded_type)
+        model = find_model(source, recorded_type if type is None else type)
         if tokenizer is None and recorded["tokenizer"]["path"] is not None:
             tokenizer = _find(recorded["tokenizer"], "tokenizer", "tokenizer", folder)
         if "projector" in recorded:
@@ -107,9 +110,9 @@ def replay(
             n_gpu_layers=n_gpu_layers,
             device=device,
         )
-    elif (n_gpu_layers, device) != (None, None):
+    elif n_gpu_layers is not None or device is not None:
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
-    elif (tokenizer, mmproj, type) != (None, None, None):
+    elif any(each is not None for each in (tokenizer, mmproj, type)):
         warn("a loaded model is used as it is: give tokenizer, mmproj and type to ember.load")
 
     actual = model._parts.identity.description

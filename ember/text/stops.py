@@ -1,15 +1,14 @@
 """Ends a text at a stop string, holding back whatever may turn out to begin one."""
 
 from collections.abc import Iterable
+from typing import cast
 
-from ember.errors import EmberError
+from ember.errors import EmberError, is_many
 
 
 class StopStrings:
     def __init__(self, stops: str | Iterable[str]) -> None:
-        self.stops = list(stops) if isinstance(stops, Iterable) else [stops]
-        if isinstance(stops, str):
-            self.stops = [stops]
+        self.stops = list(stops) if is_many(stops) else [cast(str, stops)]
         for stop in self.stops:
             if not isinstance(stop, str) or not stop:
                 raise EmberError(f"a stop string must be text and not empty, not {stop!r}")

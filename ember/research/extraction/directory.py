@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ember.errors import EmberError, as_path
+from ember.errors import EmberError, as_path, flag
 from ember.formats.json_files import Json, read_json
 from ember.plan.sites import Site, tidy
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
@@ -148,7 +148,7 @@ def _check_files(run: Extraction) -> None:
 
 def validate_run(path: str | os.PathLike[str], require_layers: bool = False) -> Json:
     """Check every row, shape and hash. Returns a summary, or raises with the first fault."""
-    run = Extraction(path)
+    run, require_layers = Extraction(path), flag("require_layers", require_layers)
     try:
         n_samples, n_rows = _check_samples(run)
         for name in run.names:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ember.errors import EmberError, as_path, warn, whole_numbers
+from ember.errors import EmberError, as_path, flag, is_many, warn, whole_numbers
 from ember.experiments import Edits
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.json_files import Json
-from ember.model import Model
+from ember.model import Model, require_model
 from ember.plan.sites import Site, resolve_sites
 from ember.recording import describe_experiment
 from ember.research.cluster import Scheduler, run_shards
@@ -66,7 +66,9 @@ def extract(
         *(prompt_template, token_position, word_field, occurrence, sample_id_field, write_logits),
         *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts, first_position),
     )
-    if isinstance(samples, bytes) or not isinstance(samples, os.PathLike | Iterable):
+    require_model(model)
+    progress = flag("progress", progress)
+    if not isinstance(samples, str | os.PathLike) and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     chosen, target = _sites(model, layers, sites), _target(as_path(out), run_id)
     hooks = Hooks(model._backend.plan, experiment)
@@ -125,7 +127,9 @@ def _sites(
 
 
 def _target(out: Path, run_id: str | None) -> Path:
-    if run_id is not None and (run_id in ("", "..") or Path(str(run_id)).name != run_id):
+    if run_id is not None and (
+        not isinstance(run_id, str) or run_id in ("", "..") or as_path(run_id).name != run_id
+    ):
         raise EmberError(f"run_id must be the name of a folder, not {run_id!r}")
     target = Path(os.path.realpath(out / (run_id or "")))
     if target.exists() and not (target / "manifest.json").exists():

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ember.errors import EmberError, warn
+from ember.errors import EmberError, as_path, warn
 from ember.formats.json_files import Json
 from ember.formats.records import Record, is_table, read_records, rows_of_table
 from ember.model import Model
@@ -55,7 +55,7 @@ class Totals(NamedTuple):
 
 def records_of(samples: Samples, settings: Settings) -> Iterator[Record]:
     if isinstance(samples, str | os.PathLike):
-        yield from read_records(Path(samples), settings.fields, settings.input_format)
+        yield from read_records(as_path(samples), settings.fields, settings.input_format)
         return
     for index, row in enumerate(
         rows_of_table(samples, "samples") if is_table(samples) else samples
@@ -175,7 +175,7 @@ def _doubts(record: Record, settings: Settings, positions: Json) -> Iterator[str
 
 def write_rows(model: Model, records: Iterable[Record], settings: Settings, folder: Path) -> Totals:
     """Checks every row, holding one at a time."""
-    n_samples = n_rows = longest = 0
+    n_samples = n_rows = n_named = longest = 0
     order, doubts, first_with = Fnv1a(), Counter[str](), dict[str, str]()
     id_hashes = array("q")  # A set of the ids themselves would take ten times the memory.
     with ExitStack() as stack:
@@ -183,6 +183,7 @@ def write_rows(model: Model, records: Iterable[Record], settings: Settings, fold
         for record in records:
             sample, tokens, positions = _describe(model, record, settings)
             named = record.get(settings.sample_id_field) is not None
+            n_named += named
             sample_id = record.text(settings.sample_id_field) if named else str(record.line - 1)
             head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
             positions["first_row"] = n_rows
@@ -197,6 +198,11 @@ def write_rows(model: Model, records: Iterable[Record], settings: Settings, fold
                 first_with.setdefault(doubt, record.where)
     if not n_samples:
         raise EmberError("there are no samples")
+    if not n_named and settings.sample_id_field != "id":
+        warn(
+            f"no row has the field {settings.sample_id_field!r}, so the ids are row numbers: name "
+            "another sample_id_field (--sample-id-field), or none"
+        )
     for doubt, count in doubts.items():
         warn(f"in {count} row(s), from {first_with[doubt]}, {doubt}")
     if n_repeats := n_samples - len(np.unique(np.frombuffer(id_hashes, np.int64))):

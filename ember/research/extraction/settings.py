@@ -2,16 +2,28 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from ember.errors import EmberError, one_of, whole_number
 from ember.formats.json_files import Json
-from ember.formats.records import Record
+from ember.formats.records import FORMATS, Record
 from ember.research.means import FIRST_POSITIONS
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}|\{(\w[\w .-]*)\}")
+
+
+def _plain(value: object) -> object:
+    """With Python's values for NumPy's, since settings are written as JSON and TOML at the end."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,10 @@ class Settings:
     first_position: str | None = None
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            vars(self)[name] = _plain(value)
+        if self.input_format is not None:
+            one_of("input_format", self.input_format, FORMATS)
         one_of("token_position", self.token_position, POSITIONS)
         for name in ("prompt_template", "word_field", "sample_id_field"):
             if not isinstance(text := getattr(self, name), str) or not text:
@@ -53,11 +69,13 @@ class Settings:
                     "an occurrence needs the position word_final_subtoken or word_mean"
                 )
             if not isinstance(self.occurrence, str):
-                whole_number("occurrence", self.occurrence, 1)
+                vars(self)["occurrence"] = whole_number("occurrence", self.occurrence, 1)
         if self.max_seq_len is not None:
-            whole_number("max_seq_len", self.max_seq_len, 1)
+            vars(self)["max_seq_len"] = whole_number("max_seq_len", self.max_seq_len, 1)
         try:
-            json.dumps(dict(self.run_metadata or {}), allow_nan=False)
+            if self.run_metadata is not None:
+                vars(self)["run_metadata"] = dict(self.run_metadata)
+                json.dumps(self.run_metadata, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise EmberError(f"run_metadata must be a table that JSON can hold: {error}") from error
 
