@@ -40,8 +40,9 @@ def main(argv: list[str]) -> None:
         **_devices(),
     }
     if source:
-        precision = args.precision or "high"
-        model = ember.load(source, precision=precision, type=args.type, **gpu_options(args))
+        model = ember.load(
+            source, None, args.precision or "high", type=args.type, **gpu_options(args)
+        )
         facts |= _describe(model)
     for label, value in facts.items():
         print(f"{label + ':':20}{value}")

@@ -70,7 +70,6 @@ def loadable(files: list[str], projectors: bool = False) -> list[str]:
         file
         for file in files
         if is_gguf(file) and not _LATER_PART.search(file)
-        if "imatrix" not in re.split(r"[./_-]", file.lower())[-2:]
         if ("mmproj" in file.lower()) == projectors
     )
 

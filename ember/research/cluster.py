@@ -68,8 +68,8 @@ class _Watch:
 
     def __init__(self, client: Any, model_bytes: int) -> None:
         self._client, self._model_bytes = client, model_bytes
-        self._known: set[str] | None = None
-        self._warned = False
+        self._known: set[str] = set()
+        self._warned = self._said_empty = False
         self._paused_since: float | None = None
 
     def _states(self, workers: list[str] | None = None) -> list[tuple[bool, float, int]]:
@@ -89,14 +89,7 @@ class _Watch:
     def threads(self) -> int:
         """The cluster's. Workers are checked as they join."""
         threads: dict[str, int] = self._client.nthreads()
-        if not threads and self._known != set():
-            address = self._client.scheduler.address
-            print(
-                f"ember: the scheduler has no worker, so the job waits: `dask worker {address}` "
-                "starts one",
-                file=sys.stderr,
-            )
-        if (new := threads.keys() - (self._known or set())) and not self._warned:
+        if (new := threads.keys() - self._known) and not self._warned:
             states = self._states(list(new))
             if tight := [at for _, at, own in states if 0 < at < own + self._model_bytes]:
                 self._warned = True
@@ -106,6 +99,15 @@ class _Watch:
                 )
         self._known = set(threads)
         return sum(threads.values())
+
+    def note_waiting(self) -> None:
+        if not self._known and not self._said_empty:
+            print(
+                "ember: the scheduler has no worker, so the job waits: "
+                f"`dask worker {self._client.scheduler.address}` starts one",
+                file=sys.stderr,
+            )
+        self._said_empty = not self._known
 
     def note_result(self) -> None:
         self._paused_since = None
@@ -165,6 +167,7 @@ def run_shards(
                 future.add_done_callback(finished.put)
             if not running:
                 return
+            watch.note_waiting()
             try:
                 done = finished.get(timeout=_LOOK_SECONDS)
             except Empty:

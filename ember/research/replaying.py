@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from ember.audit.manifest import Manifest, check_manifest
 from ember.errors import EmberError, as_path, is_many, warn, whole_number
@@ -91,8 +91,9 @@ def replay(
     if not isinstance(model, Model):
         if model is None:
             model = _find(recorded["model"], "model", "model", folder)
-        source, recorded_type = _as_recorded(model, recorded["model"])
-        model = find_model(source, recorded_type if type is None else type)
+        model, recorded_type = _as_recorded(model, recorded["model"])
+        type = recorded_type if type is None else type
+        find_model(model, type)  # A conversion brings the projector, which is looked for next.
         if tokenizer is None and recorded["tokenizer"]["path"] is not None:
             tokenizer = _find(recorded["tokenizer"], "tokenizer", "tokenizer", folder)
         if "projector" in recorded:
@@ -105,6 +106,7 @@ def replay(
             model,
             threads,
             *engine,
+            type=cast(Any, type),
             tokenizer=tokenizer,
             mmproj=mmproj,
             n_gpu_layers=n_gpu_layers,

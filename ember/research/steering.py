@@ -14,7 +14,7 @@ from ember.experiments import Add, Edits
 from ember.experiments.protocol import Event, Experiment
 from ember.formats.control_vectors import read_control_vector, write_control_vector
 from ember.generation import Completion
-from ember.model import Model
+from ember.model import Model, require_model
 from ember.plan.ops import ModelInfo
 from ember.prompts import Prompt
 from ember.research.progress import progress_bar
@@ -73,6 +73,7 @@ def steering_vector(
 
     The default is the middle layer alone. Directions are not normalised.
     """
+    require_model(model)
     sides = token_lists(model, positive, "positive"), token_lists(model, negative, "negative")
     if len(sides[0]) != len(sides[1]):
         raise EmberError(
@@ -120,6 +121,7 @@ def strength_sweep(
     progress: bool = False,
 ) -> dict[float, Completion]:
     """A completion for each strength. All share one seed, so only the steering differs."""
+    require_model(model)
     if not isinstance(vector, ControlVector) or not isinstance(strengths, Iterable):
         raise EmberError("expected a ControlVector and a list of strengths")
     ids = model._ids(prompt)

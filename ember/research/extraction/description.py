@@ -72,7 +72,9 @@ def describe_run(
     write_json(folder / "report.json", report)
     names = ["config.toml", *ROW_FILES, "checksums.json", "report.json"]
     whole = model._parts.identity.description
-    described = {key: whole[key] for key in ("sha256", "file_size_bytes", "hub") if key in whole}
+    described: Json = {
+        key: whole[key] for key in ("sha256", "file_size_bytes", "hub") if key in whole
+    }
     manifest = {
         "schema_version": SCHEMA_VERSION,
         "layout": LAYOUT,
