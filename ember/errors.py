@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from numbers import Real
 from pathlib import Path
-from typing import SupportsIndex
+from typing import Any, TypeGuard
 
 from ember.row_tokens import RowToken
 
@@ -28,11 +28,18 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=1 + len(list(own)))
 
 
+def is_many(value: object) -> TypeGuard[Iterable[Any]]:
+    """Whether it has items. Text is one thing, and so is an array without axes."""
+    single = isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not single
+
+
 def whole_number(name: str, value: object, minimum: int) -> int:
     """Return an argument as an int, or say what is wrong with it."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise EmberError(f"{name} must be a whole number, not {value!r}")
-    number = operator.index(value)
+    try:  # Every array claims to be an index, so only trying tells.
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise EmberError(f"{name} must be a whole number, not {value!r:.200}") from None
     if number < minimum:
         raise EmberError(f"{name} must be at least {minimum}, not {number}")
     return number
@@ -66,6 +73,23 @@ def finite_number(name: str, value: object) -> float:
     return float(value)
 
 
+def flag(name: str, value: object) -> bool:
+    """A truth value, a number or None. Python would take text such as "false" as true."""
+    is_number = isinstance(value, Real) or getattr(value, "ndim", None) == 0
+    if isinstance(value, str) or not (is_number or value is None):
+        raise EmberError(f"{name} must be True or False, not {value!r:.200}")
+    return bool(value)
+
+
+def optional_flag(name: str, value: object) -> bool | None:
+    return None if value is None else flag(name, value)
+
+
+def require_instance(name: str, value: object, kind: type, described: str) -> None:
+    if not isinstance(value, kind):
+        raise EmberError(f"{name} must be {described}, not {value!r:.200}")
+
+
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Check an argument that names one of a few options."""
     if not isinstance(value, str) or value not in choices:
@@ -88,6 +112,7 @@ def check_ids(ids: object, vocab_size: int) -> list[int]:
 
 
 def as_path(value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise EmberError(f"expected a path, not {value!r}")
-    return Path(value)
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
+        raise EmberError(f"expected a path, not {value!r:.200}")
+    return Path(text)

@@ -25,7 +25,7 @@ class Trace:
 
     def __init__(self, values: bool = False) -> None:
         self.events: list[Json] = []
-        self._values = values
+        self._values = flag("values", values)
         self._origin_ns = time.perf_counter_ns()
         self._experiment: str | None = None
 

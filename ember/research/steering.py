@@ -71,6 +71,7 @@ def steering_vector(
 
     The default is the middle layer alone. Directions are not normalised.
     """
+    require_model(model)
     sides = token_lists(model, positive, "positive"), token_lists(model, negative, "negative")
     if len(sides[0]) != len(sides[1]):
         raise EmberError(
@@ -102,6 +103,7 @@ def strength_sweep(
     progress: bool = False,
 ) -> dict[float, Completion]:
     """A completion for each strength. All share one seed, so only the steering differs."""
+    require_model(model)
     if not isinstance(vector, ControlVector) or not isinstance(strengths, Iterable):
         raise EmberError("expected a ControlVector and a list of strengths")
     ids = model.encode(prompt)

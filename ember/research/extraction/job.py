@@ -11,18 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ember.errors import EmberError, as_path, warn, whole_numbers
+from ember.errors import EmberError, as_path, flag, is_many, warn, whole_numbers
 from ember.experiments import Edits
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.json_files import Json
-from ember.api.model import Model
+from ember.model import Model, require_model
 from ember.plan.sites import Site, resolve_sites
 from ember.api.recording import describe_experiment
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
 from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
-from ember.research.extraction.samples import ROW_FILES, Samples, Totals, write_rows
+from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Task
 from ember.research.extraction.staging import Workshop, workshop_for
@@ -66,7 +66,9 @@ def extract(
         *(prompt_template, token_position, word_field, occurrence, sample_id_field, write_logits),
         *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts, first_position),
     )
-    if isinstance(samples, bytes) or not isinstance(samples, os.PathLike | Iterable):
+    require_model(model)
+    progress = flag("progress", progress)
+    if not isinstance(samples, str | os.PathLike) and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     chosen, target = _sites(model, layers, sites), _target(as_path(out), run_id)
     hooks = Hooks(model._backend.plan, experiment)
@@ -75,7 +77,8 @@ def extract(
     identified = experiment is None or type(experiment).parameters is not Experiment.parameters
     finished = Extraction(target) if (target / "manifest.json").exists() else None
     with workshop_for(target) as shop:
-        totals = write_rows(model, samples, settings, shop.rows)
+        records = shop.from_callers_code(records_of(samples, settings))
+        totals = write_rows(model, records, settings, shop.rows)
         shapes = _shapes(model, chosen, write_logits, totals)
         task = Task(
             {name: shape[1:] for name, shape in shapes.items()}, settings.pooling, experiment
@@ -88,7 +91,9 @@ def extract(
         shop.begin(job, {array_path(name): shape for name, shape in shapes.items()}, identified)
         if experiment is not None:
             every = (each for shard in shards.read_shards(shop.run, task) for each in shard.samples)
-            experiment.before_prefill([tuple(sample.tokens) for sample in every])
+            prompts = [tuple(sample.tokens) for sample in every]
+            with shop.callers_code():
+                experiment.before_prefill(prompts)
         _compute(model, task, shop, totals, scheduler, progress)
         non_finite = _conclude(shop, experiment, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
@@ -122,7 +127,9 @@ def _sites(
 
 
 def _target(out: Path, run_id: str | None) -> Path:
-    if run_id is not None and (run_id in ("", "..") or Path(str(run_id)).name != run_id):
+    if run_id is not None and (
+        not isinstance(run_id, str) or run_id in ("", "..") or as_path(run_id).name != run_id
+    ):
         raise EmberError(f"run_id must be the name of a folder, not {run_id!r}")
     target = Path(os.path.realpath(out / (run_id or "")))
     if target.exists() and not (target / "manifest.json").exists():
@@ -168,7 +175,8 @@ def _compute(
     missing = (s for s in shards.read_shards(shop.run, task) if not shop.is_done(s.first_sample))
     work = partial(shards.compute_shard, task)
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
-        for shard, (arrays, firings) in run_shards(model, work, missing, scheduler):
+        results = shop.from_callers_code(run_shards(model, work, missing, scheduler))
+        for shard, (arrays, firings) in results:
             written = [
                 shop.write(
                     array_path(name),
@@ -194,7 +202,9 @@ def _conclude(shop: Workshop, experiment: Experiment | None, described: Json | N
         each = (shard["firings"] for shard in notes)
         experiment.firings = described["firings"] = list(map(sum, zip(*each, strict=True)))
     if experiment is not None:
-        experiment.on_generation_complete(Outcome(sum(shard["tokens"] for shard in notes), 0, 0))
+        outcome = Outcome(sum(shard["tokens"] for shard in notes), 0, 0)
+        with shop.callers_code():
+            experiment.on_generation_complete(outcome)
     if non_finite := sum(shard["non_finite"] for shard in notes):
         warn(f"{non_finite} of the extracted values are not finite")
     return int(non_finite)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ember.errors import EmberError, warn
+from ember.errors import EmberError, as_path, warn
 from ember.formats.json_files import Json
 from ember.formats.records import Record, is_table, read_records, rows_of_table
 from ember.api.model import Model
@@ -53,9 +53,9 @@ class Totals(NamedTuple):
     order_hash: str
 
 
-def _records(samples: Samples, settings: Settings) -> Iterator[Record]:
+def records_of(samples: Samples, settings: Settings) -> Iterator[Record]:
     if isinstance(samples, str | os.PathLike):
-        yield from read_records(Path(samples), settings.fields, settings.input_format)
+        yield from read_records(as_path(samples), settings.fields, settings.input_format)
         return
     for index, row in enumerate(
         rows_of_table(samples, "samples") if is_table(samples) else samples
@@ -120,6 +120,7 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
     prompt = settings.prompt_of(record)
     limit = min(settings.max_seq_len or model.info.context_length, model.info.context_length)
     try:
+        model._parts.reader.refuse_if_far_too_long(prompt, limit)
         located = model.tokenizer._byte_offsets(prompt)
         ids = model._ids(model.tokenizer._with_bos([token for token, _ in located], None))
     except EmberError as error:
@@ -172,16 +173,17 @@ def _doubts(record: Record, settings: Settings, positions: Json) -> Iterator[str
         yield "the prompt ends in a space, which is then its final token"
 
 
-def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path) -> Totals:
+def write_rows(model: Model, records: Iterable[Record], settings: Settings, folder: Path) -> Totals:
     """Checks every row, holding one at a time."""
-    n_samples = n_rows = longest = 0
+    n_samples = n_rows = n_named = longest = 0
     order, doubts, first_with = Fnv1a(), Counter[str](), dict[str, str]()
     id_hashes = array("q")  # A set of the ids themselves would take ten times the memory.
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("w", newline="\n")) for name in ROW_FILES]
-        for record in _records(samples, settings):
+        for record in records:
             sample, tokens, positions = _describe(model, record, settings)
             named = record.get(settings.sample_id_field) is not None
+            n_named += named
             sample_id = record.text(settings.sample_id_field) if named else str(record.line - 1)
             head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
             positions["first_row"] = n_rows
@@ -196,6 +198,11 @@ def write_rows(model: Model, samples: Samples, settings: Settings, folder: Path)
                 first_with.setdefault(doubt, record.where)
     if not n_samples:
         raise EmberError("there are no samples")
+    if not n_named and settings.sample_id_field != "id":
+        warn(
+            f"no row has the field {settings.sample_id_field!r}, so the ids are row numbers: name "
+            "another sample_id_field (--sample-id-field), or none"
+        )
     for doubt, count in doubts.items():
         warn(f"in {count} row(s), from {first_with[doubt]}, {doubt}")
     if n_repeats := n_samples - len(np.unique(np.frombuffer(id_hashes, np.int64))):
