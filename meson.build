@@ -73,8 +73,8 @@ py.install_sources(
 # The GPU's kernels are compiled from source when they are first used.
 py.install_sources('ember/simd/formulas.h', subdir: 'ember/simd')
 foreach folder : [
-  'api', 'audit', 'backends', 'cli', 'experiments', 'formats', 'media', 'models', 'plan',
-  'provenance', 'research', 'runtime', 'text',
+  'api', 'audit', 'backends', 'cli', 'convert', 'experiments', 'formats', 'media', 'models',
+  'plan', 'provenance', 'research', 'runtime', 'text',
 ]
   install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
 endforeach

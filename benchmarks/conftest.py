@@ -1,7 +1,7 @@
 import pytest
 
 from ember.levels import choose_level
-from ember.runtime import cpu
+from ember.backends.cpu import kernels as cpu
 from ember.backends.capacity import cpu_name
 
 _LINES = pytest.StashKey[list]()

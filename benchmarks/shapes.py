@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ember.formats.output import whole_file
-from ember.formats.sources import cache_folder
+from ember.convert.sources import cache_folder
 
 
 @dataclass

@@ -11,7 +11,9 @@ import pytest
 from samples import SMOLVLM, noise_picture
 
 import ember
-from ember.formats.convert import convert, convert_projector, find_checkpoint
+from ember.convert.writer import convert
+from ember.convert.projector import convert_projector
+from ember.convert.checkpoint import find_checkpoint
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "f16"])

@@ -16,14 +16,14 @@ import numpy as np
 from tqdm import tqdm
 
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
-from ember.experiments.protocol import Experiment
+from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
-from ember.formats.sources import hub_name
+from ember.convert.sources import hub_name
 from ember.formats.vocabulary import TokenType
-from ember.model import Model, load, require_model
-from ember.recording import describe_experiment
+from ember.api.load import load
+from ember.api.model import Model, parts_of, require_model
+from ember.text.tokenizer import describe_tokenizer, vocabulary_of
 from ember.research.generation_options import read_options
-from ember.runtime.hooks import Hooks
 from ember.text.stops import StopStrings
 from ember.version import ARITHMETIC_VERSION, __version__
 
@@ -43,6 +43,7 @@ __all__ = ["HarnessModel"]
 
 T = TypeVar("T")
 
+_BATCH = 256  # Requests that are scored together. They are what a kill can lose.
 _CACHE_KEY = "ember"  # The harness's own keys are hashes.
 _DEFAULT_TORCH_SEED = 1234  # the harness's
 _TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -67,7 +68,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(
         self,
         model: Model,
-        experiment: Experiment | None = None,
+        experiment: AnyExperiment = None,
         max_length: int | None = None,
         *,
         add_bos_token: bool | None = None,
@@ -79,7 +80,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         super().__init__()
         require_model(model)
         self._model, self._experiment = model, experiment
-        self._hooks = Hooks(model._backend.plan, experiment)
+        self._job = Job(model, experiment)
         self.max_length = model.context(max_length).n_ctx
         self._add_bos, self._prefix = optional_flag("add_bos_token", add_bos_token), prefix_token_id
         if prefix_token_id is not None:
@@ -117,7 +118,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @property
     def eot_token_id(self) -> int:
-        if (eos := self._model.tokenizer._vocabulary.eos) is None:
+        if (eos := vocabulary_of(self._model.tokenizer).eos) is None:
             raise EmberError("the harness needs an end-of-text token, and this model declares none")
         return eos
 
@@ -134,12 +135,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def get_model_info(self) -> Json:
         """The harness adds this to the `config` of its results."""
-        experiment, backend = self._experiment, self._model._backend
         return {
             "ember_version": __version__,
-            "ember_model": self._model._parts.identity.location,
-            "ember_arithmetic": [ARITHMETIC_VERSION, backend.name, backend.precision],
-            "ember_experiment": experiment and describe_experiment(experiment, self._hooks),
+            "ember_model": parts_of(self._model).identity.location,
+            "ember_arithmetic": [ARITHMETIC_VERSION, self._model.backend, self._model.precision],
+            "ember_experiment": self._job.describe(),
         }
 
     def set_cache_hook(self, cache_hook: Any) -> None:
@@ -147,12 +147,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         super().set_cache_hook(cache_hook)
         if (stored := cache_hook.dbdict) is None:
             return
-        info, experiment = self.get_model_info(), self._experiment
-        deciding = [self._model.sha256, self._model.tokenizer._sha256, info["ember_arithmetic"]]
+        info, tokenizer = self.get_model_info(), describe_tokenizer(self._model.tokenizer)
+        deciding = [self._model.sha256, tokenizer["sha256"], info["ember_arithmetic"]]
         deciding += [info["ember_experiment"], self.max_length]
         deciding += [self._add_bos, self._prefix, self._think_end]
         own = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
-        identified = experiment is None or type(experiment).parameters is not Experiment.parameters
+        identified = self._job.is_identified
         if stored.get(_CACHE_KEY, own) != own:
             raise EmberError(
                 "the harness's cache holds the answers of another model, experiment or setting: "
@@ -169,12 +169,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str) and chat_template not in ("", "default"):
             raise EmberError(f"only the default chat template can be used, not {chat_template!r}")
-        return self._model._parts.reader.template.source if chat_template else None
+        return parts_of(self._model).reader.template.source if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        template = self._model._parts.reader.template
+        template = parts_of(self._model).reader.template
         variables = self._variables | {"add_generation_prompt": add_generation_prompt}
         try:
             return template.text(chat_history, variables, not add_generation_prompt)
@@ -214,22 +214,38 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             warn(f"a context was cut to fit {self.max_length} tokens")
         return context[-room:]
 
-    def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
+    def _total(self, context: list[int], continuation: list[int]) -> float:
         context = self._fitted(context, self.max_length + 1 - len(continuation))
-        score = self._model.score(context, self._experiment, continuation=continuation)
-        return score.total, bool((score.ranks == 1).all())
+        return self._model.score(context, self._experiment, continuation=continuation).total
 
     def _loglikelihood_tokens(
         self, requests: list[Any], **options: Any
     ) -> list[tuple[float, bool]]:
-        return self._answers("loglikelihood", self._score, requests, options)
+        """In order of their tokens, so that a batch's shared starts are computed once."""
+        order = sorted(range(len(requests)), key=lambda i: requests[i][1] + requests[i][2])
+        answers: dict[int, tuple[float, bool]] = {}
+        hidden = options.get("disable_tqdm", False)
+        with tqdm(desc="loglikelihood", total=len(order), disable=hidden) as bar:
+            for first in range(0, len(order), _BATCH):
+                batch = order[first : first + _BATCH]
+                keys, contexts, continuations = zip(*(requests[i] for i in batch), strict=True)
+                rooms = (self.max_length + 1 - len(each) for each in continuations)
+                scores = self._model.score_batch(
+                    map(self._fitted, contexts, rooms), self._experiment, continuations=continuations
+                )
+                for index, key, score in zip(batch, keys, scores, strict=True):
+                    answers[index] = score.total, bool((score.ranks == 1).all())
+                    if key is not None:
+                        self.cache_hook.add_partial("loglikelihood", key, answers[index])
+                bar.update(len(batch))
+        return [answers[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Any], **options: Any) -> list[float]:
         def total(text: str) -> float:
             # The prefix token is the BOS, so the text gets a second only if that is asked for.
             ids = self._model.tokenize(text, add_bos=bool(self._add_bos))
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
-            return sum(self._score(*make_disjoint_window(window))[0] for window in windows)
+            return sum(self._total(*make_disjoint_window(window)) for window in windows)
 
         each = [(request.args, *request.args) for request in requests]
         return self._answers("loglikelihood_rolling", total, each, options)
@@ -250,7 +266,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         ).tokens
         if (end := self._think_end) in tokens:
             tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
-        types = self._model.tokenizer._vocabulary.types
+        types = vocabulary_of(self._model.tokenizer).types
         special = (TokenType.CONTROL, TokenType.UNKNOWN)
         answer = self._model.detokenize([t for t in tokens if types[t] not in special])
         if isinstance(end, str):

@@ -127,7 +127,10 @@ def hearing(chat_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_file(tmp_path_factory):
     """A hub model, converted afresh. Without a network the test is skipped, except in CI."""
-    from ember.formats.convert import convert, convert_projector, find_checkpoint, has_projector
+    from ember.convert.writer import convert
+    from ember.convert.projector import convert_projector
+    from ember.convert.checkpoint import find_checkpoint
+    from ember.convert.projector import has_projector
 
     folder = tmp_path_factory.mktemp("real")
 

@@ -47,7 +47,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
         chosen = driver.choose_device(name)
         monkeypatch.setattr(driver, "choose_device", lambda _: chosen)
     monkeypatch.setattr(
-        ember.formats.sources, "_converted", lambda name, kind: real_file(str(name), kind)
+        ember.convert.sources, "_converted", lambda name, kind: real_file(str(name), kind)
     )
 
 

@@ -7,8 +7,8 @@ from ember.api.loading import BackendOptions, GpuLayers, open_model
 from ember.api.model import Model
 from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
-from ember.errors import as_path
-from ember.formats.sources import find_model, find_projector
+from ember.errors import as_path, flag
+from ember.convert.sources import find_model, find_projector
 
 
 def load(

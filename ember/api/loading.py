@@ -15,18 +15,18 @@ from ember.formats.mapped_file import Stamp
 from ember.levels import choose_level
 from ember.api.projector import Projector
 from ember.models import build_plan
-from ember.plan.ops import Plan
+from ember.plan.plan import Plan
 from ember.api.prompts import PromptReader
-from ember.runtime import cpu
+from ember.backends.cpu import kernels as cpu
+from ember.backends.cpu.program import CpuSettings
 from ember.backends.protocol import PRECISIONS, Backend, Precision
 from ember.backends.cpu.backend import NativeBackend
-from ember.backends.cpu.numa import NumaMode, Placement, place
+from ember.backends.cpu.numa import NumaMode, place
 from ember.backends.reference import ReferenceBackend
 from ember.version import ARITHMETIC_VERSION
 
 BackendFor = Callable[[Plan], Backend]
 GpuLayers = int | Literal["auto"]
-_Settings = tuple[cpu.Kernels, int, Placement, Precision, bool]
 
 
 class Backends(NamedTuple):
@@ -36,7 +36,7 @@ class Backends(NamedTuple):
     for_encoders: BackendFor
 
 
-class Engine(NamedTuple):
+class BackendOptions(NamedTuple):
     """The arguments of `load` that choose a backend, as they were given."""
 
     threads: int | None
@@ -57,10 +57,10 @@ class Engine(NamedTuple):
         placement = place(self.numa)
         threads = cpu.choose_threads(self.threads, frozenset().union(*placement.cpus))
         if kernels is not None:
-            settings = kernels, threads, placement, self.precision, self.packed
+            settings = CpuSettings(kernels, threads, placement, self.precision, self.packed)
 
             def on_cpu(plan: Plan) -> Backend:
-                return NativeBackend(plan, *settings)
+                return NativeBackend(plan, settings)
 
             return Backends(self._on_device(settings) if offloading else on_cpu, on_cpu)
         if offloading:
@@ -83,7 +83,7 @@ class Engine(NamedTuple):
             return layers == "auto"
         return whole_number("n_gpu_layers", layers, -1) != 0
 
-    def _on_device(self, settings: _Settings) -> BackendFor:
+    def _on_device(self, settings: CpuSettings) -> BackendFor:
         require("pyopencl", "gpu", "n_gpu_layers")
         from ember.backends.opencl.backend import DeviceBackend
         from ember.backends.opencl.device import open_device
@@ -93,14 +93,14 @@ class Engine(NamedTuple):
         assert layers is not None
 
         def backend_for(placed: Plan) -> DeviceBackend:
-            return DeviceBackend(placed, device, *settings)
+            return DeviceBackend(placed, device, settings)
 
         return lambda plan: offload(plan, layers, device, self.precision, backend_for)
 
 
 @dataclass(frozen=True)
-class Opened:
-    engine: Engine
+class LoadedModel:
+    options: BackendOptions
     file: GGUFFile
     identity: ModelIdentity
     backend: Backend
@@ -111,19 +111,19 @@ class Opened:
     def identities(self) -> list[ModelIdentity]:
         return [self.identity, *([self.projector.identity] if self.projector else [])]
 
-    def reference(self) -> Reference:
+    def handle(self) -> ModelHandle:
         files = (_File(each.path, each.stamps, each.sha256) for each in self.identities)
-        return Reference(ARITHMETIC_VERSION, self.engine, tuple(files))
+        return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files))
 
 
-def open_model(path: Path, mmproj: Path | None, engine: Engine, backends: Backends) -> Opened:
+def open_model(path: Path, mmproj: Path | None, options: BackendOptions, backends: Backends) -> LoadedModel:
     file, projector = open_gguf(path), None
     plan = build_plan(file)
     if mmproj is not None:
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
     reader = PromptReader(file, plan.info, projector)
-    return Opened(engine, file, ModelIdentity(file), backends.for_model(plan), projector, reader)
+    return LoadedModel(options, file, ModelIdentity(file), backends.for_model(plan), projector, reader)
 
 
 class _File(NamedTuple):
@@ -132,26 +132,26 @@ class _File(NamedTuple):
     sha256: str
 
 
-class Reference(NamedTuple):
+class ModelHandle(NamedTuple):
     """What another process needs to open the same model, and to know that it did."""
 
     arithmetic_version: int
-    engine: Engine
+    options: BackendOptions
     files: tuple[_File, ...]  # The model, and any projector.
 
-    def open(self, who: str) -> Opened:
+    def open(self, who: str) -> LoadedModel:
         if self.arithmetic_version != ARITHMETIC_VERSION:
             raise EmberError(
                 f"{who} has an ember with arithmetic version {ARITHMETIC_VERSION}, "
                 f"not {self.arithmetic_version}"
             )
-        backends, (model, *projector) = self.engine.backends(), self.files
+        backends, (model, *projector) = self.options.backends(), self.files
         try:
             mmproj = projector[0].path if projector else None
-            opened = open_model(model.path, mmproj, self.engine, backends)
+            loaded = open_model(model.path, mmproj, self.options, backends)
         except EmberError as error:
             raise EmberError(f"{who} needs the model at the same path: {error}") from error
-        for expected, found in zip(self.files, opened.identities, strict=True):
+        for expected, found in zip(self.files, loaded.identities, strict=True):
             if found.stamps == expected.stamps:  # The very file, so it need not be read again.
                 found.sha256 = expected.sha256
             if found.sha256 != expected.sha256:
@@ -159,4 +159,4 @@ class Reference(NamedTuple):
                     f"{who} has another model at {found.path}: its SHA-256 is {found.sha256}, "
                     f"not {expected.sha256}"
                 )
-        return opened
+        return loaded

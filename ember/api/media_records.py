@@ -14,17 +14,9 @@ def describe_media(tokens: Sequence[int]) -> list[Json]:
         first = tokens[positions[0]]
         assert isinstance(first, RowToken)
         if isinstance(source := first.source, MediumRows):
-            medium = source.medium
-            about = {
-                "kind": type(medium).__name__.lower(),
-                "path": medium.path and str(medium.path),
-                "sha256": medium.sha256,
-                "input_sha256": source.input_sha256,
-                "options": medium._options(),
-                "first_row": first.index,
-            }
+            about = source.prepared.description | {"first_row": first.index}
         else:
-            rows = source.rows(None, 0)[first.index :][: len(positions)]
+            rows = source.rows()[first.index :][: len(positions)]
             about = {"kind": "rows", "array": array_to_json(rows), "first_row": 0}
         described.append(about | {"positions": positions})
     return described

@@ -15,17 +15,17 @@ from numpy.typing import ArrayLike
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
 from ember.api.loading import BackendOptions, GpuLayers, LoadedModel, ModelHandle, open_model
-from ember.api.prompts import Prompt, Tokens
+from ember.api.prompts import Prompt, Tokens, as_batch
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
 from ember.api.running import Positions, positions_for_each, run_prompts, run_variants
 from ember.api.scoring import Scored, score_text, score_texts
 from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
-from ember.errors import EmberError, as_path, check_ids
+from ember.errors import EmberError, check_ids, flag, optional_flag, require_instance
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
-from ember.formats.sources import find_model, find_projector
+from ember.convert.sources import find_model, find_projector
 from ember.formats.weights import Weights
 from ember.media.medium import Medium
 from ember.plan.direct_path import DirectPath
@@ -163,6 +163,8 @@ class Model:
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer) -> None:
+        if tokenizer is not None:
+            require_instance("a model's tokenizer", tokenizer, Tokenizer, "an ember.Tokenizer")
         self._parts.reader.given_tokenizer = tokenizer
 
     def tokenize(
@@ -172,6 +174,7 @@ class Model:
 
         An image or a clip gets no BOS. Its ids carry it with them, for as long as they are kept.
         """
+        add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
         return self._parts.reader.tokenize(text, add_bos, special)
 
     def tokenize_chat(
@@ -187,8 +190,10 @@ class Model:
         It ends with the start of a new turn of the assistant's, unless `add_generation_prompt` is
         False. With `continue_final_message`, it ends with the last message's text instead.
         """
-        ending = add_generation_prompt, continue_final_message
-        return self._parts.reader.read_chat(messages, variables or {}, *ending)
+        new_turn = optional_flag("add_generation_prompt", add_generation_prompt)
+        continuing = optional_flag("continue_final_message", continue_final_message)
+        given = {} if variables is None else variables
+        return self._parts.reader.read_chat(messages, given, new_turn, continuing)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return spell(self.tokenizer, check_ids(ids, self.info.vocab_size))
@@ -223,7 +228,7 @@ class Model:
         trace: Trace | None = None,
     ) -> Call:
         lineup = lineup_for(self._plan, experiment)
-        return Call(self._plan, lineup, capture, record=record, trace=trace)
+        return Call(self._plan, lineup, capture, record=flag("record", record), trace=trace)
 
     def _sequences(self) -> Sequences:
         return Sequences(self._parts.backend, self.info.context_length)
@@ -471,12 +476,16 @@ class Model:
         capture: Iterable[str] = (),
     ) -> list[Score]:
         """As `score`, for many prompts in shared passes. Each must fit the context."""
-        given = self._parts.reader.listed(prompts)
-        after = [None] * len(given) if continuations is None else self._parts.reader.listed(continuations)
+        given = as_batch(prompts)
+        after = [None] * len(given) if continuations is None else as_batch(continuations)
         if len(after) != len(given):
             raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
         texts = [self._scored(*pair, False) for pair in zip(given, after, strict=True)]
         return score_texts(self._sequences(), self._call(experiment, capture), texts)
+
+
+def require_model(value: object, name: str = "model") -> None:
+    require_instance(name, value, Model, "a model that ember.load has opened")
 
 
 def parts_of(model: Model) -> LoadedModel:

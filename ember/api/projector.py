@@ -1,25 +1,23 @@
 """An opened mmproj file, which turns an image or a clip into tokens."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from ember.audit.identity import ModelIdentity
+from ember.provenance.identity import ModelIdentity
 from ember.errors import EmberError, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.media.medium import Floats, Medium
 from ember.models.config import warn_of_unknown_key
 from ember.models.projectors import build_encoder_plan
-from ember.plan.ops import ModelInfo, Plan
+from ember.plan.plan import ModelInfo, Plan
 from ember.row_tokens import RowToken
 from ember.backends.protocol import Backend
-from ember.runtime.encoder import Encoder
-from ember.runtime.hooks import Hooks
+from ember.runtime.encoder import Audience, EncodedRows, Encoder
+from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
 from ember.text.tokenizer import Tokenizer
 
-IMAGE_SLOT = "<image>"
 _AUDIO_SLOT = 0  # No token stands for audio.
 
 # The keys under `clip.`, and then under its tower, that are read or that repeat a tensor's shape.
@@ -37,7 +35,7 @@ class Projector:
         self, file: GGUFFile, model: ModelInfo, backend_for: Callable[[Plan], Backend]
     ) -> None:
         plan = build_encoder_plan(file)
-        if (width := plan.parts[-1][1].logits.width) != model.hidden_size:
+        if (width := plan.parts[-1][1].output.width) != model.hidden_size:
             raise EmberError(
                 f"{file.path} makes rows of width {width}, but {model.name} reads rows of "
                 f"{model.hidden_size}: use the projector that was published with this model"
@@ -65,14 +63,14 @@ class Projector:
     def tokens(self, medium: Medium, tokenizer: Tokenizer) -> list[int]:
         """Nothing is encoded yet."""
         plan, source = self.encoder.plan, MediumRows(medium, self)
-        if medium._tower != plan.tower:
+        if tower_of(medium) != plan.tower:
             raise EmberError(
                 f"{self.identity.path} is for {plan.tower}, and cannot encode {medium}"
             )
         slot = _AUDIO_SLOT if plan.tower == "audio" else self._marks(IMAGE_SLOT, tokenizer)[0]
         tokens: list[int] = []
         n_rows = 0
-        for text in medium._layout(self.keys):
+        for text in source.prepared.layout():
             if text is None:
                 tokens += (RowToken(slot, source, n_rows + i) for i in range(plan.n_rows))
                 n_rows += plan.n_rows
@@ -82,9 +80,8 @@ class Projector:
 
     def _marks(self, text: str, tokenizer: Tokenizer) -> list[int]:
         ids = tokenizer.encode(text, special=True)
-        if sum(label[:1] + label[-1:] == "<>" for label in tokenizer._labels(ids)) != text.count(
-            "<"
-        ):
+        n_marks = sum(label[:1] + label[-1:] == "<>" for label in tokenizer.labels(ids))
+        if n_marks != text.count("<"):
             raise EmberError(
                 f"the model has no tokens for {text.strip()}, so {self.identity.path} is not its "
                 "projector: use the one that was published with it"
@@ -93,24 +90,18 @@ class Projector:
 
 
 @dataclass(frozen=True)
-class MediumRows:
+class MediumRows(EncodedRows):
     """The `RowSource` of a medium. It is encoded once, and again only when hooks listen inside."""
 
     medium: Medium
     projector: Projector
 
-    def rows(self, hooks: Hooks | None, sequence: int) -> Floats:
-        encoder, known = self.projector.encoder, self.medium._encoded
-        if encoder.is_watched(hooks):
-            return encoder.encode(self.medium._pieces(self.projector.keys), hooks, sequence)
-        if encoder not in known:
-            known[encoder] = encoder.encode(self.medium._pieces(self.projector.keys), None, 0)
-        return known[encoder]
-
     @cached_property
-    def input_sha256(self) -> str:
-        """Of what the encoder reads, which depends on the libraries that prepared it."""
-        running = hashlib.sha256()
-        for piece in self.medium._pieces(self.projector.keys):
-            running.update(piece.tobytes())
-        return running.hexdigest()
+    def prepared(self) -> Prepared:
+        return Prepared(self.medium, self.projector.keys)
+
+    def rows_before(self, audience: Audience) -> Floats:
+        return self.projector.encoder.encode(self.prepared.pieces(), audience)
+
+    def rows(self) -> Floats:
+        return self.prepared.rows(self.projector.encoder, lambda: self.rows_before(Audience()))

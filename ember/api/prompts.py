@@ -8,24 +8,26 @@ from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids, is_many, require_instance, warn
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.records import is_table
+from ember.formats.records import require_plain_list
 from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
-from ember.api.projector import IMAGE_SLOT, Projector
-from ember.plan.ops import ModelInfo
-from ember.row_tokens import shared_length
-from ember.backends.protocol import Floats
-from ember.runtime.batch import check_prompt, row_tokens
+from ember.api.projector import Projector
+from ember.media.prepared import IMAGE_SLOT
+from ember.plan.plan import ModelInfo
+from ember.row_tokens import GivenRows, RowToken, shared_length
+from ember.plan.values import Floats
 from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
 from ember.text.contents import Messages, check_messages
-from ember.text.tokenizer import Tokenizer
+from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos
 
-#: Text, token ids, or a list of chunks: text, ids, images, audio and arrays of embedding rows.
-Prompt = str | Iterable[int] | Sequence[str | int | Iterable[int] | Medium | Floats]
+#: Text, token ids, a conversation's messages, or a list of chunks. A chunk is text, ids, an image,
+#: a clip or an array of embedding rows.
+Prompt = str | Iterable[int] | Messages | Sequence[str | int | Iterable[int] | Medium | Floats]
 
 _PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
 _TOKENS_A_CUT = 64  # Far more than cutting a text in two can add.
@@ -40,16 +42,36 @@ def is_id(item: object) -> bool:
     return isinstance(item, SupportsIndex) and not getattr(item, "ndim", 0)
 
 
-def require_plain_list(given: object, name: str) -> None:
-    """Refuses what Python can loop over, but would give something else than its user means."""
-    kind = type(given).__name__
-    if is_table(given):
+def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[int]:
+    """Tokens that native code may index with, for a context that already holds `used`."""
+    tokens = check_ids(ids, info.vocab_size)
+    if not tokens:
+        raise EmberError("the prompt is empty: there must be at least one token")
+    if used + len(tokens) > n_ctx:
+        held = f" after the {used} that it holds" if used else ""
+        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}")
+    return tokens
+
+
+def row_tokens(rows: NDArray[Any], info: ModelInfo) -> list[int]:
+    """For one embedding row, or several. Their id is 0."""
+    if rows.ndim not in (1, 2) or rows.shape[-1] != info.hidden_size:
         raise EmberError(
-            f"{name} cannot be a {kind}, whose items are its columns' names: give one column, "
-            'such as table["prompt"]'
+            f"embedding rows must have width {info.hidden_size}, not shape {rows.shape}"
         )
-    if isinstance(given, bytes | bytearray):
-        raise EmberError(f"{name} cannot be {kind}: decode it to text")
+    source = GivenRows(np.array(rows, np.float32, ndmin=2))
+    return [RowToken(0, source, index) for index in range(len(source.values))]
+
+
+def as_batch(prompts: Iterable[Prompt]) -> list[Prompt]:
+    if _is_conversation(prompts) or (not is_many(prompts) and not isinstance(prompts, bytes)):
+        raise EmberError("a batch is a list of prompts, not one prompt")
+    require_plain_list(prompts, "a batch")
+    return list(prompts)
+
+
+def _is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _has_chunks(prompt: object) -> bool:
@@ -104,7 +126,7 @@ class PromptReader:
     def _image_slot(self) -> int | None:
         if self._projector is None or self._projector.encoder.plan.tower != "vision":
             return None
-        tokens = self.tokenizer._vocabulary.tokens
+        tokens = vocabulary_of(self.tokenizer).tokens
         return tokens.index(IMAGE_SLOT) if IMAGE_SLOT in tokens else None
 
     def tokenize(
@@ -151,12 +173,15 @@ class PromptReader:
         require_plain_list(prompt, "a prompt")
         if isinstance(prompt, set | frozenset):
             raise EmberError("a prompt cannot be a set, which has no order: give a list")
+        if _is_conversation(prompt):  # One that ends with an answer is taken as it stands.
+            check_messages(prompt)
+            return self.read_chat(prompt, {}, prompt[-1]["role"] != "assistant", None), []
         if not _has_chunks(prompt):
             return self.tokenize(prompt) if isinstance(prompt, str) else prompt, []
         each = list(map(self._chunk_ids, prompt))
         ids = own = list(chain.from_iterable(each))
         if isinstance(prompt[0], str | Medium):
-            ids = self.tokenizer._with_bos(own, None)
+            ids = with_bos(self.tokenizer, own)
         starts = accumulate(map(len, each), initial=len(ids) - len(own))
         return ids, [range(*ends) for ends in pairwise(starts)]
 
@@ -181,10 +206,7 @@ class PromptReader:
         return Tokens(ids, chunks or [range(len(ids))])
 
     def read_each(self, prompts: Iterable[Prompt]) -> list[Tokens]:
-        if not is_many(prompts) and not isinstance(prompts, bytes):
-            raise EmberError("a batch is a list of prompts, not one prompt")
-        require_plain_list(prompts, "a batch")
-        return list(map(self.read_one_of_many, prompts))
+        return list(map(self.read_one_of_many, as_batch(prompts)))
 
     def read_chat(
         self,
@@ -224,6 +246,6 @@ class PromptReader:
         if not isinstance(continuation, str):
             return ids + check_ids(continuation, size), len(ids)
         if not isinstance(prompt, str):
-            raise EmberError("a continuation may be text only if the prompt is: tokenize it first")
+            return ids + check_ids(self.tokenizer.encode_continuation(continuation), size), len(ids)
         joined = check_ids(self.tokenize(prompt + continuation), size)
         return joined, shared_length(ids, joined)

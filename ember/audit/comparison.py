@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, flag, is_many
 from ember.experiments.protocol import Event, Experiment
-from ember.model import Model, Run, require_model
-from ember.plan.ops import ModelInfo
+from ember.api.model import Model, parts_of, require_model
+from ember.api.results import Run
+from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.api.prompts import Prompt
 from ember.text.probabilities import kl_of_logits
@@ -92,7 +93,7 @@ def compare(
     require_model(other, "other")
     attribute = flag("attribute", attribute)
     _require_same_shape(reference, other)
-    tokens = reference._ids(prompt)
+    tokens = reference.encode(prompt)
     if isinstance(prompt, str) and other.detokenize(tokens) != reference.detokenize(tokens):
         raise EmberError("the two models have different vocabularies: the same ids are other text")
     named = reference.sites if sites is None else sites
@@ -113,7 +114,7 @@ def compare(
 
 def _require_same_shape(reference: Model, other: Model) -> None:
     def shape(model: Model) -> dict[str, object]:
-        sites = {str(site): hook.shape for site, hook in model._backend.plan.hooks.items()}
+        sites = {str(site): model.site_shape(site) for site in model.sites}
         info = model.info
         return {"architecture": info.architecture, "layer count": info.n_layers, **sites}
 
@@ -140,6 +141,9 @@ def _relative_error(expected: Floats, actual: Floats) -> float:
 
 def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
     first_non_finite = None
+    if site.stage == "scores":  # Minus infinity marks the keys that a row cannot see.
+        unseen = np.isneginf(expected) & np.isneginf(actual)
+        expected, actual = (np.where(unseen, np.float32(0), each) for each in (expected, actual))
     for which, values in (("other", actual), ("reference", expected)):
         if not (finite := np.isfinite(values)).all():
             first_non_finite = (
@@ -197,12 +201,18 @@ def _attribute(reference: Model, other: Model, tokens: list[int]) -> list[PartEr
     parts = [
         _part_error(reference, clean, site, own)
         for site, own in own_outputs.items()
-        # Outside Gemma 4 nothing stands between the MLP and the layer's output.
-        if site.stage != "after_layer" or reference.info.architecture == "gemma4"
+        if site.stage != "after_layer" or _has_remainder(reference, site)
     ]
     return sorted(
         parts, key=lambda part: -math.inf if math.isnan(part.own_error) else -part.own_error
     )
+
+
+def _has_remainder(model: Model, after_layer: Site) -> bool:
+    """Whether more than one addition stands between the MLP and the layer's output."""
+    plan = parts_of(model).backend.plan
+    first, last = (plan.at[Site(site)] for site in (f"{after_layer.layer}:after_mlp", after_layer))
+    return plan.ops.index(last) - plan.ops.index(first) > 2
 
 
 def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartError:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-import ember
+from ember.api.model import Model
+from ember.api.results import Run
 from ember.formats.json_files import Json, json_text
 from ember.formats.output import whole_file
 
@@ -17,7 +18,7 @@ def sidecar_of(path: Path) -> Path:
 
 
 def write_dumps(
-    model: ember.Model, run: ember.Run, manifest: Json, logits: Path | None, layers: Path | None
+    model: Model, run: Run, manifest: Json, logits: Path | None, layers: Path | None
 ) -> None:
     """No file is replaced until all are written."""
     with ExitStack() as drafts:
@@ -36,7 +37,7 @@ def write_dumps(
             describe(layers, layers_shape=outputs.shape)
 
 
-def _sidecar(model: ember.Model, manifest: Json) -> Json:
+def _sidecar(model: Model, manifest: Json) -> Json:
     execution, ids = manifest["execution"], manifest["result"]["prompt_token_ids"]
     source = {
         "prompt": execution["prompt"],
@@ -45,7 +46,7 @@ def _sidecar(model: ember.Model, manifest: Json) -> Json:
     }
     offsets, matches = None, None  # A chat's ids come from no one text.
     if execution["prompt"] is not None:
-        located = model.tokenizer._byte_offsets(execution["prompt"])
+        located = model.tokenizer.byte_offsets(execution["prompt"])
         added = len(ids) - len(located)
         offsets = [(0, 0)] * added + [span for _, span in located]
         matches = [token for token, _ in located] == ids[added:]

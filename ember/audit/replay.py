@@ -8,22 +8,22 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
-from ember.audit.manifest import Manifest, check_manifest
+from ember.provenance.manifest import Manifest, check_manifest
 from ember.errors import EmberError, as_path, is_many, warn, whole_number
-from ember.experiments import ActivationStats, Edits, ZeroLayerOutput
-from ember.experiments.edit_list import rebuild_edit
-from ember.experiments.protocol import Experiment
+from ember.experiments.lineup import AnyExperiment, rebuild_lineup
+from ember.text.tokenizer import by_rules
+from ember.api.load import load
 from ember.formats.json_files import Json
-from ember.formats.sources import find_cached, find_model, hub_name, projector_beside, source_of
+from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
 from ember.api.projector import MediumRows
 from ember.api.media_records import place_rows, stored_rows
-from ember.api.model import Model, load
+from ember.api.model import Model, parts_of
 from ember.api.loading import GpuLayers
 from ember.row_tokens import RowSource
-from ember.runtime.batch import check_prompt
+from ember.api.prompts import check_prompt
 from ember.text.sampling import rebuild_chain
 from ember.version import ARITHMETIC_VERSION
 
@@ -58,7 +58,7 @@ def replay(
     *,
     threads: int | None = None,
     tokenizer: StrPath | None = None,
-    experiment: Experiment | None = None,
+    experiment: AnyExperiment = None,
     mmproj: StrPath | None = None,
     media: Sequence[Medium | StrPath] | None = None,
     n_gpu_layers: GpuLayers | None = None,
@@ -88,7 +88,7 @@ def replay(
             ]
         )
     if experiment is None and "experiment" in recorded["execution"]:
-        experiment = _built_in(recorded["execution"]["experiment"])
+        experiment = rebuild_lineup(recorded["execution"]["experiment"])
     if not isinstance(model, Model):
         if model is None:
             model = _find(recorded["model"], "model", "model", folder)
@@ -119,7 +119,7 @@ def replay(
         warn("a loaded model is used as it is: give tokenizer, mmproj and type to ember.load")
 
     model = _by_tokenizer_rules(model, recorded["tokenizer"].get("rules_version", 1))
-    actual = model._parts.identity.description
+    actual = parts_of(model).identity.description
     causes = list(_other_model(recorded["model"], actual))
     n_of_metadata = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
     sources = _row_sources(recorded, model, media, folder)
@@ -151,9 +151,9 @@ def replay(
 
 def _by_tokenizer_rules(model: Model, version: int) -> Model:
     """The same model, with the end tokens and the encoding that the recording ember had."""
-    reader = copy.copy(model._parts.reader)
-    reader.given_tokenizer = model.tokenizer._by_rules(version)
-    return Model(dataclasses.replace(model._parts, reader=reader))
+    reader = copy.copy(parts_of(model).reader)
+    reader.given_tokenizer = by_rules(model.tokenizer, version)
+    return Model(dataclasses.replace(parts_of(model), reader=reader))
 
 
 def _find(described: Json, what: str, flag: str, folder: Path) -> Path:
@@ -182,23 +182,6 @@ def _as_recorded(source: StrPath, described: Json) -> tuple[StrPath, str | None]
     return str(name), None if name.file else origin.get("type")
 
 
-def _built_in(recorded: Json) -> Experiment:
-    name, parameters = recorded["name"], recorded["parameters"]
-    if recorded["built_in"] and name == ActivationStats.name:
-        return ActivationStats()
-    try:
-        if recorded["built_in"] and name == ZeroLayerOutput.name:
-            return ZeroLayerOutput(parameters.get("layer"), parameters.get("stage"))
-        if recorded["built_in"] and name == Edits.name:
-            return Edits([rebuild_edit(edit) for edit in parameters.get("edits")])
-    except (EmberError, TypeError) as error:
-        raise EmberError(f"execution.experiment.parameters is damaged: {error}") from error
-    raise EmberError(
-        f"the experiment {name!r} is not built in, and a manifest holds no code. Replay it from "
-        "Python: ember.research.replay(manifest, experiment=...)"
-    )
-
-
 def _row_sources(
     recorded: Json, model: Model, media: Sequence[Medium | StrPath] | None, folder: Path
 ) -> list[RowSource]:
@@ -211,7 +194,7 @@ def _row_sources(
         if entry["kind"] == "rows":
             sources.append(stored_rows(entry))
             continue
-        if model._parts.projector is None:
+        if (projector := parts_of(model).projector) is None:
             raise EmberError("the run had a projector, but this model was loaded without mmproj")
         if (medium := next(given, None)) is None:
             if entry["path"] is None:
@@ -221,12 +204,12 @@ def _row_sources(
             tiles = bool(entry["options"].get("tiles"))
             medium = Image(medium, tiles) if entry["kind"] == "image" else Audio(medium)
         model.tokenize(medium)  # Checks that the projector is for this kind.
-        sources.append(MediumRows(medium, model._parts.projector))
+        sources.append(MediumRows(medium, projector))
     return sources
 
 
 def _run_again(
-    recorded: Json, model: Model, experiment: Experiment | None, sources: list[RowSource]
+    recorded: Json, model: Model, experiment: AnyExperiment, sources: list[RowSource]
 ) -> Manifest:
     execution, field = recorded["execution"], "result.prompt_token_ids"
     try:
@@ -335,5 +318,9 @@ def _other_results(recorded: Json, again: Json) -> Iterator[str]:
         ):
             yield f"result.steps[{i}].{difference}"
     results = (f"result.{key}" for key in ("generated_token_ids", "text", "stop_reason"))
-    counts = (f"execution.experiment.{key}" for key in ("intervention_count", "firings"))
-    yield from _differing(recorded, again, *results, "execution.modified", *counts)
+    counts = ["execution.experiment.intervention_count"]
+    was, now = ("firings" in each["execution"].get("experiment", {}) for each in (recorded, again))
+    # 0.4.0 did not count the firings of a subclass of Edits, and took it always to modify.
+    if was or not now or recorded["execution"]["experiment"]["built_in"]:
+        counts += ["execution.modified", "execution.experiment.firings"]
+    yield from _differing(recorded, again, *results, *counts)

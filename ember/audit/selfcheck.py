@@ -13,13 +13,18 @@ from ember import _cpu
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment
 from ember.levels import choose_level
-from ember.api.model import Model
-from ember.backends.lowering import Request
-from ember.plan.ops import ModelInfo
+from ember.api.model import Model, parts_of
+from ember.backends.schedule import Request
+from ember.backends.cpu.program import CpuSettings
+from ember.runtime.call import Call, lineup_for
+from ember.runtime.sequences import Sequences
+from ember.runtime.spans import Span
+from ember.plan.values import Floats
+from ember.plan.plan import ModelInfo
 from ember.plan.transforms.placement import on_host
 from ember.audit.comparison import compare
-from ember.runtime import cpu
-from ember.backends.protocol import Backend, Floats
+from ember.backends.cpu import kernels as cpu
+from ember.backends.protocol import Backend
 from ember.backends.cpu.backend import NativeBackend, NativeSession
 from ember.backends.reference import ReferenceBackend
 
@@ -49,13 +54,13 @@ class _Everywhere(Experiment):
 
 
 def _on(backend: Backend, model: Model) -> Model:
-    return Model(replace(model._parts, backend=backend))
+    return Model(replace(parts_of(model), backend=backend))
 
 
 def _native(model: Model, kernels: cpu.Kernels, threads: int) -> Model:
-    backend = model._backend
-    engine = NativeBackend(on_host(backend.plan), kernels, threads, precision=backend.precision)
-    return _on(engine, model)
+    backend = parts_of(model).backend
+    settings = CpuSettings(kernels, threads, precision=backend.precision)
+    return _on(NativeBackend(on_host(backend.plan), settings), model)
 
 
 def run_checks(model: Model) -> Iterator[Check]:
@@ -67,12 +72,12 @@ def run_checks(model: Model) -> Iterator[Check]:
     ids = ids[: min(24, model.info.context_length)]
     yield from _same_bits(model, ids)
     yield from _hooks_off(model, ids)
-    result = compare(_on(ReferenceBackend(model._backend.plan), model), model, ids)
+    result = compare(_on(ReferenceBackend(parts_of(model).backend.plan), model), model, ids)
     broken = [site.site for site in result.sites if site.first_non_finite]
     yield Check(
         "values are finite", not broken, f"not from {broken[0]} on" if broken else "at every site"
     )
-    limit = _KL_LIMITS[model._backend.precision]
+    limit = _KL_LIMITS[model.precision]
     worst = max(result.sites, key=lambda site: site.relative_error)
     yield Check(
         "native follows the reference",
@@ -95,7 +100,7 @@ def _same_bits(model: Model, ids: list[int]) -> Iterator[Check]:
         return np.concatenate([context.decode(piece, logits="all") for piece in pieces])
 
     ways: dict[str, Callable[[], Floats]] = {}
-    if any(op.on_device for op in model._backend.plan.ops):
+    if any(op.on_device for op in parts_of(model).backend.plan.ops):
         ways["on device and CPU"] = partial(whole, _native(model, kernels, threads))
     for n in (1, 2, 3):
         ways[f"on {n} thread(s)"] = partial(whole, _native(model, kernels, n))
@@ -130,18 +135,19 @@ def _hooks_off(model: Model, ids: list[int]) -> Iterator[Check]:
             allocated.append(peak - held)
 
     watched = _native(model, replace(kernels, program=Watched), cpu.choose_threads(None))
-    assert isinstance(watched._backend, NativeBackend)
-    segments = watched._backend.compiled(Request(frozenset(), True, True)).lowered.segments
+    backend = parts_of(watched).backend
+    assert isinstance(backend, NativeBackend)
+    segments = backend.program(backend.plan, Request(keep_state=True)).lowered.schedule.segments
     n_hooks = sum(len(taps) + bool(hook) for _, taps, hook in segments)
-    context = watched.context()
-    context.decode(ids[:1])
-    assert isinstance(context._session, NativeSession)
-    workspace = context._session.workspace
+    sequences, call = Sequences(backend, 2), Call(backend.plan, lineup_for(backend.plan, None))
+    sequences.append([Span(0, 0, ids[:1], [True])], call, "prefill")
+    assert isinstance(sequences.session, NativeSession)
+    workspace = sequences.session.workspace
     before = list(workspace.buffers)
     allocated.clear()
     tracemalloc.start()
     try:
-        context.decode(ids[:1])
+        sequences.append([Span(0, 1, ids[:1], [True])], call, "decode")
     finally:
         tracemalloc.stop()
     yield Check(

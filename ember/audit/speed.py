@@ -11,9 +11,10 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor
-from ember.api.model import Model
-from ember.plan import ops
-from ember.backends.lowering import Request, Rows, lower
+from ember.api.model import Model, parts_of
+from ember.plan.ops.linear import Linear
+from ember.backends.schedule import Extent, Request
+from ember.backends.lowering import lower
 from ember.backends.cpu.backend import NativeBackend
 from ember.backends.cpu.encoding import address
 
@@ -41,15 +42,14 @@ class Limits:
     """What a model's passes ask of the CPU, and what the CPU can give on the model's threads."""
 
     def __init__(self, model: Model) -> None:
-        backend = model._backend
-        if not isinstance(backend, NativeBackend) or backend.describe_device():
+        backend = parts_of(model).backend
+        if not isinstance(backend, NativeBackend) or "device" in backend.describe():
             raise EmberError("speed can be checked only on the native CPU backend")
-        self.threads, self._kernels = backend.threads, backend.kernels
+        self.threads, self._kernels = backend.settings.threads, backend.settings.kernels
         self._fast = backend.precision == "fast"
-        segments = lower(backend.plan, Request(frozenset(), True, True)).segments
-        steps = (step for segment in segments for stage in segment.stages for step in stage)
-        self._matmuls: list[tuple[Tensor, Rows]] = [
-            (op.weight, rows) for op, rows in steps if isinstance(op, ops.Linear)
+        waves = lower(backend.plan, Request(keep_state=True)).schedule.waves
+        self._matmuls: list[tuple[Tensor, Extent]] = [
+            (op.weight, extent) for wave in waves for op, extent in wave if isinstance(op, Linear)
         ]
 
     def bytes_read(self) -> int:
@@ -59,8 +59,8 @@ class Limits:
     def products(self, n_tokens: int) -> int:
         """In the matmuls of a pass that gives the last token's logits."""
         return sum(
-            math.prod(weight.shape) * (n_tokens if rows is Rows.ALL else 1)
-            for weight, rows in self._matmuls
+            math.prod(weight.shape) * (n_tokens if extent is Extent.ALL else 1)
+            for weight, extent in self._matmuls
         )
 
     def bytes_a_second(self) -> float:

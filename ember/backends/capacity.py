@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ember.errors import EmberError
 from ember.runtime import cgroups
-from ember.runtime.cgroups import read_system_file as _read
-from ember.runtime.openmp import usable_cpus
+from ember.backends.cgroups import read_system_file as _read
+from ember.backends.openmp import usable_cpus
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.

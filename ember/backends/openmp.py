@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ember.errors import warn
-from ember.runtime.cgroups import read_system_file
+from ember.backends.cgroups import read_system_file
 
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 

@@ -81,7 +81,7 @@ def tokenized(
     for record in rows:
         texts = [record.text(field) for field in fields]
         try:
-            prompts.append([model._ids(text) for text in texts])
+            prompts.append([model.encode(text) for text in texts])
             require_pair(model, prompts[-1][0], prompts[-1][-1])
         except EmberError as error:
             raise record.error(error) from error
@@ -91,6 +91,6 @@ def tokenized(
     if not answers:
         return Cases(by_field, kl_divergence(), {})
     right, wrong = map(list, zip(*answers, strict=True))
-    first = "{!r} minus {!r}".format(*model.tokenizer._labels(answers[0]))
+    first = "{!r} minus {!r}".format(*model.tokenizer.labels(answers[0]))
     note(f"the logit difference is {first}" + ", and so on" * (len(rows) > 1))
     return Cases(by_field, logit_difference(right, wrong), {"right": right, "wrong": wrong})

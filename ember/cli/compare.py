@@ -11,9 +11,9 @@ from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
 from ember.formats.output import check_outputs
-from ember.formats.sources import is_checkpoint
+from ember.convert.sources import is_checkpoint
 from ember.research import Comparison, compare
-from ember.research.comparison import SiteDifference
+from ember.audit.comparison import SiteDifference
 
 _PROMPT = "When John and Mary went to the shops, John gave the bag to"
 _PARTS_SHOWN = 10

@@ -84,7 +84,7 @@ class _Job:
     def prompt_of(self, text: str) -> str | list[int]:
         self.model._parts.reader.refuse_if_far_too_long([text, self.opening], self.limit)
         if self.opening is None:
-            return self.model._ids([*self.media, text]) if self.media else text
+            return self.model.encode([*self.media, text]) if self.media else text
         content = [*self.media, text] if self.media else text
         return self.model.tokenize_chat([*self.opening, {"role": "user", "content": content}])
 

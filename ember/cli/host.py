@@ -5,8 +5,8 @@ import platform
 
 import ember
 from ember.formats.json_files import Json
-from ember.recording import describe_runtime
-from ember.runtime.capacity import cpu_name
+from ember.api.recording import describe_runtime
+from ember.backends.capacity import cpu_name
 
 
 def describe_host(model: ember.Model) -> Json:

@@ -11,7 +11,7 @@ from ember.extras import require
 from ember.formats.hub import cache_folder
 from ember.levels import choose_level
 from ember.models import FAMILIES
-from ember.runtime import cpu
+from ember.backends.cpu import kernels as cpu
 from ember.version import ARITHMETIC_VERSION
 
 

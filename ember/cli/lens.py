@@ -22,7 +22,7 @@ def main(argv: list[str]) -> None:
     lens = logit_lens(model, text, args.positions, experiment)
     experiment_flags.report(experiment)
 
-    top, labels = lens.top(args.top), model.tokenizer._labels
+    top, labels = lens.top(args.top), model.tokenizer.labels
     table, rows = [], []
     for column, position in enumerate(lens.positions):
         [token] = labels([lens.tokens[position]])

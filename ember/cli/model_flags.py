@@ -6,7 +6,7 @@ from typing import Any
 import ember
 from ember.cli.arguments import Parser, at_least, checked, note
 from ember.errors import EmberError
-from ember.formats.sources import TYPES
+from ember.convert.sources import TYPES
 from ember.models import FAMILIES
 from ember.backends.protocol import PRECISIONS
 from ember.backends.cpu.numa import MODES

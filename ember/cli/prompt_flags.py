@@ -53,7 +53,7 @@ def require_prompt(parser: Parser, args: argparse.Namespace) -> str:
 def ids_in(record: Record, field: str, model: ember.Model) -> list[int]:
     text = record.text(field)
     try:
-        return model._ids(text)
+        return model.encode(text)
     except EmberError as error:
         raise record.error(error) from error
 

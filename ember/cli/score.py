@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     if not args.summary:
         print(f"{'index':>7}{'id':>8}{'logprob':>11}{'rank':>8}  token")
         for i, (logprob, rank) in enumerate(zip(logprobs, ranks, strict=True), score.start):
-            [token] = model.tokenizer._labels([score.tokens[i]])
+            [token] = model.tokenizer.labels([score.tokens[i]])
             print(f"{i:7}{score.tokens[i]:8}{logprob:11.4f}{rank:8}  {token!r}")
     print(
         f"{len(ranks)} tokens: log-probability {score.total:.4f}, perplexity {score.perplexity:.4f}"

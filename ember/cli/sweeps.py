@@ -79,7 +79,7 @@ def patch(argv: list[str]) -> None:
     tokens = {"clean_tokens": clean, "corrupt_tokens": corrupt}
     rows = _rows(
         sweep,
-        list(map(model.tokenizer._labels, clean)),
+        list(map(model.tokenizer.labels, clean)),
         *(sweep.clean[:, None, None], sweep.corrupt[:, None, None], sweep.recovered_by_prompt),
     )
     header = ["prompt", *_place_names(sweep), "value", "clean", "corrupt", "recovered"]
@@ -112,7 +112,7 @@ def ablate(argv: list[str]) -> None:
     print(f"Mean {sweep.metric} of {len(prompts)} prompt(s): {sweep.baseline.mean():.3f}")
     _print_largest(sweep, sweep.change, "change", sweep.change, args.top)
     baseline = sweep.baseline[:, None, None]
-    labels = list(map(model.tokenizer._labels, prompts))
+    labels = list(map(model.tokenizer.labels, prompts))
     rows = _rows(sweep, labels, baseline, sweep.values - baseline)
     header = ["prompt", *_place_names(sweep), "value", "baseline", "change"]
     figures = {"tokens": prompts} | answers | vars(sweep) | {"change": sweep.change}

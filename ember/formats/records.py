@@ -213,3 +213,15 @@ def _json(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
         if not isinstance(row, dict):
             raise EmberError(f"{path}, line {number}: expected a JSON object, not {row!r:.60}")
         yield number, row
+
+
+def require_plain_list(given: object, name: str) -> None:
+    """Refuses what Python can loop over, but would give something else than its user means."""
+    kind = type(given).__name__
+    if is_table(given):
+        raise EmberError(
+            f"{name} cannot be a {kind}, whose items are its columns' names: give one column, "
+            'such as table["prompt"]'
+        )
+    if isinstance(given, bytes | bytearray):
+        raise EmberError(f"{name} cannot be {kind}: decode it to text")

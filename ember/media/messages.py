@@ -6,7 +6,7 @@ from typing import Any
 
 from ember.errors import EmberError
 from ember.media.medium import Medium
-from ember.api.projector import IMAGE_SLOT
+from ember.media.prepared import IMAGE_SLOT
 from ember.text.contents import Message, Messages, new_mark
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.vocabulary import CARRIED_KEY
-from ember.formats.sources import describe_origin
+from ember.convert.sources import describe_origin
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
 _HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.

@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 
 from ember._summary import summarize
-from ember.errors import EmberError, as_path
+from ember.errors import EmberError, as_path, flag
 from ember.formats.json_files import Json, write_json
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan

@@ -14,6 +14,7 @@ from ember.experiments import AnyExperiment
 from ember.research import plots
 from ember.research.arrays import Doubles, Floats
 from ember.research.progress import progress_bar
+from ember.research.prompts import require_model
 
 _MOST_DRAWN = 64
 
@@ -43,6 +44,7 @@ def attention_patterns(
     experiment: AnyExperiment = None,
 ) -> Patterns:
     """Each of `heads` is a (layer, head) pair, or a layer's number for all of its heads."""
+    require_model(model)
     pairs, info = list[tuple[int, int]](), model.info
     for item in heads if isinstance(heads, Iterable) else [heads]:
         is_pair = isinstance(item, Collection) and np.shape(item) == (2,)
@@ -104,6 +106,7 @@ def head_scores(
     progress: bool = False,
 ) -> HeadScores:
     """The mean over `samples` prompts, each of `length` random ordinary tokens, twice."""
+    require_model(model)
     length, samples = whole_number("length", length, 2), whole_number("samples", samples, 1)
     ordinary = [i for i in model.tokenizer.ordinary_ids() if i < model.info.vocab_size]
     ordinary = ordinary or list(range(model.info.vocab_size))

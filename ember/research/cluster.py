@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -12,8 +11,7 @@ from typing import Any, TypeVar
 
 from ember.errors import EmberError, warn
 from ember.extras import require
-from ember.api.model import Model
-from ember.api.loading import Reference
+from ember import Model
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
@@ -31,14 +29,14 @@ _CURE = (
 
 
 @lru_cache(maxsize=4)
-def _opened(reference: Reference) -> Model:
-    return Model(reference.open("a worker"))
+def _opened(opener: Callable[[], Model]) -> Model:
+    return opener()
 
 
 def _on_worker(
-    work: Callable[[Model, Shard], Result], reference: Reference, shard: Shard
+    work: Callable[[Model, Shard], Result], opener: Callable[[], Model], shard: Shard
 ) -> Result:
-    return work(_opened(reference), shard)
+    return work(_opened(opener), shard)
 
 
 def _submit(client: Any, call: Callable[[], object]) -> Any:
@@ -150,19 +148,18 @@ def run_shards(
         return
     distributed = require("distributed", "dask", "a scheduler")
     # A Dask worker runs one task for each of its threads, and shards bring their media as rows.
-    engine = model._parts.engine._replace(threads=1, numa=None)
-    reference = replace(model._parts, engine=engine, projector=None).reference()
+    opener = model.opener(threads=1)
     waiting = iter(shards)
     running: dict[Any, Shard] = {}
     with _connected(scheduler) as client, ExitStack() as stack:
-        watch = _Watch(client, sum(stamp.size for stamp in model._parts.identity.stamps))
+        watch = _Watch(client, model.describe()["model"]["file_size_bytes"])
         finished: SimpleQueue[Any] = SimpleQueue()
         stack.callback(_cancel, client, running)
         while True:
             with _explained():
                 room = _SHARDS_A_THREAD * max(1, watch.threads()) - len(running)
             for shard in islice(waiting, max(room, 0)):
-                future = _submit(client, partial(_on_worker, work, reference, shard))
+                future = _submit(client, partial(_on_worker, work, opener, shard))
                 running[future] = shard
                 future.add_done_callback(finished.put)
             if not running:

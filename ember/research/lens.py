@@ -12,6 +12,7 @@ from ember.errors import indices_in, whole_number
 from ember.experiments import AnyExperiment, Job
 from ember.research import plots
 from ember.research.arrays import Floats
+from ember.research.prompts import require_model
 from ember.text.probabilities import exp, log_probabilities
 
 
@@ -59,6 +60,7 @@ def logit_lens(
 
     The model's own kernels do so, and the last row has the bits of its logits.
     """
+    require_model(model)
     tokens = model.encode(prompt)
     if isinstance(positions, str) and positions in ("last", "all"):
         chosen = list(range(len(tokens) - 1 if positions == "last" else 0, len(tokens)))

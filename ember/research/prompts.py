@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from ember import Audio, EmberError, Image, Model, Prompt
+from ember.errors import is_many, require_instance
 from ember.formats.records import require_plain_list
 
 Prompts = Prompt | Iterable[Prompt]
@@ -13,10 +14,15 @@ _GROUP_ROWS = 256  # One pass's worth.
 _GROUP_VALUES = 1 << 25  # Of the residual stream, in all layers. Captures are a few times that.
 
 
+def require_model(model: object) -> None:
+    require_instance("model", model, Model, "a model that ember.load has opened")
+
+
 def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[list[int]]:
     """One prompt, as text, ids, a conversation or chunks with media, or a list of prompts."""
+    require_model(model)
     require_plain_list(prompts, name)
-    each: list[Any] = list(prompts) if isinstance(prompts, Iterable) else []
+    each: list[Any] = list(prompts) if is_many(prompts) else []
     if isinstance(prompts, str):
         each = [prompts]
     elif not each:

@@ -15,7 +15,7 @@ from ember.experiments import Add, Edits, PerPrompt
 from ember.formats.control_vectors import read_control_vector, write_control_vector
 from ember.research.arrays import Floats
 from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, groups, token_lists
+from ember.research.prompts import Prompts, groups, require_model, token_lists
 
 Layers = int | Iterable[int] | None
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import whole_number
+from ember.errors import flag, whole_number
 from ember.text.lookup import Lookup
 from ember.text.probabilities import log_probabilities
 from ember.text.sampling import Sampler, SamplerChain
@@ -49,7 +49,7 @@ class Continuation:
         self.n_prefilled = 0
         self._tokenizer, self._decoder = tokenizer, tokenizer._decoder(after=prompt)
         self._n_ctx, self._shown = n_ctx, list[str]()
-        self._lookup = Lookup() if settings.speculate else None
+        self._lookup = Lookup() if flag("speculate", settings.speculate) else None
         #: None until it has ended.
         self.reason = self._limit_reached()
 

@@ -14,7 +14,7 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
-def _token_bytes(vocabulary: Vocabulary, token_id: int) -> bytes:
+def token_bytes(vocabulary: Vocabulary, token_id: int) -> bytes:
     if vocabulary.model == "none":
         return b"<%d>" % token_id
     if token_id >= len(vocabulary.tokens) or vocabulary.types[token_id] == TokenType.UNUSED:
@@ -37,7 +37,7 @@ class Decoder:
         self._at_start = vocabulary.add_space_prefix and all(t == vocabulary.bos for t in after)
 
     def feed(self, token_id: int) -> str:
-        piece = _token_bytes(self._vocabulary, token_id)
+        piece = token_bytes(self._vocabulary, token_id)
         if self._at_start and token_id != self._vocabulary.bos:
             piece, self._at_start = piece.removeprefix(b" "), False
         return self._utf8.decode(piece)

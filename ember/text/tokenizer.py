@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, as_path, check_ids, warn
 from ember.formats.encoders import build_encoder, prefixes_first_only
 from ember.formats.gguf_reader import GGUFFile, open_gguf
+from ember.formats.json_files import Json
 from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
-from ember.formats.vocabulary import CARRIED_KEY, RULES_VERSION, read_vocabulary
-from ember.text.decoding import Decoder
+from ember.formats.vocabulary import CARRIED_KEY, RULES_VERSION, TokenType, Vocabulary, read_vocabulary
+from ember.text.decoding import Decoder, token_bytes
 from ember.text.pieces import encode_pieces
 
 _SHORT_TEXT = 1000
@@ -52,12 +53,6 @@ class Tokenizer:
             self._vocabulary = given.in_place_of(self._vocabulary)
             self._path, self._encoder = given.path.absolute(), given.encoder
             self._sha256 = given.sha256
-
-    def _by_rules(self, version: int) -> Tokenizer:
-        """The same files as an earlier ember read them, to replay what it recorded."""
-        if version == self._vocabulary.rules_version:
-            return self
-        return Tokenizer(self._file, self._given, version)
 
     def __reduce__(self) -> tuple[object, ...]:
         size = len(self._vocabulary.tokens)
@@ -152,7 +147,7 @@ class Tokenizer:
             encoding: tokenizers.Encoding = encoder.encode(text, add_special_tokens=False)
             return encoding
 
-    def _byte_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+    def byte_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Each token but an added BOS, with the span of whole characters that it came from."""
         encoding = self._encoding(text, special=True)
         at = list(accumulate((len(character.encode()) for character in text), initial=0))
@@ -163,12 +158,63 @@ class Tokenizer:
         """Control tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""
         return self._decoder().whole(check_ids(ids, len(self._vocabulary.tokens)))
 
-    def _labels(self, ids: Iterable[int]) -> list[str]:
+    def labels(self, ids: Iterable[int]) -> list[str]:
         """Each token's own text, leading space included."""
-        return [self._decoder(after=[-1]).whole([token]) for token in ids]
+        return [piece.decode(errors="replace") for piece in self.token_bytes(ids)]
+
+    def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
+        """Each token's bytes, which may be only a part of a character."""
+        return [token_bytes(self._vocabulary, token) for token in check_ids(ids, 2**31)]
+
+    def ordinary_ids(self) -> list[int]:
+        """Of the tokens that are pieces of text, and not marks, bytes or padding."""
+        return [i for i, kind in enumerate(self._vocabulary.types) if kind == TokenType.NORMAL]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of text that follows other tokens: no BOS, and no space put before it."""
+        ids = self.encode(text, special=True)
+        if len(b"".join(self.token_bytes(ids))) <= len(text.encode()):
+            return ids
+        # SentencePiece has added a space, which it does only at the start of a text.
+        before, joined = (self.encode(f"\n{each}", special=True) for each in ("", text))
+        if joined[: len(before)] != before:
+            raise EmberError(f"{text!r:.100} cannot be tokenized by itself: give its ids")
+        return joined[len(before) :]
 
     def _decoder(self, after: Sequence[int] = ()) -> Decoder:
         return Decoder(self._vocabulary, after)
+
+
+# The rest of ember needs these too, but they are no part of the public class.
+
+
+def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    return tokenizer._vocabulary
+
+
+def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """If the file asks for one."""
+    return tokenizer._with_bos(ids, None)
+
+
+def spell(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """As `decode`, for ids that may lie in the padding past the vocabulary."""
+    return tokenizer._decoder().whole(ids)
+
+
+def describe_tokenizer(tokenizer: Tokenizer) -> Json:
+    return {
+        "path": tokenizer._path and str(tokenizer._path),
+        "sha256": tokenizer._sha256,
+        "rules_version": tokenizer._vocabulary.rules_version,
+    }
+
+
+def by_rules(tokenizer: Tokenizer, version: int) -> Tokenizer:
+    """The same files as an earlier ember read them, to replay what it recorded."""
+    if version == tokenizer._vocabulary.rules_version:
+        return tokenizer
+    return Tokenizer(tokenizer._file, tokenizer._given, version)
 
 
 def _check_text(text: object) -> None:

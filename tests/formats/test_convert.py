@@ -9,7 +9,8 @@ from helpers import assert_same_bits
 from safetensors.numpy import load_file, save_file
 
 import ember
-from ember.formats.convert import convert, find_checkpoint
+from ember.convert.writer import convert
+from ember.convert.checkpoint import find_checkpoint
 
 
 def converted(folder, kind="f32"):

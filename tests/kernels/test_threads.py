@@ -8,7 +8,7 @@ from kernel_bench import feed
 from ember.levels import choose_level
 from ember.plan import ops
 from ember.backends.lowering import Request
-from ember.runtime import cpu
+from ember.backends.cpu import kernels as cpu
 from ember.backends.protocol import PassRows
 from ember.backends.cpu.backend import NativeBackend
 from ember.backends.cpu.numa import Placement

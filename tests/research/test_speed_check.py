@@ -10,7 +10,7 @@ from kernel_bench import against_a_guard_page
 
 import ember
 from ember.research import speed
-from ember.runtime import cpu
+from ember.backends.cpu import kernels as cpu
 from ember.backends.capacity import cpu_name
 
 

@@ -15,7 +15,7 @@ from ember import _cpu
 from ember.levels import choose_level
 from ember.plan import ops
 from ember.backends.lowering import Request, lower
-from ember.runtime import cpu
+from ember.backends.cpu import kernels as cpu
 
 
 @pytest.fixture

@@ -134,5 +134,5 @@ def test_a_models_first_text_is_encoded_as_later_ones_are(tiny_file, real_file, 
         text, special = "".join(draw.choices(parts, k=draw.randrange(30))), draw.random() < 0.5
         first = ember.load(path).tokenizer
         assert first.encode(text, special=special) == whole.encode(text, special=special)
-        assert first._byte_offsets(text) == whole._byte_offsets(text)
+        assert first.byte_offsets(text) == whole.byte_offsets(text)
         assert first.encode("the other") == whole.encode("the other")

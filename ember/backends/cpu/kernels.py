@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from ember import _cpu
 from ember.errors import EmberError, whole_number
-from ember.runtime.capacity import default_threads, inherited_openmp
-from ember.runtime.openmp import loading_openmp, requested_threads
+from ember.backends.capacity import default_threads, inherited_openmp
+from ember.backends.openmp import loading_openmp, requested_threads
 
 if TYPE_CHECKING:
     from ember._kernels import Program

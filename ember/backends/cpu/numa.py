@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, one_of
-from ember.runtime.openmp import usable_cpus
+from ember.backends.openmp import usable_cpus
 
 NumaMode = Literal["distribute", "isolate", "numactl"]
 MODES = ("distribute", "isolate", "numactl")

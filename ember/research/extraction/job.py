@@ -15,7 +15,7 @@ from ember.errors import EmberError, as_path, flag, is_many, warn, whole_numbers
 from ember.experiments import Edits
 from ember.experiments.protocol import Experiment, Outcome
 from ember.formats.json_files import Json
-from ember.model import Model, require_model
+from ember.api.model import Model, require_model
 from ember.plan.sites import Site, resolve_sites
 from ember.api.recording import describe_experiment
 from ember.research.cluster import Scheduler, run_shards

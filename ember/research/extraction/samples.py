@@ -121,8 +121,8 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
     limit = min(settings.max_seq_len or model.info.context_length, model.info.context_length)
     try:
         model._parts.reader.refuse_if_far_too_long(prompt, limit)
-        located = model.tokenizer._byte_offsets(prompt)
-        ids = model._ids(model.tokenizer._with_bos([token for token, _ in located], None))
+        located = model.tokenizer.byte_offsets(prompt)
+        ids = model.encode(model.tokenizer._with_bos([token for token, _ in located], None))
     except EmberError as error:
         raise record.error(error) from error
     if len(ids) > limit:

@@ -13,7 +13,7 @@ from ember.experiments.protocol import Experiment
 from ember.api.model import Model
 from ember.plan.sites import Site
 from ember.research.prompts import groups
-from ember.backends.protocol import Floats
+from ember.plan.values import Floats
 from ember.runtime.batch import Span, evaluate
 from ember.runtime.hooks import Hooks
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json, write_json
-from ember.backends.protocol import Floats
+from ember.plan.values import Floats
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats import hub
-from ember.formats.convert.families import family_of
+from ember.convert.families import family_of
 from ember.formats.hub_names import parse_name
 from ember.formats.json_files import Json, read_json
 

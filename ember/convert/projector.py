@@ -6,10 +6,10 @@ from typing import ClassVar
 import gguf
 
 from ember.errors import EmberError, warn
-from ember.formats.convert.checkpoint import Checkpoint
-from ember.formats.convert.families import Idefics3
-from ember.formats.convert.family import Family, Keys
-from ember.formats.convert.writer import write_keys, write_tensors
+from ember.convert.checkpoint import Checkpoint
+from ember.convert.families import Idefics3
+from ember.convert.family import Family, Keys
+from ember.convert.writer import write_keys, write_tensors
 from ember.formats.json_files import Json, read_json
 
 # What transformers assumes for a key that config.json leaves out.

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.formats.convert.family import Family, Floats, Keys, rope_kind, text_settings
-from ember.formats.convert.gemma import Gemma3, Gemma4, Gemma4Unified
+from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
+from ember.convert.gemma import Gemma3, Gemma4, Gemma4Unified
 from ember.formats.json_files import Json
 
 

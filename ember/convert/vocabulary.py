@@ -7,8 +7,8 @@ from pathlib import Path
 from gguf import GGUFWriter
 
 from ember.errors import EmberError, warn
-from ember.formats.convert.tokenizer_check import encodes_alike
-from ember.formats.convert.tokenizer_files import (
+from ember.convert.tokenizer_check import encodes_alike
+from ember.convert.tokenizer_files import (
     read_if_there,
     read_settings,
     read_tokenizer,

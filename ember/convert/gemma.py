@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ember.formats.convert.family import Family, Floats, Keys, rope_kind, text_settings
+from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
 from ember.formats.json_files import Json
 
 _MEDIA_PARTS = ("vision_", "audio_", "embed_vision", "embed_audio", "multi_modal_projector")

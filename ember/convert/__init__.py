@@ -1,0 +1,1 @@
+"""Finds the model that a name means, and converts checkpoints to GGUF without torch."""
