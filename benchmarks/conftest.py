@@ -1,8 +1,8 @@
 import pytest
 
-from ember.levels import choose_level
-from ember.backends.cpu import kernels as cpu
 from ember.backends.capacity import cpu_name
+from ember.backends.cpu import kernels as cpu
+from ember.levels import choose_level
 
 _LINES = pytest.StashKey[list]()
 

@@ -67,7 +67,7 @@ def measure(path, args, bytes_a_second):
     model = ember.load(path, None, args.precision, n_gpu_layers=-1, device=args.device)
     print(f"\n{path.name}, {args.precision}: loaded in {time.perf_counter() - started:.1f} s")
     ids = np.random.default_rng(0).integers(0, model.info.vocab_size, max(args.depth, 512)).tolist()
-    n_bytes = sum(matrix.data.size for matrix in model._backend.weights.matrices)
+    n_bytes = sum(matrix.data.size for matrix in model._parts.backend.weights.matrices)
 
     for depth, n_sequences in ((16, 1), (args.depth, 1), (16, 8)):
         context = model.context()

@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ember.formats.output import whole_file
 from ember.convert.sources import cache_folder
+from ember.formats.output import whole_file
 
 
 @dataclass

@@ -11,9 +11,9 @@ import pytest
 from samples import SMOLVLM, noise_picture
 
 import ember
-from ember.convert.writer import convert
-from ember.convert.projector import convert_projector
 from ember.convert.checkpoint import find_checkpoint
+from ember.convert.projector import convert_projector
+from ember.convert.writer import convert
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "f16"])

@@ -15,16 +15,16 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from ember.api.load import load
+from ember.api.model import Model, parts_of, require_model
+from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
-from ember.convert.sources import hub_name
 from ember.formats.vocabulary import TokenType
-from ember.api.load import load
-from ember.api.model import Model, parts_of, require_model
-from ember.text.tokenizer import describe_tokenizer, vocabulary_of
 from ember.research.generation_options import read_options
 from ember.text.stops import StopStrings
+from ember.text.tokenizer import describe_tokenizer, vocabulary_of
 from ember.version import ARITHMETIC_VERSION, __version__
 
 try:
@@ -231,7 +231,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 keys, contexts, continuations = zip(*(requests[i] for i in batch), strict=True)
                 rooms = (self.max_length + 1 - len(each) for each in continuations)
                 scores = self._model.score_batch(
-                    map(self._fitted, contexts, rooms), self._experiment, continuations=continuations
+                    map(self._fitted, contexts, rooms),
+                    self._experiment,
+                    continuations=continuations,
                 )
                 for index, key, score in zip(batch, keys, scores, strict=True):
                     answers[index] = score.total, bool((score.ranks == 1).all())

@@ -1,13 +1,13 @@
 """Token ids that stand for embedding rows, so that a prompt with media is still a list of ids."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-class RowSource(Protocol):
+class RowSource(Hashable, Protocol):
     def rows(self) -> NDArray[np.float32]: ...
 
 

@@ -11,9 +11,9 @@ import tiny
 from helpers import rewrite
 
 import ember
+from ember.api.loading import BackendOptions
 from ember.cli.main import main
 from ember.extras import require
-from ember.api.loading import Engine
 
 MARKS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -61,11 +61,11 @@ def offloading(request):
             name = request.getfixturevalue("device")
 
             def engine(*arguments):
-                asked = Engine(*arguments)
+                asked = BackendOptions(*arguments)
                 settled = asked.backend != "native" or asked[-2:] != (None, None)
                 return asked if settled else asked._replace(n_gpu_layers=layers, device=name)
 
-            patch.setattr(ember.api.model, "Engine", engine)
+            patch.setattr(sys.modules["ember.api.load"], "BackendOptions", engine)
             patch.setattr(kernel_bench, "DEVICE", name)
         yield
 
@@ -127,10 +127,9 @@ def hearing(chat_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_file(tmp_path_factory):
     """A hub model, converted afresh. Without a network the test is skipped, except in CI."""
-    from ember.convert.writer import convert
-    from ember.convert.projector import convert_projector
     from ember.convert.checkpoint import find_checkpoint
-    from ember.convert.projector import has_projector
+    from ember.convert.projector import convert_projector, has_projector
+    from ember.convert.writer import convert
 
     folder = tmp_path_factory.mktemp("real")
 

@@ -5,9 +5,9 @@ import pytest
 from helpers import Probe
 
 import ember
-from ember import generation
-from ember.research import ControlVector, steering, strength_sweep
+from ember.api import generation
 from ember.backends.cpu.backend import NativeSession
+from ember.research import ControlVector, steering, strength_sweep
 
 
 @pytest.fixture

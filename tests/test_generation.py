@@ -4,7 +4,7 @@ import tiny
 from helpers import Probe, log_softmax
 
 import ember
-from ember import generation
+from ember.api import generation
 from ember.backends.cpu.backend import NativeSession
 
 

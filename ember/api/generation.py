@@ -83,7 +83,11 @@ class Generation:
             if piece := continuation.advance(logits):
                 yield piece
             is_last_row = n_read == len(span.tokens)
-            if continuation.reason or is_last_row or span.tokens[n_read] != continuation.history[-1]:
+            if (
+                continuation.reason
+                or is_last_row
+                or span.tokens[n_read] != continuation.history[-1]
+            ):
                 break
         if continuation.reason and len(self._continuations) > 1:
             self._sequences.truncate(span.sequence, 0)
@@ -134,7 +138,9 @@ class Stream(Iterator[str]):
     Arguments are checked when it is made, and the work is done as it is read.
     """
 
-    def __init__(self, generation: Generation, seed: int | None, recording: Recording | None) -> None:
+    def __init__(
+        self, generation: Generation, seed: int | None, recording: Recording | None
+    ) -> None:
         self.completion: Completion | None = None
         #: The seed in use. None without a sampler.
         self.seed = seed

@@ -7,8 +7,8 @@ from ember.api.loading import BackendOptions, GpuLayers, open_model
 from ember.api.model import Model
 from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
-from ember.errors import as_path, flag
 from ember.convert.sources import find_model, find_projector
+from ember.errors import as_path, flag
 
 
 def load(
@@ -39,7 +39,9 @@ def load(
     `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
     "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.
     """
-    options = BackendOptions(threads, precision, backend, numa, flag("packed", packed), n_gpu_layers, device)
+    options = BackendOptions(
+        threads, precision, backend, numa, flag("packed", packed), n_gpu_layers, device
+    )
     backends = options.backends()  # Before any download, since it checks the other arguments.
     path = find_model(source, type)
     loaded = open_model(path, find_projector(mmproj, source, path), options, backends)

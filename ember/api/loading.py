@@ -7,22 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ember.provenance.identity import ModelIdentity
+from ember.api.projector import Projector
+from ember.api.prompts import PromptReader
+from ember.backends.cpu import kernels as cpu
+from ember.backends.cpu.backend import NativeBackend
+from ember.backends.cpu.numa import NumaMode, place
+from ember.backends.cpu.program import CpuSettings
+from ember.backends.protocol import PRECISIONS, Backend, Precision
+from ember.backends.reference import ReferenceBackend
 from ember.errors import EmberError, one_of, whole_number
 from ember.extras import require
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.mapped_file import Stamp
 from ember.levels import choose_level
-from ember.api.projector import Projector
 from ember.models import build_plan
 from ember.plan.plan import Plan
-from ember.api.prompts import PromptReader
-from ember.backends.cpu import kernels as cpu
-from ember.backends.cpu.program import CpuSettings
-from ember.backends.protocol import PRECISIONS, Backend, Precision
-from ember.backends.cpu.backend import NativeBackend
-from ember.backends.cpu.numa import NumaMode, place
-from ember.backends.reference import ReferenceBackend
+from ember.provenance.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
 
 BackendFor = Callable[[Plan], Backend]
@@ -116,14 +116,18 @@ class LoadedModel:
         return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files))
 
 
-def open_model(path: Path, mmproj: Path | None, options: BackendOptions, backends: Backends) -> LoadedModel:
+def open_model(
+    path: Path, mmproj: Path | None, options: BackendOptions, backends: Backends
+) -> LoadedModel:
     file, projector = open_gguf(path), None
     plan = build_plan(file)
     if mmproj is not None:
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
     reader = PromptReader(file, plan.info, projector)
-    return LoadedModel(options, file, ModelIdentity(file), backends.for_model(plan), projector, reader)
+    return LoadedModel(
+        options, file, ModelIdentity(file), backends.for_model(plan), projector, reader
+    )
 
 
 class _File(NamedTuple):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ember.api.projector import MediumRows
 from ember.errors import EmberError
 from ember.formats.json_files import Json, array_from_json, array_to_json
-from ember.api.projector import MediumRows
 from ember.row_tokens import GivenRows, RowSource, RowToken, media_positions
 
 

@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
-from ember.api.loading import BackendOptions, GpuLayers, LoadedModel, ModelHandle, open_model
+from ember.api.loading import LoadedModel, ModelHandle
 from ember.api.prompts import Prompt, Tokens, as_batch
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
 from ember.api.running import Positions, positions_for_each, run_prompts, run_variants
 from ember.api.scoring import Scored, score_text, score_texts
-from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
 from ember.errors import EmberError, check_ids, flag, optional_flag, require_instance
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
-from ember.convert.sources import find_model, find_projector
 from ember.formats.weights import Weights
 from ember.media.medium import Medium
 from ember.plan.direct_path import DirectPath
@@ -280,7 +277,7 @@ class Model:
         captured = positions_for_each(positions, ids)
         results = run_prompts(self._parts.backend, call, ids, logits, captured)
         return [
-            Run(tokens, *result, None, chunks, captured and captured[i], weakref.ref(self))
+            Run(tokens, *result, None, chunks, captured[i] if captured else None, weakref.ref(self))
             for i, ((tokens, chunks), result) in enumerate(zip(prompts, results, strict=True))
         ]
 
@@ -493,7 +490,8 @@ def parts_of(model: Model) -> LoadedModel:
     return model._parts
 
 
-class _Opener(NamedTuple):
+@dataclass(frozen=True)
+class _Opener:
     handle: ModelHandle
 
     def __call__(self) -> Model:

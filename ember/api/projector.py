@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from ember.provenance.identity import ModelIdentity
+from ember.backends.protocol import Backend
 from ember.errors import EmberError, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.media.medium import Floats, Medium
+from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
 from ember.models.config import warn_of_unknown_key
 from ember.models.projectors import build_encoder_plan
 from ember.plan.plan import ModelInfo, Plan
+from ember.provenance.identity import ModelIdentity
 from ember.row_tokens import RowToken
-from ember.backends.protocol import Backend
 from ember.runtime.encoder import Audience, EncodedRows, Encoder
-from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
 from ember.text.tokenizer import Tokenizer
 
 _AUDIO_SLOT = 0  # No token stands for audio.

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.api.projector import Projector
 from ember.errors import EmberError, check_ids, is_many, require_instance, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.records import require_plain_list
 from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
-from ember.api.projector import Projector
 from ember.media.prepared import IMAGE_SLOT
 from ember.plan.plan import ModelInfo
-from ember.row_tokens import GivenRows, RowToken, shared_length
 from ember.plan.values import Floats
+from ember.row_tokens import GivenRows, RowToken, shared_length
 from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
 from ember.text.contents import Messages, check_messages
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos

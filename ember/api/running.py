@@ -58,7 +58,9 @@ def run_prompts(
             span.tokens, span.chosen = span.tokens[: max(own) + 1], span.chosen[: max(own) + 1]
     call.lineup.begin(prompts)
     only_captures = positions is not None and not computes_logits
-    results = call.step(backend.session(), spans, "prefill", keep_state=False, logits=not only_captures)
+    results = call.step(
+        backend.session(), spans, "prefill", keep_state=False, logits=not only_captures
+    )
     call.lineup.finish(Outcome(sum(map(len, prompts)), 0, 0))
     for span, prompt, rows in zip(spans, prompts, results, strict=True):
         captured = call.captures.take(span.sequence, len(prompt))

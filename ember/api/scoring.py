@@ -51,7 +51,7 @@ class Scored:
             token = self.tokens[self.start + len(self._ranks)]
             self._logprobs.append(log_probabilities(logits, token, 0)[0])
             better = np.count_nonzero(logits > logits[token])
-            self._ranks.append(1 + better + np.count_nonzero(logits[:token] == logits[token]))
+            self._ranks.append(int(1 + better + np.count_nonzero(logits[:token] == logits[token])))
         return True
 
     def result(self, captures: dict[Site, Floats]) -> Score:

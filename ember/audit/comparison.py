@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.api.model import Model, parts_of, require_model
+from ember.api.prompts import Prompt
+from ember.api.results import Run
 from ember.errors import EmberError, flag, is_many
 from ember.experiments.protocol import Event, Experiment
-from ember.api.model import Model, parts_of, require_model
-from ember.api.results import Run
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
-from ember.api.prompts import Prompt
 from ember.text.probabilities import kl_of_logits
 
 Floats = NDArray[np.float32]

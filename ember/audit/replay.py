@@ -8,23 +8,23 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
-from ember.provenance.manifest import Manifest, check_manifest
+from ember.api.load import load
+from ember.api.loading import GpuLayers
+from ember.api.media_records import place_rows, stored_rows
+from ember.api.model import Model, parts_of
+from ember.api.projector import MediumRows
+from ember.api.prompts import check_prompt
+from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.errors import EmberError, as_path, is_many, warn, whole_number
 from ember.experiments.lineup import AnyExperiment, rebuild_lineup
-from ember.text.tokenizer import by_rules
-from ember.api.load import load
 from ember.formats.json_files import Json
-from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
-from ember.api.projector import MediumRows
-from ember.api.media_records import place_rows, stored_rows
-from ember.api.model import Model, parts_of
-from ember.api.loading import GpuLayers
+from ember.provenance.manifest import Manifest, check_manifest
 from ember.row_tokens import RowSource
-from ember.api.prompts import check_prompt
 from ember.text.sampling import rebuild_chain
+from ember.text.tokenizer import by_rules
 from ember.version import ARITHMETIC_VERSION
 
 StrPath = str | os.PathLike[str]

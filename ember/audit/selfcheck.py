@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ember import _cpu
+from ember.api.model import Model, parts_of
+from ember.audit.comparison import compare
+from ember.backends.cpu import kernels as cpu
+from ember.backends.cpu.backend import NativeBackend, NativeSession
+from ember.backends.cpu.program import CpuSettings
+from ember.backends.protocol import Backend
+from ember.backends.reference import ReferenceBackend
+from ember.backends.schedule import Request
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment
 from ember.levels import choose_level
-from ember.api.model import Model, parts_of
-from ember.backends.schedule import Request
-from ember.backends.cpu.program import CpuSettings
+from ember.plan.plan import ModelInfo
+from ember.plan.transforms.placement import on_host
+from ember.plan.values import Floats
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span
-from ember.plan.values import Floats
-from ember.plan.plan import ModelInfo
-from ember.plan.transforms.placement import on_host
-from ember.audit.comparison import compare
-from ember.backends.cpu import kernels as cpu
-from ember.backends.protocol import Backend
-from ember.backends.cpu.backend import NativeBackend, NativeSession
-from ember.backends.reference import ReferenceBackend
 
 _TEXT = "When John and Mary went to the shops in 1987, John gave the bag to Mary, and then"
 _KL_LIMITS = {"high": 1e-5, "fast": 0.1}

@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ember.errors import EmberError
-from ember.formats.tensors import Tensor
 from ember.api.model import Model, parts_of
-from ember.plan.ops.linear import Linear
-from ember.backends.schedule import Extent, Request
-from ember.backends.lowering import lower
 from ember.backends.cpu.backend import NativeBackend
 from ember.backends.cpu.encoding import address
+from ember.backends.lowering import lower
+from ember.backends.schedule import Extent, Request
+from ember.errors import EmberError
+from ember.formats.tensors import Tensor
+from ember.plan.ops.linear import Linear
 
 _ROUNDS = 5  # Each times a job and then its limit, so that both meet the same load.
 _DECODE_STEPS = 8

@@ -7,10 +7,10 @@ import re
 import resource
 from pathlib import Path
 
-from ember.errors import EmberError
-from ember.runtime import cgroups
+from ember.backends import cgroups
 from ember.backends.cgroups import read_system_file as _read
 from ember.backends.openmp import usable_cpus
+from ember.errors import EmberError
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.

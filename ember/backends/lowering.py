@@ -84,11 +84,11 @@ def _fuse(tasks: list[Task]) -> list[Task]:
     fused: list[Task] = []
     for task in tasks:
         previous = fused[-1].op if fused else None
-        if previous and previous.out in task.op.inputs and n_readers[previous.out] == 1:
-            if both := task.op.after(previous):
-                fused[-1] = Task(both, task.extent)
-                continue
-        fused.append(task)
+        is_private = previous and previous.out in task.op.inputs and n_readers[previous.out] == 1
+        if previous and is_private and (both := task.op.after(previous)):
+            fused[-1] = Task(both, task.extent)
+        else:
+            fused.append(task)
     return fused
 
 

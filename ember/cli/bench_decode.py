@@ -58,7 +58,7 @@ def main(argv: list[str]) -> None:
         "architecture": model.info.architecture,
         **{name: vars(args)[name] for name in ("tokens", "warmups", "repetitions", "token_id")},
         "max_seq_len": limit,
-        "precision": model._backend.precision,
+        "precision": model.precision,
         "threads": host["threads"],
         "median_ns": int(median(samples)),
         "median_tokens_per_second": args.tokens * 1e9 / median(samples),

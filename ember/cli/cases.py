@@ -12,7 +12,7 @@ from ember.errors import EmberError, warn
 from ember.formats.records import Record, read_records
 from ember.research import Metric, kl_divergence, logit_difference
 from ember.research.metrics import token_of
-from ember.research.sweeps import require_pair
+from ember.research.prompts import require_pair
 
 _ANSWERS = ("right", "wrong")
 _PROMPT_HELP = {
@@ -68,7 +68,7 @@ def _answers(model: ember.Model, record: Record, prompt: str, exact: bool) -> It
         # Spreadsheets and people drop the space that begins most words' tokens.
         spaced = answer[0].isalnum() and ord(answer[0]) < 0xE00 and not prompt[-1].isspace()
         try:
-            yield token_of(model, " " * (spaced and not exact) + answer)
+            yield token_of(model, " " * (spaced and not exact) + answer, model.info.vocab_size)
         except EmberError as error:
             raise record.error(error) from error
 

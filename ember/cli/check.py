@@ -1,6 +1,10 @@
 """`ember check`."""
 
 import ember
+from ember.audit.selfcheck import run_checks
+from ember.audit.speed import measure_speeds
+from ember.backends.capacity import cpu_name
+from ember.backends.cpu.kernels import choose_threads
 from ember.cli.arguments import Parser
 from ember.cli.model_flags import (
     MODEL_HELP,
@@ -12,10 +16,6 @@ from ember.cli.model_flags import (
 )
 from ember.errors import EmberError
 from ember.levels import choose_level
-from ember.audit.speed import measure_speeds
-from ember.audit.selfcheck import run_checks
-from ember.backends.capacity import cpu_name
-from ember.backends.cpu.kernels import choose_threads
 
 
 def main(argv: list[str]) -> None:

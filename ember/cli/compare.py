@@ -6,14 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 import ember
+from ember.api.model import parts_of
+from ember.audit.comparison import SiteDifference
 from ember.cli.arguments import Parser, checked, note
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
+from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
 from ember.formats.output import check_outputs
-from ember.convert.sources import is_checkpoint
 from ember.research import Comparison, compare
-from ember.audit.comparison import SiteDifference
 
 _PROMPT = "When John and Mary went to the shops, John gave the bag to"
 _PARTS_SHOWN = 10
@@ -119,7 +120,7 @@ def main(argv: list[str]) -> None:
 
 
 def _is_same_file(a: ember.Model, b: ember.Model) -> bool:
-    first, second = (model._parts.identity.stamps for model in (a, b))
+    first, second = (parts_of(model).identity.stamps for model in (a, b))
     same_size = [stamp.size for stamp in first] == [stamp.size for stamp in second]
     return a.path.samefile(b.path) or (same_size and a.sha256 == b.sha256)
 

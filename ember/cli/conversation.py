@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 
 import ember
+from ember.api.model import parts_of
 from ember.cli.arguments import note
 
 _COMMANDS = "/reset forgets the history. /stats shows the last timings. /help. /quit or /exit."
@@ -45,7 +46,7 @@ def converse(
         elif command:
             asked = {"role": "user", "content": text}
             try:
-                model._parts.reader.refuse_if_far_too_long(text)
+                parts_of(model).reader.refuse_if_far_too_long(text)
                 if opening is not None:
                     ids = model.tokenize_chat([*opening, *turns, asked])
                 else:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ember.cli.arguments import Parser, note
+from ember.convert.sources import projector_beside
 from ember.errors import EmberError
 from ember.formats.output import check_apart, check_writable
-from ember.convert.sources import projector_beside
 
 
 def main(argv: list[str]) -> None:
@@ -26,10 +26,9 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     check_writable(args.output, is_model=True)
 
-    from ember.convert.writer import convert
-    from ember.convert.projector import convert_projector
     from ember.convert.checkpoint import find_checkpoint
-    from ember.convert.projector import has_projector
+    from ember.convert.projector import convert_projector, has_projector
+    from ember.convert.writer import convert
 
     checkpoint, outputs = find_checkpoint(args.source), [args.output]
     if has_projector(checkpoint):

@@ -10,10 +10,12 @@ from dataclasses import asdict
 from functools import partial
 
 import ember
+from ember.api.generation import read_to_end
+from ember.api.model import parts_of
+from ember.audit.dumps import sidecar_of, write_dumps
 from ember.cli import experiment_flags
 from ember.cli.arguments import note
 from ember.cli.conversation import converse, describe_timings
-from ember.audit.dumps import sidecar_of, write_dumps
 from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
 from ember.cli.model_flags import check_arch, load_model
@@ -22,9 +24,9 @@ from ember.errors import EmberError
 from ember.experiments import ActivationStats, ZeroLayerOutput
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
-from ember.api.generation import Settings
 from ember.text.chat import TEMPLATE_KEY
 
+_NOT_IN_JSON = ("manifest", "captures")
 _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(n):")
 
 
@@ -71,7 +73,7 @@ class _Job:
         self.limit = self.model.context(args.max_seq_len).n_ctx
         #: The messages that a chat starts with. None if this is no chat.
         self.opening: list[dict[str, str]] | None = None
-        if args.chat or (args.interactive and TEMPLATE_KEY in self.model._parts.file.metadata):
+        if args.chat or (args.interactive and TEMPLATE_KEY in parts_of(self.model).file.metadata):
             self.opening = (
                 [] if args.system is None else [{"role": "system", "content": args.system}]
             )
@@ -82,7 +84,7 @@ class _Job:
             self._check_length(self.prompt_of("Hello"), 0)
 
     def prompt_of(self, text: str) -> str | list[int]:
-        self.model._parts.reader.refuse_if_far_too_long([text, self.opening], self.limit)
+        parts_of(self.model).reader.refuse_if_far_too_long([text, self.opening], self.limit)
         if self.opening is None:
             return self.model.encode([*self.media, text]) if self.media else text
         content = [*self.media, text] if self.media else text
@@ -115,12 +117,12 @@ class _Job:
             raise
         if args.dump_gguf_metadata:
             write_json(
-                args.dump_gguf_metadata, dict(self.model._parts.file.metadata), sort_keys=True
+                args.dump_gguf_metadata, dict(parts_of(self.model).file.metadata), sort_keys=True
             )
         self._report_trace(trace)
         experiment_flags.report(self.experiment)
         if isinstance(stats := self.experiment, ActivationStats):
-            note(f"{stats.name} wrote {stats._count()} records to {stats.path}")
+            note(f"{stats.name} wrote {stats.n_records} records to {stats.path}")
 
     def _report_trace(self, trace: ember.Trace | None) -> None:
         if trace:
@@ -160,15 +162,17 @@ class _Job:
         """Stream the continuation to stdout, or print one line of JSON."""
         args, trace, record = self.args, self._new_trace(), bool(self.args.write_run_manifest)
         self._check_length(prompt, self.max_tokens)
-        settings = Settings(self.max_tokens, args.sampler, args.stop, args.logprobs, args.speculate)
-        stream = self.model._stream(prompt, settings, self.experiment, record, trace, reuse)
+        settings = self.max_tokens, args.sampler, args.stop, args.logprobs, self.experiment
+        stream = self.model.stream(
+            prompt, *settings, record=record, trace=trace, speculate=args.speculate, context=reuse
+        )
         if args.seed is None and args.temperature and stream.seed is not None:
             note(f"sampling with --seed {stream.seed}")
         with self._reported(trace):
             for piece in () if args.json else stream:
                 print(piece, end="", flush=True)
                 time.sleep(args.delay_ms / 1000)
-            done = stream._finished()
+            done = read_to_end(stream)
             print(_as_json(done) if args.json else "", flush=True)
             if record:
                 self._capped(done.manifest).save(args.write_run_manifest)
@@ -178,6 +182,6 @@ class _Job:
 
 
 def _as_json(done: ember.Completion) -> str:
-    fields = {name: value for name, value in vars(done).items() if name != "manifest"}
+    fields = {name: value for name, value in vars(done).items() if name not in _NOT_IN_JSON}
     fields["logprobs"] = None if done.logprobs is None else done.logprobs.tolist()
     return json_line({"schema_version": 1, **fields, "timings": asdict(done.timings)})

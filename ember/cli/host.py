@@ -4,13 +4,14 @@ import os
 import platform
 
 import ember
-from ember.formats.json_files import Json
+from ember.api.model import parts_of
 from ember.api.recording import describe_runtime
 from ember.backends.capacity import cpu_name
+from ember.formats.json_files import Json
 
 
 def describe_host(model: ember.Model) -> Json:
-    runtime = describe_runtime(model._backend)
+    runtime = describe_runtime(parts_of(model).backend)
     return {
         "cpu": cpu_name(numbered=False),
         "logical_cpus": os.cpu_count(),

@@ -4,6 +4,8 @@ from collections import Counter
 
 import ember
 from ember import _cpu
+from ember.api.model import parts_of
+from ember.backends.cpu import kernels as cpu
 from ember.cli.arguments import Parser
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, add_type, gpu_options
 from ember.errors import EmberError
@@ -11,7 +13,6 @@ from ember.extras import require
 from ember.formats.hub import cache_folder
 from ember.levels import choose_level
 from ember.models import FAMILIES
-from ember.backends.cpu import kernels as cpu
 from ember.version import ARITHMETIC_VERSION
 
 
@@ -60,7 +61,7 @@ def _devices() -> dict[str, str]:
 
 
 def _describe(model: ember.Model) -> dict[str, object]:
-    info, tensors = model.info, model._parts.file.tensors.values()
+    info, tensors = model.info, parts_of(model).file.tensors.values()
     types = Counter(tensor.type.name for tensor in tensors)
     return {
         "file": model.path,
@@ -73,5 +74,5 @@ def _describe(model: ember.Model) -> dict[str, object]:
         "context": info.context_length,
         "tensors": ", ".join(f"{count} {name}" for name, count in types.most_common()),
         "weights": f"{sum(tensor.data.size for tensor in tensors) / 1e6:.1f} MB",
-        **model._backend.describe_placement(),
+        **parts_of(model).backend.describe_placement(),
     }

@@ -4,12 +4,12 @@ import argparse
 from typing import Any
 
 import ember
-from ember.cli.arguments import Parser, at_least, checked, note
-from ember.errors import EmberError
-from ember.convert.sources import TYPES
-from ember.models import FAMILIES
-from ember.backends.protocol import PRECISIONS
 from ember.backends.cpu.numa import MODES
+from ember.backends.protocol import PRECISIONS
+from ember.cli.arguments import Parser, at_least, checked, note
+from ember.convert.sources import TYPES
+from ember.errors import EmberError
+from ember.models import FAMILIES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = (

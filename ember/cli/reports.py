@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import ember
+from ember.api.model import parts_of
 from ember.cli import experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, note
 from ember.formats.json_files import Json, write_json
@@ -75,8 +76,8 @@ def save(
     plot: Callable[[Path], object] | None = None,
 ) -> None:
     if args.json:
-        about = model._parts.identity.location | {"path": str(model.path)}
-        precision = model._backend.precision
+        about = parts_of(model).identity.location | {"path": str(model.path)}
+        precision = model.precision
         lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
         write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)
     if args.csv:

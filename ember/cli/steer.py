@@ -7,6 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import ember
+from ember.api.model import parts_of
 from ember.cli import arguments, prompt_flags, reports, sampler_flags
 from ember.cli.arguments import Parser, at_least, checked, note, number_list
 from ember.errors import EmberError, finite_number
@@ -54,7 +55,7 @@ def _parser() -> Parser:
 
 
 def _as_message(text: str, model: ember.Model) -> list[int]:
-    model._parts.reader.refuse_if_far_too_long(text)
+    parts_of(model).reader.refuse_if_far_too_long(text)
     return model.tokenize_chat([{"role": "user", "content": text}])
 
 

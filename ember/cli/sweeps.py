@@ -10,8 +10,9 @@ from ember.cli import cases, reports
 from ember.cli.arguments import Parser, add_scheduler, at_least, note
 from ember.cli.prompt_flags import prompts_in
 from ember.research import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
+from ember.research.cells import BY_HEAD, BY_POSITION
+from ember.research.grids import ABLATIONS, DIRECTIONS
 from ember.research.means import FIRST_POSITIONS
-from ember.research.sweeps import ABLATIONS, BY_HEAD, BY_POSITION, DIRECTIONS
 
 
 def _add_sweep_flags(parser: Parser) -> argparse._ArgumentGroup:

@@ -10,9 +10,9 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from ember.convert.families import family_of
 from ember.errors import EmberError
 from ember.formats import hub
-from ember.convert.families import family_of
 from ember.formats.hub_names import parse_name
 from ember.formats.json_files import Json, read_json
 
@@ -101,6 +101,7 @@ def find_checkpoint(source: str) -> Checkpoint:
     try:
         family_of(read_json(hub.download(name.repo, "config.json", name.revision)))
         patterns = ["*config.json", "tokenizer.json", "model*.safetensors*"]
+        patterns += ["special_tokens_map.json", "added_tokens.json"]
         patterns += ["chat_template.j*", "additional_chat_templates/*.jinja"]
         folder = hub.download_matching(name.repo, patterns, name.revision)
         if not any(folder.glob("*.safetensors")):

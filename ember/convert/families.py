@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError
 from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
 from ember.convert.gemma import Gemma3, Gemma4, Gemma4Unified
+from ember.errors import EmberError
 from ember.formats.json_files import Json
 
 

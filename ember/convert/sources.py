@@ -115,10 +115,9 @@ def _earlier(name: HubName, type: str) -> Path | None:
 def _converted(name: HubName, type: str) -> Path:
     if earlier := _earlier(name, type):
         return earlier
-    from ember.convert.writer import convert
-    from ember.convert.projector import convert_projector
     from ember.convert.checkpoint import find_checkpoint
-    from ember.convert.projector import has_projector
+    from ember.convert.projector import convert_projector, has_projector
+    from ember.convert.writer import convert
 
     # All types under one name are of one commit, so that they differ in nothing else.
     commit = next(filter(None, (_commit_of(_cached(name, each)) for each in TYPES)), None)

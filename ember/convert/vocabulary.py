@@ -6,7 +6,6 @@ from pathlib import Path
 
 from gguf import GGUFWriter
 
-from ember.errors import EmberError, warn
 from ember.convert.tokenizer_check import encodes_alike
 from ember.convert.tokenizer_files import (
     read_if_there,
@@ -14,6 +13,7 @@ from ember.convert.tokenizer_files import (
     read_tokenizer,
     spelling,
 )
+from ember.errors import EmberError, warn
 from ember.formats.json_files import Json, read_json
 from ember.formats.metadata import Metadata
 from ember.formats.tokenizer_json import TokenizerJson

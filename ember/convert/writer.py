@@ -10,11 +10,11 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ember.errors import EmberError, warn
 from ember.convert.checkpoint import Checkpoint, StoredTensor, widen
 from ember.convert.families import family_of
 from ember.convert.family import Family
 from ember.convert.vocabulary import write_vocabulary
+from ember.errors import EmberError, warn
 from ember.formats.gguf_writer import write_gguf
 
 _TYPES = {

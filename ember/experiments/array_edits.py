@@ -25,7 +25,12 @@ class _ArrayEdit(UniformEdit):
     """
 
     def __init__(
-        self, site: str, array: ArrayLike | PerPrompt[ArrayLike], *, axes: Axes | None = None, **where: Unpack[Where]
+        self,
+        site: str,
+        array: ArrayLike | PerPrompt[ArrayLike],
+        *,
+        axes: Axes | None = None,
+        **where: Unpack[Where],
     ) -> None:
         super().__init__(site, **where)
         if axes is not None:
@@ -149,9 +154,7 @@ class Add(_ArrayEdit):
     kind = "add"
     _keeps_old = "all"
 
-    def _changed(
-        self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]
-    ) -> ArrayLike:
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         return chosen + self._fitted(at, row_shape)
 
 
@@ -172,16 +175,16 @@ class Replace(_ArrayEdit):
     ) -> None:
         super().__init__(site, array, axes=axes, **where)
         self.at_first = None if at_first is None else self._checked(at_first)
-        if self.at_first is not None and (self._by_position or self.at_first.shape != self.array.shape):
+        if self.at_first is not None and (
+            self._by_position or self.at_first.shape != self.array.shape
+        ):
             raise EmberError(f"{self!r} needs at_first and its array to be one row each, alike")
 
     def _operand(self) -> Json:
         first = {} if self.at_first is None else {"at_first": array_to_json(self.at_first)}
         return super()._operand() | first
 
-    def _changed(
-        self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]
-    ) -> ArrayLike:
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         if self.at_first is None:
             return self._fitted(at, row_shape)
         is_first = (at.positions == 0).reshape(-1, *[1] * len(row_shape))
@@ -227,9 +230,7 @@ class ProjectOut(_ArrayEdit):
     def _operand(self) -> Json:
         return super()._operand() | ({} if self.subspace is None else {"subspace": self.subspace})
 
-    def _changed(
-        self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]
-    ) -> ArrayLike:
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         if not self.subspace:
             direction = self._fitted(at, row_shape).astype(np.float64)
             n_axes = min(direction.ndim, len(row_shape))

@@ -178,7 +178,10 @@ def _for_each_prompt(
     for number in range(counts[0]):
         own = {name: _item(value, number) for name, value in options.items()}
         listed = (own.get(name) for name in ("positions", "heads", "neurons"))
-        if any(isinstance(each, Sized) and getattr(each, "ndim", 1) and not len(each) for each in listed):
+        if any(
+            isinstance(each, Sized) and getattr(each, "ndim", 1) and not len(each)
+            for each in listed
+        ):
             yield None
             continue
         try:
@@ -327,5 +330,5 @@ class Noise(UniformEdit):
         site = zlib.crc32(at.site.encode())
         streams = (np.random.RandomState([self.seed, site, p]) for p in at.positions.tolist())
         noise = np.array([stream.standard_normal(row_shape[::-1]).T for stream in streams])
-        own = noise[self._index(np.arange(len(noise)), row_shape)]
+        own: NDArray[np.float64] = noise[self._index(np.arange(len(noise)), row_shape)]
         return chosen + (self.scale * own).astype(np.float32)

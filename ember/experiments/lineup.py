@@ -32,6 +32,10 @@ class Part:
     numbers: Sequence[int]
     _counts: list[list[int]] = field(default_factory=list)
 
+    def part(self, indices: Iterable[int]) -> Part:
+        """For a call with some of this part's prompts."""
+        return Part(self.experiments, [self.numbers[index] for index in indices])
+
     @property
     def firings(self) -> list[int]:
         """How often each edit fired in the last call that had this part."""
@@ -51,7 +55,9 @@ def _flattened(given: object) -> Iterator[Experiment | Edit | Part]:
             yield from _flattened(item)
     elif given is not None:
         is_function = callable(given) and not isinstance(given, type)
-        advice = ": give a function its sites with ember.hook(site, function)" if is_function else ""
+        advice = (
+            ": give a function its sites with ember.hook(site, function)" if is_function else ""
+        )
         raise EmberError(
             "an experiment must be an edit, an ember.hook, an instance of an ember.Experiment "
             f"subclass, or a list of such, not {given!r:.200}{advice}"
@@ -208,7 +214,7 @@ class Lineup:
             return described[0] | sites
         keys = ("name", "built_in", "modifies_execution")
         # An observer's parameters, such as its output's path, decide nothing about the run.
-        members = [
+        members: list[Json] = [
             {key: each[key] for key in keys}
             | {"parameters": each["parameters"] if each["modifies_execution"] else {}}
             for each in described

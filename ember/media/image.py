@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ember.errors import EmberError, warn
-from ember.errors import EmberError, flag
+from ember.errors import EmberError, flag, warn
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata

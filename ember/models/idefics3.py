@@ -3,7 +3,7 @@
 from ember.formats.metadata import Metadata
 from ember.models.encoder_blocks import encoder_stack
 from ember.plan.builder import Builder
-from ember.plan.values import Value, Floats
+from ember.plan.values import Floats, Value
 
 
 def n_positions(keys: Metadata) -> int:

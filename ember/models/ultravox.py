@@ -7,7 +7,7 @@ import numpy as np
 from ember.formats.metadata import Metadata
 from ember.models.encoder_blocks import encoder_stack
 from ember.plan.builder import Builder
-from ember.plan.values import Value, Floats
+from ember.plan.values import Floats, Value
 
 _POSITIONS = 1500
 _PROJECTOR_EPS = 1e-6

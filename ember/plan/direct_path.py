@@ -9,7 +9,8 @@ from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.values import Doubles, Rows, Value
 
-_NO_ROWS = Rows(*[np.zeros(0, np.int32)] * 3, np.zeros(0, bool))
+_NONE = np.zeros(0, np.int32)
+_NO_ROWS = Rows(_NONE, _NONE, _NONE, np.zeros(0, bool))  # No linear op depends on its rows.
 
 
 class DirectPath:
@@ -51,7 +52,10 @@ class DirectPath:
         """
         at_end, at_start = np.asarray(directions, np.float64), np.asarray(values, np.float64)
         n_rows = len(np.atleast_1d(at_end))
-        for name, array, x in (("directions", at_end, self._end), ("values", at_start, self._start)):
+        for name, array, x in (
+            ("directions", at_end, self._end),
+            ("values", at_start, self._start),
+        ):
             if array.shape != (shape := (n_rows, *x.shape(0))):
                 raise EmberError(f"{name} must have the shape {shape}, not {array.shape}")
         known = self._inputs_of_norms(at_start.reshape(n_rows, self._start.width))

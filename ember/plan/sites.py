@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from ember.errors import EmberError
+from ember.errors import EmberError, is_many
 
 LOGIT_STAGES = ("before_logits", "after_logits")
 TOWERS = ("vision", "audio")
@@ -93,7 +93,7 @@ def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int
     """Check names against a model's sites and expand them. The result is in execution order."""
     if isinstance(names, str):
         names = [names]
-    if not isinstance(names, Iterable):
+    if not is_many(names):
         raise EmberError(f"sites must be a list of names such as '4:after_mlp', not {names!r}")
     wanted = {site for name in names for site in _expand(name, available, n_layers)}
     return [site for site in available if site in wanted] if wanted else []

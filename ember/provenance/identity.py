@@ -5,9 +5,9 @@ import zlib
 from functools import cached_property
 from typing import Any
 
+from ember.convert.sources import describe_origin
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.vocabulary import CARRIED_KEY
-from ember.convert.sources import describe_origin
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
 _HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.

@@ -2,14 +2,14 @@
 
 import os
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Prompt
-from ember.errors import indices_in, whole_number
+from ember.errors import indices_in, is_many, whole_number
 from ember.experiments import AnyExperiment
 from ember.research import plots
 from ember.research.arrays import Doubles, Floats
@@ -46,8 +46,8 @@ def attention_patterns(
     """Each of `heads` is a (layer, head) pair, or a layer's number for all of its heads."""
     require_model(model)
     pairs, info = list[tuple[int, int]](), model.info
-    for item in heads if isinstance(heads, Iterable) else [heads]:
-        is_pair = isinstance(item, Collection) and np.shape(item) == (2,)
+    for item in heads if is_many(heads) else [heads]:
+        is_pair = isinstance(item, tuple | list | np.ndarray) and np.shape(item) == (2,)
         layer, head = item if is_pair else (item, None)
         [layer] = indices_in("layer", [layer], info.n_layers)
         own = range(info.n_heads) if head is None else indices_in("head", [head], info.n_heads)

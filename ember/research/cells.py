@@ -68,8 +68,13 @@ def _build(
         runs = list(reading.runs(model, donors, [], background, sites))
         values, logits = [run.captures for run in runs], [run.logits for run in runs]
     else:
-        n_rows = [n + len(each.continuation) for n, each in zip(lengths, reading.measures, strict=True)]
-        zeros = {site: Mean(np.zeros([n or 0 for n in model.site_shape(site)], np.float32)) for site in sites}
+        n_rows = [
+            n + len(each.continuation) for n, each in zip(lengths, reading.measures, strict=True)
+        ]
+        zeros = {
+            site: Mean(np.zeros([n or 0 for n in model.site_shape(site)], np.float32))
+            for site in sites
+        }
         values = [{site: (zeros | means)[site].rows(n) for site in sites} for n in n_rows]
     source = _Source(values, positions, by_position)
     return Built([_Cell(site, column, source) for site, column in cells], logits)
@@ -146,7 +151,9 @@ def _positions_in(model: Model, prompts: list[list[int]], given: Positions) -> l
     if not isinstance(given, PerPrompt):
         given = PerPrompt([whole_numbers("positions", given, from_end=True)] * len(prompts))
     if len(given.values) != len(prompts):
-        raise EmberError(f"there are {len(prompts)} prompt(s), but positions for {len(given.values)}")
+        raise EmberError(
+            f"there are {len(prompts)} prompt(s), but positions for {len(given.values)}"
+        )
     found = []
     for number, (prompt, own) in enumerate(zip(prompts, given.values, strict=True)):
         try:

@@ -9,9 +9,9 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from ember import Model
 from ember.errors import EmberError, warn
 from ember.extras import require
-from ember import Model
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")

@@ -116,7 +116,8 @@ def patch_sweep(
 
     `direction="noise"` copies the other way. `layers` limits the rows of the result. `positions`
     limits where a head or neuron is copied, or else the columns. Both runs of a pair are under
-    `experiment`, and a `loss` is of the clean tokens in both. The options are those of `sweep`, and every value has the bits of a full run.
+    `experiment`, and a `loss` is of the clean tokens in both. The options are those of `sweep`,
+    and every value has the bits of a full run.
     """
     one_of("direction", direction, DIRECTIONS)
     good, bad = token_pairs(model, clean, corrupt)
@@ -126,7 +127,9 @@ def patch_sweep(
     values, own, other = measure_variants(model, prompts, measures, cells, experiment, options)
     better, worse = (other, own) if direction == "denoise" else (own, other)
     grid = over, name_of(metric), cells.columns, cells.arranged(values)
-    return PatchSweep(*grid, direction, better, worse, layers=cells.layers, positions=cells.positions)
+    return PatchSweep(
+        *grid, direction, better, worse, layers=cells.layers, positions=cells.positions
+    )
 
 
 def ablation_sweep(

@@ -88,7 +88,9 @@ class Metric:
         if self.name == _DIFFERENCE:
             right, wrong = (
                 [token_of(model, each, size) for each in _for_each(name, side, len(prompts))]
-                for name, side in zip(("right answers", "wrong answers"), self._answers, strict=True)
+                for name, side in zip(
+                    ("right answers", "wrong answers"), self._answers, strict=True
+                )
             )
             return [Difference(pair) for pair in zip(right, wrong, strict=True)]
         if self.name == _LOG_PROBABILITY:

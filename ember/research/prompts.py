@@ -48,7 +48,7 @@ def groups(
     most_rows = max(n_rows, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
     first = n_own = n_all = 0
     for index, prompt in enumerate(prompts):
-        shared = _common_length(prompts[index - 1], prompt) if index > first else 0
+        shared = common_length(prompts[index - 1], prompt) if index > first else 0
         if index == first + 1 and shared > n_rows // 2:
             n_own -= shared  # Or a long start would leave no room for those who share it.
         if index > first and (n_own + len(prompt) - shared > n_rows or n_all > most_rows):
@@ -58,7 +58,7 @@ def groups(
     yield range(first, len(prompts))
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 

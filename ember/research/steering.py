@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import Completion, EmberError, Model, Prompt, SamplerChain
-from ember.errors import as_path, finite_number, indices_in, whole_number, whole_numbers
+from ember.errors import as_path, finite_number, indices_in, is_many, whole_number, whole_numbers
 from ember.experiments import Add, Edits, PerPrompt
 from ember.formats.control_vectors import read_control_vector, write_control_vector
 from ember.research.arrays import Floats
@@ -104,7 +104,7 @@ def strength_sweep(
 ) -> dict[float, Completion]:
     """A completion for each strength. All share one seed, so only the steering differs."""
     require_model(model)
-    if not isinstance(vector, ControlVector) or not isinstance(strengths, Iterable):
+    if not isinstance(vector, ControlVector) or not is_many(strengths):
         raise EmberError("expected a ControlVector and a list of strengths")
     ids = model.encode(prompt)
     scaled = {finite_number("a strength", s): vector._scaled(s, layers) for s in strengths}

@@ -161,7 +161,9 @@ def _run_shard(tick: Callable[[int], object] | None, model: Model, shard: _Shard
         except EmberError as error:
             raise EmberError(f"prompt {shard.numbers[prompt]}, {what}: {error}") from error
 
-    for prompt, variant, logits, _ in reading.runs(model, shard.prompts, variants, shard.background):
+    for prompt, variant, logits, _ in reading.runs(
+        model, shard.prompts, variants, shard.background
+    ):
         if variant is None:
             clean += [] if shard.donors_are_clean else [logits]
             baseline[prompt] = measured(prompt, logits, "without a variant")
@@ -218,7 +220,9 @@ def _checkpoint(
         return None
     described, identified = variants.describe()
     built_in = [repr(each) for each in measures if not isinstance(each, OfFunction)]
-    if key is None and not (identified and background.is_identified and len(built_in) == len(measures)):
+    if key is None and not (
+        identified and background.is_identified and len(built_in) == len(measures)
+    ):
         raise EmberError(
             "a checkpoint cannot tell whether your own functions have changed. Give "
             "checkpoint_key, any text that you change whenever they do"

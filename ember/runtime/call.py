@@ -145,7 +145,9 @@ class Call:
     ) -> None:
         size = session.state_bytes
         if keep_state:
-            n_bytes = sum(size(each.end) - size(each.start) for root in roots for each in root.walk())
+            n_bytes = sum(
+                size(each.end) - size(each.start) for root in roots for each in root.walk()
+            )
         else:
             n_bytes = max((size(span.end) for span in spans), default=0)
         n_bytes += 4 * n_logit_rows * self.plan.output.width

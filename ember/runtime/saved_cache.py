@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ember.provenance.identity import ModelIdentity
+from ember.backends.protocol import Backend, CacheValues
 from ember.errors import EmberError
 from ember.formats.output import whole_file
-from ember.backends.protocol import Backend, CacheValues
+from ember.provenance.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
 
 _FORMAT, _VERSION = "ember.kv-cache", "1"

@@ -82,7 +82,9 @@ class _LaterSites(Listener):
             assert isinstance(span, _Resumed)
             for lineup in (self._background, self._variants[span.variant]):
                 if look.site in lineup.sites and own.start < own.stop:
-                    event = PassRows([branch], "prefill").event(look.site, look.extent is Extent.ALL)
+                    event = PassRows([branch], "prefill").event(
+                        look.site, look.extent is Extent.ALL
+                    )
                     shown = values[own].copy()  # An experiment may keep it.
                     edited |= lineup.act(event, shown, counted=False)
                     values[own] = shown
@@ -122,7 +124,9 @@ class Variants:
     def _start_of(self, variant: Lineup) -> Site | None:
         """The last site to resume at that is not after any of the variant's."""
         if inside := [site for site in variant.sites if site.encoder]:
-            raise EmberError(f"a variant cannot act in an encoder, as at {inside[0]}: use run_batch")
+            raise EmberError(
+                f"a variant cannot act in an encoder, as at {inside[0]}: use run_batch"
+            )
         if not variant.sites:
             return None
         earlier = self._plan.sites[: min(map(self._order.__getitem__, variant.sites)) + 1]
@@ -164,17 +168,24 @@ class Variants:
         members = self._by_start[start]
         lineups = [self._background, *(self._variants[index] for index in members)]
         later = set[Site]().union(*(self._after(start, each.sites) for each in lineups))
-        listeners = [self._call.embedding_rows, _LaterSites(self._background, self._variants, later)]
+        listeners = [
+            self._call.embedding_rows,
+            _LaterSites(self._background, self._variants, later),
+        ]
         request = Request(stops=listeners[0].stops | listeners[1].stops)
         outputs, unchanged = Outputs(plan.output.width), list[VariantLogits]()
         # People list positions in rising order, and a fork serves again for an earlier position.
         roots = (
-            root for index in members[::-1] for root in self._roots(start, index, outputs, unchanged)
+            root
+            for index in members[::-1]
+            for root in self._roots(start, index, outputs, unchanged)
         )
         whole = not all(each.is_row_wise_at(later) for each in lineups)
         for branches in pack(roots, whole=whole, most_branches=_TOGETHER):
             rows = PassRows(branches, "prefill")
-            for span, logits in by_span(rows, forward(self._session, plan, request, rows, listeners)):
+            for span, logits in by_span(
+                rows, forward(self._session, plan, request, rows, listeners)
+            ):
                 outputs.put(span, logits)
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
                 assert isinstance(span, _Resumed)

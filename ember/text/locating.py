@@ -48,5 +48,8 @@ def find_text(tokenizer: Tokenizer, ids: list[int], text: str, occurrence: int |
         positions.update(own)
         covered = b"".join(pieces[own[0] : own[-1] + 1]).decode(errors="replace")
         if covered.strip() != text.strip():
-            warn(f"{text!r} is only a part of {covered!r}, whose positions are given. To silence this, find {covered!r}")
+            warn(
+                f"{text!r} is only a part of the tokens {covered!r}, whose positions are given. "
+                "Find that text to take them whole"
+            )
     return sorted(positions)

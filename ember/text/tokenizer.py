@@ -15,12 +15,18 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, as_path, check_ids, warn
+from ember.errors import EmberError, as_path, check_ids, flag, optional_flag, warn
 from ember.formats.encoders import build_encoder, prefixes_first_only
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.json_files import Json
 from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
-from ember.formats.vocabulary import CARRIED_KEY, RULES_VERSION, TokenType, Vocabulary, read_vocabulary
+from ember.formats.vocabulary import (
+    CARRIED_KEY,
+    RULES_VERSION,
+    TokenType,
+    Vocabulary,
+    read_vocabulary,
+)
 from ember.text.decoding import Decoder, token_bytes
 from ember.text.pieces import encode_pieces
 
@@ -107,6 +113,7 @@ class Tokenizer:
 
         With `special`, text such as `<|im_end|>` becomes that control token.
         """
+        add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
         if add_bos is None and (doubt := self._vocabulary.doubt):
             warn(f"{doubt}. To choose, give the ids of tokenize(text, add_bos=True or False)")
         return self._with_bos(self._encoding(text, special).ids, add_bos)

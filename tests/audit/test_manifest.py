@@ -8,8 +8,8 @@ import tiny
 from helpers import Probe, rewrite
 
 import ember
-from ember.provenance.manifest import SCHEMA_PATH
 from ember.experiments import ZeroLayerOutput
+from ember.provenance.manifest import SCHEMA_PATH
 
 # What scripts written for ember 0.1 read.
 ORIGINAL = {

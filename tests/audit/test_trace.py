@@ -4,10 +4,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import tiny
+from ember.audit.fingerprints import summary
 from helpers import assert_same_bits
 
 import ember
-from ember.audit.fingerprints import summary
 from ember.experiments import ZeroLayerOutput
 
 KINDS = {"Embedding", "RmsNorm", "MatMul", "MatMulQ8_0", "RoPE", "AttentionScore", "Silu"}

@@ -10,9 +10,9 @@ import pytest
 from helpers import SMOLLM2, assert_same_bits
 
 import ember
-from ember.cli import generate, generate_flags
-from ember.runtime import packing
+from ember.backends.cpu import packing
 from ember.backends.cpu.backend import NativeSession
+from ember.cli import generate, generate_flags
 
 EMBER = Path(sysconfig.get_path("scripts"), "ember")
 

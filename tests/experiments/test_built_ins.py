@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 import tiny
+from ember.audit.fingerprints import summary
 from helpers import assert_same_bits, rewrite
 
 import ember
-from ember.audit.fingerprints import summary
 from ember.experiments import ActivationStats, ZeroLayerOutput
 
 FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4"]

@@ -9,8 +9,8 @@ from helpers import assert_same_bits
 from safetensors.numpy import load_file, save_file
 
 import ember
-from ember.convert.writer import convert
 from ember.convert.checkpoint import find_checkpoint
+from ember.convert.writer import convert
 
 
 def converted(folder, kind="f32"):

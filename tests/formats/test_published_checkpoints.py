@@ -15,9 +15,9 @@ from published import edit_json
 from safetensors.numpy import load_file, save_file
 
 import ember
-from ember.convert.writer import convert
-from ember.convert.projector import convert_projector
 from ember.convert.checkpoint import find_checkpoint
+from ember.convert.projector import convert_projector
+from ember.convert.writer import convert
 
 
 def converted(folder):

@@ -3,16 +3,28 @@ import pytest
 from helpers import assert_same_bits
 from kernel_bench import feed, run
 
-from ember.plan import ops
+from ember.plan.ops.attention import Mix, Scores, Softmax, Store
+from ember.plan.ops.site import AtSite
+from ember.plan.sites import Site
+from ember.plan.values import KEYS, Axis, Cache, Value, contents_of, flat, like
 
 
-def attend(q, k, v, window, precision="high"):
-    (n, heads, d), cache = q.shape, ops.Cache(*k.shape[1:])
+def attend(q, k, v, window, precision="high", *, until="heads", sites=(), causal=True):
+    """Up to "scores", "pattern" or "heads". The ops on either side of `sites` stay apart."""
+    (n, heads, d), cache = q.shape, Cache(*k.shape[1:])
     query, key, value = (feed(x.reshape(n, -1)) for x in (q, k, v))
-    pattern = ops.Pattern((query.out,), ops.Value(heads, "pattern"), cache, window, 0.4)
-    mix = ops.Mix((pattern.out,), ops.Value(heads * d), cache, window)
-    store = ops.Store((key.out, value.out), cache)
-    return run([query, key, value, store, pattern, mix], range(n), None, precision).reshape(q.shape)
+    stored, by_key = contents_of(cache), Value((Axis("head", heads), KEYS))
+    ops = [key, value, Store((key.out, value.out, contents_of(cache)), stored), query]
+    for name, kind, out, scale in (
+        ("scores", Scores, by_key, 0.4),
+        ("pattern", Softmax, like(by_key), 1.0),
+        ("heads", Mix, flat(heads * d), 1.0),
+    ):
+        ops.append(kind((ops[-1].out, stored), out, window, scale, causal=causal))
+        if name == until:
+            return run(ops, range(n), None, precision).reshape(n, heads, -1)
+        if name in sites:
+            ops.append(AtSite((out,), like(out), Site(name)))
 
 
 def random_case(seed):
@@ -33,6 +45,33 @@ def test_random_shapes_against_the_definition(seed):
     weights *= (distance >= 0) & (distance < (window or len(q)))
     expected = np.einsum("hpk,khd->phd", weights / weights.sum(axis=2, keepdims=True), values)
     np.testing.assert_allclose(attend(q, k, v, window), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("causal", [True, False])
+def test_scores_patterns_and_unmasked_attention_against_the_definition(seed, causal):
+    q, k, v, window = random_case(seed)
+    window = window if causal else 0
+    keys, values = (x.repeat(q.shape[1] // k.shape[1], axis=1).astype(np.float64) for x in (k, v))
+    distance = np.subtract.outer(range(len(q)), range(len(q)))[:, None]
+    seen = (distance >= 0) & (distance < (window or len(q))) if causal else True
+    scores = np.where(seen, 0.4 * np.einsum("phd,khd->phk", q, keys), -np.inf)
+    pattern = np.exp(scores) / np.exp(scores).sum(axis=2, keepdims=True)
+    heads = np.einsum("phk,khd->phd", pattern, values)
+    for until, expected in (("scores", scores), ("pattern", pattern), ("heads", heads)):
+        found = attend(q, k, v, window, until=until, causal=causal)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("precision", ["high", "fast"])
+def test_ops_that_are_kept_apart_have_the_bits_of_the_fused_one(seed, precision):
+    case = *random_case(seed), precision
+    for sites in (["scores"], ["pattern"], ["scores", "pattern"]):
+        assert_same_bits(attend(*case, sites=sites), attend(*case))
+    assert_same_bits(
+        attend(*case, until="pattern", sites=["scores"]), attend(*case, until="pattern")
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -5,9 +5,10 @@ from helpers import assert_same_bits
 from kernel_bench import against_a_guard_page, feed, run, tensor
 from shapes import random_matrix
 
+from ember.backends.cpu import packing
 from ember.formats.tensors import TENSOR_TYPES
-from ember.plan import ops
-from ember.runtime import packing
+from ember.plan.ops.linear import Linear
+from ember.plan.values import flat
 
 Type = gguf.GGMLQuantizationType
 EVERY_TYPE = pytest.mark.parametrize(
@@ -23,7 +24,7 @@ EITHER_PRECISION = pytest.mark.parametrize("precision", TOP_LEVEL)
 
 def matmul(x, weight, bias=None, tokens=None, precision="high"):
     source = feed(x)
-    product = ops.Linear((source.out,), ops.Value(weight.shape[0]), weight, bias)
+    product = Linear((source.out,), flat(weight.shape[0]), weight, bias)
     return run([source, product], range(len(x)) if tokens is None else tokens, precision=precision)
 
 

@@ -2,9 +2,15 @@ import math
 
 import numpy as np
 import pytest
-from kernel_bench import against_a_guard_page, feed, run
+from helpers import assert_same_bits
+from kernel_bench import against_a_guard_page, feed, run, tensor
 
-from ember.plan import ops
+from ember.plan.ops.columns import Columns
+from ember.plan.ops.elementwise import FORMULAS, Elementwise
+from ember.plan.ops.embed import Embed
+from ember.plan.ops.norm import Norm
+from ember.plan.ops.rope import Angles, Rope
+from ember.plan.values import flat
 
 # Through both ends of exp's range and down to tiny values, in rows with a ragged end.
 X = np.concatenate([np.linspace(-100, 100, 2001), np.geomspace(1e-20, 1, 58)]).astype("f4")
@@ -17,7 +23,7 @@ def sigmoid(z):
 
 def elementwise(formula, x, constant=0.0):
     source = feed(x)
-    op = ops.Elementwise((source.out,), ops.Value(x.shape[1]), formula, constant)
+    op = Elementwise((source.out,), flat(x.shape[1]), FORMULAS[formula], constant)
     return run([source, op], range(len(x)))
 
 
@@ -55,7 +61,7 @@ def test_norms(group, groups, centered):
     x = rng.normal(3, 2, (4, groups, group)).astype(np.float32)
     weight, bias = map(against_a_guard_page, rng.standard_normal((2, group), np.float32))
     source = feed(x.reshape(4, -1))
-    op = ops.Norm((source.out,), ops.Value(groups * group), group, 0.01, centered, weight, bias)
+    op = Norm((source.out,), flat(groups * group), group, 0.01, centered, weight, bias)
     z = x.astype(np.float64) - centered * x.mean(axis=2, keepdims=True, dtype=np.float64)
     expected = z / np.sqrt(np.mean(z**2, axis=2, keepdims=True) + 0.01) * weight + bias
     np.testing.assert_allclose(run([source, op], range(4)), expected.reshape(4, -1), atol=3e-6)
@@ -63,7 +69,7 @@ def test_norms(group, groups, centered):
 
 def test_angles_are_rounded_from_float64_even_far_out():
     positions, radians = [0, 1, 2, 3, 1000, 131_071], 1e6 ** -np.linspace(0, 1, 24)
-    result = run([ops.Angles((), ops.Value(48), radians / (np.pi / 2))], [0] * 6, positions)
+    result = run([Angles((), flat(48), radians / (np.pi / 2))], [0] * 6, positions)
     angles = np.outer(positions, radians)
     np.testing.assert_allclose(
         result, np.hstack([np.cos(angles), np.sin(angles)]), atol=2**-24.9, rtol=0
@@ -73,8 +79,8 @@ def test_angles_are_rounded_from_float64_even_far_out():
 @pytest.mark.parametrize("pairing", ["adjacent", "halves"])
 def test_rope_multiplies_pairs_as_complex_numbers(pairing):
     x, radians = np.random.default_rng(0).standard_normal((9, 3, 10), "f4"), 0.5 ** np.arange(5)
-    source, angles = feed(x.reshape(9, 30)), ops.Angles((), ops.Value(10), radians / (np.pi / 2))
-    rope = ops.Rope((source.out, angles.out), ops.Value(30), pairing)
+    source, angles = feed(x.reshape(9, 30)), Angles((), flat(10), radians / (np.pi / 2))
+    rope = Rope((source.out, angles.out), flat(30), pairing)
     result = run([source, angles, rope], range(9)).reshape(x.shape)
 
     def pairs(v):
@@ -86,3 +92,22 @@ def test_rope_multiplies_pairs_as_complex_numbers(pairing):
 
     turn = np.exp(1j * np.outer(range(9), radians))[:, None]
     np.testing.assert_allclose(pairs(result), pairs(x) * turn, atol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "function"), [("add", np.add), ("multiply", np.multiply)])
+def test_sums_and_products_are_rounded_once(name, function):
+    x, y = feed(X), feed(X[::-1])
+    op = Elementwise((x.out, y.out), flat(X.shape[1]), FORMULAS[name])
+    assert_same_bits(run([x, y, op], range(len(X))), function(X, X[::-1]))
+
+
+@pytest.mark.parametrize(("start", "width"), [(0, 71), (3, 1), (17, 33), (70, 1)])
+def test_columns(start, width):
+    source = feed(X)
+    result = run([source, Columns((source.out,), flat(width), start)], range(len(X)))
+    assert_same_bits(result, X[:, start : start + width])
+
+
+def test_an_embedding_by_position_ignores_the_token():
+    op = Embed((), flat(X.shape[1]), tensor(X), "position")
+    assert_same_bits(run([op], [0, 0, 0], [4, 5, 6]), X[4:7])

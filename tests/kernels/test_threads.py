@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 from helpers import assert_same_bits
-from kernel_bench import feed
+from kernel_bench import feed, output_of
 
-from ember.levels import choose_level
-from ember.plan import ops
-from ember.backends.lowering import Request
 from ember.backends.cpu import kernels as cpu
-from ember.backends.protocol import PassRows
 from ember.backends.cpu.backend import NativeBackend
 from ember.backends.cpu.numa import Placement
+from ember.backends.cpu.program import CpuSettings
+from ember.levels import choose_level
+from ember.plan.ops.elementwise import SCALE, Elementwise
+from ember.plan.ops.linear import Linear
+from ember.plan.plan import Plan
+from ember.plan.values import Rows, flat
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 64, 67])
@@ -23,10 +25,10 @@ def test_every_tile_runs_once(threads, n_rows, fixed_rows):
     identity = feed(np.eye(32)).table
     steps = [feed(values)]
     for _ in range(3):
-        steps.append(ops.Linear((steps[-1].out,), ops.Value(32), identity, None))
-        steps.append(ops.Elementwise((steps[-1].out,), ops.Value(32), "scale", 2.0))
-    plan, tokens = ops.Plan(None, tuple(steps), steps[-1].out), np.arange(n_rows, dtype=np.int32)
+        steps.append(Linear((steps[-1].out,), flat(32), identity, None))
+        steps.append(Elementwise((steps[-1].out,), flat(32), SCALE, 2.0))
+    plan, tokens = Plan(None, tuple(steps), steps[-1].out), np.arange(n_rows, dtype=np.int32)
     kernels = cpu.load_kernels(choose_level())
-    session = NativeBackend(plan, kernels, threads, Placement(fixed_rows=fixed_rows)).session()
-    rows = PassRows(tokens, tokens, np.zeros_like(tokens), np.ones(n_rows, bool))
-    assert_same_bits(session.forward(rows, Request(frozenset(), True, False), None), values * 8)
+    backend = NativeBackend(plan, CpuSettings(kernels, threads, Placement(fixed_rows=fixed_rows)))
+    rows = Rows(tokens, tokens, np.zeros_like(tokens), np.ones(n_rows, bool))
+    assert_same_bits(output_of(backend, rows), values * 8)

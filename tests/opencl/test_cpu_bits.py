@@ -152,7 +152,7 @@ def test_a_manifest_names_the_device_and_replays_without_it(offloaded, tmp_path)
     manifest = offloaded.complete("a b", 3, record=True).manifest
     manifest.save(tmp_path / "run.json")
     recorded = manifest.data["runtime"]["device"]
-    assert (recorded["name"], recorded["n_gpu_layers"]) == (offloaded._backend.device.name, 1)
+    assert (recorded["name"], recorded["n_gpu_layers"]) == (offloaded._parts.backend.device.name, 1)
     assert research.replay(tmp_path / "run.json", n_gpu_layers=0).causes == []
 
 
@@ -168,7 +168,7 @@ def test_an_extraction_has_the_same_arrays(offloaded, tmp_path):
 
 def test_a_pickled_model_keeps_its_placement(offloaded):
     again = pickle.loads(pickle.dumps(offloaded))
-    assert again._backend.describe_device() == offloaded._backend.describe_device()
+    assert again._parts.backend.describe_device() == offloaded._parts.backend.describe_device()
 
 
 def test_an_image_is_encoded_on_the_cpu_and_read_on_the_device(seeing_files, device):

@@ -12,11 +12,11 @@ from helpers import assert_same_bits
 import ember
 
 pytest.importorskip("pyopencl")
-from ember.plan.transforms.placement import offloaded as offloaded_plan
 from ember.backends.opencl import device as device_module
 from ember.backends.opencl import driver
 from ember.backends.opencl.device import Device, open_device
 from ember.backends.opencl.selftest import require_same_bits
+from ember.plan.transforms.placement import offloaded as offloaded_plan
 
 IDS = tiny.IDS
 
@@ -126,7 +126,7 @@ def test_the_self_test_finds_a_fault_in_a_rare_path(
     text, opened = device_module._text, Device(driver.choose_device(device))
     monkeypatch.setattr(device_module, "_text", lambda names: text(names).replace(right, wrong))
     with pytest.raises(ember.EmberError, match=where):
-        require_same_bits(opened, offloaded_plan(model._backend.plan, 1), "high")
+        require_same_bits(opened, offloaded_plan(model._parts.backend.plan, 1), "high")
 
 
 def test_weights_that_do_not_fit(offloaded, device, leave_room):
@@ -147,7 +147,7 @@ def test_auto_takes_more_layers_as_there_is_more_room(tiny_file, device, leave_r
         except ember.EmberError:
             counts.append(0)
             continue
-        count = model._backend.describe_device()["n_gpu_layers"]
+        count = model._parts.backend.describe_device()["n_gpu_layers"]
         if count not in counts:
             assert len(model.context(700).decode(IDS * 10, logits="all")) == 700
         counts.append(count)

@@ -2,8 +2,9 @@ import pytest
 
 import ember
 
-STAGES = ["before_layer", "query", "key", "value", "pattern", "heads", "after_attention"]
-STAGES += ["mid_layer", "neurons", "after_mlp", "after_layer"]
+STAGES = ["before_layer", "attention_input", "query", "key", "value", "scores", "pattern", "heads"]
+STAGES += ["after_attention", "mid_layer", "mlp_input", "pre_activation", "neurons", "after_mlp"]
+STAGES += ["after_layer"]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4_k_is_v"])
@@ -32,7 +33,11 @@ def test_wildcards_repeats_and_loose_typing(model):
     ("site", "cause"),
     [
         ("2:heads", "0 to 1"),
-        ("-1:heads", "0 to 1"),
+        ("-3:heads", "-1 to -2"),
+        ("0-2:heads", "0 to 1"),
+        ("1-0:heads", "runs backwards"),
+        ("0..1:heads", "0 to 1"),
+        ("0;1:heads", "a range such as 2-5"),
         ("heads", "0 to 1"),
         ("0:head", "stage among before_layer"),
         ("0:after_logits", "takes no layer"),

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from helpers import rewrite
 
-from ember.plan import lowering
-from ember.runtime import native, reference
+from ember.backends import lowering
+from ember.backends.cpu.memory import Workspace
+from ember.plan.ops.rope import Rope
+from ember.runtime import call
 
 
 def failed(cli, path):
@@ -28,31 +30,29 @@ def test_a_file_that_computes_nan_fails(cli, model):
 
 
 def test_backends_that_disagree_fail(cli, model, monkeypatch):
-    monkeypatch.setattr(reference, "_rope", lambda op, x, angles: x)
+    monkeypatch.setattr(Rope, "reference", lambda op, rows, x, angles: x)
     assert failed(cli, model.path) == ["native follows the reference"]
 
 
 def test_bits_that_depend_on_the_batch_fail(cli, model, monkeypatch):
-    forward = native.NativeSession.forward
+    forward = call.forward
 
-    def skewed(self, rows, *others):
-        logits = forward(self, rows, *others)
-        return np.nextafter(logits, np.inf) if rows.sequences.any() else logits
+    def skewed(session, plan, request, rows, listeners):
+        logits = forward(session, plan, request, rows, listeners)
+        return np.nextafter(logits, np.inf) if rows.rows.sequences.any() else logits
 
-    monkeypatch.setattr(native.NativeSession, "forward", skewed)
+    monkeypatch.setattr(call, "forward", skewed)
     assert failed(cli, model.path) == ["same bits in a batch"]
 
 
 def cut_in_two(steps, traced, cut=lowering._cut):
     first, *others = cut(steps, traced)
-    early = lowering.Segment(first.stages[:1], [], None)
-    return [early, first._replace(stages=first.stages[1:]), *others]
+    early = lowering.Segment(first.waves[:1], (), None)
+    return [early, first._replace(waves=first.waves[1:]), *others]
 
 
 def test_a_pass_in_many_calls_or_with_fresh_buffers_fails(cli, model, monkeypatch):
-    reserve = native.Workspace.reserve
+    reserve = Workspace.reserve
     monkeypatch.setattr(lowering, "_cut", cut_in_two)
-    monkeypatch.setattr(
-        native.Workspace, "reserve", lambda self, n: (self.__init__(), reserve(self, n))
-    )
+    monkeypatch.setattr(Workspace, "reserve", lambda self, n: (self.__init__(), reserve(self, n)))
     assert failed(cli, model.path) == ["no hook op when off", "no allocation in the layers"]

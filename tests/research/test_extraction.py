@@ -9,12 +9,12 @@ import pytest
 from helpers import Probe, assert_same_bits
 
 import ember
+from ember.backends.cpu.backend import NativeSession
 from ember.experiments import Edits, Zero
 from ember.research import Extraction, extract, validate_run
 from ember.research.extraction import shards
 from ember.research.extraction.samples import Fnv1a
 from ember.research.extraction.staging import Workshop, workshop_for
-from ember.backends.cpu.backend import NativeSession
 
 PROMPTS = ["the rain in the hills", "é", "one two three four five six seven"]
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(300)]
@@ -137,7 +137,7 @@ def test_it_batches_and_stops_at_the_deepest_layer(model, tmp_path, monkeypatch)
     passes, forward = [], NativeSession.forward
 
     def watched(self, rows, request, listener):
-        [segment] = self._backend.compiled(request).lowered.segments
+        [segment] = self._parts.backend.compiled(request).lowered.segments
         passes.append({op.layer for stage in segment.stages for op, _ in stage})
         return forward(self, rows, request, listener)
 

@@ -5,6 +5,7 @@ from helpers import log_softmax
 from tiny import IDS
 
 import ember
+from ember.backends.cpu.backend import NativeSession
 from ember.experiments import Edits, Replace, Zero
 from ember.research import (
     ablation_sweep,
@@ -13,8 +14,9 @@ from ember.research import (
     mean_ablation,
     patch_sweep,
 )
-from ember.research.sweeps import BY_HEAD, BY_POSITION
-from ember.backends.cpu.backend import NativeSession
+
+BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
+BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp": "after_mlp"}
 
 STAGES = BY_HEAD | BY_POSITION
 CLEAN = [IDS[:8], IDS[10:18]]
@@ -125,7 +127,7 @@ def test_only_what_an_edit_can_reach_is_run(model, monkeypatch):
     passes, forward = [], NativeSession.forward
 
     def watched(self, rows, request, listener):
-        segments = self._backend.compiled(request).lowered.segments
+        segments = self._parts.backend.compiled(request).lowered.segments
         layers = {op.layer for each in segments for stage in each.stages for op, _ in stage}
         logits = forward(self, rows, request, listener)
         passes.append((len(rows.tokens), layers - {None}, logits.shape[1]))

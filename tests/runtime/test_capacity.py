@@ -4,7 +4,7 @@ import pytest
 from helpers import assert_same_bits, rewrite
 
 import ember
-from ember.runtime import capacity
+from ember.backends import capacity
 
 GB = 1 << 30
 

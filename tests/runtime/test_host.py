@@ -12,8 +12,8 @@ import safetensors.numpy
 
 import ember
 from ember import _cpu
+from ember.backends import capacity
 from ember.cli.host import describe_host
-from ember.runtime import capacity
 from ember.text.probabilities import kl_of_logits, log_softmax
 
 GB = 1 << 30

@@ -10,7 +10,7 @@ import tiny
 from helpers import assert_same_bits
 
 import ember
-from ember.runtime import numa
+from ember.backends.cpu import numa
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
 
@@ -70,7 +70,9 @@ def test_threads_are_confined_inside_a_pass_and_only_there(model, tmp_path, monk
     if len(cpus) < 2:
         pytest.skip("needs two CPUs")
     monkeypatch.setattr(
-        ember.api.loading, "place", partial(numa.place, root=machine(tmp_path, dict(enumerate(cpus))))
+        ember.api.loading,
+        "place",
+        partial(numa.place, root=machine(tmp_path, dict(enumerate(cpus)))),
     )
     placed, ids = ember.load(model.path, threads=2, numa="distribute"), tiny.IDS * 9
     wanted, seen = {frozenset({cpu}) for cpu in cpus}, set()

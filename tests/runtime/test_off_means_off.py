@@ -12,10 +12,10 @@ from helpers import Probe
 
 import ember
 from ember import _cpu
-from ember.levels import choose_level
-from ember.plan import ops
-from ember.backends.lowering import Request, lower
 from ember.backends.cpu import kernels as cpu
+from ember.backends.lowering import lower
+from ember.backends.schedule import Request
+from ember.levels import choose_level
 
 
 @pytest.fixture
@@ -41,9 +41,8 @@ def test_a_pass_is_one_native_call_with_no_hook_op(tiny_file, native_calls, name
     model.run_batch([[1, 2], [3], [4, 5, 6]])
     assert len(native_calls) == 3
 
-    [(stages, taps, hook)] = lower(model._backend.plan, Request(frozenset(), True, True)).segments
-    assert (taps, hook) == ([], None)
-    assert not any(isinstance(op, ops.Hook) for stage in stages for op, _ in stage)
+    [(_, taps, stop)] = lower(model._parts.backend.plan, Request()).schedule.segments
+    assert (taps, stop) == ((), None)
 
 
 def test_a_pass_is_cut_at_active_sites_only_and_nothing_stays_attached(tiny_file, native_calls):
@@ -84,13 +83,13 @@ def python_calls_and_peak_bytes(context):
 
 def test_a_warmed_decode_step_does_nothing_in_python_for_each_layer(tiny_file):
     two_layers, six_layers = warmed(tiny_file("gemma3_scaled")), warmed(tiny_file("gemma3"))
-    workspace = six_layers._session.workspace.table.tolist()
+    workspace = six_layers._sequences.session.workspace.table.tolist()
     (few_calls, low_peak), (calls, peak) = map(
         python_calls_and_peak_bytes, (two_layers, six_layers)
     )
     assert calls == few_calls
     assert peak <= low_peak + 4 * 168  # Less than one row for each of the four more layers.
-    assert six_layers._session.workspace.table.tolist() == workspace
+    assert six_layers._sequences.session.workspace.table.tolist() == workspace
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbols")

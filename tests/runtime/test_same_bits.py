@@ -11,7 +11,8 @@ import tiny
 from helpers import LEVELS, Probe, assert_same_bits, load_at
 
 import ember
-from ember.runtime import batch, packing
+from ember.backends.cpu import packing
+from ember.runtime import batch
 
 CASES = [("gpt2", "q8_0"), ("llama", "q8_0"), ("llama3", "f32"), ("qwen2", "f16")]
 CASES += [("qwen3", "bf16"), ("gemma3", "f32"), ("gemma4", "q8_0"), ("gemma4_k_is_v", "f16")]
@@ -40,8 +41,8 @@ def assert_same_run(actual, expected):
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_and_cpu_levels(case, level, threads):
     model, expected = case
-    other = load_at(level, model.path, threads=threads, precision=model._backend.precision)
-    assert other._backend.kernels.program.__module__ == f"ember._kernels_{level}"
+    other = load_at(level, model.path, threads=threads, precision=model._parts.backend.precision)
+    assert other._parts.backend.kernels.program.__module__ == f"ember._kernels_{level}"
     assert_same_run(other.run(IDS, capture=model.sites, logits="all"), expected)
     context = other.context()
     context.decode(IDS[:-1], logits="none")
@@ -50,7 +51,7 @@ def test_threads_and_cpu_levels(case, level, threads):
 
 def test_a_packed_copy_of_the_weights(case):
     model, expected = case
-    packed = ember.load(model.path, precision=model._backend.precision, packed=True)
+    packed = ember.load(model.path, precision=model._parts.backend.precision, packed=True)
     assert_same_run(packed.run(IDS, capture=model.sites, logits="all"), expected)
 
 

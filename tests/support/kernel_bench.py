@@ -8,12 +8,17 @@ from unittest import mock
 import numpy as np
 from helpers import LEVELS, assert_same_bits
 
-from ember.formats.tensors import TENSOR_TYPES, Tensor
-from ember.plan import ops
-from ember.backends.lowering import Request
-from ember.runtime import cpu, memory
-from ember.backends.protocol import PassRows
+from ember.backends.cpu import kernels as cpu
+from ember.backends.cpu import memory
 from ember.backends.cpu.backend import NativeBackend
+from ember.backends.cpu.numa import Placement
+from ember.backends.cpu.program import CpuSettings
+from ember.backends.schedule import OUTPUT, Request
+from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.plan.ops.embed import Embed
+from ember.plan.ops.rope import Angles
+from ember.plan.plan import Plan
+from ember.plan.values import Rows, flat
 
 DEVICE = None  # An OpenCL device that must agree too: see conftest.py.
 
@@ -38,7 +43,7 @@ def tensor(data, kind=0):
 def feed(values):
     """An op whose result for token i is values[i]."""
     table = values if isinstance(values, Tensor) else tensor(np.asarray(values, np.float32))
-    return ops.Embed((), ops.Value(table.shape[1]), table, "token")
+    return Embed((), flat(table.shape[1]), table, "token")
 
 
 def guarded_bytes(size):
@@ -51,28 +56,37 @@ def on_device(plan, precision):
     from ember.backends.opencl.backend import DeviceBackend
     from ember.backends.opencl.device import open_device
 
-    placed = (replace(op, on_device=not isinstance(op, ops.Embed | ops.Angles)) for op in plan.ops)
+    placed = (replace(op, on_device=not isinstance(op, Embed | Angles)) for op in plan.ops)
     plan, kernels = replace(plan, ops=tuple(placed)), cpu.load_kernels(LEVELS[0])
-    return DeviceBackend(plan, open_device(DEVICE), kernels, 1, None, precision)
+    return DeviceBackend(plan, open_device(DEVICE), CpuSettings(kernels, 1, precision=precision))
+
+
+def output_of(backend, rows):
+    """Every site of the plan is tapped, so that the ops on either side of it do not fuse."""
+    request = Request(taps=frozenset(backend.plan.sites))
+    current = backend.session().begin(backend.plan, request, rows)
+    current.run(0, len(current.schedule.waves))
+    return current.read((current.schedule.output,))[OUTPUT].copy()
 
 
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
-@mock.patch.object(memory.PageLayout, "new", lambda self: guarded_bytes(self._n_bytes))
+@mock.patch.object(memory.PageLayout, "new", lambda self: guarded_bytes(self.n_bytes))
 def run(plan_ops, tokens, positions=None, precision="high"):
     """The last op's result, after checking that every level, thread count and layout agrees."""
     tokens = np.array(tokens, np.int32)
     positions = tokens if positions is None else np.array(positions, np.int32)
-    rows = PassRows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
-    plan = ops.Plan(None, tuple(plan_ops), plan_ops[-1].out)
+    rows = Rows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
+    plan = Plan(None, tuple(plan_ops), plan_ops[-1].out)
     backends = [
-        NativeBackend(plan, cpu.load_kernels(level), threads, None, precision, packed)
+        NativeBackend(
+            plan, CpuSettings(cpu.load_kernels(level), threads, Placement(), precision, packed)
+        )
         for level in LEVELS
         for threads, packed in ((1, False), (3, True))
     ]
-    if DEVICE is not None:
+    if DEVICE is not None and all(getattr(op, "causal", True) for op in plan_ops):
         backends.append(on_device(plan, precision))
-    request = Request(frozenset(), True, False)
-    first, *others = (backend.session().forward(rows, request, None) for backend in backends)
+    first, *others = (output_of(backend, rows) for backend in backends)
     for other in others:  # A NaN's sign and payload are not promised.
         assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (other, first)))
     return first

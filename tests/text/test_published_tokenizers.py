@@ -13,8 +13,8 @@ from published import edit_json
 from tokenizers import AddedToken, pre_tokenizers
 
 import ember
-from ember.convert.writer import convert
 from ember.convert.checkpoint import find_checkpoint
+from ember.convert.writer import convert
 from ember.research import replay
 
 CARRIED = "tokenizer.huggingface.json"

@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ember import _cpu
-from ember.errors import EmberError, whole_number
 from ember.backends.capacity import default_threads, inherited_openmp
 from ember.backends.openmp import loading_openmp, requested_threads
+from ember.errors import EmberError, whole_number
 
 if TYPE_CHECKING:
     from ember._kernels import Program

@@ -11,11 +11,11 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError
-from ember.plan.values import Cache
-from ember.backends.protocol import CacheValues
 from ember.backends.capacity import claim_memory
 from ember.backends.cpu.encoding import address
+from ember.backends.protocol import CacheValues
+from ember.errors import EmberError
+from ember.plan.values import Cache
 
 CACHE_LINE = 64
 _SPARE_BYTES = 128 << 20  # of pages kept for reuse: fresh ones cost a short prompt 4% in faults

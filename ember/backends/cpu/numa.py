@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, one_of
 from ember.backends.openmp import usable_cpus
+from ember.errors import EmberError, one_of
 
 NumaMode = Literal["distribute", "isolate", "numactl"]
 MODES = ("distribute", "isolate", "numactl")

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.formats.tensors import Tensor
 from ember.backends.capacity import require_memory
 from ember.backends.cpu.memory import CACHE_LINE, GROUP, aligned_bytes
+from ember.formats.tensors import Tensor
 
 Packed = dict[Tensor, NDArray[np.uint8]]
 

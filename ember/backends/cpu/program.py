@@ -128,7 +128,9 @@ class NativePass:
         # From one decode step to the next the same views serve.
         key, views = (looks[0], len(self.order), self.n_chosen), self._workspace.views
         if key not in views:
-            views[key] = {look.site: self.stored(look) for look in looks if self._count(look.extent)}
+            views[key] = {
+                look.site: self.stored(look) for look in looks if self._count(look.extent)
+            }
         found: dict[Site, Floats] = views[key]
         if self.n_chosen in (0, len(self.order)):
             return found

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ember.backends.cpu.memory import pieces
+from ember.backends.opencl.device import Device, Kernel
+from ember.backends.opencl.launches import Late, Launch, Number, float_bits
+from ember.backends.opencl.shape import PassShape
+from ember.backends.opencl.weights import DeviceWeights
 from ember.backends.schedule import Wave
 from ember.errors import EmberError
 from ember.plan.ops.op import Op
 from ember.plan.values import Value
-from ember.backends.opencl.device import Device, Kernel
-from ember.backends.opencl.launches import Late, Launch, Number, float_bits
-from ember.backends.cpu.memory import pieces
-from ember.backends.opencl.shape import PassShape
-from ember.backends.opencl.weights import DeviceWeights
 
 _OPS = (
     *("add", "multiply", "scale", "silu", "gelu", "exact_gelu", "softcap", "columns"),

@@ -16,8 +16,8 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from ember._launch import launch_all
-from ember.errors import EmberError
 from ember.backends.opencl import driver
+from ember.errors import EmberError
 
 PAGE = 64  # positions of the cache
 TILE = 16  # rows of a matrix

@@ -5,16 +5,16 @@ from typing import Literal
 
 import numpy as np
 
-from ember.plan.plan import Plan
-from ember.plan.transforms.placement import caches_on, offloaded
-from ember.backends.protocol import PASS_ROWS, Precision
+from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.backend import DeviceBackend
 from ember.backends.opencl.device import PAGE, Device
 from ember.backends.opencl.driver import DeviceMemoryError
-from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.pages import page_bytes
 from ember.backends.opencl.selftest import require_same_bits
 from ember.backends.opencl.weights import device_matrices, matrix_bytes
+from ember.backends.protocol import PASS_ROWS, Precision
+from ember.plan.plan import Plan
+from ember.plan.transforms.placement import caches_on, offloaded
 
 AUTO_POSITIONS = 4096  # of cache, that "auto" leaves room for
 _USABLE = 0.9  # of a device's memory. The driver and the display want some too.

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.values import Cache
-from ember.backends.protocol import CacheValues
+from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.device import PAGE, Device, Memory, Transfer
 from ember.backends.opencl.launches import Launch, at_once
-from ember.backends.cpu.memory import pieces
+from ember.backends.protocol import CacheValues
+from ember.plan.values import Cache
 
 _WHAT = "the keys and values"
 _COPY_ITEMS = 256

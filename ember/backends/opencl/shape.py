@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.backends.cpu.memory import pieces
 from ember.backends.lowering import Buffer
+from ember.backends.opencl.device import PAGE, Memory
 from ember.backends.schedule import Extent
 from ember.plan.values import Cache
-from ember.backends.opencl.device import PAGE, Memory
-from ember.backends.cpu.memory import pieces
 
 TOKEN_BLOCK_BYTES = 80  # kernels/prelude.cl's TokenBlock
 RUN_ROWS = 64  # at most, in a run of kernels/attention.cl

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ember.formats.tensors import TensorType
 from ember.backends.opencl.device import PAGE, TILE, Device, Kernel
 from ember.backends.opencl.weights import PACKINGS
+from ember.formats.tensors import TensorType
 
 
 class Matmul(NamedTuple):

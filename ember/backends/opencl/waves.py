@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ember.formats.tensors import TensorType
+from ember.backends.cpu.memory import pieces
 from ember.backends.lowering import Lowered
 from ember.backends.moves import Move
 from ember.backends.opencl import tuning
-from ember.backends.schedule import Extent, Wave
-from ember.plan.ops.attention import Attention
-from ember.plan.ops.linear import Linear
-from ember.plan.values import Value
 from ember.backends.opencl.chains import chain_launches
 from ember.backends.opencl.device import PAGE, Device
 from ember.backends.opencl.launches import Late, Launch, LaunchList, Number, float_bits
-from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.shape import PassShape
 from ember.backends.opencl.weights import DeviceWeights
+from ember.backends.schedule import Extent, Wave
+from ember.formats.tensors import TensorType
+from ember.plan.ops.attention import Attention
+from ember.plan.ops.linear import Linear
+from ember.plan.values import Value
 
 _VALUES, _TABLE = Late(PassShape.handle, ("values",)), Late(PassShape.handle, ("table",))
 _SCORES = Late(PassShape.offset, (-1,))

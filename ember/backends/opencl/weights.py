@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.backends.cpu.memory import pieces
+from ember.backends.opencl.device import TILE, Device, Memory, Transfer
+from ember.backends.opencl.launches import Launch, at_once
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan.ops.linear import matrices_of
 from ember.plan.ops.op import Op
-from ember.plan.plan import Plan
 from ember.plan.ops.site import AtSite, Given
-from ember.backends.opencl.device import TILE, Device, Memory, Transfer
-from ember.backends.opencl.launches import Launch, at_once
-from ember.backends.cpu.memory import pieces
+from ember.plan.plan import Plan
 
 
 class Packing(NamedTuple):

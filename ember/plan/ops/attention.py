@@ -163,5 +163,6 @@ _Fused = TypeVar("_Fused", bound=Attention)
 
 
 def _continued(first: Attention, kind: type[_Fused], out: Value) -> _Fused:
-    settings = {each.name: getattr(first, each.name) for each in fields(first)}
-    return kind(**settings | {"out": out})
+    settings: dict[str, Any] = {each.name: getattr(first, each.name) for each in fields(first)}
+    settings["out"] = out
+    return kind(**settings)

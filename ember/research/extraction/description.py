@@ -5,11 +5,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from ember import Model, Site
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import whole_file
-from ember.api.model import Model
-from ember.plan.sites import Site
-from ember.api.recording import describe_runtime
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
 
@@ -71,7 +69,8 @@ def describe_run(
     }
     write_json(folder / "report.json", report)
     names = ["config.toml", *ROW_FILES, "checksums.json", "report.json"]
-    whole = model._parts.identity.description
+    setting = model.describe()
+    whole = setting["model"]
     described: Json = {
         key: whole[key] for key in ("sha256", "file_size_bytes", "hub") if key in whole
     }
@@ -89,8 +88,8 @@ def describe_run(
         "dtype": "f32",
         "output_format": "npy",
         "model": {"path": config["model_path"], **described, **vars(model.info)},
-        "tokenizer": {"path": config["tokenizer_path"], "sha256": model.tokenizer._sha256},
-        "backend": {"name": model._backend.name, **describe_runtime(model._backend)},
+        "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
+        "backend": {"name": model.backend, **setting["runtime"]},
         "extraction_config": config,
         "tensor_contract": contract,
         **extras,

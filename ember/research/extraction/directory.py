@@ -13,8 +13,8 @@ import numpy as np
 from ember.errors import EmberError, as_path, flag
 from ember.formats.json_files import Json, read_json
 from ember.plan.sites import Site, tidy
-from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
 from ember.plan.values import Floats
+from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
 
 LAYOUT = "ember.layer_sharded_npy.v1"
 

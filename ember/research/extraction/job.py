@@ -11,13 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ember.errors import EmberError, as_path, flag, is_many, warn, whole_numbers
-from ember.experiments import Edits
-from ember.experiments.protocol import Experiment, Outcome
+from ember import Model, Site
+from ember.errors import EmberError, as_path, flag, indices_in, is_many, warn
+from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
-from ember.api.model import Model, require_model
-from ember.plan.sites import Site, resolve_sites
-from ember.api.recording import describe_experiment
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
@@ -25,9 +22,9 @@ from ember.research.extraction.directory import Extraction, array_path, sha256_o
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Task
-from ember.research.extraction.staging import Workshop, workshop_for
+from ember.research.extraction.staging import StagingDir, staging_for
 from ember.research.progress import progress_bar
-from ember.runtime.hooks import Hooks
+from ember.research.prompts import require_model
 from ember.version import ARITHMETIC_VERSION
 
 _PARTIAL_VERSION = 1  # Of the unfinished folder, and of where shards are cut.
@@ -53,7 +50,7 @@ def extract(
     input_format: str | None = None,
     run_id: str | None = None,
     run_metadata: Json | None = None,
-    experiment: Experiment | None = None,
+    experiment: AnyExperiment = None,
     scheduler: Scheduler | None = None,
     progress: bool = False,
 ) -> Extraction:
@@ -71,35 +68,30 @@ def extract(
     if not isinstance(samples, str | os.PathLike) and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     chosen, target = _sites(model, layers, sites), _target(as_path(out), run_id)
-    hooks = Hooks(model._backend.plan, experiment)
-    described = None if experiment is None else describe_experiment(experiment, hooks)
-    # Without its parameters, nothing tells an experiment from another of its class.
-    identified = experiment is None or type(experiment).parameters is not Experiment.parameters
+    job = Job(model, experiment)
+    described = job.describe()
     finished = Extraction(target) if (target / "manifest.json").exists() else None
-    with workshop_for(target) as shop:
-        records = shop.from_callers_code(records_of(samples, settings))
-        totals = write_rows(model, records, settings, shop.rows)
+    with staging_for(target) as staging:
+        records = staging.from_callers_code(records_of(samples, settings))
+        totals = write_rows(model, records, settings, staging.rows)
         shapes = _shapes(model, chosen, write_logits, totals)
-        task = Task(
-            {name: shape[1:] for name, shape in shapes.items()}, settings.pooling, experiment
-        )
-        job = _identify(model, shop.rows, shapes, described)
+        task = Task({name: shape[1:] for name, shape in shapes.items()}, settings.pooling)
+        identity = _identify(model, staging.rows, shapes, described)
         if finished is not None:
-            if finished.manifest.get("job") != job:
+            if finished.manifest.get("job") != identity:
                 raise EmberError(f"{target} holds another extraction: delete it or choose another")
-            return _reused(finished, identified)
-        shop.begin(job, {array_path(name): shape for name, shape in shapes.items()}, identified)
-        if experiment is not None:
-            every = (each for shard in shards.read_shards(shop.run, task) for each in shard.samples)
-            prompts = [tuple(sample.tokens) for sample in every]
-            with shop.callers_code():
-                experiment.before_prefill(prompts)
-        _compute(model, task, shop, totals, scheduler, progress)
-        non_finite = _conclude(shop, experiment, described)
+            return _reused(finished, job.is_identified)
+        files = {array_path(name): shape for name, shape in shapes.items()}
+        staging.begin(identity, files, job.is_identified)
+        every = (each for shard in shards.read_shards(staging.run, task) for each in shard.samples)
+        with staging.callers_code():
+            job.begin(sample.tokens for sample in every)
+        _compute(model, task, job, staging, totals, scheduler, progress)
+        non_finite = _conclude(staging, job, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
-        extras = {"run_dir": str(target), "experiment": described, "job": job}
-        describe_run(shop.run, model, config, shapes, totals, extras, non_finite)
-        shop.run.rename(target)
+        extras = {"run_dir": str(target), "experiment": described, "job": identity}
+        describe_run(staging.run, model, config, shapes, totals, extras, non_finite)
+        staging.run.rename(target)
     return Extraction(target)
 
 
@@ -117,13 +109,12 @@ def _reused(finished: Extraction, identified: bool) -> Extraction:
 def _sites(
     model: Model, layers: int | Iterable[int] | None, sites: Iterable[str] | None
 ) -> list[Site]:
-    available, n_layers = model.sites, model.info.n_layers
-    names: list[str] = [] if sites is None else list(resolve_sites(sites, available, n_layers))
+    names: list[str] = [] if sites is None else list(model.expand_sites(sites))
+    if inside := [name for name in names if name not in model.sites]:
+        raise EmberError(f"cannot extract {inside[0]}: it is no site of the language model")
     if layers is not None:
-        if max(numbers := whole_numbers("layers", layers)) >= n_layers:
-            raise EmberError(f"there is no layer {max(numbers)}, only 0 to {n_layers - 1}")
-        names += [f"{layer}:after_layer" for layer in numbers]
-    return resolve_sites(names or "*:after_layer", available, n_layers)
+        names += [f"{n}:after_layer" for n in indices_in("layer", layers, model.info.n_layers)]
+    return model.expand_sites(names or ["*:after_layer"])
 
 
 def _target(out: Path, run_id: str | None) -> Path:
@@ -143,9 +134,9 @@ def _target(out: Path, run_id: str | None) -> Path:
 def _shapes(
     model: Model, sites: list[Site], logits: bool, totals: Totals
 ) -> dict[str, tuple[int, ...]]:
-    hooks, shapes = model._backend.plan.hooks, dict[str, tuple[int, ...]]()
+    shapes: dict[str, tuple[int, ...]] = {}
     for site in sites:  # A pattern has room for the longest prompt's keys.
-        shapes[site] = (totals.n_rows, *(totals.longest if n < 0 else n for n in hooks[site].shape))
+        shapes[site] = (totals.n_rows, *(n or totals.longest for n in model.site_shape(site)))
     return shapes | ({LOGITS: (totals.n_samples, model.info.vocab_size)} if logits else {})
 
 
@@ -156,7 +147,7 @@ def _identify(
     return {
         "version": _PARTIAL_VERSION,
         "model": model.sha256,
-        "arithmetic": [ARITHMETIC_VERSION, model._backend.name, model._backend.precision],
+        "arithmetic": [ARITHMETIC_VERSION, model.backend, model.precision],
         "arrays": list(map(str, shapes)),
         "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
         **{Path(name).stem: sha256_of(rows / name) for name in ROW_FILES},
@@ -166,19 +157,24 @@ def _identify(
 def _compute(
     model: Model,
     task: Task,
-    shop: Workshop,
+    job: Job,
+    staging: StagingDir,
     totals: Totals,
     scheduler: Scheduler | None,
     progress: bool,
 ) -> None:
-    n_done = sum(notes["samples"] for notes in shop.notes())
-    missing = (s for s in shards.read_shards(shop.run, task) if not shop.is_done(s.first_sample))
+    n_done = sum(notes["samples"] for notes in staging.notes())
+    missing = (
+        (shard, job.part(shard.numbers))
+        for shard in shards.read_shards(staging.run, task)
+        if not staging.is_done(shard.first_sample)
+    )
     work = partial(shards.compute_shard, task)
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
-        results = shop.from_callers_code(run_shards(model, work, missing, scheduler))
-        for shard, (arrays, firings) in results:
+        results = staging.from_callers_code(run_shards(model, work, missing, scheduler))
+        for (shard, _), (arrays, firings) in results:
             written = [
-                shop.write(
+                staging.write(
                     array_path(name),
                     shard.first_sample if name == LOGITS else shard.first_row,
                     rows,
@@ -191,20 +187,19 @@ def _compute(
                 "firings": firings,
                 "non_finite": sum(int((~np.isfinite(rows)).sum()) for rows in arrays.values()),
             }
-            shop.mark_done(shard.first_sample, notes, written)
+            staging.mark_done(shard.first_sample, notes, written)
             bar.update(len(shard.samples))
 
 
-def _conclude(shop: Workshop, experiment: Experiment | None, described: Json | None) -> int:
+def _conclude(staging: StagingDir, job: Job, described: Json | None) -> int:
     """Sums up the shards, those of earlier attempts too. Returns how many values are not finite."""
-    notes = list(shop.notes())
-    if type(experiment) is Edits and described is not None:
-        each = (shard["firings"] for shard in notes)
-        experiment.firings = described["firings"] = list(map(sum, zip(*each, strict=True)))
-    if experiment is not None:
-        outcome = Outcome(sum(shard["tokens"] for shard in notes), 0, 0)
-        with shop.callers_code():
-            experiment.on_generation_complete(outcome)
+    notes = list(staging.notes())
+    for shard in notes:
+        job.add(shard["firings"])
+    if described is not None and job.firings:
+        described["firings"] = job.firings
+    with staging.callers_code():
+        job.finish(sum(shard["tokens"] for shard in notes))
     if non_finite := sum(shard["non_finite"] for shard in notes):
         warn(f"{non_finite} of the extracted values are not finite")
     return int(non_finite)
@@ -213,14 +208,14 @@ def _conclude(shop: Workshop, experiment: Experiment | None, described: Json | N
 def _config(
     model: Model, samples: Samples, out: Path, run_id: str | None, sites: list[Site]
 ) -> Json:
-    tokenizer = model.tokenizer._path
+    setting = model.describe()
     from_file = isinstance(samples, str | os.PathLike)
     return {
-        "model_path": str(model._parts.identity.path),
+        "model_path": setting["model"]["path"],
         "architecture": model.info.architecture,
-        "tokenizer_path": tokenizer and str(tokenizer),
-        "backend": model._backend.name,
-        "precision": model._backend.precision,
+        "tokenizer_path": setting["tokenizer"]["path"],
+        "backend": model.backend,
+        "precision": model.precision,
         "input_jsonl_path": str(as_path(samples).absolute()) if from_file else None,
         "output_dir": str(out.absolute()),
         "run_id": run_id,

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ember import Model
 from ember.errors import EmberError, as_path, warn
 from ember.formats.json_files import Json
 from ember.formats.records import Record, is_table, read_records, rows_of_table
-from ember.api.model import Model
 from ember.research.extraction.settings import Settings
 
 SCHEMA_VERSION = 2
@@ -120,9 +120,8 @@ def _describe(model: Model, record: Record, settings: Settings) -> tuple[Json, J
     prompt = settings.prompt_of(record)
     limit = min(settings.max_seq_len or model.info.context_length, model.info.context_length)
     try:
-        model._parts.reader.refuse_if_far_too_long(prompt, limit)
+        ids = model.encode(prompt)
         located = model.tokenizer.byte_offsets(prompt)
-        ids = model.encode(model.tokenizer._with_bos([token for token, _ in located], None))
     except EmberError as error:
         raise record.error(error) from error
     if len(ids) > limit:

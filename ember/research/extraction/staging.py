@@ -19,7 +19,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json, write_json
-from ember.plan.values import Floats
+from ember.research.arrays import Floats
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Written(NamedTuple):
     sha256: str
 
 
-class Workshop:
+class StagingDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.run, self._done = folder / "run", folder / "done"
@@ -140,29 +140,33 @@ def _sync(file: BinaryIO) -> None:
 
 
 @contextmanager
-def workshop_for(out: Path) -> Iterator[Workshop]:
+def staging_for(out: Path) -> Iterator[StagingDir]:
     """Locked against a second process. It is removed at the end, unless it holds finished work."""
-    shop = Workshop(out.with_name(f"{out.name}.partial"))
+    staging = StagingDir(out.with_name(f"{out.name}.partial"))
     try:
-        shop.folder.mkdir(parents=True, exist_ok=True)
-        if foreign := {p.name for p in shop.folder.glob("[!.]*")} - _OWN_NAMES:
-            raise EmberError(f"{shop.folder} is in the way: ember did not put {min(foreign)} there")
-        lock = os.open(shop.folder, os.O_RDONLY)
+        staging.folder.mkdir(parents=True, exist_ok=True)
+        if foreign := {p.name for p in staging.folder.glob("[!.]*")} - _OWN_NAMES:
+            raise EmberError(
+                f"{staging.folder} is in the way: ember did not put {min(foreign)} there"
+            )
+        lock = os.open(staging.folder, os.O_RDONLY)
         try:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise EmberError(f"another process is already extracting to {out}") from None
             try:
-                shutil.rmtree(shop.rows, ignore_errors=True)
-                shop.rows.mkdir()
-                yield shop
+                shutil.rmtree(staging.rows, ignore_errors=True)
+                staging.rows.mkdir()
+                yield staging
             finally:
-                shutil.rmtree(shop.rows if shop.has_shards() else shop.folder, ignore_errors=True)
+                shutil.rmtree(
+                    staging.rows if staging.has_shards() else staging.folder, ignore_errors=True
+                )
         finally:
             os.close(lock)
     except OSError as error:
-        if error is shop.callers_error:
+        if error is staging.callers_error:
             raise
-        kept = "; finished shards are kept, so run it again" * shop.has_shards()
+        kept = "; finished shards are kept, so run it again" * staging.has_shards()
         raise EmberError(f"cannot write {out}: {error.strerror or error}{kept}") from error
