@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ember.convert.sources import cache_folder
+from ember.formats.hub import cache_folder
 from ember.formats.output import whole_file
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same_bits, rewrite
 
 import ember
-from ember.cli import dumps
+from ember.audit import dumps
 from ember.experiments import ZeroLayerOutput
 from ember.text.sampling import Sampler
 

@@ -127,7 +127,7 @@ def test_demo_and_benchmark(cli, model):
     ids=lambda value: str(value)[:40],
 )
 def test_errors_are_one_line_and_come_before_any_work(cli, monkeypatch, arguments, code, cause):
-    monkeypatch.delattr(NativeSession, "forward")
+    monkeypatch.delattr(NativeSession, "begin")
     actual, out, err = cli(*arguments)
     assert (actual, out) == (code, "")
     assert re.fullmatch(f"ember: error: .*{cause}.*\n", err)

@@ -4,8 +4,7 @@ import json
 import numpy as np
 import pytest
 import tiny
-from ember.audit.fingerprints import summary
-from helpers import assert_same_bits, rewrite
+from helpers import assert_same_bits, rewrite, summary
 
 import ember
 from ember.experiments import ActivationStats, ZeroLayerOutput

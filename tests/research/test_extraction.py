@@ -14,7 +14,7 @@ from ember.experiments import Edits, Zero
 from ember.research import Extraction, extract, validate_run
 from ember.research.extraction import shards
 from ember.research.extraction.samples import Fnv1a
-from ember.research.extraction.staging import Workshop, workshop_for
+from ember.research.extraction.staging import StagingDir, staging_for
 
 PROMPTS = ["the rain in the hills", "é", "one two three four five six seven"]
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(300)]
@@ -134,29 +134,29 @@ def test_a_bad_row_is_found_before_any_work(model, tmp_path, row, options, messa
 
 
 def test_it_batches_and_stops_at_the_deepest_layer(model, tmp_path, monkeypatch):
-    passes, forward = [], NativeSession.forward
+    passes, begin = [], NativeSession.begin
 
-    def watched(self, rows, request, listener):
+    def watched(self, plan, request, rows):
         [segment] = self._parts.backend.compiled(request).lowered.segments
         passes.append({op.layer for stage in segment.stages for op, _ in stage})
-        return forward(self, rows, request, listener)
+        return begin(self, plan, request, rows)
 
-    monkeypatch.setattr(NativeSession, "forward", watched)
+    monkeypatch.setattr(NativeSession, "begin", watched)
     extract(model, PROMPTS, tmp_path / "out", layers=[0])
     assert passes == [{None, 0}]
 
 
 KILLED = """
 import os, signal, sys, ember.research
-from ember.research.extraction.staging import Workshop
-write, calls = Workshop.write, []
+from ember.research.extraction.staging import StagingDir
+write, calls = StagingDir.write, []
 def dying(*arguments):
     written = write(*arguments)
     calls.append(1)
     if len(calls) == 5:  # Halfway through the third shard.
         os.kill(os.getpid(), signal.SIGKILL)
     return written
-Workshop.write = dying
+StagingDir.write = dying
 ember.research.extract(ember.load(sys.argv[1]), *sys.argv[2:])
 """
 
@@ -187,7 +187,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(model, tmp_path, monkeypatch):
 
 
 def test_a_full_disk_loses_no_shard(model, tmp_path, monkeypatch):
-    write = Workshop.write
+    write = StagingDir.write
 
     def full(self, name, first_row, rows):
         if first_row:
@@ -195,7 +195,7 @@ def test_a_full_disk_loses_no_shard(model, tmp_path, monkeypatch):
         return write(self, name, first_row, rows)
 
     with monkeypatch.context() as patch, pytest.raises(ember.EmberError, match=r"No space.*kept"):
-        patch.setattr(Workshop, "write", full)
+        patch.setattr(StagingDir, "write", full)
         extract(model, MANY, tmp_path / "out")
     assert [path.name for path in (tmp_path / "out.partial/done").iterdir()] == ["0"]
     extract(model, MANY, tmp_path / "out")
@@ -206,7 +206,7 @@ def test_other_peoples_files_are_safe(model, tmp_path):
     extract(model, PROMPTS, tmp_path / "run")
     (tmp_path / "x.partial").mkdir()
     (tmp_path / "x.partial/notes.txt").touch()
-    with workshop_for(tmp_path / "busy"):
+    with staging_for(tmp_path / "busy"):
         for out, message in {
             "run": "holds another extraction",
             ".": "already in use",

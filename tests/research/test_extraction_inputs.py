@@ -116,7 +116,7 @@ def computed(monkeypatch):
     def counted(task, model, shard):
         if len(log) == log.limit:
             raise KeyboardInterrupt
-        log.append(shard.first_sample)
+        log.append(shard[0].first_sample)
         return compute(task, model, shard)
 
     monkeypatch.setattr(shards, "compute_shard", counted)

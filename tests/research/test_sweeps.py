@@ -124,16 +124,16 @@ def test_the_reference_backend_sweeps_too(tiny_file):
 
 
 def test_only_what_an_edit_can_reach_is_run(model, monkeypatch):
-    passes, forward = [], NativeSession.forward
+    passes, begin = [], NativeSession.begin
 
-    def watched(self, rows, request, listener):
+    def watched(self, plan, request, rows):
         segments = self._parts.backend.compiled(request).lowered.segments
         layers = {op.layer for each in segments for stage in each.stages for op, _ in stage}
-        logits = forward(self, rows, request, listener)
+        logits = begin(self, plan, request, rows)
         passes.append((len(rows.tokens), layers - {None}, logits.shape[1]))
         return logits
 
-    monkeypatch.setattr(NativeSession, "forward", watched)
+    monkeypatch.setattr(NativeSession, "begin", watched)
     patch_sweep(model, CLEAN, CORRUPT, metric=METRIC)
     n_rows = 6 * (5 + 2)
     assert passes == [(16, {0, 1}, 3), (16, {0, 1}, 3), (n_rows, {0, 1}, 3), (n_rows, {1}, 3)]

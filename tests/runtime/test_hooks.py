@@ -123,9 +123,9 @@ def test_a_returned_array_is_an_error_and_not_ignored(model):
         model.run([1], experiment=Returns(["0:heads"], edit=print))
 
 
-@pytest.mark.parametrize("experiment", [Probe, [Probe([]), Probe([])], print])
-def test_one_experiment_object_a_run(model, experiment):
-    with pytest.raises(ember.EmberError, match="one experiment a run"):
+@pytest.mark.parametrize("experiment", [Probe, [Probe([]), 3], print, "0:heads"])
+def test_what_is_no_experiment(model, experiment):
+    with pytest.raises(ember.EmberError, match="an experiment must be an edit"):
         model.run([1], experiment=experiment)
 
 

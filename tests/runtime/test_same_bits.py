@@ -12,7 +12,7 @@ from helpers import LEVELS, Probe, assert_same_bits, load_at
 
 import ember
 from ember.backends.cpu import packing
-from ember.runtime import batch
+from ember.runtime import passes
 
 CASES = [("gpt2", "q8_0"), ("llama", "q8_0"), ("llama3", "f32"), ("qwen2", "f16")]
 CASES += [("qwen3", "bf16"), ("gemma3", "f32"), ("gemma4", "q8_0"), ("gemma4_k_is_v", "f16")]
@@ -42,7 +42,7 @@ def assert_same_run(actual, expected):
 def test_threads_and_cpu_levels(case, level, threads):
     model, expected = case
     other = load_at(level, model.path, threads=threads, precision=model._parts.backend.precision)
-    assert other._parts.backend.kernels.program.__module__ == f"ember._kernels_{level}"
+    assert other._parts.backend.settings.kernels.program.__module__ == f"ember._kernels_{level}"
     assert_same_run(other.run(IDS, capture=model.sites, logits="all"), expected)
     context = other.context()
     context.decode(IDS[:-1], logits="none")
@@ -83,7 +83,7 @@ def test_decode_equals_prefill_at_every_site(case):
 @pytest.mark.parametrize("rows", [1, 7, 64])
 def test_the_engines_own_chunking(case, rows, monkeypatch):
     model, expected = case
-    monkeypatch.setattr(batch, "PASS_ROWS", rows)
+    monkeypatch.setattr(passes, "PASS_ROWS", rows)
     assert_same_run(model.run(IDS, capture=model.sites, logits="all"), expected)
     assert_same_bits(model.run(IDS).logits, expected.logits[-1:])
 

@@ -8,6 +8,7 @@ import numpy as np
 
 import ember
 from ember import _cpu
+from ember._summary import summarize
 
 LEVELS = _cpu.supported_levels()
 GPT2 = "openai-community/gpt2"
@@ -74,3 +75,9 @@ def rewrite(source, path, keys=(), tensors=(), **writer_options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def summary(values):
+    """ember 0.1's three figures of an array, by its names."""
+    figures = summarize(np.ascontiguousarray(values, np.float32))
+    return dict(zip(("l2_norm", "abs_max", "fingerprint"), figures, strict=True))

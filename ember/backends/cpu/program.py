@@ -83,6 +83,7 @@ class NativePass:
         scratch_bytes: int,
     ) -> None:
         self.schedule, self._program, self._workspace = program.lowered.schedule, program, workspace
+        self._caches = caches  # Native code has only the addresses of its pages.
         #: For each row of a buffer, the caller's row.
         self.order = order = np.argsort(~rows.chosen, kind="stable")
         pairs = list(zip(rows.sequences.tolist(), rows.positions.tolist(), strict=True))

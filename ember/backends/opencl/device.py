@@ -207,7 +207,7 @@ def _definitions(macros: Mapping[str, int]) -> str:
 @cache
 def _text(sources: tuple[str, ...]) -> str:
     """Joined here, since a driver's cache would not notice a change to an included file."""
-    own = (f"runtime/opencl/kernels/{name}.cl" for name in ("prelude", *sources))
+    own = (f"backends/opencl/kernels/{name}.cl" for name in ("prelude", *sources))
     prelude, *others = own
     paths = prelude, "simd/formulas.h", *others
     return "\n".join(files("ember").joinpath(path).read_text("utf-8") for path in paths)

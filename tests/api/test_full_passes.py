@@ -13,13 +13,13 @@ from ember.research import ControlVector, steering, strength_sweep
 @pytest.fixture
 def passes(monkeypatch):
     """The sequences of each pass."""
-    seen, forward = [], NativeSession.forward
+    seen, begin = [], NativeSession.begin
 
-    def watched(self, rows, *others):
+    def watched(self, plan, request, rows):
         seen.append(sorted(set(rows.sequences.tolist())))
-        return forward(self, rows, *others)
+        return begin(self, plan, request, rows)
 
-    monkeypatch.setattr(NativeSession, "forward", watched)
+    monkeypatch.setattr(NativeSession, "begin", watched)
     return seen
 
 

@@ -139,13 +139,13 @@ def test_the_loop_by_hand_equals_complete(model):
 
 @pytest.fixture
 def rows_in_passes(monkeypatch):
-    counts, forward = [], NativeSession.forward
+    counts, begin = [], NativeSession.begin
 
-    def counted(self, rows, *others):
+    def counted(self, plan, request, rows):
         counts.append(len(rows.tokens))
-        return forward(self, rows, *others)
+        return begin(self, plan, request, rows)
 
-    monkeypatch.setattr(NativeSession, "forward", counted)
+    monkeypatch.setattr(NativeSession, "begin", counted)
     return counts
 
 

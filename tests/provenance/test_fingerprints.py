@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ember.audit.fingerprints import summary
+from helpers import summary
 
 
 def test_the_fingerprints_of_ember_0_1():

@@ -4,8 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import tiny
-from ember.audit.fingerprints import summary
-from helpers import assert_same_bits
+from helpers import assert_same_bits, summary
 
 import ember
 from ember.experiments import ZeroLayerOutput

@@ -11,7 +11,7 @@ from kernel_bench import against_a_guard_page
 import ember
 from ember.backends.capacity import cpu_name
 from ember.backends.cpu import kernels as cpu
-from ember.research import speed
+from ember.audit import speed
 
 
 @pytest.mark.parametrize("precision", ["high", "fast"])
