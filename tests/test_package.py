@@ -1,53 +1,138 @@
 import ast
 import importlib.metadata
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 import ember
+from ember.experiments.edits import Edit
 
 ROOT = Path(__file__).parents[1]
-# A module may import only from those before it, and some only from a few of those.
+# A package may import only from those before it, and some only from a few of those.
 LAYERS = """
     _cpu _kernels _launch _strings _summary version row_tokens errors extras levels formats text
-    plan models audit experiments runtime media prompts opening recording generation scoring model
-    __init__ research harness cli __main__
+    media plan models convert provenance backends experiments runtime api __init__ audit research
+    harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "models": {"errors", "formats", "plan"},
+    "backends": {"_cpu", "_kernels", "_launch", "errors", "extras", "levels", "formats", "plan"},
     "experiments": {"_summary", "errors", "formats", "plan"},
 }
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Image Manifest Model
-        ModelInfo Outcome Run Sampler SamplerChain Score Site Stream Tokenizer Trace __version__
-        load""",
-    "ember.experiments": """ActivationStats Add Edits Patch ProjectOut Replace Scale Zero
-        ZeroLayerOutput""",
+        ModelInfo Outcome Prompt Run Sampler SamplerChain Score Site Stream Tokenizer Trace
+        VariantRun __version__ hook load""",
+    "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
+        ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
     "ember.research": """AblationSweep Attribution Comparison ControlVector Extraction HeadScores
-        Lens Metric PatchSweep Patterns Replay ablation_sweep attention_patterns compare
-        direct_attribution extract head_scores kl_divergence logit_difference logit_lens
-        mean_ablation mean_activations patch_sweep replay steering_vector strength_sweep
-        validate_run""",
+        Lens Metric PatchSweep Patterns Replay Sweep ablation_sweep attention_patterns compare
+        direct_attribution extract head_scores kl_divergence log_probability logit_difference
+        logit_lens loss mean_ablation mean_activations patch_sweep replay resample_ablation
+        steering_vector strength_sweep sweep validate_run""",
 }
+# Argument checks, file formats and arithmetic, which know nothing of a model or of the engine.
+PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
+PLUMBING += ("ember.version",)
+SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 
-def layers_imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def package_of(path):
+    return path.relative_to(ROOT / "ember").parts[0].removesuffix(".py")
+
+
+def imports_of(tree):
+    """Of ember: (module, name) pairs."""
+    for node in ast.walk(tree):
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-            package, layer, *_ = f"{name}.__init__".split(".")
-            if package == "ember":
-                yield layer
+            assert not getattr(node, "level", 0), "a relative import"
+            pair = (
+                (node.module, alias.name) if isinstance(node, ast.ImportFrom) else (alias.name, "")
+            )
+            if pair[0].partition(".")[0] == "ember":
+                yield pair
 
 
 def test_imports_point_one_way():
-    for path in (ROOT / "ember").rglob("*.py"):
-        own = path.relative_to(ROOT / "ember").parts[0].removesuffix(".py")
+    for path, tree in SOURCES.items():
+        own = package_of(path)
         allowed = {own, *LAYERS[: LAYERS.index(own)]} & {own, *ONLY.get(own, LAYERS)}
-        assert set(layers_imported_by(path)) <= allowed, path
+        for module, name in imports_of(tree):
+            layer = f"{module}.{name if name in LAYERS else '__init__'}".split(".")[1]
+            assert layer in allowed, f"{path} imports {module}"
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def foreign_private_names(sources):
+    """Attributes and imports that begin with an underscore, and that another package defines."""
+    defined = defaultdict(set)
+    for path, tree in sources.items():
+        for node in ast.walk(tree):
+            is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[node.name].add(package_of(path))
+            elif is_stored and isinstance(node, ast.Name):
+                defined[node.id].add(package_of(path))
+            elif (
+                is_stored and isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+            ):
+                defined[node.attr].add(package_of(path))
+    for path, tree in sources.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and is_private(node.attr):
+                owners = defined[node.attr]
+                if owners and package_of(path) not in owners:
+                    yield f"{path.name}: {ast.unparse(node)}"
+        for module, name in imports_of(tree):
+            if is_private(name) and module != "ember" and module.split(".")[1] != package_of(path):
+                yield f"{path.name}: {module}.{name}"
+
+
+def test_no_package_touches_anothers_private_names():
+    assert list(foreign_private_names(SOURCES)) == []
+    planted = {ROOT / "ember/research/planted.py": ast.parse("model._parts.backend")}
+    assert list(foreign_private_names(SOURCES | planted)) == ["planted.py: model._parts"]
+
+
+def experiments_classes():
+    waiting = [ember.Experiment, Edit]
+    while waiting:
+        waiting += (kind := waiting.pop()).__subclasses__()
+        if kind.__module__.startswith("ember.experiments."):
+            yield kind.__name__
+
+
+def class_tests(tree):
+    """Where isinstance, issubclass, type or match asks for an experiment's class."""
+    names = set(experiments_classes())
+    for node in ast.walk(tree):
+        called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        compares_types = isinstance(node, ast.Compare) and "type(" in ast.unparse(node)
+        is_a_test = called in ("isinstance", "issubclass") or isinstance(node, ast.MatchClass)
+        if (is_a_test or compares_types) and names & set(re.findall(r"\w+", ast.unparse(node))):
+            yield ast.unparse(node)
+
+
+def test_only_the_experiments_package_knows_an_experiments_class():
+    outside = (tree for path, tree in SOURCES.items() if package_of(path) != "experiments")
+    assert [test for tree in outside for test in class_tests(tree)] == []
+    assert len(list(class_tests(ast.parse("type(x) is Edits or isinstance(x, Zero)")))) == 2
+
+
+def test_research_reaches_the_engine_only_by_public_names():
+    for path, tree in SOURCES.items():
+        # The package's __init__ also hands on replay and compare, which are in audit.
+        if package_of(path) == "research" and path != ROOT / "ember/research/__init__.py":
+            for module, name in imports_of(tree):
+                is_public = name in EXPORTS.get(module, "").split()
+                assert is_public or module.startswith((*PLUMBING, "ember.research")), (path, module)
 
 
 @pytest.mark.parametrize("name", EXPORTS)

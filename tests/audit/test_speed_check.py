@@ -9,9 +9,9 @@ from helpers import LEVELS
 from kernel_bench import against_a_guard_page
 
 import ember
+from ember.audit import speed
 from ember.backends.capacity import cpu_name
 from ember.backends.cpu import kernels as cpu
-from ember.audit import speed
 
 
 @pytest.mark.parametrize("precision", ["high", "fast"])
