@@ -22,7 +22,7 @@ from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
 from ember.formats.vocabulary import TokenType
-from ember.research.generation_options import read_options
+from ember.text.generation_options import read_options
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import describe_tokenizer, vocabulary_of
 from ember.version import ARITHMETIC_VERSION, __version__

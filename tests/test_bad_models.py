@@ -102,7 +102,7 @@ def test_what_cannot_be_mapped(tmp_path):
     for path in (tmp_path / "pipe.gguf", os.devnull):
         with pytest.raises(ember.EmberError, match="not a regular file"):
             ember.load(path)
-    with pytest.raises(ember.EmberError, match="null"):
+    with pytest.raises(ember.EmberError, match="expected a path"):
         ember.load("a\0.gguf")
 
 

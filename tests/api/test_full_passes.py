@@ -33,7 +33,7 @@ def test_waiting_prompts_take_free_places_unless_an_experiment_would_notice(
 ):
     """The second prompt fills the context with its first token."""
     monkeypatch.setattr(generation, "_TOGETHER", 2)
-    monkeypatch.setattr(ember.runtime.batch, "PASS_ROWS", 10**6)
+    monkeypatch.setattr(ember.runtime.passes, "PASS_ROWS", 10**6)
     prompts = [[1], [2] * (model.info.context_length - 1), [3]]
     experiment = Probe(["0:heads"]) if watched else None
     model.complete_batch(prompts, 3, endless(model), experiment=experiment)

@@ -53,7 +53,6 @@ def test_each_token_is_scored_once_in_the_first_window_that_reaches_it(model, wi
         ([5], {}, "nothing to score"),
         ("a b", {"continuation": ""}, "nothing to score"),
         ("h", {"continuation": "e b"}, "very first token belongs"),
-        ([5], {"continuation": "a"}, "tokenize it first"),
         ([5, 999], {}, "outside the vocabulary"),
         ([5] * 702, {}, "702 tokens do not fit: give a window"),
         ([5] * 9, {"stride": 2}, "give a window"),

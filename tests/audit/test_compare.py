@@ -87,7 +87,7 @@ def test_the_first_value_that_is_not_finite(cli, model):
         "compare", model.path, broken, "--tolerance", "inf", "--json", "r", prefix=()
     )
     assert code == 1
-    assert "not finite is at 1:neurons" in err
+    assert "not finite is at 1:mlp_input" in err
     assert "other, at (0, 0)" in out
     assert (
         json.loads(Path("r").read_text(), parse_constant=pytest.fail)["parts"][0]["part"]

@@ -110,5 +110,5 @@ def test_a_run_that_ends_in_nan_keeps_its_trace_and_statistics(cli, model):
     broken = rewrite(model.path, Path("m.gguf"), tensors=tensors)
     code, _, err = cli("-m", broken, "--activation-stats", "s", "--trace-out", "t")
     assert (code, len(read("s")["records"]), read("t")[-1]["name"]) == (1, 10, "hook_after_logits")
-    assert "first bad site is 1:neurons" in err.splitlines()[-1]
+    assert "first bad site is 1:mlp_input" in err.splitlines()[-1]
     assert "not finite" in cli("-m", broken, "--dump-logits", "x.npy")[2]

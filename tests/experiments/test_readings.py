@@ -57,7 +57,7 @@ def test_a_patch_of_every_layer_with_a_run_for_each_prompt(model, runs):
         model.run_batch([PROMPT, OTHER], (), "all", edits), runs[::-1], strict=True
     ):
         assert_same_bits(run.logits, source.logits)
-    with pytest.raises(ember.EmberError, match="has 2 runs, but 1 prompt"):
+    with pytest.raises(ember.EmberError, match="is for 2 prompts, but 1 prompt"):
         model.run(PROMPT, experiment=edits)
 
 

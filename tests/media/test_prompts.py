@@ -198,7 +198,7 @@ def test_what_does_not_fit(model, seeing, seeing_files, hearing, tmp_path):
         "name its file as mmproj": lambda: model.run([picture()]),
         "is for audio": lambda: hearing.run([picture()]),
         "no audio encoder": lambda: seeing.run("x", ["audio.encoded"]),
-        "0 to 1, vision.encoded": lambda: seeing.run("x", ["vision.2:heads"]),
+        "must be . or 0 to 1": lambda: seeing.run("x", ["vision.2:heads"]),
         "nothing for that encoder": lambda: seeing.run("x", ["vision.encoded"]),
         "do not fit the context": lambda: hearing.run([clip(100)]),
         "must be an ember.Image": lambda: seeing.chat(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ember
-from ember.research.generation_options import read_options
+from ember.text.generation_options import read_options
 
 
 def read(**given):
