@@ -10,6 +10,7 @@ except ModuleNotFoundError:
 
 from ember.api.context import Batch, Context
 from ember.api.generation import Stream
+from ember.api.gradients import Gradients
 from ember.api.load import load
 from ember.api.model import Model
 from ember.api.prompts import Prompt
@@ -35,6 +36,7 @@ __all__ = [
     "EmberError",
     "Event",
     "Experiment",
+    "Gradients",
     "Image",
     "Manifest",
     "Model",

@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike
 
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
+from ember.api.gradients import Differentiable, Gradients, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
+from ember.api.piece import Piece, multiply
 from ember.api.prompts import Prompt, Tokens, as_batch
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
@@ -26,6 +28,7 @@ from ember.formats.json_files import Json
 from ember.formats.weights import Weights
 from ember.media.medium import Medium
 from ember.plan.direct_path import DirectPath
+from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats
@@ -303,6 +306,54 @@ class Model:
         return run_variants(
             backend, ids, variants, experiment, continuations, logits, tokens, capture
         )
+
+    def gradients(
+        self,
+        prompt: Prompt,
+        metric: Differentiable | ArrayLike,
+        at: Iterable[str],
+        rule: Rule = "exact",
+        experiment: AnyExperiment = None,
+        *,
+        capture: Iterable[str] = (),
+        clean: Run | ArrayLike | None = None,
+    ) -> Gradients:
+        """The gradient of a metric with respect to each site of `at`.
+
+        `metric` is one from `ember.research`, or [vocabulary] weights on the last logits.
+        `kl_divergence` needs the `clean` run or logits. `rule` is "exact" or "relp". Built-in edits
+        in `experiment` are differentiated through. `capture` fills the result's `activations`.
+        """
+        ids, each = [self.encode(prompt)], None if clean is None else [clean]
+        return self.gradients_batch(ids, metric, at, rule, experiment, capture=capture, clean=each)[
+            0
+        ]
+
+    def gradients_batch(
+        self,
+        prompts: Iterable[Prompt],
+        metric: Differentiable | ArrayLike,
+        at: Iterable[str],
+        rule: Rule = "exact",
+        experiment: AnyExperiment = None,
+        *,
+        capture: Iterable[str] = (),
+        clean: Iterable[Run | ArrayLike] | None = None,
+    ) -> list[Gradients]:
+        """As `gradients`, for many prompts at once. Weights may be [prompts, vocabulary]."""
+        backend, ids = self._parts.backend, self.encode_batch(prompts)
+        return gradients_of(self, backend, ids, metric, at, rule, experiment, capture, clean)
+
+    def piece(self, start: str, end: str, head: int | None = None) -> Piece:
+        """The part of the model that makes `end` of `start`, to run by itself on any rows.
+
+        It cannot include attention. With `head`, it makes only that head's query, key or value.
+        """
+        return Piece(self._parts.backend, self._one_site(start), self._one_site(end), head)
+
+    def matmul(self, x: ArrayLike, weights: ArrayLike) -> Floats:
+        """`x @ weights.T` in float32 on the model's threads, with the same bits on every CPU."""
+        return multiply(self._parts.backend, x, weights)
 
     def unembed(self, residuals: ArrayLike) -> Floats:
         """The logits that each row of [..., hidden] would give as the last layer's output."""

@@ -34,7 +34,7 @@ def captures_of(values: dict[Site, Floats], n_layers: int) -> Captures:
     return captures
 
 
-class _Capturing:
+class Capturing:
     """`result["4:after_mlp"]` is a captured site, and so is `result["-1:after_mlp"]`."""
 
     captures: dict[Site, Floats]
@@ -61,7 +61,7 @@ class _Capturing:
 
 
 @dataclass(frozen=True, eq=False)
-class Run(_Capturing):
+class Run(Capturing):
     """One prompt's results. `run["4:after_mlp"]` is a captured site. Every array is a copy."""
 
     tokens: list[int]
@@ -111,7 +111,7 @@ class Timings:
 
 
 @dataclass(frozen=True, eq=False)
-class Completion(_Capturing):
+class Completion(Capturing):
     """What was generated. Neither `text` nor `tokens` holds the end-of-generation token.
 
     `text` ends before a stop string, while `tokens` has the tokens that spelled it.
@@ -140,7 +140,7 @@ class Completion(_Capturing):
 
 
 @dataclass(frozen=True, eq=False)
-class Score(_Capturing):
+class Score(Capturing):
     """`logprobs` and `ranks` are of `tokens[start:]`. The model's best token has rank 1.
 
     A capture has a row for each token but the last, which is predicted and never read.

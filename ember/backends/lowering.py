@@ -21,6 +21,7 @@ from ember.backends.schedule import (
     Segment,
     Task,
     Wave,
+    extent_read,
     given_looks,
     look_at,
     results_of,
@@ -73,7 +74,7 @@ def _needed(ops: list[Op], output: Value, request: Request) -> list[Task]:
             extent = Extent.ALL  # Any row may read what every earlier row wrote.
         if extent:
             for x in op.inputs:
-                need[x] = max(extent, need.get(x, Extent.NONE))
+                need[x] = max(extent_read(op, extent), need.get(x, Extent.NONE))
             tasks.append(Task(op, extent))
     return tasks[::-1]
 

@@ -69,6 +69,12 @@ class Backend(Protocol):
 
     def session(self) -> Session: ...
 
+    def on_host(self) -> "Backend":
+        """The same model with nothing on a device, for ops that only the CPU has."""
+
+    def for_plan(self, plan: Plan) -> "Backend":
+        """A backend with the same settings for a plan with other weights, on the CPU."""
+
     def describe(self) -> Json:
         """For manifests: `cpu_level`, `threads`, and the `device` if there is one."""
 

@@ -22,6 +22,7 @@ from ember.backends.schedule import (
     Schedule,
     Segment,
     Task,
+    extent_read,
     given_looks,
     look_at,
     results_of,
@@ -29,6 +30,7 @@ from ember.backends.schedule import (
 )
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Contents
+from ember.plan.ops.op import Op
 from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -38,15 +40,19 @@ from ember.plan.values import Cache, Doubles, Floats, Rows, Value
 def _schedule(plan: Plan, request: Request) -> Schedule:
     """Each op is a wave, and each Look ends a segment."""
     ops, output = without_sites(plan, request)
-    # The output head, which is large, runs for the chosen rows alone.
-    first_narrow = next((op for op in plan.at.values() if op.chosen_only), None)
-    narrow = {op.out for op in plan.ops[plan.ops.index(first_narrow) :]} if first_narrow else ()
+    # The output head, which is large, runs for the chosen rows alone, and so does what follows it.
+    narrow = {op.out for op in plan.at.values() if op.chosen_only}
+    for op in plan.ops:
+        if op.reads == "own" and not narrow.isdisjoint(op.inputs):
+            narrow.add(op.out)
     segments, waves = [], list[list[Task]]()
     for op in ops:
         if isinstance(op, Look):
             segments.append(Segment(waves, (), op) if op.stops else Segment(waves, (op,), None))
             waves = []
         elif not isinstance(op, Given):
+            if op.reads == "own" and not narrow.isdisjoint(op.inputs):  # A copy before a stop.
+                narrow.add(op.out)
             waves.append([Task(op, Extent.CHOSEN if op.out in narrow else Extent.ALL)])
     segments.append(Segment(waves, (), None))
     given = given_looks([Task(op, Extent.ALL) for op in ops])
@@ -63,6 +69,12 @@ class ReferenceBackend:
 
     def session(self) -> ReferenceSession:
         return ReferenceSession(self)
+
+    def on_host(self) -> ReferenceBackend:
+        return self
+
+    def for_plan(self, plan: Plan) -> ReferenceBackend:
+        return ReferenceBackend(plan)
 
     def describe(self) -> Json:
         return {"cpu_level": None, "threads": 1}
@@ -108,7 +120,11 @@ class _ReferencePass:
         self.schedule, self._rows, self._states = schedule, rows, states
         self._tasks = [task for [task] in schedule.waves]
         self._values: dict[Value, Doubles] = {}
-        self._last_reader = {x: op for op, _ in self._tasks for x in op.operands}
+        self._last_reader: dict[Value, Op] = {}
+        for waves, taps, stop in schedule.segments:
+            for op in (*(op for [(op, _)] in waves), *taps, *filter(None, [stop])):
+                self._last_reader.update(dict.fromkeys(op.operands, op))
+        self._last_reader[schedule.output.out] = schedule.output
 
     def _input(self, x: Value, extent: Extent) -> Any:
         if x.state is not None:
@@ -122,8 +138,9 @@ class _ReferencePass:
 
     def run(self, first: int, last: int) -> None:
         for op, extent in self._tasks[first:last]:
+            rows = extent_read(op, extent)
             with np.errstate(all="ignore"):
-                result = op.reference(self._rows, *(self._input(x, extent) for x in op.inputs))
+                result = op.reference(self._rows, *(self._input(x, rows) for x in op.inputs))
             if op.out.state is None:
                 self._values[op.out] = result
             else:

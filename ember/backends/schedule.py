@@ -25,6 +25,11 @@ class Extent(IntEnum):
     ALL = 2
 
 
+def extent_read(op: Op, extent: Extent) -> Extent:
+    """The rows of its inputs that an op needs, to make these rows."""
+    return {"own": extent, "all": Extent.ALL, "chosen": Extent.CHOSEN}[op.reads]
+
+
 class Request(NamedTuple):
     """What a pass must show and keep. A backend compiles a plan once for each request."""
 
@@ -96,7 +101,7 @@ def without_sites(plan: Plan, request: Request) -> tuple[list[Op], Value]:
     A site that nobody listens at disappears. Any other becomes a Look, which works in place. A tap
     at a site where the pass also stops reads what the stop left.
     """
-    last_reader = {x: op for op in plan.ops for x in op.inputs}
+    last_reader = {x: op for op in plan.ops for x in op.inputs if x is not plan.output}
     stored_as: dict[Value, Value] = {}
     read_later: set[Value] = set()  # Sites' values whose memory holds an earlier value still.
     ops: list[Op] = []
@@ -106,7 +111,7 @@ def without_sites(plan: Plan, request: Request) -> tuple[list[Op], Value]:
             continue
         [before] = op.inputs
         x = stored_as.get(before, before)
-        if last_reader[before] is not op or before in read_later:
+        if last_reader.get(before) is not op or before in read_later:
             if op.site in request.stops:
                 assert not x.by_key, "there is no kernel that copies scores or a pattern"
                 ops.append(Columns((x,), like(x), 0, layer=op.layer, on_device=op.on_device))

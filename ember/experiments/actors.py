@@ -97,9 +97,18 @@ class Actor:
         """Before this position, it cannot tell the prompt from another with the same tokens."""
         return 0
 
-    def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
-        """Apply the transpose of what it does to the old values. False if that is not known."""
-        return self.experiment.observation_only
+    @property
+    def can_pull_back(self) -> bool:
+        return self.experiment.observation_only or self.row_wise or self._zeroes_all
+
+    @property
+    def _zeroes_all(self) -> bool:
+        return type(self.experiment) is ZeroLayerOutput
+
+    def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
+        """Apply the transpose of what it does to the old values, if it `can_pull_back`."""
+        if self._zeroes_all:
+            direction[...] = 0
 
     def step_reader(self, values: dict[Site, Floats]) -> StepReader:
         raise NotImplementedError
@@ -150,10 +159,9 @@ class _EditsActor(Actor):
         edits = self.experiment.edits
         return min(edit._alike_until(number, length) for edit in edits) if self.row_wise else 0
 
-    def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
+    def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
         for _, edit in reversed(self.experiment._edits_at(event.site) if self.row_wise else []):
             edit._let_through(event, direction)
-        return self.row_wise
 
 
 class _StatsActor(Actor):

@@ -201,9 +201,22 @@ class Lineup:
         last = self._members[-1]
         return last.actor.step_reader({at: row for at, row in values.items() if at in last.sites})
 
+    def require_known_edits(self, sites: Iterable[Site]) -> None:
+        """That `pull_back` can pass through every member that edits one of these sites."""
+        for site in sites:
+            for actor, own, _ in self._members:
+                if site in own and not actor.can_pull_back:
+                    raise EmberError(
+                        f"ember cannot differentiate through {actor.experiment.name!r} at {site}, "
+                        "which may change the values in any way. Use built-in edits, or mark it "
+                        "observation_only"
+                    )
+
     def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
         here = [member for member in self._members if event.site in member.sites]
-        return all(each.actor.pull_back(each.shown(event), direction) for each in reversed(here))
+        for member in reversed(here):
+            member.actor.pull_back(member.shown(event), direction)
+        return all(member.actor.can_pull_back for member in here)
 
     # For manifests
 

@@ -9,7 +9,14 @@ from ember.research.extraction.job import extract
 from ember.research.grids import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
 from ember.research.lens import Lens, logit_lens
 from ember.research.means import mean_ablation, mean_activations, resample_ablation
-from ember.research.metrics import Metric, kl_divergence, log_probability, logit_difference, loss
+from ember.research.metrics import (
+    Metric,
+    kl_divergence,
+    log_probability,
+    logit_difference,
+    loss,
+    probability_difference,
+)
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
 from ember.research.sweeps import Sweep, sweep
 
@@ -40,6 +47,7 @@ __all__ = [
     "mean_ablation",
     "mean_activations",
     "patch_sweep",
+    "probability_difference",
     "replay",
     "resample_ablation",
     "steering_vector",

@@ -10,8 +10,8 @@ import numpy as np
 
 from ember import EmberError, Model, VariantRun
 from ember.experiments import AnyExperiment
-from ember.research.arrays import Floats
-from ember.text.probabilities import kl_of_logits, log_probabilities
+from ember.research.arrays import Doubles, Floats
+from ember.text.probabilities import kl_of_logits, log_probabilities, softmax
 
 Function = Callable[[Floats], float]
 
@@ -34,6 +34,10 @@ class Measure(ABC):
     def of(self, logits: Floats, clean: Floats) -> float:
         """Both are [n_rows, ids or vocabulary]. `clean` is of the run to compare with."""
 
+    @abstractmethod
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        """The gradient of `of` with respect to `logits`."""
+
 
 @dataclass(frozen=True)
 class Difference(Measure):
@@ -42,16 +46,49 @@ class Difference(Measure):
     def of(self, logits: Floats, clean: Floats) -> float:
         return float(logits[0, 0] - logits[0, 1])
 
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        return np.array([[1.0, -1.0]])
+
+
+@dataclass(frozen=True)
+class ProbabilityDifference(Measure):
+    right: tuple[int, ...]
+    wrong: tuple[int, ...]
+
+    def _signs(self, size: int) -> Doubles:
+        signs = np.zeros(size)
+        signs[list(self.right)], signs[list(self.wrong)] = 1, -1
+        return signs
+
+    def of(self, logits: Floats, clean: Floats) -> float:
+        terms = softmax(logits[0]) * self._signs(logits.shape[1])
+        return math.fsum(terms[[*self.right, *self.wrong]])
+
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        return (softmax(logits[0]) * (self._signs(logits.shape[1]) - self.of(logits, clean)))[None]
+
 
 @dataclass(frozen=True)
 class Divergence(Measure):
     def of(self, logits: Floats, clean: Floats) -> float:
         return kl_of_logits(clean[0], logits[0])
 
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        return (softmax(logits[0]) - softmax(clean[0]))[None]
+
 
 def _total_log_probability(logits: Floats, tokens: Iterable[int]) -> float:
     pairs = zip(logits, tokens, strict=True)
     return math.fsum(log_probabilities(row, token, 0)[0] for row, token in pairs)
+
+
+def _slope_of_total(logits: Floats, tokens: Sequence[int]) -> Doubles:
+    """Rows past the last token get none."""
+    slope = np.zeros(logits.shape)
+    for row, token in enumerate(tokens):
+        slope[row] = -softmax(logits[row])
+        slope[row, token] += 1
+    return slope
 
 
 @dataclass(frozen=True)
@@ -69,6 +106,9 @@ class LogProbability(Measure):
     def of(self, logits: Floats, clean: Floats) -> float:
         return _total_log_probability(logits, self.answer)
 
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        return _slope_of_total(logits, self.answer)
+
 
 @dataclass(frozen=True)
 class Loss(Measure):
@@ -81,6 +121,9 @@ class Loss(Measure):
     def of(self, logits: Floats, clean: Floats) -> float:
         return -_total_log_probability(logits[:-1], self.prompt[1:]) / (len(self.prompt) - 1)
 
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        return _slope_of_total(logits, self.prompt[1:]) / -(len(self.prompt) - 1)
+
 
 @dataclass(frozen=True)
 class OfFunction(Measure):
@@ -91,6 +134,34 @@ class OfFunction(Measure):
         if not isinstance(value, Real):
             raise EmberError(f"a metric must return one number, not {value!r:.80}")
         return float(value)
+
+    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+        raise EmberError("ember cannot differentiate a function of yours")
+
+
+@dataclass(frozen=True)
+class Sloped:
+    """A measure as `Model.gradients` takes it. `clean` is as `Measure.of` does."""
+
+    measure: Measure
+    clean: Floats | None
+
+    @property
+    def ids(self) -> tuple[int, ...] | None:
+        return self.measure.ids
+
+    @property
+    def continuation(self) -> tuple[int, ...]:
+        return self.measure.continuation
+
+    @property
+    def n_rows(self) -> int:
+        return self.measure.n_rows
+
+    def value_and_slope(self, logits: Floats) -> tuple[float, Floats]:
+        both = logits, logits if self.clean is None else self.clean[-self.n_rows :]
+        with np.errstate(all="ignore"):
+            return self.measure.of(*both), self.measure.slope(*both).astype(np.float32)
 
 
 def wanted_ids(measures: Iterable[Measure]) -> tuple[int, ...] | None:

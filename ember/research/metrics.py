@@ -22,21 +22,25 @@ from ember.research.measures import (
     Loss,
     Measure,
     OfFunction,
+    ProbabilityDifference,
     Reading,
+    Sloped,
     wanted_ids,
 )
 
 Token = int | str
 Tokens = Token | Iterable[Token] | PerPrompt[Token]
+TokenSet = Iterable[Token] | PerPrompt[Iterable[Token]]
 Answer = Token | Iterable[int]
 
 _DIFFERENCE, _DIVERGENCE = "logit difference", "KL divergence"
 _LOG_PROBABILITY, _LOSS = "log-probability", "loss"
+_PROBABILITIES = "probability difference"
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Made by `logit_difference`, `log_probability`, `loss` or `kl_divergence`."""
+    """Made by `logit_difference`, `log_probability`, `loss` and the like."""
 
     name: str
     #: For each argument of that function: one item for all prompts, or one for each.
@@ -81,6 +85,18 @@ class Metric:
             raise EmberError("the clean logits are of another vocabulary")
         return Reading([measure], None).value(0, logits, reference)
 
+    def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
+        """For `Model.gradients`. `clean` has a run, or logits, for each prompt."""
+        measures = self._measures(model, prompts)
+        if (clean is None) == (self.name == _DIVERGENCE):
+            raise EmberError("clean= goes with kl_divergence, which has no gradient without it")
+        if clean is None:
+            return [Sloped(measure, None) for measure in measures]
+        each = list(map(_logits_of, _for_each("clean runs", list(clean), len(prompts))))
+        if any(logits.shape[1] != model.info.vocab_size for logits in each):
+            raise EmberError("the clean logits are of another vocabulary")
+        return list(map(Sloped, measures, each))
+
     def _measures(
         self, model: Model | None, prompts: list[list[int]], vocab_size: int = 0
     ) -> list[Measure]:
@@ -102,6 +118,9 @@ class Metric:
                 )
             each = _for_each("answers", answers, len(prompts))
             return [LogProbability(tuple(_tokens_of(model, answer, size))) for answer in each]
+        if self.name == _PROBABILITIES:
+            sides = (_for_each("sets of answers", side, len(prompts)) for side in self._answers)
+            return [_between_sets(model, *pair, size) for pair in zip(*sides, strict=True)]
         if self.name == _LOSS:
             if min(map(len, prompts)) < 2:
                 raise EmberError("a loss needs two tokens or more: one to read and one to predict")
@@ -157,6 +176,26 @@ def log_probability(answer: Answer | Iterable[Answer] | PerPrompt[Answer]) -> Me
     return Metric(_LOG_PROBABILITY, (answers,))
 
 
+def probability_difference(right: TokenSet, wrong: TokenSet) -> Metric:
+    """The probability of any of the `right` tokens, minus that of any of the `wrong` ones.
+
+    Each side is a list of tokens for all prompts, or a PerPrompt of such lists.
+    """
+    sides = (side.values if isinstance(side, PerPrompt) else [side] for side in (right, wrong))
+    return Metric(_PROBABILITIES, tuple(list(map(_listed, side)) for side in sides))
+
+
+def _between_sets(
+    model: Model | None, right: list[Token], wrong: list[Token], vocab_size: int
+) -> Measure:
+    first, second = (
+        {token_of(model, each, vocab_size) for each in side} for side in (right, wrong)
+    )
+    if not first or first & second:
+        raise EmberError("a probability difference needs a right token, and none on both sides")
+    return ProbabilityDifference(tuple(sorted(first)), tuple(sorted(second)))
+
+
 def loss() -> Metric:
     """The mean negative log-probability of each of the prompt's tokens but the first, in nats."""
     return Metric(_LOSS)
@@ -204,7 +243,7 @@ def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> l
     if isinstance(metric, Metric):
         return metric._measures(model, prompts)
     listed: list[Any] = list(metric) if isinstance(metric, Sequence) else [metric]
-    makers = logit_difference, log_probability, loss, kl_divergence
+    makers = logit_difference, probability_difference, log_probability, loss, kl_divergence
     if not all(callable(each) and each not in makers for each in listed):
         raise EmberError(
             "a metric is logit_difference(...), log_probability(...), loss(), kl_divergence(), a "

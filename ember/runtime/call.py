@@ -48,8 +48,10 @@ class Call:
         *,
         record: bool = False,
         trace: Trace | None = None,
+        whole_prompts: bool = False,
     ) -> None:
-        self.plan, self.lineup = plan, lineup
+        """With `whole_prompts`, no prompt is cut between passes or shares rows with another."""
+        self.plan, self.lineup, self._whole = plan, lineup, whole_prompts
         self.captures = Captures(plan, expand_sites(plan, capture))
         self.hashes = StepHashes(plan) if record else None
         self._experiments, self._traced = Experiments(lineup), trace is not None
@@ -96,7 +98,7 @@ class Call:
         An experiment sees each span whole, in one event for each site, so that what it computes
         cannot depend on where a pass happened to end. Built-in edits need no such care.
         """
-        if len(spans) > 1 and phase == "prefill":
+        if len(spans) > 1 and phase == "prefill" and not self._whole:
             roots = share_prefixes(spans, self.row_keys(spans, RowKeys()))
         else:
             roots = list(map(alone, spans))
@@ -110,7 +112,7 @@ class Call:
         )
         listeners = [self.embedding_rows, *self.listeners]
         outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
-        for branches in pack(roots, whole=bool(self.lineup.sites) and not sharing):
+        for branches in pack(roots, whole=self._whole or (bool(self.lineup.sites) and not sharing)):
             rows = PassRows(branches, phase)
             for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
                 (consume or outputs.put)(span, own)

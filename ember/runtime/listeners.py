@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ember.backends.capacity import claim_memory
 from ember.backends.schedule import Extent, Look
 from ember.errors import EmberError
 from ember.experiments.lineup import Lineup
@@ -63,6 +64,9 @@ class Captures(Listener):
             n_rows = n_rows if span.captured is None else min(n_rows, len(span.captured))
             n_values += n_rows * math.prod(op.out.shape(span.end))
         return 4 * n_values
+
+    def require_room(self, spans: list[Span]) -> None:
+        claim_memory(sum(map(self.n_bytes, spans)), f"the values of {len(self.sites)} site(s)")
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
         for site in self.taps.intersection(values):

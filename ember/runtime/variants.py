@@ -18,7 +18,7 @@ from ember.experiments.lineup import Lineup
 from ember.experiments.protocol import Outcome
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.logits import select_logits
+from ember.plan.transforms.outputs import select_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, by_span, count_edits, expand_sites

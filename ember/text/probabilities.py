@@ -80,6 +80,11 @@ def log_softmax(logits: NDArray[np.float32]) -> Doubles:
     return shifted
 
 
+def softmax(logits: NDArray[np.float32]) -> Doubles:
+    with np.errstate(all="ignore"):
+        return _exp_below_zero(log_softmax(logits))
+
+
 def log_probabilities(
     logits: NDArray[np.float32], token: int, n_top: int
 ) -> tuple[float, list[tuple[int, float]]]:

@@ -42,11 +42,18 @@ class NativeBackend:
         self.program = lru_cache(maxsize=128)(partial(Program, settings, self.pages, copies))
         longest_row = max((matrix.data.shape[1] for matrix in matrices_of(plan.ops)), default=0)
         self._matmul_scratch = kernels.matmul_scratch(longest_row)
+        self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)
 
     def session(self) -> NativeSession:
         assert not self.plan.ops[-1].on_device, "this plan needs a device's backend"
         return NativeSession(self)
+
+    def on_host(self) -> NativeBackend:
+        return self
+
+    def for_plan(self, plan: Plan) -> NativeBackend:
+        return NativeBackend(plan, self.settings)
 
     def describe(self) -> Json:
         return {"cpu_level": self.settings.kernels.level, "threads": self.settings.threads}
@@ -58,7 +65,8 @@ class NativeBackend:
         """For one thread."""
         n_keys = pieces(int(rows.positions.max()) + 1, _KEYS_AT_A_TIME) * _KEYS_AT_A_TIME
         attention = self.settings.kernels.attention_scratch(self._head_dim, n_keys)
-        return pieces(max(self._matmul_scratch, attention), CACHE_LINE) * CACHE_LINE
+        backward = self.settings.kernels.backward_scratch(self._widest_norm, n_keys)
+        return pieces(max(self._matmul_scratch, attention, backward), CACHE_LINE) * CACHE_LINE
 
 
 class NativeSession:

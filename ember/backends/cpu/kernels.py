@@ -38,6 +38,7 @@ class Kernels:
     page_values: Callable[[int, int], int]
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
+    backward_scratch: Callable[[int, int], int]
     read_memory: Callable[[int, int], int]
     multiply_add: Callable[[bool, int], int]
 
@@ -50,19 +51,20 @@ def _imported(name: str, level: str) -> ModuleType:
 
 def load_kernels(level: str) -> Kernels:
     """Import a level. It must be supported: even importing runs its instructions."""
-    executor, q8, rows, attention = (
-        _imported(name, level) for name in ("kernels", "q8", "rows", "attention")
+    executor, q8, rows, attention, backward = (
+        _imported(name, level) for name in ("kernels", "q8", "rows", "attention", "backward")
     )
     executor.use_openmp_in(_openmp_process)
     return Kernels(
         level=level,
         program=executor.Program,
-        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS,
+        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,
         matmul_scratch=q8.scratch_bytes,
         attention_scratch=attention.scratch_bytes,
+        backward_scratch=backward.scratch_bytes,
         read_memory=q8.read_memory,
         multiply_add=q8.multiply_add,
     )

@@ -54,6 +54,7 @@ class Program:
         self.native = kernels.program(
             [[encode_task(task, *places, settings.fast) for task in wave] for wave in waves]
         )
+        self.has_state = bool(plan.caches)
         self.masks = settings.placement.masks(settings.threads)
         longest = max((len(segment.waves) for segment in schedule.segments), default=0)
         self.progress_bytes = CACHE_LINE * longest
@@ -90,8 +91,9 @@ class NativePass:
         firsts, lasts = dict(reversed(pairs)), dict(pairs)
         #: The first position that each sequence writes, and the end.
         self.written = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
-        tables = {s: address(caches.reserve(s, *ends)) for s, ends in self.written.items()}
-        pages = np.array([tables[s] for s in rows.sequences[order].tolist()], np.uintp)
+        written = self.written.items() if program.has_state else ()
+        tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
+        pages = np.array([tables.get(s, 0) for s in rows.sequences[order].tolist()], np.uintp)
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
         self.n_chosen, self._n_keys = int(np.count_nonzero(rows.chosen)), max(lasts.values()) + 1
         counts = len(order), self.n_chosen, self._n_keys

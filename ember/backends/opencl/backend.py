@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from ember.formats.json_files import Json
 from ember.plan.ops.attention import Attend
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.placement import caches_on
+from ember.plan.transforms.placement import caches_on, on_host
 from ember.plan.values import Floats, Rows
 
 
@@ -120,6 +120,13 @@ class DeviceBackend(NativeBackend):
 
     def session(self) -> DeviceSession:
         return DeviceSession(self)
+
+    @cached_property
+    def _on_host(self) -> NativeBackend:
+        return self.for_plan(on_host(self.plan))
+
+    def on_host(self) -> NativeBackend:
+        return self._on_host
 
     def describe(self) -> Json:
         layers = {op.layer for op in self.plan.ops if op.on_device} - {None}

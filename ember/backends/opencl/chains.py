@@ -40,7 +40,7 @@ def _link(op: Op) -> _Link:
         raise EmberError(f"this model needs the op {kernel.name!r}, which has no GPU kernel")
     width = (op.inputs[0] if op.out.state else op.out).width
     whole = 1 if op.out.state else kernel.group or 1
-    number = kernel.first_column or float_bits(kernel.constant)
+    number = kernel.offset or float_bits(kernel.constant)
     return _Link(kernel.name, width, whole, kernel.group, number)
 
 

@@ -3,13 +3,14 @@
 When no site stands between them, the last three fuse into one op, which stores nothing.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Stages
-from ember.plan.values import Cache, Doubles, Indices, Rows, Value
+from ember.plan.ops.attention_gradients import KeyDots, OverKeys, OverQueries, SoftmaxGradient
+from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.values import Cache, Doubles, Indices, Rows, Value, like
 
 #: A cache's contents in the reference: for each sequence, [keys or values, position, head, size].
 Contents = dict[int, Doubles]
@@ -105,6 +106,12 @@ class Scores(Attention):
             scores[row, :, seen] = self.scale * products.reshape(self.n_heads, -1)
         return scores
 
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        queries, keys = self.inputs[0], tape.maker_of(self.inputs[1]).inputs[0]
+        settings = self.cache, self.window, self.scale
+        yield queries, tape.record(OverKeys((gradient, keys), like(queries), *settings))
+        yield keys, tape.record(OverQueries((gradient, queries), like(keys), *settings))
+
 
 class Softmax(Attention):
     """Of the scores of the keys that a row sees. The other keys get 0."""
@@ -120,6 +127,12 @@ class Softmax(Attention):
             weights = np.exp(scores[row, :, seen] - scores[row, :, seen].max(axis=1, keepdims=True))
             pattern[row, :, seen] = weights / weights.sum(axis=1, keepdims=True)
         return pattern
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """The pattern is computed again, since an edit at its site overwrites it."""
+        inputs = tape.record(replace(self, out=like(self.out))), gradient
+        op = SoftmaxGradient(inputs, like(self.out), self.cache, self.window)
+        return [(self.inputs[0], tape.record(op))]
 
     def after(self, previous: Op) -> Op | None:
         return _continued(previous, Pattern, self.out) if type(previous) is Scores else None
@@ -140,6 +153,13 @@ class Mix(Attention):
             weights = pattern[row, :, seen].reshape(self.cache.n_kv_heads, -1, len(values))
             heads[row] = np.einsum("ghk,kgd->ghd", weights, values).reshape(-1)
         return heads
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """The rounding of a float16 cache counts as no change."""
+        pattern, values = self.inputs[0], tape.maker_of(self.inputs[1]).inputs[1]
+        settings = self.cache, self.window
+        yield pattern, tape.record(KeyDots((gradient, values), like(pattern), *settings))
+        yield values, tape.record(OverQueries((pattern, gradient), like(values), *settings))
 
     def after(self, previous: Op) -> Op | None:
         return _continued(previous, Attend, self.out) if type(previous) is Pattern else None

@@ -16,4 +16,4 @@ class Columns(Op):
         return inputs[0][:, self.start : self.start + self.out.width].copy()
 
     def kernel(self) -> Kernel:
-        return Kernel("columns", first_column=self.start, group=self.inputs[0].width)
+        return Kernel("columns", offset=self.start, group=self.inputs[0].width)

@@ -1,5 +1,7 @@
 """Arithmetic on each value by itself."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Stages
-from ember.plan.values import Doubles, Indices, Rows
+from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
 class Formula(NamedTuple):
@@ -19,10 +21,26 @@ class Formula(NamedTuple):
     flops: int
     n_inputs: int = 1
     traced_as: tuple[str, str] | None = None
+    #: For a function of one input: the formulas that multiply a gradient by its slope at that
+    #: input, under the exact rule and under relp.
+    slopes: tuple[Formula, Formula] | None = None
 
 
-def _gelu(x: Doubles, _: float) -> Any:
-    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+def _sigmoid(x: Doubles) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_ratio(x: Doubles) -> Any:
+    return (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _gelu_slope(x: Doubles) -> Any:
+    ratio = _gelu_ratio(x)
+    return ratio + 2 * x * ratio * (1 - ratio) * np.sqrt(2 / np.pi) * (1 + 3 * 0.044715 * x**2)
+
+
+def _times(name: str, slope: Callable[[Doubles], Any]) -> Formula:
+    return Formula(name, lambda x, gradient, _: gradient * slope(x), 8, n_inputs=2)
 
 
 def _exact_gelu(x: Doubles, _: float) -> Any:
@@ -32,10 +50,16 @@ def _exact_gelu(x: Doubles, _: float) -> Any:
 ADD = Formula("add", lambda x, y, _: x + y, 1, n_inputs=2)
 MULTIPLY = Formula("multiply", lambda x, y, _: x * y, 1, 2, traced_as=("elemul", "Elemul"))
 SCALE = Formula("scale", lambda x, factor: x * factor, 1)
-SILU = Formula("silu", lambda x, _: x / (1 + np.exp(-x)), 4, traced_as=("silu", "Silu"))
-GELU = Formula("gelu", _gelu, 8)
+_SILU_SLOPES = (
+    _times("silu_slope", lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x))),
+    _times("silu_ratio", _sigmoid),
+)
+SILU = Formula("silu", lambda x, _: x * _sigmoid(x), 4, 1, ("silu", "Silu"), _SILU_SLOPES)
+_GELU_SLOPES = _times("gelu_slope", _gelu_slope), _times("gelu_ratio", _gelu_ratio)
+GELU = Formula("gelu", lambda x, _: x * _gelu_ratio(x), 8, slopes=_GELU_SLOPES)
 EXACT_GELU = Formula("exact_gelu", _exact_gelu, 8)
-SOFTCAP = Formula("softcap", lambda x, cap: cap * np.tanh(x / cap), 3)
+_CAP_SLOPE = Formula("softcap_slope", lambda x, g, cap: g * (1 - np.tanh(x / cap) ** 2), 5, 2)
+SOFTCAP = Formula("softcap", lambda x, cap: cap * np.tanh(x / cap), 3, slopes=(_CAP_SLOPE,) * 2)
 
 FORMULAS = {each.name: each for each in (ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP)}
 
@@ -51,6 +75,23 @@ class Elementwise(Op):
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Any:
         return self.formula.compute(*inputs, self.constant)
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        def apply(formula: Formula, *inputs: Value, constant: float = self.constant) -> Value:
+            return tape.record(Elementwise(inputs, like(self.out), formula, constant))
+
+        x, y, is_relp = self.inputs[0], self.inputs[-1], tape.rule == "relp"
+        if self.formula is ADD:
+            return [(x, gradient), (y, gradient)]
+        if self.formula is SCALE:
+            return [(x, apply(SCALE, gradient))]
+        if self.formula is MULTIPLY:
+            share = apply(SCALE, gradient, constant=0.5) if is_relp else gradient
+            return [(x, apply(MULTIPLY, y, share)), (y, apply(MULTIPLY, x, share))]
+        if self.formula.slopes is None:
+            return super().backward(tape, gradient)
+        exact, relp = self.formula.slopes
+        return [(x, apply(relp if is_relp else exact, x, gradient))]
 
     def is_linear(self) -> bool:
         return self.formula in (ADD, SCALE)

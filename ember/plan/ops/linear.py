@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ember.formats.tensors import Tensor
-from ember.plan.ops.op import Kernel, Op, Stages
-from ember.plan.values import Doubles, Floats, Indices, Rows
+from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.values import Doubles, Floats, Indices, Rows, Value, flat
 
 _VALUES_AT_ONCE = 1 << 22  # of a matrix: 32 MB as float64
 
@@ -36,6 +36,11 @@ class Linear(Op):
             out[:, part] = x @ weights.T
         return out if self.bias is None else out + self.bias
 
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """The rounding of the input to blocks counts as no change."""
+        [x] = self.inputs
+        return [(x, tape.record(Transposed((gradient,), flat(x.width), self)))]
+
     def is_linear(self) -> bool:
         return True
 
@@ -57,6 +62,21 @@ class Linear(Op):
     def traced_as(self, stages: Stages) -> tuple[str, str]:
         name = f"{stages[self.out][0]}_proj" if self.name == "attn_qkv" else self.weight_label
         return name, "MatMulQ8_0" if self.weight.type.name == "Q8_0" else "MatMul"
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(Op):
+    """x times the matrix of a Linear, which is its backward pass."""
+
+    forward: Linear
+
+    access = "tile"
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return self.forward.pull_back(inputs[0], None)
+
+    def kernel(self) -> Kernel:
+        return Kernel("transposed_matmul", matrix=self.forward.weight)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Stages
-from ember.plan.values import Doubles, Floats, Indices, Rows
+from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,10 @@ class Norm(Op):
             groups += self.bias
         return groups.reshape(x.shape)
 
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        [x] = self.inputs
+        return [(x, tape.record(NormGradient((x, gradient), like(x), self, tape.rule == "relp")))]
+
     def is_linear(self) -> bool:
         return True
 
@@ -60,3 +64,23 @@ class Norm(Op):
         if self.centered:
             return self.weight_label.replace("rms", "layer"), "Other"
         return self.weight_label or "attn_v_norm", "RmsNorm"
+
+
+@dataclass(frozen=True, eq=False)
+class NormGradient(Op):
+    """From a norm's input and its output's gradient. With `frozen`, the scale is a constant."""
+
+    forward: Norm
+    frozen: bool
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        (x, gradient), norm = inputs, self.forward
+        out = norm.pull_back(gradient, x).reshape(-1, norm.group)
+        if not self.frozen:  # Nothing that lies along x changes the output.
+            unit = norm._grouped(x) / norm._scale(x)
+            out = out - unit * (out * unit).mean(axis=1, keepdims=True)
+        return out.reshape(x.shape)
+
+    def kernel(self) -> Kernel:
+        forward = self.forward.kernel()
+        return forward._replace(name=f"{forward.name}_gradient", bias=None, offset=self.frozen)

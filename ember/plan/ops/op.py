@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.errors import EmberError
 from ember.formats.tensors import Tensor
 from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value
 
@@ -41,11 +42,36 @@ class Kernel(NamedTuple):
     bias: Floats | None = None
     #: How many neighbouring values go together, such as a head's.
     group: int = 0
-    first_column: int = 0
+    #: A whole number that the kernel explains, such as a first column.
+    offset: int = 0
     constant: float = 0.0
     cache: Cache | None = None
+    #: For a kernel that has no `cache` to tell it.
+    n_kv_heads: int = 0
     #: How many keys a row sees: 0 is all so far, and -1 all of the pass.
     window: int = 0
+
+
+#: "relp" holds norms' scales fixed, takes an activation's slope as f(x) / x, and gives each factor
+#: of a product half of its gradient.
+Rule = Literal["exact", "relp"]
+RULES = ("exact", "relp")
+
+
+class Tape(Protocol):
+    """What an op's `backward` rule records its ops on."""
+
+    rule: Rule
+
+    def record(self, op: Op) -> Value:
+        """Append an op, and return its `out`."""
+
+    def maker_of(self, x: Value) -> Op:
+        """The forward op whose `out` is `x`."""
+
+
+#: Values that an op reads, each with the op's share of its gradient.
+Shares = Iterable[tuple[Value, Value]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +88,8 @@ class Op:
 
     #: A "row" kernel reads and writes one row at a time. A "tile" kernel cuts up its own work.
     access: ClassVar[Literal["row", "tile"]] = "row"
+    #: The rows of its inputs that it reads: those that it makes, all, or the chosen ones.
+    reads: ClassVar[Literal["own", "all", "chosen"]] = "own"
     #: Whether the kernel may write its result over its first input.
     in_place: ClassVar[bool] = False
     #: Whether the op is linear only while a scale that depends on its input is held fixed.
@@ -73,6 +101,10 @@ class Op:
 
     def kernel(self) -> Kernel:
         raise NotImplementedError
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """Record the ops that carry `gradient`, which is that of `out`, back to the inputs."""
+        raise EmberError(f"the op {self.kernel().name} has no gradient")
 
     def flops(self, positions: Indices) -> int:
         """The cost for rows at these positions. A multiply-add counts as two, and exp as one."""

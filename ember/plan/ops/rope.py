@@ -1,12 +1,12 @@
 """Rotary position embeddings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Stages
-from ember.plan.values import Doubles, Indices, Rows
+from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 Pairing = Literal["adjacent", "halves"]
 
@@ -48,6 +48,13 @@ class Rope(Op):
         out[..., first] = heads[..., first] * cosine - heads[..., second] * sine
         out[..., second] = heads[..., first] * sine + heads[..., second] * cosine
         return out.reshape(x.shape)
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """Turn back by the same angles."""
+        x, angles = self.inputs[0], tape.maker_of(self.inputs[1])
+        assert isinstance(angles, Angles)
+        opposite = tape.record(Angles((), like(angles.out), -angles.quarter_turns))
+        return [(x, tape.record(replace(self, inputs=(gradient, opposite), out=like(x))))]
 
     def kernel(self) -> Kernel:
         return Kernel(f"rope_{self.pairing}", group=self.inputs[1].width)

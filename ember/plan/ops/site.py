@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ember.plan.ops.op import Op
+from ember.plan.ops.op import Op, Shares, Tape
 from ember.plan.sites import Site
-from ember.plan.values import Doubles, Rows
+from ember.plan.values import Doubles, Rows, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,9 @@ class AtSite(Op):
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return inputs[0]
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        return [(self.inputs[0], gradient)]
 
     def is_linear(self) -> bool:
         return True

@@ -1,0 +1,3 @@
+KERNELS: dict[str, tuple[int, int]]
+
+def scratch_bytes(width: int, n_keys: int) -> int: ...

@@ -1,0 +1,330 @@
+"""Kernels of the backward pass. docs/arithmetic.md has the order of each sum.
+
+Those of attention read other rows of their sequence, which must lie whole in the pass.
+"""
+from libc.math cimport sqrtf
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from ember._simd cimport (
+    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, prefetch, vadd, vf, vfma,
+    vload_n, vmul, vsplat, vstore_n, vsub,
+)
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
+
+
+cdef extern from "simd/dequantize.h" nogil:
+    int64_t byte_of_column(int kind, int64_t column)
+    void dequantize_columns(
+        int kind, const uint8_t *row, int64_t first, int64_t count, float *out
+    )
+
+
+cdef extern from "simd/slopes.h" nogil:
+    vf silu_slope(vf x)
+    vf silu_ratio(vf x)
+    vf gelu_slope(vf x)
+    vf gelu_ratio(vf x)
+    vf softcap_slope(vf x, vf cap)
+
+
+cdef enum:
+    TILE_TOKENS = 120       # that share a dequantizing of weights
+    TILE_COLUMNS = 64
+    PANEL_ROWS = 64         # 16 KB of weights, which stay in the first-level cache
+    ROWS_AHEAD = 16         # A tile reads a little of each row, which no CPU foresees.
+
+
+ctypedef struct Scratch:
+    float panel[PANEL_ROWS * TILE_COLUMNS]
+    float sums[TILE_TOKENS * TILE_COLUMNS]
+    float factors[FLOAT_TILE_TOKENS * PANEL_ROWS]
+
+
+cdef int64_t count_transposed(const Step *step, const Pass *p) noexcept nogil:
+    return pieces(rows_of(step, p), TILE_TOKENS) * pieces(step.width, TILE_COLUMNS)
+
+
+cdef void transposed_matmul(
+    const Step *step, const Pass *p, int64_t index, char *memory
+) noexcept nogil:
+    # out = x times weight[x_width][width]. Each output is one fma chain down the weight's rows.
+    cdef Scratch *scratch = <Scratch *>memory
+    cdef int64_t n_across = pieces(step.width, TILE_COLUMNS), first, depth, i, t, count, at
+    cdef int64_t column = index % n_across * TILE_COLUMNS, token = index // n_across * TILE_TOKENS
+    cdef int64_t columns = min(<int64_t>TILE_COLUMNS, step.width - column)
+    cdef int64_t tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
+    cdef int64_t ahead = ROWS_AHEAD * step.row_bytes + byte_of_column(step.weight_type, column)
+    cdef const uint8_t *row = <const uint8_t *>step.weight
+    if columns < TILE_COLUMNS:
+        memset(scratch.panel, 0, sizeof(scratch.panel))
+    for first from 0 <= first < step.x_width by PANEL_ROWS:
+        depth = min(<int64_t>PANEL_ROWS, step.x_width - first)
+        for i in range(depth):
+            prefetch(<uintptr_t>row + ahead, 256)
+            dequantize_columns(
+                step.weight_type, row, column, columns, scratch.panel + i * TILE_COLUMNS
+            )
+            row += step.row_bytes
+        for t from 0 <= t < tokens by FLOAT_TILE_TOKENS:
+            count = min(<int64_t>FLOAT_TILE_TOKENS, tokens - t)
+            for i in range(count):  # In place, rows of x would all fall in one set of the cache.
+                memcpy(
+                    scratch.factors + i * PANEL_ROWS, x_row(step, p, token + t + i) + first,
+                    depth * sizeof(float),
+                )
+            for at from 0 <= at < columns by GROUP:
+                float_tile(
+                    count, False, depth, scratch.factors, PANEL_ROWS, scratch.panel + at,
+                    TILE_COLUMNS, scratch.sums + t * TILE_COLUMNS + at, TILE_COLUMNS, first == 0,
+                )
+    for t in range(tokens):
+        memcpy(
+            out_row(step, p, token + t) + column, scratch.sums + t * TILE_COLUMNS,
+            columns * sizeof(float),
+        )
+
+
+cdef inline float dot(const float *x, const float *y, int64_t n) noexcept nogil:
+    # Product i joins partial sum i % GROUP, in order. Without y, the sum is of x itself.
+    cdef vf sums[PARTS]
+    cdef vf v
+    cdef int64_t i, at
+    cdef int part
+    for part in range(PARTS):
+        sums[part] = vsplat(0)
+    for i from 0 <= i < n by GROUP:
+        for part in range(PARTS):
+            at = min(i + part * LANES, n)
+            v = vload_n(x + at, n - at)
+            sums[part] = vfma(v, vload_n(y + at, n - at), sums[part]) if y else vadd(v, sums[part])
+    return group_sum(sums)
+
+
+cdef inline void center(const float *x, float *out, int64_t n) noexcept nogil:
+    cdef int64_t i
+    cdef vf mean = vsplat(dot(x, NULL, n) / <float>n)
+    for i from 0 <= i < n by LANES:
+        vstore_n(out + i, vsub(vload_n(x + i, n - i), mean), n - i)
+
+
+cdef inline void norm_gradient(
+    bint centered, bint frozen, const Step *step, const Pass *p, int64_t row, float *scratch
+) noexcept nogil:
+    # x is the norm's input and y its output's gradient. With u = y * weight and s the scale,
+    # out = (u - x * (u . x) * s^2 / n) * s. A frozen scale drops the second term.
+    cdef int64_t i, at, n = step.head_dim
+    cdef const float *x
+    cdef const float *y
+    cdef float *out
+    cdef float scale, along
+    cdef vf u
+    for at from 0 <= at < step.width by n:
+        x, out = x_row(step, p, row) + at, out_row(step, p, row) + at
+        y = <float *>p.buffers[step.y] + row * step.width + at
+        if centered:
+            center(x, scratch, n)
+            x = scratch
+        scale = <float>1 / sqrtf(dot(x, x, n) / <float>n + step.constant)
+        for i from 0 <= i < n by LANES:
+            u = vload_n(y + i, n - i)
+            if step.weight:
+                u = vmul(u, vload_n(<const float *>step.weight + i, n - i))
+            vstore_n(out + i, u, n - i)
+        along = 0 if frozen else dot(out, x, n) / <float>n * scale * scale
+        for i from 0 <= i < n by LANES:
+            u = vload_n(out + i, n - i)
+            if not frozen:
+                u = vfma(vload_n(x + i, n - i), vsplat(-along), u)
+            vstore_n(out + i, vmul(u, vsplat(scale)), n - i)
+        if centered:
+            center(out, out, n)
+
+
+cdef void rms_norm_gradient(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    norm_gradient(False, step.offset, step, p, row, <float *>scratch)
+
+
+cdef void layer_norm_gradient(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    norm_gradient(True, step.offset, step, p, row, <float *>scratch)
+
+
+cdef enum Slope:
+    SILU, SILU_RATIO, GELU, GELU_RATIO, SOFTCAP
+
+
+cdef inline void times_slope(
+    Slope slope, const Step *step, const Pass *p, int64_t row
+) noexcept nogil:
+    # out = y times the slope at x. It may be the same buffer as x.
+    cdef int64_t i, n = step.width
+    cdef const float *y = <float *>p.buffers[step.y] + row * n
+    cdef vf v
+    for i from 0 <= i < n by LANES:
+        v = vload_n(x_row(step, p, row) + i, n - i)
+        if slope == SILU:
+            v = silu_slope(v)
+        elif slope == SILU_RATIO:
+            v = silu_ratio(v)
+        elif slope == GELU:
+            v = gelu_slope(v)
+        elif slope == GELU_RATIO:
+            v = gelu_ratio(v)
+        else:
+            v = softcap_slope(v, vsplat(step.constant))
+        vstore_n(out_row(step, p, row) + i, vmul(v, vload_n(y + i, n - i)), n - i)
+
+
+cdef void by_silu(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(SILU, step, p, row)
+
+
+cdef void by_silu_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(SILU_RATIO, step, p, row)
+
+
+cdef void by_gelu(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(GELU, step, p, row)
+
+
+cdef void by_gelu_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(GELU_RATIO, step, p, row)
+
+
+cdef void by_softcap(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(SOFTCAP, step, p, row)
+
+
+cdef void spread(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # x has only the rows that want logits. The others become zero.
+    if row < p.n_logit_rows:
+        memcpy(out_row(step, p, row), x_row(step, p, row), step.width * sizeof(float))
+    else:
+        memset(out_row(step, p, row), 0, step.width * sizeof(float))
+
+
+cdef int64_t count_rows(const Step *step, const Pass *p) noexcept nogil:
+    return rows_of(step, p)
+
+
+cdef int64_t find_rows(const Pass *p, int64_t row, int64_t *row_at) noexcept nogil:
+    # Writes the row of each position of this row's sequence, and returns how many there are.
+    cdef int64_t other, length = 0
+    for other in range(p.n_rows):
+        if p.pages[other] == p.pages[row]:
+            row_at[p.positions[other]] = other
+            length += 1
+    return length
+
+
+cdef inline int64_t first_key(const Step *step, int64_t position) noexcept nogil:
+    return max(0, position + 1 - step.window) if step.window else 0
+
+
+cdef void key_dots(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out[row][head][key] = x[row][head] . y[key][its KV head], and 0 for keys that are not seen.
+    cdef int64_t d = step.head_dim, sharing = step.width // step.n_kv_heads, head, key
+    cdef int64_t *row_at = <int64_t *>scratch
+    cdef const float *y = <float *>p.buffers[step.y]
+    cdef float *out = <float *>p.buffers[step.out] + row * step.width * p.n_keys
+    find_rows(p, row, row_at)
+    memset(out, 0, step.width * p.n_keys * sizeof(float))
+    for head in range(step.width):
+        for key in range(first_key(step, p.positions[row]), p.positions[row] + 1):
+            out[head * p.n_keys + key] = dot(
+                x_row(step, p, row) + head * d,
+                y + (row_at[key] * step.n_kv_heads + head // sharing) * d, d,
+            )
+
+
+cdef void softmax_gradient(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    # With x the pattern and y its gradient: out = x * (y - x . y), over the keys that are seen.
+    cdef int64_t first = first_key(step, p.positions[row]), end = p.positions[row] + 1
+    cdef int64_t head, at, key
+    cdef const float *x = <float *>p.buffers[step.x]
+    cdef const float *y = <float *>p.buffers[step.y]
+    cdef float *out = <float *>p.buffers[step.out]
+    cdef float mean
+    for head in range(step.width):
+        at = (row * step.width + head) * p.n_keys
+        mean = dot(x + at + first, y + at + first, end - first)
+        memset(out + at, 0, p.n_keys * sizeof(float))
+        for key in range(at + first, at + end):
+            out[key] = x[key] * (y[key] - mean)
+
+
+cdef inline void add_multiple(float factor, const float *x, float *out, int64_t n) noexcept nogil:
+    cdef int64_t i
+    cdef vf total
+    for i from 0 <= i < n by LANES:
+        total = vfma(vsplat(factor), vload_n(x + i, n - i), vload_n(out + i, n - i))
+        vstore_n(out + i, total, n - i)
+
+
+cdef inline void scale_row(const Step *step, float *out) noexcept nogil:
+    cdef int64_t i
+    for i in range(step.width):
+        out[i] *= step.constant
+
+
+cdef void over_keys(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out[row][head] = constant * the sum, over the keys seen, of x[row][head][key] * y[key].
+    cdef int64_t d = step.head_dim, sharing = step.x_width // step.n_kv_heads, head, key
+    cdef int64_t *row_at = <int64_t *>scratch
+    cdef const float *x = <float *>p.buffers[step.x] + row * step.x_width * p.n_keys
+    cdef const float *y = <float *>p.buffers[step.y]
+    cdef float *out = out_row(step, p, row)
+    find_rows(p, row, row_at)
+    memset(out, 0, step.width * sizeof(float))
+    for key in range(first_key(step, p.positions[row]), p.positions[row] + 1):
+        for head in range(step.x_width):
+            add_multiple(
+                x[head * p.n_keys + key], y + (row_at[key] * step.n_kv_heads + head // sharing) * d,
+                out + head * d, d,
+            )
+    scale_row(step, out)
+
+
+cdef void over_queries(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out[key][KV head] = constant * the sum of x[query][head][key] * y[query][head], over the
+    # positions that see the key, and within each over the heads that share the KV head.
+    cdef int64_t d = step.head_dim, sharing = step.x_width // step.n_kv_heads, head, at
+    cdef int64_t *row_at = <int64_t *>scratch
+    cdef int64_t key = p.positions[row], end = find_rows(p, row, row_at), position
+    cdef const float *x = <float *>p.buffers[step.x]
+    cdef const float *y = <float *>p.buffers[step.y]
+    cdef float *out = out_row(step, p, row)
+    memset(out, 0, step.width * sizeof(float))
+    for position in range(key, min(end, key + step.window) if step.window else end):
+        for head in range(step.x_width):
+            at = row_at[position] * step.x_width + head
+            add_multiple(x[at * p.n_keys + key], y + at * d, out + head // sharing * d, d)
+    scale_row(step, out)
+
+
+def scratch_bytes(int64_t width, int64_t n_keys):
+    """What a thread needs, for norms of up to this width."""
+    return max(sizeof(Scratch), width * sizeof(float), n_keys * sizeof(int64_t))
+
+
+KERNELS = {
+    "transposed_matmul": (<uintptr_t>transposed_matmul, <uintptr_t>count_transposed),
+    "rms_norm_gradient": (<uintptr_t>rms_norm_gradient, 0),
+    "layer_norm_gradient": (<uintptr_t>layer_norm_gradient, 0),
+    "silu_slope": (<uintptr_t>by_silu, 0),
+    "silu_ratio": (<uintptr_t>by_silu_ratio, 0),
+    "gelu_slope": (<uintptr_t>by_gelu, 0),
+    "gelu_ratio": (<uintptr_t>by_gelu_ratio, 0),
+    "softcap_slope": (<uintptr_t>by_softcap, 0),
+    "spread": (<uintptr_t>spread, 0),
+    "key_dots": (<uintptr_t>key_dots, <uintptr_t>count_rows),
+    "softmax_gradient": (<uintptr_t>softmax_gradient, <uintptr_t>count_rows),
+    "over_keys": (<uintptr_t>over_keys, <uintptr_t>count_rows),
+    "over_queries": (<uintptr_t>over_queries, <uintptr_t>count_rows),
+}

@@ -1,0 +1,161 @@
+"""Gradients of a metric with respect to sites."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ember.api.results import Capturing, captures_of
+from ember.backends.protocol import Backend
+from ember.errors import EmberError, one_of
+from ember.experiments.protocol import Outcome
+from ember.plan.ops.op import RULES, Rule
+from ember.plan.sites import Site
+from ember.plan.values import Floats
+from ember.runtime.call import expand_sites, lineup_for
+from ember.runtime.gradients import run_gradients
+from ember.runtime.spans import Span
+
+if TYPE_CHECKING:
+    from ember.api.model import Model
+
+_MOST_IDS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients(Capturing):
+    """`value` is the metric. `g["9:heads"]` is its gradient at a site, in the shape of a capture.
+
+    `activations` has the values of the sites that the call was asked to `capture`.
+    """
+
+    tokens: list[int]
+    value: float
+    captures: dict[Site, Floats] = field(repr=False)
+    activations: dict[Site, Floats] = field(repr=False)
+
+
+class Measure(Protocol):
+    """A metric for one prompt. Its arrays are [n_rows, ids or vocabulary]."""
+
+    @property
+    def ids(self) -> tuple[int, ...] | None: ...
+
+    @property
+    def continuation(self) -> tuple[int, ...]: ...
+
+    @property
+    def n_rows(self) -> int: ...
+
+    def value_and_slope(self, logits: Floats) -> tuple[float, Floats]: ...
+
+
+@runtime_checkable
+class Differentiable(Protocol):
+    """A built-in metric."""
+
+    def differentiable(
+        self, model: Model, prompts: list[list[int]], clean: Any
+    ) -> Sequence[Measure]: ...
+
+
+@dataclass(frozen=True)
+class _Weighted:
+    """A weighted sum of the last logits."""
+
+    ids: tuple[int, ...]
+    weights: Floats
+    continuation, n_rows = (), 1
+
+    def value_and_slope(self, logits: Floats) -> tuple[float, Floats]:
+        return math.fsum(logits[0].astype(np.float64) * self.weights), self.weights[None]
+
+
+def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
+    if callable(metric) or (isinstance(metric, list | tuple) and any(map(callable, metric))):
+        raise EmberError(
+            "ember cannot differentiate a function of yours: give one built-in metric, or weights "
+            "on the last logits"
+        )
+    try:
+        weights = np.array(metric, np.float32)
+    except (TypeError, ValueError):
+        weights = np.zeros(0, np.float32)
+    if weights.shape not in ((vocab_size,), (n_prompts, vocab_size)):
+        raise EmberError(
+            f"a metric is a built-in one, or {vocab_size} weights on the last logits, "
+            f"not {metric!r:.80}"
+        )
+    if not (np.isfinite(weights).all() and weights.any(axis=-1).all()):
+        raise EmberError("a metric's weights must be finite, and not all zero")
+    rows = np.broadcast_to(weights, (n_prompts, vocab_size))
+    return [_Weighted(tuple(np.flatnonzero(row).tolist()), row[row != 0]) for row in rows]
+
+
+def gradients_of(
+    model: Model,
+    backend: Backend,
+    prompts: list[list[int]],
+    metric: Differentiable | ArrayLike,
+    at: Iterable[str],
+    rule: Rule,
+    experiment: object,
+    capture: Iterable[str],
+    clean: object,
+) -> list[Gradients]:
+    plan, info = backend.plan, backend.plan.info
+    one_of("rule", rule, RULES)
+    if not (sites := expand_sites(plan, at)):
+        raise EmberError("at must name at least one site")
+    if isinstance(metric, Differentiable):
+        measures = metric.differentiable(model, prompts, clean)
+    else:
+        measures = _weighted(metric, len(prompts), info.vocab_size)
+    spans = []
+    for number, (prompt, measure) in enumerate(zip(prompts, measures, strict=True)):
+        tokens = [*prompt, *measure.continuation]
+        if len(tokens) > info.context_length:
+            raise EmberError(
+                f"{len(tokens)} tokens do not fit the context of {info.context_length}"
+            )
+        chosen = [False] * (len(tokens) - measure.n_rows) + [True] * measure.n_rows
+        spans.append(Span(number, 0, tokens, chosen, len(prompt)))
+    ids, values = _few_ids(measures), [0.0] * len(prompts)
+    column_of = {token: column for column, token in enumerate(ids or ())}
+
+    def seed(number: int, logits: Floats) -> Floats:
+        own = measures[number].ids
+        columns = slice(None) if own is None else [column_of.get(token, token) for token in own]
+        values[number], slope = measures[number].value_and_slope(logits[:, columns])
+        if not (np.isfinite(values[number]) and np.isfinite(slope).all()):
+            raise EmberError(f"the metric of prompt {number} is not finite, so it has no gradient")
+        if own is None:
+            return slope
+        gradient = np.zeros_like(logits)
+        np.add.at(gradient, (slice(None), columns), slope)  # A token may be listed twice.
+        return gradient
+
+    lineup = lineup_for(plan, experiment)
+    lineup.begin([span.tokens for span in spans])
+    results = run_gradients(backend, spans, seed, sites, rule, lineup, capture, ids)
+    lineup.finish(Outcome(sum(span.end for span in spans), 0, 0))
+    for number, (gradients, _) in enumerate(results):
+        for site, gradient in reversed(gradients.items()):
+            if not np.isfinite(gradient).all():
+                raise EmberError(f"the gradient of prompt {number} is not finite, from {site} back")
+    return [
+        Gradients(span.tokens, value, *(captures_of(each, info.n_layers) for each in result))
+        for span, value, result in zip(spans, values, results, strict=True)
+    ]
+
+
+def _few_ids(measures: Sequence[Measure]) -> tuple[int, ...] | None:
+    """The tokens that the measures read, unless copying their rows of the head would not pay."""
+    each = [measure.ids for measure in measures]
+    ids = sorted({token for own in each for token in own or ()})
+    return None if None in each or len(ids) > _MOST_IDS else tuple(ids)

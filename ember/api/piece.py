@@ -1,0 +1,100 @@
+"""Runs a row-wise part of a model by itself, forwards or backwards."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ember.backends.protocol import PASS_ROWS, Backend
+from ember.backends.schedule import OUTPUT, Request
+from ember.errors import EmberError, one_of, whole_number
+from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.plan.ops.linear import Linear
+from ember.plan.ops.op import RULES, Rule
+from ember.plan.ops.site import Given
+from ember.plan.plan import Plan
+from ember.plan.sites import INPUT, Site
+from ember.plan.transforms.gradient import SEED, transposed
+from ember.plan.transforms.outputs import select_head
+from ember.plan.transforms.piece import between
+from ember.plan.values import Floats, Indices, Rows, flat
+
+
+def _floats(name: str, given: ArrayLike, row_shape: tuple[int, ...]) -> Floats:
+    array = np.asarray(given)
+    if array.dtype.kind != "f" or not array.ndim or array.shape[1:] != row_shape:
+        sizes = ", ".join(map(str, row_shape))
+        raise EmberError(f"{name} must be floats of the shape [rows, {sizes}], not {array.shape}")
+    return array.astype(np.float32, copy=False)
+
+
+def _run(backend: Backend, plan: Plan, given: Mapping[Site, Floats], positions: Indices) -> Floats:
+    """For a plan in which no row reads another."""
+    plan.require_unchanged_file()
+    session, out = backend.session(), np.empty((len(positions), plan.output.width), np.float32)
+    for first in range(0, len(positions), PASS_ROWS):
+        own = slice(first, first + PASS_ROWS)
+        zeros = np.zeros_like(positions[own])
+        current = session.begin(plan, Request(), Rows(zeros, positions[own], zeros, zeros == 0))
+        for look in current.schedule.given:
+            current.write(look, given[look.site][own])
+        current.run(0, len(current.schedule.waves))
+        out[own] = current.read((current.schedule.output,))[OUTPUT].reshape(len(zeros), -1)
+    return out
+
+
+class Piece:
+    """One site's value as a function of another's, with a run's bits. Made by `Model.piece`."""
+
+    def __init__(self, backend: Backend, start: Site, end: Site, head: int | None) -> None:
+        self._backend, self._start = backend.on_host(), start
+        plan = self._backend.plan
+        self._plan = between(plan, start, end)
+        self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
+        if head is not None:
+            if len(self._end_shape) < 2 or len(self._start_shape) > 1:
+                raise EmberError(
+                    f"head needs a piece that ends at a query, key or value, not {end}"
+                )
+            if (head := whole_number("head", head, 0)) >= (count := self._end_shape[0]):
+                raise EmberError(f"there is no head {head} at {end}, only 0 to {count - 1}")
+            self._plan, self._end_shape = select_head(self._plan, head), self._end_shape[1:]
+
+    def _positions(self, positions: ArrayLike, n_rows: int) -> Indices:
+        array, limit = np.asarray(positions), self._plan.info.context_length
+        if array.shape != (n_rows,) or (n_rows and array.dtype.kind not in "iu"):
+            raise EmberError(f"positions must be {n_rows} whole numbers, one for each row")
+        if ((array < 0) | (array >= limit)).any():
+            raise EmberError(f"positions must be from 0 to {limit - 1}")
+        return array.astype(np.int32)
+
+    def __call__(self, values: ArrayLike, positions: ArrayLike) -> Floats:
+        """From [rows, ...] of the start to [rows, ...] of the end. RoPE needs the `positions`."""
+        x = _floats("values", values, self._start_shape)
+        out = _run(self._backend, self._plan, {self._start: x}, self._positions(positions, len(x)))
+        return out.reshape(len(x), *self._end_shape)
+
+    def gradient(
+        self, values: ArrayLike, positions: ArrayLike, at_end: ArrayLike, rule: Rule = "exact"
+    ) -> Floats:
+        """The gradient at the start, where it has `values`, from the gradient `at_end`."""
+        one_of("rule", rule, RULES)
+        x, seed = (
+            _floats("values", values, self._start_shape),
+            _floats("at_end", at_end, self._end_shape),
+        )
+        if len(seed) != len(x):
+            raise EmberError(f"there are {len(x)} rows of values, but {len(seed)} of the gradient")
+        plan, given = self._plan.derive(transposed, rule), {self._start: x, SEED: seed}
+        return _run(self._backend, plan, given, self._positions(positions, len(x))).reshape(x.shape)
+
+
+def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
+    if np.ndim(weights) != 2 or not np.size(weights):
+        raise EmberError(f"weights must be a matrix, not of the shape {np.shape(weights)}")
+    matrix = np.ascontiguousarray(_floats("weights", weights, np.shape(weights)[1:]))
+    rows, source = _floats("x", x, matrix.shape[1:]), flat(matrix.shape[1])
+    tensor = Tensor("weights", TENSOR_TYPES[0], matrix.shape, matrix.view(np.uint8))
+    product = Linear((source,), flat(len(matrix)), tensor, None)
+    plan = Plan(backend.plan.info, (Given((), source, INPUT), product), product.out)
+    return _run(backend.for_plan(plan), plan, {INPUT: rows}, np.zeros(len(rows), np.int32))

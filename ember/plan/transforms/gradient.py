@@ -1,0 +1,106 @@
+"""Plans that also run backwards. Each op's own `backward` rule says how."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ember.plan.ops.elementwise import ADD, Elementwise
+from ember.plan.ops.op import Op, Rule
+from ember.plan.ops.site import AtSite, Given
+from ember.plan.ops.spread import Spread
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+from ember.plan.values import Value, like
+
+#: Shows the plan's output. The caller must write the metric's gradient in its place.
+SEED = Site("seed")
+
+
+def gradient_at(site: Site) -> Site:
+    """The site that shows the gradient with respect to `site`, as any edits left that."""
+    return Site(f"{site} gradient")
+
+
+def undoing(site: Site) -> Site:
+    """The site at which the caller must carry the gradient back through its edits at `site`."""
+    return Site(f"{site} edits")
+
+
+class _Tape:
+    """Records the backward ops, and sums each value's gradient."""
+
+    def __init__(self, plan: Plan, rule: Rule) -> None:
+        self.rule, self.ops = rule, list[Op]()
+        self._maker = {op.out: op for op in plan.ops}
+        self.gradients: dict[Value, Value] = {}
+        #: Gradients that are zero outside the chosen rows. Until attention, only those are run.
+        self.narrow: set[Value] = set()
+        self._widened: dict[Value, Value] = {}
+
+    def maker_of(self, x: Value) -> Op:
+        return self._maker[x]
+
+    def record(self, op: Op) -> Value:
+        is_narrow = op.reads == "own" and not self.narrow.isdisjoint(op.inputs)
+        if op.reads == "all":
+            op = replace(op, inputs=tuple(map(self.wide, op.inputs)))
+        if is_narrow:
+            self.narrow.add(op.out)
+        self.ops.append(op)
+        return op.out
+
+    def wide(self, gradient: Value) -> Value:
+        if gradient in self.narrow and gradient not in self._widened:
+            self._widened[gradient] = self.record(Spread((gradient,), like(gradient)))
+        return self._widened.get(gradient, gradient)
+
+    def add(self, x: Value, gradient: Value) -> None:
+        if (earlier := self.gradients.get(x)) is not None:
+            terms = earlier, gradient
+            if not self.narrow.issuperset(terms):
+                terms = self.wide(earlier), self.wide(gradient)
+            gradient = self.record(Elementwise(terms, like(gradient), ADD))
+        self.gradients[x] = gradient
+
+    def backwards(self, plan: Plan, sources: set[Value]) -> Iterator[Op]:
+        """Yields each op that a source reaches, once its gradient is whole. Then runs its rule."""
+        reached = set(sources)
+        for op in plan.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.add(op.out)
+        for op in reversed(plan.ops):
+            if op.out in self.gradients:
+                yield op
+                if not reached.isdisjoint(op.inputs):
+                    for x, gradient in op.backward(self, self.gradients[op.out]):
+                        if x in reached:
+                            self.add(x, gradient)
+
+
+def with_gradients(plan: Plan, sites: frozenset[Site], edited: frozenset[Site], rule: Rule) -> Plan:
+    """Adds the sites SEED, `gradient_at` each of `sites`, and `undoing` each edit on the way."""
+    tape = _Tape(plan, rule)
+    seed = tape.record(AtSite((plan.output,), like(plan.output), SEED, chosen_only=True))
+    tape.narrow.add(seed)
+    tape.add(plan.output, seed)
+    earliest = next(site for site in plan.sites if site in sites)
+    for op in tape.backwards(plan, {plan.at[site].out for site in sites}):
+        if not isinstance(op, AtSite):
+            continue
+        gradient = tape.gradients[op.out]
+        if op.site in sites:
+            shown = gradient if op.chosen_only else tape.wide(gradient)
+            tape.record(AtSite((shown,), like(op.out), gradient_at(op.site), op.chosen_only))
+        if op.site in edited and op.site != earliest:
+            undone = AtSite((gradient,), like(op.out), undoing(op.site), gradient in tape.narrow)
+            tape.gradients[op.out] = tape.record(undone)
+    return replace(plan, ops=(*plan.ops, *tape.ops))
+
+
+def transposed(plan: Plan, rule: Rule) -> Plan:
+    """For a plan with one given site: from the output's gradient, given as SEED, to that site's."""
+    [start] = (op.out for op in plan.ops if isinstance(op, Given))
+    tape = _Tape(plan, rule)
+    tape.add(plan.output, tape.record(Given((), like(plan.output), SEED)))
+    for _ in tape.backwards(plan, {start}):
+        pass
+    return replace(plan, ops=(*plan.ops, *tape.ops), output=tape.gradients[start])

@@ -1,0 +1,29 @@
+"""The part of a plan that makes one site's value of another's, a row at a time."""
+
+from dataclasses import replace
+
+from ember.errors import EmberError
+from ember.plan.ops.embed import Embed
+from ember.plan.ops.op import Op
+from ember.plan.ops.site import AtSite, Given
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+
+
+def between(plan: Plan, start: Site, end: Site) -> Plan:
+    first, output = plan.at[start], plan.at[end].out
+    needed, kept = {output}, list[Op]()
+    for op in reversed(plan.ops):
+        if op.out not in needed:
+            continue
+        if op is first:
+            op = Given((), op.out, start)
+        elif op.out.state or op.out.by_key or isinstance(op, Embed):
+            raise EmberError(
+                f"{end} is no function of {start} alone: it also reads other positions or sites"
+            )
+        elif isinstance(op, AtSite):
+            op = replace(op, chosen_only=False)
+        needed.update(op.inputs)
+        kept.append(op)
+    return replace(plan, ops=tuple(reversed(kept)), output=output)

@@ -1,0 +1,112 @@
+/* Weights as floats in the order of their row, for the matmul that runs down the columns.
+ *
+ * A weight is scale * integer, rounded, and then in some types plus a minimum, rounded again. The
+ * loops are plain so that every level's compiler vectorises them. */
+#pragma once
+#include "unpack.h"
+
+INLINE float half_value(const uint8_t *p) {
+    uint16_t half;
+    memcpy(&half, p, 2);
+    uint32_t bits = (uint32_t)(half & 0x7FFF) << 13;
+    float value;
+    if ((half & 0x7C00) == 0) {
+        value = (float)(half & 0x3FF) * 0x1p-24f;
+    } else {
+        bits += (half & 0x7C00) == 0x7C00 ? 224u << 23 : 112u << 23;
+        memcpy(&value, &bits, 4);
+    }
+    return half & 0x8000 ? -value : value;
+}
+
+/* One of the 6-bit factors of Q4_K and Q5_K: a block's scale (0) or its minimum (1). */
+INLINE int packed_factor(const uint8_t *factors, int block, int which) {
+    const uint8_t *own = factors + 4 * which;
+    if (block < 4) return own[block] & 63;
+    return (factors[block + 4] >> 4 * which & 15) | own[block - 4] >> 6 << 4;
+}
+
+INLINE void dequantize_small(int type, const uint8_t *restrict span, float *restrict out) {
+    const uint8_t *nibbles = span + span_bytes(type) - 16;
+    uint32_t fifth_bits = 0;
+    if (weight_bits(type) == 5) memcpy(&fifth_bits, nibbles - 4, 4);
+    float scale = half_value(span), minimum = has_minimum(type) ? half_value(span + 2) : 0;
+    for (int half = 0; half < 2; half++)
+        for (int i = 0; i < 16; i++) {
+            int level = (nibbles[i] >> 4 * half & 15) | (fifth_bits >> (16 * half + i) & 1) << 4;
+            float value = scale * (float)(level - level_offset(type));
+            out[16 * half + i] = has_minimum(type) ? value + minimum : value;
+        }
+}
+
+INLINE void dequantize_k(int type, const uint8_t *restrict span, int block, float *restrict out) {
+    const uint8_t *nibbles = span + span_bytes(type) - 128 + 32 * (block / 2);
+    float scale = half_value(span) * (float)packed_factor(span + 4, block, 0);
+    float minimum = half_value(span + 2) * (float)packed_factor(span + 4, block, 1);
+    for (int i = 0; i < 32; i++) {
+        int level = nibbles[i] >> 4 * (block % 2) & 15;
+        if (type == Q5_K) level |= (span[16 + i] >> block & 1) << 4;
+        out[i] = scale * (float)level - minimum;
+    }
+}
+
+INLINE void dequantize_q6(const uint8_t *restrict span, int block, float *restrict out) {
+    int half = block / 4, quarter = block % 4;
+    const uint8_t *low = span + 64 * half + 32 * (quarter % 2), *high = span + 128 + 32 * half;
+    for (int part = 0; part < 2; part++) {
+        float scale = half_value(span + 208) * (float)(int8_t)span[192 + 2 * block + part];
+        for (int i = 16 * part; i < 16 * part + 16; i++) {
+            int level = (low[i] >> 4 * (quarter / 2) & 15) | (high[i] >> 2 * quarter & 3) << 4;
+            out[i] = scale * (float)(level - 32);
+        }
+    }
+}
+
+INLINE void dequantize_block(int type, const uint8_t *restrict row, int64_t block,
+                             float *restrict out) {
+    const uint8_t *span = row + block / span_blocks(type) * span_bytes(type);
+    if (type == Q8_0) {
+        float scale = half_value(span);
+        for (int i = 0; i < 32; i++) out[i] = scale * (float)(int8_t)span[2 + i];
+    } else if (type == Q6_K) {
+        dequantize_q6(span, block % 8, out);
+    } else if (span_blocks(type) > 1) {
+        dequantize_k(type, span, block % 8, out);
+    } else {
+        dequantize_small(type, span, out);
+    }
+}
+
+INLINE void widen_floats(int type, const uint8_t *restrict p, int64_t count, float *restrict out) {
+    int64_t i = 0;
+    if (type == F32) {
+        memcpy(out, p, 4 * count);
+    } else if (type == F16) {
+        for (; i + LANES <= count; i += LANES) vstore(out + i, load_halves((const uint16_t *)p + i));
+        for (; i < count; i++) out[i] = half_value(p + 2 * i);
+    } else {
+        for (; i < count; i++) {
+            uint32_t bits = (uint32_t)((const uint16_t *)p)[i] << 16;
+            memcpy(out + i, &bits, 4);
+        }
+    }
+}
+
+/* The offset in a row of the bytes that hold a column, or of its span. */
+INLINE int64_t byte_of_column(int type, int64_t column) {
+    if (!is_quantized(type)) return column * (type == F32 ? 4 : 2);
+    return column / 32 / span_blocks(type) * span_bytes(type);
+}
+
+/* Columns first to first + count - 1 of one row. In a quantized type they are whole blocks. */
+static void dequantize_columns(int type, const uint8_t *row, int64_t first, int64_t count,
+                               float *out) {
+#define BLOCKS_OF(kind, unused) \
+    case kind: \
+        for (int64_t at = 0; at < count; at += 32) \
+            dequantize_block(kind, row, (first + at) / 32, out + at); \
+        return;
+    switch (type) { EACH_QUANTIZED_TYPE(BLOCKS_OF, 0) }
+#undef BLOCKS_OF
+    widen_floats(type, row + byte_of_column(type, first), count, out);
+}

@@ -1,0 +1,26 @@
+/* The slopes of the element-wise functions of formulas.h, and their ratios f(x) / x. */
+#pragma once
+#include "vector.h"
+
+INLINE vf sigmoid(vf minus_z) { return 1.0f / (1.0f + vexp(minus_z)); }
+
+INLINE vf silu_ratio(vf x) { return sigmoid(x * -1.0f); }
+
+INLINE vf silu_slope(vf x) {
+    vf s = silu_ratio(x);
+    return vfma(x * s, 1.0f - s, s);
+}
+
+INLINE vf gelu_ratio(vf x) {
+    return sigmoid(x * vfma(x * x, vsplat(-0.0713548163f), vsplat(-1.5957691216f)));
+}
+
+INLINE vf gelu_slope(vf x) {
+    vf s = gelu_ratio(x), z_slope = vfma(x * x, vsplat(0.2140644489f), vsplat(1.5957691216f));
+    return vfma(x * s * (1.0f - s), z_slope, s);
+}
+
+INLINE vf softcap_slope(vf x, vf cap) {
+    vf t = vtanh(x / cap);
+    return vfma(t * -1.0f, t, vsplat(1));
+}
