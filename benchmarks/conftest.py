@@ -1,8 +1,5 @@
 import pytest
-
-from ember.backends.capacity import cpu_name
-from ember.backends.cpu import kernels as cpu
-from ember.levels import choose_level
+from installed import info
 
 _LINES = pytest.StashKey[list]()
 
@@ -19,7 +16,7 @@ def pytest_addoption(parser):
         "--torch-python", metavar="PATH", help="a Python with transformers and transformer_lens"
     )
     parser.addoption("--llama-mtmd-cli", metavar="PATH", help="a native one, for image encoding")
-    parser.addoption("--threads", type=int, default=cpu.choose_threads(None))
+    parser.addoption("--threads", type=int, default=int(info()["threads"]))
     parser.addoption("--rounds", type=int, default=5)
 
 
@@ -30,9 +27,8 @@ def report(request):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section(
-        f"{cpu_name()}, {choose_level()}, {config.getoption('threads')} threads"
-    )
+    facts = (info()[key] for key in ("CPU", "CPU level") if key in info())
+    terminalreporter.section(f"{', '.join(facts)}, {config.getoption('threads')} threads")
     for number, command in enumerate(config.getoption("llama_bench"), 1):
         terminalreporter.line(f"peer {number}: {command}")
     for line in config.stash.get(_LINES, []):

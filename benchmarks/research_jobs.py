@@ -28,6 +28,7 @@ WORDS = (
     "the a one old new small river city teacher garden market letter window story found made "
     "carried opened under beside through before quietly never again and but because"
 )
+REPEATS = 5  # of a job that takes under a second
 BATCH = 16  # transformers' fastest, of 16 to 256
 
 
@@ -75,6 +76,50 @@ def transformer_lens_sweep(threads):
 
         values[layer, head] = lead(model.run_with_hooks(corrupt, fwd_hooks=[(name, patch)]))
     yield (values - bad) / (good - bad)
+
+
+def ember_estimate(threads):
+    import ember
+    from ember.research import attribution_patching, logit_difference
+
+    model, metric = ember.load(GPT2, threads), logit_difference(RIGHT, WRONG)
+    attribution_patching(model, CLEAN, CORRUPT, metric=metric)
+    yield
+    for _ in range(REPEATS):
+        sweep = attribution_patching(model, CLEAN, CORRUPT, metric=metric)
+    yield sweep.recovered
+
+
+def transformers_estimate(threads):
+    """Frozen weights, one batch each way, and the logits of the last position alone."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.set_num_threads(threads)
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    model, heads = AutoModelForCausalLM.from_pretrained(GPT2).requires_grad_(False), []
+    for block in model.transformer.h:
+        block.attn.c_proj.register_forward_pre_hook(lambda _, inputs: heads.append(inputs[0]))
+    right, wrong = ([tokenizer.encode(word)[0] for word in side] for side in (RIGHT, WRONG))
+
+    def run(texts, gradients):
+        heads.clear()
+        embedded = model.transformer.wte(tokenizer(texts, return_tensors="pt")["input_ids"])
+        options = {"logits_to_keep": 1, "use_cache": False}
+        logits = model(inputs_embeds=embedded.requires_grad_(gradients), **options).logits[:, -1]
+        return (logits[range(8), right] - logits[range(8), wrong]).mean(), list(heads)
+
+    def estimate():
+        (good, new), (bad, old) = run(CLEAN, False), run(CORRUPT, True)
+        terms = zip(new, old, torch.autograd.grad(bad, old), strict=True)
+        effects = [((a - b) * slope).reshape(-1, 12, 64).sum((0, 2)) for a, b, slope in terms]
+        return (torch.stack(effects) / (good - bad)).detach().numpy()
+
+    estimate()
+    yield
+    for _ in range(REPEATS):
+        recovered = estimate()
+    yield recovered
 
 
 def ember_extract(threads, count, depth=12):

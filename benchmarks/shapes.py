@@ -3,12 +3,13 @@
 import itertools
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from installed import info
 
-from ember.formats.hub import cache_folder
 from ember.formats.output import whole_file
 
 
@@ -151,7 +152,7 @@ def _add_vocabulary(writer, size):
 
 
 def model_file(name, mix):
-    path = cache_folder() / "benchmarks" / f"{name}-{mix}.gguf"
+    path = Path(info()["model cache"]) / "benchmarks" / f"{name}-{mix}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as draft:

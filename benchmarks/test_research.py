@@ -18,7 +18,11 @@ def run_job(python, *arguments):
 
 @pytest.mark.parametrize(
     ("job", "peer", "sizes"),
-    [("sweep", "transformer_lens", []), ("extract", "transformers", [2000])],
+    [
+        ("sweep", "transformer_lens", []),
+        ("estimate", "transformers", []),
+        ("extract", "transformers", [2000]),
+    ],
 )
 def test_job(pytestconfig, report, job, peer, sizes):
     python, threads, rounds = map(pytestconfig.getoption, ("torch_python", "threads", "rounds"))

@@ -137,7 +137,7 @@ def gradients_of(
         if own is None:
             return slope
         gradient = np.zeros_like(logits)
-        np.add.at(gradient, (slice(None), columns), slope)  # A token may be listed twice.
+        np.add.at(gradient.T, np.array(columns), slope.T)  # A token may be listed twice.
         return gradient
 
     lineup = lineup_for(plan, experiment)

@@ -14,7 +14,7 @@ from ember.errors import EmberError
 from ember.experiments.actors import Actor, StepReader, actor_for, rebuild
 from ember.experiments.edit_list import Edits
 from ember.experiments.edits import NEVER, Edit
-from ember.experiments.protocol import Event, Experiment, Outcome
+from ember.experiments.protocol import Event, Experiment, Outcome, each_sequence
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
@@ -105,6 +105,8 @@ class Lineup:
         self._expand_sites = expand_sites
         #: The events at which some member could have changed the values.
         self.interventions = 0
+        #: If set, an event with several prompts is shown to the members a prompt at a time.
+        self.keeps_prompts_apart = False
 
     def __bool__(self) -> bool:
         return bool(self._members)
@@ -146,6 +148,9 @@ class Lineup:
         Unless it is `counted`, row-wise edits are counted by `count`. With `in_step`, the last
         member is left to its `step_reader`.
         """
+        if self.keeps_prompts_apart and len(each := list(each_sequence(event))) > 1:
+            edited = [self.act(own, values[rows], counted=counted) for _, rows, own in each]
+            return any(edited)
         members = self._members[:-1] if in_step else self._members
         here = [member for member in members if event.site in member.sites]
         edits = [not member.actor.experiment.observation_only for member in here]

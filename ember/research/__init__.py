@@ -4,6 +4,7 @@ from ember.audit.comparison import Comparison, compare
 from ember.audit.replay import Replay, replay
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
+from ember.research.estimates import attribution_patching
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
 from ember.research.grids import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
@@ -19,6 +20,7 @@ from ember.research.metrics import (
 )
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
 from ember.research.sweeps import Sweep, sweep
+from ember.research.token_scores import Saliency, integrated_gradients, saliency
 
 __all__ = [
     "AblationSweep",
@@ -32,13 +34,16 @@ __all__ = [
     "PatchSweep",
     "Patterns",
     "Replay",
+    "Saliency",
     "Sweep",
     "ablation_sweep",
     "attention_patterns",
+    "attribution_patching",
     "compare",
     "direct_attribution",
     "extract",
     "head_scores",
+    "integrated_gradients",
     "kl_divergence",
     "log_probability",
     "logit_difference",
@@ -50,6 +55,7 @@ __all__ = [
     "probability_difference",
     "replay",
     "resample_ablation",
+    "saliency",
     "steering_vector",
     "strength_sweep",
     "sweep",

@@ -1,10 +1,11 @@
 """The variants of a patching or ablation sweep: one for each layer and head, neuron or position."""
 
+import copy
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -136,6 +137,25 @@ class Cells(Variants):
         means = [hashlib.sha256(each.tobytes()).hexdigest() for each in arrays]
         donors = describe_prompts(self.donors or ()), self.donors_are_clean
         return [self.sites, self._by_position, self._chosen, donors, means], True
+
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        """Each cell's layer and column."""
+        return [(site.layer or 0, column) for site, column in self._cells]
+
+    def only(self, indices: list[int]) -> Self:
+        some = copy.copy(self)
+        some._cells = [self._cells[index] for index in indices]
+        return some
+
+    def totals(self, prompt: int, terms: dict[Site, Doubles]) -> Doubles:
+        """For each cell, the sum of a site's terms over the values that the cell would change."""
+        sums = []
+        for site in self.sites:
+            rows = terms[site] if self._chosen is None else terms[site][self._chosen[prompt]]
+            by_column = rows if self._by_position else rows.sum(axis=0)
+            sums.append(by_column.reshape(len(by_column), -1).sum(axis=1))
+        return np.concatenate(sums)
 
     def arranged(self, values: Doubles) -> Doubles:
         """From [prompts, cells] to [prompts, layers, columns]."""

@@ -48,12 +48,41 @@ class _Grid:
 
 
 @dataclass(frozen=True, eq=False)
+class Verification:
+    """The largest estimates, beside what running them gave. Each is a mean change in the metric.
+
+    `cells` has each one's layer and column.
+    """
+
+    cells: list[tuple[int, int]]
+    estimated: Doubles
+    exact: Doubles
+
+    @property
+    def same_sign(self) -> float:
+        """The share of the estimates that have the right sign."""
+        return float(np.mean(np.sign(self.estimated) == np.sign(self.exact)))
+
+    @property
+    def correlation(self) -> float:
+        """Pearson's. NaN unless both sides vary."""
+        a, b = (each - each.mean() for each in (self.estimated, self.exact))
+        spread = float(np.sqrt((a * a).sum() * (b * b).sum()))
+        return float((a * b).sum()) / spread if spread else float("nan")
+
+
+@dataclass(frozen=True, eq=False)
 class PatchSweep(_Grid):
-    """`clean` and `corrupt` are each pair's metric without a patch."""
+    """`clean` and `corrupt` are each pair's metric without a patch.
+
+    If the values are estimates, `rule` is that of their gradients. Otherwise it is None.
+    """
 
     direction: str
     clean: Doubles
     corrupt: Doubles
+    rule: str | None = field(default=None, kw_only=True)
+    verification: Verification | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def recovered(self) -> Doubles:
@@ -67,11 +96,12 @@ class PatchSweep(_Grid):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
         """A heat map of what each patch changed. Returns the figure, and saves it to `path`."""
+        share = f"{'estimated ' if self.rule else ''}share of the {self.metric}"
         if self.direction == "denoise":
             title, cells = f"Clean {self.over} patched into the corrupt run", self.recovered
-            return self._draw(cells, title, f"share of the {self.metric} recovered", path)
+            return self._draw(cells, title, f"{share} recovered", path)
         title, cells = f"Corrupt {self.over} patched into the clean run", 1 - self.recovered
-        return self._draw(cells, title, f"share of the {self.metric} lost", path)
+        return self._draw(cells, title, f"{share} lost", path)
 
 
 @dataclass(frozen=True, eq=False)

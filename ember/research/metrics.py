@@ -120,7 +120,7 @@ class Metric:
             return [LogProbability(tuple(_tokens_of(model, answer, size))) for answer in each]
         if self.name == _PROBABILITIES:
             sides = (_for_each("sets of answers", side, len(prompts)) for side in self._answers)
-            return [_between_sets(model, *pair, size) for pair in zip(*sides, strict=True)]
+            return [_between_sets(model, a, b, size) for a, b in zip(*sides, strict=True)]
         if self.name == _LOSS:
             if min(map(len, prompts)) < 2:
                 raise EmberError("a loss needs two tokens or more: one to read and one to predict")

@@ -159,3 +159,16 @@ def word_map(
         axes.set(xlabel="position", title=title)
         figure.colorbar(image, label="probability")
     return figure
+
+
+def token_bars(
+    scores: Cells, tokens: Sequence[str], title: str, legend: str, target: Target
+) -> Figure:
+    """A signed number for each token of a prompt."""
+    with _figure(max(_inches(len(tokens)) + 1, 5), 4, target) as figure:
+        axes = figure.subplots()
+        axes.bar(range(len(tokens)), scores, color=np.where(scores < 0, "#b2182b", "#2166ac"))
+        axes.axhline(0, color="0.3", linewidth=0.8)
+        _label(axes.xaxis, numbered(tokens))
+        axes.set(xlabel="position", ylabel=legend, title=title)
+    return figure

@@ -39,16 +39,16 @@ def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[l
 
 
 def groups(
-    model: Model, prompts: Sequence[Sequence[int]], n_rows: int = _GROUP_ROWS
+    model: Model, prompts: Sequence[Sequence[int]], n_rows: int = _GROUP_ROWS, sharing: bool = True
 ) -> Iterator[range]:
     """Runs of prompts to compute together, with `n_rows` tokens or fewer that are not shared.
 
-    A prompt that starts as the one before it does costs only its own rest, so such runs are long.
+    With `sharing`, a prompt that starts as the one before it does costs only its own rest.
     """
     most_rows = max(n_rows, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
     first = n_own = n_all = 0
     for index, prompt in enumerate(prompts):
-        shared = common_length(prompts[index - 1], prompt) if index > first else 0
+        shared = common_length(prompts[index - 1], prompt) if sharing and index > first else 0
         if index == first + 1 and shared > n_rows // 2:
             n_own -= shared  # Or a long start would leave no room for those who share it.
         if index > first and (n_own + len(prompt) - shared > n_rows or n_all > most_rows):

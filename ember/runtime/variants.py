@@ -105,6 +105,7 @@ class Variants:
     ) -> None:
         plan, self._session = backend.plan, backend.session()
         self._prompts, self._variants, self._background = prompts, variants, background
+        background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
         self._order = {site: i for i, site in enumerate(plan.sites)}
         self._captured = expand_sites(plan, capture)
         #: The columns to take from the logits, if the output head cannot be cut down to them.

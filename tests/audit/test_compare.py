@@ -25,6 +25,7 @@ def test_the_figures_are_their_definitions(tiny_file):
     assert [site.site for site in result.sites] == list(a.sites)
     for site in result.sites:
         u, v = (run[site.site].astype(np.float64).ravel() for run in (x, y))
+        u, v = u[u > -np.inf], v[v > -np.inf]  # Scores of the keys that are seen.
         assert site.relative_error == pytest.approx(np.sqrt(((u - v) ** 2).sum() / (u**2).sum()))
         assert 1 - site.cosine == pytest.approx(
             1 - u @ v / np.linalg.norm(u) / np.linalg.norm(v), rel=1e-4

@@ -135,7 +135,7 @@ def test_generation_goes_on_past_a_capture(model):
         (lambda: Zero("0:key", heads=[2], phase="decode"), "no head 2, only 0 to 1"),
         (lambda: Zero("0:neurons", neurons=160), "no neuron 160"),
         (lambda: Zero("0:after_mlp", heads=[0]), "has no heads"),
-        (lambda: Zero("0:heads", positions=[-1]), "at least 0"),
+        (lambda: Zero("0:heads", heads=[-1]), "at least 0"),
         (lambda: Zero("0:heads", positions=[]), "at least one"),
         (lambda: Zero("0:heads", phase="later"), "prefill, decode"),
         (lambda: Zero("9:heads"), "0 to 1"),

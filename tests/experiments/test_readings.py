@@ -37,7 +37,7 @@ def test_a_patch_copies_what_is_chosen_and_an_identity_changes_no_bit(model, run
     shape, where = own[site].shape, {}
     names = ["positions", "heads", "neurons"] if len(shape) == 3 else ["positions", "neurons"]
     for name, size in zip(names, shape, strict=True):
-        if rng.random() < 0.7 and (name, site.stage) != ("neurons", "pattern"):
+        if rng.random() < 0.7 and not (name == "neurons" and site.stage in ("scores", "pattern")):
             where[name] = rng.permutation(size)[: rng.choice([size, rng.integers(1, size + 1)])]
     chosen = np.ix_(*(where.get(name, range(n)) for name, n in zip(names, shape, strict=True)))
     expected = own[site].copy()

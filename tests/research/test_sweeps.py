@@ -127,11 +127,10 @@ def test_only_what_an_edit_can_reach_is_run(model, monkeypatch):
     passes, begin = [], NativeSession.begin
 
     def watched(self, plan, request, rows):
-        segments = self._parts.backend.compiled(request).lowered.segments
-        layers = {op.layer for each in segments for stage in each.stages for op, _ in stage}
-        logits = begin(self, plan, request, rows)
-        passes.append((len(rows.tokens), layers - {None}, logits.shape[1]))
-        return logits
+        current = begin(self, plan, request, rows)
+        layers = {op.layer for wave in current.schedule.waves for op, _ in wave}
+        passes.append((len(rows.tokens), layers - {None}, plan.output.width))
+        return current
 
     monkeypatch.setattr(NativeSession, "begin", watched)
     patch_sweep(model, CLEAN, CORRUPT, metric=METRIC)

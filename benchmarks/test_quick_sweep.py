@@ -1,0 +1,15 @@
+"""The IOI head sweep on real GPT-2 for compare_commits.py, on the API of 0.4.0."""
+
+import numpy as np
+from research_jobs import CLEAN, CORRUPT, GPT2, RIGHT, WRONG
+
+import ember
+from ember.research import logit_difference, patch_sweep
+
+
+def test_ioi_heads(benchmark, pytestconfig):
+    model = ember.load(GPT2, pytestconfig.getoption("threads"))
+    model.run(CLEAN[0])
+    arguments, options = (model, CLEAN, CORRUPT), {"metric": logit_difference(RIGHT, WRONG)}
+    sweep = benchmark.pedantic(patch_sweep, arguments, options, rounds=1)
+    assert np.unravel_index(sweep.recovered.argmin(), (12, 12)) == (10, 7)

@@ -1,0 +1,144 @@
+"""Attribution patching: a whole patching sweep estimated from one backward pass."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ember import EmberError, Model
+from ember.errors import one_of, whole_number
+from ember.experiments import AnyExperiment, Job
+from ember.research.arrays import Doubles
+from ember.research.cells import Cells, Over, Positions
+from ember.research.grids import DIRECTIONS, Layers, PatchSweep, Verification
+from ember.research.measures import Divergence, Measure, OfFunction, Reading, Sloped, wanted_ids
+from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.progress import progress_bar
+from ember.research.prompts import Prompts, groups, token_pairs
+from ember.research.sweeps import Measured, measure_variants
+
+Rule = Literal["exact", "relp"]
+RULES = ("exact", "relp")
+
+# The tokens of one backward pass, all of whose layers' values are held at once.
+_GROUP_ROWS = 120
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A metric for `Model.gradients` whose measures are already made."""
+
+    measures: list[Sloped]
+
+    def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
+        return self.measures
+
+
+def require_gradients(measures: list[Measure]) -> None:
+    if any(isinstance(measure, OfFunction) for measure in measures):
+        raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
+
+
+def _estimate(
+    model: Model,
+    prompts: list[list[int]],
+    measures: list[Measure],
+    cells: Cells,
+    rule: Rule,
+    experiment: AnyExperiment,
+    progress: bool,
+) -> Measured:
+    assert cells.donors is not None
+    result = Measured(np.empty((len(prompts), len(cells))), *np.empty((2, len(prompts))))
+    job = Job(model, experiment)
+    job.begin(
+        read := [[*ids, *each.continuation] for ids, each in zip(prompts, measures, strict=True)]
+    )
+    with progress_bar(progress, "estimating", len(prompts), "pair") as bar:
+        for group in groups(model, read, _GROUP_ROWS, sharing=False):
+            own, part = slice(group.start, group.stop), job.part(group)
+            reading = Reading(measures[own], wanted_ids(measures[own]))
+            donors = list(reading.runs(model, cells.donors[own], [], part, cells.sites))
+            metric = Chosen(
+                [
+                    Sloped(each, run.logits if each.ids is None else None)
+                    for each, run in zip(measures[own], donors, strict=True)
+                ]
+            )
+            found = model.gradients_batch(
+                prompts[own], metric, cells.sites, rule, part, capture=cells.sites
+            )
+            job.add(part.firings)
+            for number, donor, base in zip(group, donors, found, strict=True):
+                terms = {
+                    site: (donor.captures[site] - base.activations[site].astype(np.float64))
+                    * base[site]
+                    for site in cells.sites
+                }
+                result.values[number] = base.value + cells.totals(number, terms)
+                result.baseline[number] = base.value
+                result.donors[number] = reading.value(donor.prompt, donor.logits, donor.logits)
+            bar.update(len(group))
+    job.finish(sum(map(len, read)))
+    return result
+
+
+def _largest(estimated: Doubles, count: int) -> list[int]:
+    largest: list[int] = np.argsort(-np.abs(estimated), kind="stable")[:count].tolist()
+    return largest
+
+
+def attribution_patching(
+    model: Model,
+    clean: Prompts,
+    corrupt: Prompts,
+    over: Over = "heads",
+    *,
+    metric: AnyMetric,
+    rule: Rule = "exact",
+    verify: int = 0,
+    direction: Literal["denoise", "noise"] = "denoise",
+    layers: Layers = None,
+    positions: Positions = None,
+    experiment: AnyExperiment = None,
+    progress: bool = False,
+) -> PatchSweep:
+    """As `patch_sweep`, but each effect is estimated as (new value - old value) . gradient.
+
+    An estimate can be far off, and can have the wrong sign. `rule="relp"` is usually nearer for
+    MLPs and the residual stream. `verify=k` also runs the k largest effects exactly, and fills the
+    result's `verification`.
+    """
+    one_of("direction", direction, DIRECTIONS)
+    one_of("rule", rule, RULES)
+    verify, denoising = whole_number("verify", verify, 0), direction == "denoise"
+    good, bad = token_pairs(model, clean, corrupt)
+    measures, cells = measures_for(model, metric, good), Cells(model, over, good, layers, positions)
+    require_gradients(measures)
+    if not denoising and any(isinstance(measure, Divergence) for measure in measures):
+        raise EmberError('a KL divergence has no slope at the clean run: use direction="denoise"')
+    prompts, cells.donors = (bad, good) if denoising else (good, bad)
+    cells.donors_are_clean = denoising
+    values, own, other = _estimate(model, prompts, measures, cells, rule, experiment, progress)
+
+    verification = None
+    if verify:
+        estimated = (values - own[:, None]).mean(axis=0)
+        some = cells.only(largest := _largest(estimated, verify))
+        exact = measure_variants(model, prompts, measures, some, experiment, {"progress": progress})
+        changes = (exact.values - exact.baseline[:, None]).mean(axis=0)
+        verification = Verification(some.places, estimated[largest], changes)
+    better, worse = (other, own) if denoising else (own, other)
+    return PatchSweep(
+        over,
+        name_of(metric),
+        cells.columns,
+        cells.arranged(values),
+        direction,
+        better,
+        worse,
+        layers=cells.layers,
+        positions=cells.positions,
+        rule=rule,
+        verification=verification,
+    )
