@@ -76,3 +76,24 @@ def test_cold_command(benchmark, report):
         f"Q8_0   SmolLM2-135M  `ember` to four tokens: {seconds.median:.2f} s "
         f"({seconds.min:.2f} to {seconds.max:.2f})"
     )
+
+
+_GRADIENT = """
+import sys, ember
+from ember.research import log_probability
+model = ember.load(sys.argv[1], threads=int(sys.argv[2]))
+
+def megabytes(name):
+    return next(int(row.split()[1]) for row in open("/proc/self/status") if name in row) / 976.5625
+
+model.run(range(52))
+before = megabytes("VmHWM")
+model.gradients(range(52), log_probability([5]), ["0:before_layer", "*:heads"])
+print(megabytes("VmHWM") - before)
+"""
+
+
+def test_a_gradients_memory(pytestconfig, report):
+    [added] = run_fresh(_GRADIENT, model_file("Llama-3.2-1B", "Q8_0"), pytestconfig)
+    report(f"Q8_0   Llama-3.2-1B  a gradient of 52 tokens adds {added:.0f} MB to a run's peak")
+    assert added < 300

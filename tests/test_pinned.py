@@ -1,12 +1,16 @@
 """Files that earlier runs stored. They pin the arithmetic, and every stored format."""
 
+import hashlib
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import LEVELS, assert_same_bits
+from helpers import LEVELS, assert_same_bits, load_at
 
 import ember
-from ember.research import Extraction, replay, validate_run
+from ember.experiments import Zero
+from ember.research import Extraction, logit_difference, replay, sweep, validate_run
 
 PINNED = Path(__file__).with_name("pinned")
 
@@ -32,3 +36,21 @@ def test_an_extraction_of_schema_2_opens():
     run = Extraction(PINNED / "extraction")
     assert [sample["prompt"] for sample in run.samples()] == ["x y", "é"]
     assert run["0:key"].shape == (2, 2, 16)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("line", (PINNED / "gradients.txt").read_text().splitlines())
+def test_gradients_have_their_recorded_bits(line, level):
+    name, precision, rule, expected = line.split()
+    model = load_at(level, PINNED / f"{name}.gguf", precision=precision)
+    weights = np.arange(model.info.vocab_size) % 7 - 3
+    found = model.gradients(range(5, 25), weights, model.sites, rule).captures.values()
+    assert hashlib.sha256(b"".join(each.tobytes() for each in found)).hexdigest() == expected
+
+
+def test_a_checkpoint_of_format_1_is_resumed(tmp_path, capsys):
+    model, path = ember.load(PINNED / "llama.gguf"), tmp_path / "sweep.checkpoint"
+    arguments = model, [[5, 6, 7]], [Zero("0:heads", heads=1)], logit_difference(3, 4)
+    resumed = sweep(*arguments, checkpoint=shutil.copy(PINNED / "sweep.checkpoint", path))
+    assert "1 shard(s) are reused" in capsys.readouterr().err
+    assert resumed.values == sweep(*arguments).values
