@@ -8,7 +8,7 @@ from shapes import MIXES, model_file
 
 import ember
 
-ROWS = (*range(1, 11), 12, 16, 17, 52)  # Both sides of each change of tile.
+ROWS = (*range(1, 11), 12, 13, 16, 17, 52)  # Both sides of each change of tile.
 
 
 @pytest.mark.parametrize("mix", MIXES)

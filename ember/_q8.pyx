@@ -15,9 +15,9 @@ from ember._simd cimport (
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 from ember._tiles cimport (
-    F32, INT_TILE_TOKENS, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile,
-    is_quantized, reads_in_streams, reads_packed, span_blocks, span_bytes, store_levels, store_sums,
-    unpack_floats, unpack_rows,
+    F32, FEW_TOKENS, INT_TILE_TOKENS, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row,
+    int_tile, is_quantized, most_without_panel, reads_in_streams, reads_packed, span_blocks,
+    span_bytes, store_levels, store_sums, unpack_floats, unpack_rows,
 )
 
 
@@ -49,6 +49,12 @@ ctypedef struct Tile:
     const float *bias
     float *out
     int64_t out_stride
+
+
+# Tokens whose blocks are stored together.
+ctypedef struct Company:
+    int64_t first
+    int64_t size
 
 
 ctypedef struct Scratch:
@@ -83,14 +89,25 @@ cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noex
     store_sums(out, largest / top, half_sum)
 
 
+cdef inline Company company_of(int64_t token, int64_t n_tokens) noexcept nogil:
+    # For one of a Tile's tokens.
+    if n_tokens <= FEW_TOKENS:
+        return Company(0, n_tokens)
+    cdef int64_t first = token - token % INT_TILE_TOKENS
+    return Company(first, min(<int64_t>INT_TILE_TOKENS, n_tokens - first))
+
+
 cdef void quantize(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
-    # out = x as TokenBlocks: for each INT_TILE_TOKENS rows, or the rest, [blocks][rows].
-    cdef int64_t i, blocks = step.x_width // 32, first = row - row % INT_TILE_TOKENS
-    cdef int64_t together = min(<int64_t>INT_TILE_TOKENS, rows_of(step, p) - first)
+    # out = x as TokenBlocks: for each Company of rows, [blocks][rows].
+    cdef int64_t i, blocks = step.x_width // 32, token = row % TILE_TOKENS, before = row - token
+    cdef Company company = company_of(token, min(<int64_t>TILE_TOKENS, rows_of(step, p) - before))
     cdef const float *x = x_row(step, p, row)
-    cdef TokenBlock *out = <TokenBlock *>p.buffers[step.out] + first * blocks + row - first
+    cdef TokenBlock *out = <TokenBlock *>p.buffers[step.out] + (before + company.first) * blocks
+    out += token - company.first
     for i in range(blocks):
-        quantize_block(step.fast, x + 32 * i, out + i * together)
+        # Another core may hold the lines. Waiting for them would be much of this kernel's time.
+        prefetch(<uintptr_t>(out + (i + 4) * company.size), sizeof(TokenBlock))
+        quantize_block(step.fast, x + 32 * i, out + i * company.size)
 
 
 cdef inline int64_t bytes_before(int kind, int64_t block) noexcept nogil:
@@ -111,20 +128,30 @@ cdef inline void write_out(
             vstore_n(tile.out + t * tile.out_stride + i, value, tile.columns - i)
 
 
-cdef void multiply_quantized(
+cdef void multiply_directly(
+    const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
+) noexcept nogil:
+    cdef int kind = step.weight_type, part
+    cdef int64_t t = 0, count = tile.tokens
+    if count > direct_tokens(kind, tile.packed):
+        count = pieces(count, 2)
+    while count:
+        for part in range(PARTS):
+            dot_rows(
+                kind, step.fast, count, tile.packed, tile.w, step.row_bytes, part,
+                step.x_width // 32, x + t, tile.tokens, scratch.sums + t * GROUP,
+            )
+        t += count
+        count = tile.tokens - t
+    write_out(tile, scratch, 0, tile.tokens)
+
+
+cdef void multiply_by_panels(
     const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
 ) noexcept nogil:
     cdef int kind = step.weight_type, part
     cdef int64_t stride = step.row_bytes, blocks = step.x_width // 32, first, depth, t, count
-    if tile.tokens <= direct_tokens(kind, tile.packed):
-        for part in range(PARTS):
-            dot_rows(
-                kind, step.fast, tile.tokens, tile.packed, tile.w, stride, part, blocks, x,
-                scratch.sums,
-            )
-        write_out(tile, scratch, 0, tile.tokens)
-        return
-
+    cdef Company company
     # The next rows are fetched a little at a time, spread evenly over all the work on these.
     # Unpacking one part takes about as long as a token.
     cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
@@ -142,8 +169,10 @@ cdef void multiply_quantized(
         ahead += PARTS * depth * share
         for t from 0 <= t < tile.tokens by INT_TILE_TOKENS:
             count = min(<int64_t>INT_TILE_TOKENS, tile.tokens - t)
+            company = company_of(t, tile.tokens)
             int_tile(
-                kind, step.fast, count, scratch.blocks, depth, x + t * blocks + first * count,
+                kind, step.fast, count, scratch.blocks, depth,
+                x + company.first * blocks + first * company.size + t - company.first, company.size,
                 scratch.sums + t * GROUP, ahead, count * share,
             )
             ahead += depth * count * share
@@ -155,7 +184,7 @@ cdef void multiply_in_streams(
     const Step *step, const Pass *p, int64_t index, int64_t run
 ) noexcept nogil:
     # Lane i takes the i-th `run` weight rows, and a tile the next few of each.
-    cdef float sums[INT_TILE_TOKENS * GROUP]
+    cdef float sums[FEW_TOKENS * GROUP]
     cdef const float *bias = <const float *>step.bias
     cdef float total
     cdef int64_t first, t, lane, row, tokens = rows_of(step, p)
@@ -163,7 +192,7 @@ cdef void multiply_in_streams(
         dot_rows(
             step.weight_type, step.fast, tokens, False,
             <const uint8_t *>step.weight + first * step.row_bytes, run * step.row_bytes, 0,
-            step.x_width // 32, <TokenBlock *>p.buffers[step.x], sums,
+            step.x_width // 32, <TokenBlock *>p.buffers[step.x], tokens, sums,
         )
         for t in range(tokens):
             for lane in range(LANES):
@@ -196,7 +225,7 @@ cdef void unpack_columns(
 cdef void multiply_floats(
     const Step *step, const Tile *tile, const float *x, Scratch *scratch
 ) noexcept nogil:
-    # As multiply_quantized, for F32, F16 and BF16 rows.
+    # As multiply_by_panels, for F32, F16 and BF16 rows.
     cdef int kind = step.weight_type, part
     cdef int64_t stride = step.row_bytes, size = float_size(kind), first, depth, t, count
     cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
@@ -256,12 +285,14 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
         memcpy(padded, tile.w, tile.columns * step.row_bytes)
         tile.w = padded
     prefetch(<uintptr_t>tile.out, 1)  # Another core may hold this line, from reading it.
-    if is_quantized(step.weight_type):
-        multiply_quantized(
-            step, &tile, <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32), scratch
-        )
-    else:
+    if not is_quantized(step.weight_type):
         multiply_floats(step, &tile, x_row(step, p, token), scratch)
+        return
+    cdef TokenBlock *x = <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32)
+    if tile.tokens <= most_without_panel(step.weight_type, tile.packed):
+        multiply_directly(step, &tile, x, scratch)
+    else:
+        multiply_by_panels(step, &tile, x, scratch)
 
 
 cdef void dequantize_row(

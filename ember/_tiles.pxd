@@ -7,6 +7,7 @@ from ember._simd cimport vi
 cdef extern from "simd/int_dots.h" nogil:
     enum:
         F32
+        FEW_TOKENS
         INT_TILE_TOKENS
 
     ctypedef struct TokenBlock:
@@ -22,11 +23,12 @@ cdef extern from "simd/int_dots.h" nogil:
 
 cdef extern from "simd/dot_rows.h" nogil:
     int direct_tokens(int kind, bint packed)
+    int most_without_panel(int kind, bint packed)
     bint reads_in_streams(int kind)
     bint reads_packed(int kind, int tokens)
     void dot_rows(
         int kind, bint fast, int tokens, bint packed, const uint8_t *w, int64_t stride, int part,
-        int64_t blocks, const TokenBlock *x, float *sums,
+        int64_t blocks, const TokenBlock *x, int64_t together, float *sums,
     )
 
 
@@ -41,5 +43,5 @@ cdef extern from "simd/panel_tile.h" nogil:
     void first_row(int kind, const PanelBlock *panel, float *out)
     void int_tile(
         int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks,
-        const TokenBlock *x, float *sums, uintptr_t ahead, int64_t ahead_step,
+        const TokenBlock *x, int64_t together, float *sums, uintptr_t ahead, int64_t ahead_step,
     )

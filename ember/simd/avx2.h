@@ -7,6 +7,7 @@
 #define SPLIT_LEVELS 0
 #define BYTE_OFFSET 0
 #include "types.h"
+#include "x86.h"
 
 /* Without this GCC regroups a tile's integer sums into a tree, and spills it. */
 #define KEEP_IN_REGISTER(v) __asm__("" : "+x"(v))
@@ -17,22 +18,60 @@ INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 
 INLINE vi imax(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
+INLINE vi pair_dots(vi w, vi x) { return (vi)_mm256_madd_epi16((__m256i)w, (__m256i)x); }
+
 INLINE vi add_pair_dots(vi sum, vi w, const Word *x) {
-    return sum + (vi)_mm256_madd_epi16((__m256i)w, _mm256_set1_epi32(*x));
+    return sum + pair_dots(w, (vi)_mm256_set1_epi32(*x));
 }
 
-INLINE vi widen_sums(__m256i sums) { return (vi)_mm256_madd_epi16(sums, _mm256_set1_epi16(1)); }
+INLINE vi widen_sums(vi sums) { return pair_dots(sums, (vi)_mm256_set1_epi16(1)); }
 
 /* maddubs wants w unsigned, so a signed w gives its sign to x, which is never -128. A whole
- * block of 4-bit products fits in int16: 16 * 15 * 127. */
-INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
-    __m256i a = (__m256i)w, b = _mm256_set1_epi32(*x);
+ * block of 4-bit products fits in int16, 16 * 15 * 127, so they stay two to a lane. */
+INLINE vi quad_dots(int bits, vi w, vi x) {
+    __m256i a = (__m256i)w, b = (__m256i)x;
     __m256i products = bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a))
                                  : _mm256_maddubs_epi16(a, b);
-    return bits == 4 ? (vi)((vi16)sum + (vi16)products) : sum + widen_sums(products);
+    return bits == 4 ? (vi)products : widen_sums((vi)products);
 }
 
-INLINE vi quad_total(int bits, vi sum) { return bits == 4 ? widen_sums((__m256i)sum) : sum; }
+INLINE vi add_dots(int bits, vi a, vi b) { return bits == 4 ? (vi)((vi16)a + (vi16)b) : a + b; }
+
+INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
+    return add_dots(bits, sum, quad_dots(bits, w, (vi)_mm256_set1_epi32(*x)));
+}
+
+INLINE vi quad_total(int bits, vi sum) { return bits == 4 ? widen_sums(sum) : sum; }
+
+/* Three steps from a vector of dots for each row to a lane for each row. After the second, each
+ * half of a vector holds four rows' sums of that half. */
+INLINE vi fold_two_rows(int bits, vi a, vi b) {
+    return add_dots(bits, (vi)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b),
+                    (vi)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b));
+}
+
+INLINE vi fold_four_rows(int bits, vi a, vi b) {
+    return add_dots(bits, (vi)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b),
+                    (vi)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b));
+}
+
+INLINE vi fold_eight_rows(int bits, vi a, vi b) {
+    vi straight = (vi)_mm256_blend_epi32((__m256i)a, (__m256i)b, 0xF0);
+    vi crossed = (vi)_mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x21);
+    return quad_total(bits, add_dots(bits, straight, crossed));
+}
+
+/* The lower halves of a and b, or the upper ones. */
+INLINE vi join_halves(vi a, vi b, int upper) {
+    return (vi)(upper ? _mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x31)
+                      : _mm256_inserti128_si256((__m256i)a, _mm256_castsi256_si128((__m256i)b), 1));
+}
+
+INLINE vi move_byte(vi word, int from, int to) {
+    const vu first_bytes = {0, 4, 8, 12, 0, 4, 8, 12};
+    vu order = (first_bytes + from) << 8 * to | ~(0xFFu << 8 * to);
+    return (vi)_mm256_shuffle_epi8((__m256i)word, (__m256i)order);
+}
 
 /* One multiplication, where two shifts would queue behind the shuffles of load_words. */
 INLINE vi low_bytes(vi word) {
@@ -76,15 +115,21 @@ INLINE vf load_halves(const uint16_t *p) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)p));
 }
 
+INLINE vf gather_halves(const Rows *rows, int at) {
+    return _mm256_cvtph_ps(eight_halves(rows, 0, at));
+}
+
 INLINE void store_halves(uint16_t *out, vf v) {
     _mm_storeu_si128((__m128i_u *)out, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
 INLINE void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]) {
-    UNROLL for (int i = 0; i < 4; i += 2) {
-        __m256i packed = _mm256_packs_epi32(_mm256_shuffle_epi32((__m256i)level[i], 0xD8),
-                                            _mm256_shuffle_epi32((__m256i)level[i + 1], 0xD8));
-        _mm256_storeu_si256((__m256i_u *)(out + 8 * i), _mm256_permute4x64_epi64(packed, 0xD8));
+    const __m128i evens_first = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    UNROLL for (int i = 0; i < 2; i++) {
+        __m256i packed = _mm256_packs_epi32((__m256i)level[2 * i], (__m256i)level[2 * i + 1]);
+        packed = _mm256_shuffle_epi8(packed, _mm256_broadcastsi128_si256(evens_first));
+        packed = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        _mm256_storeu2_m128i((__m128i_u *)(out + 16 + 8 * i), (__m128i_u *)(out + 8 * i), packed);
     }
 }
 

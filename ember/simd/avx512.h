@@ -16,6 +16,7 @@
 #define SPLIT_LEVELS 1
 #define BYTE_OFFSET 128
 #include "types.h"
+#include "x86.h"
 
 INLINE vf vfma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -36,6 +37,12 @@ INLINE vi quad_total(int bits, vi sum) { return sum; }
 
 INLINE vi low_bytes(vi word) {
     return (vi)_mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)word);
+}
+
+INLINE vi move_byte(vi word, int from, int to) {
+    const vu first_bytes = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+    vu order = (first_bytes + from) << 8 * to | ~(0xFFu << 8 * to);
+    return (vi)_mm512_shuffle_epi8((__m512i)word, (__m512i)order);
 }
 
 #define LOWER(v) _mm512_castsi512_si256((__m512i)(v))
@@ -110,6 +117,10 @@ INLINE void split_halves(vi word, vf *low, vf *high) {
 
 INLINE vf load_halves(const uint16_t *p) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)p));
+}
+
+INLINE vf gather_halves(const Rows *rows, int at) {
+    return _mm512_cvtph_ps(_mm256_set_m128i(eight_halves(rows, 8, at), eight_halves(rows, 0, at)));
 }
 
 INLINE void store_halves(uint16_t *out, vf v) {

@@ -1,15 +1,27 @@
 /* Multiplies a few tokens by weight rows as they lie in memory, with no panel. See int_dots.h. */
 #pragma once
+#include "along_rows.h"
 #include "int_dots.h"
 #include "packed.h"
 #include "prefetch.h"
 #include "tile_table.h"
 
+/* Q4_K's high nibbles are masked where they lie, and so are too large by 2 to this power. Only
+ * AVX-512's sums have room for that. For many tokens, shifting the weights costs less. */
+INLINE int quad_shift(int type, int tokens, int block) {
+    return LANES == 16 && type == Q4_K && tokens <= 4 ? 4 * (block % 2) : 0;
+}
+
+INLINE vi shifted_quad(int type, int tokens, const Span *span, int block, int quad) {
+    if (!quad_shift(type, tokens, block)) return stored_quad(type, span, block, quad);
+    return move_bits(span->word[4 + 8 * (block / 2) + quad], 4, 4, 0xF0F0);
+}
+
 /* The exact dot products of LANES rows with a few tokens, over a block or one half of it. */
 INLINE void dot_block(int type, int form, int tokens, const Span *span, int block, int half,
                       const TokenBlock *x, vi dot[]) {
     const int quads = 8 / scales_per_block(type), bits = weight_bits(type);
-    vi sum[INT_TILE_TOKENS][3]; /* By pair_shift; or of the low bytes, and of the high ones. */
+    vi sum[FEW_TOKENS][3]; /* By pair_shift; or of the low bytes, and of the high ones. */
     EACH_TOKEN sum[t][0] = sum[t][1] = sum[t][2] = isplat(0);
     if (form == PAIRS) {
         UNROLL for (int k = 2 * half * quads; k < 2 * (half + 1) * quads; k++) EACH_TOKEN {
@@ -17,7 +29,7 @@ INLINE void dot_block(int type, int form, int tokens, const Span *span, int bloc
             const int shift = pair_shift(type, block, k);
             vi w = stored_pair(type, span, block, k), *own = sum[t] + (tokens > 1 ? 0 : shift / 4);
             if (tokens > 1) w = (vi)((vu16)w >> shift);
-            *own = add_pair_dots(*own, w, token_word(x + t, k));
+            *own = add_pair_dots(*own, w, token_pair(x + t, k));
             KEEP_IN_REGISTER(*own);
         }
         EACH_TOKEN dot[t] = sum[t][0] + (sum[t][1] >> 4) + (sum[t][2] >> 8) -
@@ -29,13 +41,13 @@ INLINE void dot_block(int type, int form, int tokens, const Span *span, int bloc
     const int apart = form == SPLIT && tokens <= 4, first = half * quads, end = first + quads;
     if (form == SPLIT && !apart) {
         UNROLL for (int k = first; k < end; k++) EACH_TOKEN {
-            vi w = stored_quad(type, span, block, k);
+            vi w = shifted_quad(type, tokens, span, block, k);
             sum[t][0] = add_quad_dots(bits, sum[t][0], w, token_word(x + t, 8 + k));
         }
         EACH_TOKEN sum[t][0] *= 256;
     }
     UNROLL for (int k = first; k < end; k++) EACH_TOKEN {
-        vi w = stored_quad(type, span, block, k), *own = sum[t];
+        vi w = shifted_quad(type, tokens, span, block, k), *own = sum[t];
         own[0] = add_quad_dots(bits, own[0], w, token_word(x + t, k));
         if (apart) own[1] = add_quad_dots(bits, own[1], w, token_word(x + t, 8 + k));
         KEEP_IN_REGISTER(own[0]);
@@ -43,16 +55,24 @@ INLINE void dot_block(int type, int form, int tokens, const Span *span, int bloc
     EACH_TOKEN {
         dot[t] = quad_total(bits, sum[t][0]) - excess(type, quad_offset(type), x + t, half);
         if (apart) dot[t] += quad_total(bits, sum[t][1]) * 256;
+        dot[t] >>= quad_shift(type, tokens, block);
     }
 }
 
-INLINE void add_block(int type, int form, int tokens, const Span *span, int block,
+INLINE void add_block(int type, int form, int tokens, Source *source, Span *span, int block,
                       const TokenBlock *x, vf sum[]) {
+    const int along = runs_along_rows(type, tokens) && !source->packed;
+    vi dot[2][FEW_TOKENS];
+    if (along) {
+        load_scales(type, &source->rows, block, span);
+        dot_along_rows(type, form, tokens, &source->rows, block, x, dot);
+    } else {
+        read_block(type, source, block, span);
+    }
     UNROLL for (int half = 0; half < scales_per_block(type); half++) {
-        vi dot[INT_TILE_TOKENS];
-        dot_block(type, form, tokens, span, block, half, x, dot);
+        if (!along) dot_block(type, form, tokens, span, block, half, x, dot[half]);
         vf scale = span_scale(type, span, block, half);
-        EACH_TOKEN sum[t] = vfma(to_float(dot[t]), scale * x[t].scale, sum[t]);
+        EACH_TOKEN sum[t] = vfma(to_float(dot[half][t]), scale * x[t].scale, sum[t]);
     }
     if (has_minimum(type))
         EACH_TOKEN sum[t] = vfma(span_minimum(type, span, block), vsplat(x[t].total), sum[t]);
@@ -61,15 +81,16 @@ INLINE void add_block(int type, int form, int tokens, const Span *span, int bloc
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
  * the next group's rows, in the order in which those lie. */
 INLINE void dot_rows_of(int type, int form, int tokens, Source source, int64_t blocks,
-                        const TokenBlock *x, float *sums) {
+                        const TokenBlock *x, int64_t together, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)source.group + (GROUP + source.part * LANES) * source.rows.stride;
-    vf sum[INT_TILE_TOKENS];
+    vf sum[FEW_TOKENS];
     EACH_TOKEN sum[t] = vsplat(0);
     int odd = 0;
-    for (const TokenBlock *end = x + blocks * tokens; x < end; next_span(type, &source), odd ^= 1) {
+    const TokenBlock *end = x + blocks * together;
+    for (; x < end; next_span(type, &source), odd ^= 1) {
         Span span;
-        UNROLL for (int block = 0; block < span_blocks(type); block++, x += tokens) {
+        UNROLL for (int block = 0; block < span_blocks(type); block++, x += together) {
             if (reads_in_streams(type) && !source.packed) {
                 prefetch_rows(type, &source.rows, block, odd, 448);
             } else {
@@ -78,30 +99,44 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int64_t b
                 if (fetches_near(type) && !source.packed)
                     prefetch_rows(type, &source.rows, block, odd, 192);
             }
-            read_block(type, &source, block, &span);
-            add_block(type, form, tokens, &span, block, x, sum);
+            add_block(type, form, tokens, &source, &span, block, x, sum);
         }
     }
     EACH_TOKEN vstore(sums + t * GROUP + source.part * LANES, sum[t]);
 }
 
-/* One part of sums[tokens][GROUP] = whole rows of a group, which in the file are `stride` bytes
- * apart. There are at most direct_tokens(type, packed) tokens. */
-static inline void dot_rows(int type, int fast, int tokens, int packed, const uint8_t *w,
-                            int64_t stride, int part, int64_t blocks, const TokenBlock *x,
-                            float *sums) {
+/* A function for each type and count: as one, they take the compiler two fifths longer. */
 #define DOT(TYPE, FORM, n, PACKED) \
-    return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), blocks, x, sums)
+    return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), blocks, x, together, sums)
 #define EITHER_FORM(TYPE, n, PACKED) \
-    if (n <= direct_tokens(TYPE, PACKED) && packed == PACKED) { \
+    if (n <= (PACKED ? PACKED_TOKENS : FEW_TOKENS) && \
+        n <= direct_tokens(TYPE, PACKED) && packed == PACKED) { \
         if (fast) DOT(TYPE, BYTES, n, PACKED); \
         DOT(TYPE, WIDE, n, PACKED); \
     }
-#define CASE(TYPE, n) case TYPE: EITHER_FORM(TYPE, n, 0) EITHER_FORM(TYPE, n, 1) break;
-#define ANY_TYPE(n) switch (type) { EACH_QUANTIZED_TYPE(CASE, n) }
-    WITH_CONSTANT(tokens, INT_TILE_TOKENS, ANY_TYPE)
-#undef ANY_TYPE
-#undef CASE
+#define DEFINE(TYPE, n) \
+    static __attribute__((noinline, unused)) void dot_##TYPE##_##n( \
+        int fast, int packed, const uint8_t *w, int64_t stride, int part, int64_t blocks, \
+        const TokenBlock *x, int64_t together, float *sums) { \
+        EITHER_FORM(TYPE, n, 0) EITHER_FORM(TYPE, n, 1) \
+    }
+#define EVERY(n) EACH_QUANTIZED_TYPE(DEFINE, n)
+EVERY(1) EVERY(2) EVERY(3) EVERY(4) EVERY(5) EVERY(6)
+EVERY(7) EVERY(8) EVERY(9) EVERY(10) EVERY(11) EVERY(12)
+#undef EVERY
+#undef DEFINE
 #undef EITHER_FORM
 #undef DOT
+
+/* One part of sums[tokens][GROUP] = whole rows of a group, which in the file are `stride` bytes
+ * apart. There are at most direct_tokens(type, packed) tokens, of `together` in x. */
+static inline void dot_rows(int type, int fast, int tokens, int packed, const uint8_t *w,
+                            int64_t stride, int part, int64_t blocks, const TokenBlock *x,
+                            int64_t together, float *sums) {
+#define CASE(TYPE, n) \
+    case TYPE: return dot_##TYPE##_##n(fast, packed, w, stride, part, blocks, x, together, sums);
+#define ANY_TYPE(n) switch (type) { EACH_QUANTIZED_TYPE(CASE, n) }
+    WITH_CONSTANT(tokens, FEW_TOKENS, ANY_TYPE)
+#undef ANY_TYPE
+#undef CASE
 }

@@ -15,7 +15,8 @@ enum { PAIRS, BYTES, SPLIT };
 
 /* 32 activations of one token. `total` is scale * float(sum of all the levels).
  *
- * The tokens of one tile are stored together, as [blocks][tokens]. A row apart, they can
+ * The tokens of one tile, or all if they are FEW_TOKENS or fewer, are stored together, as
+ * [blocks][tokens]. The even levels of PAIRS come before the odd ones. A row apart, tokens can
  * collide in the first-level cache, which costs long prompts 1 to 3% on Zen 3. */
 typedef struct {
     union {
@@ -49,6 +50,17 @@ INLINE void store_levels(int fast, TokenBlock *x, const vi level[BLOCK_VECTORS])
 
 /* The k-th four bytes of the levels. */
 INLINE const Word *token_word(const TokenBlock *x, int k) { return (const Word *)x->level + k; }
+
+/* The levels that pair k of the weights meets. */
+INLINE const Word *token_pair(const TokenBlock *x, int k) {
+    return token_word(x, k % 2 * 8 + k / 2);
+}
+
+INLINE vi token_words(const TokenBlock *x, int first) {
+    vi words;
+    memcpy(&words, token_word(x, first), sizeof words);
+    return words;
+}
 
 /* What weights that are `offset` too large have added to a dot. */
 INLINE vi excess(int type, int offset, const TokenBlock *x, int half) {

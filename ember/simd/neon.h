@@ -27,6 +27,10 @@ INLINE vi quad_total(int bits, vi sum) { return sum; }
 
 INLINE vi low_bytes(vi word) { return (vi)((vi16)((vu16)word << 8) >> 8); }
 
+INLINE vi move_byte(vi word, int from, int to) {
+    return (vi)(((vu)word >> 8 * from & 0xFF) << 8 * to);
+}
+
 INLINE int32_t lane_total(vi v) { return vaddvq_s32((int32x4_t)v); }
 
 INLINE int32_t lane_maximum(vi v) { return vmaxvq_s32((int32x4_t)v); }
@@ -50,6 +54,12 @@ INLINE void split_halves(vi word, vf *low, vf *high) {
 }
 
 INLINE vf load_halves(const uint16_t *p) { return (vf)vcvt_f32_f16((float16x4_t)vld1_u16(p)); }
+
+INLINE vf gather_halves(const Rows *rows, int at) {
+    uint16_t halves[LANES];
+    UNROLL for (int r = 0; r < LANES; r++) halves[r] = half_at(rows, r, at);
+    return load_halves(halves);
+}
 
 INLINE void store_halves(uint16_t *out, vf v) {
     vst1_u16(out, (uint16x4_t)vcvt_f16_f32((float32x4_t)v));

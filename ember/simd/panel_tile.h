@@ -71,9 +71,10 @@ INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, i
     UNROLL for (int plane = form == SPLIT; plane >= 0; plane--) {
         UNROLL for (int k = half * words; k < (half + 1) * words; k++) EACH_OUTPUT {
             vi w = panel->word[k][part];
-            const Word *levels = token_word(x + t, 8 * plane + k);
-            dot[t][part] = form == PAIRS ? add_pair_dots(dot[t][part], w, levels)
-                                         : add_quad_dots(bits, dot[t][part], w, levels);
+            vi sum = dot[t][part];
+            dot[t][part] = form == PAIRS
+                               ? add_pair_dots(sum, w, token_pair(x + t, k))
+                               : add_quad_dots(bits, sum, w, token_word(x + t, 8 * plane + k));
             KEEP_IN_REGISTER(dot[t][part]);
         }
         if (plane) EACH_OUTPUT dot[t][part] *= 256; /* A level that splits has plain sums. */
@@ -83,12 +84,12 @@ INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, i
 }
 
 INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel, int64_t blocks,
-                        const TokenBlock *x, vf (*stored)[PARTS], uintptr_t ahead,
-                        int64_t ahead_step) {
+                        const TokenBlock *x, int64_t together, vf (*stored)[PARTS],
+                        uintptr_t ahead, int64_t ahead_step) {
     /* Only with one part are there registers for the sums too. */
     vf held[INT_TILE_TOKENS][PARTS], (*sums)[PARTS] = PARTS == 1 ? held : stored;
     if (PARTS == 1) EACH_OUTPUT held[t][part] = stored[t][part];
-    for (const PanelBlock *end = panel + blocks; panel < end; panel++, x += tokens) {
+    for (const PanelBlock *end = panel + blocks; panel < end; panel++, x += together) {
         prefetch_some_far(ahead, ahead_step);
         ahead += ahead_step;
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
@@ -109,12 +110,13 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
     if (PARTS == 1) EACH_OUTPUT stored[t][part] = held[t][part];
 }
 
-/* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens. On the way it
- * prefetches `ahead_step` bytes a block. */
+/* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens, of `together` in
+ * x. On the way it prefetches `ahead_step` bytes a block. */
 static inline void int_tile(int type, int fast, int tokens, const PanelBlock *panel, int64_t blocks,
-                            const TokenBlock *x, float *sums, uintptr_t ahead, int64_t ahead_step) {
+                            const TokenBlock *x, int64_t together, float *sums, uintptr_t ahead,
+                            int64_t ahead_step) {
 #define TILE(TYPE, FORM, n) \
-    return int_tile_of(TYPE, FORM, n, panel, blocks, x, (void *)sums, ahead, ahead_step)
+    return int_tile_of(TYPE, FORM, n, panel, blocks, x, together, (void *)sums, ahead, ahead_step)
     /* Types whose panels are alike share a tile. */
 #define QUAD_TILE(FORM, n) \
     switch (type) { \

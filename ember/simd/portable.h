@@ -43,6 +43,11 @@ INLINE vi quad_total(int bits, vi sum) { return sum; }
 /* Each 16 bits hold two signed bytes. Returns the lower one as an int16. */
 INLINE vi low_bytes(vi word) { return (vi)((vi16)((vu16)word << 8) >> 8); }
 
+/* Byte `from` of each lane becomes its byte `to`, and the others zero. */
+INLINE vi move_byte(vi word, int from, int to) {
+    return (vi)(((vu)word >> 8 * from & 0xFF) << 8 * to);
+}
+
 INLINE int32_t lane_total(vi v) { return v[0] + v[1] + v[2] + v[3]; }
 
 INLINE int32_t lane_maximum(vi v) {
@@ -73,6 +78,13 @@ INLINE void split_halves(vi word, vf *low, vf *high) {
 
 INLINE vf load_halves(const uint16_t *p) { return widen_half((vu){p[0], p[1], p[2], p[3]}); }
 
+/* The float16 at byte `at` of each row. */
+INLINE vf gather_halves(const Rows *rows, int at) {
+    uint16_t halves[LANES];
+    UNROLL for (int r = 0; r < LANES; r++) halves[r] = half_at(rows, r, at);
+    return load_halves(halves);
+}
+
 /* Rounds to float16, ties to even. What is too large becomes infinite. */
 INLINE void store_halves(uint16_t *out, vf v) {
     vi size = (vi)v & 0x7FFFFFFF;
@@ -85,10 +97,9 @@ INLINE void store_halves(uint16_t *out, vf v) {
     }
 }
 
-/* Narrows a block's levels to int16. Each four are stored in the order 0, 2, 1, 3. */
+/* Narrows a block's levels to int16. The even ones come first, and then the odd ones. */
 INLINE void store_pairs(int16_t *out, const vi level[BLOCK_VECTORS]) {
-    const int order[4] = {0, 2, 1, 3};
-    for (int i = 0; i < 32; i++) out[i] = (int16_t)level[i / 4][order[i % 4]];
+    for (int i = 0; i < 32; i++) out[i % 2 * 16 + i / 2] = (int16_t)level[i / 4][i % 4];
 }
 
 /* Narrows them to int8, in order. */

@@ -3,11 +3,13 @@
  * Few tokens go to dot_rows.h, which is direct. More share a panel, in panel_tile.h. The figures
  * are the direct tile's speed against the panel's, in whole passes on Zen 4.
  *
- *                          2 tokens   4      6      8
- *     avx512  Q8_0         1.17       1.16   1.07   1.05
- *             Q4_K, Q6_K   1.30       1.21   1.12
- *     avx2    Q8_0         1.17       1.09
- *             Q4_K, Q6_K   1.10       0.86
+ *                          2 tokens   3      4      6      8      9      10     12
+ *     avx512  Q8_0         1.17              1.16   1.07   1.05   1.12   1.08   1.06
+ *             Q4_K, Q6_K   1.30              1.21   1.12   1.10   1.04*  1.05*  1.01*
+ *     avx2    Q8_0         1.17+             1.09
+ *             Q4_K, Q6_K   1.10+      1.13   0.99
+ *
+ *     * In two turns.   + With the transpose, and more without: see runs_along_rows.
  *
  * Each further count is another copy of the tile, so a limit stops where the gain is small, and
  * sooner for the rarer types, which have not been timed. */
@@ -15,19 +17,33 @@
 #include "unpack.h"
 
 /* LANES is 16 for avx512, 8 for avx2, and 4 for the levels that have not been timed. */
+#define PACKED_TOKENS (LANES > 4 ? 2 : 1)
+
 INLINE int direct_tokens(int type, int packed) {
-    if (packed) return LANES > 4 ? 2 : 1;
+    if (packed) return PACKED_TOKENS;
     switch (type) {
-    case Q8_0: return INT_TILE_TOKENS;
+    case Q8_0: return FEW_TOKENS;
     case Q4_K:
-    case Q6_K: return LANES == 16 ? 6 : LANES == 8 ? 2 : 1;
+    case Q6_K: return LANES == 16 ? 8 : LANES == 8 ? 3 : 1;
     default: return LANES == 16 ? 4 : LANES == 8 ? 2 : 1;
     }
 }
 
+/* Whether the direct tile takes its dots from along_rows.h. With AVX2 on Zen 4, whole passes of one
+ * or two rows are then 1.08 to 1.15 times as fast. For Q8_0 the gain ends at three tokens. */
+INLINE int runs_along_rows(int type, int tokens) {
+    return LANES == 8 && tokens <= (type == Q8_0 ? 2 : span_blocks(type) > 1 ? 3 : 0);
+}
+
+/* Up to this many tokens, the direct tile takes them in two turns if they are too many for one. */
+INLINE int most_without_panel(int type, int packed) {
+    const int twice = LANES == 16 && (type == Q4_K || type == Q6_K) && !packed;
+    return twice ? FEW_TOKENS : direct_tokens(type, packed);
+}
+
 /* Between the two limits, the file's direct tile beats a panel of packed weights. */
 INLINE int reads_packed(int type, int tokens) {
-    return tokens <= direct_tokens(type, 1) || tokens > direct_tokens(type, 0);
+    return tokens <= PACKED_TOKENS || tokens > direct_tokens(type, 0) || tokens > INT_TILE_TOKENS;
 }
 
 /* Whether the lanes of the direct tile lie far apart, each on its own long run of rows. Zen 3 reads

@@ -14,6 +14,9 @@
 #define GROUP 16
 #define PARTS (GROUP / LANES)
 
+/* A pass of this many tokens or fewer has them stored together: see TokenBlock. */
+#define FEW_TOKENS (LANES == 16 ? 12 : INT_TILE_TOKENS)
+
 /* Runs BODY(n) with n as a constant equal to `count`, from 1 to `most`. */
 #define WITH_CONSTANT(count, most, BODY) \
     switch (count) { \
@@ -57,6 +60,12 @@ INLINE Rows rows_from(const uint8_t *p, int64_t stride) {
 INLINE const uint8_t *row_start(const Rows *rows, int r) {
     int own = r % ROWS_A_POINTER;
     return rows->start[r / ROWS_A_POINTER] + (own == 3 ? rows->thrice : own * rows->stride);
+}
+
+INLINE int16_t half_at(const Rows *rows, int r, int at) {
+    int16_t half;
+    memcpy(&half, row_start(rows, r) + at, 2);
+    return half;
 }
 
 /* Called before each reading of the rows. Or GCC keeps every row's address, on the stack. */

@@ -3,8 +3,7 @@
  * A span is one stored block: 32 or 256 weights. Every type is presented as blocks of 32
  * integers with a scale, so the tiles serve them all. A block's integers come as 16 pairs of
  * int16: pairs 2i and 2i + 1 hold weights (4i, 4i + 2) and (4i + 1, 4i + 3), because shifts and
- * masks give that order for free. Activations are stored in the same order. For 8-bit
- * activations they come as 8 quads of bytes, in order.
+ * masks give that order for free. For 8-bit activations they come as 8 quads of bytes, in order.
  *
  * `type`, `block` and `k` are constants wherever these are inlined, so the switches fold away. */
 #pragma once
@@ -75,12 +74,10 @@ INLINE void spread_fifth_bits(vu bits, Span *span) {
 /* Loads what `block` needs and the blocks before it did not: loaded any earlier, a long span's
  * words would not stay in registers. Reads nothing outside the span. */
 INLINE void load_block(int type, Rows *rows, int block, Span *span) {
-    vi edge[4];
     if (type == Q6_K) { /* The only type whose scale comes last. */
         if (block == 0) {
             load_payload(rows, 48, 4, span);
-            load_run(rows, 194, 4, edge);
-            split_halves(edge[3], &span->minimum, &span->scale);
+            span->scale = gather_halves(rows, 208);
         }
         if (block % 4 == 0) load_payload(rows, 32 + 2 * block, 8, span);
         if (block % 4 < 2) load_payload(rows, 16 * (block / 4) + 8 * (block % 4), 8, span);
@@ -94,8 +91,14 @@ INLINE void load_block(int type, Rows *rows, int block, Span *span) {
         if (block % 2 == 0) load_payload(rows, first_nibbles + 4 * block, 8, span);
     } else {
         int header = span_bytes(type) % 16;
-        load_run(rows, 0, 4, edge);
-        split_halves(edge[0], &span->scale, &span->minimum);
+        vi edge[4];
+        if (header == 2) {
+            forget_addresses(rows);
+            span->scale = gather_halves(rows, 0);
+        } else {
+            load_run(rows, 0, 4, edge);
+            split_halves(edge[0], &span->scale, &span->minimum);
+        }
         if (type == Q5_0) spread_fifth_bits((vu)edge[0] >> 16 | (vu)edge[1] << 16, span);
         if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
         load_run(rows, header, (span_bytes(type) - header) / 4, span->word);
@@ -181,15 +184,17 @@ INLINE vi true_pair(int type, const Span *span, int block, int k) {
 /* Q4_K and Q5_K pack a 6-bit factor for each block's scale (0) and minimum (1) in 12 bytes. */
 INLINE vf six_bit_factor(const Span *span, int block, int which) {
     vu own = (vu)span->word[1 + which], shared = (vu)span->word[3];
-    vu four = block < 4 ? own : (shared >> 4 * which & 0x0F0F0F0F) | (own >> 2 & 0x30303030);
-    return to_float((vi)(four >> 8 * (block % 4) & 63));
+    vu four = block < 4 ? own & 0x3F3F3F3F
+                        : (shared >> 4 * which & 0x0F0F0F0F) | (own >> 2 & 0x30303030);
+    return to_float(move_byte((vi)four, block % 4, 0));
 }
 
-/* The products below are exact: an 11-bit significand times at most 8 bits. */
+/* The products below are exact: an 11-bit significand times at most 8 bits. Q6_K's signed byte is
+ * converted at the top of its lane, where it needs no extending. */
 INLINE vf span_scale(int type, const Span *span, int block, int half) {
     if (type == Q6_K) {
         int i = 2 * block + half;
-        return span->scale * to_float((vi)((vu)span->word[48 + i / 4] << (24 - 8 * (i % 4))) >> 24);
+        return span->scale * 0x1p-24f * to_float(move_byte(span->word[48 + i / 4], i % 4, 3));
     }
     return span_blocks(type) == 1 ? span->scale : span->scale * six_bit_factor(span, block, 0);
 }

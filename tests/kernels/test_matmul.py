@@ -33,7 +33,7 @@ def fma(a, b, c):
 
 
 @EITHER_PRECISION
-@pytest.mark.parametrize("n_tokens", [*range(1, 10), 131])
+@pytest.mark.parametrize("n_tokens", [*range(1, 14), 131, 139])
 def test_q8_0_is_the_documented_formula_to_the_bit(n_tokens, precision):
     rng, top = np.random.default_rng(n_tokens), np.float32(TOP_LEVEL[precision])
     data = random_matrix(rng, Type.Q8_0, 37, 19 * 32, 1.0)
@@ -106,6 +106,18 @@ def test_every_count_of_tokens_gives_the_bits_of_many(kind, precision):
 
 
 @EVERY_QUANTIZED_TYPE
+@EITHER_PRECISION
+def test_no_tile_reads_past_the_last_row(kind, precision):
+    """Whole groups of rows are read in place, and a guard page follows them."""
+    rng = np.random.default_rng(3)
+    weight = tensor(random_matrix(rng, kind, 32, 256, 1.0), kind)
+    x = rng.standard_normal((13, 256), "f4")
+    many = matmul(x, weight, precision=precision)
+    for count in range(1, 13):
+        assert_same_bits(matmul(x[:count], weight, precision=precision), many[:count])
+
+
+@EVERY_QUANTIZED_TYPE
 @pytest.mark.parametrize("n_tokens", [1, 9])
 def test_a_packed_copy_of_any_type_is_read(kind, n_tokens, monkeypatch):
     """It is made in pieces here. Zeros in its place must then change the result."""
@@ -129,7 +141,7 @@ def test_extreme_blocks_do_not_overflow(kind, fill, precision):
     halves[:, -1 if kind == Type.Q6_K else slice(2 if kind.name[-1] in "1K" else 1)] = 0.25
     x = np.array([[1], [-1]], np.float32).repeat(256, axis=1)
     expected = x @ gguf.quants.dequantize(data, kind).T
-    for tokens in ([0, 1], [1], [0, 1] * 5):
+    for tokens in ([0, 1], [1], [0, 1] * 5, [0, 1] * 7):
         actual = matmul(x, tensor(data, kind), None, tokens, precision)
         np.testing.assert_allclose(actual, expected[tokens], rtol=1e-6)
 

@@ -1,0 +1,84 @@
+/* Block dots that need no transpose, for a level whose vector holds one row's block as bytes.
+ *
+ * The lanes then hold parts of one exact sum, and are added up afterwards. That is paid for each
+ * token, where a transpose is paid once, but the levels need no broadcast. See int_dots.h. */
+#pragma once
+#include "int_dots.h"
+
+#if LANES == 8
+/* As load_block, for the scales and minimums alone. */
+INLINE void load_scales(int type, Rows *rows, int block, Span *span) {
+    if (block) return;
+    if (type == Q6_K) load_payload(rows, 48, 4, span);
+    if (type == Q6_K || type == Q8_0) {
+        span->scale = gather_halves(rows, type == Q6_K ? 208 : 0);
+    } else {
+        load_payload(rows, 0, 4, span);
+        split_halves(span->word[0], &span->scale, &span->minimum);
+    }
+}
+
+/* A span whose word i is one row's words i to i + 7. So its quad 0 is a whole block, and its pairs
+ * 0 and 1 are the block's even and odd weights. The compiler drops what a block has no use for. */
+INLINE void view_row(int type, const uint8_t *p, Span *view) {
+    const int header = type == Q8_0 ? 2 : 0;
+    UNROLL for (int i = 0; header + 4 * i + 32 <= span_bytes(type); i += 4)
+        memcpy(view->word + i, p + header + 4 * i, sizeof(vi));
+}
+
+/* Q4_K's pairs stay 16 times too large in odd blocks. */
+INLINE int row_shift(int type, int form, int block) {
+    return type == Q4_K && form == PAIRS ? pair_shift(type, block, 0) : 0;
+}
+
+INLINE vi odd_weights(int type, const Rows *rows, int r, int block) {
+    Span view;
+    /* Reading a byte further on saves a shift, but must not pass the end of the last row. */
+    const int further = type == Q4_K && (r < LANES - 1 || block < 6);
+    view_row(type, row_start(rows, r) + further, &view);
+    if (further) return stored_pair(type, &view, block, 0);
+    vu16 pair = (vu16)stored_pair(type, &view, block, 1);
+    return (vi)(pair >> pair_shift(type, block, 1) << row_shift(type, PAIRS, block));
+}
+
+/* For each token, eight parts of row r's dot. The first four are of weights 0 to 15. */
+INLINE void dot_row(int type, int form, int tokens, const Rows *rows, int r, int block,
+                    const TokenBlock *x, vi parts[]) {
+    Span view;
+    view_row(type, row_start(rows, r), &view);
+    if (form == PAIRS) {
+        vi even = stored_pair(type, &view, block, 0), odd = odd_weights(type, rows, r, block);
+        EACH_TOKEN parts[t] = pair_dots(even, token_words(x + t, 0)) +
+                              pair_dots(odd, token_words(x + t, 8));
+    } else {
+        vi w = stored_quad(type, &view, block, 0);
+        EACH_TOKEN parts[t] = quad_dots(weight_bits(type), w, token_words(x + t, 0));
+    }
+}
+
+/* As dot_block, for Q8_0 and the types with long spans. It gives both halves of a Q6_K block. */
+INLINE void dot_along_rows(int type, int form, int tokens, const Rows *rows, int block,
+                           const TokenBlock *x, vi dot[][FEW_TOKENS]) {
+    const int bits = form == PAIRS ? 16 : weight_bits(type);
+    vi four[2][FEW_TOKENS];
+    UNROLL for (int i = 0; i < 2; i++) {
+        vi two[2][FEW_TOKENS], one[2][FEW_TOKENS];
+        UNROLL for (int j = 0; j < 2; j++) {
+            UNROLL for (int k = 0; k < 2; k++)
+                dot_row(type, form, tokens, rows, 4 * i + 2 * j + k, block, x, one[k]);
+            EACH_TOKEN two[j][t] = fold_two_rows(bits, one[0][t], one[1][t]);
+        }
+        EACH_TOKEN four[i][t] = fold_four_rows(bits, two[0][t], two[1][t]);
+    }
+    const int shift = row_shift(type, form, block);
+    EACH_TOKEN {
+        vi front = four[0][t], back = four[1][t];
+        if (type != Q6_K) dot[0][t] = fold_eight_rows(bits, front, back) >> shift;
+        else UNROLL for (int half = 0; half < 2; half++)
+            dot[half][t] = join_halves(front, back, half) - excess(type, 32, x + t, half);
+    }
+}
+#else /* Nothing calls these. */
+#define load_scales(...) __builtin_trap()
+#define dot_along_rows(...) __builtin_trap()
+#endif
