@@ -18,13 +18,15 @@ REAL = [
 
 
 def worst_errors(run, frozen):
-    """For each site: the largest error among the frozen samples, and the site's largest value."""
+    """For each site: the errors of the frozen samples, and those samples, less unseen keys'."""
     sites = [site.decode() for site in frozen["sites"]]
     assert sorted(run.captures) == sorted(sites)
     for site, shape, expected in zip(sites, frozen["shapes"], frozen["samples"], strict=True):
         assert str(run[site].shape) == shape.decode()
         assert run[site].dtype == np.float32
-        yield site, np.abs(tiny.sample(site, run[site], len(expected) - 2) - expected), expected
+        actual, seen = tiny.sample(site, run[site], len(expected) - 2), expected != -np.inf
+        assert (actual[~seen] == -np.inf).all(), site
+        yield site, np.abs(actual[seen] - expected[seen]), expected[seen]
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

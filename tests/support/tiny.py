@@ -211,4 +211,5 @@ def sample(site, values, count):
     """Seeded picks from a site, then its RMS and largest size: what frozen/ keeps of it."""
     flat = np.asarray(values, np.float64).reshape(-1)
     picks = np.random.RandomState(zlib.crc32(site.encode())).randint(0, flat.size, count)
-    return np.array([*flat[picks], np.sqrt(np.mean(flat**2)), np.abs(flat).max()], np.float32)
+    seen = flat[flat != -np.inf]  # The scores of unseen keys can be picked, but have no size.
+    return np.array([*flat[picks], np.sqrt(np.mean(seen**2)), np.abs(seen).max()], np.float32)
