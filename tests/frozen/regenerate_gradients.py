@@ -1,0 +1,142 @@
+"""Rewrites gradients/*.npz from PyTorch's autograd. It does not import ember.
+
+In the environment of regenerate.py:
+
+    python tests/frozen/regenerate_gradients.py [NAME ...]
+"""
+
+import sys
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from regenerate import REAL, load_real, make_tiny, round_to_q8_0, save
+from taps import Taps
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+import gradient_cases as cases
+import tiny
+
+
+def hold_the_deviation(norm, inputs, output):
+    """The LN-rule. Multiplying by the deviation, and dividing by its constant copy, holds it."""
+    x, bias = inputs[0], 0
+    if isinstance(norm, torch.nn.LayerNorm):
+        x, bias = x - x.mean(-1, keepdim=True), norm.bias
+    eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+    deviation = (x.pow(2).mean(-1, keepdim=True) + eps).sqrt()
+    return (output - bias) * (deviation / deviation.detach()) + bias
+
+
+def hold_the_slope(activation, inputs, output):
+    """The identity-rule. At 0, f(x) / x tends to a half for SiLU and GELU alike."""
+    x = inputs[0]
+    return x * torch.where(x == 0, 0.5, output / x).detach()
+
+
+def halve_the_gradient(projection, inputs):
+    """The half-rule, on a product as the next projection takes it in."""
+    return (inputs[0] + inputs[0].detach()) / 2
+
+
+@contextmanager
+def relp(model):
+    """These hooks come before the taps', so a site is downstream of the rule that makes it."""
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
+                stack.enter_context(module.register_forward_hook(hold_the_deviation))
+            elif name.endswith((".act", ".act_fn")):
+                stack.enter_context(module.register_forward_hook(hold_the_slope))
+            elif name.endswith((".down_proj", ".per_layer_projection")):
+                stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
+        yield
+
+
+def weighted(logits):
+    """A metric returns its value, and the rows of the logits that it read."""
+    return logits[-1] @ torch.from_numpy(cases.seeded("weights", logits.shape[1])), slice(-1, None)
+
+
+def log_probability(logits):
+    rows = slice(-len(cases.ANSWER), None)
+    return logits[rows].log_softmax(-1)[range(len(cases.ANSWER)), cases.ANSWER].sum(), rows
+
+
+def loss(logits):
+    return torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tiny.IDS[1:])), slice(None)
+
+
+def edits():
+    """tests/api/test_gradients_against_torch.py has the same, as ember's edits."""
+
+    def times(factor, *where):
+        def edit(values):
+            factors = torch.ones_like(values)
+            factors[where] = factor
+            return values * factors
+
+        return edit
+
+    def replace_row_40(values):
+        values = values.clone()
+        values[40] = torch.from_numpy(cases.seeded("replace", 96))
+        return values
+
+    def project_out(values):
+        unit = torch.nn.functional.normalize(torch.from_numpy(cases.seeded("project", 96)), dim=0)
+        return values - (values @ unit)[:, None] * unit
+
+    every = slice(None)
+    return {
+        "0:key": times(0.5, every, 1),
+        "0:heads": times(0, every, 2),
+        "0:mid_layer": lambda values: values + torch.from_numpy(cases.seeded("add", 96)),
+        "0:neurons": times(-2.5, every, slice(0, 60, 3)),
+        "0:after_layer": replace_row_40,
+        "1:pattern": times(3, every, 1),
+        "1:after_mlp": project_out,
+    }
+
+
+def freeze_case(model, ids, metric, rule, edits=None, layers=None):
+    with relp(model) if rule == "relp" else nullcontext():
+        taps = Taps(model, ids, edits)
+    value, rows = metric(taps.logits)
+    value.backward()
+    gradients = {}
+    for site, zero in taps.zeros.items():
+        layer = site.rpartition(":")[0]
+        if not layer:
+            gradients[site] = zero.grad[rows].numpy()
+        elif layers is None or int(layer) in layers:
+            gradients[site] = zero.grad.numpy()
+    return {
+        "value": value.detach().numpy(),
+        "sites": np.array(list(gradients), "S"),
+        "shapes": np.array([str(each.shape) for each in gradients.values()], "S"),
+        "samples": np.array([cases.sample(site, each) for site, each in gradients.items()]),
+    }
+
+
+def freeze(name):
+    if name in REAL:
+        model, ids = round_to_q8_0(load_real(REAL[name])), tiny.frozen(name)["ids"].tolist()
+    else:
+        model, ids = make_tiny(name), tiny.IDS
+    model.requires_grad_(False)
+    layers = cases.REAL_LAYERS.get(name)
+    found = {rule: freeze_case(model, ids, weighted, rule, layers=layers) for rule in cases.RULES}
+    if name in cases.FULLER:
+        found["long"] = freeze_case(model, cases.LONG_IDS, weighted, "exact")
+        found["answer"] = freeze_case(model, ids + cases.ANSWER[:-1], log_probability, "exact")
+        found["loss"] = freeze_case(model, ids, loss, "exact")
+        for rule in cases.RULES:
+            found[f"edited_{rule}"] = freeze_case(model, ids, weighted, rule, edits())
+    return {f"{case}.{key}": each for case in found for key, each in found[case].items()}
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*tiny.CONFIGS, *REAL]:
+        save(f"gradients/{name}", freeze(name))
