@@ -10,10 +10,11 @@ import numpy as np
 import PIL.Image
 import pytest
 import soundfile
-from helpers import SMOLLM2
+from helpers import SMOLLM2, assert_same_bits
 
 import ember
 from ember.cli.arguments import SUBCOMMANDS
+from ember.experiments import Scale
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -53,8 +54,21 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
 
 @pytest.mark.real
 @pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks("python", page)])
-def test_python(workplace, page):
-    exec(blocks("python", page), {})
+def test_python(workplace, page, capsys):
+    code, names = blocks("python", page), {}
+    exec(code, names)
+    if page != "README.md":
+        assert re.search(r"^ *assert ", code, re.MULTILINE), "the page checks nothing"
+        return
+    # The README has no assertions: its comments say what it prints, and it halves one MLP.
+    printed = capsys.readouterr().out.splitlines()
+    promised = re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)
+    assert promised
+    assert set(promised) <= set(printed)
+    model, prompt = names["model"], "The capital of France is"
+    assert model.complete(prompt, 8, experiment=Scale("4:after_mlp", 0.5)).text in printed
+    halved = model.run(prompt, ["4:after_mlp"], experiment=names["Halve"]())
+    assert_same_bits(halved["4:after_mlp"], names["run"]["4:after_mlp"] / 2)
 
 
 @pytest.mark.real

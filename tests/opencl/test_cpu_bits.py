@@ -128,6 +128,7 @@ def test_sweeps_and_the_lens(pair, metric):
         [
             research.patch_sweep(model, clean, corrupt, over="keys", metric=metric).values,
             research.patch_sweep(model, clean, corrupt, over="residual", metric=metric).values,
+            research.logit_lens(model, clean[0], "all").logits,
         ]
         for model in pair
     )

@@ -1,6 +1,7 @@
 """Records whichever manifests and caches beside it are missing. Those that exist must stay.
 
-The three models have random weights. Between them they use every kernel and tensor type.
+The three models have random weights. Between them they use every tensor type, but not every kernel:
+tests/kernels runs the rest, on every CPU level.
 """
 
 import sys

@@ -48,8 +48,52 @@ def test_attribution_adds_up(tiny_file, name):
     np.testing.assert_allclose(
         result.total, logits[[0, 1], [3, 4]] - logits[[0, 1], [5, 6]], atol=1e-3
     )
-    leftovers = any("bias" in key or "per_layer" in key for key in model.weights)
-    assert (np.abs(result.other).max() > 1e-4) == leftovers
+
+
+def attention_bias(model, layer):
+    """What a layer's attention adds to the stream whatever it attends to."""
+    weights, block = model.weights, f"blk.{layer}"
+    value_bias = weights.get(f"{block}.attn_v.bias")
+    if f"{block}.attn_qkv.bias" in weights:
+        value_bias = weights[f"{block}.attn_qkv.bias"][-model.info.hidden_size :]
+    if value_bias is None:
+        return np.zeros(model.info.hidden_size)
+    by_head = value_bias.reshape(model.site_shape(f"{layer}:value"))
+    heads = np.repeat(by_head, model.info.n_heads // len(by_head), axis=0).reshape(-1)
+    output_bias = weights.get(f"{block}.attn_output.bias", 0)
+    return weights[f"{block}.attn_output.weight"] @ heads + output_bias
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_each_part_is_what_it_wrote_to_the_stream(tiny_file, name):
+    model = ember.load(tiny_file(name, "f32"))
+    weights, n_layers = model.weights, model.info.n_layers
+    result = direct_attribution(model, IDS[:9], logit_difference(3, 5))
+    last = {site: rows[-1] for site, rows in model.run(IDS[:9], model.sites).captures.items()}
+
+    table = weights.get("output.weight", weights["token_embd.weight"]).astype(np.float64)
+    answer, final = table[3] - table[5], last[f"{n_layers - 1}:after_layer"]
+    direction = answer * weights["output_norm.weight"]
+    if name == "gpt2":
+        direction, final = direction - direction.mean(), final - final.mean()
+    direction /= np.sqrt((final**2).mean() + 1e-5)
+    other = answer @ weights["output_norm.bias"] if name == "gpt2" else 0
+    for layer in reversed(range(n_layers)):
+        scale = weights.get(f"blk.{layer}.layer_output_scale.weight", [1])[0]
+        direction, bias = direction * scale, attention_bias(model, layer)
+        attention, middle, mlp, output = (
+            last[f"{layer}:{stage}"]
+            for stage in ("after_attention", "mid_layer", "after_mlp", "after_layer")
+        )
+        per_layer_input = output / scale - middle - mlp  # Only Gemma 4 has one.
+        other += direction @ (bias + per_layer_input)
+        assert result.heads[0, layer].sum() == pytest.approx(
+            direction @ (attention - bias), abs=1e-5
+        )
+        assert result.mlps[0, layer] == pytest.approx(direction @ mlp, abs=1e-5)
+    assert result.embedding[0] == pytest.approx(direction @ last["0:before_layer"], abs=1e-5)
+    assert result.other[0] == pytest.approx(other, abs=1e-5)
+    assert (abs(other) > 1e-3) == (name in ("gpt2", "llama2_linear", "qwen2", "gemma4"))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2"])
