@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ember.errors import EmberError
+from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, rebuild_edit
 from ember.experiments.function_hook import FunctionHook
@@ -91,7 +91,7 @@ class Actor:
 
     def first_position(self, number: int, length: int, sites: Sequence[Site]) -> int:
         """The first position of a prompt that it must see at any of `sites`."""
-        return 0
+        return whole_number("earliest_position", self.experiment.earliest_position(number), 0)
 
     def alike_until(self, number: int, length: int) -> int:
         """Before this position, it cannot tell the prompt from another with the same tokens."""

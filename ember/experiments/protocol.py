@@ -72,6 +72,14 @@ class Experiment(ABC):
         """The settings that a manifest should record, as values that JSON can hold."""
         return {}
 
+    def earliest_position(self, prompt: int) -> int:
+        """For a variant in a sweep, the first position of a prompt that it needs to be shown.
+
+        Its events may then lack earlier rows, which the sweep need not compute. It must be one
+        that would leave those rows as they are. They still come if something else changed them.
+        """
+        return 0
+
     def on_model_loaded(self, model: ModelInfo) -> None:  # noqa: B027
         """Called first in each call."""
 
