@@ -30,10 +30,10 @@ EXPORTS = {
     "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
         ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
     "ember.research": """AblationSweep Attribution Comparison ControlVector Extraction HeadScores
-        Lens Metric PatchSweep Patterns Replay Sweep ablation_sweep attention_patterns compare
-        direct_attribution extract head_scores kl_divergence log_probability logit_difference
-        logit_lens loss mean_ablation mean_activations patch_sweep replay resample_ablation
-        steering_vector strength_sweep sweep validate_run""",
+        Lens Metric PatchSweep PathPatch Patterns Replay Sweep ablation_sweep attention_patterns
+        compare direct_attribution extract head_scores kl_divergence log_probability
+        logit_difference logit_lens loss mean_ablation mean_activations patch_sweep path_patch
+        replay resample_ablation steering_vector strength_sweep sweep validate_run""",
 }
 # Argument checks, file formats and arithmetic, which know nothing of a model or of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"

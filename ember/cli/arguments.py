@@ -17,6 +17,7 @@ SUBCOMMANDS = {
     "score": ("score:main", "each token's log-probability, and the perplexity"),
     "patch": ("sweeps:patch", "activation patching, over heads or positions"),
     "ablate": ("sweeps:ablate", "zero or mean ablation, over heads or positions"),
+    "path-patch": ("path_patch:main", "each head's effect along its paths to chosen receivers"),
     "lens": ("lens:main", "the logit lens"),
     "attribute": ("attribute:main", "direct attribution by head and MLP"),
     "attention": ("attention:patterns", "a prompt's attention patterns"),

@@ -10,6 +10,7 @@ from ember.research.grids import AblationSweep, PatchSweep, ablation_sweep, patc
 from ember.research.lens import Lens, logit_lens
 from ember.research.means import mean_ablation, mean_activations, resample_ablation
 from ember.research.metrics import Metric, kl_divergence, log_probability, logit_difference, loss
+from ember.research.path_patching import PathPatch, path_patch
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
 from ember.research.sweeps import Sweep, sweep
 
@@ -23,6 +24,7 @@ __all__ = [
     "Lens",
     "Metric",
     "PatchSweep",
+    "PathPatch",
     "Patterns",
     "Replay",
     "Sweep",
@@ -40,6 +42,7 @@ __all__ = [
     "mean_ablation",
     "mean_activations",
     "patch_sweep",
+    "path_patch",
     "replay",
     "resample_ablation",
     "steering_vector",

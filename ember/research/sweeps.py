@@ -81,6 +81,10 @@ class Variants(ABC):
     def describe(self) -> tuple[object, bool]:
         """The variants as JSON, and whether that tells them from all others."""
 
+    def most_together(self, prompts: range) -> int:
+        """How many of them a shard of these prompts has room for."""
+        return len(self)
+
     def jobs(self) -> Sequence[Job]:
         """One for each variant, if they are a user's experiments."""
         return ()
@@ -192,8 +196,9 @@ def _shards(
     for numbers in groups(model, prompts, _SHARD_ROWS):
         own = slice(numbers.start, numbers.stop)
         ids = all_ids if all_ids and len(all_ids) <= _FEW_IDS else wanted_ids(measures[own])
-        for first in range(0, len(variants), _SHARD_VARIANTS):
-            some = range(len(variants))[first : first + _SHARD_VARIANTS]
+        together = min(_SHARD_VARIANTS, variants.most_together(numbers))
+        for first in range(0, len(variants), together):
+            some = range(len(variants))[first : first + together]
             yield _Shard(
                 numbers,
                 some,

@@ -1,0 +1,94 @@
+"""`ember path-patch`."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ember.cli import cases, experiment_flags, reports
+from ember.cli.arguments import Parser, add_scheduler, at_least, checked, joined, number_list
+from ember.research import path_patch
+from ember.research.path_patching import Receiver
+
+_FIELDS = ("clean", "corrupt")
+
+
+def _receiver(text: str) -> Receiver:
+    found = re.fullmatch(r"(\S+)(?:\s+heads=(.+))?", text.strip().lower())
+    if not found:
+        raise ValueError(f"expected logits, or a site such as '9:query heads=6,9', not {text!r}")
+    return (found[1], number_list(found[2])) if found[2] else found[1]
+
+
+def _indices(text: str) -> list[int]:
+    """Such as 0,4-7,-1."""
+    numbers = []
+    for item in text.split(","):
+        numbers += [int(item)] if re.fullmatch(r"\s*-[0-9]+\s*", item) else number_list(item)
+    return numbers
+
+
+def _parser() -> Parser:
+    about = (
+        "Corrupt each head's paths to the logits, or to chosen receivers, and measure. The other "
+        "heads are frozen on the way, and MLPs are recomputed."
+    )
+    parser = Parser("ember path-patch", about)
+    cases.add_flags(parser, _FIELDS, kl=True)
+    group = parser.add_argument_group("paths")
+    add = group.add_argument
+    about = (
+        "logits (the default), or a receiver such as '9:query heads=6,9' or 8:mlp_input. Repeat it "
+        "for several, which are patched together"
+    )
+    add("--to", type=checked(_receiver), action="append", metavar="RECEIVER", help=about)
+    add("--freeze-mlps", action="store_true", help="freeze the MLPs on the way too")
+    about = "the senders' layers, such as 0,4-7 (default: all)"
+    add("--layers", type=checked(_indices), metavar="LIST", help=about)
+    about = "where a sender is corrupted; -1 is the last position (default: all)"
+    add("--positions", type=checked(_indices), metavar="LIST", help=about)
+    add("--top", type=at_least(1), default=10, metavar="N", help="rows shown (10)")
+    add("--checkpoint", type=Path, metavar="FILE", help="keep progress here, to go on after a kill")
+    add_scheduler(group)
+    reports.add_flags(parser, experiment=True)
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(joined(joined(argv, "--positions"), "--layers"))
+    records = cases.records(parser, args, _FIELDS)
+    model = reports.load(parser, args, args.input, args.checkpoint)
+    (clean, corrupt), metric, answers = cases.tokenized(model, args, records, _FIELDS)
+    result = path_patch(
+        model,
+        clean,
+        corrupt,
+        args.to or "logits",
+        metric=metric,
+        freeze_mlps=args.freeze_mlps,
+        layers=args.layers,
+        positions=args.positions,
+        experiment=experiment_flags.experiment_of(args, model),
+        progress=True,
+        scheduler=args.scheduler,
+        checkpoint=args.checkpoint,
+    )
+
+    good, bad = result.clean.mean(), result.corrupt.mean()
+    print(f"Mean {result.metric} of {len(clean)} pair(s): clean {good:.3f}, corrupt {bad:.3f}")
+    means, change = result.values.mean(axis=0), result.change
+    largest = [
+        [result.layers[row], head, means[row, head], change[row, head]]
+        for row, head in reports.largest(change, args.top)
+    ]
+    reports.print_table(["layer", "head", result.metric, "change"], largest)
+
+    rows = []
+    for (prompt, row, head), value in np.ndenumerate(result.values):
+        figures = value, result.clean[prompt], result.corrupt[prompt], value - result.clean[prompt]
+        rows.append([prompt, result.layers[row], head, *map(float, figures)])
+    header = ["prompt", "layer", "head", "value", "clean", "corrupt", "change"]
+    inputs = {"clean_tokens": clean, "corrupt_tokens": corrupt} | answers
+    found = vars(result) | {"positions": args.positions, "change": change}
+    reports.save(args, model, inputs | found, header, rows, result.plot)

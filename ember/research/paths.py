@@ -1,0 +1,176 @@
+"""The variants of path patching: for each sender, a run that takes its change to the receivers."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
+from ember.experiments import AnyExperiment
+from ember.research.arrays import Floats
+from ember.research.cells import Cells, Positions
+from ember.research.grids import Layers
+from ember.research.measures import Reading
+from ember.research.sweeps import Built, Recipe
+
+#: For each site, its indices on a row's first axis: heads, or all of an MLP's input.
+Receivers = dict[Site, list[int]]
+
+_NO_POSITION = 2**31  # Past every prompt.
+_KEPT_VALUES = 1 << 26  # 256 MB of what a shard's senders have sent, until it is patched in.
+
+
+class _Route(NamedTuple):
+    """The sites after a layer's heads that matter to them. Without receivers, up to the logits."""
+
+    frozen: list[Site]
+    receivers: Receivers
+
+
+class _Pairs(NamedTuple):
+    """For each of a shard's pairs: its two runs' captures, and the positions to corrupt."""
+
+    clean: list[dict[Site, Floats]]
+    corrupt: list[dict[Site, Floats]]
+    positions: list[list[int]] | None
+
+
+class _Arrived(NamedTuple):
+    """A prompt's values at the receivers, from position `first` on. Earlier ones did not change."""
+
+    first: int
+    values: dict[Site, Floats]
+
+
+@dataclass(frozen=True)
+class _Send(Experiment):
+    """Corrupts one head, holds the later ones at their clean values, and keeps what arrives.
+
+    Like every variant in a sweep, it is shown one prompt at a time.
+    """
+
+    site: Site
+    head: int
+    route: _Route
+    pairs: _Pairs
+    arrived: dict[int, _Arrived] = field(default_factory=dict)
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return [self.site, *self.route.frozen, *self.route.receivers]
+
+    def earliest_position(self, prompt: int) -> int:
+        return _NO_POSITION  # Before the first that the sender changes, all is clean already.
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        prompt, site = int(event.sequences[0]), event.site
+        if site == self.site:
+            rows = np.arange(len(values))
+            if self.pairs.positions is not None:
+                rows = np.flatnonzero(np.isin(event.positions, self.pairs.positions[prompt]))
+            corrupt = self.pairs.corrupt[prompt][site]
+            values[rows, self.head] = corrupt[event.positions[rows], self.head]
+        elif site in self.route.receivers:
+            arrived = self.arrived.setdefault(prompt, _Arrived(int(event.positions[0]), {}))
+            arrived.values[site] = values[:, self.route.receivers[site]]
+        else:
+            values[...] = self.pairs.clean[prompt][site][event.positions]
+
+
+@dataclass(frozen=True)
+class _Receive(Experiment):
+    """Gives the receivers what arrived, in a run where nothing is frozen."""
+
+    receivers: Receivers
+    arrived: dict[int, _Arrived]
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return list(self.receivers)
+
+    def earliest_position(self, prompt: int) -> int:
+        return self.arrived[prompt].first if prompt in self.arrived else _NO_POSITION
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        if arrived := self.arrived.get(int(event.sequences[0])):
+            rows = np.flatnonzero(event.positions >= arrived.first)
+            new = arrived.values[event.site][event.positions[rows] - arrived.first]
+            values[np.ix_(rows, self.receivers[event.site])] = new
+
+
+def _build(
+    senders: list[tuple[Site, int]],
+    routes: dict[Site, _Route],
+    clean: list[list[int]],
+    corrupt: list[list[int]],
+    positions: list[list[int]] | None,
+    model: Model,
+    reading: Reading,
+    background: AnyExperiment,
+) -> Built:
+    sending = {site for site, _ in senders if site in routes}
+    frozen = {later for site in sending for later in routes[site].frozen}
+    donors = list(reading.runs(model, corrupt, [], background, sending))
+    held = [run.captures for run in reading.runs(model, clean, [], background, frozen)]
+    pairs = _Pairs(held, [run.captures for run in donors], positions)
+    sends = [
+        _Send(site, head, routes[site], pairs) if site in routes else None for site, head in senders
+    ]
+    logits = [run.logits for run in donors]
+    if not any(route.receivers for route in routes.values()):
+        return Built(sends, logits)
+    # These runs are only for what arrives, so a single token's logit is the least to ask for.
+    after = [measure.continuation for measure in reading.measures]
+    deque(model.run_variants(clean, sends, background, continuations=after, tokens=[0]), maxlen=0)
+    return Built([send and _Receive(send.route.receivers, send.arrived) for send in sends], logits)
+
+
+class Paths(Cells):
+    """No receivers means the logits. A sender after all the receivers changes nothing."""
+
+    def __init__(
+        self,
+        model: Model,
+        clean: list[list[int]],
+        corrupt: list[list[int]],
+        receivers: Receivers,
+        freeze_mlps: bool,
+        layers: Layers,
+        positions: Positions,
+    ) -> None:
+        super().__init__(model, "heads", clean, layers, positions)
+        self.donors = self._corrupt = corrupt
+        self._clean, self._receivers, self._freeze_mlps = clean, receivers, freeze_mlps
+        self._width = sum(
+            len(chosen) * math.prod(size or 1 for size in model.site_shape(site)[1:])
+            for site, chosen in receivers.items()
+        )
+        order, stages = list(model.sites), ("heads", "after_mlp") if freeze_mlps else ("heads",)
+        if receivers:
+            del order[max(map(order.index, receivers)) + 1 :]
+        self._routes = {}
+        for sender in filter(order.__contains__, self.sites):
+            later = order[order.index(sender) + 1 :]
+            self._routes[sender] = _Route(
+                [site for site in later if site.stage in stages],
+                {site: receivers[site] for site in later if site in receivers},
+            )
+        if not self._routes:
+            raise EmberError(
+                f"no head of layers {self.layers} comes before the last receiver, {order[-1]}"
+            )
+
+    def most_together(self, prompts: range) -> int:
+        n_values = self._width * sum(len(self._clean[number]) for number in prompts)
+        return max(1, _KEPT_VALUES // max(1, n_values))
+
+    def recipe(self, prompts: range, variants: range) -> Recipe:
+        own = slice(prompts.start, prompts.stop)
+        senders = self._cells[variants.start : variants.stop]
+        pairs = self._clean[own], self._corrupt[own]
+        return partial(_build, senders, self._routes, *pairs, self._chosen and self._chosen[own])
+
+    def describe(self) -> tuple[object, bool]:
+        senders, _ = super().describe()
+        return ["paths", senders, self._receivers, self._freeze_mlps], True
