@@ -96,7 +96,7 @@ class _Receive(Experiment):
         if arrived := self.arrived.get(int(event.sequences[0])):
             rows = np.flatnonzero(event.positions >= arrived.first)
             new = arrived.values[event.site][event.positions[rows] - arrived.first]
-            values[np.ix_(rows, self.receivers[event.site])] = new
+            values[rows[:, None], self.receivers[event.site]] = new
 
 
 def _build(

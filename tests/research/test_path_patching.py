@@ -36,16 +36,17 @@ def copy_from(run, site, *where):
 def by_hand(model, clean, corrupt, to, metric, positions=None, mlps=False, background=(), after=()):
     """[layers, heads] for one pair. `to` has (site, heads), where an MLP's heads are `...`."""
     every, rows = slice(None), slice(None) if positions is None else positions
-    base, source = (
-        model.run([*ids, *after], model.sites, experiment=background) for ids in (clean, corrupt)
-    )
     stages = ["*:heads", "*:after_mlp"] if mlps else ["*:heads"]
+    base, source = (
+        model.run([*ids, *after], stages, experiment=background) for ids in (clean, corrupt)
+    )
     frozen = [copy_from(base, site, every) for site in model.expand_sites(stages)]
     values = np.empty((model.info.n_layers, model.info.n_heads))
     for layer, head in np.ndindex(values.shape):
         hooks = [*frozen, copy_from(source, f"{layer}:heads", rows, head)]
         if to != "logits":
-            sent = model.run([*clean, *after], model.sites, experiment=[background, hooks])
+            sites = [site for site, _ in to]
+            sent = model.run([*clean, *after], sites, experiment=[background, hooks])
             hooks = [copy_from(sent, site, every, heads) for site, heads in to]
         if metric == kl_divergence():
             run = model.run(clean, experiment=[background, hooks])
@@ -67,13 +68,13 @@ def assert_like_by_hand(result, expected):
 @pytest.fixture(scope="module")
 def deep(tiny_file):
     """Six layers, with sliding windows and grouped keys."""
-    return ember.load(tiny_file("gemma3"))
+    return ember.load(tiny_file("gemma3"), threads=1)
 
 
 @pytest.mark.parametrize("to", ["logits", [("1:query", 1), ("1:value", 0), ("1:mlp_input", ...)]])
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_every_family(tiny_file, name, to):
-    model = ember.load(tiny_file(name))
+    model = ember.load(tiny_file(name), threads=1)
     result = path_patch(model, CLEAN[0], CORRUPT[0], as_given(to), metric=METRIC)
     assert_like_by_hand(result, [by_hand(model, CLEAN[0], CORRUPT[0], to, METRIC)])
 
