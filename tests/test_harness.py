@@ -100,9 +100,8 @@ def test_chat_by_name_and_with_a_cache(real_file, tmp_path):
         responses(HarnessModel(ember.load(path), ZeroLayerOutput("0:mlp")), tmp_path, **cached)
 
 
-def test_the_harness_seeds_decide_what_is_sampled(model, tmp_path):
+def test_the_harness_seeds_decide_what_is_sampled(model):
     from lm_eval.api.instance import Instance
-    from lm_eval.api.model import CachingLM
 
     from ember.harness import HarnessModel
 
@@ -116,8 +115,18 @@ def test_the_harness_seeds_decide_what_is_sampled(model, tmp_path):
     assert sampled() == sampled()
     assert len({*sampled(), *sampled(1), *sampled(0, 1), *sampled(0, 0, 1)}) == 8
 
-    cached = CachingLM(HarnessModel(model), str(tmp_path / "db"))
-    fits, too_long = (Instance("loglikelihood", {}, ("a", " b" * n), 0) for n in (1, 9000))
-    with pytest.raises(ember.EmberError):
-        cached.loglikelihood([fits, too_long])
-    assert lm_eval.api.model.hash_args("loglikelihood", fits.args) in cached.dbdict
+
+def test_a_failure_loses_only_its_own_batch(model, tmp_path, monkeypatch):
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import CachingLM, hash_args
+
+    from ember import harness
+
+    monkeypatch.setattr(harness, "_BATCH", 2)
+    cached = CachingLM(harness.HarnessModel(model), str(tmp_path / "db"))
+    requests = [Instance("loglikelihood", {}, ("a", " b" * n), 0) for n in (2, 9000, 1)]
+    with pytest.raises(ember.EmberError, match="no room"):
+        cached.loglikelihood(requests)
+    for request in requests[::2]:
+        alone = model.score(request.args[0], continuation=request.args[1]).total
+        assert cached.dbdict[hash_args("loglikelihood", request.args)][0] == alone
