@@ -18,6 +18,7 @@ from ember.research.metrics import (
     loss,
     probability_difference,
 )
+from ember.research.path_patching import PathPatch, path_patch
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
 from ember.research.sweeps import Sweep, sweep
 from ember.research.token_scores import Saliency, integrated_gradients, saliency
@@ -32,6 +33,7 @@ __all__ = [
     "Lens",
     "Metric",
     "PatchSweep",
+    "PathPatch",
     "Patterns",
     "Replay",
     "Saliency",
@@ -52,6 +54,7 @@ __all__ = [
     "mean_ablation",
     "mean_activations",
     "patch_sweep",
+    "path_patch",
     "probability_difference",
     "replay",
     "resample_ablation",
