@@ -165,3 +165,19 @@ def test_contexts_run_at_once_but_one_context_cannot_be_entered_twice(model):
         meeting.wait()
     for result in results:
         assert_same_bits(result.result(), model.run(IDS).logits)
+
+
+def test_a_fork_does_not_search_the_other_sequences(model):
+    """Or many forks would take quadratic time."""
+
+    class NeverWalked(dict):
+        def __iter__(self):
+            raise AssertionError("every sequence was looked at")
+
+        keys = values = items = __iter__
+
+    context = model.context()
+    context.decode([1, 2])
+    sequences = context._sequences
+    sequences.tokens = context._tokens = NeverWalked({0: sequences.tokens[0]})
+    assert [context.fork() for _ in range(100)] == list(range(1, 101))

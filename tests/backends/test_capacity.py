@@ -4,6 +4,7 @@ import pytest
 from helpers import assert_same_bits, rewrite
 
 import ember
+from ember import research
 from ember.backends import capacity
 
 GB = 1 << 30
@@ -86,3 +87,20 @@ def test_a_refusal_leaves_the_context_as_it_was(endless, model):
     with pytest.raises(ember.EmberError, match="not enough memory"):
         context.decode([1] * 200_000)
     assert_same_bits(context.decode([2]), model.run([1, 2]).logits)
+
+
+def test_each_short_sequence_counts_as_a_whole_page(endless):
+    """A page is 64 positions, so 4,000 tokens in sequences of their own take 131 MB and not 2."""
+    context, n = endless.context(), 4000
+    with pytest.raises(ember.EmberError, match=f"not enough memory: .* of {n} token.* 131 MB"):
+        context.decode(ember.Batch([1] * n, sequences=range(n), logits=[False] * n))
+    assert not context.sequences
+
+
+def test_a_lens_or_patterns_too_large_for_memory_are_refused(endless, monkeypatch):
+    with pytest.raises(ember.EmberError, match="not enough memory"):
+        research.attention_patterns(endless, [1] * 3000, [(0, 0), (1, 0)])
+    monkeypatch.setattr(capacity, "_UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(capacity, "spare_memory", lambda: 2_000_000)
+    with pytest.raises(ember.EmberError, match="not enough memory: the logits of 3000 rows"):
+        research.logit_lens(endless, [1] * 1000, "all")

@@ -93,7 +93,7 @@ def test_a_warmed_decode_step_does_nothing_in_python_for_each_layer(tiny_file):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbols")
-@pytest.mark.parametrize("module", ["kernels", "q8", "rows", "attention"])
+@pytest.mark.parametrize("module", ["kernels", "q8", "rows", "attention", "backward"])
 def test_native_code_cannot_allocate_behind_tracemallocs_back(module):
     level = _cpu.supported_levels()[-1]
     cpu.load_kernels(level)
