@@ -67,7 +67,7 @@ def test_python(workplace, page, capsys):
     assert set(promised) <= set(printed)
     model, prompt = names["model"], "The capital of France is"
     assert model.complete(prompt, 8, experiment=Scale("4:after_mlp", 0.5)).text in printed
-    halved = model.run(prompt, ["4:after_mlp"], experiment=names["Halve"]())
+    halved = model.run(prompt, ["4:after_mlp"], experiment=names["halve"])
     assert_same_bits(halved["4:after_mlp"], names["run"]["4:after_mlp"] / 2)
 
 
