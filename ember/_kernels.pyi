@@ -12,6 +12,8 @@ class Program:
         positions: int,
         pages: int,
         buffers: int,
+        walks: int,
+        n_walks: int,
         scratch: int,
         scratch_bytes: int,
         progress: int,

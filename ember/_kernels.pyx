@@ -10,7 +10,7 @@ from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 from libc.string cimport memset
 from posix.unistd cimport getpid
 
-from ember._step cimport Count, Pass, Run, Step, pieces, rows_of
+from ember._step cimport Count, Pass, Run, Step, Walk, pieces, rows_of
 
 
 cdef extern from "Python.h":
@@ -278,6 +278,7 @@ cdef class Program:
     def run(
         self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
         int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
+        uintptr_t walks, int64_t n_walks,
         uintptr_t scratch, int64_t scratch_bytes, uintptr_t progress, uintptr_t masks,
         bint fixed_rows, bint hears_signals,
     ):
@@ -287,7 +288,8 @@ cdef class Program:
         """
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
-            <const int32_t *>positions, <char ***>pages, <char **>buffers,
+            <const int32_t *>positions, <const Walk *>walks, n_walks,
+            <char ***>pages, <char **>buffers,
         )
         cdef Counter taken[MAX_RUNS]
         cdef Team team = Team(

@@ -13,7 +13,7 @@ ctypedef struct Step:
     int64_t y
     int64_t width           # values in a row of out
     int64_t x_width
-    int64_t offset          # first column, or a cache's byte in a page
+    int64_t offset          # first column, or a state's byte in a page or a snapshot
     uintptr_t weight
     int weight_type
     int64_t row_bytes
@@ -25,6 +25,14 @@ ctypedef struct Step:
     float constant
 
 
+# One sequence's way through the recurrences of a pass.
+ctypedef struct Walk:
+    const int32_t *rows     # in the order of their positions
+    int64_t n_rows
+    const char *before      # the states at its start, or NULL for zeros
+    char *after             # where those at its end go, or NULL
+
+
 # One forward pass. The rows that want logits come first, so a step that only they need
 # runs on a prefix of the same buffers.
 ctypedef struct Pass:
@@ -34,6 +42,8 @@ ctypedef struct Pass:
     int threads
     const int32_t *tokens
     const int32_t *positions
+    const Walk *walks
+    int64_t n_walks
     char ***pages           # for each row, its sequence's cache pages
     char **buffers
 

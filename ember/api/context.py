@@ -71,6 +71,7 @@ class Context:
         self._backend, self._plan, self._identity = backend, backend.plan, identity
         self._sequences = Sequences(backend, self._n_ctx)
         self._session, self._tokens = self._sequences.session, self._sequences.tokens
+        self._session.snapshots.keeps_checkpoints = True
         if n_ctx is not None:
             what = f"the keys and values of a context of {self._n_ctx} tokens"
             self._session.require_room(self._n_ctx, what)
@@ -180,6 +181,7 @@ class Context:
         with self._alone():
             source = self._held(source)
             target = self._vacant(self._sequences.highest() + 1 if target is None else target)
+            self._sequences.catch_up(source)  # Once, and not in each fork.
             self._sequences.fork(source, target)
             return target
 
@@ -200,15 +202,13 @@ class Context:
     def save(self, path: str | os.PathLike[str], sequence: int = 0) -> None:
         """Write a sequence's tokens and cache, with whatever experiments did to it."""
         with self._alone():
-            tokens = self._tokens[sequence := self._held(sequence)]
-            caches = self._session.read(sequence, len(tokens))
-            save_cache(as_path(path), self._backend, self._identity, tokens, caches)
+            saved = self._sequences.read(self._held(sequence))
+            save_cache(as_path(path), self._backend, self._identity, saved)
 
     def load(self, path: str | os.PathLike[str], sequence: int = 0) -> None:
         """Read what `save` wrote, with the same model and precision, into an empty sequence."""
         with self._alone():
             sequence = self._vacant(sequence)
-            tokens, caches = load_cache(as_path(path), self._backend, self._identity)
-            tokens = check_prompt(tokens, self._plan.info, 0, self._n_ctx)
-            self._session.write(sequence, caches)
-            self._sequences.extend(sequence, tokens)
+            saved = load_cache(as_path(path), self._backend, self._identity)
+            check_prompt(saved.tokens, self._plan.info, 0, self._n_ctx)
+            self._sequences.write(sequence, saved)

@@ -103,7 +103,7 @@ def run_variants(
         if len(ids) > info.context_length:
             raise EmberError(f"{len(ids)} tokens do not fit the context of {info.context_length}")
         chosen = chosen_rows(len(prompt), logits) + [True] * (len(ids) - len(prompt))
-        spans.append(Span(number, 0, ids, chosen, len(prompt)))
+        spans.append(Span(number, 0, ids, chosen, len(prompt), is_last=True))
     ids_wanted = None if tokens is None else tuple(check_ids(tokens, info.vocab_size))
     if ids_wanted == ():
         raise EmberError("tokens must list at least one id")

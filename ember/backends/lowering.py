@@ -70,7 +70,7 @@ def _needed(ops: list[Op], output: Value, request: Request) -> list[Task]:
     tasks = []
     for op in reversed(ops):
         extent = op.extent if isinstance(op, Look) else need.get(op.out, Extent.NONE)
-        if op.out.state is not None and (extent or request.keep_state):
+        if (op.out.state or op.carries) and (extent or request.keep_state):
             extent = Extent.ALL  # Any row may read what every earlier row wrote.
         if extent:
             for x in op.inputs:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 from numpy.typing import NDArray
 
 from ember.backends.schedule import Look, Request, Schedule
+from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -16,6 +17,7 @@ PRECISIONS = ("high", "fast")
 #: memory. The matmul shares weights among fewer rows still.
 PASS_ROWS = 256
 # One layer's cache: [keys or values, position, KV head, head_dim], as the backend computed it.
+# Or a recurrent state, in the shape of its Recurrence.
 CacheValues = NDArray[Any]
 
 
@@ -32,16 +34,22 @@ class Pass(Protocol):
 
     def write(self, look: Look, values: Floats) -> None: ...
 
+    def commit(self) -> None:
+        """After the last wave: the recurrent states that the pass has made become snapshots."""
+
 
 class Session(Protocol):
     """The states and working memory of one caller, for any number of sequences.
 
     A cache is written by position and has no length of its own. So a pass that fails leaves
-    nothing to undo: what it wrote is overwritten before anything reads it.
+    nothing to undo: what it wrote is overwritten before anything reads it. Recurrent states are
+    in `snapshots`: a plan that has any must start each sequence at one of those.
     """
 
+    snapshots: Snapshots[Any]
+
     def state_bytes(self, n_positions: int) -> int:
-        """The host's memory that a sequence of this length takes."""
+        """The host's memory that the caches of a sequence of this length take."""
 
     def require_room(self, n_positions: int, what: str) -> None:
         """Raise if a sequence of this length cannot fit."""
@@ -56,9 +64,9 @@ class Session(Protocol):
         """Give `target` the state of `source`. Neither sees what the other then writes."""
 
     def read(self, sequence: int, length: int) -> list[CacheValues]:
-        """One array for each of the plan's caches."""
+        """One array for each of the plan's caches, and then for each of its recurrences."""
 
-    def write(self, sequence: int, caches: list[CacheValues]) -> None:
+    def write(self, sequence: int, length: int, states: list[CacheValues]) -> None:
         """The inverse of `read`."""
 
 

@@ -6,6 +6,7 @@ same plan, so it cannot check a model definition. It is slow: weights are dequan
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any
@@ -28,13 +29,16 @@ from ember.backends.schedule import (
     results_of,
     without_sites,
 )
+from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Contents
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.values import Cache, Doubles, Floats, Rows, Value
+from ember.plan.values import Cache, Doubles, Floats, Recurrence, Rows, Value
+
+_Carried = dict[Recurrence, Doubles]
 
 
 def _schedule(plan: Plan, request: Request) -> Schedule:
@@ -88,36 +92,68 @@ class ReferenceSession:
         self._backend, self._caches = backend, backend.plan.caches
         # The arrays are replaced, never changed, so forks can share them.
         self._states = defaultdict[Cache, Contents](dict)
+        self._recurrences = backend.plan.recurrences
+        n_values = sum(math.prod(state.shape) for state in self._recurrences)
+        self.snapshots = Snapshots[_Carried](8 * n_values)
 
     def state_bytes(self, n_positions: int) -> int:
         return n_positions * sum(16 * cache.n_kv_heads * cache.head_dim for cache in self._caches)
 
     def require_room(self, n_positions: int, what: str) -> None:
-        require_memory(self.state_bytes(n_positions), what)
+        require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> _ReferencePass:
-        return _ReferencePass(self._backend.schedule(plan, request), rows, self._states)
+        carried = _Carrying(plan, rows, self.snapshots)
+        return _ReferencePass(self._backend.schedule(plan, request), rows, self._states, carried)
 
     def truncate(self, sequence: int, length: int) -> None:
+        self.snapshots.truncate(sequence, length)
         for contents in () if length else self._states.values():
             contents.pop(sequence, None)
 
     def fork(self, source: int, target: int) -> None:
+        self.snapshots.fork(source, target)
         for contents in self._states.values():
             if source in contents:
                 contents[target] = contents[source]
 
     def read(self, sequence: int, length: int) -> list[CacheValues]:
-        return [self._states[cache][sequence][:, :length] for cache in self._caches]
+        caches = [self._states[cache][sequence][:, :length] for cache in self._caches]
+        return caches + [self.snapshots.at(sequence, length)[each] for each in self._recurrences]
 
-    def write(self, sequence: int, caches: list[CacheValues]) -> None:
-        for cache, values in zip(self._caches, caches, strict=True):
+    def write(self, sequence: int, length: int, states: list[CacheValues]) -> None:
+        for cache, values in zip(self._caches, states, strict=False):
             self._states[cache][sequence] = values
+        if carried := dict(zip(self._recurrences, states[len(self._caches) :], strict=True)):
+            self.snapshots.add(sequence, 0, length, carried)
+
+
+class _Carrying:
+    """The recurrent states of one pass. `states` has each one by sequence."""
+
+    def __init__(self, plan: Plan, rows: Rows, snapshots: Snapshots[_Carried]) -> None:
+        self._rows, self._snapshots = rows, snapshots
+        self.states = {state: dict[int, Doubles]() for state in plan.recurrences}
+        for sequence in set(rows.sequences.tolist()) if self.states else ():
+            before = snapshots.start(sequence, self._ends(sequence)[0])
+            for state, by_sequence in self.states.items():
+                by_sequence[sequence] = before[state] if before else np.zeros(state.shape)
+
+    def _ends(self, sequence: int) -> tuple[int, int]:
+        positions = self._rows.positions[self._rows.sequences == sequence]
+        return int(positions[0]), int(positions[-1]) + 1
+
+    def commit(self) -> None:
+        for sequence in self._rows.continued if self.states else ():
+            after = {state: by_sequence[sequence] for state, by_sequence in self.states.items()}
+            self._snapshots.add(sequence, *self._ends(sequence), after)
 
 
 class _ReferencePass:
-    def __init__(self, schedule: Schedule, rows: Rows, states: dict[Cache, Contents]) -> None:
-        self.schedule, self._rows, self._states = schedule, rows, states
+    def __init__(
+        self, schedule: Schedule, rows: Rows, states: dict[Cache, Contents], carried: _Carrying
+    ) -> None:
+        self.schedule, self._rows, self._states, self._carried = schedule, rows, states, carried
         self._tasks = [task for [task] in schedule.waves]
         self._values: dict[Value, Doubles] = {}
         self._last_reader: dict[Value, Op] = {}
@@ -139,8 +175,11 @@ class _ReferencePass:
     def run(self, first: int, last: int) -> None:
         for op, extent in self._tasks[first:last]:
             rows = extent_read(op, extent)
+            inputs = [self._input(x, rows) for x in op.inputs]
+            if op.carries:
+                inputs.append(self._carried.states[op.carries])
             with np.errstate(all="ignore"):
-                result = op.reference(self._rows, *(self._input(x, rows) for x in op.inputs))
+                result = op.reference(self._rows, *inputs)
             if op.out.state is None:
                 self._values[op.out] = result
             else:
@@ -148,6 +187,9 @@ class _ReferencePass:
             for x in op.operands:
                 if self._last_reader[x] is op:
                     self._values.pop(x, None)
+
+    def commit(self) -> None:
+        self._carried.commit()
 
     def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
         found = {}

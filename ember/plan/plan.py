@@ -14,7 +14,7 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.sites import EMBEDDING, Site
-from ember.plan.values import Cache, Floats, Value
+from ember.plan.values import Cache, Floats, Recurrence, Value
 
 _MOST_DERIVED = 128
 
@@ -76,6 +76,11 @@ class Plan:
     def caches(self) -> tuple[Cache, ...]:
         """The states that the plan writes."""
         return tuple(op.out.state for op in self.ops if op.out.state is not None)
+
+    @cached_property
+    def recurrences(self) -> tuple[Recurrence, ...]:
+        """The states that its ops carry from row to row."""
+        return tuple(op.carries for op in self.ops if op.carries is not None)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,19 @@ class Cache:
 
 
 @dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A state of fixed size, which one op carries from row to row. It starts as zeros."""
+
+    n_matrices: int
+    n_rows: int
+    n_columns: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.n_matrices, self.n_rows, self.n_columns
+
+
+@dataclass(frozen=True, eq=False)
 class Value:
     """An array with one row for each token of a pass. `axes` are those of one row.
 
@@ -82,3 +95,5 @@ class Rows:
     sequences: Indices
     #: The rows for which the plan's output is wanted. Ops that only feed it skip the others.
     chosen: NDArray[np.bool_]
+    #: The sequences that a later pass may continue. Only their recurrent states are stored.
+    continued: frozenset[int] = frozenset()

@@ -89,11 +89,13 @@ class Call:
         keep_state: bool,
         logits: bool = True,
         consume: Callable[[Span, Floats], None] | None = None,
+        witness: Listener | None = None,
     ) -> list[Floats]:
         """Run spans of different sequences, and return the logits of each one's chosen rows.
 
         Without `logits` there are none, and only the chosen rows can be captured. With `consume`,
-        that gets them a pass at a time, and none are returned.
+        that gets them a pass at a time, and none are returned. A `witness` listens too, but
+        asks for no site.
 
         An experiment sees each span whole, in one event for each site, so that what it computes
         cannot depend on where a pass happened to end. Built-in edits need no such care.
@@ -110,10 +112,10 @@ class Call:
             keep_state=keep_state,
             tapped=Extent.ALL if logits else Extent.CHOSEN,
         )
-        listeners = [self.embedding_rows, *self.listeners]
+        listeners = [self.embedding_rows, *self.listeners, *([witness] if witness else ())]
         outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
         for branches in pack(roots, whole=self._whole or (bool(self.lineup.sites) and not sharing)):
-            rows = PassRows(branches, phase)
+            rows = PassRows(branches, phase, keep_state=keep_state)
             for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
                 (consume or outputs.put)(span, own)
             for branch in branches:
@@ -152,6 +154,9 @@ class Call:
             )
         else:
             n_bytes = max((size(span.end) for span in spans), default=0)
+        if keep_state and self.plan.recurrences:
+            n_new = sum(not (span.start or span.is_last) for span in spans)
+            n_bytes += n_new * session.snapshots.n_bytes
         n_bytes += 4 * n_logit_rows * self.plan.output.width
         n_bytes += sum(map(self.captures.n_bytes, spans)) if self.captures.sites else 0
         n_tokens = sum(len(span.tokens) for span in spans)

@@ -26,6 +26,9 @@ class Listener:
         """`values` is a new array. Return whether it may have been changed."""
         return False
 
+    def after_edit(self, rows: PassRows, look: Look, before: Floats, after: Floats) -> None:
+        """When any listener may have changed a stop's values. The arrays must not be kept."""
+
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
         """The arrays are reused: they must be neither changed nor kept."""
 
@@ -62,6 +65,7 @@ def forward(
         if stop:
             _stop(current, stop, rows, listeners, request.traced)
             plan.require_unchanged_file()  # A hook may have waited at a breakpoint.
+    current.commit()
     if request.output and (found := current.read((schedule.output,))):
         return found[OUTPUT].copy()
     return np.empty((0, plan.output.width), np.float32)
@@ -77,6 +81,8 @@ def _stop(
     for listener in listeners if traced else ():
         listener.after_stop(rows, look, start_ns, values)
     if any(edited):
+        for listener in listeners:
+            listener.after_edit(rows, look, found[look.site], values)
         current.write(look, values)
 
 

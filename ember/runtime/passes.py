@@ -19,20 +19,25 @@ class PassRows:
     Experiments see the positions moved on by `offset`.
     """
 
-    def __init__(self, branches: list[Branch], phase: Phase, offset: int = 0) -> None:
+    def __init__(
+        self, branches: list[Branch], phase: Phase, offset: int = 0, keep_state: bool = False
+    ) -> None:
         self.branches, self.phase, self._offset = branches, phase, offset
         self.tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
         chosen: list[bool] = []
+        continued: list[int] = []
         for branch in branches:
             span, own = branch.spans[0], branch.own
             self.tokens += span.tokens[own]
             chosen += span.chosen[own]
             positions += range(branch.start, branch.end)
             sequences += [span.sequence] * (branch.end - branch.start)
+            if branch.children or (keep_state and not span.is_last):
+                continued.append(span.sequence)
         table = np.array([self.tokens, positions, sequences], np.int32)
-        self.rows = Rows(table[0], table[1], table[2], np.array(chosen))
+        self.rows = Rows(table[0], table[1], table[2], np.array(chosen), frozenset(continued))
 
     def _for_each_row(self, by_branch: list[int]) -> Indices:
         lengths = [branch.end - branch.start for branch in self.branches]

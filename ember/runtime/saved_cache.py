@@ -1,18 +1,76 @@
-"""One sequence's cache as a safetensors file, in a layout that owes nothing to the kernels."""
+"""One sequence's cache as a safetensors file, in a layout that owes nothing to the kernels.
+
+Format 1 has `tokens` and each `cache.N`. Format 2 is written only for a recurrent model. It adds each
+`state.N`, and for each edited site `positions.SITE` and `edits.SITE`: those rows, end to end.
+"""
 
 import hashlib
 import json
+import math
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ember.backends.protocol import Backend, CacheValues
 from ember.errors import EmberError
 from ember.formats.output import whole_file
+from ember.plan.ops.site import AtSite
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
 from ember.provenance.identity import ModelIdentity
+from ember.runtime.edit_log import Edits
 from ember.version import ARITHMETIC_VERSION
 
-_FORMAT, _VERSION = "ember.kv-cache", "1"
+_FORMAT, _VERSIONS = "ember.kv-cache", ("1", "2")
+
+
+class Saved(NamedTuple):
+    tokens: list[int]
+    #: As `Session.read` gives them.
+    states: list[CacheValues]
+    #: For each position, if the model is recurrent.
+    edits: list[Edits]
+
+
+def _shapes(plan: Plan, n_tokens: int) -> dict[str, tuple[int, ...]]:
+    """Of the states, by their names in the file."""
+    shapes: dict[str, tuple[int, ...]] = {
+        f"cache.{i}": (2, n_tokens, cache.n_kv_heads, cache.head_dim)
+        for i, cache in enumerate(plan.caches)
+    }
+    return shapes | {f"state.{i}": state.shape for i, state in enumerate(plan.recurrences)}
+
+
+def _edits_as_tensors(edits: list[Edits]) -> dict[str, CacheValues]:
+    edited, tensors = defaultdict[Site, list[int]](list), {}
+    for position, rows in enumerate(edits):
+        for site in rows:
+            edited[site].append(position)
+    for site, positions in edited.items():
+        tensors[f"positions.{site}"] = np.array(positions, np.int32)
+        tensors[f"edits.{site}"] = np.concatenate([edits[at][site].ravel() for at in positions])
+    return tensors
+
+
+def _take_edits(tensors: dict[str, CacheValues], plan: Plan, n_tokens: int) -> list[Edits]:
+    """The inverse. It removes the tensors that fit the model, and leaves any others."""
+    edits: list[Edits] = [{} for _ in range(n_tokens)]
+    for op in plan.ops:
+        if not isinstance(op, AtSite) or op.chosen_only:
+            continue
+        names = f"positions.{op.site}", f"edits.{op.site}"
+        if [tensors[name].dtype for name in names if name in tensors] != [np.int32, np.float32]:
+            continue
+        positions, values = tensors[names[0]].ravel().tolist(), tensors[names[1]].ravel()
+        shapes = [op.out.shape(position + 1) for position in positions]
+        ends = np.cumsum([0, *map(math.prod, shapes)])
+        if ends[-1] == len(values) and all(0 <= position < n_tokens for position in positions):
+            for i, position in enumerate(positions):
+                edits[position][op.site] = values[ends[i] : ends[i + 1]].reshape(shapes[i])
+            del tensors[names[0]], tensors[names[1]]
+    return edits
 
 
 def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str]:
@@ -28,18 +86,21 @@ def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str]:
 def _checksum(tensors: dict[str, CacheValues]) -> str:
     running = hashlib.sha256()
     for name in sorted(tensors):
+        if name.startswith("edits."):  # The name says where they act, and no shape checks it.
+            running.update(name.encode())
         running.update(tensors[name].tobytes())
     return running.hexdigest()
 
 
-def save_cache(
-    path: Path, backend: Backend, model: ModelIdentity, tokens: list[int], caches: list[CacheValues]
-) -> None:
+def save_cache(path: Path, backend: Backend, model: ModelIdentity, sequence: Saved) -> None:
     import safetensors.numpy
 
-    tensors = {f"cache.{i}": np.ascontiguousarray(values) for i, values in enumerate(caches)}
-    tensors["tokens"] = np.array(tokens, np.int32)
-    metadata = {"format": _FORMAT, "format_version": _VERSION, "sha256": _checksum(tensors)}
+    plan, tokens = backend.plan, np.array(sequence.tokens, np.int32)
+    states = zip(_shapes(plan, len(tokens)), sequence.states, strict=True)
+    tensors = {name: np.ascontiguousarray(values) for name, values in states}
+    tensors |= {"tokens": tokens} | _edits_as_tensors(sequence.edits)
+    version = "2" if plan.recurrences else "1"
+    metadata = {"format": _FORMAT, "format_version": version, "sha256": _checksum(tensors)}
     saved = safetensors.numpy.save(tensors, metadata | _origin(backend, model))
     # The library writes the metadata in a random order. Sorted, it takes the same room.
     size = int.from_bytes(saved[:8], "little")
@@ -48,9 +109,7 @@ def save_cache(
         file.writelines([saved[:8], header.encode().ljust(size), memoryview(saved)[8 + size :]])
 
 
-def load_cache(
-    path: Path, backend: Backend, model: ModelIdentity
-) -> tuple[list[int], list[CacheValues]]:
+def load_cache(path: Path, backend: Backend, model: ModelIdentity) -> Saved:
     import safetensors
 
     try:
@@ -58,10 +117,8 @@ def load_cache(
             metadata = file.metadata() or {}
             if metadata.get("format") != _FORMAT:
                 raise EmberError(f"{path} is not a saved cache")
-            if (version := metadata.get("format_version")) != _VERSION:
-                raise EmberError(
-                    f"{path} has format_version {version}; this ember reads {_VERSION}"
-                )
+            if (version := metadata.get("format_version")) not in _VERSIONS:
+                raise EmberError(f"{path} has format_version {version}; this ember reads 1 and 2")
             for key, own in _origin(backend, model).items():
                 if metadata.get(key) != own:
                     raise EmberError(f"{path} was saved with {key} {metadata.get(key)}, not {own}")
@@ -70,11 +127,9 @@ def load_cache(
         raise EmberError(f"cannot read the saved cache {path}: {error}") from error
 
     n_tokens = tensors["tokens"].size if "tokens" in tensors else 0
-    shapes = {
-        f"cache.{i}": (2, n_tokens, cache.n_kv_heads, cache.head_dim)
-        for i, cache in enumerate(backend.plan.caches)
-    }
+    shapes, is_whole = _shapes(backend.plan, n_tokens), _checksum(tensors) == metadata.get("sha256")
+    edits = _take_edits(tensors, backend.plan, n_tokens) if backend.plan.recurrences else []
     found = {name: tensor.shape for name, tensor in tensors.items()}
-    if found != shapes | {"tokens": (n_tokens,)} or _checksum(tensors) != metadata.get("sha256"):
+    if found != shapes | {"tokens": (n_tokens,)} or not is_whole:
         raise EmberError(f"{path} is damaged: its contents do not match its sha256 and the model")
-    return tensors["tokens"].tolist(), [tensors[name] for name in shapes]
+    return Saved(tensors["tokens"].tolist(), [tensors[name] for name in shapes], edits)

@@ -1,10 +1,21 @@
-"""A session, with the tokens that each of its sequences holds."""
+"""A session, with the tokens that each of its sequences holds.
+
+A recurrent state cannot be cut back. So a sequence that is truncated, or whose step failed, may be
+left with an earlier snapshot alone. Before it is next used, the tokens after that snapshot are read
+again, with the rows that edits wrote the first time. That gives the same bits.
+"""
+
+from dataclasses import replace
 
 from ember.backends.protocol import Backend
 from ember.experiments.protocol import Phase
 from ember.plan.values import Floats
-from ember.runtime.call import Call
+from ember.runtime.call import Call, lineup_for
+from ember.runtime.edit_log import EditLog, Replay
+from ember.runtime.saved_cache import Saved
 from ember.runtime.spans import Span
+
+_FEW_ROWS = 8  # So many more rows in a pass cost less than a pass of their own.
 
 
 class Sequences:
@@ -14,25 +25,53 @@ class Sequences:
         self.plan, self.session, self.n_ctx = backend.plan, backend.session(), n_ctx
         self.tokens: dict[int, list[int]] = {}
         self._highest = -1
+        self._log = EditLog() if self.plan.recurrences else None
 
     def length(self, sequence: int) -> int:
         return len(self.tokens.get(sequence, ()))
 
     def append(self, spans: list[Span], call: Call, phase: Phase) -> list[Floats]:
         """Each span must start where its sequence ends. On any error nothing is appended."""
-        results = call.step(self.session, spans, phase, keep_state=True)
+        run = spans if self._log is None else [self._ready(each, call, self._log) for each in spans]
+        results = call.step(self.session, run, phase, keep_state=True, witness=self._log)
         for span in spans:
-            self.extend(span.sequence, span.tokens)
+            self._extend(span.sequence, span.tokens)
         return results
 
-    def extend(self, sequence: int, tokens: list[int]) -> None:
+    def _ready(self, span: Span, call: Call, log: EditLog) -> Span:
+        """A span that starts at a snapshot. A few rows, as after a wrong guess, may join it."""
+        sequence = span.sequence
+        log.reserve(sequence, span.start, span.end)
+        if (start := self.session.snapshots.latest(sequence, span.start)) == span.start:
+            return span
+        if call.idle and span.start - start <= _FEW_ROWS and not any(log.of[sequence][start:]):
+            again = list(map(int, self.tokens[sequence][start:]))
+            chosen = [False] * len(again) + span.chosen
+            return replace(span, start=start, tokens=again + span.tokens, chosen=chosen)
+        self.catch_up(sequence)
+        return span
+
+    def catch_up(self, sequence: int) -> None:
+        """Make sure that there is a snapshot at the sequence's end."""
+        end = self.length(sequence)
+        if self._log is None or (start := self.session.snapshots.latest(sequence, end)) == end:
+            return
+        tokens = list(map(int, self.tokens[sequence][start:]))  # Their rows are in the log.
+        call = Call(self.plan, lineup_for(self.plan, None))
+        call.listeners.append(Replay(self._log.of[sequence], range(start, end)))
+        span = Span(sequence, start, tokens, [False] * len(tokens))
+        call.step(self.session, [span], "prefill", keep_state=True)
+
+    def _extend(self, sequence: int, tokens: list[int]) -> None:
         """Note tokens that the session has taken in."""
         self.tokens.setdefault(sequence, []).extend(tokens)
         self._highest = max(self._highest, sequence)
 
     def fork(self, source: int, target: int) -> None:
         self.session.fork(source, target)
-        self.extend(target, self.tokens[source])
+        if self._log is not None:
+            self._log.of[target] = list(self._log.of[source])
+        self._extend(target, self.tokens[source])
 
     def highest(self) -> int:
         """The highest number in use. It is searched for only after that sequence was emptied."""
@@ -43,5 +82,20 @@ class Sequences:
     def truncate(self, sequence: int, length: int) -> None:
         kept = self.tokens.pop(sequence, [])[:length]
         self.session.truncate(sequence, length)
+        if self._log is not None:
+            self._log.truncate(sequence, len(kept))
         if kept:
             self.tokens[sequence] = kept
+
+    def read(self, sequence: int) -> Saved:
+        self.catch_up(sequence)
+        tokens = self.tokens[sequence]
+        edits = [] if self._log is None else self._log.of[sequence][: len(tokens)]
+        return Saved(tokens, self.session.read(sequence, len(tokens)), edits)
+
+    def write(self, sequence: int, saved: Saved) -> None:
+        """The inverse of `read`, for an empty sequence."""
+        self.session.write(sequence, len(saved.tokens), saved.states)
+        if self._log is not None:
+            self._log.of[sequence] = saved.edits
+        self._extend(sequence, saved.tokens)

@@ -33,6 +33,8 @@ class Span:
     captured: Sequence[int] | None = None
     #: For a plan that starts at a site: its inputs, for every position from 0 on.
     given: Mapping[Site, Floats] = field(default_factory=dict)
+    #: Whether no tokens will follow, so that the recurrent states at its end need not be stored.
+    is_last: bool = field(default=False, kw_only=True)
 
     @property
     def end(self) -> int:

@@ -6,11 +6,12 @@ Every result has the bits of a separate, full run.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from ember.backends.capacity import claim_memory
+from ember.backends.capacity import claim_memory, spare_memory
 from ember.backends.protocol import Backend, Session
 from ember.backends.schedule import Extent, Look, Request
 from ember.errors import EmberError
@@ -23,10 +24,13 @@ from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, by_span, count_edits, expand_sites
 from ember.runtime.driver import Listener, forward
+from ember.runtime.edit_log import changed_rows
 from ember.runtime.passes import PassRows, hand_on, pack
+from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
 
 _TOGETHER = 64  # Variants in a pass. Each holds a fork's page and its logits.
+_MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
 
 
 class VariantLogits(NamedTuple):
@@ -57,16 +61,46 @@ class _Forks:
         #: For each prompt's idle forks: how many of their first positions are still the prompt's.
         self._idle = defaultdict[int, dict[int, int]](dict)
 
-    def take(self, prompt: int, n_positions: int) -> int:
+    def take(self, prompt: int, n_positions: int) -> tuple[int, int]:
+        """A sequence with at most the prompt's first `n_positions`, and how many those are."""
         idle = self._idle[prompt]
         fork = max(idle, key=idle.__getitem__, default=self._n_sequences)
         self._n_sequences += not idle
         if idle.pop(fork, 0) < n_positions:
             self._session.fork(prompt, fork)
-        return fork
+        return fork, n_positions
 
     def give_back(self, span: _Resumed) -> None:
         self._idle[span.prompt][span.sequence] = span.start
+
+
+class _RecurrentForks:
+    """A fork of a recurrent state must start at a snapshot, so prompts are rewound to make some.
+
+    Once those fill their share of memory, variants start at an earlier one, or at 0.
+    """
+
+    def __init__(self, sequences: Sequences, n_prompts: int) -> None:
+        self._sequences, self._numbers = sequences, count(n_prompts)
+        self._room = min(_MOST_REWOUND, spare_memory() // 4 // sequences.session.snapshots.n_bytes)
+        #: For each prompt, its rewound forks by their length.
+        self._rewound = defaultdict[int, dict[int, int]](dict)
+
+    def take(self, prompt: int, n_positions: int) -> tuple[int, int]:
+        rewound, fork = self._rewound[prompt], next(self._numbers)
+        start = max((length for length in rewound if length <= n_positions), default=0)
+        if start < n_positions and self._room:
+            self._room, start = self._room - 1, n_positions
+            rewound[start] = next(self._numbers)
+            self._sequences.fork(prompt, rewound[start])
+            self._sequences.truncate(rewound[start], start)
+            self._sequences.catch_up(rewound[start])
+        if start:
+            self._sequences.session.fork(rewound[start], fork)
+        return fork, start
+
+    def give_back(self, span: _Resumed) -> None:
+        self._sequences.session.truncate(span.sequence, 0)
 
 
 class _LaterSites(Listener):
@@ -103,7 +137,9 @@ class Variants:
         logit_ids: tuple[int, ...] | None,
         capture: Iterable[str],
     ) -> None:
-        plan, self._session = backend.plan, backend.session()
+        plan = backend.plan
+        self._sequences = Sequences(backend, plan.info.context_length)
+        self._session = self._sequences.session
         self._prompts, self._variants, self._background = prompts, variants, background
         background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
         self._order = {site: i for i, site in enumerate(plan.sites)}
@@ -120,7 +156,9 @@ class Variants:
         self._by_start = defaultdict[Site | None, list[int]](list)
         for index, variant in enumerate(variants):
             self._by_start[self._start_of(variant)].append(index)
-        self._forks = _Forks(self._session, len(prompts))
+        self._forks: _Forks | _RecurrentForks = _Forks(self._session, len(prompts))
+        if plan.recurrences:
+            self._forks = _RecurrentForks(self._sequences, len(prompts))
 
     def _start_of(self, variant: Lineup) -> Site | None:
         """The last site to resume at that is not after any of the variant's."""
@@ -152,7 +190,10 @@ class Variants:
         resumed = {start: self._plan.derive(resume_at, start) for start in starts}
         kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
         self._call = call = Call(self._plan, self._background, kept.union(self._captured))
-        self._logits = call.step(self._session, self._prompts, "prefill", keep_state=bool(starts))
+        if starts:
+            self._logits = self._sequences.append(self._prompts, call, "prefill")
+        else:
+            self._logits = call.step(self._session, self._prompts, "prefill", keep_state=False)
         self._values = [call.captures.take(span.number, span.end) for span in self._prompts]
         self._keys = call.row_keys(self._prompts, RowKeys())
         self._sharing = len(share_prefixes(self._prompts, self._keys)) < len(self._prompts)
@@ -227,8 +268,8 @@ class Variants:
             return None
         if not self._background.is_row_wise_at(self._after(start, self._background.sites)):
             first = 0
-        fork, rest = self._forks.take(prompt, first), slice(first, None)
-        tokens, chosen = whole.tokens[rest], whole.chosen[rest]
+        fork, first = self._forks.take(prompt, first)
+        tokens, chosen = whole.tokens[first:], whole.chosen[first:]
         return _Resumed(fork, first, tokens, chosen, length, None, given, prompt, index)
 
     def _row_keys(self, start: Site, span: _Resumed, numbering: RowKeys) -> list[int]:
@@ -242,7 +283,7 @@ class Variants:
 
 def _first_change(old: Floats, new: Floats) -> int:
     """The first row with other bits, or the number of rows."""
-    differs = (old.view(np.uint32) != new.view(np.uint32)).reshape(len(old), -1).any(axis=1)
+    differs = changed_rows(old, new)
     return int(differs.argmax()) if differs.any() else len(old)
 
 

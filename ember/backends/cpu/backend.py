@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from ember.backends.capacity import require_memory
-from ember.backends.cpu.memory import CACHE_LINE, PagedCaches, PageLayout, Workspace, pieces
+from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace, pieces
 from ember.backends.cpu.packing import packed_copies
 from ember.backends.cpu.program import CpuSettings, NativePass, Program, runs_on_cpu
+from ember.backends.cpu.walks import SnapshotLayout
 from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
+from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
 from ember.plan.ops.linear import matrices_of
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on
-from ember.plan.values import Rows
+from ember.plan.values import Cache, Recurrence, Rows
 
 _KEYS_AT_A_TIME = 512  # Scratch memory grows by this many, so that it seldom changes.
 
@@ -39,11 +41,14 @@ class NativeBackend:
         self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
         matrices = matrices_of(filter(runs_on_cpu, plan.ops))
         copies = packed_copies(matrices) if settings.packed else {}
-        self.program = lru_cache(maxsize=128)(partial(Program, settings, self.pages, copies))
+        self.states = SnapshotLayout(plan.recurrences, kernels.strip_columns)
+        places: dict[Cache | Recurrence, int] = dict([*offsets.items(), *self.states.offsets.items()])
+        self.program = lru_cache(maxsize=128)(partial(Program, settings, places, copies))
         longest_row = max((matrix.data.shape[1] for matrix in matrices_of(plan.ops)), default=0)
         self._matmul_scratch = kernels.matmul_scratch(longest_row)
         self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)
+        self._state_rows = max((state.n_rows for state in plan.recurrences), default=0)
 
     def session(self) -> NativeSession:
         assert not self.plan.ops[-1].on_device, "this plan needs a device's backend"
@@ -66,7 +71,9 @@ class NativeBackend:
         n_keys = pieces(int(rows.positions.max()) + 1, _KEYS_AT_A_TIME) * _KEYS_AT_A_TIME
         attention = self.settings.kernels.attention_scratch(self._head_dim, n_keys)
         backward = self.settings.kernels.backward_scratch(self._widest_norm, n_keys)
-        return pieces(max(self._matmul_scratch, attention, backward), CACHE_LINE) * CACHE_LINE
+        recurrent = self.settings.kernels.recurrent_scratch(self._state_rows, n_keys)
+        most = max(self._matmul_scratch, attention, backward, recurrent)
+        return pieces(most, CACHE_LINE) * CACHE_LINE
 
 
 class NativeSession:
@@ -74,6 +81,8 @@ class NativeSession:
         self.backend = backend
         self.workspace = Workspace()
         self.caches = PagedCaches(backend.pages)
+        self.snapshots = Snapshots[Page](backend.states.n_bytes)
+        self.recurrent = backend.states, self.snapshots
         #: Every kind of memory that holds some of the caches.
         self.memories: list[PagedCaches[Any]] = [self.caches]
 
@@ -82,24 +91,32 @@ class NativeSession:
         return pieces(n_positions, pages.positions) * pages.n_bytes
 
     def require_room(self, n_positions: int, what: str) -> None:
-        require_memory(self.state_bytes(n_positions), what)
+        require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> NativePass:
         program, scratch = self.backend.program(plan, request), self.backend.scratch_bytes(rows)
-        return NativePass(program, rows, self.workspace, self.caches, scratch)
+        return NativePass(program, rows, self.workspace, self.caches, self.recurrent, scratch)
 
     def truncate(self, sequence: int, length: int) -> None:
+        self.snapshots.truncate(sequence, length)
         for memory in self.memories:
             memory.truncate(sequence, length)
 
     def fork(self, source: int, target: int) -> None:
+        self.snapshots.fork(source, target)
         for memory in self.memories:
             memory.fork(source, target)
 
     def read(self, sequence: int, length: int) -> list[CacheValues]:
         found = ChainMap(*(memory.read(sequence, length) for memory in self.memories))
-        return [found[cache] for cache in self.backend.plan.caches]
+        states = [found[cache] for cache in self.backend.plan.caches]
+        if self.backend.plan.recurrences:
+            states += self.backend.states.read(self.snapshots.at(sequence, length))
+        return states
 
-    def write(self, sequence: int, caches: list[CacheValues]) -> None:
+    def write(self, sequence: int, length: int, states: list[CacheValues]) -> None:
+        caches = dict(zip(self.backend.plan.caches, states, strict=False))
         for memory in self.memories:
-            memory.write(sequence, dict(zip(self.backend.plan.caches, caches, strict=True)))
+            memory.write(sequence, length, caches)
+        if carried := states[len(caches) :]:
+            self.snapshots.add(sequence, 0, length, self.backend.states.block_of(carried))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ember.backends.schedule import Extent, Task
 from ember.formats.tensors import Tensor
-from ember.plan.values import Cache, Value
+from ember.plan.values import Cache, Recurrence, Value
 
 
 def address(array: NDArray[np.generic] | None) -> int:
@@ -17,7 +17,7 @@ def address(array: NDArray[np.generic] | None) -> int:
 def encode_task(
     task: Task,
     buffer_of: Mapping[Value, int],
-    cache_offsets: Mapping[Cache, int],
+    state_offsets: Mapping[Cache | Recurrence, int],
     kernel_addresses: Mapping[str, tuple[int, int]],
     packed: Mapping[Tensor, NDArray[np.uint8]],
     fast: bool,
@@ -36,7 +36,7 @@ def encode_task(
         "y": buffer_of[operands[-1]] if operands else 0,
         "width": op.out.width,
         "x_width": operands[0].width if operands else 0,
-        "offset": cache_offsets[cache] if cache else kernel.offset,
+        "offset": state_offsets[state] if (state := cache or op.carries) else kernel.offset,
         "weight": address(matrix.data if matrix else kernel.weight),
         "weight_type": matrix.type.id if matrix else 0,
         "row_bytes": matrix.data.shape[1] if matrix else 0,

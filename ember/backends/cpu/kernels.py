@@ -39,6 +39,8 @@ class Kernels:
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
     backward_scratch: Callable[[int, int], int]
+    strip_columns: int
+    recurrent_scratch: Callable[[int, int], int]
     read_memory: Callable[[int, int], int]
     multiply_add: Callable[[bool, int], int]
 
@@ -54,17 +56,20 @@ def load_kernels(level: str) -> Kernels:
     executor, q8, rows, attention, backward = (
         _imported(name, level) for name in ("kernels", "q8", "rows", "attention", "backward")
     )
+    recurrent = _imported("recurrent", level)
     executor.use_openmp_in(_openmp_process)
     return Kernels(
         level=level,
         program=executor.Program,
-        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS,
+        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS | recurrent.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,
         matmul_scratch=q8.scratch_bytes,
         attention_scratch=attention.scratch_bytes,
         backward_scratch=backward.scratch_bytes,
+        strip_columns=recurrent.STRIP_COLUMNS,
+        recurrent_scratch=recurrent.scratch_bytes,
         read_memory=q8.read_memory,
         multiply_add=q8.multiply_add,
     )

@@ -84,15 +84,12 @@ class PageSource(Protocol[AnyPage]):
     def write(self, pages: list[AnyPage], cache: Cache, values: CacheValues) -> None: ...
 
 
-class PageLayout:
-    """The pages that _attention.pyx describes. `offsets` count bytes."""
+class Mappings:
+    """Blocks of one size. Some of those that nothing refers to any more are kept for reuse."""
 
-    def __init__(
-        self, positions: int, n_bytes: int, offsets: dict[Cache, int], dtype: np.dtype[Any]
-    ) -> None:
-        self.positions, self.n_bytes, self.offsets, self.dtype = positions, n_bytes, offsets, dtype
-        self.caches = list(offsets)
-        self._spare = deque[mmap.mmap](maxlen=_SPARE_BYTES // n_bytes)
+    def __init__(self, n_bytes: int, what: str) -> None:
+        self.n_bytes, self._what = n_bytes, what
+        self._spare = deque[mmap.mmap](maxlen=max(1, _SPARE_BYTES // n_bytes))
 
     def new(self) -> Page:
         """It may hold another sequence's values. No kernel uses what was not written."""
@@ -104,12 +101,23 @@ class PageLayout:
     def _mapping(self) -> mmap.mmap:
         with suppress(IndexError):
             return self._spare.pop()
-        claim_memory(self.n_bytes, "the next pages of the KV cache")
+        claim_memory(self.n_bytes, f"the next pages of {self._what}")
         try:
             # A mapping of its own is aligned, and takes memory only where written.
             return mmap.mmap(-1, self.n_bytes, mmap.MAP_PRIVATE)
         except OSError as error:
-            raise EmberError(f"cannot grow the KV cache: {error.strerror}") from error
+            raise EmberError(f"cannot grow {self._what}: {error.strerror}") from error
+
+
+class PageLayout(Mappings):
+    """The pages that _attention.pyx describes. `offsets` count bytes."""
+
+    def __init__(
+        self, positions: int, n_bytes: int, offsets: dict[Cache, int], dtype: np.dtype[Any]
+    ) -> None:
+        super().__init__(n_bytes, "the KV cache")
+        self.positions, self.offsets, self.dtype = positions, offsets, dtype
+        self.caches = list(offsets)
 
     def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
@@ -215,9 +223,8 @@ class PagedCaches(Generic[AnyPage]):
         pages = self._sequences[sequence].pages(length)
         return {cache: self._source.read(pages, cache)[:, :length] for cache in self._source.caches}
 
-    def write(self, sequence: int, caches: dict[Cache, CacheValues]) -> None:
+    def write(self, sequence: int, length: int, caches: dict[Cache, CacheValues]) -> None:
         """Replace a sequence. Of `caches`, only those that lie in this memory are used."""
-        length = max(values.shape[1] for values in caches.values())
         self.truncate(sequence, 0)
         self.reserve(sequence, 0, length)
         for cache in self._source.caches:

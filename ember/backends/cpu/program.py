@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +12,19 @@ from numpy.typing import NDArray
 
 from ember.backends.cpu.encoding import address, encode_task
 from ember.backends.cpu.kernels import Kernels
-from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace
+from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, Workspace
 from ember.backends.cpu.numa import Placement
 from ember.backends.cpu.packing import Packed
+from ember.backends.cpu.walks import SnapshotLayout, Walks
 from ember.backends.lowering import lower
 from ember.backends.moves import Move
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Extent, Look, Request
+from ember.backends.snapshots import Snapshots
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.values import Floats, Rows
+from ember.plan.values import Cache, Floats, Recurrence, Rows
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,21 @@ class Program:
     """A lowered plan and its native form, in which a device's waves are empty."""
 
     def __init__(
-        self, settings: CpuSettings, pages: PageLayout, packed: Packed, plan: Plan, request: Request
+        self,
+        settings: CpuSettings,
+        offsets: Mapping[Cache | Recurrence, int],
+        packed: Packed,
+        plan: Plan,
+        request: Request,
     ) -> None:
         self.settings, self.lowered = settings, lower(plan, request)
         kernels, schedule = settings.kernels, self.lowered.schedule
-        places = self.lowered.buffer_of, pages.offsets, kernels.addresses, packed
+        places = self.lowered.buffer_of, offsets, kernels.addresses, packed
         waves = [[task for task in wave if runs_on_cpu(task.op)] for wave in schedule.waves]
         self.native = kernels.program(
             [[encode_task(task, *places, settings.fast) for task in wave] for wave in waves]
         )
-        self.has_state = bool(plan.caches)
+        self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
         self.masks = settings.placement.masks(settings.threads)
         longest = max((len(segment.waves) for segment in schedule.segments), default=0)
         self.progress_bytes = CACHE_LINE * longest
@@ -81,6 +89,7 @@ class NativePass:
         rows: Rows,
         workspace: Workspace,
         caches: PagedCaches[Page],
+        recurrent: tuple[SnapshotLayout, Snapshots[Page]],
         scratch_bytes: int,
     ) -> None:
         self.schedule, self._program, self._workspace = program.lowered.schedule, program, workspace
@@ -95,6 +104,9 @@ class NativePass:
         tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
         pages = np.array([tables.get(s, 0) for s in rows.sequences[order].tolist()], np.uintp)
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
+        self._walks: Walks | None = None
+        if program.is_recurrent:
+            self._walks = Walks(*recurrent, self.written, rows.continued, order)
         self.n_chosen, self._n_keys = int(np.count_nonzero(rows.chosen)), max(lasts.values()) + 1
         counts = len(order), self.n_chosen, self._n_keys
 
@@ -107,6 +119,8 @@ class NativePass:
             settings.threads,
             *map(address, self._arrays),
             address(workspace.table),
+            address(self._walks.table) if self._walks else 0,
+            len(self.written),
             scratch,
             scratch_bytes,
             progress,
@@ -117,6 +131,10 @@ class NativePass:
 
     def run(self, first: int, last: int) -> None:
         self._program.native.run(first, last, *self._arguments)
+
+    def commit(self) -> None:
+        if self._walks:
+            self._walks.commit()
 
     def _count(self, extent: Extent) -> int:
         return len(self.order) if extent is Extent.ALL else self.n_chosen

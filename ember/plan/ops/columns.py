@@ -1,9 +1,11 @@
-"""Taking a part of each row."""
+"""Taking a part of each row, and joining rows."""
 
 from dataclasses import dataclass
 
-from ember.plan.ops.op import Kernel, Op
-from ember.plan.values import Doubles, Rows
+import numpy as np
+
+from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,3 +19,57 @@ class Columns(Op):
 
     def kernel(self) -> Kernel:
         return Kernel("columns", offset=self.start, group=self.inputs[0].width)
+
+
+class Join(Op):
+    """Each row of the first input, and then that of the second."""
+
+    cpu_only = True
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return np.hstack(inputs)
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        for x, start in zip(self.inputs, (0, self.inputs[0].width), strict=True):
+            yield x, tape.record(Columns((gradient,), like(x), start))
+
+    def kernel(self) -> Kernel:
+        return Kernel("join")
+
+
+@dataclass(frozen=True, eq=False)
+class PickHeads(Op):
+    """Head i is the input's head `heads[i]`, or zeros if that is -1. No head is picked twice."""
+
+    heads: Indices
+
+    cpu_only = True
+
+    @property
+    def head_dim(self) -> int:
+        return self.out.width // len(self.heads)
+
+    def _picked(self, x: Doubles) -> Doubles:
+        by_head = x.reshape(len(x), self.inputs[0].width // self.head_dim, self.head_dim)
+        picked = np.where(self.heads[:, None] < 0, 0.0, by_head[:, self.heads])
+        return picked.reshape(len(x), self.out.width)
+
+    def _undone(self, x: Value) -> "PickHeads":
+        places = np.full(self.inputs[0].width // self.head_dim, -1, np.int32)
+        places[self.heads] = np.arange(len(self.heads))
+        return PickHeads((x,), like(self.inputs[0]), places)
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return self._picked(inputs[0])
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        return [(self.inputs[0], tape.record(self._undone(gradient)))]
+
+    def is_linear(self) -> bool:
+        return True
+
+    def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
+        return self._undone(self.out)._picked(direction)
+
+    def kernel(self) -> Kernel:
+        return Kernel("pick_heads", weight=self.heads, group=self.head_dim)

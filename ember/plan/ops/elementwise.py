@@ -55,6 +55,8 @@ _SILU_SLOPES = (
     _times("silu_ratio", _sigmoid),
 )
 SILU = Formula("silu", lambda x, _: x * _sigmoid(x), 4, 1, ("silu", "Silu"), _SILU_SLOPES)
+_SIGMOID_SLOPE = _times("sigmoid_slope", lambda x: _sigmoid(x) * _sigmoid(-x))
+SIGMOID = Formula("sigmoid", lambda x, _: _sigmoid(x), 3, slopes=(_SIGMOID_SLOPE,) * 2)
 _GELU_SLOPES = _times("gelu_slope", _gelu_slope), _times("gelu_ratio", _gelu_ratio)
 GELU = Formula("gelu", lambda x, _: x * _gelu_ratio(x), 8, slopes=_GELU_SLOPES)
 EXACT_GELU = Formula("exact_gelu", _exact_gelu, 8)
@@ -109,3 +111,9 @@ class Elementwise(Op):
         if self.formula is ADD and stages.get(self.inputs[1]) in _RESIDUAL_ADDS:
             return _RESIDUAL_ADDS[stages[self.inputs[1]]], "ResidualAdd"
         return self.formula.traced_as or (self.formula.name, "Other")
+
+
+class Sigmoid(Elementwise):
+    """With the formula SIGMOID, for which a device has no kernel."""
+
+    cpu_only = True

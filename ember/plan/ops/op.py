@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor
-from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value
+from ember.plan.values import Cache, Doubles, Floats, Indices, Recurrence, Rows, Value
 
 #: What a trace calls the ops of these GGUF weights. The names are ember 0.1's.
 _TRACE_NAMES = {
@@ -38,7 +38,7 @@ class Kernel(NamedTuple):
 
     name: str
     matrix: Tensor | None = None
-    weight: NDArray[np.floating] | None = None
+    weight: NDArray[np.floating] | Indices | None = None
     bias: Floats | None = None
     #: How many neighbouring values go together, such as a head's.
     group: int = 0
@@ -85,6 +85,9 @@ class Op:
     name: str = field(default="", kw_only=True)
     #: Set by transforms/placement.py.
     on_device: bool = field(default=False, kw_only=True)
+    #: The state that a recurrent op reads at a sequence's first row, and leaves after its last.
+    #: Its `reference` gets one more input: that state by sequence, whose entries it replaces.
+    carries: Recurrence | None = field(default=None, kw_only=True)
 
     #: A "row" kernel reads and writes one row at a time. A "tile" kernel cuts up its own work.
     access: ClassVar[Literal["row", "tile"]] = "row"
@@ -94,6 +97,8 @@ class Op:
     in_place: ClassVar[bool] = False
     #: Whether the op is linear only while a scale that depends on its input is held fixed.
     freezes: ClassVar[bool] = False
+    #: Whether the op stays on the CPU in a layer that is on a device.
+    cpu_only: ClassVar[bool] = False
 
     def reference(self, rows: Rows, *inputs: Any) -> Any:
         """The op in NumPy float64. Each array is [rows, width], or [rows, heads, keys]."""

@@ -18,7 +18,7 @@ def between(plan: Plan, start: Site, end: Site) -> Plan:
             continue
         if op is first:
             op = Given((), op.out, start)
-        elif op.out.state or op.out.by_key or isinstance(op, Embed):
+        elif op.out.state or op.carries or op.out.by_key or isinstance(op, Embed):
             raise EmberError(
                 f"{end} is no function of {start} alone: it also reads other positions or sites"
             )
