@@ -37,7 +37,7 @@ EXPORTS = {
 }
 # Argument checks, file formats and arithmetic, which know nothing of a model or of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
-PLUMBING += ("ember.version",)
+PLUMBING += "ember.text.words", "ember.version"
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 

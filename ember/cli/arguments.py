@@ -15,8 +15,8 @@ _HELP_WIDTH = 78
 # Each has its function, which is imported only to be run, and a line for --help.
 SUBCOMMANDS = {
     "score": ("score:main", "each token's log-probability, and the perplexity"),
-    "patch": ("sweeps:patch", "activation patching, over heads or positions"),
-    "ablate": ("sweeps:ablate", "zero or mean ablation, over heads or positions"),
+    "patch": ("sweeps:patch", "activation patching, over heads, neurons or positions"),
+    "ablate": ("sweeps:ablate", "zero, mean or resample ablation, over the same"),
     "lens": ("lens:main", "the logit lens"),
     "attribute": ("attribute:main", "direct attribution by head and MLP"),
     "attention": ("attention:patterns", "a prompt's attention patterns"),
@@ -37,7 +37,7 @@ SUBCOMMANDS = {
 _SAID_ONCE = {
     *("prompt", "prompt_file", "system", "continuation", "input", "samples", "config", "vector"),
     *("clean", "corrupt", "right", "wrong", "positive", "negative"),
-    *("layers", "heads", "positions", "strengths"),
+    *("layers", "heads", "positions", "strengths", "messages", "mean_of", "resample_from"),
 }
 
 
@@ -61,6 +61,8 @@ class Parser(argparse.ArgumentParser):
         )
         self.given: dict[str, object] = {}
         self.register("action", None, _Store)
+        # argparse takes a lone negative number for a value, but -1,0 or -1:heads for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def format_help(self) -> str:
         """The usage line has what is needed. The other flags are in their groups below."""
@@ -95,22 +97,28 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return checked(parse)
 
 
-def number_list(text: str) -> list[int]:
-    """Such as 0,4-7."""
-    items = re.split(r"[,;\s]+", re.sub(r"\s*-\s*", "-", text).strip(",; "))
-    matches = [re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", item) for item in items]
+def _numbers(text: str, number: str, expected: str) -> list[int]:
+    closed_up = re.sub(r"(?<=\d)\s*-\s*", "-", text)
+    items = re.split(r"[,;\s]+", closed_up.strip(",; "))
+    matches = [re.fullmatch(f"({number})(?:-({number}))?", item) for item in items]
     spans = [range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in matches]
-    if not all(spans):
-        raise ValueError(f"expected numbers from 0, such as 0,4-7, not {text!r}")
+    if not all(span and (span[0] < 0) == (span[-1] < 0) for span in spans):
+        raise ValueError(f"expected {expected}, not {text!r}")
     return [number for span in spans for number in span]
 
 
-def joined(argv: list[str], flag: str) -> list[str]:
-    """With `flag=VALUE` for `flag VALUE`: argparse would take a value such as -1,0 for a flag."""
-    if flag not in argv[:-1]:
-        return argv
-    at = argv.index(flag)
-    return [*argv[:at], f"{flag}={argv[at + 1]}", *argv[at + 2 :]]
+def number_list(text: str) -> list[int]:
+    """Such as 0,4-7."""
+    return _numbers(text, r"\d{1,6}", "numbers from 0, such as 0,4-7")
+
+
+def index_list(text: str) -> list[int]:
+    """As `number_list`, but negative numbers count from the end: 0,-1 or -3--1."""
+    expected = "numbers such as 0,4-7, or from the end -1 or -3--1 (a range has one sign)"
+    numbers = _numbers(text, r"-?\d{1,6}", expected)
+    if re.search(r"\d\s+-\d", text):
+        warn(f"{text!r} is read as a range. Write a comma before a number from the end")
+    return numbers
 
 
 def add_scheduler(flags: argparse._ActionsContainer) -> None:

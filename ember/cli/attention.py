@@ -16,13 +16,13 @@ def _heads(text: str) -> list[int | tuple[int, int]]:
 
 def patterns(argv: list[str]) -> None:
     parser = Parser("ember attention", "Show where heads attend. The table is for the last token.")
-    prompt_flags.add_prompt(parser, "")
+    prompt_flags.add_any_prompt(parser)
     about = "LAYER.HEAD, or a layer for all of its heads: 4.11,5"
     parser.add_argument("--heads", type=checked(_heads), required=True, metavar="LIST", help=about)
     reports.add_flags(parser, experiment=True)
     args = parser.parse_args(argv)
-    model, text, experiment = reports.load_for_prompt(parser, args)
-    result = attention_patterns(model, text, args.heads, experiment)
+    model, prompt, experiment = reports.load_for_prompt(parser, args)
+    result = attention_patterns(model, prompt, args.heads, experiment)
     experiment_flags.report(experiment)
 
     labels, table = result.labels, []

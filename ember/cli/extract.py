@@ -1,13 +1,13 @@
 """`ember extract` and `ember validate-run`."""
 
 import argparse
+import re
 import tomllib
 from pathlib import Path
 
 from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
-from ember.cli.arguments import Parser, at_least, checked, note, number_list
+from ember.cli.arguments import Parser, at_least, checked, index_list, note
 from ember.errors import EmberError, warn
-from ember.experiments import Edits
 from ember.formats.json_files import Json, json_text, read_json
 from ember.research import extract, validate_run
 from ember.research.extraction.settings import POSITIONS
@@ -25,6 +25,7 @@ _OPTIONS = (
     *("layers", "sites", "prompt_template", "token_position", "word_field", "occurrence"),
     *("sample_id_field", "write_logits", "prompt_hashes_only", "max_seq_len", "input_format"),
     *("run_id", "run_metadata", "word_parts", "first_position"),
+    *("chat", "system", "window", "stride", "keep_fields"),
 )
 # ember 0.1's keys that decide nothing now: batching, resuming and hashing always happen.
 _SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")
@@ -33,6 +34,15 @@ _FIXED = {"dtype": "f32", "output_format": "npy"}
 
 def _occurrence(text: str) -> int | str:
     return int(text) if text.strip().lstrip("-").isdecimal() else text
+
+
+def _site_list(text: str) -> list[str]:
+    """A comma after a number is within one name, as in 0,-1:heads."""
+    return re.split(r"(?<![\d\s])\s*,", text)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _parser() -> Parser:
@@ -45,6 +55,9 @@ def _parser() -> Parser:
     prompt_flags.add_input_format(group)
     add("--out", metavar="DIR", help="the run directory to make")
     add("--prompt-template", metavar="TEXT", help="with fields in braces (default: {prompt})")
+    prompt_flags.add_chat(group)
+    about = "a sample's other fields to keep, such as label,split (default: all)"
+    add("--keep-fields", type=_names, action="extend", metavar="LIST", help=about)
     add("--sample-id-field", metavar="NAME", help="the field with a sample's id (default: id)")
     add(
         "--prompt-hashes-only",
@@ -55,13 +68,13 @@ def _parser() -> Parser:
     add = parser.add_argument_group("what to extract").add_argument
     add(
         "--layers",
-        type=checked(number_list),
+        type=checked(index_list),
         action="extend",
         metavar="LIST",
-        help="outputs of 0,4-7 (default: all)",
+        help="outputs of 0,4-7,-1 (default: all)",
     )
     about = "such as '*:heads'. Both flags may be repeated"
-    add("--sites", type=lambda text: text.split(","), action="extend", metavar="LIST", help=about)
+    add("--sites", type=_site_list, action="extend", metavar="LIST", help=about)
     about = f"{', '.join(POSITIONS)} (default: prompt_final)"
     add("--token-position", type=str.lower, choices=POSITIONS, metavar="WHICH", help=about)
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
@@ -70,6 +83,8 @@ def _parser() -> Parser:
     about = "whether a prompt's mean leaves out position 0, which is often huge (default: apart)"
     add("--first-position", type=str.lower, choices=FIRST_POSITIONS, help=about)
     add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
+    add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
+    add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
     add("--write-logits", action="store_true", default=None, help="also the last token's logits")
     group = model_flags.add_model_group(parser, default="the config's")
     model_flags.add_arch(group)
@@ -77,7 +92,7 @@ def _parser() -> Parser:
     group.add_argument("--backend", metavar="NAME", help="native (the default) or reference")
     group.add_argument("--llama-bin", help=argparse.SUPPRESS)
     arguments.add_scheduler(group)
-    experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
+    experiment_flags.add_group(parser)
     parser.set_defaults(run_id=None, run_metadata=None)
     return parser
 
@@ -117,7 +132,6 @@ def _fill_from_config(args: argparse.Namespace) -> None:
 def main(argv: list[str]) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
-    experiment_flags.require_one(parser, args)
     if args.config:
         _fill_from_config(args)
     if missing := [name for name in ("model", "samples", "out") if not vars(args)[name]]:
@@ -129,10 +143,10 @@ def main(argv: list[str]) -> None:
     model = model_flags.load_model(args, backend=args.backend or "native")
     model_flags.check_arch(args.arch, model)
     options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}
+    options["keep_fields"] = args.keep_fields  # An empty list keeps none.
     options["experiment"] = experiment = experiment_flags.experiment_of(args, model)
     run = extract(model, args.samples, args.out, scheduler=args.scheduler, progress=True, **options)
-    if isinstance(experiment, Edits):
-        experiment_flags.report(experiment)
+    experiment_flags.report_edits(experiment)
     note(f"{run.manifest['sample_count']} sample(s) in {len(run.names)} array(s)")
     print(run.path)
 

@@ -21,7 +21,6 @@ from ember.cli.host import describe_host
 from ember.cli.model_flags import check_arch, load_model
 from ember.cli.prompt_flags import read_prompt
 from ember.errors import EmberError
-from ember.experiments import ActivationStats, ZeroLayerOutput
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
 from ember.text.chat import TEMPLATE_KEY
@@ -66,10 +65,6 @@ class _Job:
         check_apart(outputs, [*inputs, *args.image, *args.audio])
         check_arch(args.arch, self.model)
         self.experiment = experiment_flags.experiment_of(args, self.model)
-        if args.activation_stats:
-            self.experiment = ActivationStats(args.activation_stats)
-        if self.experiment:
-            self.experiment.sites(self.model.info)
         self.limit = self.model.context(args.max_seq_len).n_ctx
         #: The messages that a chat starts with. None if this is no chat.
         self.opening: list[dict[str, str]] | None = None
@@ -107,9 +102,7 @@ class _Job:
         if args.trace_run_metadata:
             for key, value in describe_host(self.model).items():
                 note(f"{key}: {value}")
-        zeroing = self.experiment
-        if isinstance(zeroing, ZeroLayerOutput):
-            note(f"{zeroing.name} is active: zeroing {zeroing.layer}:{zeroing.stage}")
+        experiment_flags.announce(self.experiment)
         try:
             yield
         except EmberError:
@@ -121,8 +114,6 @@ class _Job:
             )
         self._report_trace(trace)
         experiment_flags.report(self.experiment)
-        if isinstance(stats := self.experiment, ActivationStats):
-            note(f"{stats.name} wrote {stats.n_records} records to {stats.path}")
 
     def _report_trace(self, trace: ember.Trace | None) -> None:
         if trace:

@@ -34,8 +34,7 @@ def _parser() -> Parser:
     group = parser.add_argument_group("generation")
     add = group.add_argument
     prompt_flags.add_prompt(group, ", or else The")
-    add("--chat", action="store_true", help="send the prompt as a user's message")
-    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    prompt_flags.add_chat(group)
     add("-n", "--max-tokens", type=at_least(0), metavar="N", help="default: 20, or 256 in a chat")
     add(
         "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
@@ -54,11 +53,7 @@ def _parser() -> Parser:
 
     sampler_flags.add_to(parser)
 
-    group = parser.add_argument_group("experiments, one a run")
-    group.add_argument(
-        "--activation-stats", type=Path, metavar="FILE", help="write norms and hashes as JSON"
-    )
-    experiment_flags.add_to(group)
+    experiment_flags.add_group(parser, statistics=True)
 
     _add_audit_flags(parser)
 
@@ -92,12 +87,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         probe.answer(argv)
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    experiment_flags.require_one(parser, args, others=bool(args.activation_stats))
-    outputs = {
-        flag: vars(args)[flag[2:].replace("-", "_")] for flag in (*_OUTPUTS, "--activation-stats")
-    }
-    args.outputs = [path for path in outputs.values() if path]
-    for flag, path in outputs.items():
+    outputs = [(flag, vars(args)[flag[2:].replace("-", "_")]) for flag in _OUTPUTS]
+    outputs += [("--activation-stats", path) for path in experiment_flags.outputs(args)]
+    args.outputs = [path for _, path in outputs if path]
+    for flag, path in outputs:
         if path and (args.interactive or args.demo) and flag != "--dump-gguf-metadata":
             parser.error(f"{flag} records one prompt, so it is not allowed with -i or --demo")
     args.trace = bool(
@@ -117,7 +110,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--json prints what is generated, so it is not allowed with a dump")
     if any(stop and not stop.replace("\\n", "") for stop in args.stop):
         warn(r"--stop takes \n as two characters. Write $'\n' to stop at a line end")
-    args.chat = args.chat or args.system is not None
+    args.chat = prompt_flags.form_of(args).chat
     if args.demo:
         args.temperature = 0
     args.sampler = sampler_flags.chain_of(parser, args)

@@ -1,25 +1,25 @@
 """`ember lens`."""
 
 from ember.cli import experiment_flags, prompt_flags, reports
-from ember.cli.arguments import Parser, at_least, checked, number_list
+from ember.cli.arguments import Parser, at_least, checked, index_list
 from ember.research import logit_lens
 
 
 def _positions(text: str) -> str | list[int]:
-    return word if (word := text.strip().lower()) in ("last", "all") else number_list(text)
+    return word if (word := text.strip().lower()) in ("last", "all") else index_list(text)
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("ember lens", "Show what the model would predict if it stopped at each layer.")
-    prompt_flags.add_prompt(parser, "")
+    prompt_flags.add_any_prompt(parser)
     add = parser.add_argument
-    about = "last, all, or a list such as 3,5-8 (default: last)"
+    about = "last, all, or a list such as 3,5-8,-1 (default: last)"
     add("--positions", type=checked(_positions), default="last", metavar="WHICH", help=about)
     add("--top", type=at_least(1), default=5, metavar="K", help="tokens in each cell (default: 5)")
     reports.add_flags(parser, experiment=True)
     args = parser.parse_args(argv)
-    model, text, experiment = reports.load_for_prompt(parser, args)
-    lens = logit_lens(model, text, args.positions, experiment)
+    model, prompt, experiment = reports.load_for_prompt(parser, args)
+    lens = logit_lens(model, prompt, args.positions, experiment)
     experiment_flags.report(experiment)
 
     top, labels = lens.top(args.top), model.tokenizer.labels

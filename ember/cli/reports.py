@@ -12,6 +12,7 @@ from ember.cli import experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, note
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import check_outputs
+from ember.formats.prompt_fields import GivenPrompt
 from ember.formats.tables import write_csv
 from ember.research import plots
 
@@ -21,18 +22,18 @@ Row = Sequence[object]
 def add_flags(parser: Parser, *, plot: bool = True, experiment: bool = False) -> None:
     model_flags.add_model_group(parser)
     if experiment:
-        experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
+        experiment_flags.add_group(parser)
     add = parser.add_argument_group("output, beside the table on stdout").add_argument
     add("--json", type=Path, metavar="FILE", help="every figure")
     add("--csv", type=Path, metavar="FILE", help="one row for each figure")
     if plot:
         add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")
-    parser.set_defaults(plot=None, edit=[], zero_layer_output=[])
+    parser.set_defaults(plot=None, experiments=[])
 
 
 def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -> ember.Model:
-    """After checking that every output can be written."""
-    experiment_flags.require_one(parser, args)
+    """After checking that the flags agree, and that every output can be written."""
+    prompt_flags.form_of(args)
     outputs = [args.json, args.csv, args.plot]
     check_outputs(outputs, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
     if args.plot:
@@ -42,10 +43,10 @@ def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -
 
 def load_for_prompt(
     parser: Parser, args: argparse.Namespace
-) -> tuple[ember.Model, str, ember.Experiment | None]:
-    text = prompt_flags.require_prompt(parser, args)
-    model = load(parser, args, args.prompt_file)
-    return model, text, experiment_flags.experiment_of(args, model)
+) -> tuple[ember.Model, GivenPrompt, experiment_flags.Chosen]:
+    prompt = prompt_flags.require_prompt(parser, args)
+    model = load(parser, args, args.prompt_file, vars(args).get("messages"))
+    return model, prompt, experiment_flags.experiment_of(args, model)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Row]) -> None:

@@ -3,6 +3,7 @@
 from ember.cli import experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least
 from ember.formats.json_files import json_line
+from ember.formats.prompt_fields import parse_ids
 
 
 def main(argv: list[str]) -> None:
@@ -10,22 +11,24 @@ def main(argv: list[str]) -> None:
         "ember score", "Print each token's log-probability and rank, and the perplexity."
     )
     add = parser.add_argument
-    prompt_flags.add_prompt(parser, "")
+    prompt_flags.add_any_prompt(parser)
     add("--continuation", metavar="TEXT", help="score only this, after the prompt")
     add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
     add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
     add("--summary", action="store_true", help="leave out the table of tokens")
     add("--json", action="store_true", help="print JSON in place of the table")
     model_flags.add_model_group(parser)
-    experiment_flags.add_to(parser.add_argument_group("experiments, one a run"))
+    experiment_flags.add_group(parser)
     args = parser.parse_args(argv)
-    experiment_flags.require_one(parser, args)
-    text = prompt_flags.require_prompt(parser, args)
+    prompt, continuation = prompt_flags.require_prompt(parser, args), args.continuation
+    if args.ids and continuation is not None:
+        continuation = parse_ids(continuation)
 
     model = model_flags.load_model(args)
     experiment = experiment_flags.experiment_of(args, model)
-    options = {name: vars(args)[name] for name in ("continuation", "window", "stride")}
-    score = model.score(text, experiment, **options)
+    score = model.score(
+        prompt, experiment, continuation=continuation, window=args.window, stride=args.stride
+    )
     experiment_flags.report(experiment)
     logprobs, ranks = score.logprobs.tolist(), score.ranks.tolist()
     if args.json:

@@ -7,13 +7,12 @@ from itertools import zip_longest
 from pathlib import Path
 
 import ember
-from ember.api.model import parts_of
-from ember.cli import arguments, prompt_flags, reports, sampler_flags
+from ember.cli import prompt_flags, reports, sampler_flags
 from ember.cli.arguments import Parser, at_least, checked, note, number_list
 from ember.errors import EmberError, finite_number
 from ember.formats.control_vectors import holds_control_vector
 from ember.formats.output import check_apart, check_writable
-from ember.formats.records import Record, read_records
+from ember.formats.records import read_records
 from ember.research import ControlVector, steering_vector, strength_sweep
 
 _SIDES = ("positive", "negative")
@@ -40,7 +39,7 @@ def _parser() -> Parser:
     group = parser.add_argument_group("generation")
     add = group.add_argument
     prompt_flags.add_prompt(group, "")
-    add("--chat", action="store_true", help="send the prompt, and each side, as a user's message")
+    prompt_flags.add_form(group)
     add(
         "--strengths",
         type=checked(_strengths),
@@ -54,26 +53,15 @@ def _parser() -> Parser:
     return parser
 
 
-def _as_message(text: str, model: ember.Model) -> list[int]:
-    parts_of(model).reader.refuse_if_far_too_long(text)
-    return model.tokenize_chat([{"role": "user", "content": text}])
-
-
-def _ids_in(record: Record, side: str, chat: bool, model: ember.Model) -> list[int]:
-    return (
-        _as_message(record.text(side), model) if chat else prompt_flags.ids_in(record, side, model)
-    )
-
-
 def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
     if args.vector:
         return ControlVector.load(args.vector)
-    sides = [args.positive, args.negative]
+    form = prompt_flags.form_of(args)
     if args.input:
         records = list(read_records(args.input, _SIDES, args.input_format))
-        sides = [[_ids_in(record, side, args.chat, model) for record in records] for side in _SIDES]
-    elif args.chat:
-        sides = [_as_message(text, model) for text in sides]
+        sides = [[form.ids_in(record, side, model) for record in records] for side in _SIDES]
+    else:
+        sides = [[model.encode(form.prompt_of(vars(args)[side]))] for side in _SIDES]
     return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
 
 
@@ -86,14 +74,15 @@ def _print_side_by_side(texts: dict[str, str]) -> None:
         for title, text in texts.items()
     ]
     for first in range(0, len(columns), across):
-        print(end="\n" * bool(first))
+        if first:
+            print()
         for cells in zip_longest(*columns[first : first + across], fillvalue=""):
             print(" | ".join(cell.ljust(width) for cell in cells).rstrip())
 
 
 def main(argv: list[str]) -> None:
     parser = _parser()
-    args = parser.parse_args(arguments.joined(argv, "--strengths"))
+    args = parser.parse_args(argv)
     pair = [args.positive is not None, args.negative is not None]
     if all(pair) + bool(args.input) + bool(args.vector) != 1 or pair[0] != pair[1]:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
@@ -114,7 +103,7 @@ def main(argv: list[str]) -> None:
     if text is None:
         return
 
-    prompt = _as_message(text, model) if args.chat else text
+    prompt = prompt_flags.form_of(args).prompt_of(text)
     options = {"max_tokens": args.max_tokens, "sampler": sampler, "layers": args.layers}
     results = strength_sweep(model, prompt, vector, args.strengths, progress=True, **options)
     seed = next(iter(results.values())).seed

@@ -13,7 +13,7 @@ Rows = Iterator[tuple[int, Mapping[str, object]]]
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-_TITLE_LINES = 50  # that may stand above a header
+TITLE_LINES = 50  # that may stand above a header
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -41,7 +41,7 @@ def header_in(line: str, needed: Sequence[str]) -> Header | None:
 
 
 def read_table(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
-    for n_above, line in enumerate(islice(lines, _TITLE_LINES), 1):  # noqa: B007
+    for n_above, line in enumerate(islice(lines, TITLE_LINES), 1):  # noqa: B007
         if header := header_in(line, needed):
             break
     else:

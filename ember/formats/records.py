@@ -5,15 +5,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from ember.errors import EmberError, one_of
-from ember.formats.delimited import Rows, field_key, header_in, read_table
+from ember.formats.delimited import TITLE_LINES, Rows, field_key, header_in, read_table
 
 FORMATS = ("jsonl", "csv", "lines")
+#: A row without the first may have one of the others in its place.
+PROMPT_FIELDS = ("prompt", "messages", "tokens")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _VALUE_START = re.compile(r"[^\s,]")
@@ -21,7 +23,7 @@ _JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
 _LINES_SEEN = 20  # to notice that plain lines may be a table
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     """pandas has three ways to say so: NaN, NA and NaT."""
     if isinstance(value, Real):
         return not isinstance(value, Integral) and math.isnan(value)
@@ -34,13 +36,14 @@ class Record(NamedTuple):
     line: int
     where: str
     fields: Mapping[str, object]
+    #: Of the fields, as they were written.
+    names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, line: int, where: str, fields: Mapping[str, object]) -> "Record":
         """A name that is given exactly wins over one that only matches."""
-        return cls(
-            line, where, {field_key(name): value for name, value in fields.items()} | dict(fields)
-        )
+        by_key = {field_key(name): value for name, value in fields.items()}
+        return cls(line, where, by_key | dict(fields), tuple(fields))
 
     def error(self, problem: object) -> EmberError:
         return EmberError(f"{self.where}: {problem}")
@@ -51,7 +54,7 @@ class Record(NamedTuple):
         outer, dot, inner = name.partition(".")
         if value is None and dot and isinstance(nested := self.get(outer), dict):
             return self.of(self.line, self.where, nested).get(inner)
-        return None if _is_empty(value) else value
+        return None if is_empty(value) else value
 
     def text(self, name: str) -> str:
         if (value := self.get(name)) is None:
@@ -145,7 +148,11 @@ def _form_of(file: TextIO, path: Path, needed: Sequence[str]) -> str:
 
 
 def _table(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
-    return read_table(_without_nul(file, path), path, needed)
+    lines = _without_nul(file, path)
+    top = list(islice(lines, TITLE_LINES))
+    choices = ([field if name == "prompt" else name for name in needed] for field in PROMPT_FIELDS)
+    present = (names for names in choices if any(header_in(line, names) for line in top))
+    return read_table(chain(top, lines), path, next(present, needed))
 
 
 def _lines(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:

@@ -1,25 +1,15 @@
 """Finds a piece of text among a prompt's tokens."""
 
 import re
-import unicodedata
 from itertools import accumulate, pairwise
 
 from ember.errors import EmberError, warn, whole_number
 from ember.text.tokenizer import Tokenizer
-
-_JOINERS = "\u200c\u200d"
-
-
-def _in_a_word(character: str) -> bool:
-    """Vowel signs and accents are marks, which a regular expression does not count as letters."""
-    return any(
-        c.isalnum() or c == "_" or c in _JOINERS or unicodedata.category(c)[0] == "M"
-        for c in character
-    )
+from ember.text.words import in_a_word
 
 
 def _cuts_a_word(text: str, at: int) -> bool:
-    return _in_a_word(text[:at][-1:]) and _in_a_word(text[at : at + 1])
+    return in_a_word(text[:at][-1:]) and in_a_word(text[at : at + 1])
 
 
 def find_text(tokenizer: Tokenizer, ids: list[int], text: str, occurrence: int | None) -> list[int]:

@@ -76,7 +76,8 @@ def test_every_site_has_the_bits_of_a_run(tiny_file, tmp_path, position):
                 values = without_bos.mean(0, np.float64, keepdims=True).astype(np.float32)
             expected = values if position == "all" else values[-1:]
             actual = np.array(run[site][sample["first_row"] :][: len(expected)])
-            assert not actual[..., expected.shape[-1] :].any()
+            unseen = -np.inf if site.stage == "scores" else 0
+            assert (actual[..., expected.shape[-1] :] == unseen).all()
             assert_same_bits(actual[..., : expected.shape[-1]].copy(), expected)
 
 
@@ -137,7 +138,7 @@ def test_it_batches_and_stops_at_the_deepest_layer(model, tmp_path, monkeypatch)
     passes, begin = [], NativeSession.begin
 
     def watched(self, plan, request, rows):
-        [segment] = self._parts.backend.compiled(request).lowered.segments
+        [segment] = lower_for(plan, request).segments
         passes.append({op.layer for stage in segment.stages for op, _ in stage})
         return begin(self, plan, request, rows)
 
@@ -256,7 +257,7 @@ def test_prompts_can_be_left_out(model, tmp_path):
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_a_words_rows_alone_have_the_same_bits(tiny_file, tmp_path, backend):
     model, edits = ember.load(tiny_file("gemma4"), backend=backend), Edits(Zero("0:heads", heads=1))
-    sites = [site for site in model.sites if site.layer is not None and site.stage != "pattern"]
+    sites = [site for site in model.sites if site.layer is not None and all(model.site_shape(site))]
     rows = [{"prompt": f"{'a ' * n}xyz b", "word": "xyz"} for n in (0, 300, 2)]
     for experiment in (None, edits):
         options = {"sites": sites, "token_position": "word_mean", "experiment": experiment}

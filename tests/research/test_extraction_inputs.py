@@ -48,7 +48,7 @@ def test_a_table_gives_its_rows_or_an_error(model, tmp_path, table):
         ({"prompt": ["a", float("nan")]}, r"samples\[1\]: the field 'prompt' is missing or empty"),
         ([{"prompt": np.float32("nan")}], "missing or empty"),
         ([{"prompt": b"abc"}], "must be text or a number"),
-        ([{"prompt": np.array([1, 2])}], "must be text or a number"),
+        ([{"prompt": np.array([1.5, 2])}], "must be text or a number"),
         (b"abc", "must be a path or a list"),
     ],
 )

@@ -9,6 +9,7 @@ from ember import Model, Site
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import whole_file
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
+from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
 
 
@@ -68,7 +69,7 @@ def describe_run(
         "non_finite_values": non_finite,
     }
     write_json(folder / "report.json", report)
-    names = ["config.toml", *ROW_FILES, "checksums.json", "report.json"]
+    names = ["config.toml", *ROW_FILES, FIELDS_FILE, "checksums.json", "report.json"]
     setting = model.describe()
     whole = setting["model"]
     described: Json = {
@@ -81,6 +82,7 @@ def describe_run(
         "created_at_unix": int(time.time()),
         "run_id": config["run_id"],
         **{f"{Path(name).stem}_path": name for name in names},
+        "fields_version": FIELDS_VERSION,
         "logits_path": array_path("logits") if "logits" in shapes else None,
         "sample_count": totals.n_samples,
         "sample_order_hash": totals.order_hash,

@@ -14,6 +14,7 @@ from ember.errors import EmberError, as_path, flag
 from ember.formats.json_files import Json, read_json
 from ember.plan.sites import Site, tidy
 from ember.plan.values import Floats
+from ember.research.extraction.fields import FIELDS_VERSION
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
 
 LAYOUT = "ember.layer_sharded_npy.v1"
@@ -48,6 +49,14 @@ class Extraction:
                 f"its manifest has schema_version {found[0]} and layout {found[1]!r}, "
                 f"but this ember reads {SCHEMA_VERSION} and {LAYOUT!r}"
             )
+        self._kinds = ["samples", "tokenization", "positions"]
+        if "fields_path" in self.manifest:
+            self._kinds.append("fields")
+            if (version := self.manifest.get("fields_version")) != FIELDS_VERSION:
+                raise self._error(
+                    f"its manifest has fields_version {version}, but this ember reads "
+                    f"{FIELDS_VERSION}"
+                )
         try:
             contract = self.manifest["tensor_contract"]
             self._arrays: dict[str, Json] = {
@@ -97,17 +106,31 @@ class Extraction:
                     ) from error
 
     def samples(self) -> Iterator[Json]:
-        """For each sample, the fields of its three rows together."""
-        files = map(self._lines, ("samples", "tokenization", "positions"))
+        """For each sample, its rows of the JSON Lines files together."""
+        files = map(self._lines, self._kinds)
         for index, rows in enumerate(zip_longest(*files)):
             if None in rows:
                 raise self._error(f"one of its JSON Lines files ends after {index} rows")
-            merged: Json = rows[0] | rows[1] | rows[2]
+            merged: Json = {key: value for row in rows for key, value in row.items()}
             expected = merged | {"sample_index": index, "schema_version": SCHEMA_VERSION}
             for key, value in (item for row in rows for item in row.items()):
                 if value != expected[key]:
                     raise self._error(f"line {index + 1} of its JSON Lines files has a wrong {key}")
             yield merged
+
+    def field(self, name: str) -> list[Any]:
+        """One of the samples' other fields, such as "label". A sample without it gives None."""
+        if "fields" not in self._kinds:
+            raise EmberError(f"{self.path} is from an earlier ember, which kept no other fields")
+        values, names = [], dict[str, None]()
+        for row in self._lines("fields"):
+            if not isinstance(fields := row.get("fields"), dict):
+                raise self._error("a line of its fields file has no fields")
+            values.append(fields.get(name))
+            names |= dict.fromkeys(fields)
+        if name not in names:
+            raise EmberError(f"{self.path} has no field {name!r}, only {list(names)!r:.200}")
+        return values
 
 
 def _check_samples(run: Extraction) -> tuple[int, int]:
@@ -137,7 +160,7 @@ def _check_samples(run: Extraction) -> tuple[int, int]:
 
 def _check_files(run: Extraction) -> None:
     checksums = read_json(run._file(run.manifest["checksums_path"]))
-    required = [run.manifest[f"{kind}_path"] for kind in ("samples", "tokenization", "positions")]
+    required = [run.manifest[f"{kind}_path"] for kind in run._kinds]
     for name in required + [entry["path"] for entry in run._arrays.values()]:
         if name not in checksums:
             raise run._error(f"it has no checksum for {name}")

@@ -9,8 +9,6 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from ember import Model, Site
 from ember.errors import EmberError, as_path, flag, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
@@ -19,6 +17,7 @@ from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
 from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
+from ember.research.extraction.fields import FIELDS_FILE
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Task
@@ -28,6 +27,7 @@ from ember.research.prompts import require_model
 from ember.version import ARITHMETIC_VERSION
 
 _PARTIAL_VERSION = 1  # Of the unfinished folder, and of where shards are cut.
+_WINDOWS_VERSION = 1  # Of which tokens a window reads.
 
 
 def extract(
@@ -50,20 +50,30 @@ def extract(
     input_format: str | None = None,
     run_id: str | None = None,
     run_metadata: Json | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    keep_fields: Iterable[str] | None = None,
     experiment: AnyExperiment = None,
     scheduler: Scheduler | None = None,
     progress: bool = False,
 ) -> Extraction:
     """Write the outputs of `layers`, and any other `sites`, for each sample. Default: all layers.
 
-    `samples` is a file, a list of prompts or of dicts, a dict of columns or a DataFrame. The same
-    call resumes a killed one.
+    `samples` is a file, a list of prompts or of dicts, a dict of columns or a DataFrame. A prompt
+    is text, ids or messages. With `chat` or `system`, text is sent as a user's message. A long
+    prompt is read `window` tokens at a time, moving on by `stride`. A sample's other fields are
+    kept, or only `keep_fields`. The same call resumes a killed one.
     """
     settings = Settings(
         *(prompt_template, token_position, word_field, occurrence, sample_id_field, write_logits),
         *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts, first_position),
+        *(chat, system, window, stride, keep_fields),
     )
     require_model(model)
+    if (settings.window or 0) > (context := model.info.context_length):
+        raise EmberError(f"the window ({window}) must not exceed the context ({context})")
     progress = flag("progress", progress)
     if not isinstance(samples, str | os.PathLike) and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
@@ -75,17 +85,20 @@ def extract(
         records = staging.from_callers_code(records_of(samples, settings))
         totals = write_rows(model, records, settings, staging.rows)
         shapes = _shapes(model, chosen, write_logits, totals)
-        task = Task({name: shape[1:] for name, shape in shapes.items()}, settings.pooling)
+        row_shapes = {name: shape[1:] for name, shape in shapes.items()}
+        task = Task(row_shapes, settings.pooling, settings.windows)
         identity = _identify(model, staging.rows, shapes, described)
+        if task.windows and totals.longest > task.windows.size:
+            _check_windows(model, chosen, described)
+            identity["windows"] = {"version": _WINDOWS_VERSION, **task.windows._asdict()}
         if finished is not None:
             if finished.manifest.get("job") != identity:
                 raise EmberError(f"{target} holds another extraction: delete it or choose another")
-            return _reused(finished, job.is_identified)
+            return _reused(finished, job.is_identified, staging.rows / FIELDS_FILE)
         files = {array_path(name): shape for name, shape in shapes.items()}
         staging.begin(identity, files, job.is_identified)
-        every = (each for shard in shards.read_shards(staging.run, task) for each in shard.samples)
         with staging.callers_code():
-            job.begin(sample.tokens for sample in every)
+            job.begin(sample.tokens for sample in shards.read_samples(staging.run))
         _compute(model, task, job, staging, totals, scheduler, progress)
         non_finite = _conclude(staging, job, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
@@ -95,14 +108,38 @@ def extract(
     return Extraction(target)
 
 
-def _reused(finished: Extraction, identified: bool) -> Extraction:
+def _check_windows(model: Model, sites: list[Site], experiment: Json | None) -> None:
+    if by_key := [site for site in sites if None in model.site_shape(site)]:
+        raise EmberError(f"cannot extract {by_key[0]} in several windows, which have other keys")
+    if _names_positions(experiment):
+        warn(
+            "an edit's positions count within each window, and not within the sample. To edit "
+            "one place, cut the sample yourself"
+        )
+
+
+def _names_positions(described: object) -> bool:
+    if isinstance(described, dict):
+        return "positions" in described or _names_positions(list(described.values()))
+    return isinstance(described, list) and any(map(_names_positions, described))
+
+
+def _reused(finished: Extraction, identified: bool, fields: Path) -> Extraction:
     if not identified:
         raise EmberError(
             f"{finished.path} may be of another experiment, since this one has no parameters() to "
             "compare: delete it, choose another output, or give the experiment that method"
         )
     validate_run(finished.path)
-    print(f"ember: {finished.path} already holds this extraction, and is reused", file=sys.stderr)
+    said = f"ember: {finished.path} already holds this extraction, and is reused"
+    if "fields_path" not in finished.manifest:
+        said += ". An earlier ember wrote it, so it lacks the samples' other fields"
+    elif sha256_of(finished.path / finished.manifest["fields_path"]) != sha256_of(fields):
+        raise EmberError(
+            f"{finished.path} holds these prompts, but with other values of their fields, such as "
+            "labels: delete it or choose another"
+        )
+    print(said, file=sys.stderr)
     return finished
 
 
@@ -167,7 +204,7 @@ def _compute(
     missing = (
         (shard, job.part(shard.numbers))
         for shard in shards.read_shards(staging.run, task)
-        if not staging.is_done(shard.first_sample)
+        if not staging.is_done(shard.first_row)
     )
     work = partial(shards.compute_shard, task)
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
@@ -182,13 +219,13 @@ def _compute(
                 for name, rows in arrays.items()
             ]
             notes = {
-                "samples": len(shard.samples),
-                "tokens": sum(len(sample.tokens) for sample in shard.samples),
+                "samples": shard.n_finished,
+                "tokens": sum(len(piece.tokens) for piece in shard.pieces),
                 "firings": firings,
-                "non_finite": sum(int((~np.isfinite(rows)).sum()) for rows in arrays.values()),
+                "non_finite": shards.count_non_finite(arrays),
             }
-            staging.mark_done(shard.first_sample, notes, written)
-            bar.update(len(shard.samples))
+            staging.mark_done(shard.first_row, notes, written)
+            bar.update(shard.n_finished)
 
 
 def _conclude(staging: StagingDir, job: Job, described: Json | None) -> int:

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ember.errors import EmberError, one_of, whole_number
+from ember.errors import EmberError, is_many, one_of, whole_number
 from ember.formats.json_files import Json
+from ember.formats.prompt_fields import GivenPrompt, prompt_in
 from ember.formats.records import FORMATS, Record
+from ember.research.extraction.windows import Windows
 from ember.research.means import FIRST_POSITIONS
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
@@ -42,6 +44,11 @@ class Settings:
     run_metadata: Json | None
     word_parts: bool | None = None
     first_position: str | None = None
+    chat: bool = False
+    system: str | None = None
+    window: int | None = None
+    stride: int | None = None
+    keep_fields: Iterable[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -52,7 +59,7 @@ class Settings:
         for name in ("prompt_template", "word_field", "sample_id_field"):
             if not isinstance(text := getattr(self, name), str) or not text:
                 raise EmberError(f"{name} must be text, not {text!r}")
-        for name in ("write_logits", "prompt_hashes_only"):
+        for name in ("write_logits", "prompt_hashes_only", "chat"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise EmberError(f"{name} must be true or false, not {flag!r}")
         if self.first_position is not None:
@@ -70,14 +77,39 @@ class Settings:
                 )
             if not isinstance(self.occurrence, str):
                 vars(self)["occurrence"] = whole_number("occurrence", self.occurrence, 1)
-        if self.max_seq_len is not None:
-            vars(self)["max_seq_len"] = whole_number("max_seq_len", self.max_seq_len, 1)
+        self._check_lengths()
+        if not isinstance(self.system, str | None):
+            raise EmberError(f"system must be a message's text, not {self.system!r:.200}")
+        if self.keep_fields is not None:
+            names = list(self.keep_fields) if is_many(self.keep_fields) else [self.keep_fields]
+            if not all(isinstance(name, str) for name in names):
+                raise EmberError(f"keep_fields must be names of fields, not {names!r:.200}")
+            vars(self)["keep_fields"] = names
         try:
             if self.run_metadata is not None:
                 vars(self)["run_metadata"] = dict(self.run_metadata)
                 json.dumps(self.run_metadata, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise EmberError(f"run_metadata must be a table that JSON can hold: {error}") from error
+
+    def _check_lengths(self) -> None:
+        for name in ("max_seq_len", "window", "stride"):
+            if (length := getattr(self, name)) is not None:
+                vars(self)[name] = whole_number(name, length, 1)
+        if self.stride is not None and self.window is None:
+            raise EmberError("a stride was given: give a window too")
+        if self.windows and self.windows.stride > self.windows.size:
+            raise EmberError(
+                f"the stride ({self.stride}) must not exceed the window ({self.window})"
+            )
+
+    @property
+    def windows(self) -> Windows | None:
+        return None if self.window is None else Windows(self.window, self.stride or self.window)
+
+    @property
+    def in_chat(self) -> bool:
+        return self.chat or self.system is not None
 
     @property
     def by_word(self) -> bool:
@@ -95,11 +127,21 @@ class Settings:
         return str(self.occurrence) if named else None
 
     @property
+    def template_fields(self) -> list[str]:
+        return [double or single for double, single in _PLACEHOLDER.findall(self.prompt_template)]
+
+    @property
+    def only_field(self) -> str | None:
+        """The template's field, if it has nothing else. Only that may hold ids or messages."""
+        return self.template_fields[0] if _PLACEHOLDER.fullmatch(self.prompt_template) else None
+
+    @property
     def fields(self) -> list[str]:
         """Those that every row must have."""
-        names = [double or single for double, single in _PLACEHOLDER.findall(self.prompt_template)]
-        names += [self.word_field] * self.by_word + list(filter(None, [self.occurrence_field]))
-        return list(dict.fromkeys(names))
+        others = [self.word_field if self.by_word else None, self.occurrence_field]
+        return list(dict.fromkeys([*self.template_fields, *filter(None, others)]))
 
-    def prompt_of(self, record: Record) -> str:
+    def prompt_of(self, record: Record) -> GivenPrompt:
+        if self.only_field:
+            return prompt_in(record, self.only_field)
         return _PLACEHOLDER.sub(lambda m: record.text(m[1] or m[2]), self.prompt_template)

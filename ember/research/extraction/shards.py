@@ -2,7 +2,9 @@
 
 import json
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import numpy as np
 
 from ember import Model, Site
 from ember.experiments import Job, PerPrompt
-from ember.research.arrays import Floats
+from ember.research.arrays import Doubles, Floats
+from ember.research.extraction.windows import Windows
 from ember.research.prompts import common_length, groups
 
 LOGITS = "logits"
@@ -20,19 +23,28 @@ SHARD_TOKENS = 2048
 _SHARD_VALUES = 1 << 23
 
 
-class Sample(NamedTuple):
+class Piece(NamedTuple):
+    """A sample, or one window of it. `positions` are the rows to keep, counted within `tokens`."""
+
+    sample: int
     tokens: list[int]
     positions: list[int]
+    is_last: bool
 
 
 class Shard(NamedTuple):
     first_sample: int
     first_row: int
-    samples: list[Sample]
+    pieces: list[Piece]
 
     @property
-    def numbers(self) -> range:
-        return range(self.first_sample, self.first_sample + len(self.samples))
+    def numbers(self) -> list[int]:
+        return [piece.sample for piece in self.pieces]
+
+    @property
+    def n_finished(self) -> int:
+        """How many samples end in it."""
+        return sum(piece.is_last for piece in self.pieces)
 
 
 class Task(NamedTuple):
@@ -40,6 +52,7 @@ class Task(NamedTuple):
 
     shapes: dict[str, tuple[int, ...]]
     pooling: str
+    windows: Windows | None
 
 
 class Rows(NamedTuple):
@@ -47,54 +60,113 @@ class Rows(NamedTuple):
     firings: list[int]
 
 
-def read_shards(folder: Path, task: Task) -> Iterator[Shard]:
-    """The cuts depend on the job alone, so a resumed run finds the same."""
-    row_values = sum(map(math.prod, task.shapes.values()))
-    shard, n_tokens = Shard(0, 0, []), 0
+def read_samples(folder: Path) -> Iterator[Piece]:
+    """Each sample whole."""
     with (
         (folder / "tokenization.jsonl").open() as first,
         (folder / "positions.jsonl").open() as second,
     ):
         for tokens, positions in zip(map(json.loads, first), map(json.loads, second), strict=True):
-            n_values = (positions["first_row"] - shard.first_row) * row_values
-            if n_tokens >= SHARD_TOKENS or n_values >= _SHARD_VALUES:
+            chosen = positions["selected_token_positions"]
+            yield Piece(tokens["sample_index"], tokens["token_ids"], chosen, True)
+
+
+def _pieces(whole: Piece, task: Task) -> list[Piece]:
+    """Only the windows that some array needs."""
+    if task.windows is None:
+        return [whole]
+    pieces, chosen = [], whole.positions
+    for read, new in task.windows.over(len(whole.tokens)):
+        own = chosen[bisect_left(chosen, new.start) : bisect_left(chosen, new.stop)]
+        if own or (LOGITS in task.shapes and read.stop == len(whole.tokens)):
+            tokens = whole.tokens[read.start : read.stop]
+            pieces.append(Piece(whole.sample, tokens, [at - read.start for at in own], False))
+    return [*pieces[:-1], pieces[-1]._replace(is_last=True)]
+
+
+def read_shards(folder: Path, task: Task) -> Iterator[Shard]:
+    """The cuts depend on the job alone, so a resumed run finds the same."""
+    row_values = sum(map(math.prod, task.shapes.values()))
+    shard, n_tokens, n_rows = Shard(0, 0, []), 0, 0
+    for whole in read_samples(folder):
+        for index, piece in enumerate(_pieces(whole, task)):
+            n_values = (n_rows - shard.first_row) * row_values
+            is_full = n_tokens >= SHARD_TOKENS or n_values >= _SHARD_VALUES
+            if is_full and (not index or task.pooling == "none"):  # A pooled row has one shard.
                 yield shard
-                shard, n_tokens = Shard(positions["sample_index"], positions["first_row"], []), 0
+                shard, n_tokens = Shard(piece.sample, n_rows, []), 0
             # Tokens that a sample shares with the one before it cost nothing.
-            ids, before = tokens["token_ids"], shard.samples[-1].tokens if shard.samples else []
-            n_tokens += max(1, len(ids) - common_length(before, ids))
-            shard.samples.append(Sample(ids, positions["selected_token_positions"]))
+            before = shard.pieces[-1].tokens if shard.pieces else []
+            n_tokens += max(1, len(piece.tokens) - common_length(before, piece.tokens))
+            n_rows += len(piece.positions) if task.pooling == "none" else piece.is_last
+            shard.pieces.append(piece)
     yield shard
 
 
-def _pooled(task: Task, site: Site, rows: Floats) -> Floats:
-    if task.pooling == "mean":
-        rows = rows.mean(axis=0, dtype=np.float64, keepdims=True).astype(np.float32)
-    if missing := task.shapes[site][-1] - rows.shape[-1]:  # Keys past the end of a short prompt.
-        unseen = -np.inf if site.stage == "scores" else 0
-        rows = np.pad(rows, [(0, 0), (0, 0), (0, missing)], constant_values=unseen)
-    return rows
+def _batches(model: Model, pieces: list[Piece]) -> Iterator[range]:
+    """No two windows of a sample share a call, where an experiment would see them as one."""
+    for group in groups(model, [piece.tokens for piece in pieces]):
+        cuts = [index for index in group[1:] if not pieces[index - 1].is_last]
+        yield from starmap(range, pairwise([group.start, *cuts, group.stop]))
+
+
+class _SiteRows:
+    """A site's rows of one shard."""
+
+    def __init__(self, task: Task, site: Site) -> None:
+        self._task, self._site = task, site
+        self.rows: list[Floats] = []
+        self._sum: Doubles | None = None
+        self._count = 0
+
+    def add(self, piece: Piece, rows: Floats) -> None:
+        rows = rows[: len(piece.positions)]
+        if self._task.pooling == "mean":
+            # Row by row, so that the sum does not depend on where windows end.
+            terms = rows if self._sum is None else np.concatenate([self._sum, rows])
+            self._sum = terms.sum(axis=0, dtype=np.float64, keepdims=True)
+            self._count += len(rows)
+            if not piece.is_last:
+                return
+            rows = (self._sum / self._count).astype(np.float32)
+            self._sum, self._count = None, 0
+        if missing := self._task.shapes[self._site][-1] - rows.shape[-1]:
+            unseen = -np.inf if self._site.stage == "scores" else 0  # Keys past a prompt's end.
+            rows = np.pad(rows, [(0, 0), (0, 0), (0, missing)], constant_values=unseen)
+        self.rows.append(rows)
 
 
 def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Rows:
     """The job is one call: an experiment was told of all prompts, and a sequence is a sample."""
     shard, whole = work
-    pieces: dict[str, list[Floats]] = {name: [] for name in task.shapes}
-    firings = []
-    for group in groups(model, [sample.tokens for sample in shard.samples]):
-        prompts, positions = zip(*shard.samples[group.start : group.stop], strict=True)
+    sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
+    logits, firings = [], []
+    for batch in _batches(model, shard.pieces):
+        pieces = shard.pieces[batch.start : batch.stop]
         runs = model.run_batch(
-            prompts,
-            task.shapes.keys() - {LOGITS},
+            [piece.tokens for piece in pieces],
+            sites,
             "last" if LOGITS in task.shapes else "none",
-            part := whole.part(group),
-            positions=PerPrompt(positions),
+            part := whole.part(batch),
+            # A window that is read for its logits alone must still name a row.
+            positions=PerPrompt([piece.positions or [-1] for piece in pieces]),
         )
         firings.append(part.firings)
-        for run in runs:
+        for piece, run in zip(pieces, runs, strict=True):
             for site, values in run.captures.items():
-                pieces[site].append(_pooled(task, site, values))
-            if LOGITS in pieces:
-                pieces[LOGITS].append(run.logits)
-    arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
+                sites[site].add(piece, values)
+            if LOGITS in task.shapes and piece.is_last:
+                logits.append(run.logits)
+    arrays = {name: np.concatenate(each.rows) for name, each in sites.items()}
+    if logits:
+        arrays[LOGITS] = np.concatenate(logits)
     return Rows(arrays, list(map(sum, zip(*firings, strict=True))))
+
+
+def count_non_finite(arrays: dict[str, Floats]) -> int:
+    """Minus infinity is the proper score of a key that a query does not see."""
+    count = 0
+    for name, rows in arrays.items():
+        proper = rows < np.inf if Site(name).stage == "scores" else np.isfinite(rows)
+        count += rows.size - int(np.count_nonzero(proper))
+    return count

@@ -1,7 +1,7 @@
 """The folder beside the output in which a run is built, and from which a killed run resumes.
 
 OUT.partial/job.json    what the run is
-OUT.partial/done/N      the shard that begins at sample N is on disk, with its bytes' hashes
+OUT.partial/done/N      the shard that begins at row N is on disk, with its bytes' hashes
 OUT.partial/run/        becomes OUT, by one rename
 """
 
@@ -123,11 +123,11 @@ class StagingDir:
             _sync(file)
         return Written(name, start, data.nbytes, hashlib.sha256(data).hexdigest())
 
-    def mark_done(self, first_sample: int, notes: Json, written: list[Written]) -> None:
-        write_json(self._done / str(first_sample), notes | {"written": written})
+    def mark_done(self, first_row: int, notes: Json, written: list[Written]) -> None:
+        write_json(self._done / str(first_row), notes | {"written": written})
 
-    def is_done(self, first_sample: int) -> bool:
-        return (self._done / str(first_sample)).exists()
+    def is_done(self, first_row: int) -> bool:
+        return (self._done / str(first_row)).exists()
 
     def notes(self) -> Iterator[Json]:
         """Of each finished shard."""

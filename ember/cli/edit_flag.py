@@ -1,0 +1,113 @@
+"""The words of one `--edit` flag, and the edits that they stand for."""
+
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ember
+from ember.cli.arguments import index_list, number_list
+from ember.cli.prompt_flags import Form, prompts_in
+from ember.errors import EmberError, one_of, warn
+from ember.experiments import Noise, Scale, Zero
+from ember.experiments.edit_list import KINDS
+from ember.experiments.edits import Edit
+
+_FILE = "FILE.npy"
+_OPERANDS = {
+    "zero": None,
+    "scale": "FACTOR",
+    "noise": "SCALE",
+    "mean": "PROMPTS_FILE",
+    "add": _FILE,
+    "replace": _FILE,
+    "project-out": _FILE,
+}
+_WITH_A_NUMBER = {"scale": Scale, "noise": Noise}
+_TRUTH: dict[str, object] = {"true": True, "false": False}
+_AXES: dict[str, dict[str, object]] = {"axes": {"chosen": "chosen", "all": "all"}}
+# The options that settle a doubt, and the argument that each word gives.
+_READINGS: dict[str, dict[str, dict[str, object]]] = {
+    "add": _AXES,
+    "replace": _AXES,
+    "project-out": _AXES | {"subspace": _TRUTH},
+    "mean": {"first_position": {"apart": "apart", "included": "included"}, "chat": _TRUTH},
+}
+
+
+class EditFlag(NamedTuple):
+    kind: str
+    site: str
+    operand: str
+    options: dict[str, Any]
+
+    @property
+    def file(self) -> str | None:
+        return self.operand if self.operand and self.kind not in _WITH_A_NUMBER else None
+
+    def edits(self, model: ember.Model, form: Form) -> list[Edit]:
+        """`form` is how the command reads its own prompts."""
+        if self.kind == "mean":
+            return self._means(model, form)
+        return [self._edit()]
+
+    def _edit(self) -> Edit:
+        operands: list[object] = []
+        if self.kind in _WITH_A_NUMBER:
+            operands = [float(self.operand)]
+        elif self.file:
+            try:
+                operands = [np.load(self.file)]
+            except (OSError, ValueError, EOFError) as error:
+                raise EmberError(f"cannot read {self.file} as an NPY array: {error}") from error
+        return KINDS[self.kind](self.site, *operands, **self.options)
+
+    def _means(self, model: ember.Model, form: Form) -> list[Edit]:
+        from ember.research import mean_ablation
+
+        options = dict(self.options)
+        if (chat := options.pop("chat", None)) is None and form.chat:
+            warn(
+                f"text in {self.file} is read as it stands, though the prompt is in a chat. Add "
+                "chat=true to the edit to send it as messages too, or chat=false"
+            )
+        own = Form(chat=True, system=form.system) if chat else Form(ids=form.ids)
+        prompts = prompts_in(Path(self.operand), model, own)
+        return [*mean_ablation(model, prompts, self.site, **options)]
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"a seed is a whole number from 0, not {text!r}")
+    return int(text)
+
+
+_WHERE = {"heads": number_list, "neurons": number_list, "positions": index_list, "phase": str}
+
+
+def parse_edit(text: str) -> EditFlag:
+    """Checks all that can be checked without a model or a file."""
+    kind, *words = shlex.split(text) or [""]
+    one_of("an edit's first word", kind := kind.lower().replace("_", "-"), tuple(_OPERANDS))
+    parsers: dict[str, Any] = _WHERE | ({"seed": _seed} if kind == "noise" else {})
+    readings = _READINGS.get(kind, {})
+    plain, options = [], dict[str, Any]()
+    for word in words:
+        key, equals, value = word.lower().partition("=")
+        if not equals:
+            plain.append(word)
+            continue
+        one_of("an edit's option", key, (*parsers, *readings))
+        if key in options:
+            warn(f"an edit has {key}= more than once, and only the last counts: give it once")
+        if key in readings:
+            one_of(key, value, tuple(readings[key]))
+        options[key] = readings[key][value] if key in readings else parsers[key](value)
+    if len(plain) != 1 + bool(operand := _OPERANDS[kind]):
+        raise ValueError(f"expected '{kind} SITE {operand or ''}', and options such as heads=6,9")
+    if kind in _WITH_A_NUMBER:
+        _WITH_A_NUMBER[kind](plain[0], float(plain[1]), **options)
+    else:
+        Zero(plain[0], **{key: value for key, value in options.items() if key in _WHERE})
+    return EditFlag(kind, plain[0], plain[1] if operand else "", options)

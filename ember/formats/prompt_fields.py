@@ -1,0 +1,99 @@
+"""A prompt as a row or a flag gives it: text, token ids, or a conversation's messages."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+from ember.errors import EmberError, is_many, warn
+from ember.formats.records import PROMPT_FIELDS, Record
+
+#: A list holds either ids or messages.
+GivenPrompt = str | list[Any]
+
+_IDS = re.compile(r"\s*\[?[\s,]*(\d{1,10}([\s,]+\d{1,10})*)[\s,]*\]?\s*", re.ASCII)
+_WRITTEN_LIST = re.compile(r"""\[\s*(\d+(\s*,\s*\d+)+\s*\]$|\{\s*["'](role|content)["'])""")
+
+
+def is_conversation(prompt: GivenPrompt) -> bool:
+    return not isinstance(prompt, str) and isinstance(prompt[0], Mapping)
+
+
+def parse_ids(text: str) -> list[int]:
+    if not (found := _IDS.fullmatch(text)):
+        raise EmberError(f"expected token ids, such as 504,3575 or [504, 3575], not {text!r:.60}")
+    return list(map(int, re.findall(r"\d+", found[1])))
+
+
+def parse_messages(text: str) -> list[Any]:
+    """A JSON list of messages, or an object that has one under `messages`."""
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise EmberError(f"the messages are not JSON: {error}") from error
+    messages = parsed.get("messages") if isinstance(parsed, dict) else parsed
+    if not isinstance(messages, list) or not _all_are(Mapping, messages):
+        raise EmberError('expected messages such as [{"role": "user", "content": "Hello"}]')
+    return messages
+
+
+def _all_are(kind: type, items: object) -> bool:
+    listed = list(items) if is_many(items) else []
+    return bool(listed) and all(isinstance(x, kind) and not isinstance(x, bool) for x in listed)
+
+
+def _is_a_list_prompt(value: object) -> bool:
+    return not isinstance(value, set) and (_all_are(Integral, value) or _all_are(Mapping, value))
+
+
+def prompt_field(record: Record, name: str) -> str:
+    """`name`, or in a row without a `prompt` the field that stands for it."""
+    if name != "prompt":
+        return name
+    first, *others = [each for each in PROMPT_FIELDS if record.get(each) is not None] or [name]
+    for other in others:
+        if _is_a_list_prompt(record.get(other)):
+            warn(f"a row has both {first!r} and {other!r}, and {first!r} is used: keep only one")
+    return first
+
+
+def prompt_in(record: Record, name: str, text_is_ids: bool = False) -> GivenPrompt:
+    """A table has only text, so `tokens` and `messages` that stand for a prompt are parsed."""
+    field = prompt_field(record, name)
+    if is_many(value := record.get(field)):
+        if isinstance(value, Iterator):
+            value = list(value)
+        if not _is_a_list_prompt(value):
+            raise record.error(
+                f"the field {field!r} must be text or a number, or a list of token ids or of "
+                f"messages, not {value!r:.60}"
+            )
+        return list(value)
+    text = record.text(field)
+    try:
+        if field != name and field == "messages":
+            return parse_messages(text)
+        if field != name or text_is_ids:
+            return parse_ids(text)
+    except EmberError as error:
+        raise record.error(f"{field}: {error}") from error
+    if _WRITTEN_LIST.match(text):
+        warn(
+            f"the field {field!r} looks like ids or messages, but it is text and is read as text. "
+            "Use JSON Lines, with a list in that field"
+        )
+    return text
+
+
+def in_chat(prompt: GivenPrompt, system: str | None) -> list[Any]:
+    """Text becomes a user's message. Any `system` message goes first."""
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not is_conversation(prompt):
+        raise EmberError("token ids are read as they are, so they cannot be put in a chat")
+    if system is None:
+        return prompt
+    if prompt[0].get("role") == "system":
+        raise EmberError("the conversation has a system message already: give only one")
+    return [{"role": "system", "content": system}, *prompt]
