@@ -4,14 +4,24 @@ from ember.audit.comparison import Comparison, compare
 from ember.audit.replay import Replay, replay
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
+from ember.research.estimates import attribution_patching
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
 from ember.research.grids import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
 from ember.research.lens import Lens, logit_lens
 from ember.research.means import mean_ablation, mean_activations, resample_ablation
-from ember.research.metrics import Metric, kl_divergence, log_probability, logit_difference, loss
+from ember.research.metrics import (
+    Metric,
+    kl_divergence,
+    log_probability,
+    logit_difference,
+    loss,
+    probability_difference,
+)
+from ember.research.path_patching import PathPatch, path_patch
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
 from ember.research.sweeps import Sweep, sweep
+from ember.research.token_scores import Saliency, integrated_gradients, saliency
 
 __all__ = [
     "AblationSweep",
@@ -23,15 +33,19 @@ __all__ = [
     "Lens",
     "Metric",
     "PatchSweep",
+    "PathPatch",
     "Patterns",
     "Replay",
+    "Saliency",
     "Sweep",
     "ablation_sweep",
     "attention_patterns",
+    "attribution_patching",
     "compare",
     "direct_attribution",
     "extract",
     "head_scores",
+    "integrated_gradients",
     "kl_divergence",
     "log_probability",
     "logit_difference",
@@ -40,8 +54,11 @@ __all__ = [
     "mean_ablation",
     "mean_activations",
     "patch_sweep",
+    "path_patch",
+    "probability_difference",
     "replay",
     "resample_ablation",
+    "saliency",
     "steering_vector",
     "strength_sweep",
     "sweep",

@@ -18,7 +18,7 @@ from ember.experiments.lineup import Lineup
 from ember.experiments.protocol import Outcome
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.logits import select_logits
+from ember.plan.transforms.outputs import select_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, by_span, count_edits, expand_sites
@@ -105,6 +105,7 @@ class Variants:
     ) -> None:
         plan, self._session = backend.plan, backend.session()
         self._prompts, self._variants, self._background = prompts, variants, background
+        background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
         self._order = {site: i for i, site in enumerate(plan.sites)}
         self._captured = expand_sites(plan, capture)
         #: The columns to take from the logits, if the output head cannot be cut down to them.
