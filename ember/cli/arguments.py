@@ -15,9 +15,11 @@ _HELP_WIDTH = 78
 # Each has its function, which is imported only to be run, and a line for --help.
 SUBCOMMANDS = {
     "score": ("score:main", "each token's log-probability, and the perplexity"),
-    "patch": ("sweeps:patch", "activation patching, over heads, neurons or positions"),
-    "ablate": ("sweeps:ablate", "zero, mean or resample ablation, over the same"),
+    "patch": ("patch:exact", "activation patching, over heads, neurons or positions"),
+    "ablate": ("ablate:main", "zero, mean or resample ablation, over the same"),
     "path-patch": ("path_patch:main", "each head's effect along its paths to chosen receivers"),
+    "attribution-patch": ("patch:estimated", "estimate a patching sweep from gradients"),
+    "saliency": ("saliency:main", "each token's part in a metric, by gradients"),
     "lens": ("lens:main", "the logit lens"),
     "attribute": ("attribute:main", "direct attribution by head and MLP"),
     "attention": ("attention:patterns", "a prompt's attention patterns"),
@@ -39,6 +41,7 @@ _SAID_ONCE = {
     *("prompt", "prompt_file", "system", "continuation", "input", "samples", "config", "vector"),
     *("clean", "corrupt", "right", "wrong", "positive", "negative"),
     *("layers", "heads", "positions", "strengths", "messages", "mean_of", "resample_from"),
+    "baseline",
 }
 
 

@@ -24,7 +24,7 @@ def _parts(result: Attribution) -> Iterator[tuple[list[object], np.ndarray]]:
 def main(argv: list[str]) -> None:
     about = "Split a logit difference into what each head and MLP adds to it directly."
     parser, fields = Parser("ember attribute", about), ("prompt",)
-    cases.add_flags(parser, fields, kl=False)
+    cases.add_flags(parser, fields, kl=False, other_metrics=False)
     parser.add_argument("--top", type=at_least(1), default=10, metavar="N", help="rows shown (10)")
     reports.add_flags(parser, experiment=True)
     args = parser.parse_args(argv)

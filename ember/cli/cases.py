@@ -34,9 +34,18 @@ class Cases(NamedTuple):
     #: For each answer's field, every row's id, or for a log-probability its list of ids.
     answers: dict[str, list[Any]]
 
+    def metric_of(self, row: int) -> Metric:
+        """For a job that takes one prompt at a time."""
+        own = {field: [column[row]] for field, column in self.answers.items()}
+        if "wrong" in own:
+            return logit_difference(own["right"], own["wrong"])
+        return log_probability(PerPrompt(own["right"])) if own else self.metric
 
-def add_flags(parser: Parser, fields: Sequence[str], *, kl: bool) -> None:
-    """With `kl`, there is a choice of metrics."""
+
+def add_flags(
+    parser: Parser, fields: Sequence[str], *, kl: bool, other_metrics: bool = True
+) -> None:
+    """With `other_metrics` there is a choice beside the logit difference. `kl` is part of it."""
     group = parser.add_argument_group("prompts: one from flags, or many from a file")
     add = group.add_argument
     for flags, about in (_PROMPT_FLAGS[field] for field in fields):
@@ -48,9 +57,10 @@ def add_flags(parser: Parser, fields: Sequence[str], *, kl: bool) -> None:
     prompt_flags.add_input_format(group)
     prompt_flags.add_form(group)
     add("--exact-answers", action="store_true", help="never put a space before an answer")
-    if kl:
-        about = "logit-difference (the default), log-probability of --right, loss or kl"
-        add("--metric", type=_metric_name, choices=_METRICS, metavar="NAME", help=about)
+    if other_metrics:
+        names = [name for name in _METRICS if kl or name != "kl"]
+        about = f"{', '.join(names)} (default: the first). The log-probability is of --right"
+        add("--metric", type=_metric_name, choices=names, metavar="NAME", help=about)
     parser.set_defaults(metric="logit-difference")
 
 

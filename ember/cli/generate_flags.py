@@ -21,7 +21,7 @@ _USAGE = "ember [-m MODEL] [-p PROMPT] [options]\n       ember COMMAND [--help] 
 
 def _parser() -> Parser:
     about = "Continue a prompt. The generated text goes to stdout, and all else to stderr."
-    commands = "".join(f"\n  {name:14}{line}" for name, (_, line) in SUBCOMMANDS.items())
+    commands = "".join(f"\n  {name:19}{line}" for name, (_, line) in SUBCOMMANDS.items())
     parser = Parser("ember", f"{about}\n\ncommands:{commands}", _USAGE)
     parser.add_argument("-V", "--version", action="version", version=f"ember {ember.__version__}")
 

@@ -5,6 +5,7 @@ from collections import Counter
 import ember
 from ember import _cpu
 from ember.api.model import parts_of
+from ember.backends.capacity import cpu_name
 from ember.backends.cpu import kernels as cpu
 from ember.cli.arguments import Parser
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, add_type, gpu_options
@@ -32,6 +33,7 @@ def main(argv: list[str]) -> None:
     facts: dict[str, object] = {
         "ember": ember.__version__,
         "arithmetic version": ARITHMETIC_VERSION,
+        "CPU": cpu_name(),
         "CPU level": choose_level(),
         "available levels": ", ".join(_cpu.supported_levels()),
         "OpenMP": "yes" if _cpu.OPENMP else "no: ember starts threads of its own",

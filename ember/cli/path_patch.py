@@ -1,12 +1,12 @@
 """`ember path-patch`."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
-from ember.cli import cases, experiment_flags, reports
-from ember.cli.arguments import Parser, add_scheduler, at_least, checked, joined, number_list
+from ember.cli import cases, experiment_flags, grids, reports
+from ember.cli.arguments import Parser, checked, number_list
+from ember.experiments import Job
 from ember.research import path_patch
 from ember.research.path_patching import Receiver
 
@@ -20,18 +20,11 @@ def _receiver(text: str) -> Receiver:
     return (found[1], number_list(found[2])) if found[2] else found[1]
 
 
-def _indices(text: str) -> list[int]:
-    """Such as 0,4-7,-1."""
-    numbers = []
-    for item in text.split(","):
-        numbers += [int(item)] if re.fullmatch(r"\s*-[0-9]+\s*", item) else number_list(item)
-    return numbers
-
-
 def _parser() -> Parser:
     about = (
         "Corrupt each head's paths to the logits, or to chosen receivers, and measure. The other "
-        "heads are frozen on the way, and MLPs are recomputed."
+        "heads are frozen on the way, and MLPs are recomputed. --layers and --positions are "
+        "those of the heads that send."
     )
     parser = Parser("ember path-patch", about)
     cases.add_flags(parser, _FIELDS, kl=True)
@@ -43,37 +36,24 @@ def _parser() -> Parser:
     )
     add("--to", type=checked(_receiver), action="append", metavar="RECEIVER", help=about)
     add("--freeze-mlps", action="store_true", help="freeze the MLPs on the way too")
-    about = "the senders' layers, such as 0,4-7 (default: all)"
-    add("--layers", type=checked(_indices), metavar="LIST", help=about)
-    about = "where a sender is corrupted; -1 is the last position (default: all)"
-    add("--positions", type=checked(_indices), metavar="LIST", help=about)
-    add("--top", type=at_least(1), default=10, metavar="N", help="rows shown (10)")
-    add("--checkpoint", type=Path, metavar="FILE", help="keep progress here, to go on after a kill")
-    add_scheduler(group)
-    reports.add_flags(parser, experiment=True)
+    grids.add_cells(group)
+    grids.add_long_run(group)
+    grids.add_last_groups(parser)
     return parser
 
 
 def main(argv: list[str]) -> None:
     parser = _parser()
-    args = parser.parse_args(joined(joined(argv, "--positions"), "--layers"))
+    args = parser.parse_args(argv)
     records = cases.records(parser, args, _FIELDS)
-    model = reports.load(parser, args, args.input, args.checkpoint)
+    model = reports.load(parser, args, args.input)
     (clean, corrupt), metric, answers = cases.tokenized(model, args, records, _FIELDS)
+    options = grids.options_of(args, model)
+    to = args.to or "logits"
     result = path_patch(
-        model,
-        clean,
-        corrupt,
-        args.to or "logits",
-        metric=metric,
-        freeze_mlps=args.freeze_mlps,
-        layers=args.layers,
-        positions=args.positions,
-        experiment=experiment_flags.experiment_of(args, model),
-        progress=True,
-        scheduler=args.scheduler,
-        checkpoint=args.checkpoint,
+        model, clean, corrupt, to, metric=metric, freeze_mlps=args.freeze_mlps, **options
     )
+    experiment_flags.report_edits(options["experiment"])
 
     good, bad = result.clean.mean(), result.corrupt.mean()
     print(f"Mean {result.metric} of {len(clean)} pair(s): clean {good:.3f}, corrupt {bad:.3f}")
@@ -91,4 +71,5 @@ def main(argv: list[str]) -> None:
     header = ["prompt", "layer", "head", "value", "clean", "corrupt", "change"]
     inputs = {"clean_tokens": clean, "corrupt_tokens": corrupt} | answers
     found = vars(result) | {"positions": args.positions, "change": change}
+    found["experiment"] = Job(model, options["experiment"]).describe()
     reports.save(args, model, inputs | found, header, rows, result.plot)

@@ -34,7 +34,7 @@ def add_flags(parser: Parser, *, plot: bool = True, experiment: bool = False) ->
 def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -> ember.Model:
     """After checking that the flags agree, and that every output can be written."""
     prompt_flags.form_of(args)
-    outputs = [args.json, args.csv, args.plot]
+    outputs = [args.json, args.csv, args.plot, vars(args).get("checkpoint")]
     check_outputs(outputs, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
     if args.plot:
         plots.check_target(args.plot)

@@ -1,0 +1,134 @@
+"""`ember saliency`: how much each token of a prompt matters, by gradients."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import ember
+from ember.cli import cases, experiment_flags, prompt_flags, reports
+from ember.cli.arguments import Parser, at_least, note
+from ember.errors import EmberError
+from ember.experiments import Job
+from ember.formats.records import Record
+from ember.research import Saliency, integrated_gradients, saliency
+from ember.research.estimates import RULES
+from ember.research.progress import progress_bar
+from ember.research.prompts import require_pair
+from ember.research.token_scores import METHODS
+
+_FIELDS, _INTEGRATED, _STEPS = ("prompt",), "integrated_gradients", 32
+
+
+def _method(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+def _parser() -> Parser:
+    parser = Parser("ember saliency", "Score each token of a prompt by the gradient of a metric.")
+    cases.add_flags(parser, _FIELDS, kl=False)
+    add = parser.add_argument_group("scores").add_argument
+    methods = (*METHODS, _INTEGRATED)
+    about = f"{', '.join(methods)} (default: the first)"
+    add("--method", type=_method, choices=methods, default=methods[0], metavar="NAME", help=about)
+    about = "where the gradient is taken (default: 0:before_layer, the embeddings)"
+    add("--site", default="0:before_layer", metavar="SITE", help=about)
+    about = "for the gradient, unless it is integrated (default: exact)"
+    add("--rule", type=str.lower, choices=RULES, default="exact", help=about)
+    about = (
+        "a prompt of the same length to integrate from. A row of --input may have its own, in the "
+        "field baseline (default: zeros)"
+    )
+    add("--baseline", metavar="TEXT", help=about)
+    add("--steps", type=at_least(1), metavar="N", help=f"of the integral (default: {_STEPS})")
+    about = "show only each prompt's N largest scores (default: every token, in order)"
+    add("--top", type=at_least(1), metavar="N", help=about)
+    reports.add_flags(parser, experiment=True)
+    return parser
+
+
+def _baselines(
+    model: ember.Model, args: argparse.Namespace, records: list[Record], prompts: list[list[int]]
+) -> list[list[int] | None]:
+    form, found = prompt_flags.form_of(args), list[list[int] | None]()
+    shared = None if args.baseline is None else model.encode(form.prompt_of(args.baseline))
+    for record, prompt in zip(records, prompts, strict=True):
+        has_its_own = record.get("baseline") is not None
+        if has_its_own and shared:
+            raise record.error("it has a baseline, and --baseline is another: give only one")
+        baseline = form.ids_in(record, "baseline", model) if has_its_own else shared
+        try:
+            require_pair(model, prompt, baseline or prompt)
+        except EmberError as error:
+            raise record.error(f"a baseline must be as long as its prompt: {error}") from error
+        found.append(baseline)
+    if any(found) and not all(found):
+        raise records[found.index(None)].error("it has no baseline, though other rows have one")
+    return found
+
+
+def _rows(results: list[Saliency]) -> Iterator[reports.Row]:
+    for number, each in enumerate(results):
+        for at, cells in enumerate(zip(each.tokens, each.labels, each.scores, strict=True)):
+            yield [number, at, *cells[:2], float(cells[2])]
+
+
+def _print(result: Saliency, number: int, top: int | None) -> None:
+    line = f"Prompt {number}: {result.metric} {result.value:.3f}"
+    if result.baseline_value is not None:
+        line += f", at the baseline {result.baseline_value:.3f}"
+        line += f"; the scores add up to {result.scores.sum():.3f}"
+    print(line)
+    shown = [at for [at] in reports.largest(result.scores, top)] if top else None
+    rows = (
+        [at, repr(result.labels[at]), result.scores[at]]
+        for at in shown or range(len(result.tokens))
+    )
+    reports.print_table(["position", "token", "score"], rows)
+
+
+def main(argv: list[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    integrated = args.method == _INTEGRATED
+    if not integrated and (args.baseline is not None or args.steps):
+        parser.error(f"--baseline and --steps need --method {_INTEGRATED}")
+    if integrated and args.rule != "exact":
+        parser.error("integrated gradients add up only with --rule exact")
+    records = cases.records(parser, args, _FIELDS)
+    model = reports.load(parser, args, args.input)
+    given = cases.tokenized(model, args, records, _FIELDS)
+    [prompts], experiment = given.prompts, experiment_flags.experiment_of(args, model)
+    settings: dict[str, Any] = {"site": args.site}
+    settings |= {"steps": args.steps or _STEPS} if integrated else {"rule": args.rule}
+    baselines = _baselines(model, args, records, prompts) if integrated else []
+
+    results, alone = [], len(prompts) == 1
+    with progress_bar(not (integrated and alone), "scoring", len(prompts), "prompt") as bar:
+        for number, prompt in enumerate(prompts):
+            asked = model, prompt, given.metric_of(number)
+            options = settings | {"experiment": experiment}
+            if integrated:
+                results += [
+                    integrated_gradients(*asked, baselines[number], progress=alone, **options)
+                ]
+            else:
+                results += [saliency(*asked, args.method, **options)]
+            bar.update(1)
+
+    for number, result in enumerate(results):
+        _print(result, number, args.top)
+    if args.plot and not alone:
+        note("the plot is of the first prompt")
+    figures = {"method": args.method, "metric": given.metric.name} | settings | given.answers
+    figures |= {
+        "experiment": Job(model, experiment).describe(),
+        "tokens": prompts,
+        "labels": [each.labels for each in results],
+        "scores": [each.scores.tolist() for each in results],
+        "values": [each.value for each in results],
+    }
+    if integrated:
+        figures["baseline_tokens"] = baselines
+        figures["baseline_values"] = [each.baseline_value for each in results]
+    header = ["prompt", "position", "id", "token", "score"]
+    reports.save(args, model, figures, header, _rows(results), results[0].plot)
