@@ -38,6 +38,14 @@ def test_an_extraction_of_schema_2_opens():
     assert run["0:key"].shape == (2, 2, 16)
 
 
+def test_an_extraction_with_fields_of_version_1_opens():
+    assert validate_run(PINNED / "extraction-fields")["status"] == "pass"
+    run, model = Extraction(PINNED / "extraction-fields"), ember.load(PINNED / "llama.gguf")
+    assert run.field("label") == [1, "é"]
+    second_window = model.run(range(7, 13), ["1:after_layer"])["1:after_layer"]
+    assert_same_bits(np.array(run["1:after_layer"][-4:]), second_window[2:])
+
+
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("line", (PINNED / "gradients.txt").read_text().splitlines())
 def test_gradients_have_their_recorded_bits(line, level):

@@ -125,6 +125,11 @@ def index_list(text: str) -> list[int]:
     return numbers
 
 
+def site_list(text: str) -> list[str]:
+    """A comma after a number is within one name, as in 0,-1:heads."""
+    return re.split(r"(?<![\d\s])\s*,", text)
+
+
 def add_scheduler(flags: argparse._ActionsContainer) -> None:
     flags.add_argument("--scheduler", metavar="ADDRESS", help="share the work on a Dask cluster")
 

@@ -1,6 +1,7 @@
 """Prompts with their answers: one from flags, or many from a file."""
 
 import argparse
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +13,27 @@ from ember.errors import EmberError, check_ids, is_many, warn
 from ember.experiments import PerPrompt
 from ember.formats.prompt_fields import GivenPrompt, is_conversation, parse_ids
 from ember.formats.records import Record, read_records
-from ember.research import Metric, kl_divergence, log_probability, logit_difference, loss
+from ember.research import (
+    Metric,
+    kl_divergence,
+    log_probability,
+    logit_difference,
+    loss,
+    probability_difference,
+)
 from ember.research.metrics import token_of
 from ember.research.prompts import require_pair
 from ember.text.words import in_a_word, needs_a_space
 
 _ANSWERS = ("right", "wrong")
 # The answers that each metric needs.
-_METRICS = {"logit-difference": _ANSWERS, "log-probability": ("right",), "loss": (), "kl": ()}
+_METRICS = {
+    "logit-difference": _ANSWERS,
+    "probability-difference": _ANSWERS,
+    "log-probability": ("right",),
+    "loss": (),
+    "kl": (),
+}
 _PROMPT_FLAGS = {
     "prompt": (["-p", "--prompt"], "the text that an answer would follow"),
     "clean": (["--clean"], "a prompt that leads to the right answer"),
@@ -31,15 +45,21 @@ class Cases(NamedTuple):
     #: For each of the prompt fields, every row's tokens.
     prompts: list[list[list[int]]]
     metric: Metric
-    #: For each answer's field, every row's id, or for a log-probability its list of ids.
+    #: For each answer's field, every row's id for a logit difference, or else its list of ids.
     answers: dict[str, list[Any]]
 
     def metric_of(self, row: int) -> Metric:
         """For a job that takes one prompt at a time."""
         own = {field: [column[row]] for field, column in self.answers.items()}
-        if "wrong" in own:
-            return logit_difference(own["right"], own["wrong"])
-        return log_probability(PerPrompt(own["right"])) if own else self.metric
+        return _metric_for(own) if own else self.metric
+
+
+def _metric_for(answers: dict[str, list[Any]]) -> Metric:
+    if "wrong" not in answers:
+        return log_probability(PerPrompt(answers["right"]))
+    if is_many(answers["right"][0]):
+        return probability_difference(PerPrompt(answers["right"]), PerPrompt(answers["wrong"]))
+    return logit_difference(answers["right"], answers["wrong"])
 
 
 def add_flags(
@@ -59,7 +79,7 @@ def add_flags(
     add("--exact-answers", action="store_true", help="never put a space before an answer")
     if other_metrics:
         names = [name for name in _METRICS if kl or name != "kl"]
-        about = f"{', '.join(names)} (default: the first). The log-probability is of --right"
+        about = f"{', '.join(names)} (default: the first)"
         add("--metric", type=_metric_name, choices=names, metavar="NAME", help=about)
     parser.set_defaults(metric="logit-difference")
 
@@ -121,11 +141,30 @@ def _answer_ids(
     return [token_of(model, answer, size)]
 
 
+def _answer_set(
+    model: ember.Model, args: argparse.Namespace, prompt: GivenPrompt, given: Any
+) -> list[int]:
+    """Text is cut at commas and spaces. A list holds a text or an id for each token."""
+    if isinstance(given, str):
+        given = parse_ids(given) if args.ids else given.replace(",", " ").split()
+    ids = []
+    for each in given:
+        own = _answer_ids(model, args, prompt, each if isinstance(each, str) else [each])
+        if len(own) != 1:
+            raise EmberError(f"{each!r} must be one token, but it is {model.tokenizer.labels(own)}")
+        ids += own
+    if not ids:
+        raise EmberError("there is no token in it")
+    return ids
+
+
 def _answer(
     model: ember.Model, args: argparse.Namespace, record: Record, field: str, prompt: GivenPrompt
 ) -> list[int]:
     given = value if is_many(value := record.get(field)) else record.text(field)
     try:
+        if args.metric == "probability-difference":
+            return _answer_set(model, args, prompt, given)
         ids = _answer_ids(model, args, prompt, given)
     except EmberError as error:
         raise record.error(f"{field}: {error}") from error
@@ -157,11 +196,10 @@ def tokenized(
     by_field = [list(column) for column in zip(*prompts, strict=True)]
     if not answers:
         return Cases(by_field, loss() if args.metric == "loss" else kl_divergence(), {})
-    firsts = [model.tokenizer.labels(column[0]) for column in answers.values()]
-    more = ", and so on" if len(rows) > 1 else ""
-    if args.metric == "log-probability":
-        note(f"the log-probability is of {' '.join(map(repr, firsts[0]))}{more}")
-        return Cases(by_field, log_probability(PerPrompt(answers["right"])), answers)
-    note(f"the logit difference is {firsts[0][0]!r} minus {firsts[1][0]!r}{more}")
-    right, wrong = ([token for [token] in answers[field]] for field in _ANSWERS)
-    return Cases(by_field, logit_difference(right, wrong), {"right": right, "wrong": wrong})
+    sides = (" ".join(map(repr, model.tokenizer.labels(each[0]))) for each in answers.values())
+    said = " minus ".join(textwrap.shorten(side, 60) if len(side) > 60 else side for side in sides)
+    if args.metric == "logit-difference":
+        answers = {field: [token for [token] in column] for field, column in answers.items()}
+    metric, more = _metric_for(answers), ", and so on" if len(rows) > 1 else ""
+    note(f"the {metric.name} is {'' if 'wrong' in answers else 'of '}{said}{more}")
+    return Cases(by_field, metric, answers)

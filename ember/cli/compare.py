@@ -8,8 +8,9 @@ from pathlib import Path
 import ember
 from ember.api.model import parts_of
 from ember.audit.comparison import SiteDifference
-from ember.cli.arguments import Parser, checked, note
+from ember.cli.arguments import Parser, checked, note, site_list
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
+from ember.cli.prompt_flags import add_form, form_of
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
@@ -44,6 +45,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("reference", help=MODEL_HELP)
     add("other", nargs="?", help="a second file of the same model")
     add("-p", "--prompt", default=_PROMPT, metavar="TEXT", help="default: a short sentence")
+    add_form(parser)
     add = parser.add_argument_group("what is compared").add_argument
     add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
     add(
@@ -56,7 +58,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--type", "--types", type=checked(_pair), metavar="A,B", help=about)
     add(
         "--sites",
-        type=lambda text: text.split(","),
+        type=site_list,
         action="extend",
         metavar="SITE,...",
         help="such as '*:after_layer' (default: all)",
@@ -88,6 +90,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> None:
     args = _parse(argv)
+    prompt = form_of(args).prompt_of(args.prompt)
     sides = zip(args.sides, args.precisions, args.backends, strict=True)
     # The reference backend has no GPU. If both sides are on it, loading says so.
     placed = {"native" if "native" in args.backends else "reference": gpu_options(args)}
@@ -97,7 +100,7 @@ def main(argv: list[str]) -> None:
     ]
     check_outputs([args.json], inputs=[model.path for model in models])
     attribute = args.two_files and not args.no_attribution
-    result = compare(models[0], models[1], args.prompt, args.sites, attribute)
+    result = compare(models[0], models[1], prompt, args.sites, attribute)
     if args.prompt is _PROMPT:
         note(f"no --prompt given, so using {_PROMPT!r}")
     same_file = _is_same_file(*models)

@@ -1,12 +1,11 @@
 """`ember extract` and `ember validate-run`."""
 
 import argparse
-import re
 import tomllib
 from pathlib import Path
 
 from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
-from ember.cli.arguments import Parser, at_least, checked, index_list, note
+from ember.cli.arguments import Parser, at_least, checked, index_list, note, site_list
 from ember.errors import EmberError, warn
 from ember.formats.json_files import Json, json_text, read_json
 from ember.research import extract, validate_run
@@ -34,11 +33,6 @@ _FIXED = {"dtype": "f32", "output_format": "npy"}
 
 def _occurrence(text: str) -> int | str:
     return int(text) if text.strip().lstrip("-").isdecimal() else text
-
-
-def _site_list(text: str) -> list[str]:
-    """A comma after a number is within one name, as in 0,-1:heads."""
-    return re.split(r"(?<![\d\s])\s*,", text)
 
 
 def _names(text: str) -> list[str]:
@@ -74,7 +68,7 @@ def _parser() -> Parser:
         help="outputs of 0,4-7,-1 (default: all)",
     )
     about = "such as '*:heads'. Both flags may be repeated"
-    add("--sites", type=_site_list, action="extend", metavar="LIST", help=about)
+    add("--sites", type=site_list, action="extend", metavar="LIST", help=about)
     about = f"{', '.join(POSITIONS)} (default: prompt_final)"
     add("--token-position", type=str.lower, choices=POSITIONS, metavar="WHICH", help=about)
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")

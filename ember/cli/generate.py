@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import ember
 from ember.api.generation import read_to_end
@@ -19,7 +20,7 @@ from ember.cli.conversation import converse, describe_timings
 from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
 from ember.cli.model_flags import check_arch, load_model
-from ember.cli.prompt_flags import read_prompt
+from ember.cli.prompt_flags import form_of, read_any_prompt, read_prompt
 from ember.errors import EmberError
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
@@ -39,14 +40,15 @@ def main(argv: list[str]) -> None:
         for text in _DEMO_PROMPTS:
             note(f"prompt: {text}")
             job.generate(job.prompt_of(text))
+    elif args.whole_prompt:
+        if (whole := read_any_prompt(args)) is None:
+            raise EmberError("give the ids with -p or --prompt-file, or pipe them in")
+        job = _Job(args)
+        job.run(job.ids_of(list(form_of(args).prompt_of(whole))))
     else:
         given = read_prompt(args)
         job = _Job(args)
-        prompt = job.prompt_of("The" if given is None else given)
-        if args.dump_logits or args.dump_layers:
-            job.dump(prompt)
-        else:
-            job.generate(prompt)
+        job.run(job.prompt_of("The" if given is None else given))
 
 
 class _Job:
@@ -62,7 +64,7 @@ class _Job:
         self.media += map(ember.Audio, args.audio)
         self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
-        check_apart(outputs, [*inputs, *args.image, *args.audio])
+        check_apart(outputs, [*inputs, args.messages, *args.image, *args.audio])
         check_arch(args.arch, self.model)
         self.experiment = experiment_flags.experiment_of(args, self.model)
         self.limit = self.model.context(args.max_seq_len).n_ctx
@@ -84,6 +86,19 @@ class _Job:
             return self.model.encode([*self.media, text]) if self.media else text
         content = [*self.media, text] if self.media else text
         return self.model.tokenize_chat([*self.opening, {"role": "user", "content": content}])
+
+    def ids_of(self, whole: list[Any]) -> list[int]:
+        """Of ids or messages. As in `Model.chat`, the assistant's turn follows the messages."""
+        if not self.args.messages:
+            return self.model.encode(whole)
+        parts_of(self.model).reader.refuse_if_far_too_long(whole, self.limit)
+        return self.model.tokenize_chat(whole)
+
+    def run(self, prompt: str | list[int]) -> None:
+        if self.args.dump_logits or self.args.dump_layers:
+            self.dump(prompt)
+        else:
+            self.generate(prompt)
 
     def _check_length(self, prompt: str | list[int], to_generate: int) -> None:
         ids, limit = self.model.tokenize(prompt) if isinstance(prompt, str) else prompt, self.limit

@@ -33,8 +33,7 @@ def _parser() -> Parser:
 
     group = parser.add_argument_group("generation")
     add = group.add_argument
-    prompt_flags.add_prompt(group, ", or else The")
-    prompt_flags.add_chat(group)
+    prompt_flags.add_any_prompt(group, ", or else The")
     add("-n", "--max-tokens", type=at_least(0), metavar="N", help="default: 20, or 256 in a chat")
     add(
         "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
@@ -102,6 +101,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         )
     if (args.image or args.audio) and (args.interactive or args.demo):
         parser.error("--image and --audio belong to one prompt, so not with -i or --demo")
+    args.whole_prompt = args.ids or args.messages is not None
+    if args.whole_prompt and (args.interactive or args.demo or args.image or args.audio):
+        parser.error("--ids and --messages give a whole prompt, so not with -i, --demo or media")
     if args.delay_ms > 60_000:
         parser.error("--delay-ms must be at most 60000")
     if args.logprobs is not None and not args.json:
@@ -110,7 +112,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--json prints what is generated, so it is not allowed with a dump")
     if any(stop and not stop.replace("\\n", "") for stop in args.stop):
         warn(r"--stop takes \n as two characters. Write $'\n' to stop at a line end")
-    args.chat = prompt_flags.form_of(args).chat
+    args.chat = prompt_flags.form_of(args).chat or args.messages is not None
     if args.demo:
         args.temperature = 0
     args.sampler = sampler_flags.chain_of(parser, args)

@@ -50,7 +50,7 @@ def add_chat(flags: argparse._ActionsContainer) -> None:
 def add_form(flags: argparse._ActionsContainer) -> None:
     """What `form_of` reads."""
     add_chat(flags)
-    about = "prompts and answers are token ids, such as 504,3575"
+    about = "prompts and any answers are token ids, such as 504,3575"
     flags.add_argument("--ids", action="store_true", help=about)
 
 
@@ -77,11 +77,11 @@ def add_prompt(flags: argparse._ActionsContainer, default: str) -> argparse._Act
     return group
 
 
-def add_any_prompt(parser: Parser) -> None:
-    """What `require_prompt` reads."""
+def add_any_prompt(flags: argparse._ActionsContainer, default: str = "") -> None:
+    """What `read_any_prompt` and `form_of` read."""
     about = "a conversation, as a JSON list of messages, or - for stdin"
-    add_prompt(parser, "").add_argument("--messages", metavar="FILE", help=about)
-    add_form(parser)
+    add_prompt(flags, default).add_argument("--messages", metavar="FILE", help=about)
+    add_form(flags)
 
 
 def read_prompt(args: argparse.Namespace) -> str | None:
@@ -110,15 +110,22 @@ def _read_text(name: str | None) -> str:
         raise EmberError(f"{name or 'stdin'} is not UTF-8 text: {error}") from error
 
 
+def read_any_prompt(args: argparse.Namespace) -> GivenPrompt | None:
+    """As `read_prompt`, or else the conversation of --messages."""
+    if args.messages is None:
+        return read_prompt(args)
+    if args.ids:
+        raise EmberError("--messages holds a conversation, so it cannot go with --ids")
+    text = _read_text(args.messages)
+    try:
+        return parse_messages(text)
+    except EmberError as error:
+        raise EmberError(f"{args.messages}: {error}") from error
+
+
 def require_prompt(parser: Parser, args: argparse.Namespace) -> GivenPrompt:
     form = form_of(args)
-    if (name := vars(args).get("messages")) is not None:
-        text = _read_text(name)
-        try:
-            return form.prompt_of(parse_messages(text))
-        except EmberError as error:
-            raise EmberError(f"{name}: {error}") from error
-    if (given := read_prompt(args)) is None:
+    if (given := read_any_prompt(args)) is None:
         parser.error("give the text with -p or --prompt-file, or pipe it in")
     return form.prompt_of(given)
 

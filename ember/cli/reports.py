@@ -45,7 +45,7 @@ def load_for_prompt(
     parser: Parser, args: argparse.Namespace
 ) -> tuple[ember.Model, GivenPrompt, experiment_flags.Chosen]:
     prompt = prompt_flags.require_prompt(parser, args)
-    model = load(parser, args, args.prompt_file, vars(args).get("messages"))
+    model = load(parser, args, args.prompt_file, args.messages)
     return model, prompt, experiment_flags.experiment_of(args, model)
 
 

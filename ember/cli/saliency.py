@@ -9,6 +9,7 @@ from ember.cli import cases, experiment_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least, note
 from ember.errors import EmberError
 from ember.experiments import Job
+from ember.formats.json_files import Json
 from ember.formats.records import Record
 from ember.research import Saliency, integrated_gradients, saliency
 from ember.research.estimates import RULES
@@ -72,6 +73,17 @@ def _rows(results: list[Saliency]) -> Iterator[reports.Row]:
             yield [number, at, *cells[:2], float(cells[2])]
 
 
+def _figures(results: list[Saliency]) -> Json:
+    return {
+        "method": results[0].method,
+        "metric": results[0].metric,
+        "tokens": [each.tokens for each in results],
+        "labels": [each.labels for each in results],
+        "scores": [each.scores.tolist() for each in results],
+        "values": [each.value for each in results],
+    }
+
+
 def _print(result: Saliency, number: int, top: int | None) -> None:
     line = f"Prompt {number}: {result.metric} {result.value:.3f}"
     if result.baseline_value is not None:
@@ -102,31 +114,27 @@ def main(argv: list[str]) -> None:
     settings |= {"steps": args.steps or _STEPS} if integrated else {"rule": args.rule}
     baselines = _baselines(model, args, records, prompts) if integrated else []
 
+    options: dict[str, Any] = settings | {"experiment": experiment}
     results, alone = [], len(prompts) == 1
     with progress_bar(not (integrated and alone), "scoring", len(prompts), "prompt") as bar:
         for number, prompt in enumerate(prompts):
-            asked = model, prompt, given.metric_of(number)
-            options = settings | {"experiment": experiment}
+            metric = given.metric_of(number)
             if integrated:
-                results += [
-                    integrated_gradients(*asked, baselines[number], progress=alone, **options)
-                ]
+                baseline = baselines[number]
+                found = integrated_gradients(
+                    model, prompt, metric, baseline, progress=alone, **options
+                )
             else:
-                results += [saliency(*asked, args.method, **options)]
+                found = saliency(model, prompt, metric, args.method, **options)
+            results.append(found)
             bar.update(1)
 
     for number, result in enumerate(results):
         _print(result, number, args.top)
     if args.plot and not alone:
         note("the plot is of the first prompt")
-    figures = {"method": args.method, "metric": given.metric.name} | settings | given.answers
-    figures |= {
-        "experiment": Job(model, experiment).describe(),
-        "tokens": prompts,
-        "labels": [each.labels for each in results],
-        "scores": [each.scores.tolist() for each in results],
-        "values": [each.value for each in results],
-    }
+    figures = settings | given.answers | _figures(results)
+    figures["experiment"] = Job(model, experiment).describe()
     if integrated:
         figures["baseline_tokens"] = baselines
         figures["baseline_values"] = [each.baseline_value for each in results]

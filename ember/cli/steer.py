@@ -38,8 +38,7 @@ def _parser() -> Parser:
     add("--save-vector", type=Path, metavar="FILE", help="write it as a control-vector GGUF")
     group = parser.add_argument_group("generation")
     add = group.add_argument
-    prompt_flags.add_prompt(group, "")
-    prompt_flags.add_form(group)
+    prompt_flags.add_any_prompt(group)
     add(
         "--strengths",
         type=checked(_strengths),
@@ -86,7 +85,8 @@ def main(argv: list[str]) -> None:
     pair = [args.positive is not None, args.negative is not None]
     if all(pair) + bool(args.input) + bool(args.vector) != 1 or pair[0] != pair[1]:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
-    text = prompt_flags.read_prompt(args)
+    inputs = [args.input, args.vector, args.prompt_file, args.messages]
+    text = prompt_flags.read_any_prompt(args)
     if text is None and (args.json or args.csv or not args.save_vector):
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
     sampler = sampler_flags.chain_of(parser, args)
@@ -94,8 +94,8 @@ def main(argv: list[str]) -> None:
         if 0 in (args.layers or ()):
             raise EmberError("a control-vector file cannot hold a direction for layer 0")
         check_writable(args.save_vector, holds_control_vector(args.save_vector))
-        check_apart([args.save_vector], [args.input, args.vector, args.prompt_file])
-    model = reports.load(parser, args, args.input, args.vector, args.prompt_file, args.save_vector)
+        check_apart([args.save_vector], inputs)
+    model = reports.load(parser, args, *inputs, args.save_vector)
     vector = _vector(args, model)
     if args.save_vector:
         vector.save(args.save_vector)

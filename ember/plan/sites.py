@@ -40,14 +40,18 @@ class Site(str):
     def in_every_layer(self) -> str:
         return re.sub(r"\d+:", "*:", self)
 
+    @property
+    def tidied(self) -> Site:
+        """Without capitals, spaces and leading zeros. It may still be no site of a model."""
+        return Site(re.sub(r"(^|(?<=[.,-]))0+(?=\d)", "", "".join(self.lower().split())))
+
 
 # Two sites that are ember's own: where embedding rows replace tokens', and an encoder's input.
 EMBEDDING, INPUT = Site("embedding"), Site("input")
 
 
 def tidy(name: str) -> Site:
-    """A name as it was typed, less capitals, spaces and leading zeros. It may still be wrong."""
-    return Site(re.sub(r"(^|(?<=[.,-]))0+(?=\d)", "", "".join(name.lower().split())))
+    return Site(name).tidied
 
 
 def _layers_named(name: str) -> str:

@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 import subprocess
 import sys
@@ -145,6 +146,9 @@ def test_info_and_version(cli, model, monkeypatch):
     code, out, _ = cli("info", model.path, prefix=())
     facts = dict(re.split(r":\s+", line, maxsplit=1) for line in out.splitlines())
     assert code == 0
+    listed = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    brand = re.search(r"^model name\s*: (.*)", listed, re.MULTILINE)
+    assert facts["CPU"].startswith(brand[1] if brand else platform.machine())
     assert (facts["CPU level"], facts["layers"], facts["tensors"]) == (
         "portable",
         "2",

@@ -106,7 +106,7 @@ def test_a_part_of_a_sweep_has_its_true_layers_and_positions(run, model):
         donor = model.run(clean, ["1:before_layer"], experiment=behind)
         patch = Patch("1:before_layer", donor, positions=position)
         assert float(row["value"]) == difference(model, corrupt, 3, 4, [behind, patch])
-        assert row["token"] == model.token_labels(clean)[position]
+        assert row["token"].removeprefix("'") == model.token_labels(clean)[position]
     assert sorted(line.split()[:2] for line in out.splitlines()[2:]) == [["1", "1"], ["1", "2"]]
     assert "the table has the first prompt's" in err
     assert (figures()["layers"], figures()["positions_by_prompt"]) == ([1], [[2, 1], [4, 3]])
@@ -166,7 +166,8 @@ def test_bad_sweeps(run, flags, code, message):
 
 
 def test_an_answer_after_a_chat_gets_no_space(run, chat_model):
-    right, wrong = (chat_model.tokenizer.labels(range(300)).index(each) for each in "ae")
+    right, wrong = (chat_model.tokenize(f"={letter}")[-1] for letter in "ae")
+    assert chat_model.tokenizer.labels([right, wrong]) == ["a", "e"]
     write_rows("in.jsonl", {"messages": CHAT, "right": "a", "wrong": "e"})
     typed = "-p", "xy", "--system", "s", "--right", "a", "--wrong", "e"
     for flags in (typed, ("--input", "in.jsonl")):
@@ -239,3 +240,62 @@ def test_extract(run, cli, chat_model):
     for site, values in alone.items():
         assert_same_bits(np.array(made[site]), values[-1:])
     assert "is reused" in cli("extract", "--config", "o/config.toml", *edits, prefix=())[2]
+
+
+def test_generation_steering_and_comparing_take_chats_and_ids(run, cli, chat_model):
+    ids = chat_model.encode(CHAT)
+    Path("chat.json").write_text(json.dumps({"messages": CHAT[1:]}))
+    greedy, expected = ("-n", 3, "-t", 0), chat_model.complete(ids, 3)
+    for flags in (["--messages", "chat.json", "--system", "s"], ["--ids", "-p", ids]):
+        code, out, _ = cli(*flags, *greedy, "--json", prefix=("-m", chat_model.path))
+        assert (code, json.loads(out)["tokens"]) == (0, expected.tokens)
+        sides = "--positive", "5", "--negative", "6", "--layers", 0, "--strengths", 0
+        run("steer", *flags, *sides, *greedy, *FILES, on=chat_model)
+        assert figures()["completions"][0]["text"] == expected.text
+    both, reports = ("compare", chat_model.path, "--json", "o.json"), []
+    for flags in (["-p", "xy", "--system", "s"], ["--ids", "-p", ids], ["-p", "xy"]):
+        assert cli(*flags, "--sites", "0,-1:heads", prefix=both)[0] == 0
+        reports.append(figures())
+    assert reports[0] == reports[1] != reports[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (["--ids"], 1, "give the ids"),
+        (["--ids", "-p", "5,99999"], 1, "token id 99999"),
+        (["--ids", "--demo"], 2, "a whole prompt"),
+        (["--ids", "--messages", "m.json"], 1, "cannot go with --ids"),
+        (["--messages", "m.json"], 1, "cannot read m.json"),
+    ],
+)
+def test_bad_whole_prompts(cli, flags, code, message):
+    result = cli(*flags)
+    assert (result[0], message in result[2]) == (code, True)
+
+
+def test_path_patching_takes_the_same_flags(run, chat_model):
+    flags = "--clean", "xy", "--corrupt", "xz", "--system", "s", "--metric", "log-probability"
+    flags += "--right", "xzy", "--layers", "-2--1", "--positions", "-1", "--checkpoint", "c"
+    out, err = run("path-patch", *flags, "--edit", "zero 0:heads heads=1", *FILES, on=chat_model)
+    answer = chat_model.tokenizer.encode_continuation("xzy")
+    score = chat_model.score(CHAT, Zero("0:heads", heads=1), continuation=answer)
+    assert figures()["clean"] == [pytest.approx(score.total, abs=1e-9)]
+    assert (figures()["experiment"]["name"], " fired " in err) == ("edits", True)
+    again, err = run("path-patch", *flags, "--edit", "zero 0:heads heads=1", on=chat_model)
+    assert (again, "reused from c" in err) == (out, True)
+
+
+def test_a_difference_between_sets_of_tokens(run, model):
+    x, y, z = model.encode("=xyz")[-3:]
+    [chances] = np.exp(log_softmax(model.run("x=").logits))
+    write_rows("in.jsonl", {"prompt": "x=", "right": ["x", z], "wrong": "y"})
+    flags = "--metric", "probability-difference", "--exact-answers", "--layers", 1, *FILES
+    for given in (["-p", "x=", "--right", "x, z", "--wrong", "y"], ["--input", "in.jsonl"]):
+        assert "is 'x' 'z' minus 'y'" in run("ablate", *given, *flags)[1]
+        assert figures()["baseline"] == [pytest.approx(chances[x] + chances[z] - chances[y])]
+        run("saliency", *given, *flags[:3], *FILES)
+        assert figures()["values"] == [pytest.approx(chances[x] + chances[z] - chances[y])]
+    typed = "ablate", "-p", "x=", "--wrong", "y", *flags, "--right"
+    assert "must be one token" in run(*typed, "x zy", code=1)[1]
+    assert "no token in it" in run(*typed, ",", code=1)[1]

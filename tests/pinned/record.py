@@ -1,16 +1,20 @@
-"""Records whichever manifests and caches beside it are missing. Those that exist must stay.
+"""Records whichever manifests, caches and extractions beside it are missing. The others stay.
 
 The three models have random weights. Between them they use every tensor type, but not every kernel:
 tests/kernels runs the rest, on every CPU level.
 """
 
+import hashlib
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import ember
-from ember.experiments import Add, Edits, ProjectOut, Replace, Scale, Zero, ZeroLayerOutput
+from ember.experiments import Add, Edits, Noise, ProjectOut, Replace, Scale, Zero, ZeroLayerOutput
+from ember.research import extract
+from ember.research.extraction.samples import Fnv1a
 
 HERE = Path(__file__).parent
 sys.argv = ["record.py"]
@@ -43,3 +47,17 @@ edits = [
     Replace("0:after_mlp", 0.25, neurons=[2]),
 ]
 record("llama-edits", model, Edits(edits))
+noise = Noise("-1:heads", 0.5, seed=3, positions=-1)
+record("llama-combined", model, [ZeroLayerOutput("0:mlp"), noise])
+
+if not (folder := HERE / "extraction-fields").exists():
+    samples = [{"prompt": "x y", "label": 1}, {"tokens": list(range(3, 13)), "label": "é"}]
+    options = {"layers": 1, "token_position": "all", "window": 6, "stride": 4}
+    extract(model, samples, folder, **options)
+    checksums = json.loads((folder / "checksums.json").read_text())
+    config = (folder / "config.toml").read_text()
+    hashes = [str(Fnv1a(text)) for text in (config, config.replace(f"{HERE}/", ""))]
+    for path in (folder / "manifest.json", folder / "config.toml"):  # Paths become relative.
+        path.write_text(path.read_text().replace(f"{HERE}/", "").replace(*hashes))
+        checksums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
+    (folder / "checksums.json").write_text(json.dumps(checksums, indent=2) + "\n")

@@ -10,6 +10,7 @@ from helpers import Probe, assert_same_bits
 
 import ember
 from ember.backends.cpu.backend import NativeSession
+from ember.backends.lowering import lower
 from ember.experiments import Edits, Zero
 from ember.research import Extraction, extract, validate_run
 from ember.research.extraction import shards
@@ -138,8 +139,8 @@ def test_it_batches_and_stops_at_the_deepest_layer(model, tmp_path, monkeypatch)
     passes, begin = [], NativeSession.begin
 
     def watched(self, plan, request, rows):
-        [segment] = lower_for(plan, request).segments
-        passes.append({op.layer for stage in segment.stages for op, _ in stage})
+        [segment] = lower(plan, request).schedule.segments
+        passes.append({task.op.layer for wave in segment.waves for task in wave})
         return begin(self, plan, request, rows)
 
     monkeypatch.setattr(NativeSession, "begin", watched)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ember import Site
 from ember.errors import EmberError, as_path, flag
 from ember.formats.json_files import Json, read_json
-from ember.plan.sites import Site, tidy
-from ember.plan.values import Floats
+from ember.research.arrays import Floats
 from ember.research.extraction.fields import FIELDS_VERSION
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
 
@@ -84,7 +84,7 @@ class Extraction:
         return list(self._arrays)
 
     def __getitem__(self, name: str) -> Floats:
-        if (entry := self._arrays.get(tidy(str(name)))) is None:
+        if (entry := self._arrays.get(Site(name).tidied)) is None:
             raise EmberError(f"{self.path} has no {name!r}, only {', '.join(self._arrays)}")
         try:
             array: Floats = np.load(self._file(entry.get("path")), mmap_mode="r")
