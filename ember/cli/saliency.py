@@ -7,14 +7,13 @@ from typing import Any
 import ember
 from ember.cli import cases, experiment_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least, note
-from ember.errors import EmberError
 from ember.experiments import Job
 from ember.formats.json_files import Json
 from ember.formats.records import Record
 from ember.research import Saliency, integrated_gradients, saliency
 from ember.research.estimates import RULES
 from ember.research.progress import progress_bar
-from ember.research.prompts import require_pair
+from ember.research.prompts import shown
 from ember.research.token_scores import METHODS
 
 _FIELDS, _INTEGRATED, _STEPS = ("prompt",), "integrated_gradients", 32
@@ -57,10 +56,11 @@ def _baselines(
         if has_its_own and shared:
             raise record.error("it has a baseline, and --baseline is another: give only one")
         baseline = form.ids_in(record, "baseline", model) if has_its_own else shared
-        try:
-            require_pair(model, prompt, baseline or prompt)
-        except EmberError as error:
-            raise record.error(f"a baseline must be as long as its prompt: {error}") from error
+        if baseline and len(baseline) != len(prompt):
+            raise record.error(
+                f"the prompt has {len(prompt)} tokens, {shown(model, prompt)}, but its baseline "
+                f"has {len(baseline)}, {shown(model, baseline)}"
+            )
         found.append(baseline)
     if any(found) and not all(found):
         raise records[found.index(None)].error("it has no baseline, though other rows have one")
@@ -90,10 +90,10 @@ def _print(result: Saliency, number: int, top: int | None) -> None:
         line += f", at the baseline {result.baseline_value:.3f}"
         line += f"; the scores add up to {result.scores.sum():.3f}"
     print(line)
-    shown = [at for [at] in reports.largest(result.scores, top)] if top else None
+    chosen = [at for [at] in reports.largest(result.scores, top)] if top else None
     rows = (
         [at, repr(result.labels[at]), result.scores[at]]
-        for at in shown or range(len(result.tokens))
+        for at in chosen or range(len(result.tokens))
     )
     reports.print_table(["position", "token", "score"], rows)
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from ember.errors import EmberError
+from ember.errors import EmberError, warn
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -28,6 +29,9 @@ def check_messages(messages: object) -> None:
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EmberError(f"message {i} must be a dict with a role")
+        role = message["role"]
+        if (usual := role.strip(" .").lower()) in _USUAL_ROLES and role != usual:
+            warn(f"a chat template takes the role {role!r} for another than {usual!r}: write that")
         content = message.get("content")
         is_result = message["role"] in ("tool", "ipython") and content is not None
         if not (isinstance(content, str | list) or is_result or "tool_calls" in message):

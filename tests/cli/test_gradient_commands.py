@@ -115,3 +115,9 @@ def test_bad_saliency(cli, model, flags, code, message):
     Path("in.csv").write_text("prompt,baseline,right,wrong\n5,6,3,4\n7,,3,4\n")
     result = cli("--input", "in.csv", "--ids", *flags, prefix=("saliency", "-m", model.path))
     assert (result[0], message in result[2]) == (code, True), result
+
+
+def test_a_baseline_of_another_length(cli, model):
+    flags = "-p", CLEAN, *ANSWERS, "--method", "integrated-gradients", "--baseline", "5,6"
+    code, _, err = cli(*flags, prefix=("saliency", "-m", model.path))
+    assert (code, "but its baseline has 2" in err) == (1, True)

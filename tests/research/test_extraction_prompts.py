@@ -10,6 +10,7 @@ import pytest
 from helpers import Probe, assert_same_bits
 
 import ember
+from ember.backends.cpu.backend import NativeSession
 from ember.experiments import Replace, Scale, Zero, ZeroLayerOutput
 from ember.research import Extraction, extract, validate_run
 from ember.research.extraction import shards
@@ -126,6 +127,26 @@ def test_doubts(model, tmp_path, sample, options, message):
         extract(model, [sample], tmp_path / "out", **options)
 
 
+def test_a_role_in_capitals_is_doubted(chat_model, tmp_path):
+    doubted = pytest.warns(UserWarning, match="the role 'User' for another than 'user'")
+    with doubted, pytest.raises(ember.EmberError, match="no such role"):  # Most templates take it.
+        extract(chat_model, [[said("User", "x")]], tmp_path / "out")
+
+
+def test_a_shared_start_is_computed_once(model, tmp_path, monkeypatch):
+    prompts, n_rows, begin = [[*DOCUMENT, n, 5] for n in range(3, 23)], [], NativeSession.begin
+    expected = np.stack([rows_of(model, prompt)[-1] for prompt in prompts])
+
+    def counted(self, plan, request, rows):
+        n_rows.append(len(rows.tokens))
+        return begin(self, plan, request, rows)
+
+    monkeypatch.setattr(NativeSession, "begin", counted)
+    run = extract(model, prompts, tmp_path / "out", layers=[1])
+    assert sum(n_rows) == len(DOCUMENT) + 2 * len(prompts)
+    assert_same_bits(np.array(run[SITE]), expected)
+
+
 def in_windows(model, ids, window, stride, experiment=None):
     """Each position's row, from a plain run of the first window that has it."""
     rows = {}
@@ -219,13 +240,13 @@ def test_only_unseen_keys_may_be_infinite(model, tmp_path):
 
 def test_other_fields_are_kept(model, tmp_path):
     first = {"Label": np.int64(1), "day": datetime.date(2020, 1, 2), "v": np.array([0.5, np.nan])}
-    samples = [{"id": "a", "prompt": "x", **first}, {"prompt": "y", "split": "test"}]
+    samples = [{"id": "a", "prompt": "x", **first}, {"prompt": "y", "split": "test", "v": "", 7: 0}]
     run = extract(model, samples, tmp_path / "out")
     assert [sample["fields"] for sample in run.samples()] == [
         {"Label": 1, "day": "2020-01-02", "v": [0.5, None]},
-        {"split": "test"},
+        {"split": "test", "v": None, "7": 0},
     ]
-    assert run.field("Label") == [1, None]
+    assert run.field("Label") == run.field("label") == [1, None]
     with pytest.raises(ember.EmberError, match="no field 'labels', only"):
         run.field("labels")
     assert extract(model, samples, tmp_path / "out").path == run.path

@@ -49,8 +49,8 @@ def other_fields(record: Record, settings: Settings) -> Json:
     elif settings.only_field:
         left_out.append(prompt_field(record, settings.only_field))
     keys = {"", *map(field_key, left_out)}
-    names = (name for name in record.names if field_key(name) not in keys)
-    return {str(name): as_json(record.fields[name]) for name in names}
+    names = (str(name) for name in record.names if field_key(name) not in keys)
+    return {name: as_json(record.get(name)) for name in names}
 
 
 def quotes(value: object, texts: Iterable[str]) -> bool:
