@@ -71,8 +71,8 @@ def _estimate(
             job.add(part.firings)
             for number, donor, base in zip(group, donors, found, strict=True):
                 terms = {
-                    site: (donor.captures[site] - base.activations[site].astype(np.float64))
-                    * base[site]
+                    site: (donor.captures[site].astype(np.float64) - base.activations[site])
+                    * base[site].astype(np.float64)
                     for site in cells.sites
                 }
                 result.values[number] = base.value + cells.totals(number, terms)
