@@ -169,7 +169,9 @@ def test_an_extraction_has_the_same_arrays(offloaded, tmp_path):
 
 def test_a_pickled_model_keeps_its_placement(offloaded):
     again = pickle.loads(pickle.dumps(offloaded))
-    assert again._parts.backend.describe_device() == offloaded._parts.backend.describe_device()
+    assert (
+        again._parts.backend.describe()["device"] == offloaded._parts.backend.describe()["device"]
+    )
 
 
 def test_an_image_is_encoded_on_the_cpu_and_read_on_the_device(seeing_files, device):

@@ -116,7 +116,7 @@ def test_a_device_with_other_bits_is_refused(model, device, option, difference):
             "[i / 4], four * (ITEM_QUERIES == 1 ? 1.01f : 1))",
             "attention's output",
         ),
-        ("pair.y * extent.n_units + i]", "pair.y * extent.n_units]", "attention's pattern"),
+        ("pair.y * extent.n_units + i]", "pair.y * extent.n_units]", "attention's scores"),
         ("which == 1 ? w1 : w2", "w1", "matmul of 3 rows by 2"),
     ],
 )
@@ -147,7 +147,7 @@ def test_auto_takes_more_layers_as_there_is_more_room(tiny_file, device, leave_r
         except ember.EmberError:
             counts.append(0)
             continue
-        count = model._parts.backend.describe_device()["n_gpu_layers"]
+        count = model._parts.backend.describe()["device"]["n_gpu_layers"]
         if count not in counts:
             assert len(model.context(700).decode(IDS * 10, logits="all")) == 700
         counts.append(count)
@@ -158,7 +158,7 @@ def test_auto_takes_more_layers_as_there_is_more_room(tiny_file, device, leave_r
 
 def test_auto_allows_for_what_other_processes_use(tiny_file, device, monkeypatch):
     path, allocate = tiny_file("gemma3", "f16"), Device.allocate
-    full = ember.load(path, n_gpu_layers="auto", device=device)._backend.describe_device()
+    full = ember.load(path, n_gpu_layers="auto", device=device)._parts.backend.describe()["device"]
 
     def with_a_neighbour(self, n_bytes, what):
         if n_bytes > 5_900_000:
@@ -166,7 +166,9 @@ def test_auto_allows_for_what_other_processes_use(tiny_file, device, monkeypatch
         return allocate(self, n_bytes, what)
 
     monkeypatch.setattr(Device, "allocate", with_a_neighbour)
-    shared = ember.load(path, n_gpu_layers="auto", device=device)._backend.describe_device()
+    shared = ember.load(path, n_gpu_layers="auto", device=device)._parts.backend.describe()[
+        "device"
+    ]
     assert 0 < shared["n_gpu_layers"] < full["n_gpu_layers"] == 6
 
 
