@@ -4,8 +4,9 @@ A page holds PAGE positions of every layer. At a layer's `offset` lie, for each 
 keys[PAGE / GROUP][head_dim][GROUP], so that positions fill the lanes, and then
 values[PAGE][head_dim, padded to GROUP]. They are float32, or float16 if the step is `fast`.
 
-For one query: a score is a sum over head_dim in order, times `constant`; the softmax subtracts
-the largest score and sums key k into partial sum k % GROUP; an output is a sum over keys in order.
+For one query: a score is a sum over head_dim in order, times `constant`, under any soft `cap`; the
+softmax subtracts the largest score and sums key k into partial sum k % GROUP; an output is a sum
+over keys in order.
 Keys that a query cannot see never enter its sums, not even with weight zero.
 
 In these steps x_width, or width when x is the pattern, is heads * head_dim.
@@ -16,7 +17,7 @@ from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
     FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, prefetch_some,
-    store_halves, vadd, vexp, vf, vload, vload_n, vmax, vmul, vsplat, vstore, vsub,
+    store_halves, vadd, vexp, vf, vload, vload_n, vmax, vmul, vsoftcap, vsplat, vstore, vsub,
 )
 from ember._step cimport Pass, Step, pieces, rows_of
 
@@ -188,12 +189,20 @@ cdef void mix(const Queries *q) noexcept nogil:
                 mix_keys(q, j, 1, shared_end, min(q.end[j], stop))
 
 
+cdef void cap_scores(float *sums, int64_t first, int64_t end, const Step *step) noexcept nogil:
+    # Scales the sums and caps them, in whole vectors: `score` has written whole groups.
+    cdef int64_t k, start = first // GROUP * GROUP
+    cdef vf scale = vsplat(step.constant), cap = vsplat(step.cap)
+    for k from start <= k < end by LANES:
+        vstore(sums + k, vsoftcap(vmul(vload(sums + k), scale), cap))
+
+
 cdef void write_scores(
-    const float *sums, int64_t first, int64_t end, const Step *step, const Pass *p, float *out
+    const float *sums, int64_t first, int64_t end, float scale, const Pass *p, float *out
 ) noexcept nogil:
     cdef int64_t k
     for k in range(p.n_keys):
-        out[k] = sums[k] * step.constant if first <= k < end else <float>-INFINITY
+        out[k] = sums[k] * scale if first <= k < end else <float>-INFINITY
 
 
 cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries *q) noexcept nogil:
@@ -201,6 +210,7 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
     cdef const float *x = <float *>p.buffers[step.x]
     cdef float *out = <float *>p.buffers[step.out]
     cdef float *weights
+    cdef float scale = 1 if step.cap else step.constant
     if job != FROM_PATTERN:
         for i in range(q.count):
             memcpy(q.vectors + i * q.vector_stride, x + q.index[i] * d, d * sizeof(float))
@@ -209,12 +219,14 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
         weights = q.weights + i * q.weight_stride
         first = q.first[i]
         seen = (q.end[i] - first) * sizeof(float)
+        if step.cap:
+            cap_scores(weights, first, q.end[i], step)
         if job == TO_SCORES:
-            write_scores(weights, first, q.end[i], step, p, out + q.index[i] * p.n_keys)
+            write_scores(weights, first, q.end[i], scale, p, out + q.index[i] * p.n_keys)
         elif job == FROM_PATTERN:
             memcpy(weights + first, x + q.index[i] * p.n_keys + first, seen)
         else:
-            softmax(weights, first, q.end[i], step.constant)
+            softmax(weights, first, q.end[i], scale)
         if job == TO_PATTERN:
             memset(out + q.index[i] * p.n_keys, 0, p.n_keys * sizeof(float))
             memcpy(out + q.index[i] * p.n_keys + first, weights + first, seen)

@@ -25,6 +25,8 @@ cdef extern from "simd/slopes.h" nogil:
     vf silu_ratio(vf x)
     vf gelu_slope(vf x)
     vf gelu_ratio(vf x)
+    vf exact_gelu_slope(vf x)
+    vf exact_gelu_ratio(vf x)
     vf softcap_slope(vf x, vf cap)
 
 
@@ -154,7 +156,7 @@ cdef void layer_norm_gradient(
 
 
 cdef enum Slope:
-    SILU, SILU_RATIO, GELU, GELU_RATIO, SOFTCAP
+    SILU, SILU_RATIO, GELU, GELU_RATIO, EXACT_GELU, EXACT_GELU_RATIO, SOFTCAP
 
 
 cdef inline void times_slope(
@@ -174,6 +176,10 @@ cdef inline void times_slope(
             v = gelu_slope(v)
         elif slope == GELU_RATIO:
             v = gelu_ratio(v)
+        elif slope == EXACT_GELU:
+            v = exact_gelu_slope(v)
+        elif slope == EXACT_GELU_RATIO:
+            v = exact_gelu_ratio(v)
         else:
             v = softcap_slope(v, vsplat(step.constant))
         vstore_n(out_row(step, p, row) + i, vmul(v, vload_n(y + i, n - i)), n - i)
@@ -193,6 +199,16 @@ cdef void by_gelu(const Step *step, const Pass *p, int64_t row, char *scratch) n
 
 cdef void by_gelu_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     times_slope(GELU_RATIO, step, p, row)
+
+
+cdef void by_exact_gelu(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(EXACT_GELU, step, p, row)
+
+
+cdef void by_exact_gelu_ratio(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    times_slope(EXACT_GELU_RATIO, step, p, row)
 
 
 cdef void by_softcap(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -259,6 +275,22 @@ cdef void softmax_gradient(
             out[key] = x[key] * (y[key] - mean)
 
 
+cdef void cap_gradient(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # With x the scores before their cap: out = y times the cap's slope, over the keys seen.
+    cdef int64_t first = first_key(step, p.positions[row]), end = p.positions[row] + 1
+    cdef int64_t head, at, key
+    cdef const float *x = <float *>p.buffers[step.x]
+    cdef const float *y = <float *>p.buffers[step.y]
+    cdef float *out = <float *>p.buffers[step.out]
+    cdef vf slope
+    for head in range(step.width):
+        at = (row * step.width + head) * p.n_keys
+        memset(out + at, 0, p.n_keys * sizeof(float))
+        for key from first <= key < end by LANES:
+            slope = softcap_slope(vload_n(x + at + key, end - key), vsplat(step.cap))
+            vstore_n(out + at + key, vmul(slope, vload_n(y + at + key, end - key)), end - key)
+
+
 cdef inline void add_multiple(float factor, const float *x, float *out, int64_t n) noexcept nogil:
     cdef int64_t i
     cdef vf total
@@ -321,10 +353,13 @@ KERNELS = {
     "silu_ratio": (<uintptr_t>by_silu_ratio, 0),
     "gelu_slope": (<uintptr_t>by_gelu, 0),
     "gelu_ratio": (<uintptr_t>by_gelu_ratio, 0),
+    "exact_gelu_slope": (<uintptr_t>by_exact_gelu, 0),
+    "exact_gelu_ratio": (<uintptr_t>by_exact_gelu_ratio, 0),
     "softcap_slope": (<uintptr_t>by_softcap, 0),
     "spread": (<uintptr_t>spread, 0),
     "key_dots": (<uintptr_t>key_dots, <uintptr_t>count_rows),
     "softmax_gradient": (<uintptr_t>softmax_gradient, <uintptr_t>count_rows),
+    "cap_gradient": (<uintptr_t>cap_gradient, <uintptr_t>count_rows),
     "over_keys": (<uintptr_t>over_keys, <uintptr_t>count_rows),
     "over_queries": (<uintptr_t>over_queries, <uintptr_t>count_rows),
 }

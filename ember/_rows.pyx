@@ -7,7 +7,8 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vexp, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub,
+    GROUP, LANES, PARTS, group_sum, vadd, vexp, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
+    vstore_n, vsub,
 )
 from ember._step cimport Pass, Step, out_row, x_row
 
@@ -16,7 +17,6 @@ cdef extern from "simd/vector.h" nogil:
     vf vsilu(vf x)
     vf vgelu(vf x)
     vf vexact_gelu(vf x)
-    vf vsoftcap(vf x, vf cap)
 
 
 cdef inline float average(const float *x, int64_t n, bint squares) noexcept nogil:
@@ -68,10 +68,13 @@ cdef void layer_norm(const Step *step, const Pass *p, int64_t row, char *scratch
 cdef void angles(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out = the cosines, then the sines, of position * weight[i] quarter turns (float64).
     # Taylor series in float64 stand in for the C library, whose last bit varies by platform.
+    # With a `bias` of `offset` floats, both are multiplied by bias[position / window], or the last.
     cdef int64_t i, n = step.width // 2, quadrant
     cdef float *out = out_row(step, p, row)
-    cdef double quarters, whole, x, sine, cosine
+    cdef double quarters, whole, x, sine, cosine, length = 1
     cdef int k
+    if step.bias:
+        length = (<const float *>step.bias)[min(p.positions[row] // step.window, step.offset - 1)]
     for i in range(n):
         quarters = p.positions[row] * (<const double *>step.weight)[i]
         whole = rint(quarters)
@@ -86,20 +89,23 @@ cdef void angles(const Step *step, const Pass *p, int64_t row, char *scratch) no
             cosine, sine = -sine, cosine
         if quadrant & 2:
             cosine, sine = -cosine, -sine
-        out[i] = <float>cosine
-        out[n + i] = <float>sine
+        out[i] = <float>(cosine * length)
+        out[n + i] = <float>(sine * length)
 
 
 cdef inline void rotate(
     const Step *step, const Pass *p, int64_t row, int64_t spacing, int64_t partner
 ) noexcept nogil:
     # In each head, turns the pair at (i * spacing, i * spacing + partner) by angle i of y.
-    cdef int64_t head, i, at, n = step.head_dim // 2
+    # Only a head's first `offset` values are turned.
+    cdef int64_t head, i, at, n = step.offset // 2
     cdef const float *x = x_row(step, p, row)
-    cdef const float *cosine = <float *>p.buffers[step.y] + row * step.head_dim
+    cdef const float *cosine = <float *>p.buffers[step.y] + row * step.offset
     cdef const float *sine = cosine + n
     cdef float *out = out_row(step, p, row)
     cdef float a, b
+    if step.offset < step.head_dim and out != x:
+        memcpy(out, x, step.width * sizeof(float))
     for head in range(step.width // step.head_dim):
         for i in range(n):
             at = head * step.head_dim + i * spacing
@@ -114,7 +120,7 @@ cdef void rope_adjacent(const Step *step, const Pass *p, int64_t row, char *scra
 
 
 cdef void rope_halves(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
-    rotate(step, p, row, 1, step.head_dim // 2)
+    rotate(step, p, row, 1, step.offset // 2)
 
 
 cdef void columns(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:

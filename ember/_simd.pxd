@@ -27,6 +27,7 @@ cdef extern from "simd/vector.h" nogil:
     vf vfma(vf a, vf b, vf c)
     vf vmax(vf a, vf b)
     vf vexp(vf x)
+    vf vsoftcap(vf x, vf cap)
     float group_sum(const vf *parts)
     float largest_lane(vf v)
 

@@ -23,6 +23,7 @@ ctypedef struct Step:
     int64_t n_kv_heads
     int64_t window          # 0: every earlier key; -1: every key of the pass
     float constant
+    float cap               # a soft cap on attention's scores, or 0
 
 
 # One forward pass. The rows that want logits come first, so a step that only they need

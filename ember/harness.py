@@ -25,7 +25,7 @@ from ember.formats.vocabulary import TokenType
 from ember.text.generation_options import read_options
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import describe_tokenizer, vocabulary_of
-from ember.version import ARITHMETIC_VERSION, __version__
+from ember.version import __version__
 
 try:
     import lm_eval.models  # The harness registers its own models only if it finds none.
@@ -138,7 +138,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return {
             "ember_version": __version__,
             "ember_model": parts_of(self._model).identity.location,
-            "ember_arithmetic": [ARITHMETIC_VERSION, self._model.backend, self._model.precision],
+            "ember_arithmetic": list(self._model.arithmetic),
             "ember_experiment": self._job.describe(),
         }
 

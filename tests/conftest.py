@@ -62,7 +62,8 @@ def offloading(request):
 
             def engine(*arguments):
                 asked = BackendOptions(*arguments)
-                settled = asked.backend != "native" or asked[-2:] != (None, None)
+                placed = (asked.n_gpu_layers, asked.device) != (None, None)
+                settled = asked.backend != "native" or placed
                 return asked if settled else asked._replace(n_gpu_layers=layers, device=name)
 
             patch.setattr(sys.modules["ember.api.load"], "BackendOptions", engine)

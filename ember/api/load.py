@@ -24,6 +24,7 @@ def load(
     packed: bool = False,
     n_gpu_layers: GpuLayers | None = None,
     device: str | int | None = None,
+    long_rope: bool = False,
 ) -> Model:
     """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`, `owner/repo:Q4_K_M`) or a hub id.
 
@@ -35,12 +36,14 @@ def load(
     `numa` places threads on a machine with several nodes.
     `mmproj` is the projector for images or audio, which a converted hub model brings along.
     `packed` keeps a second copy of quantized matrices in memory, which speeds up short passes.
+    `long_rope` gives a LongRoPE model, such as Phi-4-mini, its long factors and its whole context.
 
     `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
     "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.
     """
+    packed, long_rope = flag("packed", packed), flag("long_rope", long_rope)
     options = BackendOptions(
-        threads, precision, backend, numa, flag("packed", packed), n_gpu_layers, device
+        threads, precision, backend, numa, packed, n_gpu_layers, device, long_rope
     )
     backends = options.backends()  # Before any download, since it checks the other arguments.
     path = find_model(source, type)

@@ -37,7 +37,7 @@ class Backends(NamedTuple):
 
 
 class BackendOptions(NamedTuple):
-    """The arguments of `load` that choose a backend, as they were given."""
+    """The arguments of `load` that say how a file is run, as they were given."""
 
     threads: int | None
     precision: Precision
@@ -46,6 +46,7 @@ class BackendOptions(NamedTuple):
     packed: bool
     n_gpu_layers: GpuLayers | None = None
     device: str | int | None = None
+    long_rope: bool = False
 
     def backends(self) -> Backends:
         one_of("precision", self.precision, PRECISIONS)
@@ -120,7 +121,7 @@ def open_model(
     path: Path, mmproj: Path | None, options: BackendOptions, backends: Backends
 ) -> LoadedModel:
     file, projector = open_gguf(path), None
-    plan = build_plan(file)
+    plan = build_plan(file, options.long_rope)
     if mmproj is not None:
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)

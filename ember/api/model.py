@@ -44,6 +44,7 @@ from ember.text.locating import find_text
 from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer, spell
+from ember.version import ARITHMETIC_VERSION
 
 
 class Model:
@@ -115,6 +116,12 @@ class Model:
     @property
     def precision(self) -> Precision:
         return self._parts.backend.precision
+
+    @property
+    def arithmetic(self) -> tuple[int | str, ...]:
+        """What decides a file's bits: arithmetic version, backend, precision, any "long_rope"."""
+        usual = ARITHMETIC_VERSION, self.backend, self.precision
+        return (*usual, "long_rope") if self._plan.long_rope else usual
 
     def describe(self) -> Json:
         """The sections `model`, `tokenizer` and `runtime` that a manifest of its runs has."""

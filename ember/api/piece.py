@@ -51,6 +51,7 @@ class Piece:
         plan = self._backend.plan
         self._plan = between(plan, start, end)
         self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
+        self._kept = slice(None)  # The columns of the plan's output that are the end.
         if head is not None:
             if len(self._end_shape) < 2 or len(self._start_shape) > 1:
                 raise EmberError(
@@ -58,7 +59,11 @@ class Piece:
                 )
             if (head := whole_number("head", head, 0)) >= (count := self._end_shape[0]):
                 raise EmberError(f"there is no head {head} at {end}, only 0 to {count - 1}")
-            self._plan, self._end_shape = select_head(self._plan, head), self._end_shape[1:]
+            [size] = self._end_shape = self._end_shape[1:]
+            if (narrow := select_head(self._plan, head)) is None:
+                self._kept = slice(head * size, (head + 1) * size)
+            else:
+                self._plan = narrow
 
     def _positions(self, positions: ArrayLike, n_rows: int) -> Indices:
         array, limit = np.asarray(positions), self._plan.info.context_length
@@ -72,7 +77,7 @@ class Piece:
         """From [rows, ...] of the start to [rows, ...] of the end. RoPE needs the `positions`."""
         x = _floats("values", values, self._start_shape)
         out = _run(self._backend, self._plan, {self._start: x}, self._positions(positions, len(x)))
-        return out.reshape(len(x), *self._end_shape)
+        return out[:, self._kept].reshape(len(x), *self._end_shape)
 
     def gradient(
         self, values: ArrayLike, positions: ArrayLike, at_end: ArrayLike, rule: Rule = "exact"
@@ -85,7 +90,9 @@ class Piece:
         )
         if len(seed) != len(x):
             raise EmberError(f"there are {len(x)} rows of values, but {len(seed)} of the gradient")
-        plan, given = self._plan.derive(transposed, rule), {self._start: x, SEED: seed}
+        whole = np.zeros((len(x), self._plan.output.width), np.float32)
+        whole[:, self._kept] = seed.reshape(whole[:, self._kept].shape)
+        plan, given = self._plan.derive(transposed, rule), {self._start: x, SEED: whole}
         return _run(self._backend, plan, given, self._positions(positions, len(x))).reshape(x.shape)
 
 

@@ -25,6 +25,7 @@ def describe_runtime(backend: Backend) -> Json:
         "arithmetic_version": ARITHMETIC_VERSION,
         "backend": backend.name,
         "precision": backend.precision,
+        **({"long_rope": True} if backend.plan.long_rope else {}),
         **own,
         "cpu_features_detected": [
             feature for each in _cpu.supported_levels() for feature in FEATURES[each]

@@ -112,6 +112,7 @@ def replay(
             mmproj=mmproj,
             n_gpu_layers=n_gpu_layers,
             device=device,
+            long_rope="long_rope" in runtime,
         )
     elif n_gpu_layers is not None or device is not None:
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
@@ -272,7 +273,7 @@ def _differing(recorded: Json, again: Json, /, *fields: str) -> Iterator[str]:
 
 
 def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
-    fields = ["runtime.backend", "runtime.precision", "projector.sha256"]
+    fields = ["runtime.backend", "runtime.precision", "runtime.long_rope", "projector.sha256"]
     fields += [f"execution.experiment.{key}" for key in ("name", "sites", "modifies_execution")]
     if again["execution"]["mode"] == "generate":  # What a reader sees must be what was run.
         fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p")]

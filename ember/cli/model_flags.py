@@ -73,6 +73,8 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     add_numa(group)
     about = "copy quantized weights into memory, which speeds up short prompts"
     group.add_argument("--packed", action="store_true", help=about)
+    about = "give a LongRoPE model, such as Phi-4-mini, its long factors and its whole context"
+    group.add_argument("--long-rope", action="store_true", help=about)
     add_gpu(group)
     return group
 
@@ -87,7 +89,7 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
         note(f"no --model given, so using {DEFAULT_MODEL}")
     source = DEFAULT_MODEL if args.model is None else args.model
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
-    options.update(gpu_options(args), type=args.type, packed=args.packed)
+    options.update(gpu_options(args), type=args.type, packed=args.packed, long_rope=args.long_rope)
     return ember.load(source, args.threads, **options)
 
 

@@ -78,6 +78,8 @@ def save(
     if args.json:
         about = parts_of(model).identity.location | {"path": str(model.path)}
         precision = model.precision
+        if "long_rope" in model.arithmetic:
+            about["long_rope"] = True
         lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
         write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)
     if args.csv:

@@ -1,13 +1,15 @@
-"""The families that can be converted. Gemma's two have a file of their own."""
+"""The families that can be converted. Llama's kin and Gemma's have files of their own."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
-from ember.convert.gemma import Gemma3, Gemma4, Gemma4Unified
+from ember.convert.family import Family, Floats, Keys, rope_kind
+from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
+from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 
@@ -61,82 +63,124 @@ class Gpt2(Family):
         return stored.T if name.startswith("blk.") else stored  # Conv1D stores (in, out).
 
 
-class Llama(Family):
-    architecture = "llama"
-    defaults: ClassVar[Json] = Family.defaults | {
-        "intermediate_size": 11_008,
+class GptNeox(Family):
+    architecture = "gptneox"
+    partial_rope = True
+    defaults: ClassVar[Json] = {
+        "layer_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "hidden_size": 6144,
+        "intermediate_size": 24_576,
+        "num_hidden_layers": 44,
+        "num_attention_heads": 64,
         "max_position_embeddings": 2048,
+        "hidden_act": "gelu",
+        "attention_bias": True,
+        "use_parallel_residual": True,
+    }
+    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+        "hidden_act": ("gelu", *Gpt2.fixed["activation_function"]),
+        "per_layer_config": ({},),
     }
 
-    def has_weight(self, name: str) -> bool:
-        if name.endswith(("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")):
-            return bool(self.config.get("mlp_bias"))
-        return super().has_weight(name)
+    @property
+    def rope(self) -> Json:
+        own = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
+        base, share = self.config.get("rotary_emb_base", 1e4), self.config.get("rotary_pct", 0.25)
+        return {"rope_theta": base, "partial_rotary_factor": share} | own
 
     def read_keys(self) -> Keys:
-        keys = self.shape_keys() | self.rope_keys(self.rope, "llama3")
-        # Mistral: this architecture has no window in GGUF, so stop where it would start to matter.
-        length = self.size("max_position_embeddings")
-        keys["context_length"] = min(length, self.size("sliding_window", length))
-        return keys
+        is_exact = self.config["hidden_act"] == "gelu"
+        return self.rope_keys(self.rope, "default") | {
+            "block_count": self.size("num_hidden_layers"),
+            "context_length": self.size("max_position_embeddings"),
+            "embedding_length": self.size("hidden_size"),
+            "feed_forward_length": self.size("intermediate_size"),
+            "attention.head_count": self.size("num_attention_heads"),
+            "attention.layer_norm_epsilon": float(self.config["layer_norm_eps"]),
+            "rope.dimension_count": self.rope_width,
+            "use_parallel_residual": bool(self.config["use_parallel_residual"]),
+            "hidden_activation": "gelu" if is_exact else "gelu_pytorch_tanh",
+        }
 
-    def make_extra_tensors(self) -> dict[str, Floats]:
-        """Llama 3 slows its long wavelengths, keeps its short ones, and blends between."""
-        rope = self.rope
-        if rope_kind(rope) != "llama3":
-            return {}
-        exponents = np.arange(0, self.head_dim, 2) / self.head_dim
-        key = "original_max_position_embeddings"
-        trained = self.config.get(key, rope.get(key, self.size("max_position_embeddings")))
-        turns = trained / (math.tau * rope["rope_theta"] ** exponents)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
+    def source_name(self, name: str) -> str | None:
+        is_causal_mask = name.endswith((".attention.bias", ".attention.masked_bias"))
+        return None if is_causal_mask else super().source_name(name)
+
+    def has_weight(self, name: str) -> bool:
+        if name.endswith((".attn_qkv.bias", ".attn_output.bias")):
+            return bool(self.config["attention_bias"])
+        return name != "output.bias"
 
     def arrange(self, name: str, stored: NDArray[Any]) -> NDArray[Any]:
-        """Within a query or key head, row i + s * head_dim / 2 becomes row 2i + s."""
-        if ".attn_q." not in name and ".attn_k." not in name:
+        """The fused rows go from [head, q k or v, feature] to [q k or v, head, feature]."""
+        if ".attn_qkv." not in name:
             return stored
-        if len(stored) % self.head_dim or self.head_dim % 2:
+        if len(stored) % (3 * self.head_dim):
             raise EmberError(f"{name} has {len(stored)} rows, not whole heads of {self.head_dim}")
-        return stored[np.arange(len(stored)).reshape(-1, 2, self.head_dim // 2).mT.reshape(-1)]
+        rows = np.arange(len(stored)).reshape(-1, 3, self.head_dim)
+        return stored[rows.swapaxes(0, 1).reshape(-1)]
 
 
-class Mistral(Llama):
+class Olmo2(Family):
+    architecture = "olmo2"
+    defaults: ClassVar[Json] = Llama.defaults | {"rms_norm_eps": 1e-5}
+
+
+class Olmo3(Olmo2):
+    defaults: ClassVar[Json] = Olmo2.defaults | {"sliding_window": 4096}
+
+    def read_keys(self) -> Keys:
+        usual = {"rope_theta": self.config.get("rope_theta", 500_000)}
+        full, sliding = self.rope_by_kind("full"), self.rope_by_kind("sliding")
+        if usual["rope_theta"] != 500_000 and "rope_theta" not in sliding:
+            raise EmberError(
+                "config.json's rope_theta is not 500,000, and versions of transformers differ on "
+                "whether sliding layers use it: list rope_parameters by kind of layer"
+            )
+        keys = self.shape_keys() | self.window_keys(self.sliding_layers(period=4), usual | sliding)
+        return keys | self.rope_keys(usual | full, "default")
+
+
+class Phi3(Family):
+    architecture = "phi3"
+    partial_rope = True
     defaults: ClassVar[Json] = Family.defaults | {
-        "intermediate_size": 14_336,
-        "max_position_embeddings": 131_072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
+        "rms_norm_eps": 1e-5,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
     }
+
+    @property
+    def rope(self) -> Json:
+        rope = {"partial_rotary_factor": self.config.get("partial_rotary_factor", 1)} | super().rope
+        is_old_name = rope_kind(rope) in ("su", "yarn")
+        return rope | {"rope_type": "longrope"} if is_old_name else rope
 
     def has_weight(self, name: str) -> bool:
         return not name.endswith(".bias")
 
+    def read_keys(self) -> Keys:
+        rope, trained = self.rope, self.original_context(self.rope)
+        keys = self.shape_keys() | self.rope_keys(rope, "longrope")
+        keys["attention.sliding_window"] = self.size("sliding_window", 0)
+        keys["rope.scaling.original_context_length"] = trained
+        if rope_kind(rope) == "longrope":
+            factor = rope.get("factor") or self.size("max_position_embeddings") / trained
+            usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+            keys["rope.scaling.attn_factor"] = float(rope.get("attention_factor") or usual)
+        return keys
 
-class Idefics3(Llama):
-    """SmolVLM's text side. projector.py has the other."""
-
-    model_types = ("idefics3", "smolvlm")
-
-    def __init__(self, config: Json) -> None:
-        text = config.get("text_config")
-        if not isinstance(text, dict) or text.get("model_type", "llama") != "llama":
-            raise self.unsupported("a text model other than llama")
-        super().__init__(
-            text_settings(
-                config | {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-            )
-        )
-
-    @staticmethod
-    def is_vision(name: str) -> bool:
-        return name.startswith(("model.vision_model.", "model.connector."))
-
-    def source_name(self, name: str) -> str | None:
-        return (
-            None if self.is_vision(name) else super().source_name(name.replace("text_model.", ""))
-        )
+    def make_extra_tensors(self) -> dict[str, Floats]:
+        tensors = {}
+        for kind in ("long", "short") if rope_kind(self.rope) == "longrope" else ():
+            factors = np.array(self.rope[f"{kind}_factor"], np.float32)
+            if factors.shape != (n_pairs := self.rope_width // 2,):
+                raise ValueError(f"{kind}_factor must be a list of {n_pairs} numbers")
+            tensors[f"rope_factors_{kind}.weight"] = factors
+        return tensors
 
 
 class Qwen(Family):
@@ -165,13 +209,21 @@ class Qwen3(Qwen):
 
 
 # By config.json's `model_type`.
-_FAMILIES: dict[str, type[Family]] = {
+_FAMILIES: dict[str, Callable[[Json], Family]] = {
     "gpt2": Gpt2,
+    "gpt_neox": GptNeox,
     "llama": Llama,
     "mistral": Mistral,
     **dict.fromkeys(Idefics3.model_types, Idefics3),
+    "mistral3": mistral3,
+    "ministral3": Ministral3,
+    "smollm3": SmolLM3,
+    "olmo2": Olmo2,
+    "olmo3": Olmo3,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,

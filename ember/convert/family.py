@@ -1,5 +1,6 @@
 """What the converter must know of a family: its keys, and the changes that its weights need."""
 
+import math
 import re
 from typing import Any, ClassVar
 
@@ -33,6 +34,8 @@ class Family:
     """What the RoPE families share. Settings that GGUF cannot express are refused by name."""
 
     architecture: ClassVar[str]
+    #: Whether RoPE may turn only a part of each head.
+    partial_rope: ClassVar[bool] = False
     #: What transformers assumes for a key that config.json leaves out.
     defaults: ClassVar[Json] = {
         "rms_norm_eps": 1e-6,
@@ -80,22 +83,87 @@ class Family:
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         return {"rope_theta": self.config.get("rope_theta", 10_000)} | rope
 
+    @property
+    def rope_width(self) -> int:
+        """How many values of each head RoPE turns."""
+        if not self.partial_rope:
+            return self.head_dim
+        width = int(self.head_dim * self.rope["partial_rotary_factor"])
+        if width % 2 or not 0 < width <= self.head_dim:
+            raise self.unsupported(f"RoPE on {width} of a head's {self.head_dim} values")
+        return width
+
+    def sliding_layers(self, period: int) -> list[bool]:
+        """By `layer_types`. Without that, the last layer of each period sees everything."""
+        n_layers = self.size("num_hidden_layers")
+        if not (kinds := self.config.get("layer_types")):
+            return [(layer + 1) % period != 0 for layer in range(n_layers)]
+        if others := set(kinds) - {"sliding_attention", "full_attention"}:
+            raise self.unsupported(f"layer_types with {min(others)}")
+        if len(kinds) != n_layers:
+            raise ValueError(f"layer_types has {len(kinds)} entries")
+        return [kind == "sliding_attention" for kind in kinds]
+
+    def rope_by_kind(self, kind: str) -> Json:
+        """What `rope_parameters` says of the "full" or the "sliding" layers."""
+        by_kind = self.config.get("rope_parameters") or {}
+        if by_kind.keys() - {"full_attention", "sliding_attention"}:
+            raise self.unsupported("rope_parameters that are not listed by kind of layer")
+        own: Json = by_kind.get(f"{kind}_attention") or {}
+        if kind == "full" and (scaling := self.config.get("rope_scaling")):
+            own = own | scaling | {"rope_type": rope_kind(scaling)}
+        return own
+
+    def window_keys(self, sliding: list[bool], rope: Json) -> Keys:
+        """For a family whose sliding layers have this RoPE of their own."""
+        keys = self.rope_keys(rope, "default")
+        if "rope.scaling.type" in keys:
+            raise self.unsupported("RoPE scaling on sliding layers")
+        return {
+            "attention.sliding_window": self.size("sliding_window"),
+            "attention.sliding_window_pattern": sliding,
+            "rope.freq_base_swa": keys["rope.freq_base"],
+        }
+
     def rope_keys(self, rope: Json, by_tensor: str) -> Keys:
-        """`by_tensor` is the kind of scaling that this family stores as `rope_freqs`."""
+        """`by_tensor` is the kind of scaling that this family stores as tensors."""
         kind = rope_kind(rope)
         if any(isinstance(value, dict) for value in rope.values()):
             raise self.unsupported("RoPE settings that differ between kinds of layer")
-        if kind not in ("default", "linear", by_tensor):
-            raise self.unsupported(
-                "YaRN RoPE scaling" if kind == "yarn" else f"{kind} RoPE scaling"
-            )
+        if kind not in ("default", "linear", "yarn", by_tensor):
+            raise self.unsupported(f"{kind} RoPE scaling")
         share = rope.get("partial_rotary_factor", self.config.get("partial_rotary_factor"))
-        if share not in (None, 1) and kind != "proportional":
-            raise self.unsupported("partial RoPE")
+        if share not in (None, 1) and kind != "proportional" and not self.partial_rope:
+            raise self.unsupported(f"partial RoPE in {self.architecture}")
         keys: Keys = {"rope.freq_base": float(rope["rope_theta"])}
         if kind == "linear":
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
-        return keys
+        return keys | self._yarn_keys(rope) if kind == "yarn" else keys
+
+    def original_context(self, rope: Json) -> int:
+        """The context that the model was trained on before its RoPE was scaled."""
+        key = "original_max_position_embeddings"
+        return self.size(key, rope.get(key) or self.size("max_position_embeddings"))
+
+    def _yarn_keys(self, rope: Json) -> Keys:
+        trained = self.original_context(rope)
+        factor = float(rope["factor"] or self.size("max_position_embeddings") / trained)
+        keys: Keys = {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": factor,
+            "rope.scaling.original_context_length": trained,
+            "rope.scaling.yarn_beta_fast": float(rope.get("beta_fast") or 32),
+            "rope.scaling.yarn_beta_slow": float(rope.get("beta_slow") or 1),
+            "rope.scaling.yarn_truncate": bool(rope.get("truncate", True)),
+        }
+        growth = 0.1 * math.log(max(factor, 1))
+        length = 1 + growth
+        if rope.get("attention_factor") is not None:
+            length = float(rope["attention_factor"])
+        elif rope.get("mscale") and rope.get("mscale_all_dim"):
+            length = (1 + rope["mscale"] * growth) / (1 + rope["mscale_all_dim"] * growth)
+        # As a multiple of YaRN's usual length, which is the one form that llama.cpp always obeys.
+        return keys | {"rope.scaling.attn_factor": length / (1 + growth)}
 
     def shape_keys(self) -> Keys:
         n_heads = self.size("num_attention_heads")
@@ -109,7 +177,7 @@ class Family:
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": float(self.config["rms_norm_eps"]),
-            "rope.dimension_count": self.head_dim,
+            "rope.dimension_count": self.rope_width,
         }
 
     def read_keys(self) -> Keys:

@@ -1,4 +1,4 @@
-"""Converting Gemma 3 and Gemma 4. Of a multimodal checkpoint, the text model is taken."""
+"""Converting Gemma 2, 3 and 4. Of a multimodal checkpoint, the text model is taken."""
 
 import math
 from typing import Any, ClassVar
@@ -34,39 +34,27 @@ class Gemma(Family):
 
     @property
     def sliding(self) -> list[bool]:
-        if kinds := self.config.get("layer_types"):
-            if others := set(kinds) - {"sliding_attention", "full_attention"}:
-                raise self.unsupported(f"layer_types with {min(others)}")
-            return [kind == "sliding_attention" for kind in kinds]
-        period = self.size("sliding_window_pattern", 6)
-        return [(layer + 1) % period != 0 for layer in range(self.size("num_hidden_layers"))]
+        return self.sliding_layers(self.size("sliding_window_pattern", 6))
 
     def rope_of(self, kind: str) -> Json:
         """`kind` is "full" or "sliding"."""
-        config, by_kind = self.config, self.config.get("rope_parameters") or {}
-        if by_kind.keys() - {"full_attention", "sliding_attention"}:
-            raise self.unsupported("rope_parameters that are not listed by kind of layer")
-        own: Json = by_kind.get(f"{kind}_attention") or {}
-        if kind == "sliding":
-            return {"rope_theta": config.get("rope_local_base_freq", 10_000)} | own
-        if scaling := config.get("rope_scaling"):
-            own = own | scaling | {"rope_type": rope_kind(scaling)}
-        return {"rope_theta": config.get("rope_theta", 1e6)} | own
+        key, usual = ("rope_theta", 1e6) if kind == "full" else ("rope_local_base_freq", 10_000)
+        return {"rope_theta": self.config.get(key, usual)} | self.rope_by_kind(kind)
 
-    def window_keys(self) -> Keys:
-        sliding = self.rope_keys(self.rope_of("sliding"), "default")
-        if "rope.scaling.type" in sliding:
-            raise self.unsupported("RoPE scaling on sliding layers")
-        if len(self.sliding) != self.size("num_hidden_layers"):
-            raise ValueError(f"layer_types has {len(self.sliding)} entries")
-        keys: Keys = {
-            "attention.sliding_window": self.size("sliding_window"),
-            "attention.sliding_window_pattern": self.sliding,
-            "rope.freq_base_swa": sliding["rope.freq_base"],
-        }
-        # Written even when it is 0: for Gemma 4, llama.cpp takes a missing cap to be 30.
-        keys["final_logit_softcapping"] = float(self.config.get("final_logit_softcapping") or 0)
-        return keys
+    def cap_key(self, key: str) -> Keys:
+        """Written even when it is 0: llama.cpp takes a missing cap to be the family's usual one."""
+        return {key: float(self.config.get(key) or 0)}
+
+    def gemma_keys(self) -> Keys:
+        keys = self.shape_keys() | self.window_keys(self.sliding, self.rope_of("sliding"))
+        return keys | self.cap_key("final_logit_softcapping")
+
+    def query_factor(self, layers_of_27b: int) -> float:
+        """GGUF has no key for the scale of the scores, so any departure goes into the queries."""
+        implied = self.head_dim
+        if self.size("num_hidden_layers") == layers_of_27b:
+            implied = self.size("hidden_size") // self.size("num_attention_heads")
+        return math.sqrt(implied / self.config.get("query_pre_attn_scalar", 256))
 
     def source_name(self, name: str) -> str | None:
         if name.removeprefix("model.").startswith(_MEDIA_PARTS):
@@ -75,20 +63,44 @@ class Gemma(Family):
         return super().source_name(f"{name}.weight" if name.endswith("layer_scalar") else name)
 
 
+class Gemma2(Gemma):
+    architecture = "gemma2"
+    defaults: ClassVar[Json] = Gemma.defaults | {
+        "num_hidden_layers": 26,
+        "max_position_embeddings": 8192,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    }
+    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+        "hidden_activation": Gemma.fixed["hidden_activation"],
+        "use_bidirectional_attention": (False,),
+        "per_layer_config": ({},),
+    }
+
+    def read_keys(self) -> Keys:
+        self._query_factor = self.query_factor(layers_of_27b=46)
+        keys = self.shape_keys() | self.rope_keys(self.rope, "default")
+        keys["attention.sliding_window"] = self.size("sliding_window")
+        keys["attention.sliding_window_pattern"] = self.sliding_layers(period=2)
+        return (
+            keys | self.cap_key("attn_logit_softcapping") | self.cap_key("final_logit_softcapping")
+        )
+
+    def adjust(self, name: str, values: Floats) -> Floats:
+        if name.endswith("norm.weight"):
+            return values + np.float32(1)
+        return values * np.float32(self._query_factor) if ".attn_q." in name else values
+
+
 class Gemma3(Gemma):
     architecture = "gemma3"
     defaults: ClassVar[Json] = Gemma.defaults | {"num_hidden_layers": 26, "sliding_window": 4096}
     fixed: ClassVar[dict[str, tuple[object, ...]]] = Gemma.fixed | {"per_layer_config": ({},)}
 
     def read_keys(self) -> Keys:
-        # GGUF has no key for the scale of the scores, so any departure goes into the query norm.
-        implied = self.head_dim
-        if self.size("num_hidden_layers") == 62:
-            implied = self.size("hidden_size") // self.size("num_attention_heads")
-        self._query_factor = math.sqrt(implied / self.config.get("query_pre_attn_scalar", 256))
-        return (
-            self.shape_keys() | self.window_keys() | self.rope_keys(self.rope_of("full"), "default")
-        )
+        self._query_factor = self.query_factor(layers_of_27b=62)
+        return self.gemma_keys() | self.rope_keys(self.rope_of("full"), "default")
 
     def adjust(self, name: str, values: Floats) -> Floats:
         if name.endswith("norm.weight"):
@@ -152,7 +164,7 @@ class Gemma4(Gemma):
             "num_key_value_heads",
             config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"),
         )
-        keys = self.shape_keys() | self.window_keys()
+        keys = self.gemma_keys()
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             keys[f"{key}_swa"], keys[key] = self.head_dim, self.full_head_dim
         keys["attention.head_count_kv"] = [

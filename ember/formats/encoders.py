@@ -12,6 +12,7 @@ from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary
 SPACE_MARK = "\u2581"
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _ADVICE = "pass the model's tokenizer.json as the tokenizer"
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # Of Phi-3's added tokens.
 # Keys that change a text before it is cut, in ways that ember's own encoders lack.
 _NOT_APPLIED = (
     "remove_extra_whitespaces",
@@ -37,9 +38,15 @@ def build_encoder(
         for key in filter(vocabulary.keys.get, _NOT_APPLIED):
             problem = f"is set, but the text is encoded as if it were not: {_ADVICE}"
             warn(str(vocabulary.keys.error(key, problem)))
+    swallows = swallows_spaces(vocabulary, architecture)
     encoder.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
+            AddedToken(
+                token,
+                rstrip=swallows and token not in _KEEP_SPACES,
+                normalized=False,
+                special=kind != TokenType.USER_DEFINED,
+            )
             for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
             if kind in _ADDED
         ]
@@ -65,6 +72,11 @@ def prefixes_first_only(vocabulary: Vocabulary) -> bool:
     """Whether the space before a text is left out after a control token."""
     scheme = vocabulary.keys.text("metaspace.prepend_scheme", "")
     return vocabulary.rules_version > 1 and scheme == "first"
+
+
+def swallows_spaces(vocabulary: Vocabulary, architecture: str) -> bool:
+    """Whether added tokens take in the white space after them, as Phi-3's do. No key says so."""
+    return architecture == "phi3" and vocabulary.model == "llama"
 
 
 def _bpe(

@@ -19,6 +19,9 @@ from ember.formats.vocabulary import (
     named_ends,
 )
 
+_CUTS: Json = {"type": "Split", "behavior": "Isolated", "invert": False}
+_KEEPS_MATCHES: Json = {"type": "Split", "behavior": "Removed", "invert": True}
+
 
 @dataclass(frozen=True)
 class TokenizerJson:
@@ -80,8 +83,12 @@ class TokenizerJson:
     def pre_tokenizer_name(self) -> str:
         """GGUF has no room for a pre-tokenizer's steps, only for the name of a known one."""
         *first, last = steps = self.steps("pre_tokenizer")
+        # The known patterns match all of a text, so to keep only the matches is to cut at them.
+        first = [s | _CUTS if s.items() >= _KEEPS_MATCHES.items() else s for s in first]
+        skips = bool(self.spec["model"].get("ignore_merges"))
+        best_first = sorted(PRE_TOKENIZERS.items(), key=lambda x: x[1].ignore_merges != skips)
         if last["type"] == "ByteLevel" and not last["add_prefix_space"]:
-            for name, known in PRE_TOKENIZERS.items():
+            for name, known in best_first:
                 if first == _first_steps(known) and last["use_regex"] == (known.pattern is None):
                     return name
         raise EmberError(f"{self.path} has an unknown pre-tokenizer: {json.dumps(steps)}")
@@ -89,8 +96,7 @@ class TokenizerJson:
 
 def _first_steps(known: PreTokenizer) -> list[Json]:
     digits: Json = {"type": "Digits", "individual_digits": True}
-    split: Json = {"type": "Split", "behavior": "Isolated", "invert": False}
-    split["pattern"] = {"Regex": known.pattern}
+    split = _CUTS | {"pattern": {"Regex": known.pattern}}
     return [digits] * known.single_digits + [split] * bool(known.pattern)
 
 

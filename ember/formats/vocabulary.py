@@ -27,6 +27,16 @@ def _word_pattern(digits: str) -> str:
     )
 
 
+def _cased_pattern(ending: str, digits: str) -> str:
+    """A word is capitals and then small letters, so "camelCase" is two."""
+    lead, upper = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return (
+        f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
 @dataclass(frozen=True)
 class PreTokenizer:
     """How a byte-level vocabulary cuts text before BPE. With no pattern, by GPT-2's."""
@@ -34,18 +44,30 @@ class PreTokenizer:
     pattern: str | None = None
     single_digits: bool = False
     ignore_merges: bool = False
+    #: Whether a text gets a BOS if the file does not say.
+    adds_bos: bool = False
 
 
-_LLAMA_3 = PreTokenizer(_word_pattern(r"\p{N}{1,3}"), ignore_merges=True)
+_LLAMA_3 = PreTokenizer(_word_pattern(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
+_GPT_4 = PreTokenizer(_LLAMA_3.pattern)
+_GPT_4O = PreTokenizer(_cased_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"))
+_TEKKEN = PreTokenizer(_cased_pattern("", r"\p{N}"), ignore_merges=True, adds_bos=True)
 _QWEN_2 = PreTokenizer(_word_pattern(r"\p{N}"))
 
 # By the value of `tokenizer.ggml.pre`. The converter writes the first name that fits.
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
+    "olmo": PreTokenizer(),
+    "mpt": PreTokenizer(),
     "smollm": PreTokenizer(single_digits=True),
     "llama-bpe": _LLAMA_3,
     "llama3": _LLAMA_3,
     "llama-v3": _LLAMA_3,
+    "dbrx": _GPT_4,
+    "smaug-bpe": _GPT_4,
+    "gpt-4o": _GPT_4O,
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
     "qwen2": _QWEN_2,
     "deepseek-r1-qwen": _QWEN_2,
 }
@@ -152,7 +174,9 @@ def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> V
             types[i] = TokenType.CONTROL
     bos, eos = declared("bos", 1), declared("eos", 2)
     ends = {*named, eos, declared("eot"), declared("eom")}
-    bos_by_default = sentencepiece or PRE_TOKENIZERS.get(keys.text("pre", "")) is _LLAMA_3
+    bos_by_default = (
+        sentencepiece or PRE_TOKENIZERS.get(keys.text("pre", ""), PreTokenizer()).adds_bos
+    )
     # Gemma 4 needs its BOS, whatever early files say.
     add_bos = model == "gemma4" or keys.flag("add_bos_token", bos_by_default)
     vocabulary = Vocabulary(

@@ -1,11 +1,25 @@
 """Model definitions: one file for each family, and the table that names them. Internal."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
-from ember.models import gemma3, gemma4, gpt2, llama, qwen2, qwen3
+from ember.models import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gptneox,
+    llama,
+    mistral3,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
@@ -13,15 +27,21 @@ from ember.plan.values import Value
 
 FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "gpt2": gpt2.define,
+    "gptneox": gptneox.define,
     "llama": llama.define,
+    "mistral3": mistral3.define,
+    "smollm3": smollm3.define,
+    "olmo2": olmo2.define,
+    "phi3": phi3.define,
     "qwen2": qwen2.define,
     "qwen3": qwen3.define,
+    "gemma2": gemma2.define,
     "gemma3": gemma3.define,
     "gemma4": gemma4.define,
 }
 
 
-def build_plan(file: GGUFFile) -> Plan:
+def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     """Run the definition of the family that the file names."""
     architecture = file.metadata.text("general.architecture")
     if architecture == "clip":
@@ -34,8 +54,8 @@ def build_plan(file: GGUFFile) -> Plan:
             f"(ember runs {', '.join(FAMILIES)})"
         )
     file = in_standard_form(file)
-    config = Config(file, architecture)
+    config = Config(file, architecture, long_rope)
     builder = Builder(file, config.info)
     plan = builder.finish(FAMILIES[architecture](builder, config))
     config.warn_of_unread_keys()
-    return plan
+    return replace(plan, long_rope=long_rope)

@@ -10,6 +10,19 @@ from ember.plan.values import Value
 Attention = Callable[[Builder, Config, int, Value, Value], Value]
 
 
+def project(b: Builder, c: Config, layer: int, x: Value, head_dim: int, name: str) -> Value:
+    """`attn_q`, `attn_k` or `attn_v`, which a file may hold as the rows of one `attn_qkv`."""
+    kv_width = c.n_kv_heads(layer) * head_dim
+    widths = {"attn_q": c.n_heads * head_dim, "attn_k": kv_width, "attn_v": kv_width}
+    if b.has("attn_qkv"):
+        return b.fused_linear("attn_qkv", x, widths, name)
+    return b.linear(name, x, widths[name])
+
+
+def qkv(b: Builder, c: Config, layer: int, x: Value, head_dim: int) -> list[Value]:
+    return [project(b, c, layer, x, head_dim, name) for name in ("attn_q", "attn_k", "attn_v")]
+
+
 def gated_mlp(b: Builder, x: Value, width: int, activation: Callable[[Value], Value]) -> Value:
     gate, up = b.linear("ffn_gate", x, width), b.linear("ffn_up", x, width)
     gate = b.site("pre_activation", gate)
@@ -25,7 +38,7 @@ def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
 
 
 def pre_norm_decoder(model: Builder, c: Config, attention: Attention) -> Value:
-    """Llama's whole model. Qwen differs from it only inside attention."""
+    """Llama's whole model. Qwen, Ministral and SmolLM3 differ from it only inside attention."""
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
     angles = c.rope_angles(model, c.head_dim())
     for layer in range(c.n_layers):

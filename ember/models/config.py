@@ -1,11 +1,11 @@
 """The keys that the families share."""
 
-import math
 import reprlib
 
 from ember.errors import EmberError, warn
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.metadata import Metadata
+from ember.models.rope import ORIGINAL_CONTEXT, Rotation, read_rotation
 from ember.plan.builder import Builder
 from ember.plan.plan import ModelInfo
 from ember.plan.values import Value
@@ -18,6 +18,7 @@ _UNIMPLEMENTED = {
     "attention.clamp_kqv": "clamped projections",
     "pooling_type": "pooled embeddings",
 }
+_IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
 # Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
 # or describe an encoder.
 _INERT = (
@@ -58,10 +59,10 @@ def warn_of_unknown_key(keys: Metadata, key: str) -> None:
 class Config:
     """A file's `<architecture>.*` keys. Those of one family alone are read through `keys`."""
 
-    def __init__(self, file: GGUFFile, architecture: str) -> None:
+    def __init__(self, file: GGUFFile, architecture: str, long_rope: bool = False) -> None:
         self.keys = keys = file.metadata.under(architecture)
         for key, feature in _UNIMPLEMENTED.items():
-            if keys.get(key):
+            if (architecture, key) not in _IMPLEMENTED and keys.get(key):
                 raise keys.error(key, f"asks for {feature}, which ember does not implement")
         if not keys.flag("attention.causal", True):
             raise keys.error("attention.causal", "is false, but ember runs only causal models")
@@ -71,6 +72,7 @@ class Config:
             )
         if "token_embd.weight" not in file.tensors:
             raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
+        self.long_rope = long_rope
         self.n_layers = n_layers_of(keys)
         self.hidden_size = keys.integer("embedding_length")
         self.n_heads = keys.integer("attention.head_count")
@@ -81,8 +83,17 @@ class Config:
             hidden_size=self.hidden_size,
             n_heads=self.n_heads,
             vocab_size=file.tensors["token_embd.weight"].shape[0],
-            context_length=keys.integer("context_length"),
+            context_length=self._context_length(file),
         )
+
+    def _context_length(self, file: GGUFFile) -> int:
+        """LongRoPE's short factors serve only the context that the model was first trained on."""
+        length = self.keys.integer("context_length")
+        if "rope_factors_short.weight" in file.tensors:
+            return length if self.long_rope else min(length, self.keys.integer(ORIGINAL_CONTEXT))
+        if self.long_rope:
+            raise EmberError(f"long_rope (--long-rope) needs LongRoPE, which {file.path} lacks")
+        return length
 
     def warn_of_unread_keys(self) -> None:
         """Call this once the family is defined. A key that it did not read may change the model."""
@@ -98,6 +109,11 @@ class Config:
     def rms_eps(self) -> float:
         return self.keys.number("attention.layer_norm_rms_epsilon", zero=True)
 
+    @property
+    def window(self) -> int:
+        """That of the sliding layers, or 0 if there are none."""
+        return self.keys.integer("attention.sliding_window", 0, minimum=0)
+
     def ffn_size(self, layer: int) -> int:
         return self.keys.integer("feed_forward_length", layer=layer)
 
@@ -111,41 +127,35 @@ class Config:
             return bool(self.keys.array(key, int, self.n_layers)[layer])
         return (layer + 1) % self.keys.integer(key, period) != 0
 
-    def head_dim(self, suffix: str = "") -> int:
-        """The size of a head that RoPE turns whole. Sliding layers' keys may end in `_swa`."""
+    def head_dim(self, suffix: str = "", partial_rope: bool = False) -> int:
+        """RoPE must turn all of it, unless `partial_rope`. Sliding layers' keys end in `suffix`."""
         key = f"attention.key_length{suffix}"
         size = self.keys.integer(key, self.hidden_size // self.n_heads)
         if size % 2 or size > _MAX_HEAD_DIM:
             raise self.keys.error(key, f"is {size}, but must be even and at most {_MAX_HEAD_DIM}")
-        for key, feature in (
-            (f"attention.value_length{suffix}", "keys and values of different sizes"),
-            (f"rope.dimension_count{suffix}", "partial RoPE"),
-        ):
+        features = {f"attention.value_length{suffix}": "keys and values of different sizes"}
+        if not partial_rope:
+            features[f"rope.dimension_count{suffix}"] = f"partial RoPE in {self.info.architecture}"
+        for key, feature in features.items():
             if self.keys.integer(key, size) != size:
                 raise self.keys.error(key, f"is not {size}: ember does not implement {feature}")
         return size
 
-    def rope_angles(self, model: Builder, head_dim: int) -> Value:
-        """The angles of full-attention layers, with linear scaling and `rope_freqs` divisors."""
-        scaling = self.keys.text("rope.scaling.type", "linear")
-        if scaling not in ("none", "linear"):
-            name = "YaRN" if scaling == "yarn" else repr(scaling)
-            raise self.keys.error(
-                "rope.scaling.type", f"asks for {name} scaling, which ember does not implement"
-            )
-        if self.keys.number("rope.scaling.attn_factor", 1) != 1:
-            raise self.keys.error("rope.scaling.attn_factor", "is not implemented by ember")
-        key = "rope.scaling.factor" if "rope.scaling.factor" in self.keys else "rope.scale_linear"
-        factor = (scaling == "linear" and self.keys.number(key, 1, zero=True)) or 1.0
-        divisors = [1.0] * (head_dim // 2)
-        if model.has("rope_freqs"):
-            divisors = model.vector("rope_freqs", head_dim // 2).tolist()
-            if not all(0 < divisor < math.inf for divisor in divisors):
-                raise model.error("tensor 'rope_freqs.weight' must hold positive numbers")
-        base = self.keys.number("rope.freq_base", 10_000)
-        return model.angles(head_dim, base, [factor * divisor for divisor in divisors])
+    def rope_width(self) -> int:
+        """How many values of each head RoPE turns, in a family that may turn only the first."""
+        size, key = self.head_dim(partial_rope=True), "rope.dimension_count"
+        if (width := self.keys.integer(key, size)) % 2 or width > size:
+            raise self.keys.error(key, f"is {width}, but must be even and at most {size}")
+        return width
 
-    def sliding_rope_angles(self, model: Builder, head_dim: int) -> Value:
-        """Sliding layers have their own base, and no scaling of either kind."""
-        base = self.keys.number("rope.freq_base_swa", 10_000)
-        return model.angles(head_dim, base, [1.0] * (head_dim // 2))
+    def rotation(self, model: Builder, width: int) -> Rotation:
+        """That of full-attention layers, with any scaling."""
+        return read_rotation(model, self.keys, width, self.long_rope)
+
+    def rope_angles(self, model: Builder, width: int) -> Value:
+        return self.rotation(model, width).angles(model)
+
+    def sliding_rope_angles(self, model: Builder, width: int, usual_base: float = 10_000) -> Value:
+        """Sliding layers have their own base, and no scaling of any kind."""
+        base = self.keys.number("rope.freq_base_swa", usual_base)
+        return model.angles(base, [1.0] * (width // 2))

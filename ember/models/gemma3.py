@@ -2,7 +2,7 @@
 
 import math
 
-from ember.models.blocks import gated_mlp, unembed
+from ember.models.blocks import gated_mlp, qkv, unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.values import Value
@@ -10,9 +10,7 @@ from ember.plan.values import Value
 
 def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value, window: int) -> Value:
     head_dim = c.head_dim()
-    q = b.linear("attn_q", x, c.n_heads * head_dim)
-    k = b.linear("attn_k", x, c.n_kv_heads(layer) * head_dim)
-    v = b.linear("attn_v", x, c.n_kv_heads(layer) * head_dim)
+    q, k, v = qkv(b, c, layer, x, head_dim)
     q = b.rope(b.rms_norm("attn_q_norm", q, c.rms_eps, head_dim), angles, "halves")
     k = b.rope(b.rms_norm("attn_k_norm", k, c.rms_eps, head_dim), angles, "halves")
     # The 27B has another scale, which no key records. Its 62 layers are how llama.cpp knows it.
@@ -22,7 +20,7 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value, window
 
 
 def define(model: Builder, c: Config) -> Value:
-    window = c.keys.integer("attention.sliding_window", 0, minimum=0)
+    window = c.window
     x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
     x = model.or_given_rows(x)  # Unscaled.
     full_angles = c.rope_angles(model, c.head_dim())

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ember.models.blocks import gated_mlp, unembed
+from ember.models.blocks import gated_mlp, project, unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.values import Value
@@ -25,11 +25,12 @@ def attention(b: Builder, c: Config, layer: int, x: Value, kind: Kind) -> Value:
     def turned(name: str, heads: Value) -> Value:
         return b.rope(b.rms_norm(name, heads, eps, head_dim), kind.angles, "halves")
 
-    q = b.linear("attn_q", x, c.n_heads * head_dim)
+    q = project(b, c, layer, x, head_dim, "attn_q")
     if layer < c.n_layers - c.keys.integer("attention.shared_kv_layers", 0, minimum=0):
-        k = b.linear("attn_k", x, c.n_kv_heads(layer) * head_dim)
+        k = project(b, c, layer, x, head_dim, "attn_k")
         # K=V layers share the projection only: keys and values are normed apart.
-        v = k if not kind.window and not b.has("attn_v") else b.linear("attn_v", x, k.width)
+        has_values = kind.window or b.has("attn_v") or b.has("attn_qkv")
+        v = project(b, c, layer, x, head_dim, "attn_v") if has_values else k
         q = b.site("query", turned("attn_q_norm", q), head_dim)
         kind.cache = b.store(turned("attn_k_norm", k), b.rms_norm(None, v, eps, head_dim), head_dim)
     else:

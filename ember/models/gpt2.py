@@ -2,15 +2,15 @@
 
 import math
 
-from ember.models.blocks import unembed
+from ember.models.blocks import qkv, unembed
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.values import Value
 
 
-def attention(b: Builder, c: Config, x: Value) -> Value:
+def attention(b: Builder, c: Config, layer: int, x: Value) -> Value:
     head_dim = c.hidden_size // c.n_heads
-    q, k, v = b.stacked_linear("attn_qkv", x, c.hidden_size, 3)
+    q, k, v = qkv(b, c, layer, x, head_dim)
     q = b.site("query", q, head_dim)
     cache = b.store(k, v, head_dim)
     return b.linear("attn_output", b.attend(q, cache, 1 / math.sqrt(head_dim)), c.hidden_size)
@@ -34,7 +34,7 @@ def define(model: Builder, c: Config) -> Value:
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
         normed = b.site("attention_input", b.layer_norm("attn_norm", x, eps))
-        attended = b.site("after_attention", attention(b, c, normed))
+        attended = b.site("after_attention", attention(b, c, layer, normed))
         x = b.site("mid_layer", b.add(x, attended))
         normed = b.site("mlp_input", b.layer_norm("ffn_norm", x, eps))
         computed = b.site("after_mlp", mlp(b, c, layer, normed))

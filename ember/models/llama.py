@@ -2,7 +2,7 @@
 
 import math
 
-from ember.models.blocks import pre_norm_decoder
+from ember.models.blocks import pre_norm_decoder, qkv
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.values import Value
@@ -10,9 +10,7 @@ from ember.plan.values import Value
 
 def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Value:
     head_dim = c.head_dim()
-    q = b.linear("attn_q", x, c.n_heads * head_dim)
-    k = b.linear("attn_k", x, c.n_kv_heads(layer) * head_dim)
-    v = b.linear("attn_v", x, c.n_kv_heads(layer) * head_dim)
+    q, k, v = qkv(b, c, layer, x, head_dim)
     # Converters reorder this family's query and key rows so that RoPE's pairs are neighbours.
     q = b.site("query", b.rope(q, angles, "adjacent"), head_dim)
     cache = b.store(b.rope(k, angles, "adjacent"), v, head_dim)

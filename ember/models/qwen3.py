@@ -2,7 +2,7 @@
 
 import math
 
-from ember.models.blocks import pre_norm_decoder
+from ember.models.blocks import pre_norm_decoder, qkv
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.values import Value
@@ -10,9 +10,7 @@ from ember.plan.values import Value
 
 def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Value:
     head_dim = c.head_dim()
-    q = b.linear("attn_q", x, c.n_heads * head_dim)
-    k = b.linear("attn_k", x, c.n_kv_heads(layer) * head_dim)
-    v = b.linear("attn_v", x, c.n_kv_heads(layer) * head_dim)
+    q, k, v = qkv(b, c, layer, x, head_dim)
     q = b.rms_norm("attn_q_norm", q, c.rms_eps, head_dim)
     k = b.rms_norm("attn_k_norm", k, c.rms_eps, head_dim)
     q = b.site("query", b.rope(q, angles, "halves"), head_dim)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Context, Decimal, localcontext
 
@@ -40,6 +40,7 @@ class Builder:
     tower: str | None = None
     _ops: list[Op] = field(default_factory=list)
     _used: set[str] = field(default_factory=set)
+    _lacking: dict[str, str] = field(default_factory=dict)
     # Where each of an encoder's plans starts, how its rows are made, and from what.
     _cuts: list[tuple[int, Callable[[Floats], Floats], Value | None]] = field(default_factory=list)
 
@@ -53,7 +54,7 @@ class Builder:
                 f"tensor {unused[0]!r} belongs to a feature that ember's "
                 f"{self.info.architecture} does not implement"
             )
-        return Plan(self.info, tuple(self._ops), logits, file=self.file)
+        return Plan(self.info, tuple(self._ops), logits, file=self.file, lacking=self._lacking)
 
     def finish_encoder(self, result: Value, n_rows: int) -> EncoderPlan:
         whole, ends = self.finish(result), [(at, x) for at, _, x in self._cuts[1:]]
@@ -122,6 +123,10 @@ class Builder:
         self._ops.append(AtSite((x,), out, site, site in LOGIT_STAGES, layer=self.layer))
         return out
 
+    def no_site(self, stage: str, why: str) -> None:
+        """Give the error for whoever names a stage that this model lacks."""
+        self._lacking[stage] = why
+
     def embed_tokens(self, name: str, width: int) -> Value:
         table = self._tensor(name, (self.info.vocab_size, width))
         return self.record(Embed((), flat(width), table, "token"), name)
@@ -158,14 +163,20 @@ class Builder:
 
     def stacked_linear(self, name: str, x: Value, width: int, count: int) -> list[Value]:
         """Several projections of one width that are stored as one matrix."""
-        weight = self._tensor(name, (count * width, x.width))
-        bias = self._bias(name, count * width)
-        outputs = []
-        for start in range(0, count * width, width):
-            own_bias = None if bias is None else bias[start : start + width]
-            op = Linear((x,), flat(width), weight.rows(start, start + width), own_bias)
-            outputs.append(self.record(op, name))
-        return outputs
+        total = count * width
+        starts = range(0, total, width)
+        return [self.record(self._rows_of(name, x, total, at, width), name) for at in starts]
+
+    def fused_linear(self, name: str, x: Value, widths: Mapping[str, int], part: str) -> Value:
+        """One of the projections that the matrix `name` holds. `widths` has them all, in order."""
+        start = sum(list(widths.values())[: list(widths).index(part)])
+        op = self._rows_of(name, x, sum(widths.values()), start, widths[part])
+        return self.record(replace(op, part=part), name)
+
+    def _rows_of(self, name: str, x: Value, total: int, start: int, width: int) -> Linear:
+        weight, bias = self._tensor(name, (total, x.width)), self._bias(name, total)
+        own_bias = None if bias is None else bias[start : start + width]
+        return Linear((x,), flat(width), weight.rows(start, start + width), own_bias)
 
     def rms_norm(self, name: str | None, x: Value, eps: float, group: int | None = None) -> Value:
         """Over the row, or over each `group` values of it. With no name there is no weight."""
@@ -178,18 +189,28 @@ class Builder:
         weight, bias = self.vector(name, x.width), self.vector(name, x.width, "bias")
         return self.record(Norm((x,), like(x), x.width, eps, True, weight, bias), name)
 
-    def angles(self, head_dim: int, base: float, divisors: list[float]) -> Value:
-        """RoPE's angles: pair i turns by position * base^(-2i / head_dim) / divisors[i]."""
+    def angles(
+        self, base: float, divisors: list[float], lengths: Sequence[float] = (1,), period: int = 1
+    ) -> Value:
+        """RoPE's angles: pair i of n turns by position * base^(-i / n) / divisors[i].
+
+        It is also stretched by lengths[position // period], or by the last of them.
+        """
+        width = 2 * len(divisors)
         # Decimal, because the last bit of a float power differs between C libraries.
         with localcontext(Context(prec=30)):
-            ratio = Decimal(base) ** (Decimal(-2) / head_dim)
+            ratio = Decimal(base) ** (Decimal(-2) / width)
             turns = [float(ratio**i / Decimal(r) / _HALF_PI) for i, r in enumerate(divisors)]
         if not all(turn < 2**20 for turn in turns):  # Times a position, it must fit an int64.
             raise self.error(f"RoPE's base {base:g} and its factors give angles that are too large")
-        return self.record(Angles((), flat(head_dim), np.array(turns)))
+        if not all(length < 2**20 for length in lengths):
+            raise self.error(f"RoPE's attention factor {max(lengths):g} is too large")
+        stretched = None if list(lengths) == [1] else np.array(lengths, np.float32)
+        return self.record(Angles((), flat(width), np.array(turns), stretched, period))
 
-    def rope(self, x: Value, angles: Value, pairing: Pairing) -> Value:
-        return self.record(Rope((x, angles), like(x), pairing))
+    def rope(self, x: Value, angles: Value, pairing: Pairing, head_dim: int = 0) -> Value:
+        """Give `head_dim` if the angles may turn only the first part of each head."""
+        return self.record(Rope((x, angles), like(x), pairing, head_dim or angles.width))
 
     def apply(self, formula: elementwise.Formula, *inputs: Value, constant: float = 0) -> Value:
         assert len(inputs) == formula.n_inputs
@@ -231,7 +252,13 @@ class Builder:
         return self.record(Store((k, v, contents_of(cache)), contents_of(cache)))
 
     def attend(
-        self, q: Value, stored: Value, scale: float, window: int = 0, causal: bool = True
+        self,
+        q: Value,
+        stored: Value,
+        scale: float,
+        window: int = 0,
+        causal: bool = True,
+        cap: float = 0,
     ) -> Value:
         """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
         cache = stored.state
@@ -240,7 +267,7 @@ class Builder:
         if n_heads % cache.n_kv_heads:
             raise self.error(f"{n_heads} heads cannot share {cache.n_kv_heads} key-value heads")
         by_key = Value((Axis("head", n_heads), KEYS))
-        x = self.record(Scores((q, stored), by_key, window, scale, causal=causal))
+        x = self.record(Scores((q, stored), by_key, window, scale, causal=causal, cap=cap))
         x = self.site("scores", x)
         x = self.record(Softmax((x, stored), like(x), window, causal=causal))
         x = self.site("pattern", x)

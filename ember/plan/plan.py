@@ -5,7 +5,7 @@ How many rows a pass has, and their tokens and positions, is known only at run t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -39,6 +39,10 @@ class Plan:
     info: ModelInfo
     ops: tuple[Op, ...]
     output: Value
+    #: Why the model has no site of a stage that other models have.
+    lacking: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    #: Whether RoPE has LongRoPE's long factors.
+    long_rope: bool = field(default=False, kw_only=True)
     #: The sites of the model's encoder, which a call may name beside the plan's own.
     encoder_sites: tuple[Site, ...] = ()
     #: The file that the weights lie in.

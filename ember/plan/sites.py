@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from ember.errors import EmberError, is_many
@@ -89,17 +89,24 @@ def names_site(name: Site, site: Site, n_layers: int | None) -> bool:
     return any(site.layer in layers for layers in ranges)
 
 
-def resolve_sites(names: Iterable[str], available: Sequence[Site], n_layers: int) -> list[Site]:
-    """Check names against a model's sites and expand them. The result is in execution order."""
+def resolve_sites(
+    names: Iterable[str], available: Sequence[Site], n_layers: int, lacking: Mapping[str, str]
+) -> list[Site]:
+    """Check names against a model's sites and expand them. The result is in execution order.
+
+    `lacking` says why the language model has no site of some stages.
+    """
     if isinstance(names, str):
         names = [names]
     if not is_many(names):
         raise EmberError(f"sites must be a list of names such as '4:after_mlp', not {names!r}")
-    wanted = {site for name in names for site in _expand(name, available, n_layers)}
+    wanted = {site for name in names for site in _expand(name, available, n_layers, lacking)}
     return [site for site in available if site in wanted] if wanted else []
 
 
-def _expand(given: object, available: Sequence[Site], n_layers: int) -> list[Site]:
+def _expand(
+    given: object, available: Sequence[Site], n_layers: int, lacking: Mapping[str, str]
+) -> list[Site]:
     if not isinstance(given, str):
         raise EmberError(f"a site is a string such as '4:after_mlp', not {given!r}")
     if (name := tidy(given)) in available:
@@ -109,6 +116,8 @@ def _expand(given: object, available: Sequence[Site], n_layers: int) -> list[Sit
     if not nearby:
         raise EmberError(f"bad site {given!r}: there is no {tower} encoder to run here")
     of_stage = [site for site in nearby if site.stage == name.stage]
+    if not of_stage and not tower and name.stage in lacking:
+        raise EmberError(f"bad site {given!r}: {lacking[name.stage]}")
     if not of_stage:
         stages = ", ".join(dict.fromkeys(site.stage for site in nearby))
         form = f"{tower}.LAYER:STAGE" if tower else "LAYER:STAGE"

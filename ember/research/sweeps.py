@@ -23,7 +23,6 @@ from ember.research.measures import Measure, OfFunction, Reading, wanted_ids
 from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
-from ember.version import ARITHMETIC_VERSION
 
 # A shard's prompts are run once for all its variants. It is what a kill can lose.
 _SHARD_ROWS, _SHARD_VARIANTS = 40, 512
@@ -232,8 +231,7 @@ def _checkpoint(
             "a checkpoint cannot tell whether your own functions have changed. Give "
             "checkpoint_key, any text that you change whenever they do"
         )
-    arithmetic = ARITHMETIC_VERSION, model.backend, model.precision
-    job = model.sha256, arithmetic, describe_prompts(prompts), built_in, described
+    job = model.sha256, model.arithmetic, describe_prompts(prompts), built_in, described
     return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key)]))
 
 

@@ -23,7 +23,7 @@ from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
 
 
 def expand_sites(plan: Plan, names: Iterable[str]) -> list[Site]:
-    return resolve_sites(names, plan.encoder_sites + plan.sites, plan.info.n_layers)
+    return resolve_sites(names, plan.encoder_sites + plan.sites, plan.info.n_layers, plan.lacking)
 
 
 def lineup_for(plan: Plan, experiment: object) -> Lineup:

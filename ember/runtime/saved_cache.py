@@ -15,13 +15,14 @@ from ember.version import ARITHMETIC_VERSION
 _FORMAT, _VERSION = "ember.kv-cache", "1"
 
 
-def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str]:
+def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str | None]:
     """What must match, because each changes the bits that a cache holds."""
     return {
         "model_sha256": model.sha256,
         "precision": backend.precision,
         "backend": backend.name,
         "arithmetic_version": str(ARITHMETIC_VERSION),
+        "long_rope": "True" if backend.plan.long_rope else None,
     }
 
 
@@ -40,7 +41,8 @@ def save_cache(
     tensors = {f"cache.{i}": np.ascontiguousarray(values) for i, values in enumerate(caches)}
     tensors["tokens"] = np.array(tokens, np.int32)
     metadata = {"format": _FORMAT, "format_version": _VERSION, "sha256": _checksum(tensors)}
-    saved = safetensors.numpy.save(tensors, metadata | _origin(backend, model))
+    metadata |= {key: value for key, value in _origin(backend, model).items() if value is not None}
+    saved = safetensors.numpy.save(tensors, metadata)
     # The library writes the metadata in a random order. Sorted, it takes the same room.
     size = int.from_bytes(saved[:8], "little")
     header = json.dumps(json.loads(saved[8 : 8 + size]), sort_keys=True, separators=(",", ":"))

@@ -54,16 +54,20 @@ INLINE vf vgelu(vf x) {
     return times_sigmoid(x, x * vfma(x * x, vsplat(-0.0713548163f), vsplat(-1.5957691216f)));
 }
 
-/* max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), by Abramowitz and Stegun 7.1.26: within 1.5e-7. */
-INLINE vf vexact_gelu(vf x) {
-    vf size = vmax(x, x * -1.0f);
+/* erfc(size / sqrt(2)) for size >= 0, by Abramowitz and Stegun 7.1.26: within 1.5e-7. */
+INLINE vf normal_tails(vf size) {
     vf t = 1.0f / vfma(size, vsplat(0.2316418883f), vsplat(1));
     vf series = vfma(t, vsplat(1.061405429f), vsplat(-1.453152027f));
     series = vfma(t, series, vsplat(1.421413741f));
     series = vfma(t, series, vsplat(-0.284496736f));
     series = vfma(t, series, vsplat(0.254829592f));
-    vf minus_half = size * -0.5f;
-    return vfma(minus_half, t * series * vexp(minus_half * size), vmax(x, vsplat(0)));
+    return t * series * vexp(size * -0.5f * size);
+}
+
+/* max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)). */
+INLINE vf vexact_gelu(vf x) {
+    vf size = vmax(x, x * -1.0f);
+    return vfma(size * -0.5f, normal_tails(size), vmax(x, vsplat(0)));
 }
 
 INLINE vf vsoftcap(vf x, vf cap) { return vtanh(x / cap) * cap; }

@@ -20,6 +20,16 @@ INLINE vf gelu_slope(vf x) {
     return vfma(x * s * (1.0f - s), z_slope, s);
 }
 
+/* The normal distribution function. */
+INLINE vf exact_gelu_ratio(vf x) {
+    vf tail = normal_tails(vmax(x, x * -1.0f)) * 0.5f;
+    return vselect(x > 0.0f, 1.0f - tail, tail);
+}
+
+INLINE vf exact_gelu_slope(vf x) {
+    return vfma(x * 0.3989422804f, vexp(x * -0.5f * x), exact_gelu_ratio(x));
+}
+
 INLINE vf softcap_slope(vf x, vf cap) {
     vf t = vtanh(x / cap);
     return vfma(t * -1.0f, t, vsplat(1));

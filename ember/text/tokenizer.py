@@ -16,7 +16,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, as_path, check_ids, flag, optional_flag, warn
-from ember.formats.encoders import build_encoder, prefixes_first_only
+from ember.formats.encoders import build_encoder, prefixes_first_only, swallows_spaces
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.json_files import Json
 from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
@@ -120,7 +120,10 @@ class Tokenizer:
 
     def _encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
         """Texts and the tokens between them, as one prompt. A text gives no control token."""
-        if not (self._given or self._is_carried or prefixes_first_only(self._vocabulary)):
+        swallows = swallows_spaces(self._vocabulary, self._architecture)
+        if not (
+            self._given or self._is_carried or swallows or prefixes_first_only(self._vocabulary)
+        ):
             each = (self.encode(p) if isinstance(p, str) else [p] for p in pieces if p != "")
             return list(chain.from_iterable(each))
         for piece in pieces:

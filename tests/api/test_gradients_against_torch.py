@@ -32,9 +32,9 @@ def assert_like_torch(gradients, name, case, tolerance=1e-4):
 
 @pytest.mark.parametrize("rule", cases.RULES)
 @pytest.mark.parametrize("backend", ["native", "reference"])
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
 def test_every_site_of_every_family(tiny_file, name, backend, rule):
-    model = ember.load(tiny_file(name, "f32"), backend=backend)
+    model = ember.load(tiny_file(name, "f32"), backend=backend, **tiny.load_options(name))
     assert sorted(model.sites) == sorted(frozen_sites(name, rule))
     gradients = model.gradients(tiny.IDS, WEIGHTS, at=model.sites, rule=rule)
     assert_like_torch(gradients, name, rule)

@@ -22,7 +22,7 @@ def assert_same_model(path, original):
     assert_same_bits(*(ember.load(each).run(tiny.IDS).logits for each in (path, original)))
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
 def test_config_as_transformers_saves_it_today(tiny_file, tmp_path, name):
     tiny.write_checkpoint(name, tmp_path, tiny.layout(name)["config"])
     assert_same_model(converted(tmp_path), tiny_file(name, "f32"))
@@ -44,10 +44,11 @@ def test_rows_that_are_not_whole_blocks_become_f16(tiny_file):
     assert types == {"F16", "F32"}
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "mistral3"])
 def test_the_text_model_of_a_sharded_multimodal_checkpoint(tiny_file, tmp_path, name):
-    tiny.write_checkpoint(name, tmp_path, {"model_type": name, "text_config": tiny.CONFIGS[name]})
-    prefix = "language_model.model." if name == "gemma3" else "model.language_model."
+    config = {"model_type": name, "text_config": tiny.ALL_CONFIGS[name]}
+    tiny.write_checkpoint(name, tmp_path, config)
+    prefix = "model.language_model." if name == "gemma4" else "language_model.model."
     weights = {
         k.replace("model.", prefix, 1): v
         for k, v in load_file(tmp_path / "model.safetensors").items()
@@ -107,7 +108,13 @@ def test_a_mistral_window_becomes_the_context_limit(tmp_path):
         ("llama", {"num_hidden_layers": 3}, "no tensor for blk.2"),
         ("llama", {"num_hidden_layers": 1}, "layers.1.* has no place"),
         ("llama", {"tie_word_embeddings": False}, "no tensor for output.weight"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "YaRN"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "dynamic RoPE"),
+        ("gptneox", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
+        ("gptneox", {"rotary_pct": 0.3}, "RoPE on 7 of a head's 24"),
+        ("olmo3", {"rope_theta": 1e4}, "whether sliding layers use it"),
+        ("phi3", {"partial_rotary_factor": 1}, "long_factor must be a list of 6"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
@@ -115,7 +122,7 @@ def test_a_mistral_window_becomes_the_context_limit(tmp_path):
     ],
 )
 def test_refused_by_name(tmp_path, name, change, cause):
-    tiny.write_checkpoint(name, tmp_path, tiny.CONFIGS[name] | change)
+    tiny.write_checkpoint(name, tmp_path, tiny.ALL_CONFIGS[name] | change)
     with pytest.raises(ember.EmberError, match=cause):
         converted(tmp_path)
     assert not (tmp_path / "out.gguf").exists()

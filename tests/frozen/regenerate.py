@@ -19,7 +19,11 @@ from taps import Taps
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import tiny
 
-REAL = {"real_gpt2": "openai-community/gpt2", "real_smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+REAL = {
+    "real_gpt2": "openai-community/gpt2",
+    "real_smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "real_pythia": "EleutherAI/pythia-70m",
+}
 TEXT = (
     "When John and Mary went to the shops in 1987, John gave the bag to Mary. "
     "The capital of France is Paris, naïvely called “the city of light”."
@@ -45,7 +49,7 @@ def weight_shapes(model):
 
 
 def make_tiny(name):
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(tiny.CONFIGS[name]))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(tiny.ALL_CONFIGS[name]))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for key, shape in weight_shapes(model).items():
         model.state_dict()[key].copy_(torch.from_numpy(tiny.weight(key, shape)))
@@ -123,5 +127,5 @@ def save(name, arrays):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for name in sys.argv[1:] or [*tiny.CONFIGS, *REAL]:
+    for name in sys.argv[1:] or [*tiny.ALL_CONFIGS, *REAL]:
         save(name, freeze_real(REAL[name]) if name in REAL else freeze_tiny(name))

@@ -47,7 +47,7 @@ def relp(model):
         for name, module in model.named_modules():
             if type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
                 stack.enter_context(module.register_forward_hook(hold_the_deviation))
-            elif name.endswith((".act", ".act_fn")):
+            elif name.endswith((".act", ".act_fn", ".activation_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
             elif name.endswith((".down_proj", ".per_layer_projection")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
@@ -138,5 +138,5 @@ def freeze(name):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*tiny.CONFIGS, *REAL]:
+    for name in sys.argv[1:] or [*tiny.ALL_CONFIGS, *cases.REAL_LAYERS]:
         save(f"gradients/{name}", freeze(name))

@@ -6,28 +6,56 @@ from unittest import mock
 
 import torch
 
+_INTERLEAVED = ("llama", "ministral3", "smollm3")
+
 
 def _layers(model):
-    return model.transformer.h if model.config.model_type == "gpt2" else model.model.layers
+    return model.transformer.h if model.config.model_type == "gpt2" else model.base_model.layers
 
 
-def _modules(kind, layer):
+def _modules(config, layer):
     """The modules whose input is a site, and those whose output is one."""
-    mlp = layer.mlp
+    mlp, kind = layer.mlp, config.model_type
     if kind == "gpt2":
-        inputs = {"mid_layer": layer.ln_2, "neurons": mlp.c_proj}
-        outputs = {"attention_input": layer.ln_1, "after_attention": layer.attn}
-        outputs |= {"pre_activation": mlp.c_fc, "after_mlp": mlp}
+        norms, attention = (layer.ln_1, layer.ln_2), layer.attn
+        up, down = mlp.c_fc, mlp.c_proj
+    elif kind == "gpt_neox":
+        norms, attention = (layer.input_layernorm, layer.post_attention_layernorm), layer.attention
+        up, down = mlp.dense_h_to_4h, mlp.dense_4h_to_h
     else:
-        inputs = {"mid_layer": layer.post_attention_layernorm, "neurons": mlp.down_proj}
-        outputs = {"attention_input": layer.input_layernorm, "after_attention": layer.self_attn}
-        outputs |= {"pre_activation": mlp.gate_proj, "after_mlp": mlp}
-    if kind.startswith("gemma"):
-        inputs["mid_layer"] = layer.pre_feedforward_layernorm
+        if kind.startswith("olmo"):
+            _add_identity_norms(layer)
+        second = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
+        norms, attention = (layer.input_layernorm, second), layer.self_attn
+        up, down = getattr(mlp, "gate_proj", None), mlp.down_proj
+    inputs = {"before_layer": layer, "mid_layer": norms[1], "neurons": down}
+    outputs = {"attention_input": norms[0], "after_attention": attention, "mlp_input": norms[1]}
+    outputs |= {"pre_activation": up, "after_mlp": mlp, "after_layer": layer}
+    if kind.startswith(("gemma", "olmo")):
         outputs["after_attention"] = layer.post_attention_layernorm
         outputs["after_mlp"] = layer.post_feedforward_layernorm
-    outputs |= {"mlp_input": inputs["mid_layer"], "after_layer": layer}
-    return inputs | {"before_layer": layer}, outputs
+    if kind == "phi3":  # The gate is half of a fused matrix's output.
+        del outputs["pre_activation"]
+        inputs["pre_activation"] = mlp.activation_fn
+    if getattr(config, "use_parallel_residual", False):
+        del inputs["mid_layer"]
+    return inputs, outputs
+
+
+def _add_identity_norms(layer):
+    """OLMo has no norm before a branch, so it gets modules there that do nothing but take hooks."""
+    if hasattr(layer, "input_layernorm"):
+        return
+    layer.input_layernorm, layer.pre_feedforward_layernorm = (
+        torch.nn.Identity(),
+        torch.nn.Identity(),
+    )
+
+    def before_attention(_, args, kwargs):
+        return args, kwargs | {"hidden_states": layer.input_layernorm(kwargs["hidden_states"])}
+
+    layer.self_attn.register_forward_pre_hook(before_attention, with_kwargs=True)
+    layer.mlp.register_forward_pre_hook(lambda _, args: layer.pre_feedforward_layernorm(*args))
 
 
 class Taps:
@@ -74,7 +102,7 @@ class Taps:
         spy = self._spy_on(source.eager_attention_forward)
         with ExitStack() as stack:
             for i, layer in enumerate(_layers(model)):
-                inputs, outputs = _modules(self._config.model_type, layer)
+                inputs, outputs = _modules(self._config, layer)
                 for stage, module in inputs.items():
                     stack.enter_context(self._before(module, f"{i}:{stage}"))
                 for stage, module in outputs.items():
@@ -87,10 +115,10 @@ class Taps:
         """Taps a tensor of [1, heads, rows, last axis]."""
         site, kind = f"{module.layer_idx}:{stage}", self._config.model_type
         rows = tensor.transpose(1, 2)
-        if kind == "llama" and stage in ("query", "key"):  # GGUF interleaves the two halves.
+        if kind in _INTERLEAVED and stage in ("query", "key"):  # GGUF interleaves the two halves.
             rows = self._tap(site, torch.stack(rows.chunk(2, dim=-1), dim=-1).flatten(-2))
             rows = torch.cat([rows[..., 0::2], rows[..., 1::2]], dim=-1)
-        elif kind == "gemma3_text" and stage == "query":  # GGUF folds the scale into the norm.
+        elif kind in ("gemma2", "gemma3_text") and stage == "query":  # GGUF folds the scale in.
             scale = (module.head_dim / self._config.query_pre_attn_scalar) ** 0.5
             rows = self._tap(site, rows * scale) / scale
         else:

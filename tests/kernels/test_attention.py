@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import assert_same_bits
@@ -9,7 +11,7 @@ from ember.plan.sites import Site
 from ember.plan.values import KEYS, Axis, Cache, Value, contents_of, flat, like
 
 
-def attend(q, k, v, window, precision="high", *, until="heads", sites=(), causal=True):
+def attend(q, k, v, window, precision="high", *, until="heads", sites=(), causal=True, cap=0):
     """Up to "scores", "pattern" or "heads". The ops on either side of `sites` stay apart."""
     (n, heads, d), cache = q.shape, Cache(*k.shape[1:])
     query, key, value = (feed(x.reshape(n, -1)) for x in (q, k, v))
@@ -21,6 +23,8 @@ def attend(q, k, v, window, precision="high", *, until="heads", sites=(), causal
         ("heads", Mix, flat(heads * d), 1.0),
     ):
         ops.append(kind((ops[-1].out, stored), out, window, scale, causal=causal))
+        if name == "scores":
+            ops[-1] = replace(ops[-1], cap=cap)
         if name == until:
             return run(ops, range(n), None, precision).reshape(n, heads, -1)
         if name in sites:
@@ -72,6 +76,17 @@ def test_ops_that_are_kept_apart_have_the_bits_of_the_fused_one(seed, precision)
     assert_same_bits(
         attend(*case, until="pattern", sites=["scores"]), attend(*case, until="pattern")
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_soft_cap_acts_on_the_scaled_scores_and_not_on_the_mask(seed):
+    case = random_case(seed)
+    plain, capped = (attend(*case, until="scores", cap=cap) for cap in (0, 1.5))
+    expected = np.where(plain == -np.inf, plain, 1.5 * np.tanh(plain.astype(np.float64) / 1.5))
+    np.testing.assert_allclose(capped, expected, rtol=4e-7)
+    pattern = np.exp(expected) / np.exp(expected).sum(axis=2, keepdims=True)
+    np.testing.assert_allclose(attend(*case, until="pattern", cap=1.5), pattern, atol=1e-6)
+    assert_same_bits(attend(*case, sites=["scores"], cap=1.5), attend(*case, cap=1.5))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,5 +1,7 @@
 """The backward kernels at every CPU level, against their formulas."""
 
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -9,8 +11,13 @@ from shapes import random_matrix
 
 from ember.formats.tensors import TENSOR_TYPES
 from ember.plan.ops.attention import Scores, Softmax, Store
-from ember.plan.ops.attention_gradients import KeyDots, OverKeys, OverQueries, SoftmaxGradient
-from ember.plan.ops.elementwise import GELU, SILU, SOFTCAP, Elementwise
+from ember.plan.ops.attention_gradients import (
+    KeyDots,
+    OverKeys,
+    OverQueries,
+    SoftmaxGradient,
+)
+from ember.plan.ops.elementwise import EXACT_GELU, GELU, SILU, SOFTCAP, Elementwise
 from ember.plan.ops.linear import Linear, Transposed
 from ember.plan.ops.norm import Norm, NormGradient
 from ember.plan.ops.spread import Spread
@@ -53,13 +60,16 @@ def differences(function, x, step=1e-6):
     return (function(x + step) - function(x - step)) / (2 * step)
 
 
-@pytest.mark.parametrize("formula", [SILU, GELU, SOFTCAP], ids=lambda formula: formula.name)
+@pytest.mark.parametrize(
+    "formula", [SILU, GELU, EXACT_GELU, SOFTCAP], ids=lambda formula: formula.name
+)
 def test_slopes_and_ratios(formula):
     x = np.linspace(-40, 40, 2002, dtype=np.float32).reshape(26, 77)
     gradient = np.random.default_rng(0).standard_normal(x.shape, np.float32)
     function = {
         "silu": lambda v: v / (1 + np.exp(-v)),
         "gelu": lambda v: v / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (v + 0.044715 * v**3))),
+        "exact_gelu": lambda v: v / 2 * np.vectorize(math.erfc)(-v / math.sqrt(2)),
         "softcap": lambda v: 5 * np.tanh(v / 5),
     }[formula.name]
     slope = differences(function, exact := x.astype(np.float64))

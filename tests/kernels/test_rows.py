@@ -10,6 +10,8 @@ from ember.plan.ops.elementwise import FORMULAS, Elementwise
 from ember.plan.ops.embed import Embed
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.rope import Angles, Rope
+from ember.plan.ops.site import AtSite
+from ember.plan.sites import Site
 from ember.plan.values import flat
 
 # Through both ends of exp's range and down to tiny values, in rows with a ragged end.
@@ -76,12 +78,27 @@ def test_angles_are_rounded_from_float64_even_far_out():
     )
 
 
+def test_angles_are_stretched_by_the_length_of_their_period():
+    positions, lengths = [0, 4, 5, 14, 15, 9000], against_a_guard_page(np.float32([1, 1.5, 0.3]))
+    result = run([Angles((), flat(2), np.array([2 / np.pi]), lengths, 5)], [0] * 6, positions)
+    expected = lengths[[0, 0, 1, 2, 2, 2]] * np.exp(1j * np.array(positions))
+    np.testing.assert_allclose(result[:, 0] + 1j * result[:, 1], expected, atol=1e-7, rtol=0)
+
+
 @pytest.mark.parametrize("pairing", ["adjacent", "halves"])
-def test_rope_multiplies_pairs_as_complex_numbers(pairing):
-    x, radians = np.random.default_rng(0).standard_normal((9, 3, 10), "f4"), 0.5 ** np.arange(5)
-    source, angles = feed(x.reshape(9, 30)), Angles((), flat(10), radians / (np.pi / 2))
-    rope = Rope((source.out, angles.out), flat(30), pairing)
-    result = run([source, angles, rope], range(9)).reshape(x.shape)
+@pytest.mark.parametrize(("head_dim", "in_place"), [(10, True), (26, True), (26, False)])
+def test_rope_multiplies_pairs_as_complex_numbers(pairing, head_dim, in_place):
+    x, radians = (
+        np.random.default_rng(0).standard_normal((9, 3, head_dim), "f4"),
+        0.5 ** np.arange(5),
+    )
+    source, angles = feed(x.reshape(9, -1)), Angles((), flat(10), radians / (np.pi / 2))
+    rope = Rope((source.out, angles.out), flat(3 * head_dim), pairing, head_dim)
+    # A tap keeps its value to the end of the pass, so that RoPE cannot write over it.
+    tap = [] if in_place else [AtSite((source.out,), flat(3 * head_dim), Site("input"))]
+    result = run([source, *tap, angles, rope], range(9)).reshape(x.shape)
+    assert_same_bits(result[..., 10:], x[..., 10:])
+    result, x = result[..., :10], x[..., :10]
 
     def pairs(v):
         return (

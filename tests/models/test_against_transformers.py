@@ -30,9 +30,10 @@ def worst_errors(run, frozen):
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
 def test_tiny_models_at_f32(tiny_file, name, backend):
-    model, frozen = ember.load(tiny_file(name, "f32"), backend=backend), tiny.frozen(name)
+    model = ember.load(tiny_file(name, "f32"), backend=backend, **tiny.load_options(name))
+    frozen = tiny.frozen(name)
     run = model.run(tiny.IDS, capture=model.sites, logits="all")
     for site, errors, _ in worst_errors(run, frozen):
         assert errors.max() < 1e-4, site

@@ -1,5 +1,7 @@
 """Variants of real files that must work, and features that must be refused by name."""
 
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -18,7 +20,14 @@ ONES = np.ones(96, np.float32)
         ("llama", {"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
         ("llama", {"llama.expert_count": 8}, {}, "mixture of experts"),
         ("gemma4", {"gemma4.expert_count": 128}, {}, "mixture of experts"),
-        ("qwen3", {"qwen3.rope.scaling.type": "yarn"}, {}, "YaRN"),
+        ("qwen3", {"qwen3.rope.scaling.type": "yarn"}, {}, "scaling.factor is missing"),
+        ("qwen3_yarn", {"qwen3.rope.freq_base": 1.0}, {}, "YaRN needs more than 1"),
+        ("gemma3", {"gemma3.attn_logit_softcapping": 50.0}, {}, "soft-capped attention"),
+        ("gptneox", {"gptneox.rope.dimension_count": 5}, {}, "even and at most 24"),
+        ("gptneox", {"gptneox.hidden_activation": "relu"}, {}, "is 'relu'"),
+        ("phi3", {}, {"rope_factors_short.weight": None}, "'rope_factors_long.weight' belongs"),
+        ("phi3", {"phi3.rope.scaling.original_context_length": None}, {}, "length is missing"),
+        ("mistral3", {"mistral3.context_length": 2**30}, {}, "below 1/4096 of the context"),
         ("qwen2", {"qwen2.rope.scaling.type": "longrope"}, {}, "longrope"),
         ("qwen3", {"qwen3.attention.causal": False}, {}, "only causal"),
         ("llama", {"llama.rope.dimension_count": 8}, {}, "partial RoPE"),
@@ -67,12 +76,45 @@ def test_gemma4_shared_layers_may_carry_unused_keys_and_values(tiny_file, tmp_pa
         ("llama", {"llama.attention.key_length": None, "llama.rope.dimension_count": None}),
         ("llama", {"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0}),
         ("llama", {"llama.feed_forward_length": [160, 160], "llama.expert_count": 0}),
+        (
+            "gemma2",
+            {"gemma2.attention.sliding_window_pattern": None, "gemma2.rope.freq_base": None},
+        ),
+        ("gptneox", {"gptneox.hidden_activation": None}),
+        ("olmo3", {"olmo2.rope.freq_base_swa": None, "olmo2.rope.scaling.yarn_truncate": None}),
+        (
+            "mistral3",
+            {
+                "mistral3.rope.scaling.attn_factor": None,
+                "mistral3.rope.scaling.yarn_log_multiplier": 1.0,
+            },
+        ),
         ("llama2_linear", {"llama.rope.scaling.type": None, "llama.rope.freq_base": None}),
         ("llama2_linear", {"llama.rope.scaling.factor": None, "llama.rope.scale_linear": 3.0}),
     ],
 )
 def test_other_ways_to_say_the_same(tiny_file, tmp_path, name, keys):
     assert_same_model(rewrite(tiny_file(name), tmp_path / "m.gguf", keys), tiny_file(name))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma4", "gemma4_k_is_v", "olmo3"])
+def test_queries_keys_and_values_may_be_one_matrix(tiny_file, tmp_path, name):
+    stored, tensors = {t.name: t for t in gguf.GGUFReader(tiny_file(name)).tensors}, {}
+    for value in (key for key in stored if ".attn_v." in key):
+        parts = [value.replace("attn_v", f"attn_{letter}") for letter in "qkv"]
+        fused = np.concatenate([stored[part].data for part in parts]), stored[value].tensor_type
+        tensors |= dict.fromkeys(parts) | {value.replace("attn_v", "attn_qkv"): fused}
+    assert tensors
+    path = rewrite(tiny_file(name), tmp_path / "m.gguf", tensors=tensors)
+    assert_same_model(path, tiny_file(name))
+
+
+def test_a_yarn_factor_with_two_meanings_gets_a_warning(tiny_file, tmp_path):
+    original, key = tiny_file("qwen3_yarn"), "qwen3.rope.scaling.yarn_attn_factor"
+    usual = rewrite(original, tmp_path / "usual.gguf", {key: 1 + 0.1 * math.log(6)})
+    assert_same_model(usual, original)
+    with pytest.warns(ember.EmberWarning, match="attention_factor or its attn_factor"):
+        assert_same_model(rewrite(original, tmp_path / "m.gguf", {key: 0.878}), original)
 
 
 def test_a_model_in_a_mix_of_every_quantized_type(tiny_file, tmp_path):

@@ -74,18 +74,18 @@ def test_each_part_is_what_it_wrote_to_the_stream(tiny_file, name):
     table = weights.get("output.weight", weights["token_embd.weight"]).astype(np.float64)
     answer, final = table[3] - table[5], last[f"{n_layers - 1}:after_layer"]
     direction = answer * weights["output_norm.weight"]
-    if name == "gpt2":
+    if is_centered := name in ("gpt2", "gptneox"):
         direction, final = direction - direction.mean(), final - final.mean()
     direction /= np.sqrt((final**2).mean() + 1e-5)
-    other = answer @ weights["output_norm.bias"] if name == "gpt2" else 0
+    other = answer @ weights["output_norm.bias"] if is_centered else 0
     for layer in reversed(range(n_layers)):
         scale = weights.get(f"blk.{layer}.layer_output_scale.weight", [1])[0]
         direction, bias = direction * scale, attention_bias(model, layer)
-        attention, middle, mlp, output = (
+        before, attention, mlp, output = (
             last[f"{layer}:{stage}"]
-            for stage in ("after_attention", "mid_layer", "after_mlp", "after_layer")
+            for stage in ("before_layer", "after_attention", "after_mlp", "after_layer")
         )
-        per_layer_input = output / scale - middle - mlp  # Only Gemma 4 has one.
+        per_layer_input = output / scale - (before + attention) - mlp  # Only Gemma 4 has one.
         other += direction @ (bias + per_layer_input)
         assert result.heads[0, layer].sum() == pytest.approx(
             direction @ (attention - bias), abs=1e-5
@@ -93,7 +93,7 @@ def test_each_part_is_what_it_wrote_to_the_stream(tiny_file, name):
         assert result.mlps[0, layer] == pytest.approx(direction @ mlp, abs=1e-5)
     assert result.embedding[0] == pytest.approx(direction @ last["0:before_layer"], abs=1e-5)
     assert result.other[0] == pytest.approx(other, abs=1e-5)
-    assert (abs(other) > 1e-3) == (name in ("gpt2", "llama2_linear", "qwen2", "gemma4"))
+    assert (abs(other) > 1e-3) == (name in ("gpt2", "gptneox", "llama2_linear", "qwen2", "gemma4"))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2"])

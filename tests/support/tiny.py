@@ -31,6 +31,31 @@ _GEMMA4 = _BLOCKS | {
     "vocab_size_per_layer_input": VOCAB_SIZE,
 }
 _S, _F = "sliding_attention", "full_attention"
+_NO_IDS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+_YARN = {"rope_type": "yarn", "factor": 6.0, "original_max_position_embeddings": 30}
+_NEOX = _COMMON | {
+    "model_type": "gpt_neox",
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+}
+_PHI = (
+    _COMMON
+    | _NO_IDS
+    | {
+        "model_type": "phi3",
+        "hidden_size": 72,
+        "intermediate_size": 53,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "partial_rotary_factor": 0.5,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1, 1.1, 1.6],
+            "long_factor": [1.2, 3, 9],
+        },
+    }
+)
 
 # Written as published config.json files are. frozen/ also has them as transformers saves them.
 CONFIGS = {
@@ -103,7 +128,62 @@ CONFIGS = {
         "num_global_key_value_heads": 1,
         "hidden_size_per_layer_input": 0,
     },
+    # These two also give the research jobs a new shape of layer.
+    "gptneox": _NEOX | {"rotary_pct": 0.25, "rotary_emb_base": 300},
+    "olmo3": _AWKWARD
+    | {
+        "model_type": "olmo3",
+        "layer_types": [_S, _F],
+        "sliding_window": 7,
+        "rope_theta": 500_000,
+        "rope_scaling": _YARN | {"attention_factor": 1.3},
+        "eos_token_id": 0,
+    },
 }
+# Only their arithmetic is new, so they are only converted and compared with transformers.
+VARIANTS = {
+    "gptneox_serial": _NEOX
+    | {
+        "hidden_size": 42,
+        "num_attention_heads": 3,
+        "rotary_pct": 0.75,
+        "use_parallel_residual": False,
+        "hidden_act": "gelu_fast",
+    },
+    "gemma2": _AWKWARD
+    | {
+        "model_type": "gemma2",
+        "sliding_window": 19,
+        "query_pre_attn_scalar": 14,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+    },
+    "olmo2": _AWKWARD | {"model_type": "olmo2", "rope_theta": 900.0, "eos_token_id": 0},
+    "phi3": _PHI | {"sliding_window": 11, "original_max_position_embeddings": 100},
+    # The 70 tokens are past the original context, so transformers takes the long factors.
+    "phi3_long": _PHI | {"original_max_position_embeddings": 32},
+    "mistral3": _AWKWARD
+    | {
+        "model_type": "ministral3",
+        "rope_parameters": _YARN
+        | {"rope_theta": 200.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+    "smollm3": _AWKWARD | _NO_IDS | {"model_type": "smollm3", "num_hidden_layers": 4},
+    "qwen3_yarn": _AWKWARD
+    | {
+        "model_type": "qwen3",
+        "head_dim": 18,
+        "rope_theta": 50.0,
+        "rope_scaling": _YARN | {"beta_fast": 3.0, "beta_slow": 0.7, "truncate": False},
+    },
+}
+ALL_CONFIGS = CONFIGS | VARIANTS
+
+
+def load_options(name):
+    """What `ember.load` needs to run this model as transformers runs IDS."""
+    return {"long_rope": name == "phi3_long"}
+
 
 # Leans on what real templates do: block trimming, loop controls, filters and extra variables.
 TEMPLATE = """{{ bos_token }}
@@ -200,7 +280,7 @@ def write_checkpoint(name, folder, config=None):
     folder.mkdir(parents=True, exist_ok=True)
     weights = {key: weight(key, shape) for key, shape in layout(name)["shapes"].items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config or CONFIGS[name]))
+    (folder / "config.json").write_text(json.dumps(config or ALL_CONFIGS[name]))
     tokenizer, settings = make_tokenizer(name)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

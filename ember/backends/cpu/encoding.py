@@ -46,4 +46,5 @@ def encode_task(
         "n_kv_heads": cache.n_kv_heads if cache else kernel.n_kv_heads,
         "window": kernel.window,
         "constant": kernel.constant,
+        "cap": kernel.cap,
     }

@@ -114,7 +114,8 @@ def _row_trial(width: int) -> _Trial:
     tried += _named("RMS norm", Norm((x,), flat(width), 48, 0, False, vector[:48], None))
     tried += _named("LayerNorm", Norm((x,), flat(width), width, 1e-5, True, vector, vector))
     for pairing in get_args(Pairing):
-        tried += _named(f"RoPE on {pairing}", Rope((x, angles), flat(width), pairing))
+        tried += _named(f"RoPE on {pairing}", Rope((x, angles), flat(width), pairing, 16))
+        tried += _named(f"partial RoPE on {pairing}", Rope((x, angles), flat(width), pairing, 24))
     return _Trial(_awkward(9, width), tried)
 
 
@@ -129,6 +130,7 @@ def _attention_trial() -> _Trial:
     tried += _named("attention's scores", scores)
     tried += _named("attention's pattern", pattern)
     tried += _named("attention's output", Mix((pattern.out, stored), flat(128), window))
+    tried += _named("capped scores", replace(scores, out=like(scores.out), cap=2.5))
     # Without sites between them, the three fuse.
     fused = replace(scores, out=like(scores.out))
     tried += [fused, Softmax((fused.out, stored), weights := like(fused.out), window)]

@@ -105,27 +105,33 @@ class WaveWriter:
         buffers = [_VALUES, _TABLE, Late(PassShape.handle, (cache,))]
         common: list[Number] = [weights, Late(PassShape.first_row, (chunk,)), Late(PassShape.keys)]
         common += [Late(PassShape.runs_at, (chunk,)), Late(PassShape.count, (Extent.ALL,))]
-        common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window, float_bits(op.scale)]
+        common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window]
         each_query = n_heads, Late(PassShape.chunk_rows, (extent, chunk)), 1
 
         def query_groups(per_group: int, times: int = 1) -> Late:
             return Late(PassShape.query_groups, (sharing, per_group, times))
 
+        def numbers(vectors: Number, n_groups: Number, scale: float, whole: bool) -> list[Number]:
+            return [vectors, *common, float_bits(scale), n_groups, whole, float_bits(op.cap)]
+
+        later_scale = 1.0 if op.cap else op.scale  # Under a cap, the first launch has scaled.
         if "scores" in op.parts:
             count = kernels.score_queries
             groups = Late(PassShape.keys, (PAGE,)), query_groups(count, cache.n_kv_heads), n_runs
-            numbers = [self._offset(x), *common, query_groups(count), 0]
-            yield Launch(kernels.scores, groups, buffers, numbers)
+            given = numbers(self._offset(x), query_groups(count), op.scale, False)
+            yield Launch(kernels.scores, groups, buffers, given)
         if op.parts == ("scores",):
-            yield Launch(kernels.scale_scores, each_query, buffers, [0, *common, 0, 0])
+            yield Launch(
+                kernels.scale_scores, each_query, buffers, numbers(0, 0, later_scale, False)
+            )
         if "softmax" in op.parts:
-            source = by_key(x) if x.by_key else weights
-            yield Launch(kernels.softmax, each_query, buffers, [source, *common, 0, op.out.by_key])
+            given = numbers(by_key(x) if x.by_key else weights, 0, later_scale, op.out.by_key)
+            yield Launch(kernels.softmax, each_query, buffers, given)
         if "mix" in op.parts:
             count = kernels.mix_queries
             yield Launch(
                 kernels.mix,
                 (pieces(cache.head_dim, 32), query_groups(count, cache.n_kv_heads), n_runs),
                 buffers,
-                [self._offset(op.out), *common, query_groups(count), 0],
+                numbers(self._offset(op.out), query_groups(count), 1.0, False),
             )

@@ -8,7 +8,13 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from ember.plan.ops.attention_gradients import KeyDots, OverKeys, OverQueries, SoftmaxGradient
+from ember.plan.ops.attention_gradients import (
+    CapGradient,
+    KeyDots,
+    OverKeys,
+    OverQueries,
+    SoftmaxGradient,
+)
 from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
 from ember.plan.values import Cache, Doubles, Indices, Rows, Value, like
 
@@ -54,6 +60,8 @@ class Attention(Op):
     window: int
     scale: float = 1.0
     causal: bool = field(default=True, kw_only=True)
+    #: Unless it is 0, a score s becomes cap * tanh(s / cap).
+    cap: float = field(default=0.0, kw_only=True)
 
     access = "tile"
     #: The kernel's name, and the name in a trace.
@@ -77,7 +85,12 @@ class Attention(Op):
     def kernel(self) -> Kernel:
         window, cache = self.window if self.causal else -1, self.cache
         return Kernel(
-            self.names[0], group=cache.head_dim, constant=self.scale, cache=cache, window=window
+            self.names[0],
+            group=cache.head_dim,
+            constant=self.scale,
+            cache=cache,
+            window=window,
+            cap=self.cap,
         )
 
     def flops(self, positions: Indices) -> int:
@@ -90,7 +103,7 @@ class Attention(Op):
 
 
 class Scores(Attention):
-    """scale * query . key, and minus infinity for the keys that a row cannot see."""
+    """scale * query . key under any cap, and minus infinity for the keys that a row cannot see."""
 
     names = "scores", "attention_score"
     parts = ("scores",)
@@ -103,11 +116,16 @@ class Scores(Attention):
             keys = contents[int(rows.sequences[row])][0, seen]
             by_kv_head = query.reshape(self.cache.n_kv_heads, -1, self.cache.head_dim)
             products = np.einsum("ghd,kgd->ghk", by_kv_head, keys)
-            scores[row, :, seen] = self.scale * products.reshape(self.n_heads, -1)
+            scaled = self.scale * products.reshape(self.n_heads, -1)
+            scores[row, :, seen] = self.cap * np.tanh(scaled / self.cap) if self.cap else scaled
         return scores
 
     def backward(self, tape: Tape, gradient: Value) -> Shares:
         queries, keys = self.inputs[0], tape.maker_of(self.inputs[1]).inputs[0]
+        if self.cap:
+            inputs = tape.record(replace(self, out=like(self.out), cap=0.0)), gradient
+            uncapping = CapGradient(inputs, like(self.out), self.cache, self.window, cap=self.cap)
+            gradient = tape.record(uncapping)
         settings = self.cache, self.window, self.scale
         yield queries, tape.record(OverKeys((gradient, keys), like(queries), *settings))
         yield keys, tape.record(OverQueries((gradient, queries), like(keys), *settings))

@@ -1,6 +1,6 @@
 """The ops of attention's backward pass. Each sequence must lie whole in the pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -66,6 +66,23 @@ class SoftmaxGradient(_OverSequence):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         pattern, gradient = inputs
         out: Doubles = pattern * (gradient - (pattern * gradient).sum(axis=-1, keepdims=True))
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class CapGradient(_OverSequence):
+    """From the scores before their soft cap and the gradient after it, the gradient before it."""
+
+    cap: float = field(kw_only=True)
+
+    kernel_name = "cap_gradient"
+
+    def kernel(self) -> Kernel:
+        return super().kernel()._replace(cap=self.cap)
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        scores, gradient = inputs
+        out: Doubles = gradient * (1 - np.tanh(scores / self.cap) ** 2)
         return out
 
 

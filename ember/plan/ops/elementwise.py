@@ -43,8 +43,12 @@ def _times(name: str, slope: Callable[[Doubles], Any]) -> Formula:
     return Formula(name, lambda x, gradient, _: gradient * slope(x), 8, n_inputs=2)
 
 
-def _exact_gelu(x: Doubles, _: float) -> Any:
-    return x / 2 * np.vectorize(math.erfc, [float])(-x / math.sqrt(2))
+def _exact_gelu_ratio(x: Doubles) -> Any:
+    return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
+
+
+def _exact_gelu_slope(x: Doubles) -> Any:
+    return _exact_gelu_ratio(x) + x * np.exp(-(x**2) / 2) / math.sqrt(math.tau)
 
 
 ADD = Formula("add", lambda x, y, _: x + y, 1, n_inputs=2)
@@ -57,7 +61,11 @@ _SILU_SLOPES = (
 SILU = Formula("silu", lambda x, _: x * _sigmoid(x), 4, 1, ("silu", "Silu"), _SILU_SLOPES)
 _GELU_SLOPES = _times("gelu_slope", _gelu_slope), _times("gelu_ratio", _gelu_ratio)
 GELU = Formula("gelu", lambda x, _: x * _gelu_ratio(x), 8, slopes=_GELU_SLOPES)
-EXACT_GELU = Formula("exact_gelu", _exact_gelu, 8)
+_EXACT_SLOPES = (
+    _times("exact_gelu_slope", _exact_gelu_slope),
+    _times("exact_gelu_ratio", _exact_gelu_ratio),
+)
+EXACT_GELU = Formula("exact_gelu", lambda x, _: x * _exact_gelu_ratio(x), 8, slopes=_EXACT_SLOPES)
 _CAP_SLOPE = Formula("softcap_slope", lambda x, g, cap: g * (1 - np.tanh(x / cap) ** 2), 5, 2)
 SOFTCAP = Formula("softcap", lambda x, cap: cap * np.tanh(x / cap), 3, slopes=(_CAP_SLOPE,) * 2)
 

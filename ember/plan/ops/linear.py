@@ -1,12 +1,12 @@
 """Multiplying by a matrix of weights."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ember.formats.tensors import Tensor
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import TRACE_NAMES, Kernel, Op, Shares, Stages, Tape
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, flat
 
 _VALUES_AT_ONCE = 1 << 22  # of a matrix: 32 MB as float64
@@ -18,6 +18,8 @@ class Linear(Op):
 
     weight: Tensor
     bias: Floats | None
+    #: For some rows of a fused matrix: the GGUF name that they have in a file without fusion.
+    part: str = field(default="", kw_only=True)
 
     access = "tile"
 
@@ -60,7 +62,7 @@ class Linear(Op):
         return 2 * self.inputs[0].width * self.out.width * len(positions)
 
     def traced_as(self, stages: Stages) -> tuple[str, str]:
-        name = f"{stages[self.out][0]}_proj" if self.name == "attn_qkv" else self.weight_label
+        name = TRACE_NAMES.get(self.part, self.weight_label)
         return name, "MatMulQ8_0" if self.weight.type.name == "Q8_0" else "MatMul"
 
 

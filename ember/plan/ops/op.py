@@ -14,7 +14,7 @@ from ember.formats.tensors import Tensor
 from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value
 
 #: What a trace calls the ops of these GGUF weights. The names are ember 0.1's.
-_TRACE_NAMES = {
+TRACE_NAMES = {
     "token_embd": "lm_head",
     "output": "lm_head",
     "output_norm": "final_norm",
@@ -50,6 +50,8 @@ class Kernel(NamedTuple):
     n_kv_heads: int = 0
     #: How many keys a row sees: 0 is all so far, and -1 all of the pass.
     window: int = 0
+    #: A soft cap on attention's scores, or 0.
+    cap: float = 0.0
 
 
 #: "relp" holds norms' scales fixed, takes an activation's slope as f(x) / x, and gives each factor
@@ -140,7 +142,7 @@ class Op:
 
     @property
     def weight_label(self) -> str:
-        return _TRACE_NAMES.get(self.name, self.name)
+        return TRACE_NAMES.get(self.name, self.name)
 
     def reading(self, renamed: Mapping[Value, Value]) -> Self:
         """The same op, with some of its inputs exchanged."""

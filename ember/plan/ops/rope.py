@@ -6,23 +6,35 @@ from typing import Literal
 import numpy as np
 
 from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
-from ember.plan.values import Doubles, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 Pairing = Literal["adjacent", "halves"]
 
 
 @dataclass(frozen=True, eq=False)
 class Angles(Op):
-    """The cosines, then the sines, of position times `quarter_turns` times pi / 2."""
+    """The cosines, then the sines, of position times `quarter_turns` times pi / 2.
+
+    With `lengths`, they are multiplied by one of those: the first for the first `period` positions,
+    and so on. The last serves all later positions.
+    """
 
     quarter_turns: Doubles
+    lengths: Floats | None = None
+    period: int = 1
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         angles = np.outer(rows.positions, self.quarter_turns * (np.pi / 2))
-        return np.hstack([np.cos(angles), np.sin(angles)])
+        out: Doubles = np.hstack([np.cos(angles), np.sin(angles)])
+        if self.lengths is not None:
+            out *= self.lengths.take(rows.positions // self.period, mode="clip")[:, None]
+        return out
 
     def kernel(self) -> Kernel:
-        return Kernel("angles", weight=self.quarter_turns)
+        count = 0 if self.lengths is None else len(self.lengths)
+        return Kernel(
+            "angles", weight=self.quarter_turns, bias=self.lengths, offset=count, window=self.period
+        )
 
     def traced_as(self, stages: Stages) -> tuple[str, str]:
         return "rope_angles", "RoPE"
@@ -30,9 +42,13 @@ class Angles(Op):
 
 @dataclass(frozen=True, eq=False)
 class Rope(Op):
-    """Turns each head's pairs, (2i, 2i + 1) or (i, i + half), by its second input's angles."""
+    """Turns each head's pairs, (2i, 2i + 1) or (i, i + half), by its second input's angles.
+
+    If the angles are narrower than a head, the rest of the head passes through.
+    """
 
     pairing: Pairing
+    head_dim: int
 
     in_place = True
 
@@ -43,8 +59,8 @@ class Rope(Op):
         pair = np.arange(half)
         adjacent = self.pairing == "adjacent"
         first, second = (2 * pair, 2 * pair + 1) if adjacent else (pair, pair + half)
-        heads = x.reshape(len(x), -1, 2 * half)
-        out = np.empty_like(heads)
+        heads = x.reshape(len(x), -1, self.head_dim)
+        out = heads.copy()
         out[..., first] = heads[..., first] * cosine - heads[..., second] * sine
         out[..., second] = heads[..., first] * sine + heads[..., second] * cosine
         return out.reshape(x.shape)
@@ -53,11 +69,13 @@ class Rope(Op):
         """Turn back by the same angles."""
         x, angles = self.inputs[0], tape.maker_of(self.inputs[1])
         assert isinstance(angles, Angles)
-        opposite = tape.record(Angles((), like(angles.out), -angles.quarter_turns))
+        opposite = tape.record(
+            replace(angles, out=like(angles.out), quarter_turns=-angles.quarter_turns)
+        )
         return [(x, tape.record(replace(self, inputs=(gradient, opposite), out=like(x))))]
 
     def kernel(self) -> Kernel:
-        return Kernel(f"rope_{self.pairing}", group=self.inputs[1].width)
+        return Kernel(f"rope_{self.pairing}", group=self.head_dim, offset=self.inputs[1].width)
 
     def flops(self, positions: Indices) -> int:
         return 3 * self.out.width * len(positions)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan.ops.linear import Linear
+from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.values import Value, flat
@@ -16,18 +17,27 @@ def select_logits(plan: Plan, ids: tuple[int, ...]) -> Plan:
     return _with_rows(plan, np.array(ids))
 
 
-def select_head(plan: Plan, head: int) -> Plan:
-    """Only one head, of a plan that ends at queries, keys or values."""
+def select_head(plan: Plan, head: int) -> Plan | None:
+    """Only one head, of a plan that ends at queries, keys or values. None if a norm joins them."""
     _, size = plan.output.shape(0)
+    if any(isinstance(op, Norm) and op.group > size for op in _from_last_matrix(plan)):
+        return None
     return _with_rows(plan, slice(head * size, (head + 1) * size))
+
+
+def _from_last_matrix(plan: Plan) -> list[Op]:
+    maker = {op.out: op for op in plan.ops}
+    chain = [maker[plan.output]]
+    while not isinstance(chain[0], Linear):
+        chain.insert(0, maker[chain[0].inputs[0]])
+    return chain
 
 
 def _with_rows(plan: Plan, rows: slice | NDArray[np.intp]) -> Plan:
     """The last matrix keeps only these rows, and the ops after it become as narrow."""
-    maker = {op.out: op for op in plan.ops}
-    chain = [maker[plan.output]]
-    while not isinstance(last := chain[0], Linear):
-        chain.insert(0, maker[last.inputs[0]])
+    chain = _from_last_matrix(plan)
+    last = chain[0]
+    assert isinstance(last, Linear)
     data = last.weight.data[rows]
     weight = replace(last.weight, shape=(len(data), last.weight.shape[1]), data=data)
     bias = None if last.bias is None else last.bias[rows]

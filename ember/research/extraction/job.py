@@ -25,7 +25,6 @@ from ember.research.extraction.shards import LOGITS, Task
 from ember.research.extraction.staging import StagingDir, staging_for
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
-from ember.version import ARITHMETIC_VERSION
 
 _PARTIAL_VERSION = 1  # Of the unfinished folder, and of where shards are cut.
 
@@ -147,7 +146,7 @@ def _identify(
     return {
         "version": _PARTIAL_VERSION,
         "model": model.sha256,
-        "arithmetic": [ARITHMETIC_VERSION, model.backend, model.precision],
+        "arithmetic": list(model.arithmetic),
         "arrays": list(map(str, shapes)),
         "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
         **{Path(name).stem: sha256_of(rows / name) for name in ROW_FILES},

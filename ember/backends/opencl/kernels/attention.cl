@@ -12,6 +12,7 @@ typedef struct {
     long n_heads, n_kv_heads, head_dim, window, scale;
     long n_groups;   /* for one run and KV head */
     long whole_rows; /* whether the softmax writes the zeros of unseen keys too */
+    long cap;        /* If not 0, `scores` scales and caps its sums, and the others get scale 1. */
 } Attention;
 
 #define ATTENTION(name, items) \
@@ -76,6 +77,8 @@ ATTENTION(scores, PAGE * SCORE_LANES) {
         EACH(j, ITEM_QUERIES)
             sums[j] = fma(queries[j][i], FAST ? widen_half(stored) : stored, sums[j]);
     }
+    if (a.cap) EACH(j, ITEM_QUERIES)
+        sums[j] = vsoftcap(sums[j] * as_float((int)a.scale), as_float((int)a.cap));
     EACH(j, ITEM_QUERIES)
         if (own + j <= last_query) weights[INDEX_OF(own + j) * n_keys + key] = sums[j];
 }

@@ -10,7 +10,7 @@ typedef struct {
     long width;        /* of out, or of x if there is no out of floats */
     long unit;         /* a norm's group, or head_dim; for COLUMNS, the width of x */
     long weight, bias; /* places in `vectors`, or -1 */
-    long number;       /* a float's bits; for COLUMNS, the first column */
+    long number;       /* a float's bits; for COLUMNS, the first column; for RoPE, `turned` */
 } Link;
 
 typedef struct {
@@ -74,12 +74,20 @@ INLINE void normalize_part(int phase, bool centring, global const float *x, glob
     }
 }
 
-/* In each head, turns pair i by angle i. `angles` has the cosines, then the sines. */
+/* In each head, turns pair i of the first `turned` values by angle i, and copies the others.
+ * `angles` has the cosines, then the sines. */
 INLINE void rotate_pairs(bool adjacent, global const float *x, global const float *angles,
-                         global float *out, int head_dim, int first, int end, int item) {
-    int n = head_dim / 2;
+                         global float *out, int head_dim, int turned, int first, int end,
+                         int item) {
+    int n = turned / 2;
     for (int pair = first / 2 + item; pair < end / 2; pair += ITEMS) {
-        int i = pair % n, at = adjacent ? 2 * pair : 2 * pair - i, other = at + (adjacent ? 1 : n);
+        int i = pair % (head_dim / 2);
+        if (i >= n) {
+            out[2 * pair] = x[2 * pair];
+            out[2 * pair + 1] = x[2 * pair + 1];
+            continue;
+        }
+        int at = adjacent ? 2 * pair : 2 * pair - i, other = at + (adjacent ? 1 : n);
         float a = x[at], b = x[other], cosine = angles[i], sine = angles[n + i];
         out[at] = fma(a, cosine, -(b * sine));
         out[other] = fma(a, sine, b * cosine);
@@ -157,8 +165,8 @@ KERNEL(ITEMS) run_chain(global char *values, global const float *vectors, global
                            weight < 0 ? 0 : vectors + weight, bias < 0 ? 0 : vectors + bias,
                            as_float(number), unit, first, end, item, partial);
         } else if (op == ROPE_ADJACENT || op == ROPE_HALVES) {
-            y = FLOATS_AT(y_at) + row * unit;
-            rotate_pairs(op == ROPE_ADJACENT, x, y, out, unit, first, end, item);
+            y = FLOATS_AT(y_at) + row * number;
+            rotate_pairs(op == ROPE_ADJACENT, x, y, out, unit, number, first, end, item);
         } else if (op == QUANTIZE) {
             global TokenBlock *blocks = (global TokenBlock *)(values + out_at) + row * (width / 32);
             for (int i = first / 32 + item; i < end / 32; i += ITEMS)
