@@ -13,6 +13,9 @@ from ember.experiments import Zero
 from ember.research import Extraction, logit_difference, replay, sweep, validate_run
 
 PINNED = Path(__file__).with_name("pinned")
+GRADIENTS = [
+    line for path in sorted(PINNED.glob("*.txt")) for line in path.read_text().splitlines()
+]
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -39,7 +42,7 @@ def test_an_extraction_of_schema_2_opens():
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("line", (PINNED / "gradients.txt").read_text().splitlines())
+@pytest.mark.parametrize("line", GRADIENTS)
 def test_gradients_have_their_recorded_bits(line, level):
     name, precision, rule, expected = line.split()
     model = load_at(level, PINNED / f"{name}.gguf", precision=precision)

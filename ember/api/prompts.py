@@ -18,7 +18,7 @@ from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
 from ember.media.prepared import IMAGE_SLOT
-from ember.plan.plan import ModelInfo
+from ember.plan.plan import ModelInfo, context_advice
 from ember.plan.values import Floats
 from ember.row_tokens import GivenRows, RowToken, shared_length
 from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
@@ -49,7 +49,8 @@ def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[in
         raise EmberError("the prompt is empty: there must be at least one token")
     if used + len(tokens) > n_ctx:
         held = f" after the {used} that it holds" if used else ""
-        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}")
+        advice = context_advice(info, n_ctx)
+        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}{advice}")
     return tokens
 
 
@@ -159,6 +160,7 @@ class PromptReader:
                 if (count := count - _TOKENS_A_CUT) > limit:
                     raise EmberError(
                         f"the tokens of {len(given):,} characters do not fit the context of {limit}"
+                        + context_advice(self._info, limit)
                     )
 
     def _chunk_ids(self, chunk: object) -> list[int]:

@@ -24,6 +24,7 @@ from ember.errors import EmberError
 from ember.experiments import ActivationStats, ZeroLayerOutput
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
+from ember.plan.plan import context_advice
 from ember.text.chat import TEMPLATE_KEY
 
 _NOT_IN_JSON = ("manifest", "captures")
@@ -96,7 +97,10 @@ class _Job:
             raise EmberError("the prompt is empty: there must be at least one token")
         if len(ids) + to_generate > limit:
             more = f" plus {to_generate} to generate" if to_generate else ""
-            raise EmberError(f"{len(ids)} prompt tokens{more} do not fit the context of {limit}")
+            raise EmberError(
+                f"{len(ids)} prompt tokens{more} do not fit the context of {limit}"
+                + context_advice(self.model.info, limit)
+            )
 
     @contextmanager
     def _reported(self, trace: ember.Trace | None) -> Iterator[None]:

@@ -117,10 +117,14 @@ class Ministral3(MistralSmall3):
     }
 
     def read_keys(self) -> Keys:
-        return super().read_keys() | {
-            "attention.temperature_scale": float(self.rope["llama_4_scaling_beta"]),
-            "rope.scaling.original_context_length": self.original_context(self.rope),
-        }
+        rope, keys = self.rope, super().read_keys()
+        keys["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+        keys["rope.scaling.original_context_length"] = self.original_context(rope)
+        is_usual = rope.get("mscale") == rope.get("mscale_all_dim") == 1
+        if is_usual and rope_kind(rope) == "yarn" and rope.get("attention_factor") is None:
+            # This form, which is llama.cpp's for the family, makes YaRN's length exactly 1.
+            keys |= {"rope.scaling.yarn_log_multiplier": 1.0, "rope.scaling.attn_factor": 1.0}
+        return keys
 
 
 def mistral3(config: Json) -> Family:

@@ -32,6 +32,12 @@ class ModelInfo:
     context_length: int
 
 
+def context_advice(info: ModelInfo, limit: int) -> str:
+    """The end of an error that says that something does not fit a context of `limit`."""
+    may_be_longer = info.architecture == "phi3" and limit == info.context_length
+    return ". A model with LongRoPE has more under long_rope (--long-rope)" if may_be_longer else ""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Each value is made by one op, and never changes. `output` is a language model's logits."""

@@ -18,14 +18,16 @@ def converted(folder, kind="f32"):
     return folder / "out.gguf"
 
 
-def assert_same_model(path, original):
-    assert_same_bits(*(ember.load(each).run(tiny.IDS).logits for each in (path, original)))
+def assert_same_model(path, original, **options):
+    assert_same_bits(
+        *(ember.load(each, **options).run(tiny.IDS).logits for each in (path, original))
+    )
 
 
 @pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
 def test_config_as_transformers_saves_it_today(tiny_file, tmp_path, name):
     tiny.write_checkpoint(name, tmp_path, tiny.layout(name)["config"])
-    assert_same_model(converted(tmp_path), tiny_file(name, "f32"))
+    assert_same_model(converted(tmp_path), tiny_file(name, "f32"), **tiny.load_options(name))
 
 
 @pytest.mark.parametrize("kind", ["f32", "f16", "bf16", "q8_0"])

@@ -12,6 +12,7 @@ from shapes import random_matrix
 from ember.formats.tensors import TENSOR_TYPES
 from ember.plan.ops.attention import Scores, Softmax, Store
 from ember.plan.ops.attention_gradients import (
+    CapGradient,
     KeyDots,
     OverKeys,
     OverQueries,
@@ -147,6 +148,11 @@ def test_attentions_gradients(seed):
     ):
         expected = expected.reshape(n, last.out.width // d, -1, d).sum(axis=2).reshape(n, -1)
         np.testing.assert_allclose(run([*ops, last], range(n)), expected, atol=5e-5)
+
+    slope = np.cosh(0.4 * np.einsum("phd,khd->phk", q, keys) / 1.5) ** -2
+    capped = CapGradient((by_key, scores), like(by_key), cache, window, cap=1.5)
+    found = run([*ops, capped], range(n)).reshape(slope.shape)
+    np.testing.assert_allclose(found, of_scores * slope, atol=5e-5)
 
 
 def test_spreading_keeps_the_chosen_rows():

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
-from helpers import GPT2, LEVELS, SMOLLM2, assert_same_bits, load_at, mean_kl
+from helpers import GPT2, LEVELS, PYTHIA, SMOLLM2, assert_same_bits, load_at, mean_kl
 
 import ember
 from ember.formats.gguf_reader import open_gguf
@@ -14,6 +14,7 @@ from ember.formats.gguf_reader import open_gguf
 REAL = [
     pytest.param("real_gpt2", GPT2, id="gpt2"),
     pytest.param("real_smollm2", SMOLLM2, id="smol"),
+    pytest.param("real_pythia", PYTHIA, id="pythia"),
 ]
 
 
@@ -57,11 +58,14 @@ def test_real_weights(real_file, name, repo):
     model, frozen = ember.load(real_file(repo)), tiny.frozen(name)
     run = model.run(frozen["text"].item(), capture=model.sites, logits="all")
     assert run.tokens == frozen["ids"].tolist()
+    # 16-bit activations: a few parts in a thousand of the value, or of the site's RMS. Pythia's
+    # scores pass 100,000, where one step of a float32 moves a pattern by 0.8%.
+    tolerance = 1e-2 if repo == PYTHIA else 4e-3
     for site, errors, expected in worst_errors(run, frozen):
-        # 16-bit activations: a few parts in a thousand of the value, or of the site's RMS.
-        assert (errors < 4e-3 * np.maximum(np.abs(expected), expected[-2])).all(), site
+        assert (errors < tolerance * np.maximum(np.abs(expected), expected[-2])).all(), site
 
-    head = open_gguf(model.path).tensors["token_embd.weight"].data
+    tensors = open_gguf(model.path).tensors
+    head = tensors.get("output.weight", tensors["token_embd.weight"]).data
     head = gguf.quants.dequantize(head, gguf.GGMLQuantizationType.Q8_0).astype(np.float64)
     logits = frozen["before_logits"] @ head.T
     np.testing.assert_allclose(

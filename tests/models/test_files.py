@@ -82,13 +82,7 @@ def test_gemma4_shared_layers_may_carry_unused_keys_and_values(tiny_file, tmp_pa
         ),
         ("gptneox", {"gptneox.hidden_activation": None}),
         ("olmo3", {"olmo2.rope.freq_base_swa": None, "olmo2.rope.scaling.yarn_truncate": None}),
-        (
-            "mistral3",
-            {
-                "mistral3.rope.scaling.attn_factor": None,
-                "mistral3.rope.scaling.yarn_log_multiplier": 1.0,
-            },
-        ),
+        ("mistral3", {"mistral3.rope.scaling.attn_factor": None}),
         ("llama2_linear", {"llama.rope.scaling.type": None, "llama.rope.freq_base": None}),
         ("llama2_linear", {"llama.rope.scaling.factor": None, "llama.rope.scale_linear": 3.0}),
     ],
@@ -113,7 +107,7 @@ def test_a_yarn_factor_with_two_meanings_gets_a_warning(tiny_file, tmp_path):
     original, key = tiny_file("qwen3_yarn"), "qwen3.rope.scaling.yarn_attn_factor"
     usual = rewrite(original, tmp_path / "usual.gguf", {key: 1 + 0.1 * math.log(6)})
     assert_same_model(usual, original)
-    with pytest.warns(ember.EmberWarning, match="attention_factor or its attn_factor"):
+    with pytest.warns(UserWarning, match="attention_factor or its attn_factor"):
         assert_same_model(rewrite(original, tmp_path / "m.gguf", {key: 0.878}), original)
 
 

@@ -59,6 +59,12 @@ def test_every_site_of_a_batch(pair):
         )
 
 
+@pytest.mark.parametrize("name", ["gptneox", "gemma2", "olmo3", "phi3"])
+def test_every_site_with_partial_rope_capped_scores_or_wide_norms(tiny_file, device, name):
+    pair = [ember.load(tiny_file(name, "f16"), n_gpu_layers=n, device=device) for n in (-1, 0)]
+    assert_same(pair, lambda model: everything(model.run(IDS, model.sites, "all")))
+
+
 def test_an_edit_at_each_site(pair):
     def tilt(event, values):
         values[..., ::2] *= (0.3 + event.positions / 50).reshape(-1, *[1] * (values.ndim - 1))

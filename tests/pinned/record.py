@@ -1,6 +1,6 @@
 """Records whichever manifests and caches beside it are missing. Those that exist must stay.
 
-The three models have random weights. Between them they use every tensor type, but not every kernel:
+The models have random weights. Between them they use every tensor type, but not every kernel:
 tests/kernels runs the rest, on every CPU level.
 """
 
@@ -43,3 +43,7 @@ edits = [
     Replace("0:after_mlp", 0.25, neurons=[2]),
 ]
 record("llama-edits", model, Edits(edits))
+
+# Partial RoPE and the exact GELU; capped scores; YaRN and growing queries; LongRoPE.
+for name in ("gptneox", "gemma2", "mistral3", "phi3"):
+    record(name, ember.load(HERE / f"{name}.gguf", long_rope=name == "phi3"))

@@ -12,6 +12,7 @@ from ember._summary import summarize
 
 LEVELS = _cpu.supported_levels()
 GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-70m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -1,9 +1,10 @@
 import random
+import unicodedata
 
 import pytest
 import tiny
 import tokenizers
-from helpers import GPT2, SMOLLM2, rewrite
+from helpers import GPT2, PYTHIA, SMOLLM2, rewrite
 
 import ember
 from ember.formats import hub
@@ -30,15 +31,15 @@ def test_equals_the_tokenizer_that_the_file_was_made_from(tiny_file, name):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("repo", [GPT2, SMOLLM2])
+@pytest.mark.parametrize("repo", [GPT2, SMOLLM2, PYTHIA])
 def test_real_vocabularies(real_file, repo):
     ours = ember.Tokenizer.from_gguf(real_file(repo))
     original = tokenizers.Tokenizer.from_file(str(hub.download(repo, "tokenizer.json")))
     for text in texts():
         ids = ours.encode(text, add_bos=None, special=True)
         assert ids == original.encode(text).ids
-        assert ours.decode(ids) == text
-    assert ours.end_ids == ({50256} if repo == GPT2 else {0, 2})
+        assert ours.decode(ids) == (unicodedata.normalize("NFC", text) if repo == PYTHIA else text)
+    assert ours.end_ids == {GPT2: {50256}, SMOLLM2: {0, 2}, PYTHIA: {0}}[repo]
 
 
 @pytest.mark.parametrize(
