@@ -155,6 +155,8 @@ class SmolLM3(Llama):
         layers = range(1, self.size("num_hidden_layers") + 1)
         interval = self.size("no_rope_layer_interval", 4)
         turns = self.config.get("no_rope_layers") or [i % interval for i in layers]
-        if list(map(bool, turns[: len(layers)])) != [i % 4 != 0 for i in layers]:
-            raise self.unsupported("no_rope_layers other than every fourth")
-        return self.shape_keys() | self.rope_keys(self.rope, "llama3")
+        if len(turns) < len(layers):
+            raise ValueError(f"no_rope_layers has {len(turns)} entries")
+        keys = self.shape_keys() | self.rope_keys(self.rope, "llama3")
+        keys["attention.rope_pattern"] = [bool(each) for each in turns[: len(layers)]]
+        return keys

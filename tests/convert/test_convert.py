@@ -115,7 +115,7 @@ def test_a_mistral_window_becomes_the_context_limit(tmp_path):
         ("gptneox", {"rotary_pct": 0.3}, "RoPE on 7 of a head's 24"),
         ("olmo3", {"rope_theta": 1e4}, "whether sliding layers use it"),
         ("phi3", {"partial_rotary_factor": 1}, "long_factor must be a list of 6"),
-        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers has 2"),
         ("smollm3", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
@@ -128,6 +128,14 @@ def test_refused_by_name(tmp_path, name, change, cause):
     with pytest.raises(ember.EmberError, match=cause):
         converted(tmp_path)
     assert not (tmp_path / "out.gguf").exists()
+
+
+def test_smollm3_may_name_its_layers_without_rope(tmp_path):
+    config = tiny.VARIANTS["smollm3"] | {"no_rope_layers": [0, 1, 1, 1]}
+    model = ember.load(converted(tiny.write_checkpoint("smollm3", tmp_path, config)))
+    keys = model.run([7, 7], ["0:key", "3:key"])
+    assert_same_bits(*keys["0:key"])
+    assert np.abs(np.subtract(*keys["3:key"])).max() > 0.1
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -9,7 +9,7 @@ from helpers import assert_same_bits, rewrite, summary
 import ember
 from ember.experiments import ActivationStats, ZeroLayerOutput
 
-FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "gptneox", "olmo3"]
+FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "gptneox", "olmo2"]
 STAGES = ["before_layer", "after_attention", "after_mlp", "after_layer"]
 
 

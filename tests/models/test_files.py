@@ -81,6 +81,7 @@ def test_gemma4_shared_layers_may_carry_unused_keys_and_values(tiny_file, tmp_pa
             {"gemma2.attention.sliding_window_pattern": None, "gemma2.rope.freq_base": None},
         ),
         ("gptneox", {"gptneox.hidden_activation": None}),
+        ("smollm3", {"smollm3.attention.rope_pattern": None}),
         ("olmo3", {"olmo2.rope.freq_base_swa": None, "olmo2.rope.scaling.yarn_truncate": None}),
         ("mistral3", {"mistral3.rope.scaling.attn_factor": None}),
         ("llama2_linear", {"llama.rope.scaling.type": None, "llama.rope.freq_base": None}),
