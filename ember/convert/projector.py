@@ -6,8 +6,8 @@ from typing import ClassVar
 import gguf
 
 from ember.convert.checkpoint import Checkpoint
-from ember.convert.families import Idefics3
 from ember.convert.family import Family, Keys
+from ember.convert.llama import Idefics3
 from ember.convert.writer import write_keys, write_tensors
 from ember.errors import EmberError, warn
 from ember.formats.json_files import Json, read_json
