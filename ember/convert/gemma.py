@@ -49,12 +49,12 @@ class Gemma(Family):
         keys = self.shape_keys() | self.window_keys(self.sliding, self.rope_of("sliding"))
         return keys | self.cap_key("final_logit_softcapping")
 
-    def query_factor(self, layers_of_27b: int) -> float:
-        """GGUF has no key for the scale of the scores, so any departure goes into the queries."""
+    def score_divisors(self, layers_of_27b: int) -> tuple[float, float]:
+        """Scores are divided by a square root: of what a reader assumes, and of what is right."""
         implied = self.head_dim
         if self.size("num_hidden_layers") == layers_of_27b:
             implied = self.size("hidden_size") // self.size("num_attention_heads")
-        return math.sqrt(implied / self.config.get("query_pre_attn_scalar", 256))
+        return implied, self.config.get("query_pre_attn_scalar", 256)
 
     def source_name(self, name: str) -> str | None:
         if name.removeprefix("model.").startswith(_MEDIA_PARTS):
@@ -79,18 +79,18 @@ class Gemma2(Gemma):
     }
 
     def read_keys(self) -> Keys:
-        self._query_factor = self.query_factor(layers_of_27b=46)
         keys = self.shape_keys() | self.rope_keys(self.rope, "default")
         keys["attention.sliding_window"] = self.size("sliding_window")
         keys["attention.sliding_window_pattern"] = self.sliding_layers(period=2)
+        implied, divisor = self.score_divisors(layers_of_27b=46)
+        if divisor != implied:  # Folded into the queries' matrix, it would miss an adapter.
+            keys["attention.scale"] = 1 / math.sqrt(divisor)
         return (
             keys | self.cap_key("attn_logit_softcapping") | self.cap_key("final_logit_softcapping")
         )
 
     def adjust(self, name: str, values: Floats) -> Floats:
-        if name.endswith("norm.weight"):
-            return values + np.float32(1)
-        return values * np.float32(self._query_factor) if ".attn_q." in name else values
+        return values + np.float32(1) if name.endswith("norm.weight") else values
 
 
 class Gemma3(Gemma):
@@ -99,7 +99,9 @@ class Gemma3(Gemma):
     fixed: ClassVar[dict[str, tuple[object, ...]]] = Gemma.fixed | {"per_layer_config": ({},)}
 
     def read_keys(self) -> Keys:
-        self._query_factor = self.query_factor(layers_of_27b=62)
+        # GGUF has no key for the scale of the scores, so any departure goes into the query norm.
+        implied, divisor = self.score_divisors(layers_of_27b=62)
+        self._query_factor = math.sqrt(implied / divisor)
         return self.gemma_keys() | self.rope_keys(self.rope_of("full"), "default")
 
     def adjust(self, name: str, values: Floats) -> Floats:

@@ -13,8 +13,9 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
     q, k, v = qkv(b, c, layer, x, head_dim)
     q = b.site("query", b.rope(q, angles, "halves"), head_dim)
     cache = b.store(b.rope(k, angles, "halves"), v, head_dim)
-    # The 27B has another scale, which no key records. Its 46 layers are how llama.cpp knows it.
-    scale = 1 / math.sqrt(c.hidden_size // c.n_heads if c.n_layers == 46 else head_dim)
+    # The 27B has another scale, which its files omit. Its 46 layers are how llama.cpp knows it.
+    usual = 1 / math.sqrt(c.hidden_size / c.n_heads if c.n_layers == 46 else head_dim)
+    scale = c.keys.number("attention.scale", usual)
     window = c.keys.integer("attention.sliding_window", 4096)
     cap = c.keys.number("attn_logit_softcapping", 50, zero=True)
     heads = b.attend(q, cache, scale, window if c.is_sliding(layer, period=2) else 0, cap=cap)

@@ -118,7 +118,7 @@ class Taps:
         if kind in _INTERLEAVED and stage in ("query", "key"):  # GGUF interleaves the two halves.
             rows = self._tap(site, torch.stack(rows.chunk(2, dim=-1), dim=-1).flatten(-2))
             rows = torch.cat([rows[..., 0::2], rows[..., 1::2]], dim=-1)
-        elif kind in ("gemma2", "gemma3_text") and stage == "query":  # GGUF folds the scale in.
+        elif kind == "gemma3_text" and stage == "query":  # GGUF folds the scale into the norm.
             scale = (module.head_dim / self._config.query_pre_attn_scalar) ** 0.5
             rows = self._tap(site, rows * scale) / scale
         else:

@@ -104,6 +104,22 @@ def test_queries_keys_and_values_may_be_one_matrix(tiny_file, tmp_path, name):
     assert_same_model(path, tiny_file(name))
 
 
+def test_a_gemma_2_of_46_layers_has_the_27bs_scale(tiny_file, tmp_path):
+    first = [t for t in gguf.GGUFReader(tiny_file("gemma2", "f32")).tensors if "blk.0" in t.name]
+    layers = {t.name.replace(".0.", f".{i}."): t.data for t in first for i in range(46)}
+    keys = {"gemma2.block_count": 46, "gemma2.attention.sliding_window_pattern": None}
+    implied, stated = (
+        rewrite(
+            tiny_file("gemma2", "f32"),
+            tmp_path / f"{scale}.gguf",
+            keys | {"gemma2.attention.scale": scale},
+            layers,
+        )
+        for scale in (None, (42 / 6) ** -0.5)
+    )
+    assert_same_model(implied, stated)
+
+
 def test_a_yarn_factor_with_two_meanings_gets_a_warning(tiny_file, tmp_path):
     original, key = tiny_file("qwen3_yarn"), "qwen3.rope.scaling.yarn_attn_factor"
     usual = rewrite(original, tmp_path / "usual.gguf", {key: 1 + 0.1 * math.log(6)})
