@@ -1,6 +1,6 @@
 """Records whichever manifests, caches and extractions beside it are missing. The others stay.
 
-The three models have random weights. Between them they use every tensor type, but not every kernel:
+The models have random weights. Between them they use every tensor type, but not every kernel:
 tests/kernels runs the rest, on every CPU level.
 """
 
@@ -61,3 +61,7 @@ if not (folder := HERE / "extraction-fields").exists():
         path.write_text(path.read_text().replace(f"{HERE}/", "").replace(*hashes))
         checksums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
     (folder / "checksums.json").write_text(json.dumps(checksums, indent=2) + "\n")
+
+# Partial RoPE and the exact GELU; capped scores; YaRN and growing queries; LongRoPE.
+for name in ("gptneox", "gemma2", "mistral3", "phi3"):
+    record(name, ember.load(HERE / f"{name}.gguf", long_rope=name == "phi3"))
