@@ -38,7 +38,7 @@ def commands(page):
 
 
 @pytest.fixture
-def workplace(real_file, tmp_path, monkeypatch, page, request):
+def workplace(real_file, tiny_file, tmp_path, monkeypatch, page, request):
     """An empty folder, and hub models that are converted once for all the tests."""
     monkeypatch.chdir(tmp_path)
     if page == "gpu.md":  # The tests' device stands in for the reader's GPU.
@@ -50,6 +50,8 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
     monkeypatch.setattr(
         ember.convert.sources, "_converted", lambda name, kind: real_file(str(name), kind)
     )
+    if page == "recurrent.md":  # A tiny random model stands in for Qwen's.
+        monkeypatch.setattr(ember.convert.sources, "_converted", lambda *_: tiny_file("qwen35"))
 
 
 @pytest.mark.real

@@ -73,7 +73,8 @@ class Context:
         self._session, self._tokens = self._sequences.session, self._sequences.tokens
         self._session.snapshots.keeps_checkpoints = True
         if n_ctx is not None:
-            what = f"the keys and values of a context of {self._n_ctx} tokens"
+            held = "caches and recurrent states" if self._plan.recurrences else "keys and values"
+            what = f"the {held} of a context of {self._n_ctx} tokens"
             self._session.require_room(self._n_ctx, what)
         self._busy = threading.Lock()
 

@@ -19,6 +19,7 @@ from ember.runtime.spans import Span, chosen_rows
 from ember.text.continuation import Continuation
 
 _TOGETHER = 64  # Prompts in flight. Each holds a cache and a row of logits.
+_STATE_BYTES = 1 << 30  # Fewer fly if their recurrent states take more, but never under 8.
 
 
 class Generation:
@@ -27,6 +28,8 @@ class Generation:
     def __init__(self, sequences: Sequences, call: Call, continuations: list[Continuation]) -> None:
         self._sequences, self._call, self._continuations = sequences, call, continuations
         self._n_decodes = 0
+        each = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
+        self._together = min(_TOGETHER, max(8, _STATE_BYTES // max(each, 1)))
 
     def run(self) -> Iterator[str]:
         """Yields text as it is released."""
@@ -49,11 +52,11 @@ class Generation:
         """
         continuations, running = self._continuations, list[int]()
         waiting = (number for number, each in enumerate(continuations) if not each.reason)
-        most_before_refill = _TOGETHER // 2 if self._call.idle else 0
+        most_before_refill = self._together // 2 if self._call.idle else 0
         while True:
             running = [number for number in running if not continuations[number].reason]
             has_room = len(running) <= most_before_refill
-            if has_room and (new := list(islice(waiting, _TOGETHER - len(running)))):
+            if has_room and (new := list(islice(waiting, self._together - len(running)))):
                 running += new
                 yield new, "prefill"
             elif running:

@@ -67,6 +67,7 @@ def scores(argv: list[str]) -> None:
     rows = (
         [*at, *(float(cells[at]) for cells in kinds.values())]
         for at in np.ndindex(result.induction.shape)
+        if f"{at[0]}:pattern" in model.sites
     )
     settings = {name: vars(args)[name] for name in ("length", "samples", "seed")}
     reports.save(args, model, settings | kinds, ["layer", "head", *kinds], rows, result.plot)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ember.convert.family import Family, Floats, Keys, rope_kind
 from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
+from ember.convert.qwen35 import Qwen35
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 
@@ -223,6 +224,8 @@ _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,

@@ -23,6 +23,7 @@ _TYPES = {
     "bf16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+_KEPT_AS_F32 = ("position_embd.weight", "ssm_conv1d.weight")
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -102,7 +103,7 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTen
     for tensor in stored:
         if (source := family.source_name(tensor.name)) is not None:
             name = names.get_name(source, try_suffixes=(".weight", ".bias"))
-            if name is None or len(tensor.shape) not in (1, 2):
+            if name is None or len(tensor.shape) not in ((3,) if "conv1d" in name else (1, 2)):
                 raise EmberError(
                     f"tensor {tensor.name!r} has no place in a {family.architecture} model"
                 )
@@ -131,7 +132,7 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTen
 
 def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     """As llama.cpp's converter chooses, and as its runtime expects."""
-    if len(shape) != 2 or name.endswith("position_embd.weight"):
+    if len(shape) != 2 or name.endswith(_KEPT_AS_F32):
         return Type.F32
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 

@@ -20,7 +20,7 @@ Floats = NDArray[np.float32]
 Indices = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 BY_KEY = ("scores", "pattern")
-WITH_HEADS = ("query", "key", "value", *BY_KEY, "heads")
+WITH_HEADS = ("query", "key", "value", *BY_KEY, "beta", "decay", "heads")
 #: A position past every prompt.
 NEVER = 2**31
 

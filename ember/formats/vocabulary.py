@@ -19,11 +19,13 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
-def _word_pattern(digits: str) -> str:
+def _word_pattern(digits: str, with_marks: bool = False) -> str:
+    """`with_marks` counts combining marks, such as Hindi's vowel signs, as letters."""
+    letters = r"\p{L}\p{M}" if with_marks else r"\p{L}"
+    letter = f"[{letters}]" if with_marks else letters
     return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
@@ -70,6 +72,7 @@ PRE_TOKENIZERS = {
     "pixtral": _TEKKEN,
     "qwen2": _QWEN_2,
     "deepseek-r1-qwen": _QWEN_2,
+    "qwen35": PreTokenizer(_word_pattern(r"\p{N}", with_marks=True)),
 }
 
 _MOST_TOKENS = 1 << 21

@@ -18,6 +18,7 @@ from ember.models import (
     phi3,
     qwen2,
     qwen3,
+    qwen35,
     smollm3,
 )
 from ember.models.config import Config
@@ -35,6 +36,7 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "phi3": phi3.define,
     "qwen2": qwen2.define,
     "qwen3": qwen3.define,
+    "qwen35": qwen35.define,
     "gemma2": gemma2.define,
     "gemma3": gemma3.define,
     "gemma4": gemma4.define,

@@ -37,6 +37,8 @@ _OFF = {
     "use_parallel_residual": False,
     "rope.freq_scale": 1,
 }
+# Their `block_count` includes layers that only draft tokens for speculation.
+_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_LAYERS = 1 << 10
 
@@ -74,6 +76,10 @@ class Config:
             raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
         self.long_rope = long_rope
         self.n_layers = n_layers_of(keys)
+        if architecture in _WITH_DRAFT_LAYERS:
+            self.n_layers -= keys.integer("nextn_predict_layers", 0, minimum=0)
+            if self.n_layers < 1:
+                raise keys.error("nextn_predict_layers", "leaves no layer of block_count")
         self.hidden_size = keys.integer("embedding_length")
         self.n_heads = keys.integer("attention.head_count")
         self.info = ModelInfo(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Context, Decimal, localcontext
 
@@ -13,7 +13,7 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import Tensor
 from ember.plan.ops import elementwise
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
-from ember.plan.ops.columns import Columns
+from ember.plan.ops.columns import Columns, PickHeads
 from ember.plan.ops.embed import Embed
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
@@ -73,7 +73,8 @@ class Builder:
 
     def _full_name(self, name: str, suffix: str = "weight") -> str:
         tower = f"{self.tower[0]}." if self.tower and not name.startswith("mm.") else ""
-        return tower + ("" if self.layer is None else f"blk.{self.layer}.") + f"{name}.{suffix}"
+        block = "" if self.layer is None else f"blk.{self.layer}."
+        return tower + block + (f"{name}.{suffix}" if suffix else name)
 
     def has(self, name: str, suffix: str = "weight") -> bool:
         return self._full_name(name, suffix) in self.file.tensors
@@ -81,6 +82,10 @@ class Builder:
     def ignore(self, *names: str) -> None:
         """Accept weights that some files carry and nothing reads."""
         self._used.update(self._full_name(name) for name in names)
+
+    def ignore_layers(self, layers: range) -> None:
+        starts = tuple(f"blk.{layer}." for layer in layers)
+        self._used.update(name for name in self.file.tensors if name.startswith(starts))
 
     def shape(self, name: str, suffix: str = "weight") -> tuple[int, ...]:
         if not self.has(name, suffix):
@@ -99,6 +104,9 @@ class Builder:
 
     def vector(self, name: str, width: int, suffix: str = "weight") -> Floats:
         return self._tensor(name, (width,), suffix).vector()
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Floats:
+        return self._tensor(name, shape).vector().reshape(shape)
 
     def _bias(self, name: str, width: int) -> Floats | None:
         return self.vector(name, width, "bias") if self.has(name, "bias") else None
@@ -124,7 +132,7 @@ class Builder:
         return out
 
     def no_site(self, stage: str, why: str) -> None:
-        """Give the error for whoever names a stage that this model lacks."""
+        """Give the error for whoever names a stage that this model, or one of its layers, lacks."""
         self._lacking[stage] = why
 
     def embed_tokens(self, name: str, width: int) -> Value:
@@ -229,6 +237,13 @@ class Builder:
     def silu(self, x: Value) -> Value:
         return self.apply(elementwise.SILU, x)
 
+    def sigmoid(self, x: Value) -> Value:
+        return self.record(elementwise.Sigmoid((x,), like(x), elementwise.SIGMOID))
+
+    def gated(self, x: Value, gate: Value) -> Value:
+        """x times a sigmoid's result."""
+        return self.record(elementwise.Gated((x, gate), like(x), elementwise.MULTIPLY))
+
     def gelu(self, x: Value) -> Value:
         """The tanh form."""
         return self.apply(elementwise.GELU, x)
@@ -245,6 +260,10 @@ class Builder:
         assert start + width <= x.width, "a model definition read past a row"
         return self.record(Columns((x,), flat(width), start))
 
+    def pick_heads(self, x: Value, heads: Iterable[int], head_dim: int) -> Value:
+        picked = np.fromiter(heads, np.int32)
+        return self.record(PickHeads((x,), flat(len(picked) * head_dim), picked))
+
     def store(self, k: Value, v: Value, head_dim: int) -> Value:
         """A new cache that holds these keys and values, after the sites `key` and `value`."""
         cache = Cache(k.width // head_dim, head_dim)
@@ -259,6 +278,7 @@ class Builder:
         window: int = 0,
         causal: bool = True,
         cap: float = 0,
+        gate: Value | None = None,
     ) -> Value:
         """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
         cache = stored.state
@@ -272,4 +292,4 @@ class Builder:
         x = self.record(Softmax((x, stored), like(x), window, causal=causal))
         x = self.site("pattern", x)
         x = self.record(Mix((x, stored), flat(q.width), window, causal=causal))
-        return self.site("heads", x, cache.head_dim)
+        return self.site("heads", x if gate is None else self.gated(x, gate), cache.head_dim)

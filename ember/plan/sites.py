@@ -98,7 +98,7 @@ def resolve_sites(
 ) -> list[Site]:
     """Check names against a model's sites and expand them. The result is in execution order.
 
-    `lacking` says why the language model has no site of some stages.
+    `lacking` says why the language model, or some of its layers, have no site of a stage.
     """
     if isinstance(names, str):
         names = [names]
@@ -138,6 +138,7 @@ def _expand(
             layers = ", ".join(str(site.layer) for site in of_stage)
             shared = name.stage in ("key", "value")
             why = "; the others read an earlier layer's keys and values" if shared else ""
+            why = f"; {lacking[name.stage]}" if name.stage in lacking else why
             raise EmberError(f"bad site {given!r}: only layers {layers} have that stage{why}")
     if not found:
         raise EmberError(f"bad site {given!r}: the layer must be * or 0 to {last}")

@@ -64,7 +64,8 @@ class HeadScores:
     """Mean attention, [layers, heads], on random tokens that are then repeated.
 
     `induction` is to the token after the query's earlier copy, and `duplicate_token` to that copy,
-    both in the second half. `previous_token` is to the position before the query.
+    both in the second half. `previous_token` is to the position before the query. A recurrent layer
+    has no pattern, so its scores are NaN.
     """
 
     induction: Doubles
@@ -116,4 +117,6 @@ def head_scores(
             tokens = [ordinary[int(draw.random() * len(ordinary))] for _ in range(length)]
             model.run(model.tokenize("", add_bos) + 2 * tokens, (), "none", observer)
             bar.update()
+    recurrent = [f"{layer}:pattern" not in model.sites for layer in range(model.info.n_layers)]
+    observer.sums[:, recurrent] = np.nan
     return HeadScores(*observer.sums / samples)

@@ -29,6 +29,7 @@ class Attribution:
     `other`: attention's and the output's biases, and Gemma 4's per-layer inputs. Under an
     experiment, a part counts as far as the edits let it through, and `edits` is what they put in.
     `accumulated` [prompts, layers] is the part of the total that is there after each layer.
+    Where a layer has fewer heads than another, the rest of its row in `heads` is 0.
     """
 
     total: Doubles
@@ -50,6 +51,8 @@ class Attribution:
 def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:
     """Patterns sum to 1, so a value bias is in a head's output whatever the head attends to."""
     if f"{layer}:value" not in model.sites:
+        return 0.0
+    if model.info.architecture.startswith("qwen35"):  # A gate decides how much of it passes.
         return 0.0
     bias = model.direct_path(f"{layer}:attention_input", f"{layer}:value").bias
     return np.repeat(bias, n_heads // len(bias), axis=0)
@@ -97,6 +100,8 @@ def _attribute(
         to_heads = back(to_attention, f"{layer}:heads", f"{layer}:after_attention")
         bias = _value_bias(model, layer, to_heads.shape[1])
         heads.append(part_at(f"{layer}:heads", to_heads, bias))
+    most = max(each.shape[1] for each in heads)
+    heads = [np.pad(each, [(0, 0), (0, most - each.shape[1])]) for each in heads]
     total, embedding = accumulated[0] + at_the_end, part_at("0:before_layer", direction)
     other = total - embedding - np.sum(heads, axis=(0, 2)) - np.sum(mlps, axis=0) - edits.total
     by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))

@@ -1,7 +1,7 @@
 """One sequence's cache as a safetensors file, in a layout that owes nothing to the kernels.
 
-Format 1 has `tokens` and each `cache.N`. Format 2 is written only for a recurrent model. It adds each
-`state.N`, and for each edited site `positions.SITE` and `edits.SITE`: those rows, end to end.
+Format 1 has `tokens` and each `cache.N`. Format 2 is written only for a recurrent model. It adds
+each `state.N`, and for each edited site `positions.SITE` and `edits.SITE`: those rows, end to end.
 """
 
 import hashlib

@@ -39,7 +39,7 @@ def test_every_site_of_every_family(tiny_file, name, backend, rule):
     gradients = model.gradients(tiny.IDS, WEIGHTS, at=model.sites, rule=rule)
     assert_like_torch(gradients, name, rule)
     run = model.run(tiny.IDS, capture=["*:scores"])
-    for layer in range(model.info.n_layers):
+    for layer in (site.layer for site in run.captures):
         unseen = run[f"{layer}:scores"] == -np.inf
         assert not gradients[f"{layer}:scores"][unseen].any()
         assert not gradients[f"{layer}:pattern"][unseen].any()

@@ -8,6 +8,7 @@ In the environment of regenerate.py:
 import sys
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -40,10 +41,37 @@ def halve_the_gradient(projection, inputs):
     return (inputs[0] + inputs[0].detach()) / 2
 
 
+def in_delta_nets(source):
+    """The same rules where Qwen3.5 has no module to hook. The delta rule itself stays exact."""
+    convolve = source.causal_conv1d_forward
+
+    def silu(x):
+        return hold_the_slope(None, [x], torch.nn.functional.silu(x))
+
+    def held_convolution(*arguments, activation, **options):
+        return silu(convolve(*arguments, **options))
+
+    def held_length(x):
+        return x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6).detach()
+
+    def held_norm(norm, x, gate):
+        scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon).detach()
+        product = x * scale * norm.weight * silu(gate)
+        return (product + product.detach()) / 2
+
+    [gated] = (each for name, each in vars(source).items() if name.endswith("RMSNormGated"))
+    yield mock.patch.object(source, "causal_conv1d_forward", held_convolution)
+    yield mock.patch.object(source, "l2norm", held_length)
+    yield mock.patch.object(gated, "forward", held_norm)
+
+
 @contextmanager
 def relp(model):
     """These hooks come before the taps', so a site is downstream of the rule that makes it."""
     with ExitStack() as stack:
+        if model.config.model_type.startswith("qwen3_5"):
+            for patch in in_delta_nets(sys.modules[type(model).__module__]):
+                stack.enter_context(patch)
         for name, module in model.named_modules():
             if type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
                 stack.enter_context(module.register_forward_hook(hold_the_deviation))

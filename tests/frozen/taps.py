@@ -26,7 +26,8 @@ def _modules(config, layer):
         if kind.startswith("olmo"):
             _add_identity_norms(layer)
         second = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
-        norms, attention = (layer.input_layernorm, second), layer.self_attn
+        norms = layer.input_layernorm, second
+        attention = getattr(layer, "linear_attn", None) or layer.self_attn
         up, down = getattr(mlp, "gate_proj", None), mlp.down_proj
     inputs = {"before_layer": layer, "mid_layer": norms[1], "neurons": down}
     outputs = {"attention_input": norms[0], "after_attention": attention, "mlp_input": norms[1]}
@@ -68,6 +69,7 @@ class Taps:
     def __init__(self, model, ids, edits=None):
         self.values, self.zeros = {}, {}
         self._config, self._edits, self._caches = model.config, edits or {}, {}
+        self._has_gates = model.config.model_type.startswith("qwen3_5")
         with self._attached(model):
             logits = model(torch.tensor([ids]), use_cache=False).logits
         self.logits = self._tap("after_logits", logits)[0]
@@ -107,9 +109,37 @@ class Taps:
                     stack.enter_context(self._before(module, f"{i}:{stage}"))
                 for stage, module in outputs.items():
                     stack.enter_context(self._after(module, f"{i}:{stage}"))
+            if self._has_gates:
+                for tap in self._in_qwen35(model, source):
+                    stack.enter_context(tap)
             stack.enter_context(self._before(model.lm_head, "before_logits"))
             stack.enter_context(mock.patch.object(source, "eager_attention_forward", spy))
             yield
+
+    def _in_qwen35(self, model, source):
+        """Taps the inputs of transformers' own delta rule, and each layer's heads after the gate."""
+        rule, config, recurrent = source.torch_chunk_gated_delta_rule, self._config, []
+
+        def spy(query, key, value, g, beta, **options):
+            i = recurrent.pop(0)
+            query = self._tap(f"{i}:query", source.l2norm(query))
+            key = self._tap(f"{i}:key", source.l2norm(key))
+            value = self._tap(f"{i}:value", value)
+            beta = self._tap(f"{i}:beta", beta[..., None])[..., 0]
+            g = self._tap(f"{i}:decay", g.exp()[..., None])[..., 0].log()
+            return rule(query, key, value, g, beta, **options | {"use_qk_l2norm_in_kernel": False})
+
+        def at_heads(i, size):
+            return lambda _, x: self._tap(f"{i}:heads", x[0].unflatten(-1, (-1, size))).flatten(-2)
+
+        for i, layer in enumerate(_layers(model)):
+            if hasattr(layer, "linear_attn"):
+                recurrent.append(i)
+                projection, size = layer.linear_attn.out_proj, config.linear_value_head_dim
+            else:
+                projection, size = layer.self_attn.o_proj, config.head_dim
+            yield projection.register_forward_pre_hook(at_heads(i, size))
+        yield mock.patch.object(source, "torch_chunk_gated_delta_rule", spy)
 
     def _by_head(self, module, stage, tensor):
         """Taps a tensor of [1, heads, rows, last axis]."""
@@ -143,6 +173,8 @@ class Taps:
                 self._caches[key] = tapped
             with mock.patch.object(torch.nn.functional, "softmax", tapped_softmax):
                 heads, pattern = attend(module, query, *self._caches[key], *args, **kwargs)
+            if self._has_gates:
+                return heads, pattern
             return self._tap(f"{module.layer_idx}:heads", heads), pattern
 
         return spy

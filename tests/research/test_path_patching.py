@@ -41,8 +41,9 @@ def by_hand(model, clean, corrupt, to, metric, positions=None, mlps=False, backg
         model.run([*ids, *after], stages, experiment=background) for ids in (clean, corrupt)
     )
     frozen = [copy_from(base, site, every) for site in model.expand_sites(stages)]
-    values = np.empty((model.info.n_layers, model.info.n_heads))
-    for layer, head in np.ndindex(values.shape):
+    counts = [model.site_shape(site)[0] for site in model.expand_sites(["*:heads"])]
+    values = np.full((len(counts), max(counts)), np.nan)
+    for layer, head in ((layer, head) for layer, n in enumerate(counts) for head in range(n)):
         hooks = [*frozen, copy_from(source, f"{layer}:heads", rows, head)]
         if to != "logits":
             sites = [site for site, _ in to]
@@ -62,7 +63,7 @@ def as_given(to):
 
 def assert_like_by_hand(result, expected):
     assert result.values.tobytes() == np.array(expected).tobytes()
-    assert np.ptp(result.values, axis=(1, 2)).all()
+    assert (np.nanstd(result.values, axis=(1, 2)) > 1e-9).all()
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,15 @@ _NEOX = _COMMON | {
     "intermediate_size": 160,
     "num_attention_heads": 4,
 }
+# Three value heads to a key head, so that their order shows.
+_DELTA = {
+    "model_type": "qwen3_5_text",
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
+}
 _PHI = (
     _COMMON
     | _NO_IDS
@@ -139,6 +148,9 @@ CONFIGS = {
         "rope_scaling": _YARN | {"attention_factor": 1.3},
         "eos_token_id": 0,
     },
+    "qwen35": _BLOCKS
+    | _DELTA
+    | {"num_hidden_layers": 3, "num_attention_heads": 4, "full_attention_interval": 2},
 }
 # Only their arithmetic is new, so they are only converted and compared with transformers.
 VARIANTS = {
@@ -169,6 +181,19 @@ VARIANTS = {
         | {"rope_theta": 200.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
     },
     "smollm3": _AWKWARD | _NO_IDS | {"model_type": "smollm3", "num_hidden_layers": 4},
+    # A head's state is a whole strip of columns and a part of one.
+    "qwen35_awkward": _AWKWARD
+    | _DELTA
+    | {
+        "layer_types": [_F, "linear_attention"],
+        "head_dim": 12,
+        "linear_num_key_heads": 3,
+        "linear_num_value_heads": 3,
+        "linear_key_head_dim": 37,
+        "linear_value_head_dim": 37,
+        "linear_conv_kernel_dim": 3,
+        "tie_word_embeddings": True,
+    },
     "qwen3_yarn": _AWKWARD
     | {
         "model_type": "qwen3",
@@ -211,8 +236,10 @@ CHATS = [
 def weight(name, shape):
     """Norm weights, biases and scalars are random too, so that dropping one shows."""
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    if len(shape) == 2:
-        noise /= np.sqrt(shape[1])
+    if len(shape) > 1:
+        noise /= np.sqrt(shape[-1])
+    elif name.endswith("A_log"):  # Some heads forget in a few tokens, and some in hundreds.
+        noise = 1.5 * noise - 2.5
     elif name.endswith("bias"):
         noise *= 0.2
     else:  # Gemma 4 does not scale its scores, so its query norm has to.
@@ -223,6 +250,10 @@ def weight(name, shape):
 _LLAMA_3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN_35_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _MERGES = "_ t,h e,_t he,_ a,i n,e r,o n,1 2,12 3,3 4,_ _,in e"
 
@@ -257,6 +288,7 @@ def make_tokenizer(name):
     steps = [pre_tokenizers.Digits(individual_digits=True)] if name == "llama" else []
     if split := name == "llama3" or name.startswith("qwen"):
         pattern = _LLAMA_3_SPLIT if name == "llama3" else _LLAMA_3_SPLIT.replace("{1,3}", "")
+        pattern = QWEN_35_SPLIT if name.startswith("qwen35") else pattern
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)

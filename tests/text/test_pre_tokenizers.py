@@ -1,4 +1,4 @@
-"""The ways of cutting text that OLMo, Phi and Mistral have, against the tokenizers library."""
+"""The ways of cutting text that OLMo, Phi, Mistral and Qwen3.5 have, against `tokenizers`."""
 
 import random
 
@@ -43,8 +43,13 @@ def converted(name, tokenizer, folder):
 
 @pytest.mark.parametrize(
     ("pre", "pattern", "behavior"),
-    [("dbrx", GPT_4, "removed"), ("gpt-4o", GPT_4O, "removed"), ("tekken", TEKKEN, "isolated")],
-    ids=["dbrx", "gpt-4o", "tekken"],
+    [
+        ("dbrx", GPT_4, "removed"),
+        ("gpt-4o", GPT_4O, "removed"),
+        ("tekken", TEKKEN, "isolated"),
+        ("qwen35", tiny.QWEN_35_SPLIT, "isolated"),
+    ],
+    ids=["dbrx", "gpt-4o", "tekken", "qwen35"],
 )
 def test_byte_level_patterns(tmp_path, pre, pattern, behavior):
     original, _ = tiny.make_tokenizer("olmo2")

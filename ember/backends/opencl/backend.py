@@ -140,6 +140,8 @@ class DeviceBackend(NativeBackend):
         on_cpu = ["the embeddings and positions"]
         if first:
             on_cpu.append(_layers(0, first - 1))
+        if plan.recurrences:
+            on_cpu.append("every layer's recurrence and sigmoid gates")
         if plan.encoder_sites:
             on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
         facts = {

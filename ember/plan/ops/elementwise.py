@@ -125,3 +125,11 @@ class Sigmoid(Elementwise):
     """With the formula SIGMOID, for which a device has no kernel."""
 
     cpu_only = True
+
+
+class Gated(Elementwise):
+    """With the formula MULTIPLY. A gate weighs what passes, as a pattern does: relp halves none."""
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        for x, other in zip(self.inputs, self.inputs[::-1], strict=True):
+            yield x, tape.record(Elementwise((other, gradient), like(x), MULTIPLY))

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.plan.ops.columns import PickHeads
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
+from ember.plan.ops.recurrences import Decay
 from ember.plan.plan import Plan
 from ember.plan.values import Value, flat
 
@@ -18,10 +20,11 @@ def select_logits(plan: Plan, ids: tuple[int, ...]) -> Plan:
 
 
 def select_head(plan: Plan, head: int) -> Plan | None:
-    """Only one head, of a plan that ends at queries, keys or values. None if a norm joins them."""
+    """Only one head, of a plan that ends at heads. None if an op needs all of them."""
     _, size = plan.output.shape(0)
-    if any(isinstance(op, Norm) and op.group > size for op in _from_last_matrix(plan)):
-        return None
+    for op in _from_last_matrix(plan):
+        if isinstance(op, PickHeads | Decay) or (isinstance(op, Norm) and op.group > size):
+            return None
     return _with_rows(plan, slice(head * size, (head + 1) * size))
 
 
