@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Floats, Keys
+from ember.convert.family import Family, Floats, Keys, text_settings
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 
@@ -30,6 +30,9 @@ class Qwen35(Family):
         "linear_num_value_heads": 32,
     }
     fixed: ClassVar[dict[str, tuple[object, ...]]] = Family.fixed | {"attn_output_gate": (True,)}
+
+    def __init__(self, config: Json) -> None:
+        super().__init__(text_settings(config))
 
     @property
     def rope(self) -> Json:

@@ -11,6 +11,7 @@ from ember.experiments import Add, Noise, Patch, PerPrompt, ProjectOut, Scale, Z
 
 IDS = tiny.IDS[:9]
 FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "gemma4_k_is_v"]
+FAMILIES += ["qwen35"]
 METRIC = research.logit_difference(3, 7)
 
 

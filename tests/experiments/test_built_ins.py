@@ -10,6 +10,7 @@ import ember
 from ember.experiments import ActivationStats, ZeroLayerOutput
 
 FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "gptneox", "olmo2"]
+FAMILIES += ["qwen35"]
 STAGES = ["before_layer", "after_attention", "after_mlp", "after_layer"]
 
 

@@ -19,7 +19,6 @@ IDS = tiny.IDS
 CASES = [("gemma4", "q8_0", "high", layers) for layers in (1, 3, 4, -1)]
 CASES += [("gemma4", "q8_0", "fast", 2), ("gpt2", "q8_0", "high", -1), ("qwen3", "f16", "high", 1)]
 CASES += [("gemma3", "f16", "high", 5)]
-CASES += [("qwen35", "q8_0", "high", -1)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
@@ -64,6 +63,20 @@ def test_every_site_of_a_batch(pair):
 def test_every_site_with_partial_rope_capped_scores_or_wide_norms(tiny_file, device, name):
     pair = [ember.load(tiny_file(name, "f16"), n_gpu_layers=n, device=device) for n in (-1, 0)]
     assert_same(pair, lambda model: everything(model.run(IDS, model.sites, "all")))
+
+
+def test_recurrent_states_stay_on_the_cpu_openly(tiny_file, device, cli):
+    pair = [ember.load(tiny_file("qwen35"), n_gpu_layers=n, device=device) for n in (-1, 0)]
+
+    def job(model):
+        context = model.context()
+        context.decode(IDS[:20], experiment=Zero("2:key", positions=[4]))
+        context.truncate(9)
+        return [context.decode([5]), *everything(model.run(IDS, model.sites, "all"))]
+
+    assert_same(pair, job)
+    _, out, _ = cli("info", pair[0].path, "--gpu-layers", "all", "--device", device, prefix=())
+    assert "every layer's recurrence" in out
 
 
 def test_an_edit_at_each_site(pair):
