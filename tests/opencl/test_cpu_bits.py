@@ -12,6 +12,7 @@ from helpers import GPT2, SMOLLM2, Probe, assert_same_bits
 import ember
 from ember import research
 from ember.audit.selfcheck import run_checks
+from ember.experiments import Zero
 
 PINNED = Path(__file__).parents[1] / "pinned"
 IDS = tiny.IDS

@@ -40,21 +40,25 @@ class Mirror:
 
     def __init__(self, model, rng, path):
         self.model, self.rng, self.path = model, rng, path
-        self.context, self.held = model.context(), {}
+        self.context, self.held, self.latest = model.context(), {}, None
 
     def any_sequence(self):
-        return int(self.rng.choice(list(self.held)))
+        """Mostly the latest to be touched, so that actions build on each other."""
+        if self.latest not in self.held or self.rng.random() < 0.2:
+            self.latest = int(self.rng.choice(list(self.held)))
+        return self.latest
 
     def unused(self):
         return min(set(range(len(self.held) + 1)) - self.held.keys())
 
     def new_rows(self):
         """For a few sequences. They start alike, so that new ones share a prefix."""
-        rng, numbers = self.rng, [*self.held, self.unused(), max(self.held, default=0) + 9]
+        rng, numbers = self.rng, [*self.held, self.unused(), max(self.held, default=0) + 1]
         items = rng.integers(0, 300, rng.choice([1, 1, 2, 5, 19, 40])).tolist()
         if rng.random() < 0.2:
             items[0] = rng.standard_normal(self.model.info.hidden_size, "f4")
-        chosen = set(rng.choice(numbers[: 4 if len(numbers) > 7 else None], 3).tolist())
+        chosen = set(rng.choice(numbers[-4:], rng.integers(3)).tolist())
+        chosen.add(self.any_sequence() if self.held else 0)
         return {number: items + [number] * rng.integers(2) for number in chosen}
 
     def decode(self, rows, experiment):
@@ -72,7 +76,7 @@ class Mirror:
 
     def append(self):
         rows = self.new_rows()
-        site = str(self.rng.choice(EDITED)) if self.rng.random() < 0.3 else None
+        site = str(self.rng.choice(EDITED)) if self.rng.random() < 0.5 else None
         found = self.decode(rows, site and Scale(site, 0.5))
         for (number, items), logits in zip(rows.items(), found, strict=True):
             self.held[number] = self.held.get(number, []) + [(item, site) for item in items]
@@ -99,11 +103,12 @@ class Mirror:
 
     def fork(self):
         source = self.any_sequence()
-        self.held[self.context.fork(source, self.unused())] = self.held[source]
+        self.latest = self.context.fork(source, self.unused())
+        self.held[self.latest] = self.held[source]
 
     def truncate(self):
         number = self.any_sequence()
-        length = max(0, len(self.held[number]) - int(self.rng.choice([1, 2, 7, 15, 60])))
+        length = max(0, len(self.held[number]) - int(self.rng.choice([1, 1, 2, 3, 7, 30])))
         self.context.truncate(length, number)
         self.held[number] = self.held[number][:length]
         self.held = {number: held for number, held in self.held.items() if held}
@@ -112,7 +117,7 @@ class Mirror:
         source, target = self.any_sequence(), self.unused()
         self.context.save(self.path, source)
         self.context.load(self.path, target)
-        self.held[target] = self.held[source]
+        self.held[target], self.latest = self.held[source], target
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -121,7 +126,7 @@ def test_random_histories(model, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(snapshots, "_LEAST_GAP", 8)
     mirror = Mirror(model, rng := np.random.default_rng(seed), tmp_path / "cache")
     actions = 3 * ["append", "truncate"] + ["append", "fail", "fork", "save_and_load"]
-    for _ in range(40):
+    for _ in range(60):
         getattr(mirror, rng.choice(actions) if mirror.held else "append")()
         lengths = {number: len(ids) for number, ids in mirror.context.sequences.items()}
         assert lengths == {number: len(held) for number, held in mirror.held.items()}
