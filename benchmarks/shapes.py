@@ -38,9 +38,19 @@ _E2B = {
     "embedding_length_per_layer_input": 256,
     "final_logit_softcapping": 30.0,
 }
+_DELTA = {
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 16,
+    "ssm.inner_size": 2048,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+}
 SHAPES = {
     "SmolLM2-135M": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152),
     "Qwen3-0.6B": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936),
+    "Qwen3.5-0.8B": Shape("qwen35", 24, 1024, 3584, 8, 2, 256, 248320, _DELTA),
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256),
     "Gemma-4-E2B": Shape("gemma4", 35, 1536, 6144, 8, 1, 512, 262144, _E2B),
 }
@@ -82,12 +92,35 @@ def tensor_shapes(s):
                 "proj": (s.hidden, 256),
                 "layer_output_scale": (1,),
             }
+        if s.architecture == "qwen35":
+            layer = _as_qwen35(layer, s, is_recurrent=i % 4 != 3)
         yield from ((f"blk.{i}.{name}", shape) for name, shape in layer.items())
+
+
+def _as_qwen35(layer, s, is_recurrent):
+    """With the merged matrices that llama.cpp's converter writes."""
+    layer["post_attention_norm"] = layer.pop("ffn_norm")
+    if not is_recurrent:
+        return layer | {"attn_q": (2 * s.heads * s.head_dim, s.hidden)}
+    n_heads, size, inner = (s.keys[f"ssm.{k}"] for k in ("time_step_rank", "state_size", "inner_size"))
+    channels = 2 * s.keys["ssm.group_count"] * size + inner
+    kept = {k: shape for k, shape in layer.items() if k == "attn_norm" or k[:5] != "attn_"}
+    return kept | {
+        "attn_qkv_gate": (channels + inner, s.hidden),
+        "ssm_beta_alpha": (2 * n_heads, s.hidden),
+        "ssm_conv1d": (channels, s.keys["ssm.conv_kernel"]),
+        "ssm_dt": (n_heads,),
+        "ssm_a": (n_heads,),
+        "ssm_norm": (size,),
+        "ssm_out": (s.hidden, inner),
+    }
 
 
 def tensor_type(name, shape, mix, n_layers):
     """The types of published files. Q4_K_M is llama-quantize's mix."""
     if len(shape) == 1 or name.endswith((".inp_gate", ".proj")):
+        return Type.F32
+    if name.endswith(".ssm_conv1d"):
         return Type.F32
     if name == "per_layer_model_proj":
         return Type.BF16
@@ -189,13 +222,16 @@ def _write(path, s, mix):
     tensors = [(n, shape, tensor_type(n, shape, mix, s.layers)) for n, shape in tensor_shapes(s)]
     for name, shape, kind in tensors:
         size = gguf.quant_shape_to_byte_shape(shape, kind)
-        writer.add_tensor_info(f"{name}.weight", size, np.dtype(np.uint8), math.prod(size), kind)
+        suffix = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
+        writer.add_tensor_info(name + suffix, size, np.dtype(np.uint8), math.prod(size), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     rng = np.random.default_rng(0)
     for name, shape, kind in tensors:
-        if len(shape) == 1:  # Gemma 4's query norm stands in for the usual scale of the scores.
+        if name.endswith(".ssm_a"):  # Some heads forget at once, and some hardly ever.
+            writer.write_tensor_data(-np.geomspace(1e-3, 16, shape[0], dtype=np.float32))
+        elif len(shape) == 1:  # Gemma 4's query norm stands in for the usual scale of the scores.
             small = s.architecture == "gemma4" and name.endswith("attn_q_norm")
             writer.write_tensor_data(np.full(shape, 0.06 if small else 1, np.float32))
         else:

@@ -37,9 +37,11 @@ def test_private_memory(pytestconfig, report, mix, shape):
     s, path = SHAPES[shape], model_file(shape, mix)
     keys = 12 * 256 + 3 * 512 if shape == "Gemma-4-E2B" else s.layers * s.kv_heads * s.head_dim
     cache = 528 * keys * 2 * 4 / 1e6
+    if s.architecture == "qwen35":  # A fourth of the layers, and the states around one step.
+        cache = cache / 4 + 2 * 18 * (16 * 128 * 128 + 3 * 6144) * 4 / 1e6
     rest = run_fresh(_MEMORY, path, pytestconfig)[0] * 1024 / 1e6 - cache
     report(
-        f"{mix:7}{shape:14}528 tokens: {rest:.0f} MB private + {cache:.0f} MB of KV cache, "
+        f"{mix:7}{shape:14}528 tokens: {rest:.0f} MB private + {cache:.0f} MB of cache, "
         f"for a file of {path.stat().st_size / 1e6:.0f} MB"
     )
     assert rest < 200
