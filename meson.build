@@ -48,7 +48,7 @@ foreach name : ['_launch', '_strings', '_summary']
 endforeach
 
 foreach level, flags : levels
-  foreach source : ['_kernels', '_q8', '_rows', '_attention', '_backward']
+  foreach source : ['_kernels', '_q8', '_rows', '_attention', '_backward', '_experts']
     name = source + '_' + level
     py.extension_module(
       name, 'ember' / source + '.pyx',

@@ -45,6 +45,8 @@ SHAPES = {
     "Gemma-4-E2B": Shape("gemma4", 35, 1536, 6144, 8, 1, 512, 262144, _E2B),
 }
 LARGE_SHAPES = {"Qwen3-8B": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936)}  # For scale only.
+_EXPERTS = {"expert_count": 64, "expert_used_count": 8}
+MIXTURES = {"OLMoE-1B-7B": Shape("olmoe", 16, 2048, 1024, 16, 16, 128, 50304, _EXPERTS)}
 MIXES = ("Q8_0", "Q4_K_M")
 
 
@@ -52,6 +54,8 @@ def tensor_shapes(s):
     gemma = s.architecture == "gemma4"
     yield "token_embd", (s.vocab, s.hidden)
     yield "output_norm", (s.hidden,)
+    if s.architecture == "olmoe":
+        yield "output", (s.vocab, s.hidden)
     if gemma:
         yield "rope_freqs", (s.head_dim // 2,)
         yield "per_layer_token_embd", (s.vocab, s.layers * 256)
@@ -73,6 +77,12 @@ def tensor_shapes(s):
         }
         if s.architecture != "llama":
             layer |= {"attn_q_norm": (d,), "attn_k_norm": (d,)}
+        if s.architecture == "olmoe":
+            n = s.keys["expert_count"]
+            layer |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (s.hidden,))
+            layer["ffn_gate_inp"] = (n, s.hidden)
+            for name in ("ffn_gate", "ffn_up", "ffn_down"):
+                layer[f"{name}_exps"] = (n, *layer.pop(name))
         if gemma:
             layer |= dict.fromkeys(
                 ("post_attention_norm", "post_ffw_norm", "post_norm"), (s.hidden,)
@@ -87,7 +97,7 @@ def tensor_shapes(s):
 
 def tensor_type(name, shape, mix, n_layers):
     """The types of published files. Q4_K_M is llama-quantize's mix."""
-    if len(shape) == 1 or name.endswith((".inp_gate", ".proj")):
+    if len(shape) == 1 or name.endswith((".inp_gate", ".proj", ".ffn_gate_inp")):
         return Type.F32
     if name == "per_layer_model_proj":
         return Type.BF16
@@ -95,11 +105,11 @@ def tensor_type(name, shape, mix, n_layers):
         return Type[mix]
     if name == "per_layer_token_embd":
         return Type.Q5_K
-    finer = name == "token_embd"
-    if name.endswith((".attn_v", ".ffn_down")):
+    finer = name in ("token_embd", "output")
+    if name.endswith((".attn_v", ".ffn_down", ".ffn_down_exps")):
         i, eighth = int(name.split(".")[1]), n_layers // 8
         finer = i < eighth or i >= 7 * n_layers // 8 or (i - eighth) % 3 == 2
-    if shape[1] % 256:
+    if shape[-1] % 256:
         return Type.Q8_0 if finer else Type.Q5_0
     return Type.Q6_K if finer else Type.Q4_K
 
@@ -156,7 +166,7 @@ def model_file(name, mix):
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as draft:
-            _write(draft, (SHAPES | LARGE_SHAPES)[name], mix)
+            _write(draft, (SHAPES | LARGE_SHAPES | MIXTURES)[name], mix)
     return path
 
 
@@ -199,6 +209,7 @@ def _write(path, s, mix):
             small = s.architecture == "gemma4" and name.endswith("attn_q_norm")
             writer.write_tensor_data(np.full(shape, 0.06 if small else 1, np.float32))
         else:
-            rows = random_matrix(rng, kind, min(shape[0], 4096), shape[1], shape[1] ** -0.5)
-            writer.write_tensor_data(np.resize(rows, (shape[0], rows.shape[1])))
+            n_rows, width = math.prod(shape[:-1]), shape[-1]
+            rows = random_matrix(rng, kind, min(n_rows, 4096), width, width**-0.5)
+            writer.write_tensor_data(np.resize(rows, (n_rows, rows.shape[1])))
     writer.close()

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 
 import pytest
-from shapes import MIXES, SHAPES, model_file
+from shapes import MIXES, MIXTURES, SHAPES, model_file
 
 _MEMORY = """
 import sys, ember
@@ -31,10 +31,10 @@ def run_fresh(script, path, pytestconfig):
     return [float(word) for word in subprocess.check_output(command).split()]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES | MIXTURES)
 @pytest.mark.parametrize("mix", MIXES)
 def test_private_memory(pytestconfig, report, mix, shape):
-    s, path = SHAPES[shape], model_file(shape, mix)
+    s, path = (SHAPES | MIXTURES)[shape], model_file(shape, mix)
     keys = 12 * 256 + 3 * 512 if shape == "Gemma-4-E2B" else s.layers * s.kv_heads * s.head_dim
     cache = 528 * keys * 2 * 4 / 1e6
     rest = run_fresh(_MEMORY, path, pytestconfig)[0] * 1024 / 1e6 - cache

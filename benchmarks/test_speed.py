@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from shapes import LARGE_SHAPES, SHAPES, model_file
+from shapes import LARGE_SHAPES, MIXES, MIXTURES, SHAPES, model_file
 
 import ember
 from ember.audit.speed import Limits
@@ -35,6 +35,8 @@ CASES = [("Q8_0", shape, job) for shape in SHAPES for job in JOBS]
 FOUR_BIT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "decode")
 CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
 CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill52", "decode")]
+MIXTURE_JOBS = ("prefill52", "prefill512", "decode")
+CASES += [(mix, shape, job) for mix in MIXES for shape in MIXTURES for job in MIXTURE_JOBS]
 CASES += [("F16", shape, "prefill52") for shape in ("Qwen3-0.6B", "Llama-3.2-1B")]
 
 

@@ -18,6 +18,7 @@ class Program:
         masks: int,
         fixed_rows: int,
         hears_signals: int,
+        n_slots: int,
     ) -> None: ...
 
 def use_openmp_in(process: int) -> None: ...

@@ -279,7 +279,7 @@ cdef class Program:
         self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
         int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
         uintptr_t scratch, int64_t scratch_bytes, uintptr_t progress, uintptr_t masks,
-        bint fixed_rows, bint hears_signals,
+        bint fixed_rows, bint hears_signals, int64_t n_slots,
     ):
         """Run stages first to last - 1 without the GIL. Only the main thread `hears_signals`.
 
@@ -287,7 +287,7 @@ cdef class Program:
         """
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
-            <const int32_t *>positions, <char ***>pages, <char **>buffers,
+            <const int32_t *>positions, <char ***>pages, <char **>buffers, n_slots,
         )
         cdef Counter taken[MAX_RUNS]
         cdef Team team = Team(

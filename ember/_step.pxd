@@ -7,6 +7,7 @@ ctypedef struct Step:
     uintptr_t run           # a Run
     uintptr_t count         # a Count; 0 for a kernel that takes one row at a time
     bint logit_rows_only
+    int64_t slots           # if not 0, out has this many rows for each row of the pass, or n_slots
     bint fast               # 8-bit activation blocks, and a float16 cache
     int64_t out             # out, x and y index Pass.buffers
     int64_t x
@@ -36,6 +37,7 @@ ctypedef struct Pass:
     const int32_t *positions
     char ***pages           # for each row, its sequence's cache pages
     char **buffers
+    int64_t n_slots         # the most experts that an experiment has given a row
 
 
 # Does one row or tile. `scratch` belongs to the thread and is aligned to 64 bytes.
@@ -46,7 +48,8 @@ ctypedef int64_t (*Count)(const Step *step, const Pass *p) noexcept nogil
 
 
 cdef inline int64_t rows_of(const Step *step, const Pass *p) noexcept nogil:
-    return p.n_logit_rows if step.logit_rows_only else p.n_rows
+    cdef int64_t n_rows = p.n_logit_rows if step.logit_rows_only else p.n_rows
+    return n_rows * max(step.slots, p.n_slots) if step.slots else n_rows
 
 
 cdef inline float *out_row(const Step *step, const Pass *p, int64_t row) noexcept nogil:

@@ -16,7 +16,9 @@ from ember.backends.lowering import lower
 from ember.backends.schedule import Extent, Request
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor
+from ember.plan.ops.expert_steps import PairMatmul
 from ember.plan.ops.linear import Linear
+from ember.plan.ops.op import Op
 
 _ROUNDS = 5  # Each times a job and then its limit, so that both meet the same load.
 _DECODE_STEPS = 8
@@ -38,6 +40,13 @@ class Speed(NamedTuple):
     unit: str
 
 
+def _matrices(op: Op) -> list[Tensor]:
+    """Those that one token meets. Of a mixture, the first experts stand for the chosen ones."""
+    if isinstance(op, PairMatmul):
+        return [op.stack.matrix(expert) for expert in range(op.out.slots)]
+    return [op.weight] if isinstance(op, Linear) else []
+
+
 class Limits:
     """What a model's passes ask of the CPU, and what the CPU can give on the model's threads."""
 
@@ -48,8 +57,8 @@ class Limits:
         self.threads, self._kernels = backend.settings.threads, backend.settings.kernels
         self._fast = backend.precision == "fast"
         waves = lower(backend.plan, Request(keep_state=True)).schedule.waves
-        self._matmuls: list[tuple[Tensor, Extent]] = [
-            (op.weight, extent) for wave in waves for op, extent in wave if isinstance(op, Linear)
+        self._matmuls = [
+            (weight, extent) for wave in waves for op, extent in wave for weight in _matrices(op)
         ]
 
     def bytes_read(self) -> int:

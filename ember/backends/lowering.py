@@ -1,13 +1,14 @@
 """Turns a plan and a request into a schedule for native kernels, with a buffer for every value.
 
-In order: drop what nobody reads, fuse ops, quantize the inputs of quantized matmuls, group tasks
-into waves, and share buffers. None of this changes how any value is rounded.
+In order: drop what nobody reads, fuse ops, split those that take several kernels, quantize the inputs
+of quantized matmuls, group tasks into waves, and share buffers. None of this changes how any value
+is rounded.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -35,12 +36,13 @@ from ember.plan.values import Value
 
 
 class Buffer(NamedTuple):
-    """Memory for `extent` rows of `width` numbers, or of that many for each key."""
+    """Memory for `extent` rows of `width` numbers, or of that many for each key or slot."""
 
     dtype: str
     width: int
     by_key: bool
     extent: Extent
+    slots: int
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Lowered:
 
 def lower(plan: Plan, request: Request) -> Lowered:
     ops, output = without_sites(plan, request)
-    tasks = list(_quantize_inputs(_fuse(_needed(with_moves(ops, output), output, request))))
+    needed = _needed(with_moves(ops, output), output, request)
+    tasks = list(_quantize_inputs(_split(_fuse(needed))))
     given = [task for task in tasks if isinstance(task.op, Given)]
     segments = _cut([task for task in tasks if not isinstance(task.op, Given)], request.traced)
     schedule = Schedule(
@@ -93,7 +96,13 @@ def _fuse(tasks: list[Task]) -> list[Task]:
     return fused
 
 
-def _quantize_inputs(tasks: list[Task]) -> Iterator[Task]:
+def _split(tasks: list[Task]) -> Iterator[Task]:
+    for task in tasks:
+        steps = [Task(replace(step, layer=task.op.layer), task.extent) for step in task.op.steps()]
+        yield from steps or [task]
+
+
+def _quantize_inputs(tasks: Iterable[Task]) -> Iterator[Task]:
     """Matmuls that read one value for the same rows share its blocks, until a stop or a move."""
     blocks_of: dict[tuple[Value, Extent], Value] = {}
     for op, extent in tasks:
@@ -108,8 +117,8 @@ def _quantize_inputs(tasks: list[Task]) -> Iterator[Task]:
         yield Task(op, extent)
 
 
-def _kind(op: Op) -> tuple[str, bool, bool]:
-    return op.access, isinstance(op, Move), op.on_device
+def _kind(op: Op) -> tuple[str, bool, bool, int]:
+    return op.access, isinstance(op, Move), op.on_device, op.out.slots
 
 
 def _can_join(wave: Wave, op: Op) -> bool:
@@ -154,7 +163,7 @@ def _assign_buffers(
         for op, extent in wave:
             ending = [buffer_of[x] for x in dict.fromkeys(op.inputs) if last_reader.get(x) is op]
             if op.out not in buffer_of and op.out.state is None:
-                kind = Buffer(op.out.dtype, op.out.width, op.out.by_key, extent)
+                kind = Buffer(op.out.dtype, op.out.width, op.out.by_key, extent, op.out.slots)
                 overwrites = op.in_place and ending[:1] == [buffer_of[op.inputs[0]]]
                 if overwrites and buffers[ending[0]] == kind:
                     buffer_of[op.out] = ending.pop(0)

@@ -141,5 +141,5 @@ def results_of(segments: list[Segment]) -> dict[Op, Look]:
     return {
         op: look_at(op.out, OUTPUT, extent, op.on_device)
         for op, extent in tasks
-        if op.out.state is None and op.out.dtype == "float32"
+        if op.out.state is None and op.out.dtype == "float32" and not op.out.slots
     }

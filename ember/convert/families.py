@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
 from ember.convert.gemma import Gemma3, Gemma4, Gemma4Unified
+from ember.convert.mixtures import Olmoe, Qwen3Moe
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 
@@ -172,6 +173,8 @@ _FAMILIES: dict[str, type[Family]] = {
     **dict.fromkeys(Idefics3.model_types, Idefics3),
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "olmoe": Olmoe,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,

@@ -112,6 +112,24 @@ class Family:
             "rope.dimension_count": self.head_dim,
         }
 
+    @property
+    def n_experts(self) -> int:
+        return self.size("num_experts")
+
+    @property
+    def expert_size(self) -> int:
+        return self.size("moe_intermediate_size")
+
+    def expert_keys(self, used_key: str) -> Keys:
+        """`used_key` is the config's name for how many experts a token uses."""
+        if not 0 < self.size(used_key) <= self.n_experts:
+            raise ValueError(f"{used_key} is {self.size(used_key)}, of {self.n_experts} experts")
+        return {
+            "expert_count": self.n_experts,
+            "expert_used_count": self.size(used_key),
+            "expert_feed_forward_length": self.expert_size,
+        }
+
     def read_keys(self) -> Keys:
         return self.shape_keys() | self.rope_keys(self.rope, "default")
 

@@ -144,8 +144,6 @@ class Gemma4(Gemma):
 
     def read_keys(self) -> Keys:
         config = self.config
-        if config.get("enable_moe_block"):
-            raise self.unsupported("mixture of experts (MoE)")
         n_layers, n_shared = self.size("num_hidden_layers"), self.size("num_kv_shared_layers", 0)
         ffn_size, doubled = self.size("intermediate_size"), config.get("use_double_wide_mlp")
         full_kv_heads = self._of_full_layers(
@@ -164,7 +162,13 @@ class Gemma4(Gemma):
         ]
         keys["attention.shared_kv_layers"] = n_shared
         keys["embedding_length_per_layer_input"] = self.size("hidden_size_per_layer_input", 0)
+        if config.get("enable_moe_block"):
+            keys |= self.expert_keys("top_k_experts")
         return keys | self.rope_keys(self.rope_of("full"), "proportional")
+
+    def source_name(self, name: str) -> str | None:
+        name = name.replace("router.scale", "router.proj.scale")
+        return super().source_name(name.replace("router.per_expert_", "experts.down_proj."))
 
     def make_extra_tensors(self) -> dict[str, Floats]:
         """Full layers turn only their first pairs. A huge divisor holds the others still."""

@@ -1,6 +1,8 @@
 """Writes a checkpoint as GGUF, one tensor at a time."""
 
 import math
+from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ember.convert.checkpoint import Checkpoint, StoredTensor, widen
+from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
 from ember.convert.vocabulary import write_vocabulary
@@ -24,6 +27,8 @@ _TYPES = {
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
 _VALUES_AT_ONCE = 1 << 22
+
+_Source = StoredTensor | ExpertTensor
 
 
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
@@ -71,13 +76,14 @@ def write_keys(
 def write_tensors(
     writer: gguf.GGUFWriter,
     family: Family,
-    tensors: dict[str, StoredTensor],
+    tensors: Mapping[str, _Source],
     output: Path,
     type_name: str,
 ) -> None:
     wanted, types = _TYPES[type_name][0], {}
     for name, tensor in tensors.items():
-        shape = family.arrange(name, tensor.array()).shape
+        is_stack = isinstance(tensor, ExpertTensor)
+        shape = tensor.shape if is_stack else _arranged(name, tensor, family)[0].shape
         types[name] = _type_for(name, shape, wanted)
         byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
         writer.add_tensor_info(
@@ -89,19 +95,20 @@ def write_tensors(
         write_gguf(output, writer, encoded, replaces_gguf=True)
 
 
-def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTensor]:
+def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, _Source]:
     [architecture] = (a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
     stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
     names = gguf.get_tensor_name_map(architecture, n_layers)
-    tensors = {
+    tensors: dict[str, _Source] = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
         for name, values in family.extra_tensors.items()
     }
     for tensor in stored:
-        if (source := family.source_name(tensor.name)) is not None:
-            name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+        source = family.source_name(tensor.name)
+        if source is not None and not is_expert(family, tensor.name):
+            name = names.get_name(source, try_suffixes=(".weight", ".bias", ".scale"))
             if name is None or len(tensor.shape) not in (1, 2):
                 raise EmberError(
                     f"tensor {tensor.name!r} has no place in a {family.architecture} model"
@@ -121,7 +128,9 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTen
     only_the_head = "token_embd.weight" not in tensors and "output.weight" in tensors
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
-    required = ["token_embd", "output_norm", *(f"blk.{i}.ffn_down" for i in range(n_layers))]
+    tensors |= expert_tensors(family, stored)
+    in_each = "ffn_gate_inp" if "expert_count" in family.keys else "ffn_down"
+    required = ["token_embd", "output_norm", *(f"blk.{i}.{in_each}" for i in range(n_layers))]
     required += family.required_weights()
     for name in required:
         if f"{name}.weight" not in tensors:
@@ -131,22 +140,30 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, StoredTen
 
 def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     """As llama.cpp's converter chooses, and as its runtime expects."""
-    if len(shape) != 2 or name.endswith("position_embd.weight"):
+    is_matrix = len(shape) == (3 if "_exps." in name else 2)
+    if not is_matrix or name.endswith(("position_embd.weight", "ffn_gate_inp.weight")):
         return Type.F32
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 
 
-def _encode(name: str, tensor: StoredTensor, family: Family, kind: Type) -> NDArray[Any]:
-    arranged = family.arrange(name, tensor.array())
-    rows = arranged.reshape(-1, arranged.shape[-1])
-    encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
-    step = max(1, _VALUES_AT_ONCE // rows.shape[1])
-    for start in range(0, len(rows), step):
-        values = family.adjust(name, widen(rows[start : start + step]))
+def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
+    """The whole tensor, or each expert's part."""
+    if isinstance(tensor, ExpertTensor):
+        return tensor.parts
+    return [family.arrange(name, tensor.array())]
+
+
+def _encode(name: str, tensor: _Source, family: Family, kind: Type) -> NDArray[Any]:
+    parts = [part.reshape(-1, part.shape[-1]) for part in _arranged(name, tensor, family)]
+    n_rows, width = parts[0].shape
+    encoded = np.empty(gguf.quant_shape_to_byte_shape((len(parts), n_rows, width), kind), np.uint8)
+    step = max(1, _VALUES_AT_ONCE // width)
+    for part, start in product(range(len(parts)), range(0, n_rows, step)):
+        values = family.adjust(name, widen(parts[part][start : start + step]))
         if kind == Type.F16 and np.abs(values).max() >= 65520:
             raise EmberError(
                 f"tensor {tensor.name!r} has values too large for f16: use bf16 or f32"
             )
         with np.errstate(all="ignore"):
-            encoded[start : start + step] = gguf.quants.quantize(values, kind).view(np.uint8)
+            encoded[part, start : start + step] = gguf.quants.quantize(values, kind).view(np.uint8)
     return encoded

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
-from ember.models import gemma3, gemma4, gpt2, llama, qwen2, qwen3
+from ember.models import gemma3, gemma4, gpt2, llama, olmoe, qwen2, qwen3, qwen3moe
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
@@ -16,6 +16,8 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "llama": llama.define,
     "qwen2": qwen2.define,
     "qwen3": qwen3.define,
+    "qwen3moe": qwen3moe.define,
+    "olmoe": olmoe.define,
     "gemma3": gemma3.define,
     "gemma4": gemma4.define,
 }

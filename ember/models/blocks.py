@@ -8,6 +8,8 @@ from ember.plan.values import Value
 
 # (builder, config, layer, normed input, RoPE angles) to what attention adds to the residual.
 Attention = Callable[[Builder, Config, int, Value, Value], Value]
+# The same for the MLP, which has no angles.
+Mlp = Callable[[Builder, Config, int, Value], Value]
 
 
 def gated_mlp(b: Builder, x: Value, width: int, activation: Callable[[Value], Value]) -> Value:
@@ -17,6 +19,10 @@ def gated_mlp(b: Builder, x: Value, width: int, activation: Callable[[Value], Va
     return b.linear("ffn_down", neurons, x.width)
 
 
+def swiglu(b: Builder, c: Config, layer: int, x: Value) -> Value:
+    return gated_mlp(b, x, c.ffn_size(layer), b.silu)
+
+
 def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
     """The logits, soft-capped if `cap` is set. Without `output`, the head is the embedding."""
     name = "output" if model.has("output") else "token_embd"
@@ -24,7 +30,7 @@ def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
     return model.softcap(logits, cap) if cap else logits
 
 
-def pre_norm_decoder(model: Builder, c: Config, attention: Attention) -> Value:
+def pre_norm_decoder(model: Builder, c: Config, attention: Attention, mlp: Mlp = swiglu) -> Value:
     """Llama's whole model. Qwen differs from it only inside attention."""
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
     angles = c.rope_angles(model, c.head_dim())
@@ -35,7 +41,7 @@ def pre_norm_decoder(model: Builder, c: Config, attention: Attention) -> Value:
         attended = b.site("after_attention", attention(b, c, layer, normed, angles))
         x = b.site("mid_layer", b.add(x, attended))
         normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
-        computed = b.site("after_mlp", gated_mlp(b, normed, c.ffn_size(layer), b.silu))
+        computed = b.site("after_mlp", mlp(b, c, layer, normed))
         x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
     return model.site("after_logits", unembed(model, x))

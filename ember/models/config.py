@@ -18,10 +18,11 @@ _UNIMPLEMENTED = {
     "attention.clamp_kqv": "clamped projections",
     "pooling_type": "pooled embeddings",
 }
+_WITH_EXPERTS = ("qwen3moe", "olmoe", "gemma4")
 # Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
 # or describe an encoder.
 _INERT = (
-    *("vocab_size", "tensor_data_layout", "expert_", "vision.", "audio.", "mm."),
+    *("vocab_size", "tensor_data_layout", "expert_feed_forward_length", "vision.", "audio.", "mm."),
     *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
     *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
     *("attention.sliding_window_pattern", "rope.scale_linear", "rope.scaling.factor"),
@@ -35,8 +36,13 @@ _OFF = {
     "nextn_predict_layers": 0,
     "use_parallel_residual": False,
     "rope.freq_scale": 1,
+    "expert_shared_count": 0,
+    "expert_shared_feed_forward_length": 0,
+    "expert_gating_func": 1,  # the softmax
+    "expert_weights_scale": 1,
 }
 _MAX_HEAD_DIM = 1 << 14
+_MAX_EXPERTS = 1 << 12
 _MAX_LAYERS = 1 << 10
 
 
@@ -61,7 +67,7 @@ class Config:
     def __init__(self, file: GGUFFile, architecture: str) -> None:
         self.keys = keys = file.metadata.under(architecture)
         for key, feature in _UNIMPLEMENTED.items():
-            if keys.get(key):
+            if keys.get(key) and not (key == "expert_count" and architecture in _WITH_EXPERTS):
                 raise keys.error(key, f"asks for {feature}, which ember does not implement")
         if not keys.flag("attention.causal", True):
             raise keys.error("attention.causal", "is false, but ember runs only causal models")
@@ -90,6 +96,8 @@ class Config:
             value = self.keys[key]
             if key.startswith(_INERT) or value == _OFF.get(key):
                 continue
+            if key.startswith("expert_") and not self.keys.get("expert_count"):
+                continue
             is_window = key == "attention.sliding_window" and isinstance(value, int)
             if not (is_window and self.keys.integer(key) >= self.info.context_length):
                 warn_of_unknown_key(self.keys, key)
@@ -100,6 +108,20 @@ class Config:
 
     def ffn_size(self, layer: int) -> int:
         return self.keys.integer("feed_forward_length", layer=layer)
+
+    def expert_size(self, layer: int) -> int:
+        """The neurons of one expert. Without the key, the chosen ones share the MLP's width."""
+        shared = self.keys.integer("feed_forward_length", 1, layer=layer) // self.expert_counts()[1]
+        return self.keys.integer("expert_feed_forward_length", shared or None, layer=layer)
+
+    def expert_counts(self) -> tuple[int, int]:
+        """How many experts a layer has, and how many of them a token uses."""
+        count, used = self.keys.integer("expert_count"), self.keys.integer("expert_used_count")
+        if count > _MAX_EXPERTS:
+            raise self.keys.error("expert_count", f"is {count}, and the limit is {_MAX_EXPERTS}")
+        if used > count:
+            raise self.keys.error("expert_used_count", f"is {used}, of only {count} experts")
+        return count, used
 
     def n_kv_heads(self, layer: int) -> int:
         return self.keys.integer("attention.head_count_kv", self.n_heads, layer=layer)

@@ -1,11 +1,13 @@
-"""Gemma 4, dense text: two kinds of layer, shared keys and values, per-layer embeddings."""
+"""Gemma 4's text model: two kinds of layer, shared caches, per-layer embeddings, and experts."""
 
 import math
 from dataclasses import dataclass
 
 from ember.models.blocks import gated_mlp, unembed
 from ember.models.config import Config
+from ember.models.experts import experts, route
 from ember.plan.builder import Builder
+from ember.plan.ops.elementwise import GELU
 from ember.plan.values import Value
 
 
@@ -40,6 +42,22 @@ def attention(b: Builder, c: Config, layer: int, x: Value, kind: Kind) -> Value:
     return b.linear("attn_output", b.attend(q, kind.cache, 1.0, kind.window), c.hidden_size)
 
 
+def mlp(b: Builder, c: Config, layer: int, x: Value) -> Value:
+    normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
+    return gated_mlp(b, normed, c.ffn_size(layer), b.gelu)
+
+
+def mlp_and_experts(b: Builder, c: Config, layer: int, x: Value) -> Value:
+    """The MLP, the router and the experts have a norm each. `mlp_input` is what the three share."""
+    normed = b.site("mlp_input", b.rms_norm(None, x, c.rms_eps))
+    dense = gated_mlp(b, b.gain("ffn_norm", normed), c.ffn_size(layer), b.gelu)
+    for_router = b.scale(b.gain("ffn_gate_inp", normed, "scale"), 1 / math.sqrt(c.hidden_size))
+    weights = b.gain("ffn_down_exps", route(b, c, for_router), "scale")
+    mixed = experts(b, c, b.gain("pre_ffw_norm_2", normed), weights, c.expert_size(layer), GELU)
+    dense = b.rms_norm("post_ffw_norm_1", dense, c.rms_eps)
+    return b.add(dense, b.rms_norm("post_ffw_norm_2", mixed, c.rms_eps))
+
+
 def per_layer_inputs(model: Builder, c: Config, x: Value, width: int) -> list[Value]:
     """For each layer, a projection of the embedding blended with the token's own table entry."""
     projections = model.stacked_linear("per_layer_model_proj", x, width, c.n_layers)
@@ -61,6 +79,7 @@ def define(model: Builder, c: Config) -> Value:
     full = Kind(c.head_dim(), c.rope_angles(model, c.head_dim()), window=0)
     window = c.keys.integer("attention.sliding_window")
     sliding = Kind(c.head_dim("_swa"), c.sliding_rope_angles(model, c.head_dim("_swa")), window)
+    has_experts = c.keys.integer("expert_count", 0, minimum=0) > 0
     for layer in range(c.n_layers):
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
@@ -69,8 +88,7 @@ def define(model: Builder, c: Config) -> Value:
         attended = attention(b, c, layer, normed, kind)
         attended = b.site("after_attention", b.rms_norm("post_attention_norm", attended, c.rms_eps))
         x = b.site("mid_layer", b.add(x, attended))
-        normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
-        computed = gated_mlp(b, normed, c.ffn_size(layer), b.gelu)
+        computed = (mlp_and_experts if has_experts else mlp)(b, c, layer, x)
         computed = b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps))
         x = b.add(x, computed)
         if inputs:

@@ -15,6 +15,8 @@ from ember.plan.ops import elementwise
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
 from ember.plan.ops.columns import Columns
 from ember.plan.ops.embed import Embed
+from ember.plan.ops.expert_steps import Stack
+from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
@@ -102,6 +104,18 @@ class Builder:
     def _bias(self, name: str, width: int) -> Floats | None:
         return self.vector(name, width, "bias") if self.has(name, "bias") else None
 
+    def stacks(self, parts: tuple[str, ...], count: int, n_rows: int, width: int) -> list[Stack]:
+        """The matrices of `count` experts. The parts "gate" and "up" are `ffn_gate_up_exps`."""
+        name, stride = f"ffn_{'_'.join(parts)}_exps", len(parts) * n_rows
+        tensor = self._tensor(name, (count, stride, width))
+        rows, bias = replace(tensor, shape=(count * stride, width)), None
+        if len(parts) == 1 and self.has(name, "bias"):
+            bias = self._tensor(name, (count, n_rows), "bias").vector().reshape(count, n_rows)
+        return [
+            Stack(part, rows.rows(i * n_rows, len(rows.data)), n_rows, stride, bias)
+            for i, part in enumerate(parts)
+        ]
+
     # Ops
 
     def record(self, op: Op, name: str | None = None) -> Value:
@@ -173,6 +187,10 @@ class Builder:
         weight = None if name is None else self.vector(name, group)
         bias = None if name is None else self._bias(name, group)
         return self.record(Norm((x,), like(x), group, eps, False, weight, bias), name)
+
+    def gain(self, name: str, x: Value, suffix: str = "weight") -> Value:
+        """x times a vector of weights, value by value."""
+        return self.record(Gain((x,), like(x), self.vector(name, x.width, suffix)), name)
 
     def layer_norm(self, name: str, x: Value, eps: float) -> Value:
         weight, bias = self.vector(name, x.width), self.vector(name, x.width, "bias")

@@ -38,11 +38,15 @@ class Value:
 
     The dtype "blocks" is a matmul's quantized input. A value with a `state` has no rows: it stands
     for the contents of that state at one point of the plan.
+
+    Only lowering makes a "table" of which rows use which experts, or a value with `slots`. That has
+    a row for each token and each of its experts, of which there are normally so many.
     """
 
     axes: tuple[Axis, ...]
-    dtype: Literal["float32", "blocks"] = "float32"
+    dtype: Literal["float32", "blocks", "table"] = "float32"
     state: Cache | None = None
+    slots: int = 0
     #: The numbers in a row, or in a row for each key if the value is `by_key`.
     width: int = field(init=False)
 
@@ -65,7 +69,7 @@ def flat(width: int, axis: str = "feature") -> Value:
 
 def like(x: Value) -> Value:
     """A new value of the same type."""
-    return Value(x.axes, x.dtype, x.state)
+    return Value(x.axes, x.dtype, x.state, x.slots)
 
 
 def contents_of(state: Cache) -> Value:

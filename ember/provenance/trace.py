@@ -98,7 +98,7 @@ class TraceWriter:
             shape.append(int(positions.max()) + 1)
         event = self._add(*op.traced_as(self._stages), op.layer, phase, positions)
         self._measure(event, range(start_ns, times.stop), shape, output)
-        event["estimated_flops"] = op.flops(positions)
+        event["estimated_flops"] = op.flops(positions) * (op.out.slots or 1)
 
     def add_hook(
         self, site: Site, phase: str, positions: Indices, start_ns: int, values: Floats

@@ -1,4 +1,7 @@
-"""The variants of a patching or ablation sweep: one for each layer and head, neuron or position."""
+"""The variants of a patching or ablation sweep: one for each layer and head, neuron or position.
+
+An expert counts as a neuron of the site `expert_weights`.
+"""
 
 import copy
 import hashlib
@@ -18,12 +21,14 @@ from ember.research.measures import Reading
 from ember.research.prompts import require_one_length, shown
 from ember.research.sweeps import Built, Recipe, Variants, describe_prompts
 
-Over = Literal["heads", "queries", "keys", "values", "neurons", "residual", "attention", "mlp"]
+Over = Literal[
+    "heads", "queries", "keys", "values", "neurons", "experts", "residual", "attention", "mlp"
+]
 Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
 BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp": "after_mlp"}
-STAGES = BY_HEAD | {"neurons": "neurons"} | BY_POSITION
+STAGES = BY_HEAD | {"neurons": "neurons", "experts": "expert_weights"} | BY_POSITION
 
 
 class _Source(NamedTuple):

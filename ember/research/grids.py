@@ -28,9 +28,9 @@ DIRECTIONS = ("denoise", "noise")
 class _Grid:
     """`values` is the metric, [prompts, layers, columns]. `layers` has each row's layer.
 
-    `columns` are the numbers of heads or neurons, or else the first prompt's tokens, and then
-    `positions` has each column's position. A cell that does not exist, such as a key of a layer
-    that shares another's, is NaN.
+    `columns` are the numbers of heads, neurons or experts, or else the first prompt's tokens, and
+    then `positions` has each column's position. A cell that does not exist, such as a key of a
+    layer that shares another's, is NaN.
     """
 
     over: str
@@ -41,7 +41,10 @@ class _Grid:
     positions: list[int] | None = field(default=None, kw_only=True, repr=False)
 
     def _draw(self, cells: Doubles, title: str, legend: str, path: plots.Target) -> plots.Figure:
-        axis, labels = "neuron" if self.over == "neurons" else "head", self.columns
+        axis, labels = (
+            {"neurons": "neuron", "experts": "expert"}.get(self.over, "head"),
+            self.columns,
+        )
         if self.over in BY_POSITION:
             axis, labels = "position", plots.numbered(self.columns, self.positions)
         return plots.layer_map(cells, labels, axis, title, legend, path, self.layers)

@@ -10,7 +10,7 @@ from ember import research
 from ember.experiments import Add, Noise, Patch, PerPrompt, ProjectOut, Scale, Zero, ZeroLayerOutput
 
 IDS = tiny.IDS[:9]
-FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "gemma4_k_is_v"]
+FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "gemma4_k_is_v", "qwen3moe"]
 METRIC = research.logit_difference(3, 7)
 
 

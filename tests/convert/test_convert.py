@@ -99,7 +99,7 @@ def test_a_mistral_window_becomes_the_context_limit(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("llama", {"model_type": "qwen3_moe"}, "unsupported model_type 'qwen3_moe'"),
+        ("llama", {"model_type": "mixtral"}, "unsupported model_type 'mixtral'"),
         ("llama", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial RoPE"),
@@ -111,7 +111,6 @@ def test_a_mistral_window_becomes_the_context_limit(tmp_path):
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma4", {"enable_moe_block": True}, "mixture of experts"),
     ],
 )
 def test_refused_by_name(tmp_path, name, change, cause):

@@ -9,7 +9,7 @@ from helpers import assert_same_bits, rewrite, summary
 import ember
 from ember.experiments import ActivationStats, ZeroLayerOutput
 
-FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4"]
+FAMILIES = ["gpt2", "llama", "qwen2", "qwen3", "gemma3", "gemma4", "qwen3moe"]
 STAGES = ["before_layer", "after_attention", "after_mlp", "after_layer"]
 
 
@@ -87,7 +87,7 @@ def test_activation_stats_stays_valid_json_when_values_are_not_finite(tiny_file,
 @pytest.mark.parametrize("stage", ["attention", "mlp"])
 def test_zeroing_a_branch_equals_zeroing_its_weights(tiny_file, tmp_path, name, stage):
     model = ember.load(tiny_file(name, "f32"))
-    prefix = {"attention": "blk.1.attn_output.", "mlp": "blk.1.ffn_down."}[stage]
+    prefix = {"attention": "blk.1.attn_output.", "mlp": "blk.1.ffn_down"}[stage]
     tensors = model._parts.file.tensors.items()
     zeros = {key: np.zeros(t.shape, np.float32) for key, t in tensors if key.startswith(prefix)}
     without = ember.load(rewrite(model.path, tmp_path / "m.gguf", tensors=zeros))

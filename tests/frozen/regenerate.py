@@ -46,7 +46,9 @@ def weight_shapes(model):
 
 def make_tiny(name):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(tiny.CONFIGS[name]))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     for key, shape in weight_shapes(model).items():
         model.state_dict()[key].copy_(torch.from_numpy(tiny.weight(key, shape)))
     return model.eval()
@@ -57,6 +59,8 @@ def freeze_tiny(name):
     config = json.loads(model.config.to_json_string())
     layout = json.dumps({"shapes": weight_shapes(model), "config": config})
     sites, arrays = summary(model, tiny.IDS, 128)
+    untapped = model(torch.tensor([tiny.IDS])).logits[0]
+    np.testing.assert_allclose(sites["after_logits"], untapped, atol=1e-5)
     if name == "gemma4":
         tokenizer = tiny.make_tokenizer(name)[0]
         tokenizer = transformers.PreTrainedTokenizerFast(

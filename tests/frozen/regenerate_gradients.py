@@ -36,8 +36,11 @@ def hold_the_slope(activation, inputs, output):
 
 
 def halve_the_gradient(projection, inputs):
-    """The half-rule, on a product as the next projection takes it in."""
-    return (inputs[0] + inputs[0].detach()) / 2
+    """The half-rule, on a product as the next projection takes it in.
+
+    Experts have no module for that projection, but all that reaches their input has passed it.
+    """
+    return (inputs[0] + inputs[0].detach()) / 2, *inputs[1:]
 
 
 @contextmanager
@@ -49,7 +52,7 @@ def relp(model):
                 stack.enter_context(module.register_forward_hook(hold_the_deviation))
             elif name.endswith((".act", ".act_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
-            elif name.endswith((".down_proj", ".per_layer_projection")):
+            elif name.endswith((".down_proj", ".per_layer_projection", ".experts")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
         yield
 

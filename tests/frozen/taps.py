@@ -18,6 +18,10 @@ def _modules(kind, layer):
         inputs = {"mid_layer": layer.ln_2, "neurons": mlp.c_proj}
         outputs = {"attention_input": layer.ln_1, "after_attention": layer.attn}
         outputs |= {"pre_activation": mlp.c_fc, "after_mlp": mlp}
+    elif hasattr(mlp, "experts"):
+        inputs = {"mid_layer": layer.post_attention_layernorm}
+        outputs = {"attention_input": layer.input_layernorm, "after_attention": layer.self_attn}
+        outputs |= {"after_mlp": mlp}
     else:
         inputs = {"mid_layer": layer.post_attention_layernorm, "neurons": mlp.down_proj}
         outputs = {"attention_input": layer.input_layernorm, "after_attention": layer.self_attn}
@@ -27,6 +31,8 @@ def _modules(kind, layer):
         outputs["after_attention"] = layer.post_attention_layernorm
         outputs["after_mlp"] = layer.post_feedforward_layernorm
     outputs |= {"mlp_input": inputs["mid_layer"], "after_layer": layer}
+    if hasattr(layer, "experts"):
+        del outputs["mlp_input"]
     return inputs | {"before_layer": layer}, outputs
 
 
@@ -79,9 +85,46 @@ class Taps:
                     stack.enter_context(self._before(module, f"{i}:{stage}"))
                 for stage, module in outputs.items():
                     stack.enter_context(self._after(module, f"{i}:{stage}"))
+                for tap in self._at_experts(i, layer):
+                    stack.enter_context(tap)
             stack.enter_context(self._before(model.lm_head, "before_logits"))
             stack.enter_context(mock.patch.object(source, "eager_attention_forward", spy))
             yield
+
+    def _at_experts(self, i, layer):
+        """Every expert is run, with the weight 0 if it was not chosen, so that it has a gradient."""
+        block = layer if hasattr(layer, "experts") else layer.mlp
+        if not hasattr(block, "experts"):
+            return
+        router = block.router if hasattr(block, "router") else block.gate
+        linear, route = torch.nn.functional.linear, router.forward
+
+        def logits(*arguments):
+            return self._tap(f"{i}:router", linear(*arguments)[None])[0]
+
+        def spread(experts, inputs):
+            x, chosen, weights = inputs
+            weights = torch.zeros(len(x), experts.num_experts).scatter(1, chosen, weights)
+            every = torch.arange(experts.num_experts).expand(weights.shape)
+            return x, every, self._tap(f"{i}:expert_weights", weights[None])[0]
+
+        spy = mock.patch.object(torch.nn.functional, "linear", logits)
+        yield mock.patch.object(router, "forward", spy(route))
+        yield block.experts.register_forward_pre_hook(spread)
+        if block is layer:
+            yield from self._at_shared_norm(f"{i}:mlp_input", layer)
+
+    def _at_shared_norm(self, site, layer):
+        """Gemma 4 divides the stream by its size in three norms. They all get the first result."""
+        divide, results = layer.pre_feedforward_layernorm._norm, []
+
+        def divided(x):
+            if not results:
+                results.append(self._tap(site, divide(x)))
+            return results[0].reshape(x.shape)
+
+        norms = layer.pre_feedforward_layernorm, layer.pre_feedforward_layernorm_2
+        return [mock.patch.object(norm, "_norm", divided) for norm in (*norms, layer.router.norm)]
 
     def _by_head(self, module, stage, tensor):
         """Taps a tensor of [1, heads, rows, last axis]."""

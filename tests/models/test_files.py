@@ -17,7 +17,7 @@ ONES = np.ones(96, np.float32)
     [
         ("llama", {"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
         ("llama", {"llama.expert_count": 8}, {}, "mixture of experts"),
-        ("gemma4", {"gemma4.expert_count": 128}, {}, "mixture of experts"),
+        ("gemma4", {"gemma4.expert_count": 128}, {}, "ffn_gate_inp.scale' is missing"),
         ("qwen3", {"qwen3.rope.scaling.type": "yarn"}, {}, "YaRN"),
         ("qwen2", {"qwen2.rope.scaling.type": "longrope"}, {}, "longrope"),
         ("qwen3", {"qwen3.attention.causal": False}, {}, "only causal"),

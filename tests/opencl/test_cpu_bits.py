@@ -18,7 +18,7 @@ IDS = tiny.IDS
 # Gemma 4's layers 3 to 5 read the caches of 1 and 2, so some of its splits part the two.
 CASES = [("gemma4", "q8_0", "high", layers) for layers in (1, 3, 4, -1)]
 CASES += [("gemma4", "q8_0", "fast", 2), ("gpt2", "q8_0", "high", -1), ("qwen3", "f16", "high", 1)]
-CASES += [("gemma3", "f16", "high", 5)]
+CASES += [("gemma3", "f16", "high", 5), ("gemma4_moe", "f16", "high", -1)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))

@@ -103,6 +103,34 @@ CONFIGS = {
         "num_global_key_value_heads": 1,
         "hidden_size_per_layer_input": 0,
     },
+    "qwen3moe": _BLOCKS
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "olmoe": _AWKWARD
+    | {
+        "model_type": "olmoe",
+        "hidden_size": 60,
+        "num_key_value_heads": 6,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "eos_token_id": 0,
+    },
+    "gemma4_moe": _GEMMA4
+    | {
+        "hidden_size": 42,
+        "intermediate_size": 53,
+        "layer_types": [_S, _F],
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 9,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 19,
+    },
 }
 
 # Leans on what real templates do: block trimming, loop controls, filters and extra variables.
@@ -131,8 +159,10 @@ CHATS = [
 def weight(name, shape):
     """Norm weights, biases and scalars are random too, so that dropping one shows."""
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    if len(shape) == 2:
-        noise /= np.sqrt(shape[1])
+    if len(shape) > 1:
+        noise /= np.sqrt(shape[-1])
+    elif name.endswith("router.scale"):  # Or Gemma 4's logits would be nearly tied.
+        noise = 6 + noise
     elif name.endswith("bias"):
         noise *= 0.2
     else:  # Gemma 4 does not scale its scores, so its query norm has to.

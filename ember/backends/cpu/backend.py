@@ -16,6 +16,7 @@ from ember.backends.cpu.program import CpuSettings, NativePass, Program, runs_on
 from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
 from ember.formats.json_files import Json
+from ember.plan.ops.experts import stacks_of
 from ember.plan.ops.linear import matrices_of
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on
@@ -40,7 +41,8 @@ class NativeBackend:
         matrices = matrices_of(filter(runs_on_cpu, plan.ops))
         copies = packed_copies(matrices) if settings.packed else {}
         self.program = lru_cache(maxsize=128)(partial(Program, settings, self.pages, copies))
-        longest_row = max((matrix.data.shape[1] for matrix in matrices_of(plan.ops)), default=0)
+        read = [*matrices_of(plan.ops), *(stack.rows for stack in stacks_of(plan.ops))]
+        longest_row = max((matrix.data.shape[1] for matrix in read), default=0)
         self._matmul_scratch = kernels.matmul_scratch(longest_row)
         self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)

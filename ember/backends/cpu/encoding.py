@@ -30,6 +30,7 @@ def encode_task(
         "run": run,
         "count": count,
         "logit_rows_only": task.extent is Extent.CHOSEN,
+        "slots": op.out.slots,
         "fast": fast,
         "out": buffer_of.get(op.out, 0),
         "x": buffer_of[operands[0]] if operands else 0,

@@ -55,10 +55,16 @@ def load_kernels(level: str) -> Kernels:
         _imported(name, level) for name in ("kernels", "q8", "rows", "attention", "backward")
     )
     executor.use_openmp_in(_openmp_process)
+    experts = _imported("experts", level)
+    experts.borrow(q8.KERNELS | backward.KERNELS, q8.TOKEN_BLOCK_BYTES)
     return Kernels(
         level=level,
         program=executor.Program,
-        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS,
+        addresses=q8.KERNELS
+        | rows.KERNELS
+        | attention.KERNELS
+        | backward.KERNELS
+        | experts.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,

@@ -18,6 +18,7 @@ from ember.backends.lowering import lower
 from ember.backends.moves import Move
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Extent, Look, Request
+from ember.plan.ops.expert_steps import SortPairs
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -58,15 +59,21 @@ class Program:
         self.masks = settings.placement.masks(settings.threads)
         longest = max((len(segment.waves) for segment in schedule.segments), default=0)
         self.progress_bytes = CACHE_LINE * longest
+        #: The experts' weights, which decide how many rows the values with slots have.
+        self.routings = {
+            op.inputs[0] for wave in waves for op, _ in wave if isinstance(op, SortPairs)
+        }
         self._row_bytes = [
             width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width
-            for dtype, width, _, _ in self.lowered.buffers
+            for dtype, width, *_ in self.lowered.buffers
         ]
 
-    def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int) -> list[int]:
+    def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
         return [
-            size * (n_keys if by_key else 1) * (n_rows if extent is Extent.ALL else n_chosen)
-            for size, (_, _, by_key, extent) in zip(
+            size
+            * (n_keys if by_key else max(slots, n_slots) if slots else 1)
+            * (n_rows if extent is Extent.ALL else n_chosen)
+            for size, (_, _, by_key, extent, slots) in zip(
                 self._row_bytes, self.lowered.buffers, strict=True
             )
         ]
@@ -96,9 +103,14 @@ class NativePass:
         pages = np.array([tables.get(s, 0) for s in rows.sequences[order].tolist()], np.uintp)
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
         self.n_chosen, self._n_keys = int(np.count_nonzero(rows.chosen)), max(lasts.values()) + 1
-        counts = len(order), self.n_chosen, self._n_keys
+        self._scratch_bytes = scratch_bytes
+        self._reserve(n_slots=0)
 
-        settings, sizes = program.settings, program.buffer_sizes(*counts)
+    def _reserve(self, n_slots: int) -> None:
+        """Called again, it moves only the buffers with slots, which hold nothing at a stop."""
+        program, workspace, scratch_bytes = self._program, self._workspace, self._scratch_bytes
+        counts, self._n_slots = (len(self.order), self.n_chosen, self._n_keys), n_slots
+        settings, sizes = program.settings, program.buffer_sizes(*counts, n_slots)
         workspace.reserve([*sizes, settings.threads * scratch_bytes, program.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()
         hears_signals = threading.current_thread() is threading.main_thread()
@@ -113,6 +125,7 @@ class NativePass:
             address(program.masks),
             settings.placement.fixed_rows,
             hears_signals,
+            n_slots,
         )
 
     def run(self, first: int, last: int) -> None:
@@ -150,3 +163,6 @@ class NativePass:
         stored = self.stored(look)
         in_order = len(stored) == self.n_chosen
         stored[...] = (values if in_order else values[self.order]).reshape(stored.shape)
+        if look.out in self._program.routings:
+            most = int(np.count_nonzero(stored, axis=1).max(initial=0))
+            self._reserve(max(most, self._n_slots))

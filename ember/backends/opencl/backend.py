@@ -27,6 +27,7 @@ from ember.backends.opencl.weights import DeviceWeights
 from ember.backends.schedule import OUTPUT, Look, Request, look_at
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Attend
+from ember.plan.ops.experts import stacks_of
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.placement import caches_on, on_host
@@ -140,6 +141,8 @@ class DeviceBackend(NativeBackend):
         on_cpu = ["the embeddings and positions"]
         if first:
             on_cpu.append(_layers(0, first - 1))
+        if stacks_of(plan.ops):
+            on_cpu.append("the experts of every layer")
         if plan.encoder_sites:
             on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
         facts = {

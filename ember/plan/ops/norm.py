@@ -63,7 +63,8 @@ class Norm(Op):
     def traced_as(self, stages: Stages) -> tuple[str, str]:
         if self.centered:
             return self.weight_label.replace("rms", "layer"), "Other"
-        return self.weight_label or "attn_v_norm", "RmsNorm"
+        nameless = "mlp_rms_norm" if stages.get(self.out) == "mlp_input" else "attn_v_norm"
+        return self.weight_label or nameless, "RmsNorm"
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,7 @@ _TRACE_NAMES = {
     "ffn_gate": "gate_proj",
     "ffn_up": "up_proj",
     "ffn_down": "down_proj",
+    "ffn_gate_inp": "router",
 }
 
 #: The stage of the site that each value goes to.
@@ -62,6 +63,8 @@ class Tape(Protocol):
     """What an op's `backward` rule records its ops on."""
 
     rule: Rule
+    #: The values whose gradients the caller sees.
+    shown: set[Value]
 
     def record(self, op: Op) -> Value:
         """Append an op, and return its `out`."""
@@ -94,6 +97,8 @@ class Op:
     in_place: ClassVar[bool] = False
     #: Whether the op is linear only while a scale that depends on its input is held fixed.
     freezes: ClassVar[bool] = False
+    #: Whether the op stays on the CPU in a layer that is on a device.
+    cpu_only: ClassVar[bool] = False
 
     def reference(self, rows: Rows, *inputs: Any) -> Any:
         """The op in NumPy float64. Each array is [rows, width], or [rows, heads, keys]."""
@@ -128,6 +133,10 @@ class Op:
     def after(self, previous: Op) -> Op | None:
         """One op that does the work of `previous` and then of this one, with the same bits."""
         return None
+
+    def steps(self) -> list[Op]:
+        """For an op that has no one kernel: ops that do its work in turn. The last makes `out`."""
+        return []
 
     def wants_blocks(self) -> bool:
         """Whether the kernel reads its first input quantized."""

@@ -31,6 +31,7 @@ class _Tape:
     def __init__(self, plan: Plan, rule: Rule) -> None:
         self.rule, self.ops = rule, list[Op]()
         self._maker = {op.out: op for op in plan.ops}
+        self.shown: set[Value] = set()
         self.gradients: dict[Value, Value] = {}
         #: Gradients that are zero outside the chosen rows. Until attention, only those are run.
         self.narrow: set[Value] = set()
@@ -79,6 +80,7 @@ class _Tape:
 def with_gradients(plan: Plan, sites: frozenset[Site], edited: frozenset[Site], rule: Rule) -> Plan:
     """Adds the sites SEED, `gradient_at` each of `sites`, and `undoing` each edit on the way."""
     tape = _Tape(plan, rule)
+    tape.shown.update(plan.at[site].out for site in sites | edited)
     seed = tape.record(AtSite((plan.output,), like(plan.output), SEED, chosen_only=True))
     tape.narrow.add(seed)
     tape.add(plan.output, seed)

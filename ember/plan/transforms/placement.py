@@ -17,7 +17,7 @@ def offloaded(plan: Plan, n_layers: int) -> Plan:
     """
     layers = [op.layer for op in plan.ops]
     first = layers.index(plan.info.n_layers - n_layers)
-    marked = (replace(op, on_device=True) for op in plan.ops[first:])
+    marked = (replace(op, on_device=not op.cpu_only) for op in plan.ops[first:])
     return replace(plan, ops=(*plan.ops[:first], *marked))
 
 

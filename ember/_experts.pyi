@@ -1,0 +1,3 @@
+KERNELS: dict[str, tuple[int, int]]
+
+def borrow(kernels: dict[str, tuple[int, int]], block_bytes: int) -> None: ...

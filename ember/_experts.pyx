@@ -1,0 +1,318 @@
+"""Kernels of a mixture of experts: choosing them, sorting rows by expert, and summing the results.
+
+A pair is a row and one of the experts that it uses. A value with `slots` has a row for each pair,
+sorted by expert, so one expert's pairs are an ordinary batch for the matmul of _q8.
+
+No count of tiles may depend on the routing: a thread that lags counts a wave's tiles when later
+waves have already reused its buffers. So counts are upper bounds, and spare tiles do nothing.
+"""
+from libc.math cimport NAN, isnan
+from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from ember._simd cimport (
+    GROUP, LANES, PARTS, group_sum, vadd, vexp, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub,
+)
+from ember._step cimport Count, Pass, Run, Step, out_row, rows_of, x_row
+
+
+# The pairs of one expert.
+ctypedef struct Batch:
+    int32_t expert
+    int32_t first
+    int32_t size
+
+
+ctypedef struct Pair:
+    int32_t row
+    int32_t batch
+    float weight
+
+
+# It is followed by Batch[n_experts], Pair[n_rows * n_experts] and int32_t[n_rows][n_experts], the
+# last being each row's pairs, or -1. plan/ops/expert_steps.py reserves the room.
+ctypedef struct Table:
+    int32_t n_experts
+    int32_t n_rows
+    int32_t n_batches       # Experts without a row have none.
+    int32_t n_pairs         # -1 if there were more than the buffers hold
+
+
+ctypedef struct Kernel:
+    Run run
+    Count count
+
+
+cdef Kernel quantize, matmul, transposed_matmul
+cdef int64_t token_block_bytes
+
+
+cdef inline Batch *batches_of(const Table *table) noexcept nogil:
+    return <Batch *>(table + 1)
+
+
+cdef inline Pair *pairs_of(const Table *table) noexcept nogil:
+    return <Pair *>(batches_of(table) + table.n_experts)
+
+
+cdef inline int32_t *pairs_of_row(const Table *table, int64_t row) noexcept nogil:
+    cdef int64_t n = table.n_experts
+    return <int32_t *>(pairs_of(table) + table.n_rows * n) + row * n
+
+
+cdef void mark_best(const float *logits, int64_t n, int64_t count, char *chosen) noexcept nogil:
+    # The `count` largest. Of equal ones the earlier goes first, and a NaN counts as the largest.
+    cdef int64_t i, best
+    memset(chosen, 0, n)
+    for _ in range(count):
+        best = -1
+        for i in range(n):
+            if not chosen[i] and (
+                best < 0 or not (logits[i] <= logits[best] or isnan(logits[best]))
+            ):
+                best = i
+        chosen[best] = 1
+
+
+cdef void softmax(const Step *step, const float *logits, char *chosen, float *out) noexcept nogil:
+    # Marks the best head_dim experts. The softmax is over those alone if `offset`, or else over all.
+    cdef int64_t i, n = step.width
+    cdef float top = logits[0], total = 0
+    mark_best(logits, n, step.head_dim, chosen)
+    for i in range(n):
+        top = max(top, logits[i])
+    for i from 0 <= i < n by LANES:
+        vstore_n(out + i, vexp(vsub(vload_n(logits + i, n - i), vsplat(top))), n - i)
+    for i in range(n):
+        if step.offset and not chosen[i]:
+            out[i] = 0
+        total += out[i]
+    for i in range(n):
+        out[i] /= total
+
+
+cdef void choose(const Step *step, const Pass *p, int64_t row, char *chosen) noexcept nogil:
+    # From a router's logits to the weights of the experts, 0 for those not chosen.
+    cdef float *out = out_row(step, p, row)
+    cdef int64_t i
+    softmax(step, x_row(step, p, row), chosen, out)
+    for i in range(step.width):
+        if not chosen[i]:
+            out[i] = 0
+
+
+cdef void choose_gradient(
+    const Step *step, const Pass *p, int64_t row, char *chosen
+) noexcept nogil:
+    # x is the logits, and y the weights' gradient. With s the softmax, and u = y for the chosen
+    # experts and 0 for the others: out = s * (u - s . u).
+    cdef const float *y = <float *>p.buffers[step.y] + row * step.width
+    cdef float *out = out_row(step, p, row)
+    cdef float mean = 0
+    cdef int64_t i
+    softmax(step, x_row(step, p, row), chosen, out)
+    for i in range(step.width):
+        if chosen[i]:
+            mean += out[i] * y[i]
+    for i in range(step.width):
+        if out[i] != 0:
+            out[i] *= y[i] - mean if chosen[i] else -mean
+
+
+cdef int64_t count_sort(const Step *step, const Pass *p) noexcept nogil:
+    return rows_of(step, p) > 0
+
+
+cdef void sort_pairs(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil:
+    # out = the Table of the weights x: a pair for each that is not 0, or with `offset` for all.
+    # The values with pairs have head_dim slots.
+    cdef Table *table = <Table *>p.buffers[step.out]
+    table[0] = Table(step.x_width, rows_of(step, p), 0, 0)
+    cdef Pair *pairs = pairs_of(table)
+    cdef int32_t expert, row, first, n_pairs = 0
+    cdef float weight
+    for expert in range(table.n_experts):
+        first = n_pairs
+        for row in range(table.n_rows):
+            weight = x_row(step, p, row)[expert]
+            if weight != 0 or step.offset:
+                pairs[n_pairs] = Pair(row, table.n_batches, weight)
+                pairs_of_row(table, row)[expert] = n_pairs
+                n_pairs += 1
+            else:
+                pairs_of_row(table, row)[expert] = -1
+        if n_pairs > first:
+            batches_of(table)[table.n_batches] = Batch(expert, first, n_pairs - first)
+            table.n_batches += 1
+    table.n_pairs = n_pairs
+    if n_pairs > table.n_rows * max(step.head_dim, p.n_slots):
+        table.n_batches, table.n_pairs = 0, -1
+
+
+cdef void gather(const Step *step, const Pass *p, int64_t pair, char *scratch) noexcept nogil:
+    # out[pair] = x[its row]. y is the Table, here and below.
+    cdef const Table *table = <Table *>p.buffers[step.y]
+    if pair < table.n_pairs:
+        memcpy(
+            out_row(step, p, pair), x_row(step, p, pairs_of(table)[pair].row),
+            step.width * sizeof(float),
+        )
+
+
+cdef inline void narrow(Step *step, Pass *p, int64_t n_rows, char **buffers) noexcept nogil:
+    # Makes these a step and a pass of their own, from buffers[0] to buffers[1].
+    step.x, step.out, step.slots, step.logit_rows_only = 0, 1, 0, False
+    p.n_rows, p.buffers = n_rows, buffers
+
+
+cdef void gather_blocks(
+    const Step *step, const Pass *p, int64_t pair, char *scratch
+) noexcept nogil:
+    # As gather, but each batch is quantized. With `offset`, x already has a row for each pair.
+    cdef const Table *table = <Table *>p.buffers[step.y]
+    if pair >= table.n_pairs:
+        return
+    cdef Batch batch = batches_of(table)[pairs_of(table)[pair].batch]
+    cdef int64_t member = pair - batch.first
+    cdef int64_t row = pair if step.offset else pairs_of(table)[pair].row
+    cdef Step own = step[0]
+    cdef Pass rows = p[0]
+    cdef char *buffers[2]
+    # Only the row `member` is read, so the start may lie outside x.
+    buffers[0] = <char *>(<uintptr_t>x_row(step, p, row) - member * step.width * sizeof(float))
+    buffers[1] = p.buffers[step.out] + batch.first * (step.width // 32) * token_block_bytes
+    narrow(&own, &rows, batch.size, buffers)
+    quantize.run(&own, &rows, member, scratch)
+
+
+cdef inline int64_t tiles_of_a_batch(Kernel kernel, const Step *step, const Pass *p) noexcept nogil:
+    cdef Step own = step[0]
+    cdef Pass one_row = p[0]
+    narrow(&own, &one_row, 1, NULL)
+    return kernel.count(&own, &one_row)
+
+
+cdef inline int64_t count_batched(Kernel kernel, const Step *step, const Pass *p) noexcept nogil:
+    # There are head_dim experts.
+    return min(step.head_dim, rows_of(step, p)) * tiles_of_a_batch(kernel, step, p)
+
+
+cdef inline void run_batched(
+    Kernel kernel, int64_t x_row_bytes, const Step *step, const Pass *p, int64_t index,
+    char *scratch,
+) noexcept nogil:
+    # Some tiles of `kernel`, on one batch and its expert's matrix. Those are `offset` rows apart.
+    cdef const Table *table = <Table *>p.buffers[step.y]
+    cdef int64_t stride = tiles_of_a_batch(kernel, step, p), tile = index % stride
+    if index // stride >= table.n_batches:
+        return
+    cdef Batch batch = batches_of(table)[index // stride]
+    cdef Step own = step[0]
+    cdef Pass rows = p[0]
+    cdef char *buffers[2]
+    buffers[0] = p.buffers[step.x] + batch.first * x_row_bytes
+    buffers[1] = <char *>out_row(step, p, batch.first)
+    narrow(&own, &rows, batch.size, buffers)
+    own.weight += batch.expert * step.offset * step.row_bytes
+    if own.bias:
+        own.bias += batch.expert * step.width * sizeof(float)
+    while tile < kernel.count(&own, &rows):
+        kernel.run(&own, &rows, tile, scratch)
+        tile += stride
+
+
+cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
+    return count_batched(matmul, step, p)
+
+
+cdef void matmul_floats(
+    const Step *step, const Pass *p, int64_t index, char *scratch
+) noexcept nogil:
+    run_batched(matmul, step.x_width * sizeof(float), step, p, index, scratch)
+
+
+cdef void matmul_blocks(
+    const Step *step, const Pass *p, int64_t index, char *scratch
+) noexcept nogil:
+    run_batched(matmul, step.x_width // 32 * token_block_bytes, step, p, index, scratch)
+
+
+cdef int64_t count_transposed(const Step *step, const Pass *p) noexcept nogil:
+    return count_batched(transposed_matmul, step, p)
+
+
+cdef void transposed(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil:
+    run_batched(transposed_matmul, step.x_width * sizeof(float), step, p, index, scratch)
+
+
+cdef void combine(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # For each of the row's pairs, in the order of the experts: out = fma(weight, x[pair], out).
+    cdef const Table *table = <Table *>p.buffers[step.y]
+    cdef float *out = out_row(step, p, row)
+    cdef const float *x
+    cdef int64_t expert, pair, i, n = step.width
+    cdef vf weight, total
+    for i from 0 <= i < n by LANES:
+        vstore_n(out + i, vsplat(NAN if table.n_pairs < 0 else 0), n - i)
+    for expert in range(table.n_experts):
+        pair = pairs_of_row(table, row)[expert]
+        if 0 <= pair < table.n_pairs:
+            x, weight = x_row(step, p, pair), vsplat(pairs_of(table)[pair].weight)
+            for i from 0 <= i < n by LANES:
+                total = vfma(weight, vload_n(x + i, n - i), vload_n(out + i, n - i))
+                vstore_n(out + i, total, n - i)
+
+
+cdef void pair_totals(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out[expert] = the sum of x[pair], added as a norm's is, or 0 where there is no pair.
+    cdef const Table *table = <Table *>p.buffers[step.y]
+    cdef int64_t expert, pair, i, at, n = step.x_width
+    cdef vf sums[PARTS]
+    cdef int part
+    for expert in range(table.n_experts):
+        pair = pairs_of_row(table, row)[expert]
+        for part in range(PARTS):
+            sums[part] = vsplat(NAN if table.n_pairs < 0 else 0)
+        if 0 <= pair < table.n_pairs:
+            for i from 0 <= i < n by GROUP:
+                for part in range(PARTS):
+                    at = min(i + part * LANES, n)
+                    sums[part] = vadd(vload_n(x_row(step, p, pair) + at, n - at), sums[part])
+        out_row(step, p, row)[expert] = group_sum(sums)
+
+
+cdef void gain(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out = x * weight. It may be the same buffer as x.
+    cdef int64_t i, n = step.width
+    cdef vf v
+    for i from 0 <= i < n by LANES:
+        v = vload_n(x_row(step, p, row) + i, n - i)
+        v = vmul(v, vload_n(<const float *>step.weight + i, n - i))
+        vstore_n(out_row(step, p, row) + i, v, n - i)
+
+
+def borrow(dict kernels, int64_t block_bytes):
+    """Take the kernels that these call from the same level's other modules."""
+    global quantize, matmul, transposed_matmul, token_block_bytes
+    quantize, matmul = kernel_at(kernels["quantize"]), kernel_at(kernels["matmul"])
+    transposed_matmul = kernel_at(kernels["transposed_matmul"])
+    token_block_bytes = block_bytes
+
+
+cdef Kernel kernel_at(tuple addresses):
+    return Kernel(<Run><uintptr_t>addresses[0], <Count><uintptr_t>addresses[1])
+
+
+KERNELS = {
+    "choose": (<uintptr_t>choose, 0),
+    "choose_gradient": (<uintptr_t>choose_gradient, 0),
+    "sort_pairs": (<uintptr_t>sort_pairs, <uintptr_t>count_sort),
+    "gather": (<uintptr_t>gather, 0),
+    "gather_blocks": (<uintptr_t>gather_blocks, 0),
+    "expert_matmul_floats": (<uintptr_t>matmul_floats, <uintptr_t>count_matmul),
+    "expert_matmul_blocks": (<uintptr_t>matmul_blocks, <uintptr_t>count_matmul),
+    "expert_transposed": (<uintptr_t>transposed, <uintptr_t>count_transposed),
+    "combine": (<uintptr_t>combine, 0),
+    "pair_totals": (<uintptr_t>pair_totals, 0),
+    "gain": (<uintptr_t>gain, 0),
+}

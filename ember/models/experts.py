@@ -1,0 +1,32 @@
+"""The mixture of experts that stands in place of an MLP in several families."""
+
+from ember.models.config import Config
+from ember.plan.builder import Builder
+from ember.plan.ops.elementwise import SILU, Formula
+from ember.plan.ops.experts import Experts
+from ember.plan.ops.routing import Choose
+from ember.plan.values import Value, flat, like
+
+
+def route(b: Builder, c: Config, x: Value, normalized: bool = True) -> Value:
+    """Each expert's weight: a softmax of the site `router`, and 0 for all but the largest few.
+
+    If `normalized`, the weights that are left are divided by their sum.
+    """
+    n_experts, n_used = c.expert_counts()
+    logits = b.site("router", b.linear("ffn_gate_inp", x, n_experts))
+    return b.record(Choose((logits,), flat(n_experts, "expert"), n_used, normalized))
+
+
+def experts(
+    b: Builder, c: Config, x: Value, weights: Value, width: int, activation: Formula = SILU
+) -> Value:
+    """The sum of gated MLPs with `width` neurons each, by the site `expert_weights`."""
+    n_experts, n_used = c.expert_counts()
+    if b.has("ffn_gate_up_exps"):
+        gate, up = b.stacks(("gate", "up"), n_experts, width, x.width)
+    else:
+        [gate], [up] = (b.stacks((name,), n_experts, width, x.width) for name in ("gate", "up"))
+    [down] = b.stacks(("down",), n_experts, x.width, width)
+    weights = b.site("expert_weights", weights)
+    return b.record(Experts((x, weights), like(x), gate, up, down, activation, n_used))

@@ -1,0 +1,146 @@
+"""A mixture of experts, and its gradients. Lowering turns each into the ops of expert_steps.py."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ember.plan.ops.elementwise import ADD, MULTIPLY, SCALE, Elementwise, Formula
+from ember.plan.ops.expert_steps import Combine, Pairs, PairTotals, Stack
+from ember.plan.ops.op import Op, Shares, Tape
+from ember.plan.values import Doubles, Rows, Value, like
+
+
+def _matrix(stack: Stack, expert: int) -> Doubles:
+    return stack.matrix(expert).dequantize(slice(None)).astype(np.float64)
+
+
+def _project(x: Doubles, stack: Stack, expert: int) -> Doubles:
+    return x @ _matrix(stack, expert).T + (0 if stack.bias is None else stack.bias[expert])
+
+
+def _users(weights: Doubles) -> Iterator[tuple[int, Any]]:
+    """Each expert that runs, and its rows."""
+    return ((expert, rows) for expert, rows in enumerate(weights.T != 0) if rows.any())
+
+
+def _apply(pairs: Pairs, formula: Formula, *inputs: Value, constant: float = 0) -> Value:
+    return pairs.record(Elementwise(inputs, like(inputs[0]), formula, constant))
+
+
+def _slope(formula: Formula, is_relp: bool) -> Formula:
+    assert formula.slopes is not None, "an expert's activation must have a gradient"
+    return formula.slopes[is_relp]
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """From x and the experts' weights: the sum of weight * down(activation(gate(x)) * up(x)).
+
+    An expert runs for the rows in which its weight is not 0. Unless an experiment has changed the
+    weights, a row has at most `n_used` such experts.
+    """
+
+    gate: Stack
+    up: Stack
+    down: Stack
+    activation: Formula
+    n_used: int
+
+    cpu_only = True
+
+    def result_of(self, expert: int, x: Doubles) -> Doubles:
+        gate, up = _project(x, self.gate, expert), _project(x, self.up, expert)
+        return _project(self.activation.compute(gate, 0) * up, self.down, expert)
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        x, weights = inputs
+        out = np.zeros_like(x)
+        for expert, own in _users(weights):
+            out[own] += weights[own, expert, None] * self.result_of(expert, x[own])
+        return out
+
+    def results(self, pairs: Pairs, x: Value) -> Value:
+        """Records the steps that give each pair's result, before its weight."""
+        gate, up = pairs.times(x, self.gate), pairs.times(x, self.up)
+        neurons = _apply(pairs, MULTIPLY, _apply(pairs, self.activation, gate), up)
+        return pairs.times(neurons, self.down)
+
+    def steps(self) -> list[Op]:
+        x, weights = self.inputs
+        pairs = Pairs(weights, self.n_used)
+        pairs.record(Combine((self.results(pairs, x), pairs.table), self.out))
+        return pairs.ops
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """As in attention, relp leaves the product with the weights as it is."""
+        x, weights = self.inputs
+        inputs, is_shown = (x, weights, gradient), weights in tape.shown
+        yield x, tape.record(InputGradient(inputs, like(x), self, tape.rule == "relp"))
+        yield weights, tape.record(WeightsGradient(inputs, like(weights), self, is_shown))
+
+
+@dataclass(frozen=True, eq=False)
+class InputGradient(Op):
+    """From x, the weights and the result's gradient. The neurons' inputs are computed again."""
+
+    forward: Experts
+    is_relp: bool
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        (x, weights, gradient), op = inputs, self.forward
+        out = np.zeros_like(x)
+        for expert, own in _users(weights):
+            gate, up = _project(x[own], op.gate, expert), _project(x[own], op.up, expert)
+            share = gradient[own] @ _matrix(op.down, expert) * (0.5 if self.is_relp else 1)
+            at_gate = _slope(op.activation, self.is_relp).compute(gate, share * up, 0)
+            at_up = share * op.activation.compute(gate, 0)
+            at_x = at_gate @ _matrix(op.gate, expert) + at_up @ _matrix(op.up, expert)
+            out[own] += weights[own, expert, None] * at_x
+        return out
+
+    def steps(self) -> list[Op]:
+        (x, weights, gradient), op = self.inputs, self.forward
+        pairs = Pairs(weights, op.n_used)
+        gate, up = pairs.times(x, op.gate), pairs.times(x, op.up)
+        share = pairs.times(gradient, op.down, backwards=True)
+        if self.is_relp:
+            share = _apply(pairs, SCALE, share, constant=0.5)
+        at_up = _apply(pairs, MULTIPLY, _apply(pairs, op.activation, gate), share)
+        at_gate = _apply(pairs, MULTIPLY, up, share)
+        at_gate = _apply(pairs, _slope(op.activation, self.is_relp), gate, at_gate)
+        terms = pairs.times(at_gate, op.gate, True), pairs.times(at_up, op.up, True)
+        pairs.record(Combine((_apply(pairs, ADD, *terms), pairs.table), self.out))
+        return pairs.ops
+
+
+@dataclass(frozen=True, eq=False)
+class WeightsGradient(Op):
+    """From the same inputs: the dot product of each expert's result with the gradient.
+
+    An expert that did not run has one too, which only `of_all` computes: the router has no use
+    for it.
+    """
+
+    forward: Experts
+    of_all: bool
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        x, weights, gradient = inputs
+        out = np.zeros_like(weights)
+        for expert, own in _users(np.ones_like(weights) if self.of_all else weights):
+            out[own, expert] = (self.forward.result_of(expert, x[own]) * gradient[own]).sum(axis=1)
+        return out
+
+    def steps(self) -> list[Op]:
+        x, weights, gradient = self.inputs
+        pairs = Pairs(weights, self.forward.n_used, self.of_all)
+        results = self.forward.results(pairs, x)
+        products = _apply(pairs, MULTIPLY, results, pairs.gathered(gradient))
+        pairs.record(PairTotals((products, pairs.table), self.out))
+        return pairs.ops
+
+
+def stacks_of(ops: Iterable[Op]) -> list[Stack]:
+    return [each for op in ops if isinstance(op, Experts) for each in (op.gate, op.up, op.down)]

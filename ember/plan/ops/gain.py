@@ -1,0 +1,35 @@
+"""Multiplying each value of a row by a weight of its own."""
+
+from dataclasses import dataclass, replace
+
+from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+
+
+@dataclass(frozen=True, eq=False)
+class Gain(Op):
+    """What is left of an RMS norm once its input has been divided by its size."""
+
+    weight: Floats
+
+    in_place = True
+    cpu_only = True
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return inputs[0] * self.weight
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        [x] = self.inputs
+        return [(x, tape.record(replace(self, inputs=(gradient,), out=like(x))))]
+
+    def is_linear(self) -> bool:
+        return True
+
+    def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
+        return direction * self.weight
+
+    def kernel(self) -> Kernel:
+        return Kernel("gain", weight=self.weight)
+
+    def flops(self, positions: Indices) -> int:
+        return self.out.width * len(positions)

@@ -1,0 +1,169 @@
+"""The kernels of a mixture of experts, at every CPU level."""
+
+import ctypes
+import mmap
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from helpers import assert_same_bits
+from kernel_bench import against_a_guard_page, feed, run, tensor
+from shapes import random_matrix
+
+from ember.plan.ops.elementwise import MULTIPLY, SILU, Elementwise
+from ember.plan.ops.expert_steps import Stack
+from ember.plan.ops.experts import Experts, InputGradient, WeightsGradient
+from ember.plan.ops.gain import Gain
+from ember.plan.ops.linear import Linear
+from ember.plan.ops.routing import Choose, ChooseGradient
+from ember.plan.values import flat, like
+
+pytestmark = pytest.mark.cpu_only
+
+Type = gguf.GGMLQuantizationType
+INF, NAN = np.inf, np.nan
+
+
+def chosen(logits, count, normalized):
+    source = feed(logits)
+    choose = Choose((source.out,), like(source.out), count, normalized)
+    return run([source, choose], range(len(logits))), choose
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize(("n_experts", "count"), [(1, 1), (7, 3), (37, 37), (130, 8)])
+def test_weights_and_their_gradient(n_experts, count, normalized):
+    rng = np.random.default_rng(count)
+    logits, seed = 3 * rng.standard_normal((2, 5, n_experts), np.float32)
+    is_chosen = logits >= np.sort(logits)[:, -count, None]
+
+    def weights(x):
+        kept = np.exp(x) * is_chosen
+        return kept / (kept if normalized else np.exp(x)).sum(axis=1, keepdims=True)
+
+    found, choose = chosen(logits, count, normalized)
+    np.testing.assert_allclose(found, weights(logits.astype("f8")), rtol=1e-5)
+
+    x, y = feed(logits), feed(seed)
+    found = run([x, y, ChooseGradient((x.out, y.out), like(x.out), choose)], range(5))
+    nudges = 1e-6 * np.eye(n_experts)
+    slopes = [(weights(logits + h) - weights(logits - h)) / 2e-6 for h in nudges]
+    np.testing.assert_allclose(found, np.einsum("ire,re->ri", slopes, seed), atol=1e-5)
+
+
+def test_ties_go_to_the_lower_number_and_a_nan_shows():
+    logits = np.array(
+        [
+            [1, 2, 2, 0, 2],
+            [-0.0, -1, 0, -0.0, 0],
+            [-INF, -INF, 5, -INF, -INF],
+            [3, 2, 1, NAN, 0],
+            [-INF] * 5,
+        ]
+    )
+    expected = [[0, 0.5, 0.5, 0, 0], [0.5, 0, 0.5, 0, 0], [0, 0, 1, 0, 0]]
+    expected += [[NAN, 0, 0, NAN, 0], [NAN, NAN, 0, 0, 0]]
+    found, choose = chosen(logits, 2, True)
+    np.testing.assert_array_equal(found, expected)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(choose.reference(None, logits), expected)
+
+
+def mixture(kind, n_rows, n_experts=5):
+    """Ops that feed x and the weights, and the op. Expert 1 has every row, and expert 3 none."""
+    rng, block = np.random.default_rng(n_rows), gguf.GGML_QUANT_SIZES[kind][0]
+    hidden, width = (45, 19) if block == 1 else (block, max(block, 96))
+
+    def stack(n_out, n_in):
+        rows = tensor(random_matrix(rng, kind, n_experts * n_out, n_in, n_in**-0.5), kind)
+        bias = against_a_guard_page(rng.standard_normal((n_experts, n_out), np.float32))
+        return Stack("test", rows, n_out, n_out, bias)
+
+    weights = rng.standard_normal((n_rows, n_experts)) * (rng.random((n_rows, n_experts)) < 0.4)
+    weights[:, 1], weights[:, 3] = 0.7, -0.0
+    x, w = feed(rng.standard_normal((n_rows, hidden))), feed(weights)
+    stacks = stack(width, hidden), stack(width, hidden), stack(hidden, width)
+    return x, w, Experts((x.out, w.out), like(x.out), *stacks, SILU, n_experts - 1)
+
+
+def fed(op):
+    return op.table.dequantize(slice(None)).astype(np.float64)
+
+
+def dense_mlp(x, op, expert):
+    def linear(x, stack):
+        return Linear((x.out,), flat(stack.n_rows), stack.matrix(expert), stack.bias[expert])
+
+    gate, up = linear(x, op.gate), linear(x, op.up)
+    active = Elementwise((gate.out,), like(gate.out), SILU)
+    neurons = Elementwise((active.out, up.out), like(up.out), MULTIPLY)
+    return [x, gate, up, active, neurons, linear(neurons, op.down)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "n_rows", "precision"),
+    [
+        *((Type.Q8_0, n_rows, "high") for n_rows in (1, 2, 14, 139)),
+        (Type.Q4_K, 1, "high"),
+        (Type.Q6_K, 9, "fast"),
+        (Type.F16, 133, "high"),
+    ],
+)
+def test_the_sum_is_a_chain_over_dense_mlps_in_the_order_of_the_experts(kind, n_rows, precision):
+    x, w, op = mixture(kind, n_rows)
+    expected = np.zeros((n_rows, x.out.width), np.float32)
+    for expert in (0, 1, 2, 4):  # The product is exact in float64, so this is an fma.
+        result = run(dense_mlp(x, op, expert), range(n_rows), precision=precision)
+        expected = (fed(w)[:, expert, None] * result + expected).astype(np.float32)
+    assert_same_bits(run([x, w, op], range(n_rows), precision=precision), expected)
+
+
+def test_an_expert_that_no_row_uses_is_never_read():
+    x, w, op = mixture(Type.Q8_0, 20)
+    expected, stacks = run([x, w, op], range(20)), {}
+    for name in ("gate", "up", "down"):
+        stack, row_bytes = getattr(op, name), getattr(op, name).rows.data.shape[1]
+        spread = np.zeros((5, mmap.PAGESIZE, row_bytes), np.uint8)  # Whole pages for each.
+        spread[:, : stack.n_rows] = stack.rows.data.reshape(5, stack.n_rows, row_bytes)
+        rows = tensor(spread.reshape(-1, row_bytes), Type.Q8_0)
+        start = ctypes.c_void_p(rows.data[3 * mmap.PAGESIZE].ctypes.data)
+        assert ctypes.CDLL(None).mprotect(start, spread[3].nbytes, 0) == 0
+        stacks[name] = stack._replace(rows=rows, stride=mmap.PAGESIZE)
+    assert_same_bits(run([x, w, replace(op, **stacks)], range(20)), expected)
+
+
+def test_more_pairs_than_were_reserved_give_nan_and_overrun_nothing():
+    x, w, op = mixture(Type.Q8_0, 20)
+    assert np.isnan(run([x, w, replace(op, n_used=1)], range(20))).all()
+
+
+@pytest.mark.parametrize(("kind", "n_rows"), [(Type.F32, 125), (Type.Q8_0, 3)])
+def test_gradients_are_the_slopes_of_the_reference(kind, n_rows):
+    x, w, op = mixture(kind, n_rows)
+    rng = np.random.default_rng(0)
+    seed = feed(rng.standard_normal((n_rows, x.out.width)))
+
+    def slope(along_x, along_w):
+        ahead, behind = (
+            op.reference(None, fed(x) + h * along_x, fed(w) + h * along_w) for h in (1e-6, -1e-6)
+        )
+        return ((ahead - behind) * fed(seed)).sum(axis=1) / 2e-6
+
+    def gradient(kind, source, flag):
+        backward = kind((x.out, w.out, seed.out), like(source.out), op, flag)
+        return run([x, w, seed, backward], range(n_rows))
+
+    along = rng.standard_normal((n_rows, x.out.width))
+    found = (gradient(InputGradient, x, False) * along).sum(axis=1)
+    np.testing.assert_allclose(found, slope(along, 0), atol=5e-3)
+    of_all = gradient(WeightsGradient, w, True)
+    np.testing.assert_allclose(of_all.T, [slope(0, one) for one in np.eye(5)], atol=5e-3)
+    assert_same_bits(gradient(WeightsGradient, w, False), np.where(fed(w) != 0, of_all, 0))
+
+
+def test_gain():
+    values = np.random.default_rng(0).standard_normal((4, 37), np.float32)
+    source, weight = feed(values), against_a_guard_page(values[0])
+    found = run([source, Gain((source.out,), like(source.out), weight)], range(4))
+    assert_same_bits(found, values * weight)
