@@ -17,8 +17,9 @@ from ember.research.means import FIRST_POSITIONS
 
 def _add_sweep_flags(parser: Parser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("sweep")
-    choices = (*BY_HEAD, *BY_POSITION)
-    about = f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)} (default: heads)"
+    choices = (*BY_HEAD, *BY_POSITION, "experts")
+    about = f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; or experts"
+    about += " (default: heads)"
     group.add_argument(
         "--over", type=str.lower, choices=choices, default="heads", metavar="WHAT", help=about
     )

@@ -1,11 +1,27 @@
 """Model definitions: one file for each family, and the table that names them. Internal."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
-from ember.models import gemma3, gemma4, gpt2, llama, olmoe, qwen2, qwen3, qwen3moe
+from ember.models import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gptneox,
+    llama,
+    mistral3,
+    olmo2,
+    olmoe,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3moe,
+    smollm3,
+)
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
@@ -13,17 +29,23 @@ from ember.plan.values import Value
 
 FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "gpt2": gpt2.define,
+    "gptneox": gptneox.define,
     "llama": llama.define,
+    "mistral3": mistral3.define,
+    "smollm3": smollm3.define,
+    "olmo2": olmo2.define,
+    "phi3": phi3.define,
     "qwen2": qwen2.define,
     "qwen3": qwen3.define,
     "qwen3moe": qwen3moe.define,
     "olmoe": olmoe.define,
+    "gemma2": gemma2.define,
     "gemma3": gemma3.define,
     "gemma4": gemma4.define,
 }
 
 
-def build_plan(file: GGUFFile) -> Plan:
+def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     """Run the definition of the family that the file names."""
     architecture = file.metadata.text("general.architecture")
     if architecture == "clip":
@@ -36,8 +58,8 @@ def build_plan(file: GGUFFile) -> Plan:
             f"(ember runs {', '.join(FAMILIES)})"
         )
     file = in_standard_form(file)
-    config = Config(file, architecture)
+    config = Config(file, architecture, long_rope)
     builder = Builder(file, config.info)
     plan = builder.finish(FAMILIES[architecture](builder, config))
     config.warn_of_unread_keys()
-    return plan
+    return replace(plan, long_rope=long_rope)

@@ -7,6 +7,11 @@ from ember.plan.ops.experts import Experts
 from ember.plan.ops.routing import Choose
 from ember.plan.values import Value, flat, like
 
+_NO_NEURONS = (
+    "in a mixture of experts each token uses other experts' neurons, so they form no one array: "
+    "use router, expert_weights or after_mlp"
+)
+
 
 def route(b: Builder, c: Config, x: Value, normalized: bool = True) -> Value:
     """Each expert's weight: a softmax of the site `router`, and 0 for all but the largest few.
@@ -28,5 +33,7 @@ def experts(
     else:
         [gate], [up] = (b.stacks((name,), n_experts, width, x.width) for name in ("gate", "up"))
     [down] = b.stacks(("down",), n_experts, x.width, width)
+    for stage in ("pre_activation", "neurons"):
+        b.no_site(stage, _NO_NEURONS)
     weights = b.site("expert_weights", weights)
     return b.record(Experts((x, weights), like(x), gate, up, down, activation, n_used))

@@ -13,4 +13,4 @@ def mlp(b: Builder, c: Config, layer: int, x: Value) -> Value:
 
 
 def define(model: Builder, c: Config) -> Value:
-    return pre_norm_decoder(model, c, attention, mlp=mlp)
+    return pre_norm_decoder(model, c, attention, mlp)

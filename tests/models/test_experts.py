@@ -104,6 +104,12 @@ def test_a_sweep_over_experts_has_the_bits_of_separate_runs(model):
         assert found[0, layer, expert] == logits[3] - logits[5]
 
 
+@pytest.mark.parametrize("site", ["0:neurons", "*:pre_activation"])
+def test_the_experts_have_no_site_of_neurons(model, site):
+    with pytest.raises(ember.EmberError, match="each token uses other experts' neurons"):
+        model.run(IDS, [site])
+
+
 def test_a_trace_names_the_steps_and_counts_the_chosen_experts(model):
     trace = ember.Trace()
     assert_same_bits(model.run(IDS, trace=trace).logits, model.run(IDS).logits)
