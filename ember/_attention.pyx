@@ -6,7 +6,8 @@ values[PAGE][head_dim, padded to GROUP]. They are float32, or float16 if the ste
 
 For one query: a score is a sum over head_dim in order, times `constant`, under any soft `cap`; the
 softmax subtracts the largest score and sums key k into partial sum k % GROUP; an output is a sum
-over keys in order.
+over keys in order. `weight`, if any, is each head's sink: one more score, which has no value and is
+added to the softmax's sum last.
 Keys that a query cannot see never enter its sums, not even with weight zero.
 
 In these steps x_width, or width when x is the pattern, is heads * head_dim.
@@ -127,9 +128,16 @@ cdef void score(const Queries *q, int64_t d) noexcept nogil:
                 )
 
 
-cdef void softmax(float *weights, int64_t first, int64_t end, float scale) noexcept nogil:
+cdef inline const float *sink_of(const Step *step, int64_t head) noexcept nogil:
+    return <const float *>step.weight + head if step.weight else NULL
+
+
+cdef void softmax(
+    float *weights, int64_t first, int64_t end, float scale, const float *sink
+) noexcept nogil:
     cdef int64_t start = first // GROUP * GROUP, stop = padded(end), k
-    cdef vf v, top = vsplat(-INFINITY), factor = vsplat(scale)
+    cdef vf v, top = vsplat(sink[0] if sink else -INFINITY), factor = vsplat(scale)
+    cdef float total
     cdef vf sums[PARTS]
     cdef int part
     for k in range(start, first):
@@ -146,7 +154,10 @@ cdef void softmax(float *weights, int64_t first, int64_t end, float scale) noexc
             v = vexp(vsub(vmul(vload(weights + k + part * LANES), factor), top))
             vstore(weights + k + part * LANES, v)
             sums[part] = vadd(sums[part], v)
-    factor = vsplat(<float>1 / group_sum(sums))
+    total = group_sum(sums)
+    if sink:
+        total += largest_lane(vexp(vsub(vsplat(sink[0]), top)))
+    factor = vsplat(<float>1 / total)
     for k from start <= k < stop by LANES:
         vstore(weights + k, vmul(vload(weights + k), factor))
 
@@ -226,7 +237,7 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
         elif job == FROM_PATTERN:
             memcpy(weights + first, x + q.index[i] * p.n_keys + first, seen)
         else:
-            softmax(weights, first, q.end[i], scale)
+            softmax(weights, first, q.end[i], scale, sink_of(step, q.index[i] % heads_of(step)))
         if job == TO_PATTERN:
             memset(out + q.index[i] * p.n_keys, 0, p.n_keys * sizeof(float))
             memcpy(out + q.index[i] * p.n_keys + first, weights + first, seen)
@@ -320,7 +331,7 @@ cdef void softmax_row(const Step *step, const Pass *p, int64_t row, char *scratc
     for head in range(step.width):
         at = (row * step.width + head) * p.n_keys
         memcpy(weights + first, x + at + first, seen)
-        softmax(weights, first, end, step.constant)
+        softmax(weights, first, end, step.constant, sink_of(step, head))
         memset(out + at, 0, p.n_keys * sizeof(float))
         memcpy(out + at + first, weights + first, seen)
 

@@ -16,6 +16,15 @@ from ember._simd cimport (
 from ember._step cimport Count, Pass, Run, Step, out_row, rows_of, x_row
 
 
+cdef extern from "simd/clipped_swiglu.h" nogil:
+    vf clipped_gate(vf x)
+    vf clipped_gate_slope(vf x)
+    vf clipped_gate_ratio(vf x)
+    vf clipped_up(vf x)
+    vf clipped_up_slope(vf x)
+    vf clipped_up_ratio(vf x)
+
+
 # The pairs of one expert.
 ctypedef struct Batch:
     int32_t expert
@@ -75,7 +84,7 @@ cdef void mark_best(const float *logits, int64_t n, int64_t count, char *chosen)
 
 
 cdef void softmax(const Step *step, const float *logits, char *chosen, float *out) noexcept nogil:
-    # Marks the best head_dim experts. The softmax is over those alone if `offset`, or else over all.
+    # Marks the best head_dim experts. With `offset`, the softmax is over those alone.
     cdef int64_t i, n = step.width
     cdef float top = logits[0], total = 0
     mark_best(logits, n, step.head_dim, chosen)
@@ -291,6 +300,56 @@ cdef void gain(const Step *step, const Pass *p, int64_t row, char *scratch) noex
         vstore_n(out_row(step, p, row) + i, v, n - i)
 
 
+cdef enum Formula:
+    GATE, UP, GATE_SLOPE, GATE_RATIO, UP_SLOPE, UP_RATIO
+
+
+cdef inline void clip(Formula formula, const Step *step, const Pass *p, int64_t row) noexcept nogil:
+    # out = a factor of x, or y times its slope or ratio at x. It may be the same buffer as x.
+    cdef int64_t i, n = step.width
+    cdef const float *y = <float *>p.buffers[step.y] + row * n
+    cdef vf v
+    for i from 0 <= i < n by LANES:
+        v = vload_n(x_row(step, p, row) + i, n - i)
+        if formula == GATE:
+            v = clipped_gate(v)
+        elif formula == UP:
+            v = clipped_up(v)
+        elif formula == GATE_SLOPE:
+            v = vmul(clipped_gate_slope(v), vload_n(y + i, n - i))
+        elif formula == GATE_RATIO:
+            v = vmul(clipped_gate_ratio(v), vload_n(y + i, n - i))
+        elif formula == UP_SLOPE:
+            v = vmul(clipped_up_slope(v), vload_n(y + i, n - i))
+        else:
+            v = vmul(clipped_up_ratio(v), vload_n(y + i, n - i))
+        vstore_n(out_row(step, p, row) + i, v, n - i)
+
+
+cdef void gate(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    clip(GATE, step, p, row)
+
+
+cdef void up(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    clip(UP, step, p, row)
+
+
+cdef void gate_slope(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    clip(GATE_SLOPE, step, p, row)
+
+
+cdef void gate_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    clip(GATE_RATIO, step, p, row)
+
+
+cdef void up_slope(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    clip(UP_SLOPE, step, p, row)
+
+
+cdef void up_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    clip(UP_RATIO, step, p, row)
+
+
 def borrow(dict kernels, int64_t block_bytes):
     """Take the kernels that these call from the same level's other modules."""
     global quantize, matmul, transposed_matmul, token_block_bytes
@@ -315,4 +374,10 @@ KERNELS = {
     "combine": (<uintptr_t>combine, 0),
     "pair_totals": (<uintptr_t>pair_totals, 0),
     "gain": (<uintptr_t>gain, 0),
+    "clipped_gate": (<uintptr_t>gate, 0),
+    "clipped_up": (<uintptr_t>up, 0),
+    "clipped_gate_slope": (<uintptr_t>gate_slope, 0),
+    "clipped_gate_ratio": (<uintptr_t>gate_ratio, 0),
+    "clipped_up_slope": (<uintptr_t>up_slope, 0),
+    "clipped_up_ratio": (<uintptr_t>up_ratio, 0),
 }

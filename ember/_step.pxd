@@ -7,7 +7,6 @@ ctypedef struct Step:
     uintptr_t run           # a Run
     uintptr_t count         # a Count; 0 for a kernel that takes one row at a time
     bint logit_rows_only
-    int64_t slots           # if not 0, out has this many rows for each row of the pass, or n_slots
     bint fast               # 8-bit activation blocks, and a float16 cache
     int64_t out             # out, x and y index Pass.buffers
     int64_t x
@@ -25,6 +24,7 @@ ctypedef struct Step:
     int64_t window          # 0: every earlier key; -1: every key of the pass
     float constant
     float cap               # a soft cap on attention's scores, or 0
+    int64_t slots           # if not 0, out has this many rows for each row of the pass, or n_slots
 
 
 # One forward pass. The rows that want logits come first, so a step that only they need

@@ -1,8 +1,8 @@
 """Turns a plan and a request into a schedule for native kernels, with a buffer for every value.
 
-In order: drop what nobody reads, fuse ops, split those that take several kernels, quantize the inputs
-of quantized matmuls, group tasks into waves, and share buffers. None of this changes how any value
-is rounded.
+In order: drop what nobody reads, fuse ops, split those that take several kernels, quantize the
+inputs of quantized matmuls, group tasks into waves, and share buffers. None of this changes how any
+value is rounded.
 """
 
 from __future__ import annotations

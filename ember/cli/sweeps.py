@@ -29,7 +29,9 @@ def _add_sweep_flags(parser: Parser) -> argparse._ArgumentGroup:
 
 
 def _place_names(sweep: PatchSweep | AblationSweep) -> list[str]:
-    return ["layer", "head"] if sweep.over in BY_HEAD else ["layer", "position", "token"]
+    if sweep.over in BY_POSITION:
+        return ["layer", "position", "token"]
+    return ["layer", "head" if sweep.over in BY_HEAD else "expert"]
 
 
 def _print_largest(
@@ -48,7 +50,7 @@ def _rows(
 ) -> Iterator[reports.Row]:
     full = [np.broadcast_to(column, sweep.values.shape) for column in (sweep.values, *columns)]
     for at in np.ndindex(sweep.values.shape):
-        token = [] if sweep.over in BY_HEAD else [labels[at[0]][at[2]]]
+        token = [labels[at[0]][at[2]]] if sweep.over in BY_POSITION else []
         yield [*at, *token, *(float(column[at]) for column in full)]
 
 

@@ -4,8 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ember.convert.checkpoint import StoredTensor
@@ -14,7 +16,7 @@ from ember.errors import EmberError
 
 _NAME = re.compile(
     r"model\.layers\.(?P<layer>\d+)\.(mlp\.)?experts\.((?P<expert>\d+)\.)?"
-    r"(?P<part>gate_up|gate|up|down)_proj(\.weight)?"
+    r"(?P<part>gate_up|gate|up|down)_proj(\.weight|(?P<bias>_bias))?"
 )
 _PARTS = ("gate", "up", "down")
 
@@ -36,23 +38,27 @@ def is_expert(family: Family, name: str) -> bool:
 
 
 def _views(family: Family, tensor: StoredTensor) -> Iterator[tuple[str, int, NDArray[Any]]]:
-    """Each matrix that the tensor holds, with its GGUF name and its expert."""
+    """Each matrix or bias that the tensor holds, with its GGUF name and its expert."""
     found = _NAME.fullmatch(family.source_name(tensor.name) or "")
     assert found is not None
-    parts, expert = found["part"].split("_"), found["expert"]
+    parts, expert, is_bias = found["part"].split("_"), found["expert"], bool(found["bias"])
     hidden, width = family.size("hidden_size"), family.expert_size
-    shape: tuple[int, ...] = (hidden, width) if parts == ["down"] else (len(parts) * width, hidden)
-    shape = shape if expert else (family.n_experts, *shape)
+    n_out, n_in = (hidden, width) if parts == ["down"] else (len(parts) * width, hidden)
+    matrix = (n_in, n_out) if family.interleaved_experts else (n_out, n_in)
+    shape = (*(() if expert else [family.n_experts]), *([n_out] if is_bias else matrix))
     if tensor.shape != shape:
         raise EmberError(
             f"tensor {tensor.name!r} has shape {tensor.shape}, but config.json implies {shape}"
         )
     each = {int(expert): tensor.array()} if expert else dict(enumerate(tensor.array()))
     for number, whole in each.items():
-        n_rows = len(whole) // len(parts)
-        for i, part in enumerate(parts):
-            name = f"blk.{int(found['layer'])}.ffn_{part}_exps.weight"
-            yield name, number, whole[i * n_rows : (i + 1) * n_rows]
+        if family.interleaved_experts:
+            views = [whole.T[i :: len(parts)] for i in range(len(parts))]
+        else:
+            views = np.split(whole, len(parts))
+        for part, view in zip(parts, views, strict=True):
+            suffix = "bias" if is_bias else "weight"
+            yield f"blk.{int(found['layer'])}.ffn_{part}_exps.{suffix}", number, view
 
 
 def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, ExpertTensor]:
@@ -60,7 +66,10 @@ def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, Expe
     if "expert_count" not in family.keys:
         return {}
     layers = range(family.size("num_hidden_layers"))
-    names = dict.fromkeys(f"blk.{i}.ffn_{part}_exps.weight" for i in layers for part in _PARTS)
+    suffixes = ("weight", "bias") if family.interleaved_experts else ("weight",)
+    names = dict.fromkeys(
+        "blk.{}.ffn_{}_exps.{}".format(*each) for each in product(layers, _PARTS, suffixes)
+    )
     views, sources = defaultdict[str, dict[int, NDArray[Any]]](dict), {}
     for tensor in stored:
         for name, expert, view in _views(family, tensor) if is_expert(family, tensor.name) else ():

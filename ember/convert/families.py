@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ember.convert.family import Family, Floats, Keys, rope_kind
 from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
-from ember.convert.mixtures import Olmoe, Qwen3Moe
+from ember.convert.mixtures import GptOss, Olmoe, Qwen3Moe
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 
@@ -226,6 +226,7 @@ _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
     "olmoe": Olmoe,
+    "gpt_oss": GptOss,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,

@@ -36,6 +36,8 @@ class Family:
     architecture: ClassVar[str]
     #: Whether RoPE may turn only a part of each head.
     partial_rope: ClassVar[bool] = False
+    #: Whether experts have biases, are stored as [in, out], and alternate gate and up outputs.
+    interleaved_experts: ClassVar[bool] = False
     #: What transformers assumes for a key that config.json leaves out.
     defaults: ClassVar[Json] = {
         "rms_norm_eps": 1e-6,

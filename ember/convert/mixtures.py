@@ -7,9 +7,6 @@ from ember.formats.json_files import Json
 
 
 class Mixture(Family):
-    #: Whether the chosen weights are divided by their sum. In GGUF, the architecture fixes that.
-    normalized: ClassVar[bool]
-
     def __init__(self, config: Json) -> None:
         alias = (
             {"num_experts": config["num_local_experts"]} if "num_local_experts" in config else {}
@@ -17,14 +14,16 @@ class Mixture(Family):
         super().__init__(config | alias)
 
     def read_keys(self) -> Keys:
-        if bool(self.config.get("norm_topk_prob")) != self.normalized:
-            raise self.unsupported(f"norm_topk_prob = {not self.normalized} in {self.architecture}")
         return super().read_keys() | self.expert_keys("num_experts_per_tok")
+
+    def require_normalized(self, normalized: bool) -> None:
+        """In GGUF, the architecture fixes whether the chosen weights are divided by their sum."""
+        if bool(self.config.get("norm_topk_prob")) != normalized:
+            raise self.unsupported(f"norm_topk_prob = {not normalized} in {self.architecture}")
 
 
 class Qwen3Moe(Mixture):
     architecture = "qwen3moe"
-    normalized = True
     defaults: ClassVar[Json] = Family.defaults | {
         "hidden_size": 2048,
         "intermediate_size": 6144,
@@ -40,10 +39,13 @@ class Qwen3Moe(Mixture):
         "mlp_only_layers": ([],),
     }
 
+    def read_keys(self) -> Keys:
+        self.require_normalized(True)
+        return super().read_keys()
+
 
 class Olmoe(Mixture):
     architecture = "olmoe"
-    normalized = False
     defaults: ClassVar[Json] = Family.defaults | {
         "rms_norm_eps": 1e-5,
         "hidden_size": 2048,
@@ -62,3 +64,59 @@ class Olmoe(Mixture):
     @property
     def expert_size(self) -> int:
         return self.size("intermediate_size")
+
+    def read_keys(self) -> Keys:
+        self.require_normalized(False)
+        return super().read_keys()
+
+
+class GptOss(Mixture):
+    architecture = "gpt-oss"
+    interleaved_experts = True
+    defaults: ClassVar[Json] = Family.defaults | {
+        "rms_norm_eps": 1e-5,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "attention_bias": True,
+        "sliding_window": 128,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 150_000,
+        "num_experts": 128,
+        "num_experts_per_tok": 4,
+    }
+    fixed: ClassVar[dict[str, tuple[object, ...]]] = Family.fixed | {
+        "swiglu_limit": (7,),
+        "swiglu_alpha": (1.702,),
+    }
+
+    def __init__(self, config: Json) -> None:
+        if "mxfp4" in str(config.get("quantization_config")):
+            raise self.unsupported("experts stored as MXFP4")
+        if not (config.get("rope_scaling") or config.get("rope_parameters")):
+            yarn = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
+            config = config | {"rope_parameters": yarn | {"truncate": False}}
+        super().__init__(config)
+
+    @property
+    def expert_size(self) -> int:
+        return self.size("intermediate_size")
+
+    def read_keys(self) -> Keys:
+        return super().read_keys() | {
+            "attention.sliding_window": self.size("sliding_window"),
+            "attention.sliding_window_pattern": self.sliding_layers(period=2),
+        }
+
+    def source_name(self, name: str) -> str | None:
+        return super().source_name(f"{name}.weight" if name.endswith(".sinks") else name)
+
+    def has_weight(self, name: str) -> bool:
+        return name.endswith("ffn_gate_inp.bias") or super().has_weight(name)
+
+    def required_weights(self) -> list[str]:
+        layers = range(self.size("num_hidden_layers"))
+        return [*super().required_weights(), *(f"blk.{i}.attn_sinks" for i in layers)]

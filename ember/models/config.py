@@ -19,7 +19,7 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
-_IMPLEMENTED |= {(name, "expert_count") for name in ("qwen3moe", "olmoe", "gemma4")}
+_IMPLEMENTED |= {(name, "expert_count") for name in ("qwen3moe", "olmoe", "gemma4", "gpt-oss")}
 # Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
 # or describe an encoder.
 _INERT = (
@@ -170,9 +170,9 @@ class Config:
             raise self.keys.error(key, f"is {width}, but must be even and at most {size}")
         return width
 
-    def rotation(self, model: Builder, width: int) -> Rotation:
-        """That of full-attention layers, with any scaling."""
-        return read_rotation(model, self.keys, width, self.long_rope)
+    def rotation(self, model: Builder, width: int, yarn_truncates: bool = True) -> Rotation:
+        """That of full-attention layers, with any scaling. A file may overrule `yarn_truncates`."""
+        return read_rotation(model, self.keys, width, self.long_rope, yarn_truncates)
 
     def rope_angles(self, model: Builder, width: int) -> Value:
         return self.rotation(model, width).angles(model)

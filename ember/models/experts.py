@@ -24,7 +24,13 @@ def route(b: Builder, c: Config, x: Value, normalized: bool = True) -> Value:
 
 
 def experts(
-    b: Builder, c: Config, x: Value, weights: Value, width: int, activation: Formula = SILU
+    b: Builder,
+    c: Config,
+    x: Value,
+    weights: Value,
+    width: int,
+    activation: Formula = SILU,
+    on_up: Formula | None = None,
 ) -> Value:
     """The sum of gated MLPs with `width` neurons each, by the site `expert_weights`."""
     n_experts, n_used = c.expert_counts()
@@ -36,4 +42,4 @@ def experts(
     for stage in ("pre_activation", "neurons"):
         b.no_site(stage, _NO_NEURONS)
     weights = b.site("expert_weights", weights)
-    return b.record(Experts((x, weights), like(x), gate, up, down, activation, n_used))
+    return b.record(Experts((x, weights), like(x), gate, up, down, activation, n_used, on_up))

@@ -30,7 +30,9 @@ def ln(x: float) -> float:
     return float(Context(prec=30).ln(Decimal(x)))
 
 
-def read_rotation(model: Builder, keys: Metadata, width: int, long_rope: bool) -> Rotation:
+def read_rotation(
+    model: Builder, keys: Metadata, width: int, long_rope: bool, yarn_truncates: bool
+) -> Rotation:
     """For the first `width` values of each head."""
     kind = keys.text("rope.scaling.type", "linear")
     has_two_sets = model.has("rope_factors_short")
@@ -43,7 +45,9 @@ def read_rotation(model: Builder, keys: Metadata, width: int, long_rope: bool) -
     divisors = [(kind == "linear" and keys.number(key, 1, zero=True)) or 1.0] * (width // 2)
     if kind == "yarn":
         factor = keys.number("rope.scaling.factor")
-        divisors = _yarn_divisors(keys, factor, base, width, model.info.context_length)
+        divisors = _yarn_divisors(
+            keys, factor, base, width, model.info.context_length, yarn_truncates
+        )
         length *= _yarn_length(keys, factor)
     name = "rope_freqs"
     if has_two_sets:
@@ -58,7 +62,7 @@ def read_rotation(model: Builder, keys: Metadata, width: int, long_rope: bool) -
 
 
 def _yarn_divisors(
-    keys: Metadata, factor: float, base: float, width: int, context_length: int
+    keys: Metadata, factor: float, base: float, width: int, context_length: int, truncates: bool
 ) -> list[float]:
     """Pairs that turned many times in training keep their speed. Slow ones lose all of `factor`."""
     if base <= 1:
@@ -70,7 +74,7 @@ def _yarn_divisors(
 
     first = pair_that_turns(keys.number("rope.scaling.yarn_beta_fast", 32))
     last = pair_that_turns(keys.number("rope.scaling.yarn_beta_slow", 1))
-    if keys.flag("rope.scaling.yarn_truncate", True):
+    if keys.flag("rope.scaling.yarn_truncate", truncates):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, width - 1)
     shares = (min(max((i - first) / ((last - first) or 0.001), 0), 1) for i in range(width // 2))

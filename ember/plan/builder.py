@@ -277,6 +277,7 @@ class Builder:
         window: int = 0,
         causal: bool = True,
         cap: float = 0,
+        sinks: Floats | None = None,
     ) -> Value:
         """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
         cache = stored.state
@@ -287,7 +288,7 @@ class Builder:
         by_key = Value((Axis("head", n_heads), KEYS))
         x = self.record(Scores((q, stored), by_key, window, scale, causal=causal, cap=cap))
         x = self.site("scores", x)
-        x = self.record(Softmax((x, stored), like(x), window, causal=causal))
+        x = self.record(Softmax((x, stored), like(x), window, causal=causal, sinks=sinks))
         x = self.site("pattern", x)
         x = self.record(Mix((x, stored), flat(q.width), window, causal=causal))
         return self.site("heads", x, cache.head_dim)

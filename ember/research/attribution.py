@@ -48,8 +48,11 @@ class Attribution:
 
 
 def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:
-    """Patterns sum to 1, so a value bias is in a head's output whatever the head attends to."""
-    if f"{layer}:value" not in model.sites:
+    """Patterns sum to 1, so a value bias is in a head's output whatever the head attends to.
+
+    With sinks they do not, and the head decides how much of the bias it passes on.
+    """
+    if f"{layer}:value" not in model.sites or f"blk.{layer}.attn_sinks.weight" in model.weights:
         return 0.0
     bias = model.direct_path(f"{layer}:attention_input", f"{layer}:value").bias
     return np.repeat(bias, n_heads // len(bias), axis=0)

@@ -70,9 +70,16 @@ def test_a_wrong_tensor_is_named(tmp_path, name, shape, cause):
         ("qwen3moe", {"num_experts_per_tok": 8}),
         ("olmoe", {"norm_topk_prob": True}),
         ("olmoe", {"clip_qkv": 8.0}),
+        ("gpt_oss", {"swiglu_limit": 10.0}),
         ("gemma4_moe", {"top_k_experts": None}),
     ],
 )
 def test_settings_are_refused_by_name(tmp_path, name, change):
     with pytest.raises(ember.EmberError, match=min(change)):
-        converted(tiny.write_checkpoint(name, tmp_path, tiny.CONFIGS[name] | change))
+        converted(tiny.write_checkpoint(name, tmp_path, tiny.ALL_CONFIGS[name] | change))
+
+
+def test_mxfp4_is_refused_by_name(tmp_path):
+    config = tiny.CONFIGS["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}}
+    with pytest.raises(ember.EmberError, match="experts stored as MXFP4"):
+        converted(tiny.write_checkpoint("gpt_oss", tmp_path, config))

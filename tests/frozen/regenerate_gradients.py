@@ -8,6 +8,7 @@ In the environment of regenerate.py:
 import sys
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -43,6 +44,18 @@ def halve_the_gradient(projection, inputs):
     return (inputs[0] + inputs[0].detach()) / 2, *inputs[1:]
 
 
+def with_held_slopes(apply_gate):
+    """The identity-rule for each factor of gpt-oss's neurons. The 1 that `up` gains is a bias."""
+
+    def held(both):
+        gate, up = both[..., ::2], both[..., 1::2]
+        alone = apply_gate(torch.stack([gate, torch.zeros_like(up)], -1).flatten(-2))
+        clipped = apply_gate(both) / alone - 1
+        return hold_the_slope(None, [gate], alone) * (1 + hold_the_slope(None, [up], clipped))
+
+    return held
+
+
 @contextmanager
 def relp(model):
     """These hooks come before the taps', so a site is downstream of the rule that makes it."""
@@ -54,6 +67,9 @@ def relp(model):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
             elif name.endswith((".down_proj", ".per_layer_projection", ".experts")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
+            if type(module).__name__ == "GptOssExperts":
+                held = with_held_slopes(module._apply_gate)
+                stack.enter_context(mock.patch.object(module, "_apply_gate", held))
         yield
 
 

@@ -118,7 +118,7 @@ class Taps:
             yield
 
     def _at_experts(self, i, layer):
-        """Every expert is run, with the weight 0 if it was not chosen, so that it has a gradient."""
+        """Every expert runs, with the weight 0 if it was not chosen, so that it has a gradient."""
         block = layer if hasattr(layer, "experts") else layer.mlp
         if not hasattr(block, "experts"):
             return
@@ -168,21 +168,34 @@ class Taps:
 
     def _spy_on(self, attend):
         """transformers' own attention, with taps around it and around its softmax."""
-        softmax = torch.nn.functional.softmax
+        softmax, cat = torch.nn.functional.softmax, torch.cat
 
         def spy(module, query, key, value, *args, **kwargs):
             def tapped_softmax(scores, **options):
-                unseen = scores < -1e30
+                sinks = scores[..., :0]
+                if joined:  # gpt-oss has since subtracted the largest, which the site must not.
+                    scores, sinks = joined
+                unseen, n_keys = scores < -1e30, scores.shape[-1]
                 scores = self._by_head(module, "scores", scores.masked_fill(unseen, -torch.inf))
-                pattern = softmax(scores.masked_fill(unseen, -torch.inf), **options)
-                return self._by_head(module, "pattern", pattern).masked_fill(unseen, 0)
+                every = softmax(cat([scores.masked_fill(unseen, -torch.inf), sinks], -1), **options)
+                pattern = self._by_head(module, "pattern", every[..., :n_keys])
+                return cat([pattern.masked_fill(unseen, 0), every[..., n_keys:]], -1)
+
+            def joining(tensors, dim):
+                joined.extend(tensors)
+                return cat(tensors, dim)
+
+            joined = []
 
             query = self._by_head(module, "query", query)
             # Tensors hash by identity. A layer that shares a cache is given its owner's tensors.
             if not getattr(module, "is_kv_shared_layer", False):
                 tapped = self._by_head(module, "key", key), self._by_head(module, "value", value)
                 self._caches[key] = tapped
-            with mock.patch.object(torch.nn.functional, "softmax", tapped_softmax):
+            with (
+                mock.patch.object(torch.nn.functional, "softmax", tapped_softmax),
+                mock.patch.object(torch, "cat", joining),
+            ):
                 heads, pattern = attend(module, query, *self._caches[key], *args, **kwargs)
             return self._tap(f"{module.layer_idx}:heads", heads), pattern
 

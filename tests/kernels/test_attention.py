@@ -11,7 +11,9 @@ from ember.plan.sites import Site
 from ember.plan.values import KEYS, Axis, Cache, Value, contents_of, flat, like
 
 
-def attend(q, k, v, window, precision="high", *, until="heads", sites=(), causal=True, cap=0):
+def attend(
+    q, k, v, window, precision="high", *, until="heads", sites=(), causal=True, cap=0, sinks=None
+):
     """Up to "scores", "pattern" or "heads". The ops on either side of `sites` stay apart."""
     (n, heads, d), cache = q.shape, Cache(*k.shape[1:])
     query, key, value = (feed(x.reshape(n, -1)) for x in (q, k, v))
@@ -25,6 +27,8 @@ def attend(q, k, v, window, precision="high", *, until="heads", sites=(), causal
         ops.append(kind((ops[-1].out, stored), out, window, scale, causal=causal))
         if name == "scores":
             ops[-1] = replace(ops[-1], cap=cap)
+        if name == "pattern":
+            ops[-1] = replace(ops[-1], sinks=sinks)
         if name == until:
             return run(ops, range(n), None, precision).reshape(n, heads, -1)
         if name in sites:
@@ -87,6 +91,16 @@ def test_a_soft_cap_acts_on_the_scaled_scores_and_not_on_the_mask(seed):
     pattern = np.exp(expected) / np.exp(expected).sum(axis=2, keepdims=True)
     np.testing.assert_allclose(attend(*case, until="pattern", cap=1.5), pattern, atol=1e-6)
     assert_same_bits(attend(*case, sites=["scores"], cap=1.5), attend(*case, cap=1.5))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sink_takes_a_share_of_the_softmax(seed):
+    case = random_case(seed)
+    sinks = np.resize(np.float32([0.5, -3, 95]), case[0].shape[1])
+    weights = np.exp(attend(*case, until="scores").astype(np.float64))
+    expected = weights / (weights.sum(axis=2) + np.exp(sinks.astype(np.float64)))[..., None]
+    np.testing.assert_allclose(attend(*case, until="pattern", sinks=sinks), expected, atol=1e-6)
+    assert_same_bits(attend(*case, sites=["scores"], sinks=sinks), attend(*case, sinks=sinks))
 
 
 @pytest.mark.parametrize("seed", range(12))

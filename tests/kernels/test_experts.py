@@ -11,6 +11,7 @@ from helpers import assert_same_bits
 from kernel_bench import against_a_guard_page, feed, run, tensor
 from shapes import random_matrix
 
+from ember.plan.ops.clipped_swiglu import CLIPPED_GATE, CLIPPED_UP
 from ember.plan.ops.elementwise import MULTIPLY, SILU, Elementwise
 from ember.plan.ops.expert_steps import Stack
 from ember.plan.ops.experts import Experts, InputGradient, WeightsGradient
@@ -167,3 +168,20 @@ def test_gain():
     source, weight = feed(values), against_a_guard_page(values[0])
     found = run([source, Gain((source.out,), like(source.out), weight)], range(4))
     assert_same_bits(found, values * weight)
+
+
+@pytest.mark.parametrize(
+    ("formula", "function", "bias"),
+    [
+        (CLIPPED_GATE, lambda x: np.minimum(x, 7) / (1 + np.exp(-1.702 * np.minimum(x, 7))), 0),
+        (CLIPPED_UP, lambda x: np.clip(x, -7, 7) + 1, 1),
+    ],
+    ids=["gate", "up"],
+)
+def test_the_clipped_factors_with_their_slopes_and_ratios(formula, function, bias):
+    x, y = feed(np.linspace(-30, 30, 222).reshape(6, 37)), feed(np.arange(222).reshape(6, 37) / 99)
+    slope = (function(fed(x) + 1e-6) - function(fed(x) - 1e-6)) / 2e-6
+    expected = function(fed(x)), slope * fed(y), (function(fed(x)) - bias) / fed(x) * fed(y)
+    for each, wanted in zip((formula, *formula.slopes), expected, strict=True):
+        op = Elementwise((x.out, y.out)[: each.n_inputs], like(x.out), each)
+        np.testing.assert_allclose(run([x, y, op], range(6)), wanted, rtol=1e-5, atol=1e-6)

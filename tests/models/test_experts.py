@@ -1,4 +1,4 @@
-"""Reading, forcing and ablating the routing of a mixture of experts, and the files that hold one."""
+"""Reading, forcing and ablating the routing of a mixture of experts, and its files."""
 
 import gguf
 import numpy as np

@@ -19,6 +19,7 @@ IDS = tiny.IDS
 CASES = [("gemma4", "q8_0", "high", layers) for layers in (1, 3, 4, -1)]
 CASES += [("gemma4", "q8_0", "fast", 2), ("gpt2", "q8_0", "high", -1), ("qwen3", "f16", "high", 1)]
 CASES += [("gemma3", "f16", "high", 5), ("gemma4_moe", "f16", "high", -1)]
+CASES += [("gpt_oss", "f16", "high", 1)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))

@@ -56,6 +56,8 @@ def attention_bias(model, layer):
     value_bias = weights.get(f"{block}.attn_v.bias")
     if f"{block}.attn_qkv.bias" in weights:
         value_bias = weights[f"{block}.attn_qkv.bias"][-model.info.hidden_size :]
+    if f"{block}.attn_sinks.weight" in weights:  # A head may attend to nothing.
+        return weights[f"{block}.attn_output.bias"]
     if value_bias is None:
         return np.zeros(model.info.hidden_size)
     by_head = value_bias.reshape(model.site_shape(f"{layer}:value"))

@@ -147,6 +147,15 @@ CONFIGS = {
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
     },
+    "gpt_oss": _AWKWARD
+    | {
+        "model_type": "gpt_oss",
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 7,
+        "rope_theta": 50.0,
+        "rope_scaling": _YARN | {"beta_fast": 3.0, "beta_slow": 0.7, "truncate": False},
+    },
     "gemma4_moe": _GEMMA4
     | {
         "hidden_size": 42,
@@ -239,7 +248,9 @@ CHATS = [
 def weight(name, shape):
     """Norm weights, biases and scalars are random too, so that dropping one shows."""
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    if len(shape) > 1:
+    if name.endswith("gate_up_proj_bias"):  # So that gpt-oss clips some of each kind.
+        noise = np.where(np.abs(noise) > 1.7, 7 * np.sign(noise), noise)
+    elif len(shape) > 1:
         noise /= np.sqrt(shape[-1])
     elif name.endswith("router.scale"):  # Or Gemma 4's logits would be nearly tied.
         noise = 6 + noise

@@ -30,7 +30,6 @@ def encode_task(
         "run": run,
         "count": count,
         "logit_rows_only": task.extent is Extent.CHOSEN,
-        "slots": op.out.slots,
         "fast": fast,
         "out": buffer_of.get(op.out, 0),
         "x": buffer_of[operands[0]] if operands else 0,
@@ -48,4 +47,5 @@ def encode_task(
         "window": kernel.window,
         "constant": kernel.constant,
         "cap": kernel.cap,
+        "slots": op.out.slots,
     }

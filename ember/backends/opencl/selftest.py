@@ -130,6 +130,8 @@ def _attention_trial() -> _Trial:
     tried += _named("attention's scores", scores)
     tried += _named("attention's pattern", pattern)
     tried += _named("attention's output", Mix((pattern.out, stored), flat(128), window))
+    sinks = np.array([-1.5, 30], np.float32)
+    tried += _named("a pattern with sinks", replace(pattern, out=like(pattern.out), sinks=sinks))
     tried += _named("capped scores", replace(scores, out=like(scores.out), cap=2.5))
     # Without sites between them, the three fuse.
     fused = replace(scores, out=like(scores.out))

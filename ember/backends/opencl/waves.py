@@ -102,7 +102,9 @@ class WaveWriter:
 
         # The scores and the pattern lie in the op's result, its input, or memory of the pass's.
         weights = next((by_key(each) for each in (op.out, x) if each.by_key), _SCORES)
-        buffers = [_VALUES, _TABLE, Late(PassShape.handle, (cache,))]
+        buffers: list[Number] = [_VALUES, _TABLE, Late(PassShape.handle, (cache,))]
+        buffers.append(self.weights.vectors.handle)
+        cap_and_sinks = float_bits(op.cap), self.weights.place_of(op.sinks)
         common: list[Number] = [weights, Late(PassShape.first_row, (chunk,)), Late(PassShape.keys)]
         common += [Late(PassShape.runs_at, (chunk,)), Late(PassShape.count, (Extent.ALL,))]
         common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window]
@@ -112,7 +114,7 @@ class WaveWriter:
             return Late(PassShape.query_groups, (sharing, per_group, times))
 
         def numbers(vectors: Number, n_groups: Number, scale: float, whole: bool) -> list[Number]:
-            return [vectors, *common, float_bits(scale), n_groups, whole, float_bits(op.cap)]
+            return [vectors, *common, float_bits(scale), n_groups, whole, *cap_and_sinks]
 
         later_scale = 1.0 if op.cap else op.scale  # Under a cap, the first launch has scaled.
         if "scores" in op.parts:

@@ -16,7 +16,7 @@ from ember.plan.ops.attention_gradients import (
     SoftmaxGradient,
 )
 from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
-from ember.plan.values import Cache, Doubles, Indices, Rows, Value, like
+from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value, like
 
 #: A cache's contents in the reference: for each sequence, [keys or values, position, head, size].
 Contents = dict[int, Doubles]
@@ -62,6 +62,8 @@ class Attention(Op):
     causal: bool = field(default=True, kw_only=True)
     #: Unless it is 0, a score s becomes cap * tanh(s / cap).
     cap: float = field(default=0.0, kw_only=True)
+    #: For each head, a score that takes part in the softmax but belongs to no key.
+    sinks: Floats | None = field(default=None, kw_only=True)
 
     access = "tile"
     #: The kernel's name, and the name in a trace.
@@ -86,6 +88,7 @@ class Attention(Op):
         window, cache = self.window if self.causal else -1, self.cache
         return Kernel(
             self.names[0],
+            weight=self.sinks,
             group=cache.head_dim,
             constant=self.scale,
             cache=cache,
@@ -139,11 +142,13 @@ class Softmax(Attention):
 
     def reference(self, rows: Rows, *inputs: Any) -> Doubles:
         scores = inputs[0]
+        sinks = np.full(self.n_heads, -np.inf) if self.sinks is None else self.sinks
         pattern: Doubles = np.zeros_like(scores)
         for row in range(len(scores)):
             seen = self._seen(rows, row)
-            weights = np.exp(scores[row, :, seen] - scores[row, :, seen].max(axis=1, keepdims=True))
-            pattern[row, :, seen] = weights / weights.sum(axis=1, keepdims=True)
+            every = np.column_stack([scores[row, :, seen], sinks])
+            weights = np.exp(every - every.max(axis=1, keepdims=True))
+            pattern[row, :, seen] = weights[:, :-1] / weights.sum(axis=1, keepdims=True)
         return pattern
 
     def backward(self, tape: Tape, gradient: Value) -> Shares:
@@ -153,7 +158,9 @@ class Softmax(Attention):
         return [(self.inputs[0], tape.record(op))]
 
     def after(self, previous: Op) -> Op | None:
-        return _continued(previous, Pattern, self.out) if type(previous) is Scores else None
+        if type(previous) is not Scores:
+            return None
+        return replace(_continued(previous, Pattern, self.out), sinks=self.sinks)
 
 
 class Mix(Attention):

@@ -26,7 +26,7 @@ class Formula(NamedTuple):
     slopes: tuple[Formula, Formula] | None = None
 
 
-def _sigmoid(x: Doubles) -> Any:
+def sigmoid(x: Doubles) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
@@ -39,7 +39,7 @@ def _gelu_slope(x: Doubles) -> Any:
     return ratio + 2 * x * ratio * (1 - ratio) * np.sqrt(2 / np.pi) * (1 + 3 * 0.044715 * x**2)
 
 
-def _times(name: str, slope: Callable[[Doubles], Any]) -> Formula:
+def times_slope(name: str, slope: Callable[[Doubles], Any]) -> Formula:
     return Formula(name, lambda x, gradient, _: gradient * slope(x), 8, n_inputs=2)
 
 
@@ -55,15 +55,15 @@ ADD = Formula("add", lambda x, y, _: x + y, 1, n_inputs=2)
 MULTIPLY = Formula("multiply", lambda x, y, _: x * y, 1, 2, traced_as=("elemul", "Elemul"))
 SCALE = Formula("scale", lambda x, factor: x * factor, 1)
 _SILU_SLOPES = (
-    _times("silu_slope", lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x))),
-    _times("silu_ratio", _sigmoid),
+    times_slope("silu_slope", lambda x: sigmoid(x) * (1 + x * sigmoid(-x))),
+    times_slope("silu_ratio", sigmoid),
 )
-SILU = Formula("silu", lambda x, _: x * _sigmoid(x), 4, 1, ("silu", "Silu"), _SILU_SLOPES)
-_GELU_SLOPES = _times("gelu_slope", _gelu_slope), _times("gelu_ratio", _gelu_ratio)
+SILU = Formula("silu", lambda x, _: x * sigmoid(x), 4, 1, ("silu", "Silu"), _SILU_SLOPES)
+_GELU_SLOPES = times_slope("gelu_slope", _gelu_slope), times_slope("gelu_ratio", _gelu_ratio)
 GELU = Formula("gelu", lambda x, _: x * _gelu_ratio(x), 8, slopes=_GELU_SLOPES)
 _EXACT_SLOPES = (
-    _times("exact_gelu_slope", _exact_gelu_slope),
-    _times("exact_gelu_ratio", _exact_gelu_ratio),
+    times_slope("exact_gelu_slope", _exact_gelu_slope),
+    times_slope("exact_gelu_ratio", _exact_gelu_ratio),
 )
 EXACT_GELU = Formula("exact_gelu", lambda x, _: x * _exact_gelu_ratio(x), 8, slopes=_EXACT_SLOPES)
 _CAP_SLOPE = Formula("softcap_slope", lambda x, g, cap: g * (1 - np.tanh(x / cap) ** 2), 5, 2)

@@ -57,7 +57,7 @@ class Gather(Op):
 
 @dataclass(frozen=True, eq=False)
 class PairMatmul(Op):
-    """Each pair's row times its expert's matrix: as in Linear, or if `backwards` as in Transposed."""
+    """Each pair's row times its expert's matrix, as in Linear or, `backwards`, Transposed."""
 
     stack: Stack
     n_experts: int

@@ -47,12 +47,17 @@ class Experts(Op):
     down: Stack
     activation: Formula
     n_used: int
+    #: A function that `up` passes through before the product.
+    on_up: Formula | None = None
 
     cpu_only = True
 
+    def factor(self, up: Doubles) -> Any:
+        return self.on_up.compute(up, 0) if self.on_up else up
+
     def result_of(self, expert: int, x: Doubles) -> Doubles:
         gate, up = _project(x, self.gate, expert), _project(x, self.up, expert)
-        return _project(self.activation.compute(gate, 0) * up, self.down, expert)
+        return _project(self.activation.compute(gate, 0) * self.factor(up), self.down, expert)
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x, weights = inputs
@@ -64,6 +69,7 @@ class Experts(Op):
     def results(self, pairs: Pairs, x: Value) -> Value:
         """Records the steps that give each pair's result, before its weight."""
         gate, up = pairs.times(x, self.gate), pairs.times(x, self.up)
+        up = _apply(pairs, self.on_up, up) if self.on_up else up
         neurons = _apply(pairs, MULTIPLY, _apply(pairs, self.activation, gate), up)
         return pairs.times(neurons, self.down)
 
@@ -94,8 +100,10 @@ class InputGradient(Op):
         for expert, own in _users(weights):
             gate, up = _project(x[own], op.gate, expert), _project(x[own], op.up, expert)
             share = gradient[own] @ _matrix(op.down, expert) * (0.5 if self.is_relp else 1)
-            at_gate = _slope(op.activation, self.is_relp).compute(gate, share * up, 0)
+            at_gate = _slope(op.activation, self.is_relp).compute(gate, share * op.factor(up), 0)
             at_up = share * op.activation.compute(gate, 0)
+            if op.on_up:
+                at_up = _slope(op.on_up, self.is_relp).compute(up, at_up, 0)
             at_x = at_gate @ _matrix(op.gate, expert) + at_up @ _matrix(op.up, expert)
             out[own] += weights[own, expert, None] * at_x
         return out
@@ -108,6 +116,9 @@ class InputGradient(Op):
         if self.is_relp:
             share = _apply(pairs, SCALE, share, constant=0.5)
         at_up = _apply(pairs, MULTIPLY, _apply(pairs, op.activation, gate), share)
+        if op.on_up:
+            at_up = _apply(pairs, _slope(op.on_up, self.is_relp), up, at_up)
+            up = _apply(pairs, op.on_up, up)
         at_gate = _apply(pairs, MULTIPLY, up, share)
         at_gate = _apply(pairs, _slope(op.activation, self.is_relp), gate, at_gate)
         terms = pairs.times(at_gate, op.gate, True), pairs.times(at_up, op.up, True)

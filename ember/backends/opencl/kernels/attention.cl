@@ -13,11 +13,12 @@ typedef struct {
     long n_groups;   /* for one run and KV head */
     long whole_rows; /* whether the softmax writes the zeros of unseen keys too */
     long cap;        /* If not 0, `scores` scales and caps its sums, and the others get scale 1. */
+    long sinks;      /* their place in `constants`, or -1 */
 } Attention;
 
 #define ATTENTION(name, items) \
     KERNEL(items) name(global char *values, global const int *table, global const Cached *cache, \
-                       Attention a)
+                       global const float *constants, Attention a)
 
 INLINE int first_seen(int position, int window) {
     return window ? max(0, position + 1 - window) : 0;
@@ -101,7 +102,8 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
     long query = get_group_id(1) * a.n_heads + get_group_id(0);
     global float *w = FLOATS_AT(a.weights) + query * a.n_keys;
     global const float *x = FLOATS_AT(a.vectors) + query * a.n_keys;
-    float scale = as_float((int)a.scale), top = -INFINITY;
+    float scale = as_float((int)a.scale);
+    float sink = a.sinks < 0 ? -INFINITY : constants[a.sinks + get_group_id(0)], top = sink;
     for (int k = first + item; k < end; k += SOFTMAX_ITEMS) top = vmax(x[k] * scale, top);
     tops[item] = top;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -115,7 +117,8 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (item < GROUP) partial[(first + item) % GROUP] = partial_sum(w, first + item, end, false);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    float factor = 1.0f / group_sum(partial);
+    float total = group_sum(partial);
+    float factor = 1.0f / (a.sinks < 0 ? total : total + vexp(sink - top));
     int start = a.whole_rows ? 0 : first, stop = a.whole_rows ? a.n_keys : end;
     for (int k = start + item; k < stop; k += SOFTMAX_ITEMS)
         w[k] = k >= first && k < end ? w[k] * factor : 0;
