@@ -117,10 +117,14 @@ class Ministral3(MistralSmall3):
     }
 
     def read_keys(self) -> Keys:
-        return super().read_keys() | {
-            "attention.temperature_scale": float(self.rope["llama_4_scaling_beta"]),
-            "rope.scaling.original_context_length": self.original_context(self.rope),
-        }
+        rope, keys = self.rope, super().read_keys()
+        keys["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+        keys["rope.scaling.original_context_length"] = self.original_context(rope)
+        is_usual = rope.get("mscale") == rope.get("mscale_all_dim") == 1
+        if is_usual and rope_kind(rope) == "yarn" and rope.get("attention_factor") is None:
+            # This form, which is llama.cpp's for the family, makes YaRN's length exactly 1.
+            keys |= {"rope.scaling.yarn_log_multiplier": 1.0, "rope.scaling.attn_factor": 1.0}
+        return keys
 
 
 def mistral3(config: Json) -> Family:
@@ -151,6 +155,8 @@ class SmolLM3(Llama):
         layers = range(1, self.size("num_hidden_layers") + 1)
         interval = self.size("no_rope_layer_interval", 4)
         turns = self.config.get("no_rope_layers") or [i % interval for i in layers]
-        if list(map(bool, turns[: len(layers)])) != [i % 4 != 0 for i in layers]:
-            raise self.unsupported("no_rope_layers other than every fourth")
-        return self.shape_keys() | self.rope_keys(self.rope, "llama3")
+        if len(turns) < len(layers):
+            raise ValueError(f"no_rope_layers has {len(turns)} entries")
+        keys = self.shape_keys() | self.rope_keys(self.rope, "llama3")
+        keys["attention.rope_pattern"] = [bool(each) for each in turns[: len(layers)]]
+        return keys

@@ -81,14 +81,9 @@ def test_gemma4_shared_layers_may_carry_unused_keys_and_values(tiny_file, tmp_pa
             {"gemma2.attention.sliding_window_pattern": None, "gemma2.rope.freq_base": None},
         ),
         ("gptneox", {"gptneox.hidden_activation": None}),
+        ("smollm3", {"smollm3.attention.rope_pattern": None}),
         ("olmo3", {"olmo2.rope.freq_base_swa": None, "olmo2.rope.scaling.yarn_truncate": None}),
-        (
-            "mistral3",
-            {
-                "mistral3.rope.scaling.attn_factor": None,
-                "mistral3.rope.scaling.yarn_log_multiplier": 1.0,
-            },
-        ),
+        ("mistral3", {"mistral3.rope.scaling.attn_factor": None}),
         ("llama2_linear", {"llama.rope.scaling.type": None, "llama.rope.freq_base": None}),
         ("llama2_linear", {"llama.rope.scaling.factor": None, "llama.rope.scale_linear": 3.0}),
     ],
@@ -109,11 +104,27 @@ def test_queries_keys_and_values_may_be_one_matrix(tiny_file, tmp_path, name):
     assert_same_model(path, tiny_file(name))
 
 
+def test_a_gemma_2_of_46_layers_has_the_27bs_scale(tiny_file, tmp_path):
+    first = [t for t in gguf.GGUFReader(tiny_file("gemma2", "f32")).tensors if "blk.0" in t.name]
+    layers = {t.name.replace(".0.", f".{i}."): t.data for t in first for i in range(46)}
+    keys = {"gemma2.block_count": 46, "gemma2.attention.sliding_window_pattern": None}
+    implied, stated = (
+        rewrite(
+            tiny_file("gemma2", "f32"),
+            tmp_path / f"{scale}.gguf",
+            keys | {"gemma2.attention.scale": scale},
+            layers,
+        )
+        for scale in (None, (42 / 6) ** -0.5)
+    )
+    assert_same_model(implied, stated)
+
+
 def test_a_yarn_factor_with_two_meanings_gets_a_warning(tiny_file, tmp_path):
     original, key = tiny_file("qwen3_yarn"), "qwen3.rope.scaling.yarn_attn_factor"
     usual = rewrite(original, tmp_path / "usual.gguf", {key: 1 + 0.1 * math.log(6)})
     assert_same_model(usual, original)
-    with pytest.warns(ember.EmberWarning, match="attention_factor or its attn_factor"):
+    with pytest.warns(UserWarning, match="attention_factor or its attn_factor"):
         assert_same_model(rewrite(original, tmp_path / "m.gguf", {key: 0.878}), original)
 
 

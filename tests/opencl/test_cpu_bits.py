@@ -60,6 +60,12 @@ def test_every_site_of_a_batch(pair):
         )
 
 
+@pytest.mark.parametrize("name", ["gptneox", "gemma2", "olmo3", "phi3"])
+def test_every_site_with_partial_rope_capped_scores_or_wide_norms(tiny_file, device, name):
+    pair = [ember.load(tiny_file(name, "f16"), n_gpu_layers=n, device=device) for n in (-1, 0)]
+    assert_same(pair, lambda model: everything(model.run(IDS, model.sites, "all")))
+
+
 def test_an_edit_at_each_site(pair):
     def tilt(event, values):
         values[..., ::2] *= (0.3 + event.positions / 50).reshape(-1, *[1] * (values.ndim - 1))
@@ -170,7 +176,9 @@ def test_an_extraction_has_the_same_arrays(offloaded, tmp_path):
 
 def test_a_pickled_model_keeps_its_placement(offloaded):
     again = pickle.loads(pickle.dumps(offloaded))
-    assert again._parts.backend.describe_device() == offloaded._parts.backend.describe_device()
+    assert (
+        again._parts.backend.describe()["device"] == offloaded._parts.backend.describe()["device"]
+    )
 
 
 def test_an_image_is_encoded_on_the_cpu_and_read_on_the_device(seeing_files, device):
