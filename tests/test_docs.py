@@ -47,9 +47,13 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
 
         chosen = driver.choose_device(name)
         monkeypatch.setattr(driver, "choose_device", lambda _: chosen)
-    monkeypatch.setattr(
-        ember.convert.sources, "_converted", lambda name, kind: real_file(str(name), kind)
-    )
+
+    def converted(name, kind):
+        if page == "experts.md":  # No published mixture is small enough for the tests.
+            return request.getfixturevalue("tiny_file")("olmoe")
+        return real_file(str(name), kind)
+
+    monkeypatch.setattr(ember.convert.sources, "_converted", converted)
 
 
 @pytest.mark.real

@@ -14,13 +14,13 @@ from ember.errors import indices_in
 from ember.experiments import Job
 from ember.formats.json_files import Json
 from ember.research import AblationSweep, PatchSweep
-from ember.research.cells import BY_HEAD, BY_POSITION, STAGES
+from ember.research.cells import BY_HEAD, BY_POSITION, STAGES, column_name
 
 
 def add_over(group: argparse._ArgumentGroup) -> None:
     about = (
-        f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; or neurons "
-        "(default: heads)"
+        f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; or neurons, "
+        "or experts (default: heads)"
     )
     group.add_argument(
         "--over", type=str.lower, choices=STAGES, default="heads", metavar="WHAT", help=about
@@ -71,7 +71,7 @@ class Grid:
         self._positions: list[list[int]] | None = None
         if chosen := options["positions"] or sweep.positions:
             self._positions = [indices_in("position", chosen, len(ids)) for ids in prompts]
-        column = ["neuron"] if sweep.over == "neurons" else ["head"]
+        column = [column_name(sweep.over)]
         self.place_names = ["layer", *(["position", "token"] if self._by_position else column)]
 
     @property

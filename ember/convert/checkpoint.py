@@ -34,6 +34,12 @@ class StoredTensor:
             raise EmberError(f"tensor {self.name!r} has the unsupported type {self.dtype}")
         return self.data.view(_DTYPES[self.dtype]).reshape(self.shape)
 
+    def codes(self) -> NDArray[np.uint8]:
+        """In place, for a tensor that holds bytes which are not numbers."""
+        if self.dtype != "U8":
+            raise EmberError(f"tensor {self.name!r} has the type {self.dtype}, and must have U8")
+        return self.data.reshape(self.shape)
+
 
 def widen(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype == np.uint16:

@@ -1,9 +1,8 @@
 """Finds a checkpoint's experts, which transformers has stored one by one and also stacked."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -16,7 +15,7 @@ from ember.errors import EmberError
 
 _NAME = re.compile(
     r"model\.layers\.(?P<layer>\d+)\.(mlp\.)?experts\.((?P<expert>\d+)\.)?"
-    r"(?P<part>gate_up|gate|up|down)_proj(\.weight|(?P<bias>_bias))?"
+    r"(?P<part>gate_up|gate|up|down)_proj(\.weight|_(?P<kind>bias|blocks|scales))?"
 )
 _PARTS = ("gate", "up", "down")
 
@@ -27,10 +26,26 @@ class ExpertTensor:
 
     name: str
     parts: list[NDArray[Any]]
+    #: For MXFP4: each part's [rows, blocks] exponents. A part is then [rows, blocks, 16] bytes.
+    scales: list[NDArray[np.uint8]] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.scales:
+            n_rows, n_blocks = self.scales[0].shape
+            return len(self.parts), n_rows, 32 * n_blocks
         return len(self.parts), *self.parts[0].shape
+
+    def as_mxfp4(self) -> NDArray[np.uint8]:
+        """A checkpoint's byte j has a block's values 2j and 2j + 1, and GGUF's has j and j + 16."""
+        assert self.scales
+        blocks = np.empty((len(self.parts), *self.scales[0].shape, 17), np.uint8)
+        for own, part, scales in zip(blocks, self.parts, self.scales, strict=True):
+            first, second = part[..., :8], part[..., 8:]
+            own[..., 0] = scales
+            own[..., 1::2] = (first & 0x0F) | (second << 4)
+            own[..., 2::2] = (first >> 4) | (second & 0xF0)
+        return blocks
 
 
 def is_expert(family: Family, name: str) -> bool:
@@ -38,27 +53,53 @@ def is_expert(family: Family, name: str) -> bool:
 
 
 def _views(family: Family, tensor: StoredTensor) -> Iterator[tuple[str, int, NDArray[Any]]]:
-    """Each matrix or bias that the tensor holds, with its GGUF name and its expert."""
+    """Each array that the tensor holds, with its expert. It is named as in GGUF, or by its kind."""
     found = _NAME.fullmatch(family.source_name(tensor.name) or "")
     assert found is not None
-    parts, expert, is_bias = found["part"].split("_"), found["expert"], bool(found["bias"])
+    parts, expert, kind = found["part"].split("_"), found["expert"], found["kind"] or "weight"
     hidden, width = family.size("hidden_size"), family.expert_size
     n_out, n_in = (hidden, width) if parts == ["down"] else (len(parts) * width, hidden)
-    matrix = (n_in, n_out) if family.interleaved_experts else (n_out, n_in)
-    shape = (*(() if expert else [family.n_experts]), *([n_out] if is_bias else matrix))
+    is_transposed = family.interleaved_experts and kind == "weight"
+    shape = (() if expert else (family.n_experts,)) + {
+        "weight": (n_in, n_out) if is_transposed else (n_out, n_in),
+        "bias": (n_out,),
+        "blocks": (n_out, n_in // 32, 16),
+        "scales": (n_out, n_in // 32),
+    }[kind]
     if tensor.shape != shape:
         raise EmberError(
             f"tensor {tensor.name!r} has shape {tensor.shape}, but config.json implies {shape}"
         )
-    each = {int(expert): tensor.array()} if expert else dict(enumerate(tensor.array()))
-    for number, whole in each.items():
+    array = tensor.codes() if kind in ("blocks", "scales") else tensor.array()
+    for number, stored in [(int(expert), array)] if expert else enumerate(array):
+        whole = stored.T if is_transposed else stored
         if family.interleaved_experts:
-            views = [whole.T[i :: len(parts)] for i in range(len(parts))]
+            views = [whole[i :: len(parts)] for i in range(len(parts))]
         else:
             views = np.split(whole, len(parts))
         for part, view in zip(parts, views, strict=True):
-            suffix = "bias" if is_bias else "weight"
-            yield f"blk.{int(found['layer'])}.ffn_{part}_exps.{suffix}", number, view
+            yield f"blk.{int(found['layer'])}.ffn_{part}_exps.{kind}", number, view
+
+
+def _collect(
+    family: Family, stored: list[StoredTensor], names: list[str]
+) -> dict[str, ExpertTensor]:
+    """Every expert's part of each of `names`, which must be all that the checkpoint has."""
+    views: dict[str, dict[int, NDArray[Any]]] = {name: {} for name in names}
+    sources = {}
+    for tensor in stored:
+        for name, expert, view in _views(family, tensor) if is_expert(family, tensor.name) else ():
+            if name not in views or expert >= family.n_experts:
+                raise EmberError(f"tensor {tensor.name!r} has no place in config.json's model")
+            if expert in views[name]:
+                raise EmberError(f"the checkpoint has expert {expert} of {name} twice")
+            views[name][expert], sources[name] = view, tensor.name
+    for name, found in views.items():
+        if len(found) < family.n_experts:
+            expert = min(set(range(len(found) + 1)) - found.keys())
+            raise EmberError(f"the checkpoint has no tensor for expert {expert} of {name}")
+    experts = range(family.n_experts)
+    return {name: ExpertTensor(sources[name], [views[name][i] for i in experts]) for name in names}
 
 
 def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, ExpertTensor]:
@@ -66,21 +107,12 @@ def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, Expe
     if "expert_count" not in family.keys:
         return {}
     layers = range(family.size("num_hidden_layers"))
-    suffixes = ("weight", "bias") if family.interleaved_experts else ("weight",)
-    names = dict.fromkeys(
-        "blk.{}.ffn_{}_exps.{}".format(*each) for each in product(layers, _PARTS, suffixes)
-    )
-    views, sources = defaultdict[str, dict[int, NDArray[Any]]](dict), {}
-    for tensor in stored:
-        for name, expert, view in _views(family, tensor) if is_expert(family, tensor.name) else ():
-            if name not in names or expert >= family.n_experts:
-                raise EmberError(f"tensor {tensor.name!r} has no place in config.json's model")
-            if expert in views[name]:
-                raise EmberError(f"the checkpoint has expert {expert} of {name} twice")
-            views[name][expert], sources[name] = view, tensor.name
-    for name in names:
-        if len(views[name]) < family.n_experts:
-            expert = min(set(range(len(views[name]) + 1)) - views[name].keys())
-            raise EmberError(f"the checkpoint has no tensor for expert {expert} of {name}")
-    experts = range(family.n_experts)
-    return {name: ExpertTensor(sources[name], [views[name][i] for i in experts]) for name in names}
+    stacks = [f"blk.{layer}.ffn_{part}_exps" for layer, part in product(layers, _PARTS)]
+    kinds = ["blocks", "scales"] if family.mxfp4_experts else ["weight"]
+    if family.interleaved_experts:
+        kinds.append("bias")
+    found = _collect(family, stored, [f"{stack}.{kind}" for stack, kind in product(stacks, kinds)])
+    for stack in stacks if family.mxfp4_experts else ():
+        blocks, scales = found.pop(f"{stack}.blocks"), found.pop(f"{stack}.scales")
+        found[f"{stack}.weight"] = replace(blocks, scales=scales.parts)
+    return found

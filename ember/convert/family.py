@@ -38,6 +38,8 @@ class Family:
     partial_rope: ClassVar[bool] = False
     #: Whether experts have biases, are stored as [in, out], and alternate gate and up outputs.
     interleaved_experts: ClassVar[bool] = False
+    #: Whether the checkpoint holds the experts' matrices as MXFP4 blocks and their scales.
+    mxfp4_experts = False
     #: What transformers assumes for a key that config.json leaves out.
     defaults: ClassVar[Json] = {
         "rms_norm_eps": 1e-6,

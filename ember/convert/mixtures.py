@@ -94,8 +94,9 @@ class GptOss(Mixture):
     }
 
     def __init__(self, config: Json) -> None:
-        if "mxfp4" in str(config.get("quantization_config")):
-            raise self.unsupported("experts stored as MXFP4")
+        quantization = config.get("quantization_config")
+        if isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4":
+            self.mxfp4_experts, config = True, config | {"quantization_config": None}
         if not (config.get("rope_scaling") or config.get("rope_parameters")):
             yarn = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
             config = config | {"rope_parameters": yarn | {"truncate": False}}
@@ -106,6 +107,8 @@ class GptOss(Mixture):
         return self.size("intermediate_size")
 
     def read_keys(self) -> Keys:
+        if self.mxfp4_experts and (self.size("hidden_size") % 32 or self.expert_size % 32):
+            raise self.unsupported("MXFP4 for rows that are not a multiple of 32 long")
         return super().read_keys() | {
             "attention.sliding_window": self.size("sliding_window"),
             "attention.sliding_window_pattern": self.sliding_layers(period=2),

@@ -82,9 +82,11 @@ def write_tensors(
 ) -> None:
     wanted, types = _TYPES[type_name][0], {}
     for name, tensor in tensors.items():
-        is_stack = isinstance(tensor, ExpertTensor)
-        shape = tensor.shape if is_stack else _arranged(name, tensor, family)[0].shape
-        types[name] = _type_for(name, shape, wanted)
+        if isinstance(tensor, ExpertTensor):
+            shape, is_mxfp4 = tensor.shape, bool(tensor.scales)
+        else:
+            shape, is_mxfp4 = family.arrange(name, tensor.array()).shape, False
+        types[name] = Type.MXFP4 if is_mxfp4 else _type_for(name, shape, wanted)
         byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
         writer.add_tensor_info(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
@@ -154,6 +156,8 @@ def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
 
 
 def _encode(name: str, tensor: _Source, family: Family, kind: Type) -> NDArray[Any]:
+    if isinstance(tensor, ExpertTensor) and tensor.scales:
+        return tensor.as_mxfp4()
     parts = [part.reshape(-1, part.shape[-1]) for part in _arranged(name, tensor, family)]
     n_rows, width = parts[0].shape
     encoded = np.empty(gguf.quant_shape_to_byte_shape((len(parts), n_rows, width), kind), np.uint8)

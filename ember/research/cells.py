@@ -31,6 +31,11 @@ BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp"
 STAGES = BY_HEAD | {"neurons": "neurons", "experts": "expert_weights"} | BY_POSITION
 
 
+def column_name(over: str) -> str:
+    """What a column of the sweep stands for."""
+    return "position" if over in BY_POSITION else "head" if over in BY_HEAD else over[:-1]
+
+
 class _Source(NamedTuple):
     """For each of a shard's prompts: the new values at each site, and the positions to change."""
 

@@ -12,7 +12,7 @@ from ember.errors import one_of
 from ember.experiments import AnyExperiment
 from ember.research import plots
 from ember.research.arrays import Doubles
-from ember.research.cells import BY_POSITION, Cells, Over, Positions
+from ember.research.cells import BY_POSITION, Cells, Over, Positions, column_name
 from ember.research.means import FIRST_POSITIONS, FirstPosition, means_of, resampled
 from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.prompts import Prompts, require_one_length, token_lists, token_pairs
@@ -41,10 +41,7 @@ class _Grid:
     positions: list[int] | None = field(default=None, kw_only=True, repr=False)
 
     def _draw(self, cells: Doubles, title: str, legend: str, path: plots.Target) -> plots.Figure:
-        axis, labels = (
-            {"neurons": "neuron", "experts": "expert"}.get(self.over, "head"),
-            self.columns,
-        )
+        axis, labels = column_name(self.over), self.columns
         if self.over in BY_POSITION:
             axis, labels = "position", plots.numbered(self.columns, self.positions)
         return plots.layer_map(cells, labels, axis, title, legend, path, self.layers)

@@ -15,8 +15,8 @@ from ember.convert.writer import convert
 FIRST = "model.layers.0.mlp.experts"
 
 
-def converted(folder):
-    convert(find_checkpoint(str(folder)), folder / "out.gguf", "q8_0")
+def converted(folder, kind="q8_0"):
+    convert(find_checkpoint(str(folder)), folder / "out.gguf", kind)
     return folder / "out.gguf"
 
 
@@ -71,6 +71,7 @@ def test_a_wrong_tensor_is_named(tmp_path, name, shape, cause):
         ("olmoe", {"norm_topk_prob": True}),
         ("olmoe", {"clip_qkv": 8.0}),
         ("gpt_oss", {"swiglu_limit": 10.0}),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}),
         ("gemma4_moe", {"top_k_experts": None}),
     ],
 )
@@ -79,7 +80,58 @@ def test_settings_are_refused_by_name(tmp_path, name, change):
         converted(tiny.write_checkpoint(name, tmp_path, tiny.ALL_CONFIGS[name] | change))
 
 
-def test_mxfp4_is_refused_by_name(tmp_path):
-    config = tiny.CONFIGS["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}}
-    with pytest.raises(ember.EmberError, match="experts stored as MXFP4"):
-        converted(tiny.write_checkpoint("gpt_oss", tmp_path, config))
+def gpt_oss_twins(folder, changes=()):
+    """A gpt-oss with MXFP4 experts as published, and the same values as floats."""
+    rng, packed, plain = np.random.default_rng(0), {}, {}
+    sizes = {"hidden_size": 64, "intermediate_size": 96}
+    resized = {42: 64, 53: 96, 2 * 53: 2 * 96}
+    magnitudes = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1
+    for name, shape in tiny.layout("gpt_oss")["shapes"].items():
+        shape = [resized.get(n, n) for n in shape]
+        if not re.search(r"experts\..*_proj$", name):
+            packed[name] = plain[name] = tiny.weight(name, shape)
+            continue
+        n_experts, n_in, n_out = shape
+        codes = rng.integers(0, 16, (n_experts, n_out, n_in // 32, 32), np.uint8)
+        scales = rng.integers(120, 124, codes.shape[:-1], np.uint8)
+        packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        packed[f"{name}_scales"] = scales
+        values = (
+            np.where(codes < 8, 1, -1) * magnitudes[codes % 8] * 2 ** (scales[..., None] - 127.0)
+        )
+        plain[name] = (
+            values.reshape(n_experts, n_out, n_in).swapaxes(1, 2).astype(np.float32, order="C")
+        )
+    config, mxfp4 = tiny.CONFIGS["gpt_oss"] | sizes, {"quant_method": "mxfp4"}
+    for kind, weights, more in (
+        ("packed", packed | dict(changes), {"quantization_config": mxfp4}),
+        ("plain", plain, {}),
+    ):
+        tiny.write_checkpoint("gpt_oss", folder / kind, config | more)
+        kept = {name: array for name, array in weights.items() if array is not None}
+        save_file(kept, folder / kind / "model.safetensors")
+    return folder / "packed", folder / "plain"
+
+
+def test_mxfp4_experts_keep_their_type_and_their_values(tmp_path):
+    paths = [converted(folder, "f32") for folder in gpt_oss_twins(tmp_path)]
+    packed, plain = ({t.name: t for t in gguf.GGUFReader(path).tensors} for path in paths)
+    assert packed.keys() == plain.keys()
+    for name, tensor in packed.items():
+        assert tensor.tensor_type.name == ("MXFP4" if name.endswith("exps.weight") else "F32")
+        values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+        np.testing.assert_array_equal(values, plain[name].data)
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "cause"),
+    [
+        ("down_proj_scales", None, "no tensor for expert 0 of blk.0.ffn_down_exps.scales"),
+        ("down_proj_scales", np.ones((5, 64, 3), np.float32), "type F32, and must have U8"),
+        ("down_proj_blocks", np.ones((5, 64, 48), np.uint8), r"implies \(5, 64, 3, 16\)"),
+        ("down_proj", np.ones((5, 96, 64), np.float32), "down_proj' has no place"),
+    ],
+)
+def test_a_wrong_mxfp4_tensor_is_named(tmp_path, name, array, cause):
+    with pytest.raises(ember.EmberError, match=cause):
+        converted(gpt_oss_twins(tmp_path, {f"{FIRST}.{name}": array})[0])

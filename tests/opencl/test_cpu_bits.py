@@ -12,6 +12,7 @@ from helpers import GPT2, SMOLLM2, Probe, assert_same_bits
 import ember
 from ember import research
 from ember.audit.selfcheck import run_checks
+from ember.experiments import Replace
 
 PINNED = Path(__file__).parents[1] / "pinned"
 IDS = tiny.IDS
@@ -64,6 +65,13 @@ def test_every_site_of_a_batch(pair):
 def test_every_site_with_partial_rope_capped_scores_or_wide_norms(tiny_file, device, name):
     pair = [ember.load(tiny_file(name, "f16"), n_gpu_layers=n, device=device) for n in (-1, 0)]
     assert_same(pair, lambda model: everything(model.run(IDS, model.sites, "all")))
+
+
+def test_experts_stay_on_the_cpu_openly_and_can_be_forced(tiny_file, device):
+    pair = [ember.load(tiny_file("qwen3moe"), n_gpu_layers=n, device=device) for n in (-1, 0)]
+    assert "experts" in pair[0]._parts.backend.describe_placement()["on the CPU"]
+    everyone = Replace("*:expert_weights", 1 / 7)
+    assert_same(pair, lambda model: [model.run(IDS, experiment=everyone).logits])
 
 
 def test_an_edit_at_each_site(pair):
