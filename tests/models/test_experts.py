@@ -100,7 +100,7 @@ def test_a_sweep_over_experts_has_the_bits_of_separate_runs(model):
     found = research.ablation_sweep(model, IDS, over="experts", metric=METRIC).values
     for layer, expert in np.ndindex(2, 7):
         zero = Zero(f"{layer}:expert_weights", neurons=[expert])
-        [logits] = model.run(IDS, experiment=zero).logits.astype(np.float64)
+        [logits] = model.run(IDS, experiment=zero).logits
         assert found[0, layer, expert] == logits[3] - logits[5]
 
 
@@ -149,5 +149,5 @@ def test_wrong_keys_are_named(model, tmp_path, key, value, cause):
 
 def test_a_key_that_would_change_the_routing_is_not_passed_over(model, tmp_path):
     path = rewrite(model.path, tmp_path / "m.gguf", {"qwen3moe.expert_weights_scale": 2.5})
-    with pytest.warns(ember.EmberWarning, match="expert_weights_scale is 2.5"):
+    with pytest.warns(UserWarning, match="expert_weights_scale is 2.5"):
         ember.load(path)

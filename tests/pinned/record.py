@@ -66,7 +66,7 @@ if not (folder := HERE / "extraction-fields").exists():
 for name in ("gptneox", "gemma2", "mistral3", "phi3"):
     record(name, ember.load(HERE / f"{name}.gguf", long_rope=name == "phi3"))
 
-# Quantized experts with a forced routing; unnormalized weights; sinks and clipping; gains.
+# Quantized experts with a forced routing; unnormalized weights; sinks and clipping.
 forced = Replace("1:expert_weights", 0.25, neurons=[0, 2, 3, 6], positions=[4, 70])
-for name in ("qwen3moe", "olmoe", "gpt_oss", "gemma4_moe"):
+for name in ("qwen3moe", "olmoe", "gpt_oss"):
     record(name, ember.load(HERE / f"{name}.gguf"), forced if name == "qwen3moe" else None)

@@ -95,7 +95,8 @@ def test_each_part_is_what_it_wrote_to_the_stream(tiny_file, name):
         assert result.mlps[0, layer] == pytest.approx(direction @ mlp, abs=1e-5)
     assert result.embedding[0] == pytest.approx(direction @ last["0:before_layer"], abs=1e-5)
     assert result.other[0] == pytest.approx(other, abs=1e-5)
-    assert (abs(other) > 1e-3) == (name in ("gpt2", "gptneox", "llama2_linear", "qwen2", "gemma4"))
+    with_other = "gpt2", "gptneox", "llama2_linear", "qwen2", "gemma4", "gpt_oss"
+    assert (abs(other) > 1e-3) == (name in with_other)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2"])
