@@ -280,7 +280,7 @@ cdef class Program:
         int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
         uintptr_t walks, int64_t n_walks,
         uintptr_t scratch, int64_t scratch_bytes, uintptr_t progress, uintptr_t masks,
-        bint fixed_rows, bint hears_signals,
+        bint fixed_rows, bint hears_signals, int64_t n_slots,
     ):
         """Run stages first to last - 1 without the GIL. Only the main thread `hears_signals`.
 
@@ -289,7 +289,7 @@ cdef class Program:
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
             <const int32_t *>positions, <const Walk *>walks, n_walks,
-            <char ***>pages, <char **>buffers,
+            <char ***>pages, <char **>buffers, n_slots,
         )
         cdef Counter taken[MAX_RUNS]
         cdef Team team = Team(

@@ -24,6 +24,7 @@ ctypedef struct Step:
     int64_t window          # 0: every earlier key; -1: every key of the pass
     float constant
     float cap               # a soft cap on attention's scores, or 0
+    int64_t slots           # if not 0, out has this many rows for each row of the pass, or n_slots
 
 
 # One sequence's way through the recurrences of a pass.
@@ -47,6 +48,7 @@ ctypedef struct Pass:
     int64_t n_walks
     char ***pages           # for each row, its sequence's cache pages
     char **buffers
+    int64_t n_slots         # the most experts that an experiment has given a row
 
 
 # Does one row or tile. `scratch` belongs to the thread and is aligned to 64 bytes.
@@ -57,7 +59,8 @@ ctypedef int64_t (*Count)(const Step *step, const Pass *p) noexcept nogil
 
 
 cdef inline int64_t rows_of(const Step *step, const Pass *p) noexcept nogil:
-    return p.n_logit_rows if step.logit_rows_only else p.n_rows
+    cdef int64_t n_rows = p.n_logit_rows if step.logit_rows_only else p.n_rows
+    return n_rows * max(step.slots, p.n_slots) if step.slots else n_rows
 
 
 cdef inline float *out_row(const Step *step, const Pass *p, int64_t row) noexcept nogil:

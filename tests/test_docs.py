@@ -38,7 +38,7 @@ def commands(page):
 
 
 @pytest.fixture
-def workplace(real_file, tiny_file, tmp_path, monkeypatch, page, request):
+def workplace(real_file, tmp_path, monkeypatch, page, request):
     """An empty folder, and hub models that are converted once for all the tests."""
     monkeypatch.chdir(tmp_path)
     if page == "gpu.md":  # The tests' device stands in for the reader's GPU.
@@ -47,11 +47,15 @@ def workplace(real_file, tiny_file, tmp_path, monkeypatch, page, request):
 
         chosen = driver.choose_device(name)
         monkeypatch.setattr(driver, "choose_device", lambda _: chosen)
-    monkeypatch.setattr(
-        ember.convert.sources, "_converted", lambda name, kind: real_file(str(name), kind)
-    )
-    if page == "recurrent.md":  # A tiny random model stands in for Qwen's.
-        monkeypatch.setattr(ember.convert.sources, "_converted", lambda *_: tiny_file("qwen35"))
+
+    def converted(name, kind):
+        if page == "experts.md":  # No published mixture is small enough for the tests.
+            return request.getfixturevalue("tiny_file")("olmoe")
+        if page == "recurrent.md":
+            return request.getfixturevalue("tiny_file")("qwen35")
+        return real_file(str(name), kind)
+
+    monkeypatch.setattr(ember.convert.sources, "_converted", converted)
 
 
 @pytest.mark.real

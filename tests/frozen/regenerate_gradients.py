@@ -37,8 +37,23 @@ def hold_the_slope(activation, inputs, output):
 
 
 def halve_the_gradient(projection, inputs):
-    """The half-rule, on a product as the next projection takes it in."""
-    return (inputs[0] + inputs[0].detach()) / 2
+    """The half-rule, on a product as the next projection takes it in.
+
+    Experts have no module for that projection, but all that reaches their input has passed it.
+    """
+    return (inputs[0] + inputs[0].detach()) / 2, *inputs[1:]
+
+
+def with_held_slopes(apply_gate):
+    """The identity-rule for each factor of gpt-oss's neurons. The 1 that `up` gains is a bias."""
+
+    def held(both):
+        gate, up = both[..., ::2], both[..., 1::2]
+        alone = apply_gate(torch.stack([gate, torch.zeros_like(up)], -1).flatten(-2))
+        clipped = apply_gate(both) / alone - 1
+        return hold_the_slope(None, [gate], alone) * (1 + hold_the_slope(None, [up], clipped))
+
+    return held
 
 
 def in_delta_nets(source):
@@ -77,8 +92,11 @@ def relp(model):
                 stack.enter_context(module.register_forward_hook(hold_the_deviation))
             elif name.endswith((".act", ".act_fn", ".activation_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
-            elif name.endswith((".down_proj", ".per_layer_projection")):
+            elif name.endswith((".down_proj", ".per_layer_projection", ".experts")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
+            if type(module).__name__ == "GptOssExperts":
+                held = with_held_slopes(module._apply_gate)
+                stack.enter_context(mock.patch.object(module, "_apply_gate", held))
         yield
 
 

@@ -12,14 +12,15 @@ from helpers import GPT2, SMOLLM2, Probe, assert_same_bits
 import ember
 from ember import research
 from ember.audit.selfcheck import run_checks
-from ember.experiments import Zero
+from ember.experiments import Replace, Zero
 
 PINNED = Path(__file__).parents[1] / "pinned"
 IDS = tiny.IDS
 # Gemma 4's layers 3 to 5 read the caches of 1 and 2, so some of its splits part the two.
 CASES = [("gemma4", "q8_0", "high", layers) for layers in (1, 3, 4, -1)]
 CASES += [("gemma4", "q8_0", "fast", 2), ("gpt2", "q8_0", "high", -1), ("qwen3", "f16", "high", 1)]
-CASES += [("gemma3", "f16", "high", 5)]
+CASES += [("gemma3", "f16", "high", 5), ("gemma4_moe", "f16", "high", -1)]
+CASES += [("gpt_oss", "f16", "high", 1)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
@@ -64,6 +65,13 @@ def test_every_site_of_a_batch(pair):
 def test_every_site_with_partial_rope_capped_scores_or_wide_norms(tiny_file, device, name):
     pair = [ember.load(tiny_file(name, "f16"), n_gpu_layers=n, device=device) for n in (-1, 0)]
     assert_same(pair, lambda model: everything(model.run(IDS, model.sites, "all")))
+
+
+def test_experts_stay_on_the_cpu_openly_and_can_be_forced(tiny_file, device):
+    pair = [ember.load(tiny_file("qwen3moe"), n_gpu_layers=n, device=device) for n in (-1, 0)]
+    assert "experts" in pair[0]._parts.backend.describe_placement()["on the CPU"]
+    everyone = Replace("*:expert_weights", 1 / 7)
+    assert_same(pair, lambda model: [model.run(IDS, experiment=everyone).logits])
 
 
 def test_recurrent_states_stay_on_the_cpu_openly(tiny_file, device, cli):

@@ -148,6 +148,34 @@ CONFIGS = {
         "rope_scaling": _YARN | {"attention_factor": 1.3},
         "eos_token_id": 0,
     },
+    "qwen3moe": _BLOCKS
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "gpt_oss": _AWKWARD
+    | {
+        "model_type": "gpt_oss",
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 7,
+        "rope_theta": 50.0,
+        "rope_scaling": _YARN | {"beta_fast": 3.0, "beta_slow": 0.7, "truncate": False},
+    },
+    "gemma4_moe": _GEMMA4
+    | {
+        "hidden_size": 42,
+        "intermediate_size": 53,
+        "layer_types": [_S, _F],
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 9,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 19,
+    },
     "qwen35": _BLOCKS
     | _DELTA
     | {"num_hidden_layers": 3, "num_attention_heads": 4, "full_attention_interval": 2},
@@ -171,6 +199,15 @@ VARIANTS = {
         "final_logit_softcapping": 4.0,
     },
     "olmo2": _AWKWARD | {"model_type": "olmo2", "rope_theta": 900.0, "eos_token_id": 0},
+    "olmoe": _AWKWARD
+    | {
+        "model_type": "olmoe",
+        "hidden_size": 60,
+        "num_key_value_heads": 6,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "eos_token_id": 0,
+    },
     "phi3": _PHI | {"sliding_window": 11, "original_max_position_embeddings": 100},
     # The 70 tokens are past the original context, so transformers takes the long factors.
     "phi3_long": _PHI | {"original_max_position_embeddings": 32},
@@ -236,8 +273,12 @@ CHATS = [
 def weight(name, shape):
     """Norm weights, biases and scalars are random too, so that dropping one shows."""
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    if len(shape) > 1:
+    if name.endswith("gate_up_proj_bias"):  # So that gpt-oss clips some of each kind.
+        noise = np.where(np.abs(noise) > 1.7, 7 * np.sign(noise), noise)
+    elif len(shape) > 1:
         noise /= np.sqrt(shape[-1])
+    elif name.endswith("router.scale"):  # Or Gemma 4's logits would be nearly tied.
+        noise = 6 + noise
     elif name.endswith("A_log"):  # Some heads forget in a few tokens, and some in hundreds.
         noise = 1.5 * noise - 2.5
     elif name.endswith("bias"):

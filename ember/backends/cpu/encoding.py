@@ -47,4 +47,5 @@ def encode_task(
         "window": kernel.window,
         "constant": kernel.constant,
         "cap": kernel.cap,
+        "slots": op.out.slots,
     }

@@ -58,10 +58,17 @@ def load_kernels(level: str) -> Kernels:
     )
     recurrent = _imported("recurrent", level)
     executor.use_openmp_in(_openmp_process)
+    experts = _imported("experts", level)
+    experts.borrow(q8.KERNELS | backward.KERNELS, q8.TOKEN_BLOCK_BYTES)
     return Kernels(
         level=level,
         program=executor.Program,
-        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS | recurrent.KERNELS,
+        addresses=q8.KERNELS
+        | rows.KERNELS
+        | attention.KERNELS
+        | backward.KERNELS
+        | experts.KERNELS
+        | recurrent.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,

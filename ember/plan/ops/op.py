@@ -34,6 +34,7 @@ TRACE_NAMES = {
     "ffn_gate": "gate_proj",
     "ffn_up": "up_proj",
     "ffn_down": "down_proj",
+    "ffn_gate_inp": "router",
 }
 
 #: The stage of the site that each value goes to.
@@ -71,6 +72,8 @@ class Tape(Protocol):
     """What an op's `backward` rule records its ops on."""
 
     rule: Rule
+    #: The values whose gradients the caller sees.
+    shown: set[Value]
 
     def record(self, op: Op) -> Value:
         """Append an op, and return its `out`."""
@@ -142,6 +145,10 @@ class Op:
     def after(self, previous: Op) -> Op | None:
         """One op that does the work of `previous` and then of this one, with the same bits."""
         return None
+
+    def steps(self) -> list[Op]:
+        """For an op that has no one kernel: ops that do its work in turn. The last makes `out`."""
+        return []
 
     def wants_blocks(self) -> bool:
         """Whether the kernel reads its first input quantized."""
