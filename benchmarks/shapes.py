@@ -112,7 +112,9 @@ def _as_qwen35(layer, s, is_recurrent):
     layer["post_attention_norm"] = layer.pop("ffn_norm")
     if not is_recurrent:
         return layer | {"attn_q": (2 * s.heads * s.head_dim, s.hidden)}
-    n_heads, size, inner = (s.keys[f"ssm.{k}"] for k in ("time_step_rank", "state_size", "inner_size"))
+    n_heads, size, inner = (
+        s.keys[f"ssm.{k}"] for k in ("time_step_rank", "state_size", "inner_size")
+    )
     channels = 2 * s.keys["ssm.group_count"] * size + inner
     kept = {k: shape for k, shape in layer.items() if k == "attn_norm" or k[:5] != "attn_"}
     return kept | {

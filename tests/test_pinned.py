@@ -34,6 +34,15 @@ def test_caches_of_format_1_open(name, precision):
     assert_same_bits(context.decode([8]), model.run([5, 6, 7, 8]).logits)
 
 
+def test_a_cache_of_format_2_opens_with_its_edits():
+    model, edit = ember.load(PINNED / "qwen35moe.gguf"), Zero("0:beta", heads=[1], positions=[1])
+    context = model.context()
+    context.load(PINNED / "qwen35moe.cache")
+    assert_same_bits(context.decode([8]), model.run([5, 6, 7, 8], experiment=edit).logits)
+    context.truncate(2)
+    assert_same_bits(context.decode([9]), model.run([5, 6, 9], experiment=edit).logits)
+
+
 def test_an_extraction_of_schema_2_opens():
     assert validate_run(PINNED / "extraction")["sites"] == ["1:after_layer", "0:key"]
     run = Extraction(PINNED / "extraction")

@@ -99,7 +99,9 @@ class Qwen35(Family):
             return stored
         axis, first, each = places[kind]
         if stored.shape[axis] != first + n_heads * each:
-            raise EmberError(f"{name} has shape {stored.shape}, which config.json's heads do not fit")
+            raise EmberError(
+                f"{name} has shape {stored.shape}, which config.json's heads do not fit"
+            )
         order = np.arange(n_heads * each).reshape(n_keys, -1, each).swapaxes(0, 1).ravel()
         moved: NDArray[Any] = stored.take(np.concatenate([np.arange(first), first + order]), axis)
         return moved.reshape(len(moved), -1) if kind == "ssm_conv1d" else moved
@@ -110,3 +112,24 @@ class Qwen35(Family):
             return rate
         is_stored_less_one = name.endswith("norm.weight") and ".ssm_norm." not in name
         return values + 1 if is_stored_less_one else values
+
+
+class Qwen35Moe(Qwen35):
+    """transformers always divides the chosen experts' weights by their sum here."""
+
+    architecture = "qwen35moe"
+    defaults: ClassVar[Json] = Qwen35.defaults | {
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+    }
+
+    def read_keys(self) -> Keys:
+        keys = super().read_keys() | self.expert_keys("num_experts_per_tok")
+        del keys["feed_forward_length"]
+        shared = self.size("shared_expert_intermediate_size")
+        return keys | {"expert_shared_feed_forward_length": shared}

@@ -27,7 +27,8 @@ _TYPES = {
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
 _KEPT_AS_F32 = tuple(
-    f"{name}.weight" for name in ("position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
+    f"{name}.weight"
+    for name in ("position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
 )
 _VALUES_AT_ONCE = 1 << 22
 

@@ -22,6 +22,7 @@ from ember.models import (
     qwen3,
     qwen3moe,
     qwen35,
+    qwen35moe,
     smollm3,
 )
 from ember.models.config import Config
@@ -43,6 +44,7 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "olmoe": olmoe.define,
     "gpt-oss": gpt_oss.define,
     "qwen35": qwen35.define,
+    "qwen35moe": qwen35moe.define,
     "gemma2": gemma2.define,
     "gemma3": gemma3.define,
     "gemma4": gemma4.define,

@@ -25,11 +25,13 @@ def qkv(b: Builder, c: Config, layer: int, x: Value, head_dim: int) -> list[Valu
     return [project(b, c, layer, x, head_dim, name) for name in ("attn_q", "attn_k", "attn_v")]
 
 
-def gated_mlp(b: Builder, x: Value, width: int, activation: Callable[[Value], Value]) -> Value:
-    gate, up = b.linear("ffn_gate", x, width), b.linear("ffn_up", x, width)
+def gated_mlp(
+    b: Builder, x: Value, width: int, activation: Callable[[Value], Value], suffix: str = ""
+) -> Value:
+    gate, up = b.linear(f"ffn_gate{suffix}", x, width), b.linear(f"ffn_up{suffix}", x, width)
     gate = b.site("pre_activation", gate)
     neurons = b.site("neurons", b.multiply(activation(gate), up))
-    return b.linear("ffn_down", neurons, x.width)
+    return b.linear(f"ffn_down{suffix}", neurons, x.width)
 
 
 def swiglu(b: Builder, c: Config, layer: int, x: Value) -> Value:

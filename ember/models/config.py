@@ -19,7 +19,8 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
-_IMPLEMENTED |= {(name, "expert_count") for name in ("qwen3moe", "olmoe", "gemma4", "gpt-oss")}
+_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
+_IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
 # or describe an encoder.
 _INERT = (

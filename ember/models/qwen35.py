@@ -1,9 +1,8 @@
 """Qwen3.5, 3.6 and 3.8: most layers are gated delta nets, and the others have gated attention."""
 
 import math
-from collections.abc import Callable
 
-from ember.models.blocks import gated_mlp, unembed
+from ember.models.blocks import Mlp, swiglu, unembed
 from ember.models.config import Config
 from ember.models.delta_net import delta_net
 from ember.plan.builder import Builder
@@ -31,10 +30,6 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
     return b.linear("attn_output", heads, c.hidden_size)
 
 
-def swiglu(b: Builder, c: Config, layer: int, x: Value) -> Value:
-    return gated_mlp(b, x, c.ffn_size(layer), b.silu)
-
-
 def recurrent_layers(c: Config) -> list[bool]:
     interval, key = c.keys.integer("full_attention_interval", 4), "attention.recurrent_layers"
     if key in c.keys:
@@ -42,9 +37,7 @@ def recurrent_layers(c: Config) -> list[bool]:
     return [(layer + 1) % interval != 0 for layer in range(c.n_layers)]
 
 
-def define(
-    model: Builder, c: Config, mlp: Callable[[Builder, Config, int, Value], Value] = swiglu
-) -> Value:
+def define(model: Builder, c: Config, mlp: Mlp = swiglu) -> Value:
     model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # They draft tokens.
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
     # The sections share RoPE's pairs among time, height and width, which are equal in a text.

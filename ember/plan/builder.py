@@ -10,7 +10,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.tensors import Tensor
+from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan.ops import elementwise
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
 from ember.plan.ops.columns import Columns, PickHeads
@@ -182,6 +182,18 @@ class Builder:
     def linear(self, name: str, x: Value, width: int) -> Value:
         """Includes the bias, if the file has one."""
         return self.stacked_linear(name, x, width, 1)[0]
+
+    def dot(self, name: str, x: Value) -> Value:
+        """One number for each row. The weight is a vector, or a matrix of one row."""
+        weight = self._tensor(name, (1, x.width)[-len(self.shape(name)) :])
+        row = replace(weight, shape=(1, x.width), data=weight.data.reshape(1, -1))
+        return self.record(Linear((x,), flat(1), row, None), name)
+
+    def repeat(self, x: Value, width: int) -> Value:
+        """A row's one number, `width` times: a matmul by ones, whose gradient is then the sum."""
+        ones = np.ones((width, 1), np.float32)
+        weight = Tensor("ones", TENSOR_TYPES[0], ones.shape, ones.view(np.uint8))
+        return self.record(Linear((x,), flat(width), weight, None), "repeat")
 
     def stacked_linear(self, name: str, x: Value, width: int, count: int) -> list[Value]:
         """Several projections of one width that are stored as one matrix."""

@@ -105,6 +105,7 @@ def score_maps(scores: dict[str, Cells], target: Target) -> Figure:
         row = figure.subplots(1, len(scores), sharey=True)
         for axes, (title, cells) in zip(row, scores.items(), strict=True):
             image = axes.imshow(cells, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+            axes.set_facecolor("0.75")  # Where there is no value.
             _label(axes.xaxis, list(map(str, range(n_heads))))
             _label(axes.yaxis, list(map(str, range(n_layers))))
             axes.set(xlabel="head", title=title)

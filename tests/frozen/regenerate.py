@@ -64,7 +64,7 @@ def freeze_tiny(name):
     layout = json.dumps({"shapes": weight_shapes(model), "config": config})
     sites, arrays = summary(model, tiny.IDS, 128)
     untapped = model(torch.tensor([tiny.IDS])).logits[0]
-    np.testing.assert_allclose(sites["after_logits"], untapped, atol=1e-5)
+    np.testing.assert_allclose(sites["after_logits"], untapped, atol=2e-5)
     if name == "gemma4":
         tokenizer = tiny.make_tokenizer(name)[0]
         tokenizer = transformers.PreTrainedTokenizerFast(

@@ -40,7 +40,10 @@ def _modules(config, layer):
         inputs["pre_activation"] = mlp.activation_fn
     if getattr(config, "use_parallel_residual", False):
         del inputs["mid_layer"]
-    if hasattr(mlp, "experts"):
+    if hasattr(mlp, "shared_expert"):
+        inputs["neurons"] = mlp.shared_expert.down_proj
+        outputs["pre_activation"] = mlp.shared_expert.gate_proj
+    elif hasattr(mlp, "experts"):
         del inputs["neurons"], outputs["pre_activation"]
     if hasattr(layer, "experts"):
         del outputs["mlp_input"]
@@ -80,6 +83,8 @@ class Taps:
         assert self._edits.keys() <= self.values.keys()
 
     def _tap(self, site, batch):
+        if batch.ndim == 2:  # A shared expert gets rows without the axis of the batch.
+            return self._tap(site, batch[None])[0]
         value = self._edits[site](batch[0]) if site in self._edits else batch[0]
         self.values[site] = value.detach().numpy().copy()
         self.zeros[site] = torch.zeros(value.shape, requires_grad=True)
@@ -123,7 +128,7 @@ class Taps:
             yield
 
     def _in_qwen35(self, model, source):
-        """Taps the inputs of transformers' own delta rule, and each layer's heads after the gate."""
+        """Taps the inputs of transformers' own delta rule, and the heads after their gates."""
         rule, config, recurrent = source.torch_chunk_gated_delta_rule, self._config, []
 
         def spy(query, key, value, g, beta, **options):
@@ -132,7 +137,8 @@ class Taps:
             key = self._tap(f"{i}:key", source.l2norm(key))
             value = self._tap(f"{i}:value", value)
             beta = self._tap(f"{i}:beta", beta[..., None])[..., 0]
-            g = self._tap(f"{i}:decay", g.exp()[..., None])[..., 0].log()
+            decay = self._tap(f"{i}:decay", g.exp()[..., None])[..., 0]
+            g = g + (decay.log() - g.exp().log())  # Without an edit, g keeps its bits.
             return rule(query, key, value, g, beta, **options | {"use_qk_l2norm_in_kernel": False})
 
         def at_heads(i, size):

@@ -40,6 +40,12 @@ def test_merged_matrices_give_the_same_bits(model, tmp_path):
     assert_same_model(rewrite(model.path, tmp_path / "m.gguf", tensors=tensors), model)
 
 
+def test_the_shared_experts_gate_may_be_a_vector(tiny_file, tmp_path):
+    model, name = ember.load(tiny_file("qwen35moe")), "blk.0.ffn_gate_inp_shexp.weight"
+    [vector] = model.weights[name]
+    assert_same_model(rewrite(model.path, tmp_path / "m.gguf", tensors={name: vector}), model)
+
+
 @pytest.mark.parametrize(
     "kinds",
     [
@@ -87,9 +93,9 @@ def test_a_published_checkpoint_loses_its_vision_tower_and_draft_layer(model, tm
 
 def test_a_site_that_a_layer_lacks_is_an_error_that_says_why(model):
     assert model.expand_sites(["*:pattern", "*:decay"]) == ["0:decay", "1:pattern", "2:decay"]
-    with pytest.raises(ember.EmberError, match="only layers 1 have .* a recurrent layer reads a"):
+    with pytest.raises(ember.EmberError, match=r"only layers 1 have .* a recurrent layer reads a"):
         research.attention_patterns(model, IDS, [0])
-    with pytest.raises(ember.EmberError, match="only layers 0, 2 have .* no recurrent state"):
+    with pytest.raises(ember.EmberError, match=r"only layers 0, 2 have .* no recurrent state"):
         model.run(IDS, experiment=Zero("1:beta"))
     with pytest.raises(ember.EmberError, match="also reads other positions"):
         model.piece("0:attention_input", "0:query")

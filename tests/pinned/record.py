@@ -70,3 +70,11 @@ for name in ("gptneox", "gemma2", "mistral3", "phi3"):
 forced = Replace("1:expert_weights", 0.25, neurons=[0, 2, 3, 6], positions=[4, 70])
 for name in ("qwen3moe", "olmoe", "gpt_oss"):
     record(name, ember.load(HERE / f"{name}.gguf"), forced if name == "qwen3moe" else None)
+
+# Recurrent layers: heads that fit no vector; reordered heads and a shared expert.
+for name in ("qwen35", "qwen35moe"):
+    record(name, model := ember.load(HERE / f"{name}.gguf"))
+if not (path := HERE / "qwen35moe.cache").exists():
+    context = model.context()
+    context.decode([5, 6, 7], experiment=Zero("0:beta", heads=[1], positions=[1]))
+    context.save(path)

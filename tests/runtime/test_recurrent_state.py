@@ -14,7 +14,15 @@ from ember.experiments import Scale, Zero
 from ember.runtime import passes, variants
 
 # Layers 0 and 2 are recurrent.
-EDITED = ["0:key", "0:decay", "0:after_layer", "1:pattern", "1:value", "2:beta", "2:attention_input"]
+EDITED = [
+    "0:key",
+    "0:decay",
+    "0:after_layer",
+    "1:pattern",
+    "1:value",
+    "2:beta",
+    "2:attention_input",
+]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +103,7 @@ class Mirror:
         def stop(event, values):
             raise KeyboardInterrupt
 
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             if self.rng.random() < 0.5:
                 self.decode(rows, [Zero("0:value"), ember.hook("2:heads", stop)])
             patch.setattr(NativeSession, "begin", interrupted)
@@ -162,7 +170,9 @@ def test_wrong_guesses_leave_no_trace(model, n_rows):
 def test_a_shared_prefix_is_read_once(model, n_rows):
     prompts = [[*IDS, token, 3] for token in range(5)] + [IDS, IDS[:30]]
     runs = model.run_batch(prompts, ["2:heads"])
-    assert sum(n_rows) == 69 + 5 * 3 + 2  # A row that gets logits is not shared with one that does not.
+    assert (
+        sum(n_rows) == 69 + 5 * 3 + 2
+    )  # A row that gets logits is not shared with one that does not.
     for prompt, run, done in zip(prompts, runs, model.complete_batch(prompts, 3), strict=True):
         alone = model.run(prompt, ["2:heads"])
         assert_same_bits(run.logits, alone.logits)

@@ -231,6 +231,18 @@ VARIANTS = {
         "linear_conv_kernel_dim": 3,
         "tie_word_embeddings": True,
     },
+    "qwen35moe": _BLOCKS
+    | _DELTA
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "full_attention_interval": 2,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 19,
+    },
     "qwen3_yarn": _AWKWARD
     | {
         "model_type": "qwen3",

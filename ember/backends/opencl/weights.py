@@ -65,7 +65,7 @@ def device_matrices(plan: Plan) -> list[Tensor]:
     return matrices_of(op for op in plan.ops if op.on_device)
 
 
-def _vectors_of(op: Op) -> list[NDArray[np.floating]]:
+def _vectors_of(op: Op) -> list[NDArray[np.number]]:
     if isinstance(op, AtSite | Given):
         return []
     kernel = op.kernel()
@@ -92,7 +92,7 @@ class DeviceWeights:
             device.write([Transfer(np.concatenate(list(vectors.values())), self.vectors)])
         plan.require_unchanged_file()
 
-    def place_of(self, vector: NDArray[np.floating] | None) -> int:
+    def place_of(self, vector: NDArray[np.number] | None) -> int:
         """In `vectors`, or -1."""
         return -1 if vector is None else self._places[id(vector)]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -70,6 +70,9 @@ class PickHeads(Op):
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         return self._undone(self.out)._picked(direction)
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        return "pick_heads", "Other"
 
     def kernel(self) -> Kernel:
         return Kernel("pick_heads", weight=self.heads, group=self.head_dim)
