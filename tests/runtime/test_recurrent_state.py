@@ -93,7 +93,7 @@ class Mirror:
     def fail(self):
         """After some passes have ended, or in the middle of one."""
         rows, passes_left = self.new_rows(), iter(range(self.rng.integers(3)))
-        begin = NativeSession.begin
+        begin = (session := self.context._session).begin
 
         def interrupted(*arguments):
             if next(passes_left, None) is None:
@@ -106,7 +106,7 @@ class Mirror:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             if self.rng.random() < 0.5:
                 self.decode(rows, [Zero("0:value"), ember.hook("2:heads", stop)])
-            patch.setattr(NativeSession, "begin", interrupted)
+            patch.setattr(session, "begin", interrupted)
             self.decode({number: items + IDS for number, items in rows.items()}, None)
 
     def fork(self):
@@ -140,6 +140,7 @@ def test_random_histories(model, tmp_path, monkeypatch, seed):
         assert lengths == {number: len(held) for number, held in mirror.held.items()}
 
 
+@pytest.mark.cpu_only
 def test_going_back_replays_little_and_keeps_few_states(model, monkeypatch, n_rows):
     monkeypatch.setattr(snapshots, "_LEAST_GAP", 4)
     context, ids = model.context(), 4 * IDS
@@ -156,6 +157,7 @@ def test_going_back_replays_little_and_keeps_few_states(model, monkeypatch, n_ro
         assert_same_bits(logits, model.run([*ids[:-back], 5]).logits)
 
 
+@pytest.mark.cpu_only
 def test_wrong_guesses_leave_no_trace(model, n_rows):
     prompt = 3 * [*IDS[:4], 7, *IDS[:4], 9]
     options = {"max_tokens": 60, "logprobs": 2}
@@ -167,6 +169,7 @@ def test_wrong_guesses_leave_no_trace(model, n_rows):
     assert (guessed.tokens, guessed.top_logprobs) == (plain.tokens, plain.top_logprobs)
 
 
+@pytest.mark.cpu_only
 def test_a_shared_prefix_is_read_once(model, n_rows):
     prompts = [[*IDS, token, 3] for token in range(5)] + [IDS, IDS[:30]]
     runs = model.run_batch(prompts, ["2:heads"])
@@ -207,6 +210,7 @@ def test_a_saved_state_is_of_format_2_and_is_checked(model, tmp_path):
             model.context().load(path)
 
 
+@pytest.mark.cpu_only
 def test_states_count_in_the_memory_check(model, monkeypatch):
     """A page of the one cache takes 16 kB, and a sequence's states 28 kB."""
     monkeypatch.setattr(capacity, "_UNCHECKED_BYTES", 0)
