@@ -28,6 +28,7 @@ _PART_OUTPUTS = [
     "*:after_layer",
     *LOGIT_STAGES,
 ]
+_NEAR_ROUTING = 0.01
 _PART_NAMES = {
     "before_layer": "embedding",
     "after_attention": "layer {} attention",
@@ -84,26 +85,35 @@ def compare(
     prompt: Prompt,
     sites: Iterable[str] | None = None,
     attribute: bool = False,
+    same_routing: bool = False,
 ) -> Comparison:
     """Compare at `sites`, or at all of them. Text is tokenized by the reference.
 
     `attribute` also fills `parts`, at the cost of one more run for each part that differs.
+
+    In a mixture of experts, rounding alone can swap two experts that are nearly tied. With
+    `same_routing`, the reference takes the other's router logits where they are within 1% of its
+    own. The figures for `router` are still those of its own.
     """
     require_model(reference, "reference")
     require_model(other, "other")
-    attribute = flag("attribute", attribute)
+    attribute, same_routing = flag("attribute", attribute), flag("same_routing", same_routing)
     _require_same_shape(reference, other)
     tokens = reference.encode(prompt)
     if isinstance(prompt, str) and other.detokenize(tokens) != reference.detokenize(tokens):
         raise EmberError("the two models have different vocabularies: the same ids are other text")
     named = reference.sites if sites is None else sites
     wanted: list[Any] = list(named) if is_many(named) else [named]
-    expected, actual = (model.run(tokens, wanted, logits="all") for model in (reference, other))
+    routers = [site for site in other.sites if same_routing and site.stage == "router"]
+    actual = other.run(tokens, [*wanted, *routers], logits="all")
+    follow = _FollowRouting({site: actual[site] for site in routers})
+    expected = reference.run(tokens, wanted, logits="all", experiment=follow if routers else None)
     kl = _kl_by_row(expected.logits, actual.logits)
     return Comparison(
         tokens=tokens,
         sites=[
-            _difference(site, values, actual[site]) for site, values in expected.captures.items()
+            _difference(site, follow.replaced.get(site, values), actual[site])
+            for site, values in expected.captures.items()
         ],
         kl=kl,
         mean_kl=math.fsum(kl) / len(kl),
@@ -176,6 +186,16 @@ class _Overwrite(Experiment):
     def on_site(self, event: Event, values: Floats) -> None:
         self.replaced[event.site] = values.copy()
         values[...] = self._values[event.site][-len(values) :]
+
+
+class _FollowRouting(_Overwrite):
+    """Leaves the rows that are far from the given ones, so that a router that is wrong shows."""
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        self.replaced[event.site] = values.copy()
+        for own, given in zip(values, self._values[event.site], strict=True):
+            if _relative_error(own, given) < _NEAR_ROUTING:
+                own[...] = given
 
 
 def _fed(model: Model, tokens: list[int], values: dict[Site, Floats]) -> dict[Site, Floats]:

@@ -72,7 +72,8 @@ def run_checks(model: Model) -> Iterator[Check]:
     ids = ids[: min(24, model.info.context_length)]
     yield from _same_bits(model, ids)
     yield from _hooks_off(model, ids)
-    result = compare(_on(ReferenceBackend(parts_of(model).backend.plan), model), model, ids)
+    reference = _on(ReferenceBackend(parts_of(model).backend.plan), model)
+    result = compare(reference, model, ids, same_routing=True)
     broken = [site.site for site in result.sites if site.first_non_finite]
     yield Check(
         "values are finite", not broken, f"not from {broken[0]} on" if broken else "at every site"

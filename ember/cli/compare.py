@@ -100,10 +100,13 @@ def main(argv: list[str]) -> None:
     ]
     check_outputs([args.json], inputs=[model.path for model in models])
     attribute = args.two_files and not args.no_attribution
-    result = compare(models[0], models[1], prompt, args.sites, attribute)
+    same_file = _is_same_file(*models)
+    same_routing = same_file and len(set(args.precisions)) == 1
+    result = compare(models[0], models[1], prompt, args.sites, attribute, same_routing)
+    if same_routing and any(site.stage == "router" for site in models[0].sites):
+        note("where two experts are nearly tied, the first side follows the second's choice")
     if args.prompt is _PROMPT:
         note(f"no --prompt given, so using {_PROMPT!r}")
-    same_file = _is_same_file(*models)
     if args.tolerance is None and same_file:
         args.tolerance = _SAME_FILE_TOLERANCE
     failure = _failure(result, args.tolerance, args.site_tolerance)

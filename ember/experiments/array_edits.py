@@ -70,8 +70,8 @@ class _ArrayEdit(UniformEdit):
         return array
 
     def _check_values(self, array: Floats) -> None:
-        # Minus infinity is how a token, or a key, is banned.
-        bans = np.isneginf(array) & (self.site.stage in ("after_logits", "scores"))
+        # Minus infinity is how a token, a key or an expert is banned.
+        bans = np.isneginf(array) & (self.site.stage in ("after_logits", "scores", "router"))
         if not (np.isfinite(array) | bans).all():
             self._doubt("values that are not finite, which will spoil everything after them")
 

@@ -108,6 +108,7 @@ class Cells(Variants):
         names = (f"{layer}:{STAGES[over]}" for layer in self.layers)
         self.sites = [Site(name) for name in names if name in model.sites]
         if not self.sites:
+            model.expand_sites([f"*:{STAGES[over]}"])  # If no layer has the stage, this says why.
             raise EmberError(f"layers {self.layers} have no {over} of their own")
         self._lengths = list(map(len, prompts))
         if self._by_position and positions is None:

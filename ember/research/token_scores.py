@@ -139,6 +139,8 @@ def integrated_gradients(
         abs(value - at_start), np.abs(scores).max()
     ):
         advice = "give more steps" if others else "give a prompt as the baseline, or more steps"
+        if any(site.stage == "router" for site in model.sites):
+            advice += ". If the gap stays, it is from experts that swap, which no gradient shows"
         warn(
             f"the scores add up to {scores.sum():.4g}, but the metric changes by "
             f"{value - at_start:.4g} from the baseline: {advice}"

@@ -19,7 +19,7 @@ def failed(cli, path):
     return names
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "gemma4"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "gemma4", "qwen3moe"])
 def test_sound_models_pass(cli, tiny_file, name):
     assert failed(cli, tiny_file(name)) == []
 

@@ -56,7 +56,7 @@ def test_banning_an_expert_reroutes_and_zeroing_it_does_not(model):
 
     zeroed = model.run(IDS, [site], experiment=Zero(site, neurons=[2]))[site]
     assert_same_bits(zeroed, plain * np.float32(np.arange(7) != 2))
-    banned = model.run(IDS, [site], experiment=Replace("0:router", -1e4, neurons=[2]))[site]
+    banned = model.run(IDS, [site], experiment=Replace("0:router", -np.inf, neurons=[2]))[site]
     assert not banned[:, 2].any()
     assert ((banned > 0).sum(axis=1) == 3).all()
     np.testing.assert_allclose(banned.sum(axis=1), 1, rtol=1e-6)
@@ -108,6 +108,24 @@ def test_a_sweep_over_experts_has_the_bits_of_separate_runs(model):
 def test_the_experts_have_no_site_of_neurons(model, site):
     with pytest.raises(ember.EmberError, match="each token uses other experts' neurons"):
         model.run(IDS, [site])
+    with pytest.raises(ember.EmberError, match="each token uses other experts' neurons"):
+        research.ablation_sweep(model, IDS, over="neurons", metric=METRIC)
+
+
+def test_a_comparison_can_pass_over_near_ties_but_not_a_wrong_router(model, tmp_path):
+    name = "blk.0.ffn_gate_inp.weight"
+    tied = np.repeat(model.weights[name][:1], 7, axis=0)
+    first, second, wrong = (
+        ember.load(rewrite(model.path, tmp_path / f"{i}.gguf", tensors={name: router}))
+        for i, router in enumerate(
+            [tied, tied * np.float32(1 + 1e-4 * np.arange(7))[:, None], model.weights[name]]
+        )
+    )
+    assert research.compare(first, second, IDS).mean_kl > 1e-3
+    held = research.compare(first, second, IDS, ["0:router"], same_routing=True)
+    assert held.mean_kl == 0
+    assert 1e-4 < held.sites[0].relative_error < 1e-3
+    assert research.compare(first, wrong, IDS, same_routing=True).mean_kl > 1e-3
 
 
 def test_a_trace_names_the_steps_and_counts_the_chosen_experts(model):
