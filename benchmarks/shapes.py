@@ -210,6 +210,9 @@ def _write(path, s, mix):
             writer.write_tensor_data(np.full(shape, 0.06 if small else 1, np.float32))
         else:
             n_rows, width = math.prod(shape[:-1]), shape[-1]
-            rows = random_matrix(rng, kind, min(n_rows, 4096), width, width**-0.5)
+            # With small embeddings, random attention makes all tokens alike, and they would share
+            # 20 of the 64 experts. Real mixtures are trained to use all of them.
+            rms = 8 if name == "token_embd" and "expert_count" in s.keys else width**-0.5
+            rows = random_matrix(rng, kind, min(n_rows, 4096), width, rms)
             writer.write_tensor_data(np.resize(rows, (n_rows, rows.shape[1])))
     writer.close()

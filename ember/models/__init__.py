@@ -62,6 +62,8 @@ def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     file = in_standard_form(file)
     config = Config(file, architecture, long_rope)
     builder = Builder(file, config.info)
+    for stage in ("router", "expert_weights"):  # The reason is given only if no layer has the site.
+        builder.no_site(stage, "this model is not a mixture of experts")
     plan = builder.finish(FAMILIES[architecture](builder, config))
     config.warn_of_unread_keys()
     return replace(plan, long_rope=long_rope)

@@ -112,6 +112,11 @@ def test_the_experts_have_no_site_of_neurons(model, site):
         research.ablation_sweep(model, IDS, over="neurons", metric=METRIC)
 
 
+def test_a_dense_model_says_that_it_has_no_experts(tiny_file):
+    with pytest.raises(ember.EmberError, match="not a mixture of experts"):
+        research.ablation_sweep(ember.load(tiny_file()), IDS, over="experts", metric=METRIC)
+
+
 def test_a_comparison_can_pass_over_near_ties_but_not_a_wrong_router(model, tmp_path):
     name = "blk.0.ffn_gate_inp.weight"
     tied = np.repeat(model.weights[name][:1], 7, axis=0)
