@@ -103,7 +103,7 @@ def _collect(
 
 
 def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, ExpertTensor]:
-    """By GGUF name. Gate and up are kept apart, which every version of llama.cpp can read."""
+    """By GGUF name. Gate and up are kept apart, which llama.cpp reads in every family."""
     if "expert_count" not in family.keys:
         return {}
     layers = range(family.size("num_hidden_layers"))
