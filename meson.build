@@ -40,7 +40,7 @@ py.extension_module(
   include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
-foreach name : ['_launch', '_strings', '_summary']
+foreach name : ['_features', '_launch', '_strings', '_summary']
   py.extension_module(
     name, 'ember' / name + '.pyx',
     dependencies: libm, subdir: 'ember', install: true,
@@ -67,7 +67,7 @@ py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/extras.py',
   'ember/harness.py', 'ember/levels.py', 'ember/row_tokens.py', 'ember/version.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
-  'ember/_kernels.pyi', 'ember/_launch.pyi',
+  'ember/_kernels.pyi', 'ember/_launch.pyi', 'ember/_features.pyi',
   subdir: 'ember',
 )
 # The GPU's kernels are compiled from source when they are first used.

@@ -14,13 +14,14 @@ from ember.experiments.edits import Edit
 ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
-    _cpu _kernels _launch _strings _summary version row_tokens errors extras levels formats text
-    media plan models convert provenance backends experiments runtime api __init__ audit research
-    harness cli __main__
+    _cpu _features _kernels _launch _strings _summary version row_tokens errors extras levels
+    formats text media plan models convert provenance backends experiments runtime api __init__
+    audit research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "models": {"errors", "formats", "plan"},
-    "backends": {"_cpu", "_kernels", "_launch", "errors", "extras", "levels", "formats", "plan"},
+    "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
+    | {"formats", "plan"},
     "experiments": {"_summary", "errors", "formats", "plan"},
 }
 EXPORTS = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,9 +20,11 @@ from ember.errors import EmberError, one_of, whole_number
 from ember.extras import require
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.mapped_file import Stamp
+from ember.formats.sae.sae import SAE, SAEHandle
 from ember.levels import choose_level
 from ember.models import build_plan
 from ember.plan.plan import Plan
+from ember.plan.transforms.splice import spliced
 from ember.provenance.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
 
@@ -106,6 +109,22 @@ class LoadedModel:
     backend: Backend
     projector: Projector | None
     reader: PromptReader
+    #: What was spliced in, by layer, and the backend from before that.
+    saes: tuple[SAE, ...] = ()
+    plain_backend: Backend | None = None
+
+    def with_sae(self, sae: SAE) -> LoadedModel:
+        return replace(
+            self,
+            backend=self.backend.extended(spliced(self.backend.plan, sae)),
+            reader=copy.copy(self.reader),
+            saes=tuple(sorted((*self.saes, sae), key=lambda each: each.layer)),
+            plain_backend=self.plain_backend or self.backend,
+        )
+
+    def without_saes(self) -> LoadedModel:
+        backend, reader = self.plain_backend or self.backend, copy.copy(self.reader)
+        return replace(self, backend=backend, reader=reader, saes=(), plain_backend=None)
 
     @property
     def identities(self) -> list[ModelIdentity]:
@@ -113,7 +132,8 @@ class LoadedModel:
 
     def handle(self) -> ModelHandle:
         files = (_File(each.path, each.stamps, each.sha256) for each in self.identities)
-        return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files))
+        saes = tuple(sae.handle() for sae in self.saes)
+        return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files), saes)
 
 
 def open_model(
@@ -142,6 +162,7 @@ class ModelHandle(NamedTuple):
     arithmetic_version: int
     options: BackendOptions
     files: tuple[_File, ...]  # The model, and any projector.
+    saes: tuple[SAEHandle, ...] = ()
 
     def open(self, who: str) -> LoadedModel:
         if self.arithmetic_version != ARITHMETIC_VERSION:
@@ -163,4 +184,6 @@ class ModelHandle(NamedTuple):
                     f"{who} has another model at {found.path}: its SHA-256 is {found.sha256}, "
                     f"not {expected.sha256}"
                 )
+        for sae in self.saes:
+            loaded = loaded.with_sae(sae.open(who))
         return loaded

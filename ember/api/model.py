@@ -22,15 +22,17 @@ from ember.api.results import Completion, Run, Score, VariantRun
 from ember.api.running import Positions, positions_for_each, run_prompts, run_variants
 from ember.api.scoring import Scored, score_text, score_texts
 from ember.backends.protocol import Precision
-from ember.errors import EmberError, check_ids, flag, optional_flag, require_instance
+from ember.errors import EmberError, check_ids, flag, optional_flag, require_instance, warn
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
+from ember.formats.sae.sae import SAE
 from ember.formats.weights import Weights
 from ember.media.medium import Medium
 from ember.plan.direct_path import DirectPath
 from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
+from ember.plan.transforms.splice_points import doubts_about
 from ember.plan.values import Floats
 from ember.provenance.trace import Trace
 from ember.row_tokens import shared_length
@@ -152,7 +154,30 @@ class Model:
 
     def direct_path(self, start: str, end: str) -> DirectPath:
         """The linear way from one site to a later one, to carry a direction back along."""
-        return DirectPath(self._plan, self._one_site(start), self._one_site(end))
+        sites, plain = (self._one_site(start), self._one_site(end)), self.unspliced()._plan
+        return DirectPath(plain if plain.at.keys() >= set(sites) else self._plan, *sites)
+
+    # Sparse autoencoders
+
+    def splice(self, sae: SAE) -> Model:
+        """This model with an SAE in it, and the sites `L:features` and `L:reconstruction_error`.
+
+        Both models share the weights, and have the same bits until one of those sites is edited.
+        """
+        require_instance("sae", sae, SAE, "what research.SAE.load returns")
+        loaded = self._parts.with_sae(sae)
+        for doubt in doubts_about(self._plan, sae):
+            warn(doubt)
+        return Model(loaded)
+
+    @property
+    def saes(self) -> tuple[SAE, ...]:
+        """Those that were spliced in, by layer."""
+        return self._parts.saes
+
+    def unspliced(self) -> Model:
+        """This model without its SAEs."""
+        return Model(self._parts.without_saes())
 
     # Text
 

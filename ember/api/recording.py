@@ -40,6 +40,7 @@ def describe_setting(model: LoadedModel) -> Json:
         "runtime": describe_runtime(model.backend),
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
+        **({"saes": [sae.describe() for sae in model.saes]} if model.saes else {}),
     }
 
 

@@ -75,6 +75,9 @@ class Backend(Protocol):
     def for_plan(self, plan: Plan) -> "Backend":
         """A backend with the same settings for a plan with other weights, on the CPU."""
 
+    def extended(self, plan: Plan) -> "Backend":
+        """For this backend's plan with more ops on the host. Every copy of a weight is shared."""
+
     def describe(self) -> Json:
         """For manifests: `cpu_level`, `threads`, and the `device` if there is one."""
 

@@ -76,6 +76,8 @@ class ReferenceBackend:
     def for_plan(self, plan: Plan) -> ReferenceBackend:
         return ReferenceBackend(plan)
 
+    extended = for_plan
+
     def describe(self) -> Json:
         return {"cpu_level": None, "threads": 1}
 

@@ -99,27 +99,32 @@ def without_sites(plan: Plan, request: Request) -> tuple[list[Op], Value]:
     """The ops and the output, with a site's value stored where its input is.
 
     A site that nobody listens at disappears. Any other becomes a Look, which works in place. A tap
-    at a site where the pass also stops reads what the stop left.
+    at a site where the pass also stops reads what the stop left. An op that would only add
+    the change at a site where nobody stops disappears too.
     """
     last_reader = {x: op for op in plan.ops for x in op.inputs if x is not plan.output}
     stored_as: dict[Value, Value] = {}
     read_later: set[Value] = set()  # Sites' values whose memory holds an earlier value still.
+    zeros: set[Value] = set()
     ops: list[Op] = []
     for op in plan.ops:
-        if not isinstance(op, AtSite):
+        site = op.site if isinstance(op, AtSite) else None
+        if site is None and not op.is_its_first_input(zeros):
             ops.append(op.reading(stored_as))
+            if ops[-1].is_zero(zeros):
+                zeros.add(op.out)
             continue
-        [before] = op.inputs
+        before = op.inputs[0]
         x = stored_as.get(before, before)
         if last_reader.get(before) is not op or before in read_later:
-            if op.site in request.stops:
+            if site in request.stops:
                 assert not x.by_key, "there is no kernel that copies scores or a pattern"
                 ops.append(Columns((x,), like(x), 0, layer=op.layer, on_device=op.on_device))
                 x = ops[-1].out
             else:
                 read_later.add(op.out)
         stored_as[op.out] = x
-        ops += _looks(op, x, request)
+        ops += _looks(op, x, request) if isinstance(op, AtSite) else ()
     return ops, stored_as.get(plan.output, plan.output)
 
 

@@ -1,4 +1,4 @@
-"""A GGUF file's bytes, mapped, with a check that they are still the same."""
+"""A file's bytes, mapped, with a check that they are still the same."""
 
 import mmap
 import os
@@ -19,7 +19,7 @@ class Stamp(NamedTuple):
 class MappedFile:
     """The mapping lives as long as any array that points into it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_gguf: bool = True) -> None:
         self.path = path
         try:
             # Without O_NONBLOCK, opening a named pipe waits for a writer.
@@ -28,7 +28,7 @@ class MappedFile:
             if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
                 raise EmberError(f"{path} is not a regular file, so it cannot be mapped")
             self.stamp = self._stamp_now()
-            if not (start := os.read(self._descriptor, 64)).startswith(b"GGUF"):
+            if is_gguf and not (start := os.read(self._descriptor, 64)).startswith(b"GGUF"):
                 raise EmberError(f"{path} is not a GGUF file: {_what_starts_with(start)}")
             self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.mapped_file import MappedFile
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.sites import EMBEDDING, Site
@@ -43,6 +44,8 @@ class Plan:
     encoder_sites: tuple[Site, ...] = ()
     #: The file that the weights lie in.
     file: GGUFFile | None = None
+    #: Those that hold the weights of what was spliced in.
+    other_files: tuple[MappedFile, ...] = ()
 
     _derived: dict[Hashable, Plan] = field(default_factory=dict, init=False, repr=False)
 
@@ -57,6 +60,8 @@ class Plan:
     def require_unchanged_file(self) -> None:
         if self.file is not None:
             self.file.require_unchanged()
+        for file in self.other_files:
+            file.require_unchanged()
 
     @cached_property
     def at(self) -> dict[Site, AtSite]:

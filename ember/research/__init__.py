@@ -2,6 +2,7 @@
 
 from ember.audit.comparison import Comparison, compare
 from ember.audit.replay import Replay, replay
+from ember.formats.sae.sae import SAE
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
 from ember.research.extraction.directory import Extraction, validate_run
@@ -21,6 +22,7 @@ from ember.research.steering import ControlVector, steering_vector, strength_swe
 from ember.research.sweeps import Sweep, sweep
 
 __all__ = [
+    "SAE",
     "AblationSweep",
     "Attribution",
     "Comparison",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from ember.backends.cpu.program import CpuSettings, NativePass, Program, runs_on
 from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
 from ember.formats.json_files import Json
-from ember.plan.ops.linear import matrices_of
+from ember.plan.ops.linear import Linear, matrices_of
+from ember.plan.ops.product import Product
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on
 from ember.plan.values import Rows
@@ -30,7 +32,7 @@ class NativeBackend:
     name = "native"
 
     def __init__(self, plan: Plan, settings: CpuSettings) -> None:
-        self.plan, self.settings, self.precision = plan, settings, settings.precision
+        self.settings, self.precision = settings, settings.precision
         kernels, dtype = settings.kernels, np.dtype(np.float16 if settings.fast else np.float32)
         caches = caches_on(plan, device=False)
         sizes = [kernels.page_values(c.n_kv_heads, c.head_dim) * dtype.itemsize for c in caches]
@@ -38,10 +40,15 @@ class NativeBackend:
         offsets = dict(zip(caches, starts, strict=True))
         self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
         matrices = matrices_of(filter(runs_on_cpu, plan.ops))
-        copies = packed_copies(matrices) if settings.packed else {}
-        self.program = lru_cache(maxsize=128)(partial(Program, settings, self.pages, copies))
-        longest_row = max((matrix.data.shape[1] for matrix in matrices_of(plan.ops)), default=0)
-        self._matmul_scratch = kernels.matmul_scratch(longest_row)
+        self._copies = packed_copies(matrices) if settings.packed else {}
+        self._adopt(plan)
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan, compiler = plan, partial(Program, self.settings, self.pages, self._copies)
+        self.program = lru_cache(maxsize=128)(compiler)
+        matrices = (op.weight for op in plan.ops if isinstance(op, Linear | Product))
+        longest_row = max((matrix.data.shape[1] for matrix in matrices), default=0)
+        self._matmul_scratch = self.settings.kernels.matmul_scratch(longest_row)
         self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)
 
@@ -54,6 +61,11 @@ class NativeBackend:
 
     def for_plan(self, plan: Plan) -> NativeBackend:
         return NativeBackend(plan, self.settings)
+
+    def extended(self, plan: Plan) -> Self:
+        twin = copy.copy(self)
+        twin._adopt(plan)
+        return twin
 
     def describe(self) -> Json:
         return {"cpu_level": self.settings.kernels.level, "threads": self.settings.threads}

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ember import _cpu
+from ember import _cpu, _features
 from ember.backends.capacity import default_threads, inherited_openmp
 from ember.backends.openmp import loading_openmp, requested_threads
 from ember.errors import EmberError, whole_number
@@ -55,10 +55,11 @@ def load_kernels(level: str) -> Kernels:
         _imported(name, level) for name in ("kernels", "q8", "rows", "attention", "backward")
     )
     executor.use_openmp_in(_openmp_process)
+    of_level = q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS
     return Kernels(
         level=level,
         program=executor.Program,
-        addresses=q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS,
+        addresses=of_level | _features.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ember.backends.cpu.backend import NativeBackend, NativeSession
 from ember.backends.cpu.memory import PagedCaches, pieces
@@ -127,6 +127,12 @@ class DeviceBackend(NativeBackend):
 
     def on_host(self) -> NativeBackend:
         return self._on_host
+
+    def extended(self, plan: Plan) -> Self:
+        twin = super().extended(plan)
+        twin.device_program = lru_cache(maxsize=128)(self.device_program.__wrapped__)
+        vars(twin).pop("_on_host", None)  # It is for the other plan.
+        return twin
 
     def describe(self) -> Json:
         layers = {op.layer for op in self.plan.ops if op.on_device} - {None}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
@@ -128,6 +128,14 @@ class Op:
     def after(self, previous: Op) -> Op | None:
         """One op that does the work of `previous` and then of this one, with the same bits."""
         return None
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        """Whether `out` is 0 in every pass, as `zeros` are."""
+        return False
+
+    def is_its_first_input(self, zeros: Container[Value]) -> bool:
+        """Whether `out` then has the bits of the first input, so that the op need not run."""
+        return False
 
     def wants_blocks(self) -> bool:
         """Whether the kernel reads its first input quantized."""

@@ -1,0 +1,1 @@
+"""Reads sparse autoencoders and transcoders: one file for each library's format."""

@@ -1,0 +1,67 @@
+"""What every format is read into: a coder's arithmetic, and what its files say of its use."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ember.formats.sae.stored import Floats
+from ember.formats.tensors import Tensor
+
+Activation = Literal["relu", "jumprelu", "gated", "topk", "abstopk", "groupmax"]
+Normalization = Literal["none", "layer_norm", "constant_norm_rescale"]
+
+
+class Matrix(NamedTuple):
+    """`tensor` is [out, in] as a GGUF matrix is, or [in, out] if it is `transposed`."""
+
+    tensor: Tensor
+    transposed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Coder:
+    """features = activation(x @ encoder + encoder_bias); output = features @ decoder + its bias."""
+
+    activation: Activation
+    encoder: Matrix
+    encoder_bias: Floats
+    #: [features, output width]
+    decoder: Tensor
+    decoder_bias: Floats
+    is_transcoder: bool = False
+    #: Whether the decoder's bias is first subtracted from x, after any normalization.
+    subtracts_bias: bool = False
+    normalization: Normalization = "none"
+    #: For "jumprelu". "gated" tests x @ encoder against them, before any factor or bias.
+    thresholds: Floats | None = None
+    #: For "gated": what x @ encoder is multiplied by before its bias is added.
+    gains: Floats | None = None
+    k: int = 0
+    #: Whether features are scaled as if each of the decoder's rows had the norm 1.
+    by_decoder_norm: bool = False
+    #: The output also gains x @ skip.
+    skip: Matrix | None = None
+
+    @property
+    def input_width(self) -> int:
+        return self.encoder.tensor.shape[0 if self.encoder.transposed else 1]
+
+
+@dataclass(frozen=True)
+class Training:
+    """None means that the files do not say."""
+
+    #: The files' own name for where the coder reads, for messages.
+    hook: str | None = None
+    site: str | None = None
+    output_site: str | None = None
+    #: Whether the output site stands for a module's result, which a norm may still follow.
+    is_module_output: bool = False
+    #: How TransformerLens had changed the model's weights.
+    center: bool | None = False
+    fold_value_biases: bool | None = False
+    fold_ln: bool | None = False
+    #: Whether inputs were multiplied by a constant that the weights do not hold.
+    needs_scaling: bool = False
+    prepend_bos: bool | None = None
+    context_size: int | None = None
+    l0: float | None = None

@@ -1,0 +1,213 @@
+"""A sparse autoencoder or a transcoder, and where in a model it belongs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ember.errors import EmberError, finite_number, indices_in, is_many, optional_flag
+from ember.formats import hub
+from ember.formats.json_files import Json
+from ember.formats.mapped_file import Stamp
+from ember.formats.sae.coder import Coder, Training
+from ember.formats.sae.finding import FORMATS, find_weights
+from ember.formats.sae.stored import Floats, StoredArrays, widened
+
+
+class Options(NamedTuple):
+    """The arguments of `SAE.load`, as they were given."""
+
+    site: str | None = None
+    output_site: str | None = None
+    center: bool | None = None
+    fold_value_biases: bool | None = None
+    scaling_factor: float | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SAE:
+    """Made by `SAE.load`, and used by `Model.splice`. Like a model, it is pickled by reference."""
+
+    arrays: StoredArrays
+    coder: Coder
+    training: Training
+    options: Options
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        site: str | None = None,
+        output_site: str | None = None,
+        center: bool | None = None,
+        fold_value_biases: bool | None = None,
+        scaling_factor: float | None = None,
+    ) -> SAE:
+        """Open SAELens, Gemma Scope or sparsify files: a folder, or `owner/repo:folder` on the hub.
+
+        Each option that is left out is read from the files. `site` is where the SAE reads, such as
+        "8:before_layer", and `output_site` is where a transcoder writes. `center` takes each row's
+        mean out first, as TransformerLens's `center_writing_weights` does. `fold_value_biases`
+        subtracts the value biases from `heads`. `scaling_factor` is what inputs were multiplied by
+        in training, for weights that do not include it.
+        """
+        if scaling_factor is not None:
+            scaling_factor = finite_number("scaling_factor", scaling_factor)
+            if not 1e-30 < scaling_factor < 1e30:
+                raise EmberError(f"scaling_factor must be from 1e-30 to 1e30, not {scaling_factor}")
+        options = Options(
+            _checked_site("site", site),
+            _checked_site("output_site", output_site),
+            optional_flag("center", center),
+            optional_flag("fold_value_biases", fold_value_biases),
+            scaling_factor,
+        )
+        arrays = StoredArrays(find_weights(source))
+        return cls(arrays, *FORMATS[arrays.path.name].read(arrays), options)
+
+    def __post_init__(self) -> None:
+        error, training, options = self.arrays.error, self.training, self.options
+        if not (options.site or training.site):
+            named = (
+                f"ember has no site for {training.hook!r}" if training.hook else "it has no site"
+            )
+            raise error(f"{named}: say where it reads, as in site='8:after_layer'")
+        if self.coder.is_transcoder and self.output_site == self.site:
+            raise error("say where this transcoder writes, as in output_site='8:after_mlp'")
+        if self.is_transcoder and (self.coder.subtracts_bias or self.coder.normalization != "none"):
+            raise error("it is an autoencoder, which writes where it reads: give no output_site")
+        if self.output_site.partition(":")[0] != str(self.layer):
+            raise error(f"{self.site} and {self.output_site} must be of one layer")
+        if training.needs_scaling and options.scaling_factor is None:
+            raise error(
+                "its inputs were scaled in training by a factor that the files do not hold. Give "
+                "scaling_factor: SAELens lists it as norm_scaling_factor in pretrained_saes.yaml. "
+                "Give 1 if the weights already include it"
+            )
+        is_plain = not self.is_transcoder and not self.coder.skip
+        if options.scaling_factor and not (is_plain and self.coder.normalization == "none"):
+            raise error("scaling_factor is only for an autoencoder with no other normalization")
+
+    def __repr__(self) -> str:
+        where = f"from {self.site} to" if self.is_transcoder else "at"
+        kind = f"{self.n_features} {self.coder.activation} features"
+        return f"<ember SAE, {kind} {where} {self.output_site}, from {self.path.parent}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SAEHandle.open, (self.handle(), "this process")
+
+    @property
+    def path(self) -> Path:
+        """The file of weights. It is mapped: once it is rewritten, the model refuses to run."""
+        return self.arrays.path
+
+    @property
+    def site(self) -> str:
+        """Where the SAE reads."""
+        return str(self.options.site or self.training.site)
+
+    @property
+    def output_site(self) -> str:
+        """What the SAE reconstructs. Only a transcoder's differs from its `site`."""
+        stated = self.training.output_site if self.coder.is_transcoder else None
+        return self.options.output_site or stated or self.site
+
+    @property
+    def is_transcoder(self) -> bool:
+        return self.output_site != self.site
+
+    @property
+    def layer(self) -> int:
+        return int(self.site.partition(":")[0])
+
+    @property
+    def n_features(self) -> int:
+        return self.coder.decoder.shape[0]
+
+    @property
+    def center(self) -> bool | None:
+        """None if neither the files nor the caller said. Nothing is centered then."""
+        return self.training.center if self.options.center is None else self.options.center
+
+    @property
+    def fold_value_biases(self) -> bool | None:
+        """None if neither the files nor the caller said. Nothing is subtracted then."""
+        given = self.options.fold_value_biases
+        return self.training.fold_value_biases if given is None else given
+
+    def directions(self, features: int | Iterable[int]) -> Floats:
+        """The decoder's row for a feature, [width], or its rows for several, [features, width]."""
+        self.arrays.file.require_unchanged()
+        rows = widened(self.coder.decoder, indices_in("feature", features, self.n_features))
+        return rows if is_many(features) else np.asarray(rows[0])
+
+    @property
+    def sha256(self) -> str:
+        """Of the weights' file together with every setting that can change a result."""
+        coder, training = self.coder, self.training
+        deciding = [
+            [self.arrays.sha256, self.site, self.output_site, self.options.scaling_factor or 1.0],
+            [bool(self.center), bool(self.fold_value_biases), training.fold_ln is not False],
+            [coder.activation, coder.k, coder.normalization],
+            [coder.subtracts_bias, coder.by_decoder_norm],
+        ]
+        return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
+
+    def describe(self) -> Json:
+        """As manifests and extractions record it."""
+        origin = hub.origin_of(self.path)
+        return {
+            "path": str(self.path),
+            **({"hub_name": str(origin)} if origin else {}),
+            "format": FORMATS[self.path.name].name,
+            "sha256": self.sha256,
+            "weights_sha256": self.arrays.sha256,
+            "site": self.site,
+            "output_site": self.output_site,
+            "n_features": self.n_features,
+            "options": self.options._asdict(),
+        }
+
+    def handle(self) -> SAEHandle:
+        stamp = self.arrays.file.stamp
+        return SAEHandle(self.path, self.options, stamp, self.arrays.sha256, self.sha256)
+
+
+def _checked_site(name: str, site: Any) -> str | None:
+    if site is None:
+        return None
+    if not isinstance(site, str) or not (found := re.fullmatch(r"([0-9]{1,9}):(\w+)", site)):
+        raise EmberError(
+            f"{name} must be a layer from 0 and a stage, as in '8:heads', not {site!r}"
+        )
+    return f"{int(found[1])}:{found[2]}"
+
+
+class SAEHandle(NamedTuple):
+    """What another process needs to open the same SAE, and to know that it did."""
+
+    path: Path
+    options: Options
+    stamp: Stamp
+    weights_sha256: str
+    sha256: str
+
+    def open(self, who: str) -> SAE:
+        try:
+            sae = SAE.load(self.path, **self.options._asdict())
+        except EmberError as error:
+            raise EmberError(f"{who} needs the SAE at the same path: {error}") from error
+        if sae.arrays.file.stamp == self.stamp:  # The very file, so it need not be read again.
+            sae.arrays.sha256 = self.weights_sha256
+        if sae.sha256 != self.sha256:
+            raise EmberError(f"{who} has other weights or settings for the SAE at {self.path}")
+        return sae

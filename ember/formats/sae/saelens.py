@@ -1,0 +1,150 @@
+"""SAELens: cfg.json beside sae_weights.safetensors, from before version 6 or after."""
+
+import re
+from dataclasses import replace
+from decimal import Context, Decimal
+from typing import cast
+
+import numpy as np
+
+from ember.formats.json_files import read_json
+from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training
+from ember.formats.sae.settings import Settings
+from ember.formats.sae.stored import Floats, StoredArrays
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "standard": "relu",
+    "jumprelu": "jumprelu",
+    "gated": "gated",
+    "topk": "topk",
+    "abstopk": "abstopk",
+    "transcoder": "relu",
+    "skip_transcoder": "relu",
+    "jumprelu_transcoder": "jumprelu",
+    "jumprelu_skip_transcoder": "jumprelu",
+}
+_STAGES = {
+    "hook_resid_pre": "before_layer",
+    "ln1.hook_normalized": "attention_normalized",
+    "attn.hook_z": "heads",
+    "hook_attn_out": "after_attention",
+    "hook_resid_mid": "mid_layer",
+    "hook_mlp_in": "mid_layer",
+    "ln2.hook_normalized": "mlp_normalized",
+    "mlp.hook_pre": "pre_activation",
+    "mlp.hook_post": "neurons",
+    "hook_mlp_out": "after_mlp",
+    "hook_resid_post": "after_layer",
+}
+_SCALED = "expected_average_only_in"
+
+
+def read(arrays: StoredArrays) -> tuple[Coder, Training]:
+    path = arrays.path.with_name("cfg.json")
+    settings = Settings(path, read_json(path))
+    settings.values |= settings.section("metadata").values  # Older files have these at the top.
+    architecture, normalization = _architecture(settings), _normalization(settings)
+    coder = _coder(arrays, settings, architecture)
+    if normalization != "none" and coder.is_transcoder:
+        raise settings.error(f"a transcoder with normalize_activations {normalization} is refused")
+    if normalization != _SCALED:
+        coder = replace(coder, normalization=cast(Normalization, normalization))
+    if "scaling_factor" in arrays:
+        factors = arrays.vector("scaling_factor", len(coder.encoder_bias))
+        if not np.allclose(factors, 1):
+            raise arrays.error("its scaling_factor is not 1: multiply W_dec's rows by it first")
+    arrays.require_all_taken(f"the architecture {architecture}")
+    return coder, replace(_training(settings), needs_scaling=normalization == _SCALED)
+
+
+def _architecture(settings: Settings) -> str:
+    architecture = settings.get(str, "architecture") or "standard"
+    if architecture not in _ACTIVATIONS:
+        raise settings.error(
+            f"the architecture {architecture!r} is unknown: ember reads {', '.join(_ACTIVATIONS)}"
+        )
+    function = settings.get(str, "activation_fn_str", "activation_fn") or "relu"
+    if function == "topk" and architecture in ("standard", "topk"):
+        settings.values |= settings.section("activation_fn_kwargs").values
+        return "topk"
+    if function != "relu":
+        raise settings.error(f"the activation function {function!r} is unknown for {architecture}")
+    return architecture
+
+
+def _normalization(settings: Settings) -> str:
+    stated = settings.values.get("normalize_activations") or "none"
+    name = _SCALED if stated is True else stated
+    if name not in ("none", "layer_norm", "constant_norm_rescale", _SCALED):
+        raise settings.error(
+            f"normalize_activations is {name!r}, which ember cannot compute: fold it into the weights"
+        )
+    return str(name)
+
+
+def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder:
+    activation, is_transcoder = _ACTIVATIONS[architecture], "transcoder" in architecture
+    encoder = arrays.take("W_enc", None, None)
+    width, n_features = encoder.shape
+    settings.require_size("d_in", width)
+    settings.require_size("d_sae", n_features)
+    decoder = arrays.take("W_dec", n_features, None if is_transcoder else width)
+    coder = Coder(
+        activation,
+        Matrix(encoder, transposed=True),
+        arrays.vector("b_mag" if activation == "gated" else "b_enc", n_features),
+        decoder,
+        arrays.vector("b_dec", decoder.shape[1]),
+        is_transcoder,
+        not is_transcoder and settings.get(bool, "apply_b_dec_to_input") is not False,
+    )
+    if "skip" in architecture:
+        coder = replace(coder, skip=Matrix(arrays.take("W_skip", decoder.shape[1], width), False))
+    if activation == "jumprelu":
+        return replace(coder, thresholds=arrays.vector("threshold", n_features))
+    if activation == "gated":
+        gains = _exp(arrays.vector("r_mag", n_features))
+        return replace(coder, thresholds=-arrays.vector("b_gate", n_features), gains=gains)
+    if activation in ("topk", "abstopk"):
+        by_norm = bool(settings.get(bool, "rescale_acts_by_decoder_norm"))
+        return replace(coder, k=settings.k(n_features), by_decoder_norm=by_norm)
+    return coder
+
+
+def _exp(values: Floats) -> Floats:
+    """In Decimal, because the last bit of exp differs between C libraries."""
+    context = Context(prec=20, traps=[])
+    with np.errstate(over="ignore"):
+        return np.array([float(context.exp(Decimal(x))) for x in values.tolist()], np.float32)
+
+
+def _site(hook: str | None) -> str | None:
+    found = re.fullmatch(r"blocks\.(\d+)\.(.+)", hook or "")
+    return f"{found[1]}:{_STAGES[found[2]]}" if found and found[2] in _STAGES else None
+
+
+def _training(settings: Settings) -> Training:
+    if settings.get(int, "hook_head_index", "hook_point_head_index") is not None:
+        raise settings.error("it was trained on a single head, and ember splices whole sites")
+    hook = settings.get(str, "hook_name", "hook_point")
+    site = _site(hook)
+    # SAELens calls the input of Gemma Scope 2's transcoders hook_mlp_in, though it is normed.
+    if site and "pre_feedforward_layernorm.output" in (settings.get(str, "hf_hook_name") or ""):
+        site = f"{site.partition(':')[0]}:mlp_input"
+    changes = settings.section("model_from_pretrained_kwargs")
+    center, folded, fold_ln = (
+        changes.get(bool, name)
+        for name in ("center_writing_weights", "fold_value_biases", "fold_ln")
+    )
+    if changes.values:  # SAELens turns off whatever is not listed.
+        center, folded, fold_ln = bool(center), bool(folded), bool(fold_ln)
+    return Training(
+        hook,
+        site,
+        _site(settings.get(str, "hook_name_out")),
+        center=center,
+        fold_value_biases=folded,
+        fold_ln=fold_ln,
+        prepend_bos=settings.get(bool, "prepend_bos") is not False,
+        context_size=settings.get(int, "context_size"),
+    )

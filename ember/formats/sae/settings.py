@@ -1,0 +1,39 @@
+"""A configuration file's values, with their types checked."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from ember.errors import EmberError
+from ember.formats.json_files import Json
+
+Kind = TypeVar("Kind")
+
+
+class Settings:
+    def __init__(self, path: Path, values: Json) -> None:
+        self._path, self.values = path, values
+
+    def error(self, problem: str) -> EmberError:
+        return EmberError(f"{self._path}: {problem}")
+
+    def get(self, kind: type[Kind], *names: str) -> Kind | None:
+        """The value of the first of `names` that is there and is not null."""
+        for name in names:
+            if (value := self.values.get(name)) is not None:
+                if type(value) is not kind:
+                    raise self.error(f"{name} must be of type {kind.__name__}, not {value!r:.100}")
+                return value
+        return None
+
+    def section(self, name: str) -> "Settings":
+        return Settings(self._path, self.get(dict, name) or {})
+
+    def k(self, n_features: int) -> int:
+        k = self.get(int, "k")
+        if k is None or not 1 <= k <= n_features:
+            raise self.error(f"k must be from 1 to {n_features}, not {k}")
+        return k
+
+    def require_size(self, name: str, size: int) -> None:
+        if (stated := self.get(int, name)) and stated != size:
+            raise self.error(f"{name} is {stated}, but the weights have {size}")

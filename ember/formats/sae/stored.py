@@ -1,0 +1,138 @@
+"""The arrays of a .safetensors or .npz file, left in the file's mapping. Nothing is unpickled."""
+
+import hashlib
+import json
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from ember.errors import EmberError
+from ember.formats.mapped_file import MappedFile
+from ember.formats.tensors import TENSOR_TYPES, Tensor
+
+Floats = NDArray[np.float32]
+
+_TYPES = {kind.name: kind for kind in TENSOR_TYPES.values() if not kind.quantized}
+_NUMPY_NAMES = {"<f4": "F32", "<f2": "F16", "<f8": "F64"}
+_HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
+_ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the two fields that follow it.
+
+
+def widened(tensor: Tensor, rows: slice | list[int] = slice(None)) -> Floats:
+    """Some rows as a new float32 array. A vector is one row."""
+    data = np.array(tensor.data[rows])
+    if tensor.type.name == "BF16":
+        return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return data.view("<f4" if tensor.type.name == "F32" else "<f2").astype(np.float32, copy=False)
+
+
+class StoredArrays:
+    """Each array is taken once, with its shape checked, so that any left over can be refused."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, MappedFile(path, is_gguf=False)
+        self._bytes = np.frombuffer(self.file.data, np.uint8)
+        found = self._of_npz() if path.suffix == ".npz" else self._of_safetensors()
+        self._left = {tensor.name: tensor for tensor in found}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def error(self, problem: str) -> EmberError:
+        return EmberError(f"{self.path}: {problem}")
+
+    @cached_property
+    def sha256(self) -> str:
+        running = hashlib.sha256()
+        for start in range(0, len(self._bytes), _HASHED_AT_ONCE):
+            self.file.require_unchanged()
+            running.update(self._bytes[start : start + _HASHED_AT_ONCE].data)
+        return running.hexdigest()
+
+    def take(self, name: str, *shape: int | None) -> Tensor:
+        """None in `shape` stands for any size."""
+        if name not in self._left:
+            raise self.error(f"tensor {name!r} is missing")
+        tensor = self._left.pop(name)
+        sizes = zip(shape, tensor.shape, strict=False)
+        if len(shape) != len(tensor.shape) or any(a not in (None, b) for a, b in sizes):
+            expected = ", ".join(str(size or "any") for size in shape)
+            raise self.error(f"tensor {name!r} has the shape {tensor.shape}, not ({expected})")
+        return tensor
+
+    def vector(self, name: str, size: int) -> Floats:
+        [values] = widened(self.take(name, size))
+        if np.isnan(values).any():
+            raise self.error(f"tensor {name!r} holds NaN")
+        return np.asarray(values)
+
+    def require_all_taken(self, architecture: str) -> None:
+        if self._left:
+            raise self.error(f"tensor {min(self._left)!r} is no part of {architecture}")
+
+    def _tensor(
+        self, name: str, kind: str, shape: tuple[int, ...], data: NDArray[np.uint8]
+    ) -> Tensor:
+        if kind == "F64":
+            kind, data = "F32", data.view("<f8").astype("<f4").view(np.uint8)
+        if kind not in _TYPES:
+            raise self.error(f"tensor {name!r} has the unsupported type {kind}")
+        if not data.size or data.size != math.prod(shape) * _TYPES[kind].block_bytes:
+            raise self.error(f"tensor {name!r} of the shape {shape} has {data.size} bytes")
+        return Tensor(name, _TYPES[kind], shape, data.reshape(math.prod(shape[:-1]), -1))
+
+    def _of_safetensors(self) -> Iterator[Tensor]:
+        import safetensors
+
+        try:
+            safetensors.safe_open(self.path, "numpy")  # Checks the header's offsets and shapes.
+        except (OSError, safetensors.SafetensorError) as error:
+            raise EmberError(f"cannot read {self.path}: {error}") from error
+        start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
+        header = json.loads(self._bytes[8:start].tobytes())
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            data = self._bytes[start:][slice(*entry["data_offsets"])]
+            yield self._tensor(name, entry["dtype"], tuple(entry["shape"]), data)
+
+    def _of_npz(self) -> list[Tensor]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                return [self._member(archive, member) for member in archive.infolist()]
+        except (
+            OSError,
+            EOFError,
+            ValueError,
+            RuntimeError,
+            struct.error,
+            zlib.error,
+            zipfile.BadZipFile,
+        ) as error:
+            raise EmberError(f"cannot read {self.path}: {error}") from error
+
+    def _member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Tensor:
+        name = member.filename.removesuffix(".npy")
+        with archive.open(member) as file:
+            is_first_version = npy.read_magic(file) == (1, 0)
+            read: Any = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, by_column, dtype = read(file)
+            if dtype.str not in _NUMPY_NAMES:
+                raise self.error(f"tensor {name!r} has the unsupported type {dtype}")
+            if member.compress_type == zipfile.ZIP_STORED:
+                lengths = _ZIP_HEADER.unpack_from(self.file.data, member.header_offset)
+                start = member.header_offset + _ZIP_HEADER.size + sum(lengths)
+                data = self._bytes[start + file.tell() : start + member.file_size]
+            else:
+                data = np.frombuffer(file.read(), np.uint8)
+        if by_column:
+            data = data.view(dtype).reshape(shape, order="F").ravel().view(np.uint8)
+        return self._tensor(name, _NUMPY_NAMES[dtype.str], shape, data)

@@ -1,0 +1,58 @@
+"""What an experiment changed at a site, and adding that to another value."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from ember.plan.ops.elementwise import SCALE, Elementwise
+from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.values import Doubles, Indices, Rows, Value, like
+
+
+@dataclass(frozen=True, eq=False)
+class Change(Op):
+    """The first input less the second. It is 0 wherever they agree, even if they are not finite."""
+
+    in_place = True
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        new, old = inputs
+        return np.where((new == old) | (np.isnan(new) & np.isnan(old)), 0, new - old)
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        new, old = self.inputs
+        negated = tape.record(Elementwise((gradient,), like(old), SCALE, -1))
+        return [(new, gradient), (old, negated)]
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        return self.inputs[0] is self.inputs[1]
+
+    def kernel(self) -> Kernel:
+        return Kernel("change")
+
+    def flops(self, positions: Indices) -> int:
+        return self.out.width * len(positions)
+
+
+@dataclass(frozen=True, eq=False)
+class AddChange(Op):
+    """The sum of the inputs. Where the second is 0 it has the bits of the first, even of -0.0."""
+
+    in_place = True
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        x, change = inputs
+        return np.where(change == 0, x, x + change)
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        return [(x, gradient) for x in self.inputs]
+
+    def is_its_first_input(self, zeros: Container[Value]) -> bool:
+        return self.inputs[1] in zeros
+
+    def kernel(self) -> Kernel:
+        return Kernel("add_change")
+
+    def flops(self, positions: Indices) -> int:
+        return self.out.width * len(positions)

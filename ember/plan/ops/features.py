@@ -1,0 +1,73 @@
+"""Choosing a sparse autoencoder's active features."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+
+
+@dataclass(frozen=True, eq=False)
+class WhereActive(Op):
+    """The first input where the second is not 0, and else 0."""
+
+    in_place = True
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return np.where(inputs[1] == 0, 0, inputs[0])
+
+    def kernel(self) -> Kernel:
+        return Kernel("where_active")
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice(Op):
+    """Keeps some values of its first input, and sets the others to 0."""
+
+    in_place = True
+
+    def backward(self, tape: Tape, gradient: Value) -> Shares:
+        """Which features are active is held fixed."""
+        return [(self.inputs[0], tape.record(WhereActive((gradient, self.out), like(self.out))))]
+
+
+@dataclass(frozen=True, eq=False)
+class Threshold(_Choice):
+    """The first input where it is positive and the second is above its threshold, and else 0."""
+
+    thresholds: Floats
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        x, tested = inputs
+        return np.where((x <= 0) | (tested <= self.thresholds), 0, x)
+
+    def kernel(self) -> Kernel:
+        return Kernel("threshold", weight=self.thresholds)
+
+    def flops(self, positions: Indices) -> int:
+        return 2 * self.out.width * len(positions)
+
+
+@dataclass(frozen=True, eq=False)
+class TopK(_Choice):
+    """Keeps the `k` largest positive values of each `group`, or the `k` largest `by_magnitude`.
+
+    Of equal values, those with the lowest indices are kept. A NaN counts as the largest.
+    """
+
+    k: int
+    group: int
+    by_magnitude: bool
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        x = inputs[0].reshape(-1, self.group)
+        x = x if self.by_magnitude else np.maximum(x, 0)
+        kept = np.lexsort((-np.abs(x), ~np.isnan(x)))[:, : self.k]
+        out = np.zeros_like(x)
+        np.put_along_axis(out, kept, np.take_along_axis(x, kept, axis=1), axis=1)
+        return out.reshape(inputs[0].shape)
+
+    def kernel(self) -> Kernel:
+        name = "abs_top_k" if self.by_magnitude else "top_k"
+        return Kernel(name, group=self.group, window=self.k)

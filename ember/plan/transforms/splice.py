@@ -1,0 +1,162 @@
+"""A plan with a sparse autoencoder or a transcoder in it, which changes no bit until it is edited.
+
+With f the features of the input and e = target - reconstruction(f), the plan gains a site for each.
+If the sites leave them as f' and e', the target becomes target + decode(f' - f) + (e' - e).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ember.errors import EmberError
+from ember.formats.sae.coder import Matrix
+from ember.formats.sae.sae import SAE
+from ember.formats.sae.stored import widened
+from ember.formats.tensors import Tensor
+from ember.plan.ops.change import AddChange, Change
+from ember.plan.ops.elementwise import ADD, SCALE, Elementwise
+from ember.plan.ops.features import Threshold, TopK
+from ember.plan.ops.linear import Linear
+from ember.plan.ops.op import Op
+from ember.plan.ops.product import Decode, Product
+from ember.plan.ops.rescale import Affine, Center, OverSpread, TimesSpread
+from ember.plan.ops.site import AtSite
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+from ember.plan.transforms.splice_points import Points, find_points
+from ember.plan.values import Floats, Value, flat
+
+_LAYER_NORM_EPS = 1e-5  # SAELens's
+_ROWS_AT_ONCE = 1024
+
+
+def features_site(sae: SAE) -> Site:
+    return Site(f"{sae.layer}:features")
+
+
+def spliced(plan: Plan, sae: SAE) -> Plan:
+    """The new ops run on the host, wherever their neighbours do."""
+    if features_site(sae) in plan.at:
+        raise EmberError(f"layer {sae.layer} has an SAE already, and a layer can have only one")
+    points = find_points(plan, sae)
+    splice = _Splice(sae, points)
+    renamed = {points.target: splice.record_all()}
+    later = (op.reading(renamed) for op in plan.ops[points.index :])
+    ops = *plan.ops[: points.index], *splice.ops, *later
+    return replace(plan, ops=ops, other_files=(*plan.other_files, sae.arrays.file))
+
+
+class _Splice:
+    """Records the ops. Lowering drops those whose site nobody listens at."""
+
+    def __init__(self, sae: SAE, points: Points) -> None:
+        self._sae, self._coder, self._points = sae, sae.coder, points
+        self._scaling = np.float32(sae.options.scaling_factor or 1)
+        self._norms = _row_norms(sae.coder.decoder) if sae.coder.by_decoder_norm else None
+        width = points.source.width
+        self._count = width - 1 if sae.coder.normalization == "layer_norm" else width
+        self.ops: list[Op] = []
+
+    def record_all(self) -> Value:
+        """Returns the value that takes the target's place."""
+        points, coder = self._points, self._coder
+        x = points.source
+        if points.norm is not None:
+            x = self._record(points.norm)
+        x = self._as_trained(x, points.centers_source, points.value_bias)
+        target = x
+        if self._sae.is_transcoder:
+            target = self._as_trained(points.target, points.centers_target, None)
+
+        features = self._encode(x)
+        change = self._rescaled(self._decode(self._change_at("features", features)), x)
+        result = self._record(AddChange((points.target, change), _like(points.target)))
+
+        output = self._affine(self._decode(features), None, coder.decoder_bias / self._scaling)
+        if coder.skip is not None:
+            output = self._add(output, self._multiply(x, coder.skip, None, "sae_skip"))
+        negated = self._record(Elementwise((self._rescaled(output, x),), _like(output), SCALE, -1))
+        change = self._change_at("reconstruction_error", self._add(target, negated))
+        return self._record(AddChange((result, change), _like(result)))
+
+    def _record(self, op: Op) -> Value:
+        self.ops.append(replace(op, layer=self._sae.layer, on_device=False))
+        return op.out
+
+    def _change_at(self, stage: str, x: Value) -> Value:
+        edited = self._record(AtSite((x,), _like(x), Site(f"{self._sae.layer}:{stage}")))
+        return self._record(Change((edited, x), _like(x)))
+
+    def _add(self, x: Value, y: Value) -> Value:
+        return self._record(Elementwise((x, y), _like(x), ADD))
+
+    def _affine(self, x: Value, factors: Floats | None, offsets: Floats | None) -> Value:
+        if factors is None and offsets is None:
+            return x
+        return self._record(Affine((x,), _like(x), factors, offsets))
+
+    def _multiply(self, x: Value, matrix: Matrix, bias: Floats | None, name: str) -> Value:
+        weight = matrix.tensor
+        if not matrix.transposed:
+            return self._record(Linear((x,), flat(weight.shape[0]), weight, bias, name=name))
+        product = self._record(Product((x,), flat(weight.shape[1]), weight, name=name))
+        return self._affine(product, None, bias)
+
+    def _as_trained(self, x: Value, centers: bool, value_bias: Floats | None) -> Value:
+        x = self._affine(x, None, None if value_bias is None else -value_bias)
+        if centers or self._coder.normalization == "layer_norm":
+            return self._record(Center((x,), _like(x)))
+        return x
+
+    def _encode(self, x: Value) -> Value:
+        coder = self._coder
+        if coder.normalization != "none":
+            eps = _LAYER_NORM_EPS if coder.normalization == "layer_norm" else 0
+            x = self._record(OverSpread((x,), _like(x), self._count, eps))
+        factors = None if self._scaling == 1 else np.full(x.width, self._scaling)
+        x = self._affine(x, factors, -coder.decoder_bias if coder.subtracts_bias else None)
+        if coder.activation == "gated":
+            tested = self._multiply(x, coder.encoder, None, "sae_encoder")
+            x = self._affine(tested, coder.gains, coder.encoder_bias)
+        else:
+            x = self._multiply(x, coder.encoder, coder.encoder_bias, "sae_encoder")
+            x = tested = self._affine(x, self._norms, None)
+        if coder.activation == "groupmax":
+            return self._record(TopK((x,), _like(x), 1, x.width // coder.k, False))
+        if coder.activation in ("topk", "abstopk"):
+            by_magnitude = coder.activation == "abstopk"
+            return self._record(TopK((x,), _like(x), coder.k, x.width, by_magnitude))
+        thresholds = np.zeros(x.width, np.float32) if coder.thresholds is None else coder.thresholds
+        return self._record(Threshold((x, tested), _like(x), thresholds))
+
+    def _decode(self, features: Value) -> Value:
+        """Without the bias."""
+        decoder, factors = self._coder.decoder, None
+        if self._norms is not None or self._scaling != 1:
+            sizes = self._scaling * (
+                np.ones(features.width) if self._norms is None else self._norms
+            )
+            factors = (1 / np.where(sizes == 0, 1, sizes)).astype(np.float32)
+        scaled = self._affine(features, factors, None)
+        return self._record(Decode((scaled,), flat(decoder.shape[1]), decoder, name="sae_decoder"))
+
+    def _rescaled(self, output: Value, x: Value) -> Value:
+        """Undoes the normalization of the input `x`."""
+        if self._coder.normalization == "none":
+            return output
+        return self._record(TimesSpread((output, x), _like(output), self._count))
+
+
+def _like(x: Value) -> Value:
+    """An SAE reads and writes flat rows, even at a site with heads."""
+    return flat(x.width)
+
+
+def _row_norms(matrix: Tensor) -> Floats:
+    """The squares are summed in order, in float64, so that every machine has the same bits."""
+    norms = np.empty(matrix.shape[0], np.float32)
+    for first in range(0, len(norms), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        squares = np.square(widened(matrix, rows), dtype=np.float64)
+        norms[rows] = np.sqrt(np.cumsum(squares, axis=1)[:, -1])
+    return norms

@@ -1,0 +1,169 @@
+"""Where in a plan an SAE reads and writes, and how its input must be changed to be as in training.
+
+TransformerLens can rewrite a model's weights without changing its logits. An SAE that was trained
+on such a model expects other values at some sites than the original model has there.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ember.errors import EmberError
+from ember.formats.sae.sae import SAE
+from ember.plan.ops.linear import Linear
+from ember.plan.ops.norm import Norm
+from ember.plan.ops.op import Op
+from ember.plan.ops.site import AtSite
+from ember.plan.plan import Plan
+from ember.plan.sites import Site
+from ember.plan.values import Floats, Value, like
+
+#: Stages that only an SAE can name: a branch's input before its norm's gain and bias.
+_BEFORE_GAIN = {"attention_normalized": "attention_input", "mlp_normalized": "mlp_input"}
+_BRANCH_OUTPUTS = ("after_attention", "after_mlp")
+_CENTERED = ("before_layer", "mid_layer", "after_layer", *_BRANCH_OUTPUTS)
+
+
+@dataclass(frozen=True)
+class Points:
+    """An autoencoder goes in just after its site, and a transcoder just before its output site."""
+
+    index: int
+    source: Value
+    target: Value
+    #: Makes the SAE's input of `source`, if it reads before a norm's gain.
+    norm: Norm | None
+    centers_source: bool
+    centers_target: bool
+    value_bias: Floats | None
+
+
+def find_points(plan: Plan, sae: SAE) -> Points:
+    site, output_site = Site(sae.site), Site(sae.output_site)
+    if output_site.stage in _BEFORE_GAIN:
+        raise EmberError(f"an SAE can read {output_site}, but cannot write there: it is no site")
+    reads = _site_op(plan, sae, _BEFORE_GAIN.get(site.stage, site.stage))
+    writes = _site_op(plan, sae, output_site.stage)
+    widths = sae.coder.input_width, sae.coder.decoder.shape[1]
+    for op, width in zip((reads, writes), widths, strict=True):
+        if op.out.width != width:
+            raise EmberError(
+                f"{sae.path} has the width {width}, but this model's {op.site} has {op.out.width}"
+            )
+    if plan.ops.index(reads) > plan.ops.index(writes):
+        raise EmberError(f"a transcoder cannot write at {output_site}, which is before {site}")
+    is_a_module = sae.training.is_module_output and not (
+        sae.options.site or sae.options.output_site
+    )
+    is_normed = output_site.stage in _BRANCH_OUTPUTS and isinstance(
+        _before(plan, output_site), Norm
+    )
+    if is_a_module and is_normed:
+        raise EmberError(
+            f"{sae.path} is for the output of {sae.training.hook}, where this model has no site: "
+            f"{output_site} is after a further norm"
+        )
+    _check_options(plan, sae)
+
+    source, norm = reads.out, None
+    if site.stage in _BEFORE_GAIN:
+        whole = _before(plan, reads.site)
+        assert isinstance(whole, Norm)
+        norm = replace(whole, out=like(whole.out), weight=None, bias=None, name="sae_norm")
+        [source] = norm.inputs
+    index, target = plan.ops.index(writes) + 1, writes.out
+    if sae.is_transcoder:
+        index, target = index - 1, writes.inputs[0]
+    centers = bool(sae.center) and _can_center(plan, sae)
+    return Points(
+        index,
+        source,
+        target,
+        norm,
+        centers and site.stage in _CENTERED,
+        centers and output_site.stage in _CENTERED,
+        _value_bias(plan, sae),
+    )
+
+
+def _check_options(plan: Plan, sae: SAE) -> None:
+    if sae.options.center and not _can_center(plan, sae):
+        raise EmberError(
+            "center is only for a model with LayerNorm, such as GPT-2, and for the stages "
+            + ", ".join(_CENTERED)
+        )
+    if sae.options.fold_value_biases and Site(sae.site).stage != "heads":
+        raise EmberError(f"fold_value_biases is only for an SAE at heads, not at {sae.site}")
+
+
+def _before(plan: Plan, site: Site) -> Op:
+    """The op that makes a site's value."""
+    return next(op for op in plan.ops if op.out is plan.at[site].inputs[0])
+
+
+def _site_op(plan: Plan, sae: SAE, stage: str) -> AtSite:
+    usable = {site: op for site, op in plan.at.items() if not op.out.by_key}
+    if (site := Site(f"{sae.layer}:{stage}")) in usable:
+        return usable[site]
+    stages = ", ".join(each.stage for each in usable if each.layer == sae.layer)
+    has = f"there an SAE fits {stages}" if stages else f"it has {plan.info.n_layers} layers"
+    raise EmberError(f"{sae.path} is for {site}, which does not fit this model: {has}")
+
+
+def _has_layer_norms(plan: Plan) -> bool:
+    return any(isinstance(op, Norm) and op.centered for op in plan.ops)
+
+
+def _can_center(plan: Plan, sae: SAE) -> bool:
+    """Elsewhere TransformerLens centers nothing, whatever it is asked."""
+    stages = {Site(sae.site).stage, Site(sae.output_site).stage}
+    return _has_layer_norms(plan) and not stages.isdisjoint(_CENTERED)
+
+
+def _biased_values(plan: Plan, sae: SAE) -> Linear | None:
+    """The projection that makes the values, if the SAE reads `heads` and there is a bias."""
+    values = Site(f"{sae.layer}:value")
+    if Site(sae.site).stage != "heads" or values not in plan.at:
+        return None
+    projection = _before(plan, values)
+    return projection if isinstance(projection, Linear) and projection.bias is not None else None
+
+
+def doubts_about(plan: Plan, sae: SAE) -> Iterator[str]:
+    """What matters in this model, and neither the files nor the caller have settled."""
+    unsaid = f"{sae.path.parent} does not say whether its SAE was trained"
+    compared = "research.survey_features compares the two"
+    if sae.center is None and _can_center(plan, sae):
+        yield (
+            f"{unsaid} on a centered stream, and ember does not center it. TransformerLens's "
+            f"from_pretrained does. Give center=True or False: {compared}"
+        )
+    if sae.fold_value_biases is None and _biased_values(plan, sae):
+        yield (
+            f"{unsaid} with the value biases folded away, and ember leaves them in. TransformerLens's "
+            f"from_pretrained folds them. Give fold_value_biases=True or False: {compared}"
+        )
+    after_gain = _BEFORE_GAIN.get(Site(sae.site).stage)
+    if after_gain and _has_layer_norms(plan) and not sae.training.fold_ln and not sae.options.site:
+        yield (
+            f"{sae.training.hook} is read before LayerNorm's gain and bias. Without fold_ln, "
+            f"HookedTransformer had it after them: give site='{sae.layer}:{after_gain}' for that, "
+            f"or site='{sae.site}' to keep this reading"
+        )
+
+
+def _value_bias(plan: Plan, sae: SAE) -> Floats | None:
+    """What every row of `heads` holds, since attention's weights sum to 1, if that is folded."""
+    projection = _biased_values(plan, sae)
+    if not sae.fold_value_biases or projection is None or projection.bias is None:
+        return None
+    bias = projection.bias.astype(np.float64)
+    norm = _before(plan, Site(f"{sae.layer}:attention_input"))
+    if isinstance(norm, Norm) and norm.bias is not None and sae.training.fold_ln is not False:
+        # fold_ln comes first, and moves the norm's bias into the values'. The sum is in order.
+        weights = projection.weight.dequantize(slice(None)).astype(np.float64)
+        bias += np.cumsum(weights * norm.bias, axis=1)[:, -1]
+    by_head = bias.reshape(plan.at[Site(f"{sae.layer}:value")].out.shape(0))
+    sharing = plan.at[Site(sae.site)].out.width // by_head.size
+    return np.repeat(by_head, sharing, axis=0).astype(np.float32).ravel()
