@@ -21,6 +21,7 @@ from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
+from ember.formats.sae.sae import describe_saes
 from ember.formats.vocabulary import TokenType
 from ember.text.generation_options import read_options
 from ember.text.stops import StopStrings
@@ -140,6 +141,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             "ember_model": parts_of(self._model).identity.location,
             "ember_arithmetic": [ARITHMETIC_VERSION, self._model.backend, self._model.precision],
             "ember_experiment": self._job.describe(),
+            **describe_saes(self._model.saes, "ember_saes"),
         }
 
     def set_cache_hook(self, cache_hook: Any) -> None:
@@ -151,6 +153,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         deciding = [self._model.sha256, tokenizer["sha256"], info["ember_arithmetic"]]
         deciding += [info["ember_experiment"], self.max_length]
         deciding += [self._add_bos, self._prefix, self._think_end]
+        deciding += [sae.sha256 for sae in self._model.saes]
         own = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
         identified = self._job.is_identified
         if stored.get(_CACHE_KEY, own) != own:

@@ -32,7 +32,7 @@ from ember.plan.direct_path import DirectPath
 from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.splice_points import doubts_about
+from ember.plan.transforms.splice_points import choices_for, doubts_about
 from ember.plan.values import Floats
 from ember.provenance.trace import Trace
 from ember.row_tokens import shared_length
@@ -174,6 +174,10 @@ class Model:
     def saes(self) -> tuple[SAE, ...]:
         """Those that were spliced in, by layer."""
         return self._parts.saes
+
+    def sae_choices(self, sae: SAE) -> dict[str, bool]:
+        """Those of `center` and `fold_value_biases` that matter here, each as it is applied."""
+        return {name: bool(value) for name, value in choices_for(self._plan, sae).items()}
 
     def unspliced(self) -> Model:
         """This model without its SAEs."""

@@ -10,6 +10,7 @@ from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
 from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
+from ember.formats.sae.sae import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
 from ember.runtime.call import Call
@@ -40,7 +41,7 @@ def describe_setting(model: LoadedModel) -> Json:
         "runtime": describe_runtime(model.backend),
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
-        **({"saes": [sae.describe() for sae in model.saes]} if model.saes else {}),
+        **describe_saes(model.saes),
     }
 
 

@@ -18,6 +18,7 @@ from ember.convert.sources import find_cached, find_model, hub_name, projector_b
 from ember.errors import EmberError, as_path, is_many, warn, whole_number
 from ember.experiments.lineup import AnyExperiment, rebuild_lineup
 from ember.formats.json_files import Json
+from ember.formats.sae.sae import SAE
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
@@ -119,9 +120,12 @@ def replay(
         warn("a loaded model is used as it is: give tokenizer, mmproj and type to ember.load")
 
     model = _by_tokenizer_rules(model, recorded["tokenizer"].get("rules_version", 1))
+    if not model.saes:
+        model = _with_saes(model, recorded.get("saes", []), folder)
     actual = parts_of(model).identity.description
     causes = list(_other_model(recorded["model"], actual))
     n_of_metadata = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
+    causes += _other_saes(recorded.get("saes", []), model)
     sources = _row_sources(recorded, model, media, folder)
     try:
         again = _run_again(recorded, model, experiment, sources).data
@@ -154,6 +158,29 @@ def _by_tokenizer_rules(model: Model, version: int) -> Model:
     reader = copy.copy(parts_of(model).reader)
     reader.given_tokenizer = by_rules(model.tokenizer, version)
     return Model(dataclasses.replace(parts_of(model), reader=reader))
+
+
+def _with_saes(model: Model, described: list[Json], folder: Path) -> Model:
+    """Each is at its recorded path, or in a folder of the same name beside the manifest."""
+    parts = parts_of(model)
+    for each in described:
+        path = Path(each["path"])
+        candidates = path, folder / path.parent.name / path.name
+        if (found := next(filter(os.path.isfile, candidates), None)) is None:
+            raise EmberError(
+                f"the SAE {path} is not on this machine: put its folder beside the manifest, or "
+                "give research.replay a spliced model"
+            )
+        parts = parts.with_sae(SAE.load(found, **each["options"]))
+    return Model(parts)
+
+
+def _other_saes(described: list[Json], model: Model) -> Iterator[str]:
+    if len(described) != len(model.saes):
+        yield f"the run had {len(described)} SAE(s), but this model has {len(model.saes)}"
+    for each, sae in zip(described, model.saes, strict=False):
+        if each["sha256"] != sae.sha256:
+            yield f"another SAE: {sae.path} has other weights or settings than {each['path']} had"
 
 
 def _find(described: Json, what: str, flag: str, folder: Path) -> Path:

@@ -24,6 +24,7 @@ SUBCOMMANDS = {
     "attribute": ("attribute:main", "direct attribution by head and MLP"),
     "attention": ("attention:patterns", "a prompt's attention patterns"),
     "head-scores": ("attention:scores", "induction, previous-token and duplicate-token scores"),
+    "features": ("features:main", "a sparse autoencoder's fit, and its features' top examples"),
     "steer": ("steer:main", "steering vectors, at several strengths side by side"),
     "extract": ("extract:main", "many prompts' activations, to a run directory"),
     "validate-run": ("extract:validate", "check such a directory"),

@@ -13,6 +13,7 @@ from ember.cli.arguments import Parser, note
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import check_outputs
 from ember.formats.prompt_fields import GivenPrompt
+from ember.formats.sae.sae import describe_saes
 from ember.formats.tables import write_csv
 from ember.research import plots
 
@@ -78,6 +79,7 @@ def save(
 ) -> None:
     if args.json:
         about = parts_of(model).identity.location | {"path": str(model.path)}
+        about |= describe_saes(model.saes)
         precision = model.precision
         lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
         write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)

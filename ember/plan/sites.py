@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from ember.errors import EmberError, is_many
+from ember.formats.sae.sae import ADDED_STAGES
 
 LOGIT_STAGES = ("before_logits", "after_logits")
 TOWERS = ("vision", "audio")
@@ -109,6 +110,8 @@ def _expand(given: object, available: Sequence[Site], n_layers: int) -> list[Sit
     if not nearby:
         raise EmberError(f"bad site {given!r}: there is no {tower} encoder to run here")
     of_stage = [site for site in nearby if site.stage == name.stage]
+    if not of_stage and name.stage in ADDED_STAGES:
+        raise EmberError(f"bad site {given!r}: splice an SAE in first, with splice or --sae")
     if not of_stage:
         stages = ", ".join(dict.fromkeys(site.stage for site in nearby))
         form = f"{tower}.LAYER:STAGE" if tower else "LAYER:STAGE"

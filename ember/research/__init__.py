@@ -21,6 +21,7 @@ from ember.research.metrics import (
 )
 from ember.research.path_patching import PathPatch, path_patch
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
+from ember.research.survey import FeatureSurvey, survey_features
 from ember.research.sweeps import Sweep, sweep
 from ember.research.token_scores import Saliency, integrated_gradients, saliency
 
@@ -31,6 +32,7 @@ __all__ = [
     "Comparison",
     "ControlVector",
     "Extraction",
+    "FeatureSurvey",
     "HeadScores",
     "Lens",
     "Metric",
@@ -63,6 +65,7 @@ __all__ = [
     "saliency",
     "steering_vector",
     "strength_sweep",
+    "survey_features",
     "sweep",
     "validate_run",
 ]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError, Model
 from ember.experiments import AnyExperiment, Job
+from ember.formats.sae.sae import ADDED_STAGES
 from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.edit_terms import EditTerms
@@ -139,6 +140,11 @@ def direct_attribution(
         raise EmberError("only a logit_difference is a sum of parts")
     if "after_logits" in job.edited_sites:
         raise EmberError("attribution ends before after_logits, so it cannot show an edit there")
+    if inside := [site for site in job.edited_sites if site.stage in ADDED_STAGES]:
+        raise EmberError(
+            f"attribution passes by an SAE, so it cannot show an edit at {min(inside)}: use "
+            'attribution_patching with over="features"'
+        )
     answers, results = np.array([measure.ids for measure in measures], np.int32), []
     job.begin(ids)
     with progress_bar(progress, "attributing", len(ids), "prompt") as bar:

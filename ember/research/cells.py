@@ -11,19 +11,21 @@ import numpy as np
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
 from ember.errors import indices_in, one_of, whole_numbers
-from ember.experiments import AnyExperiment, PerPrompt
+from ember.experiments import AnyExperiment, Job, PerPrompt
 from ember.research.arrays import Doubles, Floats
 from ember.research.means import Mean
-from ember.research.measures import Reading
-from ember.research.prompts import require_one_length, shown
-from ember.research.sweeps import Built, Recipe, Variants, describe_prompts
+from ember.research.measures import Measure, Reading, wanted_ids
+from ember.research.prompts import groups, require_one_length, shown
+from ember.research.sweeps import Built, Recipe, Variants, describe_prompts, with_continuations
 
-Over = Literal["heads", "queries", "keys", "values", "neurons", "residual", "attention", "mlp"]
+Over = Literal[
+    "heads", "queries", "keys", "values", "neurons", "features", "residual", "attention", "mlp"
+]
 Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
 BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp": "after_mlp"}
-STAGES = BY_HEAD | {"neurons": "neurons"} | BY_POSITION
+STAGES = BY_HEAD | {"neurons": "neurons", "features": "features"} | BY_POSITION
 
 
 class _Source(NamedTuple):
@@ -94,6 +96,10 @@ class Cells(Variants):
     ) -> None:
         one_of("over", over, tuple(STAGES))
         n_layers, self._by_position = model.info.n_layers, over in BY_POSITION
+        if over == "features" and not model.saes:
+            raise EmberError("this model has no features: splice an SAE in, with splice or --sae")
+        if over == "features" and layers is None:
+            layers = [sae.layer for sae in model.saes]
         self.layers = indices_in("layer", range(n_layers) if layers is None else layers, n_layers)
         names = (f"{layer}:{STAGES[over]}" for layer in self.layers)
         self.sites = [Site(name) for name in names if name in model.sites]
@@ -147,6 +153,26 @@ class Cells(Variants):
         some = copy.copy(self)
         some._cells = [self._cells[index] for index in indices]
         return some
+
+    def live(
+        self, model: Model, prompts: list[list[int]], measures: list[Measure], job: Job
+    ) -> list[int]:
+        """The cells of a sweep over features whose old or new values are not all 0."""
+        live = {site: np.zeros(model.site_shape(site)[0] or 0, bool) for site in self.sites}
+        for site, mean in self.means.items():
+            live[site] |= mean.rows(2).any(axis=0)
+        job.begin(with_continuations(prompts, measures))
+        for ids in filter(None, (prompts, self.donors)):
+            for group in groups(model, ids, sharing=False):
+                own = slice(group.start, group.stop)
+                reading = Reading(measures[own], wanted_ids(measures[own]))
+                runs = reading.runs(model, ids[own], [], job.part(group), self.sites)
+                for number, run in zip(group, runs, strict=True):
+                    rows = slice(None) if self._chosen is None else self._chosen[number]
+                    for site, values in run.captures.items():
+                        live[site] |= values[rows].any(axis=0)
+        found: list[int] = np.flatnonzero(np.concatenate(list(live.values()))).tolist()
+        return found
 
     def totals(self, prompt: int, terms: dict[Site, Doubles]) -> Doubles:
         """For each cell, the sum of a site's terms over the values that the cell would change."""

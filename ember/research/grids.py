@@ -9,14 +9,15 @@ import numpy as np
 
 from ember import EmberError, Model
 from ember.errors import one_of
-from ember.experiments import AnyExperiment
+from ember.experiments import AnyExperiment, Job
 from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.cells import BY_POSITION, Cells, Over, Positions
 from ember.research.means import FIRST_POSITIONS, FirstPosition, means_of, resampled
+from ember.research.measures import Measure
 from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.prompts import Prompts, require_one_length, token_lists, token_pairs
-from ember.research.sweeps import Options, measure_variants
+from ember.research.sweeps import Measured, Options, measure_variants
 
 Layers = int | Iterable[int] | None
 
@@ -28,7 +29,7 @@ DIRECTIONS = ("denoise", "noise")
 class _Grid:
     """`values` is the metric, [prompts, layers, columns]. `layers` has each row's layer.
 
-    `columns` are the numbers of heads or neurons, or else the first prompt's tokens, and then
+    `columns` are the numbers of heads, neurons or features, or the first prompt's tokens, and then
     `positions` has each column's position. A cell that does not exist, such as a key of a layer
     that shares another's, is NaN.
     """
@@ -41,6 +42,8 @@ class _Grid:
     positions: list[int] | None = field(default=None, kw_only=True, repr=False)
 
     def _draw(self, cells: Doubles, title: str, legend: str, path: plots.Target) -> plots.Figure:
+        if self.over == "features":
+            return plots.feature_bars(cells, self.layers, title, legend, path)
         axis, labels = "neuron" if self.over == "neurons" else "head", self.columns
         if self.over in BY_POSITION:
             axis, labels = "position", plots.numbered(self.columns, self.positions)
@@ -129,6 +132,24 @@ def _share(values: Doubles, clean: Doubles | float, corrupt: Doubles | float) ->
     return share
 
 
+def _measure(
+    model: Model,
+    prompts: list[list[int]],
+    measures: list[Measure],
+    cells: Cells,
+    experiment: AnyExperiment,
+    options: Options,
+) -> Measured:
+    """Most features are 0 before and after their edit. Those get the baseline without a run."""
+    if cells.sites[0].stage != "features":
+        return measure_variants(model, prompts, measures, cells, experiment, options)
+    live = cells.live(model, prompts, measures, Job(model, experiment)) or [0]
+    found = measure_variants(model, prompts, measures, cells.only(live), experiment, options)
+    values = np.repeat(found.baseline[:, None], len(cells), axis=1)
+    values[:, live] = found.values
+    return found._replace(values=values)
+
+
 def patch_sweep(
     model: Model,
     clean: Prompts,
@@ -154,7 +175,7 @@ def patch_sweep(
     prompts, donors = (bad, good) if direction == "denoise" else (good, bad)
     measures, cells = measures_for(model, metric, good), Cells(model, over, good, layers, positions)
     cells.donors, cells.donors_are_clean = donors, direction == "denoise"
-    values, own, other = measure_variants(model, prompts, measures, cells, experiment, options)
+    values, own, other = _measure(model, prompts, measures, cells, experiment, options)
     better, worse = (other, own) if direction == "denoise" else (own, other)
     grid = over, name_of(metric), cells.columns, cells.arranged(values)
     return PatchSweep(
@@ -200,6 +221,6 @@ def ablation_sweep(
         if by_position := ablation == "position_mean":
             require_one_length(model, ids + others, "the means are by position")
         cells.means = means_of(model, others, cells.sites, by_position, first_position, experiment)
-    values, baseline, _ = measure_variants(model, ids, measures, cells, experiment, options)
+    values, baseline, _ = _measure(model, ids, measures, cells, experiment, options)
     grid = over, name_of(metric), cells.columns, cells.arranged(values)
     return AblationSweep(*grid, ablation, baseline, layers=cells.layers, positions=cells.positions)

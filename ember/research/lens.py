@@ -10,6 +10,7 @@ import numpy as np
 from ember import EmberError, Model, Prompt, Site, Tokenizer
 from ember.errors import indices_in, whole_number
 from ember.experiments import AnyExperiment, Job
+from ember.formats.sae.sae import ADDED_STAGES
 from ember.research import plots
 from ember.research.arrays import Floats
 from ember.research.prompts import require_model
@@ -67,7 +68,11 @@ def logit_lens(
     else:
         chosen = indices_in("position", positions, len(tokens))
     # Only the real run shows what is done after the last layer.
-    runs_the_head = any(site.stage.endswith("_logits") for site in Job(model, experiment).sites)
+    job = Job(model, experiment)
+    edited = {site.layer for site in job.edited_sites if site.stage in ADDED_STAGES}
+    runs_the_head = model.info.n_layers - 1 in edited or any(
+        site.stage.endswith("_logits") for site in job.sites
+    )
     sites = model.expand_sites(["0:before_layer", "*:after_layer"])
     capture = [*sites, "after_logits"] if runs_the_head else sites
     [run] = model.run_batch([tokens], capture, "none", experiment, positions=chosen)

@@ -23,6 +23,7 @@ _FORMATS = ("png", "svg", "pdf")
 _STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "svg.fonttype": "none"}
 _MOST_LABELS = 48  # on an axis
 _LONGEST_LABEL = 16
+_MOST_BARS = 20
 
 
 def check_target(path: Path) -> None:
@@ -171,4 +172,33 @@ def token_bars(
         axes.axhline(0, color="0.3", linewidth=0.8)
         _label(axes.xaxis, numbered(tokens))
         axes.set(xlabel="position", ylabel=legend, title=title)
+    return figure
+
+
+def feature_bars(
+    cells: Cells, layers: Sequence[int], title: str, legend: str, target: Target
+) -> Figure:
+    """The largest of [layers, features] of signed effects, which are too many for a map."""
+    largest = np.argsort(-np.abs(cells), axis=None, kind="stable")[:_MOST_BARS]
+    rows, features = np.unravel_index(largest, cells.shape)
+    effects = cells[rows, features]
+    labels = [f"{layers[row]}.{feature}" for row, feature in zip(rows, features, strict=True)]
+    with _figure(6, 5, target) as figure:
+        axes = figure.subplots()
+        axes.barh(labels, effects, color=np.where(effects < 0, "#b2182b", "#2166ac"))
+        axes.axvline(0, color="0.3", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.set(xlabel=legend, ylabel="layer.feature", title=title)
+    return figure
+
+
+def frequency_histogram(frequency: Cells, title: str, target: Target) -> Figure:
+    """Of the share of the tokens on which each feature is active."""
+    alive = frequency[frequency > 0]
+    with _figure(6, 4, target) as figure:
+        axes = figure.subplots()
+        edges = np.geomspace(alive.min(initial=0.1), 1, 41)
+        axes.hist(alive, edges, color="#2166ac")
+        axes.set(xscale="log", xlabel="share of the tokens on which a feature is active")
+        axes.set(ylabel=f"features ({len(frequency) - len(alive)} never active)", title=title)
     return figure

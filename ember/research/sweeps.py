@@ -133,6 +133,11 @@ def describe_prompts(prompts: Iterable[list[int]]) -> list[list[int | str]]:
     ]
 
 
+def with_continuations(prompts: list[list[int]], measures: list[Measure]) -> list[list[int]]:
+    """The tokens that are read for each prompt."""
+    return [[*prompt, *each.continuation] for prompt, each in zip(prompts, measures, strict=True)]
+
+
 class _Shard(NamedTuple):
     numbers: range
     variants: range
@@ -234,7 +239,8 @@ def _checkpoint(
         )
     arithmetic = ARITHMETIC_VERSION, model.backend, model.precision
     job = model.sha256, arithmetic, describe_prompts(prompts), built_in, described
-    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key)]))
+    saes = [sae.sha256 for sae in model.saes]
+    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key), *saes]))
 
 
 def measure_variants(
@@ -249,8 +255,7 @@ def measure_variants(
         raise TypeError(f"a sweep got an unexpected keyword argument {min(unknown)!r}")
     background, scheduler = Job(model, experiment), options.get("scheduler")
     checkpoint = _checkpoint(model, prompts, measures, variants, background, options)
-    read = [[*prompt, *each.continuation] for prompt, each in zip(prompts, measures, strict=True)]
-    jobs = variants.jobs()
+    read, jobs = with_continuations(prompts, measures), variants.jobs()
     for job in (background, *jobs):
         job.begin(read)
     result = Measured(np.empty((len(prompts), len(variants))), *np.full((2, len(prompts)), np.nan))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import sae_cases
 import tiny
 from helpers import rewrite
 from huggingface_hub import constants, hf_api
@@ -14,7 +15,7 @@ from local_hub import LocalHub
 
 import ember
 from ember.formats.hub_names import parse_name
-from ember.research import extract, replay
+from ember.research import SAE, extract, replay
 
 
 @pytest.fixture
@@ -201,3 +202,28 @@ def test_a_conversion_of_unknown_origin_claims_no_revision(hub, new, tmp_path):
     hub.upload("o/r", checkpoint("llama", tmp_path))
     ember.load("o/r").path.write_bytes(new)
     assert "hub" not in ember.load("o/r").run([1], record=True).manifest.data["model"]
+
+
+@pytest.mark.parametrize(
+    ("repo", "folder"),
+    [
+        ("", "standard"),
+        ("sparsify", "layers.1.mlp"),
+        ("gemma-scope-2", "attn_out/layer_2"),
+        ("gemma-scope-2b-pt-transcoders", "layer_1/width_16k/average_l0_9"),
+    ],
+)
+def test_an_sae_is_fetched_alone_and_once(hub, repo, folder):
+    root, name = sae_cases.FOLDER / repo, f"o/{repo or 'saes'}"
+    paths = (path for path in root.rglob("*") if path.is_file())
+    commit = hub.upload(name, {str(path.relative_to(root)): path.read_bytes() for path in paths})
+    sae = SAE.load(f"{name}:{folder}")
+    assert sae.sha256 == SAE.load(root / folder).sha256
+    assert sae.describe()["hub_name"] == f"{name}@{commit}:{folder}/{sae.path.name}"
+    fetched = {path.partition(f"{commit}/")[2] for path in hub.requests if "/resolve/" in path}
+    assert fetched == {f"{folder}/{file.name}" for file in sae.files}
+    hub.requests.clear()
+    assert SAE.load(f"{name}:{folder}").path == sae.path
+    assert not hub.requests
+    with pytest.raises(ember.EmberError, match="Name the SAE's own folder"):
+        SAE.load(name)

@@ -6,8 +6,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,11 @@ from ember.formats.mapped_file import Stamp
 from ember.formats.sae.coder import Coder, Training
 from ember.formats.sae.finding import FORMATS, find_weights
 from ember.formats.sae.stored import Floats, StoredArrays, widened
+
+#: The stages that a splice adds to its layer.
+ADDED_STAGES = ("features", "reconstruction_error")
+#: Those that `center` applies to: the residual stream, and what is added to it.
+CENTERED_STAGES = ("before_layer", "mid_layer", "after_layer", "after_attention", "after_mlp")
 
 
 class Options(NamedTuple):
@@ -60,17 +65,7 @@ class SAE:
         subtracts the value biases from `heads`. `scaling_factor` is what inputs were multiplied by
         in training, for weights that do not include it.
         """
-        if scaling_factor is not None:
-            scaling_factor = finite_number("scaling_factor", scaling_factor)
-            if not 1e-30 < scaling_factor < 1e30:
-                raise EmberError(f"scaling_factor must be from 1e-30 to 1e30, not {scaling_factor}")
-        options = Options(
-            _checked_site("site", site),
-            _checked_site("output_site", output_site),
-            optional_flag("center", center),
-            optional_flag("fold_value_biases", fold_value_biases),
-            scaling_factor,
-        )
+        options = _checked_options(site, output_site, center, fold_value_biases, scaling_factor)
         arrays = StoredArrays(find_weights(source))
         return cls(arrays, *FORMATS[arrays.path.name].read(arrays), options)
 
@@ -144,6 +139,10 @@ class SAE:
         given = self.options.fold_value_biases
         return self.training.fold_value_biases if given is None else given
 
+    def with_options(self, **options: Any) -> SAE:
+        """The same weights, as if `load` had been given these keyword arguments too."""
+        return replace(self, options=_checked_options(**self.options._asdict() | options))
+
     def directions(self, features: int | Iterable[int]) -> Floats:
         """The decoder's row for a feature, [width], or its rows for several, [features, width]."""
         self.arrays.file.require_unchanged()
@@ -180,6 +179,27 @@ class SAE:
     def handle(self) -> SAEHandle:
         stamp = self.arrays.file.stamp
         return SAEHandle(self.path, self.options, stamp, self.arrays.sha256, self.sha256)
+
+
+def describe_saes(saes: Sequence[SAE], key: str = "saes") -> Json:
+    """An entry for a record of a model, or none if nothing is spliced in."""
+    return {key: [sae.describe() for sae in saes]} if saes else {}
+
+
+def _checked_options(
+    site: Any, output_site: Any, center: Any, fold_value_biases: Any, scaling_factor: Any
+) -> Options:
+    if scaling_factor is not None:
+        scaling_factor = finite_number("scaling_factor", scaling_factor)
+        if not 1e-30 < scaling_factor < 1e30:
+            raise EmberError(f"scaling_factor must be from 1e-30 to 1e30, not {scaling_factor}")
+    return Options(
+        _checked_site("site", site),
+        _checked_site("output_site", output_site),
+        optional_flag("center", center),
+        optional_flag("fold_value_biases", fold_value_biases),
+        scaling_factor,
+    )
 
 
 def _checked_site(name: str, site: Any) -> str | None:

@@ -133,9 +133,8 @@ class OverSpreadGradient(_BySpread):
         gradient, x = inputs
         divisor = self.spread(x) + self.eps
         if not self.frozen:
-            gradient = gradient - (gradient * x).sum(axis=1, keepdims=True) / divisor * self.slope(
-                x
-            )
+            along = (gradient * x).sum(axis=1, keepdims=True)
+            gradient = gradient - along / divisor * self.slope(x)
         return np.where(divisor == 0, 0, gradient / divisor)
 
     def kernel(self) -> Kernel:

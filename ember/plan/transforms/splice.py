@@ -133,9 +133,8 @@ class _Splice:
         """Without the bias."""
         decoder, factors = self._coder.decoder, None
         if self._norms is not None or self._scaling != 1:
-            sizes = self._scaling * (
-                np.ones(features.width) if self._norms is None else self._norms
-            )
+            norms = np.ones(features.width) if self._norms is None else self._norms
+            sizes = self._scaling * norms
             factors = (1 / np.where(sizes == 0, 1, sizes)).astype(np.float32)
         scaled = self._affine(features, factors, None)
         return self._record(Decode((scaled,), flat(decoder.shape[1]), decoder, name="sae_decoder"))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ember.errors import EmberError
-from ember.formats.sae.sae import SAE
+from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
@@ -22,7 +22,10 @@ from ember.plan.values import Floats, Value, like
 #: Stages that only an SAE can name: a branch's input before its norm's gain and bias.
 _BEFORE_GAIN = {"attention_normalized": "attention_input", "mlp_normalized": "mlp_input"}
 _BRANCH_OUTPUTS = ("after_attention", "after_mlp")
-_CENTERED = ("before_layer", "mid_layer", "after_layer", *_BRANCH_OUTPUTS)
+_MEANINGS = {
+    "center": "on a centered stream",
+    "fold_value_biases": "with the value biases folded away",
+}
 
 
 @dataclass(frozen=True)
@@ -45,25 +48,7 @@ def find_points(plan: Plan, sae: SAE) -> Points:
         raise EmberError(f"an SAE can read {output_site}, but cannot write there: it is no site")
     reads = _site_op(plan, sae, _BEFORE_GAIN.get(site.stage, site.stage))
     writes = _site_op(plan, sae, output_site.stage)
-    widths = sae.coder.input_width, sae.coder.decoder.shape[1]
-    for op, width in zip((reads, writes), widths, strict=True):
-        if op.out.width != width:
-            raise EmberError(
-                f"{sae.path} has the width {width}, but this model's {op.site} has {op.out.width}"
-            )
-    if plan.ops.index(reads) > plan.ops.index(writes):
-        raise EmberError(f"a transcoder cannot write at {output_site}, which is before {site}")
-    is_a_module = sae.training.is_module_output and not (
-        sae.options.site or sae.options.output_site
-    )
-    is_normed = output_site.stage in _BRANCH_OUTPUTS and isinstance(
-        _before(plan, output_site), Norm
-    )
-    if is_a_module and is_normed:
-        raise EmberError(
-            f"{sae.path} is for the output of {sae.training.hook}, where this model has no site: "
-            f"{output_site} is after a further norm"
-        )
+    _check_sites(plan, sae, reads, writes)
     _check_options(plan, sae)
 
     source, norm = reads.out, None
@@ -81,17 +66,37 @@ def find_points(plan: Plan, sae: SAE) -> Points:
         source,
         target,
         norm,
-        centers and site.stage in _CENTERED,
-        centers and output_site.stage in _CENTERED,
+        centers and site.stage in CENTERED_STAGES,
+        centers and output_site.stage in CENTERED_STAGES,
         _value_bias(plan, sae),
     )
+
+
+def _check_sites(plan: Plan, sae: SAE, reads: AtSite, writes: AtSite) -> None:
+    widths = sae.coder.input_width, sae.coder.decoder.shape[1]
+    for op, width in zip((reads, writes), widths, strict=True):
+        if op.out.width != width:
+            raise EmberError(
+                f"{sae.path} has the width {width}, but this model's {op.site} has {op.out.width}"
+            )
+    if plan.ops.index(reads) > plan.ops.index(writes):
+        raise EmberError(f"a transcoder cannot write at {writes.site}, which is before {sae.site}")
+    is_placed = sae.options.site or sae.options.output_site
+    is_normed = writes.site.stage in _BRANCH_OUTPUTS and isinstance(
+        _before(plan, writes.site), Norm
+    )
+    if sae.training.is_module_output and is_normed and not is_placed:
+        raise EmberError(
+            f"{sae.path} is for the output of {sae.training.hook}, where this model has no site: "
+            f"{writes.site} is after a further norm"
+        )
 
 
 def _check_options(plan: Plan, sae: SAE) -> None:
     if sae.options.center and not _can_center(plan, sae):
         raise EmberError(
             "center is only for a model with LayerNorm, such as GPT-2, and for the stages "
-            + ", ".join(_CENTERED)
+            + ", ".join(CENTERED_STAGES)
         )
     if sae.options.fold_value_biases and Site(sae.site).stage != "heads":
         raise EmberError(f"fold_value_biases is only for an SAE at heads, not at {sae.site}")
@@ -118,7 +123,7 @@ def _has_layer_norms(plan: Plan) -> bool:
 def _can_center(plan: Plan, sae: SAE) -> bool:
     """Elsewhere TransformerLens centers nothing, whatever it is asked."""
     stages = {Site(sae.site).stage, Site(sae.output_site).stage}
-    return _has_layer_norms(plan) and not stages.isdisjoint(_CENTERED)
+    return _has_layer_norms(plan) and not stages.isdisjoint(CENTERED_STAGES)
 
 
 def _biased_values(plan: Plan, sae: SAE) -> Linear | None:
@@ -130,20 +135,23 @@ def _biased_values(plan: Plan, sae: SAE) -> Linear | None:
     return projection if isinstance(projection, Linear) and projection.bias is not None else None
 
 
+def choices_for(plan: Plan, sae: SAE) -> dict[str, bool | None]:
+    """The options that change the SAE's input in this model. None means that nobody has said."""
+    choices = {"center": sae.center} if _can_center(plan, sae) else {}
+    if _biased_values(plan, sae):
+        choices["fold_value_biases"] = sae.fold_value_biases
+    return choices
+
+
 def doubts_about(plan: Plan, sae: SAE) -> Iterator[str]:
     """What matters in this model, and neither the files nor the caller have settled."""
-    unsaid = f"{sae.path.parent} does not say whether its SAE was trained"
-    compared = "research.survey_features compares the two"
-    if sae.center is None and _can_center(plan, sae):
-        yield (
-            f"{unsaid} on a centered stream, and ember does not center it. TransformerLens's "
-            f"from_pretrained does. Give center=True or False: {compared}"
-        )
-    if sae.fold_value_biases is None and _biased_values(plan, sae):
-        yield (
-            f"{unsaid} with the value biases folded away, and ember leaves them in. TransformerLens's "
-            f"from_pretrained folds them. Give fold_value_biases=True or False: {compared}"
-        )
+    for option, value in choices_for(plan, sae).items():
+        if value is None:
+            yield (
+                f"{sae.path.parent} does not say whether its SAE was trained {_MEANINGS[option]}, "
+                f"as TransformerLens's from_pretrained has it. ember assumes not. Give {option}="
+                "True or False: `ember features` and research.survey_features try both"
+            )
     after_gain = _BEFORE_GAIN.get(Site(sae.site).stage)
     if after_gain and _has_layer_norms(plan) and not sae.training.fold_ln and not sae.options.site:
         yield (

@@ -82,7 +82,7 @@ def extract(
     described = job.describe()
     finished = Extraction(target) if (target / "manifest.json").exists() else None
     with staging_for(target) as staging:
-        records = staging.from_callers_code(records_of(samples, settings))
+        records = staging.from_callers_code(records_of(samples, settings.fields, input_format))
         totals = write_rows(model, records, settings, staging.rows)
         shapes = _shapes(model, chosen, write_logits, totals)
         row_shapes = {name: shape[1:] for name, shape in shapes.items()}

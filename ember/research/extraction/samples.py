@@ -67,9 +67,9 @@ class Totals(NamedTuple):
     order_hash: str
 
 
-def records_of(samples: Samples, settings: Settings) -> Iterator[Record]:
+def records_of(samples: Samples, needed: list[str], input_format: str | None) -> Iterator[Record]:
     if isinstance(samples, str | os.PathLike):
-        yield from read_records(as_path(samples), settings.fields, settings.input_format)
+        yield from read_records(as_path(samples), needed, input_format)
         return
     for index, row in enumerate(
         rows_of_table(samples, "samples") if is_table(samples) else samples
@@ -79,7 +79,7 @@ def records_of(samples: Samples, settings: Settings) -> Iterator[Record]:
                 f"samples[{index}] must be text, a list of ids or of messages, or a dict of "
                 f"fields, not {row!r:.60}"
             )
-        fields = row if isinstance(row, Mapping) else {settings.fields[0]: row}
+        fields = row if isinstance(row, Mapping) else {needed[0]: row}
         yield Record.of(index + 1, f"samples[{index}]", fields)
 
 

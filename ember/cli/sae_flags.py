@@ -1,0 +1,58 @@
+"""`--sae`, which splices a sparse autoencoder into the model of any command."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ember
+from ember.errors import EmberError, one_of
+from ember.formats.sae.sae import SAE
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError("expected true or false")
+    return text.lower() == "true"
+
+
+_OPTIONS: dict[str, Callable[[str], object]] = {
+    "site": str.lower,
+    "output_site": str.lower,
+    "center": _truth,
+    "fold_value_biases": _truth,
+    "scaling_factor": float,
+}
+
+
+def add_flag(flags: argparse._ActionsContainer) -> None:
+    about = (
+        "splice in a sparse autoencoder, from a folder or owner/repo:folder, to have the site "
+        f"L:features. Options such as center=true may follow: {', '.join(_OPTIONS)}"
+    )
+    flags.add_argument(
+        "--sae", nargs="+", action="append", metavar=("SOURCE", "OPTION"), help=about
+    )
+
+
+def _options(words: list[str]) -> dict[str, Any]:
+    options = {}
+    for word in words:
+        key, _, value = word.partition("=")
+        one_of("an option of --sae", key := key.lower().replace("-", "_"), tuple(_OPTIONS))
+        if key in options:
+            raise EmberError(f"--sae has {key}= more than once")
+        try:
+            options[key] = _OPTIONS[key](value)
+        except ValueError as error:
+            raise EmberError(f"--sae {word}: {error}") from error
+    return options
+
+
+def load_saes(args: argparse.Namespace) -> list[SAE]:
+    return [SAE.load(source, **_options(words)) for source, *words in args.sae or ()]
+
+
+def files_of(model: ember.Model) -> list[Path]:
+    """Those that no output may replace."""
+    return [file for sae in model.saes for file in sae.files]

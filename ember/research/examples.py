@@ -1,0 +1,103 @@
+"""Cuts a corpus into passages, and keeps each feature's strongest examples in fixed memory."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ember import EmberError, Model
+from ember.errors import check_ids
+from ember.formats.prompt_fields import is_conversation, prompt_in
+from ember.formats.records import Record
+from ember.research.arrays import Floats
+
+#: How many tokens an example has before its own, and after it.
+_BEFORE, _AFTER = 10, 4
+_NO_TOKEN = -1
+
+
+class Passage(NamedTuple):
+    """A window of a sample. Row r, from 1, is the sample's position `offset` + r."""
+
+    sample: int
+    offset: int
+    tokens: list[int]
+
+
+class Example(NamedTuple):
+    """A token on which a feature is active. `sample` and `position` count from 0."""
+
+    activation: float
+    sample: int
+    position: int
+    before: str
+    token: str
+    after: str
+
+
+def sample_ids(model: Model, record: Record, field: str, add_bos: bool | None) -> list[int]:
+    """Text and ids may be longer than the context."""
+    prompt = prompt_in(record, field)
+    try:
+        if isinstance(prompt, str):
+            return model.tokenize(prompt, add_bos)
+        if is_conversation(prompt):
+            return model.encode(prompt)
+        return check_ids(prompt, model.info.vocab_size)
+    except EmberError as error:
+        raise record.error(error) from error
+
+
+def passages_of(sample: int, ids: list[int], window: int, bos: int | None) -> Iterator[Passage]:
+    """Every token but the first is in one passage, at a row from 1.
+
+    Row 0 is the BOS again if the sample starts with one, and otherwise the token before.
+    """
+    for offset in range(0, len(ids) - 1, window - 1):
+        first = ids[0] if ids[0] == bos else ids[offset]
+        yield Passage(sample, offset, [first, *ids[offset + 1 : offset + window]])
+
+
+class TopExamples:
+    """A passage gives a feature at most one example. Of equally strong ones, the first are kept."""
+
+    def __init__(self, features: list[int], count: int) -> None:
+        self.features = features
+        self._columns = np.array(features)
+        shape = len(features), count
+        try:
+            self._activations = np.zeros(shape, np.float32)
+            self._places = np.zeros((*shape, 2), np.int64)
+            self._tokens = np.zeros((*shape, _BEFORE + 1 + _AFTER), np.int32)
+        except (MemoryError, ValueError):
+            raise EmberError(
+                f"there is no memory for {count} examples of each of {len(features)} features"
+            ) from None
+
+    def add(self, passage: Passage, features: Floats) -> None:
+        """`features` has the passage's rows from 1."""
+        sizes = np.abs(features)
+        weakest = np.abs(self._activations[:, -1])
+        better = np.flatnonzero(sizes.max(axis=0)[self._columns] > weakest)
+        columns = self._columns[better]
+        rows = sizes[:, columns].argmax(axis=0)
+        padded = np.pad(passage.tokens, (_BEFORE, _AFTER), constant_values=_NO_TOKEN)
+        around = np.lib.stride_tricks.sliding_window_view(padded, _BEFORE + 1 + _AFTER)
+        self._activations[better, -1] = features[rows, columns]
+        self._places[better, -1, 0] = passage.sample
+        self._places[better, -1, 1] = passage.offset + rows + 1
+        self._tokens[better, -1] = around[rows + 1]
+        order = np.argsort(-np.abs(self._activations[better]), axis=1, kind="stable")
+        for kept in (self._activations, self._places, self._tokens):
+            kept[better] = kept[better[:, None], order]
+
+    def of(self, feature: int) -> Iterator[tuple[float, int, int, list[list[int]]]]:
+        """Each example's activation, sample and position, and its ids before, at and after that."""
+        if feature not in self.features:
+            raise EmberError(f"no examples of feature {feature} were kept: list it in features")
+        row = self.features.index(feature)
+        for slot in np.flatnonzero(self._activations[row]):
+            parts = np.split(self._tokens[row, slot], [_BEFORE, _BEFORE + 1])
+            sample, position = self._places[row, slot].tolist()
+            ids = [part[part != _NO_TOKEN].tolist() for part in parts]
+            yield float(self._activations[row, slot]), sample, position, ids

@@ -1,0 +1,262 @@
+"""How well a spliced SAE fits the model on a corpus, and what its features respond to."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from ember import EmberError, Model, Site, Tokenizer
+from ember.errors import indices_in, is_many, optional_flag, warn, whole_number
+from ember.formats.records import Record
+from ember.formats.sae.sae import CENTERED_STAGES, SAE
+from ember.research import plots
+from ember.research.arrays import Doubles, Floats
+from ember.research.examples import Example, Passage, TopExamples, passages_of, sample_ids
+from ember.research.extraction.samples import Samples, records_of
+from ember.research.progress import progress_bar
+from ember.research.prompts import require_model
+
+_WINDOW = 1024  # where the SAE's files do not give the length that it was trained on
+_BATCH_ROWS = 256  # One pass's worth.
+_LEAST_EXPLAINED = 0.5
+_MOST_L0_RATIO = 2
+_CLEARLY_LESS = 0.95  # of the squared error
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSurvey:
+    """Figures over `n_tokens` tokens, which are all but each sample's first.
+
+    `l0` is the mean number of active features. `frequency`, [features], is the share of the tokens
+    on which each is active, and `largest` is its strongest activation. `doubts` are the warnings.
+    """
+
+    site: Site
+    n_samples: int
+    n_tokens: int
+    l0: float
+    explained_variance: float
+    frequency: Doubles = field(repr=False)
+    largest: Floats = field(repr=False)
+    window: int = field(repr=False)
+    doubts: list[str] = field(repr=False)
+    _top: TopExamples = field(repr=False)
+    _tokenizer: Tokenizer = field(repr=False)
+
+    def examples(self, feature: int) -> list[Example]:
+        """The tokens on which a feature is strongest, with the text around them, strongest first."""
+        [feature] = indices_in("feature", [feature], len(self.frequency))
+        return [
+            Example(activation, sample, position, *map(self._text, ids))
+            for activation, sample, position, ids in self._top.of(feature)
+        ]
+
+    def _text(self, ids: list[int]) -> str:
+        return "".join(self._tokenizer.labels(ids))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
+        """A histogram of `frequency`. Returns the figure, and saves it to `path`."""
+        title = f"{self.site}: L0 {self.l0:.1f}, explained variance {self.explained_variance:.3f}"
+        return plots.frequency_histogram(self.frequency, title, path)
+
+
+class _Rows(NamedTuple):
+    """A passage's rows from 1. Row 0 is often a hundred times as large, and would drown them."""
+
+    features: Floats
+    error: Doubles
+    target: Doubles
+
+
+def _measure(model: Model, sae: SAE, passages: list[Passage]) -> Iterator[_Rows]:
+    sites = [f"{sae.layer}:features", f"{sae.layer}:reconstruction_error", sae.output_site]
+    is_centered = model.sae_choices(sae).get("center") and Site(sites[2]).stage in CENTERED_STAGES
+    runs = model.run_batch([passage.tokens for passage in passages], sites, "none")
+    for passage, run in zip(passages, runs, strict=True):
+        features, error, target = (run[site].reshape(len(run.tokens), -1)[1:] for site in sites)
+        if not np.isfinite(error).all():
+            raise EmberError(f"the SAE's reconstruction of sample {passage.sample} is not finite")
+        rows = _Rows(features, error.astype(np.float64), target.astype(np.float64))
+        yield rows._replace(target=_centered(rows.target)) if is_centered else rows
+
+
+def _centered(rows: Doubles) -> Doubles:
+    centered: Doubles = rows - rows.mean(axis=1, keepdims=True)
+    return centered
+
+
+class _Sums:
+    """Float64, a passage at a time, so that batches change no figure."""
+
+    def __init__(self, sae: SAE) -> None:
+        self.n_tokens, self._error, self._spread = 0, 0.0, 0.0
+        self._mean = np.zeros(sae.coder.decoder.shape[1])
+        self.counts = np.zeros(sae.n_features, np.int64)
+        self.largest = np.zeros(sae.n_features, np.float32)
+
+    def add(self, rows: _Rows) -> None:
+        n_new, mean = len(rows.target), rows.target.mean(axis=0)
+        share, shift = n_new / (self.n_tokens + n_new), mean - self._mean
+        within, between = np.square(rows.target - mean).sum(), np.square(shift).sum()
+        self._spread += float(within + between * self.n_tokens * share)
+        self._mean += shift * share
+        self._error += float(np.square(rows.error).sum())
+        self.n_tokens += n_new
+        self.counts += np.count_nonzero(rows.features, axis=0)
+        np.maximum(self.largest, np.abs(rows.features).max(axis=0), out=self.largest)
+
+    @property
+    def l0(self) -> float:
+        return int(self.counts.sum()) / self.n_tokens
+
+    @property
+    def explained_variance(self) -> float:
+        return 1 - self._error / self._spread if self._spread else float("nan")
+
+
+def _better_choices(model: Model, sae: SAE, passages: list[Passage]) -> Iterator[str]:
+    """Tries the other value of each option that can be wrong without any error."""
+    choices = model.sae_choices(sae)
+
+    def squared_error(tried: SAE) -> float:
+        spliced = model.unspliced().splice(tried)
+        errors = np.concatenate([rows.error for rows in _measure(spliced, tried, passages)])
+        # A row's mean is no error where the model's norms take it out.
+        return float(np.square(_centered(errors) if "center" in choices else errors).sum())
+
+    if not choices:
+        return
+    # With every option given, splicing does not repeat its own warnings.
+    settled = sae.with_options(site=sae.site, **choices)
+    own = squared_error(settled)
+    for option, value in choices.items():
+        other = squared_error(settled.with_options(**{option: not value}))
+        if other < _CLEARLY_LESS * own:
+            yield (
+                f"with {option}={not value}, the SAE's squared error on the first tokens is "
+                f"{1 - other / own:.0%} lower: it was probably trained so. Load it with that option"
+            )
+
+
+def _mismatches(sae: SAE, sums: _Sums) -> Iterator[str]:
+    advice = "Check that it is for this model and site, and for text of this kind"
+    if sums.explained_variance < _LEAST_EXPLAINED:
+        yield f"the SAE's explained variance is only {sums.explained_variance:.2f}. {advice}"
+    trained = sae.training.l0
+    if trained and not trained / _MOST_L0_RATIO <= sums.l0 <= trained * _MOST_L0_RATIO:
+        yield f"the SAE's L0 is {sums.l0:.1f}, but was {trained:g} in training. {advice}"
+    elif not 0 < sums.l0 <= sae.coder.input_width:
+        yield f"the SAE's L0 is {sums.l0:.1f}, for {sae.coder.input_width} dimensions. {advice}"
+
+
+def _sae_of(model: Model, layer: int | None) -> SAE:
+    require_model(model)
+    by_layer = {sae.layer: sae for sae in model.saes}
+    if not by_layer:
+        raise EmberError("this model has no features: splice an SAE in, with splice or --sae")
+    if layer is None and len(by_layer) == 1:
+        return model.saes[0]
+    if (
+        layer is None
+        or (found := indices_in("layer", [layer], model.info.n_layers)[0]) not in by_layer
+    ):
+        raise EmberError(f"give the layer of an SAE: one of {list(by_layer)}")
+    return by_layer[found]
+
+
+def _window_for(model: Model, sae: SAE, window: int | None) -> int:
+    context = model.info.context_length
+    if window is None:
+        return max(2, min(sae.training.context_size or _WINDOW, context))
+    if (window := whole_number("window", window, 2)) > context:
+        raise EmberError(f"the window ({window}) must not exceed the context ({context})")
+    return window
+
+
+def _batches(
+    each: Iterable[list[int]], window: int, bos: int | None, tick: Callable[[int], object]
+) -> Iterator[list[Passage]]:
+    batch, n_rows = list[Passage](), 0
+    for sample, ids in enumerate(each):
+        for passage in passages_of(sample, ids, window, bos):
+            if batch and n_rows + len(passage.tokens) > _BATCH_ROWS:
+                yield batch
+                batch, n_rows = [], 0
+            batch.append(passage)
+            n_rows += len(passage.tokens)
+        tick(1)
+    if batch:
+        yield batch
+
+
+def _checked(
+    model: Model, records: Iterable[Record], field: str, add_bos: bool | None
+) -> tuple[int, int]:
+    """Reads every row before any work. Returns how many there are, and how many lack a BOS."""
+    n_samples = n_bare = 0
+    for record in records:
+        n_samples += 1
+        n_bare += sample_ids(model, record, field, add_bos)[:1] != [model.tokenizer.bos_id]
+    return n_samples, n_bare
+
+
+def survey_features(
+    model: Model,
+    samples: Samples,
+    *,
+    layer: int | None = None,
+    features: int | Iterable[int] | None = None,
+    n_examples: int = 5,
+    window: int | None = None,
+    add_bos: bool | None = None,
+    field: str = "prompt",
+    input_format: str | None = None,
+    progress: bool = False,
+) -> FeatureSurvey:
+    """Measure L0 and explained variance, and keep the strongest examples of `features`, or of all.
+
+    `samples` is a file, a list or a table, with each prompt in `field`. A file's length does not
+    change the memory used. Long prompts are read `window` tokens at a time: by default as many as
+    the SAE was trained on. `add_bos` is for text, as in `Model.tokenize`. `layer` chooses among
+    several SAEs. Warns if the figures suggest that the SAE does not fit.
+    """
+    sae, add_bos = _sae_of(model, layer), optional_flag("add_bos", add_bos)
+    window, bos = _window_for(model, sae, window), model.tokenizer.bos_id
+    chosen = list(range(sae.n_features))
+    if features is not None:
+        chosen = indices_in("feature", features, sae.n_features)
+    top, sums = TopExamples(chosen, whole_number("n_examples", n_examples, 1)), _Sums(sae)
+    if not isinstance(samples, str | os.PathLike) and not is_many(samples):
+        raise EmberError(f"samples must be a path or a list, not {samples!r}")
+    samples = list(samples) if isinstance(samples, Iterator) else samples  # They are read twice.
+    n_samples, n_bare = _checked(model, records_of(samples, [field], input_format), field, add_bos)
+    doubts = []
+    if n_bare and add_bos is None and bos is not None and sae.training.prepend_bos:
+        doubts.append(
+            f"the SAE was trained on text after a BOS token, but {n_bare} sample(s) start without "
+            "one. Give add_bos=True (--add-bos), or False (--no-add-bos) to keep them so"
+        )
+    records = records_of(samples, [field], input_format)
+    with progress_bar(progress, "surveying", n_samples, "sample") as bar:
+        each = (sample_ids(model, record, field, add_bos) for record in records)
+        batches = _batches(each, window, bos, bar.update)
+        if (first := next(batches, None)) is None:
+            raise EmberError("no sample has two tokens, and a survey leaves out each one's first")
+        doubts += _better_choices(model, sae, first)
+        for doubt in doubts:  # Before the long part.
+            warn(doubt)
+        for batch in chain([first], batches):
+            for passage, rows in zip(batch, _measure(model, sae, batch), strict=True):
+                sums.add(rows)
+                top.add(passage, rows.features)
+    for doubt in _mismatches(sae, sums):
+        doubts.append(doubt)
+        warn(doubt)
+    figures = sums.l0, sums.explained_variance, sums.counts / sums.n_tokens, sums.largest
+    site = Site(f"{sae.layer}:features")
+    return FeatureSurvey(
+        site, n_samples, sums.n_tokens, *figures, window, doubts, top, model.tokenizer
+    )
