@@ -21,9 +21,7 @@ def _parser() -> Parser:
     add = group.add_argument
     about = "a prompt on each line, or JSON Lines or CSV"
     sources = prompt_flags.add_prompt(group, "")
-    sources.add_argument(
-        "--input", type=Path, metavar="FILE", help=about
-    )
+    sources.add_argument("--input", type=Path, metavar="FILE", help=about)
     prompt_flags.add_input_format(group)
     add("--field", default="prompt", metavar="NAME", help="that holds the text (default: prompt)")
     about = "start each text with a BOS token (default: as the model does)"

@@ -19,6 +19,7 @@ from ember.cli.conversation import converse, describe_timings
 from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
 from ember.cli.model_flags import check_arch, load_model
+from ember.cli.sae_flags import files_of
 from ember.cli.prompt_flags import read_prompt
 from ember.errors import EmberError
 from ember.formats.json_files import json_line, write_json
@@ -62,7 +63,7 @@ class _Job:
         self.media += map(ember.Audio, args.audio)
         self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
-        check_apart(outputs, [*inputs, *args.image, *args.audio])
+        check_apart(outputs, [*inputs, *args.image, *args.audio, *files_of(self.model)])
         check_arch(args.arch, self.model)
         self.experiment = experiment_flags.experiment_of(args, self.model)
         self.limit = self.model.context(args.max_seq_len).n_ctx

@@ -8,10 +8,10 @@ import numpy as np
 
 import ember
 from ember.api.model import parts_of
-from ember.cli import experiment_flags, model_flags, prompt_flags
+from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
 from ember.cli.arguments import Parser, note
 from ember.formats.json_files import Json, write_json
-from ember.formats.output import check_outputs
+from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
 from ember.formats.sae.sae import describe_saes
 from ember.formats.tables import write_csv
@@ -39,7 +39,9 @@ def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -
     check_outputs(outputs, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
     if args.plot:
         plots.check_target(args.plot)
-    return model_flags.load_model(args)
+    model = model_flags.load_model(args)
+    check_apart(outputs, sae_flags.files_of(model))
+    return model
 
 
 def load_for_prompt(

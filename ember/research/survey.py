@@ -47,7 +47,7 @@ class FeatureSurvey:
     _tokenizer: Tokenizer = field(repr=False)
 
     def examples(self, feature: int) -> list[Example]:
-        """The tokens on which a feature is strongest, with the text around them, strongest first."""
+        """The tokens on which a feature is strongest, in that order, with the text around each."""
         [feature] = indices_in("feature", [feature], len(self.frequency))
         return [
             Example(activation, sample, position, *map(self._text, ids))
@@ -55,7 +55,7 @@ class FeatureSurvey:
         ]
 
     def _text(self, ids: list[int]) -> str:
-        return "".join(self._tokenizer.labels(ids))
+        return b"".join(self._tokenizer.token_bytes(ids)).decode(errors="replace")
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
         """A histogram of `frequency`. Returns the figure, and saves it to `path`."""
@@ -159,10 +159,8 @@ def _sae_of(model: Model, layer: int | None) -> SAE:
         raise EmberError("this model has no features: splice an SAE in, with splice or --sae")
     if layer is None and len(by_layer) == 1:
         return model.saes[0]
-    if (
-        layer is None
-        or (found := indices_in("layer", [layer], model.info.n_layers)[0]) not in by_layer
-    ):
+    [found] = [-1] if layer is None else indices_in("layer", [layer], model.info.n_layers)
+    if found not in by_layer:
         raise EmberError(f"give the layer of an SAE: one of {list(by_layer)}")
     return by_layer[found]
 

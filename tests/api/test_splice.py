@@ -43,9 +43,9 @@ def test_at_every_stage_no_bit_changes_until_an_edit_adds_its_direction(tiny_fil
             run = spliced.run(IDS, spliced.sites, "all", experiment)
             for each in model.sites:
                 assert_same_bits(run[each], plain[each])
-        steered = spliced.run(IDS, experiment=Add("1:features", 2.0, neurons=5))
+        steered = spliced.run(IDS, experiment=Add("1:features", 2.0, neurons=5, positions=[3, -1]))
         direction = 2 * sae.directions(5).reshape(model.site_shape(site))
-        expected = model.run(IDS, experiment=Add(site, direction)).logits
+        expected = model.run(IDS, experiment=Add(site, direction, positions=[3, -1])).logits
         np.testing.assert_allclose(steered.logits, expected, atol=1e-4)
         assert np.abs(expected - plain.logits[-1:]).max() > 1e-3
 

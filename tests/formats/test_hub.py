@@ -210,7 +210,7 @@ def test_a_conversion_of_unknown_origin_claims_no_revision(hub, new, tmp_path):
         ("", "standard"),
         ("sparsify", "layers.1.mlp"),
         ("gemma-scope-2", "attn_out/layer_2"),
-        ("gemma-scope-2b-pt-transcoders", "layer_1/width_16k/average_l0_9"),
+        ("gemma-scope-2b-pt-transcoders", "layer_1/width_16k/average_l0_2"),
     ],
 )
 def test_an_sae_is_fetched_alone_and_once(hub, repo, folder):

@@ -13,7 +13,7 @@ import ember
 from ember import EmberError
 from ember.research import SAE
 
-SCOPE = "gemma-scope-2b-pt-res/layer_1/width_16k/average_l0_9"
+SCOPE = "gemma-scope-2b-pt-res/layer_1/width_16k/average_l0_2"
 
 
 @pytest.mark.parametrize(

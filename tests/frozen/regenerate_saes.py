@@ -163,7 +163,9 @@ def sparsify_coder(folder, case):
     def coder(x, edit):
         """sparsify decodes only k features, so what the edit changes is decoded here."""
         found = sae(x)
-        features = torch.zeros(len(x), S).scatter(1, found.latent_indices, found.latent_acts)
+        # Its own backward pass gives a slope even to a chosen feature that the ReLU made 0.
+        chosen = found.latent_acts.relu()
+        features = torch.zeros(len(x), S).scatter(1, found.latent_indices, chosen)
         edited = edit(features)
         return edited, found.sae_out + (edited - features) @ sae.W_dec
 
@@ -222,7 +224,7 @@ def freeze_processed():
         sae = saelens_file(folder, {}, 96, hook_name=hook, model_from_pretrained_kwargs=changes)
         x = cache[hook][0].flatten(1)
         features, output = run_by_saelens(sae)(x, lambda features: features)
-        yield folder, {"features": features, "error": x - output}
+        yield folder, {"features": features, "error": x - output, "input": x}
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ import distributed
 import numpy as np
 import pytest
 from helpers import rewrite
+from sae_cases import random_tensors, write_sae
 from tiny import IDS
 
 import ember
 from ember.experiments import Edits, Scale
-from ember.research import extract, logit_difference, patch_sweep
+from ember.research import SAE, extract, logit_difference, patch_sweep
 
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(400)]
 
@@ -89,3 +90,14 @@ def test_a_worker_with_another_file_refuses(model, cluster, tmp_path):
     with pytest.raises(ember.EmberError, match="a worker has another model"):
         extract(ours, MANY[:3], tmp_path / "out", scheduler=cluster.scheduler_address)
     assert not (tmp_path / "out").exists()
+
+
+def test_workers_splice_the_same_sae(model, cluster, tmp_path):
+    spliced = model.splice(SAE.load(write_sae(tmp_path / "sae", random_tensors(96))))
+    found = []
+    for name, scheduler in (("local", None), ("shared", cluster.scheduler_address)):
+        run = extract(spliced, MANY, tmp_path / name, sites=["1:features"], scheduler=scheduler)
+        options = {"metric": logit_difference(3, 4), "scheduler": scheduler}
+        sweep = patch_sweep(spliced, IDS[:5], IDS[5:10], "features", **options)
+        found.append((run.sparse("1:features").tobytes(), sweep.values.tobytes()))
+    assert found[0] == found[1]

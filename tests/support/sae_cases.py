@@ -1,4 +1,4 @@
-"""The tiny SAEs of frozen/saes, as tests and frozen/regenerate_saes.py see them. Imports no ember."""
+"""What tests and frozen/regenerate_saes.py must agree on. Imports no ember or torch."""
 
 import json
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Case(NamedTuple):
     writes: str | None = None
 
 
-_SCOPE = "layer_1/width_16k/average_l0_9"
+_SCOPE = "layer_1/width_16k/average_l0_2"
 #: By folder.
 CASES = {
     "standard": Case("llama3", "1:before_layer"),

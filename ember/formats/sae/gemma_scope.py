@@ -1,4 +1,4 @@
-"""Gemma Scope: params.npz, described by its path. Gemma Scope 2: params.safetensors, config.json."""
+"""Gemma Scope: params.npz, described by its path. Gemma Scope 2: safetensors and config.json."""
 
 import re
 from dataclasses import replace

@@ -106,6 +106,12 @@ class SAE:
         return self.arrays.path
 
     @property
+    def files(self) -> list[Path]:
+        """The weights, and any file of settings beside them."""
+        settings = FORMATS[self.path.name].settings
+        return [self.path, self.path.with_name(settings)] if settings else [self.path]
+
+    @property
     def site(self) -> str:
         """Where the SAE reads."""
         return str(self.options.site or self.training.site)

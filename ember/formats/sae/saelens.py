@@ -77,7 +77,7 @@ def _normalization(settings: Settings) -> str:
     name = _SCALED if stated is True else stated
     if name not in ("none", "layer_norm", "constant_norm_rescale", _SCALED):
         raise settings.error(
-            f"normalize_activations is {name!r}, which ember cannot compute: fold it into the weights"
+            f"normalize_activations is {name!r}, which ember lacks: fold it into the weights"
         )
     return str(name)
 

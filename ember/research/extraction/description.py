@@ -8,9 +8,11 @@ from pathlib import Path
 from ember import Model, Site
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import whole_file
+from ember.formats.sae.sae import describe_saes
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
+from ember.research.extraction.sparse import STORAGE, is_sparse
 
 
 def _toml(value: object) -> str:
@@ -25,6 +27,8 @@ def _toml(value: object) -> str:
 
 def _contract(shapes: dict[str, tuple[int, ...]], all_positions: bool) -> Json:
     entries = {name: {"path": array_path(name), "shape": shape} for name, shape in shapes.items()}
+    for name in filter(is_sparse, entries):
+        entries[name]["storage"] = STORAGE
     logits = entries.pop("logits", None)
     layers = {site: Site(site).layer for site in entries if Site(site).stage == "after_layer"}
     return {
@@ -90,6 +94,7 @@ def describe_run(
         "dtype": "f32",
         "output_format": "npy",
         "model": {"path": config["model_path"], **described, **vars(model.info)},
+        **describe_saes(model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
         "backend": {"name": model.backend, **setting["runtime"]},
         "extraction_config": config,

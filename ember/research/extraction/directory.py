@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ember.plan.sites import Site, tidy
 from ember.plan.values import Floats
 from ember.research.extraction.fields import FIELDS_VERSION
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
+from ember.research.extraction.sparse import ENTRY, STORAGE, Entries, dense
 
 LAYOUT = "ember.layer_sharded_npy.v1"
 
@@ -83,16 +84,39 @@ class Extraction:
         """Its sites, and "logits" if it has them."""
         return list(self._arrays)
 
-    def __getitem__(self, name: str) -> Floats:
+    def _stored(self, name: str) -> tuple[Json, Any]:
+        """The array's entry in the manifest, and its file."""
         if (entry := self._arrays.get(tidy(str(name)))) is None:
             raise EmberError(f"{self.path} has no {name!r}, only {', '.join(self._arrays)}")
+        if (storage := entry.get("storage")) not in (None, STORAGE):
+            raise self._error(f"{name} is stored as {storage!r}, but this ember reads {STORAGE!r}")
         try:
-            array: Floats = np.load(self._file(entry.get("path")), mmap_mode="r")
+            array = np.load(self._file(entry.get("path")), mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise self._error(f"{entry['path']} cannot be read: {error}") from error
-        if (list(array.shape), array.dtype.str) != (entry.get("shape"), "<f4"):
+        if storage and (array.ndim, array.dtype) != (1, ENTRY):
+            raise self._error(f"{entry['path']} is not a list of rows, features and values")
+        if not storage and (list(array.shape), array.dtype.str) != (entry.get("shape"), "<f4"):
             raise self._error(f"{entry['path']} is not float32 of shape {entry.get('shape')}")
-        return array
+        return entry, array
+
+    def __getitem__(self, name: str) -> Floats:
+        """Features are stored sparsely, so theirs is not a mapped array, but is made in memory."""
+        entry, array = self._stored(name)
+        try:
+            rows: Floats = dense(array, entry["shape"]) if "storage" in entry else array
+        except MemoryError:
+            raise EmberError(f"{name} does not fit in memory as a whole: use sparse()") from None
+        except IndexError as error:
+            raise self._error(f"{entry['path']} does not fit its shape: {error}") from error
+        return rows
+
+    def sparse(self, name: str) -> Entries:
+        """The features that are not 0: a mapped array with the fields row, feature and value."""
+        entry, array = self._stored(name)
+        if "storage" not in entry:
+            raise EmberError(f"{name} is not stored sparsely: only features are")
+        return cast(Entries, array)
 
     def _lines(self, kind: str) -> Iterator[Any]:
         path = self._file(self.manifest.get(f"{kind}_path"))
@@ -175,8 +199,9 @@ def validate_run(path: str | os.PathLike[str], require_layers: bool = False) -> 
     try:
         n_samples, n_rows = _check_samples(run)
         for name in run.names:
-            if len(run[name]) != (expected := n_samples if name == "logits" else n_rows):
-                raise run._error(f"{name} has {len(run[name])} rows, not {expected}")
+            found = run._stored(name)[0]["shape"][0]
+            if found != (expected := n_samples if name == "logits" else n_rows):
+                raise run._error(f"{name} has {found} rows, not {expected}")
         _check_files(run)
         report = read_json(run._file(run.manifest["report_path"]))
         if report["status"] != "complete":

@@ -13,6 +13,7 @@ from ember import Model, Site
 from ember.errors import EmberError, as_path, flag, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
+from ember.research.arrays import Floats
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.description import describe_run
@@ -20,8 +21,9 @@ from ember.research.extraction.directory import Extraction, array_path, sha256_o
 from ember.research.extraction.fields import FIELDS_FILE
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
 from ember.research.extraction.settings import Settings
-from ember.research.extraction.shards import LOGITS, Task
-from ember.research.extraction.staging import StagingDir, staging_for
+from ember.research.extraction.shards import LOGITS, Shard, Task
+from ember.research.extraction.sparse import entries_of, is_sparse
+from ember.research.extraction.staging import StagingDir, Written, staging_for
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
 from ember.version import ARITHMETIC_VERSION
@@ -95,11 +97,13 @@ def extract(
             if finished.manifest.get("job") != identity:
                 raise EmberError(f"{target} holds another extraction: delete it or choose another")
             return _reused(finished, job.is_identified, staging.rows / FIELDS_FILE)
-        files = {array_path(name): shape for name, shape in shapes.items()}
+        files = {array_path(name): shape for name, shape in shapes.items() if not is_sparse(name)}
         staging.begin(identity, files, job.is_identified)
         with staging.callers_code():
             job.begin(sample.tokens for sample in shards.read_samples(staging.run))
         _compute(model, task, job, staging, totals, scheduler, progress)
+        for name in filter(is_sparse, shapes):
+            staging.join_pieces(array_path(name))
         non_finite = _conclude(staging, job, described)
         config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
         extras = {"run_dir": str(target), "experiment": described, "job": identity}
@@ -184,6 +188,7 @@ def _identify(
     return {
         "version": _PARTIAL_VERSION,
         "model": model.sha256,
+        **({"saes": [sae.sha256 for sae in model.saes]} if model.saes else {}),
         "arithmetic": [ARITHMETIC_VERSION, model.backend, model.precision],
         "arrays": list(map(str, shapes)),
         "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
@@ -210,14 +215,7 @@ def _compute(
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
         results = staging.from_callers_code(run_shards(model, work, missing, scheduler))
         for (shard, _), (arrays, firings) in results:
-            written = [
-                staging.write(
-                    array_path(name),
-                    shard.first_sample if name == LOGITS else shard.first_row,
-                    rows,
-                )
-                for name, rows in arrays.items()
-            ]
+            written = [_write(staging, shard, name, rows) for name, rows in arrays.items()]
             notes = {
                 "samples": shard.n_finished,
                 "tokens": sum(len(piece.tokens) for piece in shard.pieces),
@@ -226,6 +224,13 @@ def _compute(
             }
             staging.mark_done(shard.first_row, notes, written)
             bar.update(shard.n_finished)
+
+
+def _write(staging: StagingDir, shard: Shard, name: str, rows: Floats) -> Written:
+    first = shard.first_sample if name == LOGITS else shard.first_row
+    if is_sparse(name):
+        return staging.write_piece(array_path(name), first, entries_of(rows, first))
+    return staging.write(array_path(name), first, rows)
 
 
 def _conclude(staging: StagingDir, job: Job, described: Json | None) -> int:

@@ -2,6 +2,7 @@
 
 OUT.partial/job.json    what the run is
 OUT.partial/done/N      the shard that begins at row N is on disk, with its bytes' hashes
+OUT.partial/pieces/     each shard's part of the sparse arrays, which are joined at the end
 OUT.partial/run/        becomes OUT, by one rename
 """
 
@@ -20,10 +21,11 @@ import numpy as np
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json, write_json
 from ember.research.arrays import Floats
+from ember.research.extraction.sparse import ENTRY, Entries
 
 T = TypeVar("T")
 
-_OWN_NAMES = {"job.json", "done", "run", "rows"}
+_OWN_NAMES = {"job.json", "done", "pieces", "run", "rows"}
 
 
 class Written(NamedTuple):
@@ -39,6 +41,7 @@ class StagingDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.run, self._done = folder / "run", folder / "done"
+        self._pieces = folder / "pieces"
         #: Where this call's input rows are written, before it is known whether it resumes.
         self.rows = folder / "rows"
         #: The last error that came from the caller's own code, and so is no failure to write.
@@ -78,7 +81,7 @@ class StagingDir:
                 f"the arrays need {needed / 1e9:.1f} GB, "
                 f"but {self.folder.parent} has {free / 1e9:.1f} GB free"
             )
-        for folder in (self._done, self.run):
+        for folder in (self._done, self._pieces, self.run):
             shutil.rmtree(folder, ignore_errors=True)
         self.run.mkdir()
         self._lay_out(shapes)
@@ -103,7 +106,7 @@ class StagingDir:
     def _forget_damaged_shards(self) -> None:
         """Those that 0.4.0 left have no hashes, and so are done again too."""
         for path in list(self._done.glob("[0-9]*")):
-            with suppress(EmberError, KeyError, TypeError):
+            with suppress(EmberError, FileNotFoundError, KeyError, TypeError):
                 if all(self._is_intact(Written(*each)) for each in read_json(path)["written"]):
                     continue
             path.unlink()
@@ -122,6 +125,27 @@ class StagingDir:
             file.write(data := np.ascontiguousarray(rows, "<f4").data)
             _sync(file)
         return Written(name, start, data.nbytes, hashlib.sha256(data).hexdigest())
+
+    def write_piece(self, name: str, first_row: int, entries: Entries) -> Written:
+        piece = self._pieces / name / str(first_row)
+        piece.parent.mkdir(parents=True, exist_ok=True)
+        with piece.open("wb") as file:
+            file.write(data := entries.tobytes())
+            _sync(file)
+        relative = os.path.relpath(piece, self.run)
+        return Written(relative, 0, len(data), hashlib.sha256(data).hexdigest())
+
+    def join_pieces(self, name: str) -> None:
+        """Once every shard is done."""
+        first_rows = sorted(int(path.name) for path in self._done.glob("[0-9]*"))
+        pieces = [self._pieces / name / str(row) for row in first_rows]
+        count = sum(piece.stat().st_size for piece in pieces) // ENTRY.itemsize
+        (self.run / name).parent.mkdir(exist_ok=True)
+        with (self.run / name).open("wb") as file:
+            header = {"descr": ENTRY.descr, "fortran_order": False, "shape": (count,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(piece.read_bytes() for piece in pieces)
+            _sync(file)
 
     def mark_done(self, first_row: int, notes: Json, written: list[Written]) -> None:
         write_json(self._done / str(first_row), notes | {"written": written})

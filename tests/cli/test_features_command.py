@@ -1,0 +1,78 @@
+"""`ember features`, and `--sae` in the other commands."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from helpers import assert_same_bits
+from sae_cases import exact_tensors, write_sae
+
+from ember.research import SAE, Extraction, survey_features
+
+TEXTS = ["=the rain in spain", "1234, he said"]
+
+
+@pytest.fixture
+def run(cli, model):
+    write_sae(Path("sae"), exact_tensors(96), prepend_bos=False)
+    Path("texts.txt").write_text("\n".join(TEXTS))
+
+    def call(command, *arguments, code=0):
+        result = cli(*arguments, prefix=(*command.split(), "-m", model.path, "--sae", "sae"))
+        assert result[0] == code, result
+        return result[1] if code == 0 else result[2]
+
+    return call
+
+
+def test_a_table_json_csv_and_a_plot(run, model):
+    outputs = "--json", "o.json", "--csv", "o.csv", "--plot", "o.svg"
+    out = run("features", "Site=0:after_MLP", "--input", "texts.txt", "--top", 2, *outputs)
+    sae = SAE.load("sae", site="0:after_mlp")
+    survey = survey_features(model.splice(sae), TEXTS)
+    strongest = int(survey.largest.argmax())
+    first = survey.examples(strongest)[0]
+    assert "L0 96.0, explained variance 1.000" in out
+    assert out.splitlines()[4].split()[0] == str(strongest)
+    assert f"[[{first.token}]]" in out.splitlines()[4]
+    saved = json.loads(Path("o.json").read_text())
+    assert (saved["site"], saved["frequency"]) == ("0:features", survey.frequency.tolist())
+    assert saved["model"]["saes"][0]["sha256"] == sae.sha256
+    assert saved["examples"][0].items() >= first._asdict().items()
+    with Path("o.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == len(saved["examples"])
+    assert not any(row["before"].startswith("=") for row in rows)
+    assert "L0 96.0" in Path("o.svg").read_text()
+
+
+def test_chosen_features_of_one_prompt(run):
+    lines = run("features", "-p", "he", "--add-bos", "--features", "3,99").splitlines()
+    assert "on 1 token(s)" in lines[0]
+    assert sorted(line.split()[1] for line in lines[4:]) == ["0.00%", "100.00%"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ([], 2, "give --input FILE"),
+        (["--sae", "sae", "-p", "a b"], 2, "give one SAE"),
+        (["centre=true", "-p", "a b"], 1, "must be one of site, "),
+        (["center=maybe", "-p", "a b"], 1, "expected true or false"),
+        (["-p", "a b", "--json", "sae/cfg.json"], 1, "would overwrite an input"),
+    ],
+)
+def test_mistakes(run, arguments, code, message):
+    assert message in run("features", *arguments, code=code)
+
+
+def test_other_commands_take_a_splice(run, cli, model):
+    edit = "--edit", "scale 1:features 0 neurons=0-50"
+    run("", "-p", "the", "-n", 2, *edit, "--write-run-manifest", "run.json")
+    assert cli("replay", "run.json", prefix=())[0] == 0
+    out = run("ablate", "-p", "the rain", "--right", "a", "--wrong", "the", "--over", "features")
+    assert out.splitlines()[1].split()[:2] == ["layer", "feature"]
+    run("extract", "--input", "texts.txt", "--output", "out", "--sites", "1:features")
+    expected = model.splice(SAE.load("sae")).run(TEXTS[1], ["1:features"])["1:features"]
+    assert_same_bits(Extraction("out")["1:features"][1], expected[-1])
