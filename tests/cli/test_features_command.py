@@ -73,6 +73,6 @@ def test_other_commands_take_a_splice(run, cli, model):
     assert cli("replay", "run.json", prefix=())[0] == 0
     out = run("ablate", "-p", "the rain", "--right", "a", "--wrong", "the", "--over", "features")
     assert out.splitlines()[1].split()[:2] == ["layer", "feature"]
-    run("extract", "--input", "texts.txt", "--output", "out", "--sites", "1:features")
+    run("extract", "--samples", "texts.txt", "--out", "out", "--sites", "1:features")
     expected = model.splice(SAE.load("sae")).run(TEXTS[1], ["1:features"])["1:features"]
     assert_same_bits(Extraction("out")["1:features"][1], expected[-1])

@@ -10,10 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from ember import Site
 from ember.errors import EmberError, as_path, flag
 from ember.formats.json_files import Json, read_json
-from ember.plan.sites import Site, tidy
-from ember.plan.values import Floats
+from ember.research.arrays import Floats
 from ember.research.extraction.fields import FIELDS_VERSION
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
 from ember.research.extraction.sparse import ENTRY, STORAGE, Entries, dense
@@ -86,7 +86,7 @@ class Extraction:
 
     def _stored(self, name: str) -> tuple[Json, Any]:
         """The array's entry in the manifest, and its file."""
-        if (entry := self._arrays.get(tidy(str(name)))) is None:
+        if (entry := self._arrays.get(Site(name).tidied)) is None:
             raise EmberError(f"{self.path} has no {name!r}, only {', '.join(self._arrays)}")
         if (storage := entry.get("storage")) not in (None, STORAGE):
             raise self._error(f"{name} is stored as {storage!r}, but this ember reads {STORAGE!r}")
