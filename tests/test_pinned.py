@@ -9,8 +9,8 @@ import pytest
 from helpers import LEVELS, assert_same_bits, load_at
 
 import ember
-from ember.experiments import Zero
-from ember.research import Extraction, logit_difference, replay, sweep, validate_run
+from ember.experiments import Scale, Zero
+from ember.research import SAE, Extraction, logit_difference, replay, sweep, validate_run
 
 PINNED = Path(__file__).with_name("pinned")
 
@@ -62,3 +62,17 @@ def test_a_checkpoint_of_format_1_is_resumed(tmp_path, capsys):
     resumed = sweep(*arguments, checkpoint=shutil.copy(PINNED / "sweep.checkpoint", path))
     assert "1 shard(s) are reused" in capsys.readouterr().err
     assert resumed.values == sweep(*arguments).values
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_features_and_gradients_through_saes_have_their_recorded_bits(level):
+    model = load_at(level, PINNED / "llama.gguf")
+    for name in ("sae-topk", "sae-gated"):
+        model = model.splice(SAE.load(PINNED / name))
+    assert validate_run(PINNED / "extraction-features")["sites"] == ["0:features"]
+    stored = Extraction(PINNED / "extraction-features")["0:features"]
+    assert_same_bits(stored[0], model.run([5, 6, 7], ["0:features"])["0:features"][-1])
+    weights, edit = np.arange(model.info.vocab_size) % 7 - 3, Scale("*:features", 1.5)
+    found = model.gradients(range(5, 25), weights, model.sites, experiment=edit).captures.values()
+    digest = hashlib.sha256(b"".join(each.tobytes() for each in found)).hexdigest()
+    assert digest == (PINNED / "gradients-saes.txt").read_text().strip()
