@@ -13,6 +13,9 @@ from ember.experiments import Scale, Zero
 from ember.research import SAE, Extraction, logit_difference, replay, sweep, validate_run
 
 PINNED = Path(__file__).with_name("pinned")
+GRADIENTS = [
+    line for path in sorted(PINNED.glob("*.txt")) for line in path.read_text().splitlines()
+]
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -47,7 +50,7 @@ def test_an_extraction_with_fields_of_version_1_opens():
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("line", (PINNED / "gradients.txt").read_text().splitlines())
+@pytest.mark.parametrize("line", GRADIENTS)
 def test_gradients_have_their_recorded_bits(line, level):
     name, precision, rule, expected = line.split()
     model = load_at(level, PINNED / f"{name}.gguf", precision=precision)
