@@ -11,6 +11,7 @@ import PIL.Image
 import pytest
 import soundfile
 from helpers import SMOLLM2, assert_same_bits
+from sae_cases import exact_tensors, write_sae
 
 import ember
 from ember.cli.arguments import SUBCOMMANDS
@@ -23,6 +24,7 @@ PAGES = {
 INPUTS = {
     "pairs.csv": "clean,corrupt,right,wrong\nAl met Bo. Bo saw,Al met Bo. Al saw,Al,Bo",
     "contrasts.csv": "positive,negative\nI love it,I hate it",
+    "texts.txt": "The rain in Spain stays mainly in the plain.\nJohn gave the bag to Mary.",
     "stimuli.csv": "sentence,word\nThe bank of the river,bank",
 }
 
@@ -41,6 +43,8 @@ def commands(page):
 def workplace(real_file, tmp_path, monkeypatch, page, request):
     """An empty folder, and hub models that are converted once for all the tests."""
     monkeypatch.chdir(tmp_path)
+    if page == "features.md":  # This stands in for the reader's SAE.
+        write_sae(tmp_path / "gpt2-sae", exact_tensors(768), "blocks.8.hook_resid_pre")
     if page == "gpu.md":  # The tests' device stands in for the reader's GPU.
         name = request.getfixturevalue("device")
         from ember.backends.opencl import driver

@@ -30,8 +30,8 @@ EXPORTS = {
         VariantRun __version__ hook load""",
     "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
         ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
-    "ember.research": """AblationSweep Attribution Comparison ControlVector Extraction FeatureSurvey
-        HeadScores Lens Metric PatchSweep PathPatch Patterns Replay SAE Saliency Sweep
+    "ember.research": """SAE AblationSweep Attribution Comparison ControlVector Extraction
+        FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns Replay Saliency Sweep
         ablation_sweep attention_patterns attribution_patching compare direct_attribution extract
         head_scores integrated_gradients kl_divergence log_probability logit_difference logit_lens
         loss mean_ablation mean_activations patch_sweep path_patch probability_difference replay

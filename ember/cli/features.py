@@ -75,7 +75,7 @@ def main(argv: list[str]) -> None:
     shown = args.features or [feature for [feature] in reports.largest(survey.largest, args.top)]
     examples = {feature: survey.examples(feature) for feature in shown}
     _print(survey, examples)
-    header = ["feature", "frequency", *Example._fields]
+    header = ["feature", "frequency", *Example.__annotations__]
     rows = [
         [feature, float(survey.frequency[feature]), *example]
         for feature, found in examples.items()

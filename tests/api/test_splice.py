@@ -31,11 +31,11 @@ def sae(model, tmp_path):
     return sae_at(model, "1:before_layer", tmp_path / "sae")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma4"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma4", "gptneox"])
 def test_at_every_stage_no_bit_changes_until_an_edit_adds_its_direction(tiny_file, name, tmp_path):
     model = ember.load(tiny_file(name, "f32"))
     plain = model.run(IDS, model.sites, "all")
-    for stage in STAGES:
+    for stage in [stage for stage in STAGES if (name, stage) != ("gptneox", "mid_layer")]:
         sae = sae_at(model, site := f"1:{stage}", tmp_path / stage)
         spliced = model.splice(sae)
         idle = [Scale("1:features", 1), Scale("1:reconstruction_error", 1)]

@@ -14,6 +14,7 @@ _MODULES = {
     "": ("before_layer", "after_layer"),
     ".mlp": ("mlp_input", "after_mlp"),
     ".attn": _ATTENTION,
+    ".attention": _ATTENTION,
     ".self_attn": _ATTENTION,
 }
 
