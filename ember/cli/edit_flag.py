@@ -1,5 +1,7 @@
 """The words of one `--edit` flag, and the edits that they stand for."""
 
+import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ _OPERANDS = {
     "project-out": _FILE,
 }
 _WITH_A_NUMBER = {"scale": Scale, "noise": Noise}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TRUTH: dict[str, object] = {"true": True, "false": False}
 _AXES: dict[str, dict[str, object]] = {"axes": {"chosen": "chosen", "all": "all"}}
 # The options that settle a doubt, and the argument that each word gives.
@@ -44,7 +47,13 @@ class EditFlag(NamedTuple):
 
     @property
     def file(self) -> str | None:
-        return self.operand if self.operand and self.kind not in _WITH_A_NUMBER else None
+        return self.operand if self.operand and not self._has_a_number else None
+
+    @property
+    def _has_a_number(self) -> bool:
+        if self.kind in ("add", "replace") and _NUMBER.fullmatch(self.operand):
+            return not os.path.exists(self.operand)  # noqa: PTH110 (Path's raises on a long name)
+        return self.kind in _WITH_A_NUMBER
 
     def edits(self, model: ember.Model, form: Form) -> list[Edit]:
         """`form` is how the command reads its own prompts."""
@@ -54,7 +63,7 @@ class EditFlag(NamedTuple):
 
     def _edit(self) -> Edit:
         operands: list[object] = []
-        if self.kind in _WITH_A_NUMBER:
+        if self._has_a_number:
             operands = [float(self.operand)]
         elif self.file:
             try:

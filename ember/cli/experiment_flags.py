@@ -40,7 +40,8 @@ def add_group(parser: Parser, title: str = "experiments", *, statistics: bool = 
 
     about = (
         "such as 'zero 9:heads heads=6,9 positions=-1'. Also 'scale SITE X', 'noise SITE SCALE "
-        "seed=N', 'mean SITE PROMPTS_FILE', and add, replace or project-out with SITE FILE.npy"
+        "seed=N', 'mean SITE PROMPTS_FILE', and add, replace or project-out with SITE FILE.npy. "
+        "add and replace also take a number"
     )
     add(_EDIT, parse_edit, "EDIT", about)
     about = "zero the attention, mlp or layer output of a layer, counted from 0"

@@ -200,5 +200,8 @@ def frequency_histogram(frequency: Cells, title: str, target: Target) -> Figure:
         edges = np.geomspace(alive.min(initial=0.1), 1, 41)
         axes.hist(alive, edges, color="#2166ac")
         axes.set(xscale="log", xlabel="share of the tokens on which a feature is active")
+        # The default labels are math text, which is switched off.
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.set(ylabel=f"features ({len(frequency) - len(alive)} never active)", title=title)
     return figure

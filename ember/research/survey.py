@@ -244,6 +244,7 @@ def survey_features(
         if (first := next(batches, None)) is None:
             raise EmberError("no sample has two tokens, and a survey leaves out each one's first")
         doubts += _better_choices(model, sae, first)
+        bar.clear()
         for doubt in doubts:  # Before the long part.
             warn(doubt)
         for batch in chain([first], batches):

@@ -4,10 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import assert_same_bits
 from sae_cases import exact_tensors, write_sae
 
+from ember.experiments import Add
 from ember.research import SAE, Extraction, survey_features
 
 TEXTS = ["=the rain in spain", "1234, he said"]
@@ -44,7 +46,9 @@ def test_a_table_json_csv_and_a_plot(run, model):
         rows = list(csv.DictReader(file))
     assert len(rows) == len(saved["examples"])
     assert not any(row["before"].startswith("=") for row in rows)
-    assert "L0 96.0" in Path("o.svg").read_text()
+    picture = Path("o.svg").read_text()
+    assert all(text in picture for text in ("L0 96.0", ">100%<"))
+    assert "mathdefault" not in picture
 
 
 def test_chosen_features_of_one_prompt(run):
@@ -68,7 +72,10 @@ def test_mistakes(run, arguments, code, message):
 
 
 def test_other_commands_take_a_splice(run, cli, model):
-    edit = "--edit", "scale 1:features 0 neurons=0-50"
+    edit = "--edit", "add 1:features -2.5 neurons=7"
+    run("", "-p", "the", *edit, "--dump-logits", "logits.npy")
+    steered = model.splice(SAE.load("sae")).run("the", experiment=Add("1:features", -2.5, neurons=7))
+    assert_same_bits(np.load("logits.npy"), steered.logits)
     run("", "-p", "the", "-n", 2, *edit, "--write-run-manifest", "run.json")
     assert cli("replay", "run.json", prefix=())[0] == 0
     out = run("ablate", "-p", "the rain", "--right", "a", "--wrong", "the", "--over", "features")
