@@ -78,4 +78,4 @@ def test_features_and_gradients_through_saes_have_their_recorded_bits(level):
     weights, edit = np.arange(model.info.vocab_size) % 7 - 3, Scale("*:features", 1.5)
     found = model.gradients(range(5, 25), weights, model.sites, experiment=edit).captures.values()
     digest = hashlib.sha256(b"".join(each.tobytes() for each in found)).hexdigest()
-    assert digest == (PINNED / "sae-gradients.txt").read_text().strip()
+    assert digest == (PINNED / "sae-gradients.sha256").read_text().strip()

@@ -98,9 +98,8 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
 
 
 def add_arch(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument(
-        "--arch", type=str.lower, choices=FAMILIES, help="fail unless the file is of this family"
-    )
+    about = f"fail unless the file is of this family: {', '.join(FAMILIES)}"
+    flags.add_argument("--arch", type=str.lower, choices=FAMILIES, metavar="FAMILY", help=about)
 
 
 def check_arch(arch: str | None, model: ember.Model) -> None:

@@ -74,7 +74,9 @@ def test_mistakes(run, arguments, code, message):
 def test_other_commands_take_a_splice(run, cli, model):
     edit = "--edit", "add 1:features -2.5 neurons=7"
     run("", "-p", "the", *edit, "--dump-logits", "logits.npy")
-    steered = model.splice(SAE.load("sae")).run("the", experiment=Add("1:features", -2.5, neurons=7))
+    steered = model.splice(SAE.load("sae")).run(
+        "the", experiment=Add("1:features", -2.5, neurons=7)
+    )
     assert_same_bits(np.load("logits.npy"), steered.logits)
     run("", "-p", "the", "-n", 2, *edit, "--write-run-manifest", "run.json")
     assert cli("replay", "run.json", prefix=())[0] == 0

@@ -65,6 +65,7 @@ def record_extraction(name, model, samples, **options):
         checksums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
     (folder / "checksums.json").write_text(json.dumps(checksums, indent=2) + "\n")
 
+
 # Partial RoPE and the exact GELU; capped scores; YaRN and growing queries; LongRoPE.
 for name in ("gptneox", "gemma2", "mistral3", "phi3"):
     record(name, ember.load(HERE / f"{name}.gguf", long_rope=name == "phi3"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -17,7 +18,7 @@ class Product(Op):
 
     weight: Tensor
 
-    access = "tile"
+    access: ClassVar[Literal["row", "tile"]] = "tile"
 
     def _transpose(self, y: Value) -> Linear:
         return Linear((y,), flat(self.inputs[0].width), self.weight, None)
