@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from ember.errors import EmberError, is_many
+from ember.formats.sae.sae import ADDED_STAGES
 
 LOGIT_STAGES = ("before_logits", "after_logits")
 TOWERS = ("vision", "audio")
@@ -120,6 +121,8 @@ def _expand(
     if not nearby:
         raise EmberError(f"bad site {given!r}: there is no {tower} encoder to run here")
     of_stage = [site for site in nearby if site.stage == name.stage]
+    if not of_stage and name.stage in ADDED_STAGES:
+        raise EmberError(f"bad site {given!r}: splice an SAE in first, with splice or --sae")
     if not of_stage and not tower and name.stage in lacking:
         raise EmberError(f"bad site {given!r}: {lacking[name.stage]}")
     if not of_stage:
