@@ -19,8 +19,8 @@ from ember.research.cells import BY_HEAD, BY_POSITION, STAGES, column_name
 
 def add_over(group: argparse._ArgumentGroup) -> None:
     about = (
-        f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; or neurons, "
-        "or experts (default: heads)"
+        f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; neurons; "
+        "experts; or the features of --sae (default: heads)"
     )
     group.add_argument(
         "--over", type=str.lower, choices=STAGES, default="heads", metavar="WHAT", help=about
