@@ -86,11 +86,13 @@ def tensor_shapes(s):
 
 
 def tensor_type(name, shape, mix, n_layers):
-    """The types of published files. Q4_K_M is llama-quantize's mix."""
+    """The types of published files. Q4_K_M is llama-quantize's mix, and IQ4_XS is near its."""
     if len(shape) == 1 or name.endswith((".inp_gate", ".proj")):
         return Type.F32
     if name == "per_layer_model_proj":
         return Type.BF16
+    if mix == "IQ4_XS":
+        return Type.Q6_K if name == "token_embd" else Type.Q5_K if "attn_v" in name else Type[mix]
     if mix != "Q4_K_M":
         return Type[mix]
     if name == "per_layer_token_embd":
@@ -115,6 +117,11 @@ _BLOCKS = {
     Type.Q4_K: (0, 260, 7.5),
     Type.Q5_K: (0, 530, 15.5),
     Type.Q6_K: (208, 1370, None),
+    Type.Q2_K: (80, 15, 1.5),
+    Type.Q3_K: (108, 43, None),
+    Type.IQ4_NL: (0, 67, None),
+    Type.IQ4_XS: (0, 1240, None),
+    Type.MXFP4: (0, 5.9, None),
 }
 
 
@@ -127,6 +134,9 @@ def random_matrix(rng, kind, n_rows, n_columns, rms):
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (n_rows * n_columns // block_values, block_bytes), np.uint8)
     scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rms / spread
+    if kind == Type.MXFP4:  # Its scale is one byte, an exponent.
+        blocks[:, :1] = np.rint(np.log2(scales)) + 128
+        return blocks.reshape(n_rows, -1)
     halves = np.hstack([scales] if minimum is None else [scales, scales * minimum]).astype("<f2")
     blocks[:, at : at + halves[0].nbytes] = halves.view(np.uint8)
     return blocks.reshape(n_rows, -1)

@@ -35,6 +35,7 @@ CASES = [("Q8_0", shape, job) for shape in SHAPES for job in JOBS]
 FOUR_BIT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "decode")
 CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
 CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill52", "decode")]
+CASES += [("IQ4_XS", shape, job) for shape in ("Qwen3-0.6B",) for job in ("prefill52", "decode")]
 CASES += [("F16", shape, "prefill52") for shape in ("Qwen3-0.6B", "Llama-3.2-1B")]
 
 

@@ -37,6 +37,11 @@ TENSOR_TYPES = {
         TensorType("Q4_K", 12, 256, 144),
         TensorType("Q5_K", 13, 256, 176),
         TensorType("Q6_K", 14, 256, 210),
+        TensorType("Q2_K", 10, 256, 84),
+        TensorType("Q3_K", 11, 256, 110),
+        TensorType("IQ4_NL", 20, 32, 18),
+        TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("MXFP4", 39, 32, 17),
     )
 }
 

@@ -10,17 +10,23 @@
 INLINE void load_scales(int type, Rows *rows, int block, Span *span) {
     if (block) return;
     if (type == Q6_K) load_payload(rows, 48, 4, span);
-    if (type == Q6_K || type == Q8_0) {
+    if (type == Q6_K || type == Q8_0 || type == IQ4_NL) {
         span->scale = gather_halves(rows, type == Q6_K ? 208 : 0);
     } else {
         load_payload(rows, 0, 4, span);
-        split_halves(span->word[0], &span->scale, &span->minimum);
+        read_header(type, span->word[0], span);
     }
 }
 
 /* A span whose word i is one row's words i to i + 7. So its quad 0 is a whole block, and its pairs
  * 0 and 1 are the block's even and odd weights. The compiler drops what a block has no use for. */
 INLINE void view_row(int type, const uint8_t *p, Span *view) {
+    if (has_table(type)) {
+        const int first = span_bytes(type) - 16 * span_blocks(type);
+        UNROLL for (int block = 0; block < span_blocks(type); block++)
+            view->word[first / 4 + 4 * block] = spread_nibbles(p + first + 16 * block);
+        return;
+    }
     const int header = type == Q8_0 ? 2 : 0;
     UNROLL for (int i = 0; header + 4 * i + 32 <= span_bytes(type); i += 4)
         memcpy(view->word + i, p + header + 4 * i, sizeof(vi));
@@ -56,7 +62,7 @@ INLINE void dot_row(int type, int form, int tokens, const Rows *rows, int r, int
     }
 }
 
-/* As dot_block, for Q8_0 and the types with long spans. It gives both halves of a Q6_K block. */
+/* As dot_block, for the types of runs_along_rows. It gives both halves of a Q6_K block. */
 INLINE void dot_along_rows(int type, int form, int tokens, const Rows *rows, int block,
                            const TokenBlock *x, vi dot[][FEW_TOKENS]) {
     const int bits = form == PAIRS ? 16 : weight_bits(type);
@@ -73,7 +79,9 @@ INLINE void dot_along_rows(int type, int form, int tokens, const Rows *rows, int
     const int shift = row_shift(type, form, block);
     EACH_TOKEN {
         vi front = four[0][t], back = four[1][t];
-        if (type != Q6_K) dot[0][t] = fold_eight_rows(bits, front, back) >> shift;
+        if (type != Q6_K)
+            dot[0][t] = (fold_eight_rows(bits, front, back) >> shift) -
+                        excess(type, level_offset(type), x + t, 0);
         else UNROLL for (int half = 0; half < 2; half++)
             dot[half][t] = join_halves(front, back, half) - excess(type, 32, x + t, half);
     }

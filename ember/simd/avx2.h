@@ -73,6 +73,17 @@ INLINE vi move_byte(vi word, int from, int to) {
     return (vi)_mm256_shuffle_epi8((__m256i)word, (__m256i)order);
 }
 
+INLINE vi look_up(const int8_t table[16], vi indices) {
+    __m128i entries = _mm_loadu_si128((const __m128i_u *)table);
+    return (vi)_mm256_shuffle_epi8(_mm256_set_m128i(entries, entries), (__m256i)indices);
+}
+
+/* 16 bytes as 32: their low nibbles, and then their high ones. Each byte's top half is junk. */
+INLINE vi spread_nibbles(const uint8_t *p) {
+    vu twice = (vu)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)p));
+    return (vi)(twice >> (vu){0, 0, 0, 0, 4, 4, 4, 4});
+}
+
 /* One multiplication, where two shifts would queue behind the shuffles of load_words. */
 INLINE vi low_bytes(vi word) {
     return (vi)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)word);

@@ -45,6 +45,11 @@ INLINE vi move_byte(vi word, int from, int to) {
     return (vi)_mm512_shuffle_epi8((__m512i)word, (__m512i)order);
 }
 
+INLINE vi look_up(const int8_t table[16], vi indices) {
+    __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i_u *)table));
+    return (vi)_mm512_shuffle_epi8(entries, (__m512i)indices);
+}
+
 #define LOWER(v) _mm512_castsi512_si256((__m512i)(v))
 #define UPPER(v) _mm512_extracti64x4_epi64((__m512i)(v), 1)
 #define JOIN(a, b) _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)(a)), (__m256i)(b), 1)

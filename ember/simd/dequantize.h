@@ -3,7 +3,7 @@
  * A weight is scale * integer, rounded, and then in some types plus a minimum, rounded again. The
  * loops are plain so that every level's compiler vectorises them. */
 #pragma once
-#include "unpack.h"
+#include "weight_types.h"
 
 INLINE float half_value(const uint8_t *p) {
     uint16_t half;
@@ -62,12 +62,60 @@ INLINE void dequantize_q6(const uint8_t *restrict span, int block, float *restri
     }
 }
 
+INLINE void dequantize_q2(const uint8_t *restrict span, int block, float *restrict out) {
+    const uint8_t *low = span + 16 + 32 * (block / 4);
+    for (int part = 0; part < 2; part++) {
+        int factors = span[2 * block + part];
+        float scale = half_value(span + 80) * (float)(factors & 15);
+        float minimum = half_value(span + 82) * (float)(factors >> 4);
+        for (int i = 16 * part; i < 16 * part + 16; i++)
+            out[i] = scale * (float)(low[i] >> 2 * (block % 4) & 3) - minimum;
+    }
+}
+
+INLINE void dequantize_q3(const uint8_t *restrict span, int block, float *restrict out) {
+    const uint8_t *low = span + 32 + 32 * (block / 4), *factors = span + 96;
+    for (int part = 0; part < 2; part++) {
+        int g = 2 * block + part, high = factors[8 + g % 4] >> 2 * (g / 4) & 3;
+        int factor = (factors[g % 8] >> 4 * (g / 8) & 15) | high << 4;
+        float scale = half_value(span + 108) * (float)(factor - 32);
+        for (int i = 16 * part; i < 16 * part + 16; i++) {
+            int level = (low[i] >> 2 * (block % 4) & 3) | (span[i] >> block & 1) << 2;
+            out[i] = scale * (float)(level - 4);
+        }
+    }
+}
+
+INLINE void dequantize_by_table(int type, const uint8_t *restrict span, int block,
+                                float *restrict out) {
+    static const int8_t iq4[] = {IQ4_LEVELS}, mxfp4[] = {MXFP4_LEVELS};
+    const uint8_t *nibbles = span + span_bytes(type) - 16 * (span_blocks(type) - block);
+    float scale = type == MXFP4 ? mxfp4_scale((vu)isplat(span[0]))[0] : half_value(span);
+    if (type == IQ4_XS) {
+        int high = span[2 + block / 4] >> 2 * (block % 4) & 3;
+        scale *= (float)(((span[4 + block / 2] >> 4 * (block % 2) & 15) | high << 4) - 32);
+    }
+    int8_t levels[4 * LANES + 32] = {0};
+    for (int i = 0; i < 16; i++) levels[i] = nibbles[i] & 15, levels[16 + i] = nibbles[i] >> 4;
+    for (int i = 0; i < 32; i += 4 * LANES) {
+        vi some = look_up(type == MXFP4 ? mxfp4 : iq4, (vi)vload((const float *)(levels + i)));
+        memcpy(levels + i, &some, sizeof some);
+    }
+    for (int i = 0; i < 32; i++) out[i] = scale * (float)levels[i];
+}
+
 INLINE void dequantize_block(int type, const uint8_t *restrict row, int64_t block,
                              float *restrict out) {
     const uint8_t *span = row + block / span_blocks(type) * span_bytes(type);
     if (type == Q8_0) {
         float scale = half_value(span);
         for (int i = 0; i < 32; i++) out[i] = scale * (float)(int8_t)span[2 + i];
+    } else if (has_table(type)) {
+        dequantize_by_table(type, span, block % span_blocks(type), out);
+    } else if (type == Q2_K) {
+        dequantize_q2(span, block % 8, out);
+    } else if (type == Q3_K) {
+        dequantize_q3(span, block % 8, out);
     } else if (type == Q6_K) {
         dequantize_q6(span, block % 8, out);
     } else if (span_blocks(type) > 1) {

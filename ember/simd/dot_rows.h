@@ -76,6 +76,8 @@ INLINE void add_block(int type, int form, int tokens, Source *source, Span *span
     }
     if (has_minimum(type))
         EACH_TOKEN sum[t] = vfma(span_minimum(type, span, block), vsplat(x[t].total), sum[t]);
+    if (type == Q2_K) EACH_TOKEN
+        sum[t] = add_half_minimums(sum[t], minimum_factors(span, block), -span->minimum, x + t);
 }
 
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for

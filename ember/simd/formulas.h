@@ -10,6 +10,15 @@
 /* A block whose largest magnitude is below this has zero levels. */
 #define SMALLEST_BLOCK 1e-30f
 
+/* The integers that the nibbles of IQ4_NL and IQ4_XS stand for, and those of MXFP4. */
+#define IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+#define MXFP4_LEVELS 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+
+/* MXFP4's scale, 2^(e - 128), for a byte e. It is subnormal for 0 and 1. */
+INLINE vf mxfp4_scale(vu e) {
+    return vselect(e < 2, bits_float((e + 1) << 21), bits_float((e - 1) << 23));
+}
+
 /* Adding this leaves the nearest integer, ties to even, in a float's low bits. */
 #define ROUNDER 0x1.8p23f
 

@@ -4,7 +4,8 @@
  *         sum = fma(float(exact integer dot), weight scale * token scale, sum)
  *         sum = fma(weight minimum, token total, sum)        in the types that have a minimum
  *
- * Q6_K takes the first step twice, once for each half of the block. The dot is exact, so how its
+ * Q6_K and Q3_K take the first step twice, once for each half of the block. Q2_K takes it twice
+ * too, the second time with its minimums' factors as the weights. A dot is exact, so how its
  * integers are laid out and multiplied is each level's own affair. */
 #pragma once
 #include "unpack.h"
@@ -65,11 +66,18 @@ INLINE vi token_words(const TokenBlock *x, int first) {
 /* What weights that are `offset` too large have added to a dot. */
 INLINE vi excess(int type, int offset, const TokenBlock *x, int half) {
     if (!offset) return isplat(0);
-    if (type == Q6_K) return isplat(x->half_sum_by_32[half]);
+    if (scales_per_block(type) == 2) return isplat(x->half_sum_by_32[half]);
     vi sum = isplat(x->sum_by_128);
     if (offset == 128) return sum;
     KEEP_IN_REGISTER(sum); /* Or GCC shifts a scalar, which is slow to move to the lanes. */
     return sum >> __builtin_ctz(128 / offset);
+}
+
+/* Q2_K's second step. `factors` are minimum_factors, and `unit` is what they multiply. */
+INLINE vf add_half_minimums(vf sum, vi factors, vf unit, const TokenBlock *x) {
+    const int32_t *half_sum = x->half_sum_by_32;
+    vi dot_by_32 = (factors & 0xFFFF) * half_sum[0] + (factors >> 16) * half_sum[1];
+    return vfma(to_float(dot_by_32 >> 5), unit * x->scale, sum);
 }
 
 #define EACH_TOKEN UNROLL for (int t = 0; t < tokens; t++)

@@ -31,6 +31,10 @@ INLINE vi move_byte(vi word, int from, int to) {
     return (vi)(((vu)word >> 8 * from & 0xFF) << 8 * to);
 }
 
+INLINE vi look_up(const int8_t table[16], vi indices) {
+    return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
+}
+
 INLINE int32_t lane_total(vi v) { return vaddvq_s32((int32x4_t)v); }
 
 INLINE int32_t lane_maximum(vi v) { return vmaxvq_s32((int32x4_t)v); }

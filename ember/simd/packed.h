@@ -1,7 +1,7 @@
-/* Reads the copies that runtime/packing.py makes, which need no gathering and no transposing.
+/* Reads the copies that backends/cpu/packing.py makes, which need no gathering and no transposing.
  *
  * A packed span takes the room of GROUP rows' spans in the file. It holds each of their whole words
- * as [GROUP], in order, and then, in the types that have one left over, their float16 scale. */
+ * as [GROUP], in order, and then, in the types that have one left over, their scale. */
 #pragma once
 #include "unpack.h"
 
@@ -11,10 +11,15 @@ INLINE void load_packed(int type, const uint8_t *p, int part, Span *span) {
     const int header = span_blocks(type) > 1 ? 0 : words - (type == Q8_0 ? 8 : 4);
 #define WORD(i) (vi) vload((const float *)p + (i) * GROUP + part * LANES)
     _Pragma("GCC unroll 52") for (int i = header; i < words; i++) span->word[i - header] = WORD(i);
-    if (span_bytes(type) % 4)
-        span->scale = load_halves((const uint16_t *)(p + 4 * words * GROUP) + part * LANES);
-    else
-        split_halves(WORD(0), &span->scale, &span->minimum);
+    const uint8_t *scales = p + 4 * words * GROUP;
+    if (type == MXFP4) {
+        typedef uint8_t Exponents __attribute__((vector_size(LANES), aligned(1), may_alias));
+        span->scale = mxfp4_scale(__builtin_convertvector(((const Exponents *)scales)[part], vu));
+    } else if (span_bytes(type) % 4) {
+        span->scale = load_halves((const uint16_t *)scales + part * LANES);
+    } else {
+        split_halves(WORD(type == Q2_K ? words - 1 : 0), &span->scale, &span->minimum);
+    }
     if (type == Q5_0 || type == Q5_1) spread_fifth_bits((vu)WORD(header - 1), span);
 #undef WORD
 }

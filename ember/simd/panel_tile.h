@@ -4,7 +4,7 @@
 #include "packed.h"
 #include "prefetch.h"
 
-/* 32 weights of each of GROUP rows, unpacked. */
+/* 32 weights of each of GROUP rows, unpacked. Q2_K's second scale holds its minimum_factors. */
 typedef struct {
     vf scale[2][PARTS], minimum[PARTS];
     vi word[SPLIT_LEVELS ? 8 : 16][PARTS]; /* 16 true pairs, or 8 stored quads. */
@@ -31,6 +31,10 @@ INLINE void unpack_rows_of(int type, int form, Source source, int64_t blocks, Pa
             UNROLL for (int half = 0; half < scales_per_block(type); half++)
                 panel->scale[half][part] = span_scale(type, &span, block, half);
             if (has_minimum(type)) panel->minimum[part] = span_minimum(type, &span, block);
+            if (type == Q2_K) {
+                panel->scale[1][part] = (vf)minimum_factors(&span, block);
+                panel->minimum[part] = -span.minimum;
+            }
         }
     }
 }
@@ -58,6 +62,8 @@ INLINE void first_row(int type, const PanelBlock *panel, float *out) {
         int level = (int8_t)((panel->word[i / 4][0][0] >> 8 * (i % 4)) - quad_offset(type));
         out[i] = panel->scale[i * scales_per_block(type) / 32][0][0] * (float)level;
         if (has_minimum(type)) out[i] += panel->minimum[0][0];
+        if (type == Q2_K)
+            out[i] += panel->minimum[0][0] * (((vi)panel->scale[1][0])[0] >> (i & 16) & 15);
     }
 }
 
@@ -101,6 +107,9 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
                     vf both = panel->scale[half][part] * scale;
                     vf sum = vfma(to_float(dot[t][part]), both, sums[t][part]);
                     if (has_minimum(type)) sum = vfma(panel->minimum[part], total, sum);
+                    if (type == Q2_K)
+                        sum = add_half_minimums(sum, (vi)panel->scale[1][part],
+                                                panel->minimum[part], x + t);
                     sums[t][part] = sum;
                 }
             }
@@ -119,18 +128,19 @@ static inline void int_tile(int type, int fast, int tokens, const PanelBlock *pa
     return int_tile_of(TYPE, FORM, n, panel, blocks, x, together, (void *)sums, ahead, ahead_step)
     /* Types whose panels are alike share a tile. */
 #define QUAD_TILE(FORM, n) \
-    switch (type) { \
+    switch (unpacks_as(type)) { \
+    case Q2_K: TILE(Q2_K, FORM, n); \
     case Q8_0: TILE(Q8_0, FORM, n); \
     case Q6_K: TILE(Q6_K, FORM, n); \
     case Q4_0: TILE(Q4_0, FORM, n); \
     case Q5_0: TILE(Q5_0, FORM, n); \
-    case Q4_1: \
-    case Q4_K: TILE(Q4_1, FORM, n); \
+    case Q4_1: TILE(Q4_1, FORM, n); \
     default: TILE(Q5_1, FORM, n); \
     }
 #define ANY_TILE(n) \
     if (fast) QUAD_TILE(BYTES, n) \
     if (SPLIT_LEVELS) QUAD_TILE(SPLIT, n) \
+    if (type == Q2_K) TILE(Q2_K, PAIRS, n); \
     if (has_minimum(type)) TILE(Q4_1, PAIRS, n); \
     if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS, n); \
     TILE(Q8_0, PAIRS, n)

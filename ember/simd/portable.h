@@ -48,6 +48,14 @@ INLINE vi move_byte(vi word, int from, int to) {
     return (vi)(((vu)word >> 8 * from & 0xFF) << 8 * to);
 }
 
+/* Each byte is a number below 16, and becomes that entry of a table. Inlined, its copies
+ * would take the compiler a minute. */
+static __attribute__((noinline, unused)) vi look_up(const int8_t table[16], vi indices) {
+    vu8 bytes = (vu8)indices;
+    for (int i = 0; i < 4 * LANES; i++) bytes[i] = table[bytes[i]];
+    return (vi)bytes;
+}
+
 INLINE int32_t lane_total(vi v) { return v[0] + v[1] + v[2] + v[3]; }
 
 INLINE int32_t lane_maximum(vi v) {

@@ -25,6 +25,8 @@ INLINE int direct_tokens(int type, int packed) {
     case Q8_0: return FEW_TOKENS;
     case Q4_K:
     case Q6_K: return LANES == 16 ? 8 : LANES == 8 ? 3 : 1;
+    case Q2_K:
+    case Q3_K: return LANES > 4 ? 2 : 1;
     default: return LANES == 16 ? 4 : LANES == 8 ? 2 : 1;
     }
 }
@@ -32,7 +34,9 @@ INLINE int direct_tokens(int type, int packed) {
 /* Whether the direct tile takes its dots from along_rows.h. With AVX2 on Zen 4, whole passes of one
  * or two rows are then 1.08 to 1.15 times as fast. For Q8_0 the gain ends at three tokens. */
 INLINE int runs_along_rows(int type, int tokens) {
-    return LANES == 8 && tokens <= (type == Q8_0 ? 2 : span_blocks(type) > 1 ? 3 : 0);
+    if (LANES != 8) return 0;
+    if (type == Q4_K || type == Q5_K || type == Q6_K) return tokens <= 3;
+    return (type == Q8_0 || has_table(type)) && tokens <= 2;
 }
 
 /* Up to this many tokens, the direct tile takes them in two turns if they are too many for one. */

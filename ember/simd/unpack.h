@@ -1,48 +1,12 @@
 /* Unpacks GGUF's weight types, LANES rows at a time, one row a lane.
  *
- * A span is one stored block: 32 or 256 weights. Every type is presented as blocks of 32
- * integers with a scale, so the tiles serve them all. A block's integers come as 16 pairs of
- * int16: pairs 2i and 2i + 1 hold weights (4i, 4i + 2) and (4i + 1, 4i + 3), because shifts and
- * masks give that order for free. For 8-bit activations they come as 8 quads of bytes, in order.
+ * A block's integers come as 16 pairs of int16: pairs 2i and 2i + 1 hold weights (4i, 4i + 2) and
+ * (4i + 1, 4i + 3), because shifts and masks give that order for free. For 8-bit activations they
+ * come as 8 quads of bytes, in order.
  *
  * `type`, `block` and `k` are constants wherever these are inlined, so the switches fold away. */
 #pragma once
-#include "vector.h"
-
-enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
-       Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
-
-#define EACH_QUANTIZED_TYPE(X, n) \
-    X(Q8_0, n) X(Q4_0, n) X(Q4_1, n) X(Q5_0, n) X(Q5_1, n) X(Q4_K, n) X(Q5_K, n) X(Q6_K, n)
-
-INLINE int is_quantized(int type) { return type != F32 && type != F16 && type != BF16; }
-
-INLINE int span_blocks(int type) { return type == Q4_K || type == Q5_K || type == Q6_K ? 8 : 1; }
-
-INLINE int span_bytes(int type) {
-    switch (type) {
-    case Q8_0: return 34;
-    case Q4_0: return 18;
-    case Q4_1: return 20;
-    case Q5_0: return 22;
-    case Q5_1: return 24;
-    case Q4_K: return 144;
-    case Q5_K: return 176;
-    default: return 210;
-    }
-}
-
-INLINE int weight_bits(int type) {
-    if (type == Q8_0 || type == Q6_K) return type == Q8_0 ? 8 : 6;
-    return type == Q4_0 || type == Q4_1 || type == Q4_K ? 4 : 5;
-}
-
-/* A weight is scale * integer, plus a minimum in some types. Q6_K has a scale for each half. */
-INLINE int has_minimum(int type) {
-    return type == Q4_1 || type == Q5_1 || type == Q4_K || type == Q5_K;
-}
-
-INLINE int scales_per_block(int type) { return type == Q6_K ? 2 : 1; }
+#include "weight_types.h"
 
 typedef struct {
     vi word[52];     /* The span's payload, four bytes at a time. */
@@ -71,16 +35,36 @@ INLINE void spread_fifth_bits(vu bits, Span *span) {
     span->fifth_bit[1] = (vi)(bits >> 16 | bits >> 18 << 16);
 }
 
+/* The scale of a span that starts with it, and any minimum. */
+INLINE void read_header(int type, vi word, Span *span) {
+    if (type == MXFP4) span->scale = mxfp4_scale((vu)word & 0xFF);
+    else split_halves(word, &span->scale, &span->minimum);
+}
+
 /* Loads what `block` needs and the blocks before it did not: loaded any earlier, a long span's
  * words would not stay in registers. Reads nothing outside the span. */
 INLINE void load_block(int type, Rows *rows, int block, Span *span) {
-    if (type == Q6_K) { /* The only type whose scale comes last. */
+    if (type == Q6_K) {
         if (block == 0) {
             load_payload(rows, 48, 4, span);
             span->scale = gather_halves(rows, 208);
         }
         if (block % 4 == 0) load_payload(rows, 32 + 2 * block, 8, span);
         if (block % 4 < 2) load_payload(rows, 16 * (block / 4) + 8 * (block % 4), 8, span);
+    } else if (type == Q3_K) {
+        if (block == 0) {
+            load_payload(rows, 23, 4, span);
+            span->scale = gather_halves(rows, 108);
+            load_payload(rows, 0, 8, span);
+        }
+        if (block % 4 == 0) load_payload(rows, 8 + 2 * block, 8, span);
+    } else if (type == Q2_K) {
+        if (block == 0) {
+            load_payload(rows, 17, 4, span);
+            split_halves(span->word[20], &span->scale, &span->minimum);
+            load_payload(rows, 0, 4, span);
+        }
+        if (block % 4 == 0) load_payload(rows, 4 + 2 * block, 8, span);
     } else if (span_blocks(type) > 1) {
         int first_nibbles = span_bytes(type) / 4 - 32;
         if (block == 0) {
@@ -97,17 +81,12 @@ INLINE void load_block(int type, Rows *rows, int block, Span *span) {
             span->scale = gather_halves(rows, 0);
         } else {
             load_run(rows, 0, 4, edge);
-            split_halves(edge[0], &span->scale, &span->minimum);
+            read_header(type, edge[0], span);
         }
         if (type == Q5_0) spread_fifth_bits((vu)edge[0] >> 16 | (vu)edge[1] << 16, span);
         if (type == Q5_1) spread_fifth_bits((vu)edge[1], span);
         load_run(rows, header, (span_bytes(type) - header) / 4, span->word);
     }
-}
-
-/* A stored integer is this much too large. */
-INLINE int level_offset(int type) {
-    return type == Q4_0 ? 8 : type == Q5_0 ? 16 : type == Q6_K ? 32 : 0;
 }
 
 /* Where a pair's nibbles lie in their 16 bits. In the 32-weight types, low nibbles are weights 0
@@ -139,13 +118,53 @@ INLINE vi joined_quad(int type, const vi *word, int block, int quad) {
     return (vi)((low >> low_at & 0x0F0F0F0F) | (high & (five ? 0x10101010 : 0x30303030)));
 }
 
+/* A quad's bytes are this much too large. */
+INLINE int quad_offset(int type) {
+    return weight_bits(type) == 8 ? BYTE_OFFSET : level_offset(type);
+}
+
+/* For a type that has a table. Low nibbles are a block's weights 0 to 15. */
+INLINE vi table_quad(int type, const vi *word, int block, int quad) {
+    static const int8_t iq4[] = {IQ4_LEVELS}, mxfp4[] = {MXFP4_LEVELS};
+    int8_t table[16];
+    UNROLL for (int i = 0; i < 16; i++)
+        table[i] = (int8_t)((type == MXFP4 ? mxfp4[i] : iq4[i]) + quad_offset(type));
+    vi both = word[(type == IQ4_XS ? 2 + 4 * block : 0) + quad % 4];
+    return look_up(table, move_bits(both, 4 * (quad / 4), 0, 0x0F0F));
+}
+
+/* Q2_K has a byte for each 16 weights, with factors of their scale (0) and their minimum (1). */
+INLINE vi four_bit_factor(const Span *span, int block, int half, int which) {
+    const int i = 2 * block + half;
+    return (vi)((vu)span->word[i / 4] >> (8 * (i % 4) + 4 * which) & 15);
+}
+
+/* Q2_K and Q3_K keep two bits of four blocks in each byte. */
+INLINE vi two_bit_quad(int type, const Span *span, int block, int quad) {
+    const vi *word = span->word + (type == Q2_K ? 4 : 8) + 8 * (block / 4);
+    vi low = move_bits(word[quad], 2 * (block % 4), 0, 0x0303);
+    if (type == Q2_K) { /* At most 3 * 15, so no byte carries into the next. */
+        vi factor = four_bit_factor(span, block, quad / 4, 0);
+        return (vi)((vu16)low * (vu16)(factor | factor << 16));
+    }
+    /* Q3_K's three bits are 4 too large, and level_offset is 32. */
+    return (low | move_bits(span->word[quad], block, 2, 0x0404)) + 0x1C1C1C1C;
+}
+
+/* For the types whose pairs are made of their quads. */
+INLINE vi byte_wide_quad(int type, const Span *span, int block, int quad) {
+    if (type == Q8_0) return (vi)((vu)span->word[quad] ^ BYTE_OFFSET * 0x01010101u);
+    if (has_table(type)) return table_quad(type, span->word, block, quad);
+    if (type == Q2_K || type == Q3_K) return two_bit_quad(type, span, block, quad);
+    return joined_quad(type, span->word, block, quad);
+}
+
 /* Pair k of a block as it is stored: see level_offset and pair_shift. */
 INLINE vi stored_pair(int type, const Span *span, int block, int k) {
     const vi *word = span->word;
     int quad = k / 2, byte = 8 * (k % 2);
     int nibble = nibble_at(type, block, k), shift = pair_shift(type, block, k);
     switch (type) {
-    case Q8_0: return byte ? (vi)((vi16)word[quad] >> 8) : low_bytes(word[quad]);
     case Q4_0:
     case Q4_1: return move_bits(word[quad % 4], nibble, shift, 15 << shift);
     case Q5_0:
@@ -153,17 +172,15 @@ INLINE vi stored_pair(int type, const Span *span, int block, int k) {
         return move_bits(word[quad % 4], nibble, 0, 15) |
                move_bits(span->fifth_bit[k / 8], 4 * (quad % 4) + k % 2, 4, 16);
     case Q4_K: return move_bits(word[4 + 8 * (block / 2) + quad], nibble, shift, 15 << shift);
-    default: return move_bits(joined_quad(type, word, block, quad), byte, 0, 0xFF);
     }
+    vi bytes = byte_wide_quad(type, span, block, quad);
+    if (weight_bits(type) < 8) return move_bits(bytes, byte, 0, 0xFF);
+    return byte ? (vi)((vi16)bytes >> 8) : low_bytes(bytes); /* With pairs, BYTE_OFFSET is 0. */
 }
-
-/* A quad's bytes are this much too large. */
-INLINE int quad_offset(int type) { return type == Q8_0 ? BYTE_OFFSET : level_offset(type); }
 
 INLINE vi stored_quad(int type, const Span *span, int block, int quad) {
     const vi *word = span->word;
     switch (type) {
-    case Q8_0: return BYTE_OFFSET ? (vi)((vu)word[quad] ^ 0x80808080) : word[quad];
     case Q4_0:
     case Q4_1: return move_bits(word[quad % 4], 4 * (quad / 4), 0, 0x0F0F);
     case Q5_0:
@@ -171,7 +188,7 @@ INLINE vi stored_quad(int type, const Span *span, int block, int quad) {
         return stored_pair(type, span, block, 2 * quad) |
                (vi)((vu16)stored_pair(type, span, block, 2 * quad + 1) << 8);
     case Q4_K: return move_bits(word[4 + 8 * (block / 2) + quad], 4 * (block % 2), 0, 0x0F0F);
-    default: return joined_quad(type, word, block, quad);
+    default: return byte_wide_quad(type, span, block, quad);
     }
 }
 
@@ -189,6 +206,16 @@ INLINE vf six_bit_factor(const Span *span, int block, int which) {
     return to_float(move_byte((vi)four, block % 4, 0));
 }
 
+/* Q3_K has a factor for each half of a block, and IQ4_XS one for each block. Each is four bits in
+ * one place and two in another, and 32 too large. */
+INLINE vf split_factor(int type, const Span *span, int block, int half) {
+    const vu *word = (const vu *)span->word;
+    const int i = 2 * block + half, byte = 8 * (i % 4);
+    vu low = type == Q3_K ? word[24 + i % 8 / 4] >> (byte + 4 * (i / 8)) : word[1] >> 4 * block;
+    vu high = type == Q3_K ? word[26] >> (byte + 2 * (i / 4)) : word[0] >> (16 + 2 * block);
+    return to_float((vi)((low & 15) | (high & 3) << 4) - 32);
+}
+
 /* The products below are exact: an 11-bit significand times at most 8 bits. Q6_K's signed byte is
  * converted at the top of its lane, where it needs no extending. */
 INLINE vf span_scale(int type, const Span *span, int block, int half) {
@@ -196,7 +223,14 @@ INLINE vf span_scale(int type, const Span *span, int block, int half) {
         int i = 2 * block + half;
         return span->scale * 0x1p-24f * to_float(move_byte(span->word[48 + i / 4], i % 4, 3));
     }
-    return span_blocks(type) == 1 ? span->scale : span->scale * six_bit_factor(span, block, 0);
+    if (type == Q3_K || type == IQ4_XS) return span->scale * split_factor(type, span, block, half);
+    if (type == Q4_K || type == Q5_K) return span->scale * six_bit_factor(span, block, 0);
+    return span->scale;
+}
+
+/* For Q2_K: the factors of a block's two minimums, in a lane's low and high 16 bits. */
+INLINE vi minimum_factors(const Span *span, int block) {
+    return four_bit_factor(span, block, 0, 1) | four_bit_factor(span, block, 1, 1) << 16;
 }
 
 INLINE vf span_minimum(int type, const Span *span, int block) {

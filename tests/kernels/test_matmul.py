@@ -138,8 +138,12 @@ def test_a_packed_copy_of_any_type_is_read(kind, n_tokens, monkeypatch):
 @EITHER_PRECISION
 def test_extreme_blocks_do_not_overflow(kind, fill, precision):
     data = np.full((3, gguf.quant_shape_to_byte_shape([256], kind)[0]), fill, np.uint8)
-    halves = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).view(np.float16)
-    halves[:, -1 if kind == Type.Q6_K else slice(2 if kind.name[-1] in "1K" else 1)] = 0.25
+    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    if kind == Type.MXFP4:
+        blocks[:, 0] = 126
+    else:
+        last = {Type.Q6_K: -1, Type.Q3_K: -1, Type.Q2_K: slice(-2, None)}
+        blocks.view("f2")[:, last.get(kind, slice(2 if kind.name[-1] in "1K" else 1))] = 0.25
     x = np.array([[1], [-1]], np.float32).repeat(256, axis=1)
     expected = x @ gguf.quants.dequantize(data, kind).T
     for tokens in ([0, 1], [1], [0, 1] * 5, [0, 1] * 7):
@@ -153,6 +157,16 @@ def test_looking_up_rows_equals_dequantizing(kind):
     data = random_matrix(np.random.default_rng(0), kind, 5, width, 1.0)
     rows = run([feed(tensor(data, kind))], [4, 0, 2])
     assert_same_bits(rows, gguf.quants.dequantize(data, kind)[[4, 0, 2]])
+
+
+def test_every_scale_of_mxfp4_is_read_exactly():
+    data = np.full((256, 17), 0x91, np.uint8)  # The nibbles stand for 1 and -1.
+    data[:, 0] = range(256)
+    expected = np.outer(2.0 ** np.arange(-128, 128), [1] * 16 + [-1] * 16).astype(np.float32)
+    weight, x = tensor(data, Type.MXFP4), np.eye(32, dtype=np.float32) * 32512
+    assert_same_bits(run([feed(weight)], range(256)), expected)
+    for tokens in ([0], range(8, 24)):  # The largest scales overflow.
+        assert_same_bits(matmul(x, weight, None, tokens)[:, :240], (x @ expected[:240].T)[tokens])
 
 
 def test_every_float16_is_read_exactly():

@@ -1,5 +1,7 @@
 """Variants of real files that must work, and features that must be refused by name."""
 
+import itertools
+
 import gguf
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from helpers import assert_same_bits, rewrite
 from shapes import random_matrix
 
 import ember
+from ember.formats.tensors import TENSOR_TYPES
 
 ONES = np.ones(96, np.float32)
 
@@ -77,7 +80,7 @@ def test_other_ways_to_say_the_same(tiny_file, tmp_path, name, keys):
 
 def test_a_model_in_a_mix_of_every_quantized_type(tiny_file, tmp_path):
     rng, tensors = np.random.default_rng(0), {}
-    kinds = iter(["Q6_K", "Q4_K", "Q5_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"] * 2)
+    kinds = itertools.cycle(kind.name for kind in TENSOR_TYPES.values() if kind.quantized)
     for tensor in gguf.GGUFReader(tiny_file()).tensors:
         shape = [{96: 256, 160: 512, 32: 128}.get(int(n), int(n)) for n in tensor.shape[::-1]]
         tensors[tensor.name] = np.ones(shape, np.float32)

@@ -32,13 +32,14 @@ def _pack(matrix: Tensor) -> NDArray[np.uint8]:
     size = matrix.type.block_bytes
     n_groups, n_spans, n_words = len(matrix.data) // GROUP, matrix.data.shape[1] // size, size // 4
     stored = matrix.data[: n_groups * GROUP].reshape(n_groups, GROUP, n_spans, size)
-    if matrix.type.name == "Q6_K":  # The only type whose scale comes last.
+    if matrix.type.name in ("Q3_K", "Q6_K"):  # Their scale comes last.
         words, scales = np.split(stored, [4 * n_words], axis=3)
     else:
         scales, words = np.split(stored, [size % 4], axis=3)
     packed = np.empty((n_groups, n_spans, size, GROUP), np.uint8)
     targets = np.split(packed, [4 * n_words], axis=2)
-    for source, target, unit in zip((words, scales), targets, (np.uint32, np.uint16), strict=True):
+    units = np.uint32, np.uint8 if size % 2 else np.uint16
+    for source, target, unit in zip((words, scales), targets, units, strict=True):
         values = source.view(unit).transpose(0, 2, 3, 1)
         target.reshape(*values.shape[:3], GROUP * values.itemsize).view(unit)[...] = values
     return packed

@@ -26,6 +26,8 @@ class Packing(NamedTuple):
     offset: int = 0  # A stored integer is this much too large.
     minimum: bool = False
     scales: int = 1  # for each block
+    table: int = 0  # 1 if a nibble is a place in IQ4's table, and 2 in MXFP4's.
+    half_minimums: bool = False  # Q2_K's.
 
     def macros(self) -> dict[str, int]:
         return {name.upper(): value for name, value in self._asdict().items()}
@@ -43,6 +45,11 @@ PACKINGS = {
     "Q4_K": Packing(4, shared=4, own=2, span=8, minimum=True),
     "Q5_K": Packing(5, more=4, shared=4, own=2, span=8, minimum=True),
     "Q6_K": Packing(6, more=8, shared=4, own=2, span=8, offset=32, scales=2),
+    "Q2_K": Packing(4, shared=4, own=2, span=8, scales=2, half_minimums=True),
+    "Q3_K": Packing(4, shared=4, own=2, span=8, offset=4, scales=2),
+    "IQ4_NL": Packing(4, own=2, table=1),
+    "IQ4_XS": Packing(4, shared=4, own=2, span=8, table=1),
+    "MXFP4": Packing(4, own=2, table=2),
 }
 _REPACK_ITEMS = 64
 

@@ -6,9 +6,9 @@
  *     low      16 bytes   quads 0 to 3 of Q8_0; else nibbles: word i has quad 2i, and 2i + 1 above
  *     more     MORE bytes quads 4 to 7 of Q8_0; else the fifth and sixth bits
  *     shared   4 bytes    for each SPAN blocks, a float16 scale and minimum
- *     own      2 bytes    the float16 scale, if there is no `shared`; else two factors of it
+ *     own      2 bytes    the scale, if there is no `shared`; else factors of it
  *
- * The type is given by BITS, OFFSET, SPAN, MINIMUM, SCALES, MORE, SHARED and OWN. */
+ * The type is given by the fields of weights.py's Packing, in capitals. */
 
 typedef struct {
     uint4 low, more;
@@ -35,6 +35,10 @@ INLINE uint4 weight_quads(Stored stored, int which) {
     if (BITS == 8) return which ? stored.more : stored.low;
     uint2 words = which ? stored.low.zw : stored.low.xy;
     uint4 quads = words.xxyy >> (uint4)(0, 4, 0, 4) & 0x0F0F0F0Fu;
+    if (TABLE) {
+        char16 levels = TABLE == 1 ? (char16)(IQ4_LEVELS) : (char16)(MXFP4_LEVELS);
+        return as_uint4(shuffle(levels, as_uchar16(quads)));
+    }
     if (BITS == 5) {
         uint bits = which ? stored.more.x : stored.more.x << 4;
         quads |= (uint4)bits >> (uint4)(0, 1, 2, 3) & 0x10101010u;
@@ -47,14 +51,21 @@ INLINE uint4 weight_quads(Stored stored, int which) {
     return OFFSET ? (quads + (128 - OFFSET) * 0x01010101u) ^ 0x80808080u : quads;
 }
 
+#if HALF_MINIMUMS
+typedef uint2 Factors;
+INLINE Factors weight_factors(Stored stored) { return (uint2)(stored.shared, stored.own); }
+#else
 /* The scale, and then the minimum or the scale of the block's second half. All are exact. */
-INLINE float2 weight_factors(Stored stored) {
+typedef float2 Factors;
+INLINE Factors weight_factors(Stored stored) {
+    if (TABLE == 2) return (float2)(mxfp4_scale(stored.own), 0);
     if (!SHARED) return (float2)(widen_half(stored.own), 0);
     float2 shared = (float2)(widen_half(stored.shared), widen_half(stored.shared >> 16));
     if (!OWN) return shared;
     float2 own = convert_float2(as_char2((ushort)stored.own));
     return MINIMUM ? (float2)(shared.x, -shared.y) * own : shared.x * own;
 }
+#endif
 
 /* sum + the four products of signed bytes. */
 INLINE int add_quad_dot(int sum, uint a, uint b) {
@@ -76,17 +87,30 @@ INLINE int2 add_quad_dots(int2 dots, uint4 a, uint4 b) {
     return SCALES == 2 ? (int2)(dots.x, odd) : (int2)(odd, 0);
 }
 
+/* Adds a block's eight quads of levels to the sums of its two halves, which only Q2_K reads. */
+INLINE int2 add_half_sums(int2 sums, uint4 front, uint4 back) {
+    const uint4 ones = (uint4)0x01010101u;
+    return HALF_MINIMUMS ? add_quad_dots(add_quad_dots(sums, ones, front), ones, back) : sums;
+}
+
 /* What one block adds to a sum is fma(x, y, sum), and in some types then fma(z, w, sum). */
 #if MINIMUM || SCALES == 2
 typedef float4 Term;
-INLINE Term term_of(int2 dots, float2 weight, float2 token) {
+INLINE Term term_of(int2 dots, int2 half_sums, Factors weight, float2 token) {
+#if HALF_MINIMUMS
+    int4 factors = as_int4((uint4)weight.y >> (uint4)(0, 8, 4, 12) & 15u);
+    int4 products = factors * (int4)(dots, half_sums);
+    return (float4)(products.x + products.y, widen_half(weight.x) * token.x,
+                    products.z + products.w, -widen_half(weight.x >> 16) * token.x);
+#else
     float2 second = MINIMUM ? (float2)(weight.y, token.y) : (float2)(dots.y, weight.y * token.x);
     return (float4)(dots.x, weight.x * token.x, second);
+#endif
 }
 INLINE float add_term(float sum, Term t) { return fma(t.z, t.w, fma(t.x, t.y, sum)); }
 #else
 typedef float2 Term;
-INLINE Term term_of(int2 dots, float2 weight, float2 token) {
+INLINE Term term_of(int2 dots, int2 half_sums, Factors weight, float2 token) {
     return (float2)(dots.x, weight.x * token.x);
 }
 INLINE float add_term(float sum, Term t) { return fma(t.x, t.y, sum); }

@@ -61,7 +61,7 @@ INLINE void add_patch_dots(int2 dots[2][2], local const uint4 *w, local const ui
 MATMUL(panel) {
     /* The 2 pads against bank conflicts. */
     local uint4 weights[DEPTH][ROWS * 2], levels[DEPTH][PLANES][TOKENS * 2 + 2];
-    local float2 of_weights[DEPTH][ROWS];
+    local Factors of_weights[DEPTH][ROWS];
     local float4 of_tokens[DEPTH][TOKENS / 2];
     FIND_MATRIX(ROWS);
     int item = get_local_id(0), g = item % 32 / 4, t = item % 4;
@@ -94,14 +94,19 @@ MATMUL(panel) {
             EACH(n, TOKEN_PATCHES) EACH(m, ROW_PATCHES) {
                 int row = own_row + 16 * m, token = own_token + 8 * n;
                 int2 dots[2][2] = {{(int2)0, (int2)0}, {(int2)0, (int2)0}};
+                int2 half_sums[2] = {(int2)0, (int2)0};
                 UNROLL for (int p = PLANES - 1; p >= 0; p--) {
                     EACH(i, 4) dots[i / 2][i % 2] *= 256;
                     add_patch_dots(dots, weights[b] + 2 * row, levels[b][p] + 2 * token, g, t);
+                    EACH(j, 2) {
+                        local const uint4 *own = levels[b][p] + 2 * (token + 2 * t + j);
+                        half_sums[j] = add_half_sums(256 * half_sums[j], own[0], own[1]);
+                    }
                 }
                 float4 both = of_tokens[b][token / 2 + t];
                 EACH(i, 2) EACH(j, 2) {
-                    float2 of_row = of_weights[b][row + g + 8 * i];
-                    Term term = term_of(dots[i][j], of_row, j ? both.zw : both.xy);
+                    Factors of_row = of_weights[b][row + g + 8 * i];
+                    Term term = term_of(dots[i][j], half_sums[j], of_row, j ? both.zw : both.xy);
                     sums[m][n][i][j] = add_term(sums[m][n][i][j], term);
                 }
             }

@@ -15,12 +15,16 @@ INLINE uint stored_weight(int type, global const uchar *p, int block, int i) {
         return (p[64 * part + 32 * (g % 2) + i] >> 4 * (g / 2) & 15) |
                (p[128 + 32 * part + i] >> 2 * g & 3) << 4;
     }
+    if (type == Q2_K) return p[16 + 32 * (block / 4) + i] >> 2 * (block % 4) & 3;
+    if (type == Q3_K)
+        return (p[32 + 32 * (block / 4) + i] >> 2 * (block % 4) & 3) | (p[i] >> block & 1) << 2;
     if (type == Q4_K || type == Q5_K) {
         uint nibble = p[(type == Q4_K ? 16 : 48) + 32 * (block / 2) + i] >> 4 * (block % 2) & 15;
         return type == Q4_K ? nibble : nibble | (p[16 + i] >> block & 1) << 4;
     }
     bool five = type == Q5_0 || type == Q5_1;
-    p += type == Q4_0 || type == Q5_0 ? 2 : 4;
+    if (type == IQ4_XS) p += 8 + 16 * block;
+    else p += type == MXFP4 ? 1 : type == Q4_1 || type == Q5_1 ? 4 : 2;
     uint nibble = p[(five ? 4 : 0) + i % 16] >> 4 * (i / 16) & 15;
     return five ? nibble | (p[i / 8] >> i % 8 & 1) << 4 : nibble;
 }
@@ -33,7 +37,26 @@ INLINE uint six_bit_factor(global const uchar *p, int block, int which) {
     return block < 4 ? first & 63 : (p[8 + block] >> 4 * which & 15) | first >> 6 << 4;
 }
 
+/* The factor of Q3_K's g-th 16 weights, as a signed byte. */
+INLINE uint q3_factor(global const uchar *p, int g) {
+    uint high = p[104 + g % 4] >> 2 * (g / 4) & 3;
+    return (((p[96 + g % 8] >> 4 * (g / 8) & 15) | high << 4) - 32) & 0xFF;
+}
+
+INLINE uint shared_bytes(int type, global const uchar *p) {
+    if (type == Q6_K || type == Q3_K) return two_bytes(p + (type == Q6_K ? 208 : 108));
+    if (type == Q2_K) p += 80;
+    return two_bytes(p) | two_bytes(p + 2) << 16;
+}
+
 INLINE uint own_bytes(int type, global const uchar *p, int block) {
+    if (type == MXFP4) return p[0];
+    if (type == Q2_K) return two_bytes(p + 2 * block);
+    if (type == Q3_K) return q3_factor(p, 2 * block) | q3_factor(p, 2 * block + 1) << 8;
+    if (type == IQ4_XS) {
+        uint high = two_bytes(p + 2) >> 2 * block & 3;
+        return (((p[4 + block / 2] >> 4 * (block % 2) & 15) | high << 4) - 32) & 0xFF;
+    }
     if (type == Q6_K) return two_bytes(p + 192 + 2 * block);
     if (type != Q4_K && type != Q5_K) return two_bytes(p);
     return six_bit_factor(p, block, 0) | six_bit_factor(p, block, 1) << 8;
@@ -71,7 +94,7 @@ KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
         if (4 * i < layout.more) ((global uint *)(w + layout.more * unit))[i] = more[i];
     w += layout.more * total;
     if (layout.shared && block == 0) {
-        uint both = type == Q6_K ? two_bytes(p + 208) : two_bytes(p) | two_bytes(p + 2) << 16;
+        uint both = shared_bytes(type, p);
         ((global uint *)w)[(long)(tile_unit / span) * TILE + unit % TILE] = real ? both : 0;
     }
     w += layout.shared * total / span;

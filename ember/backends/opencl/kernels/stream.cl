@@ -30,6 +30,9 @@ MATMUL(stream) {
     FETCH(own)
     for (int first = 0; first < n_blocks; first += ROUND) {
         if (first + own < n_blocks) {
+            int2 half_sums = 0;
+            UNROLL for (int p = PLANES - 1; p >= 0; p--)
+                half_sums = add_half_sums(256 * half_sums, levels[p][0], levels[p][1]);
             EACH(r, ITEM_ROWS) {
                 int2 dots = 0;
                 UNROLL for (int p = PLANES - 1; p >= 0; p--) {
@@ -37,7 +40,7 @@ MATMUL(stream) {
                     EACH(h, 2)
                         dots = add_quad_dots(dots, weight_quads(stored[r], h), levels[p][h]);
                 }
-                Term term = term_of(dots, weight_factors(stored[r]), factors);
+                Term term = term_of(dots, half_sums, weight_factors(stored[r]), factors);
                 terms[own][lane + r * ROW_LANES] = term;
             }
         }
