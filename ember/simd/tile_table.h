@@ -20,6 +20,8 @@
 #define PACKED_TOKENS (LANES > 4 ? 2 : 1)
 
 INLINE int direct_tokens(int type, int packed) {
+    /* The portable level always uses a panel. Its direct tiles would be a quarter of the build. */
+    if (LANES == 4 && !SPLIT_LEVELS) return 0;
     if (packed) return PACKED_TOKENS;
     switch (type) {
     case Q8_0: return FEW_TOKENS;
