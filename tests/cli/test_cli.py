@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 import subprocess
 import sys
@@ -96,8 +97,8 @@ def test_demo_and_benchmark(cli, model):
         (["--zero-layer-output", "2:mlp"], 1, "layers 0 to 1"),
         (["--zero-layer-output", "1:heads"], 2, "attention, mlp, layer"),
         (["--zero-layer-output", "mlp"], 2, "LAYER:attention"),
-        (["--zero-layer-output", "0:mlp", "--zero-layer-output", "1:mlp"], 2, "one experiment"),
-        (["--zero-layer-output", "1:mlp", "--activation-stats", "s"], 2, "one experiment a run"),
+        (["--edit", "zero 0:heads", "--zero-layer-output", "2:mlp"], 1, "layers 0 to 1"),
+        (["--activation-stats", "s", "--activation-stats", "s"], 1, "would overwrite"),
         (["--activation-stats", "missing/s.json"], 1, "cannot write missing/s.json"),
         (["--activation-stats", "s", "--dump-logits", "s"], 1, "would overwrite"),
         (["--activation-stats", "s", "--demo"], 2, "one prompt"),
@@ -145,6 +146,9 @@ def test_info_and_version(cli, model, monkeypatch):
     code, out, _ = cli("info", model.path, prefix=())
     facts = dict(re.split(r":\s+", line, maxsplit=1) for line in out.splitlines())
     assert code == 0
+    listed = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    brand = re.search(r"^model name\s*: (.*)", listed, re.MULTILINE)
+    assert facts["CPU"].startswith(brand[1] if brand else platform.machine())
     assert (facts["CPU level"], facts["layers"], facts["tensors"]) == (
         "portable",
         "2",
