@@ -15,9 +15,10 @@ from ember._simd cimport (
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 from ember._tiles cimport (
-    F32, FEW_TOKENS, INT_TILE_TOKENS, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row,
-    int_tile, is_quantized, most_without_panel, reads_in_streams, reads_packed, span_blocks,
-    span_bytes, store_levels, store_sums, unpack_floats, unpack_rows,
+    F32, FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, PanelBlock, TokenBlock,
+    direct_tokens, dot_rows, first_row, int_tile, is_quantized, made_by_intel, most_without_panel,
+    reads_in_streams, reads_packed, span_blocks, span_bytes, store_levels, store_sums,
+    unpack_floats, unpack_rows,
 )
 
 
@@ -38,6 +39,9 @@ cdef enum:
     TILE_TOKENS = 128       # that share an unpacking of weights; a multiple of INT_TILE_TOKENS
     PANEL_BLOCKS = 16       # 19 KB of pairs, or 11 of quads; a multiple of every type's span
     PANEL_COLUMNS = 256     # 16 KB of float weights
+
+
+cdef bint as_intel = made_by_intel()
 
 
 # GROUP weight rows by up to TILE_TOKENS tokens. Only `columns` of the rows are real.
@@ -131,14 +135,14 @@ cdef inline void write_out(
 cdef void multiply_directly(
     const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
 ) noexcept nogil:
-    cdef int kind = step.weight_type, part
+    cdef int kind = step.weight_type, part, layout = PACKED_COPY if tile.packed else NEIGHBOURS
     cdef int64_t t = 0, count = tile.tokens
     if count > direct_tokens(kind, tile.packed):
         count = pieces(count, 2)
     while count:
         for part in range(PARTS):
             dot_rows(
-                kind, step.fast, count, tile.packed, tile.w, step.row_bytes, part,
+                kind, step.fast, count, layout, tile.w, step.row_bytes, part,
                 step.x_width // 32, x + t, tile.tokens, scratch.sums + t * GROUP,
             )
         t += count
@@ -190,7 +194,7 @@ cdef void multiply_in_streams(
     cdef int64_t first, t, lane, row, tokens = rows_of(step, p)
     for first in range(index * PARTS, (index + 1) * PARTS):
         dot_rows(
-            step.weight_type, step.fast, tokens, False,
+            step.weight_type, step.fast, tokens, STREAMS,
             <const uint8_t *>step.weight + first * step.row_bytes, run * step.row_bytes, 0,
             step.x_width // 32, <TokenBlock *>p.buffers[step.x], tokens, sums,
         )
@@ -262,7 +266,7 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     # An odd number, so that the streams fall in different sets of the cache.
     cdef int64_t n_streamed = (step.width // GROUP - 1) | 1, n_rows = rows_of(step, p)
     if (
-        reads_in_streams(step.weight_type)
+        reads_in_streams(step.weight_type, as_intel)
         and n_rows <= direct_tokens(step.weight_type, False)
         and index < n_streamed
     ):
@@ -332,6 +336,13 @@ cdef void embed_position(
 def scratch_bytes(int64_t row_bytes):
     """What a thread needs for weights whose longest row has this size."""
     return sizeof(Scratch) + GROUP * row_bytes
+
+
+def read_as_intel(bint intel):
+    """Choose the tiles of one maker's CPUs, so that tests run both. Returns the choice before."""
+    global as_intel
+    before, as_intel = as_intel, intel
+    return before
 
 
 def read_memory(uintptr_t address, int64_t n_bytes):

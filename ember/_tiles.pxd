@@ -22,12 +22,18 @@ cdef extern from "simd/int_dots.h" nogil:
 
 
 cdef extern from "simd/dot_rows.h" nogil:
+    enum:
+        NEIGHBOURS
+        STREAMS
+        PACKED_COPY
+
+    bint made_by_intel()
     int direct_tokens(int kind, bint packed)
     int most_without_panel(int kind, bint packed)
-    bint reads_in_streams(int kind)
+    bint reads_in_streams(int kind, bint intel)
     bint reads_packed(int kind, int tokens)
     void dot_rows(
-        int kind, bint fast, int tokens, bint packed, const uint8_t *w, int64_t stride, int part,
+        int kind, bint fast, int tokens, int layout, const uint8_t *w, int64_t stride, int part,
         int64_t blocks, const TokenBlock *x, int64_t together, float *sums,
     )
 

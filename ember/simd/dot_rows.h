@@ -21,10 +21,11 @@ INLINE vi shifted_quad(int type, int tokens, const Span *span, int block, int qu
 INLINE void dot_block(int type, int form, int tokens, const Span *span, int block, int half,
                       const TokenBlock *x, vi dot[]) {
     const int quads = 8 / scales_per_block(type), bits = weight_bits(type);
+    const int first = half * quads, end = first + quads;
     vi sum[FEW_TOKENS][3]; /* By pair_shift; or of the low bytes, and of the high ones. */
     EACH_TOKEN sum[t][0] = sum[t][1] = sum[t][2] = isplat(0);
-    if (form == PAIRS) {
-        UNROLL for (int k = 2 * half * quads; k < 2 * (half + 1) * quads; k++) EACH_TOKEN {
+    if (!SPLIT_LEVELS && form == PAIRS) {
+        UNROLL for (int k = 2 * first; k < 2 * end; k++) EACH_TOKEN {
             /* For several tokens, one shift of the weights costs less than the extra sums. */
             const int shift = pair_shift(type, block, k);
             vi w = stored_pair(type, span, block, k), *own = sum[t] + (tokens > 1 ? 0 : shift / 4);
@@ -38,7 +39,7 @@ INLINE void dot_block(int type, int form, int tokens, const Span *span, int bloc
     }
     /* A few tokens sum their high bytes apart, so that more is under way at once. More take them
      * first, in the same register, which is 4% faster for 6 and 8 on Zen 4. */
-    const int apart = form == SPLIT && tokens <= 4, first = half * quads, end = first + quads;
+    const int apart = form == SPLIT && tokens <= 4;
     if (form == SPLIT && !apart) {
         UNROLL for (int k = first; k < end; k++) EACH_TOKEN {
             vi w = shifted_quad(type, tokens, span, block, k);
@@ -80,9 +81,12 @@ INLINE void add_block(int type, int form, int tokens, Source *source, Span *span
         sum[t] = add_half_minimums(sum[t], minimum_factors(span, block), -span->minimum, x + t);
 }
 
+/* Where a tile's rows lie: side by side in the file, far apart in it, or in a packed copy. */
+enum { NEIGHBOURS, STREAMS, PACKED_COPY };
+
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
  * the next group's rows, in the order in which those lie. */
-INLINE void dot_rows_of(int type, int form, int tokens, Source source, int64_t blocks,
+INLINE void dot_rows_of(int type, int form, int tokens, Source source, int streams, int64_t blocks,
                         const TokenBlock *x, int64_t together, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)source.group + (GROUP + source.part * LANES) * source.rows.stride;
@@ -93,7 +97,7 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int64_t b
     for (; x < end; next_span(type, &source), odd ^= 1) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, x += together) {
-            if (reads_in_streams(type) && !source.packed) {
+            if (!source.packed && (reads_in_streams(type, 0) || streams)) {
                 prefetch_rows(type, &source.rows, block, odd, 448);
             } else {
                 prefetch_far(ahead, block_bytes);
@@ -109,16 +113,17 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int64_t b
 
 /* A function for each type and count: as one, they take the compiler two fifths longer. */
 #define DOT(TYPE, FORM, n, PACKED) \
-    return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), blocks, x, together, sums)
+    return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), layout == STREAMS, \
+                       blocks, x, together, sums)
 #define EITHER_FORM(TYPE, n, PACKED) \
     if (n <= (PACKED ? PACKED_TOKENS : FEW_TOKENS) && \
-        n <= direct_tokens(TYPE, PACKED) && packed == PACKED) { \
+        n <= direct_tokens(TYPE, PACKED) && (layout == PACKED_COPY) == PACKED) { \
         if (fast) DOT(TYPE, BYTES, n, PACKED); \
         DOT(TYPE, WIDE, n, PACKED); \
     }
 #define DEFINE(TYPE, n) \
     static __attribute__((noinline, unused)) void dot_##TYPE##_##n( \
-        int fast, int packed, const uint8_t *w, int64_t stride, int part, int64_t blocks, \
+        int fast, int layout, const uint8_t *w, int64_t stride, int part, int64_t blocks, \
         const TokenBlock *x, int64_t together, float *sums) { \
         EITHER_FORM(TYPE, n, 0) EITHER_FORM(TYPE, n, 1) \
     }
@@ -132,11 +137,11 @@ EVERY(7) EVERY(8) EVERY(9) EVERY(10) EVERY(11) EVERY(12)
 
 /* One part of sums[tokens][GROUP] = whole rows of a group, which in the file are `stride` bytes
  * apart. There are at most direct_tokens(type, packed) tokens, of `together` in x. */
-static inline void dot_rows(int type, int fast, int tokens, int packed, const uint8_t *w,
+static inline void dot_rows(int type, int fast, int tokens, int layout, const uint8_t *w,
                             int64_t stride, int part, int64_t blocks, const TokenBlock *x,
                             int64_t together, float *sums) {
 #define CASE(TYPE, n) \
-    case TYPE: return dot_##TYPE##_##n(fast, packed, w, stride, part, blocks, x, together, sums);
+    case TYPE: return dot_##TYPE##_##n(fast, layout, w, stride, part, blocks, x, together, sums);
 #define ANY_TYPE(n) switch (type) { EACH_QUANTIZED_TYPE(CASE, n) }
     WITH_CONSTANT(tokens, FEW_TOKENS, ANY_TYPE)
 #undef ANY_TYPE

@@ -54,8 +54,19 @@ INLINE int reads_packed(int type, int tokens) {
 
 /* Whether the lanes of the direct tile lie far apart, each on its own long run of rows. Zen 3 reads
  * several streams a third faster than one, and only Q8_0 waits for memory enough to gain. With
- * AVX-512 on Zen 4, neighbouring rows decode 1.0 to 1.1 times as fast as streams. */
-INLINE int reads_in_streams(int type) { return type == Q8_0 && LANES < 16; }
+ * AVX-512 on Zen 4, neighbouring rows decode 1.0 to 1.1 times as fast as streams.
+ *
+ * A core of Ice Lake reads 10 GB/s as one stream and 15 as many. There a matmul of one token is 1.3
+ * to 1.6 times as fast in streams, at either level, and one of eight tokens 1.0 to 1.2. */
+INLINE int reads_in_streams(int type, int intel) {
+    return is_quantized(type) && (intel || (type == Q8_0 && LANES < 16));
+}
+
+#ifdef __x86_64__
+#define made_by_intel() __builtin_cpu_is("intel")
+#else
+#define made_by_intel() 0
+#endif
 
 /* Whether the direct tile also fetches each row's next lines from the second-level cache. That is
  * worth 3 to 5% of a Q4_K_M decode step with AVX-512, and nothing elsewhere. */

@@ -2,7 +2,9 @@
 
 import ctypes
 import mmap
+from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -21,6 +23,7 @@ from ember.plan.plan import Plan
 from ember.plan.values import Rows, flat
 
 DEVICE = None  # An OpenCL device that must agree too: see conftest.py.
+LAYOUTS = (1, False, True), (3, True, False)  # Threads, packed weights, and Intel's tiles.
 
 
 def against_a_guard_page(array):
@@ -69,6 +72,17 @@ def output_of(backend, rows):
     return current.read((current.schedule.output,))[OUTPUT].copy()
 
 
+@contextmanager
+def reading_as(level, intel):
+    """The matmul chooses its tiles by the CPU's maker, and any CPU can run either choice."""
+    choose = import_module(f"ember._q8_{level}").read_as_intel
+    before = choose(intel)
+    try:
+        yield
+    finally:
+        choose(before)
+
+
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
 @mock.patch.object(memory.PageLayout, "new", lambda self: guarded_bytes(self.n_bytes))
 def run(plan_ops, tokens, positions=None, precision="high"):
@@ -77,16 +91,15 @@ def run(plan_ops, tokens, positions=None, precision="high"):
     positions = tokens if positions is None else np.array(positions, np.int32)
     rows = Rows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
     plan = Plan(None, tuple(plan_ops), plan_ops[-1].out)
-    backends = [
-        NativeBackend(
-            plan, CpuSettings(cpu.load_kernels(level), threads, Placement(), precision, packed)
-        )
-        for level in LEVELS
-        for threads, packed in ((1, False), (3, True))
-    ]
+    outputs = []
+    for level in LEVELS:
+        for threads, packed, intel in LAYOUTS:
+            settings = CpuSettings(cpu.load_kernels(level), threads, Placement(), precision, packed)
+            with reading_as(level, intel):
+                outputs.append(output_of(NativeBackend(plan, settings), rows))
     if DEVICE is not None and all(getattr(op, "causal", True) for op in plan_ops):
-        backends.append(on_device(plan, precision))
-    first, *others = (output_of(backend, rows) for backend in backends)
+        outputs.append(output_of(on_device(plan, precision), rows))
+    first, *others = outputs
     for other in others:  # A NaN's sign and payload are not promised.
         assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (other, first)))
     return first
