@@ -69,13 +69,19 @@ INLINE void first_row(int type, const PanelBlock *panel, float *out) {
 
 #define EACH_OUTPUT EACH_TOKEN UNROLL for (int part = 0; part < PARTS; part++)
 
+#if LANES == 4 && !SPLIT_LEVELS /* A portable product is too long to repeat. */
+#define UNROLL_WORDS _Pragma("GCC unroll 1")
+#else
+#define UNROLL_WORDS UNROLL
+#endif
+
 /* As dot_block, for a panel block and several tokens. */
 INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, int half,
                       const TokenBlock *x, vi dot[][PARTS]) {
     const int words = (form == PAIRS ? 16 : 8) / scales_per_block(type), bits = weight_bits(type);
     EACH_OUTPUT dot[t][part] = isplat(0);
     UNROLL for (int plane = form == SPLIT; plane >= 0; plane--) {
-        UNROLL for (int k = half * words; k < (half + 1) * words; k++) EACH_OUTPUT {
+        UNROLL_WORDS for (int k = half * words; k < (half + 1) * words; k++) EACH_OUTPUT {
             vi w = panel->word[k][part];
             vi sum = dot[t][part];
             dot[t][part] = form == PAIRS

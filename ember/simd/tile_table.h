@@ -22,13 +22,12 @@
 INLINE int direct_tokens(int type, int packed) {
     /* The portable level always uses a panel. Its direct tiles would be a quarter of the build. */
     if (LANES == 4 && !SPLIT_LEVELS) return 0;
+    if (type == Q2_K || type == Q3_K) return 1;
     if (packed) return PACKED_TOKENS;
     switch (type) {
     case Q8_0: return FEW_TOKENS;
     case Q4_K:
     case Q6_K: return LANES == 16 ? 8 : LANES == 8 ? 3 : 1;
-    case Q2_K:
-    case Q3_K: return LANES > 4 ? 2 : 1;
     default: return LANES == 16 ? 4 : LANES == 8 ? 2 : 1;
     }
 }
