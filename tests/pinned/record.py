@@ -13,7 +13,7 @@ import numpy as np
 
 import ember
 from ember.experiments import Add, Edits, Noise, ProjectOut, Replace, Scale, Zero, ZeroLayerOutput
-from ember.research import extract
+from ember.research import SAE, extract
 from ember.research.extraction.samples import Fnv1a
 
 HERE = Path(__file__).parent
@@ -25,6 +25,8 @@ def record(name, model, experiment=None):
         chain = ember.SamplerChain(1).temperature(0.8).top_k(40)
         done = model.complete(range(3, 73), 4, chain, experiment=experiment, record=True)
         done.manifest.data["model"]["path"] = model.path.name
+        for each in done.manifest.data.get("saes", ()):
+            each["path"] = each["path"].removeprefix(f"{HERE}/")
         done.manifest.save(path)
 
 
@@ -50,9 +52,10 @@ record("llama-edits", model, Edits(edits))
 noise = Noise("-1:heads", 0.5, seed=3, positions=-1)
 record("llama-combined", model, [ZeroLayerOutput("0:mlp"), noise])
 
-if not (folder := HERE / "extraction-fields").exists():
-    samples = [{"prompt": "x y", "label": 1}, {"tokens": list(range(3, 13)), "label": "é"}]
-    options = {"layers": 1, "token_position": "all", "window": 6, "stride": 4}
+
+def record_extraction(name, model, samples, **options):
+    if (folder := HERE / name).exists():
+        return
     extract(model, samples, folder, **options)
     checksums = json.loads((folder / "checksums.json").read_text())
     config = (folder / "config.toml").read_text()
@@ -62,6 +65,16 @@ if not (folder := HERE / "extraction-fields").exists():
         checksums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
     (folder / "checksums.json").write_text(json.dumps(checksums, indent=2) + "\n")
 
+
 # Partial RoPE and the exact GELU; capped scores; YaRN and growing queries; LongRoPE.
 for name in ("gptneox", "gemma2", "mistral3", "phi3"):
     record(name, ember.load(HERE / f"{name}.gguf", long_rope=name == "phi3"))
+
+samples = [{"prompt": "x y", "label": 1}, {"tokens": list(range(3, 13)), "label": "é"}]
+options = {"layers": 1, "token_position": "all", "window": 6, "stride": 4}
+record_extraction("extraction-fields", model, samples, **options)
+
+# sae-topk and sae-gated have random weights, in SAELens's format.
+spliced = model.splice(SAE.load(HERE / "sae-topk")).splice(SAE.load(HERE / "sae-gated"))
+record("llama-saes", spliced, [Scale("*:features", 1.5), Zero("0:reconstruction_error")])
+record_extraction("extraction-features", spliced, [[5, 6, 7], [8, 9]], sites=["0:features"])
