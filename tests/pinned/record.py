@@ -78,3 +78,7 @@ record_extraction("extraction-fields", model, samples, **options)
 spliced = model.splice(SAE.load(HERE / "sae-topk")).splice(SAE.load(HERE / "sae-gated"))
 record("llama-saes", spliced, [Scale("*:features", 1.5), Zero("0:reconstruction_error")])
 record_extraction("extraction-features", spliced, [[5, 6, 7], [8, 9]], sites=["0:features"])
+
+# IQ4_NL, IQ4_XS, MXFP4, Q3_K and Q2_K.
+record("llama-types", ember.load(HERE / "llama-types.gguf"))
+record("llama-types-fast", ember.load(HERE / "llama-types.gguf", precision="fast"))
