@@ -29,9 +29,11 @@ EXPORTS = {
         Trace VariantRun __version__ hook load""",
     "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
         ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
-    "ember.research": """AblationSweep Attribution Comparison ControlVector Extraction HeadScores
+    "ember.research": """AblationSweep Attribution Circuit Comparison ControlVector Extraction
+        HeadScores
         Lens Metric PatchSweep Patterns Replay Sweep ablation_sweep attention_patterns compare
-        direct_attribution extract head_scores kl_divergence log_probability logit_difference
+        direct_attribution extract find_circuit head_scores kl_divergence
+        log_probability logit_difference
         logit_lens loss mean_ablation mean_activations patch_sweep probability_difference replay
         resample_ablation steering_vector strength_sweep sweep validate_run""",
 }

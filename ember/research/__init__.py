@@ -4,6 +4,7 @@ from ember.audit.comparison import Comparison, compare
 from ember.audit.replay import Replay, replay
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
+from ember.research.circuits.circuit import Circuit, find_circuit
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
 from ember.research.grids import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
@@ -23,6 +24,7 @@ from ember.research.sweeps import Sweep, sweep
 __all__ = [
     "AblationSweep",
     "Attribution",
+    "Circuit",
     "Comparison",
     "ControlVector",
     "Extraction",
@@ -38,6 +40,7 @@ __all__ = [
     "compare",
     "direct_attribution",
     "extract",
+    "find_circuit",
     "head_scores",
     "kl_divergence",
     "log_probability",

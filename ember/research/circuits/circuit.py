@@ -1,0 +1,237 @@
+"""`find_circuit`, and the circuit that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Literal, overload
+
+import numpy as np
+
+from ember import EmberError, Model
+from ember.errors import as_path, is_many, one_of, warn, whole_number
+from ember.formats.json_files import write_json
+from ember.research import plots
+from ember.research.arrays import Doubles
+from ember.research.circuits.graph import EdgeSet, Graph, Scores
+from ember.research.circuits.pairs import Baselines, Pairs, read_pairs
+from ember.research.circuits.parts import Parts
+from ember.research.circuits.patching import OnlyEdges
+from ember.research.circuits.picture import draw_circuit
+from ember.research.circuits.scoring import sender_sites, summed_scores
+from ember.research.measures import Divergence, OfFunction
+from ember.research.metrics import AnyMetric
+from ember.research.progress import progress_bar
+from ember.research.prompts import Prompts, require_model
+
+METHODS = ("eap-ig", "eap")
+DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    """The scores of all of a model's edges, and the circuit that the `n_edges` largest make.
+
+    `clean` and `corrupt` are each pair's metric in the whole model. `steps` is None for "eap".
+    """
+
+    method: str
+    steps: int | None
+    n_edges: int
+    clean: Doubles = field(repr=False)
+    corrupt: Doubles = field(repr=False)
+    _model: Model = field(repr=False)
+    _pairs: Pairs = field(repr=False)
+    _graph: Graph = field(repr=False)
+    _scores: Doubles = field(repr=False)
+
+    @property
+    def metric(self) -> str:
+        return self._pairs.metric
+
+    @property
+    def scores(self) -> Mapping[str, float]:
+        """Every edge's score, as `scores["a8.h6->a9.h9<q>"]`, from the largest in magnitude down.
+
+        A score estimates the change in the clean run's mean metric when that edge is corrupted.
+        """
+        return Scores(self._graph, self._scores)
+
+    @cached_property
+    def _kept(self) -> EdgeSet:
+        return self._graph.pruned(self._graph.largest(self._scores, self.n_edges))
+
+    @property
+    def edges(self) -> list[str]:
+        """Those of the `n_edges` largest that are on a path from the input to the logits."""
+        return [self._graph.name(*edge) for edge in self._graph.ranked(self._scores, self._kept)]
+
+    @property
+    def nodes(self) -> list[str]:
+        """The input, heads, MLPs and logits that `edges` join, in the model's order."""
+        senders = [self._graph.senders[each] for each in np.flatnonzero(self._kept.any(axis=0))]
+        return [*senders, "logits"] if senders else []
+
+    def resized(self, n_edges: int) -> Circuit:
+        """The circuit of another size, from the same scores."""
+        return replace(self, n_edges=_checked_size(self._graph, n_edges))
+
+    def on(self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric) -> Circuit:
+        """The same scores and edges, to be run on other pairs, such as held-out ones."""
+        pairs, good, bad = read_pairs(self._model, clean, corrupt, metric), [], []
+        for group in pairs.groups(self._model):
+            runs = Baselines(self._model, group, [])
+            good.append(runs.clean_values)
+            bad.append(runs.corrupt_values)
+        return replace(self, _pairs=pairs, clean=np.concatenate(good), corrupt=np.concatenate(bad))
+
+    def run(self, edges: Iterable[str] | None = None, *, progress: bool = False) -> Doubles:
+        """Each pair's metric when every edge is corrupted but the circuit's, or but `edges`."""
+        values: Doubles = self._run([self._named(edges)], progress)[:, 0]
+        return values
+
+    @overload
+    def faithfulness(
+        self, n_edges: int | None = None, *, edges: Iterable[str] | None = ..., progress: bool = ...
+    ) -> float: ...
+    @overload
+    def faithfulness(self, n_edges: Iterable[int], *, progress: bool = ...) -> list[float]: ...
+    def faithfulness(
+        self,
+        n_edges: int | Iterable[int] | None = None,
+        *,
+        edges: Iterable[str] | None = None,
+        progress: bool = False,
+    ) -> float | list[float]:
+        """Run the circuit, and place its mean metric between the corrupt (0) and the clean (1).
+
+        `n_edges` is another size, or a list of sizes, which gives a list. `edges` is a circuit of
+        your own, by its edges' names.
+        """
+        if n_edges is not None and edges is not None:
+            raise EmberError("give either n_edges or edges, not both")
+        if not (gap := self.clean.mean() - self.corrupt.mean()):
+            raise EmberError(
+                f"the clean and corrupt prompts have the same mean {self.metric}, so there is "
+                "nothing to be faithful to"
+            )
+        if n_edges is None:
+            circuits = [self._named(edges)]
+        elif isinstance(n_edges, Iterable) and is_many(n_edges):
+            circuits = [self.resized(size)._kept for size in n_edges]
+        else:
+            circuits = [self.resized(whole_number("n_edges", n_edges, 0))._kept]
+        values = self._run(circuits, progress)
+        shares = [float((np.mean(each) - self.corrupt.mean()) / gap) for each in values.T]
+        return shares if is_many(n_edges) else shares[0]
+
+    def _named(self, edges: Iterable[str] | None) -> EdgeSet:
+        if edges is None:
+            return self._kept
+        if not is_many(edges):
+            raise EmberError(f"edges must be a list of names such as 'm0->logits', not {edges!r}")
+        return self._graph.pruned(self._graph.edge_set(edges))
+
+    def _run(self, circuits: list[EdgeSet], progress: bool) -> Doubles:
+        """[pairs, circuits]."""
+        graph, parts, first = self._graph, Parts(self._model), 0
+        values = np.empty((len(self._pairs), len(circuits)))
+        with progress_bar(progress, "running circuits", values.size, "run") as bar:
+            for group in self._pairs.groups(self._model):
+                runs = Baselines(self._model, group, [*graph.readers, *sender_sites(graph)])
+                for column, edges in enumerate(circuits):
+                    found = runs.corrupt_values_under(OnlyEdges(graph, parts, runs, edges))
+                    values[first : first + len(group), column] = found
+                    bar.update(len(group))
+                first += len(group)
+        return values
+
+    def save_graph(self, path: str | os.PathLike[str]) -> None:
+        """Write every score, and what is in the circuit, as EAP-IG's `Graph.from_json` reads it."""
+        info, nodes, edges = self._graph.info, set(self.nodes), set(self.edges)
+        config = {"n_layers": info.n_layers, "n_heads": info.n_heads, "d_model": info.hidden_size}
+        if self._graph.n_kv_heads != info.n_heads:
+            config["n_key_value_heads"] = self._graph.n_kv_heads or 0
+        graph = {
+            "cfg": config | {"parallel_attn_mlp": False},
+            "nodes": {name: {"in_graph": name in nodes} for name in self._graph.senders}
+            | {"logits": {"in_graph": True}},
+            "edges": {
+                name: {"score": score, "in_graph": name in edges}
+                for name, score in self.scores.items()
+            },
+        }
+        write_json(as_path(path), graph)
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, *, title: str | None = None
+    ) -> plots.Figure:
+        """Draw the circuit, or its strongest part. Returns the figure, and saves it to `path`."""
+        if title is None:
+            title = f"{self.method.upper()} circuit for the {self.metric}"
+        gap = float(self.clean.mean() - self.corrupt.mean())
+        return draw_circuit(self._graph, self._scores, self._kept, gap, title, path)
+
+
+def _checked_size(graph: Graph, n_edges: object) -> int:
+    if (size := whole_number("n_edges", n_edges, 0)) > graph.n_edges:
+        raise EmberError(f"n_edges is {size:,}, but this model has only {graph.n_edges:,} edges")
+    return size
+
+
+def _corruptions(method: str, steps: int, pairs: Pairs) -> list[float]:
+    """For each run that gives a gradient, how far its embedding is toward the corrupt one."""
+    if any(isinstance(measure, OfFunction) for measure in pairs.measures):
+        raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
+    if method == "eap-ig":
+        count = whole_number("steps", steps, 1)
+        return [(count - step) / count for step in range(count)]
+    if any(isinstance(measure, Divergence) for measure in pairs.measures):
+        raise EmberError(
+            "a KL divergence has a gradient of zero at the clean run, where EAP takes it: "
+            "use the method eap-ig"
+        )
+    return [0.0]
+
+
+def find_circuit(
+    model: Model,
+    clean: Prompts,
+    corrupt: Prompts,
+    *,
+    metric: AnyMetric,
+    method: Literal["eap-ig", "eap"] = "eap-ig",
+    steps: int = DEFAULT_STEPS,
+    n_edges: int | None = None,
+    progress: bool = False,
+) -> Circuit:
+    """Score every edge between the input, the heads, the MLPs and the logits, by gradients.
+
+    "eap" takes the gradient of the clean run. "eap-ig" takes the mean of `steps` runs whose
+    embeddings go from the corrupt prompt's toward the clean one's. The circuit is made of the
+    `n_edges` largest scores in magnitude, 200 by default, less the edges that lead nowhere. The two
+    prompts of a pair must have one length, but pairs may differ.
+    """
+    require_model(model)
+    one_of("method", method, METHODS)
+    graph, pairs = Graph(model), read_pairs(model, clean, corrupt, metric)
+    size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else _checked_size(graph, n_edges)
+    corruptions, parts = _corruptions(method, steps, pairs), Parts(model)
+    scores, good, bad = np.zeros(graph.all_edges.shape), [], []
+    with progress_bar(progress, "scoring edges", len(pairs) * len(corruptions), "run") as bar:
+        for group in pairs.groups(model):
+            runs = Baselines(model, group, sender_sites(graph))
+            scores += summed_scores(graph, parts, runs, corruptions, partial(bar.update, len(group)))
+            good.append(runs.clean_values)
+            bad.append(runs.corrupt_values)
+    scores /= len(pairs) * len(corruptions)
+    if not np.isfinite(scores).all():
+        raise EmberError("the edges' scores are not finite")
+    steps_taken = len(corruptions) if method == "eap-ig" else None
+    baselines = np.concatenate(good), np.concatenate(bad)
+    circuit = Circuit(method, steps_taken, size, *baselines, model, pairs, graph, scores)
+    if size and not circuit.edges:
+        warn(f"the {size} largest edges make no path from the input to the logits: ask for more")
+    return circuit

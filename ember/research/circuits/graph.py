@@ -1,0 +1,169 @@
+"""A model as a graph of edges from senders to receivers, with EAP-IG's names."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember import EmberError, Model
+from ember.research.arrays import Doubles
+
+#: [receivers, senders]: true for each edge of a set.
+EdgeSet = NDArray[np.bool_]
+
+HEAD_INPUTS = {"query": "q", "key": "k", "value": "v"}
+#: The families whose stream is the plain sum of the embedding, the heads and the MLPs.
+_ADDITIVE = ("gpt2", "llama", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class Receiver:
+    """One input, which reads the stream at `start` and makes of it `end`, or one head of that.
+
+    The stream there is the sum of the first `n_senders` senders. `feeds` has the senders whose
+    output depends on this input: several for shared keys or values, and none for the logits.
+    """
+
+    node: str
+    start: str
+    end: str
+    head: int | None
+    n_senders: int
+    feeds: range
+
+    @property
+    def letter(self) -> str:
+        """One of q, k and v for a head's input. Otherwise empty."""
+        return HEAD_INPUTS.get(self.end.partition(":")[2], "")
+
+    @property
+    def name(self) -> str:
+        return f"{self.node}<{self.letter}>" if self.letter else self.node
+
+
+class Graph:
+    """Senders and receivers, both in the order in which the model computes them."""
+
+    def __init__(self, model: Model) -> None:
+        info = self.info = model.info
+        if info.architecture not in _ADDITIVE:
+            why = ", whose heads pass through a norm together before they reach the stream"
+            raise EmberError(
+                f"ember cannot find circuits in {info.architecture}"
+                f"{why if info.architecture.startswith('gemma') else ''}. "
+                f"It can in {', '.join(_ADDITIVE)}; patch_sweep works in every family"
+            )
+        self.senders, self.receivers = ["input"], list[Receiver]()
+        self.n_kv_heads = model.site_shape("0:key")[0]
+        for layer in range(info.n_layers):
+            self._add_layer(model, layer)
+        start = f"{info.n_layers - 1}:after_layer"
+        logits = Receiver("logits", start, "before_logits", None, len(self.senders), range(0))
+        self.receivers.append(logits)
+        #: For each site of the stream, the numbers of the receivers that read it.
+        self.readers: dict[str, list[int]] = {}
+        for number, receiver in enumerate(self.receivers):
+            self.readers.setdefault(receiver.start, []).append(number)
+        counts = np.array([receiver.n_senders for receiver in self.receivers])
+        self.all_edges: EdgeSet = np.arange(len(self.senders)) < counts[:, None]
+        self.n_edges = int(counts.sum())
+        self._sender_number = {name: number for number, name in enumerate(self.senders)}
+        self._receiver_number = {each.name: number for number, each in enumerate(self.receivers)}
+
+    def _add_layer(self, model: Model, layer: int) -> None:
+        first, n_heads = len(self.senders), self.info.n_heads
+        for stage in HEAD_INPUTS:
+            start, end = f"{layer}:before_layer", f"{layer}:{stage}"
+            count = model.site_shape(end)[0] or n_heads
+            sharing = n_heads // count
+            for head in range(count):
+                node = f"a{layer}.h{head}" if sharing == 1 else f"a{layer}.kv{head}"
+                feeds = range(first + head * sharing, first + (head + 1) * sharing)
+                self.receivers.append(Receiver(node, start, end, head, first, feeds))
+        self.senders += [f"a{layer}.h{head}" for head in range(n_heads)]
+        mlp, start, end = len(self.senders), f"{layer}:mid_layer", f"{layer}:mlp_input"
+        self.receivers.append(Receiver(f"m{layer}", start, end, None, mlp, range(mlp, mlp + 1)))
+        self.senders.append(f"m{layer}")
+
+    def first_head(self, layer: int) -> int:
+        """The number of the sender that is a layer's head 0."""
+        return 1 + layer * (self.info.n_heads + 1)
+
+    def mlp(self, layer: int) -> int:
+        return self.first_head(layer) + self.info.n_heads
+
+    def name(self, receiver: int, sender: int) -> str:
+        return f"{self.senders[sender]}->{self.receivers[receiver].name}"
+
+    def find(self, edge: object) -> tuple[int, int]:
+        """The numbers of an edge's receiver and sender."""
+        sender, _, receiver = str(edge).partition("->")
+        row, column = self._receiver_number.get(receiver), self._sender_number.get(sender)
+        if row is None or column is None:
+            examples = ["input->a0.h1<q>", f"input->{self.receivers[self.info.n_heads].name}"]
+            raise UnknownEdge(
+                f"there is no edge {edge!r} in this model. Its edges have names such as "
+                f"{', '.join(examples)}, a0.h1->m0 and m0->logits"
+            )
+        if not self.all_edges[row, column]:
+            raise UnknownEdge(f"there is no edge {edge!r}: {sender} is not before {receiver}")
+        return row, column
+
+    def edge_set(self, names: Iterable[str]) -> EdgeSet:
+        edges = np.zeros_like(self.all_edges)
+        for name in names:
+            edges[self.find(name)] = True
+        return edges
+
+    def ranked(self, scores: Doubles, edges: EdgeSet) -> list[tuple[int, int]]:
+        """Each edge's receiver and sender, from the largest score in magnitude down."""
+        order = np.argsort(-np.abs(scores[edges]), kind="stable")
+        return [(receiver, sender) for receiver, sender in np.argwhere(edges)[order].tolist()]
+
+    def largest(self, scores: Doubles, count: int) -> EdgeSet:
+        order = np.argsort(-np.abs(scores[self.all_edges]), kind="stable")
+        edges = np.zeros_like(self.all_edges)
+        edges.flat[np.flatnonzero(self.all_edges)[order[:count]]] = True
+        return edges
+
+    def pruned(self, edges: EdgeSet) -> EdgeSet:
+        """Only the edges on a path from the input to the logits. The others can have no effect."""
+        kept = edges.copy()
+        reached = np.arange(len(self.senders)) == 0
+        for row, receiver in zip(kept, self.receivers, strict=True):
+            row &= reached
+            reached[list(receiver.feeds)] |= row.any()
+        read = np.zeros_like(reached)
+        for row, receiver in zip(kept[::-1], self.receivers[::-1], strict=True):
+            if receiver.feeds and not read[list(receiver.feeds)].any():
+                row[:] = False
+            read |= row
+        return kept
+
+
+class UnknownEdge(EmberError, KeyError):
+    __str__ = EmberError.__str__
+
+
+class Scores(Mapping[str, float]):
+    """Every edge's score by its name, from the largest in magnitude down.
+
+    Names are made when they are asked for, since a large model has a million edges.
+    """
+
+    def __init__(self, graph: Graph, matrix: Doubles) -> None:
+        self._graph, self._matrix = graph, matrix
+
+    def __repr__(self) -> str:
+        return f"<the scores of {len(self):,} edges>"
+
+    def __len__(self) -> int:
+        return self._graph.n_edges
+
+    def __iter__(self) -> Iterator[str]:
+        for edge in self._graph.ranked(self._matrix, self._graph.all_edges):
+            yield self._graph.name(*edge)
+
+    def __getitem__(self, edge: str) -> float:
+        return float(self._matrix[self._graph.find(edge)])
