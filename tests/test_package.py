@@ -29,11 +29,11 @@ EXPORTS = {
         VariantRun __version__ hook load""",
     "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
         ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
-    "ember.research": """AblationSweep Attribution Comparison ControlVector Extraction HeadScores
-        Lens Metric PatchSweep PathPatch Patterns Replay Saliency Sweep ablation_sweep
-        attention_patterns attribution_patching compare direct_attribution extract head_scores
-        integrated_gradients kl_divergence log_probability logit_difference logit_lens loss
-        mean_ablation mean_activations patch_sweep path_patch probability_difference replay
+    "ember.research": """AblationSweep Attribution Circuit Comparison ControlVector Extraction
+        HeadScores Lens Metric PatchSweep PathPatch Patterns Replay Saliency Sweep ablation_sweep
+        attention_patterns attribution_patching compare direct_attribution extract find_circuit
+        head_scores integrated_gradients kl_divergence log_probability logit_difference logit_lens
+        loss mean_ablation mean_activations patch_sweep path_patch probability_difference replay
         resample_ablation saliency steering_vector strength_sweep sweep validate_run""",
 }
 # Argument checks, file formats and arithmetic, which know nothing of a model or of the engine.
