@@ -79,7 +79,7 @@ class Baselines:
         self.corrupt_values = self._values(run.logits for run in bad)
         #: By site, [live rows, ...].
         self.clean, self.corrupt = (
-            {site: self.live_rows(run[site] for run in side) for site in (EMBEDDING, *capture)}
+            {site: self.live_rows(run.captures[site] for run in side) for site in (EMBEDDING, *capture)}
             for side in (good, bad)
         )
 
