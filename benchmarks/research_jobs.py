@@ -29,6 +29,7 @@ WORDS = (
     "carried opened under beside through before quietly never again and but because"
 )
 REPEATS = 5  # of a job that takes under a second
+STEPS, SIZES = 5, [100, 300, 1000]  # of EAP-IG, and of the circuits that are run
 BATCH = 16  # transformers' fastest, of 16 to 256
 
 
@@ -120,6 +121,32 @@ def transformers_estimate(threads):
     for _ in range(REPEATS):
         recovered = estimate()
     yield recovered
+
+
+def ember_circuit(threads):
+    import ember
+    from ember.research import find_circuit, logit_difference
+
+    model = ember.load(GPT2, threads)
+    model.run(CLEAN[0])
+    yield
+    circuit = find_circuit(model, CLEAN, CORRUPT, metric=logit_difference(RIGHT, WRONG), steps=STEPS)
+    nodes = [*(f"a{{0}}.h{head}" for head in range(12)), "m{0}"]
+    senders = ["input", *(node.format(layer) for layer in range(12) for node in nodes)]
+    to_logits = [circuit.scores[f"{sender}->logits"] for sender in senders]
+    to_query = [circuit.scores[f"{sender}->a9.h9<q>"] for sender in senders[: 1 + 9 * 13]]
+    yield np.array([*to_logits, *to_query, *circuit.faithfulness(SIZES)])
+
+
+def transformer_lens_circuit(threads):
+    from lens_circuits import EdgeHooks
+
+    hooks = EdgeHooks(GPT2, threads, CLEAN, CORRUPT, RIGHT, WRONG)
+    yield
+    scores = hooks.scores(STEPS)
+    shares = [hooks.faithfulness(scores, size) for size in SIZES]
+    to_query = scores["blocks.9.attn.hook_q_input"][:, 9]
+    yield np.array([*scores["blocks.11.hook_resid_post"][:, 0], *to_query, *shares])
 
 
 def ember_extract(threads, count, depth=12):

@@ -1,4 +1,4 @@
-"""Patching and extraction on real GPT-2, alternating with the PyTorch tools."""
+"""Patching, circuits and extraction on real GPT-2, alternating with the PyTorch tools."""
 
 import json
 import subprocess
@@ -21,6 +21,7 @@ def run_job(python, *arguments):
     [
         ("sweep", "transformer_lens", []),
         ("estimate", "transformers", []),
+        ("circuit", "transformer_lens", []),
         ("extract", "transformers", [2000]),
     ],
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal, overload
 
 import numpy as np
@@ -16,11 +16,11 @@ from ember.formats.json_files import write_json
 from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph, Scores
-from ember.research.circuits.pairs import Baselines, Pairs, read_pairs
+from ember.research.circuits.pairs import Group, Pair, groups_of, read_pairs
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.patching import OnlyEdges
 from ember.research.circuits.picture import draw_circuit
-from ember.research.circuits.scoring import sender_sites, summed_scores
+from ember.research.circuits.scoring import edge_scores
 from ember.research.measures import Divergence, OfFunction
 from ember.research.metrics import AnyMetric
 from ember.research.progress import progress_bar
@@ -37,19 +37,16 @@ class Circuit:
     `clean` and `corrupt` are each pair's metric in the whole model. `steps` is None for "eap".
     """
 
+    metric: str
     method: str
     steps: int | None
     n_edges: int
     clean: Doubles = field(repr=False)
     corrupt: Doubles = field(repr=False)
     _model: Model = field(repr=False)
-    _pairs: Pairs = field(repr=False)
+    _pairs: list[Pair] = field(repr=False)
     _graph: Graph = field(repr=False)
     _scores: Doubles = field(repr=False)
-
-    @property
-    def metric(self) -> str:
-        return self._pairs.metric
 
     @property
     def scores(self) -> Mapping[str, float]:
@@ -80,12 +77,12 @@ class Circuit:
 
     def on(self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric) -> Circuit:
         """The same scores and edges, to be run on other pairs, such as held-out ones."""
-        pairs, good, bad = read_pairs(self._model, clean, corrupt, metric), [], []
-        for group in pairs.groups(self._model):
-            runs = Baselines(self._model, group, [])
-            good.append(runs.clean_values)
-            bad.append(runs.corrupt_values)
-        return replace(self, _pairs=pairs, clean=np.concatenate(good), corrupt=np.concatenate(bad))
+        (pairs, name), values = read_pairs(self._model, clean, corrupt, metric), []
+        for each in groups_of(self._model, pairs):
+            group = Group(self._model, each)
+            values.append([group.clean_values, group.corrupt_values])
+        good, bad = np.concatenate(values, axis=1)
+        return replace(self, metric=name, clean=good, corrupt=bad, _pairs=pairs)
 
     def run(self, edges: Iterable[str] | None = None, *, progress: bool = False) -> Doubles:
         """Each pair's metric when every edge is corrupted but the circuit's, or but `edges`."""
@@ -139,13 +136,13 @@ class Circuit:
         graph, parts, first = self._graph, Parts(self._model), 0
         values = np.empty((len(self._pairs), len(circuits)))
         with progress_bar(progress, "running circuits", values.size, "run") as bar:
-            for group in self._pairs.groups(self._model):
-                runs = Baselines(self._model, group, [*graph.readers, *sender_sites(graph)])
+            for pairs in groups_of(self._model, self._pairs):
+                group = Group(self._model, pairs, [*graph.readers, *graph.sender_sites])
                 for column, edges in enumerate(circuits):
-                    found = runs.corrupt_values_under(OnlyEdges(graph, parts, runs, edges))
-                    values[first : first + len(group), column] = found
-                    bar.update(len(group))
-                first += len(group)
+                    found = group.corrupt_values_under(OnlyEdges(graph, parts, group, edges))
+                    values[first : first + len(pairs), column] = found
+                    bar.update(len(pairs))
+                first += len(pairs)
         return values
 
     def save_graph(self, path: str | os.PathLike[str]) -> None:
@@ -181,14 +178,14 @@ def _checked_size(graph: Graph, n_edges: object) -> int:
     return size
 
 
-def _corruptions(method: str, steps: int, pairs: Pairs) -> list[float]:
+def _corruptions(method: str, steps: int, pairs: list[Pair]) -> list[float]:
     """For each run that gives a gradient, how far its embedding is toward the corrupt one."""
-    if any(isinstance(measure, OfFunction) for measure in pairs.measures):
+    if any(isinstance(pair.measure, OfFunction) for pair in pairs):
         raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
     if method == "eap-ig":
         count = whole_number("steps", steps, 1)
         return [(count - step) / count for step in range(count)]
-    if any(isinstance(measure, Divergence) for measure in pairs.measures):
+    if any(isinstance(pair.measure, Divergence) for pair in pairs):
         raise EmberError(
             "a KL divergence has a gradient of zero at the clean run, where EAP takes it: "
             "use the method eap-ig"
@@ -216,22 +213,22 @@ def find_circuit(
     """
     require_model(model)
     one_of("method", method, METHODS)
-    graph, pairs = Graph(model), read_pairs(model, clean, corrupt, metric)
+    graph, (pairs, name) = Graph(model), read_pairs(model, clean, corrupt, metric)
     size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else _checked_size(graph, n_edges)
     corruptions, parts = _corruptions(method, steps, pairs), Parts(model)
-    scores, good, bad = np.zeros(graph.all_edges.shape), [], []
+    scores, values = np.zeros(graph.all_edges.shape), []
     with progress_bar(progress, "scoring edges", len(pairs) * len(corruptions), "run") as bar:
-        for group in pairs.groups(model):
-            runs = Baselines(model, group, sender_sites(graph))
-            scores += summed_scores(graph, parts, runs, corruptions, partial(bar.update, len(group)))
-            good.append(runs.clean_values)
-            bad.append(runs.corrupt_values)
-    scores /= len(pairs) * len(corruptions)
+        for each in groups_of(model, pairs):
+            group = Group(model, each, graph.sender_sites)
+            for own in edge_scores(graph, parts, group, corruptions, bar.update):
+                scores += own
+            values.append([group.clean_values, group.corrupt_values])
+    scores /= len(pairs)
     if not np.isfinite(scores).all():
         raise EmberError("the edges' scores are not finite")
     steps_taken = len(corruptions) if method == "eap-ig" else None
-    baselines = np.concatenate(good), np.concatenate(bad)
-    circuit = Circuit(method, steps_taken, size, *baselines, model, pairs, graph, scores)
+    good, bad = np.concatenate(values, axis=1)
+    circuit = Circuit(name, method, steps_taken, size, good, bad, model, pairs, graph, scores)
     if size and not circuit.edges:
         warn(f"the {size} largest edges make no path from the input to the logits: ask for more")
     return circuit

@@ -1,14 +1,14 @@
-"""Pairs of prompts, cut into groups, and the clean and corrupt runs of a group."""
+"""Pairs of prompts, cut into groups, and the runs of a group."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ember import EmberError, Model
+from ember import Batch, EmberError, Event, Model, hook
 from ember.experiments import AnyExperiment
 from ember.research.arrays import Doubles, Floats
-from ember.research.measures import Measure, Reading, wanted_ids
+from ember.research.measures import Measure, Reading
 from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.prompts import Prompts, common_length, token_pairs
 
@@ -19,80 +19,119 @@ _GROUP_VALUES = 1 << 22  # Of the stream, in all layers. A group's arrays are so
 
 
 @dataclass(frozen=True)
-class Pairs:
-    clean: list[list[int]]
-    corrupt: list[list[int]]
-    measures: list[Measure]
-    metric: str
+class Pair:
+    """Up to `start`, the two runs are the same, so no edge carries any change.
 
-    def __len__(self) -> int:
-        return len(self.clean)
-
-    def n_tokens(self, pair: int) -> int:
-        """With the part of an answer that the model must read."""
-        return len(self.clean[pair]) + len(self.measures[pair].continuation)
-
-    def groups(self, model: Model) -> Iterator["Pairs"]:
-        most = min(_GROUP_ROWS, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
-        first = n_rows = 0
-        for pair in range(len(self)):
-            if pair > first and n_rows + self.n_tokens(pair) > most:
-                yield self._part(slice(first, pair))
-                first, n_rows = pair, 0
-            n_rows += self.n_tokens(pair)
-        yield self._part(slice(first, None))
-
-    def _part(self, own: slice) -> "Pairs":
-        return Pairs(self.clean[own], self.corrupt[own], self.measures[own], self.metric)
-
-
-def read_pairs(model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric) -> Pairs:
-    good, bad = token_pairs(model, clean, corrupt)
-    for number, (first, second) in enumerate(zip(good, bad, strict=True)):
-        if first == second:
-            raise EmberError(f"pair {number}: the clean and the corrupt prompt have the same tokens")
-    return Pairs(good, bad, measures_for(model, metric, good), name_of(metric))
-
-
-class Baselines:
-    """A group's clean and corrupt runs.
-
-    Up to its first differing token, a pair's two runs are the same, and so no edge carries any
-    change. Only the rows from there on, the live rows, are kept: those of all pairs in one array.
+    The rows from there on are the live rows. They include those of an answer of several tokens.
     """
 
-    def __init__(self, model: Model, pairs: Pairs, capture: Sequence[str]) -> None:
-        self.model, self.pairs = model, pairs
-        self.starts = np.array(list(map(common_length, pairs.clean, pairs.corrupt)))
-        live = [np.arange(start, pairs.n_tokens(pair)) for pair, start in enumerate(self.starts)]
+    clean: list[int]
+    corrupt: list[int]
+    measure: Measure
+    start: int
+
+    @property
+    def end(self) -> int:
+        return len(self.clean) + len(self.measure.continuation)
+
+
+def _first_difference(clean: list[int], corrupt: list[int]) -> int:
+    # The rows of any two images have the same ids, which are of a subclass of int.
+    rows_of_media = (i for i, token in enumerate(clean) if type(token) is not int)
+    return min(common_length(clean, corrupt), next(rows_of_media, len(clean)))
+
+
+def read_pairs(
+    model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric
+) -> tuple[list[Pair], str]:
+    """The pairs, and the metric's name."""
+    good, bad = token_pairs(model, clean, corrupt)
+    starts = list(map(_first_difference, good, bad))
+    pairs = list(map(Pair, good, bad, measures_for(model, metric, good), starts))
+    for number, pair in enumerate(pairs):
+        if pair.start == len(pair.clean):
+            raise EmberError(f"pair {number}: the clean and corrupt prompts have the same tokens")
+        if pair.end > (limit := model.info.context_length):
+            raise EmberError(f"pair {number}: {pair.end} tokens do not fit the context of {limit}")
+    return pairs, name_of(metric)
+
+
+def groups_of(model: Model, pairs: list[Pair]) -> Iterator[list[Pair]]:
+    most = min(_GROUP_ROWS, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
+    first = n_rows = 0
+    for number, pair in enumerate(pairs):
+        if number > first and n_rows + pair.end > most:
+            yield pairs[first:number]
+            first, n_rows = number, 0
+        n_rows += pair.end
+    yield pairs[first:]
+
+
+class Group:
+    """Runs some pairs' live rows, after their shared starts. An array has those of all pairs."""
+
+    def __init__(self, model: Model, pairs: list[Pair], capture: Sequence[str] = ()) -> None:
+        self.model, self.pairs, self._context = model, pairs, model.context()
+        live = [range(pair.start, pair.end) for pair in pairs]
         #: Of each live row.
         self.positions = np.concatenate(live)
-        #: The number of each pair's first live row.
-        self.offsets = np.cumsum([0, *map(len, live[:-1])])
-
-        both = Reading(pairs.measures * 2, wanted_ids(pairs.measures))
-        runs = both.runs(model, pairs.clean + pairs.corrupt, [], None, [EMBEDDING, *capture])
-        in_order = sorted(runs, key=lambda run: run.prompt)
-        good, bad = in_order[: len(pairs)], in_order[len(pairs) :]
-        self.clean_logits = [run.logits for run in good]
-        self.clean_values = self._values(self.clean_logits)
-        self.corrupt_values = self._values(run.logits for run in bad)
-        #: By site, [live rows, ...].
-        self.clean, self.corrupt = (
-            {site: self.live_rows(run.captures[site] for run in side) for site in (EMBEDDING, *capture)}
-            for side in (good, bad)
+        #: The number of each pair's first live row, and then the number of rows.
+        self.offsets: list[int] = np.cumsum([0, *map(len, live)]).tolist()
+        self._live = live
+        self._early_logits = self._decode("clean", [range(pair.start) for pair in pairs], None)
+        self.clean_logits, self.clean = self._captured("clean", capture)
+        corrupt_logits, self.corrupt = self._captured("corrupt", capture)
+        self.clean_values, self.corrupt_values = map(
+            self._values, (self.clean_logits, corrupt_logits)
         )
+
+    def rows_of(self, event: Event) -> slice:
+        """An event has whole sequences, in order."""
+        first = self.offsets[event.sequences[0]]
+        return slice(first, first + len(event.positions))
 
     def live_rows(self, arrays: Iterable[Floats]) -> Floats:
         """From an array of all rows for each pair."""
-        return np.concatenate([each[i:] for each, i in zip(arrays, self.starts, strict=True)])
-
-    def _values(self, logits: Iterable[Floats]) -> Doubles:
-        reading = Reading(self.pairs.measures, wanted_ids(self.pairs.measures))
-        each = enumerate(zip(logits, self.clean_logits, strict=True))
-        return np.array([reading.value(pair, own, clean) for pair, (own, clean) in each])
+        return np.concatenate([x[pair.start :] for x, pair in zip(arrays, self.pairs, strict=True)])
 
     def corrupt_values_under(self, experiment: AnyExperiment) -> Doubles:
-        reading = Reading(self.pairs.measures, wanted_ids(self.pairs.measures))
-        runs = reading.runs(self.model, self.pairs.corrupt, [], experiment)
-        return self._values(run.logits for run in sorted(runs, key=lambda run: run.prompt))
+        """Each pair's metric."""
+        return self._values(self._run("corrupt", experiment))
+
+    def _decode(self, side: str, spans: list[range], experiment: AnyExperiment) -> list[Floats]:
+        """For each pair, the logits that its measure reads among the positions of its span."""
+        tokens, sequences, wanted, counts = [], [], [], []
+        for number, (pair, span) in enumerate(zip(self.pairs, spans, strict=True)):
+            ids = [*getattr(pair, side), *pair.measure.continuation]
+            is_read = [position >= pair.end - pair.measure.n_rows for position in span]
+            tokens += ids[span.start : span.stop]
+            sequences += [number] * len(span)
+            wanted += is_read
+            counts.append(sum(is_read))
+        logits = np.zeros((0, self.model.info.vocab_size), np.float32)
+        if tokens:
+            batch = Batch(tokens, sequences=sequences, logits=wanted)
+            logits = self._context.decode(batch, experiment=experiment)
+        return np.split(logits, np.cumsum(counts[:-1], dtype=int))
+
+    def _run(self, side: str, experiment: AnyExperiment) -> list[Floats]:
+        late = self._decode(side, self._live, experiment)
+        for number, pair in enumerate(self.pairs):
+            self._context.truncate(pair.start, number)
+        return list(map(np.concatenate, zip(self._early_logits, late, strict=True)))
+
+    def _captured(
+        self, side: str, sites: Sequence[str]
+    ) -> tuple[list[Floats], dict[str, Floats]]:
+        found: dict[str, Floats] = {}
+
+        def keep(event: Event, values: Floats) -> None:
+            if event.site not in found:
+                found[event.site] = np.empty((len(self.positions), *values.shape[1:]), np.float32)
+            found[event.site][self.rows_of(event)] = values
+
+        return self._run(side, hook([EMBEDDING, *sites], keep, observation_only=True)), found
+
+    def _values(self, logits: list[Floats]) -> Doubles:
+        reading = Reading([pair.measure for pair in self.pairs], None)
+        return np.array(list(map(reading.value, range(len(logits)), logits, self.clean_logits)))

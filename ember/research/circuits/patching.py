@@ -1,19 +1,16 @@
 """Runs a circuit: the edges in it carry what their senders write, and the others corrupt values."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ember import Event, Experiment, ModelInfo
 from ember.research.arrays import Floats
 from ember.research.circuits.graph import EdgeSet, Graph
-from ember.research.circuits.pairs import EMBEDDING, Baselines
+from ember.research.circuits.pairs import EMBEDDING, Group
 from ember.research.circuits.parts import Parts
-
-Indices = NDArray[np.intp]
 
 
 class OnlyEdges(Experiment):
-    """For a run of a group's corrupt prompts.
+    """For a run of the live rows of a group's corrupt prompts.
 
     Each receiver reads the corrupt run's stream, plus, for each of its edges in the circuit, the
     sender's change: what that writes in this run, less what it wrote in the corrupt one. The
@@ -22,11 +19,11 @@ class OnlyEdges(Experiment):
 
     name = "circuit"
 
-    def __init__(self, graph: Graph, parts: Parts, runs: Baselines, edges: EdgeSet) -> None:
-        self._graph, self._parts, self._runs, self._edges = graph, parts, runs, edges
+    def __init__(self, graph: Graph, parts: Parts, group: Group, edges: EdgeSet) -> None:
+        self._graph, self._parts, self._group, self._edges = graph, parts, group, edges
         self._is_read = edges.any(axis=0)
-        #: By sender, [live rows, hidden].
-        self._changes = {0: runs.clean[EMBEDDING] - runs.corrupt[EMBEDDING]}
+        #: By sender, for the rows of the current pass.
+        self._changes: dict[int, Floats] = {}
         #: By query, key or value site, the receivers that have an edge.
         self._head_inputs: dict[str, list[int]] = {}
         for number in np.flatnonzero(edges.any(axis=1)).tolist():
@@ -34,46 +31,35 @@ class OnlyEdges(Experiment):
                 self._head_inputs.setdefault(graph.receivers[number].end, []).append(number)
 
     def sites(self, model: ModelInfo) -> list[str]:
-        return [*self._graph.readers, *self._head_inputs, "*:heads", "*:after_mlp"]
+        return [*self._graph.readers, *self._head_inputs, *self._graph.sender_sites]
 
     def on_site(self, event: Event, values: Floats) -> None:
-        past_start = event.positions - self._runs.starts[event.sequences]
-        here = np.flatnonzero(past_start >= 0)
-        if not len(here):
-            return
         site, layer = event.site, event.site.layer or 0
-        rows = (self._runs.offsets[event.sequences] + past_start)[here]
-        if site.stage == "before_layer":  # So that heads with no edge get corrupt inputs.
-            values[here] = self._runs.corrupt[site][rows]
+        rows, corrupt = self._group.rows_of(event), self._group.corrupt
+        if site == EMBEDDING:
+            self._changes = {0: self._group.clean[site][rows] - values}
+        elif site.stage == "before_layer":  # So that heads with no edge get corrupt inputs.
+            values[:] = corrupt[site][rows]
         elif site.stage == "heads":
-            self._note_heads(layer, values[here] - self._runs.corrupt[site][rows], rows)
+            self._note_heads(layer, values - corrupt[site][rows])
         elif site.stage == "after_mlp":
-            self._note(self._graph.mlp(layer), values[here] - self._runs.corrupt[site][rows], rows)
+            self._changes[self._graph.mlp(layer)] = values - corrupt[site][rows]
         elif site in self._head_inputs:
             for number in self._head_inputs[site]:
-                receiver = self._graph.receivers[number]
-                stream, positions = self._stream(number, rows), event.positions[here]
-                values[here, receiver.head] = self._parts.branch(receiver)(stream, positions)
+                receiver, stream = self._graph.receivers[number], self._stream(number, rows)
+                values[:, receiver.head] = self._parts.branch(receiver)(stream, event.positions)
         else:  # An MLP's input, or that of the logits.
             [number] = self._graph.readers[site]
-            values[here] = self._stream(number, rows)
+            values[:] = self._stream(number, rows)
 
-    def _note_heads(self, layer: int, change: Floats, rows: Indices) -> None:
+    def _note_heads(self, layer: int, change: Floats) -> None:
         first = self._graph.first_head(layer)
         if heads := np.flatnonzero(self._is_read[first : self._graph.mlp(layer)]).tolist():
             for head, written in zip(heads, self._parts.written(layer, change, heads), strict=True):
-                self._note(first + head, written, rows)
+                self._changes[first + head] = written
 
-    def _note(self, sender: int, change: Floats, rows: Indices) -> None:
-        if self._is_read[sender]:
-            if sender not in self._changes:
-                self._changes[sender] = np.zeros_like(self._changes[0])
-            self._changes[sender][rows] = change
-
-    def _stream(self, receiver: int, rows: Indices) -> Floats:
-        # A pass has a run of rows. Adding all of that is faster than picking rows for each edge.
-        span = slice(rows.min(), rows.max() + 1)
-        stream = self._runs.corrupt[self._graph.receivers[receiver].start][span].copy()
+    def _stream(self, receiver: int, rows: slice) -> Floats:
+        stream = self._group.corrupt[self._graph.receivers[receiver].start][rows].copy()
         for sender in np.flatnonzero(self._edges[receiver]).tolist():
-            stream += self._changes[sender][span]
-        return stream[rows - span.start]
+            stream += self._changes[sender]
+        return stream
