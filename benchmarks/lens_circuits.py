@@ -34,7 +34,7 @@ class EdgeHooks:
         self.run(self.clean, [])
 
     def run(self, tokens, hooks):
-        last = ("ln_final.hook_out", lambda x, hook: x[:, -1:])
+        last = ("unembed.hook_in", lambda x, hook: x[:, -1:])
         logits = self.model.run_with_hooks(tokens, fwd_hooks=[*hooks, last])[:, -1]
         pairs = range(len(tokens))
         return (logits[pairs, self.right] - logits[pairs, self.wrong]).mean()
@@ -63,7 +63,9 @@ class EdgeHooks:
             sums[name] = sums[name].add_(gradient) if name in sums else gradient.clone()
 
         def watch(name, x, hook):
-            x.register_hook(partial(add, name))
+            own = x.view_as(x)  # An MLP is shown the stream itself, which other paths read too.
+            own.register_hook(partial(add, name))
+            return own
 
         for step in range(steps):
             start = (self.written[0] - step / steps * self.change[0]).requires_grad_()
