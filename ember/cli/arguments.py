@@ -19,6 +19,7 @@ SUBCOMMANDS = {
     "ablate": ("ablate:main", "zero, mean or resample ablation, over the same"),
     "path-patch": ("path_patch:main", "each head's effect along its paths to chosen receivers"),
     "attribution-patch": ("patch:estimated", "estimate a patching sweep from gradients"),
+    "circuit": ("circuit:main", "score every edge, and run and draw the circuit"),
     "saliency": ("saliency:main", "each token's part in a metric, by gradients"),
     "lens": ("lens:main", "the logit lens"),
     "attribute": ("attribute:main", "direct attribution by head and MLP"),

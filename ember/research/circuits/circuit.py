@@ -12,7 +12,7 @@ import numpy as np
 
 from ember import EmberError, Model
 from ember.errors import as_path, is_many, one_of, warn, whole_number
-from ember.formats.json_files import write_json
+from ember.formats.json_files import Json, write_json
 from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph, Scores
@@ -73,7 +73,7 @@ class Circuit:
 
     def resized(self, n_edges: int) -> Circuit:
         """The circuit of another size, from the same scores."""
-        return replace(self, n_edges=_checked_size(self._graph, n_edges))
+        return replace(self, n_edges=self._graph.checked_size(n_edges))
 
     def on(self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric) -> Circuit:
         """The same scores and edges, to be run on other pairs, such as held-out ones."""
@@ -145,14 +145,19 @@ class Circuit:
                 first += len(pairs)
         return values
 
-    def save_graph(self, path: str | os.PathLike[str]) -> None:
-        """Write every score, and what is in the circuit, as EAP-IG's `Graph.from_json` reads it."""
+    def to_graph(self) -> Json:
+        """Every score, and what is in the circuit, in the layout of EAP-IG's JSON files."""
         info, nodes, edges = self._graph.info, set(self.nodes), set(self.edges)
-        config = {"n_layers": info.n_layers, "n_heads": info.n_heads, "d_model": info.hidden_size}
         if self._graph.n_kv_heads != info.n_heads:
-            config["n_key_value_heads"] = self._graph.n_kv_heads or 0
-        graph = {
-            "cfg": config | {"parallel_attn_mlp": False},
+            warn(
+                "this model's heads share keys and values, whose edges have names such as "
+                "input->a0.kv0<k>. EAP-IG has no such edges, and cannot read this graph"
+            )
+        sizes = {"n_layers": info.n_layers, "n_heads": info.n_heads, "d_model": info.hidden_size}
+        return {
+            "schema_version": 1,
+            **{name: getattr(self, name) for name in ("metric", "method", "steps", "n_edges")},
+            "cfg": sizes | {"parallel_attn_mlp": False},
             "nodes": {name: {"in_graph": name in nodes} for name in self._graph.senders}
             | {"logits": {"in_graph": True}},
             "edges": {
@@ -160,7 +165,10 @@ class Circuit:
                 for name, score in self.scores.items()
             },
         }
-        write_json(as_path(path), graph)
+
+    def save_graph(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_graph` as JSON, which EAP-IG's `Graph.from_json` reads."""
+        write_json(as_path(path), self.to_graph())
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, *, title: str | None = None
@@ -172,19 +180,15 @@ class Circuit:
         return draw_circuit(self._graph, self._scores, self._kept, gap, title, path)
 
 
-def _checked_size(graph: Graph, n_edges: object) -> int:
-    if (size := whole_number("n_edges", n_edges, 0)) > graph.n_edges:
-        raise EmberError(f"n_edges is {size:,}, but this model has only {graph.n_edges:,} edges")
-    return size
-
-
-def _corruptions(method: str, steps: int, pairs: list[Pair]) -> list[float]:
+def _corruptions(method: str, steps: int | None, pairs: list[Pair]) -> list[float]:
     """For each run that gives a gradient, how far its embedding is toward the corrupt one."""
     if any(isinstance(pair.measure, OfFunction) for pair in pairs):
         raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
     if method == "eap-ig":
-        count = whole_number("steps", steps, 1)
+        count = DEFAULT_STEPS if steps is None else whole_number("steps", steps, 1)
         return [(count - step) / count for step in range(count)]
+    if steps is not None:
+        raise EmberError("steps go with the method eap-ig: eap takes one gradient")
     if any(isinstance(pair.measure, Divergence) for pair in pairs):
         raise EmberError(
             "a KL divergence has a gradient of zero at the clean run, where EAP takes it: "
@@ -200,21 +204,22 @@ def find_circuit(
     *,
     metric: AnyMetric,
     method: Literal["eap-ig", "eap"] = "eap-ig",
-    steps: int = DEFAULT_STEPS,
+    steps: int | None = None,
     n_edges: int | None = None,
     progress: bool = False,
 ) -> Circuit:
     """Score every edge between the input, the heads, the MLPs and the logits, by gradients.
 
-    "eap" takes the gradient of the clean run. "eap-ig" takes the mean of `steps` runs whose
-    embeddings go from the corrupt prompt's toward the clean one's. The circuit is made of the
-    `n_edges` largest scores in magnitude, 200 by default, less the edges that lead nowhere. The two
-    prompts of a pair must have one length, but pairs may differ.
+    `clean` and `corrupt` are a prompt or a list each. The two prompts of a pair must have one
+    length, but pairs may differ. "eap" takes the gradient of the clean run. "eap-ig" takes the mean
+    of `steps` runs, 5 by default, whose embeddings go from the corrupt prompt's toward the clean
+    one's. The circuit is the `n_edges` largest scores in magnitude, 200 by default, less the edges
+    that lead nowhere.
     """
     require_model(model)
     one_of("method", method, METHODS)
     graph, (pairs, name) = Graph(model), read_pairs(model, clean, corrupt, metric)
-    size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else _checked_size(graph, n_edges)
+    size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
     corruptions, parts = _corruptions(method, steps, pairs), Parts(model)
     scores, values = np.zeros(graph.all_edges.shape), []
     with progress_bar(progress, "scoring edges", len(pairs) * len(corruptions), "run") as bar:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
+from ember.errors import whole_number
 from ember.research.arrays import Doubles
 
 #: [receivers, senders]: true for each edge of a set.
@@ -15,6 +16,18 @@ EdgeSet = NDArray[np.bool_]
 HEAD_INPUTS = {"query": "q", "key": "k", "value": "v"}
 #: The families whose stream is the plain sum of the embedding, the heads and the MLPs.
 _ADDITIVE = ("gpt2", "llama", "qwen2", "qwen3")
+
+
+def _require_a_sum(family: str) -> None:
+    if family in _ADDITIVE:
+        return
+    why = "its stream is not known to be the plain sum of its heads and MLPs"
+    if family.startswith("gemma"):
+        why = "a layer's heads pass through one norm together, so none has an output of its own"
+    raise EmberError(
+        f"ember cannot find circuits in {family}: {why}. It can in {', '.join(_ADDITIVE)}. "
+        "patch_sweep and attribution_patching need no edges"
+    )
 
 
 @dataclass(frozen=True)
@@ -47,13 +60,7 @@ class Graph:
 
     def __init__(self, model: Model) -> None:
         info = self.info = model.info
-        if info.architecture not in _ADDITIVE:
-            why = ", whose heads pass through a norm together before they reach the stream"
-            raise EmberError(
-                f"ember cannot find circuits in {info.architecture}"
-                f"{why if info.architecture.startswith('gemma') else ''}. "
-                f"It can in {', '.join(_ADDITIVE)}; patch_sweep works in every family"
-            )
+        _require_a_sum(info.architecture)
         self.senders, self.receivers = ["input"], list[Receiver]()
         self.n_kv_heads = model.site_shape("0:key")[0]
         for layer in range(info.n_layers):
@@ -87,6 +94,11 @@ class Graph:
         mlp, start, end = len(self.senders), f"{layer}:mid_layer", f"{layer}:mlp_input"
         self.receivers.append(Receiver(f"m{layer}", start, end, None, mlp, range(mlp, mlp + 1)))
         self.senders.append(f"m{layer}")
+
+    def checked_size(self, n_edges: object) -> int:
+        if (size := whole_number("n_edges", n_edges, 0)) > self.n_edges:
+            raise EmberError(f"cannot keep {size:,} edges: this model has only {self.n_edges:,}")
+        return size
 
     def first_head(self, layer: int) -> int:
         """The number of the sender that is a layer's head 0."""

@@ -131,7 +131,7 @@ def draw_circuit(
     places = _layout(graph, lines)
     (_, bottom), (last, top) = (f(list(places.values()), axis=0) for f in (np.min, np.max))
     size = max(8.0, (last + 1) * _COLUMN_INCHES), (top - bottom + 1) * _ROW_INCHES + 1.3
-    with plots.canvas(*size, target) as figure:
+    with plots._figure(*size, target) as figure:
         axes = figure.subplots()
         for line in reversed(lines):
             _draw_line(axes, line, places)

@@ -1,0 +1,162 @@
+"""Rewrites circuits.npz from PyTorch. It does not import ember.
+
+Every head's query, key and value is given its own copy of the stream, and every edge a number, its
+corruption, from 0 to 1. EAP's scores are the gradient of the metric with respect to those numbers.
+
+In the environment of regenerate.py:
+
+    python tests/frozen/regenerate_circuits.py
+"""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from regenerate import make_tiny, save
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+import circuit_cases as cases
+
+
+class SplitModel:
+    """A model of transformers, with hooks that give each receiver an input of its own."""
+
+    def __init__(self, model):
+        self.model, self.is_gpt2 = model, model.config.model_type == "gpt2"
+        self.n_heads = model.config.num_attention_heads
+        self.n_kv_heads = getattr(model.config, "num_key_value_heads", self.n_heads)
+        self.body = model.transformer if self.is_gpt2 else model.model
+
+    def run(self, ids, move=None, embedding=None):
+        """The logits, and each sender's output.
+
+        A receiver reads the stream plus `move(its name, the outputs so far)`.
+        """
+        self.written, self.move = {}, move or (lambda name, written: 0)
+        layers = self.body.h if self.is_gpt2 else self.body.layers
+
+        def start(_, inputs):
+            self.written["input"] = inputs[0] if embedding is None else embedding
+            return self.written["input"], *inputs[1:]
+
+        with ExitStack() as self.hooks:
+            self.before(layers[0], start)
+            for number, layer in enumerate(layers):
+                self.split(number, layer)
+            self.receiver(self.body.ln_f if self.is_gpt2 else self.body.norm, "logits")
+            return self.model(torch.tensor([ids]), use_cache=False).logits[0], self.written
+
+    def before(self, module, hook):
+        self.hooks.enter_context(module.register_forward_pre_hook(hook))
+
+    def after(self, module, hook):
+        self.hooks.enter_context(module.register_forward_hook(hook))
+
+    def receiver(self, norm, name):
+        self.before(norm, lambda _, inputs: inputs[0] + self.move(name, self.written))
+
+    def split(self, number, layer):
+        if self.is_gpt2:
+            norm, mlp_norm, out = layer.ln_1, layer.ln_2, layer.attn.c_proj
+            projections, matrix = {layer.attn.c_attn: "qkv"}, out.weight
+        else:
+            norm, mlp_norm = layer.input_layernorm, layer.post_attention_layernorm
+            projections = {getattr(layer.self_attn, f"{letter}_proj"): letter for letter in "qkv"}
+            out, matrix = layer.self_attn.o_proj, layer.self_attn.o_proj.weight.T
+        streams = []
+
+        def project(module, inputs, output):
+            names = [name for letter in projections[module] for name in self.inputs(number, letter)]
+            heads = []
+            for i, name in enumerate(names):  # Unlike a call, forward runs no hook.
+                whole = module.forward(norm.forward(streams[0] + self.move(name, self.written)))
+                heads.append(whole.chunk(len(names), dim=-1)[i])
+            return torch.cat(heads, dim=-1)
+
+        def write(_, inputs):
+            pairs = zip(inputs[0].chunk(self.n_heads, -1), matrix.chunk(self.n_heads), strict=True)
+            self.written.update({f"a{number}.h{i}": z @ rows for i, (z, rows) in enumerate(pairs)})
+
+        self.before(norm, lambda _, inputs: streams.append(inputs[0]))
+        for module in projections:
+            self.after(module, project)
+        self.before(out, write)
+        self.receiver(mlp_norm, f"m{number}")
+        self.after(layer.mlp, lambda _, inputs, y: self.written.update({f"m{number}": y}))
+
+    def inputs(self, number, letter):
+        count = self.n_heads if letter == "q" else self.n_kv_heads
+        kind = "h" if count == self.n_heads else "kv"
+        return [f"a{number}.{kind}{head}<{letter}>" for head in range(count)]
+
+
+def measure(metric, pair, logits, clean_logits):
+    clean, _, right, wrong = pair
+    if metric == "difference":
+        return logits[-1, right] - logits[-1, wrong]
+    if metric == "kl":
+        target = clean_logits[-1].log_softmax(-1)
+        return (target.exp() * (target - logits[-1].log_softmax(-1))).sum()
+    if metric == "loss":
+        return torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(clean[1:]))
+    return logits[-2:].log_softmax(-1)[[0, 1], [right, wrong]].sum()  # An answer of two tokens.
+
+
+class PairRuns:
+    def __init__(self, split, metric, pair):
+        self.split = split
+        after = [pair[2]] if metric == "answer" else []
+        self.ids = pair[0] + after
+        clean_logits, self.clean = split.run(self.ids)
+        corrupt_logits, self.corrupt = split.run(pair[1] + after)
+        self.measure = lambda logits: measure(metric, pair, logits, clean_logits)
+        self.baselines = self.measure(clean_logits).item(), self.measure(corrupt_logits).item()
+
+    def gradients(self, share):
+        """By edge, where the embedding is `share` of the way from the corrupt to the clean one."""
+        amounts = {}
+
+        def move(name, written):
+            total = 0
+            for sender in written:
+                amount = amounts[f"{sender}->{name}"] = torch.zeros((), requires_grad=True)
+                total = total + amount * (self.corrupt[sender] - self.clean[sender])
+            return total
+
+        start = torch.lerp(self.corrupt["input"], self.clean["input"], share)
+        self.measure(self.split.run(self.ids, move, start)[0]).backward()
+        return {edge: amount.grad.item() for edge, amount in amounts.items()}
+
+    def value_of(self, circuit):
+        """The clean prompt, in which each edge outside the circuit carries the corrupt output."""
+
+        def move(name, written):
+            outside = (sender for sender in written if f"{sender}->{name}" not in circuit)
+            return sum(self.corrupt[sender] - written[sender] for sender in outside)
+
+        return self.measure(self.split.run(self.ids, move)[0]).item()
+
+
+def freeze(name, metric, steps):
+    split = SplitModel(make_tiny(name).requires_grad_(False))
+    runs = [PairRuns(split, metric, pair) for pair in cases.PAIRS]
+    shares = [step / steps for step in range(steps)] if steps else [1.0]
+    each = [run.gradients(share) for run in runs for share in shares]
+    edges, scores = list(each[0]), np.mean([list(own.values()) for own in each], axis=0)
+    ranked = [edges[i] for i in np.argsort(-np.abs(scores))]
+    circuits = [set(ranked[:size]) for size in cases.SIZES]
+    return {
+        "edges": np.array(edges, "S"),
+        "scores": scores,
+        "baselines": np.array([run.baselines for run in runs]).T,
+        "values": np.array([[run.value_of(circuit) for run in runs] for circuit in circuits]),
+    }
+
+
+if __name__ == "__main__":
+    arrays = {}
+    for case in cases.CASES:
+        arrays |= {cases.key(case, part): array for part, array in freeze(*case).items()}
+    save("circuits", arrays)
