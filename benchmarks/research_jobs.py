@@ -139,6 +139,7 @@ def ember_circuit(threads):
 
 
 def transformer_lens_circuit(threads):
+    sys.path.append(str(Path(__file__).parent))
     from lens_circuits import EdgeHooks
 
     hooks = EdgeHooks(GPT2, threads, CLEAN, CORRUPT, RIGHT, WRONG)
@@ -191,8 +192,8 @@ def transformers_extract(threads, count):
 if __name__ == "__main__":
     job = globals()[sys.argv[1]](*map(int, sys.argv[2:]))
     next(job)  # Imports, loading and a warm-up are not timed.
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     result = next(job)
-    seconds = time.perf_counter() - started
+    times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - used}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    print(json.dumps({"seconds": seconds, "megabytes": peak, "result": result.tolist()}))
+    print(json.dumps(times | {"megabytes": peak, "result": result.tolist()}))

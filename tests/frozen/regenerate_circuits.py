@@ -27,7 +27,8 @@ class SplitModel:
         self.model, self.is_gpt2 = model, model.config.model_type == "gpt2"
         self.n_heads = model.config.num_attention_heads
         self.n_kv_heads = getattr(model.config, "num_key_value_heads", self.n_heads)
-        self.body = model.transformer if self.is_gpt2 else model.model
+        self.body = model.base_model
+        self.is_neox = model.config.model_type == "gpt_neox"
 
     def run(self, ids, move=None, embedding=None):
         """The logits, and each sender's output.
@@ -45,7 +46,8 @@ class SplitModel:
             self.before(layers[0], start)
             for number, layer in enumerate(layers):
                 self.split(number, layer)
-            self.receiver(self.body.ln_f if self.is_gpt2 else self.body.norm, "logits")
+            last = "ln_f" if self.is_gpt2 else "final_layer_norm" if self.is_neox else "norm"
+            self.receiver(getattr(self.body, last), "logits")
             return self.model(torch.tensor([ids]), use_cache=False).logits[0], self.written
 
     def before(self, module, hook):
@@ -54,8 +56,14 @@ class SplitModel:
     def after(self, module, hook):
         self.hooks.enter_context(module.register_forward_hook(hook))
 
-    def receiver(self, norm, name):
-        self.before(norm, lambda _, inputs: inputs[0] + self.move(name, self.written))
+    def receiver(self, norm, name, beside=()):
+        """It does not read the senders whose names start with `beside`."""
+
+        def moved(_, inputs):
+            earlier = {k: v for k, v in self.written.items() if not k.startswith(beside)}
+            return inputs[0] + self.move(name, earlier)
+
+        self.before(norm, moved)
 
     def split(self, number, layer):
         if self.is_gpt2:
@@ -63,12 +71,20 @@ class SplitModel:
             projections, matrix = {layer.attn.c_attn: "qkv"}, out.weight
         else:
             norm, mlp_norm = layer.input_layernorm, layer.post_attention_layernorm
-            projections = {getattr(layer.self_attn, f"{letter}_proj"): letter for letter in "qkv"}
-            out, matrix = layer.self_attn.o_proj, layer.self_attn.o_proj.weight.T
+            attention = layer.attention if self.is_neox else layer.self_attn
+            fused = "query_key_value" if self.is_neox else "qkv_proj"
+            if hasattr(attention, fused):
+                projections = {getattr(attention, fused): "qkv"}
+            else:
+                projections = {getattr(attention, f"{letter}_proj"): letter for letter in "qkv"}
+            out = attention.dense if self.is_neox else attention.o_proj
+            matrix = out.weight.T
         streams = []
 
         def project(module, inputs, output):
             names = [name for letter in projections[module] for name in self.inputs(number, letter)]
+            if self.is_neox:  # Each head's query, key and value lie together.
+                names = [name for head in range(self.n_heads) for name in names[head :: self.n_heads]]
             heads = []
             for i, name in enumerate(names):  # Unlike a call, forward runs no hook.
                 whole = module.forward(norm.forward(streams[0] + self.move(name, self.written)))
@@ -83,7 +99,8 @@ class SplitModel:
         for module in projections:
             self.after(module, project)
         self.before(out, write)
-        self.receiver(mlp_norm, f"m{number}")
+        is_parallel = getattr(layer, "use_parallel_residual", False)
+        self.receiver(mlp_norm, f"m{number}", f"a{number}." if is_parallel else ())
         self.after(layer.mlp, lambda _, inputs, y: self.written.update({f"m{number}": y}))
 
     def inputs(self, number, letter):

@@ -157,7 +157,7 @@ class Circuit:
         return {
             "schema_version": 1,
             **{name: getattr(self, name) for name in ("metric", "method", "steps", "n_edges")},
-            "cfg": sizes | {"parallel_attn_mlp": False},
+            "cfg": sizes | {"parallel_attn_mlp": self._graph.is_parallel},
             "nodes": {name: {"in_graph": name in nodes} for name in self._graph.senders}
             | {"logits": {"in_graph": True}},
             "edges": {

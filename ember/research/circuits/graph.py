@@ -15,14 +15,14 @@ EdgeSet = NDArray[np.bool_]
 
 HEAD_INPUTS = {"query": "q", "key": "k", "value": "v"}
 #: The families whose stream is the plain sum of the embedding, the heads and the MLPs.
-_ADDITIVE = ("gpt2", "llama", "qwen2", "qwen3")
+_ADDITIVE = ("gpt2", "gptneox", "llama", "mistral3", "phi3", "qwen2", "qwen3", "smollm3")
 
 
 def _require_a_sum(family: str) -> None:
     if family in _ADDITIVE:
         return
     why = "its stream is not known to be the plain sum of its heads and MLPs"
-    if family.startswith("gemma"):
+    if family.startswith(("gemma", "olmo")):
         why = "a layer's heads pass through one norm together, so none has an output of its own"
     raise EmberError(
         f"ember cannot find circuits in {family}: {why}. It can in {', '.join(_ADDITIVE)}. "
@@ -61,6 +61,8 @@ class Graph:
     def __init__(self, model: Model) -> None:
         info = self.info = model.info
         _require_a_sum(info.architecture)
+        #: Whether a layer's MLP reads what its heads read, and so has no edge from them.
+        self.is_parallel = "0:mid_layer" not in model.sites
         self.senders, self.receivers = ["input"], list[Receiver]()
         self.n_kv_heads = model.site_shape("0:key")[0]
         for layer in range(info.n_layers):
@@ -91,8 +93,9 @@ class Graph:
                 feeds = range(first + head * sharing, first + (head + 1) * sharing)
                 self.receivers.append(Receiver(node, start, end, head, first, feeds))
         self.senders += [f"a{layer}.h{head}" for head in range(n_heads)]
-        mlp, start, end = len(self.senders), f"{layer}:mid_layer", f"{layer}:mlp_input"
-        self.receivers.append(Receiver(f"m{layer}", start, end, None, mlp, range(mlp, mlp + 1)))
+        mlp, end = len(self.senders), f"{layer}:mlp_input"
+        start, count = (start, first) if self.is_parallel else (f"{layer}:mid_layer", mlp)
+        self.receivers.append(Receiver(f"m{layer}", start, end, None, count, range(mlp, mlp + 1)))
         self.senders.append(f"m{layer}")
 
     def checked_size(self, n_edges: object) -> int:
@@ -118,7 +121,7 @@ class Graph:
             examples = ["input->a0.h1<q>", f"input->{self.receivers[self.info.n_heads].name}"]
             raise UnknownEdge(
                 f"there is no edge {edge!r} in this model. Its edges have names such as "
-                f"{', '.join(examples)}, a0.h1->m0 and m0->logits"
+                f"{', '.join(examples)}, a0.h1->logits and m0->logits"
             )
         if not self.all_edges[row, column]:
             raise UnknownEdge(f"there is no edge {edge!r}: {sender} is not before {receiver}")

@@ -24,14 +24,14 @@ class OnlyEdges(Experiment):
         self._is_read = edges.any(axis=0)
         #: By sender, for the rows of the current pass.
         self._changes: dict[int, Floats] = {}
-        #: By query, key or value site, the receivers that have an edge.
-        self._head_inputs: dict[str, list[int]] = {}
+        #: By their end, the receivers that have an edge and share their start with others.
+        self._by_end: dict[str, list[int]] = {}
         for number in np.flatnonzero(edges.any(axis=1)).tolist():
-            if graph.receivers[number].head is not None:
-                self._head_inputs.setdefault(graph.receivers[number].end, []).append(number)
+            if len(graph.readers[graph.receivers[number].start]) > 1:
+                self._by_end.setdefault(graph.receivers[number].end, []).append(number)
 
     def sites(self, model: ModelInfo) -> list[str]:
-        return [*self._graph.readers, *self._head_inputs, *self._graph.sender_sites]
+        return [*self._graph.readers, *self._by_end, *self._graph.sender_sites]
 
     def on_site(self, event: Event, values: Floats) -> None:
         site, layer = event.site, event.site.layer or 0
@@ -44,11 +44,12 @@ class OnlyEdges(Experiment):
             self._note_heads(layer, values - corrupt[site][rows])
         elif site.stage == "after_mlp":
             self._changes[self._graph.mlp(layer)] = values - corrupt[site][rows]
-        elif site in self._head_inputs:
-            for number in self._head_inputs[site]:
+        elif site in self._by_end:
+            for number in self._by_end[site]:
                 receiver, stream = self._graph.receivers[number], self._stream(number, rows)
-                values[:, receiver.head] = self._parts.branch(receiver)(stream, event.positions)
-        else:  # An MLP's input, or that of the logits.
+                own = slice(None) if receiver.head is None else receiver.head
+                values[:, own] = self._parts.branch(receiver)(stream, event.positions)
+        else:  # The stream that only an MLP reads, or only the logits.
             [number] = self._graph.readers[site]
             values[:] = self._stream(number, rows)
 

@@ -1,0 +1,67 @@
+"""`ember circuit`."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import ember
+from ember.research import find_circuit, logit_difference
+
+pytestmark = pytest.mark.filterwarnings("always::UserWarning")
+
+HEADER = "clean,corrupt,right,wrong\n"
+
+
+@pytest.fixture
+def run(cli, tiny_file):
+    Path("pairs.csv").write_text(HEADER + "x+y=,x-y=,1,2\na*b+c=,b*b+c=,3,4\n")
+    prefix = "circuit", "-m", tiny_file("gpt2"), "--input", "pairs.csv", "--exact-answers"
+    return lambda *arguments: cli(*arguments, prefix=prefix)
+
+
+def test_the_table_and_the_files_have_the_librarys_figures(run, tiny_file):
+    files = "--json", "o.json", "--csv", "o.csv", "--plot", "o.svg"
+    code, out, err = run("--edges", 30, "--sizes", "110,10", "--steps", 2, "--top", 2, *files)
+    assert (code, "scoring edges" in err, "running circuits" in err) == (0, True, True)
+
+    pairs, metric = (["x+y=", "a*b+c="], ["x-y=", "b*b+c="]), logit_difference([*"13"], [*"24"])
+    model = ember.load(tiny_file("gpt2"), 1)
+    expected = find_circuit(model, *pairs, metric=metric, steps=2, n_edges=30)
+    shares, saved = expected.faithfulness([10, 30, 110]), json.loads(Path("o.json").read_text())
+    assert expected.to_graph().items() <= saved.items()
+    assert [size["faithfulness"] for size in saved["sizes"]] == shares
+    lines = [line.split() for line in out.splitlines()]
+    assert ["30", str(len(expected.edges)), str(len(expected.nodes)), f"{shares[1]:.3f}"] in lines
+    assert lines[-2:] == [[edge, f"{expected.scores[edge]:.3f}"] for edge in expected.edges[:2]]
+    with Path("o.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["edge"]: float(row["score"]) for row in rows} == dict(expected.scores)
+    assert [row["edge"] for row in rows if row["in_circuit"] == "1"] == expected.edges
+    assert f"faithfulness of {shares[1]:.2f}" in Path("o.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "status", "message"),
+    [
+        ("x+y=,x-y=,1,2", ["--sizes", "5,x"], 2, "such as 50,200,1000"),
+        ("x+y=,x-y=,1,2", ["--sizes", "111"], 1, "has only 110"),
+        ("x+y=,x-y=,1,2", ["--method", "eap", "--steps", 2], 1, "steps go with"),
+        ("x+y=,x-y=,1,2", ["--plot", "o.gif"], 1, "must end in"),
+        ("x+y=,x-=,1,2", [], 1, "pairs.csv"),
+        ("x+y=,x+y=,1,2", [], 1, "pairs.csv"),
+    ],
+)
+def test_bad_input_fails_before_the_work(run, row, flags, status, message):
+    Path("pairs.csv").write_text(HEADER + row)
+    code, _, err = run(*flags, "--json", "o.json")
+    assert (code, message in err, "scoring edges" in err) == (status, True, False)
+    assert not Path("o.json").exists()
+
+
+def test_a_circuit_with_no_path_has_its_scores_but_no_picture(run):
+    Path("pairs.csv").write_text(HEADER + "x+y=,x-y=,1,2")
+    code, _, err = run("--edges", 1, "--method", "eap", "--json", "o.json", "--plot", "o.svg")
+    assert (code, "ask for more" in err, Path("o.svg").exists()) == (1, True, False)
+    assert len(json.loads(Path("o.json").read_text())["edges"]) == 110
