@@ -128,9 +128,11 @@ def ember_circuit(threads):
     from ember.research import find_circuit, logit_difference
 
     model = ember.load(GPT2, threads)
-    model.run(CLEAN[0])
+    clean, corrupt = map(model.encode_batch, (CLEAN, CORRUPT))  # The peer's is not timed either.
+    metric = logit_difference(*(model.tokenize("".join(side)) for side in (RIGHT, WRONG)))
+    model.run(clean[0])
     yield
-    circuit = find_circuit(model, CLEAN, CORRUPT, metric=logit_difference(RIGHT, WRONG), steps=STEPS)
+    circuit = find_circuit(model, clean, corrupt, metric=metric, steps=STEPS)
     nodes = [*(f"a{{0}}.h{head}" for head in range(12)), "m{0}"]
     senders = ["input", *(node.format(layer) for layer in range(12) for node in nodes)]
     to_logits = [circuit.scores[f"{sender}->logits"] for sender in senders]

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember.api.results import Capturing, captures_of
+from ember.api.results import Capturing, Run, captures_of
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, one_of
+from ember.errors import EmberError, is_many, one_of
 from ember.experiments.protocol import Outcome
 from ember.plan.ops.op import RULES, Rule
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
+from ember.plan.transforms.later_rows import earlier
 from ember.plan.values import Floats
 from ember.runtime.call import expand_sites, lineup_for
 from ember.runtime.gradients import run_gradients
@@ -97,6 +99,27 @@ def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
     return [_Weighted(tuple(np.flatnonzero(row).tolist()), row[row != 0]) for row in rows]
 
 
+def _resume(model: Model, plan: Plan, span: Span, run: Run | None) -> None:
+    """Choose only the rows after those of `run`, and give the span that run's keys and values."""
+    start, name = 0, f"the run that prompt {span.number} comes after"
+    if run is not None:
+        if not isinstance(run, Run) or run.model is not model or run.captured_positions is not None:
+            raise EmberError(f"{name} must be a run of this model, captured at all positions")
+        if span.tokens[: (start := len(run.tokens))] != run.tokens or any(span.chosen[:start]):
+            raise EmberError(
+                f"{name} must be of its first tokens, before any that the metric reads"
+            )
+    span.chosen = [position >= start for position in range(span.end)]
+    given = {}
+    for site in (site for site in plan.sites if site.stage in ("key", "value")):
+        values = given[earlier(site)] = np.zeros(
+            (span.end, *plan.at[site].out.shape(0)), np.float32
+        )
+        if run is not None:
+            values[:start] = run[site]
+    span.given = given
+
+
 def gradients_of(
     model: Model,
     backend: Backend,
@@ -107,6 +130,7 @@ def gradients_of(
     experiment: object,
     capture: Iterable[str],
     clean: object,
+    after: Iterable[Run | None] | None,
 ) -> list[Gradients]:
     plan, info = backend.plan, backend.plan.info
     one_of("rule", rule, RULES)
@@ -125,19 +149,26 @@ def gradients_of(
             )
         chosen = [False] * (len(tokens) - measure.n_rows) + [True] * measure.n_rows
         spans.append(Span(number, 0, tokens, chosen, len(prompt)))
+    if after is not None:
+        if not is_many(after) or len(runs := list(after)) != len(spans):
+            raise EmberError("after must be a list with a run, or None, for each of the prompts")
+        for span, run in zip(spans, runs, strict=True):
+            _resume(model, plan, span, run)
     ids, values = _few_ids(measures), [0.0] * len(prompts)
     column_of = {token: column for column, token in enumerate(ids or ())}
 
     def seed(number: int, logits: Floats) -> Floats:
         own = measures[number].ids
         columns = slice(None) if own is None else [column_of.get(token, token) for token in own]
-        values[number], slope = measures[number].value_and_slope(logits[:, columns])
+        read = slice(-measures[number].n_rows, None)
+        values[number], slope = measures[number].value_and_slope(logits[read, columns])
         if not (np.isfinite(values[number]) and np.isfinite(slope).all()):
             raise EmberError(f"the metric of prompt {number} is not finite, so it has no gradient")
-        if own is None:
-            return slope
         gradient = np.zeros_like(logits)
-        np.add.at(gradient.T, np.array(columns), slope.T)  # A token may be listed twice.
+        if own is None:
+            gradient[read] = slope
+        else:  # A token may be listed twice.
+            np.add.at(gradient[read].T, np.array(columns), slope.T)
         return gradient
 
     lineup = lineup_for(plan, experiment)

@@ -346,10 +346,15 @@ class Model:
         *,
         capture: Iterable[str] = (),
         clean: Iterable[Run | ArrayLike] | None = None,
+        after: Iterable[Run | None] | None = None,
     ) -> list[Gradients]:
-        """As `gradients`, for many prompts at once. Weights may be [prompts, vocabulary]."""
+        """As `gradients`, for many prompts at once. Weights may be [prompts, vocabulary].
+
+        `after` has, for each prompt, None or a run of its first tokens that captured "*:key" and
+        "*:value". Only the later rows are then computed, edited and returned.
+        """
         backend, ids = self._parts.backend, self.encode_batch(prompts)
-        return gradients_of(self, backend, ids, metric, at, rule, experiment, capture, clean)
+        return gradients_of(self, backend, ids, metric, at, rule, experiment, capture, clean, after)
 
     def piece(self, start: str, end: str, head: int | None = None) -> Piece:
         """The part of the model that makes `end` of `start`, to run by itself on any rows.

@@ -49,7 +49,7 @@ class Piece:
     def __init__(self, backend: Backend, start: Site, end: Site, head: int | None) -> None:
         self._backend, self._start = backend.on_host(), start
         plan = self._backend.plan
-        self._plan = between(plan, start, end)
+        self._plan = plan.derive(between, start, end)
         self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
         self._kept = slice(None)  # The columns of the plan's output that are the end.
         if head is not None:

@@ -57,6 +57,9 @@ def main(argv: list[str]) -> None:
     records = cases.records(parser, args, _FIELDS)
     model = reports.load(parser, args, args.input)
     (clean, corrupt), metric, answers = cases.tokenized(model, args, records, _FIELDS)
+    for record, good_ids, bad_ids in zip(records, clean, corrupt, strict=True):
+        if good_ids == bad_ids:
+            raise record.error("the clean and corrupt prompts have the same tokens")
     for size in args.sizes or ():  # Before the work, and not after it.
         Graph(model).checked_size(size)
     options = {"method": args.method, "steps": args.steps, "n_edges": args.edges}

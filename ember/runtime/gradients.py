@@ -9,6 +9,7 @@ from ember.experiments.lineup import Lineup
 from ember.plan.ops.op import Rule
 from ember.plan.sites import Site
 from ember.plan.transforms.gradient import SEED, gradient_at, undoing, with_gradients
+from ember.plan.transforms.later_rows import only_later_rows
 from ember.plan.transforms.outputs import select_logits
 from ember.plan.values import Floats
 from ember.runtime.call import Call, expand_sites
@@ -54,7 +55,10 @@ def run_gradients(
     capture: Iterable[str],
     logit_ids: tuple[int, ...] | None,
 ) -> list[tuple[dict[Site, Floats], dict[Site, Floats]]]:
-    """Each span's gradients and captures. `seed` gets only the logits of any `logit_ids`."""
+    """Each span's gradients and captures. `seed` gets only the logits of any `logit_ids`.
+
+    Spans that are `given` their earlier rows' keys and values are computed for the chosen rows.
+    """
     backend = backend.on_host()
     plan, captured = backend.plan, expand_sites(backend.plan, capture)
     if inside := [site for site in sites if site.encoder]:
@@ -63,6 +67,11 @@ def run_gradients(
         plan, logit_ids = plan.derive(select_logits, logit_ids), None
     edited = lineup.edited_sites.intersection(plan.sites)
     plan = plan.derive(with_gradients, frozenset(sites), edited, rule)
+    if any(span.given for span in spans):
+        for site in plan.sites:
+            if plan.at[site].out.by_key and site in {*sites, *captured, *lineup.sites}:
+                raise EmberError(f"after= does not go with the site {site}")
+        plan = plan.derive(only_later_rows)
     on_the_way = [site for site in plan.sites if undoing(site) in plan.at]
     lineup.require_known_edits(on_the_way)
 

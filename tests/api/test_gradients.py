@@ -182,6 +182,60 @@ def test_pieces_have_the_bits_of_a_run_and_their_gradients_add_up(tiny_file, nam
         model.piece("1:before_layer", "1:heads")
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {}),
+        ("gptneox", {}),
+        ("gemma2", {}),
+        ("gemma4", {"precision": "fast"}),
+        ("qwen3", {"backend": "reference"}),
+    ],
+)
+def test_rows_after_a_run_have_the_values_of_the_whole_prompt(tiny_file, name, options):
+    model, prompts = ember.load(tiny_file(name), **options), [tiny.IDS[:30], IDS, IDS[2:]]
+    sites = [site for site in model.sites if site.stage not in ("scores", "pattern")]
+    starts = (22, 0, 5)
+    after = [
+        model.run(x[:n], ["*:key", "*:value"]) if n else None
+        for x, n in zip(prompts, starts, strict=True)
+    ]
+    arguments = prompts, research.log_probability([5, 6]), sites, "exact"
+    edit = Scale("1:key", 2, positions=-1)
+    wholes = model.gradients_batch(*arguments, edit, capture=sites)
+    parts = model.gradients_batch(*arguments, edit, capture=sites, after=after)
+    exact = options.get("backend") != "reference"  # Which rounds what it is given to float32.
+    for whole, part, start in zip(wholes, parts, starts, strict=True):
+        assert part.value == pytest.approx(whole.value, rel=0, abs=0 if exact else 1e-5)
+        for site in sites:
+            assert len(part[site]) == len(part.tokens) - start
+            for found, expected in (
+                (part[site], whole[site]),
+                (part.activations[site], whole.activations[site]),
+            ):
+                n_rows = min(len(found), len(expected))
+                np.testing.assert_allclose(
+                    found[-n_rows:], expected[-n_rows:], rtol=0, atol=0 if exact else 1e-4
+                )
+
+
+def test_a_run_that_does_not_start_the_prompt_is_refused(model, tiny_file):
+    def run(ids, of=model):
+        return of.run(ids, ["*:key", "*:value"])
+
+    other = ember.load(tiny_file("llama", "f32"))
+    for after, at, message in (
+        ([run(IDS[1:4])], "0:heads", "of its first tokens"),
+        ([run(IDS)], "0:heads", "before any that the metric reads"),
+        ([run(IDS[:4], other)], "0:heads", "a run of this model"),
+        ([model.run(IDS[:4])], "0:heads", "'0:key' was not captured"),
+        (run(IDS[:4]), "0:heads", "for each of the prompts"),
+        ([run(IDS[:4])], "0:pattern", "does not go with the site 0:pattern"),
+    ):
+        with pytest.raises(ember.EmberError, match=message):
+            model.gradients_batch([IDS], METRIC, at, after=after)
+
+
 def test_matmul(model):
     x, weights = np.random.default_rng(0).standard_normal((2, 300, 1000), np.float32)
     np.testing.assert_allclose(model.matmul(x, weights[:7]), x @ weights[:7].T, atol=2e-4)

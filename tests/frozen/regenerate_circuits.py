@@ -84,7 +84,9 @@ class SplitModel:
         def project(module, inputs, output):
             names = [name for letter in projections[module] for name in self.inputs(number, letter)]
             if self.is_neox:  # Each head's query, key and value lie together.
-                names = [name for head in range(self.n_heads) for name in names[head :: self.n_heads]]
+                names = [
+                    name for head in range(self.n_heads) for name in names[head :: self.n_heads]
+                ]
             heads = []
             for i, name in enumerate(names):  # Unlike a call, forward runs no hook.
                 whole = module.forward(norm.forward(streams[0] + self.move(name, self.written)))

@@ -55,7 +55,7 @@ def test_scores_and_runs_are_those_of_a_split_model_in_pytorch(tiny_file, case):
     np.testing.assert_allclose(runs, values, atol=2e-5)
     good, bad = baselines.mean(axis=1)
     expected = (values[0].mean() - bad) / (good - bad)
-    assert found.faithfulness(SIZES[0]) == pytest.approx(expected, abs=1e-3)
+    assert found.faithfulness(SIZES[0]) == pytest.approx(expected, rel=1e-3)
     print(f"scores {error:.1e}, runs {np.abs(runs - values).max():.1e}")
 
 
@@ -163,7 +163,7 @@ def test_the_picture_has_the_nodes_and_a_line_for_each_edge(tiny_file, tmp_path)
         ({"method": "acdc"}, "eap-ig"),
         ({"method": "eap", "steps": 3}, "steps go with"),
         ({"steps": 0}, "steps"),
-        ({"n_edges": 10**6}, "this model has only 137"),
+        ({"n_edges": 10**6}, "this model has only 126"),
         ({"corrupt": [CORRUPT[0], CLEAN[1], CORRUPT[2]]}, "pair 1: .* the same tokens"),
         ({"corrupt": [CORRUPT[0], CORRUPT[0], CORRUPT[2]]}, "pair 1"),
     ],

@@ -47,6 +47,8 @@ class Circuit:
     _pairs: list[Pair] = field(repr=False)
     _graph: Graph = field(repr=False)
     _scores: Doubles = field(repr=False)
+    #: The runs of the last group of pairs, which for a few pairs spares all but the circuits' own.
+    _last: Group = field(repr=False)
 
     @property
     def scores(self) -> Mapping[str, float]:
@@ -79,10 +81,10 @@ class Circuit:
         """The same scores and edges, to be run on other pairs, such as held-out ones."""
         (pairs, name), values = read_pairs(self._model, clean, corrupt, metric), []
         for each in groups_of(self._model, pairs):
-            group = Group(self._model, each)
+            group = Group(self._model, each, self._graph.sites)
             values.append([group.clean_values, group.corrupt_values])
         good, bad = np.concatenate(values, axis=1)
-        return replace(self, metric=name, clean=good, corrupt=bad, _pairs=pairs)
+        return replace(self, metric=name, clean=good, corrupt=bad, _pairs=pairs, _last=group)
 
     def run(self, edges: Iterable[str] | None = None, *, progress: bool = False) -> Doubles:
         """Each pair's metric when every edge is corrupted but the circuit's, or but `edges`."""
@@ -137,7 +139,8 @@ class Circuit:
         values = np.empty((len(self._pairs), len(circuits)))
         with progress_bar(progress, "running circuits", values.size, "run") as bar:
             for pairs in groups_of(self._model, self._pairs):
-                group = Group(self._model, pairs, [*graph.readers, *graph.sender_sites])
+                is_last = first + len(pairs) == len(values)
+                group = self._last if is_last else Group(self._model, pairs, graph.sites)
                 for column, edges in enumerate(circuits):
                     found = group.corrupt_values_under(OnlyEdges(graph, parts, group, edges))
                     values[first : first + len(pairs), column] = found
@@ -224,7 +227,7 @@ def find_circuit(
     scores, values = np.zeros(graph.all_edges.shape), []
     with progress_bar(progress, "scoring edges", len(pairs) * len(corruptions), "run") as bar:
         for each in groups_of(model, pairs):
-            group = Group(model, each, graph.sender_sites)
+            group = Group(model, each, graph.sites)
             for own in edge_scores(graph, parts, group, corruptions, bar.update):
                 scores += own
             values.append([group.clean_values, group.corrupt_values])
@@ -233,7 +236,8 @@ def find_circuit(
         raise EmberError("the edges' scores are not finite")
     steps_taken = len(corruptions) if method == "eap-ig" else None
     good, bad = np.concatenate(values, axis=1)
-    circuit = Circuit(name, method, steps_taken, size, good, bad, model, pairs, graph, scores)
+    inner = model, pairs, graph, scores, group
+    circuit = Circuit(name, method, steps_taken, size, good, bad, *inner)
     if size and not circuit.edges:
         warn(f"the {size} largest edges make no path from the input to the logits: ask for more")
     return circuit

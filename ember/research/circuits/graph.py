@@ -74,8 +74,8 @@ class Graph:
         self.readers: dict[str, list[int]] = {}
         for number, receiver in enumerate(self.receivers):
             self.readers.setdefault(receiver.start, []).append(number)
-        #: Where the heads and the MLPs are read.
-        self.sender_sites = model.expand_sites(["*:heads", "*:after_mlp"])
+        #: Those sites, and where the heads and the MLPs are read.
+        self.sites = model.expand_sites([*self.readers, "*:heads", "*:after_mlp"])
         counts = np.array([receiver.n_senders for receiver in self.receivers])
         self.all_edges: EdgeSet = np.arange(len(self.senders)) < counts[:, None]
         self.n_edges = int(counts.sum())

@@ -1,7 +1,9 @@
 """Pairs of prompts, cut into groups, and the runs of a group."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -77,7 +79,7 @@ class Group:
         self.positions = np.concatenate(live)
         #: The number of each pair's first live row, and then the number of rows.
         self.offsets: list[int] = np.cumsum([0, *map(len, live)]).tolist()
-        self._live = live
+        self._live, self._turn = live, threading.Lock()
         self._early_logits = self._decode("clean", [range(pair.start) for pair in pairs], None)
         self.clean_logits, self.clean = self._captured("clean", capture)
         corrupt_logits, self.corrupt = self._captured("corrupt", capture)
@@ -90,9 +92,13 @@ class Group:
         first = self.offsets[event.sequences[0]]
         return slice(first, first + len(event.positions))
 
-    def live_rows(self, arrays: Iterable[Floats]) -> Floats:
-        """From an array of all rows for each pair."""
-        return np.concatenate([x[pair.start :] for x, pair in zip(arrays, self.pairs, strict=True)])
+    def live_rows(self, arrays: list[Floats]) -> Floats:
+        """[runs, live rows, ...], from each pair's last rows in each run. Any others are zeros."""
+        n_runs, spans = len(arrays) // len(self.pairs), list(pairwise(self.offsets))
+        live = np.zeros((n_runs, len(self.positions), *arrays[0].shape[1:]), np.float32)
+        for x, (run, (start, end)) in zip(arrays, product(live, spans), strict=True):
+            run[max(start, end - len(x)) : end] = x[start - end :]
+        return live
 
     def corrupt_values_under(self, experiment: AnyExperiment) -> Doubles:
         """Each pair's metric."""
@@ -115,14 +121,13 @@ class Group:
         return np.split(logits, np.cumsum(counts[:-1], dtype=int))
 
     def _run(self, side: str, experiment: AnyExperiment) -> list[Floats]:
-        late = self._decode(side, self._live, experiment)
-        for number, pair in enumerate(self.pairs):
-            self._context.truncate(pair.start, number)
+        with self._turn:
+            for number, pair in enumerate(self.pairs):
+                self._context.truncate(pair.start, number)
+            late = self._decode(side, self._live, experiment)
         return list(map(np.concatenate, zip(self._early_logits, late, strict=True)))
 
-    def _captured(
-        self, side: str, sites: Sequence[str]
-    ) -> tuple[list[Floats], dict[str, Floats]]:
+    def _captured(self, side: str, sites: Sequence[str]) -> tuple[list[Floats], dict[str, Floats]]:
         found: dict[str, Floats] = {}
 
         def keep(event: Event, values: Floats) -> None:

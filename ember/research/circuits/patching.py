@@ -31,7 +31,7 @@ class OnlyEdges(Experiment):
                 self._by_end.setdefault(graph.receivers[number].end, []).append(number)
 
     def sites(self, model: ModelInfo) -> list[str]:
-        return [*self._graph.readers, *self._by_end, *self._graph.sender_sites]
+        return [*self._graph.sites, *self._by_end]
 
     def on_site(self, event: Event, values: Floats) -> None:
         site, layer = event.site, event.site.layer or 0

@@ -31,13 +31,23 @@ class _Line(NamedTuple):
     opposes: bool
 
 
-def _lines(graph: Graph, scores: Doubles, edges: EdgeSet, gap: float) -> list[_Line]:
+def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet) -> EdgeSet:
+    """As many as can be read, without the dead ends that leaving out the others would make."""
+    strongest = graph.largest(np.where(edges, scores, 0), _MOST_EDGES) & edges
+    return whole if (whole := graph.pruned(strongest)).any() else strongest
+
+
+def _lines(
+    graph: Graph, scores: Doubles, edges: EdgeSet, circuit: EdgeSet, gap: float
+) -> list[_Line]:
     """Strongest first. A shared key or value has a line to each head of the circuit that uses it."""
-    is_read, largest = edges.any(axis=0), float(np.abs(scores[edges]).max()) or 1.0
+    largest = float(np.abs(scores[edges]).max()) or 1.0
     lines = []
-    for number, sender in graph.ranked(scores, edges)[:_MOST_EDGES]:
+    for number, sender in graph.ranked(scores, edges):
         receiver, score = graph.receivers[number], float(scores[number, sender])
-        fed = [graph.senders[each] for each in receiver.feeds if is_read[each]]
+        heads = [each for each in receiver.feeds if edges[:, each].any()]
+        heads = heads or [each for each in receiver.feeds if circuit[:, each].any()]
+        fed = [graph.senders[each] for each in heads]
         style = receiver.letter, abs(score) / largest, score * gap > 0
         lines += [_Line(graph.senders[sender], node, *style) for node in fed or ["logits"]]
     return lines
@@ -112,11 +122,11 @@ def _draw_node(axes: Any, node: str, place: tuple[float, float]) -> None:
     axes.text(*place, text, ha="center", va="center", size=9, bbox=box)
 
 
-def _draw_legend(figure: plots.Figure, n_edges: int) -> None:
+def _draw_legend(figure: plots.Figure, n_shown: int, n_edges: int) -> None:
     sample = require("matplotlib.lines", "plot", "a plot").Line2D
     handles = [sample([], [], color=c, linewidth=2.5, label=label) for label, c in _KINDS.values()]
     handles.append(sample([], [], color="0.2", linestyle="--", label="works against the task"))
-    shown = f"The {_MOST_EDGES} strongest of {n_edges:,} edges. " if n_edges > _MOST_EDGES else ""
+    shown = f"The strongest paths: {n_shown} of {n_edges:,} edges. " if n_shown < n_edges else ""
     title = f"{shown}9.6 is head 6 of layer 9. A wider line has a larger score."
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, title=title)
 
@@ -127,7 +137,8 @@ def draw_circuit(
     """`gap` is the clean metric less the corrupt one, which says what sign of score helps."""
     if not edges.any():
         raise EmberError("this circuit has no path from the input to the logits to draw")
-    lines = _lines(graph, scores, edges, gap)
+    shown = _strongest(graph, scores, edges)
+    lines = _lines(graph, scores, shown, edges, gap)
     places = _layout(graph, lines)
     (_, bottom), (last, top) = (f(list(places.values()), axis=0) for f in (np.min, np.max))
     size = max(8.0, (last + 1) * _COLUMN_INCHES), (top - bottom + 1) * _ROW_INCHES + 1.3
@@ -140,5 +151,5 @@ def draw_circuit(
         axes.set(xlim=(-0.5, last + 0.5), ylim=(bottom - 0.6, top + 0.6))
         axes.set_title(title, size=11)
         axes.set_axis_off()
-        _draw_legend(figure, int(edges.sum()))
+        _draw_legend(figure, int(shown.sum()), int(edges.sum()))
     return figure

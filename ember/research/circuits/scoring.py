@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ember import Model
+from ember import Model, Run
 from ember.experiments import Add, PerPrompt
 from ember.research.arrays import Doubles, Floats
 from ember.research.circuits.graph import Graph
@@ -16,6 +16,7 @@ from ember.research.circuits.parts import Parts
 from ember.research.measures import Sloped
 
 _STEPS_AT_ONCE = 5
+_LOGIT_ROWS = 128
 _CHANGES_AT_ONCE = 1 << 24  # Values, of all senders: 64 MB.
 
 #: A pair's number, and some of its rows among the group's live rows.
@@ -27,38 +28,51 @@ class _GroupMetric:
     """A group's measures, as `Model.gradients` takes a metric."""
 
     group: Group
+    n_steps: int
 
     def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
         each = zip(self.group.pairs, self.group.clean_logits, strict=True)
-        return [Sloped(pair.measure, logits) for pair, logits in each]
+        return [Sloped(pair.measure, logits) for pair, logits in each] * self.n_steps
 
 
-def _gradient_run(graph: Graph, group: Group, corruption: float) -> dict[str, Floats]:
-    """The stream at each receiver's start and the gradient at its end, by site, for live rows.
+def _shared_starts(group: Group) -> list[Run | None] | None:
+    """Runs of the rows before the live ones, if gradients gain by skipping those.
 
-    The run's embedding is moved from the clean one toward the corrupt one by `corruption`.
+    Every row that is not skipped then gets logits, which can cost more than the skipping saves.
     """
-    experiment = None
-    if corruption:
-        moves = np.float32(corruption) * (group.corrupt[EMBEDDING] - group.clean[EMBEDDING])
-        each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
-        padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
-        experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
+    pairs = group.pairs
+    ends = [min(pair.start, pair.end - pair.measure.n_rows) for pair in pairs]
+    n_rows = sum(pair.end for pair in pairs)
+    has_few_logits = all(pair.measure.ids is not None for pair in pairs)
+    if not any(ends) or not (has_few_logits or n_rows - sum(ends) <= min(n_rows / 2, _LOGIT_ROWS)):
+        return None
+    starts = [pair.clean[:end] for pair, end in zip(pairs, ends, strict=True) if end]
+    runs = iter(group.model.run_batch(starts, ["*:key", "*:value"], logits="none"))
+    return [next(runs) if end else None for end in ends]
+
+
+def _gradient_runs(
+    graph: Graph, group: Group, after: list[Run | None] | None, corruptions: Sequence[float]
+) -> dict[str, Floats]:
+    """By site, [steps, live rows, ...]: each receiver's stream, and the gradient at its end.
+
+    Each step's embedding is moved from the clean one toward the corrupt one by its corruption.
+    """
+    change = group.corrupt[EMBEDDING] - group.clean[EMBEDDING]
+    each = zip(np.split(change, group.offsets[1:-1]), group.pairs, strict=True)
+    changes = [np.pad(own, [(pair.start, 0), (0, 0)]) for own, pair in each]
+    moves = [np.float32(corruption) * own for corruption in corruptions for own in changes]
     starts, ends = list(graph.readers), list(dict.fromkeys(each.end for each in graph.receivers))
-    prompts = [pair.clean for pair in group.pairs]
     results = group.model.gradients_batch(
-        prompts, _GroupMetric(group), ends, experiment=experiment, capture=starts
+        [pair.clean for pair in group.pairs] * len(corruptions),
+        _GroupMetric(group, len(corruptions)),
+        ends,
+        experiment=Add(EMBEDDING, PerPrompt(moves), axes="all") if any(corruptions) else None,
+        capture=starts,
+        after=after and after * len(corruptions),
     )
-
-    def all_rows(gradient: Floats, n_tokens: int) -> Floats:
-        """The logits' input has only the rows that the metric reads."""
-        missing = n_tokens - len(gradient)
-        return np.pad(gradient, [(missing, 0), (0, 0)]) if missing else gradient
-
-    found = {site: group.live_rows(g.activations[site] for g in results) for site in starts}
-    for site in ends:
-        found[site] = group.live_rows(all_rows(g[site], len(g.tokens)) for g in results)
-    return found
+    found = {site: group.live_rows([g.activations[site] for g in results]) for site in starts}
+    return found | {site: group.live_rows([g[site] for g in results]) for site in ends}
 
 
 def _changes(graph: Graph, parts: Parts, group: Group, rows: slice) -> Floats:
@@ -78,26 +92,27 @@ def _changes(graph: Graph, parts: Parts, group: Group, rows: slice) -> Floats:
 
 
 def _stream_gradients(
-    graph: Graph, parts: Parts, steps: list[dict[str, Floats]], group: Group, rows: slice
+    graph: Graph, parts: Parts, steps: dict[str, Floats], group: Group, rows: slice
 ) -> Iterator[tuple[list[int], Floats]]:
     """The receivers at one site, and their [receivers, rows, hidden] summed over the steps.
 
     Each step goes back through the norm by itself, because the norm's slope differs between them.
     """
-    positions = np.tile(group.positions[rows], len(steps))
+    shape = n_steps, _, _ = steps[EMBEDDING][:, rows].shape
+    positions = np.tile(group.positions[rows], n_steps)
 
     def stacked(site: str) -> Floats:
-        return np.concatenate([step[site][rows] for step in steps])
+        return steps[site][:, rows].reshape(len(positions), *steps[site].shape[2:])
 
     for start, numbers in graph.readers.items():
         stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
         at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
-        totals = np.empty((len(numbers), *steps[0][start][rows].shape), np.float32)
+        totals = np.empty((len(numbers), *shape[1:]), np.float32)
         for total, receiver in zip(totals, receivers, strict=True):
             at_end = at_ends[receiver.end]
             own = at_end if receiver.head is None else at_end[:, receiver.head]
             gradient = parts.branch(receiver).gradient(stream, positions, own)
-            np.sum(gradient.reshape(len(steps), *total.shape), axis=0, out=total)
+            np.sum(gradient.reshape(shape), axis=0, out=total)
         yield numbers, totals
 
 
@@ -115,7 +130,7 @@ def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
 
 
 def _add_products(
-    scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: list[dict[str, Floats]]
+    scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: dict[str, Floats]
 ) -> None:
     most_rows = max(1, _CHANGES_AT_ONCE // (len(graph.senders) * graph.info.hidden_size))
     for batch in _batches(group, most_rows):
@@ -139,10 +154,9 @@ def edge_scores(
 ) -> Doubles:
     """[pairs, receivers, senders]: the mean over a run for each corruption."""
     scores = np.zeros((len(group.pairs), *graph.all_edges.shape))
+    after = _shared_starts(group)
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
-        steps = []
-        for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
-            steps.append(_gradient_run(graph, group, corruption))
-            advance(len(group.pairs))
-        _add_products(scores, graph, parts, group, steps)
+        own = corruptions[first : first + _STEPS_AT_ONCE]
+        _add_products(scores, graph, parts, group, _gradient_runs(graph, group, after, own))
+        advance(len(own) * len(group.pairs))
     return scores / len(corruptions)

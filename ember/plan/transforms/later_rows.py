@@ -1,0 +1,52 @@
+"""A plan that computes only its chosen rows, and is given the other rows' keys and values."""
+
+from dataclasses import replace
+
+from ember.plan.ops.attention import Scores, Store
+from ember.plan.ops.elementwise import ADD, Elementwise
+from ember.plan.ops.op import Op
+from ember.plan.ops.site import AtSite, Given
+from ember.plan.ops.spread import Spread
+from ember.plan.plan import Plan
+from ember.plan.sites import EMBEDDING, Site
+from ember.plan.values import Value, like
+
+
+def earlier(site: Site) -> Site:
+    """Given for a key or value site: its values, with zeros in the chosen rows."""
+    return Site(f"{site} earlier")
+
+
+def only_later_rows(plan: Plan) -> Plan:
+    """For a plan with gradients, whose chosen rows are the last ones of each sequence.
+
+    Attention still runs for all rows, with zeros for the earlier ones' queries and gradients, which
+    no later row reads. So nobody may look at its scores or pattern. Other sites have the
+    chosen rows.
+    """
+    site_of = {op.out: site for site, op in plan.at.items()}
+    ops: list[Op] = []
+    whole: dict[Value, Value] = {}
+
+    def record(op: Op) -> Value:
+        ops.append(op)
+        return op.out
+
+    def spread(x: Value) -> Value:
+        if x not in whole and not (x.by_key or x.state):
+            whole[x] = record(Spread((x,), like(x)))
+        return whole.get(x, x)
+
+    for op in plan.ops:
+        if isinstance(op, Spread):
+            whole[op.out] = op.out
+        elif isinstance(op, AtSite) and op.site != EMBEDDING and not op.out.by_key:
+            op = replace(op, chosen_only=True)
+        elif isinstance(op, Store):
+            for x in op.inputs[:2]:
+                terms = spread(x), record(Given((), like(x), earlier(site_of[x])))
+                whole[x] = record(Elementwise(terms, like(x), ADD))
+        if isinstance(op, Store | Scores) or op.reads == "all":
+            op = replace(op, inputs=tuple(map(spread, op.inputs)))
+        ops.append(op)
+    return replace(plan, ops=tuple(ops))
