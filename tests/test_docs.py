@@ -80,13 +80,16 @@ def test_commands(workplace, real_file, hearing, cli, page):
     models |= {"llama": hearing.path, "mmproj-ultravox": hearing._parts.projector.identity.path}
     for name, path in models.items():
         Path(f"{name}.gguf").symlink_to(path)
+    Path("examples").symlink_to(ROOT / "examples")
     np.save("direction.npy", np.ones(576))
     PIL.Image.new("RGB", (64, 64), "red").save("sign.png")
     soundfile.write("clip.flac", np.zeros(1600), 16000)
     for command in commands(page):
         code, out, err = cli(*command, prefix=())
         assert code == 0, (command, err)
-        if page == "README.md":
+        if command[0] == "circuit" and page == "README.md":
+            assert Path("circuit.png").exists()
+        elif page == "README.md":
             assert f"prints `{out.rstrip()}`" in PAGES[page]
 
 

@@ -56,7 +56,6 @@ def test_scores_and_runs_are_those_of_a_split_model_in_pytorch(tiny_file, case):
     good, bad = baselines.mean(axis=1)
     expected = (values[0].mean() - bad) / (good - bad)
     assert found.faithfulness(SIZES[0]) == pytest.approx(expected, rel=1e-3)
-    print(f"scores {error:.1e}, runs {np.abs(runs - values).max():.1e}")
 
 
 def test_every_family_is_compared_or_refused(tiny_file):

@@ -121,7 +121,7 @@ class Graph:
             examples = ["input->a0.h1<q>", f"input->{self.receivers[self.info.n_heads].name}"]
             raise UnknownEdge(
                 f"there is no edge {edge!r} in this model. Its edges have names such as "
-                f"{', '.join(examples)}, a0.h1->logits and m0->logits"
+                f"{', '.join(examples)}, input->m0 and a0.h1->logits"
             )
         if not self.all_edges[row, column]:
             raise UnknownEdge(f"there is no edge {edge!r}: {sender} is not before {receiver}")

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 
@@ -93,11 +93,10 @@ class Group:
         return slice(first, first + len(event.positions))
 
     def live_rows(self, arrays: list[Floats]) -> Floats:
-        """[runs, live rows, ...], from each pair's last rows in each run. Any others are zeros."""
-        n_runs, spans = len(arrays) // len(self.pairs), list(pairwise(self.offsets))
-        live = np.zeros((n_runs, len(self.positions), *arrays[0].shape[1:]), np.float32)
-        for x, (run, (start, end)) in zip(arrays, product(live, spans), strict=True):
-            run[max(start, end - len(x)) : end] = x[start - end :]
+        """From an array of each pair's last rows. Live rows that it lacks are zeros."""
+        live = np.zeros((len(self.positions), *arrays[0].shape[1:]), np.float32)
+        for x, (start, end) in zip(arrays, pairwise(self.offsets), strict=True):
+            live[max(start, end - len(x)) : end] = x[start - end :]
         return live
 
     def corrupt_values_under(self, experiment: AnyExperiment) -> Doubles:

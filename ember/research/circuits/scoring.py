@@ -28,11 +28,10 @@ class _GroupMetric:
     """A group's measures, as `Model.gradients` takes a metric."""
 
     group: Group
-    n_steps: int
 
     def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
         each = zip(self.group.pairs, self.group.clean_logits, strict=True)
-        return [Sloped(pair.measure, logits) for pair, logits in each] * self.n_steps
+        return [Sloped(pair.measure, logits) for pair, logits in each]
 
 
 def _shared_starts(group: Group) -> list[Run | None] | None:
@@ -51,25 +50,23 @@ def _shared_starts(group: Group) -> list[Run | None] | None:
     return [next(runs) if end else None for end in ends]
 
 
-def _gradient_runs(
-    graph: Graph, group: Group, after: list[Run | None] | None, corruptions: Sequence[float]
+def _gradient_run(
+    graph: Graph, group: Group, after: list[Run | None] | None, corruption: float
 ) -> dict[str, Floats]:
-    """By site, [steps, live rows, ...]: each receiver's stream, and the gradient at its end.
+    """The stream at each receiver's start and the gradient at its end, by site, for live rows.
 
-    Each step's embedding is moved from the clean one toward the corrupt one by its corruption.
+    The run's embedding is moved from the clean one toward the corrupt one by `corruption`.
     """
-    change = group.corrupt[EMBEDDING] - group.clean[EMBEDDING]
-    each = zip(np.split(change, group.offsets[1:-1]), group.pairs, strict=True)
-    changes = [np.pad(own, [(pair.start, 0), (0, 0)]) for own, pair in each]
-    moves = [np.float32(corruption) * own for corruption in corruptions for own in changes]
+    experiment = None
+    if corruption:
+        moves = np.float32(corruption) * (group.corrupt[EMBEDDING] - group.clean[EMBEDDING])
+        each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
+        padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
+        experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
     starts, ends = list(graph.readers), list(dict.fromkeys(each.end for each in graph.receivers))
+    prompts = [pair.clean for pair in group.pairs]
     results = group.model.gradients_batch(
-        [pair.clean for pair in group.pairs] * len(corruptions),
-        _GroupMetric(group, len(corruptions)),
-        ends,
-        experiment=Add(EMBEDDING, PerPrompt(moves), axes="all") if any(corruptions) else None,
-        capture=starts,
-        after=after and after * len(corruptions),
+        prompts, _GroupMetric(group), ends, experiment=experiment, capture=starts, after=after
     )
     found = {site: group.live_rows([g.activations[site] for g in results]) for site in starts}
     return found | {site: group.live_rows([g[site] for g in results]) for site in ends}
@@ -92,27 +89,26 @@ def _changes(graph: Graph, parts: Parts, group: Group, rows: slice) -> Floats:
 
 
 def _stream_gradients(
-    graph: Graph, parts: Parts, steps: dict[str, Floats], group: Group, rows: slice
+    graph: Graph, parts: Parts, steps: list[dict[str, Floats]], group: Group, rows: slice
 ) -> Iterator[tuple[list[int], Floats]]:
     """The receivers at one site, and their [receivers, rows, hidden] summed over the steps.
 
     Each step goes back through the norm by itself, because the norm's slope differs between them.
     """
-    shape = n_steps, _, _ = steps[EMBEDDING][:, rows].shape
-    positions = np.tile(group.positions[rows], n_steps)
+    positions, shape = np.tile(group.positions[rows], len(steps)), steps[0][EMBEDDING][rows].shape
 
     def stacked(site: str) -> Floats:
-        return steps[site][:, rows].reshape(len(positions), *steps[site].shape[2:])
+        return np.concatenate([step[site][rows] for step in steps])
 
     for start, numbers in graph.readers.items():
         stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
         at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
-        totals = np.empty((len(numbers), *shape[1:]), np.float32)
+        totals = np.empty((len(numbers), *shape), np.float32)
         for total, receiver in zip(totals, receivers, strict=True):
             at_end = at_ends[receiver.end]
             own = at_end if receiver.head is None else at_end[:, receiver.head]
             gradient = parts.branch(receiver).gradient(stream, positions, own)
-            np.sum(gradient.reshape(shape), axis=0, out=total)
+            np.sum(gradient.reshape(len(steps), *shape), axis=0, out=total)
         yield numbers, totals
 
 
@@ -130,7 +126,7 @@ def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
 
 
 def _add_products(
-    scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: dict[str, Floats]
+    scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: list[dict[str, Floats]]
 ) -> None:
     most_rows = max(1, _CHANGES_AT_ONCE // (len(graph.senders) * graph.info.hidden_size))
     for batch in _batches(group, most_rows):
@@ -156,7 +152,9 @@ def edge_scores(
     scores = np.zeros((len(group.pairs), *graph.all_edges.shape))
     after = _shared_starts(group)
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
-        own = corruptions[first : first + _STEPS_AT_ONCE]
-        _add_products(scores, graph, parts, group, _gradient_runs(graph, group, after, own))
-        advance(len(own) * len(group.pairs))
+        steps = []
+        for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
+            steps.append(_gradient_run(graph, group, after, corruption))
+            advance(len(group.pairs))
+        _add_products(scores, graph, parts, group, steps)
     return scores / len(corruptions)
