@@ -77,7 +77,7 @@ def main(argv: list[str]) -> None:
         print(textwrap.fill(f"Its nodes: {' '.join(circuit.nodes)}", 80), end="\n\n")
         reports.print_table(["edge", "score"], [[edge, scores[edge]] for edge in edges[: args.top]])
 
-    figures = {"clean_tokens": clean, "corrupt_tokens": corrupt} | answers
+    figures: Json = {"clean_tokens": clean, "corrupt_tokens": corrupt} | answers
     figures |= {"clean": circuit.clean, "corrupt": circuit.corrupt, "sizes": runs}
     figures |= circuit.to_graph() if args.json else {}
     kept = set(edges)

@@ -20,8 +20,8 @@ class OnlyEdges(Experiment):
     name = "circuit"
 
     def __init__(self, graph: Graph, parts: Parts, group: Group, edges: EdgeSet) -> None:
-        self._graph, self._parts, self._group, self._edges = graph, parts, group, edges
-        self._is_read = edges.any(axis=0)
+        self._graph, self._ends, self._group, self._edges = graph, parts, group, edges
+        self._is_read = np.asarray(edges.any(axis=0))
         #: By sender, for the rows of the current pass.
         self._changes: dict[int, Floats] = {}
         #: By their end, the receivers that have an edge and share their start with others.
@@ -48,7 +48,7 @@ class OnlyEdges(Experiment):
             for number in self._by_end[site]:
                 receiver, stream = self._graph.receivers[number], self._stream(number, rows)
                 own = slice(None) if receiver.head is None else receiver.head
-                values[:, own] = self._parts.branch(receiver)(stream, event.positions)
+                values[:, own] = self._ends.branch(receiver)(stream, event.positions)
         else:  # The stream that only an MLP reads, or only the logits.
             [number] = self._graph.readers[site]
             values[:] = self._stream(number, rows)
@@ -56,7 +56,7 @@ class OnlyEdges(Experiment):
     def _note_heads(self, layer: int, change: Floats) -> None:
         first = self._graph.first_head(layer)
         if heads := np.flatnonzero(self._is_read[first : self._graph.mlp(layer)]).tolist():
-            for head, written in zip(heads, self._parts.written(layer, change, heads), strict=True):
+            for head, written in zip(heads, self._ends.written(layer, change, heads), strict=True):
                 self._changes[first + head] = written
 
     def _stream(self, receiver: int, rows: slice) -> Floats:

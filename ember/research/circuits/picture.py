@@ -40,7 +40,7 @@ def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet) -> EdgeSet:
 def _lines(
     graph: Graph, scores: Doubles, edges: EdgeSet, circuit: EdgeSet, gap: float
 ) -> list[_Line]:
-    """Strongest first. A shared key or value has a line to each head of the circuit that uses it."""
+    """Strongest first. A shared key or value has a line to each drawn head that uses it."""
     largest = float(np.abs(scores[edges]).max()) or 1.0
     lines = []
     for number, sender in graph.ranked(scores, edges):
@@ -75,7 +75,7 @@ def _rows(columns: Doubles, ends: Any, weights: Doubles, n_rows: int) -> Doubles
         overlaps = (neighbours & (rows == rows[:, None])).sum()
         return float((weights * (behind + 0.06 * np.abs(climbs))).sum() + 1e6 * overlaps)
 
-    rows = np.arange(len(columns)) * 5.0 % n_rows
+    rows: Doubles = (np.arange(len(columns)) * 5 % n_rows).astype(np.float64)
     rows[[0, -1]] = n_rows // 2
     for _ in range(_ROUNDS):
         for node in range(1, len(rows) - 1):

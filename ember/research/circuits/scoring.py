@@ -63,11 +63,13 @@ def _gradient_run(
         each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
         padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
         experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
-    starts, ends = list(graph.readers), list(dict.fromkeys(each.end for each in graph.receivers))
+    starts = group.model.expand_sites(graph.readers)
+    ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
     results = group.model.gradients_batch(
         prompts, _GroupMetric(group), ends, experiment=experiment, capture=starts, after=after
     )
+    found: dict[str, Floats]
     found = {site: group.live_rows([g.activations[site] for g in results]) for site in starts}
     return found | {site: group.live_rows([g[site] for g in results]) for site in ends}
 
