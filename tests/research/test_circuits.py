@@ -154,6 +154,13 @@ def test_the_picture_has_the_nodes_and_a_line_for_each_edge(tiny_file, tmp_path)
     assert ">$x$<" in (tmp_path / "circuit.svg").read_text()
 
 
+def test_a_shared_key_or_value_is_drawn_to_the_heads_that_use_it(circuit):
+    assert any(".kv" in edge for edge in circuit.edges)
+    [axes] = circuit.plot().axes
+    assert len(axes.texts) == len(circuit.nodes)
+    assert len(axes.lines) > len(circuit.edges)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
