@@ -19,8 +19,8 @@ from ember.research.cells import BY_HEAD, BY_POSITION, STAGES
 
 def add_over(group: argparse._ArgumentGroup) -> None:
     about = (
-        f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; or neurons "
-        "(default: heads)"
+        f"by head: {', '.join(BY_HEAD)}; by position: {', '.join(BY_POSITION)}; neurons; or "
+        "the features of --sae (default: heads)"
     )
     group.add_argument(
         "--over", type=str.lower, choices=STAGES, default="heads", metavar="WHAT", help=about
@@ -71,7 +71,7 @@ class Grid:
         self._positions: list[list[int]] | None = None
         if chosen := options["positions"] or sweep.positions:
             self._positions = [indices_in("position", chosen, len(ids)) for ids in prompts]
-        column = ["neuron"] if sweep.over == "neurons" else ["head"]
+        column = ["head" if sweep.over in BY_HEAD else sweep.over.removesuffix("s")]
         self.place_names = ["layer", *(["position", "token"] if self._by_position else column)]
 
     @property

@@ -1,11 +1,13 @@
 """The flags that name a model and say how to run it."""
 
 import argparse
+from functools import reduce
 from typing import Any
 
 import ember
 from ember.backends.cpu.numa import MODES
 from ember.backends.protocol import PRECISIONS
+from ember.cli import sae_flags
 from ember.cli.arguments import Parser, at_least, checked, note
 from ember.convert.sources import TYPES
 from ember.errors import EmberError
@@ -76,6 +78,7 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     about = "give a LongRoPE model, such as Phi-4-mini, its long factors and its whole context"
     group.add_argument("--long-rope", action="store_true", help=about)
     add_gpu(group)
+    sae_flags.add_flag(group)
     return group
 
 
@@ -90,13 +93,13 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
     source = DEFAULT_MODEL if args.model is None else args.model
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
     options.update(gpu_options(args), type=args.type, packed=args.packed, long_rope=args.long_rope)
-    return ember.load(source, args.threads, **options)
+    saes = sae_flags.load_saes(args)  # First, since a model may take minutes to download.
+    return reduce(ember.Model.splice, saes, ember.load(source, args.threads, **options))
 
 
 def add_arch(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument(
-        "--arch", type=str.lower, choices=FAMILIES, help="fail unless the file is of this family"
-    )
+    about = f"fail unless the file is of this family: {', '.join(FAMILIES)}"
+    flags.add_argument("--arch", type=str.lower, choices=FAMILIES, metavar="FAMILY", help=about)
 
 
 def check_arch(arch: str | None, model: ember.Model) -> None:

@@ -7,6 +7,7 @@ import pytest
 import tiny
 from circuit_cases import CASES, PAIRS, SIZES, key
 from helpers import LEVELS, load_at
+from sae_cases import random_tensors, write_sae
 from tiny import IDS
 
 import ember
@@ -121,6 +122,18 @@ def test_the_circuit_is_the_largest_edges_that_lead_somewhere(circuit):
     for head, has_effect in ((2, True), (3, False)):
         values = circuit.run(["input->a0.kv0<v>", f"a0.h{head}->logits"])
         assert (values != circuit.corrupt).any() == has_effect
+
+
+def test_a_spliced_model_has_the_plain_ones_circuit(model, circuit, tmp_path):
+    folder = write_sae(tmp_path / "sae", random_tensors(model.info.hidden_size))
+    spliced = model.splice(research.SAE.load(folder))
+    found = find_circuit(spliced, CLEAN, CORRUPT, metric=METRIC, steps=2, n_edges=60)
+    assert (table(found), found.run().tolist()) == (table(circuit), circuit.run().tolist())
+    arguments = [CLEAN[0]], research.logit_difference(3, 9), "1:features"
+    [whole] = spliced.gradients_batch(*arguments)
+    start = spliced.run(CLEAN[0][:4], ["*:key", "*:value"])
+    [later] = spliced.gradients_batch(*arguments, after=[start])
+    np.testing.assert_array_equal(later["1:features"], whole["1:features"][4:])
 
 
 def test_a_circuit_runs_on_other_pairs(circuit):

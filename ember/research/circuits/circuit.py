@@ -220,6 +220,7 @@ def find_circuit(
     that lead nowhere.
     """
     require_model(model)
+    model = model.unspliced() if model.saes else model  # Unedited, they change no bit.
     one_of("method", method, METHODS)
     graph, (pairs, name) = Graph(model), read_pairs(model, clean, corrupt, metric)
     size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
