@@ -1,0 +1,141 @@
+"""Pairs of prompts, cut into groups, and the runs of a group."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ember import Batch, EmberError, Event, Model, hook
+from ember.experiments import AnyExperiment
+from ember.research.arrays import Doubles, Floats
+from ember.research.measures import Measure, Reading
+from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.prompts import Prompts, common_length, token_pairs
+
+EMBEDDING = "0:before_layer"
+
+_GROUP_ROWS = 256  # One pass's worth.
+_GROUP_VALUES = 1 << 22  # Of the stream, in all layers. A group's arrays are some tens of that.
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Up to `start`, the two runs are the same, so no edge carries any change.
+
+    The rows from there on are the live rows. They include those of an answer of several tokens.
+    """
+
+    clean: list[int]
+    corrupt: list[int]
+    measure: Measure
+    start: int
+
+    @property
+    def end(self) -> int:
+        return len(self.clean) + len(self.measure.continuation)
+
+
+def _first_difference(clean: list[int], corrupt: list[int]) -> int:
+    # The rows of any two images have the same ids, which are of a subclass of int.
+    rows_of_media = (i for i, token in enumerate(clean) if type(token) is not int)
+    return min(common_length(clean, corrupt), next(rows_of_media, len(clean)))
+
+
+def read_pairs(
+    model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric
+) -> tuple[list[Pair], str]:
+    """The pairs, and the metric's name."""
+    good, bad = token_pairs(model, clean, corrupt)
+    starts = list(map(_first_difference, good, bad))
+    pairs = list(map(Pair, good, bad, measures_for(model, metric, good), starts))
+    for number, pair in enumerate(pairs):
+        if pair.start == len(pair.clean):
+            raise EmberError(f"pair {number}: the clean and corrupt prompts have the same tokens")
+        if pair.end > (limit := model.info.context_length):
+            raise EmberError(f"pair {number}: {pair.end} tokens do not fit the context of {limit}")
+    return pairs, name_of(metric)
+
+
+def groups_of(model: Model, pairs: list[Pair]) -> Iterator[list[Pair]]:
+    most = min(_GROUP_ROWS, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
+    first = n_rows = 0
+    for number, pair in enumerate(pairs):
+        if number > first and n_rows + pair.end > most:
+            yield pairs[first:number]
+            first, n_rows = number, 0
+        n_rows += pair.end
+    yield pairs[first:]
+
+
+class Group:
+    """Runs some pairs' live rows, after their shared starts. An array has those of all pairs."""
+
+    def __init__(self, model: Model, pairs: list[Pair], capture: Sequence[str] = ()) -> None:
+        self.model, self.pairs, self._context = model, pairs, model.context()
+        live = [range(pair.start, pair.end) for pair in pairs]
+        #: Of each live row.
+        self.positions = np.concatenate(live)
+        #: The number of each pair's first live row, and then the number of rows.
+        self.offsets: list[int] = np.cumsum([0, *map(len, live)]).tolist()
+        self._live, self._turn = live, threading.Lock()
+        self._early_logits = self._decode("clean", [range(pair.start) for pair in pairs], None)
+        self.clean_logits, self.clean = self._captured("clean", capture)
+        corrupt_logits, self.corrupt = self._captured("corrupt", capture)
+        self.clean_values, self.corrupt_values = map(
+            self._values, (self.clean_logits, corrupt_logits)
+        )
+
+    def rows_of(self, event: Event) -> slice:
+        """An event has whole sequences, in order."""
+        first = self.offsets[event.sequences[0]]
+        return slice(first, first + len(event.positions))
+
+    def live_rows(self, arrays: list[Floats]) -> Floats:
+        """From an array of each pair's last rows. Live rows that it lacks are zeros."""
+        live = np.zeros((len(self.positions), *arrays[0].shape[1:]), np.float32)
+        for x, (start, end) in zip(arrays, pairwise(self.offsets), strict=True):
+            live[max(start, end - len(x)) : end] = x[start - end :]
+        return live
+
+    def corrupt_values_under(self, experiment: AnyExperiment) -> Doubles:
+        """Each pair's metric."""
+        return self._values(self._run("corrupt", experiment))
+
+    def _decode(self, side: str, spans: list[range], experiment: AnyExperiment) -> list[Floats]:
+        """For each pair, the logits that its measure reads among the positions of its span."""
+        tokens, sequences, wanted, counts = [], [], [], []
+        for number, (pair, span) in enumerate(zip(self.pairs, spans, strict=True)):
+            ids = [*getattr(pair, side), *pair.measure.continuation]
+            is_read = [position >= pair.end - pair.measure.n_rows for position in span]
+            tokens += ids[span.start : span.stop]
+            sequences += [number] * len(span)
+            wanted += is_read
+            counts.append(sum(is_read))
+        logits = np.zeros((0, self.model.info.vocab_size), np.float32)
+        if tokens:
+            batch = Batch(tokens, sequences=sequences, logits=wanted)
+            logits = self._context.decode(batch, experiment=experiment)
+        return np.split(logits, np.cumsum(counts[:-1], dtype=int))
+
+    def _run(self, side: str, experiment: AnyExperiment) -> list[Floats]:
+        with self._turn:
+            for number, pair in enumerate(self.pairs):
+                self._context.truncate(pair.start, number)
+            late = self._decode(side, self._live, experiment)
+        return list(map(np.concatenate, zip(self._early_logits, late, strict=True)))
+
+    def _captured(self, side: str, sites: Sequence[str]) -> tuple[list[Floats], dict[str, Floats]]:
+        found: dict[str, Floats] = {}
+
+        def keep(event: Event, values: Floats) -> None:
+            if event.site not in found:
+                found[event.site] = np.empty((len(self.positions), *values.shape[1:]), np.float32)
+            found[event.site][self.rows_of(event)] = values
+
+        return self._run(side, hook([EMBEDDING, *sites], keep, observation_only=True)), found
+
+    def _values(self, logits: list[Floats]) -> Doubles:
+        reading = Reading([pair.measure for pair in self.pairs], None)
+        return np.array(list(map(reading.value, range(len(logits)), logits, self.clean_logits)))
