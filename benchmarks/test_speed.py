@@ -37,6 +37,7 @@ CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
 CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill52", "decode")]
 MIXTURE_JOBS = ("prefill52", "prefill512", "decode")
 CASES += [(mix, shape, job) for mix in MIXES for shape in MIXTURES for job in MIXTURE_JOBS]
+CASES += [("IQ4_XS", shape, job) for shape in ("Qwen3-0.6B",) for job in ("prefill52", "decode")]
 CASES += [("F16", shape, "prefill52") for shape in ("Qwen3-0.6B", "Llama-3.2-1B")]
 
 

@@ -79,6 +79,10 @@ spliced = model.splice(SAE.load(HERE / "sae-topk")).splice(SAE.load(HERE / "sae-
 record("llama-saes", spliced, [Scale("*:features", 1.5), Zero("0:reconstruction_error")])
 record_extraction("extraction-features", spliced, [[5, 6, 7], [8, 9]], sites=["0:features"])
 
+# IQ4_NL, IQ4_XS, MXFP4, Q3_K and Q2_K.
+record("llama-types", ember.load(HERE / "llama-types.gguf"))
+record("llama-types-fast", ember.load(HERE / "llama-types.gguf", precision="fast"))
+
 # Quantized experts with a forced routing; unnormalized weights; sinks and clipping.
 forced = Replace("1:expert_weights", 0.25, neurons=[0, 2, 3, 6], positions=[4, 70])
 for name in ("qwen3moe", "olmoe", "gpt_oss"):

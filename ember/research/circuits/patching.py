@@ -1,0 +1,66 @@
+"""Runs a circuit: the edges in it carry what their senders write, and the others corrupt values."""
+
+import numpy as np
+
+from ember import Event, Experiment, ModelInfo
+from ember.research.arrays import Floats
+from ember.research.circuits.graph import EdgeSet, Graph
+from ember.research.circuits.pairs import EMBEDDING, Group
+from ember.research.circuits.parts import Parts
+
+
+class OnlyEdges(Experiment):
+    """For a run of the live rows of a group's corrupt prompts.
+
+    Each receiver reads the corrupt run's stream, plus, for each of its edges in the circuit, the
+    sender's change: what that writes in this run, less what it wrote in the corrupt one. The
+    input's change is to the clean embedding.
+    """
+
+    name = "circuit"
+
+    def __init__(self, graph: Graph, parts: Parts, group: Group, edges: EdgeSet) -> None:
+        self._graph, self._ends, self._group, self._edges = graph, parts, group, edges
+        self._is_read = np.asarray(edges.any(axis=0))
+        #: By sender, for the rows of the current pass.
+        self._changes: dict[int, Floats] = {}
+        #: By their end, the receivers that have an edge and share their start with others.
+        self._by_end: dict[str, list[int]] = {}
+        for number in np.flatnonzero(edges.any(axis=1)).tolist():
+            if len(graph.readers[graph.receivers[number].start]) > 1:
+                self._by_end.setdefault(graph.receivers[number].end, []).append(number)
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return [*self._graph.sites, *self._by_end]
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        site, layer = event.site, event.site.layer or 0
+        rows, corrupt = self._group.rows_of(event), self._group.corrupt
+        if site == EMBEDDING:
+            self._changes = {0: self._group.clean[site][rows] - values}
+        elif site.stage == "before_layer":  # So that heads with no edge get corrupt inputs.
+            values[:] = corrupt[site][rows]
+        elif site.stage == "heads":
+            self._note_heads(layer, values - corrupt[site][rows])
+        elif site.stage == "after_mlp":
+            self._changes[self._graph.mlp(layer)] = values - corrupt[site][rows]
+        elif site in self._by_end:
+            for number in self._by_end[site]:
+                receiver, stream = self._graph.receivers[number], self._stream(number, rows)
+                own = slice(None) if receiver.head is None else receiver.head
+                values[:, own] = self._ends.branch(receiver)(stream, event.positions)
+        else:  # The stream that only an MLP reads, or only the logits.
+            [number] = self._graph.readers[site]
+            values[:] = self._stream(number, rows)
+
+    def _note_heads(self, layer: int, change: Floats) -> None:
+        first = self._graph.first_head(layer)
+        if heads := np.flatnonzero(self._is_read[first : self._graph.mlp(layer)]).tolist():
+            for head, written in zip(heads, self._ends.written(layer, change, heads), strict=True):
+                self._changes[first + head] = written
+
+    def _stream(self, receiver: int, rows: slice) -> Floats:
+        stream = self._group.corrupt[self._graph.receivers[receiver].start][rows].copy()
+        for sender in np.flatnonzero(self._edges[receiver]).tolist():
+            stream += self._changes[sender]
+        return stream
