@@ -5,6 +5,7 @@ from ember.audit.replay import Replay, replay
 from ember.formats.sae.sae import SAE
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
+from ember.research.circuits.circuit import Circuit, find_circuit
 from ember.research.estimates import attribution_patching
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
@@ -29,6 +30,7 @@ __all__ = [
     "SAE",
     "AblationSweep",
     "Attribution",
+    "Circuit",
     "Comparison",
     "ControlVector",
     "Extraction",
@@ -48,6 +50,7 @@ __all__ = [
     "compare",
     "direct_attribution",
     "extract",
+    "find_circuit",
     "head_scores",
     "integrated_gradients",
     "kl_divergence",

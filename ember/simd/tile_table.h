@@ -20,6 +20,9 @@
 #define PACKED_TOKENS (LANES > 4 ? 2 : 1)
 
 INLINE int direct_tokens(int type, int packed) {
+    /* The portable level always uses a panel. Its direct tiles would be a quarter of the build. */
+    if (LANES == 4 && !SPLIT_LEVELS) return 0;
+    if (type == Q2_K || type == Q3_K) return 1;
     if (packed) return PACKED_TOKENS;
     switch (type) {
     case Q8_0: return FEW_TOKENS;
@@ -32,7 +35,9 @@ INLINE int direct_tokens(int type, int packed) {
 /* Whether the direct tile takes its dots from along_rows.h. With AVX2 on Zen 4, whole passes of one
  * or two rows are then 1.08 to 1.15 times as fast. For Q8_0 the gain ends at three tokens. */
 INLINE int runs_along_rows(int type, int tokens) {
-    return LANES == 8 && tokens <= (type == Q8_0 ? 2 : span_blocks(type) > 1 ? 3 : 0);
+    if (LANES != 8) return 0;
+    if (type == Q4_K || type == Q5_K || type == Q6_K) return tokens <= 3;
+    return (type == Q8_0 || has_table(type)) && tokens <= 2;
 }
 
 /* Up to this many tokens, the direct tile takes them in two turns if they are too many for one. */
@@ -48,8 +53,19 @@ INLINE int reads_packed(int type, int tokens) {
 
 /* Whether the lanes of the direct tile lie far apart, each on its own long run of rows. Zen 3 reads
  * several streams a third faster than one, and only Q8_0 waits for memory enough to gain. With
- * AVX-512 on Zen 4, neighbouring rows decode 1.0 to 1.1 times as fast as streams. */
-INLINE int reads_in_streams(int type) { return type == Q8_0 && LANES < 16; }
+ * AVX-512 on Zen 4, neighbouring rows decode 1.0 to 1.1 times as fast as streams.
+ *
+ * A core of Ice Lake reads 10 GB/s as one stream and 15 as many. There a matmul of one token is 1.3
+ * to 1.6 times as fast in streams, at either level, and one of eight tokens 1.0 to 1.2. */
+INLINE int reads_in_streams(int type, int intel) {
+    return is_quantized(type) && (intel || (type == Q8_0 && LANES < 16));
+}
+
+#ifdef __x86_64__
+#define made_by_intel() __builtin_cpu_is("intel")
+#else
+#define made_by_intel() 0
+#endif
 
 /* Whether the direct tile also fetches each row's next lines from the second-level cache. That is
  * worth 3 to 5% of a Q4_K_M decode step with AVX-512, and nothing elsewhere. */

@@ -108,6 +108,7 @@ def dense_mlp(x, op, expert):
         *((Type.Q8_0, n_rows, "high") for n_rows in (1, 2, 14, 139)),
         (Type.Q4_K, 1, "high"),
         (Type.Q6_K, 9, "fast"),
+        (Type.MXFP4, 6, "high"),
         (Type.F16, 133, "high"),
     ],
 )

@@ -170,6 +170,16 @@ def test_wrong_keys_are_named(model, tmp_path, key, value, cause):
         ember.load(rewrite(model.path, tmp_path / "m.gguf", {f"qwen3moe.{key}": value}))
 
 
+def test_a_gpt_oss_file_that_is_silent_on_yarns_ramp_does_not_round_it(tiny_file, tmp_path):
+    path, key = tiny_file("gpt_oss", "f32"), "gpt-oss.rope.scaling.yarn_truncate"
+    silent, rounded = (
+        ember.load(rewrite(path, tmp_path / f"{value}.gguf", {key: value})).run(IDS).logits
+        for value in (None, True)
+    )
+    assert_same_bits(silent, ember.load(path).run(IDS).logits)
+    assert (silent != rounded).any()
+
+
 def test_a_key_that_would_change_the_routing_is_not_passed_over(model, tmp_path):
     path = rewrite(model.path, tmp_path / "m.gguf", {"qwen3moe.expert_weights_scale": 2.5})
     with pytest.warns(UserWarning, match="expert_weights_scale is 2.5"):
