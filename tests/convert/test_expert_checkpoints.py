@@ -121,6 +121,9 @@ def test_mxfp4_experts_keep_their_type_and_their_values(tmp_path):
         assert tensor.tensor_type.name == ("MXFP4" if name.endswith("exps.weight") else "F32")
         values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
         np.testing.assert_array_equal(values, plain[name].data)
+    # Only the packed experts round their activations, to 16 bits.
+    found, expected = (ember.load(path).run(tiny.IDS, logits="all").logits for path in paths)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,8 @@ def test_a_site_that_a_layer_lacks_is_an_error_that_says_why(model):
         model.run(IDS, experiment=Zero("1:beta"))
     with pytest.raises(ember.EmberError, match="also reads other positions"):
         model.piece("0:attention_input", "0:query")
+    with pytest.raises(ember.EmberError, match="through its gates"):
+        research.find_circuit(model, IDS, IDS[::-1], metric=research.logit_difference(3, 7))
     scores = research.head_scores(model, 5, samples=1).induction
     assert np.isnan(scores).all(axis=1).tolist() == [True, False, True]
 

@@ -24,6 +24,8 @@ def _require_a_sum(family: str) -> None:
     why = "its stream is not known to be the plain sum of its heads and MLPs"
     if family.startswith(("gemma", "olmo")):
         why = "a layer's heads pass through one norm together, so none has an output of its own"
+    elif family.startswith("qwen35"):
+        why = "a head also reads the stream through its gates, for which there are no edges"
     raise EmberError(
         f"ember cannot find circuits in {family}: {why}. It can in {', '.join(_ADDITIVE)}. "
         "patch_sweep and attribution_patching need no edges"
