@@ -61,7 +61,8 @@ class Qwen35(Family):
             raise self.unsupported("a linear_value_head_dim other than linear_key_head_dim")
         if n_heads % n_keys:
             raise ValueError(f"{n_heads} linear value heads cannot share {n_keys} key heads")
-        sections = [int(count) for count in self.rope.get("mrope_section", (11, 11, 10))]
+        in_turn = [len(range(first, self.rope_width // 2, 3)) for first in range(3)]
+        sections = [int(count) for count in self.rope.get("mrope_section", in_turn)]
         return super().read_keys() | {
             "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
             "attention.recurrent_layers": recurrent,

@@ -34,6 +34,10 @@ class Saved(NamedTuple):
     edits: list[Edits]
 
 
+def _version_for(plan: Plan) -> str:
+    return "2" if plan.recurrences else "1"
+
+
 def _shapes(plan: Plan, n_tokens: int) -> dict[str, tuple[int, ...]]:
     """Of the states, by their names in the file."""
     shapes: dict[str, tuple[int, ...]] = {
@@ -100,7 +104,7 @@ def save_cache(path: Path, backend: Backend, model: ModelIdentity, sequence: Sav
     states = zip(_shapes(plan, len(tokens)), sequence.states, strict=True)
     tensors = {name: np.ascontiguousarray(values) for name, values in states}
     tensors |= {"tokens": tokens} | _edits_as_tensors(sequence.edits)
-    version = "2" if plan.recurrences else "1"
+    version = _version_for(plan)
     metadata = {"format": _FORMAT, "format_version": version, "sha256": _checksum(tensors)}
     metadata |= {key: value for key, value in _origin(backend, model).items() if value is not None}
     saved = safetensors.numpy.save(tensors, metadata)
@@ -124,6 +128,8 @@ def load_cache(path: Path, backend: Backend, model: ModelIdentity) -> Saved:
             for key, own in _origin(backend, model).items():
                 if metadata.get(key) != own:
                     raise EmberError(f"{path} was saved with {key} {metadata.get(key)}, not {own}")
+            if version != (due := _version_for(backend.plan)):
+                raise EmberError(f"{path} has format_version {version}, but this model's is {due}")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise EmberError(f"cannot read the saved cache {path}: {error}") from error
