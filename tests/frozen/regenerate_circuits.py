@@ -97,13 +97,16 @@ class SplitModel:
             pairs = zip(inputs[0].chunk(self.n_heads, -1), matrix.chunk(self.n_heads), strict=True)
             self.written.update({f"a{number}.h{i}": z @ rows for i, (z, rows) in enumerate(pairs)})
 
+        def write_mlp(_, inputs, output):  # gpt-oss returns its routing too.
+            self.written[f"m{number}"] = output[0] if isinstance(output, tuple) else output
+
         self.before(norm, lambda _, inputs: streams.append(inputs[0]))
         for module in projections:
             self.after(module, project)
         self.before(out, write)
         is_parallel = getattr(layer, "use_parallel_residual", False)
         self.receiver(mlp_norm, f"m{number}", f"a{number}." if is_parallel else ())
-        self.after(layer.mlp, lambda _, inputs, y: self.written.update({f"m{number}": y}))
+        self.after(layer.mlp, write_mlp)
 
     def inputs(self, number, letter):
         count = self.n_heads if letter == "q" else self.n_kv_heads

@@ -26,6 +26,7 @@ METRICS = {
     "answer": research.log_probability(PerPrompt(list(zip(RIGHT, WRONG, strict=True)))),
 }
 REFUSED = {"gemma2": "gemma2", "gemma3": "gemma3", "gemma4": "gemma4", "olmo3": "olmo2"}
+REFUSED |= {"olmoe": "olmoe"}
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def test_every_family_is_compared_or_refused(tiny_file):
     for name, family in REFUSED.items():
         with pytest.raises(ember.EmberError, match=f"circuits in {family}: .* one norm together"):
             find_circuit(ember.load(tiny_file(name)), CLEAN, CORRUPT, metric=METRIC)
-    assert set(FAMILIES) <= {*REFUSED.values(), *(name for name, _, _ in CASES)}
+    assert set(FAMILIES) <= {*REFUSED.values(), *(name.replace("_", "-") for name, _, _ in CASES)}
 
 
 def test_no_edge_is_the_corrupt_run_and_all_edges_the_clean_one(model, circuit):

@@ -15,14 +15,19 @@ EdgeSet = NDArray[np.bool_]
 
 HEAD_INPUTS = {"query": "q", "key": "k", "value": "v"}
 #: The families whose stream is the plain sum of the embedding, the heads and the MLPs.
-_ADDITIVE = ("gpt2", "gptneox", "llama", "mistral3", "phi3", "qwen2", "qwen3", "smollm3")
+_ADDITIVE = (
+    *("gpt2", "gpt-oss", "gptneox", "llama", "mistral3", "phi3"),
+    *("qwen2", "qwen3", "qwen3moe", "smollm3"),
+)
 
 
 def _require_a_sum(family: str) -> None:
     if family in _ADDITIVE:
         return
     why = "its stream is not known to be the plain sum of its heads and MLPs"
-    if family.startswith(("gemma", "olmo")):
+    if family == "olmoe":
+        why = "a layer's queries pass through one norm together, so no head has an input of its own"
+    elif family.startswith(("gemma", "olmo")):
         why = "a layer's heads pass through one norm together, so none has an output of its own"
     raise EmberError(
         f"ember cannot find circuits in {family}: {why}. It can in {', '.join(_ADDITIVE)}. "
