@@ -48,8 +48,8 @@ class NativeBackend:
         self._adopt(plan)
 
     def _adopt(self, plan: Plan) -> None:
-        offsets = [*self.pages.offsets.items(), *self.states.offsets.items()]
-        places = dict[Cache | Recurrence, int](offsets)
+        places = dict[Cache | Recurrence, int](self.pages.offsets.items())
+        places.update(self.states.offsets.items())
         self.plan, compiler = plan, partial(Program, self.settings, places, self._copies)
         self.program = lru_cache(maxsize=128)(compiler)
         matrices = [op.weight for op in plan.ops if isinstance(op, Linear | Product)]
