@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tiny
 from helpers import assert_same_bits, rewrite
+from sae_cases import random_tensors, write_sae
 
 import ember
 from ember import research
@@ -12,6 +13,12 @@ from ember.experiments import Patch, Replace, Zero
 
 IDS = tiny.IDS[:21]
 METRIC = research.logit_difference(3, 5)
+TRANSCODER = {
+    "architecture": "transcoder",
+    "hook": "blocks.0.hook_mlp_in",
+    "hook_name_out": "blocks.0.hook_mlp_out",
+    "hf_hook_name": "model.layers.0.pre_feedforward_layernorm.output",
+}
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +138,23 @@ def test_a_comparison_can_pass_over_near_ties_but_not_a_wrong_router(model, tmp_
     assert held.mean_kl == 0
     assert 1e-4 < held.sites[0].relative_error < 1e-3
     assert research.compare(first, wrong, IDS, same_routing=True).mean_kl > 1e-3
+
+
+def test_a_transcoder_can_stand_in_for_the_experts(model, tmp_path):
+    sae = research.SAE.load(write_sae(tmp_path, random_tensors(96), **TRANSCODER))
+    spliced = model.splice(sae)
+    assert_same_bits(spliced.run(IDS).logits, model.run(IDS).logits)
+    routing = [
+        each.run(IDS, ["1:router"], experiment=edit)["1:router"]
+        for each, edit in ((spliced, Zero("0:features")), (model, None))
+    ]
+    assert (routing[0] != routing[1]).any()
+
+
+def test_a_transcoder_that_needs_the_mlps_own_norm_is_refused_in_gemma_4(tiny_file, tmp_path):
+    sae = research.SAE.load(write_sae(tmp_path, random_tensors(42), **TRANSCODER))
+    with pytest.raises(ember.EmberError, match="0:mlp_input is before them"):
+        ember.load(tiny_file("gemma4_moe")).splice(sae)
 
 
 def test_a_trace_names_the_steps_and_counts_the_chosen_experts(model):

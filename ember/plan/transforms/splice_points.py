@@ -89,6 +89,13 @@ def _check_sites(plan: Plan, sae: SAE, reads: AtSite, writes: AtSite) -> None:
             f"{sae.path} is for the output of {sae.training.hook}, where this model has no site: "
             f"{writes.site} is after a further norm"
         )
+    maker = _before(plan, reads.site)
+    lacks_gain = isinstance(maker, Norm) and maker.weight is None
+    if Site(sae.site).stage == "mlp_input" and lacks_gain and not sae.options.site:
+        raise EmberError(
+            f"{sae.path} reads the MLP's input after its norm's weights, where this model has no "
+            f"site: with experts beside the MLP, {reads.site} is before them"
+        )
 
 
 def _check_options(plan: Plan, sae: SAE) -> None:
