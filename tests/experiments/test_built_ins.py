@@ -34,7 +34,7 @@ def test_activation_stats(tiny_file, tmp_path, name):
             "model_identifier": name,
             "architecture": name,
             "layer_count": n_layers,
-            "hidden_size": {"qwen2": 60, "qwen3": 42, "gemma3": 42}.get(name, 96),
+            "hidden_size": tiny.layout(name)["config"].get("hidden_size", 96),
         },
         "generation": {
             "prompt_token_count": 5,
