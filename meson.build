@@ -19,6 +19,7 @@ add_project_arguments(
 # The compiler may not fuse or reorder float arithmetic: every level must give the same bits.
 add_project_arguments('-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', language: 'c')
 
+emulation = []
 levels = {'portable': [], 'neon': ['-march=armv8.2-a+dotprod']}
 if host_machine.cpu_family() == 'x86_64'
   # GCC's scheduler bunches a tile's prefetches, which slows Q5_K and Q6_K decoding by an eighth.
@@ -26,8 +27,8 @@ if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-march=x86-64', '-mavx2', '-mfma', '-mf16c', in_written_order]
   avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
   if get_option('emulate_avx512')
-    add_project_arguments('-DEMULATE_AVX512', language: 'c')
-    avx512 = ['-O1', '-Wno-psabi']
+    emulation = ['-DEMULATE_AVX512']
+    avx512 = emulation + ['-O1', '-Wno-psabi']
   endif
   levels = {'portable': ['-march=x86-64'], 'avx2': avx2, 'avx512': avx2 + avx512}
 endif
@@ -37,7 +38,7 @@ package = py.get_install_dir() / 'ember'
 
 py.extension_module(
   '_cpu', 'ember/_cpu.pyx',
-  include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
+  c_args: emulation, include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
 foreach name : ['_features', '_launch', '_strings', '_summary']
@@ -47,15 +48,16 @@ foreach name : ['_features', '_launch', '_strings', '_summary']
   )
 endforeach
 
-foreach level, flags : levels
-  foreach source : ['_kernels', '_q8', '_rows', '_attention', '_backward', '_experts', '_recurrent']
+# The slowest to compile comes first, so that the others fill the cores beside it.
+foreach source : ['_q8', '_kernels', '_rows', '_attention', '_backward', '_experts', '_recurrent']
+  foreach level, flags : levels
     name = source + '_' + level
     py.extension_module(
       name, 'ember' / source + '.pyx',
       c_args: flags + ['-DLEVEL_HEADER="simd/@0@.h"'.format(level)],
       cython_args: ['--module-name', 'ember.' + name],
       include_directories: headers,
-      dependencies: [openmp, libm],
+      dependencies: source == '_kernels' ? [openmp, libm] : libm,
       subdir: 'ember',
       install: true,
     )
