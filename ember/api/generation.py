@@ -10,6 +10,7 @@ import numpy as np
 
 from ember.api.recording import Recording
 from ember.api.results import Completion, Timings, captures_of
+from ember.errors import warn
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
 from ember.runtime.call import Call
@@ -116,6 +117,8 @@ class Generation:
         prefill_seconds, *decode = done.seconds or [0.0]
         n_read = len(done.prompt) + len(decode) if done.seconds else 0
         scored = done.n_top is not None
+        if shortfall := done.shortfall():
+            warn(shortfall)
         return Completion(
             text=done.text,
             tokens=done.tokens,
@@ -129,6 +132,7 @@ class Generation:
             captures=captures_of(
                 self._call.captures.take(number, n_read), self._call.plan.info.n_layers
             ),
+            valid=not shortfall if done.is_constrained else None,
         )
 
 

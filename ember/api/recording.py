@@ -13,6 +13,7 @@ from ember.formats.json_files import Json
 from ember.levels import FEATURES
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
 from ember.runtime.call import Call
+from ember.text.grammars import llguidance
 from ember.text.sampling import Sampler, describe_chain
 from ember.text.tokenizer import describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
@@ -97,6 +98,8 @@ class Recording:
                 top_k=last.get("top_k", {}).get("k"),
                 top_p=last.get("top_p", {}).get("p"),
             )
+            if last.keys() & {"json_schema", "regex"}:
+                self._execution["llguidance_version"] = llguidance().__version__
 
     def finish(self, generated: list[int], text: str | None, stop_reason: str | None) -> Manifest:
         lineup, hashes, execution = self._call.lineup, self._call.hashes, self._execution

@@ -120,6 +120,9 @@ class Completion(Capturing):
 
     A capture has a row for each position that the model read: the prompt's, and then those of the
     generated tokens. The last token that was chosen is never read.
+
+    `valid` is None unless the sampler has a JSON schema or a regular expression. It is then True
+    if the text is whole and fits, and False, with a warning, if anything cut it short.
     """
 
     text: str
@@ -132,6 +135,7 @@ class Completion(Capturing):
     seed: int | None
     manifest: Manifest | None = field(repr=False)
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
+    valid: bool | None = None
 
     @property
     def media_positions(self) -> list[list[int]]:

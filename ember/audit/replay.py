@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -23,6 +24,7 @@ from ember.media.image import Image
 from ember.media.medium import Medium
 from ember.provenance.manifest import Manifest, check_manifest
 from ember.row_tokens import RowSource
+from ember.text.continuation import NOT_VALID
 from ember.text.sampling import rebuild_chain
 from ember.text.tokenizer import by_rules
 from ember.version import ARITHMETIC_VERSION
@@ -143,6 +145,8 @@ def replay(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
+    if len(causes) > n_of_metadata:  # By itself, another version is no fault.
+        causes += _differing(recorded, again, "execution.llguidance_version")
     n_steps = min(map(len, steps))
     if len(causes) == n_of_metadata:
         return Replay([], steps_checked=n_steps, notes=causes)
@@ -229,7 +233,10 @@ def _run_again(
     else:
         # One step more than was recorded is enough to show that the runs differ.
         limit = min(execution["max_tokens"], len(recorded["result"]["steps"]) + 1)
-        done = model.complete(ids, limit, sampler, execution["stop"], None, experiment, record=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", NOT_VALID)  # The recorded run has said so.
+            stop = execution["stop"]
+            done = model.complete(ids, limit, sampler, stop, None, experiment, record=True)
         manifest = done.manifest
     assert manifest is not None
     return manifest

@@ -14,6 +14,7 @@ from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer
 
 StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_full"]
+NOT_VALID = "the output is not valid"
 
 
 class GenerationSettings(NamedTuple):
@@ -37,7 +38,7 @@ class Continuation:
     ) -> None:
         self.prompt, self.history = prompt, list(prompt)
         self.max_tokens = whole_number("max_tokens", settings.max_tokens, 0)
-        self.sampler = Sampler(settings.sampler)
+        self.sampler = Sampler(settings.sampler, tokenizer)
         self.sampler._check_biases(vocab_size)
         self.stops = StopStrings(settings.stop)
         n_top = settings.logprobs
@@ -48,6 +49,8 @@ class Continuation:
         self.seconds: list[float] = []
         self.n_prefilled = 0
         self._tokenizer, self._decoder = tokenizer, tokenizer._decoder(after=prompt)
+        if self.is_constrained:
+            self._decoder.keep_first_space()  # The text must be the very bytes that were matched.
         self._n_ctx, self._shown = n_ctx, list[str]()
         self._lookup = Lookup() if flag("speculate", settings.speculate) else None
         #: None until it has ended.
@@ -61,12 +64,28 @@ class Continuation:
     def tokens(self) -> list[int]:
         return self.history[len(self.prompt) :]
 
+    @property
+    def is_constrained(self) -> bool:
+        return self.sampler._matcher is not None
+
+    def shortfall(self) -> str | None:
+        """Once it has ended: why its text cannot be taken to fit the constraint, if so."""
+        if (matcher := self.sampler._matcher) is None:
+            return None
+        described = matcher.constraint.described
+        if self.reason != "end_of_generation":
+            return f"{NOT_VALID}: {self.reason} cut it short before {described} was finished"
+        fault = matcher.fault()
+        return fault and f"{NOT_VALID}: it does not fit {described}, since {fault:.300}"
+
     def guess(self) -> list[int]:
         """Tokens that may come next, short of the last that there is room for."""
         end = min(len(self.prompt) + self.max_tokens, self._n_ctx)
         return self._lookup.guess(self.history, end - len(self.history) - 1) if self._lookup else []
 
     def _limit_reached(self) -> StopReason | None:
+        if self.sampler.finished:  # Only an end token could follow, so no pass is spent on it.
+            return "end_of_generation"
         if len(self.history) - len(self.prompt) == self.max_tokens:
             return "max_tokens"
         return "context_full" if len(self.history) == self._n_ctx else None

@@ -36,6 +36,9 @@ class Decoder:
         # SentencePiece puts a space before the text, which is no part of it.
         self._at_start = vocabulary.add_space_prefix and all(t == vocabulary.bos for t in after)
 
+    def keep_first_space(self) -> None:
+        self._at_start = False
+
     def feed(self, token_id: int) -> str:
         piece = token_bytes(self._vocabulary, token_id)
         if self._at_start and token_id != self._vocabulary.bos:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import random
 import secrets
@@ -13,9 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, check_ids, one_of, whole_number
+from ember.errors import EmberError, check_ids, one_of, require_instance, whole_number
 from ember.text.candidates import Candidates
+from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
+from ember.text.matching import Matcher
 from ember.text.sampler_steps import LogitBias, MinP, Penalties, Temperature, TopK, TopP
+from ember.text.tokenizer import Tokenizer
 
 _Step = Temperature | TopK | TopP | MinP | Penalties | LogitBias
 # Each step's fields are named as the arguments of the method that adds it.
@@ -26,6 +30,8 @@ _METHODS = {
     MinP: "min_p",
     Penalties: "penalties",
     LogitBias: "logit_bias",
+    JsonSchema: "json_schema",
+    Regex: "regex",
 }
 
 
@@ -39,27 +45,47 @@ class SamplerChain:
     """Filters applied in the order written, then one draw from what is left.
 
     Each method returns a new chain. A chain keeps no state: every call that uses it starts from
-    `seed`, or from a fresh seed, which the call reports.
+    `seed`, or from a fresh seed, which the call reports. A JSON schema or a regular expression
+    acts before all the filters, wherever it is written.
     """
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed = None if seed is None else whole_number("seed", seed, 0)
         self._steps: tuple[_Step, ...] = ()
+        self._constraint: Constraint | None = None
 
-    def sampler(self) -> Sampler:
-        """The chain with a random stream of its own, for one sequence of a hand-written loop."""
-        return Sampler(self)
+    def sampler(self, tokenizer: Tokenizer | None = None) -> Sampler:
+        """The chain with a random stream of its own, for one sequence of a hand-written loop.
 
-    def _seeded(self) -> SamplerChain:
-        """The same steps, with a seed drawn now if there is none."""
-        chain = SamplerChain(self.sampler().seed)
-        chain._steps = self._steps
-        return chain
+        A chain with a JSON schema or a regular expression needs the model's `tokenizer`.
+        """
+        return Sampler(self, tokenizer)
 
     def _then(self, step: _Step) -> SamplerChain:
-        chain = SamplerChain(self.seed)
+        chain = copy.copy(self)
         chain._steps = (*self._steps, step)
         return chain
+
+    def _held_to(self, constraint: Constraint) -> SamplerChain:
+        if self._constraint is not None:
+            raise EmberError("a chain takes one JSON schema or regular expression, and has one")
+        chain = copy.copy(self)
+        chain._constraint = constraint
+        return chain
+
+    def json_schema(self, schema: Mapping[str, Any] | bool | str) -> SamplerChain:
+        """Keep the tokens that lead to one line of JSON that fits `schema`, a dict or JSON text.
+
+        A completion's `valid` says whether it got there. This needs the `constraints` extra.
+        """
+        return self._held_to(checked_schema(schema))
+
+    def regex(self, pattern: str) -> SamplerChain:
+        """Keep the tokens that lead to a text that `pattern` matches from its start to its end.
+
+        A completion's `valid` says whether it got there. This needs the `constraints` extra.
+        """
+        return self._held_to(checked_regex(pattern))
 
     def temperature(self, value: float) -> SamplerChain:
         """Divide the logits by `value`. 0 keeps only the best token."""
@@ -114,8 +140,9 @@ class SamplerChain:
 
 
 def describe_chain(chain: SamplerChain) -> list[dict[str, Any]]:
-    """The steps as data, for a manifest."""
-    return [{"step": _METHODS[type(step)], **asdict(step)} for step in chain._steps]
+    """The steps as data, in the order in which they act, for a manifest."""
+    steps = filter(None, (chain._constraint, *chain._steps))
+    return [{"step": _METHODS[type(step)], **asdict(step)} for step in steps]
 
 
 def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
@@ -133,7 +160,9 @@ def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
 class Sampler:
     """A chain in use by one sequence. With no chain it is greedy, and `seed` is None."""
 
-    def __init__(self, chain: SamplerChain | None = None) -> None:
+    def __init__(
+        self, chain: SamplerChain | None = None, tokenizer: Tokenizer | None = None
+    ) -> None:
         if chain is not None and not isinstance(chain, SamplerChain):
             raise EmberError(f"sampler must be an ember.SamplerChain or None, not {chain!r}")
         self.chain = chain
@@ -142,6 +171,16 @@ class Sampler:
             self.seed = secrets.randbits(32) if chain.seed is None else chain.seed
         # Python promises that random() gives the same numbers for a seed in every version.
         self._random = random.Random(self.seed)
+        self._matcher: Matcher | None = None
+        if tokenizer is not None:
+            require_instance("tokenizer", tokenizer, Tokenizer, "a model's tokenizer")
+            if chain is not None and chain._constraint is not None:
+                self._matcher = Matcher(chain._constraint, tokenizer)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the tokens chosen have completed the chain's schema or regular expression."""
+        return self._matcher is not None and self._matcher.finished
 
     def _check_biases(self, vocab_size: int) -> None:
         for step in self.chain._steps if self.chain else ():
@@ -161,7 +200,15 @@ class Sampler:
     def _choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         if self.chain is None:
             return int(logits.argmax())
-        candidates = Candidates(None, logits)
+        if self.chain._constraint is not None and self._matcher is None:
+            raise EmberError(
+                f"{self.chain._constraint.described} needs a vocabulary: make the sampler with "
+                "chain.sampler(model.tokenizer)"
+            )
+        candidates = self._matcher.candidates(logits) if self._matcher else Candidates(None, logits)
         for step in self.chain._steps:
             candidates = step(candidates, history)
-        return candidates.draw(self._random.random())
+        token = candidates.draw(self._random.random())
+        if self._matcher:
+            self._matcher.take(token)
+        return token

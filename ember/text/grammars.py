@@ -1,0 +1,141 @@
+"""A JSON schema or a regular expression as a sampler step, checked and put in llguidance's form."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from ember.errors import EmberError, require_instance, warn
+from ember.extras import require
+
+# Without this, llguidance allows only one spelling in tokens of any text that is certain to follow.
+_OPENING = '%llguidance {"no_forcing": true}\nstart: '
+# One line. Where any white space is allowed, small models write nothing else.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_OTHER_KEYWORDS = frozenset(  # Those that jsonschema has no check of their own for.
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"id", "definitions", "then", "else", "minContains", "maxContains", "discriminator"}
+    | {"contentEncoding", "contentMediaType", "contentSchema"}
+    | {"exclusiveMinimum", "exclusiveMaximum", "required"}
+)
+
+
+def llguidance() -> ModuleType:
+    return require("llguidance", "constraints", "holding output to a schema or a pattern")
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+    described = "the regular expression"
+
+    def grammar(self) -> str:
+        # \d and \w are ASCII, as they are in a schema's patterns.
+        return f"{_OPENING}/{llguidance().regex_to_lark(self.pattern, 'dw')}/"
+
+    def fault_in(self, text: str) -> str | None:
+        """None: a regular expression is followed exactly."""
+        return None
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    # As text, since the order of its properties is the output's, and a manifest sorts keys.
+    schema: str
+
+    described = "the JSON schema"
+
+    def grammar(self) -> str:
+        schema = json.loads(self.schema)
+        if isinstance(schema, dict):
+            schema["x-guidance"] = _LAYOUT
+        else:
+            schema = schema and {"x-guidance": _LAYOUT}
+        return f"{_OPENING}%json {json.dumps(schema)}"
+
+    def fault_in(self, text: str) -> str | None:
+        """What a grammar cannot see, such as a key that is written twice to make up a count."""
+        import referencing
+
+        schema = json.loads(self.schema)
+        validator = _validator_for(schema)(schema, registry=referencing.Registry())
+        try:
+            return next((error.message for error in validator.iter_errors(json.loads(text))), None)
+        except (ValueError, OverflowError, RecursionError) as error:
+            return str(error)
+
+
+Constraint = Regex | JsonSchema
+
+
+def checked_regex(pattern: str) -> Regex:
+    require_instance("a regular expression", pattern, str, "text")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
+        raise EmberError("the regular expression cannot be used: it ends in a lone backslash")
+    _compile(step := Regex(pattern))
+    return step
+
+
+def checked_schema(given: Mapping[str, Any] | bool | str) -> JsonSchema:
+    import jsonschema  # 0.1 s, which only users of schemas should pay.
+
+    try:
+        text = json.dumps(json.loads(given) if isinstance(given, str) else given, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EmberError(f"a JSON schema must be a dict or JSON text: {error}") from None
+    schema = json.loads(text)
+    require_instance("a JSON schema", schema, dict | bool, "an object")  # type: ignore[arg-type]
+    validator = _validator_for(schema)
+    try:
+        validator.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        where = error.json_path.removeprefix("$").removeprefix(".") or "the top level"
+        raise EmberError(f"the JSON schema is wrong at {where}: {error.message:.300}") from None
+    except RecursionError:
+        raise EmberError("the JSON schema is nested too deeply") from None
+    if isinstance(schema, dict) and "x-guidance" in schema:
+        raise EmberError("the JSON schema has x-guidance, but ember sets those options itself")
+    _compile(step := JsonSchema(text))
+    if unknown := sorted(set(_keywords(schema)) - _OTHER_KEYWORDS - set(validator.VALIDATORS)):
+        warn(
+            f"the JSON schema has {', '.join(map(repr, unknown)):.300}, which is no keyword and "
+            'constrains nothing. Check the spelling. The names of fields go under "properties"'
+        )
+    return step
+
+
+def _validator_for(schema: Any) -> Any:
+    from jsonschema import Draft202012Validator, validators
+
+    names_draft = isinstance(schema, dict) and isinstance(schema.get("$schema"), str)
+    return validators.validator_for(schema if names_draft else {}, Draft202012Validator)
+
+
+def _keywords(schema: Any) -> Iterator[str]:
+    """Of a schema and those inside it, less the ones that are marked as somebody's own."""
+    from referencing.jsonschema import DRAFT202012
+
+    if isinstance(schema, dict):
+        yield from (key for key in schema if not key.startswith(("$", "x-")))
+        for inner in DRAFT202012.subresources_of(schema):
+            yield from _keywords(inner)
+
+
+def _compile(step: Constraint) -> None:
+    try:
+        problem = llguidance().LLMatcher.validate_grammar(step.grammar())
+    except UnicodeEncodeError:
+        problem = "it is not valid Unicode"
+    if problem:
+        raise EmberError(f"{step.described} cannot be used: {in_one_line(problem)}")
+
+
+def in_one_line(problem: str) -> str:
+    """llguidance's message, less the listing of a grammar that the user never wrote."""
+    if syntax := re.search(r"^error: (.*)", problem, re.MULTILINE):
+        return syntax[1]
+    cause = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", problem.partition("\n")[0])
+    return re.sub(r"Enable 'coerce_one_of'.*", "Write anyOf", cause)[:300]
