@@ -11,6 +11,8 @@ from ember.errors import EmberError, as_path, one_of
 from ember.formats import hub
 from ember.formats.hub_names import HubName, parse_name
 from ember.formats.json_files import Json, read_json, write_json
+from ember.models import check_model_header
+from ember.models.projectors import check_projector_header
 
 TYPES = ("f32", "f16", "bf16", "q8_0")
 _DEFAULT_TYPE = "q8_0"
@@ -40,7 +42,8 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
             )
     if name := hub_name(source):
         if name.file:
-            return hub.download_gguf(name, projector)
+            check = check_projector_header if projector else check_model_header
+            return hub.download_gguf(name, check, projector)
         return _converted(name, type or _DEFAULT_TYPE)
     path = Path(os.path.expanduser(as_path(source)))  # noqa: PTH111 (Path's raises on "~nobody")
     if os.path.isdir(path):  # noqa: PTH112 (Path's own raises on a name that is too long)

@@ -21,7 +21,7 @@ from ember._strings import walk
 from ember.errors import EmberError
 from ember.formats.mapped_file import MappedFile
 from ember.formats.metadata import Metadata, Stored
-from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.formats.tensors import TENSOR_TYPES, Tensor, TensorType
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -32,6 +32,10 @@ _MAX_KEYS = _MAX_TENSORS = 1 << 14
 _MAX_NAME_BYTES = 1 << 10
 _MAX_ENTRIES = 1 << 23  # of all arrays together
 _MAX_HEADER_BYTES = 1 << 27
+
+
+class EndsInHeader(EmberError):
+    """More of the file is needed to read its header."""
 
 
 class _Record(NamedTuple):
@@ -52,7 +56,7 @@ class _Cursor:
     def skip(self, size: int) -> int:
         start, self.at = self.at, self.at + size
         if self.at > len(self.data):
-            raise EmberError(f"{self.path} is truncated or damaged: it ends inside its header")
+            raise EndsInHeader(f"{self.path} is truncated or damaged: it ends inside its header")
         if self.at > _MAX_HEADER_BYTES:
             raise self.damaged(f"its header is longer than the limit of {_MAX_HEADER_BYTES} bytes")
         return start
@@ -168,7 +172,7 @@ class GGUFFile:
                 f"-00001-of-{count:05}.gguf for the others to be found"
             )
         for number in range(1, count):
-            part = _read(self.path.with_name(paths[number]), tensors_left)
+            part = read_header(MappedFile(self.path.with_name(paths[number])), tensors_left)
             tensors_left -= len(part._records)
             if (part.metadata.get("split.no"), part.metadata.get("split.count")) != (number, count):
                 raise EmberError(f"{part.path} is not part {number + 1} of {count}")
@@ -187,15 +191,23 @@ class GGUFFile:
                 raise self._header.damaged(f"tensors {first.name!r} and {second.name!r} overlap")
         return tensors
 
-    def _tensor(self, record: _Record, data_start: int, alignment: int) -> Tensor:
-        name, shape, type_id, offset = record
-        kind = TENSOR_TYPES.get(type_id)
-        if kind is None:
+    def require_known_types(self) -> None:
+        """Of this part's tensors. It needs only the header."""
+        for record in self._records:
+            self._type_of(record)
+
+    def _type_of(self, record: _Record) -> TensorType:
+        name, _, type_id, _ = record
+        if type_id not in TENSOR_TYPES:
             known = ", ".join(kind.name for kind in TENSOR_TYPES.values())
             raise EmberError(
                 f"{self.path}: tensor {name!r} has the unsupported type {_type_name(type_id)} "
                 f"(ember reads {known})"
             )
+        return TENSOR_TYPES[type_id]
+
+    def _tensor(self, record: _Record, data_start: int, alignment: int) -> Tensor:
+        (name, shape, _, offset), kind = record, self._type_of(record)
         if 0 in shape or shape[-1] % kind.block_values:
             raise self._header.damaged(f"{kind.name} tensor {name!r} cannot have shape {shape}")
         if offset % alignment:
@@ -227,8 +239,9 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(int(match[2]))]
 
 
-def _read(path: Path, most_tensors: int = _MAX_TENSORS) -> GGUFFile:
-    cursor = _Cursor(MappedFile(path))
+def read_header(file: MappedFile, most_tensors: int = _MAX_TENSORS) -> GGUFFile:
+    """Of any part of a split file, or of a whole one. Nothing past the header is read."""
+    cursor, path = _Cursor(file), file.path
     version = cursor.scalar("I")
     if version not in (2, 3):
         raise EmberError(f"{path} has GGUF version {version}; ember reads little-endian 2 and 3")
@@ -245,7 +258,7 @@ def _read(path: Path, most_tensors: int = _MAX_TENSORS) -> GGUFFile:
 
 def open_gguf(path: Path) -> GGUFFile:
     """Open a file, or the first part of a split one. Tensors are checked when first asked for."""
-    file = _read(path)
+    file = read_header(MappedFile(path))
     if number := file.metadata.integer("split.no", 0, minimum=0):
         raise EmberError(f"{path} is part {number + 1} of a split file: open the first, -00001-of-")
     return file

@@ -7,15 +7,18 @@ each name first gave, its pin, and keeps to it for as long as the file is in the
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ember.errors import EmberError, warn
-from ember.formats.gguf_reader import part_names
+from ember.formats.gguf_reader import GGUFFile, part_names
 from ember.formats.hub_names import HubName, is_gguf, loadable, parse_name, with_quantization
 from ember.formats.json_files import read_json, write_json
+from ember.formats.remote_header import remote_header
+
+Check = Callable[[GGUFFile], None]
 
 _IN_SNAPSHOT = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -171,16 +174,33 @@ def _alternatives(name: HubName, projector: bool) -> str:
     return f". Downloaded earlier: {_listed(held)}" if held else ""
 
 
-def download_gguf(name: HubName, projector: bool = False) -> Path:
-    """The first part of a GGUF file, with any others beside it, all of one commit."""
+def _check_headers(name: HubName, check_first: Check) -> None:
+    """Of every part that is yet to be downloaded. The first may hold no tensors at all."""
+    if first := cached(name):
+        name = origin_of(first) or name
+    for number, file in enumerate(part_names(str(name.file))):
+        if not cached(part := name._replace(file=file)) and (header := remote_header(part)):
+            try:
+                check = GGUFFile.require_known_types if number else check_first
+                check(header)
+            except EmberError as error:
+                raise EmberError(f"{error}, so it was not downloaded") from error
+
+
+def download_gguf(name: HubName, check: Check, projector: bool = False) -> Path:
+    """The first part of a GGUF file, with any others beside it, all of one commit.
+
+    `check` gets its header before the download, and raises if the file would be of no use.
+    """
     file = str(name.file)
     try:
         if pinned := _pinned(name, projector):
             first = download(name.repo, str(pinned.file), pinned.revision)
         elif is_gguf(file):
+            _check_headers(name, check)
             first = download(name.repo, file, name.revision)
         else:
-            first = download_gguf(name._replace(file=_file_for_tag(name, projector)))
+            first = download_gguf(name._replace(file=_file_for_tag(name, projector)), check)
     except EmberError as error:
         added = "" if "Downloaded earlier" in str(error) else _alternatives(name, projector)
         raise EmberError(f"{error}{added}") from error

@@ -19,11 +19,11 @@ class Stamp(NamedTuple):
 class MappedFile:
     """The mapping lives as long as any array that points into it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, source: Path, shown_as: Path | None = None) -> None:
+        self.path = path = shown_as or source
         try:
             # Without O_NONBLOCK, opening a named pipe waits for a writer.
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
                 raise EmberError(f"{path} is not a regular file, so it cannot be mapped")

@@ -21,8 +21,8 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
 }
 
 
-def build_plan(file: GGUFFile) -> Plan:
-    """Run the definition of the family that the file names."""
+def check_model_header(file: GGUFFile) -> None:
+    """Refuse a family or a tensor type that ember does not run."""
     architecture = file.metadata.text("general.architecture")
     if architecture == "clip":
         raise EmberError(
@@ -33,7 +33,13 @@ def build_plan(file: GGUFFile) -> Plan:
             f"{file.path} has the unsupported architecture {architecture!r} "
             f"(ember runs {', '.join(FAMILIES)})"
         )
-    file = in_standard_form(file)
+    in_standard_form(file).require_known_types()
+
+
+def build_plan(file: GGUFFile) -> Plan:
+    """Run the definition of the family that the file names."""
+    check_model_header(file)
+    file, architecture = in_standard_form(file), file.metadata.text("general.architecture")
     config = Config(file, architecture)
     builder = Builder(file, config.info)
     plan = builder.finish(FAMILIES[architecture](builder, config))

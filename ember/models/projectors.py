@@ -11,7 +11,7 @@ from ember.plan.sites import TOWERS
 _PROJECTORS = {"vision": {"idefics3": idefics3}, "audio": {"ultravox": ultravox}}
 
 
-def build_encoder_plan(file: GGUFFile) -> EncoderPlan:
+def _tower_and_kind(file: GGUFFile) -> tuple[str, str]:
     clip = file.metadata.under("clip")
     towers = [tower for tower in TOWERS if clip.flag(f"has_{tower}_encoder", False)]
     if not towers:
@@ -23,7 +23,18 @@ def build_encoder_plan(file: GGUFFile) -> EncoderPlan:
             f"{file.path} has the unsupported projector type {kind!r} for {' and '.join(towers)}: "
             "ember runs idefics3 (SmolVLM) for vision, and ultravox for audio"
         )
-    definition = _PROJECTORS[tower][kind]
+    return tower, kind
+
+
+def check_projector_header(file: GGUFFile) -> None:
+    """Refuse an encoder or a tensor type that ember does not run."""
+    _tower_and_kind(file)
+    file.require_known_types()
+
+
+def build_encoder_plan(file: GGUFFile) -> EncoderPlan:
+    tower, kind = _tower_and_kind(file)
+    definition, keys = _PROJECTORS[tower][kind], file.metadata.under("clip").under(tower)
     width, n_heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
     info = ModelInfo(
         kind, file.path.stem, n_layers_of(keys), width, n_heads, 0, definition.n_positions(keys)

@@ -5,7 +5,9 @@ import shutil
 import threading
 from pathlib import Path
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 import tiny
 from helpers import rewrite
@@ -94,6 +96,59 @@ def test_the_parts_of_a_split_file_are_of_one_commit(hub, tiny_file, tmp_path):
     huggingface_hub.hf_hub_download("o/r", min(parts))
     hub.upload("o/r", {max(parts): b"another model's"})
     assert ember.load("o/r:Q4_K_M").info.architecture == "qwen2"
+
+
+# 4 MB of a type that ember lacks, and a key that takes several requests to get past.
+TERNARY = {"z.weight": (np.zeros((1 << 16, 66), np.uint8), gguf.GGMLQuantizationType.TQ2_0)}
+LONG_KEY = {"general.description": "x" * 300_000}
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(
+    ("name", "architecture", "cause"),
+    [
+        ("o/r:m-TQ2_0.gguf", "llama", "'z.weight' has the unsupported type TQ2_0"),
+        ("o/r:TQ2_0", "mamba", "unsupported architecture 'mamba'"),
+    ],
+)
+def test_a_file_that_cannot_run_is_refused_from_its_header(
+    hub, tiny_file, tmp_path, name, architecture, cause, ranges
+):
+    keys = LONG_KEY | {"general.architecture": architecture}
+    data = rewrite(tiny_file(), tmp_path / "m.gguf", keys, TERNARY).read_bytes()
+    hub.upload("o/r", {"m-TQ2_0.gguf": data})
+    hub.honours_ranges = ranges
+    with pytest.raises(ember.EmberError, match=f"^o/r:m-TQ2_0.gguf.*{cause}.*not downloaded"):
+        ember.load(name)
+    assert not list(tmp_path.glob("downloads/*/blobs/*"))
+    assert not ranges or 300_000 < hub.n_sent < len(data) / 4
+
+
+def test_no_part_is_downloaded_if_the_last_cannot_run(hub, tiny_file, tmp_path):
+    rewrite(tiny_file(), tmp_path / "q.gguf", tensors=TERNARY, split_max_tensors=10)
+    hub.upload("o/r", parts := {path.name: path.read_bytes() for path in tmp_path.glob("q-0*")})
+    with pytest.raises(ember.EmberError, match=f"{max(parts)}.*unsupported type TQ2_0"):
+        ember.load(f"o/r:{min(parts)}")
+    assert not list(tmp_path.glob("downloads/*/blobs/*"))
+
+
+def test_a_projector_is_judged_as_one(hub, seeing_files, tmp_path):
+    model, projector = seeing_files
+    other = rewrite(projector, tmp_path / "p.gguf", {"clip.projector_type": "pixtral"})
+    hub.upload(
+        "o/r", {"mmproj-a.gguf": projector.read_bytes(), "mmproj-b.gguf": other.read_bytes()}
+    )
+    with pytest.raises(ember.EmberError, match=r"projector type 'pixtral'.*not downloaded"):
+        ember.load(model, mmproj="o/r:mmproj-b.gguf")
+    with pytest.raises(ember.EmberError, match=r"is a projector.*not downloaded"):
+        ember.load("o/r:mmproj-a.gguf")
+    assert ember.load(model, mmproj="o/r:mmproj-a.gguf").encoder_sites
+
+
+def test_a_file_that_ends_in_its_header_is_reported(hub, old):
+    hub.upload("o/r", {"a.gguf": old[:500]})
+    with pytest.raises(ember.EmberError, match="ends inside its header"):
+        ember.load("o/r:a.gguf")
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+_RANGE = re.compile(r"bytes=(\d+)-(\d+)")
 _API = re.compile(
     r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<kind>tree|revision)/(?P<revision>[^/]+))?"
 )
@@ -17,6 +19,8 @@ class LocalHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs, self.gated, self.requests = {}, {}, set(), []
+        #: The bytes of files that have been asked for.
+        self.n_sent, self.honours_ranges = 0, True
 
     def upload(self, repo, files, branch="main"):
         """Returns the new commit."""
@@ -36,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # The client has read all that it wants.
+                self.wfile.write(body)
 
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
@@ -60,7 +65,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(401, X_Error_Code="GatedRepo", X_Error_Message="Restricted. " * 40)
         if (data := files.get(unquote(match["file"]))) is None:
             return self._send(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
-        return self._send(200, data, ETag=f'"{_oid(data)}"', X_Repo_Commit=commit)
+        status, etag = 200, _oid(data)
+        if hub.honours_ranges and (span := _RANGE.fullmatch(self.headers.get("Range", ""))):
+            status, data = 206, data[int(span[1]) : int(span[2]) + 1]
+        hub.n_sent += len(data) if self.command == "GET" else 0
+        return self._send(status, data, ETag=f'"{etag}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
