@@ -2,6 +2,7 @@
 
 from ember.audit.comparison import Comparison, compare
 from ember.audit.replay import Replay, replay
+from ember.formats.sae.sae import SAE
 from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
 from ember.research.attribution import Attribution, direct_attribution
 from ember.research.estimates import attribution_patching
@@ -20,15 +21,18 @@ from ember.research.metrics import (
 )
 from ember.research.path_patching import PathPatch, path_patch
 from ember.research.steering import ControlVector, steering_vector, strength_sweep
+from ember.research.survey import FeatureSurvey, survey_features
 from ember.research.sweeps import Sweep, sweep
 from ember.research.token_scores import Saliency, integrated_gradients, saliency
 
 __all__ = [
+    "SAE",
     "AblationSweep",
     "Attribution",
     "Comparison",
     "ControlVector",
     "Extraction",
+    "FeatureSurvey",
     "HeadScores",
     "Lens",
     "Metric",
@@ -61,6 +65,7 @@ __all__ = [
     "saliency",
     "steering_vector",
     "strength_sweep",
+    "survey_features",
     "sweep",
     "validate_run",
 ]
