@@ -21,6 +21,7 @@ from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.sae import describe_saes
 from ember.formats.vocabulary import TokenType
 from ember.text.generation_options import read_options
@@ -141,6 +142,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             "ember_model": parts_of(self._model).identity.location,
             "ember_arithmetic": [ARITHMETIC_VERSION, self._model.backend, self._model.precision],
             "ember_experiment": self._job.describe(),
+            **describe_adapters(self._model.adapters, "ember_adapters"),
             **describe_saes(self._model.saes, "ember_saes"),
         }
 
@@ -153,6 +155,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         deciding = [self._model.sha256, tokenizer["sha256"], info["ember_arithmetic"]]
         deciding += [info["ember_experiment"], self.max_length]
         deciding += [self._add_bos, self._prefix, self._think_end]
+        deciding += [adapter.fingerprint for adapter in self._model.adapters]
         deciding += [sae.sha256 for sae in self._model.saes]
         own = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
         identified = self._job.is_identified

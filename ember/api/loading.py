@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ember.api.adapters import AdapterHandle
 from ember.api.projector import Projector
 from ember.api.prompts import PromptReader
 from ember.backends.cpu import kernels as cpu
@@ -19,11 +21,13 @@ from ember.backends.reference import ReferenceBackend
 from ember.errors import EmberError, one_of, whole_number
 from ember.extras import require
 from ember.formats.gguf_reader import GGUFFile, open_gguf
+from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import Stamp
 from ember.formats.sae.sae import SAE, SAEHandle
 from ember.levels import choose_level
 from ember.models import build_plan
 from ember.plan.plan import Plan
+from ember.plan.transforms.adapt import adapted
 from ember.plan.transforms.splice import spliced
 from ember.provenance.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
@@ -122,6 +126,12 @@ class LoadedModel:
             plain_backend=self.plain_backend or self.backend,
         )
 
+    def with_adapter(self, adapter: Adapter) -> LoadedModel:
+        """Any SAEs are spliced in again, so that they read the adapted model."""
+        plain = self.without_saes()
+        plain = replace(plain, backend=plain.backend.extended(adapted(plain.backend.plan, adapter)))
+        return reduce(LoadedModel.with_sae, self.saes, plain)
+
     def without_saes(self) -> LoadedModel:
         backend, reader = self.plain_backend or self.backend, copy.copy(self.reader)
         return replace(self, backend=backend, reader=reader, saes=(), plain_backend=None)
@@ -133,7 +143,11 @@ class LoadedModel:
     def handle(self) -> ModelHandle:
         files = (_File(each.path, each.stamps, each.sha256) for each in self.identities)
         saes = tuple(sae.handle() for sae in self.saes)
-        return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files), saes)
+        adapters = (
+            AdapterHandle(each.path, each.strength, each.fingerprint)
+            for each in self.backend.plan.adapters
+        )
+        return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files), saes, tuple(adapters))
 
 
 def open_model(
@@ -163,6 +177,7 @@ class ModelHandle(NamedTuple):
     options: BackendOptions
     files: tuple[_File, ...]  # The model, and any projector.
     saes: tuple[SAEHandle, ...] = ()
+    adapters: tuple[AdapterHandle, ...] = ()
 
     def open(self, who: str) -> LoadedModel:
         if self.arithmetic_version != ARITHMETIC_VERSION:
@@ -184,6 +199,8 @@ class ModelHandle(NamedTuple):
                     f"{who} has another model at {found.path}: its SHA-256 is {found.sha256}, "
                     f"not {expected.sha256}"
                 )
+        for adapter in self.adapters:
+            loaded = loaded.with_adapter(adapter.open(loaded.backend.plan, who))
         for sae in self.saes:
             loaded = loaded.with_sae(sae.open(who))
         return loaded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ember.api.adapters import doubts_about_base, find_adapter, read_adapter
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
 from ember.api.gradients import Differentiable, Gradients, gradients_of
@@ -22,9 +24,18 @@ from ember.api.results import Completion, Run, Score, VariantRun
 from ember.api.running import Positions, positions_for_each, run_prompts, run_variants
 from ember.api.scoring import Scored, score_text, score_texts
 from ember.backends.protocol import Precision
-from ember.errors import EmberError, check_ids, flag, optional_flag, require_instance, warn
+from ember.errors import (
+    EmberError,
+    check_ids,
+    finite_number,
+    flag,
+    optional_flag,
+    require_instance,
+    warn,
+)
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
+from ember.formats.lora.adapter import Adapter
 from ember.formats.sae.sae import SAE
 from ember.formats.weights import Weights
 from ember.media.medium import Medium
@@ -60,7 +71,8 @@ class Model:
     def __repr__(self) -> str:
         if self._loaded is None:
             return "<ember.Model, closed>"
-        return f"<ember.Model {self.info.architecture} from {self.path}>"
+        added = "".join(f" with {adapter.path}" for adapter in self.adapters)
+        return f"<ember.Model {self.info.architecture} from {self.path}{added}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self._parts.handle(), self._parts.reader.given_tokenizer)
@@ -102,7 +114,7 @@ class Model:
 
     @property
     def sha256(self) -> str:
-        """Of the file, or of a split file's parts joined. Computed once, on first use."""
+        """Of the file, or of a split file's parts joined. Adapters and SAEs are no part of it."""
         return self._parts.identity.sha256
 
     @property
@@ -125,7 +137,7 @@ class Model:
     @property
     def weights(self) -> Weights:
         """Dequantized and read-only, by GGUF name: `model.weights["blk.0.attn_output.weight"]`."""
-        return Weights(self._parts.file)
+        return Weights(self._parts.file, self.adapters)
 
     # Sites
 
@@ -156,6 +168,26 @@ class Model:
         """The linear way from one site to a later one, to carry a direction back along."""
         sites, plain = (self._one_site(start), self._one_site(end)), self.unspliced()._plan
         return DirectPath(plain if plain.at.keys() >= set(sites) else self._plan, *sites)
+
+    # Adapters
+
+    def with_adapter(self, path: str | os.PathLike[str], strength: float = 1.0) -> Model:
+        """This model with a LoRA adapter, whose effect is multiplied by `strength`.
+
+        `path` is a GGUF adapter, a PEFT folder, or the name of either on the hub. Nothing is
+        merged: both models share the weights, and this one stays as it is. Adapters add up.
+        """
+        strength = finite_number("strength", strength)
+        found = find_adapter(path, self.info.architecture)
+        loaded = self._parts.with_adapter(adapter := read_adapter(found, strength, self._plan))
+        for doubt in doubts_about_base(adapter, self._parts.identity.path, self.info.name):
+            warn(doubt)
+        return Model(loaded)
+
+    @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        """Those that were added, in order. Each has a `path`, a `strength` and a `sha256`."""
+        return self._plan.adapters
 
     # Sparse autoencoders
 

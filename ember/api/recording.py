@@ -10,6 +10,7 @@ from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
 from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.sae import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
@@ -42,6 +43,7 @@ def describe_setting(model: LoadedModel) -> Json:
         "runtime": describe_runtime(model.backend),
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
+        **describe_adapters(model.backend.plan.adapters),
         **describe_saes(model.saes),
     }
 

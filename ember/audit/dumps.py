@@ -9,6 +9,7 @@ import numpy as np
 from ember.api.model import Model
 from ember.api.results import Run
 from ember.formats.json_files import Json, json_text
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import whole_file
 
 
@@ -56,6 +57,7 @@ def _sidecar(model: Model, manifest: Json) -> Json:
         "architecture": manifest["model"]["architecture"],
         "model_file_size_bytes": manifest["model"]["file_size_bytes"],
         "model_sha256": manifest["model"]["sha256"],
+        **describe_adapters(model.adapters),
         "gguf_metadata": manifest["model"]["gguf_metadata"],
         "context_limit": execution["max_seq_len"],
         "experiment": execution.get("experiment"),

@@ -15,6 +15,7 @@ from ember.api.media_records import place_rows, stored_rows
 from ember.api.model import Model, parts_of
 from ember.api.projector import MediumRows
 from ember.api.prompts import check_prompt
+from ember.audit.recorded_adapters import other_adapters, with_recorded_adapters
 from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.errors import EmberError, as_path, is_many, warn, whole_number
 from ember.experiments.lineup import AnyExperiment, rebuild_lineup
@@ -67,6 +68,7 @@ def replay(
     n_gpu_layers: GpuLayers | None = None,
     device: str | int | None = None,
     type: str | None = None,
+    adapters: Sequence[StrPath] | None = None,
 ) -> Replay:
     """Repeat a recorded run, writing nothing, and compare every hash.
 
@@ -74,6 +76,7 @@ def replay(
     experiment that is not built in must be passed, and so must `media` that came from memory.
     A hub name without a revision, given as `model`, means the recorded revision and `type`.
     The replay runs on the CPU unless `n_gpu_layers` is given, wherever the recorded run did.
+    `adapters` says where each of the run's LoRA adapters is now. A loaded `model` brings its own.
     """
     if media is not None:
         media = list(media) if is_many(media) else [cast(Medium, media)]
@@ -116,6 +119,9 @@ def replay(
             n_gpu_layers=n_gpu_layers,
             device=device,
         )
+        model = with_recorded_adapters(model, recorded.get("adapters", []), adapters, folder)
+    elif adapters is not None:
+        raise EmberError("this model is already loaded: give adapters to its with_adapter")
     elif n_gpu_layers is not None or device is not None:
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
     elif any(each is not None for each in (tokenizer, mmproj, type)):
@@ -127,6 +133,7 @@ def replay(
     actual = parts_of(model).identity.description
     causes = list(_other_model(recorded["model"], actual))
     n_of_metadata = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
+    causes += other_adapters(recorded.get("adapters", []), model)
     causes += _other_saes(recorded.get("saes", []), model)
     sources = _row_sources(recorded, model, media, folder)
     try:

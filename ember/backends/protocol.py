@@ -76,7 +76,7 @@ class Backend(Protocol):
         """A backend with the same settings for a plan with other weights, on the CPU."""
 
     def extended(self, plan: Plan) -> "Backend":
-        """For this backend's plan with more ops on the host. Every copy of a weight is shared."""
+        """For this backend's plan with more ops. Every copy of a weight is shared."""
 
     def describe(self) -> Json:
         """For manifests: `cpu_level`, `threads`, and the `device` if there is one."""

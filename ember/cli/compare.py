@@ -8,12 +8,14 @@ from pathlib import Path
 import ember
 from ember.api.model import parts_of
 from ember.audit.comparison import SiteDifference
+from ember.cli import lora_flags
 from ember.cli.arguments import Parser, checked, note, site_list
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
 from ember.cli.prompt_flags import add_form, form_of
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_outputs
 from ember.research import Comparison, compare
 
@@ -38,7 +40,8 @@ def _tolerance(text: str) -> float:
 def _parse(argv: list[str]) -> argparse.Namespace:
     about = (
         "Run two model files, backends or precisions on the same tokens. The first is the "
-        "reference. With one file, the reference backend is compared with the native one."
+        "reference. With one file, the reference backend is compared with the native one. "
+        "With one file and --lora, the model is compared with its adapted form."
     )
     parser = Parser("ember compare", about)
     add = parser.add_argument
@@ -46,7 +49,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("other", nargs="?", help="a second file of the same model")
     add("-p", "--prompt", default=_PROMPT, metavar="TEXT", help="default: a short sentence")
     add_form(parser)
-    add = parser.add_argument_group("what is compared").add_argument
+    group = parser.add_argument_group("what is compared")
+    add = group.add_argument
     add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
     add(
         "--precisions",
@@ -56,6 +60,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     about = "what hub checkpoints are converted to, such as f32,q8_0 (default: q8_0)"
     add("--type", "--types", type=checked(_pair), metavar="A,B", help=about)
+    lora_flags.add_to(group, "the second side")
     add(
         "--sites",
         type=site_list,
@@ -81,7 +86,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         (source, kind if is_checkpoint(source) else None)
         for source, kind in zip(sources, args.type or [None, None], strict=True)
     ]
-    args.two_files = args.other is not None or len(set(args.sides)) > 1
+    args.two_files = args.other is not None or len(set(args.sides)) > 1 or bool(args.lora)
     one_difference = args.two_files or len(set(args.precisions or ())) > 1
     args.backends = args.backends or ["native" if one_difference else "reference", "native"]
     args.precisions = args.precisions or ["high", "high"]
@@ -98,18 +103,21 @@ def main(argv: list[str]) -> None:
         ember.load(source, args.threads, precision, backend, type=kind, **placed.get(backend, {}))
         for (source, kind), precision, backend in sides
     ]
-    check_outputs([args.json], inputs=[model.path for model in models])
+    models[1] = lora_flags.with_adapters(models[1], args)
+    inputs = [*(model.path for model in models), *lora_flags.adapter_files(models[1])]
+    check_outputs([args.json], inputs)
     attribute = args.two_files and not args.no_attribution
     result = compare(models[0], models[1], prompt, args.sites, attribute)
     if args.prompt is _PROMPT:
         note(f"no --prompt given, so using {_PROMPT!r}")
-    same_file = _is_same_file(*models)
+    same_file = not args.lora and _is_same_file(*models)
     if args.tolerance is None and same_file:
         args.tolerance = _SAME_FILE_TOLERANCE
     failure = _failure(result, args.tolerance, args.site_tolerance)
     if args.json:
         described = {
             role: {"path": str(model.path), "backend": backend, "precision": precision}
+            | describe_adapters(model.adapters)
             for role, model, backend, precision in zip(
                 ("reference", "other"), models, args.backends, args.precisions, strict=True
             )

@@ -105,7 +105,7 @@ def _read_config(path: Path) -> Json:
 def _fill_from_config(args: argparse.Namespace) -> None:
     if args.layers or args.sites:  # They are one choice, so a flag overrides both.
         args.layers, args.sites = args.layers or [], args.sites or []
-    known = [*_RENAMED, *_OPTIONS, "backend", "precision"]
+    known = [*_RENAMED, *_OPTIONS, "backend", "precision", "lora"]
     spellings: dict[str, str] = {}
     for written, value in _read_config(args.config).items():
         key = written.strip().lower().replace("-", "_")

@@ -19,6 +19,7 @@ from ember.cli.arguments import note
 from ember.cli.conversation import converse, describe_timings
 from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
+from ember.cli.lora_flags import adapter_files
 from ember.cli.model_flags import check_arch, load_model
 from ember.cli.prompt_flags import form_of, read_any_prompt, read_prompt
 from ember.cli.sae_flags import files_of
@@ -66,6 +67,7 @@ class _Job:
         self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
         inputs += [args.messages, *args.image, *args.audio, *files_of(self.model)]
+        inputs += [args.json_schema_file, *adapter_files(self.model)]
         check_apart(outputs, inputs)
         check_arch(args.arch, self.model)
         self.experiment = experiment_flags.experiment_of(args, self.model)
@@ -78,7 +80,7 @@ class _Job:
             )
         self.max_tokens = args.max_tokens
         if self.max_tokens is None:
-            self.max_tokens = 20 if self.opening is None else 256
+            self.max_tokens = 20 if self.opening is None and not args.constrained else 256
         if args.interactive:  # An unusable tokenizer or template should not wait for a line.
             self._check_length(self.prompt_of("Hello"), 0)
 
@@ -186,6 +188,9 @@ class _Job:
                 self._capped(done.manifest).save(args.write_run_manifest)
         if args.benchmark:
             note(describe_timings(done))
+        if done.valid is False:
+            advice = ": raise -n, or bound its length" if done.stop_reason == "max_tokens" else ""
+            raise EmberError(f"what was printed must not be used{advice}")
         return done
 
 

@@ -34,7 +34,8 @@ def _parser() -> Parser:
     group = parser.add_argument_group("generation")
     add = group.add_argument
     prompt_flags.add_any_prompt(group, ", or else The")
-    add("-n", "--max-tokens", type=at_least(0), metavar="N", help="default: 20, or 256 in a chat")
+    about = "default: 20, or 256 in a chat or with a schema or a pattern"
+    add("-n", "--max-tokens", type=at_least(0), metavar="N", help=about)
     add(
         "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
     )
@@ -115,5 +116,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args.chat = prompt_flags.form_of(args).chat or args.messages is not None
     if args.demo:
         args.temperature = 0
+    args.constrained = {args.json_schema, args.json_schema_file, args.regex} != {None}
     args.sampler = sampler_flags.chain_of(parser, args)
     return args

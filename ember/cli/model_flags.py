@@ -7,7 +7,7 @@ from typing import Any
 import ember
 from ember.backends.cpu.numa import MODES
 from ember.backends.protocol import PRECISIONS
-from ember.cli import sae_flags
+from ember.cli import lora_flags, sae_flags
 from ember.cli.arguments import Parser, at_least, checked, note
 from ember.convert.sources import TYPES
 from ember.errors import EmberError
@@ -76,6 +76,7 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     about = "copy quantized weights into memory, which speeds up short prompts"
     group.add_argument("--packed", action="store_true", help=about)
     add_gpu(group)
+    lora_flags.add_to(group)
     sae_flags.add_flag(group)
     return group
 
@@ -92,7 +93,8 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
     options.update(gpu_options(args), type=args.type, packed=args.packed)
     saes = sae_flags.load_saes(args)  # First, since a model may take minutes to download.
-    return reduce(ember.Model.splice, saes, ember.load(source, args.threads, **options))
+    model = lora_flags.with_adapters(ember.load(source, args.threads, **options), args)
+    return reduce(ember.Model.splice, saes, model)
 
 
 def add_arch(flags: argparse._ActionsContainer) -> None:

@@ -14,11 +14,15 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--mmproj", metavar="FILE", help="likewise")
     about = "likewise; give it once for each image or clip, in order"
     parser.add_argument("--media", action="append", metavar="FILE", help=about)
+    about = "likewise, for each adapter; the strengths are the recorded ones"
+    parser.add_argument("--lora", action="append", dest="adapters", metavar="SOURCE", help=about)
     add_type(parser)
     add_threads(parser)
     add_gpu(parser)
     args = parser.parse_args(argv)
-    files = {name: vars(args)[name] for name in ("tokenizer", "mmproj", "media", "type")}
+    files = {
+        name: vars(args)[name] for name in ("tokenizer", "mmproj", "media", "type", "adapters")
+    }
     result = replay(args.manifest, args.model, threads=args.threads, **files, **gpu_options(args))
     if not result.ok:
         raise EmberError("the replay differs: " + "; ".join(result.causes))

@@ -10,9 +10,11 @@ import ember
 from ember.api.model import parts_of
 from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
 from ember.cli.arguments import Parser, note
+from ember.cli.lora_flags import adapter_files
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.sae import describe_saes
 from ember.formats.tables import write_csv
 from ember.research import plots
@@ -40,7 +42,7 @@ def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -
     if args.plot:
         plots.check_target(args.plot)
     model = model_flags.load_model(args)
-    check_apart(outputs, sae_flags.files_of(model))
+    check_apart(outputs, [*sae_flags.files_of(model), *adapter_files(model)])
     return model
 
 
@@ -81,7 +83,7 @@ def save(
 ) -> None:
     if args.json:
         about = parts_of(model).identity.location | {"path": str(model.path)}
-        about |= describe_saes(model.saes)
+        about |= describe_adapters(model.adapters) | describe_saes(model.saes)
         precision = model.precision
         lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
         write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)

@@ -1,11 +1,13 @@
 """The flags that make a sampler chain."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import ember
 from ember.cli.arguments import Parser, at_least, checked
 from ember.errors import warn
+from ember.formats.json_files import read_json
 
 _HIGHEST_LIKELY = 3  # temperature
 
@@ -30,7 +32,12 @@ class _Temperature(argparse.Action):
 
 
 def add_to(parser: Parser) -> None:
-    add = parser.add_argument_group("sampling, applied in this order").add_argument
+    group = parser.add_argument_group("sampling, applied in this order")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--json-schema", metavar="JSON", help="write only JSON that fits this schema")
+    add("--json-schema-file", type=Path, metavar="FILE", help="the same, from a file")
+    add("--regex", metavar="PATTERN", help="write only a text that this matches as a whole")
+    add = group.add_argument
     add("--logit-bias", type=checked(_bias), action="append", metavar="ID=BIAS", help="-inf bans")
     add("--repeat-penalty", type=float, default=1.0, metavar="X", help="default: 1, none")
     add("--frequency-penalty", type=float, default=0.0, metavar="X", help="default: 0")
@@ -57,6 +64,14 @@ def chain_of(parser: Parser, args: argparse.Namespace) -> ember.SamplerChain | N
 
 def _chain(args: argparse.Namespace) -> ember.SamplerChain | None:
     chain = plain = ember.SamplerChain(args.seed)
+    if args.json_schema_file is not None:
+        chain = chain.json_schema(read_json(args.json_schema_file))
+    elif args.json_schema is not None:
+        if args.json_schema.lower().endswith(".json"):
+            raise ember.EmberError("--json-schema takes JSON: give a file with --json-schema-file")
+        chain = chain.json_schema(args.json_schema)
+    elif args.regex is not None:
+        chain = chain.regex(args.regex)
     if args.logit_bias:
         if len(dict(args.logit_bias)) < len(args.logit_bias):
             warn("--logit-bias names a token twice. The last counts, not their sum: name it once")

@@ -165,6 +165,15 @@ def _pin(name: HubName, projector: bool, exact: HubName) -> None:
         )
 
 
+def download_pinned(name: HubName) -> Path:
+    """One file, of the commit that its name first gave."""
+    pinned = _pinned(name, False)
+    path = download(name.repo, str(name.file), (pinned or name).revision)
+    if not pinned and (exact := origin_of(path) or name) != name:
+        _pin(name, False, exact)
+    return path
+
+
 def _alternatives(name: HubName, projector: bool) -> str:
     """What an error can add when a name gave no file."""
     from huggingface_hub import constants

@@ -49,11 +49,13 @@ class Tensor:
     type: TensorType
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
+    #: Where its rows start in the stored matrix.
+    first_row: int = 0
 
     def rows(self, start: int, stop: int) -> Tensor:
         """Some rows of a matrix, without a copy."""
-        data = self.data[start:stop]
-        return replace(self, shape=(len(data), self.shape[1]), data=data)
+        data, first_row = self.data[start:stop], self.first_row + start
+        return replace(self, shape=(len(data), self.shape[1]), data=data, first_row=first_row)
 
     def vector(self) -> NDArray[np.float32]:
         """The values of a one-dimensional tensor, in place if they are stored as F32."""

@@ -1,20 +1,27 @@
 """A file's weights as floats, for reading."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.lora.adapter import EMBEDDING, HEAD, Adapter
 from ember.formats.tensors import Tensor
 
 
 class Weights(Mapping[str, NDArray[np.float32]]):
-    """By GGUF name. A matrix is [out, in]. Each look-up dequantizes into a new, read-only array."""
+    """By GGUF name. A matrix is [out, in]. Each look-up dequantizes into a new, read-only array.
 
-    def __init__(self, file: GGUFFile) -> None:
-        self._file, self._tensors = file, file.tensors
+    A matrix includes what `adapters` add to it. Once they part the output head from the embedding,
+    the head is listed as output.weight.
+    """
+
+    def __init__(self, file: GGUFFile, adapters: Sequence[Adapter] = ()) -> None:
+        self._file, self._tensors, self._adapters = file, file.tensors, adapters
+        if any(adapter.updates.keys() & {EMBEDDING, HEAD} for adapter in adapters):
+            self._tensors = {HEAD: file.tensors[EMBEDDING]} | file.tensors
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -27,7 +34,7 @@ class Weights(Mapping[str, NDArray[np.float32]]):
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
         tensor = self._tensor(name)
-        return _frozen(tensor.dequantize(slice(None)).reshape(tensor.shape))
+        return _frozen(self._values(name, slice(None)).reshape(tensor.shape))
 
     def rows(self, name: str, rows: Iterable[int]) -> NDArray[np.float32]:
         """Some rows of a matrix, such as a few tokens' embeddings, without the cost of all."""
@@ -36,7 +43,15 @@ class Weights(Mapping[str, NDArray[np.float32]]):
             chosen = np.array(check_ids(rows, len(tensor.data)), np.int32)
         except EmberError:
             raise EmberError(f"{name} has rows 0 to {len(tensor.data) - 1}, not {rows!r}") from None
-        return _frozen(tensor.dequantize(chosen))
+        return _frozen(self._values(name, chosen))
+
+    def _values(self, name: str, rows: slice | NDArray[np.int32]) -> NDArray[np.float32]:
+        values = self._tensors[name].dequantize(rows)
+        for adapter in self._adapters:
+            if name in adapter.updates:
+                adapter.file.require_unchanged()
+                values = adapter.updates[name].added_to(values, rows)
+        return values
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self:

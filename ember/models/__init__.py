@@ -24,6 +24,8 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
 def check_model_header(file: GGUFFile) -> None:
     """Refuse a family or a tensor type that ember does not run."""
     architecture = file.metadata.text("general.architecture")
+    if file.metadata.get("general.type") == "adapter":
+        raise EmberError(f"{file.path} is an adapter: give it to with_adapter, or with --lora")
     if architecture == "clip":
         raise EmberError(
             f"{file.path} is a projector: give it as mmproj, beside its language model"

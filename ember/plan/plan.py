@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import MappedFile
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
@@ -46,6 +47,8 @@ class Plan:
     file: GGUFFile | None = None
     #: Those that hold the weights of what was spliced in.
     other_files: tuple[MappedFile, ...] = ()
+    #: Those that were added, in order.
+    adapters: tuple[Adapter, ...] = ()
 
     _derived: dict[Hashable, Plan] = field(default_factory=dict, init=False, repr=False)
 

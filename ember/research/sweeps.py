@@ -239,8 +239,9 @@ def _checkpoint(
         )
     arithmetic = ARITHMETIC_VERSION, model.backend, model.precision
     job = model.sha256, arithmetic, describe_prompts(prompts), built_in, described
-    saes = [sae.sha256 for sae in model.saes]
-    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key), *saes]))
+    added = [adapter.fingerprint for adapter in model.adapters]
+    added += [sae.sha256 for sae in model.saes]
+    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key), *added]))
 
 
 def measure_variants(

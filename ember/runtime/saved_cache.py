@@ -17,8 +17,10 @@ _FORMAT, _VERSION = "ember.kv-cache", "1"
 
 def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str]:
     """What must match, because each changes the bits that a cache holds."""
+    # Under the model's key, so that an ember that knows no adapters refuses the cache too.
+    adapters = "".join(f" with the adapter {each.fingerprint}" for each in backend.plan.adapters)
     return {
-        "model_sha256": model.sha256,
+        "model_sha256": model.sha256 + adapters,
         "precision": backend.precision,
         "backend": backend.name,
         "arithmetic_version": str(ARITHMETIC_VERSION),

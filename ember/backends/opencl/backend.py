@@ -111,12 +111,15 @@ class DeviceBackend(NativeBackend):
 
     def __init__(self, plan: Plan, device: Device, settings: CpuSettings) -> None:
         super().__init__(plan, settings)
-        self.device, self.weights = device, DeviceWeights(device, plan)
+        self.device = device
+        self._use(DeviceWeights(device, plan))
         self.device_caches = caches_on(plan, device=True)
         self.device_page_bytes = sum(page_bytes(c, self.pages.dtype) for c in self.device_caches)
-        for_device = partial(_DeviceProgram, device, self.weights, settings.fast)
-        self.device_program = lru_cache(maxsize=128)(for_device)
         self.spare_rooms = deque[_Room](maxlen=1)
+
+    def _use(self, weights: DeviceWeights) -> None:
+        for_device = partial(_DeviceProgram, self.device, weights, self.settings.fast)
+        self.weights, self.device_program = weights, lru_cache(maxsize=128)(for_device)
 
     def session(self) -> DeviceSession:
         return DeviceSession(self)
@@ -129,8 +132,11 @@ class DeviceBackend(NativeBackend):
         return self._on_host
 
     def extended(self, plan: Plan) -> Self:
+        from ember.backends.opencl.selftest import require_same_bits  # That module imports this.
+
+        require_same_bits(self.device, plan, self.precision)  # There may be new types of matrix.
         twin = super().extended(plan)
-        twin.device_program = lru_cache(maxsize=128)(self.device_program.__wrapped__)
+        twin._use(DeviceWeights(self.device, plan, self.weights))
         vars(twin).pop("_on_host", None)  # It is for the other plan.
         return twin
 

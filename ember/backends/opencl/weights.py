@@ -1,6 +1,6 @@
 """The weights of a device's ops: still quantized, and repacked for a GPU to read in order."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,14 +75,17 @@ def _vectors_of(op: Op) -> list[NDArray[np.floating]]:
 class DeviceWeights:
     """A buffer for each matrix, and one for all norms' weights and all biases."""
 
-    def __init__(self, device: Device, plan: Plan) -> None:
-        matrices = device_matrices(plan)
+    def __init__(self, device: Device, plan: Plan, earlier: Self | None = None) -> None:
+        """The matrices that `earlier` has are shared with it."""
+        self.matrices: dict[Tensor, Memory] = dict(earlier.matrices) if earlier else {}
+        matrices = [matrix for matrix in device_matrices(plan) if matrix not in self.matrices]
         largest = max((matrix.data.size for matrix in matrices), default=0)
-        #: What a token reads.
-        self.n_bytes = sum(map(matrix_bytes, matrices))
-        device.require_memory(self.n_bytes + largest, "the weights of these n_gpu_layers")
+        n_bytes = sum(map(matrix_bytes, matrices))
+        device.require_memory(n_bytes + largest, "the weights of these n_gpu_layers")
         as_stored = device.allocate(largest, "the weights")
-        self.matrices = {matrix: _upload(device, matrix, as_stored) for matrix in matrices}
+        self.matrices |= {matrix: _upload(device, matrix, as_stored) for matrix in matrices}
+        #: What a token reads.
+        self.n_bytes = sum(map(matrix_bytes, self.matrices))
 
         vectors = {id(v): v for op in plan.ops if op.on_device for v in _vectors_of(op)}
         starts = np.cumsum([0, *map(len, vectors.values())]).tolist()

@@ -47,6 +47,9 @@ class StoredArrays:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._left)
+
     def error(self, problem: str) -> EmberError:
         return EmberError(f"{self.path}: {problem}")
 

@@ -60,7 +60,9 @@ class Linear(Op):
         return 2 * self.inputs[0].width * self.out.width * len(positions)
 
     def traced_as(self, stages: Stages) -> tuple[str, str]:
-        name = f"{stages[self.out][0]}_proj" if self.name == "attn_qkv" else self.weight_label
+        name = self.weight_label
+        if self.name == "attn_qkv":
+            name = f"{'qkv'[self.weight.first_row // self.out.width]}_proj"
         return name, "MatMulQ8_0" if self.weight.type.name == "Q8_0" else "MatMul"
 
 

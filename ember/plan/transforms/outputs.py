@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.plan.ops.elementwise import Elementwise
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
@@ -22,19 +23,28 @@ def select_head(plan: Plan, head: int) -> Plan:
     return _with_rows(plan, slice(head * size, (head + 1) * size))
 
 
+def _from_last_matrices(plan: Plan) -> list[Op]:
+    """The output's last matmuls, and the ops after them. With an adapter there are several."""
+    needed, found = {plan.output}, list[Op]()
+    for op in reversed(plan.ops):
+        if op.out in needed:
+            found.append(op)
+            if not isinstance(op, Linear):
+                needed.update(op.inputs if isinstance(op, Elementwise) else op.inputs[:1])
+    return found
+
+
 def _with_rows(plan: Plan, rows: slice | NDArray[np.intp]) -> Plan:
-    """The last matrix keeps only these rows, and the ops after it become as narrow."""
-    maker = {op.out: op for op in plan.ops}
-    chain = [maker[plan.output]]
-    while not isinstance(last := chain[0], Linear):
-        chain.insert(0, maker[last.inputs[0]])
-    data = last.weight.data[rows]
-    weight = replace(last.weight, shape=(len(data), last.weight.shape[1]), data=data)
-    bias = None if last.bias is None else last.bias[rows]
-    renamed: dict[Value, Value] = {op.out: flat(len(data)) for op in chain}
+    """The last matrices keep only these rows, and the ops after them become as narrow."""
+    width = len(np.arange(plan.output.width)[rows])
+    renamed: dict[Value, Value] = {op.out: flat(width) for op in _from_last_matrices(plan)}
 
     def narrowed(op: Op) -> Op:
-        op = replace(last, weight=weight, bias=bias) if op is last else op
+        if isinstance(op, Linear):
+            weight = replace(
+                op.weight, shape=(width, op.weight.shape[1]), data=op.weight.data[rows]
+            )
+            op = replace(op, weight=weight, bias=None if op.bias is None else op.bias[rows])
         # The few rows are a new matrix, which no device holds.
         return replace(op.reading(renamed), out=renamed[op.out], on_device=False)
 

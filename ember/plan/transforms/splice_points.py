@@ -17,6 +17,7 @@ from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
+from ember.plan.transforms.adapt import before_adapters
 from ember.plan.values import Floats, Value, like
 
 #: Stages that only an SAE can name: a branch's input before its norm's gain and bias.
@@ -130,7 +131,7 @@ def _biased_values(plan: Plan, sae: SAE) -> Linear | None:
     values = Site(f"{sae.layer}:value")
     if Site(sae.site).stage != "heads" or values not in plan.at:
         return None
-    projection = _before(plan, values)
+    projection = before_adapters(plan, _before(plan, values))
     return projection if isinstance(projection, Linear) and projection.bias is not None else None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ember import Model, Site
 from ember.formats.json_files import Json, write_json
 from ember.formats.output import whole_file
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.sae import describe_saes
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
@@ -94,6 +95,7 @@ def describe_run(
         "dtype": "f32",
         "output_format": "npy",
         "model": {"path": config["model_path"], **described, **vars(model.info)},
+        **describe_adapters(model.adapters),
         **describe_saes(model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
         "backend": {"name": model.backend, **setting["runtime"]},

@@ -188,6 +188,7 @@ def _identify(
     return {
         "version": _PARTIAL_VERSION,
         "model": model.sha256,
+        **({"adapters": [each.fingerprint for each in model.adapters]} if model.adapters else {}),
         **({"saes": [sae.sha256 for sae in model.saes]} if model.saes else {}),
         "arithmetic": [ARITHMETIC_VERSION, model.backend, model.precision],
         "arrays": list(map(str, shapes)),
@@ -252,8 +253,10 @@ def _config(
 ) -> Json:
     setting = model.describe()
     from_file = isinstance(samples, str | os.PathLike)
+    adapters = [[str(adapter.path), adapter.strength] for adapter in model.adapters]
     return {
         "model_path": setting["model"]["path"],
+        **({"lora": adapters} if adapters else {}),
         "architecture": model.info.architecture,
         "tokenizer_path": setting["tokenizer"]["path"],
         "backend": model.backend,

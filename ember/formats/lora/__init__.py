@@ -1,0 +1,1 @@
+"""Reading LoRA adapters, as GGUF files or as PEFT folders."""
