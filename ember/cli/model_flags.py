@@ -75,6 +75,8 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     add_numa(group)
     about = "copy quantized weights into memory, which speeds up short prompts"
     group.add_argument("--packed", action="store_true", help=about)
+    about = "give a LongRoPE model, such as Phi-4-mini, its long factors and its whole context"
+    group.add_argument("--long-rope", action="store_true", help=about)
     add_gpu(group)
     lora_flags.add_to(group)
     sae_flags.add_flag(group)
@@ -91,16 +93,15 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
         note(f"no --model given, so using {DEFAULT_MODEL}")
     source = DEFAULT_MODEL if args.model is None else args.model
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
-    options.update(gpu_options(args), type=args.type, packed=args.packed)
+    options.update(gpu_options(args), type=args.type, packed=args.packed, long_rope=args.long_rope)
     saes = sae_flags.load_saes(args)  # First, since a model may take minutes to download.
     model = lora_flags.with_adapters(ember.load(source, args.threads, **options), args)
     return reduce(ember.Model.splice, saes, model)
 
 
 def add_arch(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument(
-        "--arch", type=str.lower, choices=FAMILIES, help="fail unless the file is of this family"
-    )
+    about = f"fail unless the file is of this family: {', '.join(FAMILIES)}"
+    flags.add_argument("--arch", type=str.lower, choices=FAMILIES, metavar="FAMILY", help=about)
 
 
 def check_arch(arch: str | None, model: ember.Model) -> None:

@@ -15,7 +15,7 @@ from ember.version import ARITHMETIC_VERSION
 _FORMAT, _VERSION = "ember.kv-cache", "1"
 
 
-def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str]:
+def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str | None]:
     """What must match, because each changes the bits that a cache holds."""
     # Under the model's key, so that an ember that knows no adapters refuses the cache too.
     adapters = "".join(f" with the adapter {each.fingerprint}" for each in backend.plan.adapters)
@@ -24,6 +24,7 @@ def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str]:
         "precision": backend.precision,
         "backend": backend.name,
         "arithmetic_version": str(ARITHMETIC_VERSION),
+        "long_rope": "True" if backend.plan.long_rope else None,
     }
 
 
@@ -42,7 +43,8 @@ def save_cache(
     tensors = {f"cache.{i}": np.ascontiguousarray(values) for i, values in enumerate(caches)}
     tensors["tokens"] = np.array(tokens, np.int32)
     metadata = {"format": _FORMAT, "format_version": _VERSION, "sha256": _checksum(tensors)}
-    saved = safetensors.numpy.save(tensors, metadata | _origin(backend, model))
+    metadata |= {key: value for key, value in _origin(backend, model).items() if value is not None}
+    saved = safetensors.numpy.save(tensors, metadata)
     # The library writes the metadata in a random order. Sorted, it takes the same room.
     size = int.from_bytes(saved[:8], "little")
     header = json.dumps(json.loads(saved[8 : 8 + size]), sort_keys=True, separators=(",", ":"))

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import lora_cases
 import tiny
 
-FOR_LLAMA_CPP = {"llama": "f32", "own_head": "f16"}
+FOR_LLAMA_CPP = {"llama": "f32", "own_head": "f16", "gptneox": "f16"}
 
 
 def base_model(folder):

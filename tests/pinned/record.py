@@ -1,6 +1,6 @@
 """Records whichever manifests, caches and extractions beside it are missing. The others stay.
 
-The three models have random weights. Between them they use every tensor type, but not every kernel:
+The models have random weights. Between them they use every tensor type, but not every kernel:
 tests/kernels runs the rest, on every CPU level.
 """
 
@@ -65,6 +65,10 @@ def record_extraction(name, model, samples, **options):
         checksums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
     (folder / "checksums.json").write_text(json.dumps(checksums, indent=2) + "\n")
 
+
+# Partial RoPE and the exact GELU; capped scores; YaRN and growing queries; LongRoPE.
+for name in ("gptneox", "gemma2", "mistral3", "phi3"):
+    record(name, ember.load(HERE / f"{name}.gguf", long_rope=name == "phi3"))
 
 samples = [{"prompt": "x y", "label": 1}, {"tokens": list(range(3, 13)), "label": "é"}]
 options = {"layers": 1, "token_position": "all", "window": 6, "stride": 4}

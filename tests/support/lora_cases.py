@@ -30,6 +30,12 @@ CASES = {
     ),
     "gemma3": ("gemma3_scaled", {"target_modules": ["embed_tokens", "q_proj", "lm_head"]}),
     "gemma4": ("gemma4", {"target_modules": r".*(_proj|projection|_gate|embed_tokens.*)"}),
+    "gptneox": ("gptneox", {"target_modules": r".*(query_key_value|dense.*|embed_in|embed_out|lm_head)"}),
+    "phi3": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj", "o_proj"]}),
+    **{
+        name: (name, {"target_modules": ["q_proj", "k_proj", "gate_proj"]})
+        for name in ("gemma2", "olmo2", "mistral3", "smollm3")
+    },
 }
 PLAIN = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 3, "lora_alpha": 2}
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ember.plan.ops.elementwise import Elementwise
 from ember.plan.ops.linear import Linear
+from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.values import Value, flat
@@ -17,9 +18,11 @@ def select_logits(plan: Plan, ids: tuple[int, ...]) -> Plan:
     return _with_rows(plan, np.array(ids))
 
 
-def select_head(plan: Plan, head: int) -> Plan:
-    """Only one head, of a plan that ends at queries, keys or values."""
+def select_head(plan: Plan, head: int) -> Plan | None:
+    """Only one head, of a plan that ends at queries, keys or values. None if a norm joins them."""
     _, size = plan.output.shape(0)
+    if any(isinstance(op, Norm) and op.group > size for op in _from_last_matrices(plan)):
+        return None
     return _with_rows(plan, slice(head * size, (head + 1) * size))
 
 

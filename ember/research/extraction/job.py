@@ -26,7 +26,6 @@ from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
-from ember.version import ARITHMETIC_VERSION
 
 _PARTIAL_VERSION = 1  # Of the unfinished folder, and of where shards are cut.
 _WINDOWS_VERSION = 1  # Of which tokens a window reads.
@@ -190,7 +189,7 @@ def _identify(
         "model": model.sha256,
         **({"adapters": [each.fingerprint for each in model.adapters]} if model.adapters else {}),
         **({"saes": [sae.sha256 for sae in model.saes]} if model.saes else {}),
-        "arithmetic": [ARITHMETIC_VERSION, model.backend, model.precision],
+        "arithmetic": list(model.arithmetic),
         "arrays": list(map(str, shapes)),
         "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
         **{Path(name).stem: sha256_of(rows / name) for name in ROW_FILES},
