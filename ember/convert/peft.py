@@ -46,6 +46,8 @@ def read_peft_adapter(folder: Path, strength: float, plan: Plan) -> Adapter:
     for module, down, up, is_for_table in _pairs(arrays):
         if _OUTSIDE_THE_TEXT.search(module) and not widened(up).any():
             continue  # Training on text alone leaves an encoder's matrices at zero.
+        if "experts" in module.split("."):
+            raise EmberError(f"{folder} adapts {module}, but ember adapts no expert's matrix")
         factor = config.factor(module, ranked(down, up, is_for_table, arrays.path))
         if (target := base.name_of(module)) in updates:
             raise arrays.error(f"it has two pairs of matrices for {target}")

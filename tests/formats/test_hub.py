@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import huggingface_hub
+import lora_cases
 import numpy as np
 import pytest
 import sae_cases
@@ -144,6 +145,27 @@ def test_a_projector_is_judged_as_one(hub, seeing_files, tmp_path):
     with pytest.raises(ember.EmberError, match=r"is a projector.*not downloaded"):
         ember.load("o/r:mmproj-a.gguf")
     assert ember.load(model, mmproj="o/r:mmproj-a.gguf").encoder_sites
+
+
+def test_adapters_come_from_the_hub_unless_they_cannot_be_applied(hub, model, tmp_path):
+    folder = lora_cases.write_case("llama", tmp_path / "local")
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    commit = hub.upload("o/peft", files)
+    tuned = model.with_adapter("o/peft")
+    assert tuned.adapters[0].sha256 == model.with_adapter(folder).adapters[0].sha256
+    assert tuned.describe()["adapters"][0]["hub_name"] == f"o/peft@{commit}"
+
+    config = json.loads(files["adapter_config.json"]) | {"use_dora": True}
+    hub.upload("o/dora", files | {"adapter_config.json": json.dumps(config).encode()})
+    with pytest.raises(ember.EmberError, match="DoRA"):
+        model.with_adapter("o/dora")
+    assert not list(tmp_path.glob("downloads/*dora/snapshots/*/*.safetensors"))
+
+    paths = [tiny.FROZEN / f"adapter-{name}.gguf" for name in ("llama", "gptneox")]
+    hub.upload("o/gguf", {path.name: path.read_bytes() for path in paths})
+    assert model.with_adapter("o/gguf:adapter-llama.gguf").adapters
+    with pytest.raises(ember.EmberError, match=r"base model of gptneox.*not downloaded"):
+        model.with_adapter("o/gguf:adapter-gptneox.gguf")
 
 
 def test_a_file_that_ends_in_its_header_is_reported(hub, old):

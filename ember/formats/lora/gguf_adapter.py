@@ -40,6 +40,8 @@ def read_gguf_adapter(path: Path, strength: float, architecture: str) -> Adapter
                 f"{path}: tensor {name!r} is no part of a pair of lora_a and lora_b, and ember "
                 "applies nothing else"
             )
+        if "_exps." in target:
+            raise EmberError(f"{path} adapts {target}, but ember adapts no expert's matrix")
         down, up = tensors[target + _DOWN], tensors[target + _UP]
         is_for_table = target.endswith(EMBEDDING)
         rank = ranked(down, up, is_for_table, path)

@@ -31,6 +31,7 @@ _FEATURES = {
     "use_dora": "DoRA",
     "alora_invocation_tokens": "aLoRA",
     "invocation_string": "aLoRA",
+    "target_parameters": "bare parameters, such as experts' matrices",
     "modules_to_save": "whole modules",
     "trainable_token_indices": "trained embeddings",
     "bias": "trained biases",

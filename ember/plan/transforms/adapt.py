@@ -13,6 +13,8 @@ from ember.plan.plan import Plan
 from ember.plan.values import Value, flat, like
 
 _LARGEST_FACTOR = 1e30
+#: Gemma 4's layers that share another's cache may have these all the same.
+_MAY_BE_UNUSED = ".attn_k.weight", ".attn_v.weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +55,17 @@ def _check_fit(plan: Plan, adapter: Adapter) -> None:
     readers = {_target_of(op): op for op in plan.ops}
     for name, update in adapter.updates.items():
         own = stored_as(name, plan.file.tensors)
+        if own is not None and name not in readers and not name.endswith(_MAY_BE_UNUSED):
+            raise EmberError(
+                f"{adapter.path} adapts {name}, which ember cannot do: it adapts only the matrices "
+                "of plain projections and of embeddings"
+            )
         if own is None or own.shape != update.shape:
             found = f"has the shape {own.shape}" if own else "is missing"
             raise EmberError(
                 f"{adapter.path} is for another base model: it adapts a {name} of the shape "
                 f"{update.shape}, but in {plan.file.path} that {found}"
             )
-        # A file may hold a matrix that nothing reads, as in Gemma 4's layers that share keys.
         if name in readers and isinstance(readers[name], Embed) != update.is_for_table:
             raise EmberError(
                 f"{adapter.path} has its matrices for {name} in a form that does not fit"
