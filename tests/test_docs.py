@@ -11,6 +11,7 @@ import PIL.Image
 import pytest
 import soundfile
 from helpers import SMOLLM2, assert_same_bits
+from lora_cases import write_adapter
 from sae_cases import exact_tensors, write_sae
 
 import ember
@@ -45,6 +46,10 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
     monkeypatch.chdir(tmp_path)
     if page == "features.md":  # This stands in for the reader's SAE.
         write_sae(tmp_path / "gpt2-sae", exact_tensors(768), "blocks.8.hook_resid_pre")
+    if page == "adapters.md":  # And this for the reader's adapter.
+        stem, ones = "base_model.model.model.layers.20.mlp.down_proj", np.full((1536, 1), 0.1, "f")
+        halves = {f"{stem}.lora_A.weight": ones.T, f"{stem}.lora_B.weight": ones[:576]}
+        write_adapter(tmp_path / "my-lora", halves, {"peft_type": "LORA", "r": 1})
     if page == "gpu.md":  # The tests' device stands in for the reader's GPU.
         name = request.getfixturevalue("device")
         from ember.backends.opencl import driver

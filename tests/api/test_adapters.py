@@ -79,12 +79,14 @@ def test_research_jobs_see_a_model_with_the_adapted_weights(tiny_file, tmp_path,
         yield research.direct_attribution(model, clean, METRIC).heads
         yield research.patch_sweep(model, clean, corrupt, "values", metric=METRIC).values
         yield research.path_patch(model, clean, corrupt, [("1:key", 0)], metric=METRIC).values
-        yield model.unembed(np.ones((1, model.info.hidden_size)) * np.arange(model.info.hidden_size))
+        yield model.unembed(
+            np.ones((1, model.info.hidden_size)) * np.arange(model.info.hidden_size)
+        )
 
     for found, expected in zip(results(tuned), results(merged), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-4)
     swept = research.sweep(tuned, [clean], [edit := Zero("0:heads", heads=[1])], METRIC)
-    [row] = tuned.run(clean, experiment=edit).logits.astype(np.float64)
+    [row] = tuned.run(clean, experiment=edit).logits
     assert swept.values[0, 0] == row[7] - row[9]
 
 

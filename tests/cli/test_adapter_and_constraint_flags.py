@@ -34,7 +34,11 @@ def test_adapters_are_applied_in_order_recorded_and_replayed(cli, model, lora):
 def test_compare_takes_a_base_against_its_tuned_form(cli, model, lora):
     code, _, _ = cli("compare", model.path, "--lora", lora, "-p", "the", "--json", "c", prefix=())
     saved = json.loads(Path("c").read_text())
-    assert (code, "adapters" in saved["reference"], "adapters" in saved["other"]) == (0, False, True)
+    assert (code, "adapters" in saved["reference"], "adapters" in saved["other"]) == (
+        0,
+        False,
+        True,
+    )
     assert saved["mean_kl"] == compare(model, model.with_adapter(lora), "the").mean_kl > 0
 
 
@@ -58,6 +62,7 @@ def test_output_fits_and_replays(cli):
     assert re.fullmatch(r"\d{30}", done["text"])
 
 
+@pytest.mark.filterwarnings("default:the output is not valid")
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [

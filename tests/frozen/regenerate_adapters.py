@@ -55,7 +55,7 @@ def main(converter):
         with tempfile.TemporaryDirectory() as scratch:
             base, adapter = tiny.write_checkpoint(model, Path(scratch, "base")), Path(scratch, name)
             saved = as_peft_saves_it(base, settings, adapter)
-            tensors = lora_cases.weights(saved["shapes"], model)
+            tensors = lora_cases.weights(saved, model)
             lora_cases.write_adapter(adapter, tensors, saved["config"])
             frozen[f"{name}.saved"] = np.array(json.dumps(saved), "S")
             frozen[f"{name}.logits"], frozen[f"{name}.gradient"] = results(base, adapter)

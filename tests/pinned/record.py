@@ -25,7 +25,7 @@ def record(name, model, experiment=None):
         chain = ember.SamplerChain(1).temperature(0.8).top_k(40)
         done = model.complete(range(3, 73), 4, chain, experiment=experiment, record=True)
         done.manifest.data["model"]["path"] = model.path.name
-        for each in done.manifest.data.get("saes", ()):
+        for each in done.manifest.data.get("saes", []) + done.manifest.data.get("adapters", []):
             each["path"] = each["path"].removeprefix(f"{HERE}/")
         done.manifest.save(path)
 
@@ -73,6 +73,9 @@ for name in ("gptneox", "gemma2", "mistral3", "phi3"):
 samples = [{"prompt": "x y", "label": 1}, {"tokens": list(range(3, 13)), "label": "é"}]
 options = {"layers": 1, "token_position": "all", "window": 6, "stride": 4}
 record_extraction("extraction-fields", model, samples, **options)
+
+# lora is a PEFT folder with random weights.
+record("llama-lora", model.with_adapter(HERE / "lora", 0.7))
 
 # sae-topk and sae-gated have random weights, in SAELens's format.
 spliced = model.splice(SAE.load(HERE / "sae-topk")).splice(SAE.load(HERE / "sae-gated"))

@@ -30,7 +30,10 @@ CASES = {
     ),
     "gemma3": ("gemma3_scaled", {"target_modules": ["embed_tokens", "q_proj", "lm_head"]}),
     "gemma4": ("gemma4", {"target_modules": r".*(_proj|projection|_gate|embed_tokens.*)"}),
-    "gptneox": ("gptneox", {"target_modules": r".*(query_key_value|dense.*|embed_in|embed_out|lm_head)"}),
+    "gptneox": (
+        "gptneox",
+        {"target_modules": r".*(query_key_value|dense.*|embed_in|embed_out|lm_head)"},
+    ),
     "phi3": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj", "o_proj"]}),
     **{
         name: (name, {"target_modules": ["q_proj", "k_proj", "gate_proj"]})
@@ -40,8 +43,9 @@ CASES = {
 PLAIN = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 3, "lora_alpha": 2}
 
 
-def weights(shapes, base=None):
+def weights(saved, base):
     """A copy of one of the `base` model's own tensors has that one's values."""
+    shapes, tied = saved["shapes"], saved["config"]["ensure_weight_tying"]
 
     def values(name, shape):
         if ".base_layer." not in name:
@@ -52,7 +56,12 @@ def weights(shapes, base=None):
             own = next(key for key in own_shapes if re.search(r"(embed_tokens|wte)\.", key))
         return tiny.weight(own, shape)
 
-    return {name: values(name, shape) for name, shape in shapes.items()}
+    found = {name: values(name, shape) for name, shape in shapes.items()}
+    if tied:  # PEFT saves the embedding's matrices a second time, as the head's.
+        for head, table in ("AB", "BA"):
+            shared = found[f"base_model.model.model.embed_tokens.lora_embedding_{table}"]
+            found[f"base_model.model.lm_head.lora_{head}.weight"] = shared.T.copy()
+    return found
 
 
 def write_adapter(folder, tensors, config):
@@ -65,6 +74,6 @@ def write_adapter(folder, tensors, config):
 def write_case(name, folder, config=(), tensors=()):
     """As PEFT saved it, with any changes. None removes a tensor."""
     saved = json.loads(tiny.frozen("adapters")[f"{name}.saved"].item())
-    arrays = weights(saved["shapes"], CASES[name][0]) | dict(tensors)
+    arrays = weights(saved, CASES[name][0]) | dict(tensors)
     kept = {key: array for key, array in arrays.items() if array is not None}
     return write_adapter(folder, kept, saved["config"] | dict(config))

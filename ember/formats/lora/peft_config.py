@@ -13,12 +13,12 @@ from ember.formats.json_files import read_json
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
 
 _HONOURED = frozenset(
-    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "ensure_weight_tying"}
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
     | {"base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"}
     # These bear on training, or on a feature that has a switch of its own.
     | {"lora_dropout", "fan_in_fan_out", "eva_config", "megatron_core", "qalora_group_size"}
-    | {"runtime_config", "ensure_weight_tying"}
+    | {"runtime_config"}
 )
 _CHOICES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -90,6 +90,8 @@ class PeftConfig:
 
     def _targets(self, module: str) -> bool:
         targets, layers = self._keys.get("target_modules"), self._keys.get("layers_to_transform")
+        if module == "lm_head" and self._keys.get("ensure_weight_tying"):
+            return True  # PEFT saves the embedding's matrices for it too, and does not list it.
         if _names(self._keys.get("exclude_modules") or [], module):
             return False
         if targets not in (None, "all-linear") and not _names(targets, module):
