@@ -12,9 +12,9 @@ from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
 from ember.cli.arguments import Parser, note
 from ember.cli.lora_flags import adapter_files
 from ember.formats.json_files import Json, write_json
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
-from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.sae import describe_saes
 from ember.formats.tables import write_csv
 from ember.research import plots

@@ -47,6 +47,8 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
         return _converted(name, type or _DEFAULT_TYPE)
     path = Path(os.path.expanduser(as_path(source)))  # noqa: PTH111 (Path's raises on "~nobody")
     if os.path.isdir(path):  # noqa: PTH112 (Path's own raises on a name that is too long)
+        if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+            raise EmberError(f"{path} is an adapter: give it to with_adapter, or with --lora")
         raise EmberError(f"{path} is a folder; make a GGUF file from it with `ember convert`")
     return path
 

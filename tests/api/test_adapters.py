@@ -214,8 +214,9 @@ def test_a_gguf_adapter_that_cannot_be_applied(model, tmp_path, keys, tensors, m
 
 
 def test_other_mistakes(model, folder, tmp_path):
-    with pytest.raises(EmberError, match="is an adapter"):
-        ember.load(GGUF)
+    for source in (GGUF, folder):
+        with pytest.raises(EmberError, match="is an adapter"):
+            ember.load(source)
     with pytest.raises(EmberError, match="is no adapter"):
         model.with_adapter(model.path)
     with pytest.raises(EmberError, match="strength"):
