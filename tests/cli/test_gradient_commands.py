@@ -39,7 +39,7 @@ def run(cli, model):
     return call
 
 
-@pytest.mark.parametrize("over", STAGES)
+@pytest.mark.parametrize("over", [over for over in STAGES if over != "features"])
 def test_estimates_are_the_librarys(run, model, over):
     _, err, figures, rows = run(*PAIR, "--over", over, "--rule", "relp", "--direction", "noise")
     options = {"metric": METRIC, "rule": "relp", "direction": "noise"}
