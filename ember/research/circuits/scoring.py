@@ -1,0 +1,162 @@
+"""Edge attribution patching: each sender's change, times each receiver's gradient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ember import Model, Run
+from ember.experiments import Add, PerPrompt
+from ember.research.arrays import Doubles, Floats
+from ember.research.circuits.graph import Graph
+from ember.research.circuits.pairs import EMBEDDING, Group
+from ember.research.circuits.parts import Parts
+from ember.research.measures import Sloped
+
+_STEPS_AT_ONCE = 5
+_LOGIT_ROWS = 128
+_CHANGES_AT_ONCE = 1 << 24  # Values, of all senders: 64 MB.
+
+#: A pair's number, and some of its rows among the group's live rows.
+Block = tuple[int, range]
+
+
+@dataclass(frozen=True)
+class _GroupMetric:
+    """A group's measures, as `Model.gradients` takes a metric."""
+
+    group: Group
+
+    def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
+        each = zip(self.group.pairs, self.group.clean_logits, strict=True)
+        return [Sloped(pair.measure, logits) for pair, logits in each]
+
+
+def _shared_starts(group: Group) -> list[Run | None] | None:
+    """Runs of the rows before the live ones, if gradients gain by skipping those.
+
+    Every row that is not skipped then gets logits, which can cost more than the skipping saves.
+    """
+    pairs = group.pairs
+    ends = [min(pair.start, pair.end - pair.measure.n_rows) for pair in pairs]
+    n_rows = sum(pair.end for pair in pairs)
+    has_few_logits = all(pair.measure.ids is not None for pair in pairs)
+    if not any(ends) or not (has_few_logits or n_rows - sum(ends) <= min(n_rows / 2, _LOGIT_ROWS)):
+        return None
+    starts = [pair.clean[:end] for pair, end in zip(pairs, ends, strict=True) if end]
+    runs = iter(group.model.run_batch(starts, ["*:key", "*:value"], logits="none"))
+    return [next(runs) if end else None for end in ends]
+
+
+def _gradient_run(
+    graph: Graph, group: Group, after: list[Run | None] | None, corruption: float
+) -> dict[str, Floats]:
+    """The stream at each receiver's start and the gradient at its end, by site, for live rows.
+
+    The run's embedding is moved from the clean one toward the corrupt one by `corruption`.
+    """
+    experiment = None
+    if corruption:
+        moves = np.float32(corruption) * (group.corrupt[EMBEDDING] - group.clean[EMBEDDING])
+        each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
+        padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
+        experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
+    starts = group.model.expand_sites(graph.readers)
+    ends = list(dict.fromkeys(each.end for each in graph.receivers))
+    prompts = [pair.clean for pair in group.pairs]
+    results = group.model.gradients_batch(
+        prompts, _GroupMetric(group), ends, experiment=experiment, capture=starts, after=after
+    )
+    found: dict[str, Floats]
+    found = {site: group.live_rows([g.activations[site] for g in results]) for site in starts}
+    return found | {site: group.live_rows([g[site] for g in results]) for site in ends}
+
+
+def _changes(graph: Graph, parts: Parts, group: Group, rows: slice) -> Floats:
+    """[senders, rows, hidden]: what each writes in the corrupt run, less in the clean one."""
+
+    def change(site: str) -> Floats:
+        return group.corrupt[site][rows] - group.clean[site][rows]
+
+    embedding, heads = change(EMBEDDING), range(graph.info.n_heads)
+    changes = np.empty((len(graph.senders), *embedding.shape), np.float32)
+    changes[0] = embedding
+    for layer in range(graph.info.n_layers):
+        written = parts.written(layer, change(f"{layer}:heads"), heads)
+        changes[graph.first_head(layer) : graph.mlp(layer)] = written
+        changes[graph.mlp(layer)] = change(f"{layer}:after_mlp")
+    return changes
+
+
+def _stream_gradients(
+    graph: Graph, parts: Parts, steps: list[dict[str, Floats]], group: Group, rows: slice
+) -> Iterator[tuple[list[int], Floats]]:
+    """The receivers at one site, and their [receivers, rows, hidden] summed over the steps.
+
+    Each step goes back through the norm by itself, because the norm's slope differs between them.
+    """
+    positions, shape = np.tile(group.positions[rows], len(steps)), steps[0][EMBEDDING][rows].shape
+
+    def stacked(site: str) -> Floats:
+        return np.concatenate([step[site][rows] for step in steps])
+
+    for start, numbers in graph.readers.items():
+        stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
+        at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
+        totals = np.empty((len(numbers), *shape), np.float32)
+        for total, receiver in zip(totals, receivers, strict=True):
+            at_end = at_ends[receiver.end]
+            own = at_end if receiver.head is None else at_end[:, receiver.head]
+            gradient = parts.branch(receiver).gradient(stream, positions, own)
+            np.sum(gradient.reshape(len(steps), *shape), axis=0, out=total)
+        yield numbers, totals
+
+
+def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
+    """Where a pair's rows are cut depends on that pair alone, and so the bits of its sums do."""
+    batch: list[Block] = []
+    for pair, (start, end) in enumerate(pairwise(group.offsets)):
+        for first in range(start, end, most_rows):
+            rows = range(first, min(first + most_rows, end))
+            if batch and rows.stop - batch[0][1].start > most_rows:
+                yield batch
+                batch = []
+            batch.append((pair, rows))
+    yield batch
+
+
+def _add_products(
+    scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: list[dict[str, Floats]]
+) -> None:
+    most_rows = max(1, _CHANGES_AT_ONCE // (len(graph.senders) * graph.info.hidden_size))
+    for batch in _batches(group, most_rows):
+        rows = slice(batch[0][1].start, batch[-1][1].stop)
+        own = {pair: slice(r.start - rows.start, r.stop - rows.start) for pair, r in batch}
+        changes = _changes(graph, parts, group, rows)
+        by_pair = {pair: changes[:, own[pair]].reshape(len(changes), -1).copy() for pair in own}
+        for numbers, gradients in _stream_gradients(graph, parts, steps, group, rows):
+            n_senders = graph.receivers[numbers[0]].n_senders
+            for pair, flat in by_pair.items():
+                slopes = gradients[:, own[pair]].reshape(len(numbers), -1)
+                scores[pair, numbers, :n_senders] += group.model.matmul(slopes, flat[:n_senders])
+
+
+def edge_scores(
+    graph: Graph,
+    parts: Parts,
+    group: Group,
+    corruptions: Sequence[float],
+    advance: Callable[[int], object],
+) -> Doubles:
+    """[pairs, receivers, senders]: the mean over a run for each corruption."""
+    scores = np.zeros((len(group.pairs), *graph.all_edges.shape))
+    after = _shared_starts(group)
+    for first in range(0, len(corruptions), _STEPS_AT_ONCE):
+        steps = []
+        for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
+            steps.append(_gradient_run(graph, group, after, corruption))
+            advance(len(group.pairs))
+        _add_products(scores, graph, parts, group, steps)
+    return scores / len(corruptions)
