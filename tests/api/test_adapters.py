@@ -78,6 +78,8 @@ def test_research_jobs_see_a_model_with_the_adapted_weights(tiny_file, tmp_path,
         yield logits(model)
         yield research.direct_attribution(model, clean, METRIC).heads
         yield research.patch_sweep(model, clean, corrupt, "values", metric=METRIC).values
+        circuit = research.find_circuit(model, clean, corrupt, metric=METRIC, method="eap")
+        yield list(circuit.scores.values())
         yield research.path_patch(model, clean, corrupt, [("1:key", 0)], metric=METRIC).values
         yield model.unembed(
             np.ones((1, model.info.hidden_size)) * np.arange(model.info.hidden_size)
