@@ -12,12 +12,15 @@ class Program:
         positions: int,
         pages: int,
         buffers: int,
+        walks: int,
+        n_walks: int,
         scratch: int,
         scratch_bytes: int,
         progress: int,
         masks: int,
         fixed_rows: int,
         hears_signals: int,
+        n_slots: int,
     ) -> None: ...
 
 def use_openmp_in(process: int) -> None: ...

@@ -36,6 +36,10 @@ class Family:
     architecture: ClassVar[str]
     #: Whether RoPE may turn only a part of each head.
     partial_rope: ClassVar[bool] = False
+    #: Whether experts have biases, are stored as [in, out], and alternate gate and up outputs.
+    interleaved_experts: ClassVar[bool] = False
+    #: Whether the checkpoint holds the experts' matrices as MXFP4 blocks and their scales.
+    mxfp4_experts = False
     #: What transformers assumes for a key that config.json leaves out.
     defaults: ClassVar[Json] = {
         "rms_norm_eps": 1e-6,
@@ -178,6 +182,24 @@ class Family:
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": float(self.config["rms_norm_eps"]),
             "rope.dimension_count": self.rope_width,
+        }
+
+    @property
+    def n_experts(self) -> int:
+        return self.size("num_experts")
+
+    @property
+    def expert_size(self) -> int:
+        return self.size("moe_intermediate_size")
+
+    def expert_keys(self, used_key: str) -> Keys:
+        """`used_key` is the config's name for how many experts a token uses."""
+        if not 0 < self.size(used_key) <= self.n_experts:
+            raise ValueError(f"{used_key} is {self.size(used_key)}, of {self.n_experts} experts")
+        return {
+            "expert_count": self.n_experts,
+            "expert_used_count": self.size(used_key),
+            "expert_feed_forward_length": self.expert_size,
         }
 
     def read_keys(self) -> Keys:

@@ -11,13 +11,18 @@ from ember.models import (
     gemma3,
     gemma4,
     gpt2,
+    gpt_oss,
     gptneox,
     llama,
     mistral3,
     olmo2,
+    olmoe,
     phi3,
     qwen2,
     qwen3,
+    qwen3moe,
+    qwen35,
+    qwen35moe,
     smollm3,
 )
 from ember.models.config import Config
@@ -35,6 +40,11 @@ FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
     "phi3": phi3.define,
     "qwen2": qwen2.define,
     "qwen3": qwen3.define,
+    "qwen3moe": qwen3moe.define,
+    "olmoe": olmoe.define,
+    "gpt-oss": gpt_oss.define,
+    "qwen35": qwen35.define,
+    "qwen35moe": qwen35moe.define,
     "gemma2": gemma2.define,
     "gemma3": gemma3.define,
     "gemma4": gemma4.define,
@@ -64,6 +74,8 @@ def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     file, architecture = in_standard_form(file), file.metadata.text("general.architecture")
     config = Config(file, architecture, long_rope)
     builder = Builder(file, config.info)
+    for stage in ("router", "expert_weights"):  # The reason is given only if no layer has the site.
+        builder.no_site(stage, "this model is not a mixture of experts")
     plan = builder.finish(FAMILIES[architecture](builder, config))
     config.warn_of_unread_keys()
     return replace(plan, long_rope=long_rope)

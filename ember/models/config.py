@@ -19,10 +19,12 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
+_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
+_IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
 # or describe an encoder.
 _INERT = (
-    *("vocab_size", "tensor_data_layout", "expert_", "vision.", "audio.", "mm."),
+    *("vocab_size", "tensor_data_layout", "expert_feed_forward_length", "vision.", "audio.", "mm."),
     *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
     *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
     *("attention.sliding_window_pattern", "rope.scale_linear", "rope.scaling.factor"),
@@ -36,8 +38,15 @@ _OFF = {
     "nextn_predict_layers": 0,
     "use_parallel_residual": False,
     "rope.freq_scale": 1,
+    "expert_shared_count": 0,
+    "expert_shared_feed_forward_length": 0,
+    "expert_gating_func": 1,  # the softmax
+    "expert_weights_scale": 1,
 }
+# Their `block_count` includes layers that only draft tokens for speculation.
+_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
 _MAX_HEAD_DIM = 1 << 14
+_MAX_EXPERTS = 1 << 12
 _MAX_LAYERS = 1 << 10
 
 
@@ -74,6 +83,10 @@ class Config:
             raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
         self.long_rope = long_rope
         self.n_layers = n_layers_of(keys)
+        if architecture in _WITH_DRAFT_LAYERS:
+            self.n_layers -= keys.integer("nextn_predict_layers", 0, minimum=0)
+            if self.n_layers < 1:
+                raise keys.error("nextn_predict_layers", "leaves no layer of block_count")
         self.hidden_size = keys.integer("embedding_length")
         self.n_heads = keys.integer("attention.head_count")
         self.info = ModelInfo(
@@ -101,6 +114,8 @@ class Config:
             value = self.keys[key]
             if key.startswith(_INERT) or value == _OFF.get(key):
                 continue
+            if key.startswith("expert_") and not self.keys.get("expert_count"):
+                continue
             is_window = key == "attention.sliding_window" and isinstance(value, int)
             if not (is_window and self.keys.integer(key) >= self.info.context_length):
                 warn_of_unknown_key(self.keys, key)
@@ -116,6 +131,20 @@ class Config:
 
     def ffn_size(self, layer: int) -> int:
         return self.keys.integer("feed_forward_length", layer=layer)
+
+    def expert_size(self, layer: int) -> int:
+        """The neurons of one expert. Without the key, the chosen ones share the MLP's width."""
+        shared = self.keys.integer("feed_forward_length", 1, layer=layer) // self.expert_counts()[1]
+        return self.keys.integer("expert_feed_forward_length", shared or None, layer=layer)
+
+    def expert_counts(self) -> tuple[int, int]:
+        """How many experts a layer has, and how many of them a token uses."""
+        count, used = self.keys.integer("expert_count"), self.keys.integer("expert_used_count")
+        if count > _MAX_EXPERTS:
+            raise self.keys.error("expert_count", f"is {count}, and the limit is {_MAX_EXPERTS}")
+        if used > count:
+            raise self.keys.error("expert_used_count", f"is {used}, of only {count} experts")
+        return count, used
 
     def n_kv_heads(self, layer: int) -> int:
         return self.keys.integer("attention.head_count_kv", self.n_heads, layer=layer)
@@ -148,9 +177,9 @@ class Config:
             raise self.keys.error(key, f"is {width}, but must be even and at most {size}")
         return width
 
-    def rotation(self, model: Builder, width: int) -> Rotation:
-        """That of full-attention layers, with any scaling."""
-        return read_rotation(model, self.keys, width, self.long_rope)
+    def rotation(self, model: Builder, width: int, yarn_truncates: bool = True) -> Rotation:
+        """That of full-attention layers, with any scaling. A file may overrule `yarn_truncates`."""
+        return read_rotation(model, self.keys, width, self.long_rope, yarn_truncates)
 
     def rope_angles(self, model: Builder, width: int) -> Value:
         return self.rotation(model, width).angles(model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Context, Decimal, localcontext
 
@@ -10,11 +10,13 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.tensors import Tensor
+from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan.ops import elementwise
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
-from ember.plan.ops.columns import Columns
+from ember.plan.ops.columns import Columns, PickHeads
 from ember.plan.ops.embed import Embed
+from ember.plan.ops.expert_steps import Stack
+from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
@@ -73,7 +75,8 @@ class Builder:
 
     def _full_name(self, name: str, suffix: str = "weight") -> str:
         tower = f"{self.tower[0]}." if self.tower and not name.startswith("mm.") else ""
-        return tower + ("" if self.layer is None else f"blk.{self.layer}.") + f"{name}.{suffix}"
+        block = "" if self.layer is None else f"blk.{self.layer}."
+        return tower + block + (f"{name}.{suffix}" if suffix else name)
 
     def has(self, name: str, suffix: str = "weight") -> bool:
         return self._full_name(name, suffix) in self.file.tensors
@@ -81,6 +84,10 @@ class Builder:
     def ignore(self, *names: str) -> None:
         """Accept weights that some files carry and nothing reads."""
         self._used.update(self._full_name(name) for name in names)
+
+    def ignore_layers(self, layers: range) -> None:
+        starts = tuple(f"blk.{layer}." for layer in layers)
+        self._used.update(name for name in self.file.tensors if name.startswith(starts))
 
     def shape(self, name: str, suffix: str = "weight") -> tuple[int, ...]:
         if not self.has(name, suffix):
@@ -100,8 +107,23 @@ class Builder:
     def vector(self, name: str, width: int, suffix: str = "weight") -> Floats:
         return self._tensor(name, (width,), suffix).vector()
 
+    def array(self, name: str, shape: tuple[int, ...]) -> Floats:
+        return self._tensor(name, shape).vector().reshape(shape)
+
     def _bias(self, name: str, width: int) -> Floats | None:
         return self.vector(name, width, "bias") if self.has(name, "bias") else None
+
+    def stacks(self, parts: tuple[str, ...], count: int, n_rows: int, width: int) -> list[Stack]:
+        """The matrices of `count` experts. The parts "gate" and "up" are `ffn_gate_up_exps`."""
+        name, stride = f"ffn_{'_'.join(parts)}_exps", len(parts) * n_rows
+        tensor = self._tensor(name, (count, stride, width))
+        rows, bias = replace(tensor, shape=(count * stride, width)), None
+        if len(parts) == 1 and self.has(name, "bias"):
+            bias = self._tensor(name, (count, n_rows), "bias").vector().reshape(count, n_rows)
+        return [
+            Stack(part, rows.rows(i * n_rows, len(rows.data)), n_rows, stride, bias)
+            for i, part in enumerate(parts)
+        ]
 
     # Ops
 
@@ -124,7 +146,7 @@ class Builder:
         return out
 
     def no_site(self, stage: str, why: str) -> None:
-        """Give the error for whoever names a stage that this model lacks."""
+        """Give the error for whoever names a stage that this model, or one of its layers, lacks."""
         self._lacking[stage] = why
 
     def embed_tokens(self, name: str, width: int) -> Value:
@@ -161,6 +183,18 @@ class Builder:
         """Includes the bias, if the file has one."""
         return self.stacked_linear(name, x, width, 1)[0]
 
+    def dot(self, name: str, x: Value) -> Value:
+        """One number for each row. The weight is a vector, or a matrix of one row."""
+        weight = self._tensor(name, (1, x.width)[-len(self.shape(name)) :])
+        row = replace(weight, shape=(1, x.width), data=weight.data.reshape(1, -1))
+        return self.record(Linear((x,), flat(1), row, None), name)
+
+    def repeat(self, x: Value, width: int) -> Value:
+        """A row's one number, `width` times: a matmul by ones, whose gradient is then the sum."""
+        ones = np.ones((width, 1), np.float32)
+        weight = Tensor("ones", TENSOR_TYPES[0], ones.shape, ones.view(np.uint8))
+        return self.record(Linear((x,), flat(width), weight, None), "repeat")
+
     def stacked_linear(self, name: str, x: Value, width: int, count: int) -> list[Value]:
         """Several projections of one width that are stored as one matrix."""
         total = count * width
@@ -184,6 +218,10 @@ class Builder:
         weight = None if name is None else self.vector(name, group)
         bias = None if name is None else self._bias(name, group)
         return self.record(Norm((x,), like(x), group, eps, False, weight, bias), name)
+
+    def gain(self, name: str, x: Value, suffix: str = "weight") -> Value:
+        """x times a vector of weights, value by value."""
+        return self.record(Gain((x,), like(x), self.vector(name, x.width, suffix)), name)
 
     def layer_norm(self, name: str, x: Value, eps: float) -> Value:
         weight, bias = self.vector(name, x.width), self.vector(name, x.width, "bias")
@@ -229,6 +267,13 @@ class Builder:
     def silu(self, x: Value) -> Value:
         return self.apply(elementwise.SILU, x)
 
+    def sigmoid(self, x: Value) -> Value:
+        return self.record(elementwise.Sigmoid((x,), like(x), elementwise.SIGMOID))
+
+    def gated(self, x: Value, gate: Value) -> Value:
+        """x times a sigmoid's result."""
+        return self.record(elementwise.Gated((x, gate), like(x), elementwise.MULTIPLY))
+
     def gelu(self, x: Value) -> Value:
         """The tanh form."""
         return self.apply(elementwise.GELU, x)
@@ -245,6 +290,10 @@ class Builder:
         assert start + width <= x.width, "a model definition read past a row"
         return self.record(Columns((x,), flat(width), start))
 
+    def pick_heads(self, x: Value, heads: Iterable[int], head_dim: int) -> Value:
+        picked = np.fromiter(heads, np.int32)
+        return self.record(PickHeads((x,), flat(len(picked) * head_dim), picked))
+
     def store(self, k: Value, v: Value, head_dim: int) -> Value:
         """A new cache that holds these keys and values, after the sites `key` and `value`."""
         cache = Cache(k.width // head_dim, head_dim)
@@ -259,6 +308,8 @@ class Builder:
         window: int = 0,
         causal: bool = True,
         cap: float = 0,
+        sinks: Floats | None = None,
+        gate: Value | None = None,
     ) -> Value:
         """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
         cache = stored.state
@@ -269,7 +320,7 @@ class Builder:
         by_key = Value((Axis("head", n_heads), KEYS))
         x = self.record(Scores((q, stored), by_key, window, scale, causal=causal, cap=cap))
         x = self.site("scores", x)
-        x = self.record(Softmax((x, stored), like(x), window, causal=causal))
+        x = self.record(Softmax((x, stored), like(x), window, causal=causal, sinks=sinks))
         x = self.site("pattern", x)
         x = self.record(Mix((x, stored), flat(q.width), window, causal=causal))
-        return self.site("heads", x, cache.head_dim)
+        return self.site("heads", x if gate is None else self.gated(x, gate), cache.head_dim)

@@ -33,16 +33,33 @@ class Cache:
 
 
 @dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A state of fixed size, which one op carries from row to row. It starts as zeros."""
+
+    n_matrices: int
+    n_rows: int
+    n_columns: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.n_matrices, self.n_rows, self.n_columns
+
+
+@dataclass(frozen=True, eq=False)
 class Value:
     """An array with one row for each token of a pass. `axes` are those of one row.
 
     The dtype "blocks" is a matmul's quantized input. A value with a `state` has no rows: it stands
     for the contents of that state at one point of the plan.
+
+    Only lowering makes a "table" of which rows use which experts, or a value with `slots`. That has
+    a row for each token and each of its experts, of which there are normally so many.
     """
 
     axes: tuple[Axis, ...]
-    dtype: Literal["float32", "blocks"] = "float32"
+    dtype: Literal["float32", "blocks", "table"] = "float32"
     state: Cache | None = None
+    slots: int = 0
     #: The numbers in a row, or in a row for each key if the value is `by_key`.
     width: int = field(init=False)
 
@@ -65,7 +82,7 @@ def flat(width: int, axis: str = "feature") -> Value:
 
 def like(x: Value) -> Value:
     """A new value of the same type."""
-    return Value(x.axes, x.dtype, x.state)
+    return Value(x.axes, x.dtype, x.state, x.slots)
 
 
 def contents_of(state: Cache) -> Value:
@@ -82,3 +99,5 @@ class Rows:
     sequences: Indices
     #: The rows for which the plan's output is wanted. Ops that only feed it skip the others.
     chosen: NDArray[np.bool_]
+    #: The sequences that a later pass may continue. Only their recurrent states are stored.
+    continued: frozenset[int] = frozenset()

@@ -1,4 +1,7 @@
-"""The variants of a patching or ablation sweep: one for each layer and head, neuron or position."""
+"""The variants of a patching or ablation sweep: one for each layer and head, neuron or position.
+
+An expert counts as a neuron of the site `expert_weights`.
+"""
 
 import copy
 import hashlib
@@ -19,13 +22,28 @@ from ember.research.prompts import groups, require_one_length, shown
 from ember.research.sweeps import Built, Recipe, Variants, describe_prompts, with_continuations
 
 Over = Literal[
-    "heads", "queries", "keys", "values", "neurons", "features", "residual", "attention", "mlp"
+    "heads",
+    "queries",
+    "keys",
+    "values",
+    "neurons",
+    "experts",
+    "features",
+    "residual",
+    "attention",
+    "mlp",
 ]
 Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
 BY_POSITION = {"residual": "before_layer", "attention": "after_attention", "mlp": "after_mlp"}
-STAGES = BY_HEAD | {"neurons": "neurons", "features": "features"} | BY_POSITION
+_BY_NUMBER = {"neurons": "neurons", "experts": "expert_weights", "features": "features"}
+STAGES = BY_HEAD | _BY_NUMBER | BY_POSITION
+
+
+def column_name(over: str) -> str:
+    """What a column of the sweep stands for."""
+    return "position" if over in BY_POSITION else "head" if over in BY_HEAD else over[:-1]
 
 
 class _Source(NamedTuple):
@@ -104,6 +122,7 @@ class Cells(Variants):
         names = (f"{layer}:{STAGES[over]}" for layer in self.layers)
         self.sites = [Site(name) for name in names if name in model.sites]
         if not self.sites:
+            model.expand_sites([f"*:{STAGES[over]}"])  # If no layer has the stage, this says why.
             raise EmberError(f"layers {self.layers} have no {over} of their own")
         self._lengths = list(map(len, prompts))
         if self._by_position and positions is None:

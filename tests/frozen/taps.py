@@ -26,12 +26,13 @@ def _modules(config, layer):
         if kind.startswith("olmo"):
             _add_identity_norms(layer)
         second = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
-        norms, attention = (layer.input_layernorm, second), layer.self_attn
-        up, down = getattr(mlp, "gate_proj", None), mlp.down_proj
+        norms = layer.input_layernorm, second
+        attention = getattr(layer, "linear_attn", None) or layer.self_attn
+        up, down = getattr(mlp, "gate_proj", None), getattr(mlp, "down_proj", None)
     inputs = {"before_layer": layer, "mid_layer": norms[1], "neurons": down}
     outputs = {"attention_input": norms[0], "after_attention": attention, "mlp_input": norms[1]}
     outputs |= {"pre_activation": up, "after_mlp": mlp, "after_layer": layer}
-    if kind.startswith(("gemma", "olmo")):
+    if hasattr(layer, "post_feedforward_layernorm"):
         outputs["after_attention"] = layer.post_attention_layernorm
         outputs["after_mlp"] = layer.post_feedforward_layernorm
     if kind == "phi3":  # The gate is half of a fused matrix's output.
@@ -39,6 +40,13 @@ def _modules(config, layer):
         inputs["pre_activation"] = mlp.activation_fn
     if getattr(config, "use_parallel_residual", False):
         del inputs["mid_layer"]
+    if hasattr(mlp, "shared_expert"):
+        inputs["neurons"] = mlp.shared_expert.down_proj
+        outputs["pre_activation"] = mlp.shared_expert.gate_proj
+    elif hasattr(mlp, "experts"):
+        del inputs["neurons"], outputs["pre_activation"]
+    if hasattr(layer, "experts"):
+        del outputs["mlp_input"]
     return inputs, outputs
 
 
@@ -68,12 +76,15 @@ class Taps:
     def __init__(self, model, ids, edits=None):
         self.values, self.zeros = {}, {}
         self._config, self._edits, self._caches = model.config, edits or {}, {}
+        self._has_gates = model.config.model_type.startswith("qwen3_5")
         with self._attached(model):
             logits = model(torch.tensor([ids]), use_cache=False).logits
         self.logits = self._tap("after_logits", logits)[0]
         assert self._edits.keys() <= self.values.keys()
 
     def _tap(self, site, batch):
+        if batch.ndim == 2:  # A shared expert gets rows without the axis of the batch.
+            return self._tap(site, batch[None])[0]
         value = self._edits[site](batch[0]) if site in self._edits else batch[0]
         self.values[site] = value.detach().numpy().copy()
         self.zeros[site] = torch.zeros(value.shape, requires_grad=True)
@@ -107,9 +118,75 @@ class Taps:
                     stack.enter_context(self._before(module, f"{i}:{stage}"))
                 for stage, module in outputs.items():
                     stack.enter_context(self._after(module, f"{i}:{stage}"))
+                for tap in self._at_experts(i, layer):
+                    stack.enter_context(tap)
+            if self._has_gates:
+                for tap in self._in_qwen35(model, source):
+                    stack.enter_context(tap)
             stack.enter_context(self._before(model.lm_head, "before_logits"))
             stack.enter_context(mock.patch.object(source, "eager_attention_forward", spy))
             yield
+
+    def _in_qwen35(self, model, source):
+        """Taps the inputs of transformers' own delta rule, and the heads after their gates."""
+        rule, config, recurrent = source.torch_chunk_gated_delta_rule, self._config, []
+
+        def spy(query, key, value, g, beta, **options):
+            i = recurrent.pop(0)
+            query = self._tap(f"{i}:query", source.l2norm(query))
+            key = self._tap(f"{i}:key", source.l2norm(key))
+            value = self._tap(f"{i}:value", value)
+            beta = self._tap(f"{i}:beta", beta[..., None])[..., 0]
+            decay = self._tap(f"{i}:decay", g.exp()[..., None])[..., 0]
+            g = g + (decay.log() - g.exp().log())  # Without an edit, g keeps its bits.
+            return rule(query, key, value, g, beta, **options | {"use_qk_l2norm_in_kernel": False})
+
+        def at_heads(i, size):
+            return lambda _, x: self._tap(f"{i}:heads", x[0].unflatten(-1, (-1, size))).flatten(-2)
+
+        for i, layer in enumerate(_layers(model)):
+            if hasattr(layer, "linear_attn"):
+                recurrent.append(i)
+                projection, size = layer.linear_attn.out_proj, config.linear_value_head_dim
+            else:
+                projection, size = layer.self_attn.o_proj, config.head_dim
+            yield projection.register_forward_pre_hook(at_heads(i, size))
+        yield mock.patch.object(source, "torch_chunk_gated_delta_rule", spy)
+
+    def _at_experts(self, i, layer):
+        """Every expert runs, with the weight 0 if it was not chosen, so that it has a gradient."""
+        block = layer if hasattr(layer, "experts") else layer.mlp
+        if not hasattr(block, "experts"):
+            return
+        router = block.router if hasattr(block, "router") else block.gate
+        linear, route = torch.nn.functional.linear, router.forward
+
+        def logits(*arguments):
+            return self._tap(f"{i}:router", linear(*arguments)[None])[0]
+
+        def spread(experts, inputs):
+            x, chosen, weights = inputs
+            weights = torch.zeros(len(x), experts.num_experts).scatter(1, chosen, weights)
+            every = torch.arange(experts.num_experts).expand(weights.shape)
+            return x, every, self._tap(f"{i}:expert_weights", weights[None])[0]
+
+        spy = mock.patch.object(torch.nn.functional, "linear", logits)
+        yield mock.patch.object(router, "forward", spy(route))
+        yield block.experts.register_forward_pre_hook(spread)
+        if block is layer:
+            yield from self._at_shared_norm(f"{i}:mlp_input", layer)
+
+    def _at_shared_norm(self, site, layer):
+        """Gemma 4 divides the stream by its size in three norms. They all get the first result."""
+        divide, results = layer.pre_feedforward_layernorm._norm, []
+
+        def divided(x):
+            if not results:
+                results.append(self._tap(site, divide(x)))
+            return results[0].reshape(x.shape)
+
+        norms = layer.pre_feedforward_layernorm, layer.pre_feedforward_layernorm_2
+        return [mock.patch.object(norm, "_norm", divided) for norm in (*norms, layer.router.norm)]
 
     def _by_head(self, module, stage, tensor):
         """Taps a tensor of [1, heads, rows, last axis]."""
@@ -127,22 +204,37 @@ class Taps:
 
     def _spy_on(self, attend):
         """transformers' own attention, with taps around it and around its softmax."""
-        softmax = torch.nn.functional.softmax
+        softmax, cat = torch.nn.functional.softmax, torch.cat
 
         def spy(module, query, key, value, *args, **kwargs):
             def tapped_softmax(scores, **options):
-                unseen = scores < -1e30
+                sinks = scores[..., :0]
+                if joined:  # gpt-oss has since subtracted the largest, which the site must not.
+                    scores, sinks = joined
+                unseen, n_keys = scores < -1e30, scores.shape[-1]
                 scores = self._by_head(module, "scores", scores.masked_fill(unseen, -torch.inf))
-                pattern = softmax(scores.masked_fill(unseen, -torch.inf), **options)
-                return self._by_head(module, "pattern", pattern).masked_fill(unseen, 0)
+                every = softmax(cat([scores.masked_fill(unseen, -torch.inf), sinks], -1), **options)
+                pattern = self._by_head(module, "pattern", every[..., :n_keys])
+                return cat([pattern.masked_fill(unseen, 0), every[..., n_keys:]], -1)
+
+            def joining(tensors, dim):
+                joined.extend(tensors)
+                return cat(tensors, dim)
+
+            joined = []
 
             query = self._by_head(module, "query", query)
             # Tensors hash by identity. A layer that shares a cache is given its owner's tensors.
             if not getattr(module, "is_kv_shared_layer", False):
                 tapped = self._by_head(module, "key", key), self._by_head(module, "value", value)
                 self._caches[key] = tapped
-            with mock.patch.object(torch.nn.functional, "softmax", tapped_softmax):
+            with (
+                mock.patch.object(torch.nn.functional, "softmax", tapped_softmax),
+                mock.patch.object(torch, "cat", joining),
+            ):
                 heads, pattern = attend(module, query, *self._caches[key], *args, **kwargs)
+            if self._has_gates:
+                return heads, pattern
             return self._tap(f"{module.layer_idx}:heads", heads), pattern
 
         return spy

@@ -39,6 +39,8 @@ class Kernels:
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
     backward_scratch: Callable[[int, int], int]
+    strip_columns: int
+    recurrent_scratch: Callable[[int, int], int]
     read_memory: Callable[[int, int], int]
     multiply_add: Callable[[bool, int], int]
 
@@ -54,18 +56,23 @@ def load_kernels(level: str) -> Kernels:
     executor, q8, rows, attention, backward = (
         _imported(name, level) for name in ("kernels", "q8", "rows", "attention", "backward")
     )
+    recurrent = _imported("recurrent", level)
     executor.use_openmp_in(_openmp_process)
     of_level = q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS
+    experts = _imported("experts", level)
+    experts.borrow(of_level, q8.TOKEN_BLOCK_BYTES)
     return Kernels(
         level=level,
         program=executor.Program,
-        addresses=of_level | _features.KERNELS,
+        addresses=of_level | experts.KERNELS | recurrent.KERNELS | _features.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,
         matmul_scratch=q8.scratch_bytes,
         attention_scratch=attention.scratch_bytes,
         backward_scratch=backward.scratch_bytes,
+        strip_columns=recurrent.STRIP_COLUMNS,
+        recurrent_scratch=recurrent.scratch_bytes,
         read_memory=q8.read_memory,
         multiply_add=q8.multiply_add,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +12,20 @@ from numpy.typing import NDArray
 
 from ember.backends.cpu.encoding import address, encode_task
 from ember.backends.cpu.kernels import Kernels
-from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace
+from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, Workspace
 from ember.backends.cpu.numa import Placement
 from ember.backends.cpu.packing import Packed
+from ember.backends.cpu.walks import SnapshotLayout, Walks
 from ember.backends.lowering import lower
 from ember.backends.moves import Move
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Extent, Look, Request
+from ember.backends.snapshots import Snapshots
+from ember.plan.ops.expert_steps import SortPairs
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.values import Floats, Rows
+from ember.plan.values import Cache, Floats, Recurrence, Rows
 
 
 @dataclass(frozen=True)
@@ -45,28 +49,39 @@ class Program:
     """A lowered plan and its native form, in which a device's waves are empty."""
 
     def __init__(
-        self, settings: CpuSettings, pages: PageLayout, packed: Packed, plan: Plan, request: Request
+        self,
+        settings: CpuSettings,
+        offsets: Mapping[Cache | Recurrence, int],
+        packed: Packed,
+        plan: Plan,
+        request: Request,
     ) -> None:
         self.settings, self.lowered = settings, lower(plan, request)
         kernels, schedule = settings.kernels, self.lowered.schedule
-        places = self.lowered.buffer_of, pages.offsets, kernels.addresses, packed
+        places = self.lowered.buffer_of, offsets, kernels.addresses, packed
         waves = [[task for task in wave if runs_on_cpu(task.op)] for wave in schedule.waves]
         self.native = kernels.program(
             [[encode_task(task, *places, settings.fast) for task in wave] for wave in waves]
         )
-        self.has_state = bool(plan.caches)
+        self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
         self.masks = settings.placement.masks(settings.threads)
         longest = max((len(segment.waves) for segment in schedule.segments), default=0)
         self.progress_bytes = CACHE_LINE * longest
+        #: The experts' weights, which decide how many rows the values with slots have.
+        self.routings = {
+            op.inputs[0] for wave in waves for op, _ in wave if isinstance(op, SortPairs)
+        }
         self._row_bytes = [
             width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width
-            for dtype, width, _, _ in self.lowered.buffers
+            for dtype, width, *_ in self.lowered.buffers
         ]
 
-    def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int) -> list[int]:
+    def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
         return [
-            size * (n_keys if by_key else 1) * (n_rows if extent is Extent.ALL else n_chosen)
-            for size, (_, _, by_key, extent) in zip(
+            size
+            * (n_keys if by_key else max(slots, n_slots) if slots else 1)
+            * (n_rows if extent is Extent.ALL else n_chosen)
+            for size, (_, _, by_key, extent, slots) in zip(
                 self._row_bytes, self.lowered.buffers, strict=True
             )
         ]
@@ -81,6 +96,7 @@ class NativePass:
         rows: Rows,
         workspace: Workspace,
         caches: PagedCaches[Page],
+        recurrent: tuple[SnapshotLayout, Snapshots[Page]],
         scratch_bytes: int,
     ) -> None:
         self.schedule, self._program, self._workspace = program.lowered.schedule, program, workspace
@@ -95,10 +111,18 @@ class NativePass:
         tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
         pages = np.array([tables.get(s, 0) for s in rows.sequences[order].tolist()], np.uintp)
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
+        self._walks: Walks | None = None
+        if program.is_recurrent:
+            self._walks = Walks(*recurrent, self.written, rows.continued, order)
         self.n_chosen, self._n_keys = int(np.count_nonzero(rows.chosen)), max(lasts.values()) + 1
-        counts = len(order), self.n_chosen, self._n_keys
+        self._scratch_bytes = scratch_bytes
+        self._reserve(n_slots=0)
 
-        settings, sizes = program.settings, program.buffer_sizes(*counts)
+    def _reserve(self, n_slots: int) -> None:
+        """Called again, it moves only the buffers with slots, which hold nothing at a stop."""
+        program, workspace, scratch_bytes = self._program, self._workspace, self._scratch_bytes
+        counts, self._n_slots = (len(self.order), self.n_chosen, self._n_keys), n_slots
+        settings, sizes = program.settings, program.buffer_sizes(*counts, n_slots)
         workspace.reserve([*sizes, settings.threads * scratch_bytes, program.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()
         hears_signals = threading.current_thread() is threading.main_thread()
@@ -107,16 +131,23 @@ class NativePass:
             settings.threads,
             *map(address, self._arrays),
             address(workspace.table),
+            address(self._walks.table) if self._walks else 0,
+            len(self.written),
             scratch,
             scratch_bytes,
             progress,
             address(program.masks),
             settings.placement.fixed_rows,
             hears_signals,
+            n_slots,
         )
 
     def run(self, first: int, last: int) -> None:
         self._program.native.run(first, last, *self._arguments)
+
+    def commit(self) -> None:
+        if self._walks:
+            self._walks.commit()
 
     def _count(self, extent: Extent) -> int:
         return len(self.order) if extent is Extent.ALL else self.n_chosen
@@ -150,3 +181,6 @@ class NativePass:
         stored = self.stored(look)
         in_order = len(stored) == self.n_chosen
         stored[...] = (values if in_order else values[self.order]).reshape(stored.shape)
+        if look.out in self._program.routings:
+            most = int(np.count_nonzero(stored, axis=1).max(initial=0))
+            self._reserve(max(most, self._n_slots))

@@ -27,6 +27,7 @@ from ember.backends.opencl.weights import DeviceWeights
 from ember.backends.schedule import OUTPUT, Look, Request, look_at
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Attend
+from ember.plan.ops.experts import stacks_of
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.placement import caches_on, on_host
@@ -152,6 +153,10 @@ class DeviceBackend(NativeBackend):
         on_cpu = ["the embeddings and positions"]
         if first:
             on_cpu.append(_layers(0, first - 1))
+        if plan.recurrences:
+            on_cpu.append("every layer's recurrence and sigmoid gates")
+        if stacks_of(plan.ops):
+            on_cpu.append("the experts of every layer")
         if plan.encoder_sites:
             on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
         facts = {
@@ -197,7 +202,8 @@ class _DevicePass(NativePass):
     def __init__(self, session: DeviceSession, program: Program, rows: Rows) -> None:
         backend, room, caches = session.backend, session.room, session.device_caches
         scratch_bytes = backend.scratch_bytes(rows)
-        super().__init__(program, rows, session.workspace, session.caches, scratch_bytes)
+        memory = session.workspace, session.caches, session.recurrent
+        super().__init__(program, rows, *memory, scratch_bytes)
         self._device, self._for_device = backend.device, backend.device_program(program)
         pages = {s: caches.reserve(s, *ends) for s, ends in self.written.items()}
         room.pool.settle()

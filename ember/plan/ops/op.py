@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor
-from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value
+from ember.plan.values import Cache, Doubles, Floats, Indices, Recurrence, Rows, Value
 
 #: What a trace calls the ops of these GGUF weights. The names are ember 0.1's.
 TRACE_NAMES = {
@@ -24,9 +24,17 @@ TRACE_NAMES = {
     "attn_k": "k_proj",
     "attn_v": "v_proj",
     "attn_output": "o_proj",
+    "ssm_q": "linear_q_proj",
+    "ssm_k": "linear_k_proj",
+    "ssm_v": "linear_v_proj",
+    "attn_gate": "linear_gate_proj",
+    "ssm_beta": "linear_beta_proj",
+    "ssm_alpha": "linear_alpha_proj",
+    "ssm_out": "linear_out_proj",
     "ffn_gate": "gate_proj",
     "ffn_up": "up_proj",
     "ffn_down": "down_proj",
+    "ffn_gate_inp": "router",
 }
 
 #: The stage of the site that each value goes to.
@@ -38,7 +46,7 @@ class Kernel(NamedTuple):
 
     name: str
     matrix: Tensor | None = None
-    weight: NDArray[np.floating] | None = None
+    weight: NDArray[np.floating] | Indices | None = None
     bias: Floats | None = None
     #: How many neighbouring values go together, such as a head's.
     group: int = 0
@@ -64,6 +72,8 @@ class Tape(Protocol):
     """What an op's `backward` rule records its ops on."""
 
     rule: Rule
+    #: The values whose gradients the caller sees.
+    shown: set[Value]
 
     def record(self, op: Op) -> Value:
         """Append an op, and return its `out`."""
@@ -87,6 +97,9 @@ class Op:
     name: str = field(default="", kw_only=True)
     #: Set by transforms/placement.py.
     on_device: bool = field(default=False, kw_only=True)
+    #: The state that a recurrent op reads at a sequence's first row, and leaves after its last.
+    #: Its `reference` gets one more input: that state by sequence, whose entries it replaces.
+    carries: Recurrence | None = field(default=None, kw_only=True)
 
     #: A "row" kernel reads and writes one row at a time. A "tile" kernel cuts up its own work.
     access: ClassVar[Literal["row", "tile"]] = "row"
@@ -96,6 +109,8 @@ class Op:
     in_place: ClassVar[bool] = False
     #: Whether the op is linear only while a scale that depends on its input is held fixed.
     freezes: ClassVar[bool] = False
+    #: Whether the op stays on the CPU in a layer that is on a device.
+    cpu_only: ClassVar[bool] = False
 
     def reference(self, rows: Rows, *inputs: Any) -> Any:
         """The op in NumPy float64. Each array is [rows, width], or [rows, heads, keys]."""
@@ -138,6 +153,10 @@ class Op:
     def is_its_first_input(self, zeros: Container[Value]) -> bool:
         """Whether `out` then has the bits of the first input, so that the op need not run."""
         return False
+
+    def steps(self) -> list[Op]:
+        """For an op that has no one kernel: ops that do its work in turn. The last makes `out`."""
+        return []
 
     def wants_blocks(self) -> bool:
         """Whether the kernel reads its first input quantized."""
