@@ -17,16 +17,18 @@ from ember.plan.plan import Plan
 
 _HALF = re.compile(r"(.*)\.lora_(?:[AB]\.weight|(embedding)_[AB])")
 _WRAPPER = re.compile(r"^base_model\.model\.")
-_OUTSIDE_THE_TEXT = re.compile(r"vision|audio|connector|multi_modal_projector")
+_OUTSIDE_THE_TEXT = re.compile(r"vision|visual|audio|connector|multi_modal_projector")
 
-# By family, the matrices whose rows the converter moves: into RoPE's pairs, or into the thirds
-# q, k and v. A family that is not listed here is refused.
+# By family, the matrices whose rows the converter moves: into RoPE's pairs, into the thirds
+# q, k and v, or into another order of value heads. A family that is not listed here is refused.
 _PAIRED = {"attn_q": "pairs", "attn_k": "pairs"}
+_RECURRENT = dict.fromkeys(("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"), "value_heads")
 _MOVED_ROWS: dict[str, dict[str, str]] = {
     **dict.fromkeys(("llama", "mistral3", "smollm3"), _PAIRED),
     "gptneox": {"attn_qkv": "thirds"},
     **{name: {} for name in ("gpt2", "qwen2", "qwen3", "olmo2", "phi3")},
-    **{name: {} for name in ("gemma2", "gemma3", "gemma4")},
+    **{name: {} for name in ("gemma2", "gemma3", "gemma4", "qwen3moe", "olmoe", "gpt-oss")},
+    **dict.fromkeys(("qwen35", "qwen35moe"), _RECURRENT),
 }
 
 # How far a row of a copy of the embedding may lie from the file's, as a share of its length.
@@ -51,6 +53,8 @@ def read_peft_adapter(folder: Path, strength: float, plan: Plan) -> Adapter:
         factor = config.factor(module, ranked(down, up, is_for_table, arrays.path))
         if (target := base.name_of(module)) in updates:
             raise arrays.error(f"it has two pairs of matrices for {target}")
+        if target.endswith(".ssm_out.weight"):  # It reads the value heads, so its columns move.
+            down = _transposed(base.by_value_head(target, _transposed(down)))
         updates[target] = Update(down, base.arranged(target, up), strength * factor, is_for_table)
     for name in list(arrays):
         if name.endswith(".weight"):
@@ -104,12 +108,27 @@ class _Base:
 
     def arranged(self, target: str, up: Tensor) -> Tensor:
         move = _MOVED_ROWS[self._family].get(target.split(".")[-2])
+        if move is None:
+            return up
+        if move == "value_heads":
+            return self.by_value_head(target, up)
         rows, head_dim = np.arange(up.shape[0]), self._plan.caches[0].head_dim
         if move == "pairs" and len(rows) % head_dim == 0:
             return replace(up, data=up.data[rows.reshape(-1, 2, head_dim // 2).mT.ravel()])
         if move == "thirds" and len(rows) % (3 * head_dim) == 0:
             return replace(up, data=up.data[rows.reshape(-1, 3, head_dim).swapaxes(0, 1).ravel()])
         return up  # Any wrong number of rows is refused with the other shapes.
+
+    def by_value_head(self, target: str, matrix: Tensor) -> Tensor:
+        """The last rows go from [key head, its value heads] to the transpose of that."""
+        assert self._plan.file is not None
+        keys = self._plan.file.metadata.under(f"{self._family}.ssm")
+        n_keys, n_heads = keys.integer("group_count"), keys.integer("time_step_rank")
+        is_a_number = target.endswith(("ssm_beta.weight", "ssm_alpha.weight"))
+        size, rows = 1 if is_a_number else keys.integer("state_size"), np.arange(matrix.shape[0])
+        if len(values := rows[-n_heads * size :]) == n_heads * size:
+            values[:] = values.reshape(n_keys, -1, size).swapaxes(0, 1).flatten()
+        return replace(matrix, data=matrix.data[rows])
 
     def accept_copy(self, name: str, arrays: StoredArrays) -> None:
         """PEFT saves the whole of an embedding or a head that it adapts, and loads that back."""

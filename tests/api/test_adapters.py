@@ -39,7 +39,7 @@ def outcome(model):
     return [*alone.captures.values(), *model.gradients(IDS, METRIC, ["*:heads"]).captures.values()]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "kept_tied"])
+@pytest.mark.parametrize("name", ["gpt2", "kept_tied", "qwen35moe"])
 def test_the_same_bits_on_every_level_and_when_packed(tiny_file, tmp_path, name):
     path, folder = tiny_file(cases.CASES[name][0]), cases.write_case(name, tmp_path)
     expected = outcome(ember.load(path, threads=1).with_adapter(folder))
@@ -233,3 +233,16 @@ def test_other_mistakes(model, folder, tmp_path):
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(EmberError, match="is a pickle"):
         model.with_adapter(folder)
+
+
+def test_a_recurrent_model_with_an_adapter_and_an_sae_rewinds_exactly(tiny_file, tmp_path):
+    base = ember.load(tiny_file("qwen35moe"))
+    sae = research.SAE.load(write_sae(tmp_path / "sae", random_tensors(96)))
+    model = base.with_adapter(cases.write_case("qwen35moe", tmp_path)).splice(sae)
+    edit = Zero("1:features", positions=[2, 4])
+    context = model.context(experiment=edit)
+    context.decode(IDS)
+    context.truncate(7)
+    expected = model.run(IDS[:8], experiment=edit).logits
+    assert_same_bits(context.decode(IDS[7:8]), expected)
+    assert (expected != model.run(IDS[:8]).logits).any()

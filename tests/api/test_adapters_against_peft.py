@@ -1,11 +1,13 @@
 """Adapted models against PEFT and autograd, frozen by frozen/regenerate_adapters.py."""
 
 from functools import cache
+from itertools import product
 
 import lora_cases as cases
 import numpy as np
 import pytest
 import tiny
+from helpers import rewrite
 
 import ember
 
@@ -30,6 +32,28 @@ def assert_like_peft(base, source, name, tolerance=1e-4):
 def test_a_peft_folder(tiny_file, tmp_path, name, backend):
     base = ember.load(tiny_file(cases.CASES[name][0], "f32"), backend=backend)
     assert_like_peft(base, cases.write_case(name, tmp_path), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        ("patterns", {"attn_qkv": ["attn_q", "attn_k", "attn_v"]}),
+        (
+            "qwen35",
+            {"attn_qkv_gate": ["attn_qkv", "attn_gate"], "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]},
+        ),
+    ],
+)
+def test_a_file_that_fuses_what_the_adapter_names_apart(tiny_file, tmp_path, name, layouts):
+    base, tensors = ember.load(tiny_file(cases.CASES[name][0], "f32")), {}
+    for layer, (whole, parts) in product(range(base.info.n_layers), layouts.items()):
+        names = [f"blk.{layer}.{part}.weight" for part in parts]
+        if names[0] in base.weights:
+            tensors[f"blk.{layer}.{whole}.weight"] = np.vstack([base.weights[x] for x in names])
+            tensors |= dict.fromkeys(names)
+    assert tensors
+    fused = ember.load(rewrite(base.path, tmp_path / "fused.gguf", tensors=tensors))
+    assert_like_peft(fused, cases.write_case(name, tmp_path), name)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ FOR_LLAMA_CPP = {"llama": "f32", "own_head": "f16", "gptneox": "f16"}
 
 def base_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", dtype=torch.float32
+        folder, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
     )
 
 

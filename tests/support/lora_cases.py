@@ -39,6 +39,12 @@ CASES = {
         name: (name, {"target_modules": ["q_proj", "k_proj", "gate_proj"]})
         for name in ("gemma2", "olmo2", "mistral3", "smollm3")
     },
+    **{
+        name: (name, {"target_modules": ["q_proj", "k_proj", "o_proj"]})
+        for name in ("qwen3moe", "olmoe", "gpt_oss")
+    },
+    "qwen35": ("qwen35_awkward", {"target_modules": r".*(_proj|in_proj_\w+)"}),
+    "qwen35moe": ("qwen35moe", {"target_modules": r".*(in_proj_z|shared_expert(_gate|\.up_proj))"}),
 }
 PLAIN = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 3, "lora_alpha": 2}
 

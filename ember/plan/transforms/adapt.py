@@ -10,6 +10,7 @@ from ember.plan.ops.embed import Embed
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op, Stages
 from ember.plan.plan import Plan
+from ember.plan.transforms.fuse_updates import with_fused_updates
 from ember.plan.values import Value, flat, like
 
 _LARGEST_FACTOR = 1e30
@@ -29,7 +30,7 @@ class _LowRank(Linear):
 
 def adapted(plan: Plan, adapter: Adapter) -> Plan:
     """Every value keeps its place. The new ops run where the matrix that they add to does."""
-    _check_fit(plan, adapter)
+    _check_fit(plan, adapter := with_fused_updates(adapter, plan))
     writer = _Writer()
     for op in plan.ops:
         update = adapter.updates.get(_target_of(op))
@@ -60,7 +61,7 @@ def _check_fit(plan: Plan, adapter: Adapter) -> None:
                 f"{adapter.path} adapts {name}, which ember cannot do: it adapts only the matrices "
                 "of plain projections and of embeddings"
             )
-        if own is None or own.shape != update.shape:
+        if own is None or (1, *own.shape)[-2:] != update.shape:  # One row may be a vector.
             found = f"has the shape {own.shape}" if own else "is missing"
             raise EmberError(
                 f"{adapter.path} is for another base model: it adapts a {name} of the shape "
