@@ -40,7 +40,10 @@ def test_a_peft_folder(tiny_file, tmp_path, name, backend):
         ("patterns", {"attn_qkv": ["attn_q", "attn_k", "attn_v"]}),
         (
             "qwen35",
-            {"attn_qkv_gate": ["attn_qkv", "attn_gate"], "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]},
+            {
+                "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+                "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+            },
         ),
     ],
 )
