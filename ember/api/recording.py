@@ -10,10 +10,12 @@ from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
 from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
+from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.sae import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
 from ember.runtime.call import Call
+from ember.text.grammars import llguidance
 from ember.text.sampling import Sampler, describe_chain
 from ember.text.tokenizer import describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
@@ -42,6 +44,7 @@ def describe_setting(model: LoadedModel) -> Json:
         "runtime": describe_runtime(model.backend),
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
+        **describe_adapters(model.backend.plan.adapters),
         **describe_saes(model.saes),
     }
 
@@ -100,6 +103,8 @@ class Recording:
                 top_k=last.get("top_k", {}).get("k"),
                 top_p=last.get("top_p", {}).get("p"),
             )
+            if last.keys() & {"json_schema", "regex"}:
+                self._execution["llguidance_version"] = llguidance().__version__
 
     def finish(self, generated: list[int], text: str | None, stop_reason: str | None) -> Manifest:
         lineup, hashes, execution = self._call.lineup, self._call.hashes, self._execution

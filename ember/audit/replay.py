@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -14,6 +15,7 @@ from ember.api.media_records import place_rows, stored_rows
 from ember.api.model import Model, parts_of
 from ember.api.projector import MediumRows
 from ember.api.prompts import check_prompt
+from ember.audit.recorded_adapters import other_adapters, with_recorded_adapters
 from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.errors import EmberError, as_path, is_many, warn, whole_number
 from ember.experiments.lineup import AnyExperiment, rebuild_lineup
@@ -24,6 +26,7 @@ from ember.media.image import Image
 from ember.media.medium import Medium
 from ember.provenance.manifest import Manifest, check_manifest
 from ember.row_tokens import RowSource
+from ember.text.continuation import NOT_VALID
 from ember.text.sampling import rebuild_chain
 from ember.text.tokenizer import by_rules
 from ember.version import ARITHMETIC_VERSION
@@ -65,6 +68,7 @@ def replay(
     n_gpu_layers: GpuLayers | None = None,
     device: str | int | None = None,
     type: str | None = None,
+    adapters: Sequence[StrPath] | None = None,
 ) -> Replay:
     """Repeat a recorded run, writing nothing, and compare every hash.
 
@@ -72,6 +76,7 @@ def replay(
     experiment that is not built in must be passed, and so must `media` that came from memory.
     A hub name without a revision, given as `model`, means the recorded revision and `type`.
     The replay runs on the CPU unless `n_gpu_layers` is given, wherever the recorded run did.
+    `adapters` says where each of the run's LoRA adapters is now. A loaded `model` brings its own.
     """
     if media is not None:
         media = list(media) if is_many(media) else [cast(Medium, media)]
@@ -115,6 +120,9 @@ def replay(
             device=device,
             long_rope="long_rope" in runtime,
         )
+        model = with_recorded_adapters(model, recorded.get("adapters", []), adapters, folder)
+    elif adapters is not None:
+        raise EmberError("this model is already loaded: give adapters to its with_adapter")
     elif n_gpu_layers is not None or device is not None:
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
     elif any(each is not None for each in (tokenizer, mmproj, type)):
@@ -126,6 +134,7 @@ def replay(
     actual = parts_of(model).identity.description
     causes = list(_other_model(recorded["model"], actual))
     n_of_metadata = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
+    causes += other_adapters(recorded.get("adapters", []), model)
     causes += _other_saes(recorded.get("saes", []), model)
     sources = _row_sources(recorded, model, media, folder)
     try:
@@ -148,6 +157,8 @@ def replay(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
+    if len(causes) > n_of_metadata:  # By itself, another version is no fault.
+        causes += _differing(recorded, again, "execution.llguidance_version")
     n_steps = min(map(len, steps))
     if len(causes) == n_of_metadata:
         return Replay([], steps_checked=n_steps, notes=causes)
@@ -257,7 +268,10 @@ def _run_again(
     else:
         # One step more than was recorded is enough to show that the runs differ.
         limit = min(execution["max_tokens"], len(recorded["result"]["steps"]) + 1)
-        done = model.complete(ids, limit, sampler, execution["stop"], None, experiment, record=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", NOT_VALID)  # The recorded run has said so.
+            stop = execution["stop"]
+            done = model.complete(ids, limit, sampler, stop, None, experiment, record=True)
         manifest = done.manifest
     assert manifest is not None
     return manifest

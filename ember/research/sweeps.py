@@ -237,8 +237,9 @@ def _checkpoint(
             "checkpoint_key, any text that you change whenever they do"
         )
     job = model.sha256, model.arithmetic, describe_prompts(prompts), built_in, described
-    saes = [sae.sha256 for sae in model.saes]
-    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key), *saes]))
+    added = [adapter.fingerprint for adapter in model.adapters]
+    added += [sae.sha256 for sae in model.saes]
+    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key), *added]))
 
 
 def measure_variants(

@@ -79,8 +79,10 @@ def _take_edits(tensors: dict[str, CacheValues], plan: Plan, n_tokens: int) -> l
 
 def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str | None]:
     """What must match, because each changes the bits that a cache holds."""
+    # Under the model's key, so that an ember that knows no adapters refuses the cache too.
+    adapters = "".join(f" with the adapter {each.fingerprint}" for each in backend.plan.adapters)
     return {
-        "model_sha256": model.sha256,
+        "model_sha256": model.sha256 + adapters,
         "precision": backend.precision,
         "backend": backend.name,
         "arithmetic_version": str(ARITHMETIC_VERSION),
