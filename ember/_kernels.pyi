@@ -1,5 +1,5 @@
 class Program:
-    def __init__(self, stages: list[list[dict[str, float]]]) -> None: ...
+    def __init__(self, waves: list[list[dict[str, float]]]) -> None: ...
     def run(
         self,
         first: int,

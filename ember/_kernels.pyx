@@ -1,7 +1,7 @@
-"""Runs kernels: a range of stages on one team of threads, each after the one before has ended.
+"""Runs kernels: a range of waves on one team of threads, each after the one before has ended.
 
-A stage is either a chain of row kernels, which one thread takes a row through, or a set of
-independent tiled kernels. The kernels come from _q8, _rows and _attention as function pointers.
+A wave is either a chain of row kernels, which one thread takes a row through, or a set of
+independent tiled kernels. The kernels come from the other modules, as function pointers.
 The threads are OpenMP's in the process that `use_openmp_in` names, and elsewhere simd/crew.h's.
 """
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
@@ -65,8 +65,8 @@ ctypedef struct Team:
     char *scratch
     int64_t scratch_bytes   # for each thread
     const CpuMask *masks    # one for each thread, or NULL
-    Counter *done           # for each stage
-    Counter *taken          # for each run: its tiles, in all the stages so far
+    Counter *done           # for each wave
+    Counter *taken          # for each run: its tiles, in all the waves so far
     int64_t signals_due_ms  # when the caller's thread next runs Python's signal handlers; 0: never
     int64_t interrupted     # 1 once a handler has raised an exception
 
@@ -78,26 +78,26 @@ ctypedef struct ThreadState:
     CpuMask mask
 
 
-ctypedef struct Stage:
+ctypedef struct Wave:
     const Step *steps
     int64_t n_steps
 
 
 # What every thread of a region is given.
 ctypedef struct Job:
-    const Stage *stages
-    int64_t n_stages
+    const Wave *waves
+    int64_t n_waves
     const Pass *p
     Team *team
 
 
-cdef int64_t count_tiles(const Stage *stage, const Pass *p) noexcept nogil:
+cdef int64_t count_tiles(const Wave *wave, const Pass *p) noexcept nogil:
     cdef int64_t i, total = 0
-    for i in range(stage.n_steps):
-        if stage.steps[i].count:
-            total += (<Count>stage.steps[i].count)(&stage.steps[i], p)
+    for i in range(wave.n_steps):
+        if wave.steps[i].count:
+            total += (<Count>wave.steps[i].count)(&wave.steps[i], p)
         else:
-            total = max(total, rows_of(&stage.steps[i], p))
+            total = max(total, rows_of(&wave.steps[i], p))
     return total
 
 
@@ -114,7 +114,7 @@ cdef void hear_signals(Team *team) noexcept nogil:
 
 
 cdef void run_tile(
-    const Stage *stage, const Pass *p, int64_t tile, Team *team, int thread
+    const Wave *wave, const Pass *p, int64_t tile, Team *team, int thread
 ) noexcept nogil:
     cdef int64_t i, count
     cdef const Step *step
@@ -123,8 +123,8 @@ cdef void run_tile(
         return
     if thread == 0 and tile % TILES_A_CLOCK == 0:
         hear_signals(team)
-    for i in range(stage.n_steps):
-        step = &stage.steps[i]
+    for i in range(wave.n_steps):
+        step = &wave.steps[i]
         if step.count:
             count = (<Count>step.count)(step, p)
             if tile < count:
@@ -153,7 +153,7 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
 
 
 cdef int64_t take_from_run(
-    const Job *job, int64_t stage, int64_t end, int64_t *taken, int64_t goal, int thread
+    const Job *job, int64_t wave, int64_t end, int64_t *taken, int64_t goal, int thread
 ) noexcept nogil:
     # Takes half of what is left of the tiles before `end`, again and again, until `taken` reaches
     # its `goal` with the last of them. Returns how many it took.
@@ -162,17 +162,17 @@ cdef int64_t take_from_run(
         size = pieces(left, 2)
         if change_counter(taken, goal - left, goal - left + size):
             for tile in range(end - left, end - left + size):
-                run_tile(&job.stages[stage], job.p, tile, job.team, thread)
+                run_tile(&job.waves[wave], job.p, tile, job.team, thread)
             total += size
         left = goal - read_counter(taken)
     return total
 
 
 cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
-    # Each thread has a run of a stage's tiles, so that it reads on where its prefetches lead. When
+    # Each thread has a run of a wave's tiles, so that it reads on where its prefetches lead. When
     # that is done it helps with the others, so a slow thread holds up little.
     #
-    # A stage ends when its tiles are done. A barrier would wait for every thread, even one that
+    # A wave ends when its tiles are done. A barrier would wait for every thread, even one that
     # has no core, and so triples a decode step beside a busy neighbour.
     cdef Job job = (<Job *>given)[0]
     cdef int run, turn, n_runs = count_runs(job.p)
@@ -180,8 +180,8 @@ cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
     cdef int64_t goals[MAX_RUNS]
     cdef ThreadState before = enter_region(job.team, thread)
     memset(goals, 0, sizeof(goals))
-    for i in range(job.n_stages):
-        n_tiles, n_done = count_tiles(&job.stages[i], job.p), 0
+    for i in range(job.n_waves):
+        n_tiles, n_done = count_tiles(&job.waves[i], job.p), 0
         for turn in range(n_runs):
             run = (thread + turn) % n_runs
             first, end = pieces(n_tiles * run, n_runs), pieces(n_tiles * (run + 1), n_runs)
@@ -201,11 +201,11 @@ cdef void take_fixed_rows(void *given, int thread, int threads) noexcept nogil:
     cdef Job job = (<Job *>given)[0]
     cdef int64_t i, n_tiles, first, end, tile
     cdef ThreadState before = enter_region(job.team, thread)
-    for i in range(job.n_stages):
-        n_tiles = count_tiles(&job.stages[i], job.p)
+    for i in range(job.n_waves):
+        n_tiles = count_tiles(&job.waves[i], job.p)
         first, end = pieces(n_tiles * thread, threads), pieces(n_tiles * (thread + 1), threads)
         for tile in range(first, end):
-            run_tile(&job.stages[i], job.p, tile, job.team, thread)
+            run_tile(&job.waves[i], job.p, tile, job.team, thread)
         add_to_counter(&job.team.done[i].count, 1)
         await_count(&job.team.done[i].count, threads)
     leave_region(&before)
@@ -254,26 +254,26 @@ cdef int raise_if(bint exception_pending) except -1:
 
 
 cdef class Program:
-    """Stages in native form. It holds addresses only: the caller keeps their memory alive."""
+    """Waves in native form. It holds addresses only: the caller keeps their memory alive."""
 
     cdef Step *steps
-    cdef Stage *stages
+    cdef Wave *waves
 
-    def __cinit__(self, list stages):
+    def __cinit__(self, list waves):
         cdef int64_t i, used = 0
-        self.steps = <Step *>PyMem_Calloc(sum(map(len, stages)), sizeof(Step))
-        self.stages = <Stage *>PyMem_Calloc(len(stages), sizeof(Stage))
-        if self.steps == NULL or self.stages == NULL:
+        self.steps = <Step *>PyMem_Calloc(sum(map(len, waves)), sizeof(Step))
+        self.waves = <Wave *>PyMem_Calloc(len(waves), sizeof(Wave))
+        if self.steps == NULL or self.waves == NULL:
             raise MemoryError
-        for i in range(len(stages)):
-            self.stages[i] = Stage(self.steps + used, len(stages[i]))
-            for fields in stages[i]:
+        for i in range(len(waves)):
+            self.waves[i] = Wave(self.steps + used, len(waves[i]))
+            for fields in waves[i]:
                 self.steps[used] = fields
                 used += 1
 
     def __dealloc__(self):
         PyMem_Free(self.steps)
-        PyMem_Free(self.stages)
+        PyMem_Free(self.waves)
 
     def run(
         self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
@@ -282,9 +282,9 @@ cdef class Program:
         uintptr_t scratch, int64_t scratch_bytes, uintptr_t progress, uintptr_t masks,
         bint fixed_rows, bint hears_signals, int64_t n_slots,
     ):
-        """Run stages first to last - 1 without the GIL. Only the main thread `hears_signals`.
+        """Run waves first to last - 1 without the GIL. Only the main thread `hears_signals`.
 
-        `progress` is a cache line of memory for each stage.
+        `progress` is a cache line of memory for each wave.
         """
         cdef Pass p = Pass(
             n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
@@ -296,8 +296,8 @@ cdef class Program:
             <char *>scratch, scratch_bytes, <const CpuMask *>masks, <Counter *>progress, &taken[0],
             now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, 0,
         )
-        cdef Job job = Job(self.stages + first, last - first, &p, &team)
-        memset(team.done, 0, job.n_stages * sizeof(Counter))
+        cdef Job job = Job(self.waves + first, last - first, &p, &team)
+        memset(team.done, 0, job.n_waves * sizeof(Counter))
         memset(taken, 0, count_runs(&p) * sizeof(Counter))
         if getpid() == openmp_process:
             with nogil:

@@ -1,4 +1,4 @@
-# What the executor hands to a kernel. Python has checked all of it: see runtime/steps.py.
+# What the executor hands to a kernel. Python has checked all of it: see backends/cpu/encoding.py.
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 
 
@@ -17,7 +17,7 @@ ctypedef struct Step:
     uintptr_t weight
     int weight_type
     int64_t row_bytes
-    uintptr_t packed        # the weights again, as runtime/packing.py lays them out; or 0
+    uintptr_t packed        # the weights again, as backends/cpu/packing.py lays them out; or 0
     uintptr_t bias
     int64_t head_dim
     int64_t n_kv_heads

@@ -208,6 +208,15 @@ def test_other_misuse_is_refused(model, sae, tiny_file):
         ember.load(tiny_file("gemma3")).splice(SAE.load(cases.FOLDER / "sparsify/layers.1.mlp"))
 
 
+def test_value_biases_cannot_be_folded_where_attention_has_sinks(tiny_file, tmp_path):
+    model = ember.load(tiny_file("gpt_oss"))
+    width = int(np.prod(model.site_shape("1:heads")))
+    sae = SAE.load(write_sae(tmp_path, random_tensors(width), "blocks.1.attn.hook_z"))
+    assert model.splice(sae).sae_choices(sae) == {}
+    with pytest.raises(EmberError, match="its attention has sinks"):
+        model.splice(sae.with_options(fold_value_biases=True))
+
+
 @pytest.mark.parametrize(
     ("hook", "option"), [("hook_resid_pre", "center"), ("attn.hook_z", "fold_value_biases")]
 )

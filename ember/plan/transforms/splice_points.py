@@ -11,6 +11,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
+from ember.plan.ops.attention import Softmax
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
@@ -107,6 +108,11 @@ def _check_options(plan: Plan, sae: SAE) -> None:
         )
     if sae.options.fold_value_biases and Site(sae.site).stage != "heads":
         raise EmberError(f"fold_value_biases is only for an SAE at heads, not at {sae.site}")
+    if sae.fold_value_biases and Site(sae.site).stage == "heads" and _has_sinks(plan):
+        raise EmberError(
+            "fold_value_biases cannot be applied to this model: its attention has sinks, so its "
+            "weights do not sum to 1. Give fold_value_biases=False"
+        )
 
 
 def _before(plan: Plan, site: Site) -> Op:
@@ -127,6 +133,10 @@ def _has_layer_norms(plan: Plan) -> bool:
     return any(isinstance(op, Norm) and op.centered for op in plan.ops)
 
 
+def _has_sinks(plan: Plan) -> bool:
+    return any(isinstance(op, Softmax) and op.sinks is not None for op in plan.ops)
+
+
 def _can_center(plan: Plan, sae: SAE) -> bool:
     """Elsewhere TransformerLens centers nothing, whatever it is asked."""
     stages = {Site(sae.site).stage, Site(sae.output_site).stage}
@@ -145,7 +155,7 @@ def _biased_values(plan: Plan, sae: SAE) -> Linear | None:
 def choices_for(plan: Plan, sae: SAE) -> dict[str, bool | None]:
     """The options that change the SAE's input in this model. None means that nobody has said."""
     choices = {"center": sae.center} if _can_center(plan, sae) else {}
-    if _biased_values(plan, sae):
+    if _biased_values(plan, sae) and not _has_sinks(plan):
         choices["fold_value_biases"] = sae.fold_value_biases
     return choices
 
