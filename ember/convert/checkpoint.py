@@ -105,11 +105,13 @@ def find_checkpoint(source: str) -> Checkpoint:
     if folder.exists() or (name := parse_name(source)) is None or name.file:
         raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")
     try:
-        family_of(read_json(hub.download(name.repo, "config.json", name.revision)))
+        config = hub.download_latest(name._replace(file="config.json"))
+        family_of(read_json(config))
+        commit = (hub.origin_of(config) or name).revision  # The weights must be that config's.
         patterns = ["*config.json", "tokenizer.json", "model*.safetensors*"]
         patterns += ["special_tokens_map.json", "added_tokens.json"]
         patterns += ["chat_template.j*", "additional_chat_templates/*.jinja"]
-        folder = hub.download_matching(name.repo, patterns, name.revision)
+        folder = hub.download_matching(name.repo, patterns, commit)
         if not any(folder.glob("*.safetensors")):
             raise EmberError(f"{source} holds no model.safetensors")
     except EmberError:

@@ -83,12 +83,16 @@ def cached(name: HubName) -> Path | None:
 
 def download(repo: str, file: str, revision: str | None = None) -> Path:
     """One file. A cached copy is used as it is."""
+    name = HubName(repo, revision, file)
+    return cached(name) or download_latest(name)
+
+
+def download_latest(name: HubName) -> Path:
+    """One file, of the commit that its revision names now. Offline, a cached copy will do."""
     import huggingface_hub
 
-    if found := cached(name := HubName(repo, revision, file)):
-        return found
     with _explained(name):
-        return Path(huggingface_hub.hf_hub_download(repo, file, **_at(name)))
+        return Path(huggingface_hub.hf_hub_download(name.repo, str(name.file), **_at(name)))
 
 
 def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -237,11 +237,11 @@ def test_other_mistakes(model, folder, tmp_path):
 
 def test_a_recurrent_model_with_an_adapter_and_an_sae_rewinds_exactly(tiny_file, tmp_path):
     base = ember.load(tiny_file("qwen35moe"))
-    sae = research.SAE.load(write_sae(tmp_path / "sae", random_tensors(96)))
+    sae = research.SAE.load(write_sae(tmp_path / "sae", random_tensors(32)))
     model = base.with_adapter(cases.write_case("qwen35moe", tmp_path)).splice(sae)
     edit = Zero("1:features", positions=[2, 4])
-    context = model.context(experiment=edit)
-    context.decode(IDS)
+    context = model.context()
+    context.decode(IDS, experiment=edit)
     context.truncate(7)
     expected = model.run(IDS[:8], experiment=edit).logits
     assert_same_bits(context.decode(IDS[7:8]), expected)

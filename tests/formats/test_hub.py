@@ -61,6 +61,14 @@ def forget_all(tmp_path):
         shutil.rmtree(tmp_path / name)
 
 
+def test_a_checkpoint_is_judged_by_the_config_of_the_commit_that_is_converted(hub, tmp_path):
+    hub.upload("o/r", {"config.json": b'{"model_type": "mamba"}'})
+    with pytest.raises(ember.EmberError, match="mamba"):
+        ember.load("o/r")
+    hub.upload("o/r", checkpoint("llama", tmp_path))
+    assert ember.load("o/r").info.architecture == "llama"
+
+
 @pytest.mark.parametrize("name", ["o/r:a-Q8_0.gguf", "o/r:q8_0"])
 def test_a_name_keeps_its_bytes_when_the_publisher_uploads_again(hub, old, new, name):
     hub.upload("o/r", {"a-Q8_0.gguf": old})

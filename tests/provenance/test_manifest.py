@@ -41,7 +41,7 @@ def test_a_manifest_holds_the_run(tiny_file, tmp_path, name):
     schema = json.loads(SCHEMA_PATH.read_text())
     jsonschema.validate(data, schema)
     assert data == ember.Manifest.load(tmp_path / "run.json").data == done.manifest.data
-    assert list(data) == sorted(schema["properties"].keys() - {"projector"})
+    assert list(data) == sorted(schema["properties"].keys() - {"projector", "adapters", "saes"})
     assert all(keys <= data[part].keys() for part, keys in ORIGINAL.items())
     assert data["model"]["sha256"] == hashlib.sha256(model.path.read_bytes()).hexdigest()
     assert data["model"]["gguf_metadata"]["tokenizer.ggml.tokens"] == {"length": 307}

@@ -26,7 +26,7 @@ METRICS = {
     "answer": research.log_probability(PerPrompt(list(zip(RIGHT, WRONG, strict=True)))),
 }
 REFUSED = {"gemma2": "gemma2", "gemma3": "gemma3", "gemma4": "gemma4", "olmo3": "olmo2"}
-REFUSED |= {"olmoe": "olmoe"}
+REFUSED |= {name: name for name in ("olmoe", "qwen35", "qwen35moe")}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,8 @@ def test_scores_and_runs_are_those_of_a_split_model_in_pytorch(tiny_file, case):
 
 def test_every_family_is_compared_or_refused(tiny_file):
     for name, family in REFUSED.items():
-        with pytest.raises(ember.EmberError, match=f"circuits in {family}: .* one norm together"):
+        why = "through its gates" if "qwen35" in family else "one norm together"
+        with pytest.raises(ember.EmberError, match=f"circuits in {family}: .* {why}"):
             find_circuit(ember.load(tiny_file(name)), CLEAN, CORRUPT, metric=METRIC)
     assert set(FAMILIES) <= {*REFUSED.values(), *(name.replace("_", "-") for name, _, _ in CASES)}
 

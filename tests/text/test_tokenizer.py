@@ -97,8 +97,8 @@ def test_running_ids_builds_no_tokenizer(tiny_file, monkeypatch):
 
 
 def test_an_unknown_pre_tokenizer_is_refused_unless_a_tokenizer_json_is_given(tiny_file, tmp_path):
-    path = rewrite(tiny_file(), tmp_path / "m.gguf", {"tokenizer.ggml.pre": "tekken"})
-    with pytest.raises(ember.EmberError, match="unknown pre-tokenizer 'tekken'"):
+    path = rewrite(tiny_file(), tmp_path / "m.gguf", {"tokenizer.ggml.pre": "falcon"})
+    with pytest.raises(ember.EmberError, match="unknown pre-tokenizer 'falcon'"):
         ember.load(path).tokenize("a")
     other, _ = tiny.make_tokenizer("qwen3")
     other.add_tokens(["rain"])
