@@ -73,7 +73,10 @@ py.install_sources(
   subdir: 'ember',
 )
 # The GPU's kernels are compiled from source when they are first used.
-py.install_sources('ember/simd/formulas.h', subdir: 'ember/simd')
+py.install_sources(
+  'ember/simd/formulas.h', 'ember/simd/slopes.h', 'ember/simd/clipped_swiglu.h',
+  subdir: 'ember/simd',
+)
 foreach folder : [
   'api', 'audit', 'backends', 'cli', 'convert', 'experiments', 'formats', 'media', 'models',
   'plan', 'provenance', 'research', 'runtime', 'text',

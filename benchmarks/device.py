@@ -12,6 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 import ember
+from ember.audit.speed import Limits
 from ember.backends.opencl.driver import choose_device, summary
 
 sys.path.append(str(Path(__file__).parent))
@@ -67,7 +68,8 @@ def measure(path, args, bytes_a_second):
     model = ember.load(path, None, args.precision, n_gpu_layers=-1, device=args.device)
     print(f"\n{path.name}, {args.precision}: loaded in {time.perf_counter() - started:.1f} s")
     ids = np.random.default_rng(0).integers(0, model.info.vocab_size, max(args.depth, 512)).tolist()
-    n_bytes = sum(matrix.data.size for matrix in model._parts.backend.weights.matrices)
+    on_cpu = ember.load(path, args.threads, args.precision)
+    n_bytes = Limits(on_cpu).bytes_read()
 
     for depth, n_sequences in ((16, 1), (args.depth, 1), (16, 8)):
         context = model.context()
@@ -86,7 +88,6 @@ def measure(path, args, bytes_a_second):
             f"weights at {share:.0%} of {limit / 1e9:.0f} GB/s"
         )
 
-    on_cpu = ember.load(path, args.threads, args.precision)
     on_cpu.run(ids[:1])
     for n_tokens in (52, 512):
         model.run(ids[:n_tokens])

@@ -97,9 +97,9 @@ def _fuse(tasks: list[Task]) -> list[Task]:
 
 
 def _split(tasks: list[Task]) -> Iterator[Task]:
-    for task in tasks:
-        steps = [Task(replace(step, layer=task.op.layer), task.extent) for step in task.op.steps()]
-        yield from steps or [task]
+    for op, extent in tasks:
+        steps = [replace(step, layer=op.layer, on_device=op.on_device) for step in op.steps()]
+        yield from (Task(step, extent) for step in steps or [op])
 
 
 def _quantize_inputs(tasks: Iterable[Task]) -> Iterator[Task]:

@@ -268,7 +268,7 @@ class Builder:
         return self.apply(elementwise.SILU, x)
 
     def sigmoid(self, x: Value) -> Value:
-        return self.record(elementwise.Sigmoid((x,), like(x), elementwise.SIGMOID))
+        return self.apply(elementwise.SIGMOID, x)
 
     def gated(self, x: Value, gate: Value) -> Value:
         """x times a sigmoid's result."""

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from dataclasses import replace
+from itertools import product
 
 import gguf
 import numpy as np
@@ -20,8 +21,6 @@ from ember.plan.ops.linear import Linear
 from ember.plan.ops.routing import Choose, ChooseGradient
 from ember.plan.values import flat, like
 
-pytestmark = pytest.mark.cpu_only
-
 Type = gguf.GGMLQuantizationType
 INF, NAN = np.inf, np.nan
 
@@ -32,23 +31,33 @@ def chosen(logits, count, normalized):
     return run([source, choose], range(len(logits))), choose
 
 
-@pytest.mark.parametrize("normalized", [False, True])
-@pytest.mark.parametrize(("n_experts", "count"), [(1, 1), (7, 3), (37, 37), (130, 8)])
-def test_weights_and_their_gradient(n_experts, count, normalized):
-    rng = np.random.default_rng(count)
-    logits, seed = 3 * rng.standard_normal((2, 5, n_experts), np.float32)
+@pytest.fixture(params=list(product([(1, 1), (7, 3), (37, 37), (130, 8)], [False, True])), ids=str)
+def routing(request):
+    """Logits, the op's two settings, and its formula with the choice held fixed."""
+    (n_experts, count), normalized = request.param
+    logits = 3 * np.random.default_rng(count).standard_normal((5, n_experts), np.float32)
     is_chosen = logits >= np.sort(logits)[:, -count, None]
 
     def weights(x):
         kept = np.exp(x) * is_chosen
         return kept / (kept if normalized else np.exp(x)).sum(axis=1, keepdims=True)
 
-    found, choose = chosen(logits, count, normalized)
+    return logits, (count, normalized), weights
+
+
+def test_the_weights_of_the_chosen_experts(routing):
+    logits, settings, weights = routing
+    found, _ = chosen(logits, *settings)
     np.testing.assert_allclose(found, weights(logits.astype("f8")), rtol=1e-5)
 
-    x, y = feed(logits), feed(seed)
+
+@pytest.mark.cpu_only
+def test_the_gradient_of_the_weights(routing):
+    logits, settings, weights = routing
+    seed = 3 * np.random.default_rng(0).standard_normal(logits.shape, np.float32)
+    x, y, (_, choose) = feed(logits), feed(seed), chosen(logits, *settings)
     found = run([x, y, ChooseGradient((x.out, y.out), like(x.out), choose)], range(5))
-    nudges = 1e-6 * np.eye(n_experts)
+    nudges = 1e-6 * np.eye(logits.shape[1])
     slopes = [(weights(logits + h) - weights(logits - h)) / 2e-6 for h in nudges]
     np.testing.assert_allclose(found, np.einsum("ire,re->ri", slopes, seed), atol=1e-5)
 
@@ -121,6 +130,7 @@ def test_the_sum_is_a_chain_over_dense_mlps_in_the_order_of_the_experts(kind, n_
     assert_same_bits(run([x, w, op], range(n_rows), precision=precision), expected)
 
 
+@pytest.mark.cpu_only
 def test_an_expert_that_no_row_uses_is_never_read():
     x, w, op = mixture(Type.Q8_0, 20)
     expected, stacks = run([x, w, op], range(20)), {}
@@ -140,6 +150,7 @@ def test_more_pairs_than_were_reserved_give_nan_and_overrun_nothing():
     assert np.isnan(run([x, w, replace(op, n_used=1)], range(20))).all()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("kind", "n_rows"), [(Type.F32, 125), (Type.Q8_0, 3)])
 def test_gradients_are_the_slopes_of_the_reference(kind, n_rows):
     x, w, op = mixture(kind, n_rows)
@@ -171,6 +182,7 @@ def test_gain():
     assert_same_bits(found, values * weight)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("formula", "function", "bias"),
     [

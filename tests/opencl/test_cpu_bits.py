@@ -20,7 +20,7 @@ IDS = tiny.IDS
 CASES = [("gemma4", "q8_0", "high", layers) for layers in (1, 3, 4, -1)]
 CASES += [("gemma4", "q8_0", "fast", 2), ("gpt2", "q8_0", "high", -1), ("qwen3", "f16", "high", 1)]
 CASES += [("gemma3", "f16", "high", 5), ("gemma4_moe", "f16", "high", -1)]
-CASES += [("gpt_oss", "f16", "high", 1)]
+CASES += [("gpt_oss", "q8_0", "high", 1)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
@@ -67,11 +67,19 @@ def test_every_site_with_partial_rope_capped_scores_or_wide_norms(tiny_file, dev
     assert_same(pair, lambda model: everything(model.run(IDS, model.sites, "all")))
 
 
-def test_experts_stay_on_the_cpu_openly_and_can_be_forced(tiny_file, device):
+def test_experts_are_on_the_device_and_a_row_can_be_given_any_number(tiny_file, device):
     pair = [ember.load(tiny_file("qwen3moe"), n_gpu_layers=n, device=device) for n in (-1, 0)]
-    assert "experts" in pair[0]._parts.backend.describe_placement()["on the CPU"]
-    everyone = Replace("*:expert_weights", 1 / 7)
-    assert_same(pair, lambda model: [model.run(IDS, experiment=everyone).logits])
+    on_device = pair[0]._parts.backend.weights.matrices
+    assert sum("_exps" in matrix.name for matrix in on_device) == 3 * pair[0].info.n_layers
+    from_none_to_all = np.float32(np.arange(7) < np.arange(len(IDS))[:, None] % 8) / 4
+    edits = Replace("*:expert_weights", 1 / 7), Replace("1:expert_weights", from_none_to_all)
+
+    def job(model):
+        context = model.context()
+        steps = [context.decode([token], experiment=edits[0]) for token in IDS[:2]]
+        return steps + [x for e in edits for x in everything(model.run(IDS, model.sites, "all", e))]
+
+    assert_same(pair, job)
 
 
 def test_recurrent_states_stay_on_the_cpu_openly(tiny_file, device, cli):

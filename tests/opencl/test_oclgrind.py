@@ -20,6 +20,9 @@ oclgrind.is_cpu = False
 _EVERY_KERNEL = """
 for kind in TENSOR_TYPES.values():
     selftest._try_matmuls(oclgrind, kind, "high")
+selftest._try_routing(oclgrind, "high")
+for kind in (0, 8):  # F32 and Q8_0
+    selftest._try_experts(oclgrind, TENSOR_TYPES[kind], "high")
 model = ember.load(sys.argv[1], precision="fast", n_gpu_layers=1, device="oclgrind")
 ember.load(sys.argv[2], n_gpu_layers=1, device="oclgrind").run_batch([range(11), [3]])
 context = model.context()

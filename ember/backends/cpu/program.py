@@ -69,7 +69,7 @@ class Program:
         self.progress_bytes = CACHE_LINE * longest
         #: The experts' weights, which decide how many rows the values with slots have.
         self.routings = {
-            op.inputs[0] for wave in waves for op, _ in wave if isinstance(op, SortPairs)
+            op.inputs[0] for wave in schedule.waves for op, _ in wave if isinstance(op, SortPairs)
         }
         self._row_bytes = [
             width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width
@@ -121,7 +121,7 @@ class NativePass:
     def _reserve(self, n_slots: int) -> None:
         """Called again, it moves only the buffers with slots, which hold nothing at a stop."""
         program, workspace, scratch_bytes = self._program, self._workspace, self._scratch_bytes
-        counts, self._n_slots = (len(self.order), self.n_chosen, self._n_keys), n_slots
+        counts, self.n_slots = (len(self.order), self.n_chosen, self._n_keys), n_slots
         settings, sizes = program.settings, program.buffer_sizes(*counts, n_slots)
         workspace.reserve([*sizes, settings.threads * scratch_bytes, program.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()
@@ -183,4 +183,4 @@ class NativePass:
         stored[...] = (values if in_order else values[self.order]).reshape(stored.shape)
         if look.out in self._program.routings:
             most = int(np.count_nonzero(stored, axis=1).max(initial=0))
-            self._reserve(max(most, self._n_slots))
+            self._reserve(max(most, self.n_slots))

@@ -27,7 +27,7 @@ from ember.backends.opencl.weights import DeviceWeights
 from ember.backends.schedule import OUTPUT, Look, Request, look_at
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Attend
-from ember.plan.ops.experts import stacks_of
+from ember.plan.ops.expert_steps import SortPairs
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.placement import caches_on, on_host
@@ -53,11 +53,14 @@ class _DeviceProgram:
         self._lists: dict[Regime, LaunchList] = {}
         self._stretches: dict[tuple[int, int], list[_Stretch]] = {}
         self._waves = program.lowered.schedule.waves
-        fused = [op for wave in self._waves for op, _ in wave if isinstance(op, Attend)]
+        ops = [op for wave in self._waves for op, _ in wave]
+        fused = [op for op in ops if isinstance(op, Attend)]
+        self._sorting = next((op for op in ops if isinstance(op, SortPairs) and op.on_device), None)
         #: The most heads whose scores have no buffer of their own.
         self.n_heads = max((op.n_heads for op in fused), default=0)
 
-    def launches(self, regime: Regime) -> LaunchList:
+    def launches(self, shape: PassShape) -> LaunchList:
+        regime = regime_of(shape, self._sorting)
         if regime not in self._lists:
             self._lists[regime] = self._writer(regime).launch_list()
         return self._lists[regime]
@@ -96,6 +99,15 @@ class _Room:
         if self.table is None or self.table.size < table_bytes:
             self.table = device.allocate(2 * table_bytes, "a pass's values")
         return self.values, self.table
+
+    def widen(self, device: Device, n_bytes: int) -> Memory:
+        """Keeps the values."""
+        assert self.values is not None
+        if self.values.size < n_bytes:
+            larger = device.allocate(n_bytes, "the values of so many experts for each token")
+            device.copy(larger, self.values)
+            self.values = larger
+        return self.values
 
 
 def _hand_on(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage]) -> None:
@@ -154,9 +166,7 @@ class DeviceBackend(NativeBackend):
         if first:
             on_cpu.append(_layers(0, first - 1))
         if plan.recurrences:
-            on_cpu.append("every layer's recurrence and sigmoid gates")
-        if stacks_of(plan.ops):
-            on_cpu.append("the experts of every layer")
+            on_cpu.append("every layer's recurrence")
         if plan.encoder_sites:
             on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
         facts = {
@@ -214,8 +224,12 @@ class _DevicePass(NativePass):
         shape.memory = {"values": self._memory, "table": table}
         shape.memory.update(room.pool.memory.items())
         self._shape, self._unsent = shape, [Transfer(shape.table, table)]
-        launches = self._for_device.launches(regime_of(shape))
-        self._words, self._starts = launches.words(shape), launches.starts
+        self._room = room
+        self._write_launches()
+
+    def _write_launches(self) -> None:
+        launches = self._for_device.launches(self._shape)
+        self._words, self._starts = launches.words(self._shape), launches.starts
 
     def _transfers(self, looks: Iterable[Look]) -> list[Transfer]:
         """One for each buffer and extent: two sites may show the same values."""
@@ -247,5 +261,10 @@ class _DevicePass(NativePass):
 
     def write(self, look: Look, values: Floats) -> None:
         super().write(look, values)
+        if self.n_slots > self._shape.n_slots:  # An edit may have given a row more experts.
+            self._shape.n_slots = self.n_slots
+            n_bytes = self._shape.lay_out(self._program.lowered.buffers)
+            self._memory = self._shape.memory["values"] = self._room.widen(self._device, n_bytes)
+            self._write_launches()
         if look.on_device:
             self._send(self._transfers([look]))

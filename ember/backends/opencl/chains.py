@@ -17,6 +17,8 @@ from ember.plan.values import Value
 _OPS = (
     *("add", "multiply", "scale", "silu", "gelu", "exact_gelu", "softcap", "columns"),
     *("rms_norm", "layer_norm", "rope_adjacent", "rope_halves", "quantize", "store"),
+    *("gain", "sigmoid", "clipped_gate", "clipped_up"),
+    *("choose", "gather", "gather_blocks", "combine"),
 )
 _MAX_LINKS = 8  # The struct must fit the 1,024 bytes of arguments that every driver allows.
 _MAX_GROUPS = 64  # of a norm, in one chunk
@@ -39,6 +41,10 @@ def _link(op: Op) -> _Link:
     if kernel.name not in _OPS:
         raise EmberError(f"this model needs the op {kernel.name!r}, which has no GPU kernel")
     width = (op.inputs[0] if op.out.state else op.out).width
+    if kernel.name == "gather_blocks" and kernel.offset:  # Its rows are pairs already.
+        return _Link("quantize", width)
+    if kernel.name == "choose":
+        return _Link("choose", width, width, kernel.group, kernel.offset)
     whole = 1 if op.out.state else kernel.group or 1
     number = kernel.offset or float_bits(kernel.constant)
     return _Link(kernel.name, width, whole, kernel.group, number)
@@ -74,7 +80,8 @@ def chain_kernel(device: Device, fast: bool, wide: bool) -> Kernel:
     items = 32 if device.is_cpu else min(_WIDE_ITEMS if wide else _ITEMS, device.max_items)
     macros = {name.upper(): number for number, name in enumerate(_OPS)}
     macros.update(ITEMS=items, FAST=fast, MAX_LINKS=_MAX_LINKS, MAX_GROUPS=_MAX_GROUPS)
-    return device.kernel("run_chain", items, ["rows"], **macros)
+    sources = ["slopes.h", "clipped_swiglu.h", "pairs", "routing", "rows"]
+    return device.kernel("run_chain", items, sources, **macros)
 
 
 def chain_launches(
@@ -101,7 +108,7 @@ def chain_launches(
         n_chunks = pieces(max(link.width for link in links), chunk)
         yield Launch(
             chain_kernel(device, fast, wide=chunk > 4 * _ITEMS),
-            (Late(PassShape.count, (tasks[0].extent,)), n_chunks, 1),
+            (Late(PassShape.rows, (tasks[0].extent, tasks[0].op.out.slots)), n_chunks, 1),
             [values, weights.vectors.handle, table, cache],
             numbers,
         )

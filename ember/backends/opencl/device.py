@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sqlite3
 import threading
 import warnings
@@ -157,7 +158,7 @@ class Device:
             ).wait()
 
     def kernel(self, name: str, items: int, sources: list[str], **macros: int) -> Kernel:
-        """From these files of kernels/, compiled on first use. Drivers or pyopencl cache that."""
+        """From these files of kernels/ or headers of simd/, compiled on first use and cached."""
         common = {"PAGE": PAGE, "TILE": TILE, "PTX": self.ptx, "ON_CPU": self.is_cpu, "FAST": 0}
         source = _definitions(common | macros) + _text(tuple(sources))
         if (source, name) not in self._kernels:
@@ -207,10 +208,10 @@ def _definitions(macros: Mapping[str, int]) -> str:
 @cache
 def _text(sources: tuple[str, ...]) -> str:
     """Joined here, since a driver's cache would not notice a change to an included file."""
-    own = (f"backends/opencl/kernels/{name}.cl" for name in ("prelude", *sources))
-    prelude, *others = own
-    paths = prelude, "simd/formulas.h", *others
-    return "\n".join(files("ember").joinpath(path).read_text("utf-8") for path in paths)
+    names = "prelude", "formulas.h", *sources
+    paths = (f"simd/{n}" if n.endswith(".h") else f"backends/opencl/kernels/{n}.cl" for n in names)
+    text = "\n".join(files("ember").joinpath(path).read_text("utf-8") for path in paths)
+    return re.sub(r"^#(include .*|pragma once)$", "", text, flags=re.MULTILINE)
 
 
 @cache

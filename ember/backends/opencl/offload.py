@@ -11,8 +11,9 @@ from ember.backends.opencl.device import PAGE, Device
 from ember.backends.opencl.driver import DeviceMemoryError
 from ember.backends.opencl.pages import page_bytes
 from ember.backends.opencl.selftest import require_same_bits
-from ember.backends.opencl.weights import device_matrices, matrix_bytes
+from ember.backends.opencl.weights import device_piles
 from ember.backends.protocol import PASS_ROWS, Precision
+from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on, offloaded
 
@@ -20,16 +21,22 @@ AUTO_POSITIONS = 4096  # of cache, that "auto" leaves room for
 _USABLE = 0.9  # of a device's memory. The driver and the display want some too.
 
 
+def _mixture_bytes(op: Op) -> int:
+    """For each row, of the values between an op's steps. Layers share these buffers."""
+    return sum(4 * step.out.width * max(1, step.out.slots) for step in op.steps())
+
+
 def needed_bytes(plan: Plan, precision: Precision) -> int:
     """A placed plan's weights, a cache, and the values of a pass with logits for each row."""
-    matrices, dtype = device_matrices(plan), np.dtype("f2" if precision == "fast" else "f4")
+    piles, dtype = device_piles(plan).values(), np.dtype("f2" if precision == "fast" else "f4")
     n_positions = min(AUTO_POSITIONS, plan.info.context_length)
     page = sum(page_bytes(cache, dtype) for cache in caches_on(plan, device=True))
-    widest = max(matrix.shape[1] for matrix in matrices)
+    widest = max(pile.first.shape[1] for pile in piles)
     row = 4 * (plan.info.vocab_size + 8 * widest + plan.info.n_heads * n_positions)
+    row += max((_mixture_bytes(op) for op in plan.ops if op.on_device), default=0)
     in_use = pieces(n_positions, PAGE) * page + PASS_ROWS * row
-    uploading = max(matrix.data.size for matrix in matrices)
-    return sum(map(matrix_bytes, matrices)) + max(in_use, uploading)
+    uploading = max(pile.first.data.size for pile in piles)
+    return sum(pile.n_bytes for pile in piles) + max(in_use, uploading)
 
 
 def offload(

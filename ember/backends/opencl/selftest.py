@@ -13,19 +13,24 @@ from ember.backends.cpu.program import CpuSettings
 from ember.backends.opencl import tuning
 from ember.backends.opencl.backend import DeviceBackend
 from ember.backends.opencl.device import Device
-from ember.backends.opencl.weights import device_matrices
+from ember.backends.opencl.weights import device_piles
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Request
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor, TensorType
 from ember.levels import choose_level
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
+from ember.plan.ops.clipped_swiglu import CLIPPED_GATE, CLIPPED_UP
 from ember.plan.ops.columns import Columns
-from ember.plan.ops.elementwise import FORMULAS, SILU, Elementwise
+from ember.plan.ops.elementwise import FORMULAS, SIGMOID, SILU, Elementwise
+from ember.plan.ops.expert_steps import Combine, Pairs, Stack
+from ember.plan.ops.experts import stacks_of
+from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
 from ember.plan.ops.rope import Pairing, Rope
+from ember.plan.ops.routing import Choose
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import INPUT, Site
@@ -46,8 +51,12 @@ class _Trial(NamedTuple):
 def require_same_bits(device: Device, plan: Plan, precision: Precision) -> None:
     """Each part is tried once in a process. That also compiles the kernels."""
     _try_rows_and_attention(device, precision)
-    for kind in dict.fromkeys(matrix.type for matrix in device_matrices(plan)):
+    for kind in dict.fromkeys(matrix.type for matrix in device_piles(plan)):
         _try_matmuls(device, kind, precision)
+    stacks = stacks_of(op for op in plan.ops if op.on_device)
+    for kind in dict.fromkeys(stack.rows.type for stack in stacks):
+        _try_routing(device, precision)
+        _try_experts(device, kind, precision)
 
 
 @cache
@@ -72,6 +81,39 @@ def _try_matmuls(device: Device, kind: TensorType, precision: Precision) -> None
             product = Linear((x,), flat(size), _random_matrix(kind, size, width), bias)
             tried += _named(f"the {kind.name} matmul of {n_rows} rows by {size}", product)
         _compare(device, precision, _Trial(_awkward(n_rows, width), tried))
+
+
+@cache
+def _try_routing(device: Device, precision: Precision) -> None:
+    """With more experts than a work group has items, and rows that use from none to many."""
+    x, logits = flat(260), _awkward(9, 260)
+    logits[2], logits[3], logits[4, 1:] = 0, logits[3].round(-1), -np.inf  # Ties.
+    tried = [_given(x)]
+    for normalized in (False, True):
+        tried += _named("the choice of experts", Choose((x,), like(x), 5, normalized))
+    _compare(device, precision, _Trial(logits, tried))
+    pairs, weights = Pairs(x, slots=20), np.where(abs(_awkward(9, 260)) > 2, logits, 0)
+    weights[[3, 5], 8:-8] = 0
+    combine = Combine((pairs.gathered(x), pairs.table), like(x))
+    tried = [_given(x), *pairs.ops, *_named("the sum over experts", combine)]
+    _compare(device, precision, _Trial(weights, tried))
+
+
+@cache
+def _try_experts(device: Device, kind: TensorType, precision: Precision) -> None:
+    """Each size of batch. Expert 0 has no row, 1 has all, and 2 has every third."""
+    width, height, n_experts = max(32, kind.block_values), 19, 3
+    bias = np.linspace(-1, 1, n_experts * height, dtype=np.float32).reshape(n_experts, height)
+    matrices = _random_matrix(kind, n_experts * (height + 1), width)
+    stack = Stack("self-test", matrices, height, height + 1, bias)
+    for n_rows in (3, 20, 67):
+        given, x, weights = flat(width + n_experts), flat(width), flat(n_experts)
+        tried = [_given(given), Columns((given,), x, 0), Columns((given,), weights, width)]
+        pairs, rows = Pairs(weights, slots=2), _awkward(n_rows, given.width)
+        rows[:, -3], rows[:, -2], rows[np.arange(n_rows) % 3 > 0, -1] = -0.0, 0.7, 0
+        combine = Combine((pairs.times(x, stack), pairs.table), flat(height))
+        tried += [*pairs.ops, *_named(f"the {kind.name} experts of {n_rows} rows", combine)]
+        _compare(device, precision, _Trial(rows, tried))
 
 
 def _random_matrix(kind: TensorType, n_rows: int, width: int) -> Tensor:
@@ -108,9 +150,10 @@ def _named(name: str, op: Op) -> Iterator[Op]:
 def _row_trial(width: int) -> _Trial:
     x, angles, vector = flat(width), flat(16), np.linspace(-2, 3, width, dtype=np.float32)
     tried = [_given(x), Columns((x,), angles, 11)]
-    for name, formula in FORMULAS.items():
+    for formula in (*FORMULAS.values(), SIGMOID, CLIPPED_GATE, CLIPPED_UP):
         inputs = (x,) * formula.n_inputs
-        tried += _named(name, Elementwise(inputs, flat(width), formula, 0.3))
+        tried += _named(formula.name, Elementwise(inputs, flat(width), formula, 0.3))
+    tried += _named("gain", Gain((x,), flat(width), vector))
     tried += _named("RMS norm", Norm((x,), flat(width), 48, 0, False, vector[:48], None))
     tried += _named("LayerNorm", Norm((x,), flat(width), width, 1e-5, True, vector, vector))
     for pairing in get_args(Pairing):

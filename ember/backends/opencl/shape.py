@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -69,15 +68,23 @@ class PassShape:
         self._runs_at = len(head)
         #: Each row's slot in the cache, each row's position, each sequence's pages, and the runs.
         self.table = np.array([*head, *(number for run in runs for number in run)], np.int32)
+        #: The most experts that an experiment has given one row.
+        self.n_slots = 0
         self.offsets: list[int] = []
         self.memory: dict[str | Cache, Memory] = {}
 
     def lay_out(self, buffers: list[Buffer]) -> int:
-        """Places the buffers, and last a chunk's scores. Returns the bytes of all."""
-        sizes = [self._row_bytes(buffer) * self._counts[buffer.extent] for buffer in buffers]
+        """Places the buffers, and as one more a chunk's scores. Returns the bytes of all.
+
+        Buffers with slots lie at the end, so that they can grow without moving the others.
+        """
+        sizes = [self._row_bytes(each) * self.rows(each.extent, each.slots) for each in buffers]
         sizes.append(min(self.n_rows, self._chunk) * self._score_bytes)
-        aligned = (size + -size % _ALIGNMENT for size in sizes)
-        *self.offsets, total = accumulate(aligned, initial=0)
+        growing = {i for i, buffer in enumerate(buffers) if buffer.slots}
+        self.offsets, total = [0] * len(sizes), 0
+        for i in sorted(range(len(sizes)), key=growing.__contains__):
+            self.offsets[i] = total
+            total += sizes[i] + -sizes[i] % _ALIGNMENT
         return total
 
     def _row_bytes(self, buffer: Buffer) -> int:
@@ -96,6 +103,15 @@ class PassShape:
 
     def count(self, extent: Extent, per_group: int = 1) -> int:
         return pieces(self._counts[extent], per_group)
+
+    def rows(self, extent: Extent, slots: int) -> int:
+        """Of a value with these slots, if any."""
+        return self._counts[extent] * (max(slots, self.n_slots) if slots else 1)
+
+    def batches(self, extent: Extent, slots: int, n_experts: int, per_group: int) -> int:
+        """Enough work groups for any routing: see kernels/matrices.cl."""
+        n_pairs = self.rows(extent, slots)
+        return n_pairs and n_experts + n_pairs // per_group
 
     def keys(self, per_group: int = 1) -> int:
         return pieces(self.n_keys, per_group)

@@ -41,6 +41,7 @@ ATTENTION = (
     {"ITEM_QUERIES": 8, "KEY_BATCH": 2, "SOFTMAX_ITEMS": 64, "MIX_LANES": 4, "KEYS": 64},
 )
 _SCORE_LANES = 4
+_SORT_ITEMS = 256
 
 
 def size_of(n_rows: int) -> int:
@@ -51,9 +52,10 @@ def matmul_for(device: Device, kind: TensorType, fast: bool, size: int) -> Matmu
     packing = PACKINGS[kind.name]
     if not kind.quantized:
         macros = FLOATS[size] | {"BITS": packing.bits, "BFLOAT": kind.name == "BF16"}
-        kernel = device.kernel("floats", macros["ITEMS"], ["matrices", "floats"], **macros)
+        sources = ["pairs", "matrices", "floats"]
+        kernel = device.kernel("floats", macros["ITEMS"], sources, **macros)
         return Matmul(kernel, macros["ROWS"], macros["TOKENS"])
-    macros, sources = packing.macros() | {"FAST": fast}, ["matrices", "blocks"]
+    macros, sources = packing.macros() | {"FAST": fast}, ["pairs", "matrices", "blocks"]
     if size == 0:
         kernel = device.kernel("stream", STREAM["ITEMS"], [*sources, "stream"], **macros, **STREAM)
         return Matmul(kernel, TILE, 1)
@@ -62,6 +64,10 @@ def matmul_for(device: Device, kind: TensorType, fast: bool, size: int) -> Matmu
     kernel = device.kernel("panel", items, [*sources, "panel"], ITEMS=items, **macros, **panel)
     rows = 16 * panel["ROW_TEAMS"] * panel["ROW_PATCHES"]
     return Matmul(kernel, rows, 8 * panel["TOKEN_TEAMS"] * panel["TOKEN_PATCHES"])
+
+
+def sorter_for(device: Device) -> Kernel:
+    return device.kernel("sort_pairs", _SORT_ITEMS, ["pairs", "sort"], ITEMS=_SORT_ITEMS)
 
 
 def attention_for(device: Device, fast: bool, long_runs: bool) -> Attention:

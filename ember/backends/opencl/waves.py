@@ -15,30 +15,40 @@ from ember.backends.opencl.launches import Late, Launch, LaunchList, Number, flo
 from ember.backends.opencl.shape import PassShape
 from ember.backends.opencl.weights import DeviceWeights
 from ember.backends.schedule import Extent, Wave
-from ember.formats.tensors import TensorType
+from ember.formats.tensors import Tensor, TensorType
 from ember.plan.ops.attention import Attention
+from ember.plan.ops.expert_steps import PairMatmul, SortPairs
 from ember.plan.ops.linear import Linear
-from ember.plan.values import Value
+from ember.plan.values import Floats, Value
 
 _VALUES, _TABLE = Late(PassShape.handle, ("values",)), Late(PassShape.handle, ("table",))
 _SCORES = Late(PassShape.offset, (-1,))
 _MATRICES = 3  # in one launch
 _NEVER = 2**31 - 1  # the first group of a matrix that is not there
+_EXTENTS = Extent.ALL, Extent.CHOSEN
 
 
 class Regime(NamedTuple):
     """All that decides which kernels a pass launches. Passes of one regime share their list."""
 
-    size: int
-    chosen_size: int
+    #: tuning.size_of the rows of each of _EXTENTS, and of an average expert's share of them.
+    sizes: tuple[int, ...]
+    batch_sizes: tuple[int, ...]
     long_runs: bool
     n_chunks: int
 
 
-def regime_of(shape: PassShape) -> Regime:
-    sizes = (tuning.size_of(shape.count(extent)) for extent in (Extent.ALL, Extent.CHOSEN))
-    long_runs = shape.longest_run > tuning.SHORT_RUN
-    return Regime(next(sizes), next(sizes), long_runs, shape.n_chunks)
+def regime_of(shape: PassShape, sorting: SortPairs | None) -> Regime:
+    """`sorting` is that of any of the pass's mixtures."""
+    counts, batches = [shape.count(extent) for extent in _EXTENTS], []
+    if sorting:
+        batches = [pieces(shape.rows(e, sorting.slots), sorting.inputs[0].width) for e in _EXTENTS]
+    sizes, batch_sizes = (tuple(map(tuning.size_of, each)) for each in (counts, batches))
+    return Regime(sizes, batch_sizes, shape.longest_run > tuning.SHORT_RUN, shape.n_chunks)
+
+
+def _factors(op: Linear | PairMatmul) -> tuple[Tensor, Floats | None]:
+    return (op.weight, op.bias) if isinstance(op, Linear) else (op.stack.rows, op.stack.bias)
 
 
 @dataclass(frozen=True)
@@ -62,33 +72,53 @@ class WaveWriter:
         if first.access == "row":
             yield from chain_launches(wave, self.device, self.weights, self._offset, self.fast)
             return
-        alike = defaultdict[tuple[Value, TensorType, Extent], list[Linear]](list)
+        alike = defaultdict[tuple[Value, TensorType, Extent], list[Linear | PairMatmul]](list)
         for op, extent in wave:
-            if isinstance(op, Linear):
-                alike[op.inputs[0], op.weight.type, extent].append(op)
+            if isinstance(op, Linear | PairMatmul):
+                alike[op.inputs[0], _factors(op)[0].type, extent].append(op)
+            elif isinstance(op, SortPairs):
+                yield self._sort(op, extent)
             else:
                 assert isinstance(op, Attention)
                 for chunk in range(self.regime.n_chunks):
                     yield from self._attention(op, extent, chunk)
-        for (_, _, extent), linears in alike.items():
-            for start in range(0, len(linears), _MATRICES):
-                yield self._matmul(linears[start : start + _MATRICES], extent)
+        for (x, kind, extent), ops in alike.items():
+            for start in range(0, len(ops), _MATRICES):
+                yield self._matmul(x, kind, ops[start : start + _MATRICES], extent)
 
-    def _matmul(self, linears: list[Linear], extent: Extent) -> Launch:
-        size = self.regime.size if extent is Extent.ALL else self.regime.chosen_size
-        matmul = tuning.matmul_for(self.device, linears[0].weight.type, self.fast, size)
-        x, weights, n_groups = linears[0].inputs[0], self.weights, 0
+    def _sort(self, op: SortPairs, extent: Extent) -> Launch:
+        assert not op.all_pairs, "gradients stay on the CPU"
+        [weights] = op.inputs
+        numbers: list[Number] = [self._offset(weights), self._offset(op.out), weights.width]
+        numbers += [Late(PassShape.count, (extent,)), Late(PassShape.rows, (extent, op.slots))]
+        one_if_any_rows = Late(PassShape.count, (extent, _NEVER))
+        return Launch(tuning.sorter_for(self.device), (one_if_any_rows, 1, 1), [_VALUES], numbers)
+
+    def _matmul(
+        self, x: Value, kind: TensorType, ops: list[Linear | PairMatmul], extent: Extent
+    ) -> Launch:
+        size = (self.regime.batch_sizes if x.slots else self.regime.sizes)[_EXTENTS.index(extent)]
+        matmul, weights = tuning.matmul_for(self.device, kind, self.fast, size), self.weights
+        n_rows, singly = Late(PassShape.rows, (extent, x.slots)), size == 0
+        table: Number = -1
+        n_batches, n_groups = Late(PassShape.count, (extent, matmul.tokens)), 0
+        if isinstance(first := ops[0], PairMatmul):
+            assert not first.backwards, "gradients stay on the CPU"
+            by_expert = Late(PassShape.batches, (extent, x.slots, first.n_experts, matmul.tokens))
+            table, n_batches = self._offset(first.inputs[1]), n_rows if singly else by_expert
         buffers: list[Number] = [_VALUES, weights.vectors.handle]
-        numbers: list[Number] = [self._offset(x), x.width, Late(PassShape.count, (extent,))]
-        for op in linears:
-            buffers.append(weights.matrices[op.weight].handle)
-            numbers += [n_groups, op.out.width, self._offset(op.out), weights.place_of(op.bias)]
+        numbers: list[Number] = [self._offset(x), x.width, n_rows, table, singly]
+        for op in ops:
+            matrix, bias = _factors(op)
+            memory, stride = weights.matrices[matrix]
+            buffers.append(memory.handle)
+            numbers += [n_groups, op.out.width, self._offset(op.out)]
+            numbers += [weights.place_of(bias), stride]
             n_groups += pieces(op.out.width, matmul.rows)
-        for _ in range(_MATRICES - len(linears)):
+        for _ in range(_MATRICES - len(ops)):
             buffers.append(buffers[-1])
-            numbers += [_NEVER, 0, 0, 0]
-        groups = Late(PassShape.count, (extent, matmul.tokens)), n_groups, 1
-        return Launch(matmul.kernel, groups, buffers, numbers)
+            numbers += [_NEVER, 0, 0, 0, 0]
+        return Launch(matmul.kernel, (n_batches, n_groups, 1), buffers, numbers)
 
     def _attention(self, op: Attention, extent: Extent, chunk: int) -> Iterator[Launch]:
         """One launch for each of the op's parts."""

@@ -9,6 +9,7 @@ from ember.backends.cpu.memory import pieces
 from ember.backends.opencl.device import TILE, Device, Memory, Transfer
 from ember.backends.opencl.launches import Launch, at_once
 from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.plan.ops.expert_steps import PairMatmul
 from ember.plan.ops.linear import matrices_of
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
@@ -68,8 +69,36 @@ def matrix_bytes(matrix: Tensor) -> int:
     return n_units * (16 + packing.more + packing.own) + n_units // packing.span * packing.shared
 
 
-def device_matrices(plan: Plan) -> list[Tensor]:
-    return matrices_of(op for op in plan.ops if op.on_device)
+def device_steps(plan: Plan) -> list[Op]:
+    """The device's ops, with a mixture's steps in its place."""
+    return [step for op in plan.ops if op.on_device for step in op.steps() or [op]]
+
+
+class Pile(NamedTuple):
+    """Matrices that share a buffer: one, or one for each expert."""
+
+    first: Tensor
+    n_matrices: int = 1
+    stride: int = 0  # in the file's rows
+
+    @property
+    def n_bytes(self) -> int:
+        return self.n_matrices * matrix_bytes(self.first)
+
+
+def device_piles(plan: Plan) -> dict[Tensor, Pile]:
+    """By the tensor that an op names."""
+    steps = device_steps(plan)
+    piles = {matrix: Pile(matrix) for matrix in matrices_of(steps)}
+    for op in steps:
+        if isinstance(op, PairMatmul):
+            piles[op.stack.rows] = Pile(op.stack.matrix(0), op.n_experts, op.stack.stride)
+    return piles
+
+
+class Uploaded(NamedTuple):
+    memory: Memory
+    stride: int  # in bytes, from one expert's matrix to the next
 
 
 def _vectors_of(op: Op) -> list[NDArray[np.number]]:
@@ -80,21 +109,20 @@ def _vectors_of(op: Op) -> list[NDArray[np.number]]:
 
 
 class DeviceWeights:
-    """A buffer for each matrix, and one for all norms' weights and all biases."""
+    """A buffer for each matrix or stack of experts, and one for all norms' weights and biases."""
 
     def __init__(self, device: Device, plan: Plan, earlier: Self | None = None) -> None:
         """The matrices that `earlier` has are shared with it."""
-        self.matrices: dict[Tensor, Memory] = dict(earlier.matrices) if earlier else {}
-        matrices = [matrix for matrix in device_matrices(plan) if matrix not in self.matrices]
-        largest = max((matrix.data.size for matrix in matrices), default=0)
-        n_bytes = sum(map(matrix_bytes, matrices))
+        self.matrices: dict[Tensor, Uploaded] = dict(earlier.matrices) if earlier else {}
+        piles = {rows: p for rows, p in device_piles(plan).items() if rows not in self.matrices}
+        largest = max((pile.first.data.size for pile in piles.values()), default=0)
+        n_bytes = sum(pile.n_bytes for pile in piles.values())
         device.require_memory(n_bytes + largest, "the weights of these n_gpu_layers")
         as_stored = device.allocate(largest, "the weights")
-        self.matrices |= {matrix: _upload(device, matrix, as_stored) for matrix in matrices}
-        #: What a token reads.
-        self.n_bytes = sum(map(matrix_bytes, self.matrices))
+        self.matrices |= {rows: _upload(device, rows, piles[rows], as_stored) for rows in piles}
+        self.n_bytes: int = n_bytes + (earlier.n_bytes if earlier else 0)
 
-        vectors = {id(v): v for op in plan.ops if op.on_device for v in _vectors_of(op)}
+        vectors = {id(v): v.ravel() for op in device_steps(plan) for v in _vectors_of(op)}
         starts = np.cumsum([0, *map(len, vectors.values())]).tolist()
         self._places: dict[int, int] = dict(zip(vectors, starts, strict=False))
         self.vectors = device.allocate(4 * starts[-1], "the weights")
@@ -107,14 +135,17 @@ class DeviceWeights:
         return -1 if vector is None else self._places[id(vector)]
 
 
-def _upload(device: Device, matrix: Tensor, as_stored: Memory) -> Memory:
+def _upload(device: Device, rows: Tensor, pile: Pile, as_stored: Memory) -> Uploaded:
+    matrix, stride = pile.first, matrix_bytes(pile.first)
     packing, kind = PACKINGS[matrix.type.name], matrix.type
-    memory = device.allocate(matrix_bytes(matrix), f"the weights of {matrix.name}")
+    memory = device.allocate(pile.n_bytes, f"the weights of {matrix.name}")
     names = {each.name: each.id for each in TENSOR_TYPES.values()}
     kernel = device.kernel("repack", _REPACK_ITEMS, ["repack"], ITEMS=_REPACK_ITEMS, **names)
     layout = [kind.id, packing.bits, packing.more, packing.shared, packing.own, packing.span]
     layout += [kind.block_bytes, *matrix.data.shape, _units_of_a_row(matrix)]
     groups = pieces(_n_units(matrix), kernel.items), 1, 1
-    device.write([Transfer(matrix.data, as_stored)])
-    device.run(at_once([Launch(kernel, groups, [as_stored.handle, memory.handle], layout)]))
-    return memory
+    buffers = as_stored.handle, memory.handle
+    for i in range(pile.n_matrices):
+        device.write([Transfer(rows.data[i * pile.stride :][: len(matrix.data)], as_stored)])
+        device.run(at_once([Launch(kernel, groups, buffers, [*layout, i * stride])]))
+    return Uploaded(memory, stride)

@@ -121,12 +121,6 @@ class Elementwise(Op):
         return self.formula.traced_as or (self.formula.name, "Other")
 
 
-class Sigmoid(Elementwise):
-    """With the formula SIGMOID, for which a device has no kernel."""
-
-    cpu_only = True
-
-
 class Gated(Elementwise):
     """With the formula MULTIPLY. A gate weighs what passes, as a pattern does: relp halves none."""
 

@@ -50,8 +50,6 @@ class Experts(Op):
     #: A function that `up` passes through before the product.
     on_up: Formula | None = None
 
-    cpu_only = True
-
     def factor(self, up: Doubles) -> Any:
         return self.on_up.compute(up, 0) if self.on_up else up
 

@@ -13,7 +13,6 @@ class Gain(Op):
     weight: Floats
 
     in_place = True
-    cpu_only = True
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return inputs[0] * self.weight

@@ -20,8 +20,6 @@ class Choose(Op):
     count: int
     normalized: bool
 
-    cpu_only = True
-
     def softmax(self, logits: Doubles) -> tuple[Doubles, NDArray[np.bool_]]:
         """Also returns which experts are chosen."""
         order = np.argsort(np.where(np.isnan(logits), -np.inf, -logits), axis=1, kind="stable")

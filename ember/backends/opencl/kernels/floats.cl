@@ -28,17 +28,16 @@ INLINE float4 unit_values(uint4 unit, int which) {
     } \
     EACH_LOAD(X_LOADS, TOKENS * COLUMNS) { \
         int token = first_token + i / COLUMNS, column = (first) * UNIT_VALUES + i % COLUMNS; \
-        next_x[k] = token < n_tokens && column < width ? x[(long)token * width + column] : -0.0f; \
+        next_x[k] = token < end_token && column < width ? x[(long)token * width + column] : -0.0f; \
     }
 
 MATMUL(floats) {
     local uint4 weights[DEPTH][ROWS];
     local float4 xs[TOKENS][COLUMNS / 4 + 1]; /* Padded against bank conflicts. */
-    FIND_MATRIX(ROWS);
+    FIND_WORK(ROWS, TOKENS);
     int item = get_local_id(0), lane = item % ROW_LANES, own_token = item / ROW_LANES * ITEM_TOKENS;
-    int width = product.x_width, n_units = pieces(width, UNIT_VALUES), n_tokens = product.n_rows;
-    int first_token = get_group_id(0) * TOKENS;
-    bool idle = own_token >= TOKENS || first_token + own_token >= n_tokens;
+    int width = product.x_width, n_units = pieces(width, UNIT_VALUES);
+    bool idle = own_token >= TOKENS || first_token + own_token >= end_token;
     global const float *x = FLOATS_AT(product.x);
     uint4 next_weights[WEIGHT_LOADS];
     float next_x[X_LOADS], sums[ITEM_ROWS][ITEM_TOKENS] = {{0}};
@@ -63,7 +62,7 @@ MATMUL(floats) {
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     EACH(t, ITEM_TOKENS) EACH(r, ITEM_ROWS)
-        if (!idle && first_token + own_token + t < n_tokens)
+        if (!idle && first_token + own_token + t < end_token)
             write_sum(values, vectors, matrix, first_token + own_token + t,
                       first_row + lane + r * ROW_LANES, sums[r][t]);
 }

@@ -47,7 +47,7 @@ INLINE void add_patch_dots(int2 dots[2][2], local const uint4 *w, local const ui
 
 /* Past the last row, token or block, the last is read again. */
 #define TOKEN_BLOCK(first, n) \
-    x[(long)min(first_token + (n) / DEPTH, n_tokens - 1) * n_blocks + \
+    x[(long)min(first_token + (n) / DEPTH, end_token - 1) * n_blocks + \
       min((first) + (n) % DEPTH, n_blocks - 1)]
 
 #define FETCH(first) \
@@ -63,13 +63,12 @@ MATMUL(panel) {
     local uint4 weights[DEPTH][ROWS * 2], levels[DEPTH][PLANES][TOKENS * 2 + 2];
     local Factors of_weights[DEPTH][ROWS];
     local float4 of_tokens[DEPTH][TOKENS / 2];
-    FIND_MATRIX(ROWS);
+    FIND_WORK(ROWS, TOKENS);
     int item = get_local_id(0), g = item % 32 / 4, t = item % 4;
     int own_row = item / 32 % ROW_TEAMS * ROW_PATCHES * 16;
     int own_token = item / 32 / ROW_TEAMS * TOKEN_PATCHES * 8;
-    int n_blocks = product.x_width / 32, n_tokens = product.n_rows;
-    int first_token = get_group_id(0) * TOKENS;
-    bool idle = first_token + own_token >= n_tokens || first_row + own_row >= matrix.width;
+    int n_blocks = product.x_width / 32;
+    bool idle = first_token + own_token >= end_token || first_row + own_row >= matrix.width;
     global const TokenBlock *x = (global const TokenBlock *)(values + product.x);
     Stored stored[WEIGHT_LOADS];
     uint4 next_levels[LEVEL_LOADS];
@@ -116,7 +115,7 @@ MATMUL(panel) {
     EACH(n, TOKEN_PATCHES) EACH(j, 2) {
         int token = first_token + own_token + 8 * n + 2 * t + j;
         EACH(m, ROW_PATCHES) EACH(i, 2)
-            if (token < n_tokens)
+            if (token < end_token)
                 write_sum(values, vectors, matrix, token, first_row + own_row + 16 * m + g + 8 * i,
                           sums[m][n][i][j]);
     }

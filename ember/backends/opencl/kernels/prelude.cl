@@ -32,6 +32,7 @@ typedef uint vu;
 #define vselect(mask, yes, no) ((mask) ? (yes) : (no))
 #define float_bits as_uint
 #define bits_float as_float
+#define magnitude_bits fabs /* The shared headers only ever cast it back to a float. */
 
 /* a if it is greater, else b. fmax would pass over a NaN in b too. */
 INLINE float vmax(float a, float b) { return a > b ? a : b; }

@@ -5,6 +5,7 @@ typedef struct {
     long type, bits, more, shared, own; /* as in blocks.cl */
     long span, span_bytes;              /* the blocks in one of the file's, and its size */
     long n_rows, row_bytes, n_units;    /* n_units of one row */
+    long start;                         /* of the matrix in w, in bytes */
 } Layout;
 
 /* Weight i of block `block` of the span at p, as the unsigned number that is stored. */
@@ -65,6 +66,7 @@ INLINE uint own_bytes(int type, global const uchar *p, int block) {
 KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
     long unit = get_global_id(0), total = pieces(layout.n_rows, TILE) * TILE * layout.n_units;
     if (unit >= total) return;
+    w += layout.start;
     uint tile_unit = unit / TILE, n_units = layout.n_units, index = tile_unit % n_units;
     int row = tile_unit / n_units * TILE + unit % TILE, type = layout.type, bits = layout.bits;
     bool real = row < layout.n_rows;

@@ -1,16 +1,21 @@
-/* Takes a row through a chain of ops: norms, RoPE, element-wise arithmetic, activation blocks and
- * the write to the cache. A launch costs more than any of them, so they share one.
+/* Takes a row through a chain of ops: norms, RoPE, element-wise arithmetic, activation blocks, the
+ * write to the cache, and routing. A launch costs more than any of them, so they share one.
  *
  * A work group has one chunk of one row's columns, and waits at a barrier after each phase of each
- * op. The host chooses chunks that cut no head, norm or block. In all but COLUMNS and QUANTIZE, out
- * may be x. */
+ * op. The host chooses chunks that cut no head, norm or block. In norms, RoPE and element-wise
+ * ops, out may be x.
+ *
+ * Between a mixture's matmuls the rows are its pairs. For GATHER, GATHER_BLOCKS and COMBINE, y is
+ * the table of those. */
 
 typedef struct {
     long op, out, x, y;
     long width;        /* of out, or of x if there is no out of floats */
-    long unit;         /* a norm's group, or head_dim; for COLUMNS, the width of x */
+    long unit;         /* a norm's group, or head_dim; for COLUMNS, the width of x;
+                        * for CHOOSE, how many */
     long weight, bias; /* places in `vectors`, or -1 */
-    long number;       /* a float's bits; for COLUMNS, the first column; for RoPE, `turned` */
+    long number;       /* a float's bits; for COLUMNS, the first column; for RoPE, `turned`;
+                        * for CHOOSE, whether the softmax is among the chosen */
 } Link;
 
 typedef struct {
@@ -33,6 +38,9 @@ INLINE float formula(int op, float x, float y, float number) {
     case GELU: return vgelu(x);
     case EXACT_GELU: return vexact_gelu(x);
     case SOFTCAP: return vsoftcap(x, number);
+    case SIGMOID: return silu_ratio(x);
+    case CLIPPED_GATE: return clipped_gate(x);
+    case CLIPPED_UP: return clipped_up(x);
     default: return x;
     }
 }
@@ -154,12 +162,21 @@ KERNEL(ITEMS) run_chain(global char *values, global const float *vectors, global
     for (int at = 0, phase = 0; at < chain.n_links;) {
         int op = chain.links[at].op, width = chain.links[at].width, unit = chain.links[at].unit;
         int end = max(first, min(first + (int)chain.chunk, width));
-        int n_phases = op == RMS_NORM ? 3 : op == LAYER_NORM ? 6 : 1;
+        int n_phases = op == RMS_NORM || op == CHOOSE ? 3 : op == LAYER_NORM ? 6 : 1;
         long out_at = chain.links[at].out, x_at = chain.links[at].x, y_at = chain.links[at].y;
         global float *out = FLOATS_AT(out_at) + row * width;
         global const float *x = FLOATS_AT(x_at) + row * width, *y = FLOATS_AT(y_at) + row * width;
         int number = chain.links[at].number;
-        if (n_phases > 1) {
+        if (op == GATHER || op == GATHER_BLOCKS) {
+            global Table *table = TABLE_AT(y_at);
+            if (row < table->n_pairs) x = FLOATS_AT(x_at) + (long)pairs_of(table)[row].row * width;
+            else end = first;
+        }
+        if (op == CHOOSE) {
+            choose_part(phase, x, out, first ? 0 : width, unit, number, item, partial);
+        } else if (op == COMBINE) {
+            combine_row(TABLE_AT(y_at), row, FLOATS_AT(x_at), out, width, first, end, item);
+        } else if (n_phases > 1) {
             long weight = chain.links[at].weight, bias = chain.links[at].bias;
             normalize_part(phase % 3, phase < n_phases - 3, phase < 3 ? x : out, out,
                            weight < 0 ? 0 : vectors + weight, bias < 0 ? 0 : vectors + bias,
@@ -167,7 +184,7 @@ KERNEL(ITEMS) run_chain(global char *values, global const float *vectors, global
         } else if (op == ROPE_ADJACENT || op == ROPE_HALVES) {
             y = FLOATS_AT(y_at) + row * number;
             rotate_pairs(op == ROPE_ADJACENT, x, y, out, unit, number, first, end, item);
-        } else if (op == QUANTIZE) {
+        } else if (op == QUANTIZE || op == GATHER_BLOCKS) {
             global TokenBlock *blocks = (global TokenBlock *)(values + out_at) + row * (width / 32);
             for (int i = first / 32 + item; i < end / 32; i += ITEMS)
                 quantize_block((global const float4 *)x + 8 * i, blocks + i);
@@ -175,7 +192,8 @@ KERNEL(ITEMS) run_chain(global char *values, global const float *vectors, global
             store_row(x, y, cache, slots[row], width, unit, first, end, item);
         } else {
             if (op == COLUMNS) x = FLOATS_AT(x_at) + row * unit + number;
-            each_value(op, x, y, as_float(number), out, first, end, item);
+            if (op == GAIN) y = vectors + chain.links[at].weight;
+            each_value(op == GAIN ? MULTIPLY : op, x, y, as_float(number), out, first, end, item);
         }
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (++phase == n_phases) at++, phase = 0;

@@ -18,10 +18,10 @@
 
 MATMUL(stream) {
     local Term terms[ROUND][TILE + ROW_LANES]; /* Padded against bank conflicts. */
-    FIND_MATRIX(TILE);
+    FIND_WORK(TILE, 1);
     int item = get_local_id(0), lane = item % ROW_LANES, own = item / ROW_LANES;
     int n_blocks = product.x_width / 32;
-    long token = get_group_id(0);
+    long token = first_token;
     global const TokenBlock *x = (global const TokenBlock *)(values + product.x) + token * n_blocks;
     Stored stored[ITEM_ROWS];
     uint4 levels[PLANES][2];
