@@ -1,3 +1,4 @@
+import fcntl
 import io
 import os
 import sys
@@ -26,14 +27,23 @@ IMAGE_TEMPLATE = (
 def pytest_addoption(parser):
     about = "offload this many layers in every test that does not say otherwise"
     parser.addoption("--gpu-layers", type=int, metavar="N", help=about)
-    about = "the OpenCL device for that and for tests/opencl (default: pocl)"
+    about = "the OpenCL device for that and for `-m opencl` (default: pocl)"
     parser.addoption("--device", default="pocl", metavar="NAME", help=about)
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # Idle threads would spin on another worker's core.
+        os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = {"cpu_only"} if config.getoption("gpu_layers") else set()
-    if config.getoption("markexpr") != "oclgrind":
-        left_out.add("oclgrind")
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("opencl")
+    left_out = {name for name in ("opencl", "oclgrind") if name not in config.getoption("markexpr")}
+    if config.getoption("gpu_layers"):
+        left_out.add("cpu_only")
     items[:] = [item for item in items if not any(map(item.get_closest_marker, left_out))]
 
 
@@ -126,13 +136,15 @@ def hearing(chat_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def real_file(tmp_path_factory):
+def real_file(tmp_path_factory, request):
     """A hub model, converted afresh. Without a network the test is skipped, except in CI."""
     from ember.convert.checkpoint import find_checkpoint
     from ember.convert.projector import convert_projector, has_projector
     from ember.convert.writer import convert
 
-    folder = tmp_path_factory.mktemp("real")
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):  # The workers of pytest-xdist share their files.
+        folder = folder.parent
 
     @cache
     def make(repo, kind="q8_0"):
@@ -143,9 +155,12 @@ def real_file(tmp_path_factory):
                 raise
             pytest.skip(str(error))
         path = folder / f"{checkpoint.name}-{kind}.gguf"
-        convert(checkpoint, path, kind)
-        if has_projector(checkpoint):
-            convert_projector(checkpoint, folder / f"mmproj-{path.name}", kind)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                if has_projector(checkpoint):
+                    convert_projector(checkpoint, folder / f"mmproj-{path.name}", kind)
+                convert(checkpoint, path, kind)
         return path
 
     return make

@@ -40,6 +40,14 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in found]
 
 
+def pages_with(examples):
+    return [
+        pytest.param(page, marks=[pytest.mark.opencl] * (page == "gpu.md"))
+        for page in sorted(PAGES)
+        if examples(page)
+    ]
+
+
 @pytest.fixture
 def workplace(real_file, tmp_path, monkeypatch, page, request):
     """An empty folder, and hub models that are converted once for all the tests."""
@@ -68,7 +76,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks("python", page)])
+@pytest.mark.parametrize("page", pages_with(lambda page: blocks("python", page)))
 def test_python(workplace, page, capsys):
     code, names = blocks("python", page), {}
     exec(code, names)
@@ -87,7 +95,7 @@ def test_python(workplace, page, capsys):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if commands(page)])
+@pytest.mark.parametrize("page", pages_with(commands))
 def test_commands(workplace, real_file, hearing, cli, page):
     for name, text in INPUTS.items():
         Path(name).write_text(text)
