@@ -11,24 +11,35 @@ import pytest
 _START = """
 import sys, numpy as np, ember
 from ember.formats.tensors import TENSOR_TYPES
-from ember.backends.opencl import device, selftest
+from ember.backends.opencl import device, offload, selftest
 from ember.backends.opencl.launches import Launch, at_once
 del device._NEEDED["correctly rounded division"]
 oclgrind = device.open_device("oclgrind")
 oclgrind.is_cpu = False
 """
-_EVERY_KERNEL = """
+_PARTS = {
+    "few rows of every type": """
 for kind in TENSOR_TYPES.values():
-    selftest._try_matmuls(oclgrind, kind, "high")
+    for size in (0, 1):
+        selftest._compare(oclgrind, "high", selftest._matmul_trial(kind, size))
+""",
+    # The two sizes of panel have one source, and a type changes only how a block is read.
+    "many rows, and experts": """
 selftest._try_routing(oclgrind, "high")
-for kind in (0, 8):  # F32 and Q8_0
-    selftest._try_experts(oclgrind, TENSOR_TYPES[kind], "high")
-model = ember.load(sys.argv[1], precision="fast", n_gpu_layers=1, device="oclgrind")
+for kind in TENSOR_TYPES.values():
+    if kind.name in ("F16", "Q8_0"):
+        selftest._compare(oclgrind, "high", selftest._matmul_trial(kind, 2))
+        selftest._try_experts(oclgrind, kind, "high")
+""",
+    "rows and attention": 'selftest._try_rows_and_attention(oclgrind, "high")',
+    "whole models": """
+offload.require_same_bits = lambda *_: None  # The other parts are the self-test.
 ember.load(sys.argv[2], n_gpu_layers=1, device="oclgrind").run_batch([range(11), [3]])
-context = model.context()
-context.decode([5, 6])
+context = ember.load(sys.argv[1], precision="fast", n_gpu_layers=1, device="oclgrind").context()
+context.decode(range(9))
 context.decode(ember.Batch([7, 8], sequences=[0, context.fork()]))
-"""
+""",
+}
 _PLANTED = """
 cache, pairs = oclgrind.allocate(64, "pages"), oclgrind.allocate(24, "pairs")
 oclgrind.write([device.Transfer(np.array([0, 1, 1, 2, 3, 9], np.int32), pairs)])
@@ -57,8 +68,9 @@ def findings(tmp_path):
 
 
 @pytest.mark.oclgrind
-def test_the_kernels_are_clean(findings, tiny_file):
-    assert findings(_EVERY_KERNEL, tiny_file("gemma4"), tiny_file("qwen3", "f16")) == ""
+@pytest.mark.parametrize("part", _PARTS)
+def test_the_kernels_are_clean(findings, tiny_file, part):
+    assert findings(_PARTS[part], tiny_file("gemma4"), tiny_file("qwen3", "f16")) == ""
 
 
 @pytest.mark.oclgrind

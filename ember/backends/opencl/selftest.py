@@ -38,6 +38,9 @@ from ember.plan.values import KEYS, Axis, Cache, Floats, Rows, Value, contents_o
 
 _SUBNORMAL = 2.0**-126
 _NO_MODEL = ModelInfo("none", "self-test", 0, 0, 0, 0, 0)
+_FEW, _SOME = tuning.SIZE_LIMITS
+#: Rows, width and height for each size of pass: enough for several rounds and work groups.
+_MATMUL_SHAPES = (_FEW, 1280, 21), (_SOME // 2 + 1, 512, 37), (70, 256, 133)
 
 
 class _Trial(NamedTuple):
@@ -68,19 +71,22 @@ def _try_rows_and_attention(device: Device, precision: Precision) -> None:
 
 @cache
 def _try_matmuls(device: Device, kind: TensorType, precision: Precision) -> None:
-    # Each size of pass, large enough for several rounds and work groups of its kernel.
-    few, some = tuning.SIZE_LIMITS
-    for n_rows, width, height in ((few, 1280, 21), (some // 2 + 1, 512, 37), (70, 256, 133)):
-        x, normed = flat(width), flat(width)
-        # A norm shares its launch with the activation blocks, and the SiLU works in place.
-        tried = [_given(x), Norm((x,), normed, width, 1e-5, False, None, None)]
-        tried += _named("a chain of ops", Elementwise((normed,), flat(width), SILU))
-        for size in (5, height, 2):
-            bias = np.zeros(size, np.float32)  # The zeros let subnormal sums show.
-            bias[::2] = np.linspace(-1, 1, len(bias[::2]))
-            product = Linear((x,), flat(size), _random_matrix(kind, size, width), bias)
-            tried += _named(f"the {kind.name} matmul of {n_rows} rows by {size}", product)
-        _compare(device, precision, _Trial(_awkward(n_rows, width), tried))
+    for size in range(len(_MATMUL_SHAPES)):
+        _compare(device, precision, _matmul_trial(kind, size))
+
+
+def _matmul_trial(kind: TensorType, size: int) -> _Trial:
+    n_rows, width, most = _MATMUL_SHAPES[size]
+    x, normed = flat(width), flat(width)
+    # A norm shares its launch with the activation blocks, and the SiLU works in place.
+    tried = [_given(x), Norm((x,), normed, width, 1e-5, False, None, None)]
+    tried += _named("a chain of ops", Elementwise((normed,), flat(width), SILU))
+    for height in (5, most, 2):
+        bias = np.zeros(height, np.float32)  # The zeros let subnormal sums show.
+        bias[::2] = np.linspace(-1, 1, len(bias[::2]))
+        product = Linear((x,), flat(height), _random_matrix(kind, height, width), bias)
+        tried += _named(f"the {kind.name} matmul of {n_rows} rows by {height}", product)
+    return _Trial(_awkward(n_rows, width), tried)
 
 
 @cache
