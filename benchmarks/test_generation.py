@@ -7,7 +7,7 @@ import pytest
 from shapes import SHAPES, model_file
 
 import ember
-from ember.api.generation import Continuation, Settings
+from ember.text.continuation import Continuation, GenerationSettings
 
 CHAIN = ember.SamplerChain(1)
 SAMPLERS = {
@@ -27,8 +27,11 @@ def test_sampling_and_detokenizing(benchmark, pytestconfig, report, sampler, spr
     tokenizer, shares = ember.load(model_file("Gemma-4-E2B", "Q8_0")).tokenizer, []
 
     def generate():
-        context = model.context()
-        text = Continuation([5], Settings(99, SAMPLERS[sampler], ["END"], None), tokenizer, context)
+        context, settings = (
+            model.context(),
+            GenerationSettings(99, SAMPLERS[sampler], ["END"], None),
+        )
+        text = Continuation([5], settings, tokenizer, model.info.vocab_size, context.n_ctx)
         for _ in range(32):
             started = time.perf_counter()
             [logits] = context.decode(text.history[-1:]) * spread

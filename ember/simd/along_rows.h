@@ -19,8 +19,9 @@ INLINE void load_scales(int type, Rows *rows, int block, Span *span) {
 }
 
 /* A span whose word i is one row's words i to i + 7. So its quad 0 is a whole block, and its pairs
- * 0 and 1 are the block's even and odd weights. The compiler drops what a block has no use for. */
-INLINE void view_row(int type, const uint8_t *p, Span *view) {
+ * 0 and 1 are the block's even and odd weights. The compiler drops what a block has no use for.
+ * Words that would reach past p + n_bytes are left out. */
+INLINE void view_row(int type, const uint8_t *p, int n_bytes, Span *view) {
     if (has_table(type)) {
         const int first = span_bytes(type) - 16 * span_blocks(type);
         UNROLL for (int block = 0; block < span_blocks(type); block++)
@@ -28,7 +29,7 @@ INLINE void view_row(int type, const uint8_t *p, Span *view) {
         return;
     }
     const int header = type == Q8_0 ? 2 : 0;
-    UNROLL for (int i = 0; header + 4 * i + 32 <= span_bytes(type); i += 4)
+    UNROLL for (int i = 0; header + 4 * i + 32 <= n_bytes; i += 4)
         memcpy(view->word + i, p + header + 4 * i, sizeof(vi));
 }
 
@@ -40,8 +41,8 @@ INLINE int row_shift(int type, int form, int block) {
 INLINE vi odd_weights(int type, const Rows *rows, int r, int block) {
     Span view;
     /* Reading a byte further on saves a shift, but must not pass the end of the last row. */
-    const int further = type == Q4_K && (r < LANES - 1 || block < 6);
-    view_row(type, row_start(rows, r) + further, &view);
+    const int is_last = r == LANES - 1, further = type == Q4_K && (!is_last || block < 6);
+    view_row(type, row_start(rows, r) + further, span_bytes(type) - (further && is_last), &view);
     if (further) return stored_pair(type, &view, block, 0);
     vu16 pair = (vu16)stored_pair(type, &view, block, 1);
     return (vi)(pair >> pair_shift(type, block, 1) << row_shift(type, PAIRS, block));
@@ -51,7 +52,7 @@ INLINE vi odd_weights(int type, const Rows *rows, int r, int block) {
 INLINE void dot_row(int type, int form, int tokens, const Rows *rows, int r, int block,
                     const TokenBlock *x, vi parts[]) {
     Span view;
-    view_row(type, row_start(rows, r), &view);
+    view_row(type, row_start(rows, r), span_bytes(type), &view);
     if (form == PAIRS) {
         vi even = stored_pair(type, &view, block, 0), odd = odd_weights(type, rows, r, block);
         EACH_TOKEN parts[t] = pair_dots(even, token_words(x + t, 0)) +

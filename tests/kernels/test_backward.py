@@ -54,7 +54,8 @@ def test_every_float16_is_read_as_it_is():
     source = feed([[1.0]])
     forward = Linear((), flat(1), tensor(blocks.reshape(1, -1), Type.Q8_0), None)
     found = run([source, Transposed((source.out,), flat(32 * len(halves)), forward)], [0])
-    np.testing.assert_array_equal(found[0, ::32], halves[:, 0].astype("f4"))
+    with np.errstate(invalid="ignore"):  # On Arm, widening a signalling NaN raises a flag.
+        np.testing.assert_array_equal(found[0, ::32], halves[:, 0].astype("f4"))
 
 
 def differences(function, x, step=1e-6):
