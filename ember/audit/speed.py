@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from statistics import median
 from typing import NamedTuple, TypeVar
 
@@ -24,6 +25,7 @@ _ROUNDS = 5  # Each times a job and then its limit, so that both meet the same l
 _DECODE_STEPS = 8
 _PREFILL_TOKENS = (16, 128)
 _LIMIT_SECONDS = 0.1  # The least for which a limit is measured.
+_LIMIT_TRIES = 3  # The best counts, since a single one can be slow by half.
 _READ_BYTES = 8 << 20  # in one call
 
 _Item = TypeVar("_Item")
@@ -89,9 +91,8 @@ class Limits:
 
     def _rate(self, work: Callable[[_Item], int], items: Sequence[_Item]) -> float:
         """Each thread goes round its own items. `work` releases the GIL, and returns an amount."""
-        started = time.perf_counter()
 
-        def own_rate(own: Sequence[_Item]) -> float:
+        def own_rate(own: Sequence[_Item], started: float) -> float:
             amount = sum(map(work, own))
             while time.perf_counter() - started < _LIMIT_SECONDS:
                 amount += sum(map(work, own))
@@ -99,7 +100,10 @@ class Limits:
 
         shares = [items[thread :: self.threads] for thread in range(min(self.threads, len(items)))]
         with ThreadPoolExecutor(self.threads) as pool:
-            return sum(pool.map(own_rate, shares))
+            return max(
+                sum(pool.map(own_rate, shares, repeat(time.perf_counter())))
+                for _ in range(_LIMIT_TRIES)
+            )
 
 
 def measure_speeds(model: Model) -> Iterator[Speed]:
