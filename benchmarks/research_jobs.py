@@ -5,7 +5,6 @@ python research_jobs.py JOB THREADS [N_PROMPTS]      prints seconds, peak memory
 
 import json
 import random
-import resource
 import sys
 import tempfile
 import time
@@ -197,5 +196,7 @@ if __name__ == "__main__":
     started, used = time.perf_counter(), time.process_time()
     result = next(job)
     times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - used}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    # getrusage's peak would start at that of the parent process.
+    status = Path("/proc/self/status").read_text().split()
+    peak = int(status[status.index("VmHWM:") + 1]) * 1024 / 1e6
     print(json.dumps(times | {"megabytes": peak, "result": result.tolist()}))
