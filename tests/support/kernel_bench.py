@@ -84,7 +84,7 @@ def reading_as(level, intel):
 
 
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
-@mock.patch.object(memory.PageLayout, "new", lambda self: guarded_bytes(self.n_bytes))
+@mock.patch.object(memory.PageLayout, "new", lambda self, **_: guarded_bytes(self.n_bytes))
 def run(plan_ops, tokens, positions=None, precision="high"):
     """The last op's result, after checking that every level, thread count and layout agrees."""
     tokens = np.array(tokens, np.int32)

@@ -91,9 +91,15 @@ class Mappings:
         self.n_bytes, self._what = n_bytes, what
         self._spare = deque[mmap.mmap](maxlen=max(1, _SPARE_BYTES // n_bytes))
 
-    def new(self) -> Page:
-        """It may hold another sequence's values. No kernel uses what was not written."""
+    def new(self, fills: bool = False) -> Page:
+        """It may hold another sequence's values. No kernel uses what was not written.
+
+        If the caller `fills` most of it, huge pages spare thousands of faults.
+        """
         mapping = self._mapping()
+        if fills:
+            with suppress(AttributeError, OSError):  # Only some Linux kernels have them.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
         page = np.frombuffer(mapping, np.uint8)
         weakref.finalize(page, self._spare.append, mapping).atexit = False
         return page
@@ -131,7 +137,8 @@ class PageLayout(Mappings):
 
     def copy(self, page: Page, n_positions: int) -> Page:
         """A new page with the first positions of this one."""
-        new, blocks = self.new(), slice(pieces(n_positions, GROUP))
+        new = self.new(fills=2 * n_positions > self.positions)
+        blocks = slice(pieces(n_positions, GROUP))
         for cache in self.offsets if n_positions else ():
             for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):
                 target[blocks] = source[blocks]
