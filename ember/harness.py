@@ -22,7 +22,7 @@ from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
-from ember.formats.sae.sae import describe_saes
+from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.vocabulary import TokenType
 from ember.text.generation_options import read_options
 from ember.text.stops import StopStrings

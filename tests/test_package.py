@@ -151,6 +151,11 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
+    unused = """api.adapters api.piece backends.reference formats.sae.sae models.gemma4
+        models.projectors plan.ops.experts plan.ops.recurrences plan.transforms.gradient
+        plan.transforms.splice research runtime.variants"""
+    for name in unused.split():
+        assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 
 
 def test_an_unbuilt_checkout_says_so():

@@ -17,10 +17,8 @@ from ember.experiments.protocol import Outcome
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.later_rows import earlier
 from ember.plan.values import Floats
 from ember.runtime.call import expand_sites, lineup_for
-from ember.runtime.gradients import run_gradients
 from ember.runtime.spans import Span
 
 if TYPE_CHECKING:
@@ -101,6 +99,8 @@ def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
 
 def _resume(model: Model, plan: Plan, span: Span, run: Run | None) -> None:
     """Choose only the rows after those of `run`, and give the span that run's keys and values."""
+    from ember.plan.transforms.later_rows import earlier
+
     start, name = 0, f"the run that prompt {span.number} comes after"
     if run is not None:
         if not isinstance(run, Run) or run.model is not model or run.captured_positions is not None:
@@ -132,6 +132,8 @@ def gradients_of(
     clean: object,
     after: Iterable[Run | None] | None,
 ) -> list[Gradients]:
+    from ember.runtime.gradients import run_gradients
+
     plan, info = backend.plan, backend.plan.info
     one_of("rule", rule, RULES)
     if not (sites := expand_sites(plan, at)):

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ember.api.adapters import AdapterHandle
 from ember.api.projector import Projector
 from ember.api.prompts import PromptReader
 from ember.backends.cpu import kernels as cpu
@@ -17,20 +16,20 @@ from ember.backends.cpu.backend import NativeBackend
 from ember.backends.cpu.numa import NumaMode, place
 from ember.backends.cpu.program import CpuSettings
 from ember.backends.protocol import PRECISIONS, Backend, Precision
-from ember.backends.reference import ReferenceBackend
 from ember.errors import EmberError, one_of, whole_number
 from ember.extras import require
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import Stamp
-from ember.formats.sae.sae import SAE, SAEHandle
 from ember.levels import choose_level
 from ember.models import build_plan
 from ember.plan.plan import Plan
-from ember.plan.transforms.adapt import adapted
-from ember.plan.transforms.splice import spliced
 from ember.provenance.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
+
+if TYPE_CHECKING:
+    from ember.api.adapters import AdapterHandle
+    from ember.formats.sae.sae import SAE, SAEHandle
 
 BackendFor = Callable[[Plan], Backend]
 GpuLayers = int | Literal["auto"]
@@ -75,6 +74,8 @@ class BackendOptions(NamedTuple):
             raise EmberError("the reference backend runs on the CPU, and takes no n_gpu_layers")
         if self.precision == "fast":
             raise EmberError('the reference backend is float64, and has no precision "fast"')
+        from ember.backends.reference import ReferenceBackend
+
         return Backends(ReferenceBackend, ReferenceBackend)
 
     def _is_offloading(self) -> bool:
@@ -119,6 +120,8 @@ class LoadedModel:
     plain_backend: Backend | None = None
 
     def with_sae(self, sae: SAE) -> LoadedModel:
+        from ember.plan.transforms.splice import spliced
+
         return replace(
             self,
             backend=self.backend.extended(spliced(self.backend.plan, sae)),
@@ -129,6 +132,8 @@ class LoadedModel:
 
     def with_adapter(self, adapter: Adapter) -> LoadedModel:
         """Any SAEs are spliced in again, so that they read the adapted model."""
+        from ember.plan.transforms.adapt import adapted
+
         plain = self.without_saes()
         plain = replace(plain, backend=plain.backend.extended(adapted(plain.backend.plan, adapter)))
         return reduce(LoadedModel.with_sae, self.saes, plain)
@@ -142,6 +147,8 @@ class LoadedModel:
         return [self.identity, *([self.projector.identity] if self.projector else [])]
 
     def handle(self) -> ModelHandle:
+        from ember.api.adapters import AdapterHandle
+
         files = (_File(each.path, each.stamps, each.sha256) for each in self.identities)
         saes = tuple(sae.handle() for sae in self.saes)
         adapters = (

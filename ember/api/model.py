@@ -7,17 +7,15 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember.api.adapters import doubts_about_base, find_adapter, read_adapter
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
 from ember.api.gradients import Differentiable, Gradients, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
-from ember.api.piece import Piece, multiply
 from ember.api.prompts import Prompt, Tokens, as_batch
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
@@ -36,21 +34,18 @@ from ember.errors import (
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import Adapter
-from ember.formats.sae.sae import SAE
 from ember.formats.weights import Weights
 from ember.media.medium import Medium
 from ember.plan.direct_path import DirectPath
 from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.splice_points import choices_for, doubts_about
 from ember.plan.values import Floats
 from ember.provenance.trace import Trace
 from ember.row_tokens import shared_length
 from ember.runtime.call import Call, expand_sites, lineup_for
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Logits
-from ember.runtime.variants import logits_of_residuals
 from ember.text.contents import Messages
 from ember.text.continuation import Continuation, GenerationSettings
 from ember.text.locating import find_text
@@ -58,6 +53,10 @@ from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer, spell
 from ember.version import ARITHMETIC_VERSION
+
+if TYPE_CHECKING:
+    from ember.api.piece import Piece
+    from ember.formats.sae.sae import SAE
 
 
 class Model:
@@ -184,6 +183,8 @@ class Model:
         `path` is a GGUF adapter, a PEFT folder, or the name of either on the hub. Nothing is
         merged: both models share the weights, and this one stays as it is. Adapters add up.
         """
+        from ember.api.adapters import doubts_about_base, find_adapter, read_adapter
+
         strength = finite_number("strength", strength)
         found = find_adapter(path, self.info.architecture)
         loaded = self._parts.with_adapter(adapter := read_adapter(found, strength, self._plan))
@@ -203,6 +204,9 @@ class Model:
 
         Both models share the weights, and have the same bits until one of those sites is edited.
         """
+        from ember.formats.sae.sae import SAE
+        from ember.plan.transforms.splice_points import doubts_about
+
         require_instance("sae", sae, SAE, "what research.SAE.load returns")
         loaded = self._parts.with_sae(sae)
         for doubt in doubts_about(self._plan, sae):
@@ -216,6 +220,8 @@ class Model:
 
     def sae_choices(self, sae: SAE) -> dict[str, bool]:
         """Those of `center` and `fold_value_biases` that matter here, each as it is applied."""
+        from ember.plan.transforms.splice_points import choices_for
+
         return {name: bool(value) for name, value in choices_for(self._plan, sae).items()}
 
     def unspliced(self) -> Model:
@@ -422,14 +428,20 @@ class Model:
 
         It cannot include attention. With `head`, it makes only that head's query, key or value.
         """
+        from ember.api.piece import Piece
+
         return Piece(self._parts.backend, self._one_site(start), self._one_site(end), head)
 
     def matmul(self, x: ArrayLike, weights: ArrayLike) -> Floats:
         """`x @ weights.T` in float32 on the model's threads, with the same bits on every CPU."""
+        from ember.api.piece import multiply
+
         return multiply(self._parts.backend, x, weights)
 
     def unembed(self, residuals: ArrayLike) -> Floats:
         """The logits that each row of [..., hidden] would give as the last layer's output."""
+        from ember.runtime.variants import logits_of_residuals
+
         rows, width = np.asarray(residuals), self.info.hidden_size
         if rows.shape[-1:] != (width,) or rows.dtype.kind != "f":
             raise EmberError(f"expected floats of the shape [..., {width}], not {rows.shape}")

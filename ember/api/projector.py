@@ -11,7 +11,6 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.media.medium import Floats, Medium
 from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
 from ember.models.config import warn_of_unknown_key
-from ember.models.projectors import build_encoder_plan
 from ember.plan.plan import ModelInfo, Plan
 from ember.provenance.identity import ModelIdentity
 from ember.row_tokens import RowToken
@@ -34,6 +33,8 @@ class Projector:
     def __init__(
         self, file: GGUFFile, model: ModelInfo, backend_for: Callable[[Plan], Backend]
     ) -> None:
+        from ember.models.projectors import build_encoder_plan
+
         plan = build_encoder_plan(file)
         if (width := plan.parts[-1][1].output.width) != model.hidden_size:
             raise EmberError(

@@ -11,7 +11,7 @@ from ember.api.media_records import describe_media
 from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
-from ember.formats.sae.sae import describe_saes
+from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
 from ember.runtime.call import Call

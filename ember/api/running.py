@@ -11,7 +11,6 @@ from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows, prompt_span
-from ember.runtime.variants import Variants
 
 Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
@@ -90,6 +89,8 @@ def run_variants(
     capture: Iterable[str],
 ) -> Iterator[VariantRun]:
     """Checks everything now, and does the work as the result is read."""
+    from ember.runtime.variants import Variants
+
     plan, info = backend.plan, backend.plan.info
     one_of("logits", logits, ("last", "all"))
     if not isinstance(variants, Iterable):

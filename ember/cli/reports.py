@@ -15,7 +15,7 @@ from ember.formats.json_files import Json, write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
-from ember.formats.sae.sae import describe_saes
+from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.tables import write_csv
 from ember.research import plots
 

@@ -12,7 +12,6 @@ from ember.formats import hub
 from ember.formats.hub_names import HubName, parse_name
 from ember.formats.json_files import Json, read_json, write_json
 from ember.models import check_model_header
-from ember.models.projectors import check_projector_header
 
 TYPES = ("f32", "f16", "bf16", "q8_0")
 _DEFAULT_TYPE = "q8_0"
@@ -42,6 +41,8 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
             )
     if name := hub_name(source):
         if name.file:
+            from ember.models.projectors import check_projector_header
+
             check = check_projector_header if projector else check_model_header
             return hub.download_gguf(name, check, projector)
         return _converted(name, type or _DEFAULT_TYPE)

@@ -1,54 +1,35 @@
 """Model definitions: one file for each family, and the table that names them. Internal."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
-from ember.models import (
-    gemma2,
-    gemma3,
-    gemma4,
-    gpt2,
-    gpt_oss,
-    gptneox,
-    llama,
-    mistral3,
-    olmo2,
-    olmoe,
-    phi3,
-    qwen2,
-    qwen3,
-    qwen3moe,
-    qwen35,
-    qwen35moe,
-    smollm3,
-)
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
-from ember.plan.values import Value
 
-FAMILIES: dict[str, Callable[[Builder, Config], Value]] = {
-    "gpt2": gpt2.define,
-    "gptneox": gptneox.define,
-    "llama": llama.define,
-    "mistral3": mistral3.define,
-    "smollm3": smollm3.define,
-    "olmo2": olmo2.define,
-    "phi3": phi3.define,
-    "qwen2": qwen2.define,
-    "qwen3": qwen3.define,
-    "qwen3moe": qwen3moe.define,
-    "olmoe": olmoe.define,
-    "gpt-oss": gpt_oss.define,
-    "qwen35": qwen35.define,
-    "qwen35moe": qwen35moe.define,
-    "gemma2": gemma2.define,
-    "gemma3": gemma3.define,
-    "gemma4": gemma4.define,
-}
+#: Each has a module of its name, with "_" for "-", which is imported when a file needs it.
+FAMILIES = (
+    "gpt2",
+    "gptneox",
+    "llama",
+    "mistral3",
+    "smollm3",
+    "olmo2",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "olmoe",
+    "gpt-oss",
+    "qwen35",
+    "qwen35moe",
+    "gemma2",
+    "gemma3",
+    "gemma4",
+)
 
 
 def check_model_header(file: GGUFFile) -> None:
@@ -76,6 +57,7 @@ def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     builder = Builder(file, config.info)
     for stage in ("router", "expert_weights"):  # The reason is given only if no layer has the site.
         builder.no_site(stage, "this model is not a mixture of experts")
-    plan = builder.finish(FAMILIES[architecture](builder, config))
+    family = import_module(f"ember.models.{architecture.replace('-', '_')}")
+    plan = builder.finish(family.define(builder, config))
     config.warn_of_unread_keys()
     return replace(plan, long_rope=long_rope)

@@ -4,7 +4,6 @@ Logarithms are taken in Decimal, because the last bit of a float's differs betwe
 """
 
 import math
-from decimal import Context, Decimal
 from typing import NamedTuple
 
 from ember.errors import warn
@@ -27,6 +26,8 @@ class Rotation(NamedTuple):
 
 
 def ln(x: float) -> float:
+    from decimal import Context, Decimal
+
     return float(Context(prec=30).ln(Decimal(x)))
 
 

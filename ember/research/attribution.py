@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError, Model
 from ember.experiments import AnyExperiment, Job
-from ember.formats.sae.sae import ADDED_STAGES
+from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.edit_terms import EditTerms

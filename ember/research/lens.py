@@ -10,7 +10,7 @@ import numpy as np
 from ember import EmberError, Model, Prompt, Site, Tokenizer
 from ember.errors import indices_in, whole_number
 from ember.experiments import AnyExperiment, Job
-from ember.formats.sae.sae import ADDED_STAGES
+from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.research import plots
 from ember.research.arrays import Floats
 from ember.research.prompts import require_model

@@ -19,9 +19,7 @@ from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
-from ember.plan.ops.experts import stacks_of
-from ember.plan.ops.linear import Linear, matrices_of
-from ember.plan.ops.product import Product
+from ember.plan.ops.linear import matrices_of
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on
 from ember.plan.values import Cache, Recurrence, Rows
@@ -52,8 +50,7 @@ class NativeBackend:
         places.update(self.states.offsets.items())
         self.plan, compiler = plan, partial(Program, self.settings, places, self._copies)
         self.program = lru_cache(maxsize=128)(compiler)
-        matrices = [op.weight for op in plan.ops if isinstance(op, Linear | Product)]
-        matrices += [stack.rows for stack in stacks_of(plan.ops)]
+        matrices = [matrix for op in plan.ops for matrix in op.matrices()]
         longest_row = max((matrix.data.shape[1] for matrix in matrices), default=0)
         self._matmul_scratch = self.settings.kernels.matmul_scratch(longest_row)
         self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)

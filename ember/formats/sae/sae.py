@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +21,7 @@ from ember.formats.sae.coder import Coder, Training
 from ember.formats.sae.finding import FORMATS, find_weights
 from ember.formats.sae.stored import Floats, StoredArrays, widened
 
-#: The stages that a splice adds to its layer.
-ADDED_STAGES = ("features", "reconstruction_error")
-#: Those that `center` applies to: the residual stream, and what is added to it.
+#: The stages that `center` applies to: the residual stream, and what is added to it.
 CENTERED_STAGES = ("before_layer", "mid_layer", "after_layer", "after_attention", "after_mlp")
 
 
@@ -185,11 +183,6 @@ class SAE:
     def handle(self) -> SAEHandle:
         stamp = self.arrays.file.stamp
         return SAEHandle(self.path, self.options, stamp, self.arrays.sha256, self.sha256)
-
-
-def describe_saes(saes: Sequence[SAE], key: str = "saes") -> Json:
-    """An entry for a record of a model, or none if nothing is spliced in."""
-    return {key: [sae.describe() for sae in saes]} if saes else {}
 
 
 def _checked_options(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ember.formats.tensors import Tensor
 from ember.plan.ops.elementwise import ADD, MULTIPLY, SCALE, Elementwise, Formula
 from ember.plan.ops.expert_steps import Combine, Pairs, PairTotals, Stack
 from ember.plan.ops.op import Op, Shares, Tape
@@ -49,6 +50,9 @@ class Experts(Op):
     n_used: int
     #: A function that `up` passes through before the product.
     on_up: Formula | None = None
+
+    def matrices(self) -> list[Tensor]:
+        return [stack.rows for stack in (self.gate, self.up, self.down)]
 
     def factor(self, up: Doubles) -> Any:
         return self.on_up.compute(up, 0) if self.on_up else up

@@ -9,7 +9,7 @@ from ember import Model, Site
 from ember.formats.json_files import Json, write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import whole_file
-from ember.formats.sae.sae import describe_saes
+from ember.formats.sae.in_a_model import describe_saes
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
