@@ -16,6 +16,8 @@ PRECISIONS = ("high", "fast")
 #: The most rows in a pass, unless an experiment must see a longer prompt whole. It bounds working
 #: memory. The matmul shares weights among fewer rows still.
 PASS_ROWS = 256
+#: Of cache pages kept for reuse: fresh ones cost a short prompt 4% in faults.
+SPARE_BYTES = 128 << 20
 # One layer's cache: [keys or values, position, KV head, head_dim], as the backend computed it.
 # Or a recurrent state, in the shape of its Recurrence.
 CacheValues = NDArray[Any]

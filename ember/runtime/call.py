@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ember.backends.capacity import claim_memory
-from ember.backends.protocol import Session
+from ember.backends.protocol import PASS_ROWS, SPARE_BYTES, Session
 from ember.backends.schedule import Extent, Request
 from ember.experiments.lineup import Lineup
 from ember.experiments.protocol import Phase
@@ -114,7 +114,10 @@ class Call:
         )
         listeners = [self.embedding_rows, *self.listeners, *([witness] if witness else ())]
         outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
-        for branches in pack(roots, whole=self._whole or (bool(self.lineup.sites) and not sharing)):
+        whole, crowd = self._whole or (bool(self.lineup.sites) and not sharing), PASS_ROWS
+        if sharing and not keep_state:  # Each fork copies a page, which the next pass can reuse.
+            crowd = SPARE_BYTES // max(1, session.state_bytes(1))
+        for branches in pack(roots, whole=whole, crowd=crowd):
             rows = PassRows(branches, phase, keep_state=keep_state)
             for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
                 (consume or outputs.put)(span, own)

@@ -12,6 +12,8 @@ from ember.plan.sites import Site
 from ember.plan.values import Floats, Indices, Rows
 from ember.runtime.spans import Branch, Span
 
+_ENOUGH_ROWS = 64  # A pass of this many costs little more for each row than a full one.
+
 
 class PassRows:
     """The rows of some branches, one after another: for the backend, and for experiments.
@@ -80,18 +82,18 @@ class PassRows:
 
 
 def pack(
-    roots: Iterable[Branch], *, whole: bool, most_branches: int = PASS_ROWS
+    roots: Iterable[Branch], *, whole: bool, most_branches: int = PASS_ROWS, crowd: int = PASS_ROWS
 ) -> Iterator[list[Branch]]:
     """The branches of each pass. The caller must run a pass before it asks for the next.
 
     Unless branches must stay `whole`, long ones are cut. Children run before further roots, so
-    that few caches are alive at once.
+    that few caches are alive at once. A pass with enough rows ends early at a `crowd` of branches.
     """
     ready, later = deque[Branch](), iter(roots)
     while True:
         together: list[Branch] = []
         n_rows = 0
-        while len(together) < most_branches:
+        while len(together) < most_branches and (len(together) < crowd or n_rows < _ENOUGH_ROWS):
             if (branch := ready.popleft() if ready else next(later, None)) is None:
                 break
             if not whole and branch.end > (cut := branch.start + PASS_ROWS):

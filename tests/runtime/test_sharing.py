@@ -86,6 +86,19 @@ def test_rows_are_shared_only_as_far_as_no_experiment_can_tell(model, n_rows, ex
     assert sum(n_rows) == expected
 
 
+def test_no_more_forks_run_together_than_there_are_spare_pages(model, n_rows, monkeypatch):
+    monkeypatch.setattr(NativeSession, "state_bytes", lambda self, n_positions: 1000)
+    monkeypatch.setattr(ember.runtime.call, "SPARE_BYTES", 10_000)
+    prompts = [[*START, *range(i, i + 8)] for i in range(25)]
+    runs = model.run_batch(prompts)
+    assert n_rows == [70, 80, 80, 40]
+    for prompt, run in zip(prompts, runs, strict=True):
+        assert_same_bits(run.logits, model.run(prompt).logits)
+    n_rows.clear()
+    model.run_batch([[*START, i, 3] for i in range(40)])
+    assert n_rows == [70, 64, 16]  # Short passes would cost more than fresh pages.
+
+
 def test_completions_scores_and_extractions_share(model, n_rows, tmp_path):
     done = model.complete_batch(PROMPTS, 4, capture="1:heads")
     assert sum(n_rows) == DISTINCT + 6 * 3

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from ember.backends.capacity import claim_memory
 from ember.backends.cpu.encoding import address
-from ember.backends.protocol import CacheValues
+from ember.backends.protocol import SPARE_BYTES, CacheValues
 from ember.errors import EmberError
 from ember.plan.values import Cache
 
 CACHE_LINE = 64
-_SPARE_BYTES = 128 << 20  # of pages kept for reuse: fresh ones cost a short prompt 4% in faults
 GROUP = 16  # as in simd/types.h
 
 
@@ -89,7 +88,7 @@ class Mappings:
 
     def __init__(self, n_bytes: int, what: str) -> None:
         self.n_bytes, self._what = n_bytes, what
-        self._spare = deque[mmap.mmap](maxlen=max(1, _SPARE_BYTES // n_bytes))
+        self._spare = deque[mmap.mmap](maxlen=max(1, SPARE_BYTES // n_bytes))
 
     def new(self, fills: bool = False) -> Page:
         """It may hold another sequence's values. No kernel uses what was not written.
