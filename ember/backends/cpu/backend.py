@@ -19,7 +19,7 @@ from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
-from ember.plan.ops.linear import matrices_of
+from ember.plan.ops.linear import linear_weights
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on
 from ember.plan.values import Cache, Recurrence, Rows
@@ -40,7 +40,7 @@ class NativeBackend:
         *starts, page_bytes = accumulate(sizes, initial=0)
         offsets = dict(zip(caches, starts, strict=True))
         self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
-        matrices = matrices_of(filter(runs_on_cpu, plan.ops))
+        matrices = linear_weights(filter(runs_on_cpu, plan.ops))
         self._copies = packed_copies(matrices) if settings.packed else {}
         self.states = SnapshotLayout(plan.recurrences, kernels.strip_columns)
         self._adopt(plan)

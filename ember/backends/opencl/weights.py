@@ -10,7 +10,7 @@ from ember.backends.opencl.device import TILE, Device, Memory, Transfer
 from ember.backends.opencl.launches import Launch, at_once
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan.ops.expert_steps import PairMatmul
-from ember.plan.ops.linear import matrices_of
+from ember.plan.ops.linear import linear_weights
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.plan import Plan
@@ -89,7 +89,7 @@ class Pile(NamedTuple):
 def device_piles(plan: Plan) -> dict[Tensor, Pile]:
     """By the tensor that an op names."""
     steps = device_steps(plan)
-    piles = {matrix: Pile(matrix) for matrix in matrices_of(steps)}
+    piles = {matrix: Pile(matrix) for matrix in linear_weights(steps)}
     for op in steps:
         if isinstance(op, PairMatmul):
             piles[op.stack.rows] = Pile(op.stack.matrix(0), op.n_experts, op.stack.stride)

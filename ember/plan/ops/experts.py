@@ -52,7 +52,7 @@ class Experts(Op):
     on_up: Formula | None = None
 
     def matrices(self) -> list[Tensor]:
-        return [stack.rows for stack in (self.gate, self.up, self.down)]
+        return [stack.rows for stack in stacks_of([self])]
 
     def factor(self, up: Doubles) -> Any:
         return self.on_up.compute(up, 0) if self.on_up else up

@@ -92,6 +92,6 @@ class Quantize(Op):
         return Kernel("quantize", group=32)
 
 
-def matrices_of(ops: Iterable[Op]) -> list[Tensor]:
-    """Those that the ops multiply by, each once, in the order of their use."""
+def linear_weights(ops: Iterable[Op]) -> list[Tensor]:
+    """Of the `Linear` ops alone, each once, in the order of their use."""
     return list(dict.fromkeys(op.weight for op in ops if isinstance(op, Linear)))
