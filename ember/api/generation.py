@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Self
 
@@ -19,37 +20,36 @@ from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
 from ember.text.continuation import Continuation
 
-_TOGETHER = 64  # Prompts in flight. Each holds a cache and a row of logits.
-_STATE_BYTES = 1 << 30  # Fewer fly if their recurrent states take more, but never under 8.
+# At most this many prompts are continued at once. Each holds a cache and a row of logits.
+_TOGETHER = 64
+# With recurrent layers, only as many as keep their states within this size, but at least 8.
+_STATE_BYTES = 1 << 30
 
 
 class Generation:
-    """Continuation i is sequence i, which may already hold the first tokens of its prompt."""
+    """Continues prompts by steps: a prefill reads prompts, and a decode reads their newest tokens.
+
+    Continuation i runs in sequence i, which may already hold the first tokens of its prompt.
+    """
 
     def __init__(self, sequences: Sequences, call: Call, continuations: list[Continuation]) -> None:
         self._sequences, self._call, self._continuations = sequences, call, continuations
         self._n_decodes = 0
-        each = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
-        self._together = min(_TOGETHER, max(8, _STATE_BYTES // max(each, 1)))
+        state_bytes = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
+        self._together = min(_TOGETHER, max(8, _STATE_BYTES // max(state_bytes, 1)))
 
     def run(self) -> Iterator[str]:
-        """Yields text as it is released."""
+        """Generate until every continuation has ended, and yield text as it is released."""
         self._call.lineup.begin([each.prompt for each in self._continuations])
-        for numbers, phase in self._steps():
-            spans = [self._next_span(number, phase) for number in numbers]
-            started = time.perf_counter()
-            results = self._sequences.append(spans, self._call, phase)
-            seconds = time.perf_counter() - started
-            self._n_decodes += phase == "decode"
-            for span, logits in zip(spans, results, strict=True):
-                yield from self._advance(span, logits, phase, seconds)
+        for numbers, phase in self._schedule():
+            yield from self._prefill(numbers) if phase == "prefill" else self._decode(numbers)
         self._finish()
 
-    def _steps(self) -> Iterator[tuple[list[int], Phase]]:
-        """The sequences of each step.
+    def _schedule(self) -> Iterator[tuple[list[int], Phase]]:
+        """The sequences that take part in each step, and the step's phase.
 
-        New prompts are read once half of the places are free, so that decode steps stay full. If
-        anything listens, they wait until all are free, as experiments expect.
+        New prompts join once half of the running ones have ended, so that decode steps stay full.
+        If anything listens to the call, they wait until all have ended, as experiments expect.
         """
         continuations, running = self._continuations, list[int]()
         waiting = (number for number, each in enumerate(continuations) if not each.reason)
@@ -65,45 +65,79 @@ class Generation:
             else:
                 return
 
-    def _next_span(self, number: int, phase: Phase) -> Span:
-        """The tokens that the sequence has not read yet, and then any guesses."""
+    def _prefill(self, numbers: list[int]) -> Iterator[str]:
+        """Read the prompts of these sequences, and choose the first new token of each."""
+        spans = [self._unread(number, guesses=[]) for number in numbers]
+        results, seconds = self._forward(spans, "prefill")
+        for span, [logits] in zip(spans, results, strict=True):
+            self._require_finite(logits, span, len(span.tokens), "prefill")
+            continuation = self._continuations[span.sequence]
+            continuation.n_prefilled = len(span.tokens)
+            if text := continuation.advance(logits, seconds):
+                yield text
+            self._trim_cache(span, len(span.tokens))
+
+    def _decode(self, numbers: list[int]) -> Iterator[str]:
+        """Read each sequence's newest token and any guesses after it, and choose what follows."""
+        may_guess = self._call.idle  # A listener would see the rows of wrong guesses.
+        guesses = [self._continuations[number].guess() if may_guess else [] for number in numbers]
+        spans = list(map(self._unread, numbers, guesses))
+        results, seconds = self._forward(spans, "decode")
+        self._n_decodes += 1
+        for span, guessed, rows in zip(spans, guesses, results, strict=True):
+            n_valid = yield from self._choose_tokens(span, guessed, rows, seconds)
+            self._trim_cache(span, n_valid)
+
+    def _unread(self, number: int, guesses: list[int]) -> Span:
+        """The tokens that a sequence has not read yet, followed by `guesses`.
+
+        The last known token gets logits, and so does every guess.
+        """
         continuation, start = self._continuations[number], self._sequences.length(number)
         known = continuation.history[start:]
-        guessed = continuation.guess() if phase == "decode" and self._call.idle else []
-        chosen = chosen_rows(len(known), "last") + [True] * len(guessed)
-        return Span(number, start, known + guessed, chosen, len(continuation.prompt))
+        chosen = chosen_rows(len(known), "last") + [True] * len(guesses)
+        return Span(number, start, known + guesses, chosen, prompt_length=len(continuation.prompt))
 
-    def _advance(self, span: Span, rows: Floats, phase: Phase, seconds: float) -> Iterator[str]:
-        """A row has the bits of a step of its own, as long as every guess before it was right."""
+    def _forward(self, spans: list[Span], phase: Phase) -> tuple[list[Floats], float]:
+        """Each span's logits, [chosen rows, vocabulary], and the seconds that the step took."""
+        started = time.perf_counter()
+        results = self._sequences.append(spans, self._call, phase)
+        return results, time.perf_counter() - started
+
+    def _choose_tokens(
+        self, span: Span, guesses: list[int], rows: Floats, seconds: float
+    ) -> Generator[str, None, int]:
+        """Choose a token from each row of logits, for as long as the guesses prove right.
+
+        Row 0 follows the known tokens, and row i follows the first i guesses. If those guesses are
+        the tokens that were chosen, the row has the bits that a step of its own would have given.
+        Returns how many of the span's tokens are valid: the known ones and the right guesses.
+        """
         continuation = self._continuations[span.sequence]
-        n_read = len(span.tokens) - len(rows)
-        if phase == "prefill":
-            continuation.n_prefilled = len(span.tokens)
-        for logits in rows:
-            n_read += 1
-            self._require_finite(logits, span, n_read, phase)
-            continuation.seconds.append(seconds)
-            seconds = 0.0  # Later rows came with the same pass.
-            if piece := continuation.advance(logits):
-                yield piece
-            is_last_row = n_read == len(span.tokens)
-            if (
-                continuation.reason
-                or is_last_row
-                or span.tokens[n_read] != continuation.history[-1]
-            ):
-                break
-        if continuation.reason and len(self._continuations) > 1:
+        n_known = len(span.tokens) - len(guesses)
+        for i, logits in enumerate(rows):
+            self._require_finite(logits, span, n_known + i, "decode")
+            # The time of the whole step is charged to its first token.
+            if text := continuation.advance(logits, seconds if i == 0 else 0.0):
+                yield text
+            guessed_wrong = i < len(guesses) and guesses[i] != continuation.history[-1]
+            if continuation.reason or guessed_wrong:
+                return n_known + i
+        return len(span.tokens)
+
+    def _trim_cache(self, span: Span, n_valid: int) -> None:
+        """Forget wrong guesses. In a batch, free the whole cache of a sequence that has ended."""
+        if self._continuations[span.sequence].reason and len(self._continuations) > 1:
             self._sequences.truncate(span.sequence, 0)
-        elif n_read < len(span.tokens):
-            self._sequences.truncate(span.sequence, span.start + n_read)
+        elif n_valid < len(span.tokens):
+            self._sequences.truncate(span.sequence, span.start + n_valid)
 
     def _require_finite(self, logits: Floats, span: Span, n_read: int, phase: Phase) -> None:
+        """`logits` follow the span's first `n_read` tokens. The error names the first bad site."""
         if not math.isfinite(logits.max()):
-            tokens, chosen = span.tokens[:n_read], chosen_rows(n_read, "last")
-            read = Span(span.sequence, span.start, tokens, chosen, span.prompt_length)
+            read = replace(span, tokens=span.tokens[:n_read], chosen=chosen_rows(n_read, "last"))
             error = non_finite_error(self._sequences, read, self._call, phase)
-            self._finish()  # What an observer saw is what explains this.
+            self._finish()  # Observers still write out what they saw, which may explain the fault.
             raise error
 
     def _finish(self) -> None:
@@ -112,6 +146,7 @@ class Generation:
         self._call.lineup.finish(Outcome(n_prompt, n_generated, self._n_decodes))
 
     def result(self, number: int, recording: Recording | None = None) -> Completion:
+        """The outcome of one continuation, after `run`. A `recording` becomes its manifest."""
         done, manifest = self._continuations[number], None
         assert done.reason is not None
         if recording is not None:
@@ -140,17 +175,22 @@ class Generation:
 
 
 class Stream(Iterator[str]):
-    """Yields text as it is generated. Once exhausted, it holds the whole result in `completion`.
+    """An iterator over the pieces of a text as they are generated. `Model.stream` makes it.
 
-    Arguments are checked when it is made, and the work is done as it is read.
+    The arguments are checked when the stream is made, and the model runs only as it is read.
+    Use it in a `with` block, or call `close`, to stop early.
+
+    Attributes:
+        completion: The whole result, once the stream has been read to its end. Until then, None.
+        seed: The seed that the sampler uses, or None without a sampler.
     """
 
     def __init__(
         self, generation: Generation, seed: int | None, recording: Recording | None
     ) -> None:
         self.completion: Completion | None = None
-        #: The seed in use. None without a sampler.
         self.seed = seed
+        self._closed = False
 
         # No reference to the stream itself, so that dropping it frees the cache at once.
         def pieces() -> Generator[str, None, Completion]:
@@ -158,6 +198,12 @@ class Stream(Iterator[str]):
             return generation.result(0, recording)
 
         self._pieces = pieces()
+
+    def __repr__(self) -> str:
+        if self.completion is not None:
+            n_tokens, reason = len(self.completion.tokens), self.completion.stop_reason
+            return f"<ember.Stream, ended by {reason} after {n_tokens} token(s)>"
+        return f"<ember.Stream, {'closed' if self._closed else 'unfinished'}>"
 
     def __next__(self) -> str:
         try:
@@ -175,9 +221,11 @@ class Stream(Iterator[str]):
     def close(self) -> None:
         """Stop generating, and free the cache. An unfinished stream has no `completion`."""
         self._pieces.close()
+        self._closed = True
 
 
 def read_to_end(stream: Stream) -> Completion:
+    """Generate all that is left of a stream, and return its result."""
     for _ in stream:
         pass
     assert stream.completion is not None

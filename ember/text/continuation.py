@@ -90,8 +90,9 @@ class Continuation:
             return "max_tokens"
         return "context_full" if len(self.history) == self._n_ctx else None
 
-    def advance(self, logits: NDArray[np.float32]) -> str:
-        """Choose the next token, and return whatever text that releases."""
+    def advance(self, logits: NDArray[np.float32], seconds: float = 0.0) -> str:
+        """Choose the next token from logits that took `seconds`. Returns the text that releases."""
+        self.seconds.append(seconds)
         allowed = self._tokenizer._without_suppressed(logits)
         token, text = self.sampler._choose(allowed, self.history), ""
         if token in self._tokenizer.end_ids:
