@@ -78,8 +78,8 @@ py.install_sources(
   subdir: 'ember/simd',
 )
 foreach folder : [
-  'api', 'audit', 'backends', 'cli', 'convert', 'experiments', 'formats', 'media', 'models',
-  'plan', 'provenance', 'research', 'runtime', 'text',
+  'api', 'audit', 'backends', 'cli', 'convert', 'display', 'experiments', 'formats', 'media',
+  'models', 'plan', 'provenance', 'research', 'runtime', 'text',
 ]
   install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
 endforeach

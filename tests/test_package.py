@@ -15,10 +15,11 @@ ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
     _cpu _features _kernels _launch _strings _summary version row_tokens errors extras levels
-    formats text media plan models convert provenance backends experiments runtime api __init__
-    audit research harness cli __main__
+    formats display text media plan models convert provenance backends experiments runtime api
+    __init__ audit research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
+    "display": {"errors", "extras", "formats", "version"},
     "models": {"errors", "formats", "plan"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"formats", "plan"},
@@ -38,9 +39,9 @@ EXPORTS = {
         replay resample_ablation saliency steering_vector strength_sweep survey_features sweep
         validate_run""",
 }
-# Argument checks, file formats and arithmetic, which know nothing of a model or of the engine.
+# Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
-PLUMBING += "ember.text.words", "ember.version"
+PLUMBING += "ember.display", "ember.text.words", "ember.version"
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 
@@ -151,7 +152,8 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
-    unused = """api.adapters api.piece backends.reference formats.sae.sae models.gemma4
+    unused = """api.adapters api.piece api.views backends.reference display.views formats.sae.sae
+        models.gemma4
         models.projectors plan.ops.experts plan.ops.recurrences plan.transforms.gradient
         plan.transforms.splice research runtime.variants"""
     for name in unused.split():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.display.showing import Shown
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
@@ -20,6 +21,7 @@ from ember.text.probabilities import exp
 
 if TYPE_CHECKING:
     from ember.api.model import Model
+    from ember.display.presenter import Presenter
 
 
 class Captures(dict[Site, Floats]):
@@ -34,7 +36,16 @@ def captures_of(values: dict[Site, Floats], n_layers: int) -> Captures:
     return captures
 
 
-class Capturing:
+class ShownResult(Shown):
+    """Gives a model's results their figures, pages and tables."""
+
+    def _presenter(self) -> Presenter[Any]:
+        from ember.api.views import presenter_of
+
+        return presenter_of(self)
+
+
+class Capturing(ShownResult):
     """`result["4:after_mlp"]` is a captured site, and so is `result["-1:after_mlp"]`."""
 
     captures: dict[Site, Floats]

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from ember.api.model import Model, parts_of, require_model
 from ember.api.prompts import Prompt
 from ember.api.results import Run
+from ember.display.presenter import Presenter
+from ember.display.showing import Shown
 from ember.errors import EmberError, flag, is_many
 from ember.experiments.protocol import Event, Experiment
 from ember.plan.plan import ModelInfo
@@ -68,7 +70,7 @@ class PartError:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Shown):
     """`kl` is KL(reference || other) in nats, by position. `parts` has the worst first."""
 
     tokens: list[int]
@@ -77,6 +79,11 @@ class Comparison:
     mean_kl: float
     top1_agreement: float
     parts: list[PartError] | None
+
+    def _presenter(self) -> Presenter[Any]:
+        from ember.audit.views import ComparisonPresenter
+
+        return ComparisonPresenter(self)
 
 
 def compare(

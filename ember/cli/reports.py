@@ -11,13 +11,13 @@ from ember.api.model import parts_of
 from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
 from ember.cli.arguments import Parser, note
 from ember.cli.lora_flags import adapter_files
+from ember.display.options import check_figure_path
 from ember.formats.json_files import Json, write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
 from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.tables import write_csv
-from ember.research import plots
 
 Row = Sequence[object]
 
@@ -40,7 +40,7 @@ def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -
     outputs = [args.json, args.csv, args.plot, vars(args).get("checkpoint")]
     check_outputs(outputs, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
     if args.plot:
-        plots.check_target(args.plot)
+        check_figure_path(args.plot)
     model = model_flags.load_model(args)
     check_apart(outputs, [*sae_flags.files_of(model), *adapter_files(model)])
     return model

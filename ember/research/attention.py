@@ -1,6 +1,5 @@
 """Attention: a prompt's patterns, and scores that find the known kinds of head."""
 
-import os
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,30 +10,19 @@ import numpy as np
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Prompt
 from ember.errors import indices_in, is_many, whole_number
 from ember.experiments import AnyExperiment
-from ember.research import plots
 from ember.research.arrays import Doubles, Floats
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
-
-_MOST_DRAWN = 64
+from ember.research.views import ShownFinding
 
 
 @dataclass(frozen=True, eq=False)
-class Patterns:
+class Patterns(ShownFinding):
     """`patterns[layer, head]` is [queries, keys]."""
 
     tokens: list[int]
     labels: list[str]
     patterns: dict[tuple[int, int], Floats] = field(repr=False)
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """One picture for each head. Returns the figure, and saves it to `path`."""
-        if len(self.patterns) > _MOST_DRAWN:
-            raise EmberError(
-                f"cannot draw {len(self.patterns)} heads: choose {_MOST_DRAWN} at most"
-            )
-        named = {f"{layer}.{head}": cells for (layer, head), cells in self.patterns.items()}
-        return plots.pattern_maps(named, self.labels, path)
 
 
 def attention_patterns(
@@ -60,7 +48,7 @@ def attention_patterns(
 
 
 @dataclass(frozen=True, eq=False)
-class HeadScores:
+class HeadScores(ShownFinding):
     """Mean attention, [layers, heads], on random tokens that are then repeated.
 
     `induction` is to the token after the query's earlier copy, and `duplicate_token` to that copy,
@@ -71,11 +59,6 @@ class HeadScores:
     induction: Doubles
     previous_token: Doubles
     duplicate_token: Doubles
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """Three heat maps. Returns the figure, and saves it to `path`."""
-        named = {name.replace("_", " ").capitalize(): cells for name, cells in vars(self).items()}
-        return plots.score_maps(named, path)
 
 
 class _Diagonals(Experiment):

@@ -1,6 +1,5 @@
 """Direct attribution: what each head and MLP adds to a logit difference by itself."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,20 +9,20 @@ from numpy.typing import NDArray
 from ember import EmberError, Model
 from ember.experiments import AnyExperiment, Job
 from ember.formats.sae.in_a_model import ADDED_STAGES
-from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.edit_terms import EditTerms
 from ember.research.measures import Difference
 from ember.research.metrics import Metric, measures_for
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
+from ember.research.views import ShownFinding
 
 _CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
 _PROMPTS_AT_ONCE = 256  # Each layer's output projection is dequantized once for this many.
 
 
 @dataclass(frozen=True, eq=False)
-class Attribution:
+class Attribution(ShownFinding):
     """Every array has the prompts first. `total` is the logit difference before any soft cap.
 
     It is the sum of `embedding`, `heads` [prompts, layers, heads], `mlps` [prompts, layers] and
@@ -40,13 +39,6 @@ class Attribution:
     other: Doubles = field(repr=False)
     accumulated: Doubles = field(repr=False)
     edits: Doubles = field(default_factory=lambda: np.zeros(1), repr=False)
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A heat map of the means. Returns the figure, and saves it to `path`."""
-        cells = np.column_stack([self.heads.mean(axis=0), self.mlps.mean(axis=0)])
-        columns = [*map(str, range(self.heads.shape[2])), "MLP"]
-        legend = "added to the logit difference"
-        return plots.layer_map(cells, columns, "head", "Direct attribution", legend, path)
 
 
 def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:

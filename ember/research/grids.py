@@ -1,6 +1,5 @@
 """Patching and ablation sweeps: one edit at a time, over every head, neuron or position."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Unpack
@@ -10,14 +9,14 @@ import numpy as np
 from ember import EmberError, Model
 from ember.errors import one_of
 from ember.experiments import AnyExperiment, Job
-from ember.research import plots
 from ember.research.arrays import Doubles
-from ember.research.cells import BY_POSITION, Cells, Over, Positions, column_name
+from ember.research.cells import Cells, Over, Positions
 from ember.research.means import FIRST_POSITIONS, FirstPosition, means_of, resampled
 from ember.research.measures import Measure
 from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.prompts import Prompts, require_one_length, token_lists, token_pairs
 from ember.research.sweeps import Measured, Options, measure_variants
+from ember.research.views import ShownFinding
 
 Layers = int | Iterable[int] | None
 
@@ -26,7 +25,7 @@ DIRECTIONS = ("denoise", "noise")
 
 
 @dataclass(frozen=True, eq=False)
-class _Grid:
+class _Grid(ShownFinding):
     """`values` is the metric, [prompts, layers, columns]. `layers` has each row's layer.
 
     `columns` are the numbers of heads, neurons, experts or features, or the first prompt's tokens,
@@ -40,14 +39,6 @@ class _Grid:
     values: Doubles = field(repr=False)
     layers: list[int] = field(default_factory=list, kw_only=True, repr=False)
     positions: list[int] | None = field(default=None, kw_only=True, repr=False)
-
-    def _draw(self, cells: Doubles, title: str, legend: str, path: plots.Target) -> plots.Figure:
-        if self.over == "features":
-            return plots.feature_bars(cells, self.layers, title, legend, path)
-        axis, labels = column_name(self.over), self.columns
-        if self.over in BY_POSITION:
-            axis, labels = "position", plots.numbered(self.columns, self.positions)
-        return plots.layer_map(cells, labels, axis, title, legend, path, self.layers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,15 +88,6 @@ class PatchSweep(_Grid):
         """[prompts, layers, columns], each against its own baselines."""
         return _share(self.values, self.clean[:, None, None], self.corrupt[:, None, None])
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A heat map of what each patch changed. Returns the figure, and saves it to `path`."""
-        share = f"{'estimated ' if self.rule else ''}share of the {self.metric}"
-        if self.direction == "denoise":
-            title, cells = f"Clean {self.over} patched into the corrupt run", self.recovered
-            return self._draw(cells, title, f"{share} recovered", path)
-        title, cells = f"Corrupt {self.over} patched into the clean run", 1 - self.recovered
-        return self._draw(cells, title, f"{share} lost", path)
-
 
 @dataclass(frozen=True, eq=False)
 class AblationSweep(_Grid):
@@ -119,11 +101,6 @@ class AblationSweep(_Grid):
         """[layers, columns]: the mean over the prompts of the metric minus its baseline."""
         mean: Doubles = (self.values - self.baseline[:, None, None]).mean(axis=0)
         return mean
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A heat map of `change`. Returns the figure, and saves it to `path`."""
-        title = f"{self.ablation.replace('_', ' ').capitalize()} ablation of {self.over}"
-        return self._draw(self.change, title, f"change in {self.metric}", path)
 
 
 def _share(values: Doubles, clean: Doubles | float, corrupt: Doubles | float) -> Doubles:

@@ -1,6 +1,5 @@
 """The logit lens: what the model would say if it stopped at each layer."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,14 +10,14 @@ from ember import EmberError, Model, Prompt, Site, Tokenizer
 from ember.errors import indices_in, whole_number
 from ember.experiments import AnyExperiment, Job
 from ember.formats.sae.in_a_model import ADDED_STAGES
-from ember.research import plots
 from ember.research.arrays import Floats
 from ember.research.prompts import require_model
+from ember.research.views import ShownFinding
 from ember.text.probabilities import exp, log_probabilities
 
 
 @dataclass(frozen=True, eq=False)
-class Lens:
+class Lens(ShownFinding):
     """`logits` is [sites, positions, vocabulary]: the embedding, then each layer's output."""
 
     tokens: list[int]
@@ -33,18 +32,6 @@ class Lens:
         if not np.isfinite(self.logits.max(axis=-1)).all():
             raise EmberError("the lens's logits are not finite")
         return [[_top(row, k) for row in rows] for rows in self.logits]
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """The likeliest token in each cell. Returns the figure, and saves it to `path`."""
-        best, labels = [[top[0] for top in row] for row in self.top(1)], self._tokenizer.labels
-        return plots.word_map(
-            np.array([[probability for _, probability in row] for row in best]),
-            [labels(token for token, _ in row) for row in best],
-            ["embedding", *(f"layer {site.layer}" for site in self.sites[1:])],
-            plots.numbered(labels(self.tokens[at] for at in self.positions), self.positions),
-            "Logit lens: the likeliest next token",
-            path,
-        )
 
 
 def _top(logits: Floats, k: int) -> list[tuple[int, float]]:

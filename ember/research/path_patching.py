@@ -1,6 +1,5 @@
 """Path patching: what each head does to the metric through chosen receivers, and no other head."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Literal, Unpack
 from ember import EmberError, Model, Site
 from ember.errors import flag, indices_in, is_many
 from ember.experiments import AnyExperiment
-from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.cells import Positions
 from ember.research.grids import Layers, _Grid
@@ -42,17 +40,6 @@ class PathPatch(_Grid):
         """[layers, heads]: the mean over the pairs of the metric minus the clean run's."""
         mean: Doubles = (self.values - self.clean[:, None, None]).mean(axis=0)
         return mean
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A heat map of `change`. Returns the figure, and saves it to `path`."""
-        end = "the logits"
-        if self.to != "logits":
-            names = [site if head is None else f"{site} {head}" for site, head in self.to]
-            end = ", ".join(names) if len(names) <= 3 else f"{len(names)} receivers"
-        title = f"Corrupt paths from each head to\n{end}"
-        if self.freeze_mlps:
-            title += ", with MLPs frozen"
-        return self._draw(self.change, title, f"change in {self.metric}", path)
 
 
 def _is_pair(given: object) -> bool:

@@ -16,13 +16,14 @@ from ember.formats.control_vectors import read_control_vector, write_control_vec
 from ember.research.arrays import Floats
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, require_model, token_lists
+from ember.research.views import ShownFinding
 
 Layers = int | Iterable[int] | None
 
 _TOGETHER = 16  # Strengths that share their passes. Each holds a cache.
 
 
-class ControlVector:
+class ControlVector(ShownFinding):
     """`directions[layer]` is added to that layer's output, as llama.cpp's control vectors are."""
 
     def __init__(self, directions: Mapping[int, ArrayLike], architecture: str = "") -> None:

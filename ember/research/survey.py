@@ -12,12 +12,12 @@ from ember import EmberError, Model, Site, Tokenizer
 from ember.errors import indices_in, is_many, optional_flag, warn, whole_number
 from ember.formats.records import Record
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
-from ember.research import plots
 from ember.research.arrays import Doubles, Floats
 from ember.research.examples import Example, Passage, TopExamples, passages_of, sample_ids
 from ember.research.extraction.samples import Samples, records_of
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
+from ember.research.views import ShownFinding
 
 _WINDOW = 1024  # where the SAE's files do not give the length that it was trained on
 _BATCH_ROWS = 256  # One pass's worth.
@@ -27,7 +27,7 @@ _CLEARLY_LESS = 0.95  # of the squared error
 
 
 @dataclass(frozen=True, eq=False)
-class FeatureSurvey:
+class FeatureSurvey(ShownFinding):
     """Figures over `n_tokens` tokens, which are all but each sample's first.
 
     `l0` is the mean number of active features. `frequency`, [features], is the share of the tokens
@@ -56,11 +56,6 @@ class FeatureSurvey:
 
     def _text(self, ids: list[int]) -> str:
         return b"".join(self._tokenizer.token_bytes(ids)).decode(errors="replace")
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A histogram of `frequency`. Returns the figure, and saves it to `path`."""
-        title = f"{self.site}: L0 {self.l0:.1f}, explained variance {self.explained_variance:.3f}"
-        return plots.frequency_histogram(self.frequency, title, path)
 
 
 class _Rows(NamedTuple):

@@ -23,6 +23,7 @@ from ember.research.measures import Measure, OfFunction, Reading, wanted_ids
 from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
+from ember.research.views import ShownFinding
 
 # A shard's prompts are run once for all its variants. It is what a kill can lose.
 _SHARD_ROWS, _SHARD_VARIANTS = 40, 512
@@ -39,7 +40,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
+class Sweep(ShownFinding):
     """`values` is the metric, [prompts, variants]. `baseline`, [prompts], is without a variant."""
 
     metric: str

@@ -1,6 +1,5 @@
 """How much each token of a prompt matters to a metric, by gradients."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,13 +8,13 @@ import numpy as np
 from ember import EmberError, Model, Prompt, Site
 from ember.errors import one_of, warn, whole_number
 from ember.experiments import AnyExperiment, Job, PerPrompt, Replace
-from ember.research import plots
 from ember.research.arrays import Doubles, Floats
 from ember.research.estimates import Chosen, Rule, require_gradients
 from ember.research.measures import Divergence, Measure, Reading, Sloped, wanted_ids
 from ember.research.metrics import Metric, measures_for
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model, require_pair
+from ember.research.views import ShownFinding
 
 METHODS = ("gradient_x_input", "gradient_norm")
 
@@ -24,7 +23,7 @@ _LARGEST_GAP = 0.1  # Of the change in the metric, that integrated gradients may
 
 
 @dataclass(frozen=True, eq=False)
-class Saliency:
+class Saliency(ShownFinding):
     """`scores` has a number for each token of the prompt, whose text is in `labels`.
 
     `value` is the metric. For integrated gradients, `baseline_value` is the metric at the baseline,
@@ -38,11 +37,6 @@ class Saliency:
     scores: Doubles
     value: float
     baseline_value: float | None = None
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> plots.Figure:
-        """A bar for each token. Returns the figure, and saves it to `path`."""
-        title = self.method.replace("_x_", " times ").replace("_", " ").capitalize()
-        return plots.token_bars(self.scores, self.labels, title, self.metric, path)
 
 
 def _checked(

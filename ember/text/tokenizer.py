@@ -169,8 +169,11 @@ class Tokenizer:
         return self._decoder().whole(check_ids(ids, len(self._vocabulary.tokens)))
 
     def labels(self, ids: Iterable[int]) -> list[str]:
-        """Each token's own text, leading space included."""
-        return [piece.decode(errors="replace") for piece in self.token_bytes(ids)]
+        """Each token's own text, leading space included.
+
+        A byte that is only a part of a character is written out, as in `\\xf0\\x9f`.
+        """
+        return [piece.decode(errors="backslashreplace") for piece in self.token_bytes(ids)]
 
     def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
         """Each token's bytes, which may be only a part of a character."""

@@ -13,6 +13,7 @@ from ember.experiments import Add, Edits, Scale, Zero
 from ember.research import (
     ControlVector,
     Extraction,
+    Patterns,
     ablation_sweep,
     direct_attribution,
     head_scores,
@@ -20,7 +21,6 @@ from ember.research import (
     logit_difference,
     mean_ablation,
     patch_sweep,
-    plots,
 )
 
 OUTPUTS = ["--json", "o.json", "--csv", "o.csv", "--plot", "o.svg"]
@@ -54,7 +54,7 @@ def test_patch(run, model):
     assert figures["recovered"] == sweep.recovered.tolist()
     assert [float(row["value"]) for row in rows] == sweep.values.ravel().tolist()
     assert rows[1]["token"] == "'="
-    assert "= 1" in drawn()
+    assert "“=” [1]" in drawn()
     assert f"clean {sweep.clean.mean():.3f}" in out
 
 
@@ -102,7 +102,7 @@ def test_lens(run, model):
     best = model.run("xyz", experiment=Edits(Zero("0:heads"))).logits.argmax()
     assert (len(rows), rows[-2]["layers_run"], int(rows[-2]["next_id"])) == (18, "2", best)
     assert len(out.splitlines()) == 10
-    assert "layer 1" in drawn()
+    assert {"embedding", "1", "“z” [2]"} <= set(drawn())
 
 
 def test_attribute(run, model):
@@ -120,7 +120,7 @@ def test_attention_and_head_scores(run, model):
     expected = model.run("xyz", ["1:pattern"])["1:pattern"][:, 2]
     assert figures["patterns"][0] == {"layer": 1, "head": 2, "pattern": expected.tolist()}
     assert len(rows) == 7 * 6
-    assert {"1.2", "0.5", "z 2"} <= set(drawn())
+    assert {"1.2", "0.5", "“z” [2]"} <= set(drawn())
 
     run("head-scores", "--length", 9, "--seed", 3, *OUTPUTS)
     assert outputs()[0]["induction"] == head_scores(model, 9, seed=3).induction.tolist()
@@ -130,11 +130,9 @@ def test_attention_and_head_scores(run, model):
 def test_tokens_stay_text_in_plots(tmp_path):
     tokens = ["$x$", r"$\bad{$", "<b>", "=1+1", "a\nb"]
     shown = ["$x$", r"$\bad{$", "<b>", "=1+1", r"a\nb"]
-    plots.pattern_maps({"0.0": np.eye(5)}, tokens, tmp_path / "a.svg")
-    assert {f"{text} {i}" for i, text in enumerate(shown)} <= set(drawn(tmp_path / "a.svg"))
-    figure = plots.word_map(np.zeros((1, 5)), [tokens], ["row"], plots.numbered(tokens), "", None)
-    figure.savefig(tmp_path / "later.png")  # Outside ember's own settings.
-    assert [text.get_text() for text in figure.axes[0].texts] == shown
+    figure = Patterns([0] * 5, tokens, {(0, 0): np.eye(5)}).plot()
+    figure.savefig(tmp_path / "a.svg")  # Outside ember's own call.
+    assert {f"“{text}” [{i}]" for i, text in enumerate(shown)} <= set(drawn(tmp_path / "a.svg"))
 
 
 def test_a_plot_that_cannot_be_drawn_fails_first(run, monkeypatch):

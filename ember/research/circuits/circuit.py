@@ -13,25 +13,24 @@ import numpy as np
 from ember import EmberError, Model
 from ember.errors import as_path, is_many, one_of, warn, whole_number
 from ember.formats.json_files import Json, write_json
-from ember.research import plots
 from ember.research.arrays import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph, Scores
 from ember.research.circuits.pairs import Group, Pair, groups_of, read_pairs
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.patching import OnlyEdges
-from ember.research.circuits.picture import draw_circuit
 from ember.research.circuits.scoring import edge_scores
 from ember.research.measures import Divergence, OfFunction
 from ember.research.metrics import AnyMetric
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, require_model
+from ember.research.views import ShownFinding
 
 METHODS = ("eap-ig", "eap")
 DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
 
 
 @dataclass(frozen=True, eq=False)
-class Circuit:
+class Circuit(ShownFinding):
     """The scores of all of a model's edges, and the circuit that the `n_edges` largest make.
 
     `clean` and `corrupt` are each pair's metric in the whole model. `steps` is None for "eap".
@@ -172,15 +171,6 @@ class Circuit:
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write `to_graph` as JSON, which EAP-IG's `Graph.from_json` reads."""
         write_json(as_path(path), self.to_graph())
-
-    def plot(
-        self, path: str | os.PathLike[str] | None = None, *, title: str | None = None
-    ) -> plots.Figure:
-        """Draw the circuit, or its strongest part. Returns the figure, and saves it to `path`."""
-        if title is None:
-            title = f"{self.method.upper()} circuit for the {self.metric}"
-        gap = float(self.clean.mean() - self.corrupt.mean())
-        return draw_circuit(self._graph, self._scores, self._kept, gap, title, path)
 
 
 def _corruptions(method: str, steps: int | None, pairs: list[Pair]) -> list[float]:

@@ -1,0 +1,1 @@
+"""Shows numbers as figures and as pages. It knows nothing of a model."""
