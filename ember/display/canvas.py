@@ -43,7 +43,7 @@ def drawable(text: str) -> str:
     if text.isascii():
         return text
     families = matplotlib.rcParams["font.family"]
-    paths = [font_manager.findfont(font_manager.FontProperties(family=each)) for each in families]
+    paths = [font_manager.findfont(font_manager.FontProperties(family=[each])) for each in families]
     fonts = [font_manager.get_font(path) for path in paths]
     return "".join(
         c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text
