@@ -1,8 +1,9 @@
-"""The one exception for anything that a user can cause, ember's warnings, and common checks."""
+"""The one exception for anything that a user can cause, warnings, and checks of arguments."""
 
 import math
 import operator
 import os
+import reprlib
 import sys
 import traceback
 import warnings
@@ -19,8 +20,24 @@ class EmberError(Exception):
     """A bad file, argument or request. The message is one line and names the cause."""
 
 
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlist, self.maxstring, self.maxother = 8, 60, 120
+
+    def repr_instance(self, x: object, level: int) -> str:
+        if getattr(x, "ndim", 0):
+            return f"<array {tuple(x.shape)}>"  # type: ignore[attr-defined]
+        return super().repr_instance(x, level)
+
+
+def brief(value: object) -> str:
+    """A short `repr`: long lists and texts are cut, and an array shows only its shape."""
+    return _Brief().repr(value)
+
+
 def warn(message: str) -> None:
-    """Where a call or a file has two readings. Python shows it at the caller's own line."""
+    """Say that a call or a file has two readings. The warning points at the user's own line."""
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
@@ -29,7 +46,7 @@ def warn(message: str) -> None:
 
 
 def is_many(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether it has items. Text is one thing, and so is an array without axes."""
+    """Whether a value is a collection. A text is not, and nor is an array without axes."""
     single = isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0
     return isinstance(value, Iterable) and not single
 
@@ -67,13 +84,14 @@ def indices_in(name: str, values: object, size: int) -> list[int]:
 
 
 def finite_number(name: str, value: object) -> float:
+    """Return an argument as a float, or say what is wrong with it."""
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise EmberError(f"{name} must be a finite number, not {value!r}")
     return float(value)
 
 
 def flag(name: str, value: object) -> bool:
-    """A truth value, a number or None. Python would take text such as "false" as true."""
+    """Return a truth value, a number or None as a bool. Text is refused: "false" is true."""
     is_number = isinstance(value, Real) or getattr(value, "ndim", None) == 0
     if isinstance(value, str) or not (is_number or value is None):
         raise EmberError(f"{name} must be True or False, not {value!r:.200}")

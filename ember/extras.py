@@ -7,6 +7,7 @@ from ember.errors import EmberError
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import `module`. If it is missing, say that `purpose` needs the named `extra`."""
     try:
         return import_module(module)
     except ImportError as error:

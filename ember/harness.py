@@ -62,9 +62,21 @@ def _draw_seed() -> int:
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
-    """Pass one as `model=` to `lm_eval.simple_evaluate`. Every request runs under `experiment`.
+    """An ember model for lm-evaluation-harness. Pass one as `model=` to `simple_evaluate`.
 
-    The arguments after that have the meanings that the harness's transformers back end gives them.
+    The arguments after `experiment` mean what they do in the harness's transformers back end. The
+    methods are the harness's own interface.
+
+    Args:
+        model: The model to evaluate.
+        experiment: Every request runs under it.
+        max_length: The most tokens in a request. By default, the model's context length.
+        add_bos_token: Whether texts start with BOS. None does as the model's file says.
+        prefix_token_id: The token that stands before a text with no context. By default BOS, or
+            else the end-of-text token.
+        think_end_token: A text or a token id. An answer is what follows its last occurrence.
+        enable_thinking: Handed to the chat template. True needs `think_end_token`.
+        chat_template_args: More variables for the chat template.
     """
 
     def __init__(
@@ -93,6 +105,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             self._variables["enable_thinking"] = enable_thinking
         if enable_thinking and think_end_token is None:
             raise EmberError("enable_thinking needs think_end_token, or thoughts count as answers")
+
+    def __repr__(self) -> str:
+        return f"<HarnessModel of {self._model!r}, max_length={self.max_length}>"
 
     @classmethod
     def create_from_arg_string(cls, arg_string: str, additional_config: object = None) -> Self:
@@ -147,7 +162,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         }
 
     def set_cache_hook(self, cache_hook: Any) -> None:
-        """The harness finds a cached answer by its request alone, whichever model gave it."""
+        """Refuse another model's cache: the harness finds answers by the request alone."""
         super().set_cache_hook(cache_hook)
         if (stored := cache_hook.dbdict) is None:
             return
@@ -202,7 +217,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _answers(
         self, kind: str, answer: Callable[..., T], requests: list[Any], options: Json
     ) -> list[T]:
-        """A request is its cache key, then the arguments of `answer`. Each is cached at once."""
+        """Answer requests in turn, and cache each at once. A request is (cache key, *arguments)."""
         answers = []
         for key, *arguments in tqdm(requests, kind, disable=options.get("disable_tqdm", False)):
             answers.append(answer(*arguments))
@@ -211,7 +226,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return answers
 
     def _fitted(self, context: list[int], room: int) -> list[int]:
-        """The harness expects a context that is too long to lose its start."""
+        """The last `room` tokens. The harness expects a long context to lose its start."""
         if room < 1:
             raise EmberError(
                 f"a request leaves no room for its context in {self.max_length} tokens"
@@ -227,7 +242,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _loglikelihood_tokens(
         self, requests: list[Any], **options: Any
     ) -> list[tuple[float, bool]]:
-        """In order of their tokens, so that a batch's shared starts are computed once."""
+        """Requests are sorted by their tokens, so that shared starts are computed once."""
         order = sorted(range(len(requests)), key=lambda i: requests[i][1] + requests[i][2])
         answers: dict[int, tuple[float, bool]] = {}
         hidden = options.get("disable_tqdm", False)
@@ -269,9 +284,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         ids = self._fitted(self.tok_encode(text), self.max_length - max_tokens)
         if max_length is not None and (max_tokens := max_length - len(ids)) < 1:
             raise EmberError(f"a max_length of {max_length} leaves no room after {len(ids)} tokens")
-        tokens = self._model.complete(
-            ids, max_tokens, sampler, stops, None, self._experiment
-        ).tokens
+        completion = self._model.complete(
+            ids, max_tokens, sampler, stops, experiment=self._experiment
+        )
+        tokens = completion.tokens
         if (end := self._think_end) in tokens:
             tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
         types = vocabulary_of(self._model.tokenizer).types

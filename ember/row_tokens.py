@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 
 class RowSource(Hashable, Protocol):
+    """An image, a clip or an array: anything that can give embedding rows, [rows, hidden]."""
+
     def rows(self) -> NDArray[np.float32]: ...
 
 
@@ -20,7 +22,7 @@ class GivenRows:
 
 
 class RowToken(int):
-    """A placeholder's id, whose embedding is row `index` of `source` in place of its own."""
+    """A placeholder's id that also says which embedding to use: row `index` of `source`."""
 
     source: RowSource
     index: int

@@ -82,6 +82,13 @@ def test_limits_of_keys(tiny_file, tmp_path, keys, cause):
         )
 
 
+def test_weights_that_were_rotated_are_refused(tiny_file, tmp_path):
+    """Such a file has ordinary shapes and types, so it would run and give wrong numbers."""
+    path = rewrite(tiny_file(), tmp_path / "m.gguf", {"prism.hadamard.version": 1})
+    with pytest.raises(ember.EmberError, match=r"prism\.hadamard\.version asks for rotated"):
+        ember.load(path)
+
+
 def test_the_limit_on_tokens(tmp_path):
     path, n = tmp_path / "v.gguf", 2**21 + 1
     header = key(b"tokenizer.ggml.model", "<IQ4s", 8, 4, b"gpt2")

@@ -21,7 +21,7 @@ _PACKAGING = re.compile(r"(gguf|hf|unsloth|bnb|[48]bit|b?f16|f32|(ud)?i?q\d\w*)+
 
 
 def find_adapter(source: Source, architecture: str) -> Path:
-    """A GGUF file or a PEFT folder. Either file of such a folder stands for it."""
+    """The path of a GGUF adapter or a PEFT folder. A file inside such a folder stands for it."""
     if name := hub_name(source):
         if is_gguf(name.file or ""):
             return hub.download_gguf(name, partial(check_adapter_header, architecture=architecture))
@@ -50,7 +50,10 @@ def read_adapter(path: Path, strength: float, plan: Plan) -> Adapter:
 
 
 def doubts_about_base(adapter: Adapter, model: Path, model_name: str) -> Iterator[str]:
-    """Shapes cannot tell a model from its instruction-tuned form, but their names may."""
+    """Warn if the adapter names another base model, such as this one's instruction-tuned form.
+
+    Only the names can tell, since the shapes are the same.
+    """
     said, origin = adapter.base_name, hub.origin_of(model)
     own = [model_name, model.stem, origin.repo if origin else ""]
     if _REPOSITORY.fullmatch(said) and _bare(said) not in map(_bare, own):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ember.api.prompts import check_prompt, row_tokens
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, as_path, check_ids, one_of, whole_number
+from ember.errors import EmberError, as_path, brief, check_ids, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
 from ember.plan.values import Floats
 from ember.provenance.identity import ModelIdentity
@@ -24,17 +24,26 @@ from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Rows for `Context.decode`. Each argument has one entry for each row, in any interleaving.
+    """Rows of several sequences, for one call of `Context.decode`.
 
-    A token is an id, or an embedding row in its place: a float array of the model's width.
-    By default every row is of sequence 0, positions follow on from what the sequence holds, and
-    the last row of each sequence wants logits. Positions that are given must follow on too.
+    Each argument has one entry for each row. The sequences may be interleaved in any way.
+
+    Attributes:
+        tokens: Each row's token id, or in its place an embedding: a float array of [hidden].
+        positions: Each row's position. It is only checked: a row must follow on from what its
+            sequence holds. To go back, use `Context.truncate`.
+        sequences: Each row's sequence number. By default, 0.
+        logits: Whether each row gets logits. By default, the last row of each sequence does.
     """
 
     tokens: Sequence[int | Floats] | Floats
     positions: Sequence[int] | None = None
     sequences: Sequence[int] | None = None
     logits: Sequence[bool] | None = None
+
+    def __repr__(self) -> str:
+        given = (f"{name}={brief(each)}" for name, each in vars(self).items() if each is not None)
+        return f"Batch({', '.join(given)})"
 
 
 def _sequence_id(value: object) -> int:
@@ -48,6 +57,7 @@ def _is_row(item: object) -> TypeGuard[Floats]:
 
 
 def _column(batch: Batch, name: str, n_rows: int) -> list[object] | None:
+    """One of a batch's optional arguments, as a list with an entry for each row."""
     given = getattr(batch, name)
     if given is None:
         return None
@@ -63,7 +73,11 @@ def _span(sequence: int, start: int, tokens: list[int], chosen: list[bool]) -> S
 
 
 class Context:
-    """Made by `Model.context`. Sequences go by number, and begin when first given tokens."""
+    """Sequences of tokens with their caches, for feeding a model a few tokens at a time.
+
+    `Model.context` makes it. Sequences go by number, and each begins when it is first given tokens.
+    A context serves one thread at a time, and cannot be pickled.
+    """
 
     def __init__(self, backend: Backend, identity: ModelIdentity, n_ctx: int | None) -> None:
         limit = backend.plan.info.context_length
@@ -78,6 +92,11 @@ class Context:
             self._session.require_room(self._n_ctx, what)
         self._busy = threading.Lock()
 
+    def __repr__(self) -> str:
+        lengths = [len(tokens) for tokens in self.sequences.values()]
+        held = f"{sum(lengths)} token(s) in {len(lengths)} sequence(s)"
+        return f"<ember.Context, {held}, n_ctx={self._n_ctx}>"
+
     def __reduce__(self) -> NoReturn:
         raise EmberError("a context cannot be pickled or copied: use its save, load or fork")
 
@@ -88,12 +107,12 @@ class Context:
 
     @property
     def tokens(self) -> list[int]:
-        """The ids of sequence 0."""
+        """The token ids of sequence 0, as a new list."""
         return list(self._tokens.get(0, ()))
 
     @property
     def sequences(self) -> dict[int, list[int]]:
-        """The ids of every sequence that has any."""
+        """The token ids of every sequence that has any, by its number."""
         return {sequence: list(tokens) for sequence, tokens in self._tokens.items()}
 
     @contextmanager
@@ -112,11 +131,18 @@ class Context:
         logits: Logits | None = None,
         experiment: AnyExperiment = None,
     ) -> Floats:
-        """Append a batch, or ids to sequence 0. On any error nothing is appended.
+        """Read more tokens. On any error, nothing is appended.
 
-        Returns [rows that want logits, vocabulary], in the order given; for ids, `logits` says
-        which, and defaults to "last". An experiment's phase is "decode" when each sequence gets
-        one token after others, and otherwise "prefill".
+        Args:
+            ids: Token ids to append to sequence 0, or a `Batch` of rows for any sequences.
+            logits: Which of the ids get logits: "last" (the default), "all" or "none". Leave it out
+                with a `Batch`.
+            experiment: Acts on these rows only. Its phase is "decode" if every sequence in the call
+                gets a single token after earlier ones, and otherwise "prefill".
+
+        Returns:
+            float32 logits, [rows that get logits, vocabulary], in the order in which the rows were
+            given.
         """
         with self._alone():
             order: list[int] | None = None
@@ -137,7 +163,7 @@ class Context:
         return results[0] if order is None else np.concatenate(results)[np.argsort(order)]
 
     def _spans(self, batch: Batch) -> tuple[list[Span], list[int]]:
-        """A span for each sequence, and the batch's row for each row of their logits."""
+        """A span for each sequence, and for each row of the spans' logits, its row in the batch."""
         info, given = self._plan.info, batch.tokens
         if isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 2:
             given = [row_tokens(item, info)[0] if _is_row(item) else item for item in given]
@@ -155,7 +181,7 @@ class Context:
         spans, order = [], []
         for sequence, rows in rows_of.items():
             start = self._sequences.length(sequence)
-            for position, row in enumerate(rows if positions else (), start):
+            for position, row in enumerate(rows, start):
                 if positions and positions[row] != position:
                     raise EmberError(
                         f"row {row} has position {positions[row]}, but the next position of "
@@ -178,7 +204,15 @@ class Context:
         return number
 
     def fork(self, source: int = 0, target: int | None = None) -> int:
-        """Copy a sequence to an unused number, and return that. Memory is shared until written."""
+        """Copy a sequence. The two share memory until one of them is written to.
+
+        Args:
+            source: The sequence to copy.
+            target: An unused number for the copy. By default, one more than the highest in use.
+
+        Returns:
+            The copy's number.
+        """
         with self._alone():
             source = self._held(source)
             target = self._vacant(self._sequences.highest() + 1 if target is None else target)
@@ -187,7 +221,12 @@ class Context:
             return target
 
     def truncate(self, length: int, sequence: int = 0) -> None:
-        """Keep a sequence's first `length` tokens."""
+        """Rewind a sequence, so that other tokens can follow.
+
+        Args:
+            length: How many of its first tokens to keep.
+            sequence: Its number.
+        """
         with self._alone():
             length, sequence = whole_number("length", length, 0), _sequence_id(sequence)
             if length > self._sequences.length(sequence):
@@ -196,18 +235,32 @@ class Context:
             self._sequences.truncate(sequence, length)
 
     def clear(self, sequence: int | None = None) -> None:
-        """Empty one sequence, or all of them."""
+        """Empty one sequence, or all of them.
+
+        Args:
+            sequence: Its number, or None for all.
+        """
         for each in list(self._tokens) if sequence is None else [sequence]:
             self.truncate(0, each)
 
     def save(self, path: str | os.PathLike[str], sequence: int = 0) -> None:
-        """Write a sequence's tokens and cache, with whatever experiments did to it."""
+        """Write a sequence's tokens and cache, with whatever experiments did to the cache.
+
+        Args:
+            path: The file to write, in the safetensors format.
+            sequence: The sequence's number.
+        """
         with self._alone():
             saved = self._sequences.read(self._held(sequence))
             save_cache(as_path(path), self._backend, self._identity, saved)
 
     def load(self, path: str | os.PathLike[str], sequence: int = 0) -> None:
-        """Read what `save` wrote, with the same model and precision, into an empty sequence."""
+        """Read what `save` wrote. The model, its adapters and the precision must be the same.
+
+        Args:
+            path: The file to read.
+            sequence: The number of an empty sequence to fill.
+        """
         with self._alone():
             sequence = self._vacant(sequence)
             saved = load_cache(as_path(path), self._backend, self._identity)

@@ -26,20 +26,33 @@ def load(
     device: str | int | None = None,
     long_rope: bool = False,
 ) -> Model:
-    """Open a GGUF path, a hub GGUF (`owner/repo:file.gguf`, `owner/repo:Q4_K_M`) or a hub id.
+    """Open a model. Its file is mapped into memory, and not copied.
 
-    The last is converted to `type`, by default Q8_0, once and cached. `@revision` may follow a
-    repository's name, and a huggingface.co URL works too.
+    Args:
+        source: The path of a GGUF file. Or a GGUF on the Hugging Face hub, as
+            `owner/repo:file.gguf` or `owner/repo:Q4_K_M`. Or a checkpoint on the hub, as
+            `owner/repo`, which is converted once and cached. `@revision` may follow the
+            repository's name, and a huggingface.co URL works too.
+        threads: How many threads compute, which changes no result. By default, `OMP_NUM_THREADS`,
+            or else one for each physical core that the process may use.
+        precision: "high" keeps activations and the cache in float32. "fast" rounds activations to 8
+            bits and the cache to 16, as llama.cpp does.
+        backend: "native", or "reference" for a slow float64 NumPy version to check against.
+        type: The weight type that a checkpoint is converted to. By default, "q8_0".
+        tokenizer: A tokenizer.json to use in place of the file's own vocabulary.
+        numa: How to place threads on a machine with several NUMA nodes: "distribute", "isolate"
+            or "numactl".
+        mmproj: The projector file for images or audio. A converted checkpoint brings its own.
+        packed: Whether to keep a second copy of quantized matrices in memory, which speeds up short
+            passes.
+        n_gpu_layers: How many of the last layers run on a GPU, with the same bits. -1 is all of
+            them, and "auto" is as many as fit.
+        device: Which GPU: part of a name that `ember info` lists, or its number there.
+        long_rope: Whether a LongRoPE model, such as Phi-4-mini, gets its long factors, and with
+            them its whole context.
 
-    `precision="fast"` rounds activations to 8 bits and the cache to 16, as llama.cpp does.
-    `tokenizer` is a tokenizer.json to use in place of the file's own vocabulary.
-    `numa` places threads on a machine with several nodes.
-    `mmproj` is the projector for images or audio, which a converted hub model brings along.
-    `packed` keeps a second copy of quantized matrices in memory, which speeds up short passes.
-    `long_rope` gives a LongRoPE model, such as Phi-4-mini, its long factors and its whole context.
-
-    `n_gpu_layers` runs that many of the last layers on a GPU, with the same bits: -1 is all, and
-    "auto" as many as fit. `device` is part of a name that `ember info` lists, or its number there.
+    Returns:
+        The model.
     """
     packed, long_rope = flag("packed", packed), flag("long_rope", long_rope)
     options = BackendOptions(

@@ -36,7 +36,7 @@ GpuLayers = int | Literal["auto"]
 
 
 class Backends(NamedTuple):
-    """Encoders run once for each image or clip, and stay on the CPU."""
+    """What makes the backend of the model, and of its encoders, which always stay on the CPU."""
 
     for_model: BackendFor
     for_encoders: BackendFor
@@ -55,6 +55,7 @@ class BackendOptions(NamedTuple):
     long_rope: bool = False
 
     def backends(self) -> Backends:
+        """Check the options, and return the functions that make backends with them."""
         one_of("precision", self.precision, PRECISIONS)
         one_of("backend", self.backend, ("native", "reference"))
         offloading = self._is_offloading()
@@ -109,14 +110,17 @@ class BackendOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """Everything behind a `Model`: its file, its backend and its reader of prompts."""
+
     options: BackendOptions
     file: GGUFFile
     identity: ModelIdentity
     backend: Backend
     projector: Projector | None
     reader: PromptReader
-    #: What was spliced in, by layer, and the backend from before that.
+    #: The SAEs that were spliced in, sorted by layer.
     saes: tuple[SAE, ...] = ()
+    #: The backend without those SAEs, if there are any.
     plain_backend: Backend | None = None
 
     def with_sae(self, sae: SAE) -> LoadedModel:
@@ -188,6 +192,7 @@ class ModelHandle(NamedTuple):
     adapters: tuple[AdapterHandle, ...] = ()
 
     def open(self, who: str) -> LoadedModel:
+        """Open the model and check that it is the same. `who` names the process in errors."""
         if self.arithmetic_version != ARITHMETIC_VERSION:
             raise EmberError(
                 f"{who} has an ember with arithmetic version {ARITHMETIC_VERSION}, "

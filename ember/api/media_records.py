@@ -9,6 +9,7 @@ from ember.row_tokens import GivenRows, RowSource, RowToken, media_positions
 
 
 def describe_media(tokens: Sequence[int]) -> list[Json]:
+    """A record for each image, clip or array of embedding rows among the tokens."""
     described = []
     for positions in media_positions(tokens):
         first = tokens[positions[0]]
@@ -23,6 +24,7 @@ def describe_media(tokens: Sequence[int]) -> list[Json]:
 
 
 def stored_rows(described: Json) -> RowSource:
+    """The embedding rows that a record of the kind "rows" holds."""
     rows = array_from_json(described["array"])
     if rows.ndim != 2:
         raise EmberError("a manifest's embedding rows must have two axes")
@@ -30,6 +32,7 @@ def stored_rows(described: Json) -> RowSource:
 
 
 def place_rows(tokens: list[int], described: Json, source: RowSource) -> None:
+    """Make the tokens at a record's positions stand for the rows of `source` again."""
     for index, position in enumerate(described["positions"], described["first_row"]):
         if position >= len(tokens):
             raise EmberError(f"execution.media has position {position}, which is past the prompt")

@@ -29,13 +29,15 @@ def _floats(name: str, given: ArrayLike, row_shape: tuple[int, ...]) -> Floats:
 
 
 def _run(backend: Backend, plan: Plan, given: Mapping[Site, Floats], positions: Indices) -> Floats:
-    """For a plan in which no row reads another."""
+    """Run a plan in which no row reads another, from the `given` values of its first sites."""
     plan.require_unchanged_file()
     session, out = backend.session(), np.empty((len(positions), plan.output.width), np.float32)
     for first in range(0, len(positions), PASS_ROWS):
         own = slice(first, first + PASS_ROWS)
         zeros = np.zeros_like(positions[own])
-        current = session.begin(plan, Request(), Rows(zeros, positions[own], zeros, zeros == 0))
+        every_row = np.ones(len(zeros), bool)
+        rows = Rows(tokens=zeros, positions=positions[own], sequences=zeros, chosen=every_row)
+        current = session.begin(plan, Request(), rows)
         for look in current.schedule.given:
             current.write(look, given[look.site][own])
         current.run(0, len(current.schedule.waves))
@@ -44,14 +46,18 @@ def _run(backend: Backend, plan: Plan, given: Mapping[Site, Floats], positions: 
 
 
 class Piece:
-    """One site's value as a function of another's, with a run's bits. Made by `Model.piece`."""
+    """The part of a model between two sites, as a function. `Model.piece` makes it.
+
+    Given the values that a run had at the start, it returns the bits that the run had at the end.
+    """
 
     def __init__(self, backend: Backend, start: Site, end: Site, head: int | None) -> None:
         self._backend, self._start = backend.on_host(), start
         plan = self._backend.plan
         self._plan = plan.derive(between, start, end)
         self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
-        self._kept = slice(None)  # The columns of the plan's output that are the end.
+        self._end_name = end if head is None else f"head {head} of {end}"
+        self._kept = slice(None)  # The columns of the plan's output to return.
         if head is not None:
             if len(self._end_shape) < 2 or len(self._start_shape) > 1:
                 raise EmberError(
@@ -65,6 +71,9 @@ class Piece:
             else:
                 self._plan = narrow
 
+    def __repr__(self) -> str:
+        return f"<ember piece from {self._start} to {self._end_name}>"
+
     def _positions(self, positions: ArrayLike, n_rows: int) -> Indices:
         array, limit = np.asarray(positions), self._plan.info.context_length
         if array.shape != (n_rows,) or (n_rows and array.dtype.kind not in "iu"):
@@ -74,7 +83,16 @@ class Piece:
         return array.astype(np.int32)
 
     def __call__(self, values: ArrayLike, positions: ArrayLike) -> Floats:
-        """From [rows, ...] of the start to [rows, ...] of the end. RoPE needs the `positions`."""
+        """Compute the end site from the start site.
+
+        Args:
+            values: Floats, [rows, ...], where a row has the start site's shape.
+            positions: [rows], each row's position, which rotary embeddings need.
+
+        Returns:
+            float32 [rows, ...], where a row has the end site's shape, or is [head_dim] for one
+            head.
+        """
         x = _floats("values", values, self._start_shape)
         out = _run(self._backend, self._plan, {self._start: x}, self._positions(positions, len(x)))
         return out[:, self._kept].reshape(len(x), *self._end_shape)
@@ -82,12 +100,20 @@ class Piece:
     def gradient(
         self, values: ArrayLike, positions: ArrayLike, at_end: ArrayLike, rule: Rule = "exact"
     ) -> Floats:
-        """The gradient at the start, where it has `values`, from the gradient `at_end`."""
+        """Carry a gradient back from the end site to the start site.
+
+        Args:
+            values: The start site's values, [rows, ...].
+            positions: [rows], each row's position.
+            at_end: The gradient at the end site, in the shape that calling the piece returns.
+            rule: "exact", or "relp" for relevance propagation.
+
+        Returns:
+            The gradient at the start site, float32 in the shape of `values`.
+        """
         one_of("rule", rule, RULES)
-        x, seed = (
-            _floats("values", values, self._start_shape),
-            _floats("at_end", at_end, self._end_shape),
-        )
+        x = _floats("values", values, self._start_shape)
+        seed = _floats("at_end", at_end, self._end_shape)
         if len(seed) != len(x):
             raise EmberError(f"there are {len(x)} rows of values, but {len(seed)} of the gradient")
         whole = np.zeros((len(x), self._plan.output.width), np.float32)
@@ -97,6 +123,7 @@ class Piece:
 
 
 def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
+    """`x @ weights.T`, by a plan of one matmul."""
     if np.ndim(weights) != 2 or not np.size(weights):
         raise EmberError(f"weights must be a matrix, not of the shape {np.shape(weights)}")
     matrix = np.ascontiguousarray(_floats("weights", weights, np.shape(weights)[1:]))

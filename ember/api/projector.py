@@ -19,7 +19,8 @@ from ember.text.tokenizer import Tokenizer
 
 _AUDIO_SLOT = 0  # No token stands for audio.
 
-# The keys under `clip.`, and then under its tower, that are read or that repeat a tensor's shape.
+# Metadata keys that cause no warning, since they are read or only repeat a tensor's shape. Each may
+# stand under `clip.`, `clip.vision.` or `clip.audio.`.
 _KNOWN_KEYS = {
     *("has_vision_encoder", "has_audio_encoder", "has_text_encoder", "has_llava_projector"),
     *("projector_type", "use_gelu", "embedding_length", "feed_forward_length", "block_count"),
@@ -49,7 +50,11 @@ class Projector:
                 warn_of_unknown_key(clip, key)
 
     def doubt_bare_audio(self, ids: list[int]) -> None:
-        """The slot is also an ordinary token, so only a whole piece's worth in a row is a sign."""
+        """Warn if a clip's placeholders have lost their audio.
+
+        The placeholder's id is also an ordinary token, so only 30 seconds' worth in a row is a
+        sign.
+        """
         plan = self.encoder.plan
         runs = groupby(ids, lambda token: type(token) is int and token == _AUDIO_SLOT)
         if plan.tower == "audio" and any(
@@ -62,7 +67,7 @@ class Projector:
             )
 
     def tokens(self, medium: Medium, tokenizer: Tokenizer) -> list[int]:
-        """Nothing is encoded yet."""
+        """The medium's marks and placeholders. It is encoded only when the placeholders are run."""
         plan, source = self.encoder.plan, MediumRows(medium, self)
         if tower_of(medium) != plan.tower:
             raise EmberError(
@@ -80,6 +85,7 @@ class Projector:
         return tokens
 
     def _marks(self, text: str, tokenizer: Tokenizer) -> list[int]:
+        """The ids of marks such as "<image>", each of which must be one token."""
         ids = tokenizer.encode(text, special=True)
         n_marks = sum(label[:1] + label[-1:] == "<>" for label in tokenizer.labels(ids))
         if n_marks != text.count("<"):

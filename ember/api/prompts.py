@@ -30,12 +30,13 @@ from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos
 Prompt = str | Iterable[int] | Messages | Sequence[str | int | Iterable[int] | Medium | Floats]
 
 _PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
-_TOKENS_A_CUT = 64  # Far more than cutting a text in two can add.
+_TOKENS_PER_CUT = 64  # Far more than cutting a text in two can add.
 
 
 class Tokens(NamedTuple):
     ids: list[int]
-    chunks: list[range]  # The positions of each. A BOS before a list of chunks belongs to none.
+    #: The positions of each chunk of the prompt. A BOS before a list of chunks belongs to none.
+    chunks: list[range]
 
 
 def is_id(item: object) -> bool:
@@ -43,7 +44,7 @@ def is_id(item: object) -> bool:
 
 
 def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[int]:
-    """Tokens that native code may index with, for a context that already holds `used`."""
+    """The ids as a list, checked against the vocabulary and the room left after `used` tokens."""
     tokens = check_ids(ids, info.vocab_size)
     if not tokens:
         raise EmberError("the prompt is empty: there must be at least one token")
@@ -55,7 +56,7 @@ def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[in
 
 
 def row_tokens(rows: NDArray[Any], info: ModelInfo) -> list[int]:
-    """For one embedding row, or several. Their id is 0."""
+    """Tokens that stand for one embedding row, [hidden], or for several. Their id is 0."""
     if rows.ndim not in (1, 2) or rows.shape[-1] != info.hidden_size:
         raise EmberError(
             f"embedding rows must have width {info.hidden_size}, not shape {rows.shape}"
@@ -81,6 +82,7 @@ def _has_chunks(prompt: object) -> bool:
 
 
 def _doubt_chunks(prompt: object) -> None:
+    """Warn if the chunks of one prompt look like a batch of prompts."""
     if not isinstance(prompt, list | tuple) or len(prompt) < 2:
         return
     are_ids = (
@@ -96,6 +98,8 @@ def _doubt_chunks(prompt: object) -> None:
 
 
 class PromptReader:
+    """Reads every form of prompt for one model, with its tokenizer, template and projector."""
+
     def __init__(self, file: GGUFFile, info: ModelInfo, projector: Projector | None) -> None:
         self._file, self._info, self._projector = file, info, projector
         #: One to use in place of the file's own.
@@ -140,9 +144,10 @@ class PromptReader:
         return self._projector.tokens(text, self.tokenizer)
 
     def refuse_if_far_too_long(self, given: object, limit: int | None = None) -> None:
-        """Tokenizing 8 MB takes 15 s and 1.5 GB. This stops once a text has filled the context.
+        """Refuse a huge text without tokenizing all of it, which for 8 MB takes 15 s and 1.5 GB.
 
-        `given` is a text, or a prompt or messages that hold texts. Near the limit nothing is said.
+        `given` is a text, or a prompt or messages that hold texts. The count is rough, so a text
+        that is only a little too long passes here, and `check_prompt` refuses it.
         """
         limit = limit or self._info.context_length
         if isinstance(given, Mapping):
@@ -157,7 +162,7 @@ class PromptReader:
             for start in range(0, len(given), _PIECE):
                 with suppress(EmberError):  # Tokenizing the whole says where it is not Unicode.
                     count += len(self.tokenize(given[start : start + _PIECE], False))
-                if (count := count - _TOKENS_A_CUT) > limit:
+                if (count := count - _TOKENS_PER_CUT) > limit:
                     raise EmberError(
                         f"the tokens of {len(given):,} characters do not fit the context of {limit}"
                         + context_advice(self._info, limit)
@@ -171,7 +176,7 @@ class PromptReader:
         return check_ids([chunk] if is_id(chunk) else chunk, self._info.vocab_size)
 
     def _of_any_length(self, prompt: Any) -> tuple[object, list[range]]:
-        """The ids are not yet checked. A BOS is never put before ids or rows."""
+        """A prompt's ids, not yet checked, and its chunks. No BOS is put before ids or rows."""
         require_plain_list(prompt, "a prompt")
         if isinstance(prompt, set | frozenset):
             raise EmberError("a prompt cannot be a set, which has no order: give a list")
@@ -188,7 +193,7 @@ class PromptReader:
         return ids, [range(*ends) for ends in pairwise(starts)]
 
     def read(self, prompt: Prompt) -> Tokens:
-        """The one prompt of a call."""
+        """Read a call's only prompt, with a warning if it looks like a batch."""
         _doubt_chunks(prompt)
         return self.read_one_of_many(prompt)
 
@@ -196,9 +201,8 @@ class PromptReader:
         self.refuse_if_far_too_long(prompt)
         tokens, chunks = self._of_any_length(prompt)
         ids = check_prompt(tokens, self._info, 0, self._info.context_length)
-        if (slot := self._image_slot) is not None and any(
-            type(t) is int and t == slot for t in ids
-        ):
+        slot = self._image_slot  # A token with its image is a RowToken, and no plain int.
+        if slot is not None and any(type(token) is int and token == slot for token in ids):
             warn(
                 f"the prompt has {IMAGE_SLOT} tokens without an image, which run as they are. "
                 "An array or a copy as ints drops the image: give the list of tokens itself"
@@ -239,7 +243,7 @@ class PromptReader:
         return template.encode(plain, given, inserts, bool(continuing))
 
     def to_score(self, prompt: Prompt, continuation: Prompt | None) -> tuple[list[int], int]:
-        """All the ids, however many, and where the scored ones start."""
+        """The ids of both texts, however many, and the position of the first one to be scored."""
         size = self._info.vocab_size
         _doubt_chunks(prompt)
         ids = check_ids(self._of_any_length(prompt)[0], size)

@@ -33,13 +33,14 @@ def describe_runtime(backend: Backend) -> Json:
         "cpu_features_detected": [
             feature for each in _cpu.supported_levels() for feature in FEATURES[each]
         ],
-        # ember 0.1's names for the thread count.
+        # The thread count again, under the keys that readers of ember 0.1's manifests expect.
         "rayon_current_num_threads": own["threads"],
         "rayon_num_threads_env": None,
     }
 
 
 def describe_setting(model: LoadedModel) -> Json:
+    """The sections of a manifest that are the same for every run of a model."""
     return {
         "runtime": describe_runtime(model.backend),
         "model": copy.deepcopy(model.identity.description),
@@ -50,7 +51,10 @@ def describe_setting(model: LoadedModel) -> Json:
 
 
 def _installed_commit() -> str | None:
-    """Installers note the commit of a git URL. The working directory's would be someone else's."""
+    """The commit that ember was installed from, if that was by a git URL.
+
+    Asking git would give the commit of whichever repository the user is working in.
+    """
     from importlib.metadata import distribution  # 40 ms, which only recording should pay.
 
     origin = json.loads(distribution("ember").read_text("direct_url.json") or "{}")

@@ -26,11 +26,12 @@ _SCHEMA_VERSION = 1
 _LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
 
 Floats = NDArray[np.float32]
-# A pass's phase, start, count and sequence.
+# These are plain tuples because a decode step makes and pickles them, and must stay fast.
+# (phase, first position, number of tokens, sequence) of a pass.
 _Pass = tuple[Phase, int, int, int]
-# For each record: its site, its shape, and which of the measured arrays has its values.
+# (site, shape, index of the array with its values) for each record. Records may share an array.
 _Layout = list[tuple[str, tuple[int, ...], int]]
-# Then each array's norm, maximum and fingerprint, and its hash.
+# A pass, its records, each array's (norm, largest magnitude, fingerprint), and each array's hash.
 _Readings = tuple[_Pass, _Layout, list[tuple[float, float, int]], list[bytes]]
 
 
@@ -40,13 +41,14 @@ def _read(step: _Pass, layout: _Layout, arrays: list[memoryview]) -> _Readings:
 
 @lru_cache(maxsize=4096)
 def _site_fields(site: str, shape: tuple[int, ...]) -> tuple[str, str]:
+    """The JSON text that says where a record is, and the text that gives its shape."""
     layer, _, stage = site.rpartition(":")
     index = f'"layer_index": {layer}, ' if layer else ""
     return f'"stage": "{stage}", {index}', f'"shape": {list(shape)}, "dtype": "f32", '
 
 
 def _as_json(readings: _Readings, number: Callable[[float], str]) -> list[str]:
-    """Written out, because `json` is several times slower, and a token has a hundred records."""
+    """Each record's JSON text. `json` is several times slower, and a token has 100 records."""
     (phase, start, count, sequence), layout, figures, digests = readings
     extent = (
         f'"start_position": {start}, "input_token_count": {count}, '
@@ -57,11 +59,11 @@ def _as_json(readings: _Readings, number: Callable[[float], str]) -> list[str]:
         f'"sha256": "{digest.hex()}", "sequence": {sequence}'
         for (norm, largest, mark), digest in zip(figures, digests, strict=True)
     ]
-    return [
-        f'{{"phase": "{phase}", {place}{extent}{kind}{measured[index]}}}'
-        for site, shape, index in layout
-        for place, kind in [_site_fields(site, shape)]
-    ]
+    records = []
+    for site, shape, index in layout:
+        place, kind = _site_fields(site, shape)
+        records.append(f'{{"phase": "{phase}", {place}{extent}{kind}{measured[index]}}}')
+    return records
 
 
 def _finite_or_null(number: float) -> str:
@@ -69,9 +71,14 @@ def _finite_or_null(number: float) -> str:
 
 
 class ActivationStats(Experiment):
-    """Fills `records`, anew for each prompt, and writes them to `path` when the call ends.
+    """Records a norm, a maximum and hashes of the values at the main sites of every pass.
 
-    They wait in a temporary file until they are asked for, so a long run does not fill memory.
+    The sites are each layer's "before_layer", "after_attention", "after_mlp" and "after_layer", and
+    then "before_logits" and "after_logits". The run keeps its bits. Records wait in a temporary
+    file until they are asked for, so a long run does not fill memory.
+
+    Args:
+        path: A JSON file to write the records to when the call ends. By default, none is written.
     """
 
     name = "activation-stats"
@@ -85,11 +92,20 @@ class ActivationStats(Experiment):
         self._model: dict[str, object] = {}
         self._inputs: dict[int, tuple[int, int]] = {}
 
+    def __repr__(self) -> str:
+        target = "" if self.path is None else f", for {self.path}"
+        return f"<ActivationStats, {self.n_records} record(s){target}>"
+
     @property
     def records(self) -> list[dict[str, Any]]:
+        """A dict for each site, pass and sequence since the last prompts began.
+
+        Its keys include `phase`, `stage`, `layer_index`, `shape`, `l2_norm`, `abs_max` and
+        `sha256`.
+        """
         for readings in self._waiting:
             self._records += map(json.loads, _as_json(readings, json.dumps))
-        self.records = self._records
+        self.records = self._records  # The setter empties the temporary file.
         return self._records
 
     @records.setter
@@ -137,9 +153,10 @@ class ActivationStats(Experiment):
             self._n_waiting += n_records
 
     def _step_reader(self, values: dict[Site, Floats]) -> Callable[[int, int], None]:
-        """Reads a whole decode step of one row from these arrays, given position and sequence.
+        """A function of (position, sequence) that records a whole decode step from these arrays.
 
-        The runtime then need not cut the step at every site.
+        The arrays have one row and are refilled by each step, so the pass need not stop at every
+        site.
         """
         layout: _Layout = []
         arrays: list[memoryview] = []

@@ -25,7 +25,11 @@ StepReader = Callable[[int, int], None]
 
 
 class Actor:
-    """For an experiment of which nothing is known. It must see each prompt whole."""
+    """Wraps an experiment for one call. This base class assumes nothing about the experiment.
+
+    So it shows the experiment every row of each prompt. Subclasses know the built-in experiments,
+    and allow short cuts.
+    """
 
     #: Whether each row's new values depend on that row alone, so that rows may be left out.
     row_wise = False
@@ -48,7 +52,7 @@ class Actor:
 
     @property
     def firings(self) -> list[int]:
-        """The live counts of its edits."""
+        """How often each of its edits has fired. It is the list that later acts update."""
         return []
 
     def describe(self) -> Json:
@@ -59,11 +63,12 @@ class Actor:
             raise EmberError(
                 f"{experiment.name}.parameters() cannot be recorded: {error}"
             ) from error
-        original = type(experiment) in (ActivationStats, ZeroLayerOutput)
+        # Readers of ember 0.1's manifests expect these two classes' parameters at the top level.
+        is_from_0_1 = type(experiment) in (ActivationStats, ZeroLayerOutput)
         return {
-            **(parameters if original else {}),  # Where ember 0.1 had them.
+            **(parameters if is_from_0_1 else {}),
             "name": str(experiment.name),
-            "built_in": original or type(experiment) is Edits,
+            "built_in": is_from_0_1 or type(experiment) is Edits,
             "modifies_execution": not experiment.observation_only,
             "parameters": parameters,
         }
@@ -72,7 +77,7 @@ class Actor:
         self.experiment.before_prefill(prompts)
 
     def begin_part(self) -> list[int]:
-        """In place of `begin`, for a part of a job. Returns the live counts to add to the job's."""
+        """Replaces `begin` for a part of a job. Returns the list that it will count in."""
         return [0] * len(self.firings)
 
     def act(self, event: Event, values: Floats, counted: bool) -> None:
@@ -87,14 +92,14 @@ class Actor:
             )
 
     def count(self, event: Event) -> None:
-        """Count an event for which a row-wise `act` was, or will be, called uncounted."""
+        """Count the firings of an event whose rows `act` edits with `counted=False`."""
 
     def first_position(self, number: int, length: int, sites: Sequence[Site]) -> int:
         """The first position of a prompt that it must see at any of `sites`."""
         return whole_number("earliest_position", self.experiment.earliest_position(number), 0)
 
     def alike_until(self, number: int, length: int) -> int:
-        """Before this position, it cannot tell the prompt from another with the same tokens."""
+        """How many of a prompt's first positions it need not see apart from other prompts'."""
         return 0
 
     @property
@@ -106,7 +111,7 @@ class Actor:
         return type(self.experiment) is ZeroLayerOutput
 
     def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
-        """Apply the transpose of what it does to the old values, if it `can_pull_back`."""
+        """Carry a gradient back through what the experiment does, if it `can_pull_back`."""
         if self._zeroes_all:
             direction[...] = 0
 
@@ -115,7 +120,7 @@ class Actor:
 
 
 class _EditsActor(Actor):
-    """Two streams may be read side by side, so a call counts in a copy of its own."""
+    """For `Edits`. Each call counts in its own copy, since two streams may be read side by side."""
 
     experiment: Edits
 

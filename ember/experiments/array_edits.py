@@ -5,7 +5,7 @@ from typing import Literal, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, one_of, warn
+from ember.errors import EmberError, brief, one_of, warn
 from ember.experiments.edits import BY_KEY, WITH_HEADS, Floats, Matched, UniformEdit, Where
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
@@ -16,13 +16,7 @@ Doubles = NDArray[np.float64]
 
 
 class _ArrayEdit(UniformEdit):
-    """The array is one row for every position, or has a first axis of positions.
-
-    With `axes="all"`, each axis has all the site's positions, heads or neurons, as a capture does.
-    With "chosen", it has those that the edit lists, in that order. Without `axes`, an axis that is
-    as long as the edit's list is taken as chosen, with a warning if the other reading fits too.
-    In an array that has all positions, a negative position counts from the array's own end.
-    """
+    """An edit that matches the axes of an array to those of its site. `Add` gives the rules."""
 
     def __init__(
         self,
@@ -35,13 +29,14 @@ class _ArrayEdit(UniformEdit):
         super().__init__(site, **where)
         if axes is not None:
             one_of("axes", axes, ("chosen", "all"))
-        self.axes, self._doubts = axes, set[str]()
+        self.axes = axes
+        self._doubts: set[str] = set()  # The warnings that were given, each only once.
         self.array = self._checked(array)
         self._row_ndim = 2 if self.site.stage in WITH_HEADS else 1
         if not self.array.size or self.array.ndim > self._row_ndim + 1:
             raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
         self._by_position = self._has_positions()
-        #: The array's row for each position, if the array has only those that are listed.
+        #: If the array has rows for the listed positions only: each position's row.
         self._row_of: dict[int, int] | None = None
         if self._by_position:
             listed = self.positions is not None and len(self.positions) == len(self.array)
@@ -53,6 +48,9 @@ class _ArrayEdit(UniformEdit):
             else:
                 for position in self.positions or ():
                     self._require_row_for(position)
+
+    def _shown_operands(self) -> list[str]:
+        return [brief(self.array)] if hasattr(self, "array") else []
 
     def _has_positions(self) -> bool:
         return self.array.ndim > self._row_ndim and len(self.array) > 1
@@ -81,7 +79,7 @@ class _ArrayEdit(UniformEdit):
             warn(f"{self!r} has {problem}")
 
     def _doubt_order(self, name: str, chosen: list[int] | None, size: int) -> None:
-        """For an axis that is as long as `chosen`."""
+        """Warn if an axis as long as `chosen` would mean something else if it held all indices."""
         if self.axes is not None or not chosen or not -size <= min(chosen) <= max(chosen) < size:
             return
         if [index % size for index in chosen] != list(range(size)):
@@ -91,6 +89,7 @@ class _ArrayEdit(UniformEdit):
             )
 
     def _doubt_heads(self, n_positions: int, row_shape: tuple[int, ...]) -> None:
+        """Warn if a [n, head_dim] array for one head could hold either n heads or n positions."""
         is_one_head = self.heads is not None and len(self.heads) == 1 and self.array.ndim == 2
         if self.axes is None and is_one_head and 1 < len(self.array) == row_shape[0] == n_positions:
             self._doubt(
@@ -116,7 +115,7 @@ class _ArrayEdit(UniformEdit):
         return rows[event.positions[rows] < len(self.array)]  # Generation may go on past them.
 
     def _fitted(self, at: Matched, row_shape: tuple[int, ...]) -> Floats:
-        """The array, cut to what is chosen."""
+        """The part of the array for the matched rows and the chosen heads and neurons."""
         array = self.array
         self._doubt_heads(at.n_positions, row_shape)
         if self._row_of is not None:
@@ -126,12 +125,9 @@ class _ArrayEdit(UniformEdit):
         return self._cut(array, row_shape)
 
     def _cut(self, array: Floats, row_shape: tuple[int, ...]) -> Floats:
-        """To the chosen heads and neurons."""
-        if self.site.stage in BY_KEY and array.ndim:  # A pass has its own number of keys.
-            missing = max(0, row_shape[-1] - array.shape[-1])
-            array = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)])[
-                ..., : row_shape[-1]
-            ]
+        """Cut the array's last axes down to the chosen heads and neurons."""
+        if self.site.stage in BY_KEY and array.ndim:
+            array = _with_n_keys(array, row_shape[-1])
         axes = self._axes(row_shape)
         for axis in range(-1, -1 - min(array.ndim, len(row_shape)), -1):
             chosen, size = axes[axis], array.shape[axis]
@@ -150,7 +146,30 @@ class _ArrayEdit(UniformEdit):
         return array
 
 
+def _with_n_keys(array: Floats, n_keys: int) -> Floats:
+    """Cut the last axis, or pad it with zeros. Each pass has its own number of keys."""
+    padding = [(0, 0)] * (array.ndim - 1) + [(0, max(0, n_keys - array.shape[-1]))]
+    return np.pad(array, padding)[..., :n_keys]
+
+
 class Add(_ArrayEdit):
+    """Adds an array to the chosen values, as in steering.
+
+    An axis of positions, heads or neurons can hold either all of them, as a capture does, or only
+    those that the edit lists. For example, with `positions=[4, 2]`, an array of two rows has
+    position 4 first, and a longer one has position 0 first. In the longer one, a negative position
+    counts from the array's own end.
+
+    Args:
+        site: A site such as "4:after_layer", or a pattern such as "2-5:after_layer".
+        array: One row, which is added at every chosen position: [width], or [heads, head_dim] at a
+            site with heads. Or a row for each position: [positions, ...].
+        axes: "all" if each axis holds all the positions, heads or neurons, or "chosen" if it holds
+            the listed ones, in the order listed. By default, an axis that is as long as the edit's
+            list is taken as "chosen", with a warning if "all" fits too and gives another result.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+    """
+
     kind = "add"
     _keeps_old = "all"
 
@@ -159,7 +178,18 @@ class Add(_ArrayEdit):
 
 
 class Replace(_ArrayEdit):
-    """`at_first` is a row for position 0 alone, in the form of `array`'s own rows."""
+    """Sets the chosen values to those of an array, as in mean ablation.
+
+    To copy values from another run, `Patch` is simpler.
+
+    Args:
+        site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
+        array: One row for every chosen position, or [positions, ...]. The rules are those of `Add`.
+        axes: "all" or "chosen", as for `Add`.
+        at_first: A row to use at position 0, whose values are often far larger than any others.
+            `array` must then be one row of the same shape.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+    """
 
     kind = "replace"
     _keeps_old = "none"
@@ -193,10 +223,17 @@ class Replace(_ArrayEdit):
 
 
 class ProjectOut(_ArrayEdit):
-    """Removes the component along a direction. One of a head's size is removed from each head.
+    """Removes the chosen values' component along a direction.
 
-    With `subspace=True`, the array's first axis lists directions, and their whole span is removed
-    at every chosen position. With False, that axis is the positions, as in other edits.
+    Args:
+        site: A site such as "4:after_layer", or a pattern such as "*:after_layer".
+        array: The direction, [width], of any length but 0. At a site with heads, a direction of
+            [head_dim] is removed from each head. For several directions, see `subspace`.
+        axes: "all" or "chosen", as for `Add`.
+        subspace: What the first axis of a [n, width] array means. With True, it lists directions,
+            and their whole span is removed at every chosen position. With False, it has one
+            direction for each position. Leaving it out means False, with a warning.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "project-out"
@@ -245,6 +282,7 @@ class ProjectOut(_ArrayEdit):
 
 
 def _without(x: Doubles, direction: Doubles) -> Doubles:
+    """`x` less its component along `direction`, on the last axis."""
     # NumPy's own sum along the last axis: BLAS's order would depend on the CPU and the batch.
     square = np.maximum((direction * direction).sum(-1, keepdims=True), np.finfo(float).tiny)
     rest: Doubles = x - (x * direction).sum(-1, keepdims=True) / square * direction
@@ -252,11 +290,14 @@ def _without(x: Doubles, direction: Doubles) -> Doubles:
 
 
 def _at_right_angles(directions: list[Floats]) -> list[Doubles]:
-    """Gram and Schmidt's. One that the others span, up to float32's rounding, adds nothing."""
+    """An orthogonal basis of the directions' span, by Gram-Schmidt.
+
+    A direction that the earlier ones span, up to float32's rounding, is left out.
+    """
     basis: list[Doubles] = []
     for direction in directions:
         rest = whole = direction.astype(np.float64).reshape(-1)
-        for earlier in basis * 2:  # A second round removes the first one's rounding.
+        for earlier in (*basis, *basis):  # The second round removes the first one's rounding.
             rest = _without(rest, earlier)
         if (rest * rest).sum() > 1e-12 * (whole * whole).sum():
             basis.append(rest)

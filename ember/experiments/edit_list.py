@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ember.errors import EmberError, one_of, warn
+from ember.errors import EmberError, brief, one_of, warn
 from ember.experiments.array_edits import Add, ProjectOut, Replace
 from ember.experiments.edits import EachPrompt, Edit, Floats, Noise, Scale, Zero
 from ember.experiments.patch import Patch
@@ -13,10 +13,18 @@ from ember.plan.sites import Site
 
 
 class Edits(Experiment):
-    """Edits at one site apply in the order given.
+    """An experiment that applies a list of edits, and counts how often each one fires.
 
-    `firings[i]` counts how often edit i has applied since the last prompts began: once for each
-    site, pass and sequence. A call that ends with an edit `unfired` gives a `UserWarning`.
+    A plain list of edits works as `experiment=` too. Use this class to read the counts afterwards.
+    If a call ends with an edit that never fired, there is a `UserWarning`.
+
+    Args:
+        edits: An edit or a list of edits. Those at one site apply in the order given.
+
+    Attributes:
+        edits: The edits, as a tuple.
+        firings: How often each edit has applied since the last prompts began. It counts once for
+            each site, pass and sequence.
     """
 
     name = "edits"
@@ -31,8 +39,12 @@ class Edits(Experiment):
         self._prompt_lengths: list[int] = []
         self._last_positions: dict[int, int] = {}  # of each sequence, so far
 
+    def __repr__(self) -> str:
+        return f"Edits({brief(list(self.edits))})"
+
     @property
     def unfired(self) -> list[Edit]:
+        """The edits that have matched no row since the last prompts began."""
         return [edit for edit, count in zip(self.edits, self.firings, strict=True) if not count]
 
     def parameters(self) -> dict[str, object]:
@@ -55,7 +67,7 @@ class Edits(Experiment):
         self._fire(event, values)
 
     def _fire(self, event: Event, values: Floats | None) -> None:
-        """Without `values`, it only counts."""
+        """Apply the edits at the event's site and count them. Without `values`, only count."""
         if not event.site.encoder:
             pairs = zip(event.sequences.tolist(), event.positions.tolist(), strict=True)
             self._last_positions.update(pairs)

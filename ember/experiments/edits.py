@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, finite_number, one_of, whole_number, whole_numbers
+from ember.errors import EmberError, brief, finite_number, one_of, whole_number, whole_numbers
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence
 from ember.formats.json_files import Json
@@ -19,6 +19,7 @@ from ember.plan.sites import Site, names_site, tidy
 Floats = NDArray[np.float32]
 Indices = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
+#: The stages whose rows have an axis of keys, and those whose rows have an axis of heads.
 BY_KEY = ("scores", "pattern")
 WITH_HEADS = ("query", "key", "value", *BY_KEY, "beta", "decay", "heads")
 #: A position past every prompt.
@@ -26,7 +27,19 @@ NEVER = 2**31
 
 
 class Where(TypedDict, total=False):
-    """Which part of a site an edit is for. By default, all of it."""
+    """The keyword arguments that say which part of a site an edit is for. By default, all of it.
+
+    Every edit takes them. `heads`, `neurons` and `positions` are each a number, a list of numbers,
+    or a `PerPrompt` of those.
+
+    Attributes:
+        heads: Indices of the heads, at a site whose rows are [heads, ...], such as "9:heads".
+        neurons: Indices along a row's last axis: neurons, features, or columns of the residual
+            stream. "scores" and "pattern" take none.
+        positions: Token positions, counted from 0. A negative one counts from the end of each
+            prompt, so -1 is the prompt's last token, and never a generated one.
+        phase: "prefill" to edit only the prompt, or "decode" to edit only generated tokens.
+    """
 
     heads: Indices
     neurons: Indices
@@ -46,16 +59,18 @@ class Matched(NamedTuple):
 
 
 class Edit(ABC):
-    """A negative position counts from the end of each prompt. `neurons` index the last axis."""
+    """The base class of the built-in edits. `Where` describes the arguments that they share."""
 
     kind: ClassVar[str]
-    #: How much of the old values is in the new ones. "some" means that the edit is linear in them.
+    #: What a gradient does on its way back through the edit. With "all", the edit only adds to the
+    #: old values, and the gradient is unchanged. With "none", it overwrites them, and the gradient
+    #: is zeroed. With "some", it is linear in them, and is applied to the gradient too.
     _keeps_old: ClassVar[Literal["all", "some", "none"]] = "some"
     #: Whether the new values depend on which listed position a row is.
     _by_position = False
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        """With a PerPrompt argument, the result is an edit that has one of this kind for each."""
+        """With a `PerPrompt` argument, return an `EachPrompt` that has an edit for each prompt."""
         given = (*arguments, *options.values())
         if cls is not EachPrompt and any(isinstance(each, PerPrompt) for each in given):
             return EachPrompt(list(_for_each_prompt(cls, arguments, options)))
@@ -75,7 +90,9 @@ class Edit(ABC):
         self.site = tidy(site)
         self.heads = None if heads is None else whole_numbers("heads", heads)
         self.neurons = None if neurons is None else whole_numbers("neurons", neurons)
-        self.positions = None if positions is None else whole_numbers("positions", positions, True)
+        self.positions = (
+            None if positions is None else whole_numbers("positions", positions, from_end=True)
+        )
         if phase is not None:
             one_of("phase", phase, ("prefill", "decode"))
         self.phase = phase
@@ -90,10 +107,16 @@ class Edit(ABC):
         return {name: value for name, value in where.items() if value is not None}
 
     def __repr__(self) -> str:
-        where = "".join(f", {name}={value!r}" for name, value in self._where().items())
-        return f"{type(self).__name__}({str(self.site)!r}{where})"
+        where = (f"{name}={brief(value)}" for name, value in self._where().items())
+        arguments = repr(str(self.site)), *self._shown_operands(), *where
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def _shown_operands(self) -> list[str]:
+        """For `repr`, which messages use while `__init__` has yet to set the operands."""
+        return []
 
     def _operand(self) -> Json:
+        """The arguments besides the site and `Where`, as a manifest records them."""
         return {}
 
     def _describe(self) -> Json:
@@ -103,7 +126,7 @@ class Edit(ABC):
         return names_site(self.site, site, n_layers)
 
     def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
-        """Before a call's prompts are read."""
+        """Raise if the edit cannot serve these prompts. Called before they are read."""
 
     def _positions_for(self, number: int) -> list[int] | None:
         return self.positions
@@ -115,10 +138,11 @@ class Edit(ABC):
         return max(0, min(at + length if at < 0 else at for at in self.positions or [0]))
 
     def _alike_until(self, number: int, length: int) -> int:
-        """Before this position, the edit treats the prompt as it would any with the same tokens."""
+        """The edit does the same to any two prompts that agree up to the returned position."""
         return max(0, length + min(self._from_end)) if self._from_end else NEVER
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
+        """The indices of the event's rows that the edit applies to."""
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
         if self.positions is not None and chosen.any():
             chosen = np.isin(self._as_listed(event), self.positions)
@@ -142,9 +166,8 @@ class Edit(ABC):
     def _axes(self, row_shape: tuple[int, ...]) -> list[list[int] | None]:
         """The chosen indices on each axis of a row, or None for all."""
         axes = [self.heads, self.neurons][-len(row_shape) :]
-        for name, chosen, size in zip(
-            ("head", "neuron")[-len(axes) :], axes, row_shape, strict=True
-        ):
+        names = ["head", "neuron"][-len(row_shape) :]
+        for name, chosen, size in zip(names, axes, row_shape, strict=True):
             if chosen is not None and max(chosen) >= size:
                 raise EmberError(
                     f"{self!r}: there is no {name} {max(chosen)}, only 0 to {size - 1}"
@@ -152,13 +175,14 @@ class Edit(ABC):
         return axes
 
     def _index(self, rows: NDArray[np.intp], row_shape: tuple[int, ...]) -> Any:
+        """A NumPy index of the chosen heads and neurons in these rows."""
         if not any(axes := self._axes(row_shape)):
             return rows
         pairs = zip(axes, row_shape, strict=True)
         return np.ix_(rows, *(np.array(chosen) if chosen else np.arange(n) for chosen, n in pairs))
 
     def _let_through(self, event: Event, values: NDArray[Any]) -> None:
-        """Applies the edit's part that is linear in the old values, and is its own transpose."""
+        """Carry a gradient back through the edit, in place. See `_keeps_old`."""
         if self._keeps_old == "some":
             self._apply(event, values)
         elif self._keeps_old == "none":
@@ -166,28 +190,30 @@ class Edit(ABC):
 
     @abstractmethod
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
-        """Returns the rows that were edited."""
+        """Edit `values` in place, and return the indices of the rows that were edited."""
 
 
 def _for_each_prompt(
     kind: type[Edit], arguments: Sequence[Any], options: dict[str, Any]
 ) -> Iterator[Edit | None]:
+    """Each prompt's own edit, or None where its positions, heads or neurons are an empty list."""
     varying = (each for each in (*arguments, *options.values()) if isinstance(each, PerPrompt))
     if len(counts := sorted({len(each.values) for each in varying})) > 1:
         raise EmberError(f"an edit's PerPrompt arguments must have one length, not {counts}")
     for number in range(counts[0]):
         own = {name: _item(value, number) for name, value in options.items()}
-        listed = (own.get(name) for name in ("positions", "heads", "neurons"))
-        if any(
-            isinstance(each, Sized) and getattr(each, "ndim", 1) and not len(each)
-            for each in listed
-        ):
+        if any(_is_empty(own.get(name)) for name in ("positions", "heads", "neurons")):
             yield None
             continue
         try:
             yield kind(*(_item(value, number) for value in arguments), **own)
         except EmberError as error:
             raise EmberError(f"for prompt {number}: {error}") from error
+
+
+def _is_empty(value: object) -> bool:
+    is_scalar_array = getattr(value, "ndim", None) == 0  # It has `__len__`, which raises.
+    return isinstance(value, Sized) and not is_scalar_array and len(value) == 0
 
 
 def _item(value: object, number: int) -> Any:
@@ -207,7 +233,7 @@ class EachPrompt(Edit):
         self.edits = edits
 
     def __repr__(self) -> str:
-        return f"PerPrompt({self.edits!r:.200})"
+        return f"PerPrompt({brief(self.edits):.200})"
 
     def _operand(self) -> Json:
         return {"edits": [edit and edit._describe() for edit in self.edits]}
@@ -251,7 +277,7 @@ class EachPrompt(Edit):
 
 
 class UniformEdit(Edit):
-    """One whose new values are a function of the old ones and of their positions."""
+    """An edit that is the same for every prompt. A subclass computes the new values."""
 
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
         index = self._index(rows := self._rows(event), values.shape[1:])
@@ -275,7 +301,17 @@ class UniformEdit(Edit):
 
 
 class Zero(UniformEdit):
-    """Sets the chosen values to 0."""
+    """Sets the chosen values to 0.
+
+    For example, `Zero("9:heads", heads=[6], positions=[-1])` silences one head at the last token.
+
+    Args:
+        site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
+        heads: The heads to zero. By default, all.
+        neurons: The indices to zero along a row's last axis. By default, all.
+        positions: The token positions. Negative ones count from each prompt's end. By default, all.
+        phase: "prefill" for the prompt alone, or "decode" for generated tokens alone.
+    """
 
     kind = "zero"
 
@@ -284,13 +320,22 @@ class Zero(UniformEdit):
 
 
 class Scale(UniformEdit):
-    """Multiplies the chosen values by `factor`."""
+    """Multiplies the chosen values by a number.
+
+    Args:
+        site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
+        factor: What they are multiplied by, in float32.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+    """
 
     kind = "scale"
 
     def __init__(self, site: str, factor: float | PerPrompt[float], **where: Unpack[Where]) -> None:
         super().__init__(site, **where)
         self.factor = finite_number("a factor", factor)
+
+    def _shown_operands(self) -> list[str]:
+        return [repr(self.factor)]
 
     def _operand(self) -> Json:
         return {"factor": self.factor}
@@ -300,10 +345,17 @@ class Scale(UniformEdit):
 
 
 class Noise(UniformEdit):
-    """Adds normal noise with the standard deviation `scale`.
+    """Adds normally distributed noise to the chosen values.
 
-    The noise depends on the seed, the site and the position alone. So a prompt gets the same in any
-    batch, and two prompts get the same at one position unless `seed` is a PerPrompt.
+    The noise depends on the seed, the site and the position alone. So a prompt gets the same noise
+    in any batch. Two prompts also get the same noise at one position, unless `seed` is a
+    `PerPrompt`.
+
+    Args:
+        site: A site such as "0:before_layer", or a pattern such as "2-5:after_mlp".
+        scale: The standard deviation.
+        seed: From 0 to 2^32 - 1.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "noise"
@@ -321,12 +373,16 @@ class Noise(UniformEdit):
         if self.scale < 0 or self.seed >= 2**32:
             raise EmberError(f"{self!r} needs a scale of 0 or more, and a seed below 2^32")
 
+    def _shown_operands(self) -> list[str]:
+        return [repr(self.scale), f"seed={self.seed}"]
+
     def _operand(self) -> Json:
         return {"scale": self.scale, "seed": self.seed}
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
-        # NumPy promises that RandomState's stream never changes, and does not for its successor.
-        # The last axis is drawn slowest, since a pass has its own number of keys.
+        # NumPy promises that RandomState's numbers never change, which it does not for Generator.
+        # The last axis varies slowest, so that the noise of a key does not depend on how many keys
+        # the pass has.
         site = zlib.crc32(at.site.encode())
         streams = (np.random.RandomState([self.seed, site, p]) for p in at.positions.tolist())
         noise = np.array([stream.standard_normal(row_shape[::-1]).T for stream in streams])

@@ -16,6 +16,8 @@ Parameters = Mapping[str, object] | None
 
 
 class FunctionHook(Experiment):
+    """What `ember.hook` returns."""
+
     def __init__(
         self,
         sites: str | Iterable[str],
@@ -73,12 +75,20 @@ def hook(
     observation_only: bool = False,
     parameters: Parameters = None,
 ) -> Experiment | Callable[[Function], Experiment]:
-    """An experiment that calls `function(event, values)` at a site, or at each of a list of sites.
+    """Make an experiment of a function.
 
-    The function returns new values of the same shape, or changes `values` in place and returns
-    None. With `observation_only`, `values` is read-only. `parameters` are recorded in manifests,
-    and tell this hook from others when a stored job is resumed. Without `function`, the result is
-    a decorator.
+    For example, `ember.hook("4:after_mlp", lambda event, values: values * 0.5)`.
+
+    Args:
+        sites: A site or a list of sites. Patterns such as "*:heads" work too.
+        function: Called as `function(event, values)`, with an `Event` and float32 [rows, ...]. It
+            returns new values of the same shape, or changes `values` in place and returns None.
+        observation_only: If true, `values` is read-only, and the run keeps its bits.
+        parameters: Settings for manifests to record, as values that JSON can hold. They also tell
+            this hook from others when a stored job is resumed.
+
+    Returns:
+        The experiment, to pass as `experiment=`. Without `function`, a decorator that makes one.
     """
     make = partial(FunctionHook, sites, observation_only=observation_only, parameters=parameters)
     return make if function is None else make(function)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError
+from ember.errors import EmberError, brief
 from ember.experiments.actors import Actor, StepReader, actor_for, rebuild
 from ember.experiments.edit_list import Edits
 from ember.experiments.edits import NEVER, Edit
@@ -32,8 +32,11 @@ class Part:
     numbers: Sequence[int]
     _counts: list[list[int]] = field(default_factory=list)
 
+    def __repr__(self) -> str:
+        return f"<Job.Part of {brief(self.experiments)}, for prompts {brief(list(self.numbers))}>"
+
     def part(self, indices: Iterable[int]) -> Part:
-        """For a call with some of this part's prompts."""
+        """The experiment for a call with only those of this part's prompts at `indices`."""
         return Part(self.experiments, [self.numbers[index] for index in indices])
 
     @property
@@ -65,19 +68,23 @@ def _flattened(given: object) -> Iterator[Experiment | Edit | Part]:
 
 
 def experiments_in(given: object) -> Iterator[Experiment | Part]:
-    """Edits that follow each other become one `Edits`."""
+    """Flatten what was given as `experiment=`. Edits that follow each other become one `Edits`."""
     for are_edits, items in groupby(_flattened(given), lambda item: isinstance(item, Edit)):
         run: list[Any] = list(items)
         yield from [Edits(run)] if are_edits else run
 
 
 class _Member(NamedTuple):
+    """One experiment of a lineup, with its sites."""
+
     actor: Actor
     sites: frozenset[Site]
-    #: If it is in a part of a job: the job's number for each prompt. The job begins and ends it.
+    #: None, unless it came in a `Part`. Then this has each prompt's number in the job, and it is
+    #: the job that tells the experiment of the beginning and the end.
     numbers: NDArray[np.int32] | None
 
     def shown(self, event: Event) -> Event:
+        """The event as the experiment should see it, with the job's numbers for its prompts."""
         if self.numbers is None:
             return event
         return replace(event, sequences=self.numbers[event.sequences])
@@ -103,7 +110,7 @@ class Lineup:
         self._actors = [member.actor for member in self._members]
         self.sites = frozenset[Site]().union(*(member.sites for member in self._members))
         self._expand_sites = expand_sites
-        #: The events at which some member could have changed the values.
+        #: The number of events at which some member could have changed the values.
         self.interventions = 0
         #: If set, an event with several prompts is shown to the members a prompt at a time.
         self.keeps_prompts_apart = False
@@ -141,17 +148,18 @@ class Lineup:
                 member.actor.begin([tuple(prompt) for prompt in prompts])
 
     def act(
-        self, event: Event, values: Floats, *, counted: bool = True, in_step: bool = False
+        self, event: Event, values: Floats, *, counted: bool = True, skip_last: bool = False
     ) -> bool:
-        """Returns whether `values` may have changed.
+        """Show `values` to each member at the event's site. Returns whether they may have changed.
 
-        Unless it is `counted`, row-wise edits are counted by `count`. With `in_step`, the last
-        member is left to its `step_reader`.
+        While prompts share rows, built-in edits cannot count their firings here: `counted` is then
+        False, and `count` is called later. With `skip_last`, the last member is left out, because
+        it reads this step through its `step_reader`.
         """
         if self.keeps_prompts_apart and len(each := list(each_sequence(event))) > 1:
             edited = [self.act(own, values[rows], counted=counted) for _, rows, own in each]
             return any(edited)
-        members = self._members[:-1] if in_step else self._members
+        members = self._members[:-1] if skip_last else self._members
         here = [member for member in members if event.site in member.sites]
         edits = [not member.actor.experiment.observation_only for member in here]
         for i, member in enumerate(here):
@@ -165,6 +173,7 @@ class Lineup:
         return any(edits)
 
     def count(self, event: Event) -> None:
+        """Count the firings of built-in edits for an event, without applying them."""
         for member in self._members:
             if event.site in member.sites and member.actor.row_wise:
                 member.actor.count(member.shown(event))
@@ -196,10 +205,11 @@ class Lineup:
         return min(limits, default=NEVER)
 
     def step_sites(self) -> tuple[frozenset[Site], frozenset[Site]]:
-        """For a decode step of one row: where it must stop, and what `step_reader` needs."""
+        """For a decode step of one row: the sites to stop at, and those for `step_reader`."""
         if not self._members or not self._members[-1].actor.reads_steps:
             return self.sites, frozenset()
-        *others, last = self._members  # Taps show what all the others left.
+        # Only the last member can do without stops: a tap shows values after every change.
+        *others, last = self._members
         return frozenset[Site]().union(*(member.sites for member in others)), last.sites
 
     def step_reader(self, values: dict[Site, Floats]) -> StepReader:
@@ -207,7 +217,7 @@ class Lineup:
         return last.actor.step_reader({at: row for at, row in values.items() if at in last.sites})
 
     def require_known_edits(self, sites: Iterable[Site]) -> None:
-        """That `pull_back` can pass through every member that edits one of these sites."""
+        """Raise unless `pull_back` can pass through every member that edits one of these sites."""
         for site in sites:
             for actor, own, _ in self._members:
                 if site in own and not actor.can_pull_back:
@@ -218,6 +228,7 @@ class Lineup:
                     )
 
     def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
+        """Carry a gradient back through the members at a site. Returns whether all allow that."""
         here = [member for member in self._members if event.site in member.sites]
         for member in reversed(here):
             member.actor.pull_back(member.shown(event), direction)

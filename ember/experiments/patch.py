@@ -16,7 +16,7 @@ from ember.plan.sites import LOGIT_STAGES, Site
 
 @runtime_checkable
 class Captured(Protocol):
-    """An `ember.Run`."""
+    """What `Patch` needs of an `ember.Run`, which this package cannot import."""
 
     @property
     def tokens(self) -> Sequence[int]: ...
@@ -35,10 +35,15 @@ class _Stored(NamedTuple):
 
 
 class Patch(Edit):
-    """Sets the chosen positions, heads and neurons to what they were in `run`, which captured them.
+    """Sets the chosen values to what they were in another run, as in activation patching.
 
-    A list of runs has one for each prompt. A negative position counts from the end of the prompt,
-    and in `run` from the end of its own. Tokens generated past a run's end are left alone.
+    Tokens that are generated past the end of that run are left alone.
+
+    Args:
+        site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
+        run: A result of `model.run` that captured the site, or a list with one for each prompt.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`. A negative position
+            counts from the end of the prompt, and in `run` from the end of that run's prompt.
     """
 
     kind = "patch"
@@ -67,8 +72,11 @@ class Patch(Edit):
             )
         self._run = _Stored(list(map(int, run.tokens)), captures, run.captured_positions)
 
+    def _shown_operands(self) -> list[str]:
+        return [f"<run of {len(self._run.tokens)} token(s)>"] if hasattr(self, "_run") else []
+
     def _may_be(self, site: Site) -> bool:
-        """Which layer a negative number names is known only once there is a model."""
+        """Whether the edit could act at a site. Without a model, layer -1 could be any layer."""
         return site.stage == self.site.stage if "-" in self.site else self._is_at(site, None)
 
     def _operand(self) -> Json:

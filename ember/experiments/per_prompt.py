@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from ember.errors import EmberError
+from ember.errors import EmberError, brief
 
 Item = TypeVar("Item", covariant=True)
 
 
 class PerPrompt(Generic[Item]):
-    """One value for each prompt of a call, in their order. Any argument of an edit may be one.
+    """One value for each prompt of a call. Any argument of an edit but its site may be one.
 
     `Zero("9:heads", positions=PerPrompt([[3], [5]]))` zeroes position 3 of the first prompt and
     position 5 of the second. An empty list of positions leaves its prompt alone.
+
+    Args:
+        values: One item for each prompt, in the order of the prompts.
     """
 
     def __init__(self, values: Iterable[Item]) -> None:
@@ -23,4 +26,4 @@ class PerPrompt(Generic[Item]):
             raise EmberError("PerPrompt needs an item for each prompt, but its list is empty")
 
     def __repr__(self) -> str:
-        return f"PerPrompt({list(self.values)!r:.200})"
+        return f"PerPrompt({brief(list(self.values)):.200})"

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.errors import brief
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 
@@ -17,11 +18,18 @@ Phase = Literal["prefill", "decode"]
 
 @dataclass(frozen=True)
 class Event:
-    """Where a hook is. Each array has an entry for each row of the values.
+    """Tells a hook where the pass has stopped, and what each row of the values is.
 
-    Positions are absolute. A sequence is a prompt's index in a batch, or as a `Batch` gave it.
-    `tokens` are the rows' ids, which are 0 inside an encoder. `prompt_lengths` says where each
-    row's prompt ends, and is None where ember cannot know that.
+    A row is one token of one prompt. A batch brings the rows of several prompts in one event.
+
+    Attributes:
+        site: The site, such as "4:after_mlp".
+        phase: "prefill" while prompts are read, and "decode" while new tokens are generated.
+        positions: [rows], each row's position in its own sequence, counted from 0.
+        sequences: [rows], each row's prompt: its index in the batch, or its number in a `Batch`.
+        tokens: [rows], each row's token id. Inside an image or audio encoder, all are 0.
+        prompt_lengths: [rows], the length of each row's prompt. None where ember cannot know it, as
+            in a context that is fed in pieces.
     """
 
     site: Site
@@ -31,19 +39,39 @@ class Event:
     tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     prompt_lengths: NDArray[np.int32] | None = None
 
+    def __repr__(self) -> str:
+        positions, sequences = np.ravel(self.positions), np.unique(self.sequences)
+        return (
+            f"<ember.Event {self.phase} at {self.site}, {len(positions)} row(s): "
+            f"positions {brief(positions.tolist())} of sequences {brief(sequences.tolist())}>"
+        )
+
 
 def each_sequence(event: Event) -> Iterator[tuple[int, slice, Event]]:
     """Each sequence's number, its rows, and an event for those rows alone."""
     cuts = [0, *(np.flatnonzero(np.diff(event.sequences)) + 1).tolist(), len(event.sequences)]
     for rows in starmap(slice, pairwise(cuts)):
         lengths = None if event.prompt_lengths is None else event.prompt_lengths[rows]
-        arrays = event.positions[rows], event.sequences[rows], event.tokens[rows], lengths
-        yield int(event.sequences[rows.start]), rows, Event(event.site, event.phase, *arrays)
+        own = Event(
+            event.site,
+            event.phase,
+            positions=event.positions[rows],
+            sequences=event.sequences[rows],
+            tokens=event.tokens[rows],
+            prompt_lengths=lengths,
+        )
+        yield int(event.sequences[rows.start]), rows, own
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How much a finished call did."""
+    """How much a finished call did. `Experiment.on_generation_complete` receives it.
+
+    Attributes:
+        prompt_token_count: The tokens in all the call's prompts.
+        generated_token_count: The tokens that were generated, over all prompts.
+        decode_evaluations: The decode steps. One step serves every running prompt of a batch.
+    """
 
     prompt_token_count: int
     generated_token_count: int
@@ -51,40 +79,90 @@ class Outcome:
 
 
 class Experiment(ABC):
-    """Reads or changes values during one call. Nothing stays attached to the model afterwards.
+    """The base class for code that reads or changes values during one call of a model.
 
-    An exception from any method ends the call and leaves the cache as it was.
+    Define `sites` and `on_site`, and pass an instance as `experiment=`. For a single function,
+    `ember.hook` is shorter. Nothing stays attached to the model after the call. An exception from
+    any method ends the call and leaves the cache as it was.
+
+    Attributes:
+        name: What manifests, traces and messages call the experiment.
+        observation_only: If true, `values` is read-only, and the run has the same bits as one
+            without the experiment.
     """
 
     name: str = "experiment"
-    #: If true, `values` is read-only and the run has the bits of a run without the experiment.
     observation_only: bool = False
+
+    def __repr__(self) -> str:
+        role = "observes" if self.observation_only else "may change values"
+        return f"<{type(self).__name__} {brief(self.name)}, which {role}>"
 
     @abstractmethod
     def sites(self, model: ModelInfo) -> Iterable[str]:
-        """Where to stop, such as `["4:after_mlp", "*:heads"]`. Asked once in each call."""
+        """Say where the pass should stop. Asked once in each call.
+
+        Args:
+            model: The model's sizes, such as `n_layers`.
+
+        Returns:
+            Site names or patterns, such as `["4:after_mlp", "*:heads"]`.
+        """
 
     @abstractmethod
     def on_site(self, event: Event, values: NDArray[np.float32]) -> None:
-        """Read `values`, or change them in place. The array is yours to keep."""
+        """Read the values at one of the sites, or change them in place.
+
+        Args:
+            event: The site, and each row's position and prompt.
+            values: float32 [rows, ...], where a row has the shape `model.site_shape(site)`. The
+                array is yours to keep. To change it, write `values[...] = new`: returning another
+                array is an error.
+        """
 
     def parameters(self) -> dict[str, object]:
-        """The settings that a manifest should record, as values that JSON can hold."""
+        """The settings that a manifest should record.
+
+        They also tell this experiment from another of its class when a stored job is resumed.
+
+        Returns:
+            A dict of values that JSON can hold. By default it is empty.
+        """
         return {}
 
     def earliest_position(self, prompt: int) -> int:
-        """For a variant in a sweep, the first position of a prompt that it needs to be shown.
+        """Let a sweep skip a prompt's first rows when this experiment is one of its variants.
 
-        Its events may then lack earlier rows, which the sweep need not compute. It must be one
-        that would leave those rows as they are. They still come if something else changed them.
+        Override it only if `on_site` would leave the earlier rows as they are. Events may then lack
+        those rows. They still come if something else has changed them.
+
+        Args:
+            prompt: The prompt's index in the sweep.
+
+        Returns:
+            The first position that the experiment needs to see. By default, 0.
         """
         return 0
 
     def on_model_loaded(self, model: ModelInfo) -> None:  # noqa: B027
-        """Called first in each call."""
+        """Called first in each call, before `sites`.
+
+        Args:
+            model: The model's sizes.
+        """
 
     def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
-        """Called before new sequences are read, with the token ids of each."""
+        """Called before new prompts are read.
+
+        Args:
+            prompts: The token ids of each prompt.
+        """
 
     def on_generation_complete(self, outcome: Outcome) -> None:  # noqa: B027
-        """Called when a call of the model has finished. `Context.decode` cannot know of an end."""
+        """Called when a call of the model has finished, whether or not it generated text.
+
+        `Context.decode` never calls it, since it cannot know whether more tokens will follow.
+
+        Args:
+            outcome: How many tokens were read and generated.
+        """

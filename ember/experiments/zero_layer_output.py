@@ -13,10 +13,14 @@ _STAGES = {"attention": "after_attention", "mlp": "after_mlp", "layer": "after_l
 
 
 class ZeroLayerOutput(Experiment):
-    """Zeroes what a layer's "attention" or "mlp" adds, or with "layer" its whole output.
+    """Zeroes what a layer's attention or MLP adds to the residual stream, or the layer's output.
 
-    Write `ZeroLayerOutput(4, "attention")` or, as on the command line, `("4:attention")`.
-    `interventions` counts the forward passes changed since the last prompt began.
+    Args:
+        layer: The layer, counted from 0. Or both arguments as on the command line: "4:attention".
+        stage: "attention", "mlp", or "layer" for the whole residual stream after the layer.
+
+    Attributes:
+        interventions: How many forward passes it has changed since the last prompt began.
     """
 
     name = "zero-layer-output"
@@ -34,6 +38,9 @@ class ZeroLayerOutput(Experiment):
         self.layer = whole_number("the layer to zero", layer, 0)
         self.stage = str(stage)
         self.interventions = 0
+
+    def __repr__(self) -> str:
+        return f"ZeroLayerOutput({self.layer}, {self.stage!r})"
 
     def parameters(self) -> dict[str, object]:
         return {"layer": self.layer, "stage": self.stage}

@@ -12,16 +12,20 @@ from ember.formats.tensors import Tensor
 
 
 class Weights(Mapping[str, NDArray[np.float32]]):
-    """By GGUF name. A matrix is [out, in]. Each look-up dequantizes into a new, read-only array.
+    """A model's weights as float32, by their GGUF names. `Model.weights` gives it.
 
-    A matrix includes what `adapters` add to it. Once they part the output head from the embedding,
-    the head is listed as output.weight.
+    A matrix is [out, in]. Each look-up dequantizes the weight into a new, read-only array, and
+    includes what any adapters add to it. If a model's output head is its embedding, and an adapter
+    changes either of them, the head is listed apart as "output.weight".
     """
 
     def __init__(self, file: GGUFFile, adapters: Sequence[Adapter] = ()) -> None:
         self._file, self._tensors, self._adapters = file, file.tensors, adapters
         if any(adapter.updates.keys() & {EMBEDDING, HEAD} for adapter in adapters):
             self._tensors = {HEAD: file.tensors[EMBEDDING]} | file.tensors
+
+    def __repr__(self) -> str:
+        return f"<ember weights, {len(self)} tensors of {self._file.path}>"
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -37,7 +41,15 @@ class Weights(Mapping[str, NDArray[np.float32]]):
         return _frozen(self._values(name, slice(None)).reshape(tensor.shape))
 
     def rows(self, name: str, rows: Iterable[int]) -> NDArray[np.float32]:
-        """Some rows of a matrix, such as a few tokens' embeddings, without the cost of all."""
+        """Some rows of a matrix, such as a few tokens' embeddings, without dequantizing the rest.
+
+        Args:
+            name: The matrix, such as "token_embd.weight".
+            rows: Indices along its first axis.
+
+        Returns:
+            Read-only float32, [len(rows), in].
+        """
         tensor = self._tensor(name)
         try:
             chosen = np.array(check_ids(rows, len(tensor.data)), np.int32)

@@ -24,7 +24,7 @@ _RATES = range(1000, 768_001)
 
 
 def _mel_filters(n_bins: int) -> NDArray[np.float64]:
-    """Slaney's: even in hertz up to 1,000 and in ratio above, each triangle with an area of 1."""
+    """[frequencies, n_bins] triangles of area 1, on Slaney's scale: linear to 1 kHz, then log."""
     step = math.log(6.4) / 27
     mels = np.linspace(0, 15 + math.log(_RATE / 2 / 1000) / step, n_bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
@@ -43,9 +43,19 @@ def _check_length(name: object, n_samples: int, rate: int) -> None:
 
 
 class Audio(Medium):
-    """From a file, or from float samples, [time] or [time, channels], and their `sample_rate`.
+    """A clip of sound, to use as a chunk of a prompt or in a chat message.
 
-    Channels are averaged. The model hears it at 16 kHz, in pieces of 30 seconds.
+    Channels are averaged. The model hears the clip at 16 kHz, in pieces of 30 seconds. Files and
+    other sample rates need the `audio` extra.
+
+    Args:
+        source: A WAV, FLAC, OGG or MP3 file. Or float samples from -1 to 1, [time] or [time,
+            channels]. At most an hour.
+        sample_rate: In hertz. Required with samples, and refused with a file.
+
+    Attributes:
+        path: The file, or None for samples.
+        sha256: Of the file, or else of the samples at 16 kHz.
     """
 
     _tower = "audio"
@@ -74,11 +84,13 @@ class Audio(Medium):
             )
         self._samples: Floats = samples.reshape(len(samples), -1).mean(axis=1, dtype=np.float32)
         if rate != _RATE:
-            self._samples = require("soxr", "audio", "resampling").resample(
-                self._samples, rate, _RATE
-            )
+            soxr = require("soxr", "audio", "resampling")
+            self._samples = soxr.resample(self._samples, rate, _RATE)
         if self.path is None:
             self._identify(self._samples)
+
+    def __repr__(self) -> str:
+        return f"<ember.Audio {self._name}, {len(self._samples) / _RATE:.1f} s>"
 
     def _decoded(self, path: str | os.PathLike[str]) -> tuple[NDArray[Any], int]:
         soundfile = require("soundfile", "audio", "an audio file")

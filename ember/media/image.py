@@ -68,9 +68,19 @@ def _channels(keys: Metadata, key: str, least: float) -> Floats:
 
 
 class Image(Medium):
-    """From a file, a Pillow image, or uint8 values, [height, width] or [height, width, 3 or 4].
+    """A picture, to use as a chunk of a prompt or in a chat message. It needs the `image` extra.
 
-    The model sees up to 16 tiles and then the whole, or with `tiles=False` the whole alone.
+    It is turned upright by its EXIF tag, and transparent parts become white.
+
+    Args:
+        source: An image file, a Pillow image, or uint8 values of [height, width] or [height, width,
+            3 or 4].
+        tiles: If true, the model sees up to 16 tiles and then the whole picture. If false, it sees
+            only the whole, which takes far fewer tokens.
+
+    Attributes:
+        path: The file, or None for pixels.
+        sha256: Of the file, or else of the pixels.
     """
 
     _tower = "vision"
@@ -95,6 +105,9 @@ class Image(Medium):
         if self.path is None:
             self._identify(np.asarray(self._picture))
 
+    def __repr__(self) -> str:
+        return f"<ember.Image {self._name}, {self._picture.width} x {self._picture.height}>"
+
     def _opened(self, source: Any) -> Any:
         if isinstance(source, str | os.PathLike):
             picture = _pillow().open(io.BytesIO(self._read(source)))
@@ -113,7 +126,7 @@ class Image(Medium):
         return {"tiles": self._tiles}
 
     def _sizes(self, keys: Metadata) -> list[tuple[int, int]]:
-        """The two sizes that it is scaled to in turn: the longest edge's, then whole tiles'."""
+        """The two sizes that the picture is scaled to: by its long edge, then to whole tiles."""
         tile = keys.integer("image_size")
         longest = keys.integer("preproc_image_size", 4 * tile)
         if longest > _MAX_TILES_ACROSS * tile:
@@ -132,7 +145,7 @@ class Image(Medium):
         return [first, (n_columns * tile, n_rows * tile)]
 
     def _grid(self, keys: Metadata) -> tuple[int, int]:
-        """Rows and columns of tiles. There are none if one would be the whole."""
+        """The numbers of rows and columns of tiles. Both are 0 if the picture is a single tile."""
         width, height = (side // keys.integer("image_size") for side in self._sizes(keys)[1])
         return (height, width) if height * width > 1 else (0, 0)
 
@@ -140,16 +153,14 @@ class Image(Medium):
         n_rows, n_columns = self._grid(keys)
         layout: list[str | None] = []
         for row, column in product(range(1, n_rows + 1), range(1, n_columns + 1)):
-            newline = "\n" * (row > 1 and column == 1)
+            newline = "\n" if row > 1 and column == 1 else ""
             layout += [f"{newline}{_FENCE}<row_{row}_col_{column}>", None]
-        return [*layout, "\n\n" * bool(layout) + f"{_FENCE}<global-img>", None, _FENCE]
+        gap = "\n\n" if layout else ""
+        return [*layout, f"{gap}{_FENCE}<global-img>", None, _FENCE]
 
     def _pieces(self, keys: Metadata) -> Iterator[Floats]:
-        tile, lanczos, picture = (
-            keys.integer("image_size"),
-            _pillow().Resampling.LANCZOS,
-            self._picture,
-        )
+        tile, picture = keys.integer("image_size"), self._picture
+        lanczos = _pillow().Resampling.LANCZOS
         mean, spread = _channels(keys, "image_mean", -1e6), _channels(keys, "image_std", 1e-6)
         for size in self._sizes(keys):
             picture = picture.resize(size, lanczos)

@@ -21,14 +21,14 @@ _MAX_FILE_BYTES = 1 << 30
 
 
 class Medium(ABC):
-    """`path` is None unless it came from a file. `sha256` is of the file, or else of the values."""
+    """An image or a clip. `sha256` is of the file at `path`, or of the values if that is None."""
 
     _tower: ClassVar[str]
     path: Path | None = None
     sha256: str
 
     def __init__(self) -> None:
-        #: Its rows from each projector that has encoded it.
+        #: The embedding rows that each encoder has made of it.
         self._encoded: WeakKeyDictionary[Any, Floats] = WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, object]:
@@ -38,8 +38,9 @@ class Medium(ABC):
         Medium.__init__(self)
         vars(self).update(state)
 
-    def __repr__(self) -> str:
-        return f"<ember.{type(self).__name__} {self.path or self.sha256[:12]}>"
+    @property
+    def _name(self) -> str:
+        return str(self.path or self.sha256[:12])
 
     def _read(self, path: str | os.PathLike[str]) -> bytes:
         self.path = Path(path).absolute()
@@ -58,12 +59,12 @@ class Medium(ABC):
 
     @abstractmethod
     def _options(self) -> Json:
-        """The arguments, besides the source, that make it again."""
+        """The arguments, besides the source, that would make the same medium again."""
 
     @abstractmethod
     def _layout(self, keys: Metadata) -> list[str | None]:
-        """Text, and None wherever the rows of a piece go."""
+        """The medium's place in a prompt: its marks as text, and None for each piece's rows."""
 
     @abstractmethod
     def _pieces(self, keys: Metadata) -> Iterator[Floats]:
-        """The input of each pass of the encoder."""
+        """The encoder's input for each piece: a tile of an image, or 30 seconds of a clip."""

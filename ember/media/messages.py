@@ -22,9 +22,10 @@ def _medium_in(item: object) -> Medium | None:
 def set_media_aside(
     messages: Messages, template: str, expand: Callable[[Medium], list[int]]
 ) -> tuple[Messages, dict[str, list[list[int]]]]:
-    """Messages for the template, and the tokens that each mark in its output stands for, in turn.
+    """Replace the media in messages by marks, which a chat template can render.
 
-    A template that knows of images writes its own mark. Any other is given plain text with one.
+    Returns the new messages, and for each mark the tokens that its occurrences stand for, in turn.
+    A template that knows of images writes its own mark. Any other is given text that holds a mark.
     """
     inserts: dict[str, list[list[int]]] = defaultdict(list)
     own_mark = new_mark()

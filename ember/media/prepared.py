@@ -13,22 +13,23 @@ IMAGE_SLOT = "<image>"
 
 
 def tower_of(medium: Medium) -> str:
+    """The kind of encoder that reads the medium: "vision" or "audio"."""
     return medium._tower
 
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """`keys` are the projector's, under its tower."""
+    """`keys` is the projector's metadata under `clip.vision` or `clip.audio`."""
 
     medium: Medium
     keys: Metadata
 
     def layout(self) -> list[str | None]:
-        """Text, and None wherever the rows of a piece go."""
+        """The medium's place in a prompt: its marks as text, and None for each piece's rows."""
         return self.medium._layout(self.keys)
 
     def pieces(self) -> Iterator[Floats]:
-        """The input of each pass of the encoder."""
+        """The encoder's input for each piece: a tile of an image, or 30 seconds of a clip."""
         return self.medium._pieces(self.keys)
 
     def rows(self, encoder: Hashable, encode: Callable[[], Floats]) -> Floats:
@@ -39,7 +40,7 @@ class Prepared:
 
     @cached_property
     def description(self) -> Json:
-        """For a manifest. What the encoder reads depends on the libraries that prepared it."""
+        """For a manifest. It hashes the encoder's input too, which depends on Pillow or soxr."""
         running, medium = hashlib.sha256(), self.medium
         for piece in self.pieces():
             running.update(piece.tobytes())

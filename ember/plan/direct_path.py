@@ -35,20 +35,31 @@ class DirectPath:
                 self._ops.insert(0, op)
         if not self._ops or first.out.by_key or last.out.by_key:
             raise EmberError(f"there is no direct path from {start} to {end}")
-        self._reached = reached
+        self._reached, self._sites = reached, (start, end)
+
+    def __repr__(self) -> str:
+        start, end = self._sites
+        return f"<ember direct path from {start} to {end}>"
 
     @property
     def bias(self) -> Doubles:
-        """What the last matrix or norm of the path adds, in the shape of a row of the end."""
+        """The bias of the path's last matrix or norm: float64, shaped as a row of the end site."""
         kernels = [op.kernel() for op in self._ops if op.name]
         bias = kernels[-1].bias if kernels else None
         row = np.zeros(self._end.width) if bias is None else np.resize(bias, self._end.width)
         return row.astype(np.float64).reshape(self._end.shape(0))
 
     def pull_back(self, directions: ArrayLike, values: ArrayLike) -> Doubles:
-        """The directions that read the start as `directions`, [rows, ...], read the end.
+        """Carry directions back from the end site to the start site.
 
-        `values` are the start's own, [rows, ...]. They fix the scale of each norm on the way.
+        Args:
+            directions: [rows, ...], which read the end site. A row has that site's shape.
+            values: The start site's values, [rows, ...]. They fix the scale of each norm on the
+                way.
+
+        Returns:
+            float64 in the shape of `values`. Its dot product with a part of `values` is what that
+            part adds, through this path, to the dot product of `directions` with the end site.
         """
         at_end, at_start = np.asarray(directions, np.float64), np.asarray(values, np.float64)
         n_rows = len(np.atleast_1d(at_end))
@@ -68,6 +79,7 @@ class DirectPath:
         return reading[self._start].reshape(at_start.shape)
 
     def _inputs_of_norms(self, at_start: Doubles) -> dict[Value, Doubles]:
+        """Run the path as far as its last norm, whose scale depends on its input."""
         known = {self._start: at_start}
         last = max((i for i, op in enumerate(self._ops) if op.freezes), default=0)
         for op in self._ops[:last]:

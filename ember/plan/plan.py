@@ -23,7 +23,17 @@ _MOST_DERIVED = 128
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a model is, as its file says."""
+    """A model's name and sizes, as its file gives them.
+
+    Attributes:
+        architecture: The family's GGUF name, such as "llama" or "qwen3".
+        name: The model's own name.
+        n_layers: The number of layers.
+        hidden_size: The width of the residual stream.
+        n_heads: The number of query heads in an attention layer.
+        vocab_size: The number of logits in a row. It may include padding past the last token.
+        context_length: The most tokens that a sequence may have.
+    """
 
     architecture: str
     name: str
@@ -47,7 +57,7 @@ class Plan:
     info: ModelInfo
     ops: tuple[Op, ...]
     output: Value
-    #: Why the model has no site of a stage that other models have.
+    #: For each stage that other models have and this one lacks, the reason, for error messages.
     lacking: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     #: Whether RoPE has LongRoPE's long factors.
     long_rope: bool = field(default=False, kw_only=True)
@@ -55,9 +65,9 @@ class Plan:
     encoder_sites: tuple[Site, ...] = ()
     #: The file that the weights lie in.
     file: GGUFFile | None = None
-    #: Those that hold the weights of what was spliced in.
+    #: The files with the weights of any adapters and SAEs.
     other_files: tuple[MappedFile, ...] = ()
-    #: Those that were added, in order.
+    #: The LoRA adapters that were added, in order.
     adapters: tuple[Adapter, ...] = ()
 
     _derived: dict[Hashable, Plan] = field(default_factory=dict, init=False, repr=False)
@@ -103,9 +113,11 @@ class Plan:
 
 @dataclass(frozen=True)
 class EncoderPlan:
-    """Plans that run in turn. Each comes with the function that makes its rows of the last result.
+    """The plans of an image or audio encoder, which run one after another.
 
-    `n_rows` is the number of rows that the last plan yields.
+    `tower` is "vision" or "audio". Each of the `parts` is a NumPy function that rearranges the
+    previous result into rows, and the plan that reads those rows. `n_rows` is the number of rows
+    that the last plan yields.
     """
 
     tower: str

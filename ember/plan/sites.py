@@ -18,7 +18,11 @@ _LAYER_FORMS = "* for all, a number, a range such as 2-5, or a list such as 0,-1
 
 
 class Site(str):
-    """A site's name, such as "4:after_mlp", "after_logits" or "vision.2:heads", with its parts."""
+    """The name of a point in a forward pass where values can be read or changed.
+
+    It is a `str`, such as "4:after_mlp", "after_logits" or "vision.2:heads", whose parts are also
+    properties. A plain string works wherever a site is expected.
+    """
 
     __slots__ = ()
 
@@ -29,16 +33,18 @@ class Site(str):
 
     @property
     def layer(self) -> int | None:
-        """Counted from 0. None for the sites after the last layer."""
+        """The layer, counted from 0. None for a site outside the layers, such as "after_logits"."""
         layer = _layers_named(self)
         return int(layer) if layer else None
 
     @property
     def stage(self) -> str:
+        """The name without its layer and encoder, such as "after_mlp"."""
         return self.rpartition(".")[2].rpartition(":")[2]
 
     @property
     def in_every_layer(self) -> str:
+        """The pattern for this stage in every layer, such as "*:after_mlp"."""
         return re.sub(r"\d+:", "*:", self)
 
     @property
@@ -47,7 +53,8 @@ class Site(str):
         return Site(re.sub(r"(^|(?<=[.,-]))0+(?=\d)", "", "".join(self.lower().split())))
 
 
-# Two sites that are ember's own: where embedding rows replace tokens', and an encoder's input.
+# Two sites that users cannot name: where given rows replace the tokens' embeddings, and the input
+# of an encoder.
 EMBEDDING, INPUT = Site("embedding"), Site("input")
 
 
@@ -61,7 +68,7 @@ def _layers_named(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _layer_ranges(name: str, n_layers: int | None) -> tuple[range, ...]:
-    """Without `n_layers`, a negative layer has no meaning. Ranges include both their ends."""
+    """The layers that a name such as "0,2-5:heads" lists. Negative ones need `n_layers`."""
     ranges = []
     for part in _layers_named(name).split(","):
         if not (found := _LAYER_RANGE.fullmatch(part)):

@@ -18,7 +18,7 @@ def _is_bulky(key: str, value: list[object] | str) -> bool:
 
 
 class ModelIdentity:
-    """Reads the whole file when first asked, and never again."""
+    """A model file's hash and description. Each is computed when first asked for, and kept."""
 
     def __init__(self, file: GGUFFile) -> None:
         self._file = file
@@ -36,7 +36,7 @@ class ModelIdentity:
 
     @property
     def location(self) -> dict[str, Any]:
-        """Its `path` and `sha256`, and `hub` if it is known to have come from there."""
+        """The file's `path` and `sha256`, and `hub` if it is known to have come from there."""
         origin = describe_origin(self.path, self.sha256)
         return {"path": str(self.path), "sha256": self.sha256} | ({"hub": origin} if origin else {})
 

@@ -36,16 +36,49 @@ _OTHER_KINDS = {
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a run was and what it computed. `data` is the JSON object, and is only ever data."""
+    """A record of what a run was and what it computed, from which `ember replay` repeats it.
+
+    A call with `record=True` gives its result one.
+
+    Attributes:
+        data: The JSON object. It holds no code, and loading it runs none.
+    """
 
     data: dict[str, Any] = field(repr=False)
 
+    def __repr__(self) -> str:
+        try:
+            model, result = self.data["model"], self.data["result"]
+            return (
+                f"<ember.Manifest of {model['architecture']} {model['sha256'][:12]}, "
+                f"{len(result['prompt_token_ids'])} token(s) read and "
+                f"{len(result['generated_token_ids'])} generated>"
+            )
+        except (KeyError, TypeError):  # Anything can be given as `data`.
+            return "<ember.Manifest, incomplete>"
+
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the manifest as JSON.
+
+        Args:
+            path: The file. It appears whole or not at all.
+        """
         write_json(as_path(path), self.data, sort_keys=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
-        """Read a manifest. An error names the field at fault."""
+        """Read a manifest, and check it against its JSON Schema.
+
+        Args:
+            path: A file that `save` or `--write-run-manifest` wrote.
+
+        Returns:
+            The manifest.
+
+        Raises:
+            EmberError: If the file is damaged, newer or of another kind. The message names the
+                field at fault.
+        """
         if os.path.isdir(path := as_path(path)):  # noqa: PTH112 (Path's own raises on a long name)
             is_run = (path / "manifest.json").exists()
             raise _other_kind(path, _EXTRACTION if is_run else "a folder")
@@ -83,11 +116,8 @@ def check_manifest(data: dict[str, Any], source: str) -> None:
             f"{source}: schema_version is {version}, but this ember reads up to "
             f"{SCHEMA_VERSION}: upgrade ember"
         )
-    if (
-        "result" not in data
-        and "compiler" in data
-        and "ember_version" not in str(data.get("runtime"))
-    ):
+    is_from_0_1 = "compiler" in data and "ember_version" not in str(data.get("runtime"))
+    if is_from_0_1 and "result" not in data:
         raise EmberError(f"{source}: result is missing: ember 0.1's manifests cannot be replayed")
     validator = jsonschema.Draft202012Validator(json.loads(SCHEMA_PATH.read_bytes()))
     for error in validator.iter_errors(data):

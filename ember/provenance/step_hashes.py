@@ -27,8 +27,9 @@ class StepHashes:
 
     def add(self, taps: dict[Site, NDArray[np.float32]]) -> None:
         arrays = {site: values for site, values in taps.items() if site in self._open}
-        # A NaN's sign and payload are outside the same-bits promise. No hook comes between these
-        # taps, so a NaN stays in the residual stream: the last layer and the logits show any.
+        # A NaN's sign and payload may differ between CPUs, so every NaN is hashed as the same one.
+        # Looking at the last two arrays is enough: no hook runs between the sites of one `add`, so
+        # a NaN in an earlier layer is still there in the last.
         if any(np.isnan(values.max()) for values in list(arrays.values())[-2:]):
             arrays = {site: np.where(np.isnan(x), _NAN, x) for site, x in arrays.items()}
         for site, values in arrays.items():

@@ -14,13 +14,23 @@ from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats, Indices
 
-_NO_LAYER = 2**64 - 1  # As ember 0.1 wrote it.
+# The `layer` of an op outside the layers. Readers of ember 0.1's traces expect this number.
+_NO_LAYER = 2**64 - 1
 
 
 class Trace:
-    """Pass one as `trace=`, and it collects `events`. Tracing changes no bit of the run.
+    """Collects the name, shapes and time of every op that runs. Pass one as `trace=`.
 
-    Each op then runs as a native call of its own, so a traced pass is slower than the sum shown.
+    Tracing changes no bit of the run. But each op then runs as a native call of its own, so a
+    traced pass takes longer than the sum of its events.
+
+    Args:
+        values: Whether each event also gets its output's L2 norm, largest magnitude and
+            fingerprint.
+
+    Attributes:
+        events: A dict for each op or hook, in order. Its keys include `name`, `layer`, `phase`,
+            `duration_ns`, `input_shape` and `output_shape`.
     """
 
     def __init__(self, values: bool = False) -> None:
@@ -29,12 +39,24 @@ class Trace:
         self._origin_ns = time.perf_counter_ns()
         self._experiment: str | None = None
 
+    def __repr__(self) -> str:
+        milliseconds = sum(event["duration_ns"] for event in self.events) / 1e6
+        return f"<ember.Trace, {len(self.events)} event(s) in {milliseconds:.2f} ms>"
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the events as a JSON array."""
+        """Write the events as a JSON array.
+
+        Args:
+            path: The file to write.
+        """
         write_json(as_path(path), self.events)
 
     def save_chrome(self, path: str | os.PathLike[str]) -> None:
-        """Write the Trace Event format, for Perfetto and chrome://tracing."""
+        """Write the events in the Trace Event format, for Perfetto and chrome://tracing.
+
+        Args:
+            path: The file to write.
+        """
         slices = [
             {
                 "name": event["name"],
@@ -54,13 +76,17 @@ class Trace:
         write_json(as_path(path), {"traceEvents": [name, *slices], "displayTimeUnit": "ns"})
 
     def profile(self) -> str:
-        """A table for each phase: the time of each op, over all layers, largest first."""
+        """Sum up where the time went.
+
+        Returns:
+            A text table for each phase, with each op's time over all layers, largest first.
+        """
         phases: dict[str, dict[str, list[Json]]] = defaultdict(lambda: defaultdict(list))
         for event in self.events:
             phases[event["phase"]][event["name"]].append(event)
-        lines = (
-            [f"traced with the experiment {self._experiment} active"] if self._experiment else []
-        )
+        lines = []
+        if self._experiment:
+            lines.append(f"traced with the experiment {self._experiment} active")
         for phase, by_name in phases.items():
             spent = {name: sum(e["duration_ns"] for e in each) for name, each in by_name.items()}
             total = max(sum(spent.values()), 1)
@@ -132,6 +158,6 @@ class TraceWriter:
             estimated_flops=0,
         )
         if self._trace._values:
-            # ember 0.1's three figures, by its names. The fingerprint reads every 64th value.
+            # The keys are those of ember 0.1's traces. The fingerprint reads every 64th value.
             names = "output_l2_norm", "output_abs_max", "output_fingerprint"
             event.update(zip(names, summarize(np.ascontiguousarray(output)), strict=True))

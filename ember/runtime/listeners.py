@@ -38,7 +38,7 @@ class Experiments(Listener):
         if look.site not in self.stops:
             return False
         event = rows.event(look.site, look.extent is Extent.ALL)
-        return self._lineup.act(event, values, counted=self.counted, in_step=bool(self.taps))
+        return self._lineup.act(event, values, counted=self.counted, skip_last=bool(self.taps))
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
         if not self.taps:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, check_ids, one_of, require_instance, whole_number
+from ember.errors import EmberError, brief, check_ids, one_of, require_instance, whole_number
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
 from ember.text.matching import Matcher
@@ -42,11 +42,15 @@ def _number(name: str, value: object, rule: str, holds: Callable[[float], bool])
 
 
 class SamplerChain:
-    """Filters applied in the order written, then one draw from what is left.
+    """Says how tokens are drawn: filters, applied in the order written, and then one draw.
 
-    Each method returns a new chain. A chain keeps no state: every call that uses it starts from
-    `seed`, or from a fresh seed, which the call reports. A JSON schema or a regular expression
-    acts before all the filters, wherever it is written.
+    For example, `SamplerChain(seed=1).temperature(0.8).top_p(0.95)`. Each method returns a new
+    chain. A JSON schema or a regular expression acts before all the filters, wherever it is
+    written.
+
+    Args:
+        seed: Where the random numbers start. A chain keeps no state, so every call that uses it
+            starts from this seed. With None, each call takes a fresh seed and reports it.
     """
 
     def __init__(self, seed: int | None = None) -> None:
@@ -54,10 +58,21 @@ class SamplerChain:
         self._steps: tuple[_Step, ...] = ()
         self._constraint: Constraint | None = None
 
-    def sampler(self, tokenizer: Tokenizer | None = None) -> Sampler:
-        """The chain with a random stream of its own, for one sequence of a hand-written loop.
+    def __repr__(self) -> str:
+        calls = [f"SamplerChain(seed={self.seed})"]
+        for step in describe_chain(self):
+            method = step.pop("step")
+            calls.append(f"{method}({', '.join(f'{k}={brief(v)}' for k, v in step.items())})")
+        return ".".join(calls)
 
-        A chain with a JSON schema or a regular expression needs the model's `tokenizer`.
+    def sampler(self, tokenizer: Tokenizer | None = None) -> Sampler:
+        """Start using the chain for one sequence of a hand-written loop.
+
+        Args:
+            tokenizer: The model's. It is needed only with a JSON schema or a regular expression.
+
+        Returns:
+            A sampler with its own stream of random numbers.
         """
         return Sampler(self, tokenizer)
 
@@ -74,39 +89,88 @@ class SamplerChain:
         return chain
 
     def json_schema(self, schema: Mapping[str, Any] | bool | str) -> SamplerChain:
-        """Keep the tokens that lead to one line of JSON that fits `schema`, a dict or JSON text.
+        """Keep only the tokens that lead to one line of JSON that fits a schema.
 
-        A completion's `valid` says whether it got there. This needs the `constraints` extra.
+        The completion's `valid` says whether it got there. This needs the `constraints` extra.
+
+        Args:
+            schema: A JSON Schema, as a dict or as JSON text.
+
+        Returns:
+            A new chain.
         """
         return self._held_to(checked_schema(schema))
 
     def regex(self, pattern: str) -> SamplerChain:
-        """Keep the tokens that lead to a text that `pattern` matches from its start to its end.
+        """Keep only the tokens that lead to a text that a regular expression matches.
 
-        A completion's `valid` says whether it got there. This needs the `constraints` extra.
+        The completion's `valid` says whether it got there. This needs the `constraints` extra.
+
+        Args:
+            pattern: It must match the text from its start to its end.
+
+        Returns:
+            A new chain.
         """
         return self._held_to(checked_regex(pattern))
 
     def temperature(self, value: float) -> SamplerChain:
-        """Divide the logits by `value`. 0 keeps only the best token."""
+        """Divide the logits by a temperature.
+
+        Args:
+            value: 0 or more. 0 keeps only the best token.
+
+        Returns:
+            A new chain.
+        """
         return self._then(Temperature(_number("temperature", value, "0 or more", lambda t: t >= 0)))
 
     def top_k(self, k: int) -> SamplerChain:
-        """Keep the `k` best tokens."""
+        """Keep the best tokens.
+
+        Args:
+            k: How many. The lowest id wins a tie.
+
+        Returns:
+            A new chain.
+        """
         return self._then(TopK(whole_number("top-k", k, 1)))
 
     def top_p(self, p: float, min_keep: int = 1) -> SamplerChain:
-        """Keep the fewest best tokens whose probabilities reach `p`."""
+        """Keep the fewest best tokens whose probabilities add up to `p`.
+
+        Args:
+            p: Above 0 and at most 1.
+            min_keep: At least this many tokens are kept.
+
+        Returns:
+            A new chain.
+        """
         p = _number("top-p", p, "above 0 and at most 1", lambda p: 0 < p <= 1)
         return self._then(TopP(p, whole_number("min_keep", min_keep, 0)))
 
     def min_p(self, p: float, min_keep: int = 1) -> SamplerChain:
-        """Keep the tokens that are at least `p` times as likely as the best."""
+        """Keep the tokens that are at least `p` times as likely as the best.
+
+        Args:
+            p: From 0 to 1.
+            min_keep: At least this many tokens are kept.
+
+        Returns:
+            A new chain.
+        """
         p = _number("min-p", p, "from 0 to 1", lambda p: 0 <= p <= 1)
         return self._then(MinP(p, whole_number("min_keep", min_keep, 0)))
 
     def logit_bias(self, biases: Mapping[int, float] | Iterable[tuple[int, float]]) -> SamplerChain:
-        """Add to the logits of these token ids. Minus infinity rules a token out."""
+        """Add to the logits of some tokens.
+
+        Args:
+            biases: From token id to bias, as a dict or as pairs. Minus infinity rules a token out.
+
+        Returns:
+            A new chain.
+        """
         try:
             pairs = dict(biases).items()
         except (TypeError, ValueError):
@@ -124,10 +188,17 @@ class SamplerChain:
     def penalties(
         self, last_n: int = 64, repeat: float = 1.0, frequency: float = 0.0, presence: float = 0.0
     ) -> SamplerChain:
-        """Discourage the last `last_n` tokens, the prompt's included.
+        """Discourage tokens that have occurred recently.
 
-        A positive logit is divided by `repeat` and any other multiplied by it. Then `frequency`
-        is subtracted for each occurrence, and `presence` once.
+        Args:
+            last_n: How many of the last tokens count, the prompt's included.
+            repeat: Such a token's logit is divided by this if it is positive, and otherwise
+                multiplied.
+            frequency: Then subtracted from the logit for each occurrence.
+            presence: Then subtracted once.
+
+        Returns:
+            A new chain.
         """
         return self._then(
             Penalties(
@@ -158,7 +229,15 @@ def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
 
 
 class Sampler:
-    """A chain in use by one sequence. With no chain it is greedy, and `seed` is None."""
+    """Draws the tokens of one sequence. `SamplerChain.sampler` is the usual way to make one.
+
+    Args:
+        chain: How to draw. With None, the best token is always chosen.
+        tokenizer: The model's. It is needed only with a JSON schema or a regular expression.
+
+    Attributes:
+        seed: The seed in use: the chain's, or a fresh one. None without a chain.
+    """
 
     def __init__(
         self, chain: SamplerChain | None = None, tokenizer: Tokenizer | None = None
@@ -177,6 +256,11 @@ class Sampler:
             if chain is not None and chain._constraint is not None:
                 self._matcher = Matcher(chain._constraint, tokenizer)
 
+    def __repr__(self) -> str:
+        if self.chain is None:
+            return "<ember.Sampler, greedy>"
+        return f"<ember.Sampler with seed {self.seed}, of {self.chain!r}>"
+
     @property
     def finished(self) -> bool:
         """Whether the tokens chosen have completed the chain's schema or regular expression."""
@@ -188,8 +272,19 @@ class Sampler:
                 check_ids([token for token, _ in step.biases], vocab_size)
 
     def choose(self, logits: ArrayLike, history: Sequence[int] = ()) -> int:
-        """Draw a token from one row of logits. `history` is for the penalties."""
-        row = np.asarray(logits, np.float32)
+        """Draw the next token.
+
+        Args:
+            logits: One row, [vocabulary].
+            history: The sequence's token ids so far. Only penalties read them.
+
+        Returns:
+            The token's id.
+        """
+        try:
+            row = np.asarray(logits, np.float32)
+        except (TypeError, ValueError):
+            raise EmberError(f"logits must be real numbers, not {brief(logits)}") from None
         if row.ndim != 1 or not row.size:
             raise EmberError(f"expected one row of logits, not an array of shape {row.shape}")
         if not math.isfinite(top := row.max()):

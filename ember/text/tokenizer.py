@@ -33,32 +33,38 @@ from ember.text.pieces import encode_pieces
 _SHORT_TEXT = 1000
 _LONGEST_JSON = 1 << 26
 
-# An encoder has a setting that each call changes. A fork waits, so that it never copies this held.
+# Every call sets the encoder's `encode_special_tokens`, so calls must take turns. A fork waits for
+# the lock, since a child that inherited it locked could never take it.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
 os.register_at_fork(after_in_child=_lock.release)
 
 
 class Tokenizer:
-    """Get one from `Tokenizer.from_gguf` or `model.tokenizer`."""
+    """Turns text into token ids and back. Get one from `model.tokenizer` or `from_gguf`."""
 
     def __init__(
         self, file: GGUFFile, given: TokenizerJson | None = None, rules_version: int = RULES_VERSION
     ) -> None:
-        """With a tokenizer.json, only the BOS rule and the end tokens remain the model's."""
+        # With a `given` tokenizer.json, the file decides only the BOS rule and the end tokens.
         self._file, self._given = file, given
         self._model_path = file.path.absolute()
         self._vocabulary = read_vocabulary(file.metadata, rules_version)
         self._architecture = file.metadata.text("general.architecture", "")
         self._is_carried = given is None and rules_version > 1 and CARRIED_KEY in file.metadata
         self._path: Path | None = None  # Of the tokenizer.json.
-        # Building these is the slow part, which decoding does not need.
+        # Encoders are slow to build and decoding needs none, so they are built on first use.
         self._encoder: tokenizers.Tokenizer | None = None
+        # The first short text, with an encoder that knows only the tokens which that text can use.
         self._first: tuple[str, tokenizers.Tokenizer] | None = None
         if given is not None:
             self._vocabulary = given.in_place_of(self._vocabulary)
             self._path, self._encoder = given.path.absolute(), given.encoder
             self._sha256 = given.sha256
+
+    def __repr__(self) -> str:
+        source = self._path or self._model_path
+        return f"<ember.Tokenizer, {len(self._vocabulary.tokens)} tokens from {source}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         size = len(self._vocabulary.tokens)
@@ -66,12 +72,20 @@ class Tokenizer:
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
-        """Open a model's vocabulary, or a file that holds nothing else."""
+        """Open a tokenizer without loading a model.
+
+        Args:
+            path: A model's GGUF file, or one that holds only a vocabulary.
+
+        Returns:
+            The tokenizer.
+        """
         tokenizer = cls(open_gguf(as_path(path)))
         tokenizer._whole_encoder()
         return tokenizer
 
     def _carried(self) -> bytes:
+        """The tokenizer.json that the GGUF file carries in its metadata."""
         return self._file.metadata.text(CARRIED_KEY, longest=_LONGEST_JSON).encode()
 
     def _whole_encoder(self) -> tokenizers.Tokenizer:
@@ -83,7 +97,7 @@ class Tokenizer:
         return self._encoder
 
     def _encoder_for(self, text: str) -> tokenizers.Tokenizer:
-        """A command often has one prompt, and a whole encoder would double its start-up time."""
+        """A first, short text gets a small encoder: a whole one doubles a command's start-up."""
         is_first = self._encoder is None and self._first is None and not self._is_carried
         if is_first and len(text) <= _SHORT_TEXT and self._vocabulary.model == "gpt2":
             self._first = text, build_encoder(self._vocabulary, self._architecture, text)
@@ -101,17 +115,25 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int | None:
+        """The id of the beginning-of-sequence token (BOS), or None if there is none."""
         return self._vocabulary.bos
 
     @property
     def end_ids(self) -> frozenset[int]:
-        """Every token that ends generation."""
+        """The ids of all the tokens that end generation."""
         return self._vocabulary.end_ids
 
     def encode(self, text: str, add_bos: bool | None = False, special: bool = False) -> list[int]:
-        """`add_bos=None` does as the file says; a text that starts with BOS never gets a second.
+        """Turn text into token ids. Unlike `Model.tokenize`, by default it reads plain text only.
 
-        With `special`, text such as `<|im_end|>` becomes that control token.
+        Args:
+            text: The text.
+            add_bos: Whether BOS is put first. None does as the file says. A text that already
+                starts with BOS never gets a second.
+            special: Whether text such as `<|im_end|>` becomes that control token.
+
+        Returns:
+            The ids.
         """
         add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
         if add_bos is None and (doubt := self._vocabulary.doubt):
@@ -121,9 +143,8 @@ class Tokenizer:
     def _encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
         """Texts and the tokens between them, as one prompt. A text gives no control token."""
         swallows = swallows_spaces(self._vocabulary, self._architecture)
-        if not (
-            self._given or self._is_carried or swallows or prefixes_first_only(self._vocabulary)
-        ):
+        is_from_json = self._given or self._is_carried
+        if not (is_from_json or swallows or prefixes_first_only(self._vocabulary)):
             each = (self.encode(p) if isinstance(p, str) else [p] for p in pieces if p != "")
             return list(chain.from_iterable(each))
         for piece in pieces:
@@ -133,7 +154,7 @@ class Tokenizer:
             return encode_pieces(self._whole_encoder(), pieces)
 
     def _without_suppressed(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        """A row of logits to choose from: the tokens that the file rules out have none."""
+        """A row of logits, with minus infinity for the tokens that the file rules out."""
         if not self._vocabulary.suppressed:
             return logits
         allowed = logits.copy()
@@ -158,33 +179,67 @@ class Tokenizer:
             return encoding
 
     def byte_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
-        """Each token but an added BOS, with the span of whole characters that it came from."""
+        """Tokenize a text, and say where each token came from.
+
+        Args:
+            text: The text. Control tokens are read as such, and no BOS is added.
+
+        Returns:
+            `(id, (start, end))` for each token, as offsets into the text's UTF-8 bytes. A token
+            that is only a part of a character gets the whole character's span.
+        """
         encoding = self._encoding(text, special=True)
         at = list(accumulate((len(character.encode()) for character in text), initial=0))
         spans = [(at[start], at[end]) for start, end in encoding.offsets]
         return list(zip(encoding.ids, spans, strict=True))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Control tokens are spelled out. Bytes that are not UTF-8 become U+FFFD."""
+        """Turn token ids into text.
+
+        Args:
+            ids: The ids.
+
+        Returns:
+            The text. Control tokens are spelled out, and bytes that are not UTF-8 become U+FFFD.
+        """
         return self._decoder().whole(check_ids(ids, len(self._vocabulary.tokens)))
 
     def labels(self, ids: Iterable[int]) -> list[str]:
-        """Each token's own text, leading space included.
+        """Each token's own text, with its leading space.
 
-        A byte that is only a part of a character is written out, as in `\\xf0\\x9f`.
+        Args:
+            ids: The token ids.
+
+        Returns:
+            A text for each id. A byte that is only a part of a character is written out, as in
+            `\\xf0\\x9f`.
         """
         return [piece.decode(errors="backslashreplace") for piece in self.token_bytes(ids)]
 
     def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
-        """Each token's bytes, which may be only a part of a character."""
+        """Each token's bytes.
+
+        Args:
+            ids: The token ids.
+
+        Returns:
+            Bytes for each id, which may be only a part of a character.
+        """
         return [token_bytes(self._vocabulary, token) for token in check_ids(ids, 2**31)]
 
     def ordinary_ids(self) -> list[int]:
-        """Of the tokens that are pieces of text, and not marks, bytes or padding."""
+        """The ids of the tokens that are text, and not control tokens, bytes or padding."""
         return [i for i, kind in enumerate(self._vocabulary.types) if kind == TokenType.NORMAL]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The ids of text that follows other tokens: no BOS, and no space put before it."""
+        """Tokenize text that follows other tokens, such as an answer after a prompt.
+
+        Args:
+            text: The text, with any space that it should begin with.
+
+        Returns:
+            The ids, with no BOS, and without the space that SentencePiece puts before a text.
+        """
         ids = self.encode(text, special=True)
         if len(b"".join(self.token_bytes(ids))) <= len(text.encode()):
             return ids
@@ -206,7 +261,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """If the file asks for one."""
+    """The ids with a BOS first, if the file asks for one."""
     return tokenizer._with_bos(ids, None)
 
 

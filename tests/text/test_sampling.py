@@ -63,6 +63,12 @@ def test_logits_that_allow_no_choice(logits):
         CHAIN.sampler().choose(logits)
 
 
+@pytest.mark.parametrize("logits", ["abc", ["a", "b"], [[1], [2, 3]], {0: 1.0}, [1j, 2]], ids=str)
+def test_logits_that_are_not_numbers(logits):
+    with pytest.raises(ember.EmberError, match="logits must be real numbers"):
+        CHAIN.sampler().choose(logits)
+
+
 def test_a_bias_that_leaves_nothing():
     with pytest.raises(ember.EmberError, match="rules out every token"):
         shares(CHAIN.top_k(1).logit_bias({1: -np.inf}), [0, 1])

@@ -39,7 +39,7 @@ class Update(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the matrix that it fits."""
+        """The shape of the matrix that it is added to."""
         if self.is_for_table:
             return self.down.shape[0], self.up.shape[0]
         return self.up.shape[0], self.down.shape[1]
@@ -47,7 +47,11 @@ class Update(NamedTuple):
     def added_to(
         self, values: NDArray[np.float32], rows: slice | NDArray[np.int32]
     ) -> NDArray[np.float32]:
-        """Some rows of a matrix, updated. The sum is in order, so every machine has its bits."""
+        """`values`, which are these `rows` of the matrix, with the update added.
+
+        The ranks are summed one after another, and not by BLAS, so that every machine gets the same
+        bits.
+        """
         if self.is_for_table:
             left, right = self.down.dequantize(rows), self.up.dequantize(slice(None)).T
         else:
@@ -83,21 +87,26 @@ def ranked(down: Tensor, up: Tensor, is_for_table: bool, path: Path) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """One that a model has: `path` is its GGUF file or its folder."""
+    """A LoRA adapter that was added to a model, as `Model.adapters` lists it.
+
+    Attributes:
+        path: Its GGUF file or its PEFT folder.
+        strength: What its effect is multiplied by.
+    """
 
     path: Path
     strength: float
-    #: By the GGUF name of the matrix. Their factors include the strength.
+    #: The update of each matrix, by its GGUF name. The updates' factors include the strength.
     updates: Mapping[str, Update] = field(repr=False)
     file: MappedFile = field(repr=False)
-    #: Of a PEFT folder's adapter_config.json.
+    #: The hash of a PEFT folder's adapter_config.json.
     config_sha256: str | None = field(default=None, repr=False)
     #: The model that it says it was trained on.
     base_name: str = field(default="", repr=False)
 
     @cached_property
     def sha256(self) -> str:
-        """Of the file with the weights."""
+        """The SHA-256 of the file with the weights."""
         self.file.require_unchanged()
         return hashlib.sha256(self.file.data).hexdigest()
 
@@ -108,7 +117,7 @@ class Adapter:
         return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
 
     def describe(self) -> Json:
-        """As manifests and extractions record it."""
+        """The adapter's path, hashes and strength, as manifests and extractions record them."""
         origin = hub.origin_of(self.path)
         return {
             "path": str(self.path),

@@ -10,7 +10,7 @@ _DOWN, _UP = ".lora_a", ".lora_b"
 
 
 def check_adapter_header(file: GGUFFile, architecture: str) -> None:
-    """Refuse what is no plain LoRA adapter for a model of this family."""
+    """Refuse a file that is not a plain LoRA adapter for a model of this family."""
     keys = file.metadata
     if keys.text("general.type", "model") != "adapter":
         raise EmberError(f"{file.path} is no adapter: its general.type is not 'adapter'")
@@ -45,5 +45,6 @@ def read_gguf_adapter(path: Path, strength: float, architecture: str) -> Adapter
         down, up = tensors[target + _DOWN], tensors[target + _UP]
         is_for_table = target.endswith(EMBEDDING)
         rank = ranked(down, up, is_for_table, path)
-        updates[target] = Update(down, up, strength * (alpha / rank or 1), is_for_table)
+        scale = alpha / rank if alpha else 1
+        updates[target] = Update(down, up, strength * scale, is_for_table)
     return Adapter(path, strength, updates, file.mappings[0])

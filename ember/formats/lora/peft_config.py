@@ -41,11 +41,11 @@ _FEATURES = {
 
 
 class PeftConfig:
-    """A module goes by its name in transformers, such as model.layers.0.self_attn.q_proj."""
+    """The checked settings. Modules go by transformers' names: model.layers.0.self_attn.q_proj."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._keys = path, read_json(path)
-        # In the file's order, since the first pattern that fits a module wins.
+        # The keys are hashed unsorted, since the first pattern that fits a module wins.
         self.sha256 = hashlib.sha256(json.dumps(self._keys).encode()).hexdigest()
         if not self._keys.get("peft_type"):
             raise EmberError(f"{path} has no peft_type, so it is not PEFT's")
@@ -83,6 +83,7 @@ class PeftConfig:
         return alpha / (math.sqrt(rank) if is_stabilized else rank)
 
     def _setting(self, key: str, exceptions: str, module: str) -> Any:
+        """The value for a module: from the patterns under `exceptions`, or else under `key`."""
         for pattern, value in (self._keys.get(exceptions) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
@@ -103,7 +104,7 @@ class PeftConfig:
 
 
 def _names(modules: str | list[str], module: str) -> bool:
-    """Text is a regular expression for the whole name, and a list has ends of names."""
+    """Whether `modules` names a module: as a regular expression, or as a list of names' endings."""
     if isinstance(modules, str):
         return bool(re.fullmatch(modules, module))
     return any(f".{module}".endswith(f".{end}") for end in modules)

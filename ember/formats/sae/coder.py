@@ -1,4 +1,4 @@
-"""What every format is read into: a coder's arithmetic, and what its files say of its use."""
+"""What every format is read into: a coder (an SAE or a transcoder), and how it was trained."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -48,7 +48,7 @@ class Coder:
 
 @dataclass(frozen=True)
 class Training:
-    """None means that the files do not say."""
+    """What a coder's files say about its training. None means that they do not say."""
 
     #: The files' own name for where the coder reads, for messages.
     hook: str | None = None

@@ -26,14 +26,15 @@ def _coder(arrays: StoredArrays, is_transcoder: bool) -> Coder:
     decoder = arrays.take(f"{letter}_dec", n_features, None if is_transcoder else width)
     skip = None
     if is_transcoder and "affine_skip_connection" in arrays:
-        skip = Matrix(arrays.take("affine_skip_connection", width, decoder.shape[1]), True)
+        stored = arrays.take("affine_skip_connection", width, decoder.shape[1])
+        skip = Matrix(stored, transposed=True)
     coder = Coder(
-        "jumprelu",
-        Matrix(encoder, transposed=True),
-        arrays.vector("b_enc", n_features),
-        decoder,
-        arrays.vector("b_dec", decoder.shape[1]),
-        is_transcoder,
+        activation="jumprelu",
+        encoder=Matrix(encoder, transposed=True),
+        encoder_bias=arrays.vector("b_enc", n_features),
+        decoder=decoder,
+        decoder_bias=arrays.vector("b_dec", decoder.shape[1]),
+        is_transcoder=is_transcoder,
         thresholds=arrays.vector("threshold", n_features),
         skip=skip,
     )

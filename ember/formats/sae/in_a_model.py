@@ -1,4 +1,4 @@
-"""What a spliced SAE adds to a model's sites and records. Apart, so that it loads no SAE reader."""
+"""What a spliced SAE adds to a model's sites and records. Importing it loads no SAE reader."""
 
 from __future__ import annotations
 

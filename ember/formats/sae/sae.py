@@ -37,7 +37,10 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SAE:
-    """Made by `SAE.load`, and used by `Model.splice`. Like a model, it is pickled by reference."""
+    """A sparse autoencoder or a transcoder. `SAE.load` opens one, and `Model.splice` uses it.
+
+    Like a model, it is pickled as a reference to its files.
+    """
 
     arrays: StoredArrays
     coder: Coder
@@ -55,13 +58,23 @@ class SAE:
         fold_value_biases: bool | None = None,
         scaling_factor: float | None = None,
     ) -> SAE:
-        """Open SAELens, Gemma Scope or sparsify files: a folder, or `owner/repo:folder` on the hub.
+        """Open an SAE in the format of SAELens, Gemma Scope or sparsify.
 
-        Each option that is left out is read from the files. `site` is where the SAE reads, such as
-        "8:before_layer", and `output_site` is where a transcoder writes. `center` takes each row's
-        mean out first, as TransformerLens's `center_writing_weights` does. `fold_value_biases`
-        subtracts the value biases from `heads`. `scaling_factor` is what inputs were multiplied by
-        in training, for weights that do not include it.
+        Each option that is left out is read from the files.
+
+        Args:
+            source: The SAE's folder or file of weights, or `owner/repo:folder` on the hub.
+            site: Where the SAE reads, such as "8:before_layer".
+            output_site: Where a transcoder writes, such as "8:after_mlp".
+            center: Whether each row's mean is taken out first, as TransformerLens's
+                `center_writing_weights` does.
+            fold_value_biases: Whether the value biases are subtracted from "heads" first, as
+                TransformerLens's option of that name does.
+            scaling_factor: What inputs were multiplied by in training, if the weights do not
+                include it.
+
+        Returns:
+            The SAE. Its weights stay in the file's mapping.
         """
         options = _checked_options(site, output_site, center, fold_value_biases, scaling_factor)
         arrays = StoredArrays(find_weights(source))
@@ -111,51 +124,68 @@ class SAE:
 
     @property
     def site(self) -> str:
-        """Where the SAE reads."""
+        """The site that the SAE reads, such as "8:before_layer"."""
         return str(self.options.site or self.training.site)
 
     @property
     def output_site(self) -> str:
-        """What the SAE reconstructs. Only a transcoder's differs from its `site`."""
+        """The site that the SAE reconstructs. Only a transcoder's differs from its `site`."""
         stated = self.training.output_site if self.coder.is_transcoder else None
         return self.options.output_site or stated or self.site
 
     @property
     def is_transcoder(self) -> bool:
+        """Whether it reconstructs another site than the one that it reads."""
         return self.output_site != self.site
 
     @property
     def layer(self) -> int:
+        """The layer of its sites. Once spliced in, its features are the site "LAYER:features"."""
         return int(self.site.partition(":")[0])
 
     @property
     def n_features(self) -> int:
+        """The number of features."""
         return self.coder.decoder.shape[0]
 
     @property
     def center(self) -> bool | None:
-        """None if neither the files nor the caller said. Nothing is centered then."""
+        """Whether rows are centered first. None, which acts as False, if nobody said."""
         return self.training.center if self.options.center is None else self.options.center
 
     @property
     def fold_value_biases(self) -> bool | None:
-        """None if neither the files nor the caller said. Nothing is subtracted then."""
+        """Whether value biases are subtracted first. None, which acts as False, if nobody said."""
         given = self.options.fold_value_biases
         return self.training.fold_value_biases if given is None else given
 
     def with_options(self, **options: Any) -> SAE:
-        """The same weights, as if `load` had been given these keyword arguments too."""
+        """The same weights with other options.
+
+        Args:
+            **options: Keyword arguments of `load`, such as `center=True`.
+
+        Returns:
+            A new SAE. This one stays as it is.
+        """
         return replace(self, options=_checked_options(**self.options._asdict() | options))
 
     def directions(self, features: int | Iterable[int]) -> Floats:
-        """The decoder's row for a feature, [width], or its rows for several, [features, width]."""
+        """What features add to the output: their rows of the decoder.
+
+        Args:
+            features: A feature's index, or a list of indices.
+
+        Returns:
+            float32 [width] for one feature, or [features, width] for a list.
+        """
         self.arrays.file.require_unchanged()
         rows = widened(self.coder.decoder, indices_in("feature", features, self.n_features))
         return rows if is_many(features) else np.asarray(rows[0])
 
     @property
     def sha256(self) -> str:
-        """Of the weights' file together with every setting that can change a result."""
+        """A hash of the file of weights together with every setting that can change a result."""
         coder, training = self.coder, self.training
         deciding = [
             [self.arrays.sha256, self.site, self.output_site, self.options.scaling_factor or 1.0],
@@ -166,7 +196,7 @@ class SAE:
         return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
 
     def describe(self) -> Json:
-        """As manifests and extractions record it."""
+        """The SAE's path, format, hashes, sites and options, as manifests record them."""
         origin = hub.origin_of(self.path)
         return {
             "path": str(self.path),
@@ -181,6 +211,7 @@ class SAE:
         }
 
     def handle(self) -> SAEHandle:
+        """What another process needs to open the same SAE. Pickling uses it."""
         stamp = self.arrays.file.stamp
         return SAEHandle(self.path, self.options, stamp, self.arrays.sha256, self.sha256)
 

@@ -90,16 +90,19 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
     settings.require_size("d_sae", n_features)
     decoder = arrays.take("W_dec", n_features, None if is_transcoder else width)
     coder = Coder(
-        activation,
-        Matrix(encoder, transposed=True),
-        arrays.vector("b_mag" if activation == "gated" else "b_enc", n_features),
-        decoder,
-        arrays.vector("b_dec", decoder.shape[1]),
-        is_transcoder,
-        not is_transcoder and settings.get(bool, "apply_b_dec_to_input") is not False,
+        activation=activation,
+        encoder=Matrix(encoder, transposed=True),
+        encoder_bias=arrays.vector("b_mag" if activation == "gated" else "b_enc", n_features),
+        decoder=decoder,
+        decoder_bias=arrays.vector("b_dec", decoder.shape[1]),
+        is_transcoder=is_transcoder,
+        subtracts_bias=(
+            not is_transcoder and settings.get(bool, "apply_b_dec_to_input") is not False
+        ),
     )
     if "skip" in architecture:
-        coder = replace(coder, skip=Matrix(arrays.take("W_skip", decoder.shape[1], width), False))
+        stored = arrays.take("W_skip", decoder.shape[1], width)
+        coder = replace(coder, skip=Matrix(stored, transposed=False))
     if activation == "jumprelu":
         return replace(coder, thresholds=arrays.vector("threshold", n_features))
     if activation == "gated":
@@ -139,9 +142,9 @@ def _training(settings: Settings) -> Training:
     if changes.values:  # SAELens turns off whatever is not listed.
         center, folded, fold_ln = bool(center), bool(folded), bool(fold_ln)
     return Training(
-        hook,
-        site,
-        _site(settings.get(str, "hook_name_out")),
+        hook=hook,
+        site=site,
+        output_site=_site(settings.get(str, "hook_name_out")),
         center=center,
         fold_value_biases=folded,
         fold_ln=fold_ln,

@@ -43,15 +43,15 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
             'add "transcode": true or false'
         )
     coder = Coder(
-        cast(Activation, activation),
-        Matrix(encoder, transposed=False),
-        arrays.vector("encoder.bias", n_features),
-        arrays.take("W_dec", n_features, width),
-        arrays.vector("b_dec", width),
-        is_transcoder,
+        activation=cast(Activation, activation),
+        encoder=Matrix(encoder, transposed=False),
+        encoder_bias=arrays.vector("encoder.bias", n_features),
+        decoder=arrays.take("W_dec", n_features, width),
+        decoder_bias=arrays.vector("b_dec", width),
+        is_transcoder=is_transcoder,
         subtracts_bias=not is_transcoder,
         k=k,
-        skip=Matrix(arrays.take("W_skip", width, width), False) if has_skip else None,
+        skip=Matrix(arrays.take("W_skip", width, width), transposed=False) if has_skip else None,
     )
     arrays.require_all_taken("a sparsify coder")
     return coder, _training(arrays.path.parent.name, is_transcoder)
