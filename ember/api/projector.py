@@ -107,8 +107,8 @@ class MediumRows(EncodedRows):
     def prepared(self) -> Prepared:
         return Prepared(self.medium, self.projector.keys)
 
-    def rows_before(self, audience: Audience) -> Floats:
+    def rows_heard_by(self, audience: Audience) -> Floats:
         return self.projector.encoder.encode(self.prepared.pieces(), audience)
 
     def rows(self) -> Floats:
-        return self.prepared.rows(self.projector.encoder, lambda: self.rows_before(Audience()))
+        return self.prepared.rows(self.projector.encoder, lambda: self.rows_heard_by(Audience()))

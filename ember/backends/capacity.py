@@ -15,7 +15,7 @@ from ember.errors import EmberError
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.
 
-_claimed = 0
+_claimed = 0  # The bytes claimed since memory was last checked.
 
 
 def _core_quota(root: Path) -> float:
@@ -37,7 +37,7 @@ def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()
 
 
 def cpu_name(root: Path = Path("/"), numbered: bool = True) -> str:
-    """`numbered` adds its family and model, since a virtual machine may give only a brand."""
+    """The CPU's name. `numbered` adds its family and model, as a virtual machine's may be vague."""
     facts = dict(re.findall(r"^(.*?)\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE))
     keys = ("cpu family", "model", "CPU implementer", "CPU part")
     numbers = [f"{key.lower().removeprefix('cpu ')} {facts[key]}" for key in keys if key in facts]
@@ -68,7 +68,7 @@ def spare_memory(root: Path = Path("/")) -> int:
 
 
 def require_memory(n_bytes: int, what: str) -> None:
-    """Linux grants almost any request, and kills the process when it uses too much."""
+    """Raise unless there is room. Linux would grant the memory, and later kill the process."""
     if n_bytes > (spare := spare_memory()):
         raise EmberError(
             f"not enough memory: {what} need {n_bytes / 1e6:,.0f} MB, "

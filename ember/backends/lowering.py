@@ -36,7 +36,11 @@ from ember.plan.values import Value
 
 
 class Buffer(NamedTuple):
-    """Memory for `extent` rows of `width` numbers, or of that many for each key or slot."""
+    """The kind of memory that a value needs. Values of one kind can take turns in one buffer.
+
+    It has a row of `width` numbers for each row of the `extent`. With `by_key` it has one for each
+    row and key, and with `slots` one for each row and expert.
+    """
 
     dtype: str
     width: int
@@ -97,13 +101,18 @@ def _fuse(tasks: list[Task]) -> list[Task]:
 
 
 def _split(tasks: list[Task]) -> Iterator[Task]:
+    """Replace each op that takes several kernels, such as a mixture of experts, by its steps."""
     for op, extent in tasks:
         steps = [replace(step, layer=op.layer, on_device=op.on_device) for step in op.steps()]
         yield from (Task(step, extent) for step in steps or [op])
 
 
 def _quantize_inputs(tasks: Iterable[Task]) -> Iterator[Task]:
-    """Matmuls that read one value for the same rows share its blocks, until a stop or a move."""
+    """Put a Quantize op before each quantized matmul.
+
+    Matmuls that read one value for the same rows share the result, unless a stop may have changed
+    the value in between, or it has moved to the other side.
+    """
     blocks_of: dict[tuple[Value, Extent], Value] = {}
     for op, extent in tasks:
         if isinstance(op, Move) or (isinstance(op, Look) and op.stops):
@@ -129,6 +138,7 @@ def _can_join(wave: Wave, op: Op) -> bool:
 
 
 def _cut(tasks: list[Task], traced: bool) -> list[Segment]:
+    """Group tasks into waves, and end a segment at each stop. Traced, each task is a wave."""
     segments = []
     waves: list[Wave] = []
     taps: list[Look] = []
@@ -148,7 +158,10 @@ def _cut(tasks: list[Task], traced: bool) -> list[Segment]:
 def _assign_buffers(
     segments: list[Segment], output: Value
 ) -> tuple[list[Buffer], dict[Value, int]]:
-    """A buffer is free once the wave that last reads it has ended."""
+    """The buffers, and each value's index among them.
+
+    A buffer is free for another value once the wave that last reads it has ended.
+    """
     timeline: list[Wave] = []
     for waves, taps, stop in segments:
         timeline += [*waves, [Task(look, look.extent) for look in (*taps, stop) if look]]

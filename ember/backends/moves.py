@@ -16,7 +16,7 @@ class Move(Op):
 
 
 def with_moves(ops: list[Op], output: Value) -> list[Op]:
-    """Before each run of ops on one side, moves what the run reads from the other side.
+    """Before each run of ops on one side, insert Moves for what it reads from the other side.
 
     Given values start on the host, and the output ends there.
     """
@@ -39,9 +39,9 @@ def with_moves(ops: list[Op], output: Value) -> list[Op]:
 
 
 def _on_their_sides(ops: list[Op], output: Value) -> Iterator[Op]:
-    """A Look is on the side of the op before it, so that it moves only what it reads.
+    """The ops, with each Look placed on the side of the op before it, so that it forces no Move.
 
-    State is never moved. The device repeats any write of the host's to a state that it reads.
+    A cache is never moved. If the device reads one that the host writes, it repeats that write.
     """
     read_on_device = {x for op in ops if op.on_device for x in op.inputs if x.state}
     device, writes = False, list[Op]()

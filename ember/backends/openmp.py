@@ -34,7 +34,10 @@ def _places() -> set[int]:
 
 
 def usable_cpus() -> set[int]:
-    """A thread that OpenMP has bound has one place as its affinity, though its team has all."""
+    """The CPUs that this process's threads may use.
+
+    Once OpenMP has bound a thread to one place, that thread's affinity no longer tells.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return set(range(os.cpu_count() or 1))
     # A fork has none of OpenMP's threads, and its own inherit the affinity.
@@ -44,8 +47,9 @@ def usable_cpus() -> set[int]:
 
 @contextmanager
 def loading_openmp() -> Iterator[None]:
-    """Loading libgomp takes its places from the caller's affinity, and then binds the caller.
+    """Load libgomp within this, so that the calling thread keeps its affinity.
 
+    libgomp takes its places from the caller's affinity, and then binds the caller to one of them.
     Every later thread and subprocess would inherit that one place.
     """
     if not _may_bind():
@@ -61,7 +65,7 @@ def loading_openmp() -> Iterator[None]:
 
 
 def requested_threads() -> int | None:
-    """Of OMP_NUM_THREADS, which may list one number for each level of nesting."""
+    """The first number of OMP_NUM_THREADS, which may list one for each level of nesting."""
     text = os.environ.get("OMP_NUM_THREADS", "").strip()
     if match := re.fullmatch(r"0*([1-9]\d{0,8})\s*(,.*)?", text):
         return int(match[1])

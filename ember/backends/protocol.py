@@ -14,9 +14,10 @@ from ember.plan.values import Floats, Rows
 Precision = Literal["high", "fast"]
 PRECISIONS = ("high", "fast")
 #: The most rows in a pass, unless an experiment must see a longer prompt whole. It bounds working
-#: memory. The matmul shares weights among fewer rows still.
+#: memory, and costs no speed: a matmul shares each read of its weights among fewer rows than this.
 PASS_ROWS = 256
-#: Of cache pages kept for reuse: fresh ones cost a short prompt 4% in faults.
+#: How much of the freed cache pages is kept for reuse. With fresh pages, page faults would make a
+#: short prompt 4% slower.
 SPARE_BYTES = 128 << 20
 # One layer's cache: [keys or values, position, KV head, head_dim], as the backend computed it.
 # Or a recurrent state, in the shape of its Recurrence.
@@ -32,7 +33,7 @@ class Pass(Protocol):
         """Run waves `first` to `last` - 1, counted through all the segments."""
 
     def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
-        """The values of those that have any rows. The arrays are reused: copy what must be kept."""
+        """The values of the looks that have any rows. The arrays are reused: copy to keep them."""
 
     def write(self, look: Look, values: Floats) -> None: ...
 
@@ -86,7 +87,7 @@ class Backend(Protocol):
         """A backend with the same settings for a plan with other weights, on the CPU."""
 
     def extended(self, plan: Plan) -> "Backend":
-        """For this backend's plan with more ops. Every copy of a weight is shared."""
+        """A backend for this one's plan with more ops in it. The two share all weights."""
 
     def describe(self) -> Json:
         """For manifests: `cpu_level`, `threads`, and the `device` if there is one."""

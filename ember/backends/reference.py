@@ -110,8 +110,9 @@ class ReferenceSession:
 
     def truncate(self, sequence: int, length: int) -> None:
         self.snapshots.truncate(sequence, length)
-        for contents in () if length else self._states.values():
-            contents.pop(sequence, None)
+        if length == 0:  # Otherwise the later positions stay, until they are overwritten.
+            for contents in self._states.values():
+                contents.pop(sequence, None)
 
     def fork(self, source: int, target: int) -> None:
         self.snapshots.fork(source, target)
@@ -202,7 +203,7 @@ class _ReferencePass:
         return found
 
     def write(self, look: Look, values: Floats) -> None:
-        """Values that were left alone keep their float64 precision."""
+        """Store float32 values. Those that an edit left alone keep their float64 precision."""
         if look.out not in self._values:
             self._values[look.out] = values.reshape(len(values), -1).astype(np.float64)
             return

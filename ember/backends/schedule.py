@@ -49,9 +49,10 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Look(Op):
-    """A value that the driver reads or writes. It makes nothing: `out` is its input.
+    """A value that the driver reads, or also writes if the pass `stops` there.
 
-    `shown` has the axes that the driver sees.
+    It is an op only so that it has a place in the order: `out` is its input. `shown` has the axes
+    that the driver sees, such as [heads, head_dim] for a value that is stored flat.
     """
 
     site: Site
@@ -96,16 +97,17 @@ class Schedule:
 
 
 def without_sites(plan: Plan, request: Request) -> tuple[list[Op], Value]:
-    """The ops and the output, with a site's value stored where its input is.
+    """The plan's ops and output, with each site's value stored in the memory of its input.
 
-    A site that nobody listens at disappears. Any other becomes a Look, which works in place. A tap
-    at a site where the pass also stops reads what the stop left. An op that would only add
-    the change at a site where nobody stops disappears too.
+    A site that nobody listens at disappears. Any other becomes a Look, which works in place, unless
+    another op still needs the unedited input: a stop then gets a copy. A tap at a site where the
+    pass also stops reads what the stop left. An op that only passes on an edit disappears too, if
+    nobody stops to make that edit.
     """
     last_reader = {x: op for op in plan.ops for x in op.inputs if x is not plan.output}
     stored_as: dict[Value, Value] = {}
-    read_later: set[Value] = set()  # Sites' values whose memory holds an earlier value still.
-    zeros: set[Value] = set()
+    read_later: set[Value] = set()  # Sites' values whose memory is also a value that is read later.
+    zeros: set[Value] = set()  # Values that are 0 in every pass of this request.
     ops: list[Op] = []
     for op in plan.ops:
         site = op.site if isinstance(op, AtSite) else None
@@ -124,7 +126,8 @@ def without_sites(plan: Plan, request: Request) -> tuple[list[Op], Value]:
             else:
                 read_later.add(op.out)
         stored_as[op.out] = x
-        ops += _looks(op, x, request) if isinstance(op, AtSite) else ()
+        if isinstance(op, AtSite):
+            ops += _looks(op, x, request)
     return ops, stored_as.get(plan.output, plan.output)
 
 

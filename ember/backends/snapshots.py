@@ -4,13 +4,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 States = TypeVar("States")
 
-_LEAST_GAP = 256  # between checkpoints: the rows of one pass
+_LEAST_GAP = 256  # Checkpoints need be no closer than the rows of one pass.
 
 
 class _Snapshot(NamedTuple, Generic[States]):
     position: int
     states: States
-    #: Whether it was made by several rows, such as a prompt's. People often go back to there.
+    #: Whether its pass had several rows. The last such ends the prompt, where users often rewind
+    #: to.
     after_many: bool
 
 
@@ -22,14 +23,15 @@ class Snapshots(Generic[States]):
     """
 
     def __init__(self, n_bytes: int) -> None:
-        #: Of one snapshot.
+        #: The size of one snapshot.
         self.n_bytes = n_bytes
-        #: Without checkpoints, a sequence keeps only the start and the end of its latest pass.
+        #: Checkpoints are earlier snapshots, kept so that rewinding is cheap. Without them, a
+        #: sequence keeps only the snapshots at the start and the end of its latest pass.
         self.keeps_checkpoints = False
         self._held: dict[int, tuple[_Snapshot[States], ...]] = {}
 
     def most_bytes(self, n_positions: int) -> int:
-        """For one sequence. See `_checkpoints`."""
+        """The most memory that one sequence's snapshots can take. See `_checkpoints`."""
         n_checkpoints = 2 * (n_positions // _LEAST_GAP).bit_length() + 1
         return self.n_bytes * (2 + (n_checkpoints if self.keeps_checkpoints else 0))
 
@@ -45,13 +47,13 @@ class Snapshots(Generic[States]):
         return states
 
     def start(self, sequence: int, position: int) -> States | None:
-        """For a pass that starts here. None stands for zeros. Later snapshots are dropped."""
+        """The states for a pass that starts here, or None for zeros. Later ones are dropped."""
         held = self._until(sequence, position)
         self._held[sequence] = _checkpoints(held) if self.keeps_checkpoints else held[-1:]
         return self.at(sequence, position) if position else None
 
     def add(self, sequence: int, start: int, end: int, states: States) -> None:
-        """What a pass has made."""
+        """Keep the states that a pass from `start` to `end` has made."""
         made = _Snapshot(end, states, end - start > 1)
         self._held[sequence] = (*self._until(sequence, start), made)
 
@@ -66,10 +68,11 @@ class Snapshots(Generic[States]):
 
 
 def _checkpoints(held: tuple[_Snapshot[States], ...]) -> tuple[_Snapshot[States], ...]:
-    """Gaps grow with their distance from the end.
+    """The snapshots to keep: the last, the prompt's end, and ever fewer towards the start.
 
-    So going back n positions replays about n at most, or one pass's rows. Over any two gaps the
-    distance doubles, which bounds their number.
+    No gap may be longer than its distance from the end. So rewinding by n positions reads about n
+    again at most, or one pass's rows. Over any two gaps the distance doubles, which bounds their
+    number.
     """
     prompt_end = max((each.position for each in held if each.after_many), default=0)
     kept = list(held[-1:])

@@ -29,13 +29,13 @@ class StoredTensor:
     data: NDArray[np.uint8]
 
     def array(self) -> NDArray[Any]:
-        """In place. Pass any part of it through `widen`."""
+        """A view of the stored values. BF16 comes as uint16, so `widen` whatever is read of it."""
         if self.dtype not in _DTYPES:
             raise EmberError(f"tensor {self.name!r} has the unsupported type {self.dtype}")
         return self.data.view(_DTYPES[self.dtype]).reshape(self.shape)
 
     def codes(self) -> NDArray[np.uint8]:
-        """In place, for a tensor that holds bytes which are not numbers."""
+        """A view of a tensor whose bytes are not numbers, such as MXFP4's blocks."""
         if self.dtype != "U8":
             raise EmberError(f"tensor {self.name!r} has the type {self.dtype}, and must have U8")
         return self.data.reshape(self.shape)

@@ -53,7 +53,10 @@ def is_expert(family: Family, name: str) -> bool:
 
 
 def _views(family: Family, tensor: StoredTensor) -> Iterator[tuple[str, int, NDArray[Any]]]:
-    """Each array that the tensor holds, with its expert. It is named as in GGUF, or by its kind."""
+    """Each expert's array in a stored tensor, as (GGUF name, expert, view).
+
+    The name ends in the array's kind: weight, bias, blocks or scales.
+    """
     found = _NAME.fullmatch(family.source_name(tensor.name) or "")
     assert found is not None
     parts, expert, kind = found["part"].split("_"), found["expert"], found["kind"] or "weight"
@@ -88,7 +91,9 @@ def _collect(
     views: dict[str, dict[int, NDArray[Any]]] = {name: {} for name in names}
     sources = {}
     for tensor in stored:
-        for name, expert, view in _views(family, tensor) if is_expert(family, tensor.name) else ():
+        if not is_expert(family, tensor.name):
+            continue
+        for name, expert, view in _views(family, tensor):
             if name not in views or expert >= family.n_experts:
                 raise EmberError(f"tensor {tensor.name!r} has no place in config.json's model")
             if expert in views[name]:
@@ -112,7 +117,8 @@ def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, Expe
     if family.interleaved_experts:
         kinds.append("bias")
     found = _collect(family, stored, [f"{stack}.{kind}" for stack, kind in product(stacks, kinds)])
-    for stack in stacks if family.mxfp4_experts else ():
-        blocks, scales = found.pop(f"{stack}.blocks"), found.pop(f"{stack}.scales")
-        found[f"{stack}.weight"] = replace(blocks, scales=scales.parts)
+    if family.mxfp4_experts:
+        for stack in stacks:
+            blocks, scales = found.pop(f"{stack}.blocks"), found.pop(f"{stack}.scales")
+            found[f"{stack}.weight"] = replace(blocks, scales=scales.parts)
     return found

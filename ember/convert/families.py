@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Floats, Keys, rope_kind
+from ember.convert.family import Family, Keys, rope_kind
 from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
 from ember.convert.mixtures import GptOss, Olmoe, Qwen3Moe
 from ember.convert.qwen35 import Qwen35, Qwen35Moe
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.plan.values import Floats
 
 
 class Gpt2(Family):

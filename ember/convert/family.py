@@ -4,13 +4,12 @@ import math
 import re
 from typing import Any, ClassVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.plan.values import Floats
 
-Floats = NDArray[np.float32]
 Keys = dict[str, int | float | str | list[int] | list[bool] | list[float]]
 
 _ATTENTION_BIAS = re.compile(r"\.attn_(q|k|v|output)\.bias$")
@@ -130,7 +129,7 @@ class Family:
         }
 
     def rope_keys(self, rope: Json, by_tensor: str) -> Keys:
-        """`by_tensor` is the kind of scaling that this family stores as tensors."""
+        """The GGUF keys of RoPE. The scaling of the kind `by_tensor` has none: it is a tensor."""
         kind = rope_kind(rope)
         if any(isinstance(value, dict) for value in rope.values()):
             raise self.unsupported("RoPE settings that differ between kinds of layer")
@@ -223,9 +222,9 @@ class Family:
         return [] if self.config["tie_word_embeddings"] else ["output"]
 
     def arrange(self, name: str, stored: NDArray[Any]) -> NDArray[Any]:
-        """Move values about. `name` is the GGUF one."""
+        """Put a stored tensor's values in GGUF's order. `name` is its GGUF name."""
         return stored
 
     def adjust(self, name: str, values: Floats) -> Floats:
-        """Change values, some rows at a time."""
+        """Change a tensor's values for GGUF. It is called for a few rows at a time."""
         return values

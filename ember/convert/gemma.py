@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
+from ember.convert.family import Family, Keys, rope_kind, text_settings
 from ember.formats.json_files import Json
+from ember.plan.values import Floats
 
 _MEDIA_PARTS = ("vision_", "audio_", "embed_vision", "embed_audio", "multi_modal_projector")
 _FULL_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
@@ -50,7 +51,7 @@ class Gemma(Family):
         return keys | self.cap_key("final_logit_softcapping")
 
     def score_divisors(self, layers_of_27b: int) -> tuple[float, float]:
-        """Scores are divided by a square root: of what a reader assumes, and of what is right."""
+        """Scores are divided by sqrt(n). Returns the n that readers assume, and the true n."""
         implied = self.head_dim
         if self.size("num_hidden_layers") == layers_of_27b:
             implied = self.size("hidden_size") // self.size("num_attention_heads")
@@ -83,7 +84,8 @@ class Gemma2(Gemma):
         keys["attention.sliding_window"] = self.size("sliding_window")
         keys["attention.sliding_window_pattern"] = self.sliding_layers(period=2)
         implied, divisor = self.score_divisors(layers_of_27b=46)
-        if divisor != implied:  # Folded into the queries' matrix, it would miss an adapter.
+        # A key of its own: folded into the queries' matrix, the scale would not reach an adapter.
+        if divisor != implied:
             keys["attention.scale"] = 1 / math.sqrt(divisor)
         return (
             keys | self.cap_key("attn_logit_softcapping") | self.cap_key("final_logit_softcapping")

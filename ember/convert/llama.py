@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Floats, Keys, rope_kind, text_settings
+from ember.convert.family import Family, Keys, rope_kind, text_settings
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.plan.values import Floats
 
 
 class Llama(Family):
@@ -71,20 +72,17 @@ class Idefics3(Llama):
         text = config.get("text_config")
         if not isinstance(text, dict) or text.get("model_type", "llama") != "llama":
             raise self.unsupported("a text model other than llama")
-        super().__init__(
-            text_settings(
-                config | {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-            )
-        )
+        tied = config.get("tie_word_embeddings", False)
+        super().__init__(text_settings(config | {"tie_word_embeddings": tied}))
 
     @staticmethod
     def is_vision(name: str) -> bool:
         return name.startswith(("model.vision_model.", "model.connector."))
 
     def source_name(self, name: str) -> str | None:
-        return (
-            None if self.is_vision(name) else super().source_name(name.replace("text_model.", ""))
-        )
+        if self.is_vision(name):
+            return None
+        return super().source_name(name.replace("text_model.", ""))
 
 
 class MistralSmall3(Mistral):

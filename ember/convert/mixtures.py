@@ -8,10 +8,9 @@ from ember.formats.json_files import Json
 
 class Mixture(Family):
     def __init__(self, config: Json) -> None:
-        alias = (
-            {"num_experts": config["num_local_experts"]} if "num_local_experts" in config else {}
-        )
-        super().__init__(config | alias)
+        if "num_local_experts" in config:
+            config = config | {"num_experts": config["num_local_experts"]}
+        super().__init__(config)
 
     def read_keys(self) -> Keys:
         return super().read_keys() | self.expert_keys("num_experts_per_tok")

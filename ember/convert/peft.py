@@ -131,7 +131,11 @@ class _Base:
         return replace(matrix, data=matrix.data[rows])
 
     def accept_copy(self, name: str, arrays: StoredArrays) -> None:
-        """PEFT saves the whole of an embedding or a head that it adapts, and loads that back."""
+        """Accept a saved copy of the embedding or head, if it is this model's own.
+
+        PEFT saves the whole of either when it adapts it, and would load that copy in the model's
+        place.
+        """
         target = self._find(re.sub(r"(\.base_layer)?\.weight$", "", _WRAPPER.sub("", name)))
         assert self._plan.file is not None
         own = stored_as(target, self._plan.file.tensors) if target in (EMBEDDING, HEAD) else None
@@ -143,6 +147,7 @@ class _Base:
 
 
 def _is_rounding_of(own: Tensor, copy: Tensor) -> bool:
+    """Whether the model's matrix `own` could be `copy`, rounded to its type."""
     if own.shape != copy.shape:
         return False
     limit = _ROUNDING.get(own.type.name, _ROUNDING_OF_FEWER_BITS)

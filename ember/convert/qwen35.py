@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Floats, Keys, text_settings
+from ember.convert.family import Family, Keys, text_settings
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.plan.values import Floats
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 

@@ -100,7 +100,7 @@ def _note_path(path: Path) -> Path:
 
 
 def _note_on(path: Path) -> Json:
-    """Where a conversion came from. Those of 0.4.0 have no note."""
+    """The record of where a conversion came from. Empty for those of 0.4.0, which wrote none."""
     with suppress(EmberError):
         return read_json(_note_path(path))
     return {}
@@ -111,7 +111,7 @@ def _commit_of(path: Path) -> str | None:
 
 
 def _earlier(name: HubName, type: str) -> Path | None:
-    """A conversion under this name, or of this commit under a branch's or a tag's name."""
+    """An earlier conversion under this name, or of this commit under a branch's or tag's name."""
     if (path := _cached(name, type)).exists():
         return path
     others = path.parent.parent.glob(f"*/{path.name}") if name.revision else ()

@@ -11,7 +11,6 @@ from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ember._summary import summarize
 from ember.errors import as_path
@@ -21,11 +20,11 @@ from ember.formats.output import check_writable, whole_file
 from ember.formats.spool import Spool
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
+from ember.plan.values import Floats
 
 _SCHEMA_VERSION = 1
 _LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
 
-Floats = NDArray[np.float32]
 # These are plain tuples because a decode step makes and pickles them, and must stay fast.
 # (phase, first position, number of tokens, sequence) of a pass.
 _Pass = tuple[Phase, int, int, int]

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, one_of, warn
-from ember.experiments.edits import BY_KEY, WITH_HEADS, Floats, Matched, UniformEdit, Where
+from ember.experiments.edits import BY_KEY, WITH_HEADS, Matched, UniformEdit, Where
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
 from ember.formats.json_files import Json, array_to_json
+from ember.plan.values import Doubles, Floats
 
 Axes = Literal["chosen", "all"]
-Doubles = NDArray[np.float64]
 
 
 class _ArrayEdit(UniformEdit):

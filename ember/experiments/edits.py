@@ -15,9 +15,9 @@ from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence
 from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
+from ember.plan.values import Floats
 
-Floats = NDArray[np.float32]
-Indices = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
+Selection = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 #: The stages whose rows have an axis of keys, and those whose rows have an axis of heads.
 BY_KEY = ("scores", "pattern")
@@ -33,17 +33,17 @@ class Where(TypedDict, total=False):
     or a `PerPrompt` of those.
 
     Attributes:
-        heads: Indices of the heads, at a site whose rows are [heads, ...], such as "9:heads".
-        neurons: Indices along a row's last axis: neurons, features, or columns of the residual
+        heads: Selection of the heads, at a site whose rows are [heads, ...], such as "9:heads".
+        neurons: Selection along a row's last axis: neurons, features, or columns of the residual
             stream. "scores" and "pattern" take none.
         positions: Token positions, counted from 0. A negative one counts from the end of each
             prompt, so -1 is the prompt's last token, and never a generated one.
         phase: "prefill" to edit only the prompt, or "decode" to edit only generated tokens.
     """
 
-    heads: Indices
-    neurons: Indices
-    positions: Indices
+    heads: Selection
+    neurons: Selection
+    positions: Selection
     phase: Phase | None
 
 
@@ -80,9 +80,9 @@ class Edit(ABC):
         self,
         site: str,
         *,
-        heads: Indices = None,
-        neurons: Indices = None,
-        positions: Indices = None,
+        heads: Selection = None,
+        neurons: Selection = None,
+        positions: Selection = None,
         phase: Phase | None = None,
     ) -> None:
         if not isinstance(site, str):

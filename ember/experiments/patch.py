@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.experiments.edits import BY_KEY, Edit, Floats, Where
+from ember.experiments.edits import BY_KEY, Edit, Where
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.sites import LOGIT_STAGES, Site
+from ember.plan.values import Floats
 
 
 @runtime_checkable

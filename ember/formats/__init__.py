@@ -1,1 +1,1 @@
-"""Files: GGUF reading, conversion from safetensors, hub downloads. Internal."""
+"""Reading and writing files, and downloading them from the hub. Internal."""

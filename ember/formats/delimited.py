@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from ember.errors import EmberError, warn
 
-#: Each with the line that it starts on.
+#: A table's rows, each with the number of the line that it starts on.
 Rows = Iterator[tuple[int, Mapping[str, object]]]
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-TITLE_LINES = 50  # that may stand above a header
+TITLE_LINES = 50  # The header is looked for in this many lines, since a title may stand above it.
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -49,7 +49,8 @@ def read_table(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
     keys = list(map(field_key, header.names))
     if twice := [name for name in needed if keys.count(field_key(name)) > 1]:
         raise EmberError(f"{path}, line {n_above}: two columns are named {twice[0]!r}")
-    # A stray separator pushes an empty last cell out of the table, unless that cell must be filled.
+    # An empty cell past the last column may be that column's own, pushed out by a stray separator
+    # in a text. That cannot be so if the last column is one that must be filled.
     may_trail = keys[-1] in map(field_key, needed)
     doubts: dict[str, int] = {}
     for number, cells, written in _split(lines, header, path, n_above):
@@ -123,7 +124,11 @@ def _joins_whole_rows(written: list[str], header: Header) -> bool:
 
 
 def _has_needless_quotes(written: list[str], header: Header) -> bool:
-    """Many writers of tab tables never quote. The others quote the header too, or have a cause."""
+    """Whether a tab table's cell is in quotes that may be part of its text.
+
+    Many writers of such tables never quote. The others quote the header too, or only cells that
+    need it.
+    """
     if header.separator != "\t" or header.quoted or len(written) > 1:
         return False
     cells = written[0].rstrip("\n").split("\t")

@@ -12,7 +12,8 @@ from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary
 SPACE_MARK = "\u2581"
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _ADVICE = "pass the model's tokenizer.json as the tokenizer"
-_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # Of Phi-3's added tokens.
+# Those of Phi-3's added tokens that do not swallow the white space after them.
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 # Keys that change a text before it is cut, in ways that ember's own encoders lack.
 _NOT_APPLIED = (
     "remove_extra_whitespaces",
@@ -95,9 +96,9 @@ def _pairs(merges: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _scores(vocabulary: Vocabulary) -> list[float]:
-    """Converters that had no SentencePiece model give every token one score.
+    """The tokens' scores. Converters that had no SentencePiece model gave all the same one.
 
-    The ids are then the ranks, except that Llama and Mistral join runs of spaces last.
+    The ids then serve as the ranks, except that Llama and Mistral join runs of spaces last.
     """
     tokens, normal = vocabulary.tokens, int(TokenType.NORMAL)
     scores = vocabulary.keys.array("scores", float, len(tokens))

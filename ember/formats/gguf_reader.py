@@ -136,7 +136,7 @@ class GGUFFile:
 
     @cached_property
     def mappings(self) -> list[MappedFile]:
-        """Each part: what is computed with, even if the path now names another file."""
+        """The mapping of each part. It stays the same if its path comes to name another file."""
         return [part._header.file for part in (self, *self._later_parts)]
 
     def require_unchanged(self) -> None:
@@ -144,7 +144,7 @@ class GGUFFile:
             mapping.require_unchanged()
 
     def edited(self, keys: Mapping[str, Stored | None], hidden: tuple[str, ...]) -> GGUFFile:
-        """The same bytes with other keys, and without the tensors whose names start so."""
+        """The same bytes with other `keys`, less the tensors whose names start with `hidden`."""
         records = [record for record in self._records if not record.name.startswith(hidden)]
         return replace(self, metadata=self.metadata.edited(keys), _records=records)
 
@@ -192,7 +192,7 @@ class GGUFFile:
         return tensors
 
     def require_known_types(self) -> None:
-        """Of this part's tensors. It needs only the header."""
+        """Refuse any tensor of this part whose type ember lacks. Only the header is needed."""
         for record in self._records:
             self._type_of(record)
 

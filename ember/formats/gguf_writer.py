@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 def write_gguf(
     path: Path, header: "gguf.GGUFWriter", tensors: Iterable[NDArray[Any]], replaces_gguf: bool
 ) -> None:
-    """`header` has the keys, and an entry for each tensor.
+    """Write `header`, which has the keys and an entry for each tensor, and then the tensors.
 
-    Its own way to write tensors is `ndarray.tofile`, which can miss that the disk is full.
+    The gguf package would write them with `ndarray.tofile`, which can miss that the disk is full.
     """
     with whole_file(path, is_model=replaces_gguf) as draft:
         try:

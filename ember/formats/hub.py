@@ -112,11 +112,11 @@ def _files(name: HubName) -> list[str]:
 
 def _listed(files: list[str]) -> str:
     more = len(files) - _MOST_LISTED
-    return ", ".join(files[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+    return ", ".join(files[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def refuse_gguf_repository(name: HubName) -> None:
-    """For when no checkpoint was found. A repository of GGUF files may still have a config.json."""
+    """If a repository that gave no checkpoint holds GGUF files, raise an error that lists them."""
     try:
         files = _files(name)
     except EmberError:
@@ -150,6 +150,7 @@ def _pin_path(name: HubName, projector: bool) -> Path:
 
 
 def _pinned(name: HubName, projector: bool) -> HubName | None:
+    """The commit and file that a name gave before, if that file is still in the cache."""
     with suppress(EmberError):
         exact = parse_name(str(read_json(_pin_path(name, projector)).get("gave")))
         if exact and cached(exact):
@@ -171,10 +172,10 @@ def _pin(name: HubName, projector: bool, exact: HubName) -> None:
 
 def download_pinned(name: HubName) -> Path:
     """One file, of the commit that its name first gave."""
-    pinned = _pinned(name, False)
+    pinned = _pinned(name, projector=False)
     path = download(name.repo, str(name.file), (pinned or name).revision)
     if not pinned and (exact := origin_of(path) or name) != name:
-        _pin(name, False, exact)
+        _pin(name, projector=False, exact=exact)
     return path
 
 
@@ -188,7 +189,7 @@ def _alternatives(name: HubName, projector: bool) -> str:
 
 
 def _check_headers(name: HubName, check_first: Check) -> None:
-    """Of every part that is yet to be downloaded. The first may hold no tensors at all."""
+    """Check each part that is yet to be downloaded, since the first may hold no tensors at all."""
     if first := cached(name):
         name = origin_of(first) or name
     for number, file in enumerate(part_names(str(name.file))):

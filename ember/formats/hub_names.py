@@ -57,9 +57,8 @@ def parse_name(text: str) -> HubName | None:
         if revision:
             raise EmberError(f"{text} names two revisions")
         revision = match[4]
-    if any(
-        part in ("", ".", "..") for each in (revision, file) for part in (each or "x").split("/")
-    ):
+    parts = (part for each in (revision, file) if each for part in each.split("/"))
+    if any(part in ("", ".", "..") for part in parts):
         raise EmberError(f"{text} is not a name on the hub: write {_FORMS}")
     return HubName(repo, None if revision == "main" else revision, file or None)
 

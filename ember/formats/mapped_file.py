@@ -1,13 +1,17 @@
 """A file's bytes, mapped, with a check that they are still the same."""
 
+import hashlib
 import mmap
 import os
 import stat
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ember.errors import EmberError
+
+_HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
 
 
 class Stamp(NamedTuple):
@@ -45,6 +49,16 @@ class MappedFile:
         """
         if self._stamp_now() != self.stamp:
             raise EmberError(f"{self.path} was changed after it was opened: load it again")
+
+
+def sha256_of(files: Iterable[MappedFile]) -> str:
+    """The hash of these files' bytes, joined."""
+    running = hashlib.sha256()
+    for file in files:
+        for start in range(0, len(file.data), _HASHED_AT_ONCE):
+            file.require_unchanged()
+            running.update(memoryview(file.data)[start : start + _HASHED_AT_ONCE])
+    return running.hexdigest()
 
 
 def _what_starts_with(start: bytes) -> str:

@@ -24,7 +24,7 @@ _LINES_SEEN = 20  # to notice that plain lines may be a table
 
 
 def is_empty(value: object) -> bool:
-    """pandas has three ways to say so: NaN, NA and NaT."""
+    """Whether a cell is "", or one of pandas' three missing values: NaN, NA and NaT."""
     if isinstance(value, Real):
         return not isinstance(value, Integral) and math.isnan(value)
     return not value if isinstance(value, str) else type(value).__name__ in ("NAType", "NaTType")
@@ -36,7 +36,7 @@ class Record(NamedTuple):
     line: int
     where: str
     fields: Mapping[str, object]
-    #: Of the fields, as they were written.
+    #: The names of the fields, as they were written.
     names: tuple[str, ...] = ()
 
     @classmethod
@@ -171,7 +171,7 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 class _Number(float):
-    """As text it is what the file has: 1.10 is not 1.1, nor 1e3 1000.0."""
+    """A JSON number whose text is what the file has: 1.10 stays "1.10", and 1e3 stays "1e3"."""
 
     def __init__(self, written: str) -> None:
         self._written = written
@@ -200,14 +200,13 @@ def _parsed(text: str, path: Path, line: int) -> Any:
 
 
 def _array_items(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Each with the line that it starts on."""
-    line, start, end = 1, 0, 0
+    """The items of a JSON array, each with the number of the line that it starts on."""
+    line, previous_start, end = 1, 0, text.index("[") + 1
     for item in _parsed(text, path, 1):
-        previous, start = (
-            start,
-            next(_VALUE_START.finditer(text, end or text.index("[") + 1)).start(),
-        )
-        line, end = line + text.count("\n", previous, start), _DECODER.raw_decode(text, start)[1]
+        start = next(_VALUE_START.finditer(text, end)).start()
+        line += text.count("\n", previous_start, start)
+        _, end = _DECODER.raw_decode(text, start)
+        previous_start = start
         yield line, item
 
 
@@ -223,7 +222,7 @@ def _json(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
 
 
 def require_plain_list(given: object, name: str) -> None:
-    """Refuses what Python can loop over, but would give something else than its user means."""
+    """Refuse a table or bytes. Looping over those works, but gives not what the user meant."""
     kind = type(given).__name__
     if is_table(given):
         raise EmberError(

@@ -58,7 +58,7 @@ class TokenizerJson:
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     def in_place_of(self, own: Vocabulary) -> Vocabulary:
-        """These tokens, with the roles that a GGUF file gives. Where it gives none, with these."""
+        """This vocabulary, with the GGUF file's BOS and end tokens wherever that names any."""
         vocabulary = replace(
             own,
             model="gpt2" if self.byte_level else "llama",
@@ -95,9 +95,13 @@ class TokenizerJson:
 
 
 def _first_steps(known: PreTokenizer) -> list[Json]:
-    digits: Json = {"type": "Digits", "individual_digits": True}
-    split = _CUTS | {"pattern": {"Regex": known.pattern}}
-    return [digits] * known.single_digits + [split] * bool(known.pattern)
+    """The steps that a known pre-tokenizer has in tokenizer.json, before its ByteLevel."""
+    steps: list[Json] = []
+    if known.single_digits:
+        steps.append({"type": "Digits", "individual_digits": True})
+    if known.pattern:
+        steps.append(_CUTS | {"pattern": {"Regex": known.pattern}})
+    return steps
 
 
 def _flatten(step: Json | None) -> list[Json]:

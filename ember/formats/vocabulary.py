@@ -81,7 +81,8 @@ _LONGEST_TOKEN = 1 << 12  # Finding merges from scores takes time in the square 
 #: The key of a whole tokenizer.json, which then encodes in place of the keys of `tokenizer.ggml.`.
 CARRIED_KEY = "tokenizer.huggingface.json"
 
-#: Rises when one file comes to give other tokens. A manifest records it, and is replayed by it.
+#: Rises whenever a change of ember makes some file give other tokens. A manifest records it, and a
+#: replay tokenizes by the recorded version's rules.
 RULES_VERSION = 2
 
 NO_EOS = "this tokenizer asks for an end token after every text, and ember adds none"
@@ -111,7 +112,7 @@ class Vocabulary:
     add_bos: bool = False
     add_space_prefix: bool = False
     end_ids: frozenset[int] = frozenset()
-    #: Never generated.
+    #: The ids that are never generated.
     suppressed: tuple[int, ...] = ()
     #: Why `add_bos` may not give the ids that the model's publisher gets.
     doubt: str | None = None
@@ -200,6 +201,7 @@ def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> V
 
 
 def _by_version_2(vocabulary: Vocabulary, architecture: str) -> Vocabulary:
+    """What version 2 of the rules reads beyond version 1."""
     keys, n_tokens = vocabulary.keys, len(vocabulary.tokens)
     if architecture == "gemma4" and vocabulary.model == "llama" and "merges" in keys:  # Ollama's.
         vocabulary = replace(vocabulary, model="gemma4", add_bos=True, add_space_prefix=False)

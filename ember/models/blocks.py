@@ -1,4 +1,8 @@
-"""Pieces that several families have in exactly the same form."""
+"""Pieces that several families have in exactly the same form.
+
+Two calls declare sites of their own: `b.store` has `key` and `value`, and `b.attend` has `scores`,
+`pattern` and `heads`.
+"""
 
 from collections.abc import Callable
 

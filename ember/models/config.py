@@ -126,7 +126,7 @@ class Config:
 
     @property
     def window(self) -> int:
-        """That of the sliding layers, or 0 if there are none."""
+        """How many positions a sliding layer sees, or 0 if there are no such layers."""
         return self.keys.integer("attention.sliding_window", 0, minimum=0)
 
     def ffn_size(self, layer: int) -> int:
@@ -157,7 +157,10 @@ class Config:
         return (layer + 1) % self.keys.integer(key, period) != 0
 
     def head_dim(self, suffix: str = "", partial_rope: bool = False) -> int:
-        """RoPE must turn all of it, unless `partial_rope`. Sliding layers' keys end in `suffix`."""
+        """The size of a head. RoPE must turn all of it, unless `partial_rope`.
+
+        The keys of sliding layers end in `suffix`.
+        """
         key = f"attention.key_length{suffix}"
         size = self.keys.integer(key, self.hidden_size // self.n_heads)
         if size % 2 or size > _MAX_HEAD_DIM:
@@ -178,7 +181,7 @@ class Config:
         return width
 
     def rotation(self, model: Builder, width: int, yarn_truncates: bool = True) -> Rotation:
-        """That of full-attention layers, with any scaling. A file may overrule `yarn_truncates`."""
+        """RoPE in the full-attention layers. The file may overrule `yarn_truncates`."""
         return read_rotation(model, self.keys, width, self.long_rope, yarn_truncates)
 
     def rope_angles(self, model: Builder, width: int) -> Value:

@@ -29,7 +29,10 @@ def _sizes(c: Config) -> tuple[int, int, int, int]:
 
 
 def _project(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]) -> list[Value]:
-    """`apart` has each matrix's parts. Newer files have all their rows in the one matrix."""
+    """The projections of x, in order. `apart` maps each matrix to the widths of its parts.
+
+    A newer file has all of them in the one matrix `merged`.
+    """
     if b.has(merged):
         apart = {merged: {part: n for widths in apart.values() for part, n in widths.items()}}
     return [b.fused_linear(name, x, apart[name], part) for name in apart for part in apart[name]]
@@ -43,7 +46,8 @@ def _convolve(b: Builder, x: Value, taps: Floats) -> Value:
 def _unit_length(b: Builder, x: Value, size: int) -> Value:
     """Each head divided by sqrt(its sum of squares + 1e-6), written as an RMS norm."""
     weight = np.full(size, 1 / math.sqrt(size), np.float32)
-    return b.record(Norm((x,), like(x), size, 1e-6 / size, False, weight, None), "l2_norm")
+    norm = Norm((x,), like(x), size, eps=1e-6 / size, centered=False, weight=weight, bias=None)
+    return b.record(norm, "l2_norm")
 
 
 def delta_net(b: Builder, c: Config, x: Value) -> Value:

@@ -40,5 +40,6 @@ def encoder_stack(
         x = b.site("mid_layer", b.add(x, attended))
         normed = b.site("mlp_input", b.layer_norm("ln2", x, eps))
         computed = mlp(b, normed, keys.integer("feed_forward_length"), activation)
-        x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
+        computed = b.site("after_mlp", computed)
+        x = b.site("after_layer", b.add(x, computed))
     return model.site("encoded", model.layer_norm("post_ln", x, eps))

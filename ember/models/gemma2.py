@@ -24,19 +24,19 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
 
 def define(model: Builder, c: Config) -> Value:
     x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
-    x = model.or_given_rows(x)  # Unscaled.
+    x = model.or_given_rows(x)  # Given rows, such as an image's, are not scaled.
     angles = c.rope_angles(model, c.head_dim())
     for layer in range(c.n_layers):
         b = model.in_layer(layer)
         x = b.site("before_layer", x)
         normed = b.site("attention_input", b.rms_norm("attn_norm", x, c.rms_eps))
         attended = attention(b, c, layer, normed, angles)
-        attended = b.rms_norm("post_attention_norm", attended, c.rms_eps)
-        x = b.site("mid_layer", b.add(x, b.site("after_attention", attended)))
+        attended = b.site("after_attention", b.rms_norm("post_attention_norm", attended, c.rms_eps))
+        x = b.site("mid_layer", b.add(x, attended))
         normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
         computed = gated_mlp(b, normed, c.ffn_size(layer), b.gelu)
-        computed = b.rms_norm("post_ffw_norm", computed, c.rms_eps)
-        x = b.site("after_layer", b.add(x, b.site("after_mlp", computed)))
+        computed = b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps))
+        x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
     cap = c.keys.number("final_logit_softcapping", 30, zero=True)
     return model.site("after_logits", unembed(model, x, cap))

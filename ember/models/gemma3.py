@@ -15,14 +15,15 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value, window
     k = b.rope(b.rms_norm("attn_k_norm", k, c.rms_eps, head_dim), angles, "halves")
     # The 27B has another scale, which no key records. Its 62 layers are how llama.cpp knows it.
     scale = 1 / math.sqrt(c.hidden_size / c.n_heads if c.n_layers == 62 else head_dim)
-    heads = b.attend(b.site("query", q, head_dim), b.store(k, v, head_dim), scale, window)
+    q = b.site("query", q, head_dim)
+    heads = b.attend(q, b.store(k, v, head_dim), scale, window)
     return b.linear("attn_output", heads, c.hidden_size)
 
 
 def define(model: Builder, c: Config) -> Value:
     window = c.window
     x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
-    x = model.or_given_rows(x)  # Unscaled.
+    x = model.or_given_rows(x)  # Given rows, such as an image's, are not scaled.
     full_angles = c.rope_angles(model, c.head_dim())
     sliding_angles = c.sliding_rope_angles(model, c.head_dim())
     for layer in range(c.n_layers):

@@ -13,7 +13,10 @@ from ember.plan.values import Value
 
 @dataclass
 class Kind:
-    """Sliding or full attention. `cache` is that of the latest layer of the kind to own one."""
+    """What all sliding layers, or all full ones, have in common.
+
+    `cache` belongs to the latest such layer that stores keys and values. Later ones may share it.
+    """
 
     head_dim: int
     angles: Value
@@ -74,7 +77,7 @@ def per_layer_inputs(model: Builder, c: Config, x: Value, width: int) -> list[Va
 
 def define(model: Builder, c: Config) -> Value:
     x = model.scale(model.embed_tokens("token_embd", c.hidden_size), math.sqrt(c.hidden_size))
-    x = model.or_given_rows(x)  # Unscaled.
+    x = model.or_given_rows(x)  # Given rows, such as an image's, are not scaled.
     width = c.keys.integer("embedding_length_per_layer_input", 0, minimum=0)
     inputs = per_layer_inputs(model, c, x, width) if width else []
     full = Kind(c.head_dim(), c.rope_angles(model, c.head_dim()), window=0)

@@ -36,6 +36,7 @@ def define(model: Builder, c: Config) -> Value:
         attended = b.site("after_attention", attention(b, c, layer, normed, angles))
         x = b.site("mid_layer", b.add(x, attended))
         normed = b.site("mlp_input", b.rms_norm("post_attention_norm", x, c.rms_eps))
-        x = b.site("after_layer", b.add(x, b.site("after_mlp", mlp(b, c, layer, normed))))
+        computed = b.site("after_mlp", mlp(b, c, layer, normed))
+        x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
     return model.site("after_logits", unembed(model, x))

@@ -40,7 +40,8 @@ def recurrent_layers(c: Config) -> list[bool]:
 def define(model: Builder, c: Config, mlp: Mlp = swiglu) -> Value:
     model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # They draft tokens.
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
-    # The sections share RoPE's pairs among time, height and width, which are equal in a text.
+    # This key shares RoPE's pairs among time, height and width. In a text the three are equal, so
+    # its value cannot matter. It is read only so that it is not reported as unknown.
     c.keys.get("rope.dimension_sections")
     angles = c.rope_angles(model, c.rope_width())
     for layer, is_recurrent in enumerate(recurrent_layers(c)):
@@ -48,8 +49,10 @@ def define(model: Builder, c: Config, mlp: Mlp = swiglu) -> Value:
         x = b.site("before_layer", x)
         normed = b.site("attention_input", b.rms_norm("attn_norm", x, c.rms_eps))
         mixed = delta_net(b, c, normed) if is_recurrent else attention(b, c, layer, normed, angles)
-        x = b.site("mid_layer", b.add(x, b.site("after_attention", mixed)))
+        mixed = b.site("after_attention", mixed)
+        x = b.site("mid_layer", b.add(x, mixed))
         normed = b.site("mlp_input", b.rms_norm("post_attention_norm", x, c.rms_eps))
-        x = b.site("after_layer", b.add(x, b.site("after_mlp", mlp(b, c, layer, normed))))
+        computed = b.site("after_mlp", mlp(b, c, layer, normed))
+        x = b.site("after_layer", b.add(x, computed))
     x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
     return model.site("after_logits", unembed(model, x))

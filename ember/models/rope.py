@@ -34,7 +34,7 @@ def ln(x: float) -> float:
 def read_rotation(
     model: Builder, keys: Metadata, width: int, long_rope: bool, yarn_truncates: bool
 ) -> Rotation:
-    """For the first `width` values of each head."""
+    """The rotation that a file asks for, of the first `width` values of each head."""
     kind = keys.text("rope.scaling.type", "linear")
     has_two_sets = model.has("rope_factors_short")
     if kind not in ("none", "linear", "yarn") and not (kind == "longrope" and has_two_sets):
@@ -43,7 +43,8 @@ def read_rotation(
         )
     base, length = keys.number("rope.freq_base", 10_000), keys.number("rope.scaling.attn_factor", 1)
     key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
-    divisors = [(kind == "linear" and keys.number(key, 1, zero=True)) or 1.0] * (width // 2)
+    linear_factor = keys.number(key, 1, zero=True) if kind == "linear" else 1.0
+    divisors = [linear_factor or 1.0] * (width // 2)  # A factor of 0 means no scaling.
     if kind == "yarn":
         factor = keys.number("rope.scaling.factor")
         divisors = _yarn_divisors(

@@ -1,1 +1,1 @@
-"""The plan that a model definition records, and its lowering. Internal."""
+"""The plan that a model definition records: its values, ops and sites, and transforms of it."""

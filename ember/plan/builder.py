@@ -59,13 +59,12 @@ class Builder:
         return Plan(self.info, tuple(self._ops), logits, file=self.file, lacking=self._lacking)
 
     def finish_encoder(self, result: Value, n_rows: int) -> EncoderPlan:
-        whole, ends = self.finish(result), [(at, x) for at, _, x in self._cuts[1:]]
-        parts = [
-            (rearrange, replace(whole, ops=whole.ops[start:end], output=x or result))
-            for (start, rearrange, _), (end, x) in zip(
-                self._cuts, [*ends, (None, None)], strict=True
-            )
-        ]
+        """Cut the recorded ops into plans at each `rearranged`. The last yields `n_rows` rows."""
+        whole, parts = self.finish(result), []
+        ends = [(at, x) for at, _, x in self._cuts[1:]] + [(len(whole.ops), result)]
+        for (start, rearrange, _), (end, output) in zip(self._cuts, ends, strict=True):
+            assert output is not None
+            parts.append((rearrange, replace(whole, ops=whole.ops[start:end], output=output)))
         return EncoderPlan(str(self.tower), parts, n_rows)
 
     def error(self, problem: str) -> EmberError:
@@ -114,7 +113,11 @@ class Builder:
         return self.vector(name, width, "bias") if self.has(name, "bias") else None
 
     def stacks(self, parts: tuple[str, ...], count: int, n_rows: int, width: int) -> list[Stack]:
-        """The matrices of `count` experts. The parts "gate" and "up" are `ffn_gate_up_exps`."""
+        """A Stack of `count` experts' matrices for each of `parts`, which one tensor holds.
+
+        The parts name the tensor: ("down",) is `ffn_down_exps`, and ("gate", "up")
+        `ffn_gate_up_exps`.
+        """
         name, stride = f"ffn_{'_'.join(parts)}_exps", len(parts) * n_rows
         tensor = self._tensor(name, (count, stride, width))
         rows, bias = replace(tensor, shape=(count * stride, width)), None
@@ -146,7 +149,7 @@ class Builder:
         return out
 
     def no_site(self, stage: str, why: str) -> None:
-        """Give the error for whoever names a stage that this model, or one of its layers, lacks."""
+        """Record why this model, or one of its layers, lacks a stage, for whoever asks for it."""
         self._lacking[stage] = why
 
     def embed_tokens(self, name: str, width: int) -> Value:
@@ -180,7 +183,7 @@ class Builder:
         return self.record(Embed((), flat(width), table, "position"), name)
 
     def linear(self, name: str, x: Value, width: int) -> Value:
-        """Includes the bias, if the file has one."""
+        """x times the matrix `name`, plus its bias if the file has one. The result has `width`."""
         return self.stacked_linear(name, x, width, 1)[0]
 
     def dot(self, name: str, x: Value) -> Value:
@@ -217,7 +220,8 @@ class Builder:
         group = group or x.width
         weight = None if name is None else self.vector(name, group)
         bias = None if name is None else self._bias(name, group)
-        return self.record(Norm((x,), like(x), group, eps, False, weight, bias), name)
+        norm = Norm((x,), like(x), group, eps, centered=False, weight=weight, bias=bias)
+        return self.record(norm, name)
 
     def gain(self, name: str, x: Value, suffix: str = "weight") -> Value:
         """x times a vector of weights, value by value."""
@@ -225,7 +229,8 @@ class Builder:
 
     def layer_norm(self, name: str, x: Value, eps: float) -> Value:
         weight, bias = self.vector(name, x.width), self.vector(name, x.width, "bias")
-        return self.record(Norm((x,), like(x), x.width, eps, True, weight, bias), name)
+        norm = Norm((x,), like(x), x.width, eps, centered=True, weight=weight, bias=bias)
+        return self.record(norm, name)
 
     def angles(
         self, base: float, divisors: list[float], lengths: Sequence[float] = (1,), period: int = 1

@@ -49,11 +49,12 @@ class Recurrence:
 class Value:
     """An array with one row for each token of a pass. `axes` are those of one row.
 
-    The dtype "blocks" is a matmul's quantized input. A value with a `state` has no rows: it stands
-    for the contents of that state at one point of the plan.
+    A value with a `state` has no rows: it stands for the contents of that cache at one point of the
+    plan.
 
-    Only lowering makes a "table" of which rows use which experts, or a value with `slots`. That has
-    a row for each token and each of its experts, of which there are normally so many.
+    Only lowering makes the other kinds. The dtype "blocks" is a matmul's quantized input, and a
+    "table" says which rows use which experts. A value with `slots` has a row for each token and
+    each of its experts. A token has `slots` experts, unless an edit gives it more.
     """
 
     axes: tuple[Axis, ...]

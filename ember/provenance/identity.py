@@ -1,16 +1,15 @@
 """Which model file a run used."""
 
-import hashlib
 import zlib
 from functools import cached_property
 from typing import Any
 
 from ember.convert.sources import describe_origin
 from ember.formats.gguf_reader import GGUFFile
+from ember.formats.mapped_file import sha256_of
 from ember.formats.vocabulary import CARRIED_KEY
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
-_HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
 
 
 def _is_bulky(key: str, value: list[object] | str) -> bool:
@@ -27,12 +26,7 @@ class ModelIdentity:
 
     @cached_property
     def sha256(self) -> str:
-        running = hashlib.sha256()
-        for mapping in self._file.mappings:
-            for start in range(0, len(mapping.data), _HASHED_AT_ONCE):
-                mapping.require_unchanged()
-                running.update(memoryview(mapping.data)[start : start + _HASHED_AT_ONCE])
-        return running.hexdigest()
+        return sha256_of(self._file.mappings)
 
     @property
     def location(self) -> dict[str, Any]:

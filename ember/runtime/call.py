@@ -38,7 +38,7 @@ def count_edits(lineup: Lineup, plan: Plan, span: Span, sites: Iterable[Site]) -
 
 
 class Call:
-    """Building one checks every site, so a bad name fails before any work."""
+    """One call of the model, with its listeners. A bad site name fails here, before any work."""
 
     def __init__(
         self,
@@ -67,11 +67,14 @@ class Call:
 
     @property
     def idle(self) -> bool:
-        """Whether nothing could notice rows that are computed and thrown away."""
+        """Whether nothing listens, so that rows may be computed and then thrown away unnoticed."""
         return not self.listeners
 
     def row_keys(self, spans: Sequence[Span], numbering: RowKeys) -> list[list[int]]:
-        """Of the rows that each span may share with others. A sequence that goes on has none."""
+        """For each span, the `RowKeys` of the first rows that it may share with other spans.
+
+        A span that continues a sequence shares none, and nor does any if an encoder has listeners.
+        """
         keys = []
         for span in spans:
             length = len(span.tokens) if span.prompt_length is None else span.prompt_length
@@ -93,12 +96,17 @@ class Call:
     ) -> list[Floats]:
         """Run spans of different sequences, and return the logits of each one's chosen rows.
 
-        Without `logits` there are none, and only the chosen rows can be captured. With `consume`,
-        that gets them a pass at a time, and none are returned. A `witness` listens too, but
-        asks for no site.
-
         An experiment sees each span whole, in one event for each site, so that what it computes
         cannot depend on where a pass happened to end. Built-in edits need no such care.
+
+        Args:
+            session: Holds the sequences' caches.
+            spans: At most one for each sequence.
+            phase: What experiments are told.
+            keep_state: Whether the caches are kept for a later step. If not, each is freed early.
+            logits: If false, none are computed, and only the chosen rows can be captured.
+            consume: Gets each span's logits a pass at a time. None are then returned.
+            witness: One more listener, which hears what the others ask for and adds no site.
         """
         if len(spans) > 1 and phase == "prefill" and not self._whole:
             roots = share_prefixes(spans, self.row_keys(spans, RowKeys()))
@@ -112,9 +120,12 @@ class Call:
             keep_state=keep_state,
             tapped=Extent.ALL if logits else Extent.CHOSEN,
         )
-        listeners = [self.embedding_rows, *self.listeners, *([witness] if witness else ())]
+        listeners = [self.embedding_rows, *self.listeners]
+        if witness:
+            listeners.append(witness)
         outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
-        whole, crowd = self._whole or (bool(self.lineup.sites) and not sharing), PASS_ROWS
+        whole = self._whole or (bool(self.lineup.sites) and not sharing)
+        crowd = PASS_ROWS
         if sharing and not keep_state:  # Each fork copies a page, which the next pass can reuse.
             crowd = SPARE_BYTES // max(1, session.state_bytes(1))
         for branches in pack(roots, whole=whole, crowd=crowd):
@@ -125,12 +136,13 @@ class Call:
                 for span in hand_on(session, branch):
                     if not keep_state:
                         session.truncate(span.sequence, 0)
-        for span in spans if sharing and self.lineup else ():
-            count_edits(self.lineup, self.plan, span, request.stops & self.lineup.sites)
+        if sharing and self.lineup:
+            for span in spans:
+                count_edits(self.lineup, self.plan, span, request.stops & self.lineup.sites)
         return [outputs.take(span) for span in spans]
 
     def _begin_step(self, spans: Sequence[Span], phase: Phase, sharing: bool) -> Request:
-        """A step is a whole prefill or one decode, however many passes it takes."""
+        """Tell the listeners that a step begins, and gather the sites that they ask for."""
         self.embedding_rows.begin_step(spans)
         one_row = phase == "decode" and len(spans) == 1 and len(spans[0].tokens) == 1
         self._experiments.begin_step(one_row and not self._traced)
@@ -161,18 +173,27 @@ class Call:
             n_new = sum(not (span.start or span.is_last) for span in spans)
             n_bytes += n_new * session.snapshots.n_bytes
         n_bytes += 4 * n_logit_rows * self.plan.output.width
-        n_bytes += sum(map(self.captures.n_bytes, spans)) if self.captures.sites else 0
+        if self.captures.sites:
+            n_bytes += sum(map(self.captures.n_bytes, spans))
         n_tokens = sum(len(span.tokens) for span in spans)
         claim_memory(n_bytes, f"the cache, logits and captures of {n_tokens} token(s)")
 
 
 def _union(first: frozenset[Site], second: frozenset[Site]) -> frozenset[Site]:
-    """A set that is used again keeps its hash, which finds the compiled plan."""
-    return first | second if first and second else first or second
+    """`first | second`, without a copy if one is empty.
+
+    A frozenset remembers its hash, and every decode step looks up its compiled plan by these sets.
+    """
+    if first and second:
+        return first | second
+    return first or second
 
 
 def by_span(rows: PassRows, logits: Floats) -> Iterator[tuple[Span, Floats]]:
-    for branch, own in rows.by_branch(len(logits)) if len(logits) else ():
+    """Each span of a pass, with its rows of the pass's logits."""
+    if not len(logits):
+        return
+    for branch, own in rows.by_branch(len(logits)):
         for span in branch.spans:
             yield span, logits[own]
 

@@ -15,7 +15,7 @@ from ember.runtime.passes import PassRows
 
 
 class Listener:
-    """Says where it listens, and hears every stop and tap of the pass, those of others too."""
+    """Names the sites that it needs. It is told of all the pass's sites, other listeners' too."""
 
     #: Sites whose values it may change.
     stops = frozenset[Site]()
@@ -27,18 +27,21 @@ class Listener:
         return False
 
     def after_edit(self, rows: PassRows, look: Look, before: Floats, after: Floats) -> None:
-        """When any listener may have changed a stop's values. The arrays must not be kept."""
+        """Called if a listener may have changed a stop's values. Keep neither array."""
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
-        """The arrays are reused: they must be neither changed nor kept."""
+        """Called with a segment's taps. The arrays are reused: neither change nor keep them."""
 
     def after_stop(self, rows: PassRows, look: Look, start_ns: int, values: Floats) -> None:
-        """Only in a traced pass."""
+        """In a traced pass, called after a stop that began at `start_ns`."""
 
     def after_op(
         self, rows: PassRows, op: Op, extent: Extent, times: range, result: Floats | None
     ) -> None:
-        """Only in a traced pass. `times` are in ns. `result` is None unless the op makes floats."""
+        """In a traced pass, called after each op. `result` is None unless the op makes floats.
+
+        `times` goes from the op's start to its end, in nanoseconds.
+        """
 
 
 def forward(
@@ -57,7 +60,7 @@ def forward(
         elif waves:
             current.run(first, first + len(waves))
         first += len(waves)
-        plan.require_unchanged_file()  # Or these values may be of two files.
+        plan.require_unchanged_file()  # If it was rewritten, these values mix two models.
         if taps:
             values = current.read(taps)
             for listener in listeners:
@@ -78,8 +81,9 @@ def _stop(
         return
     values, start_ns = found[look.site].copy(), time.perf_counter_ns()
     edited = [listener.on_stop(rows, look, values) for listener in listeners]
-    for listener in listeners if traced else ():
-        listener.after_stop(rows, look, start_ns, values)
+    if traced:
+        for listener in listeners:
+            listener.after_stop(rows, look, start_ns, values)
     if any(edited):
         for listener in listeners:
             listener.after_edit(rows, look, found[look.site], values)

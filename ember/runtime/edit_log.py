@@ -16,17 +16,20 @@ from ember.runtime.driver import Listener
 from ember.runtime.passes import PassRows
 
 #: For one position: the row of each site that was changed. Scores and patterns end at that key.
-Edits = dict[Site, Floats]
+EditedRows = dict[Site, Floats]
 
 
 class EditLog(Listener):
-    """Like a cache, it is written by position, so a pass that fails leaves nothing to undo."""
+    """`of[sequence][position]` holds the rows that edits wrote there.
+
+    Like a cache, it is written by position, so a pass that fails leaves nothing to undo.
+    """
 
     def __init__(self) -> None:
-        self.of: dict[int, list[Edits]] = {}
+        self.of: dict[int, list[EditedRows]] = {}
 
     def reserve(self, sequence: int, start: int, end: int) -> None:
-        """Before these positions are run. Forks share the earlier ones, which never change."""
+        """Empty these positions before they are run. Forks share the entries of earlier ones."""
         self.of.setdefault(sequence, [])[start:] = [{} for _ in range(start, end)]
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -54,8 +57,8 @@ def changed_rows(old: Floats, new: Floats) -> NDArray[np.bool_]:
     return np.asarray(differs.reshape(len(old), -1).any(axis=1))
 
 
-class Replay(Listener):
-    """Writes one sequence's logged rows again."""
+class Reapplying(Listener):
+    """Writes one sequence's logged rows again, while its tokens are read a second time."""
 
     def __init__(self, log: Sequence[Mapping[Site, Floats]], positions: range) -> None:
         self._log = log

@@ -20,7 +20,7 @@ from ember.runtime.spans import Span, alone
 
 
 class Audience(NamedTuple):
-    """Who listens inside an encoder, for which sequence."""
+    """The listeners of an encoder's sites, and the `number` of the sequence that they see."""
 
     listeners: Sequence[Listener] = ()
     number: int = 0
@@ -58,8 +58,8 @@ class EncodedRows(ABC):
     """A `RowSource` whose rows an encoder makes."""
 
     @abstractmethod
-    def rows_before(self, audience: Audience) -> Floats:
-        """The rows, from a run of the encoder that the audience hears."""
+    def rows_heard_by(self, audience: Audience) -> Floats:
+        """Run the encoder again with these listeners, and return its rows."""
 
 
 class EmbeddingRows(Listener):
@@ -78,7 +78,7 @@ class EmbeddingRows(Listener):
         if (source, number) not in self._rows:
             if self._audience and isinstance(source, EncodedRows):
                 n_read = self._n_read.setdefault(number, Counter())
-                rows = source.rows_before(Audience(self._audience, number, n_read))
+                rows = source.rows_heard_by(Audience(self._audience, number, n_read))
             else:
                 rows = source.rows()
             self._rows[source, number] = rows

@@ -55,9 +55,10 @@ def run_gradients(
     capture: Iterable[str],
     logit_ids: tuple[int, ...] | None,
 ) -> list[tuple[dict[Site, Floats], dict[Site, Floats]]]:
-    """Each span's gradients and captures. `seed` gets only the logits of any `logit_ids`.
+    """Each span's gradients at `sites`, and its captures.
 
-    Spans that are `given` their earlier rows' keys and values are computed for the chosen rows.
+    With `logit_ids`, `seed` gets only those tokens' logits. If the spans are `given` the keys and
+    values of their earlier rows, only their chosen rows are computed.
     """
     backend = backend.on_host()
     plan, captured = backend.plan, expand_sites(backend.plan, capture)

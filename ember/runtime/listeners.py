@@ -22,15 +22,18 @@ from ember.runtime.spans import Span
 
 
 class Experiments(Listener):
+    """Shows the call's experiments their sites."""
+
     def __init__(self, lineup: Lineup) -> None:
         self._lineup, self.stops = lineup, lineup.sites
         self._by_step = lineup.step_sites()
-        #: False while rows are shared, when a row's edit would be counted for one prompt alone.
+        #: Whether edits count their firings as they act. It is False while prompts share rows,
+        #: since a shared row would be counted for only one of its prompts.
         self.counted = True
         self._reader: tuple[dict[Site, Floats], Callable[[int, int], None]] | None = None
 
     def begin_step(self, is_one_decoded_row: bool) -> None:
-        """An observer may read such a step through taps, which spares a stop at each site."""
+        """In a decode step of one row, an observer may use taps in place of a stop at each site."""
         whole = self._lineup.sites, frozenset[Site]()
         self.stops, self.taps = self._by_step if is_one_decoded_row else whole
 
@@ -45,8 +48,9 @@ class Experiments(Listener):
             return
         if self._reader is None or self._reader[0] is not values:  # Steps reuse their arrays.
             self._reader = values, self._lineup.step_reader(values)
+        _, read_step = self._reader
         [branch] = rows.branches
-        self._reader[1](branch.start, branch.spans[0].number)
+        read_step(branch.start, branch.spans[0].number)
 
 
 class Captures(Listener):
@@ -57,7 +61,7 @@ class Captures(Listener):
         self._pieces = {site: defaultdict[int, list[Floats]](list) for site in sites}
 
     def n_bytes(self, span: Span) -> int:
-        """What a span's captures take, but for an encoder's."""
+        """The memory that a span's captures will take, not counting an encoder's sites."""
         n_values = 0
         for op in filter(None, map(self._plan.at.get, self.sites)):
             n_rows = sum(span.chosen) if op.chosen_only else len(span.tokens)
@@ -100,7 +104,7 @@ def _kept(span: Span, positions: Indices, values: Floats) -> Floats:
 
 
 def _joined(pieces: list[Floats], row_shape: tuple[int, ...], unseen: float) -> Floats:
-    """Each pass had its own number of keys."""
+    """Join pieces of [rows, heads, keys], padded with `unseen`: each pass had its own keys."""
     joined, first = np.full((sum(map(len, pieces)), *row_shape), unseen, np.float32), 0
     for piece in pieces:
         n_keys = min(piece.shape[-1], row_shape[-1])

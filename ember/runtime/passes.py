@@ -12,13 +12,14 @@ from ember.plan.sites import Site
 from ember.plan.values import Floats, Indices, Rows
 from ember.runtime.spans import Branch, Span
 
-_ENOUGH_ROWS = 64  # A pass of this many costs little more for each row than a full one.
+_ENOUGH_ROWS = 64  # From this size on, a pass costs little more for each row than a full one.
 
 
 class PassRows:
-    """The rows of some branches, one after another: for the backend, and for experiments.
+    """The rows of one pass: those of its branches, one after another.
 
-    Experiments see the positions moved on by `offset`.
+    `rows` describes them to the backend, and `event` to experiments, who see `offset` added to the
+    positions.
     """
 
     def __init__(
@@ -56,20 +57,20 @@ class PassRows:
         return self._for_each_row(known) if len(known) == len(lengths) else None
 
     def event(self, site: Site, all_rows: bool) -> Event:
-        """For all rows or the chosen ones. Its arrays are the experiment's to keep."""
+        """The event for all the rows, or for the chosen ones. Its arrays are new."""
         rows, lengths = self.rows, self._prompt_lengths
         shown = np.ones_like(rows.chosen) if all_rows else rows.chosen
         return Event(
             site,
             self.phase,
-            rows.positions[shown] + self._offset,
-            self.numbers[shown],
-            rows.tokens[shown],
-            None if lengths is None else lengths[shown],
+            positions=rows.positions[shown] + self._offset,
+            sequences=self.numbers[shown],
+            tokens=rows.tokens[shown],
+            prompt_lengths=None if lengths is None else lengths[shown],
         )
 
     def by_branch(self, n_rows: int) -> Iterator[tuple[Branch, slice]]:
-        """Each branch's part of an array that has all the rows, or else the chosen ones."""
+        """Each branch with its slice of an array of `n_rows`: all the rows, or the chosen ones."""
         all_rows, first = n_rows == len(self.tokens), 0
         for branch in self.branches:
             own = branch.end - branch.start if all_rows else sum(branch.spans[0].chosen[branch.own])
@@ -77,6 +78,7 @@ class PassRows:
             first += own
 
     def given(self, site: Site) -> Floats:
+        """The values that the spans supply for a site, for the rows of this pass."""
         parts = [each.spans[0].given[site][each.start : each.end] for each in self.branches]
         return np.concatenate(parts)
 
@@ -86,8 +88,9 @@ def pack(
 ) -> Iterator[list[Branch]]:
     """The branches of each pass. The caller must run a pass before it asks for the next.
 
-    Unless branches must stay `whole`, long ones are cut. Children run before further roots, so
-    that few caches are alive at once. A pass with enough rows ends early at a `crowd` of branches.
+    Unless branches must stay `whole`, long ones are cut. Children run before further roots, so that
+    few caches are alive at once. A pass never has more than `most_branches`, and once it has enough
+    rows to be efficient, it takes no more than `crowd`.
     """
     ready, later = deque[Branch](), iter(roots)
     while True:
@@ -111,7 +114,7 @@ def pack(
 
 
 def hand_on(session: Session, branch: Branch) -> list[Span]:
-    """After a branch has run: forks its cache for those who need it. Returns the spans that end."""
+    """After a branch has run, fork its cache for its other spans. Returns those that end here."""
     first, ended = branch.spans[0], [span for span in branch.spans if span.end == branch.end]
     for span in (*ended, *(child.spans[0] for child in branch.children)):
         if span is not first:

@@ -20,7 +20,7 @@ from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.provenance.identity import ModelIdentity
-from ember.runtime.edit_log import Edits
+from ember.runtime.edit_log import EditedRows
 from ember.version import ARITHMETIC_VERSION
 
 _FORMAT, _VERSIONS = "ember.kv-cache", ("1", "2")
@@ -30,8 +30,8 @@ class Saved(NamedTuple):
     tokens: list[int]
     #: As `Session.read` gives them.
     states: list[CacheValues]
-    #: For each position, if the model is recurrent.
-    edits: list[Edits]
+    #: What edits wrote at each position. Empty unless the model is recurrent.
+    edits: list[EditedRows]
 
 
 def _version_for(plan: Plan) -> str:
@@ -47,7 +47,7 @@ def _shapes(plan: Plan, n_tokens: int) -> dict[str, tuple[int, ...]]:
     return shapes | {f"state.{i}": state.shape for i, state in enumerate(plan.recurrences)}
 
 
-def _edits_as_tensors(edits: list[Edits]) -> dict[str, CacheValues]:
+def _edits_as_tensors(edits: list[EditedRows]) -> dict[str, CacheValues]:
     edited, tensors = defaultdict[Site, list[int]](list), {}
     for position, rows in enumerate(edits):
         for site in rows:
@@ -58,9 +58,12 @@ def _edits_as_tensors(edits: list[Edits]) -> dict[str, CacheValues]:
     return tensors
 
 
-def _take_edits(tensors: dict[str, CacheValues], plan: Plan, n_tokens: int) -> list[Edits]:
-    """The inverse. It removes the tensors that fit the model, and leaves any others."""
-    edits: list[Edits] = [{} for _ in range(n_tokens)]
+def _take_edits(tensors: dict[str, CacheValues], plan: Plan, n_tokens: int) -> list[EditedRows]:
+    """The inverse of `_edits_as_tensors`. It removes the tensors that it used from `tensors`.
+
+    Any that do not fit the model stay there, and the caller then finds the file damaged.
+    """
+    edits: list[EditedRows] = [{} for _ in range(n_tokens)]
     for op in plan.ops:
         if not isinstance(op, AtSite) or op.chosen_only:
             continue
@@ -79,7 +82,8 @@ def _take_edits(tensors: dict[str, CacheValues], plan: Plan, n_tokens: int) -> l
 
 def _origin(backend: Backend, model: ModelIdentity) -> dict[str, str | None]:
     """What must match, because each changes the bits that a cache holds."""
-    # Under the model's key, so that an ember that knows no adapters refuses the cache too.
+    # Adapters go under the model's key, so that an older ember, which would ignore a new key,
+    # refuses the cache too.
     adapters = "".join(f" with the adapter {each.fingerprint}" for each in backend.plan.adapters)
     return {
         "model_sha256": model.sha256 + adapters,

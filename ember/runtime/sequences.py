@@ -11,20 +11,22 @@ from ember.backends.protocol import Backend
 from ember.experiments.protocol import Phase
 from ember.plan.values import Floats
 from ember.runtime.call import Call, lineup_for
-from ember.runtime.edit_log import EditLog, Replay
+from ember.runtime.edit_log import EditLog, Reapplying
 from ember.runtime.saved_cache import Saved
 from ember.runtime.spans import Span
 
-_FEW_ROWS = 8  # So many more rows in a pass cost less than a pass of their own.
+# Up to this many rows cost less to add to another pass than to run in a pass of their own.
+_FEW_ROWS = 8
 
 
 class Sequences:
-    """Its callers have checked everything. A sequence with no tokens is not in `tokens`."""
+    """`tokens` has the ids of each sequence that has any. Callers check the arguments."""
 
     def __init__(self, backend: Backend, n_ctx: int) -> None:
         self.plan, self.session, self.n_ctx = backend.plan, backend.session(), n_ctx
         self.tokens: dict[int, list[int]] = {}
         self._highest = -1
+        # Only a recurrent model ever reads tokens again, and so needs to know what edits wrote.
         self._log = EditLog() if self.plan.recurrences else None
 
     def length(self, sequence: int) -> int:
@@ -32,14 +34,20 @@ class Sequences:
 
     def append(self, spans: list[Span], call: Call, phase: Phase) -> list[Floats]:
         """Each span must start where its sequence ends. On any error nothing is appended."""
-        run = spans if self._log is None else [self._ready(each, call, self._log) for each in spans]
-        results = call.step(self.session, run, phase, keep_state=True, witness=self._log)
+        to_run = spans
+        if self._log is not None:
+            to_run = [self._from_a_snapshot(span, call, self._log) for span in spans]
+        results = call.step(self.session, to_run, phase, keep_state=True, witness=self._log)
         for span in spans:
             self._extend(span.sequence, span.tokens)
         return results
 
-    def _ready(self, span: Span, call: Call, log: EditLog) -> Span:
-        """A span that starts at a snapshot. A few rows, as after a wrong guess, may join it."""
+    def _from_a_snapshot(self, span: Span, call: Call, log: EditLog) -> Span:
+        """Make a span start where a snapshot of the recurrent states is.
+
+        If only a few unedited rows lie between the last snapshot and the span, as after a wrong
+        guess, the span is extended back over them. Otherwise they are read again first.
+        """
         sequence = span.sequence
         log.reserve(sequence, span.start, span.end)
         if (start := self.session.snapshots.latest(sequence, span.start)) == span.start:
@@ -58,7 +66,7 @@ class Sequences:
             return
         tokens = list(map(int, self.tokens[sequence][start:]))  # Their rows are in the log.
         call = Call(self.plan, lineup_for(self.plan, None))
-        call.listeners.append(Replay(self._log.of[sequence], range(start, end)))
+        call.listeners.append(Reapplying(self._log.of[sequence], range(start, end)))
         span = Span(sequence, start, tokens, [False] * len(tokens))
         call.step(self.session, [span], "prefill", keep_state=True)
 

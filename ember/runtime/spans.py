@@ -15,7 +15,8 @@ from ember.row_tokens import RowToken
 Logits = Literal["last", "all", "none"]
 LOGITS = ("last", "all", "none")
 
-# What sharing costs, in rows: one more pass reads the weights again, and a fork copies a page.
+# What it costs to share a prefix, counted in rows. The prefix needs a pass of its own, which reads
+# all the weights again, and each span that forks from it copies a page of the cache.
 _PASS_COST, _FORK_COST = 8, 2
 
 
@@ -42,11 +43,12 @@ class Span:
 
     @property
     def number(self) -> int:
-        """What experiments are told the sequence is."""
+        """The sequence's number as experiments see it. A variant shows its prompt's instead."""
         return self.sequence
 
 
 def chosen_rows(n_rows: int, logits: Logits) -> list[bool]:
+    """For each of `n_rows` rows, whether it gets logits."""
     return [logits == "all"] * (n_rows - 1) + [logits != "none"]
 
 
@@ -55,9 +57,9 @@ def prompt_span(sequence: int, tokens: list[int], logits: Logits) -> Span:
 
 
 class Branch(NamedTuple):
-    """Positions `start` to `end` - 1, computed once for all of `spans`, in the first one's cache.
+    """Positions `start` to `end` - 1, which all of `spans` have in common.
 
-    The children go on from `end`.
+    They are computed once, in the cache of the first span. The `children` go on from `end`.
     """
 
     spans: list[Span]
@@ -67,7 +69,7 @@ class Branch(NamedTuple):
 
     @property
     def own(self) -> slice:
-        """Its part of the first span's lists."""
+        """Its rows, as a slice of the first span's `tokens` and `chosen`."""
         offset = self.spans[0].start
         return slice(self.start - offset, self.end - offset)
 
@@ -79,6 +81,7 @@ class Branch(NamedTuple):
 
 
 def alone(span: Span) -> Branch:
+    """A branch for a whole span that shares nothing."""
     return Branch([span], span.start, span.end, [])
 
 
@@ -89,14 +92,16 @@ class RowKeys:
         self._numbers: dict[Hashable, int] = {}
 
     def of_other(self, row: Hashable) -> int:
+        """A negative number for a row that is not just a token, such as an image's."""
         return self._numbers.setdefault(row, -1 - len(self._numbers))
 
     def of_tokens(self, tokens: Sequence[int], chosen: Sequence[bool]) -> list[int]:
+        """A number for each row. A token that gets logits differs from one that does not."""
         return [
-            self.of_other((int(token), token.source, token.index, flag))
+            self.of_other((int(token), token.source, token.index, is_chosen))
             if type(token) is RowToken
-            else 2 * token + flag
-            for token, flag in zip(tokens, chosen, strict=False)
+            else 2 * token + is_chosen
+            for token, is_chosen in zip(tokens, chosen, strict=False)
         ]
 
 
@@ -107,6 +112,7 @@ def share_prefixes(spans: Sequence[Span], keys: Sequence[list[int]]) -> list[Bra
     """
     alike = defaultdict[Hashable, list[int]](list)
     for i, (span, own) in enumerate(zip(spans, keys, strict=True)):
+        # Only spans with the same history can share. One with no row to share is a group of one.
         alike[tuple(own[: span.start]) if len(own) > span.start else span].append(i)
     roots: list[Branch] = []
     for members in alike.values():
@@ -123,7 +129,13 @@ def _common_length(first: list[int], second: list[int]) -> int:
 
 
 def _grow(roots: list[Branch], spans: list[Span], in_common: list[int]) -> None:
-    """`spans` are sorted by their keys. Span i shares `in_common[i]` positions with the next."""
+    """Add to `roots` the trees of `spans`, which are sorted by their keys.
+
+    Span i has `in_common[i]` positions in common with the next. A range of spans gets a branch for
+    what they all share, if that saves enough rows, and is then cut wherever neighbours share no
+    more.
+    """
+    # Each entry: the list to add branches to, a range of spans, and the position to go on from.
     waiting = [(roots, 0, len(spans), spans[0].start)]
     while waiting:
         siblings, first, last, start = waiting.pop()

@@ -34,7 +34,7 @@ _MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
 
 
 class VariantLogits(NamedTuple):
-    """`variant` is None for the prompt's run without any."""
+    """The logits of a prompt under a variant, or with None under the background alone."""
 
     prompt: int
     variant: int | None
@@ -54,7 +54,7 @@ class _Resumed(Span):
 
 
 class _Forks:
-    """Forks are used again, since the first write to a new one copies a page."""
+    """Lends out forks of the prompts' caches, and reuses them: a new one has to copy a page."""
 
     def __init__(self, session: Session, n_prompts: int) -> None:
         self._session, self._n_sequences = session, n_prompts
@@ -62,10 +62,13 @@ class _Forks:
         self._idle = defaultdict[int, dict[int, int]](dict)
 
     def take(self, prompt: int, n_positions: int) -> tuple[int, int]:
-        """A sequence with at most the prompt's first `n_positions`, and how many those are."""
+        """A sequence that holds the prompt's first `n_positions`, and that number of positions."""
         idle = self._idle[prompt]
-        fork = max(idle, key=idle.__getitem__, default=self._n_sequences)
-        self._n_sequences += not idle
+        if idle:
+            fork = max(idle, key=idle.__getitem__)
+        else:
+            fork = self._n_sequences
+            self._n_sequences += 1
         if idle.pop(fork, 0) < n_positions:
             self._session.fork(prompt, fork)
         return fork, n_positions
@@ -87,6 +90,7 @@ class _RecurrentForks:
         self._rewound = defaultdict[int, dict[int, int]](dict)
 
     def take(self, prompt: int, n_positions: int) -> tuple[int, int]:
+        """A sequence that holds at most the prompt's first `n_positions`, and how many it holds."""
         rewound, fork = self._rewound[prompt], next(self._numbers)
         start = max((length for length in rewound if length <= n_positions), default=0)
         if start < n_positions and self._room:
@@ -110,15 +114,15 @@ class _LaterSites(Listener):
         self._background, self._variants, self.stops = background, variants, frozenset(sites)
 
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
-        edited = False
-        for branch, own in rows.by_branch(len(values)) if look.site in self.stops else ():
+        if look.site not in self.stops:
+            return False
+        edited, all_rows = False, look.extent is Extent.ALL
+        for branch, own in rows.by_branch(len(values)):
             span = branch.spans[0]
             assert isinstance(span, _Resumed)
             for lineup in (self._background, self._variants[span.variant]):
                 if look.site in lineup.sites and own.start < own.stop:
-                    event = PassRows([branch], "prefill").event(
-                        look.site, look.extent is Extent.ALL
-                    )
+                    event = PassRows([branch], "prefill").event(look.site, all_rows)
                     shown = values[own].copy()  # An experiment may keep it.
                     edited |= lineup.act(event, shown, counted=False)
                     values[own] = shown
@@ -126,7 +130,11 @@ class _LaterSites(Listener):
 
 
 class Variants:
-    """`prompts` are spans from position 0, of the sequences 0, 1 and so on."""
+    """Runs prompts under the `background` experiment, and then under that and each variant.
+
+    `prompts` are spans from position 0, of the sequences 0, 1 and so on. With `logit_ids`, only
+    those tokens' logits are returned.
+    """
 
     def __init__(
         self,
@@ -161,7 +169,7 @@ class Variants:
             self._forks = _RecurrentForks(self._sequences, len(prompts))
 
     def _start_of(self, variant: Lineup) -> Site | None:
-        """The last site to resume at that is not after any of the variant's."""
+        """The latest site that a pass can resume at and still meet all the variant's sites."""
         if inside := [site for site in variant.sites if site.encoder]:
             raise EmberError(
                 f"a variant cannot act in an encoder, as at {inside[0]}: use run_batch"
@@ -182,7 +190,7 @@ class Variants:
             lineup.finish(Outcome(sum(len(span.tokens) for span in self._prompts), 0, 0))
 
     def captures(self, prompt: int) -> dict[Site, Floats]:
-        """Of the prompt's own run, once that has been yielded."""
+        """The captures of a prompt's run without any variant, once that has been yielded."""
         return {site: self._values[prompt][site].copy() for site in self._captured}
 
     def _results(self) -> Iterator[VariantLogits]:
@@ -207,6 +215,7 @@ class Variants:
         return {site for site in sites if self._order.get(site, -1) > self._order[start]}
 
     def _resume(self, start: Site, plan: Plan) -> Iterator[VariantLogits]:
+        """Run all the variants that start at one site. `plan` is the part after that site."""
         members = self._by_start[start]
         lineups = [self._background, *(self._variants[index] for index in members)]
         later = set[Site]().union(*(self._after(start, each.sites) for each in lineups))
@@ -216,7 +225,8 @@ class Variants:
         ]
         request = Request(stops=listeners[0].stops | listeners[1].stops)
         outputs, unchanged = Outputs(plan.output.width), list[VariantLogits]()
-        # People list positions in rising order, and a fork serves again for an earlier position.
+        # Backwards, because a fork can be reused for an earlier position without a copy, and
+        # variants usually come in the order of their positions.
         roots = (
             root
             for index in members[::-1]
@@ -225,9 +235,8 @@ class Variants:
         whole = not all(each.is_row_wise_at(later) for each in lineups)
         for branches in pack(roots, whole=whole, most_branches=_TOGETHER):
             rows = PassRows(branches, "prefill")
-            for span, logits in by_span(
-                rows, forward(self._session, plan, request, rows, listeners)
-            ):
+            of_pass = forward(self._session, plan, request, rows, listeners)
+            for span, logits in by_span(rows, of_pass):
                 outputs.put(span, logits)
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
                 assert isinstance(span, _Resumed)
@@ -269,11 +278,19 @@ class Variants:
         if not self._background.is_row_wise_at(self._after(start, self._background.sites)):
             first = 0
         fork, first = self._forks.take(prompt, first)
-        tokens, chosen = whole.tokens[first:], whole.chosen[first:]
-        return _Resumed(fork, first, tokens, chosen, length, None, given, prompt, index)
+        return _Resumed(
+            sequence=fork,
+            start=first,
+            tokens=whole.tokens[first:],
+            chosen=whole.chosen[first:],
+            prompt_length=length,
+            given=given,
+            prompt=prompt,
+            variant=index,
+        )
 
     def _row_keys(self, start: Site, span: _Resumed, numbering: RowKeys) -> list[int]:
-        """Two prompts can share a row if it was the same before the variant, and is after it."""
+        """Two prompts can share a row that is the same in both, before the variant and after."""
         variant, keys = self._variants[span.variant], self._keys[span.prompt]
         if self._after(start, variant.sites):
             keys = keys[: variant.alike_until(span.prompt, span.prompt_length or 0)]

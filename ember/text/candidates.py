@@ -24,8 +24,11 @@ def _kernels() -> ModuleType:
 
 
 def _passing(weights: Floats, target: float, side: Literal["left", "right"]) -> int:
-    """Where the running total of weights reaches this share of their sum. Totals are kept for
-    blocks only, since one for every token would cost more than all the rest of a draw."""
+    """The index at which the running total of `weights` passes the share `target` of their sum.
+
+    The search goes by blocks first, since a running total of every token would cost more than all
+    the rest of a draw.
+    """
     totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=float)
     block = int(np.searchsorted(totals, target * totals[-1], side))
     within = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=float)
@@ -35,7 +38,10 @@ def _passing(weights: Floats, target: float, side: Literal["left", "right"]) -> 
 
 
 class Candidates(NamedTuple):
-    """By rising id, so that the lowest id wins every tie. `ids` is None while all are in."""
+    """Tokens with their logits, by rising id, so that the lowest id wins every tie.
+
+    `ids` is None while the whole vocabulary is left.
+    """
 
     ids: NDArray[np.intp] | None
     logits: Floats
@@ -58,13 +64,14 @@ class Candidates(NamedTuple):
             return self
         few = self
         if 2 * count * _BLOCK < len(self.logits):
-            # `count` blocks reach this floor, so that many tokens do. That spares
-            # partitioning a whole vocabulary.
+            # Find the `count` best of the blocks' maxima. At least `count` tokens reach the lowest
+            # of those, so all below it can go without partitioning a whole vocabulary.
             tops = np.maximum.reduceat(self.logits, np.arange(0, len(self.logits), _BLOCK))
             few = self.at_least(np.partition(tops, -count)[-count])
         return few._best_down_to(np.partition(few.logits, -count)[-count], count)
 
     def _best_down_to(self, threshold: float, count: int) -> Candidates:
+        """The `count` best, given the logit of the worst of them. The lowest ids win a tie."""
         keep = self.logits > threshold
         keep[np.flatnonzero(self.logits == threshold)[: count - np.count_nonzero(keep)]] = True
         return self._only(np.flatnonzero(keep))
@@ -82,8 +89,11 @@ class Candidates(NamedTuple):
         return likely._best_down_to(ranked.logits[last], last + 1)
 
     def weights(self, top: float | None = None) -> Floats:
-        """exp(logit - best logit), by ember's own exp. NumPy's differs from one CPU to the next,
-        and a seed must draw the same token on all of them."""
+        """exp(logit - `top`), where `top` is by default the best logit.
+
+        This uses ember's own exp. NumPy's differs from one CPU to the next, and a seed must draw
+        the same token on all of them.
+        """
         logits = np.ascontiguousarray(self.logits, np.float32)
         weights = np.empty_like(logits)
         _kernels().exp_below(

@@ -14,7 +14,7 @@ from ember.text.tokenizer import Tokenizer
 TEMPLATE_KEY = "tokenizer.chat_template"
 TOOL_TEMPLATE_KEY = f"{TEMPLATE_KEY}.tool_use"
 _LONGEST_TEMPLATE = 1 << 19
-# transformers' names for a template, and GGUF's, whose spelling of "seperator" this is.
+# From a template's variable to GGUF's name for that token. "seperator" is GGUF's own spelling.
 _OTHER_TOKENS = {
     "unk_token": "unknown",
     "pad_token": "padding",
@@ -28,8 +28,11 @@ def _refuse(message: str) -> NoReturn:
 
 
 class _Hider:
-    """Only the template can write a control token. One that a message spells out is hidden behind
-    a stand-in while the template runs, and then tokenized as plain text."""
+    """Keeps a message from forging a control token: only the template may write one.
+
+    One that a message spells out is hidden behind a stand-in while the template runs, and is then
+    tokenized as plain text.
+    """
 
     def __init__(self, control: re.Pattern[str]) -> None:
         self._control, self._mark, self._hidden = control, new_mark(), list[str]()
@@ -104,8 +107,9 @@ class ChatTemplate:
         inserts: Mapping[str, list[list[int]]],
         leave_open: bool = False,
     ) -> list[int]:
-        """`inserts` has the tokens that take the place of a mark, for each time that it occurs.
+        """Render the messages, and tokenize the result.
 
+        `inserts` has, for each mark of an image or a clip, the tokens of its occurrences in turn.
         With `leave_open`, the prompt ends where the last message's text does.
         """
         hider = _Hider(self._control)
@@ -117,10 +121,12 @@ class ChatTemplate:
         pieces: list[str | int] = []
         pattern = "|".join([*map(re.escape, inserts), self._control.pattern[1:-1]])
         for i, part in enumerate(re.split(f"({pattern})", text)):
-            if i % 2 and part in waiting:
+            if i % 2 == 0:  # The text between two matches.
+                pieces.append(hider.restore(part))
+            elif part in waiting:
                 pieces += next(waiting[part])
             else:
-                pieces.append(self._control_ids[part] if i % 2 else hider.restore(part))
+                pieces.append(self._control_ids[part])
         return self._tokenizer._with_bos(self._tokenizer._encode_pieces(pieces), None)
 
     def text(self, messages: Messages, variables: Mapping[str, Any], leave_open: bool) -> str:

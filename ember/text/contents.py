@@ -48,7 +48,10 @@ def _text_of(part: object) -> str | None:
 
 
 def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Message]:
-    """What a template reads is found by trying it, since one may treat each role in its own way."""
+    """The messages, with each content as text or as parts, whichever the template reads.
+
+    That is found by trying the template, since it may treat each role in its own way.
+    """
 
     @cache
     def reads(role: str, as_parts: bool) -> bool:
@@ -65,7 +68,7 @@ def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Mes
     def fitted(index: int, message: Message) -> Message:
         role, content = message["role"], message.get("content")
         if isinstance(content, str):
-            if not reads(role, False) and reads(role, True):
+            if not reads(role, as_parts=False) and reads(role, as_parts=True):
                 content = [_part(content)]
         elif isinstance(content, list):
             texts = [text for part in content if (text := _text_of(part)) is not None]
@@ -74,12 +77,12 @@ def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Mes
             if not is_speech and not (content and len(texts) == len(content) and _typed(content)):
                 return message
             if len(texts) == len(content):
-                stays = (len(texts) > 1 and is_speech) or not reads(role, False)
-                # llama.cpp joins parts with line ends too.
-                content = (
-                    list(map(_part, texts)) if stays and reads(role, True) else "\n".join(texts)
-                )
-            elif not reads(role, True):
+                wants_parts = (len(texts) > 1 and is_speech) or not reads(role, as_parts=False)
+                if wants_parts and reads(role, as_parts=True):
+                    content = list(map(_part, texts))
+                else:
+                    content = "\n".join(texts)  # As llama.cpp joins them.
+            elif not reads(role, as_parts=True):
                 raise EmberError(
                     f"message {index} has a part that is not text, which this model's chat "
                     "template cannot read"

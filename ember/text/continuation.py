@@ -28,6 +28,8 @@ class GenerationSettings(NamedTuple):
 
 
 class Continuation:
+    """A prompt and the tokens chosen so far. `history` is both, and `tokens` the new ones."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -53,7 +55,7 @@ class Continuation:
             self._decoder.keep_first_space()  # The text must be the very bytes that were matched.
         self._n_ctx, self._shown = n_ctx, list[str]()
         self._lookup = Lookup() if flag("speculate", settings.speculate) else None
-        #: None until it has ended.
+        #: Why it has ended, or None while it goes on.
         self.reason = self._limit_reached()
 
     @property
@@ -69,7 +71,7 @@ class Continuation:
         return self.sampler._matcher is not None
 
     def shortfall(self) -> str | None:
-        """Once it has ended: why its text cannot be taken to fit the constraint, if so."""
+        """Once it has ended: why its text may not fit the schema or pattern, or None if it does."""
         if (matcher := self.sampler._matcher) is None:
             return None
         described = matcher.constraint.described
@@ -79,7 +81,7 @@ class Continuation:
         return fault and f"{NOT_VALID}: it does not fit {described}, since {fault:.300}"
 
     def guess(self) -> list[int]:
-        """Tokens that may come next, short of the last that there is room for."""
+        """Tokens that may come next. They stop one short of the limit: the last needs no pass."""
         end = min(len(self.prompt) + self.max_tokens, self._n_ctx)
         return self._lookup.guess(self.history, end - len(self.history) - 1) if self._lookup else []
 
@@ -91,7 +93,7 @@ class Continuation:
         return "context_full" if len(self.history) == self._n_ctx else None
 
     def advance(self, logits: NDArray[np.float32], seconds: float = 0.0) -> str:
-        """Choose the next token from logits that took `seconds`. Returns the text that releases."""
+        """Choose a token from logits that took `seconds`. Returns the text now safe to show."""
         self.seconds.append(seconds)
         allowed = self._tokenizer._without_suppressed(logits)
         token, text = self.sampler._choose(allowed, self.history), ""

@@ -11,6 +11,7 @@ _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_toke
 _DEFAULT_LENGTH = 256
 _DEFAULT_TOP_K = 50  # transformers' own, when it samples
 _NO_EFFECT = ("use_cache", "pad_token_id", "length_penalty", "early_stopping")  # without beams
+# Options that ember lacks, each with the value at which it does nothing.
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "typical_p"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),

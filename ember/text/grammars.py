@@ -12,7 +12,7 @@ from ember.extras import require
 
 # Without this, llguidance allows only one spelling in tokens of any text that is certain to follow.
 _OPENING = '%llguidance {"no_forcing": true}\nstart: '
-# One line. Where any white space is allowed, small models write nothing else.
+# The JSON is kept to one line: where any white space is allowed, small models write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OTHER_KEYWORDS = frozenset(  # Those that jsonschema has no check of their own for.
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
@@ -43,7 +43,7 @@ class Regex:
 
 @dataclass(frozen=True)
 class JsonSchema:
-    # As text, since the order of its properties is the output's, and a manifest sorts keys.
+    # Kept as text: the output follows the order of its properties, and a manifest would sort them.
     schema: str
 
     described = "the JSON schema"
@@ -52,12 +52,15 @@ class JsonSchema:
         schema = json.loads(self.schema)
         if isinstance(schema, dict):
             schema["x-guidance"] = _LAYOUT
-        else:
-            schema = schema and {"x-guidance": _LAYOUT}
+        elif schema:  # The schema `true`, which allows anything.
+            schema = {"x-guidance": _LAYOUT}
         return f"{_OPENING}%json {json.dumps(schema)}"
 
     def fault_in(self, text: str) -> str | None:
-        """What a grammar cannot see, such as a key that is written twice to make up a count."""
+        """Why a finished text does not fit, or None. The grammar misses some faults.
+
+        For example, it lets a key be written twice to make up `minProperties`.
+        """
         import referencing
 
         schema = json.loads(self.schema)
@@ -115,7 +118,7 @@ def _validator_for(schema: Any) -> Any:
 
 
 def _keywords(schema: Any) -> Iterator[str]:
-    """Of a schema and those inside it, less the ones that are marked as somebody's own."""
+    """The keys of a schema and of the schemas inside it, less those that start with $ or x-."""
     from referencing.jsonschema import DRAFT202012
 
     if isinstance(schema, dict):

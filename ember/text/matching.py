@@ -51,7 +51,7 @@ def _index_of(tokenizer: Tokenizer) -> Any:
 
 
 class Matcher:
-    """A token is allowed if the text can still be completed with it, and an end token if it is."""
+    """Allows a token if the text can still be completed after it, and an end token once it is."""
 
     def __init__(self, constraint: Constraint, tokenizer: Tokenizer) -> None:
         self.constraint, self._tokenizer = constraint, tokenizer
@@ -64,7 +64,7 @@ class Matcher:
 
     @property
     def finished(self) -> bool:
-        """The text is whole, and either an end token came or nothing can be added."""
+        """Whether an end token came, or the text is complete and nothing can be added to it."""
         return self._has_ended or (self._is_whole and not self._allowed.any())
 
     def fault(self) -> str | None:

@@ -14,7 +14,10 @@ _MARK = secrets.token_hex(16)
 
 
 def encode_pieces(encoder: tokenizers.Tokenizer, pieces: Sequence[str | int]) -> list[int]:
-    """An id stays the object that it is. A text never gives a control token."""
+    """Encode texts and the ids between them as one text. No text gives a control token.
+
+    Each given id comes back as the same object, so that a `RowToken` keeps its embedding row.
+    """
     control = {i: t for i, t in encoder.get_added_tokens_decoder().items() if t.special}
     texts = [piece for piece in pieces if isinstance(piece, str)]
     ids = [piece for piece in pieces if not isinstance(piece, str)]

@@ -16,7 +16,9 @@ from ember.text.candidates import Candidates
 
 Doubles = NDArray[np.float64]
 
-_STEPS = 256  # of the table, in a unit. Four terms of the series then reach float64's precision.
+# The table of exp has this many entries for each unit of x. Four terms of the Taylor series then
+# reach float64's precision between two entries.
+_STEPS = 256
 _LOWEST = -746  # Its exp is 0.
 _BLOCK = 8192  # values at once, which stay in the CPU's cache
 
@@ -47,7 +49,7 @@ def _table() -> Doubles:
 
 
 def _exp_below_zero(x: Doubles) -> Doubles:
-    """Within a few units of the last place. A NaN stays one."""
+    """exp(x) for x <= 0, within a few units of the last place. A NaN stays a NaN."""
     rest = np.maximum(x, _LOWEST)
     rest *= -_STEPS
     whole = np.rint(rest)

@@ -22,7 +22,7 @@ from jinja2.visitor import NodeTransformer
 
 from ember.errors import EmberError
 
-_ITEM = 16  # characters, which an item of a list is charged
+_ITEM = 16  # An item of a list is charged as this many characters.
 
 # Their results can be as large as the product of two arguments.
 _MULTIPLIERS = {
@@ -34,7 +34,7 @@ _FIELD = re.compile(r"%(?:\([^)]*\)?)?[^a-zA-Z%]*|\{[^}]*")  # of a format strin
 
 
 def _size(value: object, most: float) -> int:
-    """About how long its text is. Counting stops past `most`."""
+    """About how many characters a value would print as. Counting stops past `most`."""
     size, waiting = 0, [value]
     while waiting and size <= most:
         if isinstance(value := waiting.pop(), str | bytes | range):
@@ -48,7 +48,7 @@ def _size(value: object, most: float) -> int:
 
 
 def _width(field: str) -> float:
-    """One that comes from an argument may be any."""
+    """The width that a format field asks for. One that comes from an argument is unbounded."""
     is_computed = "*" in field if field[0] == "%" else "{" in field.partition(":")[2]
     return math.inf if is_computed else sum(map(float, re.findall(r"\d+", field)))
 
@@ -79,6 +79,7 @@ class _Budget:
         return value
 
     def foresee(self, name: str, operands: list[Any]) -> None:
+        """Refuse an operation before it runs, if its result could exceed what is left."""
         if name not in _FORESEEN:
             return
         numbers = [abs(each) for each in operands if isinstance(each, int)]
@@ -104,7 +105,7 @@ def _charged(_: Context, value: object) -> object:
 
 
 def _within_budget(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    n_own = hasattr(function, "jinja_pass_arg")  # Jinja's own first argument.
+    n_own = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja's own first argument.
 
     @wraps(function)
     def limited(*arguments: Any, **options: Any) -> Any:
@@ -166,7 +167,10 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
-    """A function that renders it, with transformers' settings. Both may raise anything."""
+    """A function that renders the template with transformers' settings.
+
+    Compiling and rendering may both raise any exception.
+    """
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

@@ -46,6 +46,7 @@ class NativeBackend:
         self._adopt(plan)
 
     def _adopt(self, plan: Plan) -> None:
+        """Set all that depends on the plan's ops. The layout of the states stays as it is."""
         places = dict[Cache | Recurrence, int](self.pages.offsets.items())
         places.update(self.states.offsets.items())
         self.plan, compiler = plan, partial(Program, self.settings, places, self._copies)
@@ -79,7 +80,7 @@ class NativeBackend:
         return {"on the CPU": "everything"}
 
     def scratch_bytes(self, rows: Rows) -> int:
-        """For one thread."""
+        """The scratch memory that one thread needs for a pass with these rows."""
         n_keys = pieces(int(rows.positions.max()) + 1, _KEYS_AT_A_TIME) * _KEYS_AT_A_TIME
         attention = self.settings.kernels.attention_scratch(self._head_dim, n_keys)
         backward = self.settings.kernels.backward_scratch(self._widest_norm, n_keys)

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 # libgomp ends the process when it cannot start a thread.
 _MAX_THREADS = 1024
 
-# libgomp's threads do not survive a fork, and a child that waits for them hangs. Every other
-# process starts threads of ember's own.
+# The only process that may use OpenMP, or 0 for none. libgomp's threads do not survive a fork, and
+# a child that waits for them hangs, so every other process starts threads of ember's own.
 _openmp_process = os.getpid() if _cpu.OPENMP and not inherited_openmp() else 0
 
 
@@ -79,7 +79,7 @@ def load_kernels(level: str) -> Kernels:
 
 
 def choose_threads(requested: int | None, within: frozenset[int] = frozenset()) -> int:
-    """`within`, if not empty, is the only CPUs that the threads will be allowed."""
+    """The thread count. If `within` is not empty, the threads may use only those CPUs."""
     if requested is None:
         return min(requested_threads() or default_threads(within=within), _MAX_THREADS)
     if (threads := whole_number("threads", requested, 1)) > _MAX_THREADS:

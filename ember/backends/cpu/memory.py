@@ -65,7 +65,7 @@ AnyPage = TypeVar("AnyPage")
 
 
 class PageSource(Protocol[AnyPage]):
-    """A page is given back when nothing refers to it any more."""
+    """Makes the pages of a cache, on the host or a device. An unreferenced page is given back."""
 
     positions: int
     caches: list[Cache]
@@ -91,9 +91,9 @@ class Mappings:
         self._spare = deque[mmap.mmap](maxlen=max(1, SPARE_BYTES // n_bytes))
 
     def new(self, fills: bool = False) -> Page:
-        """It may hold another sequence's values. No kernel uses what was not written.
+        """A block. It may hold another sequence's values, since kernels read only their own.
 
-        If the caller `fills` most of it, huge pages spare thousands of faults.
+        Say if the caller `fills` most of it. Huge pages then spare thousands of page faults.
         """
         mapping = self._mapping()
         if fills:
@@ -138,7 +138,9 @@ class PageLayout(Mappings):
         """A new page with the first positions of this one."""
         new = self.new(fills=2 * n_positions > self.positions)
         blocks = slice(pieces(n_positions, GROUP))
-        for cache in self.offsets if n_positions else ():
+        if n_positions == 0:
+            return new
+        for cache in self.offsets:
             for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):
                 target[blocks] = source[blocks]
         return new
@@ -199,7 +201,7 @@ class SequenceCache(Generic[AnyPage]):
         return twin
 
     def pages(self, length: int) -> list[AnyPage]:
-        """Those of the first `length` positions."""
+        """The pages that hold the first `length` positions."""
         return self._pages[: self._n_pages(length)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from ember.backends.cpu.walks import SnapshotLayout, Walks
 from ember.backends.lowering import lower
 from ember.backends.moves import Move
 from ember.backends.protocol import Precision
-from ember.backends.schedule import Extent, Look, Request
+from ember.backends.schedule import Extent, Look, Request, Task
 from ember.backends.snapshots import Snapshots
 from ember.plan.ops.expert_steps import SortPairs
 from ember.plan.ops.op import Op
@@ -58,10 +58,13 @@ class Program:
     ) -> None:
         self.settings, self.lowered = settings, lower(plan, request)
         kernels, schedule = settings.kernels, self.lowered.schedule
-        places = self.lowered.buffer_of, offsets, kernels.addresses, packed
-        waves = [[task for task in wave if runs_on_cpu(task.op)] for wave in schedule.waves]
+        buffer_of = self.lowered.buffer_of
+
+        def encoded(task: Task) -> dict[str, float]:
+            return encode_task(task, buffer_of, offsets, kernels.addresses, packed, settings.fast)
+
         self.native = kernels.program(
-            [[encode_task(task, *places, settings.fast) for task in wave] for wave in waves]
+            [[encoded(task) for task in wave if runs_on_cpu(task.op)] for wave in schedule.waves]
         )
         self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
         self.masks = settings.placement.masks(settings.threads)
@@ -77,18 +80,45 @@ class Program:
         ]
 
     def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
+        """The bytes of each buffer. `n_slots` is the most experts that an edit has given a row."""
         return [
-            size
-            * (n_keys if by_key else max(slots, n_slots) if slots else 1)
+            row_bytes
+            * (n_keys if by_key else 1)
+            * (max(slots, n_slots) if slots else 1)
             * (n_rows if extent is Extent.ALL else n_chosen)
-            for size, (_, _, by_key, extent, slots) in zip(
+            for row_bytes, (_, _, by_key, extent, slots) in zip(
                 self._row_bytes, self.lowered.buffers, strict=True
             )
         ]
 
 
+class _RunArguments(NamedTuple):
+    """What `Program.run` of _kernels.pyx takes after the range of waves. Arrays go by address."""
+
+    n_rows: int
+    n_logit_rows: int
+    n_keys: int
+    threads: int
+    tokens: int
+    positions: int
+    pages: int
+    buffers: int
+    walks: int
+    n_walks: int
+    scratch: int
+    scratch_bytes: int
+    progress: int
+    masks: int
+    fixed_rows: bool
+    hears_signals: bool
+    n_slots: int
+
+
 class NativePass:
-    """Its buffers hold the chosen rows first, so that a task for them runs on a prefix."""
+    """One pass on the CPU.
+
+    Its buffers hold the chosen rows first, so that a task for only those rows runs on a prefix.
+    """
 
     def __init__(
         self,
@@ -105,7 +135,7 @@ class NativePass:
         self.order = order = np.argsort(~rows.chosen, kind="stable")
         pairs = list(zip(rows.sequences.tolist(), rows.positions.tolist(), strict=True))
         firsts, lasts = dict(reversed(pairs)), dict(pairs)
-        #: The first position that each sequence writes, and the end.
+        #: For each sequence, the first position that it writes, and the one after its last.
         self.written = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
         written = self.written.items() if program.has_state else ()
         tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
@@ -119,27 +149,31 @@ class NativePass:
         self._reserve(n_slots=0)
 
     def _reserve(self, n_slots: int) -> None:
-        """Called again, it moves only the buffers with slots, which hold nothing at a stop."""
+        """Size the buffers. A second call moves only those with slots, empty at any stop."""
         program, workspace, scratch_bytes = self._program, self._workspace, self._scratch_bytes
-        counts, self.n_slots = (len(self.order), self.n_chosen, self._n_keys), n_slots
-        settings, sizes = program.settings, program.buffer_sizes(*counts, n_slots)
+        settings, self.n_slots = program.settings, n_slots
+        sizes = program.buffer_sizes(len(self.order), self.n_chosen, self._n_keys, n_slots)
         workspace.reserve([*sizes, settings.threads * scratch_bytes, program.progress_bytes])
         scratch, progress = workspace.table[len(sizes) :][:2].tolist()
-        hears_signals = threading.current_thread() is threading.main_thread()
-        self._arguments = (
-            *counts,
-            settings.threads,
-            *map(address, self._arrays),
-            address(workspace.table),
-            address(self._walks.table) if self._walks else 0,
-            len(self.written),
-            scratch,
-            scratch_bytes,
-            progress,
-            address(program.masks),
-            settings.placement.fixed_rows,
-            hears_signals,
-            n_slots,
+        tokens, positions, pages = self._arrays
+        self._arguments = _RunArguments(
+            n_rows=len(self.order),
+            n_logit_rows=self.n_chosen,
+            n_keys=self._n_keys,
+            threads=settings.threads,
+            tokens=address(tokens),
+            positions=address(positions),
+            pages=address(pages),
+            buffers=address(workspace.table),
+            walks=address(self._walks.table) if self._walks else 0,
+            n_walks=len(self.written),
+            scratch=scratch,
+            scratch_bytes=scratch_bytes,
+            progress=progress,
+            masks=address(program.masks),
+            fixed_rows=settings.placement.fixed_rows,
+            hears_signals=threading.current_thread() is threading.main_thread(),
+            n_slots=n_slots,
         )
 
     def run(self, first: int, last: int) -> None:
@@ -181,6 +215,6 @@ class NativePass:
         stored = self.stored(look)
         in_order = len(stored) == self.n_chosen
         stored[...] = (values if in_order else values[self.order]).reshape(stored.shape)
-        if look.out in self._program.routings:
+        if look.out in self._program.routings:  # An edit may have given a row more experts.
             most = int(np.count_nonzero(stored, axis=1).max(initial=0))
             self._reserve(max(most, self.n_slots))

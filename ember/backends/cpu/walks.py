@@ -50,7 +50,10 @@ class SnapshotLayout:
 
 
 class Walks:
-    """The native `Walk`s of one pass, and the memory that they point to."""
+    """For each sequence of a pass, a native `Walk`: its rows, and the states before and after.
+
+    This object keeps alive the memory that the walks point to.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Walks:
         continued: frozenset[int],
         order: NDArray[np.intp],
     ) -> None:
-        """`written` has the sequences in the caller's order. `order` is that of the buffers."""
+        """`written` is in the caller's order. `order` has the caller's row of each buffer row."""
         self._snapshots, self._written = snapshots, written
         self._rows = np.argsort(order).astype(np.int32)
         self._read: list[Page | None] = []

@@ -35,7 +35,7 @@ from ember.plan.values import Floats, Rows
 
 
 class _Stretch(NamedTuple):
-    """Waves first to last - 1, all of one side, or else one wave that has `moved` values."""
+    """Waves `first` to `last` - 1, all on one side. Or one wave of Moves, with their values."""
 
     first: int
     last: int
@@ -110,8 +110,8 @@ class _Room:
         return self.values
 
 
-def _hand_on(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage]) -> None:
-    """A room that is large beside what is free would starve other sessions, so it is let go."""
+def _release(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage]) -> None:
+    """End a session. Its room is kept for the next, unless it is large enough to starve others."""
     caches.clear()  # The pages go back to the pool before another thread can have that.
     room.pool.forget_copies()
     n_bytes = room.pool.n_bytes() + (room.values.size if room.values else 0)
@@ -120,7 +120,7 @@ def _hand_on(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage
 
 
 class DeviceBackend(NativeBackend):
-    """It is "native" too: it has the same bits, so caches and manifests pass between the two."""
+    """Its name is "native" too: it has the CPU's bits, so caches and manifests fit both."""
 
     def __init__(self, plan: Plan, device: Device, settings: CpuSettings) -> None:
         super().__init__(plan, settings)
@@ -196,7 +196,7 @@ class DeviceSession(NativeSession):
             self.room = _Room(PagePool(backend.device, backend.device_caches, backend.pages.dtype))
         self.device_caches = PagedCaches(self.room.pool)
         self.memories.append(self.device_caches)
-        weakref.finalize(self, _hand_on, backend, self.room, self.device_caches).atexit = False
+        weakref.finalize(self, _release, backend, self.room, self.device_caches).atexit = False
 
     def require_room(self, n_positions: int, what: str) -> None:
         super().require_room(n_positions, what)
@@ -212,8 +212,9 @@ class _DevicePass(NativePass):
     def __init__(self, session: DeviceSession, program: Program, rows: Rows) -> None:
         backend, room, caches = session.backend, session.room, session.device_caches
         scratch_bytes = backend.scratch_bytes(rows)
-        memory = session.workspace, session.caches, session.recurrent
-        super().__init__(program, rows, *memory, scratch_bytes)
+        super().__init__(
+            program, rows, session.workspace, session.caches, session.recurrent, scratch_bytes
+        )
         self._device, self._for_device = backend.device, backend.device_program(program)
         pages = {s: caches.reserve(s, *ends) for s, ends in self.written.items()}
         room.pool.settle()
@@ -246,8 +247,10 @@ class _DevicePass(NativePass):
 
     def run(self, first: int, last: int) -> None:
         for start, end, on_device, moved in self._for_device.stretches(first, last):
-            if moved:
-                (self._send if on_device else self._device.read)(self._transfers(moved))
+            if moved and on_device:
+                self._send(self._transfers(moved))
+            elif moved:
+                self._device.read(self._transfers(moved))
             elif on_device:
                 if self._unsent:
                     self._send([])

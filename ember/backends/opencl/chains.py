@@ -1,4 +1,8 @@
-"""Writes a wave of ops that keep to their own row as launches of kernels/rows.cl."""
+"""Writes a wave of row-wise ops as launches of kernels/rows.cl.
+
+One launch runs a chain of ops, its links. Each work group takes one chunk of one row's columns
+through the whole chain.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -21,8 +25,8 @@ _OPS = (
     *("choose", "gather", "gather_blocks", "combine"),
 )
 _MAX_LINKS = 8  # The struct must fit the 1,024 bytes of arguments that every driver allows.
-_MAX_GROUPS = 64  # of a norm, in one chunk
-_CHUNK = 512  # columns, if nothing needs more: few enough that one row keeps many cores busy
+_MAX_GROUPS = 64  # The most groups of a norm, such as heads, in one chunk.
+_CHUNK = 512  # The usual columns in a chunk: few enough that one row keeps many cores busy.
 _ITEMS, _WIDE_ITEMS = 256, 1024
 
 
@@ -65,6 +69,7 @@ def _chunk(links: list[_Link]) -> int | None:
 
 
 def _sharing(wave: Wave) -> Iterator[Wave]:
+    """Cut a wave into runs of tasks that can share one launch."""
     together: Wave = []
     for task in wave:
         links = [_link(op) for op, _ in (*together, task)]

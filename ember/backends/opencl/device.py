@@ -20,8 +20,8 @@ from ember._launch import launch_all
 from ember.backends.opencl import driver
 from ember.errors import EmberError
 
-PAGE = 64  # positions of the cache
-TILE = 16  # rows of a matrix
+PAGE = 64  # The positions in a page of the cache.
+TILE = 16  # The rows of a matrix that are packed together.
 
 _NEEDED = {
     "subnormal numbers": cl.device_fp_config.DENORM,
@@ -120,7 +120,7 @@ class Device:
         return driver.spared_by_forks(Memory(buffer, self._sizes))
 
     def has_room(self, n_bytes: int) -> bool:
-        """Only trying shows what the driver, the display and other processes have left."""
+        """Try to allocate so much. Nothing else shows what the display and other processes use."""
         held = []
         try:
             self.require_memory(n_bytes, "a trial")
@@ -131,7 +131,7 @@ class Device:
         return True
 
     def at_least(self, n_bytes: int, old: Memory | None, what: str) -> Memory:
-        """`old` if it is large enough. Its contents are not kept."""
+        """`old` if it has `n_bytes`, and otherwise new memory, without the old contents."""
         return old if old and old.size >= n_bytes else self.allocate(n_bytes, what)
 
     def write(self, transfers: Iterable[Transfer]) -> None:
@@ -158,7 +158,7 @@ class Device:
             ).wait()
 
     def kernel(self, name: str, items: int, sources: list[str], **macros: int) -> Kernel:
-        """From these files of kernels/ or headers of simd/, compiled on first use and cached."""
+        """A kernel, compiled on first use. `sources` name files of kernels/ or headers of simd/."""
         common = {"PAGE": PAGE, "TILE": TILE, "PTX": self.ptx, "ON_CPU": self.is_cpu, "FAST": 0}
         source = _definitions(common | macros) + _text(tuple(sources))
         if (source, name) not in self._kernels:
@@ -187,7 +187,7 @@ class Device:
         return program
 
     def run(self, words: NDArray[np.int64]) -> None:
-        """Launches, as _launch.pyx reads them. It returns when they have ended."""
+        """Run launches, in the form that _launch.pyx reads, and wait until they have ended."""
         with self.calling("running kernels"):
             with self._lock:
                 status = launch_all(self._set_argument, self._enqueue, self._queue.int_ptr, words)

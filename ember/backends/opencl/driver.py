@@ -14,10 +14,11 @@ from ember.errors import EmberError
 T = TypeVar("T")
 
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
-_MAKERS_OF_BOTH = ("amd", "intel")  # Their names ask for a GPU, and must not find the CPU.
+# These make CPUs and GPUs. Whoever names one means the GPU, and must not be given the CPU.
+_MAKERS_OF_BOTH = ("amd", "intel")
 _STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 
-_process: int | None = None  # that started the driver
+_process: int | None = None  # The id of the process that started the driver.
 _owners = weakref.WeakSet[object]()
 
 

@@ -10,7 +10,7 @@ from ember.backends.opencl.device import Kernel
 
 
 class Late(NamedTuple):
-    """A number that each pass has its own of: `function(the pass's shape, *arguments)`."""
+    """A number that is known only for a pass. It is `function(the pass's shape, *arguments)`."""
 
     function: Callable[..., int]
     arguments: tuple[Any, ...] = ()
@@ -55,7 +55,7 @@ class LaunchList:
 
 
 def at_once(launches: Iterable[Launch]) -> NDArray[np.int64]:
-    """For launches without late numbers."""
+    """The words of launches that have no `Late` numbers, ready to run."""
     return np.array([word for launch in launches for word in launch.words()], np.int64)
 
 

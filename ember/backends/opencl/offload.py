@@ -17,12 +17,12 @@ from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.transforms.placement import caches_on, offloaded
 
-AUTO_POSITIONS = 4096  # of cache, that "auto" leaves room for
-_USABLE = 0.9  # of a device's memory. The driver and the display want some too.
+AUTO_POSITIONS = 4096  # "auto" leaves room for a cache of this many positions.
+_USABLE = 0.9  # The share of free memory that "auto" takes. The driver and display need some too.
 
 
 def _mixture_bytes(op: Op) -> int:
-    """For each row, of the values between an op's steps. Layers share these buffers."""
+    """The bytes for each row of the values between an op's steps. Layers share these buffers."""
     return sum(4 * step.out.width * max(1, step.out.slots) for step in op.steps())
 
 

@@ -70,9 +70,10 @@ class PagePool:
         return sum(memory.size for memory in self.memory.values())
 
     def _next_step(self) -> int:
-        """Doubling, but by at most half of what is free: passes need room too.
+        """How many pages to add: as many as there are, but within half of the free memory.
 
-        It is tried first, since a growth that fails halfway leaves memory in the wrong layers.
+        Passes need room too. The size is tried first, since a growth that failed halfway would
+        leave its memory in only some layers.
         """
         sizes = self._sizes.values()
         more, largest = max(_FIRST_PAGES, self._capacity), max(sizes, default=0)

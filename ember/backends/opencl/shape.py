@@ -14,13 +14,16 @@ from ember.backends.schedule import Extent
 from ember.plan.values import Cache
 
 TOKEN_BLOCK_BYTES = 80  # kernels/prelude.cl's TokenBlock
-RUN_ROWS = 64  # at most, in a run of kernels/attention.cl
-# Attention takes a chunk of rows at a time, which bounds its scores: as many runs as fit these.
+RUN_ROWS = 64  # The most rows in a `Run`.
+# Attention takes a chunk of rows at a time, to bound the memory of its scores. A chunk has at most
+# this many runs, and if it has several, at most this many bytes of scores.
 _CHUNK_RUNS, _CHUNK_BYTES = 8, 256 << 20
 _ALIGNMENT = 256
 
 
 class Run(NamedTuple):
+    """Consecutive rows of one sequence, which kernels/attention.cl takes together."""
+
     first_row: int
     n_rows: int
     first_position: int
@@ -28,7 +31,10 @@ class Run(NamedTuple):
 
 
 class PassShape:
-    """Its methods give the late numbers of launches. Rows are in the kernels' order."""
+    """The sizes and places of one pass. Its methods give the `Late` numbers of launches.
+
+    Rows are in the kernels' order, with the chosen ones first.
+    """
 
     def __init__(
         self,
@@ -38,7 +44,7 @@ class PassShape:
         pages: Mapping[int, NDArray[np.int32]],
         n_heads: int,
     ) -> None:
-        """`n_heads` is the most whose scores have no buffer of their own."""
+        """`n_heads` is the most heads of any fused attention, whose scores have no buffer."""
         self.n_rows, self.n_keys = len(positions), max(positions) + 1
         self._counts = {Extent.ALL: self.n_rows, Extent.CHOSEN: n_chosen}
         self._score_bytes = 4 * n_heads * self.n_keys  # of a row
@@ -105,7 +111,7 @@ class PassShape:
         return pieces(self._counts[extent], per_group)
 
     def rows(self, extent: Extent, slots: int) -> int:
-        """Of a value with these slots, if any."""
+        """The rows of a value: one for each token, or with `slots` for each token and expert."""
         return self._counts[extent] * (max(slots, self.n_slots) if slots else 1)
 
     def batches(self, extent: Extent, slots: int, n_experts: int, per_group: int) -> int:

@@ -22,7 +22,8 @@ class Attention(NamedTuple):
     mix_queries: int
 
 
-#: The most rows of each size of pass but the largest. A size has its own matmuls.
+#: Passes come in three sizes, each with its own matmul kernels. These are the most rows of the
+#: first two.
 SIZE_LIMITS = (3, 32)
 STREAM = {"ITEMS": 128, "ITEM_ROWS": 4}
 PANELS = (

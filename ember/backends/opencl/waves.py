@@ -23,8 +23,8 @@ from ember.plan.values import Floats, Value
 
 _VALUES, _TABLE = Late(PassShape.handle, ("values",)), Late(PassShape.handle, ("table",))
 _SCORES = Late(PassShape.offset, (-1,))
-_MATRICES = 3  # in one launch
-_NEVER = 2**31 - 1  # the first group of a matrix that is not there
+_MATRICES = 3  # One launch multiplies by up to this many matrices, such as q, k and v.
+_NEVER = 2**31 - 1  # The first work group of a launch's unused matrix, which no group reaches.
 _EXTENTS = Extent.ALL, Extent.CHOSEN
 
 
@@ -39,7 +39,7 @@ class Regime(NamedTuple):
 
 
 def regime_of(shape: PassShape, sorting: SortPairs | None) -> Regime:
-    """`sorting` is that of any of the pass's mixtures."""
+    """`sorting` is the SortPairs op of any one mixture of experts in the pass, or None."""
     counts, batches = [shape.count(extent) for extent in _EXTENTS], []
     if sorting:
         batches = [pieces(shape.rows(e, sorting.slots), sorting.inputs[0].width) for e in _EXTENTS]

@@ -131,7 +131,7 @@ class DeviceWeights:
         plan.require_unchanged_file()
 
     def place_of(self, vector: NDArray[np.number] | None) -> int:
-        """In `vectors`, or -1."""
+        """Where a norm's weight or a bias starts in `vectors`, counted in floats. -1 for None."""
         return -1 if vector is None else self._places[id(vector)]
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.json_files import Json
-from ember.formats.mapped_file import MappedFile
+from ember.formats.mapped_file import MappedFile, sha256_of
 from ember.formats.tensors import Tensor
 
 #: The output head goes by this name even in a file that uses the embedding for it.
@@ -107,8 +107,7 @@ class Adapter:
     @cached_property
     def sha256(self) -> str:
         """The SHA-256 of the file with the weights."""
-        self.file.require_unchanged()
-        return hashlib.sha256(self.file.data).hexdigest()
+        return sha256_of([self.file])
 
     @property
     def fingerprint(self) -> str:

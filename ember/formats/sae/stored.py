@@ -1,6 +1,5 @@
 """The arrays of a .safetensors or .npz file, left in the file's mapping. Nothing is unpickled."""
 
-import hashlib
 import json
 import math
 import struct
@@ -16,14 +15,13 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.formats.mapped_file import MappedFile
+from ember.formats.mapped_file import MappedFile, sha256_of
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 
 Floats = NDArray[np.float32]
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values() if not kind.quantized}
 _NUMPY_NAMES = {"<f4": "F32", "<f2": "F16", "<f8": "F64"}
-_HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
 _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the two fields that follow it.
 
 
@@ -55,11 +53,7 @@ class StoredArrays:
 
     @cached_property
     def sha256(self) -> str:
-        running = hashlib.sha256()
-        for start in range(0, len(self._bytes), _HASHED_AT_ONCE):
-            self.file.require_unchanged()
-            running.update(self._bytes[start : start + _HASHED_AT_ONCE].data)
-        return running.hexdigest()
+        return sha256_of([self.file])
 
     def take(self, name: str, *shape: int | None) -> Tensor:
         """None in `shape` stands for any size."""

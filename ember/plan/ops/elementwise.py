@@ -52,13 +52,15 @@ def _exact_gelu_slope(x: Doubles) -> Any:
 
 
 ADD = Formula("add", lambda x, y, _: x + y, 1, n_inputs=2)
-MULTIPLY = Formula("multiply", lambda x, y, _: x * y, 1, 2, traced_as=("elemul", "Elemul"))
+MULTIPLY = Formula("multiply", lambda x, y, _: x * y, 1, n_inputs=2, traced_as=("elemul", "Elemul"))
 SCALE = Formula("scale", lambda x, factor: x * factor, 1)
 _SILU_SLOPES = (
     times_slope("silu_slope", lambda x: sigmoid(x) * (1 + x * sigmoid(-x))),
     times_slope("silu_ratio", sigmoid),
 )
-SILU = Formula("silu", lambda x, _: x * sigmoid(x), 4, 1, ("silu", "Silu"), _SILU_SLOPES)
+SILU = Formula(
+    "silu", lambda x, _: x * sigmoid(x), 4, traced_as=("silu", "Silu"), slopes=_SILU_SLOPES
+)
 _SIGMOID_SLOPE = times_slope("sigmoid_slope", lambda x: sigmoid(x) * sigmoid(-x))
 SIGMOID = Formula("sigmoid", lambda x, _: sigmoid(x), 3, slopes=(_SIGMOID_SLOPE,) * 2)
 _GELU_SLOPES = times_slope("gelu_slope", _gelu_slope), times_slope("gelu_ratio", _gelu_ratio)
@@ -68,7 +70,9 @@ _EXACT_SLOPES = (
     times_slope("exact_gelu_ratio", _exact_gelu_ratio),
 )
 EXACT_GELU = Formula("exact_gelu", lambda x, _: x * _exact_gelu_ratio(x), 8, slopes=_EXACT_SLOPES)
-_CAP_SLOPE = Formula("softcap_slope", lambda x, g, cap: g * (1 - np.tanh(x / cap) ** 2), 5, 2)
+_CAP_SLOPE = Formula(
+    "softcap_slope", lambda x, g, cap: g * (1 - np.tanh(x / cap) ** 2), 5, n_inputs=2
+)
 SOFTCAP = Formula("softcap", lambda x, cap: cap * np.tanh(x / cap), 3, slopes=(_CAP_SLOPE,) * 2)
 
 FORMULAS = {each.name: each for each in (ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP)}
@@ -122,7 +126,7 @@ class Elementwise(Op):
 
 
 class Gated(Elementwise):
-    """With the formula MULTIPLY. A gate weighs what passes, as a pattern does: relp halves none."""
+    """A MULTIPLY by a gate. Under relp, neither factor's gradient is halved, as in attention."""
 
     def backward(self, tape: Tape, gradient: Value) -> Shares:
         for x, other in zip(self.inputs, self.inputs[::-1], strict=True):

@@ -32,7 +32,8 @@ def _apply(pairs: Pairs, formula: Formula, *inputs: Value, constant: float = 0) 
 
 def _slope(formula: Formula, is_relp: bool) -> Formula:
     assert formula.slopes is not None, "an expert's activation must have a gradient"
-    return formula.slopes[is_relp]
+    exact, relp = formula.slopes
+    return relp if is_relp else exact
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,10 @@ class Experts(Op):
 
 @dataclass(frozen=True, eq=False)
 class InputGradient(Op):
-    """From x, the weights and the result's gradient. The neurons' inputs are computed again."""
+    """The gradient of a mixture's input, from x, the weights and the result's gradient.
+
+    The neurons' inputs are computed again, since the forward pass does not keep them.
+    """
 
     forward: Experts
     is_relp: bool
@@ -123,17 +127,18 @@ class InputGradient(Op):
             up = _apply(pairs, op.on_up, up)
         at_gate = _apply(pairs, MULTIPLY, up, share)
         at_gate = _apply(pairs, _slope(op.activation, self.is_relp), gate, at_gate)
-        terms = pairs.times(at_gate, op.gate, True), pairs.times(at_up, op.up, True)
-        pairs.record(Combine((_apply(pairs, ADD, *terms), pairs.table), self.out))
+        through_gate = pairs.times(at_gate, op.gate, backwards=True)
+        through_up = pairs.times(at_up, op.up, backwards=True)
+        pairs.record(Combine((_apply(pairs, ADD, through_gate, through_up), pairs.table), self.out))
         return pairs.ops
 
 
 @dataclass(frozen=True, eq=False)
 class WeightsGradient(Op):
-    """From the same inputs: the dot product of each expert's result with the gradient.
+    """The gradient of the experts' weights: each expert's result, dotted with the gradient.
 
-    An expert that did not run has one too, which only `of_all` computes: the router has no use
-    for it.
+    An expert that did not run has a gradient too. The router has no use for it, so it is computed
+    only with `of_all`, when the caller looks at the site.
     """
 
     forward: Experts

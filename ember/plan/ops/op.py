@@ -13,7 +13,7 @@ from ember.errors import EmberError
 from ember.formats.tensors import Tensor
 from ember.plan.values import Cache, Doubles, Floats, Indices, Recurrence, Rows, Value
 
-#: What a trace calls the ops of these GGUF weights. The names are ember 0.1's.
+#: What a trace calls the ops of these GGUF weights. Readers of ember 0.1's traces expect the names.
 TRACE_NAMES = {
     "token_embd": "lm_head",
     "output": "lm_head",
@@ -37,7 +37,7 @@ TRACE_NAMES = {
     "ffn_gate_inp": "router",
 }
 
-#: The stage of the site that each value goes to.
+#: For each value that enters a site, that site's stage. Ops take their names in a trace from it.
 Stages = Mapping[Value, str]
 
 
@@ -136,9 +136,9 @@ class Op:
         return False
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
-        """The direction that reads an input as `direction` reads `out`.
+        """For a linear op: the direction whose dot product with an input gives `direction` . `out`.
 
-        `x` is the first input, and is given only to an op that `freezes` something at it.
+        `x` is the first input. It is given only to an op that `freezes` a scale at that input.
         """
         raise NotImplementedError
 
@@ -147,11 +147,11 @@ class Op:
         return None
 
     def is_zero(self, zeros: Container[Value]) -> bool:
-        """Whether `out` is 0 in every pass, as `zeros` are."""
+        """Whether `out` is 0 in every pass, given that the values in `zeros` are."""
         return False
 
     def is_its_first_input(self, zeros: Container[Value]) -> bool:
-        """Whether `out` then has the bits of the first input, so that the op need not run."""
+        """Whether the op need not run, given that the values in `zeros` are 0 in every pass."""
         return False
 
     def steps(self) -> list[Op]:

@@ -20,9 +20,9 @@ def _sequences(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
 
 @dataclass(frozen=True, eq=False)
 class Convolve(Op):
-    """Each column by itself: the sum of the latest inputs, weighted by `taps`, [taps, width].
+    """A causal convolution of each column by itself, with the weights `taps`, [taps, width].
 
-    The last tap is the present. The state is the inputs before it, [taps - 1, 1, width].
+    The last tap weighs the current row. The state holds the rows before it, [taps - 1, 1, width].
     """
 
     taps: Floats
@@ -95,7 +95,7 @@ class DeltaRule(Op):
         return self.out.width // self.head_dim
 
     def parts(self, row: Doubles) -> list[Doubles]:
-        """Each with a row for each value head."""
+        """A row's q, k, v, beta and decay, each as [value heads, ...]."""
         keys = self.n_key_heads * self.head_dim
         q, k, v, *gates = np.split(row, np.cumsum([keys, keys, self.out.width, self.n_heads]))
         shared = (np.tile(each, self.n_heads // self.n_key_heads) for each in (q, k))
@@ -183,7 +183,7 @@ class DeltaRuleGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class Decay(Op):
-    """exp(rate * softplus(x + bias)). With a second input, its slope times that."""
+    """exp(rate * softplus(x + bias)). With a gradient as second input, it is the backward op."""
 
     rate: Floats
     bias: Floats

@@ -14,7 +14,7 @@ from ember.plan.transforms.fuse_updates import with_fused_updates
 from ember.plan.values import Value, flat, like
 
 _LARGEST_FACTOR = 1e30
-#: Gemma 4's layers that share another's cache may have these all the same.
+#: A layer of Gemma 4 that shares another's cache may still have these, and an adapter for them.
 _MAY_BE_UNUSED = ".attn_k.weight", ".attn_v.weight"
 
 
@@ -29,7 +29,7 @@ class _LowRank(Linear):
 
 
 def adapted(plan: Plan, adapter: Adapter) -> Plan:
-    """Every value keeps its place. The new ops run where the matrix that they add to does."""
+    """The plan with the adapter's updates. Each new op runs on the side of its matrix."""
     _check_fit(plan, adapter := with_fused_updates(adapter, plan))
     writer = _Writer()
     for op in plan.ops:
@@ -78,7 +78,11 @@ def _check_fit(plan: Plan, adapter: Adapter) -> None:
 
 
 class _Writer:
-    """Neighbouring matmuls share a wave of work, so their updates are held back to do the same."""
+    """Rewrites ops with their updates, in an order that keeps the waves few.
+
+    Neighbouring matmuls, such as q, k and v, run in one wave. Their updates are held back until
+    `flush`, so that all the `down` products share a wave, and then all the `up` products.
+    """
 
     def __init__(self) -> None:
         self.ops: list[Op] = []

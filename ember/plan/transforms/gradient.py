@@ -33,7 +33,8 @@ class _Tape:
         self._maker = {op.out: op for op in plan.ops}
         self.shown: set[Value] = set()
         self.gradients: dict[Value, Value] = {}
-        #: Gradients that are zero outside the chosen rows. Until attention, only those are run.
+        #: Gradients that are stored for the chosen rows alone, since the others are zero. They stay
+        #: so until they meet an op that reads across rows, such as attention.
         self.narrow: set[Value] = set()
         self._widened: dict[Value, Value] = {}
 
@@ -50,6 +51,7 @@ class _Tape:
         return op.out
 
     def wide(self, gradient: Value) -> Value:
+        """The gradient for all rows, with zeros filled in if it is `narrow`."""
         if gradient in self.narrow and gradient not in self._widened:
             self._widened[gradient] = self.record(Spread((gradient,), like(gradient)))
         return self._widened.get(gradient, gradient)
@@ -63,7 +65,10 @@ class _Tape:
         self.gradients[x] = gradient
 
     def backwards(self, plan: Plan, sources: set[Value]) -> Iterator[Op]:
-        """Yields each op that a source reaches, once its gradient is whole. Then runs its rule."""
+        """Go back through the ops that depend on `sources`, and record their `backward` rules.
+
+        Each op is yielded when its gradient is complete, just before its rule runs.
+        """
         reached = set(sources)
         for op in plan.ops:
             if not reached.isdisjoint(op.inputs):
@@ -99,7 +104,7 @@ def with_gradients(plan: Plan, sites: frozenset[Site], edited: frozenset[Site], 
 
 
 def transposed(plan: Plan, rule: Rule) -> Plan:
-    """For a plan with one given site: from the output's gradient, given as SEED, to that site's."""
+    """The plan that takes the output's gradient, given as SEED, to that of the one given site."""
     [start] = (op.out for op in plan.ops if isinstance(op, Given))
     tape = _Tape(plan, rule)
     tape.add(plan.output, tape.record(Given((), like(plan.output), SEED)))

@@ -13,7 +13,7 @@ from ember.plan.values import Value, like
 
 
 def earlier(site: Site) -> Site:
-    """Given for a key or value site: its values, with zeros in the chosen rows."""
+    """The given site that supplies a key or value site's earlier rows. Its chosen rows are 0."""
     return Site(f"{site} earlier")
 
 

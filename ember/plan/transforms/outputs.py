@@ -1,4 +1,7 @@
-"""Plans that compute a part of their output. Each row of a matrix has its own sum, so bits stay."""
+"""Plans that compute only a part of their output, with the same bits.
+
+Each row of a matrix gives its own sum, so leaving out other rows changes nothing.
+"""
 
 from dataclasses import replace
 

@@ -35,7 +35,7 @@ def features_site(sae: SAE) -> Site:
 
 
 def spliced(plan: Plan, sae: SAE) -> Plan:
-    """The new ops run on the host, wherever their neighbours do."""
+    """The plan with the SAE's ops and sites. They run on the host, even in a layer on a device."""
     if features_site(sae) in plan.at:
         raise EmberError(f"layer {sae.layer} has an SAE already, and a layer can have only one")
     points = find_points(plan, sae)
@@ -122,7 +122,8 @@ class _Splice:
             x = self._multiply(x, coder.encoder, coder.encoder_bias, "sae_encoder")
             x = tested = self._affine(x, self._norms, None)
         if coder.activation == "groupmax":
-            return self._record(TopK((x,), _like(x), 1, x.width // coder.k, False))
+            group = x.width // coder.k
+            return self._record(TopK((x,), _like(x), k=1, group=group, by_magnitude=False))
         if coder.activation in ("topk", "abstopk"):
             by_magnitude = coder.activation == "abstopk"
             return self._record(TopK((x,), _like(x), coder.k, x.width, by_magnitude))

@@ -32,7 +32,10 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Points:
-    """An autoencoder goes in just after its site, and a transcoder just before its output site."""
+    """Where an SAE goes: its ops are put in at `index`, read `source` and replace `target`.
+
+    An autoencoder goes in just after its site, and a transcoder just before its output site.
+    """
 
     index: int
     source: Value
@@ -64,13 +67,13 @@ def find_points(plan: Plan, sae: SAE) -> Points:
         index, target = index - 1, writes.inputs[0]
     centers = bool(sae.center) and _can_center(plan, sae)
     return Points(
-        index,
-        source,
-        target,
-        norm,
-        centers and site.stage in CENTERED_STAGES,
-        centers and output_site.stage in CENTERED_STAGES,
-        _value_bias(plan, sae),
+        index=index,
+        source=source,
+        target=target,
+        norm=norm,
+        centers_source=centers and site.stage in CENTERED_STAGES,
+        centers_target=centers and output_site.stage in CENTERED_STAGES,
+        value_bias=_value_bias(plan, sae),
     )
 
 
@@ -161,7 +164,7 @@ def choices_for(plan: Plan, sae: SAE) -> dict[str, bool | None]:
 
 
 def doubts_about(plan: Plan, sae: SAE) -> Iterator[str]:
-    """What matters in this model, and neither the files nor the caller have settled."""
+    """A warning for each option that matters here, and that neither files nor caller have set."""
     for option, value in choices_for(plan, sae).items():
         if value is None:
             yield (
@@ -179,7 +182,10 @@ def doubts_about(plan: Plan, sae: SAE) -> Iterator[str]:
 
 
 def _value_bias(plan: Plan, sae: SAE) -> Floats | None:
-    """What every row of `heads` holds, since attention's weights sum to 1, if that is folded."""
+    """What `fold_value_biases` subtracts from `heads`, or None if nothing.
+
+    Attention's weights sum to 1, so every row of `heads` holds the value bias exactly once.
+    """
     projection = _biased_values(plan, sae)
     if not sae.fold_value_biases or projection is None or projection.bias is None:
         return None
