@@ -45,8 +45,12 @@ class Part:
         return [count for counts in self._counts for count in counts]
 
 
-#: An experiment, an edit, or a list of such.
 AnyExperiment: TypeAlias = "Experiment | Edit | Part | Sequence[AnyExperiment] | None"
+"""What `experiment=` takes: an edit, an `Experiment`, a hook, a list of those, or None.
+
+The items of a list act in order, as one experiment.
+"""
+
 ExpandSites = Callable[[Iterable[str]], list[Site]]
 
 
