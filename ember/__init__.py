@@ -8,6 +8,7 @@ except ModuleNotFoundError:
         "Python outside the checkout (or as `python -P`), where it does not hide the built package."
     ) from None
 
+from ember.api.batches import ResultList
 from ember.api.context import Batch, Context
 from ember.api.generation import Stream
 from ember.api.gradients import Gradients
@@ -43,6 +44,7 @@ __all__ = [
     "ModelInfo",
     "Outcome",
     "Prompt",
+    "ResultList",
     "Run",
     "Sampler",
     "SamplerChain",

@@ -27,14 +27,15 @@ ONLY = {
 }
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Gradients Image Manifest
-        Model ModelInfo Outcome Prompt Run Sampler SamplerChain Score Site Stream Tokenizer Trace
-        VariantRun __version__ hook load""",
+        Model ModelInfo Outcome Prompt ResultList Run Sampler SamplerChain Score Site Stream
+        Tokenizer Trace VariantRun __version__ hook load""",
     "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
         ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
     "ember.research": """SAE AblationSweep Attribution Circuit Comparison ControlVector Extraction
-        FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns Replay Saliency Sweep
-        ablation_sweep attention_patterns attribution_patching compare direct_attribution extract
-        find_circuit head_scores integrated_gradients kl_divergence log_probability logit_difference
+        FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns Replay ResultComparison
+        Saliency StrengthSweep Sweep ablation_sweep attention_patterns attribution_patching compare
+        compare_results direct_attribution extract find_circuit head_scores integrated_gradients
+        kl_divergence load_result log_probability logit_difference
         logit_lens loss mean_ablation mean_activations patch_sweep path_patch probability_difference
         replay resample_ablation saliency steering_vector strength_sweep survey_features sweep
         validate_run""",
@@ -42,6 +43,9 @@ EXPORTS = {
 # Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
 PLUMBING += "ember.display", "ember.text.words", "ember.version"
+# What results and manifests record, for the files that save and replay them.
+RECORDS = "ember.api.batches", "ember.api.model", "ember.api.origin", "ember.api.result"
+RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.provenance", "ember.text.sampling"
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 
@@ -132,11 +136,13 @@ def test_only_the_experiments_package_knows_an_experiments_class():
 
 def test_research_reaches_the_engine_only_by_public_names():
     for path, tree in SOURCES.items():
-        # The package's __init__ also hands on replay and compare, which are in audit.
+        # The package's __init__ also hands on compare, which is in audit.
         if package_of(path) == "research" and path != ROOT / "ember/research/__init__.py":
+            keeps_records = path.match("research/origins.py") or path.match("research/findings/*")
+            allowed = *PLUMBING, "ember.research", *(RECORDS if keeps_records else ())
             for module, name in imports_of(tree):
                 is_public = name in EXPORTS.get(module, "").split()
-                assert is_public or module.startswith((*PLUMBING, "ember.research")), (path, module)
+                assert is_public or module.startswith(allowed), (path, module)
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -152,10 +158,9 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
-    unused = """api.adapters api.piece api.views backends.reference display.views formats.sae.sae
-        models.gemma4
-        models.projectors plan.ops.experts plan.ops.recurrences plan.transforms.gradient
-        plan.transforms.splice research runtime.variants"""
+    unused = """api.adapters api.piece api.result_file api.views backends.reference display.views
+        formats.sae.sae models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences
+        plan.transforms.gradient plan.transforms.splice research runtime.variants"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ember.api.batches import ResultList, describe_sampling, result_list
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
 from ember.api.gradients import Differentiable, Gradients, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
+from ember.api.model_record import ModelRecord, UsedModel
+from ember.api.origin import Arguments, Origin, Result, with_origin
 from ember.api.prompts import Prompt, Tokens, as_batch
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
@@ -67,6 +70,7 @@ class Model:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded: LoadedModel | None = loaded
+        self._record: ModelRecord | None = None
 
     def __repr__(self) -> str:
         if self._loaded is None:
@@ -239,7 +243,7 @@ class Model:
     def tokenizer(self, tokenizer: Tokenizer) -> None:
         if tokenizer is not None:
             require_instance("a model's tokenizer", tokenizer, Tokenizer, "an ember.Tokenizer")
-        self._parts.reader.given_tokenizer = tokenizer
+        self._parts.reader.given_tokenizer, self._record = tokenizer, None
 
     def tokenize(
         self, text: str | Medium, add_bos: bool | None = None, special: bool = True
@@ -304,6 +308,17 @@ class Model:
         lineup = lineup_for(self._plan, experiment)
         return Call(self._plan, lineup, capture, record=flag("record", record), trace=trace)
 
+    def _origin_of(
+        self, job: str, prompts: list[list[int]], settings: Json, experiment: AnyExperiment
+    ) -> Origin:
+        name = "prompts" if job.endswith("_batch") else "prompt"
+        return Origin.of(job, record_of(self), {name: prompts}, Arguments.of(settings, experiment))
+
+    def _single(
+        self, result: Result, job: str, prompt: list[int], experiment: AnyExperiment
+    ) -> Result:
+        return with_origin(result, Origin.of_single(job, record_of(self), prompt, experiment))
+
     def _sequences(self) -> Sequences:
         return Sequences(self._parts.backend, self.info.context_length)
 
@@ -328,7 +343,9 @@ class Model:
         read, call = self._parts.reader.read(prompt), self._call(experiment, capture, record, trace)
         recording = Recording(self._parts, call, prompt, read.ids, logits) if record else None
         [run] = self._run([read], logits, call, None)
-        return run if recording is None else replace(run, manifest=recording.finish([], None, None))
+        if recording is not None:
+            run = replace(run, manifest=recording.finish([], None, None))
+        return self._single(run, "run", read.ids, experiment)
 
     def run_batch(
         self,
@@ -338,20 +355,23 @@ class Model:
         experiment: AnyExperiment = None,
         *,
         positions: Positions = None,
-    ) -> list[Run]:
+    ) -> ResultList[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone.
 
         Tokens that several prompts start with are computed once. With `positions`, the captures
         have only those rows, in that order. Negative ones count from each prompt's end.
         """
         each = self._parts.reader.read_each(prompts)
-        return self._run(each, logits, self._call(experiment, capture), positions)
+        ids, call = [tokens for tokens, _ in each], self._call(experiment, capture)
+        captured = positions_for_each(positions, ids)
+        runs = self._run(each, logits, call, captured)
+        settings = {"capture": _captured_sites(call), "logits": logits, "positions": captured}
+        return result_list(runs, self._origin_of("run_batch", ids, settings, experiment))
 
     def _run(
-        self, prompts: list[Tokens], logits: Logits, call: Call, positions: Positions
+        self, prompts: list[Tokens], logits: Logits, call: Call, captured: list[list[int]] | None
     ) -> list[Run]:
         ids = [tokens for tokens, _ in prompts]
-        captured = positions_for_each(positions, ids)
         results = run_prompts(self._parts.backend, call, ids, logits, captured)
         return [
             Run(tokens, *result, None, chunks, captured[i] if captured else None, weakref.ref(self))
@@ -399,9 +419,8 @@ class Model:
         in `experiment` are differentiated through. `capture` fills the result's `activations`.
         """
         ids, each = [self.encode(prompt)], None if clean is None else [clean]
-        return self.gradients_batch(ids, metric, at, rule, experiment, capture=capture, clean=each)[
-            0
-        ]
+        found = self.gradients_batch(ids, metric, at, rule, experiment, capture=capture, clean=each)
+        return found[0]
 
     def gradients_batch(
         self,
@@ -421,7 +440,11 @@ class Model:
         "*:value". Only the later rows are then computed, edited and returned.
         """
         backend, ids = self._parts.backend, self.encode_batch(prompts)
-        return gradients_of(self, backend, ids, metric, at, rule, experiment, capture, clean, after)
+        found = gradients_of(
+            self, backend, ids, metric, at, rule, experiment, capture, clean, after
+        )
+        origin = self._origin_of("gradients_batch", ids, {}, experiment)
+        return [with_origin(each, origin.of_item(place)) for place, each in enumerate(found)]
 
     def piece(self, start: str, end: str, head: int | None = None) -> Piece:
         """The part of the model that makes `end` of `start`, to run by itself on any rows.
@@ -469,7 +492,8 @@ class Model:
         `speculate` tries several tokens a pass where text repeats. The result is the same.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        return read_to_end(self._stream(prompt, settings, experiment, capture, record, trace))
+        done = read_to_end(self._stream(prompt, settings, experiment, capture, record, trace))
+        return self._single(done, "complete", done.prompt_tokens, experiment)
 
     def stream(
         self,
@@ -538,15 +562,19 @@ class Model:
         experiment: AnyExperiment = None,
         *,
         capture: Iterable[str] = (),
-    ) -> list[Completion]:
+    ) -> ResultList[Completion]:
         """As `complete`, for many prompts in shared passes. Each comes out as it would alone."""
-        sequences = self._sequences()
+        sequences, ids = self._sequences(), self.encode_batch(prompts)
         settings = GenerationSettings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
-        each = [self._continuation(ids, settings, sequences) for ids in self.encode_batch(prompts)]
-        generation = Generation(sequences, self._call(experiment, capture), each)
+        each = [self._continuation(prompt, settings, sequences) for prompt in ids]
+        call = self._call(experiment, capture)
+        generation = Generation(sequences, call, each)
         for _ in generation.run():
             pass
-        return list(map(generation.result, range(len(each))))
+        done = list(map(generation.result, range(len(each))))
+        used = {"max_tokens": max_tokens, "stop": settings.stop, "logprobs": logprobs}
+        used |= {"capture": _captured_sites(call)} | describe_sampling(sampler, done)
+        return result_list(done, self._origin_of("complete_batch", ids, used, experiment))
 
     def chat(
         self,
@@ -570,7 +598,8 @@ class Model:
             messages, variables=variables, continue_final_message=continue_final_message
         )
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        return read_to_end(self._stream(ids, settings, experiment, capture, record, trace))
+        done = read_to_end(self._stream(ids, settings, experiment, capture, record, trace))
+        return self._single(done, "chat", ids, experiment)
 
     # Scoring
 
@@ -598,7 +627,11 @@ class Model:
         A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
         """
         text = self._scored(prompt, continuation, window is not None)
-        return score_text(self._sequences(), self._call(experiment, capture), text, window, stride)
+        call = self._call(experiment, capture)
+        score = score_text(self._sequences(), call, text, window, stride)
+        settings: Json = {"window": window, "stride": stride, "capture": _captured_sites(call)}
+        settings["prompt_lengths"] = [text.prompt_length]
+        return with_origin(score, self._origin_of("score", [text.tokens], settings, experiment))
 
     def score_batch(
         self,
@@ -607,14 +640,29 @@ class Model:
         *,
         continuations: Iterable[Prompt] | None = None,
         capture: Iterable[str] = (),
-    ) -> list[Score]:
+    ) -> ResultList[Score]:
         """As `score`, for many prompts in shared passes. Each must fit the context."""
         given = as_batch(prompts)
         after = [None] * len(given) if continuations is None else as_batch(continuations)
         if len(after) != len(given):
             raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
         texts = [self._scored(*pair, False) for pair in zip(given, after, strict=True)]
-        return score_texts(self._sequences(), self._call(experiment, capture), texts)
+        call = self._call(experiment, capture)
+        scores = score_texts(self._sequences(), call, texts)
+        lengths, ids = [text.prompt_length for text in texts], [text.tokens for text in texts]
+        settings = {"capture": _captured_sites(call), "prompt_lengths": lengths}
+        return result_list(scores, self._origin_of("score_batch", ids, settings, experiment))
+
+
+def _captured_sites(call: Call) -> list[Site]:
+    return list(call.captures.sites)
+
+
+def record_of(model: Model) -> ModelRecord:
+    """What the model's results keep of it."""
+    if model._record is None:
+        model._record = UsedModel(model._parts)
+    return model._record
 
 
 def require_model(value: object, name: str = "model") -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.api.origin import Savable, WithSlot
 from ember.display.showing import Shown
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
@@ -45,7 +46,7 @@ class ShownResult(Shown):
         return presenter_of(self)
 
 
-class Capturing(ShownResult):
+class Capturing(WithSlot, ShownResult):
     """`result["4:after_mlp"]` is a captured site, and so is `result["-1:after_mlp"]`."""
 
     captures: dict[Site, Floats]
@@ -86,7 +87,7 @@ class Run(Capturing):
     _model: weakref.ref[Model] | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None}
+        return super().__getstate__() | {"_model": None}
 
     @property
     def model(self) -> Model | None:
@@ -155,7 +156,7 @@ class Completion(Capturing):
 
 
 @dataclass(frozen=True, eq=False)
-class Score(Capturing):
+class Score(Capturing, Savable):
     """`logprobs` and `ranks` are of `tokens[start:]`. The model's best token has rank 1.
 
     A capture has a row for each token but the last, which is predicted and never read.

@@ -61,7 +61,7 @@ def main(argv: list[str]) -> None:
         if good_ids == bad_ids:
             raise record.error("the clean and corrupt prompts have the same tokens")
     for size in args.sizes or ():  # Before the work, and not after it.
-        Graph(model).checked_size(size)
+        Graph.of(model).checked_size(size)
     options = {"method": args.method, "steps": args.steps, "n_edges": args.edges}
     circuit = find_circuit(model, clean, corrupt, metric=metric, progress=True, **options)
     runs, scores, edges = _run_sizes(circuit, args.sizes), circuit.scores, circuit.edges

@@ -8,21 +8,26 @@ from typing import Any
 import numpy as np
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Prompt
-from ember.errors import indices_in, is_many, whole_number
+from ember.errors import indices_in, is_many, optional_flag, whole_number
 from ember.experiments import AnyExperiment
+from ember.formats.json_files import Json
 from ember.research.arrays import Doubles, Floats
+from ember.research.origins import Finding, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
-from ember.research.views import ShownFinding
 
 
 @dataclass(frozen=True, eq=False)
-class Patterns(ShownFinding):
+class Patterns(Finding):
     """`patterns[layer, head]` is [queries, keys]."""
 
     tokens: list[int]
     labels: list[str]
     patterns: dict[tuple[int, int], Floats] = field(repr=False)
+
+    def _values(self) -> Json:
+        stacked = {"heads": list(self.patterns), "patterns": np.stack([*self.patterns.values()])}
+        return {"tokens": self.tokens, "labels": self.labels} | stacked
 
 
 def attention_patterns(
@@ -44,11 +49,13 @@ def attention_patterns(
         raise EmberError("heads must list at least one layer, or one (layer, head) pair")
     run = model.run(prompt, [f"{layer}:pattern" for layer, _ in pairs], "none", experiment)
     patterns = {(layer, head): run[f"{layer}:pattern"][:, head].copy() for layer, head in pairs}
-    return Patterns(run.tokens, model.tokenizer.labels(run.tokens), patterns)
+    result = Patterns(run.tokens, model.tokenizer.labels(run.tokens), patterns)
+    prompts, settings = {"prompt": [run.tokens]}, {"heads": list(patterns)}
+    return recorded(result, model, "attention_patterns", prompts, settings, experiment=experiment)
 
 
 @dataclass(frozen=True, eq=False)
-class HeadScores(ShownFinding):
+class HeadScores(Finding):
     """Mean attention, [layers, heads], on random tokens that are then repeated.
 
     `induction` is to the token after the query's earlier copy, and `duplicate_token` to that copy,
@@ -95,11 +102,15 @@ def head_scores(
     ordinary = [i for i in model.tokenizer.ordinary_ids() if i < model.info.vocab_size]
     ordinary = ordinary or list(range(model.info.vocab_size))
     draw, observer = random.Random(whole_number("seed", seed, 0)), _Diagonals(model.info, length)
+    add_bos, prompts = optional_flag("add_bos", add_bos), []
     with progress_bar(progress, "scoring heads", samples, "prompt") as bar:
         for _ in range(samples):
             tokens = [ordinary[int(draw.random() * len(ordinary))] for _ in range(length)]
-            model.run(model.tokenize("", add_bos) + 2 * tokens, (), "none", observer)
+            prompts.append(model.tokenize("", add_bos) + 2 * tokens)
+            model.run(prompts[-1], (), "none", observer)
             bar.update()
     recurrent = [f"{layer}:pattern" not in model.sites for layer in range(model.info.n_layers)]
     observer.sums[:, recurrent] = np.nan
-    return HeadScores(*observer.sums / samples)
+    result = HeadScores(*observer.sums / samples)
+    settings = {"length": length, "samples": samples, "seed": seed, "add_bos": add_bos}
+    return recorded(result, model, "head_scores", {"prompts": prompts}, settings)

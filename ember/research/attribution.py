@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import EmberError, Model
+from ember import EmberError, Model, Run
 from ember.experiments import AnyExperiment, Job
 from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.research.arrays import Doubles
 from ember.research.edit_terms import EditTerms
 from ember.research.measures import Difference
-from ember.research.metrics import Metric, measures_for
+from ember.research.metrics import Metric, measures_for, name_of
+from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
-from ember.research.views import ShownFinding
 
 _CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
 _PROMPTS_AT_ONCE = 256  # Each layer's output projection is dequantized once for this many.
 
 
 @dataclass(frozen=True, eq=False)
-class Attribution(ShownFinding):
+class Attribution(Finding):
     """Every array has the prompts first. `total` is the logit difference before any soft cap.
 
     It is the sum of `embedding`, `heads` [prompts, layers, heads], `mlps` [prompts, layers] and
@@ -81,7 +81,7 @@ def _attribute(
     last = f"{model.info.n_layers - 1}:after_layer"
     direction, constant = _answer_direction(model, answers)
     direction = edits.back_through("before_logits", direction)
-    constant += direction @ model.direct_path(last, "before_logits").bias
+    constant += (direction * model.direct_path(last, "before_logits").bias).sum(axis=-1)
     direction = back(direction, last, "before_logits")
     heads, mlps, accumulated, at_the_end = [], [], [], edits.total.copy()
     for layer in reversed(range(model.info.n_layers)):
@@ -107,7 +107,7 @@ def _attribute(
 def _last_rows(
     model: Model, job: Job, ids: list[list[int]], edits: EditTerms, tick: Callable[[int], object]
 ) -> dict[str, Doubles]:
-    runs, numbers = [], edits.numbers
+    runs, numbers = list[Run](), edits.numbers
     runs_the_head = any(site.stage.endswith("_logits") for site in job.sites)
     for group in groups(model, ids[numbers.start : numbers.stop]):
         own = numbers[group.start : group.stop]
@@ -156,4 +156,12 @@ def direct_attribution(
     result = Attribution(*(np.concatenate([each[name] for each in results]) for name in results[0]))
     if not np.isfinite(result.total).all():
         raise EmberError("there is nothing to attribute: the logit difference is not finite")
-    return result
+    return recorded(
+        result,
+        model,
+        "direct_attribution",
+        {"prompts": ids},
+        {},
+        metric=describe_metric(name_of(metric), measures),
+        experiment=experiment,
+    )

@@ -5,16 +5,18 @@ An expert counts as a neuron of the site `expert_weights`.
 
 import copy
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
 from ember.errors import indices_in, one_of, whole_numbers
 from ember.experiments import AnyExperiment, Job, PerPrompt
+from ember.formats.json_files import Json
 from ember.research.arrays import Doubles, Floats
 from ember.research.means import Mean
 from ember.research.measures import Measure, Reading, wanted_ids
@@ -129,13 +131,14 @@ class Cells(Variants):
             why = f"a sweep over {over!r} has a column for each position"
             require_one_length(model, prompts, why)
             positions = range(len(prompts[0]))
-        self._chosen = None if positions is None else _positions_in(model, prompts, positions)
+        #: For each prompt, the positions to change, counted from 0. None means all.
+        self.chosen = None if positions is None else _positions_in(model, prompts, positions)
         #: The first prompt's, for a sweep by position.
         self.positions = None
-        if self._by_position and self._chosen:
-            if len(counts := sorted(set(map(len, self._chosen)))) > 1:
+        if self._by_position and self.chosen:
+            if len(counts := sorted(set(map(len, self.chosen)))) > 1:
                 raise EmberError(f"each prompt needs as many positions as the others, not {counts}")
-            self.positions = self._chosen[0]
+            self.positions = self.chosen[0]
             self.columns = model.tokenizer.labels(prompts[0][at] for at in self.positions)
             sizes = [len(self.columns)] * len(self.sites)
         else:
@@ -150,10 +153,10 @@ class Cells(Variants):
     def __len__(self) -> int:
         return len(self._cells)
 
-    def recipe(self, prompts: range, variants: range) -> Recipe:
-        own, cells = slice(prompts.start, prompts.stop), self._cells[variants.start : variants.stop]
+    def recipe(self, prompts: range, variants: Sequence[int]) -> Recipe:
+        own, cells = slice(prompts.start, prompts.stop), [self._cells[index] for index in variants]
         means = {site: self.means[site] for site, _ in cells if self.means}
-        positions, donors = (each and each[own] for each in (self._chosen, self.donors))
+        positions, donors = (each and each[own] for each in (self.chosen, self.donors))
         lengths = self._lengths[own]
         return partial(_build, cells, lengths, positions, self._by_position, donors, means)
 
@@ -161,12 +164,21 @@ class Cells(Variants):
         arrays = (each for mean in self.means.values() for each in mean[:2] if each is not None)
         means = [hashlib.sha256(each.tobytes()).hexdigest() for each in arrays]
         donors = describe_prompts(self.donors or ()), self.donors_are_clean
-        return [self.sites, self._by_position, self._chosen, donors, means], True
+        return [self.sites, self._by_position, self.chosen, donors, means], True
 
     @property
     def places(self) -> list[tuple[int, int]]:
         """Each cell's layer and column."""
         return [(site.layer or 0, column) for site, column in self._cells]
+
+    @property
+    def settings(self) -> Json:
+        """For a result's origin."""
+        return {"layers": self.layers, "positions": self.chosen}
+
+    def marked(self, cells: NDArray[np.bool_]) -> list[int]:
+        row_of = {layer: row for row, layer in enumerate(self.layers)}
+        return [i for i, (layer, column) in enumerate(self.places) if cells[row_of[layer], column]]
 
     def only(self, indices: list[int]) -> Self:
         some = copy.copy(self)
@@ -187,7 +199,7 @@ class Cells(Variants):
                 reading = Reading(measures[own], wanted_ids(measures[own]))
                 runs = reading.runs(model, ids[own], [], job.part(group), self.sites)
                 for number, run in zip(group, runs, strict=True):
-                    rows = slice(None) if self._chosen is None else self._chosen[number]
+                    rows = slice(None) if self.chosen is None else self.chosen[number]
                     for site, values in run.captures.items():
                         live[site] |= values[rows].any(axis=0)
         found: list[int] = np.flatnonzero(np.concatenate(list(live.values()))).tolist()
@@ -197,7 +209,7 @@ class Cells(Variants):
         """For each cell, the sum of a site's terms over the values that the cell would change."""
         sums = []
         for site in self.sites:
-            rows = terms[site] if self._chosen is None else terms[site][self._chosen[prompt]]
+            rows = terms[site] if self.chosen is None else terms[site][self.chosen[prompt]]
             by_column = rows if self._by_position else rows.sum(axis=0)
             sums.append(by_column.reshape(len(by_column), -1).sum(axis=1))
         return np.concatenate(sums)

@@ -13,6 +13,7 @@ from ember.research.cells import Cells, Over, Positions
 from ember.research.grids import DIRECTIONS, Layers, PatchSweep, Verification
 from ember.research.measures import Divergence, Measure, OfFunction, Reading, Sloped, wanted_ids
 from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.origins import describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_pairs
 from ember.research.sweeps import Measured, measure_variants
@@ -129,7 +130,7 @@ def attribution_patching(
         changes = (exact.values - exact.baseline[:, None]).mean(axis=0)
         verification = Verification(some.places, estimated[largest], changes)
     better, worse = (other, own) if denoising else (own, other)
-    return PatchSweep(
+    result = PatchSweep(
         over,
         name_of(metric),
         cells.columns,
@@ -141,4 +142,13 @@ def attribution_patching(
         positions=cells.positions,
         rule=rule,
         verification=verification,
+    )
+    return recorded(
+        result,
+        model,
+        "attribution_patching",
+        {"clean": good, "corrupt": bad},
+        {"over": over, "direction": direction, "rule": rule, "verify": verify} | cells.settings,
+        metric=describe_metric(result.metric, measures),
+        experiment=experiment,
     )

@@ -1,18 +1,20 @@
 """Cuts a corpus into passages, and keeps each feature's strongest examples in fixed memory."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ember import EmberError, Model
 from ember.errors import check_ids
+from ember.formats.json_files import Json
 from ember.formats.prompt_fields import is_conversation, prompt_in
 from ember.formats.records import Record
 from ember.research.arrays import Floats
 
 #: How many tokens an example has before its own, and after it.
 _BEFORE, _AFTER = 10, 4
+EXAMPLE_TOKENS = _BEFORE + 1 + _AFTER
 _NO_TOKEN = -1
 
 
@@ -68,11 +70,28 @@ class TopExamples:
         try:
             self._activations = np.zeros(shape, np.float32)
             self._places = np.zeros((*shape, 2), np.int64)
-            self._tokens = np.zeros((*shape, _BEFORE + 1 + _AFTER), np.int32)
+            self._tokens = np.zeros((*shape, EXAMPLE_TOKENS), np.int32)
         except (MemoryError, ValueError):
             raise EmberError(
                 f"there is no memory for {count} examples of each of {len(features)} features"
             ) from None
+
+    def values(self) -> Json:
+        """For a result file. `places` has each example's sample and position."""
+        arrays = {"activations": self._activations, "places": self._places, "tokens": self._tokens}
+        return {"features": self.features} | arrays
+
+    @classmethod
+    def restored(cls, values: Json) -> Self:
+        top = cls(values["features"], values["activations"].shape[1])
+        top._activations, top._places = values["activations"], values["places"]
+        top._tokens = values["tokens"]
+        return top
+
+    def token_ids(self) -> list[int]:
+        """Those that any example shows."""
+        ids: list[int] = np.unique(self._tokens[self._activations != 0]).tolist()
+        return [token for token in ids if token != _NO_TOKEN]
 
     def add(self, passage: Passage, features: Floats) -> None:
         """`features` has the passage's rows from 1."""
@@ -82,7 +101,7 @@ class TopExamples:
         columns = self._columns[better]
         rows = sizes[:, columns].argmax(axis=0)
         padded = np.pad(passage.tokens, (_BEFORE, _AFTER), constant_values=_NO_TOKEN)
-        around = np.lib.stride_tricks.sliding_window_view(padded, _BEFORE + 1 + _AFTER)
+        around = np.lib.stride_tricks.sliding_window_view(padded, EXAMPLE_TOKENS)
         self._activations[better, -1] = features[rows, columns]
         self._places[better, -1, 0] = passage.sample
         self._places[better, -1, 1] = passage.offset + rows + 1

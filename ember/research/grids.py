@@ -14,9 +14,9 @@ from ember.research.cells import Cells, Over, Positions
 from ember.research.means import FIRST_POSITIONS, FirstPosition, means_of, resampled
 from ember.research.measures import Measure
 from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.prompts import Prompts, require_one_length, token_lists, token_pairs
 from ember.research.sweeps import Measured, Options, measure_variants
-from ember.research.views import ShownFinding
 
 Layers = int | Iterable[int] | None
 
@@ -25,7 +25,7 @@ DIRECTIONS = ("denoise", "noise")
 
 
 @dataclass(frozen=True, eq=False)
-class _Grid(ShownFinding):
+class _Grid(Finding):
     """`values` is the metric, [prompts, layers, columns]. `layers` has each row's layer.
 
     `columns` are the numbers of heads, neurons, experts or features, or the first prompt's tokens,
@@ -60,9 +60,15 @@ class Verification:
     @property
     def correlation(self) -> float:
         """Pearson's. NaN unless both sides vary."""
-        a, b = (each - each.mean() for each in (self.estimated, self.exact))
-        spread = float(np.sqrt((a * a).sum() * (b * b).sum()))
-        return float((a * b).sum()) / spread if spread else float("nan")
+        return correlation_of(self.estimated, self.exact)
+
+
+def correlation_of(first: Doubles, second: Doubles) -> float:
+    if len(first) < 2:
+        return float("nan")
+    a, b = first - first.mean(), second - second.mean()
+    spread = float(np.sqrt((a * a).sum() * (b * b).sum()))
+    return float((a * b).sum()) / spread if spread else float("nan")
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,8 +161,14 @@ def patch_sweep(
     values, own, other = _measure(model, prompts, measures, cells, experiment, options)
     better, worse = (other, own) if direction == "denoise" else (own, other)
     grid = over, name_of(metric), cells.columns, cells.arranged(values)
-    return PatchSweep(
-        *grid, direction, better, worse, layers=cells.layers, positions=cells.positions
+    return recorded(
+        PatchSweep(*grid, direction, better, worse, layers=cells.layers, positions=cells.positions),
+        model,
+        "patch_sweep",
+        {"clean": good, "corrupt": bad},
+        {"over": over, "direction": direction} | cells.settings,
+        metric=describe_metric(name_of(metric), measures),
+        experiment=experiment,
     )
 
 
@@ -191,13 +203,26 @@ def ablation_sweep(
         raise EmberError('resample_from needs ablation="resample"')
     ids = token_lists(model, prompts)
     measures, cells = measures_for(model, metric, ids), Cells(model, over, ids, layers, positions)
+    used, settings = {"prompts": ids}, {"over": over, "ablation": ablation} | cells.settings
+    for name, given in (("mean_of", mean_of), ("resample_from", resample_from)):
+        if given is not None:
+            used[name] = token_lists(model, given, name)
     if ablation == "resample":
-        cells.donors = resampled(model, ids, resample_from, seed)
+        cells.donors = resampled(model, ids, used.get("resample_from"), seed)
+        settings["seed"] = seed
     elif ablation != "zero":
-        others = ids if mean_of is None else token_lists(model, mean_of, "mean_of")
+        others, settings["first_position"] = used.get("mean_of", ids), first_position
         if by_position := ablation == "position_mean":
             require_one_length(model, ids + others, "the means are by position")
         cells.means = means_of(model, others, cells.sites, by_position, first_position, experiment)
     values, baseline, _ = _measure(model, ids, measures, cells, experiment, options)
     grid = over, name_of(metric), cells.columns, cells.arranged(values)
-    return AblationSweep(*grid, ablation, baseline, layers=cells.layers, positions=cells.positions)
+    return recorded(
+        AblationSweep(*grid, ablation, baseline, layers=cells.layers, positions=cells.positions),
+        model,
+        "ablation_sweep",
+        used,
+        settings,
+        metric=describe_metric(name_of(metric), measures),
+        experiment=experiment,
+    )

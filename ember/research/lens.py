@@ -11,20 +11,23 @@ from ember.errors import indices_in, whole_number
 from ember.experiments import AnyExperiment, Job
 from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.research.arrays import Floats
+from ember.research.origins import Finding, Spellings, recorded
 from ember.research.prompts import require_model
-from ember.research.views import ShownFinding
 from ember.text.probabilities import exp, log_probabilities
 
 
 @dataclass(frozen=True, eq=False)
-class Lens(ShownFinding):
+class Lens(Finding):
     """`logits` is [sites, positions, vocabulary]: the embedding, then each layer's output."""
 
     tokens: list[int]
     positions: list[int]
     sites: list[Site]
     logits: Floats = field(repr=False)
-    _tokenizer: Tokenizer = field(repr=False)
+    _tokenizer: Tokenizer | Spellings = field(repr=False)
+
+    def _shown_ids(self) -> Iterable[int]:
+        return range(self.logits.shape[-1])
 
     def top(self, k: int = 5) -> list[list[list[tuple[int, float]]]]:
         """For each site and position, the k likeliest (id, probability) pairs."""
@@ -66,4 +69,6 @@ def logit_lens(
     logits = model.unembed(np.stack([run[site] for site in sites]))
     if runs_the_head:
         logits[-1] = run["after_logits"]
-    return Lens(tokens, chosen, sites, logits, model.tokenizer)
+    lens, settings = Lens(tokens, chosen, sites, logits, model.tokenizer), {"positions": chosen}
+    prompts = {"prompt": [tokens]}
+    return recorded(lens, model, "logit_lens", prompts, settings, experiment=experiment)

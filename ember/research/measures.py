@@ -10,6 +10,7 @@ import numpy as np
 
 from ember import EmberError, Model, VariantRun
 from ember.experiments import AnyExperiment
+from ember.formats.json_files import Json
 from ember.research.arrays import Doubles, Floats
 from ember.text.probabilities import kl_of_logits, log_probabilities, softmax
 
@@ -38,6 +39,10 @@ class Measure(ABC):
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         """The gradient of `of` with respect to `logits`."""
 
+    @abstractmethod
+    def describe(self) -> Json:
+        """For a result file: its `kind`, which is the function that makes it, and its token ids."""
+
 
 @dataclass(frozen=True)
 class Difference(Measure):
@@ -48,6 +53,9 @@ class Difference(Measure):
 
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         return np.array([[1.0, -1.0]])
+
+    def describe(self) -> Json:
+        return {"kind": "logit_difference", "right": [self.ids[0]], "wrong": [self.ids[1]]}
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,9 @@ class ProbabilityDifference(Measure):
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         return (softmax(logits[0]) * (self._signs(logits.shape[1]) - self.of(logits, clean)))[None]
 
+    def describe(self) -> Json:
+        return {"kind": "probability_difference", "right": [*self.right], "wrong": [*self.wrong]}
+
 
 @dataclass(frozen=True)
 class Divergence(Measure):
@@ -75,6 +86,9 @@ class Divergence(Measure):
 
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         return (softmax(logits[0]) - softmax(clean[0]))[None]
+
+    def describe(self) -> Json:
+        return {"kind": "kl_divergence"}
 
 
 def _total_log_probability(logits: Floats, tokens: Iterable[int]) -> float:
@@ -109,6 +123,9 @@ class LogProbability(Measure):
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         return _slope_of_total(logits, self.answer)
 
+    def describe(self) -> Json:
+        return {"kind": "log_probability", "answer": list(self.answer)}
+
 
 @dataclass(frozen=True)
 class Loss(Measure):
@@ -124,6 +141,9 @@ class Loss(Measure):
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         return _slope_of_total(logits, self.prompt[1:]) / -(len(self.prompt) - 1)
 
+    def describe(self) -> Json:
+        return {"kind": "loss"}
+
 
 @dataclass(frozen=True)
 class OfFunction(Measure):
@@ -137,6 +157,10 @@ class OfFunction(Measure):
 
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
         raise EmberError("ember cannot differentiate a function of yours")
+
+    def describe(self) -> Json:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return {"kind": "code", "name": str(name)}
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ Answer = Token | Iterable[int]
 _DIFFERENCE, _DIVERGENCE = "logit difference", "KL divergence"
 _LOG_PROBABILITY, _LOSS = "log-probability", "loss"
 _PROBABILITIES = "probability difference"
+#: The name of a user's function, or of a list of metrics.
+UNNAMED = "metric"
 
 
 @dataclass(frozen=True)
@@ -256,4 +258,4 @@ def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> l
 
 
 def name_of(metric: AnyMetric) -> str:
-    return metric.name if isinstance(metric, Metric) else "metric"
+    return metric.name if isinstance(metric, Metric) else UNNAMED

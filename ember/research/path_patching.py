@@ -12,6 +12,7 @@ from ember.research.arrays import Doubles
 from ember.research.cells import Positions
 from ember.research.grids import Layers, _Grid
 from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.origins import describe_metric, recorded
 from ember.research.paths import Paths, Receivers
 from ember.research.prompts import Prompts, token_pairs
 from ember.research.sweeps import Options, measure_variants
@@ -117,4 +118,13 @@ def path_patch(
     for site, heads in receivers.items():
         named += [(site, None)] if site.stage == _MLP else [(site, head) for head in heads]
     grid = "heads", name_of(metric), paths.columns, paths.arranged(values)
-    return PathPatch(*grid, named or "logits", freeze_mlps, better, worse, layers=paths.layers)
+    result = PathPatch(*grid, named or "logits", freeze_mlps, better, worse, layers=paths.layers)
+    return recorded(
+        result,
+        model,
+        "path_patch",
+        {"clean": good, "corrupt": bad},
+        {"to": result.to, "freeze_mlps": freeze_mlps} | paths.settings,
+        metric=describe_metric(result.metric, measures),
+        experiment=experiment,
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -165,11 +166,11 @@ class Paths(Cells):
         n_values = self._width * sum(len(self._clean[number]) for number in prompts)
         return max(1, _KEPT_VALUES // max(1, n_values))
 
-    def recipe(self, prompts: range, variants: range) -> Recipe:
+    def recipe(self, prompts: range, variants: Sequence[int]) -> Recipe:
         own = slice(prompts.start, prompts.stop)
-        senders = self._cells[variants.start : variants.stop]
+        senders = [self._cells[index] for index in variants]
         pairs = self._clean[own], self._corrupt[own]
-        return partial(_build, senders, self._routes, *pairs, self._chosen and self._chosen[own])
+        return partial(_build, senders, self._routes, *pairs, self.chosen and self.chosen[own])
 
     def describe(self) -> tuple[object, bool]:
         senders, _ = super().describe()

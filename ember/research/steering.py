@@ -13,7 +13,9 @@ from ember import Completion, EmberError, Model, Prompt, SamplerChain
 from ember.errors import as_path, finite_number, indices_in, is_many, whole_number, whole_numbers
 from ember.experiments import Add, Edits, PerPrompt
 from ember.formats.control_vectors import read_control_vector, write_control_vector
+from ember.formats.json_files import array_to_json
 from ember.research.arrays import Floats
+from ember.research.origins import SavableItems, describe_sampling, mark_items, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, require_model, token_lists
 from ember.research.views import ShownFinding
@@ -92,6 +94,13 @@ def steering_vector(
     return ControlVector(directions, model.info.architecture)
 
 
+class StrengthSweep(dict[float, Completion], SavableItems, ShownFinding):
+    """What `strength_sweep` returns: a dict from each strength to its completion, with `save`."""
+
+    def _items(self) -> list[Completion]:
+        return list(self.values())
+
+
 def strength_sweep(
     model: Model,
     prompt: Prompt,
@@ -102,17 +111,18 @@ def strength_sweep(
     *,
     layers: Layers = None,
     progress: bool = False,
-) -> dict[float, Completion]:
+) -> StrengthSweep:
     """A completion for each strength. All share one seed, so only the steering differs."""
     require_model(model)
     if not isinstance(vector, ControlVector) or not is_many(strengths):
         raise EmberError("expected a ControlVector and a list of strengths")
     ids = model.encode(prompt)
-    scaled = {finite_number("a strength", s): vector._scaled(s, layers) for s in strengths}
+    chosen = list(vector.directions) if layers is None else whole_numbers("layers", layers)
+    scaled = {finite_number("a strength", s): vector._scaled(s, chosen) for s in strengths}
     if isinstance(sampler, SamplerChain):
         sampler, seed = copy.copy(sampler), sampler.sampler().seed
         sampler.seed = seed
-    results: dict[float, Completion] = {}
+    results = StrengthSweep()
     with progress_bar(progress, "steering", len(scaled), "strength") as bar:
         for first in range(0, len(scaled), _TOGETHER):
             group = list(scaled)[first : first + _TOGETHER]
@@ -121,4 +131,13 @@ def strength_sweep(
             done = model.complete_batch([ids] * len(group), max_tokens, sampler, experiment=steer)
             results.update(zip(group, done, strict=True))
             bar.update(len(group))
+    directions = [
+        {"layer": layer, "array": array_to_json(vector.directions[layer])}
+        for layer in chosen
+        if layer in vector.directions
+    ]
+    settings = {"strengths": list(scaled), "directions": directions, "max_tokens": max_tokens}
+    settings |= describe_sampling(sampler, results.values())
+    recorded(results, model, "strength_sweep", {"prompt": [ids]}, settings)
+    mark_items(results.values(), results.origin)
     return results

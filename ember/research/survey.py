@@ -1,33 +1,37 @@
 """How well a spliced SAE fits the model on a corpus, and what its features respond to."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ember import EmberError, Model, Site, Tokenizer
-from ember.errors import indices_in, is_many, optional_flag, warn, whole_number
+from ember.errors import as_path, indices_in, is_many, optional_flag, warn, whole_number
+from ember.formats.json_files import Json
 from ember.formats.records import Record
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.research.arrays import Doubles, Floats
 from ember.research.examples import Example, Passage, TopExamples, passages_of, sample_ids
 from ember.research.extraction.samples import Samples, records_of
+from ember.research.origins import Finding, Spellings, public_fields, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
-from ember.research.views import ShownFinding
 
 _WINDOW = 1024  # where the SAE's files do not give the length that it was trained on
 _BATCH_ROWS = 256  # One pass's worth.
 _LEAST_EXPLAINED = 0.5
 _MOST_L0_RATIO = 2
 _CLEARLY_LESS = 0.95  # of the squared error
+_MOST_RECORDED = 100_000  # The tokens of a longer file are not saved: only its path and hash are.
 
 
 @dataclass(frozen=True, eq=False)
-class FeatureSurvey(ShownFinding):
+class FeatureSurvey(Finding):
     """Figures over `n_tokens` tokens, which are all but each sample's first.
 
     `l0` is the mean number of active features. `frequency`, [features], is the share of the tokens
@@ -44,7 +48,13 @@ class FeatureSurvey(ShownFinding):
     window: int = field(repr=False)
     doubts: list[str] = field(repr=False)
     _top: TopExamples = field(repr=False)
-    _tokenizer: Tokenizer = field(repr=False)
+    _tokenizer: Tokenizer | Spellings = field(repr=False)
+
+    def _values(self) -> Json:
+        return public_fields(self) | {"examples": self._top.values()}
+
+    def _shown_ids(self) -> Iterable[int]:
+        return self._top.token_ids()
 
     def examples(self, feature: int) -> list[Example]:
         """The tokens on which a feature is strongest, in that order, with the text around each."""
@@ -185,15 +195,34 @@ def _batches(
         yield batch
 
 
+class _Corpus(NamedTuple):
+    n_samples: int
+    n_without_bos: int
+    #: Each sample's, unless they come from a long file.
+    ids: list[list[int]] | None
+
+
 def _checked(
-    model: Model, records: Iterable[Record], field: str, add_bos: bool | None
-) -> tuple[int, int]:
-    """Reads every row before any work. Returns how many there are, and how many lack a BOS."""
-    n_samples = n_bare = 0
+    model: Model, records: Iterable[Record], field: str, add_bos: bool | None, is_file: bool
+) -> _Corpus:
+    """Reads every row before any work."""
+    n_samples = n_without_bos = n_tokens = 0
+    kept: list[list[int]] | None = []
     for record in records:
-        n_samples += 1
-        n_bare += sample_ids(model, record, field, add_bos)[:1] != [model.tokenizer.bos_id]
-    return n_samples, n_bare
+        ids = sample_ids(model, record, field, add_bos)
+        n_samples, n_tokens = n_samples + 1, n_tokens + len(ids)
+        n_without_bos += ids[:1] != [model.tokenizer.bos_id]
+        if is_file and n_tokens > _MOST_RECORDED:
+            kept = None
+        elif kept is not None:
+            kept.append(ids)
+    return _Corpus(n_samples, n_without_bos, kept)
+
+
+def describe_corpus(path: Path) -> Json:
+    with path.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"path": str(path.absolute()), "sha256": sha256}
 
 
 def survey_features(
@@ -222,10 +251,17 @@ def survey_features(
     if features is not None:
         chosen = indices_in("feature", features, sae.n_features)
     top, sums = TopExamples(chosen, whole_number("n_examples", n_examples, 1)), _Sums(sae)
-    if not isinstance(samples, str | os.PathLike) and not is_many(samples):
+    is_file = isinstance(samples, str | os.PathLike)
+    if not is_file and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     samples = list(samples) if isinstance(samples, Iterator) else samples  # They are read twice.
-    n_samples, n_bare = _checked(model, records_of(samples, [field], input_format), field, add_bos)
+    records = records_of(samples, [field], input_format)
+    n_samples, n_bare, ids = _checked(model, records, field, add_bos, is_file)
+    settings: Json = {"layer": sae.layer, "features": None if features is None else chosen}
+    settings |= {"n_examples": n_examples, "window": window, "add_bos": add_bos}
+    if ids is None:
+        reading = {"field": field, "input_format": input_format}
+        settings["corpus"] = describe_corpus(as_path(samples)) | reading
     doubts = []
     if n_bare and add_bos is None and bos is not None and sae.training.prepend_bos:
         doubts.append(
@@ -251,6 +287,7 @@ def survey_features(
         warn(doubt)
     figures = sums.l0, sums.explained_variance, sums.counts / sums.n_tokens, sums.largest
     site = Site(f"{sae.layer}:features")
-    return FeatureSurvey(
+    survey = FeatureSurvey(
         site, n_samples, sums.n_tokens, *figures, window, doubts, top, model.tokenizer
     )
+    return recorded(survey, model, "survey_features", {"prompts": ids} if ids else {}, settings)

@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember import EmberError, Model
 from ember.errors import as_path
@@ -21,9 +22,9 @@ from ember.research.checkpoint import Checkpoint
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.measures import Measure, OfFunction, Reading, wanted_ids
 from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
-from ember.research.views import ShownFinding
 
 # A shard's prompts are run once for all its variants. It is what a kill can lose.
 _SHARD_ROWS, _SHARD_VARIANTS = 40, 512
@@ -39,8 +40,14 @@ class Options(TypedDict, total=False):
     checkpoint_key: str | None
 
 
+class SampleOptions(Options, total=False):
+    """A replay's. Only the cells that `sample` marks, in the shape of the values, are computed."""
+
+    sample: NDArray[np.bool_]
+
+
 @dataclass(frozen=True, eq=False)
-class Sweep(ShownFinding):
+class Sweep(Finding):
     """`values` is the metric, [prompts, variants]. `baseline`, [prompts], is without a variant."""
 
     metric: str
@@ -75,7 +82,7 @@ class Variants(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def recipe(self, prompts: range, variants: range) -> Recipe: ...
+    def recipe(self, prompts: range, variants: Sequence[int]) -> Recipe: ...
 
     @abstractmethod
     def describe(self) -> tuple[object, bool]:
@@ -84,6 +91,11 @@ class Variants(ABC):
     def most_together(self, prompts: range) -> int:
         """How many of them a shard of these prompts has room for."""
         return len(self)
+
+    def marked(self, cells: NDArray[np.bool_]) -> list[int]:
+        """The variants that `cells` marks. It has the shape of one prompt's part of the result."""
+        numbers: list[int] = np.flatnonzero(cells).tolist()
+        return numbers
 
     def jobs(self) -> Sequence[Job]:
         """One for each variant, if they are a user's experiments."""
@@ -94,8 +106,8 @@ class _Listed(Variants):
     def __init__(self, model: Model, variants: Iterable[AnyExperiment]) -> None:
         if not isinstance(variants, Iterable) or isinstance(variants, str | dict):
             raise EmberError(f"variants must be a list of experiments, not {variants!r:.100}")
-        self._jobs = []
-        for index, variant in enumerate(variants):
+        self.experiments, self._jobs = list(variants), []
+        for index, variant in enumerate(self.experiments):
             try:
                 self._jobs.append(Job(model, variant))
             except EmberError as error:
@@ -109,7 +121,7 @@ class _Listed(Variants):
     def jobs(self) -> Sequence[Job]:
         return self._jobs
 
-    def recipe(self, prompts: range, variants: range) -> Recipe:
+    def recipe(self, prompts: range, variants: Sequence[int]) -> Recipe:
         return partial(_as_they_are, [self._jobs[index].part(prompts) for index in variants])
 
     def describe(self) -> tuple[object, bool]:
@@ -140,7 +152,7 @@ def with_continuations(prompts: list[list[int]], measures: list[Measure]) -> lis
 
 class _Shard(NamedTuple):
     numbers: range
-    variants: range
+    variants: Sequence[int]
     prompts: list[list[int]]
     reading: Reading
     recipe: Recipe
@@ -190,20 +202,34 @@ def _run_shard(tick: Callable[[int], object] | None, model: Model, shard: _Shard
     }
 
 
+def _assignments(
+    model: Model, prompts: list[list[int]], variants: Variants, sample: NDArray[np.bool_] | None
+) -> Iterator[tuple[range, Sequence[int]]]:
+    """Groups of prompts, each with the variants to run on it."""
+    if sample is None:
+        for numbers in groups(model, prompts, _SHARD_ROWS):
+            yield numbers, range(len(variants))
+        return
+    for number, cells in enumerate(sample):
+        if cells.any():  # A feature that is never active is no variant, but needs the baseline.
+            yield range(number, number + 1), variants.marked(cells) or [0]
+
+
 def _shards(
     model: Model,
     prompts: list[list[int]],
     measures: list[Measure],
     variants: Variants,
     background: Job,
+    sample: NDArray[np.bool_] | None,
 ) -> Iterator[_Shard]:
     all_ids = wanted_ids(measures)
-    for numbers in groups(model, prompts, _SHARD_ROWS):
+    for numbers, wanted in _assignments(model, prompts, variants, sample):
         own = slice(numbers.start, numbers.stop)
         ids = all_ids if all_ids and len(all_ids) <= _FEW_IDS else wanted_ids(measures[own])
         together = min(_SHARD_VARIANTS, variants.most_together(numbers))
-        for first in range(0, len(variants), together):
-            some = range(len(variants))[first : first + together]
+        for first in range(0, len(wanted), together):
+            some = wanted[first : first + together]
             yield _Shard(
                 numbers,
                 some,
@@ -251,28 +277,30 @@ def measure_variants(
     experiment: AnyExperiment,
     options: Options,
 ) -> Measured:
-    if unknown := options.keys() - Options.__annotations__.keys():
+    if unknown := options.keys() - SampleOptions.__annotations__.keys():
         raise TypeError(f"a sweep got an unexpected keyword argument {min(unknown)!r}")
     background, scheduler = Job(model, experiment), options.get("scheduler")
     checkpoint = _checkpoint(model, prompts, measures, variants, background, options)
     read, jobs = with_continuations(prompts, measures), variants.jobs()
     for job in (background, *jobs):
         job.begin(read)
-    result = Measured(np.empty((len(prompts), len(variants))), *np.full((2, len(prompts)), np.nan))
+    sample = cast(SampleOptions, options).get("sample")
+    values = np.full((len(prompts), len(variants)), np.nan)
+    result = Measured(values, *np.full((2, len(prompts)), np.nan))
 
     def keep(shard: _Shard, found: Json) -> None:
         rows = slice(shard.numbers.start, shard.numbers.stop)
-        result.values[rows, shard.variants.start : shard.variants.stop] = found["values"]
+        result.values[rows, list(shard.variants)] = found["values"]
         result.baseline[rows], result.donors[rows] = found["baseline"], found["donors"] or np.nan
         for index, firings in zip(shard.variants, found["firings"], strict=False):
             jobs[index].add(firings)
-        if not shard.variants.start:  # Later shards of these prompts repeat the baseline.
+        if shard.variants[0] == 0:  # Later shards of these prompts repeat the baseline.
             background.add(found["background_firings"])
 
     with progress_bar(options.get("progress", False), "sweeping", result.values.size, "run") as bar:
 
         def missing() -> Iterator[_Shard]:
-            for shard in _shards(model, prompts, measures, variants, background):
+            for shard in _shards(model, prompts, measures, variants, background, sample):
                 if checkpoint and shard.name in checkpoint.finished:
                     keep(shard, checkpoint.finished[shard.name])
                     bar.update(len(shard.numbers) * len(shard.variants))
@@ -311,4 +339,14 @@ def sweep(
     ids = token_lists(model, prompts)
     measures, listed = measures_for(model, metric, ids), _Listed(model, variants)
     values, baseline, _ = measure_variants(model, ids, measures, listed, experiment, options)
-    return Sweep(name_of(metric), values, baseline)
+    result = Sweep(name_of(metric), values, baseline)
+    return recorded(
+        result,
+        model,
+        "sweep",
+        {"prompts": ids},
+        {},
+        metric=describe_metric(result.metric, measures),
+        experiment=experiment,
+        variants=listed.experiments,
+    )

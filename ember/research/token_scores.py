@@ -12,9 +12,9 @@ from ember.research.arrays import Doubles, Floats
 from ember.research.estimates import Chosen, Rule, require_gradients
 from ember.research.measures import Divergence, Measure, Reading, Sloped, wanted_ids
 from ember.research.metrics import Metric, measures_for
+from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model, require_pair
-from ember.research.views import ShownFinding
 
 METHODS = ("gradient_x_input", "gradient_norm")
 
@@ -23,7 +23,7 @@ _LARGEST_GAP = 0.1  # Of the change in the metric, that integrated gradients may
 
 
 @dataclass(frozen=True, eq=False)
-class Saliency(ShownFinding):
+class Saliency(Finding):
     """`scores` has a number for each token of the prompt, whose text is in `labels`.
 
     `value` is the metric. For integrated gradients, `baseline_value` is the metric at the baseline,
@@ -70,14 +70,22 @@ def saliency(
 ) -> Saliency:
     """For each token: its embedding times the metric's gradient there, or that gradient's norm."""
     one_of("method", method, METHODS)
-    ids, _, at = _checked(model, prompt, metric, site)
+    ids, measure, at = _checked(model, prompt, metric, site)
     found = model.gradients(ids, metric, [at], rule, experiment, capture=[at])
     gradient = found[at].astype(np.float64)
     if method == "gradient_norm":
         scores = np.sqrt(_by_token(gradient * gradient, len(ids)))
     else:
         scores = _by_token(gradient * found.activations[at], len(ids))
-    return Saliency(method, metric.name, ids, model.tokenizer.labels(ids), scores, found.value)
+    return recorded(
+        Saliency(method, metric.name, ids, model.tokenizer.labels(ids), scores, found.value),
+        model,
+        "saliency",
+        {"prompt": [ids]},
+        {"method": method, "site": at, "rule": rule},
+        metric=describe_metric(metric.name, [measure]),
+        experiment=experiment,
+    )
 
 
 def integrated_gradients(
@@ -140,4 +148,12 @@ def integrated_gradients(
             f"{value - at_start:.4g} from the baseline: {advice}"
         )
     labels = model.tokenizer.labels(ids)
-    return Saliency("integrated_gradients", metric.name, ids, labels, scores, value, at_start)
+    return recorded(
+        Saliency("integrated_gradients", metric.name, ids, labels, scores, value, at_start),
+        model,
+        "integrated_gradients",
+        {"prompt": [ids]} | ({"baseline": others} if others else {}),
+        {"steps": steps, "site": at},
+        metric=describe_metric(metric.name, [measure]),
+        experiment=experiment,
+    )

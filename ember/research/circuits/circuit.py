@@ -21,16 +21,23 @@ from ember.research.circuits.patching import OnlyEdges
 from ember.research.circuits.scoring import edge_scores
 from ember.research.measures import Divergence, OfFunction
 from ember.research.metrics import AnyMetric
+from ember.research.origins import (
+    Finding,
+    describe_metric,
+    origin_of,
+    public_fields,
+    recorded,
+    with_origin,
+)
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, require_model
-from ember.research.views import ShownFinding
 
 METHODS = ("eap-ig", "eap")
 DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
 
 
 @dataclass(frozen=True, eq=False)
-class Circuit(ShownFinding):
+class Circuit(Finding):
     """The scores of all of a model's edges, and the circuit that the `n_edges` largest make.
 
     `clean` and `corrupt` are each pair's metric in the whole model. `steps` is None for "eap".
@@ -42,12 +49,28 @@ class Circuit(ShownFinding):
     n_edges: int
     clean: Doubles = field(repr=False)
     corrupt: Doubles = field(repr=False)
-    _model: Model = field(repr=False)
+    #: A circuit that was loaded without its model has none, and no pairs.
+    _model: Model | None = field(repr=False)
     _pairs: list[Pair] = field(repr=False)
     _graph: Graph = field(repr=False)
     _scores: Doubles = field(repr=False)
-    #: The runs of the last group of pairs, which for a few pairs spares all but the circuits' own.
-    _last: Group = field(repr=False)
+    #: The last group of pairs, already run. With few pairs, only the circuits are left to run.
+    _last: Group | None = field(repr=False)
+
+    def _values(self) -> Json:
+        graph = self._graph
+        return public_fields(self) | {
+            "n_kv_heads": graph.n_kv_heads,
+            "is_parallel": graph.is_parallel,
+            "senders": graph.senders,
+            "receivers": [receiver.name for receiver in graph.receivers],
+            "scores": self._scores,
+        }
+
+    def _require_model(self) -> Model:
+        if self._model is None:
+            raise EmberError("to run a saved circuit, give its model: load_result(path, model)")
+        return self._model
 
     @property
     def scores(self) -> Mapping[str, float]:
@@ -74,16 +97,25 @@ class Circuit(ShownFinding):
 
     def resized(self, n_edges: int) -> Circuit:
         """The circuit of another size, from the same scores."""
-        return replace(self, n_edges=self._graph.checked_size(n_edges))
+        circuit = replace(self, n_edges=self._graph.checked_size(n_edges))
+        if origin := origin_of(self):
+            with_origin(circuit, origin.changed({}, {"n_edges": circuit.n_edges}, {}))
+        return circuit
 
     def on(self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric) -> Circuit:
         """The same scores and edges, to be run on other pairs, such as held-out ones."""
-        (pairs, name), values = read_pairs(self._model, clean, corrupt, metric), []
-        for each in groups_of(self._model, pairs):
-            group = Group(self._model, each, self._graph.sites)
+        model, values = self._require_model(), []
+        pairs, name = read_pairs(model, clean, corrupt, metric)
+        for each in groups_of(model, pairs):
+            group = Group(model, each, self._graph.sites)
             values.append([group.clean_values, group.corrupt_values])
         good, bad = np.concatenate(values, axis=1)
-        return replace(self, metric=name, clean=good, corrupt=bad, _pairs=pairs, _last=group)
+        circuit = replace(self, metric=name, clean=good, corrupt=bad, _pairs=pairs, _last=group)
+        if origin := origin_of(self):
+            prompts = {f"held_out_{side}": ids for side, ids in _prompts_of(pairs).items()}
+            metrics = {"held_out_metric": describe_metric(name, (pair.measure for pair in pairs))}
+            with_origin(circuit, origin.changed(prompts, {}, metrics))
+        return circuit
 
     def run(self, edges: Iterable[str] | None = None, *, progress: bool = False) -> Doubles:
         """Each pair's metric when every edge is corrupted but the circuit's, or but `edges`."""
@@ -134,12 +166,13 @@ class Circuit(ShownFinding):
 
     def _run(self, circuits: list[EdgeSet], progress: bool) -> Doubles:
         """[pairs, circuits]."""
-        graph, parts, first = self._graph, Parts(self._model), 0
+        model = self._require_model()
+        graph, parts, first = self._graph, Parts(model), 0
         values = np.empty((len(self._pairs), len(circuits)))
         with progress_bar(progress, "running circuits", values.size, "run") as bar:
-            for pairs in groups_of(self._model, self._pairs):
+            for pairs in groups_of(model, self._pairs):
                 is_last = first + len(pairs) == len(values)
-                group = self._last if is_last else Group(self._model, pairs, graph.sites)
+                group = self._last if is_last and self._last else Group(model, pairs, graph.sites)
                 for column, edges in enumerate(circuits):
                     found = group.corrupt_values_under(OnlyEdges(graph, parts, group, edges))
                     values[first : first + len(pairs), column] = found
@@ -171,6 +204,10 @@ class Circuit(ShownFinding):
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write `to_graph` as JSON, which EAP-IG's `Graph.from_json` reads."""
         write_json(as_path(path), self.to_graph())
+
+
+def _prompts_of(pairs: list[Pair]) -> dict[str, list[list[int]]]:
+    return {"clean": [pair.clean for pair in pairs], "corrupt": [pair.corrupt for pair in pairs]}
 
 
 def _corruptions(method: str, steps: int | None, pairs: list[Pair]) -> list[float]:
@@ -212,7 +249,7 @@ def find_circuit(
     require_model(model)
     model = model.unspliced() if model.saes else model  # Unedited, they change no bit.
     one_of("method", method, METHODS)
-    graph, (pairs, name) = Graph(model), read_pairs(model, clean, corrupt, metric)
+    graph, (pairs, name) = Graph.of(model), read_pairs(model, clean, corrupt, metric)
     size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
     corruptions, parts = _corruptions(method, steps, pairs), Parts(model)
     scores, values = np.zeros(graph.all_edges.shape), []
@@ -231,4 +268,11 @@ def find_circuit(
     circuit = Circuit(name, method, steps_taken, size, good, bad, *inner)
     if size and not circuit.edges:
         warn(f"the {size} largest edges make no path from the input to the logits: ask for more")
-    return circuit
+    return recorded(
+        circuit,
+        model,
+        "find_circuit",
+        _prompts_of(pairs),
+        {"method": method, "steps": steps_taken, "n_edges": size},
+        metric=describe_metric(name, (pair.measure for pair in pairs)),
+    )

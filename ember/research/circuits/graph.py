@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import EmberError, Model
+from ember import EmberError, Model, ModelInfo
 from ember.errors import whole_number
 from ember.research.arrays import Doubles
 
@@ -65,15 +66,12 @@ class Receiver:
 class Graph:
     """Senders and receivers, both in the order in which the model computes them."""
 
-    def __init__(self, model: Model) -> None:
-        info = self.info = model.info
-        _require_a_sum(info.architecture)
-        #: Whether a layer's MLP reads what its heads read, and so has no edge from them.
-        self.is_parallel = "0:mid_layer" not in model.sites
+    def __init__(self, info: ModelInfo, n_kv_heads: int, is_parallel: bool) -> None:
+        """In a parallel layer the MLP reads what the heads read, so it has no edge from them."""
+        self.info, self.n_kv_heads, self.is_parallel = info, n_kv_heads, is_parallel
         self.senders, self.receivers = ["input"], list[Receiver]()
-        self.n_kv_heads = model.site_shape("0:key")[0]
         for layer in range(info.n_layers):
-            self._add_layer(model, layer)
+            self._add_layer(layer)
         start = f"{info.n_layers - 1}:after_layer"
         logits = Receiver("logits", start, "before_logits", None, len(self.senders), range(0))
         self.receivers.append(logits)
@@ -82,18 +80,24 @@ class Graph:
         for number, receiver in enumerate(self.receivers):
             self.readers.setdefault(receiver.start, []).append(number)
         #: Those sites, and where the heads and the MLPs are read.
-        self.sites = model.expand_sites([*self.readers, "*:heads", "*:after_mlp"])
+        self.sites = [*self.readers, "*:heads", "*:after_mlp"]
         counts = np.array([receiver.n_senders for receiver in self.receivers])
         self.all_edges: EdgeSet = np.arange(len(self.senders)) < counts[:, None]
         self.n_edges = int(counts.sum())
         self._sender_number = {name: number for number, name in enumerate(self.senders)}
         self._receiver_number = {each.name: number for number, each in enumerate(self.receivers)}
 
-    def _add_layer(self, model: Model, layer: int) -> None:
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        _require_a_sum(model.info.architecture)
+        n_kv_heads = model.site_shape("0:key")[0] or model.info.n_heads
+        return cls(model.info, n_kv_heads, "0:mid_layer" not in model.sites)
+
+    def _add_layer(self, layer: int) -> None:
         first, n_heads = len(self.senders), self.info.n_heads
         for stage in HEAD_INPUTS:
             start, end = f"{layer}:before_layer", f"{layer}:{stage}"
-            count = model.site_shape(end)[0] or n_heads
+            count = n_heads if stage == "query" else self.n_kv_heads
             sharing = n_heads // count
             for head in range(count):
                 node = f"a{layer}.h{head}" if sharing == 1 else f"a{layer}.kv{head}"

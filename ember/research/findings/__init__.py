@@ -1,0 +1,1 @@
+"""Saved results: loading them, computing them again, and comparing them across models."""

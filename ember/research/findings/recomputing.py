@@ -1,0 +1,272 @@
+"""Calls a result's job again, with the arguments that its origin records."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ember import Completion, EmberError, Model, Run, SamplerChain, Score, Site
+from ember.api.origin import Arguments, Origin, Savable
+from ember.api.result_file import DamagedResult
+from ember.experiments import AnyExperiment, Job, PerPrompt
+from ember.experiments.snapshot import Snapshot
+from ember.formats.json_files import Json, array_from_json
+from ember.research import metrics
+from ember.research.attention import attention_patterns, head_scores
+from ember.research.attribution import direct_attribution
+from ember.research.circuits.circuit import find_circuit
+from ember.research.estimates import attribution_patching
+from ember.research.grids import ablation_sweep, patch_sweep
+from ember.research.lens import logit_lens
+from ember.research.metrics import AnyMetric, Metric
+from ember.research.path_patching import path_patch
+from ember.research.steering import ControlVector, strength_sweep
+from ember.research.survey import describe_corpus, survey_features
+from ember.research.sweeps import sweep
+from ember.research.token_scores import integrated_gradients, saliency
+from ember.text.sampling import rebuild_chain
+
+#: The jobs that can compute single cells, and those whose items are computed one by one.
+SWEEPS = ("sweep", "patch_sweep", "ablation_sweep", "path_patch")
+BATCHES = ("run_batch", "complete_batch", "score_batch", "strength_sweep")
+
+# A file chooses among these, and can name no other code.
+_JOBS: dict[str, Callable[..., Any]] = {
+    job.__name__: job
+    for job in (
+        *(sweep, patch_sweep, ablation_sweep, path_patch, attribution_patching, direct_attribution),
+        *(saliency, integrated_gradients, logit_lens, attention_patterns),
+    )
+}
+_WITH_PROGRESS = (*SWEEPS, "attribution_patching", "direct_attribution", "integrated_gradients")
+_WITHOUT_EXPERIMENT = ("find_circuit", "head_scores", "survey_features", "strength_sweep")
+
+
+class Code(NamedTuple):
+    """What the caller of a replay passes in, because it holds functions that no file stores."""
+
+    metric: AnyMetric | None = None
+    experiment: AnyExperiment = None
+    variants: Sequence[AnyExperiment] | None = None
+
+
+@contextmanager
+def _reading(field: str) -> Iterator[None]:
+    try:
+        yield
+    except EmberError as error:
+        raise DamagedResult(field, error) from error
+
+
+def _metric_of(entries: list[Json]) -> Metric:
+    """One metric for all these prompts, which are of one kind."""
+    kind = entries[0]["kind"]
+    if kind == "log_probability":
+        return metrics.log_probability(PerPrompt(each["answer"] for each in entries))
+    if kind in ("loss", "kl_divergence"):
+        return metrics.loss() if kind == "loss" else metrics.kl_divergence()
+    right, wrong = ([each[side] for each in entries] for side in ("right", "wrong"))
+    if kind == "probability_difference":
+        return metrics.probability_difference(PerPrompt(right), PerPrompt(wrong))
+    return metrics.logit_difference([token for [token] in right], [token for [token] in wrong])
+
+
+def rebuilt_metric(described: Json, argument: str) -> AnyMetric:
+    entries = described["by_prompt"]
+    kinds = {each["kind"] for each in entries}
+    if "code" in kinds:
+        raise EmberError(f"the {argument} is a function of yours, which is never stored")
+    if described["name"] == metrics.UNNAMED or len(kinds) > 1:
+        return [_metric_of([each]) for each in entries]
+    return _metric_of(entries)
+
+
+def check_code(origin: Origin, code: Code) -> None:
+    """That the caller has passed in all that is needed, and nothing that the job did not take."""
+    arguments = origin.arguments
+    assert arguments is not None
+    needed = arguments.code()
+    if missing := [name for name in needed if getattr(code, name) is None]:
+        parts = " and ".join(f"{name} ({', '.join(needed[name])})" for name in missing)
+        raise EmberError(
+            f"this result needs your own code for its {parts}, which ember never stores or "
+            f"imports. Pass it in from Python: {origin.replay_call()}"
+        )
+    taken = {"metric": bool(arguments.metrics), "variants": arguments.variants is not None}
+    taken["experiment"] = origin.job not in _WITHOUT_EXPERIMENT
+    for name, is_taken in taken.items():
+        if not is_taken and getattr(code, name) is not None:
+            raise EmberError(f"a {origin.job} takes no {name}")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The job gave its warnings when it first ran. A sample also leaves most edits unfired."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        yield
+
+
+class Recomputation:
+    """`folder` holds the result's file, and may hold a survey's corpus."""
+
+    def __init__(
+        self, origin: Origin, model: Model, code: Code, folder: Path, progress: bool
+    ) -> None:
+        assert origin.arguments is not None
+        self._arguments: Arguments = origin.arguments
+        self._job, self._prompts, self._settings = origin.job, origin.prompts, origin.settings
+        self._model, self._code, self._folder, self._progress = model, code, folder, progress
+        self._refuse_encoder_sites()
+
+    def _refuse_encoder_sites(self) -> None:
+        snapshots = self._arguments.experiment, *(self._arguments.variants or ())
+        sites = [site for each in snapshots for site in each.sites]
+        for site in map(Site, [*sites, *self._settings.get("capture", ())]):
+            if site.encoder:
+                raise EmberError(
+                    f"a result holds the rows that an image or a clip became, so nothing at {site} "
+                    "can be computed again. A run's manifest, from record=True, can replay that"
+                )
+
+    def _experiment(self) -> AnyExperiment:
+        if self._code.experiment is not None:
+            return self._code.experiment
+        return _rebuilt(self._arguments.experiment, "experiment")
+
+    def _variants(self) -> Sequence[AnyExperiment]:
+        if self._code.variants is not None:
+            return self._code.variants
+        numbered = enumerate(self._arguments.variants or ())
+        return [_rebuilt(variant, f"variants[{index}]") for index, variant in numbered]
+
+    def _metric(self, argument: str = "metric") -> AnyMetric:
+        """A circuit may have two. One that is passed in stands for the one that can be code."""
+        if self._code.metric is not None and argument == self._arguments.last_metric:
+            return self._code.metric
+        return rebuilt_metric(self._arguments.metrics[argument], argument)
+
+    def whole(self, **options: Any) -> Savable:
+        """For any job but a batch. `options` go to a sweep."""
+        others = {
+            "find_circuit": self._circuit,
+            "head_scores": self._head_scores,
+            "survey_features": self._survey,
+            "score": self._score,
+        }
+        with _quietly():
+            return others[self._job]() if self._job in others else self._usual(options)
+
+    def _usual(self, options: Json) -> Savable:
+        given: Json = self._settings | self._prompts | options
+        for name in given.keys() & {"prompt", "baseline"}:
+            [given[name]] = given[name]
+        if "layers" in given and given["positions"] is not None:
+            given["positions"] = PerPrompt(given["positions"])
+        if isinstance(to := given.get("to"), list):
+            given["to"] = [site if head is None else (site, head) for site, head in to]
+        if self._arguments.metrics:
+            given["metric"] = self._metric()
+        if self._arguments.variants is not None:
+            given["variants"] = self._variants()
+        if self._job in _WITH_PROGRESS:
+            given["progress"] = self._progress
+        result: Savable = _JOBS[self._job](self._model, experiment=self._experiment(), **given)
+        return result
+
+    def _circuit(self) -> Savable:
+        prompts = self._prompts
+        options: Json = {**self._settings, "progress": self._progress}
+        sides = prompts["clean"], prompts["corrupt"]
+        circuit = find_circuit(self._model, *sides, metric=self._metric(), **options)
+        if "held_out_clean" not in prompts:
+            return circuit
+        sides = prompts["held_out_clean"], prompts["held_out_corrupt"]
+        return circuit.on(*sides, metric=self._metric("held_out_metric"))
+
+    def _head_scores(self) -> Savable:
+        return head_scores(self._model, progress=self._progress, **self._settings)
+
+    def _survey(self) -> Savable:
+        options: Json = {**self._settings, "progress": self._progress}
+        if (corpus := options.pop("corpus", None)) is None:
+            return survey_features(self._model, self._prompts["prompts"], **options)
+        options |= {name: corpus[name] for name in ("field", "input_format")}
+        return survey_features(self._model, self._corpus_file(corpus), **options)
+
+    def _corpus_file(self, corpus: Json) -> Path:
+        path = Path(corpus["path"])
+        for candidate in filter(os.path.isfile, (path, self._folder / path.name)):
+            if describe_corpus(candidate)["sha256"] == corpus["sha256"]:
+                return candidate
+        raise EmberError(
+            f"settings.corpus, {path}, is not on this machine with the SHA-256 {corpus['sha256']}: "
+            "put that file beside the result"
+        )
+
+    def _scored(self, number: int, tokens: list[int]) -> tuple[list[int], list[int] | None]:
+        """The prompt, and any continuation."""
+        length = self._settings["prompt_lengths"][number]
+        return tokens[:length], tokens[length:] or None
+
+    def _score(self) -> Savable:
+        prompt, continuation = self._scored(0, self._prompts["prompt"][0])
+        options = {name: self._settings[name] for name in ("window", "stride", "capture")}
+        return self._model.score(prompt, self._experiment(), continuation=continuation, **options)
+
+    def items(self, places: Sequence[int]) -> Sequence[Run | Completion | Score]:
+        """Some of a batch's items. Each has the bits that it has among all the others."""
+        with _quietly():
+            if self._job == "strength_sweep":
+                return self._steered(places)
+            job, items = Job(self._model, self._experiment()), list[Any]()
+            job.begin(prompts := self._prompts["prompts"])
+            seeds = self._settings.get("seeds", [None] * len(prompts))
+            for _, together in groupby(places, seeds.__getitem__):
+                numbers = list(together)
+                items += self._batch(numbers, [prompts[n] for n in numbers], job.part(numbers))
+            job.finish(sum(len(prompts[place]) for place in places))
+            return items
+
+    def _batch(
+        self, numbers: list[int], prompts: list[list[int]], experiment: AnyExperiment
+    ) -> Sequence[Run | Completion | Score]:
+        model, settings, capture = self._model, self._settings, self._settings["capture"]
+        if self._job == "run_batch":
+            positions = settings["positions"]
+            positions = positions and PerPrompt(positions[number] for number in numbers)
+            logits = settings["logits"]
+            return model.run_batch(prompts, capture, logits, experiment, positions=positions)
+        if self._job == "score_batch":
+            starts, ends = zip(*map(self._scored, numbers, prompts), strict=True)
+            after = ends if any(ends) else None
+            return model.score_batch(starts, experiment, continuations=after, capture=capture)
+        options = {name: settings[name] for name in ("max_tokens", "stop", "logprobs", "capture")}
+        sampler = self._sampler(numbers[0])
+        return model.complete_batch(prompts, sampler=sampler, experiment=experiment, **options)
+
+    def _sampler(self, place: int) -> SamplerChain | None:
+        if (steps := self._settings["sampler"]) is None:
+            return None
+        with _reading("settings.sampler"):
+            return rebuild_chain(steps, self._settings["seeds"][place])
+
+    def _steered(self, places: Sequence[int]) -> list[Completion]:
+        settings = self._settings
+        with _reading("settings.directions"):
+            arrays = {
+                each["layer"]: array_from_json(each["array"]) for each in settings["directions"]
+            }
+            vector = ControlVector(arrays)
+        [prompt], strengths = self._prompts["prompt"], [settings["strengths"][i] for i in places]
+        limit, sampler = settings["max_tokens"], self._sampler(0)
+        found = strength_sweep(self._model, prompt, vector, strengths, limit, sampler)
+        return [found[strength] for strength in strengths]
+
+
+def _rebuilt(snapshot: Snapshot, field: str) -> AnyExperiment:
+    with _reading(field):
+        return snapshot.rebuilt()

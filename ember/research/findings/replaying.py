@@ -1,0 +1,274 @@
+"""`replay`: computes a saved result or a recorded run again, and compares the bits."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ember import Audio, EmberError, Image, Manifest, Model
+from ember.api.batches import item_values
+from ember.api.model_record import vocabulary_sha256
+from ember.api.origin import Origin, Savable, values_of
+from ember.audit.recorded_model import (
+    Opening,
+    StrPath,
+    open_recorded,
+    other_arithmetic,
+    other_engine,
+    other_files,
+)
+from ember.audit.replay import Replay, replay_manifest
+from ember.errors import as_path, is_many, whole_number
+from ember.experiments import AnyExperiment
+from ember.experiments.snapshot import Snapshot
+from ember.formats.json_files import Json
+from ember.provenance.manifest import check_manifest
+from ember.research.findings.axes import place_of
+from ember.research.findings.differences import Difference, count_numbers, differences
+from ember.research.findings.loading import as_result, is_result, naming, read_record, result_in
+from ember.research.findings.recomputing import BATCHES, SWEEPS, Code, Recomputation, check_code
+from ember.research.metrics import AnyMetric
+
+_MOST_SHOWN = 3  # Of the fields that differ.
+
+
+def replay(
+    manifest: Manifest | Savable | StrPath,
+    model: Model | StrPath | None = None,
+    *,
+    threads: int | None = None,
+    tokenizer: StrPath | None = None,
+    experiment: AnyExperiment = None,
+    mmproj: StrPath | None = None,
+    media: Sequence[Image | Audio | StrPath] | None = None,
+    n_gpu_layers: int | Literal["auto"] | None = None,
+    device: str | int | None = None,
+    type: str | None = None,
+    adapters: Sequence[StrPath] | None = None,
+    metric: AnyMetric | None = None,
+    variants: Iterable[AnyExperiment] | None = None,
+    sample: int | None = None,
+    seed: int | None = None,
+    progress: bool = False,
+) -> Replay:
+    """Compute a saved result or a recorded run again, writing nothing, and compare every bit.
+
+    Every file defaults to its recorded path, or to one of the same name beside the record.
+
+    Args:
+        manifest: A result, a run's manifest, or the path of either.
+        model: A loaded model, which brings its own adapters and settings, or a path or a hub name.
+            A hub name without a revision means the recorded revision and `type`.
+        threads: For a model that is not yet loaded. It changes no bit.
+        tokenizer: Where the tokenizer.json is now, if one was used.
+        experiment: The whole experiment, if any of it is a hook or a class of your own.
+        mmproj: For a manifest, where the projector is now.
+        media: For a manifest, each image or clip. Those that came from memory must be passed.
+        n_gpu_layers: As in `ember.load`. Without it, the replay runs on the CPU.
+        device: As in `ember.load`.
+        type: What a hub checkpoint is converted to.
+        adapters: Where each LoRA adapter is now. The strengths are the recorded ones.
+        metric: For a result, the metric, if it is a function of your own.
+        variants: For an own sweep, all the variants, if any has code of your own.
+        sample: Compute only this many cells of a sweep, or items of a batch, drawn at random.
+            Other results are computed whole.
+        seed: Of that draw. By default it is new each time, and `notes` reports it.
+        progress: Show a bar while a result is computed.
+
+    Returns:
+        A `Replay`, which is true if everything agreed, and otherwise says what differs.
+    """
+    opening = Opening(threads, tokenizer, mmproj, n_gpu_layers, device, type, adapters)
+    found, folder = _record_in(manifest)
+    if not isinstance(found, Savable):
+        for name, value in {"metric": metric, "variants": variants, "sample": sample}.items():
+            if value is not None:
+                raise EmberError(f"{name} goes with a saved result, but this is a run's manifest")
+        return replay_manifest(found, folder, model, opening, experiment, media)
+    if mmproj is not None or media is not None:
+        raise EmberError("a result holds the rows of its images and clips: give no mmproj or media")
+    if sample is None and seed is not None:
+        raise EmberError("seed goes with sample, the number of cells to draw")
+    drawn = None if sample is None else _Sample.of(sample, seed)
+    with naming(found.origin.path or "the result"):
+        code = code_of(metric, experiment, variants)
+        return _replay_result(found, model, opening, code, drawn, progress)
+
+
+def _record_in(given: object) -> tuple[Savable | Json, Path]:
+    """A result, or a checked manifest's data. Its files may be in the folder."""
+    if isinstance(given, Manifest):
+        check_manifest(given.data, "the manifest")
+        return given.data, Path()
+    if isinstance(given, Savable):
+        return as_result(given), folder_of(given.origin)
+    document = read_record(path := as_path(given))
+    if is_result(document):
+        return result_in(document, path), path.parent
+    check_manifest(document, str(path))
+    return document, path.parent
+
+
+def folder_of(origin: Origin) -> Path:
+    return origin.path.parent if origin.path else Path()
+
+
+def code_of(
+    metric: AnyMetric | None, experiment: AnyExperiment, variants: Iterable[AnyExperiment] | None
+) -> Code:
+    if variants is not None and not is_many(variants):
+        raise EmberError(f"variants must be a list of experiments, not {variants!r:.100}")
+    return Code(metric, experiment, None if variants is None else list(variants))
+
+
+class _Sample(NamedTuple):
+    size: int
+    seed: int
+
+    @classmethod
+    def of(cls, size: object, seed: object) -> "_Sample":
+        seed = random.SystemRandom().randrange(10**6) if seed is None else seed
+        return cls(whole_number("sample", size, 1), whole_number("seed", seed, 0))
+
+    def among(self, population: int) -> list[int]:
+        drawn = random.Random(self.seed).sample(range(population), min(self.size, population))
+        return sorted(drawn)
+
+    def note(self, population: int, unit: str) -> str:
+        size = min(self.size, population)
+        return f"{size:,} of the {population:,} {unit} were drawn, with the seed {self.seed}"
+
+
+class _Computed(NamedTuple):
+    """The saved values that were computed again, and what came out. A batch has no `origin`."""
+
+    saved: Json
+    again: Json
+    origin: Origin | None
+    notes: list[str]
+
+
+def _batch(job: Recomputation, saved: Json, sample: _Sample | None) -> _Computed:
+    n_items = len(saved["items"])
+    places = sample.among(n_items) if sample else range(n_items)
+    again = dict(zip(places, map(item_values, job.items(places)), strict=True))
+    kept = {place: saved["items"][place] for place in places}
+    notes = [sample.note(n_items, "items")] if sample else []
+    return _Computed({"items": kept}, {"items": again}, None, notes)
+
+
+def _some_cells(job: Recomputation, saved: Json, sample: _Sample) -> _Computed:
+    """The baselines of the prompts that are drawn come with them, and are compared too."""
+    chosen = np.zeros(saved["values"].shape, bool)
+    chosen.flat[sample.among(chosen.size)] = True
+    again = job.whole(sample=chosen)
+    prompts = chosen.reshape(len(chosen), -1).any(axis=1)
+    masked = {
+        name: np.ma.array(cells, mask=~chosen if name == "values" else ~prompts)
+        for name, cells in saved.items()
+        if isinstance(cells, np.ndarray)
+    }
+    notes = [sample.note(chosen.size, "cells")]
+    return _Computed(saved | masked, values_of(again), again.origin, notes)
+
+
+def _compute(job: Recomputation, name: str, saved: Json, sample: _Sample | None) -> _Computed:
+    if name in BATCHES:
+        return _batch(job, saved, sample)
+    if sample and name in SWEEPS:
+        return _some_cells(job, saved, sample)
+    again = job.whole()
+    notes = [f"a {name} cannot be computed in part, so all of it was checked"] if sample else []
+    return _Computed(saved, values_of(again), again.origin, notes)
+
+
+def open_model(
+    origin: Origin,
+    model: Model | StrPath | None,
+    opening: Opening,
+    check: Callable[[Model], None] = lambda model: None,
+) -> Model:
+    recorded = origin.model.describe()
+    opened = open_recorded(recorded, model, opening, folder_of(origin), check)
+    return opened if "saes" in recorded else opened.unspliced()  # Unedited, they change no bit.
+
+
+def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
+    """Whether the recorded ids mean something else to this model."""
+    ids = sorted(origin.mentioned_ids())
+    both = origin.token_bytes(ids), model.tokenizer.token_bytes(ids)
+    for token, old, new in zip(ids, *both, strict=True):
+        if old != new:
+            old_text, new_text = (each.decode(errors="backslashreplace") for each in (old, new))
+            yield f"another tokenizer: the id {token} was {old_text!r}, and is now {new_text!r}"
+            return
+    recorded = origin.model.describe()["tokenizer"]["vocabulary_sha256"]
+    if recorded != vocabulary_sha256(model.tokenizer):
+        yield "another tokenizer: its ordinary tokens do not have tokenizer.vocabulary_sha256"
+
+
+def other_code(origin: Origin, code: Code, again: Origin | None) -> Iterator[Difference]:
+    """Whether what was passed in, or derived from the settings, is what the result records."""
+    arguments = origin.arguments
+    assert arguments is not None
+    if code.experiment is not None:
+        steps = arguments.experiment.describe(), Snapshot.of(code.experiment).describe()
+        yield from differences(*steps, "experiment")
+    if code.variants is not None:
+        recorded = [variant.describe() for variant in arguments.variants or ()]
+        passed = [Snapshot.of(variant).describe() for variant in code.variants]
+        yield from differences(recorded, passed, "variants")
+    if again and again.arguments:
+        yield from differences(arguments.metrics, again.arguments.metrics, "metrics")
+        yield from differences(origin.prompts, again.prompts, "prompts")
+
+
+def _told(found: Difference, place: str = "") -> str:
+    where = f"{found.where} ({place})" if place else found.where
+    told = f"{where} is {found.saved!r:.200} in the file, but {found.again!r:.200} in the replay"
+    return told if found.n_cells == 1 else f"{told}, and {found.n_cells - 1:,} more of it differ"
+
+
+def _other_values(found: list[Difference], origin: Origin, saved: Json) -> Iterator[str]:
+    for each in found[:_MOST_SHOWN]:
+        yield _told(each, place_of(each.field.removeprefix("values."), each.cell, origin, saved))
+    if len(found) > _MOST_SHOWN:
+        yield f"{len(found) - _MOST_SHOWN:,} more field(s) differ"
+
+
+def _replay_result(
+    result: Savable,
+    given: Model | StrPath | None,
+    opening: Opening,
+    code: Code,
+    sample: _Sample | None,
+    progress: bool,
+) -> Replay:
+    origin, saved = result.origin, values_of(result)
+    recorded = origin.model.describe()
+    if cause := other_arithmetic(recorded["runtime"]):
+        return Replay([f"{cause}. compare_results (--compare) measures how far the values moved"])
+    check_code(origin, code)
+    model = open_model(origin, given, opening)
+    causes, n_harmless = other_files(recorded, model)
+    causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
+    is_another_model = len(causes) > n_harmless
+    try:
+        job = Recomputation(origin, model, code, folder_of(origin), progress)
+        computed = _compute(job, origin.job, saved, sample)
+    except EmberError as error:
+        if not is_another_model:
+            raise
+        return Replay([*causes, f"it cannot compute the result: {error}"])
+    found = list(differences(computed.saved, computed.again, "values"))
+    remarks = [_told(each) for each in other_code(origin, code, computed.origin)][:_MOST_SHOWN]
+    notes, n_checked = computed.notes, count_numbers(computed.saved)
+    if not found and not is_another_model and not remarks:
+        return Replay([], notes=causes + notes, values_checked=n_checked)
+    causes += [*remarks, *_other_values(found, origin, saved)]
+    if is_another_model and found:
+        notes = [*notes, "compare_results (--compare) measures how far another model agrees"]
+    field = found[0].where if found else None
+    return Replay(causes, notes=notes, values_checked=n_checked, field=field)
