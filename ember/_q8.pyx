@@ -187,7 +187,8 @@ cdef void multiply_by_panels(
 cdef void multiply_in_streams(
     const Step *step, const Pass *p, int64_t index, int64_t run
 ) noexcept nogil:
-    # Lane i takes the i-th `run` weight rows, and a tile the next few of each.
+    # The weight rows are cut into LANES runs of `run` rows, one for each lane. Piece `index` of the
+    # work takes PARTS consecutive rows from every run.
     cdef float sums[FEW_TOKENS * GROUP]
     cdef const float *bias = <const float *>step.bias
     cdef float total
@@ -263,13 +264,11 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     cdef int64_t column = index % n_groups * GROUP, token = index // n_groups * TILE_TOKENS
     cdef uint8_t *padded = <uint8_t *>(scratch + 1)
     cdef Tile tile
-    # An odd number, so that the streams fall in different sets of the cache.
+    # How many groups may be read in streams. It is odd, so that the streams fall in different sets
+    # of the cache. The groups left over are read as neighbouring rows.
     cdef int64_t n_streamed = (step.width // GROUP - 1) | 1, n_rows = rows_of(step, p)
-    if (
-        reads_in_streams(step.weight_type, as_intel)
-        and n_rows <= direct_tokens(step.weight_type, False)
-        and index < n_streamed
-    ):
+    cdef bint has_copy = step.packed != 0
+    if index < n_streamed and reads_in_streams(step.weight_type, n_rows, has_copy, as_intel):
         multiply_in_streams(step, p, index, n_streamed * PARTS)
         return
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
@@ -279,7 +278,7 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
     tile.out = out_row(step, p, token) + column
     tile.out_stride = step.width
     tile.packed = (
-        step.packed and tile.columns == GROUP and reads_packed(step.weight_type, tile.tokens)
+        has_copy and tile.columns == GROUP and reads_packed(step.weight_type, tile.tokens)
     )
     if tile.packed:
         tile.w = <const uint8_t *>step.packed + column * step.row_bytes

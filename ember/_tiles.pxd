@@ -30,7 +30,7 @@ cdef extern from "simd/dot_rows.h" nogil:
     bint made_by_intel()
     int direct_tokens(int kind, bint packed)
     int most_without_panel(int kind, bint packed)
-    bint reads_in_streams(int kind, bint intel)
+    bint reads_in_streams(int kind, int64_t tokens, bint has_copy, bint intel)
     bint reads_packed(int kind, int tokens)
     void dot_rows(
         int kind, bint fast, int tokens, int layout, const uint8_t *w, int64_t stride, int part,

@@ -64,8 +64,11 @@ INLINE void dot_row(int type, int form, int tokens, const Rows *rows, int r, int
 }
 
 /* As dot_block, for the types of runs_along_rows. It gives both halves of a Q6_K block. */
-INLINE void dot_along_rows(int type, int form, int tokens, const Rows *rows, int block,
+INLINE void dot_along_rows(int type, int form, int tokens, Rows *rows, int block,
                            const TokenBlock *x, vi dot[][FEW_TOKENS]) {
+    /* Blocks share bytes. Unless GCC forgets the addresses, it keeps those bytes on the stack for
+     * the next block, which is up to a tenth slower than reading them again. */
+    UNROLL for (int r = 0; r < LANES; r++) __asm__("" : "+r"(rows->start[r]));
     const int bits = form == PAIRS ? 16 : weight_bits(type);
     vi four[2][FEW_TOKENS];
     UNROLL for (int i = 0; i < 2; i++) {

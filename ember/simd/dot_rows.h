@@ -97,13 +97,12 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int strea
     for (; x < end; next_span(type, &source), odd ^= 1) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, x += together) {
-            if (!source.packed && (reads_in_streams(type, 0) || streams)) {
-                prefetch_rows(type, &source.rows, block, odd, 448);
+            if (!source.packed && (prefers_streams(type) || streams)) {
+                prefetch_rows(type, &source.rows, block, odd);
             } else {
-                prefetch_far(ahead, block_bytes);
+                prefetch_far(ahead + FURTHER_AHEAD, block_bytes);
+                if (fetches_near(type) && !source.packed) prefetch(ahead, block_bytes);
                 ahead += block_bytes;
-                if (fetches_near(type) && !source.packed)
-                    prefetch_rows(type, &source.rows, block, odd, 192);
             }
             add_block(type, form, tokens, &source, &span, block, x, sum);
         }

@@ -16,9 +16,10 @@ INLINE void prefetch_some_far(uintptr_t address, int64_t bytes) {
     for (int64_t i = 64; __builtin_expect(i < bytes, 0); i += 64) prefetch_far(address + i, 1);
 }
 
-/* One block's share of the lines that lie `distance` bytes ahead in each row. `odd` alternates from
- * span to span. */
-INLINE void prefetch_rows(int type, Rows *rows, int block, int odd, int distance) {
+/* One block's share of the lines that lie a little ahead in each row. `odd` alternates from span to
+ * span. */
+INLINE void prefetch_rows(int type, Rows *rows, int block, int odd) {
+    const int distance = 448; /* On Zen 4 with AVX2, 256 and 896 bytes are both up to 10% slower. */
     forget_addresses(rows);
     if (span_blocks(type) == 1) { /* A row needs a new line every other block at most. */
         Rows half = rows_from(rows->start[0] + odd * (LANES / 2) * rows->stride, rows->stride);

@@ -51,14 +51,21 @@ INLINE int reads_packed(int type, int tokens) {
     return tokens <= PACKED_TOKENS || tokens > direct_tokens(type, 0) || tokens > INT_TILE_TOKENS;
 }
 
-/* Whether the lanes of the direct tile lie far apart, each on its own long run of rows. Zen 3 reads
- * several streams a third faster than one, and only Q8_0 waits for memory enough to gain. With
- * AVX-512 on Zen 4, neighbouring rows decode 1.0 to 1.1 times as fast as streams.
+/* The direct tile reads in streams when its lanes lie far apart, each on its own long run of rows.
+ * This says where it does so on any maker's CPU.
  *
- * A core of Ice Lake reads 10 GB/s as one stream and 15 as many. There a matmul of one token is 1.3
- * to 1.6 times as fast in streams, at either level, and one of eight tokens 1.0 to 1.2. */
-INLINE int reads_in_streams(int type, int intel) {
-    return is_quantized(type) && (intel || (type == Q8_0 && LANES < 16));
+ * Zen 3 reads several streams a third faster than one. With AVX2 on Zen 4, a matmul of one to three
+ * tokens is 1.0 to 1.1 times as fast in streams, which need fewer prefetches. With AVX-512 there,
+ * neighbouring rows are as fast or faster. */
+INLINE int prefers_streams(int type) { return LANES == 8 || (LANES == 4 && type == Q8_0); }
+
+/* A core of Ice Lake reads 10 GB/s as one stream and 15 as many. There a matmul of one token is 1.3
+ * to 1.6 times as fast in streams, at either level, and one of eight tokens 1.0 to 1.2. Elsewhere a
+ * packed copy is faster, except for Q8_0, which waits for memory and not for unpacking. */
+INLINE int reads_in_streams(int type, int64_t tokens, int has_copy, int intel) {
+    if (!is_quantized(type) || tokens > direct_tokens(type, 0)) return 0;
+    const int copy_is_faster = has_copy && type != Q8_0 && tokens <= PACKED_TOKENS;
+    return intel || (prefers_streams(type) && !copy_is_faster);
 }
 
 #ifdef __x86_64__
@@ -67,6 +74,11 @@ INLINE int reads_in_streams(int type, int intel) {
 #define made_by_intel() 0
 #endif
 
-/* Whether the direct tile also fetches each row's next lines from the second-level cache. That is
- * worth 3 to 5% of a Q4_K_M decode step with AVX-512, and nothing elsewhere. */
+/* Neighbouring rows fetch the next group's rows into the second-level cache, from this many bytes
+ * further on. A group of rows of 1,024 weights alone is too short a lead: with AVX-512 on Zen 4,
+ * their matmul of one token is then 1.1 times as fast, and wider ones do not change. */
+#define FURTHER_AHEAD 8192
+
+/* Whether they also fetch the next group into the first-level cache. With AVX-512 on Zen 4 that is
+ * worth another 5 to 15% on K-quant rows of up to 3,072 weights, and nothing on Q8_0. */
 INLINE int fetches_near(int type) { return span_blocks(type) > 1 && LANES == 16; }
