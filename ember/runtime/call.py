@@ -105,7 +105,8 @@ class Call:
             phase: What experiments are told.
             keep_state: Whether the caches are kept for a later step. If not, each is freed early.
             logits: If false, none are computed, and only the chosen rows can be captured.
-            consume: Gets each span's logits a pass at a time. None are then returned.
+            consume: Gets each span's logits a pass at a time, and must not keep the array. None
+                are then returned.
             witness: One more listener, which hears what the others ask for and adds no site.
         """
         if len(spans) > 1 and phase == "prefill" and not self._whole:

@@ -47,7 +47,11 @@ class Listener:
 def forward(
     session: Session, plan: Plan, request: Request, rows: PassRows, listeners: Sequence[Listener]
 ) -> Floats:
-    """Run one pass. Returns a new array: the plan's output for the chosen rows, if it is wanted."""
+    """Run one pass. Returns the plan's output for the chosen rows, if it is wanted.
+
+    The session's next pass overwrites that array, so copy what you keep. A copy made here would be
+    a second one for most callers, and a large vocabulary makes each 2% of a decode step.
+    """
     plan.require_unchanged_file()
     current = session.begin(plan, request, rows.rows)
     schedule, first = current.schedule, 0
@@ -70,7 +74,7 @@ def forward(
             plan.require_unchanged_file()  # A hook may have waited at a breakpoint.
     current.commit()
     if request.output and (found := current.read((schedule.output,))):
-        return found[OUTPUT].copy()
+        return found[OUTPUT]
     return np.empty((0, plan.output.width), np.float32)
 
 

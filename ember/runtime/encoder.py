@@ -50,7 +50,7 @@ class Encoder:
                 rows = PassRows([alone(span)], "prefill", offset=n_read[plan])
                 n_read[plan] += len(given)
                 values = forward(session, plan, request, rows, listeners)
-            results.append(values)
+            results.append(values.copy())
         return np.concatenate(results)
 
 
