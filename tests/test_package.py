@@ -19,7 +19,7 @@ LAYERS = """
     __init__ audit research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
-    "display": {"errors", "extras", "formats", "version"},
+    "display": {"errors", "extras", "formats", "row_tokens"},
     "models": {"errors", "formats", "plan"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"formats", "plan"},
@@ -33,12 +33,12 @@ EXPORTS = {
         ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
     "ember.research": """SAE AblationSweep Attribution Circuit Comparison ControlVector Extraction
         FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns Replay ResultComparison
-        Saliency StrengthSweep Sweep ablation_sweep attention_patterns attribution_patching compare
-        compare_results direct_attribution extract find_circuit head_scores integrated_gradients
-        kl_divergence load_result log_probability logit_difference
+        Saliency StrengthSweep Sweep TokenValues ablation_sweep attention_patterns
+        attribution_patching compare compare_results direct_attribution extract find_circuit
+        head_scores integrated_gradients kl_divergence load_result log_probability logit_difference
         logit_lens loss mean_ablation mean_activations patch_sweep path_patch probability_difference
         replay resample_ablation saliency steering_vector strength_sweep survey_features sweep
-        validate_run""",
+        token_values validate_run""",
 }
 # Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from ember.api.model_record import ModelRecord, Spellings
 from ember.errors import EmberError, as_path
@@ -103,7 +103,7 @@ class Origin:
     @classmethod
     def of_single(
         cls, job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
-    ) -> Origin:
+    ) -> Self:
         """For a run, a completion or gradients, which are shown but not saved."""
         is_edited = bool(Snapshot.of(experiment))
         return cls(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)

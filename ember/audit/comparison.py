@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.api.model import Model, parts_of, require_model
+from ember.api.model import Model, parts_of, record_of, require_model
+from ember.api.model_record import ModelRecord
+from ember.api.origin import Origin, WithSlot, with_origin
 from ember.api.prompts import Prompt
 from ember.api.results import Run
 from ember.display.presenter import Presenter
@@ -69,8 +71,14 @@ class PartError:
     changes_answer: bool
 
 
+class TwoModels(Origin):
+    """The origin of a comparison. `model` is the reference."""
+
+    other: ModelRecord
+
+
 @dataclass(frozen=True)
-class Comparison(Shown):
+class Comparison(WithSlot, Shown):
     """`kl` is KL(reference || other) in nats, by position. `parts` has the worst first."""
 
     tokens: list[int]
@@ -116,7 +124,7 @@ def compare(
     follow = _FollowRouting({site: actual[site] for site in routers})
     expected = reference.run(tokens, wanted, logits="all", experiment=follow if routers else None)
     kl = _kl_by_row(expected.logits, actual.logits)
-    return Comparison(
+    found = Comparison(
         tokens=tokens,
         sites=[
             _difference(site, follow.replaced.get(site, values), actual[site])
@@ -127,6 +135,9 @@ def compare(
         top1_agreement=float(np.mean(expected.logits.argmax(1) == actual.logits.argmax(1))),
         parts=_attribute(reference, other, tokens) if attribute else None,
     )
+    origin = TwoModels.of_single("compare", record_of(reference), tokens, None)
+    origin.other = record_of(other)
+    return with_origin(found, origin)
 
 
 def _require_same_shape(reference: Model, other: Model) -> None:

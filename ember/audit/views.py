@@ -1,13 +1,58 @@
 """What a comparison of two models shows."""
 
+from dataclasses import astuple, fields
+
 import numpy as np
 
-from ember.audit.comparison import Comparison
+from ember.api.origin import origin_of
+from ember.audit.comparison import Comparison, PartError, TwoModels
+from ember.display.captions import about_of, labels_of
+from ember.display.labels import Axis
 from ember.display.presenter import Presenter
-from ember.display.views import Axis, Bars, View
+from ember.display.tables import Table
+from ember.display.views import About, Line, Texts, View
+
+_PARTS_LISTED = 10
 
 
 class ComparisonPresenter(Presenter[Comparison]):
+    def about(self) -> About:
+        if not isinstance(origin := origin_of(self.result), TwoModels):
+            return about_of(None)
+        reference, other = origin.model, origin.other
+
+        def facts() -> dict[str, str]:
+            return origin.facts() | {
+                "Replay": "research.compare(model, other, prompt)",
+                "Other model": f"{other.name}, precision {other.precision}",
+                "Its SHA-256": other.sha256,
+            }
+
+        return About(f"{other.name} against {reference.name}, 1 prompt.", facts=facts)
+
     def views(self) -> list[View]:
-        axis = Axis.of_prompt([f"#{token}" for token in self.result.tokens])
-        return [Bars("Two models compared", "KL divergence", axis, np.array(self.result.kl))]
+        found = self.result
+        tokens = Axis.of_prompt(labels_of(origin_of(found), found.tokens))
+        note = (
+            f"The mean KL divergence is {found.mean_kl:.3g}, and the likeliest token is the same "
+            f"at {found.top1_agreement:.0%} of the positions."
+        )
+        legend, line = "KL divergence of the next token", Line("", tokens, np.array(found.kl))
+        views: list[View] = [Texts("Two models compared", legend, [line], note)]
+        if found.sites:
+            views.append(self.largest_listed("The sites that differ most"))
+        if found.parts:
+            names = [field.name for field in fields(PartError)]
+            parts = Table.of_rows(names, map(astuple, found.parts[:_PARTS_LISTED]))
+            views.append(parts.titled("The parts that make the largest errors"))
+        return views
+
+    def table(self) -> Table:
+        rows = ([each.site, each.relative_error, each.cosine] for each in self.result.sites)
+        return Table.of_rows(["site", "relative_error", "cosine"], rows)
+
+    def top(self, k: int) -> Table:
+        """A site that is not finite comes first, since it is the worst."""
+        table = self.table()
+        errors = np.nan_to_num(table.columns["relative_error"], nan=np.inf)
+        return table.only(np.argsort(-errors, kind="stable")[:k])

@@ -1,5 +1,6 @@
 """The figure that ember makes. This module imports matplotlib, so it is imported only to draw."""
 
+import sys
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -8,43 +9,67 @@ import matplotlib
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-_SETTINGS: Any = {
-    # A token such as $x$ is text, whatever the user's own settings.
-    "text.parse_math": False,
-    "text.usetex": False,
-    # Embedded TrueType. Publishers refuse the default, which is Type 3.
-    "pdf.fonttype": 42,
-    "ps.fonttype": 42,
-    "svg.fonttype": "none",
-}
-_SIZES: Any = {"font.size": 9, "axes.titlesize": 10}
+#: A token such as $x$ is text, whatever the user's own settings.
+PLAIN: Any = {"parse_math": False, "usetex": False}
+
+_PLAIN_SETTINGS: Any = {"text.parse_math": False, "text.usetex": False}
+_SIZES: Any = {"font.size": 9, "axes.titlesize": 10, "xtick.labelsize": 8, "ytick.labelsize": 8}
+# Embedded TrueType, since publishers refuse the default, Type 3. An SVG keeps its text as text.
+_FONTS: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.fonttype": "none"}
 
 
-def settings(own_figure: bool = True) -> AbstractContextManager[None]:
-    """In a figure of the user's, the sizes of text are the user's too."""
-    return matplotlib.rc_context(_SETTINGS | _SIZES if own_figure else _SETTINGS)
+def own_settings() -> AbstractContextManager[None]:
+    """For drawing a figure of ember's. A figure of the user's keeps the user's settings."""
+    return matplotlib.rc_context(_PLAIN_SETTINGS | _SIZES)
+
+
+def embedded_fonts() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(_FONTS)
 
 
 class PaperFigure(Figure):
-    """Keeps ember's settings when it is saved later, and shows itself in a notebook."""
+    """Embeds its fonts whenever it is saved, and shows itself in a notebook.
+
+    It is not one of pyplot's figures, which stay in memory until they are closed.
+    """
+
+    _was_drawn = False
+
+    def draw(self, renderer: Any) -> None:
+        self._was_drawn = True
+        super().draw(renderer)
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
-        with settings():
+        with embedded_fonts():
             super().savefig(*args, **kwargs)
 
     def _repr_png_(self) -> bytes:
-        # A kernel shows matplotlib's own figures only once pyplot has chosen a backend.
-        self.savefig(picture := BytesIO(), format="png")
+        self.savefig(picture := BytesIO(), format="png", dpi="figure")
         return picture.getvalue()
+
+    def show_after_cell(self) -> None:
+        """In a notebook, show it when the cell ends, unless it was shown or saved by then."""
+        ipython: Any = sys.modules.get("IPython")
+        shell = ipython.get_ipython() if ipython else None
+        if shell is None or not hasattr(shell, "kernel"):
+            return
+
+        def show() -> None:
+            shell.events.unregister("post_execute", show)
+            if not self._was_drawn:
+                ipython.display.display(self)
+
+        shell.events.register("post_execute", show)
 
 
 def drawable(text: str) -> str:
     """Escapes the characters that the chosen fonts lack, which would all be the same empty box."""
     if text.isascii():
         return text
-    families = matplotlib.rcParams["font.family"]
-    paths = [font_manager.findfont(font_manager.FontProperties(family=[each])) for each in families]
-    fonts = [font_manager.get_font(path) for path in paths]
-    return "".join(
-        c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text
-    )
+    families = (font_manager.FontProperties(family=[f]) for f in matplotlib.rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+
+    def is_known(letter: str) -> bool:
+        return letter == "\n" or any(font.get_char_index(ord(letter)) for font in fonts)
+
+    return "".join(letter if is_known(letter) else ascii(letter)[1:-1] for letter in text)

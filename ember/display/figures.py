@@ -1,103 +1,170 @@
 """Makes a figure of a view: its axes, title, caption and file. pyplot's state is never touched."""
 
-import textwrap
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from ember.display import drawing
-from ember.display.canvas import PaperFigure, drawable, settings
-from ember.display.views import Bars, Drawable, Histogram, Limits, Maps, limits_of
+from ember.display import drawn_charts, drawn_maps
+from ember.display.canvas import PLAIN, PaperFigure, drawable, embedded_fonts, own_settings
+from ember.display.labels import counted
+from ember.display.ticks import label_axis, points_along, wrapped
+from ember.display.views import (
+    Bars,
+    Drawable,
+    Histogram,
+    Limits,
+    Maps,
+    Scatter,
+    Texts,
+    limits_of,
+    range_of,
+)
 from ember.errors import EmberError
 from ember.formats.output import whole_file
 
-_CAPTION = {"size": 7.5, "color": "0.3"}
-_CAPTION_LETTERS_PER_INCH = 17
-_MOST_PANELS = 64
+_CAPTION: Any = {"size": 7.5, "color": "0.3", **PLAIN}
+_CAPTION_LINE_INCHES = 0.13
+_MOST_MAPS, _MOST_TEXTS = 64, 12
+_SCREEN_DPI, _FILE_DPI = 110, 200
 
 
-def _given_axes(ax: object, view: Drawable) -> list[Any]:
+def _panel_names(view: Drawable) -> list[str]:
+    """One for each Axes that the view needs."""
+    if isinstance(view, Maps):
+        if len(view.panels) > _MOST_MAPS:
+            raise EmberError(f"cannot draw {len(view.panels)} heads: choose {_MOST_MAPS} at most")
+        return list(view.panels)
+    if isinstance(view, Texts):
+        if len(view.lines) > _MOST_TEXTS:
+            raise EmberError(
+                f"cannot draw {len(view.lines)} texts: choose {_MOST_TEXTS} at most, or use to_html"
+            )
+        return [line.name for line in view.lines]
+    return [""]
+
+
+def _from_first_value(view: Texts) -> Texts:
+    """Without the tokens before the first that has a value, such as an answer's prompt."""
+    starts = [int(np.argmax(~np.isnan(line.values))) for line in view.lines]
+    pairs = zip(view.lines, starts, strict=True)
+    return replace(view, lines=[line.only(range(at, len(line.tokens))) for line, at in pairs])
+
+
+def _given_axes(ax: object, names: list[str]) -> list[Any]:
     grid = list(np.ravel(np.array(ax, object)))
     if not all(isinstance(each, Axes) for each in grid):
         raise EmberError(f"ax must be matplotlib's Axes, or a list of them, not {ax!r:.100}")
-    names = list(view.panels) if isinstance(view, Maps) else [view.title]
     if len(grid) != len(names):
-        raise EmberError(
-            f"ax has {len(grid)} Axes, but this needs {len(names)}, for {', '.join(names):.200}"
-        )
+        which = f": one each for {', '.join(names):.200}" if len(names) > 1 else ""
+        raise EmberError(f"ax has {len(grid)} Axes, but this result needs {len(names)}{which}")
     return grid
 
 
-def _new_axes(view: Drawable, caption: str) -> list[Any]:
-    (width, height), (down, across) = drawing.size_of(view), drawing.grid_of(view)
-    count = len(view.panels) if isinstance(view, Maps) else 1
-    lines = _wrapped(caption, width)
-    figure = PaperFigure((width, height + 0.14 * len(lines)), dpi=130, layout="constrained")
-    if lines:
-        figure.supxlabel("\n".join(lines), **_CAPTION)
+def _new_axes(view: Drawable, count: int, caption: str) -> list[Any]:
+    if isinstance(view, Maps):
+        (width, height), (down, across) = drawn_maps.size_of(view), drawn_maps.grid_of(view)
+    else:
+        (width, height), (down, across) = drawn_charts.size_of(view), (count, 1)
+    text = wrapped(caption, 72 * width, _CAPTION["size"])
+    height += _CAPTION_LINE_INCHES * len(text.splitlines())
+    figure = PaperFigure((width, height), dpi=_SCREEN_DPI, layout="constrained")
+    if text:
+        figure.supxlabel(text, **_CAPTION)
     return [figure.add_subplot(down, across, index + 1) for index in range(count)]
-
-
-def _wrapped(caption: str, inches: float) -> list[str]:
-    return textwrap.wrap(drawable(caption), max(20, int(inches * _CAPTION_LETTERS_PER_INCH)))
 
 
 def _caption_below(axes: Any, caption: str) -> None:
     """The rest of the figure is the user's, so the caption hangs from the axes' lowest text."""
-    text = "\n".join(_wrapped(caption, axes.bbox.width / axes.figure.dpi))
-    place = {"xycoords": axes.get_legend() or axes.xaxis.label, "textcoords": "offset points"}
-    axes.annotate(text, (0.5, 0), (0, -4), ha="center", va="top", **place, **_CAPTION)
+    text = wrapped(caption, points_along(axes, True), _CAPTION["size"])
+    anchor = axes.xaxis.label if axes.axison else axes.get_legend()
+    place = {"xycoords": anchor, "textcoords": "offset points", "ha": "center", "va": "top"}
+    axes.annotate(text, (0.5, 0), (0, -4), **place, **_CAPTION)
 
 
 def _draw(grid: Sequence[Any], view: Drawable, limits: Limits | None, colorbar: bool) -> None:
     if isinstance(view, Maps):
-        drawing.draw_maps(grid, view, limits or limits_of(view), colorbar)
+        drawn_maps.draw(grid, view, limits or limits_of(view), colorbar)
+    elif isinstance(view, Texts):
+        low, high = range_of(view)
+        if limits is None and len(grid) > 1 and low < high:
+            limits = 1.05 * low, 1.05 * high
+        for axes, line in zip(grid, view.lines, strict=True):
+            drawn_charts.draw_line(axes, line, view.legend, limits)
     elif isinstance(view, Bars):
-        drawing.draw_bars(grid[0], view, limits)
+        drawn_charts.draw_bars(grid[0], view, limits)
     elif isinstance(view, Histogram):
-        drawing.draw_histogram(grid[0], view)
+        drawn_charts.draw_histogram(grid[0], view)
+    elif isinstance(view, Scatter):
+        drawn_charts.draw_scatter(grid[0], view)
     else:
-        drawing.draw_network(grid[0], view)
+        drawn_charts.draw_network(grid[0], view)
 
 
-def _label(grid: Sequence[Any], view: Drawable, across: int) -> None:
+def _label(grid: Sequence[Any], view: Drawable, is_own: bool) -> None:
     if isinstance(view, Maps):
-        drawing.label_maps(grid, view, across)
+        drawn_maps.label(grid, view, drawn_maps.grid_of(view)[1] if is_own else None)
+    elif isinstance(view, Texts):
+        for axes, line in zip(grid, view.lines, strict=True):
+            label_axis(axes.xaxis, line.tokens)
     elif isinstance(view, Bars):
-        drawing.label_bars(grid[0], view)
+        label_axis(grid[0].yaxis, view.axis)
 
 
-def figure_of(
-    view: Drawable,
-    path: Path | None,
-    ax: object,
-    limits: Limits | None,
-    caption: str,
-    colorbar: bool,
+def _add_titles(grid: Sequence[Any], title: str, names: list[str], is_own: bool) -> None:
+    if len(grid) == 1:
+        [axes] = grid
+        room = 1.2 * points_along(axes, True)
+        lines = [wrapped(line, room, axes.title.get_fontsize()) for line in title.splitlines()]
+        axes.set_title("\n".join(lines), **PLAIN)
+        return
+    for axes, name in zip(grid, names, strict=True):
+        axes.set_title(drawable(name), **PLAIN)
+    if is_own and title:
+        grid[0].figure.suptitle(drawable(title), size=11)
+
+
+def notes_on(view: Drawable) -> list[str]:
+    """The sentences about a view that follow the model and the prompts in its caption."""
+    notes = [view.note, *(drawn_maps.notes_on(view) if isinstance(view, Maps) else ())]
+    lines = view.lines if isinstance(view, Texts) else ()
+    if n_infinite := sum(int(np.isinf(line.values).sum()) for line in lines):
+        notes.append(f"No bar is drawn for {counted(n_infinite, 'infinite value')}.")
+    return notes
+
+
+def draw_view(
+    view: Drawable, path: Path | None, ax: Any, limits: Limits | None, caption: str, colorbar: bool
 ) -> Any:
-    """Draws on `ax`, or else on a new figure. Returns the whole figure, and saves it to `path`."""
-    if isinstance(view, Maps) and len(view.panels) > _MOST_PANELS:
-        raise EmberError(f"cannot draw {len(view.panels)} heads: choose {_MOST_PANELS} at most")
-    with settings(own_figure=ax is None):
-        grid = _new_axes(view, caption) if ax is None else _given_axes(ax, view)
+    """Draws on `ax` and returns it, or else returns a new figure. Saves the figure to `path`."""
+    names, is_own = _panel_names(view), ax is None
+    if isinstance(view, Texts):
+        view = _from_first_value(view)
+    with own_settings() if is_own else nullcontext():
+        grid = _new_axes(view, len(names), caption) if is_own else _given_axes(ax, names)
         figure = grid[0].figure.figure  # The first may be a subfigure.
         _draw(grid, view, limits, colorbar)
-        if len(grid) == 1:
-            grid[0].set_title(", ".join(filter(None, [view.title, grid[0].get_title()])))
-        elif ax is None:
-            figure.suptitle(view.title, size=10)
-        across = drawing.grid_of(view)[1] if ax is None else 1
-        _label(grid, view, across)
-        if ax is None and isinstance(view, Maps | Bars):
+        _add_titles(grid, view.title, names, is_own)
+        _label(grid, view, is_own)
+        if is_own:
             # How many labels fit is known only once the layout has made room for them.
             figure.get_layout_engine().execute(figure)
-            _label(grid, view, across)
-        if ax is not None and caption:
+            _label(grid, view, is_own)
+        elif caption:
             _caption_below(grid[len(grid) // 2], caption)
         if path is not None:
-            with whole_file(path) as draft:
-                figure.savefig(draft, format=path.suffix[1:].lower())
+            with whole_file(path) as draft, embedded_fonts():
+                # A figure of the user's may have left no room for the labels.
+                box = None if is_own else "tight"
+                figure.savefig(
+                    draft, format=path.suffix[1:].lower(), dpi=_FILE_DPI, bbox_inches=box
+                )
+    if not is_own:
+        # A notebook would show pyplot's figure twice if it were also the cell's value.
+        return ax
+    figure.show_after_cell()
     return figure

@@ -7,15 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ember.display.views import (
-    CORRUPTED_NOTE,
-    MOST_WORD_COLUMNS,
-    Bars,
-    Limits,
-    Maps,
-    View,
-    limits_of,
-)
+from ember.display.views import Limits, Maps, Scaled, Texts, View, limits_of
 from ember.errors import EmberError, is_many
 from ember.extras import require
 from ember.formats.output import check_writable
@@ -32,12 +24,18 @@ def check_figure_path(path: Path) -> None:
 
 
 def without_first_position(view: View) -> View:
+    """Attention then gets a scale of its own, since what is left may be far below 1."""
+    note = f"{view.note} Position 0 is left out.".strip()
     if isinstance(view, Maps) and view.columns.positions is not None:
         if columns := view.columns.after_first_position():
-            return view.only(view.rows.after_first_position(), columns)
-    elif isinstance(view, Bars) and view.axis.positions is not None:
-        if kept := view.axis.after_first_position():
-            return replace(view, axis=view.axis.only(kept), values=view.values[kept])
+            view = view.only(view.rows.after_first_position(), columns)
+            if view.causal:
+                note += " The other weights are as they were, so a row adds up to less than 1."
+            return replace(view, note=note, shares=view.shares and not view.causal)
+    elif isinstance(view, Texts):
+        lines = [line.only(line.tokens.after_first_position()) for line in view.lines]
+        if all(len(line.tokens) for line in lines):
+            return replace(view, note=note, lines=lines)
     else:
         raise EmberError("skip_first leaves out position 0, but this result is not by position")
     raise EmberError("skip_first leaves out position 0, and this result has no other")
@@ -48,14 +46,12 @@ def checked_limits(view: View, limits: Any) -> Limits | None:
     if limits is None:
         return None
     given = list(limits) if is_many(limits) else []
-    scaled = [view]
-    if given and all(isinstance(each, View) for each in given):
-        scaled += given
-    ends = [limits_of(each) for each in scaled if isinstance(each, Maps | Bars)]
-    if len(ends) < len(scaled):
+    sharing = [view, *(each for each in given if isinstance(each, View))]
+    scaled = [each for each in sharing if isinstance(each, Scaled)]
+    if len(scaled) < len(sharing):
         raise EmberError("limits go with heat maps, bars and coloured text, and with nothing else")
-    if len(scaled) > 1:
-        return min(low for low, _ in ends), max(high for _, high in ends)
+    if given and len(scaled) == 1 + len(given):
+        return limits_of(*scaled)
     are_numbers = len(given) == 2 and all(isinstance(each, Real) for each in given)
     if not are_numbers or not np.isfinite(given).all() or given[0] >= given[1]:
         raise EmberError(
@@ -63,14 +59,3 @@ def checked_limits(view: View, limits: Any) -> Limits | None:
             f"results that share a scale, not {limits!r:.100}"
         )
     return float(given[0]), float(given[1])
-
-
-def notes_on(view: View) -> list[str]:
-    """What a reader of the figure must be told."""
-    notes = []
-    if isinstance(view, Maps):
-        if any(map(view.columns.is_corrupted, range(len(view.columns)))):
-            notes.append(CORRUPTED_NOTE)
-        if view.guesses and len(view.columns) > MOST_WORD_COLUMNS:
-            notes.append(f"The tokens are written in for up to {MOST_WORD_COLUMNS} positions.")
-    return notes

@@ -1,6 +1,10 @@
 // A page's tips and its attention patterns. Text goes in by textContent alone, so it stays text.
 "use strict";
 
+const MAP_PIXELS = 520;
+const MOST_CELL_PIXELS = 26;
+const LABEL_PIXELS = 12; // A smaller cell has no room for its token beside it.
+
 const tip = document.getElementById("tip");
 
 function showTip(text, event) {
@@ -17,7 +21,8 @@ function tipOf(element) {
   if (!map) return element.dataset.tip;
   const row = element.parentElement.cells[0].textContent;
   const column = map.rows[0].cells[element.cellIndex].textContent;
-  return `${map.dataset.rows} ${row}, ${map.dataset.columns} ${column}\n${element.dataset.tip}`;
+  const { name, rows, columns } = map.dataset;
+  return `${name && `${name}: `}${rows} ${row}, ${columns} ${column}\n${element.dataset.tip}`;
 }
 
 // Pointing at a node of a circuit fades the edges that do not touch it.
@@ -28,6 +33,7 @@ function focusOn(node) {
   }
 }
 
+document.documentElement.addEventListener("mouseleave", () => showTip(""));
 document.addEventListener("mousemove", (event) => {
   if (event.target.closest?.("#attention")) return;
   const element = event.target.closest?.("[data-tip]");
@@ -76,7 +82,8 @@ function showAttention({ labels, limits: [low, high], kept, ramp, heads: packed 
     return `head ${head.name}: query ${labels[query]}, key ${labels[key]}\n${found}`;
   }
 
-  // Where several cells share a pixel, the largest shows. Cells that were left out are grey.
+  // Where several cells share a pixel, the largest shows. Cells that were left out are white,
+  // and those above the diagonal are clear.
   function paint(target, shown, side) {
     const shades = new Int16Array(side * side).fill(-1);
     const pixelOf = (position) => Math.floor((position * side) / count);
@@ -87,10 +94,9 @@ function showAttention({ labels, limits: [low, high], kept, ramp, heads: packed 
       });
     }
     const image = new ImageData(side, side);
-    image.data.fill(255);
     for (let row = 0; row < side; row++) {
       for (let at = row * side; at <= row * side + row; at++) {
-        image.data.set(rgb[shades[at]] ?? [232, 232, 232], 4 * at);
+        image.data.set([...(rgb[shades[at]] ?? [255, 255, 255]), 255], 4 * at);
       }
     }
     target.width = target.height = side;
@@ -99,12 +105,12 @@ function showAttention({ labels, limits: [low, high], kept, ramp, heads: packed 
 
   function colourText(query) {
     tokens.forEach((token, position) => {
-      token.style.cssText = position > query ? "color:#999" : "background:#e8e8e8";
+      token.style.cssText = position > query ? "color:#999" : "";
       token.classList.toggle("query", position === query);
     });
     forEachKey(head, query, (key, weight) => {
       const shade = shadeOf(weight);
-      tokens[key].style.cssText = `background:${ramp[shade]};color:${shade > 150 ? "#fff" : "inherit"}`;
+      tokens[key].style.cssText = `background:${ramp[shade]};color:${shade > 160 ? "#fff" : "inherit"}`;
     });
   }
 
@@ -124,7 +130,13 @@ function showAttention({ labels, limits: [low, high], kept, ramp, heads: packed 
     each.button.onclick = () => choose(each);
     document.getElementById("heads").append(each.button);
   }
-  canvas.style.width = `${count * Math.max(1, Math.floor(520 / count))}px`;
+  const cellPixels = Math.max(1, Math.min(MOST_CELL_PIXELS, Math.floor(MAP_PIXELS / count)));
+  canvas.style.width = `${count * cellPixels}px`;
+  for (const label of cellPixels >= LABEL_PIXELS ? labels : []) {
+    for (const side of ["queries", "keys"]) {
+      document.getElementById(side).appendChild(document.createElement("span")).textContent = label;
+    }
+  }
   canvas.onmousemove = (event) => {
     const box = canvas.getBoundingClientRect();
     const at = (offset) => Math.max(0, Math.min(count - 1, Math.floor((offset * count) / box.width)));

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Shown(ABC):
-    """A result that can be drawn as a figure, written as a page, and displayed in a notebook."""
+    """A result that can be drawn, written as a page or a table, and displayed in a notebook."""
 
     @abstractmethod
     def _presenter(self) -> Presenter[Any]: ...
@@ -28,12 +28,12 @@ class Shown(ABC):
         caption: str | bool = True,
         colorbar: bool = True,
     ) -> Any:
-        """Draw the result, and return the matplotlib figure.
+        """Draw the result with matplotlib, which is the extra `plot`.
 
         Args:
             path: A .png, .svg or .pdf file, to which the whole figure is saved.
-            ax: The Axes to draw on, in a figure of yours. A result with several maps, such as
-                the patterns of several heads, takes a list with one for each.
+            ax: The Axes to draw on, in a figure of yours. A result with several panels, such as
+                the patterns of several heads, takes a list with one Axes for each.
             limits: The ends of the colour scale, or of the bars' axis, such as (-1, 1). Or a
                 list of results, for a scale that holds the values of them all.
             skip_first: Leave out position 0, whose values often dwarf the others.
@@ -41,8 +41,11 @@ class Shown(ABC):
             caption: Replaces the caption, which names the model and counts the prompts. False
                 leaves it out.
             colorbar: Whether a heat map gets its colour bar.
+
+        Returns:
+            The new matplotlib figure, or `ax` if you gave one.
         """
-        shared = _shared(limits)
+        shared = _presenters_in(limits)
         return self._presenter().plot(path, ax, shared, skip_first, title, caption, colorbar)
 
     def to_html(
@@ -56,16 +59,61 @@ class Shown(ABC):
         """Write one page that needs no other file and no network. Hovering shows exact values.
 
         The page is under 5 MB. A larger result is thinned, with a warning, or else refused.
-        `limits`, `skip_first` and `title` are as in `plot`.
+
+        Args:
+            path: The file to write.
+            limits: The ends of the colour scale, as in `plot`.
+            skip_first: Leave out position 0.
+            title: Replaces the title.
         """
-        self._presenter().write_page(path, _shared(limits), skip_first, title)
+        self._presenter().write_page(path, _presenters_in(limits), skip_first, title)
+
+    def to_frame(self, *, mean: bool = False) -> Any:
+        """The result's values as a table. This needs the extra `pandas`.
+
+        Args:
+            mean: For a result over several prompts, give the means that `plot` draws, in place
+                of each prompt's own values.
+
+        Returns:
+            A pandas DataFrame with one row for each value. Its first columns say which value
+            that is, such as `prompt`, `layer` and `head`.
+        """
+        return self._presenter().frame(mean)
+
+    def to_csv(self, path: str | os.PathLike[str], *, mean: bool = False) -> None:
+        """Write the table of `to_frame` as CSV, without pandas.
+
+        Text that a spreadsheet would take for a formula or a number gets a leading apostrophe.
+
+        Args:
+            path: The file to write.
+            mean: Write the means over the prompts, as in `to_frame`.
+        """
+        self._presenter().write_csv(path, mean)
+
+    def top(self, k: int = 10) -> list[Any]:
+        """The result's largest effects, of either sign, from the largest down.
+
+        Args:
+            k: How many to list.
+
+        Returns:
+            A list of named tuples, such as `(layer, head, recovered)`, that prints as a table.
+            Their fields are the columns of `to_frame(mean=True)`.
+        """
+        return self._presenter().top_rows(k)
 
     def _repr_html_(self) -> str:
         return self._presenter().notebook_output()
 
 
-def _shared(limits: object) -> object:
+def presenter_of(result: Shown) -> Presenter[Any]:
+    return result._presenter()
+
+
+def _presenters_in(limits: Any) -> object:
     """A list of results becomes a list of their presenters."""
-    if isinstance(limits, list | tuple):
-        return [each._presenter() if isinstance(each, Shown) else each for each in limits]
+    if isinstance(limits, list | tuple) and all(isinstance(each, Shown) for each in limits):
+        return list(map(presenter_of, limits))
     return limits

@@ -1,83 +1,28 @@
-"""What a result shows, as plain data. A figure and a page are two drawings of the same view."""
+"""What a result shows, as plain data. A figure and a page are two drawings of the same view.
+
+Every view has a `title`, and a `note` with what its reader must be told.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.display.labels import Axis
+from ember.display.network import Network
+from ember.display.tables import Table, largest
+
 Cells = NDArray[np.floating[Any]]
 Limits = tuple[float, float]
 #: For one cell of the lens: the likeliest tokens, each with its probability.
 Guesses = Sequence[tuple[str, float]]
 
-#: The figure of a lens with more positions has no room for a token in each cell.
-MOST_WORD_COLUMNS = 24
-NEGATIVE, POSITIVE = "#b2182b", "#2166ac"
-CORRUPTED_NOTE = "* marks where the corrupt prompt differs from the clean one."
-#: By the letter of an edge's receiver: what the legend calls it, and its colour.
-EDGE_KINDS = {
-    "q": ("to a query", "#d55e00"),
-    "k": ("to a key", "#009e73"),
-    "v": ("to a value", "#0072b2"),
-    "": ("to an MLP or the logits", "#6b6b6b"),
-}
-
-
-def printable(text: str) -> str:
-    """Line ends and other control characters are written as Python escapes them."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def visible(token: str, longest: int | None = None) -> str:
-    """A token with its spaces shown as dots, and cut to `longest` characters."""
-    text = printable(token).replace(" ", "·")
-    return text if longest is None or len(text) <= longest else text[: longest - 1] + "…"
-
-
-@dataclass(frozen=True)
-class Axis:
-    """The rows or the columns of a view. With `positions`, the labels are tokens.
-
-    `corrupted` has the positions at which a corrupt prompt differs from its clean one.
-    """
-
-    name: str
-    labels: Sequence[str]
-    positions: Sequence[int] | None = None
-    corrupted: frozenset[int] = frozenset()
-
-    @classmethod
-    def numbered(cls, name: str, numbers: Iterable[int]) -> Axis:
-        return cls(name, [str(number) for number in numbers])
-
-    @classmethod
-    def of_prompt(cls, tokens: Sequence[str], name: str = "token") -> Axis:
-        return cls(name, tokens, range(len(tokens)))
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def is_corrupted(self, index: int) -> bool:
-        return self.positions is not None and self.positions[index] in self.corrupted
-
-    def label(self, index: int, longest: int | None = None) -> str:
-        """A token is in quotes and its position in brackets, since a token may be a number."""
-        if self.positions is None:
-            return self.labels[index]
-        mark = "*" if self.is_corrupted(index) else ""
-        return f"{mark}“{visible(self.labels[index], longest)}” [{self.positions[index]}]"
-
-    def only(self, indices: Sequence[int]) -> Axis:
-        positions = None if self.positions is None else [self.positions[i] for i in indices]
-        return replace(self, labels=[self.labels[i] for i in indices], positions=positions)
-
-    def after_first_position(self) -> list[int]:
-        """The indices of all but position 0."""
-        return [i for i in range(len(self)) if self.positions is None or self.positions[i] != 0]
+_MOST_BARS = 20
+_NAME_HEIGHT = 0.035  # of a scatter plot's height
 
 
 @dataclass(frozen=True)
@@ -97,12 +42,16 @@ class Maps:
     shares: bool = False
     causal: bool = False
     guesses: Sequence[Sequence[Guesses]] | None = None
+    note: str = ""
 
     def only(self, rows: Sequence[int], columns: Sequence[int]) -> Maps:
-        panels = {name: cells[np.ix_(rows, columns)] for name, cells in self.panels.items()}
-        guesses = self.guesses and [[self.guesses[r][c] for c in columns] for r in rows]
-        axes = self.rows.only(rows), self.columns.only(columns)
-        return replace(self, panels=panels, rows=axes[0], columns=axes[1], guesses=guesses)
+        return replace(
+            self,
+            panels={name: cells[np.ix_(rows, columns)] for name, cells in self.panels.items()},
+            rows=self.rows.only(rows),
+            columns=self.columns.only(columns),
+            guesses=self.guesses and [[self.guesses[r][c] for c in columns] for r in rows],
+        )
 
     def hidden(self) -> NDArray[np.bool_]:
         """[rows, columns]: the keys that come after their query."""
@@ -113,12 +62,56 @@ class Maps:
 
 @dataclass(frozen=True)
 class Bars:
-    """A value for each label. A page shows the values of tokens as coloured text."""
+    """A value for each label."""
 
     title: str
     legend: str
     axis: Axis
     values: Cells
+    note: str = ""
+
+    @classmethod
+    def of_largest(
+        cls,
+        title: str,
+        legend: str,
+        noun: str,
+        label: Callable[[int], str],
+        values: Cells,
+        notes: Sequence[str] = (),
+    ) -> Bars:
+        """The few values that are furthest from zero. `label` names one by its flat index.
+
+        A short list keeps its own order.
+        """
+        kept = largest(values, _MOST_BARS).tolist()
+        if len(kept) < values.size:
+            notes = [*notes, f"The {len(kept)} largest of {values.size:,} are shown."]
+        elif values.ndim == 1:
+            kept.sort()
+        axis = Axis(noun, [label(index) for index in kept])
+        return cls(title, legend, axis, values.ravel()[kept], " ".join(notes))
+
+
+class Line(NamedTuple):
+    """A text with a value for each token, which is NaN where it has none."""
+
+    name: str
+    tokens: Axis
+    values: Cells
+
+    def only(self, indices: Sequence[int]) -> Line:
+        return Line(self.name, self.tokens.only(indices), self.values[list(indices)])
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A page colours these texts, all on one scale. A figure has a bar for each token."""
+
+    title: str
+    legend: str
+    lines: Sequence[Line]
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -129,71 +122,51 @@ class Histogram:
     legend: str
     axis_name: str
     shares: Cells
+    note: str = ""
 
     def bins(self) -> tuple[NDArray[np.int64], Cells]:
         """The count in each bin, and the bins' edges."""
         return np.histogram(self.shares, np.geomspace(self.shares.min(initial=0.1), 1, 41))
 
 
-class Edge(NamedTuple):
-    name: str
-    score: float
-    sender: str
-    receiver: str
-    #: A key of `EDGE_KINDS`.
-    letter: str
-    #: The score's magnitude, over the largest one's.
-    strength: float
-    opposes: bool
-
-    @property
-    def width(self) -> float:
-        return float(0.4 + 5 * self.strength**0.75)
-
-    @property
-    def opacity(self) -> float:
-        return float(min(0.9, 0.25 + 1.3 * self.strength**0.75))
-
-
-class Node(NamedTuple):
-    text: str
-    fill: str
-    column: float
-    row: float
-
-
 @dataclass(frozen=True)
-class Network:
-    """A circuit that is laid out from left to right. The strongest edge comes first."""
+class Scatter:
+    """Two measurements of the same things, on equal axes. `label` names one by its index.
+
+    The points in `marked` have their names written beside them.
+    """
 
     title: str
-    legend: str
-    nodes: dict[str, Node]
-    edges: list[Edge]
+    x_name: str
+    y_name: str
+    x: Cells
+    y: Cells
+    label: Callable[[int], str]
+    marked: Sequence[int] = ()
+    note: str = ""
 
-    def ends(self, edge: Edge) -> tuple[float, float, float, float]:
-        """The column and row at which an edge starts, and those at which it ends."""
-        start, end = self.nodes[edge.sender], self.nodes[edge.receiver]
-        # One sender's lines to a head's query, key and value must not hide each other.
-        offset = {"q": 0.16, "v": -0.16}.get(edge.letter, 0)
-        return start.column, start.row, end.column, end.row + offset
+    def changed_sign(self) -> NDArray[np.bool_]:
+        return np.sign(self.x) * np.sign(self.y) < 0
 
-    def extent(self) -> tuple[float, float, float]:
-        """The last column, the lowest row and the highest."""
-        rows = [node.row for node in self.nodes.values()]
-        return max(node.column for node in self.nodes.values()), min(rows), max(rows)
+    def named(self) -> list[int]:
+        """Those of `marked` whose names would not be written over an earlier one's."""
+        low, high = self.span()
+        named: list[int] = []
+        for index in self.marked:
+            if (np.abs(self.y[named] - self.y[index]) > _NAME_HEIGHT * (high - low)).all():
+                named.append(index)
+        return named
 
-
-@dataclass(frozen=True)
-class Table:
-    """Rows of text and numbers, which only a page shows."""
-
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str | int | float]]
+    def span(self) -> Limits:
+        """The ends of both axes, with a margin."""
+        low, high = _range_of([self.x, self.y])
+        margin = 0.08 * (high - low) or 1.0
+        return low - margin, high + margin
 
 
-Drawable = Maps | Bars | Histogram | Network
+#: The views whose values are on one scale, which `limits` can set.
+Scaled = Maps | Bars | Texts
+Drawable = Scaled | Histogram | Network | Scatter
 View = Drawable | Table
 
 
@@ -207,19 +180,28 @@ class About:
     facts: Callable[[], dict[str, str]] = dict
 
 
-def eased(share: NDArray[np.float64]) -> NDArray[np.float64]:
-    """How far an edge has risen, at this share of its way. It leaves and arrives level."""
-    return share * share * (3 - 2 * share)
+def _range_of(arrays: Sequence[Cells]) -> Limits:
+    """The lowest and the highest of the finite values and zero."""
+    finite = [each[np.isfinite(each)] for each in arrays]
+    low = min((float(each.min(initial=0)) for each in finite), default=0.0)
+    return low, max((float(each.max(initial=0)) for each in finite), default=0.0)
 
 
-def largest_magnitude(values: Cells) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+def range_of(view: Scaled) -> Limits:
+    """The lowest and the highest of a view's finite values and zero."""
+    if isinstance(view, Maps):
+        return _range_of(list(view.panels.values()))
+    if isinstance(view, Texts):
+        return _range_of([line.values for line in view.lines])
+    return _range_of([view.values])
 
 
-def limits_of(view: Maps | Bars) -> Limits:
-    """The ends of a scale that holds all values. For signed ones, zero is in the middle."""
-    if isinstance(view, Maps) and view.shares:
+def limits_of(*views: Scaled) -> Limits:
+    """The ends of a scale for all these views. Zero is in its middle if both signs occur."""
+    if all(isinstance(view, Maps) and view.shares for view in views):
         return 0.0, 1.0
-    arrays = view.panels.values() if isinstance(view, Maps) else [view.values]
-    largest = max(map(largest_magnitude, arrays)) or 1.0
-    return -largest, largest
+    lows, highs = zip(*map(range_of, views), strict=True)
+    low, high = min(lows), max(highs)
+    if low < 0 < high:
+        return min(low, -high), max(high, -low)
+    return (low, high) if low < high else (-1.0, 1.0)

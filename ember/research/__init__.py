@@ -28,6 +28,7 @@ from ember.research.steering import ControlVector, StrengthSweep, steering_vecto
 from ember.research.survey import FeatureSurvey, survey_features
 from ember.research.sweeps import Sweep, sweep
 from ember.research.token_scores import Saliency, integrated_gradients, saliency
+from ember.research.views.own_values import TokenValues, token_values
 
 __all__ = [
     "SAE",
@@ -49,6 +50,7 @@ __all__ = [
     "Saliency",
     "StrengthSweep",
     "Sweep",
+    "TokenValues",
     "ablation_sweep",
     "attention_patterns",
     "attribution_patching",
@@ -77,5 +79,6 @@ __all__ = [
     "strength_sweep",
     "survey_features",
     "sweep",
+    "token_values",
     "validate_run",
 ]

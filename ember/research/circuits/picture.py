@@ -4,20 +4,38 @@ from typing import Any
 
 import numpy as np
 
-from ember.display.views import Edge, Network, Node, eased
-from ember.errors import EmberError
+from ember.display.network import Edge, Network, Node, eased
 from ember.research.arrays import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph
 
-_MOST_EDGES = 120
+_MOST_EDGES = 100
 _LEAST_ROWS = 13
 _ROUNDS = 4
 
 
 def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet) -> EdgeSet:
-    """As many as can be read, without the dead ends that leaving out the others would make."""
-    strongest = graph.largest(np.where(edges, scores, 0), _MOST_EDGES) & edges
-    return whole if (whole := graph.pruned(strongest)).any() else strongest
+    """As many edges as can be read, and the largest others that join them to both ends."""
+    sizes = np.where(edges, np.abs(scores), -1)
+    shown = np.zeros_like(edges)
+    shown.flat[np.argsort(-sizes, axis=None, kind="stable")[:_MOST_EDGES]] = True
+    shown &= edges
+
+    def add_largest(receivers: list[int], senders: list[int]) -> None:
+        """Of the edges from these senders to these receivers, unless one is shown already."""
+        block = np.ix_(receivers, senders)
+        if not shown[block].any():
+            row, column = divmod(int(sizes[block].argmax()), len(senders))
+            shown[receivers[row], senders[column]] = True
+
+    all_receivers, all_senders = (list(range(count)) for count in edges.shape)
+    for sender in reversed(all_senders[1:]):
+        if shown[:, sender].any():
+            inputs = [i for i, each in enumerate(graph.receivers) if sender in each.feeds]
+            add_largest(inputs, all_senders)
+    for number, receiver in enumerate(graph.receivers):
+        if receiver.feeds and shown[number].any():
+            add_largest(all_receivers, list(receiver.feeds))
+    return shown
 
 
 def _lines(
@@ -87,12 +105,10 @@ def _node(name: str, column: float, row: float) -> Node:
 
 def network_of(graph: Graph, scores: Doubles, edges: EdgeSet, gap: float, title: str) -> Network:
     """`gap` is the clean metric less the corrupt one, which says what sign of score helps."""
-    if not edges.any():
-        raise EmberError("this circuit has no path from the input to the logits to draw")
     shown = _strongest(graph, scores, edges)
     lines = _lines(graph, scores, shown, edges, gap)
     nodes = {name: _node(name, *place) for name, place in _layout(graph, lines).items()}
-    legend = "9.6 is head 6 of layer 9. A wider line has a larger score."
+    note = "9.6 is head 6 of layer 9. A wider line has a larger score."
     if shown.sum() < edges.sum():
-        legend = f"The strongest paths: {shown.sum()} of {edges.sum():,} edges. {legend}"
-    return Network(title, legend, nodes, lines)
+        note = f"The strongest paths: {shown.sum()} of {edges.sum():,} edges. {note}"
+    return Network(title, nodes, lines, note)

@@ -1,0 +1,124 @@
+"""Draws the views that are not heat maps on matplotlib's axes."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
+
+from ember.display.canvas import PLAIN, drawable
+from ember.display.colours import MARKED, NEGATIVE, POSITIVE
+from ember.display.network import EDGE_KINDS, Network, eased
+from ember.display.ticks import inches_for, points_along, wrapped
+from ember.display.views import Bars, Histogram, Limits, Line, Scatter, Texts
+
+_ZERO_LINE = {"color": "0.3", "linewidth": 0.8}
+_MOST_VECTOR_POINTS = 5000  # With more, a PDF holds the points as a picture.
+_MOST_TOKEN_BARS = 200  # With more, each is a line, since a bar might get no pixel.
+_NAME_SIZE = 7.5
+
+
+def size_of(view: Bars | Texts | Histogram | Network | Scatter) -> tuple[float, float]:
+    """In inches."""
+    if isinstance(view, Network):
+        last, bottom, top = view.extent()
+        return min(max(8.5, (last + 1) * 0.58), 13), (top - bottom + 1) * 0.36 + 1.1
+    if isinstance(view, Bars):
+        return 4.2 + inches_for(view.axis), max(2.0, 0.17 * len(view.axis) + 0.9)
+    if isinstance(view, Texts):
+        width = min(max(0.2 * max(len(line.tokens) for line in view.lines) + 1, 4.5), 7.5)
+        each = 2.5 if len(view.lines) == 1 else 1.7
+        return width, sum(each + inches_for(line.tokens) for line in view.lines)
+    return (4.6, 4.6) if isinstance(view, Scatter) else (5.5, 3.3)
+
+
+def _name_axis(axis: Any, name: str) -> None:
+    room = 0.85 * points_along(axis.axes, axis.axis_name == "x")
+    axis.set_label_text(wrapped(name, room, axis.label.get_fontsize()), **PLAIN)
+
+
+def _finite(values: Any) -> Any:
+    """A bar cannot be infinitely long."""
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def draw_bars(axes: Any, view: Bars, limits: Limits | None) -> None:
+    count = len(view.axis)
+    axes.barh(
+        range(count), _finite(view.values), color=np.where(view.values < 0, NEGATIVE, POSITIVE)
+    )
+    axes.axvline(0, **_ZERO_LINE)
+    axes.set(xlim=limits, ylim=(count - 0.4, -0.6))
+    _name_axis(axes.xaxis, view.legend)
+
+
+def draw_line(axes: Any, line: Line, legend: str, limits: Limits | None) -> None:
+    """Tokens run from left to right, as text does."""
+    count = len(line.tokens)
+    fills = np.where(line.values < 0, NEGATIVE, POSITIVE)
+    if count <= _MOST_TOKEN_BARS:
+        axes.bar(range(count), _finite(line.values), color=fills)
+    else:
+        axes.vlines(range(count), 0, _finite(line.values), colors=fills, linewidth=1)
+    axes.axhline(0, **_ZERO_LINE)
+    axes.set(ylim=limits, xlim=(-0.6, count - 0.4))
+    _name_axis(axes.yaxis, legend)
+
+
+def draw_histogram(axes: Any, view: Histogram) -> None:
+    axes.stairs(*view.bins(), fill=True, color=POSITIVE)
+    axes.set(xscale="log")
+    _name_axis(axes.xaxis, view.axis_name)
+    _name_axis(axes.yaxis, view.legend)
+    # The default labels are math text, which is switched off.
+    axes.xaxis.set_major_locator(LogLocator())
+    axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    axes.tick_params(axis="x", which="minor", labelbottom=False)
+
+
+def draw_scatter(axes: Any, view: Scatter) -> None:
+    span, changed = view.span(), view.changed_sign()
+    guide = {"color": "0.75", "linewidth": 0.8, "zorder": 0}
+    axes.plot(span, span, **guide)
+    axes.axhline(0, **guide)
+    axes.axvline(0, **guide)
+    style = {"s": 14, "linewidths": 0, "alpha": 0.75}
+    style["rasterized"] = len(view.x) > _MOST_VECTOR_POINTS
+    axes.scatter(view.x[~changed], view.y[~changed], color=POSITIVE, **style)
+    if changed.any():
+        name = f"changed sign ({changed.sum():,})"
+        axes.scatter(view.x[changed], view.y[changed], color=MARKED, label=name, **style)
+        axes.legend(loc="upper left", frameon=False, handletextpad=0)
+    for index in view.named():
+        place, name = (view.x[index], view.y[index]), drawable(view.label(index))
+        offset, side = ((-5, 2), "right") if place[0] > sum(span) / 2 else ((5, -7), "left")
+        where = {"textcoords": "offset points", "ha": side}
+        axes.annotate(name, place, offset, size=_NAME_SIZE, in_layout=False, **where, **PLAIN)
+    axes.set(xlim=span, ylim=span, aspect="equal")
+    _name_axis(axes.xaxis, view.x_name)
+    _name_axis(axes.yaxis, view.y_name)
+
+
+def draw_network(axes: Any, view: Network) -> None:
+    shares = np.linspace(0, 1, 60)
+    for edge in reversed(view.edges):
+        left, low, right, high = view.ends(edge)
+        axes.plot(
+            left + (right - left) * shares,
+            low + (high - low) * eased(shares),
+            color=EDGE_KINDS[edge.letter][1],
+            linewidth=edge.width,
+            alpha=edge.opacity,
+            linestyle=(0, (2.5, 1.2)) if edge.opposes else "-",
+        )
+    last, bottom, top = view.extent()
+    size = min(9.0, points_along(axes, True) / (last + 1) / 4.4)  # So that "MLP 10" fits a column.
+    box = {"boxstyle": "round,pad=0.3", "edgecolor": "0.25", "linewidth": 0.8}
+    for text, fill, column, row in view.nodes.values():
+        axes.text(column, row, text, ha="center", va="center", size=size, bbox=box | {"fc": fill})
+    axes.set(xlim=(-0.5, last + 0.5), ylim=(bottom - 0.6, top + 0.6))
+    axes.set_axis_off()
+    keys = [Line2D([], [], color=c, linewidth=2.5, label=name) for name, c in EDGE_KINDS.values()]
+    keys.append(Line2D([], [], color="0.2", linestyle="--", label="works against the task"))
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "frameon": False}
+    axes.legend(handles=keys, ncols=5 if points_along(axes, True) > 460 else 2, **below)

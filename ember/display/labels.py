@@ -1,0 +1,75 @@
+"""How tokens and the other labels of rows and columns are written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+
+def printable(text: str) -> str:
+    """Line ends and other control characters are written as Python escapes them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def visible(token: str, longest: int | None = None) -> str:
+    """A token with its spaces shown as dots, and cut to `longest` characters."""
+    text = printable(token).replace(" ", "·")
+    return text if longest is None or len(text) <= longest else text[: longest - 1] + "…"
+
+
+def quoted(token: str, longest: int | None = None) -> str:
+    return f"“{visible(token, longest)}”"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The rows or the columns of a view. With `positions`, the labels are tokens.
+
+    `corrupted` has the positions at which a corrupt prompt differs from its clean one.
+    """
+
+    name: str
+    labels: Sequence[str]
+    positions: Sequence[int] | None = None
+    corrupted: frozenset[int] = frozenset()
+
+    @classmethod
+    def numbered(cls, name: str, numbers: Iterable[int]) -> Axis:
+        return cls(name, [str(number) for number in numbers])
+
+    @classmethod
+    def of_prompt(cls, tokens: Sequence[str], name: str = "token") -> Axis:
+        return cls(name, tokens, range(len(tokens)))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def is_corrupted(self, index: int) -> bool:
+        return self.positions is not None and self.positions[index] in self.corrupted
+
+    def corrupted_indices(self) -> list[int]:
+        return [index for index in range(len(self)) if self.is_corrupted(index)]
+
+    def label(self, index: int, longest: int | None = None) -> str:
+        """A token is in quotes and its position in brackets, since a token may be a number."""
+        if self.positions is None:
+            return self.labels[index]
+        mark = "*" if self.is_corrupted(index) else ""
+        return f"{mark}{quoted(self.labels[index], longest)} [{self.positions[index]}]"
+
+    def all_labels(self, longest: int | None = None) -> list[str]:
+        return [self.label(index, longest) for index in range(len(self))]
+
+    def only(self, indices: Sequence[int]) -> Axis:
+        positions = None if self.positions is None else [self.positions[i] for i in indices]
+        return replace(self, labels=[self.labels[i] for i in indices], positions=positions)
+
+    def after_first_position(self) -> list[int]:
+        """The indices of all but position 0."""
+        return [i for i in range(len(self)) if self.positions is None or self.positions[i] != 0]

@@ -1,0 +1,177 @@
+"""Opens pages, and a notebook's outputs, in headless Chromium."""
+
+import os
+import re
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from shown_cases import AWKWARD, KINDS, PROMPT
+
+from ember import research
+
+pytestmark = pytest.mark.browser
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def tab():
+    """The page, and a list of its console messages, errors, dialogs and requests."""
+    if (chromium := shutil.which("chromium")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page, events = browser.new_page(offline=True), []
+        page.on("console", lambda message: events.append(message.text))
+        page.on("pageerror", lambda error: events.append(str(error)))
+        page.on("dialog", lambda dialog: (events.append("a dialog"), dialog.dismiss()))
+        page.on("request", lambda request: events.append(request.url))
+        yield page, events
+        browser.close()
+
+
+@pytest.fixture
+def opened(tab, tmp_path):
+    """Opens a result's page, or some HTML. Nothing may happen but the request for that file."""
+    (page, events), path = tab, tmp_path / "page.html"
+    events.clear()
+
+    def open_page(shown, **options):
+        if isinstance(shown, str):
+            path.write_text(
+                f'<meta charset="utf-8"><link rel="icon" href="data:,">{shown}', "utf-8"
+            )
+        else:
+            shown.to_html(path, **options)
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    assert set(events) == {path.as_uri()}
+
+
+def tip_over(page, element, **options):
+    element.hover(force=True, **options)
+    assert page.locator("#tip").is_visible()
+    return page.locator("#tip").inner_text().split("\n")
+
+
+def tip_at(page, query, key, n_tokens):
+    canvas = page.locator("#pattern")
+    side = canvas.bounding_box()["width"] / n_tokens
+    return tip_over(page, canvas, position={"x": (key + 0.5) * side, "y": (query + 0.5) * side})
+
+
+def test_every_kind_of_page_opens_cleanly_and_tokens_stay_text(opened, result_of):
+    for kind in KINDS:
+        page = opened(result_of(kind))
+        n_elements, text = page.evaluate(
+            "[document.querySelectorAll('img, script:not([id])').length, document.body.innerText]"
+        )
+        assert n_elements == 1, kind  # That is ember's own script.
+        if kind not in ("head_scores", "vector", "two_models"):
+            assert re.search("<img[ ·]src=x>", text), kind
+            assert "{{7*7}}" in text, kind
+
+
+def test_hovering_over_a_map_shows_the_cell_and_its_exact_value(opened, result_of):
+    sweep = result_of("residual")
+    page = opened(sweep)
+    where, value = tip_over(page, page.locator(".map tr").nth(2).locator("td").nth(6))
+    assert (where, float(value)) == ("layer 1, token “12” [6]", sweep.recovered[1, 6])
+    page.locator("h3").hover()
+    assert page.locator("#tip").is_hidden()
+
+
+def test_text_is_coloured_by_its_values(opened, awkward_model):
+    values = [np.nan, 1 / 3, -2, 0, 2, 1e-30, np.inf]
+    page = opened(research.token_values(awkward_model, PROMPT, values))
+    tokens = page.locator(".values span")
+    assert tokens.all_inner_texts()[1:] == AWKWARD
+    assert tip_over(page, tokens.nth(1)) == ["“<img·src=x>” [1]", "0.3333333333333333"]
+    colours = tokens.evaluate_all("all => all.map(each => each.style.backgroundColor)")
+    red, white, blue = "rgb(103, 0, 31)", "rgb(247, 247, 247)", "rgb(5, 48, 97)"
+    assert [colours[0], *colours[2:]] == ["", red, white, blue, white, blue]
+    assert page.locator("img").count() == 0
+
+
+def test_the_lens_lists_its_guesses(opened, result_of, awkward_model):
+    lens = result_of("lens")
+    page = opened(lens)
+    where, *guesses = tip_over(page, page.locator(".map tr").nth(2).locator("td").nth(1))
+    assert where == "layer 0, token “<img·src=x>” [1]"
+    assert [float(each.split()[-1]) for each in guesses] == [p for _, p in lens.top(5)[1][1]]
+
+
+def test_attention_by_head(opened, result_of):
+    found = result_of("patterns")
+    page = opened(found, skip_first=True)
+    page.get_by_role("button", name="1.2").click()
+    where, weight = tip_at(page, 5, 0, len(PROMPT) - 1)
+    assert where == "head 1.2: query “12” [6], key “<img·src=x>” [1]"
+    assert float(weight) == found.patterns[1, 2][6, 1]
+    tokens = page.locator("#attention .values span")
+    tokens.nth(3).click()
+    assert float(tip_over(page, tokens.nth(2))[1]) == found.patterns[1, 2][4, 3]
+
+
+def test_thinned_attention_keeps_exact_weights_and_bounds_the_others(opened, monkeypatch):
+    monkeypatch.setattr("ember.display.pages._MOST_PAGE_BYTES", 70_000)
+    cells = np.tril(np.random.default_rng(0).random((100, 100), np.float32))
+    with warnings.catch_warnings(action="ignore"):
+        page = opened(research.Patterns([0] * 100, ["a"] * 100, {(0, 0): cells}))
+    row = cells[60, :61]
+    assert float(tip_at(page, 60, row.argmax(), 100)[1]) == row.max()
+    words, _, bound = tip_at(page, 60, row.argmin(), 100)[1].rpartition(" ")
+    assert words == "left out of this page, and at most"
+    assert float(bound) in row[row > row.min()]
+
+
+def test_a_circuits_edges_show_their_scores_and_a_node_picks_out_its_own(opened, result_of):
+    circuit = result_of("circuit")
+    page = opened(circuit)
+    middle = page.locator(".edge path").last.evaluate(
+        """path => {
+            const point = path.getPointAtLength(path.getTotalLength() / 2);
+            const { x, y } = point.matrixTransform(path.getScreenCTM());
+            return [x, y];
+        }"""
+    )
+    page.mouse.move(*middle)
+    name, score = page.locator("#tip").inner_text().split("\n")
+    assert (name, float(score)) == (circuit.edges[0], circuit.scores[circuit.edges[0]])
+    tip_over(page, page.locator("[data-node=logits]"))
+    n_to_logits = sum(edge.endswith("->logits") for edge in circuit.edges)
+    assert page.locator(".edge:not(.faint)").count() == n_to_logits
+
+
+def test_a_comparisons_point_shows_both_values(opened, result_of):
+    found = result_of("two_models")
+    page, largest = opened(found), found.saved_top[0]
+    name, *values = tip_over(page, page.locator("circle").last)
+    assert name == found.names[largest]
+    assert [float(each.split()[-1]) for each in values] == [
+        found.saved[largest],
+        found.other[largest],
+    ]
+
+
+def test_a_notebooks_outputs_share_a_page_and_need_no_script_or_style(opened, result_of):
+    outputs = "".join(result_of(kind)._repr_html_() for kind in KINDS)
+    own = "<table id=own><tr><td class='text note'>x</td></tr></table>"
+    style = "each => JSON.stringify({...getComputedStyle(each), perspectiveOrigin: 0})"
+    alone = opened(own).locator("#own td").evaluate(style)
+    page = opened(own + outputs)
+    assert page.locator("#own td").evaluate(style) == alone
+    assert page.locator("body > .ember").count() == len(KINDS)
+    assert page.locator("script, img, .ember [id]").count() == 0
+
+    sweep = result_of("heads")
+    page = opened(re.sub("<style>.*?</style>", "", sweep._repr_html_(), flags=re.DOTALL))
+    cell = page.locator(".map tr").nth(2).locator("td").nth(3)
+    where, value = cell.get_attribute("title").split("\n")
+    assert (where, float(value)) == ("layer 1, head 3", sweep.recovered[1, 3])
+    assert min(cell.bounding_box()["width"], cell.bounding_box()["height"]) >= 8
