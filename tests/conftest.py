@@ -70,8 +70,8 @@ def offloading(request):
         if layers := request.config.getoption("gpu_layers"):
             name = request.getfixturevalue("device")
 
-            def engine(*arguments):
-                asked = BackendOptions(*arguments)
+            def engine(**options):
+                asked = BackendOptions(**options)
                 placed = (asked.n_gpu_layers, asked.device) != (None, None)
                 settled = asked.backend != "native" or placed
                 return asked if settled else asked._replace(n_gpu_layers=layers, device=name)

@@ -56,7 +56,14 @@ def load(
     """
     packed, long_rope = flag("packed", packed), flag("long_rope", long_rope)
     options = BackendOptions(
-        threads, precision, backend, numa, packed, n_gpu_layers, device, long_rope
+        threads=threads,
+        precision=precision,
+        backend=backend,
+        numa=numa,
+        packed=packed,
+        n_gpu_layers=n_gpu_layers,
+        device=device,
+        long_rope=long_rope,
     )
     backends = options.backends()  # Before any download, since it checks the other arguments.
     path = find_model(source, type)

@@ -14,7 +14,7 @@ from ember.plan.values import Floats, Rows
 Precision = Literal["high", "fast"]
 PRECISIONS = ("high", "fast")
 #: The most rows in a pass, unless an experiment must see a longer prompt whole. It bounds working
-#: memory, and costs no speed: a matmul shares each read of its weights among fewer rows than this.
+#: memory. A matmul shares each read of its weights among even fewer rows.
 PASS_ROWS = 256
 #: How much of the freed cache pages is kept for reuse. With fresh pages, page faults would make a
 #: short prompt 4% slower.

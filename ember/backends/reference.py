@@ -137,7 +137,9 @@ class _Carrying:
     def __init__(self, plan: Plan, rows: Rows, snapshots: Snapshots[_Carried]) -> None:
         self._rows, self._snapshots = rows, snapshots
         self.states = {state: dict[int, Doubles]() for state in plan.recurrences}
-        for sequence in set(rows.sequences.tolist()) if self.states else ():
+        if not self.states:
+            return
+        for sequence in set(rows.sequences.tolist()):
             before = snapshots.start(sequence, self._ends(sequence)[0])
             for state, by_sequence in self.states.items():
                 by_sequence[sequence] = before[state] if before else np.zeros(state.shape)
@@ -147,7 +149,9 @@ class _Carrying:
         return int(positions[0]), int(positions[-1]) + 1
 
     def commit(self) -> None:
-        for sequence in self._rows.continued if self.states else ():
+        if not self.states:
+            return
+        for sequence in self._rows.continued:
             after = {state: by_sequence[sequence] for state, by_sequence in self.states.items()}
             self._snapshots.add(sequence, *self._ends(sequence), after)
 

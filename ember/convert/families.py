@@ -177,8 +177,10 @@ class Phi3(Family):
         return keys
 
     def make_extra_tensors(self) -> dict[str, Floats]:
+        if rope_kind(self.rope) != "longrope":
+            return {}
         tensors = {}
-        for kind in ("long", "short") if rope_kind(self.rope) == "longrope" else ():
+        for kind in ("long", "short"):
             factors = np.array(self.rope[f"{kind}_factor"], np.float32)
             if factors.shape != (n_pairs := self.rope_width // 2,):
                 raise ValueError(f"{kind}_factor must be a list of {n_pairs} numbers")

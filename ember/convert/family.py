@@ -118,7 +118,7 @@ class Family:
         return own
 
     def window_keys(self, sliding: list[bool], rope: Json) -> Keys:
-        """For a family whose sliding layers have this RoPE of their own."""
+        """The GGUF keys of the sliding layers: which they are, their window and their `rope`."""
         keys = self.rope_keys(rope, "default")
         if "rope.scaling.type" in keys:
             raise self.unsupported("RoPE scaling on sliding layers")

@@ -126,7 +126,7 @@ class Ministral3(MistralSmall3):
 
 
 def mistral3(config: Json) -> Family:
-    """Of a multimodal checkpoint, the text model."""
+    """The family of the text model in a multimodal `mistral3` checkpoint."""
     if not isinstance(text := config.get("text_config"), dict):
         raise EmberError("config.json has no 'text_config'")
     kinds = {"mistral": MistralSmall3, "ministral3": Ministral3}

@@ -145,7 +145,7 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, _Source]:
 
 
 def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
-    """As llama.cpp's converter chooses, and as its runtime expects."""
+    """The type to store a tensor in, as llama.cpp's converter chooses and its runtime expects."""
     is_matrix = len(shape) == (3 if "_exps." in name else 2)
     if not is_matrix or name.endswith(_KEPT_AS_F32):
         return Type.F32

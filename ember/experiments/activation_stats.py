@@ -114,7 +114,7 @@ class ActivationStats(Experiment):
 
     @property
     def n_records(self) -> int:
-        """As `len(records)`, without reading them into memory."""
+        """The number of records. Unlike `len(records)`, this reads none into memory."""
         return len(self._records) + self._n_waiting
 
     def parameters(self) -> dict[str, object]:

@@ -158,7 +158,7 @@ def _pinned(name: HubName, projector: bool) -> HubName | None:
     return None
 
 
-def _pin(name: HubName, projector: bool, exact: HubName) -> None:
+def _pin(name: HubName, exact: HubName, projector: bool) -> None:
     path = _pin_path(name, projector)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -175,7 +175,7 @@ def download_pinned(name: HubName) -> Path:
     pinned = _pinned(name, projector=False)
     path = download(name.repo, str(name.file), (pinned or name).revision)
     if not pinned and (exact := origin_of(path) or name) != name:
-        _pin(name, projector=False, exact=exact)
+        _pin(name, exact, projector=False)
     return path
 
 
@@ -220,7 +220,7 @@ def download_gguf(name: HubName, check: Check, projector: bool = False) -> Path:
         raise EmberError(f"{error}{added}") from error
     exact = origin_of(first) or name
     if exact != name and not pinned:
-        _pin(name, projector, exact)
+        _pin(name, exact, projector)
     for part in part_names(str(exact.file))[1:]:
         download(name.repo, part, exact.revision)
     return first

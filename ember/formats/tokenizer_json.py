@@ -112,7 +112,7 @@ def _flatten(step: Json | None) -> list[Json]:
 
 
 def parse_encoder(content: bytes, source: object) -> tokenizers.Tokenizer:
-    """Without what would cut, pad or randomise a text's tokens."""
+    """The tokenizer in a tokenizer.json, with truncation, padding and dropout turned off."""
     try:
         encoder: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:  # The library raises the base class.

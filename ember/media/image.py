@@ -35,7 +35,7 @@ def _with_8_bits(picture: Any) -> Any:
 
 
 def _upright_rgb(picture: Any) -> Any:
-    """As a viewer shows it, on a white page."""
+    """The picture as a viewer shows it on a white page: upright, and in 8-bit RGB."""
     if not 0 < picture.width * picture.height <= _MAX_PIXELS:
         raise ValueError(
             f"it has {picture.width} x {picture.height} pixels, and the limit is 80 million"

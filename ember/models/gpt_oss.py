@@ -22,7 +22,8 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
 
 
 def mlp(b: Builder, c: Config, layer: int, x: Value) -> Value:
-    return experts(b, c, x, route(b, c, x), c.expert_size(layer), CLIPPED_GATE, CLIPPED_UP)
+    weights, width = route(b, c, x), c.expert_size(layer)
+    return experts(b, c, x, weights, width, activation=CLIPPED_GATE, on_up=CLIPPED_UP)
 
 
 def define(model: Builder, c: Config) -> Value:

@@ -35,9 +35,14 @@ def check_projector_header(file: GGUFFile) -> None:
 def build_encoder_plan(file: GGUFFile) -> EncoderPlan:
     tower, kind = _tower_and_kind(file)
     definition, keys = _PROJECTORS[tower][kind], file.metadata.under("clip").under(tower)
-    width, n_heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
     info = ModelInfo(
-        kind, file.path.stem, n_layers_of(keys), width, n_heads, 0, definition.n_positions(keys)
+        architecture=kind,
+        name=file.path.stem,
+        hidden_size=keys.integer("embedding_length"),
+        n_heads=keys.integer("attention.head_count"),
+        n_layers=n_layers_of(keys),
+        vocab_size=0,
+        context_length=definition.n_positions(keys),
     )
     builder = Builder(file, info, tower=tower)
     return builder.finish_encoder(definition.define(builder, keys), definition.n_rows(keys))

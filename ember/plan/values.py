@@ -73,7 +73,7 @@ class Value:
         return KEYS in self.axes
 
     def shape(self, n_keys: int) -> tuple[int, ...]:
-        """Of one row."""
+        """The shape of one row, in a pass with `n_keys` keys."""
         return tuple(n_keys if size is None else size for _, size in self.axes)
 
 

@@ -39,7 +39,7 @@ def _version_for(plan: Plan) -> str:
 
 
 def _shapes(plan: Plan, n_tokens: int) -> dict[str, tuple[int, ...]]:
-    """Of the states, by their names in the file."""
+    """The shape of each cache and recurrent state, by its name in the file."""
     shapes: dict[str, tuple[int, ...]] = {
         f"cache.{i}": (2, n_tokens, cache.n_kv_heads, cache.head_dim)
         for i, cache in enumerate(plan.caches)

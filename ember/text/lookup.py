@@ -9,7 +9,7 @@ _GUESSES = (16, 11), (10, 7), (_KEY, 3)
 
 
 class Lookup:
-    """For one history, which may only grow."""
+    """An index of one history. Between guesses, that history may only grow."""
 
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}  # Where the token after each key last stood.

@@ -267,7 +267,9 @@ class Sampler:
         return self._matcher is not None and self._matcher.finished
 
     def _check_biases(self, vocab_size: int) -> None:
-        for step in self.chain._steps if self.chain else ():
+        if self.chain is None:
+            return
+        for step in self.chain._steps:
             if isinstance(step, LogitBias):
                 check_ids([token for token, _ in step.biases], vocab_size)
 

@@ -91,7 +91,7 @@ class Mappings:
         self._spare = deque[mmap.mmap](maxlen=max(1, SPARE_BYTES // n_bytes))
 
     def new(self, fills: bool = False) -> Page:
-        """A block. It may hold another sequence's values, since kernels read only their own.
+        """A block. It may hold old values, since no kernel reads what was not written first.
 
         Say if the caller `fills` most of it. Huge pages then spare thousands of page faults.
         """

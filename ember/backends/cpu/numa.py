@@ -49,7 +49,7 @@ def _nodes(root: Path) -> list[frozenset[int]]:
 
 
 def place(mode: NumaMode | None, root: Path = Path("/")) -> Placement:
-    """With one usable node, or outside Linux, every mode does nothing."""
+    """Where threads go in this mode. With one usable node, or outside Linux, none is placed."""
     if mode is None:
         return Placement()
     one_of("numa", mode, MODES)

@@ -52,7 +52,10 @@ class _Trial(NamedTuple):
 
 
 def require_same_bits(device: Device, plan: Plan, precision: Precision) -> None:
-    """Each part is tried once in a process. That also compiles the kernels."""
+    """Raise unless the device gives the CPU's bits in each kernel that the plan needs.
+
+    Each kernel is tried once in a process, which also compiles it.
+    """
     _try_rows_and_attention(device, precision)
     for kind in dict.fromkeys(matrix.type for matrix in device_piles(plan)):
         _try_matmuls(device, kind, precision)

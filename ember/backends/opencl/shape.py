@@ -137,5 +137,5 @@ class PassShape:
         return bisect_left(self._firsts, end) - bisect_left(self._firsts, first)
 
     def query_groups(self, sharing: int, per_group: int, times: int) -> int:
-        """For a run whose rows have `sharing` heads to a KV head."""
+        """The work groups for the longest run's queries, with `sharing` heads to a KV head."""
         return pieces(self.longest_run * sharing, per_group) * times

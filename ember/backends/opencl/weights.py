@@ -87,7 +87,7 @@ class Pile(NamedTuple):
 
 
 def device_piles(plan: Plan) -> dict[Tensor, Pile]:
-    """By the tensor that an op names."""
+    """The matrices of the device's ops, by the tensor that each op names."""
     steps = device_steps(plan)
     piles = {matrix: Pile(matrix) for matrix in linear_weights(steps)}
     for op in steps:

@@ -115,7 +115,7 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
 
 
 def _exp(values: Floats) -> Floats:
-    """In Decimal, because the last bit of exp differs between C libraries."""
+    """exp, taken in Decimal because its last bit differs between C libraries."""
     context = Context(prec=20, traps=[])
     with np.errstate(over="ignore"):
         return np.array([float(context.exp(Decimal(x))) for x in values.tolist()], np.float32)

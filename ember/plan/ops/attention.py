@@ -135,7 +135,7 @@ class Scores(Attention):
 
 
 class Softmax(Attention):
-    """Of the scores of the keys that a row sees. The other keys get 0."""
+    """The softmax of a row's scores over the keys that it sees. The other keys get 0."""
 
     names = "softmax", "attention_softmax"
     parts = ("softmax",)

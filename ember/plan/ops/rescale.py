@@ -72,7 +72,7 @@ class _BySpread(Op):
         return spread
 
     def slope(self, x: Doubles) -> Doubles:
-        """Of the spread. At a row of zeros it has none, which counts as 0."""
+        """The gradient of the spread. A row of zeros has none, which counts as 0."""
         return np.where(self.spread(x) == 0, 0, x / (self.count * self.spread(x)))
 
     def flops(self, positions: Indices) -> int:

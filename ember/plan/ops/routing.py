@@ -21,7 +21,7 @@ class Choose(Op):
     normalized: bool
 
     def softmax(self, logits: Doubles) -> tuple[Doubles, NDArray[np.bool_]]:
-        """Also returns which experts are chosen."""
+        """The softmax of the logits, and which experts are chosen."""
         order = np.argsort(np.where(np.isnan(logits), -np.inf, -logits), axis=1, kind="stable")
         chosen = np.argsort(order, axis=1) < self.count
         shares = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -49,7 +49,7 @@ class Choose(Op):
 
 @dataclass(frozen=True, eq=False)
 class ChooseGradient(Op):
-    """From the logits and the weights' gradient."""
+    """The gradient of a router's logits, from those logits and the weights' gradient."""
 
     forward: Choose
 

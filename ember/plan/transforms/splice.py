@@ -131,7 +131,7 @@ class _Splice:
         return self._record(Threshold((x, tested), _like(x), thresholds))
 
     def _decode(self, features: Value) -> Value:
-        """Without the bias."""
+        """The features times the decoder, without its bias."""
         decoder, factors = self._coder.decoder, None
         if self._norms is not None or self._scaling != 1:
             norms = np.ones(features.width) if self._norms is None else self._norms
