@@ -88,5 +88,5 @@ class DirectPath:
                     "a norm on this path reads more than the path's start: "
                     "go back one site at a time"
                 )
-            known[op.out] = op.reference(_NO_ROWS, *(known[x] for x in op.inputs))
+            known[op.out] = op.push_forward(_NO_ROWS, *(known[x] for x in op.inputs))
         return known

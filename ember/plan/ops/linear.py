@@ -1,12 +1,13 @@
 """Multiplying by a matrix of weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ember.formats.tensors import Tensor
 from ember.plan.ops.op import TRACE_NAMES, Kernel, Op, Shares, Stages, Tape
+from ember.plan.products import repeatable_product
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, flat
 
 _VALUES_AT_ONCE = 1 << 22  # of a matrix: 32 MB as float64
@@ -35,10 +36,15 @@ class Linear(Op):
             yield part, self.weight.dequantize(part).astype(np.float64)
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        [x] = inputs
+        return self._applied(inputs[0], np.matmul)
+
+    def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return self._applied(inputs[0], repeatable_product)
+
+    def _applied(self, x: Doubles, product: Callable[[Doubles, Doubles], Doubles]) -> Doubles:
         out = np.empty((len(x), self.out.width))
         for part, weights in self._dequantized() if len(x) else ():
-            out[:, part] = x @ weights.T
+            out[:, part] = product(x, weights.T)
         return out if self.bias is None else out + self.bias
 
     def backward(self, tape: Tape, gradient: Value) -> Shares:
@@ -52,7 +58,7 @@ class Linear(Op):
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         before = np.zeros((len(direction), self.weight.shape[1]))
         for part, weights in self._dequantized():
-            before += direction[:, part] @ weights
+            before += repeatable_product(direction[:, part], weights)
         return before
 
     def kernel(self) -> Kernel:

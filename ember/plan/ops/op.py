@@ -135,6 +135,10 @@ class Op:
         """Whether the op has a `pull_back`."""
         return False
 
+    def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        """For a linear op: as `reference`, but with the same bits on every CPU."""
+        return self.reference(rows, *inputs)
+
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         """For a linear op: the direction whose dot product with an input gives `direction` . `out`.
 
