@@ -18,8 +18,6 @@ from ember.formats.json_files import Json
 
 Prompts = Mapping[str, Sequence[Sequence[int]]]
 
-_USUAL_NAME = "finding.json"
-
 
 @dataclass(frozen=True)
 class Arguments:
@@ -165,17 +163,12 @@ class Origin:
         """How to compute the result again: from a shell, unless it needs a user's code."""
         if self.arguments is None:
             return "a single run is replayed from its manifest, and an item from its whole batch"
-        name = self.path.name if self.path else _USUAL_NAME
-        command = shlex.join(["ember", "replay", f"./{name}" if name[:1] == "-" else name])
-        if self.arguments.code():
-            command = self.replay_call()
-        return command if self.path else f"{command}  # after result.save({name!r})"
-
-    def replay_call(self) -> str:
-        """The same from Python, with a place for each argument that holds a user's code."""
-        code = self.arguments.code() if self.arguments else {}
-        passed = "".join(f", {argument}=..." for argument in code)
-        return f"research.replay({self.path.name if self.path else _USUAL_NAME!r}{passed})"
+        name = self.path.name if self.path else "finding.json"
+        command = shlex.join(["ember", "replay", f"./{name}" if name.startswith("-") else name])
+        if code := self.arguments.code():
+            passed = ", ".join(f"{argument}=..." for argument in code)
+            command = f"research.replay({name!r}, {passed})"
+        return command if self.path else f"{command}  # after result.save({name!r}), or --save"
 
     def facts(self) -> dict[str, str]:
         """What a page says of its source. This reads the model's whole file, once."""

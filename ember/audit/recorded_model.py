@@ -14,6 +14,7 @@ from ember.api.load import load
 from ember.api.loading import GpuLayers
 from ember.api.model import Model, parts_of
 from ember.audit.recorded_adapters import other_adapters, with_recorded_adapters
+from ember.backends.protocol import Precision
 from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
 from ember.errors import EmberError, warn
 from ember.formats.json_files import Json
@@ -34,6 +35,7 @@ class Opening(NamedTuple):
     device: str | int | None = None
     type: str | None = None
     adapters: Sequence[StrPath] | None = None
+    precision: Precision | None = None
 
 
 def open_recorded(
@@ -87,7 +89,7 @@ def _loaded(recorded: Json, source: StrPath | None, opening: Opening, folder: Pa
     return load(
         source,
         opening.threads,
-        runtime["precision"],
+        opening.precision or runtime["precision"],
         runtime["backend"],
         type=cast(Any, type),
         tokenizer=tokenizer,

@@ -62,4 +62,4 @@ def main(argv: list[str]) -> None:
     figures["first_position"] = args.first_position
     if args.ablation == "resample":
         figures["seed"] = options["seed"]
-    reports.save(args, model, figures, header, rows, sweep.plot)
+    reports.save(args, model, figures, header, rows, sweep)

@@ -29,7 +29,7 @@ SUBCOMMANDS = {
     "steer": ("steer:main", "steering vectors, at several strengths side by side"),
     "extract": ("extract:main", "many prompts' activations, to a run directory"),
     "validate-run": ("extract:validate", "check such a directory"),
-    "replay": ("replay:main", "run a manifest again"),
+    "replay": ("replay:main", "compute a saved result or run again, or on another model"),
     "compare": ("compare:main", "two files, backends or precisions on the same tokens"),
     "check": ("check:main", "test ember's promises on one file"),
     "convert": ("convert:main", "safetensors to GGUF"),

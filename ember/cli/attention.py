@@ -41,7 +41,7 @@ def patterns(argv: list[str]) -> None:
         {"layer": layer, "head": head, "pattern": cells.tolist()}
         for (layer, head), cells in (result.patterns.items() if args.json else ())
     ]
-    reports.save(args, model, vars(result) | {"patterns": listed}, header, rows, result.plot)
+    reports.save(args, model, vars(result) | {"patterns": listed}, header, rows, result)
 
 
 def scores(argv: list[str]) -> None:
@@ -70,4 +70,4 @@ def scores(argv: list[str]) -> None:
         if f"{at[0]}:pattern" in model.sites
     )
     settings = {name: vars(args)[name] for name in ("length", "samples", "seed")}
-    reports.save(args, model, settings | kinds, ["layer", "head", *kinds], rows, result.plot)
+    reports.save(args, model, settings | kinds, ["layer", "head", *kinds], rows, result)

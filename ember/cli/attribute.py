@@ -44,6 +44,4 @@ def main(argv: list[str]) -> None:
     reports.print_table(["part", "layer", "head", "adds"], table)
     rows = ([i, *place, float(values[i])] for i in range(len(prompts)) for place, values in parts)
     figures = {"tokens": prompts} | answers | vars(result)
-    reports.save(
-        args, model, figures, ["prompt", "part", "layer", "head", "value"], rows, result.plot
-    )
+    reports.save(args, model, figures, ["prompt", "part", "layer", "head", "value"], rows, result)

@@ -1,7 +1,6 @@
 """`ember circuit`."""
 
 import textwrap
-from functools import partial
 
 from ember.cli import cases, reports
 from ember.cli.arguments import Parser, at_least, checked
@@ -83,5 +82,5 @@ def main(argv: list[str]) -> None:
     kept = set(edges)
     rows = ([edge, *edge.split("->"), score, int(edge in kept)] for edge, score in scores.items())
     header = ["edge", "sender", "receiver", "score", "in_circuit"]
-    plot = partial(circuit.plot, title=f"{args.method.upper()} circuit: {summary}")
-    reports.save(args, model, figures, header, rows, plot)
+    title = f"{args.method.upper()} circuit: {summary}"
+    reports.save(args, model, figures, header, rows, circuit, title)

@@ -83,4 +83,4 @@ def main(argv: list[str]) -> None:
     ]
     figures = {name: value for name, value in vars(survey).items() if not name.startswith("_")}
     figures["examples"] = [dict(zip(header, row, strict=True)) for row in rows]
-    reports.save(args, model, figures | {"add_bos": args.add_bos}, header, rows, survey.plot)
+    reports.save(args, model, figures | {"add_bos": args.add_bos}, header, rows, survey)

@@ -34,4 +34,4 @@ def main(argv: list[str]) -> None:
     reports.print_table(["position", "token", "site", "likeliest next"], table)
     header = ["position", "token", "layers_run", "rank", "next_id", "next_token", "probability"]
     entries = [dict(zip(header, row, strict=True)) for row in rows]
-    reports.save(args, model, {"tokens": lens.tokens, "top": entries}, header, rows, lens.plot)
+    reports.save(args, model, {"tokens": lens.tokens, "top": entries}, header, rows, lens)

@@ -68,7 +68,7 @@ def _save(args: argparse.Namespace, patched: _Patched, value_name: str, more: Js
     baselines = sweep.clean[:, None, None], sweep.corrupt[:, None, None]
     rows = grid.rows(*baselines, sweep.recovered_by_prompt)
     header = ["prompt", *grid.place_names, value_name, "clean", "corrupt", "recovered"]
-    reports.save(args, model, inputs | grid.figures | shares | more, header, rows, sweep.plot)
+    reports.save(args, model, inputs | grid.figures | shares | more, header, rows, sweep)
 
 
 def exact(argv: list[str]) -> None:

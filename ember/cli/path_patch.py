@@ -72,4 +72,4 @@ def main(argv: list[str]) -> None:
     inputs = {"clean_tokens": clean, "corrupt_tokens": corrupt} | answers
     found = vars(result) | {"positions": args.positions, "change": change}
     found["experiment"] = Job(model, options["experiment"]).describe()
-    reports.save(args, model, inputs | found, header, rows, result.plot)
+    reports.save(args, model, inputs | found, header, rows, result)

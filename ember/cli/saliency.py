@@ -107,6 +107,8 @@ def main(argv: list[str]) -> None:
     if integrated and args.rule != "exact":
         parser.error("integrated gradients add up only with --rule exact")
     records = cases.records(parser, args, _FIELDS)
+    if args.save and len(records) > 1:
+        parser.error(f"--save takes the scores of one prompt, but --input has {len(records)}")
     model = reports.load(parser, args, args.input)
     given = cases.tokenized(model, args, records, _FIELDS)
     [prompts], experiment = given.prompts, experiment_flags.experiment_of(args, model)
@@ -133,10 +135,12 @@ def main(argv: list[str]) -> None:
         _print(result, number, args.top)
     if args.plot and not alone:
         note("the plot is of the first prompt")
+    if args.html and not alone:
+        note("the page is of the first prompt")
     figures = settings | given.answers | _figures(results)
     figures["experiment"] = Job(model, experiment).describe()
     if integrated:
         figures["baseline_tokens"] = baselines
         figures["baseline_values"] = [each.baseline_value for each in results]
     header = ["prompt", "position", "id", "token", "score"]
-    reports.save(args, model, figures, header, _rows(results), results[0].plot)
+    reports.save(args, model, figures, header, _rows(results), results[0])

@@ -1,6 +1,6 @@
 """`ember score`."""
 
-from ember.cli import experiment_flags, model_flags, prompt_flags
+from ember.cli import experiment_flags, model_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least
 from ember.formats.json_files import json_line
 from ember.formats.prompt_fields import parse_ids
@@ -17,6 +17,8 @@ def main(argv: list[str]) -> None:
     add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
     add("--summary", action="store_true", help="leave out the table of tokens")
     add("--json", action="store_true", help="print JSON in place of the table")
+    reports.add_save_and_html(parser)
+    parser.set_defaults(plot=None)
     model_flags.add_model_group(parser)
     experiment_flags.add_group(parser)
     args = parser.parse_args(argv)
@@ -24,12 +26,15 @@ def main(argv: list[str]) -> None:
     if args.ids and continuation is not None:
         continuation = parse_ids(continuation)
 
-    model = model_flags.load_model(args)
+    model = reports.load(parser, args, args.prompt_file, args.messages)
     experiment = experiment_flags.experiment_of(args, model)
     score = model.score(
         prompt, experiment, continuation=continuation, window=args.window, stride=args.stride
     )
     experiment_flags.report(experiment)
+    if args.save:
+        score.save(args.save)
+    reports.draw(args, score)
     logprobs, ranks = score.logprobs.tolist(), score.ranks.tolist()
     if args.json:
         report = {"schema_version": 1, "total": score.total, "perplexity": score.perplexity}

@@ -87,7 +87,7 @@ def main(argv: list[str]) -> None:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
     inputs = [args.input, args.vector, args.prompt_file, args.messages]
     text = prompt_flags.read_any_prompt(args)
-    if text is None and (args.json or args.csv or not args.save_vector):
+    if text is None and (args.json or args.csv or args.html or args.save or not args.save_vector):
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
     sampler = sampler_flags.chain_of(parser, args)
     if args.save_vector:
@@ -115,6 +115,5 @@ def main(argv: list[str]) -> None:
     ]
     layers = args.layers or list(vector.directions)
     figures = {"prompt": text, "seed": seed, "layers": layers, "completions": listed}
-    reports.save(
-        args, model, figures, ["strength", "text"], ([k, d.text] for k, d in results.items())
-    )
+    rows = ([strength, done.text] for strength, done in results.items())
+    reports.save(args, model, figures, ["strength", "text"], rows, results)

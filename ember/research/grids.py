@@ -68,7 +68,7 @@ def correlation_of(first: Doubles, second: Doubles) -> float:
         return float("nan")
     a, b = first - first.mean(), second - second.mean()
     spread = float(np.sqrt((a * a).sum() * (b * b).sum()))
-    return float((a * b).sum()) / spread if spread else float("nan")
+    return float(np.clip((a * b).sum() / spread, -1, 1)) if spread else float("nan")
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import random
 import shutil
 import weakref
 from functools import cache
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -25,6 +26,8 @@ from ember.experiments import ActivationStats, Add, PerPrompt, Scale, Zero
 from ember.formats.exact_json import plain, read_array
 from ember.research import load_result, replay
 from ember.research.findings.loading import SCHEMA_PATH
+
+PINNED = Path(__file__).parents[1] / "pinned"
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +84,14 @@ def test_a_result_comes_back_and_replays_on_one_portable_thread(case, saved, por
         twin.save(tmp_path / "again.json")
         first, second = (json.loads(each.read_text()) for each in (path, tmp_path / "again.json"))
         assert first | {"created_at_unix": 0} == second | {"created_at_unix": 0}
+
+
+@pytest.mark.parametrize("path", sorted(PINNED.glob("results/*.json")), ids=lambda path: path.stem)
+def test_pinned_results_of_format_1_replay(path, monkeypatch):
+    monkeypatch.chdir(PINNED)
+    outcome = replay(path)
+    assert (outcome.causes, outcome.notes) == ([], [])
+    assert outcome.values_checked > 0
 
 
 def test_the_file_is_strict_json_that_says_what_was_run(saved, model):

@@ -31,6 +31,7 @@ from ember.research.grids import correlation_of
 from ember.research.metrics import AnyMetric
 from ember.research.views import ShownFinding
 
+DEFAULT_TOP = 10
 _SHAPE = ("architecture", "n_layers", "n_heads", "hidden_size", "vocab_size")
 
 
@@ -173,7 +174,7 @@ def compare_with_model(
 ) -> ResultComparison:
     """As `compare_results`, with all of the ways to open the model."""
     require_effects(result)
-    check_code(origin := result.origin, code)
+    check_code(origin := result.origin, code, "compare_results({file}, OTHER{code})")
 
     def check_shape(model: Model) -> None:
         _refuse(origin, model.path.name, _other_shape(origin.model.info, model.info))
@@ -202,7 +203,7 @@ def compare_results(
     result: Savable | StrPath,
     other: Model | Savable | StrPath,
     *,
-    top: int = 10,
+    top: int = DEFAULT_TOP,
     metric: AnyMetric | None = None,
     experiment: AnyExperiment = None,
     variants: Iterable[AnyExperiment] | None = None,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# These say how long a run took and how its prompt was given, and not what was computed.
-_NOT_COMPUTED = ("timings", "chunks")
+# How long a run took, how its prompt was given, and the wording of its warnings.
+_NOT_COMPUTED = ("timings", "chunks", "doubts")
 
 
 class Difference(NamedTuple):

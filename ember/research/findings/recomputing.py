@@ -84,16 +84,21 @@ def rebuilt_metric(described: Json, argument: str) -> AnyMetric:
     return _metric_of(entries)
 
 
-def check_code(origin: Origin, code: Code) -> None:
-    """That the caller has passed in all that is needed, and nothing that the job did not take."""
+def check_code(origin: Origin, code: Code, call: str) -> None:
+    """That the caller has passed in all that is needed, and nothing that the job did not take.
+
+    `call` shows how to pass it, with places for the `file` and the `code`.
+    """
     arguments = origin.arguments
     assert arguments is not None
     needed = arguments.code()
     if missing := [name for name in needed if getattr(code, name) is None]:
         parts = " and ".join(f"{name} ({', '.join(needed[name])})" for name in missing)
+        file = repr(str(origin.path)) if origin.path else "result"
+        example = call.format(file=file, code="".join(f", {name}=..." for name in needed))
         raise EmberError(
             f"this result needs your own code for its {parts}, which ember never stores or "
-            f"imports. Pass it in from Python: {origin.replay_call()}"
+            f"imports. Pass it in from Python: research.{example}"
         )
     taken = {"metric": bool(arguments.metrics), "variants": arguments.variants is not None}
     taken["experiment"] = origin.job not in _WITHOUT_EXPERIMENT

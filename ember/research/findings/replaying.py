@@ -250,7 +250,7 @@ def _replay_result(
     recorded = origin.model.describe()
     if cause := other_arithmetic(recorded["runtime"]):
         return Replay([f"{cause}. compare_results (--compare) measures how far the values moved"])
-    check_code(origin, code)
+    check_code(origin, code, "replay({file}{code})")
     model = open_model(origin, given, opening)
     causes, n_harmless = other_files(recorded, model)
     causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
