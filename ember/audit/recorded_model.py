@@ -72,8 +72,6 @@ def _refuse_options(opening: Opening) -> None:
 
 def _loaded(recorded: Json, source: StrPath | None, opening: Opening, folder: Path) -> Model:
     tokenizer, mmproj, runtime = opening.tokenizer, opening.mmproj, recorded["runtime"]
-    if source is None and opening.type is not None and "hub" in recorded["model"]:
-        source = recorded["model"]["hub"]["repo"]  # The same checkpoint, converted to that type.
     if source is None:
         source = find_file(recorded["model"], "model", "model", folder)
     source, recorded_type = _as_recorded(source, recorded["model"])

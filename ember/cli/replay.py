@@ -76,7 +76,7 @@ def _print(found: ResultComparison) -> None:
         model = origin.model
         print(f"{side}: {model.name}, precision {model.precision}, SHA-256 {model.sha256[:12]}")
     print(f"\nThe {found.quantity}, for {len(found.names):,} component(s):")
-    print(f"  correlation         {found.correlation:.4f}")
+    print(f"  correlation         {found.correlation:.6f}")
     print(f"  largest difference  {found.largest_difference:.3g}")
     print(f"  shared top          {len(found.shared_top)} of {len(found.saved_top)}")
     if found.signed:
@@ -153,6 +153,6 @@ def main(argv: list[str]) -> None:
         parser.error("--seed needs --sample")
     if not args.compare:
         return _replay(args)
-    if not (args.model or args.type or args.precision or args.adapters):
-        parser.error("--compare needs the other model: give --model, --type or --precision")
+    if not (args.model or args.precision or args.adapters):
+        parser.error("--compare needs the other model: give --model, or --precision")
     return _compare(args)

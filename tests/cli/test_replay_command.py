@@ -81,7 +81,7 @@ def test_compare_prints_and_writes_the_agreement(cli, model, tiny_file):
     assert report["correlation"] == pytest.approx(
         np.corrcoef(report["saved"], report["other"])[0, 1]
     )
-    assert f"correlation         {report['correlation']:.4f}" in out
+    assert f"correlation         {report['correlation']:.6f}" in out
     assert f"shared top          {len(report['shared_top'])} of 3" in out
     assert "changed signs" in out
     assert len(Path("c.csv").read_text().splitlines()) == 1 + 12

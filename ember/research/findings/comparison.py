@@ -65,7 +65,7 @@ class ResultComparison(ShownFinding):
         signs = f", {len(self.changed_indices):,} changed signs" if self.signed else ""
         return (
             f"<ResultComparison of {len(self.names):,} components: correlation "
-            f"{self.correlation:.4f}, {len(self.shared_top)} of the top {len(self.saved_top)} "
+            f"{self.correlation:.6f}, {len(self.shared_top)} of the top {len(self.saved_top)} "
             f"shared{signs}>"
         )
 

@@ -228,7 +228,7 @@ def other_code(origin: Origin, code: Code, again: Origin | None) -> Iterator[Dif
 def _told(found: Difference, place: str = "") -> str:
     where = f"{found.where} ({place})" if place else found.where
     told = f"{where} is {found.saved!r:.200} in the file, but {found.again!r:.200} in the replay"
-    return told if found.n_cells == 1 else f"{told}, and {found.n_cells - 1:,} more of it differ"
+    return told if found.n_cells == 1 else f"{told} ({found.n_cells:,} cells differ)"
 
 
 def _other_values(found: list[Difference], origin: Origin, saved: Json) -> Iterator[str]:
@@ -267,7 +267,7 @@ def _replay_result(
     notes, n_checked = computed.notes, count_numbers(computed.saved)
     if not found and not is_another_model and not remarks:
         return Replay([], notes=causes + notes, values_checked=n_checked)
-    causes += [*remarks, *_other_values(found, origin, saved)]
+    causes += [*remarks, *_other_values(found[:1] if is_another_model else found, origin, saved)]
     if is_another_model and found:
         notes = [*notes, "compare_results (--compare) measures how far another model agrees"]
     field = found[0].where if found else None
