@@ -26,7 +26,7 @@ def _in_parts(matrix: Doubles, axis: int, bits: int) -> tuple[Doubles, Doubles, 
 
 
 def repeatable_product(a: Doubles, b: Doubles) -> Doubles:
-    """`a @ b`. A term keeps about 40 bits, relative to its row's and its column's largest values."""
+    """`a @ b`. A term keeps about 40 bits, relative to the largest in its row and column."""
     bits = (_DOUBLE_BITS - len(b).bit_length()) // 2
     with np.errstate(invalid="ignore"):  # An infinity gives NaN.
         a_high, a_low, a_unit = _in_parts(a, 1, bits)

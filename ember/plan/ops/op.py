@@ -137,7 +137,8 @@ class Op:
 
     def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
         """For a linear op: as `reference`, but with the same bits on every CPU."""
-        return self.reference(rows, *inputs)
+        out: Doubles = self.reference(rows, *inputs)
+        return out
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         """For a linear op: the direction whose dot product with an input gives `direction` . `out`.
