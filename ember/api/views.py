@@ -197,6 +197,6 @@ def presenter_of(result: object) -> Presenter[Any]:
     if isinstance(result, list):
         title = f"{type(result[0]).__name__}s of a batch" if result else "An empty batch"
         about = about_of(origin_of(result), with_prompts=False)
-        return BatchPresenter(dict(enumerate(map(presenter_of, result))), "prompt", title, about)
+        return BatchPresenter(dict(enumerate(result)), "prompt", title, about)
     kind = next(kind for kind in _PRESENTERS if isinstance(result, kind))
     return _PRESENTERS[kind](result)

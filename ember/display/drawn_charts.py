@@ -16,6 +16,7 @@ _ZERO_LINE = {"color": "0.3", "linewidth": 0.8}
 _MOST_VECTOR_POINTS = 5000  # With more, a PDF holds the points as a picture.
 _MOST_TOKEN_BARS = 200  # With more, each is a line, since a bar might get no pixel.
 _NAME_SIZE = 7.5
+_LEADER = {"arrowstyle": "-", "color": "0.4", "linewidth": 0.6}
 
 
 def size_of(view: Bars | Texts | Histogram | Network | Scatter) -> tuple[float, float]:
@@ -88,11 +89,11 @@ def draw_scatter(axes: Any, view: Scatter) -> None:
     if changed.any():
         name = f"changed sign ({changed.sum():,})"
         axes.scatter(view.x[changed], view.y[changed], color=MARKED, label=name, **style)
-        axes.legend(loc="upper left", frameon=False, handletextpad=0)
+        axes.legend(loc="lower right", framealpha=1, handletextpad=0)
     for index in view.named():
         place, name = (view.x[index], view.y[index]), drawable(view.label(index))
-        offset, side = ((-5, 2), "right") if place[0] > sum(span) / 2 else ((5, -7), "left")
-        where = {"textcoords": "offset points", "ha": side}
+        offset, side = ((-22, 0), "right") if place[0] > sum(span) / 2 else ((22, 0), "left")
+        where = {"textcoords": "offset points", "ha": side, "va": "center", "arrowprops": _LEADER}
         axes.annotate(name, place, offset, size=_NAME_SIZE, in_layout=False, **where, **PLAIN)
     axes.set(xlim=span, ylim=span, aspect="equal")
     _name_axis(axes.xaxis, view.x_name)
@@ -112,7 +113,9 @@ def draw_network(axes: Any, view: Network) -> None:
             linestyle=(0, (2.5, 1.2)) if edge.opposes else "-",
         )
     last, bottom, top = view.extent()
-    size = min(9.0, points_along(axes, True) / (last + 1) / 4.4)  # So that "MLP 10" fits a column.
+    size = min(
+        9.0, points_along(axes, across=True) / (last + 1) / 4.4
+    )  # So that "MLP 10" fits a column.
     box = {"boxstyle": "round,pad=0.3", "edgecolor": "0.25", "linewidth": 0.8}
     for text, fill, column, row in view.nodes.values():
         axes.text(column, row, text, ha="center", va="center", size=size, bbox=box | {"fc": fill})
@@ -121,4 +124,4 @@ def draw_network(axes: Any, view: Network) -> None:
     keys = [Line2D([], [], color=c, linewidth=2.5, label=name) for name, c in EDGE_KINDS.values()]
     keys.append(Line2D([], [], color="0.2", linestyle="--", label="works against the task"))
     below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "frameon": False}
-    axes.legend(handles=keys, ncols=5 if points_along(axes, True) > 460 else 2, **below)
+    axes.legend(handles=keys, ncols=5 if points_along(axes, across=True) > 460 else 2, **below)

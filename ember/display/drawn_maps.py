@@ -18,6 +18,13 @@ _MOST_WORD_COLUMNS = 24  # A lens with more positions has no room for a token in
 _LONGEST_WORD = 11
 _WORD_SIZE = 7.0
 _HATCHING: Any = {"hatch": "////", "facecolor": "white", "edgecolor": "0.85", "linewidth": 0}
+#: By whether some values are below the limits, and whether some are above.
+_ARROWS = {
+    (False, False): "neither",
+    (True, False): "min",
+    (False, True): "max",
+    (True, True): "both",
+}
 _MOST_ACROSS = 4
 _MOST_CELLS = 256  # along a side. With more, a single cell would be too thin to see.
 _FULL_WIDTH = 6.0  # Inches for the cells, of a page's text width of about 7.
@@ -125,12 +132,12 @@ def _add_colorbar(grid: Sequence[Any], image: Any, view: Maps, limits: Limits) -
     """An arrow at an end of the bar says that some values lie beyond it."""
     cells = np.stack(list(view.panels.values()))
     is_below, is_above = bool((cells < limits[0]).any()), bool((cells > limits[1]).any())
-    ends = [["neither", "max"], ["min", "both"]][is_below][is_above]
+    ends = _ARROWS[is_below, is_above]
     where = grid[0] if len(grid) == 1 else list(grid)
     shape = {"aspect": 25, "pad": 0.03, "shrink": 1 if len(grid) <= _MOST_ACROSS else 0.5}
     bar = grid[0].figure.colorbar(image, ax=where, extend=ends, **shape)
     size = bar.ax.yaxis.label.get_fontsize()
-    bar.set_label(wrapped(view.legend, 0.85 * points_along(bar.ax, False), size), **PLAIN)
+    bar.set_label(wrapped(view.legend, 0.85 * points_along(bar.ax, across=False), size), **PLAIN)
 
 
 def draw(grid: Sequence[Any], view: Maps, limits: Limits, colorbar: bool) -> None:

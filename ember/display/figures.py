@@ -29,6 +29,7 @@ from ember.formats.output import whole_file
 
 _CAPTION: Any = {"size": 7.5, "color": "0.3", **PLAIN}
 _CAPTION_LINE_INCHES = 0.13
+_TEXT_WIDTH = 1.4  # Of the axes' width before layout. Text may reach over their labels.
 _MOST_MAPS, _MOST_TEXTS = 64, 12
 _SCREEN_DPI, _FILE_DPI = 110, 200
 
@@ -80,7 +81,7 @@ def _new_axes(view: Drawable, count: int, caption: str) -> list[Any]:
 
 def _caption_below(axes: Any, caption: str) -> None:
     """The rest of the figure is the user's, so the caption hangs from the axes' lowest text."""
-    text = wrapped(caption, points_along(axes, True), _CAPTION["size"])
+    text = wrapped(caption, _TEXT_WIDTH * points_along(axes, across=True), _CAPTION["size"])
     anchor = axes.xaxis.label if axes.axison else axes.get_legend()
     place = {"xycoords": anchor, "textcoords": "offset points", "ha": "center", "va": "top"}
     axes.annotate(text, (0.5, 0), (0, -4), **place, **_CAPTION)
@@ -118,7 +119,7 @@ def _label(grid: Sequence[Any], view: Drawable, is_own: bool) -> None:
 def _add_titles(grid: Sequence[Any], title: str, names: list[str], is_own: bool) -> None:
     if len(grid) == 1:
         [axes] = grid
-        room = 1.2 * points_along(axes, True)
+        room = _TEXT_WIDTH * points_along(axes, across=True)
         lines = [wrapped(line, room, axes.title.get_fontsize()) for line in title.splitlines()]
         axes.set_title("\n".join(lines), **PLAIN)
         return

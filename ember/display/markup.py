@@ -47,4 +47,4 @@ def exact(value: float) -> str:
 
 
 def colour_scale(legend: str, limits: Limits) -> str:
-    return str(macros(False).scale(legend, *limits, colours.ramp(limits, _RAMP_STEPS)))
+    return str(macros(is_page=False).scale(legend, *limits, colours.ramp(limits, _RAMP_STEPS)))

@@ -35,8 +35,9 @@ def _body(
         sections.append(
             macros(is_page).section("" if is_first else view.title, view.note, kept, html)
         )
-        thinned += [kept] if kept else []
-    return heading + "".join(reversed(sections)), thinned
+        if kept:
+            thinned.append(kept)
+    return heading + str(macros(is_page).sections(reversed(sections))), thinned
 
 
 def whole_page(views: Sequence[View], about: About, limits: Limits | None) -> str:
@@ -53,7 +54,9 @@ def whole_page(views: Sequence[View], about: About, limits: Limits | None) -> st
         warn(f"the page is thinned to stay quick and under {limit}: it shows only {kept}")
     script, style = source("page.js"), source("output.css") + source("page.css")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return str(macros(True).page(views[0].title, body, about.facts(), style, script, digest))
+    return str(
+        macros(is_page=True).page(views[0].title, body, about.facts(), style, script, digest)
+    )
 
 
 def notebook_output(views: Sequence[View], about: About) -> str:
@@ -63,5 +66,5 @@ def notebook_output(views: Sequence[View], about: About) -> str:
     except TooLarge:
         note = "This is too large for a notebook. Use plot() or to_html(path)."
         body = _heading(views[0].title, About(about.caption), is_page=False)
-        body += str(macros(False).section("", note, "", ""))
-    return str(macros(False).output(body, source("output.css")))
+        body += str(macros(is_page=False).section("", note, "", ""))
+    return str(macros(is_page=False).output(body, source("output.css")))

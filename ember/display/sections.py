@@ -105,7 +105,7 @@ def _page_attention(view: Maps, limits: Limits, room: int) -> Section:
 
     def render() -> str:
         tokens = map(Cell, view.rows.labels)
-        return colour_scale(view.legend, limits) + str(macros(True).attention(data, tokens))
+        return colour_scale(view.legend, limits) + str(macros(is_page=True).attention(data, tokens))
 
     room -= size_of(render()) + _LEAST_ITEM_BYTES * len(view.panels)
     # Base64 takes 4 letters for 3 bytes. A weight has 4 bytes, and its key's index 2 more.
@@ -168,7 +168,9 @@ def _bars(view: Bars, limits: Limits, is_page: bool) -> Section:
 def _as_bars(view: Histogram) -> Bars:
     counts, edges = view.bins()
     names = [f"{100 * edges[i]:.3g}% to {100 * edges[i + 1]:.3g}%" for i in np.flatnonzero(counts)]
-    return Bars(view.title, view.legend, Axis(view.axis_name, names), counts[counts > 0] * 1.0)
+    return Bars(
+        view.title, view.legend, Axis(view.axis_name, names), counts[counts > 0].astype(float)
+    )
 
 
 def _scatter(view: Scatter, room: int, is_page: bool) -> Section:

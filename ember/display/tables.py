@@ -30,8 +30,9 @@ def column_of(values: Iterable[Any]) -> Column:
 def largest(values: ArrayLike, count: int) -> NDArray[np.intp]:
     """The flat indices of the values furthest from zero, in that order. NaN is never among them."""
     sizes = np.abs(np.ravel(values))
-    order = np.argsort(-sizes, kind="stable")[:count]
-    return np.compress(~np.isnan(sizes[order]), order)
+    least = 0 if count >= len(sizes) else -np.partition(-sizes, count - 1)[count - 1]
+    among = np.flatnonzero(sizes >= np.fmax(least, 0))  # Sorting them all would take far longer.
+    return np.take(among, np.argsort(-sizes[among], kind="stable")[:count])
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,16 @@ class Table:
         return cls(columns | {k: np.broadcast_to(v, shape).flatten() for k, v in values.items()})
 
     @classmethod
+    def joined(cls, tables: Sequence[Table]) -> Table:
+        """Tables with the same columns, one below the other."""
+        names = tables[0].columns if tables else ()
+        return cls({name: np.concatenate([t.columns[name] for t in tables]) for name in names})
+
+    @classmethod
     def stacked(cls, name: str, tables: Mapping[Any, Table]) -> Table:
-        """Tables with the same columns, one below the other. The column `name` has their keys."""
+        """As `joined`, after a first column, `name`, that has each table's key."""
         keys = np.repeat(column_of(tables), [len(table) for table in tables.values()])
-        names = next(iter(tables.values())).columns if tables else ()
-        joined = {n: np.concatenate([table.columns[n] for table in tables.values()]) for n in names}
-        return cls({name: keys} | joined)
+        return cls({name: keys} | cls.joined(list(tables.values())).columns)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

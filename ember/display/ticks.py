@@ -29,7 +29,7 @@ def wrapped(text: str, points: float, font_size: float) -> str:
     """In lines of about equal length, which is at most `points`."""
     text, most = drawable(text), max(20, int(points / (font_size * _LETTER_WIDTH)))
     even = len(text) // max(1, math.ceil(len(text) / most)) + _WORD_LETTERS
-    return textwrap.fill(text, min(most, even), break_on_hyphens=False)
+    return textwrap.fill(text, min(most, even), break_on_hyphens=False, break_long_words=False)
 
 
 def _round_step(least: int) -> int:
@@ -42,7 +42,7 @@ def _labelled(axis: Axis, step: int) -> list[int]:
     """Every `step`-th index, and those that a reader will look for, none nearer than `step`."""
     wanted = axis.corrupted_indices()
     if axis.positions is not None or not axis.labels[-1].isdigit():
-        wanted.append(len(axis) - 1)  # The last token, or a column such as "MLP".
+        wanted.append(len(axis) - 1)  # A reader cannot count on to a last label that is no number.
     shown: list[int] = []
     for index in [*wanted, *range(0, len(axis), step)]:
         if all(abs(index - other) >= step for other in shown):

@@ -32,7 +32,7 @@ def test_a_comparison_names_both_models(result_of, tiny_file, tmp_path):
     page = (tmp_path / "a.html").read_text("utf-8")
     for kind in ("q8_0", "f32"):
         assert hashlib.sha256(tiny_file("llama", kind).read_bytes()).hexdigest() in page
-    assert "--compare" in page
+    assert "ember replay finding.json --compare --model llama-f32.gguf" in page
 
 
 def test_pages_of_500_tokens_are_whole_and_under_5_mb(model, tmp_path):

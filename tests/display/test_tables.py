@@ -178,6 +178,15 @@ def test_a_batch_stacks_its_items(result_of, awkward_model):
     ]
 
 
+@pytest.mark.parametrize("added", ["score", None])
+def test_a_batch_with_something_else_in_it_is_refused(awkward_model, result_of, added):
+    batch = awkward_model.run_batch([PROMPT])
+    batch.insert(0, added and result_of(added))
+    with pytest.raises(EmberError, match="results of one kind"):
+        batch.to_frame()
+    assert "results of one kind" in batch._repr_html_()
+
+
 def test_a_result_says_what_it_lacks(awkward_model):
     bare = awkward_model.run(PROMPT, ["0:heads"], "none")
     with pytest.raises(EmberError, match="no logits"):

@@ -28,13 +28,18 @@ class ComparisonPresenter(Presenter[ResultComparison]):
             found, theirs = saved.facts(), other.facts()
             command, mark, remark = found.pop("Replay").partition("  # ")
             if command.startswith("ember "):
-                command += f" --model {shlex.quote(Path(other.model.path).name)} --compare"
+                command += " --compare"
+                if theirs["SHA-256"] != found["SHA-256"]:
+                    command += f" --model {shlex.quote(Path(other.model.path).name)}"
+                if other.model.precision != saved.model.precision:
+                    command += f" --precision {other.model.precision}"
             else:  # It needs a user's code, and so Python.
                 command += ", then research.compare_results"
             found |= {"Other model": theirs["Model"], "Its SHA-256": theirs["SHA-256"]}
             return found | {"Replay": command + mark + remark}
 
-        return replace(about_of(saved), facts=facts)
+        about = about_of(saved)
+        return replace(about, caption=f"{other.model.name} against {about.caption}", facts=facts)
 
     def _model_names(self) -> list[str]:
         models = [origin.model for origin in self._origins()]

@@ -6,7 +6,6 @@ from ember.display.batches import BatchPresenter
 from ember.display.captions import about_of
 from ember.display.labels import Axis, counted
 from ember.display.presenter import Presenter
-from ember.display.showing import presenter_of
 from ember.display.tables import Table, column_of, largest
 from ember.display.views import About, Bars, Cells, Histogram, Maps, View
 from ember.research.attention import HeadScores
@@ -188,5 +187,4 @@ class VectorPresenter(Presenter[ControlVector]):
 
 
 def strengths_presenter(sweep: StrengthSweep) -> BatchPresenter:
-    items = {strength: presenter_of(done) for strength, done in sweep.items()}
-    return BatchPresenter(items, "strength", "Steering", about_of(origin_of(sweep)))
+    return BatchPresenter(sweep, "strength", "Steering", about_of(origin_of(sweep)))

@@ -8,7 +8,7 @@ import numpy as np
 from ember.display.captions import about_of
 from ember.display.labels import Axis
 from ember.display.presenter import Presenter
-from ember.display.tables import Table, column_of
+from ember.display.tables import Table, column_of, largest
 from ember.display.views import About, Cells, Line, Maps, Texts, View
 from ember.research.attention import Patterns
 from ember.research.lens import Lens
@@ -75,19 +75,30 @@ class PatternsPresenter(Presenter[Patterns]):
             title = f"Attention of head {next(iter(named))}"
         return [Maps(title, "weight", named, queries, keys, shares=True, causal=True)]
 
+    def _rows(self, head: tuple[int, int], queries: Any, keys: Any) -> Table:
+        labels, (layer, number) = column_of(self.result.labels), head
+        return Table.of(
+            layer=np.full(len(keys), layer),
+            head=np.full(len(keys), number),
+            query=queries,
+            key=keys,
+            query_token=labels[queries],
+            key_token=labels[keys],
+            weight=self.result.patterns[head][queries, keys],
+        )
+
     def table(self) -> Table:
-        patterns, labels = self.result.patterns, column_of(self.result.labels)
-        queries, keys = np.tril_indices(len(labels))
-        layers, heads = zip(*patterns, strict=True)
-        pairs = {"query": queries, "key": keys, "query_token": labels[queries]}
-        pairs["key_token"] = labels[keys]
-        weights = np.array([cells[queries, keys] for cells in patterns.values()])
-        return Table.of_grid([{"layer": layers, "head": heads}, pairs], weight=weights)
+        queries, keys = np.tril_indices(len(self.result.labels))
+        return Table.joined([self._rows(head, queries, keys) for head in self.result.patterns])
 
     def top(self, k: int) -> Table:
         """Most heads rest on position 0, whose weights would fill the list."""
-        table = self.table()
-        return table.only(table.columns["key"] > 0).largest("weight", k)
+        queries, keys = np.add(np.tril_indices(len(self.result.labels) - 1), 1)
+        tables = []
+        for head, cells in self.result.patterns.items():
+            best = largest(cells[queries, keys], k)
+            tables.append(self._rows(head, queries[best], keys[best]))
+        return Table.joined(tables).largest("weight", k)
 
 
 class SaliencyPresenter(Presenter[Saliency]):
