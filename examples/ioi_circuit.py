@@ -24,7 +24,8 @@ metric = logit_difference([case[1] for case in cases], [case[2] for case in case
 
 model = ember.load(sys.argv[1] if len(sys.argv) > 1 else "openai-community/gpt2")
 stream = patch_sweep(model, clean, corrupt, over="residual", metric=metric)
-heads = patch_sweep(model, clean, corrupt, over="heads", metric=metric).recovered
+by_head = patch_sweep(model, clean, corrupt, over="heads", metric=metric)
+heads = by_head.recovered
 direct = direct_attribution(model, clean, metric).heads.mean(axis=0)
 scores = head_scores(model)
 
@@ -46,18 +47,10 @@ for head in map(tuple, np.argwhere(strongest | (np.abs(direct) > 0.5))):
     circuit.setdefault(role(head), []).append(head)
     print(f"  {head[0]:2}.{head[1]:<2} {heads[head]:+.2f}  {role(head)}")
 
-figure = Figure((11, 4.2), dpi=100, layout="constrained")
+figure = Figure((11.5, 5.2), dpi=100, layout="constrained")
 left, right = figure.subplots(1, 2)
-for axes, cells, title in (
-    (left, stream.recovered, "Where the answer is: patching the residual"),
-    (right, heads, "What moves it: patching each head"),
-):
-    limit = np.abs(cells).max()
-    image = axes.imshow(cells, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
-    figure.colorbar(image, label="share recovered")
-    axes.set(title=title, ylabel="layer", yticks=range(12))
-left.set_xticks(range(len(stream.columns)), ["BOS", *stream.columns[1:]], rotation=90)
-right.set(xlabel="head", xticks=range(12))
+stream.plot(ax=left, title="Where the answer is: the residual", skip_first=True)
+by_head.plot(ax=right, title="What moves it: each head", caption=False)
 for (name, members), marker in zip(circuit.items(), "o^sDX", strict=False):
     layers, columns = zip(*members, strict=True)
     right.scatter(columns, layers, s=45, c="white", marker=marker, edgecolors="black", label=name)
