@@ -116,9 +116,10 @@ def draw_network(axes: Any, view: Network) -> None:
     size = min(
         9.0, points_along(axes, across=True) / (last + 1) / 4.4
     )  # So that "MLP 10" fits a column.
+    style = {"ha": "center", "va": "center", "size": size, "color": "black"}
     box = {"boxstyle": "round,pad=0.3", "edgecolor": "0.25", "linewidth": 0.8}
     for text, fill, column, row in view.nodes.values():
-        axes.text(column, row, text, ha="center", va="center", size=size, bbox=box | {"fc": fill})
+        axes.text(column, row, text, bbox=box | {"facecolor": fill}, **style)
     axes.set(xlim=(-0.5, last + 0.5), ylim=(bottom - 0.6, top + 0.6))
     axes.set_axis_off()
     keys = [Line2D([], [], color=c, linewidth=2.5, label=name) for name, c in EDGE_KINDS.values()]

@@ -73,6 +73,19 @@ def test_a_thinned_map_keeps_its_largest_cells(tmp_path, monkeypatch):
     assert 'color:#fff" data-tip="-7.125"' in page
 
 
+def test_a_thinned_text_keeps_its_start_and_a_thinned_lens_its_end(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("ember.display.pages._MOST_PAGE_BYTES", 60_000)
+    for result, message, kept, left_out in [
+        (model.score(LONG), "the first .* of 500 tokens", "[1]", "[498]"),
+        (research.logit_lens(model, LONG[:99], "all"), "the last .* of 99 pos", "[98]", "[1]"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            result.to_html(tmp_path / "a.html")
+        page = (tmp_path / "a.html").read_text("utf-8")
+        assert len(page.encode()) < 60_000
+        assert (f"” {kept}" in page, f"” {left_out}" in page) == (True, False)
+
+
 def test_a_notebooks_output_is_small_and_says_what_it_leaves_out(model):
     many = model.run_batch([[5]] * 60)
     for result, kept in [
