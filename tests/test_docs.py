@@ -1,16 +1,20 @@
-"""Runs the examples of the README, the docs and examples/."""
+"""Runs the examples of the README, the docs, the tutorial and examples/."""
 
+import base64
+import io
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import numpy as np
 import PIL.Image
 import pytest
 import soundfile
-from helpers import SMOLLM2, assert_same_bits
+from helpers import GPT2, SMOLLM2, assert_same_bits
 from lora_cases import write_adapter
 from sae_cases import exact_tensors, write_sae
 
@@ -19,9 +23,11 @@ from ember.cli.arguments import SUBCOMMANDS
 from ember.experiments import Scale
 
 ROOT = Path(__file__).parents[1]
-PAGES = {
-    path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-}
+DOCS = ROOT / "docs"
+PATHS = {path.relative_to(DOCS).as_posix(): path for path in DOCS.rglob("*.md")}
+PATHS["README.md"] = ROOT / "README.md"
+PAGES = {page: path.read_text("utf-8") for page, path in PATHS.items()}
+TUTORIAL = DOCS / "tutorial.ipynb"
 INPUTS = {
     "pairs.csv": "clean,corrupt,right,wrong\nAl met Bo. Bo saw,Al met Bo. Al saw,Al,Bo",
     "contrasts.csv": "positive,negative\nI love it,I hate it",
@@ -40,9 +46,15 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in found]
 
 
+def check_shown_output(page, printed):
+    """A recipe's `text` blocks are lines of what it prints."""
+    if page.startswith("recipes/"):
+        assert set(blocks("text", page).splitlines()) - {""} <= set(printed.splitlines())
+
+
 def pages_with(examples):
     return [
-        pytest.param(page, marks=[pytest.mark.opencl] * (page == "gpu.md"))
+        pytest.param(page, marks=pytest.mark.opencl if page == "gpu.md" else ())
         for page in sorted(PAGES)
         if examples(page)
     ]
@@ -82,6 +94,7 @@ def test_python(workplace, page, capsys):
     exec(code, names)
     if page != "README.md":
         assert re.search(r"^ *assert ", code, re.MULTILINE), "the page checks nothing"
+        check_shown_output(page, capsys.readouterr().out)
         return
     # The README has no assertions: its comments say what it prints, and it halves one MLP.
     printed = capsys.readouterr().out.splitlines()
@@ -96,10 +109,13 @@ def test_python(workplace, page, capsys):
 
 @pytest.mark.real
 @pytest.mark.parametrize("page", pages_with(commands))
-def test_commands(workplace, real_file, hearing, cli, page):
+def test_commands(workplace, real_file, tiny_file, hearing, cli, page):
     for name, text in INPUTS.items():
         Path(name).write_text(text)
-    models = {"model": real_file(SMOLLM2), "model-F32": real_file(SMOLLM2, "f32")}
+    if page == "audit.md":  # Its comparisons suit any model, and take 12 s on a real one.
+        models = {"model": tiny_file(), "model-F32": tiny_file("llama", "f32")}
+    else:
+        models = {"model": real_file(SMOLLM2), "model-F32": real_file(SMOLLM2, "f32")}
     models |= {"llama": hearing.path, "mmproj-ultravox": hearing._parts.projector.identity.path}
     for name, path in models.items():
         Path(f"{name}.gguf").symlink_to(path)
@@ -107,24 +123,81 @@ def test_commands(workplace, real_file, hearing, cli, page):
     np.save("direction.npy", np.ones(576))
     PIL.Image.new("RGB", (64, 64), "red").save("sign.png")
     soundfile.write("clip.flac", np.zeros(1600), 16000)
+    printed = ""
     for command in commands(page):
         code, out, err = cli(*command, prefix=())
         assert code == 0, (command, err)
+        printed += out
         if command[0] == "circuit" and page == "README.md":
             assert Path("circuit.png").exists()
         elif page == "README.md":
             assert f"prints `{out.rstrip()}`" in PAGES[page]
+    check_shown_output(page, printed)
+
+
+def read_tutorial():
+    return nbformat.read(TUTORIAL, as_version=4)
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def figures_in(notebook):
+    found = [output.get("data", {}).get("image/png") for output in outputs_of(notebook)]
+    return [PIL.Image.open(io.BytesIO(base64.b64decode(each))) for each in found if each]
+
+
+def text_in(notebook):
+    """What each output says, apart from its figure."""
+    shown = [each.get("data") or {"text/plain": each.text} for each in outputs_of(notebook)]
+    return ["a figure" if "image/png" in data else data["text/plain"] for data in shown]
+
+
+@pytest.mark.real
+def test_a_fresh_kernel_gives_the_outputs_that_the_tutorial_shows(real_file, tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    (cache / GPT2).mkdir(parents=True)
+    for kind in ("q8_0", "f32"):
+        (cache / GPT2 / f"gpt2-{kind.upper()}.gguf").symlink_to(real_file(GPT2, kind))
+    monkeypatch.setenv("EMBER_CACHE", str(cache))
+
+    executed = nbclient.execute(read_tutorial(), cwd=str(tmp_path))
+
+    assert text_in(executed) == text_in(read_tutorial())
+    figures = figures_in(executed)
+    assert len(figures) == 4
+    for figure in figures:
+        assert len(np.unique(figure.convert("L"))) > 50, "the figure is blank"
+    assert (tmp_path / "finding.html").exists()
+
+
+def test_the_stored_tutorial_has_its_figures_and_nothing_of_one_machine():
+    assert len(figures_in(read_tutorial())) == 4
+    assert TUTORIAL.stat().st_size < 500_000
+    for output in outputs_of(read_tutorial()):
+        output.get("data", {}).pop("image/png", None)
+        assert output.get("name") != "stderr"
+        assert not re.search(r"/(home|root|tmp|Users)/", str(output))
+
+
+def check_links(text, source):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = source.parent / target if target else source
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
-    folder = ROOT if page == "README.md" else ROOT / "docs"
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        path = folder / (target or page)
-        assert path.exists()
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+    check_links(PAGES[page], PATHS[page])
+
+
+def test_the_links_of_the_tutorial_lead_somewhere():
+    prose = [cell.source for cell in read_tutorial().cells if cell.cell_type == "markdown"]
+    check_links("\n".join(prose), TUTORIAL)
 
 
 @pytest.mark.parametrize("command", ["", *SUBCOMMANDS])

@@ -1,6 +1,6 @@
-"""The two short examples of sweeps, on real GPT-2."""
+"""Two short examples of sweeps, on real GPT-2: a recipe of the manual, and a script."""
 
-import runpy
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +8,7 @@ from helpers import GPT2
 
 import ember
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.real
 
@@ -18,16 +18,18 @@ def example(real_file, monkeypatch):
     model = ember.load(real_file(GPT2))
     monkeypatch.setattr(ember, "load", {GPT2: model}.get)
 
-    def run(name):
-        assert len((EXAMPLES / name).read_text().splitlines()) < 20
-        names = runpy.run_path(EXAMPLES / name)
+    def run(code):
+        names = {}
+        exec(code, names)
         return model, *(names[key] for key in ("prompt", "variants", "sweep")), names
 
     return run
 
 
 def test_causal_tracing_has_the_bits_of_separate_runs(example):
-    model, prompt, variants, sweep, names = example("causal_tracing.py")
+    page = (ROOT / "docs/recipes/causal-tracing.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    model, prompt, variants, sweep, names = example(code)
     for index in range(0, len(variants), 7):
         score = model.score(prompt, [names["noise"], variants[index]], continuation=" Kuala Lumpur")
         assert len(score.logprobs) > 1
@@ -38,7 +40,9 @@ def test_causal_tracing_has_the_bits_of_separate_runs(example):
 
 
 def test_the_neuron_sweep_has_the_bits_of_separate_runs(example):
-    model, prompt, variants, sweep, _ = example("neuron_sweep.py")
+    code = (ROOT / "examples/neuron_sweep.py").read_text()
+    assert len(code.splitlines()) < 20
+    model, prompt, variants, sweep, _ = example(code)
     an, a = model.tokenize(" an a")
     for index in (*sweep.change.argsort()[:3], *range(0, 3072, 400)):
         [logits] = model.run(prompt, experiment=variants[index]).logits

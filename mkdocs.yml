@@ -1,0 +1,90 @@
+site_name: ember
+site_dir: build/site
+use_directory_urls: false # The pages then open from disk too. Only the search needs a server.
+theme:
+  name: readthedocs
+  highlightjs: false # It comes from the network. Pygments colours the code instead.
+  navigation_depth: 2
+extra_css: [site.css]
+exclude_docs: |
+  /site_hooks.py
+  __pycache__/
+hooks: [docs/site_hooks.py]
+watch: [README.md, CHANGELOG.md, ember]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false # The source is read, so ember need not be built.
+            docstring_section_style: list
+            filters: ["!^_", "^__(call|getitem)__$"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
+            show_root_toc_entry: false
+            show_source: false
+
+nav:
+  - Start:
+      - index.md
+      - install.md
+      - tutorial.md
+      - transformerlens.md
+      - glossary.md
+  - Recipes:
+      - Path patching: recipes/path-patching.md
+      - Causal tracing: recipes/causal-tracing.md
+      - A chat direction and a probe: recipes/chat-direction.md
+      - SAE features: recipes/sae-features.md
+      - A circuit: recipes/circuit.md
+      - Quantization: recipes/quantization.md
+  - Running a model:
+      - library.md
+      - generation.md
+      - hooks.md
+      - cli.md
+      - Constrained output: constraints.md
+  - Research:
+      - research.md
+      - gradients.md
+      - path-patching.md
+      - circuits.md
+      - features.md
+      - extraction.md
+      - results.md
+      - figures.md
+      - audit.md
+  - Models:
+      - models.md
+      - adapters.md
+      - experts.md
+      - recurrent.md
+      - media.md
+      - gpu.md
+  - API reference:
+      - reference/ember.md
+      - reference/experiments.md
+      - reference/research.md
+  - Details:
+      - formats.md
+      - arithmetic.md
+      - validation.md
+      - performance.md
+      - limits.md
+      - architecture.md
+      - changelog.md
