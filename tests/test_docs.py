@@ -162,7 +162,7 @@ def test_a_fresh_kernel_gives_the_outputs_that_the_tutorial_shows(real_file, tmp
         (cache / GPT2 / f"gpt2-{kind.upper()}.gguf").symlink_to(real_file(GPT2, kind))
     monkeypatch.setenv("EMBER_CACHE", str(cache))
 
-    executed = nbclient.execute(read_tutorial(), cwd=str(tmp_path))
+    executed = nbclient.execute(read_tutorial(), cwd=str(tmp_path), coalesce_streams=True)
 
     assert text_in(executed) == text_in(read_tutorial())
     figures = figures_in(executed)
