@@ -13,6 +13,7 @@ from ember.text.sampling import SamplerChain, describe_chain
 
 Item = TypeVar("Item", Run, Completion, Score)
 
+_MOST_SHOWN = 3
 _N_LIKELIEST = 20  # Of a run's next tokens, whose text is saved so that they can be shown.
 
 
@@ -45,6 +46,10 @@ class ResultList(list[Item], SavableItems, ShownResult):
 
     Item i is the `Run`, `Completion` or `Score` of prompt i. A slice or a copy is a plain list.
     """
+
+    def __repr__(self) -> str:
+        more = f", ... and {len(self) - _MOST_SHOWN:,} more" if len(self) > _MOST_SHOWN else ""
+        return f"[{', '.join(map(repr, self[:_MOST_SHOWN]))}{more}]"
 
     def _items(self) -> Sequence[Item]:
         return self

@@ -27,11 +27,15 @@ if TYPE_CHECKING:
 _MOST_IDS = 1024
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Gradients(Capturing):
-    """`value` is the metric. `g["9:heads"]` is its gradient at a site, in the shape of a capture.
+    """A metric's gradients. `g["9:heads"]` is the one at a site, in the shape of a capture.
 
-    `activations` has the values of the sites that the call was asked to `capture`.
+    Attributes:
+        tokens: The prompt's ids, and then all but the last of an answer of several tokens.
+        value: The metric.
+        captures: Each site's gradient, [positions, ...].
+        activations: The values of the sites that the call was asked to `capture`.
     """
 
     tokens: list[int]

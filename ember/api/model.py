@@ -123,6 +123,7 @@ class Model:
 
     @property
     def info(self) -> ModelInfo:
+        """The architecture, the name, and the numbers of layers, heads and tokens."""
         return self._plan.info
 
     @property
@@ -132,6 +133,7 @@ class Model:
 
     @property
     def precision(self) -> Precision:
+        """Either "high" or "fast", as given to `ember.load`."""
         return self._parts.backend.precision
 
     @property
@@ -175,7 +177,11 @@ class Model:
         return tuple(size for _, size in self._plan.at[self._one_site(site)].out.axes)
 
     def direct_path(self, start: str, end: str) -> DirectPath:
-        """The linear way from one site to a later one, to carry a direction back along."""
+        """The linear way from the site `start` to the later site `end`.
+
+        Returns:
+            A path whose `pull_back` turns a direction that reads `end` into one that reads `start`.
+        """
         sites, plain = (self._one_site(start), self._one_site(end)), self.unspliced()._plan
         return DirectPath(plain if plain.at.keys() >= set(sites) else self._plan, *sites)
 
@@ -207,6 +213,9 @@ class Model:
         """This model with an SAE in it, and the sites `L:features` and `L:reconstruction_error`.
 
         Both models share the weights, and have the same bits until one of those sites is edited.
+
+        Args:
+            sae: From `research.SAE.load`. L is its layer.
         """
         from ember.formats.sae.sae import SAE
         from ember.plan.transforms.splice_points import doubts_about
@@ -223,7 +232,11 @@ class Model:
         return self._parts.saes
 
     def sae_choices(self, sae: SAE) -> dict[str, bool]:
-        """Those of `center` and `fold_value_biases` that matter here, each as it is applied."""
+        """Those of the options `center` and `fold_value_biases` that matter for `sae` here.
+
+        Returns:
+            Each such option's value, as it is applied.
+        """
         from ember.plan.transforms.splice_points import choices_for
 
         return {name: bool(value) for name, value in choices_for(self._plan, sae).items()}
@@ -248,9 +261,13 @@ class Model:
     def tokenize(
         self, text: str | Medium, add_bos: bool | None = None, special: bool = True
     ) -> list[int]:
-        """`add_bos=None` does as the file says. `special` reads `<|im_end|>` as one token.
+        """The token ids of a text, an image or a clip.
 
-        An image or a clip gets no BOS. Its ids carry it with them, for as long as they are kept.
+        Args:
+            text: An image or a clip gets no BOS. Its ids carry it with them, so keep them as the
+                list that is returned.
+            add_bos: Whether to start with the BOS token. None does as the file says.
+            special: Read text such as `<|im_end|>` as that one control token.
         """
         add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
         return self._parts.reader.tokenize(text, add_bos, special)
@@ -263,10 +280,15 @@ class Model:
         *,
         continue_final_message: bool | None = None,
     ) -> list[int]:
-        """A conversation as a prompt, by the file's template, which also gets `variables`.
+        """The token ids of a conversation, by the file's chat template.
 
-        It ends with the start of a new turn of the assistant's, unless `add_generation_prompt` is
-        False. With `continue_final_message`, it ends with the last message's text instead.
+        Args:
+            messages: Dicts with a `role` and a `content`.
+            add_generation_prompt: End with the start of a new turn of the assistant's. That is the
+                default.
+            variables: More values for the template, such as `tools`.
+            continue_final_message: End with the last message's text instead, so that the model goes
+                on with it.
         """
         new_turn = optional_flag("add_generation_prompt", add_generation_prompt)
         continuing = optional_flag("continue_final_message", continue_final_message)
@@ -274,6 +296,7 @@ class Model:
         return self._parts.reader.read_chat(messages, given, new_turn, continuing)
 
     def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of token `ids`. Bytes that are no whole character become U+FFFD."""
         return spell(self.tokenizer, check_ids(ids, self.info.vocab_size))
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -281,7 +304,7 @@ class Model:
         return self._parts.reader.read(prompt).ids
 
     def encode_batch(self, prompts: Iterable[Prompt]) -> list[list[int]]:
-        """The ids that `run_batch` reads."""
+        """For each of `prompts`, the ids that `run_batch` reads."""
         return [ids for ids, _ in self._parts.reader.read_each(prompts)]
 
     def token_labels(self, prompt: Prompt) -> list[str]:
@@ -336,9 +359,18 @@ class Model:
         record: bool = False,
         trace: Trace | None = None,
     ) -> Run:
-        """Read a prompt once. `logits` says for which rows they are computed.
+        """Read a prompt once.
 
-        `record` gives the result a `manifest`, and a `trace` is filled with the ops that ran.
+        Args:
+            prompt: Text, token ids, a conversation's messages, or a list of chunks.
+            capture: The sites whose values to keep, such as `["4:after_mlp", "*:heads"]`.
+            logits: The positions that get logits: "last", "all" or "none".
+            experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
+            record: Give the result a `manifest`, which `research.replay` can repeat.
+            trace: An `ember.Trace` to fill with the ops that ran.
+
+        Returns:
+            A `Run`. Its `logits` are [rows, vocabulary], and each capture is [positions, ...].
         """
         read, call = self._parts.reader.read(prompt), self._call(experiment, capture, record, trace)
         recording = Recording(self._parts, call, prompt, read.ids, logits) if record else None
@@ -358,8 +390,18 @@ class Model:
     ) -> ResultList[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone.
 
-        Tokens that several prompts start with are computed once. With `positions`, the captures
-        have only those rows, in that order. Negative ones count from each prompt's end.
+        Tokens that several prompts start with are computed once.
+
+        Args:
+            prompts: A list of prompts, which may differ in length.
+            capture: As in `run`.
+            logits: As in `run`.
+            experiment: As in `run`. An edit may differ by prompt, with `PerPrompt`.
+            positions: The only rows to capture, in this order. Negative ones count from each
+                prompt's end. A `PerPrompt` gives each prompt its own.
+
+        Returns:
+            A list with a `Run` for each prompt, which also has `save`.
         """
         each = self._parts.reader.read_each(prompts)
         ids, call = [tokens for tokens, _ in each], self._call(experiment, capture)
@@ -374,8 +416,15 @@ class Model:
         ids = [tokens for tokens, _ in prompts]
         results = run_prompts(self._parts.backend, call, ids, logits, captured)
         return [
-            Run(tokens, *result, None, chunks, captured[i] if captured else None, weakref.ref(self))
-            for i, ((tokens, chunks), result) in enumerate(zip(prompts, results, strict=True))
+            Run(
+                tokens=ids[number],
+                logits=rows,
+                captures=captures,
+                chunks=prompts[number].chunks,
+                captured_positions=captured[number] if captured else None,
+                _model=weakref.ref(self),
+            )
+            for number, (rows, captures) in enumerate(results)
         ]
 
     def run_variants(
@@ -392,9 +441,20 @@ class Model:
         """The logits of each prompt under `experiment`, and then under that and each variant.
 
         A variant is computed from the site and the position where it first differs, with the bits
-        of a full run. Each prompt's own run comes first, and the others in any order.
-        `continuations` are ids to read after each prompt, whose rows all get logits. With `tokens`,
-        only those ids' logits are computed. `research.sweep` is built on this.
+        of a full run. `research.sweep` is built on this.
+
+        Args:
+            prompts: A list of prompts.
+            variants: A list of experiments.
+            experiment: It is in the background of every run, and acts before the variant.
+            continuations: For each prompt, ids to read after it. All their rows get logits.
+            logits: The positions of the prompt that get logits: "last" or "all".
+            tokens: The only ids whose logits are computed. By default, all.
+            capture: The sites to keep of each prompt's run without a variant.
+
+        Yields:
+            A `VariantRun` for each run, whose logits are [rows, tokens]. Each prompt's own run
+            comes first, and the others in any order.
         """
         backend, ids = self._parts.backend, self.encode_batch(prompts)
         return run_variants(
@@ -412,15 +472,26 @@ class Model:
         capture: Iterable[str] = (),
         clean: Run | ArrayLike | None = None,
     ) -> Gradients:
-        """The gradient of a metric with respect to each site of `at`.
+        """The gradient of a metric with respect to some sites.
 
-        `metric` is one from `ember.research`, or [vocabulary] weights on the last logits.
-        `kl_divergence` needs the `clean` run or logits. `rule` is "exact" or "relp". Built-in edits
-        in `experiment` are differentiated through. `capture` fills the result's `activations`.
+        Args:
+            prompt: Text, token ids, a conversation's messages, or a list of chunks.
+            metric: A built-in one from `ember.research`, or [vocabulary] weights on the last
+                logits.
+            at: The sites, such as `["*:heads"]`.
+            rule: "exact", or "relp" for relevance propagation.
+            experiment: Built-in edits, which are differentiated through, and any observers.
+            capture: The sites whose own values the result keeps in `activations`.
+            clean: The run or the logits that `kl_divergence` compares with.
+
+        Returns:
+            The metric's `value`, and for each site a gradient in the shape of its capture.
         """
         ids, each = [self.encode(prompt)], None if clean is None else [clean]
-        found = self.gradients_batch(ids, metric, at, rule, experiment, capture=capture, clean=each)
-        return found[0]
+        [found] = self.gradients_batch(
+            ids, metric, at, rule, experiment, capture=capture, clean=each
+        )
+        return found
 
     def gradients_batch(
         self,
@@ -434,10 +505,21 @@ class Model:
         clean: Iterable[Run | ArrayLike] | None = None,
         after: Iterable[Run | None] | None = None,
     ) -> list[Gradients]:
-        """As `gradients`, for many prompts at once. Weights may be [prompts, vocabulary].
+        """As `gradients`, for many prompts at once.
 
-        `after` has, for each prompt, None or a run of its first tokens that captured "*:key" and
-        "*:value". Only the later rows are then computed, edited and returned.
+        Args:
+            prompts: A list of prompts.
+            metric: As in `gradients`. Weights may also be [prompts, vocabulary].
+            at: As in `gradients`.
+            rule: As in `gradients`.
+            experiment: As in `gradients`.
+            capture: As in `gradients`.
+            clean: For `kl_divergence`, a run or logits for each prompt.
+            after: For each prompt, None or a run of its first tokens that captured "*:key" and
+                "*:value". Only the later rows are then computed, edited and returned.
+
+        Returns:
+            A `Gradients` for each prompt.
         """
         backend, ids = self._parts.backend, self.encode_batch(prompts)
         found = gradients_of(
@@ -462,7 +544,14 @@ class Model:
         return multiply(self._parts.backend, x, weights)
 
     def unembed(self, residuals: ArrayLike) -> Floats:
-        """The logits that each row of [..., hidden] would give as the last layer's output."""
+        """The logits that rows of the stream would give as the last layer's output.
+
+        Args:
+            residuals: Floats, [..., hidden].
+
+        Returns:
+            Float32, [..., vocabulary].
+        """
         from ember.runtime.variants import logits_of_residuals
 
         rows, width = np.asarray(residuals), self.info.hidden_size
@@ -487,9 +576,23 @@ class Model:
         speculate: bool = False,
         capture: Iterable[str] = (),
     ) -> Completion:
-        """Continue a prompt, greedily unless there is a sampler.
+        """Continue a prompt.
 
-        `speculate` tries several tokens a pass where text repeats. The result is the same.
+        Args:
+            prompt: Text, token ids, a conversation's messages, or a list of chunks.
+            max_tokens: The most tokens to generate.
+            sampler: How each token is chosen. None takes the likeliest.
+            stop: A text, or several, before which the completion ends.
+            logprobs: With a number k, the result has each token's log-probability and the k
+                likeliest tokens.
+            experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
+            record: Give the result a `manifest`, which `research.replay` can repeat.
+            trace: An `ember.Trace` to fill with the ops that ran.
+            speculate: Try several tokens in a pass where text repeats. The result is the same.
+            capture: The sites whose values to keep, such as `["4:after_mlp", "*:heads"]`.
+
+        Returns:
+            A `Completion`, with the new `text` and `tokens`.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         done = read_to_end(self._stream(prompt, settings, experiment, capture, record, trace))
@@ -512,8 +615,15 @@ class Model:
     ) -> Stream:
         """As `complete`, but yields the text piece by piece and never splits a character.
 
-        With a `context`, the tokens that its sequence 0 shares with the prompt are not read again,
-        and stay as any earlier experiment left them. Afterwards it holds all that was read.
+        The other arguments are those of `complete`.
+
+        Args:
+            context: From `model.context()`. The tokens that its sequence 0 shares with the prompt
+                are not read again, and stay as any earlier experiment left them. Afterwards it
+                holds all that was read.
+
+        Returns:
+            An iterator of texts. Once it is exhausted, its `completion` has the whole result.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         return self._stream(prompt, settings, experiment, capture, record, trace, context)
@@ -563,7 +673,17 @@ class Model:
         *,
         capture: Iterable[str] = (),
     ) -> ResultList[Completion]:
-        """As `complete`, for many prompts in shared passes. Each comes out as it would alone."""
+        """As `complete`, for many prompts in shared passes. Each comes out as it would alone.
+
+        The other arguments are those of `complete`.
+
+        Args:
+            prompts: A list of prompts, which may differ in length.
+            sampler: Every prompt starts from its seed. Without a seed, each prompt draws its own.
+
+        Returns:
+            A list with a `Completion` for each prompt, which also has `save`.
+        """
         sequences, ids = self._sequences(), self.encode_batch(prompts)
         settings = GenerationSettings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
         each = [self._continuation(prompt, settings, sequences) for prompt in ids]
@@ -592,7 +712,15 @@ class Model:
         speculate: bool = False,
         capture: Iterable[str] = (),
     ) -> Completion:
-        """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives."""
+        """The assistant's next message: `complete` on the prompt that `tokenize_chat` gives.
+
+        The other arguments are those of `complete`.
+
+        Args:
+            messages: Dicts with a `role` and a `content`.
+            variables: More values for the chat template, such as `tools`.
+            continue_final_message: Go on with the last message's text, and begin no new turn.
+        """
         self._parts.reader.refuse_if_far_too_long(messages)
         ids = self.tokenize_chat(
             messages, variables=variables, continue_final_message=continue_final_message
@@ -623,8 +751,17 @@ class Model:
     ) -> Score:
         """The log-probability and rank of every token but the first, or of a continuation's.
 
-        Two texts are tokenized joined, and a token that spans the join is the continuation's.
-        A long text is read `window` tokens at a time, moving on by `stride`, or a whole window.
+        Args:
+            prompt: Text, token ids, a conversation's messages, or a list of chunks.
+            experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
+            continuation: Text or ids to score after the prompt. Two texts are tokenized joined, and
+                a token that spans the join is the continuation's.
+            window: For a long text, how many tokens are read at a time.
+            stride: How far the window moves on. By default, a whole window.
+            capture: The sites whose values to keep, such as `["4:after_mlp", "*:heads"]`.
+
+        Returns:
+            A `Score`, whose `logprobs` and `ranks` are [scored tokens].
         """
         text = self._scored(prompt, continuation, window is not None)
         call = self._call(experiment, capture)
@@ -641,7 +778,17 @@ class Model:
         continuations: Iterable[Prompt] | None = None,
         capture: Iterable[str] = (),
     ) -> ResultList[Score]:
-        """As `score`, for many prompts in shared passes. Each must fit the context."""
+        """As `score`, for many prompts in shared passes.
+
+        Args:
+            prompts: A list of prompts. Each must fit the context, with its continuation.
+            experiment: As in `score`.
+            continuations: One for each prompt.
+            capture: As in `score`.
+
+        Returns:
+            A list with a `Score` for each prompt, which also has `save`.
+        """
         given = as_batch(prompts)
         after = [None] * len(given) if continuations is None else as_batch(continuations)
         if len(after) != len(given):
@@ -677,6 +824,9 @@ def parts_of(model: Model) -> LoadedModel:
 @dataclass(frozen=True)
 class _Opener:
     handle: ModelHandle
+
+    def __repr__(self) -> str:
+        return f"<the opener of {self.handle.files[0].path}>"
 
     def __call__(self) -> Model:
         return Model(self.handle.open("a worker"))

@@ -8,10 +8,12 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
 
 from ember.api.model_record import ModelRecord, Spellings
-from ember.errors import EmberError, as_path
+from ember.errors import EmberError, as_path, brief
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json
@@ -207,6 +209,20 @@ class WithSlot(Recorded):
     """For dataclasses. The origin is in a slot, so that `vars` gives only the fields."""
 
     __slots__ = ("_origin",)
+
+    def __repr__(self) -> str:
+        """Short whatever the size: an array shows its shape, and long lists and texts are cut."""
+        fields = dataclasses.fields(cast(Any, self))
+        shown = [
+            f"{field.name}={brief(value)}"
+            for field in fields
+            if not field.name.startswith("_")
+            and (value := getattr(self, field.name)) is not None
+            and (field.repr or isinstance(value, np.ndarray))
+        ]
+        if captures := getattr(self, "captures", None):
+            shown.append(f"captures={brief(list(map(str, captures)))}")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_origin": origin_of(self)}

@@ -25,9 +25,11 @@ from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
 from ember.text.contents import Messages, check_messages
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos
 
-#: Text, token ids, a conversation's messages, or a list of chunks. A chunk is text, ids, an image,
-#: a clip or an array of embedding rows.
 Prompt = str | Iterable[int] | Messages | Sequence[str | int | Iterable[int] | Medium | Floats]
+"""Text, token ids, a conversation's messages, or a list of chunks.
+
+A chunk is text, ids, an image, a clip or an array of embedding rows.
+"""
 
 _PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
 _TOKENS_PER_CUT = 64  # Far more than cutting a text in two can add.

@@ -72,17 +72,24 @@ class Capturing(WithSlot, ShownResult):
             return False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Run(Capturing):
-    """One prompt's results. `run["4:after_mlp"]` is a captured site. Every array is a copy."""
+    """One prompt's results. `run["4:after_mlp"]` is a captured site. Every array is a copy.
+
+    Attributes:
+        tokens: The prompt's ids.
+        logits: Float32, [rows, vocabulary], with one row, one for each position, or none.
+        captures: Each captured site's values, [positions, ...], in execution order.
+        manifest: With `record=True`, what replays the run.
+        chunks: The positions that each chunk of the prompt took. Text or ids alone are one chunk.
+        captured_positions: The position of each row of a capture, if the call had `positions`.
+    """
 
     tokens: list[int]
     logits: Floats = field(repr=False)
     captures: dict[Site, Floats] = field(repr=False)
     manifest: Manifest | None = field(default=None, repr=False)
-    #: The positions that each chunk of the prompt took. Text or ids alone are one chunk.
     chunks: list[range] = field(default_factory=list, repr=False)
-    #: The position of each row of a capture, if the call had `positions`.
     captured_positions: list[int] | None = field(default=None, repr=False)
     _model: weakref.ref[Model] | None = field(default=None, repr=False)
 
@@ -101,9 +108,13 @@ class Run(Capturing):
 
 
 class VariantRun(NamedTuple):
-    """One result of `Model.run_variants`. `prompt` and `variant` are indices.
+    """One result of `Model.run_variants`.
 
-    For a prompt's run without any variant, `variant` is None, and only that run has `captures`.
+    Attributes:
+        prompt: The prompt's index.
+        variant: The variant's index, or None for the prompt's run without any.
+        logits: Float32, [rows, tokens].
+        captures: Each captured site's values. Only the run without a variant has any.
     """
 
     prompt: int
@@ -122,27 +133,33 @@ class Timings:
     decode_seconds: float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Completion(Capturing):
     """What was generated. Neither `text` nor `tokens` holds the end-of-generation token.
 
-    `text` ends before a stop string, while `tokens` has the tokens that spelled it.
-    With `logprobs=k`, each token has its log-probability under the model, before any sampler, in
-    `logprobs`, and the k likeliest (id, log-probability) pairs in `top_logprobs`.
-
-    A capture has a row for each position that the model read: the prompt's, and then those of the
-    generated tokens. The last token that was chosen is never read.
-
-    `valid` is None unless the sampler has a JSON schema or a regular expression. It is then True
-    if the text is whole and fits, and False, with a warning, if anything cut it short.
+    Attributes:
+        text: It ends before any stop string.
+        tokens: The generated ids, with those that spelled a stop string.
+        prompt_tokens: The prompt's ids.
+        logprobs: With `logprobs=k`, each token's log-probability under the model, before any
+            sampler, [tokens].
+        top_logprobs: With `logprobs=k`, for each token the k likeliest (id, log-probability) pairs.
+        timings: The tokens and the seconds of the prefill and of decoding.
+        stop_reason: "end_of_generation", "stop_string", "max_tokens" or "context_full".
+        seed: The seed that the sampler used, or None without a sampler.
+        manifest: With `record=True`, what replays the run.
+        captures: Each has a row for each position that the model read: the prompt's, and then the
+            generated tokens'. The last token that was chosen is never read.
+        valid: None unless the sampler has a JSON schema or a regular expression. Then True if the
+            text is whole and fits, and False, with a warning, if anything cut it short.
     """
 
     text: str
     tokens: list[int]
     prompt_tokens: list[int]
     logprobs: NDArray[np.float64] | None
-    top_logprobs: list[list[tuple[int, float]]] | None
-    timings: Timings
+    top_logprobs: list[list[tuple[int, float]]] | None = field(repr=False)
+    timings: Timings = field(repr=False)
     stop_reason: StopReason
     seed: int | None
     manifest: Manifest | None = field(repr=False)
@@ -155,11 +172,16 @@ class Completion(Capturing):
         return media_positions(self.prompt_tokens)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Score(Capturing, Savable):
-    """`logprobs` and `ranks` are of `tokens[start:]`. The model's best token has rank 1.
+    """How likely the model finds given tokens.
 
-    A capture has a row for each token but the last, which is predicted and never read.
+    Attributes:
+        tokens: All the ids, of the prompt and of any continuation.
+        start: The position of the first token that is scored.
+        logprobs: The log-probability of each of `tokens[start:]`, in nats.
+        ranks: The rank of each of those. The model's best token has rank 1.
+        captures: Each has a row for each token but the last, which is predicted and never read.
     """
 
     tokens: list[int]
@@ -170,8 +192,10 @@ class Score(Capturing, Savable):
 
     @property
     def total(self) -> float:
+        """The sum of `logprobs`."""
         return math.fsum(self.logprobs)
 
     @property
     def perplexity(self) -> float:
+        """e to the power of the mean negative log-probability."""
         return exp(-self.total / len(self.logprobs))

@@ -40,7 +40,11 @@ def run_prompts(
     logits: Logits,
     positions: list[list[int]] | None,
 ) -> Iterator[tuple[Floats, dict[Site, Floats]]]:
-    """Each prompt's logits and captures."""
+    """Each prompt's logits and captures.
+
+    With `positions`, only those rows are captured. If no logits are wanted either, the last layer
+    runs for those rows alone.
+    """
     one_of("logits", logits, LOGITS)
     at = call.plan.at
     after_layers = [site for site in call.captures.sites if site in at and at[site].chosen_only]

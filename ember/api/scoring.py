@@ -38,7 +38,10 @@ class Scored:
         self._ranks: list[int] = []
 
     def span(self, sequence: int, first: int, at: int, stop: int) -> Span:
-        """Of the inputs `at` to `stop` - 1, in a window that begins with input `first`."""
+        """The span of the tokens `at` to `stop` - 1, in a window that starts at token `first`.
+
+        The rows whose next token is not yet scored get logits.
+        """
         counted = self.start - 1 + len(self._ranks)
         chosen = [i >= counted for i in range(at, stop)]
         return Span(sequence, at - first, self.tokens[at:stop], chosen, self.prompt_length - first)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,8 @@ from ember.errors import EmberError, flag, is_many
 from ember.experiments.protocol import Event, Experiment
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
+from ember.plan.values import Floats
 from ember.text.probabilities import kl_of_logits
-
-Floats = NDArray[np.float32]
 
 # Every place where a part of the model hands its result on. With all of them overwritten, each
 # part reads the reference's values alone.
@@ -77,16 +76,25 @@ class TwoModels(Origin):
     other: ModelRecord
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison(WithSlot, Shown):
-    """`kl` is KL(reference || other) in nats, by position. `parts` has the worst first."""
+    """Where and how far two models differ on one prompt.
+
+    Attributes:
+        tokens: The prompt's ids.
+        sites: For each site, its `relative_error`, its `cosine` and any `first_non_finite`.
+        kl: KL(reference || other) at each position, in nats.
+        mean_kl: Its mean over the positions.
+        top1_agreement: The share of the positions at which both have the same best token.
+        parts: With `attribute`, each part's own error, the worst first.
+    """
 
     tokens: list[int]
-    sites: list[SiteDifference]
+    sites: list[SiteDifference] = field(repr=False)
     kl: list[float]
     mean_kl: float
     top1_agreement: float
-    parts: list[PartError] | None
+    parts: list[PartError] | None = field(repr=False)
 
     def _presenter(self) -> Presenter[Any]:
         from ember.audit.views import ComparisonPresenter
@@ -102,13 +110,17 @@ def compare(
     attribute: bool = False,
     same_routing: bool = False,
 ) -> Comparison:
-    """Compare at `sites`, or at all of them. Text is tokenized by the reference.
+    """Run two models on the same tokens, and measure how far they differ at each site.
 
-    `attribute` also fills `parts`, at the cost of one more run for each part that differs.
-
-    In a mixture of experts, rounding alone can swap two experts that are nearly tied. With
-    `same_routing`, the reference takes the other's router logits where they are within 1% of its
-    own. The figures for `router` are still those of its own.
+    Args:
+        reference: The model that counts as right. It tokenizes any text.
+        other: A model of the same shape, such as another quantization.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        sites: Those to compare. By default, all.
+        attribute: Also fill `parts`, at the cost of one more run for each part that differs.
+        same_routing: In a mixture of experts, rounding alone can swap two experts that are nearly
+            tied. With this, the reference takes the other's router logits where they are within 1%
+            of its own. The figures for `router` are still those of its own.
     """
     require_model(reference, "reference")
     require_model(other, "other")

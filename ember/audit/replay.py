@@ -36,6 +36,7 @@ class Replay:
     """True if everything agreed. Otherwise `causes` says what differs, the likeliest cause first.
 
     Attributes:
+        causes: A sentence for each difference.
         step: For a manifest, the step at which the values first differ. Step 0 is the prefill.
         site: For a manifest, the site at which they first differ.
         steps_checked: For a manifest, the number of steps whose hashes were compared.
@@ -54,6 +55,7 @@ class Replay:
 
     @property
     def ok(self) -> bool:
+        """Whether everything agreed."""
         return not self.causes
 
     def __bool__(self) -> bool:
@@ -76,7 +78,8 @@ def replay_manifest(
     if experiment is None and "experiment" in recorded["execution"]:
         experiment = rebuild_lineup(recorded["execution"]["experiment"])
     model = open_recorded(recorded, model, opening, folder)
-    causes, n_of_metadata = other_files(recorded, model)
+    # The first `n_harmless` causes are in the metadata alone. Without others, the replay passes.
+    causes, n_harmless = other_files(recorded, model)
     sources = _row_sources(recorded, model, media, folder)
     try:
         again = _run_again(recorded, model, experiment, sources).data
@@ -86,8 +89,8 @@ def replay_manifest(
         return Replay([*causes, f"it cannot repeat the run: {error}"])
     of_tokenizer = list(_differing(recorded, again, "tokenizer.sha256"))
     causes += [*of_tokenizer, *_other_prompt(recorded, model)]
-    if n_of_metadata and of_tokenizer and again["tokenizer"]["path"] is None:
-        n_of_metadata = len(causes)  # The vocabulary is metadata, and the recorded ids were run.
+    if n_harmless and of_tokenizer and again["tokenizer"]["path"] is None:
+        n_harmless = len(causes)  # The vocabulary is metadata, and the recorded ids were run.
     causes += _other_settings(recorded, again)
     causes += _other_media(recorded, again)
     steps = recorded["result"]["steps"], again["result"]["steps"]
@@ -98,10 +101,10 @@ def replay_manifest(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
-    if len(causes) > n_of_metadata:  # By itself, another version is no fault.
+    if len(causes) > n_harmless:  # By itself, another version is no fault.
         causes += _differing(recorded, again, "execution.llguidance_version")
     n_steps = min(map(len, steps))
-    if len(causes) == n_of_metadata:
+    if len(causes) == n_harmless:
         return Replay([], steps_checked=n_steps, notes=causes)
     return Replay(causes, step, site, n_steps)
 

@@ -37,10 +37,10 @@ def patterns(argv: list[str]) -> None:
         for key in range(query + 1)
     )
     header = ["layer", "head", "query", "query_token", "key", "key_token", "weight"]
-    listed = [
-        {"layer": layer, "head": head, "pattern": cells.tolist()}
-        for (layer, head), cells in (result.patterns.items() if args.json else ())
-    ]
+    listed = []
+    if args.json:
+        for (layer, number), cells in result.patterns.items():
+            listed.append({"layer": layer, "head": number, "pattern": cells.tolist()})
     reports.save(args, model, vars(result) | {"patterns": listed}, header, rows, result)
 
 

@@ -149,8 +149,8 @@ def _failure(
         return "the mean KL is not a number: the logits are not finite"
     if tolerance is not None and result.mean_kl > tolerance:
         return f"mean KL {result.mean_kl:.2e} is above the tolerance, {tolerance:g}"
-    for site in result.sites if site_tolerance is not None else ():
-        if site.relative_error > (site_tolerance or 0):
+    for site in result.sites:
+        if site_tolerance is not None and site.relative_error > site_tolerance:
             return f"{site.site}, at {site.relative_error:.2e}, is above the site tolerance"
     return None
 
@@ -175,7 +175,7 @@ def _print(result: Comparison, every_site: bool) -> None:
     if result.parts is not None:
         print(f"\n{'worst parts':22}{'own error':>15}{'answer KL':>13}")
         for part in result.parts[:_PARTS_SHOWN]:
-            changes = "  changes the answer by itself" * part.changes_answer
+            changes = "  changes the answer by itself" if part.changes_answer else ""
             print(f"{part.part:22}{part.own_error:15.2e}{part.answer_kl:13.2e}{changes}")
         mover = max(result.parts, key=lambda part: part.answer_kl)
         if mover.answer_kl:

@@ -50,7 +50,9 @@ def converse(
                 if opening is not None:
                     ids = model.tokenize_chat([*opening, *turns, asked])
                 else:
-                    shown = (turn["content"] + "\n" * (turn["role"] != "user") for turn in turns)
+                    shown = (
+                        turn["content"] + ("" if turn["role"] == "user" else "\n") for turn in turns
+                    )
                     ids = model.tokenize("".join(shown) + text)
                 last = generate(ids)
                 turns += [asked, {"role": "assistant", "content": last.text}]

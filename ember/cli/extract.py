@@ -26,7 +26,8 @@ _OPTIONS = (
     *("run_id", "run_metadata", "word_parts", "first_position"),
     *("chat", "system", "window", "stride", "keep_fields"),
 )
-# ember 0.1's keys that decide nothing now: batching, resuming and hashing always happen.
+# Keys that config files written for ember 0.1 may have. They are accepted and ignored, since
+# batching, resuming and hashing always happen.
 _SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")
 _FIXED = {"dtype": "f32", "output_format": "npy"}
 

@@ -183,9 +183,10 @@ class _Job:
         if args.seed is None and args.temperature and stream.seed is not None:
             note(f"sampling with --seed {stream.seed}")
         with self._reported(trace):
-            for piece in () if args.json else stream:
-                print(piece, end="", flush=True)
-                time.sleep(args.delay_ms / 1000)
+            if not args.json:
+                for piece in stream:
+                    print(piece, end="", flush=True)
+                    time.sleep(args.delay_ms / 1000)
             done = read_to_end(stream)
             print(_as_json(done) if args.json else "", flush=True)
             if record:

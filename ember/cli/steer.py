@@ -83,7 +83,8 @@ def main(argv: list[str]) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     pair = [args.positive is not None, args.negative is not None]
-    if all(pair) + bool(args.input) + bool(args.vector) != 1 or pair[0] != pair[1]:
+    sources = [all(pair), bool(args.input), bool(args.vector)]
+    if sources.count(True) != 1 or pair[0] != pair[1]:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
     inputs = [args.input, args.vector, args.prompt_file, args.messages]
     text = prompt_flags.read_any_prompt(args)

@@ -17,9 +17,15 @@ from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Patterns(Finding):
-    """`patterns[layer, head]` is [queries, keys]."""
+    """Where some heads attend in one prompt.
+
+    Attributes:
+        tokens: The prompt's ids.
+        labels: Each token's text.
+        patterns: `patterns[layer, head]` is [queries, keys].
+    """
 
     tokens: list[int]
     labels: list[str]
@@ -36,7 +42,14 @@ def attention_patterns(
     heads: Iterable[Any],
     experiment: AnyExperiment = None,
 ) -> Patterns:
-    """Each of `heads` is a (layer, head) pair, or a layer's number for all of its heads."""
+    """The attention patterns of some heads on one prompt.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        heads: Each is a (layer, head) pair, or a layer's number for all of its heads.
+        experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
+    """
     require_model(model)
     pairs, info = list[tuple[int, int]](), model.info
     for item in heads if is_many(heads) else [heads]:
@@ -54,13 +67,16 @@ def attention_patterns(
     return recorded(result, model, "attention_patterns", prompts, settings, experiment=experiment)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class HeadScores(Finding):
-    """Mean attention, [layers, heads], on random tokens that are then repeated.
+    """Each head's mean attention on random tokens that are then repeated.
 
-    `induction` is to the token after the query's earlier copy, and `duplicate_token` to that copy,
-    both in the second half. `previous_token` is to the position before the query. A recurrent layer
-    has no pattern, so its scores are NaN.
+    Each array is [layers, heads]. A recurrent layer has no pattern, so its scores are NaN.
+
+    Attributes:
+        induction: In the second half, the attention to the token after the query's earlier copy.
+        previous_token: The attention to the position before the query.
+        duplicate_token: In the second half, the attention to the query's earlier copy.
     """
 
     induction: Doubles
@@ -96,7 +112,16 @@ def head_scores(
     add_bos: bool | None = None,
     progress: bool = False,
 ) -> HeadScores:
-    """The mean over `samples` prompts, each of `length` random ordinary tokens, twice."""
+    """Score every head as an induction, a previous-token and a duplicate-token head.
+
+    Args:
+        model: A loaded model.
+        length: How many random ordinary tokens a prompt has, before they are repeated.
+        samples: How many such prompts the mean is over.
+        seed: Of the random tokens.
+        add_bos: Whether a prompt starts with the BOS token. None does as the model's file says.
+        progress: Show a bar.
+    """
     require_model(model)
     length, samples = whole_number("length", length, 2), whole_number("samples", samples, 1)
     ordinary = [i for i in model.tokenizer.ordinary_ids() if i < model.info.vocab_size]

@@ -21,15 +21,23 @@ _CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
 _PROMPTS_AT_ONCE = 256  # Each layer's output projection is dequantized once for this many.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Attribution(Finding):
-    """Every array has the prompts first. `total` is the logit difference before any soft cap.
+    """A logit difference, split into parts that add up to it.
 
-    It is the sum of `embedding`, `heads` [prompts, layers, heads], `mlps` [prompts, layers] and
-    `other`: attention's and the output's biases, and Gemma 4's per-layer inputs. Under an
-    experiment, a part counts as far as the edits let it through, and `edits` is what they put in.
-    `accumulated` [prompts, layers] is the part of the total that is there after each layer.
-    Where a layer has fewer heads than another, the rest of its row in `heads` is 0.
+    Under an experiment, a part counts as far as the edits let it through.
+
+    Attributes:
+        total: The logit difference before any soft cap, [prompts].
+        embedding: The embedding's part, [prompts].
+        heads: Each head's part, [prompts, layers, heads]. Where a layer has fewer heads than
+            another, the rest of its row is 0.
+        mlps: Each MLP's part, [prompts, layers].
+        other: The part of attention's and the output's biases, and of Gemma 4's per-layer inputs,
+            [prompts].
+        edits: What the experiment's edits put in, [prompts].
+        accumulated: No part itself, but how much of the total is there after each layer, [prompts,
+            layers].
     """
 
     total: Doubles
@@ -101,7 +109,15 @@ def _attribute(
     total, embedding = accumulated[0] + at_the_end, part_at("0:before_layer", direction)
     other = total - embedding - np.sum(heads, axis=(0, 2)) - np.sum(mlps, axis=0) - edits.total
     by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))
-    return Attribution(total, embedding, by_head, by_mlp, other, so_far, edits.total)
+    return Attribution(
+        total=total,
+        embedding=embedding,
+        heads=by_head,
+        mlps=by_mlp,
+        other=other,
+        accumulated=so_far,
+        edits=edits.total,
+    )
 
 
 def _last_rows(
@@ -133,7 +149,18 @@ def direct_attribution(
     *,
     progress: bool = False,
 ) -> Attribution:
-    """Split a `logit_difference` at the last position, with every norm's scale held fixed."""
+    """Split a logit difference at the last position, with every norm's scale held fixed.
+
+    Args:
+        model: A loaded model.
+        prompts: One prompt, or a list of prompts.
+        metric: A `logit_difference`.
+        experiment: An edit or a hook, or a list of such, in the background of every run.
+        progress: Show a bar.
+
+    Returns:
+        An `Attribution`, whose `heads` are [prompts, layers, heads].
+    """
     ids, job = token_lists(model, prompts), Job(model, experiment)
     measures = measures_for(model, metric, ids)
     if not all(isinstance(measure, Difference) for measure in measures):
@@ -153,7 +180,8 @@ def direct_attribution(
             last_rows = _last_rows(model, job, ids, edits, bar.update)
             results.append(vars(_attribute(model, last_rows, answers[edits.numbers], edits)))
     job.finish(sum(map(len, ids)))
-    result = Attribution(*(np.concatenate([each[name] for each in results]) for name in results[0]))
+    joined = {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+    result = Attribution(**joined)
     if not np.isfinite(result.total).all():
         raise EmberError("there is nothing to attribute: the logit difference is not finite")
     return recorded(

@@ -104,7 +104,7 @@ def _build(
 
 
 class Cells(Variants):
-    """The new values are zeros, unless `donors` or `means` is set."""
+    """One variant for each layer and column. It writes zeros, the `donors`' values or `means`."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Cells(Variants):
         positions: Positions,
     ) -> None:
         one_of("over", over, tuple(STAGES))
-        n_layers, self._by_position = model.info.n_layers, over in BY_POSITION
+        n_layers, self._over, self._by_position = model.info.n_layers, over, over in BY_POSITION
         if over == "features" and not model.saes:
             raise EmberError("this model has no features: splice an SAE in, with splice or --sae")
         if over == "features" and layers is None:
@@ -188,7 +188,7 @@ class Cells(Variants):
     def live(
         self, model: Model, prompts: list[list[int]], measures: list[Measure], job: Job
     ) -> list[int]:
-        """The cells of a sweep over features whose old or new values are not all 0."""
+        """In a sweep over features, the cells that can matter: an old or a new value is not 0."""
         live = {site: np.zeros(model.site_shape(site)[0] or 0, bool) for site in self.sites}
         for site, mean in self.means.items():
             live[site] |= mean.rows(2).any(axis=0)
@@ -214,13 +214,19 @@ class Cells(Variants):
             sums.append(by_column.reshape(len(by_column), -1).sum(axis=1))
         return np.concatenate(sums)
 
-    def arranged(self, values: Doubles) -> Doubles:
-        """From [prompts, cells] to [prompts, layers, columns]."""
+    def grid(self, values: Doubles) -> Json:
+        """A result's fields that say where its values are. `values` is [prompts, cells]."""
         grid = np.full((len(values), len(self.layers), len(self.columns)), np.nan)
         row_of = {site: self.layers.index(site.layer or 0) for site in self.sites}
         rows, columns = zip(*((row_of[site], column) for site, column in self._cells), strict=True)
         grid[:, rows, columns] = values
-        return grid
+        return {
+            "over": self._over,
+            "values": grid,
+            "layers": self.layers,
+            "columns": self.columns,
+            "positions": self.positions,
+        }
 
 
 def _positions_in(model: Model, prompts: list[list[int]], given: Positions) -> list[list[int]]:

@@ -16,13 +16,13 @@ from ember.research.metrics import AnyMetric, measures_for, name_of
 from ember.research.origins import describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_pairs
-from ember.research.sweeps import Measured, measure_variants
+from ember.research.sweeps import Measured, measure_variants, with_continuations
 
 Rule = Literal["exact", "relp"]
 RULES = ("exact", "relp")
 
 # The tokens of one backward pass, all of whose layers' values are held at once.
-_GROUP_ROWS = 120
+GRADIENT_ROWS = 120
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,10 @@ def _estimate(
     assert cells.donors is not None
     result = Measured(np.empty((len(prompts), len(cells))), *np.empty((2, len(prompts))))
     job = Job(model, experiment)
-    job.begin(
-        read := [[*ids, *each.continuation] for ids, each in zip(prompts, measures, strict=True)]
-    )
+    read = with_continuations(prompts, measures)
+    job.begin(read)
     with progress_bar(progress, "estimating", len(prompts), "pair") as bar:
-        for group in groups(model, read, _GROUP_ROWS, sharing=False):
+        for group in groups(model, read, GRADIENT_ROWS, sharing=False):
             own, part = slice(group.start, group.stop), job.part(group)
             reading = Reading(measures[own], wanted_ids(measures[own]))
             donors = list(reading.runs(model, cells.donors[own], [], part, cells.sites))
@@ -106,9 +105,17 @@ def attribution_patching(
 ) -> PatchSweep:
     """As `patch_sweep`, but each effect is estimated as (new value - old value) . gradient.
 
-    An estimate can be far off, and can have the wrong sign. `rule="relp"` is usually nearer for
-    MLPs and the residual stream. `verify=k` also runs the k largest effects exactly, and fills the
-    result's `verification`.
+    An estimate can be far off, and can have the wrong sign. The other arguments are those of
+    `patch_sweep`.
+
+    Args:
+        metric: A built-in metric.
+        rule: "exact", or "relp", which is usually nearer for MLPs and the residual stream.
+        verify: Also run this many of the largest effects exactly, for the result's `verification`.
+        progress: Show a bar.
+
+    Returns:
+        A `PatchSweep`, whose estimated `values` are [prompts, layers, columns].
     """
     one_of("direction", direction, DIRECTIONS)
     one_of("rule", rule, RULES)
@@ -129,17 +136,13 @@ def attribution_patching(
         exact = measure_variants(model, prompts, measures, some, experiment, {"progress": progress})
         changes = (exact.values - exact.baseline[:, None]).mean(axis=0)
         verification = Verification(some.places, estimated[largest], changes)
-    better, worse = (other, own) if denoising else (own, other)
+    of_clean, of_corrupt = (other, own) if denoising else (own, other)
     result = PatchSweep(
-        over,
-        name_of(metric),
-        cells.columns,
-        cells.arranged(values),
-        direction,
-        better,
-        worse,
-        layers=cells.layers,
-        positions=cells.positions,
+        **cells.grid(values),
+        metric=name_of(metric),
+        direction=direction,
+        clean=of_clean,
+        corrupt=of_corrupt,
         rule=rule,
         verification=verification,
     )

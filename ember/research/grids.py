@@ -24,14 +24,9 @@ ABLATIONS = ("zero", "mean", "position_mean", "resample")
 DIRECTIONS = ("denoise", "noise")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Grid(Finding):
-    """`values` is the metric, [prompts, layers, columns]. `layers` has each row's layer.
-
-    `columns` are the numbers of heads, neurons, experts or features, or the first prompt's tokens,
-    and then `positions` has each column's position. A cell that does not exist, such as a key of a
-    layer that shares another's, is NaN.
-    """
+    """The fields that every sweep over layers and columns has."""
 
     over: str
     metric: str
@@ -71,11 +66,25 @@ def correlation_of(first: Doubles, second: Doubles) -> float:
     return float(np.clip((a * b).sum() / spread, -1, 1)) if spread else float("nan")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class PatchSweep(_Grid):
-    """`clean` and `corrupt` are each pair's metric without a patch.
+    """The result of `patch_sweep` or `attribution_patching`.
 
-    If the values are estimates, `rule` is that of their gradients. Otherwise it is None.
+    Attributes:
+        over: What a column is, such as "heads".
+        metric: The metric's name.
+        values: The metric with each patch, [prompts, layers, columns]. A cell that does not exist,
+            such as a key of a layer that shares another's, is NaN.
+        layers: Each row's layer.
+        columns: As text, the numbers of the heads, neurons, experts or features, or the first
+            prompt's tokens.
+        positions: In a sweep by position, each column's position in the first prompt.
+        direction: "denoise" or "noise".
+        clean: Each clean prompt's metric without a patch, [prompts].
+        corrupt: Each corrupt prompt's, [prompts].
+        rule: If the values are estimates, the rule of their gradients. Otherwise None.
+        verification: With `verify`, the largest estimates beside their exact values: `cells`,
+            `estimated`, `exact`, `same_sign` and `correlation`.
     """
 
     direction: str
@@ -95,9 +104,22 @@ class PatchSweep(_Grid):
         return _share(self.values, self.clean[:, None, None], self.corrupt[:, None, None])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class AblationSweep(_Grid):
-    """`baseline` is each prompt's metric without an ablation."""
+    """The result of `ablation_sweep`.
+
+    Attributes:
+        over: What a column is, such as "heads".
+        metric: The metric's name.
+        values: The metric with each ablation, [prompts, layers, columns]. A cell that does not
+            exist, such as a key of a layer that shares another's, is NaN.
+        layers: Each row's layer.
+        columns: As text, the numbers of the heads, neurons, experts or features, or the first
+            prompt's tokens.
+        positions: In a sweep by position, each column's position in the first prompt.
+        ablation: What was put in, such as "zero".
+        baseline: Each prompt's metric without an ablation, [prompts].
+    """
 
     ablation: str
     baseline: Doubles
@@ -148,10 +170,26 @@ def patch_sweep(
 ) -> PatchSweep:
     """Copy one head, neuron or position from each clean run into its corrupt twin, and measure.
 
-    `direction="noise"` copies the other way. `layers` limits the rows of the result. `positions`
-    limits where a head or neuron is copied, or else the columns. Both runs of a pair are under
-    `experiment`, and a `loss` is of the clean tokens in both. The options are those of `sweep`,
-    and every value has the bits of a full run.
+    Every value has the bits of a full run.
+
+    Args:
+        model: A loaded model.
+        clean: One prompt, or a list of prompts.
+        corrupt: For each clean prompt, one with as many tokens.
+        over: What a column is. By head: "heads", "queries", "keys" or "values". By position:
+            "residual", "attention" or "mlp". Or "neurons", "experts" or "features".
+        metric: A built-in metric such as `logit_difference(...)`, a function of the last logits, or
+            a list with one for each prompt. A `loss` is of the clean tokens in both runs.
+        direction: "noise" copies the other way, from the corrupt run into the clean one.
+        layers: The layers that get a row. By default, all.
+        positions: The positions at which a head or a neuron is changed, or else those that get a
+            column. By default, all. Negative ones count from the end, and a `PerPrompt` gives each
+            prompt its own.
+        experiment: An edit or a hook, or a list of such, in the background of every run.
+        **options: As in `sweep`.
+
+    Returns:
+        A `PatchSweep`, whose `values` are [prompts, layers, columns].
     """
     one_of("direction", direction, DIRECTIONS)
     good, bad = token_pairs(model, clean, corrupt)
@@ -159,10 +197,15 @@ def patch_sweep(
     measures, cells = measures_for(model, metric, good), Cells(model, over, good, layers, positions)
     cells.donors, cells.donors_are_clean = donors, direction == "denoise"
     values, own, other = _measure(model, prompts, measures, cells, experiment, options)
-    better, worse = (other, own) if direction == "denoise" else (own, other)
-    grid = over, name_of(metric), cells.columns, cells.arranged(values)
+    result = PatchSweep(
+        **cells.grid(values),
+        metric=name_of(metric),
+        direction=direction,
+        clean=other if direction == "denoise" else own,
+        corrupt=own if direction == "denoise" else other,
+    )
     return recorded(
-        PatchSweep(*grid, direction, better, worse, layers=cells.layers, positions=cells.positions),
+        result,
         model,
         "patch_sweep",
         {"clean": good, "corrupt": bad},
@@ -190,10 +233,26 @@ def ablation_sweep(
 ) -> AblationSweep:
     """Replace one head, neuron or position with zero, its mean or another prompt's, and measure.
 
-    Means are over `mean_of`, or else over the prompts themselves. Position 0 has a mean of its own,
-    since it can be far larger than the others, unless `first_position="included"`. To resample,
-    each prompt gets another of its length, drawn with `seed` from `resample_from` or the prompts.
-    The other arguments are as in `patch_sweep`.
+    Args:
+        model: A loaded model.
+        prompts: One prompt, or a list of prompts.
+        over: As in `patch_sweep`.
+        metric: A built-in metric such as `logit_difference(...)`, a function of the last logits, or
+            a list with one for each prompt.
+        ablation: "zero"; "mean", over all positions; "position_mean", one for each position; or
+            "resample", the values of another prompt of the same length.
+        mean_of: The prompts that means are taken over. By default, `prompts`.
+        first_position: Position 0 can be far larger than the others, so it has a mean of its own
+            unless this is "included".
+        resample_from: The prompts to draw from. By default, `prompts`.
+        seed: Of that draw.
+        layers: As in `patch_sweep`.
+        positions: As in `patch_sweep`.
+        experiment: An edit or a hook, or a list of such, in the background of every run.
+        **options: As in `sweep`.
+
+    Returns:
+        An `AblationSweep`, whose `values` are [prompts, layers, columns].
     """
     one_of("ablation", ablation, ABLATIONS)
     one_of("first_position", first_position, FIRST_POSITIONS)
@@ -216,9 +275,11 @@ def ablation_sweep(
             require_one_length(model, ids + others, "the means are by position")
         cells.means = means_of(model, others, cells.sites, by_position, first_position, experiment)
     values, baseline, _ = _measure(model, ids, measures, cells, experiment, options)
-    grid = over, name_of(metric), cells.columns, cells.arranged(values)
+    result = AblationSweep(
+        **cells.grid(values), metric=name_of(metric), ablation=ablation, baseline=baseline
+    )
     return recorded(
-        AblationSweep(*grid, ablation, baseline, layers=cells.layers, positions=cells.positions),
+        result,
         model,
         "ablation_sweep",
         used,

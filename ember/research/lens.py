@@ -16,9 +16,16 @@ from ember.research.prompts import require_model
 from ember.text.probabilities import exp, log_probabilities
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Lens(Finding):
-    """`logits` is [sites, positions, vocabulary]: the embedding, then each layer's output."""
+    """What the model would predict if it stopped at each layer.
+
+    Attributes:
+        tokens: The prompt's ids.
+        positions: The positions that were read.
+        sites: The embedding, and then each layer's output.
+        logits: Float32, [sites, positions, vocabulary].
+    """
 
     tokens: list[int]
     positions: list[int]
@@ -49,7 +56,16 @@ def logit_lens(
 ) -> Lens:
     """Put each layer's residual through the final norm, at its own scale, and the output head.
 
-    The model's own kernels do so, and the last row has the bits of its logits.
+    The model's own kernels do so, and the last layer's row has the bits of its logits.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        positions: "last", "all", or a list, in which negative ones count from the end.
+        experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
+
+    Returns:
+        A `Lens`, whose `logits` are [layers + 1, positions, vocabulary].
     """
     require_model(model)
     tokens = model.encode(prompt)

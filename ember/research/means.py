@@ -89,11 +89,19 @@ def mean_activations(
     *,
     first_position: FirstPosition = "apart",
 ) -> dict[Site, Floats]:
-    """Each site's mean over the rows of all prompts, or with `by_position` one for each position.
+    """Each site's mean over the rows of all prompts. Sums are float64, in the prompts' order.
 
-    Position 0 is left out of the first kind unless `first_position="included"`: models park their
-    attention there, and its values can be hundreds of times as large as the others'. The logit
-    sites have the last position alone. Sums are float64, in the order of the prompts.
+    Args:
+        model: A loaded model.
+        prompts: One prompt, or a list of prompts.
+        sites: Such as `["*:heads"]`. The logit sites have the last position alone.
+        by_position: Take a mean for each position. The prompts must then have one length.
+        first_position: Models park their attention at position 0, whose values can be hundreds of
+            times as large as the others'. A mean over all positions leaves it out, unless this is
+            "included".
+
+    Returns:
+        For each site, one row, or with `by_position` [positions, ...].
     """
     means = means_of(model, prompts, sites, by_position, first_position)
     return {site: mean.rest for site, mean in means.items()}
@@ -108,9 +116,16 @@ def mean_ablation(
     first_position: FirstPosition = "apart",
     **where: Unpack[Where],
 ) -> list[Replace]:
-    """The edits that replace a site, or each that `*` matches, with its mean over `prompts`.
+    """The edits that replace a site with its mean over some prompts.
 
-    Position 0 gets its own mean and the others theirs, unless `first_position="included"`.
+    Args:
+        model: A loaded model.
+        prompts: Those that the mean is over.
+        site: One site, or a pattern such as "*:heads", which gives an edit for each.
+        by_position: Take a mean for each position.
+        first_position: Position 0 gets its own mean and the others theirs, unless this is
+            "included".
+        **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
     means = means_of(model, prompts, [site], by_position, first_position)
     return [
@@ -133,7 +148,8 @@ def resampled(
                 f"to resample prompt {number}, resample_from needs another prompt of its "
                 f"{len(prompt)} tokens: {shown(model, prompt):.300}"
             )
-        drawn.append(others[int(draw.random() * len(others))])  # Only random() never changes.
+        # Python keeps random() the same across its versions, but not choice().
+        drawn.append(others[int(draw.random() * len(others))])
     return drawn
 
 
@@ -146,10 +162,16 @@ def resample_ablation(
     seed: int = 0,
     **where: Unpack[Where],
 ) -> Patch:
-    """The edit that gives each of `prompts` the values that another prompt has at `site`.
+    """The edit that gives each prompt the values that another prompt has at a site.
 
-    The other is drawn with `seed` from those of `resample_from`, or else of `prompts`, that have
-    the same length. Use the edit with the same prompts, in the same order.
+    Args:
+        model: A loaded model.
+        prompts: Use the edit with these same prompts, in the same order.
+        site: One site, or a pattern such as "*:heads".
+        resample_from: Each prompt gets one of these that has its length. By default, another of
+            `prompts`.
+        seed: Of that draw.
+        **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
     donors = resampled(model, token_lists(model, prompts), resample_from, seed)
     has_logits = any(each.layer is None for each in model.expand_sites([site]))

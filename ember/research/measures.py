@@ -18,6 +18,8 @@ Function = Callable[[Floats], float]
 
 
 class Measure(ABC):
+    """The repr of a built-in one is hashed into sweeps' checkpoints, so it must not change."""
+
     #: The only tokens whose logits it reads, if it needs no others.
     ids: tuple[int, ...] | None = None
 
@@ -165,7 +167,7 @@ class OfFunction(Measure):
 
 @dataclass(frozen=True)
 class Sloped:
-    """A measure as `Model.gradients` takes it. `clean` is as `Measure.of` does."""
+    """A measure as `Model.gradients` takes it. Only a KL divergence reads the `clean` logits."""
 
     measure: Measure
     clean: Floats | None
@@ -196,7 +198,7 @@ def wanted_ids(measures: Iterable[Measure]) -> tuple[int, ...] | None:
 
 @dataclass(frozen=True)
 class Reading:
-    """The measures of some prompts, from the logits of `ids`."""
+    """Computes each prompt's measure from logits that have only the columns `ids`, or all."""
 
     measures: Sequence[Measure]
     ids: tuple[int, ...] | None

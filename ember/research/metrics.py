@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
-from ember.errors import check_ids, warn
+from ember.errors import brief, check_ids, warn
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.research.arrays import Floats
 from ember.research.measures import (
@@ -47,6 +47,10 @@ class Metric:
     name: str
     #: For each argument of that function: one item for all prompts, or one for each.
     _answers: tuple[list[Any], ...] = ()
+
+    def __repr__(self) -> str:
+        answers = " against ".join(map(brief, self._answers))
+        return f"<Metric: {self.name} of {answers}>" if answers else f"<Metric: {self.name}>"
 
     def __call__(
         self,
@@ -88,7 +92,10 @@ class Metric:
         return Reading([measure], None).value(0, logits, reference)
 
     def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
-        """For `Model.gradients`. `clean` has a run, or logits, for each prompt."""
+        """What `Model.gradients` needs of this metric, for each of `prompts` on `model`.
+
+        `clean` has a run, or logits, for each prompt.
+        """
         measures = self._measures(model, prompts)
         if (clean is None) == (self.name == _DIVERGENCE):
             raise EmberError("clean= goes with kl_divergence, which has no gradient without it")

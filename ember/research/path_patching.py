@@ -23,12 +23,18 @@ _WITH_HEADS, _MLP = ("query", "key", "value"), "mlp_input"
 _FORMS = "a site and heads such as ('9:query', 6), or a whole site such as '8:mlp_input'"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class PathPatch(_Grid):
-    """`values` is the clean run's metric with each sender's paths corrupted.
+    """The result of `path_patch`.
 
-    `clean` and `corrupt` are each pair's metric without a patch. `to` is "logits", or lists each
-    receiver's site and head, which is None for an MLP.
+    Attributes:
+        metric: The metric's name.
+        values: The clean run's metric with each sender's paths corrupted, [prompts, layers, heads].
+        layers: Each row's layer.
+        to: "logits", or each receiver's site and head. An MLP's head is None.
+        freeze_mlps: Whether the MLPs on the way were frozen.
+        clean: Each clean prompt's metric without a patch, [prompts].
+        corrupt: Each corrupt prompt's, [prompts].
     """
 
     to: Literal["logits"] | list[tuple[Site, int | None]]
@@ -102,23 +108,42 @@ def path_patch(
     """Corrupt each head's paths to the receivers in the clean run, and measure, as Wang et al. do.
 
     One head, the sender, gets its output from the corrupt run, while all others keep their clean
-    outputs. Norms are recomputed, and so are MLPs unless `freeze_mlps`. With `to="logits"` that run
-    is measured. Otherwise `to` lists receivers, such as `("9:query", 6)` or `"8:mlp_input"`, and
-    what reached them is patched, for all of them together, into a run where nothing is frozen.
+    outputs. Norms are recomputed. Every value has the bits of full runs.
 
-    `layers` are the senders' layers, and `positions` are where a sender is corrupted. The other
-    arguments are as in `patch_sweep`, and every value has the bits of full runs.
+    Args:
+        model: A loaded model.
+        clean: One prompt, or a list of prompts.
+        corrupt: For each clean prompt, one with as many tokens.
+        to: With "logits", that run is measured. Otherwise it lists receivers, such as `("9:query",
+            6)` or `"8:mlp_input"`. What reached them is patched, for all of them together, into a
+            run where nothing is frozen.
+        metric: A built-in metric such as `logit_difference(...)`, a function of the last logits, or
+            a list with one for each prompt.
+        freeze_mlps: Keep the clean outputs of the MLPs on the way too, and do not recompute them.
+        layers: The senders' layers. By default, all.
+        positions: Where a sender is corrupted. By default, everywhere.
+        experiment: An edit or a hook, or a list of such, in the background of every run.
+        **options: As in `sweep`.
+
+    Returns:
+        A `PathPatch`, whose `values` are [prompts, layers, heads].
     """
     freeze_mlps = flag("freeze_mlps", freeze_mlps)
     good, bad = token_pairs(model, clean, corrupt)
     measures, receivers = measures_for(model, metric, good), _receivers(model, to)
     paths = Paths(model, good, bad, receivers, freeze_mlps, layers, positions)
-    values, better, worse = measure_variants(model, good, measures, paths, experiment, options)
+    measured = measure_variants(model, good, measures, paths, experiment, options)
     named: list[tuple[Site, int | None]] = []
     for site, heads in receivers.items():
         named += [(site, None)] if site.stage == _MLP else [(site, head) for head in heads]
-    grid = "heads", name_of(metric), paths.columns, paths.arranged(values)
-    result = PathPatch(*grid, named or "logits", freeze_mlps, better, worse, layers=paths.layers)
+    result = PathPatch(
+        **paths.grid(measured.values),
+        metric=name_of(metric),
+        to=named or "logits",
+        freeze_mlps=freeze_mlps,
+        clean=measured.baseline,
+        corrupt=measured.donors,
+    )
     return recorded(
         result,
         model,

@@ -1,7 +1,6 @@
 """The variants of path patching: for each sender, a run that takes its change to the receivers."""
 
 import math
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -123,7 +122,8 @@ def _build(
         return Built(sends, logits)
     # These runs are only for what arrives, so a single token's logit is the least to ask for.
     after = [measure.continuation for measure in reading.measures]
-    deque(model.run_variants(clean, sends, background, continuations=after, tokens=[0]), maxlen=0)
+    for _ in model.run_variants(clean, sends, background, continuations=after, tokens=[0]):
+        pass
     return Built([send and _Receive(send.route.receivers, send.arrived) for send in sends], logits)
 
 

@@ -50,7 +50,7 @@ def groups(
     for index, prompt in enumerate(prompts):
         shared = common_length(prompts[index - 1], prompt) if sharing and index > first else 0
         if index == first + 1 and shared > n_rows // 2:
-            n_own -= shared  # Or a long start would leave no room for those who share it.
+            n_own -= shared  # Counting a long shared start would fill the group by itself.
         if index > first and (n_own + len(prompt) - shared > n_rows or n_all > most_rows):
             yield range(first, index)
             first, n_own, n_all, shared = index, 0, 0, 0

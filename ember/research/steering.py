@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import Completion, EmberError, Model, Prompt, SamplerChain
-from ember.errors import as_path, finite_number, indices_in, is_many, whole_number, whole_numbers
+from ember.errors import (
+    as_path,
+    brief,
+    finite_number,
+    indices_in,
+    is_many,
+    whole_number,
+    whole_numbers,
+)
 from ember.experiments import Add, Edits, PerPrompt
 from ember.formats.control_vectors import read_control_vector, write_control_vector
 from ember.formats.json_files import array_to_json
@@ -26,7 +34,12 @@ _TOGETHER = 16  # Strengths that share their passes. Each holds a cache.
 
 
 class ControlVector(ShownFinding):
-    """`directions[layer]` is added to that layer's output, as llama.cpp's control vectors are."""
+    """Directions that are added to layers' outputs, as llama.cpp's control vectors are.
+
+    Attributes:
+        directions: For each of some layers, a float32 vector, [hidden].
+        architecture: The family of the model that it is for, if that is known.
+    """
 
     def __init__(self, directions: Mapping[int, ArrayLike], architecture: str = "") -> None:
         self.architecture = architecture
@@ -40,16 +53,24 @@ class ControlVector(ShownFinding):
         if not all(np.isfinite(vector).all() for vector in self.directions.values()):
             raise EmberError("a direction is not finite")
 
+    def __repr__(self) -> str:
+        width = len(next(iter(self.directions.values())))
+        return f"<ControlVector of width {width}, for layers {brief(list(self.directions))}>"
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> ControlVector:
+        """Read the control-vector GGUF file at `path`, from `save` or from llama.cpp."""
         return cls(*read_control_vector(as_path(path)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a GGUF file for llama.cpp's `--control-vector`."""
+        """Write a GGUF file to `path`, which llama.cpp's `--control-vector` reads too."""
         write_control_vector(as_path(path), self.directions, self.architecture)
 
     def edits(self, strength: float = 1.0, layers: Layers = None) -> Edits:
-        """The experiment that adds `strength` times each direction, at every position."""
+        """The experiment that adds `strength` times each direction, at every position.
+
+        With `layers`, only those layers' directions are added.
+        """
         return Edits(Add(site, vector) for site, vector in self._scaled(strength, layers).items())
 
     def _scaled(self, strength: float, layers: Layers) -> dict[str, Floats]:
@@ -70,9 +91,17 @@ def steering_vector(
     *,
     progress: bool = False,
 ) -> ControlVector:
-    """The mean, over pairs, of the difference in each layer's output at the last token.
+    """The mean, over pairs of prompts, of the difference in a layer's output at the last token.
 
-    The default is the middle layer alone. Directions are not normalised.
+    Args:
+        model: A loaded model.
+        positive: One prompt, or a list of prompts.
+        negative: As many prompts, which are subtracted.
+        layers: Those that get a direction. By default, the middle one alone.
+        progress: Show a bar.
+
+    Returns:
+        A `ControlVector`, whose directions are not normalised.
     """
     require_model(model)
     sides = token_lists(model, positive, "positive"), token_lists(model, negative, "negative")
@@ -97,6 +126,9 @@ def steering_vector(
 class StrengthSweep(dict[float, Completion], SavableItems, ShownFinding):
     """What `strength_sweep` returns: a dict from each strength to its completion, with `save`."""
 
+    def __repr__(self) -> str:
+        return f"StrengthSweep({brief({strength: done.text for strength, done in self.items()})})"
+
     def _items(self) -> list[Completion]:
         return list(self.values())
 
@@ -112,7 +144,22 @@ def strength_sweep(
     layers: Layers = None,
     progress: bool = False,
 ) -> StrengthSweep:
-    """A completion for each strength. All share one seed, so only the steering differs."""
+    """Continue one prompt at several strengths of a control vector.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        vector: The directions to add.
+        strengths: What they are multiplied by.
+        max_tokens: The most tokens of each completion.
+        sampler: None takes the likeliest token. All strengths share one seed, so only the steering
+            differs.
+        layers: Those whose directions are added. By default, all that `vector` has.
+        progress: Show a bar.
+
+    Returns:
+        A dict from each strength to its `Completion`, which also has `save`.
+    """
     require_model(model)
     if not isinstance(vector, ControlVector) or not is_many(strengths):
         raise EmberError("expected a ControlVector and a list of strengths")

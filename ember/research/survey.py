@@ -1,11 +1,9 @@
 """How well a spliced SAE fits the model on a corpus, and what its features respond to."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +15,7 @@ from ember.formats.records import Record
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.research.arrays import Doubles, Floats
 from ember.research.examples import Example, Passage, TopExamples, passages_of, sample_ids
+from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.samples import Samples, records_of
 from ember.research.origins import Finding, Spellings, public_fields, recorded
 from ember.research.progress import progress_bar
@@ -30,12 +29,20 @@ _CLEARLY_LESS = 0.95  # of the squared error
 _MOST_RECORDED = 100_000  # The tokens of a longer file are not saved: only its path and hash are.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class FeatureSurvey(Finding):
-    """Figures over `n_tokens` tokens, which are all but each sample's first.
+    """How well an SAE fits a model on a corpus, and what its features respond to.
 
-    `l0` is the mean number of active features. `frequency`, [features], is the share of the tokens
-    on which each is active, and `largest` is its strongest activation. `doubts` are the warnings.
+    Attributes:
+        site: The site of the features.
+        n_samples: How many samples were read.
+        n_tokens: How many tokens the figures are over: all but each sample's first.
+        l0: The mean number of active features.
+        explained_variance: 1 minus the squared error over the variance of what is reconstructed.
+        frequency: The share of the tokens on which each feature is active, [features].
+        largest: Each feature's strongest activation, [features].
+        window: How many tokens were read at a time.
+        doubts: The warnings that the survey gave.
     """
 
     site: Site
@@ -219,12 +226,6 @@ def _checked(
     return _Corpus(n_samples, n_without_bos, kept)
 
 
-def describe_corpus(path: Path) -> Json:
-    with path.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"path": str(path.absolute()), "sha256": sha256}
-
-
 def survey_features(
     model: Model,
     samples: Samples,
@@ -238,12 +239,22 @@ def survey_features(
     input_format: str | None = None,
     progress: bool = False,
 ) -> FeatureSurvey:
-    """Measure L0 and explained variance, and keep the strongest examples of `features`, or of all.
+    """Measure a spliced SAE's L0 and explained variance, and keep its features' best examples.
 
-    `samples` is a file, a list or a table, with each prompt in `field`. A file's length does not
-    change the memory used. Long prompts are read `window` tokens at a time: by default as many as
-    the SAE was trained on. `add_bos` is for text, as in `Model.tokenize`. `layer` chooses among
-    several SAEs. Warns if the figures suggest that the SAE does not fit.
+    It warns if the figures suggest that the SAE does not fit.
+
+    Args:
+        model: A model with an SAE spliced in.
+        samples: A file, a list or a table. A long file needs no more memory than a short one.
+        layer: Chooses among several SAEs.
+        features: Those whose examples are kept. By default, all.
+        n_examples: How many are kept for each feature.
+        window: How many tokens of a long prompt are read at a time. By default, as many as the SAE
+            was trained on.
+        add_bos: For text, as in `Model.tokenize`.
+        field: The field of a sample that holds its prompt.
+        input_format: The file's format, if its name and first line do not tell.
+        progress: Show a bar.
     """
     sae, add_bos = _sae_of(model, layer), optional_flag("add_bos", add_bos)
     window, bos = _window_for(model, sae, window), model.tokenizer.bos_id
@@ -260,8 +271,9 @@ def survey_features(
     settings: Json = {"layer": sae.layer, "features": None if features is None else chosen}
     settings |= {"n_examples": n_examples, "window": window, "add_bos": add_bos}
     if ids is None:
+        path = as_path(samples).absolute()
         reading = {"field": field, "input_format": input_format}
-        settings["corpus"] = describe_corpus(as_path(samples)) | reading
+        settings["corpus"] = {"path": str(path), "sha256": sha256_of(path)} | reading
     doubts = []
     if n_bare and add_bos is None and bos is not None and sae.training.prepend_bos:
         doubts.append(
@@ -285,9 +297,17 @@ def survey_features(
     for doubt in _mismatches(sae, sums):
         doubts.append(doubt)
         warn(doubt)
-    figures = sums.l0, sums.explained_variance, sums.counts / sums.n_tokens, sums.largest
-    site = Site(f"{sae.layer}:features")
     survey = FeatureSurvey(
-        site, n_samples, sums.n_tokens, *figures, window, doubts, top, model.tokenizer
+        site=Site(f"{sae.layer}:features"),
+        n_samples=n_samples,
+        n_tokens=sums.n_tokens,
+        l0=sums.l0,
+        explained_variance=sums.explained_variance,
+        frequency=sums.counts / sums.n_tokens,
+        largest=sums.largest,
+        window=window,
+        doubts=doubts,
+        _top=top,
+        _tokenizer=model.tokenizer,
     )
     return recorded(survey, model, "survey_features", {"prompts": ids} if ids else {}, settings)

@@ -26,7 +26,8 @@ from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, token_lists
 
-# A shard's prompts are run once for all its variants. It is what a kill can lose.
+# A shard is some prompts with some variants. Its prompts run once for all its variants, and a
+# kill loses at most one shard.
 _SHARD_ROWS, _SHARD_VARIANTS = 40, 512
 _FEW_IDS = 256  # Up to this many, all shards share one output head, which is compiled once.
 
@@ -46,9 +47,15 @@ class SampleOptions(Options, total=False):
     sample: NDArray[np.bool_]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sweep(Finding):
-    """`values` is the metric, [prompts, variants]. `baseline`, [prompts], is without a variant."""
+    """The result of `sweep`.
+
+    Attributes:
+        metric: The metric's name.
+        values: The metric, [prompts, variants].
+        baseline: The metric without a variant, [prompts].
+    """
 
     metric: str
     values: Doubles = field(repr=False)
@@ -165,6 +172,8 @@ class _Shard(NamedTuple):
 
 
 class Measured(NamedTuple):
+    """`values` is [prompts, variants]. The others are the metric of each prompt and its donor."""
+
     values: Doubles
     baseline: Doubles
     donors: Doubles
@@ -186,7 +195,8 @@ def _run_shard(tick: Callable[[int], object] | None, model: Model, shard: _Shard
         model, shard.prompts, variants, shard.background
     ):
         if variant is None:
-            clean += [] if shard.donors_are_clean else [logits]
+            if not shard.donors_are_clean:
+                clean.append(logits)
             baseline[prompt] = measured(prompt, logits, "without a variant")
             continue
         values[prompt, variant] = measured(prompt, logits, f"variant {shard.variants[variant]}")
@@ -255,6 +265,7 @@ def _checkpoint(
             raise EmberError("checkpoint_key needs checkpoint, the file's path")
         return None
     described, identified = variants.describe()
+    # A measure's repr is part of the checkpoint's hash: changing it would orphan stored ones.
     built_in = [repr(each) for each in measures if not isinstance(each, OfFunction)]
     if key is None and not (
         identified and background.is_identified and len(built_in) == len(measures)
@@ -286,7 +297,7 @@ def measure_variants(
         job.begin(read)
     sample = cast(SampleOptions, options).get("sample")
     values = np.full((len(prompts), len(variants)), np.nan)
-    result = Measured(values, *np.full((2, len(prompts)), np.nan))
+    result = Measured(values, np.full(len(prompts), np.nan), np.full(len(prompts), np.nan))
 
     def keep(shard: _Shard, found: Json) -> None:
         rows = slice(shard.numbers.start, shard.numbers.stop)
@@ -327,14 +338,24 @@ def sweep(
     experiment: AnyExperiment = None,
     **options: Unpack[Options],
 ) -> Sweep:
-    """Measure each prompt under each variant. A variant is an edit, a hook, or a list of such.
+    """Measure each prompt under each variant.
 
-    `experiment` is in the background of every run, and acts before the variant. Each value has the
-    bits of `metric(model, prompt, [experiment, variant])`, but only what a variant can change is
-    computed again.
+    Each value has the bits of `metric(model, prompt, [experiment, variant])`, but only what a
+    variant can change is computed again.
 
-    `progress=True` shows a bar, and `scheduler` is a Dask cluster. With `checkpoint`, a path, the
-    same call goes on after a kill. A sweep with functions of your own then needs `checkpoint_key`.
+    Args:
+        model: A loaded model.
+        prompts: One prompt, or a list of prompts.
+        variants: A list of experiments. Each is an edit, a hook, or a list of such.
+        metric: A built-in metric such as `logit_difference(...)`, a function of the last logits, or
+            a list with one for each prompt.
+        experiment: It is in the background of every run, and acts before the variant.
+        **options: `progress=True` shows a bar, and `scheduler` is a Dask cluster. With
+            `checkpoint`, a path, the same call goes on after a kill. A sweep with functions of your
+            own then needs `checkpoint_key`, any text that you change whenever they do.
+
+    Returns:
+        A `Sweep`, whose `values` are [prompts, variants].
     """
     ids = token_lists(model, prompts)
     measures, listed = measures_for(model, metric, ids), _Listed(model, variants)

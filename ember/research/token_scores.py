@@ -9,7 +9,7 @@ from ember import EmberError, Model, Prompt, Site
 from ember.errors import one_of, warn, whole_number
 from ember.experiments import AnyExperiment, Job, PerPrompt, Replace
 from ember.research.arrays import Doubles, Floats
-from ember.research.estimates import Chosen, Rule, require_gradients
+from ember.research.estimates import GRADIENT_ROWS, Chosen, Rule, require_gradients
 from ember.research.measures import Divergence, Measure, Reading, Sloped, wanted_ids
 from ember.research.metrics import Metric, measures_for
 from ember.research.origins import Finding, describe_metric, recorded
@@ -18,16 +18,22 @@ from ember.research.prompts import require_model, require_pair
 
 METHODS = ("gradient_x_input", "gradient_norm")
 
-_GROUP_ROWS = 120
 _LARGEST_GAP = 0.1  # Of the change in the metric, that integrated gradients may miss unremarked.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Saliency(Finding):
-    """`scores` has a number for each token of the prompt, whose text is in `labels`.
+    """How much each token of a prompt matters to a metric.
 
-    `value` is the metric. For integrated gradients, `baseline_value` is the metric at the baseline,
-    and with enough steps the scores add up to the difference between the two.
+    Attributes:
+        method: How the scores were made.
+        metric: The metric's name.
+        tokens: The prompt's ids.
+        labels: Each token's text.
+        scores: A number for each token, [positions].
+        value: The metric.
+        baseline_value: For integrated gradients, the metric at the baseline. With enough steps, the
+            scores add up to `value` minus this.
     """
 
     method: str
@@ -68,7 +74,21 @@ def saliency(
     rule: Rule = "exact",
     experiment: AnyExperiment = None,
 ) -> Saliency:
-    """For each token: its embedding times the metric's gradient there, or that gradient's norm."""
+    """Score each token by the gradient of a metric.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        metric: One built-in metric, other than `kl_divergence`.
+        method: "gradient_x_input" is the token's values at the site times the gradient there,
+            summed. "gradient_norm" is that gradient's length.
+        site: Where the gradient is taken. By default, at the embeddings.
+        rule: "exact", or "relp" for relevance propagation.
+        experiment: Built-in edits, which are differentiated through.
+
+    Returns:
+        A `Saliency`, whose `scores` are [positions].
+    """
     one_of("method", method, METHODS)
     ids, measure, at = _checked(model, prompt, metric, site)
     found = model.gradients(ids, metric, [at], rule, experiment, capture=[at])
@@ -101,8 +121,19 @@ def integrated_gradients(
 ) -> Saliency:
     """For each token: its embedding less the baseline's, times the mean gradient between the two.
 
-    `baseline` is a prompt of the same length, or else zeros. The gradient is taken at the middles
-    of `steps` equal parts of the straight line.
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        metric: One built-in metric, other than `kl_divergence`.
+        baseline: A prompt of the same length. By default, the baseline is zeros.
+        steps: The straight line from the baseline is cut into this many equal parts, and the
+            gradient is taken in the middle of each.
+        site: Where the gradient is taken. By default, at the embeddings.
+        experiment: Built-in edits, which are differentiated through.
+        progress: Show a bar.
+
+    Returns:
+        A `Saliency`, whose `scores` are [positions].
     """
     ids, measure, at = _checked(model, prompt, metric, site)
     steps, job = whole_number("steps", steps, 1), Job(model, experiment)
@@ -111,9 +142,8 @@ def integrated_gradients(
         require_pair(model, ids, other)
     job.begin([[*ids, *measure.continuation]])
     reading = Reading([measure] * (1 + len(others)), wanted_ids([measure]))
-    own, *base = reading.runs(
-        model, [ids, *others], [], part := job.part([0] * len(reading.measures)), [at]
-    )
+    part = job.part([0] * len(reading.measures))
+    own, *base = reading.runs(model, [ids, *others], [], part, [at])
     job.add(part.firings)
     end = own.captures[at][: len(ids)]
     start = base[0].captures[at][: len(ids)] if base else np.zeros_like(end)
@@ -122,7 +152,7 @@ def integrated_gradients(
         edit = Replace(at, PerPrompt(points), positions=range(len(ids)), axes="all")
         return [job.part([0] * len(points)), edit]
 
-    total, together = np.zeros(end.shape), max(1, _GROUP_ROWS // len(ids))
+    total, together = np.zeros(end.shape), max(1, GRADIENT_ROWS // len(ids))
     with progress_bar(progress, "integrating", steps, "step") as bar:
         for first in range(0, steps, together):
             shares = [(step + 0.5) / steps for step in range(steps)[first : first + together]]
@@ -132,20 +162,17 @@ def integrated_gradients(
                 total += found[at][: len(ids)]
             bar.update(len(points))
     scores = _by_token((end.astype(np.float64) - start) * total / steps, len(ids))
-    value, at_start = (
-        reading.value(0, own.logits, own.logits),
-        metric(model, ids, moved_to([start])),
-    )
+    value = reading.value(0, own.logits, own.logits)
+    at_start = metric(model, ids, moved_to([start]))
     job.finish(len(ids))
-    if abs(scores.sum() - (value - at_start)) > _LARGEST_GAP * max(
-        abs(value - at_start), np.abs(scores).max()
-    ):
+    change = value - at_start
+    if abs(scores.sum() - change) > _LARGEST_GAP * max(abs(change), np.abs(scores).max()):
         advice = "give more steps" if others else "give a prompt as the baseline, or more steps"
         if any(site.stage == "router" for site in model.sites):
             advice += ". If the gap stays, it is from experts that swap, which no gradient shows"
         warn(
             f"the scores add up to {scores.sum():.4g}, but the metric changes by "
-            f"{value - at_start:.4g} from the baseline: {advice}"
+            f"{change:.4g} from the baseline: {advice}"
         )
     labels = model.tokenizer.labels(ids)
     return recorded(

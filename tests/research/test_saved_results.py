@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import json
-import os
 import pickle
 import random
 import shutil
@@ -92,6 +91,15 @@ def test_pinned_results_of_format_1_replay(path, monkeypatch):
     outcome = replay(path)
     assert (outcome.causes, outcome.notes) == ([], [])
     assert outcome.values_checked > 0
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_loaded_result_is_shown_as_a_fresh_one_and_its_repr_is_short(case, saved):
+    result, path = saved(case)
+    loaded = load_result(path)
+    assert (repr(loaded), loaded._repr_html_()) == (repr(result), result._repr_html_())
+    assert len(repr(result)) < 700
+    assert "\n" not in repr(result)
 
 
 def test_the_file_is_strict_json_that_says_what_was_run(saved, model):
@@ -432,7 +440,7 @@ def damage(document, draw):
 @pytest.mark.parametrize("case", CASES)
 def test_random_damage_never_ends_in_a_traceback(case, saved, model, tmp_path):
     draw, n_noticed = random.Random(case), 0
-    for _ in range(int(os.environ.get("N_DAMAGES", 4))):
+    for _ in range(4):
         path = edited(saved(case)[1], tmp_path, lambda document: damage(document, draw))
         try:
             n_noticed += not replay(path, model)

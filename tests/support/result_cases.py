@@ -19,8 +19,10 @@ def direction(model):
     return np.arange(model.info.hidden_size, dtype=np.float32) / 64 - 1
 
 
-def sampler(seed=None):
-    return ember.SamplerChain(seed).temperature(1.5).top_k(50).logit_bias({3: -np.inf})
+def sampler(model):
+    """It has no seed, so that the ones that were drawn must be recorded. It never ends a text."""
+    banned = dict.fromkeys([3, *model.tokenizer.end_ids], -np.inf)
+    return ember.SamplerChain().logit_bias(banned).temperature(1.5).top_k(50)
 
 
 def variants(model):
@@ -35,7 +37,7 @@ def variants(model):
 
 def steering(model):
     vector = research.ControlVector({0: direction(model)})
-    return research.strength_sweep(model, CLEAN[0], vector, [-2, 0, 0.5], 3, sampler())
+    return research.strength_sweep(model, CLEAN[0], vector, [-2, 0, 0.5], 3, sampler(model))
 
 
 def held_out_circuit(model):
@@ -95,7 +97,7 @@ CASES = {
         CLEAN, ["0:heads", "0:pattern"], "last", variants(m)[0], positions=[-1, 0]
     ),
     "completions": lambda m: m.complete_batch(
-        CLEAN, 3, sampler(), ["zz"], 2, variants(m)[0], capture=["0:after_mlp"]
+        CLEAN, 3, sampler(m), ["zz"], 2, variants(m)[0], capture=["0:after_mlp"]
     ),
     "scores": lambda m: m.score_batch(CLEAN, variants(m)[0], continuations=[[4], [5, 6]]),
 }

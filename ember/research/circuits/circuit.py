@@ -19,7 +19,8 @@ from ember.research.circuits.pairs import Group, Pair, groups_of, read_pairs
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.patching import OnlyEdges
 from ember.research.circuits.scoring import edge_scores
-from ember.research.measures import Divergence, OfFunction
+from ember.research.estimates import require_gradients
+from ember.research.measures import Divergence
 from ember.research.metrics import AnyMetric
 from ember.research.origins import (
     Finding,
@@ -36,11 +37,17 @@ METHODS = ("eap-ig", "eap")
 DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Circuit(Finding):
-    """The scores of all of a model's edges, and the circuit that the `n_edges` largest make.
+    """The scores of all of a model's edges, and the circuit that the largest of them make.
 
-    `clean` and `corrupt` are each pair's metric in the whole model. `steps` is None for "eap".
+    Attributes:
+        metric: The metric's name.
+        method: "eap-ig" or "eap".
+        steps: How many gradients were averaged. None for "eap".
+        n_edges: How many of the largest edges make the circuit.
+        clean: Each clean prompt's metric in the whole model, [pairs].
+        corrupt: Each corrupt prompt's, [pairs].
     """
 
     metric: str
@@ -96,14 +103,18 @@ class Circuit(Finding):
         return [*senders, "logits"] if senders else []
 
     def resized(self, n_edges: int) -> Circuit:
-        """The circuit of another size, from the same scores."""
+        """The circuit of the `n_edges` largest edges, from the same scores."""
         circuit = replace(self, n_edges=self._graph.checked_size(n_edges))
         if origin := origin_of(self):
             with_origin(circuit, origin.changed({}, {"n_edges": circuit.n_edges}, {}))
         return circuit
 
     def on(self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric) -> Circuit:
-        """The same scores and edges, to be run on other pairs, such as held-out ones."""
+        """The same scores and edges, to be run on other pairs, such as held-out ones.
+
+        `clean`, `corrupt` and `metric` are as in `find_circuit`, but the metric may be a function
+        of your own.
+        """
         model, values = self._require_model(), []
         pairs, name = read_pairs(model, clean, corrupt, metric)
         for each in groups_of(model, pairs):
@@ -118,7 +129,15 @@ class Circuit(Finding):
         return circuit
 
     def run(self, edges: Iterable[str] | None = None, *, progress: bool = False) -> Doubles:
-        """Each pair's metric when every edge is corrupted but the circuit's, or but `edges`."""
+        """Run the model with every edge corrupted but the circuit's.
+
+        Args:
+            edges: The names of the edges to keep in place of the circuit's own.
+            progress: Show a bar.
+
+        Returns:
+            Each pair's metric, [pairs].
+        """
         values: Doubles = self._run([self._named(edges)], progress)[:, 0]
         return values
 
@@ -137,8 +156,10 @@ class Circuit(Finding):
     ) -> float | list[float]:
         """Run the circuit, and place its mean metric between the corrupt (0) and the clean (1).
 
-        `n_edges` is another size, or a list of sizes, which gives a list. `edges` is a circuit of
-        your own, by its edges' names.
+        Args:
+            n_edges: Another size to run, or a list of sizes, which gives a list.
+            edges: A circuit of your own, by its edges' names.
+            progress: Show a bar.
         """
         if n_edges is not None and edges is not None:
             raise EmberError("give either n_edges or edges, not both")
@@ -202,7 +223,7 @@ class Circuit(Finding):
         }
 
     def save_graph(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_graph` as JSON, which EAP-IG's `Graph.from_json` reads."""
+        """Write `to_graph` to `path` as JSON, which EAP-IG's `Graph.from_json` reads."""
         write_json(as_path(path), self.to_graph())
 
 
@@ -212,8 +233,7 @@ def _prompts_of(pairs: list[Pair]) -> dict[str, list[list[int]]]:
 
 def _corruptions(method: str, steps: int | None, pairs: list[Pair]) -> list[float]:
     """For each run that gives a gradient, how far its embedding is toward the corrupt one."""
-    if any(isinstance(pair.measure, OfFunction) for pair in pairs):
-        raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
+    require_gradients([pair.measure for pair in pairs])
     if method == "eap-ig":
         count = DEFAULT_STEPS if steps is None else whole_number("steps", steps, 1)
         return [(count - step) / count for step in range(count)]
@@ -240,11 +260,17 @@ def find_circuit(
 ) -> Circuit:
     """Score every edge between the input, the heads, the MLPs and the logits, by gradients.
 
-    `clean` and `corrupt` are a prompt or a list each. The two prompts of a pair must have one
-    length, but pairs may differ. "eap" takes the gradient of the clean run. "eap-ig" takes the mean
-    of `steps` runs, 5 by default, whose embeddings go from the corrupt prompt's toward the clean
-    one's. The circuit is the `n_edges` largest scores in magnitude, 200 by default, less the edges
-    that lead nowhere.
+    Args:
+        model: A loaded model.
+        clean: One prompt, or a list of prompts.
+        corrupt: For each clean prompt, one with as many tokens. Pairs may differ in length.
+        metric: A built-in metric.
+        method: "eap" takes the gradient of the clean run. "eap-ig" takes the mean of several runs,
+            whose embeddings go from the corrupt prompt's toward the clean one's.
+        steps: How many runs "eap-ig" takes. By default, 5.
+        n_edges: The circuit is this many of the largest scores in magnitude, less the edges that
+            lead nowhere. By default, 200.
+        progress: Show a bar.
     """
     require_model(model)
     model = model.unspliced() if model.saes else model  # Unedited, they change no bit.
@@ -264,8 +290,19 @@ def find_circuit(
         raise EmberError("the edges' scores are not finite")
     steps_taken = len(corruptions) if method == "eap-ig" else None
     good, bad = np.concatenate(values, axis=1)
-    inner = model, pairs, graph, scores, group
-    circuit = Circuit(name, method, steps_taken, size, good, bad, *inner)
+    circuit = Circuit(
+        metric=name,
+        method=method,
+        steps=steps_taken,
+        n_edges=size,
+        clean=good,
+        corrupt=bad,
+        _model=model,
+        _pairs=pairs,
+        _graph=graph,
+        _scores=scores,
+        _last=group,
+    )
     if size and not circuit.edges:
         warn(f"the {size} largest edges make no path from the input to the logits: ask for more")
     return recorded(

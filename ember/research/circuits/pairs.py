@@ -70,7 +70,10 @@ def groups_of(model: Model, pairs: list[Pair]) -> Iterator[list[Pair]]:
 
 
 class Group:
-    """Runs some pairs' live rows, after their shared starts. An array has those of all pairs."""
+    """Runs some pairs. Each pair's shared start runs once.
+
+    Its arrays hold the live rows of all the pairs, one pair after another.
+    """
 
     def __init__(self, model: Model, pairs: list[Pair], capture: Sequence[str] = ()) -> None:
         self.model, self.pairs, self._context = model, pairs, model.context()

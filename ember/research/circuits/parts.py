@@ -22,8 +22,9 @@ class Parts:
         return self._piece(receiver.start, receiver.end, receiver.head)
 
     def written(self, layer: int, heads: Floats, chosen: Sequence[int]) -> Floats:
-        """[chosen, rows, hidden]: what each of [rows, heads, head_dim] adds to the stream.
+        """What each chosen head adds to the stream, as [chosen, rows, hidden].
 
+        `heads` is [rows, heads, head_dim].
         The output matrix's bias belongs to no head. A last row of zeros finds it, to take it off.
         """
         n_rows = len(heads)

@@ -115,7 +115,10 @@ def _stream_gradients(
 
 
 def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
-    """Where a pair's rows are cut depends on that pair alone, and so the bits of its sums do."""
+    """Cuts the live rows into batches.
+
+    A pair's cuts depend on that pair alone, so its sums have the same bits in any group.
+    """
     batch: list[Block] = []
     for pair, (start, end) in enumerate(pairwise(group.offsets)):
         for first in range(start, end, most_rows):

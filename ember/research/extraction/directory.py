@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ember import Site
-from ember.errors import EmberError, as_path, flag
+from ember.errors import EmberError, as_path, brief, flag
 from ember.formats.delimited import field_key
 from ember.formats.json_files import Json, read_json
 from ember.formats.records import Record
@@ -70,6 +70,10 @@ class Extraction:
         except (AttributeError, KeyError, TypeError) as error:
             raise self._error(f"its manifest's tensor_contract is damaged: {error!r}") from error
 
+    def __repr__(self) -> str:
+        n_samples = self.manifest.get("sample_count")
+        return f"<Extraction at {self.path}: {n_samples} sample(s) of {brief(self.names)}>"
+
     def _error(self, problem: str) -> EmberError:
         return EmberError(f"{self.path} is not a valid run: {problem}")
 
@@ -114,7 +118,11 @@ class Extraction:
         return rows
 
     def sparse(self, name: str) -> Entries:
-        """The features that are not 0: a mapped array with the fields row, feature and value."""
+        """The features of the site `name` that are not 0.
+
+        Returns:
+            A mapped array with the fields `row`, `feature` and `value`.
+        """
         entry, array = self._stored(name)
         if "storage" not in entry:
             raise EmberError(f"{name} is not stored sparsely: only features are")
@@ -145,7 +153,7 @@ class Extraction:
             yield merged
 
     def field(self, name: str) -> list[Any]:
-        """One of the samples' other fields, such as "label". A sample without it gives None."""
+        """For each sample, its field `name`, such as "label", or None if it has none."""
         if "fields" not in self._kinds:
             raise EmberError(f"{self.path} is from an earlier ember, which kept no other fields")
         values, names = [], dict[str, None]()
@@ -196,7 +204,15 @@ def _check_files(run: Extraction) -> None:
 
 
 def validate_run(path: str | os.PathLike[str], require_layers: bool = False) -> Json:
-    """Check every row, shape and hash. Returns a summary, or raises with the first fault."""
+    """Check every row, shape and hash of an extraction, and raise an error at the first fault.
+
+    Args:
+        path: The run directory.
+        require_layers: Count it as a fault if no layer's output was extracted.
+
+    Returns:
+        A summary, as `ember validate-run` prints it.
+    """
     run, require_layers = Extraction(path), flag("require_layers", require_layers)
     try:
         n_samples, n_rows = _check_samples(run)

@@ -60,17 +60,60 @@ def extract(
     scheduler: Scheduler | None = None,
     progress: bool = False,
 ) -> Extraction:
-    """Write the outputs of `layers`, and any other `sites`, for each sample. Default: all layers.
+    """Write many prompts' activations to a run directory. The same call resumes a killed one.
 
-    `samples` is a file, a list of prompts or of dicts, a dict of columns or a DataFrame. A prompt
-    is text, ids or messages. With `chat` or `system`, text is sent as a user's message. A long
-    prompt is read `window` tokens at a time, moving on by `stride`. A sample's other fields are
-    kept, or only `keep_fields`. The same call resumes a killed one.
+    Args:
+        model: A loaded model.
+        samples: A file, a list of prompts or of dicts, a dict of columns, or a DataFrame. A prompt
+            is text, ids or messages.
+        out: The run directory, or with `run_id` the folder that holds it.
+        layers: Those whose outputs are written. Without `layers` and `sites`, all.
+        sites: Other sites to write, such as `["*:heads"]`.
+        prompt_template: Makes a prompt of a sample's fields, as "Is {word} a noun?" does.
+        token_position: The rows to keep: "prompt_final", "word_final_subtoken", "word_mean",
+            "full_prompt_mean" or "all".
+        word_field: The field that holds the word, for the two positions by word.
+        word_parts: Whether a word may be found inside a longer one. None allows it with a warning.
+        first_position: A mean leaves out position 0, unless this is "included".
+        occurrence: Which occurrence of the word: a number from 1, "first", "last", or a field's
+            name.
+        sample_id_field: The field that names a sample.
+        write_logits: Also write each sample's last logits, [samples, vocabulary].
+        prompt_hashes_only: Store each prompt's hash in place of its text.
+        max_seq_len: Refuse a prompt with more tokens.
+        input_format: The file's format, if its name and first line do not tell.
+        run_id: The name of the run directory inside `out`.
+        run_metadata: Any JSON to keep with the run.
+        chat: Send each text as a user's message.
+        system: The same, after this system message.
+        window: How many tokens of a long prompt are read at a time.
+        stride: How far the window moves on. By default, a whole window.
+        keep_fields: The only other fields of the samples to keep. By default, all.
+        experiment: An edit or a hook, or a list of such, in the background of every run.
+        scheduler: A Dask cluster to share the work.
+        progress: Show a bar.
+
+    Returns:
+        The finished `Extraction`. Each site's array is [samples, ...], or with "all" [tokens, ...].
     """
     settings = Settings(
-        *(prompt_template, token_position, word_field, occurrence, sample_id_field, write_logits),
-        *(prompt_hashes_only, max_seq_len, input_format, run_metadata, word_parts, first_position),
-        *(chat, system, window, stride, keep_fields),
+        prompt_template=prompt_template,
+        token_position=token_position,
+        word_field=word_field,
+        occurrence=occurrence,
+        sample_id_field=sample_id_field,
+        write_logits=write_logits,
+        prompt_hashes_only=prompt_hashes_only,
+        max_seq_len=max_seq_len,
+        input_format=input_format,
+        run_metadata=run_metadata,
+        word_parts=word_parts,
+        first_position=first_position,
+        chat=chat,
+        system=system,
+        window=window,
+        stride=stride,
+        keep_fields=keep_fields,
     )
     require_model(model)
     if (settings.window or 0) > (context := model.info.context_length):

@@ -44,7 +44,7 @@ _FINAL_SPACE = "the prompt ends in a space, which is then its final token"
 
 
 class Fnv1a:
-    """ember 0.1's hash of prompts, of their order and of the config."""
+    """The 64-bit FNV-1a hash. Run directories have used it since ember 0.1, so it must stay."""
 
     def __init__(self, text: str = "") -> None:
         self._state = 0xCBF29CE484222325

@@ -104,7 +104,7 @@ def read_shards(folder: Path, task: Task) -> Iterator[Shard]:
 
 
 def _batches(model: Model, pieces: list[Piece]) -> Iterator[range]:
-    """No two windows of a sample share a call, where an experiment would see them as one."""
+    """Two windows of a sample never share a call: an experiment would take them for one."""
     for group in groups(model, [piece.tokens for piece in pieces]):
         cuts = [index for index in group[1:] if not pieces[index - 1].is_last]
         yield from starmap(range, pairwise([group.start, *cuts, group.stop]))
@@ -137,17 +137,17 @@ class _SiteRows:
 
 
 def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Rows:
-    """The job is one call: an experiment was told of all prompts, and a sequence is a sample."""
+    """One shard's rows of every array. The experiment sees each sample's number in the job."""
     shard, whole = work
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
     logits, firings = [], []
     for batch in _batches(model, shard.pieces):
-        pieces = shard.pieces[batch.start : batch.stop]
+        pieces, part = shard.pieces[batch.start : batch.stop], whole.part(batch)
         runs = model.run_batch(
             [piece.tokens for piece in pieces],
             sites,
             "last" if LOGITS in task.shapes else "none",
-            part := whole.part(batch),
+            part,
             # A window that is read for its logits alone must still name a row.
             positions=PerPrompt([piece.positions or [-1] for piece in pieces]),
         )

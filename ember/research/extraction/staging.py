@@ -104,7 +104,7 @@ class StagingDir:
                 _sync(file)
 
     def _forget_damaged_shards(self) -> None:
-        """Those that 0.4.0 left have no hashes, and so are done again too."""
+        """Unmark each shard whose bytes lack their hashes. Those of 0.4.0 have none, and go too."""
         for path in list(self._done.glob("[0-9]*")):
             with suppress(EmberError, FileNotFoundError, KeyError, TypeError):
                 if all(self._is_intact(Written(*each)) for each in read_json(path)["written"]):
@@ -192,5 +192,5 @@ def staging_for(out: Path) -> Iterator[StagingDir]:
     except OSError as error:
         if error is staging.callers_error:
             raise
-        kept = "; finished shards are kept, so run it again" * staging.has_shards()
+        kept = "; finished shards are kept, so run it again" if staging.has_shards() else ""
         raise EmberError(f"cannot write {out}: {error.strerror or error}{kept}") from error

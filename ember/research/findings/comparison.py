@@ -140,7 +140,7 @@ def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, _other_shape(saved.model.info, other.model.info))
     hashes = {each.model.describe()["tokenizer"]["vocabulary_sha256"] for each in (saved, other)}
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
-    for found in differences(_call_of(saved), _call_of(other), ""):
+    if found := next(differences(_call_of(saved), _call_of(other), ""), None):
         raise EmberError(
             f"these results are not of one job: {found.where.lstrip('.')} is "
             f"{found.saved!r:.100} in the first, but {found.again!r:.100} in the second"
@@ -158,9 +158,8 @@ def _on_model(origin: Origin, model: Model, code: Code, progress: bool) -> Savab
         again: Savable = result_list(items, twin)
     else:
         again = job.whole()
-    for found in other_code(origin, code, again.origin):
+    if found := next(other_code(origin, code, again.origin), None):
         warn(f"{found.where} is {found.saved!r:.100} in the result, but now {found.again!r:.100}")
-        break
     return again
 
 

@@ -76,13 +76,13 @@ def _of_circuit(circuit: Circuit) -> Effects:
     values = values_of(circuit)
     graph = Graph(circuit.origin.model.info, values["n_kv_heads"], values["is_parallel"])
     cells = np.where(graph.all_edges, values["scores"], np.nan).T
-    return Effects("edge's score", cells, [values["senders"], values["receivers"]], True, "->")
+    return Effects("edge's score", cells, [values["senders"], values["receivers"]], separator="->")
 
 
 def _of_head_scores(scores: HeadScores) -> Effects:
     kinds = values_of(scores)
     effects = _on_axes(
-        scores, "head's score", np.stack([*kinds.values()]), "kind layer head", False
+        scores, "head's score", np.stack([*kinds.values()]), "kind layer head", signed=False
     )
     effects.labels[0] = [kind.replace("_", " ") for kind in kinds]
     return effects
@@ -92,12 +92,12 @@ def _of_lens(lens: Lens, first: Lens) -> Effects:
     cells = np.zeros(lens.logits.shape[:2])
     for at, token in np.ndenumerate(first.logits.argmax(axis=-1)):
         cells[at] = softmax(lens.logits[at])[token]
-    return _on_axes(lens, "probability of the saved best token", cells, "site column", False)
+    return _on_axes(lens, "probability of the saved best token", cells, "site column", signed=False)
 
 
 def _of_patterns(result: Patterns) -> Effects:
     cells = np.where(np.tri(len(result.tokens)), np.stack([*result.patterns.values()]), np.nan)
-    return _on_axes(result, "attention weight", cells, "pattern query key", False)
+    return _on_axes(result, "attention weight", cells, "pattern query key", signed=False)
 
 
 def _of_scores(scores: Sequence[Score]) -> Effects:
@@ -107,14 +107,14 @@ def _of_scores(scores: Sequence[Score]) -> Effects:
         for at, label in enumerate(score.origin.labels(score.tokens[score.start :]), score.start)
     ]
     cells = np.concatenate([score.logprobs for score in scores])
-    return Effects("log-probability", cells, [names], False)
+    return Effects("log-probability", cells, [names], signed=False)
 
 
 def _of_runs(runs: Sequence[Run]) -> Effects:
     cells: Doubles = np.array([softmax(run.logits[-1]) for run in runs])
     prompts = [f"prompt {number}" for number in range(len(runs))]
     tokens = [f"token {token}" for token in range(cells.shape[1])]
-    return Effects("probability of the next token", cells, [prompts, tokens], False)
+    return Effects("probability of the next token", cells, [prompts, tokens], signed=False)
 
 
 def require_effects(result: Savable) -> None:
@@ -157,7 +157,9 @@ def effects_of(result: Any, first: Any) -> Effects:
         case Patterns():
             return _of_patterns(result)
         case FeatureSurvey():
-            return _on_axes(result, "feature's frequency", result.frequency, "feature", False)
+            return _on_axes(
+                result, "feature's frequency", result.frequency, "feature", signed=False
+            )
         case Score():
             return _of_scores([result])
     return _of_scores(result) if isinstance(result[0], Score) else _of_runs(result)

@@ -19,12 +19,13 @@ from ember.research.attention import attention_patterns, head_scores
 from ember.research.attribution import direct_attribution
 from ember.research.circuits.circuit import find_circuit
 from ember.research.estimates import attribution_patching
+from ember.research.extraction.directory import sha256_of
 from ember.research.grids import ablation_sweep, patch_sweep
 from ember.research.lens import logit_lens
 from ember.research.metrics import AnyMetric, Metric
 from ember.research.path_patching import path_patch
 from ember.research.steering import ControlVector, strength_sweep
-from ember.research.survey import describe_corpus, survey_features
+from ember.research.survey import survey_features
 from ember.research.sweeps import sweep
 from ember.research.token_scores import integrated_gradients, saliency
 from ember.text.sampling import rebuild_chain
@@ -205,7 +206,7 @@ class Recomputation:
     def _corpus_file(self, corpus: Json) -> Path:
         path = Path(corpus["path"])
         for candidate in filter(os.path.isfile, (path, self._folder / path.name)):
-            if describe_corpus(candidate)["sha256"] == corpus["sha256"]:
+            if sha256_of(candidate) == corpus["sha256"]:
                 return candidate
         raise EmberError(
             f"settings.corpus, {path}, is not on this machine with the SHA-256 {corpus['sha256']}: "
