@@ -72,7 +72,7 @@ class FeatureSurvey(Finding):
         ]
 
     def _text(self, ids: list[int]) -> str:
-        return b"".join(self._tokenizer.token_bytes(ids)).decode(errors="replace")
+        return b"".join(self._tokenizer.token_bytes(ids)).decode(errors="backslashreplace")
 
 
 class _Rows(NamedTuple):
