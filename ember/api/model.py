@@ -329,6 +329,7 @@ class Model:
         trace: Trace | None = None,
     ) -> Call:
         lineup = lineup_for(self._plan, experiment)
+        record_of(self)  # Now, since the model may be closed while the call runs.
         return Call(self._plan, lineup, capture, record=flag("record", record), trace=trace)
 
     def _origin_of(

@@ -373,6 +373,12 @@ def test_a_result_neither_hashes_its_model_nor_keeps_it_open(tiny_file):
     assert all(map(replay, results + unpickled))
 
 
+def test_a_call_still_ends_if_its_model_is_closed_meanwhile(tiny_file):
+    model = ember.load(tiny_file())
+    closing = ember.hook("0:heads", lambda event, values: model.close(), observation_only=True)
+    assert replay(model.run_batch(CLEAN, experiment=closing)).ok
+
+
 def test_a_result_of_a_replaced_model_is_not_saved_under_the_new_hash(tiny_file, tmp_path):
     path = shutil.copy(tiny_file(), tmp_path / "m.gguf")
     with ember.load(path) as model:

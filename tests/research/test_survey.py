@@ -68,7 +68,7 @@ def test_examples_are_each_samples_strongest_token_in_order(model, spliced):
             ids = prompts[sample]
             parts = ids[max(0, at - 10) : at], ids[at : at + 1], ids[at + 1 : at + 5]
             spelled = (b"".join(model.tokenizer.token_bytes(part)) for part in parts)
-            assert texts == [text.decode(errors="replace") for text in spelled]
+            assert texts == [text.decode(errors="backslashreplace") for text in spelled]
     with pytest.raises(EmberError, match="no examples of feature 1 were kept"):
         survey.examples(1)
 

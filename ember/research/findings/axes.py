@@ -89,6 +89,8 @@ def check_shapes(origin: Origin, values: Json) -> None:
         each = origin.settings[name]
         if each is not None and origin.job != "logit_lens" and len(each) != origin.n_items:
             raise DamagedResult(f"settings.{name}", f"it needs {origin.n_items} entries")
+    for place, item in enumerate(values.get("items", ())):
+        _check_item(item, f"values.items[{place}]")
     sizes, named = _known_sizes(origin, values), _AXES[origin.job]
     for field, value in _fields(values):
         if field not in named:
@@ -100,6 +102,15 @@ def check_shapes(origin: Origin, values: Json) -> None:
                     f"its {axis} axis has {size} entries, where {sizes[axis] or 'some'} belong"
                 )
                 raise DamagedResult(f"values.{field}", problem)
+
+
+def _check_item(item: Json, field: str) -> None:
+    """A score or a completion has a figure of each kind for each token that it scored."""
+    n_scored = len(item["tokens"]) - item.get("start", 0)
+    for name in ("logprobs", "ranks", "top_logprobs"):
+        if item.get(name) is not None and len(item[name]) != n_scored:
+            problem = f"it has {len(item[name])} entries, for {n_scored} tokens"
+            raise DamagedResult(f"{field}.{name}", problem)
 
 
 def labels_along(axis: str, size: int, origin: Origin, values: Json, prompt: int = 0) -> list[str]:

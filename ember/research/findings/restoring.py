@@ -70,6 +70,8 @@ def _saliency(origin: Origin, values: Json) -> Saliency:
 
 def _lens(origin: Origin, values: Json) -> Lens:
     _require_below("positions", values["positions"], len(values["tokens"]))
+    if values["positions"] != origin.settings["positions"]:
+        raise DamagedResult("values.positions", "they are not those of settings.positions")
     sites = list(map(Site, values["sites"]))
     return Lens(values["tokens"], values["positions"], sites, values["logits"], origin.spellings)
 
@@ -118,12 +120,6 @@ def _batch(origin: Origin, values: Json) -> Savable:
     make = {"run_batch": _run, "score_batch": _score, "complete_batch": _completion}[origin.job]
     pairs = zip(values["items"], origin.prompts["prompts"], strict=True)
     items: list[Any] = [make(origin, item, prompt) for item, prompt in pairs]
-    for place, item in enumerate(items):
-        if isinstance(item, Score):
-            n_scored = len(item.tokens) - item.start
-            if not len(item.logprobs) == len(item.ranks) == n_scored:
-                problem = f"it needs {n_scored} logprobs and ranks"
-                raise DamagedResult(f"values.items[{place}]", problem)
     return ResultList(mark_items(items, origin))
 
 
