@@ -31,7 +31,7 @@ plugins:
           options:
             allow_inspection: false # The source is read, so ember need not be built.
             docstring_section_style: list
-            filters: ["!^_", "^__(call|getitem)__$"]
+            filters: ["!^_", "^__(call|getitem|version)__$"]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
