@@ -10,7 +10,6 @@ over keys in order. `weight`, if any, is each head's sink: one more score, which
 added to the softmax's sum last.
 Keys that a query cannot see never enter its sums, not even with weight zero.
 
-In these steps x_width, or width when x is the pattern, is heads * head_dim.
 """
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint16_t, uintptr_t
@@ -38,8 +37,8 @@ ctypedef struct Queries:
     int64_t index[MAX_QUERIES]      # row * heads + head
     int64_t first[MAX_QUERIES]      # each sees keys first to end - 1; both never decrease
     int64_t end[MAX_QUERIES]
-    bint streaming                  # One row's queries wait for the cache, unless it is prefetched.
-    bint halves
+    bint streaming                  # all of one row, so memory is the limit: prefetch the cache
+    bint halves                     # the cache is float16
     char **pages
     int64_t keys_at                 # bytes into a page
     int64_t values_at
@@ -183,7 +182,8 @@ cdef inline void mix_keys(
 
 
 cdef void mix(const Queries *q) noexcept nogil:
-    # A tile takes the keys that all its queries see; each query takes its own on either side.
+    # Sums the values, weighted by the pattern. The keys that all of a tile's queries see are done
+    # for them together. Keys before and after those are done a query at a time, in order.
     cdef int64_t page, start, stop, i, j, n, shared_first, shared_end
     memset(q.vectors, 0, q.count * q.vector_stride * sizeof(float))
     for page in range(q.first[0] // PAGE, pieces(q.end[q.count - 1], PAGE)):
@@ -248,11 +248,13 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
 
 
 cdef inline int64_t heads_of(const Step *step) noexcept nogil:
+    # At least one of x and out is [heads][head_dim]. The other may be scores or a pattern, whose
+    # width counts only the heads, and so is the smaller.
     return max(step.width, step.x_width) // step.head_dim
 
 
 cdef inline Tiling tiling_of(const Step *step, const Pass *p) noexcept nogil:
-    # Few rows get small tiles, so that every thread has one.
+    # Few rows get small tiles, so that every thread has one. `sharing` heads have one KV head.
     cdef int64_t rows = max(rows_of(step, p), 1), sharing = heads_of(step) // step.n_kv_heads
     cdef int64_t splits = max(
         pieces(sharing, MAX_QUERIES), pieces(p.threads, rows * step.n_kv_heads)
@@ -352,7 +354,7 @@ def page_values(int64_t n_kv_heads, int64_t head_dim):
 
 
 def scratch_bytes(int64_t head_dim, int64_t n_keys):
-    """What a thread needs."""
+    """The scratch memory that a thread needs."""
     return MAX_QUERIES * (padded(head_dim) + weight_stride(n_keys)) * sizeof(float)
 
 

@@ -341,7 +341,7 @@ cdef void over_queries(const Step *step, const Pass *p, int64_t row, char *scrat
 
 
 def scratch_bytes(int64_t width, int64_t n_keys):
-    """What a thread needs, for norms of up to this width."""
+    """The scratch memory that a thread needs, for norms of up to this width."""
     return max(sizeof(Scratch), width * sizeof(float), n_keys * sizeof(int64_t))
 
 

@@ -84,7 +84,8 @@ cdef void mark_best(const float *logits, int64_t n, int64_t count, char *chosen)
 
 
 cdef void softmax(const Step *step, const float *logits, char *chosen, float *out) noexcept nogil:
-    # Marks the best head_dim experts. With `offset`, the softmax is over those alone.
+    # `head_dim` is how many experts a row uses, and the best are marked in `chosen`. If `offset` is
+    # not 0, the softmax is over those alone.
     cdef int64_t i, n = step.width
     cdef float top = logits[0], total = 0
     mark_best(logits, n, step.head_dim, chosen)
@@ -133,8 +134,8 @@ cdef int64_t count_sort(const Step *step, const Pass *p) noexcept nogil:
 
 
 cdef void sort_pairs(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil:
-    # out = the Table of the weights x: a pair for each that is not 0, or with `offset` for all.
-    # The values with pairs have head_dim slots.
+    # x is [rows][experts] weights, and out is their Table. Each weight that is not 0 makes a pair,
+    # or every weight if `offset` is not 0. `head_dim` is how many pairs a row has room for.
     cdef Table *table = <Table *>p.buffers[step.out]
     table[0] = Table(step.x_width, rows_of(step, p), 0, 0)
     cdef Pair *pairs = pairs_of(table)
@@ -169,7 +170,8 @@ cdef void gather(const Step *step, const Pass *p, int64_t pair, char *scratch) n
 
 
 cdef inline void narrow(Step *step, Pass *p, int64_t n_rows, char **buffers) noexcept nogil:
-    # Makes these a step and a pass of their own, from buffers[0] to buffers[1].
+    # Turns copies of a step and a pass into a plain step of n_rows rows, with no experts, which
+    # reads buffers[0] and writes buffers[1]. Another module's kernel can then run on one batch.
     step.x, step.out, step.slots, step.logit_rows_only = 0, 1, 0, False
     p.n_rows, p.buffers = n_rows, buffers
 
@@ -202,7 +204,7 @@ cdef inline int64_t tiles_of_a_batch(Kernel kernel, const Step *step, const Pass
 
 
 cdef inline int64_t count_batched(Kernel kernel, const Step *step, const Pass *p) noexcept nogil:
-    # There are head_dim experts.
+    # `head_dim` is the number of experts. There is at most one batch for each, and for each pair.
     return min(step.head_dim, rows_of(step, p)) * tiles_of_a_batch(kernel, step, p)
 
 
@@ -210,7 +212,8 @@ cdef inline void run_batched(
     Kernel kernel, int64_t x_row_bytes, const Step *step, const Pass *p, int64_t index,
     char *scratch,
 ) noexcept nogil:
-    # Some tiles of `kernel`, on one batch and its expert's matrix. Those are `offset` rows apart.
+    # Runs tile `index` of `kernel` on one batch and its expert's matrix. The tiles were counted for
+    # one row, so a large batch runs several here. `offset` is the rows of one expert's matrix.
     cdef const Table *table = <Table *>p.buffers[step.y]
     cdef int64_t stride = tiles_of_a_batch(kernel, step, p), tile = index % stride
     if index // stride >= table.n_batches:

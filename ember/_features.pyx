@@ -105,7 +105,8 @@ cdef void threshold(const Step *step, const Pass *p, int64_t row, char *scratch)
 
 
 cdef inline uint32_t rank_of(float value, bint by_magnitude) noexcept nogil:
-    # Ranks are ordered as the values are. What can never be active has 0, and a NaN the highest.
+    # A rank is an integer that sorts as the value does. A value that can never be active has rank
+    # 0, and a NaN has the highest.
     if not by_magnitude and value <= 0:
         return 0
     return min(bits_of(value) & 0x7FFFFFFFU, 0x7F800001U)
@@ -114,7 +115,8 @@ cdef inline uint32_t rank_of(float value, bint by_magnitude) noexcept nogil:
 cdef inline void keep_largest(
     const float *x, float *out, int64_t n, int64_t k, bint by_magnitude
 ) noexcept nogil:
-    # Finds the k-th rank a byte at a time, while k counts down to how many of that rank are kept.
+    # A radix selection. `last` becomes the rank of the k-th largest value, a byte at a time from
+    # the top. Meanwhile k is lowered to how many values of exactly that rank are kept.
     cdef int64_t counts[256]
     cdef uint32_t last = 0, known = 0, rank
     cdef int64_t i

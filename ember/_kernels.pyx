@@ -51,10 +51,10 @@ cdef extern from "simd/crew.h" nogil:
 cdef enum:
     SIGNAL_PERIOD_MS = 100  # Taking the GIL can cost 5 ms, during which the other threads go on.
     TILES_A_CLOCK = 16      # Tiles between readings of the clock, so that short ones do not pay.
-    MAX_RUNS = 64           # Any more threads share their runs of tiles.
+    MAX_RUNS = 64           # With more threads than this, several start on one run of tiles.
 
 
-# It has a cache line to itself.
+# A count that threads share. It fills a cache line, so that two counts do not slow each other.
 ctypedef struct Counter:
     int64_t count
     char padding[56]
@@ -155,8 +155,9 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
 cdef int64_t take_from_run(
     const Job *job, int64_t wave, int64_t end, int64_t *taken, int64_t goal, int thread
 ) noexcept nogil:
-    # Takes half of what is left of the tiles before `end`, again and again, until `taken` reaches
-    # its `goal` with the last of them. Returns how many it took.
+    # Works on one run of a wave's tiles, which ends before tile `end`. `taken` counts the run's
+    # tiles that any thread has claimed, in all waves so far, and is `goal` when none is left. Each
+    # claim is half of what is left. Returns how many tiles this thread did.
     cdef int64_t size, tile, total = 0, left = goal - read_counter(taken)
     while left > 0:
         size = pieces(left, 2)
@@ -169,8 +170,9 @@ cdef int64_t take_from_run(
 
 
 cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
-    # Each thread has a run of a wave's tiles, so that it reads on where its prefetches lead. When
-    # that is done it helps with the others, so a slow thread holds up little.
+    # A wave's tiles are cut into runs of consecutive tiles, one for each thread, so that a thread
+    # reads on where its prefetches lead. When its own run is done it helps with the others, so a
+    # slow thread holds up little.
     #
     # A wave ends when its tiles are done. A barrier would wait for every thread, even one that
     # has no core, and so triples a decode step beside a busy neighbour.

@@ -287,7 +287,7 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
         memset(padded, 0, GROUP * step.row_bytes)
         memcpy(padded, tile.w, tile.columns * step.row_bytes)
         tile.w = padded
-    prefetch(<uintptr_t>tile.out, 1)  # Another core may hold this line, from reading it.
+    prefetch(<uintptr_t>tile.out, 1)  # Another core may still hold this line of the output.
     if not is_quantized(step.weight_type):
         multiply_floats(step, &tile, x_row(step, p, token), scratch)
         return
@@ -333,7 +333,7 @@ cdef void embed_position(
 
 
 def scratch_bytes(int64_t row_bytes):
-    """What a thread needs for weights whose longest row has this size."""
+    """The scratch memory that a thread needs for weights whose longest row has this size."""
     return sizeof(Scratch) + GROUP * row_bytes
 
 

@@ -231,7 +231,7 @@ cdef void step_back(
     const float *after, float *carried,
 ) noexcept nogil:
     # `carried` is the gradient of the strip `after`, and becomes that of `before`. This strip's
-    # shares are added to the gradients of the query, the key, beta and the decay.
+    # terms are added to the gradients of the query, the key, beta and the decay.
     cdef int64_t i, d = step.head_dim
     cdef int64_t n_heads = at.decay - at.beta
     cdef const float *x = x_row(step, p, row)
@@ -271,7 +271,8 @@ cdef inline int64_t stretch_of(int64_t n_rows) noexcept nogil:
 cdef void walk_back(
     const Step *step, const Pass *p, const Walk *walk, const Places *at, float *carried
 ) noexcept nogil:
-    # Keeps the state at the start of each stretch of rows, and makes a stretch's others again.
+    # Going back needs the state after every row, which would take too much memory. So only the
+    # state at the start of each stretch of rows is kept, and the rest are computed again from it.
     cdef int64_t size = step.head_dim * STRIP, stretch = stretch_of(walk.n_rows), s, t, count
     cdef int64_t n_stretches = pieces(walk.n_rows, stretch)
     cdef float *starts = carried + size
@@ -300,8 +301,8 @@ cdef int64_t count_key_heads(const Step *step, const Pass *p) noexcept nogil:
 cdef void delta_rule_gradient(
     const Step *step, const Pass *p, int64_t index, char *scratch
 ) noexcept nogil:
-    # From x and its heads' gradient y, the gradient of x. Shares are added by value head, and
-    # within each by strip.
+    # From x and its heads' gradient y, the gradient of x. Each strip of each value head adds a term
+    # to the gradients of its query and key: in the order of the heads, and then of the strips.
     cdef const Walk *walk = &p.walks[index // step.n_kv_heads]
     cdef int64_t d = step.head_dim, first = index % step.n_kv_heads, head, strip, t
     cdef Places at = places_of(step, first, 0)
@@ -320,7 +321,7 @@ cdef void delta_rule_gradient(
 
 
 def scratch_bytes(int64_t head_dim, int64_t n_keys):
-    """What a thread needs, forwards or backwards."""
+    """The scratch memory that a thread needs, forwards or backwards."""
     return (2 * stretch_of(n_keys) + 1) * head_dim * STRIP * sizeof(float)
 
 

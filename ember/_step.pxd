@@ -2,7 +2,9 @@
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 
 
-# One op of a lowered plan. A kernel reads the fields that its comment names.
+# One op of a lowered plan. A kernel reads the fields that its comment names. The notes here give
+# each field's usual meaning. A kernel that needs other numbers borrows `offset`, `head_dim` or
+# `window`, and its comment says for what.
 ctypedef struct Step:
     uintptr_t run           # a Run
     uintptr_t count         # a Count; 0 for a kernel that takes one row at a time
@@ -14,20 +16,20 @@ ctypedef struct Step:
     int64_t width           # values in a row of out
     int64_t x_width
     int64_t offset          # first column, or a state's byte in a page or a snapshot
-    uintptr_t weight
+    uintptr_t weight        # a matrix, a vector, or RoPE's float64 angles
     int weight_type
     int64_t row_bytes
     uintptr_t packed        # the weights again, as backends/cpu/packing.py lays them out; or 0
     uintptr_t bias
-    int64_t head_dim
+    int64_t head_dim        # values that go together: a head, or a norm's group
     int64_t n_kv_heads
     int64_t window          # 0: every earlier key; -1: every key of the pass
     float constant
     float cap               # a soft cap on attention's scores, or 0
-    int64_t slots           # if not 0, out has this many rows for each row of the pass, or n_slots
+    int64_t slots           # with experts: rows of out for each row of the pass; see rows_of
 
 
-# One sequence's way through the recurrences of a pass.
+# The rows of one sequence in a pass, and where its recurrent states come from and go.
 ctypedef struct Walk:
     const int32_t *rows     # in the order of their positions
     int64_t n_rows
@@ -59,6 +61,7 @@ ctypedef int64_t (*Count)(const Step *step, const Pass *p) noexcept nogil
 
 
 cdef inline int64_t rows_of(const Step *step, const Pass *p) noexcept nogil:
+    # A value with slots has a row for each expert that a row uses. An edit may add experts.
     cdef int64_t n_rows = p.n_logit_rows if step.logit_rows_only else p.n_rows
     return n_rows * max(step.slots, p.n_slots) if step.slots else n_rows
 

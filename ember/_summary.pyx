@@ -9,7 +9,10 @@ cdef enum:
 
 
 def summarize(values):
-    """(L2 norm, largest magnitude but NaN, ember 0.1's fingerprint) of contiguous float32."""
+    """The L2 norm, the largest magnitude that is no NaN, and a fingerprint of contiguous float32.
+
+    Stored traces and statistics depend on the fingerprint's formula, which is ember 0.1's.
+    """
     cdef Py_buffer view
     PyObject_GetBuffer(values, &view, PyBUF_C_CONTIGUOUS)
     cdef const float *x = <const float *>view.buf

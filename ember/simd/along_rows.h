@@ -90,7 +90,7 @@ INLINE void dot_along_rows(int type, int form, int tokens, Rows *rows, int block
             dot[half][t] = join_halves(front, back, half) - excess(type, 32, x + t, half);
     }
 }
-#else /* Nothing calls these. */
+#else /* Never called at the other levels. They only let dot_rows.h compile. */
 #define load_scales(...) __builtin_trap()
 #define dot_along_rows(...) __builtin_trap()
 #endif

@@ -69,7 +69,7 @@ INLINE vi excess(int type, int offset, const TokenBlock *x, int half) {
     if (scales_per_block(type) == 2) return isplat(x->half_sum_by_32[half]);
     vi sum = isplat(x->sum_by_128);
     if (offset == 128) return sum;
-    KEEP_IN_REGISTER(sum); /* Or GCC shifts a scalar, which is slow to move to the lanes. */
+    KEEP_IN_REGISTER(sum); /* Otherwise GCC shifts a scalar, and is slow to spread it. */
     return sum >> __builtin_ctz(128 / offset);
 }
 

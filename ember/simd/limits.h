@@ -3,7 +3,7 @@
 #include "int_dots.h"
 #include "prefetch.h"
 
-#define READ_STREAMS 8 /* A core of Zen 4 reads 23 GB/s so, and 17 as one stream. */
+#define READ_STREAMS 8 /* A core of Zen 4 reads 23 GB/s in eight streams, and 17 in one. */
 
 /* Returns how many of the `bytes` it has read, which is all but the last kilobyte at most. */
 static inline int64_t read_in_streams(const uint8_t *data, int64_t bytes) {

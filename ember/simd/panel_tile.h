@@ -119,7 +119,8 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
                     sums[t][part] = sum;
                 }
             }
-            if (PARTS > 1) __asm__("" ::: "memory"); /* Or GCC holds the sums, and spills them. */
+            /* Without this, GCC tries to hold the sums in registers, and spills them. */
+            if (PARTS > 1) __asm__("" ::: "memory");
         }
     }
     if (PARTS == 1) EACH_OUTPUT stored[t][part] = held[t][part];

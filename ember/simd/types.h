@@ -39,7 +39,7 @@ typedef uint8_t vu8 __attribute__((vector_size(4 * LANES)));
 
 INLINE vf vselect(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 
-/* Four bytes of something else. */
+/* Reads four bytes of any type, without breaking C's rules on aliasing. */
 typedef int32_t Word __attribute__((may_alias));
 
 /* LANES rows of weights, `stride` bytes apart. x86 has too few registers for 16 pointers, but
@@ -69,7 +69,7 @@ INLINE int16_t half_at(const Rows *rows, int r, int at) {
     return half;
 }
 
-/* Called before each reading of the rows. Or GCC keeps every row's address, on the stack. */
+/* Called before each reading of the rows, so that GCC does not keep 16 addresses on the stack. */
 INLINE void forget_addresses(Rows *rows) {
     if (ROWS_A_POINTER == 1) return;
     __asm__("" : "+r"(rows->stride), "+r"(rows->thrice));

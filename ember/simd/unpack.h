@@ -118,7 +118,7 @@ INLINE vi joined_quad(int type, const vi *word, int block, int quad) {
     return (vi)((low >> low_at & 0x0F0F0F0F) | (high & (five ? 0x10101010 : 0x30303030)));
 }
 
-/* A quad's bytes are this much too large. */
+/* What must be subtracted from a quad's bytes to give the true integers. */
 INLINE int quad_offset(int type) {
     return weight_bits(type) == 8 ? BYTE_OFFSET : level_offset(type);
 }

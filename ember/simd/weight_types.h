@@ -64,7 +64,7 @@ INLINE int weight_bits(int type) {
     }
 }
 
-/* An unpacked integer is this much too large. */
+/* What must be subtracted from an unpacked integer to give the true one. */
 INLINE int level_offset(int type) {
     const int like = unpacks_as(type);
     return like == Q4_0 ? 8 : like == Q5_0 ? 16 : like == Q6_K ? 32 : 0;

@@ -13,8 +13,11 @@ _ROWS_AT_ONCE = 16 * GROUP  # So that transposing them stays in the cache.
 
 
 def packed_copies(weights: list[Tensor]) -> Packed:
-    """They lie in one allocation, in the order of their use: it can have huge pages, and a prefetch
-    past the end of one matrix reaches the next."""
+    """A packed copy of each quantized matrix.
+
+    All lie in one allocation, in the order of their use. So they can have huge pages, and a
+    prefetch past the end of one matrix reaches the next.
+    """
     matrices = [matrix for matrix in weights if matrix.type.quantized]
     sizes = [-(-matrix.data.size // CACHE_LINE) * CACHE_LINE for matrix in matrices]
     require_memory(sum(sizes), "the packed weights")
