@@ -53,6 +53,13 @@ class Replay:
     values_checked: int = 0
     field: str | None = None
 
+    def __repr__(self) -> str:
+        if self.causes:
+            return f"<Replay that differs: {'; '.join(self.causes)}>"
+        steps, values = self.steps_checked, self.values_checked
+        checked = f"{steps} step(s)" if steps else f"{values:,} value(s)"
+        return f"<Replay with the same bits: {'; '.join([checked, *self.notes])}>"
+
     @property
     def ok(self) -> bool:
         """Whether everything agreed."""

@@ -27,7 +27,7 @@ def _parser() -> Parser:
     parser = Parser("ember replay", _ABOUT)
     add = parser.add_argument
     add("file", help="from --save or result.save, or from --write-run-manifest")
-    about = "check only N random cells of a sweep, or N items of a batch"
+    about = "check only N random cells of a sweep, or prompts of a batch or an attribution"
     add("--sample", type=at_least(1), metavar="N", help=about)
     add("--seed", type=at_least(0), metavar="N", help="of that draw (default: a new one)")
 

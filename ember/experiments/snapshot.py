@@ -45,6 +45,12 @@ class Snapshot:
         return [step["name"] for step in described if step["kind"] == _CODE]
 
     @property
+    def treats_prompts_alike(self) -> bool:
+        """Whether it is known to do the same to a prompt whatever that prompt's number is."""
+        kinds = {step.kind if isinstance(step, Edit) else step["kind"] for step in self._steps}
+        return kinds.isdisjoint((_CODE, EachPrompt.kind))
+
+    @property
     def sites(self) -> list[str]:
         """As its edits name them."""
         return [s.site if isinstance(s, Edit) else s["site"] for s in self._steps if _is_edit(s)]

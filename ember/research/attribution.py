@@ -107,7 +107,8 @@ def _attribute(
     most = max(each.shape[1] for each in heads)
     heads = [np.pad(each, [(0, 0), (0, most - each.shape[1])]) for each in heads]
     total, embedding = accumulated[0] + at_the_end, part_at("0:before_layer", direction)
-    other = total - embedding - np.sum(heads, axis=(0, 2)) - np.sum(mlps, axis=0) - edits.total
+    # Layer by layer: NumPy's own order would depend on whether there is one prompt or several.
+    other = total - embedding - sum(each.sum(axis=1) for each in heads) - sum(mlps) - edits.total
     by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))
     return Attribution(
         total=total,

@@ -35,7 +35,8 @@ def test_the_figures_are_those_of_two_sweeps_by_hand(model, changed, tmp_path):
     names = np.array([f"layer {layer}, head {head}" for layer in range(2) for head in range(6)])
     first, second = np.argsort(-abs(old)), np.argsort(-abs(new))
     sweeps[0].save(tmp_path / "finding.json")
-    for other in (changed, changed.path, sweeps[1]):
+    sweeps[1].save(tmp_path / "other.json")
+    for other in (changed, changed.path, sweeps[1], tmp_path / "other.json"):
         found = compare_results(tmp_path / "finding.json", other, top=4)
         assert list(found.names) == list(names)
         assert found.correlation == pytest.approx(np.corrcoef(old, new)[0, 1])

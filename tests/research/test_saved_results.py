@@ -236,7 +236,19 @@ def test_a_sample_of_any_result_agrees(case, saved, model):
     outcome = replay(saved(case)[1], model, sample=1)
     assert outcome.ok, outcome
     assert outcome.values_checked
-    assert outcome.notes[0].startswith(("1 of the", "a "))
+    assert outcome.notes[0].startswith(("1 of the", "this "))
+
+
+@pytest.mark.parametrize("job", [research.direct_attribution, research.attribution_patching])
+def test_a_sample_of_an_attribution_checks_just_its_prompts(job, model):
+    pairs = [CLEAN, CORRUPT] if job is research.attribution_patching else [CLEAN]
+    result, caught = job(model, *pairs, metric=METRIC, experiment=BACKGROUND), []
+    for number in range(2):
+        changed = copy.deepcopy(result)
+        (changed.values if pairs[1:] else changed.heads)[number, 1, 2] += 1
+        caught.append(replay(changed, model, sample=1, seed=0).field)
+    assert caught.count(None) == 1
+    assert caught[1].endswith("[1][1][2]")
 
 
 def test_features_surveys_and_their_sae(model, tmp_path, monkeypatch):

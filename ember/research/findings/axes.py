@@ -83,12 +83,22 @@ def _known_sizes(origin: Origin, values: Json) -> dict[str, int]:
     return sizes
 
 
+def _lists_by_item(origin: Origin) -> Iterator[tuple[str, Sequence[Any] | None]]:
+    """The arguments that have an entry for each prompt, or for each item of a batch."""
+    yield "prompts.corrupt", origin.prompts.get("corrupt")
+    yield "settings.seeds", origin.settings.get("seeds")
+    yield "settings.prompt_lengths", origin.settings.get("prompt_lengths")
+    if origin.job != "logit_lens":  # Its positions are all of one prompt.
+        yield "settings.positions", origin.settings.get("positions")
+    if origin.arguments and origin.arguments.metrics:
+        yield "metrics.metric.by_prompt", origin.arguments.metrics["metric"]["by_prompt"]
+
+
 def check_shapes(origin: Origin, values: Json) -> None:
     """That the values fit each other, the prompts and the model."""
-    for name in origin.settings.keys() & {"seeds", "prompt_lengths", "positions"}:
-        each = origin.settings[name]
-        if each is not None and origin.job != "logit_lens" and len(each) != origin.n_items:
-            raise DamagedResult(f"settings.{name}", f"it needs {origin.n_items} entries")
+    for field, entries in _lists_by_item(origin):
+        if entries is not None and len(entries) != origin.n_items:
+            raise DamagedResult(field, f"it has {len(entries)} entries, and not {origin.n_items}")
     for place, item in enumerate(values.get("items", ())):
         _check_item(item, f"values.items[{place}]")
     sizes, named = _known_sizes(origin, values), _AXES[origin.job]

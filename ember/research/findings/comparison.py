@@ -1,5 +1,6 @@
 """`compare_results`: whether a finding holds on another model, such as another quantization."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -216,7 +217,7 @@ def compare_results(
         result: A result, or the path of a saved one.
         other: A loaded model, which is used as it is. Or a model's path or hub name, which is
             opened with the result's precision, adapters and SAEs. Or a result of the same job,
-            and then nothing is computed.
+            or its .json file, and then nothing is computed.
         top: How many of the largest components count as the top.
         metric: As in `replay`: a function of your own, which no file stores.
         experiment: Likewise.
@@ -227,11 +228,12 @@ def compare_results(
         The correlation, the shared top components and the changed signs, with `plot` and `to_html`.
     """
     saved, top = as_result(result), whole_number("top", top, 1)
-    if not isinstance(other, Savable):
-        if other is None:
-            raise EmberError("give the other model, or a result of the same job")
+    if isinstance(other, str | os.PathLike) and os.fspath(other).lower().endswith(".json"):
+        other = as_result(other)
+    if isinstance(other, Model | str | os.PathLike):
         code = code_of(metric, experiment, variants)
         return compare_with_model(saved, other, Opening(), top, code, progress)
+    twin = as_result(other)
     require_effects(saved)
-    _check_twins(saved.origin, as_result(other).origin)
-    return _compared(saved, other, top)
+    _check_twins(saved.origin, twin.origin)
+    return _compared(saved, twin, top)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ember import EmberError, Manifest, Model
-from ember.api.origin import Savable, origin_of, with_origin
+from ember.api.origin import Savable, with_origin
 from ember.api.result_file import FORMAT, FORMAT_VERSION, DamagedResult, read_origin
 from ember.audit.recorded_model import other_engine, other_files
-from ember.errors import as_path
+from ember.errors import as_path, brief
 from ember.formats.exact_json import read_array
 from ember.formats.json_files import Json, read_json
 from ember.research.circuits.circuit import Circuit
@@ -117,10 +117,13 @@ def result_in(document: Json, path: Path) -> Savable:
 
 def as_result(given: object) -> Savable:
     """A result, or the path of one."""
-    if not isinstance(given, Savable):
-        if origin := origin_of(given):
-            raise EmberError(f"this cannot be computed again: {origin.replay_command()}")
+    if isinstance(given, str | os.PathLike):
         return result_in(read_record(as_path(given)), as_path(given))
+    if not isinstance(given, Savable):
+        raise EmberError(
+            f"expected a path, or a result that has save, not {brief(given)}. A batch must be "
+            "whole, and a single run is replayed from its manifest"
+        )
     if given.origin.arguments is None:
         raise EmberError(f"this is one item of a {given.origin.job}: give the whole list")
     return given

@@ -166,6 +166,31 @@ class Recomputation:
         with _quietly():
             return others[self._job]() if self._job in others else self._usual(options)
 
+    @property
+    def splits_by_prompt(self) -> bool:
+        """Whether `some_prompts` works. An experiment that counts the prompts needs them all."""
+        return (
+            self._job in ("attribution_patching", "direct_attribution")
+            and self._code.experiment is None
+            and self._code.metric is None
+            and self._arguments.experiment.treats_prompts_alike
+        )
+
+    def some_prompts(self, numbers: Sequence[int]) -> Savable:
+        """The result for these prompts alone, without any verification."""
+
+        def chosen(each: Sequence[Any]) -> list[Any]:
+            return [each[number] for number in numbers]
+
+        given: Json = {name: chosen(each) for name, each in self._prompts.items()}
+        if self._job == "attribution_patching":
+            positions = self._settings["positions"]
+            given |= {"positions": positions and chosen(positions), "verify": 0}
+        metric = self._arguments.metrics["metric"]
+        some = metric | {"by_prompt": chosen(metric["by_prompt"])}
+        with _quietly():
+            return self._usual(given | {"metric": rebuilt_metric(some, "metric")})
+
     def _usual(self, options: Json) -> Savable:
         given: Json = self._settings | self._prompts | options
         for name in given.keys() & {"prompt", "baseline"}:
@@ -174,7 +199,7 @@ class Recomputation:
             given["positions"] = PerPrompt(given["positions"])
         if isinstance(to := given.get("to"), list):
             given["to"] = [site if head is None else (site, head) for site, head in to]
-        if self._arguments.metrics:
+        if self._arguments.metrics and "metric" not in given:
             given["metric"] = self._metric()
         if self._arguments.variants is not None:
             given["variants"] = self._variants()

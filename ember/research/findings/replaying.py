@@ -1,5 +1,6 @@
 """`replay`: computes a saved result or a recorded run again, and compares the bits."""
 
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -72,8 +73,8 @@ def replay(
         adapters: Where each LoRA adapter is now. The strengths are the recorded ones.
         metric: For a result, the metric, if it is a function of your own.
         variants: For an own sweep, all the variants, if any has code of your own.
-        sample: Compute only this many cells of a sweep, or items of a batch, drawn at random.
-            Other results are computed whole.
+        sample: Compute only this many cells of a sweep, items of a batch, or prompts of an
+            attribution, drawn at random. Other results are computed whole.
         seed: Of that draw. By default it is new each time, and `notes` reports it.
         progress: Show a bar while a result is computed.
 
@@ -102,8 +103,9 @@ def _record_in(given: object) -> tuple[Savable | Json, Path]:
     if isinstance(given, Manifest):
         check_manifest(given.data, "the manifest")
         return given.data, Path()
-    if isinstance(given, Savable):
-        return as_result(given), folder_of(given.origin)
+    if not isinstance(given, str | os.PathLike):
+        result = as_result(given)
+        return result, folder_of(result.origin)
     document = read_record(path := as_path(given))
     if is_result(document):
         return result_in(document, path), path.parent
@@ -174,13 +176,31 @@ def _some_cells(job: Recomputation, saved: Json, sample: _Sample) -> _Computed:
     return _Computed(saved | masked, values_of(again), again.origin, notes)
 
 
-def _compute(job: Recomputation, name: str, saved: Json, sample: _Sample | None) -> _Computed:
+def _some_prompts(job: Recomputation, saved: Json, n_prompts: int, sample: _Sample) -> _Computed:
+    """Every array of these jobs has the prompts first."""
+    numbers = sample.among(n_prompts)
+    computed, masked, again = values_of(job.some_prompts(numbers)), {}, {}
+    for name, cells in saved.items():
+        if isinstance(cells, np.ndarray):
+            left_out = np.ones(cells.shape, bool)
+            left_out[numbers] = False
+            masked[name], again[name] = np.ma.array(cells, mask=left_out), computed[name]
+            if computed[name].shape[1:] == cells.shape[1:]:  # Otherwise the shapes are reported.
+                again[name] = np.zeros_like(cells)
+                again[name][numbers] = computed[name]
+    return _Computed(masked, again, None, [sample.note(n_prompts, "prompts")])
+
+
+def _compute(job: Recomputation, origin: Origin, saved: Json, sample: _Sample | None) -> _Computed:
+    name = origin.job
     if name in BATCHES:
         return _batch(job, saved, sample)
     if sample and name in SWEEPS:
         return _some_cells(job, saved, sample)
+    if sample and job.splits_by_prompt:
+        return _some_prompts(job, saved, origin.n_prompts, sample)
     again = job.whole()
-    notes = [f"a {name} cannot be computed in part, so all of it was checked"] if sample else []
+    notes = [f"this {name} cannot be computed in part, so all of it was checked"] if sample else []
     return _Computed(saved, values_of(again), again.origin, notes)
 
 
@@ -257,7 +277,7 @@ def _replay_result(
     is_another_model = len(causes) > n_harmless
     try:
         job = Recomputation(origin, model, code, folder_of(origin), progress)
-        computed = _compute(job, origin.job, saved, sample)
+        computed = _compute(job, origin, saved, sample)
     except EmberError as error:
         if not is_another_model:
             raise
