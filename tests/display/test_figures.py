@@ -157,6 +157,13 @@ def test_a_circuit_shows_its_largest_edges_without_dead_ends(tiny_file, monkeypa
     assert senders - {"input"} == receivers - {"logits"}
 
 
+def test_held_out_pairs_and_their_metric_do_not_change_a_circuits_picture(result_of):
+    circuit = result_of("circuit")
+    [picture, _] = circuit._presenter().views()
+    for metric in (research.logit_difference(91, 90), research.loss()):
+        assert circuit.on(CLEAN, CORRUPT, metric=metric)._presenter().views()[0] == picture
+
+
 def test_partial_bytes_are_shown_as_bytes_and_missing_glyphs_as_escapes(model):
     ids = model.tokenize("东", add_bos=False)
     axes = research.token_values(model, ids, [1, 2, 3]).plot(ax=new_axes(), title="东")

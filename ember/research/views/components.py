@@ -102,14 +102,21 @@ class CircuitPresenter(Presenter[Circuit]):
     def about(self) -> About:
         return about_of(origin_of(self.result), averaged=True)
 
+    def _task(self) -> tuple[str, float]:
+        """The metric that the edges were scored by, and its clean mean less its corrupt one."""
+        circuit, origin = self.result, origin_of(self.result)
+        if origin and origin.arguments and "held_out_metric" in origin.arguments.metrics:
+            # `on` has replaced both. The edges into the logits estimate what corruption changes.
+            return origin.arguments.metrics["metric"]["name"], -float(circuit._scores[-1].sum())
+        return circuit.metric, float(circuit.clean.mean() - circuit.corrupt.mean())
+
     def views(self) -> list[View]:
-        circuit = self.result
-        title = f"{circuit.method.upper()} circuit for the {circuit.metric}"
+        circuit, (metric, gap) = self.result, self._task()
+        title = f"{circuit.method.upper()} circuit for the {metric}"
         edges = self.largest_listed("The largest edges")
         if not circuit._kept.any():
             note = "This circuit has no path from the input to the logits to draw."
             return [Table({}, title, note), edges]
-        gap = float(circuit.clean.mean() - circuit.corrupt.mean())
         return [network_of(circuit._graph, circuit._scores, circuit._kept, gap, title), edges]
 
     def top(self, k: int) -> Table:
