@@ -193,11 +193,20 @@ def test_a_random_changed_value_is_located(case, saved, model, tmp_path):
         ("sweep", lambda d: d["experiment"].pop(), "values.values[0][0]"),
         ("patch", lambda d: d["settings"].update(direction="noise"), "values.values"),
         ("ablation-resample", lambda d: d["settings"].update(seed=1), "values.values"),
+        ("lens", lambda d: d["tokens"].update({"70": " Mary"}), "the id 70 was ' Mary'"),
         ("head-scores", lambda d: d["prompts"]["prompts"].reverse(), "prompts.prompts[0]"),
     ],
 )
 def test_a_file_that_tells_another_story_does_not_replay(case, change, field, saved, tmp_path):
     assert field in replay(edited(saved(case)[1], tmp_path, change)).causes[0]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("layers", [1, 0]), ("direction", "noise"), ("rule", "exact")]
+)
+def test_a_sample_of_prompts_checks_what_the_values_are_of(field, value, saved, model, tmp_path):
+    path = edited(saved("estimates")[1], tmp_path, lambda d: d["values"].update({field: value}))
+    assert f"values.{field}" in str(replay(path, model, sample=1, seed=0).field)
 
 
 class Counting(ember.Experiment):

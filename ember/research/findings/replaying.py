@@ -180,6 +180,8 @@ def _some_prompts(job: Recomputation, saved: Json, n_prompts: int, sample: _Samp
     """Every array of these jobs has the prompts first."""
     numbers = sample.among(n_prompts)
     computed, masked, again = values_of(job.some_prompts(numbers)), {}, {}
+    # A sweep by position takes its `columns` and `positions` from the first prompt.
+    not_computed = {"verification"} if 0 in numbers else {"verification", "columns", "positions"}
     for name, cells in saved.items():
         if isinstance(cells, np.ndarray):
             left_out = np.ones(cells.shape, bool)
@@ -188,6 +190,8 @@ def _some_prompts(job: Recomputation, saved: Json, n_prompts: int, sample: _Samp
             if computed[name].shape[1:] == cells.shape[1:]:  # Otherwise the shapes are reported.
                 again[name] = np.zeros_like(cells)
                 again[name][numbers] = computed[name]
+        elif name not in not_computed:
+            masked[name], again[name] = cells, computed[name]
     return _Computed(masked, again, None, [sample.note(n_prompts, "prompts")])
 
 
@@ -217,7 +221,9 @@ def open_model(
 
 def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
     """Whether the recorded ids mean something else to this model."""
-    ids = sorted(origin.mentioned_ids())
+    # Of the other tokens that it shows, converters may differ in those that are not ordinary.
+    shown = origin.spellings.known.keys() & model.tokenizer.ordinary_ids()
+    ids = sorted(origin.mentioned_ids() | shown)
     both = origin.token_bytes(ids), model.tokenizer.token_bytes(ids)
     for token, old, new in zip(ids, *both, strict=True):
         if old != new:
