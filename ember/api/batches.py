@@ -14,7 +14,9 @@ from ember.text.sampling import SamplerChain, describe_chain
 Item = TypeVar("Item", Run, Completion, Score)
 
 _MOST_SHOWN = 3
-_N_LIKELIEST = 20  # Of a run's next tokens, whose text is saved so that they can be shown.
+# How many of a run's likeliest next tokens have their text saved, so that they can be shown.
+N_GUESSES = 5  # After each position, as a table lists them.
+_N_LAST_GUESSES = 20  # After the last one, for `top`.
 
 
 class SavableItems(Savable):
@@ -24,7 +26,7 @@ class SavableItems(Savable):
         raise NotImplementedError
 
     def _values(self) -> Json:
-        places = [_place_in(self.origin, item) for item in self._items()]
+        places = [place_in(self.origin, item) for item in self._items()]
         if places != list(range(self.origin.n_items)):
             raise EmberError(
                 "items have been added, removed or moved since this batch was run, so it no longer "
@@ -34,8 +36,10 @@ class SavableItems(Savable):
 
     def _shown_ids(self) -> Iterable[int]:
         for item in self._items():
-            if isinstance(item, Run) and len(item.logits):
-                yield from np.argsort(-item.logits[-1], kind="stable")[:_N_LIKELIEST].tolist()
+            if isinstance(item, Run):
+                for number, row in enumerate(item.logits, 1):
+                    count = _N_LAST_GUESSES if number == len(item.logits) else N_GUESSES
+                    yield from np.argsort(-row, kind="stable")[:count].tolist()
             elif isinstance(item, Completion):
                 yield from item.tokens
                 yield from (token for top in item.top_logprobs or () for token, _ in top)
@@ -55,7 +59,8 @@ class ResultList(list[Item], SavableItems, ShownResult):
         return self
 
 
-def _place_in(batch: Origin, item: object) -> int | None:
+def place_in(batch: Origin, item: object) -> int | None:
+    """The number of the item's prompt. None if it is not from this batch."""
     origin = origin_of(item)
     return origin.place if origin and origin.spellings is batch.spellings else None
 

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from ember.api.origin import Origin, with_origin
 from ember.api.recording import Recording
 from ember.api.results import Completion, Timings, captures_of
 from ember.errors import warn
@@ -186,7 +187,7 @@ class Stream(Iterator[str]):
     """
 
     def __init__(
-        self, generation: Generation, seed: int | None, recording: Recording | None
+        self, generation: Generation, seed: int | None, recording: Recording | None, origin: Origin
     ) -> None:
         self.completion: Completion | None = None
         self.seed = seed
@@ -195,7 +196,7 @@ class Stream(Iterator[str]):
         # No reference to the stream itself, so that dropping it frees the cache at once.
         def pieces() -> Generator[str, None, Completion]:
             yield from generation.run()
-            return generation.result(0, recording)
+            return with_origin(generation.result(0, recording), origin)
 
         self._pieces = pieces()
 

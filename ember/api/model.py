@@ -18,7 +18,7 @@ from ember.api.generation import Generation, Stream, read_to_end
 from ember.api.gradients import Differentiable, Gradients, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
 from ember.api.model_record import ModelRecord, UsedModel
-from ember.api.origin import Arguments, Origin, Result, with_origin
+from ember.api.origin import Arguments, Origin, with_origin
 from ember.api.prompts import Prompt, Tokens, as_batch
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
@@ -338,11 +338,6 @@ class Model:
         name = "prompts" if job.endswith("_batch") else "prompt"
         return Origin.of(job, record_of(self), {name: prompts}, Arguments.of(settings, experiment))
 
-    def _single(
-        self, result: Result, job: str, prompt: list[int], experiment: AnyExperiment
-    ) -> Result:
-        return with_origin(result, Origin.of_single(job, record_of(self), prompt, experiment))
-
     def _sequences(self) -> Sequences:
         return Sequences(self._parts.backend, self.info.context_length)
 
@@ -378,7 +373,7 @@ class Model:
         [run] = self._run([read], logits, call, None)
         if recording is not None:
             run = replace(run, manifest=recording.finish([], None, None))
-        return self._single(run, "run", read.ids, experiment)
+        return with_origin(run, Origin.of_single("run", record_of(self), read.ids, experiment))
 
     def run_batch(
         self,
@@ -596,8 +591,8 @@ class Model:
             A `Completion`, with the new `text` and `tokens`.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        done = read_to_end(self._stream(prompt, settings, experiment, capture, record, trace))
-        return self._single(done, "complete", done.prompt_tokens, experiment)
+        stream = self._stream("complete", prompt, settings, experiment, capture, record, trace)
+        return read_to_end(stream)
 
     def stream(
         self,
@@ -627,10 +622,11 @@ class Model:
             An iterator of texts. Once it is exhausted, its `completion` has the whole result.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        return self._stream(prompt, settings, experiment, capture, record, trace, context)
+        return self._stream("stream", prompt, settings, experiment, capture, record, trace, context)
 
     def _stream(
         self,
+        job: str,
         prompt: Prompt,
         settings: GenerationSettings,
         experiment: AnyExperiment,
@@ -647,7 +643,8 @@ class Model:
         recording = Recording(self._parts, call, prompt, ids, "last") if record else None
         sequences.truncate(0, shared_length(sequences.tokens.get(0, []), ids[:-1]))
         generation = Generation(sequences, call, [continuation])
-        return Stream(generation, continuation.sampler.seed, recording)
+        origin = Origin.of_single(job, record_of(self), ids, experiment)
+        return Stream(generation, continuation.sampler.seed, recording, origin)
 
     def _reused(self, context: Context, call: Call, n_tokens: int) -> Sequences:
         if not isinstance(context, Context) or context._sequences.plan is not self._plan:
@@ -727,8 +724,7 @@ class Model:
             messages, variables=variables, continue_final_message=continue_final_message
         )
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        done = read_to_end(self._stream(ids, settings, experiment, capture, record, trace))
-        return self._single(done, "chat", ids, experiment)
+        return read_to_end(self._stream("chat", ids, settings, experiment, capture, record, trace))
 
     # Scoring
 

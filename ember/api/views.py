@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.api.batches import N_GUESSES, place_in
 from ember.api.gradients import Gradients
 from ember.api.origin import origin_of
 from ember.api.results import Capturing, Completion, Run, Score
@@ -19,7 +20,7 @@ from ember.errors import EmberError
 from ember.plan.values import Floats
 from ember.text.probabilities import exp, log_probabilities
 
-_GUESSES, _BARS = 5, 10  # of the likeliest next tokens
+_BARS = 10  # of the likeliest next tokens
 _PROMPT_END = 12  # tokens that stand for a prompt in a batch's table
 
 
@@ -68,7 +69,7 @@ class _RunPresenter(ItemPresenter[Run]):
         return [bars, *_captures(self.result)]
 
     def table(self) -> Table:
-        return self._likeliest(len(self.result.logits), _GUESSES)
+        return self._likeliest(len(self.result.logits), N_GUESSES)
 
     def top(self, k: int) -> Table:
         return self._likeliest(1, k)
@@ -193,10 +194,18 @@ _PRESENTERS: dict[type, type[ItemPresenter[Any]]] = {
 }
 
 
+def _by_prompt(batch: list[Any]) -> dict[int, Any]:
+    """Items keep their prompts' numbers in a list that was sorted or cut, but not in a mixture."""
+    origin = origin_of(batch)
+    places = [place_in(origin, item) if origin else None for item in batch]
+    found = {place: item for place, item in zip(places, batch, strict=True) if place is not None}
+    return found if len(found) == len(batch) else dict(enumerate(batch))
+
+
 def presenter_of(result: object) -> Presenter[Any]:
     if isinstance(result, list):
         title = f"{type(result[0]).__name__}s of a batch" if result else "An empty batch"
         about = about_of(origin_of(result), with_prompts=False)
-        return BatchPresenter(dict(enumerate(result)), "prompt", title, about)
+        return BatchPresenter(_by_prompt(result), "prompt", title, about)
     kind = next(kind for kind in _PRESENTERS if isinstance(result, kind))
     return _PRESENTERS[kind](result)

@@ -178,6 +178,22 @@ def test_a_batch_stacks_its_items(result_of, awkward_model):
     ]
 
 
+def test_a_batch_that_was_sorted_or_cut_keeps_its_prompts_numbers(awkward_model, result_of):
+    scores = awkward_model.score_batch([*CLEAN, *CORRUPT])
+    expected = {number: scores[number].logprobs.min() for number in (3, 2, 1)}
+    scores.reverse()
+    scores.pop()
+    assert {row.prompt: row.logprob for row in scores.top(1)} == expected
+    scores.append(result_of("scores")[1])  # It has another batch's number, so places must do.
+    assert [row.prompt for row in scores.top(1)] == [0, 1, 2, 3]
+
+
+def test_a_streams_completion_shows_its_tokens_as_text(awkward_model):
+    list(stream := awkward_model.stream(PROMPT, 3))
+    done = stream.completion
+    assert list(done.to_frame().token) == awkward_model.tokenizer.labels(done.tokens)
+
+
 @pytest.mark.parametrize("added", ["score", None])
 def test_a_batch_with_something_else_in_it_is_refused(awkward_model, result_of, added):
     batch = awkward_model.run_batch([PROMPT])
@@ -202,6 +218,11 @@ def test_a_loaded_result_has_the_same_table_and_display(result_of, kind, tmp_pat
     loaded = research.load_result(tmp_path / "a.json")
     assert loaded.to_frame().equals(result_of(kind).to_frame())
     assert loaded._repr_html_() == result_of(kind)._repr_html_()
+
+
+def test_loaded_runs_name_the_next_tokens_of_every_position(awkward_model, tmp_path):
+    (runs := awkward_model.run_batch([PROMPT], logits="all")).save(tmp_path / "a.json")
+    assert research.load_result(tmp_path / "a.json").to_frame().equals(runs.to_frame())
 
 
 def test_own_values_for_one_prompt_or_many(model):
