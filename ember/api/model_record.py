@@ -9,11 +9,13 @@ import pickle
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 from ember.api.loading import LoadedModel
+from ember.convert.sources import source_of
 from ember.errors import EmberError
 from ember.formats.gguf_reader import open_gguf
 from ember.formats.json_files import Json
@@ -40,6 +42,14 @@ class ModelRecord(ABC):
     @property
     def precision(self) -> str:
         return str(self.sections["runtime"]["precision"])
+
+    def flags(self) -> list[str]:
+        """How a command names this model: by its repository if that is known, or else its file."""
+        with suppress(EmberError):  # The file may be gone.
+            if hub := self.describe()["model"].get("hub"):
+                source, kind = source_of(hub)
+                return ["--model", source, "--type", kind] if kind else ["--model", source]
+        return ["--model", PurePath(self.path).name]
 
     @property
     @abstractmethod

@@ -1,6 +1,7 @@
 """The sizes and facts of pages and of a notebook's outputs. test_browser.py opens them."""
 
 import hashlib
+import json
 
 import numpy as np
 import pytest
@@ -33,6 +34,17 @@ def test_a_comparison_names_both_models(result_of, tiny_file, tmp_path):
     for kind in ("q8_0", "f32"):
         assert hashlib.sha256(tiny_file("llama", kind).read_bytes()).hexdigest() in page
     assert "ember replay finding.json --compare --model llama-f32.gguf" in page
+
+
+def test_a_comparisons_command_names_a_hub_model_by_its_repository(result_of, tmp_path):
+    found, path = result_of("two_models"), tmp_path / "other.json"
+    found.other_result.save(path)
+    document = json.loads(path.read_text())
+    document["model"]["hub"] = {"repo": "o/r", "revision": "a" * 40, "type": "f32"}
+    path.write_text(json.dumps(document))
+    research.compare_results(found.saved_result, path).to_html(tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text("utf-8")
+    assert f"--compare --model o/r@{'a' * 40} --type f32" in page
 
 
 def test_pages_of_500_tokens_are_whole_and_under_5_mb(model, tmp_path):

@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class ComparisonPresenter(Presenter[ResultComparison]):
             if command.startswith("ember "):
                 command += " --compare"
                 if theirs["SHA-256"] != found["SHA-256"]:
-                    command += f" --model {shlex.quote(Path(other.model.path).name)}"
+                    command += f" {shlex.join(other.model.flags())}"
                 if other.model.precision != saved.model.precision:
                     command += f" --precision {other.model.precision}"
             else:  # It needs a user's code, and so Python.
