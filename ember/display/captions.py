@@ -71,4 +71,5 @@ def about_of(
         data = f"mean of {data}" if averaged and origin.n_prompts > 1 else data
     edited = ", under an experiment's edits" if origin.is_edited else ""
     prompts = _first_prompts(origin) if with_prompts else {}
-    return About(f"{origin.model.name}, {data}{edited}.", prompts, origin.facts)
+    fast = " at precision fast" if origin.model.precision == "fast" else ""
+    return About(f"{origin.model.name}{fast}, {data}{edited}.", prompts, origin.facts)

@@ -95,10 +95,10 @@ def _code(name: str, parameters: Any) -> Json:
 
 
 def _parameters_of(experiment: Experiment) -> Any:
-    """None if JSON cannot hold them. That must not stop a call which nobody will save."""
+    """None if they fail, or JSON cannot hold them. That must not stop a call that nobody saves."""
     try:
         return json.loads(json.dumps(dict(experiment.parameters()), allow_nan=False))
-    except (TypeError, ValueError):
+    except Exception:
         return None
 
 

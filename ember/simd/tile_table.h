@@ -11,6 +11,8 @@
  *
  *     * In two turns.   + With the transpose, and more without: see runs_along_rows.
  *
+ * Four tokens of Q4_K and Q6_K with AVX2 give 0.92 to 0.97 without the transpose.
+ *
  * Each further count is another copy of the tile, so a limit stops where the gain is small, and
  * sooner for the rarer types, which have not been timed. */
 #pragma once

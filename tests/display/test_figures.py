@@ -72,6 +72,11 @@ def test_the_caption_tells_of_edits_and_can_be_replaced(awkward_model):
     assert caption_of(score.plot(caption=False)) == ""
 
 
+def test_the_caption_tells_of_8_bit_activations(awkward_model):
+    score = ember.load(awkward_model.path, precision="fast").score(PROMPT)
+    assert caption_of(score.plot()).startswith("m.gguf at precision fast, ")
+
+
 def test_a_map_has_the_values_and_marks_the_corrupted_position(result_of):
     sweep = result_of("residual")
     figure = sweep.plot()

@@ -474,3 +474,23 @@ def test_random_damage_never_ends_in_a_traceback(case, saved, model, tmp_path):
         except EmberError:
             n_noticed += 1
     assert n_noticed
+
+
+def test_an_experiment_whose_parameters_fail_still_runs_and_saves(model, tmp_path):
+    class Halve(ember.Experiment):
+        name = "halve"
+
+        def sites(self, info):
+            return ["0:after_mlp"]
+
+        def on_site(self, event, values):
+            values *= 0.5
+
+        def parameters(self):
+            raise NotImplementedError
+
+    expected = model.score(CLEAN[0], experiment=Scale("0:after_mlp", 0.5))
+    score = model.score(CLEAN[0], experiment=Halve())
+    assert score.logprobs.tobytes() == expected.logprobs.tobytes()
+    score.save(tmp_path / "score.json")
+    assert replay(tmp_path / "score.json", model, experiment=Halve()).ok
