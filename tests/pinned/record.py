@@ -7,14 +7,13 @@ tests/kernels runs the rest, on every CPU level.
 import hashlib
 import json
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import ember
 from ember.experiments import Add, Edits, Noise, ProjectOut, Replace, Scale, Zero, ZeroLayerOutput
-from ember.research import SAE, ablation_sweep, extract, survey_features
+from ember.research import SAE, extract
 from ember.research.extraction.samples import Fnv1a
 
 HERE = Path(__file__).parent
@@ -99,18 +98,3 @@ if not (path := HERE / "qwen35moe.cache").exists():
     context = model.context()
     context.decode([5, 6, 7], experiment=Zero("0:beta", heads=[1], positions=[1]))
     context.save(path)
-
-# A result of every job. Their paths become relative to this folder.
-sys.path.append(str(HERE.parent / "support"))
-from result_cases import CASES, CLEAN, METRIC  # noqa: E402
-
-model = ember.load(HERE / "gpt2.gguf")
-jobs = {name: partial(case, model) for name, case in CASES.items()}
-tuned = ember.load(HERE / "llama.gguf").with_adapter(HERE / "lora", 0.7)
-tuned = tuned.splice(SAE.load(HERE / "sae-topk"))
-jobs["features"] = partial(ablation_sweep, tuned, CLEAN, "features", metric=METRIC)
-jobs["survey"] = partial(survey_features, tuned, CLEAN, n_examples=1)
-for name, job in jobs.items():
-    if not (path := HERE / "results" / f"{name}.json").exists():
-        job().save(path)
-        path.write_text(path.read_text().replace(f"{HERE}/", ""))
