@@ -43,8 +43,8 @@ def load(
         numa: How to place threads on a machine with several NUMA nodes: "distribute", "isolate"
             or "numactl".
         mmproj: The projector file for images or audio. A converted checkpoint brings its own.
-        packed: Whether to keep a second copy of quantized matrices in memory, which speeds up short
-            passes.
+        packed: Whether to keep a second copy of quantized matrices in memory, which can speed up
+            short passes a little.
         n_gpu_layers: How many of the last layers run on a GPU, with the same bits. -1 is all of
             them, and "auto" is as many as fit.
         device: Which GPU: part of a name that `ember info` lists, or its number there.

@@ -73,7 +73,7 @@ def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._A
     add_precision(group)
     add_threads(group)
     add_numa(group)
-    about = "copy quantized weights into memory, which speeds up short prompts"
+    about = "copy quantized weights into memory, which can speed up short prompts"
     group.add_argument("--packed", action="store_true", help=about)
     about = "give a LongRoPE model, such as Phi-4-mini, its long factors and its whole context"
     group.add_argument("--long-rope", action="store_true", help=about)
