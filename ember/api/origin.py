@@ -15,7 +15,7 @@ import numpy as np
 from ember.api.model_record import ModelRecord, Spellings
 from ember.errors import EmberError, as_path, brief
 from ember.experiments.lineup import AnyExperiment
-from ember.experiments.snapshot import Snapshot
+from ember.experiments.snapshot import Snapshot, changes_values
 from ember.formats.json_files import Json
 
 Prompts = Mapping[str, Sequence[Sequence[int]]]
@@ -105,7 +105,7 @@ class Origin:
         cls, job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
     ) -> Self:
         """For a run, a completion or gradients, which are shown but not saved."""
-        is_edited = bool(Snapshot.of(experiment))
+        is_edited = changes_values(experiment)
         return cls(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)
 
     def of_item(self, place: int) -> Origin:

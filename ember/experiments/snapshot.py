@@ -33,7 +33,8 @@ class Snapshot:
 
     @classmethod
     def of(cls, experiment: AnyExperiment) -> Snapshot:
-        return cls([step for each in experiments_in(experiment) for step in _steps_of(each)])
+        editors = filter(_may_edit, experiments_in(experiment))
+        return cls([step for each in editors for step in _steps_of(each)])
 
     def __bool__(self) -> bool:
         return bool(self._steps)
@@ -63,6 +64,19 @@ class Snapshot:
         return list(map(_rebuilt, self._steps))
 
 
+def changes_values(experiment: AnyExperiment) -> bool:
+    """Whether its snapshot would have any step. This copies nothing, and calls no user's code."""
+    return any(map(_may_edit, experiments_in(experiment)))
+
+
+def _may_edit(experiment: Experiment | Part) -> bool:
+    if isinstance(experiment, Part):
+        return any(not each.observation_only for each in experiment.experiments)
+    if type(experiment) is Edits:
+        return bool(experiment.edits)
+    return not experiment.observation_only
+
+
 def _is_edit(step: Edit | Json) -> bool:
     return isinstance(step, Edit) or "site" in step
 
@@ -79,14 +93,13 @@ def _rebuilt(step: Edit | Json) -> Edit | Experiment:
 
 def _steps_of(experiment: Experiment | Part) -> Iterator[Edit | Json]:
     if isinstance(experiment, Part):
-        if any(not each.observation_only for each in experiment.experiments):
-            yield _code("a part of a job", None)
+        yield _code("a part of a job", None)
     elif type(experiment) is Edits:
         for edit in experiment.edits:
             yield _copied(edit) if _is_built_in(edit) else _code(type(edit).__name__, None)
     elif type(experiment) is ZeroLayerOutput:
         yield {"kind": experiment.name, **experiment.parameters()}
-    elif not experiment.observation_only:
+    else:
         yield _code(str(experiment.name), _parameters_of(experiment))
 
 

@@ -494,3 +494,13 @@ def test_an_experiment_whose_parameters_fail_still_runs_and_saves(model, tmp_pat
     assert score.logprobs.tobytes() == expected.logprobs.tobytes()
     score.save(tmp_path / "score.json")
     assert replay(tmp_path / "score.json", model, experiment=Halve()).ok
+
+
+def test_a_call_that_cannot_be_saved_does_not_ask_for_parameters(model, monkeypatch):
+    halve, asked = ember.hook("0:after_mlp", lambda event, values: values * 0.5), []
+    monkeypatch.setattr(halve, "parameters", lambda: asked.append(1) or {})
+    assert model.run(CLEAN[0], experiment=halve).origin.is_edited
+    assert model.complete(CLEAN[0], 1, experiment=halve).origin.is_edited
+    assert not asked
+    model.score(CLEAN[0], experiment=halve)
+    assert asked
