@@ -13,6 +13,7 @@ from ember.api.batches import result_list
 from ember.api.model import record_of
 from ember.api.origin import Origin, Savable
 from ember.audit.recorded_model import Opening, StrPath
+from ember.display.tables import largest
 from ember.errors import warn, whole_number
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
@@ -108,7 +109,7 @@ class ResultComparison(ShownFinding):
 
 def _largest(values: Doubles, among: Any) -> list[int]:
     indices = np.flatnonzero(among)
-    ordered: list[int] = indices[np.argsort(-np.abs(values[indices]), kind="stable")].tolist()
+    ordered: list[int] = indices[largest(values[indices], len(indices))].tolist()
     return ordered
 
 
