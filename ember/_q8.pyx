@@ -15,10 +15,10 @@ from ember._simd cimport (
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 from ember._tiles cimport (
-    F32, FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, PanelBlock, TokenBlock,
-    direct_tokens, dot_rows, first_row, int_tile, is_quantized, made_by_intel, most_without_panel,
-    reads_in_streams, reads_packed, span_blocks, span_bytes, store_levels, store_sums,
-    unpack_floats, unpack_rows,
+    F32, FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, ZEN5_NEIGHBOURS, PanelBlock,
+    TokenBlock, direct_tokens, dot_rows, first_row, int_tile, is_quantized, is_zen5, made_by_intel,
+    most_without_panel, reads_in_streams, reads_packed, span_blocks, span_bytes, store_levels,
+    store_sums, unpack_floats, unpack_rows,
 )
 
 
@@ -42,6 +42,7 @@ cdef enum:
 
 
 cdef bint as_intel = made_by_intel()
+cdef int neighbours = ZEN5_NEIGHBOURS if is_zen5() else NEIGHBOURS
 
 
 # GROUP weight rows by up to TILE_TOKENS tokens. Only `columns` of the rows are real.
@@ -135,7 +136,7 @@ cdef inline void write_out(
 cdef void multiply_directly(
     const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
 ) noexcept nogil:
-    cdef int kind = step.weight_type, part, layout = PACKED_COPY if tile.packed else NEIGHBOURS
+    cdef int kind = step.weight_type, part, layout = PACKED_COPY if tile.packed else neighbours
     cdef int64_t t = 0, count = tile.tokens
     if count > direct_tokens(kind, tile.packed):
         count = pieces(count, 2)

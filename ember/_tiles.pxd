@@ -24,10 +24,12 @@ cdef extern from "simd/int_dots.h" nogil:
 cdef extern from "simd/dot_rows.h" nogil:
     enum:
         NEIGHBOURS
+        ZEN5_NEIGHBOURS
         STREAMS
         PACKED_COPY
 
     bint made_by_intel()
+    bint is_zen5()
     int direct_tokens(int kind, bint packed)
     int most_without_panel(int kind, bint packed)
     bint reads_in_streams(int kind, int64_t tokens, bint has_copy, bint intel)

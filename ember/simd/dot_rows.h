@@ -81,12 +81,13 @@ INLINE void add_block(int type, int form, int tokens, Source *source, Span *span
         sum[t] = add_half_minimums(sum[t], minimum_factors(span, block), -span->minimum, x + t);
 }
 
-/* Where a tile's rows lie: side by side in the file, far apart in it, or in a packed copy. */
-enum { NEIGHBOURS, STREAMS, PACKED_COPY };
+/* Where a tile's rows lie: side by side in the file, far apart in it, or in a packed copy. Zen 5's
+ * neighbours differ only in how they are prefetched. */
+enum { NEIGHBOURS, ZEN5_NEIGHBOURS, STREAMS, PACKED_COPY };
 
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
- * the next group's rows, in the order in which those lie. */
-INLINE void dot_rows_of(int type, int form, int tokens, Source source, int streams, int64_t blocks,
+ * the next group's rows, in the order in which those lie, or in four such runs. */
+INLINE void dot_rows_of(int type, int form, int tokens, Source source, int layout, int64_t blocks,
                         const TokenBlock *x, int64_t together, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)source.group + (GROUP + source.part * LANES) * source.rows.stride;
@@ -97,11 +98,16 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int strea
     for (; x < end; next_span(type, &source), odd ^= 1) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, x += together) {
-            if (!source.packed && (prefers_streams(type) || streams)) {
+            if (!source.packed && (prefers_streams(type) || layout == STREAMS)) {
                 prefetch_rows(type, &source.rows, block, odd);
+            } else if (!source.packed && fetches_quarters(type, tokens) &&
+                       layout == ZEN5_NEIGHBOURS) {
+                UNROLL for (int row = 0; row < LANES; row += LANES / 4)
+                    prefetch(ahead + row * source.rows.stride, block_bytes / 4);
+                ahead += block_bytes / 4;
             } else {
                 prefetch_far(ahead + FURTHER_AHEAD, block_bytes);
-                if (fetches_near(type) && !source.packed) prefetch(ahead, block_bytes);
+                if (fetches_near(type, tokens) && !source.packed) prefetch(ahead, block_bytes);
                 ahead += block_bytes;
             }
             add_block(type, form, tokens, &source, &span, block, x, sum);
@@ -112,8 +118,8 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int strea
 
 /* A function for each type and count: as one, they take the compiler two fifths longer. */
 #define DOT(TYPE, FORM, n, PACKED) \
-    return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), layout == STREAMS, \
-                       blocks, x, together, sums)
+    return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), layout, blocks, \
+                       x, together, sums)
 #define EITHER_FORM(TYPE, n, PACKED) \
     if (n <= (PACKED ? PACKED_TOKENS : FEW_TOKENS) && \
         n <= direct_tokens(TYPE, PACKED) && (layout == PACKED_COPY) == PACKED) { \

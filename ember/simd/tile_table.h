@@ -71,9 +71,18 @@ INLINE int reads_in_streams(int type, int64_t tokens, int has_copy, int intel) {
 }
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #define made_by_intel() __builtin_cpu_is("intel")
+
+static inline int is_zen5(void) {
+    unsigned signature, b, c, d;
+    if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &signature, &b, &c, &d)) return 0;
+    const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+    return family == 0x1A;
+}
 #else
 #define made_by_intel() 0
+#define is_zen5() 0
 #endif
 
 /* Neighbouring rows fetch the next group's rows into the second-level cache, from this many bytes
@@ -82,5 +91,15 @@ INLINE int reads_in_streams(int type, int64_t tokens, int has_copy, int intel) {
 #define FURTHER_AHEAD 8192
 
 /* Whether they also fetch the next group into the first-level cache. With AVX-512 on Zen 4 that is
- * worth another 5 to 15% on K-quant rows of up to 3,072 weights, and nothing on Q8_0. */
-INLINE int fetches_near(int type) { return span_blocks(type) > 1 && LANES == 16; }
+ * worth another 5 to 15% on K-quant rows of up to 3,072 weights, and nothing on Q8_0. On Zen 5 it
+ * is worth 5 to 24% to one token of Q4_0, Q5_0 or IQ4_NL, but little to eight tokens of Q8_0. */
+INLINE int fetches_near(int type, int tokens) {
+    return LANES == 16 && (span_blocks(type) > 1 || tokens <= 4);
+}
+
+/* Whether Zen 5 fetches the next group only into the first-level cache, from its four quarters at
+ * once. A matmul of one token is then 1.13 to 1.25 times as fast as with the second-level cache
+ * alone, and one of four tokens 1.06 to 1.11. K-quants lose up to a tenth that way. */
+INLINE int fetches_quarters(int type, int tokens) {
+    return LANES == 16 && type == Q8_0 && tokens <= 4;
+}
