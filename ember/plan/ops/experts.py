@@ -100,6 +100,9 @@ class InputGradient(Op):
     forward: Experts
     is_relp: bool
 
+    def matrices(self) -> list[Tensor]:
+        return self.forward.matrices()
+
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         (x, weights, gradient), op = inputs, self.forward
         out = np.zeros_like(x)
@@ -143,6 +146,9 @@ class WeightsGradient(Op):
 
     forward: Experts
     of_all: bool
+
+    def matrices(self) -> list[Tensor]:
+        return self.forward.matrices()
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x, weights, gradient = inputs
