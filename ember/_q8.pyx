@@ -15,10 +15,11 @@ from ember._simd cimport (
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 from ember._tiles cimport (
-    F32, FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, ZEN5_NEIGHBOURS, PanelBlock,
-    TokenBlock, direct_tokens, dot_rows, first_row, int_tile, is_quantized, is_zen5, made_by_intel,
-    most_without_panel, reads_in_streams, reads_packed, span_blocks, span_bytes, store_levels,
-    store_sums, unpack_floats, unpack_rows,
+    F32, FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, TWIN_TOKENS,
+    ZEN5_NEIGHBOURS, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile,
+    is_quantized, is_zen5, made_by_intel, most_without_panel, reads_in_streams, reads_packed,
+    span_blocks, span_bytes, store_levels, store_sums, takes_twins, twin_tile, unpack_floats,
+    unpack_rows,
 )
 
 
@@ -41,8 +42,7 @@ cdef enum:
     PANEL_COLUMNS = 256     # 16 KB of float weights
 
 
-cdef bint as_intel = made_by_intel()
-cdef int neighbours = ZEN5_NEIGHBOURS if is_zen5() else NEIGHBOURS
+cdef bint as_intel = made_by_intel(), as_zen5 = is_zen5()
 
 
 # GROUP weight rows by up to TILE_TOKENS tokens. Only `columns` of the rows are real.
@@ -62,11 +62,11 @@ ctypedef struct Company:
     int64_t size
 
 
+# For one Tile. A thread has two of these, and after them room for GROUP weight rows.
 ctypedef struct Scratch:
     PanelBlock blocks[PANEL_BLOCKS]
     float columns[PANEL_COLUMNS * GROUP]
     float sums[TILE_TOKENS * GROUP]
-    # After it: room for GROUP weight rows.
 
 
 cdef inline void quantize_block(bint fast, const float *x, TokenBlock *out) noexcept nogil:
@@ -136,6 +136,7 @@ cdef inline void write_out(
 cdef void multiply_directly(
     const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
 ) noexcept nogil:
+    cdef int neighbours = ZEN5_NEIGHBOURS if as_zen5 else NEIGHBOURS
     cdef int kind = step.weight_type, part, layout = PACKED_COPY if tile.packed else neighbours
     cdef int64_t t = 0, count = tile.tokens
     if count > direct_tokens(kind, tile.packed):
@@ -152,37 +153,49 @@ cdef void multiply_directly(
 
 
 cdef void multiply_by_panels(
-    const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
+    const Step *step, const Tile *tiles, int n_tiles, const TokenBlock *x, Scratch *scratch
 ) noexcept nogil:
-    cdef int kind = step.weight_type, part
+    # One tile, or twins: two with the same tokens and consecutive groups of rows.
+    cdef int kind = step.weight_type, part, i
     cdef int64_t stride = step.row_bytes, blocks = step.x_width // 32, first, depth, t, count
+    cdef int64_t tokens = tiles.tokens, most = TWIN_TOKENS if n_tiles == 2 else INT_TILE_TOKENS
     cdef Company company
+    cdef const TokenBlock *own
     # The next rows are fetched a little at a time, spread evenly over all the work on these.
     # Unpacking one part takes about as long as a token.
-    cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
+    cdef uintptr_t ahead = <uintptr_t>tiles.w + n_tiles * GROUP * stride
     cdef const uint8_t *w
-    cdef int64_t share = pieces(GROUP * stride, blocks * (tile.tokens + PARTS))
-    memset(scratch.sums, 0, tile.tokens * GROUP * sizeof(float))
+    cdef int64_t share = pieces(n_tiles * GROUP * stride, blocks * (tokens + n_tiles * PARTS))
+    for i in range(n_tiles):
+        memset(scratch[i].sums, 0, tokens * GROUP * sizeof(float))
     for first from 0 <= first < blocks by PANEL_BLOCKS:
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
-        w = tile.w + (GROUP if tile.packed else 1) * bytes_before(kind, first)
-        for part in range(PARTS):
-            unpack_rows(
-                kind, step.fast, tile.packed, w, stride, part, depth, scratch.blocks,
-                ahead + part * depth * share, share,
-            )
-        ahead += PARTS * depth * share
-        for t from 0 <= t < tile.tokens by INT_TILE_TOKENS:
-            count = min(<int64_t>INT_TILE_TOKENS, tile.tokens - t)
-            company = company_of(t, tile.tokens)
-            int_tile(
-                kind, step.fast, count, scratch.blocks, depth,
-                x + company.first * blocks + first * company.size + t - company.first, company.size,
-                scratch.sums + t * GROUP, ahead, count * share,
-            )
+        for i in range(n_tiles):
+            w = tiles[i].w + (GROUP if tiles[i].packed else 1) * bytes_before(kind, first)
+            for part in range(PARTS):
+                unpack_rows(
+                    kind, step.fast, tiles[i].packed, w, stride, part, depth, scratch[i].blocks,
+                    ahead, share,
+                )
+                ahead += depth * share
+        for t from 0 <= t < tokens by most:
+            count, company = min(most, tokens - t), company_of(t, tokens)
+            own = x + company.first * blocks + first * company.size + t - company.first
+            if n_tiles == 2:
+                twin_tile(
+                    kind, step.fast, count, scratch[0].blocks, scratch[1].blocks, depth, own,
+                    company.size, scratch[0].sums + t * GROUP, scratch[1].sums + t * GROUP, ahead,
+                    count * share,
+                )
+            else:
+                int_tile(
+                    kind, step.fast, count, scratch.blocks, depth, own, company.size,
+                    scratch.sums + t * GROUP, ahead, count * share,
+                )
             ahead += depth * count * share
             if first + depth == blocks:
-                write_out(tile, scratch, t, count)
+                for i in range(n_tiles):
+                    write_out(tiles + i, scratch + i, t, count)
 
 
 cdef void multiply_in_streams(
@@ -253,33 +266,19 @@ cdef void multiply_floats(
                 write_out(tile, scratch, t, count)
 
 
-cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
-    return pieces(rows_of(step, p), TILE_TOKENS) * pieces(step.width, GROUP)
-
-
-cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) noexcept nogil:
-    # out = x times weight[width][x_width] transposed, plus bias. For quantized weights x is
-    # TokenBlocks.
-    cdef Scratch *scratch = <Scratch *>memory
-    cdef int64_t n_groups = pieces(step.width, GROUP)
-    cdef int64_t column = index % n_groups * GROUP, token = index // n_groups * TILE_TOKENS
-    cdef uint8_t *padded = <uint8_t *>(scratch + 1)
+cdef inline Tile tile_at(
+    const Step *step, const Pass *p, int64_t token, int64_t column, uint8_t *padded
+) noexcept nogil:
+    # The last group of a matrix may lack rows, and is then copied to `padded`.
     cdef Tile tile
-    # How many groups may be read in streams. It is odd, so that the streams fall in different sets
-    # of the cache. The groups left over are read as neighbouring rows.
-    cdef int64_t n_streamed = (step.width // GROUP - 1) | 1, n_rows = rows_of(step, p)
-    cdef bint has_copy = step.packed != 0
-    if index < n_streamed and reads_in_streams(step.weight_type, n_rows, has_copy, as_intel):
-        multiply_in_streams(step, p, index, n_streamed * PARTS)
-        return
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
     tile.columns = min(<int64_t>GROUP, step.width - column)
-    tile.tokens = min(<int64_t>TILE_TOKENS, n_rows - token)
+    tile.tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
     tile.bias = <const float *>step.bias + column if step.bias else NULL
     tile.out = out_row(step, p, token) + column
     tile.out_stride = step.width
     tile.packed = (
-        has_copy and tile.columns == GROUP and reads_packed(step.weight_type, tile.tokens)
+        step.packed != 0 and tile.columns == GROUP and reads_packed(step.weight_type, tile.tokens)
     )
     if tile.packed:
         tile.w = <const uint8_t *>step.packed + column * step.row_bytes
@@ -289,14 +288,46 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
         memcpy(padded, tile.w, tile.columns * step.row_bytes)
         tile.w = padded
     prefetch(<uintptr_t>tile.out, 1)  # Another core may still hold this line of the output.
+    return tile
+
+
+cdef inline int64_t columns_at_once(const Step *step, const Pass *p) noexcept nogil:
+    if not as_zen5:
+        return GROUP
+    cdef int64_t rows = rows_of(step, p), n_tiles = pieces(rows, TILE_TOKENS) * step.width // GROUP
+    return 2 * GROUP if takes_twins(step.weight_type, rows, n_tiles // p.threads) else GROUP
+
+
+cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
+    return pieces(rows_of(step, p), TILE_TOKENS) * pieces(step.width, columns_at_once(step, p))
+
+
+cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) noexcept nogil:
+    # out = x times weight[width][x_width] transposed, plus bias. For quantized weights x is
+    # TokenBlocks.
+    cdef Scratch *scratch = <Scratch *>memory
+    # How many groups may be read in streams. It is odd, so that the streams fall in different sets
+    # of the cache. The groups left over are read as neighbouring rows.
+    cdef int64_t n_streamed = (step.width // GROUP - 1) | 1, n_rows = rows_of(step, p)
+    cdef bint has_copy = step.packed != 0
+    if index < n_streamed and reads_in_streams(step.weight_type, n_rows, has_copy, as_intel):
+        multiply_in_streams(step, p, index, n_streamed * PARTS)
+        return
+
+    cdef int64_t columns = columns_at_once(step, p), n_across = pieces(step.width, columns)
+    cdef int64_t column = index % n_across * columns, token = index // n_across * TILE_TOKENS
+    cdef int i, n_tiles = pieces(min(columns, step.width - column), GROUP)
+    cdef Tile tiles[2]
+    for i in range(n_tiles):
+        tiles[i] = tile_at(step, p, token, column + i * GROUP, <uint8_t *>(scratch + 2))
     if not is_quantized(step.weight_type):
-        multiply_floats(step, &tile, x_row(step, p, token), scratch)
+        multiply_floats(step, tiles, x_row(step, p, token), scratch)
         return
     cdef TokenBlock *x = <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32)
-    if tile.tokens <= most_without_panel(step.weight_type, tile.packed):
-        multiply_directly(step, &tile, x, scratch)
+    if n_tiles == 1 and tiles[0].tokens <= most_without_panel(step.weight_type, tiles[0].packed):
+        multiply_directly(step, tiles, x, scratch)
     else:
-        multiply_by_panels(step, &tile, x, scratch)
+        multiply_by_panels(step, tiles, n_tiles, x, scratch)
 
 
 cdef void dequantize_row(
@@ -335,13 +366,14 @@ cdef void embed_position(
 
 def scratch_bytes(int64_t row_bytes):
     """The scratch memory that a thread needs for weights whose longest row has this size."""
-    return sizeof(Scratch) + GROUP * row_bytes
+    return 2 * sizeof(Scratch) + GROUP * row_bytes
 
 
-def read_as_intel(bint intel):
-    """Choose the tiles of one maker's CPUs, so that tests run both. Returns the choice before."""
-    global as_intel
-    before, as_intel = as_intel, intel
+def choose_tiles(bint intel, bint zen5):
+    """Choose the tiles of certain CPUs, so that tests run them all. Returns the choice before."""
+    global as_intel, as_zen5
+    before = as_intel, as_zen5
+    as_intel, as_zen5 = intel, zen5
     return before
 
 

@@ -34,6 +34,7 @@ cdef extern from "simd/dot_rows.h" nogil:
     int most_without_panel(int kind, bint packed)
     bint reads_in_streams(int kind, int64_t tokens, bint has_copy, bint intel)
     bint reads_packed(int kind, int tokens)
+    bint takes_twins(int kind, int64_t tokens, int64_t groups_a_thread)
     void dot_rows(
         int kind, bint fast, int tokens, int layout, const uint8_t *w, int64_t stride, int part,
         int64_t blocks, const TokenBlock *x, int64_t together, float *sums,
@@ -52,4 +53,15 @@ cdef extern from "simd/panel_tile.h" nogil:
     void int_tile(
         int kind, bint fast, int tokens, const PanelBlock *panel, int64_t blocks,
         const TokenBlock *x, int64_t together, float *sums, uintptr_t ahead, int64_t ahead_step,
+    )
+
+
+cdef extern from "simd/twin_tile.h" nogil:
+    enum:
+        TWIN_TOKENS
+
+    void twin_tile(
+        int kind, bint fast, int tokens, const PanelBlock *first, const PanelBlock *second,
+        int64_t blocks, const TokenBlock *x, int64_t together, float *first_sums,
+        float *second_sums, uintptr_t ahead, int64_t ahead_step,
     )

@@ -33,6 +33,16 @@ INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
 #endif
 }
 
+/* As add_quad_dots, with x in a register. Only this level has it, for twin_tile.h. */
+INLINE vi add_lane_dots(vi sum, vi w, vi x) {
+#ifdef EMULATE_AVX512
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+#else
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+#endif
+}
+
 INLINE vi quad_total(int bits, vi sum) { return sum; }
 
 INLINE vi low_bytes(vi word) {

@@ -95,6 +95,20 @@ INLINE void dot_panel(int type, int form, int tokens, const PanelBlock *panel, i
         quad_total(bits, dot[t][part]) - excess(type, quad_offset(type), x + t, half);
 }
 
+/* The steps that int_dots.h defines, for one token's dots with a panel block. */
+INLINE void add_scaled(int type, const PanelBlock *panel, int half, const vi dot[PARTS],
+                       const TokenBlock *x, vf sums[PARTS]) {
+    vf scale = vsplat(x->scale), total = vsplat(x->total);
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        vf both = panel->scale[half][part] * scale;
+        vf sum = vfma(to_float(dot[part]), both, sums[part]);
+        if (has_minimum(type)) sum = vfma(panel->minimum[part], total, sum);
+        if (type == Q2_K)
+            sum = add_half_minimums(sum, (vi)panel->scale[1][part], panel->minimum[part], x);
+        sums[part] = sum;
+    }
+}
+
 INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel, int64_t blocks,
                         const TokenBlock *x, int64_t together, vf (*stored)[PARTS],
                         uintptr_t ahead, int64_t ahead_step) {
@@ -107,18 +121,7 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
         UNROLL for (int half = 0; half < scales_per_block(type); half++) {
             vi dot[INT_TILE_TOKENS][PARTS];
             dot_panel(type, form, tokens, panel, half, x, dot);
-            EACH_TOKEN {
-                vf scale = vsplat(x[t].scale), total = vsplat(x[t].total);
-                UNROLL for (int part = 0; part < PARTS; part++) {
-                    vf both = panel->scale[half][part] * scale;
-                    vf sum = vfma(to_float(dot[t][part]), both, sums[t][part]);
-                    if (has_minimum(type)) sum = vfma(panel->minimum[part], total, sum);
-                    if (type == Q2_K)
-                        sum = add_half_minimums(sum, (vi)panel->scale[1][part],
-                                                panel->minimum[part], x + t);
-                    sums[t][part] = sum;
-                }
-            }
+            EACH_TOKEN add_scaled(type, panel, half, dot[t], x + t, sums[t]);
             /* Without this, GCC tries to hold the sums in registers, and spills them. */
             if (PARTS > 1) __asm__("" ::: "memory");
         }
@@ -126,14 +129,7 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
     if (PARTS == 1) EACH_OUTPUT stored[t][part] = held[t][part];
 }
 
-/* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens, of `together` in
- * x. On the way it prefetches `ahead_step` bytes a block. */
-static inline void int_tile(int type, int fast, int tokens, const PanelBlock *panel, int64_t blocks,
-                            const TokenBlock *x, int64_t together, float *sums, uintptr_t ahead,
-                            int64_t ahead_step) {
-#define TILE(TYPE, FORM, n) \
-    return int_tile_of(TYPE, FORM, n, panel, blocks, x, together, (void *)sums, ahead, ahead_step)
-    /* Types whose panels are alike share a tile. */
+/* Runs TILE, which must return, with a constant type. Types whose panels are alike share one. */
 #define QUAD_TILE(FORM, n) \
     switch (unpacks_as(type)) { \
     case Q2_K: TILE(Q2_K, FORM, n); \
@@ -144,6 +140,14 @@ static inline void int_tile(int type, int fast, int tokens, const PanelBlock *pa
     case Q4_1: TILE(Q4_1, FORM, n); \
     default: TILE(Q5_1, FORM, n); \
     }
+
+/* Adds a panel's blocks to sums[tokens][GROUP], for up to INT_TILE_TOKENS tokens, of `together` in
+ * x. On the way it prefetches `ahead_step` bytes a block. */
+static inline void int_tile(int type, int fast, int tokens, const PanelBlock *panel, int64_t blocks,
+                            const TokenBlock *x, int64_t together, float *sums, uintptr_t ahead,
+                            int64_t ahead_step) {
+#define TILE(TYPE, FORM, n) \
+    return int_tile_of(TYPE, FORM, n, panel, blocks, x, together, (void *)sums, ahead, ahead_step)
 #define ANY_TILE(n) \
     if (fast) QUAD_TILE(BYTES, n) \
     if (SPLIT_LEVELS) QUAD_TILE(SPLIT, n) \
@@ -153,6 +157,5 @@ static inline void int_tile(int type, int fast, int tokens, const PanelBlock *pa
     TILE(Q8_0, PAIRS, n)
     WITH_CONSTANT(tokens, INT_TILE_TOKENS, ANY_TILE)
 #undef ANY_TILE
-#undef QUAD_TILE
 #undef TILE
 }

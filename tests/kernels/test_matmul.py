@@ -1,7 +1,8 @@
 import gguf
+import kernel_bench
 import numpy as np
 import pytest
-from helpers import assert_same_bits
+from helpers import LEVELS, assert_same_bits
 from kernel_bench import against_a_guard_page, feed, run, tensor
 from shapes import random_matrix
 
@@ -104,6 +105,27 @@ def test_every_count_of_tokens_gives_the_bits_of_many(kind, precision):
     for count in range(1, 16):
         few = matmul(x[:count], tensor(data, kind), bias, precision=precision)
         assert_same_bits(few, many[:count])
+
+
+@pytest.mark.skipif("avx512" not in LEVELS, reason="only AVX-512 has twin panels")
+@EVERY_QUANTIZED_TYPE
+@EITHER_PRECISION
+@pytest.mark.parametrize(
+    ("n_rows", "n_tokens"), [(256, 13), (272, 14), (277, 15), (261, 16), (160, 139)]
+)
+def test_twin_panels_give_the_bits_of_single_ones(kind, precision, n_rows, n_tokens, monkeypatch):
+    """There are enough rows for two threads to take twins. The last of them is a whole pair, a
+    single group, a group and a part of one, or that part alone. Their tile gets 1 to 4 tokens."""
+    single, twins = (1, False, False, False), [(2, packed, False, True) for packed in (False, True)]
+    monkeypatch.setattr(kernel_bench, "LEVELS", ["avx512"])
+    monkeypatch.setattr(kernel_bench, "LAYOUTS", [single, *twins])
+    rng = np.random.default_rng(n_rows)
+    width = 512 + max(gguf.GGML_QUANT_SIZES[kind][0], 96)
+    data = random_matrix(rng, kind, n_rows, width, 1.0)
+    x, bias = rng.standard_normal((n_tokens, width), "f4"), rng.standard_normal(n_rows, "f4")
+    actual = matmul(x, tensor(data, kind), against_a_guard_page(bias), precision=precision)
+    exact = x @ gguf.quants.dequantize(data, kind).astype(np.float64).T + bias
+    assert np.abs(actual - exact).max() < 5 / TOP_LEVEL[precision] * 2 * width**0.5
 
 
 @EVERY_QUANTIZED_TYPE

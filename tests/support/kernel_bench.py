@@ -23,7 +23,8 @@ from ember.plan.plan import Plan
 from ember.plan.values import Rows, flat
 
 DEVICE = None  # An OpenCL device that must agree too: see conftest.py.
-LAYOUTS = (1, False, True), (3, True, False)  # Threads, packed weights, and Intel's tiles.
+# Threads, packed weights, Intel's tiles, and Zen 5's.
+LAYOUTS = (1, False, True, True), (3, True, False, False)
 
 
 def against_a_guard_page(array):
@@ -73,14 +74,14 @@ def output_of(backend, rows):
 
 
 @contextmanager
-def reading_as(level, intel):
-    """The matmul chooses its tiles by the CPU's maker, and any CPU can run either choice."""
-    choose = import_module(f"ember._q8_{level}").read_as_intel
-    before = choose(intel)
+def tiles_of(level, intel, zen5):
+    """The matmul chooses its tiles by the CPU, and any CPU of a level can run every choice."""
+    choose = import_module(f"ember._q8_{level}").choose_tiles
+    before = choose(intel, zen5)
     try:
         yield
     finally:
-        choose(before)
+        choose(*before)
 
 
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
@@ -93,9 +94,9 @@ def run(plan_ops, tokens, positions=None, precision="high"):
     plan = Plan(None, tuple(plan_ops), plan_ops[-1].out)
     outputs = []
     for level in LEVELS:
-        for threads, packed, intel in LAYOUTS:
+        for threads, packed, intel, zen5 in LAYOUTS:
             settings = CpuSettings(cpu.load_kernels(level), threads, Placement(), precision, packed)
-            with reading_as(level, intel):
+            with tiles_of(level, intel, zen5):
                 outputs.append(output_of(NativeBackend(plan, settings), rows))
     if DEVICE is not None and all(getattr(op, "causal", True) for op in plan_ops):
         outputs.append(output_of(on_device(plan, precision), rows))
