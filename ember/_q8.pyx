@@ -291,15 +291,17 @@ cdef inline Tile tile_at(
     return tile
 
 
-cdef inline int64_t columns_at_once(const Step *step, const Pass *p) noexcept nogil:
-    if not as_zen5:
-        return GROUP
+cdef inline bint has_twins(const Step *step, const Pass *p) noexcept nogil:
     cdef int64_t rows = rows_of(step, p), n_tiles = pieces(rows, TILE_TOKENS) * step.width // GROUP
-    return 2 * GROUP if takes_twins(step.weight_type, rows, n_tiles // p.threads) else GROUP
+    return as_zen5 and takes_twins(step.weight_type, rows, n_tiles, p.threads)
+
+
+cdef inline int64_t count_across(const Step *step, bint twins) noexcept nogil:
+    return pieces(step.width, 2 * GROUP) if twins else pieces(step.width, GROUP)
 
 
 cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
-    return pieces(rows_of(step, p), TILE_TOKENS) * pieces(step.width, columns_at_once(step, p))
+    return pieces(rows_of(step, p), TILE_TOKENS) * count_across(step, has_twins(step, p))
 
 
 cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) noexcept nogil:
@@ -314,7 +316,8 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
         multiply_in_streams(step, p, index, n_streamed * PARTS)
         return
 
-    cdef int64_t columns = columns_at_once(step, p), n_across = pieces(step.width, columns)
+    cdef bint twins = has_twins(step, p)
+    cdef int64_t columns = 2 * GROUP if twins else GROUP, n_across = count_across(step, twins)
     cdef int64_t column = index % n_across * columns, token = index // n_across * TILE_TOKENS
     cdef int i, n_tiles = pieces(min(columns, step.width - column), GROUP)
     cdef Tile tiles[2]

@@ -34,7 +34,7 @@ cdef extern from "simd/dot_rows.h" nogil:
     int most_without_panel(int kind, bint packed)
     bint reads_in_streams(int kind, int64_t tokens, bint has_copy, bint intel)
     bint reads_packed(int kind, int tokens)
-    bint takes_twins(int kind, int64_t tokens, int64_t groups_a_thread)
+    bint takes_twins(int kind, int64_t tokens, int64_t tiles, int threads)
     void dot_rows(
         int kind, bint fast, int tokens, int layout, const uint8_t *w, int64_t stride, int part,
         int64_t blocks, const TokenBlock *x, int64_t together, float *sums,

@@ -73,9 +73,9 @@ INLINE int reads_in_streams(int type, int64_t tokens, int has_copy, int intel) {
 /* Whether Zen 5 passes tokens over two panels at once, in twin_tile.h. With one panel it loads as
  * often as it multiplies, and cannot do both at full speed. With twins, whole passes of 52 tokens
  * or more are 1.06 to 1.11 times as fast, and those of 13 or 16 tokens 0.98 to 1.08. Twins halve
- * the number of pieces of work, so each thread must have enough groups to share them evenly. */
-INLINE int takes_twins(int type, int64_t tokens, int64_t groups_a_thread) {
-    return LANES == 16 && is_quantized(type) && tokens > FEW_TOKENS && groups_a_thread >= 8;
+ * the number of pieces of work, so each thread must have enough tiles to share them evenly. */
+INLINE int takes_twins(int type, int64_t tokens, int64_t tiles, int threads) {
+    return LANES == 16 && is_quantized(type) && tokens > FEW_TOKENS && tiles >= 8 * threads;
 }
 
 #ifdef __x86_64__
