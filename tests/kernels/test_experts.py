@@ -14,7 +14,7 @@ from shapes import random_matrix
 
 from ember.plan.ops.clipped_swiglu import CLIPPED_GATE, CLIPPED_UP
 from ember.plan.ops.elementwise import MULTIPLY, SILU, Elementwise
-from ember.plan.ops.expert_steps import Stack
+from ember.plan.ops.expert_steps import Combine, Pairs, Stack
 from ember.plan.ops.experts import Experts, InputGradient, WeightsGradient
 from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
@@ -128,6 +128,16 @@ def test_the_sum_is_a_chain_over_dense_mlps_in_the_order_of_the_experts(kind, n_
         result = run(dense_mlp(x, op, expert), range(n_rows), precision=precision)
         expected = (fed(w)[:, expert, None] * result + expected).astype(np.float32)
     assert_same_bits(run([x, w, op], range(n_rows), precision=precision), expected)
+
+
+def test_steps_that_come_from_no_op_have_their_scratch_memory():
+    """A device's self-test builds such steps. The last 3 of 19 rows are padded in that memory."""
+    x, w, op = mixture(Type.F16, 3)
+    pairs = Pairs(w.out, slots=4)
+    combine = Combine((pairs.times(x.out, op.gate), pairs.table), flat(19))
+    matrices = op.gate.rows.dequantize(slice(None)).reshape(5, 19, 45)
+    expected = np.einsum("re,eoi,ri->ro", fed(w), matrices, fed(x)) + fed(w) @ op.gate.bias
+    np.testing.assert_allclose(run([x, w, *pairs.ops, combine], range(3)), expected, atol=1e-5)
 
 
 @pytest.mark.cpu_only

@@ -51,9 +51,6 @@ class NativeBackend:
         places.update(self.states.offsets.items())
         self.plan, compiler = plan, partial(Program, self.settings, places, self._copies)
         self.program = lru_cache(maxsize=128)(compiler)
-        matrices = [matrix for op in plan.ops for matrix in op.matrices()]
-        longest_row = max((matrix.data.shape[1] for matrix in matrices), default=0)
-        self._matmul_scratch = self.settings.kernels.matmul_scratch(longest_row)
         self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)
         self._state_rows = max((state.n_rows for state in plan.recurrences), default=0)
@@ -79,13 +76,13 @@ class NativeBackend:
     def describe_placement(self) -> dict[str, str]:
         return {"on the CPU": "everything"}
 
-    def scratch_bytes(self, rows: Rows) -> int:
+    def scratch_bytes(self, program: Program, rows: Rows) -> int:
         """The scratch memory that one thread needs for a pass with these rows."""
         n_keys = pieces(int(rows.positions.max()) + 1, _KEYS_AT_A_TIME) * _KEYS_AT_A_TIME
         attention = self.settings.kernels.attention_scratch(self._head_dim, n_keys)
         backward = self.settings.kernels.backward_scratch(self._widest_norm, n_keys)
         recurrent = self.settings.kernels.recurrent_scratch(self._state_rows, n_keys)
-        most = max(self._matmul_scratch, attention, backward, recurrent)
+        most = max(program.matmul_scratch, attention, backward, recurrent)
         return pieces(most, CACHE_LINE) * CACHE_LINE
 
 
@@ -107,7 +104,8 @@ class NativeSession:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> NativePass:
-        program, scratch = self.backend.program(plan, request), self.backend.scratch_bytes(rows)
+        program = self.backend.program(plan, request)
+        scratch = self.backend.scratch_bytes(program, rows)
         return NativePass(program, rows, self.workspace, self.caches, self.recurrent, scratch)
 
     def truncate(self, sequence: int, length: int) -> None:

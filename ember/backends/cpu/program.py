@@ -63,9 +63,10 @@ class Program:
         def encoded(task: Task) -> dict[str, float]:
             return encode_task(task, buffer_of, offsets, kernels.addresses, packed, settings.fast)
 
-        self.native = kernels.program(
-            [[encoded(task) for task in wave if runs_on_cpu(task.op)] for wave in schedule.waves]
-        )
+        steps = [[encoded(t) for t in wave if runs_on_cpu(t.op)] for wave in schedule.waves]
+        self.native = kernels.program(steps)
+        longest_row = max((step["row_bytes"] for wave in steps for step in wave), default=0)
+        self.matmul_scratch = kernels.matmul_scratch(int(longest_row))
         self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
         self.masks = settings.placement.masks(settings.threads)
         longest = max((len(segment.waves) for segment in schedule.segments), default=0)

@@ -211,7 +211,7 @@ class DeviceSession(NativeSession):
 class _DevicePass(NativePass):
     def __init__(self, session: DeviceSession, program: Program, rows: Rows) -> None:
         backend, room, caches = session.backend, session.room, session.device_caches
-        scratch_bytes = backend.scratch_bytes(rows)
+        scratch_bytes = backend.scratch_bytes(program, rows)
         super().__init__(
             program, rows, session.workspace, session.caches, session.recurrent, scratch_bytes
         )

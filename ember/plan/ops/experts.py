@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ember.formats.tensors import Tensor
 from ember.plan.ops.elementwise import ADD, MULTIPLY, SCALE, Elementwise, Formula
 from ember.plan.ops.expert_steps import Combine, Pairs, PairTotals, Stack
 from ember.plan.ops.op import Op, Shares, Tape
@@ -51,9 +50,6 @@ class Experts(Op):
     n_used: int
     #: A function that `up` passes through before the product.
     on_up: Formula | None = None
-
-    def matrices(self) -> list[Tensor]:
-        return [stack.rows for stack in stacks_of([self])]
 
     def factor(self, up: Doubles) -> Any:
         return self.on_up.compute(up, 0) if self.on_up else up
@@ -100,9 +96,6 @@ class InputGradient(Op):
     forward: Experts
     is_relp: bool
 
-    def matrices(self) -> list[Tensor]:
-        return self.forward.matrices()
-
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         (x, weights, gradient), op = inputs, self.forward
         out = np.zeros_like(x)
@@ -146,9 +139,6 @@ class WeightsGradient(Op):
 
     forward: Experts
     of_all: bool
-
-    def matrices(self) -> list[Tensor]:
-        return self.forward.matrices()
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x, weights, gradient = inputs

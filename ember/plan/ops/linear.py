@@ -24,9 +24,6 @@ class Linear(Op):
 
     access = "tile"
 
-    def matrices(self) -> list[Tensor]:
-        return [self.weight]
-
     def _dequantized(self) -> Iterator[tuple[slice, Doubles]]:
         """The matrix, a few rows at a time."""
         n_rows, width = self.weight.shape

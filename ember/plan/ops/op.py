@@ -163,10 +163,6 @@ class Op:
         """For an op that has no one kernel: ops that do its work in turn. The last makes `out`."""
         return []
 
-    def matrices(self) -> list[Tensor]:
-        """The weights that it multiplies by. The longest row sets the size of scratch memory."""
-        return []
-
     def wants_blocks(self) -> bool:
         """Whether the kernel reads its first input quantized."""
         return False

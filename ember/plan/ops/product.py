@@ -20,9 +20,6 @@ class Product(Op):
 
     access: ClassVar[Literal["row", "tile"]] = "tile"
 
-    def matrices(self) -> list[Tensor]:
-        return [self.weight]
-
     def _transpose(self, y: Value) -> Linear:
         return Linear((y,), flat(self.inputs[0].width), self.weight, None)
 
