@@ -1,6 +1,6 @@
 project(
   'ember', 'c', 'cython',
-  version: '0.5.0',
+  version: '0.6.0',
   meson_version: '>=1.2',
   default_options: ['buildtype=release', 'c_std=gnu11'],
 )
@@ -67,7 +67,8 @@ endforeach
 
 py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/extras.py',
-  'ember/harness.py', 'ember/levels.py', 'ember/row_tokens.py', 'ember/version.py',
+  'ember/harness.py', 'ember/levels.py', 'ember/readings.py', 'ember/row_tokens.py',
+  'ember/version.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
   'ember/_kernels.pyi', 'ember/_launch.pyi', 'ember/_features.pyi',
   subdir: 'ember',

@@ -1,6 +1,6 @@
 """The two version numbers."""
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 """The version of ember, as manifests record it."""
 
 # Raised whenever a change to the kernels changes any bit of any result.

@@ -15,15 +15,15 @@ ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
     _cpu _features _kernels _launch _strings _summary version row_tokens errors extras levels
-    formats display text media plan models convert provenance backends experiments runtime api
-    __init__ audit research harness cli __main__
+    readings formats display text media plan models convert provenance backends experiments runtime
+    api __init__ audit research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "display": {"errors", "extras", "formats", "row_tokens"},
-    "models": {"errors", "formats", "plan"},
+    "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"formats", "plan"},
-    "experiments": {"_summary", "errors", "formats", "plan"},
+    "experiments": {"_summary", "errors", "formats", "plan", "readings"},
 }
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Gradients Image Manifest
@@ -42,7 +42,9 @@ EXPORTS = {
 }
 # Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
-PLUMBING += "ember.display", "ember.text.words", "ember.version"
+PLUMBING += "ember.display", "ember.readings", "ember.version"
+# The front door, which turns what a user typed into tokens.
+PLUMBING += "ember.api.reader", "ember.text.encoded", "ember.text.windows", "ember.text.words"
 # What results and manifests record, for the files that save and replay them.
 RECORDS = "ember.api.batches", "ember.api.model", "ember.api.origin", "ember.api.result"
 RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.provenance", "ember.text.sampling"

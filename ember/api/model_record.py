@@ -23,6 +23,7 @@ from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
 from ember.plan.plan import ModelInfo
 from ember.provenance.identity import ModelIdentity
+from ember.readings import reading_version
 from ember.text.tokenizer import Tokenizer, describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
 
@@ -95,6 +96,7 @@ class UsedModel(ModelRecord):
         runtime = {
             "ember_version": __version__,
             "arithmetic_version": ARITHMETIC_VERSION,
+            "reading_version": reading_version(),
             "backend": backend.name,
             "precision": backend.precision,
             **({"long_rope": True} if backend.plan.long_rope else {}),

@@ -14,6 +14,7 @@ from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
+from ember.readings import reading_version
 from ember.runtime.call import Call
 from ember.text.grammars import llguidance
 from ember.text.sampling import Sampler, describe_chain
@@ -26,6 +27,7 @@ def describe_runtime(backend: Backend) -> Json:
     return {
         "ember_version": __version__,
         "arithmetic_version": ARITHMETIC_VERSION,
+        "reading_version": reading_version(),
         "backend": backend.name,
         "precision": backend.precision,
         **({"long_rope": True} if backend.plan.long_rope else {}),

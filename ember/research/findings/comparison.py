@@ -17,6 +17,7 @@ from ember.display.tables import largest
 from ember.errors import warn, whole_number
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
+from ember.readings import as_recorded
 from ember.research.arrays import Doubles
 from ember.research.findings.differences import differences
 from ember.research.findings.effects import Names, effects_of, require_effects
@@ -180,9 +181,10 @@ def compare_with_model(
     def check_shape(model: Model) -> None:
         _refuse(origin, model.path.name, _other_shape(origin.model.info, model.info))
 
-    model = open_model(origin, other, opening, check_shape)
-    with naming(origin.path or "the result"):
-        return _compared(result, _on_model(origin, model, code, progress), top)
+    with as_recorded(origin.model.sections["runtime"]):
+        model = open_model(origin, other, opening, check_shape)
+        with naming(origin.path or "the result"):
+            return _compared(result, _on_model(origin, model, code, progress), top)
 
 
 def _compared(saved: Savable, other: Savable, top: int) -> ResultComparison:

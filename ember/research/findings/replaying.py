@@ -26,6 +26,7 @@ from ember.experiments import AnyExperiment
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json
 from ember.provenance.manifest import check_manifest
+from ember.readings import as_recorded
 from ember.research.findings.axes import place_of
 from ember.research.findings.differences import Difference, count_numbers, differences
 from ember.research.findings.loading import as_result, is_result, naming, read_record, result_in
@@ -87,13 +88,15 @@ def replay(
         for name, value in {"metric": metric, "variants": variants, "sample": sample}.items():
             if value is not None:
                 raise EmberError(f"{name} goes with a saved result, but this is a run's manifest")
-        return replay_manifest(found, folder, model, opening, experiment, media)
+        with as_recorded(found["runtime"]):
+            return replay_manifest(found, folder, model, opening, experiment, media)
     if mmproj is not None or media is not None:
         raise EmberError("a result holds the rows of its images and clips: give no mmproj or media")
     if sample is None and seed is not None:
         raise EmberError("seed goes with sample, the number of cells to draw")
     drawn = None if sample is None else _Sample.of(sample, seed)
-    with naming(found.origin.path or "the result"):
+    runtime = found.origin.model.sections["runtime"]
+    with naming(found.origin.path or "the result"), as_recorded(runtime):
         code = code_of(metric, experiment, variants)
         return _replay_result(found, model, opening, code, drawn, progress)
 
