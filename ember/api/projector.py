@@ -1,12 +1,12 @@
 """An opened mmproj file, which turns an image or a clip into tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.media.medium import Floats, Medium
 from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
@@ -49,8 +49,8 @@ class Projector:
             if key.removeprefix(f"{plan.tower}.") not in _KNOWN_KEYS and clip[key]:
                 warn_of_unknown_key(clip, key)
 
-    def doubt_bare_audio(self, ids: list[int]) -> None:
-        """Warn if a clip's placeholders have lost their audio.
+    def refuse_bare_audio(self, ids: Iterable[int]) -> None:
+        """Raise if a clip's placeholders have lost their audio.
 
         The placeholder's id is also an ordinary token, so only 30 seconds' worth in a row is a
         sign.
@@ -60,11 +60,12 @@ class Projector:
         if plan.tower == "audio" and any(
             bare and len(list(run)) >= plan.n_rows for bare, run in runs
         ):
-            warn(
-                f"the prompt has a clip's placeholders, id {_AUDIO_SLOT}, without the audio, which "
-                "run as they are. An array or a copy as ints drops the audio: give the list of "
-                "tokens itself"
+            raise EmberError(
+                f"the prompt has a clip's placeholders, id {_AUDIO_SLOT}, without the audio. An "
+                "array or a copy as ints drops the audio: give the list of tokens itself"
             )
+
+    doubt_bare_audio = refuse_bare_audio
 
     def tokens(self, medium: Medium, tokenizer: Tokenizer) -> list[int]:
         """The medium's marks and placeholders. It is encoded only when the placeholders are run."""
