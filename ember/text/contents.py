@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
 
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "model")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -23,17 +23,21 @@ def new_mark() -> str:
     return f"{secrets.randbits(96):029}"
 
 
+def role_of(message: Message) -> str:
+    """A usual role, however it is capitalized or padded. Any other is a name, and is kept."""
+    role: str = message["role"]
+    usual = role.strip().rstrip(".:").lower()
+    return usual if usual in _USUAL_ROLES else role
+
+
 def check_messages(messages: object) -> None:
     if not isinstance(messages, list | tuple) or not messages:
         raise EmberError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EmberError(f"message {i} must be a dict with a role")
-        role = message["role"]
-        if (usual := role.strip(" .").lower()) in _USUAL_ROLES and role != usual:
-            warn(f"a chat template takes the role {role!r} for another than {usual!r}: write that")
         content = message.get("content")
-        is_result = message["role"] in ("tool", "ipython") and content is not None
+        is_result = role_of(message) in ("tool", "ipython") and content is not None
         if not (isinstance(content, str | list) or is_result or "tool_calls" in message):
             raise EmberError(f"message {i} has no text as its content")
 
@@ -66,7 +70,8 @@ def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Mes
         return mark in text and f"'{mark}'" not in text and f'"text": "{mark}"' not in text
 
     def fitted(index: int, message: Message) -> Message:
-        role, content = message["role"], message.get("content")
+        role, content = role_of(message), message.get("content")
+        message = {**message, "role": role}
         if isinstance(content, str):
             if not reads(role, as_parts=False) and reads(role, as_parts=True):
                 content = [_part(content)]
