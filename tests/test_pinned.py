@@ -2,10 +2,12 @@
 
 import hashlib
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from first_reading_code import CODE
 from helpers import LEVELS, assert_same_bits, load_at
 
 import ember
@@ -13,6 +15,7 @@ from ember.experiments import Scale, Zero
 from ember.research import SAE, Extraction, logit_difference, replay, sweep, validate_run
 
 PINNED = Path(__file__).with_name("pinned")
+FIRST_READING = sorted(PINNED.glob("first-reading/*.json"))
 GRADIENTS = [
     line for path in sorted(PINNED.glob("*.txt")) for line in path.read_text().splitlines()
 ]
@@ -24,6 +27,13 @@ def test_manifests_replay(path, level, monkeypatch):
     monkeypatch.setenv("EMBER_ISA", level)
     result = replay(path)
     assert (result.causes, result.steps_checked) == ([], 4)
+
+
+@pytest.mark.parametrize("path", FIRST_READING, ids=lambda path: path.stem)
+def test_what_0_5_0_saved_keeps_its_meaning(path):
+    """To add a file, see pinned/record_first_reading.py."""
+    with warnings.catch_warnings(action="error"):
+        assert replay(path, **CODE.get(path.stem, dict)()).causes == []
 
 
 @pytest.mark.parametrize(("name", "precision"), [("llama", "high"), ("llama-fast", "fast")])

@@ -31,7 +31,7 @@ def with_recorded_adapters(
 def _found(described: Json, folder: Path) -> Path:
     """Only ever on this machine: a manifest cannot start a download."""
     path = Path(described["path"])
-    if found := next(filter(os.path.exists, (path, folder / path.name)), None):
+    if found := next(filter(os.path.exists, (folder / path, folder / path.name)), None):
         return found
     fetch = f", or fetch it with --lora {described['hub_name']}" if "hub_name" in described else ""
     raise EmberError(f"the adapter {path} is not on this machine: name it with --lora{fetch}")

@@ -133,7 +133,7 @@ def _with_saes(model: Model, described: list[Json], folder: Path) -> Model:
     parts = parts_of(model)
     for each in described:
         path = Path(each["path"])
-        candidates = path, folder / path.parent.name / path.name
+        candidates = folder / path, folder / path.parent.name / path.name
         if (found := next(filter(os.path.isfile, candidates), None)) is None:
             raise EmberError(
                 f"the SAE {path} is not on this machine: put its folder beside the file, or "
@@ -154,7 +154,7 @@ def _other_saes(described: list[Json], model: Model) -> Iterator[str]:
 def find_file(described: Json, what: str, flag: str, folder: Path) -> Path:
     """Only ever a local file: a manifest cannot start a download."""
     path, origin = Path(described["path"]), described.get("hub")
-    candidates, advice = [path, folder / path.name], f"name the file with --{flag}"
+    candidates, advice = [folder / path, folder / path.name], f"name the file with --{flag}"
     if origin and what in ("model", "projector"):
         advice += f", or fetch it with --{flag} {source_of(origin)[0]}"
         if cached := find_cached(origin):  # First: the path may hold a later conversion by now.

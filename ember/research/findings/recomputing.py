@@ -230,7 +230,7 @@ class Recomputation:
 
     def _corpus_file(self, corpus: Json) -> Path:
         path = Path(corpus["path"])
-        for candidate in filter(os.path.isfile, (path, self._folder / path.name)):
+        for candidate in filter(os.path.isfile, (self._folder / path, self._folder / path.name)):
             if sha256_of(candidate) == corpus["sha256"]:
                 return candidate
         raise EmberError(

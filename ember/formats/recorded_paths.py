@@ -1,0 +1,99 @@
+"""How a record names a file without giving away the user's folders, and how it is found again.
+
+A saved record has the path from its own folder. Where that would spell a home or a user's name,
+or the whole way from the root, it has only `.../name`. Ember's cache, which is not shared with the
+record, notes where each file was. So a record that is moved alone still finds its files.
+"""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from ember.formats import hub
+from ember.formats.json_files import Json
+
+_WEIGHTS = (".safetensors", ".npz")  # All such files have the same few names.
+
+
+class RecordedPath(str):
+    """Text that is safe to write. `file` is where the file is on this machine."""
+
+    file: Path
+
+    def at(self, file: str | os.PathLike[str]) -> Self:
+        self.file = Path(file).absolute()
+        return self
+
+
+def recorded_path(path: str | os.PathLike[str]) -> RecordedPath:
+    """What any description of a file holds in place of `str(path)`."""
+    path = Path(path)
+    has_folder = path.suffix in _WEIGHTS and not _names_the_user(path.parent.name)
+    return RecordedPath(Path("...", path.parent.name if has_folder else "", path.name)).at(path)
+
+
+def _home() -> Path:
+    return Path(os.path.expanduser("~"))  # noqa: PTH111 (Path's own raises if there is none)
+
+
+def _names_the_user(text: str) -> bool:
+    names = filter(None, (_home().name, os.environ.get("USER"), os.environ.get("LOGNAME")))
+    return any(re.search(rf"(?i)(?<![a-z]){re.escape(name)}(?![a-z])", text) for name in names)
+
+
+def _from_folder(file: Path, folder: Path) -> str:
+    relative = Path(os.path.relpath(file, folder))
+    turn = Path(os.path.normpath(folder.joinpath(*[".."] * relative.parts.count(".."))))
+    is_private = (turn != folder and turn in _home().parents) or _names_the_user(
+        str(relative.parent)
+    )
+    is_cached = hub.origin_of(file) or file.is_relative_to(hub.cache_folder())
+    leads_there = os.path.realpath(folder / relative) == os.path.realpath(file)  # Past any links.
+    return str(relative if leads_there and not (is_private or is_cached) else recorded_path(file))
+
+
+def with_relative_paths(value: Any, folder: Path) -> Any:
+    """A copy of a record, to be written into `folder`."""
+    if isinstance(value, RecordedPath):
+        return _from_folder(value.file, folder.absolute())
+    if isinstance(value, list):
+        return [with_relative_paths(item, folder) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(path := value.get("path"), RecordedPath) and "sha256" in value:
+        with suppress(OSError):  # The note is there already, or the cache cannot be written.
+            link = _notes_on(value["sha256"]) / _stamp(path.file)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path.file)
+    return {key: with_relative_paths(item, folder) for key, item in value.items()}
+
+
+def _notes_on(sha256: str) -> Path:
+    """Each note is a link to a file that had this hash."""
+    return hub.cache_folder() / ".places" / re.sub(r"\W", "", sha256)
+
+
+def _stamp(file: Path) -> str:
+    return hashlib.sha256(b"%d %b" % (file.stat().st_mtime_ns, bytes(file))).hexdigest()[:16]
+
+
+def _noted(sha256: str) -> list[Path]:
+    """The files that have not been written to since come first."""
+    links = filter(os.path.exists, sorted(_notes_on(sha256).glob("*")))
+    links_in_order = sorted(links, key=lambda link: link.name != _stamp(link.readlink()))
+    return [link.readlink() for link in links_in_order]
+
+
+def located(described: Json, folder: Path) -> RecordedPath:
+    """The `path` of a file that a record in `folder` describes by that and its `sha256`.
+
+    If the file is nowhere to be found, then `file` is where the record says that it is.
+    """
+    path = Path(described["path"])
+    first = getattr(described["path"], "file", folder / path)
+    beside = folder / path.name, folder / path.parent.name / path.name
+    places = first, *_noted(described["sha256"]), *beside
+    return RecordedPath(described["path"]).at(next(filter(os.path.exists, places), first))
