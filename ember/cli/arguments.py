@@ -5,9 +5,11 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ember.errors import EmberError, warn, whole_number
+from ember.errors import EmberError, whole_number
+from ember.formats.suffixes import check_suffix
 
 T = TypeVar("T")
 
@@ -37,25 +39,56 @@ SUBCOMMANDS = {
     "bench-decode": ("bench_decode:main", "decode speed"),
 }
 
+# A run has one of each of these, so a later one plainly overrides that of an alias or a script.
+_OVERRIDABLE = {"model", "threads", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 
-# Flags that someone may repeat to mean "this too". Repeating another overrides it, as scripts do.
-_SAID_ONCE = {
-    *("prompt", "prompt_file", "system", "continuation", "input", "samples", "config", "vector"),
-    *("clean", "corrupt", "right", "wrong", "positive", "negative"),
-    *("layers", "heads", "positions", "strengths", "messages", "mean_of", "resample_from"),
-    "baseline",
-}
+
+def typed_text(text: str, escape: bool | None) -> str:
+    r"""The text that a flag's value stands for. `escape` is None if the user has not said.
+
+    In `a\nb` a line end may be meant, and in `print("\n")` or `\theta` the backslash itself. The
+    meaning is plain only in a text of nothing but escapes, or in one that has real line ends.
+    """
+    if escape is None:
+        escape = bool(re.fullmatch(r"(\\[nrt])+", text))
+        if not escape and "\n" not in text and (found := re.search(r"\\[nt]", text)):
+            meaning = "a line end" if found[0] == "\\n" else "a tab"
+            raise ValueError(
+                f"add --escape if {found[0]} is {meaning}, or --no-escape if it is a backslash "
+                "and a letter"
+            )
+    if not escape:
+        return text
+    try:
+        return re.sub(r"(?s)\\.?", lambda found: _ESCAPES[found[0]], text)
+    except KeyError as error:
+        raise ValueError(
+            f"--escape knows {', '.join(_ESCAPES)}, and not {error.args[0]}: double the backslash"
+        ) from None
+
+
+def joined(earlier: list[T], later: list[T]) -> list[T]:
+    """The items of a list that was given twice."""
+    return earlier + [item for item in later if item not in earlier]
 
 
 class _Store(argparse.Action):
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if self.dest in _SAID_ONCE and parser.given.setdefault(self.dest, value) != value:
-            warn(f"{flag} is given more than once, and only the last counts: give it once")
-        setattr(args, self.dest, value)
+        parser.store(self, args, value)
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, args: argparse.Namespace, _: Any, flag: Any = None) -> None:
+        parser.store(self, args, not flag.startswith("--no-"))
 
 
 class Parser(argparse.ArgumentParser):
-    """Usage errors are one line. Flags cannot be abbreviated, so new ones break no script."""
+    """Usage errors are one line. Flags cannot be abbreviated, so new ones break no script.
+
+    Two metavars have a meaning. A flag that takes a LIST may be repeated, and all its items count.
+    Every TEXT is read by `typed_text`, and a command that has one gets `--escape`.
+    """
 
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
         super().__init__(
@@ -65,10 +98,59 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        self.given: dict[str, object] = {}
+        self._given: dict[str, Any] = {}
         self.register("action", None, _Store)
+        self.register("action", argparse.BooleanOptionalAction, _Switch)
         # argparse takes a lone negative number for a value, but -1,0 or -1:heads for a flag.
         self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def store(self, action: argparse.Action, args: argparse.Namespace, value: Any) -> None:
+        """Keep a flag's value, unless an earlier one would be lost."""
+        earlier = self._given.get(action.dest, value)
+        if earlier is not value and action.metavar == "LIST":
+            value = joined(earlier, value)
+        elif earlier is not value and earlier != value and action.dest not in _OVERRIDABLE:
+            raise argparse.ArgumentError(action, "it is given twice, and can have only one value")
+        self._given[action.dest] = value
+        setattr(args, action.dest, value)
+
+    def parse_args(self, argv: Any = None, namespace: Any = None) -> Any:
+        texts = [action for action in self._actions if action.metavar == "TEXT"]
+        if texts:
+            about = r"whether \n in a TEXT is a line end (default: you are asked, if in doubt)"
+            self.add_argument("--escape", action=argparse.BooleanOptionalAction, help=about)
+        for word in argv:  # argparse would read -packed as -p acked.
+            if (
+                len(name := word.partition("=")[0]) > 2
+                and f"-{name}" in self._option_string_actions
+            ):
+                self.error(f"write -{name}, with two hyphens")
+        args = super().parse_args(argv, namespace)
+        for action in texts:
+            self._read_text(action, args)
+        return args
+
+    def _read_text(self, action: argparse.Action, args: argparse.Namespace) -> None:
+        def read(text: Any) -> str:
+            # Before Python 3.13, argparse gives [] for --stop=--.
+            return typed_text("--" if text == [] else text, args.escape)
+
+        try:
+            if (value := getattr(args, action.dest)) is not action.default:
+                is_one = isinstance(action, _Store)
+                setattr(args, action.dest, read(value) if is_one else list(map(read, value)))
+        except ValueError as error:
+            self.error(str(argparse.ArgumentError(action, str(error))))
+
+    def forbid(self, args: argparse.Namespace, flags: str, reason: str) -> None:
+        """Refuse flags that would be ignored. `flags` has their names, with spaces between.
+
+        A flag that only repeats its default asks for nothing, and is accepted.
+        """
+        for flag in flags.split():
+            action = self._option_string_actions[flag]
+            if getattr(args, action.dest) != action.default:
+                self.error(f"{flag} {reason}")
 
     def format_help(self) -> str:
         """The usage line has what is needed. The other flags are in their groups below."""
@@ -104,7 +186,9 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 
 def _numbers(text: str, number: str, expected: str) -> list[int]:
-    closed_up = re.sub(r"(?<=\d)\s*-\s*", "-", text)
+    if re.search(r"\d,0\d\d\b", text):
+        raise ValueError(f"a comma separates numbers, so write 1000 and not 1,000: {text!r}")
+    closed_up = re.sub(r"(?<=\d)\s*-\s+", "-", text)  # In "0 -1" the hyphen is a sign.
     items = re.split(r"[,;\s]+", closed_up.strip(",; "))
     matches = [re.fullmatch(f"({number})(?:-({number}))?", item) for item in items]
     spans = [range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in matches]
@@ -121,15 +205,17 @@ def number_list(text: str) -> list[int]:
 def index_list(text: str) -> list[int]:
     """As `number_list`, but negative numbers count from the end: 0,-1 or -3--1."""
     expected = "numbers such as 0,4-7, or from the end -1 or -3--1 (a range has one sign)"
-    numbers = _numbers(text, r"-?\d{1,6}", expected)
-    if re.search(r"\d\s+-\d", text):
-        warn(f"{text!r} is read as a range. Write a comma before a number from the end")
-    return numbers
+    return _numbers(text, r"-?\d{1,6}", expected)
 
 
 def site_list(text: str) -> list[str]:
     """A comma after a number is within one name, as in 0,-1:heads."""
     return re.split(r"(?<![\d\s])\s*,", text)
+
+
+def output_file(suffix: str) -> Callable[[str], Path]:
+    """The type of a flag that names a file to write, in the format that `suffix` stands for."""
+    return checked(lambda text: check_suffix(Path(text), suffix))
 
 
 def add_scheduler(flags: argparse._ActionsContainer) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ember
-from ember.cli.arguments import index_list, number_list
+from ember.cli.arguments import index_list, joined, number_list
 from ember.cli.prompt_flags import Form, prompts_in
-from ember.errors import EmberError, one_of, warn
+from ember.errors import EmberError, one_of
 from ember.experiments import Noise, Scale, Zero
 from ember.experiments.edit_list import KINDS
 from ember.experiments.edits import Edit
@@ -76,11 +76,7 @@ class EditFlag(NamedTuple):
         from ember.research import mean_ablation
 
         options = dict(self.options)
-        if (chat := options.pop("chat", None)) is None and form.chat:
-            warn(
-                f"text in {self.file} is read as it stands, though the prompt is in a chat. Add "
-                "chat=true to the edit to send it as messages too, or chat=false"
-            )
+        chat = options.pop("chat", form.chat)
         own = Form(chat=True, system=form.system) if chat else Form(ids=form.ids)
         prompts = prompts_in(Path(self.operand), model, own)
         return [*mean_ablation(model, prompts, self.site, **options)]
@@ -104,15 +100,18 @@ def parse_edit(text: str) -> EditFlag:
     plain, options = [], dict[str, Any]()
     for word in words:
         key, equals, value = word.lower().partition("=")
-        if not equals:
+        if not equals or not (key := key.replace("-", "_")).isidentifier():  # As in runs/lr=3.npy.
             plain.append(word)
             continue
         one_of("an edit's option", key, (*parsers, *readings))
-        if key in options:
-            warn(f"an edit has {key}= more than once, and only the last counts: give it once")
         if key in readings:
             one_of(key, value, tuple(readings[key]))
-        options[key] = readings[key][value] if key in readings else parsers[key](value)
+        parsed = readings[key][value] if key in readings else parsers[key](value)
+        if isinstance(parsed, list):
+            parsed = joined(options.get(key, []), parsed)
+        elif options.get(key, parsed) != parsed:
+            raise ValueError(f"{key}= is given twice, and can have only one value")
+        options[key] = parsed
     if len(plain) != 1 + bool(operand := _OPERANDS[kind]):
         raise ValueError(f"expected '{kind} SITE {operand or ''}', and options such as heads=6,9")
     if kind in _WITH_A_NUMBER:

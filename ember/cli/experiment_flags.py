@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ember
-from ember.cli.arguments import Parser, checked, note
+from ember.cli.arguments import Parser, checked, note, output_file
 from ember.cli.edit_flag import parse_edit
 from ember.cli.prompt_flags import form_of
 from ember.experiments import ActivationStats, Edits, Job, ZeroLayerOutput
@@ -47,7 +47,7 @@ def add_group(parser: Parser, title: str = "experiments", *, statistics: bool = 
     about = "zero the attention, mlp or layer output of a layer, counted from 0"
     add(_ZERO, ZeroLayerOutput, "LAYER:STAGE", about)
     if statistics:
-        add(_STATS, Path, "FILE", "write norms and hashes as JSON")
+        add(_STATS, output_file(".json"), "FILE", "write norms and hashes as JSON")
     parser.set_defaults(experiments=[])
 
 

@@ -1,20 +1,19 @@
 """The flags of plain `ember`, and the rules for combining them."""
 
 import argparse
-from pathlib import Path
+import re
 
 import ember
-from ember.cli import experiment_flags, model_flags, probe, prompt_flags, sampler_flags
-from ember.cli.arguments import SUBCOMMANDS, Parser, at_least
-from ember.errors import warn
+from ember.cli import experiment_flags, model_flags, prompt_flags, sampler_flags
+from ember.cli.arguments import SUBCOMMANDS, Parser, at_least, output_file
 
 _OUTPUTS = {
-    "--write-run-manifest": "record the run, for `ember replay`",
-    "--dump-logits": "write the prompt's last logits as NPY, and generate nothing",
-    "--dump-layers": "write each layer's last output as raw f32, and generate nothing",
-    "--dump-gguf-metadata": "write the model's keys as JSON",
-    "--trace-out": "write every op as JSON",
-    "--trace-chrome": "write every op for Perfetto",
+    "--write-run-manifest": (".json", "record the run, for `ember replay`"),
+    "--dump-logits": (".npy", "write the prompt's last logits as NPY, and generate nothing"),
+    "--dump-layers": (".f32", "write each layer's last output as raw f32, and generate nothing"),
+    "--dump-gguf-metadata": (".json", "write the model's keys as JSON"),
+    "--trace-out": (".json", "write every op as JSON"),
+    "--trace-chrome": (".json", "write every op for Perfetto"),
 }
 _USAGE = "ember [-m MODEL] [-p PROMPT] [options]\n       ember COMMAND [--help] ..."
 
@@ -65,8 +64,8 @@ def _parser() -> Parser:
 
 def _add_audit_flags(parser: Parser) -> None:
     add = parser.add_argument_group("audit").add_argument
-    for flag, about in _OUTPUTS.items():
-        add(flag, type=Path, metavar="FILE", help=about)
+    for flag, (suffix, about) in _OUTPUTS.items():
+        add(flag, type=output_file(suffix), metavar="FILE", help=about)
     add("--trace", type=str.lower, choices=("ops",), help="print the time of each op")
     add(
         "--trace-values",
@@ -79,14 +78,28 @@ def _add_audit_flags(parser: Parser) -> None:
     add("--record-model-sha256", action="store_true", help="print the model's hash")
 
 
+def _refuse_what_would_be_ignored(parser: Parser, args: argparse.Namespace) -> None:
+    if args.json:
+        parser.forbid(args, "--delay-ms", "paces the text, which --json does not stream")
+    else:
+        parser.forbid(args, "--logprobs", "needs --json")
+    if not args.image:
+        parser.forbid(args, "--one-tile", "needs --image")
+    if args.dump_logits or args.dump_layers:
+        reason = "does not go with a dump, which has the prompt's own values and generates nothing"
+        flags = f"--json --stop --delay-ms --speculate --benchmark {sampler_flags.STEPS}"
+        # Greedy choice of one token is what the dumped logits stand for.
+        flags += " --temperature" if args.temperature not in (0, 1) else ""
+        flags += " --max-tokens" if args.max_tokens not in (0, 1) else ""
+        parser.forbid(args, flags, reason)
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     """The flags, plus `outputs`, the files to write, and `sampler`, which is None when greedy."""
     parser = _parser()
-    args, unknown = parser.parse_known_args(argv)
-    if any(argument.startswith("--probe") for argument in unknown):
-        probe.answer(argv)
-    if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if any(re.match(r"--probe[\w-]*(=|$)", word) for word in argv):
+        parser.error("there is no --probe: `ember extract` writes many prompts' activations")
+    args = parser.parse_args(argv)
     outputs = [(flag, vars(args)[flag[2:].replace("-", "_")]) for flag in _OUTPUTS]
     outputs += [("--activation-stats", path) for path in experiment_flags.outputs(args)]
     args.outputs = [path for _, path in outputs if path]
@@ -107,14 +120,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--ids and --messages give a whole prompt, so not with -i, --demo or media")
     if args.delay_ms > 60_000:
         parser.error("--delay-ms must be at most 60000")
-    if args.logprobs is not None and not args.json:
-        parser.error("--logprobs needs --json")
-    if args.json and (args.dump_logits or args.dump_layers):
-        parser.error("--json prints what is generated, so it is not allowed with a dump")
-    if any(stop and not stop.replace("\\n", "") for stop in args.stop):
-        warn(r"--stop takes \n as two characters. Write $'\n' to stop at a line end")
+    _refuse_what_would_be_ignored(parser, args)
     args.chat = prompt_flags.form_of(args).chat or args.messages is not None
-    if args.demo:
+    if args.demo and args.temperature is None:
         args.temperature = 0
     args.constrained = {args.json_schema, args.json_schema_file, args.regex} != {None}
     args.sampler = sampler_flags.chain_of(parser, args)

@@ -10,7 +10,7 @@ import numpy as np
 import ember
 from ember.api.model import parts_of
 from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
-from ember.cli.arguments import Parser, note
+from ember.cli.arguments import Parser, note, output_file
 from ember.cli.lora_flags import adapter_files
 from ember.display.options import check_figure_path
 from ember.display.showing import Shown
@@ -36,8 +36,8 @@ def add_outputs(
     group: argparse._ArgumentGroup, *, plot: bool = True, saved: str = "the result"
 ) -> None:
     add = group.add_argument
-    add("--json", type=Path, metavar="FILE", help="every figure")
-    add("--csv", type=Path, metavar="FILE", help="one row for each figure")
+    add("--json", type=output_file(".json"), metavar="FILE", help="every figure")
+    add("--csv", type=output_file(".csv"), metavar="FILE", help="one row for each figure")
     if plot:
         add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")
     add_save_and_html(group, saved)
@@ -45,9 +45,9 @@ def add_outputs(
 
 def add_save_and_html(flags: argparse._ActionsContainer, saved: str = "the result") -> None:
     about = "one page that needs no other file, where hovering shows exact values"
-    flags.add_argument("--html", type=Path, metavar="FILE", help=about)
+    flags.add_argument("--html", type=output_file(".html"), metavar="FILE", help=about)
     about = f"{saved} with all that it came from, for `ember replay` and research.load_result"
-    flags.add_argument("--save", type=Path, metavar="FILE", help=about)
+    flags.add_argument("--save", type=output_file(".json"), metavar="FILE", help=about)
 
 
 def _outputs_of(args: argparse.Namespace) -> list[Path]:

@@ -6,10 +6,15 @@ from typing import Any
 
 import ember
 from ember.cli.arguments import Parser, at_least, checked
-from ember.errors import warn
 from ember.formats.json_files import read_json
 
-_HIGHEST_LIKELY = 3  # temperature
+#: The flags of every step but the temperature, for `Parser.forbid`.
+STEPS = (
+    "--json-schema --json-schema-file --regex --logit-bias --repeat-penalty --frequency-penalty "
+    "--presence-penalty --repeat-last-n --top-k --top-p --min-p --min-keep"
+)
+_DEFAULT_TEMPERATURE = 0.8
+_HIGHEST_LIKELY_TEMPERATURE = 3
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -23,10 +28,11 @@ class _Temperature(argparse.Action):
     def __call__(
         self, _: object, args: argparse.Namespace, value: Any, flag: object = None
     ) -> None:
-        if flag == "-t" and value > _HIGHEST_LIKELY:
-            warn(
-                f"-t {value:g} sets the temperature, where llama.cpp's -t sets the threads. "
-                f"Write --threads {value:g} for those, or --temperature {value:g} for this"
+        if flag == "-t" and value > _HIGHEST_LIKELY_TEMPERATURE and value.is_integer():
+            raise argparse.ArgumentError(
+                self,
+                "-t is the temperature here, and the threads in llama.cpp. "
+                f"Write --threads {value:g} or --temperature {value:g}",
             )
         args.temperature = value
 
@@ -43,10 +49,8 @@ def add_to(parser: Parser) -> None:
     add("--frequency-penalty", type=float, default=0.0, metavar="X", help="default: 0")
     add("--presence-penalty", type=float, default=0.0, metavar="X", help="default: 0")
     add("--repeat-last-n", type=at_least(0), default=64, metavar="N", help="their reach (64)")
-    about = "0: greedy (default: 0.8)"
-    add(
-        "-t", "--temperature", type=float, default=0.8, action=_Temperature, metavar="T", help=about
-    )
+    about = f"0: greedy (default: {_DEFAULT_TEMPERATURE})"
+    add("-t", "--temperature", type=float, action=_Temperature, metavar="T", help=about)
     add("--top-k", type=at_least(1), metavar="K", help="keep the K best tokens")
     add("--top-p", type=float, metavar="P", help="keep the best that reach probability P")
     add("--min-p", type=float, metavar="P", help="keep those P times as likely as the best")
@@ -55,11 +59,22 @@ def add_to(parser: Parser) -> None:
 
 
 def chain_of(parser: Parser, args: argparse.Namespace) -> ember.SamplerChain | None:
-    """None if the best logit always wins."""
+    """None if the best logit always wins. This also fills in the default temperature."""
+    if args.temperature is None:
+        args.temperature = _DEFAULT_TEMPERATURE
+    if args.top_p is None and args.min_p is None:
+        parser.forbid(args, "--min-keep", "needs --top-p or --min-p")
+    if _penalties(args) is None and args.repeat_last_n:  # With 0, llama.cpp turns them off.
+        parser.forbid(args, "--repeat-last-n", "needs a penalty, such as --repeat-penalty 1.1")
     try:
         return _chain(args)
     except ember.EmberError as error:
         parser.error(str(error))
+
+
+def _penalties(args: argparse.Namespace) -> tuple[float, float, float] | None:
+    penalties = args.repeat_penalty, args.frequency_penalty, args.presence_penalty
+    return None if penalties == (1, 0, 0) else penalties
 
 
 def _chain(args: argparse.Namespace) -> ember.SamplerChain | None:
@@ -74,10 +89,9 @@ def _chain(args: argparse.Namespace) -> ember.SamplerChain | None:
         chain = chain.regex(args.regex)
     if args.logit_bias:
         if len(dict(args.logit_bias)) < len(args.logit_bias):
-            warn("--logit-bias names a token twice. The last counts, not their sum: name it once")
+            raise ember.EmberError("--logit-bias names a token twice: give each token one bias")
         chain = chain.logit_bias(args.logit_bias)
-    penalties = args.repeat_penalty, args.frequency_penalty, args.presence_penalty
-    if penalties != (1, 0, 0):
+    if penalties := _penalties(args):
         chain = chain.penalties(args.repeat_last_n, *penalties)
     greedy = chain is plain and args.temperature == 0
     chain = chain.temperature(args.temperature)

@@ -11,6 +11,7 @@ from ember.display.views import About, Limits, View
 from ember.errors import EmberError, as_path, flag, require_instance, whole_number
 from ember.extras import require
 from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
 from ember.formats.tables import write_csv
 
 Result = TypeVar("Result")
@@ -89,7 +90,7 @@ class Presenter(ABC, Generic[Result]):
     ) -> None:
         from ember.display.pages import whole_page
 
-        with whole_file(as_path(path)) as draft:
+        with whole_file(check_suffix(as_path(path), ".html")) as draft:
             views = self._shown(skip_first, title)
             page = whole_page(views, self.about(), self._limits(views[0], limits, skip_first))
             draft.write_bytes(page.encode(errors="backslashreplace"))

@@ -84,7 +84,7 @@ class Shown(ABC):
     def to_csv(self, path: str | os.PathLike[str], *, mean: bool = False) -> None:
         """Write the table of `to_frame` as CSV, without pandas.
 
-        Text that a spreadsheet would take for a formula or a number gets a leading apostrophe.
+        Text that a spreadsheet would run as a formula gets a leading apostrophe.
 
         Args:
             path: The file to write.

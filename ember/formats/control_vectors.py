@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats.gguf_reader import open_gguf
 from ember.formats.gguf_writer import write_gguf
+from ember.formats.suffixes import check_suffix
 
 Directions = dict[int, NDArray[np.float32]]
 
@@ -35,6 +36,7 @@ def read_control_vector(path: Path) -> tuple[Directions, str]:
 def write_control_vector(path: Path, directions: Directions, family: str) -> None:
     import gguf
 
+    check_suffix(path, ".gguf")
     if 0 in directions:
         raise EmberError("a control-vector file cannot hold a direction for layer 0")
     writer = gguf.GGUFWriter(None, _ARCHITECTURE)

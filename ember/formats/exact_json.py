@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
 
 _MOST_LISTED = 20_000  # A larger array is written as base64, which is a half to a quarter as long.
 _WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -93,6 +94,7 @@ def _pieces(value: Any, indent: str) -> Iterator[str]:
 
 
 def write_exact_json(path: Path, document: Json) -> None:
+    check_suffix(path, ".json")
     with whole_file(path) as draft, draft.open("w", encoding="ascii", newline="\n") as file:
         file.writelines(_pieces(plain(document), ""))
         file.write("\n")

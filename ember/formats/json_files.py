@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
 
 Json = dict[str, Any]
 
@@ -46,7 +47,7 @@ def json_line(value: object) -> str:
 
 
 def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
-    with whole_file(path) as draft:
+    with whole_file(check_suffix(path, ".json")) as draft:
         draft.write_text(json_text(value, sort_keys))
 
 

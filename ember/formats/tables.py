@@ -1,4 +1,4 @@
-"""Writes CSV in which text stays text when a spreadsheet opens it."""
+"""Writes CSV in which a spreadsheet finds no formula to run."""
 
 import csv
 import math
@@ -8,18 +8,22 @@ from itertools import chain
 from pathlib import Path
 
 from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
 
-# What a spreadsheet would take for a formula, a number, a date or a truth value.
-_NOT_TEXT = re.compile(r"\s*([=+\-@']|[$(.]?\d|(true|false)\s*$)|[\t\r\n]", re.IGNORECASE)
+# Some spreadsheets first strip the spaces, or read the signs in their full-width forms. A sign
+# with no name or digit after it, such as the token " -", computes nothing.
+_FORMULA = re.compile(r"=|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]\W*\w")
+_NUMBER = re.compile(r"\s*[+-]\d+(\.\d+)?")
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and _NOT_TEXT.match(value):
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         return f"'{value}"
     return "" if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Such text gets a leading apostrophe. The byte-order mark tells Excel that it is UTF-8."""
+    """A formula gets a leading apostrophe. The byte-order mark tells Excel that it is UTF-8."""
+    check_suffix(path, ".csv")
     with whole_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows(map(_cell, row) for row in chain([header], rows))
