@@ -154,7 +154,7 @@ def real_file(tmp_path_factory, request):
             if os.environ.get("CI"):
                 raise
             pytest.skip(str(error))
-        path = folder / f"{checkpoint.name}-{kind}.gguf"
+        path = folder / f"{checkpoint.name}-{checkpoint.resolve(kind)}.gguf"
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():

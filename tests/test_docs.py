@@ -20,6 +20,7 @@ from sae_cases import exact_tensors, write_sae
 
 import ember
 from ember.cli.arguments import SUBCOMMANDS
+from ember.convert.cache import CONVERTER_VERSION
 from ember.experiments import Scale
 
 ROOT = Path(__file__).parents[1]
@@ -84,7 +85,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
             return request.getfixturevalue("tiny_file")("qwen35")
         return real_file(str(name), kind)
 
-    monkeypatch.setattr(ember.convert.sources, "_converted", converted)
+    monkeypatch.setattr(ember.convert.cache, "converted", converted)
 
 
 @pytest.mark.real
@@ -157,9 +158,9 @@ def text_in(notebook):
 @pytest.mark.real
 def test_a_fresh_kernel_gives_the_outputs_that_the_tutorial_shows(real_file, tmp_path, monkeypatch):
     cache = tmp_path / "cache"
-    (cache / GPT2).mkdir(parents=True)
-    for kind in ("q8_0", "f32"):
-        (cache / GPT2 / f"gpt2-{kind.upper()}.gguf").symlink_to(real_file(GPT2, kind))
+    (folder := cache / GPT2 / f"v{CONVERTER_VERSION}").mkdir(parents=True)
+    for kind in ("q8_0", "auto"):
+        (folder / f"gpt2-{kind.upper()}.gguf").symlink_to(real_file(GPT2, kind))
     monkeypatch.setenv("EMBER_CACHE", str(cache))
 
     executed = nbclient.execute(read_tutorial(), cwd=str(tmp_path), coalesce_streams=True)

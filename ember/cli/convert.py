@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ember.cli.arguments import Parser, note
-from ember.convert.sources import projector_beside
+from ember.convert.sources import TYPES, projector_beside
 from ember.errors import EmberError
 from ember.formats.output import check_apart, check_writable
 
@@ -14,9 +14,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--type",
         type=str.lower,
-        choices=("f32", "f16", "bf16", "q8_0"),
-        default="q8_0",
-        help="how matrices are stored (default: q8_0)",
+        choices=TYPES,
+        default="auto",
+        help="how matrices are stored (default: auto, as they were published)",
     )
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF to write"

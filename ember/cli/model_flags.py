@@ -14,14 +14,15 @@ from ember.errors import EmberError
 from ember.models import FAMILIES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_TYPE = "q8_0"
 MODEL_HELP = (
-    "a GGUF path, or on the hub owner/repo:file.gguf, owner/repo:Q4_K_M, a URL, or owner/repo, "
-    "which is converted once; @revision may follow the repo"
+    "a GGUF path, or on the hub owner/repo:file.gguf, owner/repo:Q4_K_M or a URL; or a checkpoint, "
+    "as owner/repo or a folder, which is converted once; @revision may follow the repo"
 )
 
 
 def add_type(flags: argparse._ActionsContainer) -> None:
-    about = "what a hub checkpoint is converted to; f32 rounds nothing (default: q8_0)"
+    about = "what a checkpoint is converted to (default: auto, the type that it was published in)"
     flags.add_argument("--type", type=str.lower, choices=TYPES, help=about)
 
 
@@ -63,7 +64,9 @@ def gpu_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"n_gpu_layers": args.gpu_layers, "device": args.device}
 
 
-def add_model_group(parser: Parser, default: str = DEFAULT_MODEL) -> argparse._ArgumentGroup:
+def add_model_group(
+    parser: Parser, default: str = f"{DEFAULT_MODEL}:{_DEFAULT_TYPE.upper()}"
+) -> argparse._ArgumentGroup:
     """What `load_model` reads."""
     group = parser.add_argument_group("model")
     group.add_argument("-m", "--model", help=f"{MODEL_HELP} (default: {default})")
@@ -89,11 +92,12 @@ def add_precision(flags: argparse._ActionsContainer) -> None:
 
 
 def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
-    if args.model is None:
-        note(f"no --model given, so using {DEFAULT_MODEL}")
-    source = DEFAULT_MODEL if args.model is None else args.model
+    source, kind = args.model, args.type
+    if source is None:
+        source, kind = DEFAULT_MODEL, kind or _DEFAULT_TYPE
+        note(f"no --model given, so using {source}:{kind.upper()}")
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
-    options.update(gpu_options(args), type=args.type, packed=args.packed, long_rope=args.long_rope)
+    options.update(gpu_options(args), type=kind, packed=args.packed, long_rope=args.long_rope)
     saes = sae_flags.load_saes(args)  # First, since a model may take minutes to download.
     model = lora_flags.with_adapters(ember.load(source, args.threads, **options), args)
     return reduce(ember.Model.splice, saes, model)

@@ -56,6 +56,14 @@ class Checkpoint:
     def tensors(self) -> list[StoredTensor]:
         return [tensor for path in self._weight_files() for tensor in _map_tensors(path)]
 
+    def resolve(self, type: str) -> str:
+        """Turns "auto" into the type of all the matrices, if they have only one."""
+        if type != "auto":
+            return type
+        stored = {tensor.dtype for tensor in self.tensors() if len(tensor.shape) > 1}
+        floats = {"F32" if dtype == "F64" else dtype for dtype in stored & _DTYPES.keys()}
+        return floats.pop().lower() if len(floats) == 1 else type
+
     def _weight_files(self) -> list[Path]:
         """As transformers chooses: the file that config.json names, the whole, then the index."""
         if (named := self.config.get("transformers_weights")) is not None:
@@ -101,6 +109,8 @@ def find_checkpoint(source: str) -> Checkpoint:
     """A folder or a hub id. A model that cannot be converted is refused before its weights come."""
     folder = Path(source)
     if folder.is_dir():
+        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+            raise EmberError(f"{folder} is an adapter: give it to with_adapter, or with --lora")
         return Checkpoint(folder.resolve().name, folder, read_json(folder / "config.json"))
     if folder.exists() or (name := parse_name(source)) is None or name.file:
         raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")

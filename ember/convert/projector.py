@@ -92,7 +92,7 @@ class _Vision(Family):
 
 
 def convert_projector(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
-    config = checkpoint.config
+    config, type_name = checkpoint.config, checkpoint.resolve(type_name)
     others = {
         "processor": _read_processor(checkpoint),
         "text": Idefics3(config).config,

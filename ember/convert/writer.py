@@ -26,6 +26,7 @@ _TYPES = {
     "bf16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+_HALVES = {"float16": Type.F16, "uint16": Type.BF16}
 _KEPT_AS_F32 = tuple(
     f"{name}.weight"
     for name in ("position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
@@ -37,7 +38,7 @@ _Source = StoredTensor | ExpertTensor
 
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     """Progress goes to stderr. `output` appears whole or not at all."""
-    family = family_of(checkpoint.config)
+    family, type_name = family_of(checkpoint.config), checkpoint.resolve(type_name)
     _doubt_other_models(checkpoint)
     tensors = _by_gguf_name(checkpoint, family)
     vocab_size = tensors["token_embd.weight"].shape[0]
@@ -66,7 +67,8 @@ def _doubt_other_models(checkpoint: Checkpoint) -> None:
 def write_keys(
     writer: gguf.GGUFWriter, family: Family, type_name: str, vocab_size: int = 0
 ) -> None:
-    writer.add_file_type(_TYPES[type_name][1])
+    if type_name != "auto":  # GGUF has no name for a mixture of float types.
+        writer.add_file_type(_TYPES[type_name][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if vocab_size:
         writer.add_vocab_size(vocab_size)
@@ -84,12 +86,13 @@ def write_tensors(
     output: Path,
     type_name: str,
 ) -> None:
-    wanted, types = _TYPES[type_name][0], {}
+    types = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, ExpertTensor):
             shape, is_mxfp4 = tensor.shape, bool(tensor.scales)
         else:
             shape, is_mxfp4 = family.arrange(name, tensor.array()).shape, False
+        wanted = _published(tensor) if type_name == "auto" else _TYPES[type_name][0]
         types[name] = Type.MXFP4 if is_mxfp4 else _type_for(name, shape, wanted)
         byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
         writer.add_tensor_info(
@@ -142,6 +145,12 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, _Source]:
         if f"{name}.weight" not in tensors:
             raise EmberError(f"{checkpoint.folder} has no tensor for {name}.weight")
     return tensors
+
+
+def _published(tensor: _Source) -> Type:
+    parts = tensor.parts if isinstance(tensor, ExpertTensor) else [tensor.array()]
+    kinds = {_HALVES.get(part.dtype.name, Type.F32) for part in parts}
+    return kinds.pop() if len(kinds) == 1 else Type.F32
 
 
 def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:

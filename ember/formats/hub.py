@@ -170,6 +170,21 @@ def _pin(name: HubName, exact: HubName, projector: bool) -> None:
         )
 
 
+def is_only_checkpoint(name: HubName) -> bool:
+    """Whether `repo:tag` names a repository without GGUF files, so that its tag is a type."""
+    bare = name._replace(file=None)
+    with suppress(EmberError):
+        return read_json(_pin_path(name, projector=False)).get("gave") == str(bare)
+    with suppress(EmberError):  # The download that follows says what is wrong.
+        if _pinned(name, projector=True):
+            return False
+        files = _files(name)
+        if "config.json" in files and not any(map(is_gguf, files)):
+            _pin(name, bare, projector=False)
+            return True
+    return False
+
+
 def download_pinned(name: HubName) -> Path:
     """One file, of the commit that its name first gave."""
     pinned = _pinned(name, projector=False)

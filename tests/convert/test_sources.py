@@ -24,12 +24,12 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_safetensors_id_is_converted_once_and_then_works_offline(hub, tiny_file, capsys):
-    expected = tiny_file().read_bytes()
+    expected = tiny_file("llama", "f32").read_bytes()
     capsys.readouterr()
     assert ember.load("owner/llama").path.read_bytes() == expected
     out, err = capsys.readouterr()
     assert out == ""
-    assert "converting owner/llama to Q8_0" in err
+    assert "converting llama to GGUF" in err
     assert "100%" in err
     shutil.rmtree(hub)
     assert ember.load("owner/llama").path.read_bytes() == expected
@@ -56,7 +56,7 @@ def test_an_existing_path_wins_over_the_hub(hub, tiny_file, tmp_path):
         ("owner/nothing", "owner/nothing.* is not a local path, and fetching it .* failed"),
         ("owner/llama:nothing.gguf", "nothing.gguf is not a local path"),
         ("owner/llama:Q4_K_M", "has no GGUF model"),
-        ("hub/owner/llama", "ember convert"),
+        ("hub/owner", "config.json"),
         ("x" * 5000, "too long"),
         (None, "a path or a hub id"),
     ],

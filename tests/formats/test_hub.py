@@ -250,11 +250,10 @@ def test_an_error_says_what_to_do(hub, old, source, cause):
 def test_every_type_of_a_checkpoint_is_of_one_commit(hub, tiny_file, tmp_path, cli):
     first = hub.upload("o/llama", checkpoint("llama", tmp_path))
     path = ember.load("o/llama").path
-    assert path == tmp_path / "cache/o/llama/llama-Q8_0.gguf"  # Where 0.4.0 keeps it.
     later = hub.upload("o/llama", checkpoint("gpt2", tmp_path))
     assert ember.load(f"o/llama@{later}").info.architecture == "gpt2"
     assert ember.load(f"o/llama@{first}").path == path
-    assert bytes_of("o/llama", type="f32") == tiny_file("llama", "f32").read_bytes()
+    assert bytes_of("o/llama", type="q8_0") == tiny_file("llama", "q8_0").read_bytes()
     for command in (["info"], ["-n", 1, "-m"], ["bench-decode", "-n", 1, "-m"]):
         assert cli(*command, "o/llama", "--type", "F16", prefix=())[0] == 0
     assert (path.parent / "llama-F16.gguf").read_bytes() == tiny_file("llama", "f16").read_bytes()
