@@ -90,3 +90,19 @@ def find_cached(origin: Json) -> Path | None:
     if (name := parse_name(source)) is None:
         return None
     return hub.cached(name) if name.file else cache.current(name, type or "auto")
+
+
+def find_recorded(described: Json, is_projector: bool) -> Path | None:
+    """The file of a record's `model` or `projector` section, if a cache has it.
+
+    If the very conversion is gone, this converter's may do: the caller compares the tensors.
+    """
+    source, type = source_of(described["hub"])
+    if (name := parse_name(source)) is None:
+        return None
+    if name.file:
+        return hub.cached(name)
+    if exact := cache.with_hash(name.repo, described["sha256"]):
+        return exact
+    model = cache.current(name, type or "auto")
+    return model and (projector_beside(model) if is_projector else model)
