@@ -2,18 +2,22 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
+from ember.readings import is_first_reading
 
 #: A table's rows, each with the number of the line that it starts on.
 Rows = Iterator[tuple[int, Mapping[str, object]]]
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
+#: A row without the first may have one of the others in its place.
+PROMPT_FIELDS = ("prompt", "messages", "tokens")
 TITLE_LINES = 50  # The header is looked for in this many lines, since a title may stand above it.
+
+# The first is in no text, so that a table of one column may have commas in its cells.
+_SEPARATORS = "\x1f,;\t|"
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -29,65 +33,94 @@ class Header(NamedTuple):
     quoted: bool
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    start = line[: csv.field_size_limit()].rstrip("\n")
+    [cells] = csv.reader([start], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells]
+
+
 def header_in(line: str, needed: Sequence[str]) -> Header | None:
-    if len(line) > csv.field_size_limit():
-        return None
-    for separator in (_NO_SEPARATOR, *_SEPARATORS):
-        [names] = csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True)
-        if set(map(field_key, needed)) <= set(map(field_key, names)):
-            names = [name.strip() for name in names]
+    """The line as a header, if some separator cuts it into names that include those `needed`."""
+    for separator in _SEPARATORS:
+        names = _cells(line, separator)
+        keys = set(map(field_key, names))
+        if not keys.isdisjoint(PROMPT_FIELDS):
+            keys.add("prompt")
+        if keys.issuperset(map(field_key, needed)):
             return Header(names, separator, f"{separator} " in line, '"' in line)
     return None
 
 
 def read_table(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
-    for n_above, line in enumerate(islice(lines, TITLE_LINES), 1):  # noqa: B007
+    top = list(islice(lines, TITLE_LINES))
+    for n_above, line in enumerate(top, 1):  # noqa: B007
         if header := header_in(line, needed):
             break
     else:
-        raise EmberError(f"{path} has no header row with the column(s) {', '.join(needed)}")
-    keys = list(map(field_key, header.names))
-    if twice := [name for name in needed if keys.count(field_key(name)) > 1]:
-        raise EmberError(f"{path}, line {n_above}: two columns are named {twice[0]!r}")
+        raise EmberError(
+            f"{path} has no header row with the column(s) {', '.join(needed)}: add one, or give "
+            "input_format (--input-format) as lines if each line is a prompt"
+        )
+    keys, is_checked = list(map(field_key, header.names)), not is_first_reading()
+    if is_checked and (fault := _fault_of_header(header, top[: n_above - 1])):
+        raise EmberError(f"{path}, line {n_above}: {fault}")
     # An empty cell past the last column may be that column's own, pushed out by a stray separator
     # in a text. That cannot be so if the last column is one that must be filled.
     may_trail = keys[-1] in map(field_key, needed)
-    doubts: dict[str, int] = {}
-    for number, cells, written in _split(lines, header, path, n_above):
+    for number, cells, written in _split(chain(top[n_above:], lines), header, path, n_above):
         if not any(cell.strip() for cell in cells):
             continue
-        if len(cells) > len(keys) and (not may_trail or "".join(cells[len(keys) :]).strip()):
-            raise EmberError(
-                f"{path}, line {number}: {len(cells)} cells under {len(keys)} columns; "
-                f"put quotes around text that holds {header.separator!r}"
-            )
-        if _joins_whole_rows(written, header):
-            if header.separator == "\t":
-                raise EmberError(
-                    f"{path}, line {number}: a quotation mark opens here and closes in line "
-                    f"{number + len(written) - 1}, so these may be one row or {len(written)}. "
-                    "Use JSON Lines, or save the table from a spreadsheet as CSV"
-                )
-            doubts.setdefault(_JOINED, number)
-        if any(keys[len(cells) :]):
-            doubts.setdefault(_SHORT, number)
-        if _has_needless_quotes(written, header):
-            doubts.setdefault(_QUOTED, number)
-        if list(map(field_key, cells)) == keys and sum(map(bool, keys)) > 1:
-            doubts.setdefault(_REPEATED, number)
-        else:
+        if is_checked and (fault := _fault_of_row(header, cells, written, may_trail)):
+            raise EmberError(f"{path}, line {number}: {fault}")
+        # Joined files repeat their header. In a single column, that may as well be a sample.
+        if sum(map(bool, keys)) == 1 or list(map(field_key, cells)) != keys:
             yield number, dict(zip(header.names, cells, strict=False))
-    for doubt, number in doubts.items():
-        warn(f"{path}, line {number}: {doubt}. JSON Lines leaves no such doubt")
 
 
-_JOINED = "lines within quotation marks are read as one cell, though each could be a whole row"
-_QUOTED = "quotation marks around a cell are dropped, though they may be part of its text"
-_SHORT = (
-    "a row has fewer cells than columns. Its last are taken as empty, though an earlier one may be "
-    "missing, which would shift the rest: write every separator"
-)
-_REPEATED = "a row that repeats the header is skipped, though it may be a sample"
+def _fault_of_header(header: Header, above: list[str]) -> str | None:
+    keys = [field_key(name) for name in header.names if name]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        return f"two columns are named {twice[0]!r}: rename one"
+    widths = [sum(map(bool, _cells(line, header.separator))) for line in above]
+    is_set_apart = len(keys) > 1 and widths[-1:] == [0]
+    if max(widths, default=0) >= len(keys) and not is_set_apart:
+        return (
+            "this may be the header, but the lines above it may be rows as well as a title. Put "
+            "the header first, or give input_format (--input-format) as lines if there is none"
+        )
+    return None
+
+
+def _fault_of_row(
+    header: Header, cells: list[str], written: list[str], may_trail: bool
+) -> str | None:
+    if header.separator == "\t":
+        if not header.quoted and _may_be_quoted_speech(written, header):
+            return (
+                "a quotation mark here may enclose a cell, or be a part of its text. Delete it, or "
+                "use JSON Lines, or save the table from a spreadsheet as CSV"
+            )
+    elif any(cell.startswith(" ") and cell.lstrip().startswith('"') for cell in cells):
+        return "a space stands before a quotation mark, which then encloses no cell: delete it"
+    n_named = max(number for number, name in enumerate(header.names, 1) if name)
+    counts = f"{len(cells)} cells under {n_named} columns"
+    if len(cells) < n_named:
+        return f"{counts}, and any of them may be the one left out: write every separator"
+    if "".join(cells[n_named:]).strip() or (len(cells) > len(header.names) and not may_trail):
+        return f"{counts}: name every column, and put quotes around text with {header.separator!r}"
+    return None
+
+
+def _may_be_quoted_speech(written: list[str], header: Header) -> bool:
+    """Whether a tab table's row also makes sense if its quotation marks are text.
+
+    Many writers of such tables never quote. The others quote the header too, or only cells that
+    need it.
+    """
+    lines = [line.rstrip("\n").split("\t") for line in written if line.strip()]
+    if len(written) > 1:
+        return len(lines) > 1 and all(len(cells) == len(header.names) for cells in lines)
+    return any(c[:1] == c[-1:] == '"' and c[1:-1] and not {*c[1:-1]} & {*'",'} for c in lines[0])
 
 
 def _split(
@@ -116,20 +149,3 @@ def _split(
         if cells is None:
             return
         yield number, cells, written
-
-
-def _joins_whole_rows(written: list[str], header: Header) -> bool:
-    counts = [line.count(header.separator) + 1 for line in written if line.strip()]
-    return len(counts) > 1 and len(header.names) > 1 and set(counts) == {len(header.names)}
-
-
-def _has_needless_quotes(written: list[str], header: Header) -> bool:
-    """Whether a tab table's cell is in quotes that may be part of its text.
-
-    Many writers of such tables never quote. The others quote the header too, or only cells that
-    need it.
-    """
-    if header.separator != "\t" or header.quoted or len(written) > 1:
-        return False
-    cells = written[0].rstrip("\n").split("\t")
-    return any(c[:1] == c[-1:] == '"' and c[1:-1] and not {*c[1:-1]} & {*'",'} for c in cells)

@@ -6,14 +6,21 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
-from ember.errors import EmberError, is_many, warn
-from ember.formats.records import PROMPT_FIELDS, Record
+from ember.errors import EmberError, is_many
+from ember.formats.delimited import PROMPT_FIELDS
+from ember.formats.records import Record
+from ember.readings import is_first_reading
 
 #: A list holds either ids or messages.
 GivenPrompt = str | list[Any]
 
 _IDS = re.compile(r"\s*\[?[\s,]*(\d{1,10}([\s,]+\d{1,10})*)[\s,]*\]?\s*", re.ASCII)
-_WRITTEN_LIST = re.compile(r"""\[\s*(\d+(\s*,\s*\d+)+\s*\]$|\{\s*["'](role|content)["'])""")
+_WRITTEN_IDS = re.compile(r"\[\s*\d+(\s*,\s*\d+|\s+\d+)+\s*\]$")
+_WRITTEN_MESSAGES = re.compile(
+    r"""(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content)["']"""
+)
+# A space before a lone word may be meant to choose its token, and a last line end may be meant too.
+_MAY_BE_MEANT = re.compile(r"\A \S+\s*\Z|\n\s*\Z")
 
 
 def is_conversation(prompt: GivenPrompt) -> bool:
@@ -53,9 +60,20 @@ def prompt_field(record: Record, name: str) -> str:
         return name
     first, *others = [each for each in PROMPT_FIELDS if record.get(each) is not None] or [name]
     for other in others:
-        if _is_a_list_prompt(record.get(other)):
-            warn(f"a row has both {first!r} and {other!r}, and {first!r} is used: keep only one")
+        if _could_be_a_prompt(record.get(other)) and not is_first_reading():
+            raise record.error(
+                f"the row has both {first!r} and {other!r}, and either could be its prompt: "
+                "delete or rename the one that is not"
+            )
     return first
+
+
+def _could_be_a_prompt(value: object) -> bool:
+    """A single number under `tokens` is a count."""
+    if isinstance(value, str):
+        has_ids = _IDS.fullmatch(value) and not value.isdecimal()
+        return bool(has_ids or _WRITTEN_MESSAGES.match(value))
+    return _is_a_list_prompt(value)
 
 
 def prompt_in(record: Record, name: str, text_is_ids: bool = False) -> GivenPrompt:
@@ -78,12 +96,27 @@ def prompt_in(record: Record, name: str, text_is_ids: bool = False) -> GivenProm
             return parse_ids(text)
     except EmberError as error:
         raise record.error(f"{field}: {error}") from error
-    if _WRITTEN_LIST.match(text):
-        warn(
-            f"the field {field!r} looks like ids or messages, but it is text and is read as text. "
-            "Use JSON Lines, with a list in that field"
-        )
+    if not is_first_reading():
+        _require_one_reading(record, field, text)
     return text
+
+
+def _require_one_reading(record: Record, field: str, text: str) -> None:
+    if _WRITTEN_MESSAGES.match(text):
+        raise record.error(
+            f"the field {field!r} is text that spells messages. Give them as a list, in Python or "
+            "JSON Lines, or in a column named messages. To read that text itself, give its ids"
+        )
+    if record.source != "value" and _WRITTEN_IDS.match(text):
+        raise record.error(
+            f"the field {field!r} may be token ids or text. Give it as a list or a string, in "
+            "Python or JSON Lines, or put ids in a column named tokens"
+        )
+    if record.source == "typed" and _MAY_BE_MEANT.search(written := str(record.as_written(field))):
+        raise record.error(
+            f"the space or line end around {written!r:.60} may be stray or meant. Delete it, or "
+            "use JSON Lines, whose text is exact"
+        )
 
 
 def in_chat(prompt: GivenPrompt, system: str | None) -> list[Any]:
@@ -94,6 +127,6 @@ def in_chat(prompt: GivenPrompt, system: str | None) -> list[Any]:
         raise EmberError("token ids are read as they are, so they cannot be put in a chat")
     if system is None:
         return prompt
-    if prompt[0].get("role") == "system":
+    if str(prompt[0].get("role")).strip(" .:").lower() == "system":
         raise EmberError("the conversation has a system message already: give only one")
     return [{"role": "system", "content": system}, *prompt]

@@ -5,22 +5,25 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from itertools import chain, islice
+from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
 
 from ember.errors import EmberError, one_of
 from ember.formats.delimited import TITLE_LINES, Rows, field_key, header_in, read_table
+from ember.readings import is_first_reading
 
 FORMATS = ("jsonl", "csv", "lines")
-#: A row without the first may have one of the others in its place.
-PROMPT_FIELDS = ("prompt", "messages", "tokens")
+
+#: Where a row's text comes from. JSON and Python give each value exactly. So does a DataFrame's
+#: cell, though it may once have been a list. A CSV cell or a line may also have stray spaces.
+Source = Literal["value", "cell", "typed"]
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_VALUE_START = re.compile(r"[^\s,]")
 _JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
-_LINES_SEEN = 20  # to notice that plain lines may be a table
+# A space before an answer is a part of its token, and so is never stray.
+_ANSWER_FIELDS = ("right", "wrong")
 
 
 def is_empty(value: object) -> bool:
@@ -38,22 +41,33 @@ class Record(NamedTuple):
     fields: Mapping[str, object]
     #: The names of the fields, as they were written.
     names: tuple[str, ...] = ()
+    source: Source = "value"
 
     @classmethod
-    def of(cls, line: int, where: str, fields: Mapping[str, object]) -> "Record":
+    def of(
+        cls, line: int, where: str, fields: Mapping[str, object], source: Source = "value"
+    ) -> "Record":
         """A name that is given exactly wins over one that only matches."""
         by_key = {field_key(name): value for name, value in fields.items()}
-        return cls(line, where, by_key | dict(fields), tuple(fields))
+        return cls(line, where, by_key | dict(fields), tuple(fields), source)
 
     def error(self, problem: object) -> EmberError:
         return EmberError(f"{self.where}: {problem}")
 
-    def get(self, name: str) -> object:
-        """None if the field is missing or empty. `a.b` reaches into the JSON object `a`."""
+    def as_written(self, name: str) -> object:
+        """The field with any stray spaces. `a.b` reaches into the JSON object `a`."""
         value = self.fields.get(name, self.fields.get(field_key(name)))
         outer, dot, inner = name.partition(".")
         if value is None and dot and isinstance(nested := self.get(outer), dict):
-            return self.of(self.line, self.where, nested).get(inner)
+            return self.of(self.line, self.where, nested).as_written(inner)
+        return value
+
+    def get(self, name: str) -> object:
+        """The field without stray spaces, or None if it is missing or empty."""
+        value = self.as_written(name)
+        if self.source == "typed" and isinstance(value, str):
+            keeps_space = value.startswith(" ") and field_key(name) in _ANSWER_FIELDS
+            value = (" " + value.lstrip()).rstrip() if keeps_space else value.strip()
         return None if is_empty(value) else value
 
     def text(self, name: str) -> str:
@@ -67,7 +81,7 @@ class Record(NamedTuple):
 def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> Iterator[Record]:
     """Rows in order, less the empty ones. Plain lines are the one field that is `needed`.
 
-    Without `form`, the name's ending decides, and otherwise the first line that has text.
+    Without `form`, the name's suffix decides, and a file with any other suffix has plain lines.
     """
     if form is not None:
         one_of("the input format", form, FORMATS)
@@ -75,18 +89,18 @@ def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> 
         raise EmberError(f"cannot read {path}: it must be a regular file")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            form = form or _BY_SUFFIX.get(path.suffix.lower()) or _form_of(file, path, needed)
-            reader = {"jsonl": _json, "csv": _table, "lines": _lines}[form]
-            empty = True
-            for line, fields in reader(file, path, needed):
-                empty = False
-                yield Record.of(line, f"{path}, line {line}", fields)
+            form = form or _BY_SUFFIX.get(path.suffix.lower()) or _plain_form(file, path, needed)
+            records = (
+                _json(file, path, needed) if form == "jsonl" else _typed(file, path, needed, form)
+            )
+            if (first := next(records, None)) is None:
+                raise EmberError(f"{path} has no rows")
+            yield first
+            yield from records
     except OSError as error:
         raise EmberError(f"cannot read {path}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
         raise EmberError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
-    if empty:
-        raise EmberError(f"{path} has no rows")
 
 
 def is_table(given: object) -> bool:
@@ -124,43 +138,54 @@ def _without_nul(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _first_line(file: TextIO) -> str:
-    first = next((line for line in file if line.strip()), "")
+def _first_lines(file: TextIO, path: Path, count: int) -> list[str]:
+    """Empty lines do not count. The file is then read from its start again."""
+    lines = list(islice(filter(None, map(str.strip, _without_nul(file, path))), count))
     file.seek(0)
-    return first.strip()
+    return lines or [""]
 
 
-def _form_of(file: TextIO, path: Path, needed: Sequence[str]) -> str:
-    if (first := _first_line(file)).startswith(('{"', '[{"')):
-        return "jsonl"
-    if len(needed) > 1 or header_in(first, needed):
-        return "csv"
-    lines = islice(filter(str.strip, _without_nul(file, path)), _LINES_SEEN)
-    has_tabs = ["\t" in line.strip() for line in lines]
-    file.seek(0)
-    if (is_json := _JSON_START.match(first)) or (has_tabs and all(has_tabs)):
+def _plain_form(file: TextIO, path: Path, needed: Sequence[str]) -> str:
+    """Plain lines, but a file is refused if it may be a table or JSON under another name."""
+    top = _first_lines(file, path, TITLE_LINES)
+    is_json = _JSON_START.match(top[0])
+    if is_first_reading():
+        return "jsonl" if is_json else "csv" if header_in(top[0], needed) else "lines"
+    if is_json or len(needed) > 1 or _may_be_a_table(top, needed):
         looks, other = ("JSON", "jsonl") if is_json else ("a table", "csv")
         raise EmberError(
-            f"{path} looks like {looks}: give input_format (--input-format) as {other} to read it "
-            "so, or as lines if each line is a prompt"
+            f"{path} is named as plain lines, but may be {looks}: give input_format "
+            f"(--input-format) as {other} to read it so, or as lines if each line is a prompt"
         )
     return "lines"
 
 
-def _table(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
-    lines = _without_nul(file, path)
-    top = list(islice(lines, TITLE_LINES))
-    choices = ([field if name == "prompt" else name for name in needed] for field in PROMPT_FIELDS)
-    present = (names for names in choices if any(header_in(line, names) for line in top))
-    return read_table(chain(top, lines), path, next(present, needed))
+def _may_be_a_table(top: list[str], needed: Sequence[str]) -> bool:
+    n_with_tabs = sum("\t" in line for line in top)
+    if n_with_tabs == len(top) or n_with_tabs >= max(2, len(top) / 2):
+        return True
+    for index, line in enumerate(top):
+        if header := header_in(line, needed):
+            # "Be brief, prompt, and kind" is a sentence, and a lone "prompt" further down a word.
+            is_prose = header.padded and header.separator in ",;" and " " in "".join(header.names)
+            if not is_prose and (len(header.names) > 1 or not index):
+                return True
+    return False
 
 
-def _lines(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
+def _typed(file: TextIO, path: Path, needed: Sequence[str], form: str) -> Iterator[Record]:
+    source: Source = "value" if is_first_reading() else "typed"
+    read = read_table if form == "csv" else _lines
+    for line, fields in read(_without_nul(file, path), path, needed):
+        yield Record.of(line, f"{path}, line {line}", fields, source)
+
+
+def _lines(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
     if len(needed) != 1:
         raise EmberError(f"{path}: plain lines have one field, but the job needs {list(needed)}")
-    for number, line in enumerate(_without_nul(file, path), 1):
+    for number, line in enumerate(lines, 1):
         if line.strip():
-            yield number, {needed[0]: line.rstrip()}  # Nobody sees spaces at the end.
+            yield number, {needed[0]: line.rstrip()}
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -199,26 +224,20 @@ def _parsed(text: str, path: Path, line: int) -> Any:
         ) from error
 
 
-def _array_items(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """The items of a JSON array, each with the number of the line that it starts on."""
-    line, previous_start, end = 1, 0, text.index("[") + 1
-    for item in _parsed(text, path, 1):
-        start = next(_VALUE_START.finditer(text, end)).start()
-        line += text.count("\n", previous_start, start)
-        _, end = _DECODER.raw_decode(text, start)
-        previous_start = start
-        yield line, item
-
-
-def _json(file: TextIO, path: Path, needed: Sequence[str]) -> Rows:
-    is_array = _first_line(file).startswith("[")
-    lines = ((n, _parsed(line, path, n)) for n, line in enumerate(file, 1) if line.strip())
-    for number, row in _array_items(file.read(), path) if is_array else lines:
+def _json(file: TextIO, path: Path, needed: Sequence[str]) -> Iterator[Record]:
+    rows: Iterable[tuple[int, object]]
+    if _first_lines(file, path, 1)[0].startswith("["):
+        unit, rows = "item", enumerate(_parsed(file.read(), path, 1), 1)
+    else:
+        lines = enumerate(file, 1)
+        unit, rows = "line", ((n, _parsed(line, path, n)) for n, line in lines if line.strip())
+    for number, row in rows:
+        where = f"{path}, {unit} {number}"
         if isinstance(row, str) and len(needed) == 1:
             row = {needed[0]: row}
         if not isinstance(row, dict):
-            raise EmberError(f"{path}, line {number}: expected a JSON object, not {row!r:.60}")
-        yield number, row
+            raise EmberError(f"{where}: expected a JSON object, not {row!r:.60}")
+        yield Record.of(number, where, row)
 
 
 def require_plain_list(given: object, name: str) -> None:

@@ -1,11 +1,11 @@
 import csv
 import json
 import random
-import warnings
 
 import pytest
 
 import ember
+from ember.formats.prompt_fields import in_chat, prompt_in
 from ember.formats.records import read_records
 from ember.formats.tables import write_csv
 
@@ -16,9 +16,9 @@ FORMS = {
     "titled.csv": 'sep=,\nMy stimuli, 2026\n\nword,prompt\né,"a, b"\n1,"say ""hi"""',
     "spaced.csv": 'word, prompt\né, "a, b"\n1, "say ""hi"""\n',
     "trailing.csv": 'prompt,word\n"a, b",é,\n"say ""hi""",1,,\n',
-    "tabs.txt": 'prompt\tword\ra, b\té\rsay "hi"\t1\r',
+    "tabs.tsv": 'prompt\tword\ra, b\té\rsay "hi"\t1\r',
     "rows.jsonl": '{"Prompt": "a, b", "word": "é"}\r\n\r\n{"prompt": "say \\"hi\\"", "word": 1}',
-    "rows.txt": '{"prompt": "a, b", "word": "é"}\n{"prompt": "say \\"hi\\"", "word": "1"}\n',
+    "joined.csv": 'prompt,word\n"a, b ",é \nprompt,word\n"say ""hi""", 1\n',
     "array.json": '[\n {"prompt": "a, b", "word": "é"},\n {"prompt": "say \\"hi\\"", "word": 1}\n]',
 }
 
@@ -34,7 +34,7 @@ def test_files_as_people_save_them(tmp_path, name):
 
 
 def test_plain_lines_and_single_columns(tmp_path):
-    expected = [(" a, b",), ("c; d",)]
+    expected = [("a, b",), ("c; d",)]
     assert read(tmp_path, "p.txt", "\ufeff a, b \r\n\r\nc; d", ["prompt"]) == expected
     assert read(tmp_path, "p.csv", 'Prompt\n" a, b"\nc; d\n', ["prompt"]) == expected
     assert read(tmp_path, "p.txt", "prompt\nx", ["prompt"], "lines") == [("prompt",), ("x",)]
@@ -52,7 +52,7 @@ def test_plain_lines_and_single_columns(tmp_path):
         ("a.csv", "prompt,word\né,x\n".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", '{"prompt": "x", "word": "y"}\n\n{"prompt": \n', "line 3: not JSON"),
         ("a.csv", "prompt,word,notes\nYes, she did,did,\n", "line 2: 4 cells under 3 columns"),
-        ("a.tsv", 'prompt\tword\n"Go\ta\nb\tb\nc\tnow"\nd\td\n', "line 2: a quotation.* line 4"),
+        ("a.tsv", 'prompt\tword\n"Go\ta\nb\tb\nc\tnow"\nd\td\n', "line 2: a quotation"),
         ("a.csv", "prompt,word\nx,y\n".encode("utf-16-le"), "line 1, has NUL.*UTF-8"),
         ("a.jsonl", '{"prompt": "x", "word": "y", "prompt": "z"}', "'prompt' stands twice"),
         ("a.jsonl", '{"prompt": NaN, "word": "y"}', "'prompt' is missing or empty"),
@@ -61,7 +61,7 @@ def test_plain_lines_and_single_columns(tmp_path):
         (
             "a.json",
             '[{"prompt": "x", "word": "y"},\n\n {"prompt": "x"}]',
-            "line 3: the field 'word'",
+            "item 2: the field 'word'",
         ),
     ],
 )
@@ -78,27 +78,74 @@ def test_a_cell_that_equals_its_columns_name_is_a_sample(tmp_path):
     ]
 
 
+def test_a_quoted_cell_of_a_csv_file_may_have_lines(tmp_path):
+    assert read(tmp_path, "a.csv", 'word,prompt\na,"b\nc,d"\n') == [("b\nc,d", "a")]
+
+
+def prompts(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    return [prompt_in(row, "prompt") for row in read_records(tmp_path / name, ["prompt"])]
+
+
 @pytest.mark.parametrize(
-    ("name", "text", "expected", "doubt"),
+    ("name", "text", "expected"),
     [
-        ("a.csv", "prompt,word\na,b\nprompt,word\nc,d\n", [("a", "b"), ("c", "d")], "3: .*header"),
-        ("a.csv", 'word,prompt\na,"b\nc,d"\n', [("b\nc,d", "a")], "2: .*one cell"),
-        ("a.tsv", 'prompt\tword\n"Go"\tb\n', [("Go", "b")], "2: .*part of its text"),
+        ("a.txt", "Be brief, prompt, and kind\nx\n", ["Be brief, prompt, and kind", "x"]),
+        ("a.txt", "cat\ndog\nprompt\nfish\n", ["cat", "dog", "prompt", "fish"]),
+        ("a.txt", "  It is\xa0\t\ncat \n", ["It is", "cat"]),
+        ("a.csv", 'prompt,n\nIt is ,1\n"Yes, it is ",2\n', ["It is", "Yes, it is"]),
+        ("a.csv", "prompt,tokens\nIt is,2\n", ["It is"]),
+        ("a.csv", "tokens\n5 6\n", [[5, 6]]),
+        ("a.jsonl", '" cat"\n"It is "\n"Q:\\n"\n"[5, 6]"', [" cat", "It is ", "Q:\n", "[5, 6]"]),
     ],
 )
-def test_rows_with_two_readings_are_warned_of(tmp_path, name, text, expected, doubt):
-    with pytest.warns(UserWarning, match=doubt) as caught:
-        assert read(tmp_path, name, text) == expected
-    assert caught[0].filename == __file__
+def test_prompts_with_one_reading(tmp_path, name, text, expected):
+    assert prompts(tmp_path, name, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "cat\ndog\nprompt\nfish\n", "line 3: .* may be rows as well as a title"),
+        ("a.csv", "cat,1\nprompt,2\nfish,3\n", "line 2: .* may be rows as well as a title"),
+        ("a.csv", "id,prompt,label\n1,A cat,pos\nThe dog ran,neg\n", "line 3: 2 cells under 3"),
+        ("a.csv", "prompt,\nYes, she did\n", "line 2: 2 cells under 1"),
+        ("a.csv", 'id,prompt\n1, "A cat"\n', "line 2: a space stands before a quotation"),
+        ("a.tsv", 'prompt\tword\n"Go"\tb\n', "line 2: .* a part of its text"),
+        ("a.txt", "dog\n cat\n", "line 2: .*' cat' may be stray or meant"),
+        ("a.csv", 'prompt\n"It is\n"\n', "line 2: .* may be stray or meant"),
+        ("a.csv", "prompt,tokens\nx,5 6\n", "both 'prompt' and 'tokens'"),
+        ("a.jsonl", '{"prompt": "x", "tokens": [5]}', "both 'prompt' and 'tokens'"),
+        ("a.csv", 'prompt\n"[5, 6]"\n', "may be token ids or text"),
+        ("a.csv", "prompt\n[{'role': 'user', 'content': 'x'}]\n", "a column named messages"),
+    ],
+)
+def test_prompts_with_two_readings_are_refused(tmp_path, name, text, message):
+    with pytest.raises(ember.EmberError, match=message):
+        prompts(tmp_path, name, text)
+
+
+def test_an_answer_keeps_the_space_of_its_token(tmp_path):
+    text, names = "prompt,right,wrong,label\nIt is, Paris ,Rome , a\n", ["right", "wrong", "label"]
+    assert read(tmp_path, "a.csv", text, names) == [(" Paris", "Rome", "a")]
+
+
+def test_a_system_message_in_capitals_is_one():
+    with pytest.raises(ember.EmberError, match="system message already"):
+        in_chat([{"role": "System", "content": "a"}], "b")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps([{"prompt": "a"}], indent=2), "looks like JSON.*input_format"),
-        (json.dumps({"prompt": "a"}, indent=2), "looks like JSON.*input_format"),
-        ('["a", "b"]', "looks like JSON.*input_format"),
-        ("1\tThe cat\n2\tThe dog\n", "looks like a table.*input_format"),
+        (json.dumps([{"prompt": "a"}], indent=2), "may be JSON.*input_format"),
+        (json.dumps({"prompt": "a"}, indent=2), "may be JSON.*input_format"),
+        ('["a", "b"]', "may be JSON.*input_format"),
+        ("1\tThe cat\n2\tThe dog\n", "may be a table.*input_format"),
+        ("My stimuli\nid\tprompt\n1\tThe cat\n", "may be a table.*input_format"),
+        ("My stimuli\nid\ttext\n1\tThe cat\n", "may be a table.*input_format"),
+        ("id, prompt\n1, The cat\n", "may be a table.*input_format"),
+        ("prompt\nThe cat\n", "may be a table.*input_format"),
         ("a\nb\0c\n", "line 2, has NUL"),
     ],
 )
@@ -146,11 +193,10 @@ def test_random_rows_read_back_equal_or_say_why_not(tmp_path, form):
             form, [names, *rows], tmp_path / ("a.jsonl" if form == "jsonl" else "a.csv")
         )
         try:
-            with warnings.catch_warnings(action="error"):
-                found = [tuple(map(row.text, names)) for row in read_records(path, names)]
-        except (ember.EmberError, UserWarning):
+            found = [tuple(map(row.text, names)) for row in read_records(path, names)]
+        except ember.EmberError:
             continue
-        assert found == rows
+        assert found == (rows if form == "jsonl" else [tuple(map(str.strip, r)) for r in rows])
         n_equal += 1
     assert n_equal > 200
 

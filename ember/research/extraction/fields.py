@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ember.formats.delimited import field_key
+from ember.formats.delimited import PROMPT_FIELDS, field_key
 from ember.formats.json_files import Json
 from ember.formats.prompt_fields import prompt_field
-from ember.formats.records import PROMPT_FIELDS, Record, is_empty
+from ember.formats.records import Record, is_empty
 from ember.research.extraction.settings import Settings
 from ember.research.extraction.words import whole_words
 
