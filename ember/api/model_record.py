@@ -23,9 +23,21 @@ from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
 from ember.plan.plan import ModelInfo
 from ember.provenance.identity import ModelIdentity
-from ember.readings import reading_version
 from ember.text.tokenizer import Tokenizer, describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
+
+
+def describe_runtime(model: LoadedModel) -> Json:
+    backend = model.backend
+    return {
+        "ember_version": __version__,
+        "arithmetic_version": ARITHMETIC_VERSION,
+        "reading_version": model.identity.reading_version,
+        "backend": backend.name,
+        "precision": backend.precision,
+        **({"long_rope": True} if backend.plan.long_rope else {}),
+        **backend.describe(),
+    }
 
 
 class ModelRecord(ABC):
@@ -74,7 +86,7 @@ class StoredModel(ModelRecord):
         sections: Json = {
             key: document[key] for key in ("runtime", "adapters", "saes") if key in document
         }
-        info, path = document["model"]["info"], document["model"]["path"]
+        info, path = document["model"]["info"], str(document["model"]["path"].file)
         super().__init__(ModelInfo(**info), path, sections)
 
     @property
@@ -93,15 +105,7 @@ class UsedModel(ModelRecord):
 
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
-        runtime = {
-            "ember_version": __version__,
-            "arithmetic_version": ARITHMETIC_VERSION,
-            "reading_version": reading_version(),
-            "backend": backend.name,
-            "precision": backend.precision,
-            **({"long_rope": True} if backend.plan.long_rope else {}),
-            **backend.describe(),
-        }
+        runtime = describe_runtime(model)
         added = describe_adapters(backend.plan.adapters) | describe_saes(model.saes)
         super().__init__(backend.plan.info, str(model.identity.path), {"runtime": runtime} | added)
         self._file, self._stamps = model.identity.path, model.identity.stamps

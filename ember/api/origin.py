@@ -92,6 +92,8 @@ class Origin:
         self.prompts = {name: list(map(list, each)) for name, each in prompts.items()}
         self.arguments, self.is_edited = arguments, is_edited
         self.path: Path | None = None
+        #: Whether the file that this was loaded from fails its checksum.
+        self.is_altered = False
         #: Of an item in its batch.
         self.place: int | None = None
 

@@ -2,35 +2,27 @@
 
 import copy
 import json
-import sys
 import time
 
 from ember import _cpu
 from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
-from ember.backends.protocol import Backend
+from ember.api.model_record import describe_runtime
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
+from ember.provenance.documents import with_checksum
 from ember.provenance.manifest import SCHEMA_VERSION, Manifest
-from ember.readings import reading_version
 from ember.runtime.call import Call
 from ember.text.grammars import llguidance
 from ember.text.sampling import Sampler, describe_chain
 from ember.text.tokenizer import describe_tokenizer
-from ember.version import ARITHMETIC_VERSION, __version__
 
 
-def describe_runtime(backend: Backend) -> Json:
-    own = backend.describe()
+def _describe_machine(model: LoadedModel) -> Json:
+    own = describe_runtime(model)
     return {
-        "ember_version": __version__,
-        "arithmetic_version": ARITHMETIC_VERSION,
-        "reading_version": reading_version(),
-        "backend": backend.name,
-        "precision": backend.precision,
-        **({"long_rope": True} if backend.plan.long_rope else {}),
         **own,
         "cpu_features_detected": [
             feature for each in _cpu.supported_levels() for feature in FEATURES[each]
@@ -44,7 +36,7 @@ def describe_runtime(backend: Backend) -> Json:
 def describe_setting(model: LoadedModel) -> Json:
     """The sections of a manifest that are the same for every run of a model."""
     return {
-        "runtime": describe_runtime(model.backend),
+        "runtime": _describe_machine(model),
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
         **describe_adapters(model.backend.plan.adapters),
@@ -90,7 +82,6 @@ class Recording:
             self._execution["experiment"] = call.lineup.describe()
         self._setting = {
             "schema_version": SCHEMA_VERSION,
-            "command_argv": list(sys.argv),
             "source": {"git_commit": _installed_commit()},
             "compiler": {"c_compiler": _cpu.COMPILER, "rustc_version_verbose": None},
             **describe_setting(model),
@@ -128,4 +119,4 @@ class Recording:
             "steps": hashes.steps(len(self._ids)),
         }
         finished = {"created_at_unix": int(time.time()), "execution": execution, "result": result}
-        return Manifest(self._setting | finished)
+        return Manifest(with_checksum(self._setting | finished))

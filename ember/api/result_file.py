@@ -12,11 +12,13 @@ from ember.api.model_record import Spellings, StoredModel
 from ember.api.origin import Arguments, Origin
 from ember.errors import EmberError
 from ember.experiments.snapshot import Snapshot
-from ember.formats.exact_json import read_array, write_exact_json
+from ember.formats.exact_json import plain, read_array, write_exact_json
 from ember.formats.json_files import Json
+from ember.formats.recorded_paths import with_relative_paths
+from ember.provenance.documents import is_altered, locate_files, with_checksum
 from ember.row_tokens import GivenRows, RowToken, media_positions
 
-FORMAT, FORMAT_VERSION = "ember.result", 1
+FORMAT, FORMAT_VERSION = "ember.result", 2
 
 
 class DamagedResult(EmberError):
@@ -32,7 +34,7 @@ class DamagedResult(EmberError):
 def write_result(path: Path, origin: Origin, values: Json, shown_ids: Iterable[int]) -> None:
     if (arguments := origin.arguments) is None:
         raise EmberError(f"this is one item of a {origin.job}: save the whole list")
-    described = origin.model.describe()
+    described = with_relative_paths(origin.model.describe(), path.parent)
     mentioned = sorted(map(int, origin.mentioned_ids().union(shown_ids)))
     origin.spellings.learn(mentioned)
     document = {
@@ -40,7 +42,7 @@ def write_result(path: Path, origin: Origin, values: Json, shown_ids: Iterable[i
         "format_version": FORMAT_VERSION,
         "created_at_unix": int(time.time()),
         "job": origin.job,
-        "settings": arguments.settings,
+        "settings": with_relative_paths(arguments.settings, path.parent),
         "prompts": {
             name: [_described_prompt(origin, ids) for ids in each]
             for name, each in origin.prompts.items()
@@ -51,7 +53,8 @@ def write_result(path: Path, origin: Origin, values: Json, shown_ids: Iterable[i
     if arguments.variants is not None:
         document["variants"] = [variant.describe() for variant in arguments.variants]
     tokens = {token: _text_or_bytes(origin.spellings.known[token]) for token in mentioned}
-    write_exact_json(path, document | {"values": values} | described | {"tokens": tokens})
+    document |= {"values": values} | described | {"tokens": tokens}
+    write_exact_json(path, with_checksum(plain(document)))
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:
@@ -103,8 +106,9 @@ def _read_prompt(described: Json, spellings: Spellings, field: str) -> list[int]
     return ids
 
 
-def read_origin(document: Json) -> Origin:
+def read_origin(document: Json, path: Path) -> Origin:
     """`document` has passed the schema, but for its `tokens`."""
+    locate_files(document, path.parent)
     model = StoredModel(document)
     spellings = Spellings(model, dict(starmap(_read_token, document["tokens"].items())))
     prompts = {
@@ -114,4 +118,6 @@ def read_origin(document: Json) -> Origin:
     experiment = Snapshot(document["experiment"])
     variants = list(map(Snapshot, document["variants"])) if "variants" in document else None
     arguments = Arguments(document["settings"], document["metrics"], experiment, variants)
-    return Origin(document["job"], spellings, model, prompts, arguments, bool(experiment))
+    origin = Origin(document["job"], spellings, model, prompts, arguments, bool(experiment))
+    origin.path, origin.is_altered = path, is_altered(document)
+    return origin

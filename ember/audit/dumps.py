@@ -11,6 +11,8 @@ from ember.api.results import Run
 from ember.formats.json_files import Json, json_text
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import whole_file
+from ember.formats.recorded_paths import with_relative_paths
+from ember.provenance.documents import with_checksum
 
 
 def sidecar_of(path: Path) -> Path:
@@ -25,7 +27,9 @@ def write_dumps(
     with ExitStack() as drafts:
 
         def describe(path: Path, **shape: object) -> None:
-            sidecar = _sidecar(model, manifest) | {"output_path": str(path)} | shape
+            sidecar = with_relative_paths(_sidecar(model, manifest), path.parent)
+            sidecar["run_manifest"] = with_checksum(sidecar["run_manifest"])
+            sidecar |= {"output_path": path.name} | shape
             drafts.enter_context(whole_file(sidecar_of(path))).write_text(json_text(sidecar))
 
         if logits:

@@ -1,23 +1,23 @@
 """Finds the LoRA adapters of a recorded run again, and says how a model's own differ from them."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
 from ember.api.adapters import find_adapter, read_adapter
 from ember.api.model import Model, parts_of
+from ember.audit.recorded_files import find_here
 from ember.convert.sources import Source, hub_name
 from ember.errors import EmberError, is_many
 from ember.formats.json_files import Json
 
 
 def with_recorded_adapters(
-    model: Model, described: list[Json], given: Sequence[Source] | None, folder: Path
+    model: Model, described: list[Json], given: Sequence[Source] | None
 ) -> Model:
-    """Each at its recorded strength. `folder` is the manifest's."""
+    """Each at its recorded strength."""
     if given is None:
-        given = [_found(each, folder) for each in described]
+        given = [_found(each) for each in described]
     sources = list(given) if is_many(given) else [cast(Source, given)]
     if len(sources) != len(described):
         raise EmberError(f"the run had {len(described)} adapter(s), but {len(sources)} are given")
@@ -28,13 +28,13 @@ def with_recorded_adapters(
     return Model(parts)
 
 
-def _found(described: Json, folder: Path) -> Path:
-    """Only ever on this machine: a manifest cannot start a download."""
-    path = Path(described["path"])
-    if found := next(filter(os.path.exists, (folder / path, folder / path.name)), None):
+def _found(described: Json) -> Path:
+    if found := find_here(described):
         return found
     fetch = f", or fetch it with --lora {described['hub_name']}" if "hub_name" in described else ""
-    raise EmberError(f"the adapter {path} is not on this machine: name it with --lora{fetch}")
+    raise EmberError(
+        f"the adapter {described['path']} is not on this machine: name it with --lora{fetch}"
+    )
 
 
 def _at_recorded_revision(source: Source, described: Json) -> Source:

@@ -4,21 +4,26 @@ Both kinds of file have the sections `model`, `tokenizer`, `runtime`, `adapters`
 """
 
 import copy
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
+from ember.api.adapters import read_adapter
 from ember.api.load import load
 from ember.api.loading import GpuLayers
 from ember.api.model import Model, parts_of
 from ember.audit.recorded_adapters import other_adapters, with_recorded_adapters
+from ember.audit.recorded_files import find_file, find_here
 from ember.backends.protocol import Precision
-from ember.convert.sources import find_cached, find_model, hub_name, projector_beside, source_of
-from ember.errors import EmberError, warn
-from ember.formats.json_files import Json
+from ember.convert.cache import projector_beside, with_hash
+from ember.convert.sources import find_model, hub_name
+from ember.errors import EmberError
+from ember.formats.exact_json import plain
+from ember.formats.json_files import Json, json_line
 from ember.formats.sae.sae import SAE
+from ember.provenance.identity import without_folders
+from ember.readings import reading_version
 from ember.text.tokenizer import by_rules
 from ember.version import ARITHMETIC_VERSION
 
@@ -42,23 +47,22 @@ def open_recorded(
     recorded: Json,
     given: Model | StrPath | None,
     opening: Opening,
-    folder: Path,
     check: Callable[[Model], None] = lambda model: None,
 ) -> Model:
     """The `given` model, or else the recorded one, with the recorded adapters and SAEs.
 
-    `folder` holds the record, and may hold its files too. `check` sees the model before anything
-    is added to it. A model that is already loaded keeps its own adapters, and any SAEs.
+    `check` sees the model before anything is added to it. A model that is already loaded keeps its
+    own adapters, and any SAEs. Call this under `as_recorded`.
     """
     if isinstance(given, Model):
         _refuse_options(opening)
-        check(model := given)
+        check(model := under_this_reading(given))
     else:
-        check(model := _loaded(recorded, given, opening, folder))
+        check(model := _loaded(recorded, given, opening))
         adapters = recorded.get("adapters", [])
-        model = with_recorded_adapters(model, adapters, opening.adapters, folder)
+        model = with_recorded_adapters(model, adapters, opening.adapters)
     model = _by_tokenizer_rules(model, recorded["tokenizer"].get("rules_version", 1))
-    return model if model.saes else _with_saes(model, recorded.get("saes", []), folder)
+    return model if model.saes else _with_saes(model, recorded.get("saes", []))
 
 
 def _refuse_options(opening: Opening) -> None:
@@ -67,21 +71,38 @@ def _refuse_options(opening: Opening) -> None:
     if opening.n_gpu_layers is not None or opening.device is not None:
         raise EmberError("this model is already loaded: give n_gpu_layers and device to ember.load")
     if any(each is not None for each in (opening.tokenizer, opening.mmproj, opening.type)):
-        warn("a loaded model is used as it is: give tokenizer, mmproj and type to ember.load")
+        raise EmberError(
+            "this model is already loaded: give tokenizer, mmproj and type to ember.load"
+        )
 
 
-def _loaded(recorded: Json, source: StrPath | None, opening: Opening, folder: Path) -> Model:
+def under_this_reading(model: Model) -> Model:
+    """The model, or its files opened again if their keys were read under another version."""
+    old = parts_of(model)
+    if old.identity.reading_version == reading_version():
+        return model
+    mmproj = old.projector.identity.path if old.projector else None
+    parts = parts_of(load(old.identity.path, mmproj=mmproj, **cast(Any, old.options._asdict())))
+    parts.reader.given_tokenizer = old.reader.given_tokenizer
+    for each in model.adapters:
+        parts = parts.with_adapter(read_adapter(each.path, each.strength, parts.backend.plan))
+    for sae in model.saes:
+        parts = parts.with_sae(SAE.load(sae.path, **sae.options._asdict()))
+    return Model(parts)
+
+
+def _loaded(recorded: Json, source: StrPath | None, opening: Opening) -> Model:
     tokenizer, mmproj, runtime = opening.tokenizer, opening.mmproj, recorded["runtime"]
     if source is None:
-        source = find_file(recorded["model"], "model", "model", folder)
-    source, recorded_type = _as_recorded(source, recorded["model"])
+        source = find_file(recorded["model"], "model", "model")
+    source, recorded_type = _as_recorded(source, recorded["model"], opening.type)
     type = recorded_type if opening.type is None else opening.type
     find_model(source, type)  # A conversion brings the projector, which is looked for next.
     if tokenizer is None and recorded["tokenizer"]["path"] is not None:
-        tokenizer = find_file(recorded["tokenizer"], "tokenizer", "tokenizer", folder)
+        tokenizer = find_file(recorded["tokenizer"], "tokenizer", "tokenizer")
     if "projector" in recorded:
         if mmproj is None:
-            mmproj = find_file(recorded["projector"], "projector", "mmproj", folder)
+            mmproj = find_file(recorded["projector"], "projector", "mmproj")
         named, named_type = _as_recorded(mmproj, recorded["projector"])
         mmproj = projector_beside(find_model(named, named_type)) if named_type else named
     return load(
@@ -116,6 +137,8 @@ def other_files(recorded: Json, model: Model) -> tuple[list[str], int]:
     actual = parts_of(model).identity.description
     causes = list(_other_model(recorded["model"], actual))
     n_harmless = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
+    if not causes:
+        causes += _misdescribed(recorded["model"], actual | {"info": asdict(model.info)}, "model")
     causes += other_adapters(recorded.get("adapters", []), model)
     causes += _other_saes(recorded.get("saes", []), model)
     return causes, n_harmless
@@ -125,19 +148,16 @@ def _by_tokenizer_rules(model: Model, version: int) -> Model:
     """The same model, with the end tokens and the encoding that the recording ember had."""
     reader = copy.copy(parts_of(model).reader)
     reader.given_tokenizer = by_rules(model.tokenizer, version)
-    return Model(dataclasses.replace(parts_of(model), reader=reader))
+    return Model(replace(parts_of(model), reader=reader))
 
 
-def _with_saes(model: Model, described: list[Json], folder: Path) -> Model:
-    """Each is at its recorded path, or in a folder of the same name beside the record."""
+def _with_saes(model: Model, described: list[Json]) -> Model:
     parts = parts_of(model)
     for each in described:
-        path = Path(each["path"])
-        candidates = folder / path, folder / path.parent.name / path.name
-        if (found := next(filter(os.path.isfile, candidates), None)) is None:
+        if (found := find_here(each)) is None:
             raise EmberError(
-                f"the SAE {path} is not on this machine: put its folder beside the file, or "
-                "give research.replay a spliced model"
+                f"the SAE {each['path']} is not on this machine: put its folder beside the file, "
+                "or give research.replay a spliced model"
             )
         parts = parts.with_sae(SAE.load(found, **each["options"]))
     return Model(parts)
@@ -146,29 +166,41 @@ def _with_saes(model: Model, described: list[Json], folder: Path) -> Model:
 def _other_saes(described: list[Json], model: Model) -> Iterator[str]:
     if len(described) != len(model.saes):
         yield f"the run had {len(described)} SAE(s), but this model has {len(model.saes)}"
-    for each, sae in zip(described, model.saes, strict=False):
+    for number, (each, sae) in enumerate(zip(described, model.saes, strict=False)):
         if each["sha256"] != sae.sha256:
             yield f"another SAE: {sae.path} has other weights or settings than {each['path']} had"
+        else:
+            yield from _misdescribed(each, sae.describe(), f"saes[{number}]")
 
 
-def find_file(described: Json, what: str, flag: str, folder: Path) -> Path:
-    """Only ever a local file: a manifest cannot start a download."""
-    path, origin = Path(described["path"]), described.get("hub")
-    candidates, advice = [folder / path, folder / path.name], f"name the file with --{flag}"
-    if origin and what in ("model", "projector"):
-        advice += f", or fetch it with --{flag} {source_of(origin)[0]}"
-        if cached := find_cached(origin):  # First: the path may hold a later conversion by now.
-            converted_with_model = what == "projector" and "type" in origin
-            candidates.insert(0, projector_beside(cached) if converted_with_model else cached)
-    for candidate in candidates:
-        if os.path.isfile(candidate):  # noqa: PTH113 (Path's own raises on a name that is too long)
-            return candidate
-    raise EmberError(f"{what}.path, {path}, is not on this machine: {advice}")
+def _misdescribed(recorded: Json, actual: Json, field: str) -> Iterator[str]:
+    """Of a file that has the recorded hash. A copy may differ only in how it was reached."""
+    for key in sorted(recorded.keys() - {"path", "hub", "hub_name", "options"}):
+        was, now = recorded[key], actual.get(key)
+        if keys := _other_keys(was, now) if isinstance(now, dict) else []:
+            yield f"{field}.{key} is damaged at {keys[0]}"
+        elif not isinstance(now, dict) and was != now:
+            yield f"{field}.{key} is {was!r:.200} in the record, but the file has {now!r:.200}"
 
 
-def _as_recorded(source: StrPath, described: Json) -> tuple[StrPath, str | None]:
+def _other_keys(was: Json, now: Json) -> list[str]:
+    """A number that is not finite is null in a manifest, and a word in a result."""
+    was = without_folders(was)
+    return [
+        key
+        for key in now | was
+        if key not in was.keys() & now.keys()
+        or (was[key] != plain(now[key]) and json_line(was[key]) != json_line(now[key]))
+    ]
+
+
+def _as_recorded(
+    source: StrPath, described: Json, type: str | None = None
+) -> tuple[StrPath, str | None]:
     """The source and the type to load. The run's own repository is read at the run's revision."""
     name, origin = hub_name(source), described.get("hub")
+    if name and not (name.file or type) and (made := with_hash(name.repo, described["sha256"])):
+        return made, None  # An earlier converter's file may differ from this one's.
     if name is None or origin is None or name.repo != origin["repo"]:
         return source, None
     name = name._replace(revision=name.revision or origin["revision"])
@@ -180,27 +212,24 @@ def _as_recorded(source: StrPath, described: Json) -> tuple[StrPath, str | None]
 def _differs_only_in_metadata(recorded: Json, actual: Json) -> bool:
     """As when a later ember converts the same checkpoint, and writes another key."""
     same_tensors: bool = recorded["tensor_crc32"] == actual["tensor_crc32"]
-    return same_tensors and recorded["gguf_metadata"] != actual["gguf_metadata"]
+    return same_tensors and bool(_other_keys(recorded["gguf_metadata"], actual["gguf_metadata"]))
 
 
 def _other_model(recorded: Json, actual: Json) -> Iterator[str]:
-    old, new = recorded["tensor_crc32"], actual["tensor_crc32"]
-    changed = [name for name in new | old if old.get(name) != new.get(name)]
-    was, now = recorded["gguf_metadata"], actual["gguf_metadata"]
-    keys = [key for key in now | was if was.get(key) != now.get(key)]
+    if recorded["sha256"] == actual["sha256"]:
+        return
+    changed = _other_keys(recorded["tensor_crc32"], actual["tensor_crc32"])
+    keys = _other_keys(recorded["gguf_metadata"], actual["gguf_metadata"])
     tensors = "no tensor differs" + (
         f", but the metadata does, in {', '.join(keys):.300}" if keys else ""
     )
     if changed:
         more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
         tensors = f"it differs in tensor {changed[0]}{more}"
-    if recorded["sha256"] != actual["sha256"]:
-        yield (
-            f"another model file: model.sha256 is {recorded['sha256']}, but {actual['path']} has "
-            f"{actual['sha256']}; {tensors}"
-        )
-    elif changed:
-        yield f"model.tensor_crc32 is damaged at {changed[0]}"
+    yield (
+        f"another model file: model.sha256 is {recorded['sha256']}, but {actual['path'].file} has "
+        f"{actual['sha256']}; {tensors}"
+    )
 
 
 def other_engine(runtime: Json, model: Model) -> Iterator[str]:

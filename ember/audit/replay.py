@@ -4,17 +4,16 @@ import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from pathlib import Path
 from typing import cast
 
 from ember.api.media_records import place_rows, stored_rows
 from ember.api.model import Model, parts_of
 from ember.api.projector import MediumRows
 from ember.api.prompts import check_prompt
+from ember.audit.recorded_files import find_file
 from ember.audit.recorded_model import (
     Opening,
     StrPath,
-    find_file,
     open_recorded,
     other_arithmetic,
     other_files,
@@ -25,6 +24,7 @@ from ember.formats.json_files import Json
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
+from ember.provenance.documents import ALTERED, is_altered
 from ember.provenance.manifest import Manifest
 from ember.row_tokens import RowSource
 from ember.text.continuation import NOT_VALID
@@ -71,7 +71,6 @@ class Replay:
 
 def replay_manifest(
     recorded: Json,
-    folder: Path,
     model: Model | StrPath | None,
     opening: Opening,
     experiment: AnyExperiment,
@@ -84,10 +83,10 @@ def replay_manifest(
         return Replay([cause])
     if experiment is None and "experiment" in recorded["execution"]:
         experiment = rebuild_lineup(recorded["execution"]["experiment"])
-    model = open_recorded(recorded, model, opening, folder)
+    model = open_recorded(recorded, model, opening)
     # The first `n_harmless` causes are in the metadata alone. Without others, the replay passes.
     causes, n_harmless = other_files(recorded, model)
-    sources = _row_sources(recorded, model, media, folder)
+    sources = _row_sources(recorded, model, media)
     try:
         again = _run_again(recorded, model, experiment, sources).data
     except EmberError as error:
@@ -108,6 +107,7 @@ def replay_manifest(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
+    causes += [ALTERED] if is_altered(recorded) else []
     if len(causes) > n_harmless:  # By itself, another version is no fault.
         causes += _differing(recorded, again, "execution.llguidance_version")
     n_steps = min(map(len, steps))
@@ -117,7 +117,7 @@ def replay_manifest(
 
 
 def _row_sources(
-    recorded: Json, model: Model, media: Sequence[Medium | StrPath] | None, folder: Path
+    recorded: Json, model: Model, media: Sequence[Medium | StrPath] | None
 ) -> list[RowSource]:
     entries, sources = recorded["execution"].get("media", []), list[RowSource]()
     n_media = sum(entry["kind"] != "rows" for entry in entries)
@@ -133,7 +133,7 @@ def _row_sources(
         if (medium := next(given, None)) is None:
             if entry["path"] is None:
                 raise EmberError(f"the run's {entry['kind']} came from memory: pass media=[...]")
-            medium = find_file(entry, "execution.media", "media", folder)
+            medium = find_file(entry, "execution.media", "media")
         if not isinstance(medium, Medium):
             tiles = bool(entry["options"].get("tiles"))
             medium = Image(medium, tiles) if entry["kind"] == "image" else Audio(medium)
@@ -185,10 +185,12 @@ def _differing(recorded: Json, again: Json, /, *fields: str) -> Iterator[str]:
 def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
     fields = ["runtime.backend", "runtime.precision", "runtime.long_rope", "projector.sha256"]
     fields += [f"execution.experiment.{key}" for key in ("name", "sites", "modifies_execution")]
-    if again["execution"]["mode"] == "generate":  # What a reader sees must be what was run.
-        fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p")]
+    # These repeat or follow from other keys. What a reader sees must be what was run.
+    fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p", "logits", "seed")]
+    if again["execution"]["mode"] == "run":
+        fields += [f"execution.{key}" for key in ("max_tokens", "sampler", "stop")]
     if again["execution"].get("experiment", {}).get("modifies_execution"):
-        fields.append("execution.experiment.parameters")
+        fields += [f"execution.experiment.{key}" for key in ("parameters", "layer", "stage")]
     return _differing(recorded, again, *fields)
 
 

@@ -9,6 +9,7 @@ from ember.cli.arguments import Parser, at_least, note
 from ember.cli.model_flags import add_gpu, add_threads, add_type, gpu_options
 from ember.errors import EmberError
 from ember.formats.json_files import Json, write_json
+from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.tables import write_csv
 from ember.research import ResultComparison, load_result, replay
 from ember.research.findings.comparison import DEFAULT_TOP, compare_with_model
@@ -110,8 +111,9 @@ def _figures(found: ResultComparison) -> Json:
     figures: Json = {"schema_version": 1, "job": found.saved_result.origin.job}
     for side, result in (("saved", found.saved_result), ("other", found.other_result)):
         model = result.origin.model
-        about = {"path": model.path, "sha256": model.sha256, "precision": model.precision}
-        figures[f"{side}_model"] = about
+        described = model.describe()["model"]
+        about = {key: described[key] for key in ("path", "sha256", "hub") if key in described}
+        figures[f"{side}_model"] = about | {"precision": model.precision}
     names = "quantity", "correlation", "largest_difference", "shared_top", "changed_signs"
     return figures | {
         **{name: getattr(found, name) for name in names},
@@ -134,7 +136,7 @@ def _compare(args: argparse.Namespace) -> None:
         note("warning: that is the very model that made the result")
     _print(found)
     if args.json:
-        write_json(args.json, _figures(found))
+        write_json(args.json, with_relative_paths(_figures(found), args.json.parent))
     if args.csv:
         rows = zip(found.names, found.saved.tolist(), found.other.tolist(), strict=True)
         write_csv(args.csv, ["component", "saved", "other"], rows)

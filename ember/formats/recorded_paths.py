@@ -45,20 +45,20 @@ def _names_the_user(text: str) -> bool:
 
 
 def _from_folder(file: Path, folder: Path) -> str:
+    if ".." in file.parts or not file.is_relative_to(folder):  # A link within the folder is kept.
+        file = file.parent.resolve() / file.name
     relative = Path(os.path.relpath(file, folder))
     turn = Path(os.path.normpath(folder.joinpath(*[".."] * relative.parts.count(".."))))
-    is_private = (turn != folder and turn in _home().parents) or _names_the_user(
-        str(relative.parent)
-    )
-    is_cached = hub.origin_of(file) or file.is_relative_to(hub.cache_folder())
-    leads_there = os.path.realpath(folder / relative) == os.path.realpath(file)  # Past any links.
-    return str(relative if leads_there and not (is_private or is_cached) else recorded_path(file))
+    passes_homes = turn != folder and turn in _home().resolve().parents
+    is_private = passes_homes or _names_the_user(str(relative.parent))
+    is_cached = hub.origin_of(file) or file.is_relative_to(hub.cache_folder().resolve())
+    return str(recorded_path(file) if is_private or is_cached else relative)
 
 
 def with_relative_paths(value: Any, folder: Path) -> Any:
     """A copy of a record, to be written into `folder`."""
     if isinstance(value, RecordedPath):
-        return _from_folder(value.file, folder.absolute())
+        return RecordedPath(_from_folder(value.file, folder.resolve())).at(value.file)
     if isinstance(value, list):
         return [with_relative_paths(item, folder) for item in value]
     if not isinstance(value, dict):
@@ -73,7 +73,7 @@ def with_relative_paths(value: Any, folder: Path) -> Any:
 
 def _notes_on(sha256: str) -> Path:
     """Each note is a link to a file that had this hash."""
-    return hub.cache_folder() / ".places" / re.sub(r"\W", "", sha256)
+    return hub.cache_folder() / ".places" / re.sub(r"\W", "", str(sha256))[:64]
 
 
 def _stamp(file: Path) -> str:
@@ -95,5 +95,5 @@ def located(described: Json, folder: Path) -> RecordedPath:
     path = Path(described["path"])
     first = getattr(described["path"], "file", folder / path)
     beside = folder / path.name, folder / path.parent.name / path.name
-    places = first, *_noted(described["sha256"]), *beside
+    places = first, *_noted(described["sha256"]), *beside, path
     return RecordedPath(described["path"]).at(next(filter(os.path.exists, places), first))

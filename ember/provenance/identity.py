@@ -1,5 +1,6 @@
 """Which model file a run used."""
 
+import re
 import zlib
 from functools import cached_property
 from typing import Any
@@ -7,13 +8,24 @@ from typing import Any
 from ember.convert.sources import describe_origin
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.mapped_file import sha256_of
+from ember.formats.recorded_paths import recorded_path
 from ember.formats.vocabulary import CARRIED_KEY
+from ember.readings import reading_version
 
 _LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
+_FOLDERS = re.compile(r"\A(/|[A-Z]:\\).+[/\\](?=.)")
 
 
 def _is_bulky(key: str, value: list[object] | str) -> bool:
     return key == CARRIED_KEY if isinstance(value, str) else len(value) > _LONGEST_ARRAY
+
+
+def without_folders(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A key can hold a path on the file's maker's machine, as `quantize.imatrix.file` does."""
+    return {
+        key: _FOLDERS.sub(".../", value) if isinstance(value, str) else value
+        for key, value in metadata.items()
+    }
 
 
 class ModelIdentity:
@@ -23,6 +35,8 @@ class ModelIdentity:
         self._file = file
         self.path = file.path.absolute()
         self.stamps = tuple(mapping.stamp for mapping in file.mappings)
+        #: The one under which the file's keys were read.
+        self.reading_version = reading_version()
 
     @cached_property
     def sha256(self) -> str:
@@ -32,7 +46,8 @@ class ModelIdentity:
     def location(self) -> dict[str, Any]:
         """The file's `path` and `sha256`, and `hub` if it is known to have come from there."""
         origin = describe_origin(self.path, self.sha256)
-        return {"path": str(self.path), "sha256": self.sha256} | ({"hub": origin} if origin else {})
+        location = {"path": recorded_path(self.path), "sha256": self.sha256}
+        return location | ({"hub": origin} if origin else {})
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -47,7 +62,7 @@ class ModelIdentity:
             **self.location,
             "file_size_bytes": sum(stamp.size for stamp in self.stamps),
             "architecture": metadata["general.architecture"],
-            "gguf_metadata": metadata,
+            "gguf_metadata": without_folders(metadata),
             "tensor_crc32": {
                 name: f"{zlib.crc32(tensor.data.data):08x}"
                 for name, tensor in self._file.tensors.items()

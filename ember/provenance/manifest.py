@@ -12,8 +12,10 @@ from typing import Any
 
 from ember.errors import EmberError, as_path
 from ember.formats.json_files import read_json, write_json
+from ember.formats.recorded_paths import with_relative_paths
+from ember.provenance.documents import locate_files, with_checksum
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 SCHEMA_PATH = Path(__file__).parents[1] / "audit" / "manifest.schema.json"
 
 _EXTRACTION = "an extraction, which `ember validate-run` checks"
@@ -58,12 +60,18 @@ class Manifest:
             return "<ember.Manifest, incomplete>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the manifest as JSON.
+        """Write the manifest as JSON. Its paths become relative to the file's folder.
 
         Args:
             path: The file. It appears whole or not at all.
         """
+        self.data.update(self._for_folder(as_path(path).parent))
         write_json(as_path(path), self.data, sort_keys=True)
+
+    def _for_folder(self, folder: Path) -> dict[str, Any]:
+        """Version 1 held the command line, and with it any secret that was typed there."""
+        emptied: dict[str, Any] = {"command_argv": []} if "command_argv" in self.data else {}
+        return with_checksum(with_relative_paths(self.data, folder) | emptied)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
@@ -92,6 +100,7 @@ class Manifest:
                     raise _other_kind(path, "a trace")
         data = read_json(path)
         check_manifest(data, str(path))
+        locate_files(data, path.parent)
         return cls(data)
 
 

@@ -14,7 +14,7 @@ from ember.api.model import record_of
 from ember.api.origin import Origin, Savable
 from ember.audit.recorded_model import Opening, StrPath
 from ember.display.tables import largest
-from ember.errors import warn, whole_number
+from ember.errors import whole_number
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.readings import as_recorded
@@ -25,7 +25,6 @@ from ember.research.findings.loading import as_result, naming
 from ember.research.findings.recomputing import BATCHES, Code, Recomputation, check_code
 from ember.research.findings.replaying import (
     code_of,
-    folder_of,
     open_model,
     other_code,
     other_tokens,
@@ -125,13 +124,13 @@ def _refuse(origin: Origin, other_name: str, causes: Iterable[str]) -> None:
         raise EmberError(f"cannot compare {origin.model.name} with {other_name}, which has {cause}")
 
 
-def _call_of(origin: Origin) -> Json:
+def _call_of(origin: Origin, names: Iterable[str]) -> Json:
     arguments = origin.arguments
     assert arguments is not None
     return {
         "job": origin.job,
         "prompts": origin.prompts,
-        "settings": {key: value for key, value in origin.settings.items() if key != "corpus"},
+        "settings": {name: origin.settings[name] for name in names},
         "corpus": origin.settings.get("corpus", {}).get("sha256"),
         "metrics": arguments.metrics,
         "experiment": arguments.experiment.describe(),
@@ -143,7 +142,9 @@ def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, _other_shape(saved.model.info, other.model.info))
     hashes = {each.model.describe()["tokenizer"]["vocabulary_sha256"] for each in (saved, other)}
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
-    if found := next(differences(_call_of(saved), _call_of(other), ""), None):
+    # A setting that only one has follows from another, or is one that older files did not record.
+    names = sorted(saved.settings.keys() & other.settings.keys() - {"corpus"})
+    if found := next(differences(_call_of(saved, names), _call_of(other, names), ""), None):
         raise EmberError(
             f"these results are not of one job: {found.where.lstrip('.')} is "
             f"{found.saved!r:.100} in the first, but {found.again!r:.100} in the second"
@@ -153,7 +154,7 @@ def _check_twins(saved: Origin, other: Origin) -> None:
 def _on_model(origin: Origin, model: Model, code: Code, progress: bool) -> Savable:
     name = record_of(model).name
     _refuse(origin, name, other_tokens(origin, model))
-    job = Recomputation(origin, model, code, folder_of(origin), progress)
+    job = Recomputation(origin, model, code, progress)
     if origin.job in BATCHES:
         assert origin.arguments is not None
         twin = Origin.of(origin.job, record_of(model), origin.prompts, origin.arguments)
@@ -162,7 +163,10 @@ def _on_model(origin: Origin, model: Model, code: Code, progress: bool) -> Savab
     else:
         again = job.whole()
     if found := next(other_code(origin, code, again.origin), None):
-        warn(f"{found.where} is {found.saved!r:.100} in the result, but now {found.again!r:.100}")
+        raise EmberError(
+            f"this is not the result's job: {found.where} is {found.saved!r:.100} in the result, "
+            f"but now {found.again!r:.100}. Pass in the code that made the result"
+        )
     return again
 
 
@@ -194,8 +198,13 @@ def _compared(saved: Savable, other: Savable, top: int) -> ResultComparison:
         _refuse(saved.origin, other.origin.model.name, [f"another shape: {shapes}"])
     old, new = (each.cells.astype(np.float64).ravel() for each in (first, second))
     kept = np.flatnonzero(np.isfinite(old) & np.isfinite(new))
-    if n_left_out := np.count_nonzero(~(np.isnan(old) & np.isnan(new))) - len(kept):
-        warn(f"{n_left_out:,} component(s) are not finite on some side, and are left out")
+    if len(one_sided := np.flatnonzero(np.isfinite(old) != np.isfinite(new))):
+        at, name = one_sided[0], Names(first, one_sided)[0]
+        raise EmberError(
+            f"{len(one_sided):,} component(s) are finite on one side only, so no figure can say "
+            f"how far the two agree: {name} is {old[at]:.3g} in the first, and {new[at]:.3g} in "
+            "the second. `ember check` finds where a model's values stop being finite"
+        )
     names = Names(first, kept)
     return ResultComparison(
         first.quantity, names, old[kept], new[kept], first.signed, top, saved, other
@@ -218,7 +227,7 @@ def compare_results(
 
     Args:
         result: A result, or the path of a saved one.
-        other: A loaded model, which is used as it is. Or a model's path or hub name, which is
+        other: A loaded model, which keeps its own settings. Or a model's path or hub name, which is
             opened with the result's precision, adapters and SAEs. Or a result of the same job,
             or its .json file, and then nothing is computed.
         top: How many of the largest components count as the top.

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# How long a run took, how its prompt was given, and the wording of its warnings.
-_NOT_COMPUTED = ("timings", "chunks", "doubts")
+_NOT_COMPUTED = ("timings",)
 
 
 class Difference(NamedTuple):

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from ember import EmberError, Manifest, Model
+from ember.api.model import record_of
+from ember.api.model_record import Spellings
 from ember.api.origin import Savable, with_origin
 from ember.api.result_file import FORMAT, FORMAT_VERSION, DamagedResult, read_origin
-from ember.audit.recorded_model import other_engine, other_files
+from ember.audit.recorded_model import other_engine, other_files, under_this_reading
 from ember.errors import as_path, brief
 from ember.formats.exact_json import read_array
 from ember.formats.json_files import Json, read_json
+from ember.readings import as_recorded
 from ember.research.circuits.circuit import Circuit
 from ember.research.circuits.pairs import read_pairs
 from ember.research.findings.axes import check_shapes
@@ -52,7 +55,7 @@ def _start_of(path: Path) -> bytes:
 
 
 def is_result(document: Json) -> bool:
-    """Even if some of it is damaged."""
+    """Whether this JSON is a result file, even a damaged one."""
     return document.get("format") == FORMAT or document.keys() >= {"job", "values"}
 
 
@@ -109,9 +112,8 @@ def result_in(document: Json, path: Path) -> Savable:
         )
     with naming(path):
         _check_schema(document)
-        origin, values = read_origin(document), _with_arrays(document["values"], "values")
+        origin, values = read_origin(document, path), _with_arrays(document["values"], "values")
         check_shapes(origin, values)
-        origin.path = path
         return with_origin(restored(origin, values), origin)
 
 
@@ -136,6 +138,7 @@ def _runnable(circuit: Circuit, model: Model) -> Circuit:
     metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"], f"{prefix}metric")
     sides = origin.prompts[f"{prefix}clean"], origin.prompts[f"{prefix}corrupt"]
     pairs, _ = read_pairs(model, *sides, metric)
+    origin.spellings = Spellings(record_of(model), origin.spellings.known)  # For other pairs.
     return with_origin(replace(circuit, _model=model, _pairs=pairs), origin)
 
 
@@ -156,9 +159,10 @@ def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any
         return result
     require_model(model)
     recorded = result.origin.model.describe()
-    model = model if "saes" in recorded else model.unspliced()
-    causes, n_harmless = other_files(recorded, model)
-    causes += other_engine(recorded["runtime"], model)
-    if len(causes) > n_harmless:
-        raise EmberError(f"{path} was not made by this model: {'; '.join(causes)}")
-    return _runnable(result, model) if isinstance(result, Circuit) else result
+    with as_recorded(recorded["runtime"]):
+        model = under_this_reading(model if "saes" in recorded else model.unspliced())
+        causes, n_harmless = other_files(recorded, model)
+        causes += other_engine(recorded["runtime"], model)
+        if len(causes) > n_harmless:
+            raise EmberError(f"{path} was not made by this model: {'; '.join(causes)}")
+        return _runnable(result, model) if isinstance(result, Circuit) else result

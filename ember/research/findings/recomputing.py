@@ -1,6 +1,5 @@
 """Calls a result's job again, with the arguments that its origin records."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from ember import Completion, EmberError, Model, Run, SamplerChain, Score, Site
 from ember.api.origin import Arguments, Origin, Savable
 from ember.api.result_file import DamagedResult
+from ember.audit.recorded_files import find_here
 from ember.experiments import AnyExperiment, Job, PerPrompt
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json, array_from_json
@@ -117,15 +117,11 @@ def _quietly() -> Iterator[None]:
 
 
 class Recomputation:
-    """`folder` holds the result's file, and may hold a survey's corpus."""
-
-    def __init__(
-        self, origin: Origin, model: Model, code: Code, folder: Path, progress: bool
-    ) -> None:
+    def __init__(self, origin: Origin, model: Model, code: Code, progress: bool) -> None:
         assert origin.arguments is not None
         self._arguments: Arguments = origin.arguments
         self._job, self._prompts, self._settings = origin.job, origin.prompts, origin.settings
-        self._model, self._code, self._folder, self._progress = model, code, folder, progress
+        self._model, self._code, self._progress = model, code, progress
         self._refuse_encoder_sites()
 
     def _refuse_encoder_sites(self) -> None:
@@ -229,13 +225,11 @@ class Recomputation:
         return survey_features(self._model, self._corpus_file(corpus), **options)
 
     def _corpus_file(self, corpus: Json) -> Path:
-        path = Path(corpus["path"])
-        for candidate in filter(os.path.isfile, (self._folder / path, self._folder / path.name)):
-            if sha256_of(candidate) == corpus["sha256"]:
-                return candidate
+        if (path := find_here(corpus)) and path.is_file() and sha256_of(path) == corpus["sha256"]:
+            return path
         raise EmberError(
-            f"settings.corpus, {path}, is not on this machine with the SHA-256 {corpus['sha256']}: "
-            "put that file beside the result"
+            f"settings.corpus, {corpus['path']}, is not on this machine with the SHA-256 "
+            f"{corpus['sha256']}: put that file beside the result"
         )
 
     def _scored(self, number: int, tokens: list[int]) -> tuple[list[int], list[int] | None]:

@@ -3,7 +3,6 @@
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from ember.errors import as_path, is_many, whole_number
 from ember.experiments import AnyExperiment
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json
+from ember.provenance.documents import ALTERED, locate_files
 from ember.provenance.manifest import check_manifest
 from ember.readings import as_recorded
 from ember.research.findings.axes import place_of
@@ -32,6 +32,7 @@ from ember.research.findings.differences import Difference, count_numbers, diffe
 from ember.research.findings.loading import as_result, is_result, naming, read_record, result_in
 from ember.research.findings.recomputing import BATCHES, SWEEPS, Code, Recomputation, check_code
 from ember.research.metrics import AnyMetric
+from ember.text.tokenizer import describe_tokenizer
 
 _MOST_SHOWN = 3  # Of the fields that differ.
 
@@ -57,7 +58,8 @@ def replay(
 ) -> Replay:
     """Compute a saved result or a recorded run again, writing nothing, and compare every bit.
 
-    Every file defaults to its recorded path, or to one of the same name beside the record.
+    Every file defaults to its recorded path, to where it was on this machine, or to one of the same
+    name beside the record.
 
     Args:
         manifest: A result, a run's manifest, or the path of either.
@@ -83,13 +85,13 @@ def replay(
         A `Replay`, which is true if everything agreed, and otherwise says what differs.
     """
     opening = Opening(threads, tokenizer, mmproj, n_gpu_layers, device, type, adapters)
-    found, folder = _record_in(manifest)
+    found = _record_in(manifest)
     if not isinstance(found, Savable):
         for name, value in {"metric": metric, "variants": variants, "sample": sample}.items():
             if value is not None:
                 raise EmberError(f"{name} goes with a saved result, but this is a run's manifest")
         with as_recorded(found["runtime"]):
-            return replay_manifest(found, folder, model, opening, experiment, media)
+            return replay_manifest(found, model, opening, experiment, media)
     if mmproj is not None or media is not None:
         raise EmberError("a result holds the rows of its images and clips: give no mmproj or media")
     if sample is None and seed is not None:
@@ -101,23 +103,19 @@ def replay(
         return _replay_result(found, model, opening, code, drawn, progress)
 
 
-def _record_in(given: object) -> tuple[Savable | Json, Path]:
-    """A result, or a checked manifest's data. Its files may be in the folder."""
+def _record_in(given: object) -> Savable | Json:
+    """A result, or a checked manifest's data."""
     if isinstance(given, Manifest):
         check_manifest(given.data, "the manifest")
-        return given.data, Path()
+        return given.data
     if not isinstance(given, str | os.PathLike):
-        result = as_result(given)
-        return result, folder_of(result.origin)
+        return as_result(given)
     document = read_record(path := as_path(given))
     if is_result(document):
-        return result_in(document, path), path.parent
+        return result_in(document, path)
     check_manifest(document, str(path))
-    return document, path.parent
-
-
-def folder_of(origin: Origin) -> Path:
-    return origin.path.parent if origin.path else Path()
+    locate_files(document, path.parent)
+    return document
 
 
 def code_of(
@@ -155,11 +153,20 @@ class _Computed(NamedTuple):
     notes: list[str]
 
 
+def _covers(chunks: list[list[int]], length: int) -> bool:
+    """A run's chunks say how its prompt was given, so they can only be checked against its ids."""
+    covered = [position for ends in chunks for position in range(*ends)[: length + 1]]
+    return covered in (list(range(length)), list(range(1, length)))  # A BOS belongs to none.
+
+
 def _batch(job: Recomputation, saved: Json, sample: _Sample | None) -> _Computed:
     n_items = len(saved["items"])
     places = sample.among(n_items) if sample else range(n_items)
     again = dict(zip(places, map(item_values, job.items(places)), strict=True))
     kept = {place: saved["items"][place] for place in places}
+    for place, item in kept.items():
+        if "chunks" in item and _covers(item["chunks"], len(item["tokens"])):
+            again[place]["chunks"] = item["chunks"]
     notes = [sample.note(n_items, "items")] if sample else []
     return _Computed({"items": kept}, {"items": again}, None, notes)
 
@@ -218,14 +225,16 @@ def open_model(
     check: Callable[[Model], None] = lambda model: None,
 ) -> Model:
     recorded = origin.model.describe()
-    opened = open_recorded(recorded, model, opening, folder_of(origin), check)
+    opened = open_recorded(recorded, model, opening, check)
     return opened if "saes" in recorded else opened.unspliced()  # Unedited, they change no bit.
 
 
 def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
     """Whether the recorded ids mean something else to this model."""
-    # Of the other tokens that it shows, converters may differ in those that are not ordinary.
-    shown = origin.spellings.known.keys() & model.tokenizer.ordinary_ids()
+    recorded, shown = origin.model.describe()["tokenizer"], set(origin.spellings.known)
+    if recorded["sha256"] != describe_tokenizer(model.tokenizer)["sha256"]:
+        # Converters spell special tokens differently, so skip those in no prompt or answer.
+        shown &= set(model.tokenizer.ordinary_ids())
     ids = sorted(origin.mentioned_ids() | shown)
     both = origin.token_bytes(ids), model.tokenizer.token_bytes(ids)
     for token, old, new in zip(ids, *both, strict=True):
@@ -233,8 +242,7 @@ def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
             old_text, new_text = (each.decode(errors="backslashreplace") for each in (old, new))
             yield f"another tokenizer: the id {token} was {old_text!r}, and is now {new_text!r}"
             return
-    recorded = origin.model.describe()["tokenizer"]["vocabulary_sha256"]
-    if recorded != vocabulary_sha256(model.tokenizer):
+    if recorded["vocabulary_sha256"] != vocabulary_sha256(model.tokenizer):
         yield "another tokenizer: its ordinary tokens do not have tokenizer.vocabulary_sha256"
 
 
@@ -285,7 +293,7 @@ def _replay_result(
     causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
     is_another_model = len(causes) > n_harmless
     try:
-        job = Recomputation(origin, model, code, folder_of(origin), progress)
+        job = Recomputation(origin, model, code, progress)
         computed = _compute(job, origin, saved, sample)
     except EmberError as error:
         if not is_another_model:
@@ -294,9 +302,10 @@ def _replay_result(
     found = list(differences(computed.saved, computed.again, "values"))
     remarks = [_told(each) for each in other_code(origin, code, computed.origin)][:_MOST_SHOWN]
     notes, n_checked = computed.notes, count_numbers(computed.saved)
-    if not found and not is_another_model and not remarks:
+    if not (found or is_another_model or remarks or origin.is_altered):
         return Replay([], notes=causes + notes, values_checked=n_checked)
     causes += [*remarks, *_other_values(found[:1] if is_another_model else found, origin, saved)]
+    causes += [ALTERED] if origin.is_altered else []
     if is_another_model and found:
         notes = [*notes, "compare_results (--compare) measures how far another model agrees"]
     field = found[0].where if found else None

@@ -1,0 +1,60 @@
+"""What manifests and result files have in common: a checksum, and the files that they name."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from ember.formats.json_files import Json
+from ember.formats.recorded_paths import located
+
+#: These keys describe the machine or the time. A replay checks every other.
+UNCHECKED = frozenset(
+    {
+        *("created_at_unix", "prefill_seconds", "decode_seconds"),
+        *("ember_version", "source", "compiler", "cpu_level", "cpu_features_detected", "device"),
+        *("threads", "rayon_current_num_threads", "rayon_num_threads_env", "path"),
+    }
+)
+CHECKSUM = "content_sha256"
+ALTERED = f"the record has been changed since it was made: it does not have its {CHECKSUM}"
+
+
+def _canonical(value: Any) -> Any:
+    """The same for any way in which a JSON tool may write the value again, such as 1 for 1.0."""
+    if isinstance(value, dict):
+        return {str(key): _canonical(item) for key, item in value.items() if key not in UNCHECKED}
+    if isinstance(value, list | tuple):
+        return list(map(_canonical, value))
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value if math.isfinite(value) else None
+    return value
+
+
+def _checksum_of(document: Json) -> str:
+    """It catches what computing again cannot, such as a change to a stop string that never came."""
+    content = _canonical({key: value for key, value in document.items() if key != CHECKSUM})
+    running = hashlib.sha256()
+    for piece in json.JSONEncoder(sort_keys=True, separators=(",", ":")).iterencode(content):
+        running.update(piece.encode())
+    return running.hexdigest()
+
+
+def with_checksum(document: Json) -> Json:
+    return document | {CHECKSUM: _checksum_of(document)}
+
+
+def is_altered(document: Json) -> bool:
+    """Files of version 1 have no checksum."""
+    return CHECKSUM in document and document[CHECKSUM] != _checksum_of(document)
+
+
+def locate_files(document: Json, folder: Path) -> None:
+    """Make each path in a document from `folder` know its file. It has passed its schema."""
+    named = [document["model"], document["tokenizer"], document.get("projector")]
+    named += [*document.get("adapters", ()), *document.get("saes", ())]
+    named += document.get("execution", {}).get("media", ())
+    for each in filter(None, [*named, document.get("settings", {}).get("corpus")]):
+        if each.get("path") is not None:
+            each["path"] = located(each, folder)
