@@ -19,6 +19,7 @@ from ember.cli.model_flags import (
 )
 from ember.errors import EmberError
 from ember.formats.json_files import json_text
+from ember.formats.recorded_paths import recorded_path
 
 
 def main(argv: list[str]) -> None:
@@ -54,7 +55,7 @@ def main(argv: list[str]) -> None:
     host = describe_host(model)
     report = {
         "schema_version": 1,
-        "model": str(model.path),
+        "model": recorded_path(model.path),
         "architecture": model.info.architecture,
         **{name: vars(args)[name] for name in ("tokens", "warmups", "repetitions", "token_id")},
         "max_seq_len": limit,

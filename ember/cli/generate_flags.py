@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from typing import Any
 
 import ember
 from ember.cli import experiment_flags, model_flags, prompt_flags, sampler_flags
@@ -16,6 +17,14 @@ _OUTPUTS = {
     "--trace-chrome": (".json", "write every op for Perfetto"),
 }
 _USAGE = "ember [-m MODEL] [-p PROMPT] [options]\n       ember COMMAND [--help] ..."
+
+
+class _Medium(argparse.Action):
+    """Fills `args.media` with (kind, path) pairs, in the order typed."""
+
+    def __call__(self, _: object, args: argparse.Namespace, path: Any, flag: object = None) -> None:
+        args.media = [*args.media, (self.dest, path)]
+        setattr(args, self.dest, [*getattr(args, self.dest), path])
 
 
 def _parser() -> Parser:
@@ -47,7 +56,8 @@ def _parser() -> Parser:
     add = parser.add_argument_group("images and audio, which come before the prompt").add_argument
     add("--mmproj", metavar="FILE", help="the projector; a converted hub model brings its own")
     for kind in ("image", "audio"):
-        add(f"--{kind}", action="append", default=[], metavar="FILE", help="may be repeated")
+        add(f"--{kind}", action=_Medium, default=[], metavar="FILE", help="may be repeated")
+    parser.set_defaults(media=[])
     add("--one-tile", action="store_true", help="show the model each image whole, and no tiles")
 
     sampler_flags.add_to(parser)
@@ -88,10 +98,9 @@ def _refuse_what_would_be_ignored(parser: Parser, args: argparse.Namespace) -> N
     if args.dump_logits or args.dump_layers:
         reason = "does not go with a dump, which has the prompt's own values and generates nothing"
         flags = f"--json --stop --delay-ms --speculate --benchmark {sampler_flags.STEPS}"
-        # Greedy choice of one token is what the dumped logits stand for.
-        flags += " --temperature" if args.temperature not in (0, 1) else ""
-        flags += " --max-tokens" if args.max_tokens not in (0, 1) else ""
         parser.forbid(args, flags, reason)
+        if args.temperature not in (0, 1):  # Neither of these scales the logits.
+            parser.forbid(args, "--temperature", reason)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

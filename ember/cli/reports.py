@@ -18,6 +18,7 @@ from ember.formats.json_files import Json, write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
+from ember.formats.recorded_paths import recorded_path, with_relative_paths
 from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.tables import write_csv
 
@@ -112,13 +113,14 @@ def save(
 ) -> None:
     """Write each output that was asked for. `figures` are for --json, and `rows` for --csv."""
     if args.json:
-        about = parts_of(model).identity.location | {"path": str(model.path)}
+        about = parts_of(model).identity.location | {"path": recorded_path(model.path)}
         about |= describe_adapters(model.adapters) | describe_saes(model.saes)
         precision = model.precision
         if "long_rope" in model.arithmetic:
             about["long_rope"] = True
         lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
-        write_json(args.json, {"schema_version": 1, "model": about, "precision": precision} | lists)
+        report = {"schema_version": 1, "model": about, "precision": precision} | lists
+        write_json(args.json, with_relative_paths(report, args.json.parent))
     if args.csv:
         write_csv(args.csv, header, rows)
     if args.save:

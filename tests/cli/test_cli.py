@@ -62,7 +62,7 @@ def test_a_drawn_seed_is_printed_and_repeats_the_run(cli):
 def test_the_default_model_is_announced(cli, model, monkeypatch):
     monkeypatch.setattr(ember, "load", lambda source, *_, **__: {SMOLLM2: model}[source])
     code, _, err = cli("-t", 0, prefix=())
-    assert (code, err) == (0, f"ember: no --model given, so using {SMOLLM2}\n")
+    assert (code, err) == (0, f"ember: no --model given, so using {SMOLLM2}:Q8_0\n")
 
 
 def test_text_is_streamed(cli, monkeypatch):
@@ -136,9 +136,9 @@ def test_errors_are_one_line_and_come_before_any_work(cli, monkeypatch, argument
 
 
 def test_an_output_never_replaces_an_input(cli, model):
-    Path("m.gguf").write_bytes(model.path.read_bytes())
-    assert cli("-m", "m.gguf", "--dump-logits", "./m.gguf")[0] == 1
-    assert Path("m.gguf").read_bytes() == model.path.read_bytes()
+    Path("m.bin").write_bytes(model.path.read_bytes())
+    assert cli("-m", "m.bin", "--dump-logits", "./m.bin")[0] == 1
+    assert Path("m.bin").read_bytes() == model.path.read_bytes()
 
 
 def test_info_and_version(cli, model, monkeypatch):

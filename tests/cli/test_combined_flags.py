@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from helpers import assert_same_bits, log_softmax
 
-from ember.cli.arguments import index_list
 from ember.experiments import Noise, Patch, Replace, Scale, Zero, ZeroLayerOutput
 from ember.research import Extraction, mean_ablation
 
@@ -85,12 +84,6 @@ def test_bad_edits(cli, text, code, message):
     assert (result[0], message in result[2]) == (code, True)
 
 
-def test_lists_with_negative_numbers():
-    assert index_list("0, -1;-4--3 5 - 6") == [0, -1, -4, -3, 5, 6]
-    with pytest.warns(UserWarning, match="read as a range"):
-        assert index_list("0 -2") == [0, 1, 2]
-
-
 def test_a_part_of_a_sweep_has_its_true_layers_and_positions(run, model):
     pairs = [([5, 6, 7], [9, 6, 7]), ([5, 6, 7, 8, 9], [5, 10, 7, 8, 9])]
     write_rows(
@@ -106,7 +99,7 @@ def test_a_part_of_a_sweep_has_its_true_layers_and_positions(run, model):
         donor = model.run(clean, ["1:before_layer"], experiment=behind)
         patch = Patch("1:before_layer", donor, positions=position)
         assert float(row["value"]) == difference(model, corrupt, 3, 4, [behind, patch])
-        assert row["token"].removeprefix("'") == model.token_labels(clean)[position]
+        assert row["token"] == model.token_labels(clean)[position]
     assert sorted(line.split()[:2] for line in out.splitlines()[2:]) == [["1", "1"], ["1", "2"]]
     assert "the table has the first prompt's" in err
     assert (figures()["layers"], figures()["positions_by_prompt"]) == ([1], [[2, 1], [4, 3]])
@@ -115,16 +108,16 @@ def test_a_part_of_a_sweep_has_its_true_layers_and_positions(run, model):
 
 def test_neurons_with_a_checkpoint(run, model):
     flags = "-p", "5,6,7", "--ids", "--right", 3, "--wrong", 4, "--over", "neurons", "--layers", 1
-    flags += "--positions", "-1", "--checkpoint", "c.jsonl", *FILES
+    flags += "--positions", "-1", "--checkpoint", "c.txt", *FILES
     out, _ = run("ablate", *flags)
     layer, neuron = map(int, out.splitlines()[2].split()[:2])
     zero = Zero("1:neurons", neurons=neuron, positions=2)
     assert (layer, rows()[neuron]["layer"], rows()[neuron]["neuron"]) == (1, "1", str(neuron))
     assert float(rows()[neuron]["value"]) == difference(model, [5, 6, 7], 3, 4, zero)
     again, err = run("ablate", *flags)
-    assert (again, "reused from c.jsonl" in err) == (out, True)
+    assert (again, "reused from c.txt" in err) == (out, True)
     assert "another" in run("ablate", *flags, "--edit", "zero 0:heads", code=1)[1]
-    assert "overwrite" in run("ablate", *flags, "--json", "c.jsonl", code=1)[1]
+    assert "overwrite" in run("ablate", *flags, "--save", "c.txt", code=1)[1]
 
 
 def test_resampling_with_a_long_answer(run, model):
@@ -195,11 +188,11 @@ def test_means_are_of_chats_too(run, chat_model):
     other = [CHAT[0], {"role": "user", "content": "zz"}]
     edits = mean_ablation(chat_model, [other], "0:heads", heads=1)
     flags = "-p", "xy", "--system", "s"
-    out, _ = run(
-        "score", *flags, "--json", "--edit", "mean 0:heads p.txt heads=1 chat=true", on=chat_model
-    )
-    assert json.loads(out)["total"] == chat_model.score(CHAT, edits).total
-    assert "chat=true" in run("score", *flags, "--edit", "mean 0:heads p.txt", on=chat_model)[1]
+    of_raw_text = mean_ablation(chat_model, ["zz"], "0:heads", heads=1)
+    for option, expected in [("", edits), ("chat=true", edits), ("chat=false", of_raw_text)]:
+        edit = f"mean 0:heads p.txt heads=1 {option}"
+        out, _ = run("score", *flags, "--json", "--edit", edit, on=chat_model)
+        assert json.loads(out)["total"] == chat_model.score(CHAT, expected).total
     means = "--ablation", "mean", "--mean-of", "p.txt", "--metric", "loss", "--layers", 0
     run("ablate", *flags, *means, *FILES, on=chat_model)
     expected = -chat_model.score(CHAT, edits).logprobs.mean()

@@ -12,6 +12,7 @@ from shown_cases import AWKWARD, CLEAN, CORRUPT, KINDS, METRIC, PROMPT
 import ember
 from ember import EmberError, research
 from ember.experiments import PerPrompt
+from ember.formats.tables import write_csv
 
 
 def read(path):
@@ -31,16 +32,24 @@ def test_a_csv_has_the_frames_exact_values_and_no_formula(result_of, kind, tmp_p
             if frame[name].dtype.kind == "f":
                 np.testing.assert_array_equal([float(c or "nan") for c in cells], frame[name])
             else:
-                assert not any(cell.startswith(("=", "+", "-", "@")) for cell in cells)
+                assert not any(cell.startswith("=") for cell in cells)
     if kind not in ("lens", "strengths"):
         assert list(result.top(1)[0]._fields) == header
 
 
-def test_tokens_that_look_like_formulas_or_numbers_get_an_apostrophe(result_of, tmp_path):
+def test_a_token_that_is_a_formula_gets_an_apostrophe(result_of, tmp_path):
     result_of("score").to_csv(tmp_path / "a.csv")
-    expected = [f"'{token}" if token in ("=1+1", "12") else token for token in AWKWARD]
+    expected = [f"'{token}" if token == "=1+1" else token for token in AWKWARD]
     assert [row[1] for row in read(tmp_path / "a.csv")[1:]] == expected
     assert list(result_of("score").to_frame().token) == AWKWARD
+
+
+def test_only_what_a_spreadsheet_would_run_is_guarded(tmp_path):
+    run = ["=", "=A1", "-ing", "+A1", "@SUM(1)", "-1+1", "- a", " =1+1", "\t=A1", "-(1)", "-\nA1"]
+    text = ["'s", "'", " 33", "007", "-3", "+1.5", "-", " -", "--", " =", "@", "TRUE", "\n", "a=b"]
+    write_csv(tmp_path / "a.csv", ["token"], [run, text, [-1.5, 2, float("nan")]])
+    guarded = [f"'{cell}" for cell in run]
+    assert read(tmp_path / "a.csv")[1:] == [guarded, text, ["-1.5", "2", ""]]
 
 
 def test_only_a_frame_needs_pandas(result_of, tmp_path, monkeypatch):
