@@ -1,6 +1,6 @@
 """Token ids that stand for embedding rows, so that a prompt with media is still a list of ids."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -42,7 +42,7 @@ def _row_of(token: int) -> tuple[RowSource, int] | None:
     return (token.source, token.index) if isinstance(token, RowToken) else None
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading tokens are the same, and stand for the same rows."""
     for i, (a, b) in enumerate(zip(first, second, strict=False)):
         if a != b or _row_of(a) != _row_of(b):

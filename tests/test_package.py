@@ -42,7 +42,7 @@ EXPORTS = {
 }
 # Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
 PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
-PLUMBING += "ember.display", "ember.readings", "ember.version"
+PLUMBING += "ember.display", "ember.readings", "ember.row_tokens", "ember.version"
 # The front door, which turns what a user typed into tokens.
 PLUMBING += "ember.api.reader", "ember.text.encoded", "ember.text.windows", "ember.text.words"
 # What results and manifests record, for the files that save and replay them.
@@ -140,7 +140,9 @@ def test_research_reaches_the_engine_only_by_public_names():
     for path, tree in SOURCES.items():
         # The package's __init__ also hands on compare, which is in audit.
         if package_of(path) == "research" and path != ROOT / "ember/research/__init__.py":
-            keeps_records = path.match("research/origins.py") or path.match("research/findings/*")
+            keeps_records = path.name in ("origins.py", "prompts.py") or path.match(
+                "research/findings/*"
+            )
             allowed = *PLUMBING, "ember.research", *(RECORDS if keeps_records else ())
             for module, name in imports_of(tree):
                 is_public = name in EXPORTS.get(module, "").split()

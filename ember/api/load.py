@@ -8,7 +8,9 @@ from ember.api.model import Model
 from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
 from ember.convert.sources import find_model, find_projector
-from ember.errors import as_path, flag
+from ember.errors import as_path, flag, optional_flag
+from ember.formats.tokenizer_json import read_tokenizer_json
+from ember.text.tokenizer import Tokenizer, with_bos_rule
 
 
 def load(
@@ -17,7 +19,8 @@ def load(
     precision: Precision = "high",
     backend: Literal["native", "reference"] = "native",
     *,
-    type: Literal["f32", "f16", "bf16", "q8_0"] | None = None,
+    type: Literal["auto", "f32", "f16", "bf16", "q8_0"] | None = None,
+    bos: bool | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     numa: NumaMode | None = None,
     mmproj: str | os.PathLike[str] | None = None,
@@ -31,14 +34,18 @@ def load(
     Args:
         source: The path of a GGUF file. Or a GGUF on the Hugging Face hub, as
             `owner/repo:file.gguf` or `owner/repo:Q4_K_M`. Or a checkpoint on the hub, as
-            `owner/repo`, which is converted once and cached. `@revision` may follow the
+            `owner/repo`, or in a folder, which is converted once and cached.
+            `@revision` may follow the
             repository's name, and a huggingface.co URL works too.
         threads: How many threads compute, which changes no result. By default, `OMP_NUM_THREADS`,
             or else one for each physical core that the process may use.
         precision: "high" keeps activations and the cache in float32. "fast" rounds activations to 8
             bits and the cache to 16, as llama.cpp does.
         backend: "native", or "reference" for a slow float64 NumPy version to check against.
-        type: The weight type that a checkpoint is converted to. By default, "q8_0".
+        type: The weight type that a checkpoint is converted to. By default, the type that it was
+            published in.
+        bos: Whether every text and chat that this model reads begins with the BOS token. By
+            default the file decides. Token ids are always read as they are.
         tokenizer: A tokenizer.json to use in place of the file's own vocabulary.
         numa: How to place threads on a machine with several NUMA nodes: "distribute", "isolate"
             or "numactl".
@@ -55,6 +62,7 @@ def load(
         The model.
     """
     packed, long_rope = flag("packed", packed), flag("long_rope", long_rope)
+    bos = optional_flag("bos", bos)
     options = BackendOptions(
         threads=threads,
         precision=precision,
@@ -69,5 +77,8 @@ def load(
     path = find_model(source, type)
     loaded = open_model(path, find_projector(mmproj, source, path), options, backends)
     if tokenizer is not None:
-        loaded.reader.use_tokenizer_json(as_path(tokenizer))
+        parsed = read_tokenizer_json(as_path(tokenizer), loaded.backend.plan.info.vocab_size)
+        loaded.reader.use(Tokenizer(loaded.file, parsed))
+    if bos is not None:
+        loaded.reader.use(with_bos_rule(loaded.reader.tokenizer, bos))
     return Model(loaded)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ember.api.projector import Projector
-from ember.api.prompts import PromptReader
+from ember.api.reader import Reader
 from ember.backends.cpu import kernels as cpu
 from ember.backends.cpu.backend import NativeBackend
 from ember.backends.cpu.numa import NumaMode, place
@@ -117,7 +117,7 @@ class LoadedModel:
     identity: ModelIdentity
     backend: Backend
     projector: Projector | None
-    reader: PromptReader
+    reader: Reader
     #: The SAEs that were spliced in, sorted by layer.
     saes: tuple[SAE, ...] = ()
     #: The backend without those SAEs, if there are any.
@@ -170,7 +170,7 @@ def open_model(
     if mmproj is not None:
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
-    reader = PromptReader(file, plan.info, projector)
+    reader = Reader(file, plan.info, projector)
     return LoadedModel(
         options, file, ModelIdentity(file), backends.for_model(plan), projector, reader
     )

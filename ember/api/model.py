@@ -1,8 +1,9 @@
-"""The front door: a loaded model, which runs, generates and scores."""
+"""A loaded model, which runs, generates and scores."""
 
 from __future__ import annotations
 
 import os
+import pickle
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,10 +20,10 @@ from ember.api.gradients import Differentiable, Gradients, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
 from ember.api.model_record import ModelRecord, UsedModel
 from ember.api.origin import Arguments, Origin, with_origin
-from ember.api.prompts import Prompt, Tokens, as_batch
+from ember.api.reader import Answer, HasAnswers, Positions, Prompt, Reader, as_batch, naming
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
-from ember.api.running import Positions, positions_for_each, run_prompts, run_variants
+from ember.api.running import run_prompts, run_variants
 from ember.api.scoring import Scored, score_text, score_texts
 from ember.backends.protocol import Precision
 from ember.errors import (
@@ -51,10 +52,10 @@ from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Logits
 from ember.text.contents import Messages
 from ember.text.continuation import Continuation, GenerationSettings
-from ember.text.locating import find_text
+from ember.text.encoded import Encoded
 from ember.text.sampling import SamplerChain
 from ember.text.stops import StopStrings
-from ember.text.tokenizer import Tokenizer, spell
+from ember.text.tokenizer import Tokenizer, bos_rule_of, spell, with_bos_rule
 from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:
@@ -97,7 +98,8 @@ class Model:
         It can be pickled for other processes, and two for the same model are equal.
         """
         options = self._parts.options._replace(threads=threads, numa=None)
-        return _Opener(replace(self._parts, options=options, projector=None).handle())
+        handle = replace(self._parts, options=options, projector=None).handle()
+        return _Opener(handle, pickle.dumps(self._parts.reader.given_tokenizer))
 
     @property
     def _parts(self) -> LoadedModel:
@@ -256,7 +258,11 @@ class Model:
     def tokenizer(self, tokenizer: Tokenizer) -> None:
         if tokenizer is not None:
             require_instance("a model's tokenizer", tokenizer, Tokenizer, "an ember.Tokenizer")
-        self._parts.reader.given_tokenizer, self._record = tokenizer, None
+        reader, self._record = self._parts.reader, None
+        bos = bos_rule_of(reader.given_tokenizer) if reader.given_tokenizer else None
+        reader.use(tokenizer)
+        if bos is not None:
+            reader.use(with_bos_rule(reader.tokenizer, bos))
 
     def tokenize(
         self, text: str | Medium, add_bos: bool | None = None, special: bool = True
@@ -266,7 +272,7 @@ class Model:
         Args:
             text: An image or a clip gets no BOS. Its ids carry it with them, so keep them as the
                 list that is returned.
-            add_bos: Whether to start with the BOS token. None does as the file says.
+            add_bos: Whether to start with the BOS token. None does as the model was loaded.
             special: Read text such as `<|im_end|>` as that one control token.
         """
         add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
@@ -285,15 +291,14 @@ class Model:
         Args:
             messages: Dicts with a `role` and a `content`.
             add_generation_prompt: End with the start of a new turn of the assistant's. That is the
-                default.
+                default, unless the last message is the assistant's.
             variables: More values for the template, such as `tools`.
             continue_final_message: End with the last message's text instead, so that the model goes
-                on with it.
+                on with it. That is the default if the message is the assistant's.
         """
         new_turn = optional_flag("add_generation_prompt", add_generation_prompt)
         continuing = optional_flag("continue_final_message", continue_final_message)
-        given = {} if variables is None else variables
-        return self._parts.reader.read_chat(messages, given, new_turn, continuing)
+        return self._parts.reader.chat(messages, variables, new_turn, continuing).ids
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """The text of token `ids`. Bytes that are no whole character become U+FFFD."""
@@ -301,23 +306,29 @@ class Model:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids that `run` reads for any prompt: text, ids, a conversation or chunks."""
-        return self._parts.reader.read(prompt).ids
+        return self._parts.reader.one(prompt).ids
 
     def encode_batch(self, prompts: Iterable[Prompt]) -> list[list[int]]:
         """For each of `prompts`, the ids that `run_batch` reads."""
-        return [ids for ids, _ in self._parts.reader.read_each(prompts)]
+        return [each.ids for each in self._parts.reader.many(prompts)]
 
     def token_labels(self, prompt: Prompt) -> list[str]:
         """The text of the token at each position of a prompt, with its leading space."""
         return self.tokenizer.labels(self.encode(prompt))
 
-    def find(self, prompt: Prompt, text: str, occurrence: int | None = None) -> list[int]:
-        """The positions of the tokens that spell `text`, wherever it occurs in the prompt.
+    def find(
+        self, prompt: Prompt, text: str, occurrence: int | None = None, *, word_parts: bool = False
+    ) -> list[int]:
+        """The positions of the tokens that spell `text`, wherever it stands as whole words.
 
-        `occurrence` picks one: 1 is the first, and -1 the last. Where `text` occurs as whole words,
-        the places where it is a part of a longer word do not count.
+        Args:
+            prompt: Any prompt. A chat's messages are searched before its template's own text.
+            text: What to find.
+            occurrence: Picks one place: 1 is the first, and -1 the last.
+            word_parts: Accept a text that is only a part of a word or of a token.
         """
-        return find_text(self.tokenizer, self.encode(prompt), text, occurrence)
+        read = self._parts.reader.one(prompt)
+        return read.find(text, occurrence, flag("word_parts", word_parts))
 
     # Running
 
@@ -368,7 +379,7 @@ class Model:
         Returns:
             A `Run`. Its `logits` are [rows, vocabulary], and each capture is [positions, ...].
         """
-        read, call = self._parts.reader.read(prompt), self._call(experiment, capture, record, trace)
+        read, call = self._parts.reader.one(prompt), self._call(experiment, capture, record, trace)
         recording = Recording(self._parts, call, prompt, read.ids, logits) if record else None
         [run] = self._run([read], logits, call, None)
         if recording is not None:
@@ -399,24 +410,24 @@ class Model:
         Returns:
             A list with a `Run` for each prompt, which also has `save`.
         """
-        each = self._parts.reader.read_each(prompts)
-        ids, call = [tokens for tokens, _ in each], self._call(experiment, capture)
-        captured = positions_for_each(positions, ids)
+        each = self._parts.reader.many(prompts)
+        ids, call = [read.ids for read in each], self._call(experiment, capture)
+        captured = None if positions is None else self._parts.reader.positions(positions, ids)
         runs = self._run(each, logits, call, captured)
         settings = {"capture": _captured_sites(call), "logits": logits, "positions": captured}
         return result_list(runs, self._origin_of("run_batch", ids, settings, experiment))
 
     def _run(
-        self, prompts: list[Tokens], logits: Logits, call: Call, captured: list[list[int]] | None
+        self, prompts: list[Encoded], logits: Logits, call: Call, captured: list[list[int]] | None
     ) -> list[Run]:
-        ids = [tokens for tokens, _ in prompts]
+        ids = [prompt.ids for prompt in prompts]
         results = run_prompts(self._parts.backend, call, ids, logits, captured)
         return [
             Run(
                 tokens=ids[number],
                 logits=rows,
                 captures=captures,
-                chunks=prompts[number].chunks,
+                chunks=[chunk.positions for chunk in prompts[number].chunks],
                 captured_positions=captured[number] if captured else None,
                 _model=weakref.ref(self),
             )
@@ -483,9 +494,10 @@ class Model:
         Returns:
             The metric's `value`, and for each site a gradient in the shape of its capture.
         """
-        ids, each = [self.encode(prompt)], None if clean is None else [clean]
+        read: Any = self._parts.reader.one(prompt)
+        each = None if clean is None else [clean]
         [found] = self.gradients_batch(
-            ids, metric, at, rule, experiment, capture=capture, clean=each
+            [read], metric, at, rule, experiment, capture=capture, clean=each
         )
         return found
 
@@ -517,7 +529,11 @@ class Model:
         Returns:
             A `Gradients` for each prompt.
         """
-        backend, ids = self._parts.backend, self.encode_batch(prompts)
+        backend, read = self._parts.backend, self._parts.reader.many(prompts)
+        ids = [each.ids for each in read]
+        if isinstance(metric, HasAnswers):
+            cases, metric = metric.read(self._parts.reader, [[each] for each in read])
+            ids = [own for [own] in cases]
         found = gradients_of(
             self, backend, ids, metric, at, rule, experiment, capture, clean, after
         )
@@ -717,7 +733,8 @@ class Model:
         Args:
             messages: Dicts with a `role` and a `content`.
             variables: More values for the chat template, such as `tools`.
-            continue_final_message: Go on with the last message's text, and begin no new turn.
+            continue_final_message: Go on with the last message's text, and begin no new turn. That
+                is the default if the message is the assistant's. False closes it.
         """
         self._parts.reader.refuse_if_far_too_long(messages)
         ids = self.tokenize_chat(
@@ -728,20 +745,23 @@ class Model:
 
     # Scoring
 
-    def _scored(self, prompt: Prompt, continuation: Prompt | None, in_windows: bool) -> Scored:
+    def _scored(self, prompt: Prompt, continuation: Answer | None, in_windows: bool) -> Scored:
+        reader = self._parts.reader
         if not in_windows:
             try:
-                self._parts.reader.refuse_if_far_too_long([prompt, continuation])
+                reader.refuse_if_far_too_long([prompt, continuation])
             except EmberError as error:
                 raise EmberError(f"{error}: give a window") from None
-        return Scored(*self._parts.reader.to_score(prompt, continuation), continuation is not None)
+        read = reader.one(prompt, continuation, any_length=True)
+        has_answer = continuation is not None
+        return Scored(read.ids, read.prompt_length if has_answer else 1, has_answer)
 
     def score(
         self,
         prompt: Prompt,
         experiment: AnyExperiment = None,
         *,
-        continuation: Prompt | None = None,
+        continuation: Answer | None = None,
         window: int | None = None,
         stride: int | None = None,
         capture: Iterable[str] = (),
@@ -751,8 +771,8 @@ class Model:
         Args:
             prompt: Text, token ids, a conversation's messages, or a list of chunks.
             experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
-            continuation: Text or ids to score after the prompt. Two texts are tokenized joined, and
-                a token that spans the join is the continuation's.
+            continuation: Text or ids to score after the prompt. A text follows the prompt as a
+                metric's answer does.
             window: For a long text, how many tokens are read at a time.
             stride: How far the window moves on. By default, a whole window.
             capture: The sites whose values to keep, such as `["4:after_mlp", "*:heads"]`.
@@ -772,7 +792,7 @@ class Model:
         prompts: Iterable[Prompt],
         experiment: AnyExperiment = None,
         *,
-        continuations: Iterable[Prompt] | None = None,
+        continuations: Iterable[Answer] | None = None,
         capture: Iterable[str] = (),
     ) -> ResultList[Score]:
         """As `score`, for many prompts in shared passes.
@@ -790,7 +810,10 @@ class Model:
         after = [None] * len(given) if continuations is None else as_batch(continuations)
         if len(after) != len(given):
             raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
-        texts = [self._scored(*pair, False) for pair in zip(given, after, strict=True)]
+        texts = []
+        for number, (prompt, answer) in enumerate(zip(given, after, strict=True)):
+            with naming(f"prompts[{number}]"):
+                texts.append(self._scored(prompt, answer, False))
         call = self._call(experiment, capture)
         scores = score_texts(self._sequences(), call, texts)
         lengths, ids = [text.prompt_length for text in texts], [text.tokens for text in texts]
@@ -813,6 +836,12 @@ def require_model(value: object, name: str = "model") -> None:
     require_instance(name, value, Model, "a model that ember.load has opened")
 
 
+def reader_of(model: Model) -> Reader:
+    """The model's front door, for the research jobs and the commands."""
+    require_model(model)
+    return model._parts.reader
+
+
 def parts_of(model: Model) -> LoadedModel:
     """For ember's own checks and commands, which look behind the public API."""
     return model._parts
@@ -821,15 +850,18 @@ def parts_of(model: Model) -> LoadedModel:
 @dataclass(frozen=True)
 class _Opener:
     handle: ModelHandle
+    pickled_tokenizer: bytes
 
     def __repr__(self) -> str:
         return f"<the opener of {self.handle.files[0].path}>"
 
     def __call__(self) -> Model:
-        return Model(self.handle.open("a worker"))
+        return _unpickled(self.handle, pickle.loads(self.pickled_tokenizer), "a worker")
 
 
-def _unpickled(handle: ModelHandle, tokenizer: Tokenizer | None) -> Model:
-    loaded = handle.open("this process")
-    loaded.reader.given_tokenizer = tokenizer
+def _unpickled(
+    handle: ModelHandle, tokenizer: Tokenizer | None, who: str = "this process"
+) -> Model:
+    loaded = handle.open(who)
+    loaded.reader.use(tokenizer)
     return Model(loaded)

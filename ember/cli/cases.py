@@ -1,17 +1,21 @@
 """Prompts with their answers: one from flags, or many from a file."""
 
 import argparse
+import re
 import textwrap
 from collections.abc import Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ember
+from ember.api.model import reader_of
+from ember.api.reader import Answer, Reader, naming
 from ember.cli import prompt_flags
 from ember.cli.arguments import Parser, note
-from ember.errors import EmberError, check_ids, is_many, warn
+from ember.errors import is_many
 from ember.experiments import PerPrompt
-from ember.formats.prompt_fields import GivenPrompt, is_conversation, parse_ids
+from ember.formats.prompt_fields import parse_ids
 from ember.formats.records import Record, read_records
 from ember.research import (
     Metric,
@@ -21,9 +25,7 @@ from ember.research import (
     loss,
     probability_difference,
 )
-from ember.research.metrics import token_of
-from ember.research.prompts import require_pair
-from ember.text.words import in_a_word, needs_a_space
+from ember.text.encoded import Encoded
 
 _ANSWERS = ("right", "wrong")
 # The answers that each metric needs.
@@ -34,6 +36,7 @@ _METRICS = {
     "loss": (),
     "kl": (),
 }
+_SET_MEMBER = re.compile(r"[^\s,]+")
 _PROMPT_FLAGS = {
     "prompt": (["-p", "--prompt"], "the text that an answer would follow"),
     "clean": (["--clean"], "a prompt that leads to the right answer"),
@@ -76,7 +79,7 @@ def add_flags(
     add("--input", type=Path, metavar="FILE", help=f"JSON Lines or CSV with the fields {columns}")
     prompt_flags.add_input_format(group)
     prompt_flags.add_form(group)
-    add("--exact-answers", action="store_true", help="never put a space before an answer")
+    prompt_flags.add_exact_answers(group)
     if other_metrics:
         names = [name for name in _METRICS if kl or name != "kl"]
         about = f"{', '.join(names)} (default: the first)"
@@ -93,110 +96,70 @@ def records(parser: Parser, args: argparse.Namespace, fields: Sequence[str]) -> 
     given = {name: vars(args)[name] for name in needed if vars(args)[name] is not None}
     if len(given) != (0 if args.input else len(needed)):
         parser.error(f"give either --input FILE or all of --{', --'.join(needed)}")
-    if unused := [name for name in _ANSWERS if name not in needed and vars(args)[name] is not None]:
-        ignored = " and ".join(f"--{name}" for name in unused)
-        warn(f"--metric {args.metric} ignores {ignored}: leave out one or the other")
+    unread = [f"--{name}" for name in _ANSWERS if name not in needed]
+    unread += [] if _METRICS[args.metric] else ["--exact-answers"]
+    parser.forbid(args, " ".join(unread), f"is not read by --metric {args.metric}")
     if args.input:
         return list(read_records(args.input, needed, args.input_format))
+    parser.forbid(args, "--input-format", "needs --input")
     return [Record(1, "the flags", given)]
 
 
-def _doubt_the_join(model: ember.Model, prompt: list[Any], answer: str) -> None:
-    if is_conversation(prompt):
-        if prompt[-1].get("role") == "assistant":
-            warn(
-                "the last message is the assistant's, so the answer follows its closed turn. To go "
-                "on with that message's text, give the ids; --exact-answers keeps this reading"
-            )
-        return
-    [last] = model.tokenizer.labels(prompt[-1:])
-    if answer.isdecimal():
-        warn(
-            "an answer that is a number is read as text, though its prompt is ids. For an id, give "
-            "--ids or a list such as [504]; --exact-answers keeps this reading"
-        )
-    elif in_a_word(last[-1:]) and needs_a_space(last, answer):
-        warn(
-            "an answer after ids gets no space, so it goes on with the prompt's last word. Write "
-            "the space, or accept this with --exact-answers"
-        )
-
-
-def _answer_ids(
-    model: ember.Model, args: argparse.Namespace, prompt: GivenPrompt, answer: object
-) -> list[int]:
-    size = model.info.vocab_size
-    if not isinstance(answer, str):
-        return check_ids(answer, size)
+def _answers_in(
+    record: Record, field: str, prompt: Encoded, args: argparse.Namespace
+) -> list[Answer]:
+    """The one answer in a field, or for a probability difference each token of its set."""
+    is_set, value = args.metric == "probability-difference", record.get(field)
+    if is_many(value):
+        return list(value) if is_set else [list(value)]
+    text = record.text(field)
+    texts = _SET_MEMBER.findall(text) if is_set else [text]
     if args.ids:
-        return check_ids(parse_ids(answer), size)
-    if not isinstance(prompt, str):
-        if not args.exact_answers:
-            _doubt_the_join(model, prompt, answer)
-        return model.tokenizer.encode_continuation(answer)
-    if not args.exact_answers and needs_a_space(prompt, answer):
-        answer = f" {answer}"  # Spreadsheets and people drop the space that begins a word's token.
-    if args.metric == "log-probability":
-        return model.tokenizer.encode_continuation(answer)
-    return [token_of(model, answer, size)]
-
-
-def _answer_set(
-    model: ember.Model, args: argparse.Namespace, prompt: GivenPrompt, given: Any
-) -> list[int]:
-    """Text is cut at commas and spaces. A list holds a text or an id for each token."""
-    if isinstance(given, str):
-        given = parse_ids(given) if args.ids else given.replace(",", " ").split()
-    ids = []
-    for each in given:
-        own = _answer_ids(model, args, prompt, each if isinstance(each, str) else [each])
-        if len(own) != 1:
-            raise EmberError(f"{each!r} must be one token, but it is {model.tokenizer.labels(own)}")
-        ids += own
-    if not ids:
-        raise EmberError("there is no token in it")
-    return ids
-
-
-def _answer(
-    model: ember.Model, args: argparse.Namespace, record: Record, field: str, prompt: GivenPrompt
-) -> list[int]:
-    given = value if is_many(value := record.get(field)) else record.text(field)
-    try:
-        if args.metric == "probability-difference":
-            return _answer_set(model, args, prompt, given)
-        ids = _answer_ids(model, args, prompt, given)
-    except EmberError as error:
-        raise record.error(f"{field}: {error}") from error
-    if not ids:
-        raise record.error(f"the field {field!r} is missing or empty")
-    if len(ids) > 1 and args.metric == "logit-difference":
+        with naming(f"{record.where}: {field}"):
+            return list(parse_ids(text)) if is_set else [parse_ids(text)]
+    if prompt.ends_in_text or args.exact_answers or not all(map(str.isdecimal, texts)):
+        return list(texts)
+    if isinstance(value, str):
         raise record.error(
-            f"the answer {given!r} must be one token, but it is {model.tokenizer.labels(ids)}. "
-            "--metric log-probability takes longer answers"
+            f"{field}: after a prompt of ids, {text!r} could be an id or a text. For an id, give "
+            "--ids or a JSON number. For a text, give --exact-answers"
         )
-    return ids
+    return [int(text)]
+
+
+def _case(
+    reader: Reader, args: argparse.Namespace, record: Record, fields: Sequence[str]
+) -> tuple[list[list[int]], dict[str, list[int]]]:
+    """A row's prompts, and for each answer's field the ids of its answer or of its set."""
+    prompts = [reader.row(record, field, prompt_flags.form_of(args)) for field in fields]
+    given = {name: _answers_in(record, name, prompts[0], args) for name in _METRICS[args.metric]}
+    single, listed = args.metric != "log-probability", list(chain.from_iterable(given.values()))
+    with naming(record.where):
+        reader.require_pair(prompts[0].ids, prompts[-1].ids)
+        ids, found = reader.answered(prompts, listed, single=single, exact=args.exact_answers)
+    each = iter(found)
+    answers = {
+        name: list(chain.from_iterable(islice(each, len(own)))) for name, own in given.items()
+    }
+    for name, own in answers.items():
+        if not own:
+            raise record.error(f"the field {name!r} is missing or empty")
+    return ids, answers
 
 
 def tokenized(
     model: ember.Model, args: argparse.Namespace, rows: list[Record], fields: Sequence[str]
 ) -> Cases:
     """Two fields are a pair, which must have one length."""
-    form, prompts = prompt_flags.form_of(args), []
-    answers: dict[str, list[Any]] = {field: [] for field in _METRICS[args.metric]}
-    for record in rows:
-        given = [form.prompt_in(record, field) for field in fields]
-        try:
-            prompts.append([model.encode(prompt) for prompt in given])
-            require_pair(model, prompts[-1][0], prompts[-1][-1])
-        except EmberError as error:
-            raise record.error(error) from error
-        for field, column in answers.items():
-            column.append(_answer(model, args, record, field, given[0]))
-    by_field = [list(column) for column in zip(*prompts, strict=True)]
+    reader = reader_of(model)
+    cases = [_case(reader, args, record, fields) for record in rows]
+    by_field = [[prompts[index] for prompts, _ in cases] for index in range(len(fields))]
+    answers: dict[str, list[Any]] = {
+        name: [own[name] for _, own in cases] for name in _METRICS[args.metric]
+    }
     if not answers:
         return Cases(by_field, loss() if args.metric == "loss" else kl_divergence(), {})
-    sides = (" ".join(map(repr, model.tokenizer.labels(each[0]))) for each in answers.values())
+    sides = (reader.shown(each[0]) for each in answers.values())
     said = " minus ".join(textwrap.shorten(side, 60) if len(side) > 60 else side for side in sides)
     if args.metric == "logit-difference":
         answers = {field: [token for [token] in column] for field, column in answers.items()}

@@ -2,43 +2,17 @@
 
 import argparse
 import io
+import re
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import ember
+from ember.api.model import reader_of
+from ember.api.reader import Form
 from ember.cli.arguments import Parser
-from ember.errors import EmberError, warn
-from ember.formats.prompt_fields import GivenPrompt, in_chat, parse_ids, parse_messages, prompt_in
-from ember.formats.records import FORMATS, Record, read_records
-
-
-class Form(NamedTuple):
-    """What a command makes of the text of its prompts."""
-
-    chat: bool = False
-    system: str | None = None
-    ids: bool = False
-
-    def _sent(self, prompt: GivenPrompt) -> GivenPrompt:
-        return in_chat(prompt, self.system) if self.chat else prompt
-
-    def prompt_of(self, given: GivenPrompt) -> GivenPrompt:
-        return self._sent(parse_ids(given) if self.ids and isinstance(given, str) else given)
-
-    def prompt_in(self, record: Record, field: str) -> GivenPrompt:
-        given = prompt_in(record, field, self.ids)
-        try:
-            return self._sent(given)
-        except EmberError as error:
-            raise record.error(error) from error
-
-    def ids_in(self, record: Record, field: str, model: ember.Model) -> list[int]:
-        prompt = self.prompt_in(record, field)
-        try:
-            return model.encode(prompt)
-        except EmberError as error:
-            raise record.error(error) from error
+from ember.errors import EmberError
+from ember.formats.prompt_fields import GivenPrompt, parse_messages
+from ember.formats.records import FORMATS, read_records
 
 
 def add_chat(flags: argparse._ActionsContainer) -> None:
@@ -54,17 +28,24 @@ def add_form(flags: argparse._ActionsContainer) -> None:
     flags.add_argument("--ids", action="store_true", help=about)
 
 
+def add_exact_answers(flags: argparse._ActionsContainer) -> None:
+    about = "never put a space before an answer"
+    flags.add_argument("--exact-answers", action="store_true", help=about)
+
+
 def form_of(args: argparse.Namespace) -> Form:
-    """A command need not have all three flags."""
-    chat, system, ids = (vars(args).get(name) for name in ("chat", "system", "ids"))
-    form = Form(bool(chat) or system is not None, system, bool(ids))
+    """A command need not have all the flags. With --messages, its other texts are chats too."""
+    chat, system, ids, messages = map(vars(args).get, ("chat", "system", "ids", "messages"))
+    form = Form(bool(chat or messages) or system is not None, system, bool(ids))
     if form.chat and form.ids:
-        raise EmberError("--ids are read as they are, so they cannot go with --chat or --system")
+        raise EmberError(
+            "--ids are read as they are, so they cannot go with --chat, --system or --messages"
+        )
     return form
 
 
 def add_input_format(flags: argparse._ActionsContainer) -> None:
-    about = "default: by the file's name, or else its first line"
+    about = "default: by the file's suffix"
     flags.add_argument("--input-format", type=str.lower, choices=FORMATS, help=about)
 
 
@@ -85,19 +66,14 @@ def add_any_prompt(flags: argparse._ActionsContainer, default: str = "") -> None
 
 
 def read_prompt(args: argparse.Namespace) -> str | None:
-    """None if there is none. The last line end of a file or pipe is no part of the prompt."""
+    """None if there is none. Blank lines at the end of a file or pipe are no part of the prompt."""
     if args.prompt is not None:
-        if "\\n" in args.prompt and "\n" not in args.prompt:
-            warn(
-                r"-p takes \n as two characters, where llama.cpp reads a line end. Write $'\n' for "
-                "a line end, or use --prompt-file, which leaves no doubt"
-            )
         return str(args.prompt)
     name = args.prompt_file
     if name is None and (sys.stdin is None or sys.stdin.isatty()):
         return None
     text = _read_text(name)
-    return text.removesuffix("\n") if text or name else None
+    return re.sub(r"[ \t]*\n\s*\Z", "", text) if text or name else None
 
 
 def _read_text(name: str | None) -> str:
@@ -131,4 +107,4 @@ def require_prompt(parser: Parser, args: argparse.Namespace) -> GivenPrompt:
 
 
 def prompts_in(path: Path, model: ember.Model, form: Form) -> list[list[int]]:
-    return [form.ids_in(record, "prompt", model) for record in read_records(path, ["prompt"])]
+    return [reader_of(model).row(row, "prompt", form).ids for row in read_records(path, ["prompt"])]

@@ -1,5 +1,6 @@
 """`ember score`."""
 
+from ember.api.model import reader_of
 from ember.cli import experiment_flags, model_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least
 from ember.formats.json_files import json_line
@@ -13,6 +14,7 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     prompt_flags.add_any_prompt(parser)
     add("--continuation", metavar="TEXT", help="score only this, after the prompt")
+    prompt_flags.add_exact_answers(parser)
     add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
     add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
     add("--summary", action="store_true", help="leave out the table of tokens")
@@ -27,6 +29,9 @@ def main(argv: list[str]) -> None:
         continuation = parse_ids(continuation)
 
     model = reports.load(parser, args, args.prompt_file, args.messages)
+    if args.exact_answers and continuation is not None:
+        read = reader_of(model).one(prompt, continuation, exact=True, any_length=True)
+        prompt, continuation = read.ids[: read.prompt_length], read.ids[read.prompt_length :]
     experiment = experiment_flags.experiment_of(args, model)
     score = model.score(
         prompt, experiment, continuation=continuation, window=args.window, stride=args.stride

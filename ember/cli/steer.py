@@ -7,12 +7,13 @@ from itertools import zip_longest
 from pathlib import Path
 
 import ember
+from ember.api.model import reader_of
 from ember.cli import prompt_flags, reports, sampler_flags
-from ember.cli.arguments import Parser, at_least, checked, note, number_list
-from ember.errors import EmberError, finite_number
+from ember.cli.arguments import Parser, at_least, checked, index_list, note, output_file
+from ember.errors import EmberError, finite_number, indices_in
 from ember.formats.control_vectors import holds_control_vector
 from ember.formats.output import check_apart, check_writable
-from ember.formats.records import read_records
+from ember.formats.records import Record, read_records
 from ember.research import ControlVector, steering_vector, strength_sweep
 
 _SIDES = ("positive", "negative")
@@ -34,15 +35,20 @@ def _parser() -> Parser:
     prompt_flags.add_input_format(group)
     add("--vector", type=Path, metavar="FILE", help="a control-vector GGUF, such as llama.cpp's")
     about = "such as 6 or 10-14 (default: the middle one, or all of a file's)"
-    add("--layers", type=checked(number_list), metavar="LIST", help=about)
-    add("--save-vector", type=Path, metavar="FILE", help="write it as a control-vector GGUF")
+    add("--layers", type=checked(index_list), metavar="LIST", help=about)
+    add(
+        "--save-vector",
+        type=output_file(".gguf"),
+        metavar="FILE",
+        help="write it as a control-vector GGUF",
+    )
     group = parser.add_argument_group("generation")
     add = group.add_argument
     prompt_flags.add_any_prompt(group)
     add(
         "--strengths",
         type=checked(_strengths),
-        default="-1,0,1",
+        default=[-1.0, 0.0, 1.0],
         metavar="LIST",
         help="default: -1,0,1",
     )
@@ -54,13 +60,17 @@ def _parser() -> Parser:
 
 def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
     if args.vector:
-        return ControlVector.load(args.vector)
-    form = prompt_flags.form_of(args)
+        vector = ControlVector.load(args.vector)
+        return (
+            vector.of_layers(indices_in("layer", args.layers, model.info.n_layers))
+            if args.layers
+            else vector
+        )
+    reader, form = reader_of(model), prompt_flags.form_of(args)
+    records = [Record(1, "the flags", vars(args))]
     if args.input:
         records = list(read_records(args.input, _SIDES, args.input_format))
-        sides = [[form.ids_in(record, side, model) for record in records] for side in _SIDES]
-    else:
-        sides = [[model.encode(form.prompt_of(vars(args)[side]))] for side in _SIDES]
+    sides = [[reader.row(record, side, form).ids for record in records] for side in _SIDES]
     return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
 
 
@@ -90,6 +100,11 @@ def main(argv: list[str]) -> None:
     text = prompt_flags.read_any_prompt(args)
     if text is None and (args.json or args.csv or args.html or args.save or not args.save_vector):
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
+    if not args.input:
+        parser.forbid(args, "--input-format", "needs --input")
+    if text is None:
+        generating = f"--strengths --max-tokens {sampler_flags.STEPS} --temperature"
+        parser.forbid(args, generating, "needs a prompt: the saved vector has strength 1")
     sampler = sampler_flags.chain_of(parser, args)
     if args.save_vector:
         if 0 in (args.layers or ()):
@@ -105,7 +120,7 @@ def main(argv: list[str]) -> None:
         return
 
     prompt = prompt_flags.form_of(args).prompt_of(text)
-    options = {"max_tokens": args.max_tokens, "sampler": sampler, "layers": args.layers}
+    options = {"max_tokens": args.max_tokens, "sampler": sampler}
     results = strength_sweep(model, prompt, vector, args.strengths, progress=True, **options)
     seed = next(iter(results.values())).seed
     if args.seed is None and args.temperature:
@@ -114,7 +129,7 @@ def main(argv: list[str]) -> None:
     listed = [
         {"strength": k, "text": done.text, "tokens": done.tokens} for k, done in results.items()
     ]
-    layers = args.layers or list(vector.directions)
+    layers = list(vector.directions)
     figures = {"prompt": text, "seed": seed, "layers": layers, "completions": listed}
     rows = ([strength, done.text] for strength, done in results.items())
     reports.save(args, model, figures, ["strength", "text"], rows, results)

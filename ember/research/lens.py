@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 
 from ember import EmberError, Model, Prompt, Site, Tokenizer
-from ember.errors import indices_in, whole_number
+from ember.errors import whole_number
 from ember.experiments import AnyExperiment, Job
 from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.research.arrays import Floats
 from ember.research.origins import Finding, Spellings, recorded
-from ember.research.prompts import require_model
+from ember.research.prompts import reader_of
 from ember.text.probabilities import exp, log_probabilities
 
 
@@ -67,12 +67,12 @@ def logit_lens(
     Returns:
         A `Lens`, whose `logits` are [layers + 1, positions, vocabulary].
     """
-    require_model(model)
-    tokens = model.encode(prompt)
+    read = reader_of(model).one(prompt)
+    tokens = read.ids
     if isinstance(positions, str) and positions in ("last", "all"):
         chosen = list(range(len(tokens) - 1 if positions == "last" else 0, len(tokens)))
     else:
-        chosen = indices_in("position", positions, len(tokens))
+        chosen = read.select(positions)
     # Only the real run shows what is done after the last layer.
     job = Job(model, experiment)
     edited = {site.layer for site in job.edited_sites if site.stage in ADDED_STAGES}

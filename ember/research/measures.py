@@ -11,7 +11,9 @@ import numpy as np
 from ember import EmberError, Model, VariantRun
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
+from ember.readings import is_first_reading
 from ember.research.arrays import Doubles, Floats
+from ember.row_tokens import RowToken
 from ember.text.probabilities import kl_of_logits, log_probabilities, softmax
 
 Function = Callable[[Floats], float]
@@ -93,15 +95,15 @@ class Divergence(Measure):
         return {"kind": "kl_divergence"}
 
 
-def _total_log_probability(logits: Floats, tokens: Iterable[int]) -> float:
-    pairs = zip(logits, tokens, strict=True)
-    return math.fsum(log_probabilities(row, token, 0)[0] for row, token in pairs)
+def _total_log_probability(logits: Floats, rows: Iterable[int], tokens: Iterable[int]) -> float:
+    pairs = zip(rows, tokens, strict=True)
+    return math.fsum(log_probabilities(logits[row], token, 0)[0] for row, token in pairs)
 
 
-def _slope_of_total(logits: Floats, tokens: Sequence[int]) -> Doubles:
-    """Rows past the last token get none."""
+def _slope_of_total(logits: Floats, rows: Iterable[int], tokens: Iterable[int]) -> Doubles:
+    """The other rows get none."""
     slope = np.zeros(logits.shape)
-    for row, token in enumerate(tokens):
+    for row, token in zip(rows, tokens, strict=True):
         slope[row] = -softmax(logits[row])
         slope[row, token] += 1
     return slope
@@ -120,10 +122,10 @@ class LogProbability(Measure):
         return len(self.answer)
 
     def of(self, logits: Floats, clean: Floats) -> float:
-        return _total_log_probability(logits, self.answer)
+        return _total_log_probability(logits, range(self.n_rows), self.answer)
 
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
-        return _slope_of_total(logits, self.answer)
+        return _slope_of_total(logits, range(self.n_rows), self.answer)
 
     def describe(self) -> Json:
         return {"kind": "log_probability", "answer": list(self.answer)}
@@ -133,18 +135,44 @@ class LogProbability(Measure):
 class Loss(Measure):
     prompt: tuple[int, ...]
 
+    @staticmethod
+    def of_prompt(ids: Sequence[int]) -> "Loss":
+        has_media = not is_first_reading() and any(isinstance(t, RowToken) for t in ids)
+        rows = tuple(i for i, token in enumerate(ids[1:]) if not isinstance(token, RowToken))
+        tokens = tuple(map(int, ids))
+        loss = LossOfText(tokens, rows) if has_media else Loss(tokens)
+        if not loss.predictions()[0]:
+            raise EmberError("a loss needs two tokens or more: one to read and one to predict")
+        return loss
+
     @property
     def n_rows(self) -> int:
         return len(self.prompt)
 
+    def predictions(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The rows that count, and the token that follows each."""
+        return range(len(self.prompt) - 1), self.prompt[1:]
+
     def of(self, logits: Floats, clean: Floats) -> float:
-        return -_total_log_probability(logits[:-1], self.prompt[1:]) / (len(self.prompt) - 1)
+        rows, tokens = self.predictions()
+        return -_total_log_probability(logits, rows, tokens) / len(rows)
 
     def slope(self, logits: Floats, clean: Floats) -> Doubles:
-        return _slope_of_total(logits, self.prompt[1:]) / -(len(self.prompt) - 1)
+        rows, tokens = self.predictions()
+        return _slope_of_total(logits, rows, tokens) / -len(rows)
 
     def describe(self) -> Json:
         return {"kind": "loss"}
+
+
+@dataclass(frozen=True)
+class LossOfText(Loss):
+    """The loss of a prompt with media, whose placeholders no model is meant to predict."""
+
+    rows: tuple[int, ...]
+
+    def predictions(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.rows, [self.prompt[row + 1] for row in self.rows]
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
-from ember.errors import brief, check_ids, warn
+from ember.api.reader import Answer, Reader, is_id, naming
+from ember.errors import brief, check_ids
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.research.arrays import Floats
 from ember.research.measures import (
@@ -27,11 +29,12 @@ from ember.research.measures import (
     Sloped,
     wanted_ids,
 )
+from ember.research.prompts import Prompts, reader_of
+from ember.text.encoded import Encoded
 
 Token = int | str
 Tokens = Token | Iterable[Token] | PerPrompt[Token]
 TokenSet = Iterable[Token] | PerPrompt[Iterable[Token]]
-Answer = Token | Iterable[int]
 
 _DIFFERENCE, _DIVERGENCE = "logit difference", "KL divergence"
 _LOG_PROBABILITY, _LOSS = "log-probability", "loss"
@@ -47,6 +50,8 @@ class Metric:
     name: str
     #: For each argument of that function: one item for all prompts, or one for each.
     _answers: tuple[list[Any], ...] = ()
+    #: Whether the one answer was a flat list of ids, which may have been meant one for each prompt.
+    _is_flat: bool = False
 
     def __repr__(self) -> str:
         answers = " against ".join(map(brief, self._answers))
@@ -70,8 +75,8 @@ class Metric:
         if isinstance(subject, Model):
             if prompt is None:
                 raise EmberError("a metric that is given a model needs a prompt too")
-            ids = subject.encode(prompt)
-            measures = self._measures(subject, [ids])
+            [ids], of_ids = answered(subject, reader_of(subject).one(prompt), self)
+            measures = of_ids._measures(subject, [ids])
             reading = Reading(measures, wanted_ids(measures))
             without, under = reading.runs(subject, [ids], [experiment], None)
             return reading.value(0, under.logits, without.logits)
@@ -106,38 +111,87 @@ class Metric:
             raise EmberError("the clean logits are of another vocabulary")
         return list(map(Sloped, measures, each))
 
+    def _of_each(self, n_prompts: int) -> list[list[list[Any]]]:
+        """For each prompt and each argument, the answers: a set of tokens, or else just one."""
+        if self._is_flat and 1 < len(self._answers[0][0]) == n_prompts:
+            raise EmberError(
+                f"these {n_prompts} ids could be one answer, or one for each prompt. For one each, "
+                "write PerPrompt(ids). For one answer of several tokens, write [ids]"
+            )
+        names = ["answers"] if len(self._answers) == 1 else ["right answers", "wrong answers"]
+        sides = [_for_each(*side, n_prompts) for side in zip(names, self._answers, strict=False)]
+        are_sets = self.name == _PROBABILITIES
+        return [[s[i] if are_sets else [s[i]] for s in sides] for i in range(n_prompts)]
+
+    def read(
+        self, reader: Reader, cases: Sequence[Sequence[Encoded]]
+    ) -> tuple[list[list[list[int]]], Metric]:
+        """The ids of each case (a prompt or a pair), and this metric with ids for answers."""
+        if not self._answers:
+            return [[prompt.ids for prompt in case] for case in cases], self
+        single, ids = self.name != _LOG_PROBABILITY, []
+        columns = tuple(list[Any]() for _ in self._answers)
+        for number, (case, sides) in enumerate(zip(cases, self._of_each(len(cases)), strict=True)):
+            with naming(f"prompt {number}") if len(cases) > 1 else nullcontext():
+                found = reader.answered(case, list(chain.from_iterable(sides)), single=single)
+                if not all(found.answers):
+                    raise EmberError("an answer is empty")
+            ids.append(found.prompts)
+            answers = iter([own[0] if single else own for own in found.answers])
+            for column, side in zip(columns, sides, strict=True):
+                own = list(islice(answers, len(side)))
+                column.append(own if self.name == _PROBABILITIES else own[0])
+        return ids, Metric(self.name, columns)
+
+    def _after_ids(self, model: Model | None, prompts: list[list[int]]) -> Metric:
+        """This metric with ids for answers, after prompts that cannot change. They may be empty."""
+        each = self._of_each(len(prompts))
+        texts = [one for sides in each for side in sides for one in side if isinstance(one, str)]
+        if not texts:
+            return self
+        if model is None:
+            raise EmberError(
+                f"the answer {texts[0]!r} is text, which needs a tokenizer: give model="
+            )
+        if not all(prompts) and (bare := [text for text in texts if text[:1].isalnum()]):
+            raise EmberError(
+                f"logits do not show whether a space comes before {bare[0]!r}: give the run, or "
+                "write the space, or give the answer's id"
+            )
+        reader = reader_of(model)
+        return self.read(reader, [[reader.one(ids, any_length=True)] for ids in prompts])[1]
+
     def _measures(
         self, model: Model | None, prompts: list[list[int]], vocab_size: int = 0
     ) -> list[Measure]:
-        size = vocab_size or (model.info.vocab_size if model else 0)
-        if self.name == _DIFFERENCE:
-            right, wrong = (
-                [token_of(model, each, size) for each in _for_each(name, side, len(prompts))]
-                for name, side in zip(
-                    ("right answers", "wrong answers"), self._answers, strict=True
-                )
-            )
-            return [Difference(pair) for pair in zip(right, wrong, strict=True)]
-        if self.name == _LOG_PROBABILITY:
-            [answers] = self._answers
-            if len(answers) == 1 and _are_ids(answers[0]) and 1 < len(answers[0]) == len(prompts):
-                warn(
-                    f"these {len(prompts)} ids are read as the tokens of one answer. For one id "
-                    "for each prompt, write PerPrompt(ids); [ids] keeps this reading"
-                )
-            each = _for_each("answers", answers, len(prompts))
-            return [LogProbability(tuple(_tokens_of(model, answer, size))) for answer in each]
-        if self.name == _PROBABILITIES:
-            sides = (_for_each("sets of answers", side, len(prompts)) for side in self._answers)
-            return [_between_sets(model, a, b, size) for a, b in zip(*sides, strict=True)]
         if self.name == _LOSS:
-            if min(map(len, prompts)) < 2:
-                raise EmberError("a loss needs two tokens or more: one to read and one to predict")
-            return [Loss(tuple(map(int, prompt))) for prompt in prompts]
-        return [Divergence()] * len(prompts)
+            return list(map(Loss.of_prompt, prompts))
+        if self.name == _DIVERGENCE:
+            return [Divergence()] * len(prompts)
+        size = vocab_size or (model.info.vocab_size if model else 0)
+        measures: list[Measure] = []
+        for sides in self._after_ids(model, prompts)._of_each(len(prompts)):
+            if self.name == _LOG_PROBABILITY:
+                if not (answer := check_ids(_listed(sides[0][0]), size)):
+                    raise EmberError("an answer is empty")
+                measures.append(LogProbability(tuple(answer)))
+                continue
+            right, wrong = (check_ids(side, size) for side in sides)
+            if self.name == _DIFFERENCE:
+                measures.append(Difference((right[0], wrong[0])))
+            elif not right or set(right) & set(wrong):
+                raise EmberError(
+                    "a probability difference needs a right token, and none on both sides"
+                )
+            else:
+                measures.append(
+                    ProbabilityDifference(*(tuple(sorted({*s})) for s in (right, wrong)))
+                )
+        return measures
 
 
 AnyMetric = Metric | Function | Sequence[Metric | Function]
+SomeMetric = TypeVar("SomeMetric", bound=AnyMetric)
 
 
 def _logits_of(given: object) -> Floats:
@@ -157,19 +211,11 @@ def _listed(given: object) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not is_one else [given]
 
 
-class _BareIds(tuple[int, ...]):
-    """Ids that were given as a flat list, which could also have been meant one for each prompt."""
-
-
-def _are_ids(answer: object) -> bool:
-    return isinstance(answer, _BareIds)
-
-
 def logit_difference(right: Tokens, wrong: Tokens) -> Metric:
     """The right token's logit minus the wrong one's, at the prompt's last position.
 
-    Give one of each, or a list with one for each prompt. A token is an id, or text such as " Mary"
-    that is a single token.
+    Give one of each, or a list with one for each prompt. A token is an id, or text such as "Mary"
+    that is a single token after the prompt.
     """
     return Metric(_DIFFERENCE, (_listed(right), _listed(wrong)))
 
@@ -180,9 +226,8 @@ def log_probability(answer: Answer | Iterable[Answer] | PerPrompt[Answer]) -> Me
     An answer is text such as " Kuala Lumpur", or ids. Give one, or a list with one for each prompt.
     """
     answers = _listed(answer)
-    if not isinstance(answer, PerPrompt) and all(isinstance(each, Integral) for each in answers):
-        answers = [_BareIds(answers)]
-    return Metric(_LOG_PROBABILITY, (answers,))
+    is_flat = not isinstance(answer, PerPrompt) and all(map(is_id, answers))
+    return Metric(_LOG_PROBABILITY, ([answers] if is_flat else answers,), is_flat)
 
 
 def probability_difference(right: TokenSet, wrong: TokenSet) -> Metric:
@@ -192,17 +237,6 @@ def probability_difference(right: TokenSet, wrong: TokenSet) -> Metric:
     """
     sides = (side.values if isinstance(side, PerPrompt) else [side] for side in (right, wrong))
     return Metric(_PROBABILITIES, tuple(list(map(_listed, side)) for side in sides))
-
-
-def _between_sets(
-    model: Model | None, right: list[Token], wrong: list[Token], vocab_size: int
-) -> Measure:
-    first, second = (
-        {token_of(model, each, vocab_size) for each in side} for side in (right, wrong)
-    )
-    if not first or first & second:
-        raise EmberError("a probability difference needs a right token, and none on both sides")
-    return ProbabilityDifference(tuple(sorted(first)), tuple(sorted(second)))
 
 
 def loss() -> Metric:
@@ -215,42 +249,13 @@ def kl_divergence() -> Metric:
     return Metric(_DIVERGENCE)
 
 
-def _tokens_of(model: Model | None, answer: object, vocab_size: int) -> list[int]:
-    if not isinstance(answer, str):
-        ids = check_ids(_listed(answer), vocab_size)
-    elif model is None:
-        raise EmberError(f"the answer {answer!r} is text, which needs a tokenizer: give model=")
-    else:
-        ids = model.tokenizer.encode_continuation(answer)
-    if not ids:
-        raise EmberError("an answer is empty")
-    return ids
-
-
-def token_of(model: Model | None, answer: Token, vocab_size: int) -> int:
-    if model is None or not isinstance(answer, str):
-        return _tokens_of(model, answer if isinstance(answer, str) else [answer], vocab_size)[0]
-    ids = model.tokenize(answer, add_bos=False)
-    pieces = model.tokenizer.labels(ids)
-    if len(ids) > 1 and not pieces[0].strip() and answer[0] == " ":
-        ids, pieces = ids[1:], pieces[1:]  # SentencePiece adds a space of its own.
-    if len(ids) != 1:
-        raise EmberError(
-            f"the answer {answer!r} must be one token, but it is {pieces}. "
-            "log_probability takes longer answers"
-        )
-    return ids[0]
-
-
 def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
     if len(given) not in (1, n_prompts):
         raise EmberError(f"there are {n_prompts} prompt(s), but {len(given)} {name}")
     return list(given) if len(given) == n_prompts else [given[0]] * n_prompts
 
 
-def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> list[Measure]:
-    if isinstance(metric, Metric):
-        return metric._measures(model, prompts)
+def _one_for_each(metric: AnyMetric, n_prompts: int) -> list[Metric | Function]:
     listed: list[Any] = list(metric) if isinstance(metric, Sequence) else [metric]
     makers = logit_difference, probability_difference, log_probability, loss, kl_divergence
     if not all(callable(each) and each not in makers for each in listed):
@@ -258,9 +263,50 @@ def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> l
             "a metric is logit_difference(...), log_probability(...), loss(), kl_divergence(), a "
             f"function of the last logits, or a list with one for each prompt, not {metric!r}"
         )
+    return _for_each("functions", listed, n_prompts)
+
+
+def _read(
+    model: Model, cases: Sequence[Sequence[Encoded]], metric: Any
+) -> tuple[list[list[list[int]]], Any]:
+    reader = reader_of(model)
+    if isinstance(metric, Metric):
+        return metric.read(reader, cases)
+    ids, metrics = [[prompt.ids for prompt in case] for case in cases], []
+    for number, each in enumerate(_one_for_each(metric, len(cases))):
+        if isinstance(each, Metric):
+            [ids[number]], each = each.read(reader, [cases[number]])
+        metrics.append(each)
+    return ids, metrics if isinstance(metric, Sequence) else metric
+
+
+def answered(
+    model: Model, prompts: Prompts | Encoded, metric: SomeMetric, name: str = "prompts"
+) -> tuple[list[list[int]], SomeMetric]:
+    """The prompts' ids, and the metric with ids for answers. A join can change a prompt's end."""
+    cases = [[prompt] for prompt in reader_of(model).one_or_many(prompts, name)]
+    ids, metric = _read(model, cases, metric)
+    return [own for [own] in ids], metric
+
+
+def answered_pairs(
+    model: Model, clean: Prompts | Encoded, corrupt: Prompts | Encoded, metric: SomeMetric
+) -> tuple[list[list[int]], list[list[int]], SomeMetric]:
+    """As `answered`, for pairs. The answers follow the clean prompts."""
+    reader = reader_of(model)
+    ids, metric = _read(model, reader.pairs(clean, corrupt), metric)
+    for number, pair in enumerate(ids):
+        with naming(f"pair {number}"):
+            reader.require_pair(*pair)
+    return [good for good, _ in ids], [bad for _, bad in ids], metric
+
+
+def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> list[Measure]:
+    if isinstance(metric, Metric):
+        return metric._measures(model, prompts)
     return [
         each._measures(model, [prompt])[0] if isinstance(each, Metric) else OfFunction(each)
-        for each, prompt in zip(_for_each("functions", listed, len(prompts)), prompts, strict=True)
+        for each, prompt in zip(_one_for_each(metric, len(prompts)), prompts, strict=True)
     ]
 
 

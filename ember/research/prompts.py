@@ -1,41 +1,21 @@
 """Reads the prompts that a job was given, and cuts them into groups."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from numbers import Integral
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
-from ember import Audio, EmberError, Image, Model, Prompt
-from ember.errors import is_many, require_instance
-from ember.formats.records import require_plain_list
+from ember import EmberError, Model
+from ember.api.model import reader_of, require_model
+from ember.api.reader import Prompts
+from ember.text.encoded import Encoded
 
-Prompts = Prompt | Iterable[Prompt]
+__all__ = ["Prompts", "reader_of", "require_model"]
 
 _GROUP_ROWS = 256  # One pass's worth.
 _GROUP_VALUES = 1 << 25  # Of the residual stream, in all layers. Captures are a few times that.
 
 
-def require_model(model: object) -> None:
-    require_instance("model", model, Model, "a model that ember.load has opened")
-
-
-def token_lists(model: Model, prompts: Prompts, name: str = "prompts") -> list[list[int]]:
-    """One prompt, as text, ids, a conversation or chunks with media, or a list of prompts."""
-    require_model(model)
-    require_plain_list(prompts, name)
-    each: list[Any] = list(prompts) if is_many(prompts) else []
-    if isinstance(prompts, str):
-        each = [prompts]
-    elif not each:
-        raise EmberError(f"{name} must hold at least one prompt")
-    elif any(isinstance(item, Integral | Mapping | Image | Audio) for item in each):
-        each = [each]
-    lists = []
-    for index, prompt in enumerate(each):
-        try:
-            lists += model.encode_batch([prompt])
-        except EmberError as error:
-            raise EmberError(f"{name}[{index}]: {error}") from error
-    return lists
+def token_lists(model: Model, prompts: Prompts | Encoded, name: str = "prompts") -> list[list[int]]:
+    """The ids of one prompt or of a list of them. With a metric, use `metrics.answered`."""
+    return [prompt.ids for prompt in reader_of(model).one_or_many(prompts, name)]
 
 
 def groups(
@@ -64,7 +44,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def shown(model: Model, tokens: Iterable[int]) -> str:
-    return " ".join(map(repr, model.tokenizer.labels(tokens)))
+    return reader_of(model).shown(tokens)
 
 
 def require_one_length(model: Model, prompts: list[list[int]], why: str) -> None:
@@ -77,22 +57,11 @@ def require_one_length(model: Model, prompts: list[list[int]], why: str) -> None
 
 
 def require_pair(model: Model, clean: list[int], corrupt: list[int]) -> None:
-    if len(clean) != len(corrupt):
-        raise EmberError(
-            f"the clean prompt has {len(clean)} tokens, {shown(model, clean)}, but the corrupt "
-            f"one has {len(corrupt)}, {shown(model, corrupt)}"
-        )
+    reader_of(model).require_pair(clean, corrupt)
 
 
 def token_pairs(
     model: Model, clean: Prompts, corrupt: Prompts
 ) -> tuple[list[list[int]], list[list[int]]]:
-    good, bad = token_lists(model, clean, "clean"), token_lists(model, corrupt, "corrupt")
-    if len(good) != len(bad):
-        raise EmberError(f"there are {len(good)} clean prompts, but {len(bad)} corrupt ones")
-    for index, pair in enumerate(zip(good, bad, strict=True)):
-        try:
-            require_pair(model, *pair)
-        except EmberError as error:
-            raise EmberError(f"pair {index}: {error}") from None
-    return good, bad
+    pairs = reader_of(model).pairs(clean, corrupt)
+    return [good.ids for good, _ in pairs], [bad.ids for _, bad in pairs]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import Completion, EmberError, Model, Prompt, SamplerChain
+from ember.api.reader import naming
 from ember.errors import (
     as_path,
     brief,
@@ -25,7 +26,7 @@ from ember.formats.json_files import array_to_json
 from ember.research.arrays import Floats
 from ember.research.origins import SavableItems, describe_sampling, mark_items, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, groups, require_model, token_lists
+from ember.research.prompts import Prompts, groups, reader_of, require_model
 from ember.research.views import ShownFinding
 
 Layers = int | Iterable[int] | None
@@ -71,16 +72,32 @@ class ControlVector(ShownFinding):
 
         With `layers`, only those layers' directions are added.
         """
-        return Edits(Add(site, vector) for site, vector in self._scaled(strength, layers).items())
+        scaled = self.of_layers(layers)._scaled(strength)
+        return Edits(Add(site, vector) for site, vector in scaled.items())
 
-    def _scaled(self, strength: float, layers: Layers) -> dict[str, Floats]:
-        factor = np.float32(finite_number("a strength", strength))
-        chosen = list(self.directions) if layers is None else whole_numbers("layers", layers)
+    def of_layers(self, layers: Layers) -> ControlVector:
+        """A vector with only these layers' directions. None keeps all."""
+        if layers is None:
+            return self
+        chosen = whole_numbers("layers", layers)
         if missing := [layer for layer in chosen if layer not in self.directions]:
             raise EmberError(
                 f"there is no direction for layer {missing[0]}: only {[*self.directions]}"
             )
-        return {f"{layer}:after_layer": factor * self.directions[layer] for layer in chosen}
+        return ControlVector({layer: self.directions[layer] for layer in chosen}, self.architecture)
+
+    def _scaled(self, strength: float) -> dict[str, Floats]:
+        factor = np.float32(finite_number("a strength", strength))
+        return {f"{layer}:after_layer": factor * each for layer, each in self.directions.items()}
+
+
+def _contrasted(model: Model, prompts: Prompts, name: str) -> list[list[int]]:
+    """The ids of prompts whose last row can stand for them."""
+    read = reader_of(model).one_or_many(prompts, name)
+    for index, prompt in enumerate(read):
+        with naming(f"{name}[{index}]"):
+            prompt.refuse_first_position(prompt.select(-1), "a prompt's vector")
+    return [prompt.ids for prompt in read]
 
 
 def steering_vector(
@@ -103,8 +120,7 @@ def steering_vector(
     Returns:
         A `ControlVector`, whose directions are not normalised.
     """
-    require_model(model)
-    sides = token_lists(model, positive, "positive"), token_lists(model, negative, "negative")
+    sides = _contrasted(model, positive, "positive"), _contrasted(model, negative, "negative")
     if len(sides[0]) != len(sides[1]):
         raise EmberError(
             f"there are {len(sides[0])} positive prompts, but {len(sides[1])} negative"
@@ -163,9 +179,8 @@ def strength_sweep(
     require_model(model)
     if not isinstance(vector, ControlVector) or not is_many(strengths):
         raise EmberError("expected a ControlVector and a list of strengths")
-    ids = model.encode(prompt)
-    chosen = list(vector.directions) if layers is None else whole_numbers("layers", layers)
-    scaled = {finite_number("a strength", s): vector._scaled(s, chosen) for s in strengths}
+    ids, vector = model.encode(prompt), vector.of_layers(layers)
+    scaled = {finite_number("a strength", s): vector._scaled(s) for s in strengths}
     if isinstance(sampler, SamplerChain):
         sampler, seed = copy.copy(sampler), sampler.sampler().seed
         sampler.seed = seed
@@ -179,9 +194,8 @@ def strength_sweep(
             results.update(zip(group, done, strict=True))
             bar.update(len(group))
     directions = [
-        {"layer": layer, "array": array_to_json(vector.directions[layer])}
-        for layer in chosen
-        if layer in vector.directions
+        {"layer": layer, "array": array_to_json(direction)}
+        for layer, direction in vector.directions.items()
     ]
     settings = {"strengths": list(scaled), "directions": directions, "max_tokens": max_tokens}
     settings |= describe_sampling(sampler, results.values())

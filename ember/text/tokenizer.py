@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
@@ -19,6 +21,7 @@ from ember.errors import EmberError, as_path, check_ids, flag, optional_flag, wa
 from ember.formats.encoders import build_encoder, prefixes_first_only, swallows_spaces
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.json_files import Json
+from ember.formats.recorded_paths import recorded_path
 from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
 from ember.formats.vocabulary import (
     CARRIED_KEY,
@@ -53,6 +56,7 @@ class Tokenizer:
         self._architecture = file.metadata.text("general.architecture", "")
         self._is_carried = given is None and rules_version > 1 and CARRIED_KEY in file.metadata
         self._path: Path | None = None  # Of the tokenizer.json.
+        self._bos_rule: bool | None = None  # From `load(bos=)`, which overrules the file.
         # Encoders are slow to build and decoding needs none, so they are built on first use.
         self._encoder: tokenizers.Tokenizer | None = None
         # The first short text, with an encoder that knows only the tokens which that text can use.
@@ -66,9 +70,15 @@ class Tokenizer:
         source = self._path or self._model_path
         return f"<ember.Tokenizer, {len(self._vocabulary.tokens)} tokens from {source}>"
 
+    def __copy__(self) -> Tokenizer:
+        """Without this, a copy would go through `__reduce__` and read the file again."""
+        other = object.__new__(Tokenizer)
+        vars(other).update(vars(self))
+        return other
+
     def __reduce__(self) -> tuple[object, ...]:
         size = len(self._vocabulary.tokens)
-        return _unpickled, (self._model_path, self._path, size, self._sha256)
+        return _unpickled, (self._model_path, self._path, size, self._sha256, self._bos_rule)
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
@@ -265,6 +275,21 @@ def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return tokenizer._with_bos(ids, None)
 
 
+def with_bos_rule(tokenizer: Tokenizer, bos: bool | None) -> Tokenizer:
+    """The same tokenizer, but it puts a BOS before every text, or none. None changes nothing."""
+    if bos is None:
+        return tokenizer
+    if bos and tokenizer.bos_id is None:
+        raise EmberError("this model has no BOS token, so none can be put before its texts")
+    other = copy.copy(tokenizer)
+    other._vocabulary, other._bos_rule = replace(tokenizer._vocabulary, add_bos=bos), bos
+    return other
+
+
+def bos_rule_of(tokenizer: Tokenizer) -> bool | None:
+    return tokenizer._bos_rule
+
+
 def spell(tokenizer: Tokenizer, ids: list[int]) -> str:
     """As `decode`, for ids that may lie in the padding past the vocabulary."""
     return tokenizer._decoder().whole(ids)
@@ -272,9 +297,10 @@ def spell(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 def describe_tokenizer(tokenizer: Tokenizer) -> Json:
     return {
-        "path": tokenizer._path and str(tokenizer._path),
+        "path": tokenizer._path and recorded_path(tokenizer._path),
         "sha256": tokenizer._sha256,
         "rules_version": tokenizer._vocabulary.rules_version,
+        **({} if tokenizer._bos_rule is None else {"bos": tokenizer._bos_rule}),
     }
 
 
@@ -282,7 +308,7 @@ def by_rules(tokenizer: Tokenizer, version: int) -> Tokenizer:
     """The same files as an earlier ember read them, to replay what it recorded."""
     if version == tokenizer._vocabulary.rules_version:
         return tokenizer
-    return Tokenizer(tokenizer._file, tokenizer._given, version)
+    return with_bos_rule(Tokenizer(tokenizer._file, tokenizer._given, version), tokenizer._bos_rule)
 
 
 def _check_text(text: object) -> None:
@@ -294,9 +320,11 @@ def _check_text(text: object) -> None:
         raise EmberError(f"the text is not valid Unicode at character {error.start}") from None
 
 
-def _unpickled(model: Path, json_path: Path | None, size: int, sha256: str) -> Tokenizer:
+def _unpickled(
+    model: Path, json_path: Path | None, size: int, sha256: str, bos: bool | None
+) -> Tokenizer:
     given = None if json_path is None else read_tokenizer_json(json_path, size)
     tokenizer = Tokenizer(open_gguf(model), given)
     if tokenizer._sha256 != sha256:
         raise EmberError(f"{json_path or model} has another vocabulary than the pickled one")
-    return tokenizer
+    return with_bos_rule(tokenizer, bos)

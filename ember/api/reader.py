@@ -1,0 +1,495 @@
+"""The front door: text, ids, chats, media, answers and rows of a file become tokens only here."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple, Protocol, Self, SupportsIndex, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember.api.projector import Projector
+from ember.errors import EmberError, check_ids, indices_in, is_many, require_instance
+from ember.experiments.per_prompt import PerPrompt
+from ember.formats.gguf_reader import GGUFFile
+from ember.formats.prompt_fields import GivenPrompt, in_chat, parse_ids, prompt_in
+from ember.formats.records import Record, require_plain_list
+from ember.media.medium import Medium
+from ember.media.messages import set_media_aside
+from ember.media.prepared import IMAGE_SLOT, tower_of
+from ember.plan.plan import ModelInfo, context_advice
+from ember.plan.values import Floats
+from ember.readings import is_first_reading
+from ember.row_tokens import GivenRows, RowToken
+from ember.text.answers import after_fixed, as_meant, join, tail_of
+from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
+from ember.text.contents import Messages, check_messages, role_of
+from ember.text.encoded import Chat, Encoded, Part
+from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
+
+Prompt = str | Iterable[int] | Messages | Sequence[str | int | Iterable[int] | Medium | Floats]
+"""Text, token ids, a conversation's messages, or a list of chunks.
+
+A chunk is text, ids, an image, a clip or an array of embedding rows.
+"""
+Prompts = Prompt | Iterable[Prompt]
+Answer = str | int | Iterable[int]
+Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
+
+_PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
+_TOKENS_PER_CUT = 64  # Far more than cutting a text in two can add.
+
+
+class Form(NamedTuple):
+    """What is made of a text that a flag or a row gives: a user's message, or ids."""
+
+    chat: bool = False
+    system: str | None = None
+    ids: bool = False
+
+    def prompt_of(self, given: GivenPrompt) -> GivenPrompt:
+        if self.ids and isinstance(given, str):
+            return parse_ids(given)
+        return in_chat(given, self.system) if self.chat or self.system is not None else given
+
+
+class Answered(NamedTuple):
+    """The ids of some prompts that share their answers, such as a pair, and of those answers."""
+
+    prompts: list[list[int]]
+    answers: list[list[int]]
+
+
+@runtime_checkable
+class HasAnswers(Protocol):
+    """A built-in metric, whose answers may be text."""
+
+    def read(
+        self, reader: "Reader", cases: Sequence[Sequence[Encoded]]
+    ) -> tuple[list[list[list[int]]], Self]: ...
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Begin any error with the prompt or the row that it is about."""
+    try:
+        yield
+    except EmberError as error:
+        raise EmberError(f"{what}: {error}") from error
+
+
+def is_id(item: object) -> bool:
+    return isinstance(item, SupportsIndex) and not getattr(item, "ndim", 0)
+
+
+def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[int]:
+    """The ids as a list, checked against the vocabulary and the room left after `used` tokens."""
+    return _fitting(check_ids(ids, info.vocab_size), info, used, n_ctx)
+
+
+def _fitting(tokens: list[int], info: ModelInfo, used: int, n_ctx: int) -> list[int]:
+    if not tokens:
+        raise EmberError("the prompt is empty: there must be at least one token")
+    if used + len(tokens) > n_ctx:
+        held = f" after the {used} that it holds" if used else ""
+        advice = context_advice(info, n_ctx)
+        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}{advice}")
+    return tokens
+
+
+def row_tokens(rows: NDArray[Any], info: ModelInfo) -> list[int]:
+    """Tokens that stand for one embedding row, [hidden], or for several. Their id is 0."""
+    if rows.ndim not in (1, 2) or rows.shape[-1] != info.hidden_size:
+        raise EmberError(
+            f"embedding rows must have width {info.hidden_size}, not shape {rows.shape}"
+        )
+    source = GivenRows(np.array(rows, np.float32, ndmin=2))
+    return [RowToken(0, source, index) for index in range(len(source.values))]
+
+
+def as_batch(prompts: Iterable[Any]) -> list[Any]:
+    if _is_conversation(prompts) or (not is_many(prompts) and not isinstance(prompts, bytes)):
+        raise EmberError("a batch is a list of prompts, not one prompt")
+    require_plain_list(prompts, "a batch")
+    return list(prompts)
+
+
+def _is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _kind_of(chunk: object) -> str:
+    if isinstance(chunk, Medium):
+        return "image" if tower_of(chunk) == "vision" else "audio"
+    if isinstance(chunk, np.ndarray) and chunk.dtype.kind == "f":
+        return "rows"
+    return "text" if isinstance(chunk, str) else "ids"
+
+
+def _has_chunks(prompt: object) -> bool:
+    kinds = (str, Medium, list, tuple, range, np.ndarray)
+    return isinstance(prompt, list | tuple) and any(isinstance(item, kinds) for item in prompt)
+
+
+def _is_one_prompt(items: Sequence[object]) -> bool:
+    """Whether some item could not be a prompt by itself, so that the list is no batch."""
+    return any(
+        is_id(item) or isinstance(item, Mapping) or _kind_of(item) not in ("text", "ids")
+        for item in items
+    )
+
+
+def _refuse_a_batch(prompt: object) -> None:
+    if not isinstance(prompt, list | tuple) or len(prompt) < 2 or _is_one_prompt(prompt):
+        return
+    if len(set(map(_kind_of, prompt))) == 1:
+        raise EmberError(
+            f"these {len(prompt)} items could be {len(prompt)} prompts, or the chunks of one. For "
+            "several prompts, use a batch or a loop. For one, join them, or give "
+            "model.encode_batch([items])[0]"
+        )
+
+
+def _is_begun(messages: Messages) -> bool:
+    """Whether the last message is a reply that the model can go on with."""
+    last = messages[-1]
+    return role_of(last) == "assistant" and not last.get("tool_calls")
+
+
+class Reader:
+    """Reads every form of prompt for one model, with its tokenizer, template and projector."""
+
+    def __init__(self, file: GGUFFile, info: ModelInfo, projector: Projector | None) -> None:
+        self._file, self._info, self._projector = file, info, projector
+        #: One to use in place of the file's own, or the file's own with another rule for the BOS.
+        self.given_tokenizer: Tokenizer | None = None
+
+    def with_tokenizer(self, tokenizer: Tokenizer | None) -> Self:
+        other = copy.copy(self)
+        other.use(tokenizer)
+        return other
+
+    def with_bos(self, bos: bool | None) -> Self:
+        """This reader, but it puts a BOS before every text, or none. None changes nothing."""
+        return self if bos is None else self.with_tokenizer(with_bos_rule(self.tokenizer, bos))
+
+    def use(self, tokenizer: Tokenizer | None) -> None:
+        self.given_tokenizer = tokenizer
+        for name in ("template", "_tool_template", "_image_slot"):  # These hold the old one.
+            vars(self).pop(name, None)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.given_tokenizer or self._own_tokenizer
+
+    @cached_property
+    def _own_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._file)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._file.metadata, self.tokenizer)
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        if TOOL_TEMPLATE_KEY not in self._file.metadata:
+            return self.template
+        return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
+
+    @cached_property
+    def _image_slot(self) -> int | None:
+        if self._projector is None or self._projector.encoder.plan.tower != "vision":
+            return None
+        tokens = vocabulary_of(self.tokenizer).tokens
+        return tokens.index(IMAGE_SLOT) if IMAGE_SLOT in tokens else None
+
+    def tokenize(
+        self, text: str | Medium, add_bos: bool | None = None, special: bool = True
+    ) -> list[int]:
+        if not isinstance(text, Medium):
+            return self.tokenizer.encode(text, add_bos=add_bos, special=special)
+        if self._projector is None:
+            raise EmberError(f"{text} needs the model's projector: name its file as mmproj")
+        return self._projector.tokens(text, self.tokenizer)
+
+    def shown(self, ids: Iterable[int]) -> str:
+        return " ".join(map(repr, self.tokenizer.labels(ids)))
+
+    # Prompts
+
+    def one(
+        self,
+        prompt: Prompt | Encoded,
+        answer: Answer | None = None,
+        *,
+        exact: bool = False,
+        any_length: bool = False,
+    ) -> Encoded:
+        """A call's only prompt, followed by any answer. `exact` is as in `answered`.
+
+        Unless the caller takes `any_length`, the tokens fit the context, and there is at least one.
+        """
+        _refuse_a_batch(prompt)
+        return self.item(prompt, answer, exact=exact, any_length=any_length)
+
+    def item(
+        self,
+        prompt: Prompt | Encoded,
+        answer: Answer | None = None,
+        *,
+        exact: bool = False,
+        any_length: bool = False,
+    ) -> Encoded:
+        """As `one`, for an item of a batch, where a list of texts can only be a prompt's chunks."""
+        if not any_length:
+            self.refuse_if_far_too_long([prompt, answer])
+        read = prompt if isinstance(prompt, Encoded) else self._read(prompt)
+        if answer is not None:
+            [ids], [after] = self.answered([read], [answer], exact=exact)
+            read = replace(read, ids=ids + after, prompt_length=len(ids), typed=None)
+        if not any_length:
+            _fitting(read.ids, self._info, 0, self._info.context_length)
+        return read
+
+    def many(self, prompts: Iterable[Prompt | Encoded], name: str = "prompts") -> list[Encoded]:
+        each = []
+        for index, prompt in enumerate(as_batch(prompts)):
+            with naming(f"{name}[{index}]"):
+                each.append(self.item(prompt))
+        return each
+
+    def one_or_many(self, prompts: Prompts | Encoded, name: str = "prompts") -> list[Encoded]:
+        """For the research jobs, to which a list of texts is a list of prompts."""
+        require_plain_list(prompts, name)
+        if isinstance(prompts, str | Encoded):
+            return self.many([prompts], name)
+        if not (items := list(prompts) if is_many(prompts) else []):
+            raise EmberError(f"{name} must hold at least one prompt")
+        return self.many([items] if _is_one_prompt(items) else items, name)
+
+    def pairs(
+        self, clean: Prompts | Encoded, corrupt: Prompts | Encoded
+    ) -> list[tuple[Encoded, Encoded]]:
+        good, bad = self.one_or_many(clean, "clean"), self.one_or_many(corrupt, "corrupt")
+        if len(good) != len(bad):
+            raise EmberError(f"there are {len(good)} clean prompts, but {len(bad)} corrupt ones")
+        for index, pair in enumerate(zip(good, bad, strict=True)):
+            with naming(f"pair {index}"):
+                self.require_pair(pair[0].ids, pair[1].ids)
+        return list(zip(good, bad, strict=True))
+
+    def require_pair(self, clean: list[int], corrupt: list[int]) -> None:
+        if len(clean) != len(corrupt):
+            raise EmberError(
+                f"the clean prompt has {len(clean)} tokens, {self.shown(clean)}, but the corrupt "
+                f"one has {len(corrupt)}, {self.shown(corrupt)}"
+            )
+
+    def row(self, record: Record, field: str, form: Form, *, any_length: bool = False) -> Encoded:
+        """The prompt in one field of a file's row."""
+        given = prompt_in(record, field, form.ids)
+        with naming(record.where):
+            return self.one(form.prompt_of(given), any_length=any_length)
+
+    def positions(self, given: Positions, prompts: Sequence[list[int]]) -> list[list[int]]:
+        """Each prompt's positions, counted from 0, in the order given."""
+        if isinstance(given, Iterator):
+            given = list(given)
+        each = given.values if isinstance(given, PerPrompt) else [given] * len(prompts)
+        if len(each) != len(prompts):
+            raise EmberError(f"there are {len(prompts)} prompt(s), but positions for {len(each)}")
+        found = []
+        for number, (own, ids) in enumerate(zip(each, prompts, strict=True)):
+            try:
+                found.append(indices_in("position", own, len(ids)))
+            except EmberError as error:
+                raise EmberError(f"prompt {number}, {self.shown(ids):.300}: {error}") from error
+        return found
+
+    def _encoded(self, ids: list[int], kind: str, **known: Any) -> Encoded:
+        known = {"chunks": [Part(kind, range(len(ids)))]} | known
+        return Encoded(ids, len(ids), lambda: self.tokenizer, **known)
+
+    def _read(self, prompt: Any) -> Encoded:
+        """No BOS is put before ids or rows."""
+        require_plain_list(prompt, "a prompt")
+        if isinstance(prompt, set | frozenset):
+            raise EmberError("a prompt cannot be a set, which has no order: give a list")
+        if _is_conversation(prompt):
+            return self.chat(prompt)
+        if isinstance(prompt, str):
+            ids = check_ids(self.tokenize(prompt), self._info.vocab_size)
+            read = self._encoded(ids, "text", typed=prompt)
+        elif _has_chunks(prompt):
+            each = list(map(self._chunk_ids, prompt))
+            ids = own = check_ids(chain.from_iterable(each), self._info.vocab_size)
+            if isinstance(prompt[0], str | Medium):
+                ids = with_bos(self.tokenizer, own)
+            starts = accumulate(map(len, each), initial=len(ids) - len(own))
+            spans = (range(*ends) for ends in pairwise(starts))
+            read = self._encoded(ids, "", chunks=list(map(Part, map(_kind_of, prompt), spans)))
+        else:
+            read = self._encoded(check_ids(prompt, self._info.vocab_size), "ids")
+        self.refuse_bare_placeholders(read.ids)
+        return read
+
+    def _chunk_ids(self, chunk: Any) -> list[int]:
+        if (kind := _kind_of(chunk)) == "ids":
+            return check_ids([chunk] if is_id(chunk) else chunk, self._info.vocab_size)
+        return row_tokens(chunk, self._info) if kind == "rows" else self.tokenize(chunk, False)
+
+    def refuse_bare_placeholders(self, ids: list[int]) -> None:
+        if self._projector is None or is_first_reading():
+            return
+        slot = self._image_slot  # A token with its image is a RowToken, and no plain int.
+        if slot is not None and any(type(token) is int and token == slot for token in ids):
+            raise EmberError(
+                f"the prompt has {IMAGE_SLOT} tokens without an image. Put the ember.Image in the "
+                "prompt, or give the list of tokens itself: an array or a copy as ints drops it"
+            )
+        self._projector.refuse_bare_audio(ids)
+
+    def refuse_if_far_too_long(self, given: object, limit: int | None = None) -> None:
+        """Refuse a huge text without tokenizing all of it, which for 8 MB takes 15 s and 1.5 GB.
+
+        `given` is a text, or a prompt or messages that hold texts. The count is rough, so a text
+        that is only a little too long passes here, and is refused once it is tokenized.
+        """
+        limit = limit or self._info.context_length
+        if isinstance(given, Mapping):
+            if given.get("role") != "assistant":  # A template may drop an answer's thoughts.
+                self.refuse_if_far_too_long(given.get("content", given.get("text")), limit)
+        elif isinstance(given, list | tuple):
+            for item in given:
+                if type(item) is not int:
+                    self.refuse_if_far_too_long(item, limit)
+        elif isinstance(given, str) and len(given) > max(limit, 4 * _PIECE):
+            count = 0
+            for start in range(0, len(given), _PIECE):
+                with suppress(EmberError):  # Tokenizing the whole says where it is not Unicode.
+                    count += len(self.tokenize(given[start : start + _PIECE], False))
+                if (count := count - _TOKENS_PER_CUT) > limit:
+                    raise EmberError(
+                        f"the tokens of {len(given):,} characters do not fit the context of {limit}"
+                        + context_advice(self._info, limit)
+                    )
+
+    # Chats
+
+    def chat(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any] | None = None,
+        new_turn: bool | None = None,
+        continuing: bool | None = None,
+    ) -> Encoded:
+        """A conversation, of any length. A last message of the assistant's is continued.
+
+        `new_turn` is add_generation_prompt, and `continuing` is continue_final_message. Giving
+        either of them closes that message, unless `continuing` is True.
+        """
+        check_messages(messages)
+        require_instance("variables", {} if variables is None else variables, Mapping, "a dict")
+        given = dict(variables or {})
+        if "messages" in given:
+            raise EmberError("messages is an argument of its own, and cannot be a variable")
+        new_turn = _either(given, "add_generation_prompt", new_turn)
+        continuing = _either(given, "continue_final_message", continuing)
+        if new_turn and continuing:
+            raise EmberError("give add_generation_prompt or continue_final_message, not both")
+        if new_turn is None and continuing is None:
+            continuing = _is_begun(messages)
+        given["add_generation_prompt"] = not continuing if new_turn is None else new_turn
+        render = partial(self._render, variables=given, leave_open=bool(continuing))
+        ids = check_ids(render(messages), self._info.vocab_size)
+        self.refuse_bare_placeholders(ids)
+        return self._encoded(ids, "text", chat=Chat(messages, render))
+
+    def _render(
+        self, messages: Messages, variables: Mapping[str, Any], leave_open: bool
+    ) -> list[int]:
+        template = self.template if variables.get("tools") is None else self._tool_template
+        plain, inserts = set_media_aside(messages, template.source, self.tokenize)
+        return template.encode(plain, variables, inserts, leave_open)
+
+    # Answers
+
+    def answered(
+        self,
+        prompts: Sequence[Encoded],
+        answers: Sequence[Answer],
+        *,
+        single: bool = False,
+        exact: bool = False,
+    ) -> Answered:
+        """Tokenize answers that follow one prompt, or both prompts of a pair.
+
+        A prompt's last tokens change where its text and the answers' are tokenized as one, if all
+        of them agree on how. With `single`, each answer must be one token, and only spaces move
+        between a prompt and its answers. With `exact`, no space is added to an answer.
+        """
+        ids = [prompt.ids for prompt in prompts]
+        texts = [answer for answer in answers if isinstance(answer, str)]
+        if texts:
+            may_change = len(texts) == len(answers) and all(p.ends_in_text for p in prompts)
+            ids, of_texts = self._joined(prompts, texts, may_change, single, exact)
+        found = [
+            of_texts.pop(0)
+            if isinstance(answer, str)
+            else check_ids([answer] if is_id(answer) else answer, self._info.vocab_size)
+            for answer in answers
+        ]
+        for answer, own in zip(answers, found, strict=True):
+            if single and len(own) > 1:
+                labels = self.tokenizer.labels(own)
+                advice = "log_probability (--metric log-probability) takes longer answers"
+                if len(own) == 2 and labels[0].isspace():
+                    advice = "end the prompt with the space, and leave it off the answer"
+                raise EmberError(
+                    f"the answer {answer!r:.100} must be one token, but it is {labels}: {advice}"
+                )
+        return Answered(ids, found)
+
+    def _joined(
+        self,
+        prompts: Sequence[Encoded],
+        texts: list[str],
+        may_change: bool,
+        single: bool,
+        exact: bool,
+    ) -> Answered:
+        tokenizer, ids = self.tokenizer, [prompt.ids for prompt in prompts]
+        tails = [tail_of(tokenizer, each) for each in ids]
+        if not exact:
+            texts = [as_meant(tokenizer, tails[0], text) for text in texts]
+        joins = [
+            [join(tokenizer, own, tail, text) for text in texts]
+            for own, tail in zip(ids, tails, strict=True)
+        ]
+        answers = [each.answer for each in joins[0]]
+        agree = all(
+            each.prompt == row[0].prompt and each.answer == answer
+            for row in joins
+            for each, answer in zip(row, answers, strict=True)
+        )
+        if may_change and agree and not (single and any(j.moved.strip() for j in joins[0])):
+            ids = [row[0].prompt for row in joins]
+        else:
+            answers = list(map(partial(after_fixed, tokenizer, ids[0]), joins[0], texts))
+        # Many vocabularies have no token for a space and a digit. The digit follows the space.
+        lead = answers[0][:1]
+        is_shared = all(len(answer) > 1 and answer[:1] == lead for answer in answers)
+        if single and may_change and is_shared and tokenizer.token_bytes(lead)[0].isspace():
+            return Answered([own + lead for own in ids], [answer[1:] for answer in answers])
+        return Answered(ids, answers)
+
+
+def _either(variables: dict[str, Any], name: str, argument: bool | None) -> bool | None:
+    """An argument that may also stand among a template's variables, as it does in transformers."""
+    other = variables.pop(name, argument)
+    if argument is not None and other != argument:
+        raise EmberError(f"{name} is {argument}, but {other!r} among the variables: give it once")
+    return None if other is None else bool(other)
