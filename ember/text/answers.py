@@ -12,6 +12,7 @@ from ember.text.tokenizer import Tokenizer, vocabulary_of
 from ember.text.words import in_a_word, is_unspaced
 
 _TAIL = 32  # An answer can change how no more than this many of a prompt's last tokens are cut.
+_FAR_INTO_A_WORD = 4  # letters. Chance takes fewer: "a" and "cat" begin with the token " ac".
 _AS_TYPED = "give the answer's ids, or --exact-answers"
 _ENDS_A_CLAUSE = ".,:;!?%…"
 _BEGINS_A_WORD = "$€£#@"
@@ -79,6 +80,9 @@ def _begins_a_word(tokenizer: Tokenizer, before: str, answer: str) -> bool | Non
     alone, whole = single(f" {word}"), single(f" {stem}{word}")
     if whole is not None:  # Vocabularies list their commoner tokens first.
         return None if alone is not None and alone < whole else False
+    [start] = tokenizer.labels(tokenizer.encode_continuation(f" {stem}{word}")[:1])
+    if len(start.strip()) >= len(stem) + _FAR_INTO_A_WORD:  # As " unbelie" in "unbelievable".
+        return None if alone is not None else False
     is_an_ending = alone is None and word[1:].islower() and word[0].islower()
     return not (is_an_ending and single(word) is not None)
 
