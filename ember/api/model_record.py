@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ember.api.loading import LoadedModel
+from ember.backends.protocol import Backend
 from ember.convert.sources import source_of
 from ember.errors import EmberError
 from ember.formats.gguf_reader import open_gguf
@@ -27,12 +28,10 @@ from ember.text.tokenizer import Tokenizer, describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
 
 
-def describe_runtime(model: LoadedModel) -> Json:
-    backend = model.backend
+def describe_engine(backend: Backend) -> Json:
     return {
         "ember_version": __version__,
         "arithmetic_version": ARITHMETIC_VERSION,
-        "reading_version": model.identity.reading_version,
         "backend": backend.name,
         "precision": backend.precision,
         **({"long_rope": True} if backend.plan.long_rope else {}),
@@ -105,7 +104,7 @@ class UsedModel(ModelRecord):
 
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
-        runtime = describe_runtime(model)
+        runtime = describe_engine(backend) | {"reading_version": model.identity.reading_version}
         added = describe_adapters(backend.plan.adapters) | describe_saes(model.saes)
         super().__init__(backend.plan.info, str(model.identity.path), {"runtime": runtime} | added)
         self._file, self._stamps = model.identity.path, model.identity.stamps

@@ -7,7 +7,8 @@ import time
 from ember import _cpu
 from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
-from ember.api.model_record import describe_runtime
+from ember.api.model_record import describe_engine
+from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
@@ -20,8 +21,8 @@ from ember.text.sampling import Sampler, describe_chain
 from ember.text.tokenizer import describe_tokenizer
 
 
-def _describe_machine(model: LoadedModel) -> Json:
-    own = describe_runtime(model)
+def describe_runtime(backend: Backend) -> Json:
+    own = describe_engine(backend)
     return {
         **own,
         "cpu_features_detected": [
@@ -35,8 +36,9 @@ def _describe_machine(model: LoadedModel) -> Json:
 
 def describe_setting(model: LoadedModel) -> Json:
     """The sections of a manifest that are the same for every run of a model."""
+    reading = {"reading_version": model.identity.reading_version}
     return {
-        "runtime": _describe_machine(model),
+        "runtime": describe_runtime(model.backend) | reading,
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
         **describe_adapters(model.backend.plan.adapters),

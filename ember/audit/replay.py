@@ -107,9 +107,10 @@ def replay_manifest(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
-    causes += [ALTERED] if is_altered(recorded) else []
     if len(causes) > n_harmless:  # By itself, another version is no fault.
         causes += _differing(recorded, again, "execution.llguidance_version")
+    elif is_altered(recorded):
+        causes.append(ALTERED)
     n_steps = min(map(len, steps))
     if len(causes) == n_harmless:
         return Replay([], steps_checked=n_steps, notes=causes)

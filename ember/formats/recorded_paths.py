@@ -24,7 +24,7 @@ class RecordedPath(str):
     file: Path
 
     def at(self, file: str | os.PathLike[str]) -> Self:
-        self.file = Path(file).absolute()
+        self.file = _direct(file) if ".." in (file := Path(file).absolute()).parts else file
         return self
 
 
@@ -33,6 +33,11 @@ def recorded_path(path: str | os.PathLike[str]) -> RecordedPath:
     path = Path(path)
     has_folder = path.suffix in _WEIGHTS and not _names_the_user(path.parent.name)
     return RecordedPath(Path("...", path.parent.name if has_folder else "", path.name)).at(path)
+
+
+def _direct(file: Path) -> Path:
+    """The file itself may be a link, whose name is the one that counts."""
+    return Path(os.path.realpath(file.parent), file.name)
 
 
 def _home() -> Path:
@@ -45,8 +50,8 @@ def _names_the_user(text: str) -> bool:
 
 
 def _from_folder(file: Path, folder: Path) -> str:
-    if ".." in file.parts or not file.is_relative_to(folder):  # A link within the folder is kept.
-        file = file.parent.resolve() / file.name
+    if not file.is_relative_to(folder):  # A link within the folder is kept.
+        file = _direct(file)
     relative = Path(os.path.relpath(file, folder))
     turn = Path(os.path.normpath(folder.joinpath(*[".."] * relative.parts.count(".."))))
     passes_homes = turn != folder and turn in _home().resolve().parents
@@ -95,5 +100,6 @@ def located(described: Json, folder: Path) -> RecordedPath:
     path = Path(described["path"])
     first = getattr(described["path"], "file", folder / path)
     beside = folder / path.name, folder / path.parent.name / path.name
-    places = first, *_noted(described["sha256"]), *beside, path
+    noted = (file for file in _noted(described["sha256"]) if file.name == path.name)
+    places = first, *noted, *beside, path
     return RecordedPath(described["path"]).at(next(filter(os.path.exists, places), first))

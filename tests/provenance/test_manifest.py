@@ -41,7 +41,8 @@ def test_a_manifest_holds_the_run(tiny_file, tmp_path, name):
     schema = json.loads(SCHEMA_PATH.read_text())
     jsonschema.validate(data, schema)
     assert data == ember.Manifest.load(tmp_path / "run.json").data == done.manifest.data
-    assert list(data) == sorted(schema["properties"].keys() - {"projector", "adapters", "saes"})
+    optional = {"projector", "adapters", "saes", "command_argv"}
+    assert list(data) == sorted(schema["properties"].keys() - optional)
     assert all(keys <= data[part].keys() for part, keys in ORIGINAL.items())
     assert data["model"]["sha256"] == hashlib.sha256(model.path.read_bytes()).hexdigest()
     assert data["model"]["gguf_metadata"]["tokenizer.ggml.tokens"] == {"length": 307}
@@ -117,7 +118,7 @@ def test_parameters_that_json_cannot_hold_fail_before_the_run(model):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda d: d.update(schema_version=2), "schema_version is 2.*upgrade"),
+        (lambda d: d.update(schema_version=3), "schema_version is 3.*upgrade"),
         (lambda d: d.pop("result"), "top level: 'result' is a required"),
         (lambda d: (d.pop("result"), d.update(runtime={})), "ember 0.1"),
         (lambda d: d["model"].update(sha256="abc"), "at model.sha256"),

@@ -425,7 +425,7 @@ def test_another_model_is_named_and_other_metadata_is_only_noted(saved, tiny_fil
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(format_version=2), "format_version is 2, .* upgrade ember"),
+        (lambda d: d.update(format_version=3), "format_version is 3, .* upgrade ember"),
         (lambda d: d.pop("format"), "the top level: 'format' is a required"),
         (lambda d: d.update(job="os.system"), "damaged at job: 'os.system' is not one of"),
         (lambda d: d["settings"].update(checkpoint="x"), "at settings: .*'checkpoint'"),

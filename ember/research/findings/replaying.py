@@ -302,10 +302,11 @@ def _replay_result(
     found = list(differences(computed.saved, computed.again, "values"))
     remarks = [_told(each) for each in other_code(origin, code, computed.origin)][:_MOST_SHOWN]
     notes, n_checked = computed.notes, count_numbers(computed.saved)
-    if not (found or is_another_model or remarks or origin.is_altered):
+    if not found and not is_another_model and not remarks:
+        if origin.is_altered:
+            return Replay([ALTERED], notes=causes + notes, values_checked=n_checked)
         return Replay([], notes=causes + notes, values_checked=n_checked)
     causes += [*remarks, *_other_values(found[:1] if is_another_model else found, origin, saved)]
-    causes += [ALTERED] if origin.is_altered else []
     if is_another_model and found:
         notes = [*notes, "compare_results (--compare) measures how far another model agrees"]
     field = found[0].where if found else None
