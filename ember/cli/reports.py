@@ -12,13 +12,14 @@ from ember.api.model import parts_of
 from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
 from ember.cli.arguments import Parser, note, output_file
 from ember.cli.lora_flags import adapter_files
+from ember.display import tables
 from ember.display.options import check_figure_path
 from ember.display.showing import Shown
 from ember.formats.json_files import Json, write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
-from ember.formats.recorded_paths import recorded_path, with_relative_paths
+from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.tables import write_csv
 
@@ -98,7 +99,7 @@ def print_table(header: Sequence[str], rows: Iterable[Row], right: Collection[in
 
 def largest(cells: np.ndarray, count: int) -> list[tuple[int, ...]]:
     """The indices of the cells that are furthest from zero."""
-    order = np.argsort(-np.abs(cells), axis=None, kind="stable")[:count]
+    order = tables.largest(cells, count)
     return [tuple(map(int, np.unravel_index(flat, cells.shape))) for flat in order]
 
 
@@ -113,7 +114,7 @@ def save(
 ) -> None:
     """Write each output that was asked for. `figures` are for --json, and `rows` for --csv."""
     if args.json:
-        about = parts_of(model).identity.location | {"path": recorded_path(model.path)}
+        about = parts_of(model).identity.location
         about |= describe_adapters(model.adapters) | describe_saes(model.saes)
         precision = model.precision
         if "long_rope" in model.arithmetic:
