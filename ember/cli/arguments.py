@@ -106,6 +106,8 @@ class Parser(argparse.ArgumentParser):
 
     def store(self, action: argparse.Action, args: argparse.Namespace, value: Any) -> None:
         """Keep a flag's value, unless an earlier one would be lost."""
+        if value == "" and action.metavar != "TEXT":  # As from a variable that is not set.
+            raise argparse.ArgumentError(action, "it is empty")
         earlier = self._given.get(action.dest, value)
         if earlier is not value and action.metavar == "LIST":
             value = joined(earlier, value)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ember
+from ember.api.reader import Form
 from ember.cli.arguments import index_list, joined, number_list
-from ember.cli.prompt_flags import Form, prompts_in
+from ember.cli.prompt_flags import prompts_in
 from ember.errors import EmberError, one_of
 from ember.experiments import Noise, Scale, Zero
 from ember.experiments.edit_list import KINDS
@@ -113,7 +114,8 @@ def parse_edit(text: str) -> EditFlag:
             raise ValueError(f"{key}= is given twice, and can have only one value")
         options[key] = parsed
     if len(plain) != 1 + bool(operand := _OPERANDS[kind]):
-        raise ValueError(f"expected '{kind} SITE {operand or ''}', and options such as heads=6,9")
+        usage = f"{kind} SITE {operand or ''}".strip()
+        raise ValueError(f"expected {usage!r}, and options with no spaces, such as heads=6,9")
     if kind in _WITH_A_NUMBER:
         _WITH_A_NUMBER[kind](plain[0], float(plain[1]), **options)
     else:

@@ -117,6 +117,8 @@ def test_the_demo_is_greedy_unless_it_is_given_a_temperature():
         (r"--stop '\nQ:'", "--stop: add --escape"),
         (r"-p '\theta'", r"\t is a tab"),
         (r"--escape -p '\frac\n'", r"and not \f"),
+        ("--tokenizer ''", "--tokenizer: it is empty"),
+        ("compare a.gguf ''", "it is empty"),
         ("-packed", "write --packed"),
         ("-prompt=a", "write --prompt"),
         ("--temp 0", "unrecognized"),
