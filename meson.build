@@ -41,10 +41,10 @@ py.extension_module(
   c_args: emulation, include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
-foreach name : ['_features', '_launch', '_strings', '_summary']
+foreach name : ['_faults', '_features', '_launch', '_strings', '_summary']
   py.extension_module(
     name, 'ember' / name + '.pyx',
-    dependencies: libm, subdir: 'ember', install: true,
+    include_directories: headers, dependencies: libm, subdir: 'ember', install: true,
   )
 endforeach
 
@@ -70,7 +70,7 @@ py.install_sources(
   'ember/harness.py', 'ember/levels.py', 'ember/readings.py', 'ember/row_tokens.py',
   'ember/version.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
-  'ember/_kernels.pyi', 'ember/_launch.pyi', 'ember/_features.pyi',
+  'ember/_kernels.pyi', 'ember/_launch.pyi', 'ember/_features.pyi', 'ember/_faults.pyi',
   subdir: 'ember',
 )
 # The GPU's kernels are compiled from source when they are first used.

@@ -42,6 +42,7 @@ def _run(backend: Backend, plan: Plan, given: Mapping[Site, Floats], positions: 
             current.write(look, given[look.site][own])
         current.run(0, len(current.schedule.waves))
         out[own] = current.read((current.schedule.output,))[OUTPUT].reshape(len(zeros), -1)
+    plan.require_unchanged_file()
     return out
 
 

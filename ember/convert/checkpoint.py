@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.hub_names import parse_name
 from ember.formats.json_files import Json, read_json
+from ember.formats.mapped_file import MappedFile
 
 # NumPy has no bfloat16, so safetensors' own loader cannot read most checkpoints.
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -54,7 +56,11 @@ class Checkpoint:
     config: Json
 
     def tensors(self) -> list[StoredTensor]:
-        return [tensor for path in self._weight_files() for tensor in _map_tensors(path)]
+        return [tensor for file in self.files for tensor in _tensors_in(file)]
+
+    @cached_property
+    def files(self) -> list[MappedFile]:
+        return [MappedFile(path, is_gguf=False) for path in self._weight_files()]
 
     def resolve(self, type: str) -> str:
         """Turns "auto" into the type of all the matrices, if they have only one."""
@@ -90,14 +96,16 @@ class Checkpoint:
         return [self.folder / shard for shard in sorted(set(map(str, shards.values())))]
 
 
-def _map_tensors(path: Path) -> list[StoredTensor]:
+def _tensors_in(mapped: MappedFile) -> list[StoredTensor]:
     try:
-        safetensors.safe_open(path, "numpy")  # Checks the header's offsets, shapes and types.
+        safetensors.safe_open(mapped.path, "numpy")  # Checks the offsets, shapes and types.
     except (OSError, safetensors.SafetensorError) as error:
-        raise EmberError(f"cannot read {path}: {error}") from error
-    file = np.asarray(np.memmap(path, np.uint8, "r"))
+        raise EmberError(f"cannot read {mapped.path}: {error}") from error
+    file = np.frombuffer(mapped.data, np.uint8)
     start = 8 + int.from_bytes(file[:8].tobytes(), "little")
-    header = json.loads(file[8:start].tobytes())
+    text = file[8:start].tobytes()
+    mapped.require_unchanged()
+    header = json.loads(text)
     header.pop("__metadata__", None)
     return [
         StoredTensor(name, e["dtype"], tuple(e["shape"]), file[start:][slice(*e["data_offsets"])])

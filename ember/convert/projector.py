@@ -110,4 +110,4 @@ def convert_projector(checkpoint: Checkpoint, output: Path, type_name: str) -> N
     writer.add_type("mmproj")
     writer.add_name(checkpoint.name)
     write_keys(writer, family, type_name)
-    write_tensors(writer, family, tensors, output, type_name)
+    write_tensors(writer, checkpoint, family, tensors, output, type_name)

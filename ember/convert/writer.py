@@ -1,7 +1,7 @@
 """Writes a checkpoint as GGUF, one tensor at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     writer.add_name(checkpoint.name)
     write_keys(writer, family, type_name, vocab_size)
     write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
-    write_tensors(writer, family, tensors, output, type_name)
+    write_tensors(writer, checkpoint, family, tensors, output, type_name)
 
 
 def _doubt_other_models(checkpoint: Checkpoint) -> None:
@@ -81,6 +81,7 @@ def write_keys(
 
 def write_tensors(
     writer: gguf.GGUFWriter,
+    checkpoint: Checkpoint,
     family: Family,
     tensors: Mapping[str, _Source],
     output: Path,
@@ -99,9 +100,14 @@ def write_tensors(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
+    def encoded(names: Iterable[str]) -> Iterator[NDArray[Any]]:
+        for name in names:
+            yield _encode(name, tensors[name], family, types[name])
+        for file in checkpoint.files:  # A training run may have saved over them meanwhile.
+            file.require_unchanged()
+
     with tqdm(tensors, f"writing {output.name}", unit="tensor", mininterval=0.5) as names:
-        encoded = (_encode(name, tensors[name], family, types[name]) for name in names)
-        write_gguf(output, writer, encoded, replaces_gguf=True)
+        write_gguf(output, writer, encoded(names), replaces_gguf=True)
 
 
 def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, _Source]:

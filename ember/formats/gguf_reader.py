@@ -100,6 +100,7 @@ class _Cursor:
         def decode() -> list[object]:
             file.require_unchanged()
             numbers: list[object] = np.frombuffer(file.data, dtype, count, start).tolist()
+            file.require_unchanged()
             return numbers
 
         return decode
@@ -113,6 +114,7 @@ class _Cursor:
             file.require_unchanged()
             strings: list[object] = []
             walk(file.data, start, count, strings)
+            file.require_unchanged()
             return strings
 
         return decode

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from ember._faults import Watch
 from ember.errors import EmberError
 
 _HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
@@ -18,6 +19,11 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     modified_ns: int
+
+
+class _Mapping(mmap.mmap):
+    #: As an attribute, it lasts as long as the mapping, and goes before the addresses are freed.
+    watch: Watch
 
 
 class MappedFile:
@@ -34,7 +40,8 @@ class MappedFile:
             self.stamp = self._stamp_now()
             if is_gguf and not (start := os.read(self._descriptor, 64)).startswith(b"GGUF"):
                 raise EmberError(f"{path} is not a GGUF file: {_what_starts_with(start)}")
-            self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            self.data = _Mapping(self._descriptor, 0, access=mmap.ACCESS_READ)
+            self.data.watch = Watch(self.data)
         except (OSError, ValueError) as error:
             raise EmberError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
@@ -43,12 +50,14 @@ class MappedFile:
         return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
     def require_unchanged(self) -> None:
-        """Call before reading. A shortened file kills the reader, and a rewritten one misleads it.
+        """Call before reading, and again before using what was read: missing pages read as zeros.
 
         A file that was deleted, or replaced by renaming another over it, has not changed.
         """
         if self._stamp_now() != self.stamp:
             raise EmberError(f"{self.path} was changed after it was opened: load it again")
+        if self.data.watch.has_faulted():
+            raise EmberError(f"{self.path} was cut short or could not be read: load it again")
 
 
 def sha256_of(files: Iterable[MappedFile]) -> str:
@@ -58,6 +67,7 @@ def sha256_of(files: Iterable[MappedFile]) -> str:
         for start in range(0, len(file.data), _HASHED_AT_ONCE):
             file.require_unchanged()
             running.update(memoryview(file.data)[start : start + _HASHED_AT_ONCE])
+        file.require_unchanged()
     return running.hexdigest()
 
 

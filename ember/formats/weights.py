@@ -38,7 +38,7 @@ class Weights(Mapping[str, NDArray[np.float32]]):
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
         tensor = self._tensor(name)
-        return _frozen(self._values(name, slice(None)).reshape(tensor.shape))
+        return self._values(name, slice(None)).reshape(tensor.shape)
 
     def rows(self, name: str, rows: Iterable[int]) -> NDArray[np.float32]:
         """Some rows of a matrix, such as a few tokens' embeddings, without dequantizing the rest.
@@ -55,20 +55,26 @@ class Weights(Mapping[str, NDArray[np.float32]]):
             chosen = np.array(check_ids(rows, len(tensor.data)), np.int32)
         except EmberError:
             raise EmberError(f"{name} has rows 0 to {len(tensor.data) - 1}, not {rows!r}") from None
-        return _frozen(self._values(name, chosen))
+        return self._values(name, chosen)
 
     def _values(self, name: str, rows: slice | NDArray[np.int32]) -> NDArray[np.float32]:
+        self._require_unchanged()
         values = self._tensors[name].dequantize(rows)
         for adapter in self._adapters:
             if name in adapter.updates:
-                adapter.file.require_unchanged()
                 values = adapter.updates[name].added_to(values, rows)
+        values = _frozen(values)
+        self._require_unchanged()
         return values
+
+    def _require_unchanged(self) -> None:
+        self._file.require_unchanged()
+        for adapter in self._adapters:
+            adapter.file.require_unchanged()
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self:
             raise _UnknownWeight(f"there is no weight {name!r}: list(model.weights) has the names")
-        self._file.require_unchanged()
         return self._tensors[name]
 
 
