@@ -3,7 +3,6 @@
 Both kinds of file have the sections `model`, `tokenizer`, `runtime`, `adapters` and `saes`.
 """
 
-import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -61,7 +60,7 @@ def open_recorded(
         check(model := _loaded(recorded, given, opening))
         adapters = recorded.get("adapters", [])
         model = with_recorded_adapters(model, adapters, opening.adapters)
-    model = _by_tokenizer_rules(model, recorded["tokenizer"].get("rules_version", 1))
+    model = _by_tokenizer_rules(model, recorded["tokenizer"])
     return model if model.saes else _with_saes(model, recorded.get("saes", []))
 
 
@@ -83,7 +82,7 @@ def under_this_reading(model: Model) -> Model:
         return model
     mmproj = old.projector.identity.path if old.projector else None
     parts = parts_of(load(old.identity.path, mmproj=mmproj, **cast(Any, old.options._asdict())))
-    parts.reader.given_tokenizer = old.reader.given_tokenizer
+    parts.reader.use(old.reader.given_tokenizer)
     for each in model.adapters:
         parts = parts.with_adapter(read_adapter(each.path, each.strength, parts.backend.plan))
     for sae in model.saes:
@@ -144,11 +143,11 @@ def other_files(recorded: Json, model: Model) -> tuple[list[str], int]:
     return causes, n_harmless
 
 
-def _by_tokenizer_rules(model: Model, version: int) -> Model:
-    """The same model, with the end tokens and the encoding that the recording ember had."""
-    reader = copy.copy(parts_of(model).reader)
-    reader.given_tokenizer = by_rules(model.tokenizer, version)
-    return Model(replace(parts_of(model), reader=reader))
+def _by_tokenizer_rules(model: Model, described: Json) -> Model:
+    """The same model, with the end tokens, the encoding and the BOS of the recorded one."""
+    parts, tokenizer = parts_of(model), by_rules(model.tokenizer, described.get("rules_version", 1))
+    reader = parts.reader.with_tokenizer(tokenizer).with_bos(described.get("bos"))
+    return Model(replace(parts, reader=reader))
 
 
 def _with_saes(model: Model, described: list[Json]) -> Model:
