@@ -24,7 +24,7 @@ from ember.plan.plan import ModelInfo, context_advice
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
 from ember.row_tokens import GivenRows, RowToken
-from ember.text.answers import after_fixed, as_meant, join, tail_of
+from ember.text.answers import Answered, join_answers
 from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
 from ember.text.contents import Messages, check_messages, role_of
 from ember.text.encoded import Chat, Encoded, Part
@@ -54,13 +54,6 @@ class Form(NamedTuple):
         if self.ids and isinstance(given, str):
             return parse_ids(given)
         return in_chat(given, self.system) if self.chat or self.system is not None else given
-
-
-class Answered(NamedTuple):
-    """The ids of some prompts that share their answers, such as a pair, and of those answers."""
-
-    prompts: list[list[int]]
-    answers: list[list[int]]
 
 
 @runtime_checkable
@@ -435,7 +428,7 @@ class Reader:
         texts = [answer for answer in answers if isinstance(answer, str)]
         if texts:
             may_change = len(texts) == len(answers) and all(p.ends_in_text for p in prompts)
-            ids, of_texts = self._joined(prompts, texts, may_change, single, exact)
+            ids, of_texts = join_answers(prompts, texts, may_change, single, exact)
         found = [
             of_texts.pop(0)
             if isinstance(answer, str)
@@ -452,39 +445,6 @@ class Reader:
                     f"the answer {answer!r:.100} must be one token, but it is {labels}: {advice}"
                 )
         return Answered(ids, found)
-
-    def _joined(
-        self,
-        prompts: Sequence[Encoded],
-        texts: list[str],
-        may_change: bool,
-        single: bool,
-        exact: bool,
-    ) -> Answered:
-        tokenizer, ids = self.tokenizer, [prompt.ids for prompt in prompts]
-        tails = [tail_of(tokenizer, each) for each in ids]
-        if not exact:
-            texts = [as_meant(tokenizer, tails[0], text) for text in texts]
-        joins = [
-            [join(tokenizer, own, tail, text) for text in texts]
-            for own, tail in zip(ids, tails, strict=True)
-        ]
-        answers = [each.answer for each in joins[0]]
-        agree = all(
-            each.prompt == row[0].prompt and each.answer == answer
-            for row in joins
-            for each, answer in zip(row, answers, strict=True)
-        )
-        if may_change and agree and not (single and any(j.moved.strip() for j in joins[0])):
-            ids = [row[0].prompt for row in joins]
-        else:
-            answers = list(map(partial(after_fixed, tokenizer, ids[0]), joins[0], texts))
-        # Many vocabularies have no token for a space and a digit. The digit follows the space.
-        lead = answers[0][:1]
-        is_shared = all(len(answer) > 1 and answer[:1] == lead for answer in answers)
-        if single and may_change and is_shared and tokenizer.token_bytes(lead)[0].isspace():
-            return Answered([own + lead for own in ids], [answer[1:] for answer in answers])
-        return Answered(ids, answers)
 
 
 def _either(variables: dict[str, Any], name: str, argument: bool | None) -> bool | None:

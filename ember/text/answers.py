@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from ember.errors import EmberError
 from ember.formats.vocabulary import TokenType
 from ember.row_tokens import RowToken, shared_length
+from ember.text.encoded import Encoded
 from ember.text.tokenizer import Tokenizer, vocabulary_of
 from ember.text.words import in_a_word, is_unspaced
 
@@ -20,7 +23,14 @@ _APOSTROPHES = "'\u2019"
 _ORDINALS = ("st", "nd", "rd", "th")
 
 
-class Joined(NamedTuple):
+class Answered(NamedTuple):
+    """The ids of some prompts that share their answers, such as a pair, and of those answers."""
+
+    prompts: list[list[int]]
+    answers: list[list[int]]
+
+
+class _Joined(NamedTuple):
     """A prompt's and an answer's tokens, as they are when the two texts are tokenized as one."""
 
     prompt: list[int]
@@ -29,7 +39,37 @@ class Joined(NamedTuple):
     moved: bytes = b""
 
 
-def tail_of(tokenizer: Tokenizer, ids: list[int]) -> str:
+def join_answers(
+    prompts: Sequence[Encoded], texts: list[str], may_change: bool, single: bool, exact: bool
+) -> Answered:
+    """See `Reader.answered`. The first prompt decides each answer's space."""
+    tokenizer, ids = prompts[0].get_tokenizer(), [prompt.ids for prompt in prompts]
+    tails = [_tail_of(tokenizer, each) for each in ids]
+    if not exact:
+        texts = [_as_meant(tokenizer, tails[0], text) for text in texts]
+    joins = [
+        [_join(tokenizer, own, tail, text) for text in texts]
+        for own, tail in zip(ids, tails, strict=True)
+    ]
+    answers = [each.answer for each in joins[0]]
+    agree = all(
+        each.prompt == row[0].prompt and each.answer == answer
+        for row in joins
+        for each, answer in zip(row, answers, strict=True)
+    )
+    if may_change and agree and not (single and any(each.moved.strip() for each in joins[0])):
+        ids = [row[0].prompt for row in joins]
+    else:
+        answers = list(map(partial(_after_fixed, tokenizer, ids[0]), joins[0], texts))
+    # Many vocabularies have no token for a space and a digit. The digit is read after the space.
+    lead = answers[0][:1]
+    is_shared = all(len(answer) > 1 and answer[:1] == lead for answer in answers)
+    if single and may_change and is_shared and tokenizer.token_bytes(lead)[0].isspace():
+        return Answered([own + lead for own in ids], [answer[1:] for answer in answers])
+    return Answered(ids, answers)
+
+
+def _tail_of(tokenizer: Tokenizer, ids: list[int]) -> str:
     """The text of a prompt's last tokens, back to any control token, image or clip."""
     types = vocabulary_of(tokenizer).types
     marks = TokenType.CONTROL, TokenType.USER_DEFINED
@@ -43,7 +83,7 @@ def tail_of(tokenizer: Tokenizer, ids: list[int]) -> str:
     return b"".join(tokenizer.token_bytes(reversed(last))).decode(errors="ignore")
 
 
-def as_meant(tokenizer: Tokenizer, before: str, answer: str) -> str:
+def _as_meant(tokenizer: Tokenizer, before: str, answer: str) -> str:
     """The answer with the space that belongs between it and the text `before` it.
 
     People and spreadsheets drop the space that begins a word's token, or type it on both sides.
@@ -83,7 +123,7 @@ def _begins_a_word(tokenizer: Tokenizer, before: str, answer: str) -> bool | Non
     [start] = tokenizer.labels(tokenizer.encode_continuation(f" {stem}{word}")[:1])
     if len(start.strip()) >= len(stem) + _FAR_INTO_A_WORD:  # As " unbelie" in "unbelievable".
         return None if alone is not None else False
-    is_an_ending = alone is None and word[1:].islower() and word[0].islower()
+    is_an_ending = alone is None and word.isalpha() and (word.islower() or len(word) == 1)
     return not (is_an_ending and single(word) is not None)
 
 
@@ -111,7 +151,7 @@ def _has_space_after_mark(before: str, first: str) -> bool | None:
     return True if not is_a_prefix_too or f"{sign} " in before else None
 
 
-def join(tokenizer: Tokenizer, ids: list[int], before: str, answer: str) -> Joined:
+def _join(tokenizer: Tokenizer, ids: list[int], before: str, answer: str) -> _Joined:
     """Tokenize `answer` after the tokens `ids`, whose text ends in `before`.
 
     A token that spans the join is the answer's.
@@ -120,15 +160,15 @@ def join(tokenizer: Tokenizer, ids: list[int], before: str, answer: str) -> Join
     n_same = shared_length(own, both)
     kept = len(ids) - (len(own) - n_same)
     if not before or kept < 0 or ids[kept:] != own[n_same:]:
-        return Joined(ids, tokenizer.encode_continuation(answer))
+        return _Joined(ids, tokenizer.encode_continuation(answer))
     rest, both = b"".join(tokenizer.token_bytes(own[n_same:])), both[n_same:]
     ends = accumulate(map(len, tokenizer.token_bytes(both)))
     inside = list(takewhile(lambda end: end <= len(rest), ends)) if rest else []
     moved = rest[inside[-1] :] if inside else rest
-    return Joined(ids[:kept] + both[: len(inside)], both[len(inside) :], moved)
+    return _Joined(ids[:kept] + both[: len(inside)], both[len(inside) :], moved)
 
 
-def after_fixed(tokenizer: Tokenizer, ids: list[int], joined: Joined, answer: str) -> list[int]:
+def _after_fixed(tokenizer: Tokenizer, ids: list[int], joined: _Joined, answer: str) -> list[int]:
     """The answer's tokens after a prompt whose own tokens must stay as they are."""
     if joined.prompt == ids:
         return joined.answer
