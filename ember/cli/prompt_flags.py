@@ -41,6 +41,8 @@ def form_of(args: argparse.Namespace) -> Form:
         raise EmberError(
             "--ids are read as they are, so they cannot go with --chat, --system or --messages"
         )
+    if form.ids and vars(args).get("bos"):
+        raise EmberError("--ids are read as they are, so --bos adds nothing: put its id first")
     return form
 
 

@@ -36,12 +36,14 @@ class Lens(Finding):
     def _shown_ids(self) -> Iterable[int]:
         return range(self.logits.shape[-1])
 
-    def top(self, k: int = 5) -> list[list[list[tuple[int, float]]]]:
+    def _likeliest(self, k: int) -> list[list[list[tuple[int, float]]]]:
         """For each site and position, the k likeliest (id, probability) pairs."""
         k = whole_number("k", k, 1)
         if not np.isfinite(self.logits.max(axis=-1)).all():
             raise EmberError("the lens's logits are not finite")
         return [[_top(row, k) for row in rows] for rows in self.logits]
+
+    top = _likeliest
 
 
 def _top(logits: Floats, k: int) -> list[tuple[int, float]]:

@@ -30,6 +30,7 @@ from ember.formats.vocabulary import (
     Vocabulary,
     read_vocabulary,
 )
+from ember.readings import is_first_reading
 from ember.text.decoding import Decoder, token_bytes
 from ember.text.pieces import encode_pieces
 
@@ -305,10 +306,11 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Json:
 
 
 def by_rules(tokenizer: Tokenizer, version: int) -> Tokenizer:
-    """The same files as an earlier ember read them, to replay what it recorded."""
-    if version == tokenizer._vocabulary.rules_version:
+    """The same files as the recording ember read them, with the file's own rule for the BOS."""
+    is_same = version == tokenizer._vocabulary.rules_version and tokenizer._bos_rule is None
+    if is_same and not is_first_reading():
         return tokenizer
-    return with_bos_rule(Tokenizer(tokenizer._file, tokenizer._given, version), tokenizer._bos_rule)
+    return Tokenizer(tokenizer._file, tokenizer._given, version)
 
 
 def _check_text(text: object) -> None:

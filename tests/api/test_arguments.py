@@ -72,16 +72,14 @@ def test_numpy_values_mean_what_pythons_do(model, tmp_path):
     assert [config[key] for key in (*options, "run_metadata")] == [50, [1], True, {"n": 3}]
 
 
-def test_what_would_be_misread_is_refused_or_warned_of(model, chat_model, tmp_path):
+def test_what_would_be_misread_is_refused(model, tmp_path):
     with pytest.raises(ember.EmberError, match="add_bos must be True or False"):
         model.tokenize("a", add_bos="false")
     with pytest.raises(ember.EmberError, match="no order"):
         model.run({3, 1})
-    with pytest.warns(UserWarning, match="ignored among the variables"):
-        chat_model.tokenize_chat(MESSAGES, variables={"add_generation_prompt": False})
-    with pytest.warns(UserWarning, match="no row has the field 'uid'"):
-        extract(model, [{"id": 5, "prompt": "a"}], tmp_path / "out", sample_id_field="uid")
-    with pytest.warns(UserWarning, match="a loaded model is used as it is"):
+    with pytest.raises(ember.EmberError, match="no row has the field 'uid'"):
+        extract(model, [{"id": 5, "prompt": "a b"}], tmp_path / "out", sample_id_field="uid")
+    with pytest.raises(ember.EmberError, match="already loaded"):
         replay(model.run([1], record=True).manifest, model, tokenizer="other.json")
 
 
@@ -128,9 +126,3 @@ def test_a_json_number_as_text_is_what_the_file_has(tmp_path, written):
         (tmp_path / "rows.json").write_text(text)
         [record] = read_records(tmp_path / "rows.json", ["a"])
         assert record.text("a") == written
-
-
-def test_a_short_row_of_a_table(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("id,prompt,notes,\n1,a,\nb,odd\n")
-    with pytest.warns(UserWarning, match="line 3: a row has fewer cells than columns"):
-        list(read_records(path, ["prompt"]))

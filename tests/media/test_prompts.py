@@ -35,8 +35,17 @@ def test_chunks_and_their_positions(seeing):
     [rows] = run.media_positions
     assert_same_bits(run["0:before_layer"][rows], run["vision.projected"])
     assert_same_bits(seeing.run(run.tokens).logits, run.logits)
-    with pytest.warns(UserWarning, match="without an image"):
-        assert not np.allclose(seeing.run(list(map(int, run.tokens))).logits, run.logits)
+    with pytest.raises(ember.EmberError, match="without an image"):
+        seeing.run(np.array(run.tokens))
+
+
+def test_a_loss_leaves_an_images_placeholders_out(seeing):
+    run = seeing.run(["xy", picture(), "z"], logits="all")
+    [placeholders] = run.media_positions
+    rows = [at for at in range(len(run.tokens) - 1) if at + 1 not in placeholders]
+    expected = -log_softmax(run.logits)[rows, [run.tokens[at + 1] for at in rows]].mean()
+    assert loss()(run) == pytest.approx(expected, rel=1e-12)
+    assert seeing.gradients(run.tokens, loss(), ["0:heads"]).value == loss()(run)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "gemma3"])
@@ -212,5 +221,5 @@ def test_what_does_not_fit(model, seeing, seeing_files, hearing, tmp_path):
 def test_a_clips_placeholders_without_the_clip(hearing):
     tokens = hearing.tokenize(ember.Audio(np.zeros(100), 16_000))
     hearing.run([0, 0, *tokens])
-    with pytest.warns(UserWarning, match="without the audio"):
+    with pytest.raises(ember.EmberError, match="without the audio"):
         hearing.run(np.array(tokens))
