@@ -32,16 +32,19 @@ class Gradients(Capturing):
     """A metric's gradients. `g["9:heads"]` is the one at a site, in the shape of a capture.
 
     Attributes:
-        tokens: The prompt's ids, and then all but the last of an answer of several tokens.
+        tokens: The prompt's ids.
         value: The metric.
-        captures: Each site's gradient, [positions, ...].
+        captures: Each site's gradient, [positions, ...]. Row -1 is the prompt's last token.
         activations: The values of the sites that the call was asked to `capture`.
+        answer: To score an answer of several tokens, the model reads all but the last of them.
+            This has the same attributes for those rows. For other metrics it is None.
     """
 
     tokens: list[int]
     value: float
     captures: dict[Site, Floats] = field(repr=False)
     activations: dict[Site, Floats] = field(repr=False)
+    answer: Gradients | None = field(repr=False)
 
 
 class Measure(Protocol):
@@ -186,9 +189,35 @@ def gradients_of(
             if not np.isfinite(gradient).all():
                 raise EmberError(f"the gradient of prompt {number} is not finite, from {site} back")
     return [
-        Gradients(span.tokens, value, *(captures_of(each, info.n_layers) for each in result))
-        for span, value, result in zip(spans, values, results, strict=True)
+        _split(plan, span.tokens, len(prompt), value, *result)
+        for span, prompt, value, result in zip(spans, prompts, values, results, strict=True)
     ]
+
+
+def _split(
+    plan: Plan,
+    tokens: list[int],
+    prompt_length: int,
+    value: float,
+    gradients: dict[Site, Floats],
+    activations: dict[Site, Floats],
+) -> Gradients:
+    """Part the answer's rows from the prompt's. Every array ends with the last token's row."""
+
+    def part(rows: slice, own: slice, answer: Gradients | None) -> Gradients:
+        def cut(arrays: dict[Site, Floats]) -> dict[Site, Floats]:
+            kept = {
+                site: each[rows, ..., : own.stop] if plan.at[site].out.by_key else each[rows]
+                for site, each in arrays.items()
+            }
+            return captures_of(kept, plan.info.n_layers)
+
+        return Gradients(tokens[own], value, cut(gradients), cut(activations), answer)
+
+    if not (n_later := len(tokens) - prompt_length):
+        return part(slice(None), slice(None), None)
+    answer = part(slice(-n_later, None), slice(prompt_length, None), None)
+    return part(slice(-n_later), slice(prompt_length), answer)
 
 
 def _few_ids(measures: Sequence[Measure]) -> tuple[int, ...] | None:

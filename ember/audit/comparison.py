@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.api.model import Model, parts_of, record_of, require_model
+from ember.api.model import Model, parts_of, reader_of, record_of, require_model
 from ember.api.model_record import ModelRecord
 from ember.api.origin import Origin, WithSlot, with_origin
-from ember.api.prompts import Prompt
+from ember.api.reader import Prompt
 from ember.api.results import Run
 from ember.display.presenter import Presenter
 from ember.display.showing import Shown
@@ -44,8 +44,10 @@ _PART_NAMES = {
 
 @dataclass(frozen=True)
 class SiteDifference:
-    """`relative_error` is |other - reference| / |reference| over the whole site.
+    """`relative_error` is |other - reference| / |reference|. It and `cosine` leave out position 0.
 
+    That row can be so large that it would hide the others, so it has `first_position_error` to
+    itself. If the prompt has no other row, all three figures are of that one.
     `first_non_finite` is ("reference" or "other", index) for the first NaN or infinity.
     """
 
@@ -53,12 +55,20 @@ class SiteDifference:
     relative_error: float
     cosine: float
     first_non_finite: tuple[str, tuple[int, ...]] | None
+    first_position_error: float
+
+    @property
+    def larger_error(self) -> float:
+        """The larger of the two errors. It is infinite if a value is not finite."""
+        errors = self.relative_error, self.first_position_error
+        return math.inf if self.first_non_finite else max(errors)
 
 
 @dataclass(frozen=True)
 class PartError:
     """The error that one part makes by itself, when it is fed the reference's input.
 
+    `own_error` leaves out position 0, which has `first_position_error`, as in `SiteDifference`.
     `answer_kl` is how far the last position's prediction moves when the reference takes this one
     part's output in place of its own. `changes_answer` says whether its best token does.
     """
@@ -68,6 +78,7 @@ class PartError:
     own_error: float
     answer_kl: float
     changes_answer: bool
+    first_position_error: float
 
 
 class TwoModels(Origin):
@@ -82,7 +93,8 @@ class Comparison(WithSlot, Shown):
 
     Attributes:
         tokens: The prompt's ids.
-        sites: For each site, its `relative_error`, its `cosine` and any `first_non_finite`.
+        sites: For each site, its `relative_error` and `cosine` after position 0, its
+            `first_position_error`, and any `first_non_finite`.
         kl: KL(reference || other) at each position, in nats.
         mean_kl: Its mean over the positions.
         top1_agreement: The share of the positions at which both have the same best token.
@@ -126,8 +138,9 @@ def compare(
     require_model(other, "other")
     attribute, same_routing = flag("attribute", attribute), flag("same_routing", same_routing)
     _require_same_shape(reference, other)
-    tokens = reference.encode(prompt)
-    if isinstance(prompt, str) and other.detokenize(tokens) != reference.detokenize(tokens):
+    read = reader_of(reference).one(prompt)
+    tokens, has_text = read.ids, read.chat or any(part.name == "text" for part in read.chunks)
+    if has_text and other.detokenize(tokens) != reference.detokenize(tokens):
         raise EmberError("the two models have different vocabularies: the same ids are other text")
     named = reference.sites if sites is None else sites
     wanted: list[Any] = list(named) if is_many(named) else [named]
@@ -179,6 +192,16 @@ def _relative_error(expected: Floats, actual: Floats) -> float:
         return float(distance and distance / np.sqrt(_dot(exact, exact)))
 
 
+def _later_rows(values: Floats) -> Floats:
+    return values[1:] if len(values) > 1 else values
+
+
+def _errors(expected: Floats, actual: Floats) -> tuple[float, float]:
+    """The relative error after position 0, and that at position 0."""
+    later = _relative_error(_later_rows(expected), _later_rows(actual))
+    return later, _relative_error(expected[0], actual[0])
+
+
 def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
     first_non_finite = None
     if site.stage == "scores":  # Minus infinity marks the keys that a row cannot see.
@@ -190,11 +213,11 @@ def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
                 which,
                 tuple(map(int, np.unravel_index(finite.argmin(), finite.shape))),
             )
-    error = _relative_error(expected, actual)
+    error, first_error = _errors(expected, actual)
     with np.errstate(all="ignore"):
-        a, b = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
+        a, b = (_later_rows(each).astype(np.float64).ravel() for each in (expected, actual))
         cosine = 1.0 if error == 0 else float(_dot(a, b) / np.sqrt(_dot(a, a) * _dot(b, b)))
-    return SiteDifference(str(site), error, cosine, first_non_finite)
+    return SiteDifference(str(site), error, cosine, first_non_finite, first_error)
 
 
 def _kl_by_row(expected: Floats, actual: Floats) -> list[float]:
@@ -253,9 +276,9 @@ def _attribute(reference: Model, other: Model, tokens: list[int]) -> list[PartEr
         for site, own in own_outputs.items()
         if site.stage != "after_layer" or _has_remainder(reference, site)
     ]
-    return sorted(
-        parts, key=lambda part: -math.inf if math.isnan(part.own_error) else -part.own_error
-    )
+    errors = np.array([[part.own_error, part.first_position_error] for part in parts])
+    errors[np.isnan(errors).any(axis=1)] = np.inf
+    return [parts[index] for index in np.lexsort(-errors.T[::-1])]
 
 
 def _has_remainder(model: Model, after_layer: Site) -> bool:
@@ -266,10 +289,10 @@ def _has_remainder(model: Model, after_layer: Site) -> bool:
 
 
 def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartError:
-    error, before = _relative_error(clean[site], own), clean.logits[-1:]
-    after = (
-        reference.run(clean.tokens, experiment=_Overwrite({site: own})).logits if error else before
-    )
+    error, first_error = _errors(clean[site], own)
+    before = after = clean.logits[-1:]
+    if error or first_error:
+        after = reference.run(clean.tokens, experiment=_Overwrite({site: own})).logits
     name = _PART_NAMES[site.stage].format(site.layer)
     return PartError(
         name,
@@ -277,4 +300,5 @@ def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartEr
         error,
         _kl_by_row(before, after)[0],
         bool(before.argmax() != after.argmax()),
+        first_error,
     )

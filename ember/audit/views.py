@@ -1,6 +1,7 @@
 """What a comparison of two models shows."""
 
 from dataclasses import astuple, fields
+from operator import attrgetter
 
 import numpy as np
 
@@ -48,11 +49,10 @@ class ComparisonPresenter(Presenter[Comparison]):
         return views
 
     def table(self) -> Table:
-        rows = ([each.site, each.relative_error, each.cosine] for each in self.result.sites)
-        return Table.of_rows(["site", "relative_error", "cosine"], rows)
+        names = ["site", "relative_error", "cosine", "first_position_error"]
+        return Table.of_rows(names, map(attrgetter(*names), self.result.sites))
 
     def top(self, k: int) -> Table:
         """A site that is not finite comes first, since it is the worst."""
-        table = self.table()
-        errors = np.nan_to_num(table.columns["relative_error"], nan=np.inf)
-        return table.only(np.argsort(-errors, kind="stable")[:k])
+        errors = np.array([each.larger_error for each in self.result.sites])
+        return self.table().only(np.argsort(-errors, kind="stable")[:k])

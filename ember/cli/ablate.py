@@ -35,6 +35,8 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.mean_of and not args.ablation.endswith("mean"):
         parser.error("--mean-of needs --ablation mean or position_mean")
+    if args.ablation != "mean":
+        parser.forbid(args, "--first-position", "needs --ablation mean")
     if args.ablation != "resample" and (args.resample_from or args.seed is not None):
         parser.error("--resample-from and --seed need --ablation resample")
     if args.ablation == "resample" and not (args.input or args.resample_from):

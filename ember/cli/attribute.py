@@ -4,18 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ember import Model
 from ember.cli import cases, experiment_flags, reports
 from ember.cli.arguments import Parser, at_least
 from ember.research import Attribution, direct_attribution
 
 
-def _parts(result: Attribution, model: Model) -> Iterator[tuple[list[object], np.ndarray]]:
+def _parts(result: Attribution) -> Iterator[tuple[list[object], np.ndarray]]:
     """Each part's name, layer and head, and its value for each prompt."""
     yield ["embedding", "", ""], result.embedding
-    for layer, head in np.ndindex(result.heads.shape[1:]):
-        if head < (model.site_shape(f"{layer}:heads")[0] or 0):
-            yield ["head", layer, head], result.heads[:, layer, head]
+    for layer, head in np.argwhere(~np.isnan(result.heads[0])).tolist():
+        yield ["head", layer, head], result.heads[:, layer, head]
     for layer, values in enumerate(result.mlps.T):
         yield ["mlp", layer, ""], values
     yield ["other", "", ""], result.other
@@ -37,7 +35,7 @@ def main(argv: list[str]) -> None:
     result = direct_attribution(model, prompts, metric, experiment, progress=True)
     experiment_flags.report(experiment)
 
-    parts = list(_parts(result, model))
+    parts = list(_parts(result))
     print(f"Mean logit difference of {len(prompts)} prompt(s): {result.total.mean():.3f}")
     largest = sorted(parts, key=lambda part: -abs(part[1].mean()))[: args.top]
     table = ([*place, values.mean()] for place, values in largest)

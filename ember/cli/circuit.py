@@ -2,12 +2,13 @@
 
 import textwrap
 
-from ember.cli import cases, reports
+from ember.cli import cases, grids, reports
 from ember.cli.arguments import Parser, at_least, checked
 from ember.formats.json_files import Json
 from ember.research import Circuit, find_circuit
 from ember.research.circuits.circuit import DEFAULT_EDGES, DEFAULT_STEPS, METHODS
 from ember.research.circuits.graph import Graph
+from ember.research.gaps import cancellation
 
 _FIELDS = ("clean", "corrupt")
 _MULTIPLES = (0.25, 0.5, 2, 5)  # Of the circuit's size: the other sizes that are run by default.
@@ -40,6 +41,9 @@ def _parser() -> Parser:
 
 
 def _run_sizes(circuit: Circuit, others: list[int] | None) -> list[Json]:
+    """Pairs whose gaps cancel have no faithfulness at any size."""
+    if cancellation(circuit.metric, circuit.clean, circuit.corrupt):
+        return []
     if others is None:
         others = [min(int(circuit.n_edges * each), len(circuit.scores)) for each in _MULTIPLES]
     sizes, runs = sorted({circuit.n_edges, *others}), []
@@ -66,11 +70,14 @@ def main(argv: list[str]) -> None:
     runs, scores, edges = _run_sizes(circuit, args.sizes), circuit.scores, circuit.edges
 
     good, bad = circuit.clean.mean(), circuit.corrupt.mean()
-    print(f"Mean {circuit.metric} of {len(clean)} pair(s): clean {good:.3f}, corrupt {bad:.3f}\n")
-    header = ["largest edges", "connected", "nodes", "faithfulness"]
-    reports.print_table(header, [list(run.values()) for run in runs])
-    [share] = (run["faithfulness"] for run in runs if run["n_edges"] == circuit.n_edges)
-    summary = f"{len(edges):,} of {len(scores):,} edges, with a faithfulness of {share:.2f}"
+    print(f"Mean {circuit.metric} of {len(clean)} pair(s): clean {good:.3f}, corrupt {bad:.3f}")
+    summary = f"{len(edges):,} of {len(scores):,} edges"
+    if runs:
+        print()
+        header = ["largest edges", "connected", "nodes", "faithfulness"]
+        reports.print_table(header, [list(run.values()) for run in runs])
+        [share] = (run["faithfulness"] for run in runs if run["n_edges"] == circuit.n_edges)
+        summary += f", with a faithfulness of {share:.2f}"
     print(f"\nThe circuit has {summary}.")
     if edges:
         print(textwrap.fill(f"Its nodes: {' '.join(circuit.nodes)}", 80), end="\n\n")
@@ -84,3 +91,4 @@ def main(argv: list[str]) -> None:
     header = ["edge", "sender", "receiver", "score", "in_circuit"]
     title = f"{args.method.upper()} circuit: {summary}"
     reports.save(args, model, figures, header, rows, circuit, title)
+    grids.require_mean_gap(circuit)

@@ -3,13 +3,12 @@
 import argparse
 import math
 from dataclasses import asdict
-from pathlib import Path
 
 import ember
 from ember.api.model import parts_of
 from ember.audit.comparison import SiteDifference
 from ember.cli import lora_flags
-from ember.cli.arguments import Parser, checked, note, site_list
+from ember.cli.arguments import Parser, checked, note, output_file, site_list
 from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
 from ember.cli.prompt_flags import add_form, form_of
 from ember.convert.sources import is_checkpoint
@@ -17,6 +16,7 @@ from ember.errors import EmberError
 from ember.formats.json_files import write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import check_outputs
+from ember.formats.recorded_paths import recorded_path, with_relative_paths
 from ember.research import Comparison, compare
 
 _PROMPT = "When John and Mary went to the shops, John gave the bag to"
@@ -58,7 +58,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         metavar="A,B",
         help="each is high (the default) or fast",
     )
-    about = "what hub checkpoints are converted to, such as f32,q8_0 (default: q8_0)"
+    about = "what checkpoints are converted to, such as auto,q8_0 (default: auto, as published)"
     add("--type", "--types", type=checked(_pair), metavar="A,B", help=about)
     lora_flags.add_to(group, "the second side")
     add(
@@ -75,13 +75,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--tolerance", type=number, metavar="KL", help=about)
     add("--site-tolerance", type=number, metavar="E", help="of each site's relative error")
     add("--all-sites", action="store_true", help="with two files, print every site's figures")
-    add("--json", type=Path, metavar="FILE", help="also write every figure as JSON")
+    add("--json", type=output_file(".json"), metavar="FILE", help="also write every figure as JSON")
     add_threads(parser)
     add_gpu(parser)
     args = parser.parse_args(argv)
     sources = args.reference, args.other or args.reference
-    if args.type and not any(map(is_checkpoint, sources)):
-        parser.error("--type is for hub checkpoints: a GGUF file runs as it is stored")
+    if args.type and sum(map(is_checkpoint, sources)) < len(set(args.type)):
+        parser.error("--type gives a type for each checkpoint: a GGUF file runs as it is stored")
     args.sides = [
         (source, kind if is_checkpoint(source) else None)
         for source, kind in zip(sources, args.type or [None, None], strict=True)
@@ -119,15 +119,15 @@ def main(argv: list[str]) -> None:
     failure = _failure(result, args.tolerance, args.site_tolerance)
     if args.json:
         described = {
-            role: {"path": str(model.path), "backend": backend, "precision": precision}
+            role: {"path": recorded_path(model.path), "backend": backend, "precision": precision}
             | describe_adapters(model.adapters)
             for role, model, backend, precision in zip(
                 ("reference", "other"), models, args.backends, args.precisions, strict=True
             )
         }
         limits = {"tolerance": args.tolerance, "site_tolerance": args.site_tolerance}
-        report = {"schema_version": 1, **described, **limits, "passed": failure is None}
-        write_json(args.json, report | asdict(result))
+        report = {"schema_version": 2, **described, **limits, "passed": failure is None}
+        write_json(args.json, with_relative_paths(report | asdict(result), args.json.parent))
     _print(result, every_site=same_file or args.all_sites or bool(args.sites))
     if failure:
         raise EmberError(failure)
@@ -150,8 +150,8 @@ def _failure(
     if tolerance is not None and result.mean_kl > tolerance:
         return f"mean KL {result.mean_kl:.2e} is above the tolerance, {tolerance:g}"
     for site in result.sites:
-        if site_tolerance is not None and site.relative_error > site_tolerance:
-            return f"{site.site}, at {site.relative_error:.2e}, is above the site tolerance"
+        if site_tolerance is not None and site.larger_error > site_tolerance:
+            return f"{site.site}, at {site.larger_error:.2e}, is above the site tolerance"
     return None
 
 
@@ -160,23 +160,22 @@ def _worst_of_each_stage(sites: list[SiteDifference]) -> list[SiteDifference]:
     by_stage: dict[str, list[SiteDifference]] = {}
     for site in sites:
         by_stage.setdefault(ember.Site(site.site).stage, []).append(site)
-    return [
-        max(each, key=lambda site: math.inf if site.first_non_finite else site.relative_error)
-        for each in by_stage.values()
-    ]
+    return [max(each, key=lambda site: site.larger_error) for each in by_stage.values()]
 
 
 def _print(result: Comparison, every_site: bool) -> None:
     title = "site" if every_site else "worst site of a stage"
-    print(f"{title:22}{'relative error':>15}{'cosine':>13}  first non-finite")
+    print(f"{title:22}{'relative error':>15}{'cosine':>13}{'at position 0':>15}  first non-finite")
     for site in result.sites if every_site else _worst_of_each_stage(result.sites):
         bad = "{}, at {}".format(*site.first_non_finite) if site.first_non_finite else ""
-        print(f"{site.site:22}{site.relative_error:15.2e}{site.cosine:13.8f}  {bad}".rstrip())
+        figures = f"{site.relative_error:15.2e}{site.cosine:13.8f}{site.first_position_error:15.2e}"
+        print(f"{site.site:22}{figures}  {bad}".rstrip())
     if result.parts is not None:
-        print(f"\n{'worst parts':22}{'own error':>15}{'answer KL':>13}")
+        print(f"\n{'worst parts':22}{'own error':>15}{'answer KL':>13}{'at position 0':>15}")
         for part in result.parts[:_PARTS_SHOWN]:
             changes = "  changes the answer by itself" if part.changes_answer else ""
-            print(f"{part.part:22}{part.own_error:15.2e}{part.answer_kl:13.2e}{changes}")
+            figures = f"{part.own_error:15.2e}{part.answer_kl:13.2e}"
+            print(f"{part.part:22}{figures}{part.first_position_error:15.2e}{changes}")
         mover = max(result.parts, key=lambda part: part.answer_kl)
         if mover.answer_kl:
             print(f"The answer moves most through {mover.part}: KL {mover.answer_kl:.2e}")

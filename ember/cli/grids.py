@@ -10,11 +10,11 @@ import numpy as np
 import ember
 from ember.cli import experiment_flags, reports
 from ember.cli.arguments import Parser, add_scheduler, at_least, checked, index_list, note
-from ember.errors import indices_in
 from ember.experiments import Job
 from ember.formats.json_files import Json
-from ember.research import AblationSweep, PatchSweep
+from ember.research import AblationSweep, Circuit, PatchSweep
 from ember.research.cells import BY_HEAD, BY_POSITION, STAGES, column_name
+from ember.research.gaps import cancellation
 
 
 def add_over(group: argparse._ArgumentGroup) -> None:
@@ -54,6 +54,12 @@ def options_of(args: argparse.Namespace, model: ember.Model) -> dict[str, Any]:
     return options | {"experiment": experiment_flags.experiment_of(args, model), "progress": True}
 
 
+def require_mean_gap(result: PatchSweep | Circuit) -> None:
+    """A command calls this last, so that it has printed and written what needs no mean gap."""
+    if why := cancellation(result.metric, result.clean, result.corrupt):
+        raise ember.EmberError(why)
+
+
 class Grid:
     """Names a sweep's cells by their true layers and positions, which need not start at 0."""
 
@@ -68,9 +74,7 @@ class Grid:
         self._labels = list(map(model.tokenizer.labels, prompts))
         self._experiment = Job(model, options["experiment"]).describe()
         #: For each prompt, counted from 0. None if a head or neuron is changed everywhere.
-        self._positions: list[list[int]] | None = None
-        if chosen := options["positions"] or sweep.positions:
-            self._positions = [indices_in("position", chosen, len(ids)) for ids in prompts]
+        self._positions: list[list[int]] | None = sweep.origin.settings["positions"]
         column = [column_name(sweep.over)]
         self.place_names = ["layer", *(["position", "token"] if self._by_position else column)]
 

@@ -11,7 +11,8 @@ from ember.cli import cases, experiment_flags, grids, reports
 from ember.cli.arguments import Parser, at_least, note
 from ember.formats.json_files import Json
 from ember.research import PatchSweep, attribution_patching, patch_sweep
-from ember.research.estimates import RULES
+from ember.research.estimates import DEFAULT_VERIFIED, RULES
+from ember.research.gaps import cancellation
 from ember.research.grids import DIRECTIONS
 
 _FIELDS = ("clean", "corrupt")
@@ -23,13 +24,8 @@ class _Patched(NamedTuple):
     grid: grids.Grid
     #: The prompts' tokens, and the answers'.
     inputs: Json
-
-    @property
-    def change(self) -> np.ndarray:
-        """[layers, columns]: the mean change in the metric of the run that is patched."""
-        sweep = self.sweep
-        unpatched = sweep.corrupt if sweep.direction == "denoise" else sweep.clean
-        return np.asarray(sweep.values.mean(axis=0) - unpatched.mean())
+    #: The shares of the mean gap, [layers, columns], unless the pairs' gaps cancel.
+    recovered: np.ndarray | None
 
 
 def _parser(command: str, about: str) -> tuple[Parser, argparse._ArgumentGroup]:
@@ -56,19 +52,25 @@ def _run(
     experiment_flags.report_edits(options["experiment"])
     good, bad = sweep.clean.mean(), sweep.corrupt.mean()
     print(f"Mean {sweep.metric} of {len(clean)} pair(s): clean {good:.3f}, corrupt {bad:.3f}")
-    if good == bad:
-        note("warning: the two baselines are equal, so there is nothing to recover")
+    if (sweep.clean == sweep.corrupt).all():
+        note("the two baselines are equal, so there is nothing to recover")
+    recovered = None if cancellation(sweep.metric, sweep.clean, sweep.corrupt) else sweep.recovered
     inputs = {"clean_tokens": clean, "corrupt_tokens": corrupt} | answers
-    return _Patched(model, sweep, grids.Grid(model, sweep, clean, options), inputs)
+    return _Patched(model, sweep, grids.Grid(model, sweep, clean, options), inputs, recovered)
 
 
 def _save(args: argparse.Namespace, patched: _Patched, value_name: str, more: Json) -> None:
-    model, sweep, grid, inputs = patched
-    shares = {"recovered": sweep.recovered, "recovered_by_prompt": sweep.recovered_by_prompt}
+    model, sweep, grid, inputs, recovered = patched
+    shares = {
+        "change": sweep.change,
+        "recovered": recovered,
+        "recovered_by_prompt": sweep.recovered_by_prompt,
+    }
     baselines = sweep.clean[:, None, None], sweep.corrupt[:, None, None]
     rows = grid.rows(*baselines, sweep.recovered_by_prompt)
     header = ["prompt", *grid.place_names, value_name, "clean", "corrupt", "recovered"]
     reports.save(args, model, inputs | grid.figures | shares | more, header, rows, sweep)
+    grids.require_mean_gap(sweep)
 
 
 def exact(argv: list[str]) -> None:
@@ -78,18 +80,23 @@ def exact(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     patched = _run(parser, args, patch_sweep)
     sweep = patched.sweep
-    columns = {sweep.metric: sweep.values.mean(axis=0), "recovered": sweep.recovered}
-    patched.grid.print_cells(reports.largest(patched.change, args.top), columns)
+    columns = {sweep.metric: sweep.values.mean(axis=0)}
+    if patched.recovered is None:
+        columns["change"] = sweep.change
+    else:
+        columns["recovered"] = patched.recovered
+    patched.grid.print_cells(reports.largest(sweep.change, args.top), columns)
     _save(args, patched, "value", {})
 
 
 def _print_estimates(patched: _Patched, top: int) -> None:
     """Every verified cell is shown, and "-" stands beside an estimate that was not run."""
-    sweep, change = patched.sweep, patched.change
-    columns = {"estimated change": change, "estimated recovered": sweep.recovered}
+    sweep, change = patched.sweep, patched.sweep.change
+    columns = {"estimated change": change}
+    if patched.recovered is not None:
+        columns["estimated recovered"] = patched.recovered
     if (found := sweep.verification) is None:
         patched.grid.print_cells(reports.largest(change, top), columns)
-        note("an estimate can be far off, even in its sign: --verify K runs the K largest exactly")
         return
     verified: list[tuple[int, ...]] = [(sweep.layers.index(n), at) for n, at in found.cells]
     columns["exact change"] = np.full(change.shape, "-", object)
@@ -109,14 +116,16 @@ def estimated(argv: list[str]) -> None:
         "largest estimates by running them."
     )
     parser, group = _parser("ember attribution-patch", about)
-    about = "for the gradients; relp is often nearer for MLPs and the stream (default: exact)"
-    group.add_argument("--rule", type=str.lower, choices=RULES, default="exact", help=about)
-    about = "also run the K largest effects exactly, and report the agreement"
-    group.add_argument("--verify", type=at_least(0), default=0, metavar="K", help=about)
+    about = "for the gradients (default: exact for neurons, experts and features, and else relp)"
+    group.add_argument("--rule", type=str.lower, choices=RULES, help=about)
+    about = f"run the K largest effects exactly, and report the agreement ({DEFAULT_VERIFIED})"
+    group.add_argument(
+        "--verify", type=at_least(0), default=DEFAULT_VERIFIED, metavar="K", help=about
+    )
     args = parser.parse_args(argv)
     patched = _run(parser, args, attribution_patching, rule=args.rule, verify=args.verify)
     _print_estimates(patched, args.top)
-    more: Json = {"change": patched.change}
+    more: Json = {}
     if found := patched.sweep.verification:
         more["verification"] = {
             "cells": found.cells,

@@ -13,10 +13,10 @@ from ember.formats.records import Record
 from ember.research import Saliency, integrated_gradients, saliency
 from ember.research.estimates import RULES
 from ember.research.progress import progress_bar
-from ember.research.prompts import shown
+from ember.research.prompts import reader_of, shown
 from ember.research.token_scores import METHODS
 
-_FIELDS, _INTEGRATED, _STEPS = ("prompt",), "integrated_gradients", 32
+_FIELDS, _INTEGRATED = ("prompt",), "integrated_gradients"
 
 
 def _method(text: str) -> str:
@@ -35,11 +35,12 @@ def _parser() -> Parser:
     about = "for the gradient, unless it is integrated (default: exact)"
     add("--rule", type=str.lower, choices=RULES, default="exact", help=about)
     about = (
-        "a prompt of the same length to integrate from. A row of --input may have its own, in the "
-        "field baseline (default: zeros)"
+        "the prompt of the same length that integrated gradients start from. A row of --input may "
+        "have its own, in the field baseline"
     )
     add("--baseline", metavar="TEXT", help=about)
-    add("--steps", type=at_least(1), metavar="N", help=f"of the integral (default: {_STEPS})")
+    about = "of the integral (default: 32, or more until the scores add up)"
+    add("--steps", type=at_least(1), metavar="N", help=about)
     about = "show only each prompt's N largest scores (default: every token, in order)"
     add("--top", type=at_least(1), metavar="N", help=about)
     reports.add_flags(parser, experiment=True)
@@ -48,22 +49,25 @@ def _parser() -> Parser:
 
 def _baselines(
     model: ember.Model, args: argparse.Namespace, records: list[Record], prompts: list[list[int]]
-) -> list[list[int] | None]:
-    form, found = prompt_flags.form_of(args), list[list[int] | None]()
+) -> list[list[int]]:
+    form, found = prompt_flags.form_of(args), []
     shared = None if args.baseline is None else model.encode(form.prompt_of(args.baseline))
     for record, prompt in zip(records, prompts, strict=True):
         has_its_own = record.get("baseline") is not None
         if has_its_own and shared:
             raise record.error("it has a baseline, and --baseline is another: give only one")
-        baseline = form.ids_in(record, "baseline", model) if has_its_own else shared
-        if baseline and len(baseline) != len(prompt):
+        baseline = reader_of(model).row(record, "baseline", form).ids if has_its_own else shared
+        if baseline is None:
+            raise record.error(
+                "it has no baseline, which integrated gradients need: give a prompt of the same "
+                "length as --baseline, or in the field baseline"
+            )
+        if len(baseline) != len(prompt):
             raise record.error(
                 f"the prompt has {len(prompt)} tokens, {shown(model, prompt)}, but its baseline "
                 f"has {len(baseline)}, {shown(model, baseline)}"
             )
         found.append(baseline)
-    if any(found) and not all(found):
-        raise records[found.index(None)].error("it has no baseline, though other rows have one")
     return found
 
 
@@ -113,7 +117,7 @@ def main(argv: list[str]) -> None:
     given = cases.tokenized(model, args, records, _FIELDS)
     [prompts], experiment = given.prompts, experiment_flags.experiment_of(args, model)
     settings: dict[str, Any] = {"site": args.site}
-    settings |= {"steps": args.steps or _STEPS} if integrated else {"rule": args.rule}
+    settings |= {"steps": args.steps} if integrated else {"rule": args.rule}
     baselines = _baselines(model, args, records, prompts) if integrated else []
 
     options: dict[str, Any] = settings | {"experiment": experiment}
@@ -140,6 +144,7 @@ def main(argv: list[str]) -> None:
     figures = settings | given.answers | _figures(results)
     figures["experiment"] = Job(model, experiment).describe()
     if integrated:
+        figures["steps"] = max(each.origin.settings["steps"] for each in results)
         figures["baseline_tokens"] = baselines
         figures["baseline_values"] = [each.baseline_value for each in results]
     header = ["prompt", "position", "id", "token", "score"]

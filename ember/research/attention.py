@@ -14,7 +14,7 @@ from ember.formats.json_files import Json
 from ember.research.arrays import Doubles, Floats
 from ember.research.origins import Finding, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import require_model
+from ember.research.prompts import reader_of, require_model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,7 +119,7 @@ def head_scores(
         length: How many random ordinary tokens a prompt has, before they are repeated.
         samples: How many such prompts the mean is over.
         seed: Of the random tokens.
-        add_bos: Whether a prompt starts with the BOS token. None does as the model's file says.
+        add_bos: Whether a prompt starts with the BOS token. None does as the model was loaded.
         progress: Show a bar.
     """
     require_model(model)
@@ -128,10 +128,11 @@ def head_scores(
     ordinary = ordinary or list(range(model.info.vocab_size))
     draw, observer = random.Random(whole_number("seed", seed, 0)), _Diagonals(model.info, length)
     add_bos, prompts = optional_flag("add_bos", add_bos), []
+    start = reader_of(model).tokenize("", add_bos)
     with progress_bar(progress, "scoring heads", samples, "prompt") as bar:
         for _ in range(samples):
             tokens = [ordinary[int(draw.random() * len(ordinary))] for _ in range(length)]
-            prompts.append(model.tokenize("", add_bos) + 2 * tokens)
+            prompts.append(start + 2 * tokens)
             model.run(prompts[-1], (), "none", observer)
             bar.update()
     recurrent = [f"{layer}:pattern" not in model.sites for layer in range(model.info.n_layers)]

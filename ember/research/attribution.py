@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from ember import EmberError, Model, Run
 from ember.experiments import AnyExperiment, Job
 from ember.formats.sae.in_a_model import ADDED_STAGES
+from ember.readings import is_first_reading
 from ember.research.arrays import Doubles
 from ember.research.edit_terms import EditTerms
 from ember.research.measures import Difference
-from ember.research.metrics import Metric, measures_for, name_of
+from ember.research.metrics import Metric, answered, measures_for, name_of
 from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, groups, token_lists
+from ember.research.prompts import Prompts, groups
 
 _CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
 _PROMPTS_AT_ONCE = 256  # Each layer's output projection is dequantized once for this many.
@@ -31,7 +32,7 @@ class Attribution(Finding):
         total: The logit difference before any soft cap, [prompts].
         embedding: The embedding's part, [prompts].
         heads: Each head's part, [prompts, layers, heads]. Where a layer has fewer heads than
-            another, the rest of its row is 0.
+            another, the rest of its row is NaN.
         mlps: Each MLP's part, [prompts, layers].
         other: The part of attention's and the output's biases, and of Gemma 4's per-layer inputs,
             [prompts].
@@ -46,7 +47,7 @@ class Attribution(Finding):
     mlps: Doubles = field(repr=False)
     other: Doubles = field(repr=False)
     accumulated: Doubles = field(repr=False)
-    edits: Doubles = field(default_factory=lambda: np.zeros(1), repr=False)
+    edits: Doubles = field(repr=False)
 
 
 def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:
@@ -105,11 +106,14 @@ def _attribute(
         bias = _value_bias(model, layer, to_heads.shape[1])
         heads.append(part_at(f"{layer}:heads", to_heads, bias))
     most = max(each.shape[1] for each in heads)
+    is_absent = np.arange(most) >= np.array([[each.shape[1]] for each in reversed(heads)])
     heads = [np.pad(each, [(0, 0), (0, most - each.shape[1])]) for each in heads]
     total, embedding = accumulated[0] + at_the_end, part_at("0:before_layer", direction)
     # Layer by layer: NumPy's own order would depend on whether there is one prompt or several.
     other = total - embedding - sum(each.sum(axis=1) for each in heads) - sum(mlps) - edits.total
     by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))
+    if not is_first_reading():
+        by_head[:, is_absent] = np.nan
     return Attribution(
         total=total,
         embedding=embedding,
@@ -162,8 +166,8 @@ def direct_attribution(
     Returns:
         An `Attribution`, whose `heads` are [prompts, layers, heads].
     """
-    ids, job = token_lists(model, prompts), Job(model, experiment)
-    measures = measures_for(model, metric, ids)
+    ids, metric = answered(model, prompts, metric)
+    measures, job = measures_for(model, metric, ids), Job(model, experiment)
     if not all(isinstance(measure, Difference) for measure in measures):
         raise EmberError("only a logit_difference is a sum of parts")
     if "after_logits" in job.edited_sites:

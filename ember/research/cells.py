@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
-from ember.errors import indices_in, one_of, whole_numbers
+from ember.errors import indices_in, one_of
 from ember.experiments import AnyExperiment, Job, PerPrompt
 from ember.formats.json_files import Json
 from ember.research.arrays import Doubles, Floats
 from ember.research.means import Mean
 from ember.research.measures import Measure, Reading, wanted_ids
-from ember.research.prompts import groups, require_one_length, shown
+from ember.research.prompts import groups, reader_of, require_one_length
 from ember.research.sweeps import Built, Recipe, Variants, describe_prompts, with_continuations
 
 Over = Literal[
@@ -63,6 +63,7 @@ class _Cell(Experiment):
     site: Site
     column: int
     source: _Source
+    any_order = True
 
     def sites(self, model: ModelInfo) -> list[str]:
         return [self.site]
@@ -132,7 +133,7 @@ class Cells(Variants):
             require_one_length(model, prompts, why)
             positions = range(len(prompts[0]))
         #: For each prompt, the positions to change, counted from 0. None means all.
-        self.chosen = None if positions is None else _positions_in(model, prompts, positions)
+        self.chosen = None if positions is None else reader_of(model).positions(positions, prompts)
         #: The first prompt's, for a sweep by position.
         self.positions = None
         if self._by_position and self.chosen:
@@ -227,20 +228,3 @@ class Cells(Variants):
             "columns": self.columns,
             "positions": self.positions,
         }
-
-
-def _positions_in(model: Model, prompts: list[list[int]], given: Positions) -> list[list[int]]:
-    """For each prompt, counted from 0."""
-    if not isinstance(given, PerPrompt):
-        given = PerPrompt([whole_numbers("positions", given, from_end=True)] * len(prompts))
-    if len(given.values) != len(prompts):
-        raise EmberError(
-            f"there are {len(prompts)} prompt(s), but positions for {len(given.values)}"
-        )
-    found = []
-    for number, (prompt, own) in enumerate(zip(prompts, given.values, strict=True)):
-        try:
-            found.append(indices_in("position", own, len(prompt)))
-        except EmberError as error:
-            raise EmberError(f"prompt {number}, {shown(model, prompt):.300}: {error}") from error
-    return found

@@ -9,6 +9,7 @@ from pathlib import Path
 from ember import EmberError
 from ember.formats.json_files import Json
 from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
 
 _FORMAT, _VERSION = "ember.sweep-checkpoint", 1
 
@@ -17,7 +18,7 @@ class Checkpoint:
     """JSON Lines: a header with the hash of the `job`, and then one line for each shard."""
 
     def __init__(self, path: Path, job: str) -> None:
-        self._path = path
+        self._path = path if path.exists() else check_suffix(path, ".jsonl")
         header = {"format": _FORMAT, "format_version": _VERSION, "job": job}
         #: By the shard's name.
         self.finished = {each["shard"]: each for each in self._read(header)}

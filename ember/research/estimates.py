@@ -5,21 +5,26 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ember import EmberError, Model
+from ember import EmberError, Gradients, Model, Site
 from ember.errors import one_of, whole_number
 from ember.experiments import AnyExperiment, Job
-from ember.research.arrays import Doubles
+from ember.research.arrays import Doubles, Floats
 from ember.research.cells import Cells, Over, Positions
 from ember.research.grids import DIRECTIONS, Layers, PatchSweep, Verification
 from ember.research.measures import Divergence, Measure, OfFunction, Reading, Sloped, wanted_ids
-from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
 from ember.research.origins import describe_metric, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, groups, token_pairs
+from ember.research.prompts import Prompts, groups
 from ember.research.sweeps import Measured, measure_variants, with_continuations
 
 Rule = Literal["exact", "relp"]
 RULES = ("exact", "relp")
+DEFAULT_VERIFIED = 10
+
+# One unit is a small change, which the true derivative follows best. On GPT-2, the 20 largest
+# estimates for neurons correlate 0.95 with patching under "exact", and 0.69 under "relp".
+_SINGLE_UNITS = ("neurons", "experts", "features")
 
 # The tokens of one backward pass, all of whose layers' values are held at once.
 GRADIENT_ROWS = 120
@@ -38,6 +43,19 @@ class Chosen:
 def require_gradients(measures: list[Measure]) -> None:
     if any(isinstance(measure, OfFunction) for measure in measures):
         raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
+
+
+def with_answer_rows(found: Gradients) -> Gradients:
+    """The prompt's rows and then the answer's, as in the captures of a sweep."""
+    if (answer := found.answer) is None:
+        return found
+
+    def joined(first: dict[Site, Floats], rest: dict[Site, Floats]) -> dict[Site, Floats]:
+        return {site: np.concatenate([rows, rest[site]]) for site, rows in first.items()}
+
+    gradients = joined(found.captures, answer.captures)
+    activations = joined(found.activations, answer.activations)
+    return Gradients(found.tokens + answer.tokens, found.value, gradients, activations, None)
 
 
 def _estimate(
@@ -69,7 +87,9 @@ def _estimate(
                 prompts[own], metric, cells.sites, rule, part, capture=cells.sites
             )
             job.add(part.firings)
-            for number, donor, base in zip(group, donors, found, strict=True):
+            for number, donor, base in zip(
+                group, donors, map(with_answer_rows, found), strict=True
+            ):
                 terms = {
                     site: (donor.captures[site].astype(np.float64) - base.activations[site])
                     * base[site].astype(np.float64)
@@ -95,8 +115,8 @@ def attribution_patching(
     over: Over = "heads",
     *,
     metric: AnyMetric,
-    rule: Rule = "exact",
-    verify: int = 0,
+    rule: Rule | None = None,
+    verify: int = DEFAULT_VERIFIED,
     direction: Literal["denoise", "noise"] = "denoise",
     layers: Layers = None,
     positions: Positions = None,
@@ -105,22 +125,24 @@ def attribution_patching(
 ) -> PatchSweep:
     """As `patch_sweep`, but each effect is estimated as (new value - old value) . gradient.
 
-    An estimate can be far off, and can have the wrong sign. The other arguments are those of
+    The largest estimates are then checked by patching. The other arguments are those of
     `patch_sweep`.
 
     Args:
         metric: A built-in metric.
-        rule: "exact", or "relp", which is usually nearer for MLPs and the residual stream.
-        verify: Also run this many of the largest effects exactly, for the result's `verification`.
+        rule: "relp" or "exact". By default "relp", but "exact" for neurons, experts and features.
+        verify: How many of the largest effects are run exactly, for the result's `verification`.
         progress: Show a bar.
 
     Returns:
         A `PatchSweep`, whose estimated `values` are [prompts, layers, columns].
     """
     one_of("direction", direction, DIRECTIONS)
+    if rule is None:
+        rule = "exact" if over in _SINGLE_UNITS else "relp"
     one_of("rule", rule, RULES)
     verify, denoising = whole_number("verify", verify, 0), direction == "denoise"
-    good, bad = token_pairs(model, clean, corrupt)
+    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
     measures, cells = measures_for(model, metric, good), Cells(model, over, good, layers, positions)
     require_gradients(measures)
     if not denoising and any(isinstance(measure, Divergence) for measure in measures):

@@ -9,14 +9,17 @@ import numpy as np
 from ember import EmberError, Model
 from ember.errors import one_of
 from ember.experiments import AnyExperiment, Job
+from ember.readings import is_first_reading
 from ember.research.arrays import Doubles
 from ember.research.cells import Cells, Over, Positions
+from ember.research.gaps import cancellation
 from ember.research.means import FIRST_POSITIONS, FirstPosition, means_of, resampled
 from ember.research.measures import Measure
-from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.metrics import AnyMetric, answered, answered_pairs, measures_for, name_of
 from ember.research.origins import Finding, describe_metric, recorded
-from ember.research.prompts import Prompts, require_one_length, token_lists, token_pairs
+from ember.research.prompts import Prompts, require_one_length, token_lists
 from ember.research.sweeps import Measured, Options, measure_variants
+from ember.row_tokens import shared_length
 
 Layers = int | Iterable[int] | None
 
@@ -32,8 +35,8 @@ class _Grid(Finding):
     metric: str
     columns: list[str]
     values: Doubles = field(repr=False)
-    layers: list[int] = field(default_factory=list, kw_only=True, repr=False)
-    positions: list[int] | None = field(default=None, kw_only=True, repr=False)
+    layers: list[int] = field(kw_only=True, repr=False)
+    positions: list[int] | None = field(kw_only=True, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +86,8 @@ class PatchSweep(_Grid):
         clean: Each clean prompt's metric without a patch, [prompts].
         corrupt: Each corrupt prompt's, [prompts].
         rule: If the values are estimates, the rule of their gradients. Otherwise None.
-        verification: With `verify`, the largest estimates beside their exact values: `cells`,
-            `estimated`, `exact`, `same_sign` and `correlation`.
+        verification: The largest estimates beside their exact values: `cells`, `estimated`,
+            `exact`, `same_sign` and `correlation`. None if no estimate was verified.
     """
 
     direction: str
@@ -94,8 +97,22 @@ class PatchSweep(_Grid):
     verification: Verification | None = field(default=None, kw_only=True, repr=False)
 
     @property
+    def change(self) -> Doubles:
+        """[layers, columns]: the mean over the pairs of the metric minus that without the patch."""
+        unpatched = self.corrupt if self.direction == "denoise" else self.clean
+        mean: Doubles = (self.values - unpatched[:, None, None]).mean(axis=0)
+        return mean
+
+    @property
     def recovered(self) -> Doubles:
-        """[layers, columns], from the means over the pairs: 0 is corrupt, and 1 is clean."""
+        """[layers, columns], from the means over the pairs: 0 is corrupt, and 1 is clean.
+
+        It is refused if pairs whose gaps have opposite signs cancel each other.
+        """
+        if why := cancellation(self.metric, self.clean, self.corrupt):
+            raise EmberError(
+                f"{why}. `change`, `values` and `recovered_by_prompt` need no mean gap"
+            )
         return _share(self.values.mean(axis=0), self.clean.mean(), self.corrupt.mean())
 
     @property
@@ -192,7 +209,7 @@ def patch_sweep(
         A `PatchSweep`, whose `values` are [prompts, layers, columns].
     """
     one_of("direction", direction, DIRECTIONS)
-    good, bad = token_pairs(model, clean, corrupt)
+    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
     prompts, donors = (bad, good) if direction == "denoise" else (good, bad)
     measures, cells = measures_for(model, metric, good), Cells(model, over, good, layers, positions)
     cells.donors, cells.donors_are_clean = donors, direction == "denoise"
@@ -213,6 +230,41 @@ def patch_sweep(
         metric=describe_metric(name_of(metric), measures),
         experiment=experiment,
     )
+
+
+def _n_unchanged(prompt: list[int], sources: list[list[int]], n_own: int | None) -> int:
+    """How many of a prompt's first positions an ablation would give the values that they have.
+
+    Those are the tokens with which all the `sources` start too. If `n_own` is given, only that
+    many positions have a mean of their own, and all later ones share one.
+    """
+    n_shared = min(shared_length(prompt, source) for source in sources)
+    if n_own is not None and max(map(len, sources)) > n_own + 1:
+        return min(n_shared, n_own)
+    return n_shared
+
+
+def _require_change(cells: Cells, prompts: list[list[int]], n_unchanged: Iterable[int]) -> None:
+    chosen = cells.chosen or [range(len(prompt)) for prompt in prompts]
+    is_idle = all(max(own, default=0) < n for own, n in zip(chosen, n_unchanged, strict=True))
+    if is_idle and not is_first_reading():
+        source = (
+            "mean_of (--mean-of)" if cells.donors is None else "resample_from (--resample-from)"
+        )
+        raise EmberError(
+            "this ablation would replace every value with itself, since it takes them from the "
+            f"same tokens. In {source}, give prompts that differ at or before the ablated positions"
+        )
+
+
+def _require_no_answer_rows(cells: Cells, measures: list[Measure], length: int) -> None:
+    has_answer_rows = any(measure.continuation for measure in measures)
+    if has_answer_rows and cells.chosen is None and not is_first_reading():
+        raise EmberError(
+            "a mean by position has no rows for an answer of several tokens. To leave those rows "
+            f'alone, give the positions 0 to {length - 1}. To ablate them too, use "mean" or '
+            '"resample"'
+        )
 
 
 def ablation_sweep(
@@ -241,7 +293,8 @@ def ablation_sweep(
             a list with one for each prompt.
         ablation: "zero"; "mean", over all positions; "position_mean", one for each position; or
             "resample", the values of another prompt of the same length.
-        mean_of: The prompts that means are taken over. By default, `prompts`.
+        mean_of: The prompts that means are taken over. By default, `prompts`. A mean that would
+            change nothing, such as one prompt's own mean by position, is refused.
         first_position: Position 0 can be far larger than the others, so it has a mean of its own
             unless this is "included".
         resample_from: The prompts to draw from. By default, `prompts`.
@@ -260,7 +313,7 @@ def ablation_sweep(
         raise EmberError('mean_of needs ablation="mean" or "position_mean"')
     if resample_from is not None and ablation != "resample":
         raise EmberError('resample_from needs ablation="resample"')
-    ids = token_lists(model, prompts)
+    ids, metric = answered(model, prompts, metric)
     measures, cells = measures_for(model, metric, ids), Cells(model, over, ids, layers, positions)
     used, settings = {"prompts": ids}, {"over": over, "ablation": ablation} | cells.settings
     for name, given in (("mean_of", mean_of), ("resample_from", resample_from)):
@@ -269,10 +322,14 @@ def ablation_sweep(
     if ablation == "resample":
         cells.donors = resampled(model, ids, used.get("resample_from"), seed)
         settings["seed"] = seed
+        _require_change(cells, ids, map(shared_length, ids, cells.donors))
     elif ablation != "zero":
         others, settings["first_position"] = used.get("mean_of", ids), first_position
         if by_position := ablation == "position_mean":
             require_one_length(model, ids + others, "the means are by position")
+            _require_no_answer_rows(cells, measures, len(ids[0]))
+        n_own = None if by_position else int(first_position == "apart")
+        _require_change(cells, ids, (_n_unchanged(prompt, others, n_own) for prompt in ids))
         cells.means = means_of(model, others, cells.sites, by_position, first_position, experiment)
     values, baseline, _ = _measure(model, ids, measures, cells, experiment, options)
     result = AblationSweep(

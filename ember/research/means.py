@@ -12,6 +12,7 @@ from ember.errors import one_of, whole_number
 from ember.experiments import AnyExperiment, Job, Patch, Replace, Where
 from ember.research.arrays import Doubles, Floats
 from ember.research.prompts import Prompts, groups, require_one_length, shown, token_lists
+from ember.row_tokens import shared_length
 
 FirstPosition = Literal["apart", "included"]
 FIRST_POSITIONS = ("apart", "included")
@@ -127,7 +128,13 @@ def mean_ablation(
             "included".
         **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
-    means = means_of(model, prompts, [site], by_position, first_position)
+    ids = token_lists(model, prompts)
+    if by_position and all(shared_length(ids[0], each) == len(each) == len(ids[0]) for each in ids):
+        raise EmberError(
+            "one prompt's mean by position is that prompt's own values, so it would ablate nothing "
+            "there: give several prompts. To copy these values into another run, use Patch"
+        )
+    means = means_of(model, ids, [site], by_position, first_position)
     return [
         Replace(name, mean.rest, axes="all", at_first=mean.first, **where)
         for name, mean in means.items()

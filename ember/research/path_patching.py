@@ -11,10 +11,10 @@ from ember.experiments import AnyExperiment
 from ember.research.arrays import Doubles
 from ember.research.cells import Positions
 from ember.research.grids import Layers, _Grid
-from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
 from ember.research.origins import describe_metric, recorded
 from ember.research.paths import Paths, Receivers
-from ember.research.prompts import Prompts, token_pairs
+from ember.research.prompts import Prompts
 from ember.research.sweeps import Options, measure_variants
 
 Receiver = str | tuple[str, int | Iterable[int]]
@@ -129,7 +129,7 @@ def path_patch(
         A `PathPatch`, whose `values` are [prompts, layers, heads].
     """
     freeze_mlps = flag("freeze_mlps", freeze_mlps)
-    good, bad = token_pairs(model, clean, corrupt)
+    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
     measures, receivers = measures_for(model, metric, good), _receivers(model, to)
     paths = Paths(model, good, bad, receivers, freeze_mlps, layers, positions)
     measured = measure_variants(model, good, measures, paths, experiment, options)

@@ -57,6 +57,7 @@ class _Send(Experiment):
     route: _Route
     pairs: _Pairs
     arrived: dict[int, _Arrived] = field(default_factory=dict)
+    any_order = True
 
     def sites(self, model: ModelInfo) -> list[str]:
         return [self.site, *self.route.frozen, *self.route.receivers]
@@ -85,6 +86,7 @@ class _Receive(Experiment):
 
     receivers: Receivers
     arrived: dict[int, _Arrived]
+    any_order = True
 
     def sites(self, model: ModelInfo) -> list[str]:
         return list(self.receivers)

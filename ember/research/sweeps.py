@@ -21,10 +21,10 @@ from ember.research.arrays import Doubles, Floats
 from ember.research.checkpoint import Checkpoint
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.measures import Measure, OfFunction, Reading, wanted_ids
-from ember.research.metrics import AnyMetric, measures_for, name_of
+from ember.research.metrics import AnyMetric, answered, measures_for, name_of
 from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, groups, token_lists
+from ember.research.prompts import Prompts, groups
 
 # A shard is some prompts with some variants. Its prompts run once for all its variants, and a
 # kill loses at most one shard.
@@ -357,7 +357,7 @@ def sweep(
     Returns:
         A `Sweep`, whose `values` are [prompts, variants].
     """
-    ids = token_lists(model, prompts)
+    ids, metric = answered(model, prompts, metric)
     measures, listed = measures_for(model, metric, ids), _Listed(model, variants)
     values, baseline, _ = measure_variants(model, ids, measures, listed, experiment, options)
     result = Sweep(name_of(metric), values, baseline)

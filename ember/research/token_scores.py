@@ -6,19 +6,21 @@ from typing import Literal
 import numpy as np
 
 from ember import EmberError, Model, Prompt, Site
-from ember.errors import one_of, warn, whole_number
+from ember.errors import one_of, whole_number
 from ember.experiments import AnyExperiment, Job, PerPrompt, Replace
+from ember.readings import is_first_reading
 from ember.research.arrays import Doubles, Floats
 from ember.research.estimates import GRADIENT_ROWS, Chosen, Rule, require_gradients
 from ember.research.measures import Divergence, Measure, Reading, Sloped, wanted_ids
-from ember.research.metrics import Metric, measures_for
+from ember.research.metrics import Metric, answered, answered_pairs, measures_for
 from ember.research.origins import Finding, describe_metric, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import require_model, require_pair
+from ember.research.prompts import reader_of
 
 METHODS = ("gradient_x_input", "gradient_norm")
 
-_LARGEST_GAP = 0.1  # Of the change in the metric, that integrated gradients may miss unremarked.
+_LARGEST_GAP = 0.1  # Integrated gradients may miss this share of the change in the metric.
+_STEPS_TRIED = (32, 128, 512)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,8 +34,8 @@ class Saliency(Finding):
         labels: Each token's text.
         scores: A number for each token, [positions].
         value: The metric.
-        baseline_value: For integrated gradients, the metric at the baseline. With enough steps, the
-            scores add up to `value` minus this.
+        baseline_value: For integrated gradients, the metric at the baseline. The scores add up to
+            about `value` minus this.
     """
 
     method: str
@@ -45,22 +47,17 @@ class Saliency(Finding):
     baseline_value: float | None = None
 
 
-def _checked(
-    model: Model, prompt: Prompt, metric: Metric, site: str
-) -> tuple[list[int], Measure, Site]:
-    require_model(model)
-    ids = model.encode(prompt)
+def _checked(model: Model, ids: list[int], metric: Metric, site: str) -> tuple[Measure, Site]:
     require_gradients(measures := measures_for(model, metric, [ids]))
     if not isinstance(metric, Metric) or isinstance(measures[0], Divergence):
         raise EmberError("this needs one built-in metric, and not a KL divergence")
     if None in model.site_shape(site) or (found := model.expand_sites([site])[0]).layer is None:
         raise EmberError(f"{site} has no value for each token: name one such as 0:before_layer")
-    return ids, measures[0], found
+    return measures[0], found
 
 
-def _by_token(terms: Doubles, n_tokens: int) -> Doubles:
-    """Rows past the prompt are those of a metric's answer."""
-    totals: Doubles = terms[:n_tokens].reshape(n_tokens, -1).sum(axis=1)
+def _by_token(terms: Doubles) -> Doubles:
+    totals: Doubles = terms.reshape(len(terms), -1).sum(axis=1)
     return totals
 
 
@@ -90,13 +87,14 @@ def saliency(
         A `Saliency`, whose `scores` are [positions].
     """
     one_of("method", method, METHODS)
-    ids, measure, at = _checked(model, prompt, metric, site)
+    [ids], metric = answered(model, reader_of(model).one(prompt), metric)
+    measure, at = _checked(model, ids, metric, site)
     found = model.gradients(ids, metric, [at], rule, experiment, capture=[at])
     gradient = found[at].astype(np.float64)
     if method == "gradient_norm":
-        scores = np.sqrt(_by_token(gradient * gradient, len(ids)))
+        scores = np.sqrt(_by_token(gradient * gradient))
     else:
-        scores = _by_token(gradient * found.activations[at], len(ids))
+        scores = _by_token(gradient * found.activations[at])
     return recorded(
         Saliency(method, metric.name, ids, model.tokenizer.labels(ids), scores, found.value),
         model,
@@ -108,12 +106,26 @@ def saliency(
     )
 
 
+def _add_up(scores: Doubles, change: float) -> bool:
+    return bool(abs(scores.sum() - change) <= _LARGEST_GAP * max(abs(change), np.abs(scores).max()))
+
+
+def _not_adding_up(model: Model, scores: Doubles, change: float, steps: int) -> EmberError:
+    advice = 'give more steps, or patch each token with patch_sweep(over="residual", layers=0)'
+    if any(site.stage == "router" for site in model.sites):
+        advice += ". If the gap stays, it is from experts that swap, which no gradient shows"
+    return EmberError(
+        f"with {steps} step(s) the scores add up to {scores.sum():.4g}, but the metric changes by "
+        f"{change:.4g} from the baseline: {advice}"
+    )
+
+
 def integrated_gradients(
     model: Model,
     prompt: Prompt,
     metric: Metric,
     baseline: Prompt | None = None,
-    steps: int = 32,
+    steps: int | None = None,
     *,
     site: str = "0:before_layer",
     experiment: AnyExperiment = None,
@@ -125,9 +137,10 @@ def integrated_gradients(
         model: A loaded model.
         prompt: Text, token ids, a conversation's messages, or a list of chunks.
         metric: One built-in metric, other than `kl_divergence`.
-        baseline: A prompt of the same length. By default, the baseline is zeros.
+        baseline: The prompt to compare with, which must be given. It has the same length.
         steps: The straight line from the baseline is cut into this many equal parts, and the
-            gradient is taken in the middle of each.
+            gradient is taken in the middle of each. By default 32, or as many more as the scores
+            need to add up to the change in the metric. Scores that miss it by a tenth are refused.
         site: Where the gradient is taken. By default, at the embeddings.
         experiment: Built-in edits, which are differentiated through.
         progress: Show a bar.
@@ -135,11 +148,20 @@ def integrated_gradients(
     Returns:
         A `Saliency`, whose `scores` are [positions].
     """
-    ids, measure, at = _checked(model, prompt, metric, site)
-    steps, job = whole_number("steps", steps, 1), Job(model, experiment)
-    others = [] if baseline is None else [model.encode(baseline)]
-    for other in others:
-        require_pair(model, ids, other)
+    reader, others = reader_of(model), list[list[int]]()
+    if baseline is not None:
+        [ids], others, metric = answered_pairs(
+            model, reader.one(prompt), reader.one(baseline), metric
+        )
+    elif is_first_reading():  # The baseline was zeros.
+        ids = reader.one(prompt).ids
+    else:
+        raise EmberError(
+            "integrated gradients need a baseline: a prompt of the same length, such as this one "
+            "with its key words replaced. saliency scores tokens without one"
+        )
+    counts = _STEPS_TRIED if steps is None else (whole_number("steps", steps, 1),)
+    (measure, at), job = _checked(model, ids, metric, site), Job(model, experiment)
     job.begin([[*ids, *measure.continuation]])
     reading = Reading([measure] * (1 + len(others)), wanted_ids([measure]))
     part = job.part([0] * len(reading.measures))
@@ -152,35 +174,33 @@ def integrated_gradients(
         edit = Replace(at, PerPrompt(points), positions=range(len(ids)), axes="all")
         return [job.part([0] * len(points)), edit]
 
-    total, together = np.zeros(end.shape), max(1, GRADIENT_ROWS // len(ids))
-    with progress_bar(progress, "integrating", steps, "step") as bar:
-        for first in range(0, steps, together):
-            shares = [(step + 0.5) / steps for step in range(steps)[first : first + together]]
-            points = [start + np.float32(share) * (end - start) for share in shares]
-            chosen, prompts = Chosen([Sloped(measure, None)] * len(points)), [ids] * len(points)
-            for found in model.gradients_batch(prompts, chosen, [at], "exact", moved_to(points)):
-                total += found[at][: len(ids)]
-            bar.update(len(points))
-    scores = _by_token((end.astype(np.float64) - start) * total / steps, len(ids))
+    def integral(count: int) -> Doubles:
+        total, together = np.zeros(end.shape), max(1, GRADIENT_ROWS // len(ids))
+        with progress_bar(progress, "integrating", count, "step") as bar:
+            for first in range(0, count, together):
+                shares = [(step + 0.5) / count for step in range(count)[first : first + together]]
+                points = [start + np.float32(share) * (end - start) for share in shares]
+                chosen, prompts = Chosen([Sloped(measure, None)] * len(points)), [ids] * len(points)
+                for each in model.gradients_batch(prompts, chosen, [at], "exact", moved_to(points)):
+                    total += each[at]
+                bar.update(len(points))
+        return _by_token((end.astype(np.float64) - start) * total / count)
+
     value = reading.value(0, own.logits, own.logits)
     at_start = metric(model, ids, moved_to([start]))
+    for count in counts:
+        if _add_up(scores := integral(count), value - at_start) or is_first_reading():
+            break
+    else:
+        raise _not_adding_up(model, scores, value - at_start, count)
     job.finish(len(ids))
-    change = value - at_start
-    if abs(scores.sum() - change) > _LARGEST_GAP * max(abs(change), np.abs(scores).max()):
-        advice = "give more steps" if others else "give a prompt as the baseline, or more steps"
-        if any(site.stage == "router" for site in model.sites):
-            advice += ". If the gap stays, it is from experts that swap, which no gradient shows"
-        warn(
-            f"the scores add up to {scores.sum():.4g}, but the metric changes by "
-            f"{change:.4g} from the baseline: {advice}"
-        )
     labels = model.tokenizer.labels(ids)
     return recorded(
         Saliency("integrated_gradients", metric.name, ids, labels, scores, value, at_start),
         model,
         "integrated_gradients",
         {"prompt": [ids]} | ({"baseline": others} if others else {}),
-        {"steps": steps, "site": at},
+        {"steps": count, "site": at},
         metric=describe_metric(metric.name, [measure]),
         experiment=experiment,
     )

@@ -35,8 +35,11 @@ def slope_along(model, metric, site, direction, experiment=None):
 def check_by_differences(model, metric, sites, experiment=None):
     g, rng = model.gradients(IDS, metric, sites, experiment=experiment), np.random.default_rng(0)
     assert g.value == pytest.approx(metric(model, IDS, experiment), rel=1e-6)
-    for site, gradient in g.captures.items():
-        direction = rng.standard_normal((len(g.tokens), *gradient.shape[1:]))
+    parts = [g, g.answer] if g.answer else [g]
+    for site in g.captures:
+        gradient = np.concatenate([part[site] for part in parts])
+        n_tokens = sum(len(part.tokens) for part in parts)
+        direction = rng.standard_normal((n_tokens, *gradient.shape[1:]))
         expected = slope_along(model, metric, site, direction, experiment)
         found = (gradient * direction[-len(gradient) :]).sum()
         assert found == pytest.approx(
@@ -62,6 +65,20 @@ def test_the_reference_against_differences_at_every_stage(tiny_file, name):
 def test_metrics_against_differences(tiny_file, metric):
     model = ember.load(tiny_file("llama", "f32"), backend="reference")
     check_by_differences(model, metric, ["0:heads", "1:after_mlp"])
+
+
+def test_a_longer_answers_rows_are_apart_from_the_prompts(model):
+    sites = ["0:heads", "0:pattern", "after_logits"]
+    g = model.gradients(IDS, research.log_probability([5, 6, 7]), sites, capture=sites)
+    alone, whole = model.run(IDS, sites), model.run([*IDS, 5, 6], sites, "all")
+    assert (g.tokens, g.answer.tokens, g.answer.answer) == (IDS, [5, 6], None)
+    for site in sites:
+        assert g[site].shape == alone[site].shape
+        np.testing.assert_array_equal(g.activations[site], alone[site])
+        np.testing.assert_array_equal(g.answer.activations[site], whole[site][-2:])
+    assert g["after_logits"].argmax(1).tolist() == [5]
+    assert g.answer["after_logits"].argmax(1).tolist() == [6, 7]
+    assert model.gradients(IDS, METRIC, sites).answer is None
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

@@ -24,8 +24,15 @@ def assert_like_torch(gradients, name, case, tolerance=1e-4):
     for site, shape, expected in zip(
         frozen_sites(name, case), frozen[f"{case}.shapes"], frozen[f"{case}.samples"], strict=True
     ):
-        assert (str(gradients[site].shape), gradients[site].dtype) == (shape.decode(), np.float32)
-        errors[site] = np.abs(cases.sample(site, gradients[site]) - expected).max() / expected[-1]
+        found = gradients[site]
+        if (
+            answer := gradients.answer
+        ):  # In torch, a prompt's rows have zeros for the answer's keys.
+            widths = np.subtract(answer[site].shape[1:], found.shape[1:])
+            padded = np.pad(found, [(0, 0), *((0, width) for width in widths)])
+            found = np.concatenate([padded, answer[site]])
+        assert (str(found.shape), found.dtype) == (shape.decode(), np.float32)
+        errors[site] = np.abs(cases.sample(site, found) - expected).max() / expected[-1]
     print(f"{name}, {case}: at worst {max(errors.values()):.1e}, at {max(errors, key=errors.get)}")
     assert not {site: error for site, error in errors.items() if not error < tolerance}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from helpers import mean_kl, rewrite
+from helpers import GPT2, mean_kl, rewrite
 
 import ember
 from ember.research import compare
@@ -24,8 +24,10 @@ def test_the_figures_are_their_definitions(tiny_file):
     x, y = (model.run(IDS, model.sites, "all") for model in (a, b))
     assert [site.site for site in result.sites] == list(a.sites)
     for site in result.sites:
-        u, v = (run[site.site].astype(np.float64).ravel() for run in (x, y))
-        u, v = u[u > -np.inf], v[v > -np.inf]  # Scores of the keys that are seen.
+        both = [run[site.site].astype(np.float64) for run in (x, y)]
+        u, v = (each[0][each[0] > -np.inf] for each in both)  # Scores of the keys that are seen.
+        assert site.first_position_error == pytest.approx(np.linalg.norm(u - v) / np.linalg.norm(u))
+        u, v = (each[1:][each[1:] > -np.inf] for each in both)
         assert site.relative_error == pytest.approx(np.sqrt(((u - v) ** 2).sum() / (u**2).sum()))
         assert 1 - site.cosine == pytest.approx(
             1 - u @ v / np.linalg.norm(u) / np.linalg.norm(v), rel=1e-4
@@ -55,6 +57,29 @@ def test_a_planted_fault_is_first_and_nothing_inherits_it(tiny_file, tmp_path, n
     assert not any(other.own_error for other in others)
     if part != "layer 1 attention":  # In Gemma 4 that fault also spreads through the shared cache.
         assert first.answer_kl == pytest.approx(result.kl[-1])
+
+
+def test_a_fault_at_position_0_alone_is_found(cli, tiny_file, tmp_path):
+    source = tiny_file("gpt2", "f32")
+    table = ember.load(source).weights["position_embd.weight"].copy()
+    table[0] += np.linspace(-1, 1, table.shape[1], dtype=np.float32)
+    faulty = rewrite(source, tmp_path / "m.gguf", tensors={"position_embd.weight": table})
+    result = compare(ember.load(source), ember.load(faulty), IDS[:4], ["0:before_layer"], True)
+    [site], part = result.sites, result.parts[0]
+    assert (site.relative_error, site.cosine, part.part, part.own_error) == (0, 1, "embedding", 0)
+    assert site.first_position_error == part.first_position_error > 0.1
+    assert part.answer_kl > 0
+    flags = "--sites", "0:before_layer", "--site-tolerance", 0.1, "--no-attribution"
+    code, _, err = cli("compare", source, faulty, *flags, prefix=())
+    assert (code, "above the site tolerance" in err) == (1, True)
+
+
+@pytest.mark.real
+def test_gpt2s_first_position_does_not_hide_the_error_of_the_others(real_file):
+    models = [ember.load(real_file(GPT2, kind)) for kind in ("f32", "q8_0")]
+    prompt = "When John and Mary went to the shops, John gave the bag to"
+    [site] = compare(*models, prompt, ["3:after_layer"]).sites
+    assert site.relative_error == pytest.approx(0.0073, abs=1e-4)
 
 
 def test_a_planted_fault_stands_out_from_quantization_noise(tiny_file, tmp_path):

@@ -41,14 +41,14 @@ def run(cli, model):
 
 @pytest.mark.parametrize("over", [name for name in STAGES if name not in ("features", "experts")])
 def test_estimates_are_the_librarys(run, model, over):
-    _, err, figures, rows = run(*PAIR, "--over", over, "--rule", "relp", "--direction", "noise")
-    options = {"metric": METRIC, "rule": "relp", "direction": "noise"}
+    _, err, figures, rows = run(*PAIR, "--over", over, "--direction", "noise")
+    rule = "exact" if over == "neurons" else "relp"
+    options = {"metric": METRIC, "rule": rule, "direction": "noise"}
     expected = attribution_patching(model, CLEAN, CORRUPT, over, **options)
     assert [float(row["estimate"]) for row in rows] == expected.values.ravel().tolist()
     assert figures["change"] == (expected.values[0] - expected.clean[0]).tolist()
-    assert (figures["rule"], figures["verification"]) == ("relp", None)
+    assert (figures["rule"], len(figures["verification"]["exact"])) == (rule, min(10, len(rows)))
     assert "estimating" in err
-    assert "--verify K" in err
 
 
 @pytest.mark.parametrize(("verify", "top"), [(1, 2), (2, 1)])

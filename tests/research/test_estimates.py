@@ -9,6 +9,7 @@ from tiny import IDS
 import ember
 from ember import research
 from ember.experiments import Add, Scale
+from ember.research import token_scores
 
 GOOD, BAD = [IDS[:7], IDS[8:15]], [[*IDS[:3], 5, *IDS[4:7]], [9, *IDS[9:15]]]
 METRIC = research.logit_difference([3, 200], [9, 3])
@@ -27,7 +28,8 @@ def exact(tiny_file):
 def test_an_estimate_is_the_slope_of_a_small_part_of_the_patch(exact, over, direction):
     background, site, step = Scale("1:heads", 2, heads=[1]), f"0:{STAGES[over]}", 0.01
     options = {"direction": direction, "experiment": background, "positions": [3, -1]}
-    sweep = research.attribution_patching(exact, GOOD, BAD, over, metric=METRIC, **options)
+    estimating = {"metric": METRIC, "rule": "exact", "verify": 0}
+    sweep = research.attribution_patching(exact, GOOD, BAD, over, **estimating, **options)
     real = research.patch_sweep(exact, GOOD, BAD, over, metric=METRIC, layers=1, **options)
     np.testing.assert_allclose([sweep.clean, sweep.corrupt], [real.clean, real.corrupt], rtol=1e-6)
     base, donor = (BAD[0], GOOD[0]) if direction == "denoise" else (GOOD[0], BAD[0])
@@ -82,7 +84,7 @@ def test_saliency_is_the_slope_of_scaling_a_tokens_embedding(exact, tmp_path):
             for step in (0.01, -0.01)
         )
         assert score == pytest.approx((above - below) / 0.02, abs=2e-3)
-    gradient = exact.gradients(GOOD[0], metric, "0:before_layer")["0:before_layer"][:7]
+    gradient = exact.gradients(GOOD[0], metric, "0:before_layer")["0:before_layer"]
     norms = research.saliency(exact, GOOD[0], metric, "gradient_norm").scores
     np.testing.assert_allclose(norms, np.linalg.norm(gradient, axis=1), rtol=1e-5)
     assert len(found.plot(tmp_path / "bars.png").axes[0].patches) == 7
@@ -95,8 +97,18 @@ def test_integrated_gradients_add_up_to_the_change(exact):
     assert [found.value, found.baseline_value] == ends
     assert found.scores.sum() == pytest.approx(ends[0] - ends[1], abs=1e-3)
     assert np.flatnonzero(found.scores).tolist() == [3]
-    with pytest.warns(UserWarning, match="give a prompt as the baseline"):
-        research.integrated_gradients(exact, GOOD[0], metric, steps=2)
+
+
+def test_integrated_gradients_are_never_returned_unless_they_add_up(exact, monkeypatch):
+    metric, others = research.logit_difference(3, 9), IDS[20:27]
+    with pytest.raises(ember.EmberError, match="need a baseline"):
+        research.integrated_gradients(exact, GOOD[0], metric)
+    with pytest.raises(ember.EmberError, match=r"with 1 step.* give more steps"):
+        research.integrated_gradients(exact, GOOD[0], metric, others, 1)
+    monkeypatch.setattr(token_scores, "_STEPS_TRIED", (1, 32, 64))
+    found = research.integrated_gradients(exact, GOOD[0], metric, others)
+    change = metric(exact, GOOD[0]) - metric(exact, others)
+    assert (found.origin.settings["steps"], found.scores.sum()) == (32, pytest.approx(change, 0.02))
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +134,7 @@ def test_gpt2s_heads_as_a_plain_pytorch_model_gives_them(gpt2):
         ("exact", [-1.8693, 1.2765, 1.6033, 0.8387, -1.0011, 0.6932, 0.5752], 0.973),
         ("relp", [-1.9461, 1.3859, 1.6745, 0.8819, -1.0380, 0.7164, 0.6457], 0.945),
     ):
-        found = changes(research.attribution_patching, gpt2, "heads", rule=rule)
+        found = changes(research.attribution_patching, gpt2, "heads", rule=rule, verify=0)
         assert found[heads] == pytest.approx(expected, abs=1e-3)
         assert np.corrcoef(found.ravel(), real.ravel())[0, 1] == pytest.approx(
             correlation, abs=1e-3
@@ -136,7 +148,8 @@ def test_gpt2s_heads_as_a_plain_pytorch_model_gives_them(gpt2):
 )
 def test_gpt2s_positions_where_the_plain_estimate_fails(gpt2, over, correlations):
     real = changes(research.patch_sweep, gpt2, over)
-    both = [changes(research.attribution_patching, gpt2, over, rule=r) for r in ("exact", "relp")]
+    options = {"rule": "exact", "verify": 0}, {}
+    both = [changes(research.attribution_patching, gpt2, over, **each) for each in options]
     found = [np.corrcoef(each.ravel(), real.ravel())[0, 1] for each in both]
     assert found == pytest.approx(correlations, abs=1e-3)
     if over == "mlp":
@@ -145,9 +158,18 @@ def test_gpt2s_positions_where_the_plain_estimate_fails(gpt2, over, correlations
 
 
 @pytest.mark.real
+def test_by_default_gpt2s_neurons_are_estimated_with_their_right_signs(gpt2):
+    metric = research.logit_difference(" Mary", " John")
+    sweep = research.attribution_patching(
+        gpt2, CLEAN[0], CORRUPT[0], "neurons", metric=metric, layers=0
+    )
+    assert (len(sweep.verification.cells), sweep.verification.same_sign) == (10, 1)
+
+
+@pytest.mark.real
 def test_gpt2s_eight_prompts_and_integrated_gradients(gpt2):
     sweep = research.attribution_patching(
-        gpt2, CLEAN, CORRUPT, metric=research.logit_difference(RIGHT, WRONG)
+        gpt2, CLEAN, CORRUPT, metric=research.logit_difference(RIGHT, WRONG), verify=0
     )
     assert sweep.clean == pytest.approx(
         [3.337, 3.202, 2.709, 3.797, 1.72, 5.281, 2.601, 5.767], abs=1e-3

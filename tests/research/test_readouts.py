@@ -89,9 +89,9 @@ def test_each_part_is_what_it_wrote_to_the_stream(tiny_file, name):
         )
         per_layer_input = output / scale - (before + attention) - mlp  # Only Gemma 4 has one.
         other += direction @ (bias + per_layer_input)
-        assert result.heads[0, layer].sum() == pytest.approx(
-            direction @ (attention - bias), abs=1e-5
-        )
+        own, absent = np.split(result.heads[0, layer], [len(last[f"{layer}:heads"])])
+        assert own.sum() == pytest.approx(direction @ (attention - bias), abs=1e-5)
+        assert np.isnan(absent).all()
         assert result.mlps[0, layer] == pytest.approx(direction @ mlp, abs=1e-5)
     assert result.embedding[0] == pytest.approx(direction @ last["0:before_layer"], abs=1e-5)
     assert result.other[0] == pytest.approx(other, abs=1e-5)

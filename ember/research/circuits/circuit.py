@@ -20,6 +20,7 @@ from ember.research.circuits.parts import Parts
 from ember.research.circuits.patching import OnlyEdges
 from ember.research.circuits.scoring import edge_scores
 from ember.research.estimates import require_gradients
+from ember.research.gaps import cancellation
 from ember.research.measures import Divergence
 from ember.research.metrics import AnyMetric
 from ember.research.origins import (
@@ -156,6 +157,8 @@ class Circuit(Finding):
     ) -> float | list[float]:
         """Run the circuit, and place its mean metric between the corrupt (0) and the clean (1).
 
+        It is refused if pairs whose gaps have opposite signs cancel each other.
+
         Args:
             n_edges: Another size to run, or a list of sizes, which gives a list.
             edges: A circuit of your own, by its edges' names.
@@ -163,6 +166,8 @@ class Circuit(Finding):
         """
         if n_edges is not None and edges is not None:
             raise EmberError("give either n_edges or edges, not both")
+        if why := cancellation(self.metric, self.clean, self.corrupt):
+            raise EmberError(f"{why}. `run` gives the circuit's metric on each pair")
         if not (gap := self.clean.mean() - self.corrupt.mean()):
             raise EmberError(
                 f"the clean and corrupt prompts have the same mean {self.metric}, so there is "
@@ -204,11 +209,6 @@ class Circuit(Finding):
     def to_graph(self) -> Json:
         """Every score, and what is in the circuit, in the layout of EAP-IG's JSON files."""
         info, nodes, edges = self._graph.info, set(self.nodes), set(self.edges)
-        if self._graph.n_kv_heads != info.n_heads:
-            warn(
-                "this model's heads share keys and values, whose edges have names such as "
-                "input->a0.kv0<k>. EAP-IG has no such edges, and cannot read this graph"
-            )
         sizes = {"n_layers": info.n_layers, "n_heads": info.n_heads, "d_model": info.hidden_size}
         return {
             "schema_version": 1,
@@ -225,6 +225,11 @@ class Circuit(Finding):
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write `to_graph` to `path` as JSON, which EAP-IG's `Graph.from_json` reads."""
         write_json(as_path(path), self.to_graph())
+        if self._graph.n_kv_heads != self._graph.info.n_heads:
+            warn(
+                "this model's heads share keys and values, whose edges have names such as "
+                "input->a0.kv0<k>. EAP-IG has no such edges, and cannot read this graph"
+            )
 
 
 def _prompts_of(pairs: list[Pair]) -> dict[str, list[list[int]]]:
@@ -269,7 +274,7 @@ def find_circuit(
             whose embeddings go from the corrupt prompt's toward the clean one's.
         steps: How many runs "eap-ig" takes. By default, 5.
         n_edges: The circuit is this many of the largest scores in magnitude, less the edges that
-            lead nowhere. By default, 200.
+            lead nowhere. By default, 200, which is doubled until some path is left.
         progress: Show a bar.
     """
     require_model(model)
@@ -288,6 +293,8 @@ def find_circuit(
     scores /= len(pairs)
     if not np.isfinite(scores).all():
         raise EmberError("the edges' scores are not finite")
+    while n_edges is None and not graph.pruned(graph.largest(scores, size)).any():
+        size = min(2 * size, graph.n_edges)
     steps_taken = len(corruptions) if method == "eap-ig" else None
     good, bad = np.concatenate(values, axis=1)
     circuit = Circuit(

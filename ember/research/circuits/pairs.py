@@ -11,8 +11,9 @@ from ember import Batch, EmberError, Event, Model, hook
 from ember.experiments import AnyExperiment
 from ember.research.arrays import Doubles, Floats
 from ember.research.measures import Measure, Reading
-from ember.research.metrics import AnyMetric, measures_for, name_of
-from ember.research.prompts import Prompts, common_length, token_pairs
+from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
+from ember.research.prompts import Prompts
+from ember.row_tokens import shared_length
 
 EMBEDDING = "0:before_layer"
 
@@ -40,14 +41,14 @@ class Pair:
 def _first_difference(clean: list[int], corrupt: list[int]) -> int:
     # The rows of any two images have the same ids, which are of a subclass of int.
     rows_of_media = (i for i, token in enumerate(clean) if type(token) is not int)
-    return min(common_length(clean, corrupt), next(rows_of_media, len(clean)))
+    return min(shared_length(clean, corrupt), next(rows_of_media, len(clean)))
 
 
 def read_pairs(
     model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric
 ) -> tuple[list[Pair], str]:
     """The pairs, and the metric's name."""
-    good, bad = token_pairs(model, clean, corrupt)
+    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
     starts = list(map(_first_difference, good, bad))
     pairs = list(map(Pair, good, bad, measures_for(model, metric, good), starts))
     for number, pair in enumerate(pairs):

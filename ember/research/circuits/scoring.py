@@ -13,6 +13,7 @@ from ember.research.arrays import Doubles, Floats
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
 from ember.research.circuits.parts import Parts
+from ember.research.estimates import with_answer_rows
 from ember.research.measures import Sloped
 
 _STEPS_AT_ONCE = 5
@@ -69,6 +70,7 @@ def _gradient_run(
     results = group.model.gradients_batch(
         prompts, _GroupMetric(group), ends, experiment=experiment, capture=starts, after=after
     )
+    results = list(map(with_answer_rows, results))
     found: dict[str, Floats]
     found = {site: group.live_rows([g.activations[site] for g in results]) for site in starts}
     return found | {site: group.live_rows([g[site] for g in results]) for site in ends}

@@ -38,16 +38,16 @@ class AttributionPresenter(Presenter[Attribution]):
     def _by_part(self) -> tuple[dict[str, list[object]], Cells]:
         """The columns that name each part, and their values, [prompts, parts]."""
         found = self.result
-        n_prompts, n_layers, n_heads = found.heads.shape
         parts: list[tuple[object, ...]] = [("embedding", None, None)]
-        parts += [("head", layer, head) for layer, head in np.ndindex(n_layers, n_heads)]
-        parts += [("mlp", layer, None) for layer in range(n_layers)]
+        exists = ~np.isnan(found.heads[0])
+        parts += [("head", layer, head) for layer, head in np.argwhere(exists).tolist()]
+        parts += [("mlp", layer, None) for layer in range(len(exists))]
         parts += [("other", None, None), ("edits", None, None)]
         names = dict(
             zip(("part", "layer", "head"), map(list, zip(*parts, strict=True)), strict=True)
         )
-        heads, edits = found.heads.reshape(n_prompts, -1), np.broadcast_to(found.edits, n_prompts)
-        return names, np.column_stack([found.embedding, heads, found.mlps, found.other, edits])
+        columns = [found.embedding, found.heads[:, exists], found.mlps, found.other, found.edits]
+        return names, np.column_stack(columns)
 
     def table(self) -> Table:
         names, values = self._by_part()

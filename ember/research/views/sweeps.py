@@ -13,6 +13,7 @@ from ember.display.tables import Table
 from ember.display.views import About, Bars, Maps, View
 from ember.research.arrays import Doubles
 from ember.research.cells import BY_POSITION, column_name
+from ember.research.gaps import cancellation
 from ember.research.grids import AblationSweep, PatchSweep
 from ember.research.origins import origin_of
 from ember.research.path_patching import PathPatch
@@ -71,9 +72,6 @@ class _GridPresenter(Presenter[Grid], Generic[Grid]):
     def _patched(self) -> str:
         return _NOUNS.get(self.result.over, self.result.over)
 
-    def _layers(self) -> list[int]:
-        return self.result.layers or list(range(self.result.values.shape[1]))
-
     def _columns(self) -> Axis:
         grid = self.result
         if grid.over not in BY_POSITION:
@@ -82,7 +80,7 @@ class _GridPresenter(Presenter[Grid], Generic[Grid]):
         return Axis("token", grid.columns, positions, corrupted_positions(origin_of(grid)))
 
     def _first_view(self) -> View:
-        (_, legend, cells), layers, columns = self._effect(), self._layers(), self._columns()
+        (_, legend, cells), layers, columns = self._effect(), self.result.layers, self._columns()
         notes = self._notes()
         if self.result.over == "features":  # Nearly all are 0, and they are too many for a map.
 
@@ -100,10 +98,10 @@ class _GridPresenter(Presenter[Grid], Generic[Grid]):
         return [first] if isinstance(first, Bars) else [first, self.largest_listed()]
 
     def _axes(self) -> list[dict[str, Any]]:
-        columns = self._columns()
+        rows, columns = {"layer": self.result.layers}, self._columns()
         if columns.positions is None:
-            return [{"layer": self._layers()}, {columns.name: range(len(columns))}]
-        return [{"layer": self._layers()}, {"position": columns.positions, "token": columns.labels}]
+            return [rows, {columns.name: range(len(columns))}]
+        return [rows, {"position": columns.positions, "token": columns.labels}]
 
     def _own_tokens(self) -> dict[str, Any]:
         """Each prompt's own positions and tokens, [prompts, 1, columns]."""
@@ -153,12 +151,16 @@ class PatchPresenter(_GridPresenter[PatchSweep]):
 
     def _effect(self) -> _Effect:
         sweep = self.result
-        name, cells = self._shares(sweep.recovered)
         estimated = "estimated " if sweep.rule else ""
+        if cancellation(sweep.metric, sweep.clean, sweep.corrupt):
+            return _Effect("change", f"{estimated}change in {sweep.metric}", sweep.change)
+        name, cells = self._shares(sweep.recovered)
         return _Effect(name, f"{estimated}share of the {sweep.metric} {name}", cells)
 
     def _notes(self) -> list[str]:
         sweep = self.result
+        if why := cancellation(sweep.metric, sweep.clean, sweep.corrupt):
+            return [f"This shows changes, because {why}."]
         clean, corrupt = sweep.clean.mean(), sweep.corrupt.mean()
         return [f"The {sweep.metric} is {clean:.3g} when clean and {corrupt:.3g} when corrupt."]
 
