@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ember.convert.sources import Source, hub_name
-from ember.errors import EmberError, as_path
+from ember.errors import EmberError, as_path, warn
 from ember.formats import hub
 from ember.formats.hub_names import HubName, is_gguf
 from ember.formats.lora.adapter import Adapter
@@ -18,6 +17,7 @@ from ember.plan.plan import Plan
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PACKAGING = re.compile(r"(gguf|hf|unsloth|bnb|[48]bit|b?f16|f32|(ud)?i?q\d\w*)+$")
+_FORM = re.compile(r"(base|pt|instruct|it|chat|deduped)$")
 
 
 def find_adapter(source: Source, architecture: str) -> Path:
@@ -49,18 +49,28 @@ def read_adapter(path: Path, strength: float, plan: Plan) -> Adapter:
     return read_peft_adapter(path, strength, plan)
 
 
-def doubts_about_base(adapter: Adapter, model: Path, model_name: str) -> Iterator[str]:
-    """Warn if the adapter names another base model, such as this one's instruction-tuned form.
+def check_base(adapter: Adapter, model: Path, model_name: str) -> None:
+    """Refuse an adapter of another form of this model, such as the instruction-tuned one.
 
-    Only the names can tell, since the shapes are the same.
+    Only the names can tell, since the shapes are the same. A name that is unlike the adapter's
+    base tells nothing, because a file may be named anything.
     """
     said, origin = adapter.base_name, hub.origin_of(model)
-    own = [model_name, model.stem, origin.repo if origin else ""]
-    if _REPOSITORY.fullmatch(said) and _bare(said) not in map(_bare, own):
-        yield (
-            f"{adapter.path} was trained on {said}, but this model is named {model_name!r}. The "
-            "shapes fit, so the adapter is applied: check that they are the same model"
+    own = [_bare(name) for name in (model_name, model.stem, origin.repo if origin else "")]
+    if not _REPOSITORY.fullmatch(said) or any(name.endswith(_bare(said)) for name in own):
+        return
+    problem = f"{adapter.path} was trained on {said}, but this model is named {model_name!r}"
+    stem = _FORM.sub("", _bare(said))
+    if stem and any(_FORM.sub("", name).endswith(stem) for name in own):
+        raise EmberError(
+            f"{problem}. Load that model, or give any_base=True (--lora-any-base) for this one"
         )
+    warn(f"{problem}. The shapes fit, so it is applied. any_base=True (--lora-any-base) skips this")
+
+
+def doubts_about_base(adapter: Adapter, model: Path, model_name: str) -> list[str]:
+    check_base(adapter, model, model_name)
+    return []
 
 
 def _bare(name: str) -> str:

@@ -10,7 +10,7 @@ from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.media.medium import Floats, Medium
 from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
-from ember.models.config import warn_of_unknown_key
+from ember.models.unread_keys import refuse_key
 from ember.plan.plan import ModelInfo, Plan
 from ember.provenance.identity import ModelIdentity
 from ember.row_tokens import RowToken
@@ -19,8 +19,8 @@ from ember.text.tokenizer import Tokenizer
 
 _AUDIO_SLOT = 0  # No token stands for audio.
 
-# Metadata keys that cause no warning, since they are read or only repeat a tensor's shape. Each may
-# stand under `clip.`, `clip.vision.` or `clip.audio.`.
+# Metadata keys that are read, or only repeat a tensor's shape. Each may stand under
+# `clip.`, `clip.vision.` or `clip.audio.`.
 _KNOWN_KEYS = {
     *("has_vision_encoder", "has_audio_encoder", "has_text_encoder", "has_llava_projector"),
     *("projector_type", "use_gelu", "embedding_length", "feed_forward_length", "block_count"),
@@ -47,7 +47,7 @@ class Projector:
         clip = file.metadata.under("clip")
         for key in clip:
             if key.removeprefix(f"{plan.tower}.") not in _KNOWN_KEYS and clip[key]:
-                warn_of_unknown_key(clip, key)
+                refuse_key(clip, key)
 
     def refuse_bare_audio(self, ids: Iterable[int]) -> None:
         """Raise if a clip's placeholders have lost their audio.
@@ -64,8 +64,6 @@ class Projector:
                 f"the prompt has a clip's placeholders, id {_AUDIO_SLOT}, without the audio. An "
                 "array or a copy as ints drops the audio: give the list of tokens itself"
             )
-
-    doubt_bare_audio = refuse_bare_audio
 
     def tokens(self, medium: Medium, tokenizer: Tokenizer) -> list[int]:
         """The medium's marks and placeholders. It is encoded only when the placeholders are run."""

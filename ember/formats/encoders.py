@@ -6,7 +6,6 @@ from itertools import chain, filterfalse
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from ember.errors import warn
 from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary
 
 SPACE_MARK = "\u2581"
@@ -15,12 +14,7 @@ _ADVICE = "pass the model's tokenizer.json as the tokenizer"
 # Those of Phi-3's added tokens that do not swallow the white space after them.
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 # Keys that change a text before it is cut, in ways that ember's own encoders lack.
-_NOT_APPLIED = (
-    "remove_extra_whitespaces",
-    "precompiled_charsmap",
-    "normalizer.lowercase",
-    "normalizer.strip_accents",
-)
+_NOT_APPLIED = ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.strip_accents")
 
 
 def build_encoder(
@@ -35,10 +29,10 @@ def build_encoder(
         raise vocabulary.keys.error("model", f"says there is no vocabulary: use ids, or {_ADVICE}")
     else:
         raise vocabulary.keys.error("model", f"is the unsupported {vocabulary.model!r}: {_ADVICE}")
-    if vocabulary.rules_version > 1:
-        for key in filter(vocabulary.keys.get, _NOT_APPLIED):
-            problem = f"is set, but the text is encoded as if it were not: {_ADVICE}"
-            warn(str(vocabulary.keys.error(key, problem)))
+    if vocabulary.rules_version > 2 and (
+        key := next(filter(vocabulary.keys.get, _NOT_APPLIED), "")
+    ):
+        raise vocabulary.keys.error(key, f"is set, which ember does not implement: {_ADVICE}")
     swallows = swallows_spaces(vocabulary, architecture)
     encoder.add_tokens(
         [
@@ -65,8 +59,13 @@ def _by_spelling(vocabulary: Vocabulary, tokens: list[tuple[int, str]]) -> dict[
 
 
 def _unicode_steps(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
-    composes = vocabulary.rules_version > 1 and vocabulary.keys.flag("normalizer.nfc", False)
-    return [normalizers.NFC()] if composes else []
+    keys, version = vocabulary.keys, vocabulary.rules_version
+    steps: list[normalizers.Normalizer] = []
+    if version > 1 and keys.flag("normalizer.nfc", False):
+        steps.append(normalizers.NFC())
+    if version > 2 and keys.flag("normalizer.lowercase", False):
+        steps.append(normalizers.Lowercase())
+    return steps
 
 
 def prefixes_first_only(vocabulary: Vocabulary) -> bool:

@@ -76,7 +76,7 @@ class TokenizerJson:
             vocabulary = replace(vocabulary, bos=before[0], add_bos=True)
         added = [vocabulary.bos] if vocabulary.add_bos else []
         if added != before and not file_says:
-            doubt = f"a text gets the GGUF file's {added} before it, and not {self.path}'s {before}"
+            doubt = f"the GGUF file puts {added} before a text, but {self.path} puts {before}"
             return replace(vocabulary, doubt=doubt)
         return replace(vocabulary, doubt=NO_EOS if after else None)
 

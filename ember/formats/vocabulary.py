@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from ember.errors import warn
+from ember.errors import EmberError
 from ember.formats.metadata import Metadata
 
 
@@ -83,9 +83,12 @@ CARRIED_KEY = "tokenizer.huggingface.json"
 
 #: Rises whenever a change of ember makes some file give other tokens. A manifest records it, and a
 #: replay tokenizes by the recorded version's rules.
-RULES_VERSION = 2
+RULES_VERSION = 3
 
-NO_EOS = "this tokenizer asks for an end token after every text, and ember adds none"
+NO_EOS = (
+    "this tokenizer asks for an end token after every text, but the model would then go on from "
+    "that token, and not from the text"
+)
 
 # Files declare one or two end tokens, but models use more.
 _VERSION_1_END_NAMES = frozenset(
@@ -97,6 +100,13 @@ _END_NAMES = _VERSION_1_END_NAMES.union(  # The others that llama.cpp ends on.
     {"<|end|>", "<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|ifm|im_end|>"},
     {"<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"},
 )
+# These marks of fill-in-the-middle training begin another file, so llama.cpp ends on them too. By
+# role, they count only in a file that does not declare the role's id.
+_FILE_MARKS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
 
 
 @dataclass(frozen=True)
@@ -114,9 +124,17 @@ class Vocabulary:
     end_ids: frozenset[int] = frozenset()
     #: The ids that are never generated.
     suppressed: tuple[int, ...] = ()
-    #: Why `add_bos` may not give the ids that the model's publisher gets.
+    #: Why the files do not settle what goes before and after a text.
     doubt: str | None = None
     rules_version: int = RULES_VERSION
+
+    def refuse_doubt(self) -> None:
+        """Call this before `add_bos` is taken as the file's word on how a text is framed."""
+        if self.doubt and self.rules_version > 2:
+            raise EmberError(
+                f"{self.doubt}. Load the model with bos=True (--bos) to read a BOS and the text, "
+                "or with bos=False (--no-bos) for the text alone. Write any end token in the text"
+            )
 
 
 def named_ends(tokens: list[str], types: list[int], names: Iterable[str] = _END_NAMES) -> set[int]:
@@ -153,9 +171,6 @@ def _ids_under(keys: Metadata, key: str, n_tokens: int) -> list[int]:
         return []
     value = keys[key]
     ids = [value] if type(value) is int else keys.array(key, int)
-    if strays := [i for i in ids if not 0 <= i < n_tokens]:
-        problem = f"has {strays[0]}, but there are {n_tokens} tokens, so that id is ignored"
-        warn(str(keys.error(key, problem)))
     return [int(i) for i in ids if 0 <= i < n_tokens]
 
 
@@ -197,7 +212,19 @@ def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> V
     )
     if rules_version == 1:
         return vocabulary
-    return _by_version_2(vocabulary, metadata.text("general.architecture", ""))
+    vocabulary = _by_version_2(vocabulary, metadata.text("general.architecture", ""))
+    if add_bos and not vocabulary.add_bos:
+        doubt = "this tokenizer asks for a BOS, but its bos_token_id names no token"
+        vocabulary = replace(vocabulary, doubt=doubt)
+    if rules_version == 2:
+        return vocabulary
+    return replace(vocabulary, end_ids=vocabulary.end_ids | _file_marks(keys, tokens))
+
+
+def _file_marks(keys: Metadata, tokens: list[str]) -> set[int]:
+    declared = {role: _ids_under(keys, f"{role}_token_id", len(tokens)) for role in _FILE_MARKS}
+    names = {name for role, ids in declared.items() if not ids for name in _FILE_MARKS[role]}
+    return set(map(tokens.index, names.intersection(tokens))).union(*declared.values())
 
 
 def _by_version_2(vocabulary: Vocabulary, architecture: str) -> Vocabulary:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, warn, whole_number
+from ember.errors import EmberError, whole_number
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
 from ember.media.medium import Floats, Medium
+from ember.readings import is_first_reading
 
 _RATE = 16_000
 _WINDOW, _HOP = 400, 160
@@ -77,10 +78,10 @@ class Audio(Medium):
             raise EmberError(
                 f"{self.path or 'the clip'} is empty, or has samples that are not finite"
             )
-        if (peak := np.abs(samples).max()) > _LOUDEST:
-            warn(
-                f"{self.path or 'the clip'} reaches {peak:g}, and is heard that loud, where full "
-                "scale is 1. If its samples count 16-bit steps, divide them by 32768"
+        if (peak := np.abs(samples).max()) > _LOUDEST and not is_first_reading():
+            raise EmberError(
+                f"{self.path or 'the clip'} reaches {peak:g}, where full scale is 1. If its "
+                "samples count 16-bit steps, divide them by 32768"
             )
         self._samples: Floats = samples.reshape(len(samples), -1).mean(axis=1, dtype=np.float32)
         if rate != _RATE:

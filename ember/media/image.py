@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ember.errors import EmberError, flag, warn
+from ember.errors import EmberError, flag
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
 from ember.media.medium import Floats, Medium
+from ember.readings import is_first_reading
 
 _MAX_PIXELS = 80_000_000
 _MAX_TILES_ACROSS = 6  # The vocabulary names no more.
@@ -47,10 +48,10 @@ def _upright_rgb(picture: Any) -> Any:
     picture = _pillow("ImageOps").exif_transpose(picture)
     if has_16_bits:
         picture = _with_8_bits(picture)
-    elif picture.mode == "I" and picture.getextrema()[1] > 255:
-        warn(
-            "this image's mode is I, which Pillow shows with 255 and above as white, and so does "
-            "ember. If its values have 16 bits, give it in the mode I;16"
+    elif picture.mode == "I" and picture.getextrema()[1] > 255 and not is_first_reading():
+        raise EmberError(
+            "this image has 32-bit values above 255, of no known range. If they have 16 bits, give "
+            "it in the mode I;16. For 255 and above as white, give it in the mode L"
         )
     if picture.mode == "F":
         raise ValueError("its pixels are floats of no known range")
@@ -91,7 +92,7 @@ class Image(Medium):
         try:
             with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
                 self._picture = _upright_rgb(self._opened(source))
-        except (EmberError, UserWarning):
+        except EmberError:
             raise
         except pillow.UnidentifiedImageError:
             raise EmberError(

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
+from ember.formats.recorded_paths import recorded_path
 from ember.media.medium import Floats, Medium
 
 IMAGE_SLOT = "<image>"
@@ -46,7 +47,7 @@ class Prepared:
             running.update(piece.tobytes())
         return {
             "kind": type(medium).__name__.lower(),
-            "path": medium.path and str(medium.path),
+            "path": medium.path and recorded_path(medium.path),
             "sha256": medium.sha256,
             "input_sha256": running.hexdigest(),
             "options": medium._options(),

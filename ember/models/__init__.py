@@ -7,6 +7,7 @@ from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
 from ember.models.config import Config
+from ember.models.unread_keys import refuse_unread_keys
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
 
@@ -59,5 +60,5 @@ def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
         builder.no_site(stage, "this model is not a mixture of experts")
     family = import_module(f"ember.models.{architecture.replace('-', '_')}")
     plan = builder.finish(family.define(builder, config))
-    config.warn_of_unread_keys()
-    return replace(plan, long_rope=long_rope)
+    refuse_unread_keys(config.keys, architecture)
+    return replace(plan, long_rope=long_rope, corrected_keys=config.corrected_keys)

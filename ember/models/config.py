@@ -1,10 +1,9 @@
 """The keys that the families share."""
 
-import reprlib
-
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.metadata import Metadata
+from ember.models.corrections import WINDOW, corrected
 from ember.models.rope import ORIGINAL_CONTEXT, Rotation, read_rotation
 from ember.plan.builder import Builder
 from ember.plan.plan import ModelInfo
@@ -21,28 +20,6 @@ _UNIMPLEMENTED = {
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
 _MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
 _IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
-# Keys that a family may leave unread: they repeat a tensor's shape, qualify a setting that is off,
-# or describe an encoder.
-_INERT = (
-    *("vocab_size", "tensor_data_layout", "expert_feed_forward_length", "vision.", "audio.", "mm."),
-    *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
-    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
-    *("attention.sliding_window_pattern", "rope.scale_linear", "rope.scaling.factor"),
-    *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
-)
-# Keys that do nothing while they hold this value.
-_OFF = {
-    "attention.sliding_window": 0,
-    "attention.shared_kv_layers": 0,
-    "final_logit_softcapping": 0,
-    "nextn_predict_layers": 0,
-    "use_parallel_residual": False,
-    "rope.freq_scale": 1,
-    "expert_shared_count": 0,
-    "expert_shared_feed_forward_length": 0,
-    "expert_gating_func": 1,  # the softmax
-    "expert_weights_scale": 1,
-}
 # Their `block_count` includes layers that only draft tokens for speculation.
 _WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
 _MAX_HEAD_DIM = 1 << 14
@@ -56,20 +33,12 @@ def n_layers_of(keys: Metadata) -> int:
     return count
 
 
-def warn_of_unknown_key(keys: Metadata, key: str) -> None:
-    problem = (
-        f"is {reprlib.repr(keys[key])}, but ember does not read that key here, and runs the model "
-        "as if it were absent. If the key matters, this is not its publisher's model; if not, "
-        "remove it from the file"
-    )
-    warn(str(keys.error(key, problem)))
-
-
 class Config:
     """A file's `<architecture>.*` keys. Those of one family alone are read through `keys`."""
 
     def __init__(self, file: GGUFFile, architecture: str, long_rope: bool = False) -> None:
-        self.keys = keys = file.metadata.under(architecture)
+        keys, self.corrected_keys = corrected(file.metadata.under(architecture), architecture)
+        self.keys = keys
         for key, feature in _UNIMPLEMENTED.items():
             if (architecture, key) not in _IMPLEMENTED and keys.get(key):
                 raise keys.error(key, f"asks for {feature}, which ember does not implement")
@@ -108,18 +77,6 @@ class Config:
             raise EmberError(f"long_rope (--long-rope) needs LongRoPE, which {file.path} lacks")
         return length
 
-    def warn_of_unread_keys(self) -> None:
-        """Call this once the family is defined. A key that it did not read may change the model."""
-        for key in self.keys.unread():
-            value = self.keys[key]
-            if key.startswith(_INERT) or value == _OFF.get(key):
-                continue
-            if key.startswith("expert_") and not self.keys.get("expert_count"):
-                continue
-            is_window = key == "attention.sliding_window" and isinstance(value, int)
-            if not (is_window and self.keys.integer(key) >= self.info.context_length):
-                warn_of_unknown_key(self.keys, key)
-
     @property
     def rms_eps(self) -> float:
         return self.keys.number("attention.layer_norm_rms_epsilon", zero=True)
@@ -127,7 +84,7 @@ class Config:
     @property
     def window(self) -> int:
         """How many positions a sliding layer sees, or 0 if there are no such layers."""
-        return self.keys.integer("attention.sliding_window", 0, minimum=0)
+        return self.keys.integer(WINDOW, 0, minimum=0)
 
     def ffn_size(self, layer: int) -> int:
         return self.keys.integer("feed_forward_length", layer=layer)

@@ -14,7 +14,9 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
     # Converters reorder this family's query and key rows so that RoPE's pairs are neighbours.
     q = b.site("query", b.rope(q, angles, "adjacent"), head_dim)
     cache = b.store(b.rope(k, angles, "adjacent"), v, head_dim)
-    return b.linear("attn_output", b.attend(q, cache, 1 / math.sqrt(head_dim)), c.hidden_size)
+    window = c.window if c.window < c.info.context_length else 0
+    heads = b.attend(q, cache, 1 / math.sqrt(head_dim), window)
+    return b.linear("attn_output", heads, c.hidden_size)
 
 
 def define(model: Builder, c: Config) -> Value:

@@ -40,9 +40,6 @@ def recurrent_layers(c: Config) -> list[bool]:
 def define(model: Builder, c: Config, mlp: Mlp = swiglu) -> Value:
     model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # They draft tokens.
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
-    # This key shares RoPE's pairs among time, height and width. In a text the three are equal, so
-    # its value cannot matter. It is read only so that it is not reported as unknown.
-    c.keys.get("rope.dimension_sections")
     angles = c.rope_angles(model, c.rope_width())
     for layer, is_recurrent in enumerate(recurrent_layers(c)):
         b = model.in_layer(layer)

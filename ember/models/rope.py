@@ -6,10 +6,10 @@ Logarithms are taken in Decimal, because the last bit of a float's differs betwe
 import math
 from typing import NamedTuple
 
-from ember.errors import warn
 from ember.formats.metadata import Metadata
 from ember.plan.builder import Builder
 from ember.plan.values import Value
+from ember.readings import is_first_reading
 
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 
@@ -83,16 +83,25 @@ def _yarn_divisors(
     return [1 / (1 - share + share / factor) for share in shares]
 
 
+def yarn_growth(factor: float) -> float:
+    """What YaRN adds to a length of 1."""
+    return 0.1 * ln(max(factor, 1))
+
+
 def _yarn_length(keys: Metadata, factor: float) -> float:
-    growth = 0.1 * ln(max(factor, 1))
+    growth = yarn_growth(factor)
     damping = keys.number("rope.scaling.yarn_log_multiplier", 0, zero=True)
     length = (1 + growth) / (1 + damping * growth)
+    # This key holds config.json's `attention_factor`, which is the length, or its `attn_factor`,
+    # which transformers ignores. The second comes with `extrapolation_factor`, or undoes YaRN's.
     key = "rope.scaling.yarn_attn_factor"
-    if not math.isclose(stated := keys.number(key, length), length, rel_tol=1e-6):
+    stated = keys.number(key, length)
+    agrees = any(math.isclose(stated, each, rel_tol=1e-4) for each in (length, 1 / length))
+    if not (agrees or "rope.scaling.yarn_ext_factor" in keys or is_first_reading()):
         problem = (
-            f"is {stated:g}, which may be config.json's attention_factor or its attn_factor. "
-            f"transformers obeys only the first. ember uses {length:g}, as llama.cpp does. "
-            "For transformers' model, make the file with `ember convert`"
+            f"is {stated:g}, which may be config.json's attention_factor or its attn_factor. For "
+            "transformers' model, load the checkpoint. For llama.cpp's, which ignores the key, "
+            "remove it with `gguf-new-metadata --remove-metadata`"
         )
-        warn(str(keys.error(key, problem)))
+        raise keys.error(key, problem)
     return length

@@ -35,7 +35,7 @@ class DirectPath:
                 self._ops.insert(0, op)
         if not self._ops or first.out.by_key or last.out.by_key:
             raise EmberError(f"there is no direct path from {start} to {end}")
-        self._reached, self._sites = reached, (start, end)
+        self._reached, self._sites, self._plan = reached, (start, end), plan
 
     def __repr__(self) -> str:
         start, end = self._sites
@@ -44,9 +44,11 @@ class DirectPath:
     @property
     def bias(self) -> Doubles:
         """The bias of the path's last matrix or norm: float64, shaped as a row of the end site."""
+        self._plan.require_unchanged_file()
         kernels = [op.kernel() for op in self._ops if op.name]
         bias = kernels[-1].bias if kernels else None
         row = np.zeros(self._end.width) if bias is None else np.resize(bias, self._end.width)
+        self._plan.require_unchanged_file()
         return row.astype(np.float64).reshape(self._end.shape(0))
 
     def pull_back(self, directions: ArrayLike, values: ArrayLike) -> Doubles:
@@ -69,6 +71,7 @@ class DirectPath:
         ):
             if array.shape != (shape := (n_rows, *x.shape(0))):
                 raise EmberError(f"{name} must have the shape {shape}, not {array.shape}")
+        self._plan.require_unchanged_file()
         known = self._inputs_of_norms(at_start.reshape(n_rows, self._start.width))
         reading = {self._end: at_end.reshape(n_rows, self._end.width)}
         for op in reversed(self._ops):
@@ -76,6 +79,7 @@ class DirectPath:
             for x in op.inputs:
                 if x in self._reached:
                     reading[x] = reading[x] + earlier if x in reading else earlier
+        self._plan.require_unchanged_file()
         return reading[self._start].reshape(at_start.shape)
 
     def _inputs_of_norms(self, at_start: Doubles) -> dict[Value, Doubles]:

@@ -61,6 +61,8 @@ class Plan:
     lacking: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     #: Whether RoPE has LongRoPE's long factors.
     long_rope: bool = field(default=False, kw_only=True)
+    #: The keys that ember 0.5.0 read otherwise. What it stored for this file is of another model.
+    corrected_keys: tuple[str, ...] = field(default=(), kw_only=True)
     #: The sites of the model's encoder, which a call may name beside the plan's own.
     encoder_sites: tuple[Site, ...] = ()
     #: The file that the weights lie in.

@@ -17,6 +17,7 @@ from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.mapped_file import MappedFile, sha256_of
+from ember.formats.recorded_paths import recorded_path
 from ember.formats.tensors import Tensor
 
 #: The output head goes by this name even in a file that uses the embedding for it.
@@ -119,7 +120,7 @@ class Adapter:
         """The adapter's path, hashes and strength, as manifests and extractions record them."""
         origin = hub.origin_of(self.path)
         return {
-            "path": str(self.path),
+            "path": recorded_path(self.path),
             **({"hub_name": str(origin)} if origin else {}),
             "sha256": self.sha256,
             "config_sha256": self.config_sha256,

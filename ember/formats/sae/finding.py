@@ -75,6 +75,7 @@ def _downloaded(name: HubName) -> Path:
             return path
     files = [*wanted, *(form.settings for form in wanted.values() if form.settings)]
     patterns = [glob.escape(str(folder / file)) for file in files]
+    patterns.append(glob.escape(str(folder.parent / sparsify.RUN_SETTINGS)))
     local = hub.download_matching(name.repo, patterns, name.revision) / folder
     if not any((local / weights).exists() for weights in wanted):
         raise EmberError(

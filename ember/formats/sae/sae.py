@@ -17,8 +17,10 @@ from ember.errors import EmberError, finite_number, indices_in, is_many, optiona
 from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.mapped_file import Stamp
+from ember.formats.recorded_paths import recorded_path
 from ember.formats.sae.coder import Coder, Training
 from ember.formats.sae.finding import FORMATS, find_weights
+from ember.formats.sae.releases import known_center, known_scaling_factor
 from ember.formats.sae.stored import Floats, StoredArrays, widened
 
 #: The stages that `center` applies to: the residual stream, and what is added to it.
@@ -26,7 +28,7 @@ CENTERED_STAGES = ("before_layer", "mid_layer", "after_layer", "after_attention"
 
 
 class Options(NamedTuple):
-    """The arguments of `SAE.load`, as they were given."""
+    """The arguments of `SAE.load`, as they were given or as a release is known to need them."""
 
     site: str | None = None
     output_site: str | None = None
@@ -60,7 +62,7 @@ class SAE:
     ) -> SAE:
         """Open an SAE in the format of SAELens, Gemma Scope or sparsify.
 
-        Each option that is left out is read from the files.
+        Each option that is left out is read from the files, or known from the release's name.
 
         Args:
             source: The SAE's folder or file of weights, or `owner/repo:folder` on the hub.
@@ -78,7 +80,13 @@ class SAE:
         """
         options = _checked_options(site, output_site, center, fold_value_biases, scaling_factor)
         arrays = StoredArrays(find_weights(source))
-        return cls(arrays, *FORMATS[arrays.path.name].read(arrays), options)
+        coder, training = FORMATS[arrays.path.name].read(arrays)
+        # These become options, so that a record of the SAE has them wherever its folder is copied.
+        if options.center is None and training.center is None:
+            options = options._replace(center=known_center(arrays.path))
+        if options.scaling_factor is None and training.needs_scaling:
+            options = options._replace(scaling_factor=known_scaling_factor(arrays.path))
+        return cls(arrays, coder, training, options)
 
     def __post_init__(self) -> None:
         error, training, options = self.arrays.error, self.training, self.options
@@ -89,7 +97,8 @@ class SAE:
             raise error(f"{named}: say where it reads, as in site='8:after_layer'")
         if self.coder.is_transcoder and self.output_site == self.site:
             raise error("say where this transcoder writes, as in output_site='8:after_mlp'")
-        if self.is_transcoder and (self.coder.subtracts_bias or self.coder.normalization != "none"):
+        shares_a_space = self.coder.subtracts_bias or self.coder.normalization != "none"
+        if self.is_transcoder and shares_a_space and not self.coder.is_transcoder:
             raise error("it is an autoencoder, which writes where it reads: give no output_site")
         if self.output_site.partition(":")[0] != str(self.layer):
             raise error(f"{self.site} and {self.output_site} must be of one layer")
@@ -150,12 +159,12 @@ class SAE:
 
     @property
     def center(self) -> bool | None:
-        """Whether rows are centered first. None, which acts as False, if nobody said."""
+        """Whether rows are centered first. None if nobody said."""
         return self.training.center if self.options.center is None else self.options.center
 
     @property
     def fold_value_biases(self) -> bool | None:
-        """Whether value biases are subtracted first. None, which acts as False, if nobody said."""
+        """Whether value biases are subtracted first. None if nobody said."""
         given = self.options.fold_value_biases
         return self.training.fold_value_biases if given is None else given
 
@@ -181,6 +190,7 @@ class SAE:
         """
         self.arrays.file.require_unchanged()
         rows = widened(self.coder.decoder, indices_in("feature", features, self.n_features))
+        self.arrays.file.require_unchanged()
         return rows if is_many(features) else np.asarray(rows[0])
 
     @property
@@ -199,7 +209,7 @@ class SAE:
         """The SAE's path, format, hashes, sites and options, as manifests record them."""
         origin = hub.origin_of(self.path)
         return {
-            "path": str(self.path),
+            "path": recorded_path(self.path),
             **({"hub_name": str(origin)} if origin else {}),
             "format": FORMATS[self.path.name].name,
             "sha256": self.sha256,

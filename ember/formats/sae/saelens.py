@@ -9,6 +9,7 @@ import numpy as np
 
 from ember.formats.json_files import read_json
 from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training
+from ember.formats.sae.releases import known_normalization
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import Floats, StoredArrays
 
@@ -43,7 +44,8 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     path = arrays.path.with_name("cfg.json")
     settings = Settings(path, read_json(path))
     settings.values |= settings.section("metadata").values  # Older files have these at the top.
-    architecture, normalization = _architecture(settings), _normalization(settings)
+    architecture = _architecture(settings)
+    normalization = known_normalization(arrays.path) or _normalization(settings)
     coder = _coder(arrays, settings, architecture)
     if normalization != "none" and coder.is_transcoder:
         raise settings.error(f"a transcoder with normalize_activations {normalization} is refused")
@@ -126,6 +128,17 @@ def _site(hook: str | None) -> str | None:
     return f"{found[1]}:{_STAGES[found[2]]}" if found and found[2] in _STAGES else None
 
 
+def _was_unprocessed(settings: Settings) -> bool:
+    """Whether a trainer that lists no change of the model's weights is known to have made none.
+
+    Until late in version 3, SAELens trained on a model that TransformerLens had changed by default.
+    """
+    version = re.match(r"\d+", str(settings.values.get("sae_lens_training_version")))
+    lists_none = settings.values.get("model_from_pretrained_kwargs") == {}
+    is_from_transformers = settings.values.get("model_class_name") == "AutoModelForCausalLM"
+    return is_from_transformers or bool(lists_none and version and int(version[0]) >= 4)
+
+
 def _training(settings: Settings) -> Training:
     if settings.get(int, "hook_head_index", "hook_point_head_index") is not None:
         raise settings.error("it was trained on a single head, and ember splices whole sites")
@@ -141,6 +154,8 @@ def _training(settings: Settings) -> Training:
     )
     if changes.values:  # SAELens turns off whatever is not listed.
         center, folded, fold_ln = bool(center), bool(folded), bool(fold_ln)
+    elif _was_unprocessed(settings):
+        center = folded = False
     return Training(
         hook=hook,
         site=site,

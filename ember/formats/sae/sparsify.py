@@ -3,11 +3,17 @@
 import re
 from typing import cast
 
+import numpy as np
+
 from ember.formats.json_files import read_json
 from ember.formats.sae.coder import Activation, Coder, Matrix, Training
 from ember.formats.sae.settings import Settings
-from ember.formats.sae.stored import StoredArrays
+from ember.formats.sae.stored import StoredArrays, widened
+from ember.formats.tensors import Tensor
+from ember.readings import is_first_reading
 
+#: The settings of a whole training run, which lie beside its coders' folders.
+RUN_SETTINGS = "config.json"
 _ATTENTION = "attention_input", "after_attention"
 #: The stages of a module's input and of its output.
 _MODULES = {
@@ -33,28 +39,50 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     n_features, width = encoder.shape
     settings.require_size("d_in", width)
     settings.require_size("num_latents", n_features)
-    k, is_transcoder = settings.k(n_features), bool(settings.get(bool, "transcode"))
+    k, decoder = settings.k(n_features), arrays.take("W_dec", n_features, width)
+    is_transcoder, subtracts_bias = _kind(arrays, settings, decoder)
     if activation == "groupmax" and n_features % k:
         raise settings.error(f"{n_features} features do not make {k} equal groups")
     has_skip = settings.get(bool, "skip_connection")
-    if has_skip and "transcode" not in settings.values:
-        raise settings.error(
-            "it has a skip connection, but is too old to say whether it is a transcoder: "
-            'add "transcode": true or false'
-        )
     coder = Coder(
         activation=cast(Activation, activation),
         encoder=Matrix(encoder, transposed=False),
         encoder_bias=arrays.vector("encoder.bias", n_features),
-        decoder=arrays.take("W_dec", n_features, width),
+        decoder=decoder,
         decoder_bias=arrays.vector("b_dec", width),
         is_transcoder=is_transcoder,
-        subtracts_bias=not is_transcoder,
+        subtracts_bias=subtracts_bias,
         k=k,
         skip=Matrix(arrays.take("W_skip", width, width), transposed=False) if has_skip else None,
     )
     arrays.require_all_taken("a sparsify coder")
     return coder, _training(arrays.path.parent.name, is_transcoder)
+
+
+def _kind(arrays: StoredArrays, settings: Settings, decoder: Tensor) -> tuple[bool, bool]:
+    """Whether the coder is a transcoder, and whether it subtracts the decoder's bias first.
+
+    Until February 2025 every coder subtracted it, and only the run's settings had `transcode`. The
+    same day's changes gave cfg.json the key `activation`.
+    """
+    stated = settings.get(bool, "transcode")
+    if is_first_reading():
+        return bool(stated), not stated
+    if stated is not None:
+        is_old = "multi_topk" in settings.values and "activation" not in settings.values
+        return stated, is_old or not stated
+    path = arrays.path.parent.with_name(RUN_SETTINGS)
+    if path.is_file() and "sae" in (run := read_json(path)):
+        return bool(Settings(path, run).get(bool, "transcode")), True
+    # Only an autoencoder's decoder was kept at the norm 1 under `normalize_decoder`.
+    norm = np.median(np.linalg.norm(widened(decoder, slice(256)), axis=1))
+    is_loose = settings.get(bool, "normalize_decoder") and abs(norm - 1) > 0.05
+    if is_loose or settings.get(bool, "skip_connection"):
+        raise settings.error(
+            "it may be a transcoder, but is too old to say. Put the training run's "
+            f'{RUN_SETTINGS} beside its folder, or add "transcode": true or false'
+        )
+    return False, True
 
 
 def _training(module: str, is_transcoder: bool) -> Training:

@@ -4,7 +4,6 @@ TransformerLens can rewrite a model's weights without changing its logits. An SA
 on such a model expects other values at some sites than the original model has there.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +19,7 @@ from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.adapt import before_adapters
 from ember.plan.values import Floats, Value, like
+from ember.readings import is_first_reading
 
 #: Stages that only an SAE can name: a branch's input before its norm's gain and bias.
 _BEFORE_GAIN = {"attention_normalized": "attention_input", "mlp_normalized": "mlp_input"}
@@ -55,6 +55,8 @@ def find_points(plan: Plan, sae: SAE) -> Points:
     writes = _site_op(plan, sae, output_site.stage)
     _check_sites(plan, sae, reads, writes)
     _check_options(plan, sae)
+    if not is_first_reading():
+        _refuse_what_is_open(plan, sae)
 
     source, norm = reads.out, None
     if site.stage in _BEFORE_GAIN:
@@ -163,22 +165,27 @@ def choices_for(plan: Plan, sae: SAE) -> dict[str, bool | None]:
     return choices
 
 
-def doubts_about(plan: Plan, sae: SAE) -> Iterator[str]:
-    """A warning for each option that matters here, and that neither files nor caller have set."""
+def _refuse_what_is_open(plan: Plan, sae: SAE) -> None:
+    """Refuse an option that matters here, and that neither the files nor the caller have set."""
     for option, value in choices_for(plan, sae).items():
-        if value is None:
-            yield (
+        centers_itself = option == "center" and sae.coder.normalization == "layer_norm"
+        if value is None and not centers_itself:
+            raise EmberError(
                 f"{sae.path.parent} does not say whether its SAE was trained {_MEANINGS[option]}, "
-                f"as TransformerLens's from_pretrained has it. ember assumes not. Give {option}="
-                "True or False: `ember features` and research.survey_features try both"
+                f"as TransformerLens's from_pretrained has it. Give {option}=True or False. With "
+                "either, `ember features` and research.survey_features say if the other fits better"
             )
     after_gain = _BEFORE_GAIN.get(Site(sae.site).stage)
     if after_gain and _has_layer_norms(plan) and not sae.training.fold_ln and not sae.options.site:
-        yield (
-            f"{sae.training.hook} is read before LayerNorm's gain and bias. Without fold_ln, "
-            f"HookedTransformer had it after them: give site='{sae.layer}:{after_gain}' for that, "
-            f"or site='{sae.site}' to keep this reading"
+        raise EmberError(
+            f"{sae.training.hook} is before LayerNorm's gain and bias under fold_ln, and may be "
+            f"after them without it. Give site='{sae.site}' for before, or "
+            f"site='{sae.layer}:{after_gain}' for after"
         )
+
+
+def doubts_about(plan: Plan, sae: SAE) -> list[str]:
+    return []
 
 
 def _value_bias(plan: Plan, sae: SAE) -> Floats | None:
