@@ -55,6 +55,7 @@ nav:
       - Quantization: recipes/quantization.md
   - Running a model:
       - library.md
+      - prompts.md
       - generation.md
       - hooks.md
       - cli.md

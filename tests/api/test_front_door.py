@@ -39,7 +39,7 @@ CASES = {
     "trailing": Case("rain in ", ("the", "a"), "rain in ", "rain in", (" the", " a")),
     "bracket": Case("rain in (", ("he", "a"), "rain in (", "rain in (", ("he", "a")),
     "number": Case("rain in 4", ("4", "2"), "rain in 4", "rain in 4", ("4", "2")),
-    "asked": Case(ASKED, ("he", "a"), f"{TURNS}\n", f"{TURNS}\n", ("he", "a")),
+    "asked": Case(ASKED, ("he", "a"), f"{TURNS}\n\n", f"{TURNS}\n\n", ("he", "a")),
     "begun": Case(BEGUN, ("the", "a"), f"{TURNS} rain in", f"{TURNS} rain in", (" the", " a")),
 }
 
@@ -116,8 +116,7 @@ def test_every_function_joins_an_answer_alike(setting, case):
     if isinstance(prompt, str):
         other = prompt.replace("rain", "rein")
     else:
-        other = [prompt[0], {"role": "user", "content": "on aer"}, *prompt[2:]]
-        other[1]["content"] = "on ain" if model.encode(other) == before else "on aor"
+        other = [prompt[0], {"role": "user", "content": "on aor"}, *prompt[2:]]
     one, pair = {"metric": metric, "layers": [0]}, (model, prompt, other)
     results = {
         "sweep": research.sweep(model, [prompt], [Zero("0:heads")], metric=metric),
@@ -158,7 +157,8 @@ def test_every_command_reads_them_alike(setting, case, cli):
     rows, wanted = ("--input", "rows.jsonl"), expected(setting, case)
 
     out = cli(*setting.flags, *given, "-n", 1, "--json", prefix=())[1]
-    assert cli("extract", *setting.flags, *rows, "--layers", 0, "--out", "out", prefix=())[0] == 0
+    code, _, err = cli("extract", *setting.flags, *rows, "--layers", 0, "--out", "out", prefix=())
+    assert code == 0, err
     [tokens] = Path("out").rglob("tokenization.jsonl")
     found = {
         "generate": json.loads(out)["prompt_tokens"],

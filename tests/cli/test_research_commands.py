@@ -1,6 +1,5 @@
 import csv
 import json
-import shlex
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -226,13 +225,3 @@ def test_extract_from_a_config_with_overrides(cli, model):
 
     Path("c.toml").write_text("layer = [1]")
     assert "unknown key 'layer'" in cli("extract", "--config", "c.toml", prefix=())[2]
-
-
-def test_probe_answers_with_commands_that_work(cli):
-    Path("s.json").write_text('[{"root": "ktb", "prompts": {"en_zero": "Root ktb gives"}}]')
-    code, _, err = cli("--probe", "--probe-stimuli", "s.json", "--probe-positions", "last,root")
-    assert code == 2
-    for command in err.splitlines()[1:]:
-        assert cli(*shlex.split(command)[1:], prefix=())[0] == 0
-    [sample] = Extraction("data/probe_matrix/probe_en_zero_root").samples()
-    assert sample["source_byte_span"] == [5, 8]

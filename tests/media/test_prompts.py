@@ -9,11 +9,11 @@ import pytest
 import samples
 import soundfile
 import tiny
-from helpers import LEVELS, Probe, assert_same_bits, load_at, rewrite
+from helpers import LEVELS, Probe, assert_same_bits, load_at, log_softmax, rewrite
 
 import ember
 from ember.experiments import Edits, Replace, Zero
-from ember.research import logit_difference, patch_sweep, replay
+from ember.research import logit_difference, loss, patch_sweep, replay
 from ember.runtime.encoder import Encoder
 
 
