@@ -1,9 +1,9 @@
 """`ember convert`."""
 
-from pathlib import Path
-
-from ember.cli.arguments import Parser, note
-from ember.convert.sources import TYPES, projector_beside
+from ember.cli.arguments import Parser, note, output_file
+from ember.convert.cache import projector_beside
+from ember.convert.inputs import inputs_in
+from ember.convert.sources import TYPES
 from ember.errors import EmberError
 from ember.formats.output import check_apart, check_writable
 
@@ -19,10 +19,17 @@ def main(argv: list[str]) -> None:
         help="how matrices are stored (default: auto, as they were published)",
     )
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF to write"
+        "-o",
+        "--output",
+        type=output_file(".gguf"),
+        required=True,
+        metavar="FILE",
+        help="the GGUF to write",
     )
     about = "where a vision model's projector goes (default: mmproj-FILE, beside the output)"
-    parser.add_argument("--mmproj", type=Path, metavar="FILE", help=about)
+    parser.add_argument("--mmproj", type=output_file(".gguf"), metavar="FILE", help=about)
+    about = "leave out an adapter, custom code, and tensors that config.json has no place for"
+    parser.add_argument("--ignore-extras", action="store_true", help=about)
     args = parser.parse_args(argv)
     check_writable(args.output, is_model=True)
 
@@ -33,10 +40,11 @@ def main(argv: list[str]) -> None:
     checkpoint, outputs = find_checkpoint(args.source), [args.output]
     if has_projector(checkpoint):
         outputs.append(args.mmproj or projector_beside(args.output))
-        check_apart(outputs, ())
-        convert_projector(checkpoint, outputs[1], args.type)
     elif args.mmproj:
         raise EmberError(f"{args.source} has no projector that ember converts: leave out --mmproj")
-    convert(checkpoint, args.output, args.type)
+    check_apart(outputs, inputs_in(checkpoint.folder))
+    for projector in outputs[1:]:
+        convert_projector(checkpoint, projector, args.type)
+    convert(checkpoint, args.output, args.type, args.ignore_extras)
     for path in outputs:
         note(f"wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")

@@ -26,6 +26,11 @@ def add_type(flags: argparse._ActionsContainer) -> None:
     flags.add_argument("--type", type=str.lower, choices=TYPES, help=about)
 
 
+def add_bos(flags: argparse._ActionsContainer) -> None:
+    about = "whether every text and chat begins with the BOS token (default: as the file says)"
+    flags.add_argument("--bos", action=argparse.BooleanOptionalAction, help=about)
+
+
 def add_threads(flags: argparse._ActionsContainer) -> None:
     flags.add_argument(
         "--threads", type=at_least(1), metavar="N", help="default: OMP_NUM_THREADS, or the cores"
@@ -73,6 +78,7 @@ def add_model_group(
     add_type(group)
     about = "a tokenizer.json to use in place of the file's own"
     group.add_argument("--tokenizer", metavar="FILE", help=about)
+    add_bos(group)
     add_precision(group)
     add_threads(group)
     add_numa(group)
@@ -98,6 +104,7 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
         note(f"no --model given, so using {source}:{kind.upper()}")
     options.update(precision=args.precision or "high", tokenizer=args.tokenizer, numa=args.numa)
     options.update(gpu_options(args), type=kind, packed=args.packed, long_rope=args.long_rope)
+    options["bos"] = args.bos
     saes = sae_flags.load_saes(args)  # First, since a model may take minutes to download.
     model = lora_flags.with_adapters(ember.load(source, args.threads, **options), args)
     return reduce(ember.Model.splice, saes, model)

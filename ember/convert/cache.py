@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from ember.convert.inputs import inputs_in
 from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.hub_names import HubName
@@ -78,9 +79,7 @@ def _home(source: HubName | Path) -> Path:
         revision = f"@{quote(source.revision, safe='')}" if source.revision else ""
         return hub.cache_folder() / f"{source.repo}{revision}"
     folder = source.resolve()
-    files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
-    inputs = sorted(f for f in files if f.suffix in (".json", ".safetensors", ".jinja"))
-    stats = [(str(file), file.stat()) for file in inputs if file.exists()]
+    stats = [(str(file), file.stat()) for file in inputs_in(folder)]
     stamps = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
     key = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
     return hub.cache_folder() / ".folders" / f"{folder.name}@{key}"

@@ -12,6 +12,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from ember.convert.families import family_of
+from ember.convert.inputs import SETTINGS
 from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.hub_names import parse_name
@@ -126,10 +127,7 @@ def find_checkpoint(source: str) -> Checkpoint:
         config = hub.download_latest(name._replace(file="config.json"))
         family_of(read_json(config))
         commit = (hub.origin_of(config) or name).revision  # The weights must be that config's.
-        patterns = ["*config.json", "tokenizer.json", "model*.safetensors*"]
-        patterns += ["special_tokens_map.json", "added_tokens.json"]
-        patterns += ["chat_template.j*", "additional_chat_templates/*.jinja"]
-        folder = hub.download_matching(name.repo, patterns, commit)
+        folder = hub.download_matching(name.repo, [*SETTINGS, "model*.safetensors*"], commit)
         if not any(folder.glob("*.safetensors")):
             raise EmberError(f"{source} holds no model.safetensors")
     except EmberError:

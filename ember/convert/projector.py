@@ -9,7 +9,7 @@ from ember.convert.checkpoint import Checkpoint
 from ember.convert.family import Family, Keys
 from ember.convert.llama import Idefics3
 from ember.convert.writer import write_keys, write_tensors
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json
 
 # What transformers assumes for a key that config.json leaves out.
@@ -51,11 +51,6 @@ def _read_processor(checkpoint: Checkpoint) -> Json:
             raise EmberError(
                 f"{path} asks for {key} = {settings[key]!r}, which ember does not implement"
             )
-    if settings.get("do_image_splitting") is False:
-        warn(
-            f"{path} turns tiles off, which the projector's file cannot record. ember cuts images "
-            "into tiles, unless you give Image(..., tiles=False) or --one-tile"
-        )
     return _PROCESSOR_DEFAULTS | settings
 
 
@@ -72,6 +67,7 @@ class _Vision(Family):
     }
 
     def read_keys(self) -> Keys:
+        is_whole = self.config["processor"].get("do_image_splitting") is False
         return {
             "vision.image_size": self.size("image_size"),
             "vision.patch_size": self.size("patch_size"),
@@ -88,6 +84,7 @@ class _Vision(Family):
             "projector_type": "idefics3",
             "has_vision_encoder": True,
             "use_gelu": True,
+            **({"vision.image_splitting": False} if is_whole else {}),  # llama.cpp ignores it.
         }
 
 

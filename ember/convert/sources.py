@@ -35,7 +35,7 @@ def is_checkpoint(source: object) -> bool:
 
 
 def find_model(source: Source, type: str | None = None, projector: bool = False) -> Path:
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or source == "":
         raise EmberError(f"a model is a path or a hub id, not {source!r:.200}")
     if type is not None:
         one_of("type", type := type.lower() if isinstance(type, str) else type, TYPES)
@@ -82,14 +82,6 @@ def source_of(origin: Json) -> tuple[str, str | None]:
     """The `source` and the `type` that load what `describe_origin` described."""
     name = HubName(origin["repo"], origin["revision"], origin.get("file"))
     return str(name), origin.get("type")
-
-
-def find_cached(origin: Json) -> Path | None:
-    """What `describe_origin` described, if this machine has it. Nothing is downloaded."""
-    source, type = source_of(origin)
-    if (name := parse_name(source)) is None:
-        return None
-    return hub.cached(name) if name.file else cache.current(name, type or "auto")
 
 
 def find_recorded(described: Json, is_projector: bool) -> Path | None:

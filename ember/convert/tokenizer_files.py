@@ -1,12 +1,15 @@
 """Reads a checkpoint's tokenizer: tokenizer.json, and what the files beside it add."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import AddedToken
 
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
+from ember.formats.encoders import SPACE_MARK
 from ember.formats.json_files import Json, read_json
-from ember.formats.tokenizer_json import TokenizerJson, read_tokenizer_json
+from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -37,8 +40,8 @@ def read_tokenizer(folder: Path, settings: Json, vocab_size: int) -> TokenizerJs
         more = _more_tokens(parsed, folder, settings)
     except (TypeError, ValueError, AttributeError, KeyError) as error:
         raise EmberError(f"{folder} lists added tokens that cannot be read: {error!r}") from error
-    _doubt_spaces(parsed, settings)
-    return read_tokenizer_json(parsed.path, vocab_size, more) if more else parsed
+    parsed = read_tokenizer_json(parsed.path, vocab_size, more) if more else parsed
+    return _with_spaces_of(settings, parsed)
 
 
 def _added(token: Json) -> AddedToken:
@@ -69,19 +72,23 @@ def _more_tokens(parsed: TokenizerJson, folder: Path, settings: Json) -> list[Ad
     return list(more.values())
 
 
-def _doubt_spaces(parsed: TokenizerJson, settings: Json) -> None:
-    """For a few classes, transformers builds the steps anew from these two settings."""
-    name, steps = str(settings.get("tokenizer_class")), parsed.steps("pre_tokenizer")
-    is_llama = name.startswith("Llama") and not parsed.byte_level
-    found = {}
-    if is_llama or name.startswith(("GPT2", "Qwen2")):
-        found["add_prefix_space"] = parsed.add_space_prefix
-    if is_llama and parsed.add_space_prefix:
-        found["legacy"] = not any(step.get("prepend_scheme") == "first" for step in steps)
-    for key, value in found.items():
-        if settings.get(key) not in (None, value):
-            warn(
-                f"tokenizer_config.json has {key} = {settings[key]}, which transformers may obey, "
-                f"but tokenizer.json adds spaces as if it were {value}, and ember follows that. "
-                "For transformers' ids, save the tokenizer again with save_pretrained"
-            )
+def _with_spaces_of(settings: Json, parsed: TokenizerJson) -> TokenizerJson:
+    """For a few classes, two settings overrule tokenizer.json's steps, as in transformers."""
+    name, adds = str(settings.get("tokenizer_class")), settings.get("add_prefix_space")
+    if adds and name.startswith(("GPT2", "Qwen2")):
+        raise EmberError(
+            "tokenizer_config.json has add_prefix_space, which GGUF cannot record for this "
+            "tokenizer. Set it to false, and begin your texts with a space"
+        )
+    if not name.startswith("Llama") or parsed.byte_level:
+        return parsed
+    legacy, steps = settings.get("legacy"), parsed.steps("pre_tokenizer")
+    is_legacy = not any(step.get("prepend_scheme") == "first" for step in steps)
+    if adds in (None, parsed.add_space_prefix) and (
+        not parsed.add_space_prefix or legacy in (None, is_legacy)
+    ):
+        return parsed
+    scheme = "never" if adds is False else "always" if legacy else "first"
+    step = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme}
+    spec = parsed.spec | {"normalizer": None, "pre_tokenizer": step | {"split": False}}
+    return replace(parsed, spec=spec, encoder=parse_encoder(json.dumps(spec).encode(), parsed.path))

@@ -13,7 +13,7 @@ from ember.convert.tokenizer_files import (
     read_tokenizer,
     spelling,
 )
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json
 from ember.formats.metadata import Metadata
 from ember.formats.tokenizer_json import TokenizerJson
@@ -106,12 +106,8 @@ def _write_roles(writer: GGUFWriter, parsed: TokenizerJson, settings: Json, conf
         )
     if before:
         ids["bos"] = before[0]
+    # Either file may ask for a BOS, as in llama.cpp. transformers 5 hears only tokenizer.json.
     adds_bos = bool(before or settings.get("add_bos_token")) and "bos" in ids
-    if adds_bos and not before:
-        warn(
-            "tokenizer_config.json has add_bos_token, but tokenizer.json adds none. The file adds "
-            "it, as llama.cpp does. For transformers 5's ids, set add_bos_token to false"
-        )
     for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
         if role in ids:
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", ids[role])

@@ -17,7 +17,7 @@ from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
 from ember.convert.vocabulary import write_vocabulary
-from ember.errors import EmberError, warn
+from ember.errors import EmberError
 from ember.formats.gguf_writer import write_gguf
 
 _TYPES = {
@@ -32,15 +32,20 @@ _KEPT_AS_F32 = tuple(
     for name in ("position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
 )
 _VALUES_AT_ONCE = 1 << 22
+# Phi-3 and Phi-4-mini still name the code with which they were first published.
+_NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
 
 _Source = StoredTensor | ExpertTensor
 
 
-def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
+def convert(
+    checkpoint: Checkpoint, output: Path, type_name: str, ignore_extras: bool = False
+) -> None:
     """Progress goes to stderr. `output` appears whole or not at all."""
     family, type_name = family_of(checkpoint.config), checkpoint.resolve(type_name)
-    _doubt_other_models(checkpoint)
-    tensors = _by_gguf_name(checkpoint, family)
+    tensors, unused = _by_gguf_name(checkpoint, family)
+    if not ignore_extras:
+        _refuse_extras(checkpoint, unused)
     vocab_size = tensors["token_embd.weight"].shape[0]
 
     writer = gguf.GGUFWriter(None, family.architecture)
@@ -50,18 +55,28 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     write_tensors(writer, checkpoint, family, tensors, output, type_name)
 
 
-def _doubt_other_models(checkpoint: Checkpoint) -> None:
-    """Where transformers can load something else from the same folder."""
-    if (checkpoint.folder / "adapter_config.json").exists():
-        warn(
-            f"{checkpoint.folder} also holds an adapter, which is left out: the file is the base "
-            "model. For the adapted one, merge the adapter into the weights first"
+def _refuse_extras(checkpoint: Checkpoint, unused: list[StoredTensor]) -> None:
+    """With any of these, the checkpoint holds a second model beside that of its config.json."""
+    folder, auto_map = checkpoint.folder, checkpoint.config.get("auto_map")
+    without = "`ember convert --ignore-extras`"
+    if (folder / "adapter_config.json").exists():
+        raise EmberError(
+            f"{folder} holds an adapter beside its weights. {without} writes the model without "
+            "it. For the adapted model, give this checkpoint to that one's with_adapter (--lora)"
         )
-    if "AutoModelForCausalLM" in str(checkpoint.config.get("auto_map")):
-        warn(
-            "config.json's auto_map names code of its own. The file is the model that transformers "
-            "loads without trust_remote_code: if that is the one you want, remove auto_map"
+    code = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
+    if code and not str(code).endswith(_NOW_IN_TRANSFORMERS):
+        raise EmberError(
+            f"config.json's auto_map names the code {code!r:.200}, which ember cannot run. "
+            f"{without} writes the model that transformers loads without trust_remote_code"
         )
+    for tensor in unused:
+        if tensor.data.any():
+            raise EmberError(
+                f"config.json's model has no place for the stored tensor {tensor.name!r}. "
+                f"{without} leaves it out, as transformers does. To keep it, change config.json's "
+                "attention_bias, mlp_bias or attention_k_eq_v"
+            )
 
 
 def write_keys(
@@ -110,13 +125,16 @@ def write_tensors(
         write_gguf(output, writer, encoded(names), replaces_gguf=True)
 
 
-def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, _Source]:
+def _by_gguf_name(
+    checkpoint: Checkpoint, family: Family
+) -> tuple[dict[str, _Source], list[StoredTensor]]:
+    """The model's tensors, and those that its config.json switches off."""
     [architecture] = (a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
     stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
     names = gguf.get_tensor_name_map(architecture, n_layers)
-    tensors: dict[str, _Source] = {
+    tensors = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
         for name, values in family.extra_tensors.items()
     }
@@ -134,23 +152,18 @@ def _by_gguf_name(checkpoint: Checkpoint, family: Family) -> dict[str, _Source]:
                     f"{tensors[name].name!r} and {tensor.name!r}"
                 )
             tensors[name] = tensor
-    if unused := [tensors.pop(name).name for name in list(tensors) if not family.has_weight(name)]:
-        warn(
-            f"config.json's model has no place for {len(unused)} stored tensor(s), such as "
-            f"{unused[0]!r}. As in transformers, they are left out. To keep them, change "
-            "config.json's attention_bias, mlp_bias or attention_k_eq_v"
-        )
+    unused = [tensors.pop(name) for name in list(tensors) if not family.has_weight(name)]
     only_the_head = "token_embd.weight" not in tensors and "output.weight" in tensors
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
-    tensors |= expert_tensors(family, stored)
+    every: dict[str, _Source] = {**tensors, **expert_tensors(family, stored)}
     in_each = "ffn_gate_inp" if "expert_count" in family.keys else "ffn_down"
     required = ["token_embd", "output_norm", *(f"blk.{i}.{in_each}" for i in range(n_layers))]
     required += family.required_weights()
     for name in required:
-        if f"{name}.weight" not in tensors:
+        if f"{name}.weight" not in every:
             raise EmberError(f"{checkpoint.folder} has no tensor for {name}.weight")
-    return tensors
+    return every, unused
 
 
 def _published(tensor: _Source) -> Type:

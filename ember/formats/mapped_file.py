@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ember._faults import Watch
 from ember.errors import EmberError
+from ember.formats.output import as_input
 
 _HASHED_AT_ONCE = 1 << 26  # Ctrl-C is heard between pieces.
 
@@ -31,6 +32,8 @@ class MappedFile:
 
     def __init__(self, source: Path, is_gguf: bool = True, shown_as: Path | None = None) -> None:
         self.path = path = shown_as or source
+        if not is_gguf:  # A GGUF file is guarded by its first bytes, whether it was read or not.
+            as_input(source)
         try:
             # Without O_NONBLOCK, opening a named pipe waits for a writer.
             self._descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)

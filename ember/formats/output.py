@@ -1,9 +1,10 @@
-"""Output files that appear whole or not at all."""
+"""Output files that appear whole or not at all, and never in the place of an input."""
 
 import os
 import re
 import secrets
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,35 @@ from pathlib import Path
 
 from ember.errors import EmberError
 from ember.formats.drafts import temporary
+
+_Identity = tuple[int, int, int]
+
+#: The files that this process has read, and for each the kind of output that may replace it.
+_inputs: dict[_Identity, str | None] = {}
+_written: set[_Identity] = set()
+
+
+def _identity(path: Path | str | int) -> _Identity | None:
+    """The same under all of a regular file's names. Its time tells apart two users of an inode."""
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116 (or a descriptor)
+            return status.st_dev, status.st_ino, status.st_mtime_ns
+    return None
+
+
+def as_input(path: Path, kind: str | None = None) -> Path:
+    """Return `path`, which from now on no output may replace, unless it is of this `kind`.
+
+    What this process wrote itself stays replaceable, so that a notebook's cell can run again.
+    """
+    if (identity := _identity(path)) and identity not in _written:
+        _inputs[identity] = kind
+    return path
+
+
+def _refuse_input(path: Path, kind: str | None = None) -> None:
+    if (identity := _identity(path)) in _inputs and (kind is None or _inputs[identity] != kind):
+        raise EmberError(f"writing {path} would overwrite an input: choose another name")
 
 
 def _stream(path: Path) -> int | Path | None:
@@ -31,7 +61,8 @@ def _check_replaceable(path: Path, is_model: bool) -> None:
 
 
 @contextmanager
-def _draft_of(path: Path, is_model: bool) -> Iterator[Path]:
+def _draft_of(path: Path, is_model: bool, kind: str | None = None) -> Iterator[Path]:
+    _refuse_input(path, kind)
     try:
         folder = Path(tempfile.gettempdir())
         if _stream(path) is None:
@@ -52,12 +83,12 @@ def check_writable(path: Path, is_model: bool = False) -> None:
 
 
 @contextmanager
-def whole_file(path: Path, is_model: bool = False) -> Iterator[Path]:
+def whole_file(path: Path, is_model: bool = False, kind: str | None = None) -> Iterator[Path]:
     """Yield a file to write, which becomes `path` if the block ends without an exception.
 
-    Only a model may replace a model.
+    Only a model may replace a model, and only its own `kind` a file that was read `as_input`.
     """
-    with _draft_of(path, is_model) as draft:
+    with _draft_of(path, is_model, kind) as draft:
         yield draft
         with draft.open("rb") as written:
             if (stream := _stream(path)) is not None:
@@ -67,6 +98,7 @@ def whole_file(path: Path, is_model: bool = False) -> Iterator[Path]:
             os.fsync(written.fileno())
         if path.exists():
             shutil.copymode(path, draft)
+        _written.update(filter(None, [_identity(draft)]))
         draft.replace(os.path.realpath(path))
 
 
@@ -77,9 +109,10 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Iterable[Path | str | 
 
 
 def check_apart(outputs: Sequence[Path | None], inputs: Iterable[Path | str | None]) -> None:
-    """No output is an input or another output."""
-    taken = {os.path.realpath(path) for path in inputs if path}
+    """No output is another output or an input: one of these, one that was read, or stdin."""
+    taken = {_identity(path) or os.path.realpath(path) for path in inputs if path} | {_identity(0)}
     for path in filter(None, outputs):
-        if os.path.realpath(path) in taken:
+        _refuse_input(path)
+        if (own := _identity(path) or os.path.realpath(path)) in taken:
             raise EmberError(f"writing {path} would overwrite an input or another output")
-        taken.add(os.path.realpath(path))
+        taken.add(own)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
+from ember.formats.output import as_input
 
 Floats = NDArray[np.float32]
 
@@ -43,7 +44,7 @@ class Medium(ABC):
         return str(self.path or self.sha256[:12])
 
     def _read(self, path: str | os.PathLike[str]) -> bytes:
-        self.path = Path(path).absolute()
+        self.path = as_input(Path(path).absolute())
         try:
             if self.path.stat().st_size > _MAX_FILE_BYTES:
                 raise EmberError(f"{path} is larger than 1 GiB: save a smaller version of it")
