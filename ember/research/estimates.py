@@ -23,7 +23,7 @@ RULES = ("exact", "relp")
 DEFAULT_VERIFIED = 10
 
 # One unit is a small change, which the true derivative follows best. On GPT-2, the 20 largest
-# estimates for neurons correlate 0.95 with patching under "exact", and 0.69 under "relp".
+# estimates for neurons correlate 0.97 with patching under "exact", and 0.62 under "relp".
 _SINGLE_UNITS = ("neurons", "experts", "features")
 
 # The tokens of one backward pass, all of whose layers' values are held at once.

@@ -33,7 +33,8 @@ def test_each_layer_has_its_own_scale(model):
     )
     expected = normed[[3, 9]] @ model.weights["token_embd.weight"].T
     np.testing.assert_allclose(lens.logits[1], expected, atol=1e-3)
-    assert [token for token, _ in lens.top(3)[1][0]] == np.argsort(-expected[0])[:3].tolist()
+    best = [row.next_id for row in lens.top(3) if (row.site, row.position) == ("0:after_layer", 3)]
+    assert best == np.argsort(-expected[0])[:3].tolist()
     with pytest.raises(ember.EmberError, match="no position 70"):
         logit_lens(model, IDS, 70)
 

@@ -26,7 +26,7 @@ class LensPresenter(Presenter[Lens]):
 
     def _guesses(self, k: int) -> tuple[Any, Any, Cells]:
         """The ids, their text and their probabilities, each [sites, positions, k]."""
-        pairs = np.array(self.result.top(k))
+        pairs = np.array(self.result._likeliest(k))
         ids = pairs[..., 0].astype(np.int64)
         words = column_of(self.result._tokenizer.labels(ids.ravel().tolist()))
         return ids, words.reshape(ids.shape), pairs[..., 1]
