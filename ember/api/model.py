@@ -33,7 +33,6 @@ from ember.errors import (
     flag,
     optional_flag,
     require_instance,
-    warn,
 )
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
@@ -140,9 +139,13 @@ class Model:
 
     @property
     def arithmetic(self) -> tuple[int | str, ...]:
-        """What decides a file's bits: arithmetic version, backend, precision, any "long_rope"."""
+        """What decides a file's bits: the arithmetic version, the backend and the precision.
+
+        Then come any "long_rope", and the file's keys that ember 0.5.0 read otherwise.
+        """
+        long_rope = ["long_rope"] if self._plan.long_rope else []
         usual = ARITHMETIC_VERSION, self.backend, self.precision
-        return (*usual, "long_rope") if self._plan.long_rope else usual
+        return (*usual, *long_rope, *self._plan.corrected_keys)
 
     def describe(self) -> Json:
         """The sections `model`, `tokenizer` and `runtime` that a manifest of its runs has."""
@@ -189,19 +192,22 @@ class Model:
 
     # Adapters
 
-    def with_adapter(self, path: str | os.PathLike[str], strength: float = 1.0) -> Model:
+    def with_adapter(
+        self, path: str | os.PathLike[str], strength: float = 1.0, *, any_base: bool = False
+    ) -> Model:
         """This model with a LoRA adapter, whose effect is multiplied by `strength`.
 
         `path` is a GGUF adapter, a PEFT folder, or the name of either on the hub. Nothing is
         merged: both models share the weights, and this one stays as it is. Adapters add up.
+        `any_base` allows one that was trained on another form of this model, such as its base.
         """
-        from ember.api.adapters import doubts_about_base, find_adapter, read_adapter
+        from ember.api.adapters import check_base, find_adapter, read_adapter
 
         strength = finite_number("strength", strength)
         found = find_adapter(path, self.info.architecture)
         loaded = self._parts.with_adapter(adapter := read_adapter(found, strength, self._plan))
-        for doubt in doubts_about_base(adapter, self._parts.identity.path, self.info.name):
-            warn(doubt)
+        if not flag("any_base", any_base):
+            check_base(adapter, self._parts.identity.path, self.info.name)
         return Model(loaded)
 
     @property
@@ -220,13 +226,9 @@ class Model:
             sae: From `research.SAE.load`. L is its layer.
         """
         from ember.formats.sae.sae import SAE
-        from ember.plan.transforms.splice_points import doubts_about
 
         require_instance("sae", sae, SAE, "what research.SAE.load returns")
-        loaded = self._parts.with_sae(sae)
-        for doubt in doubts_about(self._plan, sae):
-            warn(doubt)
-        return Model(loaded)
+        return Model(self._parts.with_sae(sae))
 
     @property
     def saes(self) -> tuple[SAE, ...]:

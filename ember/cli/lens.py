@@ -1,5 +1,8 @@
 """`ember lens`."""
 
+from itertools import groupby
+from operator import attrgetter
+
 from ember.cli import experiment_flags, prompt_flags, reports
 from ember.cli.arguments import Parser, at_least, checked, index_list
 from ember.research import logit_lens
@@ -22,15 +25,15 @@ def main(argv: list[str]) -> None:
     lens = logit_lens(model, prompt, args.positions, experiment)
     experiment_flags.report(experiment)
 
-    top, labels = lens.top(args.top), model.tokenizer.labels
-    table, rows = [], []
-    for column, position in enumerate(lens.positions):
-        [token] = labels([lens.tokens[position]])
-        for depth, (site, cells) in enumerate(zip(lens.sites, top, strict=True)):
-            best = [(i, *labels([i]), probability) for i, probability in cells[column]]
-            shown = "  ".join(f"{word!r} {probability:.1%}" for _, word, probability in best)
-            table.append([position, repr(token), site, shown])
-            rows += [[position, token, depth, rank, *each] for rank, each in enumerate(best, 1)]
+    table, rows, depths = [], [], {site: depth for depth, site in enumerate(lens.sites)}
+    by_position = sorted(lens.top(args.top), key=lambda row: lens.positions.index(row.position))
+    for (position, token, site), cell in groupby(
+        by_position, attrgetter("position", "token", "site")
+    ):
+        best = [(row.rank, row.next_id, row.next_token, row.probability) for row in cell]
+        shown = "  ".join(f"{word!r} {probability:.1%}" for *_, word, probability in best)
+        table.append([position, repr(token), site, shown])
+        rows += [[position, token, depths[site], *each] for each in best]
     reports.print_table(["position", "token", "site", "likeliest next"], table)
     header = ["position", "token", "layers_run", "rank", "next_id", "next_token", "probability"]
     entries = [dict(zip(header, row, strict=True)) for row in rows]

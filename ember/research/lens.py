@@ -43,8 +43,6 @@ class Lens(Finding):
             raise EmberError("the lens's logits are not finite")
         return [[_top(row, k) for row in rows] for rows in self.logits]
 
-    top = _likeliest
-
 
 def _top(logits: Floats, k: int) -> list[tuple[int, float]]:
     return [(token, exp(value)) for token, value in log_probabilities(logits, 0, k)[1]]

@@ -54,14 +54,3 @@ def require_one_length(model: Model, prompts: list[list[int]], why: str) -> None
                 f"{why}, so all prompts must have one length, but prompt 0 has {len(prompts[0])} "
                 f"tokens and prompt {index} has {len(prompt)}: {shown(model, prompt)}"
             )
-
-
-def require_pair(model: Model, clean: list[int], corrupt: list[int]) -> None:
-    reader_of(model).require_pair(clean, corrupt)
-
-
-def token_pairs(
-    model: Model, clean: Prompts, corrupt: Prompts
-) -> tuple[list[list[int]], list[list[int]]]:
-    pairs = reader_of(model).pairs(clean, corrupt)
-    return [good.ids for good, _ in pairs], [bad.ids for _, bad in pairs]

@@ -17,7 +17,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, as_path, check_ids, flag, optional_flag, warn
+from ember.errors import EmberError, as_path, check_ids, flag, optional_flag
 from ember.formats.encoders import build_encoder, prefixes_first_only, swallows_spaces
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.json_files import Json
@@ -147,8 +147,8 @@ class Tokenizer:
             The ids.
         """
         add_bos, special = optional_flag("add_bos", add_bos), flag("special", special)
-        if add_bos is None and (doubt := self._vocabulary.doubt):
-            warn(f"{doubt}. To choose, give the ids of tokenize(text, add_bos=True or False)")
+        if add_bos is None:
+            self._vocabulary.refuse_doubt()
         return self._with_bos(self._encoding(text, special).ids, add_bos)
 
     def _encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
@@ -273,6 +273,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """The ids with a BOS first, if the file asks for one."""
+    tokenizer._vocabulary.refuse_doubt()
     return tokenizer._with_bos(ids, None)
 
 
@@ -283,7 +284,8 @@ def with_bos_rule(tokenizer: Tokenizer, bos: bool | None) -> Tokenizer:
     if bos and tokenizer.bos_id is None:
         raise EmberError("this model has no BOS token, so none can be put before its texts")
     other = copy.copy(tokenizer)
-    other._vocabulary, other._bos_rule = replace(tokenizer._vocabulary, add_bos=bos), bos
+    other._vocabulary = replace(tokenizer._vocabulary, add_bos=bos, doubt=None)
+    other._bos_rule = bos
     return other
 
 

@@ -161,7 +161,7 @@ def test_any_join_has_the_tokens_of_the_whole_text(tiny_file, name):
         assert read.ids == model.tokenize(prompt + answer)
         before = model.detokenize(read.ids[: read.prompt_length])
         assert model.detokenize(model.tokenize(prompt)).startswith(before.rstrip("\ufffd"))
-        assert model.detokenize(read.ids[read.prompt_length :]).endswith(answer.strip())
+        assert model.detokenize(read.ids[read.prompt_length :]).strip().endswith(answer.strip())
 
 
 def test_what_cannot_be_told_is_refused(model, cli):

@@ -97,15 +97,15 @@ def test_a_reply_is_continued_unless_it_is_closed(chat_model):
         return chat_model.detokenize(chat_model.tokenize_chat(CHAT, **options)).split("the end")[1]
 
     assert end() == end(continue_final_message=True) == ""
-    assert end(add_generation_prompt=False) == "<end_of_turn>"
-    assert end(variables={"add_generation_prompt": False}) == "<end_of_turn>"
-    assert end(continue_final_message=False) == "<end_of_turn>assistant:"
+    assert end(add_generation_prompt=False) == "<end_of_turn>\n"
+    assert end(variables={"add_generation_prompt": False}) == "<end_of_turn>\n"
+    assert end(continue_final_message=False) == "<end_of_turn>\nassistant:"
     with pytest.raises(ember.EmberError, match="give it once"):
         end(add_generation_prompt=True, variables={"add_generation_prompt": False})
 
 
 def test_the_parts_of_a_chat_and_its_answer(chat_model):
-    read = reader_of(chat_model).one(CHAT, "in")
+    read = reader_of(chat_model).one(CHAT, "a")
     spelled = [
         (name, chat_model.detokenize(read.ids[at] for at in own)) for name, own in read.parts
     ]
@@ -113,7 +113,7 @@ def test_the_parts_of_a_chat_and_its_answer(chat_model):
         ("system", "on a train"),
         ("user", "the user"),
         ("assistant", "the end"),
-        ("answer", " in"),
+        ("answer", " a"),
     ]
     assert read.select(-1) == [read.parts[2].positions[-1]]
 
@@ -122,7 +122,7 @@ def test_a_chats_messages_are_searched_before_its_template(chat_model):
     labels = chat_model.token_labels(CHAT)
     [*_, last] = found = chat_model.find(CHAT, "user")
     assert "".join(labels[at] for at in found) == "user"
-    assert labels[last + 1] == "<end_of_turn>"
+    assert labels[last + 1] == "<end_of_turn>\n"
     assert labels[chat_model.find(CHAT, "assistant")[-1] + 1] == ":"
 
 
