@@ -10,7 +10,7 @@ from typing import NoReturn, TypeGuard
 
 import numpy as np
 
-from ember.api.prompts import check_prompt, row_tokens
+from ember.api.reader import Reader, check_prompt, row_tokens
 from ember.backends.protocol import Backend
 from ember.errors import EmberError, as_path, brief, check_ids, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
@@ -79,11 +79,18 @@ class Context:
     A context serves one thread at a time, and cannot be pickled.
     """
 
-    def __init__(self, backend: Backend, identity: ModelIdentity, n_ctx: int | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        identity: ModelIdentity,
+        n_ctx: int | None,
+        reader: Reader | None = None,
+    ) -> None:
+        self._reader = reader
         limit = backend.plan.info.context_length
         self._n_ctx = limit if n_ctx is None else min(whole_number("n_ctx", n_ctx, 1), limit)
         self._backend, self._plan, self._identity = backend, backend.plan, identity
-        self._sequences = Sequences(backend, self._n_ctx)
+        self._sequences = Sequences(backend, self._n_ctx, is_reused=True)
         self._session, self._tokens = self._sequences.session, self._sequences.tokens
         self._session.snapshots.keeps_checkpoints = True
         if n_ctx is not None:
@@ -155,9 +162,11 @@ class Context:
                 spans, order = self._spans(ids)
             else:
                 raise EmberError("a Batch says itself which rows want logits: leave out logits=")
+            for span in spans if self._reader else ():
+                self._reader.refuse_bare_placeholders(span.tokens)
             call = Call(self._plan, lineup_for(self._plan, experiment))
             if prompts := [span.tokens for span in spans if not span.start]:
-                call.lineup.begin(prompts)
+                call.lineup.begin_sequences(prompts)
             stepping = all(span.start and len(span.tokens) == 1 for span in spans)
             results = self._sequences.append(spans, call, "decode" if stepping else "prefill")
         return results[0] if order is None else np.concatenate(results)[np.argsort(order)]
@@ -233,6 +242,8 @@ class Context:
                 held = self._sequences.length(sequence)
                 raise EmberError(f"cannot keep {length} tokens: sequence {sequence} has {held}")
             self._sequences.truncate(sequence, length)
+            if sequence == 0:
+                self._sequences.holder = None
 
     def clear(self, sequence: int | None = None) -> None:
         """Empty one sequence, or all of them.

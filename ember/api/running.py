@@ -4,33 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ember.api.results import VariantRun, captures_of
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, check_ids, indices_in, one_of
-from ember.experiments.per_prompt import PerPrompt
+from ember.errors import EmberError, check_ids, one_of
 from ember.experiments.protocol import Outcome
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows, prompt_span
-
-Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
-
-
-def positions_for_each(positions: Positions, prompts: list[list[int]]) -> list[list[int]] | None:
-    """Counted from 0, in the order given."""
-    if positions is None:
-        return None
-    if isinstance(positions, Iterator):
-        positions = list(positions)
-    each = positions.values if isinstance(positions, PerPrompt) else [positions] * len(prompts)
-    if len(each) != len(prompts):
-        raise EmberError(f"there are {len(prompts)} prompt(s), but positions for {len(each)}")
-    found = []
-    for number, (own, prompt) in enumerate(zip(each, prompts, strict=True)):
-        try:
-            found.append(indices_in("position", own, len(prompt)))
-        except EmberError as error:
-            raise EmberError(f"prompt {number}: {error}") from error
-    return found
 
 
 def run_prompts(

@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ember.api.results import Score, captures_of
-from ember.errors import EmberError, whole_number
+from ember.errors import EmberError
 from ember.experiments.protocol import Outcome
-from ember.plan.sites import Site
+from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
+from ember.readings import is_first_reading
+from ember.row_tokens import RowToken
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
+from ember.runtime.listeners import Captures
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span
 from ember.text.probabilities import log_probabilities
+from ember.text.windows import Window, Windows
 
 _LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
 
@@ -22,7 +27,9 @@ _LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
 class Scored:
     """A text whose tokens from `start` on are scored, one row of logits at a time."""
 
-    def __init__(self, tokens: list[int], start: int, has_continuation: bool) -> None:
+    def __init__(
+        self, tokens: list[int], start: int, has_continuation: bool, has_bos: bool = False
+    ) -> None:
         if start == 0 and len(tokens) > 1:
             raise EmberError(
                 "the very first token belongs to the continuation, so nothing predicts it: "
@@ -32,26 +39,37 @@ class Scored:
             raise EmberError(
                 "there is nothing to score: it takes one token to read and one to predict"
             )
+        self._skips_media = not is_first_reading()
+        if self._skips_media and all(isinstance(token, RowToken) for token in tokens[start:]):
+            raise EmberError(
+                "there is nothing to score: the rows of an image or clip are no tokens"
+            )
         self.tokens, self.start = tokens, start
+        self.has_bos = has_bos and not is_first_reading()
         self.prompt_length = start if has_continuation else len(tokens)
         self._logprobs: list[float] = []
         self._ranks: list[int] = []
 
-    def span(self, sequence: int, first: int, at: int, stop: int) -> Span:
-        """The span of the tokens `at` to `stop` - 1, in a window that starts at token `first`.
+    @property
+    def next_input(self) -> int:
+        """The position whose logits predict the first token that is not yet scored."""
+        return self.start - 1 + len(self._ranks)
 
-        The rows whose next token is not yet scored get logits.
-        """
-        counted = self.start - 1 + len(self._ranks)
-        chosen = [i >= counted for i in range(at, stop)]
-        return Span(sequence, at - first, self.tokens[at:stop], chosen, self.prompt_length - first)
+    def span(self, sequence: int, window: Window, at: int, stop: int) -> Span:
+        """The span of a window's rows `at` to `stop` - 1. Those from `next_input` on get logits."""
+        chosen = [window.start + i >= self.next_input for i in range(at, stop)]
+        return Span(sequence, at, window.ids[at:stop], chosen, self.prompt_length - window.start)
 
     def add(self, rows: Floats) -> bool:
         """Returns False at a row that is not finite."""
         for logits in rows:
             if not math.isfinite(logits.max()):
                 return False
-            token = self.tokens[self.start + len(self._ranks)]
+            token = self.tokens[self.next_input + 1]
+            if self._skips_media and isinstance(token, RowToken):  # Its id only holds a place.
+                self._logprobs.append(math.nan)
+                self._ranks.append(0)
+                continue
             self._logprobs.append(log_probabilities(logits, token, 0)[0])
             better = np.count_nonzero(logits > logits[token])
             self._ranks.append(int(1 + better + np.count_nonzero(logits[:token] == logits[token])))
@@ -62,55 +80,76 @@ class Scored:
         return Score(self.tokens, self.start, logprobs, ranks, captures)
 
 
-def _windows(n_inputs: int, start: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
-    """(first input, first input whose prediction counts, end) for each window with any."""
-    done, first = start - 1, 0
-    while done < n_inputs:
-        if (end := min(first + window, n_inputs)) > done:
-            yield first, done, end
-            done = end
-        first += stride
-
-
-def _checked_windows(
-    text: Scored, n_ctx: int, window: int | None, stride: int | None
-) -> list[tuple[int, int, int]]:
-    n_inputs = len(text.tokens) - 1
-    if window is None and (stride is not None or n_inputs > n_ctx):
+def _windows(
+    text: Scored, call: Call, n_ctx: int, size: int | None, stride: int | None
+) -> list[Window]:
+    """The windows that predict a scored token. Raises if the captures cannot be taken in them."""
+    inputs = text.tokens[:-1]
+    if size is None and (stride is not None or len(inputs) > n_ctx):
         problem = "a stride was given" if stride else f"{len(text.tokens)} tokens do not fit"
         raise EmberError(f"{problem}: give a window, up to the context of {n_ctx}")
-    window = n_inputs if window is None else whole_number("window", window, 1)
-    stride = window if stride is None else whole_number("stride", stride, 1)
-    if not stride <= window <= n_ctx:
+    size = len(inputs) if size is None else size
+    cut = Windows.of(size, size if stride is None else stride, n_ctx)
+    windows = [each for each in cut.over(inputs, text.has_bos) if each.new.stop >= text.start]
+    if not (call.captures.sites and windows[-1].start):
+        return windows
+    if windows[0].start:
+        raise EmberError("cannot capture here: the prompt's first tokens are in no window")
+    if by_key := [site for site in call.captures.sites if site.stage in ("scores", "pattern")]:
+        raise EmberError(f"cannot capture {by_key[0]} in several windows, which have other keys")
+    if stride is None and not text.has_bos and not is_first_reading():
         raise EmberError(
-            f"the stride ({stride}) must not exceed the window ({window}), "
-            f"nor that the context ({n_ctx})"
+            "each window's first row would be captured as an attention sink, far larger than the "
+            f"others. Give stride={max(size // 2, 1)} for windows that overlap, or stride={size} "
+            "to keep those rows"
         )
-    return list(_windows(n_inputs, text.start, window, stride))
+    return windows
+
+
+def _begin(call: Call, texts: list[Scored]) -> None:
+    prompts = [text.tokens[: text.prompt_length] for text in texts]
+    call.lineup.begin(prompts, [text.tokens[text.prompt_length :] for text in texts], max_tokens=0)
+
+
+def _logits(sequences: Sequences, call: Call, span: Span) -> Iterator[Floats]:
+    """Read a span, and yield its logits. If nobody listens to them, few are held at a time."""
+    n_rows, heard = sum(span.chosen), (*call.lineup.sites, *call.captures.sites)
+    if n_rows <= _LOGIT_ROWS or any(site.stage in LOGIT_STAGES for site in heard):
+        yield from sequences.append([span], call, "prefill")
+        return
+    from ember.runtime.variants import logits_of_residuals
+
+    stream = Captures(call.plan, [Site(f"{call.plan.info.n_layers - 1}:after_layer")])
+    call.listeners.append(stream)
+    sequences.append([replace(span, chosen=[False] * len(span.tokens))], call, "prefill")
+    call.listeners.remove(stream)
+    [residuals] = stream.take(0, span.end).values()
+    for first in range(len(residuals) - n_rows, len(residuals), _LOGIT_ROWS):
+        yield logits_of_residuals(sequences.backend, residuals[first : first + _LOGIT_ROWS])
 
 
 def score_text(
     sequences: Sequences, call: Call, text: Scored, window: int | None, stride: int | None
 ) -> Score:
     """Each token is predicted once, and captured once, in the first window that reaches it."""
-    windows = _checked_windows(text, sequences.n_ctx, window, stride)
-    by_key = [site for site in call.captures.sites if site.stage in ("scores", "pattern")]
-    if by_key and len(windows) > 1:
-        raise EmberError(f"cannot capture {by_key[0]} in several windows, which have other keys")
-    if call.captures.sites and windows[0][0]:
-        raise EmberError("cannot capture here: the prompt's first tokens are in no window")
-    call.lineup.begin([text.tokens])
-    for first, counted, end in windows:
+    windows, lineup = _windows(text, call, sequences.n_ctx, window, stride), call.lineup
+    is_cut = windows[-1].start > 0 and not is_first_reading()
+    if is_cut:
+        lineup.require_windows()
+    _begin(call, [text])
+    is_whole = lineup.needs_whole_prompts and not is_first_reading()
+    for each in windows:
         sequences.truncate(0, 0)
-        at = first
+        if is_cut:
+            lineup.move_to_window(each.start, text.has_bos, text.prompt_length)
+        at, end = 0, len(each.ids)
         while at < end:
-            stop = min(max(at, counted) + _LOGIT_ROWS, end)
-            span = text.span(0, first, at, stop)
-            span.captured = range(counted - first, end - first) if first else None
-            [rows] = sequences.append([span], call, "prefill")
-            if not text.add(rows):
+            stop = min(max(at, text.next_input - each.start) + _LOGIT_ROWS, end)
+            span = text.span(0, each, at, end if is_whole else stop)
+            span.captured = range(each.new.start - each.start, end) if each.start else None
+            if not all(map(text.add, _logits(sequences, call, span))):
                 raise non_finite_error(sequences, span, call, "prefill")
-            at = stop
+            at = span.end
     call.lineup.finish(Outcome(len(text.tokens), 0, 0))
     captured = call.captures.take(0, len(text.tokens) - 1)
     return text.result(captures_of(captured, call.plan.info.n_layers))
@@ -125,14 +164,15 @@ def score_texts(sequences: Sequences, call: Call, texts: list[Scored]) -> list[S
                 f"the {len(text.tokens)} tokens of prompt {number} do not fit the context of "
                 f"{sequences.n_ctx}: score it by itself, with a window"
             )
-        spans.append(text.span(number, 0, 0, len(text.tokens) - 1))
+        whole = Window(0, text.tokens[:-1], range(len(text.tokens) - 1))
+        spans.append(text.span(number, whole, 0, len(whole.ids)))
     broken: list[Span] = []
 
     def consume(span: Span, rows: Floats) -> None:
         if span not in broken and not texts[span.sequence].add(rows):
             broken.append(span)
 
-    call.lineup.begin([text.tokens for text in texts])
+    _begin(call, texts)
     call.step(sequences.session, spans, "prefill", keep_state=False, consume=consume)
     if broken:
         error = non_finite_error(sequences, broken[0], call, "prefill")

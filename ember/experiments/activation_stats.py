@@ -18,11 +18,12 @@ from ember.experiments.protocol import Event, Experiment, Outcome, Phase
 from ember.formats.json_files import json_line, json_text
 from ember.formats.output import check_writable, whole_file
 from ember.formats.spool import Spool
+from ember.formats.suffixes import check_suffix
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 
-_SCHEMA_VERSION = 1
+_SCHEMA_VERSION = 2
 _LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
 
 # These are plain tuples because a decode step makes and pickles them, and must stay fast.
@@ -30,12 +31,18 @@ _LAYER_STAGES = ("before_layer", "after_attention", "after_mlp", "after_layer")
 _Pass = tuple[Phase, int, int, int]
 # (site, shape, index of the array with its values) for each record. Records may share an array.
 _Layout = list[tuple[str, tuple[int, ...], int]]
-# A pass, its records, each array's (norm, largest magnitude, fingerprint), and each array's hash.
-_Readings = tuple[_Pass, _Layout, list[tuple[float, float, int]], list[bytes]]
+# An array's norm, largest magnitude and fingerprint.
+_Figures = tuple[float, float, int]
+# A pass, its records, each array's figures and hash, and the figures of each array's rows after
+# position 0. Those are None in a pass that lacks that position.
+_Readings = tuple[_Pass, _Layout, list[_Figures], list[bytes], list[_Figures] | None]
 
 
-def _read(step: _Pass, layout: _Layout, arrays: list[memoryview]) -> _Readings:
-    return step, layout, list(map(summarize, arrays)), [sha256(each).digest() for each in arrays]
+def _read(
+    step: _Pass, layout: _Layout, arrays: list[memoryview], rest: list[_Figures] | None = None
+) -> _Readings:
+    digests = [sha256(each).digest() for each in arrays]
+    return step, layout, list(map(summarize, arrays)), digests, rest
 
 
 @lru_cache(maxsize=4096)
@@ -48,15 +55,18 @@ def _site_fields(site: str, shape: tuple[int, ...]) -> tuple[str, str]:
 
 def _as_json(readings: _Readings, number: Callable[[float], str]) -> list[str]:
     """Each record's JSON text. `json` is several times slower, and a token has 100 records."""
-    (phase, start, count, sequence), layout, figures, digests = readings
+    (phase, start, count, sequence), layout, figures, digests, rest = readings
     extent = (
         f'"start_position": {start}, "input_token_count": {count}, '
         f'"sequence_length": {start + count}, '
     )
     measured = [
         f'"l2_norm": {number(norm)}, "abs_max": {number(largest)}, "fingerprint": {mark}, '
-        f'"sha256": "{digest.hex()}", "sequence": {sequence}'
-        for (norm, largest, mark), digest in zip(figures, digests, strict=True)
+        f'"sha256": "{digest.hex()}", "sequence": {sequence}, '
+        f'"l2_norm_without_first": {number(later[0])}, "abs_max_without_first": {number(later[1])}'
+        for (norm, largest, mark), digest, later in zip(
+            figures, digests, rest or figures, strict=True
+        )
     ]
     records = []
     for site, shape, index in layout:
@@ -86,7 +96,7 @@ class ActivationStats(Experiment):
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = None if path is None else as_path(path)
         if self.path is not None:
-            check_writable(self.path)
+            check_writable(check_suffix(self.path, ".json"))
         self.records = []
         self._model: dict[str, object] = {}
         self._inputs: dict[int, tuple[int, int]] = {}
@@ -100,7 +110,8 @@ class ActivationStats(Experiment):
         """A dict for each site, pass and sequence since the last prompts began.
 
         Its keys include `phase`, `stage`, `layer_index`, `shape`, `l2_norm`, `abs_max` and
-        `sha256`.
+        `sha256`. Position 0 often swamps the norm and the maximum, so `l2_norm_without_first` and
+        `abs_max_without_first` give those of the other rows.
         """
         for readings in self._waiting:
             self._records += map(json.loads, _as_json(readings, json.dumps))
@@ -118,7 +129,7 @@ class ActivationStats(Experiment):
         return len(self._records) + self._n_waiting
 
     def parameters(self) -> dict[str, object]:
-        return {"output": None if self.path is None else str(self.path)}
+        return {"output": self.path and self.path.name}
 
     def on_model_loaded(self, model: ModelInfo) -> None:
         self._model = {
@@ -139,11 +150,18 @@ class ActivationStats(Experiment):
         first = 0
         for sequence, rows in groupby(event.sequences.tolist()):
             own = np.ascontiguousarray(values[first : first + len(list(rows))])
-            if event.site.layer is not None:
-                self._inputs[sequence] = int(event.positions[first]), len(own)
-            # The logit stages hold fewer rows than the pass, but describe the whole pass.
-            step = event.phase, *self._inputs[sequence], sequence
-            self._keep(_read(step, [(str(event.site), own.shape, 0)], [own.data]))
+            positions = event.positions[first : first + len(own)]
+            start, count = int(positions[-1]) + 1 - len(own), len(own)
+            # A prefill's logit stages hold fewer rows than the pass, but describe the whole pass.
+            if event.phase == "prefill" and event.site.layer is None:
+                start, count = self._inputs[sequence]
+            elif event.phase == "prefill":
+                self._inputs[sequence] = start, count
+            rest = None
+            if positions[0] == 0:
+                rest = [summarize(own[1:].data) if len(own) > 1 else (0.0, 0.0, 0)]
+            step = event.phase, start, count, sequence
+            self._keep(_read(step, [(str(event.site), own.shape, 0)], [own.data], rest))
             first += len(own)
 
     def _keep(self, readings: _Readings) -> None:

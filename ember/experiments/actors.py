@@ -4,21 +4,25 @@ Whatever ember knows about a built-in experiment beyond the public protocol is h
 """
 
 import copy
+import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
-from ember.experiments.edit_list import Edits, rebuild_edit
-from ember.experiments.function_hook import FunctionHook
+from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
+from ember.experiments.edits import BY_KEY, EachPrompt, Edit, Noise
 from ember.experiments.protocol import Event, Experiment
+from ember.experiments.reach import Reach, require_positions
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
-from ember.plan.sites import Site
+from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
+from ember.row_tokens import media_positions
 
 #: Reads a decode step of one row, given its position and its sequence.
 StepReader = Callable[[int, int], None]
@@ -35,16 +39,37 @@ class Actor:
     row_wise = False
     #: Whether it has a `step_reader`.
     reads_steps = False
+    #: Whether it has a `Noise`.
+    draws_noise = False
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self._n_calls = experiment, 0
 
     @property
-    def is_identified(self) -> bool:
-        """Whether its description tells it from every other experiment of its class."""
-        if isinstance(self.experiment, FunctionHook):
-            return self.experiment.given_parameters is not None
-        return type(self.experiment).parameters is not Experiment.parameters
+    def is_built_in(self) -> bool:
+        """Whether it runs no code of the user's, so that its description says all that it does."""
+        return type(self.experiment) in (ActivationStats, ZeroLayerOutput)
+
+    @property
+    def is_orderless(self) -> bool:
+        """Whether it is known to give one result, in whatever order the rows and sites come."""
+        return self.row_wise or self.experiment.any_order
+
+    def was_read_alike(self, has_answers: bool) -> bool:
+        return self.is_built_in or self.experiment.any_order
+
+    def tells_keys_apart(self, site: Site) -> bool:
+        """Whether it may pick keys by their index, at one of its sites that has an axis of keys."""
+        return True
+
+    def own_edits(self, number: int) -> str:
+        """Describes what it does to this prompt, and perhaps not to others."""
+        return ""
+
+    def changes(self, event: Event) -> Iterator[tuple[int, str]]:
+        """For a built-in editor: the rows of one sequence that it edits in any layer, and how."""
+        described = json.dumps(self.describe())
+        return ((row, described) for row in range(len(event.positions)))
 
     @property
     def modified(self) -> bool:
@@ -68,13 +93,16 @@ class Actor:
         return {
             **(parameters if is_from_0_1 else {}),
             "name": str(experiment.name),
-            "built_in": is_from_0_1 or type(experiment) is Edits,
+            "built_in": self.is_built_in,
             "modifies_execution": not experiment.observation_only,
             "parameters": parameters,
         }
 
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
         self.experiment.before_prefill(prompts)
+
+    def require_positions(self, prompts: Sequence[Sequence[int]], reaches: list[Reach]) -> None:
+        """Raise if it is for rows that the call will not have."""
 
     def begin_part(self) -> list[int]:
         """Replaces `begin` for a part of a job. Returns the list that it will count in."""
@@ -128,6 +156,43 @@ class _EditsActor(Actor):
         super().__init__(copy.copy(edits) if type(edits) is Edits else edits)
         self._original = edits
         self.row_wise = type(edits).on_site is Edits.on_site
+        #: All its edits, with each prompt's own in place of one that has PerPrompt arguments.
+        self._plain = [plain for edit in edits.edits for plain in edit._plain()]
+        self.draws_noise = any(isinstance(edit, Noise) for edit in self._plain)
+        self._digest = cache(_digest)  # For this call alone, since a user may change an edit.
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self.experiment) is Edits and all(map(is_built_in, self.experiment.edits))
+
+    def was_read_alike(self, has_answers: bool) -> bool:
+        return self.row_wise and not any(
+            (has_answers and edit.phase) or (edit.site.stage in BY_KEY and edit._tells_keys_apart)
+            for edit in self._plain
+        )
+
+    def tells_keys_apart(self, site: Site) -> bool:
+        here = (plain for _, edit in self.experiment._edits_at(site) for plain in edit._plain())
+        return not self.row_wise or any(edit._tells_keys_apart for edit in here)
+
+    def own_edits(self, number: int) -> str:
+        own = (edit._for(number) for edit in self.experiment.edits if isinstance(edit, EachPrompt))
+        return json.dumps([edit and edit._describe() for edit in own])
+
+    def changes(self, event: Event) -> Iterator[tuple[int, str]]:
+        for edit in self.experiment.edits:
+            if edit.site.stage not in LOGIT_STAGES and (own := edit._for(int(event.sequences[0]))):
+                rows, listed = own._listed_rows(event).tolist(), own._as_listed(event)
+                yield from ((row, f"{self._digest(own)} at {listed[row]}") for row in rows)
+
+    def require_positions(self, prompts: Sequence[Sequence[int]], reaches: list[Reach]) -> None:
+        for edit in self.experiment.edits:
+            if not edit.site.encoder:
+                for number, reach in enumerate(reaches):
+                    if own := edit._for(number):
+                        require_positions(own, number, reach)
+            elif not any(map(media_positions, prompts)):
+                raise EmberError(f"{edit!r} acts in an encoder, but no prompt has an image or clip")
 
     @property
     def modified(self) -> bool:
@@ -144,7 +209,7 @@ class _EditsActor(Actor):
     def begin_part(self) -> list[int]:
         if self.experiment is self._original:  # It counts for the job already.
             return super().begin_part()
-        self.experiment.firings, self.experiment._last_positions = [0] * len(self.firings), {}
+        self.experiment.firings, self.experiment._encoder_rows = [0] * len(self.firings), {}
         return self.firings
 
     def act(self, event: Event, values: Floats, counted: bool) -> None:
@@ -167,6 +232,10 @@ class _EditsActor(Actor):
     def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
         for _, edit in reversed(self.experiment._edits_at(event.site) if self.row_wise else []):
             edit._let_through(event, direction)
+
+
+def _digest(edit: Edit) -> str:
+    return hashlib.sha256(json.dumps(edit._describe()).encode()).hexdigest()
 
 
 class _StatsActor(Actor):

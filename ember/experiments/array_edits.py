@@ -1,22 +1,25 @@
 """Edits that take an array, whose axes must be matched to the site's."""
 
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, brief, one_of, warn
+from ember.errors import EmberError, brief, one_of
 from ember.experiments.edits import BY_KEY, WITH_HEADS, Matched, UniformEdit, Where
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
 from ember.formats.json_files import Json, array_to_json
 from ember.plan.values import Doubles, Floats
+from ember.readings import is_first_reading
 
 Axes = Literal["chosen", "all"]
 
 
 class _ArrayEdit(UniformEdit):
     """An edit that matches the axes of an array to those of its site. `Add` gives the rules."""
+
+    _tells_keys_apart = True
 
     def __init__(
         self,
@@ -30,7 +33,6 @@ class _ArrayEdit(UniformEdit):
         if axes is not None:
             one_of("axes", axes, ("chosen", "all"))
         self.axes = axes
-        self._doubts: set[str] = set()  # The warnings that were given, each only once.
         self.array = self._checked(array)
         self._row_ndim = 2 if self.site.stage in WITH_HEADS else 1
         if not self.array.size or self.array.ndim > self._row_ndim + 1:
@@ -44,7 +46,7 @@ class _ArrayEdit(UniformEdit):
                 raise EmberError(f"{self!r} has an array with {len(self.array)} positions")
             if listed and axes != "all":
                 self._row_of = {at: row for row, at in enumerate(self.positions or ())}
-                self._doubt_order("positions", self.positions, len(self.array))
+                self._require_one_order("positions", self.positions, self.array, 0)
             else:
                 for position in self.positions or ():
                     self._require_row_for(position)
@@ -71,31 +73,36 @@ class _ArrayEdit(UniformEdit):
         # Minus infinity is how a token, a key or an expert is banned.
         bans = np.isneginf(array) & (self.site.stage in ("after_logits", "scores", "router"))
         if not (np.isfinite(array) | bans).all():
-            self._doubt("values that are not finite, which will spoil everything after them")
+            self._refuse("has values that are not finite, which would spoil everything after them")
 
-    def _doubt(self, problem: str) -> None:
-        if problem not in self._doubts:
-            self._doubts.add(problem)
-            warn(f"{self!r} has {problem}")
-
-    def _doubt_order(self, name: str, chosen: list[int] | None, size: int) -> None:
-        """Warn if an axis as long as `chosen` would mean something else if it held all indices."""
+    def _require_one_order(
+        self, name: str, chosen: list[int] | None, array: Floats, axis: int
+    ) -> None:
+        """Raise if an axis as long as `chosen` would give other values if it held all indices."""
+        size = array.shape[axis]
         if self.axes is not None or not chosen or not -size <= min(chosen) <= max(chosen) < size:
             return
-        if [index % size for index in chosen] != list(range(size)):
-            self._doubt(
-                f"an array whose {name} are taken in the order listed, which permutes them if it "
-                'is a capture. Use Patch or axes="all" for a capture, or axes="chosen" to keep this'
+        if not np.array_equal(array.take(chosen, axis), array):
+            self._refuse(
+                f"has an array whose {name} have two readings. If it has all of them in order, as "
+                'a capture does, use Patch or axes="all". If it has them as listed, axes="chosen"'
             )
 
-    def _doubt_heads(self, n_positions: int, row_shape: tuple[int, ...]) -> None:
-        """Warn if a [n, head_dim] array for one head could hold either n heads or n positions."""
-        is_one_head = self.heads is not None and len(self.heads) == 1 and self.array.ndim == 2
-        if self.axes is None and is_one_head and 1 < len(self.array) == row_shape[0] == n_positions:
-            self._doubt(
-                "an array whose first axis is taken as the heads, but is as long as the positions "
-                'too. For positions, use Patch or write capture[:, [head]]; axes="all" keeps this'
-            )
+    def _require_one_first_axis(self, event: Event, row_shape: tuple[int, ...]) -> None:
+        """Raise if the array for one head or neuron could hold all of those, or its positions."""
+        chosen, size = self._axes(row_shape)[0], row_shape[0]
+        if self.axes or len(chosen or ()) != 1 or self.array.ndim != len(row_shape):
+            return
+        lengths = event.prompt_lengths
+        counts = [len(event.positions)] if lengths is None else lengths.tolist()
+        if 1 < len(self.array) == size and size in (*counts, len(self.positions or ())):
+            name = "head" if len(row_shape) == 2 else "neuron"
+            if (self.array != self.array[0]).any():
+                self._refuse(
+                    f"has an array whose first axis could be the {size} {name}s or {size} "
+                    f"positions. For positions, use Patch or write capture[:, [{name}]]. For "
+                    f'{name}s, pass axes="all"'
+                )
 
     def _require_row_for(self, position: int) -> None:
         if not -len(self.array) <= position < len(self.array):
@@ -117,7 +124,7 @@ class _ArrayEdit(UniformEdit):
     def _fitted(self, at: Matched, row_shape: tuple[int, ...]) -> Floats:
         """The part of the array for the matched rows and the chosen heads and neurons."""
         array = self.array
-        self._doubt_heads(at.n_positions, row_shape)
+        self._require_one_first_axis(at.event, row_shape)
         if self._row_of is not None:
             array = array[[self._row_of[position] for position in at.as_listed.tolist()]]
         elif self._by_position:
@@ -132,8 +139,8 @@ class _ArrayEdit(UniformEdit):
         for axis in range(-1, -1 - min(array.ndim, len(row_shape)), -1):
             chosen, size = axes[axis], array.shape[axis]
             if chosen and size == len(chosen) and self.axes != "all":
-                name = "heads" if axis == -2 else "neurons"
-                self._doubt_order(name, chosen, size)
+                if size == row_shape[axis]:
+                    self._require_one_order(("heads", "neurons")[axis], chosen, array, axis)
                 continue
             if not chosen and size == row_shape[axis]:
                 continue
@@ -166,7 +173,7 @@ class Add(_ArrayEdit):
             site with heads. Or a row for each position: [positions, ...].
         axes: "all" if each axis holds all the positions, heads or neurons, or "chosen" if it holds
             the listed ones, in the order listed. By default, an axis that is as long as the edit's
-            list is taken as "chosen", with a warning if "all" fits too and gives another result.
+            list is taken as "chosen", and refused if "all" fits too and gives other values.
         **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
@@ -180,7 +187,8 @@ class Add(_ArrayEdit):
 class Replace(_ArrayEdit):
     """Sets the chosen values to those of an array, as in mean ablation.
 
-    To copy values from another run, `Patch` is simpler.
+    To copy values from another run, `Patch` is simpler. At "scores", keys past the end of the
+    array's rows are left alone. At "pattern", a row must cover every key that its position sees.
 
     Args:
         site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
@@ -214,7 +222,25 @@ class Replace(_ArrayEdit):
         first = {} if self.at_first is None else {"at_first": array_to_json(self.at_first)}
         return super()._operand() | first
 
+    def _with_keys(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A view of the values without any keys that the array has no scores for."""
+        is_cut = self.site.stage == "scores" and self.array.ndim and not is_first_reading()
+        return values[..., : self.array.shape[-1]] if is_cut else values
+
+    def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
+        return super()._apply(event, self._with_keys(values))
+
+    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
+        super()._let_through(event, self._with_keys(values))
+
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
+        if self.site.stage == "pattern" and self.array.ndim:
+            n_given, n_seen = self.array.shape[-1], int(at.positions.max()) + 1
+            if n_given < n_seen:
+                self._refuse(
+                    f"has weights for {n_given} key(s), but position {n_seen - 1} sees {n_seen}: "
+                    'pad the array with zeros, or narrow the edit with positions or phase="prefill"'
+                )
         if self.at_first is None:
             return self._fitted(at, row_shape)
         is_first = (at.positions == 0).reshape(-1, *[1] * len(row_shape))
@@ -232,7 +258,7 @@ class ProjectOut(_ArrayEdit):
         axes: "all" or "chosen", as for `Add`.
         subspace: What the first axis of a [n, width] array means. With True, it lists directions,
             and their whole span is removed at every chosen position. With False, it has one
-            direction for each position. Leaving it out means False, with a warning.
+            direction for each position. Such an array is refused without it.
         **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
@@ -252,10 +278,12 @@ class ProjectOut(_ArrayEdit):
         self.subspace = subspace
         super().__init__(site, array, axes=axes, **where)
         if subspace is None and self._by_position:
-            self._doubt(
-                f"{len(self.array)} directions, and removes each at one position only. "
-                "subspace=True removes their span at every position, and False keeps this"
+            self._refuse(
+                f"has {len(self.array)} directions. Pass subspace=True to remove their span at "
+                "every position, or subspace=False to remove each at its own position"
             )
+        if self.site.stage in BY_KEY:
+            self._refuse("needs rows of one width, but each position sees other keys: use a hook")
 
     def _check_values(self, array: Floats) -> None:
         if not (array.ndim and np.isfinite(array).all() and array.any()):

@@ -11,13 +11,13 @@ from ember.formats.json_files import Json, array_from_json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 from ember.plan.values import Floats
+from ember.readings import is_first_reading
 
 
 class Edits(Experiment):
     """An experiment that applies a list of edits, and counts how often each one fires.
 
     A plain list of edits works as `experiment=` too. Use this class to read the counts afterwards.
-    If a call ends with an edit that never fired, there is a `UserWarning`.
 
     Args:
         edits: An edit or a list of edits. Those at one site apply in the order given.
@@ -38,7 +38,8 @@ class Edits(Experiment):
         self.firings = [0] * len(self.edits)
         self._n_layers: int | None = None
         self._prompt_lengths: list[int] = []
-        self._last_positions: dict[int, int] = {}  # of each sequence, so far
+        #: How many rows an encoder has shown so far, by the edit's index and the sequence.
+        self._encoder_rows: dict[tuple[int, int], int] = {}
 
     def __repr__(self) -> str:
         return f"Edits({brief(list(self.edits))})"
@@ -59,7 +60,7 @@ class Edits(Experiment):
         for edit in self.edits:
             edit._check_prompts(prompts)
         self.firings = [0] * len(self.edits)
-        self._prompt_lengths, self._last_positions = list(map(len, prompts)), {}
+        self._prompt_lengths, self._encoder_rows = list(map(len, prompts)), {}
 
     def _edits_at(self, site: Site) -> list[tuple[int, Edit]]:
         return [(i, edit) for i, edit in enumerate(self.edits) if edit._is_at(site, self._n_layers)]
@@ -69,38 +70,42 @@ class Edits(Experiment):
 
     def _fire(self, event: Event, values: Floats | None) -> None:
         """Apply the edits at the event's site and count them. Without `values`, only count."""
-        if not event.site.encoder:
-            pairs = zip(event.sequences.tolist(), event.positions.tolist(), strict=True)
-            self._last_positions.update(pairs)
         for i, edit in self._edits_at(event.site):
             rows = edit._rows(event) if values is None else edit._apply(event, values)
             self.firings[i] += len(set(event.sequences[rows].tolist()))
+            if event.site.encoder:
+                self._encoder_rows[i, int(event.sequences[0])] = int(event.positions[-1]) + 1
 
     def on_generation_complete(self, outcome: Outcome) -> None:
-        for edit, count in zip(self.edits, self.firings, strict=True):
-            if not count:
-                warn(f"{edit!r} never fired: no row matched it")
-            elif not edit.site.encoder and (missed := self._missed(edit)):
-                warn(
-                    f"{edit!r} fired, but prompt(s) {list(missed)!r:.100} ended before position "
-                    f"{max(missed.values(), key=abs)}. Positions count from each prompt's start, "
-                    "and negative ones from its end"
+        if is_first_reading():
+            return
+        # Only an encoder's run tells how many rows it has.
+        for (i, number), n_rows in self._encoder_rows.items():
+            if (edit := self.edits[i]._for(number)) and max(edit.positions or [0]) >= n_rows:
+                raise EmberError(
+                    f"{edit!r}: prompt {number} has only {n_rows} positions in the encoder"
                 )
+        for edit in self.unfired:
+            if not self._is_for_decode(edit):
+                warn(f"{edit!r} never fired: this result needs none of the rows that it edits")
 
-    def _missed(self, edit: Edit) -> dict[int, int]:
-        """For each prompt that was too short for one of the edit's positions, that position."""
-        missed = {}
-        for number, length in enumerate(self._prompt_lengths):
-            last = max(length - 1, self._last_positions.get(number, 0))
-            for position in edit._positions_for(number) or ():
-                if not -length <= position <= last:
-                    missed[number] = position
-        return missed
+    def _is_for_decode(self, edit: Edit) -> bool:
+        """Whether it waits for generated tokens alone, which a call need not have."""
+        return all(
+            own.phase == "decode" or min(own.positions or [0]) >= length
+            for number, length in enumerate(self._prompt_lengths)
+            if (own := edit._for(number))
+        )
 
 
 KINDS: dict[str, type[Edit]] = {
     edit.kind: edit for edit in (Zero, Scale, Add, Replace, ProjectOut, Noise)
 }
+
+
+def is_built_in(edit: Edit) -> bool:
+    """A subclass describes itself as its parent, but may do anything."""
+    return all(type(each) in (*KINDS.values(), Patch) for each in edit._plain())
 
 
 def rebuild_edit(described: Json) -> Edit:
@@ -109,7 +114,8 @@ def rebuild_edit(described: Json) -> Edit:
         fields = dict(described)
         one_of("an edit's kind", kind := fields.pop("kind"), (*KINDS, Patch.kind, EachPrompt.kind))
         if kind == EachPrompt.kind:
-            return EachPrompt([each and rebuild_edit(each) for each in fields["edits"]])
+            edits = [each and rebuild_edit(each) for each in fields["edits"]]
+            return EachPrompt(edits, fields.get("own_seeds", False))
         for name in {"array", "at_first"} & fields.keys():
             fields[name] = array_from_json(fields[name])
         return Patch._rebuilt(**fields) if kind == Patch.kind else KINDS[kind](**fields)

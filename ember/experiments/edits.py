@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
@@ -16,6 +17,7 @@ from ember.experiments.protocol import Event, Phase, each_sequence
 from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
+from ember.readings import is_first_reading
 
 Selection = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
@@ -50,12 +52,11 @@ class Where(TypedDict, total=False):
 class Matched(NamedTuple):
     """The rows of an event that an edit applies to."""
 
-    site: Site
+    event: Event
+    rows: NDArray[np.intp]
     positions: NDArray[np.int32]
     #: The same positions as the edit lists them, which may be from the prompt's end.
     as_listed: NDArray[np.int32]
-    #: How many positions the edit covers in the whole prompt.
-    n_positions: int
 
 
 class Edit(ABC):
@@ -68,12 +69,16 @@ class Edit(ABC):
     _keeps_old: ClassVar[Literal["all", "some", "none"]] = "some"
     #: Whether the new values depend on which listed position a row is.
     _by_position = False
+    #: Whether, at "scores" or "pattern", it has a value for each key.
+    _tells_keys_apart = False
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """With a `PerPrompt` argument, return an `EachPrompt` that has an edit for each prompt."""
         given = (*arguments, *options.values())
         if cls is not EachPrompt and any(isinstance(each, PerPrompt) for each in given):
-            return EachPrompt(list(_for_each_prompt(cls, arguments, options)))
+            seed = options.get("seed", arguments[2] if len(arguments) > 2 else None)
+            edits = list(_for_each_prompt(cls, arguments, options))
+            return EachPrompt(edits, own_seeds=isinstance(seed, PerPrompt))
         return super().__new__(cls)
 
     def __init__(
@@ -101,6 +106,16 @@ class Edit(ABC):
         if neurons is not None and self.site.stage in BY_KEY:
             raise EmberError(f"{site} has no neurons")
         self._from_end = [position for position in self.positions or () if position < 0]
+        if self._from_end and phase == "decode":
+            self._refuse(
+                "has a negative position, which is in the prompt and never a generated one. For "
+                "each newest token, leave out positions; for the prompt's end, leave out phase"
+            )
+
+    def _refuse(self, problem: str) -> None:
+        """Raise for something that ember 0.5.0 let pass, unless one of its files is replayed."""
+        if not is_first_reading():
+            raise EmberError(f"{self!r} {problem}")
 
     def _where(self) -> Json:
         where = {name: getattr(self, name) for name in Where.__annotations__}
@@ -128,21 +143,31 @@ class Edit(ABC):
     def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
         """Raise if the edit cannot serve these prompts. Called before they are read."""
 
-    def _positions_for(self, number: int) -> list[int] | None:
-        return self.positions
+    def _for(self, number: int) -> Edit | None:
+        """The edit that prompt `number` gets."""
+        return self
+
+    def _plain(self) -> list[Edit]:
+        """The edits that any prompt gets."""
+        return [self]
 
     def _first_position(self, number: int, length: int) -> int:
-        """The first position that the edit can change while prompt `number` is read."""
-        if self.phase == "decode":
-            return NEVER
-        return max(0, min(at + length if at < 0 else at for at in self.positions or [0]))
+        """The first position that the edit can change in sequence `number`."""
+        first = min(at + length if at < 0 else at for at in self.positions or [0])
+        return max(first, length if self.phase == "decode" else 0)
 
     def _alike_until(self, number: int, length: int) -> int:
-        """The edit does the same to any two prompts that agree up to the returned position."""
-        return max(0, length + min(self._from_end)) if self._from_end else NEVER
+        """The edit does the same to any two sequences that agree up to the returned position."""
+        if self._from_end:
+            return max(0, length + min(self._from_end))
+        return NEVER if self.phase is None else length
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
         """The indices of the event's rows that the edit applies to."""
+        return self._listed_rows(event)
+
+    def _listed_rows(self, event: Event) -> NDArray[np.intp]:
+        """Those that have its phase and positions. An array or a run may end before some."""
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
         if self.positions is not None and chosen.any():
             chosen = np.isin(self._as_listed(event), self.positions)
@@ -221,22 +246,26 @@ def _item(value: object, number: int) -> Any:
 
 
 class EachPrompt(Edit):
-    """What an edit with PerPrompt arguments is: an edit, or None, for each prompt."""
+    """What an edit with PerPrompt arguments is: an edit, or None, for each prompt.
+
+    With `own_seeds`, the caller chose each prompt's noise, so a repeated prompt draws no other.
+    """
 
     kind = "per-prompt"
 
-    def __init__(self, edits: list[Edit | None]) -> None:
+    def __init__(self, edits: list[Edit | None], own_seeds: bool = False) -> None:
         sites = {edit.site for edit in edits if edit is not None}
         if len(sites) != 1:
             raise EmberError("an edit with PerPrompt needs one site, and a position in some prompt")
         super().__init__(min(sites))
-        self.edits = edits
+        self.edits, self._own_seeds = edits, own_seeds and not is_first_reading()
 
     def __repr__(self) -> str:
         return f"PerPrompt({brief(self.edits):.200})"
 
     def _operand(self) -> Json:
-        return {"edits": [edit and edit._describe() for edit in self.edits]}
+        seeds = {"own_seeds": True} if self._own_seeds else {}
+        return {"edits": [edit and edit._describe() for edit in self.edits]} | seeds
 
     def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
         if len(prompts) != len(self.edits):
@@ -249,8 +278,8 @@ class EachPrompt(Edit):
             raise EmberError(f"{self!r} has nothing for sequence {number}")
         return self.edits[number]
 
-    def _positions_for(self, number: int) -> list[int] | None:
-        return edit.positions if (edit := self._for(number)) else None
+    def _plain(self) -> list[Edit]:
+        return [edit for edit in self.edits if edit is not None]
 
     def _first_position(self, number: int, length: int) -> int:
         return edit._first_position(number, length) if (edit := self._for(number)) else NEVER
@@ -258,7 +287,10 @@ class EachPrompt(Edit):
     _alike_until = _first_position
 
     def _each(self, event: Event) -> Iterator[tuple[Edit, slice, Event]]:
-        for number, rows, own in each_sequence(event):
+        if not len(event.sequences):  # No row reaches a logit site with logits="none".
+            return
+        shown = replace(event, repeats=None) if self._own_seeds else event
+        for number, rows, own in each_sequence(shown):
             if edit := self._for(number):
                 yield edit, rows, own
 
@@ -282,22 +314,21 @@ class UniformEdit(Edit):
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
         index = self._index(rows := self._rows(event), values.shape[1:])
         if len(rows):
-            positions, as_listed = event.positions[rows], self._as_listed(event)[rows]
-            at = Matched(event.site, positions, as_listed, self._n_positions(event))
+            at = Matched(event, rows, event.positions[rows], self._as_listed(event)[rows])
             with np.errstate(over="ignore", invalid="ignore"):
                 values[index] = self._changed(values[index], at, values.shape[1:])
         return rows
 
-    def _n_positions(self, event: Event) -> int:
-        if self.positions is not None:
-            return len(self.positions)
-        if event.prompt_lengths is None or event.phase == "decode":
-            return len(set(event.positions.tolist()))
-        return int(event.prompt_lengths.max())
-
     @abstractmethod
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         """What the chosen values become."""
+
+
+def _in_float32(name: str, value: object) -> float:
+    number = finite_number(name, value)
+    if abs(number) > float(np.finfo(np.float32).max) and not is_first_reading():
+        raise EmberError(f"{name} must be finite in float32, unlike {number!r}")
+    return number
 
 
 class Zero(UniformEdit):
@@ -332,7 +363,7 @@ class Scale(UniformEdit):
 
     def __init__(self, site: str, factor: float | PerPrompt[float], **where: Unpack[Where]) -> None:
         super().__init__(site, **where)
-        self.factor = finite_number("a factor", factor)
+        self.factor = _in_float32("a factor", factor)
 
     def _shown_operands(self) -> list[str]:
         return [repr(self.factor)]
@@ -347,9 +378,9 @@ class Scale(UniformEdit):
 class Noise(UniformEdit):
     """Adds normally distributed noise to the chosen values.
 
-    The noise depends on the seed, the site and the position alone. So a prompt gets the same noise
-    in any batch. Two prompts also get the same noise at one position, unless `seed` is a
-    `PerPrompt`.
+    The noise depends on the seed, the site and the position, so a prompt gets the same noise alone
+    and in a batch. A prompt that is listed again, with the same answer and edits, gets a new draw
+    each time. With a `PerPrompt` of seeds, the seeds alone decide.
 
     Args:
         site: A site such as "0:before_layer", or a pattern such as "2-5:after_mlp".
@@ -369,7 +400,7 @@ class Noise(UniformEdit):
         **where: Unpack[Where],
     ) -> None:
         super().__init__(site, **where)
-        self.scale, self.seed = finite_number("a scale", scale), whole_number("seed", seed, 0)
+        self.scale, self.seed = _in_float32("a scale", scale), whole_number("seed", seed, 0)
         if self.scale < 0 or self.seed >= 2**32:
             raise EmberError(f"{self!r} needs a scale of 0 or more, and a seed below 2^32")
 
@@ -383,8 +414,12 @@ class Noise(UniformEdit):
         # NumPy promises that RandomState's numbers never change, which it does not for Generator.
         # The last axis varies slowest, so that the noise of a key does not depend on how many keys
         # the pass has.
-        site = zlib.crc32(at.site.encode())
-        streams = (np.random.RandomState([self.seed, site, p]) for p in at.positions.tolist())
+        site, repeats = zlib.crc32(at.event.site.encode()), at.event.repeats
+        draws = [0] * len(at.rows) if repeats is None else repeats[at.rows].tolist()
+        streams = (
+            np.random.RandomState([self.seed, site, position, *([draw] if draw else [])])
+            for position, draw in zip(at.positions.tolist(), draws, strict=True)
+        )
         noise = np.array([stream.standard_normal(row_shape[::-1]).T for stream in streams])
         own: NDArray[np.float64] = noise[self._index(np.arange(len(noise)), row_shape)]
         return chosen + (self.scale * own).astype(np.float32)

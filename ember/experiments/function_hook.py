@@ -28,7 +28,7 @@ class FunctionHook(Experiment):
         if not callable(function) or not isinstance(sites, Iterable):
             raise EmberError("write ember.hook(site, function), with a function of (event, values)")
         self._sites = [sites] if isinstance(sites, str) else list(sites)
-        self._function, self.given_parameters = function, parameters
+        self._function, self._parameters = function, parameters
         self.name = getattr(function, "__name__", "hook").replace("<lambda>", "hook")
         self.observation_only = bool(observation_only)
 
@@ -36,7 +36,7 @@ class FunctionHook(Experiment):
         return f"<ember.hook {self.name} at {', '.join(map(str, self._sites)):.100}>"
 
     def parameters(self) -> dict[str, object]:
-        return dict(self.given_parameters or {})
+        return dict(self._parameters or {})
 
     def sites(self, model: ModelInfo) -> list[str]:
         return self._sites
@@ -84,8 +84,7 @@ def hook(
         function: Called as `function(event, values)`, with an `Event` and float32 [rows, ...]. It
             returns new values of the same shape, or changes `values` in place and returns None.
         observation_only: If true, `values` is read-only, and the run keeps its bits.
-        parameters: Settings for manifests to record, as values that JSON can hold. They also tell
-            this hook from others when a stored job is resumed.
+        parameters: Settings for manifests to record, as values that JSON can hold.
 
     Returns:
         The experiment, to pass as `experiment=`. Without `function`, a decorator that makes one.

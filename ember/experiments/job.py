@@ -6,11 +6,14 @@ from typing import Any, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, brief
-from ember.experiments.lineup import AnyExperiment, Lineup, Part, experiments_in
+from ember.experiments.edit_list import Edits
+from ember.experiments.lineup import AnyExperiment, Lineup, Texts, experiments_in
+from ember.experiments.parts import Part, Place
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
+from ember.readings import is_first_reading
 
 
 class _Model(Protocol):
@@ -40,6 +43,7 @@ class Job:
         if len(self._experiments) < len(given):
             raise EmberError("a job's experiment cannot be a part of another job")
         self._lineup = Lineup(self._experiments, model.info, model.expand_sites)
+        self._prompt_lengths: list[int] = []
 
     def __repr__(self) -> str:
         return f"<Job of {brief(self._experiments)}>"
@@ -55,9 +59,45 @@ class Job:
         return self._lineup.edited_sites
 
     @property
+    def has_user_code(self) -> bool:
+        """Whether it has a hook, a class or a subclass of yours, which no description pins down."""
+        return self._lineup.has_user_code
+
+    @property
     def is_identified(self) -> bool:
-        """False if some experiment has no parameters, so that `describe` cannot tell it apart."""
-        return self._lineup.is_identified
+        """Whether `describe` tells the experiment from every other."""
+        return not self.has_user_code
+
+    @property
+    def observers(self) -> list[Experiment]:
+        """The experiments that gather findings: those that only observe, or report at the end."""
+        silent = Experiment.on_generation_complete, Edits.on_generation_complete
+        return [
+            each
+            for each in self._experiments
+            if each.observation_only or type(each).on_generation_complete not in silent
+        ]
+
+    def require_every_batch_here(self, reason: str) -> None:
+        """Raise if there are `observers`, since they would miss batches.
+
+        Args:
+            reason: Why some batches will not run in this process, such as "scheduler=".
+        """
+        if observers := self.observers:
+            raise EmberError(
+                f"with {reason}, {observers[0]!r} would not see every batch, and its findings "
+                "would be incomplete: run the whole job in this process, or leave the observer out"
+            )
+
+    def was_read_alike(self, prompts: Texts, answers: Texts | None = None) -> bool:
+        """Whether values that ember 0.5.0 stored for this experiment are sure to be today's.
+
+        Args:
+            prompts: The token ids of each.
+            answers: For each prompt, the ids that are read after it.
+        """
+        return self._lineup.was_read_alike(prompts, answers)
 
     @property
     def firings(self) -> list[int]:
@@ -68,26 +108,52 @@ class Job:
         """The experiment as a manifest records it, or None if there is none."""
         return self._lineup.describe() if self._lineup else None
 
-    def begin(self, prompts: Iterable[Sequence[int]]) -> None:
-        """Show the experiment all the job's prompts.
+    def begin(
+        self,
+        prompts: Iterable[Sequence[int]],
+        answers: Texts | None = None,
+        max_tokens: int | None = None,
+    ) -> None:
+        """Show the experiment all the job's prompts, and refuse edits of positions that they lack.
 
         Args:
             prompts: The token ids of each. They are read only if there is an experiment.
+            answers: For each prompt, the ids that will be read after it.
+            max_tokens: If the batches generate, the most tokens for a prompt. If they score, 0.
         """
         if self._lineup:
-            self._lineup.begin(list(prompts))
+            self._lineup.begin(listed := list(prompts), answers, max_tokens)
+            self._prompt_lengths = list(map(len, listed))
 
-    def part(self, numbers: Sequence[int]) -> Part:
+    def part(
+        self,
+        numbers: Sequence[int],
+        starts: Sequence[int] | None = None,
+        has_bos: Sequence[bool] | None = None,
+    ) -> Part:
         """The experiment for one batch.
 
         Args:
-            numbers: For each prompt of the batch, its index among the prompts given to `begin`.
+            numbers: For each item of the batch, its index among the prompts given to `begin`.
+            starts: If the items are windows of their prompts, the position at which each starts.
+                The experiment then sees positions in the whole prompts.
+            has_bos: For each window, whether its prompt's BOS stands in the place of its first
+                token. That row has position 0.
 
         Returns:
             An object to pass as `experiment=`, which can be pickled. After the call, its `firings`
             say how often each edit fired.
         """
-        return Part(self._experiments, numbers)
+        places = list(map(self._lineup.place, numbers))
+        if starts is not None and self._lineup and not is_first_reading():
+            if any(starts):
+                self._lineup.require_windows()
+            windows = zip(places, starts, has_bos or [False] * len(places), strict=True)
+            places = [
+                Place(number, repeat, start, bos, self._prompt_lengths[number])
+                for (number, repeat, *_), start, bos in windows
+            ]
+        return Part(self._experiments, places)
 
     def add(self, firings: Iterable[int]) -> None:
         """Add one batch's counts to the job's.

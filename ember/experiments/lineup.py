@@ -2,48 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, brief
+from ember.errors import EmberError
 from ember.experiments.actors import Actor, StepReader, actor_for, rebuild
 from ember.experiments.edit_list import Edits
-from ember.experiments.edits import NEVER, Edit
-from ember.experiments.protocol import Event, Experiment, Outcome, each_sequence
+from ember.experiments.edits import BY_KEY, NEVER, Edit
+from ember.experiments.parts import Part, Place, Places
+from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
+from ember.experiments.reach import Reach
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
-from ember.plan.sites import Site
+from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
+from ember.readings import is_first_reading
+from ember.row_tokens import RowToken
 
 _COMBINED = "combined"
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A job's experiment, for a call with some of the job's prompts. Made by `Job.part`."""
-
-    experiments: list[Experiment]
-    #: For each prompt of the call, its number in the job.
-    numbers: Sequence[int]
-    _counts: list[list[int]] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        return f"<Job.Part of {brief(self.experiments)}, for prompts {brief(list(self.numbers))}>"
-
-    def part(self, indices: Iterable[int]) -> Part:
-        """The experiment for a call with only those of this part's prompts at `indices`."""
-        return Part(self.experiments, [self.numbers[index] for index in indices])
-
-    @property
-    def firings(self) -> list[int]:
-        """How often each edit fired in the last call that had this part."""
-        return [count for counts in self._counts for count in counts]
-
 
 AnyExperiment: TypeAlias = "Experiment | Edit | Part | Sequence[AnyExperiment] | None"
 """What `experiment=` takes: an edit, an `Experiment`, a hook, a list of those, or None.
@@ -52,6 +33,7 @@ The items of a list act in order, as one experiment.
 """
 
 ExpandSites = Callable[[Iterable[str]], list[Site]]
+Texts = Sequence[Sequence[int]]
 
 
 def _flattened(given: object) -> Iterator[Experiment | Edit | Part]:
@@ -78,23 +60,35 @@ def experiments_in(given: object) -> Iterator[Experiment | Part]:
         yield from [Edits(run)] if are_edits else run
 
 
-class _Member(NamedTuple):
+@dataclass
+class _Member:
     """One experiment of a lineup, with its sites."""
 
     actor: Actor
     sites: frozenset[Site]
-    #: None, unless it came in a `Part`. Then this has each prompt's number in the job, and it is
-    #: the job that tells the experiment of the beginning and the end.
-    numbers: NDArray[np.int32] | None
+    #: Whether it came in a `Part`. It is then the job that tells it of the beginning and the end.
+    in_job: bool
+    #: None while it sees the call's sequences as they are.
+    places: Places | None = None
+
+    def place(self, prompt: int) -> Place:
+        return Place(prompt) if self.places is None else self.places[prompt]
 
     def shown(self, event: Event) -> Event:
-        """The event as the experiment should see it, with the job's numbers for its prompts."""
-        if self.numbers is None:
-            return event
-        return replace(event, sequences=self.numbers[event.sequences])
+        return event if self.places is None else self.places.shown(event)
 
-    def number(self, prompt: int) -> int:
-        return prompt if self.numbers is None else int(self.numbers[prompt])
+    def visit(
+        self, method: Callable[..., None], event: Event, values: NDArray[Any], *more: object
+    ) -> None:
+        """Call one of the actor's methods with the events that the experiment should see."""
+        event, actor = self.shown(event), self.actor
+        steps = [] if actor.experiment.any_order else as_generated(event, not actor.row_wise)
+        if not steps:
+            method(event, values, *more)
+        for rows, step in steps:
+            keys = slice(int(step.positions.max()) + 1 if event.site.stage in BY_KEY else None)
+            method(step, own := values[rows, ..., keys], *more)
+            values[rows, ..., keys] = own
 
 
 class Lineup:
@@ -103,12 +97,12 @@ class Lineup:
     def __init__(self, given: object, info: ModelInfo, expand_sites: ExpandSites) -> None:
         self._members: list[_Member] = []
         for item in experiments_in(given):
-            numbers = np.array(item.numbers, np.int32) if isinstance(item, Part) else None
+            places = Places(item.places) if isinstance(item, Part) else None
             actors = list(map(actor_for, item.experiments if isinstance(item, Part) else [item]))
             for actor in actors:
                 actor.experiment.on_model_loaded(info)
                 sites = expand_sites(actor.experiment.sites(info))
-                self._members.append(_Member(actor, frozenset(sites), numbers))
+                self._members.append(_Member(actor, frozenset(sites), places is not None, places))
             if isinstance(item, Part):
                 item._counts[:] = [actor.begin_part() for actor in actors]
         self._actors = [member.actor for member in self._members]
@@ -141,15 +135,102 @@ class Lineup:
         return all(actor.row_wise for actor in self._actors)
 
     @property
-    def is_identified(self) -> bool:
-        return all(actor.is_identified for actor in self._actors)
+    def has_user_code(self) -> bool:
+        return not all(actor.is_built_in for actor in self._actors)
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        return not all(actor.is_orderless for actor in self._actors)
+
+    def may_carry_values(self, *others: Lineup) -> bool:
+        """Whether code here or in `others` may read values at one site, and use them at another.
+
+        Such code gives its own result only if the sites come in the order of a generation.
+        """
+        members = (member for lineup in (self, *others) for member in lineup._members)
+        code = [m for m in members if not (m.actor.is_built_in or m.actor.is_orderless)]
+        edits = any(not member.actor.experiment.observation_only for member in code)
+        return edits and sum(len(member.sites) for member in code) > 1 and not is_first_reading()
 
     # The call's course
 
-    def begin(self, prompts: Sequence[Sequence[int]]) -> None:
+    def begin(
+        self, prompts: Texts, answers: Texts | None = None, max_tokens: int | None = None
+    ) -> None:
+        """Show the members the prompts, and refuse edits of positions that will not be read.
+
+        Args:
+            prompts: The token ids of sequences 0, 1 and so on.
+            answers: For each prompt, the given ids that follow it.
+            max_tokens: If given, so many more tokens may be generated, and each sequence's last
+                token is only predicted. For scoring, it is 0.
+        """
+        if not (own := [member for member in self._members if not member.in_job]):
+            return
+        texts = _joined(prompts, answers)
+        self.begin_sequences(texts if is_first_reading() else prompts)
+        if is_first_reading():
+            return
+        ends = (len(text) + (max_tokens or 0) for text in texts)
+        reaches = [
+            Reach(len(prompt), end, end - (max_tokens is not None))
+            for prompt, end in zip(prompts, ends, strict=True)
+        ]
+        repeats = self.repeats(texts)
+        places = Places(map(Place, range(len(texts)), repeats)) if any(repeats) else None
+        for member in own:
+            member.actor.require_positions(prompts, reaches)
+            member.places = places
+
+    def begin_sequences(self, prompts: Texts) -> None:
+        """Only show the prompts. That is for a context, whose sequences may go on in any way."""
         for member in self._members:
-            if member.numbers is None:
+            if not member.in_job:
                 member.actor.begin([tuple(prompt) for prompt in prompts])
+
+    def repeats(self, texts: Texts) -> list[int]:
+        """For each text, how many earlier ones have its tokens and its edits. Without noise, 0.
+
+        Copies of a prompt that differ in a `PerPrompt` edit, such as a strength, keep one draw, so
+        that only that edit tells their results apart.
+        """
+        if not any(actor.draws_noise for actor in self._actors):
+            return [0] * len(texts)
+        seen, repeats = Counter[object](), []
+        for number, text in enumerate(texts):
+            edits = (m.actor.own_edits(m.place(number).number) for m in self._members)
+            rows = (token.source for token in text if isinstance(token, RowToken))
+            key = tuple(text), *rows, *edits
+            repeats.append(seen[key])
+            seen[key] += 1
+        return repeats
+
+    def was_read_alike(self, prompts: Texts, answers: Texts | None) -> bool:
+        """Whether the first reading is sure to give these prompts the values that today's does."""
+        has_answers = any(map(len, answers or ()))
+        alike = all(actor.was_read_alike(has_answers) for actor in self._actors)
+        return alike and not any(self.repeats(_joined(prompts, answers)))
+
+    def place(self, prompt: int) -> Place:
+        """Where a prompt that was given to `begin` belongs."""
+        return self._members[0].place(prompt) if self._members else Place(prompt)
+
+    def require_windows(self) -> None:
+        """Raise if some member cannot act on a text that is read in several windows."""
+        for member in self._members:
+            for site in member.sites:
+                if site.stage in BY_KEY and member.actor.tells_keys_apart(site):
+                    raise EmberError(
+                        f"{member.actor.experiment.name!r} cannot act at {site} in several "
+                        "windows, since each window has other keys: read the text whole, or cut "
+                        "it yourself"
+                    )
+
+    def move_to_window(self, start: int, has_bos: bool, prompt_length: int) -> None:
+        """From now on, the call's one sequence is a window of its text."""
+        for member in self._members:
+            number, repeat, *_ = member.place(0)
+            member.places = Places([Place(number, repeat, start, has_bos, prompt_length)])
 
     def act(
         self, event: Event, values: Floats, *, counted: bool = True, skip_last: bool = False
@@ -170,7 +251,7 @@ class Lineup:
             actor = member.actor
             # An experiment may keep its array, so a later one must not change that array.
             own = values.copy() if any(edits[i + 1 :]) and not actor.row_wise else values
-            actor.act(member.shown(event), own, counted or not actor.row_wise)
+            member.visit(actor.act, event, own, counted or not actor.row_wise)
             if own is not values:
                 values[...] = own
         self.interventions += any(edits)
@@ -180,11 +261,13 @@ class Lineup:
         """Count the firings of built-in edits for an event, without applying them."""
         for member in self._members:
             if event.site in member.sites and member.actor.row_wise:
-                member.actor.count(member.shown(event))
+                shown = member.shown(event)
+                for step in [step for _, step in as_generated(shown, False)] or [shown]:
+                    member.actor.count(step)
 
     def finish(self, outcome: Outcome) -> None:
         for member in self._members:
-            if member.numbers is None:
+            if not member.in_job:
                 member.actor.experiment.on_generation_complete(outcome)
 
     # What may be left out
@@ -193,7 +276,7 @@ class Lineup:
         """The first position of a prompt that must be computed for the members at `sites`."""
         wanted = frozenset(sites)
         firsts = (
-            member.actor.first_position(member.number(prompt), length, list(own))
+            member.actor.first_position(member.place(prompt).number, length, list(own))
             for member in self._members
             if (own := member.sites & wanted)
         )
@@ -205,8 +288,39 @@ class Lineup:
 
     def alike_until(self, prompt: int, length: int) -> int:
         """How many of a prompt's first positions may be shared with other prompts."""
-        limits = (m.actor.alike_until(m.number(prompt), length) for m in self._members)
-        return min(limits, default=NEVER)
+        limit = NEVER
+        for member in self._members:
+            place = member.place(prompt)
+            if place.repeat or place.start:
+                return 0
+            limit = min(
+                limit, member.actor.alike_until(place.number, place.prompt_length or length)
+            )
+        return limit
+
+    @property
+    def _before_logits(self) -> list[_Member]:
+        return [m for m in self._members if any(at.stage not in LOGIT_STAGES for at in m.sites)]
+
+    @property
+    def watches_layers(self) -> bool:
+        """Whether an observer must see every row, even one that a cache holds already."""
+        return any(member.actor.experiment.observation_only for member in self._before_logits)
+
+    def changes(self, event: Event) -> list[list[str]] | None:
+        """For each row of one sequence, describes the edits that can reach its cache, in order.
+
+        It is None if that cannot be said, because of a user's code or an edit in an encoder.
+        """
+        found: list[list[str]] = [[] for _ in event.positions]
+        for member in self._before_logits:
+            if member.actor.experiment.observation_only:
+                continue
+            if not member.actor.is_built_in or any(site.encoder for site in member.sites):
+                return None
+            for row, change in member.actor.changes(member.shown(event)):
+                found[row].append(f"{change}, draw {member.place(int(event.sequences[0])).repeat}")
+        return found
 
     def step_sites(self) -> tuple[frozenset[Site], frozenset[Site]]:
         """For a decode step of one row: the sites to stop at, and those for `step_reader`."""
@@ -223,8 +337,8 @@ class Lineup:
     def require_known_edits(self, sites: Iterable[Site]) -> None:
         """Raise unless `pull_back` can pass through every member that edits one of these sites."""
         for site in sites:
-            for actor, own, _ in self._members:
-                if site in own and not actor.can_pull_back:
+            for member in self._members:
+                if site in member.sites and not (actor := member.actor).can_pull_back:
                     raise EmberError(
                         f"ember cannot differentiate through {actor.experiment.name!r} at {site}, "
                         "which may change the values in any way. Use built-in edits, or mark it "
@@ -235,7 +349,7 @@ class Lineup:
         """Carry a gradient back through the members at a site. Returns whether all allow that."""
         here = [member for member in self._members if event.site in member.sites]
         for member in reversed(here):
-            member.actor.pull_back(member.shown(event), direction)
+            member.visit(member.actor.pull_back, event, direction)
         return all(member.actor.can_pull_back for member in here)
 
     # For manifests
@@ -271,6 +385,12 @@ class Lineup:
         more = iter(firings)
         for actor in self._actors:
             actor.firings[:] = [count + next(more) for count in actor.firings]
+
+
+def _joined(prompts: Texts, answers: Texts | None) -> Texts:
+    if answers is None:
+        return prompts
+    return [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
 
 
 def rebuild_lineup(described: Json) -> list[Experiment]:

@@ -49,7 +49,7 @@ class Patch(Edit):
 
     kind = "patch"
     _keeps_old = "none"
-    _by_position = True
+    _by_position = _tells_keys_apart = True
 
     def __new__(cls, site: Any = None, run: Any = None, **where: Any) -> Any:
         is_list = isinstance(run, list | tuple) and not isinstance(run, Captured)
@@ -103,6 +103,11 @@ class Patch(Edit):
         for row, listed in zip(rows.tolist(), self._as_listed(event)[rows].tolist(), strict=True):
             if (position := listed + length if listed < 0 else listed) in held:
                 found[row] = values[held.index(position)]
+                if event.site.stage in BY_KEY and position != event.positions[row]:
+                    self._refuse(
+                        f"would put the row of position {position} at {event.positions[row]}, "
+                        "which sees other keys: use prompts of one length"
+                    )
             elif event.phase == "prefill" or self.positions is not None:
                 has = f"{held[0]} to {held[-1]}" if isinstance(held, range) else held
                 raise EmberError(f"{self!r} has values for positions {has}, but not {listed}")
@@ -127,5 +132,7 @@ class Patch(Edit):
                 )
         rows = np.array(list(sources), np.intp)
         index = self._index(rows, values.shape[1:])
-        values[index] = patched[index]
+        if np.isnan(new := patched[index]).any():
+            self._refuse(f"would copy NaN from its run, at {event.site}")
+        values[index] = new
         return rows

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, starmap
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ember.errors import brief
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
+from ember.readings import is_first_reading
 
 Phase = Literal["prefill", "decode"]
 
@@ -24,12 +25,14 @@ class Event:
 
     Attributes:
         site: The site, such as "4:after_mlp".
-        phase: "prefill" while prompts are read, and "decode" while new tokens are generated.
+        phase: "prefill" for a prompt's rows, and "decode" for those after it, whether they are
+            generated or given as an answer.
         positions: [rows], each row's position in its own sequence, counted from 0.
         sequences: [rows], each row's prompt: its index in the batch, or its number in a `Batch`.
         tokens: [rows], each row's token id. Inside an image or audio encoder, all are 0.
         prompt_lengths: [rows], the length of each row's prompt. None where ember cannot know it, as
             in a context that is fed in pieces.
+        repeats: For `Noise`, how many earlier prompts are exactly like each row's. None means 0.
     """
 
     site: Site
@@ -38,6 +41,7 @@ class Event:
     sequences: NDArray[np.int32]
     tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     prompt_lengths: NDArray[np.int32] | None = None
+    repeats: NDArray[np.int32] | None = None
 
     def __repr__(self) -> str:
         positions, sequences = np.ravel(self.positions), np.unique(self.sequences)
@@ -47,20 +51,32 @@ class Event:
         )
 
 
+def _of_rows(event: Event, rows: slice | NDArray[np.intp], phase: Phase) -> Event:
+    arrays = event.positions, event.sequences, event.tokens, event.prompt_lengths, event.repeats
+    own: list[Any] = [None if each is None else each[rows] for each in arrays]
+    return Event(event.site, phase, *own)
+
+
 def each_sequence(event: Event) -> Iterator[tuple[int, slice, Event]]:
     """Each sequence's number, its rows, and an event for those rows alone."""
     cuts = [0, *(np.flatnonzero(np.diff(event.sequences)) + 1).tolist(), len(event.sequences)]
     for rows in starmap(slice, pairwise(cuts)):
-        lengths = None if event.prompt_lengths is None else event.prompt_lengths[rows]
-        own = Event(
-            event.site,
-            event.phase,
-            positions=event.positions[rows],
-            sequences=event.sequences[rows],
-            tokens=event.tokens[rows],
-            prompt_lengths=lengths,
-        )
-        yield int(event.sequences[rows.start]), rows, own
+        yield int(event.sequences[rows.start]), rows, _of_rows(event, rows, event.phase)
+
+
+def as_generated(event: Event, by_step: bool) -> list[tuple[NDArray[np.intp], Event]]:
+    """The events, with their rows, in which generation would show a pass that reads answers.
+
+    The prompts' rows come first. The answers' rows follow as decode: a token of each at a time if
+    `by_step`, and otherwise all together. The list is empty if there is no answer's row.
+    """
+    if event.phase == "decode" or event.prompt_lengths is None or event.site.encoder:
+        return []
+    steps = np.clip(event.positions - event.prompt_lengths + 1, 0, None if by_step else 1)
+    if not steps.any() or is_first_reading():
+        return []
+    each = ((step, np.flatnonzero(steps == step)) for step in sorted(set(steps.tolist())))
+    return [(rows, _of_rows(event, rows, "decode" if step else "prefill")) for step, rows in each]
 
 
 @dataclass(frozen=True)
@@ -89,10 +105,14 @@ class Experiment(ABC):
         name: What manifests, traces and messages call the experiment.
         observation_only: If true, `values` is read-only, and the run has the same bits as one
             without the experiment.
+        any_order: Set it if `on_site` treats each row by its sequence and position alone, whatever
+            the phase and the other rows. ember may then bring the rows in any grouping, which makes
+            sweeps and scores faster.
     """
 
     name: str = "experiment"
     observation_only: bool = False
+    any_order: bool = False
 
     def __repr__(self) -> str:
         role = "observes" if self.observation_only else "may change values"
@@ -122,8 +142,6 @@ class Experiment(ABC):
 
     def parameters(self) -> dict[str, object]:
         """The settings that a manifest should record.
-
-        They also tell this experiment from another of its class when a stored job is resumed.
 
         Returns:
             A dict of values that JSON can hold. By default it is empty.
@@ -155,7 +173,7 @@ class Experiment(ABC):
         """Called before new prompts are read.
 
         Args:
-            prompts: The token ids of each prompt.
+            prompts: The token ids of each prompt, without any answer.
         """
 
     def on_generation_complete(self, outcome: Outcome) -> None:  # noqa: B027

@@ -8,17 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from ember.errors import EmberError
-from ember.experiments.edit_list import KINDS, Edits, rebuild_edit
-from ember.experiments.edits import EachPrompt, Edit
-from ember.experiments.lineup import AnyExperiment, Part, experiments_in
-from ember.experiments.patch import Patch
+from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
+from ember.experiments.edits import EachPrompt, Edit, Noise
+from ember.experiments.lineup import AnyExperiment, experiments_in
+from ember.experiments.parts import Part
 from ember.experiments.protocol import Experiment
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
 
 #: The `kind` of a user's hook or class, of which only the name and the parameters are kept.
 _CODE = "code"
-_BUILT_IN = {*KINDS.values(), Patch}
 
 
 class Snapshot:
@@ -49,7 +48,7 @@ class Snapshot:
     def treats_prompts_alike(self) -> bool:
         """Whether it is known to do the same to a prompt whatever that prompt's number is."""
         kinds = {step.kind if isinstance(step, Edit) else step["kind"] for step in self._steps}
-        return kinds.isdisjoint((_CODE, EachPrompt.kind))
+        return kinds.isdisjoint((_CODE, EachPrompt.kind, Noise.kind))
 
     @property
     def sites(self) -> list[str]:
@@ -96,7 +95,7 @@ def _steps_of(experiment: Experiment | Part) -> Iterator[Edit | Json]:
         yield _code("a part of a job", None)
     elif type(experiment) is Edits:
         for edit in experiment.edits:
-            yield _copied(edit) if _is_built_in(edit) else _code(type(edit).__name__, None)
+            yield _copied(edit) if is_built_in(edit) else _code(type(edit).__name__, None)
     elif type(experiment) is ZeroLayerOutput:
         yield {"kind": experiment.name, **experiment.parameters()}
     else:
@@ -113,13 +112,6 @@ def _parameters_of(experiment: Experiment) -> Any:
         return json.loads(json.dumps(dict(experiment.parameters()), allow_nan=False))
     except Exception:
         return None
-
-
-def _is_built_in(edit: Edit) -> bool:
-    """A subclass describes itself as its parent, but may do anything."""
-    if isinstance(edit, EachPrompt):
-        return all(each is None or _is_built_in(each) for each in edit.edits)
-    return type(edit) in _BUILT_IN
 
 
 def _copied(edit: Edit) -> Edit:

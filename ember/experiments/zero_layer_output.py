@@ -25,6 +25,7 @@ class ZeroLayerOutput(Experiment):
 
     name = "zero-layer-output"
     observation_only = False
+    any_order = True
 
     def __init__(self, layer: int | str, stage: str | None = None) -> None:
         if isinstance(layer, str) and stage is None:

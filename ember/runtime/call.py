@@ -1,6 +1,7 @@
 """One call of the model: who listens to it, and the passes of each of its steps."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,7 +20,7 @@ from ember.runtime.driver import Listener, forward
 from ember.runtime.encoder import EmbeddingRows
 from ember.runtime.listeners import Captures, Experiments, Hashing, Tracing
 from ember.runtime.passes import PassRows, hand_on, pack
-from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
+from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
 
 
 def expand_sites(plan: Plan, names: Iterable[str]) -> list[Site]:
@@ -60,6 +61,8 @@ class Call:
             self.listeners.append(self.captures)
         self._hears_encoder = any(site.encoder for site in lineup.sites | self.captures.taps)
         self.embedding_rows = EmbeddingRows(list(self.listeners) if self._hears_encoder else [])
+        #: For a generation in a context: the prompt's first tokens, which the cache holds already.
+        self.kept_tokens: list[int] | None = None
         if self.hashes is not None:
             self.listeners.append(Hashing(self.hashes))
         if trace is not None:
@@ -69,6 +72,11 @@ class Call:
     def idle(self) -> bool:
         """Whether nothing listens, so that rows may be computed and then thrown away unnoticed."""
         return not self.listeners
+
+    @property
+    def needs_every_row(self) -> bool:
+        """Whether something records the prompt's rows, so that none may come from a cache."""
+        return bool(self.captures.sites or self.hashes or self.lineup.watches_layers)
 
     def row_keys(self, spans: Sequence[Span], numbering: RowKeys) -> list[list[int]]:
         """For each span, the `RowKeys` of the first rows that it may share with other spans.
@@ -97,7 +105,8 @@ class Call:
         """Run spans of different sequences, and return the logits of each one's chosen rows.
 
         An experiment sees each span whole, in one event for each site, so that what it computes
-        cannot depend on where a pass happened to end. Built-in edits need no such care.
+        cannot depend on where a pass happened to end. Built-in edits need no such care. If it may
+        carry values from site to site, each token of an answer has a pass of its own.
 
         Args:
             session: Holds the sequences' caches.
@@ -109,14 +118,19 @@ class Call:
                 are then returned.
             witness: One more listener, which hears what the others ask for and adds no site.
         """
-        if len(spans) > 1 and phase == "prefill" and not self._whole:
+        may_cut = phase == "prefill" and not self._whole
+        if by_step := may_cut and self.lineup.may_carry_values():
+            roots = list(map(in_steps, spans))
+        elif may_cut and len(spans) > 1:
             roots = share_prefixes(spans, self.row_keys(spans, RowKeys()))
         else:
             roots = list(map(alone, spans))
         sharing = len(roots) < len(spans)
         counts = [sum(span.chosen) if logits and not consume else 0 for span in spans]
         self._require_room(session, spans, roots, sum(counts), keep_state)
-        request = self._begin_step(spans, phase, sharing)._replace(
+        kept = (self.kept_tokens or []) if phase == "prefill" else []
+        counts_later = sharing or bool(kept)
+        request = self._begin_step(spans, phase, counts_later)._replace(
             output=logits and any(any(span.chosen) for span in spans),
             keep_state=keep_state,
             tapped=Extent.ALL if logits else Extent.CHOSEN,
@@ -129,7 +143,10 @@ class Call:
         crowd = PASS_ROWS
         if sharing and not keep_state:  # Each fork copies a page, which the next pass can reuse.
             crowd = SPARE_BYTES // max(1, session.state_bytes(1))
-        for branches in pack(roots, whole=whole, crowd=crowd):
+        most = 1 if by_step and self.lineup.keeps_prompts_apart else PASS_ROWS
+        for branches in pack(
+            roots, whole=whole, most_branches=most, crowd=crowd, roots_apart=by_step
+        ):
             rows = PassRows(branches, phase, keep_state=keep_state)
             for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
                 (consume or outputs.put)(span, own)
@@ -137,17 +154,20 @@ class Call:
                 for span in hand_on(session, branch):
                     if not keep_state:
                         session.truncate(span.sequence, 0)
-        if sharing and self.lineup:
+        if counts_later and self.lineup:
             for span in spans:
+                if kept:
+                    chosen = [False] * len(kept) + span.chosen
+                    span = replace(span, start=0, tokens=kept + span.tokens, chosen=chosen)
                 count_edits(self.lineup, self.plan, span, request.stops & self.lineup.sites)
         return [outputs.take(span) for span in spans]
 
-    def _begin_step(self, spans: Sequence[Span], phase: Phase, sharing: bool) -> Request:
+    def _begin_step(self, spans: Sequence[Span], phase: Phase, counts_later: bool) -> Request:
         """Tell the listeners that a step begins, and gather the sites that they ask for."""
         self.embedding_rows.begin_step(spans)
         one_row = phase == "decode" and len(spans) == 1 and len(spans[0].tokens) == 1
         self._experiments.begin_step(one_row and not self._traced)
-        self._experiments.counted = not sharing
+        self._experiments.counted = not counts_later
         if self.hashes is not None:
             self.hashes.begin_step()
         stops, taps = self.embedding_rows.stops, frozenset[Site]()

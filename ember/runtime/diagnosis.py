@@ -25,7 +25,7 @@ def non_finite_error(sequences: Sequences, span: Span, call: Call, phase: Phase)
     """Runs the span again, with the experiment if it edits, and watches the sites."""
     plan, lineup = sequences.plan, call.lineup
     watched = [site for site, op in plan.at.items() if not op.out.by_key]
-    again = Call(plan, lineup_for(plan, lineup.experiments if lineup.interventions else None))
+    again = Call(plan, lineup if lineup.interventions else lineup_for(plan, None))
     again.listeners.append(watcher := _NotFinite(watched))
     sequences.truncate(span.sequence, span.start)
     sequences.append([span], again, phase)

@@ -7,11 +7,16 @@ import numpy as np
 
 from ember.backends.protocol import Pass, Session
 from ember.backends.schedule import OUTPUT, Extent, Look, Request, Wave
+from ember.plan.ops.attention import Attention
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.values import Floats
+from ember.plan.values import Floats, Indices
+from ember.readings import is_first_reading
 from ember.runtime.passes import PassRows
+
+#: By stage, the value of a key that a row cannot see.
+UNSEEN = {"scores": -np.inf, "pattern": 0.0}
 
 
 class Listener:
@@ -70,7 +75,7 @@ def forward(
             for listener in listeners:
                 listener.on_taps(rows, values)
         if stop:
-            _stop(current, stop, rows, listeners, request.traced)
+            _stop(current, plan, stop, rows, listeners, request.traced)
             plan.require_unchanged_file()  # A hook may have waited at a breakpoint.
     current.commit()
     if request.output and (found := current.read((schedule.output,))):
@@ -79,12 +84,19 @@ def forward(
 
 
 def _stop(
-    current: Pass, look: Look, rows: PassRows, listeners: Sequence[Listener], traced: bool
+    current: Pass,
+    plan: Plan,
+    look: Look,
+    rows: PassRows,
+    listeners: Sequence[Listener],
+    traced: bool,
 ) -> None:
     if not (found := current.read((look,))):
         return
     values, start_ns = found[look.site].copy(), time.perf_counter_ns()
     edited = [listener.on_stop(rows, look, values) for listener in listeners]
+    if look.shown.by_key and look.site.stage in UNSEEN and any(edited) and not is_first_reading():
+        _hide_unseen_keys(plan, look.site, rows.rows.positions, values)
     if traced:
         for listener in listeners:
             listener.after_stop(rows, look, start_ns, values)
@@ -92,6 +104,15 @@ def _stop(
         for listener in listeners:
             listener.after_edit(rows, look, found[look.site], values)
         current.write(look, values)
+
+
+def _hide_unseen_keys(plan: Plan, site: Site, positions: Indices, values: Floats) -> None:
+    """Undo edits of keys that a row cannot see. How many a pass has depends on its other rows."""
+    [computed] = plan.at[site].inputs
+    op = next(op for op in plan.ops if op.out is computed)
+    if isinstance(op, Attention) and op.causal:
+        back = positions[:, None, None] - np.arange(values.shape[-1])
+        np.copyto(values, UNSEEN[site.stage], where=(back < 0) | (back >= (op.window or 2**31)))
 
 
 def _run_traced(

@@ -16,7 +16,7 @@ from ember.plan.sites import EMBEDDING, Site
 from ember.plan.values import Floats, Indices
 from ember.provenance.step_hashes import StepHashes
 from ember.provenance.trace import TraceWriter
-from ember.runtime.driver import Listener
+from ember.runtime.driver import UNSEEN, Listener
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span
 
@@ -27,8 +27,8 @@ class Experiments(Listener):
     def __init__(self, lineup: Lineup) -> None:
         self._lineup, self.stops = lineup, lineup.sites
         self._by_step = lineup.step_sites()
-        #: Whether edits count their firings as they act. It is False while prompts share rows,
-        #: since a shared row would be counted for only one of its prompts.
+        #: Whether edits count their firings as they act. It is False while prompts share rows
+        #: or reuse them, since such a row would not be counted for each of its prompts.
         self.counted = True
         self._reader: tuple[dict[Site, Floats], Callable[[int, int], None]] | None = None
 
@@ -89,8 +89,7 @@ class Captures(Listener):
             if op is None and not pieces:
                 raise EmberError(f"cannot capture {site}: the prompt has nothing for that encoder")
             if op is not None and (op.out.by_key or not pieces):
-                unseen = -np.inf if site.stage == "scores" else 0
-                found[site] = _joined(pieces, op.out.shape(n_positions), unseen)
+                found[site] = _joined(pieces, op.out.shape(n_positions), UNSEEN.get(site.stage, 0))
             else:
                 found[site] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         return found

@@ -84,13 +84,19 @@ class PassRows:
 
 
 def pack(
-    roots: Iterable[Branch], *, whole: bool, most_branches: int = PASS_ROWS, crowd: int = PASS_ROWS
+    roots: Iterable[Branch],
+    *,
+    whole: bool,
+    most_branches: int = PASS_ROWS,
+    crowd: int = PASS_ROWS,
+    roots_apart: bool = False,
 ) -> Iterator[list[Branch]]:
     """The branches of each pass. The caller must run a pass before it asks for the next.
 
     Unless branches must stay `whole`, long ones are cut. Children run before further roots, so that
     few caches are alive at once. A pass never has more than `most_branches`, and once it has enough
-    rows to be efficient, it takes no more than `crowd`.
+    rows to be efficient, it takes no more than `crowd`. With `roots_apart`, branches from position
+    0 share no pass with others.
     """
     ready, later = deque[Branch](), iter(roots)
     while True:
@@ -102,7 +108,8 @@ def pack(
             if not whole and branch.end > (cut := branch.start + PASS_ROWS):
                 branch = Branch(branch.spans, branch.start, cut, [branch._replace(start=cut)])
             n_rows += branch.end - branch.start
-            if together and n_rows > PASS_ROWS:
+            is_apart = roots_apart and together and bool(branch.start) != bool(together[0].start)
+            if is_apart or (together and n_rows > PASS_ROWS):
                 ready.appendleft(branch)
                 break
             together.append(branch)

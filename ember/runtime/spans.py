@@ -85,6 +85,16 @@ def alone(span: Span) -> Branch:
     return Branch([span], span.start, span.end, [])
 
 
+def in_steps(span: Span) -> Branch:
+    """A branch for a span's prompt, and then one for each token of its answer, as in generation."""
+    length = span.end if span.prompt_length is None else span.prompt_length
+    first_step = min(max(length, span.start + 1), span.end)
+    later: list[Branch] = []
+    for position in reversed(range(first_step, span.end)):
+        later = [Branch([span], position, position + 1, later)]
+    return Branch([span], span.start, first_step, later)
+
+
 class RowKeys:
     """Numbers rows so that two get the same number only if they are the same input."""
 

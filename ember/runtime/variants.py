@@ -27,10 +27,12 @@ from ember.runtime.driver import Listener, forward
 from ember.runtime.edit_log import changed_rows
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
-from ember.runtime.spans import Branch, RowKeys, Span, alone, share_prefixes
+from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
 
 _TOGETHER = 64  # Variants in a pass. Each holds a fork's page and its logits.
 _MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
+# The start of a variant that runs the whole plan, on one prompt at a time. It precedes all sites.
+_FROM_SCRATCH = Site("tokens")
 
 
 class VariantLogits(NamedTuple):
@@ -150,7 +152,7 @@ class Variants:
         self._session = self._sequences.session
         self._prompts, self._variants, self._background = prompts, variants, background
         background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
-        self._order = {site: i for i, site in enumerate(plan.sites)}
+        self._order = {site: i for i, site in enumerate(plan.sites)} | {_FROM_SCRATCH: -1}
         self._captured = expand_sites(plan, capture)
         #: The columns to take from the logits, if the output head cannot be cut down to them.
         self._columns: slice | list[int] = slice(None)
@@ -176,14 +178,18 @@ class Variants:
             )
         if not variant.sites:
             return None
+        if variant.may_carry_values(self._background):
+            return _FROM_SCRATCH
         earlier = self._plan.sites[: min(map(self._order.__getitem__, variant.sites)) + 1]
         return next(site for site in reversed(earlier) if can_resume_at(self._plan, site))
 
     def run(self) -> Iterator[VariantLogits]:
         """The prompts' own logits come first, and then the variants' in any order."""
         lineups = self._background, *self._variants
+        prompts = [span.tokens[: span.prompt_length] for span in self._prompts]
+        answers = [span.tokens[span.prompt_length :] for span in self._prompts]
         for lineup in lineups:
-            lineup.begin([span.tokens for span in self._prompts])
+            lineup.begin(prompts, answers)
         for result in self._results():
             yield result._replace(logits=result.logits[:, self._columns])
         for lineup in lineups:
@@ -194,7 +200,7 @@ class Variants:
         return {site: self._values[prompt][site].copy() for site in self._captured}
 
     def _results(self) -> Iterator[VariantLogits]:
-        starts = [start for start in self._by_start if start is not None]
+        starts = [start for start in self._by_start if start and start != _FROM_SCRATCH]
         resumed = {start: self._plan.derive(resume_at, start) for start in starts}
         kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
         self._call = call = Call(self._plan, self._background, kept.union(self._captured))
@@ -210,6 +216,8 @@ class Variants:
                 yield VariantLogits(prompt, variant, logits.copy())
         for start, plan in resumed.items():
             yield from self._resume(start, plan)
+        if _FROM_SCRATCH in self._by_start:
+            yield from self._resume(_FROM_SCRATCH, self._plan)
 
     def _after(self, start: Site, sites: frozenset[Site]) -> set[Site]:
         return {site for site in sites if self._order.get(site, -1) > self._order[start]}
@@ -233,7 +241,8 @@ class Variants:
             for root in self._roots(start, index, outputs, unchanged)
         )
         whole = not all(each.is_row_wise_at(later) for each in lineups)
-        for branches in pack(roots, whole=whole, most_branches=_TOGETHER):
+        most = 1 if start == _FROM_SCRATCH else _TOGETHER
+        for branches in pack(roots, whole=whole, most_branches=most):
             rows = PassRows(branches, "prefill")
             of_pass = forward(self._session, plan, request, rows, listeners)
             for span, logits in by_span(rows, of_pass):
@@ -257,6 +266,8 @@ class Variants:
                 spans.append(span)
             else:
                 unchanged.append(VariantLogits(prompt, index, logits))
+        if start == _FROM_SCRATCH:
+            return list(map(in_steps, spans))
         if not self._sharing:
             return list(map(alone, spans))
         numbering = RowKeys()
@@ -275,7 +286,8 @@ class Variants:
             first = min(first, variant.first_position(prompt, length, later))
         if first >= whole.end:
             return None
-        if not self._background.is_row_wise_at(self._after(start, self._background.sites)):
+        in_background = self._after(start, self._background.sites)
+        if start == _FROM_SCRATCH or not self._background.is_row_wise_at(in_background):
             first = 0
         fork, first = self._forks.take(prompt, first)
         return _Resumed(
