@@ -122,7 +122,7 @@ def test_a_chats_messages_are_searched_before_its_template(chat_model):
     labels = chat_model.token_labels(CHAT)
     [*_, last] = found = chat_model.find(CHAT, "user")
     assert "".join(labels[at] for at in found) == "user"
-    assert labels[last + 1] == "<end_of_turn>\n"
+    assert labels[last + 1] == "<end_of_turn>"
     assert labels[chat_model.find(CHAT, "assistant")[-1] + 1] == ":"
 
 
