@@ -45,7 +45,6 @@ from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.provenance.trace import Trace
-from ember.row_tokens import shared_length
 from ember.runtime.call import Call, expand_sites, lineup_for
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Logits
@@ -356,7 +355,7 @@ class Model:
 
     def context(self, n_ctx: int | None = None) -> Context:
         """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
-        return Context(self._parts.backend, self._parts.identity, n_ctx)
+        return Context(self._parts.backend, self._parts.identity, n_ctx, self._parts.reader)
 
     def run(
         self,
@@ -632,9 +631,9 @@ class Model:
         The other arguments are those of `complete`.
 
         Args:
-            context: From `model.context()`. The tokens that its sequence 0 shares with the prompt
-                are not read again, and stay as any earlier experiment left them. Afterwards it
-                holds all that was read.
+            context: From `model.context()`. Rows of its sequence 0 that this call would compute
+                again, with the same tokens and edits, are reused. The result is that of a fresh
+                context. Afterwards it holds all that was read.
 
         Returns:
             An iterator of texts. Once it is exhausted, its `completion` has the whole result.
@@ -656,19 +655,16 @@ class Model:
         ids, sequences = self.encode(prompt), self._sequences()
         call = self._call(experiment, capture, record, trace)
         if context is not None:
-            sequences = self._reused(context, call, len(ids))
+            sequences = self._reused(context, len(ids))
         continuation = self._continuation(ids, settings, sequences)
         recording = Recording(self._parts, call, prompt, ids, "last") if record else None
-        sequences.truncate(0, shared_length(sequences.tokens.get(0, []), ids[:-1]))
         generation = Generation(sequences, call, [continuation])
         origin = Origin.of_single(job, record_of(self), ids, experiment)
         return Stream(generation, continuation.sampler.seed, recording, origin)
 
-    def _reused(self, context: Context, call: Call, n_tokens: int) -> Sequences:
+    def _reused(self, context: Context, n_tokens: int) -> Sequences:
         if not isinstance(context, Context) or context._sequences.plan is not self._plan:
             raise EmberError(f"context must come from this model's context(), not {context!r}")
-        if context.tokens and (call.captures.sites or call.hashes):
-            raise EmberError("captures and manifests need the whole prompt: give an empty context")
         if n_tokens > context.n_ctx:
             raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
         return context._sequences
@@ -756,7 +752,7 @@ class Model:
                 raise EmberError(f"{error}: give a window") from None
         read = reader.one(prompt, continuation, any_length=True)
         has_answer = continuation is not None
-        return Scored(read.ids, read.prompt_length if has_answer else 1, has_answer)
+        return Scored(read.ids, read.prompt_length if has_answer else 1, has_answer, read.has_bos)
 
     def score(
         self,
