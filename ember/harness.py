@@ -16,7 +16,8 @@ import numpy as np
 from tqdm import tqdm
 
 from ember.api.load import load
-from ember.api.model import Model, parts_of, require_model
+from ember.api.model import Model, parts_of, reader_of, require_model
+from ember.api.results import Completion
 from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
@@ -24,8 +25,11 @@ from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.vocabulary import TokenType
+from ember.readings import READING_VERSION
+from ember.text.contents import role_of, with_system_as_user
 from ember.text.generation_options import read_options
 from ember.text.stops import StopStrings
+from ember.text.thoughts import Reply, style_of
 from ember.text.tokenizer import describe_tokenizer, vocabulary_of
 from ember.version import __version__
 
@@ -48,7 +52,7 @@ T = TypeVar("T")
 _BATCH = 256  # Requests that are scored together. They are what a kill can lose.
 _CACHE_KEY = "ember"  # The harness's own keys are hashes.
 _DEFAULT_TORCH_SEED = 1234  # the harness's
-_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_TYPES = {"auto": "auto", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 # Arguments of the transformers back end that cannot change a result here.
 _NO_EFFECT = ("batch_size", "max_batch_size", "trust_remote_code")
 
@@ -71,11 +75,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         model: The model to evaluate.
         experiment: Every request runs under it.
         max_length: The most tokens in a request. By default, the model's context length.
-        add_bos_token: Whether texts start with BOS. None does as the model's file says.
+        add_bos_token: Whether texts start with BOS. None does as the model does.
         prefix_token_id: The token that stands before a text with no context. By default BOS, or
             else the end-of-text token.
-        think_end_token: A text or a token id. An answer is what follows its last occurrence.
-        enable_thinking: Handed to the chat template. True needs `think_end_token`.
+        think_end_token: A text or a token id. An answer is what follows its last occurrence. It is
+            needed only if ember does not know how the model marks a thought.
+        enable_thinking: Handed to the chat template.
         chat_template_args: More variables for the chat template.
     """
 
@@ -99,11 +104,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self._add_bos, self._prefix = optional_flag("add_bos_token", add_bos_token), prefix_token_id
         if prefix_token_id is not None:
             [self._prefix] = check_ids([prefix_token_id], model.info.vocab_size)
-        self._think_end = think_end_token
+        self._reader = reader_of(model).with_bos(self._add_bos)
+        self._without_bos = reader_of(model).with_bos(False)
+        self._style, self._think_end = style_of(model.tokenizer), think_end_token
+        if think_end_token is not None and str(think_end_token).isdigit():
+            [self._think_end] = check_ids([int(think_end_token)], model.info.vocab_size)
         self._variables = dict(chat_template_args or {})
         if enable_thinking is not None:
             self._variables["enable_thinking"] = enable_thinking
-        if enable_thinking and think_end_token is None:
+        if self._variables.get("enable_thinking") and think_end_token is None and not self._style:
             raise EmberError("enable_thinking needs think_end_token, or thoughts count as answers")
 
     def __repr__(self) -> str:
@@ -147,7 +156,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """Names the harness's cache of templated requests, so it covers all that shapes them."""
-        shaping = json.dumps([self._model.sha256, self._variables], sort_keys=True, default=repr)
+        deciding = [self._model.sha256, self._variables, READING_VERSION]
+        shaping = json.dumps(deciding, sort_keys=True, default=repr)
         return f"ember-{hashlib.sha256(shaping.encode()).hexdigest()[:16]}"
 
     def get_model_info(self) -> Json:
@@ -169,50 +179,56 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         info, tokenizer = self.get_model_info(), describe_tokenizer(self._model.tokenizer)
         deciding = [self._model.sha256, tokenizer["sha256"], info["ember_arithmetic"]]
         deciding += [info["ember_experiment"], self.max_length]
-        deciding += [self._add_bos, self._prefix, self._think_end]
+        deciding += [self._add_bos, self._prefix, self._think_end, READING_VERSION]
+        deciding += [tokenizer["rules_version"], tokenizer.get("bos")]
         deciding += [adapter.fingerprint for adapter in self._model.adapters]
         deciding += [sae.sha256 for sae in self._model.saes]
         own = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
-        identified = self._job.is_identified
-        if stored.get(_CACHE_KEY, own) != own:
+        n_answers = len(stored) - (_CACHE_KEY in stored)
+        if n_answers and stored.get(_CACHE_KEY) != own:
             raise EmberError(
-                "the harness's cache holds the answers of another model, experiment or setting: "
-                "give use_cache another path"
+                "the harness's cache holds the answers of another model, experiment, setting or "
+                "version of ember: give use_cache another path"
             )
-        if len(stored) > (_CACHE_KEY in stored) and not (identified and _CACHE_KEY in stored):
-            warn(
-                "the harness's cache is reused, though its answers may be of another model or "
-                "experiment. Give use_cache a new path, and any experiment a parameters() method"
+        if n_answers and self._job.has_user_code:
+            raise EmberError(
+                "the harness's cache may hold the answers of another experiment, since ember "
+                "cannot tell whether your code has changed: give use_cache another path"
             )
-        else:
-            stored[_CACHE_KEY] = own
+        stored[_CACHE_KEY] = own
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str) and chat_template not in ("", "default"):
             raise EmberError(f"only the default chat template can be used, not {chat_template!r}")
-        return parts_of(self._model).reader.template.source if chat_template else None
+        return self._reader.template.source if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        template = parts_of(self._model).reader.template
+        template, leave_open = self._reader.template, not add_generation_prompt
         variables = self._variables | {"add_generation_prompt": add_generation_prompt}
         try:
-            return template.text(chat_history, variables, not add_generation_prompt)
-        except EmberError as error:
-            others = [message for message in chat_history if message["role"] != "system"]
-            if len(others) in (0, len(chat_history)):
+            return template.text(chat_history, variables, leave_open)
+        except EmberError:
+            if len({role_of(message) == "system" for message in chat_history}) < 2:
                 raise
-            text = template.text(others, variables, not add_generation_prompt)
-            warn(f"the system message is dropped, as the harness expects, because {error}")
-            return text
+            return template.text(with_system_as_user(chat_history), variables, leave_open)
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        if add_special_tokens is False:
-            return self._model.tokenize(string, add_bos=False)
-        return self._model.tokenize(string, self._add_bos)
+        reader = self._without_bos if add_special_tokens is False else self._reader
+        return reader.one(string, any_length=True).ids
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness gives exact texts, and counts a context's last spaces as the answer's."""
+        if self._style:  # A choice is an answer, and must not be read as the start of a thought.
+            context += Reply(self._model.tokenizer, self.tok_encode(context)).way_to_answer()
+        kept = context.rstrip()
+        answer = context[len(kept) :] + continuation
+        read = self._reader.one(kept, answer, exact=True, any_length=True)
+        prompt = read.ids[: read.prompt_length]
+        return prompt or [self.prefix_token_id], read.ids[read.prompt_length :]
 
     def _answers(
         self, kind: str, answer: Callable[..., T], requests: list[Any], options: Json
@@ -266,7 +282,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: list[Any], **options: Any) -> list[float]:
         def total(text: str) -> float:
             # The prefix token is the BOS, so the text gets a second only if that is asked for.
-            ids = self._model.tokenize(text, add_bos=bool(self._add_bos))
+            ids = self.tok_encode(text, add_special_tokens=bool(self._add_bos))
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             return sum(self._total(*make_disjoint_window(window)) for window in windows)
 
@@ -284,18 +300,28 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         ids = self._fitted(self.tok_encode(text), self.max_length - max_tokens)
         if max_length is not None and (max_tokens := max_length - len(ids)) < 1:
             raise EmberError(f"a max_length of {max_length} leaves no room after {len(ids)} tokens")
-        completion = self._model.complete(
-            ids, max_tokens, sampler, stops, experiment=self._experiment
+        # A thought that only `think_end_token` marks cannot be told from an answer until it ends.
+        acting = stops if self._think_end is None else []
+        done = self._model.complete(ids, max_tokens, sampler, acting, experiment=self._experiment)
+        answer, types = self._answer_in(done), vocabulary_of(self._model.tokenizer).types
+        for token in set(done.tokens):
+            if token < len(types) and types[token] in (TokenType.CONTROL, TokenType.UNKNOWN):
+                answer = answer.replace(self._model.detokenize([token]), "")
+        answer = answer if self._think_end is None else answer.lstrip()
+        return StopStrings(stops).feed(answer, final=True)
+
+    def _answer_in(self, done: Completion) -> str:
+        end, tokens = self._think_end, done.tokens
+        spelled = self._model.detokenize([end]) if isinstance(end, int) else end
+        is_own_mark = (
+            self._style and done.thought is not None and str(spelled) in self._style.ending
         )
-        tokens = completion.tokens
-        if (end := self._think_end) in tokens:
-            tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
-        types = vocabulary_of(self._model.tokenizer).types
-        special = (TokenType.CONTROL, TokenType.UNKNOWN)
-        answer = self._model.detokenize([t for t in tokens if types[t] not in special])
-        if isinstance(end, str):
-            answer = answer.rpartition(end)[2]
-        return StopStrings(stops).feed(answer if end is None else answer.lstrip(), final=True)
+        if not is_own_mark:
+            if end in tokens:
+                return self._model.detokenize(tokens[len(tokens) - tokens[::-1].index(end) :])
+            if isinstance(end, str) and end and end in done.text:
+                return done.text.rpartition(end)[2]
+        return done.answer or ""
 
 
 if "ember" not in MODEL_REGISTRY:

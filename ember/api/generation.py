@@ -41,7 +41,11 @@ class Generation:
 
     def run(self) -> Iterator[str]:
         """Generate until every continuation has ended, and yield text as it is released."""
-        self._call.lineup.begin([each.prompt for each in self._continuations])
+        prompts = [each.prompt for each in self._continuations]
+        most = max((each.max_tokens for each in self._continuations), default=0)
+        self._call.lineup.begin(prompts, max_tokens=max(most, 1))
+        for prompt in prompts[:1]:  # A context may hold its first rows.
+            self._sequences.keep_for(prompt, self._call)
         for numbers, phase in self._schedule():
             yield from self._prefill(numbers) if phase == "prefill" else self._decode(numbers)
         self._finish()
@@ -158,6 +162,7 @@ class Generation:
         scored = done.n_top is not None
         if shortfall := done.shortfall():
             warn(shortfall)
+        thought, answer = done.thought_and_answer()
         return Completion(
             text=done.text,
             tokens=done.tokens,
@@ -172,6 +177,8 @@ class Generation:
                 self._call.captures.take(number, n_read), self._call.plan.info.n_layers
             ),
             valid=not shortfall if done.is_constrained else None,
+            thought=thought,
+            answer=None if shortfall else answer,
         )
 
 
@@ -191,7 +198,7 @@ class Stream(Iterator[str]):
     ) -> None:
         self.completion: Completion | None = None
         self.seed = seed
-        self._closed = False
+        self._closed, self._continuation = False, generation._continuations[0]
 
         # No reference to the stream itself, so that dropping it frees the cache at once.
         def pieces() -> Generator[str, None, Completion]:
@@ -205,6 +212,16 @@ class Stream(Iterator[str]):
             n_tokens, reason = len(self.completion.tokens), self.completion.stop_reason
             return f"<ember.Stream, ended by {reason} after {n_tokens} token(s)>"
         return f"<ember.Stream, {'closed' if self._closed else 'unfinished'}>"
+
+    @property
+    def thought(self) -> str | None:
+        """The thought in the pieces so far, or None if they have none."""
+        return self._continuation.thought_and_answer()[0]
+
+    @property
+    def answer(self) -> str | None:
+        """The answer in the pieces so far, or None if it has not begun."""
+        return self._continuation.thought_and_answer()[1]
 
     def __next__(self) -> str:
         try:

@@ -138,7 +138,10 @@ class Completion(Capturing):
     """What was generated. Neither `text` nor `tokens` holds the end-of-generation token.
 
     Attributes:
-        text: It ends before any stop string.
+        text: All that was generated, with any thought and its marks. It ends before a stop string.
+        thought: What a thinking model wrote before its answer, or None if it wrote no thought.
+        answer: The text after any thought. None if the reply ended before its answer began, or if
+            `valid` is False.
         tokens: The generated ids, with those that spelled a stop string.
         prompt_tokens: The prompt's ids.
         logprobs: With `logprobs=k`, each token's log-probability under the model, before any
@@ -151,7 +154,7 @@ class Completion(Capturing):
         captures: Each has a row for each position that the model read: the prompt's, and then the
             generated tokens'. The last token that was chosen is never read.
         valid: None unless the sampler has a JSON schema or a regular expression. Then True if the
-            text is whole and fits, and False, with a warning, if anything cut it short.
+            answer is whole and fits, and False, with a warning, if anything cut it short.
     """
 
     text: str
@@ -165,6 +168,8 @@ class Completion(Capturing):
     manifest: Manifest | None = field(repr=False)
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
     valid: bool | None = None
+    thought: str | None = None
+    answer: str | None = None
 
     @property
     def media_positions(self) -> list[list[int]]:
@@ -179,8 +184,9 @@ class Score(Capturing, Savable):
     Attributes:
         tokens: All the ids, of the prompt and of any continuation.
         start: The position of the first token that is scored.
-        logprobs: The log-probability of each of `tokens[start:]`, in nats.
-        ranks: The rank of each of those. The model's best token has rank 1.
+        logprobs: The log-probability of each of `tokens[start:]`, in nats. The rows of an image or
+            a clip are not scored, and have NaN.
+        ranks: The rank of each of those. The model's best token has rank 1, and those rows have 0.
         captures: Each has a row for each token but the last, which is predicted and never read.
     """
 
@@ -192,10 +198,15 @@ class Score(Capturing, Savable):
 
     @property
     def total(self) -> float:
-        """The sum of `logprobs`."""
-        return math.fsum(self.logprobs)
+        """The sum of the scored tokens' `logprobs`."""
+        return math.fsum(self.logprobs[self.ranks > 0])
+
+    @property
+    def n_scored(self) -> int:
+        """How many tokens were scored."""
+        return int(np.count_nonzero(self.ranks))
 
     @property
     def perplexity(self) -> float:
         """e to the power of the mean negative log-probability."""
-        return exp(-self.total / len(self.logprobs))
+        return exp(-self.total / self.n_scored)

@@ -133,7 +133,7 @@ class _ScorePresenter(ItemPresenter[Score]):
 
     def summary(self) -> dict[str, Any]:
         score = self.result
-        return {"scored": len(score.logprobs), "total": score.total, "perplexity": score.perplexity}
+        return {"scored": score.n_scored, "total": score.total, "perplexity": score.perplexity}
 
     def views(self) -> list[View]:
         return [self.text(), self.largest_listed("The least likely"), *_captures(self.result)]

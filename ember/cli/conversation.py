@@ -4,8 +4,9 @@ import sys
 from collections.abc import Callable
 
 import ember
-from ember.api.model import parts_of
+from ember.api.reader import Form
 from ember.cli.arguments import note
+from ember.formats.prompt_fields import GivenPrompt
 
 _COMMANDS = "/reset forgets the history. /stats shows the last timings. /help. /quit or /exit."
 
@@ -20,14 +21,10 @@ def describe_timings(done: ember.Completion) -> str:
     return f"prefill {prefill}; decode {rate(timings.decode_tokens, timings.decode_seconds)}"
 
 
-def converse(
-    model: ember.Model,
-    opening: list[dict[str, str]] | None,
-    generate: Callable[[list[int]], ember.Completion],
-) -> None:
-    """A chat that starts with `opening`, or with None one running text. Failed turns drop out."""
+def converse(form: Form, generate: Callable[[GivenPrompt], ember.Completion]) -> None:
+    """A chat, or else one running text. Failed turns drop out."""
     note(_COMMANDS)
-    if opening is None:
+    if not form.chat:
         note("this model has no chat template, so the lines form one running text")
     turns: list[dict[str, str]] = []
     last: ember.Completion | None = None
@@ -45,16 +42,9 @@ def converse(
             turns, last = [], None
         elif command:
             asked = {"role": "user", "content": text}
+            shown = (turn["content"] + ("" if turn["role"] == "user" else "\n") for turn in turns)
             try:
-                parts_of(model).reader.refuse_if_far_too_long(text)
-                if opening is not None:
-                    ids = model.tokenize_chat([*opening, *turns, asked])
-                else:
-                    shown = (
-                        turn["content"] + ("" if turn["role"] == "user" else "\n") for turn in turns
-                    )
-                    ids = model.tokenize("".join(shown) + text)
-                last = generate(ids)
+                last = generate([*turns, asked] if form.chat else "".join(shown) + text)
                 turns += [asked, {"role": "assistant", "content": last.text}]
             except ember.EmberError as error:
                 note(f"error: {error}")

@@ -7,12 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import ember
 from ember.api.generation import read_to_end
-from ember.api.model import parts_of
+from ember.api.model import parts_of, reader_of
 from ember.audit.dumps import sidecar_of, write_dumps
 from ember.cli import experiment_flags
 from ember.cli.arguments import note
@@ -21,13 +20,15 @@ from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
 from ember.cli.lora_flags import adapter_files
 from ember.cli.model_flags import check_arch, load_model
-from ember.cli.prompt_flags import form_of, read_any_prompt, read_prompt
+from ember.cli.prompt_flags import form_of, read_any_prompt
 from ember.cli.sae_flags import files_of
 from ember.errors import EmberError
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
+from ember.formats.prompt_fields import GivenPrompt
 from ember.plan.plan import context_advice
-from ember.text.chat import TEMPLATE_KEY
+from ember.text.encoded import Encoded
+from ember.text.thoughts import TEMPLATE_KEY
 
 _NOT_IN_JSON = ("manifest", "captures")
 _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(n):")
@@ -37,21 +38,19 @@ def main(argv: list[str]) -> None:
     args = parse(argv)
     if args.interactive:
         job = _Job(args)
-        converse(job.model, job.opening, partial(job.generate, reuse=job.model.context()))
+        reuse = job.model.context()
+        converse(job.form, lambda given: job.generate(job.read(given), reuse))
     elif args.demo:
         job = _Job(args)
         for text in _DEMO_PROMPTS:
             note(f"prompt: {text}")
-            job.generate(job.prompt_of(text))
-    elif args.whole_prompt:
-        if (whole := read_any_prompt(args)) is None:
+            job.generate(job.read(text))
+    else:
+        if (given := read_any_prompt(args)) is None and args.whole_prompt:
             raise EmberError("give the ids with -p or --prompt-file, or pipe them in")
         job = _Job(args)
-        job.run(job.ids_of(list(form_of(args).prompt_of(whole))))
-    else:
-        given = read_prompt(args)
-        job = _Job(args)
-        job.run(job.prompt_of("The" if given is None else given))
+        run = job.dump if args.dump_logits or args.dump_layers else job.generate
+        run(job.read("The" if given is None else given))
 
 
 class _Job:
@@ -61,60 +60,45 @@ class _Job:
         self.args = args
         outputs = args.outputs + [sidecar_of(p) for p in (args.dump_logits, args.dump_layers) if p]
         check_outputs(outputs)  # Before a download, too.
-        self.media: list[ember.Image | ember.Audio] = [
-            ember.Image(path, tiles=not args.one_tile) for path in args.image
+        self.media = [
+            ember.Image(path, tiles=not args.one_tile) if kind == "image" else ember.Audio(path)
+            for kind, path in args.media
         ]
-        self.media += map(ember.Audio, args.audio)
         self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
-        inputs += [args.messages, *args.image, *args.audio, *files_of(self.model)]
+        inputs += [args.messages, *(path for _, path in args.media), *files_of(self.model)]
         inputs += [args.json_schema_file, *adapter_files(self.model)]
         check_apart(outputs, inputs)
         check_arch(args.arch, self.model)
+        if args.interactive and TEMPLATE_KEY in parts_of(self.model).file.metadata:
+            args.chat = True  # An edit's own prompts are then chats too.
+        self.form = form_of(args)
         self.experiment = experiment_flags.experiment_of(args, self.model)
         self.limit = self.model.context(args.max_seq_len).n_ctx
-        #: The messages that a chat starts with. None if this is no chat.
-        self.opening: list[dict[str, str]] | None = None
-        if args.chat or (args.interactive and TEMPLATE_KEY in parts_of(self.model).file.metadata):
-            self.opening = (
-                [] if args.system is None else [{"role": "system", "content": args.system}]
-            )
         self.max_tokens = args.max_tokens
         if self.max_tokens is None:
-            self.max_tokens = 20 if self.opening is None and not args.constrained else 256
+            self.max_tokens = 256 if self.form.chat or args.constrained else 20
         if args.interactive:  # An unusable tokenizer or template should not wait for a line.
-            self._check_length(self.prompt_of("Hello"), 0)
+            self._fitting(self.read("Hello"), 0)
 
-    def prompt_of(self, text: str) -> str | list[int]:
-        parts_of(self.model).reader.refuse_if_far_too_long([text, self.opening], self.limit)
-        if self.opening is None:
-            return self.model.encode([*self.media, text]) if self.media else text
-        content = [*self.media, text] if self.media else text
-        return self.model.tokenize_chat([*self.opening, {"role": "user", "content": content}])
+    def read(self, given: GivenPrompt) -> Encoded:
+        prompt: Any = given
+        if self.media:
+            prompt = [*self.media, given]
+            prompt = [{"role": "user", "content": prompt}] if self.form.chat else prompt
+        reader = reader_of(self.model)
+        reader.refuse_if_far_too_long([prompt, self.form.system], self.limit)
+        return reader.one(self.form.prompt_of(prompt), any_length=True)
 
-    def ids_of(self, whole: list[Any]) -> list[int]:
-        """Of ids or messages. As in `Model.chat`, the assistant's turn follows the messages."""
-        if not self.args.messages:
-            return self.model.encode(whole)
-        parts_of(self.model).reader.refuse_if_far_too_long(whole, self.limit)
-        return self.model.tokenize_chat(whole)
-
-    def run(self, prompt: str | list[int]) -> None:
-        if self.args.dump_logits or self.args.dump_layers:
-            self.dump(prompt)
-        else:
-            self.generate(prompt)
-
-    def _check_length(self, prompt: str | list[int], to_generate: int) -> None:
-        ids, limit = self.model.tokenize(prompt) if isinstance(prompt, str) else prompt, self.limit
-        if not ids:
-            raise EmberError("the prompt is empty: there must be at least one token")
-        if len(ids) + to_generate > limit:
+    def _fitting(self, prompt: Encoded, to_generate: int) -> str | Encoded:
+        """A text is handed on as it was typed, so that a manifest has it."""
+        if len(prompt.ids) + to_generate > self.limit:
             more = f" plus {to_generate} to generate" if to_generate else ""
             raise EmberError(
-                f"{len(ids)} prompt tokens{more} do not fit the context of {limit}"
-                + context_advice(self.model.info, limit)
+                f"{len(prompt.ids)} prompt tokens{more} do not fit the context of {self.limit}"
+                + context_advice(self.model.info, self.limit)
             )
+        return prompt.typed or reader_of(self.model).one(prompt)
 
     @contextmanager
     def _reported(self, trace: ember.Trace | None) -> Iterator[None]:
@@ -155,9 +139,9 @@ class _Job:
         manifest.data["execution"]["max_seq_len"] = self.limit
         return manifest
 
-    def dump(self, prompt: str | list[int]) -> None:
+    def dump(self, read: Encoded) -> None:
         args, trace = self.args, self._new_trace()
-        self._check_length(prompt, 0)
+        prompt = self._fitting(read, 0)
         capture = ["*:after_layer"] if args.dump_layers else []
         with self._reported(trace):
             run = self.model.run(prompt, capture, "last", self.experiment, record=True, trace=trace)
@@ -170,12 +154,24 @@ class _Job:
             for path in filter(None, (args.dump_logits, args.dump_layers)):
                 note(f"wrote {path} and {sidecar_of(path)}")
 
-    def generate(
-        self, prompt: str | list[int], reuse: ember.Context | None = None
-    ) -> ember.Completion:
+    def _print(self, stream: ember.Stream) -> None:
+        """Of a chat or under a constraint, the answer is the output, and a thought is a note."""
+        is_split, thought, answer = self.form.chat or self.args.constrained, "", ""
+        for piece in stream:
+            if is_split:
+                earlier, thought = thought, stream.thought or ""
+                label = "ember: thought: " if thought and not earlier else ""
+                printed, answer = answer, stream.answer or ""
+                end = "\n" if thought and answer and not printed else ""
+                print(label + thought.removeprefix(earlier), end=end, file=sys.stderr, flush=True)
+                piece = answer.removeprefix(printed)
+            print(piece, end="", flush=True)
+            time.sleep(self.args.delay_ms / 1000)
+
+    def generate(self, read: Encoded, reuse: ember.Context | None = None) -> ember.Completion:
         """Stream the continuation to stdout, or print one line of JSON."""
         args, trace, record = self.args, self._new_trace(), bool(self.args.write_run_manifest)
-        self._check_length(prompt, self.max_tokens)
+        prompt = self._fitting(read, self.max_tokens)
         settings = self.max_tokens, args.sampler, args.stop, args.logprobs, self.experiment
         stream = self.model.stream(
             prompt, *settings, record=record, trace=trace, speculate=args.speculate, context=reuse
@@ -184,18 +180,19 @@ class _Job:
             note(f"sampling with --seed {stream.seed}")
         with self._reported(trace):
             if not args.json:
-                for piece in stream:
-                    print(piece, end="", flush=True)
-                    time.sleep(args.delay_ms / 1000)
+                self._print(stream)
             done = read_to_end(stream)
             print(_as_json(done) if args.json else "", flush=True)
             if record:
                 self._capped(done.manifest).save(args.write_run_manifest)
         if args.benchmark:
             note(describe_timings(done))
+        is_cut = done.stop_reason == "max_tokens"
         if done.valid is False:
-            advice = ": raise -n, or bound its length" if done.stop_reason == "max_tokens" else ""
+            advice = ": raise -n, or bound its length" if is_cut else ""
             raise EmberError(f"what was printed must not be used{advice}")
+        if done.answer is None:
+            note(f"the reply ended before its answer{': raise -n' if is_cut else ''}")
         return done
 
 

@@ -8,10 +8,20 @@ from typing import Any, NoReturn
 from ember.errors import EmberError
 from ember.formats.metadata import Metadata
 from ember.formats.vocabulary import TokenType
-from ember.text.contents import Messages, fitted_to, new_mark, with_ending
+from ember.readings import is_first_reading
+from ember.text import history
+from ember.text.contents import (
+    Messages,
+    fitted_to,
+    new_mark,
+    reasoning_of,
+    role_of,
+    whole_text,
+    with_ending,
+)
+from ember.text.thoughts import TEMPLATE_KEY, Style, style_of
 from ember.text.tokenizer import Tokenizer
 
-TEMPLATE_KEY = "tokenizer.chat_template"
 TOOL_TEMPLATE_KEY = f"{TEMPLATE_KEY}.tool_use"
 _LONGEST_TEMPLATE = 1 << 19
 # From a template's variable to GGUF's name for that token. "seperator" is GGUF's own spelling.
@@ -137,13 +147,53 @@ class ChatTemplate:
     def _hidden_text(
         self, messages: Messages, variables: Mapping[str, Any], leave_open: bool, hider: _Hider
     ) -> str:
+        style, last = style_of(self._tokenizer), messages[-1]
+
+        def after_new_turn(reply: str) -> str:
+            """Templates rewrite or drop a thought, so it is put where the model would write it."""
+            opening = {**variables, "add_generation_prompt": True}
+            new_turn = self._whole(messages[:-1], opening, False, hider, style)
+            if style is None or not history.has_marks(style, reply):
+                return new_turn + hider.hide(reply)
+            marks = self._control.findall(style.opens + style.ending)
+            return history.leading_to(style, new_turn, reply) + hider.hide(reply, marks)
+
+        reply = whole_text(last)
+        if not (leave_open and role_of(last) == "assistant" and messages[1:]) or reply is None:
+            return self._whole(messages, variables, leave_open, hider, style)
+        written = history.with_thought_written(style, last) if style else reply
+        if not reply.strip() or (style and history.has_marks(style, reply)):
+            return after_new_turn(reply if reply.strip() else written)
+        text = self._whole(messages, variables, True, hider, style)
+        is_kept = written == reply or reasoning_of(last).strip() in hider.restore(text)
+        return text if is_kept else after_new_turn(written)
+
+    def _whole(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        leave_open: bool,
+        hider: _Hider,
+        style: Style | None,
+    ) -> str:
+        """What the template makes of all the messages."""
+
         def render(others: Messages) -> str:
             return self._render(hider.hide(variables) | {"messages": others})
 
+        if style is not None:
+            messages = [
+                history.as_past_reply(style, each, number == len(messages))
+                if role_of(each) == "assistant"
+                else each
+                for number, each in enumerate(messages, 1)
+            ]
         messages, end = fitted_to(render, messages), new_mark()
         if leave_open:
             messages = [*messages[:-1], with_ending(messages[-1], f"{end} ")]
-        text = self._with_fewest_marks_shown(messages, hider, render)
+        text = self._with_fewest_marks_shown(messages, hider, render, style)
+        if not is_first_reading():
+            _refuse_dropped(messages, lambda others: render(hider.hide(others)))
         if leave_open:
             text, found, rest = text.rpartition(end)
             if not found:
@@ -152,22 +202,41 @@ class ChatTemplate:
         return text
 
     def _with_fewest_marks_shown(
-        self, messages: Messages, hider: _Hider, render: Callable[[Messages], str]
+        self,
+        messages: Messages,
+        hider: _Hider,
+        render: Callable[[Messages], str],
+        style: Style | None,
     ) -> str:
-        """The template sees only those control tokens that it acts on, and only the assistant's.
+        """The template sees only those of the assistant's control tokens that it acts on.
 
-        Gemma 4's, for one, splits an earlier answer at such tokens, to drop the thought in it.
+        It also sees a thought's tags there, and in a system message, which may ask for them.
         """
+        tags = {*style.marks} if style and not style.answers else set()
 
         def showing(shown: set[str]) -> str:
-            return render(
-                [hider.hide(m, shown if m["role"] == "assistant" else ()) for m in messages]
-            )
+            by_role = {"assistant": shown | tags, "system": tags}
+            return render([hider.hide(m, by_role.get(m["role"], ())) for m in messages])
 
         answers = str([m.get("content") for m in messages if m["role"] == "assistant"])
-        shown = {token for token in self._control.findall(answers) if token in self.source}
+        found = () if style else self._control.findall(answers)
+        shown = {token for token in found if token in self.source}
         text = showing(shown)
         for token in sorted(shown):
             if hider.restore(other := showing(shown - {token})) == hider.restore(text):
                 shown, text = shown - {token}, other
         return text
+
+
+def _refuse_dropped(messages: Messages, render: Callable[[Messages], str]) -> None:
+    """Many templates pass over a role that they do not know, or a second system message."""
+    doubtful = [m["role"] not in ("user", "assistant") and whole_text(m) for m in messages]
+    if not (marks := {number: new_mark() for number, is_so in enumerate(doubtful) if is_so}):
+        return
+    text = render([with_ending(m, marks[n]) if n in marks else m for n, m in enumerate(messages)])
+    for number, mark in marks.items():
+        if mark not in text:
+            raise EmberError(
+                f"this model's chat template drops message {number}, whose role is "
+                f"{messages[number]['role']!r}: put its text in a message of the user's"
+            )

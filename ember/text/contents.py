@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from ember.errors import EmberError
+from ember.readings import is_first_reading
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
@@ -27,7 +28,13 @@ def role_of(message: Message) -> str:
     """A usual role, however it is capitalized or padded. Any other is a name, and is kept."""
     role: str = message["role"]
     usual = role.strip().rstrip(".:").lower()
-    return usual if usual in _USUAL_ROLES else role
+    return usual if usual in _USUAL_ROLES and not is_first_reading() else role
+
+
+def _content_of(message: Message) -> Any:
+    """A reply that ended inside its thought has the answer None, which is an empty turn."""
+    is_unanswered = message.get("content", "") is None and not message.get("tool_calls")
+    return "" if is_unanswered and role_of(message) == "assistant" else message.get("content")
 
 
 def check_messages(messages: object) -> None:
@@ -36,7 +43,7 @@ def check_messages(messages: object) -> None:
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EmberError(f"message {i} must be a dict with a role")
-        content = message.get("content")
+        content = _content_of(message)
         is_result = role_of(message) in ("tool", "ipython") and content is not None
         if not (isinstance(content, str | list) or is_result or "tool_calls" in message):
             raise EmberError(f"message {i} has no text as its content")
@@ -49,6 +56,19 @@ def _part(text: str) -> dict[str, str]:
 def _text_of(part: object) -> str | None:
     text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part
     return text if isinstance(text, str) else None
+
+
+def whole_text(message: Message) -> str | None:
+    """The content, if it is only text."""
+    content = _content_of(message)
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else None
+    texts = list(map(_text_of, content))
+    return None if None in texts else "\n".join(filter(None, texts))
+
+
+def reasoning_of(message: Message) -> Any:
+    return next((message[key] for key in _REASONING_FIELDS if message.get(key) is not None), None)
 
 
 def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Message]:
@@ -70,7 +90,7 @@ def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Mes
         return mark in text and f"'{mark}'" not in text and f'"text": "{mark}"' not in text
 
     def fitted(index: int, message: Message) -> Message:
-        role, content = role_of(message), message.get("content")
+        role, content = role_of(message), _content_of(message)
         message = {**message, "role": role}
         if isinstance(content, str):
             if not reads(role, as_parts=False) and reads(role, as_parts=True):
@@ -104,10 +124,16 @@ def _typed(content: list[Any]) -> bool:
 def _as_transformers_gives(message: Message) -> Message:
     """Without fields that are None, and with the reasoning under both of its usual names."""
     given = {key: value for key, value in message.items() if value is not None}
-    reasoning = next((given[key] for key in _REASONING_FIELDS if key in given), None)
-    if reasoning is None:
+    if (reasoning := reasoning_of(message)) is None:
         return given
     return {"thinking": reasoning, **given, "reasoning_content": reasoning}
+
+
+def with_system_as_user(messages: Messages) -> list[Message]:
+    """For a template that has no system role: that text begins the user's first message."""
+    texts = [whole_text(each) or "" for each in messages if role_of(each) == "system"]
+    first, *others = (each for each in messages if role_of(each) != "system")
+    return [{**first, "content": "\n\n".join([*texts, whole_text(first) or ""])}, *others]
 
 
 def with_ending(message: Message, ending: str) -> Message:

@@ -11,6 +11,7 @@ from ember.text.lookup import Lookup
 from ember.text.probabilities import log_probabilities
 from ember.text.sampling import Sampler, SamplerChain
 from ember.text.stops import StopStrings
+from ember.text.thoughts import OpenThought, Reply
 from ember.text.tokenizer import Tokenizer
 
 StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_full"]
@@ -42,7 +43,10 @@ class Continuation:
         self.max_tokens = whole_number("max_tokens", settings.max_tokens, 0)
         self.sampler = Sampler(settings.sampler, tokenizer)
         self.sampler._check_biases(vocab_size)
-        self.stops = StopStrings(settings.stop)
+        self._reply = Reply(tokenizer, prompt)
+        self.stops = StopStrings(
+            settings.stop, self._reply.style.marks if self._reply.style else ()
+        )
         n_top = settings.logprobs
         self.n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
         #: With `n_top`: each token's log-probability, and those of the likeliest.
@@ -60,7 +64,9 @@ class Continuation:
 
     @property
     def text(self) -> str:
-        return "".join(self._shown)
+        text = "".join(self._shown)
+        is_all_thought = self._reply.split(len(text)) == ([slice(0, len(text))], None, True)
+        return OpenThought(text) if is_all_thought else text
 
     @property
     def tokens(self) -> list[int]:
@@ -69,6 +75,11 @@ class Continuation:
     @property
     def is_constrained(self) -> bool:
         return self.sampler._matcher is not None
+
+    def thought_and_answer(self) -> tuple[str | None, str | None]:
+        """Of the text so far."""
+        text = self.text
+        return self._reply.split(len(text)).of(text)
 
     def shortfall(self) -> str | None:
         """Once it has ended: why its text may not fit the schema or pattern, or None if it does."""
@@ -104,9 +115,13 @@ class Continuation:
             if self.n_top is not None:
                 self.scores.append(log_probabilities(logits, token, self.n_top))
             text, self.reason = self._decoder.feed(token), self._limit_reached()
+            if self.sampler._matcher and self.sampler._matcher.has_begun:
+                self._reply.begin_answer()
         if self.reason:
             text += self._decoder.flush()
-        self._shown.append(self.stops.feed(text, final=bool(self.reason)))
+        self._reply.add(token, text)
+        answer = self._reply.split().answer if self.stops.stops else None
+        self._shown.append(self.stops.feed(text, bool(self.reason), answer))
         if self.stops.found:
             self.reason = "stop_string"
         return self._shown[-1]

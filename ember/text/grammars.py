@@ -7,19 +7,31 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from ember.errors import EmberError, require_instance, warn
+from ember.errors import EmberError, require_instance
 from ember.extras import require
+from ember.readings import is_first_reading
 
 # Without this, llguidance allows only one spelling in tokens of any text that is certain to follow.
 _OPENING = '%llguidance {"no_forcing": true}\nstart: '
 # The JSON is kept to one line: where any white space is allowed, small models write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OTHER_KEYWORDS = frozenset(  # Those that jsonschema has no check of their own for.
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-    | {"id", "definitions", "then", "else", "minContains", "maxContains", "discriminator"}
+    {"$schema", "$id", "$defs", "$anchor", "$dynamicAnchor", "$vocabulary", "$comment", "id"}
+    | {"definitions", "then", "else", "minContains", "maxContains"}
+    | {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     | {"contentEncoding", "contentMediaType", "contentSchema"}
-    | {"exclusiveMinimum", "exclusiveMaximum", "required"}
+    | {"discriminator", "example", "externalDocs", "xml", "markdownDescription", "enumNames"}
 )
+_OF_NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+# The keywords that act on one type only.
+_KEYWORDS_OF = {
+    "string": {"minLength", "maxLength", "pattern"},
+    "number": _OF_NUMBERS,
+    "integer": _OF_NUMBERS,
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties"}
+    | {"minProperties", "maxProperties", "propertyNames"},
+}
 
 
 def llguidance() -> ModuleType:
@@ -50,6 +62,9 @@ class JsonSchema:
 
     def grammar(self) -> str:
         schema = json.loads(self.schema)
+        if not is_first_reading():
+            for each in list(_schemas_in(schema)):
+                _name_implied_type(each)
         if isinstance(schema, dict):
             schema["x-guidance"] = _LAYOUT
         elif schema:  # The schema `true`, which allows anything.
@@ -101,12 +116,9 @@ def checked_schema(given: Mapping[str, Any] | bool | str) -> JsonSchema:
         raise EmberError("the JSON schema is nested too deeply") from None
     if isinstance(schema, dict) and "x-guidance" in schema:
         raise EmberError("the JSON schema has x-guidance, but ember sets those options itself")
+    for each in () if is_first_reading() else _schemas_in(schema):
+        _refuse_ignored_keywords(each, validator)
     _compile(step := JsonSchema(text))
-    if unknown := sorted(set(_keywords(schema)) - _OTHER_KEYWORDS - set(validator.VALIDATORS)):
-        warn(
-            f"the JSON schema has {', '.join(map(repr, unknown)):.300}, which is no keyword and "
-            'constrains nothing. Check the spelling. The names of fields go under "properties"'
-        )
     return step
 
 
@@ -117,14 +129,52 @@ def _validator_for(schema: Any) -> Any:
     return validators.validator_for(schema if names_draft else {}, Draft202012Validator)
 
 
-def _keywords(schema: Any) -> Iterator[str]:
-    """The keys of a schema and of the schemas inside it, less those that start with $ or x-."""
+def _schemas_in(schema: Any) -> Iterator[dict[str, Any]]:
+    """A schema and all those inside it, less `true` and `false`."""
     from referencing.jsonschema import DRAFT202012
 
-    if isinstance(schema, dict):
-        yield from (key for key in schema if not key.startswith(("$", "x-")))
+    if isinstance(schema, list):  # The older drafts' `items`.
+        for inner in schema:
+            yield from _schemas_in(inner)
+    elif isinstance(schema, dict):
+        yield schema
         for inner in DRAFT202012.subresources_of(schema):
-            yield from _keywords(inner)
+            yield from _schemas_in(inner)
+
+
+def _refuse_ignored_keywords(schema: dict[str, Any], validator: Any) -> None:
+    """JSON Schema passes over a word that it does not know, or that is for another type."""
+    known = {*_OTHER_KEYWORDS, *validator.VALIDATORS, *_validator_for({}).VALIDATORS}
+    if not isinstance(schema.get("id", ""), str):
+        known.remove("id")  # It is a field's name, not the schema's.
+    if schema.get("nullable") is False:
+        known.add("nullable")
+    for key in schema:
+        if key not in known and not key.startswith("x-"):
+            advice = 'Check the spelling. Fields go in "properties", and notes begin with "x-"'
+            if key == "nullable":
+                advice = 'Put "null" among the types, as in "type": ["string", "null"]'
+            raise EmberError(
+                f"the JSON schema has {key!r:.100}, which is no keyword and would constrain "
+                f"nothing. {advice}"
+            )
+    if (named := schema.get("type")) is not None:
+        types = [named] if isinstance(named, str) else named
+        acting = {key for each in types for key in _KEYWORDS_OF.get(each, ())}
+        for kind, keywords in _KEYWORDS_OF.items():
+            if idle := sorted(schema.keys() & keywords - acting):
+                raise EmberError(
+                    f"the JSON schema has {idle[0]!r} for the type {named!r}, where it would "
+                    f"constrain nothing: that keyword is for the type {kind!r}"
+                )
+
+
+def _name_implied_type(schema: dict[str, Any]) -> None:
+    """Without a type, `properties` and `required` would let any number or text through."""
+    kinds = [kind for kind in _KEYWORDS_OF if schema.keys() & _KEYWORDS_OF[kind]]
+    says_more = schema.keys() & {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+    if kinds and not says_more:
+        schema["type"] = kinds
 
 
 def _compile(step: Constraint) -> None:

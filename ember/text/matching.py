@@ -1,5 +1,6 @@
 """Follows one sequence through a constraint, and says which tokens may come next."""
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ from ember.errors import EmberError
 from ember.formats.vocabulary import TokenType
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, in_one_line, llguidance
+from ember.text.thoughts import Reply
 from ember.text.tokenizer import Tokenizer, vocabulary_of
 
 _TEXT_TYPES = TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE
@@ -51,7 +53,10 @@ def _index_of(tokenizer: Tokenizer) -> Any:
 
 
 class Matcher:
-    """Allows a token if the text can still be completed after it, and an end token once it is."""
+    """Allows a token if the answer can still be completed after it, and an end token once it is.
+
+    A thought before the answer is free, except that it cannot end the reply.
+    """
 
     def __init__(self, constraint: Constraint, tokenizer: Tokenizer) -> None:
         self.constraint, self._tokenizer = constraint, tokenizer
@@ -60,12 +65,20 @@ class Matcher:
             _index_of(tokenizer), constraint.grammar(), log_level=0
         )
         self._has_ended = False
+        self._reply: Reply | None = None
+        # The tokens on offer that come before the answer. In a thought that is all of them: None.
+        self._preceding: set[int] | None = set()
         self._look_ahead()
 
     @property
     def finished(self) -> bool:
         """Whether an end token came, or the text is complete and nothing can be added to it."""
         return self._has_ended or (self._is_whole and not self._allowed.any())
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the answer has a token."""
+        return bool(self._taken)
 
     def fault(self) -> str | None:
         """Why the finished text does not fit after all, if it does not."""
@@ -87,22 +100,49 @@ class Matcher:
         if problem:
             raise self._stuck(in_one_line(problem))
 
-    def candidates(self, logits: NDArray[np.float32]) -> Candidates:
-        """The tokens that may come next, of one row of logits."""
+    def candidates(self, logits: NDArray[np.float32], history: Sequence[int]) -> Candidates:
+        """The tokens that may come next, of one row of logits. `history` starts as the prompt."""
         if self._has_ended:
             raise EmberError("this sampler has chosen an end token: make a new one")
         allowed = np.zeros(max(len(logits), self._n_tokens), bool)
         allowed[: self._n_tokens] = self._allowed
         allowed[list(self._tokenizer.end_ids)] = self._is_whole
+        self._reply = self._reply or Reply(self._tokenizer, history)
+        if self._reply.style and not self._taken:
+            self._allow_thinking(self._reply, allowed)
         ids = np.flatnonzero(allowed[: len(logits)] & (logits > -np.inf))
         if not len(ids):
             raise self._stuck("every token that it allows is ruled out")
         return Candidates(ids, logits[ids])
 
+    def _allow_thinking(self, reply: Reply, allowed: NDArray[np.bool_]) -> None:
+        """Change what the answer allows into what may come next in a reply that has none yet."""
+        tokenizer = self._tokenizer
+        if reply.split().is_thinking:
+            self._preceding, allowed[:] = None, True
+            allowed[list(tokenizer.end_ids)] = False
+            if rest := reply.unfinished_close().encode():
+                # No token may both end the mark and begin the answer, unchecked.
+                for token, piece in enumerate(tokenizer.token_bytes(range(self._n_tokens))):
+                    if piece.startswith(rest) and piece[len(rest) :].strip():
+                        allowed[token] = False
+            return
+        marks, may_answer = reply.ways_on()
+        allowed &= may_answer
+        firsts = [tokenizer.encode_continuation(mark)[0] for mark in marks]
+        types = vocabulary_of(tokenizer).types
+        # An ordinary token that can begin the answer does so, though it may begin a mark too.
+        self._preceding = {t for t in firsts if not (allowed[t] and types[t] == TokenType.NORMAL)}
+        allowed[firsts] = True
+
     def take(self, token: int) -> None:
         """Move past one of the candidates."""
         if token in self._tokenizer.end_ids:
             self._has_ended = True
+            return
+        preceding, self._preceding = self._preceding, set()
+        if self._reply and (preceding is None or token in preceding):
+            self._reply.add(token, *self._tokenizer.labels([token]))
             return
         self._taken.append(token)
         self._parser.consume_token(token)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import math
 import random
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from numbers import Real
 from typing import Any
@@ -15,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, check_ids, one_of, require_instance, whole_number
+from ember.row_tokens import GivenRows, RowToken
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
 from ember.text.matching import Matcher
@@ -50,13 +53,15 @@ class SamplerChain:
 
     Args:
         seed: Where the random numbers start. A chain keeps no state, so every call that uses it
-            starts from this seed. With None, each call takes a fresh seed and reports it.
+            starts from this seed. With None, each call takes a fresh seed and reports it. A prompt
+            that a batch lists again gets another seed, which follows from this one.
     """
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed = None if seed is None else whole_number("seed", seed, 0)
         self._steps: tuple[_Step, ...] = ()
         self._constraint: Constraint | None = None
+        self._keeps_seed = False
 
     def __repr__(self) -> str:
         calls = [f"SamplerChain(seed={self.seed})"]
@@ -89,7 +94,7 @@ class SamplerChain:
         return chain
 
     def json_schema(self, schema: Mapping[str, Any] | bool | str) -> SamplerChain:
-        """Keep only the tokens that lead to one line of JSON that fits a schema.
+        """Keep only the tokens that lead to an answer that is one line of JSON and fits a schema.
 
         The completion's `valid` says whether it got there. This needs the `constraints` extra.
 
@@ -102,12 +107,12 @@ class SamplerChain:
         return self._held_to(checked_schema(schema))
 
     def regex(self, pattern: str) -> SamplerChain:
-        """Keep only the tokens that lead to a text that a regular expression matches.
+        """Keep only the tokens that lead to an answer that a regular expression matches.
 
         The completion's `valid` says whether it got there. This needs the `constraints` extra.
 
         Args:
-            pattern: It must match the text from its start to its end.
+            pattern: It must match the answer from its start to its end.
 
         Returns:
             A new chain.
@@ -172,7 +177,8 @@ class SamplerChain:
             A new chain.
         """
         try:
-            pairs = dict(biases).items()
+            given = biases.items() if isinstance(biases, Mapping) else biases
+            pairs = [(token, bias) for token, bias in given]
         except (TypeError, ValueError):
             raise EmberError(f"a logit bias must be a dict of id to bias, not {biases!r}") from None
         rule = "a finite number or minus infinity"
@@ -183,6 +189,9 @@ class SamplerChain:
             ]
             for token, bias in pairs
         ]
+        for token, count in Counter(token for token, _ in checked).items():
+            if count > 1:
+                raise EmberError(f"a logit bias names token {token} twice: give each one bias")
         return self._then(LogitBias(checked))
 
     def penalties(
@@ -210,6 +219,39 @@ class SamplerChain:
         )
 
 
+def with_one_seed(chain: SamplerChain, seed: int | None = None) -> SamplerChain:
+    """A chain that starts every prompt of a batch from one seed, even a prompt that is repeated.
+
+    That is `seed`, or the chain's own, or a fresh one.
+    """
+    fixed = copy.copy(chain)
+    fixed.seed, fixed._keeps_seed = Sampler(chain).seed if seed is None else seed, True
+    return fixed
+
+
+def _meaning(token: int) -> Hashable:
+    """Two images have the same ids, so a placeholder counts as the row that it stands for."""
+    if not isinstance(token, RowToken):
+        return token
+    source = token.source
+    return source.values[token.index].tobytes() if isinstance(source, GivenRows) else source
+
+
+def chains_for(chain: SamplerChain | None, prompts: list[list[int]]) -> list[SamplerChain | None]:
+    """The chain for each prompt of a batch. Each repeat of a prompt is a draw of its own."""
+    chains = [chain] * len(prompts)
+    if not isinstance(chain, SamplerChain) or chain.seed is None or chain._keeps_seed:
+        return chains
+    n_earlier = Counter[Hashable]()
+    for number, ids in enumerate(prompts):
+        if repeat := n_earlier[prompt := tuple(map(_meaning, ids))]:
+            # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
+            digest = hashlib.sha256(f"{chain.seed} {repeat}".encode()).digest()
+            chains[number] = with_one_seed(chain, int.from_bytes(digest[:6]))
+        n_earlier[prompt] += 1
+    return chains
+
+
 def describe_chain(chain: SamplerChain) -> list[dict[str, Any]]:
     """The steps as data, in the order in which they act, for a manifest."""
     steps = filter(None, (chain._constraint, *chain._steps))
@@ -217,8 +259,8 @@ def describe_chain(chain: SamplerChain) -> list[dict[str, Any]]:
 
 
 def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
-    """The inverse of `describe_chain`."""
-    chain = SamplerChain(seed)
+    """The inverse of `describe_chain`, for all the prompts that recorded this seed."""
+    chain = with_one_seed(SamplerChain(seed))
     for step in steps:
         one_of("a sampler step", step["step"], tuple(_METHODS.values()))
         try:
@@ -278,7 +320,8 @@ class Sampler:
 
         Args:
             logits: One row, [vocabulary].
-            history: The sequence's token ids so far. Only penalties read them.
+            history: The sequence's token ids so far. Penalties read them, and they tell a schema or
+                a regular expression whether a thought comes before the answer.
 
         Returns:
             The token's id.
@@ -302,10 +345,11 @@ class Sampler:
                 f"{self.chain._constraint.described} needs a vocabulary: make the sampler with "
                 "chain.sampler(model.tokenizer)"
             )
-        candidates = self._matcher.candidates(logits) if self._matcher else Candidates(None, logits)
+        matcher = self._matcher
+        candidates = matcher.candidates(logits, history) if matcher else Candidates(None, logits)
         for step in self.chain._steps:
             candidates = step(candidates, history)
         token = candidates.draw(self._random.random())
-        if self._matcher:
-            self._matcher.take(token)
+        if matcher:
+            matcher.take(token)
         return token

@@ -81,6 +81,22 @@ def test_a_template_sees_the_marks_that_it_splits_an_answer_on(with_template):
     assert ids == [bos, *plain("a<eos>b"), end, *plain("Yo<end_of_turn>"), end]
 
 
+def test_roles_are_read_in_any_letter_case(with_template):
+    default = "{% if messages[0].role != 'system' %}system:Be kind<end_of_turn>{% endif %}"
+    model = with_template(default + TEXT_ONLY)
+    typed = {"System": "a", "USER ": "b", "Anna": "c", "Assistant": "d"}
+    ids = model.tokenize_chat([{"role": role, "content": text} for role, text in typed.items()])
+    end = "<end_of_turn>"
+    assert ids == model.tokenize(f"system:a{end}user:b{end}Anna:c{end}assistant:d")
+
+
+@pytest.mark.parametrize("role", ["system", "human"])
+def test_a_message_that_the_template_passes_over_is_refused(with_template, role):
+    model = with_template("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    with pytest.raises(ember.EmberError, match=f"drops message 0, whose role is '{role}'"):
+        model.tokenize_chat([{"role": role, "content": "a"}, user("a")])
+
+
 def test_a_control_token_in_a_key_stays_text(with_template):
     model = with_template("{% for key in messages[0].content %}{{ key }}{% endfor %}")
     ids = model.tokenize_chat([{"role": "tool", "content": {"<eos>": 1}}])
@@ -124,6 +140,8 @@ def test_templates_are_converted_wherever_a_checkpoint_keeps_them(tmp_path, file
     [
         (TEXT_ONLY, assistant("It is bl"), "user:a<end_of_turn>assistant:It is bl"),
         (TEXT_ONLY, assistant("It is "), "user:a<end_of_turn>assistant:It is"),
+        (TEXT_ONLY, assistant(""), "user:a<end_of_turn>assistant:"),
+        (TEXT_ONLY.replace(":{", ": {"), assistant(""), "user: a<end_of_turn>assistant: "),
         (PARTS_ONLY, said("assistant", "It", "is "), "a|It|is "),
     ],
 )
@@ -133,11 +151,9 @@ def test_continuing_an_answer(with_template, template, last, expected):
     assert done.prompt_tokens == model.tokenize(expected)
 
 
-def test_a_last_answer_has_two_readings(with_template):
+def test_a_last_answer_can_be_closed(with_template):
     model, messages = with_template(TEXT_ONLY), [user("a"), assistant("b")]
     closed = model.tokenize("user:a<end_of_turn>assistant:b<end_of_turn>assistant:")
-    with pytest.warns(UserWarning, match="continue_final_message=True"):
-        assert model.tokenize_chat(messages) == closed
     assert model.tokenize_chat(messages, True) == closed
     assert model.tokenize_chat(messages, continue_final_message=False) == closed
     with pytest.raises(ember.EmberError, match="not both"):

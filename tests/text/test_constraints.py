@@ -202,6 +202,13 @@ def test_a_saved_manifest_replays(model, tmp_path):
         ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Write anyOf"),
         ("json_schema", {"$ref": "#/$defs/gone"}, "does not exist"),
         ("json_schema", {"x-guidance": {"lenient": True}}, "x-guidance"),
+        ("json_schema", {"type": "object", "requried": ["a"]}, "'requried', which is no keyword"),
+        ("json_schema", {"properties": {"a": {"maxlength": 3}}}, "'maxlength', which is no"),
+        ("json_schema", {"$defs": {"a": {"$reff": "#"}}}, r"'\$reff', which is no"),
+        ("json_schema", {"id": {"type": "integer"}}, 'Fields go in "properties"'),
+        ("json_schema", {"type": "string", "nullable": True}, 'Put "null" among the types'),
+        ("json_schema", {"type": "array", "maxLength": 3}, "is for the type 'string'"),
+        ("json_schema", {"type": ["string", "null"], "maximum": 3}, "is for the type 'number'"),
         ("regex", "(a", "unclosed group"),
         ("regex", r"(a)\1", "backreferences"),
         ("regex", "(?=a)a", "look-around"),
@@ -216,9 +223,16 @@ def test_a_bad_constraint_is_refused_before_there_is_a_model(step, given, cause)
     assert "\n" not in str(caught.value)
 
 
-def test_a_word_that_is_no_keyword_is_pointed_out():
-    with pytest.warns(UserWarning, match="'maxlength', 'requried', which"):
-        SamplerChain().json_schema({"requried": ["a"], "properties": {"a": {"maxlength": 3}}})
+def test_notes_in_a_schema_are_ordinary(model):
+    notes = {"title": "A", "$comment": "b", "x-order": 1, "example": True, "nullable": False}
+    done = model.complete("a", 9, SamplerChain(0).json_schema({"type": "boolean", **notes}))
+    assert done.answer in ("true", "false")
+
+
+def test_properties_without_a_type_make_an_object(model):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    done = model.complete_batch(["a"] * 8, 20, SamplerChain().json_schema(schema).temperature(9))
+    assert [json.loads(each.answer) for each in done] == [{"a": 1}] * 8
 
 
 def test_what_cannot_be_followed_is_an_error(model, tiny_file, tmp_path, monkeypatch):

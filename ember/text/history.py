@@ -1,0 +1,51 @@
+"""Gives a chat template the replies of a thinking model, which hold a thought and its marks."""
+
+import re
+
+from ember.errors import EmberError
+from ember.text.contents import Message, reasoning_of, whole_text
+from ember.text.thoughts import Style
+
+
+def as_past_reply(style: Style, message: Message, is_last: bool) -> Message:
+    """An assistant's message in a form from which the template keeps or drops the thought."""
+    if (text := whole_text(message)) is None or not has_marks(style, text):
+        return message
+    found = style.split(text)
+    thought, answer = found.of(text)
+    if style.answers and not (found.answer or found.is_thinking) and " to=" in text:
+        raise EmberError('a reply that calls a tool must give the call under "tool_calls"')
+    # Templates read a thought between its two tags, and some keep it there. Those that write the
+    # opening tag themselves expect earlier replies without their thoughts.
+    is_opened = _is_opened(style, text)
+    if style.answers or not (is_opened or is_last):
+        return {"reasoning_content": thought, **message, "content": answer or ""}
+    whole = text if is_opened else style.opens + text
+    return {**message, "content": whole + style.closes if found.is_thinking else whole}
+
+
+def _is_opened(style: Style, text: str) -> bool:
+    return bool(re.match(rf"\s*{style.opening}", text))
+
+
+def with_thought_written(style: Style, message: Message) -> str:
+    """The text of a begun reply, with any thought that stands in a field of its own."""
+    text, thought = whole_text(message) or "", reasoning_of(message)
+    if not thought:
+        return text
+    return style.opens + thought + (text and style.ending + text)
+
+
+def has_marks(style: Style, text: str) -> bool:
+    return style.split(text).answer != slice(0, None)
+
+
+def leading_to(style: Style, new_turn: str, text: str) -> str:
+    """A prompt that opens the assistant's turn, fitted to a reply that has a thought's marks."""
+    begun = style.begun_in(new_turn)
+    if not re.fullmatch(rf"{style.opening}\s*({re.escape(style.closes)}\s*)?", begun):
+        begun = ""  # It is an earlier turn's.
+    if style.marks[0] not in text and style.split(text).thoughts:
+        is_open = begun and style.closes not in begun
+        return new_turn if is_open else new_turn.removesuffix(begun) + style.opens
+    return new_turn.removesuffix(begun)
