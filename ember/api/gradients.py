@@ -181,7 +181,7 @@ def gradients_of(
         return gradient
 
     lineup = lineup_for(plan, experiment)
-    lineup.begin([span.tokens for span in spans])
+    lineup.begin(prompts, [measure.continuation for measure in measures])
     results = run_gradients(backend, spans, seed, sites, rule, lineup, capture, ids)
     lineup.finish(Outcome(sum(span.end for span in spans), 0, 0))
     for number, (gradients, _) in enumerate(results):

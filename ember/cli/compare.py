@@ -3,13 +3,14 @@
 import argparse
 import math
 from dataclasses import asdict
+from functools import partial
 
 import ember
 from ember.api.model import parts_of
 from ember.audit.comparison import SiteDifference
 from ember.cli import lora_flags
 from ember.cli.arguments import Parser, checked, note, output_file, site_list
-from ember.cli.model_flags import MODEL_HELP, add_gpu, add_threads, gpu_options
+from ember.cli.model_flags import MODEL_HELP, add_bos, add_gpu, add_threads, gpu_options
 from ember.cli.prompt_flags import add_form, form_of
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
@@ -49,6 +50,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("other", nargs="?", help="a second file of the same model")
     add("-p", "--prompt", default=_PROMPT, metavar="TEXT", help="default: a short sentence")
     add_form(parser)
+    add_bos(parser)
     group = parser.add_argument_group("what is compared")
     add = group.add_argument
     add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
@@ -99,8 +101,9 @@ def main(argv: list[str]) -> None:
     sides = zip(args.sides, args.precisions, args.backends, strict=True)
     # The reference backend has no GPU. If both sides are on it, loading says so.
     placed = {"native" if "native" in args.backends else "reference": gpu_options(args)}
+    load = partial(ember.load, bos=args.bos)
     models = [
-        ember.load(source, args.threads, precision, backend, type=kind, **placed.get(backend, {}))
+        load(source, args.threads, precision, backend, type=kind, **placed.get(backend, {}))
         for (source, kind), precision, backend in sides
     ]
     models[1] = lora_flags.with_adapters(models[1], args)

@@ -21,7 +21,7 @@ from ember.research.arrays import Doubles, Floats
 from ember.research.means import Mean
 from ember.research.measures import Measure, Reading, wanted_ids
 from ember.research.prompts import groups, reader_of, require_one_length
-from ember.research.sweeps import Built, Recipe, Variants, describe_prompts, with_continuations
+from ember.research.sweeps import Built, Recipe, Variants, answers_of, describe_prompts
 
 Over = Literal[
     "heads",
@@ -161,11 +161,11 @@ class Cells(Variants):
         lengths = self._lengths[own]
         return partial(_build, cells, lengths, positions, self._by_position, donors, means)
 
-    def describe(self) -> tuple[object, bool]:
+    def describe(self) -> object:
         arrays = (each for mean in self.means.values() for each in mean[:2] if each is not None)
         means = [hashlib.sha256(each.tobytes()).hexdigest() for each in arrays]
         donors = describe_prompts(self.donors or ()), self.donors_are_clean
-        return [self.sites, self._by_position, self.chosen, donors, means], True
+        return [self.sites, self._by_position, self.chosen, donors, means]
 
     @property
     def places(self) -> list[tuple[int, int]]:
@@ -193,7 +193,7 @@ class Cells(Variants):
         live = {site: np.zeros(model.site_shape(site)[0] or 0, bool) for site in self.sites}
         for site, mean in self.means.items():
             live[site] |= mean.rows(2).any(axis=0)
-        job.begin(with_continuations(prompts, measures))
+        job.begin(prompts, answers_of(measures))
         for ids in filter(None, (prompts, self.donors)):
             for group in groups(model, ids, sharing=False):
                 own = slice(group.start, group.stop)

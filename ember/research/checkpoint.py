@@ -17,11 +17,11 @@ _FORMAT, _VERSION = "ember.sweep-checkpoint", 1
 class Checkpoint:
     """JSON Lines: a header with the hash of the `job`, and then one line for each shard."""
 
-    def __init__(self, path: Path, job: str) -> None:
+    def __init__(self, path: Path, job: str, reuse: bool) -> None:
         self._path = path if path.exists() else check_suffix(path, ".jsonl")
         header = {"format": _FORMAT, "format_version": _VERSION, "job": job}
         #: By the shard's name.
-        self.finished = {each["shard"]: each for each in self._read(header)}
+        self.finished = {each["shard"]: each for each in self._read(header) if reuse}
         if self.finished:
             print(f"ember: {len(self.finished)} shard(s) are reused from {path}", file=sys.stderr)
         with whole_file(path) as draft:  # Without any line that a kill cut short.
@@ -46,7 +46,8 @@ class Checkpoint:
         if found != header:
             raise EmberError(
                 f"{self._path} is of a sweep with another model, or other prompts, variants or "
-                "settings: delete it or choose another name"
+                "settings, or of edits that an older ember read in another way: delete it or "
+                "choose another name"
             )
         return list(filter(None, map(_parsed, others)))
 

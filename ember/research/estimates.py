@@ -16,7 +16,7 @@ from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name
 from ember.research.origins import describe_metric, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups
-from ember.research.sweeps import Measured, measure_variants, with_continuations
+from ember.research.sweeps import Measured, answers_of, measure_variants
 
 Rule = Literal["exact", "relp"]
 RULES = ("exact", "relp")
@@ -70,8 +70,8 @@ def _estimate(
     assert cells.donors is not None
     result = Measured(np.empty((len(prompts), len(cells))), *np.empty((2, len(prompts))))
     job = Job(model, experiment)
-    read = with_continuations(prompts, measures)
-    job.begin(read)
+    job.begin(prompts, answers := answers_of(measures))
+    read = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
     with progress_bar(progress, "estimating", len(prompts), "pair") as bar:
         for group in groups(model, read, GRADIENT_ROWS, sharing=False):
             own, part = slice(group.start, group.stop), job.part(group)
@@ -155,7 +155,9 @@ def attribution_patching(
     if verify:
         estimated = (values - own[:, None]).mean(axis=0)
         some = cells.only(largest := _largest(estimated, verify))
-        exact = measure_variants(model, prompts, measures, some, experiment, {"progress": progress})
+        # An observer keeps what it gathered from the estimate, which another job would clear.
+        editors = [e for e in Job(model, experiment).part([]).experiments if not e.observation_only]
+        exact = measure_variants(model, prompts, measures, some, editors, {"progress": progress})
         changes = (exact.values - exact.baseline[:, None]).mean(axis=0)
         verification = Verification(some.places, estimated[largest], changes)
     of_clean, of_corrupt = (other, own) if denoising else (own, other)

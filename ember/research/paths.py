@@ -174,6 +174,5 @@ class Paths(Cells):
         pairs = self._clean[own], self._corrupt[own]
         return partial(_build, senders, self._routes, *pairs, self.chosen and self.chosen[own])
 
-    def describe(self) -> tuple[object, bool]:
-        senders, _ = super().describe()
-        return ["paths", senders, self._receivers, self._freeze_mlps], True
+    def describe(self) -> object:
+        return ["paths", super().describe(), self._receivers, self._freeze_mlps]

@@ -17,6 +17,7 @@ from ember import EmberError, Model
 from ember.errors import as_path
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
+from ember.readings import READING_VERSION
 from ember.research.arrays import Doubles, Floats
 from ember.research.checkpoint import Checkpoint
 from ember.research.cluster import Scheduler, run_shards
@@ -92,8 +93,8 @@ class Variants(ABC):
     def recipe(self, prompts: range, variants: Sequence[int]) -> Recipe: ...
 
     @abstractmethod
-    def describe(self) -> tuple[object, bool]:
-        """The variants as JSON, and whether that tells them from all others."""
+    def describe(self) -> object:
+        """The variants as JSON."""
 
     def most_together(self, prompts: range) -> int:
         """How many of them a shard of these prompts has room for."""
@@ -131,9 +132,8 @@ class _Listed(Variants):
     def recipe(self, prompts: range, variants: Sequence[int]) -> Recipe:
         return partial(_as_they_are, [self._jobs[index].part(prompts) for index in variants])
 
-    def describe(self) -> tuple[object, bool]:
-        described = [digest(job.describe()) for job in self._jobs]
-        return described, all(job.is_identified for job in self._jobs)
+    def describe(self) -> object:
+        return [digest(job.describe()) for job in self._jobs]
 
 
 def _as_they_are(variants: Sequence[AnyExperiment], *_: object) -> Built:
@@ -152,9 +152,9 @@ def describe_prompts(prompts: Iterable[list[int]]) -> list[list[int | str]]:
     ]
 
 
-def with_continuations(prompts: list[list[int]], measures: list[Measure]) -> list[list[int]]:
-    """The tokens that are read for each prompt."""
-    return [[*prompt, *each.continuation] for prompt, each in zip(prompts, measures, strict=True)]
+def answers_of(measures: list[Measure]) -> list[tuple[int, ...]]:
+    """The tokens that are read after each prompt."""
+    return [each.continuation for each in measures]
 
 
 class _Shard(NamedTuple):
@@ -264,20 +264,22 @@ def _checkpoint(
         if key is not None:
             raise EmberError("checkpoint_key needs checkpoint, the file's path")
         return None
-    described, identified = variants.describe()
+    described, jobs = variants.describe(), [background, *variants.jobs()]
     # A measure's repr is part of the checkpoint's hash: changing it would orphan stored ones.
     built_in = [repr(each) for each in measures if not isinstance(each, OfFunction)]
-    if key is None and not (
-        identified and background.is_identified and len(built_in) == len(measures)
-    ):
+    if key is None and (any(job.has_user_code for job in jobs) or len(built_in) < len(measures)):
         raise EmberError(
-            "a checkpoint cannot tell whether your own functions have changed. Give "
+            "a checkpoint cannot tell whether your own functions or classes have changed. Give "
             "checkpoint_key, any text that you change whenever they do"
         )
-    job = model.sha256, model.arithmetic, describe_prompts(prompts), built_in, described
-    added = [adapter.fingerprint for adapter in model.adapters]
-    added += [sae.sha256 for sae in model.saes]
-    return Checkpoint(as_path(path), digest([*job, background.describe(), repr(key), *added]))
+    hashed = [model.sha256, model.arithmetic, describe_prompts(prompts), built_in, described]
+    hashed += [background.describe(), repr(key)]
+    hashed += [adapter.fingerprint for adapter in model.adapters]
+    hashed += [sae.sha256 for sae in model.saes]
+    if not all(job.was_read_alike(prompts, answers_of(measures)) for job in jobs):
+        hashed.append(READING_VERSION)
+    # An observer would miss the shards that are skipped.
+    return Checkpoint(as_path(path), digest(hashed), reuse=not any(job.observers for job in jobs))
 
 
 def measure_variants(
@@ -291,10 +293,12 @@ def measure_variants(
     if unknown := options.keys() - SampleOptions.__annotations__.keys():
         raise TypeError(f"a sweep got an unexpected keyword argument {min(unknown)!r}")
     background, scheduler = Job(model, experiment), options.get("scheduler")
-    checkpoint = _checkpoint(model, prompts, measures, variants, background, options)
-    read, jobs = with_continuations(prompts, measures), variants.jobs()
+    answers, jobs = answers_of(measures), variants.jobs()
     for job in (background, *jobs):
-        job.begin(read)
+        if scheduler is not None:
+            job.require_every_batch_here("scheduler=")
+        job.begin(prompts, answers)
+    checkpoint = _checkpoint(model, prompts, measures, variants, background, options)
     sample = cast(SampleOptions, options).get("sample")
     values = np.full((len(prompts), len(variants)), np.nan)
     result = Measured(values, np.full(len(prompts), np.nan), np.full(len(prompts), np.nan))
@@ -326,7 +330,7 @@ def measure_variants(
             if scheduler is not None:
                 bar.update(len(shard.numbers) * len(shard.variants))
     for job in (background, *jobs):
-        job.finish(sum(map(len, read)))
+        job.finish(sum(map(len, [*prompts, *answers])))
     return result
 
 
@@ -351,8 +355,8 @@ def sweep(
             a list with one for each prompt.
         experiment: It is in the background of every run, and acts before the variant.
         **options: `progress=True` shows a bar, and `scheduler` is a Dask cluster. With
-            `checkpoint`, a path, the same call goes on after a kill. A sweep with functions of your
-            own then needs `checkpoint_key`, any text that you change whenever they do.
+            `checkpoint`, a path, the same call goes on after a kill. A sweep with any code of your
+            own then needs `checkpoint_key`, any text that you change whenever that code does.
 
     Returns:
         A `Sweep`, whose `values` are [prompts, variants].

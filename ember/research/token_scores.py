@@ -162,7 +162,7 @@ def integrated_gradients(
         )
     counts = _STEPS_TRIED if steps is None else (whole_number("steps", steps, 1),)
     (measure, at), job = _checked(model, ids, metric, site), Job(model, experiment)
-    job.begin([[*ids, *measure.continuation]])
+    job.begin([ids], [measure.continuation])
     reading = Reading([measure] * (1 + len(others)), wanted_ids([measure]))
     part = job.part([0] * len(reading.measures))
     own, *base = reading.runs(model, [ids, *others], [], part, [at])

@@ -195,7 +195,7 @@ def test_bad_arguments(model, options, message):
         find_circuit(model, CLEAN, **{"corrupt": CORRUPT, "metric": METRIC} | options)
 
 
-def test_bad_questions(model, circuit):
+def test_bad_questions(model, circuit, tmp_path):
     flat = circuit.on(CLEAN, CORRUPT, metric=research.logit_difference(3, 3))
     for ask, message in (
         (lambda: circuit.scores["a0.h0->a1.h0<k>"], "names such as .*a0.kv0<k>"),
@@ -210,4 +210,4 @@ def test_bad_questions(model, circuit):
             ask()
     assert "m1->m0" not in circuit.scores
     with pytest.warns(UserWarning, match="EAP-IG has no such edges"):
-        circuit.to_graph()
+        circuit.save_graph(tmp_path / "graph.json")

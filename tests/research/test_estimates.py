@@ -8,7 +8,7 @@ from tiny import IDS
 
 import ember
 from ember import research
-from ember.experiments import Add, Scale
+from ember.experiments import ActivationStats, Add, Scale
 from ember.research import token_scores
 
 GOOD, BAD = [IDS[:7], IDS[8:15]], [[*IDS[:3], 5, *IDS[4:7]], [9, *IDS[9:15]]]
@@ -63,6 +63,13 @@ def test_verifying_runs_the_largest_estimates_exactly(model, metric):
     np.testing.assert_array_equal(checked.exact, changes[cells])
     assert checked.correlation == pytest.approx(np.corrcoef(checked.estimated, checked.exact)[0, 1])
     assert checked.same_sign == np.mean(checked.estimated * checked.exact > 0)
+
+
+def test_verifying_leaves_an_observer_what_it_gathered(model):
+    default, unverified = ActivationStats(), ActivationStats()
+    research.attribution_patching(model, GOOD, BAD, metric=METRIC, experiment=default)
+    research.attribution_patching(model, GOOD, BAD, metric=METRIC, experiment=unverified, verify=0)
+    assert default.records == unverified.records != []
 
 
 def test_what_has_no_slope_is_refused(model):

@@ -1,5 +1,8 @@
 """research.sweep and its metrics, against separate runs."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from helpers import Probe, log_softmax
@@ -7,7 +10,7 @@ from tiny import IDS
 
 import ember
 from ember import research
-from ember.experiments import Add, Edits, Noise, Patch, PerPrompt, Scale, Zero
+from ember.experiments import ActivationStats, Add, Edits, Noise, Patch, PerPrompt, Scale, Zero
 from ember.research import sweeps
 
 PROMPTS = [IDS[:8], IDS[8:14], [*IDS[:7], 9]]
@@ -54,14 +57,14 @@ def test_any_variants_beside_any_background_have_the_bits_of_separate_runs(tiny_
         assert baseline == values[0]
 
 
-def test_variants_count_prompts_through_all_shards_and_warn_if_they_never_fire(model, monkeypatch):
+def test_variants_count_prompts_through_all_shards(model, monkeypatch):
     monkeypatch.setattr(sweeps, "_SHARD_ROWS", 1)
     monkeypatch.setattr(sweeps, "_SHARD_VARIANTS", 2)
     each_its_own, probe = Edits(Zero("0:heads", positions=PerPrompt([1, 2, 3]))), Probe(["0:key"])
     background = Edits(Add("1:after_mlp", 1.0))
-    variants = [Zero("1:heads", positions=50), probe, each_its_own]
-    with pytest.warns(UserWarning, match=r"positions=\[50\]\) never fired"):
-        sweep = research.sweep(model, PROMPTS, variants, DIFFERENCE, background)
+    with pytest.raises(ember.EmberError, match="prompt 1 has no position 7"):
+        research.sweep(model, PROMPTS, [Zero("1:heads", positions=7)], DIFFERENCE)
+    sweep = research.sweep(model, PROMPTS, [None, probe, each_its_own], DIFFERENCE, background)
     assert (each_its_own.firings, background.firings) == ([3], [3])
     assert [set(event.sequences) for event, _ in probe.seen] == [{0}, {1}, {2}]
     for i, prompt in enumerate(PROMPTS):
@@ -98,7 +101,7 @@ def test_metrics_are_their_definitions_and_can_be_called(model):
     ):
         with pytest.raises(ember.EmberError, match=message):
             call()
-    with pytest.warns(UserWarning, match="tokens of one answer"):
+    with pytest.raises(ember.EmberError, match="one answer, or one for each prompt"):
         research.sweep(model, PROMPTS, [None], many)
 
 
@@ -178,6 +181,12 @@ def test_a_killed_sweep_goes_on_where_it_was(model, shards_run, tmp_path, capsys
     assert len(shards_run) == 3
 
 
+OLD_CHECKPOINTS = {
+    "noise": ([[5, 6], [5, 6]], [Noise("0:heads", 1.0)], research.logit_difference(3, 4)),
+    "phase": ([[5, 6]], [Zero("0:heads", phase="prefill")], research.log_probability([[3, 4]])),
+}
+
+
 def test_a_checkpoint_is_only_for_the_same_sweep(model, tmp_path):
     def run(variant=Zero("0:heads"), prompts=PROMPTS, metric=DIFFERENCE, **options):  # noqa: B008
         return research.sweep(model, prompts, [variant], metric, checkpoint=path, **options)
@@ -193,13 +202,39 @@ def test_a_checkpoint_is_only_for_the_same_sweep(model, tmp_path):
     ):
         with pytest.raises(ember.EmberError, match="other prompts, variants or settings"):
             run(**other)
-    for own in ({"variant": ember.hook("0:heads", print)}, {"metric": lambda logits: 0.0}):
+    for own in (
+        {"variant": ember.hook("0:heads", print)},
+        {"variant": ember.hook("0:heads", print, parameters={"strength": 2})},
+        {"experiment": type("Mine", (Scale,), {})("0:heads", 2)},
+        {"metric": lambda logits: 0.0},
+    ):
         with pytest.raises(ember.EmberError, match="checkpoint_key"):
             run(**own)
     path.write_text("my notes")
     with pytest.raises(ember.EmberError, match="not a sweep's checkpoint"):
         run()
     assert path.read_text() == "my notes"
+
+
+@pytest.mark.parametrize("name", OLD_CHECKPOINTS)
+def test_an_old_checkpoint_is_not_resumed_under_another_meaning(tmp_path, name):
+    pinned = Path(__file__).parents[1] / "pinned"
+    model, path = ember.load(pinned / "llama.gguf"), tmp_path / "sweep.checkpoint"
+    shutil.copy(pinned / f"sweep-{name}.checkpoint", path)
+    with pytest.raises(ember.EmberError, match="an older ember read in another way"):
+        research.sweep(model, *OLD_CHECKPOINTS[name], checkpoint=path)
+
+
+def test_an_observer_sees_the_whole_sweep_or_is_refused(model, tmp_path):
+    def n_records(**options):
+        stats = ActivationStats()
+        research.sweep(model, PROMPTS, [Zero("0:heads")], DIFFERENCE, stats, **options)
+        return stats.n_records
+
+    path = tmp_path / "sweep.checkpoint"
+    assert n_records(checkpoint=path) == n_records(checkpoint=path) == n_records() > 0
+    with pytest.raises(ember.EmberError, match=r"ActivationStats.* would not see every batch"):
+        n_records(scheduler=object())
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ METRIC = logit_difference(3, 5)
 
 def copy_from(run, site, *where):
     def copy(event, values):
-        values[where] = run[site][where]
+        whole = np.zeros_like(run[site])
+        whole[event.positions] = values
+        whole[where] = run[site][where]
+        values[...] = whole[event.positions]
 
     return ember.hook(site, copy)
 
