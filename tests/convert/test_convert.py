@@ -1,4 +1,5 @@
 import json
+import os
 
 import gguf
 import numpy as np
@@ -72,8 +73,31 @@ def test_bfloat16_checkpoints_lose_nothing(tmp_path):
     header_size = int.from_bytes((data := path.read_bytes())[:8], "little") + len(halves)
     path.write_bytes(header_size.to_bytes(8, "little") + data[8:])
     assert safetensors.safe_open(path, "numpy").get_slice("lm_head.weight").get_dtype() == "BF16"
-    tensors = {t.name: t for t in gguf.GGUFReader(converted(tmp_path, "bf16")).tensors}
+    tensors = {t.name: t for t in gguf.GGUFReader(converted(tmp_path, "auto")).tensors}
     assert tensors["output.weight"].data.tobytes() == halves["lm_head.weight"].tobytes()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+def test_a_checkpoint_of_mixed_types_loses_nothing(tmp_path, name):
+    path = tiny.write_checkpoint(name, tmp_path) / "model.safetensors"
+    stored, narrow = load_file(path), ("k_proj", "gate_proj", "experts.1.up_proj", "embed_tokens")
+    halves = {k: v.astype("f2") for k, v in stored.items() if any(each in k for each in narrow)}
+    save_file(stored | halves, path)
+    mixed = ember.load(converted(tmp_path, "auto"))
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(mixed.path).tensors}
+    assert (types["blk.0.attn_k.weight"], types["blk.0.attn_q.weight"]) == ("F16", "F32")
+    wide = ember.load(converted(tmp_path, "f32"))
+    for key, values in wide.weights.items():
+        assert_same_bits(mixed.weights[key], values)
+    np.testing.assert_allclose(mixed.run(tiny.IDS).logits, wide.run(tiny.IDS).logits, atol=1e-5)
+
+
+def test_a_checkpoint_that_is_saved_over_in_mid_conversion(tmp_path, monkeypatch):
+    path, quantize = tiny.write_checkpoint("llama", tmp_path) / "model.safetensors", gguf.quantize
+    monkeypatch.setattr(gguf.quants, "quantize", lambda *x: os.truncate(path, 0) or quantize(*x))
+    with pytest.raises(ember.EmberError, match=r"model\.safetensors was changed"):
+        converted(tmp_path)
+    assert not (tmp_path / "out.gguf").exists()
 
 
 def test_a_config_saved_by_a_windows_editor(tiny_file, tmp_path):

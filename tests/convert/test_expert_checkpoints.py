@@ -114,7 +114,7 @@ def gpt_oss_twins(folder, changes=()):
 
 
 def test_mxfp4_experts_keep_their_type_and_their_values(tmp_path):
-    paths = [converted(folder, "f32") for folder in gpt_oss_twins(tmp_path)]
+    paths = [converted(folder, "auto") for folder in gpt_oss_twins(tmp_path)]
     packed, plain = ({t.name: t for t in gguf.GGUFReader(path).tensors} for path in paths)
     assert packed.keys() == plain.keys()
     for name, tensor in packed.items():

@@ -1,16 +1,17 @@
 """A converted checkpoint computes what transformers does, or is refused by name."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 
+import gguf
 import numpy as np
 import published
 import pytest
 import tiny
-from helpers import assert_same_bits
+from helpers import assert_same_bits, rewrite
 from published import edit_json
 from safetensors.numpy import load_file, save_file
 
@@ -20,16 +21,18 @@ from ember.convert.projector import convert_projector
 from ember.convert.writer import convert
 
 
-def converted(folder):
-    convert(find_checkpoint(str(folder)), folder / "out.gguf", "f32")
+def converted(folder, ignore_extras=False):
+    convert(find_checkpoint(str(folder)), folder / "out.gguf", "f32", ignore_extras)
     return ember.load(folder / "out.gguf")
 
 
 @pytest.mark.parametrize("case", published.CHECKPOINTS)
 def test_logits_are_those_of_transformers(tmp_path, case):
-    drops_tensors = case.startswith("unused")
-    with pytest.warns(UserWarning, match="left out") if drops_tensors else nullcontext():
-        model = converted(published.write_checkpoint(case, tmp_path))
+    folder, has_extras = published.write_checkpoint(case, tmp_path), case.startswith("unused")
+    if has_extras:
+        with pytest.raises(ember.EmberError, match=r"no place for the stored.*--ignore-extras"):
+            converted(folder)
+    model = converted(folder, has_extras)
     logits = published.some_logits(model.run(published.IDS).logits)
     np.testing.assert_allclose(logits, published.expected(case), atol=2e-4)  # Both are float32.
 
@@ -92,10 +95,63 @@ def test_weights_that_are_not_one_model_are_refused(tiny_file, tmp_path):
         ("config.json", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
     ],
 )
-def test_a_folder_that_holds_a_second_model(tmp_path, file, change, cause):
-    edit_json(tiny.write_checkpoint("llama", tmp_path) / file, change)
-    with pytest.warns(UserWarning, match=cause):
+def test_a_folder_that_holds_a_second_model(tiny_file, cli, tmp_path, file, change, cause):
+    edit_json(tiny.write_checkpoint("llama", tmp_path / "llama") / file, change)
+    with pytest.raises(ember.EmberError, match=f"{cause}.*--ignore-extras"):
+        converted(tmp_path / "llama")
+    assert cli("convert", "llama", "-o", "base.gguf", "--ignore-extras", prefix=())[0] == 0
+    assert (tmp_path / "base.gguf").read_bytes() == tiny_file("llama", "f32").read_bytes()
+
+
+def test_extras_that_change_nothing_are_no_second_model(tiny_file, tmp_path):
+    code = {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}
+    edit_json(tiny.write_checkpoint("phi3", tmp_path) / "config.json", code)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    save_file(weights | {"model.layers.0.self_attn.o_proj.bias": np.zeros(96, "f")}, path)
+    original = ember.load(tiny_file("phi3", "f32"))
+    assert_same_bits(converted(tmp_path).run([5]).logits, original.run([5]).logits)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [  # The tokens are those of transformers 5.
+        ({"legacy": False}, "<s> \u2581 he </s> he"),
+        ({"add_prefix_space": False}, "<s> he </s> he"),
+        ({"legacy": True}, "<s> \u2581 he </s> \u2581 he"),
+    ],
+)
+def test_a_llama_tokenizers_settings_overrule_tokenizer_json(tmp_path, change, expected):
+    path = tiny.write_checkpoint("llama2_linear", tmp_path) / "tokenizer_config.json"
+    edit_json(path, change | {"tokenizer_class": "LlamaTokenizer"})
+    ids = map(tiny.make_tokenizer("llama2_linear")[0].token_to_id, expected.split())
+    assert converted(tmp_path).tokenize("he</s>he") == list(ids)
+
+
+def test_a_byte_level_tokenizers_settings_are_applied_or_refused(tmp_path):
+    path = tiny.write_checkpoint("gpt2", tmp_path) / "tokenizer_config.json"
+    edit_json(path, {"add_bos_token": True})
+    model, own = converted(tmp_path), tiny.make_tokenizer("gpt2")[0].encode("the").ids
+    assert model.tokenize("the") == [model.tokenizer.bos_id, *own]
+    edit_json(path, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
+    with pytest.raises(ember.EmberError, match="add_prefix_space"):
         converted(tmp_path)
+
+
+def test_a_processor_without_tiles_shows_the_model_each_picture_whole(seeing_files, tmp_path):
+    vision = {"image_size": 24, "patch_size": 4, "hidden_size": 18, "intermediate_size": 40}
+    vision |= {"num_hidden_layers": 2, "num_attention_heads": 3}
+    config = {"vision_config": vision, "text_config": tiny.CONFIGS["llama"]}
+    edit_json(tmp_path / "config.json", config | {"model_type": "idefics3"})
+    edit_json(tmp_path / "preprocessor_config.json", {"do_image_splitting": False})
+    save_file({"unrelated": np.zeros(1, "f")}, tmp_path / "model.safetensors")
+    convert_projector(find_checkpoint(str(tmp_path)), tmp_path / "keys.gguf", "f32")
+    key = "clip.vision.image_splitting"
+    keys = {key: gguf.GGUFReader(tmp_path / "keys.gguf").fields[key].contents()}
+    whole = ember.load(seeing_files[0], mmproj=rewrite(seeing_files[1], tmp_path / "p.gguf", keys))
+    tiled = ember.load(seeing_files[0], mmproj=seeing_files[1])
+    picture = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
+    expected = tiled.run([ember.Image(picture, tiles=False)]).logits
+    assert_same_bits(whole.run([ember.Image(picture)]).logits, expected)
 
 
 @pytest.mark.parametrize("change", [{"do_normalize": False}, {"resample": 3}])
@@ -122,6 +178,17 @@ def test_sigterm_leaves_no_part_file(tmp_path):
     command = [sys.executable, "-c", _TERMINATED_MIDWAY, source, tmp_path / "out.gguf"]
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == -signal.SIGTERM
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_the_output_never_replaces_a_file_of_the_checkpoint(cli, tmp_path, file, link):
+    path = output = tiny.write_checkpoint("llama", tmp_path / "source") / file
+    if link:
+        link(path, output := tmp_path / "out.gguf")
+    before = path.read_bytes()
+    assert cli("convert", "source", "-o", output, prefix=())[0] != 0
+    assert path.read_bytes() == output.read_bytes() == before
 
 
 def test_signals_are_left_as_they_were(tmp_path):

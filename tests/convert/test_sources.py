@@ -8,6 +8,7 @@ import tiny
 from helpers import rewrite
 
 import ember
+from ember.convert.cache import CONVERTER_VERSION
 
 
 @pytest.fixture
@@ -36,6 +37,40 @@ def test_a_safetensors_id_is_converted_once_and_then_works_offline(hub, tiny_fil
     assert capsys.readouterr() == ("", "")
 
 
+def test_a_folder_is_converted_once_and_again_when_it_changes(hub, tiny_file, capsys):
+    first = ember.load(hub).path
+    assert first.read_bytes() == tiny_file("llama", "f32").read_bytes()
+    assert ember.load(hub, type="q8_0").path.read_bytes() == tiny_file().read_bytes()
+    (hub / "notes.json").write_text("{}")
+    capsys.readouterr()
+    assert ember.load("hub/owner/llama").path == first
+    assert capsys.readouterr() == ("", "")
+    tiny.write_checkpoint("gpt2", hub)
+    assert ember.load(hub).info.architecture == "gpt2"
+    assert ember.load(first).info.architecture == "llama"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "start"),
+    [
+        ("gpt2", "f32", "f2a59fd1"),
+        ("llama", "f32", "20515c37"),
+        ("qwen3", "f32", "26d13f7c"),
+        ("gemma3", "f32", "7d97825b"),
+        ("gemma4", "f32", "52ca6550"),
+        ("gptneox", "f32", "ae040c9b"),
+        ("olmo3", "f32", "927a3a13"),
+        ("phi3", "f32", "2c2e0f8e"),
+        ("gpt_oss", "f32", "ee355ee7"),
+        ("qwen35", "f32", "b290b927"),
+        ("llama", "q8_0", "d74af67f"),
+    ],
+)
+def test_other_bytes_need_another_converter_version(tiny_file, name, kind, start):
+    """Without a new version, users would keep their cached files. Raise it, and then the hashes."""
+    assert (CONVERTER_VERSION, ember.load(tiny_file(name, kind)).sha256[:8]) == (2, start)
+
+
 def test_a_gguf_on_the_hub_whole_or_split(hub, tiny_file):
     shutil.copy(tiny_file("gpt2"), hub / "g.gguf")
     rewrite(tiny_file("qwen2"), hub / "q.gguf", split_max_tensors=20)
@@ -58,6 +93,7 @@ def test_an_existing_path_wins_over_the_hub(hub, tiny_file, tmp_path):
         ("owner/llama:Q4_K_M", "has no GGUF model"),
         ("hub/owner", "config.json"),
         ("x" * 5000, "too long"),
+        ("", "a path or a hub id"),
         (None, "a path or a hub id"),
     ],
     ids=lambda value: str(value)[:20],

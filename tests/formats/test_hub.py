@@ -282,6 +282,39 @@ def test_a_manifest_has_the_revision_and_replay_uses_it(hub, old, new, tmp_path,
     assert replay("run.json").ok
 
 
+def test_a_tag_on_a_checkpoint_is_its_type(hub, old, new, tmp_path):
+    files = checkpoint("llama", tmp_path)
+    hub.upload("o/llama", files)
+    hub.upload("o/both", files | {"m-Q8_0.gguf": new})
+    assert bytes_of("o/llama:Q8_0") == old
+    assert ember.load("o/both", type="q8_0").info.architecture == "llama"
+    assert bytes_of("o/both:Q8_0") == new
+    with pytest.raises(ember.EmberError, match="disagree"):
+        ember.load("o/llama:Q8_0", type="f32")
+    ember.load("o/llama")
+    hub.requests.clear()
+    assert ember.load("o/llama:q8_0").path == ember.load("o/llama", type="q8_0").path
+    assert ember.load("o/llama").path == ember.load("o/llama", type="f32").path
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("has_note", [True, False], ids=["0.5.0", "0.4.0"])
+def test_an_earlier_converters_file_serves_only_its_own_replays(hub, old, tmp_path, has_note):
+    first = hub.upload("o/llama", checkpoint("llama", tmp_path))
+    (home := tmp_path / "cache/o/llama").mkdir(parents=True)
+    (source := tmp_path / "m.gguf").write_bytes(old)
+    stale = rewrite(source, home / "llama-Q8_0.gguf", {"llama.rope.freq_base": 5.0})
+    if has_note:
+        origin = {"repo": "o/llama", "revision": first, "type": "q8_0"}
+        note = {"hub": origin, "sha256": ember.load(stale).sha256}
+        (home / "llama-Q8_0.gguf.json").write_text(json.dumps(note))
+        hub.upload("o/llama", checkpoint("gpt2", tmp_path))  # The name keeps its commit.
+    ember.load(stale).run([1, 2], record=True).manifest.save("run.json")
+    assert bytes_of("o/llama", type="q8_0") == old
+    assert replay("run.json").ok
+    assert replay("run.json", "o/llama").ok
+
+
 def test_a_conversion_of_unknown_origin_claims_no_revision(hub, new, tmp_path):
     hub.upload("o/r", checkpoint("llama", tmp_path))
     ember.load("o/r").path.write_bytes(new)
