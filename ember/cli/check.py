@@ -8,6 +8,7 @@ from ember.backends.cpu.kernels import choose_threads
 from ember.cli.arguments import Parser
 from ember.cli.model_flags import (
     MODEL_HELP,
+    add_bos,
     add_gpu,
     add_precision,
     add_threads,
@@ -22,6 +23,7 @@ def main(argv: list[str]) -> None:
     parser = Parser("ember check", "Test ember's promises on one model file and this CPU.")
     parser.add_argument("model", help=MODEL_HELP)
     add_type(parser)
+    add_bos(parser)
     add_precision(parser)
     add_threads(parser)
     add_gpu(parser)
@@ -30,9 +32,10 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.speed and args.gpu_layers:
         parser.error("--speed measures the CPU, and takes no --gpu-layers")
-    model = ember.load(
-        args.model, args.threads, args.precision or "high", type=args.type, **gpu_options(args)
-    )
+    if args.speed:
+        parser.forbid(args, "--bos", "is for text, and --speed reads none")
+    options = {"type": args.type, "bos": args.bos, **gpu_options(args)}
+    model = ember.load(args.model, args.threads, args.precision or "high", **options)
     print(f"ember {ember.__version__} at level {choose_level()} on {model.path}")
     if args.speed:
         print(f"{cpu_name()}; {choose_threads(args.threads)} thread(s)")

@@ -19,7 +19,7 @@ _HIGHEST_LIKELY_TEMPERATURE = 3
 
 def _bias(text: str) -> tuple[int, float]:
     token, equals, bias = text.partition("=")
-    if not equals:
+    if not equals or not token.strip().isdecimal():
         raise ValueError(f"expected ID=BIAS, such as 50256=-inf, not {text!r}")
     return int(token), float(bias)
 

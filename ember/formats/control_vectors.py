@@ -30,6 +30,7 @@ def read_control_vector(path: Path) -> tuple[Directions, str]:
         if directions.get(layer, direction).shape != direction.shape:
             raise EmberError(f"{path} has directions of two widths for layer {layer}")
         directions[layer] = directions[layer] + direction if layer in directions else direction
+    file.require_unchanged()
     return directions, file.metadata.text(f"{_ARCHITECTURE}.model_hint", "")
 
 
