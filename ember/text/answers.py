@@ -45,8 +45,8 @@ def join_answers(
     """See `Reader.answered`. The first prompt decides each answer's space."""
     tokenizer, ids = prompts[0].get_tokenizer(), [prompt.ids for prompt in prompts]
     tails = [_tail_of(tokenizer, each) for each in ids]
-    if not exact:
-        texts = [_as_meant(tokenizer, tails[0], text) for text in texts]
+    if not exact:  # Whoever lists both "Yes" and " Yes" means two tokens.
+        texts = [t if f" {t}" in texts else _as_meant(tokenizer, tails[0], t) for t in texts]
     joins = [
         [_join(tokenizer, own, tail, text) for text in texts]
         for own, tail in zip(ids, tails, strict=True)

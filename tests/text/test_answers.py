@@ -143,6 +143,11 @@ def test_a_begun_reply_is_continued(smollm2):
     assert found.directions[3].tobytes() == expected.directions[3].tobytes()
 
 
+def test_a_word_that_is_listed_with_and_without_its_space_is_two_tokens(model):
+    expected = after(model, "rain in", " a") - after(model, "rain in", "a")
+    assert logit_difference(" a", "a")(model, "rain in") == pytest.approx(expected, abs=1e-5)
+
+
 def test_sentencepiece_puts_no_space_of_its_own_before_an_answer(tiny_file):
     model = ember.load(tiny_file("llama2_linear"))
     logits, tokens = model.run("in (").logits[0], model.tokenizer._vocabulary.tokens
