@@ -1,14 +1,15 @@
 """`ember extract` and `ember validate-run`."""
 
 import argparse
-import tomllib
 from pathlib import Path
 
 from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least, checked, index_list, note, site_list
-from ember.errors import EmberError, warn
-from ember.formats.json_files import Json, json_text, read_json
+from ember.convert.sources import is_checkpoint
+from ember.errors import EmberError
+from ember.formats.json_files import json_text
 from ember.research import extract, validate_run
+from ember.research.extraction.config import read_config
 from ember.research.extraction.settings import POSITIONS
 from ember.research.means import FIRST_POSITIONS
 
@@ -30,6 +31,8 @@ _OPTIONS = (
 # batching, resuming and hashing always happen.
 _SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")
 _FIXED = {"dtype": "f32", "output_format": "npy"}
+# What a run's config cannot hold, with the argument and the flag that give it.
+_LEFT_OUT = {"experiment": ("experiments", "--edit"), "saes": ("sae", "--sae")}
 
 
 def _occurrence(text: str) -> int | str:
@@ -58,7 +61,7 @@ def _parser() -> Parser:
         "--prompt-hashes-only",
         action="store_true",
         default=None,
-        help="leave the prompts' text out",
+        help="store no words or ids of the prompts",
     )
     add = parser.add_argument_group("what to extract").add_argument
     add(
@@ -73,53 +76,45 @@ def _parser() -> Parser:
     about = f"{', '.join(POSITIONS)} (default: prompt_final)"
     add("--token-position", type=str.lower, choices=POSITIONS, metavar="WHICH", help=about)
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
-    about = "accept or refuse a word that is found only inside another (default: warn)"
+    about = "accept a word that is found only inside another"
     add("--word-parts", action=argparse.BooleanOptionalAction, help=about)
-    about = "whether a prompt's mean leaves out position 0, which is often huge (default: apart)"
+    about = "whether a vector may take in position 0, which is often huge (default: apart)"
     add("--first-position", type=str.lower, choices=FIRST_POSITIONS, help=about)
     add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
     add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
-    add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: the window)")
+    add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: half)")
     add("--write-logits", action="store_true", default=None, help="also the last token's logits")
     group = model_flags.add_model_group(parser, default="the config's")
     model_flags.add_arch(group)
     group.add_argument("--max-seq-len", type=at_least(1), metavar="N", help="refuse longer prompts")
     group.add_argument("--backend", metavar="NAME", help="native (the default) or reference")
-    group.add_argument("--llama-bin", help=argparse.SUPPRESS)
     arguments.add_scheduler(group)
     experiment_flags.add_group(parser)
-    parser.set_defaults(run_id=None, run_metadata=None)
+    parser.set_defaults(run_id=None, run_metadata=None, long_rope=None)
     return parser
-
-
-def _read_config(path: Path) -> Json:
-    if path.suffix.lower() == ".json":
-        return read_json(path)
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise EmberError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise EmberError(f"{path} is not TOML: {error}") from error
 
 
 def _fill_from_config(args: argparse.Namespace) -> None:
     if args.layers or args.sites:  # They are one choice, so a flag overrides both.
         args.layers, args.sites = args.layers or [], args.sites or []
-    known = [*_RENAMED, *_OPTIONS, "backend", "precision", "lora"]
-    spellings: dict[str, str] = {}
-    for written, value in _read_config(args.config).items():
-        key = written.strip().lower().replace("-", "_")
-        if spellings.setdefault(key, written) != written:
-            warn(f"{args.config}: {spellings[key]} and {written} are one key, and the first counts")
-        if key in _FIXED and value != _FIXED[key]:
-            raise EmberError(f"{args.config}: {written} must be {_FIXED[key]!r}, not {value!r}")
-        if key not in (*known, *_SETTLED, *_FIXED):
+    config = read_config(args.config)
+    for key in config.pop("left_out"):
+        name, flag = _LEFT_OUT.get(key, (key, f"--{key.replace('_', '-')}"))
+        if not vars(args).get(name) and key not in config:
             raise EmberError(
-                f"{args.config}: unknown key {written!r}; the keys are {', '.join(known)}"
+                f"{args.config} does not hold its run's {key}: give {flag} again. To go without, "
+                "copy the file elsewhere, less any line left_out"
             )
+    if args.model is not None and not is_checkpoint(args.model):
+        config.pop("type", None)
+    known = [*_RENAMED, *_OPTIONS, "backend", "precision", "lora", "type", "bos", "long_rope"]
+    for key, value in config.items():
+        if key in _FIXED and value != _FIXED[key]:
+            raise EmberError(f"{args.config}: {key} must be {_FIXED[key]!r}, not {value!r}")
+        if key not in (*known, *_SETTLED, *_FIXED):
+            raise EmberError(f"{args.config}: unknown key {key!r}; the keys are {', '.join(known)}")
         if key in _RENAMED and not isinstance(value, str | None):
-            raise EmberError(f"{args.config}: {written} must be text, not {value!r}")
+            raise EmberError(f"{args.config}: {key} must be text, not {value!r}")
         if key in known and vars(args)[name := _RENAMED.get(key, key)] is None:
             setattr(args, name, value)
 
@@ -135,6 +130,7 @@ def main(argv: list[str]) -> None:
         raise EmberError("ember does not drive llama.cpp: the backends are native and reference")
     if not Path(args.samples).exists():  # Before a download.
         raise EmberError(f"cannot read {args.samples}: there is no such file")
+    args.long_rope = args.long_rope or False
     model = model_flags.load_model(args, backend=args.backend or "native")
     model_flags.check_arch(args.arch, model)
     options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}

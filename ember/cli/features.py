@@ -58,6 +58,10 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if len(args.sae or ()) != 1:
         parser.error("give one SAE, with --sae")
+    if args.features:
+        parser.forbid(args, "--top", "chooses features, and so does --features")
+    if not args.input:
+        parser.forbid(args, "--field --input-format", "needs --input")
     text = None if args.input else prompt_flags.read_prompt(args)
     if not args.input and not text:
         parser.error("give --input FILE, or the text with -p or --prompt-file, or pipe it in")

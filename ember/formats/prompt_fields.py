@@ -19,8 +19,9 @@ _WRITTEN_IDS = re.compile(r"\[\s*\d+(\s*,\s*\d+|\s+\d+)+\s*\]$")
 _WRITTEN_MESSAGES = re.compile(
     r"""(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content)["']"""
 )
-# A space before a lone word may be meant to choose its token, and a last line end may be meant too.
-_MAY_BE_MEANT = re.compile(r"\A \S+\s*\Z|\n\s*\Z")
+# A space before a lone word chooses its token. A last line end, or a no-break space between two
+# words, changes the tokens as well, though no editor shows it.
+_MAY_BE_MEANT = re.compile(r"\A \S+\s*\Z|\n\s*\Z|[^\W\d],?\xa0[^\W\d]")
 
 
 def is_conversation(prompt: GivenPrompt) -> bool:
@@ -112,10 +113,16 @@ def _require_one_reading(record: Record, field: str, text: str) -> None:
             f"the field {field!r} may be token ids or text. Give it as a list or a string, in "
             "Python or JSON Lines, or put ids in a column named tokens"
         )
-    if record.source == "typed" and _MAY_BE_MEANT.search(written := str(record.as_written(field))):
+    if record.source == "typed":
+        require_plain_spaces(record, str(record.as_written(field)), text)
+
+
+def require_plain_spaces(record: Record, written: str, text: str) -> None:
+    """`text` is a prompt that was `written` in cells or a line, less the spaces around those."""
+    if _MAY_BE_MEANT.search(written) or written.split() != text.split():
         raise record.error(
-            f"the space or line end around {written!r:.60} may be stray or meant. Delete it, or "
-            "use JSON Lines, whose text is exact"
+            f"a space or line end in {written!r:.200} may be stray or meant. Delete it, or use "
+            "JSON Lines, whose text is exact"
         )
 
 

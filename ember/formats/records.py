@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TextIO
 
 from ember.errors import EmberError, one_of
 from ember.formats.delimited import TITLE_LINES, Rows, field_key, header_in, read_table
+from ember.formats.output import as_input
 from ember.readings import is_first_reading
 
 FORMATS = ("jsonl", "csv", "lines")
@@ -70,6 +71,12 @@ class Record(NamedTuple):
             value = (" " + value.lstrip()).rstrip() if keeps_space else value.strip()
         return None if is_empty(value) else value
 
+    def trimmed(self) -> "Record":
+        """For a corpus, where a space that may be stray is no reason to refuse a row."""
+        if self.source != "typed":
+            return self
+        return self._replace(fields={key: self.get(key) for key in self.fields}, source="cell")
+
     def text(self, name: str) -> str:
         if (value := self.get(name)) is None:
             raise self.error(f"the field {name!r} is missing or empty")
@@ -88,7 +95,7 @@ def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> 
     if path.exists() and not path.is_file():
         raise EmberError(f"cannot read {path}: it must be a regular file")
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with as_input(path).open(encoding="utf-8-sig") as file:
             form = form or _BY_SUFFIX.get(path.suffix.lower()) or _plain_form(file, path, needed)
             records = (
                 _json(file, path, needed) if form == "jsonl" else _typed(file, path, needed, form)

@@ -5,12 +5,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ember import EmberError, Model
-from ember.errors import check_ids
+from ember import EmberError
 from ember.formats.json_files import Json
-from ember.formats.prompt_fields import is_conversation, prompt_in
-from ember.formats.records import Record
 from ember.research.arrays import Floats
+from ember.text.encoded import Encoded
+from ember.text.windows import Windows
 
 #: How many tokens an example has before its own, and after it.
 _BEFORE, _AFTER = 10, 4
@@ -37,27 +36,14 @@ class Example(NamedTuple):
     after: str
 
 
-def sample_ids(model: Model, record: Record, field: str, add_bos: bool | None) -> list[int]:
-    """Text and ids may be longer than the context."""
-    prompt = prompt_in(record, field)
-    try:
-        if isinstance(prompt, str):
-            return model.tokenize(prompt, add_bos)
-        if is_conversation(prompt):
-            return model.encode(prompt)
-        return check_ids(prompt, model.info.vocab_size)
-    except EmberError as error:
-        raise record.error(error) from error
-
-
-def passages_of(sample: int, ids: list[int], window: int, bos: int | None) -> Iterator[Passage]:
+def passages_of(sample: int, read: Encoded, window: int) -> Iterator[Passage]:
     """Every token but the first is in one passage, at a row from 1.
 
-    Row 0 is the BOS again if the sample starts with one, and otherwise the token before.
+    Windows overlap by one token only, so that each row counts, as it did when the SAE was trained.
     """
-    for offset in range(0, len(ids) - 1, window - 1):
-        first = ids[0] if ids[0] == bos else ids[offset]
-        yield Passage(sample, offset, [first, *ids[offset + 1 : offset + window]])
+    for start, ids, _ in Windows(window, window - 1).over(read.ids, read.has_bos):
+        if len(ids) > 1:
+            yield Passage(sample, start, ids)
 
 
 class TopExamples:

@@ -9,17 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ember import EmberError, Model, Site, Tokenizer
+from ember.api.reader import Form
 from ember.errors import as_path, indices_in, is_many, optional_flag, warn, whole_number
 from ember.formats.json_files import Json
-from ember.formats.records import Record
+from ember.formats.recorded_paths import recorded_path
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
+from ember.readings import is_first_reading
 from ember.research.arrays import Doubles, Floats
-from ember.research.examples import Example, Passage, TopExamples, passages_of, sample_ids
+from ember.research.examples import Example, Passage, TopExamples, passages_of
 from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.samples import Samples, records_of
 from ember.research.origins import Finding, Spellings, public_fields, recorded
 from ember.research.progress import progress_bar
-from ember.research.prompts import require_model
+from ember.research.prompts import reader_of, require_model
+from ember.text.encoded import Encoded
+from ember.text.tokenizer import bos_rule_of
+from ember.text.windows import Windows
 
 _WINDOW = 1024  # where the SAE's files do not give the length that it was trained on
 _BATCH_ROWS = 256  # One pass's worth.
@@ -141,11 +146,9 @@ def _better_choices(model: Model, sae: SAE, passages: list[Passage]) -> Iterator
 
     if not choices:
         return
-    # With every option given, splicing does not repeat its own warnings.
-    settled = sae.with_options(site=sae.site, **choices)
-    own = squared_error(settled)
+    own = squared_error(sae)
     for option, value in choices.items():
-        other = squared_error(settled.with_options(**{option: not value}))
+        other = squared_error(sae.with_options(**{option: not value}))
         if other < _CLEARLY_LESS * own:
             yield (
                 f"with {option}={not value}, the SAE's squared error on the first tokens is "
@@ -181,17 +184,15 @@ def _window_for(model: Model, sae: SAE, window: int | None) -> int:
     context = model.info.context_length
     if window is None:
         return max(2, min(sae.training.context_size or _WINDOW, context))
-    if (window := whole_number("window", window, 2)) > context:
-        raise EmberError(f"the window ({window}) must not exceed the context ({context})")
-    return window
+    return Windows.of(whole_number("window", window, 2), None, context).size
 
 
 def _batches(
-    each: Iterable[list[int]], window: int, bos: int | None, tick: Callable[[int], object]
+    each: Iterable[Encoded], window: int, tick: Callable[[int], object]
 ) -> Iterator[list[Passage]]:
     batch, n_rows = list[Passage](), 0
-    for sample, ids in enumerate(each):
-        for passage in passages_of(sample, ids, window, bos):
+    for sample, read in enumerate(each):
+        for passage in passages_of(sample, read, window):
             if batch and n_rows + len(passage.tokens) > _BATCH_ROWS:
                 yield batch
                 batch, n_rows = [], 0
@@ -204,26 +205,38 @@ def _batches(
 
 class _Corpus(NamedTuple):
     n_samples: int
-    n_without_bos: int
+    #: How many have no BOS, but could have one. Ids are read as they are, and so do not count.
+    n_bare: int
     #: Each sample's, unless they come from a long file.
     ids: list[list[int]] | None
 
 
-def _checked(
-    model: Model, records: Iterable[Record], field: str, add_bos: bool | None, is_file: bool
-) -> _Corpus:
+def _checked(each: Iterable[Encoded], is_file: bool) -> _Corpus:
     """Reads every row before any work."""
-    n_samples = n_without_bos = n_tokens = 0
+    n_samples = n_bare = n_tokens = 0
     kept: list[list[int]] | None = []
-    for record in records:
-        ids = sample_ids(model, record, field, add_bos)
-        n_samples, n_tokens = n_samples + 1, n_tokens + len(ids)
-        n_without_bos += ids[:1] != [model.tokenizer.bos_id]
+    for read in each:
+        n_samples, n_tokens = n_samples + 1, n_tokens + len(read.ids)
+        n_bare += not read.has_bos and (read.ends_in_text or is_first_reading())
         if is_file and n_tokens > _MOST_RECORDED:
             kept = None
         elif kept is not None:
-            kept.append(ids)
-    return _Corpus(n_samples, n_without_bos, kept)
+            kept.append(read.ids)
+    return _Corpus(n_samples, n_bare, kept)
+
+
+def _require_a_choice_of_bos(model: Model, sae: SAE, n_bare: int) -> list[str]:
+    """Returns the doubt that ember 0.5.0 stored in place of this error, to replay its surveys."""
+    tokenizer = model.tokenizer
+    if not n_bare or tokenizer.bos_id is None or not sae.training.prepend_bos:
+        return []
+    said = (
+        f"the SAE was trained on text after a BOS token, but {n_bare} sample(s) start without "
+        "one. Give add_bos=True (--add-bos), or False (--no-add-bos) to keep them so"
+    )
+    if is_first_reading():
+        return [said]
+    raise EmberError(said)
 
 
 def survey_features(
@@ -251,13 +264,14 @@ def survey_features(
         n_examples: How many are kept for each feature.
         window: How many tokens of a long prompt are read at a time. By default, as many as the SAE
             was trained on.
-        add_bos: For text, as in `Model.tokenize`.
+        add_bos: Whether each text and chat begins with a BOS. By default, as the model was loaded.
+            One of the two must say so, if the SAE was trained with a BOS and a text has none.
         field: The field of a sample that holds its prompt.
-        input_format: The file's format, if its name and first line do not tell.
+        input_format: The file's format, if its suffix does not tell.
         progress: Show a bar.
     """
     sae, add_bos = _sae_of(model, layer), optional_flag("add_bos", add_bos)
-    window, bos = _window_for(model, sae, window), model.tokenizer.bos_id
+    window = _window_for(model, sae, window)
     chosen = list(range(sae.n_features))
     if features is not None:
         chosen = indices_in("feature", features, sae.n_features)
@@ -266,27 +280,26 @@ def survey_features(
     if not is_file and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     samples = list(samples) if isinstance(samples, Iterator) else samples  # They are read twice.
-    records = records_of(samples, [field], input_format)
-    n_samples, n_bare, ids = _checked(model, records, field, add_bos, is_file)
+    reader = reader_of(model).with_bos(add_bos)
+
+    def read_all() -> Iterator[Encoded]:
+        for record in records_of(samples, [field], input_format):
+            yield reader.row(record.trimmed(), field, Form(), any_length=True)
+
+    n_samples, n_bare, ids = _checked(read_all(), is_file)
     settings: Json = {"layer": sae.layer, "features": None if features is None else chosen}
     settings |= {"n_examples": n_examples, "window": window, "add_bos": add_bos}
     if ids is None:
-        path = as_path(samples).absolute()
+        path = as_path(samples)
         reading = {"field": field, "input_format": input_format}
-        settings["corpus"] = {"path": str(path), "sha256": sha256_of(path)} | reading
-    doubts = []
-    if n_bare and add_bos is None and bos is not None and sae.training.prepend_bos:
-        doubts.append(
-            f"the SAE was trained on text after a BOS token, but {n_bare} sample(s) start without "
-            "one. Give add_bos=True (--add-bos), or False (--no-add-bos) to keep them so"
-        )
-    records = records_of(samples, [field], input_format)
+        settings["corpus"] = {"path": recorded_path(path), "sha256": sha256_of(path)} | reading
+    is_chosen = add_bos is not None or bos_rule_of(model.tokenizer) is not None
+    stored = [] if is_chosen else _require_a_choice_of_bos(model, sae, n_bare)
     with progress_bar(progress, "surveying", n_samples, "sample") as bar:
-        each = (sample_ids(model, record, field, add_bos) for record in records)
-        batches = _batches(each, window, bos, bar.update)
+        batches = _batches(read_all(), window, bar.update)
         if (first := next(batches, None)) is None:
             raise EmberError("no sample has two tokens, and a survey leaves out each one's first")
-        doubts += _better_choices(model, sae, first)
+        doubts = list(_better_choices(model, sae, first))
         bar.clear()
         for doubt in doubts:  # Before the long part.
             warn(doubt)
@@ -306,7 +319,7 @@ def survey_features(
         frequency=sums.counts / sums.n_tokens,
         largest=sums.largest,
         window=window,
-        doubts=doubts,
+        doubts=stored + doubts,
         _top=top,
         _tokenizer=model.tokenizer,
     )

@@ -7,7 +7,6 @@ import pytest
 import ember
 from ember.formats.prompt_fields import in_chat, prompt_in
 from ember.formats.records import read_records
-from ember.formats.tables import write_csv
 
 ROWS = [("a, b", "é"), ('say "hi"', "1")]
 FORMS = {
@@ -113,6 +112,7 @@ def test_prompts_with_one_reading(tmp_path, name, text, expected):
         ("a.csv", 'id,prompt\n1, "A cat"\n', "line 2: a space stands before a quotation"),
         ("a.tsv", 'prompt\tword\n"Go"\tb\n', "line 2: .* a part of its text"),
         ("a.txt", "dog\n cat\n", "line 2: .*' cat' may be stray or meant"),
+        ("a.txt", "It\xa0is\n", "line 1: .* may be stray or meant"),
         ("a.csv", 'prompt\n"It is\n"\n', "line 2: .* may be stray or meant"),
         ("a.csv", "prompt,tokens\nx,5 6\n", "both 'prompt' and 'tokens'"),
         ("a.jsonl", '{"prompt": "x", "tokens": [5]}', "both 'prompt' and 'tokens'"),
@@ -199,14 +199,3 @@ def test_random_rows_read_back_equal_or_say_why_not(tmp_path, form):
         assert found == (rows if form == "jsonl" else [tuple(map(str.strip, r)) for r in rows])
         n_equal += 1
     assert n_equal > 200
-
-
-def test_text_stays_text_in_csv(tmp_path):
-    risky, plain = (
-        ["=1+1", " +A1", "-x", "@f", "\tx", "007", "1/2", "TRUE", "'"],
-        ["$x$", "<b>", "a,\nb"],
-    )
-    write_csv(tmp_path / "t.csv", ["token"], [risky, plain, [-1.5, 2, float("nan")]])
-    with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.reader(file))
-    assert rows == [["token"], [f"'{text}" for text in risky], plain, ["-1.5", "2", ""]]

@@ -106,19 +106,11 @@ def test_words(model, tmp_path, word, occurrence, span):
     assert_same_bits(np.array(run["before_logits"][0]), rows.mean(0, np.float64).astype(np.float32))
 
 
-def test_doubtful_rows_are_pointed_out(model, tmp_path):
-    with pytest.warns(UserWarning, match=r"2 row\(s\), from samples\[1\], the prompt ends in a"):
-        extract(model, ["a", "b ", "c "], tmp_path / "spaces")
-    rows = [{"prompt": "a b", "word": "a"}, {"prompt": "a b a", "word": "a"}]
-    with pytest.warns(UserWarning, match=r"1 row\(s\), from samples\[1\]"):
-        extract(model, rows, tmp_path / "out", token_position="word_final_subtoken")
-
-
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ("x,zebra", {}, "the word 'zebra' is not in"),
-        ("a,a", {"occurrence": 2}, "occurs 1 time"),
+        ("x,zebra", {}, "'zebra' is not in"),
+        ("x a,a", {"occurrence": 2}, "occurs 1 time"),
         (",a", {}, "'prompt' is missing"),
         ("a " * 800 + ",a", {}, "do not fit the context of 700"),
         ("a " * 30 + ",a", {"max_seq_len": 20}, "do not fit the context of 20"),
@@ -127,7 +119,7 @@ def test_doubtful_rows_are_pointed_out(model, tmp_path):
 )
 def test_a_bad_row_is_found_before_any_work(model, tmp_path, row, options, message):
     source, probe = tmp_path / "in.csv", Probe(["0:heads"])
-    source.write_text("prompt,word\n" + "a a,a\n" * 50 + row)
+    source.write_text("prompt,word\n" + "b a a,a\n" * 50 + row)
     with pytest.raises(ember.EmberError, match=f"in.csv, line 52: .*{message}"):
         options = {"token_position": "word_mean", "occurrence": 1, "experiment": probe} | options
         extract(model, source, tmp_path / "out", **options)
@@ -212,7 +204,7 @@ def test_other_peoples_files_are_safe(model, tmp_path):
         for out, message in {
             "run": "holds another extraction",
             ".": "already in use",
-            "x": "did not put notes.txt",
+            "x": "is in the way",
             "busy": "another process",
         }.items():
             with pytest.raises(ember.EmberError, match=message):
@@ -246,13 +238,68 @@ def test_validation_finds_damage(model, tmp_path, name, damage, message):
         validate_run(tmp_path / "out")
 
 
+@pytest.mark.parametrize("name", ["run/notes.txt", "rows/samples.jsonl", "job.json", ".notes"])
+def test_a_folder_that_ember_did_not_mark_is_left_alone(model, tmp_path, name):
+    (mine := tmp_path / "out.partial" / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(ember.EmberError, match="is in the way"):
+        extract(model, PROMPTS, tmp_path / "out")
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [mine]
+    assert mine.read_text() == "mine"
+
+
+def test_files_that_are_put_in_embers_folder_are_not_deleted(model, tmp_path):
+    names = ["notes.txt", "rows/notes.txt", "done/1st.txt", "run/sites/probe.npy"]
+    with staging_for(tmp_path / "out") as staging:
+        for name in names:
+            (staging.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging.folder / name).write_text("mine")
+    validate_run(extract(model, PROMPTS, tmp_path / "out").path)
+    left = {str(path.relative_to(staging.folder)) for path in staging.folder.rglob("*.*")}
+    assert left == {".ember", *names[:3]}
+    assert (tmp_path / "out/sites/probe.npy").read_text() == "mine"
+
+
 def test_prompts_can_be_left_out(model, tmp_path):
-    extract(model, PROMPTS, tmp_path, sites=["0:heads"], prompt_hashes_only=True, run_id="a")
-    assert not any(b"hills" in path.read_bytes() for path in tmp_path.rglob("*.*"))
+    rows = [{"prompt": "the rain in the hills", "word": "rain"}, {"prompt": "a b", "word": "b"}]
+    options = {
+        "sites": ["0:heads"],
+        "token_position": "word_mean",
+        "prompt_template": "Say {prompt}",
+    }
+    run = extract(model, rows, tmp_path, prompt_hashes_only=True, run_id="a", **options)
+    stored = b"".join(path.read_bytes() for path in run.path.glob("*.*"))
+    assert not any(word in stored for word in (b"hills", b"rain", b"Say"))
+    for sample in run.samples():
+        spelling = "prompt", "token_ids", "offsets", "source_value", "source_byte_span"
+        assert [sample[key] for key in spelling] == [None] * 5
+    assert arrays_of(run.path) == arrays_of(extract(model, rows, tmp_path / "b", **options).path)
     assert Extraction(tmp_path / "a").names == ["0:heads"]
     assert validate_run(tmp_path / "a")["sites"] == ["0:heads"]
     with pytest.raises(ember.EmberError, match="no layers"):
         validate_run(tmp_path / "a", require_layers=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "position"),
+    [
+        ({"prompt": "x"}, "prompt_final"),
+        ({"prompt": "x"}, "full_prompt_mean"),
+        ({"prompt": "x y", "word": "x"}, "word_final_subtoken"),
+        ({"prompt": "xz y", "word": "xz"}, "word_mean"),
+    ],
+)
+def test_position_0_is_no_vector_of_a_word_or_a_prompt(model, tmp_path, row, position):
+    options, site = {"token_position": position, "layers": 1}, "1:after_layer"
+    with pytest.raises(ember.EmberError, match=r"samples\[0\].*bos=True.*first_position="):
+        extract(model, [row], tmp_path / "refused", **options)
+    ids, n = model.tokenize(row["prompt"]), len(row.get("word", "x"))
+    run = extract(ember.load(model.path, bos=True), [row], tmp_path / "bos", **options)
+    rows = model.run([model.tokenizer.bos_id, *ids], [site])[site][1 : n + 1]
+    assert_same_bits(np.array(run[site][0]), rows.mean(0, np.float64).astype("f4"))
+    run = extract(model, [row], tmp_path / "asked", first_position="included", **options)
+    rows = model.run(ids, [site])[site][:n]
+    assert_same_bits(np.array(run[site][0]), rows.mean(0, np.float64).astype("f4"))
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

@@ -1,13 +1,11 @@
 """Samples in the forms that researchers have them, and runs that cannot be trusted."""
 
-import json
-
 import numpy as np
 import pytest
 from helpers import Probe
 
 import ember
-from ember.experiments import ActivationStats, Edits, Zero
+from ember.experiments import ActivationStats, Edits, Scale, Zero
 from ember.research import extract, steering_vector, validate_run
 from ember.research.extraction import shards
 
@@ -45,11 +43,15 @@ def test_a_table_gives_its_rows_or_an_error(model, tmp_path, table):
         ({"prompt": "one row"}, "put a single row in a list"),
         ({"prompt": ["a"], "id": [1, 2]}, "differ in length"),
         ({0: ["a"]}, "a name of its own"),
-        ({"prompt": ["a", float("nan")]}, r"samples\[1\]: the field 'prompt' is missing or empty"),
+        (
+            {"prompt": ["a b", float("nan")]},
+            r"samples\[1\]: the field 'prompt' is missing or empty",
+        ),
         ([{"prompt": np.float32("nan")}], "missing or empty"),
         ([{"prompt": b"abc"}], "must be text or a number"),
         ([{"prompt": np.array([1.5, 2])}], "must be text or a number"),
         (b"abc", "must be a path or a list"),
+        ({"prompt": ["[5, 6]"]}, "may be token ids or text"),
     ],
 )
 def test_cells_that_are_no_prompts(model, tmp_path, samples, message):
@@ -81,23 +83,44 @@ def test_marks_and_joiners_belong_to_a_word(model, tmp_path, prompt, word, span)
     assert span_of(model, tmp_path / "out", prompt, word) == span
 
 
-def test_a_part_of_a_word_is_taken_only_with_a_warning_or_leave(model, tmp_path):
+def test_a_part_of_a_word_is_taken_only_if_asked_for(model, tmp_path):
     case = "He read the book", "he"
-    with pytest.warns(UserWarning, match="inside a longer one.*word_parts=True"):
-        assert span_of(model, tmp_path / "warned", *case) == [9, 11]
+    with pytest.raises(ember.EmberError, match=r"only a part of a word.*word_parts=True"):
+        span_of(model, tmp_path / "refused", *case)
     assert span_of(model, tmp_path / "allowed", *case, word_parts=True) == [9, 11]
-    with pytest.raises(ember.EmberError, match="only a part of a word"):
-        span_of(model, tmp_path / "refused", *case, word_parts=False)
+    assert span_of(model, tmp_path / "quoted", 'Say "no".', "no") == [5, 7]
 
 
-def test_repeated_ids_are_kept_with_a_warning(model, tmp_path):
-    with pytest.warns(UserWarning, match=r"1 sample\(s\) have the id of an earlier one"):
-        run = extract(model, {"id": [1, 2, 1], "prompt": [*"abc"]}, tmp_path / "out")
-    assert len(run["0:after_layer"]) == 3
+def test_a_word_that_occurs_twice_needs_an_occurrence(model, tmp_path):
+    with pytest.raises(ember.EmberError, match="'a' occurs 2 times: give the occurrence"):
+        span_of(model, tmp_path / "out", "x a b a", "a")
+
+
+def test_repeated_ids_are_refused_unless_the_rows_are_numbered(model, tmp_path):
+    samples = {"id": [2, 1, 1], "prompt": ["x y", "y z", "z x"]}
+    with pytest.raises(ember.EmberError, match="2 samples have the id '1'"):
+        extract(model, samples, tmp_path / "out")
+    run = extract(model, samples, tmp_path / "out", sample_id_field="")
+    assert [sample["sample_id"] for sample in run.samples()] == ["0", "1", "2"]
+    assert run.field("id") == [2, 1, 1]
+
+
+def test_the_items_of_an_array_on_one_line_have_ids_of_their_own(model, tmp_path):
+    (tmp_path / "in.json").write_text('["x y", "y z"]')
+    run = extract(model, tmp_path / "in.json", tmp_path / "out")
+    assert [sample["sample_id"] for sample in run.samples()] == ["0", "1"]
+
+
+def test_spaces_around_a_cell_are_dropped_unless_they_part_two_words(model, tmp_path):
+    (source := tmp_path / "in.csv").write_text("a,b\nthe, rain \n")
+    [sample] = extract(model, source, tmp_path / "out", prompt_template="{a} {b}").samples()
+    assert sample["prompt"] == "the rain"
+    with pytest.raises(ember.EmberError, match=r"line 2: .* may be stray or meant"):
+        extract(model, source, tmp_path / "glued", prompt_template="{a}{b}")
 
 
 def test_repeated_flags_add_up(cli, model, tmp_path):
-    (tmp_path / "in.txt").write_text("a\n")
+    (tmp_path / "in.txt").write_text("a b\n")
     flags = "--layers", 0, "--layers", 1, "--sites", "0:key", "--sites", "1:key"
     files = "-m", model.path, "--samples", "in.txt", "--out", "o"
     assert cli("extract", *files, *flags, prefix=())[0] == 0
@@ -138,12 +161,6 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def drop_hashes(path):
-    notes = json.loads(path.read_text())
-    del notes["written"]
-    path.write_text(json.dumps(notes))
-
-
 ARRAY = "run/layers/layer_0001.npy"
 
 
@@ -155,7 +172,6 @@ ARRAY = "run/layers/layer_0001.npy"
         (ARRAY, flip_a_bit, 1),
         ("run/tokenization.jsonl", lambda path: path.write_text(""), 2),
         ("done/0", lambda path: path.write_text("{"), 1),
-        ("done/0", drop_hashes, 1),  # As 0.4.0 wrote it.
     ],
 )
 def test_a_resume_does_damaged_shards_again(model, tmp_path, computed, name, damage, n_kept):
@@ -169,12 +185,12 @@ def test_a_resume_does_damaged_shards_again(model, tmp_path, computed, name, dam
 
 
 def test_a_finished_run_is_checked_before_it_is_reused(model, tmp_path, capsys):
-    extract(model, ["a"], tmp_path / "out")
-    extract(model, ["a"], tmp_path / "out")
+    extract(model, ["a b"], tmp_path / "out")
+    extract(model, ["a b"], tmp_path / "out")
     assert capsys.readouterr().err.count("is reused") == 1
     (tmp_path / "out/layers/layer_0001.npy").unlink()
     with pytest.raises(ember.EmberError, match=r"layer_0001\.npy is missing"):
-        extract(model, ["a"], tmp_path / "out")
+        extract(model, ["a b"], tmp_path / "out")
 
 
 def test_an_extraction_is_one_call(model, tmp_path):
@@ -185,17 +201,44 @@ def test_an_extraction_is_one_call(model, tmp_path):
     expected = ActivationStats()
     model.run_batch(MANY[:40], logits="none", experiment=expected)
     assert len(stats.records) == len(expected.records) >= 40
-    with pytest.warns(UserWarning, match="ended before position 12"):
+    with pytest.raises(ember.EmberError, match="position 12"):
         extract(model, MANY[:9], tmp_path / "edit", experiment=Edits(Zero("0:key", positions=12)))
 
 
-def test_an_experiment_without_parameters_is_never_reused_or_resumed(model, tmp_path, computed):
-    def times(factor):
-        return Probe(["0:after_mlp"], lambda _, values: np.multiply(values, factor, out=values))
+def test_an_observer_sees_every_sample_of_a_run_that_was_begun_or_done(model, tmp_path, computed):
+    expected = ActivationStats()
+    extract(model, MANY, tmp_path / "whole", experiment=expected)
+    interrupt(computed, model, MANY, tmp_path / "out", experiment=ActivationStats())
+    for _ in range(2):
+        extract(model, MANY, tmp_path / "out", experiment=(stats := ActivationStats()))
+        assert len(stats.records) == len(expected.records)
+    assert not (tmp_path / "out.partial").exists()
 
-    expected = extract(model, MANY, tmp_path / "whole", experiment=times(10))
-    with pytest.raises(ember.EmberError, match=r"no parameters\(\)"):
-        extract(model, MANY, tmp_path / "whole", experiment=times(0))
-    interrupt(computed, model, MANY, tmp_path / "out", experiment=times(0))
-    run = extract(model, MANY, tmp_path / "out", experiment=times(10))
-    assert run["1:after_layer"].tobytes() == expected["1:after_layer"].tobytes()
+
+def hook_times(factor):
+    return ember.hook("0:after_mlp", lambda _, values: values * factor, parameters={})
+
+
+class Mine(Scale):
+    pass
+
+
+@pytest.mark.parametrize("code", [hook_times(2), Mine("0:after_mlp", 2)])
+def test_a_run_under_the_users_code_is_never_reused_without_a_key(model, tmp_path, code):
+    extract(model, MANY[:2], tmp_path / "out", experiment=code)
+    with pytest.raises(ember.EmberError, match="checkpoint_key"):
+        extract(model, MANY[:2], tmp_path / "out", experiment=code)
+
+
+def test_a_run_under_the_users_code_resumes_only_with_its_key(model, tmp_path, computed):
+    site, keyed = "1:after_layer", {"experiment": hook_times(10), "checkpoint_key": "v1"}
+    expected, n_shards = extract(model, MANY, tmp_path / "whole", **keyed), len(computed)
+    interrupt(computed, model, MANY, tmp_path / "bare", experiment=hook_times(0))
+    run = extract(model, MANY, tmp_path / "bare", experiment=hook_times(10))
+    assert run[site].tobytes() == expected[site].tobytes()
+    interrupt(computed, model, MANY, tmp_path / "out", **keyed)
+    for _ in range(2):
+        with pytest.raises(ember.EmberError, match="differs in checkpoint_key"):
+            extract(model, MANY, tmp_path / "out", **keyed | {"checkpoint_key": "v2"})
+        run = extract(model, MANY, tmp_path / "out", **keyed)
+        assert (len(computed), run[site].tobytes()) == (n_shards - 2, expected[site].tobytes())

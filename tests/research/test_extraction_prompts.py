@@ -103,34 +103,20 @@ def test_a_word_among_ids(model, tmp_path):
         ([5] * 800, {}, "give a window"),
         ("x", {"stride": 2}, "give a window too"),
         ("x", {"window": 2, "stride": 3}, "must not exceed the window"),
-        ("x", {"window": 10**6}, "must not exceed the context"),
-        (DOCUMENT, {"window": 8, "sites": ["0:pattern"]}, "in several windows"),
+        ("x", {"window": 10**6}, "nor that the context"),
+        (DOCUMENT, {"window": 8, "sites": ["0:pattern"]}, "in windows"),
+        ({"prompt": "x", "tokens": [5]}, {}, "both 'prompt' and 'tokens'"),
+        ('[{"role": "user", "content": "x"}]', {}, "text that spells messages"),
+        ("x", {"keep_fields": ["lable"]}, "no row has the field 'lable'"),
+        ("x", {"sample_id_field": "uid"}, "no row has the field 'uid'"),
+        ({"prompt": "x y", "w": "x"}, {"word_field": "w"}, "give token_position"),
+        ({"id": "hills_1", "prompt": "Hills"}, {"prompt_hashes_only": True}, "spells a part"),
+        (DOCUMENT[:9], {"window": 8, "stride": 8}, "position 8 is the first of its window"),
     ],
 )
 def test_bad_prompts(chat_model, tmp_path, sample, options, message):
     with pytest.raises(ember.EmberError, match=message):
         extract(chat_model, [sample], tmp_path / "out", **options)
-
-
-@pytest.mark.parametrize(
-    ("sample", "options", "message"),
-    [
-        ({"prompt": "x", "tokens": [5]}, {}, "both 'prompt' and 'tokens'"),
-        ("[5, 6]", {}, "looks like ids or messages"),
-        ("x", {"keep_fields": ["lable"]}, "no row has the field 'lable'"),
-        (DOCUMENT, {"window": 8, "token_position": "all"}, "first of its window"),
-        (DOCUMENT, {"window": 8, "experiment": Zero("0:key", positions=-1)}, "within each window"),
-    ],
-)
-def test_doubts(model, tmp_path, sample, options, message):
-    with pytest.warns(UserWarning, match=message):
-        extract(model, [sample], tmp_path / "out", **options)
-
-
-def test_a_role_in_capitals_is_doubted(chat_model, tmp_path):
-    doubted = pytest.warns(UserWarning, match="the role 'User' for another than 'user'")
-    with doubted, pytest.raises(ember.EmberError, match="no such role"):  # Most templates take it.
-        extract(chat_model, [[said("User", "x")]], tmp_path / "out")
 
 
 def test_a_shared_start_is_computed_once(model, tmp_path, monkeypatch):
@@ -177,6 +163,22 @@ def test_windows_give_each_position_once(model, tmp_path, monkeypatch, window, s
     assert_same_bits(score[SITE], expected[0])
 
 
+@pytest.mark.parametrize("bos", [False, True])
+def test_windows_overlap_so_that_no_later_row_is_a_first_one(model, tmp_path, bos):
+    ids = [model.tokenizer.bos_id] * bos + DOCUMENT[bos:12]
+    run = extract(model, [ids], tmp_path / "out", window=8, token_position="all")
+    second = [ids[0 if bos else 4], *ids[5:]]
+    expected = np.concatenate([rows_of(model, ids[:8]), rows_of(model, second)[4:]])
+    assert_same_bits(np.array(run[SITE]), expected)
+
+
+@pytest.mark.parametrize(("position", "row"), [(3, 3), (11, 11), (-1, 23)])
+def test_an_edits_position_counts_in_the_whole_sample(model, tmp_path, position, row):
+    options = {"window": 8, "token_position": "all", "experiment": Zero(SITE, positions=position)}
+    run = extract(model, [DOCUMENT[:24]], tmp_path / "out", **options)
+    assert np.flatnonzero(~run[SITE].any(axis=1)).tolist() == [row]
+
+
 def test_a_word_in_a_document_longer_than_the_context(model, tmp_path):
     row = {"prompt": "a b " * 30 + "zebra" + " c d" * 400, "word": "zebra"}
     options = {"token_position": "word_final_subtoken", "window": 32, "stride": 16, "layers": 1}
@@ -191,7 +193,8 @@ def test_a_word_in_a_document_longer_than_the_context(model, tmp_path):
 
 
 def test_a_mean_leaves_out_the_start_of_each_window(model, tmp_path):
-    run = extract(model, [DOCUMENT], tmp_path / "out", window=16, token_position="full_prompt_mean")
+    options = {"window": 16, "stride": 16, "token_position": "full_prompt_mean"}
+    run = extract(model, [DOCUMENT], tmp_path / "out", **options)
     rows = np.delete(in_windows(model, DOCUMENT, 16, 16), [0, 16, 32], 0)
     assert_same_bits(np.array(run[SITE][0]), rows.mean(0, np.float64).astype(np.float32))
 
@@ -219,20 +222,20 @@ def test_an_experiment_sees_one_window_at_a_time(model, tmp_path):
     probe, options = Probe(["0:heads"]), {"window": 16, "stride": 16, "token_position": "all"}
     extract(model, [DOCUMENT], tmp_path / "out", experiment=probe, **options)
     assert [event.positions.tolist() for event, _ in probe.seen] == [
-        list(range(n)) for n in (16, 16, 13)
+        list(range(*ends)) for ends in ((0, 16), (16, 32), (32, 45))
     ]
 
 
 def test_a_list_of_experiments(model, tmp_path):
     listed = [ZeroLayerOutput(0, "mlp"), Replace("0:after_mlp", 1.0, positions=-1)]
-    run = extract(model, ["x y", "z"], tmp_path / "out", experiment=listed)
-    expected = [rows_of(model, prompt, listed)[-1] for prompt in ("x y", "z")]
+    run = extract(model, ["x y", "z x"], tmp_path / "out", experiment=listed)
+    expected = [rows_of(model, prompt, listed)[-1] for prompt in ("x y", "z x")]
     assert_same_bits(np.array(run[SITE]), np.stack(expected))
     assert run.manifest["experiment"]["firings"] == [2]
 
 
 def test_only_unseen_keys_may_be_infinite(model, tmp_path):
-    extract(model, ["x y", "z"], tmp_path / "fine", sites=["0:scores"], token_position="all")
+    extract(model, ["x y", "z x"], tmp_path / "fine", sites=["0:scores"], token_position="all")
     spoil = ember.hook("0:query", lambda _, values: values * np.nan)
     with pytest.warns(UserWarning, match="not finite"):
         extract(model, ["x y"], tmp_path / "out", sites=["0:scores"], experiment=spoil)
@@ -240,7 +243,10 @@ def test_only_unseen_keys_may_be_infinite(model, tmp_path):
 
 def test_other_fields_are_kept(model, tmp_path):
     first = {"Label": np.int64(1), "day": datetime.date(2020, 1, 2), "v": np.array([0.5, np.nan])}
-    samples = [{"id": "a", "prompt": "x", **first}, {"prompt": "y", "split": "test", "v": "", 7: 0}]
+    samples = [
+        {"id": "a", "prompt": "x y", **first},
+        {"prompt": "y z", "split": "test", "v": "", 7: 0},
+    ]
     run = extract(model, samples, tmp_path / "out")
     assert [sample["fields"] for sample in run.samples()] == [
         {"Label": 1, "day": "2020-01-02", "v": [0.5, None]},
@@ -251,7 +257,7 @@ def test_other_fields_are_kept(model, tmp_path):
         run.field("labels")
     assert extract(model, samples, tmp_path / "out").path == run.path
     with pytest.raises(ember.EmberError, match="other values of their fields"):
-        extract(model, [samples[0], {"prompt": "y", "split": "train"}], tmp_path / "out")
+        extract(model, [samples[0], {"prompt": "y z", "split": "train"}], tmp_path / "out")
     some = extract(model, samples, tmp_path / "some", keep_fields=["label"])
     assert [sample["fields"] for sample in some.samples()] == [{"label": 1}, {"label": None}]
 
@@ -266,10 +272,16 @@ def test_hidden_prompts_are_in_no_field(chat_model, tmp_path):
     nested = [{"p": {"en": "hills", "fr": "collines"}, "label": "geo"}]
     run = extract(chat_model, nested, tmp_path / "a", prompt_template="In {p.en}", **options)
     assert next(run.samples())["fields"] == {"label": "geo"}
-    quoting = [{"messages": [said("user", "hills")], "source": ["the hills"], "label": "geo"}]
-    with pytest.warns(UserWarning, match="'source' holds the prompt"):
-        assert extract(chat_model, quoting, tmp_path / "b", **options).field("label") == ["geo"]
-    assert not any(b"hills" in path.read_bytes() for path in tmp_path.rglob("*.*"))
+    ids = chat_model.tokenize("The hills", add_bos=False)
+    row = {"prompt": "The hills", "source": ["near Hills"], "ids": ids, "label": "user"}
+    with pytest.warns(UserWarning, match="'ids', 'source' would spell"):
+        run = extract(
+            chat_model, [row, row | {"source": "x"}], tmp_path / "b", system="s-s", **options
+        )
+    assert [sample["fields"] for sample in run.samples()] == [{"label": "user"}] * 2
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*.*"))
+    assert b"hills" not in stored.lower()
+    assert b"s-s" not in stored
 
 
 def test_a_directory_of_0_4_0_is_reused(tmp_path, capsys):
@@ -281,8 +293,20 @@ def test_a_directory_of_0_4_0_is_reused(tmp_path, capsys):
         run.field("label")
 
 
+def test_an_earlier_embers_run_is_not_reused_if_its_rows_had_another_meaning(tmp_path):
+    """Its edit of position 3 acted in each of its windows."""
+    out = shutil.copytree(PINNED / "extraction-edited", tmp_path / "out")
+    options = {"layers": 1, "token_position": "all", "window": 8, "stride": 8}
+    model, edit = ember.load(PINNED / "llama.gguf"), Zero(SITE, positions=3)
+    with pytest.raises(ember.EmberError, match="whose values differ"):
+        extract(model, [list(range(5, 17))], out, experiment=edit, **options)
+    assert validate_run(out)["status"] == "pass"
+    assert np.flatnonzero(~Extraction(out)[SITE].any(axis=1)).tolist() == [3, 11]
+    assert list(tmp_path.iterdir()) == [out]
+
+
 def test_fields_of_a_later_version_are_refused(model, tmp_path):
-    run = extract(model, ["x"], tmp_path / "out")
+    run = extract(model, ["x y"], tmp_path / "out")
     (run.path / "manifest.json").write_text(json.dumps(run.manifest | {"fields_version": 2}))
     with pytest.raises(ember.EmberError, match="fields_version 2"):
         Extraction(run.path)

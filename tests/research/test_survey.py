@@ -1,5 +1,7 @@
 """The fit of an SAE, and its features' strongest examples."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ from sae_cases import exact_tensors, write_sae
 
 import ember
 from ember import EmberError
-from ember.research import SAE, survey_features
+from ember.research import SAE, replay, survey_features
 
 PROMPTS = [tiny.IDS[start : start + 3 + start % 11] for start in range(50)]
 TEXTS = ["the rain in spain", "1234, he said", "é🙂"]
@@ -89,7 +91,7 @@ def test_a_long_sample_is_read_in_windows(model, spliced, has_bos):
 
 
 def test_files_tables_and_lists_give_the_same(spliced, tmp_path):
-    (tmp_path / "lines.txt").write_text("\r\n\r\n".join(TEXTS), "utf-8-sig")
+    (tmp_path / "lines.txt").write_text(" \r\n\r\n ".join(TEXTS), "utf-8-sig")
     (tmp_path / "table.csv").write_text("\n".join(["id;Text", *(f"1;{t}" for t in TEXTS)]), "utf-8")
     expected = survey_features(spliced, TEXTS)
     sources = tmp_path / "lines.txt", tmp_path / "table.csv", pd.DataFrame({"text": TEXTS})
@@ -97,6 +99,16 @@ def test_files_tables_and_lists_give_the_same(spliced, tmp_path):
         found = survey_features(spliced, source, field="text")
         assert found.explained_variance == expected.explained_variance
         assert found.examples(3) == expected.examples(3)
+
+
+def test_a_long_files_survey_names_no_folder_and_replays(spliced, tmp_path, monkeypatch):
+    monkeypatch.setattr("ember.research.survey._MOST_RECORDED", 0)
+    (tmp_path / "lines.txt").write_text("\n".join(TEXTS))
+    survey_features(spliced, tmp_path / "lines.txt").save(saved := tmp_path / "survey.json")
+    assert str(tmp_path.parent) not in saved.read_text()
+    assert replay(saved).causes == []
+    # Ember 0.5.0 took this .txt file for a table, and kept its short row and its stray spaces.
+    assert replay(Path(__file__).parents[1] / "pinned/survey-of-a-file/survey.json").causes == []
 
 
 def test_a_missing_centering_is_found(tiny_file, tmp_path):
@@ -115,7 +127,6 @@ def test_a_missing_centering_is_found(tiny_file, tmp_path):
     [
         ({"b_dec": np.ones(96)}, {"apply_b_dec_to_input": False}, "explained variance is only"),
         ({"b_enc": np.full(192, 0.05)}, {}, r"L0 is \S+, for 96 dimensions"),
-        ({}, {"prepend_bos": True}, r"3 sample\(s\) start without"),
     ],
 )
 def test_a_mismatch_is_said(model, tmp_path, tensors, settings, message):
@@ -131,10 +142,15 @@ def test_an_l0_far_from_that_of_training_is_said(tiny_file):
     assert "but was 2 in training" in str(said[-1].message)
 
 
-def test_add_bos_settles_the_doubt(model, tmp_path):
+def test_an_sae_that_was_trained_with_a_bos_needs_a_choice(model, tmp_path):
     spliced = exact(model, tmp_path, settings={"prepend_bos": True})
     bare, begun = (survey_features(spliced, TEXTS, add_bos=each) for each in (False, True))
     assert begun.n_tokens == bare.n_tokens + 3
+    with pytest.raises(EmberError, match=r"3 sample\(s\) start without.*add_bos=True"):
+        survey_features(spliced, TEXTS)
+    for bos, expected in ((False, bare), (True, begun)):
+        loaded = ember.load(model.path, bos=bos).splice(spliced.saes[0])
+        assert survey_features(loaded, TEXTS).l0 == expected.l0
 
 
 @pytest.mark.parametrize(
@@ -145,7 +161,7 @@ def test_add_bos_settles_the_doubt(model, tmp_path):
         ([[5, 6], [5, 999]], {}, r"samples\[1\]: token id 999"),
         ("missing.txt", {}, "cannot read missing.txt"),
         (7, {}, "a path or a list"),
-        (TEXTS, {"window": 701}, "must not exceed the context"),
+        (TEXTS, {"window": 701}, "nor that the context"),
         (TEXTS, {"features": 192}, "no feature 192"),
         (TEXTS, {"layer": 0}, r"one of \[1\]"),
     ],

@@ -1,29 +1,19 @@
 """The files that describe a finished run: its config, report, manifest and checksums."""
 
-import json
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from ember import Model, Site
 from ember.formats.json_files import Json, write_json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import whole_file
+from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.sae.in_a_model import describe_saes
+from ember.research.extraction.config import as_toml
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
 from ember.research.extraction.sparse import STORAGE, is_sparse
-
-
-def _toml(value: object) -> str:
-    """TOML has no null, so those entries are left out."""
-    if isinstance(value, Mapping):
-        pairs = (f"{_toml(str(k))} = {_toml(v)}" for k, v in value.items() if v is not None)
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(_toml(item) for item in value if item is not None) + "]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _contract(shapes: dict[str, tuple[int, ...]], all_positions: bool) -> Json:
@@ -50,6 +40,7 @@ def _contract(shapes: dict[str, tuple[int, ...]], all_positions: bool) -> Json:
 
 def describe_run(
     folder: Path,
+    target: Path,
     model: Model,
     config: Json,
     shapes: dict[str, tuple[int, ...]],
@@ -57,10 +48,8 @@ def describe_run(
     extras: Json,
     non_finite: int,
 ) -> None:
-    """`extras` go into the manifest."""
-    text = "".join(
-        f"{key} = {_toml(value)}\n" for key, value in config.items() if value is not None
-    )
+    """`extras` go into the manifest. Paths lead from `target`, which `folder` is to become."""
+    text = as_toml(with_relative_paths(config, target))
     with whole_file(folder / "config.toml") as draft:
         draft.write_text(text, "utf-8", "replace")
     contract = _contract(shapes, config["token_position"] == "all")
@@ -78,7 +67,7 @@ def describe_run(
     setting = model.describe()
     whole = setting["model"]
     described: Json = {
-        key: whole[key] for key in ("sha256", "file_size_bytes", "hub") if key in whole
+        key: whole[key] for key in ("path", "sha256", "file_size_bytes", "hub") if key in whole
     }
     manifest = {
         "schema_version": SCHEMA_VERSION,
@@ -94,15 +83,16 @@ def describe_run(
         "config_hash": str(Fnv1a(text)),
         "dtype": "f32",
         "output_format": "npy",
-        "model": {"path": config["model_path"], **described, **vars(model.info)},
+        "model": {**described, **vars(model.info)},
         **describe_adapters(model.adapters),
         **describe_saes(model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
         "backend": {"name": model.backend, **setting["runtime"]},
         "extraction_config": config,
         "tensor_contract": contract,
+        "run_dir": target.name,
         **extras,
     }
-    write_json(folder / "manifest.json", manifest)
+    write_json(folder / "manifest.json", with_relative_paths(manifest, target))
     covered = sorted({*names, "manifest.json", *map(array_path, shapes)} - {"checksums.json"})
     write_json(folder / "checksums.json", {name: sha256_of(folder / name) for name in covered})

@@ -176,7 +176,7 @@ def _check_samples(run: Extraction) -> tuple[int, int]:
         chosen = sample["selected_token_positions"]
         for field, holds in {
             "prompt_hash": prompt is None or str(Fnv1a(prompt)) == sample["prompt_hash"],
-            "token_count": count == len(sample["token_ids"]),
+            "token_count": "token_ids_hash" in sample or count == len(sample["token_ids"]),
             "selected_token_positions": chosen and all(0 <= at < count for at in chosen),
             "first_row": sample.get("first_row", n_rows) == n_rows,
         }.items():
@@ -231,7 +231,7 @@ def validate_run(path: str | os.PathLike[str], require_layers: bool = False) -> 
             "schema_version": 1,
             "kind": "validate_run",
             "status": "pass",
-            "run_dir": str(run.path),
+            "run_dir": run.path.resolve().name,
             "artifact_kind": run.manifest["artifact_kind"],
             "backend": run.manifest["backend"]["name"],
             "sample_count": n_samples,

@@ -1,20 +1,28 @@
 """A sample's other fields, such as its label, as JSON can hold them."""
 
+import json
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from ember.formats.delimited import PROMPT_FIELDS, field_key
 from ember.formats.json_files import Json
+from ember.formats.output import whole_file
 from ember.formats.prompt_fields import prompt_field
 from ember.formats.records import Record, is_empty
 from ember.research.extraction.settings import Settings
-from ember.research.extraction.words import whole_words
+from ember.text.encoded import Encoded
+from ember.text.words import is_unspaced
 
 #: Not among the files that identify a job: no field here can change an array.
 FIELDS_FILE = "fields.jsonl"
 FIELDS_VERSION = 1
+
+# A label such as "A" or 12 gives nothing away, though many prompts have it.
+_TELLING = re.compile(r"[^\W\d_]{2,}|\d{4,}|[^\x00-\x7f]")
 
 
 def as_json(value: object) -> object:
@@ -45,6 +53,7 @@ def other_fields(record: Record, settings: Settings) -> Json:
     left_out = [settings.sample_id_field]
     if settings.prompt_hashes_only:
         left_out += [*PROMPT_FIELDS, *settings.template_fields]
+        left_out += [settings.word_field] if settings.by_word else []
         left_out += [name.partition(".")[0] for name in settings.template_fields]
     elif settings.only_field:
         left_out.append(prompt_field(record, settings.only_field))
@@ -53,10 +62,36 @@ def other_fields(record: Record, settings: Settings) -> Json:
     return {name: as_json(record.get(name)) for name in names}
 
 
-def quotes(value: object, texts: Iterable[str]) -> bool:
-    """Whether a field's value, as JSON, has one of `texts` in it."""
+def _words(text: str) -> set[str]:
+    found = _TELLING.findall(text.casefold())
+    return {part for word in found for part in (word if is_unspaced(word) else [word])}
+
+
+def _text_in(value: object) -> str:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
-        return any(quotes(item, texts) for item in value)
-    return isinstance(value, str) and any(whole_words(text, value) for text in texts if text)
+        return " ".join(map(_text_in, value))
+    return "" if isinstance(value, bool | None) else str(value)
+
+
+def spelling(fields: Json, read: Encoded) -> set[str]:
+    """The fields that have a word of the prompt, or its ids. A chat's template does not count."""
+    own = read.text
+    if read.chat is not None:
+        own = _text_in(as_json([message.get("content") for message in read.chat.messages]))
+    words, ids = _words(own), set(map(str, read.ids[read.n_added :]))
+
+    def spells(text: str) -> bool:
+        has_ids = len(ids.intersection(re.findall(r"\d+", text))) >= min(len(ids), 2)
+        return has_ids or text.strip() == own.strip() or not words.isdisjoint(_words(text))
+
+    return {name for name, value in fields.items() if spells(_text_in(value))}
+
+
+def drop_fields(path: Path, names: set[str]) -> None:
+    """They go from every row, since a field that only some rows lack would look empty there."""
+    with whole_file(path) as draft, path.open() as rows, draft.open("w", newline="\n") as kept:
+        for row in map(json.loads, rows):
+            row["fields"] = {key: value for key, value in row["fields"].items() if key not in names}
+            print(json.dumps(row), file=kept)

@@ -4,18 +4,22 @@ import hashlib
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Iterable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from ember import Model, Site
 from ember.errors import EmberError, as_path, flag, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
-from ember.formats.json_files import Json
+from ember.formats.json_files import Json, read_json
+from ember.formats.suffixes import check_suffix
+from ember.readings import reading_version
 from ember.research.arrays import Floats
 from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
+from ember.research.extraction.config import config_of
 from ember.research.extraction.description import describe_run
 from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
 from ember.research.extraction.fields import FIELDS_FILE
@@ -26,9 +30,9 @@ from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
 from ember.research.progress import progress_bar
 from ember.research.prompts import require_model
+from ember.text.windows import Windows
 
-_PARTIAL_VERSION = 1  # Of the unfinished folder, and of where shards are cut.
-_WINDOWS_VERSION = 1  # Of which tokens a window reads.
+_PARTIAL_VERSION = 2  # Of the unfinished folder, and of where shards are cut.
 
 
 def extract(
@@ -39,7 +43,7 @@ def extract(
     layers: int | Iterable[int] | None = None,
     sites: Iterable[str] | None = None,
     prompt_template: str = "{prompt}",
-    token_position: str = "prompt_final",
+    token_position: str | None = None,
     word_field: str = "word",
     word_parts: bool | None = None,
     first_position: str | None = None,
@@ -57,6 +61,7 @@ def extract(
     stride: int | None = None,
     keep_fields: Iterable[str] | None = None,
     experiment: AnyExperiment = None,
+    checkpoint_key: str | None = None,
     scheduler: Scheduler | None = None,
     progress: bool = False,
 ) -> Extraction:
@@ -70,35 +75,40 @@ def extract(
         layers: Those whose outputs are written. Without `layers` and `sites`, all.
         sites: Other sites to write, such as `["*:heads"]`.
         prompt_template: Makes a prompt of a sample's fields, as "Is {word} a noun?" does.
-        token_position: The rows to keep: "prompt_final", "word_final_subtoken", "word_mean",
-            "full_prompt_mean" or "all".
+        token_position: The rows to keep: "prompt_final" (the default), "word_final_subtoken",
+            "word_mean", "full_prompt_mean" or "all".
         word_field: The field that holds the word, for the two positions by word.
-        word_parts: Whether a word may be found inside a longer one. None allows it with a warning.
-        first_position: A mean leaves out position 0, unless this is "included".
+        word_parts: Whether a word may be found inside a longer one.
+        first_position: "included" lets the row of position 0 be in a word's or a prompt's vector.
+            Otherwise a prompt's mean leaves it out, and any other vector that needs it is refused.
         occurrence: Which occurrence of the word: a number from 1, "first", "last", or a field's
             name.
-        sample_id_field: The field that names a sample.
+        sample_id_field: The field that names a sample, or "" to number the rows.
         write_logits: Also write each sample's last logits, [samples, vocabulary].
-        prompt_hashes_only: Store each prompt's hash in place of its text.
+        prompt_hashes_only: Store each prompt's hash, and neither its words nor its ids.
         max_seq_len: Refuse a prompt with more tokens.
-        input_format: The file's format, if its name and first line do not tell.
+        input_format: The file's format, if its suffix does not tell.
         run_id: The name of the run directory inside `out`.
         run_metadata: Any JSON to keep with the run.
         chat: Send each text as a user's message.
         system: The same, after this system message.
         window: How many tokens of a long prompt are read at a time.
-        stride: How far the window moves on. By default, a whole window.
+        stride: How far the window moves on. By default, half a window.
         keep_fields: The only other fields of the samples to keep. By default, all.
         experiment: An edit or a hook, or a list of such, in the background of every run.
+        checkpoint_key: Any text that you change whenever a hook or a class of your own does.
+            Without it, a run under such code is neither resumed nor reused.
         scheduler: A Dask cluster to share the work.
         progress: Show a bar.
 
     Returns:
         The finished `Extraction`. Each site's array is [samples, ...], or with "all" [tokens, ...].
     """
+    if token_position is None and (word_field != "word" or word_parts):
+        raise EmberError("to find a word, give token_position as word_final_subtoken or word_mean")
     settings = Settings(
         prompt_template=prompt_template,
-        token_position=token_position,
+        token_position="prompt_final" if token_position is None else token_position,
         word_field=word_field,
         occurrence=occurrence,
         sample_id_field=sample_id_field,
@@ -116,75 +126,102 @@ def extract(
         keep_fields=keep_fields,
     )
     require_model(model)
-    if (settings.window or 0) > (context := model.info.context_length):
-        raise EmberError(f"the window ({window}) must not exceed the context ({context})")
+    windows = None if window is None else Windows.of(window, stride, model.info.context_length)
     progress = flag("progress", progress)
     if not isinstance(samples, str | os.PathLike) and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     chosen, target = _sites(model, layers, sites), _target(as_path(out), run_id)
     job = Job(model, experiment)
+    if scheduler is not None:
+        job.require_every_batch_here("scheduler=")
     described = job.describe()
     finished = Extraction(target) if (target / "manifest.json").exists() else None
-    with staging_for(target) as staging:
+    # The ids are read from a file without a name, so that a killed run leaves none behind.
+    with staging_for(target) as staging, tempfile.TemporaryFile("w+", dir=staging.folder) as work:
         records = staging.from_callers_code(records_of(samples, settings.fields, input_format))
-        totals = write_rows(model, records, settings, staging.rows)
+        totals = write_rows(model, records, settings, windows, staging.rows, work)
         shapes = _shapes(model, chosen, write_logits, totals)
-        row_shapes = {name: shape[1:] for name, shape in shapes.items()}
-        task = Task(row_shapes, settings.pooling, settings.windows)
+        task = Task({name: shape[1:] for name, shape in shapes.items()}, settings.pooling, windows)
         identity = _identify(model, staging.rows, shapes, described)
-        if task.windows and totals.longest > task.windows.size:
-            _check_windows(model, chosen, described)
-            identity["windows"] = {"version": _WINDOWS_VERSION, **task.windows._asdict()}
-        if finished is not None:
-            if finished.manifest.get("job") != identity:
-                raise EmberError(f"{target} holds another extraction: delete it or choose another")
-            return _reused(finished, job.is_identified, staging.rows / FIELDS_FILE)
-        files = {array_path(name): shape for name, shape in shapes.items() if not is_sparse(name)}
-        staging.begin(identity, files, job.is_identified)
+        if job.has_user_code:
+            identity["checkpoint_key"] = None if checkpoint_key is None else repr(checkpoint_key)
+        if windows and totals.longest > windows.size:
+            if by_key := [site for site in chosen if None in model.site_shape(site)]:
+                raise EmberError(f"cannot extract {by_key[0]} in windows, which have other keys")
+            identity["windows"] = windows._asdict()
+        if finished is not None and _may_reuse(finished, identity, job, staging.rows / FIELDS_FILE):
+            return _reused(finished)
+        config = config_of(model, samples, chosen, settings, bool(job.edited_sites))
+        dense = {array_path(name): shape for name, shape in shapes.items() if not is_sparse(name)}
+        may_resume = _is_known(identity) and not job.observers
+        staging.begin(identity, list(map(array_path, shapes)), dense, may_resume)
         with staging.callers_code():
-            job.begin(sample.tokens for sample in shards.read_samples(staging.run))
-        _compute(model, task, job, staging, totals, scheduler, progress)
+            job.begin(sample.tokens for sample in shards.read_samples(work))
+        _compute(model, task, job, staging, work, totals, scheduler, progress)
         for name in filter(is_sparse, shapes):
             staging.join_pieces(array_path(name))
         non_finite = _conclude(staging, job, described)
-        config = _config(model, samples, as_path(out), run_id, chosen) | asdict(settings)
-        extras = {"run_dir": str(target), "experiment": described, "job": identity}
-        describe_run(staging.run, model, config, shapes, totals, extras, non_finite)
+        if finished is not None:
+            _require_same_arrays(finished, staging)
+            return _reused(finished)
+        config |= {"run_id": run_id}
+        extras = {"experiment": described, "job": identity}
+        describe_run(staging.run, target, model, config, shapes, totals, extras, non_finite)
         staging.run.rename(target)
     return Extraction(target)
 
 
-def _check_windows(model: Model, sites: list[Site], experiment: Json | None) -> None:
-    if by_key := [site for site in sites if None in model.site_shape(site)]:
-        raise EmberError(f"cannot extract {by_key[0]} in several windows, which have other keys")
-    if _names_positions(experiment):
-        warn(
-            "an edit's positions count within each window, and not within the sample. To edit "
-            "one place, cut the sample yourself"
-        )
+def _is_known(identity: Json) -> bool:
+    """Nothing but the user's key can tell one version of the user's code from another."""
+    return identity.get("checkpoint_key", "") is not None
 
 
-def _names_positions(described: object) -> bool:
-    if isinstance(described, dict):
-        return "positions" in described or _names_positions(list(described.values()))
-    return isinstance(described, list) and any(map(_names_positions, described))
+def _may_reuse(finished: Extraction, identity: Json, job: Job, fields: Path) -> bool:
+    """Raises for another extraction. False means that its arrays must be computed again.
 
-
-def _reused(finished: Extraction, identified: bool, fields: Path) -> Extraction:
-    if not identified:
+    An observer must see that happen. And if the ember that made the extraction read models and
+    edits by other rules, only the arrays can show it to be this one.
+    """
+    if not _is_known(identity):
         raise EmberError(
-            f"{finished.path} may be of another experiment, since this one has no parameters() to "
-            "compare: delete it, choose another output, or give the experiment that method"
+            f"{finished.path} may be of another version of your own code. Delete it, choose "
+            "another output, or make it with a checkpoint_key that you change with the code"
+        )
+    recorded = finished.manifest.get("job") or {}
+    same_rules = recorded.get("reading_version") == identity["reading_version"]
+    inputs = "model", "arrays", "samples", "tokenization", "positions"
+    keys = recorded | identity if same_rules else inputs
+    if differing := [key for key in keys if recorded.get(key) != identity.get(key)]:
+        raise EmberError(
+            f"{finished.path} holds another extraction, which differs in {', '.join(differing)}: "
+            "delete it or choose another output"
         )
     validate_run(finished.path)
-    said = f"ember: {finished.path} already holds this extraction, and is reused"
-    if "fields_path" not in finished.manifest:
-        said += ". An earlier ember wrote it, so it lacks the samples' other fields"
-    elif sha256_of(finished.path / finished.manifest["fields_path"]) != sha256_of(fields):
+    kept = finished.manifest.get("fields_path")
+    if kept and sha256_of(finished.path / kept) != sha256_of(fields):
         raise EmberError(
             f"{finished.path} holds these prompts, but with other values of their fields, such as "
             "labels: delete it or choose another"
         )
+    return same_rules and not job.observers
+
+
+def _require_same_arrays(finished: Extraction, staging: StagingDir) -> None:
+    checksums = read_json(finished.path / finished.manifest["checksums_path"])
+    paths = list(map(array_path, finished.names))
+    are_same = all(sha256_of(staging.run / path) == checksums.get(path) for path in paths)
+    staging.clear("done")
+    if not are_same:
+        raise EmberError(
+            f"{finished.path} holds another extraction, whose values differ. Open it with "
+            "Extraction(path), or delete it or choose another output"
+        )
+
+
+def _reused(finished: Extraction) -> Extraction:
+    said = f"ember: {finished.path} already holds this extraction, and is reused"
+    if "fields_path" not in finished.manifest:
+        said += ". An earlier ember wrote it, so it lacks the samples' other fields"
     print(said, file=sys.stderr)
     return finished
 
@@ -211,7 +248,7 @@ def _target(out: Path, run_id: str | None) -> Path:
             raise EmberError(f"{target} is already in use: choose a new or empty folder")
         if target.is_mount():
             raise EmberError(f"{target} is a mount point: choose a folder inside it")
-    return target
+    return target if target.exists() else check_suffix(target, "")
 
 
 def _shapes(
@@ -229,6 +266,7 @@ def _identify(
     """Everything that decides the arrays' bytes."""
     return {
         "version": _PARTIAL_VERSION,
+        "reading_version": reading_version(),
         "model": model.sha256,
         **({"adapters": [each.fingerprint for each in model.adapters]} if model.adapters else {}),
         **({"saes": [sae.sha256 for sae in model.saes]} if model.saes else {}),
@@ -244,19 +282,20 @@ def _compute(
     task: Task,
     job: Job,
     staging: StagingDir,
+    work: IO[str],
     totals: Totals,
     scheduler: Scheduler | None,
     progress: bool,
 ) -> None:
     n_done = sum(notes["samples"] for notes in staging.notes())
     missing = (
-        (shard, job.part(shard.numbers))
-        for shard in shards.read_shards(staging.run, task)
+        (shard, shard.part_of(job))
+        for shard in shards.read_shards(work, task)
         if not staging.is_done(shard.first_row)
     )
-    work = partial(shards.compute_shard, task)
+    compute = partial(shards.compute_shard, task)
     with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
-        results = staging.from_callers_code(run_shards(model, work, missing, scheduler))
+        results = staging.from_callers_code(run_shards(model, compute, missing, scheduler))
         for (shard, _), (arrays, firings) in results:
             written = [_write(staging, shard, name, rows) for name, rows in arrays.items()]
             notes = {
@@ -288,26 +327,3 @@ def _conclude(staging: StagingDir, job: Job, described: Json | None) -> int:
     if non_finite := sum(shard["non_finite"] for shard in notes):
         warn(f"{non_finite} of the extracted values are not finite")
     return int(non_finite)
-
-
-def _config(
-    model: Model, samples: Samples, out: Path, run_id: str | None, sites: list[Site]
-) -> Json:
-    setting = model.describe()
-    from_file = isinstance(samples, str | os.PathLike)
-    adapters = [[str(adapter.path), adapter.strength] for adapter in model.adapters]
-    return {
-        "model_path": setting["model"]["path"],
-        **({"lora": adapters} if adapters else {}),
-        "architecture": model.info.architecture,
-        "tokenizer_path": setting["tokenizer"]["path"],
-        "backend": model.backend,
-        "precision": model.precision,
-        "input_jsonl_path": str(as_path(samples).absolute()) if from_file else None,
-        "output_dir": str(out.absolute()),
-        "run_id": run_id,
-        "layers": [site.layer for site in sites if site.stage == "after_layer"],
-        "sites": [str(site) for site in sites if site.stage != "after_layer"],
-        "dtype": "f32",
-        "output_format": "npy",
-    }

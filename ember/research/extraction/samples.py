@@ -3,22 +3,31 @@
 import json
 import os
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from ember import Model
+from ember.api.reader import Form, naming
 from ember.errors import EmberError, as_path, is_many, warn
 from ember.formats.json_files import Json
-from ember.formats.records import Record, is_table, read_records, rows_of_table
-from ember.research.extraction.fields import FIELDS_FILE, as_json, other_fields, quotes
-from ember.research.extraction.reading import Read, own_passages, read_prompt
+from ember.formats.records import Record, Source, is_table, read_records, rows_of_table
+from ember.research.extraction.fields import (
+    FIELDS_FILE,
+    as_json,
+    drop_fields,
+    other_fields,
+    spelling,
+)
+from ember.research.extraction.positions import choose, word_of
 from ember.research.extraction.settings import Settings
-from ember.research.extraction.words import find_word
+from ember.research.prompts import reader_of
+from ember.text.encoded import Encoded
+from ember.text.windows import Windows
 
 SCHEMA_VERSION = 2
 ROW_FILES = ("samples.jsonl", "tokenization.jsonl", "positions.jsonl")
@@ -27,20 +36,7 @@ ROW_FILES = ("samples.jsonl", "tokenization.jsonl", "positions.jsonl")
 Sample = str | Iterable[int] | Iterable[Mapping[str, object]] | Mapping[str, object]
 Samples = str | os.PathLike[str] | Iterable[Sample] | Mapping[str, Iterable[object]]
 
-_REPEATED = "the word occurs more than once. The first is used: choose an occurrence"
-_A_PART = (
-    "the word is found only inside a longer one, and that part is used. Check its letter case: "
-    "word_parts=True (--word-parts) accepts parts, and False refuses them"
-)
-_FIRST_IN_MEAN = (
-    "the mean takes in position 0, whose values can be far larger than any other's. Begin the "
-    'prompt with another token, or accept it with first_position="included"'
-)
-_FIRST_IN_WINDOW = (
-    "a chosen token is the first of its window, so it has no context and its values can be far "
-    "larger than any other's. Give a stride below the window, or accept it with one that equals it"
-)
-_FINAL_SPACE = "the prompt ends in a space, which is then its final token"
+_NUMBER_THE_ROWS = 'name another sample_id_field (--sample-id-field), or "" to number the rows'
 
 
 class Fnv1a:
@@ -71,145 +67,131 @@ def records_of(samples: Samples, needed: list[str], input_format: str | None) ->
     if isinstance(samples, str | os.PathLike):
         yield from read_records(as_path(samples), needed, input_format)
         return
-    for index, row in enumerate(
-        rows_of_table(samples, "samples") if is_table(samples) else samples
-    ):
+    source: Source = "cell" if is_table(samples) else "value"
+    for index, row in enumerate(rows_of_table(samples, "samples") if source == "cell" else samples):
         if not isinstance(row, str) and not is_many(row):
             raise EmberError(
                 f"samples[{index}] must be text, a list of ids or of messages, or a dict of "
                 f"fields, not {row!r:.60}"
             )
         fields = row if isinstance(row, Mapping) else {needed[0]: row}
-        yield Record.of(index + 1, f"samples[{index}]", fields)
+        yield Record.of(index + 1, f"samples[{index}]", fields, source)
 
 
-def _read(model: Model, record: Record, settings: Settings) -> Read:
+def _read(
+    model: Model, record: Record, settings: Settings, windows: Windows | None
+) -> tuple[Encoded, Json]:
+    """The sample's prompt, and its row of positions.jsonl."""
     given = settings.prompt_of(record)
-    try:
-        read = read_prompt(model, given, settings)
-    except EmberError as error:
-        advice = ": give a window" if "do not fit the context" in str(error) else ""
-        raise record.error(f"{error}{advice}") from error
-    if (limit := settings.max_seq_len) and len(read.ids) > limit:
-        raise record.error(f"{len(read.ids)} tokens do not fit the context of {limit}")
-    return read
+    word = word_of(record, settings) if settings.by_word else None
+    with naming(record.where):
+        prompt = Form(settings.chat, settings.system).prompt_of(given)
+        try:
+            read = reader_of(model).one(prompt, any_length=windows is not None)
+        except EmberError as error:
+            advice = ": give a window" if "do not fit the context" in str(error) else ""
+            raise EmberError(f"{error}{advice}") from error
+        if any(type(token) is not int for token in read.ids):
+            raise EmberError("a run directory cannot hold a prompt with an image, a clip or rows")
+        if len(read.ids) == read.n_added:
+            raise EmberError("the prompt has no tokens")
+        if (limit := settings.max_seq_len) and len(read.ids) > limit:
+            raise EmberError(f"{len(read.ids)} tokens do not fit the context of {limit}")
+        return read, choose(read, word, settings, windows)
 
 
-def _positions(
-    model: Model, record: Record, read: Read, settings: Settings, doubts: list[str]
-) -> Json:
-    source: Json = dict.fromkeys(("source_field", "source_value", "source_byte_span"))
-    chosen = list(range(0 if settings.token_position == "all" else read.n_added, len(read.ids)))
-    first_apart = settings.pooling == "mean" and settings.first_position != "included"
-    windows = settings.windows
-    restarts = set(filter(windows.restarts_at, chosen)) if windows else set()
-    if settings.by_word:
-        source, is_whole = find_word(model, record, read, settings)
-        start, end = source["source_byte_span"]
-        chosen = [i for i, (first, last) in enumerate(read.offsets) if first < end and start < last]
-        if not chosen:
-            raise record.error(f"no token covers the word {source['source_value']!r}")
-        if settings.occurrence is None and source["source_occurrence_count"] > 1:
-            doubts.append(_REPEATED)
-        if settings.word_parts is None and not is_whole:
-            doubts.append(_A_PART)
-    elif first_apart:
-        chosen = [at for at in chosen if at and at not in restarts] or chosen
-    if settings.pooling == "single":
-        chosen = chosen[-1:]
-    if first_apart and 0 in chosen:
-        doubts.append(_FIRST_IN_MEAN)
-    if settings.stride is None and not restarts.isdisjoint(chosen):
-        doubts.append(_FIRST_IN_WINDOW)
-    is_text = isinstance(read.given, str) and not read.messages
-    if settings.token_position == "prompt_final" and is_text and read.text.endswith(" "):
-        doubts.append(_FINAL_SPACE)
-    return {
-        "position_mode": settings.token_position,
-        "pooling": settings.pooling,
-        "selected_token_positions": chosen,
-        **source,
-    }
+def _describe(record: Record, read: Encoded, hidden: bool) -> tuple[Json, Json]:
+    """The sample's rows of samples.jsonl and tokenization.jsonl.
 
-
-def _fields(record: Record, read: Read, settings: Settings, doubts: list[str]) -> Json:
-    fields = other_fields(record, settings)
-    if settings.prompt_hashes_only and settings.keep_fields is None:
-        texts = [read.text, *(passage.text for passage in own_passages(read))]
-        for name in [name for name, value in fields.items() if quotes(value, texts)]:
-            del fields[name]
-            doubts.append(f"the field {name!r} holds the prompt, and is left out: give keep_fields")
-    return fields
-
-
-def _describe(model: Model, record: Record, settings: Settings, doubts: list[str]) -> list[Json]:
-    """The sample's row of each file. Those for plain text must stay as 0.4.0 wrote them.
-
-    The hashes of the first three files identify a job, so a new key would end every reuse.
+    The hashes of those files identify a job, so a new key would end every reuse.
     """
-    read, hidden = _read(model, record, settings), settings.prompt_hashes_only
     hashed = {"prompt_hash": str(Fnv1a(read.text))}
     sample: Json = {
         "input_index": record.line - 1,
         "prompt": None if hidden else read.text,
         **hashed,
     }
-    if read.messages:
-        sample |= {
-            "prompt_kind": "messages",
-            "messages": None if hidden else as_json(read.messages),
-        }
-    elif not isinstance(read.given, str):
+    if read.chat is not None:
+        messages = None if hidden else as_json(read.chat.messages)
+        sample |= {"prompt_kind": "messages", "messages": messages}
+    elif read.typed is None:
         sample |= {"prompt_kind": "tokens"}
-    return [
-        sample,
-        {"token_ids": read.ids, "token_count": len(read.ids), **hashed, "offsets": read.offsets},
-        _positions(model, record, read, settings, doubts),
-        {"fields": _fields(record, read, settings, doubts)},
-    ]
+    tokens = {
+        "token_ids": read.ids,
+        "token_count": len(read.ids),
+        **hashed,
+        "offsets": read.offsets,
+    }
+    if hidden:
+        tokens |= {"token_ids": None, "offsets": None, "token_ids_hash": str(Fnv1a(str(read.ids)))}
+    return sample, tokens
 
 
-def write_rows(model: Model, records: Iterable[Record], settings: Settings, folder: Path) -> Totals:
-    """Checks every row, holding one at a time."""
-    n_samples = n_rows = n_named = longest = 0
-    order, doubts, first_with = Fnv1a(), Counter[str](), dict[str, str]()
+def _sample_id(record: Record, read: Encoded, settings: Settings) -> str | None:
+    """None if the row names none."""
+    if not settings.sample_id_field or record.get(settings.sample_id_field) is None:
+        return None
+    sample_id = record.text(settings.sample_id_field)
+    if settings.prompt_hashes_only and spelling({"id": sample_id}, read):
+        raise record.error(f"the id {sample_id!r} spells a part of the prompt: {_NUMBER_THE_ROWS}")
+    return sample_id
+
+
+def write_rows(
+    model: Model,
+    records: Iterable[Record],
+    settings: Settings,
+    windows: Windows | None,
+    folder: Path,
+    work: IO[str],
+) -> Totals:
+    """Checks every row, holding one at a time. `work` gets what `shards.read_samples` reads."""
+    n_samples = n_rows = longest = 0
+    order, telling = Fnv1a(), set[str]()
     id_hashes = array("q")  # A set of the ids themselves would take ten times the memory.
-    unseen = set(settings.keep_fields or ())
+    unseen = {*(settings.keep_fields or ()), *{settings.sample_id_field} - {"id", ""}}
     with ExitStack() as stack:
         paths = [folder / name for name in (*ROW_FILES, FIELDS_FILE)]
         files = [stack.enter_context(path.open("w", newline="\n")) for path in paths]
         for record in records:
-            own_doubts: list[str] = []
-            sample, tokens, positions, _ = rows = _describe(model, record, settings, own_doubts)
-            named = record.get(settings.sample_id_field) is not None
-            n_named += named
-            unseen = {name for name in unseen if record.get(name) is None}
-            sample_id = record.text(settings.sample_id_field) if named else str(record.line - 1)
+            read, positions = _read(model, record, settings, windows)
+            sample, tokens = _describe(record, read, settings.prompt_hashes_only)
+            fields = other_fields(record, settings)
+            if settings.prompt_hashes_only and settings.keep_fields is None:
+                telling |= spelling(fields, read)
+            unseen = {name for name in unseen if record.as_written(name) is None}
+            sample_id = _sample_id(record, read, settings) or str(record.line - 1)
             head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
-            positions["first_row"] = n_rows
+            rows = sample, tokens, positions | {"first_row": n_rows}, {"fields": fields}
             for file, row in zip(files, rows, strict=True):
                 print(json.dumps(head | {"sample_id": sample_id} | row), file=file)
+            chosen = positions["selected_token_positions"]
+            print(json.dumps([read.ids, chosen, read.has_bos]), file=work)
             id_hashes.append(hash(sample_id))
             order.update(f"{sample_id}\t{sample['prompt_hash']}\n")
-            n_samples, longest = n_samples + 1, max(longest, tokens["token_count"])
-            n_rows += tokens["token_count"] if settings.pooling == "none" else 1
-            for doubt in own_doubts:
-                doubts[doubt] += 1
-                first_with.setdefault(doubt, record.where)
+            n_samples, longest = n_samples + 1, max(longest, len(read.ids))
+            n_rows += len(read.ids) if settings.pooling == "none" else 1
     if not n_samples:
         raise EmberError("there are no samples")
-    for name in sorted(unseen):
-        warn(f"no row has the field {name!r}, so it is kept as null: check keep_fields")
-    if not n_named and settings.sample_id_field != "id":
+    if settings.sample_id_field in unseen:
+        raise EmberError(f"no row has the field {settings.sample_id_field!r}: {_NUMBER_THE_ROWS}")
+    if unseen:
+        raise EmberError(f"no row has the field {min(unseen)!r}: check keep_fields (--keep-fields)")
+    _refuse_repeated_ids(id_hashes, paths[0])
+    if telling:
+        drop_fields(paths[-1], telling)
         warn(
-            f"no row has the field {settings.sample_id_field!r}, so the ids are row numbers: name "
-            "another sample_id_field (--sample-id-field), or none"
-        )
-    for doubt, count in doubts.items():
-        warn(f"in {count} row(s), from {first_with[doubt]}, {doubt}")
-    if n_repeats := n_samples - len(np.unique(np.frombuffer(id_hashes, np.int64))):
-        warn(
-            f"{n_repeats} sample(s) have the id of an earlier one. All are kept, so tell them "
-            "apart by sample_index, or name another sample_id_field (--sample-id-field)"
+            f"{', '.join(map(repr, sorted(telling)))} would spell a part of some prompt, and is "
+            "left out: name the fields to keep in keep_fields (--keep-fields)"
         )
     return Totals(n_samples, n_rows, longest, str(order))
+
+
+def _refuse_repeated_ids(hashes: "array[int]", samples: Path) -> None:
+    _, firsts, counts = np.unique(
+        np.frombuffer(hashes, np.int64), return_index=True, return_counts=True
+    )
+    if counts[index := counts.argmax()] > 1:
+        with samples.open() as file:
+            sample_id = json.loads(next(islice(file, firsts[index], None)))["sample_id"]
+        raise EmberError(f"{counts[index]} samples have the id {sample_id!r}: {_NUMBER_THE_ROWS}")

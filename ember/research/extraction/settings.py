@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from ember.errors import EmberError, is_many, one_of, whole_number
 from ember.formats.json_files import Json
-from ember.formats.prompt_fields import GivenPrompt, prompt_in
+from ember.formats.prompt_fields import GivenPrompt, prompt_in, require_plain_spaces
 from ember.formats.records import FORMATS, Record
-from ember.research.extraction.windows import Windows
 from ember.research.means import FIRST_POSITIONS
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
@@ -57,7 +56,7 @@ class Settings:
             one_of("input_format", self.input_format, FORMATS)
         one_of("token_position", self.token_position, POSITIONS)
         for name in ("prompt_template", "word_field", "sample_id_field"):
-            if not isinstance(text := getattr(self, name), str) or not text:
+            if not isinstance(text := getattr(self, name), str):
                 raise EmberError(f"{name} must be text, not {text!r}")
         for name in ("write_logits", "prompt_hashes_only", "chat"):
             if not isinstance(flag := getattr(self, name), bool):
@@ -98,18 +97,6 @@ class Settings:
                 vars(self)[name] = whole_number(name, length, 1)
         if self.stride is not None and self.window is None:
             raise EmberError("a stride was given: give a window too")
-        if self.windows and self.windows.stride > self.windows.size:
-            raise EmberError(
-                f"the stride ({self.stride}) must not exceed the window ({self.window})"
-            )
-
-    @property
-    def windows(self) -> Windows | None:
-        return None if self.window is None else Windows(self.window, self.stride or self.window)
-
-    @property
-    def in_chat(self) -> bool:
-        return self.chat or self.system is not None
 
     @property
     def by_word(self) -> bool:
@@ -144,4 +131,12 @@ class Settings:
     def prompt_of(self, record: Record) -> GivenPrompt:
         if self.only_field:
             return prompt_in(record, self.only_field)
-        return _PLACEHOLDER.sub(lambda m: record.text(m[1] or m[2]), self.prompt_template)
+        text = self._filled(record.text)
+        if record.source == "typed":
+            require_plain_spaces(
+                record, self._filled(lambda name: str(record.as_written(name))), text
+            )
+        return text
+
+    def _filled(self, text_of: Callable[[str], str]) -> str:
+        return _PLACEHOLDER.sub(lambda match: text_of(match[1] or match[2]), self.prompt_template)

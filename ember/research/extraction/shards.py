@@ -5,16 +5,16 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise, starmap
-from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from ember import Model, Site
 from ember.experiments import Job, PerPrompt
 from ember.research.arrays import Doubles, Floats
-from ember.research.extraction.windows import Windows
-from ember.research.prompts import common_length, groups
+from ember.research.prompts import groups
+from ember.row_tokens import shared_length
+from ember.text.windows import Windows
 
 LOGITS = "logits"
 
@@ -30,6 +30,9 @@ class Piece(NamedTuple):
     tokens: list[int]
     positions: list[int]
     is_last: bool
+    has_bos: bool
+    #: The position in the sample at which `tokens` begin.
+    start: int = 0
 
 
 class Shard(NamedTuple):
@@ -37,9 +40,10 @@ class Shard(NamedTuple):
     first_row: int
     pieces: list[Piece]
 
-    @property
-    def numbers(self) -> list[int]:
-        return [piece.sample for piece in self.pieces]
+    def part_of(self, job: Job) -> Job.Part:
+        """The experiment, which sees each sample's number, and positions in the whole sample."""
+        numbers, *_, has_bos, starts = zip(*self.pieces, strict=True)
+        return job.part(numbers, starts, has_bos)
 
     @property
     def n_finished(self) -> int:
@@ -60,15 +64,11 @@ class Rows(NamedTuple):
     firings: list[int]
 
 
-def read_samples(folder: Path) -> Iterator[Piece]:
+def read_samples(work: IO[str]) -> Iterator[Piece]:
     """Each sample whole."""
-    with (
-        (folder / "tokenization.jsonl").open() as first,
-        (folder / "positions.jsonl").open() as second,
-    ):
-        for tokens, positions in zip(map(json.loads, first), map(json.loads, second), strict=True):
-            chosen = positions["selected_token_positions"]
-            yield Piece(tokens["sample_index"], tokens["token_ids"], chosen, True)
+    work.seek(0)
+    for sample, (ids, chosen, has_bos) in enumerate(map(json.loads, work)):
+        yield Piece(sample, ids, chosen, True, has_bos)
 
 
 def _pieces(whole: Piece, task: Task) -> list[Piece]:
@@ -76,19 +76,19 @@ def _pieces(whole: Piece, task: Task) -> list[Piece]:
     if task.windows is None:
         return [whole]
     pieces, chosen = [], whole.positions
-    for read, new in task.windows.over(len(whole.tokens)):
+    for start, ids, new in task.windows.over(whole.tokens, whole.has_bos):
         own = chosen[bisect_left(chosen, new.start) : bisect_left(chosen, new.stop)]
-        if own or (LOGITS in task.shapes and read.stop == len(whole.tokens)):
-            tokens = whole.tokens[read.start : read.stop]
-            pieces.append(Piece(whole.sample, tokens, [at - read.start for at in own], False))
+        if own or (LOGITS in task.shapes and new.stop == len(whole.tokens)):
+            rows = [at - start for at in own]
+            pieces.append(Piece(whole.sample, ids, rows, False, whole.has_bos, start))
     return [*pieces[:-1], pieces[-1]._replace(is_last=True)]
 
 
-def read_shards(folder: Path, task: Task) -> Iterator[Shard]:
+def read_shards(work: IO[str], task: Task) -> Iterator[Shard]:
     """The cuts depend on the job alone, so a resumed run finds the same."""
     row_values = sum(map(math.prod, task.shapes.values()))
     shard, n_tokens, n_rows = Shard(0, 0, []), 0, 0
-    for whole in read_samples(folder):
+    for whole in read_samples(work):
         for index, piece in enumerate(_pieces(whole, task)):
             n_values = (n_rows - shard.first_row) * row_values
             is_full = n_tokens >= SHARD_TOKENS or n_values >= _SHARD_VALUES
@@ -97,7 +97,7 @@ def read_shards(folder: Path, task: Task) -> Iterator[Shard]:
                 shard, n_tokens = Shard(piece.sample, n_rows, []), 0
             # Tokens that a sample shares with the one before it cost nothing.
             before = shard.pieces[-1].tokens if shard.pieces else []
-            n_tokens += max(1, len(piece.tokens) - common_length(before, piece.tokens))
+            n_tokens += max(1, len(piece.tokens) - shared_length(before, piece.tokens))
             n_rows += len(piece.positions) if task.pooling == "none" else piece.is_last
             shard.pieces.append(piece)
     yield shard
@@ -137,7 +137,7 @@ class _SiteRows:
 
 
 def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Rows:
-    """One shard's rows of every array. The experiment sees each sample's number in the job."""
+    """One shard's rows of every array."""
     shard, whole = work
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
     logits, firings = [], []

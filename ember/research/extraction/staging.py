@@ -1,5 +1,6 @@
 """The folder beside the output in which a run is built, and from which a killed run resumes.
 
+OUT.partial/.ember      marks the folder as ember's, and lists the run's arrays
 OUT.partial/job.json    what the run is
 OUT.partial/done/N      the shard that begins at row N is on disk, with its bytes' hashes
 OUT.partial/pieces/     each shard's part of the sparse arrays, which are joined at the end
@@ -10,6 +11,7 @@ import fcntl
 import hashlib
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +27,12 @@ from ember.research.extraction.sparse import ENTRY, Entries
 
 T = TypeVar("T")
 
-_OWN_NAMES = {"job.json", "done", "pieces", "run", "rows"}
+_MARK = ".ember"
+# What ember writes besides the arrays. The last are the drafts that a kill can leave.
+_OWN_FILES = (
+    r"job\.json|done/\d+|(run|rows)/(samples|tokenization|positions|fields)\.jsonl"
+    r"|run/(config\.toml|(manifest|report|checksums)\.json)|(\w+/)?\.ember-\w{16}\.part"
+)
 
 
 class Written(NamedTuple):
@@ -59,11 +66,42 @@ class StagingDir:
         with self.callers_code():
             yield from items
 
-    def has_shards(self) -> bool:
-        return self.run.is_dir() and any(self._done.glob("[0-9]*"))
+    def claim(self) -> None:
+        """Mark the folder as ember's, which it can only become while it is empty."""
+        mark = self.folder / _MARK
+        if not mark.is_file() and any(self.folder.iterdir()):
+            raise EmberError(
+                f"{self.folder} is in the way, and is no unfinished run that this ember began: "
+                "move or delete it, or choose another output"
+            )
+        mark.touch()
 
-    def begin(self, job: Json, shapes: dict[str, tuple[int, ...]], may_resume: bool) -> None:
-        """Resume the same job, or lay out a new one with arrays at these paths."""
+    def clear(self, name: str = "") -> None:
+        """Delete ember's own files under `name`, or everywhere, and the folders left empty."""
+        mark = self.folder / _MARK
+        arrays = "|".join(map(re.escape, mark.read_text().split()))
+        own = re.compile(rf"{_OWN_FILES}|run/({arrays})|pieces/({arrays})/\d+")
+        for folder, _, files in os.walk(self.folder / name, topdown=False):
+            for path in (Path(folder, file) for file in files):
+                if own.fullmatch(str(path.relative_to(self.folder))):
+                    path.unlink()
+            with suppress(OSError):
+                Path(folder).rmdir()
+        if list(self.folder.iterdir()) == [mark] and not name:
+            mark.unlink()
+            self.folder.rmdir()
+
+    def _shards(self) -> list[Path]:
+        """The file of each finished shard."""
+        return [path for path in self._done.glob("*") if path.name.isdecimal()]
+
+    def has_shards(self) -> bool:
+        return self.run.is_dir() and bool(self._shards())
+
+    def begin(
+        self, job: Json, arrays: list[str], shapes: dict[str, tuple[int, ...]], may_resume: bool
+    ) -> None:
+        """Resume the same job, or lay out a new one. `shapes` has those `arrays` that are dense."""
         if self.has_shards():
             earlier = read_json(self.folder / "job.json")
             if differing := [key for key in job | earlier if job.get(key) != earlier.get(key)]:
@@ -81,16 +119,17 @@ class StagingDir:
                 f"the arrays need {needed / 1e9:.1f} GB, "
                 f"but {self.folder.parent} has {free / 1e9:.1f} GB free"
             )
-        for folder in (self._done, self._pieces, self.run):
-            shutil.rmtree(folder, ignore_errors=True)
-        self.run.mkdir()
+        for name in ("done", "pieces", "run"):
+            self.clear(name)
+        (self.folder / _MARK).write_text("\n".join(arrays))
+        self.run.mkdir(exist_ok=True)
         self._lay_out(shapes)
         write_json(self.folder / "job.json", job)
-        self._done.mkdir()
+        self._done.mkdir(exist_ok=True)
 
     def _lay_out(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Everything but the arrays' rows, of which any that are there stay."""
-        for path in list(self.rows.iterdir()):
+        for path in list(self.rows.glob("*.jsonl")):
             path.replace(self.run / path.name)
         for name, shape in shapes.items():
             (self.run / name).parent.mkdir(exist_ok=True)
@@ -104,8 +143,8 @@ class StagingDir:
                 _sync(file)
 
     def _forget_damaged_shards(self) -> None:
-        """Unmark each shard whose bytes lack their hashes. Those of 0.4.0 have none, and go too."""
-        for path in list(self._done.glob("[0-9]*")):
+        """Unmark each shard whose bytes lack their hashes."""
+        for path in self._shards():
             with suppress(EmberError, FileNotFoundError, KeyError, TypeError):
                 if all(self._is_intact(Written(*each)) for each in read_json(path)["written"]):
                     continue
@@ -137,7 +176,7 @@ class StagingDir:
 
     def join_pieces(self, name: str) -> None:
         """Once every shard is done."""
-        first_rows = sorted(int(path.name) for path in self._done.glob("[0-9]*"))
+        first_rows = sorted(int(path.name) for path in self._shards())
         pieces = [self._pieces / name / str(row) for row in first_rows]
         count = sum(piece.stat().st_size for piece in pieces) // ENTRY.itemsize
         (self.run / name).parent.mkdir(exist_ok=True)
@@ -155,7 +194,7 @@ class StagingDir:
 
     def notes(self) -> Iterator[Json]:
         """Of each finished shard."""
-        return map(read_json, self._done.glob("[0-9]*"))
+        return map(read_json, self._shards())
 
 
 def _sync(file: BinaryIO) -> None:
@@ -169,24 +208,19 @@ def staging_for(out: Path) -> Iterator[StagingDir]:
     staging = StagingDir(out.with_name(f"{out.name}.partial"))
     try:
         staging.folder.mkdir(parents=True, exist_ok=True)
-        if foreign := {p.name for p in staging.folder.glob("[!.]*")} - _OWN_NAMES:
-            raise EmberError(
-                f"{staging.folder} is in the way: ember did not put {min(foreign)} there"
-            )
         lock = os.open(staging.folder, os.O_RDONLY)
         try:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise EmberError(f"another process is already extracting to {out}") from None
+            staging.claim()
             try:
-                shutil.rmtree(staging.rows, ignore_errors=True)
-                staging.rows.mkdir()
+                staging.rows.mkdir(exist_ok=True)
                 yield staging
             finally:
-                shutil.rmtree(
-                    staging.rows if staging.has_shards() else staging.folder, ignore_errors=True
-                )
+                with suppress(OSError):
+                    staging.clear("rows" if staging.has_shards() else "")
         finally:
             os.close(lock)
     except OSError as error:

@@ -1,0 +1,127 @@
+"""A run's config.toml: writing it, and reading it or a config file of the user's."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from ember import Model, Site
+from ember.convert.sources import source_of
+from ember.errors import EmberError, as_path
+from ember.formats.json_files import Json, read_json
+from ember.formats.recorded_paths import located, recorded_path
+from ember.research.extraction.directory import sha256_of
+from ember.research.extraction.settings import Settings
+
+_PATHS = ("model_path", "tokenizer_path", "input_jsonl_path")
+
+
+def config_of(
+    model: Model, samples: object, sites: list[Site], settings: Settings, is_edited: bool
+) -> Json:
+    """`files` has the hash of each file that it names, and `left_out` what it does not hold."""
+    described = model.describe()
+    weights, tokenizer = described["model"], described["tokenizer"]
+    source, kind = source_of(weights["hub"]) if "hub" in weights else (weights["path"], None)
+    corpus: Json = {"path": None}
+    if isinstance(samples, str | os.PathLike):
+        corpus = {"path": recorded_path(samples), "sha256": sha256_of(as_path(samples))}
+    adapters = [adapter.describe() for adapter in model.adapters]
+    lora = [[each.get("hub_name", each["path"]), each["strength"]] for each in adapters]
+    hidden: Json = {}
+    if settings.prompt_hashes_only:
+        template = None if settings.only_field else settings.prompt_template
+        hidden = {"prompt_template": template, "system": settings.system}
+    absent = {"experiment": is_edited, "saes": model.saes}
+    files = [weights, tokenizer, corpus, *adapters]
+    return {
+        "model_path": source,
+        "type": kind,
+        **({"lora": lora} if lora else {}),
+        "architecture": model.info.architecture,
+        "tokenizer_path": tokenizer["path"],
+        "bos": tokenizer.get("bos"),
+        "long_rope": described["runtime"].get("long_rope"),
+        "backend": model.backend,
+        "precision": model.precision,
+        "input_jsonl_path": corpus["path"],
+        "layers": [site.layer for site in sites if site.stage == "after_layer"],
+        "sites": [str(site) for site in sites if site.stage != "after_layer"],
+        "dtype": "f32",
+        "output_format": "npy",
+        **asdict(settings),
+        **{key: None for key, text in hidden.items() if text},
+        "left_out": [key for key, value in (absent | hidden).items() if value],
+        "files": [{key: each[key] for key in ("path", "sha256")} for each in files if each["path"]],
+    }
+
+
+def as_toml(config: Json) -> str:
+    return "".join(
+        f"{key} = {_toml(value)}\n" for key, value in config.items() if value is not None
+    )
+
+
+def _toml(value: object) -> str:
+    """TOML has no null, so those entries are left out."""
+    if isinstance(value, Mapping):
+        pairs = (f"{_toml(str(k))} = {_toml(v)}" for k, v in value.items() if v is not None)
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(_toml(item) for item in value if item is not None) + "]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def read_config(path: Path) -> Json:
+    """Its keys in lower case. The paths that a run recorded are made to lead to their files."""
+    config: Json = {}
+    for written, value in _parsed(path).items():
+        if (key := written.strip().lower().replace("-", "_")) in config:
+            raise EmberError(f"{path}: the key {key} stands twice, once as {written!r}")
+        config[key] = value
+    folder, manifest = path.resolve().parent, path.resolve().with_name("manifest.json")
+    run = read_json(manifest) if path.name == "config.toml" and manifest.exists() else {}
+    try:
+        if "files" in config:
+            _find_files(config, folder)
+            if run:
+                config.setdefault("output_dir", str(folder.parent if run["run_id"] else folder))
+        elif "extraction_config" in run:
+            _add_what_0_5_0_left_unsaid(config, run)
+        config["left_out"] = list(map(str, config.get("left_out", ())))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise EmberError(f"{path} or its manifest is damaged: {error!r}") from error
+    return config
+
+
+def _parsed(path: Path) -> Json:
+    if path.suffix.lower() == ".json":
+        return read_json(path)
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise EmberError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise EmberError(f"{path} is not TOML: {error}") from error
+
+
+def _find_files(config: Json, folder: Path) -> None:
+    """A path that is not among `files` is the user's own, and so leads from the working folder."""
+    files = list(config.pop("files"))
+
+    def found(path: object) -> object:
+        if (file := next((each for each in files if each["path"] == path), None)) is None:
+            return path
+        files.remove(file)  # Two files may have one name.
+        return str(located(file, folder).file)
+
+    config |= {key: found(config[key]) for key in _PATHS if key in config}
+    config["lora"] = [[found(source), strength] for source, strength in config.get("lora", ())]
+
+
+def _add_what_0_5_0_left_unsaid(config: Json, manifest: Json) -> None:
+    config["left_out"] = [key for key in ("experiment", "saes") if manifest.get(key)]
+    config.setdefault("long_rope", manifest["backend"].get("long_rope"))
+    config.setdefault("stride", config.get("window"))
