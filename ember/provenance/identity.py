@@ -58,13 +58,14 @@ class ModelIdentity:
             else value
             for key, value in self._file.metadata.items()
         }
+        self._file.require_unchanged()
+        tensors = self._file.tensors.items()
+        checksums = {name: f"{zlib.crc32(tensor.data.data):08x}" for name, tensor in tensors}
+        self._file.require_unchanged()  # A file that is cut short meanwhile reads as zeros.
         return {
             **self.location,
             "file_size_bytes": sum(stamp.size for stamp in self.stamps),
             "architecture": metadata["general.architecture"],
             "gguf_metadata": without_folders(metadata),
-            "tensor_crc32": {
-                name: f"{zlib.crc32(tensor.data.data):08x}"
-                for name, tensor in self._file.tensors.items()
-            },
+            "tensor_crc32": checksums,
         }
