@@ -94,7 +94,8 @@ def _pieces(value: Any, indent: str) -> Iterator[str]:
 
 
 def write_exact_json(path: Path, document: Json) -> None:
+    """`document` is already `plain`."""
     check_suffix(path, ".json")
-    with whole_file(path) as draft, draft.open("w", encoding="ascii", newline="\n") as file:
-        file.writelines(_pieces(plain(document), ""))
+    with whole_file(path, kind="result") as draft, draft.open("w", encoding="ascii") as file:
+        file.writelines(_pieces(document, ""))
         file.write("\n")

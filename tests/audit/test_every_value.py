@@ -105,6 +105,7 @@ def test_no_leaf_can_be_changed_or_deleted(job, models, tmp_path):
         ("survey", lambda d: d["saes"][0].update(n_features=9), "saes[0].n_features"),
         ("patch", lambda d: d["model"]["info"].update(name="x"), "model.info"),
         ("patch", lambda d: d["model"]["gguf_metadata"].popitem(), "model.gguf_metadata"),
+        ("patch", lambda d: d["tokenizer"].update(sha256="0" * 64), "tokenizer.sha256"),
         ("patch", lambda d: d["model"].update(file_size_bytes=1), "model.file_size_bytes"),
     ],
 )

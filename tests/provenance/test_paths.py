@@ -40,7 +40,7 @@ def home(tmp_path, monkeypatch):
 def records_of(files):
     model = ember.load(files / "m.gguf", tokenizer=files / "t.json").with_adapter(files / "lora")
     model = model.splice(SAE.load(files / "sae-topk"))
-    with pytest.warns(UserWarning, match="the SAE's"):  # Its weights are random.
+    with pytest.warns(UserWarning, match="the SAE"):  # Its weights are random.
         survey = research.survey_features(model, files / "corpus.txt")
     stats = ActivationStats(files / "stats.json")
     return {"run.json": model.run("a", experiment=stats, record=True).manifest, "r.json": survey}
@@ -123,9 +123,9 @@ def test_a_projector_and_an_image(home, seeing_files, tmp_path):
     [
         "-n 1 --write-run-manifest o/run.json --activation-stats o/s.json --json",
         "--dump-logits o/x.npy --dump-layers o/x.bin --trace ops --trace-out o/t.json",
-        "score --save o/r.json --json o/j.json --html o/p.html",
+        "score --save o/r.json --html o/p.html",
         "lens --save o/r.json --json o/j.json --html o/p.html --csv o/c.csv",
-        "extract --input files/corpus.txt --out o/run",
+        "extract --samples files/corpus.txt --out o/run",
     ],
 )
 def test_no_command_writes_a_path(command, home, cli, tmp_path):
@@ -133,7 +133,7 @@ def test_no_command_writes_a_path(command, home, cli, tmp_path):
     files = home / "project/files"
     words = [home / "project" / word if "/" in word else word for word in command.split()]
     words += ["-m", files / "m.gguf", "--lora", files / "lora", "--tokenizer", files / "t.json"]
-    code, _, err = cli(*words, *([] if "--input" in words else ["-p", "the rain"]), prefix=())
+    code, _, err = cli(*words, *([] if "--samples" in words else ["-p", "the rain"]), prefix=())
     assert code == 0, err
     written = [path for path in out.rglob("*") if path.is_file()]
     assert written

@@ -137,11 +137,7 @@ def effects_of(result: Any, first: Any) -> Effects:
     match result:
         case Sweep():
             return _on_axes(result, f"change in {result.metric}", result.change, "variant")
-        case PatchSweep():
-            unpatched = result.corrupt if result.direction == "denoise" else result.clean
-            change = (result.values - unpatched[:, None, None]).mean(axis=0)
-            return _on_axes(result, f"change in {result.metric}", change, "layer column")
-        case AblationSweep() | PathPatch():
+        case PatchSweep() | AblationSweep() | PathPatch():
             return _on_axes(result, f"change in {result.metric}", result.change, "layer column")
         case Attribution():
             return _of_attribution(result)

@@ -19,6 +19,7 @@ from ember.audit.recorded_model import other_engine, other_files, under_this_rea
 from ember.errors import as_path, brief
 from ember.formats.exact_json import read_array
 from ember.formats.json_files import Json, read_json
+from ember.formats.output import as_input
 from ember.readings import as_recorded
 from ember.research.circuits.circuit import Circuit
 from ember.research.circuits.pairs import read_pairs
@@ -112,7 +113,8 @@ def result_in(document: Json, path: Path) -> Savable:
         )
     with naming(path):
         _check_schema(document)
-        origin, values = read_origin(document, path), _with_arrays(document["values"], "values")
+        origin = read_origin(document, as_input(path, "result"))
+        values = _with_arrays(document["values"], "values")
         check_shapes(origin, values)
         return with_origin(restored(origin, values), origin)
 

@@ -291,6 +291,9 @@ def _replay_result(
     model = open_model(origin, given, opening)
     causes, n_harmless = other_files(recorded, model)
     causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
+    was, now = recorded["tokenizer"], describe_tokenizer(model.tokenizer)
+    if not (causes or was["path"] or now["path"]) and was["sha256"] != now["sha256"]:
+        causes.append("tokenizer.sha256 is not that of the model's own vocabulary")
     is_another_model = len(causes) > n_harmless
     try:
         job = Recomputation(origin, model, code, progress)
