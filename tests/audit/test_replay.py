@@ -194,3 +194,8 @@ def test_a_file_that_differs_only_in_its_metadata(cli, model, tmp_path, keys, ag
     assert (code, "identical" in out) == (int(not agrees), agrees)
     assert next(iter(keys)) in err
     assert bool(replay(manifest, other).notes) == agrees
+
+
+def test_files_cannot_be_named_beside_a_loaded_model(model):
+    with pytest.raises(ember.EmberError, match="already loaded: give tokenizer, mmproj and type"):
+        replay(model.run([1], record=True).manifest, model, type="f32")

@@ -82,3 +82,13 @@ def test_results_of_other_jobs_and_of_texts_are_refused(model, unrounded):
         compare_results(CASES["patch"](model), edited)
     with pytest.raises(EmberError, match="holds texts, which have no correlation"):
         compare_results(CASES["steering"](model), unrounded)
+
+
+def test_other_code_and_values_that_are_finite_on_one_side_are_refused(model, unrounded):
+    result = research.ablation_sweep(model, CLEAN, metric=np.max, layers=0)
+    with pytest.raises(EmberError, match=r"not the result's job: .* 'max' in the result"):
+        compare_results(result, unrounded, metric=np.min)
+    other = compare_results(result, unrounded, metric=np.max).other_result
+    other.values[0, 0, 2] = np.nan
+    with pytest.raises(EmberError, match=r"finite on one side only.*: layer 0, head 2 is"):
+        compare_results(result, other)
