@@ -26,7 +26,7 @@ class Trace:
 
     Args:
         values: Whether each event also gets its output's L2 norm, largest magnitude and
-            fingerprint.
+            fingerprint, and the first two again without position 0.
 
     Attributes:
         events: A dict for each op or hook, in order. Its keys include `name`, `layer`, `phase`,
@@ -123,14 +123,15 @@ class TraceWriter:
         if op.inputs and op.inputs[0].by_key:
             shape.append(int(positions.max()) + 1)
         event = self._add(*op.traced_as(self._stages), op.layer, phase, positions)
-        self._measure(event, range(start_ns, times.stop), shape, output)
+        self._measure(event, range(start_ns, times.stop), shape, output, positions)
         event["estimated_flops"] = op.flops(positions) * (op.out.slots or 1)
 
     def add_hook(
         self, site: Site, phase: str, positions: Indices, start_ns: int, values: Floats
     ) -> None:
         event = self._add(f"hook_{site.stage}", "Other", site.layer, phase, positions)
-        self._measure(event, range(start_ns, time.perf_counter_ns()), list(values.shape), values)
+        times = range(start_ns, time.perf_counter_ns())
+        self._measure(event, times, list(values.shape), values, positions)
 
     def _add(self, name: str, kind: str, layer: int | None, phase: str, positions: Indices) -> Json:
         event = {
@@ -145,7 +146,12 @@ class TraceWriter:
         return event
 
     def _measure(
-        self, event: Json, times: range, input_shape: list[int], output: Floats | None
+        self,
+        event: Json,
+        times: range,
+        input_shape: list[int],
+        output: Floats | None,
+        positions: Indices,
     ) -> None:
         output = np.empty(0, np.float32) if output is None else output
         event.update(
@@ -161,3 +167,7 @@ class TraceWriter:
             # The keys are those of ember 0.1's traces. The fingerprint reads every 64th value.
             names = "output_l2_norm", "output_abs_max", "output_fingerprint"
             event.update(zip(names, summarize(np.ascontiguousarray(output)), strict=True))
+            # Position 0 can be so large that it hides the other rows.
+            later = output[positions != 0] if output.size else output
+            norm, largest, _ = summarize(np.ascontiguousarray(later))
+            event.update(output_l2_norm_without_first=norm, output_abs_max_without_first=largest)

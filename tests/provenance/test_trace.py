@@ -27,6 +27,8 @@ def test_tracing_changes_no_bit_and_sees_the_real_values(tiny_file, name, backen
     for op, stage in (("attn_residual_add", "mid_layer"), ("attention_mix", "heads")):
         assert events[1, op]["output_fingerprint"] == summary(plain[f"1:{stage}"])["fingerprint"]
         assert events[1, op]["output_abs_max"] == np.abs(plain[f"1:{stage}"]).max()
+        later = np.linalg.norm(plain[f"1:{stage}"][1:].astype(np.float64))
+        assert events[1, op]["output_l2_norm_without_first"] == pytest.approx(later, rel=1e-6)
 
     trace = ember.Trace()
     assert model.complete([5, 6], 2, trace=trace).tokens == model.complete([5, 6], 2).tokens

@@ -248,13 +248,21 @@ class Recomputation:
             if self._job == "strength_sweep":
                 return self._steered(places)
             job, items = Job(self._model, self._experiment()), list[Any]()
-            job.begin(prompts := self._prompts["prompts"])
+            self._begin(job, prompts := self._prompts["prompts"])
             seeds = self._settings.get("seeds", [None] * len(prompts))
             for _, together in groupby(places, seeds.__getitem__):
                 numbers = list(together)
                 items += self._batch(numbers, [prompts[n] for n in numbers], job.part(numbers))
             job.finish(sum(len(prompts[place]) for place in places))
             return items
+
+    def _begin(self, job: Job, prompts: list[list[int]]) -> None:
+        if self._job == "score_batch":
+            scored = list(map(self._scored, range(len(prompts)), prompts))
+            job.begin([start for start, _ in scored], [end or [] for _, end in scored], 0)
+        else:
+            limit = self._settings.get("max_tokens")
+            job.begin(prompts, max_tokens=None if limit is None else max(limit, 1))
 
     def _batch(
         self, numbers: list[int], prompts: list[list[int]], experiment: AnyExperiment

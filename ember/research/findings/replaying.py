@@ -32,7 +32,6 @@ from ember.research.findings.differences import Difference, count_numbers, diffe
 from ember.research.findings.loading import as_result, is_result, naming, read_record, result_in
 from ember.research.findings.recomputing import BATCHES, SWEEPS, Code, Recomputation, check_code
 from ember.research.metrics import AnyMetric
-from ember.text.tokenizer import describe_tokenizer
 
 _MOST_SHOWN = 3  # Of the fields that differ.
 
@@ -232,7 +231,7 @@ def open_model(
 def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
     """Whether the recorded ids mean something else to this model."""
     recorded, shown = origin.model.describe()["tokenizer"], set(origin.spellings.known)
-    if recorded["sha256"] != describe_tokenizer(model.tokenizer)["sha256"]:
+    if recorded["sha256"] != model.describe()["tokenizer"]["sha256"]:
         # Converters spell special tokens differently, so skip those in no prompt or answer.
         shown &= set(model.tokenizer.ordinary_ids())
     ids = sorted(origin.mentioned_ids() | shown)
@@ -291,7 +290,7 @@ def _replay_result(
     model = open_model(origin, given, opening)
     causes, n_harmless = other_files(recorded, model)
     causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
-    was, now = recorded["tokenizer"], describe_tokenizer(model.tokenizer)
+    was, now = recorded["tokenizer"], model.describe()["tokenizer"]
     if not (causes or was["path"] or now["path"]) and was["sha256"] != now["sha256"]:
         causes.append("tokenizer.sha256 is not that of the model's own vocabulary")
     is_another_model = len(causes) > n_harmless

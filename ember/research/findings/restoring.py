@@ -113,6 +113,8 @@ def _completion(origin: Origin, values: Json, prompt: list[int]) -> Completion:
     if (tops := values["top_logprobs"]) is not None:
         fields["top_logprobs"] = [[(token, float(each)) for token, each in top] for top in tops]
     fields["timings"] = Timings(**values["timings"])
+    # Version 1 told no thought from the answer.
+    fields.setdefault("answer", None if values["valid"] is False else values["text"])
     return Completion(**fields, manifest=None)
 
 
