@@ -4,9 +4,9 @@ import argparse
 import re
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from ember.errors import EmberError, whole_number
 from ember.formats.suffixes import check_suffix
@@ -41,6 +41,8 @@ SUBCOMMANDS = {
 
 # A run has one of each of these, so a later one plainly overrides that of an alias or a script.
 _OVERRIDABLE = {"model", "threads", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
+# In a message these are options of an edit, though some commands have flags of the same names.
+_EDIT_OPTIONS = ("heads", "positions", "seed")
 _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 
 
@@ -90,6 +92,9 @@ class Parser(argparse.ArgumentParser):
     Every TEXT is read by `typed_text`, and a command that has one gets `--escape`.
     """
 
+    #: The flags of the command that is running, for `naming_flags`.
+    running_flags: ClassVar[Collection[str]] = ()
+
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
         super().__init__(
             prog,
@@ -127,6 +132,7 @@ class Parser(argparse.ArgumentParser):
                 and f"-{name}" in self._option_string_actions
             ):
                 self.error(f"write -{name}, with two hyphens")
+        Parser.running_flags = self._option_string_actions.keys()
         args = super().parse_args(argv, namespace)
         for action in texts:
             self._read_text(action, args)
@@ -165,6 +171,18 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def naming_flags(message: str) -> str:
+    """The library's message, with the flag for each Python argument that it names."""
+    names = dict.fromkeys(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b|\b[a-z]+(?==)", message))
+    flags = {name: f"--{name.replace('_', '-')}" for name in names if name not in _EDIT_OPTIONS}
+    said = [
+        f"{name} is {flag}"
+        for name, flag in flags.items()
+        if flag in Parser.running_flags and flag not in message
+    ]
+    return f"{message} (here, {' and '.join(said)})" if said else message
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:

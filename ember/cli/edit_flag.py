@@ -28,10 +28,10 @@ _OPERANDS = {
     "project-out": _FILE,
 }
 _WITH_A_NUMBER = {"scale": Scale, "noise": Noise}
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"-inf|[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TRUTH: dict[str, object] = {"true": True, "false": False}
 _AXES: dict[str, dict[str, object]] = {"axes": {"chosen": "chosen", "all": "all"}}
-# The options that settle a doubt, and the argument that each word gives.
+# The options that choose between two readings, and the argument that each word gives.
 _READINGS: dict[str, dict[str, dict[str, object]]] = {
     "add": _AXES,
     "replace": _AXES,

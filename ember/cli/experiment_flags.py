@@ -86,8 +86,7 @@ def report_edits(chosen: Chosen) -> None:
     """For a job of many passes, which other processes may run. Only edits' counts are gathered."""
     for edits in chosen.edits:
         for edit, count in zip(edits.edits, edits.firings, strict=True):
-            if count:  # The others have been warned of.
-                note(f"{edit!r} fired {count} time(s)")
+            note(f"{edit!r} fired {count} time(s)")
 
 
 def report(chosen: Chosen) -> None:

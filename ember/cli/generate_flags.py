@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from typing import Any
+from functools import partial
 
 import ember
 from ember.cli import experiment_flags, model_flags, prompt_flags, sampler_flags
@@ -19,12 +19,8 @@ _OUTPUTS = {
 _USAGE = "ember [-m MODEL] [-p PROMPT] [options]\n       ember COMMAND [--help] ..."
 
 
-class _Medium(argparse.Action):
-    """Fills `args.media` with (kind, path) pairs, in the order typed."""
-
-    def __call__(self, _: object, args: argparse.Namespace, path: Any, flag: object = None) -> None:
-        args.media = [*args.media, (self.dest, path)]
-        setattr(args, self.dest, [*getattr(args, self.dest), path])
+def _medium(kind: str, path: str) -> tuple[str, str]:
+    return kind, path
 
 
 def _parser() -> Parser:
@@ -56,7 +52,8 @@ def _parser() -> Parser:
     add = parser.add_argument_group("images and audio, which come before the prompt").add_argument
     add("--mmproj", metavar="FILE", help="the projector; a converted hub model brings its own")
     for kind in ("image", "audio"):
-        add(f"--{kind}", action=_Medium, default=[], metavar="FILE", help="may be repeated")
+        read, about = partial(_medium, kind), "both may be repeated, and keep their order"
+        add(f"--{kind}", type=read, action="append", dest="media", metavar="FILE", help=about)
     parser.set_defaults(media=[])
     add("--one-tile", action="store_true", help="show the model each image whole, and no tiles")
 
@@ -93,7 +90,7 @@ def _refuse_what_would_be_ignored(parser: Parser, args: argparse.Namespace) -> N
         parser.forbid(args, "--delay-ms", "paces the text, which --json does not stream")
     else:
         parser.forbid(args, "--logprobs", "needs --json")
-    if not args.image:
+    if "image" not in dict(args.media):
         parser.forbid(args, "--one-tile", "needs --image")
     if args.dump_logits or args.dump_layers:
         reason = "does not go with a dump, which has the prompt's own values and generates nothing"
@@ -122,15 +119,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error(
             "-i and --demo have their own prompts, so -p and --prompt-file are not allowed"
         )
-    if (args.image or args.audio) and (args.interactive or args.demo):
+    if args.media and (args.interactive or args.demo):
         parser.error("--image and --audio belong to one prompt, so not with -i or --demo")
     args.whole_prompt = args.ids or args.messages is not None
-    if args.whole_prompt and (args.interactive or args.demo or args.image or args.audio):
+    if args.whole_prompt and (args.interactive or args.demo or args.media):
         parser.error("--ids and --messages give a whole prompt, so not with -i, --demo or media")
     if args.delay_ms > 60_000:
         parser.error("--delay-ms must be at most 60000")
     _refuse_what_would_be_ignored(parser, args)
-    args.chat = prompt_flags.form_of(args).chat or args.messages is not None
+    prompt_flags.form_of(args)  # It refuses flags that disagree, before any work.
     if args.demo and args.temperature is None:
         args.temperature = 0
     args.constrained = {args.json_schema, args.json_schema_file, args.regex} != {None}

@@ -88,8 +88,6 @@ def _chain(args: argparse.Namespace) -> ember.SamplerChain | None:
     elif args.regex is not None:
         chain = chain.regex(args.regex)
     if args.logit_bias:
-        if len(dict(args.logit_bias)) < len(args.logit_bias):
-            raise ember.EmberError("--logit-bias names a token twice: give each token one bias")
         chain = chain.logit_bias(args.logit_bias)
     if penalties := _penalties(args):
         chain = chain.penalties(args.repeat_last_n, *penalties)

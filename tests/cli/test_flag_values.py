@@ -11,7 +11,7 @@ from helpers import assert_same_bits
 
 from ember.cli.arguments import index_list, number_list, typed_text
 from ember.cli.generate_flags import parse
-from ember.experiments import Add, Zero
+from ember.experiments import Add, ProjectOut, Replace, Zero
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -96,6 +96,26 @@ def test_an_edits_file_may_have_an_equals_sign_in_its_path(cli, model):
     assert cli("-p", "xy", "--edit", "add 0:after_mlp runs/lr=3.npy", "--dump-logits", "l")[0] == 0
     expected = model.run("xy", experiment=Add("0:after_mlp", vector))
     assert_same_bits(np.load("l"), expected.logits)
+
+
+def test_an_edit_can_say_what_a_refusal_asks_for(cli, model):
+    basis = np.random.default_rng(0).normal(size=(3, model.info.hidden_size)).astype(np.float32)
+    np.save("b.npy", basis)
+    dump, edit = ("-p", "xyz", "--dump-logits", "l", "--edit"), "project-out 0:after_layer b.npy"
+    assert "subspace=True" in cli(*dump, edit)[2]
+    for typed, meant in [
+        (f"{edit} subspace=True", ProjectOut("0:after_layer", basis, subspace=True)),
+        (f'{edit} subspace=False axes="all"', ProjectOut("0:after_layer", basis, subspace=False)),
+        ("replace after_logits -inf", Replace("after_logits", -np.inf)),
+    ]:
+        assert cli(*dump, typed)[0] == 0
+        assert_same_bits(np.load("l"), model.run("xyz", experiment=meant).logits)
+
+
+def test_a_refusal_of_the_librarys_names_the_flag(cli, model):
+    pair = "--clean", "xy", "--corrupt", "xz", "--metric", "kl", "--direction", "noise"
+    code, _, err = cli(*pair, prefix=("attribution-patch", "-m", model.path))
+    assert (code, err.endswith('"denoise" (here, direction is --direction)\n')) == (1, True)
 
 
 def test_the_demo_is_greedy_unless_it_is_given_a_temperature():

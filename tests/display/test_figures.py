@@ -33,7 +33,8 @@ def new_axes(count=1):
 
 def sweep_of(cells, over="heads"):
     columns = list(map(str, range(cells.shape[1])))
-    return research.AblationSweep(over, "metric", columns, cells[None], "zero", np.zeros(1))
+    axes = {"layers": list(range(len(cells))), "positions": None}
+    return research.AblationSweep(over, "metric", columns, cells[None], "zero", np.zeros(1), **axes)
 
 
 def colour_at(axes, column, row):

@@ -76,7 +76,8 @@ def test_a_thinned_map_keeps_its_largest_cells(tmp_path, monkeypatch):
     cells = np.random.default_rng(0).random((1, 3, 2000))
     cells[0, 2, 1900] = -7.125
     columns = list(map(str, range(2000)))
-    sweep = research.AblationSweep("neurons", "m", columns, cells, "zero", np.zeros(1))
+    axes = {"layers": list(range(cells.shape[1])), "positions": None}
+    sweep = research.AblationSweep("neurons", "m", columns, cells, "zero", np.zeros(1), **axes)
     with pytest.warns(UserWarning, match="of 2,000 columns with the largest values"):
         sweep.to_html(tmp_path / "a.html")
     page = (tmp_path / "a.html").read_text("utf-8")

@@ -33,7 +33,7 @@ def test_a_csv_has_the_frames_exact_values_and_no_formula(result_of, kind, tmp_p
                 np.testing.assert_array_equal([float(c or "nan") for c in cells], frame[name])
             else:
                 assert not any(cell.startswith("=") for cell in cells)
-    if kind not in ("lens", "strengths"):
+    if kind != "strengths":
         assert list(result.top(1)[0]._fields) == header
 
 
@@ -98,7 +98,8 @@ def test_top_is_by_magnitude_and_leaves_out_cells_that_do_not_exist(seed):
     values = random.normal(size=(3, *random.integers(1, 6, 2)))
     values[:, random.random(values.shape[1:]) < 0.3] = np.nan
     layers, columns = list(range(5, 5 + values.shape[1])), list(map(str, range(values.shape[2])))
-    sweep = research.AblationSweep("keys", "m", columns, values, "zero", np.zeros(3), layers=layers)
+    axes = {"layers": layers, "positions": None}
+    sweep = research.AblationSweep("keys", "m", columns, values, "zero", np.zeros(3), **axes)
     cells = [(5 + row, head, mean) for (row, head), mean in np.ndenumerate(values.mean(axis=0))]
     expected = sorted((cell for cell in cells if cell[2] == cell[2]), key=lambda c: -abs(c[2]))
     assert sweep.top(4) == expected[:4]
