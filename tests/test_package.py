@@ -41,7 +41,13 @@ EXPORTS = {
         token_values validate_run""",
 }
 # Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
-PLUMBING = "ember.errors", "ember.extras", "ember.formats", "ember.text.probabilities"
+PLUMBING = (
+    "ember.errors",
+    "ember.extras",
+    "ember.formats",
+    "ember.text.probabilities",
+    "ember.text.sampling",
+)
 PLUMBING += "ember.display", "ember.readings", "ember.row_tokens", "ember.version"
 # The front door, which turns what a user typed into tokens.
 PLUMBING += "ember.api.reader", "ember.text.encoded", "ember.text.windows", "ember.text.words"

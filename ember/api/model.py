@@ -51,7 +51,7 @@ from ember.runtime.spans import Logits
 from ember.text.contents import Messages
 from ember.text.continuation import Continuation, GenerationSettings
 from ember.text.encoded import Encoded
-from ember.text.sampling import SamplerChain
+from ember.text.sampling import SamplerChain, chains_for
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer, bos_rule_of, spell, with_bos_rule
 from ember.version import ARITHMETIC_VERSION
@@ -595,7 +595,7 @@ class Model:
             prompt: Text, token ids, a conversation's messages, or a list of chunks.
             max_tokens: The most tokens to generate.
             sampler: How each token is chosen. None takes the likeliest.
-            stop: A text, or several, before which the completion ends.
+            stop: A text, or several, before which the answer ends. A thought may hold them.
             logprobs: With a number k, the result has each token's log-probability and the k
                 likeliest tokens.
             experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
@@ -605,7 +605,7 @@ class Model:
             capture: The sites whose values to keep, such as `["4:after_mlp", "*:heads"]`.
 
         Returns:
-            A `Completion`, with the new `text` and `tokens`.
+            A `Completion`, with the new `text` and `tokens`, and the text's `thought` and `answer`.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         stream = self._stream("complete", prompt, settings, experiment, capture, record, trace)
@@ -691,14 +691,18 @@ class Model:
 
         Args:
             prompts: A list of prompts, which may differ in length.
-            sampler: Every prompt starts from its seed. Without a seed, each prompt draws its own.
+            sampler: Every prompt starts from its seed, but one that is listed again is a new draw.
+                Each completion's `seed` gives that completion alone.
 
         Returns:
             A list with a `Completion` for each prompt, which also has `save`.
         """
         sequences, ids = self._sequences(), self.encode_batch(prompts)
         settings = GenerationSettings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
-        each = [self._continuation(prompt, settings, sequences) for prompt in ids]
+        each = [
+            self._continuation(prompt, settings._replace(sampler=chain), sequences)
+            for prompt, chain in zip(ids, chains_for(sampler, ids), strict=True)
+        ]
         call = self._call(experiment, capture)
         generation = Generation(sequences, call, each)
         for _ in generation.run():

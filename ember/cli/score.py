@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
     if args.json:
         report = {"schema_version": 1, "total": score.total, "perplexity": score.perplexity}
         each = {"tokens": score.tokens, "start": score.start, "logprobs": logprobs, "ranks": ranks}
-        print(json_line(report | {"scored": len(ranks)} | ({} if args.summary else each)))
+        print(json_line(report | {"scored": score.n_scored} | ({} if args.summary else each)))
         return
     if not args.summary:
         print(f"{'index':>7}{'id':>8}{'logprob':>11}{'rank':>8}  token")
@@ -52,5 +52,6 @@ def main(argv: list[str]) -> None:
             [token] = model.tokenizer.labels([score.tokens[i]])
             print(f"{i:7}{score.tokens[i]:8}{logprob:11.4f}{rank:8}  {token!r}")
     print(
-        f"{len(ranks)} tokens: log-probability {score.total:.4f}, perplexity {score.perplexity:.4f}"
+        f"{score.n_scored} tokens: log-probability {score.total:.4f}, "
+        f"perplexity {score.perplexity:.4f}"
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 
@@ -28,6 +27,7 @@ from ember.research.origins import SavableItems, describe_sampling, mark_items, 
 from ember.research.progress import progress_bar
 from ember.research.prompts import Prompts, groups, reader_of, require_model
 from ember.research.views import ShownFinding
+from ember.text.sampling import with_one_seed
 
 Layers = int | Iterable[int] | None
 
@@ -182,8 +182,7 @@ def strength_sweep(
     ids, vector = model.encode(prompt), vector.of_layers(layers)
     scaled = {finite_number("a strength", s): vector._scaled(s) for s in strengths}
     if isinstance(sampler, SamplerChain):
-        sampler, seed = copy.copy(sampler), sampler.sampler().seed
-        sampler.seed = seed
+        sampler = with_one_seed(sampler)
     results = StrengthSweep()
     with progress_bar(progress, "steering", len(scaled), "strength") as bar:
         for first in range(0, len(scaled), _TOGETHER):

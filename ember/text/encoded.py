@@ -207,10 +207,13 @@ class Encoded:
         for before, index, after in zip(pieces[::2], pieces[1::2], pieces[2::2], strict=False):
             number, text = texts[int(index)]
             at += shared_length(before, whole[at : at + len(before)])
-            if (start := whole.find(core := text.strip().encode(), at)) >= 0:
+            end = whole.find(after, at) if after.strip() else -1
+            end = len(whole) if end < 0 else end
+            # The text may stand again in a later message, so it must begin before `end`.
+            if at <= (start := whole.find(core := text.strip().encode(), at)) <= end:
                 at = start + len(core)
             else:  # The template has rewritten the text, as when it drops a thought.
-                start, at = at, max(at, whole.find(after, at)) if after else len(whole)
+                start, at = at, end
             found.append((number, start, at))
         return found
 

@@ -9,6 +9,7 @@ from helpers import GPT2, assert_same_bits, rewrite
 import ember
 from ember import research
 from ember.api.model import reader_of
+from ember.text.chat import TEMPLATE_KEY
 from ember.text.windows import Windows
 
 CHAT = [
@@ -116,6 +117,18 @@ def test_the_parts_of_a_chat_and_its_answer(chat_model):
         ("answer", " a"),
     ]
     assert read.select(-1) == [read.parts[2].positions[-1]]
+
+
+def test_the_parts_of_replies_whose_thoughts_the_template_drops(tiny_file, tmp_path):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]"
+        "{{ m.content if loop.last else m.content.split('|')[-1] }}.{% endfor %}"
+    )
+    model = ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", {TEMPLATE_KEY: template}))
+    turn = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "hm|so"}]
+    read = reader_of(model).one(turn * 2)
+    spelled = [model.detokenize(read.ids[at] for at in own) for _, own in read.parts]
+    assert spelled == ["why", "so", "why", "hm|so"]
 
 
 def test_a_chats_messages_are_searched_before_its_template(chat_model):
