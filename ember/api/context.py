@@ -84,7 +84,7 @@ class Context:
         backend: Backend,
         identity: ModelIdentity,
         n_ctx: int | None,
-        reader: Reader | None = None,
+        reader: Reader,
     ) -> None:
         self._reader = reader
         limit = backend.plan.info.context_length
@@ -162,7 +162,7 @@ class Context:
                 spans, order = self._spans(ids)
             else:
                 raise EmberError("a Batch says itself which rows want logits: leave out logits=")
-            for span in spans if self._reader else ():
+            for span in spans:
                 self._reader.refuse_bare_placeholders(span.tokens)
             call = Call(self._plan, lineup_for(self._plan, experiment))
             if prompts := [span.tokens for span in spans if not span.start]:

@@ -28,7 +28,7 @@ class Scored:
     """A text whose tokens from `start` on are scored, one row of logits at a time."""
 
     def __init__(
-        self, tokens: list[int], start: int, has_continuation: bool, has_bos: bool = False
+        self, tokens: list[int], start: int, has_continuation: bool, has_bos: bool
     ) -> None:
         if start == 0 and len(tokens) > 1:
             raise EmberError(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import Any, Literal
 
@@ -39,7 +39,7 @@ class Event:
     phase: Phase
     positions: NDArray[np.int32]
     sequences: NDArray[np.int32]
-    tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    tokens: NDArray[np.int32]
     prompt_lengths: NDArray[np.int32] | None = None
     repeats: NDArray[np.int32] | None = None
 

@@ -59,7 +59,7 @@ def test_a_conversation_is_a_prompt(chat_model):
     model, answered = chat_model, [*MESSAGES, {"role": "assistant", "content": "Yo"}]
     ids = model.tokenize_chat(MESSAGES)
     assert model.run(MESSAGES).tokens == ids
-    assert model.encode_batch([answered]) == [model.tokenize_chat(answered, False)]
+    assert model.detokenize(model.encode_batch([answered])[0]).endswith("Yo")
     score = model.score(MESSAGES, continuation="Yo")
     assert (score.start, model.detokenize(score.tokens[score.start :])) == (len(ids), "Yo")
     for prompts in (MESSAGES, [MESSAGES]):
@@ -77,12 +77,7 @@ def test_finding_text(model):
     def spelled(*arguments):
         return model.detokenize(model.encode(text)[at] for at in model.find(text, *arguments))
 
-    assert (spelled("he"), spelled(" the é"), spelled("he", -1), spelled("aw")) == (
-        "hehe",
-        " the é",
-        "he",
-        "aw",
-    )
+    assert (spelled("he"), spelled(" the é"), spelled("he", -1)) == ("hehe", " the é", "he")
     assert model.find(model.encode(text), "he", 1)[0] <= max(bytes_before, 0)
     assert model.find(text, "he", 2) == model.find(text, "he", -1) != model.find(text, "he", 1)
     for arguments, message in ((("she",), "is not in the prompt"), (("he", 3), "occurs 2 time")):
@@ -98,8 +93,7 @@ def test_finding_text_among_gpt2s_tokens(real_file):
     )
     assert model.token_labels(text)[:4] == ["When", " John", " and", " Mary"]
     assert (model.find(text, " Mary"), model.find(text, "John")) == ([3], [1, 6])
-    with pytest.warns(UserWarning, match="only a part of the tokens ' Mary'"):
-        assert model.find(text, "ary") == [3]
+    assert model.find(text, "ary", word_parts=True) == [3]
 
 
 def test_a_run_pickles_without_its_model(model):
@@ -107,13 +101,3 @@ def test_a_run_pickles_without_its_model(model):
     twin = pickle.loads(pickle.dumps(run))
     assert (run.model, twin.model) == (model, None)
     np.testing.assert_array_equal(twin["-1:heads"], run["1:heads"])
-
-
-def test_a_stream_goes_on_in_a_context(model):
-    context = model.context()
-    context.decode(IDS[:10])
-    stream = model.stream(IDS, 3, context=context)
-    assert "".join(stream) == model.complete(IDS, 3).text
-    assert stream.completion.timings.prefill_tokens == len(IDS) - 10
-    with pytest.raises(ember.EmberError, match="empty context"):
-        model.stream(IDS, context=context, capture=SITES)

@@ -1,5 +1,7 @@
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from ember import Batch
 from ember.experiments import ZeroLayerOutput
 
 IDS = tiny.IDS
+PINNED = Path(__file__).parents[1] / "pinned"
 
 
 def test_a_batch_of_interleaved_sequences(model):
@@ -110,10 +113,11 @@ def test_the_file_holds_the_keys_and_values_as_documented(model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_sha256": "0" * 64}, "saved with model_sha256"),
-        ({"precision": "fast"}, "saved with precision fast, not high"),
-        ({"arithmetic_version": "0"}, "arithmetic_version"),
-        ({"format_version": "2"}, "format_version 2"),
+        ({"model_sha256": "0" * 64}, "damaged"),
+        ({"precision": "fast"}, "damaged"),
+        ({"format_version": "1"}, "damaged"),
+        ({"format_version": "4"}, "format_version 4"),
+        (lambda data: data.replace(b"[2,3,2,16]", b"[2,2,3,16]", 1), "damaged"),
         ({"format": "pt"}, "not a saved cache"),
         (lambda data: data[:-1], "cannot read"),
         (lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:], "damaged"),
@@ -132,6 +136,26 @@ def test_caches_that_are_refused(model, tmp_path, change, cause):
     assert context.sequences == {0: [1, 2, 3]}
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype", "widening"),
+    [("cache.0", "I32", 1), ("tokens", "F32", 1), ("cache.1", "F8_E4M3", 4)],
+)
+def test_a_changed_type_is_damage(tmp_path, is_old, name, dtype, widening):
+    context, path = ember.load(PINNED / "llama.gguf").context(), tmp_path / "cache"
+    context.decode([5, 6, 7])
+    context.save(path)
+    data = (PINNED / "llama.cache" if is_old else path).read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    header[name]["dtype"] = dtype
+    header[name]["shape"][-1] *= widening
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    with pytest.raises(ember.EmberError, match="damaged"):
+        context.load(path, 1)
+
+
 def test_requests_that_would_lose_or_invent_tokens(model, tiny_file, tmp_path):
     context = model.context()
     context.decode([1, 2, 3])
@@ -143,6 +167,10 @@ def test_requests_that_would_lose_or_invent_tokens(model, tiny_file, tmp_path):
         (lambda: context.load(tmp_path / "cache"), "in use"),
         (lambda: context.load(tmp_path / "nothing", 1), "cannot read"),
         (lambda: context.decode(Batch([1]), logits="all"), "leave out"),
+        (
+            lambda: ember.load(model.path, precision="fast").context().load(tmp_path / "cache"),
+            "saved with precision high, not fast",
+        ),
         (lambda: model.context(2).load(tmp_path / "cache"), "context of 2"),
         (
             lambda: ember.load(tiny_file("llama", "f16")).context().load(tmp_path / "cache"),

@@ -80,7 +80,7 @@ def test_nothing_is_long_or_shows_an_address(model, tmp_path):
         experiments.ProjectOut("0:after_mlp", rows, subspace=True),
         ember.hook(["0:heads"] * 3000, lambda event, values: None),
         ember.Batch(rows, many, many, [True] * 3000),
-        ember.Event(ember.Site("0:heads"), "prefill", np.array(many), np.array(many)),
+        ember.Event(ember.Site("0:heads"), "prefill", *[np.array(many)] * 3),
         ember.SamplerChain().logit_bias(dict.fromkeys(many, 1.0)).sampler(),
         SAE.load(write_sae(tmp_path / "sae", random_tensors(width))),
         model.info,

@@ -8,7 +8,8 @@ from helpers import Probe, assert_same_bits
 from tiny import IDS
 
 import ember
-from ember.experiments import Add, Noise, Patch, PerPrompt, Replace, Scale, Zero
+from ember import research
+from ember.experiments import Add, Job, Noise, Patch, PerPrompt, Replace, Scale, Zero
 
 SITE = "0:after_mlp"
 PROMPTS = [IDS[:4], IDS[4:11], IDS[11:13]]
@@ -25,7 +26,7 @@ def test_negative_positions_count_from_each_prompts_end(model):
     assert zeroed(done) == [[0, 2, 3], [0, 5, 6]]
     scored = model.score(IDS[:4], edit, continuation=IDS[:3], capture=SITE)
     assert zeroed([scored]) == [[0, 2, 3]]
-    with pytest.warns(UserWarning, match=r"prompt\(s\) \[2\] ended before position -3"):
+    with pytest.raises(ember.EmberError, match="prompt 2 has no position -3"):
         model.run_batch(PROMPTS, experiment=Zero(SITE, positions=-3))
 
 
@@ -130,3 +131,41 @@ def test_noise_is_normal_and_depends_on_seed_site_and_position_alone(model):
         assert abs(np.corrcoef(other.ravel(), noise.ravel())[0, 1]) < 0.05
     by_key = [added(prompt, "0:pattern")[:3, :, :3] for prompt in (IDS[:3], IDS)]
     assert_same_bits(*by_key)
+
+
+def test_a_prompt_that_is_listed_again_draws_other_noise(model):
+    noise, prompt = Noise(SITE, 1.0, seed=4), IDS[:20]
+
+    def draws(experiment, prompts=(prompt, IDS[:21], prompt, prompt)):
+        runs = model.run_batch(prompts, SITE, experiment=experiment)
+        return [run[SITE][:20].tobytes() for run in runs]
+
+    first, other, second, third = draws(noise)
+    assert [first] == draws(noise, [prompt]) == [other] and len({first, second, third}) == 3
+    everywhere = PerPrompt([range(20)] * 4)
+    assert draws(Noise(SITE, 1.0, 4, positions=everywhere)) == [first, other, second, third]
+    job = Job(model, noise)
+    job.begin([prompt] * 3)
+    assert draws(job.part([2, 1, 1]), [prompt] * 3) == [third, second, second]
+    # Copies that something else tells apart are comparisons, and keep the noise.
+    assert set(draws(Noise(SITE, 1.0, PerPrompt([4] * 4)))) == {first}
+    assert set(draws([noise, Scale("1:heads", PerPrompt([0, 1, 2, 3]))])) == {first}
+    scores = model.score_batch([prompt] * 2, noise, continuations=[[5], [6]], capture=SITE)
+    assert {score[SITE].tobytes() for score in scores} == {first}
+
+
+def test_a_sweeps_variants_share_their_prompts_draw(model):
+    noise, prompts = Noise(SITE, 1.0), [IDS[:30]] * 3
+    metric = research.logit_difference([[5]], [[6]])
+    sweep = research.sweep(
+        model, prompts, [Scale("0:heads", 1), Scale("1:heads", 1)], metric, noise
+    )
+    logits = np.concatenate([run.logits for run in model.run_batch(prompts, experiment=noise)])
+    assert sweep.baseline.tolist() == pytest.approx(logits[:, 5] - logits[:, 6], abs=1e-6)
+    assert len(set(sweep.baseline)) == 3 and not sweep.change.any()
+
+
+@pytest.mark.parametrize("seed", [3, PerPrompt([3] * 3)])
+def test_repeated_prompts_replay(model, tmp_path, seed):
+    model.run_batch([IDS[:3]] * 3, experiment=Noise(SITE, 1.0, seed)).save(tmp_path / "r.json")
+    assert research.replay(tmp_path / "r.json", model).causes == []

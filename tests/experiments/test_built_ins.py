@@ -26,7 +26,7 @@ def test_activation_stats(tiny_file, tmp_path, name):
         tiny.layout(name)["config"].get("num_hidden_layers", 2),
     )
     assert report == {
-        "schema_version": 1,
+        "schema_version": 2,
         "experiment": "activation-stats",
         "observation_only": True,
         "model": {
@@ -49,6 +49,7 @@ def test_activation_stats(tiny_file, tmp_path, name):
             values = (
                 run[stage][end - 1 : end] if layer is None else run[f"{layer}:{stage}"][start:end]
             )
+            later = (values if start or layer is None else values[1:]).astype(np.float64)
             assert next(records) == ({} if layer is None else {"layer_index": layer}) | {
                 "phase": phase,
                 "stage": stage,
@@ -62,6 +63,8 @@ def test_activation_stats(tiny_file, tmp_path, name):
                 "fingerprint": summary(values)["fingerprint"],
                 "sha256": hashlib.sha256(values.tobytes()).hexdigest(),
                 "sequence": 0,
+                "l2_norm_without_first": pytest.approx(np.linalg.norm(later), rel=1e-12),
+                "abs_max_without_first": np.abs(later).max(),
             }
     assert not list(records)
 

@@ -115,9 +115,9 @@ def test_edits_apply_in_order_and_are_counted(model):
 
 
 def test_an_edit_that_never_fires_is_reported(model):
-    late = Zero("0:heads", positions=[50])
+    late = Zero("after_logits", positions=[1])
     edits = Edits([Zero("1:heads"), late])
-    with pytest.warns(UserWarning, match=r"Zero\('0:heads', positions=\[50\]\) never fired"):
+    with pytest.warns(UserWarning, match=r"Zero\('after_logits', positions=\[1\]\) never fired"):
         model.run(PROMPT, experiment=edits)
     assert edits.unfired == [late]
 

@@ -1,5 +1,7 @@
 """Functions, bare edits and lists as experiments."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import Probe, assert_same_bits
@@ -100,8 +102,7 @@ def test_a_subclass_of_edits_that_never_fires_modifies_nothing(model):
     class Mine(Edits):
         pass
 
-    with pytest.warns(UserWarning, match="never fired"):
-        run = model.run(IDS, experiment=Mine(Zero(SITE, positions=[99])), record=True)
+    run = model.run(IDS, experiment=Mine(Zero(SITE, phase="decode")), record=True)
     assert run.manifest.data["execution"]["modified"] is False
 
 
@@ -117,3 +118,50 @@ def test_a_job_is_one_call_in_several_batches(model):
     assert edits.firings == [2]
     zeroed = [(event.sequences[~v.any(1)], event.positions[~v.any(1)]) for event, v in probe.seen]
     assert np.hstack(zeroed).tolist() == [[2, 0], [1, 0]]
+
+
+def test_a_job_knows_a_users_code_and_observers(model):
+    class Mine(Scale):
+        pass
+
+    class Reporting(Probe):
+        def on_generation_complete(self, outcome):
+            pass
+
+    edit = ember.hook(SITE, print, parameters={"a": 1})
+    for experiment, is_code, observes in [
+        ([Scale(SITE, PerPrompt([1, 2])), ZeroLayerOutput("0:mlp")], False, False),
+        (ActivationStats(), False, True),
+        (edit, True, False),
+        (Mine(SITE, PerPrompt([1, 2])), True, False),
+        (Reporting([SITE], print), True, True),
+    ]:
+        job = Job(model, experiment)
+        assert (job.has_user_code, bool(job.observers)) == (is_code, observes)
+        assert job.describe()["built_in"] is not is_code
+    with pytest.raises(ember.EmberError, match="with scheduler=, .* would not see every batch"):
+        job.require_every_batch_here("scheduler=")
+
+
+def test_a_job_knows_where_an_older_release_gave_other_values(model):
+    for experiment, prompts, answers in [
+        (Noise(SITE, 1.0), [[5], [5]], None),
+        (Zero(SITE, phase="prefill"), [[5]], [[6]]),
+    ]:
+        job = Job(model, experiment)
+        assert job.was_read_alike([[5], [6]]) and not job.was_read_alike(prompts, answers)
+
+
+def test_a_jobs_windows_have_the_whole_prompts_positions(model):
+    job = Job(model, [Zero(SITE, positions=[0, 3, -1]), probe := Probe([SITE])])
+    job.begin([IDS[:2] * 2, IDS[:9]])
+    part = job.part([0, 1, 1], starts=[0, 2, 5], has_bos=[False, False, True])
+    runs = model.run_batch([IDS[:4]] * 3, SITE, experiment=pickle.loads(pickle.dumps(part)))
+    assert [run[SITE].any(axis=1).tolist() for run in runs] == [
+        [0, 1, 1, 0],
+        [1, 0, 1, 1],
+        [0, 1, 1, 0],
+    ]
+    model.run(IDS[:4], experiment=part.part([2]))
+    [(event, _)] = probe.seen
+    assert (event.positions.tolist(), event.prompt_lengths.tolist()) == ([0, 6, 7, 8], [9] * 4)

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import samples
 import tiny
-from helpers import GPT2, assert_same_bits
+from helpers import GPT2, Probe, assert_same_bits
 
 import ember
-from ember.experiments import Add, Edits, Patch, ProjectOut, Replace, Zero
+from ember.experiments import Add, Edits, Patch, PerPrompt, ProjectOut, Replace, Scale, Zero
 from ember.research import (
     ablation_sweep,
     extract,
@@ -94,20 +95,27 @@ def test_the_new_forms_replay(model, runs, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "axis"), [("positions", 0), ("heads", 1), ("neurons", 2)])
-def test_a_capture_under_a_full_list_out_of_order_is_warned_of(model, runs, name, axis):
+def test_a_capture_under_a_full_list_out_of_order_is_refused(model, runs, name, axis):
     capture = runs[1]["0:heads"]
     order = np.roll(range(capture.shape[axis]), 1)
-    with pytest.warns(UserWarning, match=f'{name} are taken in the order listed.*axes="all"'):
-        values = at(model, Replace("0:heads", capture, **{name: order}))
-    assert_same_bits(values.take(order, axis), capture)  # As it always was.
+    with pytest.raises(ember.EmberError, match=f'{name} have two readings.*axes="all"'):
+        at(model, Replace("0:heads", capture, **{name: order}))
     assert_same_bits(at(model, Replace("0:heads", capture, **{name: sorted(order)})), capture)
+    assert (at(model, Replace("0:heads", np.ones_like(capture), **{name: order})) == 1).all()
+
+
+def test_an_array_that_fits_only_the_listed_heads_has_one_reading(model, runs):
+    array = runs[1]["0:heads"][0, :2]
+    assert_same_bits(at(model, Replace("0:heads", array, heads=[1, 0]))[3, [1, 0]], array)
 
 
 def test_one_heads_positions_that_look_like_heads(model, runs):
     array = runs[1]["0:heads"][:, 1]
-    with pytest.warns(UserWarning, match="taken as the heads"):
-        at(model, Replace("0:heads", array, heads=[1]))
+    for positions in (None, [3]):
+        with pytest.raises(ember.EmberError, match="could be the 6 heads or 6 positions"):
+            at(model, Replace("0:heads", array, heads=[1], positions=positions))
     assert (at(model, Replace("0:heads", array, heads=[1], axes="all"))[:, 1] == array[1]).all()
+    assert (at(model, Replace("0:heads", array, heads=[1]), PROMPT[:4])[:, 1] == array[1]).all()
 
 
 def test_several_directions(model, runs):
@@ -115,25 +123,107 @@ def test_several_directions(model, runs):
     expected = x - x @ np.linalg.pinv(directions[:4].astype(float)) @ directions[:4]
     removed = at(model, ProjectOut("0:after_mlp", directions, subspace=True))
     np.testing.assert_allclose(removed, expected, atol=1e-6)
-    with pytest.warns(UserWarning, match="subspace=True"):
-        doubted = at(model, ProjectOut("0:after_mlp", directions))
-    assert_same_bits(doubted, at(model, ProjectOut("0:after_mlp", directions, subspace=False)))
-    np.testing.assert_allclose((doubted * directions).sum(axis=1), 0, atol=1e-5)
+    with pytest.raises(ember.EmberError, match="subspace=True"):
+        ProjectOut("0:after_mlp", directions)
+    each = at(model, ProjectOut("0:after_mlp", directions, subspace=False))
+    np.testing.assert_allclose((each * directions).sum(axis=1), 0, atol=1e-5)
 
 
 def test_values_that_are_not_finite(model):
-    for kind in (Add, Replace):
-        with pytest.warns(UserWarning, match="not finite"):
-            kind("0:after_mlp", [np.nan])
+    spoiled = model.run(
+        PROMPT, "0:heads", experiment=ember.hook("0:heads", lambda _, x: x * np.nan)
+    )
+    for make in (
+        lambda: Add("0:after_mlp", [np.nan]),
+        lambda: Replace("0:after_mlp", 0, at_first=np.inf),
+        lambda: Scale("0:after_mlp", 1e39),
+        lambda: at(model, Patch("0:heads", spoiled)),
+    ):
+        with pytest.raises(ember.EmberError, match=r"finite|NaN"):
+            make()
     assert np.isneginf(at(model, Add("after_logits", -np.inf, neurons=[3]))[:, 3]).all()
 
 
-def test_a_position_that_only_some_prompts_have(model):
+def test_keys_past_a_short_row(model, runs):
+    expected = runs[0]["0:scores"].copy()
+    expected[-1, :, :3] = [1, 2, 3]
+    edit = Replace("0:scores", [1, 2, 3], positions=-1)
+    assert_same_bits(at(model, edit), expected)
+    padded = Replace("0:scores", expected[-1], positions=-1)
+    metric = logit_difference([[5]], [[6]])
+    short, whole = (
+        model.gradients(PROMPT, metric, ["0:query"], experiment=each)["0:query"][-1]
+        for each in (edit, padded)
+    )
+    assert short.any() and not whole.any()
+    for make, cause in (
+        (lambda: Replace("0:pattern", [0.5, 0.5]), "2 key.*position 5 sees 6"),
+        (lambda: Patch("0:pattern", model.run(OTHER[:4], "0:pattern"), positions=-1), "other keys"),
+        (lambda: ProjectOut("0:scores", [1, 2]), "other keys"),
+    ):
+        with pytest.raises(ember.EmberError, match=cause):
+            at(model, make())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_unseen_keys_stay_unseen_alone_and_in_a_batch(tiny_file, family):
+    model, prompt, sites = ember.load(tiny_file(family)), tiny.IDS[:40], ["0:scores", "1:pattern"]
+    edits, plain = [Zero("0:scores"), Add("1:pattern", 0.5)], model.run(prompt, sites)
+    [beside, _] = model.run_batch([prompt, tiny.IDS[::-1]], sites, experiment=edits)
+    for run in (model.run(prompt, sites, experiment=edits), beside):
+        unseen = np.isneginf(plain["0:scores"])
+        assert_same_bits(run["0:scores"], np.where(unseen, -np.inf, 0).astype(np.float32))
+        assert ((run["1:pattern"] == 0) == (plain["1:pattern"] == 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "where", "cause"),
+    [
+        (lambda m, e: m.run(PROMPT, experiment=e), {"positions": [1, 6]}, "no position 6"),
+        (lambda m, e: m.run_batch([PROMPT, [5]], experiment=e), {"positions": 4}, "prompt 1 has"),
+        (lambda m, e: m.run(PROMPT, experiment=e), {"positions": PerPrompt([7])}, "no position 7"),
+        (lambda m, e: m.complete(PROMPT, 3, experiment=e), {"positions": 9}, "at most 3 after"),
+        (
+            lambda m, e: m.complete(PROMPT, experiment=e),
+            {"positions": 6, "phase": "prefill"},
+            "no pos",
+        ),
+        (
+            lambda m, e: m.complete(PROMPT, experiment=e),
+            {"positions": 2, "phase": "decode"},
+            "all in",
+        ),
+        (
+            lambda m, e: m.complete(PROMPT, experiment=e),
+            {"positions": -1, "phase": "decode"},
+            "negat",
+        ),
+        (lambda m, e: m.score(PROMPT, e), {"positions": -1}, "predicted but never read"),
+    ],
+)
+def test_positions_that_a_prompt_lacks_are_refused_before_any_work(model, call, where, cause):
+    probe = Probe(["0:before_layer"])
+    with pytest.raises(ember.EmberError, match=cause):
+        call(model, [probe, Zero("0:heads", **where)])
+    assert not probe.seen
+
+
+def test_an_edit_that_waits_for_generated_tokens_is_no_fault(model):
     edits = Edits(Zero("0:heads", positions=[4]))
-    with pytest.warns(UserWarning, match=r"prompt\(s\) \[1\] ended before position 4"):
-        model.run_batch([PROMPT, PROMPT[:4], OTHER], experiment=edits)
     model.complete_batch([PROMPT, PROMPT[:4]], 3, experiment=edits)
     assert edits.firings == [2]
+    first = model.complete(PROMPT, 1).text
+    assert model.complete(PROMPT, 1, experiment=Zero("0:heads", phase="decode")).text == first
+    assert not model.complete(PROMPT, stop=first, experiment=Zero("0:heads", positions=30)).text
+    model.score(PROMPT, Zero("0:heads", positions=range(6)))
+
+
+def test_an_encoders_edit_needs_its_rows(seeing):
+    site, image = seeing.encoder_sites[0], ember.Image(samples.noise_picture(20, 20))
+    with pytest.raises(ember.EmberError, match="no prompt has an image"):
+        seeing.run(PROMPT, experiment=Zero(site))
+    with pytest.raises(ember.EmberError, match="positions in the encoder"):
+        seeing.run([image], experiment=Zero(site, positions=[0, 10**6]))
 
 
 def test_two_streams_that_share_their_edits_each_replay(model):
@@ -144,15 +234,6 @@ def test_two_streams_that_share_their_edits_each_replay(model):
     for stream in streams:
         assert stream.completion.manifest.data["execution"]["experiment"]["firings"] == [5]
         assert replay(stream.completion.manifest, model).causes == []
-
-
-@pytest.mark.parametrize("items", [["a b", "c"], [PROMPT, np.array(OTHER)]])
-def test_several_prompts_given_as_one(model, items):
-    for call in (model.run, model.score, model.complete):
-        with pytest.warns(UserWarning, match="joined into one prompt.*run_batch"):
-            call(items)
-    assert len(model.run_batch([items])[0].chunks) == 2
-    assert len(model.run(["a", [5, 6]]).chunks) == 2
 
 
 def test_a_mean_keeps_position_0_apart(model, runs):
