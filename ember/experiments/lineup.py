@@ -152,6 +152,12 @@ class Lineup:
         edits = any(not member.actor.experiment.observation_only for member in code)
         return edits and sum(len(member.sites) for member in code) > 1 and not is_first_reading()
 
+    @property
+    def skips_rows(self) -> bool:
+        """Whether some experiment says from which position on it needs a sweep's rows."""
+        methods = (getattr(each.earliest_position, "__func__", None) for each in self.experiments)
+        return any(method is not Experiment.earliest_position for method in methods)
+
     # The call's course
 
     def begin(

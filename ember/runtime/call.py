@@ -144,8 +144,9 @@ class Call:
         if sharing and not keep_state:  # Each fork copies a page, which the next pass can reuse.
             crowd = SPARE_BYTES // max(1, session.state_bytes(1))
         most = 1 if by_step and self.lineup.keeps_prompts_apart else PASS_ROWS
+        apart = by_step and any(root.children for root in roots)
         for branches in pack(
-            roots, whole=whole, most_branches=most, crowd=crowd, roots_apart=by_step
+            roots, whole=whole, most_branches=most, crowd=crowd, roots_apart=apart
         ):
             rows = PassRows(branches, phase, keep_state=keep_state)
             for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):

@@ -179,7 +179,9 @@ class Variants:
         if not variant.sites:
             return None
         if variant.may_carry_values(self._background):
-            return _FROM_SCRATCH
+            has_answers = any(span.prompt_length != span.end for span in self._prompts)
+            if has_answers or not variant.skips_rows or self._background.may_carry_values():
+                return _FROM_SCRATCH
         earlier = self._plan.sites[: min(map(self._order.__getitem__, variant.sites)) + 1]
         return next(site for site in reversed(earlier) if can_resume_at(self._plan, site))
 

@@ -59,7 +59,8 @@ def test_each_token_is_scored_once_in_the_first_window_that_reaches_it(model, wi
     assert tail.logprobs.tolist() == expected[16:]
 
 
-def test_later_windows_begin_with_the_texts_bos(model):
+def test_later_windows_begin_with_the_texts_bos(tiny_file):
+    model = ember.load(tiny_file("gemma4"))
     [bos], rest = model.tokenize(""), IDS[10:20]
     score = model.score([bos, *rest], window=4, capture=["1:after_layer"])
     windows = [
@@ -72,7 +73,8 @@ def test_later_windows_begin_with_the_texts_bos(model):
 
 
 @pytest.mark.parametrize("first", [[], [1]], ids=["no BOS", "BOS"])
-def test_positions_count_in_the_whole_text(model, first):
+def test_positions_count_in_the_whole_text(tiny_file, first):
+    model = ember.load(tiny_file("gemma4"))
     ids, site = (first + IDS[10:30])[:20], "0:before_layer"
     other = model.run(IDS[30:50], site)
     for edit in (

@@ -139,7 +139,7 @@ def test_a_job_knows_a_users_code_and_observers(model):
         job = Job(model, experiment)
         assert (job.has_user_code, bool(job.observers)) == (is_code, observes)
         assert job.describe()["built_in"] is not is_code
-    with pytest.raises(ember.EmberError, match="with scheduler=, .* would not see every batch"):
+    with pytest.raises(ember.EmberError, match=r"with scheduler=, .* would not see every batch"):
         job.require_every_batch_here("scheduler=")
 
 
