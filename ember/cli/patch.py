@@ -90,7 +90,7 @@ def exact(argv: list[str]) -> None:
 
 
 def _print_estimates(patched: _Patched, top: int) -> None:
-    """Every verified cell is shown, and "-" stands beside an estimate that was not run."""
+    """The verified cells come first, and "-" stands beside an estimate that was not run."""
     sweep, change = patched.sweep, patched.sweep.change
     columns = {"estimated change": change}
     if patched.recovered is not None:
@@ -103,7 +103,7 @@ def _print_estimates(patched: _Patched, top: int) -> None:
     for at, value in zip(verified, found.exact.tolist(), strict=True):
         columns["exact change"][at] = value
     cells = list(dict.fromkeys([*verified, *reports.largest(change, top)]))
-    patched.grid.print_cells(cells[: max(top, len(verified))], columns)
+    patched.grid.print_cells(cells[:top], columns)
     agreement = f"{found.same_sign:.0%} have the right sign"
     if not np.isnan(found.correlation):
         agreement += f", and the correlation is {found.correlation:.3f}"
@@ -119,12 +119,11 @@ def estimated(argv: list[str]) -> None:
     about = "for the gradients (default: exact for neurons, experts and features, and else relp)"
     group.add_argument("--rule", type=str.lower, choices=RULES, help=about)
     about = f"run the K largest effects exactly, and report the agreement ({DEFAULT_VERIFIED})"
-    group.add_argument(
-        "--verify", type=at_least(0), default=DEFAULT_VERIFIED, metavar="K", help=about
-    )
+    group.add_argument("--verify", type=at_least(0), metavar="K", help=about)
     args = parser.parse_args(argv)
-    patched = _run(parser, args, attribution_patching, rule=args.rule, verify=args.verify)
-    _print_estimates(patched, args.top)
+    verify = DEFAULT_VERIFIED if args.verify is None else args.verify
+    patched = _run(parser, args, attribution_patching, rule=args.rule, verify=verify)
+    _print_estimates(patched, max(args.top, args.verify or 0))
     more: Json = {}
     if found := patched.sweep.verification:
         more["verification"] = {

@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-import ember
-from ember.cli import cases, experiment_flags, prompt_flags, reports
+from ember.cli import cases, experiment_flags, reports
 from ember.cli.arguments import Parser, at_least, note
 from ember.experiments import Job
 from ember.formats.json_files import Json
@@ -13,7 +12,6 @@ from ember.formats.records import Record
 from ember.research import Saliency, integrated_gradients, saliency
 from ember.research.estimates import RULES
 from ember.research.progress import progress_bar
-from ember.research.prompts import reader_of, shown
 from ember.research.token_scores import METHODS
 
 _FIELDS, _INTEGRATED = ("prompt",), "integrated_gradients"
@@ -47,28 +45,16 @@ def _parser() -> Parser:
     return parser
 
 
-def _baselines(
-    model: ember.Model, args: argparse.Namespace, records: list[Record], prompts: list[list[int]]
-) -> list[list[int]]:
-    form, found = prompt_flags.form_of(args), []
-    shared = None if args.baseline is None else model.encode(form.prompt_of(args.baseline))
-    for record, prompt in zip(records, prompts, strict=True):
-        has_its_own = record.get("baseline") is not None
-        if has_its_own and shared:
-            raise record.error("it has a baseline, and --baseline is another: give only one")
-        baseline = reader_of(model).row(record, "baseline", form).ids if has_its_own else shared
-        if baseline is None:
-            raise record.error(
-                "it has no baseline, which integrated gradients need: give a prompt of the same "
-                "length as --baseline, or in the field baseline"
-            )
-        if len(baseline) != len(prompt):
-            raise record.error(
-                f"the prompt has {len(prompt)} tokens, {shown(model, prompt)}, but its baseline "
-                f"has {len(baseline)}, {shown(model, baseline)}"
-            )
-        found.append(baseline)
-    return found
+def _with_baseline(record: Record, shared: str | None) -> Record:
+    has_its_own = record.get("baseline") is not None
+    if has_its_own and shared is not None:
+        raise record.error("it has a baseline, and --baseline is another: give only one")
+    if not has_its_own and shared is None:
+        raise record.error(
+            "it has no baseline, which integrated gradients need: give a prompt of the same length "
+            "as --baseline, or in the field baseline"
+        )
+    return record if has_its_own else record._replace(fields={**record.fields, "baseline": shared})
 
 
 def _rows(results: list[Saliency]) -> Iterator[reports.Row]:
@@ -113,12 +99,14 @@ def main(argv: list[str]) -> None:
     records = cases.records(parser, args, _FIELDS)
     if args.save and len(records) > 1:
         parser.error(f"--save takes the scores of one prompt, but --input has {len(records)}")
+    if integrated:
+        records = [_with_baseline(record, args.baseline) for record in records]
     model = reports.load(parser, args, args.input)
-    given = cases.tokenized(model, args, records, _FIELDS)
-    [prompts], experiment = given.prompts, experiment_flags.experiment_of(args, model)
+    given = cases.tokenized(model, args, records, [*_FIELDS, "baseline"] if integrated else _FIELDS)
+    prompts, baselines = given.prompts[0], given.prompts[-1]
+    experiment = experiment_flags.experiment_of(args, model)
     settings: dict[str, Any] = {"site": args.site}
     settings |= {"steps": args.steps} if integrated else {"rule": args.rule}
-    baselines = _baselines(model, args, records, prompts) if integrated else []
 
     options: dict[str, Any] = settings | {"experiment": experiment}
     results, alone = [], len(prompts) == 1

@@ -11,6 +11,7 @@ from ember import EmberError, Event, Experiment, Model, ModelInfo, Prompt
 from ember.errors import indices_in, is_many, optional_flag, whole_number
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
+from ember.readings import is_first_reading
 from ember.research.arrays import Doubles, Floats
 from ember.research.origins import Finding, recorded
 from ember.research.progress import progress_bar
@@ -71,7 +72,8 @@ def attention_patterns(
 class HeadScores(Finding):
     """Each head's mean attention on random tokens that are then repeated.
 
-    Each array is [layers, heads]. A recurrent layer has no pattern, so its scores are NaN.
+    Each array is [layers, heads]. A recurrent layer has no pattern, so its scores are NaN. A query
+    whose key is position 0 is left out, since most heads park their attention there.
 
     Attributes:
         induction: In the second half, the attention to the token after the query's earlier copy.
@@ -100,7 +102,8 @@ class _Diagonals(Experiment):
         n = self._length
         again, later = np.arange(len(values) - n, len(values)), np.arange(1, len(values))
         for kind, (rows, back) in enumerate([(again, n - 1), (later, 1), (again, n)]):
-            self.sums[kind, event.site.layer] += values[rows, :, rows - back].mean(0, np.float64)
+            own = rows if is_first_reading() else rows[rows > back]
+            self.sums[kind, event.site.layer] += values[own, :, own - back].mean(0, np.float64)
 
 
 def head_scores(

@@ -120,4 +120,4 @@ def test_bad_saliency(cli, model, flags, code, message):
 def test_a_baseline_of_another_length(cli, model):
     flags = "-p", CLEAN, *ANSWERS, "--method", "integrated-gradients", "--baseline", "5,6"
     code, _, err = cli(*flags, prefix=("saliency", "-m", model.path))
-    assert (code, "but its baseline has 2" in err) == (1, True)
+    assert (code, "one has 2" in err) == (1, True)

@@ -133,3 +133,11 @@ def test_the_default_circuit_grows_until_it_has_a_path(model, monkeypatch):
     circuit = find_circuit(model, GOOD, BAD, metric=METRIC)
     assert circuit.edges
     assert not circuit.resized(circuit.n_edges // 2).edges
+
+
+def test_attention_that_is_parked_at_position_0_is_no_heads_score(model):
+    scores = research.head_scores(model, 2, samples=1, add_bos=False)
+    [ids] = scores.origin.prompts["prompts"]
+    pattern = model.run(ids, ["1:pattern"])["1:pattern"].astype(np.float64)
+    assert scores.duplicate_token[1].tolist() == pattern[3, :, 1].tolist()
+    assert scores.previous_token[1].tolist() == ((pattern[2, :, 1] + pattern[3, :, 2]) / 2).tolist()
