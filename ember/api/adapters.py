@@ -68,11 +68,6 @@ def check_base(adapter: Adapter, model: Path, model_name: str) -> None:
     warn(f"{problem}. The shapes fit, so it is applied. any_base=True (--lora-any-base) skips this")
 
 
-def doubts_about_base(adapter: Adapter, model: Path, model_name: str) -> list[str]:
-    check_base(adapter, model, model_name)
-    return []
-
-
 def _bare(name: str) -> str:
     """A model's name, less its owner, its punctuation and how it is stored."""
     return _PACKAGING.sub("", re.sub(r"[\W_]", "", name.rpartition("/")[2].lower()))

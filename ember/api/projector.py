@@ -26,6 +26,7 @@ _KNOWN_KEYS = {
     *("projector_type", "use_gelu", "embedding_length", "feed_forward_length", "block_count"),
     *("projection_dim", "attention.head_count", "attention.layer_norm_epsilon"),
     *("image_size", "patch_size", "preproc_image_size", "image_mean", "image_std"),
+    "image_splitting",
     *("projector.scale_factor", "projector.stack_factor", "num_mel_bins"),
 }
 

@@ -31,6 +31,8 @@ def add_to(flags: argparse._ActionsContainer, model: str = "the model") -> None:
     flags.add_argument(
         "--lora-scaled", nargs=2, action=_Add, dest="lora", metavar=names, help=about
     )
+    about = "allow adapters that name another base model"
+    flags.add_argument("--lora-any-base", action="store_true", help=about)
 
 
 def with_adapters(model: ember.Model, args: argparse.Namespace) -> ember.Model:
@@ -38,7 +40,7 @@ def with_adapters(model: ember.Model, args: argparse.Namespace) -> ember.Model:
     if not isinstance(pairs, list) or any(type(p) is not list or len(p) != 2 for p in pairs):
         raise EmberError(f'lora must be a list such as [["folder", 1.0]], not {pairs!r:.200}')
     for source, strength in pairs:
-        model = model.with_adapter(source, strength)
+        model = model.with_adapter(source, strength, any_base=args.lora_any_base)
     return model
 
 

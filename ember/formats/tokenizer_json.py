@@ -10,6 +10,7 @@ import tokenizers
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.formats.output import as_input
 from ember.formats.vocabulary import (
     NO_EOS,
     PRE_TOKENIZERS,
@@ -128,7 +129,7 @@ def read_tokenizer_json(
     path: Path, vocab_size: int, more_tokens: Iterable[tokenizers.AddedToken] = ()
 ) -> TokenizerJson:
     try:
-        content = path.read_bytes()
+        content = as_input(path).read_bytes()
     except OSError as error:
         raise EmberError(f"cannot read {path}: {error.strerror}") from error
     encoder = parse_encoder(content, path)

@@ -139,7 +139,7 @@ class Image(Medium):
 
         width, height = with_long_side(self._picture.size, longest)
         first = max(1, min(width + width % 2, longest)), max(1, min(height + height % 2, longest))
-        if not self._tiles:
+        if not (self._tiles and keys.flag("image_splitting", True)):
             return [first, (tile, tile)]
         across = with_long_side(first, math.ceil(longest / tile) * tile)
         n_columns, n_rows = (max(1, math.ceil(side / tile)) for side in across)

@@ -58,6 +58,7 @@ def _yarn_length(keys: Metadata, architecture: str) -> Changes:
     own = 1 + yarn_growth(keys.number("rope.scaling.factor"))
     if math.isclose(stated, own, rel_tol=1e-4):
         return {_ATTENTION_FACTOR: None}
-    # Only ember's converter writes a multiplier for OLMo, and it always writes `yarn_truncate`.
-    is_whole = architecture == "olmo2" and "rope.scaling.yarn_truncate" not in keys
+    # Only ember's converter writes a multiplier for OLMo, and it always writes these two keys.
+    is_embers = "rope.scaling.yarn_truncate" in keys or "rope.scaling.yarn_beta_fast" in keys
+    is_whole = architecture == "olmo2" and not is_embers
     return {_ATTENTION_FACTOR: stated / own} if is_whole else {}

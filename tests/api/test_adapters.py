@@ -12,6 +12,7 @@ from sae_cases import random_tensors, write_sae
 
 import ember
 from ember import EmberError, research
+from ember.cli.main import main
 from ember.experiments import Zero
 
 IDS = cases.IDS
@@ -111,7 +112,8 @@ def test_an_sae_reads_the_adapted_model_in_either_order(model, folder, tmp_path)
     assert_same_bits(logits(models[0].unspliced()), logits(model.with_adapter(folder)))
 
 
-def test_a_manifest_names_the_adapter_and_replays(model, folder, tmp_path):
+def test_a_manifest_names_the_adapter_and_replays(model, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBER_CACHE", str(tmp_path / "cache"))  # It knows where other copies are.
     (tmp_path / "moved").mkdir()
     path = tmp_path / "moved/run.json"
     model.with_adapter(folder, 0.7).complete(IDS, 3, record=True).manifest.save(path)
@@ -226,10 +228,6 @@ def test_other_mistakes(model, folder, tmp_path):
     copy = {"base_model.model.model.embed_tokens.base_layer.weight": np.ones((tiny.VOCAB_SIZE, 96))}
     with pytest.raises(EmberError, match="embeddings of its own"):
         model.with_adapter(cases.write_case("kept_tied", tmp_path / "trained", tensors=copy))
-    with pytest.warns(UserWarning, match="trained on o/other"):
-        model.with_adapter(
-            cases.write_case("llama", tmp_path / "named", {"base_model_name_or_path": "o/other"})
-        )
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(EmberError, match="is a pickle"):
         model.with_adapter(folder)
@@ -246,3 +244,20 @@ def test_a_recurrent_model_with_an_adapter_and_an_sae_rewinds_exactly(tiny_file,
     expected = model.run(IDS[:8], experiment=edit).logits
     assert_same_bits(context.decode(IDS[7:8]), expected)
     assert (expected != model.run(IDS[:8]).logits).any()
+
+
+def test_an_adapter_that_names_another_base(model, tmp_path):
+    def trained_on(name):
+        return cases.write_case("llama", tmp_path / name, {"base_model_name_or_path": f"o/{name}"})
+
+    path = rewrite(model.path, tmp_path / "m.gguf", {"general.name": "Maker Tiny 1B Instruct"})
+    tuned, of_the_base = ember.load(path), trained_on("tiny-1b")
+    expected = tuned.with_adapter(trained_on("Tiny-1B-Instruct-bnb-4bit")).run(IDS).logits
+    with pytest.raises(EmberError, match=r"trained on o/tiny-1b.*any_base=True"):
+        tuned.with_adapter(of_the_base)
+    assert_same_bits(tuned.with_adapter(of_the_base, any_base=True).run(IDS).logits, expected)
+    with pytest.warns(UserWarning, match="trained on o/other"):
+        assert_same_bits(tuned.with_adapter(trained_on("other")).run(IDS).logits, expected)
+    command = ["score", "-m", str(path), "-p", "the rain", "--lora", str(of_the_base)]
+    assert main(command) != 0
+    assert main([*command, "--lora-any-base"]) == 0

@@ -220,9 +220,17 @@ def test_value_biases_cannot_be_folded_where_attention_has_sinks(tiny_file, tmp_
 @pytest.mark.parametrize(
     ("hook", "option"), [("hook_resid_pre", "center"), ("attn.hook_z", "fold_value_biases")]
 )
-def test_what_the_files_leave_open_is_said(tiny_file, tmp_path, hook, option):
+def test_what_the_files_leave_open_is_refused(tiny_file, tmp_path, hook, option):
     model = ember.load(tiny_file("gpt2"))
     sae = SAE.load(write_sae(tmp_path, random_tensors(96), f"blocks.1.{hook}"))
-    with pytest.warns(UserWarning, match=f"Give {option}=True or False"):
-        assert model.splice(sae).sae_choices(sae) == {option: False}
-    model.splice(sae.with_options(**{option: False}))
+    with pytest.raises(EmberError, match=f"Give {option}=True or False"):
+        model.splice(sae)
+    assert model.sae_choices(sae.with_options(**{option: False})) == {option: False}
+
+
+def test_a_hook_on_either_side_of_a_layer_norms_gain_is_refused(tiny_file, tmp_path):
+    tensors, hook = random_tensors(96), "blocks.1.ln2.hook_normalized"
+    where = {"architecture": "transcoder", "hook_name_out": "blocks.1.hook_mlp_out"}
+    sae = SAE.load(write_sae(tmp_path, tensors, hook, **where), center=False)
+    with pytest.raises(EmberError, match="site='1:mlp_normalized' for before"):
+        ember.load(tiny_file("gpt2")).splice(sae)

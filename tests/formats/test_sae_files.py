@@ -105,3 +105,80 @@ def test_a_source_that_is_no_sae(tmp_path):
     shutil.copy(cases.FOLDER / "standard/sae_weights.safetensors", tmp_path)
     with pytest.raises(EmberError, match=r"cannot read .*cfg\.json"):
         SAE.load(tmp_path)
+
+
+def centered(x):
+    return x - x.mean(axis=1, keepdims=True)
+
+
+def of_norm_sqrt_96(x):
+    return x * np.sqrt(96) / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def layer_normed(x):
+    return centered(x) / (x.std(axis=1, ddof=1, keepdims=True) + 1e-5)
+
+
+UNPROCESSED = {"model_from_pretrained_kwargs": {}, "sae_lens_training_version": "6.1.0"}
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "settings", "as_trained"),
+    [
+        ("gpt2", "GPT2-Small-SAEs-Reformatted/blocks.1.hook_resid_pre", {}, centered),
+        ("gpt2", "models--jbloom--GPT2-Small-SAEs-Reformatted/snapshots/0a/b", {}, centered),
+        (
+            "gpt2",
+            "sae_group_gpt2_blocks.1.hook_mlp_out_24576:v0",
+            {"normalize_activations": True},
+            lambda x: centered(x) * 2.3693984,
+        ),
+        ("gptneox", "pythia-70m-deduped__res-sm_processed/0-res-sm", {}, np.array),
+        ("llama", "mistral_7b_layer_8", {"normalize_activations": False}, of_norm_sqrt_96),
+        ("gpt2", "own", {"normalize_activations": "layer_norm"}, layer_normed),
+        ("gpt2", "own", UNPROCESSED, np.array),
+        ("gpt2", "own", {"model_class_name": "AutoModelForCausalLM"}, np.array),
+    ],
+)
+def test_an_input_that_the_release_or_the_files_settle(
+    tiny_file, tmp_path, name, folder, settings, as_trained
+):
+    model, tensors = ember.load(tiny_file(name, "f32")), random_tensors(96)
+    x = as_trained(model.run(cases.IDS, ["1:before_layer"])["1:before_layer"].astype(np.float64))
+    expected = np.maximum((x - tensors["b_dec"]) @ tensors["W_enc"] + tensors["b_enc"], 0)
+    found = features_of(write_sae(tmp_path / folder, tensors, **settings), model)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_an_early_trainer_that_lists_no_changes_settles_nothing(tmp_path):
+    early = UNPROCESSED | {"sae_lens_training_version": "3.2.0"}
+    assert SAE.load(write_sae(tmp_path, random_tensors(8), **early)).center is None
+
+
+@pytest.mark.parametrize(
+    ("run", "own", "site"),
+    [
+        ({"transcode": True}, {}, "1:mlp_input"),
+        (None, {"transcode": True}, "1:mlp_input"),
+        ({"transcode": False}, {}, "1:after_mlp"),
+        (None, {"normalize_decoder": False}, "1:after_mlp"),
+        (None, {}, None),
+    ],
+)
+def test_sparsify_from_before_february_2025(model, tmp_path, run, own, site):
+    folder = cases.write_old_sparsify(tmp_path, tensors := random_tensors(96), run, own)
+    if site is None:
+        with pytest.raises(EmberError, match="may be a transcoder"):
+            SAE.load(folder)
+        return
+    x = model.run(cases.IDS, [site])[site]
+    expected = np.maximum((x - tensors["b_dec"]) @ tensors["W_enc"] + tensors["b_enc"], 0)
+    expected[expected < np.sort(expected)[:, -2:-1]] = 0
+    np.testing.assert_allclose(features_of(folder, model), expected, atol=1e-4)
+    assert SAE.load(folder).output_site == "1:after_mlp"
+
+
+def test_an_old_sparsify_coder_with_a_unit_decoder_is_an_autoencoder(tmp_path):
+    tensors = random_tensors(96)
+    tensors["W_dec"] /= np.linalg.norm(tensors["W_dec"], axis=1, keepdims=True)
+    assert not SAE.load(cases.write_old_sparsify(tmp_path, tensors)).is_transcoder

@@ -7,6 +7,7 @@ import samples
 import soundfile
 
 import ember
+from ember.readings import as_recorded
 
 PIXELS = samples.noise_picture(5, 3)
 
@@ -102,7 +103,9 @@ def test_mode_i_is_as_pillow_shows_it(tmp_path):
     np.testing.assert_array_equal(ember.Image(picture)._picture, picture.convert("RGB"))
     np.testing.assert_array_equal(read(tmp_path / "a.tif", picture), picture.convert("RGB"))
     picture.putpixel((0, 0), 300)
-    with pytest.warns(UserWarning, match="I;16"):
+    with pytest.raises(ember.EmberError, match="I;16"):
+        ember.Image(picture)
+    with as_recorded({}):
         np.testing.assert_array_equal(ember.Image(picture)._picture, picture.convert("RGB"))
 
 
@@ -112,5 +115,7 @@ def test_a_16_bit_pgm_is_scaled(tmp_path):
 
 
 def test_floats_that_count_16_bit_steps():
-    with pytest.warns(UserWarning, match="32768"):
+    with pytest.raises(ember.EmberError, match="32768"):
         ember.Audio(np.full(100, 9000.0), 16_000)
+    with as_recorded({}):
+        assert ember.Audio(np.full(100, 9000.0), 16_000)._samples[0] == 9000

@@ -206,5 +206,5 @@ def test_a_gpt_oss_file_that_is_silent_on_yarns_ramp_does_not_round_it(tiny_file
 
 def test_a_key_that_would_change_the_routing_is_not_passed_over(model, tmp_path):
     path = rewrite(model.path, tmp_path / "m.gguf", {"qwen3moe.expert_weights_scale": 2.5})
-    with pytest.warns(UserWarning, match="expert_weights_scale is 2.5"):
+    with pytest.raises(ember.EmberError, match=r"expert_weights_scale is 2\.5"):
         ember.load(path)

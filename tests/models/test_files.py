@@ -122,12 +122,13 @@ def test_a_gemma_2_of_46_layers_has_the_27bs_scale(tiny_file, tmp_path):
     assert_same_model(implied, stated)
 
 
-def test_a_yarn_factor_with_two_meanings_gets_a_warning(tiny_file, tmp_path):
+def test_a_yarn_factor_with_two_meanings_is_refused(tiny_file, tmp_path):
     original, key = tiny_file("qwen3_yarn"), "qwen3.rope.scaling.yarn_attn_factor"
-    usual = rewrite(original, tmp_path / "usual.gguf", {key: 1 + 0.1 * math.log(6)})
-    assert_same_model(usual, original)
-    with pytest.warns(UserWarning, match="attention_factor or its attn_factor"):
-        assert_same_model(rewrite(original, tmp_path / "m.gguf", {key: 0.878}), original)
+    usual, as_first_published = 1 + 0.1 * math.log(6), {"qwen3.rope.scaling.yarn_ext_factor": 1.0}
+    for i, keys in enumerate([{key: usual}, {key: 1 / usual}, {key: 1.0} | as_first_published]):
+        assert_same_model(rewrite(original, tmp_path / f"{i}.gguf", keys), original)
+    with pytest.raises(ember.EmberError, match="attention_factor or its attn_factor"):
+        ember.load(rewrite(original, tmp_path / "m.gguf", {key: 1.0}))
 
 
 def test_a_model_in_a_mix_of_every_quantized_type(tiny_file, tmp_path):

@@ -87,7 +87,10 @@ def test_a_published_checkpoint_loses_its_vision_tower_and_draft_layer(model, tm
     for name in ("model.visual.patch_embed.proj.weight", "mtp.layers.0.input_layernorm.weight"):
         weights[name] = np.ones(96, np.float32)
     safetensors.numpy.save_file(weights, path)
-    assert main(["convert", str(tmp_path), "--output", str(tmp_path / "m.gguf")]) == 0
+    assert (
+        main(["convert", str(tmp_path), "--type", "q8_0", "--output", str(tmp_path / "m.gguf")])
+        == 0
+    )
     assert_same_model(tmp_path / "m.gguf", model)
 
 

@@ -61,6 +61,20 @@ def write_sae(folder, tensors, hook="blocks.1.hook_resid_pre", **settings):
     return folder
 
 
+def write_old_sparsify(parent, tensors, run=None, own=None):
+    """A coder as sparsify saved it before February 2025. `run` is for the run's config.json."""
+    (folder := parent / "layers.1.mlp").mkdir(parents=True)
+    named = {"encoder.weight": tensors["W_enc"].T, "encoder.bias": tensors["b_enc"]}
+    named |= {name: tensors[name] for name in ("W_dec", "b_dec")}
+    arrays = {name: np.ascontiguousarray(each, np.float32) for name, each in named.items()}
+    save_file(arrays, folder / "sae.safetensors")
+    settings = {"normalize_decoder": True, "k": 2, "multi_topk": False}
+    (folder / "cfg.json").write_text(json.dumps(settings | (own or {})))
+    if run is not None:
+        (parent / "config.json").write_text(json.dumps({"sae": settings} | run))
+    return folder
+
+
 def random_tensors(width, n_features=N_FEATURES, seed=""):
     return {
         "W_enc": seeded(f"W_enc{seed}", width, n_features) / np.sqrt(width),

@@ -18,6 +18,7 @@ from ember.convert.writer import convert
 from ember.research import replay
 
 CARRIED = "tokenizer.huggingface.json"
+FILE_MARKS = ["<|fim_pad|>", "<|file_sep|>", "<|repo_name|>"]
 
 
 def converted(folder):
@@ -95,20 +96,6 @@ def test_a_carried_tokenizer_is_pickled_and_recorded_but_not_copied(metaspace):
     assert replay(manifest)
 
 
-@pytest.mark.parametrize(
-    ("name", "change", "cause"),
-    [
-        ("llama2_linear", {"tokenizer_class": "LlamaTokenizer", "legacy": False}, "legacy"),
-        ("gpt2", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, "prefix_space"),
-        ("gpt2", {"add_bos_token": True}, "add_bos_token"),
-    ],
-)
-def test_settings_that_contradict_tokenizer_json(tmp_path, name, change, cause):
-    edit_json(tiny.write_checkpoint(name, tmp_path) / "tokenizer_config.json", change)
-    with pytest.warns(UserWarning, match=cause):
-        converted(tmp_path)
-
-
 def test_the_bos_of_a_checkpoint_without_settings(tmp_path):
     (tiny.write_checkpoint("llama3", tmp_path) / "tokenizer_config.json").unlink()
     assert converted(tmp_path).tokenize("the") == tiny.make_tokenizer("llama3")[0].encode("the").ids
@@ -129,17 +116,40 @@ def test_a_given_tokenizer_without_the_bos_that_is_usual_for_the_file(tiny_file,
     original.save(str(tmp_path / "tokenizer.json"))
     path = with_keys(tiny_file("llama3"), tmp_path, add_bos_token=None)
     model = ember.load(path, tokenizer=tmp_path / "tokenizer.json")
-    with pytest.warns(UserWarning, match="add_bos"):
-        assert model.tokenize("the")[1:] == original.encode("the").ids
+    with pytest.raises(ember.EmberError, match="bos=True"):
+        model.tokenize("the")
     assert model.tokenize("the", add_bos=False) == original.encode("the").ids
 
 
-@pytest.mark.parametrize(
-    ("key", "cause"), [("add_eos_token", "end token"), ("remove_extra_whitespaces", "is set")]
-)
-def test_keys_that_are_not_applied(tiny_file, tmp_path, key, cause):
-    with pytest.warns(UserWarning, match=cause):
+@pytest.mark.parametrize("key", ["remove_extra_whitespaces", "normalizer.strip_accents"])
+def test_a_change_of_the_text_that_ember_lacks(tiny_file, tmp_path, key):
+    with pytest.raises(ember.EmberError, match=f"{key} is set"):
         ember.load(with_keys(tiny_file(), tmp_path, **{key: True})).tokenize("a")
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [({"add_eos_token": True}, "an end token"), ({"bos_token_id": -1}, "names no token")],
+)
+def test_a_text_is_refused_until_its_frame_is_settled(tiny_file, tmp_path, keys, cause):
+    path = with_keys(tiny_file("llama3"), tmp_path, **keys)
+    for prompt in ("the", ["the", 5]):
+        with pytest.raises(ember.EmberError, match=f"{cause}.*bos=False"):
+            ember.load(path).run(prompt)
+    bare = tiny.make_tokenizer("llama3")[0].encode("the", add_special_tokens=False).ids
+    assert ember.load(path, bos=False).encode("the") == ember.load(path).encode(bare) == bare
+
+
+def test_a_chat_gets_no_end_token(chat_model, tmp_path):
+    model = ember.load(with_keys(chat_model.path, tmp_path, add_eos_token=True))
+    messages = [{"role": "user", "content": "the"}]
+    assert model.encode(messages) == chat_model.encode(messages)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2_linear"])
+def test_the_key_for_lower_case(tiny_file, tmp_path, name):
+    model = ember.load(with_keys(tiny_file(name), tmp_path, **{"normalizer.lowercase": True}))
+    assert model.tokenize("THE Rain É") == tiny.make_tokenizer(name)[0].encode("the rain é").ids
 
 
 def test_the_key_for_nfc(tiny_file, tmp_path):
@@ -169,8 +179,7 @@ def test_a_token_that_is_spelled_twice_has_the_earlier_id(tiny_file, tmp_path, n
 @pytest.mark.parametrize("token", [tiny.VOCAB_SIZE, -1])
 def test_a_special_id_beyond_the_vocabulary_is_ignored(tiny_file, tmp_path, role, token):
     path = with_keys(tiny_file("llama2_linear"), tmp_path, **{f"{role}_token_id": token})
-    with pytest.warns(UserWarning, match=f"{role}_token_id has {token}.*ignored"):
-        tokenizer = ember.Tokenizer.from_gguf(path)
+    tokenizer = ember.Tokenizer.from_gguf(path)
     assert tokenizer.bos_id == 1  # llama.cpp keeps SentencePiece's usual ids.
     assert {tokenizer.decode([end]) for end in tokenizer.end_ids} == {"</s>", "<end_of_turn>"}
 
@@ -180,12 +189,20 @@ def test_a_special_id_beyond_the_vocabulary_is_ignored(tiny_file, tmp_path, role
     [
         (["<|end|>", "<EOT>", "<|user|>"], ["<|end|>", "<EOT>"]),
         (["<|end|>", "<|call|>", "<|return|>"], ["<|call|>", "<|return|>"]),
+        (FILE_MARKS, FILE_MARKS),
+        (["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"], []),
     ],
 )
 def test_llama_cpps_end_tokens(tiny_file, tmp_path, names, ends):
     tokens = stored(tiny_file(), "tokens")[:-3] + names
     found = ember.Tokenizer.from_gguf(with_keys(tiny_file(), tmp_path, tokens=tokens)).end_ids
     assert [tokens[i] for i in sorted(found) if tokens[i] in names] == ends
+
+
+def test_generation_ends_at_a_declared_file_mark(model, tmp_path):
+    first = int(model.run([5, 6]).logits.argmax())
+    done = ember.load(with_keys(model.path, tmp_path, fim_sep_token_id=first)).complete([5, 6], 4)
+    assert (done.tokens, done.stop_reason) == ([], "end_of_generation")
 
 
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])

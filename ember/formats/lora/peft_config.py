@@ -9,6 +9,7 @@ from typing import Any
 
 from ember.errors import EmberError, finite_number, flag, whole_number
 from ember.formats.json_files import read_json
+from ember.formats.output import as_input
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
 
@@ -44,7 +45,7 @@ class PeftConfig:
     """The checked settings. Modules go by transformers' names: model.layers.0.self_attn.q_proj."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._keys = path, read_json(path)
+        self.path, self._keys = path, read_json(as_input(path))
         # The keys are hashed unsorted, since the first pattern that fits a module wins.
         self.sha256 = hashlib.sha256(json.dumps(self._keys).encode()).hexdigest()
         if not self._keys.get("peft_type"):

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from ember.formats.json_files import read_json
+from ember.formats.output import as_input
 from ember.formats.sae.coder import Activation, Coder, Matrix, Training
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays, widened
@@ -27,7 +28,7 @@ _MODULES = {
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     path = arrays.path.with_name("cfg.json")
-    settings = Settings(path, read_json(path))
+    settings = Settings(path, read_json(as_input(path)))
     activation = settings.get(str, "activation") or "topk"
     if activation not in ("topk", "groupmax"):
         raise settings.error(
@@ -72,7 +73,7 @@ def _kind(arrays: StoredArrays, settings: Settings, decoder: Tensor) -> tuple[bo
         is_old = "multi_topk" in settings.values and "activation" not in settings.values
         return stated, is_old or not stated
     path = arrays.path.parent.with_name(RUN_SETTINGS)
-    if path.is_file() and "sae" in (run := read_json(path)):
+    if path.is_file() and "sae" in (run := read_json(as_input(path))):
         return bool(Settings(path, run).get(bool, "transcode")), True
     # Only an autoencoder's decoder was kept at the norm 1 under `normalize_decoder`.
     norm = np.median(np.linalg.norm(widened(decoder, slice(256)), axis=1))

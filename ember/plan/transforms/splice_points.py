@@ -184,10 +184,6 @@ def _refuse_what_is_open(plan: Plan, sae: SAE) -> None:
         )
 
 
-def doubts_about(plan: Plan, sae: SAE) -> list[str]:
-    return []
-
-
 def _value_bias(plan: Plan, sae: SAE) -> Floats | None:
     """What `fold_value_biases` subtracts from `heads`, or None if nothing.
 
