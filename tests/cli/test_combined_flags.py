@@ -11,7 +11,7 @@ from helpers import assert_same_bits, log_softmax
 from ember.experiments import Noise, Patch, Replace, Scale, Zero, ZeroLayerOutput
 from ember.research import Extraction, mean_ablation
 
-pytestmark = pytest.mark.filterwarnings("always::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FILES = "--json", "o.json", "--csv", "o.csv"
 CHAT = [{"role": "system", "content": "s"}, {"role": "user", "content": "xy"}]
@@ -134,15 +134,17 @@ def test_resampling_with_a_long_answer(run, model):
 
 
 def test_loss(run, model):
-    _, err = run("ablate", "-p", "xyz", "--metric", "loss", "--right", "x", *FILES)
+    run("ablate", "-p", "xyz", "--metric", "loss", *FILES)
     score = model.score("xyz", Zero("1:heads", heads=3))
     assert figures()["values"][0][1][3] == pytest.approx(-score.total / 2, abs=1e-9)
-    assert "--metric loss ignores --right" in err
 
 
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
+        (["--right", "x"], 2, "--right is not read by --metric kl"),
+        (["--input-format", "csv"], 2, "needs --input"),
+        (["--first-position", "included"], 2, "needs --ablation mean"),
         (["--seed", 1], 2, "need --ablation resample"),
         (["--ablation", "resample"], 2, "--resample-from"),
         (["--ablation", "resample", "--mean-of", "x"], 2, "--mean-of needs"),
@@ -171,16 +173,13 @@ def test_an_answer_after_a_chat_gets_no_space(run, chat_model):
     assert figures()["right"] == [right]
 
 
-def test_doubts_about_an_answer(run, chat_model):
-    for row, message in [
-        ({"tokens": chat_model.encode("the"), "right": "a"}, "gets no space"),
-        ({"tokens": [5], "right": 7}, "read as text"),
-        ({"messages": [*CHAT, {"role": "assistant", "content": "a"}], "right": "a"}, "closed turn"),
-    ]:
-        write_rows("in.jsonl", row)
-        flags = "--input", "in.jsonl", "--metric", "log-probability", "--layers", -1
-        assert message in run("ablate", *flags, on=chat_model)[1]
-        assert message not in run("ablate", *flags, "--exact-answers", on=chat_model)[1]
+def test_a_number_as_the_answer_to_a_prompt_of_ids(run):
+    flags = "--input", "in.jsonl", "--metric", "log-probability", "--layers", -1, *FILES
+    write_rows("in.jsonl", {"tokens": [5], "right": 7})
+    run("ablate", *flags)
+    assert figures()["right"] == [[7]]
+    write_rows("in.jsonl", {"tokens": [5], "right": "7"})
+    assert "could be an id or a text" in run("ablate", *flags, code=1)[1]
 
 
 def test_means_are_of_chats_too(run, chat_model):
@@ -242,7 +241,7 @@ def test_generation_steering_and_comparing_take_chats_and_ids(run, cli, chat_mod
     for flags in (["--messages", "chat.json", "--system", "s"], ["--ids", "-p", ids]):
         code, out, _ = cli(*flags, *greedy, "--json", prefix=("-m", chat_model.path))
         assert (code, json.loads(out)["tokens"]) == (0, expected.tokens)
-        sides = "--positive", "5", "--negative", "6", "--layers", 0, "--strengths", 0
+        sides = "--positive", "4,5", "--negative", "4,6", "--layers", 0, "--strengths", 0
         run("steer", *flags, *sides, *greedy, *FILES, on=chat_model)
         assert figures()["completions"][0]["text"] == expected.text
     both, reports = ("compare", chat_model.path, "--json", "o.json"), []
@@ -258,7 +257,7 @@ def test_generation_steering_and_comparing_take_chats_and_ids(run, cli, chat_mod
         (["--ids"], 1, "give the ids"),
         (["--ids", "-p", "5,99999"], 1, "token id 99999"),
         (["--ids", "--demo"], 2, "a whole prompt"),
-        (["--ids", "--messages", "m.json"], 1, "cannot go with --ids"),
+        (["--ids", "--messages", "m.json"], 1, "cannot go with"),
         (["--messages", "m.json"], 1, "cannot read m.json"),
     ],
 )
@@ -291,4 +290,4 @@ def test_a_difference_between_sets_of_tokens(run, model):
         assert figures()["values"] == [pytest.approx(chances[x] + chances[z] - chances[y])]
     typed = "ablate", "-p", "x=", "--wrong", "y", *flags, "--right"
     assert "must be one token" in run(*typed, "x zy", code=1)[1]
-    assert "no token in it" in run(*typed, ",", code=1)[1]
+    assert "missing or empty" in run(*typed, ",", code=1)[1]

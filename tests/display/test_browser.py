@@ -103,7 +103,8 @@ def test_the_lens_lists_its_guesses(opened, result_of, awkward_model):
     page = opened(lens)
     where, *guesses = tip_over(page, page.locator(".map tr").nth(2).locator("td").nth(1))
     assert where == "layer 0, token “<img·src=x>” [1]"
-    assert [float(each.split()[-1]) for each in guesses] == [p for _, p in lens.top(5)[1][1]]
+    rows = [row for row in lens.top(5) if (row.site, row.position) == ("0:after_layer", 1)]
+    assert [float(each.split()[-1]) for each in guesses] == [row.probability for row in rows]
 
 
 def test_attention_by_head(opened, result_of):

@@ -167,7 +167,7 @@ def test_a_run_and_a_lens_list_the_likeliest_tokens(result_of, awkward_model):
     assert list(frame.next_token) == awkward_model.tokenizer.labels(list(frame.next_id))
     last = lens.to_frame().query("site == '1:after_layer'").drop(columns="site")
     assert last.to_numpy().tolist() == frame.to_numpy().tolist()
-    assert lens.top(1)[-1][-1] == [(run.top(1)[0].next_id, run.top(1)[0].probability)]
+    assert lens.top(1)[-1][1:] == run.top(1)[0]
     assert awkward_model.run(PROMPT).top(2) == run.top(2)
 
 
