@@ -23,7 +23,6 @@ from ember.research.origins import Finding, Spellings, public_fields, recorded
 from ember.research.progress import progress_bar
 from ember.research.prompts import reader_of, require_model
 from ember.text.encoded import Encoded
-from ember.text.tokenizer import bos_rule_of
 from ember.text.windows import Windows
 
 _WINDOW = 1024  # where the SAE's files do not give the length that it was trained on
@@ -227,8 +226,8 @@ def _checked(each: Iterable[Encoded], is_file: bool) -> _Corpus:
 
 def _require_a_choice_of_bos(model: Model, sae: SAE, n_bare: int) -> list[str]:
     """Returns the doubt that ember 0.5.0 stored in place of this error, to replay its surveys."""
-    tokenizer = model.tokenizer
-    if not n_bare or tokenizer.bos_id is None or not sae.training.prepend_bos:
+    lacks_one = n_bare and model.tokenizer.bos_id is not None and sae.training.prepend_bos
+    if not lacks_one or "bos" in model.describe()["tokenizer"]:
         return []
     said = (
         f"the SAE was trained on text after a BOS token, but {n_bare} sample(s) start without "
@@ -293,8 +292,7 @@ def survey_features(
         path = as_path(samples)
         reading = {"field": field, "input_format": input_format}
         settings["corpus"] = {"path": recorded_path(path), "sha256": sha256_of(path)} | reading
-    is_chosen = add_bos is not None or bos_rule_of(model.tokenizer) is not None
-    stored = [] if is_chosen else _require_a_choice_of_bos(model, sae, n_bare)
+    stored = _require_a_choice_of_bos(model, sae, n_bare) if add_bos is None else []
     with progress_bar(progress, "surveying", n_samples, "sample") as bar:
         batches = _batches(read_all(), window, bar.update)
         if (first := next(batches, None)) is None:
