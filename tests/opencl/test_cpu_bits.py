@@ -197,7 +197,7 @@ def test_a_manifest_names_the_device_and_replays_without_it(offloaded, tmp_path)
 def test_an_extraction_has_the_same_arrays(offloaded, tmp_path):
     on_cpu, sites = ember.load(offloaded.path, n_gpu_layers=0), ["*:after_layer", "1:key"]
     found, expected = (
-        research.extract(model, ["a b c", "d", "e f"], tmp_path / name, sites=sites)
+        research.extract(model, ["a b c", "d d", "e f"], tmp_path / name, sites=sites)
         for name, model in (("device", offloaded), ("cpu", on_cpu))
     )
     for site in ("0:after_layer", "1:after_layer", "1:key"):
