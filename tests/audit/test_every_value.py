@@ -20,7 +20,7 @@ UNCHECKED = {
     *("rayon_current_num_threads", "rayon_num_threads_env"),
 }
 JOBS = CASES | {
-    "survey": lambda m: survey_features(m, CLEAN, n_examples=1),
+    "survey": lambda m: survey_features(m, CLEAN, n_examples=1, add_bos=False),
     "run": lambda m: m.run("the rain", experiment=BACKGROUND, record=True).manifest,
     "completion": lambda m: (
         m.complete("in", 2, ember.SamplerChain(1).top_k(9), ["zz"], record=True).manifest
@@ -92,7 +92,8 @@ def test_no_leaf_can_be_changed_or_deleted(job, models, tmp_path):
     # What was computed is computed again, so a new checksum hides no change to it.
     computed = [keys for keys in every if keys[0] in ("values", "result") and "timings" not in keys]
     for keys in draw.sample(computed, 4):
-        forged = with_checksum(changed(document, keys, draw.random() < 0.5))
+        is_optional = keys[-1] in ("thought", "answer")  # Version 1 lacks them.
+        forged = with_checksum(changed(document, keys, draw.random() < 0.5 and not is_optional))
         assert not passes(forged, path, model), keys
 
 

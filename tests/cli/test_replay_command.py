@@ -25,7 +25,7 @@ COMMANDS = {
     "attention": (research.Patterns, "-p", "the rain", "--heads", "1.0"),
     "head-scores": (research.HeadScores, "--length", 3, "--samples", 1),
     "features": (research.FeatureSurvey, "-p", "the rain", "--sae", "sae"),
-    "steer": (research.StrengthSweep, "-p", "a", "--positive", "b", "--negative", "c", "-n", 2),
+    "steer": (research.StrengthSweep, "-p", "a", "--positive=a b", "--negative=a c", "-n", 2),
     "score": (object, "-p", "the", "--continuation", " rain"),
 }
 

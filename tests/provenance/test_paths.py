@@ -41,7 +41,7 @@ def records_of(files):
     model = ember.load(files / "m.gguf", tokenizer=files / "t.json").with_adapter(files / "lora")
     model = model.splice(SAE.load(files / "sae-topk"))
     with pytest.warns(UserWarning, match="the SAE"):  # Its weights are random.
-        survey = research.survey_features(model, files / "corpus.txt")
+        survey = research.survey_features(model, files / "corpus.txt", add_bos=True)
     stats = ActivationStats(files / "stats.json")
     return {"run.json": model.run("a", experiment=stats, record=True).manifest, "r.json": survey}
 

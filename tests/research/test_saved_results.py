@@ -86,7 +86,7 @@ def test_a_result_comes_back_and_replays_on_one_portable_thread(case, saved, por
 
 
 @pytest.mark.parametrize("path", sorted(PINNED.glob("results/*.json")), ids=lambda path: path.stem)
-def test_pinned_results_of_format_1_replay(path, monkeypatch):
+def test_pinned_results_replay(path, monkeypatch):
     monkeypatch.chdir(PINNED)
     outcome = replay(path)
     assert (outcome.causes, outcome.notes) == ([], [])
@@ -251,7 +251,7 @@ def test_a_sample_of_any_result_agrees(case, saved, model):
 @pytest.mark.parametrize("job", [research.direct_attribution, research.attribution_patching])
 def test_a_sample_of_an_attribution_checks_just_its_prompts(job, model):
     pairs = [CLEAN, CORRUPT] if job is research.attribution_patching else [CLEAN]
-    result, caught = job(model, *pairs, metric=METRIC, experiment=BACKGROUND), []
+    result, caught = job(model, *pairs, metric=METRIC, experiment=BACKGROUND[0]), []
     for number in range(2):
         changed = copy.deepcopy(result)
         (changed.values if pairs[1:] else changed.heads)[number, 1, 2] += 1
