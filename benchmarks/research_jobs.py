@@ -42,7 +42,7 @@ def ember_sweep(threads):
     import ember
     from ember.research import logit_difference, patch_sweep
 
-    model = ember.load(GPT2, threads)
+    model = ember.load(GPT2, threads, type="q8_0")
     model.run(CLEAN[0])
     yield
     sweep = patch_sweep(model, CLEAN, CORRUPT, over="heads", metric=logit_difference(RIGHT, WRONG))
@@ -82,7 +82,7 @@ def ember_estimate(threads):
     import ember
     from ember.research import attribution_patching, logit_difference
 
-    model, metric = ember.load(GPT2, threads), logit_difference(RIGHT, WRONG)
+    model, metric = ember.load(GPT2, threads, type="q8_0"), logit_difference(RIGHT, WRONG)
     attribution_patching(model, CLEAN, CORRUPT, metric=metric)
     yield
     for _ in range(REPEATS):
@@ -126,7 +126,7 @@ def ember_circuit(threads):
     import ember
     from ember.research import find_circuit, logit_difference
 
-    model = ember.load(GPT2, threads)
+    model = ember.load(GPT2, threads, type="q8_0")
     clean, corrupt = map(model.encode_batch, (CLEAN, CORRUPT))  # The peer's is not timed either.
     metric = logit_difference(*(model.tokenize("".join(side)) for side in (RIGHT, WRONG)))
     model.run(clean[0])
@@ -155,7 +155,7 @@ def ember_extract(threads, count, depth=12):
     import ember
     from ember.research import extract
 
-    model = ember.load(GPT2, threads)
+    model = ember.load(GPT2, threads, type="q8_0")
     model.run(CLEAN[0])
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "prompts.txt")

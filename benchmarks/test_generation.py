@@ -84,7 +84,8 @@ TEXTS = {
 @pytest.mark.parametrize("text", TEXTS)
 def test_speculation(pytestconfig, report, text):
     """On real weights. The first two are greedy, and the others sampled."""
-    model = ember.load("HuggingFaceTB/SmolLM2-135M-Instruct", pytestconfig.getoption("threads"))
+    threads = pytestconfig.getoption("threads")
+    model = ember.load("HuggingFaceTB/SmolLM2-135M-Instruct", threads, type="q8_0")
     n_tokens, gains = (60 if text == "copying a passage" else 128), []
     for seed in range(4 * pytestconfig.getoption("rounds")):
         sampler = (

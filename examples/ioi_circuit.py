@@ -17,12 +17,12 @@ STORIES = [
     ("When Dan and Sid went to the shops,{} gave an apple to", " Dan", " Sid"),
     ("After Martin and Amy went to the park,{} gave a drink to", " Martin", " Amy"),
 ]
-cases = [("<|endoftext|>" + text, *names) for text, a, b in STORIES for names in ((a, b), (b, a))]
+cases = [(text, *names) for text, a, b in STORIES for names in ((a, b), (b, a))]
 clean = [text.format(giver) for text, _, giver in cases]
 corrupt = [text.format(receiver) for text, receiver, _ in cases]
 metric = logit_difference([case[1] for case in cases], [case[2] for case in cases])
 
-model = ember.load(sys.argv[1] if len(sys.argv) > 1 else "openai-community/gpt2")
+model = ember.load(sys.argv[1] if len(sys.argv) > 1 else "openai-community/gpt2", bos=True)
 stream = patch_sweep(model, clean, corrupt, over="residual", metric=metric)
 by_head = patch_sweep(model, clean, corrupt, over="heads", metric=metric)
 heads = by_head.recovered

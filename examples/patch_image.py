@@ -20,9 +20,7 @@ def prompt_with_circle(colour):
     y, x = np.mgrid[-128:128, -128:128]
     pixels = np.where((x**2 + y**2 < 90**2)[..., None], colour, 255).astype(np.uint8)
     content = [ember.Image(pixels, tiles=False), "What colour is the circle?"]
-    return model.tokenize_chat([{"role": "user", "content": content}]) + model.tokenize(
-        " The circle is"
-    )
+    return [{"role": "user", "content": content}, {"role": "assistant", "content": "The circle is"}]
 
 
 def red_lead(run):

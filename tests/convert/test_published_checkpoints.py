@@ -11,7 +11,7 @@ import numpy as np
 import published
 import pytest
 import tiny
-from helpers import assert_same_bits, rewrite
+from helpers import PYTHIA, assert_same_bits, rewrite
 from published import edit_json
 from safetensors.numpy import load_file, save_file
 
@@ -19,6 +19,7 @@ import ember
 from ember.convert.checkpoint import find_checkpoint
 from ember.convert.projector import convert_projector
 from ember.convert.writer import convert
+from ember.research import logit_difference
 
 
 def converted(folder, ignore_extras=False):
@@ -195,3 +196,12 @@ def test_signals_are_left_as_they_were(tmp_path):
     before = signal.getsignal(signal.SIGTERM)
     converted(tiny.write_checkpoint("llama", tmp_path))
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.real
+def test_pythia_as_published_has_the_logit_difference_of_transformers(real_file):
+    """At Q8_0 it is -0.02."""
+    model = ember.load(real_file(PYTHIA, "auto"))
+    prompt = "When John and Mary went to the shops, John gave the bag to"
+    difference = logit_difference(" Mary", " John")(model, prompt)
+    assert difference == pytest.approx(-0.269, abs=0.01)  # Its logits are near 1,000.
