@@ -23,6 +23,7 @@ Source = Literal["value", "cell", "typed"]
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
+_NAMES = re.compile(r"[A-Za-z]\w+([,;|][A-Za-z]\w+)+")  # As in id,text,label.
 # A space before an answer is a part of its token, and so is never stray.
 _ANSWER_FIELDS = ("right", "wrong")
 
@@ -169,7 +170,7 @@ def _plain_form(file: TextIO, path: Path, needed: Sequence[str]) -> str:
 
 def _may_be_a_table(top: list[str], needed: Sequence[str]) -> bool:
     n_with_tabs = sum("\t" in line for line in top)
-    if n_with_tabs == len(top) or n_with_tabs >= max(2, len(top) / 2):
+    if n_with_tabs >= min(len(top), max(2, len(top) / 2)) or _NAMES.fullmatch(top[0]):
         return True
     for index, line in enumerate(top):
         if header := header_in(line, needed):

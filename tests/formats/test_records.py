@@ -145,6 +145,7 @@ def test_a_system_message_in_capitals_is_one():
         ("My stimuli\nid\tprompt\n1\tThe cat\n", "may be a table.*input_format"),
         ("My stimuli\nid\ttext\n1\tThe cat\n", "may be a table.*input_format"),
         ("id, prompt\n1, The cat\n", "may be a table.*input_format"),
+        ("text,label\nThe cat,pos\n", "may be a table.*input_format"),
         ("prompt\nThe cat\n", "may be a table.*input_format"),
         ("a\nb\0c\n", "line 2, has NUL"),
     ],

@@ -22,7 +22,7 @@ FIELDS_FILE = "fields.jsonl"
 FIELDS_VERSION = 1
 
 # A label such as "A" or 12 gives nothing away, though many prompts have it.
-_TELLING = re.compile(r"[^\W\d_]{2,}|\d{4,}|[^\x00-\x7f]")
+_TELLING = re.compile(r"[^\W\d_]{2,}|\d{4,}|[^\W\x00-\x7f]")
 
 
 def as_json(value: object) -> object:
