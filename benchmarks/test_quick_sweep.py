@@ -9,8 +9,8 @@ from ember.research import logit_difference, patch_sweep
 
 
 def test_ioi_heads(benchmark, pytestconfig, tmp_path):
-    # Only the command can name the type in every release.
-    assert main(["convert", GPT2, "--type", "q8_0", "-o", str(path := tmp_path / "m.gguf")]) == 0
+    path = tmp_path / "gpt2.gguf"  # Only the command can name the type in every release.
+    assert main(["convert", GPT2, "--type", "q8_0", "-o", str(path)]) == 0
     model = ember.load(path, pytestconfig.getoption("threads"))
     model.run(CLEAN[0])
     arguments, options = (model, CLEAN, CORRUPT), {"metric": logit_difference(RIGHT, WRONG)}

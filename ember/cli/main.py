@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from ember.cli.arguments import SUBCOMMANDS, note
+from ember.cli.arguments import SUBCOMMANDS, naming_flags, note
 from ember.errors import EmberError
 
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             resolve_name(f"ember.cli.{command}")(arguments)
         print(end="", flush=True)
     except EmberError as error:
-        print("ember: error:", *str(error).splitlines(), file=sys.stderr)
+        print("ember: error:", *naming_flags(str(error)).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

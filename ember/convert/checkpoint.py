@@ -118,8 +118,12 @@ def find_checkpoint(source: str) -> Checkpoint:
     """A folder or a hub id. A model that cannot be converted is refused before its weights come."""
     folder = Path(source)
     if folder.is_dir():
-        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-            raise EmberError(f"{folder} is an adapter: give it to with_adapter, or with --lora")
+        if not (folder / "config.json").exists():
+            if (folder / "adapter_config.json").exists():
+                raise EmberError(f"{folder} is an adapter: give it to with_adapter, or with --lora")
+            raise EmberError(
+                f"{folder} is a folder without config.json: name a checkpoint or a GGUF file"
+            )
         return Checkpoint(folder.resolve().name, folder, read_json(folder / "config.json"))
     if folder.exists() or (name := parse_name(source)) is None or name.file:
         raise EmberError(f"{source} is neither a folder nor a hub id such as owner/repo")

@@ -26,9 +26,11 @@ class Llama(Family):
 
     def read_keys(self) -> Keys:
         keys = self.shape_keys() | self.rope_keys(self.rope, "llama3")
-        # Mistral: this architecture has no window in GGUF, so stop where it would start to matter.
+        # Mistral: llama.cpp has no window here, so stop where it would start to matter.
         length = self.size("max_position_embeddings")
         keys["context_length"] = min(length, self.size("sliding_window", length))
+        if keys["context_length"] == 32_768:  # Else a file of Mistral 7B's sizes implies a window.
+            keys["attention.sliding_window"] = 0
         return keys
 
     def make_extra_tensors(self) -> dict[str, Floats]:

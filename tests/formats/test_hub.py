@@ -269,7 +269,7 @@ def test_a_manifest_has_the_revision_and_replay_uses_it(hub, old, new, tmp_path,
     model.run([1, 2], record=True).manifest.save("run.json")
     expected = {"repo": "o/r", "revision": first} | (options or {"file": "a.gguf"})
     assert json.loads(Path("run.json").read_text())["model"]["hub"] == expected
-    assert extract(model, ["a"], "out").manifest["model"]["hub"] == expected
+    assert extract(model, ["a b"], "out").manifest["model"]["hub"] == expected
 
     hub.upload("o/r", checkpoint("gpt2", tmp_path) | {"a.gguf": new})
     forget_all(tmp_path)
