@@ -1,6 +1,5 @@
 """`ember saliency`: how much each token of a prompt matters, by gradients."""
 
-import argparse
 from collections.abc import Iterator
 from typing import Any
 
