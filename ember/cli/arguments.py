@@ -41,8 +41,8 @@ SUBCOMMANDS = {
 
 # A run has one of each of these, so a later one plainly overrides that of an alias or a script.
 _OVERRIDABLE = {"model", "threads", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
-# In a message these are options of an edit, though some commands have flags of the same names.
-_EDIT_OPTIONS = ("heads", "positions", "seed")
+# In a message these are options of --edit or --sae, though some commands have such flags too.
+_OPTIONS = ("heads", "positions", "seed", "site")
 _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 
 
@@ -176,7 +176,7 @@ class Parser(argparse.ArgumentParser):
 def naming_flags(message: str) -> str:
     """The library's message, with the flag for each Python argument that it names."""
     names = dict.fromkeys(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b|\b[a-z]+(?==)", message))
-    flags = {name: f"--{name.replace('_', '-')}" for name in names if name not in _EDIT_OPTIONS}
+    flags = {name: f"--{name.replace('_', '-')}" for name in names if name not in _OPTIONS}
     said = [
         f"{name} is {flag}"
         for name, flag in flags.items()

@@ -169,7 +169,7 @@ def test_what_would_be_lost_or_misread_is_refused_before_a_model_loads(cli, line
 
 
 def test_replay_says_what_another_file_is(cli, model):
-    Path("prompts.txt").write_text("a")
+    Path("prompts.txt").write_text("a b")
     Path("other.json").write_text('{"schema_version": 7}')
     on = ["-m", model.path]
     cli("extract", *on, "--samples", "prompts.txt", "--out", "out", prefix=())
