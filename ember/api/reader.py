@@ -395,18 +395,20 @@ class Reader:
             raise EmberError("give add_generation_prompt or continue_final_message, not both")
         if new_turn is None and continuing is None:
             continuing = _is_begun(messages)
-        given["add_generation_prompt"] = not continuing if new_turn is None else new_turn
-        render = partial(self._render, variables=given, leave_open=bool(continuing))
+        opens = not continuing if new_turn is None else new_turn
+        render = partial(self._render, variables=given, new_turn=opens, continuing=bool(continuing))
         ids = check_ids(render(messages), self._info.vocab_size)
         self.refuse_bare_placeholders(ids)
-        return self._encoded(ids, "text", chat=Chat(messages, render))
+        return self._encoded(ids, "text", chat=Chat(messages, render, opens))
 
     def _render(
-        self, messages: Messages, variables: Mapping[str, Any], leave_open: bool
+        self, messages: Messages, variables: dict[str, Any], new_turn: bool, continuing: bool
     ) -> list[int]:
         template = self.template if variables.get("tools") is None else self._tool_template
         plain, inserts = set_media_aside(messages, template.source, self.tokenize)
-        return template.encode(plain, variables, inserts, leave_open)
+        return template.encode(
+            plain, variables | {"add_generation_prompt": new_turn}, inserts, continuing
+        )
 
     # Answers
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ember import EmberError, Model
 from ember.api.model import reader_of, require_model
 from ember.api.reader import Prompts
+from ember.row_tokens import shared_length
 from ember.text.encoded import Encoded
 
 __all__ = ["Prompts", "reader_of", "require_model"]
@@ -28,7 +29,7 @@ def groups(
     most_rows = max(n_rows, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
     first = n_own = n_all = 0
     for index, prompt in enumerate(prompts):
-        shared = common_length(prompts[index - 1], prompt) if sharing and index > first else 0
+        shared = shared_length(prompts[index - 1], prompt) if sharing and index > first else 0
         if index == first + 1 and shared > n_rows // 2:
             n_own -= shared  # Counting a long shared start would fill the group by itself.
         if index > first and (n_own + len(prompt) - shared > n_rows or n_all > most_rows):
@@ -36,11 +37,6 @@ def groups(
             first, n_own, n_all, shared = index, 0, 0, 0
         n_own, n_all = n_own + len(prompt) - shared, n_all + len(prompt)
     yield range(first, len(prompts))
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def shown(model: Model, tokens: Iterable[int]) -> str:

@@ -45,8 +45,12 @@ def join_answers(
     """See `Reader.answered`. The first prompt decides each answer's space."""
     tokenizer, ids = prompts[0].get_tokenizer(), [prompt.ids for prompt in prompts]
     tails = [_tail_of(tokenizer, each) for each in ids]
-    if not exact:  # Whoever lists both "Yes" and " Yes" means two tokens.
-        texts = [t if f" {t}" in texts else _as_meant(tokenizer, tails[0], t) for t in texts]
+    if not exact:
+        space = prompts[0].space_before_reply()
+        texts = [  # Whoever lists both "Yes" and " Yes" means two tokens.
+            text if f" {text}" in texts else _as_meant(tokenizer, tails[0], text, space)
+            for text in texts
+        ]
     joins = [
         [_join(tokenizer, own, tail, text) for text in texts]
         for own, tail in zip(ids, tails, strict=True)
@@ -83,13 +87,16 @@ def _tail_of(tokenizer: Tokenizer, ids: list[int]) -> str:
     return b"".join(tokenizer.token_bytes(reversed(last))).decode(errors="ignore")
 
 
-def _as_meant(tokenizer: Tokenizer, before: str, answer: str) -> str:
+def _as_meant(tokenizer: Tokenizer, before: str, answer: str, space: str | None) -> str:
     """The answer with the space that belongs between it and the text `before` it.
 
     People and spreadsheets drop the space that begins a word's token, or type it on both sides.
+    `space` is what a chat template writes there, if the answer is a whole reply.
     """
     if re.search(r"\S \Z", before) and re.match(r" \S", answer):
         return answer[1:]
+    if space is not None:
+        return space + answer if answer[:1].strip() else answer
     last, first = before[-1:], answer[:1]
     if not (last.strip() and first.isalnum()) or is_unspaced(last + first):
         return answer

@@ -30,8 +30,11 @@ class Place(NamedTuple):
 
 class Chat(NamedTuple):
     messages: Messages
-    #: Gives the ids of other messages, with the template's settings that these had.
-    render: Callable[[Messages], list[int]]
+    #: Gives the ids of other messages, with the template's variables that these had. It takes the
+    #: keywords `new_turn` and `continuing`, whose defaults are this chat's.
+    render: Callable[..., list[int]]
+    #: Whether it ends by opening the assistant's turn.
+    new_turn: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +100,18 @@ class Encoded:
         if self.prompt_length < len(self.ids):
             parts.append(Part("answer", range(self.prompt_length, len(self.ids))))
         return parts
+
+    def space_before_reply(self) -> str | None:
+        """The space that the template writes before a reply, if this prompt opens one."""
+        if self.chat is None or not self.chat.new_turn:
+            return None
+        reply = {"role": "assistant", "content": (mark := new_mark())}
+        try:
+            ids = self.chat.render([*self.chat.messages, reply], new_turn=False, continuing=True)
+        except EmberError:  # Some templates take no second reply in a row.
+            return ""
+        before = b"".join(self.get_tokenizer().token_bytes(ids)).removesuffix(mark.encode())
+        return " " if before == self._bytes[0] + b" " else ""
 
     def select(self, positions: object) -> list[int]:
         """Positions counted from 0. Negative ones count from the prompt's end."""

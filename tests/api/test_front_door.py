@@ -157,7 +157,17 @@ def test_every_command_reads_them_alike(setting, case, cli):
     rows, wanted = ("--input", "rows.jsonl"), expected(setting, case)
 
     out = cli(*setting.flags, *given, "-n", 1, "--json", prefix=())[1]
-    code, _, err = cli("extract", *setting.flags, "--samples", "rows.jsonl", "--layers", 0, "--out", "out", prefix=())
+    code, _, err = cli(
+        "extract",
+        *setting.flags,
+        "--samples",
+        "rows.jsonl",
+        "--layers",
+        0,
+        "--out",
+        "out",
+        prefix=(),
+    )
     assert code == 0, err
     [tokens] = Path("out").rglob("tokenization.jsonl")
     found = {

@@ -5,12 +5,13 @@ import random
 from pathlib import Path
 
 import pytest
-from helpers import GPT2, SMOLLM2, log_softmax
+from helpers import GPT2, SMOLLM2, log_softmax, rewrite
 
 import ember
 from ember import research
 from ember.experiments import PerPrompt, Zero
 from ember.research import log_probability, logit_difference, probability_difference
+from ember.text.chat import TEMPLATE_KEY
 
 FRANCE = "The capital of France is"
 WAR = "The war lasted from the year 1732 to the year 17"
@@ -146,6 +147,18 @@ def test_a_begun_reply_is_continued(smollm2):
 def test_a_word_that_is_listed_with_and_without_its_space_is_two_tokens(model):
     expected = after(model, "rain in", " a") - after(model, "rain in", "a")
     assert logit_difference(" a", "a")(model, "rain in") == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_reply_is_spaced_as_its_template_writes_replies(tiny_file, tmp_path, space):
+    template = (
+        f"{{% for m in messages %}}{{{{ m.role }}}}:{space}{{{{ m.content }}}}.{{% endfor %}}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    model = ember.load(rewrite(tiny_file(), tmp_path / "m.gguf", {TEMPLATE_KEY: template}))
+    score = model.score([{"role": "user", "content": "why"}], continuation="the rain")
+    assert model.detokenize(score.tokens[: score.start]) == f"user:{space}why.assistant:"
+    assert model.detokenize(score.tokens[score.start :]) == f"{space}the rain"
 
 
 def test_sentencepiece_puts_no_space_of_its_own_before_an_answer(tiny_file):
