@@ -48,7 +48,13 @@ PLUMBING = (
     "ember.text.probabilities",
     "ember.text.sampling",
 )
-PLUMBING += "ember.display", "ember.readings", "ember.row_tokens", "ember.version"
+PLUMBING += (
+    "ember.convert.sources",
+    "ember.display",
+    "ember.readings",
+    "ember.row_tokens",
+    "ember.version",
+)
 # The front door, which turns what a user typed into tokens.
 PLUMBING += "ember.api.reader", "ember.text.encoded", "ember.text.windows", "ember.text.words"
 # What results and manifests record, for the files that save and replay them.

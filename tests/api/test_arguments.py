@@ -62,12 +62,12 @@ def test_extract_fails_before_any_work_or_not_at_all(model, tmp_path):
             assert not probe.seen
 
     names = ["model", "layers", "max_seq_len", "input_format", "run_id", "run_metadata"]
-    try_each(call, {"model": model, "samples": ["a"]}, names)
+    try_each(call, {"model": model, "samples": ["a b"]}, names)
 
 
 def test_numpy_values_mean_what_pythons_do(model, tmp_path):
     options = {"max_seq_len": np.int64(50), "layers": np.where([0, 1]), "write_logits": np.True_}
-    run = extract(model, ["a"], tmp_path / "out", run_metadata={"n": np.int32(3)}, **options)
+    run = extract(model, ["a b"], tmp_path / "out", run_metadata={"n": np.int32(3)}, **options)
     config = tomllib.loads((run.path / "config.toml").read_text())
     assert [config[key] for key in (*options, "run_metadata")] == [50, [1], True, {"n": 3}]
 
