@@ -80,7 +80,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--json", type=output_file(".json"), metavar="FILE", help="also write every figure as JSON")
     add_threads(parser)
     add_gpu(parser)
-    args = parser.parse_args(argv)
+    args: argparse.Namespace = parser.parse_args(argv)
     sources = args.reference, args.other or args.reference
     if args.type and sum(map(is_checkpoint, sources)) < len(set(args.type)):
         parser.error("--type gives a type for each checkpoint: a GGUF file runs as it is stored")

@@ -245,7 +245,7 @@ def _n_unchanged(prompt: list[int], sources: list[list[int]], n_own: int | None)
 
 
 def _require_change(cells: Cells, prompts: list[list[int]], n_unchanged: Iterable[int]) -> None:
-    chosen = cells.chosen or [range(len(prompt)) for prompt in prompts]
+    chosen = cells.chosen or [list(range(len(prompt))) for prompt in prompts]
     is_idle = all(max(own, default=0) < n for own, n in zip(chosen, n_unchanged, strict=True))
     if is_idle and not is_first_reading():
         source = (

@@ -38,7 +38,7 @@ class Failing(ember.Experiment):
 @pytest.mark.parametrize("at", ["samples", "start", "site", "end"])
 def test_the_callers_own_error_is_no_failure_to_write(model, tmp_path, at):
     failing = Failing(at)
-    samples = (failing._reach("samples") or text for text in "ab")
+    samples = (failing._reach("samples") or text for text in ("a b", "b c"))
     with pytest.raises(FileNotFoundError, match=r"directions.npy"):
         extract(model, samples, tmp_path / "out", experiment=failing)
 
@@ -57,7 +57,7 @@ def empty(monkeypatch):
 
 def test_without_a_worker_it_says_so_and_waits(model, empty, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(shards._Watch, "note_silence", lambda _: empty.cluster.scale(1))
-    assert extract(model, ["a"], tmp_path / "out", scheduler=empty).manifest["sample_count"] == 1
+    assert extract(model, ["a b"], tmp_path / "out", scheduler=empty).manifest["sample_count"] == 1
     assert capsys.readouterr().err.count("the scheduler has no worker") == 1
 
 
@@ -71,16 +71,17 @@ def test_a_worker_with_no_room_for_the_model(model, empty, tmp_path):
         pytest.warns(UserWarning, match=r"stop at 8 MB.*--memory-limit 0"),
         pytest.raises(ember.EmberError, match=r"every worker is paused.*--memory-limit 0"),
     ):
-        extract(model, ["a"], tmp_path / "out", scheduler=empty)
+        extract(model, ["a b"], tmp_path / "out", scheduler=empty)
 
 
 def test_an_experiment_that_cannot_reach_a_worker(model, tmp_path, monkeypatch):
     module = types.ModuleType("only_here")
-    module.Mine = type("Mine", (Failing,), {"__module__": "only_here"})
+    silent = {"on_generation_complete": ember.Experiment.on_generation_complete}
+    module.Mine = type("Mine", (Failing,), silent | {"__module__": "only_here"})
     monkeypatch.setitem(sys.modules, "only_here", module)
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **LOCAL) as cluster:
         options = {"out": tmp_path / "out", "scheduler": cluster.scheduler_address}
         with pytest.raises(ember.EmberError, match=r"cannot load the job.*'only_here'"):
-            extract(model, ["a"], experiment=module.Mine(None), **options)
+            extract(model, ["a b"], experiment=module.Mine(None), **options)
         with pytest.raises(ember.EmberError, match="cannot be pickled"):
-            extract(model, ["a"], experiment=module.Mine(threading.Lock()), **options)
+            extract(model, ["a b"], experiment=module.Mine(threading.Lock()), **options)
