@@ -7,7 +7,6 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,13 +14,15 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
-from ember.experiments.edits import BY_KEY, EachPrompt, Edit, Noise
+from ember.experiments.edits import BY_KEY, EachPrompt, Edit
+from ember.experiments.plain_edits import Noise
 from ember.experiments.protocol import Event, Experiment
 from ember.experiments.reach import Reach, require_positions
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
+from ember.readings import is_first_reading
 from ember.row_tokens import media_positions
 
 #: Reads a decode step of one row, given its position and its sequence.
@@ -93,7 +94,7 @@ class Actor:
         return {
             **(parameters if is_from_0_1 else {}),
             "name": str(experiment.name),
-            "built_in": self.is_built_in,
+            "built_in": self.is_built_in or (is_first_reading() and type(experiment) is Edits),
             "modifies_execution": not experiment.observation_only,
             "parameters": parameters,
         }
@@ -159,7 +160,7 @@ class _EditsActor(Actor):
         #: All its edits, with each prompt's own in place of one that has PerPrompt arguments.
         self._plain = [plain for edit in edits.edits for plain in edit._plain()]
         self.draws_noise = any(isinstance(edit, Noise) for edit in self._plain)
-        self._digest = cache(_digest)  # For this call alone, since a user may change an edit.
+        self._digests: dict[Edit, str] = {}  # For this call alone, since a user may change an edit.
 
     @property
     def is_built_in(self) -> bool:
@@ -182,8 +183,11 @@ class _EditsActor(Actor):
     def changes(self, event: Event) -> Iterator[tuple[int, str]]:
         for edit in self.experiment.edits:
             if edit.site.stage not in LOGIT_STAGES and (own := edit._for(int(event.sequences[0]))):
+                if own not in self._digests:
+                    described = json.dumps(own._describe()).encode()
+                    self._digests[own] = hashlib.sha256(described).hexdigest()
                 rows, listed = own._listed_rows(event).tolist(), own._as_listed(event)
-                yield from ((row, f"{self._digest(own)} at {listed[row]}") for row in rows)
+                yield from ((row, f"{self._digests[own]} at {listed[row]}") for row in rows)
 
     def require_positions(self, prompts: Sequence[Sequence[int]], reaches: list[Reach]) -> None:
         for edit in self.experiment.edits:
@@ -232,10 +236,6 @@ class _EditsActor(Actor):
     def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
         for _, edit in reversed(self.experiment._edits_at(event.site) if self.row_wise else []):
             edit._let_through(event, direction)
-
-
-def _digest(edit: Edit) -> str:
-    return hashlib.sha256(json.dumps(edit._describe()).encode()).hexdigest()
 
 
 class _StatsActor(Actor):

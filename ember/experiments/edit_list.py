@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from ember.errors import EmberError, brief, one_of, warn
 from ember.experiments.array_edits import Add, ProjectOut, Replace
-from ember.experiments.edits import EachPrompt, Edit, Noise, Scale, Zero
+from ember.experiments.edits import EachPrompt, Edit
 from ember.experiments.patch import Patch
+from ember.experiments.plain_edits import Noise, Scale, Zero
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.formats.json_files import Json, array_from_json
 from ember.plan.plan import ModelInfo

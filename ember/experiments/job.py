@@ -64,11 +64,6 @@ class Job:
         return self._lineup.has_user_code
 
     @property
-    def is_identified(self) -> bool:
-        """Whether `describe` tells the experiment from every other."""
-        return not self.has_user_code
-
-    @property
     def observers(self) -> list[Experiment]:
         """The experiments that gather findings: those that only observe, or report at the end."""
         silent = Experiment.on_generation_complete, Edits.on_generation_complete

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.experiments.actors import Actor, StepReader, actor_for, rebuild
+from ember.experiments.actors import StepReader, actor_for, rebuild
 from ember.experiments.edit_list import Edits
 from ember.experiments.edits import BY_KEY, NEVER, Edit
+from ember.experiments.member import Member
 from ember.experiments.parts import Part, Place, Places
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
 from ember.experiments.reach import Reach
@@ -60,49 +60,18 @@ def experiments_in(given: object) -> Iterator[Experiment | Part]:
         yield from [Edits(run)] if are_edits else run
 
 
-@dataclass
-class _Member:
-    """One experiment of a lineup, with its sites."""
-
-    actor: Actor
-    sites: frozenset[Site]
-    #: Whether it came in a `Part`. It is then the job that tells it of the beginning and the end.
-    in_job: bool
-    #: None while it sees the call's sequences as they are.
-    places: Places | None = None
-
-    def place(self, prompt: int) -> Place:
-        return Place(prompt) if self.places is None else self.places[prompt]
-
-    def shown(self, event: Event) -> Event:
-        return event if self.places is None else self.places.shown(event)
-
-    def visit(
-        self, method: Callable[..., None], event: Event, values: NDArray[Any], *more: object
-    ) -> None:
-        """Call one of the actor's methods with the events that the experiment should see."""
-        event, actor = self.shown(event), self.actor
-        steps = [] if actor.experiment.any_order else as_generated(event, not actor.row_wise)
-        if not steps:
-            method(event, values, *more)
-        for rows, step in steps:
-            keys = slice(int(step.positions.max()) + 1 if event.site.stage in BY_KEY else None)
-            method(step, own := values[rows, ..., keys], *more)
-            values[rows, ..., keys] = own
-
-
 class Lineup:
     """The experiments of one call, in order. Building one checks every site's name."""
 
     def __init__(self, given: object, info: ModelInfo, expand_sites: ExpandSites) -> None:
-        self._members: list[_Member] = []
+        self._members: list[Member] = []
         for item in experiments_in(given):
             places = Places(item.places) if isinstance(item, Part) else None
             actors = list(map(actor_for, item.experiments if isinstance(item, Part) else [item]))
             for actor in actors:
                 actor.experiment.on_model_loaded(info)
                 sites = expand_sites(actor.experiment.sites(info))
-                self._members.append(_Member(actor, frozenset(sites), places is not None, places))
+                self._members.append(Member(actor, frozenset(sites), places is not None, places))
             if isinstance(item, Part):
                 item._counts[:] = [actor.begin_part() for actor in actors]
         self._actors = [member.actor for member in self._members]
@@ -305,7 +274,7 @@ class Lineup:
         return limit
 
     @property
-    def _before_logits(self) -> list[_Member]:
+    def _before_logits(self) -> list[Member]:
         return [m for m in self._members if any(at.stage not in LOGIT_STAGES for at in m.sites)]
 
     @property

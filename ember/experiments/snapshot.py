@@ -9,9 +9,10 @@ from typing import Any
 
 from ember.errors import EmberError
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
-from ember.experiments.edits import EachPrompt, Edit, Noise
+from ember.experiments.edits import EachPrompt, Edit
 from ember.experiments.lineup import AnyExperiment, experiments_in
 from ember.experiments.parts import Part
+from ember.experiments.plain_edits import Noise
 from ember.experiments.protocol import Experiment
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json

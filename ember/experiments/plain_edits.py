@@ -1,0 +1,115 @@
+"""The edits that need no array."""
+
+import zlib
+from typing import Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ember.errors import EmberError, finite_number, whole_number
+from ember.experiments.edits import Matched, UniformEdit, Where
+from ember.experiments.per_prompt import PerPrompt
+from ember.formats.json_files import Json
+from ember.plan.values import Floats
+from ember.readings import is_first_reading
+
+
+def _in_float32(name: str, value: object) -> float:
+    number = finite_number(name, value)
+    if abs(number) > float(np.finfo(np.float32).max) and not is_first_reading():
+        raise EmberError(f"{name} must be finite in float32, unlike {number!r}")
+    return number
+
+
+class Zero(UniformEdit):
+    """Sets the chosen values to 0.
+
+    For example, `Zero("9:heads", heads=[6], positions=[-1])` silences one head at the last token.
+
+    Args:
+        site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
+        heads: The heads to zero. By default, all.
+        neurons: The indices to zero along a row's last axis. By default, all.
+        positions: The token positions. Negative ones count from each prompt's end. By default, all.
+        phase: "prefill" for the prompt alone, or "decode" for generated tokens alone.
+    """
+
+    kind = "zero"
+
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
+        return 0
+
+
+class Scale(UniformEdit):
+    """Multiplies the chosen values by a number.
+
+    Args:
+        site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
+        factor: What they are multiplied by, in float32.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+    """
+
+    kind = "scale"
+
+    def __init__(self, site: str, factor: float | PerPrompt[float], **where: Unpack[Where]) -> None:
+        super().__init__(site, **where)
+        self.factor = _in_float32("a factor", factor)
+
+    def _shown_operands(self) -> list[str]:
+        return [repr(self.factor)]
+
+    def _operand(self) -> Json:
+        return {"factor": self.factor}
+
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
+        return chosen * np.float32(self.factor)
+
+
+class Noise(UniformEdit):
+    """Adds normally distributed noise to the chosen values.
+
+    The noise depends on the seed, the site and the position, so a prompt gets the same noise alone
+    and in a batch. A prompt that is listed again, with the same answer and edits, gets a new draw
+    each time. With a `PerPrompt` of seeds, the seeds alone decide.
+
+    Args:
+        site: A site such as "0:before_layer", or a pattern such as "2-5:after_mlp".
+        scale: The standard deviation.
+        seed: From 0 to 2^32 - 1.
+        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+    """
+
+    kind = "noise"
+    _keeps_old = "all"
+
+    def __init__(
+        self,
+        site: str,
+        scale: float | PerPrompt[float],
+        seed: int | PerPrompt[int] = 0,
+        **where: Unpack[Where],
+    ) -> None:
+        super().__init__(site, **where)
+        self.scale, self.seed = _in_float32("a scale", scale), whole_number("seed", seed, 0)
+        if self.scale < 0 or self.seed >= 2**32:
+            raise EmberError(f"{self!r} needs a scale of 0 or more, and a seed below 2^32")
+
+    def _shown_operands(self) -> list[str]:
+        return [repr(self.scale), f"seed={self.seed}"]
+
+    def _operand(self) -> Json:
+        return {"scale": self.scale, "seed": self.seed}
+
+    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
+        # NumPy promises that RandomState's numbers never change, which it does not for Generator.
+        # The last axis varies slowest, so that the noise of a key does not depend on how many keys
+        # the pass has.
+        site, repeats = zlib.crc32(at.event.site.encode()), at.event.repeats
+        draws = [0] * len(at.rows) if repeats is None else repeats[at.rows].tolist()
+        streams = (
+            np.random.RandomState([self.seed, site, position, *([draw] if draw else [])])
+            for position, draw in zip(at.positions.tolist(), draws, strict=True)
+        )
+        noise = np.array([stream.standard_normal(row_shape[::-1]).T for stream in streams])
+        own: NDArray[np.float64] = noise[self._index(np.arange(len(noise)), row_shape)]
+        return chosen + (self.scale * own).astype(np.float32)
