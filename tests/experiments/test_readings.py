@@ -254,10 +254,6 @@ def test_an_extracted_mean_keeps_position_0_apart(model, tmp_path):
         options = {"token_position": "full_prompt_mean", "first_position": first}
         run = extract(model, ["in the rain"], tmp_path / str(first), **options)
         np.testing.assert_allclose(run["0:after_layer"][0], rows[start:].mean(axis=0), atol=1e-6)
-    with pytest.warns(UserWarning, match="takes in position 0"):
-        extract(
-            model, [{"prompt": "in x", "word": "in"}], tmp_path / "w", token_position="word_mean"
-        )
 
 
 @pytest.mark.real

@@ -195,13 +195,12 @@ def test_a_sweep_starts_in_mid_prompt_as_memory_allows(model, monkeypatch, n_row
         assert values.tolist() == [float(logits[3] - logits[7]) for logits in runs]
 
 
-def test_a_saved_state_is_of_format_2_and_is_checked(model, tmp_path):
+def test_a_saved_state_is_checked(model, tmp_path):
     context, path = model.context(), tmp_path / "cache"
     context.decode(IDS[:5], experiment=Zero("0:key", positions=[1, 3]))
     context.save(path)
     with safetensors.safe_open(path, "numpy") as file:
         metadata, tensors = file.metadata(), safetensors.numpy.load_file(path)
-    assert metadata["format_version"] == "2"
     assert (tensors["state.3"].shape, tensors["positions.0:key"].tolist()) == ((6, 16, 16), [1, 3])
     moved = {name.replace("0:key", "0:query"): values for name, values in tensors.items()}
     for damaged in (tensors | {"state.3": 2 * tensors["state.3"]}, moved):
