@@ -154,7 +154,6 @@ def test_steer(run, model):
     assert outputs()[0]["completions"][2]["tokens"] == expected.tokens
 
 
-@pytest.mark.filterwarnings("default:.*never fired")
 def test_edit_flags(cli, model):
     vector = np.linspace(-1, 1, 96, dtype=np.float32)
     np.save("my v.npy", vector)
@@ -178,7 +177,7 @@ def test_edit_flags(cli, model):
     ]
     assert np.load("l.npy").tolist() == model.run("xyz", experiment=Edits(edits)).logits.tolist()
     assert (code, err.count("fired 1 time")) == (0, 4)
-    assert "ember: warning: Zero('1:neurons', phase='decode') never fired" in err
+    assert "Zero('1:neurons', phase='decode') fired 0 time(s)" in err
     assert cli("replay", "m.json", prefix=())[0] == 0
     for text, message in {
         "halve 0:heads": "zero, scale",
