@@ -39,7 +39,7 @@ def test_real_vocabularies(real_file, repo):
         ids = ours.encode(text, add_bos=None, special=True)
         assert ids == original.encode(text).ids
         assert ours.decode(ids) == (unicodedata.normalize("NFC", text) if repo == PYTHIA else text)
-    assert ours.end_ids == {GPT2: {50256}, SMOLLM2: {0, 2}, PYTHIA: {0}}[repo]
+    assert ours.end_ids == {GPT2: {50256}, SMOLLM2: {0, 2, 4}, PYTHIA: {0}}[repo]
 
 
 @pytest.mark.parametrize(
