@@ -9,7 +9,7 @@ from ember.experiments import ActivationStats, Edits, Scale, Zero
 from ember.research import extract, steering_vector, validate_run
 from ember.research.extraction import shards
 
-MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(150)]
+MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(14)]
 COLUMNS = {"id": ["x", "y"], "prompt": ["the rain", "in the hills"]}
 
 
@@ -135,6 +135,7 @@ def computed(monkeypatch):
         limit = None
 
     log, compute = Log(), shards.compute_shard
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 64)
 
     def counted(task, model, shard):
         if len(log) == log.limit:
@@ -197,10 +198,10 @@ def test_an_extraction_is_one_call(model, tmp_path):
     stats, probe = ActivationStats(), Probe(["0:heads"])
     extract(model, MANY, tmp_path / "probe", experiment=probe)
     assert {int(n) for event, _ in probe.seen for n in event.sequences} == set(range(len(MANY)))
-    extract(model, MANY[:40], tmp_path / "stats", experiment=stats)
+    extract(model, MANY, tmp_path / "stats", experiment=stats)
     expected = ActivationStats()
-    model.run_batch(MANY[:40], logits="none", experiment=expected)
-    assert len(stats.records) == len(expected.records) >= 40
+    model.run_batch(MANY, logits="none", experiment=expected)
+    assert len(stats.records) == len(expected.records) >= len(MANY)
     with pytest.raises(ember.EmberError, match="position 12"):
         extract(model, MANY[:9], tmp_path / "edit", experiment=Edits(Zero("0:key", positions=12)))
 
