@@ -83,10 +83,11 @@ def ember_estimate(threads):
     from ember.research import attribution_patching, logit_difference
 
     model, metric = ember.load(GPT2, threads, type="q8_0"), logit_difference(RIGHT, WRONG)
-    attribution_patching(model, CLEAN, CORRUPT, metric=metric)
+    options = {"metric": metric, "rule": "exact", "verify": 0}  # This is the peer's work.
+    attribution_patching(model, CLEAN, CORRUPT, **options)
     yield
     for _ in range(REPEATS):
-        sweep = attribution_patching(model, CLEAN, CORRUPT, metric=metric)
+        sweep = attribution_patching(model, CLEAN, CORRUPT, **options)
     yield sweep.recovered
 
 

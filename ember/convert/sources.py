@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ember.convert import cache
-from ember.convert.cache import projector_beside as projector_beside
+from ember.convert.cache import projector_beside
 from ember.errors import EmberError, as_path, one_of
 from ember.formats import hub
 from ember.formats.hub_names import HubName, parse_name
