@@ -81,6 +81,14 @@ def offloading(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads the user's conversions, or leaves notes among them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EMBER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_file(tmp_path_factory):
     """The GGUF file that `ember convert` makes of a tiny model. Do not write to it."""
