@@ -121,19 +121,17 @@ class Parser(argparse.ArgumentParser):
         self._given[action.dest] = value
         setattr(args, action.dest, value)
 
-    def parse_args(self, argv: Any = None, namespace: Any = None) -> Any:
+    def parse_args(self, argv: list[str]) -> argparse.Namespace:  # type: ignore[override]
         texts = [action for action in self._actions if action.metavar == "TEXT"]
         if texts:
-            about = r"whether \n in a TEXT is a line end (default: you are asked, if in doubt)"
+            about = r"whether \n in a TEXT is a line end (needed where that is in doubt)"
             self.add_argument("--escape", action=argparse.BooleanOptionalAction, help=about)
         for word in argv:  # argparse would read -packed as -p acked.
-            if (
-                len(name := word.partition("=")[0]) > 2
-                and f"-{name}" in self._option_string_actions
-            ):
+            name = word.partition("=")[0]
+            if len(name) > 2 and f"-{name}" in self._option_string_actions:
                 self.error(f"write -{name}, with two hyphens")
         Parser.running_flags = self._option_string_actions.keys()
-        args = super().parse_args(argv, namespace)
+        args = super().parse_args(argv)
         for action in texts:
             self._read_text(action, args)
         return args
