@@ -100,10 +100,6 @@ class Lineup:
         return frozenset[Site]().union(*editors)
 
     @property
-    def row_wise(self) -> bool:
-        return all(actor.row_wise for actor in self._actors)
-
-    @property
     def has_user_code(self) -> bool:
         return not all(actor.is_built_in for actor in self._actors)
 
