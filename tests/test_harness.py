@@ -8,7 +8,8 @@ import random
 
 import numpy as np
 import pytest
-from helpers import GPT2, SMOLLM2
+from helpers import GPT2, SMOLLM2, rewrite
+from thinking import FAMILIES, saying, write_thinker
 
 import ember
 from ember.experiments import ZeroLayerOutput
@@ -16,6 +17,7 @@ from ember.experiments import ZeroLayerOutput
 lm_eval = pytest.importorskip("lm_eval")
 torch = pytest.importorskip("torch")
 
+HI = [{"role": "user", "content": "Hi"}]
 DOCS = [
     {"q": "The capital of France is", "choices": ["Paris", "a river", "Rome"], "gold": 0},
     {"q": "Water freezes when it is", "choices": ["on fire", "very cold"], "gold": 1},
@@ -130,3 +132,71 @@ def test_a_failure_loses_only_its_own_batch(model, tmp_path, monkeypatch):
     for request in requests[::2]:
         alone = model.score(request.args[0], continuation=request.args[1]).total
         assert cached.dbdict[hash_args("loglikelihood", request.args)][0] == alone
+
+
+def generated(model, reply, prompt, **options):
+    from lm_eval.api.instance import Instance
+
+    from ember.harness import HarnessModel
+
+    harness = HarnessModel(model, saying(model, reply), **options)
+    text = harness.apply_chat_template(prompt) if isinstance(prompt, list) else prompt
+    request = Instance("generate_until", {}, (text, {"until": ["\n\n"], "max_gen_toks": 99}), 0)
+    return harness.generate_until([request])[0]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_stop_strings_act_on_the_answer(tiny_file, tmp_path, name):
+    model = ember.load(write_thinker(tiny_file(), tmp_path / "m.gguf", name))
+    reply = FAMILIES[name].reply.format("one\n\ntwo", "yes\n\nno")
+    for options in ({}, {"enable_thinking": True}, {"think_end_token": "</think>"}):
+        assert generated(model, reply, HI, **options) == "yes"
+        assert generated(model, reply.partition("two")[0], HI, **options) == ""
+
+
+def test_a_thought_may_end_in_any_text_or_token(model):
+    [end] = model.encode("<|im_start|>")
+    for mark in ("<|im_start|>", end, str(end)):
+        assert generated(model, "a\n\nb<|im_start|> yes\n\nno", "Q", think_end_token=mark) == "yes"
+
+
+@pytest.mark.parametrize(
+    ("name", "way"), [("qwen35", "\n</think>\n\n"), ("gpt-oss", "<|channel|>final<|message|>")]
+)
+def test_a_choice_is_scored_as_the_answer(tiny_file, tmp_path, name, way):
+    from lm_eval.api.instance import Instance
+
+    from ember.harness import HarnessModel
+
+    model = ember.load(write_thinker(tiny_file(), tmp_path / "m.gguf", name))
+    harness = HarnessModel(model)
+    context = harness.apply_chat_template(HI)
+    [(total, _)] = harness.loglikelihood([Instance("loglikelihood", {}, (context, "4"), 0)])
+    whole = model.score(f"{context}{way}4")
+    n_scored = 1 + len(way) - len(way.rstrip())  # The harness counts last spaces as the answer's.
+    assert total == pytest.approx(whole.logprobs[-n_scored:].sum(), rel=1e-12)
+
+
+def test_a_system_message_that_the_template_refuses_joins_the_users(tiny_file, tmp_path):
+    from ember.harness import HarnessModel
+
+    template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}"
+    template += "{{ m.role }}:{{ m.content }}{% endfor %}"
+    path = rewrite(tiny_file(), tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    assert HarnessModel(ember.load(path)).apply_chat_template(messages) == "user:Be brief.\n\nHi"
+
+
+def test_a_cache_that_a_users_code_filled_is_not_reused(model, tmp_path):
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import CachingLM
+
+    from ember.harness import HarnessModel
+
+    def cached():
+        hook = ember.hook("0:after_mlp", lambda _, values: values * 2)
+        return CachingLM(HarnessModel(model, hook), str(tmp_path / "db"))
+
+    cached().loglikelihood([Instance("loglikelihood", {}, ("a", " b"), 0)])
+    with pytest.raises(ember.EmberError, match="whether your code has changed"):
+        cached()

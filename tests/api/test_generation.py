@@ -4,6 +4,7 @@ import tiny
 from helpers import Probe, log_softmax
 
 import ember
+from ember import research
 from ember.api import generation
 from ember.backends.cpu.backend import NativeSession
 
@@ -30,6 +31,36 @@ def test_greedy_is_the_best_logit_at_each_step(model):
     np.testing.assert_allclose(done.logprobs, log_softmax(logits).max(axis=1))
     for top, row in zip(done.top_logprobs, log_softmax(logits), strict=True):
         np.testing.assert_allclose(top, [(token, row[token]) for token in np.argsort(-row)[:3]])
+
+
+def test_a_prompt_that_is_listed_again_is_a_new_draw(model, tmp_path):
+    def chain(seed):
+        return ember.SamplerChain(seed).temperature(9)
+
+    batch = model.complete_batch(["a", "b", "a", "a"], 8, chain(1))
+    assert [done.seed for done in batch[:2]] == [1, 1]
+    for done in batch:
+        assert done.tokens == model.complete(done.prompt_tokens, 8, chain(done.seed)).tokens
+    again, other = (model.complete_batch(["a"] * 3, 8, chain(seed)) for seed in (1, 2))
+    assert [done.text for done in again] == [batch[i].text for i in (0, 2, 3)]
+    assert len({done.text for done in again + other}) == 6
+    batch.save(tmp_path / "batch.json")
+    assert research.replay(tmp_path / "batch.json")
+    assert research.replay(tmp_path / "batch.json", sample=2, seed=0)
+
+
+def test_other_rows_make_another_prompt(model):
+    rows = [np.full(model.info.hidden_size, value, np.float32) for value in (1, 2, 1)]
+    batch = model.complete_batch([["a", row] for row in rows], 1, ember.SamplerChain(1))
+    assert [done.seed == 1 for done in batch] == [True, True, False]
+
+
+def test_strengths_share_one_seed(model):
+    nothing = research.ControlVector({0: np.zeros(model.info.hidden_size)})
+    chain = ember.SamplerChain().temperature(9)
+    swept = research.strength_sweep(model, "a", nothing, [0, 1, 2], 8, chain)
+    assert len({(done.text, done.seed) for done in swept.values()}) == 1
+    assert research.replay(swept)
 
 
 def test_a_seed_repeats_and_a_drawn_seed_is_reported(model):

@@ -177,6 +177,7 @@ def test_a_saved_manifest_replays(model, tmp_path):
     assert replay(path).ok
 
     other = ember.Manifest.load(path)
+    del other.data["content_sha256"]
     other.data["execution"]["llguidance_version"] = "0.1"
     assert replay(other).ok
     other.data["execution"]["sampler"][0]["schema"] = '{"type": "boolean"}'

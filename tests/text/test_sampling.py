@@ -114,3 +114,8 @@ def test_the_shortcuts_for_large_vocabularies_equal_the_plain_definitions(seed):
 def test_nonsensical_values(method, arguments):
     with pytest.raises(ember.EmberError, match="must be"):
         getattr(CHAIN, method)(*arguments)
+
+
+def test_a_logit_bias_that_names_a_token_twice_is_refused():
+    with pytest.raises(ember.EmberError, match="names token 5 twice"):
+        CHAIN.logit_bias([(5, 1), (5, 2)])
