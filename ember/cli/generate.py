@@ -167,6 +167,8 @@ class _Job:
                 piece = answer.removeprefix(printed)
             print(piece, end="", flush=True)
             time.sleep(self.args.delay_ms / 1000)
+        if thought and not answer:
+            print(file=sys.stderr)
 
     def generate(self, read: Encoded, reuse: ember.Context | None = None) -> ember.Completion:
         """Stream the continuation to stdout, or print one line of JSON."""

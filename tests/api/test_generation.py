@@ -128,7 +128,7 @@ def test_each_prompt_of_a_batch_comes_out_as_it_would_alone(tiny_file, name, tog
     monkeypatch.setattr(generation, "_TOGETHER", together)
     model, chain = ember.load(tiny_file(name)), ember.SamplerChain(4).penalties(9, 1.3).top_k(90)
     chain = chain.logit_bias(dict.fromkeys(model.tokenizer.end_ids, -1.0))
-    prompts = ["a", "in the rain", [7] * 696, "a", [9] * 700, "1234"]
+    prompts = ["a", "in the rain", [7] * 696, "a b", [9] * 700, "1234"]
     options = {"max_tokens": 25, "sampler": chain, "logprobs": 2}
     stop = model.complete("1234", **options).text[-1]
     batch = model.complete_batch(prompts, stop=iter([stop]), **options)
