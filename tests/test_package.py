@@ -14,16 +14,16 @@ from ember.experiments.edits import Edit
 ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
-    _cpu _features _kernels _launch _strings _summary version row_tokens errors extras levels
-    readings formats display text media plan models convert provenance backends experiments runtime
-    api __init__ audit research harness cli __main__
+    _cpu _faults _features _kernels _launch _strings _summary version row_tokens errors extras
+    levels readings formats display text media plan models convert provenance backends experiments
+    runtime api __init__ audit research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "display": {"errors", "extras", "formats", "row_tokens"},
     "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"formats", "plan"},
-    "experiments": {"_summary", "errors", "formats", "plan", "readings"},
+    "experiments": {"_summary", "errors", "formats", "plan", "readings", "row_tokens"},
 }
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Gradients Image Manifest
