@@ -68,26 +68,28 @@ def with_relative_paths(value: Any, folder: Path) -> Any:
         return [with_relative_paths(item, folder) for item in value]
     if not isinstance(value, dict):
         return value
-    if isinstance(path := value.get("path"), RecordedPath) and "sha256" in value:
+    copied = {key: with_relative_paths(item, folder) for key, item in value.items()}
+    if isinstance(path := copied.get("path"), RecordedPath) and "sha256" in copied:
         with suppress(OSError):  # The note is there already, or the cache cannot be written.
-            link = _notes_on(value["sha256"]) / _stamp(path.file)
+            link = _notes_on(copied) / _stamp(path.file)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.file)
-    return {key: with_relative_paths(item, folder) for key, item in value.items()}
+    return copied
 
 
-def _notes_on(sha256: str) -> Path:
-    """Each note is a link to a file that had this hash."""
-    return hub.cache_folder() / ".places" / re.sub(r"\W", "", str(sha256))[:64]
+def _notes_on(described: Json) -> Path:
+    """Each note is a link to a file that a record described by this path and hash."""
+    key = ascii((described["path"], described["sha256"]))
+    return hub.cache_folder() / ".places" / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _stamp(file: Path) -> str:
     return hashlib.sha256(b"%d %b" % (file.stat().st_mtime_ns, bytes(file))).hexdigest()[:16]
 
 
-def _noted(sha256: str) -> list[Path]:
+def _noted(described: Json) -> list[Path]:
     """The files that have not been written to since come first."""
-    links = filter(os.path.exists, sorted(_notes_on(sha256).glob("*")))
+    links = filter(os.path.exists, sorted(_notes_on(described).glob("*")))
     links_in_order = sorted(links, key=lambda link: link.name != _stamp(link.readlink()))
     return [link.readlink() for link in links_in_order]
 
@@ -100,6 +102,5 @@ def located(described: Json, folder: Path) -> RecordedPath:
     path = Path(described["path"])
     first = getattr(described["path"], "file", folder / path)
     beside = folder / path.name, folder / path.parent.name / path.name
-    noted = (file for file in _noted(described["sha256"]) if file.name == path.name)
-    places = first, *noted, *beside, path
+    places = first, *_noted(described), *beside, path
     return RecordedPath(described["path"]).at(next(filter(os.path.exists, places), first))
