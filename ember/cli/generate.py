@@ -90,7 +90,7 @@ class _Job:
         reader.refuse_if_far_too_long([prompt, self.form.system], self.limit)
         return reader.one(self.form.prompt_of(prompt), any_length=True)
 
-    def _fitting(self, prompt: Encoded, to_generate: int) -> str | Encoded:
+    def _fitting(self, prompt: Encoded, to_generate: int) -> str | list[int]:
         """A text is handed on as it was typed, so that a manifest has it."""
         if len(prompt.ids) + to_generate > self.limit:
             more = f" plus {to_generate} to generate" if to_generate else ""
@@ -98,7 +98,7 @@ class _Job:
                 f"{len(prompt.ids)} prompt tokens{more} do not fit the context of {self.limit}"
                 + context_advice(self.model.info, self.limit)
             )
-        return prompt.typed or reader_of(self.model).one(prompt)
+        return prompt.ids if prompt.typed is None else prompt.typed
 
     @contextmanager
     def _reported(self, trace: ember.Trace | None) -> Iterator[None]:

@@ -154,9 +154,9 @@ class ChatTemplate:
             opening = {**variables, "add_generation_prompt": True}
             new_turn = self._whole(messages[:-1], opening, False, hider, style)
             if style is None or not history.has_marks(style, reply):
-                return new_turn + hider.hide(reply)
+                return f"{new_turn}{hider.hide(reply)}"
             marks = self._control.findall(style.opens + style.ending)
-            return history.leading_to(style, new_turn, reply) + hider.hide(reply, marks)
+            return f"{history.leading_to(style, new_turn, reply)}{hider.hide(reply, marks)}"
 
         reply = whole_text(last)
         if not (leave_open and role_of(last) == "assistant" and messages[1:]) or reply is None:
@@ -165,7 +165,7 @@ class ChatTemplate:
         if not reply.strip() or (style and history.has_marks(style, reply)):
             return after_new_turn(reply if reply.strip() else written)
         text = self._whole(messages, variables, True, hider, style)
-        is_kept = written == reply or reasoning_of(last).strip() in hider.restore(text)
+        is_kept = written == reply or str(reasoning_of(last)).strip() in hider.restore(text)
         return text if is_kept else after_new_turn(written)
 
     def _whole(

@@ -33,7 +33,7 @@ def with_thought_written(style: Style, message: Message) -> str:
     text, thought = whole_text(message) or "", reasoning_of(message)
     if not thought:
         return text
-    return style.opens + thought + (text and style.ending + text)
+    return f"{style.opens}{thought}{text and style.ending}{text}"
 
 
 def has_marks(style: Style, text: str) -> bool:
