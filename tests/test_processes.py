@@ -178,7 +178,7 @@ def test_ctrl_c_ends_a_native_call_and_leaves_the_context_usable(
     assert output(start(script, path, threads, forked)) == "[1, 2] True"
 
 
-def test_two_processes_fill_the_cache_at_once_and_a_third_works_offline(model, tmp_path):
+def test_two_processes_fill_the_cache_at_once_and_a_third_works_offline(tiny_file, tmp_path):
     script = """
         import ember, huggingface_hub
         def download(*_, **__):
@@ -195,8 +195,10 @@ def test_two_processes_fill_the_cache_at_once_and_a_third_works_offline(model, t
     assert [process.stdout.readline() for process in both] == ["\n", "\n"]  # Neither has a file.
     for process in both:
         print(file=process.stdin, flush=True)
+    model = ember.load(tiny_file("llama", "f32"))
     assert list(map(output, both)) == [model.sha256] * 2
-    assert [path.name for path in (tmp_path / "cache/owner/llama").iterdir()] == ["llama-Q8_0.gguf"]
+    cached = sorted(path.name for path in (tmp_path / "cache").glob("owner/llama/*/*"))
+    assert cached == ["llama-F32.gguf", "llama-F32.gguf.json"]
     offline = start("import ember; print(ember.load('owner/llama').sha256)", **settings)
     assert output(offline) == model.sha256
 
@@ -221,7 +223,7 @@ def size_limit(n_bytes):
         "-m MODEL -p in --trace-out out",
         "-m MODEL -p in --dump-logits out",
         "lens -m MODEL -p inner --positions all --csv out",
-        "steer -m MODEL --positive a --negative b --save-vector out",
+        "steer -m MODEL --positive ab --negative ba --save-vector out",
     ],
 )
 def test_a_full_disk_keeps_the_earlier_file(cli, model, command):

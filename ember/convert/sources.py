@@ -42,9 +42,9 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
     name = hub_name(source)
     if is_checkpoint(source):
         if name and name.file:
-            if type not in (None, name.file.lower()):
+            if type not in (None, tag := name.file.lower()):
                 raise EmberError(f"{name} and type (--type) {type} disagree: give one of them")
-            name, type = name._replace(file=None), name.file.lower()
+            name, type = name._replace(file=None), tag
         default = "q8_0" if name and is_first_reading() else "auto"
         return cache.converted(name or _local(source), type or default)
     if type not in (None, "auto"):
