@@ -107,8 +107,7 @@ def main(argv: list[str]) -> None:
         for (source, kind), precision, backend in sides
     ]
     models[1] = lora_flags.with_adapters(models[1], args)
-    inputs = [*(model.path for model in models), *lora_flags.adapter_files(models[1])]
-    check_outputs([args.json], inputs)
+    check_outputs([args.json], [model.path for model in models])
     attribute = args.two_files and not args.no_attribution
     same_file = not args.lora and _is_same_file(*models)
     same_routing = same_file and len(set(args.precisions)) == 1

@@ -18,10 +18,8 @@ from ember.cli.arguments import note
 from ember.cli.conversation import converse, describe_timings
 from ember.cli.generate_flags import parse
 from ember.cli.host import describe_host
-from ember.cli.lora_flags import adapter_files
 from ember.cli.model_flags import check_arch, load_model
 from ember.cli.prompt_flags import form_of, read_any_prompt
-from ember.cli.sae_flags import files_of
 from ember.errors import EmberError
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
@@ -66,8 +64,7 @@ class _Job:
         ]
         self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
-        inputs += [args.messages, *(path for _, path in args.media), *files_of(self.model)]
-        inputs += [args.json_schema_file, *adapter_files(self.model)]
+        inputs += [args.messages, *(path for _, path in args.media), args.json_schema_file]
         check_apart(outputs, inputs)
         check_arch(args.arch, self.model)
         if args.interactive and TEMPLATE_KEY in parts_of(self.model).file.metadata:

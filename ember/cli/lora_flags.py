@@ -1,12 +1,10 @@
 """`--lora` and `--lora-scaled`, which add adapters to the model of any command."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import ember
 from ember.errors import EmberError, finite_number
-from ember.formats.lora.peft_config import CONFIG_NAME
 
 
 class _Add(argparse.Action):
@@ -42,9 +40,3 @@ def with_adapters(model: ember.Model, args: argparse.Namespace) -> ember.Model:
     for source, strength in pairs:
         model = model.with_adapter(source, strength, any_base=args.lora_any_base)
     return model
-
-
-def adapter_files(model: ember.Model) -> list[Path]:
-    """Those that no output may replace."""
-    configs = [each.path / CONFIG_NAME for each in model.adapters if each.config_sha256]
-    return [*(each.file.path for each in model.adapters), *configs]

@@ -9,9 +9,8 @@ import numpy as np
 
 import ember
 from ember.api.model import parts_of
-from ember.cli import experiment_flags, model_flags, prompt_flags, sae_flags
+from ember.cli import experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, note, output_file
-from ember.cli.lora_flags import adapter_files
 from ember.display import tables
 from ember.display.options import check_figure_path
 from ember.display.showing import Shown
@@ -71,7 +70,7 @@ def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -
     check_outputs_of(args, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
     model = model_flags.load_model(args)
     outputs = [*_outputs_of(args), vars(args).get("checkpoint")]
-    check_apart(outputs, [*sae_flags.files_of(model), *adapter_files(model)])
+    check_apart(outputs, [])  # Loading has noted more inputs.
     return model
 
 

@@ -2,10 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import ember
 from ember.errors import EmberError, one_of
 from ember.formats.sae.sae import SAE
 
@@ -51,8 +49,3 @@ def _options(words: list[str]) -> dict[str, Any]:
 
 def load_saes(args: argparse.Namespace) -> list[SAE]:
     return [SAE.load(source, **_options(words)) for source, *words in args.sae or ()]
-
-
-def files_of(model: ember.Model) -> list[Path]:
-    """Those that no output may replace."""
-    return [file for sae in model.saes for file in sae.files]
