@@ -809,7 +809,7 @@ class Model:
             A list with a `Score` for each prompt, which also has `save`.
         """
         given = as_batch(prompts)
-        after = [None] * len(given) if continuations is None else as_batch(continuations)
+        after = [None] * len(given) if continuations is None else as_batch(continuations, "continuation")
         if len(after) != len(given):
             raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
         texts = []

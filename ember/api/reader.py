@@ -103,9 +103,9 @@ def row_tokens(rows: NDArray[Any], info: ModelInfo) -> list[int]:
     return [RowToken(0, source, index) for index in range(len(source.values))]
 
 
-def as_batch(prompts: Iterable[Any]) -> list[Any]:
+def as_batch(prompts: Iterable[Any], name: str = "prompt") -> list[Any]:
     if _is_conversation(prompts) or (not is_many(prompts) and not isinstance(prompts, bytes)):
-        raise EmberError("a batch is a list of prompts, not one prompt")
+        raise EmberError(f"a batch is a list of {name}s, not one {name}")
     require_plain_list(prompts, "a batch")
     return list(prompts)
 
@@ -308,6 +308,8 @@ class Reader:
 
     def _read(self, prompt: Any) -> Encoded:
         """No BOS is put before ids or rows."""
+        if isinstance(prompt, Mapping) and "role" in prompt:
+            return self.chat([prompt])
         require_plain_list(prompt, "a prompt")
         if isinstance(prompt, set | frozenset):
             raise EmberError("a prompt cannot be a set, which has no order: give a list")

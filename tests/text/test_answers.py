@@ -59,6 +59,16 @@ def after(model, prompt, token):
         ('He said "no"', "and", 'He said "no"| and'),
         ("a well-", "known", "a well-|known"),
         ("Italy - Rome. France -", "Paris", "Italy - Rome. France -| Paris"),
+        ("10 20 30", "40", "10 20 30| 40"),
+        ("It is", "-5", "It is| -5"),
+        ("It is", "(A)", "It is| (A)"),
+        ("print", "(x)", "print|(x)"),
+        ("two wug", "s", "two w|ugs"),
+        ("the 1990", "s", "the 1990|s"),
+        ("**Answer:**", "Yes", "**Answer:**| Yes"),
+        ("the students'", "books", "the students'| books"),
+        ("hot:cold big:", "small", "hot:cold big:|small"),
+        ("Mr Kowalski", "is", "Mr Kowalski| is"),
         ("Yes", ".", "Yes|."),
         ("One\n\n", "Two", "One\n\n|Two"),
         ("if x:\n    ", "return", "if x:\n   | return"),
@@ -76,7 +86,14 @@ def test_an_answer_gets_the_space_that_its_text_needs(gpt2, prompt, answer, read
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("prompt", "answer"),
-    [("This is", "land"), ("the cat", "s"), ("x = np.", "array"), ("is -", "5")],
+    [
+        ("This is", "land"),
+        ("so I", "ran"),
+        ("The Eiff", "el"),
+        ("a tokeni", "zation"),
+        ("x = np.", "array"),
+        ("is -", "5"),
+    ],
 )
 def test_two_readings_are_refused_and_each_can_be_asked_for(gpt2, cli, prompt, answer):
     with pytest.raises(ember.EmberError, match=r"two readings.*write its space.*--exact-answers"):
@@ -86,6 +103,13 @@ def test_two_readings_are_refused_and_each_can_be_asked_for(gpt2, cli, prompt, a
     flags = "-p", prompt, "--continuation", answer, "--exact-answers", "--json"
     out = cli("score", "-m", gpt2.path, *flags, prefix=())[1]
     assert json.loads(out)["tokens"] == gpt2.tokenize(prompt + answer)
+
+
+@pytest.mark.real
+def test_an_answer_in_doubt_is_read_as_the_one_that_it_is_compared_with(gpt2):
+    for prompt, right, wrong in (("so I", "ran", "run"), ("This is", "land", " sea")):
+        expected = after(gpt2, prompt, f" {right}") - after(gpt2, prompt, f" {wrong.strip()}")
+        assert logit_difference(right, wrong)(gpt2, prompt) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.real
