@@ -13,6 +13,8 @@ _MISTRAL_7B_V01 = {
     "feed_forward_length": 14_336,
     "context_length": 32_768,
     "rope.freq_base": 10_000,
+    "rope.scaling.factor": None,
+    "rope.scale_linear": None,
 }
 
 Changes = dict[str, Stored | None]
@@ -34,7 +36,8 @@ def _window(keys: Metadata, architecture: str) -> Changes:
         return {WINDOW: 2047}  # Phi-3's 4k models were published before files had this key.
     if architecture != "llama":
         return {}
-    # llama.cpp's converter drops Mistral's window. Its later versions have none, and another base.
+    # llama.cpp's converter drops the window of Mistral 7B v0.1. Its successors have no window and
+    # another base, and fine-tunes that scale RoPE, such as Yarn-Mistral, do so to see further.
     is_mistral = all(keys.get(key) == value for key, value in _MISTRAL_7B_V01.items())
     window = keys.integer(WINDOW, 4096 if is_mistral else 0, minimum=0)
     return {WINDOW: window} if 0 < window < context else {}

@@ -17,6 +17,8 @@ _INERT = (
     "rope.scaling.finetuned",
     # These describe an encoder, and its place in a prompt.
     *("vision.", "audio.", "mm.", "vision_", "image_token_", "spatial_merge_size"),
+    # These tell a server what to do with the logits.
+    *("decision.", "classifier_free_guidance"),
     # These share RoPE's pairs among time, height and width. In a text the three are equal.
     *("rope.dimension_sections", "rope.section_order", "rope.mrope_", "mrope_sections"),
 )

@@ -258,6 +258,9 @@ def test_an_adapter_that_names_another_base(model, tmp_path):
     assert_same_bits(tuned.with_adapter(of_the_base, any_base=True).run(IDS).logits, expected)
     with pytest.warns(UserWarning, match="trained on o/other"):
         assert_same_bits(tuned.with_adapter(trained_on("other")).run(IDS).logits, expected)
+    versioned = rewrite(model.path, tmp_path / "tiny-7b-instruct-v0.1.Q4_0.gguf")
+    with pytest.raises(EmberError, match=r"trained on o/Tiny-7B-v0\.1.*any_base=True"):
+        ember.load(versioned).with_adapter(trained_on("Tiny-7B-v0.1"))
     command = ["score", "-m", str(path), "-p", "the rain", "--lora", str(of_the_base)]
     assert main(command) != 0
     assert main([*command, "--lora-any-base"]) == 0

@@ -161,7 +161,7 @@ def test_an_early_trainer_that_lists_no_changes_settles_nothing(tmp_path):
         ({"transcode": True}, {}, "1:mlp_input"),
         (None, {"transcode": True}, "1:mlp_input"),
         ({"transcode": False}, {}, "1:after_mlp"),
-        (None, {"normalize_decoder": False}, "1:after_mlp"),
+        (None, {"normalize_decoder": False}, None),
         (None, {}, None),
     ],
 )

@@ -86,10 +86,17 @@ def test_phi_3s_4k_files_imply_their_window(tiny_file, tmp_path, keys, n_seen):
     assert np.count_nonzero(run["0:pattern"][0, 0]) == n_seen
 
 
-@pytest.mark.parametrize(("base", "window"), [(1e4, 4096), (1e6, None)])
-def test_only_the_first_mistral_7b_implies_a_window(base, window):
+@pytest.mark.parametrize(
+    ("own", "window"),
+    [
+        ({}, 4096),
+        ({"rope.freq_base": 1e6}, None),  # v0.2 and v0.3
+        ({"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0}, None),  # Yarn-Mistral-7b-64k
+    ],
+)
+def test_only_the_first_mistral_7b_implies_a_window(own, window):
     sizes = {"embedding_length": 4096, "feed_forward_length": 14_336, "context_length": 32_768}
-    keys, _ = corrected(Metadata(sizes | {"rope.freq_base": base}, "file"), "llama")
+    keys, _ = corrected(Metadata(sizes | {"rope.freq_base": 1e4} | own, "file"), "llama")
     assert keys.get(WINDOW) == window
 
 
@@ -151,6 +158,7 @@ def test_a_key_that_the_family_does_not_read(tiny_file, tmp_path, name, keys):
         ("qwen3", {WINDOW: 700, "rope.mrope_section": [8, 4, 4], "image_token_id": 9}),
         ("qwen3", {"rope.scaling.yarn_beta_fast": 3.0, "attention.rope_pattern": [True, True]}),
         ("qwen3moe", {"norm_top_k_prob": True, "expert_group_count": 1}),
+        ("qwen35", {"decision.type": "openjev", "classifier_free_guidance": True}),
     ],
 )
 def test_keys_that_change_nothing(tiny_file, tmp_path, name, keys):

@@ -75,9 +75,9 @@ def _kind(arrays: StoredArrays, settings: Settings, decoder: Tensor) -> tuple[bo
     path = arrays.path.parent.with_name(RUN_SETTINGS)
     if path.is_file() and "sae" in (run := read_json(as_input(path))):
         return bool(Settings(path, run).get(bool, "transcode")), True
-    # Only an autoencoder's decoder was kept at the norm 1 under `normalize_decoder`.
+    # Only an autoencoder's decoder was kept at the norm 1, and only under `normalize_decoder`.
     norm = np.median(np.linalg.norm(widened(decoder, slice(256)), axis=1))
-    is_loose = settings.get(bool, "normalize_decoder") and abs(norm - 1) > 0.05
+    is_loose = "normalize_decoder" in settings.values and abs(norm - 1) > 0.05
     if is_loose or settings.get(bool, "skip_connection"):
         raise settings.error(
             "it may be a transcoder, but is too old to say. Put the training run's "
