@@ -172,6 +172,13 @@ class Completion(Capturing):
     answer: str | None = None
 
     @property
+    def message(self) -> dict[str, str]:
+        """The reply as a message of the assistant's, for a chat's history or to be continued."""
+        if self.answer is None and self.thought == self.text.strip():  # No mark shows the thought.
+            return {"role": "assistant", "content": "", "reasoning_content": self.text}
+        return {"role": "assistant", "content": self.text}
+
+    @property
     def media_positions(self) -> list[list[int]]:
         """The positions of the rows of each of the prompt's images, clips or arrays."""
         return media_positions(self.prompt_tokens)

@@ -45,6 +45,7 @@ def converse(form: Form, generate: Callable[[GivenPrompt], ember.Completion]) ->
             shown = (turn["content"] + ("" if turn["role"] == "user" else "\n") for turn in turns)
             try:
                 last = generate([*turns, asked] if form.chat else "".join(shown) + text)
-                turns += [asked, {"role": "assistant", "content": last.text}]
+                reply = last.message if form.chat else {"role": "assistant", "content": last.text}
+                turns += [asked, reply]
             except ember.EmberError as error:
                 note(f"error: {error}")

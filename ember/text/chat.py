@@ -148,25 +148,21 @@ class ChatTemplate:
         self, messages: Messages, variables: Mapping[str, Any], leave_open: bool, hider: _Hider
     ) -> str:
         style, last = style_of(self._tokenizer), messages[-1]
-
-        def after_new_turn(reply: str) -> str:
-            """Templates rewrite or drop a thought, so it is put where the model would write it."""
-            opening = {**variables, "add_generation_prompt": True}
-            new_turn = self._whole(messages[:-1], opening, False, hider, style)
-            if style is None or not history.has_marks(style, reply):
-                return f"{new_turn}{hider.hide(reply)}"
-            marks = self._control.findall(style.opens + style.ending)
-            return f"{history.leading_to(style, new_turn, reply)}{hider.hide(reply, marks)}"
-
-        reply = whole_text(last)
+        reply, thought = whole_text(last), style and reasoning_of(last)
         if not (leave_open and role_of(last) == "assistant" and messages[1:]) or reply is None:
             return self._whole(messages, variables, leave_open, hider, style)
-        written = history.with_thought_written(style, last) if style else reply
-        if not reply.strip() or (style and history.has_marks(style, reply)):
-            return after_new_turn(reply if reply.strip() else written)
-        text = self._whole(messages, variables, True, hider, style)
-        is_kept = written == reply or str(reasoning_of(last)).strip() in hider.restore(text)
-        return text if is_kept else after_new_turn(written)
+        is_marked = style and history.has_marks(style, reply)
+        if reply.strip() and not is_marked:
+            text = self._whole(messages, variables, True, hider, style)
+            if not thought or str(thought).strip() in hider.restore(text):
+                return text
+        # Templates rewrite or drop a thought, so it is put where the model would write it.
+        opening = {**variables, "add_generation_prompt": True}
+        new_turn, marks = self._whole(messages[:-1], opening, False, hider, style), []
+        if style and (is_marked or thought):
+            new_turn, reply = history.begun_reply(style, new_turn, reply, thought)
+            marks = self._control.findall(style.opens + style.ending)
+        return f"{new_turn}{hider.hide(reply, marks)}"
 
     def _whole(
         self,

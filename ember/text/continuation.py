@@ -11,7 +11,7 @@ from ember.text.lookup import Lookup
 from ember.text.probabilities import log_probabilities
 from ember.text.sampling import Sampler, SamplerChain
 from ember.text.stops import StopStrings
-from ember.text.thoughts import OpenThought, Reply
+from ember.text.thoughts import Reply
 from ember.text.tokenizer import Tokenizer
 
 StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_full"]
@@ -64,9 +64,7 @@ class Continuation:
 
     @property
     def text(self) -> str:
-        text = "".join(self._shown)
-        is_all_thought = self._reply.split(len(text)) == ([slice(0, len(text))], None, True)
-        return OpenThought(text) if is_all_thought else text
+        return "".join(self._shown)
 
     @property
     def tokens(self) -> list[int]:

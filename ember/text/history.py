@@ -3,7 +3,7 @@
 import re
 
 from ember.errors import EmberError
-from ember.text.contents import Message, reasoning_of, whole_text
+from ember.text.contents import Message, whole_text
 from ember.text.thoughts import Style
 
 
@@ -17,35 +17,28 @@ def as_past_reply(style: Style, message: Message, is_last: bool) -> Message:
         raise EmberError('a reply that calls a tool must give the call under "tool_calls"')
     # Templates read a thought between its two tags, and some keep it there. Those that write the
     # opening tag themselves expect earlier replies without their thoughts.
-    is_opened = _is_opened(style, text)
+    is_opened = re.match(rf"\s*{style.opening}", text)
     if style.answers or not (is_opened or is_last):
         return {"reasoning_content": thought, **message, "content": answer or ""}
     whole = text if is_opened else style.opens + text
     return {**message, "content": whole + style.closes if found.is_thinking else whole}
 
 
-def _is_opened(style: Style, text: str) -> bool:
-    return bool(re.match(rf"\s*{style.opening}", text))
-
-
-def with_thought_written(style: Style, message: Message) -> str:
-    """The text of a begun reply, with any thought that stands in a field of its own."""
-    text, thought = whole_text(message) or "", reasoning_of(message)
-    if not thought:
-        return text
-    return f"{style.opens}{thought}{text and style.ending}{text}"
-
-
 def has_marks(style: Style, text: str) -> bool:
     return style.split(text).answer != slice(0, None)
 
 
-def leading_to(style: Style, new_turn: str, text: str) -> str:
-    """A prompt that opens the assistant's turn, fitted to a reply that has a thought's marks."""
+def begun_reply(style: Style, new_turn: str, text: str, thought: object) -> tuple[str, str]:
+    """A prompt that opens the assistant's turn, fitted to a reply with a thought, and that reply.
+
+    The thought is marked in `text`, or else it is `thought`.
+    """
     begun = style.begun_in(new_turn)
     if not re.fullmatch(rf"{style.opening}\s*({re.escape(style.closes)}\s*)?", begun):
         begun = ""  # It is an earlier turn's.
-    if style.marks[0] not in text and style.split(text).thoughts:
-        is_open = begun and style.closes not in begun
-        return new_turn if is_open else new_turn.removesuffix(begun) + style.opens
-    return new_turn.removesuffix(begun)
+    if not has_marks(style, text):
+        text = f"{thought}{text and style.ending}{text}"
+    elif style.marks[0] in text or not style.split(text).thoughts:
+        return new_turn.removesuffix(begun), text
+    is_open = begun and style.closes not in begun
+    return new_turn if is_open else new_turn.removesuffix(begun) + style.opens, text

@@ -20,13 +20,6 @@ _WITHOUT_MARKS = str.maketrans("<[", "\0\0")
 _NEW_TURN = re.compile(r"(?i)(^(assistant|model)?|assistant:)\s*\Z")
 
 
-class OpenThought(str):
-    """The text of a reply that began and ended inside its thought, and so has no mark to show it.
-
-    A history knows it by this type, and does not take it for an answer.
-    """
-
-
 class Split(NamedTuple):
     """Places in a reply's text. `is_thinking` says that its last thought is still open."""
 
@@ -70,8 +63,6 @@ class Style(NamedTuple):
 
     def split(self, text: str, may_be_open: bool = True) -> Split:
         """With `may_be_open`, a closing mark ends a thought even if none was opened."""
-        if isinstance(text, OpenThought):
-            return Split([slice(0, len(text))], None, True)
         if self.answers:
             return self._split_messages(text)
         opened, end = re.match(rf"\s*{self.opening}", text), text.find(self.closes)

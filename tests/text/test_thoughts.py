@@ -141,17 +141,18 @@ def test_a_reply_in_the_history(models, name):
     model, family = models[name], FAMILIES[name]
     done, cut = chat(model, written(name)), chat(model, cut_short(name))
 
-    def turn_two(content):
-        return model.tokenize_chat(said("Hi", content, "So?"))
+    def turn_two(reply):
+        message = reply if isinstance(reply, dict) else {"role": "assistant", "content": reply}
+        return model.tokenize_chat([*said("Hi"), message, *said("So?")])
 
     if name == "ministral":  # Its template keeps a thought, and the others drop it.
         for reply, kept in ((done, done.text), (cut, "[THINK]one[/THINK]")):
-            assert turn_two(reply.text) == model.encode(
+            assert turn_two(reply.message) == model.encode(
                 f"[INST]Hi[/INST]{kept}<|im_end|>[INST]So?[/INST]"
             )
     else:
-        assert turn_two(done.text) == turn_two("yes")
-        assert turn_two(cut.text) == turn_two("")
+        assert turn_two(done.text) == turn_two(done.message) == turn_two("yes")
+        assert turn_two(cut.message) == turn_two("")
     assert turn_two(cut.answer) == turn_two("")
     assert family.user.replace("{{ m.content }}", "So?") in model.detokenize(turn_two(done.text))
 
@@ -162,7 +163,8 @@ def test_a_begun_reply_goes_on_where_it_stopped(models, name):
     assert model.tokenize_chat(said("Hi", "")) == start
     for begun, expected in ((cut_short(name), ("two", "yes")), (written(name, "y"), (None, "es"))):
         first = chat(model, begun, said("Hi"))
-        done = chat(model, written(name).removeprefix(begun), said("Hi", first.text))
+        done = chat(model, written(name).removeprefix(begun), [*said("Hi"), first.message])
+        assert type(first.text) is str
         assert done.prompt_tokens == start + first.tokens
         assert (done.thought, done.answer) == expected
 
