@@ -6,6 +6,7 @@ does not expect, a template prints Python's repr of it, or nothing, and raises n
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from difflib import SequenceMatcher
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,9 @@ from ember.readings import is_first_reading
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
 
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "model")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+# ShareGPT's, LangChain's and Gemini's names. A template that writes "model" reads "assistant".
+_SYNONYMS = {"human": "user", "gpt": "assistant", "ai": "assistant", "model": "assistant"}
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -25,10 +28,24 @@ def new_mark() -> str:
 
 
 def role_of(message: Message) -> str:
-    """A usual role, however it is capitalized or padded. Any other is a name, and is kept."""
+    """A usual role, however it is capitalized or called. Any other is a name, and is kept."""
     role: str = message["role"]
     usual = role.strip().rstrip(".:").lower()
+    usual = _SYNONYMS.get(usual, usual)
     return usual if usual in _USUAL_ROLES and not is_first_reading() else role
+
+
+def _misspelt_as(role: str) -> str | None:
+    """The usual role of which this is a slip. A name such as "user2" or "UserA" is none."""
+    if role in _USUAL_ROLES or not role.isalpha() or is_first_reading():
+        return None
+    typed = role.lower()
+    for usual in ("system", "user", "assistant", "tool"):
+        if typed.startswith(usual) and typed[len(usual) :] not in ("s", usual[-1]):
+            continue
+        if sorted(typed) == sorted(usual) or SequenceMatcher(None, typed, usual).ratio() > 0.8:
+            return usual
+    return None
 
 
 def _content_of(message: Message) -> Any:
@@ -43,6 +60,11 @@ def check_messages(messages: object) -> None:
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EmberError(f"message {i} must be a dict with a role")
+        if meant := _misspelt_as(role_of(message)):
+            raise EmberError(
+                f"message {i} has the role {message['role']!r}: write {meant!r}, or give a role "
+                "of your own a name that is less like it"
+            )
         content = _content_of(message)
         is_result = role_of(message) in ("tool", "ipython") and content is not None
         if not (isinstance(content, str | list) or is_result or "tool_calls" in message):

@@ -90,7 +90,23 @@ def test_roles_are_read_in_any_letter_case(with_template):
     assert ids == model.tokenize(f"system:a{end}user:b{end}Anna:c{end}assistant:d")
 
 
-@pytest.mark.parametrize("role", ["system", "human"])
+def test_other_names_of_a_role_are_read_and_a_slip_is_refused(with_template):
+    model = with_template(TEXT_ONLY)
+
+    def shown(*roles):
+        ids = model.tokenize_chat([{"role": role, "content": "a"} for role in roles])
+        return model.detokenize(ids).removeprefix("<bos>")
+
+    for reply in ("gpt", "AI", "model"):  # It is continued, as the assistant's is.
+        assert shown("Human", reply) == "user:a<end_of_turn>assistant:a"
+    for name in ("user2", "UserA", "narrator", "tool_response"):
+        assert shown(name) == f"{name}:a<end_of_turn>assistant:"
+    for slip, meant in {"asistant": "assistant", "uesr": "user", "Systems": "system"}.items():
+        with pytest.raises(ember.EmberError, match=f"role '{slip}': write '{meant}'"):
+            shown(slip)
+
+
+@pytest.mark.parametrize("role", ["system", "narrator"])
 def test_a_message_that_the_template_passes_over_is_refused(with_template, role):
     model = with_template("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
     with pytest.raises(ember.EmberError, match=f"drops message 0, whose role is '{role}'"):
