@@ -242,14 +242,16 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return answers
 
     def _fitted(self, context: list[int], room: int) -> list[int]:
-        """The last `room` tokens. The harness expects a long context to lose its start."""
+        """The last `room` tokens. As in any window, a BOS takes the place of the first."""
         if room < 1:
             raise EmberError(
                 f"a request leaves no room for its context in {self.max_length} tokens"
             )
-        if len(context) > room:
-            warn(f"a context was cut to fit {self.max_length} tokens")
-        return context[-room:]
+        if len(context) <= room:
+            return context
+        warn(f"a context was cut to fit {self.max_length} tokens")  # The harness expects that.
+        has_bos = room > 1 and context[0] == self._model.tokenizer.bos_id
+        return [context[0], *context[1 - room :]] if has_bos else context[-room:]
 
     def _total(self, context: list[int], continuation: list[int]) -> float:
         context = self._fitted(context, self.max_length + 1 - len(continuation))

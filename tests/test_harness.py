@@ -200,3 +200,16 @@ def test_a_cache_that_a_users_code_filled_is_not_reused(model, tmp_path):
     cached().loglikelihood([Instance("loglikelihood", {}, ("a", " b"), 0)])
     with pytest.raises(ember.EmberError, match="whether your code has changed"):
         cached()
+
+
+@pytest.mark.parametrize("bos", [True, False])
+def test_a_context_that_is_cut_keeps_its_bos(model, bos):
+    from lm_eval.api.instance import Instance
+
+    from ember.harness import HarnessModel
+
+    harness, digits = HarnessModel(model, max_length=4, add_bos_token=bos), "123456789"
+    with pytest.warns(UserWarning, match="was cut"):
+        [(total, _)] = harness.loglikelihood([Instance("loglikelihood", {}, (digits, "0"), 0)])
+    kept = model.tokenizer.encode("789" if bos else "6789", add_bos=bos)
+    assert total == model.score(kept, continuation="0").total
