@@ -3,6 +3,8 @@
 import copy
 import json
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from ember import _cpu
 from ember.api.loading import LoadedModel
@@ -11,6 +13,7 @@ from ember.api.model_record import describe_engine
 from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
+from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.documents import with_checksum
@@ -121,4 +124,7 @@ class Recording:
             "steps": hashes.steps(len(self._ids)),
         }
         finished = {"created_at_unix": int(time.time()), "execution": execution, "result": result}
-        return Manifest(with_checksum(self._setting | finished))
+        document = self._setting | finished
+        with suppress(FileNotFoundError):  # The working folder may have been deleted.
+            document = with_relative_paths(document, Path.cwd())
+        return Manifest({})._holding(with_checksum(document))

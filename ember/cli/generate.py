@@ -143,7 +143,7 @@ class _Job:
         with self._reported(trace):
             run = self.model.run(prompt, capture, "last", self.experiment, record=True, trace=trace)
             manifest = self._capped(run.manifest)
-            write_dumps(self.model, run, manifest.data, args.dump_logits, args.dump_layers)
+            write_dumps(self.model, run, manifest._located(), args.dump_logits, args.dump_layers)
             if args.write_run_manifest:
                 manifest.save(args.write_run_manifest)
             if not math.isfinite(run.logits.max()):

@@ -50,11 +50,16 @@ def is_altered(document: Json) -> bool:
     return CHECKSUM in document and document[CHECKSUM] != _checksum_of(document)
 
 
-def locate_files(document: Json, folder: Path) -> None:
-    """Make each path in a document from `folder` know its file. It has passed its schema."""
-    named = [document["model"], document["tokenizer"], document.get("projector")]
+def named_files(document: Json) -> list[Json]:
+    """The parts of a document that have a file's `path` and `sha256`."""
+    named = [document.get("model"), document.get("tokenizer"), document.get("projector")]
     named += [*document.get("adapters", ()), *document.get("saes", ())]
     named += document.get("execution", {}).get("media", ())
-    for each in filter(None, [*named, document.get("settings", {}).get("corpus")]):
-        if each.get("path") is not None:
-            each["path"] = located(each, folder)
+    named.append(document.get("settings", {}).get("corpus"))
+    return [each for each in named if each and each.get("path") is not None]
+
+
+def locate_files(document: Json, folder: Path) -> None:
+    """Make each path in a document from `folder` know its file. It has passed its schema."""
+    for each in named_files(document):
+        each["path"] = located(each, folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import reprlib
@@ -12,8 +13,8 @@ from typing import Any
 
 from ember.errors import EmberError, as_path
 from ember.formats.json_files import read_json, write_json
-from ember.formats.recorded_paths import with_relative_paths
-from ember.provenance.documents import locate_files, with_checksum
+from ember.formats.recorded_paths import RecordedPath, with_relative_paths
+from ember.provenance.documents import locate_files, named_files, with_checksum
 
 SCHEMA_VERSION = 2
 SCHEMA_PATH = Path(__file__).parents[1] / "audit" / "manifest.schema.json"
@@ -43,10 +44,13 @@ class Manifest:
     A call with `record=True` gives its result one.
 
     Attributes:
-        data: The JSON object. It holds no code, and loading it runs none.
+        data: The JSON object. It holds no code, and loading it runs none. Its paths are from the
+            folder of the manifest's file, or from the working folder until it is saved.
     """
 
     data: dict[str, Any] = field(repr=False)
+    # Where each file is on this machine, by its path and hash in `data`.
+    _files: dict[tuple[str, str], Path] = field(default_factory=dict, init=False, compare=False)
 
     def __repr__(self) -> str:
         try:
@@ -65,13 +69,27 @@ class Manifest:
         Args:
             path: The file. It appears whole or not at all.
         """
-        self.data.update(self._for_folder(as_path(path).parent))
-        write_json(as_path(path), self.data, sort_keys=True)
+        document = with_relative_paths(self._located(), as_path(path).parent)
+        if "command_argv" in document:  # Version 1 held any secret that was typed there.
+            document["command_argv"] = []
+        write_json(as_path(path), self._holding(with_checksum(document)).data, sort_keys=True)
 
-    def _for_folder(self, folder: Path) -> dict[str, Any]:
-        """Version 1 held the command line, and with it any secret that was typed there."""
-        emptied: dict[str, Any] = {"command_argv": []} if "command_argv" in self.data else {}
-        return with_checksum(with_relative_paths(self.data, folder) | emptied)
+    def _holding(self, document: dict[str, Any]) -> Manifest:
+        """Take in a document whose paths know their files, and leave plain text in their place."""
+        for each in named_files(document):
+            if isinstance(path := each["path"], RecordedPath):
+                each["path"] = str(path)
+                self._files[str(path), each["sha256"]] = path.file
+        self.data.update(document)
+        return self
+
+    def _located(self) -> dict[str, Any]:
+        """A copy of `data` whose paths know their files."""
+        document = copy.deepcopy(self.data)
+        for each in named_files(document):
+            if file := self._files.get((each["path"], each.get("sha256", ""))):
+                each["path"] = RecordedPath(each["path"]).at(file)
+        return document
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
@@ -101,7 +119,7 @@ class Manifest:
         data = read_json(path)
         check_manifest(data, str(path))
         locate_files(data, path.parent)
-        return cls(data)
+        return cls({})._holding(data)
 
 
 def _other_kind(source: object, kind: str) -> EmberError:

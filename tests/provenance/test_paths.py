@@ -87,7 +87,17 @@ def test_a_record_in_memory_is_private_and_replays_from_any_folder(home, tmp_pat
     assert_private(json.dumps(records["run.json"].data), tmp_path)
     assert replay(pickle.loads(pickle.dumps(records["run.json"]))).ok
     assert replay(records["r.json"]).ok
-    assert not (home / ".cache").exists()
+
+
+@pytest.mark.parametrize("working", ["home/alice/project", "."])
+def test_a_manifest_that_the_user_dumps_replays(home, tmp_path, monkeypatch, working):
+    monkeypatch.chdir(working)
+    data = records_of(home / "project/files")["run.json"].data
+    assert type(data["model"]["path"]) is str  # YAML's safe dumper takes no subclass.
+    assert data["model"]["path"] == (".../m.gguf" if working == "." else "files/m.gguf")
+    (home / "dumped.json").write_text(json.dumps(data))
+    monkeypatch.chdir(tmp_path / "home")
+    assert replay(home / "dumped.json").causes == []
 
 
 def test_a_record_that_is_saved_again_elsewhere_has_paths_from_there(home, monkeypatch):

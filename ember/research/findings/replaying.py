@@ -55,7 +55,7 @@ def replay(
     seed: int | None = None,
     progress: bool = False,
 ) -> Replay:
-    """Compute a saved result or a recorded run again, writing nothing, and compare every bit.
+    """Compute a saved result or a recorded run again, and compare every bit. It saves nothing.
 
     Every file defaults to its recorded path, to where it was on this machine, or to one of the same
     name beside the record.
@@ -106,7 +106,7 @@ def _record_in(given: object) -> Savable | Json:
     """A result, or a checked manifest's data."""
     if isinstance(given, Manifest):
         check_manifest(given.data, "the manifest")
-        return given.data
+        return given._located()
     if not isinstance(given, str | os.PathLike):
         return as_result(given)
     document = read_record(path := as_path(given))
