@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ _OTHER_KEYWORDS = frozenset(  # Those that jsonschema has no check of their own 
     | {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     | {"contentEncoding", "contentMediaType", "contentSchema"}
     | {"discriminator", "example", "externalDocs", "xml", "markdownDescription", "enumNames"}
+    | {"components", "enumDescriptions", "propertyOrdering", "version"}
 )
 _OF_NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 # The keywords that act on one type only.
@@ -138,15 +140,16 @@ def _schemas_in(schema: Any) -> Iterator[dict[str, Any]]:
             yield from _schemas_in(inner)
     elif isinstance(schema, dict):
         yield schema
-        for inner in DRAFT202012.subresources_of(schema):
-            yield from _schemas_in(inner)
+        yield from _schemas_in([*DRAFT202012.subresources_of(schema)])
+        with suppress(KeyError, TypeError, AttributeError):  # OpenAPI keeps its definitions here.
+            yield from _schemas_in([*schema["components"]["schemas"].values()])
 
 
 def _refuse_ignored_keywords(schema: dict[str, Any], validator: Any) -> None:
     """JSON Schema passes over a word that it does not know, or that is for another type."""
     known = {*_OTHER_KEYWORDS, *validator.VALIDATORS, *_validator_for({}).VALIDATORS}
-    if not isinstance(schema.get("id", ""), str):
-        known.remove("id")  # It is a field's name, not the schema's.
+    # With a schema as its value, either is a field's name.
+    known -= {key for key in ("id", "version") if isinstance(schema.get(key), dict)}
     if schema.get("nullable") is False:
         known.add("nullable")
     for key in schema:
@@ -161,6 +164,7 @@ def _refuse_ignored_keywords(schema: dict[str, Any], validator: Any) -> None:
     if (named := schema.get("type")) is not None:
         types = [named] if isinstance(named, str) else named
         acting = {key for each in types for key in _KEYWORDS_OF.get(each, ())}
+        acting.add("additionalProperties")  # Tools that make a schema strict put it everywhere.
         for kind, keywords in _KEYWORDS_OF.items():
             if idle := sorted(schema.keys() & keywords - acting):
                 raise EmberError(

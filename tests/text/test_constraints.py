@@ -259,3 +259,15 @@ def test_a_real_model_fills_in_a_schema(real_file):
     ask = [{"role": "user", "content": "Anna is 31 years old. Give her name and age as JSON."}]
     done = model.chat(ask, sampler=SamplerChain().json_schema(PERSON).temperature(0))
     assert json.loads(done.text).items() >= {"name": "Anna", "age": 31}.items()
+
+
+def test_a_schema_from_another_tool_may_keep_its_notes_and_its_definitions(model):
+    def openapi(inner):
+        return {"$ref": "#/components/schemas/A", "components": {"schemas": {"A": inner}}}
+
+    one = {"type": "integer", "enum": [7], "enumDescriptions": ["x"], "additionalProperties": False}
+    chain = ember.SamplerChain(0).json_schema(openapi(one) | {"version": "1"})
+    assert model.complete("a", 5, chain).text == "7"
+    for wrong in (openapi({"enmu": [7]}), {"version": {"type": "string"}}):
+        with pytest.raises(ember.EmberError, match="no keyword"):
+            ember.SamplerChain().json_schema(wrong)
