@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ember import Model
 from ember.errors import EmberError, warn
 from ember.extras import require
+from ember.research.own_code import keeping_nothing
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
@@ -36,7 +37,8 @@ def _opened(opener: Callable[[], Model]) -> Model:
 def _on_worker(
     work: Callable[[Model, Shard], Result], opener: Callable[[], Model], shard: Shard
 ) -> Result:
-    return work(_opened(opener), shard)
+    with keeping_nothing((work, shard)):
+        return work(_opened(opener), shard)
 
 
 def _submit(client: Any, call: Callable[[], object]) -> Any:

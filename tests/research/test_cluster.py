@@ -1,5 +1,6 @@
 """On a real cluster of worker processes, on the loopback address."""
 
+import importlib
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ from tiny import IDS
 
 import ember
 from ember.experiments import Edits, Scale
-from ember.research import SAE, extract, logit_difference, patch_sweep
+from ember.research import SAE, extract, logit_difference, patch_sweep, sweep
 
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(400)]
 
@@ -101,3 +102,83 @@ def test_workers_splice_the_same_sae(model, cluster, tmp_path):
         sweep = patch_sweep(spliced, IDS[:5], IDS[5:10], "features", **options)
         found.append((run.sparse("1:features").tobytes(), sweep.values.tobytes()))
     assert found[0] == found[1]
+
+
+def gatherers():
+    """Each keeps values in another place. None says that it only observes."""
+    found, sums, draws = {}, np.zeros(1), np.random.default_rng(0)
+
+    class Counting(ember.Experiment):
+        n_rows = 0
+
+        def sites(self, model):
+            return ["0:after_mlp"]
+
+        def on_site(self, event, values):
+            self.n_rows += len(values)
+            values *= 2
+
+    class InItsClass(Counting):
+        seen = []  # noqa: RUF012
+
+        def on_site(self, event, values):
+            self.seen.append(len(values))
+
+    def add_up(event, values):
+        sums[0] += np.abs(values).sum()
+
+    keep = ember.hook("*:heads", lambda event, values: found.update({event.site: values}))
+    noisy = ember.hook("0:heads", lambda event, values: values * draws.random())
+    return [keep, ember.hook("0:heads", add_up), noisy, Counting(), InItsClass()]
+
+
+def test_code_whose_findings_would_stay_on_the_workers_is_refused(
+    model, cluster, tmp_path, monkeypatch
+):
+    (tmp_path / "gathering.py").write_text("kept = []\ndef keep(event, v): kept.append(v.max())")
+    monkeypatch.syspath_prepend(tmp_path)
+    by_its_name = ember.hook("0:heads", importlib.import_module("gathering").keep)
+    metric, kept = logit_difference(3, 4), []
+    said = "what it keeps there would stay on the workers"
+    with distributed.Client(cluster) as client:
+        client.upload_file(str(tmp_path / "gathering.py"))
+        for gatherer in [*gatherers(), by_its_name]:
+            with pytest.raises(ember.EmberError, match=said):
+                sweep(model, IDS[:5], [Scale("1:heads", 2)], metric, gatherer, scheduler=client)
+        with pytest.raises(ember.EmberError, match=said):
+            sweep(model, IDS[:5], gatherers()[:1], metric, scheduler=client)
+        with pytest.raises(ember.EmberError, match=said):
+            sweep(model, IDS[:5], [[]], lambda logits: kept.append(logits) or 0, scheduler=client)
+        with pytest.raises(ember.EmberError, match=said):
+            extract(model, MANY[:3], tmp_path / "out", experiment=gatherers()[0], scheduler=client)
+
+
+def test_code_that_keeps_nothing_runs_on_the_workers(model, cluster):
+    carried, factors = {}, {"0:heads": np.float32(0.5)}
+
+    def skip_a_layer(event, values):
+        if event.site.stage == "after_layer":
+            return carried.pop("stream")
+        carried["stream"] = values.copy()
+
+    class Prepared(ember.Experiment):
+        def on_model_loaded(self, model):
+            self.info, self.own_sites = model, [f"{model.n_layers - 1}:heads"]
+
+        def sites(self, model):
+            return self.own_sites
+
+        def on_site(self, event, values):
+            values /= self.info.n_heads
+
+    variants = [
+        Prepared(),
+        ember.hook(["1:before_layer", "1:after_layer"], skip_a_layer),
+        ember.hook("0:heads", lambda event, values: np.tanh(values) * factors[event.site]),
+    ]
+    local, shared = (
+        sweep(model, IDS[:5], variants, logit_difference(3, 4), scheduler=scheduler)
+        for scheduler in (None, cluster.scheduler_address)
+    )
+    assert local.change.all()
+    np.testing.assert_array_equal(shared.values, local.values)
