@@ -13,7 +13,7 @@ from ember.formats.json_files import Json
 from ember.research import PatchSweep, attribution_patching, patch_sweep
 from ember.research.estimates import DEFAULT_VERIFIED, RULES
 from ember.research.gaps import cancellation
-from ember.research.grids import DIRECTIONS
+from ember.research.grids import DIRECTIONS, shown_share
 
 _FIELDS = ("clean", "corrupt")
 
@@ -67,8 +67,9 @@ def _save(args: argparse.Namespace, patched: _Patched, value_name: str, more: Js
         "recovered_by_prompt": sweep.recovered_by_prompt,
     }
     baselines = sweep.clean[:, None, None], sweep.corrupt[:, None, None]
-    rows = grid.rows(*baselines, sweep.recovered_by_prompt)
-    header = ["prompt", *grid.place_names, value_name, "clean", "corrupt", "recovered"]
+    name, by_prompt = shown_share(sweep.direction, sweep.recovered_by_prompt)
+    rows = grid.rows(*baselines, by_prompt)
+    header = ["prompt", *grid.place_names, value_name, "clean", "corrupt", name]
     reports.save(args, model, inputs | grid.figures | shares | more, header, rows, sweep)
     grids.require_mean_gap(sweep)
 
@@ -80,11 +81,10 @@ def exact(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     patched = _run(parser, args, patch_sweep)
     sweep = patched.sweep
-    columns = {sweep.metric: sweep.values.mean(axis=0)}
-    if patched.recovered is None:
-        columns["change"] = sweep.change
-    else:
-        columns["recovered"] = patched.recovered
+    name, cells = "change", sweep.change
+    if patched.recovered is not None:
+        name, cells = shown_share(sweep.direction, patched.recovered)
+    columns = {sweep.metric: sweep.values.mean(axis=0), name: cells}
     patched.grid.print_cells(reports.largest(sweep.change, args.top), columns)
     _save(args, patched, "value", {})
 
@@ -94,7 +94,8 @@ def _print_estimates(patched: _Patched, top: int) -> None:
     sweep, change = patched.sweep, patched.sweep.change
     columns = {"estimated change": change}
     if patched.recovered is not None:
-        columns["estimated recovered"] = patched.recovered
+        name, shares = shown_share(sweep.direction, patched.recovered)
+        columns[f"estimated {name}"] = shares
     if (found := sweep.verification) is None:
         patched.grid.print_cells(reports.largest(change, top), columns)
         return

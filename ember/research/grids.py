@@ -154,6 +154,11 @@ def _share(values: Doubles, clean: Doubles | float, corrupt: Doubles | float) ->
     return share
 
 
+def shown_share(direction: str, recovered: Doubles) -> tuple[str, Doubles]:
+    """The name and values that tables show, in which a patch without an effect has 0."""
+    return ("recovered", recovered) if direction == "denoise" else ("lost", 1 - recovered)
+
+
 def _measure(
     model: Model,
     prompts: list[list[int]],

@@ -68,6 +68,18 @@ def test_verified_cells_stand_beside_their_estimates(run, model, verify, top):
     assert "estimated share" in Path("o.svg").read_text()
 
 
+@pytest.mark.parametrize("command", ["patch", "attribution-patch"])
+def test_noising_shows_what_is_lost(cli, model, command):
+    flags = "--clean", "xyz", "--corrupt", "xxz", "--metric", "loss", "--direction", "noise"
+    code, out, _ = cli(*flags, "--csv", "o.csv", prefix=(command, "-m", model.path))
+    assert code == 0 and "lost" in out and "recovered" not in out
+    with Path("o.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header[-3:] == ["clean", "corrupt", "lost"]
+    value, clean, corrupt, lost = np.array(rows, float).T[-4:]
+    np.testing.assert_allclose(lost, (clean - value) / (clean - corrupt), atol=1e-12)
+
+
 def test_each_row_has_its_own_answer(run, model):
     Path("in.csv").write_text('Tokens;Right\r\n"5,6,7";3 4\r\n8 9;10\r\n')
     flags = "--input", "in.csv", "--ids", "--metric", "log-probability", "--site", "-1:mid_layer"

@@ -14,7 +14,7 @@ from ember.display.views import About, Bars, Maps, View
 from ember.research.arrays import Doubles
 from ember.research.cells import BY_POSITION, column_name
 from ember.research.gaps import cancellation
-from ember.research.grids import AblationSweep, PatchSweep
+from ember.research.grids import AblationSweep, PatchSweep, shown_share
 from ember.research.origins import origin_of
 from ember.research.path_patching import PathPatch
 from ember.research.sweeps import Sweep
@@ -145,16 +145,12 @@ class PatchPresenter(_GridPresenter[PatchSweep]):
             return f"Clean {self._patched()} patched into the corrupt run"
         return f"Corrupt {self._patched()} patched into the clean run"
 
-    def _shares(self, recovered: Doubles) -> tuple[str, Doubles]:
-        is_denoising = self.result.direction == "denoise"
-        return ("recovered", recovered) if is_denoising else ("lost", 1 - recovered)
-
     def _effect(self) -> _Effect:
         sweep = self.result
         estimated = "estimated " if sweep.rule else ""
         if cancellation(sweep.metric, sweep.clean, sweep.corrupt):
             return _Effect("change", f"{estimated}change in {sweep.metric}", sweep.change)
-        name, cells = self._shares(sweep.recovered)
+        name, cells = shown_share(sweep.direction, sweep.recovered)
         return _Effect(name, f"{estimated}share of the {sweep.metric} {name}", cells)
 
     def _notes(self) -> list[str]:
@@ -166,7 +162,7 @@ class PatchPresenter(_GridPresenter[PatchSweep]):
 
     def _by_prompt(self) -> dict[str, Doubles]:
         sweep = self.result
-        name, shares = self._shares(sweep.recovered_by_prompt)
+        name, shares = shown_share(sweep.direction, sweep.recovered_by_prompt)
         return {"clean": _each(sweep.clean), "corrupt": _each(sweep.corrupt), name: shares}
 
     def views(self) -> list[View]:
