@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ember.cli import cases, experiment_flags, grids, reports
-from ember.cli.arguments import Parser, at_least, note
+from ember.cli.arguments import Parser, at_least, note, underscored
 from ember.cli.prompt_flags import form_of, prompts_in
 from ember.research import ablation_sweep
 from ember.research.grids import ABLATIONS
@@ -14,7 +14,9 @@ from ember.research.means import FIRST_POSITIONS
 def _add_ablation_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     about = f"{', '.join(ABLATIONS)} (default: zero)"
-    add("--ablation", type=str.lower, choices=ABLATIONS, default="zero", metavar="HOW", help=about)
+    add(
+        "--ablation", type=underscored, choices=ABLATIONS, default="zero", metavar="HOW", help=about
+    )
     add("--mean-of", type=Path, metavar="FILE", help="prompts for the means (default: the same)")
     about = "whether position 0, which is often huge, has a mean of its own (default: apart)"
     add("--first-position", type=str.lower, choices=FIRST_POSITIONS, default="apart", help=about)

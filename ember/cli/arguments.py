@@ -114,7 +114,8 @@ class Parser(argparse.ArgumentParser):
         if value == "" and action.metavar != "TEXT":  # As from a variable that is not set.
             raise argparse.ArgumentError(action, "it is empty")
         earlier = self._given.get(action.dest, value)
-        if earlier is not value and action.metavar == "LIST":
+        are_lists = isinstance(earlier, list) and isinstance(value, list)
+        if earlier is not value and are_lists and action.metavar == "LIST":
             value = joined(earlier, value)
         elif earlier is not value and earlier != value and action.dest not in _OVERRIDABLE:
             raise argparse.ArgumentError(action, "it is given twice, and can have only one value")
@@ -201,6 +202,11 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return whole_number("it", number, minimum)
 
     return checked(parse)
+
+
+def underscored(text: str) -> str:
+    """One of the library's names, which may be typed with hyphens as flags are."""
+    return text.lower().replace("-", "_")
 
 
 def _numbers(text: str, number: str, expected: str) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ember.cli import cases, experiment_flags, reports
-from ember.cli.arguments import Parser, at_least, note
+from ember.cli.arguments import Parser, at_least, note, underscored
 from ember.experiments import Job
 from ember.formats.json_files import Json
 from ember.formats.records import Record
@@ -16,17 +16,20 @@ from ember.research.token_scores import METHODS
 _FIELDS, _INTEGRATED = ("prompt",), "integrated_gradients"
 
 
-def _method(text: str) -> str:
-    return text.lower().replace("-", "_")
-
-
 def _parser() -> Parser:
     parser = Parser("ember saliency", "Score each token of a prompt by the gradient of a metric.")
     cases.add_flags(parser, _FIELDS, kl=False)
     add = parser.add_argument_group("scores").add_argument
     methods = (*METHODS, _INTEGRATED)
     about = f"{', '.join(methods)} (default: the first)"
-    add("--method", type=_method, choices=methods, default=methods[0], metavar="NAME", help=about)
+    add(
+        "--method",
+        type=underscored,
+        choices=methods,
+        default=methods[0],
+        metavar="NAME",
+        help=about,
+    )
     about = "where the gradient is taken (default: 0:before_layer, the embeddings)"
     add("--site", default="0:before_layer", metavar="SITE", help=about)
     about = "for the gradient, unless it is integrated (default: exact)"

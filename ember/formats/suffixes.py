@@ -7,7 +7,7 @@ from ember.errors import EmberError
 # What ember writes, by its usual suffix: the format's name, and the other suffixes that fit it.
 _WRITTEN = {
     ".json": ("JSON", ".txt"),
-    ".jsonl": ("JSON Lines", ".ndjson .txt"),
+    ".jsonl": ("JSON Lines", ".json .ndjson .txt"),
     ".csv": ("CSV", ".txt"),
     ".html": ("HTML", ".htm .txt"),
     ".npy": ("an NPY array", ""),

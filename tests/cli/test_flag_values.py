@@ -51,6 +51,14 @@ def test_a_list_that_is_given_twice_counts_whole(cli, model):
     assert_same_bits(np.load("l.npy"), expected.logits)
 
 
+def test_names_that_mislead_nobody_are_taken(cli, model):
+    Path("others.txt").write_text("xxz\n")
+    flags = "--ablation", "position-mean", "--mean-of", "others.txt", "--checkpoint", "kept.json"
+    sweep = "ablate", "-m", model.path, "-p", "xyz", "--metric", "loss"
+    assert cli(*flags, prefix=sweep)[0] == 0
+    assert "1 shard(s) are reused from kept.json" in cli(*flags, prefix=sweep)[2]
+
+
 def test_a_later_setting_overrides_and_an_equal_value_may_be_repeated(cli):
     alias = "-n", 9, "-t", 0, "--seed", 1, "--threads", 1, "-p", "a"
     settings = "-n", 4, "-t", 2, "--seed", 2, "--threads", 2, "-p", "a"
