@@ -17,7 +17,7 @@ def main(argv: list[str]) -> None:
     prompt_flags.add_any_prompt(parser)
     add = parser.add_argument
     about = "last, all, or a list such as 3,5-8,-1 (default: last)"
-    add("--positions", type=checked(_positions), default="last", metavar="WHICH", help=about)
+    add("--positions", type=checked(_positions), default="last", metavar="LIST", help=about)
     add("--top", type=at_least(1), default=5, metavar="K", help="tokens in each cell (default: 5)")
     reports.add_flags(parser, experiment=True)
     args = parser.parse_args(argv)
