@@ -10,6 +10,7 @@ from ember.formats.vocabulary import TokenType
 from ember.row_tokens import RowToken, shared_length
 from ember.text.encoded import Encoded
 from ember.text.spacing import as_meant
+from ember.text.thoughts import Reply, style_of
 from ember.text.tokenizer import Tokenizer, vocabulary_of
 
 _TAIL = 32  # An answer can change how no more than this many of a prompt's last tokens are cut.
@@ -36,6 +37,8 @@ def join_answers(
 ) -> Answered:
     """See `Reader.answered`. The first prompt decides each answer's space."""
     tokenizer, ids = prompts[0].get_tokenizer(), [prompt.ids for prompt in prompts]
+    if may_change:
+        ids = [_before_answer(tokenizer, prompt, texts) for prompt in prompts]
     tails = [_tail_of(tokenizer, each) for each in ids]
     if not exact:
         texts = as_meant(tokenizer, tails[0], texts, prompts[0].space_before_reply())
@@ -59,6 +62,17 @@ def join_answers(
     if single and may_change and is_shared and tokenizer.token_bytes(lead)[0].isspace():
         return Answered([own + lead for own in ids], [answer[1:] for answer in answers])
     return Answered(ids, answers)
+
+
+def _before_answer(tokenizer: Tokenizer, prompt: Encoded, texts: list[str]) -> list[int]:
+    """An answer follows the thought that a template opens, unless it has a thought's marks."""
+    if not (prompt.chat and prompt.chat.new_turn and (style := style_of(tokenizer))):
+        return prompt.ids
+    if any(mark in text for mark in style.marks for text in texts):
+        return prompt.ids
+    way = Reply(tokenizer, prompt.ids).way_to_answer()
+    joined = _join(tokenizer, prompt.ids, _tail_of(tokenizer, prompt.ids), way)
+    return joined.prompt + joined.answer
 
 
 def _tail_of(tokenizer: Tokenizer, ids: list[int]) -> str:
