@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
 
     from ember.convert.checkpoint import find_checkpoint
     from ember.convert.projector import convert_projector, has_projector
-    from ember.convert.writer import convert
+    from ember.convert.writer import convert, refuse_extras
 
     checkpoint, outputs = find_checkpoint(args.source), [args.output]
     if has_projector(checkpoint):
@@ -43,8 +43,10 @@ def main(argv: list[str]) -> None:
     elif args.mmproj:
         raise EmberError(f"{args.source} has no projector that ember converts: leave out --mmproj")
     check_apart(outputs, inputs_in(checkpoint.folder))
+    if not args.ignore_extras:
+        refuse_extras(checkpoint)
     for projector in outputs[1:]:
         convert_projector(checkpoint, projector, args.type)
-    convert(checkpoint, args.output, args.type, args.ignore_extras)
+    convert(checkpoint, args.output, args.type)
     for path in outputs:
         note(f"wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")

@@ -126,8 +126,9 @@ def _sha256(path: Path) -> str:
 
 def _convert(checkpoint: "Checkpoint", home: Path, type: str, origin: HubName | None) -> Path:
     from ember.convert.projector import convert_projector, has_projector
-    from ember.convert.writer import convert
+    from ember.convert.writer import convert, refuse_extras
 
+    refuse_extras(checkpoint)
     type = checkpoint.resolve(type)
     path = _path(home, type)
     print(f"ember: converting {checkpoint.name} to GGUF, once, into {path}", file=sys.stderr)

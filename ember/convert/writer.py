@@ -38,14 +38,10 @@ _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
 _Source = StoredTensor | ExpertTensor
 
 
-def convert(
-    checkpoint: Checkpoint, output: Path, type_name: str, ignore_extras: bool = False
-) -> None:
-    """Progress goes to stderr. `output` appears whole or not at all."""
+def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
+    """Write the model without any extras. `output` appears whole or not at all."""
     family, type_name = family_of(checkpoint.config), checkpoint.resolve(type_name)
-    tensors, unused = _by_gguf_name(checkpoint, family)
-    if not ignore_extras:
-        _refuse_extras(checkpoint, unused)
+    tensors, _ = _by_gguf_name(checkpoint, family)
     vocab_size = tensors["token_embd.weight"].shape[0]
 
     writer = gguf.GGUFWriter(None, family.architecture)
@@ -55,14 +51,15 @@ def convert(
     write_tensors(writer, checkpoint, family, tensors, output, type_name)
 
 
-def _refuse_extras(checkpoint: Checkpoint, unused: list[StoredTensor]) -> None:
+def refuse_extras(checkpoint: Checkpoint) -> None:
     """With any of these, the checkpoint holds a second model beside that of its config.json."""
     folder, auto_map = checkpoint.folder, checkpoint.config.get("auto_map")
     without = "`ember convert --ignore-extras`"
     if (folder / "adapter_config.json").exists():
         raise EmberError(
-            f"{folder} holds an adapter beside its weights. {without} writes the model without "
-            "it. For the adapted model, give this checkpoint to that one's with_adapter (--lora)"
+            f"{folder} holds both a model and an adapter. Write the model alone with `ember "
+            f"convert {folder} --ignore-extras -o base.gguf`, and load base.gguf. To add the "
+            f"adapter to it, use with_adapter({str(folder)!r}) or --lora {folder}"
         )
     code = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
     if code and not str(code).endswith(_NOW_IN_TRANSFORMERS):
@@ -70,6 +67,7 @@ def _refuse_extras(checkpoint: Checkpoint, unused: list[StoredTensor]) -> None:
             f"config.json's auto_map names the code {code!r:.200}, which ember cannot run. "
             f"{without} writes the model that transformers loads without trust_remote_code"
         )
+    _, unused = _by_gguf_name(checkpoint, family_of(checkpoint.config))
     for tensor in unused:
         if tensor.data.any():
             raise EmberError(

@@ -22,8 +22,8 @@ from ember.convert.writer import convert
 from ember.research import logit_difference
 
 
-def converted(folder, ignore_extras=False):
-    convert(find_checkpoint(str(folder)), folder / "out.gguf", "f32", ignore_extras)
+def converted(folder):
+    convert(find_checkpoint(str(folder)), folder / "out.gguf", "f32")
     return ember.load(folder / "out.gguf")
 
 
@@ -32,8 +32,8 @@ def test_logits_are_those_of_transformers(tmp_path, case):
     folder, has_extras = published.write_checkpoint(case, tmp_path), case.startswith("unused")
     if has_extras:
         with pytest.raises(ember.EmberError, match=r"no place for the stored.*--ignore-extras"):
-            converted(folder)
-    model = converted(folder, has_extras)
+            ember.load(folder)
+    model = converted(folder) if has_extras else ember.load(folder)
     logits = published.some_logits(model.run(published.IDS).logits)
     np.testing.assert_allclose(logits, published.expected(case), atol=2e-4)  # Both are float32.
 
@@ -99,7 +99,8 @@ def test_weights_that_are_not_one_model_are_refused(tiny_file, tmp_path):
 def test_a_folder_that_holds_a_second_model(tiny_file, cli, tmp_path, file, change, cause):
     edit_json(tiny.write_checkpoint("llama", tmp_path / "llama") / file, change)
     with pytest.raises(ember.EmberError, match=f"{cause}.*--ignore-extras"):
-        converted(tmp_path / "llama")
+        ember.load("llama")
+    assert cli("convert", "llama", "-o", "base.gguf", prefix=())[0] == 1
     assert cli("convert", "llama", "-o", "base.gguf", "--ignore-extras", prefix=())[0] == 0
     assert (tmp_path / "base.gguf").read_bytes() == tiny_file("llama", "f32").read_bytes()
 
@@ -110,7 +111,7 @@ def test_extras_that_change_nothing_are_no_second_model(tiny_file, tmp_path):
     weights = load_file(path := tmp_path / "model.safetensors")
     save_file(weights | {"model.layers.0.self_attn.o_proj.bias": np.zeros(96, "f")}, path)
     original = ember.load(tiny_file("phi3", "f32"))
-    assert_same_bits(converted(tmp_path).run([5]).logits, original.run([5]).logits)
+    assert_same_bits(ember.load(tmp_path).run([5]).logits, original.run([5]).logits)
 
 
 @pytest.mark.parametrize(
