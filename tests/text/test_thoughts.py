@@ -169,6 +169,22 @@ def test_a_begun_reply_goes_on_where_it_stopped(models, name):
         assert (done.thought, done.answer) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [("qwen35", "\n</think>\n\n"), ("gpt-oss", "<|channel|>final<|message|>"), ("qwen3", "")],
+)
+def test_an_answer_is_scored_after_the_thought_that_a_template_opens(models, name, way):
+    model, asked = models[name], said("1")
+    start = model.detokenize(model.tokenize_chat(asked))
+    score = model.score(asked, continuation="4")
+    assert (model.detokenize(score.tokens), score.n_scored) == (f"{start}{way}4", 1)
+    assert research.log_probability("4")(model, asked) == score.total
+    whole = model.score(asked, continuation=written(name))
+    assert model.detokenize(whole.tokens) == start + written(name)
+    metric = research.logit_difference("4", "5")
+    assert research.replay(research.patch_sweep(model, asked, said("2"), metric=metric), model).ok
+
+
 def test_a_begun_thought_may_be_typed_with_its_mark_or_in_a_field(models):
     field = {"role": "assistant", "content": "", "reasoning_content": "Hm"}
     for model in (models["qwen3"], models["qwen35"]):
