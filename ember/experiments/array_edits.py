@@ -19,8 +19,6 @@ Axes = Literal["chosen", "all"]
 class _ArrayEdit(UniformEdit):
     """An edit that matches the axes of an array to those of its site. `Add` gives the rules."""
 
-    _tells_keys_apart = True
-
     def __init__(
         self,
         site: str,
@@ -37,7 +35,7 @@ class _ArrayEdit(UniformEdit):
         self._row_ndim = 2 if self.site.stage in WITH_HEADS else 1
         if not self.array.size or self.array.ndim > self._row_ndim + 1:
             raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
-        self._by_position = self._has_positions()
+        self._by_position, self._tells_keys_apart = self._has_positions(), self.array.ndim > 0
         #: If the array has rows for the listed positions only: each position's row.
         self._row_of: dict[int, int] | None = None
         if self._by_position:
@@ -89,9 +87,12 @@ class _ArrayEdit(UniformEdit):
             )
 
     def _require_one_first_axis(self, event: Event, row_shape: tuple[int, ...]) -> None:
-        """Raise if the array for one head or neuron could hold all of those, or its positions."""
+        """Raise if an array of all heads or neurons could be the positions of a single one."""
         chosen, size = self._axes(row_shape)[0], row_shape[0]
-        if self.axes or len(chosen or ()) != 1 or self.array.ndim != len(row_shape):
+        if self.axes or self.array.ndim != len(row_shape):
+            return
+        is_a_mask = self.site.stage in BY_KEY and self.array.shape == (size, size)
+        if len(chosen or ()) != 1 and not (is_a_mask and self.positions is None):
             return
         lengths = event.prompt_lengths
         counts = [len(event.positions)] if lengths is None else lengths.tolist()
@@ -145,9 +146,11 @@ class _ArrayEdit(UniformEdit):
             if not chosen and size == row_shape[axis]:
                 continue
             if size != row_shape[axis] or self.axes == "chosen":
+                row = tuple(len(own) if own else n for own, n in zip(axes, row_shape, strict=True))
+                part = "" if row == row_shape else f", and its chosen part {row}"
                 raise EmberError(
-                    f"{self!r} has an array of shape {self.array.shape}, "
-                    f"but a row of the site has shape {row_shape}"
+                    f"{self!r} has an array of shape {self.array.shape}, but a row of the site has "
+                    f"shape {row_shape}{part}. An axis of positions comes before all of a row's"
                 )
             array = array.take(chosen or [], axis)
         return array

@@ -1,7 +1,6 @@
 """A plain function as an experiment."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -23,6 +22,7 @@ class FunctionHook(Experiment):
         sites: str | Iterable[str],
         function: Function,
         observation_only: bool,
+        any_order: bool,
         parameters: Parameters,
     ) -> None:
         if not callable(function) or not isinstance(sites, Iterable):
@@ -30,7 +30,7 @@ class FunctionHook(Experiment):
         self._sites = [sites] if isinstance(sites, str) else list(sites)
         self._function, self._parameters = function, parameters
         self.name = getattr(function, "__name__", "hook").replace("<lambda>", "hook")
-        self.observation_only = bool(observation_only)
+        self.observation_only, self.any_order = bool(observation_only), bool(any_order)
 
     def __repr__(self) -> str:
         return f"<ember.hook {self.name} at {', '.join(map(str, self._sites)):.100}>"
@@ -62,17 +62,23 @@ def hook(
     function: Function,
     *,
     observation_only: bool = False,
+    any_order: bool = False,
     parameters: Parameters = None,
 ) -> Experiment: ...
 @overload
 def hook(
-    sites: str | Iterable[str], *, observation_only: bool = False, parameters: Parameters = None
+    sites: str | Iterable[str],
+    *,
+    observation_only: bool = False,
+    any_order: bool = False,
+    parameters: Parameters = None,
 ) -> Callable[[Function], Experiment]: ...
 def hook(
     sites: str | Iterable[str],
     function: Function | None = None,
     *,
     observation_only: bool = False,
+    any_order: bool = False,
     parameters: Parameters = None,
 ) -> Experiment | Callable[[Function], Experiment]:
     """Make an experiment of a function.
@@ -84,10 +90,15 @@ def hook(
         function: Called as `function(event, values)`, with an `Event` and float32 [rows, ...]. It
             returns new values of the same shape, or changes `values` in place and returns None.
         observation_only: If true, `values` is read-only, and the run keeps its bits.
+        any_order: Set it if the function treats each row by its sequence and position alone,
+            whatever the phase, and keeps nothing between calls. Sweeps and scores are then faster.
         parameters: Settings for manifests to record, as values that JSON can hold.
 
     Returns:
         The experiment, to pass as `experiment=`. Without `function`, a decorator that makes one.
     """
-    make = partial(FunctionHook, sites, observation_only=observation_only, parameters=parameters)
+
+    def make(function: Function) -> Experiment:
+        return FunctionHook(sites, function, observation_only, any_order, parameters)
+
     return make if function is None else make(function)

@@ -107,6 +107,11 @@ class Lineup:
     def needs_whole_prompts(self) -> bool:
         return not all(actor.is_orderless for actor in self._actors)
 
+    @property
+    def code_sites(self) -> frozenset[Site]:
+        """The sites at which a user's code runs."""
+        return frozenset[Site]().union(*(m.sites for m in self._members if not m.actor.is_built_in))
+
     def may_carry_values(self, *others: Lineup) -> bool:
         """Whether code here or in `others` may read values at one site, and use them at another.
 
@@ -142,11 +147,8 @@ class Lineup:
         self.begin_sequences(texts if is_first_reading() else prompts)
         if is_first_reading():
             return
-        ends = (len(text) + (max_tokens or 0) for text in texts)
-        reaches = [
-            Reach(len(prompt), end, end - (max_tokens is not None))
-            for prompt, end in zip(prompts, ends, strict=True)
-        ]
+        pairs = zip(prompts, texts, strict=True)
+        reaches = [Reach(len(prompt), len(text), max_tokens) for prompt, text in pairs]
         repeats = self.repeats(texts)
         places = Places(map(Place, range(len(texts)), repeats)) if any(repeats) else None
         for member in own:
@@ -193,8 +195,8 @@ class Lineup:
                 if site.stage in BY_KEY and member.actor.tells_keys_apart(site):
                     raise EmberError(
                         f"{member.actor.experiment.name!r} cannot act at {site} in several "
-                        "windows, since each window has other keys: read the text whole, or cut "
-                        "it yourself"
+                        "windows, since each window has other keys: use an edit that is the same "
+                        "for every key, such as Zero, or read the text whole, or cut it yourself"
                     )
 
     def move_to_window(self, start: int, has_bos: bool, prompt_length: int) -> None:

@@ -72,9 +72,10 @@ def as_generated(event: Event, by_step: bool) -> list[tuple[NDArray[np.intp], Ev
     """
     if event.phase == "decode" or event.prompt_lengths is None or event.site.encoder:
         return []
-    steps = np.clip(event.positions - event.prompt_lengths + 1, 0, None if by_step else 1)
-    if not steps.any() or is_first_reading():
+    in_answer = event.positions >= event.prompt_lengths
+    if not in_answer.any() or is_first_reading():
         return []
+    steps = in_answer * (event.positions - event.prompt_lengths + 1) if by_step else in_answer
     each = ((step, np.flatnonzero(steps == step)) for step in sorted(set(steps.tolist())))
     return [(rows, _of_rows(event, rows, "decode" if step else "prefill")) for step, rows in each]
 

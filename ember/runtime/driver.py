@@ -7,6 +7,7 @@ import numpy as np
 
 from ember.backends.protocol import Pass, Session
 from ember.backends.schedule import OUTPUT, Extent, Look, Request, Wave
+from ember.errors import EmberError
 from ember.plan.ops.attention import Attention
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
@@ -110,9 +111,18 @@ def _hide_unseen_keys(plan: Plan, site: Site, positions: Indices, values: Floats
     """Undo edits of keys that a row cannot see. How many a pass has depends on its other rows."""
     [computed] = plan.at[site].inputs
     op = next(op for op in plan.ops if op.out is computed)
-    if isinstance(op, Attention) and op.causal:
-        back = positions[:, None, None] - np.arange(values.shape[-1])
-        np.copyto(values, UNSEEN[site.stage], where=(back < 0) | (back >= (op.window or 2**31)))
+    if not (isinstance(op, Attention) and op.causal):
+        return
+    back = positions[:, None, None] - np.arange(values.shape[-1])
+    np.copyto(values, UNSEEN[site.stage], where=(back < 0) | (back >= (op.window or 2**31)))
+    if site.stage != "scores" or not (is_blind := values.max(-1) == -np.inf).any():
+        return
+    if not any(isinstance(op, Attention) and op.sinks is not None for op in plan.ops):
+        row, head = np.argwhere(is_blind)[0]
+        raise EmberError(
+            f"the experiment bans every key of head {head} at {site}, position {positions[row]}, "
+            "so its attention would be NaN. Leave each position a key: position 0 sees only itself"
+        )
 
 
 def _run_traced(

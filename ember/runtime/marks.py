@@ -6,10 +6,10 @@ same tokens and the same marks.
 
 from hashlib import sha256
 
-from ember.experiments.lineup import Lineup
 from ember.experiments.protocol import Phase
 from ember.plan.sites import EMBEDDING
 from ember.readings import reading_version
+from ember.runtime.call import Call
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span, alone
 
@@ -18,11 +18,14 @@ UNEDITED = 0
 UNKNOWN = -1
 
 
-def marks_of(lineup: Lineup, span: Span, phase: Phase) -> list[int]:
-    """The marks of the span's rows, when they are read under these experiments."""
-    if not lineup:
+def marks_of(call: Call, span: Span, phase: Phase) -> list[int]:
+    """The marks of the span's rows, when they are read in this call."""
+    if not call.lineup:
         return [UNEDITED] * len(span.tokens)
-    changes = lineup.changes(PassRows([alone(span)], phase).event(EMBEDDING, all_rows=True))
+    # Each step of `Context.decode` is a call of its own, which would hash the edits' arrays anew.
+    if phase == "decode" and call.kept_tokens is None and call.lineup.edited_sites:
+        return [UNKNOWN] * len(span.tokens)
+    changes = call.lineup.changes(PassRows([alone(span)], phase).event(EMBEDDING, all_rows=True))
     if changes is None:
         return [UNKNOWN] * len(span.tokens)
     return [_mark(edits) if edits else UNEDITED for edits in changes]

@@ -46,7 +46,7 @@ class Sequences:
             return
         n_kept = 0
         if not call.needs_every_row:
-            wanted = marks_of(call.lineup, prompt_span(0, prompt, "last"), "prefill")
+            wanted = marks_of(call, prompt_span(0, prompt, "last"), "prefill")
             n_same = shared_length(self.tokens.get(0, []), prompt[:-1])
             n_kept = min(n_same, n_alike(self._marks.get(0, []), wanted))
         self.truncate(0, n_kept)
@@ -56,7 +56,7 @@ class Sequences:
         """Each span must start where its sequence ends. On any error nothing is appended."""
         if call.kept_tokens is not None and self.holder is not call:
             raise EmberError("this stream's context was changed in the meantime: give each its own")
-        marks = [] if self._marks is None else [marks_of(call.lineup, s, phase) for s in spans]
+        marks = [] if self._marks is None else [marks_of(call, span, phase) for span in spans]
         to_run = spans
         if self._log is not None:
             to_run = [self._from_a_snapshot(span, call, self._log) for span in spans]

@@ -31,8 +31,15 @@ from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_pr
 
 _TOGETHER = 64  # Variants in a pass. Each holds a fork's page and its logits.
 _MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
-# The start of a variant that runs the whole plan, on one prompt at a time. It precedes all sites.
-_FROM_SCRATCH = Site("tokens")
+_TOKENS = Site("tokens")  # The start of a variant that runs the whole plan. It precedes all sites.
+
+
+class _Start(NamedTuple):
+    """The site at which a variant's passes resume."""
+
+    site: Site
+    #: Whether its code must meet the sites as in a generation: one prompt and one step at a time.
+    in_order: bool = False
 
 
 class VariantLogits(NamedTuple):
@@ -152,7 +159,7 @@ class Variants:
         self._session = self._sequences.session
         self._prompts, self._variants, self._background = prompts, variants, background
         background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
-        self._order = {site: i for i, site in enumerate(plan.sites)} | {_FROM_SCRATCH: -1}
+        self._order = {site: i for i, site in enumerate(plan.sites)} | {_TOKENS: -1}
         self._captured = expand_sites(plan, capture)
         #: The columns to take from the logits, if the output head cannot be cut down to them.
         self._columns: slice | list[int] = slice(None)
@@ -163,14 +170,14 @@ class Variants:
             else:
                 plan = plan.derive(select_logits, logit_ids)
         self._plan = plan
-        self._by_start = defaultdict[Site | None, list[int]](list)
+        self._by_start = defaultdict[_Start | None, list[int]](list)
         for index, variant in enumerate(variants):
             self._by_start[self._start_of(variant)].append(index)
         self._forks: _Forks | _RecurrentForks = _Forks(self._session, len(prompts))
         if plan.recurrences:
             self._forks = _RecurrentForks(self._sequences, len(prompts))
 
-    def _start_of(self, variant: Lineup) -> Site | None:
+    def _start_of(self, variant: Lineup) -> _Start | None:
         """The latest site that a pass can resume at and still meet all the variant's sites."""
         if inside := [site for site in variant.sites if site.encoder]:
             raise EmberError(
@@ -178,12 +185,17 @@ class Variants:
             )
         if not variant.sites:
             return None
-        if variant.may_carry_values(self._background):
-            has_answers = any(span.prompt_length != span.end for span in self._prompts)
-            if has_answers or not variant.skips_rows or self._background.may_carry_values():
-                return _FROM_SCRATCH
-        earlier = self._plan.sites[: min(map(self._order.__getitem__, variant.sites)) + 1]
-        return next(site for site in reversed(earlier) if can_resume_at(self._plan, site))
+        background, last = self._background, min(map(self._order.__getitem__, variant.sites))
+        in_order = variant.may_carry_values(background) and (
+            any(span.prompt_length != span.end for span in self._prompts)
+            or not variant.skips_rows
+            or background.may_carry_values()
+        )
+        if in_order:  # The start's own site is edited ahead of the passes, for all prompts at once.
+            last = min([last, *(self._order.get(site, 0) for site in background.code_sites)]) - 1
+        earlier = reversed(self._plan.sites[: last + 1])
+        site = next((site for site in earlier if can_resume_at(self._plan, site)), _TOKENS)
+        return _Start(site, in_order)
 
     def run(self) -> Iterator[VariantLogits]:
         """The prompts' own logits come first, and then the variants' in any order."""
@@ -202,11 +214,11 @@ class Variants:
         return {site: self._values[prompt][site].copy() for site in self._captured}
 
     def _results(self) -> Iterator[VariantLogits]:
-        starts = [start for start in self._by_start if start and start != _FROM_SCRATCH]
-        resumed = {start: self._plan.derive(resume_at, start) for start in starts}
+        starts = [start for start in self._by_start if start]
+        resumed = {at: self._plan.derive(resume_at, at) for at, _ in starts if at != _TOKENS}
         kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
         self._call = call = Call(self._plan, self._background, kept.union(self._captured))
-        if starts:
+        if resumed:
             self._logits = self._sequences.append(self._prompts, call, "prefill")
         else:
             self._logits = call.step(self._session, self._prompts, "prefill", keep_state=False)
@@ -216,19 +228,17 @@ class Variants:
         for variant in (None, *self._by_start.get(None, ())):
             for prompt, logits in enumerate(self._logits):
                 yield VariantLogits(prompt, variant, logits.copy())
-        for start, plan in resumed.items():
-            yield from self._resume(start, plan)
-        if _FROM_SCRATCH in self._by_start:
-            yield from self._resume(_FROM_SCRATCH, self._plan)
+        for start in starts:
+            yield from self._resume(start, resumed.get(start.site, self._plan))
 
     def _after(self, start: Site, sites: frozenset[Site]) -> set[Site]:
         return {site for site in sites if self._order.get(site, -1) > self._order[start]}
 
-    def _resume(self, start: Site, plan: Plan) -> Iterator[VariantLogits]:
+    def _resume(self, start: _Start, plan: Plan) -> Iterator[VariantLogits]:
         """Run all the variants that start at one site. `plan` is the part after that site."""
         members = self._by_start[start]
         lineups = [self._background, *(self._variants[index] for index in members)]
-        later = set[Site]().union(*(self._after(start, each.sites) for each in lineups))
+        later = set[Site]().union(*(self._after(start.site, each.sites) for each in lineups))
         listeners = [
             self._call.embedding_rows,
             _LaterSites(self._background, self._variants, later),
@@ -243,7 +253,7 @@ class Variants:
             for root in self._roots(start, index, outputs, unchanged)
         )
         whole = not all(each.is_row_wise_at(later) for each in lineups)
-        most = 1 if start == _FROM_SCRATCH else _TOGETHER
+        most = 1 if start.in_order else _TOGETHER
         for branches in pack(roots, whole=whole, most_branches=most):
             rows = PassRows(branches, "prefill")
             of_pass = forward(self._session, plan, request, rows, listeners)
@@ -256,24 +266,25 @@ class Variants:
         yield from (each._replace(logits=each.logits.copy()) for each in unchanged)
 
     def _roots(
-        self, start: Site, index: int, outputs: Outputs, unchanged: list[VariantLogits]
+        self, start: _Start, index: int, outputs: Outputs, unchanged: list[VariantLogits]
     ) -> list[Branch]:
         """What must be computed for one variant, on all the prompts."""
         spans = []
         for prompt, logits in enumerate(self._logits):
-            if span := self._span(start, index, prompt):
+            if span := self._span(start.site, index, prompt):
                 claim_memory(logits.nbytes, "the logits of a variant")
                 outputs.expect(span, len(logits))
                 outputs.put(span, logits[: len(logits) - sum(span.chosen)])
                 spans.append(span)
             else:
                 unchanged.append(VariantLogits(prompt, index, logits))
-        if start == _FROM_SCRATCH:
+        if start.in_order:
             return list(map(in_steps, spans))
         if not self._sharing:
             return list(map(alone, spans))
         numbering = RowKeys()
-        return share_prefixes(spans, [self._row_keys(start, span, numbering) for span in spans])
+        keys = [self._row_keys(start.site, span, numbering) for span in spans]
+        return share_prefixes(spans, keys)
 
     def _span(self, start: Site, index: int, prompt: int) -> _Resumed | None:
         """The rows from the first that the variant can change. None if it changes nothing."""
@@ -289,7 +300,7 @@ class Variants:
         if first >= whole.end:
             return None
         in_background = self._after(start, self._background.sites)
-        if start == _FROM_SCRATCH or not self._background.is_row_wise_at(in_background):
+        if start == _TOKENS or not self._background.is_row_wise_at(in_background):
             first = 0
         fork, first = self._forks.take(prompt, first)
         return _Resumed(

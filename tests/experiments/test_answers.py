@@ -8,6 +8,7 @@ from tiny import IDS
 import ember
 from ember import research
 from ember.experiments import ActivationStats, Add, Patch, Scale, Zero
+from ember.runtime import variants
 
 PROMPTS = [IDS[:14], IDS[:20], IDS[30:33]]
 
@@ -110,3 +111,37 @@ def test_a_hook_that_carries_values_between_sites_keeps_a_sweeps_prompts_apart(m
         runs = (model.run(prompt, experiment=[carrying(), experiment]) for prompt in prompts)
         expected = [log_softmax(run.logits)[0, IDS[0]] for run in runs]
         assert found.tolist() == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each pass of a sweep's variants, the sites that it computes."""
+    found, forward = [], variants.forward
+
+    def counting(session, plan, *more):
+        found.append(set(plan.sites))
+        return forward(session, plan, *more)
+
+    monkeypatch.setattr(variants, "forward", counting)
+    return found
+
+
+@pytest.mark.parametrize(("any_order", "n_passes"), [(False, 2 * 3), (True, 1)])
+def test_a_hook_of_several_sites_skips_the_layers_before_them(model, passes, any_order, n_passes):
+    sites, prompts, answer = ["1:after_attention", "1:after_mlp"], [IDS[:6], IDS[6:12]], IDS[:3]
+    halve = ember.hook(sites, lambda event, values: values / 2, any_order=any_order)
+    sweep = research.sweep(model, prompts, [halve], research.log_probability([answer]))
+    edits = [Scale(site, 0.5) for site in sites]
+    expected = [model.score(prompt, edits, continuation=answer).total for prompt in prompts]
+    assert sweep.values[:, 0].tolist() == pytest.approx(expected, rel=1e-12)
+    assert len(passes) == n_passes
+    assert not any("0:neurons" in computed for computed in passes)
+
+
+def test_a_variant_may_use_what_an_observer_in_the_background_saw(model):
+    kept, prompts = {}, [IDS[:6], IDS[6:12]]
+    keep = ember.hook("0:after_mlp", lambda _, values: kept.update(x=values), observation_only=True)
+    use = ember.hook("1:before_layer", lambda _, values: values + 3 * kept["x"])
+    sweep = research.sweep(model, prompts, [use], research.log_probability([IDS[:3]]), keep)
+    expected = [model.score(prompt, carrying(), continuation=IDS[:3]).total for prompt in prompts]
+    assert sweep.values[:, 0].tolist() == pytest.approx(expected, rel=1e-12)

@@ -284,3 +284,40 @@ def test_nothing_is_called_after_the_end_of_a_call_that_fails(model):
     with pytest.raises(ember.EmberError, match="first bad site is 0:after_mlp"):
         model.complete(PROMPT, 3, experiment=Spoiler())
     assert log.index("end") == len(log) - 1
+
+
+def test_an_edit_of_generated_tokens_may_reach_past_their_end(model):
+    def generated(positions):
+        edit = Zero("0:after_mlp", positions=positions)
+        return model.complete(PROMPT, 3, logprobs=0, experiment=edit).logprobs.tolist()
+
+    assert generated(range(1, 1000)) == generated(range(1, len(PROMPT) + 2))
+    with pytest.raises(ember.EmberError, match="has no position 999"):
+        generated([1, 999])
+    with pytest.raises(ember.EmberError, match="generate more tokens"):
+        generated([len(PROMPT) + 2])
+
+
+def test_a_position_must_keep_a_key_unless_its_head_has_a_sink(model, tiny_file):
+    ban = Add("0:scores", [-np.inf])
+    with pytest.raises(ember.EmberError, match="bans every key of head 0 at 0:scores, position 0"):
+        model.run(PROMPT, experiment=ban)
+    later = Add("0:scores", [-np.inf], positions=range(1, len(PROMPT)))
+    assert not model.run(PROMPT, "0:pattern", experiment=later)["0:pattern"][1:, :, 0].any()
+    run = ember.load(tiny_file("gpt_oss")).run(PROMPT, "0:pattern", experiment=ban)
+    assert np.isfinite(run.logits).all() and not run["0:pattern"][:, :, 0].any()
+
+
+def test_a_mask_of_as_many_positions_as_there_are_heads(model):
+    n_heads = model.info.n_heads
+    prompt, mask = tiny.IDS[:n_heads], np.eye(n_heads)
+    with pytest.raises(ember.EmberError, match=f"could be the {n_heads} heads or"):
+        model.run(prompt, experiment=Replace("0:pattern", mask))
+    run = model.run(prompt, "0:pattern", experiment=Replace("0:pattern", mask, positions=-1))
+    assert (run["0:pattern"][-1] == mask).all()
+
+
+def test_one_number_for_all_keys_acts_in_windows(model):
+    edits = Replace("0:scores", 0.0), Zero("0:scores")
+    replaced, zeroed = (model.score(tiny.IDS[:20], edit, window=8).logprobs for edit in edits)
+    assert replaced.tolist() == zeroed.tolist()
