@@ -4,22 +4,25 @@ import hashlib
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FunctionType, ModuleType
 
 import numpy as np
 
-from ember import EmberError, Experiment, ModelInfo
-from ember.experiments.edits import Edit
-from ember.experiments.function_hook import FunctionHook
-from ember.research.measures import OfFunction
+from ember import EmberError, ModelInfo
 
+_NOT_THE_USERS = {"ember", "numpy", *sys.stdlib_module_names}
 _CLASS_VARIABLES = (FunctionType, list, dict, set, np.ndarray, int, float)
 
 
-def _is_users(kind: type) -> bool:
-    return issubclass(kind, Experiment | Edit) and not kind.__module__.startswith("ember.")
+def _is_users(part: object) -> bool:
+    if isinstance(part, partial):
+        return _is_users(part.func)
+    defined = part if isinstance(part, FunctionType | type) else type(part)
+    return str(defined.__module__).partition(".")[0] not in _NOT_THE_USERS
 
 
 class _Finder(pickle.Pickler):
@@ -31,7 +34,7 @@ class _Finder(pickle.Pickler):
         self.dump(job)
 
     def persistent_id(self, part: object) -> int | None:
-        if isinstance(part, FunctionHook | OfFunction) or _is_users(type(part)):
+        if _is_users(part):
             self.found[id(part)] = part
             return 0
         return 0 if isinstance(part, FunctionType | type) else None
@@ -43,22 +46,27 @@ class _State(pickle.Pickler):
     def __init__(self, code: object) -> None:
         super().__init__(written := io.BytesIO())
         self.fast = True  # Equal values then have equal bytes, whichever objects hold them.
-        self._seen = {id(code)}
+        self._seen: dict[int, object] = {}
         with suppress(Exception):  # Such as for an open file. What came before it still counts.
-            self.dump([type(code), vars(code)])
+            self.dump(code)
         self.digest = hashlib.sha256(written.getbuffer()).digest()
 
     def persistent_id(self, part: object) -> object:
         if id(part) in self._seen or isinstance(part, ModuleType | ModelInfo):
             return 0
+        if is_users := _is_users(part):
+            self._seen[id(part)] = part
         if not isinstance(part, FunctionType | type):
             return None
-        self._seen.add(id(part))
+        if not is_users:
+            return 0
+        # A library's classes and functions are left out, since its caches are no findings.
         if isinstance(part, type):
-            own = vars(part).values() if _is_users(part) else ()
-            return [part.__bases__, *(each for each in own if isinstance(each, _CLASS_VARIABLES))]
+            # Pickling adds __slotnames__ to a class.
+            shared = {**vars(part), "__slotnames__": None} if hasattr(part, "on_site") else {}
+            kept = (each for each in shared.values() if isinstance(each, _CLASS_VARIABLES))
+            return [part.__bases__, *kept]
         enclosed, named, *_ = inspect.getclosurevars(part)
-        # A library's functions are left out, since its caches are not the user's findings.
         own = [
             each
             for each in named.values()
@@ -74,9 +82,8 @@ def keeping_nothing(job: object) -> Iterator[None]:
     yield
     for code, digest in before:
         if _State(code).digest != digest:
-            name = code.function if isinstance(code, OfFunction) else code
             raise EmberError(
-                f"with scheduler=, {name!r} changes its own variables, and what it keeps there "
-                "would stay on the workers: run the whole job in this process. If it only carries "
-                "values from one site to the next, remove them once they are used, as with pop"
+                f"with scheduler=, {code!r:.100} changes its own variables, and what it keeps "
+                "there would stay on the workers: run the whole job in this process. If it only "
+                "carries values from one site to the next, remove them after use, as with pop"
             )
