@@ -8,6 +8,7 @@ import numpy as np
 
 from ember.api.results import Score, captures_of
 from ember.errors import EmberError
+from ember.experiments.edits import BY_KEY
 from ember.experiments.protocol import Outcome
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
@@ -95,7 +96,7 @@ def _windows(
         return windows
     if windows[0].start:
         raise EmberError("cannot capture here: the prompt's first tokens are in no window")
-    if by_key := [site for site in call.captures.sites if site.stage in ("scores", "pattern")]:
+    if by_key := [site for site in call.captures.sites if site.stage in BY_KEY]:
         raise EmberError(f"cannot capture {by_key[0]} in several windows, which have other keys")
     if stride is None and not text.has_bos and not is_first_reading():
         raise EmberError(

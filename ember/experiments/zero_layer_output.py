@@ -20,7 +20,7 @@ class ZeroLayerOutput(Experiment):
         stage: "attention", "mlp", or "layer" for the whole residual stream after the layer.
 
     Attributes:
-        interventions: How many forward passes it has changed since the last prompt began.
+        interventions: How many passes it has changed in this process, since the last prompt began.
     """
 
     name = "zero-layer-output"
