@@ -440,6 +440,7 @@ class Reader:
             for answer in answers
         ]
         for answer, own in zip(answers, found, strict=True):
+            self.refuse_bare_placeholders(own)
             if single and len(own) > 1:
                 labels = self.tokenizer.labels(own)
                 advice = "log_probability (--metric log-probability) takes longer answers"

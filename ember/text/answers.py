@@ -52,7 +52,9 @@ def join_answers(
         for row in joins
         for each, answer in zip(row, answers, strict=True)
     )
-    if may_change and agree and not (single and any(each.moved.strip() for each in joins[0])):
+    # The digits of "the year 19" are given, so they never become a part of the answer " 1945".
+    moved = [each.moved.strip() for each in joins[0]]
+    if may_change and agree and not any(text if single else text[-1:].isdigit() for text in moved):
         ids = [row[0].prompt for row in joins]
     else:
         answers = list(map(partial(_after_fixed, tokenizer, ids[0]), joins[0], texts))

@@ -21,7 +21,6 @@ _ENDINGS_OF_NUMBERS = ("s", "st", "nd", "rd", "th")
 # Vocabularies list their commoner tokens first, so an id tells roughly how rare its token is.
 _COMMONEST = 1000  # The ids of " is" and " he" lie below this, and that of " el" above.
 _FAR_RARER = 4  # times the id. " ld" is that much rarer than " world", and " ran" not than " Iran".
-_LONGEST_ENDING = 4  # letters. Longer ones are often words from source code, such as "literals".
 _FAR_INTO_A_WORD = 4  # letters. Chance takes fewer: "a" and "cat" begin with the token " ac".
 
 
@@ -80,13 +79,15 @@ def _is_a_new_word(tokenizer: Tokenizer, stem: str, word: str) -> bool | None:
     if not (word.isalpha() and (word.islower() or len(word) == 1)):
         return True
     bare = tokenizer.encode_continuation(word)
-    if len(bare) == 1 and not is_known:  # The vocabulary has it only as an ending.
-        return False if len(word) <= _LONGEST_ENDING else None
-    is_mostly_an_ending = len(bare) == 1 and spaced[0] > max(bare[0], _COMMONEST)
-    if first.isspace() or (is_known and not is_mostly_an_ending):
-        return True
-    # Either could be a piece of a rare word, as in "Eiff" and "el".
-    return None if len(tokenizer.encode_continuation(f" {stem}")) > 1 else True
+    if first.isspace():  # The vocabulary begins no word in this way.
+        return len(bare) > 1
+    if len(bare) == 1 and not is_known:  # An ending, or a word of a language that it barely knows.
+        return None
+    # After a rare word, a common ending may be a piece of it, as in "Eiff" and "el". So may
+    # anything that is spelled in far fewer tokens together with it, as "tokeni" and "zation" are.
+    n_stem = len(tokenizer.encode_continuation(f" {stem}"))
+    is_an_ending = is_known and len(bare) == 1 and bare[0] < _COMMONEST < spaced[0]
+    return None if n_stem > 1 and (is_an_ending or len(whole) + 2 <= n_stem + len(spaced)) else True
 
 
 def _after_a_mark(before: str, first: str) -> bool | None:

@@ -37,6 +37,8 @@ def test_chunks_and_their_positions(seeing):
     assert_same_bits(seeing.run(run.tokens).logits, run.logits)
     with pytest.raises(ember.EmberError, match="without an image"):
         seeing.run(np.array(run.tokens))
+    with pytest.raises(ember.EmberError, match="without an image"):
+        seeing.score("xy", continuation=np.array(run.tokens))
 
 
 def test_a_loss_leaves_an_images_placeholders_out(seeing):

@@ -69,6 +69,8 @@ def after(model, prompt, token):
         ("the students'", "books", "the students'| books"),
         ("hot:cold big:", "small", "hot:cold big:|small"),
         ("Mr Kowalski", "is", "Mr Kowalski| is"),
+        ("Der Hund", "schläft", "Der Hund| schläft"),
+        ("Mr Dursley", "ran", "Mr Dursley| ran"),
         ("Yes", ".", "Yes|."),
         ("One\n\n", "Two", "One\n\n|Two"),
         ("if x:\n    ", "return", "if x:\n   | return"),
@@ -136,10 +138,12 @@ def test_the_values_of_bare_answers(gpt2, cli):
 
 
 @pytest.mark.real
-def test_single_tokens_leave_the_prompts_digits_alone(gpt2):
+def test_a_prompt_keeps_its_digits(gpt2):
     """GPT-2 has a token for " 1700", which must not swallow the prompt's "17"."""
     expected = after(gpt2, WAR, "45") - after(gpt2, WAR, "00")
     assert logit_difference("45", "00")(gpt2, WAR) == pytest.approx(expected, abs=1e-4)
+    expected = pytest.approx(after(gpt2, WAR, "00"))
+    assert log_probability("00")(gpt2, WAR) == gpt2.score(WAR, continuation="00").total == expected
     years = [f"{year:02}" for year in range(100)]
     assert probability_difference(years[33:], years[:33])(gpt2, WAR) > 0.8
 
@@ -199,6 +203,7 @@ def test_any_join_has_the_tokens_of_the_whole_text(tiny_file, name):
     pieces = [" ", " ", "the", "in", "e", "a", "12", "3", "\n", ".", "(", "é", "中"]
     for length in range(1, 80):
         prompt, answer = "x y" + "".join(draw(pieces, k=length)), "".join(draw(pieces, k=3))
+        prompt += "." * prompt[-1].isdigit()
         read = model._parts.reader.one(prompt, answer, exact=True)
         assert read.ids == model.tokenize(prompt + answer)
         before = model.detokenize(read.ids[: read.prompt_length])
