@@ -61,7 +61,7 @@ def test_a_conversation_is_a_prompt(chat_model):
     assert model.run(MESSAGES).tokens == ids
     assert model.detokenize(model.encode_batch([answered])[0]).endswith("Yo")
     score = model.score(MESSAGES, continuation="Yo")
-    assert (score.start, model.detokenize(score.tokens[score.start :])) == (len(ids), " Yo")
+    assert (score.start, model.detokenize(score.tokens[score.start :])) == (len(ids), "Yo")
     for prompts in (MESSAGES, [MESSAGES]):
         sweep = research.sweep(model, prompts, [None], research.log_probability("Yo"))
         assert sweep.baseline.tolist() == [score.total]
