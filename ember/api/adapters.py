@@ -17,7 +17,7 @@ from ember.plan.plan import Plan
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PACKAGING = re.compile(r"(gguf|hf|unsloth|bnb|[48]bit|b?f16|f32|(ud)?i?q\d\w*)+$")
-_FORM = re.compile(r"base|instruct|chat|deduped|(pt|it)$")
+_FORM = re.compile(r"base|instruct|chat|deduped|(pt|it|qat|v\d+|\d{4})+$")
 
 
 def find_adapter(source: Source, architecture: str) -> Path:

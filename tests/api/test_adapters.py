@@ -259,8 +259,9 @@ def test_an_adapter_that_names_another_base(model, tmp_path):
     with pytest.warns(UserWarning, match="trained on o/other"):
         assert_same_bits(tuned.with_adapter(trained_on("other")).run(IDS).logits, expected)
     versioned = rewrite(model.path, tmp_path / "tiny-7b-instruct-v0.1.Q4_0.gguf")
-    with pytest.raises(EmberError, match=r"trained on o/Tiny-7B-v0\.1.*any_base=True"):
-        ember.load(versioned).with_adapter(trained_on("Tiny-7B-v0.1"))
+    for name in ("Tiny-7B-v0.1", "Tiny-7B-Instruct-v0.2", "Tiny-7B-Instruct-2507"):
+        with pytest.raises(EmberError, match=rf"trained on o/{name}.*any_base=True"):
+            ember.load(versioned).with_adapter(trained_on(name))
     command = ["score", "-m", str(path), "-p", "the rain", "--lora", str(of_the_base)]
     assert main(command) != 0
     assert main([*command, "--lora-any-base"]) == 0

@@ -11,7 +11,13 @@ import ember
 from ember.research import cluster as shards
 from ember.research import extract
 
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50, "protocol": "tcp"}
+LOCAL = {
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "scheduler_kwargs": {"dashboard": False},
+    "silence_logs": 50,
+    "protocol": "tcp",
+}
 
 
 class Failing(ember.Experiment):
