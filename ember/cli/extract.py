@@ -10,6 +10,7 @@ from ember.errors import EmberError
 from ember.formats.json_files import json_text
 from ember.research import extract, validate_run
 from ember.research.extraction.config import read_config
+from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.settings import POSITIONS
 from ember.research.means import FIRST_POSITIONS
 
@@ -105,8 +106,17 @@ def _fill_from_config(args: argparse.Namespace) -> None:
                 f"{args.config} does not hold its run's {key}: give {flag} again. To go without, "
                 "copy the file elsewhere, less any line left_out"
             )
-    if args.model is not None and not is_checkpoint(args.model):
-        config.pop("type", None)
+    if (recorded := config.pop("input_sha256", None)) and args.samples is None:
+        samples = Path(config["input_jsonl_path"])
+        if samples.is_file() and sha256_of(samples) != recorded:
+            raise EmberError(
+                f"{samples} differs from the samples that the run of {args.config} read: give the "
+                "file that you mean with --samples"
+            )
+    if args.model is not None:  # These two describe the config's own model.
+        config.pop("architecture", None)
+        if not is_checkpoint(args.model):
+            config.pop("type", None)
     known = [*_RENAMED, *_OPTIONS, "backend", "precision", "lora", "type", "bos", "long_rope"]
     for key, value in config.items():
         if key in _FIXED and value != _FIXED[key]:
@@ -136,8 +146,10 @@ def main(argv: list[str]) -> None:
     options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}
     options["keep_fields"] = args.keep_fields  # An empty list keeps none.
     options["experiment"] = experiment = experiment_flags.experiment_of(args, model)
+    is_reused = Path(args.out, str(args.run_id or ""), "manifest.json").exists()
     run = extract(model, args.samples, args.out, scheduler=args.scheduler, progress=True, **options)
-    experiment_flags.report_edits(experiment)
+    if not is_reused:
+        experiment_flags.report_edits(experiment)
     note(f"{run.manifest['sample_count']} sample(s) in {len(run.names)} array(s)")
     print(run.path)
 

@@ -1,16 +1,14 @@
 """Reads the rows of a table with commas, semicolons, tabs or bars, under its header."""
 
 import csv
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ember.errors import EmberError
 from ember.readings import is_first_reading
-
-#: A table's rows, each with the number of the line that it starts on.
-Rows = Iterator[tuple[int, Mapping[str, object]]]
 
 #: A row without the first may have one of the others in its place.
 PROMPT_FIELDS = ("prompt", "messages", "tokens")
@@ -51,23 +49,29 @@ def header_in(line: str, needed: Sequence[str]) -> Header | None:
     return None
 
 
-def read_table(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
-    top = list(islice(lines, TITLE_LINES))
-    for n_above, line in enumerate(top, 1):  # noqa: B007
+def read_table(
+    lines: Iterator[str], path: Path, needed: Sequence[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row, with the number of the line that it starts on."""
+    above: list[str] = []
+    for line in islice(lines, TITLE_LINES):
         if header := header_in(line, needed):
             break
+        above.append(line)
     else:
+        begins = "".join(above).strip().partition("\n")[0]
+        plain = ", or give input_format (--input-format) as lines if each line is a prompt"
         raise EmberError(
-            f"{path} has no header row with the column(s) {', '.join(needed)}: add one, or give "
-            "input_format (--input-format) as lines if each line is a prompt"
+            f"{path} has no header row with the column(s) {', '.join(needed)}, and begins "
+            f"{begins!r:.100}: name the column(s) so{plain if len(needed) == 1 else ''}"
         )
     keys, is_checked = list(map(field_key, header.names)), not is_first_reading()
-    if is_checked and (fault := _fault_of_header(header, top[: n_above - 1])):
-        raise EmberError(f"{path}, line {n_above}: {fault}")
+    if is_checked and (fault := _fault_of_header(header, above)):
+        raise EmberError(f"{path}, line {len(above) + 1}: {fault}")
     # An empty cell past the last column may be that column's own, pushed out by a stray separator
     # in a text. That cannot be so if the last column is one that must be filled.
     may_trail = keys[-1] in map(field_key, needed)
-    for number, cells, written in _split(chain(top[n_above:], lines), header, path, n_above):
+    for number, cells, written in _split(lines, header, path, len(above) + 1):
         if not any(cell.strip() for cell in cells):
             continue
         if is_checked and (fault := _fault_of_row(header, cells, written, may_trail)):
@@ -85,8 +89,8 @@ def _fault_of_header(header: Header, above: list[str]) -> str | None:
     is_set_apart = len(keys) > 1 and widths[-1:] == [0]
     if max(widths, default=0) >= len(keys) and not is_set_apart:
         return (
-            "this may be the header, but the lines above it may be rows as well as a title. Put "
-            "the header first, or give input_format (--input-format) as lines if there is none"
+            "this may be the header, but the lines above it may be rows as well as a title: "
+            "begin the file with its header"
         )
     return None
 
@@ -100,7 +104,7 @@ def _fault_of_row(
                 "a quotation mark here may enclose a cell, or be a part of its text. Delete it, or "
                 "use JSON Lines, or save the table from a spreadsheet as CSV"
             )
-    elif any(cell.startswith(" ") and cell.lstrip().startswith('"') for cell in cells):
+    elif any(re.match(' +"', cell) and cell in "".join(written) for cell in cells):
         return "a space stands before a quotation mark, which then encloses no cell: delete it"
     n_named = max(number for number, name in enumerate(header.names, 1) if name)
     counts = f"{len(cells)} cells under {n_named} columns"
@@ -124,7 +128,7 @@ def _may_be_quoted_speech(written: list[str], header: Header) -> bool:
 
 
 def _split(
-    lines: Iterable[str], header: Header, path: Path, n_above: int
+    lines: Iterator[str], header: Header, path: Path, n_above: int
 ) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each row's first line number, its cells, and the lines that it was written in."""
     written: list[str] = []
@@ -143,7 +147,10 @@ def _split(
         try:
             cells = next(rows, None)
         except csv.Error as error:
-            raise EmberError(f"{path}, line {number}: check its quotes ({error})") from error
+            raise EmberError(
+                f"{path}, line {number}: check its quotes. A cell that begins with a quotation "
+                "mark must end with one, and those inside it are doubled"
+            ) from error
         finally:
             csv.field_size_limit(limit)
         if cells is None:

@@ -19,9 +19,8 @@ _WRITTEN_IDS = re.compile(r"\[\s*\d+(\s*,\s*\d+|\s+\d+)+\s*\]$")
 _WRITTEN_MESSAGES = re.compile(
     r"""(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content)["']"""
 )
-# A space before a lone word chooses its token. A last line end, or a no-break space between two
-# words, changes the tokens as well, though no editor shows it.
-_MAY_BE_MEANT = re.compile(r"\A \S+\s*\Z|\n\s*\Z|[^\W\d],?\xa0[^\W\d]")
+# A space before a lone word chooses its token. An indent or a last line end may be meant as well.
+_MAY_BE_MEANT = re.compile(r"\A(\s\s|\t| \S+\s*\Z)|\n\s*\Z")
 
 
 def is_conversation(prompt: GivenPrompt) -> bool:
@@ -93,6 +92,8 @@ def prompt_in(record: Record, name: str, text_is_ids: bool = False) -> GivenProm
     try:
         if field != name and field == "messages":
             return parse_messages(text)
+        if field != name and text.isdecimal() and not (text_is_ids or is_first_reading()):
+            raise EmberError(f"{text} may be a count. For an id write [{text}], or give a prompt")
         if field != name or text_is_ids:
             return parse_ids(text)
     except EmberError as error:
@@ -113,17 +114,20 @@ def _require_one_reading(record: Record, field: str, text: str) -> None:
             f"the field {field!r} may be token ids or text. Give it as a list or a string, in "
             "Python or JSON Lines, or put ids in a column named tokens"
         )
-    if record.source == "typed":
-        require_plain_spaces(record, str(record.as_written(field)), text)
+    require_plain_spaces(record, str(record.as_written(field)), text)
 
 
 def require_plain_spaces(record: Record, written: str, text: str) -> None:
-    """`text` is a prompt that was `written` in cells or a line, less the spaces around those."""
-    if _MAY_BE_MEANT.search(written) or written.split() != text.split():
-        raise record.error(
-            f"a space or line end in {written!r:.200} may be stray or meant. Delete it, or use "
-            "JSON Lines, whose text is exact"
-        )
+    """`text` is a prompt that was `written` in cells or a line, less the spaces around cells."""
+    if record.source not in ("typed", "line"):
+        return
+    if written != text and (_MAY_BE_MEANT.search(written) or written.split() != text.split()):
+        problem = f"a space or line end in {written!r:.200} may be stray or meant. Delete it"
+    elif "\xa0" in text and " " not in text:  # Pasting can do that, and no editor shows it.
+        problem = f"every space in {text!r:.200} is a no-break space. Type plain ones"
+    else:
+        return
+    raise record.error(f"{problem}, or use JSON Lines, whose text is exact")
 
 
 def in_chat(prompt: GivenPrompt, system: str | None) -> list[Any]:

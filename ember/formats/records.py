@@ -5,21 +5,21 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO
 
 from ember.errors import EmberError, one_of
-from ember.formats.delimited import TITLE_LINES, Rows, field_key, header_in, read_table
+from ember.formats.delimited import TITLE_LINES, field_key, header_in, read_table
 from ember.formats.output import as_input
 from ember.readings import is_first_reading
 
 FORMATS = ("jsonl", "csv", "lines")
 
-#: Where a row's text comes from. JSON and Python give each value exactly. So does a DataFrame's
-#: cell, though it may once have been a list. A CSV cell or a line may also have stray spaces.
-Source = Literal["value", "cell", "typed"]
+#: Where a row's text comes from. JSON and Python give each "value" exactly. So does a DataFrame's
+#: "cell", though it may once have been a list. A "line" or a "typed" CSV cell may have slips.
+Source = Literal["value", "cell", "line", "typed"]
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
@@ -56,12 +56,12 @@ class Record(NamedTuple):
     def error(self, problem: object) -> EmberError:
         return EmberError(f"{self.where}: {problem}")
 
-    def as_written(self, name: str) -> object:
+    def as_written(self, name: str, missing: object = None) -> object:
         """The field with any stray spaces. `a.b` reaches into the JSON object `a`."""
-        value = self.fields.get(name, self.fields.get(field_key(name)))
+        value = self.fields.get(name, self.fields.get(field_key(name), missing))
         outer, dot, inner = name.partition(".")
-        if value is None and dot and isinstance(nested := self.get(outer), dict):
-            return self.of(self.line, self.where, nested).as_written(inner)
+        if value is missing and dot and isinstance(nested := self.get(outer), dict):
+            return self.of(self.line, self.where, nested).as_written(inner, missing)
         return value
 
     def get(self, name: str) -> object:
@@ -74,7 +74,7 @@ class Record(NamedTuple):
 
     def trimmed(self) -> "Record":
         """For a corpus, where a space that may be stray is no reason to refuse a row."""
-        if self.source != "typed":
+        if self.source in ("value", "cell"):
             return self
         return self._replace(fields={key: self.get(key) for key in self.fields}, source="cell")
 
@@ -97,10 +97,7 @@ def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> 
         raise EmberError(f"cannot read {path}: it must be a regular file")
     try:
         with as_input(path).open(encoding="utf-8-sig") as file:
-            form = form or _BY_SUFFIX.get(path.suffix.lower()) or _plain_form(file, path, needed)
-            records = (
-                _json(file, path, needed) if form == "jsonl" else _typed(file, path, needed, form)
-            )
+            records = _records(_without_nul(file, path), path, needed, form)
             if (first := next(records, None)) is None:
                 raise EmberError(f"{path} has no rows")
             yield first
@@ -146,20 +143,43 @@ def _without_nul(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _first_lines(file: TextIO, path: Path, count: int) -> list[str]:
-    """Empty lines do not count. The file is then read from its start again."""
-    lines = list(islice(filter(None, map(str.strip, _without_nul(file, path))), count))
-    file.seek(0)
-    return lines or [""]
+def _records(
+    lines: Iterator[str], path: Path, needed: Sequence[str], form: str | None
+) -> Iterator[Record]:
+    ahead = list(islice(lines, TITLE_LINES))
+    top, lines = [line.strip() for line in ahead if line.strip()] or [""], chain(ahead, lines)
+    form = form or _BY_SUFFIX.get(path.suffix.lower()) or _plain_form(top, path, needed)
+    filled = ((number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip())
+    rows: Iterable[tuple[int, object]]
+    source: Source = "value"
+    unit = "line"
+    if form == "csv":
+        rows, source = read_table(lines, path, needed), "typed"
+    elif form == "lines":
+        if len(needed) > 1:
+            raise EmberError(
+                f"{path} is read as plain lines, which cannot hold the fields {', '.join(needed)}: "
+                "give input_format (--input-format) as csv or jsonl"
+            )
+        rows, source = filled, "line"
+    elif top[0].startswith("["):
+        rows, unit = enumerate(_parsed("".join(lines), path, 1), 1), "item"
+    else:
+        rows = ((number, _parsed(line, path, number)) for number, line in filled)
+    for number, row in rows:
+        where = f"{path}, {unit} {number}"
+        fields = {needed[0]: row} if isinstance(row, str) and len(needed) == 1 else row
+        if not isinstance(fields, dict):
+            raise EmberError(f"{where}: expected a JSON object, not {row!r:.60}")
+        yield Record.of(number, where, fields, "value" if is_first_reading() else source)
 
 
-def _plain_form(file: TextIO, path: Path, needed: Sequence[str]) -> str:
+def _plain_form(top: list[str], path: Path, needed: Sequence[str]) -> str:
     """Plain lines, but a file is refused if it may be a table or JSON under another name."""
-    top = _first_lines(file, path, TITLE_LINES)
     is_json = _JSON_START.match(top[0])
     if is_first_reading():
         return "jsonl" if is_json else "csv" if header_in(top[0], needed) else "lines"
-    if is_json or len(needed) > 1 or _may_be_a_table(top, needed):
+    if len(needed) == 1 and (is_json or _may_be_a_table(top, needed)):
         looks, other = ("JSON", "jsonl") if is_json else ("a table", "csv")
         raise EmberError(
             f"{path} is named as plain lines, but may be {looks}: give input_format "
@@ -181,21 +201,6 @@ def _may_be_a_table(top: list[str], needed: Sequence[str]) -> bool:
     return False
 
 
-def _typed(file: TextIO, path: Path, needed: Sequence[str], form: str) -> Iterator[Record]:
-    source: Source = "value" if is_first_reading() else "typed"
-    read = read_table if form == "csv" else _lines
-    for line, fields in read(_without_nul(file, path), path, needed):
-        yield Record.of(line, f"{path}, line {line}", fields, source)
-
-
-def _lines(lines: Iterator[str], path: Path, needed: Sequence[str]) -> Rows:
-    if len(needed) != 1:
-        raise EmberError(f"{path}: plain lines have one field, but the job needs {list(needed)}")
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield number, {needed[0]: line.rstrip()}
-
-
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(fields := dict(pairs)) < len(pairs):
         [(twice, _)] = Counter(name for name, _ in pairs).most_common(1)
@@ -213,13 +218,7 @@ class _Number(float):
         return self._written
 
 
-def _integer(written: str) -> object:
-    return _Number(written) if written == "-0" else int(written)
-
-
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=_Number, parse_int=_integer, parse_constant=_Number
-)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_Number, parse_constant=_Number)
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:
@@ -230,22 +229,6 @@ def _parsed(text: str, path: Path, line: int) -> Any:
         raise EmberError(
             f"{path}, line {at}: not JSON ({problem}); write one object a line, or one array"
         ) from error
-
-
-def _json(file: TextIO, path: Path, needed: Sequence[str]) -> Iterator[Record]:
-    rows: Iterable[tuple[int, object]]
-    if _first_lines(file, path, 1)[0].startswith("["):
-        unit, rows = "item", enumerate(_parsed(file.read(), path, 1), 1)
-    else:
-        lines = enumerate(file, 1)
-        unit, rows = "line", ((n, _parsed(line, path, n)) for n, line in lines if line.strip())
-    for number, row in rows:
-        where = f"{path}, {unit} {number}"
-        if isinstance(row, str) and len(needed) == 1:
-            row = {needed[0]: row}
-        if not isinstance(row, dict):
-            raise EmberError(f"{where}: expected a JSON object, not {row!r:.60}")
-        yield Record.of(number, where, row)
 
 
 def require_plain_list(given: object, name: str) -> None:

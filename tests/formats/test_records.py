@@ -34,7 +34,7 @@ def test_files_as_people_save_them(tmp_path, name):
 
 def test_plain_lines_and_single_columns(tmp_path):
     expected = [("a, b",), ("c; d",)]
-    assert read(tmp_path, "p.txt", "\ufeff a, b \r\n\r\nc; d", ["prompt"]) == expected
+    assert read(tmp_path, "p.txt", "\ufeffa, b \r\n\r\nc; d", ["prompt"]) == expected
     assert read(tmp_path, "p.csv", 'Prompt\n" a, b"\nc; d\n', ["prompt"]) == expected
     assert read(tmp_path, "p.txt", "prompt\nx", ["prompt"], "lines") == [("prompt",), ("x",)]
 
@@ -48,6 +48,7 @@ def test_plain_lines_and_single_columns(tmp_path):
         ("a.csv", "text,word\nx,y\n", "no header row with the column.s. prompt, word"),
         ("a.csv", "prompt,word,Word\nx,y,z\n", "two columns are named 'word'"),
         ("a.csv", "prompt,word\n", "no rows"),
+        ("a.txt", "prompt,word\nx,y\n", "input_format .* as csv or jsonl$"),
         ("a.csv", "prompt,word\né,x\n".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", '{"prompt": "x", "word": "y"}\n\n{"prompt": \n', "line 3: not JSON"),
         ("a.csv", "prompt,word,notes\nYes, she did,did,\n", "line 2: 4 cells under 3 columns"),
@@ -91,7 +92,10 @@ def prompts(tmp_path, name, text):
     [
         ("a.txt", "Be brief, prompt, and kind\nx\n", ["Be brief, prompt, and kind", "x"]),
         ("a.txt", "cat\ndog\nprompt\nfish\n", ["cat", "dog", "prompt", "fish"]),
-        ("a.txt", "  It is\xa0\t\ncat \n", ["It is", "cat"]),
+        ("a.txt", "    return x\xa0\t\n cat \n", ["    return x", " cat"]),
+        ("a.csv", "prompt\nIn New\xa0York\n", ["In New\xa0York"]),
+        ("a.csv", 'prompt,n\n" ""Go"" on",1\n', ['"Go" on']),
+        ("a.csv", "tokens\n[5]\n", [[5]]),
         ("a.csv", 'prompt,n\nIt is ,1\n"Yes, it is ",2\n', ["It is", "Yes, it is"]),
         ("a.csv", "prompt,tokens\nIt is,2\n", ["It is"]),
         ("a.csv", "tokens\n5 6\n", [[5, 6]]),
@@ -111,8 +115,10 @@ def test_prompts_with_one_reading(tmp_path, name, text, expected):
         ("a.csv", "prompt,\nYes, she did\n", "line 2: 2 cells under 1"),
         ("a.csv", 'id,prompt\n1, "A cat"\n', "line 2: a space stands before a quotation"),
         ("a.tsv", 'prompt\tword\n"Go"\tb\n', "line 2: .* a part of its text"),
-        ("a.txt", "dog\n cat\n", "line 2: .*' cat' may be stray or meant"),
-        ("a.txt", "It\xa0is\n", "line 1: .* may be stray or meant"),
+        ("a.csv", "prompt\ndog\n cat\n", "line 3: .*' cat' may be stray or meant"),
+        ("a.csv", 'prompt\n"  x = 1\n  y = 2"\n', "line 2: .* may be stray or meant"),
+        ("a.txt", "It\xa0is\n", "line 1: .* is a no-break space"),
+        ("a.csv", "text,tokens\nIt is,2\n", "line 2: tokens: 2 may be a count"),
         ("a.csv", 'prompt\n"It is\n"\n', "line 2: .* may be stray or meant"),
         ("a.csv", "prompt,tokens\nx,5 6\n", "both 'prompt' and 'tokens'"),
         ("a.jsonl", '{"prompt": "x", "tokens": [5]}', "both 'prompt' and 'tokens'"),

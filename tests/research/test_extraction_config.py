@@ -64,6 +64,22 @@ def test_a_config_of_0_5_0_keeps_its_stride_and_needs_its_edits(again):
     assert_same_bits(np.array(Extraction("again")[SITE]), np.array(expected))
 
 
+def test_other_samples_and_another_model_are_taken_only_from_flags(again):
+    extract(ember.load(PINNED / "llama.gguf"), "in.txt", "run")
+    Path("in.txt").write_text("x y\ny x\n")
+    assert "give the file that you mean with --samples" in again("run/config.toml")[1]
+    assert again("run/config.toml", "--samples", "in.txt", "-m", PINNED / "gpt2.gguf")[0] == 0
+    manifest = Extraction("again").manifest
+    assert (manifest["sample_count"], manifest["model"]["architecture"]) == (2, "gpt2")
+
+
+def test_a_reused_run_reports_no_edit_as_idle(again):
+    flags = "-m", PINNED / "llama.gguf", "--samples", "in.txt", "--edit", "zero 0:heads"
+    Path("c.toml").touch()
+    assert "fired 1 time" in again("c.toml", *flags)[1]
+    assert "fired 0" not in again("c.toml", *flags)[1]
+
+
 def test_a_key_that_stands_twice_is_refused(again):
     Path("c.toml").write_text("layers = [0]\nLayers = [1]")
     assert "stands twice" in again("c.toml")[1]

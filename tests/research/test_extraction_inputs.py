@@ -111,12 +111,38 @@ def test_the_items_of_an_array_on_one_line_have_ids_of_their_own(model, tmp_path
     assert [sample["sample_id"] for sample in run.samples()] == ["0", "1"]
 
 
-def test_spaces_around_a_cell_are_dropped_unless_they_part_two_words(model, tmp_path):
-    (source := tmp_path / "in.csv").write_text("a,b\nthe, rain \n")
-    [sample] = extract(model, source, tmp_path / "out", prompt_template="{a} {b}").samples()
-    assert sample["prompt"] == "the rain"
+@pytest.mark.parametrize(
+    ("row", "template", "expected"),
+    [
+        ("the, rain ", "{a} {b}", "the rain"),
+        ("the, rain ", "{a}{b}", "the rain"),
+        ("the,rain", "Q: {a} {b}\n", "Q: the rain\n"),
+        ("the,rain", " {b}", " rain"),
+    ],
+)
+def test_spaces_around_a_cell_are_dropped_unless_they_part_two_words(
+    model, tmp_path, row, template, expected
+):
+    (source := tmp_path / "in.csv").write_text(f"a,b\n{row}\n")
+    run = extract(model, source, tmp_path / "out", prompt_template=template, token_position="all")
+    assert [sample["prompt"] for sample in run.samples()] == [expected]
+
+
+def test_a_space_before_a_templates_mark_may_be_stray(model, tmp_path):
+    (source := tmp_path / "in.csv").write_text("a\nthe rain \n")
     with pytest.raises(ember.EmberError, match=r"line 2: .* may be stray or meant"):
-        extract(model, source, tmp_path / "glued", prompt_template="{a}{b}")
+        extract(model, source, tmp_path / "out", prompt_template="{a}.")
+
+
+def test_a_field_that_is_always_null_may_be_kept(model, tmp_path):
+    run = extract(model, [{"prompt": "the rain", "label": None}], tmp_path, keep_fields=["label"])
+    assert run.field("label") == [None]
+
+
+def test_a_uuid_spells_no_prompt(model, tmp_path):
+    row = {"id": "3be9a1f2-0013-4ad7-be11-9c3f5e7a1b2d", "prompt": "to be"}
+    run = extract(model, [row], tmp_path, prompt_hashes_only=True)
+    assert next(run.samples())["sample_id"] == row["id"]
 
 
 def test_repeated_flags_add_up(cli, model, tmp_path):

@@ -91,7 +91,7 @@ def test_a_long_sample_is_read_in_windows(model, spliced, has_bos):
 
 
 def test_files_tables_and_lists_give_the_same(spliced, tmp_path):
-    (tmp_path / "lines.txt").write_text(" \r\n\r\n ".join(TEXTS), "utf-8-sig")
+    (tmp_path / "lines.txt").write_text(" \r\n\r\n".join(TEXTS), "utf-8-sig")
     (tmp_path / "table.csv").write_text("\n".join(["id;Text", *(f"1;{t}" for t in TEXTS)]), "utf-8")
     expected = survey_features(spliced, TEXTS)
     sources = tmp_path / "lines.txt", tmp_path / "table.csv", pd.DataFrame({"text": TEXTS})

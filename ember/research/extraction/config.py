@@ -117,6 +117,8 @@ def _find_files(config: Json, folder: Path) -> None:
         files.remove(file)  # Two files may have one name.
         return str(located(file, folder).file)
 
+    hashes = (each["sha256"] for each in files if each["path"] == config.get("input_jsonl_path"))
+    config["input_sha256"] = next(hashes, None)
     config |= {key: found(config[key]) for key in _PATHS if key in config}
     config["lora"] = [[found(source), strength] for source, strength in config.get("lora", ())]
 

@@ -23,6 +23,8 @@ FIELDS_VERSION = 1
 
 # A label such as "A" or 12 gives nothing away, though many prompts have it.
 _TELLING = re.compile(r"[^\W\d_]{2,}|\d{4,}|[^\W\x00-\x7f]")
+# A hash or a UUID has words such as "be", and numbers, only by chance.
+_HASH = re.compile(r"\b(?=[\d-]*[a-f])(?=[a-f-]*\d)[\da-f-]{16,}\b", re.IGNORECASE)
 
 
 def as_json(value: object) -> object:
@@ -83,6 +85,7 @@ def spelling(fields: Json, read: Encoded) -> set[str]:
     words, ids = _words(own), set(map(str, read.ids[read.n_added :]))
 
     def spells(text: str) -> bool:
+        text = _HASH.sub(lambda found: found[0] if found[0] in own else "", text)
         has_ids = len(ids.intersection(re.findall(r"\d+", text))) >= min(len(ids), 2)
         return has_ids or text.strip() == own.strip() or not words.isdisjoint(_words(text))
 

@@ -159,7 +159,7 @@ def write_rows(
             fields = other_fields(record, settings)
             if settings.prompt_hashes_only and settings.keep_fields is None:
                 telling |= spelling(fields, read)
-            unseen = {name for name in unseen if record.as_written(name) is None}
+            unseen = {name for name in unseen if record.as_written(name, ...) is ...}
             sample_id = _sample_id(record, read, settings) or str(record.line - 1)
             head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
             rows = sample, tokens, positions | {"first_row": n_rows}, {"fields": fields}

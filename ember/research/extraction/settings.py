@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from ember.research.means import FIRST_POSITIONS
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}|\{(\w[\w .-]*)\}")
+_WORD_END = re.compile(r"[\w}:]")
 
 
 def _plain(value: object) -> object:
@@ -131,12 +132,16 @@ class Settings:
     def prompt_of(self, record: Record) -> GivenPrompt:
         if self.only_field:
             return prompt_in(record, self.only_field)
-        text = self._filled(record.text)
-        if record.source == "typed":
-            require_plain_spaces(
-                record, self._filled(lambda name: str(record.as_written(name))), text
-            )
-        return text
 
-    def _filled(self, text_of: Callable[[str], str]) -> str:
-        return _PLACEHOLDER.sub(lambda match: text_of(match[1] or match[2]), self.prompt_template)
+        def filling(match: re.Match[str]) -> str:
+            text = record.text(name := match[1] or match[2])
+            # In "{context}{target}", only the cell's own space keeps two words apart.
+            follows_word = _WORD_END.match(match.string[: match.start()][-1:])
+            lost_space = str(record.as_written(name))[0] == " " != text[0]
+            return f" {text}" if follows_word and lost_space else text
+
+        template = self.prompt_template
+        text = _PLACEHOLDER.sub(filling, template)
+        written = _PLACEHOLDER.sub(lambda at: str(record.as_written(at[1] or at[2])), template)
+        require_plain_spaces(record, written, text)
+        return text
