@@ -36,7 +36,7 @@ def define(model, config):
 @pytest.fixture(params=["native", "reference"])
 def own(tiny_file, monkeypatch, request):
     monkeypatch.setattr("ember.models.llama.define", define)
-    monkeypatch.setattr(models.Config, "warn_of_unread_keys", lambda _: None)
+    monkeypatch.setattr(models, "refuse_unread_keys", lambda *_: None)
     return ember.load(tiny_file("llama", "f32"), backend=request.param)
 
 
