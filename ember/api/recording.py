@@ -17,7 +17,7 @@ from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
 from ember.provenance.documents import with_checksum
-from ember.provenance.manifest import SCHEMA_VERSION, Manifest
+from ember.provenance.manifest import SCHEMA_VERSION, Manifest, holding
 from ember.runtime.call import Call
 from ember.text.grammars import llguidance
 from ember.text.sampling import Sampler, describe_chain
@@ -127,4 +127,4 @@ class Recording:
         document = self._setting | finished
         with suppress(FileNotFoundError):  # The working folder may have been deleted.
             document = with_relative_paths(document, Path.cwd())
-        return Manifest({})._holding(with_checksum(document))
+        return holding(Manifest({}), with_checksum(document))

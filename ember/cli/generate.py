@@ -25,6 +25,7 @@ from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
 from ember.plan.plan import context_advice
+from ember.provenance.manifest import located_data
 from ember.text.encoded import Encoded
 from ember.text.thoughts import TEMPLATE_KEY
 
@@ -143,7 +144,7 @@ class _Job:
         with self._reported(trace):
             run = self.model.run(prompt, capture, "last", self.experiment, record=True, trace=trace)
             manifest = self._capped(run.manifest)
-            write_dumps(self.model, run, manifest._located(), args.dump_logits, args.dump_layers)
+            write_dumps(self.model, run, located_data(manifest), args.dump_logits, args.dump_layers)
             if args.write_run_manifest:
                 manifest.save(args.write_run_manifest)
             if not math.isfinite(run.logits.max()):

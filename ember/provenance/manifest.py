@@ -69,27 +69,10 @@ class Manifest:
         Args:
             path: The file. It appears whole or not at all.
         """
-        document = with_relative_paths(self._located(), as_path(path).parent)
+        document = with_relative_paths(located_data(self), as_path(path).parent)
         if "command_argv" in document:  # Version 1 held any secret that was typed there.
             document["command_argv"] = []
-        write_json(as_path(path), self._holding(with_checksum(document)).data, sort_keys=True)
-
-    def _holding(self, document: dict[str, Any]) -> Manifest:
-        """Take in a document whose paths know their files, and leave plain text in their place."""
-        for each in named_files(document):
-            if isinstance(path := each["path"], RecordedPath):
-                each["path"] = str(path)
-                self._files[str(path), each["sha256"]] = path.file
-        self.data.update(document)
-        return self
-
-    def _located(self) -> dict[str, Any]:
-        """A copy of `data` whose paths know their files."""
-        document = copy.deepcopy(self.data)
-        for each in named_files(document):
-            if file := self._files.get((each["path"], each.get("sha256", ""))):
-                each["path"] = RecordedPath(each["path"]).at(file)
-        return document
+        write_json(as_path(path), holding(self, with_checksum(document)).data, sort_keys=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
@@ -119,7 +102,26 @@ class Manifest:
         data = read_json(path)
         check_manifest(data, str(path))
         locate_files(data, path.parent)
-        return cls({})._holding(data)
+        return holding(cls({}), data)
+
+
+def holding(manifest: Manifest, document: dict[str, Any]) -> Manifest:
+    """Give a manifest a document whose paths know their files. Its `data` gets plain text."""
+    for each in named_files(document):
+        if isinstance(path := each["path"], RecordedPath):
+            each["path"] = str(path)
+            manifest._files[str(path), each["sha256"]] = path.file
+    manifest.data.update(document)
+    return manifest
+
+
+def located_data(manifest: Manifest) -> dict[str, Any]:
+    """A copy of a manifest's `data` whose paths know their files."""
+    document = copy.deepcopy(manifest.data)
+    for each in named_files(document):
+        if file := manifest._files.get((each["path"], each.get("sha256", ""))):
+            each["path"] = RecordedPath(each["path"]).at(file)
+    return document
 
 
 def _other_kind(source: object, kind: str) -> EmberError:

@@ -25,7 +25,7 @@ from ember.experiments import AnyExperiment
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json
 from ember.provenance.documents import ALTERED, locate_files
-from ember.provenance.manifest import check_manifest
+from ember.provenance.manifest import check_manifest, located_data
 from ember.readings import as_recorded
 from ember.research.findings.axes import place_of
 from ember.research.findings.differences import Difference, count_numbers, differences
@@ -106,7 +106,7 @@ def _record_in(given: object) -> Savable | Json:
     """A result, or a checked manifest's data."""
     if isinstance(given, Manifest):
         check_manifest(given.data, "the manifest")
-        return given._located()
+        return located_data(given)
     if not isinstance(given, str | os.PathLike):
         return as_result(given)
     document = read_record(path := as_path(given))
