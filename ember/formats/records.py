@@ -218,7 +218,13 @@ class _Number(float):
         return self._written
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_Number, parse_constant=_Number)
+def _integer(written: str) -> object:
+    return _Number(written) if written == "-0" else int(written)
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=_Number, parse_int=_integer, parse_constant=_Number
+)
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:

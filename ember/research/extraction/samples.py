@@ -162,7 +162,8 @@ def write_rows(
             unseen = {name for name in unseen if record.as_written(name, ...) is ...}
             sample_id = _sample_id(record, read, settings) or str(record.line - 1)
             head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
-            rows = sample, tokens, positions | {"first_row": n_rows}, {"fields": fields}
+            positions["first_row"] = n_rows
+            rows: list[Json] = [sample, tokens, positions, {"fields": fields}]
             for file, row in zip(files, rows, strict=True):
                 print(json.dumps(head | {"sample_id": sample_id} | row), file=file)
             chosen = positions["selected_token_positions"]
