@@ -14,7 +14,7 @@ from ember.api.generation import Stream
 from ember.api.gradients import Gradients
 from ember.api.load import load
 from ember.api.model import Model
-from ember.api.reader import Prompt
+from ember.api.prompts import Prompt
 from ember.api.results import Completion, Run, Score, VariantRun
 from ember.errors import EmberError
 from ember.experiments.function_hook import hook

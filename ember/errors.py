@@ -7,7 +7,8 @@ import reprlib
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from numbers import Real
 from pathlib import Path
@@ -37,12 +38,21 @@ def brief(value: object) -> str:
 
 
 def warn(message: str) -> None:
-    """Say that a call or a file has two readings. The warning points at the user's own line."""
+    """Say something of a result that is right. The warning points at the user's own line."""
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
     own = takewhile(lambda name: name.partition(".")[0] == "ember", modules)
     warnings.warn(message, stacklevel=1 + len(list(own)))
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Begin any error with the prompt or the row that it is about."""
+    try:
+        yield
+    except EmberError as error:
+        raise EmberError(f"{what}: {error}") from error
 
 
 def is_many(value: object) -> TypeGuard[Iterable[Any]]:

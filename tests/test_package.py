@@ -56,7 +56,13 @@ PLUMBING += (
     "ember.version",
 )
 # The front door, which turns what a user typed into tokens.
-PLUMBING += "ember.api.reader", "ember.text.encoded", "ember.text.windows", "ember.text.words"
+PLUMBING += (
+    "ember.api.prompts",
+    "ember.api.reader",
+    "ember.text.encoded",
+    "ember.text.windows",
+    "ember.text.words",
+)
 # What results and manifests record, for the files that save and replay them.
 RECORDS = "ember.api.batches", "ember.api.model", "ember.api.origin", "ember.api.result"
 RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.provenance", "ember.text.sampling"

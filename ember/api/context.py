@@ -10,7 +10,8 @@ from typing import NoReturn, TypeGuard
 
 import numpy as np
 
-from ember.api.reader import Reader, check_prompt, row_tokens
+from ember.api.prompts import check_prompt, row_tokens
+from ember.api.reader import Reader
 from ember.backends.protocol import Backend
 from ember.errors import EmberError, as_path, brief, check_ids, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment

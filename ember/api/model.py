@@ -20,7 +20,8 @@ from ember.api.gradients import Differentiable, Gradients, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
 from ember.api.model_record import ModelRecord, UsedModel
 from ember.api.origin import Arguments, Origin, with_origin
-from ember.api.reader import Answer, HasAnswers, Positions, Prompt, Reader, as_batch, naming
+from ember.api.prompts import Answer, Positions, Prompt, as_batch
+from ember.api.reader import HasAnswers, Reader
 from ember.api.recording import Recording, describe_setting
 from ember.api.results import Completion, Run, Score, VariantRun
 from ember.api.running import run_prompts, run_variants
@@ -31,6 +32,7 @@ from ember.errors import (
     check_ids,
     finite_number,
     flag,
+    naming,
     optional_flag,
     require_instance,
 )
@@ -809,7 +811,11 @@ class Model:
             A list with a `Score` for each prompt, which also has `save`.
         """
         given = as_batch(prompts)
-        after = [None] * len(given) if continuations is None else as_batch(continuations, "continuation")
+        after = (
+            [None] * len(given)
+            if continuations is None
+            else as_batch(continuations, "continuation")
+        )
         if len(after) != len(given):
             raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
         texts = []

@@ -2,42 +2,43 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple, Protocol, Self, SupportsIndex, runtime_checkable
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from ember.api.projector import Projector
-from ember.errors import EmberError, check_ids, indices_in, is_many, require_instance
+from ember.api.prompts import (
+    Answer,
+    Positions,
+    Prompt,
+    Prompts,
+    as_batch,
+    fitting,
+    has_chunks,
+    is_conversation,
+    is_id,
+    is_one_prompt,
+    kind_of,
+    refuse_a_batch,
+    row_tokens,
+)
+from ember.errors import EmberError, check_ids, indices_in, is_many, naming, require_instance
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.prompt_fields import GivenPrompt, in_chat, parse_ids, prompt_in
 from ember.formats.records import Record, require_plain_list
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
-from ember.media.prepared import IMAGE_SLOT, tower_of
+from ember.media.prepared import IMAGE_SLOT
 from ember.plan.plan import ModelInfo, context_advice
-from ember.plan.values import Floats
 from ember.readings import is_first_reading
-from ember.row_tokens import GivenRows, RowToken
 from ember.text.answers import Answered, join_answers
 from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
 from ember.text.contents import Messages, check_messages, role_of
 from ember.text.encoded import Chat, Encoded, Part
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
-
-Prompt = str | Iterable[int] | Messages | Sequence[str | int | Iterable[int] | Medium | Floats]
-"""Text, token ids, a conversation's messages, or a list of chunks.
-
-A chunk is text, ids, an image, a clip or an array of embedding rows.
-"""
-Prompts = Prompt | Iterable[Prompt]
-Answer = str | int | Iterable[int]
-Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 _PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
 _TOKENS_PER_CUT = 64  # Far more than cutting a text in two can add.
@@ -63,87 +64,6 @@ class HasAnswers(Protocol):
     def read(
         self, reader: "Reader", cases: Sequence[Sequence[Encoded]]
     ) -> tuple[list[list[list[int]]], Self]: ...
-
-
-@contextmanager
-def naming(what: str) -> Iterator[None]:
-    """Begin any error with the prompt or the row that it is about."""
-    try:
-        yield
-    except EmberError as error:
-        raise EmberError(f"{what}: {error}") from error
-
-
-def is_id(item: object) -> bool:
-    return isinstance(item, SupportsIndex) and not getattr(item, "ndim", 0)
-
-
-def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[int]:
-    """The ids as a list, checked against the vocabulary and the room left after `used` tokens."""
-    return _fitting(check_ids(ids, info.vocab_size), info, used, n_ctx)
-
-
-def _fitting(tokens: list[int], info: ModelInfo, used: int, n_ctx: int) -> list[int]:
-    if not tokens:
-        raise EmberError("the prompt is empty: there must be at least one token")
-    if used + len(tokens) > n_ctx:
-        held = f" after the {used} that it holds" if used else ""
-        advice = context_advice(info, n_ctx)
-        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}{advice}")
-    return tokens
-
-
-def row_tokens(rows: NDArray[Any], info: ModelInfo) -> list[int]:
-    """Tokens that stand for one embedding row, [hidden], or for several. Their id is 0."""
-    if rows.ndim not in (1, 2) or rows.shape[-1] != info.hidden_size:
-        raise EmberError(
-            f"embedding rows must have width {info.hidden_size}, not shape {rows.shape}"
-        )
-    source = GivenRows(np.array(rows, np.float32, ndmin=2))
-    return [RowToken(0, source, index) for index in range(len(source.values))]
-
-
-def as_batch(prompts: Iterable[Any], name: str = "prompt") -> list[Any]:
-    if _is_conversation(prompts) or (not is_many(prompts) and not isinstance(prompts, bytes)):
-        raise EmberError(f"a batch is a list of {name}s, not one {name}")
-    require_plain_list(prompts, "a batch")
-    return list(prompts)
-
-
-def _is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def _kind_of(chunk: object) -> str:
-    if isinstance(chunk, Medium):
-        return "image" if tower_of(chunk) == "vision" else "audio"
-    if isinstance(chunk, np.ndarray) and chunk.dtype.kind == "f":
-        return "rows"
-    return "text" if isinstance(chunk, str) else "ids"
-
-
-def _has_chunks(prompt: object) -> bool:
-    kinds = (str, Medium, list, tuple, range, np.ndarray)
-    return isinstance(prompt, list | tuple) and any(isinstance(item, kinds) for item in prompt)
-
-
-def _is_one_prompt(items: Sequence[object]) -> bool:
-    """Whether some item could not be a prompt by itself, so that the list is no batch."""
-    return any(
-        is_id(item) or isinstance(item, Mapping) or _kind_of(item) not in ("text", "ids")
-        for item in items
-    )
-
-
-def _refuse_a_batch(prompt: object) -> None:
-    if not isinstance(prompt, list | tuple) or len(prompt) < 2 or _is_one_prompt(prompt):
-        return
-    if len(set(map(_kind_of, prompt))) == 1:
-        raise EmberError(
-            f"these {len(prompt)} items could be {len(prompt)} prompts, or the chunks of one. For "
-            "several prompts, use a batch or a loop. For one, join them, or give "
-            "model.encode_batch([items])[0]"
-        )
 
 
 def _is_begun(messages: Messages) -> bool:
@@ -225,7 +145,7 @@ class Reader:
 
         Unless the caller takes `any_length`, the tokens fit the context, and there is at least one.
         """
-        _refuse_a_batch(prompt)
+        refuse_a_batch(prompt)
         return self.item(prompt, answer, exact=exact, any_length=any_length)
 
     def item(
@@ -244,7 +164,7 @@ class Reader:
             [ids], [after] = self.answered([read], [answer], exact=exact)
             read = replace(read, ids=ids + after, prompt_length=len(ids), typed=None)
         if not any_length:
-            _fitting(read.ids, self._info, 0, self._info.context_length)
+            fitting(read.ids, self._info, 0, self._info.context_length)
         return read
 
     def many(self, prompts: Iterable[Prompt | Encoded], name: str = "prompts") -> list[Encoded]:
@@ -261,7 +181,7 @@ class Reader:
             return self.many([prompts], name)
         if not (items := list(prompts) if is_many(prompts) else []):
             raise EmberError(f"{name} must hold at least one prompt")
-        return self.many([items] if _is_one_prompt(items) else items, name)
+        return self.many([items] if is_one_prompt(items) else items, name)
 
     def pairs(
         self, clean: Prompts | Encoded, corrupt: Prompts | Encoded
@@ -313,26 +233,26 @@ class Reader:
         require_plain_list(prompt, "a prompt")
         if isinstance(prompt, set | frozenset):
             raise EmberError("a prompt cannot be a set, which has no order: give a list")
-        if _is_conversation(prompt):
+        if is_conversation(prompt):
             return self.chat(prompt)
         if isinstance(prompt, str):
             ids = check_ids(self.tokenize(prompt), self._info.vocab_size)
             read = self._encoded(ids, "text", typed=prompt)
-        elif _has_chunks(prompt):
+        elif has_chunks(prompt):
             each = list(map(self._chunk_ids, prompt))
             ids = own = check_ids(chain.from_iterable(each), self._info.vocab_size)
             if isinstance(prompt[0], str | Medium):
                 ids = with_bos(self.tokenizer, own)
             starts = accumulate(map(len, each), initial=len(ids) - len(own))
             spans = (range(*ends) for ends in pairwise(starts))
-            read = self._encoded(ids, "", chunks=list(map(Part, map(_kind_of, prompt), spans)))
+            read = self._encoded(ids, "", chunks=list(map(Part, map(kind_of, prompt), spans)))
         else:
             read = self._encoded(check_ids(prompt, self._info.vocab_size), "ids")
         self.refuse_bare_placeholders(read.ids)
         return read
 
     def _chunk_ids(self, chunk: Any) -> list[int]:
-        if (kind := _kind_of(chunk)) == "ids":
+        if (kind := kind_of(chunk)) == "ids":
             return check_ids([chunk] if is_id(chunk) else chunk, self._info.vocab_size)
         return row_tokens(chunk, self._info) if kind == "rows" else self.tokenize(chunk, False)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ember.api.model import Model, parts_of, reader_of, record_of, require_model
 from ember.api.model_record import ModelRecord
 from ember.api.origin import Origin, WithSlot, with_origin
-from ember.api.reader import Prompt
+from ember.api.prompts import Prompt
 from ember.api.results import Run
 from ember.display.presenter import Presenter
 from ember.display.showing import Shown

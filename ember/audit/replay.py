@@ -9,7 +9,7 @@ from typing import cast
 from ember.api.media_records import place_rows, stored_rows
 from ember.api.model import Model, parts_of
 from ember.api.projector import MediumRows
-from ember.api.reader import check_prompt
+from ember.api.prompts import check_prompt
 from ember.audit.recorded_files import find_file
 from ember.audit.recorded_model import (
     Opening,

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import ember
 from ember.api.model import reader_of
-from ember.api.reader import Answer, Reader, naming
+from ember.api.prompts import Answer
+from ember.api.reader import Reader
 from ember.cli import prompt_flags
 from ember.cli.arguments import Parser, note
-from ember.errors import is_many
+from ember.errors import is_many, naming
 from ember.experiments import PerPrompt
 from ember.formats.prompt_fields import parse_ids
 from ember.formats.records import Record, read_records

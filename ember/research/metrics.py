@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
-from ember.api.reader import Answer, Reader, is_id, naming
-from ember.errors import brief, check_ids
+from ember.api.prompts import Answer, is_id
+from ember.api.reader import Reader
+from ember.errors import brief, check_ids, naming
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.research.arrays import Floats
 from ember.research.measures import (

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ember import EmberError, Model
 from ember.api.model import reader_of, require_model
-from ember.api.reader import Prompts
+from ember.api.prompts import Prompts
 from ember.row_tokens import shared_length
 from ember.text.encoded import Encoded
 

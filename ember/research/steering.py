@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import Completion, EmberError, Model, Prompt, SamplerChain
-from ember.api.reader import naming
 from ember.errors import (
     as_path,
     brief,
     finite_number,
     indices_in,
     is_many,
+    naming,
     whole_number,
     whole_numbers,
 )

@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ember import Model
-from ember.api.reader import Form, naming
-from ember.errors import EmberError, as_path, is_many, warn
+from ember.api.reader import Form
+from ember.errors import EmberError, as_path, is_many, naming, warn
 from ember.formats.json_files import Json
 from ember.formats.records import Record, Source, is_table, read_records, rows_of_table
 from ember.research.extraction.fields import (
