@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids, is_many
 from ember.experiments.per_prompt import PerPrompt
+from ember.formats.prompt_fields import is_conversation
 from ember.formats.records import require_plain_list
 from ember.media.medium import Medium
 from ember.media.prepared import tower_of
@@ -60,10 +61,6 @@ def as_batch(prompts: Iterable[Any], name: str = "prompt") -> list[Any]:
         raise EmberError(f"a batch is a list of {name}s, not one {name}")
     require_plain_list(prompts, "a batch")
     return list(prompts)
-
-
-def is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def kind_of(chunk: object) -> str:

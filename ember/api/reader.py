@@ -17,7 +17,6 @@ from ember.api.prompts import (
     as_batch,
     fitting,
     has_chunks,
-    is_conversation,
     is_id,
     is_one_prompt,
     kind_of,
@@ -27,7 +26,7 @@ from ember.api.prompts import (
 from ember.errors import EmberError, check_ids, indices_in, is_many, naming, require_instance
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.prompt_fields import GivenPrompt, in_chat, parse_ids, prompt_in
+from ember.formats.prompt_fields import GivenPrompt, in_chat, is_conversation, parse_ids, prompt_in
 from ember.formats.records import Record, require_plain_list
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
@@ -146,20 +145,9 @@ class Reader:
         Unless the caller takes `any_length`, the tokens fit the context, and there is at least one.
         """
         refuse_a_batch(prompt)
-        return self.item(prompt, answer, exact=exact, any_length=any_length)
-
-    def item(
-        self,
-        prompt: Prompt | Encoded,
-        answer: Answer | None = None,
-        *,
-        exact: bool = False,
-        any_length: bool = False,
-    ) -> Encoded:
-        """As `one`, for an item of a batch, where a list of texts can only be a prompt's chunks."""
         if not any_length:
             self.refuse_if_far_too_long([prompt, answer])
-        read = prompt if isinstance(prompt, Encoded) else self._read(prompt)
+        read = self._read(prompt)
         if answer is not None:
             [ids], [after] = self.answered([read], [answer], exact=exact)
             read = replace(read, ids=ids + after, prompt_length=len(ids), typed=None)
@@ -168,10 +156,13 @@ class Reader:
         return read
 
     def many(self, prompts: Iterable[Prompt | Encoded], name: str = "prompts") -> list[Encoded]:
+        """A batch, in which an item that is a list of texts can only be one prompt's chunks."""
         each = []
         for index, prompt in enumerate(as_batch(prompts)):
             with naming(f"{name}[{index}]"):
-                each.append(self.item(prompt))
+                self.refuse_if_far_too_long(prompt)
+                each.append(read := self._read(prompt))
+                fitting(read.ids, self._info, 0, self._info.context_length)
         return each
 
     def one_or_many(self, prompts: Prompts | Encoded, name: str = "prompts") -> list[Encoded]:
@@ -228,6 +219,8 @@ class Reader:
 
     def _read(self, prompt: Any) -> Encoded:
         """No BOS is put before ids or rows."""
+        if isinstance(prompt, Encoded):
+            return prompt
         if isinstance(prompt, Mapping) and "role" in prompt:
             return self.chat([prompt])
         require_plain_list(prompt, "a prompt")

@@ -1,8 +1,10 @@
 """`ember extract` and `ember validate-run`."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
+import ember
 from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least, checked, index_list, note, site_list
 from ember.convert.sources import is_checkpoint
@@ -95,7 +97,8 @@ def _parser() -> Parser:
     return parser
 
 
-def _fill_from_config(args: argparse.Namespace) -> None:
+def _fill_from_config(args: argparse.Namespace) -> dict[str, list[str]]:
+    """Returns the recorded hashes of the files that no flag has replaced, by the flag's name."""
     if args.layers or args.sites:  # They are one choice, so a flag overrides both.
         args.layers, args.sites = args.layers or [], args.sites or []
     config = read_config(args.config)
@@ -106,13 +109,8 @@ def _fill_from_config(args: argparse.Namespace) -> None:
                 f"{args.config} does not hold its run's {key}: give {flag} again. To go without, "
                 "copy the file elsewhere, less any line left_out"
             )
-    if (recorded := config.pop("input_sha256", None)) and args.samples is None:
-        samples = Path(config["input_jsonl_path"])
-        if samples.is_file() and sha256_of(samples) != recorded:
-            raise EmberError(
-                f"{samples} differs from the samples that the run of {args.config} read: give the "
-                "file that you mean with --samples"
-            )
+    hashes = {_RENAMED.get(key, key): own for key, own in config.pop("hashes").items()}
+    hashes = {name: own for name, own in hashes.items() if not vars(args)[name]}
     if args.model is not None:  # These two describe the config's own model.
         config.pop("architecture", None)
         if not is_checkpoint(args.model):
@@ -127,13 +125,30 @@ def _fill_from_config(args: argparse.Namespace) -> None:
             raise EmberError(f"{args.config}: {key} must be text, not {value!r}")
         if key in known and vars(args)[name := _RENAMED.get(key, key)] is None:
             setattr(args, name, value)
+    return hashes
+
+
+def _require_same_files(
+    args: argparse.Namespace, model: ember.Model, hashes: dict[str, list[str]]
+) -> None:
+    found: dict[str, Callable[[], list[str]]] = {
+        "model": lambda: [model.sha256],
+        "tokenizer": lambda: [model.describe()["tokenizer"]["sha256"]],
+        "lora": lambda: [adapter.sha256 for adapter in model.adapters],
+        "samples": lambda: [sha256_of(Path(args.samples))],
+    }
+    for name, recorded in hashes.items():
+        if not set(recorded) <= set(found[name]()):
+            raise EmberError(
+                f"{vars(args)[name]} differs from the {name} that the run of {args.config} read: "
+                f"give the file that you mean with --{name}"
+            )
 
 
 def main(argv: list[str]) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.config:
-        _fill_from_config(args)
+    hashes = _fill_from_config(args) if args.config else {}
     if missing := [name for name in ("model", "samples", "out") if not vars(args)[name]]:
         parser.error(f"give --{', --'.join(missing)}, or a --config that has them")
     if str(args.backend).startswith("llama-cpp"):
@@ -143,6 +158,7 @@ def main(argv: list[str]) -> None:
     args.long_rope = args.long_rope or False
     model = model_flags.load_model(args, backend=args.backend or "native")
     model_flags.check_arch(args.arch, model)
+    _require_same_files(args, model, hashes)
     options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}
     options["keep_fields"] = args.keep_fields  # An empty list keeps none.
     options["experiment"] = experiment = experiment_flags.experiment_of(args, model)

@@ -23,8 +23,8 @@ _WRITTEN_MESSAGES = re.compile(
 _MAY_BE_MEANT = re.compile(r"\A(\s\s|\t| \S+\s*\Z)|\n\s*\Z")
 
 
-def is_conversation(prompt: GivenPrompt) -> bool:
-    return not isinstance(prompt, str) and isinstance(prompt[0], Mapping)
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def parse_ids(text: str) -> list[int]:

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -224,3 +225,15 @@ def test_extract_from_a_config_with_overrides(cli, model):
 
     Path("c.toml").write_text("layer = [1]")
     assert "unknown key 'layer'" in cli("extract", "--config", "c.toml", prefix=())[2]
+
+
+def test_a_runs_config_refuses_another_model_of_the_same_name(cli, tiny_file):
+    shutil.copy(tiny_file("llama", "f32"), "m.gguf")
+    Path("p.txt").write_text("a b\n")
+    assert cli("extract", "-m", "m.gguf", "--samples", "p.txt", "--out", "run", prefix=())[0] == 0
+    again = "extract", "--config", "run/config.toml", "--out"
+    assert cli(*again, "same", prefix=())[0] == 0
+    Path("m.gguf").unlink()
+    shutil.copy(tiny_file("llama", "q8_0"), "m.gguf")
+    assert "differs from the model that the run" in cli(*again, "other", prefix=())[2]
+    assert cli(*again, "other", "-m", "m.gguf", prefix=())[0] == 0

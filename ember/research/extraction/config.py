@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -83,6 +84,7 @@ def read_config(path: Path) -> Json:
         config[key] = value
     folder, manifest = path.resolve().parent, path.resolve().with_name("manifest.json")
     run = read_json(manifest) if path.name == "config.toml" and manifest.exists() else {}
+    config["hashes"] = {}
     try:
         if "files" in config:
             _find_files(config, folder)
@@ -108,19 +110,22 @@ def _parsed(path: Path) -> Json:
 
 
 def _find_files(config: Json, folder: Path) -> None:
-    """A path that is not among `files` is the user's own, and so leads from the working folder."""
-    files = list(config.pop("files"))
+    """A path that is not among `files` is the user's own, and so leads from the working folder.
 
-    def found(path: object) -> object:
+    `hashes` gets those of each key's files, since another file may stand under the same name.
+    """
+    files = list(config.pop("files"))
+    hashes = config["hashes"] = defaultdict[str, list[str]](list)
+
+    def found(key: str, path: object) -> object:
         if (file := next((each for each in files if each["path"] == path), None)) is None:
             return path
         files.remove(file)  # Two files may have one name.
+        hashes[key].append(file["sha256"])
         return str(located(file, folder).file)
 
-    hashes = (each["sha256"] for each in files if each["path"] == config.get("input_jsonl_path"))
-    config["input_sha256"] = next(hashes, None)
-    config |= {key: found(config[key]) for key in _PATHS if key in config}
-    config["lora"] = [[found(source), strength] for source, strength in config.get("lora", ())]
+    config |= {key: found(key, config[key]) for key in _PATHS if key in config}
+    config["lora"] = [[found("lora", path), strength] for path, strength in config.get("lora", ())]
 
 
 def _add_what_0_5_0_left_unsaid(config: Json, manifest: Json) -> None:
