@@ -4,6 +4,9 @@ The models have random weights. Between them they use every tensor type, but not
 tests/kernels runs the rest, on every CPU level.
 """
 
+import hashlib
+import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +14,19 @@ import numpy as np
 import ember
 from ember.experiments import Add, Edits, Noise, ProjectOut, Replace, Scale, Zero, ZeroLayerOutput
 from ember.research import SAE, extract
+from ember.research.extraction.samples import Fnv1a
 
 HERE = Path(__file__).parent
+sys.argv = ["record.py"]
 
 
 def record(name, model, experiment=None):
     if not (path := HERE / f"{name}.json").exists():
         chain = ember.SamplerChain(1).temperature(0.8).top_k(40)
         done = model.complete(range(3, 73), 4, chain, experiment=experiment, record=True)
+        done.manifest.data["model"]["path"] = model.path.name
+        for each in done.manifest.data.get("saes", []) + done.manifest.data.get("adapters", []):
+            each["path"] = each["path"].removeprefix(f"{HERE}/")
         done.manifest.save(path)
 
 
@@ -46,8 +54,16 @@ record("llama-combined", model, [ZeroLayerOutput("0:mlp"), noise])
 
 
 def record_extraction(name, model, samples, **options):
-    if not (folder := HERE / name).exists():
-        extract(model, samples, folder, **options)
+    if (folder := HERE / name).exists():
+        return
+    extract(model, samples, folder, **options)
+    checksums = json.loads((folder / "checksums.json").read_text())
+    config = (folder / "config.toml").read_text()
+    hashes = [str(Fnv1a(text)) for text in (config, config.replace(f"{HERE}/", ""))]
+    for path in (folder / "manifest.json", folder / "config.toml"):  # Paths become relative.
+        path.write_text(path.read_text().replace(f"{HERE}/", "").replace(*hashes))
+        checksums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
+    (folder / "checksums.json").write_text(json.dumps(checksums, indent=2) + "\n")
 
 
 # Partial RoPE and the exact GELU; capped scores; YaRN and growing queries; LongRoPE.
@@ -65,11 +81,6 @@ record("llama-lora", model.with_adapter(HERE / "lora", 0.7))
 spliced = model.splice(SAE.load(HERE / "sae-topk")).splice(SAE.load(HERE / "sae-gated"))
 record("llama-saes", spliced, [Scale("*:features", 1.5), Zero("0:reconstruction_error")])
 record_extraction("extraction-features", spliced, [[5, 6, 7], [8, 9]], sites=["0:features"])
-
-# Version 2 of the format, with a BOS that the file does not ask for.
-if not (path := HERE / "llama-version-2.json").exists():
-    tuned = ember.load(HERE / "llama.gguf", bos=True).with_adapter(HERE / "lora", 0.7)
-    tuned.complete("the rain", 4, experiment=noise, record=True).manifest.save(path)
 
 # IQ4_NL, IQ4_XS, MXFP4, Q3_K and Q2_K.
 record("llama-types", ember.load(HERE / "llama-types.gguf"))

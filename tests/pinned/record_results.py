@@ -17,9 +17,7 @@ tuned = ember.load(HERE / "llama.gguf").with_adapter(HERE / "lora", 0.7)
 tuned = tuned.splice(SAE.load(HERE / "sae-topk"))
 jobs["features"] = partial(ablation_sweep, tuned, CLEAN, "features", metric=METRIC)
 jobs["survey"] = partial(survey_features, tuned, CLEAN, n_examples=1)
-# Version 2 of the format. Each of the two draws has a seed of its own.
-chain = ember.SamplerChain(1).temperature(1.5)
-jobs["version-2"] = partial(tuned.complete_batch, [CLEAN[0]] * 2, 3, chain)
 for name, job in jobs.items():
     if not (path := HERE / "results" / f"{name}.json").exists():
         job().save(path)
+        path.write_text(path.read_text().replace(f"{HERE}/", ""))  # Paths become relative.
