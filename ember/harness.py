@@ -223,7 +223,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """The harness gives exact texts, and counts a context's last spaces as the answer's."""
         if self._style:  # A choice is an answer, and must not be read as the start of a thought.
-            context += Reply(self._model.tokenizer, self.tok_encode(context)).way_to_answer()
+            reply = Reply(self._model.tokenizer, self.tok_encode(context))
+            context += reply.way_to_answer(self._reader.unthinking)
         kept = context.rstrip()
         answer = context[len(kept) :] + continuation
         read = self._reader.one(kept, answer, exact=True, any_length=True)

@@ -161,7 +161,12 @@ def test_a_thought_may_end_in_any_text_or_token(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "way"), [("qwen35", "\n</think>\n\n"), ("gpt-oss", "<|channel|>final<|message|>")]
+    ("name", "way"),
+    [
+        ("qwen35", "\n</think>\n\n"),
+        ("qwen3", "<think>\n\n</think>\n\n"),
+        ("gpt-oss", "<|channel|>final<|message|>"),
+    ],
 )
 def test_a_choice_is_scored_as_the_answer(tiny_file, tmp_path, name, way):
     from lm_eval.api.instance import Instance

@@ -112,6 +112,14 @@ class Reader:
         return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
 
     @cached_property
+    def unthinking(self) -> str:
+        """A short chat's prompt with thinking switched off, or "" if the template makes none."""
+        switched_off = {"add_generation_prompt": True, "enable_thinking": False}
+        with suppress(EmberError):
+            return self.template.text([{"role": "user", "content": "Hi"}], switched_off, False)
+        return ""
+
+    @cached_property
     def _image_slot(self) -> int | None:
         if self._projector is None or self._projector.encoder.plan.tower != "vision":
             return None
@@ -314,7 +322,7 @@ class Reader:
         render = partial(self._render, variables=given, new_turn=opens, continuing=bool(continuing))
         ids = check_ids(render(messages), self._info.vocab_size)
         self.refuse_bare_placeholders(ids)
-        return self._encoded(ids, "text", chat=Chat(messages, render, opens))
+        return self._encoded(ids, "text", chat=Chat(messages, render, opens, self.unthinking))
 
     def _render(
         self, messages: Messages, variables: dict[str, Any], new_turn: bool, continuing: bool

@@ -67,12 +67,12 @@ def join_answers(
 
 
 def _before_answer(tokenizer: Tokenizer, prompt: Encoded, texts: list[str]) -> list[int]:
-    """An answer follows the thought that a template opens, unless it has a thought's marks."""
+    """A thinking model's answer follows an empty thought, unless it has a thought's marks."""
     if not (prompt.chat and prompt.chat.new_turn and (style := style_of(tokenizer))):
         return prompt.ids
     if any(mark in text for mark in style.marks for text in texts):
         return prompt.ids
-    way = Reply(tokenizer, prompt.ids).way_to_answer()
+    way = Reply(tokenizer, prompt.ids).way_to_answer(prompt.chat.unthinking)
     joined = _join(tokenizer, prompt.ids, _tail_of(tokenizer, prompt.ids), way)
     return joined.prompt + joined.answer
 

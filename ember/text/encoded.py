@@ -35,6 +35,8 @@ class Chat(NamedTuple):
     render: Callable[..., list[int]]
     #: Whether it ends by opening the assistant's turn.
     new_turn: bool
+    #: See `Reader.unthinking`.
+    unthinking: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -145,6 +145,7 @@ class Reply:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self.style, self._mark_ids = _style_and_ids(tokenizer)
         self._is_new = False
+        self._turn = ""  # The prompt's text after its last control token that is no mark.
         self._answer_start: int | None = None
         # The text from the last opening mark in the prompt. `_marked` is the same text, less the
         # marks that ordinary tokens merely spell.
@@ -161,7 +162,7 @@ class Reply:
             return token in self._mark_ids or not is_control
 
         turn = [*takewhile(is_in_turn, reversed(prompt))][::-1]
-        text = "".join(map(self._with_real_marks, turn, tokenizer.labels(turn)))
+        self._turn = text = "".join(map(self._with_real_marks, turn, tokenizer.labels(turn)))
         begun = style.begun_in(text)
         if answer := style.split(begun).answer:
             # Past the answer's start, the prompt's marks have no bearing on what follows.
@@ -213,10 +214,17 @@ class Reply:
         rests = [way[len(written) :] for way in ways if way.startswith(written) and way != written]
         return rests, not rests or not (style.answers or (written and not closed))
 
-    def way_to_answer(self) -> str:
-        """What must follow a template's new turn before an answer can, without any thought."""
-        if (style := self.style) is None or self._is_new:
-            return style.answers if style else ""
+    def way_to_answer(self, unthinking: str) -> str:
+        """What must follow a template's new turn before an answer can, without any thought.
+
+        `unthinking` is any chat's prompt with thinking switched off. If that adds an empty thought
+        to this turn, the model otherwise opens one by itself, as Qwen3 does.
+        """
+        if (style := self.style) is None:
+            return ""
+        if self._is_new:
+            empty = rf"{re.escape(self._turn)}({style.opening}\s*{re.escape(style.closes)}\s*)\Z"
+            return added[1] if (added := re.search(empty, unthinking)) else style.answers
         if not re.fullmatch(rf"{style.opening}\s*", self._text):
             return ""
         return ("\n" if self._text.endswith("\n") else "") + style.ending

@@ -171,9 +171,15 @@ def test_a_begun_reply_goes_on_where_it_stopped(models, name):
 
 @pytest.mark.parametrize(
     ("name", "way"),
-    [("qwen35", "\n</think>\n\n"), ("gpt-oss", "<|channel|>final<|message|>"), ("qwen3", "")],
+    [
+        ("qwen35", "\n</think>\n\n"),
+        ("qwen3", "<think>\n\n</think>\n\n"),
+        ("gemma4", "<|channel>thought\n<channel|>"),
+        ("gpt-oss", "<|channel|>final<|message|>"),
+        ("ministral", ""),
+    ],
 )
-def test_an_answer_is_scored_after_the_thought_that_a_template_opens(models, name, way):
+def test_an_answer_is_scored_after_an_empty_thought(models, name, way):
     model, asked = models[name], said("1")
     start = model.detokenize(model.tokenize_chat(asked))
     score = model.score(asked, continuation="4")
@@ -183,6 +189,13 @@ def test_an_answer_is_scored_after_the_thought_that_a_template_opens(models, nam
     assert model.detokenize(whole.tokens) == start + written(name)
     metric = research.logit_difference("4", "5")
     assert research.replay(research.patch_sweep(model, asked, said("2"), metric=metric), model).ok
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen35"])
+def test_an_answer_has_the_ids_of_a_begun_reply(models, name):
+    begun = [*said("1"), {"role": "assistant", "content": "4"}]
+    model = models[name]
+    assert model.score(said("1"), continuation="4").tokens == model.encode(begun)
 
 
 def test_a_begun_thought_may_be_typed_with_its_mark_or_in_a_field(models):
