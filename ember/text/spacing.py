@@ -55,7 +55,7 @@ def _needs_a_space(tokenizer: Tokenizer, before: str, answer: str) -> bool | Non
     if not (last.strip() and (first.isalnum() or is_marked)) or is_unspaced(last + first):
         return False
     if not in_a_word(last):
-        return _after_a_mark(before, first)
+        return _after_a_mark(before, answer)
     if last.isdigit() and (first.isdigit() or first in "-+"):
         return bool(re.search(r"\d -?\d+\Z", before))  # 1745, but 1 2 3 4.
     if is_marked:
@@ -90,9 +90,9 @@ def _is_a_new_word(tokenizer: Tokenizer, stem: str, word: str) -> bool | None:
     return None if n_stem > 1 and (is_an_ending or len(whole) + 2 <= n_stem + len(spaced)) else True
 
 
-def _after_a_mark(before: str, first: str) -> bool | None:
-    """Whether a word that begins with `first` is set apart from the mark that ends `before`."""
-    mark = before[-1]
+def _after_a_mark(before: str, answer: str) -> bool | None:
+    """Whether the answer's first word is set apart from the mark that ends `before`."""
+    mark, first = before[-1], answer[0]
     earlier, category = before.rstrip(mark)[-1:], unicodedata.category(mark)
     if category in ("Ps", "Pi") or mark in _BEGINS_A_WORD:
         return False
@@ -105,6 +105,8 @@ def _after_a_mark(before: str, first: str) -> bool | None:
     if mark in ".,:" and earlier.isdigit() and first.isdigit():  # 3.14, but 1, 2, 3, 4.
         return bool(re.search(rf"\d{re.escape(mark)} \d", before))
     if mark == "." and in_a_word(earlier) and first.islower():  # np.array, but e.g. this.
+        return None
+    if re.search(r"\b[A-Z]\.\Z", before) and re.match(r"[A-Z](\.|\Z)", answer):  # U.S., but J. K.
         return None
     if mark in ",:;" and re.search(rf"[^\W\d]{mark}[^\W\d]", before):  # As in hot:cold big:small.
         return f"{mark} " in before

@@ -94,6 +94,7 @@ def test_an_answer_gets_the_space_that_its_text_needs(gpt2, prompt, answer, read
         ("The Eiff", "el"),
         ("a tokeni", "zation"),
         ("x = np.", "array"),
+        ("The U.", "S"),
         ("is -", "5"),
     ],
 )
