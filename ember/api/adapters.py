@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ember.convert.sources import Source, hub_name
-from ember.errors import EmberError, as_path, warn
+from ember.errors import EmberError, as_path
 from ember.formats import hub
 from ember.formats.hub_names import HubName, is_gguf
 from ember.formats.lora.adapter import Adapter
@@ -17,7 +17,6 @@ from ember.plan.plan import Plan
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PACKAGING = re.compile(r"(gguf|hf|unsloth|bnb|[48]bit|b?f16|f32|(ud)?i?q\d\w*)+$")
-_FORM = re.compile(r"base|instruct|chat|deduped|(pt|it|qat|v\d+|\d{4})+$")
 
 
 def find_adapter(source: Source, architecture: str) -> Path:
@@ -50,27 +49,23 @@ def read_adapter(path: Path, strength: float, plan: Plan) -> Adapter:
 
 
 def check_base(adapter: Adapter, model: Path, model_name: str) -> None:
-    """Refuse an adapter of another form of this model, such as the instruction-tuned one.
+    """Refuse an adapter whose base has none of this model's names.
 
-    Only the names can tell, since the shapes are the same. A name that is unlike the adapter's
-    base tells nothing, because a file may be named anything.
+    Only the names can tell, since a base and its fine-tunes have the same shapes.
     """
     said, origin = adapter.base_name, hub.origin_of(model)
     own = [_bare(name) for name in (model_name, model.stem, origin.repo if origin else "")]
-    if not _REPOSITORY.fullmatch(said) or any(name.endswith(_bare(said)) for name in own):
-        return
-    problem = f"{adapter.path} was trained on {said}, but this model is named {model_name!r}"
-    stem = _FORM.sub("", _bare(said))
-    if stem and any(_FORM.sub("", name).endswith(stem) for name in own):
+    if _REPOSITORY.fullmatch(said) and not any(name.endswith(_bare(said)) for name in own):
         raise EmberError(
-            f"{problem}. Load that model, or give any_base=True (--lora-any-base) for this one"
+            f"{adapter.path} was trained on {said}, but this model is named {model_name!r}. Load "
+            "that model, or give any_base=True (--lora-any-base) for this one"
         )
-    warn(f"{problem}. The shapes fit, so it is applied. any_base=True (--lora-any-base) skips this")
 
 
 def _bare(name: str) -> str:
     """A model's name, less its owner, its punctuation and how it is stored."""
-    return _PACKAGING.sub("", re.sub(r"[\W_]", "", name.rpartition("/")[2].lower()))
+    letters = re.sub(r"[\W_]", "", name.rpartition("/")[2].lower())
+    return _PACKAGING.sub("", letters).removeprefix("meta")  # Llama 3 is published both ways.
 
 
 class AdapterHandle(NamedTuple):

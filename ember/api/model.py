@@ -200,7 +200,7 @@ class Model:
 
         `path` is a GGUF adapter, a PEFT folder, or the name of either on the hub. Nothing is
         merged: both models share the weights, and this one stays as it is. Adapters add up.
-        `any_base` allows one that was trained on another form of this model, such as its base.
+        `any_base` allows one that names another model as its base.
         """
         from ember.api.adapters import check_base, find_adapter, read_adapter
 

@@ -256,8 +256,11 @@ def test_an_adapter_that_names_another_base(model, tmp_path):
     with pytest.raises(EmberError, match=r"trained on o/tiny-1b.*any_base=True"):
         tuned.with_adapter(of_the_base)
     assert_same_bits(tuned.with_adapter(of_the_base, any_base=True).run(IDS).logits, expected)
-    with pytest.warns(UserWarning, match="trained on o/other"):
-        assert_same_bits(tuned.with_adapter(trained_on("other")).run(IDS).logits, expected)
+    with pytest.raises(EmberError, match=r"trained on o/other.*any_base=True"):
+        tuned.with_adapter(other := trained_on("other"))
+    assert_same_bits(tuned.with_adapter(other, any_base=True).run(IDS).logits, expected)
+    renamed = trained_on("Meta-Tiny-1B-Instruct")
+    assert_same_bits(tuned.with_adapter(renamed).run(IDS).logits, expected)
     versioned = rewrite(model.path, tmp_path / "tiny-7b-instruct-v0.1.Q4_0.gguf")
     for name in ("Tiny-7B-v0.1", "Tiny-7B-Instruct-v0.2", "Tiny-7B-Instruct-2507"):
         with pytest.raises(EmberError, match=rf"trained on o/{name}.*any_base=True"):
