@@ -254,8 +254,11 @@ class Reader:
 
     def _chunk_ids(self, chunk: Any) -> list[int]:
         if (kind := kind_of(chunk)) == "ids":
-            return check_ids([chunk] if is_id(chunk) else chunk, self._info.vocab_size)
+            return self._given_ids(chunk)
         return row_tokens(chunk, self._info) if kind == "rows" else self.tokenize(chunk, False)
+
+    def _given_ids(self, given: Any) -> list[int]:
+        return check_ids([given] if is_id(given) else given, self._info.vocab_size)
 
     def refuse_bare_placeholders(self, ids: list[int]) -> None:
         if self._projector is None or is_first_reading():
@@ -355,9 +358,7 @@ class Reader:
             may_change = len(texts) == len(answers) and all(p.ends_in_text for p in prompts)
             ids, of_texts = join_answers(prompts, texts, may_change, single, exact)
         found = [
-            of_texts.pop(0)
-            if isinstance(answer, str)
-            else check_ids([answer] if is_id(answer) else answer, self._info.vocab_size)
+            of_texts.pop(0) if isinstance(answer, str) else self._given_ids(answer)
             for answer in answers
         ]
         for answer, own in zip(answers, found, strict=True):
