@@ -210,9 +210,12 @@ def test_every_flag_has_help_that_fits_a_terminal(cli, command, monkeypatch):
     assert not re.findall(r"^  -\S+(?: \S+)*\n(?! {9})", out, re.MULTILINE)
 
 
+STRICT_PYTHON = sys.executable, "-Werror::UserWarning", "-Werror::RuntimeWarning"
+
+
 @pytest.mark.real
 def test_the_circuit_example(real_file, tmp_path):
-    command = [sys.executable, ROOT / "examples/ioi_circuit.py", real_file("openai-community/gpt2")]
+    command = [*STRICT_PYTHON, ROOT / "examples/ioi_circuit.py", real_file("openai-community/gpt2")]
     assert re.search(
         r"9\.9 .* name mover", subprocess.check_output(command, text=True, cwd=tmp_path)
     )
@@ -223,7 +226,7 @@ def test_the_circuit_example(real_file, tmp_path):
 def test_the_image_example(real_file, tmp_path):
     path = real_file("HuggingFaceTB/SmolVLM-256M-Instruct")
     command = [
-        sys.executable,
+        *STRICT_PYTHON,
         ROOT / "examples/patch_image.py",
         path,
         path.with_name(f"mmproj-{path.name}"),
