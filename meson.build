@@ -80,7 +80,7 @@ py.install_sources(
 )
 foreach folder : [
   'api', 'audit', 'backends', 'cli', 'convert', 'display', 'experiments', 'formats', 'media',
-  'models', 'plan', 'provenance', 'research', 'runtime', 'text',
+  'models', 'plan', 'records', 'research', 'runtime', 'text',
 ]
   install_subdir('ember' / folder, install_dir: package, exclude_directories: ['__pycache__'])
 endforeach

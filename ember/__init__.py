@@ -11,11 +11,10 @@ except ModuleNotFoundError:
 from ember.api.batches import ResultList
 from ember.api.context import Batch, Context
 from ember.api.generation import Stream
-from ember.api.gradients import Gradients
 from ember.api.load import load
 from ember.api.model import Model
 from ember.api.prompts import Prompt
-from ember.api.results import Completion, Run, Score, VariantRun
+from ember.api.results import Completion, Gradients, Run, Score, VariantRun
 from ember.errors import EmberError
 from ember.experiments.function_hook import hook
 from ember.experiments.protocol import Event, Experiment, Outcome
@@ -23,8 +22,8 @@ from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
-from ember.provenance.manifest import Manifest
-from ember.provenance.trace import Trace
+from ember.records.manifest import Manifest
+from ember.records.trace import Trace
 from ember.text.sampling import Sampler, SamplerChain
 from ember.text.tokenizer import Tokenizer
 from ember.version import __version__

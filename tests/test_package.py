@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
     _cpu _faults _features _kernels _launch _strings _summary version row_tokens errors extras
-    levels readings formats display text media plan models convert provenance backends experiments
+    levels readings formats text media plan models convert backends display records experiments
     runtime api __init__ audit research harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
@@ -57,6 +57,7 @@ PLUMBING += (
 )
 # The front door, which turns what a user typed into tokens.
 PLUMBING += (
+    "ember.api.model",
     "ember.api.prompts",
     "ember.api.reader",
     "ember.text.encoded",
@@ -64,8 +65,14 @@ PLUMBING += (
     "ember.text.words",
 )
 # What results and manifests record, for the files that save and replay them.
-RECORDS = "ember.api.batches", "ember.api.model", "ember.api.origin", "ember.api.result"
-RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.provenance", "ember.text.sampling"
+RECORDS = (
+    "ember.api.batches",
+    "ember.api.model",
+    "ember.records.origin",
+    "ember.api.result",
+    "ember.api.origins",
+)
+RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.records", "ember.text.sampling"
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 
@@ -180,8 +187,8 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
-    unused = """api.adapters api.piece api.result_file api.views backends.reference display.views
-        formats.sae.sae models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences
+    unused = """api.adapters api.piece api.views backends.reference display.views formats.sae.sae
+        models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences records.result_file
         plan.transforms.gradient plan.transforms.splice research runtime.variants"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()

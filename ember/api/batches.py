@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from ember.api.origin import Origin, Savable, origin_of, public_fields, with_origin
 from ember.api.results import Completion, Run, Score, ShownResult
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.records.origin import Origin, Savable, origin_of, public_fields, with_origin
 from ember.text.sampling import SamplerChain, describe_chain
 
 Item = TypeVar("Item", Run, Completion, Score)

@@ -16,7 +16,7 @@ from ember.backends.protocol import Backend
 from ember.errors import EmberError, as_path, brief, check_ids, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
 from ember.plan.values import Floats
-from ember.provenance.identity import ModelIdentity
+from ember.records.identity import ModelIdentity
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.saved_cache import load_cache, save_cache
 from ember.runtime.sequences import Sequences

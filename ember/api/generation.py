@@ -9,12 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from ember.api.origin import Origin, with_origin
 from ember.api.recording import Recording
 from ember.api.results import Completion, Timings, captures_of
 from ember.errors import warn
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
+from ember.records.origin import Origin, with_origin
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember.api.results import Capturing, Run, captures_of
+from ember.api.results import Gradients, Run, captures_of
 from ember.backends.protocol import Backend
 from ember.errors import EmberError, is_many, one_of
 from ember.experiments.protocol import Outcome
@@ -25,26 +25,6 @@ if TYPE_CHECKING:
     from ember.api.model import Model
 
 _MOST_IDS = 1024
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Gradients(Capturing):
-    """A metric's gradients. `g["9:heads"]` is the one at a site, in the shape of a capture.
-
-    Attributes:
-        tokens: The prompt's ids.
-        value: The metric.
-        captures: Each site's gradient, [positions, ...]. Row -1 is the prompt's last token.
-        activations: The values of the sites that the call was asked to `capture`.
-        answer: To score an answer of several tokens, the model reads all but the last of them.
-            This has the same attributes for those rows. For other metrics it is None.
-    """
-
-    tokens: list[int]
-    value: float
-    captures: dict[Site, Floats] = field(repr=False)
-    activations: dict[Site, Floats] = field(repr=False)
-    answer: Gradients | None = field(repr=False)
 
 
 class Measure(Protocol):

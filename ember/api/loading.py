@@ -24,7 +24,7 @@ from ember.formats.mapped_file import Stamp
 from ember.levels import choose_level
 from ember.models import build_plan
 from ember.plan.plan import Plan
-from ember.provenance.identity import ModelIdentity
+from ember.records.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:

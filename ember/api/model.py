@@ -16,14 +16,13 @@ from numpy.typing import ArrayLike
 from ember.api.batches import ResultList, describe_sampling, result_list
 from ember.api.context import Context
 from ember.api.generation import Generation, Stream, read_to_end
-from ember.api.gradients import Differentiable, Gradients, gradients_of
+from ember.api.gradients import Differentiable, gradients_of
 from ember.api.loading import LoadedModel, ModelHandle
-from ember.api.model_record import ModelRecord, UsedModel
-from ember.api.origin import Arguments, Origin, with_origin
+from ember.api.origins import UsedModel, arguments_of, single_origin
 from ember.api.prompts import Answer, Positions, Prompt, as_batch
 from ember.api.reader import HasAnswers, Reader
 from ember.api.recording import Recording, describe_setting
-from ember.api.results import Completion, Run, Score, VariantRun
+from ember.api.results import Completion, Gradients, Run, Score, VariantRun
 from ember.api.running import run_prompts, run_variants
 from ember.api.scoring import Scored, score_text, score_texts
 from ember.backends.protocol import Precision
@@ -46,7 +45,9 @@ from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats
-from ember.provenance.trace import Trace
+from ember.records.models import ModelRecord
+from ember.records.origin import Origin, with_origin
+from ember.records.trace import Trace
 from ember.runtime.call import Call, expand_sites, lineup_for
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Logits
@@ -236,16 +237,6 @@ class Model:
         """Those that were spliced in, by layer."""
         return self._parts.saes
 
-    def sae_choices(self, sae: SAE) -> dict[str, bool]:
-        """Those of the options `center` and `fold_value_biases` that matter for `sae` here.
-
-        Returns:
-            Each such option's value, as it is applied.
-        """
-        from ember.plan.transforms.splice_points import choices_for
-
-        return {name: bool(value) for name, value in choices_for(self._plan, sae).items()}
-
     def unspliced(self) -> Model:
         """This model without its SAEs."""
         return Model(self._parts.without_saes())
@@ -350,7 +341,7 @@ class Model:
         self, job: str, prompts: list[list[int]], settings: Json, experiment: AnyExperiment
     ) -> Origin:
         name = "prompts" if job.endswith("_batch") else "prompt"
-        return Origin.of(job, record_of(self), {name: prompts}, Arguments.of(settings, experiment))
+        return Origin.of(job, record_of(self), {name: prompts}, arguments_of(settings, experiment))
 
     def _sequences(self) -> Sequences:
         return Sequences(self._parts.backend, self.info.context_length)
@@ -387,7 +378,7 @@ class Model:
         [run] = self._run([read], logits, call, None)
         if recording is not None:
             run = replace(run, manifest=recording.finish([], None, None))
-        return with_origin(run, Origin.of_single("run", record_of(self), read.ids, experiment))
+        return with_origin(run, single_origin("run", record_of(self), read.ids, experiment))
 
     def run_batch(
         self,
@@ -661,7 +652,7 @@ class Model:
         continuation = self._continuation(ids, settings, sequences)
         recording = Recording(self._parts, call, prompt, ids, "last") if record else None
         generation = Generation(sequences, call, [continuation])
-        origin = Origin.of_single(job, record_of(self), ids, experiment)
+        origin = single_origin(job, record_of(self), ids, experiment)
         return Stream(generation, continuation.sampler.seed, recording, origin)
 
     def _reused(self, context: Context, n_tokens: int) -> Sequences:
@@ -848,6 +839,13 @@ def reader_of(model: Model) -> Reader:
     """The model's front door, for the research jobs and the commands."""
     require_model(model)
     return model._parts.reader
+
+
+def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
+    """The values of the options `center` and `fold_value_biases`, where they matter for `sae`."""
+    from ember.plan.transforms.splice_points import choices_for
+
+    return {name: bool(value) for name, value in choices_for(model._plan, sae).items()}
 
 
 def parts_of(model: Model) -> LoadedModel:

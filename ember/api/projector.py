@@ -12,7 +12,7 @@ from ember.media.medium import Floats, Medium
 from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
 from ember.models.unread_keys import refuse_key
 from ember.plan.plan import ModelInfo, Plan
-from ember.provenance.identity import ModelIdentity
+from ember.records.identity import ModelIdentity
 from ember.row_tokens import RowToken
 from ember.runtime.encoder import Audience, EncodedRows, Encoder
 from ember.text.tokenizer import Tokenizer

@@ -9,15 +9,15 @@ from pathlib import Path
 from ember import _cpu
 from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
-from ember.api.model_record import describe_engine
+from ember.api.origins import describe_engine
 from ember.backends.protocol import Backend
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
-from ember.provenance.documents import with_checksum
-from ember.provenance.manifest import SCHEMA_VERSION, Manifest, holding
+from ember.records.documents import with_checksum
+from ember.records.manifest import SCHEMA_VERSION, Manifest, holding
 from ember.runtime.call import Call
 from ember.text.grammars import llguidance
 from ember.text.sampling import Sampler, describe_chain

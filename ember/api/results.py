@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.api.origin import Savable, WithSlot
 from ember.display.showing import Shown
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
-from ember.provenance.manifest import Manifest
+from ember.records.manifest import Manifest
+from ember.records.origin import Savable, WithSlot
 from ember.row_tokens import media_positions
 from ember.text.continuation import StopReason
 from ember.text.probabilities import exp
@@ -217,3 +217,23 @@ class Score(Capturing, Savable):
     def perplexity(self) -> float:
         """e to the power of the mean negative log-probability."""
         return exp(-self.total / self.n_scored)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gradients(Capturing):
+    """A metric's gradients. `g["9:heads"]` is the one at a site, in the shape of a capture.
+
+    Attributes:
+        tokens: The prompt's ids.
+        value: The metric.
+        captures: Each site's gradient, [positions, ...]. Row -1 is the prompt's last token.
+        activations: The values of the sites that the call was asked to `capture`.
+        answer: To score an answer of several tokens, the model reads all but the last of them.
+            This has the same attributes for those rows. For other metrics it is None.
+    """
+
+    tokens: list[int]
+    value: float
+    captures: dict[Site, Floats] = field(repr=False)
+    activations: dict[Site, Floats] = field(repr=False)
+    answer: Gradients | None = field(repr=False)

@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.api.batches import N_GUESSES, place_in
-from ember.api.gradients import Gradients
-from ember.api.origin import origin_of
-from ember.api.results import Capturing, Completion, Run, Score
+from ember.api.results import Capturing, Completion, Gradients, Run, Score
 from ember.display.batches import BatchPresenter, ItemPresenter
 from ember.display.captions import about_of, labels_of
 from ember.display.labels import Axis, quoted
@@ -18,6 +16,7 @@ from ember.display.tables import Table
 from ember.display.views import About, Bars, Line, Maps, Texts, View
 from ember.errors import EmberError
 from ember.plan.values import Floats
+from ember.records.origin import origin_of
 from ember.text.probabilities import exp, log_probabilities
 
 _BARS = 10  # of the likeliest next tokens

@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.api.model import Model, parts_of, reader_of, record_of, require_model
-from ember.api.model_record import ModelRecord
-from ember.api.origin import Origin, WithSlot, with_origin
 from ember.api.prompts import Prompt
 from ember.api.results import Run
 from ember.display.presenter import Presenter
@@ -20,6 +18,8 @@ from ember.experiments.protocol import Event, Experiment
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
+from ember.records.models import ModelRecord, Spellings
+from ember.records.origin import Origin, WithSlot, with_origin
 from ember.text.probabilities import kl_of_logits
 
 # Every place where a part of the model hands its result on. With all of them overwritten, each
@@ -160,7 +160,8 @@ def compare(
         top1_agreement=float(np.mean(expected.logits.argmax(1) == actual.logits.argmax(1))),
         parts=_attribute(reference, other, tokens) if attribute else None,
     )
-    origin = TwoModels.of_single("compare", record_of(reference), tokens, None)
+    record = record_of(reference)
+    origin = TwoModels("compare", Spellings(record, {}), record, {"prompt": [tokens]}, None, False)
     origin.other = record_of(other)
     return with_origin(found, origin)
 

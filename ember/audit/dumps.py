@@ -12,7 +12,7 @@ from ember.formats.json_files import Json, json_text
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
-from ember.provenance.documents import with_checksum
+from ember.records.documents import with_checksum
 
 
 def sidecar_of(path: Path) -> Path:

@@ -18,11 +18,11 @@ from ember.backends.protocol import Precision
 from ember.convert.cache import projector_beside, with_hash
 from ember.convert.sources import find_model, hub_name
 from ember.errors import EmberError
-from ember.formats.exact_json import plain
 from ember.formats.json_files import Json, json_line
 from ember.formats.sae.sae import SAE
-from ember.provenance.identity import without_folders
 from ember.readings import reading_version
+from ember.records.exact_json import plain
+from ember.records.identity import without_folders
 from ember.text.tokenizer import by_rules
 from ember.version import ARITHMETIC_VERSION
 

@@ -24,8 +24,8 @@ from ember.formats.json_files import Json
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
-from ember.provenance.documents import ALTERED, is_altered
-from ember.provenance.manifest import Manifest
+from ember.records.documents import ALTERED, is_altered
+from ember.records.manifest import Manifest
 from ember.row_tokens import RowSource
 from ember.text.continuation import NOT_VALID
 from ember.text.sampling import rebuild_chain

@@ -5,13 +5,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from ember.api.origin import origin_of
 from ember.audit.comparison import Comparison, PartError, TwoModels
 from ember.display.captions import about_of, labels_of
 from ember.display.labels import Axis
 from ember.display.presenter import Presenter
 from ember.display.tables import Table
 from ember.display.views import About, Line, Texts, View
+from ember.records.origin import origin_of
 
 _PARTS_LISTED = 10
 

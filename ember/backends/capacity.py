@@ -5,6 +5,9 @@ import os
 import platform
 import re
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from ember.backends import cgroups
@@ -14,7 +17,10 @@ from ember.errors import EmberError
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.
+# Larger batches are no faster, since a pass has at most 256 rows.
+_LARGEST_BUDGET = 256 << 20
 
+_budget = ContextVar[int | None]("memory_budget", default=None)
 _claimed = 0  # The bytes claimed since memory was last checked.
 
 
@@ -83,3 +89,18 @@ def claim_memory(n_bytes: int, what: str) -> None:
     if _claimed > _UNCHECKED_BYTES:
         _claimed = 0
         require_memory(max(n_bytes, _UNCHECKED_BYTES), what)
+
+
+def memory_budget() -> int:
+    """The bytes that work may hold in order to be done together. This never changes a result."""
+    return _budget.get() or max(1, min(_LARGEST_BUDGET, spare_memory() // 4))
+
+
+@contextmanager
+def budget_of(n_bytes: int | None) -> Iterator[None]:
+    """Within this, `memory_budget` is `n_bytes`. With None, it is taken from the machine."""
+    token = _budget.set(n_bytes)
+    try:
+        yield
+    finally:
+        _budget.reset(token)

@@ -25,7 +25,7 @@ from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.prompt_fields import GivenPrompt
 from ember.plan.plan import context_advice
-from ember.provenance.manifest import located_data
+from ember.records.manifest import located_data
 from ember.text.encoded import Encoded
 from ember.text.thoughts import TEMPLATE_KEY
 

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from ember import Model
 from ember.api.batches import SavableItems, describe_sampling, mark_items
 from ember.api.model import record_of
-from ember.api.model_record import Spellings
-from ember.api.origin import (
-    Arguments,
+from ember.api.origins import arguments_of
+from ember.experiments import AnyExperiment
+from ember.formats.json_files import Json
+from ember.records.models import Spellings
+from ember.records.origin import (
     Origin,
     Prompts,
     Result,
@@ -17,8 +19,6 @@ from ember.api.origin import (
     public_fields,
     with_origin,
 )
-from ember.experiments import AnyExperiment
-from ember.formats.json_files import Json
 from ember.research.measures import Measure
 from ember.research.views import ShownFinding
 
@@ -62,7 +62,7 @@ def recorded(
     `metric` is from `describe_metric`.
     """
     metrics = {} if metric is None else {"metric": metric}
-    arguments = Arguments.of(settings, experiment, metrics, variants)
+    arguments = arguments_of(settings, experiment, metrics, variants)
     origin = Origin.of(job, record_of(model), prompts, arguments)
     origin.spellings.learn(origin.mentioned_ids())  # Now, since the model's file may go.
     return with_origin(result, origin)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ember import EmberError, Model, Site, Tokenizer
+from ember.api.model import sae_choices
 from ember.api.reader import Form
 from ember.errors import as_path, indices_in, is_many, optional_flag, warn, whole_number
 from ember.formats.json_files import Json
@@ -89,7 +90,7 @@ class _Rows(NamedTuple):
 
 def _measure(model: Model, sae: SAE, passages: list[Passage]) -> Iterator[_Rows]:
     sites = [f"{sae.layer}:features", f"{sae.layer}:reconstruction_error", sae.output_site]
-    is_centered = model.sae_choices(sae).get("center") and Site(sites[2]).stage in CENTERED_STAGES
+    is_centered = sae_choices(model, sae).get("center") and Site(sites[2]).stage in CENTERED_STAGES
     runs = model.run_batch([passage.tokens for passage in passages], sites, "none")
     for passage, run in zip(passages, runs, strict=True):
         features, error, target = (run[site].reshape(len(run.tokens), -1)[1:] for site in sites)
@@ -135,7 +136,7 @@ class _Sums:
 
 def _better_choices(model: Model, sae: SAE, passages: list[Passage]) -> Iterator[str]:
     """Tries the other value of each option that can be wrong without any error."""
-    choices = model.sae_choices(sae)
+    choices = sae_choices(model, sae)
 
     def squared_error(tried: SAE) -> float:
         spliced = model.unspliced().splice(tried)

@@ -14,8 +14,8 @@ from ember.experiments.protocol import Phase
 from ember.plan.plan import Plan
 from ember.plan.sites import Site, resolve_sites
 from ember.plan.values import Floats
-from ember.provenance.step_hashes import StepHashes
-from ember.provenance.trace import Trace, TraceWriter
+from ember.records.step_hashes import StepHashes
+from ember.records.trace import Trace, TraceWriter
 from ember.runtime.driver import Listener, forward
 from ember.runtime.encoder import EmbeddingRows
 from ember.runtime.listeners import Captures, Experiments, Hashing, Tracing

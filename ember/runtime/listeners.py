@@ -14,8 +14,8 @@ from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import EMBEDDING, Site
 from ember.plan.values import Floats, Indices
-from ember.provenance.step_hashes import StepHashes
-from ember.provenance.trace import TraceWriter
+from ember.records.step_hashes import StepHashes
+from ember.records.trace import TraceWriter
 from ember.runtime.driver import UNSEEN, Listener
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span

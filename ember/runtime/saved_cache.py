@@ -21,7 +21,7 @@ from ember.formats.suffixes import check_suffix
 from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.provenance.identity import ModelIdentity
+from ember.records.identity import ModelIdentity
 from ember.row_tokens import RowToken
 from ember.runtime.edit_log import EditedRows
 from ember.runtime.marks import UNEDITED, UNKNOWN

@@ -12,6 +12,7 @@ from sae_cases import random_tensors, write_sae
 
 import ember
 from ember import EmberError
+from ember.api.model import sae_choices
 from ember.experiments import Add, Patch, Scale, Zero
 from ember.research import SAE, replay
 
@@ -212,7 +213,7 @@ def test_value_biases_cannot_be_folded_where_attention_has_sinks(tiny_file, tmp_
     model = ember.load(tiny_file("gpt_oss"))
     width = int(np.prod(model.site_shape("1:heads")))
     sae = SAE.load(write_sae(tmp_path, random_tensors(width), "blocks.1.attn.hook_z"))
-    assert model.splice(sae).sae_choices(sae) == {}
+    assert sae_choices(model.splice(sae), sae) == {}
     with pytest.raises(EmberError, match="its attention has sinks"):
         model.splice(sae.with_options(fold_value_biases=True))
 
@@ -225,7 +226,7 @@ def test_what_the_files_leave_open_is_refused(tiny_file, tmp_path, hook, option)
     sae = SAE.load(write_sae(tmp_path, random_tensors(96), f"blocks.1.{hook}"))
     with pytest.raises(EmberError, match=f"Give {option}=True or False"):
         model.splice(sae)
-    assert model.sae_choices(sae.with_options(**{option: False})) == {option: False}
+    assert sae_choices(model, sae.with_options(**{option: False})) == {option: False}
 
 
 def test_a_hook_on_either_side_of_a_layer_norms_gain_is_refused(tiny_file, tmp_path):

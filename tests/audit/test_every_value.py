@@ -9,7 +9,7 @@ import pytest
 from result_cases import BACKGROUND, CASES, CLEAN
 
 import ember
-from ember.provenance.documents import is_altered, with_checksum
+from ember.records.documents import is_altered, with_checksum
 from ember.research import SAE, load_result, replay, survey_features
 
 PINNED = Path(__file__).parents[1] / "pinned"

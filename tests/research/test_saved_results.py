@@ -22,7 +22,7 @@ import ember
 from ember import EmberError, research
 from ember.api.model import parts_of
 from ember.experiments import ActivationStats, Add, PerPrompt, Scale, Zero
-from ember.formats.exact_json import plain, read_array
+from ember.records.exact_json import plain, read_array
 from ember.research import load_result, replay
 from ember.research.findings.loading import SCHEMA_PATH
 

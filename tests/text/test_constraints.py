@@ -12,7 +12,7 @@ from helpers import SMOLLM2, rewrite
 
 import ember
 from ember import EmberError, SamplerChain
-from ember.provenance.documents import with_checksum
+from ember.records.documents import with_checksum
 from ember.research import replay
 
 PERSON = {

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ember.api.origin import Origin
-from ember.api.result_file import DamagedResult
 from ember.formats.json_files import Json
+from ember.records.origin import Origin
+from ember.records.result_file import DamagedResult
 from ember.research.cells import column_name
 from ember.research.examples import EXAMPLE_TOKENS
 

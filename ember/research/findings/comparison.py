@@ -11,13 +11,13 @@ import numpy as np
 from ember import EmberError, Model, ModelInfo
 from ember.api.batches import result_list
 from ember.api.model import record_of
-from ember.api.origin import Origin, Savable
 from ember.audit.recorded_model import Opening, StrPath
 from ember.display.tables import largest
 from ember.errors import whole_number
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.readings import as_recorded
+from ember.records.origin import Origin, Savable
 from ember.research.arrays import Doubles
 from ember.research.findings.differences import differences
 from ember.research.findings.effects import Names, effects_of, require_effects

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Run, Score
-from ember.api.origin import Savable, values_of
+from ember.records.origin import Savable, values_of
 from ember.research.arrays import Doubles
 from ember.research.attention import HeadScores, Patterns
 from ember.research.attribution import Attribution

@@ -12,15 +12,16 @@ from typing import Any
 
 from ember import EmberError, Manifest, Model
 from ember.api.model import record_of
-from ember.api.model_record import Spellings
-from ember.api.origin import Savable, with_origin
-from ember.api.result_file import FORMAT, FORMAT_VERSION, DamagedResult, read_origin
 from ember.audit.recorded_model import other_engine, other_files, under_this_reading
 from ember.errors import as_path, brief
-from ember.formats.exact_json import read_array
+from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json, read_json
 from ember.formats.output import as_input
 from ember.readings import as_recorded
+from ember.records.exact_json import read_array
+from ember.records.models import Spellings
+from ember.records.origin import Savable, with_origin
+from ember.records.result_file import FORMAT, FORMAT_VERSION, DamagedResult, read_origin
 from ember.research.circuits.circuit import Circuit
 from ember.research.circuits.pairs import read_pairs
 from ember.research.findings.axes import check_shapes
@@ -113,7 +114,7 @@ def result_in(document: Json, path: Path) -> Savable:
         )
     with naming(path):
         _check_schema(document)
-        origin = read_origin(document, as_input(path, "result"))
+        origin = read_origin(document, as_input(path, "result"), Snapshot)
         values = _with_arrays(document["values"], "values")
         check_shapes(origin, values)
         return with_origin(restored(origin, values), origin)

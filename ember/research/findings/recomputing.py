@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ember import Completion, EmberError, Model, Run, SamplerChain, Score, Site
-from ember.api.origin import Arguments, Origin, Savable
-from ember.api.result_file import DamagedResult
 from ember.audit.recorded_files import find_here
 from ember.experiments import AnyExperiment, Job, PerPrompt
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json, array_from_json
+from ember.records.origin import Arguments, Origin, Savable, Steps
+from ember.records.result_file import DamagedResult
 from ember.research import metrics
 from ember.research.attention import attention_patterns, head_scores
 from ember.research.attribution import direct_attribution
@@ -126,7 +126,7 @@ class Recomputation:
 
     def _refuse_encoder_sites(self) -> None:
         snapshots = self._arguments.experiment, *(self._arguments.variants or ())
-        sites = [site for each in snapshots for site in each.sites]
+        sites = [site for each in snapshots for site in Snapshot(list(each.describe())).sites]
         for site in map(Site, [*sites, *self._settings.get("capture", ())]):
             if site.encoder:
                 raise EmberError(
@@ -169,7 +169,7 @@ class Recomputation:
             self._job in ("attribution_patching", "direct_attribution")
             and self._code.experiment is None
             and self._code.metric is None
-            and self._arguments.experiment.treats_prompts_alike
+            and Snapshot(list(self._arguments.experiment.describe())).treats_prompts_alike
         )
 
     def some_prompts(self, numbers: Sequence[int]) -> Savable:
@@ -300,6 +300,6 @@ class Recomputation:
         return [found[strength] for strength in strengths]
 
 
-def _rebuilt(snapshot: Snapshot, field: str) -> AnyExperiment:
+def _rebuilt(steps: Steps, field: str) -> AnyExperiment:
     with _reading(field):
-        return snapshot.rebuilt()
+        return Snapshot(list(steps.describe())).rebuilt()

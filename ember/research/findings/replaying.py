@@ -9,8 +9,6 @@ import numpy as np
 
 from ember import Audio, EmberError, Image, Manifest, Model
 from ember.api.batches import item_values
-from ember.api.model_record import vocabulary_sha256
-from ember.api.origin import Origin, Savable, values_of
 from ember.audit.recorded_model import (
     Opening,
     StrPath,
@@ -24,9 +22,11 @@ from ember.errors import as_path, is_many, whole_number
 from ember.experiments import AnyExperiment
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json
-from ember.provenance.documents import ALTERED, locate_files
-from ember.provenance.manifest import check_manifest, located_data
 from ember.readings import as_recorded
+from ember.records.documents import ALTERED, locate_files
+from ember.records.manifest import check_manifest, located_data
+from ember.records.models import vocabulary_sha256
+from ember.records.origin import Origin, Savable, values_of
 from ember.research.findings.axes import place_of
 from ember.research.findings.differences import Difference, count_numbers, differences
 from ember.research.findings.loading import as_result, is_result, naming, read_record, result_in

@@ -5,10 +5,10 @@ from typing import Any
 
 from ember import Completion, ResultList, Run, Score, Site
 from ember.api.batches import mark_items
-from ember.api.origin import Origin, Savable
-from ember.api.result_file import DamagedResult
 from ember.api.results import Timings, captures_of
 from ember.formats.json_files import Json
+from ember.records.origin import Origin, Savable
+from ember.records.result_file import DamagedResult
 from ember.research.attention import HeadScores, Patterns
 from ember.research.attribution import Attribution
 from ember.research.circuits.circuit import Circuit

@@ -1,21 +1,20 @@
 """Writes a result file, and reads back the part of it that is the result's origin."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
 
 import numpy as np
 
-from ember.api.model_record import Spellings, StoredModel
-from ember.api.origin import Arguments, Origin
 from ember.errors import EmberError
-from ember.experiments.snapshot import Snapshot
-from ember.formats.exact_json import plain, read_array, write_exact_json
 from ember.formats.json_files import Json
 from ember.formats.recorded_paths import with_relative_paths
-from ember.provenance.documents import is_altered, locate_files, with_checksum
+from ember.records.documents import is_altered, locate_files, with_checksum
+from ember.records.exact_json import plain, read_array, write_exact_json
+from ember.records.models import Spellings, StoredModel
+from ember.records.origin import Arguments, Origin, Steps
 from ember.row_tokens import GivenRows, RowToken, media_positions
 
 FORMAT, FORMAT_VERSION = "ember.result", 2
@@ -106,7 +105,7 @@ def _read_prompt(described: Json, spellings: Spellings, field: str) -> list[int]
     return ids
 
 
-def read_origin(document: Json, path: Path) -> Origin:
+def read_origin(document: Json, path: Path, steps: Callable[[list[Json]], Steps]) -> Origin:
     """`document` has passed the schema, but for its `tokens`."""
     locate_files(document, path.parent)
     model = StoredModel(document)
@@ -115,8 +114,8 @@ def read_origin(document: Json, path: Path) -> Origin:
         name: [_read_prompt(one, spellings, f"prompts.{name}[{i}]") for i, one in enumerate(each)]
         for name, each in document["prompts"].items()
     }
-    experiment = Snapshot(document["experiment"])
-    variants = list(map(Snapshot, document["variants"])) if "variants" in document else None
+    experiment = steps(document["experiment"])
+    variants = list(map(steps, document["variants"])) if "variants" in document else None
     arguments = Arguments(document["settings"], document["metrics"], experiment, variants)
     origin = Origin(document["job"], spellings, model, prompts, arguments, bool(experiment))
     origin.path, origin.is_altered = path, is_altered(document)

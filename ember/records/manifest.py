@@ -14,10 +14,10 @@ from typing import Any
 from ember.errors import EmberError, as_path
 from ember.formats.json_files import read_json, write_json
 from ember.formats.recorded_paths import RecordedPath, with_relative_paths
-from ember.provenance.documents import locate_files, named_files, with_checksum
+from ember.records.documents import locate_files, named_files, with_checksum
 
 SCHEMA_VERSION = 2
-SCHEMA_PATH = Path(__file__).parents[1] / "audit" / "manifest.schema.json"
+SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
 
 _EXTRACTION = "an extraction, which `ember validate-run` checks"
 # ember's other JSON files, by keys that only they have.

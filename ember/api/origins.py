@@ -1,29 +1,26 @@
-"""Which model made a result. This keeps no file open, and hashes the model only when asked."""
+"""Describes an open model and a call's experiment, for the origin of the call's result."""
 
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import json
 import pickle
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 from ember.api.loading import LoadedModel
 from ember.backends.protocol import Backend
-from ember.convert.sources import source_of
 from ember.errors import EmberError
+from ember.experiments.lineup import AnyExperiment
+from ember.experiments.snapshot import Snapshot, changes_values
 from ember.formats.gguf_reader import open_gguf
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
 from ember.formats.sae.in_a_model import describe_saes
-from ember.plan.plan import ModelInfo
-from ember.provenance.identity import ModelIdentity
+from ember.records.identity import ModelIdentity
+from ember.records.models import ModelRecord, Spellings, vocabulary_sha256
+from ember.records.origin import Arguments, Origin
 from ember.text.tokenizer import Tokenizer, describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
 
@@ -37,66 +34,6 @@ def describe_engine(backend: Backend) -> Json:
         **({"long_rope": True} if backend.plan.long_rope else {}),
         **backend.describe(),
     }
-
-
-class ModelRecord(ABC):
-    """`sections` are a result file's `runtime`, and its `adapters` and `saes` if there are any."""
-
-    def __init__(self, info: ModelInfo, path: str, sections: Json) -> None:
-        self.info, self.path, self.sections = info, path, sections
-
-    @property
-    def name(self) -> str:
-        """The file's name, and those of any adapters."""
-        paths = [self.path, *(each["path"] for each in self.sections.get("adapters", ()))]
-        return " with ".join(PurePath(path).name for path in paths)
-
-    @property
-    def precision(self) -> str:
-        return str(self.sections["runtime"]["precision"])
-
-    def flags(self) -> list[str]:
-        """How a command names this model: by its repository if that is known, or else its file."""
-        with suppress(EmberError):  # The file may be gone.
-            if hub := self.describe()["model"].get("hub"):
-                source, kind = source_of(hub)
-                return ["--model", source, "--type", kind] if kind else ["--model", source]
-        return ["--model", PurePath(self.path).name]
-
-    @property
-    @abstractmethod
-    def sha256(self) -> str:
-        """Of the model's file."""
-
-    @abstractmethod
-    def describe(self) -> Json:
-        """`sections`, after a result file's `model` and `tokenizer`."""
-
-    @abstractmethod
-    def token_bytes(self, ids: list[int]) -> list[bytes]:
-        """Raises an EmberError if the vocabulary is not at hand."""
-
-
-class StoredModel(ModelRecord):
-    """As a result file describes it."""
-
-    def __init__(self, document: Json) -> None:
-        self._files = {key: document[key] for key in ("model", "tokenizer")}
-        sections: Json = {
-            key: document[key] for key in ("runtime", "adapters", "saes") if key in document
-        }
-        info, path = document["model"]["info"], str(document["model"]["path"].file)
-        super().__init__(ModelInfo(**info), path, sections)
-
-    @property
-    def sha256(self) -> str:
-        return str(self._files["model"]["sha256"])
-
-    def describe(self) -> Json:
-        return self._files | self.sections
-
-    def token_bytes(self, ids: list[int]) -> list[bytes]:
-        raise EmberError("a result file holds only the tokens that it mentions")
 
 
 class UsedModel(ModelRecord):
@@ -162,32 +99,22 @@ class UsedModel(ModelRecord):
         return self._tokenizer().token_bytes(ids)
 
 
-def vocabulary_sha256(tokenizer: Tokenizer) -> str:
-    """Of each ordinary token's id and bytes, on which two converters of one model agree."""
-    ids = tokenizer.ordinary_ids()
-    pieces = [piece.hex() for piece in tokenizer.token_bytes(ids)]
-    return hashlib.sha256(json.dumps([ids, pieces]).encode()).hexdigest()
+def arguments_of(
+    settings: Json,
+    experiment: AnyExperiment,
+    metrics: dict[str, Json] | None = None,
+    variants: Sequence[AnyExperiment] | None = None,
+) -> Arguments:
+    """Copies, so that no later change to an argument reaches the record."""
+    from ember.records.exact_json import plain
+
+    snapshots = None if variants is None else list(map(Snapshot.of, variants))
+    return Arguments(plain(settings), metrics or {}, Snapshot.of(experiment), snapshots)
 
 
-class Spellings:
-    """The bytes of the tokens that a result mentions. It stands in for a tokenizer."""
-
-    def __init__(self, model: ModelRecord, known: dict[int, bytes]) -> None:
-        self._model, self.known = model, known
-
-    def learn(self, ids: Iterable[int]) -> None:
-        """Ask the model's vocabulary for those ids that are new."""
-        if new := sorted(set(map(int, ids)) - self.known.keys()):
-            self.known.update(zip(new, self._model.token_bytes(new), strict=True))
-
-    def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
-        """A token that cannot be looked up is shown by its id, as `<123>`."""
-        ids = list(ids)
-        try:
-            self.learn(ids)
-        except EmberError:
-            return [self.known.get(token, b"<%d>" % token) for token in ids]
-        return [self.known[token] for token in ids]
-
-    def labels(self, ids: Iterable[int]) -> list[str]:
-        return [piece.decode(errors="backslashreplace") for piece in self.token_bytes(ids)]
+def single_origin(
+    job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
+) -> Origin:
+    """For a run or a completion, which is shown but not saved."""
+    is_edited = changes_values(experiment)
+    return Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)

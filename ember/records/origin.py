@@ -8,17 +8,25 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
-from ember.api.model_record import ModelRecord, Spellings
 from ember.errors import EmberError, as_path, brief
-from ember.experiments.lineup import AnyExperiment
-from ember.experiments.snapshot import Snapshot, changes_values
 from ember.formats.json_files import Json
+from ember.records.models import ModelRecord, Spellings
 
 Prompts = Mapping[str, Sequence[Sequence[int]]]
+
+
+class Steps(Protocol):
+    """An experiment as it was during one call. It is false if it changed no value."""
+
+    @property
+    def code_names(self) -> list[str]:
+        """The names of the steps that are a user's code."""
+
+    def describe(self) -> list[Json]: ...
 
 
 @dataclass(frozen=True)
@@ -31,22 +39,8 @@ class Arguments:
 
     settings: Json
     metrics: dict[str, Json]
-    experiment: Snapshot
-    variants: list[Snapshot] | None = None
-
-    @classmethod
-    def of(
-        cls,
-        settings: Json,
-        experiment: AnyExperiment,
-        metrics: dict[str, Json] | None = None,
-        variants: Sequence[AnyExperiment] | None = None,
-    ) -> Arguments:
-        """Copies, so that no later change to an argument reaches the record."""
-        from ember.formats.exact_json import plain
-
-        snapshots = None if variants is None else list(map(Snapshot.of, variants))
-        return cls(plain(settings), metrics or {}, Snapshot.of(experiment), snapshots)
+    experiment: Steps
+    variants: Sequence[Steps] | None = None
 
     @property
     def last_metric(self) -> str:
@@ -101,14 +95,6 @@ class Origin:
     def of(cls, job: str, model: ModelRecord, prompts: Prompts, arguments: Arguments) -> Origin:
         is_edited = bool(arguments.experiment)
         return cls(job, Spellings(model, {}), model, prompts, arguments, is_edited)
-
-    @classmethod
-    def of_single(
-        cls, job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
-    ) -> Self:
-        """For a run, a completion or gradients, which are shown but not saved."""
-        is_edited = changes_values(experiment)
-        return cls(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)
 
     def of_item(self, place: int) -> Origin:
         """For one item of this batch, which is saved only with the others."""
@@ -248,7 +234,7 @@ class Savable(Recorded):
         Args:
             path: A JSON file. It appears whole or not at all.
         """
-        from ember.api.result_file import write_result
+        from ember.records.result_file import write_result
 
         write_result(as_path(path), self.origin, self._values(), self._shown_ids())
         self.origin.path = as_path(path)

@@ -9,7 +9,7 @@ from helpers import Probe, rewrite
 
 import ember
 from ember.experiments import ZeroLayerOutput
-from ember.provenance.manifest import SCHEMA_PATH
+from ember.records.manifest import SCHEMA_PATH
 
 # What scripts written for ember 0.1 read.
 ORIGINAL = {

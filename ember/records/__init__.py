@@ -1,0 +1,1 @@
+"""What is kept of a run or a job: models, origins, results, manifests and traces."""

@@ -1,0 +1,107 @@
+"""Which model made a result, and how its tokens are spelled. This keeps no file open."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import PurePath
+
+from ember.convert.sources import source_of
+from ember.errors import EmberError
+from ember.formats.json_files import Json
+from ember.plan.plan import ModelInfo
+from ember.text.tokenizer import Tokenizer
+
+
+class ModelRecord(ABC):
+    """`sections` are a result file's `runtime`, and its `adapters` and `saes` if there are any."""
+
+    def __init__(self, info: ModelInfo, path: str, sections: Json) -> None:
+        self.info, self.path, self.sections = info, path, sections
+
+    @property
+    def name(self) -> str:
+        """The file's name, and those of any adapters."""
+        paths = [self.path, *(each["path"] for each in self.sections.get("adapters", ()))]
+        return " with ".join(PurePath(path).name for path in paths)
+
+    @property
+    def precision(self) -> str:
+        return str(self.sections["runtime"]["precision"])
+
+    def flags(self) -> list[str]:
+        """How a command names this model: by its repository if that is known, or else its file."""
+        with suppress(EmberError):  # The file may be gone.
+            if hub := self.describe()["model"].get("hub"):
+                source, kind = source_of(hub)
+                return ["--model", source, "--type", kind] if kind else ["--model", source]
+        return ["--model", PurePath(self.path).name]
+
+    @property
+    @abstractmethod
+    def sha256(self) -> str:
+        """Of the model's file."""
+
+    @abstractmethod
+    def describe(self) -> Json:
+        """`sections`, after a result file's `model` and `tokenizer`."""
+
+    @abstractmethod
+    def token_bytes(self, ids: list[int]) -> list[bytes]:
+        """Raises an EmberError if the vocabulary is not at hand."""
+
+
+class StoredModel(ModelRecord):
+    """As a result file describes it."""
+
+    def __init__(self, document: Json) -> None:
+        self._files = {key: document[key] for key in ("model", "tokenizer")}
+        sections: Json = {
+            key: document[key] for key in ("runtime", "adapters", "saes") if key in document
+        }
+        info, path = document["model"]["info"], str(document["model"]["path"].file)
+        super().__init__(ModelInfo(**info), path, sections)
+
+    @property
+    def sha256(self) -> str:
+        return str(self._files["model"]["sha256"])
+
+    def describe(self) -> Json:
+        return self._files | self.sections
+
+    def token_bytes(self, ids: list[int]) -> list[bytes]:
+        raise EmberError("a result file holds only the tokens that it mentions")
+
+
+def vocabulary_sha256(tokenizer: Tokenizer) -> str:
+    """Hash the ordinary tokens' ids and bytes. Converters may differ in the other tokens."""
+    ids = tokenizer.ordinary_ids()
+    pieces = [piece.hex() for piece in tokenizer.token_bytes(ids)]
+    return hashlib.sha256(json.dumps([ids, pieces]).encode()).hexdigest()
+
+
+class Spellings:
+    """The bytes of the tokens that a result mentions. It stands in for a tokenizer."""
+
+    def __init__(self, model: ModelRecord, known: dict[int, bytes]) -> None:
+        self._model, self.known = model, known
+
+    def learn(self, ids: Iterable[int]) -> None:
+        """Ask the model's vocabulary for those ids that are new."""
+        if new := sorted(set(map(int, ids)) - self.known.keys()):
+            self.known.update(zip(new, self._model.token_bytes(new), strict=True))
+
+    def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
+        """A token that cannot be looked up is shown by its id, as `<123>`."""
+        ids = list(ids)
+        try:
+            self.learn(ids)
+        except EmberError:
+            return [self.known.get(token, b"<%d>" % token) for token in ids]
+        return [self.known[token] for token in ids]
+
+    def labels(self, ids: Iterable[int]) -> list[str]:
+        return [piece.decode(errors="backslashreplace") for piece in self.token_bytes(ids)]
