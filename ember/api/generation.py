@@ -14,7 +14,8 @@ from ember.api.results import Completion, Timings, captures_of
 from ember.errors import warn
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
-from ember.records.origin import Origin, with_origin
+from ember.records.origin import Origin
+from ember.records.result import with_origin
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences

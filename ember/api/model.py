@@ -46,7 +46,8 @@ from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.records.models import ModelRecord
-from ember.records.origin import Origin, with_origin
+from ember.records.origin import Origin
+from ember.records.result import with_origin
 from ember.records.trace import Trace
 from ember.runtime.call import Call, expand_sites, lineup_for
 from ember.runtime.sequences import Sequences

@@ -13,7 +13,7 @@ from ember.api.loading import LoadedModel
 from ember.backends.protocol import Backend
 from ember.errors import EmberError
 from ember.experiments.lineup import AnyExperiment
-from ember.experiments.snapshot import Snapshot, changes_values
+from ember.experiments.snapshot import changes_values, snapshot_of
 from ember.formats.gguf_reader import open_gguf
 from ember.formats.json_files import Json
 from ember.formats.lora.adapter import describe_adapters
@@ -108,8 +108,8 @@ def arguments_of(
     """Copies, so that no later change to an argument reaches the record."""
     from ember.records.exact_json import plain
 
-    snapshots = None if variants is None else list(map(Snapshot.of, variants))
-    return Arguments(plain(settings), metrics or {}, Snapshot.of(experiment), snapshots)
+    snapshots = None if variants is None else list(map(snapshot_of, variants))
+    return Arguments(plain(settings), metrics or {}, snapshot_of(experiment), snapshots)
 
 
 def single_origin(

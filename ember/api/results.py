@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import math
 import weakref
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.display.showing import Shown
+from ember import display
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
-from ember.plan.values import Floats
+from ember.plan.values import Doubles, Floats
+from ember.records.fields import AtLeast, Axes, DamagedResult, Seed, Unstored
 from ember.records.manifest import Manifest
-from ember.records.origin import Savable, WithSlot
+from ember.records.origin import Origin
+from ember.records.result import Fields, Savable
 from ember.row_tokens import media_positions
 from ember.text.continuation import StopReason
-from ember.text.probabilities import exp
+from ember.text.probabilities import exp, log_probabilities
 
-if TYPE_CHECKING:
-    from ember.api.model import Model
-    from ember.display.presenter import Presenter
+N_GUESSES = 5  # The likeliest next tokens that a table lists after each position.
+_BARS = 10  # Those that a figure shows.
+_PROMPT_END = 12  # The tokens that stand for a prompt in a batch's table.
 
 
 class Captures(dict[Site, Floats]):
@@ -37,16 +40,7 @@ def captures_of(values: dict[Site, Floats], n_layers: int) -> Captures:
     return captures
 
 
-class ShownResult(Shown):
-    """Gives a model's results their figures, pages and tables."""
-
-    def _presenter(self) -> Presenter[Any]:
-        from ember.api.views import presenter_of
-
-        return presenter_of(self)
-
-
-class Capturing(WithSlot, ShownResult):
+class Capturing(Fields):
     """`result["4:after_mlp"]` is a captured site, and so is `result["-1:after_mlp"]`."""
 
     captures: dict[Site, Floats]
@@ -71,6 +65,40 @@ class Capturing(WithSlot, ShownResult):
         except EmberError:  # The model has no such layer.
             return False
 
+    def _completed(self, origin: Origin) -> Self:
+        """The captures get their order back."""
+        order = {site: place for place, site in enumerate(origin.settings.get("capture", ()))}
+        held = sorted(self.captures.items(), key=lambda each: order.get(each[0], len(order)))
+        object.__setattr__(self, "captures", captures_of(dict(held), origin.model.info.n_layers))
+        return self
+
+    def _summary(self) -> dict[str, Any]:
+        """The result's row in the table of a batch."""
+        raise NotImplementedError
+
+    def _text(self) -> display.Texts | None:
+        """The result as coloured text, if it has a value for each token."""
+        return None
+
+    def _listed_captures(self) -> list[display.View]:
+        rows = [[site, str(list(values.shape))] for site, values in self.captures.items()]
+        return [display.Table.of_rows(["site", "shape"], rows).titled("Captures")] if rows else []
+
+    def _end_of(self, ids: list[int]) -> str:
+        text = "".join(self._labels(ids[-_PROMPT_END:]))
+        return text if len(ids) <= _PROMPT_END else f"…{text}"
+
+    def _logprobs_in(self, title: str, ids: list[int], logprobs: Doubles) -> display.Texts:
+        """`logprobs` are of the last tokens, and the others have none."""
+        padded = np.pad(logprobs, (len(ids) - len(logprobs), 0), constant_values=np.nan)
+        line = display.Line("", display.Axis.of_prompt(self._labels(ids)), padded)
+        return display.Texts(title, "log-probability", [line])
+
+    def _require_lengths(self, n_tokens: int, *names: str) -> None:
+        for name in names:
+            if (each := getattr(self, name)) is not None and len(each) != n_tokens:
+                raise DamagedResult(name, f"it has {len(each)} entries, for {n_tokens} tokens")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(Capturing):
@@ -86,25 +114,61 @@ class Run(Capturing):
     """
 
     tokens: list[int]
-    logits: Floats = field(repr=False)
+    logits: Annotated[Floats, Axes("", "")] = field(repr=False)
     captures: dict[Site, Floats] = field(repr=False)
-    manifest: Manifest | None = field(default=None, repr=False)
+    manifest: Annotated[Manifest | None, Unstored()] = field(default=None, repr=False)
     chunks: list[range] = field(default_factory=list, repr=False)
     captured_positions: list[int] | None = field(default=None, repr=False)
-    _model: weakref.ref[Model] | None = field(default=None, repr=False)
+    _model: Annotated[weakref.ref[Any] | None, Unstored()] = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_model": None}
 
     @property
-    def model(self) -> Model | None:
-        """The model that made the run. A run does not keep it alive, or take it into a pickle."""
+    def model(self) -> Any:
+        """The `Model` that made the run, or None: a run does not keep it alive, or pickle it."""
         return self._model() if self._model else None
 
     @property
     def media_positions(self) -> list[list[int]]:
         """The positions of the rows of each image, clip or array, less the tokens around them."""
         return media_positions(self.tokens)
+
+    def _likeliest(self, n_rows: int, count: int) -> display.Table:
+        """The likeliest tokens after each of the last `n_rows` positions."""
+        if not len(self.logits):
+            raise EmberError('this run has no logits: run it with logits="last" or "all"')
+        rows = []
+        for position, logits in enumerate(self.logits[-n_rows:], len(self.tokens) - n_rows):
+            if not np.isfinite(logits.max()):
+                raise EmberError(f"the logits at position {position} are not finite")
+            best = log_probabilities(logits, 0, count)[1]
+            token, *guesses = self._labels([self.tokens[position], *(id_ for id_, _ in best)])
+            for rank, (guess, (id_, value)) in enumerate(zip(guesses, best, strict=True), 1):
+                rows.append([position, token, rank, guess, id_, exp(value)])
+        names = ["position", "token", "rank", "next_token", "next_id", "probability"]
+        return display.Table.of_rows(names, rows)
+
+    def _views(self) -> list[display.View]:
+        if not len(self.logits):
+            return [display.Table({}, "Run", "This run has no logits."), *self._listed_captures()]
+        best = self._top(_BARS).columns
+        tokens = display.Axis("next token", list(map(display.quoted, best["next_token"])))
+        bars = display.Bars("The likeliest next tokens", "probability", tokens, best["probability"])
+        return [bars, *self._listed_captures()]
+
+    def _tables(self, mean: bool) -> Iterable[display.Table]:
+        return [self._likeliest(len(self.logits), N_GUESSES)]
+
+    def _top(self, k: int) -> display.Table:
+        return self._likeliest(1, k)
+
+    def _summary(self) -> dict[str, Any]:
+        row = {"text": self._end_of(self.tokens), "length": len(self.tokens)}
+        if not len(self.logits):
+            return row
+        best = self._top(1).columns
+        return row | {name: best[name][0] for name in ("next_token", "probability")}
 
 
 class VariantRun(NamedTuple):
@@ -160,16 +224,16 @@ class Completion(Capturing):
     text: str
     tokens: list[int]
     prompt_tokens: list[int]
-    logprobs: NDArray[np.float64] | None
+    logprobs: Annotated[Doubles, Axes("")] | None
     top_logprobs: list[list[tuple[int, float]]] | None = field(repr=False)
     timings: Timings = field(repr=False)
     stop_reason: StopReason
-    seed: int | None
-    manifest: Manifest | None = field(repr=False)
+    seed: Seed | None
+    manifest: Annotated[Manifest | None, Unstored()] = field(default=None, repr=False)
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
     valid: bool | None = None
-    thought: str | None = None
-    answer: str | None = None
+    thought: str | None = field(default=None, metadata={"since": 2})
+    answer: str | None = field(default=None, metadata={"since": 2})
 
     @property
     def message(self) -> dict[str, str]:
@@ -182,6 +246,46 @@ class Completion(Capturing):
     def media_positions(self) -> list[list[int]]:
         """The positions of the rows of each of the prompt's images, clips or arrays."""
         return media_positions(self.prompt_tokens)
+
+    def _completed(self, origin: Origin) -> Self:
+        self._require_lengths(len(self.tokens), "logprobs", "top_logprobs")
+        if origin.file_version == 1 and self.valid is not False:  # It told no thought apart.
+            object.__setattr__(self, "answer", self.text)
+        return super()._completed(origin)
+
+    def _about(self) -> display.About:
+        return self._source(prompts=self.logprobs is None)
+
+    def _text(self) -> display.Texts | None:
+        if self.logprobs is None:
+            return None
+        return self._logprobs_in("Completion", self.prompt_tokens + self.tokens, self.logprobs)
+
+    def _summary(self) -> dict[str, Any]:
+        return {"text": self.text, "length": len(self.tokens), "stop_reason": self.stop_reason}
+
+    def _views(self) -> list[display.View]:
+        summary = self._summary()
+        table = display.Table.of_rows(list(summary), [list(summary.values())])
+        if text := self._text():
+            return [text, table, *self._listed_captures()]
+        note = "With logprobs=0, each token would have a log-probability to show."
+        return [replace(table, title="Completion", note=note), *self._listed_captures()]
+
+    def _tables(self, mean: bool) -> Iterable[display.Table]:
+        yield display.Table.of(
+            position=np.arange(len(self.tokens)) + len(self.prompt_tokens),
+            token=self._labels(self.tokens),
+            id=np.array(self.tokens, np.int64),
+            **({} if self.logprobs is None else {"logprob": self.logprobs}),
+        )
+
+    def _top(self, k: int) -> display.Table:
+        if self.logprobs is None:
+            raise EmberError(
+                "top ranks tokens by log-probability, which `complete` gives with logprobs=0"
+            )
+        return super()._top(k)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -198,9 +302,9 @@ class Score(Capturing, Savable):
     """
 
     tokens: list[int]
-    start: int
-    logprobs: NDArray[np.float64]
-    ranks: NDArray[np.int64]
+    start: Annotated[int, AtLeast(1)]
+    logprobs: Annotated[Doubles, Axes("")]
+    ranks: Annotated[NDArray[np.int64], Axes("")]
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
 
     @property
@@ -217,6 +321,45 @@ class Score(Capturing, Savable):
     def perplexity(self) -> float:
         """e to the power of the mean negative log-probability."""
         return exp(-self.total / self.n_scored)
+
+    def _completed(self, origin: Origin) -> Self:
+        self._require_lengths(len(self.tokens) - self.start, "logprobs", "ranks")
+        if origin.job == "score":
+            restore_media(self.tokens, origin.main_prompts[0])
+        return super()._completed(origin)
+
+    def _compared(self, saved: Self) -> display.Labelled:
+        positions = range(self.start, len(self.tokens))
+        tokens = display.Axis("token", self._labels(self.tokens[self.start :]), positions)
+        return display.Labelled(self.logprobs, [tokens], "logprob", "log-probability", signed=False)
+
+    def _place(self, key: str, cell: Sequence[int]) -> str:
+        return self._compared(self).place(cell) if key in ("logprobs", "ranks") else ""
+
+    def _about(self) -> display.About:
+        return self._source(prompts=False)
+
+    def _text(self) -> display.Texts:
+        title = f"Score: perplexity {self.perplexity:.4g}"
+        return self._logprobs_in(title, self.tokens, self.logprobs)
+
+    def _summary(self) -> dict[str, Any]:
+        return {"scored": self.n_scored, "total": self.total, "perplexity": self.perplexity}
+
+    def _views(self) -> list[display.View]:
+        return [self._text(), self._largest("The least likely"), *self._listed_captures()]
+
+    def _tables(self, mean: bool) -> Iterable[display.Table]:
+        yield display.Table.of(
+            position=range(self.start, len(self.tokens)),
+            token=self._labels(self.tokens[self.start :]),
+            id=self.tokens[self.start :],
+            logprob=self.logprobs,
+            rank=self.ranks,
+        )
+
+    def _top(self, k: int) -> display.Table:
+        return display.Table.joined(self._tables(mean=False)).largest("logprob", k)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -237,3 +380,31 @@ class Gradients(Capturing):
     captures: dict[Site, Floats] = field(repr=False)
     activations: dict[Site, Floats] = field(repr=False)
     answer: Gradients | None = field(repr=False)
+
+    def _norms(self) -> display.Labelled:
+        """[sites, tokens]. A site may have rows only for the last tokens, as the logits have."""
+        norms = np.full((len(self.captures), len(self.tokens)), np.nan)
+        for own, gradient in zip(norms, self.captures.values(), strict=True):
+            rows = gradient.reshape(len(gradient), -1).astype(np.float64)
+            own[len(own) - len(rows) :] = np.linalg.norm(rows, axis=1)
+        tokens = display.Axis.of_prompt(self._labels(self.tokens))
+        axes = display.Axis("site", list(self.captures)), tokens
+        return display.Labelled(norms, axes, "norm", "norm of the gradient")
+
+    def _about(self) -> display.About:
+        return self._source(prompts=False)
+
+    def _summary(self) -> dict[str, Any]:
+        return {"text": self._end_of(self.tokens), "value": self.value}
+
+    def _views(self) -> list[display.View]:
+        return [self._norms().view(f"Gradients of a metric of {self.value:.4g}")]
+
+    def _tables(self, mean: bool) -> Iterable[display.Table]:
+        return self._norms().tables(exists=True)
+
+
+def restore_media(loaded: list[int], prompt: list[int]) -> None:
+    """Give a loaded result's ids the rows of the images or clips that they stand for."""
+    if loaded == prompt:
+        loaded[:] = prompt

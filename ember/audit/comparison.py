@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,15 @@ from numpy.typing import NDArray
 from ember.api.model import Model, parts_of, reader_of, record_of, require_model
 from ember.api.prompts import Prompt
 from ember.api.results import Run
-from ember.display.presenter import Presenter
-from ember.display.showing import Shown
+from ember.display import About, Axis, Labelled, Table, View
 from ember.errors import EmberError, flag, is_many
 from ember.experiments.protocol import Event, Experiment
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.records.models import ModelRecord, Spellings
-from ember.records.origin import Origin, WithSlot, with_origin
+from ember.records.origin import Origin
+from ember.records.result import Fields, origin_of, with_origin
 from ember.text.probabilities import kl_of_logits
 
 # Every place where a part of the model hands its result on. With all of them overwritten, each
@@ -31,6 +32,7 @@ _PART_OUTPUTS = [
     "*:after_layer",
     *LOGIT_STAGES,
 ]
+_PARTS_LISTED = 10
 _NEAR_ROUTING = 0.01
 _PART_NAMES = {
     "before_layer": "embedding",
@@ -88,7 +90,7 @@ class TwoModels(Origin):
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(WithSlot, Shown):
+class Comparison(Fields):
     """Where and how far two models differ on one prompt.
 
     Attributes:
@@ -108,10 +110,44 @@ class Comparison(WithSlot, Shown):
     top1_agreement: float
     parts: list[PartError] | None = field(repr=False)
 
-    def _presenter(self) -> Presenter[Any]:
-        from ember.audit.views import ComparisonPresenter
+    def _about(self) -> About:
+        if not isinstance(origin := origin_of(self), TwoModels):
+            return self._source()
+        reference, other = origin.model, origin.other
 
-        return ComparisonPresenter(self)
+        def facts() -> dict[str, str]:
+            return origin.facts() | {
+                "Replay": "research.compare(model, other, prompt)",
+                "Other model": f"{other.name}, precision {other.precision}",
+                "Its SHA-256": other.sha256,
+            }
+
+        return About(f"{other.name} against {reference.name}, 1 prompt.", facts=facts)
+
+    def _views(self) -> list[View]:
+        note = (
+            f"The mean KL divergence is {self.mean_kl:.3g}, and the likeliest token is the same "
+            f"at {self.top1_agreement:.0%} of the positions."
+        )
+        tokens = Axis.of_prompt(self._labels(self.tokens))
+        kl = Labelled(np.array(self.kl), [tokens], legend="KL divergence of the next token")
+        views = [kl.view("Two models compared", note)]
+        if self.sites:
+            views.append(self._largest("The sites that differ most"))
+        if self.parts:
+            names = [field.name for field in fields(PartError)]
+            parts = Table.of_rows(names, map(astuple, self.parts[:_PARTS_LISTED]))
+            views.append(parts.titled("The parts that make the largest errors"))
+        return views
+
+    def _tables(self, mean: bool) -> list[Table]:
+        names = ["site", "relative_error", "cosine", "first_position_error"]
+        return [Table.of_rows(names, map(attrgetter(*names), self.sites))]
+
+    def _top(self, k: int) -> Table:
+        """A site that is not finite comes first, since it is the worst."""
+        errors = np.array([each.larger_error for each in self.sites])
+        return self._tables(mean=False)[0].only(np.argsort(-errors, kind="stable")[:k])
 
 
 def compare(

@@ -1,240 +1,221 @@
-"""Runs a manifest again, and says where the two runs part."""
+"""`replay`: computes a saved result or a recorded run again, and compares the bits."""
 
-import dataclasses
-import warnings
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
-from typing import cast
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
-from ember.api.media_records import place_rows, stored_rows
-from ember.api.model import Model, parts_of
-from ember.api.projector import MediumRows
-from ember.api.prompts import check_prompt
-from ember.audit.recorded_files import find_file
-from ember.audit.recorded_model import (
-    Opening,
-    StrPath,
-    open_recorded,
-    other_arithmetic,
-    other_files,
+import numpy as np
+from numpy.typing import NDArray
+
+from ember import Audio, EmberError, Image, Manifest, Model
+from ember.audit.differences import Difference, Replay, count_numbers, differences
+from ember.audit.loading import as_result, is_result, naming, read_record, result_in
+from ember.audit.manifests import replay_manifest
+from ember.audit.recomputing import (
+    Code,
+    check_code,
+    code_of,
+    computed_again,
+    open_model,
+    other_code,
+    other_tokens,
 )
-from ember.errors import EmberError, is_many, whole_number
-from ember.experiments.lineup import AnyExperiment, rebuild_lineup
+from ember.audit.recorded_model import Opening, StrPath, other_arithmetic, other_engine, other_files
+from ember.errors import as_path, whole_number
+from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
-from ember.media.audio import Audio
-from ember.media.image import Image
-from ember.media.medium import Medium
-from ember.records.documents import ALTERED, is_altered
-from ember.records.manifest import Manifest
-from ember.row_tokens import RowSource
-from ember.text.continuation import NOT_VALID
-from ember.text.sampling import rebuild_chain
+from ember.readings import as_recorded
+from ember.records.documents import ALTERED, locate_files
+from ember.records.manifest import check_manifest, located_data
+from ember.records.result import Savable, axes_of, place_in, values_of
+from ember.research.metrics import AnyMetric
+from ember.research.runner.declaration import JOBS
+
+_MOST_SHOWN = 3  # So many of the fields that differ are named.
 
 
-@dataclasses.dataclass(frozen=True)
-class Replay:
-    """True if everything agreed. Otherwise `causes` says what differs, the likeliest cause first.
-
-    Attributes:
-        causes: A sentence for each difference.
-        step: For a manifest, the step at which the values first differ. Step 0 is the prefill.
-        site: For a manifest, the site at which they first differ.
-        steps_checked: For a manifest, the number of steps whose hashes were compared.
-        notes: Differences that decide nothing, such as in the metadata of a model's file.
-        values_checked: For a result, how many of its numbers were compared.
-        field: For a result, the first that differs, such as "values.baseline[3]".
-    """
-
-    causes: list[str]
-    step: int | None = None
-    site: str | None = None
-    steps_checked: int = 0
-    notes: list[str] = dataclasses.field(default_factory=list)
-    values_checked: int = 0
-    field: str | None = None
-
-    def __repr__(self) -> str:
-        if self.causes:
-            return f"<Replay that differs: {'; '.join(self.causes)}>"
-        steps, values = self.steps_checked, self.values_checked
-        checked = f"{steps} step(s)" if steps else f"{values:,} value(s)"
-        return f"<Replay with the same bits: {'; '.join([checked, *self.notes])}>"
-
-    @property
-    def ok(self) -> bool:
-        """Whether everything agreed."""
-        return not self.causes
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-
-def replay_manifest(
-    recorded: Json,
-    model: Model | StrPath | None,
-    opening: Opening,
-    experiment: AnyExperiment,
-    media: Sequence[Medium | StrPath] | None,
+def replay(
+    manifest: Manifest | Savable | StrPath,
+    model: Model | StrPath | None = None,
+    *,
+    threads: int | None = None,
+    tokenizer: StrPath | None = None,
+    experiment: AnyExperiment = None,
+    mmproj: StrPath | None = None,
+    media: Sequence[Image | Audio | StrPath] | None = None,
+    n_gpu_layers: int | Literal["auto"] | None = None,
+    device: str | int | None = None,
+    type: str | None = None,
+    adapters: Sequence[StrPath] | None = None,
+    metric: AnyMetric | None = None,
+    variants: Iterable[AnyExperiment] | None = None,
+    sample: int | None = None,
+    seed: int | None = None,
+    progress: bool | None = None,
 ) -> Replay:
-    """Repeat a recorded run, and compare every hash. `recorded` has passed `check_manifest`."""
-    if media is not None:
-        media = list(media) if is_many(media) else [cast(Medium, media)]
-    if cause := other_arithmetic(recorded["runtime"]):
-        return Replay([cause])
-    if experiment is None and "experiment" in recorded["execution"]:
-        experiment = rebuild_lineup(recorded["execution"]["experiment"])
-    model = open_recorded(recorded, model, opening)
-    # The first `n_harmless` causes are in the metadata alone. Without others, the replay passes.
-    causes, n_harmless = other_files(recorded, model)
-    sources = _row_sources(recorded, model, media)
-    try:
-        again = _run_again(recorded, model, experiment, sources).data
-    except EmberError as error:
-        if not causes:
-            raise
-        return Replay([*causes, f"it cannot repeat the run: {error}"])
-    of_tokenizer = list(_differing(recorded, again, "tokenizer.sha256"))
-    causes += [*of_tokenizer, *_other_prompt(recorded, model)]
-    if n_harmless and of_tokenizer and again["tokenizer"]["path"] is None:
-        n_harmless = len(causes)  # The vocabulary is metadata, and the recorded ids were run.
-    causes += _other_settings(recorded, again)
-    causes += _other_media(recorded, again)
-    steps = recorded["result"]["steps"], again["result"]["steps"]
-    step, site = _first_difference(*steps)
-    if step is not None:
-        where = f"step {step} ({steps[1][step]['phase']})"
-        layer = "the logits" if site == "after_logits" else f"layer {str(site).partition(':')[0]}"
-        causes.append(f"the first difference is in {where}, at {layer} ({site})")
-    else:
-        causes += _other_results(recorded, again)
-    if len(causes) > n_harmless:  # By itself, another version is no fault.
-        causes += _differing(recorded, again, "execution.llguidance_version")
-    elif is_altered(recorded):
-        causes.append(ALTERED)
-    n_steps = min(map(len, steps))
-    if len(causes) == n_harmless:
-        return Replay([], steps_checked=n_steps, notes=causes)
-    return Replay(causes, step, site, n_steps)
+    """Compute a saved result or a recorded run again, and compare every bit. It saves nothing.
+
+    Every file defaults to its recorded path, to where it was on this machine, or to one of the same
+    name beside the record.
+
+    Args:
+        manifest: A result, a run's manifest, or the path of either.
+        model: A loaded model, which brings its own adapters and settings, or a path or a hub name.
+            A hub name without a revision means the recorded revision and `type`.
+        threads: For a model that is not yet loaded. It changes no bit.
+        tokenizer: Where the tokenizer.json is now, if one was used.
+        experiment: The whole experiment, if any of it is a hook or a class of your own.
+        mmproj: For a manifest, where the projector is now.
+        media: For a manifest, each image or clip. Those that came from memory must be passed.
+        n_gpu_layers: As in `ember.load`. Without it, the replay runs on the CPU.
+        device: As in `ember.load`.
+        type: What a hub checkpoint is converted to.
+        adapters: Where each LoRA adapter is now. The strengths are the recorded ones.
+        metric: For a result, the metric, if it is a function of your own.
+        variants: For an own sweep, all the variants, if any has code of your own.
+        sample: Compute only this many cells of a sweep, items of a batch, or prompts of an
+            attribution, drawn at random. Other results are computed whole.
+        seed: The seed of that draw. By default it is new each time, and `notes` reports it.
+        progress: Whether to show a bar while a result is computed.
+
+    Returns:
+        A `Replay`, which is true if everything agreed, and otherwise says what differs.
+    """
+    opening = Opening(threads, tokenizer, mmproj, n_gpu_layers, device, type, adapters)
+    found = _record_in(manifest)
+    if not isinstance(found, Savable):
+        for name, value in {"metric": metric, "variants": variants, "sample": sample}.items():
+            if value is not None:
+                raise EmberError(f"{name} goes with a saved result, but this is a run's manifest")
+        with as_recorded(found["runtime"]):
+            return replay_manifest(found, model, opening, experiment, media)
+    if mmproj is not None or media is not None:
+        raise EmberError("a result holds the rows of its images and clips: give no mmproj or media")
+    if sample is None and seed is not None:
+        raise EmberError("seed goes with sample, the number of cells to draw")
+    drawn = None if sample is None else _Sample.of(sample, seed)
+    runtime = found.origin.model.sections["runtime"]
+    with naming(found.origin.path or "the result"), as_recorded(runtime):
+        code = code_of(metric, experiment, variants)
+        return _replay_result(found, model, opening, code, drawn, progress)
 
 
-def _row_sources(
-    recorded: Json, model: Model, media: Sequence[Medium | StrPath] | None
-) -> list[RowSource]:
-    entries, sources = recorded["execution"].get("media", []), list[RowSource]()
-    n_media = sum(entry["kind"] != "rows" for entry in entries)
-    if media is not None and len(media) != n_media:
-        raise EmberError(f"the run had {n_media} image(s) or clip(s), but {len(media)} are given")
-    given = iter(media or ())
-    for entry in entries:
-        if entry["kind"] == "rows":
-            sources.append(stored_rows(entry))
-            continue
-        if (projector := parts_of(model).projector) is None:
-            raise EmberError("the run had a projector, but this model was loaded without mmproj")
-        if (medium := next(given, None)) is None:
-            if entry["path"] is None:
-                raise EmberError(f"the run's {entry['kind']} came from memory: pass media=[...]")
-            medium = find_file(entry, "execution.media", "media")
-        if not isinstance(medium, Medium):
-            tiles = bool(entry["options"].get("tiles"))
-            medium = Image(medium, tiles) if entry["kind"] == "image" else Audio(medium)
-        model.tokenize(medium)  # Checks that the projector is for this kind.
-        sources.append(MediumRows(medium, projector))
-    return sources
+def _record_in(given: object) -> Savable | Json:
+    """A result, or a checked manifest's data."""
+    if isinstance(given, Manifest):
+        check_manifest(given.data, "the manifest")
+        return located_data(given)
+    if not isinstance(given, str | os.PathLike):
+        return as_result(given)
+    document = read_record(path := as_path(given))
+    if is_result(document):
+        return result_in(document, path)
+    check_manifest(document, str(path))
+    locate_files(document, path.parent)
+    return document
 
 
-def _run_again(
-    recorded: Json, model: Model, experiment: AnyExperiment, sources: list[RowSource]
-) -> Manifest:
-    execution, field = recorded["execution"], "result.prompt_token_ids"
-    try:
-        info, sampler = model.info, None
-        ids = check_prompt(recorded["result"]["prompt_token_ids"], info, 0, info.context_length)
-        if execution["sampler"] is not None:
-            field = "execution.sampler or execution.seed"
-            sampler = rebuild_chain(
-                execution["sampler"], whole_number("seed", execution["seed"], 0)
+class _Sample(NamedTuple):
+    size: int
+    seed: int
+
+    @classmethod
+    def of(cls, size: object, seed: object) -> "_Sample":
+        seed = random.SystemRandom().randrange(10**6) if seed is None else seed
+        return cls(whole_number("sample", size, 1), whole_number("seed", seed, 0))
+
+    def drawn(self, result: Savable) -> tuple[NDArray[np.bool_] | None, str]:
+        """What to compute, on the axes along which the job has parts. And a note that says so."""
+        parts, values = JOBS[result.origin.job].parts, values_of(result)
+        if not parts:
+            return (
+                None,
+                f"this {result.origin.job} cannot be computed in part, so all of it was checked",
             )
+        key = next(key for key, axes in axes_of(result).items() if axes[: len(parts)] == parts)
+        wanted = np.zeros(getattr(values[key], "shape", [len(values[key])])[: len(parts)], bool)
+        size, unit = min(self.size, wanted.size), "cell" if len(parts) > 1 else parts[0]
+        wanted.flat[random.Random(self.seed).sample(range(wanted.size), size)] = True
+        return (
+            wanted,
+            f"{size:,} of the {wanted.size:,} {unit}s were drawn, with the seed {self.seed}",
+        )
+
+
+def _only(result: Savable, wanted: NDArray[np.bool_] | None) -> Json:
+    """A result's values, less what a sample leaves out. A drawn cell brings its baselines."""
+    values, parts = values_of(result), JOBS[result.origin.job].parts
+    if wanted is None:
+        return values
+    for key, axes in axes_of(result).items():
+        if axes[0] == parts[0]:
+            drawn = wanted.any(axis=tuple(i for i, axis in enumerate(parts) if axis not in axes))
+            if isinstance(cells := values[key], list):
+                values[key] = {int(place): cells[place] for place in np.flatnonzero(drawn)}
+            else:
+                left_out = ~drawn.reshape(drawn.shape + (1,) * (cells.ndim - drawn.ndim))
+                values[key] = np.ma.array(cells, mask=np.broadcast_to(left_out, cells.shape))
+    values.pop("verification", None)  # It follows from all the prompts together.
+    return values
+
+
+def _with_saved_chunks(again: Json, saved: Json) -> Json:
+    """A run's chunks say how its prompt was given, so they can only be checked against its ids."""
+    items: Any = saved.get("items", ())
+    for place, item in items.items() if isinstance(items, dict) else enumerate(items):
+        length, chunks = len(item["tokens"]), item.get("chunks")
+        covered = [position for ends in chunks or () for position in range(*ends)[: length + 1]]
+        # A BOS belongs to no chunk.
+        if chunks is not None and covered in (list(range(length)), list(range(1, length))):
+            again["items"][place]["chunks"] = chunks
+    return again
+
+
+def _other_values(found: list[Difference], result: Savable) -> Iterator[str]:
+    for each in found[:_MOST_SHOWN]:
+        yield each.told("file", place_in(result, each.field.removeprefix("values."), each.cell))
+    if len(found) > _MOST_SHOWN:
+        yield f"{len(found) - _MOST_SHOWN:,} more field(s) differ"
+
+
+def _replay_result(
+    result: Savable,
+    given: Model | StrPath | None,
+    opening: Opening,
+    code: Code,
+    sample: _Sample | None,
+    progress: bool | None,
+) -> Replay:
+    origin = result.origin
+    recorded = origin.model.describe()
+    if cause := other_arithmetic(recorded["runtime"]):
+        return Replay([f"{cause}. compare_results (--compare) measures how far the values moved"])
+    check_code(origin, code, "replay({file}{code})")
+    model = open_model(origin, given, opening)
+    causes, n_harmless = other_files(recorded, model)
+    causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
+    was, now = recorded["tokenizer"], model.describe()["tokenizer"]
+    if not (causes or was["path"] or now["path"]) and was["sha256"] != now["sha256"]:
+        causes.append("tokenizer.sha256 is not that of the model's own vocabulary")
+    is_another_model = len(causes) > n_harmless
+    wanted, note = sample.drawn(result) if sample else (None, "")
+    saved, notes = _only(result, wanted), [note] if note else []
+    try:
+        again = computed_again(origin, model, code, progress, wanted)
     except EmberError as error:
-        raise EmberError(f"{field} cannot be used: {error}") from error
-    for entry, source in zip(execution.get("media", []), sources, strict=True):
-        place_rows(ids, entry, source)
-    if execution["mode"] == "run":
-        manifest = model.run(ids, (), execution["logits"], experiment, record=True).manifest
-    else:
-        # One step more than was recorded is enough to show that the runs differ.
-        limit = min(execution["max_tokens"], len(recorded["result"]["steps"]) + 1)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", NOT_VALID)  # The recorded run has said so.
-            stop = execution["stop"]
-            done = model.complete(ids, limit, sampler, stop, None, experiment, record=True)
-        manifest = done.manifest
-    assert manifest is not None
-    return manifest
-
-
-def _differing(recorded: Json, again: Json, /, *fields: str) -> Iterator[str]:
-    for field in fields:
-        old: object = recorded
-        new: object = again
-        for key in field.split("."):
-            old, new = (each.get(key) if isinstance(each, dict) else None for each in (old, new))
-        if old != new:
-            yield f"{field} is {old!r:.200} in the manifest, but {new!r:.200} in the replay"
-
-
-def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
-    fields = ["runtime.backend", "runtime.precision", "runtime.long_rope", "projector.sha256"]
-    fields += [f"execution.experiment.{key}" for key in ("name", "sites", "modifies_execution")]
-    # These repeat or follow from other keys. What a reader sees must be what was run.
-    fields += [f"execution.{key}" for key in ("temperature", "top_k", "top_p", "logits", "seed")]
-    if again["execution"]["mode"] == "run":
-        fields += [f"execution.{key}" for key in ("max_tokens", "sampler", "stop")]
-    if again["execution"].get("experiment", {}).get("modifies_execution"):
-        fields += [f"execution.experiment.{key}" for key in ("parameters", "layer", "stage")]
-    return _differing(recorded, again, *fields)
-
-
-def _other_media(recorded: Json, again: Json) -> Iterator[str]:
-    each = (manifest["execution"].get("media", []) for manifest in (recorded, again))
-    for old, new in zip(*each, strict=False):
-        if old.get("sha256") != new.get("sha256"):
-            yield f"another {old['kind']}: {new['path'] or 'it'} lacks the SHA-256 {old['sha256']}"
-        elif old.get("input_sha256") != new.get("input_sha256"):
-            yield f"the same {old['kind']} was prepared differently, by other options or libraries"
-
-
-def _other_prompt(recorded: Json, model: Model) -> Iterator[str]:
-    text, ids = recorded["execution"]["prompt"], recorded["result"]["prompt_token_ids"]
-    if text is not None and model.tokenize(text) != ids:
-        yield "execution.prompt is not the text of result.prompt_token_ids"
-
-
-def _first_difference(old: list[Json], new: list[Json]) -> tuple[int, str] | tuple[None, None]:
-    for step, (was, now) in enumerate(zip(old, new, strict=False)):
-        for layer, (a, b) in enumerate(zip_longest(was["layers_sha256"], now["layers_sha256"])):
-            if a != b:
-                return step, f"{layer}:after_layer"
-        if was["logits_sha256"] != now["logits_sha256"]:
-            return step, "after_logits"
-    return None, None
-
-
-def _other_results(recorded: Json, again: Json) -> Iterator[str]:
-    old, new = (len(each["result"]["steps"]) for each in (recorded, again))
-    if old != new:
-        yield f"result.steps has {old} steps, but the replay took {new}"
-    for i, pair in enumerate(
-        zip(*(each["result"]["steps"] for each in (recorded, again)), strict=False)
-    ):
-        for difference in _differing(
-            pair[0], pair[1], "phase", "start_position", "input_token_count"
-        ):
-            yield f"result.steps[{i}].{difference}"
-    results = (f"result.{key}" for key in ("generated_token_ids", "text", "stop_reason"))
-    counts = ["execution.experiment.intervention_count"]
-    was, now = ("firings" in each["execution"].get("experiment", {}) for each in (recorded, again))
-    # 0.4.0 did not count the firings of a subclass of Edits, and took it always to modify.
-    if was or not now or recorded["execution"]["experiment"]["built_in"]:
-        counts += ["execution.modified", "execution.experiment.firings"]
-    yield from _differing(recorded, again, *results, *counts)
+        if not is_another_model:
+            raise
+        return Replay([*causes, f"it cannot compute the result: {error}"])
+    found = list(differences(saved, _with_saved_chunks(_only(again, wanted), saved), "values"))
+    remarks = [each.told("file") for each in other_code(origin, code, again.origin)][:_MOST_SHOWN]
+    n_checked = count_numbers(saved)
+    if not found and not is_another_model and not remarks:
+        if origin.is_altered:
+            return Replay([ALTERED], notes=causes + notes, values_checked=n_checked)
+        return Replay([], notes=causes + notes, values_checked=n_checked)
+    causes += [*remarks, *_other_values(found[:1] if is_another_model else found, result)]
+    if is_another_model and found:
+        notes = [*notes, "compare_results (--compare) measures how far another model agrees"]
+    field = found[0].where if found else None
+    return Replay(causes, notes=notes, values_checked=n_checked, field=field)

@@ -7,8 +7,8 @@ from ember.cli import cases, experiment_flags, grids, reports
 from ember.cli.arguments import Parser, at_least, note, underscored
 from ember.cli.prompt_flags import form_of, prompts_in
 from ember.research import ablation_sweep
-from ember.research.grids import ABLATIONS
-from ember.research.means import FIRST_POSITIONS
+from ember.research.jobs.means import FIRST_POSITIONS
+from ember.research.jobs.patch_sweep import ABLATIONS
 
 
 def _add_ablation_flags(group: argparse._ArgumentGroup) -> None:

@@ -8,7 +8,7 @@ from ember.formats.json_files import Json
 from ember.research import Circuit, find_circuit
 from ember.research.circuits.circuit import DEFAULT_EDGES, DEFAULT_STEPS, METHODS
 from ember.research.circuits.graph import Graph
-from ember.research.gaps import cancellation
+from ember.research.sweeping.gaps import cancellation
 
 _FIELDS = ("clean", "corrupt")
 _MULTIPLES = (0.25, 0.5, 2, 5)  # Of the circuit's size: the other sizes that are run by default.

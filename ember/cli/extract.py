@@ -14,7 +14,7 @@ from ember.research import extract, validate_run
 from ember.research.extraction.config import read_config
 from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.settings import POSITIONS
-from ember.research.means import FIRST_POSITIONS
+from ember.research.jobs.means import FIRST_POSITIONS
 
 # A config file's keys that have another name here.
 _RENAMED = {

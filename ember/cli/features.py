@@ -8,7 +8,7 @@ import numpy as np
 from ember.cli import prompt_flags, reports
 from ember.cli.arguments import Parser, at_least, checked, number_list
 from ember.research import FeatureSurvey, survey_features
-from ember.research.examples import Example
+from ember.research.jobs.top_examples import Example
 
 
 def _parser() -> Parser:

@@ -13,8 +13,8 @@ from ember.cli.arguments import Parser, add_scheduler, at_least, checked, index_
 from ember.experiments import Job
 from ember.formats.json_files import Json
 from ember.research import AblationSweep, Circuit, PatchSweep
-from ember.research.cells import BY_HEAD, BY_POSITION, STAGES, column_name
-from ember.research.gaps import cancellation
+from ember.research.sweeping.cells import BY_HEAD, BY_POSITION, STAGES, column_name
+from ember.research.sweeping.gaps import cancellation
 
 
 def add_over(group: argparse._ArgumentGroup) -> None:

@@ -11,9 +11,9 @@ from ember.cli import cases, experiment_flags, grids, reports
 from ember.cli.arguments import Parser, at_least, note
 from ember.formats.json_files import Json
 from ember.research import PatchSweep, attribution_patching, patch_sweep
-from ember.research.estimates import DEFAULT_VERIFIED, RULES
-from ember.research.gaps import cancellation
-from ember.research.grids import DIRECTIONS, shown_share
+from ember.research.jobs.attribution_patching import DEFAULT_VERIFIED, RULES
+from ember.research.jobs.patch_sweep import DIRECTIONS, shown_share
+from ember.research.sweeping.gaps import cancellation
 
 _FIELDS = ("clean", "corrupt")
 

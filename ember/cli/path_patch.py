@@ -8,7 +8,7 @@ from ember.cli import cases, experiment_flags, grids, reports
 from ember.cli.arguments import Parser, checked, number_list
 from ember.experiments import Job
 from ember.research import path_patch
-from ember.research.path_patching import Receiver
+from ember.research.jobs.path_patch import Receiver
 
 _FIELDS = ("clean", "corrupt")
 

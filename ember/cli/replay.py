@@ -2,6 +2,8 @@
 
 import argparse
 
+from ember.audit.agreement import DEFAULT_TOP, compare_with_model
+from ember.audit.recomputing import Code
 from ember.audit.recorded_model import Opening
 from ember.backends.protocol import PRECISIONS
 from ember.cli import reports
@@ -12,8 +14,6 @@ from ember.formats.json_files import Json, write_json
 from ember.formats.recorded_paths import with_relative_paths
 from ember.formats.tables import write_csv
 from ember.research import ResultComparison, load_result, replay
-from ember.research.findings.comparison import DEFAULT_TOP, compare_with_model
-from ember.research.findings.recomputing import Code
 
 _ABOUT = (
     "Compute a saved result, or a run's manifest, again. Exit 0 only if every bit agrees.\n"

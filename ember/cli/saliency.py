@@ -9,9 +9,9 @@ from ember.experiments import Job
 from ember.formats.json_files import Json
 from ember.formats.records import Record
 from ember.research import Saliency, integrated_gradients, saliency
-from ember.research.estimates import RULES
+from ember.research.jobs.attribution_patching import RULES
+from ember.research.jobs.saliency import METHODS
 from ember.research.progress import progress_bar
-from ember.research.token_scores import METHODS
 
 _FIELDS, _INTEGRATED = ("prompt",), "integrated_gradients"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 
@@ -29,7 +29,7 @@ def counted(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Axis:
-    """The rows or the columns of a view. With `positions`, the labels are tokens.
+    """An axis of an array or a view. With `positions`, the labels are tokens.
 
     `corrupted` has the positions at which a corrupt prompt differs from its clean one.
     """
@@ -38,10 +38,12 @@ class Axis:
     labels: Sequence[str]
     positions: Sequence[int] | None = None
     corrupted: frozenset[int] = frozenset()
+    is_numbered: bool = False
+    own_columns: Mapping[str, Sequence[object]] | None = None
 
     @classmethod
     def numbered(cls, name: str, numbers: Iterable[int]) -> Axis:
-        return cls(name, [str(number) for number in numbers])
+        return cls(name, [str(number) for number in numbers], is_numbered=True)
 
     @classmethod
     def of_prompt(cls, tokens: Sequence[str], name: str = "token") -> Axis:
@@ -62,6 +64,23 @@ class Axis:
             return self.labels[index]
         mark = "*" if self.is_corrupted(index) else ""
         return f"{mark}{quoted(self.labels[index], longest)} [{self.positions[index]}]"
+
+    def place(self, index: int) -> str:
+        """For a message: such as "layer 4", or "position 2 ' Mary'"."""
+        if self.positions is None:
+            return f"{self.name} {self.labels[index]}".strip()
+        name = "position" if self.name == "token" else self.name
+        return f"{name} {self.positions[index]} {self.labels[index]!r}"
+
+    def columns(self) -> Mapping[str, Iterable[object]]:
+        """For a table: the columns that say where on this axis a row is."""
+        if self.own_columns:
+            return self.own_columns
+        if self.positions is None:
+            return {self.name: map(int, self.labels) if self.is_numbered else self.labels}
+        if self.name == "token":
+            return {"position": self.positions, "token": self.labels}
+        return {self.name: self.positions, f"{self.name}_token": self.labels}
 
     def all_labels(self, longest: int | None = None) -> list[str]:
         return [self.label(index, longest) for index in range(len(self))]

@@ -4,18 +4,38 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
 
-if TYPE_CHECKING:
-    from ember.display.presenter import Presenter
+from ember import display
+from ember.errors import EmberError, as_path, flag, whole_number
+from ember.extras import require
+
+_LISTED = 10  # The rows in the table of largest values that goes with a page.
 
 
 class Shown(ABC):
     """A result that can be drawn, written as a page or a table, and displayed in a notebook."""
 
     @abstractmethod
-    def _presenter(self) -> Presenter[Any]: ...
+    def _about(self) -> display.About: ...
+
+    @abstractmethod
+    def _views(self) -> list[display.View]:
+        """A figure shows the first view, and a page shows all."""
+
+    @abstractmethod
+    def _tables(self, mean: bool) -> Iterable[display.Table]:
+        """A row for each value, or for each mean over the prompts. Many rows come in parts."""
+
+    def _top(self, k: int) -> display.Table:
+        """By default, the rows whose last column is furthest from zero."""
+        table = display.Table.joined(self._tables(mean=True))
+        return table.largest(list(table.columns)[-1], k)
+
+    def _largest(self, title: str = "The largest") -> display.Table:
+        return self._top(_LISTED).titled(title)
 
     def plot(
         self,
@@ -45,8 +65,12 @@ class Shown(ABC):
         Returns:
             The new matplotlib figure, or `ax` if you gave one.
         """
-        shared = _presenters_in(limits)
-        return self._presenter().plot(path, ax, shared, skip_first, title, caption, colorbar)
+        require("matplotlib", "plot", "a plot")
+        from ember.display.outputs import adjusted, draw
+
+        view, *_ = adjusted(self._views(), skip_first, title)
+        target, shared = None if path is None else as_path(path), _views_in(limits, skip_first)
+        return draw(view, self._about(), target, ax, shared, caption, colorbar)
 
     def to_html(
         self,
@@ -66,7 +90,10 @@ class Shown(ABC):
             skip_first: Leave out position 0.
             title: Replaces the title.
         """
-        self._presenter().write_page(path, _presenters_in(limits), skip_first, title)
+        from ember.display.outputs import adjusted, write_page
+
+        views = adjusted(self._views(), skip_first, title)
+        write_page(views, self._about(), as_path(path), _views_in(limits, skip_first))
 
     def to_frame(self, *, mean: bool = False) -> Any:
         """The result's values as a table. This needs the extra `pandas`.
@@ -79,7 +106,8 @@ class Shown(ABC):
             A pandas DataFrame with one row for each value. Its first columns say which value
             that is, such as `prompt`, `layer` and `head`.
         """
-        return self._presenter().frame(mean)
+        pandas = require("pandas", "pandas", "to_frame")
+        return pandas.DataFrame(display.Table.joined(self._tables(flag("mean", mean))).columns)
 
     def to_csv(self, path: str | os.PathLike[str], *, mean: bool = False) -> None:
         """Write the table of `to_frame` as CSV, without pandas.
@@ -90,7 +118,12 @@ class Shown(ABC):
             path: The file to write.
             mean: Write the means over the prompts, as in `to_frame`.
         """
-        self._presenter().write_csv(path, mean)
+        from ember.formats.tables import write_csv
+
+        parts = iter(self._tables(flag("mean", mean)))
+        first = next(parts, display.Table({}))
+        rows = chain.from_iterable(part.rows() for part in chain([first], parts))
+        write_csv(as_path(path), list(first.columns), rows)
 
     def top(self, k: int = 10) -> list[Any]:
         """The result's largest effects, of either sign, from the largest down.
@@ -102,18 +135,28 @@ class Shown(ABC):
             A list of named tuples, such as `(layer, head, recovered)`, that prints as a table.
             Their fields are the columns of `to_frame(mean=True)`.
         """
-        return self._presenter().top_rows(k)
+        from ember.display.outputs import Rows
+
+        return Rows(self._top(whole_number("k", k, 1)))
 
     def _repr_html_(self) -> str:
-        return self._presenter().notebook_output()
+        from ember.display.pages import notebook_output
+
+        try:
+            views = self._views()
+        except EmberError as error:  # A notebook would print a traceback for looking at it.
+            views = [display.Table({}, type(self).__name__, f"This cannot be shown: {error}.")]
+        return notebook_output(views, self._about())
 
 
-def presenter_of(result: Shown) -> Presenter[Any]:
-    return result._presenter()
+def views_of(result: Shown) -> list[display.View]:
+    return result._views()
 
 
-def _presenters_in(limits: Any) -> object:
-    """A list of results becomes a list of their presenters."""
+def _views_in(limits: Any, skip_first: bool) -> object:
+    """A list of results that share a scale becomes a list of their figures' views."""
+    from ember.display.outputs import adjusted
+
     if isinstance(limits, list | tuple) and all(isinstance(each, Shown) for each in limits):
-        return list(map(presenter_of, limits))
+        return [adjusted(each._views(), skip_first, None)[0] for each in limits]
     return limits

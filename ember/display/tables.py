@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import namedtuple
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from ember.display.labels import printable, quoted
 
 Column = NDArray[Any]
 
-_ROWS_AT_ONCE = 10_000  # that are turned into Python's own numbers
+ROWS_AT_ONCE = 10_000  # A large table is made and written in parts of this many rows.
 
 
 def column_of(values: Iterable[Any]) -> Column:
@@ -53,32 +52,15 @@ class Table:
         return cls.of(**{name: [row[i] for row in listed] for i, name in enumerate(names)})
 
     @classmethod
-    def of_grid(cls, axes: Sequence[Mapping[str, Iterable[Any]]], **values: ArrayLike) -> Table:
-        """A row for each cell of an array. `axes` has, for each axis, the columns that label it.
-
-        Each of `values` is broadcast to the array's shape.
-        """
-        labels = [{name: column_of(each) for name, each in axis.items()} for axis in axes]
-        shape = [len(next(iter(axis.values()))) for axis in labels]
-        indices = np.indices(shape).reshape(len(shape), -1)
-        columns = {
-            name: column[index]
-            for axis, index in zip(labels, indices, strict=True)
-            for name, column in axis.items()
-        }
-        return cls(columns | {k: np.broadcast_to(v, shape).flatten() for k, v in values.items()})
-
-    @classmethod
-    def joined(cls, tables: Sequence[Table]) -> Table:
+    def joined(cls, parts: Iterable[Table]) -> Table:
         """Tables with the same columns, one below the other."""
+        tables = list(parts)
         names = tables[0].columns if tables else ()
         return cls({name: np.concatenate([t.columns[name] for t in tables]) for name in names})
 
-    @classmethod
-    def stacked(cls, name: str, tables: Mapping[Any, Table]) -> Table:
-        """As `joined`, after a first column, `name`, that has each table's key."""
-        keys = np.repeat(column_of(tables), [len(table) for table in tables.values()])
-        return cls({name: keys} | cls.joined(list(tables.values())).columns)
+    def under(self, name: str, key: object) -> Table:
+        """This table after a first column, `name`, that has `key` in every row."""
+        return replace(self, columns={name: np.repeat(column_of([key]), len(self))} | self.columns)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -93,8 +75,8 @@ class Table:
         return replace(self, title=title)
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
-        for first in range(0, len(self), _ROWS_AT_ONCE):
-            parts = (each[first : first + _ROWS_AT_ONCE] for each in self.columns.values())
+        for first in range(0, len(self), ROWS_AT_ONCE):
+            parts = (each[first : first + ROWS_AT_ONCE] for each in self.columns.values())
             yield from zip(*(part.tolist() for part in parts), strict=True)
 
 
@@ -105,27 +87,3 @@ def cell_text(name: str, value: object) -> str:
     if isinstance(value, str) and name.endswith("token"):
         return quoted(value)
     return "" if value is None else printable(str(value))
-
-
-class Rows(list[Any]):
-    """A list of named tuples that prints as a table."""
-
-    def __init__(self, table: Table) -> None:
-        self._names = list(table.columns)
-        row: Any = namedtuple("Row", self._names)  # type: ignore[misc]
-        super().__init__(map(row._make, table.rows()))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle could not find the tuples' class, which has no name in any module.
-        return Rows, (Table.of_rows(self._names, self),)
-
-    def __repr__(self) -> str:
-        lines = [self._names, *(list(map(cell_text, self._names, row)) for row in self)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
-
-    def _repr_html_(self) -> str:
-        from ember.display.pages import notebook_output
-        from ember.display.views import About
-
-        return notebook_output([Table.of_rows(self._names, self)], About())

@@ -1,13 +1,13 @@
 """What manifests and result files have in common: a checksum, and the files that they name."""
 
 import hashlib
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 from ember.formats.json_files import Json
 from ember.formats.recorded_paths import located
+from ember.records.exact_json import compact_pieces
 
 #: These keys describe the machine or the time. A replay checks every other.
 UNCHECKED = frozenset(
@@ -33,10 +33,10 @@ def _canonical(value: Any) -> Any:
 
 
 def _checksum_of(document: Json) -> str:
-    """It catches what computing again cannot, such as a change to a stop string that never came."""
+    """The checksum catches what a replay cannot, such as a changed stop string that never came."""
     content = _canonical({key: value for key, value in document.items() if key != CHECKSUM})
     running = hashlib.sha256()
-    for piece in json.JSONEncoder(sort_keys=True, separators=(",", ":")).iterencode(content):
+    for piece in compact_pieces(content):
         running.update(piece.encode())
     return running.hexdigest()
 

@@ -4,6 +4,7 @@ import base64
 import json
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,38 @@ from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
 
 _MOST_LISTED = 20_000  # A larger array is written as base64, which is a half to a quarter as long.
+_ENCODED_AT_ONCE = 3 << 16  # Values. Their bytes are a multiple of 3, which needs no padding.
 _WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def plain(value: Any) -> Any:
-    """A copy that strict JSON can hold: an array becomes an object, and NaN or infinity a word."""
+class Base64:
+    """Stands for an array's bytes in a document, and gives their text a part at a time."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def pieces(self) -> Iterator[str]:
+        little_endian = self._array.dtype.newbyteorder("<")
+        values = self._array.reshape(-1) if self._array.flags.c_contiguous else self._array.flat
+        for first in range(0, self._array.size, _ENCODED_AT_ONCE):
+            part = values[first : first + _ENCODED_AT_ONCE]
+            yield base64.b64encode(part.astype(little_endian, copy=False).tobytes()).decode()
+
+    def quoted(self) -> Iterator[str]:
+        return chain('"', self.pieces(), '"')
+
+
+def plain(value: Any, streamed: bool = False) -> Any:
+    """A copy that strict JSON can hold: an array becomes an object, and NaN or infinity a word.
+
+    With `streamed`, a large array is not copied, and a `Base64` stands for it.
+    """
     if isinstance(value, np.ndarray):
-        return _plain_array(value)
+        return _plain_array(value, streamed)
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item, streamed) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [item if type(item) is int else plain(item) for item in value]
+        return [item if type(item) is int else plain(item, streamed) for item in value]
     if isinstance(value, np.generic):
         return plain(value.item())
     if isinstance(value, float) and not math.isfinite(value):
@@ -34,7 +56,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _plain_array(array: NDArray[Any]) -> Json:
+def _plain_array(array: NDArray[Any], streamed: bool) -> Json:
     about = {"dtype": array.dtype.name, "shape": list(array.shape)}
     nans = array[np.isnan(array)] if array.size <= _MOST_LISTED else None
     # The word "NaN" has no sign or payload, so any other NaN needs the bytes.
@@ -43,8 +65,16 @@ def _plain_array(array: NDArray[Any]) -> Json:
         and nans.tobytes() == np.full(len(nans), np.nan).astype(nans.dtype).tobytes()
     ):
         return about | {"data": plain(array.tolist())}
-    little_endian = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-    return about | {"base64": base64.b64encode(little_endian.tobytes()).decode()}
+    return about | {"base64": Base64(array) if streamed else "".join(Base64(array).pieces())}
+
+
+def compact_pieces(document: Json) -> Iterator[str]:
+    """The text of a `plain` document, with sorted keys and no spaces."""
+    met: list[Base64] = []
+    # The encoder writes null for an object that it has handed to `default`.
+    encoder = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=met.append)
+    for piece in encoder.iterencode(document):
+        yield from met.pop().quoted() if met else [piece]
 
 
 def read_array(stored: Json) -> NDArray[Any]:
@@ -79,6 +109,9 @@ def _numbers(data: object, shape: tuple[int, ...], are_floats: bool, where: str)
 
 def _pieces(value: Any, indent: str) -> Iterator[str]:
     """Indented as usual, except that a list of numbers or texts stays on one line."""
+    if isinstance(value, Base64):
+        yield from value.quoted()
+        return
     is_object = isinstance(value, dict)
     is_nested = isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
     if not value or not (is_object or is_nested):

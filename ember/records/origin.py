@@ -1,32 +1,43 @@
-"""What a result was computed from, and the base classes of the results that know it."""
+"""What a result was computed from."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
 
-import numpy as np
-
-from ember.errors import EmberError, as_path, brief
+from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.records.models import ModelRecord, Spellings
+
+#: The `kind` of a user's hook, class or metric, of which only the name and parameters are kept.
+CODE = "code"
 
 Prompts = Mapping[str, Sequence[Sequence[int]]]
 
 
-class Steps(Protocol):
-    """An experiment as it was during one call. It is false if it changed no value."""
+class Steps:
+    """An experiment as it was during one call. It is false if it changed no value.
+
+    A step is JSON, or a function that gives it, so that arrays are encoded only on demand.
+    """
+
+    def __init__(self, steps: Sequence[Json | Callable[[], Json]]) -> None:
+        self._steps = steps
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
 
     @property
     def code_names(self) -> list[str]:
         """The names of the steps that are a user's code."""
+        described = (step for step in self._steps if isinstance(step, dict))
+        return [step["name"] for step in described if step["kind"] == CODE]
 
-    def describe(self) -> list[Json]: ...
+    def describe(self) -> list[Json]:
+        return [step if isinstance(step, dict) else step() for step in self._steps]
 
 
 @dataclass(frozen=True)
@@ -44,13 +55,13 @@ class Arguments:
 
     @property
     def last_metric(self) -> str:
-        """The one that may be a user's function. A circuit's first metric never is."""
+        """The argument that may be a user's function. A circuit's first metric never is one."""
         return "held_out_metric" if "held_out_metric" in self.metrics else "metric"
 
     def code(self) -> dict[str, list[str]]:
         """For each argument that holds a user's code, the names of its functions and classes."""
         entries = (each for metric in self.metrics.values() for each in metric["by_prompt"])
-        found = {"metric": [each["name"] for each in entries if each["kind"] == "code"]}
+        found = {"metric": [each["name"] for each in entries if each["kind"] == CODE]}
         found["experiment"] = self.experiment.code_names
         found["variants"] = [name for each in self.variants or () for name in each.code_names]
         return {argument: sorted(set(names)) for argument, names in found.items() if names}
@@ -88,7 +99,8 @@ class Origin:
         self.path: Path | None = None
         #: Whether the file that this was loaded from fails its checksum.
         self.is_altered = False
-        #: Of an item in its batch.
+        self.file_version: int | None = None
+        #: For an item of a batch, its index there.
         self.place: int | None = None
 
     @classmethod
@@ -129,16 +141,16 @@ class Origin:
 
     @property
     def n_prompts(self) -> int:
-        """A pair counts as one."""
+        """The number of prompts that were measured. A pair counts as one."""
         return len(self.main_prompts)
 
     @property
     def n_items(self) -> int:
-        """Of a batch: one for each prompt, or in steering for each strength."""
+        """The number of a batch's items: one per prompt, or one per strength in steering."""
         return len(self.settings.get("strengths", ())) or self.n_prompts
 
     def mentioned_ids(self) -> set[int]:
-        """Those of the prompts and of the metric's answers."""
+        """The token ids of the prompts and of the metric's answers."""
         answers = self.arguments.answer_ids() if self.arguments else []
         return set(answers).union(*(ids for each in self.prompts.values() for ids in each))
 
@@ -175,100 +187,3 @@ class Origin:
             "Computed by": f"ember {version}, {self.job}, precision {self.model.precision}",
             "Replay": self.replay_command(),
         }
-
-
-class Recorded:
-    """A result that knows its origin. That is no field, so `dataclasses.replace` drops it."""
-
-    __slots__ = ()
-
-    @property
-    def origin(self) -> Origin:
-        """The model, prompts and settings that this came from."""
-        if (origin := origin_of(self)) is None:
-            raise EmberError(
-                f"this {type(self).__name__} was not returned by ember as it is, so there is no "
-                "record of what it was computed from"
-            )
-        return origin
-
-
-class WithSlot(Recorded):
-    """For dataclasses. The origin is in a slot, so that `vars` gives only the fields."""
-
-    __slots__ = ("_origin",)
-
-    def __repr__(self) -> str:
-        """Short whatever the size: an array shows its shape, and long lists and texts are cut."""
-        fields = dataclasses.fields(cast(Any, self))
-        shown = [
-            f"{field.name}={brief(value)}"
-            for field in fields
-            if not field.name.startswith("_")
-            and (value := getattr(self, field.name)) is not None
-            and (field.repr or isinstance(value, np.ndarray))
-        ]
-        if captures := getattr(self, "captures", None):
-            shown.append(f"captures={brief(list(map(str, captures)))}")
-        return f"{type(self).__name__}({', '.join(shown)})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_origin": origin_of(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            object.__setattr__(self, name, value)
-
-
-class Savable(Recorded):
-    """A result that can be written to a file, loaded without its model, and replayed."""
-
-    __slots__ = ()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the values, with the model's hash, the prompts, the settings and the edits.
-
-        `research.load_result` reads the file, and `ember replay` computes it again. Functions of
-        your own are not stored.
-
-        Args:
-            path: A JSON file. It appears whole or not at all.
-        """
-        from ember.records.result_file import write_result
-
-        write_result(as_path(path), self.origin, self._values(), self._shown_ids())
-        self.origin.path = as_path(path)
-
-    def _values(self) -> Json:
-        """What was computed, as arrays, numbers, texts, lists and dicts."""
-        return public_fields(self)
-
-    def _shown_ids(self) -> Iterable[int]:
-        """The tokens that it can show, beside those of the prompts and answers."""
-        return ()
-
-
-Result = TypeVar("Result", bound=Recorded)
-
-
-def origin_of(result: object) -> Origin | None:
-    return getattr(result, "_origin", None)
-
-
-def with_origin(result: Result, origin: Origin) -> Result:
-    object.__setattr__(result, "_origin", origin)
-    return result
-
-
-def values_of(result: Savable) -> Json:
-    return result._values()
-
-
-def public_fields(instance: Any) -> Json:
-    """Of a dataclass, and of any that it holds. Arrays are not copied."""
-    names = (field.name for field in dataclasses.fields(instance))
-    values = {name: getattr(instance, name) for name in names if not name.startswith("_")}
-    return {
-        name: public_fields(value) if dataclasses.is_dataclass(value) else value
-        for name, value in values.items()
-    }

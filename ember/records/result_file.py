@@ -1,7 +1,7 @@
 """Writes a result file, and reads back the part of it that is the result's origin."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
@@ -13,6 +13,7 @@ from ember.formats.json_files import Json
 from ember.formats.recorded_paths import with_relative_paths
 from ember.records.documents import is_altered, locate_files, with_checksum
 from ember.records.exact_json import plain, read_array, write_exact_json
+from ember.records.fields import DamagedResult
 from ember.records.models import Spellings, StoredModel
 from ember.records.origin import Arguments, Origin, Steps
 from ember.row_tokens import GivenRows, RowToken, media_positions
@@ -20,19 +21,9 @@ from ember.row_tokens import GivenRows, RowToken, media_positions
 FORMAT, FORMAT_VERSION = "ember.result", 2
 
 
-class DamagedResult(EmberError):
-    """`field` is a path in the file, such as `prompts.clean[0].ids`."""
-
-    def __init__(self, field: str, problem: object) -> None:
-        super().__init__(field, problem)
-
-    def __str__(self) -> str:
-        return "is damaged at {}: {}".format(*self.args)
-
-
 def write_result(path: Path, origin: Origin, values: Json, shown_ids: Iterable[int]) -> None:
-    if (arguments := origin.arguments) is None:
-        raise EmberError(f"this is one item of a {origin.job}: save the whole list")
+    arguments = origin.arguments
+    assert arguments is not None
     described = with_relative_paths(origin.model.describe(), path.parent)
     mentioned = sorted(map(int, origin.mentioned_ids().union(shown_ids)))
     origin.spellings.learn(mentioned)
@@ -53,7 +44,7 @@ def write_result(path: Path, origin: Origin, values: Json, shown_ids: Iterable[i
         document["variants"] = [variant.describe() for variant in arguments.variants]
     tokens = {token: _text_or_bytes(origin.spellings.known[token]) for token in mentioned}
     document |= {"values": values} | described | {"tokens": tokens}
-    write_exact_json(path, with_checksum(plain(document)))
+    write_exact_json(path, with_checksum(plain(document, streamed=True)))
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:
@@ -105,7 +96,7 @@ def _read_prompt(described: Json, spellings: Spellings, field: str) -> list[int]
     return ids
 
 
-def read_origin(document: Json, path: Path, steps: Callable[[list[Json]], Steps]) -> Origin:
+def read_origin(document: Json, path: Path) -> Origin:
     """`document` has passed the schema, but for its `tokens`."""
     locate_files(document, path.parent)
     model = StoredModel(document)
@@ -114,9 +105,10 @@ def read_origin(document: Json, path: Path, steps: Callable[[list[Json]], Steps]
         name: [_read_prompt(one, spellings, f"prompts.{name}[{i}]") for i, one in enumerate(each)]
         for name, each in document["prompts"].items()
     }
-    experiment = steps(document["experiment"])
-    variants = list(map(steps, document["variants"])) if "variants" in document else None
+    experiment = Steps(document["experiment"])
+    variants = list(map(Steps, document["variants"])) if "variants" in document else None
     arguments = Arguments(document["settings"], document["metrics"], experiment, variants)
     origin = Origin(document["job"], spellings, model, prompts, arguments, bool(experiment))
     origin.path, origin.is_altered = path, is_altered(document)
+    origin.file_version = document["format_version"]
     return origin

@@ -1,20 +1,33 @@
 """The researcher's jobs: sweep, patch, ablate, attribute, steer, extract, compare and replay."""
 
-from ember.audit.comparison import Comparison, compare
-from ember.audit.replay import Replay
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import ember.research.jobs.batches  # noqa: F401 (It declares how scores and batches are replayed.)
 from ember.formats.sae.sae import SAE
-from ember.research.attention import HeadScores, Patterns, attention_patterns, head_scores
-from ember.research.attribution import Attribution, direct_attribution
-from ember.research.circuits.circuit import Circuit, find_circuit
-from ember.research.estimates import attribution_patching
+from ember.research.circuits.circuit import Circuit
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
-from ember.research.findings.comparison import ResultComparison, compare_results
-from ember.research.findings.loading import load_result
-from ember.research.findings.replaying import replay
-from ember.research.grids import AblationSweep, PatchSweep, ablation_sweep, patch_sweep
-from ember.research.lens import Lens, logit_lens
-from ember.research.means import mean_ablation, mean_activations, resample_ablation
+from ember.research.jobs.ablation_sweep import AblationSweep, ablation_sweep
+from ember.research.jobs.attention_patterns import Patterns, attention_patterns
+from ember.research.jobs.attribution_patching import attribution_patching
+from ember.research.jobs.direct_attribution import Attribution, direct_attribution
+from ember.research.jobs.find_circuit import find_circuit
+from ember.research.jobs.head_scores import HeadScores, head_scores
+from ember.research.jobs.logit_lens import Lens, logit_lens
+from ember.research.jobs.means import mean_ablation, mean_activations, resample_ablation
+from ember.research.jobs.patch_sweep import PatchSweep, patch_sweep
+from ember.research.jobs.path_patch import PathPatch, path_patch
+from ember.research.jobs.saliency import Saliency, integrated_gradients, saliency
+from ember.research.jobs.steering import (
+    ControlVector,
+    StrengthSweep,
+    steering_vector,
+    strength_sweep,
+)
+from ember.research.jobs.survey_features import FeatureSurvey, survey_features
+from ember.research.jobs.sweep import Sweep, sweep
+from ember.research.jobs.token_values import TokenValues, token_values
 from ember.research.metrics import (
     Metric,
     kl_divergence,
@@ -23,12 +36,13 @@ from ember.research.metrics import (
     loss,
     probability_difference,
 )
-from ember.research.path_patching import PathPatch, path_patch
-from ember.research.steering import ControlVector, StrengthSweep, steering_vector, strength_sweep
-from ember.research.survey import FeatureSurvey, survey_features
-from ember.research.sweeps import Sweep, sweep
-from ember.research.token_scores import Saliency, integrated_gradients, saliency
-from ember.research.views.own_values import TokenValues, token_values
+
+if TYPE_CHECKING:  # These import the jobs, and so are imported on first use.
+    from ember.audit.agreement import ResultComparison, compare_results
+    from ember.audit.comparison import Comparison, compare
+    from ember.audit.differences import Replay
+    from ember.audit.loading import load_result, result_schema
+    from ember.audit.replay import replay
 
 __all__ = [
     "SAE",
@@ -74,6 +88,7 @@ __all__ = [
     "probability_difference",
     "replay",
     "resample_ablation",
+    "result_schema",
     "saliency",
     "steering_vector",
     "strength_sweep",
@@ -82,3 +97,16 @@ __all__ = [
     "token_values",
     "validate_run",
 ]
+
+
+def __getattr__(name: str) -> object:
+    for module in (
+        ("differences", "comparison", "loading", "replay", "agreement") if name in __all__ else ()
+    ):
+        if found := getattr(import_module(f"ember.audit.{module}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

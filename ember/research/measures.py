@@ -8,11 +8,11 @@ from numbers import Real
 
 import numpy as np
 
-from ember import EmberError, Model, VariantRun
+from ember import EmberError, Gradients, Model, Site, VariantRun
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
+from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.research.arrays import Doubles, Floats
 from ember.row_tokens import RowToken
 from ember.text.probabilities import kl_of_logits, log_probabilities, softmax
 
@@ -20,7 +20,7 @@ Function = Callable[[Floats], float]
 
 
 class Measure(ABC):
-    """The repr of a built-in one is hashed into sweeps' checkpoints, so it must not change."""
+    """Checkpoints of version 1 hash the repr of a built-in measure, so that must not change."""
 
     #: The only tokens whose logits it reads, if it needs no others.
     ids: tuple[int, ...] | None = None
@@ -40,7 +40,7 @@ class Measure(ABC):
         """Both are [n_rows, ids or vocabulary]. `clean` is of the run to compare with."""
 
     @abstractmethod
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+    def slope(self, logits: Floats, clean: Floats) -> Doubles | Floats:
         """The gradient of `of` with respect to `logits`."""
 
     @abstractmethod
@@ -100,12 +100,13 @@ def _total_log_probability(logits: Floats, rows: Iterable[int], tokens: Iterable
     return math.fsum(log_probabilities(logits[row], token, 0)[0] for row, token in pairs)
 
 
-def _slope_of_total(logits: Floats, rows: Iterable[int], tokens: Iterable[int]) -> Doubles:
-    """The other rows get none."""
-    slope = np.zeros(logits.shape)
+def _slope_of_total(logits: Floats, rows: Iterable[int], tokens: Iterable[int], by: int) -> Floats:
+    """The slope of the total divided `by` a number. Only one row at a time is float64."""
+    slope = np.full(logits.shape, 0.0 / by, np.float32)
     for row, token in zip(rows, tokens, strict=True):
-        slope[row] = -softmax(logits[row])
-        slope[row, token] += 1
+        own = -softmax(logits[row])
+        own[token] += 1
+        slope[row] = own / by
     return slope
 
 
@@ -124,8 +125,8 @@ class LogProbability(Measure):
     def of(self, logits: Floats, clean: Floats) -> float:
         return _total_log_probability(logits, range(self.n_rows), self.answer)
 
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
-        return _slope_of_total(logits, range(self.n_rows), self.answer)
+    def slope(self, logits: Floats, clean: Floats) -> Floats:
+        return _slope_of_total(logits, range(self.n_rows), self.answer, 1)
 
     def describe(self) -> Json:
         return {"kind": "log_probability", "answer": list(self.answer)}
@@ -157,9 +158,9 @@ class Loss(Measure):
         rows, tokens = self.predictions()
         return -_total_log_probability(logits, rows, tokens) / len(rows)
 
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+    def slope(self, logits: Floats, clean: Floats) -> Floats:
         rows, tokens = self.predictions()
-        return _slope_of_total(logits, rows, tokens) / -len(rows)
+        return _slope_of_total(logits, rows, tokens, -len(rows))
 
     def describe(self) -> Json:
         return {"kind": "loss"}
@@ -215,7 +216,37 @@ class Sloped:
     def value_and_slope(self, logits: Floats) -> tuple[float, Floats]:
         both = logits, logits if self.clean is None else self.clean[-self.n_rows :]
         with np.errstate(all="ignore"):
-            return self.measure.of(*both), self.measure.slope(*both).astype(np.float32)
+            return self.measure.of(*both), np.asarray(self.measure.slope(*both), np.float32)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A metric for `Model.gradients` whose measures are already made."""
+
+    measures: list[Sloped]
+
+    def differentiable(self, model: object, prompts: object, clean: object) -> list[Sloped]:
+        return self.measures
+
+
+def require_gradients(measures: Iterable[Measure]) -> None:
+    if any(isinstance(measure, OfFunction) for measure in measures):
+        raise EmberError("ember cannot differentiate a function of yours: give a built-in metric")
+
+
+def describe_metric(name: str, measures: Iterable[Measure]) -> Json:
+    return {"name": name, "by_prompt": [measure.describe() for measure in measures]}
+
+
+def answers_of(measures: Iterable[Measure]) -> list[tuple[int, ...]]:
+    """The tokens that are read after each prompt."""
+    return [each.continuation for each in measures]
+
+
+def with_answer(found: Gradients, site: Site, kind: str = "captures") -> Floats:
+    """A site's gradient, or its `activations`, for the prompt's rows and then the answer's."""
+    rows: Floats = getattr(found, kind)[site]
+    return np.concatenate([rows, getattr(found.answer, kind)[site]]) if found.answer else rows
 
 
 def wanted_ids(measures: Iterable[Measure]) -> tuple[int, ...] | None:
@@ -230,6 +261,10 @@ class Reading:
 
     measures: Sequence[Measure]
     ids: tuple[int, ...] | None
+
+    @classmethod
+    def of(cls, measures: Sequence[Measure]) -> "Reading":
+        return cls(measures, wanted_ids(measures))
 
     def runs(
         self,

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
-from ember.api.prompts import Answer, is_id
+from ember.api.model import reader_of
+from ember.api.prompts import Answer, Prompts, is_id
 from ember.api.reader import Reader
 from ember.errors import brief, check_ids, naming
 from ember.experiments import AnyExperiment, PerPrompt
-from ember.research.arrays import Floats
+from ember.formats.json_files import Json
+from ember.plan.values import Floats
 from ember.research.measures import (
     Difference,
     Divergence,
@@ -28,9 +30,7 @@ from ember.research.measures import (
     ProbabilityDifference,
     Reading,
     Sloped,
-    wanted_ids,
 )
-from ember.research.prompts import Prompts, reader_of
 from ember.text.encoded import Encoded
 
 Token = int | str
@@ -77,8 +77,7 @@ class Metric:
             if prompt is None:
                 raise EmberError("a metric that is given a model needs a prompt too")
             [ids], of_ids = answered(subject, reader_of(subject).one(prompt), self)
-            measures = of_ids._measures(subject, [ids])
-            reading = Reading(measures, wanted_ids(measures))
+            reading = Reading.of(of_ids._measures(subject, [ids]))
             without, under = reading.runs(subject, [ids], [experiment], None)
             return reading.value(0, under.logits, without.logits)
         if prompt is not None or experiment is not None:
@@ -248,6 +247,29 @@ def loss() -> Metric:
 def kl_divergence() -> Metric:
     """KL(clean || changed) at the prompt's last position, in nats, over the whole vocabulary."""
     return Metric(_DIVERGENCE)
+
+
+def rebuilt_metric(described: Json) -> AnyMetric:
+    """The metric whose `name` and measures a file holds."""
+    entries = described["by_prompt"]
+    kinds = {each["kind"] for each in entries}
+    if "code" in kinds:
+        raise EmberError("the metric is a function of yours, which is never stored")
+    if described["name"] == UNNAMED or len(kinds) > 1:
+        return [_of_one_kind([each]) for each in entries]
+    return _of_one_kind(entries)
+
+
+def _of_one_kind(entries: list[Json]) -> Metric:
+    kind = entries[0]["kind"]
+    if kind == "log_probability":
+        return log_probability(PerPrompt(each["answer"] for each in entries))
+    if kind in ("loss", "kl_divergence"):
+        return loss() if kind == "loss" else kl_divergence()
+    right, wrong = ([each[side] for each in entries] for side in ("right", "wrong"))
+    if kind == "probability_difference":
+        return probability_difference(PerPrompt(right), PerPrompt(wrong))
+    return logit_difference([token for [token] in right], [token for [token] in wrong])
 
 
 def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:

@@ -15,7 +15,7 @@ from ember.research import (
     logit_difference,
     saliency,
 )
-from ember.research.cells import STAGES
+from ember.research.sweeping.cells import STAGES
 
 pytestmark = pytest.mark.filterwarnings("always::UserWarning")
 

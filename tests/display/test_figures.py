@@ -156,7 +156,7 @@ def test_a_circuit_shows_its_largest_edges_without_dead_ends(tiny_file, monkeypa
     monkeypatch.setattr("ember.research.circuits.picture._MOST_EDGES", 3)
     model = ember.load(tiny_file("gpt2", "f32"), 1)
     circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, method="eap")
-    edges = circuit._presenter().views()[0].edges
+    edges = circuit._views()[0].edges
     assert [edge.name for edge in edges[:3]] == circuit.edges[:3]
     assert len(edges) < len(circuit.edges)
     senders, receivers = {edge.sender for edge in edges}, {edge.receiver for edge in edges}
@@ -165,9 +165,9 @@ def test_a_circuit_shows_its_largest_edges_without_dead_ends(tiny_file, monkeypa
 
 def test_held_out_pairs_and_their_metric_do_not_change_a_circuits_picture(result_of):
     circuit = result_of("circuit")
-    [picture, _] = circuit._presenter().views()
+    [picture, _] = circuit._views()
     for metric in (research.logit_difference(91, 90), research.loss()):
-        assert circuit.on(CLEAN, CORRUPT, metric=metric)._presenter().views()[0] == picture
+        assert circuit.on(CLEAN, CORRUPT, metric=metric)._views()[0] == picture
 
 
 def test_partial_bytes_are_shown_as_bytes_and_missing_glyphs_as_escapes(model):

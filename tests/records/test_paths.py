@@ -32,7 +32,7 @@ def home(tmp_path, monkeypatch):
     for name, value in {"HOME": home, "USER": "alice", "EMBER_CACHE": home / ".cache"}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(sys, "argv", ["train.py", "--hf-token", "SECRET"])
-    monkeypatch.setattr("ember.research.survey._MOST_RECORDED", 1)
+    monkeypatch.setattr("ember.research.jobs.survey_features._MOST_RECORDED", 1)
     monkeypatch.chdir(tmp_path)
     return home
 

@@ -15,7 +15,7 @@ from ember import research
 from ember.experiments import PerPrompt
 from ember.models import FAMILIES
 from ember.research import find_circuit
-from ember.research.circuits import pairs, scoring
+from ember.research.circuits import scoring
 
 CLEAN, CORRUPT, RIGHT, WRONG = map(list, zip(*PAIRS, strict=True))
 METRIC = research.logit_difference(RIGHT, WRONG)
@@ -85,16 +85,15 @@ def test_the_same_bits_on_any_threads_and_cpu_level(model, circuit):
         assert again.run().tolist() == circuit.run().tolist()
 
 
-def test_the_same_bits_in_any_company(model, monkeypatch):
+def test_the_same_bits_in_any_company(model):
     """The first two pairs differ from their first token on, and begin alike on each side."""
     clean, corrupt = [IDS[:5], [*IDS[:3], 7], IDS[9:15]], [IDS[5:10], [*IDS[5:8], 7], IDS[9:15]]
     corrupt[2] = [*corrupt[2][:2], 8, *corrupt[2][3:]]
     options = {"metric": research.logit_difference(3, 9), "steps": 2, "n_edges": 80}
     together = find_circuit(model, clean, corrupt, **options)
     values = together.run().tolist()
-    monkeypatch.setattr(pairs, "_GROUP_ROWS", 1)
-    alone = find_circuit(model, clean, corrupt, **options)
-    assert (table(alone), alone.run().tolist()) == (table(together), values)
+    alone = find_circuit(model, clean, corrupt, memory=1, **options)
+    assert (table(alone), alone.run(memory=1).tolist()) == (table(together), values)
 
 
 def test_a_long_pair_is_scored_in_parts(tiny_file, monkeypatch):

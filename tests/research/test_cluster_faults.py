@@ -8,8 +8,8 @@ import distributed
 import pytest
 
 import ember
-from ember.research import cluster as shards
 from ember.research import extract
+from ember.research.runner import cluster as shards
 
 LOCAL = {
     "host": "127.0.0.1",

@@ -9,7 +9,7 @@ from tiny import IDS
 import ember
 from ember import research
 from ember.experiments import ActivationStats, Add, Scale
-from ember.research import token_scores
+from ember.research.jobs import saliency as token_scores
 
 GOOD, BAD = [IDS[:7], IDS[8:15]], [[*IDS[:3], 5, *IDS[4:7]], [9, *IDS[9:15]]]
 METRIC = research.logit_difference([3, 200], [9, 3])

@@ -129,7 +129,7 @@ def test_a_head_that_a_layer_lacks_is_in_no_table(tiny_file, tmp_path):
 
 
 def test_the_default_circuit_grows_until_it_has_a_path(model, monkeypatch):
-    monkeypatch.setattr("ember.research.circuits.circuit.DEFAULT_EDGES", 1)
+    monkeypatch.setattr("ember.research.jobs.find_circuit.DEFAULT_EDGES", 1)
     circuit = find_circuit(model, GOOD, BAD, metric=METRIC)
     assert circuit.edges
     assert not circuit.resized(circuit.n_edges // 2).edges

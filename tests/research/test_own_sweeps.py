@@ -11,7 +11,7 @@ from tiny import IDS
 import ember
 from ember import research
 from ember.experiments import ActivationStats, Add, Edits, Noise, Patch, PerPrompt, Scale, Zero
-from ember.research import sweeps
+from ember.research.sweeping import variants as sweeps
 
 PROMPTS = [IDS[:8], IDS[8:14], [*IDS[:7], 9]]
 DIFFERENCE = research.logit_difference(3, 7)
@@ -58,8 +58,8 @@ def test_any_variants_beside_any_background_have_the_bits_of_separate_runs(tiny_
 
 
 def test_variants_count_prompts_through_all_shards(model, monkeypatch):
-    monkeypatch.setattr(sweeps, "_SHARD_ROWS", 1)
-    monkeypatch.setattr(sweeps, "_SHARD_VARIANTS", 2)
+    monkeypatch.setattr(sweeps, "_BATCH_ROWS", 1)
+    monkeypatch.setattr(sweeps, "_ITEM_VARIANTS", 2)
     each_its_own, probe = Edits(Zero("0:heads", positions=PerPrompt([1, 2, 3]))), Probe(["0:key"])
     background = Edits(Add("1:after_mlp", 1.0))
     with pytest.raises(ember.EmberError, match="prompt 1 has no position 7"):
@@ -141,44 +141,44 @@ def test_resampling_takes_another_prompt_of_the_same_length(model):
 
 
 @pytest.fixture
-def shards_run(monkeypatch):
-    """Logs each shard that is computed, and stands in for a kill at `limit`."""
+def batches_run(monkeypatch):
+    """Logs each batch that is computed, and stands in for a kill at `limit`."""
 
     class Log(list):
         limit = None
 
-    log, run_shard = Log(), sweeps._run_shard
+    log, measure = Log(), sweeps._measure
 
-    def logged(tick, model, shard):
+    def logged(*arguments):
         if len(log) == log.limit:
             raise KeyboardInterrupt
-        log.append(shard.name)
-        return run_shard(tick, model, shard)
+        log.append(arguments[-1].items)
+        return measure(*arguments)
 
-    monkeypatch.setattr(sweeps, "_run_shard", logged)
-    monkeypatch.setattr(sweeps, "_SHARD_VARIANTS", 2)
+    monkeypatch.setattr(sweeps, "_measure", logged)
+    monkeypatch.setattr(sweeps, "_ITEM_VARIANTS", 2)
     return log
 
 
-def test_a_killed_sweep_goes_on_where_it_was(model, shards_run, tmp_path, capsys):
+def test_a_killed_sweep_goes_on_where_it_was(model, batches_run, tmp_path, capsys):
     def run(**options):
         variants = [Edits(Zero("0:heads", heads=head)) for head in range(6)]
         sweep = research.sweep(model, PROMPTS, variants, DIFFERENCE, **options)
         return sweep.values.tolist(), sweep.baseline.tolist(), [each.firings for each in variants]
 
     expected, path = run(), tmp_path / "sweep.checkpoint"
-    shards_run[:], shards_run.limit = [], 2
+    batches_run[:], batches_run.limit = [], 2
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=path)
-    path.write_bytes(path.read_bytes()[:-9])  # The kill came while a line was written.
-    shards_run[:], shards_run.limit = [], None
-    assert run(checkpoint=path) == expected
-    assert len(shards_run) == 2
-    assert "1 shard(s) are reused" in capsys.readouterr().err
-    head, first, rest = path.read_text().split("\n", 2)
-    path.write_text("\n".join([head, first.replace("[[", "[[1"), rest]))
-    assert run(checkpoint=path) == expected
-    assert len(shards_run) == 3
+    batches_run[:], batches_run.limit = [], None
+    assert run(checkpoint=path, memory=1) == expected
+    assert list(map(len, batches_run)) == [1, 1, 1]  # The last two variants, on each prompt.
+    assert "12 run(s) are reused" in capsys.readouterr().err
+    for damaged in (path.read_text()[:-9], path.read_text().replace("[[", "[[1", 1)):
+        path.write_text(damaged)
+        batches_run.clear()
+        assert run(checkpoint=path) == expected
+        assert len(batches_run) == 3
 
 
 OLD_CHECKPOINTS = {
@@ -211,7 +211,7 @@ def test_a_checkpoint_is_only_for_the_same_sweep(model, tmp_path):
         with pytest.raises(ember.EmberError, match="checkpoint_key"):
             run(**own)
     path.write_text("my notes")
-    with pytest.raises(ember.EmberError, match="not a sweep's checkpoint"):
+    with pytest.raises(ember.EmberError, match="not a job's checkpoint"):
         run()
     assert path.read_text() == "my notes"
 

@@ -1,7 +1,6 @@
 """Path patching against the procedure of Wang et al., written out as separate runs with hooks."""
 
 import json
-import pickle
 
 import numpy as np
 import pytest
@@ -17,8 +16,6 @@ from ember.research import (
     logit_difference,
     loss,
     path_patch,
-    paths,
-    sweeps,
 )
 
 CLEAN = [IDS[:9], IDS[20:26]]
@@ -148,20 +145,14 @@ def test_layers_and_the_ways_to_name_receivers(deep):
         assert some.values.tobytes() == whole.values[:, [4, 1]].tobytes()
 
 
-def test_small_shards_that_are_pickled_and_a_checkpoint(deep, monkeypatch, tmp_path):
+def test_a_few_senders_at_a_time_and_a_checkpoint(deep, tmp_path):
     def patched(to, **options):
         return path_patch(deep, CLEAN, CORRUPT, to, metric=METRIC, **options).values.tobytes()
 
-    def run_pickled(tick, model, shard):
-        sizes.append(len(shard.variants))
-        return run_shard(tick, model, pickle.loads(pickle.dumps(shard)))
-
-    expected, sizes, run_shard = patched("2:mlp_input"), [], sweeps._run_shard
-    monkeypatch.setattr(paths, "_KEPT_VALUES", 5 * 15 * deep.info.hidden_size)
-    monkeypatch.setattr(sweeps, "_run_shard", run_pickled)
-    for _ in range(2):
-        assert patched("2:mlp_input", checkpoint=tmp_path / "done") == expected
-        assert sizes == [5] * 7 + [1]
+    expected = patched("2:mlp_input")
+    for memory in (5 * 15 * 4 * deep.info.hidden_size, 1):
+        assert patched("2:mlp_input", memory=memory) == expected
+    assert patched("2:mlp_input", checkpoint=tmp_path / "done") == expected
     for other in ({"to": "3:mlp_input"}, {"to": "2:mlp_input", "freeze_mlps": True}):
         with pytest.raises(ember.EmberError, match="another"):
             patched(**other, checkpoint=tmp_path / "done")

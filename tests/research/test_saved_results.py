@@ -24,7 +24,6 @@ from ember.api.model import parts_of
 from ember.experiments import ActivationStats, Add, PerPrompt, Scale, Zero
 from ember.records.exact_json import plain, read_array
 from ember.research import load_result, replay
-from ember.research.findings.loading import SCHEMA_PATH
 
 PINNED = Path(__file__).parents[1] / "pinned"
 
@@ -105,7 +104,7 @@ def test_a_loaded_result_is_shown_as_a_fresh_one_and_its_repr_is_short(case, sav
 def test_the_file_is_strict_json_that_says_what_was_run(saved, model):
     result, path = saved("patch-positions")
     document = json.loads(path.read_text(), parse_constant=pytest.fail)
-    jsonschema.validate(document, json.loads(SCHEMA_PATH.read_text()))
+    jsonschema.validate(document, research.result_schema())
     assert document["model"]["sha256"] == model.sha256
     assert document["runtime"]["ember_version"] == ember.__version__
     assert [each["ids"] for each in document["prompts"]["corrupt"]] == CORRUPT
@@ -268,7 +267,7 @@ def test_features_surveys_and_their_sae(model, tmp_path, monkeypatch):
 
     (corpus := tmp_path / "corpus.txt").write_text("the rain in spain\n1234, he said\n")
     for limit in (100, 5):
-        monkeypatch.setattr("ember.research.survey._MOST_RECORDED", limit)
+        monkeypatch.setattr("ember.research.jobs.survey_features._MOST_RECORDED", limit)
         survey = research.survey_features(spliced, corpus, n_examples=2)
         survey.save(path := tmp_path / f"{limit}.json")
         loaded = load_result(path)
@@ -426,16 +425,19 @@ def test_another_model_is_named_and_other_metadata_is_only_noted(saved, tiny_fil
     ("change", "message"),
     [
         (lambda d: d.update(format_version=3), "format_version is 3, .* upgrade ember"),
-        (lambda d: d.pop("format"), "the top level: 'format' is a required"),
+        (lambda d: d.pop("format"), "the top level: .* missing required field `format`"),
         (lambda d: d.update(job="os.system"), "damaged at job: 'os.system' is not one of"),
-        (lambda d: d["settings"].update(checkpoint="x"), "at settings: .*'checkpoint'"),
+        (lambda d: d["settings"].update(checkpoint="x"), "at settings: .*`checkpoint`"),
         (lambda d: d["model"].update(sha256="12"), r"at model\.sha256"),
-        (lambda d: d["values"].pop("clean"), "at values: 'clean' is a required"),
+        (lambda d: d["values"].pop("clean"), "at values: .* missing required field `clean`"),
         (lambda d: d["values"]["values"]["data"][1][0].pop(), r"values\.values: .*data\[1\]\[0\]"),
         (lambda d: d["values"]["clean"].update(data=[1, None]), r"values\.clean: .*\[1\] is None"),
         (lambda d: d["values"]["columns"].pop(), r"values\.values: its column axis has 6"),
         (lambda d: d["prompts"]["clean"][1].update(text="hi"), r"prompts\.clean\[1\]\.text"),
         (lambda d: d["tokens"].update({"11": 5}), r"at tokens\.11"),
+        (lambda d: d["settings"].update(positions=[[1], [99]]), r"settings\.positions: it has 99"),
+        (lambda d: d["settings"].update(layers=[10**400]), r"settings\.layers\[0\]"),
+        (lambda d: d["values"]["clean"].update(data=[10**400, 1]), r"values\.clean: .* too large"),
     ],
 )
 def test_a_damaged_or_newer_file_names_the_field(change, message, saved, tmp_path):

@@ -102,7 +102,7 @@ def test_files_tables_and_lists_give_the_same(spliced, tmp_path):
 
 
 def test_a_long_files_survey_names_no_folder_and_replays(spliced, tmp_path, monkeypatch):
-    monkeypatch.setattr("ember.research.survey._MOST_RECORDED", 0)
+    monkeypatch.setattr("ember.research.jobs.survey_features._MOST_RECORDED", 0)
     (tmp_path / "lines.txt").write_text("\n".join(TEXTS))
     survey_features(spliced, tmp_path / "lines.txt").save(saved := tmp_path / "survey.json")
     assert str(tmp_path.parent) not in saved.read_text()

@@ -1,45 +1,78 @@
-"""`find_circuit`, and the circuit that it returns."""
+"""A circuit: the scores of all of a model's edges, and the largest of them."""
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, overload
+from typing import Annotated, Any, Literal, Self, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ember import EmberError, Model
-from ember.errors import as_path, is_many, one_of, warn, whole_number
-from ember.formats.json_files import Json, write_json
-from ember.research.arrays import Doubles
-from ember.research.circuits.graph import EdgeSet, Graph, Scores
-from ember.research.circuits.pairs import Group, Pair, groups_of, read_pairs
-from ember.research.circuits.parts import Parts
-from ember.research.circuits.patching import OnlyEdges
-from ember.research.circuits.scoring import edge_scores
-from ember.research.estimates import require_gradients
-from ember.research.gaps import cancellation
-from ember.research.measures import Divergence
-from ember.research.metrics import AnyMetric
-from ember.research.origins import (
-    Finding,
-    describe_metric,
-    origin_of,
-    public_fields,
-    recorded,
-    with_origin,
+from ember import (
+    EmberError,
+    Model,
 )
-from ember.research.progress import progress_bar
-from ember.research.prompts import Prompts, require_model
+from ember.api.model import record_of
+from ember.backends.capacity import claim_memory
+from ember.display import (
+    Axis,
+    Labelled,
+    Table,
+    View,
+)
+from ember.display.tables import ROWS_AT_ONCE, column_of, largest
+from ember.errors import (
+    as_path,
+    is_many,
+    warn,
+    whole_number,
+)
+from ember.formats.json_files import Json
+from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
+from ember.plan.values import Doubles
+from ember.records.fields import (
+    AtLeast,
+    Axes,
+    DamagedResult,
+    Labels,
+    Unstored,
+    require_below,
+)
+from ember.records.models import Spellings
+from ember.records.origin import Origin
+from ember.records.result import Result, with_origin
+from ember.research.circuits.graph import EdgeSet, Graph, Scores
+from ember.research.circuits.pairs import Pair, pairs_of
+from ember.research.circuits.picture import network_of
+from ember.research.circuits.running import run_circuits
+from ember.research.measures import (
+    describe_metric,
+)
+from ember.research.metrics import (
+    AnyMetric,
+    answered_pairs,
+    measures_for,
+    name_of,
+    rebuilt_metric,
+)
+from ember.research.runner.declaration import Prompts
+from ember.research.runner.runner import Options
+from ember.research.sweeping.gaps import cancellation
 
-METHODS = ("eap-ig", "eap")
-DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
+_EDGE_BYTES = 400  # An edge takes about this much in the dict of `to_graph`.
+
+Method = Literal["eap-ig", "eap"]
+Count = Annotated[int, AtLeast(1)]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Circuit(Finding):
+@dataclass(frozen=True, eq=False)
+class Circuit(Result):
     """The scores of all of a model's edges, and the circuit that the largest of them make.
 
     Attributes:
@@ -52,33 +85,57 @@ class Circuit(Finding):
     """
 
     metric: str
-    method: str
-    steps: int | None
+    method: Method
+    steps: Count | None
     n_edges: int
-    clean: Doubles = field(repr=False)
-    corrupt: Doubles = field(repr=False)
-    #: A circuit that was loaded without its model has none, and no pairs.
-    _model: Model | None = field(repr=False)
-    _pairs: list[Pair] = field(repr=False)
-    _graph: Graph = field(repr=False)
-    _scores: Doubles = field(repr=False)
-    #: The last group of pairs, already run. With few pairs, only the circuits are left to run.
-    _last: Group | None = field(repr=False)
+    clean: Annotated[Doubles, Axes("pair")]
+    corrupt: Annotated[Doubles, Axes("pair")]
+    _n_kv_heads: Count
+    _is_parallel: bool
+    _senders: Annotated[list[str], Labels("sender")]
+    _receivers: Annotated[list[str], Labels("receiver")]
+    #: A cell is an edge only if its sender comes before its receiver.
+    _scores: Annotated[Doubles, Axes("receiver", "sender")]
+    #: A circuit that was loaded without its model has none, and no pairs. An unpickled one has the
+    #: model's pickle, until it is first run.
+    _model: Annotated[Model | bytes | None, Unstored()] = None
+    _pairs: Annotated[Sequence[Pair], Unstored()] = ()
 
-    def _values(self) -> Json:
-        graph = self._graph
-        return public_fields(self) | {
-            "n_kv_heads": graph.n_kv_heads,
-            "is_parallel": graph.is_parallel,
-            "senders": graph.senders,
-            "receivers": [receiver.name for receiver in graph.receivers],
-            "scores": self._scores,
-        }
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        try:
+            return (
+                state | {"_model": pickle.dumps(self._model)}
+                if isinstance(self._model, Model)
+                else state
+            )
+        except EmberError:  # The model is closed.
+            return state | {"_model": None}
 
     def _require_model(self) -> Model:
-        if self._model is None:
+        if isinstance(self._model, bytes):
+            object.__setattr__(self, "_model", pickle.loads(self._model))
+        if not isinstance(self._model, Model):
             raise EmberError("to run a saved circuit, give its model: load_result(path, model)")
         return self._model
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self.origin.model.info, self._n_kv_heads, self._is_parallel)
+
+    def _completed(self, origin: Origin) -> Self:
+        info = origin.model.info
+        if info.n_heads % self._n_kv_heads:
+            raise DamagedResult("n_kv_heads", f"it does not divide the {info.n_heads} heads")
+        is_possible = len(self._senders) == 1 + info.n_layers * (info.n_heads + 1)
+        if not is_possible or self._senders != (graph := with_origin(self, origin)._graph).senders:
+            raise DamagedResult("senders", "they are not those of this model's shape")
+        if self._receivers != [each.name for each in graph.receivers]:
+            raise DamagedResult("receivers", "they are not those of this model's shape")
+        if len(self.clean) != (n_pairs := len(origin.prompts[f"{_prefix(origin)}clean"])):
+            raise DamagedResult("clean", f"it has {len(self.clean)} entries, for {n_pairs} pairs")
+        require_below("n_edges", [self.n_edges], graph.n_edges + 1)
+        return self
 
     @property
     def scores(self) -> Mapping[str, float]:
@@ -105,55 +162,64 @@ class Circuit(Finding):
 
     def resized(self, n_edges: int) -> Circuit:
         """The circuit of the `n_edges` largest edges, from the same scores."""
-        circuit = replace(self, n_edges=self._graph.checked_size(n_edges))
-        if origin := origin_of(self):
-            with_origin(circuit, origin.changed({}, {"n_edges": circuit.n_edges}, {}))
+        size = self._graph.checked_size(n_edges)
+        circuit = with_origin(
+            replace(self, n_edges=size), self.origin.changed({}, {"n_edges": size}, {})
+        )
+        vars(circuit)["_graph"] = self._graph
         return circuit
 
-    def on(self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric) -> Circuit:
+    def on(
+        self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric, **options: Unpack[Options]
+    ) -> Circuit:
         """The same scores and edges, to be run on other pairs, such as held-out ones.
 
         `clean`, `corrupt` and `metric` are as in `find_circuit`, but the metric may be a function
-        of your own.
+        of your own. The `options` are those of any job.
         """
-        model, values = self._require_model(), []
-        pairs, name = read_pairs(model, clean, corrupt, metric)
-        for each in groups_of(model, pairs):
-            group = Group(model, each, self._graph.sites)
-            values.append([group.clean_values, group.corrupt_values])
-        good, bad = np.concatenate(values, axis=1)
-        circuit = replace(self, metric=name, clean=good, corrupt=bad, _pairs=pairs, _last=group)
-        if origin := origin_of(self):
-            prompts = {f"held_out_{side}": ids for side, ids in _prompts_of(pairs).items()}
-            metrics = {"held_out_metric": describe_metric(name, (pair.measure for pair in pairs))}
-            with_origin(circuit, origin.changed(prompts, {}, metrics))
-        return circuit
+        model, name = self._require_model(), name_of(metric)
+        pairs = _read_pairs(model, clean, corrupt, metric)
+        found = run_circuits(model, self._graph, pairs, [], **options)
+        prompts = {
+            f"held_out_{side}": [getattr(x, side) for x in pairs] for side in ("clean", "corrupt")
+        }
+        metrics = {"held_out_metric": describe_metric(name, (pair.measure for pair in pairs))}
+        origin = self.origin.changed(prompts, {}, metrics)
+        origin.spellings.learn(origin.mentioned_ids())
+        circuit = replace(
+            self, metric=name, clean=found["clean"], corrupt=found["corrupt"], _pairs=pairs
+        )
+        return with_origin(circuit, origin)
 
-    def run(self, edges: Iterable[str] | None = None, *, progress: bool = False) -> Doubles:
+    def run(self, edges: Iterable[str] | None = None, **options: Unpack[Options]) -> Doubles:
         """Run the model with every edge corrupted but the circuit's.
 
         Args:
             edges: The names of the edges to keep in place of the circuit's own.
-            progress: Show a bar.
+            **options: Those of any job.
 
         Returns:
             Each pair's metric, [pairs].
         """
-        values: Doubles = self._run([self._named(edges)], progress)[:, 0]
+        values: Doubles = self._run([self._named(edges)], options)[:, 0]
         return values
 
     @overload
     def faithfulness(
-        self, n_edges: int | None = None, *, edges: Iterable[str] | None = ..., progress: bool = ...
+        self,
+        n_edges: int | None = None,
+        *,
+        edges: Iterable[str] | None = ...,
+        **options: Unpack[Options],
     ) -> float: ...
     @overload
-    def faithfulness(self, n_edges: Iterable[int], *, progress: bool = ...) -> list[float]: ...
+    def faithfulness(self, n_edges: Iterable[int], **options: Unpack[Options]) -> list[float]: ...
     def faithfulness(
         self,
         n_edges: int | Iterable[int] | None = None,
         *,
         edges: Iterable[str] | None = None,
-        progress: bool = False,
+        **options: Unpack[Options],
     ) -> float | list[float]:
         """Run the circuit, and place its mean metric between the corrupt (0) and the clean (1).
 
@@ -162,7 +228,7 @@ class Circuit(Finding):
         Args:
             n_edges: Another size to run, or a list of sizes, which gives a list.
             edges: A circuit of your own, by its edges' names.
-            progress: Show a bar.
+            **options: Those of any job.
         """
         if n_edges is not None and edges is not None:
             raise EmberError("give either n_edges or edges, not both")
@@ -179,7 +245,7 @@ class Circuit(Finding):
             circuits = [self.resized(size)._kept for size in n_edges]
         else:
             circuits = [self.resized(whole_number("n_edges", n_edges, 0))._kept]
-        values = self._run(circuits, progress)
+        values = self._run(circuits, options)
         shares = [float((np.mean(each) - self.corrupt.mean()) / gap) for each in values.T]
         return shares if is_many(n_edges) else shares[0]
 
@@ -190,133 +256,109 @@ class Circuit(Finding):
             raise EmberError(f"edges must be a list of names such as 'm0->logits', not {edges!r}")
         return self._graph.pruned(self._graph.edge_set(edges))
 
-    def _run(self, circuits: list[EdgeSet], progress: bool) -> Doubles:
+    def _run(self, circuits: list[EdgeSet], options: Options) -> Doubles:
         """[pairs, circuits]."""
-        model = self._require_model()
-        graph, parts, first = self._graph, Parts(model), 0
-        values = np.empty((len(self._pairs), len(circuits)))
-        with progress_bar(progress, "running circuits", values.size, "run") as bar:
-            for pairs in groups_of(model, self._pairs):
-                is_last = first + len(pairs) == len(values)
-                group = self._last if is_last and self._last else Group(model, pairs, graph.sites)
-                for column, edges in enumerate(circuits):
-                    found = group.corrupt_values_under(OnlyEdges(graph, parts, group, edges))
-                    values[first : first + len(pairs), column] = found
-                    bar.update(len(pairs))
-                first += len(pairs)
-        return values
+        model, pairs = self._require_model(), list(self._pairs)
+        return run_circuits(model, self._graph, pairs, circuits, **options)["values"]
 
-    def to_graph(self) -> Json:
-        """Every score, and what is in the circuit, in the layout of EAP-IG's JSON files."""
-        info, nodes, edges = self._graph.info, set(self.nodes), set(self.edges)
+    def _described(self) -> Json:
+        info, nodes = self._graph.info, set(self.nodes)
         sizes = {"n_layers": info.n_layers, "n_heads": info.n_heads, "d_model": info.hidden_size}
         return {
             "schema_version": 1,
             **{name: getattr(self, name) for name in ("metric", "method", "steps", "n_edges")},
-            "cfg": sizes | {"parallel_attn_mlp": self._graph.is_parallel},
-            "nodes": {name: {"in_graph": name in nodes} for name in self._graph.senders}
+            "cfg": sizes | {"parallel_attn_mlp": self._is_parallel},
+            "nodes": {name: {"in_graph": name in nodes} for name in self._senders}
             | {"logits": {"in_graph": True}},
-            "edges": {
-                name: {"score": score, "in_graph": name in edges}
-                for name, score in self.scores.items()
-            },
         }
+
+    def _edges(self) -> Iterator[Json]:
+        for part in self._tables(mean=False):
+            yield {
+                name: {"score": score, "in_graph": kept} for name, _, _, score, kept in part.rows()
+            }
+
+    def to_graph(self) -> Json:
+        """Every score, and what is in the circuit, in the layout of EAP-IG's JSON files."""
+        claim_memory(
+            _EDGE_BYTES * self._graph.n_edges, "the edges as a dict, unlike in save_graph,"
+        )
+        edges = {name: edge for part in self._edges() for name, edge in part.items()}
+        return self._described() | {"edges": edges}
 
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write `to_graph` to `path` as JSON, which EAP-IG's `Graph.from_json` reads."""
-        write_json(as_path(path), self.to_graph())
-        if self._graph.n_kv_heads != self._graph.info.n_heads:
+        with whole_file(check_suffix(as_path(path), ".json")) as draft, draft.open("w") as file:
+            separator = json.dumps(self._described()).removesuffix("}") + ',\n"edges": {\n'
+            for part in self._edges():
+                file.write(separator + json.dumps(part)[1:-1])
+                separator = ",\n"
+            file.write("\n}}\n")
+        if self._n_kv_heads != self._graph.info.n_heads:
             warn(
                 "this model's heads share keys and values, whose edges have names such as "
                 "input->a0.kv0<k>. EAP-IG has no such edges, and cannot read this graph"
             )
 
+    def _effect(self) -> Labelled:
+        cells = np.where(self._graph.all_edges, self._scores, np.nan).T
+        axes = Axis("", self._senders), Axis("", self._receivers)
+        return Labelled(cells, axes, "score", "edge's score", joint="->")
 
-def _prompts_of(pairs: list[Pair]) -> dict[str, list[list[int]]]:
-    return {"clean": [pair.clean for pair in pairs], "corrupt": [pair.corrupt for pair in pairs]}
+    def _task(self) -> tuple[str, float]:
+        """The metric that the edges were scored by, and its clean mean less its corrupt one."""
+        if _prefix(self.origin) and (arguments := self.origin.arguments):
+            # `on` has replaced both. The edges into the logits estimate what corruption changes.
+            return arguments.metrics["metric"]["name"], -float(self._scores[-1].sum())
+        return self.metric, float(self.clean.mean() - self.corrupt.mean())
 
-
-def _corruptions(method: str, steps: int | None, pairs: list[Pair]) -> list[float]:
-    """For each run that gives a gradient, how far its embedding is toward the corrupt one."""
-    require_gradients([pair.measure for pair in pairs])
-    if method == "eap-ig":
-        count = DEFAULT_STEPS if steps is None else whole_number("steps", steps, 1)
-        return [(count - step) / count for step in range(count)]
-    if steps is not None:
-        raise EmberError("steps go with the method eap-ig: eap takes one gradient")
-    if any(isinstance(pair.measure, Divergence) for pair in pairs):
-        raise EmberError(
-            "a KL divergence has a gradient of zero at the clean run, where EAP takes it: "
-            "use the method eap-ig"
+    def _views(self) -> list[View]:
+        metric, gap = self._task()
+        title, edges = (
+            f"{self.method.upper()} circuit for the {metric}",
+            self._largest("The largest edges"),
         )
-    return [0.0]
+        if not self._kept.any():
+            note = "This circuit has no path from the input to the logits to draw."
+            return [Table({}, title, note), edges]
+        return [network_of(self._graph, self._scores, self._kept, gap, title), edges]
+
+    def _rows(self, edges: NDArray[np.intp]) -> Table:
+        receivers, senders = edges.T
+        return Table.of(
+            edge=map(self._graph.name, receivers.tolist(), senders.tolist()),
+            sender=column_of(self._senders)[senders],
+            receiver=column_of(self._receivers)[receivers],
+            score=self._scores[receivers, senders],
+            in_circuit=self._kept[receivers, senders],
+        )
+
+    def _tables(self, mean: bool) -> Iterable[Table]:
+        ranked = self._graph.ranked(self._scores, self._graph.all_edges)
+        return map(self._rows, np.split(ranked, range(ROWS_AT_ONCE, len(ranked), ROWS_AT_ONCE)))
+
+    def _top(self, k: int) -> Table:
+        every = self._graph.all_edges
+        return self._rows(np.argwhere(every)[largest(self._scores[every], k)])
 
 
-def find_circuit(
-    model: Model,
-    clean: Prompts,
-    corrupt: Prompts,
-    *,
-    metric: AnyMetric,
-    method: Literal["eap-ig", "eap"] = "eap-ig",
-    steps: int | None = None,
-    n_edges: int | None = None,
-    progress: bool = False,
-) -> Circuit:
-    """Score every edge between the input, the heads, the MLPs and the logits, by gradients.
+def _prefix(origin: Origin) -> str:
+    """The pairs and the metric that a circuit runs on are recorded under names that start so."""
+    return "held_out_" if "held_out_clean" in origin.prompts else ""
 
-    Args:
-        model: A loaded model.
-        clean: One prompt, or a list of prompts.
-        corrupt: For each clean prompt, one with as many tokens. Pairs may differ in length.
-        metric: A built-in metric.
-        method: "eap" takes the gradient of the clean run. "eap-ig" takes the mean of several runs,
-            whose embeddings go from the corrupt prompt's toward the clean one's.
-        steps: How many runs "eap-ig" takes. By default, 5.
-        n_edges: The circuit is this many of the largest scores in magnitude, less the edges that
-            lead nowhere. By default, 200, which is doubled until some path is left.
-        progress: Show a bar.
-    """
-    require_model(model)
-    model = model.unspliced() if model.saes else model  # Unedited, they change no bit.
-    one_of("method", method, METHODS)
-    graph, (pairs, name) = Graph.of(model), read_pairs(model, clean, corrupt, metric)
-    size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
-    corruptions, parts = _corruptions(method, steps, pairs), Parts(model)
-    scores, values = np.zeros(graph.all_edges.shape), []
-    with progress_bar(progress, "scoring edges", len(pairs) * len(corruptions), "run") as bar:
-        for each in groups_of(model, pairs):
-            group = Group(model, each, graph.sites)
-            for own in edge_scores(graph, parts, group, corruptions, bar.update):
-                scores += own
-            values.append([group.clean_values, group.corrupt_values])
-    scores /= len(pairs)
-    if not np.isfinite(scores).all():
-        raise EmberError("the edges' scores are not finite")
-    while n_edges is None and not graph.pruned(graph.largest(scores, size)).any():
-        size = min(2 * size, graph.n_edges)
-    steps_taken = len(corruptions) if method == "eap-ig" else None
-    good, bad = np.concatenate(values, axis=1)
-    circuit = Circuit(
-        metric=name,
-        method=method,
-        steps=steps_taken,
-        n_edges=size,
-        clean=good,
-        corrupt=bad,
-        _model=model,
-        _pairs=pairs,
-        _graph=graph,
-        _scores=scores,
-        _last=group,
+
+def _read_pairs(model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric) -> list[Pair]:
+    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
+    return pairs_of(model, good, bad, measures_for(model, metric, good))
+
+
+def runnable(circuit: Circuit, model: Model) -> Circuit:
+    """A loaded circuit with its model, and with the pairs that its file records."""
+    origin, prefix = circuit.origin, _prefix(circuit.origin)
+    assert origin.arguments is not None
+    metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"])
+    pairs = _read_pairs(
+        model, origin.prompts[f"{prefix}clean"], origin.prompts[f"{prefix}corrupt"], metric
     )
-    if size and not circuit.edges:
-        warn(f"the {size} largest edges make no path from the input to the logits: ask for more")
-    return recorded(
-        circuit,
-        model,
-        "find_circuit",
-        _prompts_of(pairs),
-        {"method": method, "steps": steps_taken, "n_edges": size},
-        metric=describe_metric(name, (pair.measure for pair in pairs)),
-    )
+    origin.spellings = Spellings(record_of(model), origin.spellings.known)  # For other pairs.
+    return with_origin(replace(circuit, _model=model, _pairs=pairs), origin)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo
 from ember.errors import whole_number
-from ember.research.arrays import Doubles
+from ember.plan.values import Doubles
 
 #: [receivers, senders]: true for each edge of a set.
 EdgeSet = NDArray[np.bool_]
@@ -144,10 +145,9 @@ class Graph:
             edges[self.find(name)] = True
         return edges
 
-    def ranked(self, scores: Doubles, edges: EdgeSet) -> list[tuple[int, int]]:
-        """Each edge's receiver and sender, from the largest score in magnitude down."""
-        order = np.argsort(-np.abs(scores[edges]), kind="stable")
-        return [(receiver, sender) for receiver, sender in np.argwhere(edges)[order].tolist()]
+    def ranked(self, scores: Doubles, edges: EdgeSet) -> NDArray[np.intp]:
+        """[edges, 2]: each edge's receiver and sender, from the largest score in magnitude down."""
+        return np.argwhere(edges)[np.argsort(-np.abs(scores[edges]), kind="stable")]
 
     def largest(self, scores: Doubles, count: int) -> EdgeSet:
         order = np.argsort(-np.abs(scores[self.all_edges]), kind="stable")
@@ -190,8 +190,7 @@ class Scores(Mapping[str, float]):
         return self._graph.n_edges
 
     def __iter__(self) -> Iterator[str]:
-        for edge in self._graph.ranked(self._matrix, self._graph.all_edges):
-            yield self._graph.name(*edge)
+        return starmap(self._graph.name, self._graph.ranked(self._matrix, self._graph.all_edges))
 
     def __getitem__(self, edge: str) -> float:
         return float(self._matrix[self._graph.find(edge)])

@@ -1,7 +1,6 @@
-"""Pairs of prompts, cut into groups, and the runs of a group."""
+"""Pairs of prompts, and the runs of a group of them."""
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,16 +8,15 @@ import numpy as np
 
 from ember import Batch, EmberError, Event, Model, hook
 from ember.experiments import AnyExperiment
-from ember.research.arrays import Doubles, Floats
+from ember.plan.values import Doubles, Floats
 from ember.research.measures import Measure, Reading
-from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
-from ember.research.prompts import Prompts
+from ember.research.runner.items import Item
+from ember.research.runner.runner import Ids
 from ember.row_tokens import shared_length
 
 EMBEDDING = "0:before_layer"
 
-_GROUP_ROWS = 256  # One pass's worth.
-_GROUP_VALUES = 1 << 22  # Of the stream, in all layers. A group's arrays are some tens of that.
+_STREAMS = 16  # A pair's runs and gradients hold about this many times the stream of every layer.
 
 
 @dataclass(frozen=True)
@@ -44,30 +42,25 @@ def _first_difference(clean: list[int], corrupt: list[int]) -> int:
     return min(shared_length(clean, corrupt), next(rows_of_media, len(clean)))
 
 
-def read_pairs(
-    model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric
-) -> tuple[list[Pair], str]:
-    """The pairs, and the metric's name."""
-    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
-    starts = list(map(_first_difference, good, bad))
-    pairs = list(map(Pair, good, bad, measures_for(model, metric, good), starts))
+def pairs_of(model: Model, good: Ids, bad: Ids, measures: list[Measure]) -> list[Pair]:
+    pairs = list(map(Pair, good, bad, measures, map(_first_difference, good, bad)))
     for number, pair in enumerate(pairs):
         if pair.start == len(pair.clean):
             raise EmberError(f"pair {number}: the clean and corrupt prompts have the same tokens")
         if pair.end > (limit := model.info.context_length):
             raise EmberError(f"pair {number}: {pair.end} tokens do not fit the context of {limit}")
-    return pairs, name_of(metric)
+    return pairs
 
 
-def groups_of(model: Model, pairs: list[Pair]) -> Iterator[list[Pair]]:
-    most = min(_GROUP_ROWS, _GROUP_VALUES // (model.info.n_layers * model.info.hidden_size))
-    first = n_rows = 0
-    for number, pair in enumerate(pairs):
-        if number > first and n_rows + pair.end > most:
-            yield pairs[first:number]
-            first, n_rows = number, 0
-        n_rows += pair.end
-    yield pairs[first:]
+def items_of(model: Model, pairs: list[Pair], n_bytes: int = 0) -> list[Item]:
+    """An item for each pair, which holds `n_bytes` beside its runs."""
+    row_bytes = 4 * _STREAMS * model.info.n_layers * model.info.hidden_size
+    return [
+        Item(
+            number, [*pair.clean, *pair.measure.continuation], pair.end * row_bytes + n_bytes, pair
+        )
+        for number, pair in enumerate(pairs)
+    ]
 
 
 class Group:
@@ -79,11 +72,11 @@ class Group:
     def __init__(self, model: Model, pairs: list[Pair], capture: Sequence[str] = ()) -> None:
         self.model, self.pairs, self._context = model, pairs, model.context()
         live = [range(pair.start, pair.end) for pair in pairs]
-        #: Of each live row.
+        #: The position of each live row.
         self.positions = np.concatenate(live)
         #: The number of each pair's first live row, and then the number of rows.
         self.offsets: list[int] = np.cumsum([0, *map(len, live)]).tolist()
-        self._live, self._turn = live, threading.Lock()
+        self._live = live
         self._early_logits = self._decode("clean", [range(pair.start) for pair in pairs], None)
         self.clean_logits, self.clean = self._captured("clean", capture)
         corrupt_logits, self.corrupt = self._captured("corrupt", capture)
@@ -124,10 +117,9 @@ class Group:
         return np.split(logits, np.cumsum(counts[:-1], dtype=int))
 
     def _run(self, side: str, experiment: AnyExperiment) -> list[Floats]:
-        with self._turn:
-            for number, pair in enumerate(self.pairs):
-                self._context.truncate(pair.start, number)
-            late = self._decode(side, self._live, experiment)
+        for number, pair in enumerate(self.pairs):
+            self._context.truncate(pair.start, number)
+        late = self._decode(side, self._live, experiment)
         return list(map(np.concatenate, zip(self._early_logits, late, strict=True)))
 
     def _captured(self, side: str, sites: Sequence[str]) -> tuple[list[Floats], dict[str, Floats]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ember import Model
-from ember.research.arrays import Floats
+from ember.plan.values import Floats
 from ember.research.circuits.graph import Receiver
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ember import Event, Experiment, ModelInfo
-from ember.research.arrays import Floats
+from ember.plan.values import Floats
 from ember.research.circuits.graph import EdgeSet, Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
 from ember.research.circuits.parts import Parts
@@ -24,7 +24,8 @@ class OnlyEdges(Experiment):
         self._is_read = np.asarray(edges.any(axis=0))
         #: By sender, for the rows of the current pass.
         self._changes: dict[int, Floats] = {}
-        #: By their end, the receivers that have an edge and share their start with others.
+        #: Maps an end site to its receivers. Lists only those with a kept edge whose start site
+        #: has several readers.
         self._by_end: dict[str, list[int]] = {}
         for number in np.flatnonzero(edges.any(axis=1)).tolist():
             if len(graph.readers[graph.receivers[number].start]) > 1:

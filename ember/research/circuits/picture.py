@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ember.display.network import Edge, Network, Node, eased
-from ember.research.arrays import Doubles
+from ember.plan.values import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph
 
 _MOST_EDGES = 100
@@ -21,7 +21,7 @@ def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet) -> EdgeSet:
     shown &= edges
 
     def add_largest(receivers: list[int], senders: list[int]) -> None:
-        """Of the edges from these senders to these receivers, unless one is shown already."""
+        """Show the largest edge between these nodes, unless one is already shown."""
         block = np.ix_(receivers, senders)
         if not shown[block].any():
             row, column = divmod(int(sizes[block].argmax()), len(senders))
@@ -44,7 +44,7 @@ def _lines(
     """Strongest first. A shared key or value has a line to each drawn head that uses it."""
     largest = float(np.abs(scores[edges]).max()) or 1.0
     lines = []
-    for number, sender in graph.ranked(scores, edges):
+    for number, sender in graph.ranked(scores, edges).tolist():
         receiver, score = graph.receivers[number], float(scores[number, sender])
         heads = [each for each in receiver.feeds if edges[:, each].any()]
         heads = heads or [each for each in receiver.feeds if circuit[:, each].any()]

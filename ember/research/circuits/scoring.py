@@ -1,20 +1,17 @@
 """Edge attribution patching: each sender's change, times each receiver's gradient."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from ember import Model, Run
+from ember import Run, Site
 from ember.experiments import Add, PerPrompt
-from ember.research.arrays import Doubles, Floats
+from ember.plan.values import Doubles, Floats
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
 from ember.research.circuits.parts import Parts
-from ember.research.estimates import with_answer_rows
-from ember.research.measures import Sloped
+from ember.research.measures import Chosen, Sloped, with_answer
 
 _STEPS_AT_ONCE = 5
 _LOGIT_ROWS = 128
@@ -22,17 +19,6 @@ _CHANGES_AT_ONCE = 1 << 24  # Values, of all senders: 64 MB.
 
 #: A pair's number, and some of its rows among the group's live rows.
 Block = tuple[int, range]
-
-
-@dataclass(frozen=True)
-class _GroupMetric:
-    """A group's measures, as `Model.gradients` takes a metric."""
-
-    group: Group
-
-    def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
-        each = zip(self.group.pairs, self.group.clean_logits, strict=True)
-        return [Sloped(pair.measure, logits) for pair, logits in each]
 
 
 def _shared_starts(group: Group) -> list[Run | None] | None:
@@ -67,13 +53,15 @@ def _gradient_run(
     starts = group.model.expand_sites(graph.readers)
     ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
+    metric = Chosen(list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits)))
     results = group.model.gradients_batch(
-        prompts, _GroupMetric(group), ends, experiment=experiment, capture=starts, after=after
+        prompts, metric, ends, experiment=experiment, capture=starts, after=after
     )
-    results = list(map(with_answer_rows, results))
-    found: dict[str, Floats]
-    found = {site: group.live_rows([g.activations[site] for g in results]) for site in starts}
-    return found | {site: group.live_rows([g[site] for g in results]) for site in ends}
+    kinds = dict.fromkeys(starts, "activations") | dict.fromkeys(ends, "captures")
+    return {
+        site: group.live_rows([with_answer(each, Site(site), kind) for each in results])
+        for site, kind in kinds.items()
+    }
 
 
 def _changes(graph: Graph, parts: Parts, group: Group, rows: slice) -> Floats:
@@ -164,4 +152,5 @@ def edge_scores(
             steps.append(_gradient_run(graph, group, after, corruption))
             advance(len(group.pairs))
         _add_products(scores, graph, parts, group, steps)
-    return scores / len(corruptions)
+    scores /= len(corruptions)
+    return scores

@@ -15,7 +15,7 @@ from ember.errors import EmberError, as_path, brief, flag
 from ember.formats.delimited import field_key
 from ember.formats.json_files import Json, read_json
 from ember.formats.records import Record
-from ember.research.arrays import Floats
+from ember.plan.values import Floats
 from ember.research.extraction.fields import FIELDS_VERSION
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
 from ember.research.extraction.sparse import ENTRY, STORAGE, Entries, dense

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import IO
 
 from ember import Model, Site
-from ember.errors import EmberError, as_path, flag, indices_in, is_many, warn
+from ember.api.model import require_model
+from ember.errors import EmberError, as_path, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, read_json
 from ember.formats.suffixes import check_suffix
+from ember.plan.values import Floats
 from ember.readings import reading_version
-from ember.research.arrays import Floats
-from ember.research.cluster import Scheduler, run_shards
 from ember.research.extraction import shards
 from ember.research.extraction.config import config_of
 from ember.research.extraction.description import describe_run
@@ -28,8 +28,10 @@ from ember.research.extraction.settings import Settings
 from ember.research.extraction.shards import LOGITS, Shard, Task
 from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
-from ember.research.progress import progress_bar
-from ember.research.prompts import require_model
+from ember.research.runner.cluster import Scheduler, in_order
+from ember.research.runner.declaration import checked_options
+from ember.research.runner.progress import progress_bar
+from ember.research.runner.runner import Options
 from ember.text.windows import Windows
 
 _PARTIAL_VERSION = 2  # Of the unfinished folder, and of where shards are cut.
@@ -63,7 +65,8 @@ def extract(
     experiment: AnyExperiment = None,
     checkpoint_key: str | None = None,
     scheduler: Scheduler | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
+    memory: int | None = None,
 ) -> Extraction:
     """Write many prompts' activations to a run directory. The same call resumes a killed one.
 
@@ -99,7 +102,8 @@ def extract(
         checkpoint_key: Any text that you change whenever a hook or a class of your own does.
             Without it, a run under such code is neither resumed nor reused.
         scheduler: A Dask cluster to share the work.
-        progress: Show a bar.
+        progress: Whether to show a bar. By default, a long run shows one in a terminal or notebook.
+        memory: The bytes that a batch may hold. By default, this is taken from the machine.
 
     Returns:
         The finished `Extraction`. Each site's array is [samples, ...], or with "all" [tokens, ...].
@@ -127,7 +131,7 @@ def extract(
     )
     require_model(model)
     windows = None if window is None else Windows.of(window, stride, model.info.context_length)
-    progress = flag("progress", progress)
+    options = checked_options({"scheduler": scheduler, "progress": progress, "memory": memory})
     if not isinstance(samples, str | os.PathLike) and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
     chosen, target = _sites(model, layers, sites), _target(as_path(out), run_id)
@@ -157,7 +161,7 @@ def extract(
         staging.begin(identity, list(map(array_path, shapes)), dense, may_resume)
         with staging.callers_code():
             job.begin(sample.tokens for sample in shards.read_samples(work))
-        _compute(model, task, job, staging, work, totals, scheduler, progress)
+        _compute(model, task, job, staging, work, totals, options)
         for name in filter(is_sparse, shapes):
             staging.join_pieces(array_path(name))
         non_finite = _conclude(staging, job, described)
@@ -284,8 +288,7 @@ def _compute(
     staging: StagingDir,
     work: IO[str],
     totals: Totals,
-    scheduler: Scheduler | None,
-    progress: bool,
+    options: Options,
 ) -> None:
     n_done = sum(notes["samples"] for notes in staging.notes())
     missing = (
@@ -293,9 +296,11 @@ def _compute(
         for shard in shards.read_shards(work, task)
         if not staging.is_done(shard.first_row)
     )
-    compute = partial(shards.compute_shard, task)
-    with progress_bar(progress, "extracting", totals.n_samples, "sample", n_done) as bar:
-        results = staging.from_callers_code(run_shards(model, compute, missing, scheduler))
+    compute = partial(shards.compute_shard, task, options["memory"])
+    with progress_bar(
+        options["progress"], "extracting", totals.n_samples, "sample", n_done
+    ) as advance:
+        results = staging.from_callers_code(in_order(model, compute, missing, options["scheduler"]))
         for (shard, _), (arrays, firings) in results:
             written = [_write(staging, shard, name, rows) for name, rows in arrays.items()]
             notes = {
@@ -305,7 +310,7 @@ def _compute(
                 "non_finite": shards.count_non_finite(arrays),
             }
             staging.mark_done(shard.first_row, notes, written)
-            bar.update(shard.n_finished)
+            advance(shard.n_finished)
 
 
 def _write(staging: StagingDir, shard: Shard, name: str, rows: Floats) -> Written:

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ember import Model
+from ember.api.model import reader_of
 from ember.api.reader import Form
 from ember.errors import EmberError, as_path, is_many, naming, warn
 from ember.formats.json_files import Json
@@ -25,7 +26,6 @@ from ember.research.extraction.fields import (
 )
 from ember.research.extraction.positions import choose, word_of
 from ember.research.extraction.settings import Settings
-from ember.research.prompts import reader_of
 from ember.text.encoded import Encoded
 from ember.text.windows import Windows
 

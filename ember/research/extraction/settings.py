@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ember.errors import EmberError, is_many, one_of, whole_number
 from ember.formats.json_files import Json
 from ember.formats.prompt_fields import GivenPrompt, prompt_in, require_plain_spaces
 from ember.formats.records import FORMATS, Record
-from ember.research.means import FIRST_POSITIONS
+from ember.research.jobs.means import FirstPosition
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
 
@@ -63,7 +64,7 @@ class Settings:
             if not isinstance(flag := getattr(self, name), bool):
                 raise EmberError(f"{name} must be true or false, not {flag!r}")
         if self.first_position is not None:
-            one_of("first_position", self.first_position, FIRST_POSITIONS)
+            one_of("first_position", self.first_position, get_args(FirstPosition))
         if not isinstance(self.word_parts, bool | None):
             raise EmberError(f"word_parts must be true or false, not {self.word_parts!r}")
         if not _PLACEHOLDER.search(self.prompt_template):

@@ -4,15 +4,15 @@ import json
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import pairwise, starmap
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from ember import Model, Site
+from ember.backends.capacity import budget_of
 from ember.experiments import Job, PerPrompt
-from ember.research.arrays import Doubles, Floats
-from ember.research.prompts import groups
+from ember.plan.values import Doubles, Floats
+from ember.research.runner.items import Item, batches, cache_bytes
 from ember.row_tokens import shared_length
 from ember.text.windows import Windows
 
@@ -103,11 +103,14 @@ def read_shards(work: IO[str], task: Task) -> Iterator[Shard]:
     yield shard
 
 
-def _batches(model: Model, pieces: list[Piece]) -> Iterator[range]:
-    """Two windows of a sample never share a call: an experiment would take them for one."""
-    for group in groups(model, [piece.tokens for piece in pieces]):
-        cuts = [index for index in group[1:] if not pieces[index - 1].is_last]
-        yield from starmap(range, pairwise([group.start, *cuts, group.stop]))
+def _items(model: Model, task: Task, pieces: list[Piece]) -> Iterator[Item]:
+    """Two windows of a sample never share a batch: an experiment would take them for one."""
+    cache, row_bytes = cache_bytes(model), 4 * sum(map(math.prod, task.shapes.values()))
+    n_cuts = 0
+    for index, piece in enumerate(pieces):
+        n_bytes = cache(len(piece.tokens)) + row_bytes * len(piece.positions)
+        yield Item(index, piece.tokens, n_bytes, piece, kind=n_cuts)
+        n_cuts += not piece.is_last
 
 
 class _SiteRows:
@@ -136,13 +139,17 @@ class _SiteRows:
         self.rows.append(rows)
 
 
-def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Rows:
+def compute_shard(
+    task: Task, memory: int | None, model: Model, work: tuple[Shard, Job.Part]
+) -> Rows:
     """One shard's rows of every array."""
     shard, whole = work
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
     logits, firings = [], []
-    for batch in _batches(model, shard.pieces):
-        pieces, part = shard.pieces[batch.start : batch.stop], whole.part(batch)
+    with budget_of(memory):
+        cut = list(batches(_items(model, task, shard.pieces)))
+    for batch in cut:
+        pieces, part = [item.data for item in batch], whole.part(item.number for item in batch)
         runs = model.run_batch(
             [piece.tokens for piece in pieces],
             sites,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import Site
-from ember.research.arrays import Floats
+from ember.plan.values import Floats
 
 STORAGE = "ember.sparse_entries.v1"
 ENTRY = np.dtype([("row", "<i8"), ("feature", "<i4"), ("value", "<f4")])

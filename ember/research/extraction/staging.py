@@ -22,7 +22,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json, write_json
-from ember.research.arrays import Floats
+from ember.plan.values import Floats
 from ember.research.extraction.sparse import ENTRY, Entries
 
 T = TypeVar("T")

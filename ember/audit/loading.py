@@ -1,0 +1,214 @@
+"""`load_result`: from a result file to the object that was saved, by its job's declaration."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import msgspec
+
+from ember import Completion, EmberError, Manifest, Model
+from ember.api.batches import Items, loaded_items
+from ember.api.model import require_model
+from ember.audit.recorded_model import other_engine, other_files, under_this_reading
+from ember.backends.capacity import claim_memory
+from ember.errors import as_path, brief
+from ember.formats.json_files import Json, read_json
+from ember.formats.output import as_input
+from ember.readings import as_recorded
+from ember.records import envelope
+from ember.records.fields import Axes, DamagedResult, require_below
+from ember.records.origin import Origin
+from ember.records.result import Savable, require_whole, with_origin
+from ember.records.result_file import FORMAT, FORMAT_VERSION, read_origin
+from ember.records.schema import Restorer, check, closed, file_type
+from ember.research.circuits.circuit import Circuit, runnable
+from ember.research.runner.declaration import JOBS, Declaration
+
+# Keys that only a subcommand's --json report has.
+_REPORTS = {"schema_version", "model", "precision"}, {"schema_version", "perplexity"}
+_READING_FACTOR = 3  # Reading a file holds its bytes, its text and its values.
+
+
+def read_record(path: Path) -> Json:
+    """The JSON of what may be a manifest or a result file. ember's other files are refused."""
+    if os.path.isdir(path) or _start_of(path).startswith((b"GGUF", b"[")):  # noqa: PTH112
+        Manifest.load(path)  # It says what this is instead, without reading a whole model.
+    if os.path.isfile(path):  # noqa: PTH113
+        claim_memory(_READING_FACTOR * path.stat().st_size, f"the contents of {path}")
+    document = read_json(path)
+    if any(document.keys() >= keys for keys in _REPORTS) and "execution" not in document:
+        raise EmberError(
+            f"{path} is the result of a research job as --json reports it, which lacks some of "
+            "the settings. Run the same command with --save FILE, and give that file"
+        )
+    return document
+
+
+def _start_of(path: Path) -> bytes:
+    """Nothing for a pipe, which can be read only once."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113
+        return b""
+    with path.open("rb") as file:
+        return file.read(256).lstrip()
+
+
+def is_result(document: Json) -> bool:
+    """Whether this JSON is a result file, even a damaged one."""
+    return document.get("format") == FORMAT or document.keys() >= {"job", "values"}
+
+
+def _result_class(job: Declaration) -> type:
+    kind: type = get_origin(job.hints["return"]) or job.hints["return"]
+    return kind
+
+
+def _items_of(job: Declaration) -> Any:
+    """For a batch, the type of its list of items."""
+    [item] = get_args(job.hints["return"]) or [Completion]
+    return Annotated[list[item], Axes("item")]  # type: ignore[valid-type]
+
+
+@cache
+def _document_type(job: Declaration) -> Any:
+    is_batch, prompts = issubclass(_result_class(job), Items), {}
+    for name, reads in job.prompts.items():
+        least = 0 if is_batch and not reads.is_one else 1
+        count = msgspec.Meta(min_length=least, max_length=1 if reads.is_one else None)
+        prompts[name] = Annotated[list[envelope.Prompt], count]
+    metrics = {name: envelope.Metric for name in job.hints if name.endswith("metric")}
+    settings = {name: file_type(stored.kind) for name, stored in job.settings.items()}
+    optional = [name for name in (*prompts, *metrics) if job.is_optional(name)]
+    optional += [name for name, stored in job.settings.items() if stored.optional]
+    sections: dict[str, Json] = {"prompts": prompts, "metrics": metrics, "settings": settings}
+    types = {name: closed(f"{job.name}_{name}", each, optional) for name, each in sections.items()}
+    if is_batch:
+        types["values"] = closed(f"{job.name}_values", {"items": file_type(_items_of(job))})
+    else:
+        types["values"] = file_type(job.hints["return"])
+    steps = list[envelope.Step]
+    types["experiment"] = Annotated[
+        steps, msgspec.Meta(max_length=None if "experiment" in job.hints else 0)
+    ]
+    if "variants" in job.hints:
+        types["variants"] = Annotated[list[list[envelope.Step]], msgspec.Meta(min_length=1)]
+    return msgspec.defstruct(
+        job.name, types.items(), bases=(envelope.Envelope,), kw_only=True, tag=job.name
+    )
+
+
+def _saved_jobs() -> dict[str, Declaration]:
+    return {name: job for name, job in JOBS.items() if issubclass(_result_class(job), Savable)}
+
+
+def result_schema() -> Json:
+    """The JSON Schema of the files that a result's `save` writes, with an entry for each job."""
+    return msgspec.json.schema(Union[tuple(map(_document_type, _saved_jobs().values()))])  # noqa: UP007
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Puts a file's name before any message about its fields."""
+    try:
+        yield
+    except DamagedResult as error:
+        raise EmberError(f"{source} {error}") from error
+
+
+def result_in(document: Json, path: Path) -> Savable:
+    if not is_result(document):
+        other = "a run manifest" if "execution" in document else "JSON of another kind"
+        raise EmberError(f"{path} is {other}, and not a file from result.save or --save")
+    if type(version := document.get("format_version")) is int and version > FORMAT_VERSION:
+        raise EmberError(
+            f"{path}: format_version is {version}, but this ember reads up to {FORMAT_VERSION}: "
+            "upgrade ember"
+        )
+    with naming(path):
+        name = document.get("job")
+        job = JOBS.get(name) if isinstance(name, str) else None
+        if job is None or not issubclass(_result_class(job), Savable):
+            raise DamagedResult("job", f"{brief(name)} is not one of {', '.join(_saved_jobs())}")
+        check(document, _document_type(job))
+        origin = read_origin(document, as_input(path, "result"))
+        restorer = Restorer(origin, _known_sizes(origin))
+        _check_arguments(job, origin, restorer)
+        if issubclass(kind := _result_class(job), Items):
+            items = restorer.restored(_items_of(job), document["values"]["items"], "values.items")
+            return loaded_items(kind, items, origin)
+        result: Savable = restorer.restored(kind, document["values"], "values")
+        return with_origin(result, origin)
+
+
+def _known_sizes(origin: Origin) -> dict[str, int]:
+    """The lengths of the axes that the prompts and the model decide."""
+    assert origin.arguments is not None
+    info, variants = origin.model.info, origin.arguments.variants
+    sizes = {"item": origin.n_items, "token": info.vocab_size, "site": info.n_layers + 1}
+    if origin.n_prompts:
+        sizes["prompt"] = origin.n_prompts
+    if "prompt" in origin.prompts:
+        sizes |= dict.fromkeys(("position", "query", "key"), len(origin.prompts["prompt"][0]))
+    return sizes | ({"variant": len(variants)} if variants else {})
+
+
+def _check_arguments(job: Declaration, origin: Origin, restorer: Restorer) -> None:
+    """That the arguments fit each other: what is given for each prompt, and the positions."""
+    assert origin.arguments is not None
+    for name, value in origin.settings.items():
+        restorer.restored(job.settings[name].kind, value, f"settings.{name}")
+    for prefix in ("", "held_out_"):
+        first = origin.prompts.get(f"{prefix}clean", [] if prefix else origin.main_prompts)
+        metric = origin.arguments.metrics.get(f"{prefix}metric", {}).get("by_prompt")
+        corrupt = origin.prompts.get(f"{prefix}corrupt")
+        if f"{prefix}clean" in origin.prompts and not (metric and corrupt):
+            raise DamagedResult(f"prompts.{prefix}clean", "it has no corrupt prompts, or no metric")
+        if metric and len(metric) != len(first):
+            raise DamagedResult(f"metrics.{prefix}metric", f"it is not of {len(first)} prompts")
+        if corrupt and list(map(len, corrupt)) != list(map(len, first)):
+            raise DamagedResult(f"prompts.{prefix}corrupt", "they do not fit the clean prompts")
+    for own, ids in zip(origin.settings.get("positions") or (), origin.main_prompts, strict=False):
+        require_below("settings.positions", own if isinstance(own, list) else [own], len(ids))
+
+
+def as_result(given: object) -> Savable:
+    """A result, or the path of one."""
+    if isinstance(given, str | os.PathLike):
+        return result_in(read_record(as_path(given)), as_path(given))
+    if not isinstance(given, Savable):
+        raise EmberError(
+            f"expected a path, or a result that has save, not {brief(given)}. A batch must be "
+            "whole, and a single run is replayed from its manifest"
+        )
+    if given.origin.arguments is None:
+        raise EmberError(f"this is one item of a {given.origin.job}: give the whole list")
+    require_whole(given)
+    return given
+
+
+def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any:
+    """Read what a result's `save`, or a subcommand's `--save`, wrote. No code is run or imported.
+
+    Args:
+        path: The result file.
+        model: Needed only to run a `Circuit`, as `faithfulness` does. It must be the model that
+            made the result.
+
+    Returns:
+        An object of the class that was saved, with the same bits. Its `origin` has the model's
+        name and hash, the prompts and the settings.
+    """
+    result = as_result(as_path(path))
+    if model is None:
+        return result
+    require_model(model)
+    recorded = result.origin.model.describe()
+    with as_recorded(recorded["runtime"]):
+        model = under_this_reading(model if "saes" in recorded else model.unspliced())
+        causes, n_harmless = other_files(recorded, model)
+        causes += other_engine(recorded["runtime"], model)
+        if len(causes) > n_harmless:
+            raise EmberError(f"{path} was not made by this model: {'; '.join(causes)}")
+        return runnable(result, model) if isinstance(result, Circuit) else result

@@ -1,1 +1,0 @@
-"""Saved results: loading them, computing them again, and comparing them across models."""

@@ -1,0 +1,1 @@
+"""The research jobs: a file for each, with its result."""

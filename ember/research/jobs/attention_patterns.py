@@ -1,0 +1,137 @@
+"""Where some heads attend in one prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+
+from ember import (
+    EmberError,
+)
+from ember.display import (
+    About,
+    Axis,
+    Labelled,
+    Maps,
+    Table,
+    View,
+)
+from ember.errors import (
+    indices_in,
+    is_many,
+)
+from ember.experiments import AnyExperiment
+from ember.plan.values import Floats
+from ember.records.fields import (
+    Axes,
+    Labels,
+    Stored,
+)
+from ember.records.result import Result
+from ember.research.runner.declaration import Prompt, job
+from ember.research.runner.items import (
+    Work,
+)
+from ember.research.runner.runner import Arrays, Runner, Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Patterns(Result):
+    """Where some heads attend in one prompt.
+
+    Attributes:
+        tokens: The prompt's ids.
+        labels: Each token's text.
+    """
+
+    tokens: Annotated[list[int], Axes("query")]
+    labels: Annotated[list[str], Labels("query", "key")]
+    _heads: Annotated[list[tuple[int, int]], Axes("pattern")]
+    _patterns: Annotated[Floats, Axes("pattern", "query", "key")]
+
+    @property
+    def patterns(self) -> dict[tuple[int, int], Floats]:
+        """`patterns[layer, head]` is [queries, keys]."""
+        return dict(zip(self._heads, self._patterns, strict=True))
+
+    def _axis(self, name: str, size: int, prompt: int = 0) -> Axis:
+        if name != "pattern":
+            return super()._axis(name, size)
+        columns = dict(zip(("layer", "head"), zip(*self._heads, strict=True), strict=True))
+        names = [f"layer {layer}, head {head}" for layer, head in self._heads]
+        return Axis("", names, own_columns=columns)
+
+    def _weights(self, first_key: int) -> Labelled:
+        """The weights of keys before `first_key`, or after their query, are NaN."""
+        seen = np.tri(len(self.tokens), dtype=bool) & (np.arange(len(self.tokens)) >= first_key)
+        cells = np.where(seen, self._patterns, np.float32(np.nan))
+        weights = self._on(cells, "pattern", "query", "key")
+        return weights.named("weight", "attention weight", shares=True)
+
+    def _effect(self) -> Labelled:
+        return self._weights(0)
+
+    def _about(self) -> About:
+        return self._source(prompts=False)
+
+    def _views(self) -> list[View]:
+        named = {f"{layer}.{head}": cells for (layer, head), cells in self.patterns.items()}
+        queries, keys = (Axis.of_prompt(self.labels, name) for name in ("query", "key"))
+        title = "Attention, by layer and head"
+        if len(named) == 1:
+            title = f"Attention of head {next(iter(named))}"
+        return [Maps(title, "weight", {**named}, queries, keys, shares=True, causal=True)]
+
+    def _tables(self, mean: bool) -> Iterable[Table]:
+        weights = replace(self._labelled("patterns"), name="weight")
+        return map(_in_order, weights.tables(exists=np.tri(len(self.tokens), dtype=bool)))
+
+    def _top(self, k: int) -> Table:
+        """Most heads rest on position 0, whose weights would fill the list."""
+        return _in_order(self._weights(1).top(k))
+
+
+def _in_order(table: Table) -> Table:
+    names = "layer", "head", "query", "key", "query_token", "key_token", "weight"
+    return Table({name: table.columns[name] for name in names})
+
+
+def _patterns(heads: list[tuple[int, int]], work: Work) -> list[Arrays]:
+    sites = [f"{layer}:pattern" for layer, _ in heads]
+    [run] = work.model.run_batch(work.prompts, sites, "none", work.experiment)
+    return [{"patterns": np.stack([run[f"{layer}:pattern"][:, head] for layer, head in heads])}]
+
+
+@job()
+def attention_patterns(
+    run: Runner,
+    prompt: Prompt,
+    heads: Annotated[Iterable[Any], Stored(list[tuple[int, int]])],
+    experiment: AnyExperiment = None,
+) -> Patterns:
+    """The attention patterns of some heads on one prompt.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        heads: Each is a (layer, head) pair, or a layer's number for all of its heads.
+        experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
+    """
+    pairs, info = list[tuple[int, int]](), run.model.info
+    for item in heads if is_many(heads) else [heads]:
+        is_pair = isinstance(item, tuple | list | np.ndarray) and np.shape(item) == (2,)
+        layer, head = item if is_pair else (item, None)
+        [layer] = indices_in("layer", [layer], info.n_layers)
+        own = range(info.n_heads) if head is None else indices_in("head", [head], info.n_heads)
+        pairs += [(layer, each) for each in own]
+    if not pairs:
+        raise EmberError("heads must list at least one layer, or one (layer, head) pair")
+    run.used(heads=(pairs := list(dict.fromkeys(pairs))))
+    ids, sites = run.prompt(prompt).ids, [f"{layer}:pattern" for layer, _ in pairs]
+    items = run.items([ids], sites, n_bytes=4 * len(pairs) * len(ids) ** 2)
+    found = run.only(Stage(partial(_patterns, pairs), "attending"), items)
+    return Patterns(ids, run.model.tokenizer.labels(ids), pairs, found["patterns"])

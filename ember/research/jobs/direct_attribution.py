@@ -1,0 +1,227 @@
+"""Direct attribution: what each head and MLP adds to a logit difference by itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember import (
+    EmberError,
+    Model,
+)
+from ember.display import (
+    Axis,
+    Labelled,
+    View,
+)
+from ember.experiments import AnyExperiment
+from ember.formats.json_files import Json
+from ember.formats.sae.in_a_model import ADDED_STAGES
+from ember.plan.values import Doubles
+from ember.readings import is_first_reading
+from ember.records.fields import (
+    Axes,
+)
+from ember.records.result import Result
+from ember.research.jobs.edit_terms import EditTerms
+from ember.research.measures import (
+    Difference,
+)
+from ember.research.metrics import Metric
+from ember.research.runner.declaration import Prompts, job
+from ember.research.runner.items import (
+    Work,
+    site_bytes,
+)
+from ember.research.runner.runner import Arrays, Runner, Stage
+
+_CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
+_BATCH_ROWS = 4096  # Each layer's output projection is dequantized once for a batch.
+
+_ByPrompt = Annotated[Doubles, Axes("prompt")]
+
+
+@dataclass(frozen=True, eq=False)
+class Attribution(Result):
+    """A logit difference, split into parts that add up to it.
+
+    Under an experiment, a part counts as far as the edits let it through.
+
+    Attributes:
+        total: The logit difference before any soft cap, [prompts].
+        embedding: The embedding's part, [prompts].
+        heads: Each head's part, [prompts, layers, heads]. Where a layer has fewer heads than
+            another, the rest of its row is NaN.
+        mlps: Each MLP's part, [prompts, layers].
+        other: The part of attention's and the output's biases, and of Gemma 4's per-layer inputs,
+            [prompts].
+        edits: What the experiment's edits put in, [prompts].
+        accumulated: No part itself, but how much of the total is there after each layer, [prompts,
+            layers].
+    """
+
+    total: _ByPrompt
+    embedding: _ByPrompt
+    heads: Annotated[Doubles, Axes("prompt", "layer", "head")]
+    mlps: Annotated[Doubles, Axes("prompt", "layer")]
+    other: _ByPrompt
+    accumulated: Annotated[Doubles, Axes("prompt", "layer")]
+    edits: _ByPrompt
+
+    def _effect(self) -> Labelled:
+        n_prompts, n_layers, n_heads = self.heads.shape
+        parts: list[tuple[str, str, int | None, int | None]] = [
+            ("embedding", "embedding", None, None)
+        ]
+        parts += [(f"layer {n}, head {h}", "head", n, h) for n, h in np.ndindex(n_layers, n_heads)]
+        parts += [(f"layer {n}, MLP", "mlp", n, None) for n in range(n_layers)]
+        parts += [(name, name, None, None) for name in ("other", "edits")]
+        names, *columns = zip(*parts, strict=True)
+        by_part = Axis(
+            "", names, own_columns=dict(zip(("part", "layer", "head"), columns, strict=True))
+        )
+        heads = self.heads.reshape(n_prompts, -1)
+        values = np.column_stack([self.embedding, heads, self.mlps, self.other, self.edits])
+        axes = self._axis("prompt", n_prompts), by_part
+        return Labelled(values, axes, "value", "part of the logit difference")
+
+    def _compared(self, saved: Self) -> Labelled:
+        """The biases and the edits are no components."""
+        parts = self._drawn()
+        parts.values[-2:] = np.nan
+        return parts
+
+    def _views(self) -> list[View]:
+        cells = np.column_stack([self.heads.mean(axis=0), self.mlps.mean(axis=0)])
+        columns = Axis("head", [*map(str, range(self.heads.shape[2])), "MLP"])
+        axes = self._axis("layer", len(cells)), columns
+        rest = (self.embedding + self.other + self.edits).mean()
+        note = f"The total is {self.total.mean():.3g}, of which {rest:.3g} is from no head or MLP."
+        parts = Labelled(cells, axes, legend="added to the logit difference")
+        return [parts.view("Direct attribution", note), self._largest()]
+
+
+def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:
+    """Patterns sum to 1, so a value bias is in a head's output whatever the head attends to.
+
+    With sinks they do not, and the head decides how much of the bias it passes on.
+    """
+    if f"{layer}:value" not in model.sites or f"blk.{layer}.attn_sinks.weight" in model.weights:
+        return 0.0
+    if model.info.architecture.startswith("qwen35"):  # A gate decides how much of it passes.
+        return 0.0
+    bias = model.direct_path(f"{layer}:attention_input", f"{layer}:value").bias
+    return np.repeat(bias, n_heads // len(bias), axis=0)
+
+
+def _answer_direction(model: Model, answers: NDArray[np.int32]) -> tuple[Doubles, Doubles]:
+    """What reads the logit difference off `before_logits`, and what the output's bias adds."""
+    weights = model.weights
+    head = "output" if "output.weight" in weights else "token_embd"
+    right, wrong = (weights.rows(f"{head}.weight", ids).astype(np.float64) for ids in answers.T)
+    if f"{head}.bias" not in weights:
+        return right - wrong, np.zeros(len(answers))
+    bias = weights[f"{head}.bias"].astype(np.float64)
+    return right - wrong, bias[answers[:, 0]] - bias[answers[:, 1]]
+
+
+def _attribute(
+    model: Model, last_rows: dict[str, Doubles], answers: NDArray[np.int32], edits: EditTerms
+) -> Arrays:
+    """Carries one direction back from the logits, and reads each part with it on the way."""
+
+    def back(direction: Doubles, start: str, end: str) -> Doubles:
+        return model.direct_path(start, end).pull_back(direction, last_rows[start])
+
+    def part_at(site: str, direction: Doubles, constant: Doubles | float = 0.0) -> Doubles:
+        unedited = edits.before(site, last_rows[site]) - constant
+        part: Doubles = (unedited * edits.back_through(site, direction)).sum(axis=-1)
+        return part
+
+    last = f"{model.info.n_layers - 1}:after_layer"
+    direction, constant = _answer_direction(model, answers)
+    direction = edits.back_through("before_logits", direction)
+    constant += (direction * model.direct_path(last, "before_logits").bias).sum(axis=-1)
+    direction = back(direction, last, "before_logits")
+    heads, mlps, accumulated, at_the_end = [], [], [], edits.total.copy()
+    for layer in reversed(range(model.info.n_layers)):
+        direction = edits.back_through(f"{layer + 1}:before_layer", direction)
+        accumulated.append((last_rows[f"{layer}:after_layer"] * direction).sum(axis=-1) + constant)
+        direction = edits.back_through(f"{layer}:after_layer", direction)
+        # The MLP's output and the stream are added, so the same direction reads both.
+        direction = back(direction, f"{layer}:after_mlp", f"{layer}:after_layer")
+        mlps.append(part_at(f"{layer}:after_mlp", direction))
+        direction = edits.back_through(f"{layer}:mid_layer", direction)
+        to_attention = edits.back_through(f"{layer}:after_attention", direction)
+        to_heads = back(to_attention, f"{layer}:heads", f"{layer}:after_attention")
+        bias = _value_bias(model, layer, to_heads.shape[1])
+        heads.append(part_at(f"{layer}:heads", to_heads, bias))
+    most = max(each.shape[1] for each in heads)
+    is_absent = np.arange(most) >= np.array([[each.shape[1]] for each in reversed(heads)])
+    heads = [np.pad(each, [(0, 0), (0, most - each.shape[1])]) for each in heads]
+    total, embedding = accumulated[0] + at_the_end, part_at("0:before_layer", direction)
+    # Layer by layer: NumPy's own order would depend on whether there is one prompt or several.
+    other = total - embedding - sum(each.sum(axis=1) for each in heads) - sum(mlps) - edits.total
+    by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))
+    if not is_first_reading():
+        by_head[:, is_absent] = np.nan
+    parts = {"total": total, "embedding": embedding, "heads": by_head, "mlps": by_mlp}
+    return parts | {"other": other, "accumulated": so_far, "edits": edits.total}
+
+
+def _parts(logits: Literal["last", "none"], work: Work) -> list[Json]:
+    edits = EditTerms(work)
+    runs = work.model.run_batch(work.prompts, _CAPTURED, logits, edits.watching(), positions=-1)
+    last_rows: dict[str, Doubles] = {}
+    for site in runs[0].captures:
+        last_rows[site] = np.array([run.captures[site][0] for run in runs], np.float64)
+        if not np.isfinite(last_rows[site]).all():
+            raise EmberError(f"there is nothing to attribute: {site} is not finite")
+    parts = _attribute(work.model, last_rows, np.array(work.data, np.int32), edits)
+    if not np.isfinite(parts["total"]).all():
+        raise EmberError("there is nothing to attribute: the logit difference is not finite")
+    return [{name: each[row] for name, each in parts.items()} for row in range(len(runs))]
+
+
+@job("prompt")
+def direct_attribution(
+    run: Runner, prompts: Prompts, metric: Metric, experiment: AnyExperiment = None
+) -> Attribution:
+    """Split a logit difference at the last position, with every norm's scale held fixed.
+
+    Args:
+        model: A loaded model.
+        prompts: One prompt, or a list of prompts.
+        metric: A `logit_difference`.
+        experiment: An edit or a hook, or a list of such, in the background of every run.
+
+    Returns:
+        An `Attribution`, whose `heads` are [prompts, layers, heads].
+    """
+    model, (ids, measures) = run.model, run.measured(prompts, metric)
+    if not all(isinstance(measure, Difference) for measure in measures):
+        raise EmberError("only a logit_difference is a sum of parts")
+    if "after_logits" in run.job.edited_sites:
+        raise EmberError("attribution ends before after_logits, so it cannot show an edit there")
+    if inside := [site for site in run.job.edited_sites if site.stage in ADDED_STAGES]:
+        raise EmberError(
+            f"attribution passes by an SAE, so it cannot show an edit at {min(inside)}: use "
+            'attribution_patching with over="features"'
+        )
+    runs_the_head = any(site.stage.endswith("_logits") for site in run.job.sites)
+    stage = Stage(
+        partial(_parts, "last" if runs_the_head else "none"), "attributing", rows=_BATCH_ROWS
+    )
+    # Each captured row is held as float32 and as float64.
+    items = run.items(
+        ids, data=[each.ids for each in measures], n_bytes=3 * site_bytes(model, _CAPTURED)(1)
+    )
+    layers = [model.info.n_layers]
+    n_heads = max(model.site_shape(site)[0] or 0 for site in model.expand_sites(["*:heads"]))
+    shapes: dict[str, list[int]] = {name: [] for name in ("total", "embedding", "other", "edits")}
+    shapes |= {"heads": [*layers, n_heads], "mlps": layers, "accumulated": layers}
+    return Attribution(**run.stacked(stage, items, shapes))

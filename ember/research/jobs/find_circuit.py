@@ -1,0 +1,149 @@
+"""Edge attribution patching, which scores every edge of a model to find a circuit."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from ember import (
+    EmberError,
+)
+from ember.errors import (
+    warn,
+)
+from ember.formats.json_files import Json
+from ember.plan.values import Doubles
+from ember.research.circuits.circuit import Circuit, Count, Method
+from ember.research.circuits.graph import Graph
+from ember.research.circuits.pairs import Group, items_of, pairs_of
+from ember.research.circuits.parts import Parts
+from ember.research.circuits.scoring import edge_scores
+from ember.research.measures import (
+    Divergence,
+    Measure,
+    require_gradients,
+)
+from ember.research.metrics import AnyMetric
+from ember.research.runner.declaration import Prompts, job, replays
+from ember.research.runner.items import (
+    Work,
+)
+from ember.research.runner.runner import Runner, Stage
+
+DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
+
+
+def _corruptions(method: str, steps: int | None, measures: list[Measure]) -> list[float]:
+    """For each run that gives a gradient, how far its embedding is toward the corrupt one."""
+    require_gradients(measures)
+    if method == "eap-ig":
+        count = DEFAULT_STEPS if steps is None else steps
+        return [(count - step) / count for step in range(count)]
+    if steps is not None:
+        raise EmberError("steps go with the method eap-ig: eap takes one gradient")
+    if any(isinstance(measure, Divergence) for measure in measures):
+        raise EmberError(
+            "a KL divergence has a gradient of zero at the clean run, where EAP takes it: "
+            "use the method eap-ig"
+        )
+    return [0.0]
+
+
+def _scored(
+    graph: Graph, corruptions: list[float], work: Work
+) -> list[tuple[Doubles, float, float]]:
+    """Each pair's scores, and its clean and corrupt metric."""
+    group = Group(work.model, work.data, graph.sites)
+    scores = edge_scores(graph, Parts(work.model), group, corruptions, work.advance)
+    return list(zip(scores, group.clean_values, group.corrupt_values, strict=True))
+
+
+@job()
+def find_circuit(
+    run: Runner,
+    clean: Prompts,
+    corrupt: Prompts,
+    *,
+    metric: AnyMetric,
+    method: Method = "eap-ig",
+    steps: Count | None = None,
+    n_edges: int | None = None,
+) -> Circuit:
+    """Score every edge between the input, the heads, the MLPs and the logits, by gradients.
+
+    Args:
+        model: A loaded model.
+        clean: One prompt, or a list of prompts.
+        corrupt: For each clean prompt, one with as many tokens. Pairs may differ in length.
+        metric: A built-in metric.
+        method: "eap" takes the gradient of the clean run. "eap-ig" takes the mean of several runs,
+            whose embeddings go from the corrupt prompt's toward the clean one's.
+        steps: How many runs "eap-ig" takes. By default, 5.
+        n_edges: The circuit is this many of the largest scores in magnitude, less the edges that
+            lead nowhere. By default, 200, which is doubled until some path is left.
+    """
+    # Unedited, SAEs change no bit.
+    model = run.model = run.model.unspliced() if run.model.saes else run.model
+    graph, (good, bad, measures) = Graph.of(model), run.pairs(clean, corrupt, metric)
+    pairs, corruptions = pairs_of(model, good, bad, measures), _corruptions(method, steps, measures)
+    size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
+    run.used(steps=(steps := len(corruptions) if method == "eap-ig" else None))
+    found = {"scores": run.full(graph.all_edges.shape, 0.0, "the edges' scores")}
+    found["values"] = run.full((2, len(pairs)), 0.0)
+    items = [
+        x._replace(steps=len(corruptions)) for x in items_of(model, pairs, found["scores"].nbytes)
+    ]
+    stage = Stage(partial(_scored, graph, corruptions), "scoring edges", "run", sharing=False)
+    for item, (own, *values) in run.each(stage, items, found):
+        found["scores"] += own
+        found["values"][:, item.number] = values
+    scores = found["scores"]
+    scores /= len(pairs)
+    if not np.isfinite(scores).all():
+        raise EmberError("the edges' scores are not finite")
+    while size and not graph.pruned(graph.largest(scores, size)).any():
+        if n_edges is not None:
+            warn(
+                f"the {size} largest edges make no path from the input to the logits: ask for more"
+            )
+            break
+        size = min(2 * size, graph.n_edges)
+    run.used(n_edges=size)
+    return Circuit(
+        metric=run.metric_name,
+        method=method,
+        steps=steps,
+        n_edges=size,
+        clean=found["values"][0],
+        corrupt=found["values"][1],
+        _n_kv_heads=graph.n_kv_heads,
+        _is_parallel=graph.is_parallel,
+        _senders=graph.senders,
+        _receivers=[receiver.name for receiver in graph.receivers],
+        _scores=scores,
+        _model=model,
+        _pairs=pairs,
+    )
+
+
+@replays("find_circuit")
+def _again(
+    run: Runner,
+    clean: Prompts,
+    corrupt: Prompts,
+    held_out_clean: Prompts | None = None,
+    held_out_corrupt: Prompts | None = None,
+    *,
+    metric: AnyMetric,
+    held_out_metric: AnyMetric | None = None,
+    method: Method,
+    steps: Count | None,
+    n_edges: int,
+) -> Circuit:
+    """A file also has the pairs and the metric that were last given to `on`."""
+    given: Json = {"method": method, "steps": steps, "n_edges": n_edges, **run.options}
+    circuit = find_circuit(run.model, clean, corrupt, metric=metric, **given)
+    if held_out_clean is None or held_out_corrupt is None or held_out_metric is None:
+        return circuit
+    return circuit.on(held_out_clean, held_out_corrupt, metric=held_out_metric, **run.options)

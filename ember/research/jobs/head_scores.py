@@ -1,0 +1,160 @@
+"""Scores that find the known kinds of attention head."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import numpy as np
+
+from ember import (
+    EmberError,
+    Event,
+    Experiment,
+    ModelInfo,
+)
+from ember.api.model import reader_of
+from ember.backends.capacity import claim_memory
+from ember.display import (
+    About,
+    Axis,
+    Labelled,
+    Table,
+    View,
+    counted,
+)
+from ember.plan.values import Doubles, Floats
+from ember.readings import is_first_reading
+from ember.records.fields import (
+    AtLeast,
+    Axes,
+    Seed,
+)
+from ember.records.result import Result, origin_of
+from ember.research.runner.declaration import Prompts, job, replays
+from ember.research.runner.items import (
+    Work,
+)
+from ember.research.runner.runner import Arrays, Runner, Stage
+
+_LISTED = 3  # The heads of each kind that a page lists.
+
+_ByHead = Annotated[Doubles, Axes("layer", "head")]
+
+
+@dataclass(frozen=True, eq=False)
+class HeadScores(Result):
+    """Each head's mean attention on random tokens that are then repeated.
+
+    Each array is [layers, heads]. A recurrent layer has no pattern, so its scores are NaN. A query
+    whose key is position 0 is left out, since most heads park their attention there.
+
+    Attributes:
+        induction: In the second half, the attention to the token after the query's earlier copy.
+        previous_token: The attention to the position before the query.
+        duplicate_token: In the second half, the attention to the query's earlier copy.
+    """
+
+    induction: _ByHead
+    previous_token: _ByHead
+    duplicate_token: _ByHead
+
+    def _effect(self) -> Labelled:
+        kinds, axes = vars(self), self._labelled("induction").axes
+        names = [kind.replace("_", " ") for kind in kinds]
+        by_kind = Axis("", names, own_columns={"kind": list(kinds)})
+        scores = Labelled(np.stack([*kinds.values()]), [by_kind, *axes])
+        return scores.named("score", "mean attention", shares=True)
+
+    def _about(self) -> About:
+        if (origin := origin_of(self)) is None:
+            return self._source()
+        prompts, length = counted(origin.settings["samples"], "prompt"), origin.settings["length"]
+        return self._source(f"{prompts} of {length} random tokens, repeated", prompts=False)
+
+    def _views(self) -> list[View]:
+        clearest = self._top(_LISTED).titled("The clearest of each kind")
+        return [self._effect().view("Kinds of head"), clearest]
+
+    def _top(self, k: int) -> Table:
+        """The k clearest heads of each kind."""
+        each = ((kind, replace(self._labelled(kind), name="score")) for kind in vars(self))
+        return Table.joined(scores.top(k).under("kind", kind) for kind, scores in each)
+
+
+class _Diagonals(Experiment):
+    """Reads patterns as they come, so that only one layer's is held."""
+
+    name = "head-scores"
+    observation_only = True
+
+    def __init__(self, info: ModelInfo, length: int) -> None:
+        self.means, self._length = np.zeros((3, info.n_layers, info.n_heads)), length
+
+    def sites(self, model: ModelInfo) -> list[str]:
+        return ["*:pattern"]
+
+    def on_site(self, event: Event, values: Floats) -> None:
+        n = self._length
+        again, later = np.arange(len(values) - n, len(values)), np.arange(1, len(values))
+        for kind, (rows, back) in enumerate([(again, n - 1), (later, 1), (again, n)]):
+            own = rows if is_first_reading() else rows[rows > back]
+            self.means[kind, event.site.layer] = values[own, :, own - back].mean(0, np.float64)
+
+
+def _scores(work: Work) -> list[Arrays]:
+    [item] = work.items
+    observer = _Diagonals(work.model.info, item.data)
+    work.model.run(item.tokens, (), "none", observer)
+    return [{"scores": observer.means}]
+
+
+@job()
+def head_scores(
+    run: Runner,
+    length: Annotated[int, AtLeast(2)] = 100,
+    *,
+    samples: Annotated[int, AtLeast(1)] = 4,
+    seed: Seed = 0,
+    add_bos: bool | None = None,
+) -> HeadScores:
+    """Score every head as an induction, a previous-token and a duplicate-token head.
+
+    Args:
+        model: A loaded model.
+        length: How many random ordinary tokens a prompt has, before they are repeated.
+        samples: How many such prompts the mean is over.
+        seed: The seed of the random tokens.
+        add_bos: Whether a prompt starts with the BOS token. None does as the model was loaded.
+    """
+    model, draw = run.model, random.Random(seed)
+    ordinary = [i for i in model.tokenizer.ordinary_ids() if i < model.info.vocab_size]
+    ordinary = ordinary or list(range(model.info.vocab_size))
+    start = reader_of(model).tokenize("", add_bos)
+    if (n_tokens := len(start) + 2 * length) > (limit := model.info.context_length):
+        raise EmberError(f"{n_tokens} tokens do not fit the context of {limit}: lower the length")
+    claim_memory(24 * samples * n_tokens, f"the ids of {samples:,} prompts")
+    drawn = (
+        [ordinary[int(draw.random() * len(ordinary))] for _ in range(length)]
+        for _ in range(samples)
+    )
+    prompts = run.prompts([start + 2 * tokens for tokens in drawn])
+    items = run.items(prompts, data=[length] * samples)
+    scores = run.summed(Stage(_scores, "scoring heads", rows=1, sharing=False), items)["scores"]
+    recurrent = [f"{layer}:pattern" not in model.sites for layer in range(model.info.n_layers)]
+    scores[:, recurrent] = np.nan
+    return HeadScores(*scores / samples)
+
+
+@replays("head_scores")
+def _again(
+    run: Runner,
+    prompts: Prompts,
+    length: Annotated[int, AtLeast(2)],
+    samples: Annotated[int, AtLeast(1)],
+    seed: Seed,
+    add_bos: bool | None,
+) -> HeadScores:
+    """A file also has the prompts that were drawn, which a replay draws again."""
+    return head_scores.__wrapped__(run, length, samples=samples, seed=seed, add_bos=add_bos)

@@ -1,0 +1,249 @@
+"""How much each token of a prompt matters to a metric, by gradients."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Literal
+
+import numpy as np
+
+from ember import (
+    EmberError,
+    Model,
+    Site,
+)
+from ember.display import (
+    About,
+    Labelled,
+)
+from ember.experiments import AnyExperiment, PerPrompt, Replace
+from ember.formats.json_files import Json
+from ember.plan.values import Doubles, Floats
+from ember.readings import is_first_reading
+from ember.records.fields import (
+    AtLeast,
+    Axes,
+    Labels,
+    Stored,
+)
+from ember.records.result import Result
+from ember.research.jobs.patch_sweep import Rule
+from ember.research.measures import (
+    Chosen,
+    Divergence,
+    Measure,
+    Reading,
+    Sloped,
+    answers_of,
+    require_gradients,
+)
+from ember.research.metrics import Metric
+from ember.research.runner.declaration import Prompt, job
+from ember.research.runner.items import (
+    GRADIENT_ROWS,
+    Work,
+)
+from ember.research.runner.runner import Arrays, Runner, Stage
+
+Method = Literal["gradient_x_input", "gradient_norm"]
+
+_LARGEST_GAP = 0.1  # Integrated gradients may miss this share of the change in the metric.
+_STEPS_TRIED = (32, 128, 512)
+
+
+@dataclass(frozen=True, eq=False)
+class Saliency(Result):
+    """How much each token of a prompt matters to a metric.
+
+    Attributes:
+        method: How the scores were made.
+        metric: The metric's name.
+        tokens: The prompt's ids.
+        labels: Each token's text.
+        scores: A number for each token, [positions].
+        value: The metric.
+        baseline_value: For integrated gradients, the metric at the baseline. The scores add up to
+            about `value` minus this.
+    """
+
+    method: Literal[Method, "integrated_gradients"]
+    metric: str
+    tokens: Annotated[list[int], Axes("position", column="id")] = field(repr=False)
+    labels: Annotated[list[str], Labels("position")]
+    scores: Annotated[Doubles, Axes("position")]
+    value: float
+    baseline_value: float | None = None
+
+    def _effect(self) -> Labelled:
+        is_norm = self.method == "gradient_norm"
+        legend = f"{'norm of the gradient' if is_norm else 'part'} of the {self.metric}"
+        return self._labelled("scores").named("score", legend, signed=not is_norm)
+
+    def _about(self) -> About:
+        return self._source(prompts=False)
+
+    def _title(self) -> str:
+        return self.method.replace("_x_", " times ").replace("_", " ").capitalize()
+
+    def _note(self) -> str:
+        note = f"The {self.metric} is {self.value:.3g}"
+        if self.baseline_value is not None:
+            note += f", and {self.baseline_value:.3g} at the baseline"
+        return f"{note}."
+
+
+def _checked(model: Model, metric: Metric, measure: Measure, site: str) -> Site:
+    require_gradients([measure])
+    if not isinstance(metric, Metric) or isinstance(measure, Divergence):
+        raise EmberError("this needs one built-in metric, and not a KL divergence")
+    if None in model.site_shape(site) or (found := model.expand_sites([site])[0]).layer is None:
+        raise EmberError(f"{site} has no value for each token: name one such as 0:before_layer")
+    return found
+
+
+def _by_token(terms: Doubles) -> Doubles:
+    totals: Doubles = terms.reshape(len(terms), -1).sum(axis=1)
+    return totals
+
+
+def _scores(method: Method, at: Site, rule: Rule, work: Work) -> list[Json]:
+    metric = Chosen([Sloped(work.data[0], None)])
+    [found] = work.model.gradients_batch(
+        work.prompts, metric, [at], rule, work.experiment, capture=[at]
+    )
+    gradient = found[at].astype(np.float64)
+    if method == "gradient_norm":
+        return [{"scores": np.sqrt(_by_token(gradient * gradient)), "value": found.value}]
+    return [{"scores": _by_token(gradient * found.activations[at]), "value": found.value}]
+
+
+@job()
+def saliency(
+    run: Runner,
+    prompt: Prompt,
+    metric: Metric,
+    method: Method = "gradient_x_input",
+    *,
+    site: str = "0:before_layer",
+    rule: Rule = "exact",
+    experiment: AnyExperiment = None,
+) -> Saliency:
+    """Score each token by the gradient of a metric.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        metric: One built-in metric, other than `kl_divergence`.
+        method: "gradient_x_input" is the token's values at the site times the gradient there,
+            summed. "gradient_norm" is that gradient's length.
+        site: Where the gradient is taken. By default, at the embeddings.
+        rule: "exact", or "relp" for relevance propagation.
+        experiment: Built-in edits, which are differentiated through.
+
+    Returns:
+        A `Saliency`, whose `scores` are [positions].
+    """
+    [ids], measures = run.measured(run.prompt(prompt), metric, "prompt")
+    run.used(site=(at := _checked(run.model, metric, measures[0], site)))
+    items = run.items([ids], [at], measures, copies=4, answers=answers_of(measures))
+    found = run.only(Stage(partial(_scores, method, at, rule), "scoring"), items)
+    labels = run.model.tokenizer.labels(ids)
+    return Saliency(method, metric.name, ids, labels, found["scores"], float(found["value"]))
+
+
+def _add_up(scores: Doubles, change: float) -> bool:
+    return bool(abs(scores.sum() - change) <= _LARGEST_GAP * max(abs(change), np.abs(scores).max()))
+
+
+def _not_adding_up(model: Model, scores: Doubles, change: float, steps: int) -> EmberError:
+    advice = 'give more steps, or patch each token with patch_sweep(over="residual", layers=0)'
+    if any(site.stage == "router" for site in model.sites):
+        advice += ". If the gap stays, it is from experts that swap, which no gradient shows"
+    return EmberError(
+        f"with {steps} step(s) the scores add up to {scores.sum():.4g}, but the metric changes by "
+        f"{change:.4g} from the baseline: {advice}"
+    )
+
+
+def _rows_and_value(at: Site, measure: Measure, work: Work) -> list[Json]:
+    """The only item's `data` is None, or the rows that replace the site's."""
+    [item], reading = work.items, Reading.of([measure])
+    experiment = work.experiment if item.data is None else _moved(at, [item.data], work)
+    [own] = reading.runs(work.model, work.prompts, [], experiment, [at])
+    value = reading.value(0, own.logits, own.logits)
+    return [{"rows": own.captures[at][: len(item.tokens)], "value": value}]
+
+
+def _moved(at: Site, points: list[Floats], work: Work) -> AnyExperiment:
+    edit = Replace(at, PerPrompt(points), positions=range(len(points[0])), axes="all")
+    return [work.experiment, edit]
+
+
+def _gradients(at: Site, measure: Measure, start: Floats, end: Floats, work: Work) -> list[Arrays]:
+    points = [start + np.float32(share) * (end - start) for share in work.data]
+    metric = Chosen([Sloped(measure, None)] * len(points))
+    found = work.model.gradients_batch(
+        work.prompts, metric, [at], "exact", _moved(at, points, work)
+    )
+    return [{"gradient": each[at]} for each in found]
+
+
+@job()
+def integrated_gradients(
+    run: Runner,
+    prompt: Prompt,
+    metric: Metric,
+    baseline: Prompt | None = None,
+    steps: Annotated[int | None, AtLeast(1), Stored(Annotated[int, AtLeast(1)])] = None,
+    *,
+    site: str = "0:before_layer",
+    experiment: AnyExperiment = None,
+) -> Saliency:
+    """For each token: its embedding less the baseline's, times the mean gradient between the two.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        metric: One built-in metric, other than `kl_divergence`.
+        baseline: The prompt to compare with, which must be given. It has the same length.
+        steps: The straight line from the baseline is cut into this many equal parts, and the
+            gradient is taken in the middle of each. By default 32, or as many more as the scores
+            need to add up to the change in the metric. Scores that miss it by a tenth are refused.
+        site: Where the gradient is taken. By default, at the embeddings.
+        experiment: Built-in edits, which are differentiated through.
+
+    Returns:
+        A `Saliency`, whose `scores` are [positions].
+    """
+    read, others = run.prompt(prompt), list[list[int]]()
+    if baseline is not None:
+        names = "prompt", "baseline"
+        [ids], others, [measure] = run.pairs(read, run.prompt(baseline, "baseline"), metric, names)
+    elif is_first_reading():  # The baseline was zeros.
+        [ids], [measure] = run.measured(read, metric, "prompt")
+    else:
+        raise EmberError(
+            "integrated gradients need a baseline: a prompt of the same length, such as this one "
+            "with its key words replaced. saliency scores tokens without one"
+        )
+    run.used(site=(at := _checked(run.model, metric, measure, site)))
+    [item] = run.items([ids], [at], copies=4, answers=[measure.continuation])
+    # These runs are too short for a bar.
+    reading = Stage(partial(_rows_and_value, at, measure), "")
+    own, *base = (run.only(reading, [item._replace(tokens=each)]) for each in (ids, *others))
+    end, start = own["rows"], base[0]["rows"] if base else np.zeros_like(own["rows"])
+    at_start = run.only(reading._replace(is_aside=True), [item._replace(data=start)])["value"]
+    change, compute = float(own["value"] - at_start), partial(_gradients, at, measure, start, end)
+    stage = Stage(compute, "integrating", "step", GRADIENT_ROWS, sharing=False, is_aside=True)
+    for count in _STEPS_TRIED if steps is None else [steps]:
+        items = [item._replace(data=(step + 0.5) / count) for step in range(count)]
+        total = run.summed(stage, items)["gradient"]
+        scores = _by_token((end.astype(np.float64) - start) * total / count)
+        if _add_up(scores, change) or is_first_reading():
+            break
+    else:
+        raise _not_adding_up(run.model, scores, change, count)
+    run.used(steps=count)
+    labels, values = run.model.tokenizer.labels(ids), (float(own["value"]), float(at_start))
+    return Saliency("integrated_gradients", metric.name, ids, labels, scores, *values)

@@ -1,0 +1,305 @@
+"""Steering: directions from contrasting prompts, added to the residual stream."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ember import (
+    Completion,
+    EmberError,
+    SamplerChain,
+)
+from ember.api.batches import Items
+from ember.api.model import reader_of
+from ember.api.results import Timings
+from ember.display import (
+    About,
+    Axis,
+    Bars,
+    Labelled,
+    Table,
+    View,
+)
+from ember.display.showing import Shown
+from ember.errors import (
+    as_path,
+    brief,
+    finite_number,
+    indices_in,
+    is_many,
+    naming,
+    require_instance,
+    whole_number,
+    whole_numbers,
+)
+from ember.experiments import Add, Edits, PerPrompt
+from ember.formats.control_vectors import read_control_vector, write_control_vector
+from ember.formats.json_files import Json, array_from_json, array_to_json
+from ember.plan.values import Floats
+from ember.records.captions import about_of
+from ember.records.fields import (
+    Axes,
+    DamagedResult,
+    Stored,
+    reading,
+    stored,
+)
+from ember.records.origin import Origin
+from ember.research.jobs.batches import Sampling, Seeds, chain_of
+from ember.research.runner.declaration import Prompt, Prompts, job, replays
+from ember.research.runner.items import (
+    Work,
+)
+from ember.research.runner.runner import Arrays, Ids, Runner, Stage
+from ember.text.sampling import describe_chain, with_one_seed
+
+Layers = int | Iterable[int] | None
+
+_TOGETHER = 16  # So many strengths share their passes. Each holds a cache.
+
+
+class ControlVector(Shown):
+    """Directions that are added to layers' outputs, as llama.cpp's control vectors are.
+
+    Attributes:
+        directions: For each of some layers, a float32 vector, [hidden].
+        architecture: The family of the model that it is for, if that is known.
+    """
+
+    def __init__(self, directions: Mapping[int, ArrayLike], architecture: str = "") -> None:
+        self.architecture = architecture
+        self.directions = {
+            whole_number("a layer", layer, 0): Add("0:after_layer", vector).array
+            for layer, vector in sorted(dict(directions).items())
+        }
+        shapes = {vector.shape for vector in self.directions.values()}
+        if len(shapes) != 1 or len(min(shapes)) != 1:
+            raise EmberError(f"directions must be vectors of one length, not {sorted(shapes)}")
+        if not all(np.isfinite(vector).all() for vector in self.directions.values()):
+            raise EmberError("a direction is not finite")
+
+    def __repr__(self) -> str:
+        width = len(next(iter(self.directions.values())))
+        return f"<ControlVector of width {width}, for layers {brief(list(self.directions))}>"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> ControlVector:
+        """Read the control-vector GGUF file at `path`, from `save` or from llama.cpp."""
+        return cls(*read_control_vector(as_path(path)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a GGUF file to `path`, which llama.cpp's `--control-vector` reads too."""
+        write_control_vector(as_path(path), self.directions, self.architecture)
+
+    def edits(self, strength: float = 1.0, layers: Layers = None) -> Edits:
+        """The experiment that adds `strength` times each direction, at every position.
+
+        With `layers`, only those layers' directions are added.
+        """
+        scaled = self.of_layers(layers)._scaled(strength)
+        return Edits(Add(site, vector) for site, vector in scaled.items())
+
+    def of_layers(self, layers: Layers) -> ControlVector:
+        """A vector with only these layers' directions. None keeps all."""
+        if layers is None:
+            return self
+        chosen = whole_numbers("layers", layers)
+        if missing := [layer for layer in chosen if layer not in self.directions]:
+            raise EmberError(
+                f"there is no direction for layer {missing[0]}: only {[*self.directions]}"
+            )
+        return ControlVector({layer: self.directions[layer] for layer in chosen}, self.architecture)
+
+    def _scaled(self, strength: float) -> dict[str, Floats]:
+        factor = np.float32(finite_number("a strength", strength))
+        return {f"{layer}:after_layer": factor * each for layer, each in self.directions.items()}
+
+    def _about(self) -> About:
+        return about_of(None)
+
+    def _values(self) -> Labelled:
+        values = np.array(list(self.directions.values()))
+        dimensions = Axis.numbered("dimension", range(values.shape[1]))
+        return Labelled(values, [Axis.numbered("layer", self.directions), dimensions])
+
+    def _views(self) -> list[View]:
+        values = self._values()
+        norms = np.linalg.norm(values.values.astype(np.float64), axis=1)
+        return [Bars("Control vector", "norm of the direction", values.axes[0], norms)]
+
+    def _tables(self, mean: bool) -> Iterable[Table]:
+        return self._values().tables()
+
+
+def _contrasted(run: Runner, prompts: Prompts, name: str) -> Ids:
+    """The ids of prompts whose last row can stand for them."""
+    read = reader_of(run.model).one_or_many(prompts, name)
+    for index, prompt in enumerate(read):
+        with naming(f"{name}[{index}]"):
+            prompt.refuse_first_position(prompt.select(-1), "a prompt's vector")
+    run.recorded[name] = [prompt.ids for prompt in read]
+    return run.recorded[name]
+
+
+def _signed_rows(sites: list[str], work: Work) -> list[Arrays]:
+    runs = work.model.run_batch(work.prompts, sites, "none", positions=-1)
+    each = zip(work.data, runs, strict=True)
+    return [{"rows": sign * np.array([run[site][-1] for site in sites])} for sign, run in each]
+
+
+@job()
+def steering_vector(
+    run: Runner, positive: Prompts, negative: Prompts, layers: Layers = None
+) -> ControlVector:
+    """The mean, over pairs of prompts, of the difference in a layer's output at the last token.
+
+    Args:
+        model: A loaded model.
+        positive: One prompt, or a list of prompts.
+        negative: As many prompts, which are subtracted.
+        layers: The layers that get a direction. By default, the middle one alone.
+
+    Returns:
+        A `ControlVector`, whose directions are not normalised.
+    """
+    added, taken = _contrasted(run, positive, "positive"), _contrasted(run, negative, "negative")
+    if len(added) != len(taken):
+        raise EmberError(f"there are {len(added)} positive prompts, but {len(taken)} negative")
+    n_layers = run.model.info.n_layers
+    chosen = indices_in("layer", n_layers // 2 if layers is None else layers, n_layers)
+    run.used(layers=chosen)
+    stage = Stage(
+        partial(_signed_rows, [f"{layer}:after_layer" for layer in chosen]), "contrasting"
+    )
+    items = run.items(added + taken, data=[1] * len(added) + [-1] * len(taken))
+    means = run.summed(stage, items)["rows"] / len(added)
+    return ControlVector(dict(zip(chosen, means, strict=True)), run.model.info.architecture)
+
+
+class StrengthSweep(dict[float, Completion], Items):
+    """What `strength_sweep` returns: a dict from each strength to its completion, with `save`."""
+
+    _key = "strength"
+
+    def __repr__(self) -> str:
+        return f"StrengthSweep({brief({strength: done.text for strength, done in self.items()})})"
+
+    @classmethod
+    def _of(cls, items: list[Any], origin: Origin) -> Self:
+        if len(loaded := cls(zip(origin.settings["strengths"], items, strict=True))) < len(items):
+            raise DamagedResult("settings.strengths", "one of them is listed twice")
+        return loaded
+
+    def _items(self) -> list[Completion]:
+        return list(self.values())
+
+    def _by_key(self) -> Self:
+        return self
+
+    def _title(self) -> str:
+        return "Steering"
+
+
+def _steered(max_tokens: int, sampler: SamplerChain | None, work: Work) -> list[Json]:
+    steer = [Add(site, PerPrompt(each[site] for each in work.data)) for site in work.data[0]]
+    done = work.model.complete_batch(work.prompts, max_tokens, sampler, experiment=steer)
+    return list(map(stored, done))
+
+
+@job()
+def strength_sweep(
+    run: Runner,
+    prompt: Prompt,
+    vector: ControlVector,
+    strengths: Iterable[float],
+    max_tokens: int = 32,
+    sampler: SamplerChain | None = None,
+    *,
+    layers: Layers = None,
+) -> StrengthSweep:
+    """Continue one prompt at several strengths of a control vector.
+
+    Args:
+        model: A loaded model.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        vector: The directions to add.
+        strengths: What they are multiplied by.
+        max_tokens: The most tokens of each completion.
+        sampler: None takes the likeliest token. All strengths share one seed, so only the steering
+            differs.
+        layers: The layers whose directions are added. By default, all that `vector` has.
+
+    Returns:
+        A dict from each strength to its `Completion`, which also has `save`.
+    """
+    if not isinstance(vector, ControlVector) or not is_many(strengths):
+        raise EmberError("expected a ControlVector and a list of strengths")
+    ids, vector = run.prompt(prompt).ids, vector.of_layers(layers)
+    scaled = {finite_number("a strength", s): vector._scaled(s) for s in strengths}
+    if sampler is not None:
+        require_instance("sampler", sampler, SamplerChain, "a SamplerChain")
+        sampler = with_one_seed(sampler)
+    directions = [{"layer": n, "array": array_to_json(x)} for n, x in vector.directions.items()]
+    run.used(
+        strengths=list(scaled), directions=directions, sampler=sampler and describe_chain(sampler)
+    )
+    run.used(seeds=[sampler and sampler.seed] * len(scaled))
+    stage = Stage(
+        partial(_steered, max_tokens, sampler),
+        "steering",
+        "strength",
+        _TOGETHER * len(ids),
+        sharing=False,
+    )
+    done: Json = {}
+    for item, values in run.each(
+        stage, run.items([ids] * len(scaled), data=[*scaled.values()]), done
+    ):
+        done[str(item.number)] = values
+    found = (done.get(str(number)) for number in range(len(scaled)))
+    return StrengthSweep(zip(scaled, map(_completion, found), strict=True))
+
+
+def _completion(values: Json | None) -> Any:
+    """None stands for a strength that a sample leaves out."""
+    if values is None:
+        return None
+    fields: Json = values | {"timings": Timings(**values["timings"])}
+    return Completion(**fields)
+
+
+@dataclass(frozen=True)
+class _Array:
+    shape: list[int]
+    f32_base64: str
+
+
+@dataclass(frozen=True)
+class _Direction:
+    layer: int
+    array: _Array
+
+
+@replays("strength_sweep", "item")
+def _again(
+    run: Runner,
+    prompt: Prompt,
+    strengths: Annotated[list[float], Axes("item")],
+    directions: Annotated[list[Json], Stored(list[_Direction])],
+    max_tokens: int,
+    sampler: Sampling,
+    seeds: Seeds,
+) -> StrengthSweep:
+    with reading("settings.directions"):
+        vector = ControlVector(
+            {each["layer"]: array_from_json(each["array"]) for each in directions}
+        )
+    chain = chain_of(sampler, seeds[0] if seeds else 0)
+    return strength_sweep.__wrapped__(run, prompt, vector, strengths, max_tokens, chain)

@@ -1,0 +1,1 @@
+"""Declares jobs, and runs them in batches, with progress, checkpoints and workers."""

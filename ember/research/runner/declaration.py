@@ -1,0 +1,216 @@
+"""`@job`: from a function's signature follow the checks of its arguments, its record and replay."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property, wraps
+from types import NoneType
+from typing import (
+    Annotated,
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember import EmberError, Model
+from ember.api import prompts
+from ember.api.model import require_model
+from ember.backends.capacity import budget_of
+from ember.errors import flag, one_of, optional_flag, whole_number
+from ember.formats.json_files import Json
+from ember.records.fields import AtLeast, Stored, arms, bare, mark
+from ember.records.origin import Origin
+from ember.records.result import Recorded, origin_of, with_origin
+from ember.research.runner.runner import Options, Runner
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Reads:
+    """Marks an argument that is one prompt, or a list of them. A file has the ids."""
+
+    def __init__(self, is_one: bool) -> None:
+        self.is_one = is_one
+
+
+Prompt = Annotated[prompts.Prompt, Reads(is_one=True)]
+Prompts = Annotated[prompts.Prompts, Reads(is_one=False)]
+
+#: The arguments that may hold a user's code. A file has its own place for each.
+CODE = ("metric", "held_out_metric", "experiment", "variants")
+#: The only jobs that a file can name. A file never has anything imported.
+JOBS: dict[str, Declaration] = {}
+
+
+class Declaration:
+    """A job as its file has it.
+
+    Args:
+        name: The job's name in a file.
+        function: Takes a `Runner`, and then the arguments that a file has.
+        parts: The first axes of the result along which a replay can compute a sample.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], parts: tuple[str, ...]) -> None:
+        self.name, self.function, self.parts = name, function, parts
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        """The type of each argument after the runner, and under "return" that of the result."""
+        return dict(list(get_type_hints(self.function, include_extras=True).items())[1:])
+
+    @cached_property
+    def prompts(self) -> dict[str, Reads]:
+        return {name: reads for name, hint in self.hints.items() if (reads := mark(hint, Reads))}
+
+    @cached_property
+    def settings(self) -> dict[str, Stored]:
+        """Every other argument, with its form in a file."""
+        others = (name for name in self.hints if name not in (*CODE, *self.prompts, "return"))
+        return {name: mark(self.hints[name], Stored) or Stored(self.hints[name]) for name in others}
+
+    def is_optional(self, name: str) -> bool:
+        return inspect.signature(self.function).parameters[name].default is None
+
+    def again(
+        self,
+        origin: Origin,
+        model: Model,
+        code: Json,
+        options: Options,
+        wanted: NDArray[np.bool_] | None,
+    ) -> Any:
+        """Call the job with the arguments that `origin` records, and with those in `code`."""
+        given = {
+            name: x[0] if self.prompts[name].is_one else x for name, x in origin.prompts.items()
+        }
+        for name, value in origin.settings.items():
+            made = self.settings[name].given
+            given[name] = value if made is None or value is None else made(value)
+        bound = inspect.signature(self.function).bind(None, **given, **code)
+        run = Runner(self.name, model, code, dict(origin.settings), options, wanted)
+        run.recorded |= origin.prompts
+        return _run(run, self.function, bound)
+
+
+def _run(run: Runner, function: Callable[..., R], bound: inspect.BoundArguments) -> R:
+    with budget_of(run.options.get("memory")):
+        result = function(run, *bound.args[1:], **bound.kwargs)
+    run.finish()
+    if isinstance(result, Recorded) and origin_of(result) is None:
+        origin = run.origin()
+        origin.spellings.learn(origin.mentioned_ids())  # Now, since the model's file may go.
+        with_origin(result, origin)
+    return result
+
+
+def _checked(name: str, hint: Any, value: object) -> object:
+    """An argument that is declared as a choice, a truth value or a whole number."""
+    kinds = [bare(arm) for arm in arms(bare(hint))]
+    if value is None and NoneType in kinds:
+        return None
+    [kind, *others] = (each for each in kinds if each is not NoneType)
+    if not others and get_origin(kind) is Literal:
+        one_of(name, value, get_args(kind))
+    elif not others and kind is bool:
+        return flag(name, value)
+    elif not others and kind is int:
+        return whole_number(name, value, (mark(hint, AtLeast) or AtLeast(0)).least)
+    return value
+
+
+def checked_options(options: Json) -> Options:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    if options.get("checkpoint_key") is not None and options.get("checkpoint") is None:
+        raise EmberError("checkpoint_key needs checkpoint, the file's path")
+    if (memory := options.get("memory")) is not None:
+        memory = whole_number("memory", int(memory) if isinstance(memory, float) else memory, 1)
+    progress = optional_flag("progress", options.get("progress"))
+    return cast(Options, options | {"memory": memory, "progress": progress})
+
+
+class Declared(Protocol[P, R_co]):
+    """A job as its callers see it: it takes a model, the function's arguments and `Options`."""
+
+    __name__: str
+
+    @overload
+    def __call__(self, model: Model, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    @overload
+    def __call__(self, model: Model, *args: Any, **kwargs: Any) -> R_co: ...
+
+    def __wrapped__(self, run: Runner, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+def job(*parts: str) -> Callable[[Callable[Concatenate[Runner, P], R]], Declared[P, R]]:
+    """Declare a job. Its callers give a model in place of the runner, and may add `Options`.
+
+    `parts` are the first axes of its result, if it computes only what `run.wanted` marks on them.
+    """
+
+    def declare(function: Callable[Concatenate[Runner, P], R]) -> Declared[P, R]:
+        name, own = function.__name__, Declaration(function.__name__, function, parts)
+        JOBS[name] = own
+        runner, *parameters = inspect.signature(function).parameters.values()
+        model = runner.replace(name="model", annotation="Model")
+        signature = inspect.signature(function).replace(parameters=[model, *parameters])
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> R:
+            options = {key: kwargs.pop(key) for key in Options.__annotations__ if key in kwargs}
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{name}() {error}") from None
+            bound.apply_defaults()
+            given, stored = bound.arguments, JOBS[name].settings
+            require_model(given["model"])
+            given |= {key: _checked(key, own.hints[key], given[key]) for key in own.settings}
+            settings = {k: given[k] for k in stored if k in given and not stored[k].optional}
+            run = Runner(name, given["model"], given, settings, checked_options(options), None)
+            return _run(run, function, bound)
+
+        call.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.getdoc(Options)}".replace(
+            "Attributes:", "Options:"
+        )
+        shown = signature.replace(parameters=[model, *parameters, *option_parameters()])
+        call.__signature__ = shown  # type: ignore[attr-defined]
+        return cast(Declared[P, R], call)
+
+    return declare
+
+
+def option_parameters() -> list[inspect.Parameter]:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return [
+        inspect.Parameter(name, keyword, default=None, annotation=hint.__forward_arg__)
+        for name, hint in Options.__annotations__.items()
+    ]
+
+
+def replays(name: str, *parts: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declare how a file has a job whose own arguments are others, or that is a model's method.
+
+    The function takes the arguments as the file has them, and calls the job.
+    """
+
+    def declare(function: Callable[..., Any]) -> Callable[..., Any]:
+        JOBS[name] = Declaration(name, function, parts)
+        return function
+
+    return declare

@@ -1,0 +1,1 @@
+"""What the sweeps share: their variants, their cells, and the base of their results."""
