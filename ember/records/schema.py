@@ -46,7 +46,7 @@ class Closed(Struct, forbid_unknown_fields=True, kw_only=True):
     pass
 
 
-class _Array(Closed):
+class _Array(Closed, kw_only=True):
     data: list[Any] | UnsetType = UNSET
     base64: str | UnsetType = UNSET
 
@@ -59,7 +59,7 @@ class _Array(Closed):
 def array_type(dtype: str, n_axes: int | None) -> Any:
     shape = Annotated[list[Index], Meta(min_length=n_axes or 0, max_length=n_axes or 32)]
     name = f"{dtype}_{n_axes}d" if n_axes else dtype
-    return msgspec.defstruct(name, [("dtype", Literal[dtype]), ("shape", shape)], bases=(_Array,))
+    return msgspec.defstruct(name, [("dtype", Literal[dtype]), ("shape", shape)], bases=(_Array,), kw_only=True)
 
 
 def closed(name: str, types: Mapping[str, Any], optional: Any = ()) -> Any:

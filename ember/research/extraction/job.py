@@ -145,7 +145,8 @@ def extract(
         records = staging.from_callers_code(records_of(samples, settings.fields, input_format))
         totals = write_rows(model, records, settings, windows, staging.rows, work)
         shapes = _shapes(model, chosen, write_logits, totals)
-        task = Task({name: shape[1:] for name, shape in shapes.items()}, settings.pooling, windows)
+        row_shapes = {name: shape[1:] for name, shape in shapes.items()}
+        task = Task(row_shapes, settings.pooling, windows, options["memory"])
         identity = _identify(model, staging.rows, shapes, described)
         if job.has_user_code:
             identity["checkpoint_key"] = None if checkpoint_key is None else repr(checkpoint_key)
@@ -296,7 +297,7 @@ def _compute(
         for shard in shards.read_shards(work, task)
         if not staging.is_done(shard.first_row)
     )
-    compute = partial(shards.compute_shard, task, options["memory"])
+    compute = partial(shards.compute_shard, task)
     with progress_bar(
         options["progress"], "extracting", totals.n_samples, "sample", n_done
     ) as advance:

@@ -57,6 +57,7 @@ class Task(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     pooling: str
     windows: Windows | None
+    memory: int | None
 
 
 class Rows(NamedTuple):
@@ -140,13 +141,13 @@ class _SiteRows:
 
 
 def compute_shard(
-    task: Task, memory: int | None, model: Model, work: tuple[Shard, Job.Part]
+    task: Task, model: Model, work: tuple[Shard, Job.Part]
 ) -> Rows:
     """One shard's rows of every array."""
     shard, whole = work
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
     logits, firings = [], []
-    with budget_of(memory):
+    with budget_of(task.memory):
         cut = list(batches(_items(model, task, shard.pieces)))
     for batch in cut:
         pieces, part = [item.data for item in batch], whole.part(item.number for item in batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cached_property, wraps
-from types import NoneType
+from types import NoneType, SimpleNamespace
 from typing import (
     Annotated,
     Any,
@@ -71,7 +71,10 @@ class Declaration:
     @cached_property
     def hints(self) -> dict[str, Any]:
         """The type of each argument after the runner, and under "return" that of the result."""
-        return dict(list(get_type_hints(self.function, include_extras=True).items())[1:])
+        _, *written = self.function.__annotations__.items()
+        # An experiment's type names itself, so it can be looked up only where it is defined.
+        known = SimpleNamespace(__annotations__={k: Any if k in CODE else x for k, x in written})
+        return get_type_hints(known, self.function.__globals__, include_extras=True)
 
     @cached_property
     def prompts(self) -> dict[str, Reads]:
