@@ -6,7 +6,10 @@
  *
  * Q6_K and Q3_K take the first step twice, once for each half of the block. Q2_K takes it twice
  * too, the second time with its minimums' factors as the weights. A dot is exact, so how its
- * integers are laid out and multiplied is each level's own affair. */
+ * integers are laid out and multiplied is each level's own affair.
+ *
+ * Winograd's inner product is not worth its code. With AVX-512 on Zen 4 it makes the tile alone 1.1
+ * to 1.25 times as fast, but whole passes only 0.95 to 1.03. */
 #pragma once
 #include "unpack.h"
 

@@ -58,7 +58,8 @@ INLINE int reads_packed(int type, int tokens) {
  *
  * Zen 3 reads several streams a third faster than one. With AVX2 on Zen 4, a matmul of one to three
  * tokens is 1.0 to 1.1 times as fast in streams, which need fewer prefetches. With AVX-512 there,
- * neighbouring rows are as fast or faster. */
+ * neighbouring rows are as fast or faster: whole passes of one or eight tokens in streams have 0.8
+ * to 1.0 of their speed. Zen 5's Q8_0 decode gains nothing from streams either. */
 INLINE int prefers_streams(int type) { return LANES == 8 || (LANES == 4 && type == Q8_0); }
 
 /* A core of Ice Lake reads 10 GB/s as one stream and 15 as many. There a matmul of one token is 1.3

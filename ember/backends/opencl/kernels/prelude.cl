@@ -1,7 +1,12 @@
 /* Starts every program. simd/formulas.h follows it.
  *
  * A kernel takes its buffers, and then one struct of 64-bit numbers. A pass's values all lie in
- * one buffer, `values`, and the struct gives their offsets in bytes. */
+ * one buffer, `values`, and the struct gives their offsets in bytes.
+ *
+ * A block's integer dot is exact in any order, so work items may share it, and it may use any
+ * instruction. On NVIDIA it uses dp4a, and from compute capability 8.0 the tensor cores. Each has a
+ * plain twin for other devices. A float sum is never shared: one work item takes it in the written
+ * order. The polynomials and constants of formulas.h are also those of the CPU's kernels. */
 #pragma OPENCL FP_CONTRACT OFF
 
 #define INLINE static inline __attribute__((always_inline))
