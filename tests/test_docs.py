@@ -19,7 +19,7 @@ from lora_cases import write_adapter
 from sae_cases import exact_tensors, write_sae
 
 import ember
-from ember.cli.arguments import SUBCOMMANDS
+from ember.cli.commands import names as subcommands
 from ember.convert.cache import CONVERTER_VERSION
 from ember.experiments import Scale
 
@@ -201,7 +201,7 @@ def test_the_links_of_the_tutorial_lead_somewhere():
     check_links("\n".join(prose), TUTORIAL)
 
 
-@pytest.mark.parametrize("command", ["", *SUBCOMMANDS])
+@pytest.mark.parametrize("command", ["", *subcommands()])
 def test_every_flag_has_help_that_fits_a_terminal(cli, command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     code, out, _ = cli(*command.split(), "--help", prefix=())

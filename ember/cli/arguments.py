@@ -5,6 +5,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -13,35 +14,10 @@ from ember.formats.suffixes import check_suffix
 
 T = TypeVar("T")
 
-_HELP_WIDTH = 78
-# Each has its function, which is imported only to be run, and a line for --help.
-SUBCOMMANDS = {
-    "score": ("score:main", "each token's log-probability, and the perplexity"),
-    "patch": ("patch:exact", "activation patching, over heads, neurons or positions"),
-    "ablate": ("ablate:main", "zero, mean or resample ablation, over the same"),
-    "path-patch": ("path_patch:main", "each head's effect along its paths to chosen receivers"),
-    "attribution-patch": ("patch:estimated", "estimate a patching sweep from gradients"),
-    "circuit": ("circuit:main", "score every edge, and run and draw the circuit"),
-    "saliency": ("saliency:main", "each token's part in a metric, by gradients"),
-    "lens": ("lens:main", "the logit lens"),
-    "attribute": ("attribute:main", "direct attribution by head and MLP"),
-    "attention": ("attention:patterns", "a prompt's attention patterns"),
-    "head-scores": ("attention:scores", "induction, previous-token and duplicate-token scores"),
-    "features": ("features:main", "a sparse autoencoder's fit, and its features' top examples"),
-    "steer": ("steer:main", "steering vectors, at several strengths side by side"),
-    "extract": ("extract:main", "many prompts' activations, to a run directory"),
-    "validate-run": ("extract:validate", "check such a directory"),
-    "replay": ("replay:main", "compute a saved result or run again, or on another model"),
-    "compare": ("compare:main", "two files, backends or precisions on the same tokens"),
-    "check": ("check:main", "test ember's promises on one file"),
-    "convert": ("convert:main", "safetensors to GGUF"),
-    "info": ("info:main", "this build, this CPU and a model"),
-    "bench-decode": ("bench_decode:main", "decode speed"),
-}
-
-# A run has one of each of these, so a later one plainly overrides that of an alias or a script.
+HELP_WIDTH = 78
+# A later one of these flags overrides an earlier one, which may come from an alias or a script.
 _OVERRIDABLE = {"model", "threads", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
-# In a message these are options of --edit or --sae, though some commands have such flags too.
+# In an error message, these names are options of --edit or --sae, and not the flags of that name.
 _OPTIONS = ("heads", "positions", "seed", "site")
 _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 
@@ -75,6 +51,12 @@ def joined(earlier: list[T], later: list[T]) -> list[T]:
     return earlier + [item for item in later if item not in earlier]
 
 
+def _choice(choices: list[str], text: str) -> str:
+    """The choice that `text` spells. Any other text is left for argparse to refuse."""
+    spellings = {choice.replace("-", "_"): choice for choice in choices}
+    return spellings.get(text.lower().replace("-", "_"), text)
+
+
 class _Store(argparse.Action):
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
         parser.store(self, args, value)
@@ -89,20 +71,18 @@ class Parser(argparse.ArgumentParser):
     """Usage errors are one line. Flags cannot be abbreviated, so new ones break no script.
 
     Two metavars have a meaning. A flag that takes a LIST may be repeated, and all its items count.
-    Every TEXT is read by `typed_text`, and a command that has one gets `--escape`.
+    Every TEXT is read by `typed_text`, and a command that has one gets `--escape`. A flag's
+    `choices` may be typed in either case, and with hyphens or underscores.
     """
 
     #: The flags of the command that is running, for `naming_flags`.
     running_flags: ClassVar[Collection[str]] = ()
 
-    def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
-        super().__init__(
-            prog,
-            usage,
-            "\n".join(textwrap.fill(line, _HELP_WIDTH) for line in description.splitlines()),
-            allow_abbrev=False,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
+    def __init__(self, prog: str, about: str | None, usage: str | None = None) -> None:
+        """`about` is the command's docstring, whose paragraphs head its help."""
+        paragraphs = (textwrap.fill(each, HELP_WIDTH) for each in (about or "").split("\n\n"))
+        formatter, about = argparse.RawDescriptionHelpFormatter, "\n\n".join(paragraphs)
+        super().__init__(prog, usage, about, allow_abbrev=False, formatter_class=formatter)
         self._given: dict[str, Any] = {}
         self.register("action", None, _Store)
         self.register("action", argparse.BooleanOptionalAction, _Switch)
@@ -127,6 +107,9 @@ class Parser(argparse.ArgumentParser):
         if texts:
             about = r"whether \n in a TEXT is a line end (needed where that is in doubt)"
             self.add_argument("--escape", action=argparse.BooleanOptionalAction, help=about)
+        for action in self._actions:
+            if action.choices:
+                action.type = partial(_choice, list(action.choices))
         for word in argv:  # argparse would read -packed as -p acked.
             name = word.partition("=")[0]
             if len(name) > 2 and f"-{name}" in self._option_string_actions:
@@ -204,11 +187,6 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return checked(parse)
 
 
-def underscored(text: str) -> str:
-    """One of the library's names, which may be typed with hyphens as flags are."""
-    return text.lower().replace("-", "_")
-
-
 def _numbers(text: str, number: str, expected: str) -> list[int]:
     if re.search(r"\d,0\d\d\b", text):
         raise ValueError(f"a comma separates numbers, so write 1000 and not 1,000: {text!r}")
@@ -240,10 +218,6 @@ def site_list(text: str) -> list[str]:
 def output_file(suffix: str) -> Callable[[str], Path]:
     """The type of a flag that names a file to write, in the format that `suffix` stands for."""
     return checked(lambda text: check_suffix(Path(text), suffix))
-
-
-def add_scheduler(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument("--scheduler", metavar="ADDRESS", help="share the work on a Dask cluster")
 
 
 def note(message: str) -> None:

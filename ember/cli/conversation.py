@@ -22,7 +22,7 @@ def describe_timings(done: ember.Completion) -> str:
 
 
 def converse(form: Form, generate: Callable[[GivenPrompt], ember.Completion]) -> None:
-    """A chat, or else one running text. Failed turns drop out."""
+    """Holds a chat, or else extends one running text. A turn that fails is forgotten."""
     note(_COMMANDS)
     if not form.chat:
         note("this model has no chat template, so the lines form one running text")

@@ -13,13 +13,13 @@ import ember
 from ember.api.generation import read_to_end
 from ember.api.model import parts_of, reader_of
 from ember.audit.dumps import sidecar_of, write_dumps
-from ember.cli import experiment_flags
 from ember.cli.arguments import note
 from ember.cli.conversation import converse, describe_timings
-from ember.cli.generate_flags import parse
+from ember.cli.flags import experiments
+from ember.cli.flags.generation import parse
+from ember.cli.flags.models import load_model
+from ember.cli.flags.prompts import form_of, read_any_prompt
 from ember.cli.host import describe_host
-from ember.cli.model_flags import check_arch, load_model
-from ember.cli.prompt_flags import form_of, read_any_prompt
 from ember.errors import EmberError
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
@@ -58,20 +58,19 @@ class _Job:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         outputs = args.outputs + [sidecar_of(p) for p in (args.dump_logits, args.dump_layers) if p]
-        check_outputs(outputs)  # Before a download, too.
+        check_outputs(outputs)  # This check comes before any download.
         self.media = [
             ember.Image(path, tiles=not args.one_tile) if kind == "image" else ember.Audio(path)
             for kind, path in args.media
         ]
         self.model = load_model(args, backend=args.backend, mmproj=args.mmproj)
-        inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiment_flags.inputs(args)]
+        inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiments.inputs(args)]
         inputs += [args.messages, *(path for _, path in args.media), args.json_schema_file]
         check_apart(outputs, inputs)
-        check_arch(args.arch, self.model)
         if args.interactive and TEMPLATE_KEY in parts_of(self.model).file.metadata:
             args.chat = True  # An edit's own prompts are then chats too.
         self.form = form_of(args)
-        self.experiment = experiment_flags.experiment_of(args, self.model)
+        self.experiment = experiments.experiment_of(args, self.model)
         self.limit = self.model.context(args.max_seq_len).n_ctx
         self.max_tokens = args.max_tokens
         if self.max_tokens is None:
@@ -100,25 +99,24 @@ class _Job:
 
     @contextmanager
     def _reported(self, trace: ember.Trace | None) -> Iterator[None]:
-        """Around one prompt's work: everything that the flags ask to be said or written."""
+        """Says and writes what the flags ask for, before and after one prompt's work."""
         args = self.args
         if args.record_model_sha256:
             note(f"model sha256 {self.model.sha256}")
         if args.trace_run_metadata:
             for key, value in describe_host(self.model).items():
                 note(f"{key}: {value}")
-        experiment_flags.announce(self.experiment)
+        experiments.announce(self.experiment)
         try:
             yield
         except EmberError:
-            self._report_trace(trace)  # It may well show what went wrong.
+            self._report_trace(trace)  # The trace may show what went wrong.
             raise
         if args.dump_gguf_metadata:
-            write_json(
-                args.dump_gguf_metadata, dict(parts_of(self.model).file.metadata), sort_keys=True
-            )
+            metadata = dict(parts_of(self.model).file.metadata)
+            write_json(args.dump_gguf_metadata, metadata, sort_keys=True)
         self._report_trace(trace)
-        experiment_flags.report(self.experiment)
+        experiments.report(self.experiment)
 
     def _report_trace(self, trace: ember.Trace | None) -> None:
         if trace:
@@ -132,7 +130,7 @@ class _Job:
         return ember.Trace(self.args.trace_values == "summary") if self.args.trace else None
 
     def _capped(self, manifest: ember.Manifest | None) -> ember.Manifest:
-        """With the one setting that only the command line has."""
+        """Adds --max-seq-len to the manifest, since the library has no such setting."""
         assert manifest is not None
         manifest.data["execution"]["max_seq_len"] = self.limit
         return manifest
@@ -153,7 +151,7 @@ class _Job:
                 note(f"wrote {path} and {sidecar_of(path)}")
 
     def _print(self, stream: ember.Stream) -> None:
-        """Of a chat or under a constraint, the answer is the output, and a thought is a note."""
+        """In a chat or under a constraint, the answer goes to stdout and a thought to stderr."""
         is_split, thought, answer = self.form.chat or self.args.constrained, "", ""
         for piece in stream:
             if is_split:

@@ -7,10 +7,20 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pkgutil import resolve_name
 
-from ember.cli.arguments import SUBCOMMANDS, naming_flags, note
+from ember.cli import commands
+from ember.cli.arguments import naming_flags, note
 from ember.errors import EmberError
+
+
+def _run(argv: list[str]) -> None:
+    """Only the command that runs is imported."""
+    if argv and not argv[0].startswith("-") and argv[0] in commands.names():
+        commands.module_of(argv[0]).main(argv[1:])
+    else:
+        from ember.cli import generate
+
+        generate.main(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,16 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # The process is ember's. Tracing a vocabulary's objects takes 0.2 s.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    command = "generate:main"
-    if arguments and arguments[0] in SUBCOMMANDS:
-        command, _ = SUBCOMMANDS[arguments.pop(0)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-            resolve_name(f"ember.cli.{command}")(arguments)
+            _run(list(sys.argv[1:] if argv is None else argv))
         print(end="", flush=True)
     except EmberError as error:
         print("ember: error:", *naming_flags(str(error)).splitlines(), file=sys.stderr)

@@ -1,36 +1,36 @@
-"""What the research subcommands share: their model flags, and a result as table, file or plot."""
+"""What the research commands share: they load a model, then print a result and write its files."""
 
 import argparse
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import ember
-from ember.api.model import parts_of
-from ember.cli import experiment_flags, model_flags, prompt_flags
-from ember.cli.arguments import Parser, note, output_file
-from ember.display import tables
+from ember.cli.arguments import Parser, at_least, note, output_file
+from ember.cli.flags import experiments, models, prompts
+from ember.cli.json_report import describe_run, figures_of, write_report
 from ember.display.options import check_figure_path
-from ember.display.showing import Shown
-from ember.formats.json_files import Json, write_json
-from ember.formats.lora.adapter import describe_adapters
+from ember.display.showing import presenter_of
+from ember.display.tables import Table
+from ember.display.terminal import heading, table_text
+from ember.display.views import View
+from ember.formats.json_files import Json
 from ember.formats.output import check_apart, check_outputs
-from ember.formats.prompt_fields import GivenPrompt
-from ember.formats.recorded_paths import with_relative_paths
-from ember.formats.sae.in_a_model import describe_saes
 from ember.formats.tables import write_csv
 
-Row = Sequence[object]
+_OUTPUTS = ("json", "csv", "plot", "html", "save")
 
 
-def add_flags(parser: Parser, *, plot: bool = True, experiment: bool = False) -> None:
-    model_flags.add_model_group(parser)
-    if experiment:
-        experiment_flags.add_group(parser)
-    add_outputs(parser.add_argument_group("output, beside the table on stdout"), plot=plot)
-    parser.set_defaults(plot=None, experiments=[])
+def add_flags(
+    parser: Parser, *, top: int | None = 10, listed: str = "rows of the table", plot: bool = True
+) -> None:
+    """Adds the flags of the model and the outputs. `top` is the default of --top, if it has one."""
+    models.add_model_group(parser)
+    group = parser.add_argument_group("output, beside the table on stdout")
+    if top:
+        about = f"{listed} (default: {top})"
+        group.add_argument("--top", type=at_least(1), default=top, metavar="N", help=about)
+    add_outputs(group, plot=plot)
 
 
 def add_outputs(
@@ -51,88 +51,98 @@ def add_save_and_html(flags: argparse._ActionsContainer, saved: str = "the resul
     flags.add_argument("--save", type=output_file(".json"), metavar="FILE", help=about)
 
 
-def _outputs_of(args: argparse.Namespace) -> list[Path]:
-    """`ember score --json` is a switch, and names no file."""
-    given = (vars(args).get(name) for name in ("json", "csv", "plot", "html", "save"))
-    return [path for path in given if isinstance(path, Path)]
+def _files(args: argparse.Namespace, *names: str) -> list[Path]:
+    """The files that these flags name. A command may lack a flag, or have it as a switch."""
+    return [path for name in names if isinstance(path := vars(args).get(name), Path)]
 
 
-def check_outputs_of(args: argparse.Namespace, inputs: Iterable[Path | str | None]) -> None:
-    """Before the work: that every output can be written, and replaces no input."""
-    check_outputs([*_outputs_of(args), vars(args).get("checkpoint")], inputs)
-    if args.plot:
-        check_figure_path(args.plot)
+def check_outputs_of(args: argparse.Namespace, *inputs: str) -> list[Path]:
+    """Returns the outputs, once it is sure that each can be written and replaces no input.
+
+    The inputs are `inputs`, and the files that the other flags name.
+    """
+    written = (*_OUTPUTS, "checkpoint")
+    read = [vars(args).get(name) for name in ("tokenizer", "prompt_file", "messages")]
+    read += [*inputs, *experiments.inputs(args), *_files(args, *vars(args).keys() - written)]
+    check_outputs(outputs := _files(args, *written), read)
+    for path in _files(args, "plot"):
+        check_figure_path(path)
+    return outputs
 
 
-def load(parser: Parser, args: argparse.Namespace, *inputs: Path | str | None) -> ember.Model:
-    """After checking that the flags agree, and that every output can be written."""
-    prompt_flags.form_of(args)
-    check_outputs_of(args, [*inputs, args.tokenizer, *experiment_flags.inputs(args)])
-    model = model_flags.load_model(args)
-    outputs = [*_outputs_of(args), vars(args).get("checkpoint")]
+def load(args: argparse.Namespace) -> ember.Model:
+    """Loads the model, after checking that the flags agree and that the outputs can be written."""
+    prompts.form_of(args)
+    outputs = check_outputs_of(args)
+    model = models.load_model(args)
     check_apart(outputs, [])  # Loading has noted more inputs.
     return model
 
 
-def load_for_prompt(
-    parser: Parser, args: argparse.Namespace
-) -> tuple[ember.Model, GivenPrompt, experiment_flags.Chosen]:
-    prompt = prompt_flags.require_prompt(parser, args)
-    model = load(parser, args, args.prompt_file, args.messages)
-    return model, prompt, experiment_flags.experiment_of(args, model)
+def _views(result: Any) -> list[View]:
+    return presenter_of(result).views()
 
 
-def print_table(header: Sequence[str], rows: Iterable[Row], right: Collection[int] = ()) -> None:
-    """Columns of numbers keep to the right, and so do those that `right` lists."""
-    values = list(rows)
-    first = values[0] if values else header
-    numeric = [i in right or not isinstance(cell, str) for i, cell in enumerate(first)]
-    lines = [header] + [
-        [f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in values
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = zip(line, widths, numeric, strict=True)
-        print("  ".join(c.rjust(w) if number else c.ljust(w) for c, w, number in cells).rstrip())
+def headline(result: Any) -> str:
+    """The title and the note of the result's figure."""
+    return heading(_views(result)[0])
 
 
-def largest(cells: np.ndarray, count: int) -> list[tuple[int, ...]]:
-    """The indices of the cells that are furthest from zero."""
-    order = tables.largest(cells, count)
-    return [tuple(map(int, np.unravel_index(flat, cells.shape))) for flat in order]
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(table_text(Table.of_rows(header, rows)))
 
 
-def save(
+def finish(
+    args: argparse.Namespace, model: ember.Model, result: Any, more: Callable[[], Json] = dict
+) -> None:
+    """Prints the result's headline, its `top` and its other tables, and then writes its files.
+
+    `more` gives what the --json file has beside `figures_of(result)`.
+    """
+    (figure, *views), top = _views(result), result.top(args.top)
+    tables = {tuple(view.columns): view for view in views if isinstance(view, Table)}
+    # A page has a table of the largest values too. `top` takes its place, and keeps its title.
+    names = tuple(top[0]._asdict()) if top else next(iter(tables), ())
+    largest = tables.pop(names, Table({}, "The largest"))
+    print(heading(figure))
+    for table in (Table.of_rows(names, top).titled(heading(largest)), *tables.values()):
+        print(f"\n{heading(table)}\n{table_text(table)}")
+    write(args, model, result, lambda: figures_of(result) | more())
+
+
+def write(
     args: argparse.Namespace,
     model: ember.Model,
-    figures: Json,
-    header: Sequence[str],
-    rows: Iterable[Row],
     result: Any,
+    figures: Callable[[], Json] = dict,
+    table: Table | None = None,
     title: str | None = None,
 ) -> None:
-    """Write each output that was asked for. `figures` are for --json, and `rows` for --csv."""
-    if args.json:
-        about = parts_of(model).identity.location
-        about |= describe_adapters(model.adapters) | describe_saes(model.saes)
-        precision = model.precision
-        if "long_rope" in model.arithmetic:
-            about["long_rope"] = True
-        lists = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in figures.items()}
-        report = {"schema_version": 1, "model": about, "precision": precision} | lists
-        write_json(args.json, with_relative_paths(report, args.json.parent))
-    if args.csv:
-        write_csv(args.csv, header, rows)
+    """Reports what the experiments did, and writes each file that was asked for.
+
+    `figures` is called only for --json. A `table` is written for --csv in place of the result's.
+    """
+    if experiment := vars(args).get("experiment"):
+        is_one_pass = "checkpoint" not in args
+        (experiments.report if is_one_pass else experiments.report_edits)(experiment)
+    for path in _files(args, "json"):
+        answers = vars(args).get("answers", {})
+        write_report(path, describe_run(model, experiment), answers | figures())
+    for path in _files(args, "csv"):
+        if table is None:
+            result.to_csv(path)
+        else:
+            write_csv(path, list(table.columns), table.rows())
     if args.save:
         result.save(args.save)
     draw(args, result, title)
 
 
-def draw(args: argparse.Namespace, result: Shown, title: str | None = None) -> None:
-    """The last outputs, so that a page can name the saved file. Then all that were written."""
-    if args.plot:
-        result.plot(args.plot, title=title)
+def draw(args: argparse.Namespace, result: Any, title: str | None = None) -> None:
+    """Writes --plot and --html, and names every output. It follows --save, which a page names."""
+    for path in _files(args, "plot"):
+        result.plot(path, title=title)
     if args.html:
         result.to_html(args.html, title=title)
-    for path in _outputs_of(args):
+    for path in _files(args, *_OUTPUTS):
         note(f"wrote {path}")

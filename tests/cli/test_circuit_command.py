@@ -34,11 +34,11 @@ def test_the_table_and_the_files_have_the_librarys_figures(run, tiny_file):
     assert [size["faithfulness"] for size in saved["sizes"]] == shares
     lines = [line.split() for line in out.splitlines()]
     assert ["30", str(len(expected.edges)), str(len(expected.nodes)), f"{shares[1]:.3f}"] in lines
-    assert lines[-2:] == [[edge, f"{expected.scores[edge]:.3f}"] for edge in expected.edges[:2]]
+    assert lines[-2:] == [[edge, f"{expected.scores[edge]:.4g}"] for edge in expected.edges[:2]]
     with Path("o.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert {row["edge"]: float(row["score"]) for row in rows} == dict(expected.scores)
-    assert [row["edge"] for row in rows if row["in_circuit"] == "1"] == expected.edges
+    assert [row["edge"] for row in rows if row["in_circuit"] == "True"] == expected.edges
     assert f"faithfulness of {shares[1]:.2f}" in Path("o.svg").read_text()
 
 

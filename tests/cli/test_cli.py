@@ -13,7 +13,8 @@ from helpers import SMOLLM2, assert_same_bits
 import ember
 from ember.backends.cpu import packing
 from ember.backends.cpu.backend import NativeSession
-from ember.cli import generate, generate_flags
+from ember.cli import generate
+from ember.cli.flags import generation
 
 EMBER = Path(sysconfig.get_path("scripts"), "ember")
 
@@ -103,7 +104,7 @@ def test_demo_and_benchmark(cli, model):
         (["--activation-stats", "s", "--dump-logits", "s"], 1, "would overwrite"),
         (["--activation-stats", "s", "--demo"], 2, "one prompt"),
         (["--dump-logits", "x.npy", "--trace-out", "x_metadata.json"], 1, "would overwrite"),
-        *(([flag, "missing/x"], 1, "cannot write") for flag in generate_flags._OUTPUTS),
+        *(([flag, "missing/x"], 1, "cannot write") for flag in generation._OUTPUTS),
         (["--dump-logits", "."], 1, "it is a folder"),
         (["--dump-logits", "x", "-i"], 2, "not allowed with"),
         (["-p", "1" * 701], 1, "701 prompt tokens .* context of 700"),

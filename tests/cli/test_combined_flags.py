@@ -90,7 +90,7 @@ def test_a_part_of_a_sweep_has_its_true_layers_and_positions(run, model):
         "in.jsonl", *({"clean": a, "corrupt": b, "right": [3], "wrong": [4]} for a, b in pairs)
     )
     part = "--over", "residual", "--layers", "-1", "--positions", "-1,-2"
-    out, err = run("patch", "--input", "in.jsonl", *part, "--edit", "zero 0:heads heads=1", *FILES)
+    out, _ = run("patch", "--input", "in.jsonl", *part, "--edit", "zero 0:heads heads=1", *FILES)
     places = [tuple(int(row[key]) for key in ("prompt", "layer", "position")) for row in rows()]
     assert places == [(0, 1, 2), (0, 1, 1), (1, 1, 4), (1, 1, 3)]
     behind = Zero("0:heads", heads=1)
@@ -100,8 +100,8 @@ def test_a_part_of_a_sweep_has_its_true_layers_and_positions(run, model):
         patch = Patch("1:before_layer", donor, positions=position)
         assert float(row["value"]) == difference(model, corrupt, 3, 4, [behind, patch])
         assert row["token"] == model.token_labels(clean)[position]
-    assert sorted(line.split()[:2] for line in out.splitlines()[2:]) == [["1", "1"], ["1", "2"]]
-    assert "the table has the first prompt's" in err
+    assert sorted(line.split()[:2] for line in out.splitlines()[4:]) == [["1", "1"], ["1", "2"]]
+    assert "The tokens are the first prompt's" in out
     assert (figures()["layers"], figures()["positions_by_prompt"]) == ([1], [[2, 1], [4, 3]])
     assert figures()["experiment"]["name"] == "edits"
 
@@ -110,7 +110,7 @@ def test_neurons_with_a_checkpoint(run, model):
     flags = "-p", "5,6,7", "--ids", "--right", 3, "--wrong", 4, "--over", "neurons", "--layers", 1
     flags += "--positions", "-1", "--checkpoint", "c.txt", *FILES
     out, _ = run("ablate", *flags)
-    layer, neuron = map(int, out.splitlines()[2].split()[:2])
+    layer, neuron = map(int, out.splitlines()[4].split()[:2])
     zero = Zero("1:neurons", neurons=neuron, positions=2)
     assert (layer, rows()[neuron]["layer"], rows()[neuron]["neuron"]) == (1, "1", str(neuron))
     assert float(rows()[neuron]["value"]) == difference(model, [5, 6, 7], 3, 4, zero)

@@ -36,8 +36,8 @@ def test_a_table_json_csv_and_a_plot(run, model):
     strongest = int(survey.largest.argmax())
     first = survey.examples(strongest)[0]
     assert "L0 96.0, explained variance 1.000" in out
-    assert out.splitlines()[4].split()[0] == str(strongest)
-    assert f"[[{first.token}]]" in out.splitlines()[4]
+    assert out.splitlines()[2].split()[0] == str(strongest)
+    assert f"[[{first.token}]]" in out.splitlines()[2]
     saved = json.loads(Path("o.json").read_text())
     assert (saved["site"], saved["frequency"]) == ("0:features", survey.frequency.tolist())
     assert saved["model"]["saes"][0]["sha256"] == sae.sha256
@@ -52,9 +52,9 @@ def test_a_table_json_csv_and_a_plot(run, model):
 
 
 def test_chosen_features_of_one_prompt(run):
-    lines = run("features", "-p", "he", "--add-bos", "--features", "3,99").splitlines()
-    assert "on 1 token(s)" in lines[0]
-    assert sorted(line.split()[1] for line in lines[4:]) == ["0.00%", "100.00%"]
+    out = run("features", "-p", "he", "--add-bos", "--features", "3,99", "--json", "o.json")
+    assert json.loads(Path("o.json").read_text())["n_tokens"] == 1
+    assert sorted(line.split()[1] for line in out.splitlines()[2:]) == ["0.00%", "100.00%"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_other_commands_take_a_splice(run, cli, model):
     run("", "-p", "the", "-n", 2, *edit, "--write-run-manifest", "run.json")
     assert cli("replay", "run.json", prefix=())[0] == 0
     out = run("ablate", "-p", "the rain", "--right", "a", "--wrong", "the", "--over", "features")
-    assert out.splitlines()[1].split()[:2] == ["layer", "feature"]
+    assert out.splitlines()[3].split()[:2] == ["layer", "feature"]
     run("extract", "--samples", "texts.txt", "--out", "out", "--sites", "1:features")
     expected = model.splice(SAE.load("sae")).run(TEXTS[1], ["1:features"])["1:features"]
     assert_same_bits(Extraction("out")["1:features"][1], expected[-1])

@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same_bits
 
 from ember.cli.arguments import index_list, number_list, typed_text
-from ember.cli.generate_flags import parse
+from ember.cli.flags.generation import parse
 from ember.experiments import Add, ProjectOut, Replace, Zero
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

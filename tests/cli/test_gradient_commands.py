@@ -45,7 +45,7 @@ def test_estimates_are_the_librarys(run, model, over):
     rule = "exact" if over == "neurons" else "relp"
     options = {"metric": METRIC, "rule": rule, "direction": "noise"}
     expected = attribution_patching(model, CLEAN, CORRUPT, over, **options)
-    assert [float(row["estimate"]) for row in rows] == expected.values.ravel().tolist()
+    assert [float(row["value"]) for row in rows] == expected.values.ravel().tolist()
     assert figures["change"] == (expected.values[0] - expected.clean[0]).tolist()
     assert (figures["rule"], len(figures["verification"]["exact"])) == (rule, min(10, len(rows)))
     assert "estimating" in err
@@ -59,12 +59,13 @@ def test_verified_cells_stand_beside_their_estimates(run, model, verify, top):
     donor = model.run(CLEAN, ["1:after_mlp"], experiment=behind)
     patched = METRIC(model, CORRUPT, [behind, Patch("1:after_mlp", donor, positions=3)])
     exact = patched - METRIC(model, CORRUPT, behind)
-    first, second = (line.split() for line in out.splitlines()[2:4])
-    assert (first[:2], first[-1]) == (["1", "3"], f"{exact:.3f}")
-    assert (second[:2], second[-1]) == (["1", "1"], "-" if verify == 1 else "0.000")
+    _, largest, verified = (part.splitlines()[2:] for part in out.split("\n\n"))
+    assert (len(largest), len(verified)) == (top, verify)
+    assert largest[0].split()[:2] == verified[0].split()[:2] == ["1", "3"]
+    assert verified[0].split()[-1] == f"{exact:.4g}"
     found = figures["verification"]
     assert (found["cells"][0], found["exact"][0], len(found["exact"])) == ([1, 0], exact, verify)
-    assert (found["correlation"] is None) == (verify == 1) == ("correlation" not in out)
+    assert (found["correlation"] is None) == (verify == 1)
     assert "estimated share" in Path("o.svg").read_text()
 
 

@@ -55,7 +55,12 @@ def test_patch(run, model):
     assert [float(row["value"]) for row in rows] == sweep.values.ravel().tolist()
     assert rows[1]["token"] == "'="
     assert "“=” [1]" in drawn()
-    assert f"clean {sweep.clean.mean():.3f}" in out
+    assert f"{sweep.clean.mean():.3g} when clean" in out
+    assert [line.split() for line in out.splitlines()[3:]] == [
+        line.split() for line in str(sweep.top(10)).splitlines()
+    ]
+    sweep.to_csv("own.csv")
+    assert Path("o.csv").read_bytes() == Path("own.csv").read_bytes()
 
 
 def test_a_bad_pair_is_named_with_its_tokens(run):

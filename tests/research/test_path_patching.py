@@ -221,8 +221,8 @@ def test_the_subcommand(cli, model, tmp_path):
     assert saved["to"] == [["1:query", 1], ["1:query", 4], ["1:mlp_input", None]]
     assert (saved["layers"], saved["positions"]) == ([1, 0], [-1])
     row, head = np.unravel_index(np.abs(expected.change).argmax(), expected.change.shape)
-    figures = f"{expected.values[0, row, head]:.3f}", f"{expected.change[row, head]:.3f}"
-    assert out.splitlines()[2].split() == [str([1, 0][row]), str(head), *figures]
+    change = f"{expected.change[row, head]:.4g}"
+    assert out.splitlines()[4].split() == [str([1, 0][row]), str(head), change]
     assert (tmp_path / "a.csv").read_text().splitlines()[1].startswith("0,1,0,")
     assert "1:query 1, 1:query 4, 1:mlp_input" in (tmp_path / "a.svg").read_text()
 

@@ -7,7 +7,7 @@ from thinking import FAMILIES, saying, thinkers
 
 import ember
 from ember import SamplerChain, research
-from ember.cli import experiment_flags
+from ember.cli.flags import experiments as experiment_flags
 
 # The user's mention of a mark opens nothing.
 ASK = [{"role": "user", "content": "<think> or [THINK]?"}]

@@ -1,4 +1,8 @@
-"""`ember compare`."""
+"""Compare two files, backends or precisions.
+
+Both run on the same tokens, and the first is the reference. With one file, the reference backend is
+compared with the native one. With one file and --lora, the model is compared with its adapted form.
+"""
 
 import argparse
 import math
@@ -8,10 +12,10 @@ from functools import partial
 import ember
 from ember.api.model import parts_of
 from ember.audit.comparison import SiteDifference
-from ember.cli import lora_flags
 from ember.cli.arguments import Parser, checked, note, output_file, site_list
-from ember.cli.model_flags import MODEL_HELP, add_bos, add_gpu, add_threads, gpu_options
-from ember.cli.prompt_flags import add_form, form_of
+from ember.cli.flags import lora
+from ember.cli.flags.models import MODEL_HELP, add_bos, add_hardware, gpu_options
+from ember.cli.flags.prompts import add_form, form_of
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
 from ember.formats.json_files import write_json
@@ -39,12 +43,7 @@ def _tolerance(text: str) -> float:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    about = (
-        "Run two model files, backends or precisions on the same tokens. The first is the "
-        "reference. With one file, the reference backend is compared with the native one. "
-        "With one file and --lora, the model is compared with its adapted form."
-    )
-    parser = Parser("ember compare", about)
+    parser = Parser("ember compare", __doc__)
     add = parser.add_argument
     add("reference", help=MODEL_HELP)
     add("other", nargs="?", help="a second file of the same model")
@@ -54,22 +53,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     group = parser.add_argument_group("what is compared")
     add = group.add_argument
     add("--backends", type=checked(_pair), metavar="A,B", help="each is native or reference")
-    add(
-        "--precisions",
-        type=checked(_pair),
-        metavar="A,B",
-        help="each is high (the default) or fast",
-    )
+    about = "each is high (the default) or fast"
+    add("--precisions", type=checked(_pair), metavar="A,B", help=about)
     about = "what checkpoints are converted to, such as auto,q8_0 (default: auto, as published)"
     add("--type", "--types", type=checked(_pair), metavar="A,B", help=about)
-    lora_flags.add_to(group, "the second side")
-    add(
-        "--sites",
-        type=site_list,
-        action="extend",
-        metavar="SITE,...",
-        help="such as '*:after_layer' (default: all)",
-    )
+    lora.add_to(group, "the second side")
+    about = "such as '*:after_layer' (default: all)"
+    add("--sites", type=site_list, action="extend", metavar="SITE,...", help=about)
     add("--no-attribution", action="store_true", help="with two files, skip each part's own error")
     add = parser.add_argument_group("verdict and output").add_argument
     number = checked(_tolerance)
@@ -78,8 +68,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--site-tolerance", type=number, metavar="E", help="of each site's relative error")
     add("--all-sites", action="store_true", help="with two files, print every site's figures")
     add("--json", type=output_file(".json"), metavar="FILE", help="also write every figure as JSON")
-    add_threads(parser)
-    add_gpu(parser)
+    add_hardware(parser)
     args: argparse.Namespace = parser.parse_args(argv)
     sources = args.reference, args.other or args.reference
     if args.type and sum(map(is_checkpoint, sources)) < len(set(args.type)):
@@ -106,7 +95,7 @@ def main(argv: list[str]) -> None:
         load(source, args.threads, precision, backend, type=kind, **placed.get(backend, {}))
         for (source, kind), precision, backend in sides
     ]
-    models[1] = lora_flags.with_adapters(models[1], args)
+    models[1] = lora.with_adapters(models[1], args)
     check_outputs([args.json], [model.path for model in models])
     attribute = args.two_files and not args.no_attribution
     same_file = not args.lora and _is_same_file(*models)
@@ -158,7 +147,7 @@ def _failure(
 
 
 def _worst_of_each_stage(sites: list[SiteDifference]) -> list[SiteDifference]:
-    """The first that is not finite, if there is one."""
+    """Within a stage, the first site that is not finite counts as the worst."""
     by_stage: dict[str, list[SiteDifference]] = {}
     for site in sites:
         by_stage.setdefault(ember.Site(site.site).stage, []).append(site)

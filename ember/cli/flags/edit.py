@@ -11,7 +11,7 @@ import numpy as np
 import ember
 from ember.api.reader import Form
 from ember.cli.arguments import index_list, joined, number_list
-from ember.cli.prompt_flags import prompts_in
+from ember.cli.flags.prompts import prompts_in
 from ember.errors import EmberError, one_of
 from ember.experiments import Noise, Scale, Zero
 from ember.experiments.edit_list import KINDS

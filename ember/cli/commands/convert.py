@@ -1,4 +1,4 @@
-"""`ember convert`."""
+"""Convert a safetensors checkpoint to GGUF."""
 
 from ember.cli.arguments import Parser, note, output_file
 from ember.convert.cache import projector_beside
@@ -9,27 +9,16 @@ from ember.formats.output import check_apart, check_writable
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("ember convert", "Convert a safetensors checkpoint to GGUF.")
-    parser.add_argument("source", help="a folder with config.json and safetensors, or a hub id")
-    parser.add_argument(
-        "--type",
-        type=str.lower,
-        choices=TYPES,
-        default="auto",
-        help="how matrices are stored (default: auto, as they were published)",
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=output_file(".gguf"),
-        required=True,
-        metavar="FILE",
-        help="the GGUF to write",
-    )
+    parser = Parser("ember convert", __doc__)
+    add, gguf = parser.add_argument, output_file(".gguf")
+    add("source", help="a folder with config.json and safetensors, or a hub id")
+    about = "how matrices are stored (default: auto, as they were published)"
+    add("--type", choices=TYPES, default="auto", help=about)
+    add("-o", "--output", type=gguf, required=True, metavar="FILE", help="the GGUF to write")
     about = "where a vision model's projector goes (default: mmproj-FILE, beside the output)"
-    parser.add_argument("--mmproj", type=output_file(".gguf"), metavar="FILE", help=about)
+    add("--mmproj", type=gguf, metavar="FILE", help=about)
     about = "leave out an adapter, custom code, and tensors that config.json has no place for"
-    parser.add_argument("--ignore-extras", action="store_true", help=about)
+    add("--ignore-extras", action="store_true", help=about)
     args = parser.parse_args(argv)
     check_writable(args.output, is_model=True)
 

@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ember.errors import EmberError, one_of
-from ember.formats.sae.sae import SAE
+
+if TYPE_CHECKING:
+    from ember.formats.sae.sae import SAE
 
 
 def _truth(text: str) -> bool:
@@ -23,14 +25,13 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
 }
 
 
-def add_flag(flags: argparse._ActionsContainer) -> None:
+def add_to(flags: argparse._ActionsContainer) -> None:
     about = (
         "splice in a sparse autoencoder, from a folder or owner/repo:folder, to have the site "
         f"L:features. Options such as center=true may follow: {', '.join(_OPTIONS)}"
     )
-    flags.add_argument(
-        "--sae", nargs="+", action="append", metavar=("SOURCE", "OPTION"), help=about
-    )
+    names = "SOURCE", "OPTION"
+    flags.add_argument("--sae", nargs="+", action="append", metavar=names, help=about)
 
 
 def _options(words: list[str]) -> dict[str, Any]:
@@ -47,5 +48,9 @@ def _options(words: list[str]) -> dict[str, Any]:
     return options
 
 
-def load_saes(args: argparse.Namespace) -> list[SAE]:
-    return [SAE.load(source, **_options(words)) for source, *words in args.sae or ()]
+def load_saes(args: argparse.Namespace) -> "list[SAE]":
+    if not args.sae:
+        return []
+    from ember.formats.sae.sae import SAE
+
+    return [SAE.load(source, **_options(words)) for source, *words in args.sae]

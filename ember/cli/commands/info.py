@@ -1,4 +1,4 @@
-"""`ember info`: this build, this CPU, the OpenCL devices and, if one is named, a model."""
+"""Describe this build, CPU and GPUs, and any model."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from ember.api.model import parts_of
 from ember.backends.capacity import cpu_name
 from ember.backends.cpu import kernels as cpu
 from ember.cli.arguments import Parser
-from ember.cli.model_flags import MODEL_HELP, add_gpu, add_precision, add_type, gpu_options
+from ember.cli.flags import models
 from ember.errors import EmberError
 from ember.extras import require
 from ember.formats.hub import cache_folder
@@ -18,12 +18,12 @@ from ember.version import ARITHMETIC_VERSION
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("ember info", "Describe this build, CPU and GPUs, and a model if one is named.")
-    parser.add_argument("source", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    parser = Parser("ember info", __doc__)
+    parser.add_argument("source", nargs="?", metavar="MODEL", help=models.MODEL_HELP)
     parser.add_argument("-m", "--model", help="the same, as a flag")
-    add_type(parser)
-    add_precision(parser)
-    add_gpu(parser)
+    models.add_type(parser)
+    models.add_precision(parser)
+    models.add_hardware(parser, threads=False)
     args = parser.parse_args(argv)
     if args.model and args.source:
         parser.error("name one model: as MODEL or with --model")
@@ -43,10 +43,7 @@ def main(argv: list[str]) -> None:
         **_devices(),
     }
     if source:
-        model = ember.load(
-            source, None, args.precision or "high", type=args.type, **gpu_options(args)
-        )
-        facts |= _describe(model)
+        facts |= _describe(models.open_model(source, args))
     for label, value in facts.items():
         print(f"{label + ':':20}{value}")
 

@@ -1,4 +1,4 @@
-"""`ember check`."""
+"""Test ember's promises on one model file and this CPU."""
 
 import ember
 from ember.audit.selfcheck import run_checks
@@ -6,27 +6,18 @@ from ember.audit.speed import measure_speeds
 from ember.backends.capacity import cpu_name
 from ember.backends.cpu.kernels import choose_threads
 from ember.cli.arguments import Parser
-from ember.cli.model_flags import (
-    MODEL_HELP,
-    add_bos,
-    add_gpu,
-    add_precision,
-    add_threads,
-    add_type,
-    gpu_options,
-)
+from ember.cli.flags import models
 from ember.errors import EmberError
 from ember.levels import choose_level
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("ember check", "Test ember's promises on one model file and this CPU.")
-    parser.add_argument("model", help=MODEL_HELP)
-    add_type(parser)
-    add_bos(parser)
-    add_precision(parser)
-    add_threads(parser)
-    add_gpu(parser)
+    parser = Parser("ember check", __doc__)
+    parser.add_argument("model", help=models.MODEL_HELP)
+    models.add_type(parser)
+    models.add_bos(parser)
+    models.add_precision(parser)
+    models.add_hardware(parser)
     about = "time decode and prefill against this CPU's limits, in place of the checks"
     parser.add_argument("--speed", action="store_true", help=about)
     args = parser.parse_args(argv)
@@ -34,8 +25,7 @@ def main(argv: list[str]) -> None:
         parser.error("--speed measures the CPU, and takes no --gpu-layers")
     if args.speed:
         parser.forbid(args, "--bos", "is for text, and --speed reads none")
-    options = {"type": args.type, "bos": args.bos, **gpu_options(args)}
-    model = ember.load(args.model, args.threads, args.precision or "high", **options)
+    model = models.open_model(args.model, args)
     print(f"ember {ember.__version__} at level {choose_level()} on {model.path}")
     if args.speed:
         print(f"{cpu_name()}; {choose_threads(args.threads)} thread(s)")

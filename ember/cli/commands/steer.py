@@ -1,4 +1,7 @@
-"""`ember steer`."""
+"""Steer a prompt at several strengths, side by side.
+
+The steering vector is made from pairs of prompts, or is loaded from a file.
+"""
 
 import argparse
 import shutil
@@ -8,8 +11,9 @@ from pathlib import Path
 
 import ember
 from ember.api.model import reader_of
-from ember.cli import prompt_flags, reports, sampler_flags
+from ember.cli import reports
 from ember.cli.arguments import Parser, at_least, checked, index_list, note, output_file
+from ember.cli.flags import prompts, sampling
 from ember.errors import EmberError, finite_number, indices_in
 from ember.formats.control_vectors import holds_control_vector
 from ember.formats.output import check_apart, check_writable
@@ -25,48 +29,35 @@ def _strengths(text: str) -> list[float]:
 
 
 def _parser() -> Parser:
-    about = "Make or load a steering vector, and continue a prompt at several strengths of it."
-    parser = Parser("ember steer", about)
+    parser = Parser("ember steer", __doc__)
     group = parser.add_argument_group("the vector: from one pair, from many, or from a file")
     add = group.add_argument
     for side in _SIDES:
         add(f"--{side}", metavar="TEXT", help=f"a prompt for the {side} side")
     add("--input", type=Path, metavar="FILE", help="JSON Lines or CSV: positive, negative")
-    prompt_flags.add_input_format(group)
+    prompts.add_input_format(group)
     add("--vector", type=Path, metavar="FILE", help="a control-vector GGUF, such as llama.cpp's")
     about = "such as 6 or 10-14 (default: the middle one, or all of a file's)"
     add("--layers", type=checked(index_list), metavar="LIST", help=about)
-    add(
-        "--save-vector",
-        type=output_file(".gguf"),
-        metavar="FILE",
-        help="write it as a control-vector GGUF",
-    )
+    about = "write the vector as a control-vector GGUF"
+    add("--save-vector", type=output_file(".gguf"), metavar="FILE", help=about)
     group = parser.add_argument_group("generation")
     add = group.add_argument
-    prompt_flags.add_any_prompt(group)
-    add(
-        "--strengths",
-        type=checked(_strengths),
-        default=[-1.0, 0.0, 1.0],
-        metavar="LIST",
-        help="default: -1,0,1",
-    )
+    prompts.add_any_prompt(group)
+    about = "what the vector is multiplied by (default: -1,0,1)"
+    add("--strengths", type=checked(_strengths), default=[-1, 0, 1], metavar="LIST", help=about)
     add("-n", "--max-tokens", type=at_least(1), default=32, metavar="N", help="default: 32")
-    sampler_flags.add_to(parser)
-    reports.add_flags(parser, plot=False)
+    sampling.add_to(parser)
+    reports.add_flags(parser, plot=False, top=None)
     return parser
 
 
 def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
     if args.vector:
         vector = ControlVector.load(args.vector)
-        return (
-            vector.of_layers(indices_in("layer", args.layers, model.info.n_layers))
-            if args.layers
-            else vector
-        )
-    reader, form = reader_of(model), prompt_flags.form_of(args)
+        layers = args.layers and indices_in("layer", args.layers, model.info.n_layers)
+        return vector.of_layers(layers)
+    reader, form = reader_of(model), prompts.form_of(args)
     records = [Record(1, "the flags", vars(args))]
     if args.input:
         records = list(read_records(args.input, _SIDES, args.input_format))
@@ -96,22 +87,21 @@ def main(argv: list[str]) -> None:
     sources = [all(pair), bool(args.input), bool(args.vector)]
     if sources.count(True) != 1 or pair[0] != pair[1]:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
-    inputs = [args.input, args.vector, args.prompt_file, args.messages]
-    text = prompt_flags.read_any_prompt(args)
+    text = prompts.read_any_prompt(args)
     if text is None and (args.json or args.csv or args.html or args.save or not args.save_vector):
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
     if not args.input:
         parser.forbid(args, "--input-format", "needs --input")
     if text is None:
-        generating = f"--strengths --max-tokens {sampler_flags.STEPS} --temperature"
+        generating = f"--strengths --max-tokens {sampling.STEPS} --temperature"
         parser.forbid(args, generating, "needs a prompt: the saved vector has strength 1")
-    sampler = sampler_flags.chain_of(parser, args)
+    sampler = sampling.chain_of(parser, args)
     if args.save_vector:
         if 0 in (args.layers or ()):
             raise EmberError("a control-vector file cannot hold a direction for layer 0")
         check_writable(args.save_vector, holds_control_vector(args.save_vector))
-        check_apart([args.save_vector], inputs)
-    model = reports.load(parser, args, *inputs, args.save_vector)
+        check_apart([args.save_vector], [args.input, args.vector, args.prompt_file, args.messages])
+    model = reports.load(args)
     vector = _vector(args, model)
     if args.save_vector:
         vector.save(args.save_vector)
@@ -119,17 +109,13 @@ def main(argv: list[str]) -> None:
     if text is None:
         return
 
-    prompt = prompt_flags.form_of(args).prompt_of(text)
+    prompt = prompts.form_of(args).prompt_of(text)
     options = {"max_tokens": args.max_tokens, "sampler": sampler}
     results = strength_sweep(model, prompt, vector, args.strengths, progress=True, **options)
     seed = next(iter(results.values())).seed
     if args.seed is None and args.temperature:
         note(f"sampled with --seed {seed}")
     _print_side_by_side({f"strength {key:g}": done.text for key, done in results.items()})
-    listed = [
-        {"strength": k, "text": done.text, "tokens": done.tokens} for k, done in results.items()
-    ]
-    layers = list(vector.directions)
-    figures = {"prompt": text, "seed": seed, "layers": layers, "completions": listed}
-    rows = ([strength, done.text] for strength, done in results.items())
-    reports.save(args, model, figures, ["strength", "text"], rows, results)
+    listed = [{"strength": k, "text": v.text, "tokens": v.tokens} for k, v in results.items()]
+    own = {"prompt": text, "seed": seed, "layers": list(vector.directions), "completions": listed}
+    reports.write(args, model, results, lambda: own)

@@ -1,20 +1,21 @@
-"""`ember extract` and `ember validate-run`."""
+"""Write many prompts' activations to a run directory.
+
+Run the same command again to resume.
+"""
 
 import argparse
 from collections.abc import Callable
 from pathlib import Path
 
 import ember
-from ember.cli import arguments, experiment_flags, model_flags, prompt_flags
 from ember.cli.arguments import Parser, at_least, checked, index_list, note, site_list
+from ember.cli.flags import experiments, jobs, models, prompts
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
-from ember.formats.json_files import json_text
-from ember.research import extract, validate_run
+from ember.research import ablation_sweep, extract
 from ember.research.extraction.config import read_config
 from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.settings import POSITIONS
-from ember.research.means import FIRST_POSITIONS
 
 # A config file's keys that have another name here.
 _RENAMED = {
@@ -47,52 +48,42 @@ def _names(text: str) -> list[str]:
 
 
 def _parser() -> Parser:
-    about = "Write many prompts' activations to a run directory. Run it again to resume."
-    parser = Parser("ember extract", about)
+    parser = Parser("ember extract", __doc__)
     group = parser.add_argument_group("input and output")
     add = group.add_argument
     add("--config", type=Path, metavar="FILE", help="TOML or JSON; flags override its keys")
     add("--samples", metavar="FILE", help="JSON Lines, CSV, or one prompt a line")
-    prompt_flags.add_input_format(group)
+    prompts.add_input_format(group)
     add("--out", metavar="DIR", help="the run directory to make")
     add("--prompt-template", metavar="TEXT", help="with fields in braces (default: {prompt})")
-    prompt_flags.add_chat(group)
+    prompts.add_chat(group)
     about = "a sample's other fields to keep, such as label,split (default: all)"
     add("--keep-fields", type=_names, action="extend", metavar="LIST", help=about)
     add("--sample-id-field", metavar="NAME", help="the field with a sample's id (default: id)")
-    add(
-        "--prompt-hashes-only",
-        action="store_true",
-        default=None,
-        help="store no words or ids of the prompts",
-    )
+    about = "store no words or ids of the prompts"
+    add("--prompt-hashes-only", action="store_true", default=None, help=about)
     add = parser.add_argument_group("what to extract").add_argument
-    add(
-        "--layers",
-        type=checked(index_list),
-        action="extend",
-        metavar="LIST",
-        help="outputs of 0,4-7,-1 (default: all)",
-    )
+    about = "outputs of 0,4-7,-1 (default: all)"
+    add("--layers", type=checked(index_list), action="extend", metavar="LIST", help=about)
     about = "such as '*:heads'. Both flags may be repeated"
     add("--sites", type=site_list, action="extend", metavar="LIST", help=about)
     about = f"{', '.join(POSITIONS)} (default: prompt_final)"
-    add("--token-position", type=str.lower, choices=POSITIONS, metavar="WHICH", help=about)
+    add("--token-position", choices=POSITIONS, metavar="WHICH", help=about)
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
     about = "accept a word that is found only inside another"
     add("--word-parts", action=argparse.BooleanOptionalAction, help=about)
     about = "whether a vector may take in position 0, which is often huge (default: apart)"
-    add("--first-position", type=str.lower, choices=FIRST_POSITIONS, help=about)
+    add("--first-position", choices=jobs.choices_of(ablation_sweep, "first_position"), help=about)
     add("--occurrence", type=_occurrence, metavar="WHICH", help="first, last, N from 1, or a field")
     add("--window", type=at_least(1), metavar="N", help="tokens read at once, for long texts")
     add("--stride", type=at_least(1), metavar="N", help="how far it moves (default: half)")
     add("--write-logits", action="store_true", default=None, help="also the last token's logits")
-    group = model_flags.add_model_group(parser, default="the config's")
-    model_flags.add_arch(group)
+    group = models.add_model_group(parser, default="the config's")
+    models.add_arch(group)
     group.add_argument("--max-seq-len", type=at_least(1), metavar="N", help="refuse longer prompts")
     group.add_argument("--backend", metavar="NAME", help="native (the default) or reference")
-    arguments.add_scheduler(group)
-    experiment_flags.add_group(parser)
+    jobs.add_scheduler(group)
+    experiments.add_group(parser)
     parser.set_defaults(run_id=None, run_metadata=None, long_rope=None)
     return parser
 
@@ -153,26 +144,16 @@ def main(argv: list[str]) -> None:
         parser.error(f"give --{', --'.join(missing)}, or a --config that has them")
     if str(args.backend).startswith("llama-cpp"):
         raise EmberError("ember does not drive llama.cpp: the backends are native and reference")
-    if not Path(args.samples).exists():  # Before a download.
+    if not Path(args.samples).exists():  # This check comes before any download.
         raise EmberError(f"cannot read {args.samples}: there is no such file")
-    args.long_rope = args.long_rope or False
-    model = model_flags.load_model(args, backend=args.backend or "native")
-    model_flags.check_arch(args.arch, model)
+    model = models.load_model(args, backend=args.backend or "native")
     _require_same_files(args, model, hashes)
     options = {name: value for name in _OPTIONS if (value := vars(args)[name]) not in (None, [])}
     options["keep_fields"] = args.keep_fields  # An empty list keeps none.
-    options["experiment"] = experiment = experiment_flags.experiment_of(args, model)
+    options["experiment"] = experiment = experiments.experiment_of(args, model)
     is_reused = Path(args.out, str(args.run_id or ""), "manifest.json").exists()
     run = extract(model, args.samples, args.out, scheduler=args.scheduler, progress=True, **options)
     if not is_reused:
-        experiment_flags.report_edits(experiment)
+        experiments.report_edits(experiment)
     note(f"{run.manifest['sample_count']} sample(s) in {len(run.names)} array(s)")
     print(run.path)
-
-
-def validate(argv: list[str]) -> None:
-    parser = Parser("ember validate-run", "Check an extraction's rows and hashes, and print JSON.")
-    parser.add_argument("directory", type=Path, metavar="DIR", help="a run directory")
-    parser.add_argument("--require-layers", action="store_true", help="fail if it has no layer")
-    args = parser.parse_args(argv)
-    print(json_text(validate_run(args.directory, args.require_layers)), end="")

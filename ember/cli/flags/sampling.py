@@ -59,7 +59,7 @@ def add_to(parser: Parser) -> None:
 
 
 def chain_of(parser: Parser, args: argparse.Namespace) -> ember.SamplerChain | None:
-    """None if the best logit always wins. This also fills in the default temperature."""
+    """Returns None if the best logit always wins. It also fills in the default temperature."""
     if args.temperature is None:
         args.temperature = _DEFAULT_TEMPERATURE
     if args.top_p is None and args.min_p is None:

@@ -1,46 +1,34 @@
-"""`ember bench-decode`: decode speed alone, with no tokenizer and no sampling."""
+"""Time decoding alone.
+
+It decodes one id again and again from an empty cache, and prints JSON.
+"""
 
 import time
 from statistics import median
 
-import ember
 from ember.cli.arguments import Parser, at_least
+from ember.cli.flags import models
 from ember.cli.host import describe_host
-from ember.cli.model_flags import (
-    MODEL_HELP,
-    add_arch,
-    add_gpu,
-    add_numa,
-    add_precision,
-    add_threads,
-    add_type,
-    check_arch,
-    gpu_options,
-)
 from ember.errors import EmberError
 from ember.formats.json_files import json_text
 from ember.formats.recorded_paths import recorded_path
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("ember bench-decode", "Time decoding one id again and again, and print JSON.")
+    parser = Parser("ember bench-decode", __doc__)
     add = parser.add_argument
-    add("-m", "--model", required=True, help=MODEL_HELP)
-    add_arch(parser)
+    add("-m", "--model", required=True, help=models.MODEL_HELP)
+    models.add_arch(parser)
     add("-n", "--tokens", type=at_least(1), default=128, metavar="N", help="default: 128")
     add("--warmups", type=at_least(0), default=2, metavar="N", help="default: 2")
     add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="default: 5")
     add("--token-id", type=at_least(0), default=1, metavar="ID", help="default: 1")
     add("--max-seq-len", type=at_least(1), metavar="N", help="cap the model's context")
-    add_type(parser)
-    add_precision(parser)
-    add_threads(parser)
-    add_numa(parser)
-    add_gpu(parser)
+    models.add_type(parser)
+    models.add_precision(parser)
+    models.add_hardware(parser, numa=True)
     args = parser.parse_args(argv)
-    options = {"type": args.type, "numa": args.numa, **gpu_options(args)}
-    model = ember.load(args.model, args.threads, args.precision or "high", **options)
-    check_arch(args.arch, model)
+    model = models.open_model(args.model, args)
     limit = model.context(args.max_seq_len).n_ctx
     if args.tokens > limit:
         raise EmberError(f"{args.tokens} tokens do not fit the context of {limit}")

@@ -1,31 +1,31 @@
-"""`ember replay`: the same bits again, or with --compare the same job on another model."""
+"""Compute a saved result or run again, or on another model.
+
+The exit code is 0 only if every bit agrees. A file holds no code, so a result that used a function
+or a hook of your own is replayed from Python: research.replay(FILE, metric=..., experiment=...)
+"""
 
 import argparse
+from pathlib import Path
 
 from ember.audit.recorded_model import Opening
 from ember.backends.protocol import PRECISIONS
 from ember.cli import reports
 from ember.cli.arguments import Parser, at_least, note
-from ember.cli.model_flags import add_gpu, add_threads, add_type, gpu_options
+from ember.cli.flags.jobs import default_of
+from ember.cli.flags.models import add_hardware, add_type, gpu_options
+from ember.cli.json_report import write_report
 from ember.errors import EmberError
-from ember.formats.json_files import Json, write_json
-from ember.formats.recorded_paths import with_relative_paths
-from ember.formats.tables import write_csv
-from ember.research import ResultComparison, load_result, replay
-from ember.research.findings.comparison import DEFAULT_TOP, compare_with_model
+from ember.formats.json_files import Json
+from ember.research import ResultComparison, compare_results, load_result, replay
+from ember.research.findings.comparison import compare_with_model
 from ember.research.findings.recomputing import Code
 
-_ABOUT = (
-    "Compute a saved result, or a run's manifest, again. Exit 0 only if every bit agrees.\n"
-    "A file holds no code. A result that used a function or a hook of your own is replayed from "
-    "Python, where you pass that in: research.replay(FILE, metric=..., experiment=...)"
-)
-_ONLY_TO_COMPARE = ("precision", "top", "json", "csv", "plot", "html", "save")
-_NOT_TO_COMPARE = ("sample", "seed", "mmproj", "media")
+_TOP = default_of(compare_results, "top")
+_REPORTED = ("quantity", "correlation", "largest_difference", "shared_top", "changed_signs")
 
 
 def _parser() -> Parser:
-    parser = Parser("ember replay", _ABOUT)
+    parser = Parser("ember replay", __doc__)
     add = parser.add_argument
     add("file", help="from --save or result.save, or from --write-run-manifest")
     about = "check only N random cells of a sweep, or prompts of a batch or an attribution"
@@ -42,16 +42,15 @@ def _parser() -> Parser:
     about = "likewise, for each adapter; the strengths are the recorded ones"
     add("--lora", action="append", dest="adapters", metavar="SOURCE", help=about)
     add_type(group)
-    add_threads(group)
-    add_gpu(group)
+    add_hardware(group)
 
     group = parser.add_argument_group("a result on another model, such as another quantization")
     add = group.add_argument
     about = "print the correlation, the shared top components and the changed signs"
     add("--compare", action="store_true", help=about)
     about = "of the other model (default: the recorded one)"
-    add("--precision", type=str.lower, choices=PRECISIONS, help=about)
-    about = f"how many of the largest components are the top ({DEFAULT_TOP})"
+    add("--precision", choices=PRECISIONS, help=about)
+    about = f"how many of the largest components are the top ({_TOP})"
     add("--top", type=at_least(1), metavar="N", help=about)
     reports.add_outputs(group, saved="the other model's result")
     return parser
@@ -82,12 +81,10 @@ def _print(found: ResultComparison) -> None:
     print(f"  shared top          {len(found.shared_top)} of {len(found.saved_top)}")
     if found.signed:
         print(f"  changed signs       {_changed_signs(found)}")
-    rows = (
-        [found.names[i], f"{found.saved[i]:.4g}", f"{found.other[i]:.4g}", _remark(found, i)]
-        for i in dict.fromkeys([*found.saved_top, *found.other_top])
-    )
+    shown = dict.fromkeys([*found.saved_top, *found.other_top])
+    rows = ([found.names[i], found.saved[i], found.other[i], _remark(found, i)] for i in shown)
     print()
-    reports.print_table(["component", "saved", "other", ""], rows, right=(1, 2))
+    reports.print_table(["component", "saved", "other", ""], rows)
 
 
 def _changed_signs(found: ResultComparison) -> str:
@@ -107,39 +104,33 @@ def _remark(found: ResultComparison, index: int) -> str:
     return ", ".join(remark for remark, holds in remarks.items() if holds)
 
 
-def _figures(found: ResultComparison) -> Json:
-    figures: Json = {"schema_version": 1, "job": found.saved_result.origin.job}
+def _write_json(path: Path, found: ResultComparison) -> None:
+    head: Json = {"job": found.saved_result.origin.job}
     for side, result in (("saved", found.saved_result), ("other", found.other_result)):
-        model = result.origin.model
-        described = model.describe()["model"]
+        described = result.origin.model.describe()["model"]
         about = {key: described[key] for key in ("path", "sha256", "hub") if key in described}
-        figures[f"{side}_model"] = about | {"precision": model.precision}
-    names = "quantity", "correlation", "largest_difference", "shared_top", "changed_signs"
-    return figures | {
-        **{name: getattr(found, name) for name in names},
-        "saved_top": [found.names[index] for index in found.saved_top],
-        "other_top": [found.names[index] for index in found.other_top],
-        "components": list(found.names),
-        "saved": found.saved.tolist(),
-        "other": found.other.tolist(),
-    }
+        head[f"{side}_model"] = about | {"precision": result.origin.model.precision}
+    figures = {name: getattr(found, name) for name in (*_REPORTED, "saved", "other")}
+    figures["components"] = list(found.names)
+    for name in ("saved_top", "other_top"):
+        figures[name] = [found.names[index] for index in getattr(found, name)]
+    write_report(path, head, figures)
 
 
 def _compare(args: argparse.Namespace) -> None:
-    reports.check_outputs_of(args, [args.file, args.tokenizer, *(args.adapters or ())])
+    reports.check_outputs_of(args, args.file, *(args.adapters or ()))
     names = "threads", "tokenizer", "type", "adapters", "precision"
     opening = Opening(**{name: vars(args)[name] for name in names}, **gpu_options(args))
-    top, saved = args.top or DEFAULT_TOP, load_result(args.file)
+    top, saved = args.top or _TOP, load_result(args.file)
     found = compare_with_model(saved, args.model, opening, top, Code(), progress=True)
     first, second = saved.origin.model, found.other_result.origin.model
     if (first.sha256, first.precision) == (second.sha256, second.precision) and not args.adapters:
         note("warning: that is the very model that made the result")
     _print(found)
     if args.json:
-        write_json(args.json, with_relative_paths(_figures(found), args.json.parent))
+        _write_json(args.json, found)
     if args.csv:
-        rows = zip(found.names, found.saved.tolist(), found.other.tolist(), strict=True)
-        write_csv(args.csv, ["component", "saved", "other"], rows)
+        found.to_csv(args.csv)
     if args.save:
         found.other_result.save(args.save)
     reports.draw(args, found)
@@ -148,13 +139,14 @@ def _compare(args: argparse.Namespace) -> None:
 def main(argv: list[str]) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
-    for name in _NOT_TO_COMPARE if args.compare else _ONLY_TO_COMPARE:
-        if vars(args)[name] is not None:
-            parser.error(f"--{name} {'does not go with' if args.compare else 'needs'} --compare")
-    if args.seed is not None and args.sample is None:
-        parser.error("--seed needs --sample")
-    if not args.compare:
-        return _replay(args)
-    if not (args.model or args.precision or args.adapters):
-        parser.error("--compare needs the other model: give --model, or --precision")
-    return _compare(args)
+    if args.compare:
+        parser.forbid(args, "--sample --seed --mmproj --media", "does not go with --compare")
+        if not (args.model or args.precision or args.adapters):
+            parser.error("--compare needs the other model: give --model, or --precision")
+        _compare(args)
+    else:
+        flags = "--precision --top --json --csv --plot --html --save"
+        parser.forbid(args, flags, "needs --compare")
+        if args.sample is None:
+            parser.forbid(args, "--seed", "needs --sample")
+        _replay(args)

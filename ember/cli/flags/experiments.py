@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import ember
 from ember.cli.arguments import Parser, checked, note, output_file
-from ember.cli.edit_flag import parse_edit
-from ember.cli.prompt_flags import form_of
+from ember.cli.flags.edit import parse_edit
+from ember.cli.flags.prompts import form_of
 from ember.experiments import ActivationStats, Edits, Job, ZeroLayerOutput
 
 _EDIT, _ZERO, _STATS = "--edit", "--zero-layer-output", "--activation-stats"
@@ -29,8 +29,8 @@ class Chosen(list[ember.Experiment]):
         self.statistics: list[ActivationStats] = []
 
 
-def add_group(parser: Parser, title: str = "experiments", *, statistics: bool = False) -> None:
-    group = parser.add_argument_group(f"{title}, which act in the order given")
+def add_group(parser: Parser, *, statistics: bool = False) -> None:
+    group = parser.add_argument_group("experiments, which act in the order given")
 
     def add(flag: str, parse: Callable[[str], object], metavar: str, about: str) -> None:
         kind = checked(lambda text: _Typed(flag, parse(text)))
@@ -52,7 +52,7 @@ def add_group(parser: Parser, title: str = "experiments", *, statistics: bool = 
 
 
 def inputs(args: argparse.Namespace) -> list[str | None]:
-    return [value.file for flag, value in args.experiments if flag == _EDIT]
+    return [value.file for flag, value in vars(args).get("experiments", ()) if flag == _EDIT]
 
 
 def outputs(args: argparse.Namespace) -> list[Path]:
@@ -60,7 +60,7 @@ def outputs(args: argparse.Namespace) -> list[Path]:
 
 
 def experiment_of(args: argparse.Namespace, model: ember.Model) -> Chosen:
-    """Its sites are checked. Edits that follow each other are one `Edits`, as in the library."""
+    """Checks the experiments' sites. Consecutive edits become one `Edits`, as in the library."""
     chosen, form = Chosen(), form_of(args)
     for flag, run in groupby(args.experiments, lambda typed: typed.flag):
         values = [typed.value for typed in run]
@@ -83,7 +83,7 @@ def announce(chosen: Chosen) -> None:
 
 
 def report_edits(chosen: Chosen) -> None:
-    """For a job of many passes, which other processes may run. Only edits' counts are gathered."""
+    """A job of many passes reports only these counts, since its workers send back no others."""
     for edits in chosen.edits:
         for edit, count in zip(edits.edits, edits.firings, strict=True):
             note(f"{edit!r} fired {count} time(s)")

@@ -22,7 +22,7 @@ def add_chat(flags: argparse._ActionsContainer) -> None:
 
 
 def add_form(flags: argparse._ActionsContainer) -> None:
-    """What `form_of` reads."""
+    """Adds the flags that `form_of` reads."""
     add_chat(flags)
     about = "prompts and any answers are token ids, such as 504,3575"
     flags.add_argument("--ids", action="store_true", help=about)
@@ -48,11 +48,11 @@ def form_of(args: argparse.Namespace) -> Form:
 
 def add_input_format(flags: argparse._ActionsContainer) -> None:
     about = "default: by the file's suffix"
-    flags.add_argument("--input-format", type=str.lower, choices=FORMATS, help=about)
+    flags.add_argument("--input-format", choices=FORMATS, help=about)
 
 
 def add_prompt(flags: argparse._ActionsContainer, default: str) -> argparse._ActionsContainer:
-    """What `read_prompt` reads. Returns the group, whose flags exclude each other."""
+    """Adds the flags that `read_prompt` reads, and returns their mutually exclusive group."""
     group = flags.add_mutually_exclusive_group()
     add = group.add_argument
     add("-p", "--prompt", metavar="TEXT", help=f"default: what is piped in{default}")
@@ -61,14 +61,14 @@ def add_prompt(flags: argparse._ActionsContainer, default: str) -> argparse._Act
 
 
 def add_any_prompt(flags: argparse._ActionsContainer, default: str = "") -> None:
-    """What `read_any_prompt` and `form_of` read."""
+    """Adds the flags that `read_any_prompt` and `form_of` read."""
     about = "a conversation, as a JSON list of messages, or - for stdin"
     add_prompt(flags, default).add_argument("--messages", metavar="FILE", help=about)
     add_form(flags)
 
 
 def read_prompt(args: argparse.Namespace) -> str | None:
-    """None if there is none. Blank lines at the end of a file or pipe are no part of the prompt."""
+    """Returns None if no prompt is given. Blank lines that end a file or a pipe are dropped."""
     if args.prompt is not None:
         return str(args.prompt)
     name = args.prompt_file
@@ -89,7 +89,7 @@ def _read_text(name: str | None) -> str:
 
 
 def read_any_prompt(args: argparse.Namespace) -> GivenPrompt | None:
-    """As `read_prompt`, or else the conversation of --messages."""
+    """Reads the conversation of --messages, or else does as `read_prompt`."""
     if args.messages is None:
         return read_prompt(args)
     if args.ids:

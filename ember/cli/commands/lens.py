@@ -1,0 +1,36 @@
+"""Show the logit lens.
+
+That is what the model would predict if it stopped at each layer.
+"""
+
+from itertools import groupby
+
+from ember.cli import reports
+from ember.cli.arguments import checked, index_list
+from ember.cli.flags import prompts
+from ember.cli.flags.jobs import JobParser
+from ember.display.tables import Table
+from ember.research import logit_lens
+
+
+def _positions(text: str) -> str | list[int]:
+    return word if (word := text.strip().lower()) in ("last", "all") else index_list(text)
+
+
+def main(argv: list[str]) -> None:
+    parser = JobParser("ember lens", __doc__, logit_lens, is_long=False)
+    prompts.add_any_prompt(parser)
+    about = "last, all, or a list such as 3,5-8,-1"
+    parser.add("--positions", about, type=checked(_positions), metavar="LIST")
+    reports.add_flags(parser, top=5, listed="tokens in each cell")
+    args = parser.parse_args(argv)
+    prompt, model = prompts.require_prompt(parser, args), reports.load(args)
+    lens = logit_lens(model, prompt, **parser.options(args, model))
+
+    top, lines = sorted(lens.top(args.top), key=lambda row: lens.positions.index(row.position)), []
+    for place, cell in groupby(top, lambda row: (row.position, row.token, row.site)):
+        lines.append([*place, "  ".join(f"{c.next_token!r} {c.probability:.1%}" for c in cell)])
+    reports.print_table(["position", "token", "site", "likeliest next"], lines)
+    entries = [row._asdict() | {"layers_run": lens.sites.index(row.site)} for row in top]
+    table = Table.of_rows(list(entries[0]), (list(each.values()) for each in entries))
+    reports.write(args, model, lens, lambda: {"tokens": lens.tokens, "top": entries}, table)

@@ -1,0 +1,144 @@
+"""Prompts with their answers: one from flags, or many from a file."""
+
+import argparse
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+
+import ember
+from ember import research
+from ember.api.model import reader_of
+from ember.api.prompts import Answer
+from ember.api.reader import Reader
+from ember.cli import reports
+from ember.cli.arguments import Parser, note
+from ember.cli.flags import prompts
+from ember.errors import is_many, naming
+from ember.experiments import PerPrompt
+from ember.formats.prompt_fields import parse_ids
+from ember.formats.records import Record, read_records
+from ember.text.encoded import Encoded
+
+_ANSWERS = ("right", "wrong")
+# For each --metric, the function that makes it and the answers that it needs.
+_METRICS: dict[str, tuple[Callable[..., research.Metric], tuple[str, ...]]] = {
+    "logit-difference": (research.logit_difference, _ANSWERS),
+    "probability-difference": (research.probability_difference, _ANSWERS),
+    "log-probability": (research.log_probability, ("right",)),
+    "loss": (research.loss, ()),
+    "kl": (research.kl_divergence, ()),
+}
+_SET_MEMBER = re.compile(r"[^\s,]+")
+_PROMPT_FLAGS = {
+    "prompt": (["-p", "--prompt"], "the text that an answer would follow"),
+    "clean": (["--clean"], "a prompt that leads to the right answer"),
+    "corrupt": (["--corrupt"], "one of the same length that does not"),
+}
+
+
+def add_flags(parser: Parser, *fields: str, metrics: Sequence[str] = tuple(_METRICS)) -> None:
+    """`fields` name a row's prompts: "prompt", or "clean" and "corrupt"."""
+    group = parser.add_argument_group("prompts: one from flags, or many from a file")
+    add = group.add_argument
+    for flags, about in (_PROMPT_FLAGS[field] for field in fields):
+        add(*flags, metavar="TEXT", help=about)
+    for field in _ANSWERS:
+        add(f"--{field}", metavar="TEXT", help=f"the {field} answer")
+    columns = ", ".join([*fields, *_ANSWERS])
+    add("--input", type=Path, metavar="FILE", help=f"JSON Lines or CSV with the fields {columns}")
+    prompts.add_input_format(group)
+    prompts.add_form(group)
+    prompts.add_exact_answers(group)
+    if len(metrics) > 1:
+        about = f"{', '.join(metrics)} (default: the first)"
+        add("--metric", choices=metrics, metavar="NAME", help=about)
+    parser.set_defaults(metric=metrics[0], fields=fields)
+
+
+def _answer_fields(args: argparse.Namespace) -> tuple[str, ...]:
+    return _METRICS[args.metric][1]
+
+
+def read_rows(parser: Parser, args: argparse.Namespace) -> list[Record]:
+    """The rows of --input, or the one row that the flags give."""
+    needed = [*args.fields, *_answer_fields(args)]
+    given = {name: vars(args)[name] for name in needed if vars(args)[name] is not None}
+    if len(given) != (0 if args.input else len(needed)):
+        parser.error(f"give either --input FILE or all of --{', --'.join(needed)}")
+    unread = [f"--{name}" for name in _ANSWERS if name not in needed]
+    unread += [] if _answer_fields(args) else ["--exact-answers"]
+    parser.forbid(args, " ".join(unread), f"is not read by --metric {args.metric}")
+    if args.input:
+        return list(read_records(args.input, needed, args.input_format))
+    parser.forbid(args, "--input-format", "needs --input")
+    return [Record(1, "the flags", given)]
+
+
+def _answers_in(
+    record: Record, field: str, prompt: Encoded, args: argparse.Namespace
+) -> list[Answer]:
+    """The one answer in a field, or for a probability difference each token of its set."""
+    is_set, value = args.metric == "probability-difference", record.get(field)
+    if is_many(value):
+        return list(value) if is_set else [list(value)]
+    text = record.text(field)
+    texts = _SET_MEMBER.findall(text) if is_set else [text]
+    if args.ids:
+        with naming(f"{record.where}: {field}"):
+            return list(parse_ids(text)) if is_set else [parse_ids(text)]
+    if prompt.ends_in_text or args.exact_answers or not all(map(str.isdecimal, texts)):
+        return list(texts)
+    if isinstance(value, str):
+        raise record.error(
+            f"{field}: after a prompt of ids, {text!r} could be an id or a text. For an id, give "
+            "--ids or a JSON number. For a text, give --exact-answers"
+        )
+    return [int(text)]
+
+
+def _read_row(
+    reader: Reader, args: argparse.Namespace, record: Record
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The ids of a row's prompts, and those of its right and its wrong answer or set."""
+    read = [reader.row(record, field, prompts.form_of(args)) for field in args.fields]
+    names, single = _answer_fields(args), args.metric != "log-probability"
+    right, wrong = (_answers_in(record, n, read[0], args) if n in names else [] for n in _ANSWERS)
+    with naming(record.where):
+        reader.require_pair(read[0].ids, read[-1].ids)
+        ids, found = reader.answered(read, right + wrong, single=single, exact=args.exact_answers)
+    sides = [list(chain(*found[: len(right)])), list(chain(*found[len(right) :]))]
+    for name, side in zip(names, sides, strict=False):
+        if not side:
+            raise record.error(f"the field {name!r} is missing or empty")
+    return ids, sides
+
+
+def metric_of(args: argparse.Namespace, rows: slice = slice(None)) -> research.Metric:
+    """The metric of all the rows that `load` has read, or of some of them."""
+    answers = [PerPrompt(column[rows]) for column in args.answers.values()]
+    return _METRICS[args.metric][0](*answers)
+
+
+def load(
+    parser: Parser, args: argparse.Namespace, rows: list[Record] | None = None
+) -> tuple[ember.Model, list[list[list[int]]], research.Metric]:
+    """Returns the model, every row's ids for each prompt field, and the metric.
+
+    The answers' ids are kept as `args.answers`, for --json.
+    """
+    rows = rows or read_rows(parser, args)
+    model = reports.load(args)
+    reader = reader_of(model)
+    ids, sides = zip(*(_read_row(reader, args, record) for record in rows), strict=True)
+    args.answers = {name: [own[i] for own in sides] for i, name in enumerate(_answer_fields(args))}
+    shown = [reader.shown(column[0]) for column in args.answers.values()]
+    if args.metric == "logit-difference":
+        args.answers = {name: [token for [token] in own] for name, own in args.answers.items()}
+    metric = metric_of(args)
+    if shown:
+        said = " minus ".join(textwrap.shorten(s, 60) if len(s) > 60 else s for s in shown)
+        more = ", and so on" if len(rows) > 1 else ""
+        note(f"the {metric.name} is {'of ' if len(shown) == 1 else ''}{said}{more}")
+    return model, list(map(list, zip(*ids, strict=True))), metric
