@@ -10,8 +10,6 @@ import tiny
 from helpers import assert_same_bits
 
 import ember
-
-pytest.importorskip("pyopencl")
 from ember.backends.opencl import device as device_module
 from ember.backends.opencl import driver
 from ember.backends.opencl.device import Device, open_device

@@ -50,7 +50,6 @@ oclgrind.run(at_once([Launch(kernel, (1, 3, 1), [cache.handle, pairs.handle], [1
 
 @pytest.fixture
 def findings(tmp_path):
-    pytest.importorskip("pyopencl")
     library = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
     if not library.exists() and not os.environ.get("CI"):
         pytest.skip("Oclgrind is not installed")

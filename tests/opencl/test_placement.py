@@ -8,8 +8,6 @@ import tiny
 from helpers import Probe
 
 import ember
-
-pytest.importorskip("pyopencl")
 from ember.backends.opencl.device import Device, open_device
 
 IDS, WIDTH = tiny.IDS, tiny.CONFIGS["llama"]["hidden_size"]
