@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args
 
 import msgspec
 
@@ -60,11 +60,6 @@ def is_result(document: Json) -> bool:
     return document.get("format") == FORMAT or document.keys() >= {"job", "values"}
 
 
-def _result_class(job: Declaration) -> type:
-    kind: type = get_origin(job.hints["return"]) or job.hints["return"]
-    return kind
-
-
 def _items_of(job: Declaration) -> Any:
     """For a batch, the type of its list of items."""
     [item] = get_args(job.hints["return"]) or [Completion]
@@ -73,7 +68,7 @@ def _items_of(job: Declaration) -> Any:
 
 @cache
 def _document_type(job: Declaration) -> Any:
-    is_batch, prompts = issubclass(_result_class(job), Items), {}
+    is_batch, prompts = issubclass(job.result_class, Items), {}
     for name, reads in job.prompts.items():
         least = 0 if is_batch and not reads.is_one else 1
         count = msgspec.Meta(min_length=least, max_length=1 if reads.is_one else None)
@@ -87,7 +82,7 @@ def _document_type(job: Declaration) -> Any:
     if is_batch:
         types["values"] = closed(f"{job.name}_values", {"items": file_type(_items_of(job))})
     else:
-        types["values"] = file_type(job.hints["return"])
+        types["values"] = file_type(job.values.kind)
     steps = list[envelope.Step]
     types["experiment"] = Annotated[
         steps, msgspec.Meta(max_length=None if "experiment" in job.hints else 0)
@@ -100,7 +95,7 @@ def _document_type(job: Declaration) -> Any:
 
 
 def _saved_jobs() -> dict[str, Declaration]:
-    return {name: job for name, job in JOBS.items() if issubclass(_result_class(job), Savable)}
+    return {name: job for name, job in JOBS.items() if issubclass(job.result_class, Savable)}
 
 
 def result_schema() -> Json:
@@ -129,16 +124,17 @@ def result_in(document: Json, path: Path) -> Savable:
     with naming(path):
         name = document.get("job")
         job = JOBS.get(name) if isinstance(name, str) else None
-        if job is None or not issubclass(_result_class(job), Savable):
+        if job is None or not issubclass(job.result_class, Savable):
             raise DamagedResult("job", f"{brief(name)} is not one of {', '.join(_saved_jobs())}")
         check(document, _document_type(job))
         origin = read_origin(document, as_input(path, "result"))
         restorer = Restorer(origin, _known_sizes(origin))
         _check_arguments(job, origin, restorer)
-        if issubclass(kind := _result_class(job), Items):
+        if issubclass(kind := job.result_class, Items):
             items = restorer.restored(_items_of(job), document["values"]["items"], "values.items")
             return loaded_items(kind, items, origin)
-        result: Savable = restorer.restored(kind, document["values"], "values")
+        values = restorer.restored(job.values.kind, document["values"], "values")
+        result: Savable = job.values.given(values) if job.values.given else values
         return with_origin(result, origin)
 
 

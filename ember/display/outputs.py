@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ember.display.options import check_figure_path, checked_limits, without_first_position
-from ember.display.tables import Table, cell_text
+from ember.display.tables import Table
+from ember.display.terminal import table_text
 from ember.display.views import About, View
 from ember.errors import EmberError, flag, require_instance
 from ember.formats.output import whole_file
@@ -69,9 +70,7 @@ class Rows(list[Any]):
         return Rows, (Table.of_rows(self._names, self),)
 
     def __repr__(self) -> str:
-        lines = [self._names, *(list(map(cell_text, self._names, row)) for row in self)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+        return table_text(Table.of_rows(self._names, self))
 
     def _repr_html_(self) -> str:
         from ember.display.pages import notebook_output

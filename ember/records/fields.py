@@ -39,11 +39,11 @@ class Unstored:
 
 
 class Stored:
-    """Marks an argument that a file holds in another form than the caller gives it in.
+    """Marks an argument, or a result, that a file holds in another form.
 
     Args:
         kind: Its type in the file. The job hands such a value to `run.used`.
-        given: Makes an argument of that value again, for a replay.
+        given: Makes the argument or the result of that value again.
         optional: Whether the file has it only if the job used it.
     """
 

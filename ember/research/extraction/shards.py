@@ -140,9 +140,7 @@ class _SiteRows:
         self.rows.append(rows)
 
 
-def compute_shard(
-    task: Task, model: Model, work: tuple[Shard, Job.Part]
-) -> Rows:
+def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Rows:
     """One shard's rows of every array."""
     shard, whole = work
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}

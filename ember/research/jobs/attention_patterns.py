@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
@@ -25,9 +25,11 @@ from ember.errors import (
     is_many,
 )
 from ember.experiments import AnyExperiment
+from ember.formats.json_files import Json
 from ember.plan.values import Floats
 from ember.records.fields import (
     Axes,
+    DamagedResult,
     Labels,
     Stored,
 )
@@ -46,29 +48,34 @@ class Patterns(Result):
     Attributes:
         tokens: The prompt's ids.
         labels: Each token's text.
+        patterns: `patterns[layer, head]` is [queries, keys].
     """
 
-    tokens: Annotated[list[int], Axes("query")]
+    tokens: list[int]
     labels: Annotated[list[str], Labels("query", "key")]
-    _heads: Annotated[list[tuple[int, int]], Axes("pattern")]
-    _patterns: Annotated[Floats, Axes("pattern", "query", "key")]
+    patterns: dict[tuple[int, int], Floats] = field(repr=False)
 
-    @property
-    def patterns(self) -> dict[tuple[int, int], Floats]:
-        """`patterns[layer, head]` is [queries, keys]."""
-        return dict(zip(self._heads, self._patterns, strict=True))
+    def _stacked(self) -> Floats:
+        return np.stack(list(self.patterns.values()))
+
+    def _values(self) -> Json:
+        return vars(_Stacked(self.tokens, self.labels, list(self.patterns), self._stacked()))
 
     def _axis(self, name: str, size: int, prompt: int = 0) -> Axis:
         if name != "pattern":
             return super()._axis(name, size)
-        columns = dict(zip(("layer", "head"), zip(*self._heads, strict=True), strict=True))
-        names = [f"layer {layer}, head {head}" for layer, head in self._heads]
+        columns = dict(zip(("layer", "head"), zip(*self.patterns, strict=True), strict=True))
+        names = [f"layer {layer}, head {head}" for layer, head in self.patterns]
         return Axis("", names, own_columns=columns)
+
+    def _place(self, key: str, cell: Sequence[int]) -> str:
+        return self._effect().place(cell) if key == "patterns" and cell else ""
 
     def _weights(self, first_key: int) -> Labelled:
         """The weights of keys before `first_key`, or after their query, are NaN."""
         seen = np.tri(len(self.tokens), dtype=bool) & (np.arange(len(self.tokens)) >= first_key)
-        cells = np.where(seen, self._patterns, np.float32(np.nan))
+        cells = self._stacked()
+        cells[:, ~seen] = np.nan
         weights = self._on(cells, "pattern", "query", "key")
         return weights.named("weight", "attention weight", shares=True)
 
@@ -87,12 +94,26 @@ class Patterns(Result):
         return [Maps(title, "weight", {**named}, queries, keys, shares=True, causal=True)]
 
     def _tables(self, mean: bool) -> Iterable[Table]:
-        weights = replace(self._labelled("patterns"), name="weight")
-        return map(_in_order, weights.tables(exists=np.tri(len(self.tokens), dtype=bool)))
+        return map(_in_order, self._effect().tables())
 
     def _top(self, k: int) -> Table:
         """Most heads rest on position 0, whose weights would fill the list."""
         return _in_order(self._weights(1).top(k))
+
+
+@dataclass(frozen=True, eq=False)
+class _Stacked:
+    """The patterns as a file has them."""
+
+    tokens: Annotated[list[int], Axes("query")]
+    labels: Annotated[list[str], Axes("query")]
+    heads: Annotated[list[tuple[int, int]], Axes("pattern")]
+    patterns: Annotated[Floats, Axes("pattern", "query", "key")]
+
+    def restored(self) -> Patterns:
+        if len(by_head := dict(zip(self.heads, self.patterns, strict=True))) < len(self.heads):
+            raise DamagedResult("values.heads", "one of them is listed twice")
+        return Patterns(self.tokens, self.labels, by_head)
 
 
 def _in_order(table: Table) -> Table:
@@ -112,7 +133,7 @@ def attention_patterns(
     prompt: Prompt,
     heads: Annotated[Iterable[Any], Stored(list[tuple[int, int]])],
     experiment: AnyExperiment = None,
-) -> Patterns:
+) -> Annotated[Patterns, Stored(_Stacked, _Stacked.restored)]:
     """The attention patterns of some heads on one prompt.
 
     Args:
@@ -134,4 +155,6 @@ def attention_patterns(
     ids, sites = run.prompt(prompt).ids, [f"{layer}:pattern" for layer, _ in pairs]
     items = run.items([ids], sites, n_bytes=4 * len(pairs) * len(ids) ** 2)
     found = run.only(Stage(partial(_patterns, pairs), "attending"), items)
-    return Patterns(ids, run.model.tokenizer.labels(ids), pairs, found["patterns"])
+    return Patterns(
+        ids, run.model.tokenizer.labels(ids), dict(zip(pairs, found["patterns"], strict=True))
+    )

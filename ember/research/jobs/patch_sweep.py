@@ -133,15 +133,15 @@ class PatchSweep(Grid):
         return replace(drawn, legend=f"estimated {drawn.legend}") if self.rule else drawn
 
     def _title(self) -> str:
-        if self.direction == "denoise":
-            return f"Clean {self._edited} patched into the corrupt run"
-        return f"Corrupt {self._edited} patched into the clean run"
+        source, run = ("Clean", "corrupt") if self.direction == "denoise" else ("Corrupt", "clean")
+        return f"{source} {self._edited} patched into the {run} run{', estimated' if self.rule else ''}"
 
     def _note(self) -> str:
         if why := cancellation(self.metric, self.clean, self.corrupt):
             return f"This shows changes, because {why}."
         clean, corrupt = self.clean.mean(), self.corrupt.mean()
-        return f"The {self.metric} is {clean:.3g} when clean and {corrupt:.3g} when corrupt."
+        note = f"The {self.metric} is {clean:.3g} when clean and {corrupt:.3g} when corrupt"
+        return f"{note}, so there is nothing to recover." if clean == corrupt else f"{note}."
 
     def _views(self) -> list[View]:
         first, *tables = super()._views()
@@ -153,7 +153,11 @@ class PatchSweep(Grid):
         places = [self.positions[at] for at in columns] if self.positions else columns
         where = {"layer": layers, column_name(self.over): places}
         table = Table.of(**where, estimated=checked.estimated, exact=checked.exact)
-        return [first, *tables, table.titled(f"Changes in the {self.metric}, verified")]
+        note = f"Of these estimates, {checked.same_sign:.0%} have the right sign"
+        if not np.isnan(checked.correlation):
+            note += f", and the correlation is {checked.correlation:.3f}"
+        title = f"Changes in the {self.metric}, verified"
+        return [first, *tables, replace(table, title=title, note=f"{note}.")]
 
 
 def _share(values: Doubles, clean: Doubles | float, corrupt: Doubles | float) -> Doubles:

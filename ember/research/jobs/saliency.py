@@ -90,6 +90,7 @@ class Saliency(Result):
         note = f"The {self.metric} is {self.value:.3g}"
         if self.baseline_value is not None:
             note += f", and {self.baseline_value:.3g} at the baseline"
+            note += f". The scores add up to {self.scores.sum():.3g}"
         return f"{note}."
 
 

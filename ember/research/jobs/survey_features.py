@@ -124,16 +124,23 @@ class FeatureSurvey(Result):
     def _compared(self, saved: Self) -> Labelled:
         return self._labelled("frequency").named("frequency", "feature's frequency", shares=True)
 
+    @property
+    def _read(self) -> str:
+        return f"{counted(self.n_tokens, 'token')} of {counted(self.n_samples, 'prompt')}"
+
     def _about(self) -> About:
-        data = f"{counted(self.n_tokens, 'token')} of {counted(self.n_samples, 'prompt')}"
-        return self._source(data, prompts=False)
+        return self._source(self._read, prompts=False)
 
     def _views(self) -> list[View]:
         figures = f"L0 {self.l0:.1f}, explained variance {self.explained_variance:.3f}"
         alive, kept = self.frequency[self.frequency > 0], self._examples.features
-        legend = f"features ({len(self.frequency) - len(alive)} never active)"
+        n_dead = len(self.frequency) - len(alive)
+        legend = f"features ({n_dead} never active)"
         axis = "share of the tokens on which a feature is active"
-        doubts = " ".join(f"Warning: {doubt}." for doubt in self.doubts)
+        notes = [
+            f"In {self._read}, {n_dead:,} of {len(self.frequency):,} features are never active."
+        ]
+        notes += [f"Warning: {doubt}." for doubt in self.doubts]
         rows = [
             [kept[at], each.activation, each.token, f"{each.before}[[{each.token}]]{each.after}"]
             for at in largest(self.largest[kept], _FEATURES_LISTED).tolist()
@@ -141,7 +148,7 @@ class FeatureSurvey(Result):
         ]
         table = Table.of_rows(["feature", "activation", "token", "example"], rows)
         return [
-            Histogram(f"{self.site}: {figures}", legend, axis, alive, doubts),
+            Histogram(f"{self.site}: {figures}", legend, axis, alive, " ".join(notes)),
             table.titled("Examples of the strongest features"),
         ]
 

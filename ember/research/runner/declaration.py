@@ -86,6 +86,16 @@ class Declaration:
         others = (name for name in self.hints if name not in (*CODE, *self.prompts, "return"))
         return {name: mark(self.hints[name], Stored) or Stored(self.hints[name]) for name in others}
 
+    @property
+    def result_class(self) -> type:
+        kind: type = get_origin(bare(self.hints["return"])) or bare(self.hints["return"])
+        return kind
+
+    @property
+    def values(self) -> Stored:
+        """The result's form in a file."""
+        return mark(self.hints["return"], Stored) or Stored(self.result_class)
+
     def is_optional(self, name: str) -> bool:
         return inspect.signature(self.function).parameters[name].default is None
 

@@ -203,9 +203,7 @@ class Cells(Variants):
         if wanted is None:
             return None
         if wanted.shape[1:] != (len(self.layers), len(self.columns)):
-            raise EmberError(
-                "the sweep has other layers or columns here than in the result"
-            )
+            raise EmberError("the sweep has other layers or columns here than in the result")
         marked = wanted[:, *self._in_grid()]
         # A drawn cell that is no variant still needs its prompt's baseline.
         marked[:, 0] |= wanted.any(axis=(1, 2)) & ~marked.any(axis=1)

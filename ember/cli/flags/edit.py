@@ -1,0 +1,123 @@
+"""The words of one `--edit` flag, and the edits that they stand for."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ember
+from ember.api.reader import Form
+from ember.cli.arguments import index_list, joined, number_list
+from ember.cli.flags.prompts import prompts_in
+from ember.errors import EmberError, one_of
+from ember.experiments import Noise, Scale, Zero
+from ember.experiments.edit_list import KINDS
+from ember.experiments.edits import Edit
+
+_FILE = "FILE.npy"
+_OPERANDS = {
+    "zero": None,
+    "scale": "FACTOR",
+    "noise": "SCALE",
+    "mean": "PROMPTS_FILE",
+    "add": _FILE,
+    "replace": _FILE,
+    "project-out": _FILE,
+}
+_WITH_A_NUMBER = {"scale": Scale, "noise": Noise}
+_NUMBER = re.compile(r"-inf|[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TRUTH: dict[str, object] = {"true": True, "false": False}
+_AXES: dict[str, dict[str, object]] = {"axes": {"chosen": "chosen", "all": "all"}}
+# The options that choose between two readings, and the argument that each word gives.
+_READINGS: dict[str, dict[str, dict[str, object]]] = {
+    "add": _AXES,
+    "replace": _AXES,
+    "project-out": _AXES | {"subspace": _TRUTH},
+    "mean": {"first_position": {"apart": "apart", "included": "included"}, "chat": _TRUTH},
+}
+
+
+class EditFlag(NamedTuple):
+    kind: str
+    site: str
+    operand: str
+    options: dict[str, Any]
+
+    @property
+    def file(self) -> str | None:
+        return self.operand if self.operand and not self._has_a_number else None
+
+    @property
+    def _has_a_number(self) -> bool:
+        if self.kind in ("add", "replace") and _NUMBER.fullmatch(self.operand):
+            return not os.path.exists(self.operand)  # noqa: PTH110 (Path's raises on a long name)
+        return self.kind in _WITH_A_NUMBER
+
+    def edits(self, model: ember.Model, form: Form) -> list[Edit]:
+        """`form` is how the command reads its own prompts."""
+        if self.kind == "mean":
+            return self._means(model, form)
+        return [self._edit()]
+
+    def _edit(self) -> Edit:
+        operands: list[object] = []
+        if self._has_a_number:
+            operands = [float(self.operand)]
+        elif self.file:
+            try:
+                operands = [np.load(self.file)]
+            except (OSError, ValueError, EOFError) as error:
+                raise EmberError(f"cannot read {self.file} as an NPY array: {error}") from error
+        return KINDS[self.kind](self.site, *operands, **self.options)
+
+    def _means(self, model: ember.Model, form: Form) -> list[Edit]:
+        from ember.research import mean_ablation
+
+        options = dict(self.options)
+        chat = options.pop("chat", form.chat)
+        own = Form(chat=True, system=form.system) if chat else Form(ids=form.ids)
+        prompts = prompts_in(Path(self.operand), model, own)
+        return [*mean_ablation(model, prompts, self.site, **options)]
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"a seed is a whole number from 0, not {text!r}")
+    return int(text)
+
+
+_WHERE = {"heads": number_list, "neurons": number_list, "positions": index_list, "phase": str}
+
+
+def parse_edit(text: str) -> EditFlag:
+    """Checks all that can be checked without a model or a file."""
+    kind, *words = shlex.split(text) or [""]
+    one_of("an edit's first word", kind := kind.lower().replace("_", "-"), tuple(_OPERANDS))
+    parsers: dict[str, Any] = _WHERE | ({"seed": _seed} if kind == "noise" else {})
+    readings = _READINGS.get(kind, {})
+    plain, options = [], dict[str, Any]()
+    for word in words:
+        key, equals, value = word.lower().partition("=")
+        if not equals or not (key := key.replace("-", "_")).isidentifier():  # As in runs/lr=3.npy.
+            plain.append(word)
+            continue
+        one_of("an edit's option", key, (*parsers, *readings))
+        if key in readings:
+            one_of(key, value, tuple(readings[key]))
+        parsed = readings[key][value] if key in readings else parsers[key](value)
+        if isinstance(parsed, list):
+            parsed = joined(options.get(key, []), parsed)
+        elif options.get(key, parsed) != parsed:
+            raise ValueError(f"{key}= is given twice, and can have only one value")
+        options[key] = parsed
+    if len(plain) != 1 + bool(operand := _OPERANDS[kind]):
+        usage = f"{kind} SITE {operand or ''}".strip()
+        raise ValueError(f"expected {usage!r}, and options with no spaces, such as heads=6,9")
+    if kind in _WITH_A_NUMBER:
+        _WITH_A_NUMBER[kind](plain[0], float(plain[1]), **options)
+    else:
+        Zero(plain[0], **{key: value for key, value in options.items() if key in _WHERE})
+    return EditFlag(kind, plain[0], plain[1] if operand else "", options)
