@@ -7,7 +7,7 @@ theme:
   navigation_depth: 2
 extra_css: [site.css]
 exclude_docs: |
-  /site_hooks.py
+  /*.py
   __pycache__/
 hooks: [docs/site_hooks.py]
 watch: [README.md, CHANGELOG.md, ember]
@@ -30,6 +30,7 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false # The source is read, so ember need not be built.
+            extensions: [docs/signatures.py]
             docstring_section_style: list
             filters: ["!^_", "^__(call|getitem|version)__$"]
             merge_init_into_class: true

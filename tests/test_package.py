@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import importlib.metadata
 import re
 import subprocess
@@ -16,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = """
     _cpu _faults _features _kernels _launch _strings _summary version row_tokens errors extras
     levels readings formats text media plan models convert backends display records experiments
-    runtime api __init__ audit research harness cli __main__
+    runtime api __init__ research audit harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "display": {"errors", "extras", "formats", "row_tokens"},
@@ -37,42 +38,17 @@ EXPORTS = {
         attribution_patching compare compare_results direct_attribution extract find_circuit
         head_scores integrated_gradients kl_divergence load_result log_probability logit_difference
         logit_lens loss mean_ablation mean_activations patch_sweep path_patch probability_difference
-        replay resample_ablation saliency steering_vector strength_sweep survey_features sweep
-        token_values validate_run""",
+        replay resample_ablation result_schema saliency steering_vector strength_sweep
+        survey_features sweep token_values validate_run""",
 }
-# Argument checks, file formats, drawing and arithmetic, which know nothing of the engine.
-PLUMBING = (
-    "ember.errors",
-    "ember.extras",
-    "ember.formats",
-    "ember.text.probabilities",
-    "ember.text.sampling",
-)
-PLUMBING += (
-    "ember.convert.sources",
-    "ember.display",
-    "ember.readings",
-    "ember.row_tokens",
-    "ember.version",
-)
-# The front door, which turns what a user typed into tokens.
-PLUMBING += (
-    "ember.api.model",
-    "ember.api.prompts",
-    "ember.api.reader",
-    "ember.text.encoded",
-    "ember.text.windows",
-    "ember.text.words",
-)
-# What results and manifests record, for the files that save and replay them.
-RECORDS = (
-    "ember.api.batches",
-    "ember.api.model",
-    "ember.records.origin",
-    "ember.api.result",
-    "ember.api.origins",
-)
-RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.records", "ember.text.sampling"
+# What a job may use beside the public names: checks, formats, records and the front door.
+FOR_JOBS = """
+    api.batches api.model api.origins api.prompts api.reader api.results backends.capacity
+    convert.sources display errors extras formats plan.values readings records research row_tokens
+    runtime.spans text version
+""".split()  # noqa: SIM905
+#: It hands on replay and compare, which import the jobs, and so it imports them on first use.
+RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 
@@ -98,7 +74,39 @@ def test_imports_point_one_way():
         allowed = {own, *LAYERS[: LAYERS.index(own)]} & {own, *ONLY.get(own, LAYERS)}
         for module, name in imports_of(tree):
             layer = f"{module}.{name if name in LAYERS else '__init__'}".split(".")[1]
-            assert layer in allowed, f"{path} imports {module}"
+            is_exempt = path == RESEARCH_EXPORTS and layer == "audit"
+            assert layer in allowed or is_exempt, f"{path} imports {module}"
+
+
+def file_of(module, name):
+    """The file that `from module import name` reads the name from. None if that is compiled."""
+    if (ROOT / "ember" / f"{name}.pyx").exists():
+        return None
+    for path in (ROOT / module.replace(".", "/") / name, ROOT / module.replace(".", "/")):
+        for file in (path.with_suffix(".py"), path / "__init__.py"):
+            if file in SOURCES:
+                return file
+    return None
+
+
+def cycle_in(sources):
+    """Imports inside functions, and those for type checkers only, count too."""
+    needs = {
+        path: {file_of(*pair) for pair in imports_of(tree)} - {None, path}
+        for path, tree in sources.items()
+        if path != RESEARCH_EXPORTS
+    }
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        return {path.name for path in error.args[1]}
+    return set()
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert cycle_in(SOURCES) == set()
+    planted = {ROOT / "ember/row_tokens.py": ast.parse("def f(): from ember import errors")}
+    assert cycle_in(SOURCES | planted) == {"row_tokens.py", "errors.py"}
 
 
 def is_private(name):
@@ -123,7 +131,8 @@ def foreign_private_names(sources):
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 owners = defined[node.attr]
-                if owners and package_of(path) not in owners:
+                is_inherited = ast.unparse(node.value) in ("self", "super()")
+                if owners and not is_inherited and package_of(path) not in owners:
                     yield f"{path.name}: {ast.unparse(node)}"
         for module, name in imports_of(tree):
             if is_private(name) and module != "ember" and module.split(".")[1] != package_of(path):
@@ -163,12 +172,8 @@ def test_only_the_experiments_package_knows_an_experiments_class():
 
 def test_research_reaches_the_engine_only_by_public_names():
     for path, tree in SOURCES.items():
-        # The package's __init__ also hands on compare, which is in audit.
-        if package_of(path) == "research" and path != ROOT / "ember/research/__init__.py":
-            keeps_records = path.name in ("origins.py", "prompts.py") or path.match(
-                "research/findings/*"
-            )
-            allowed = *PLUMBING, "ember.research", *(RECORDS if keeps_records else ())
+        if package_of(path) == "research" and path != RESEARCH_EXPORTS:
+            allowed = tuple(f"ember.{name}" for name in FOR_JOBS)
             for module, name in imports_of(tree):
                 is_public = name in EXPORTS.get(module, "").split()
                 assert is_public or module.startswith(allowed), (path, module)
@@ -187,7 +192,7 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
-    unused = """api.adapters api.piece api.views backends.reference display.views formats.sae.sae
+    unused = """api.adapters api.piece backends.reference display.views formats.sae.sae
         models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences records.result_file
         plan.transforms.gradient plan.transforms.splice research runtime.variants"""
     for name in unused.split():

@@ -109,7 +109,7 @@ def flipped(digest):
         (("runtime", "arithmetic_version"), lambda n: n + 1, "another arithmetic version"),
         (("execution", "seed"), lambda n: n + 1, "(decode), at layer 0"),
         (("execution", "experiment", "intervention_count"), lambda n: n + 1, "intervention_count"),
-        (("execution", "experiment", "parameters", "layer"), lambda n: 1, "sites is"),
+        (("execution", "experiment", "parameters", "layer"), lambda n: 1, "sites[0] is"),
         (("result", "generated_token_ids", 5), lambda n: n + 1, "generated_token_ids"),
         (("execution", "prompt"), lambda text: text + "!", "execution.prompt is not the text"),
         (("execution", "temperature"), lambda t: 0, "execution.temperature is 0"),

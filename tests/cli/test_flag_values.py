@@ -56,7 +56,7 @@ def test_names_that_mislead_nobody_are_taken(cli, model):
     flags = "--ablation", "position-mean", "--mean-of", "others.txt", "--checkpoint", "kept.json"
     sweep = "ablate", "-m", model.path, "-p", "xyz", "--metric", "loss"
     assert cli(*flags, prefix=sweep)[0] == 0
-    assert "1 shard(s) are reused from kept.json" in cli(*flags, prefix=sweep)[2]
+    assert "12 run(s) are reused from kept.json" in cli(*flags, prefix=sweep)[2]
 
 
 def test_a_later_setting_overrides_and_an_equal_value_may_be_repeated(cli):

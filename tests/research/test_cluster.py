@@ -1,6 +1,7 @@
 """On a real cluster of worker processes, on the loopback address."""
 
 import importlib
+import inspect
 import os
 import shutil
 import signal
@@ -9,7 +10,9 @@ from pathlib import Path
 import distributed
 import numpy as np
 import pytest
+import stream_norms
 from helpers import rewrite
+from job_cases import JOB_CASES, bits
 from sae_cases import random_tensors, write_sae
 from tiny import IDS
 
@@ -187,3 +190,13 @@ def test_code_that_keeps_nothing_runs_on_the_workers(model, cluster):
     )
     assert local.change.all()
     np.testing.assert_array_equal(shared.values, local.values)
+
+
+@pytest.mark.filterwarnings("ignore:the SAE's")
+def test_every_job_has_the_same_bits_on_workers(job_model, cluster):
+    with distributed.Client(cluster, set_as_default=False) as client:
+        client.upload_file(inspect.getfile(stream_norms))
+        for case, call in JOB_CASES.items():
+            if case not in ("score", "runs", "completions", "scores"):  # A model's own methods.
+                on_workers = call(job_model(case), scheduler=client, memory=1)
+                assert bits(on_workers) == bits(call(job_model(case))), case

@@ -19,10 +19,10 @@ def direction(model):
     return np.arange(model.info.hidden_size, dtype=np.float32) / 64 - 1
 
 
-def sampler(model):
-    """It has no seed, so that the ones that were drawn must be recorded. It never ends a text."""
+def sampler(model, seed=None):
+    """Without a seed, the ones that were drawn must be recorded. It never ends a text."""
     banned = dict.fromkeys([3, *model.tokenizer.end_ids], -np.inf)
-    return ember.SamplerChain().logit_bias(banned).temperature(1.5).top_k(50)
+    return ember.SamplerChain(seed).logit_bias(banned).temperature(1.5).top_k(50)
 
 
 def variants(model):
@@ -35,20 +35,22 @@ def variants(model):
     ]
 
 
-def steering(model):
+def steering(model, seed=None, **options):
     vector = research.ControlVector({0: direction(model)})
-    return research.strength_sweep(model, CLEAN[0], vector, [-2, 0, 0.5], 3, sampler(model))
+    return research.strength_sweep(
+        model, CLEAN[0], vector, [-2, 0, 0.5], 3, sampler(model, seed), **options
+    )
 
 
-def held_out_circuit(model):
-    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, method="eap")
-    return circuit.on(OTHERS[:1], OTHERS[1:], metric=research.loss()).resized(9)
+def held_out_circuit(model, **options):
+    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, method="eap", **options)
+    return circuit.on(OTHERS[:1], OTHERS[1:], metric=research.loss(), **options).resized(9)
 
 
 CASES = {
-    "sweep": lambda m: research.sweep(m, CLEAN, variants(m), METRIC, BACKGROUND),
-    "patch": lambda m: research.patch_sweep(m, CLEAN, CORRUPT, metric=METRIC),
-    "patch-positions": lambda m: research.patch_sweep(
+    "sweep": lambda m, **o: research.sweep(m, CLEAN, variants(m), METRIC, BACKGROUND, **o),
+    "patch": lambda m, **o: research.patch_sweep(m, CLEAN, CORRUPT, metric=METRIC, **o),
+    "patch-positions": lambda m, **o: research.patch_sweep(
         m,
         CLEAN,
         CORRUPT,
@@ -58,8 +60,9 @@ CASES = {
         layers=[-1],
         positions=PerPrompt([[1, -1], [2, 3]]),
         experiment=BACKGROUND,
+        **o,
     ),
-    "ablation-mean": lambda m: research.ablation_sweep(
+    "ablation-mean": lambda m, **o: research.ablation_sweep(
         m,
         CLEAN,
         "mlp",
@@ -67,8 +70,9 @@ CASES = {
         ablation="mean",
         mean_of=OTHERS,
         first_position="included",
+        **o,
     ),
-    "ablation-resample": lambda m: research.ablation_sweep(
+    "ablation-resample": lambda m, **o: research.ablation_sweep(
         m,
         CLEAN,
         metric=[research.loss(), research.probability_difference([1, 2], [3])],
@@ -76,21 +80,24 @@ CASES = {
         resample_from=OTHERS + CORRUPT,
         seed=5,
         positions=-1,
+        **o,
     ),
-    "estimates": lambda m: research.attribution_patching(
-        m, CLEAN, CORRUPT, metric=METRIC, rule="relp", verify=2
+    "estimates": lambda m, **o: research.attribution_patching(
+        m, CLEAN, CORRUPT, metric=METRIC, rule="relp", verify=2, **o
     ),
-    "paths": lambda m: research.path_patch(
-        m, CLEAN, CORRUPT, [("-1:query", [0, 1]), "-1:mlp_input"], metric=METRIC
+    "paths": lambda m, **o: research.path_patch(
+        m, CLEAN, CORRUPT, [("-1:query", [0, 1]), "-1:mlp_input"], metric=METRIC, **o
     ),
-    "attribution": lambda m: research.direct_attribution(m, CLEAN, METRIC, BACKGROUND),
-    "circuit": lambda m: research.find_circuit(m, CLEAN, CORRUPT, metric=METRIC, steps=2),
+    "attribution": lambda m, **o: research.direct_attribution(m, CLEAN, METRIC, BACKGROUND, **o),
+    "circuit": lambda m, **o: research.find_circuit(m, CLEAN, CORRUPT, metric=METRIC, steps=2, **o),
     "circuit-held-out": held_out_circuit,
-    "saliency": lambda m: research.saliency(m, CLEAN[0], ONE_METRIC, site="0:after_mlp"),
-    "integrated": lambda m: research.integrated_gradients(m, CLEAN[0], ONE_METRIC, CORRUPT[0], 12),
-    "lens": lambda m: research.logit_lens(m, CLEAN[0], [3, 1], BACKGROUND),
-    "patterns": lambda m: research.attention_patterns(m, CLEAN[0], [(0, 1), (0, 0)]),
-    "head-scores": lambda m: research.head_scores(m, 4, samples=2, seed=8),
+    "saliency": lambda m, **o: research.saliency(m, CLEAN[0], ONE_METRIC, site="0:after_mlp", **o),
+    "integrated": lambda m, **o: research.integrated_gradients(
+        m, CLEAN[0], ONE_METRIC, CORRUPT[0], 12, **o
+    ),
+    "lens": lambda m, **o: research.logit_lens(m, CLEAN[0], [3, 1], BACKGROUND, **o),
+    "patterns": lambda m, **o: research.attention_patterns(m, CLEAN[0], [(0, 1), (0, 0)], **o),
+    "head-scores": lambda m, **o: research.head_scores(m, 4, samples=2, seed=8, **o),
     "score": lambda m: m.score(CLEAN[0], BACKGROUND, continuation=[4, 5, 6], window=4, stride=2),
     "steering": steering,
     "runs": lambda m: m.run_batch(

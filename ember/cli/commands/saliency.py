@@ -103,5 +103,5 @@ def main(argv: list[str]) -> None:
     for output, path in (("plot", args.plot), ("page", args.html)):
         if path and not is_alone:
             note(f"the {output} is of the first prompt")
-    table = Table.stacked("prompt", tables)
+    table = Table.joined(each.under("prompt", row) for row, each in tables.items())
     reports.write(args, model, results[0], lambda: _figures(results, args.site), table)

@@ -173,7 +173,7 @@ def _attribute(
     return parts | {"other": other, "accumulated": so_far, "edits": edits.total}
 
 
-def _parts(logits: Literal["last", "none"], work: Work) -> list[Json]:
+def _attributed(logits: Literal["last", "none"], work: Work) -> list[Json]:
     edits = EditTerms(work)
     runs = work.model.run_batch(work.prompts, _CAPTURED, logits, edits.watching(), positions=-1)
     last_rows: dict[str, Doubles] = {}
@@ -214,7 +214,7 @@ def direct_attribution(
         )
     runs_the_head = any(site.stage.endswith("_logits") for site in run.job.sites)
     stage = Stage(
-        partial(_parts, "last" if runs_the_head else "none"), "attributing", rows=_BATCH_ROWS
+        partial(_attributed, "last" if runs_the_head else "none"), "attributing", rows=_BATCH_ROWS
     )
     # Each captured row is held as float32 and as float64.
     items = run.items(

@@ -134,7 +134,8 @@ class PatchSweep(Grid):
 
     def _title(self) -> str:
         source, run = ("Clean", "corrupt") if self.direction == "denoise" else ("Corrupt", "clean")
-        return f"{source} {self._edited} patched into the {run} run{', estimated' if self.rule else ''}"
+        title = f"{source} {self._edited} patched into the {run} run"
+        return f"{title}, estimated" if self.rule else title
 
     def _note(self) -> str:
         if why := cancellation(self.metric, self.clean, self.corrupt):

@@ -25,8 +25,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
-from ember.api import prompts
 from ember.api.model import require_model
+from ember.api.prompts import Prompt as GivenPrompt
+from ember.api.prompts import Prompts as GivenPrompts
 from ember.backends.capacity import budget_of
 from ember.errors import flag, one_of, optional_flag, whole_number
 from ember.formats.json_files import Json
@@ -47,8 +48,8 @@ class Reads:
         self.is_one = is_one
 
 
-Prompt = Annotated[prompts.Prompt, Reads(is_one=True)]
-Prompts = Annotated[prompts.Prompts, Reads(is_one=False)]
+Prompt = Annotated[GivenPrompt, Reads(is_one=True)]
+Prompts = Annotated[GivenPrompts, Reads(is_one=False)]
 
 #: The arguments that may hold a user's code. A file has its own place for each.
 CODE = ("metric", "held_out_metric", "experiment", "variants")

@@ -267,9 +267,9 @@ class Runner:
             _restore(state, stored.pop("state"))
             done = stored
         scheduler, shown = self.options.get("scheduler"), self.options.get("progress")
-        if not stage.what or total < 2:
-            shown = False
-        with progress_bar(shown, stage.what, total, stage.unit, done["steps"]) as advance:
+        with progress_bar(
+            shown if stage.what else False, stage.what, total, stage.unit, done["steps"]
+        ) as advance:
             cut = batches(islice(items, done["items"], None), stage.rows, stage.sharing)
             here = advance if scheduler is None else None
             compute = partial(_computed, stage.compute, self.options.get("memory"), here)

@@ -1,0 +1,219 @@
+"""What every job has because it is declared: one test for all, and a new job of a few lines."""
+
+import csv
+import inspect
+import io
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+from checkpoint_cases import PINNED, pinned_call
+from job_cases import JOB_CASES, bits
+from result_cases import CASES, CLEAN, CORRUPT, METRIC
+from stream_norms import stream_norms
+
+import ember
+from ember import EmberError, research
+from ember.cli import commands
+from ember.experiments import Scale
+from ember.records.result import Savable
+from ember.research.runner import progress, runner
+from ember.research.runner.declaration import JOBS
+
+ROOT = Path(__file__).parents[2]
+TEXTS = ("steering", "completions")  # They have no correlation.
+pytestmark = pytest.mark.filterwarnings("ignore:the SAE's", "ignore:this model's heads share")
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Logs the size of each batch that is computed, and stands in for a kill at `limit`."""
+
+    class Log(list):
+        limit = None
+
+    log, computed = Log(), runner._computed
+
+    def logged(*arguments):
+        if len(log) == log.limit:
+            raise KeyboardInterrupt
+        log.append(len(arguments[-1].items))
+        return computed(*arguments)
+
+    monkeypatch.setattr(runner, "_computed", logged)
+    return log
+
+
+def check_file(result, model, path):
+    result.save(path)
+    jsonschema.validate(json.loads(path.read_text()), research.result_schema())
+    loaded = research.load_result(path)
+    assert bits(loaded) == bits(result)
+    assert bits(pickle.loads(pickle.dumps(result))) == bits(result)
+    for sample in (None, 1):
+        outcome = research.replay(path, model, sample=sample)
+        assert outcome.ok, outcome
+        assert outcome.values_checked > 0
+    return loaded
+
+
+def check_shown(result, folder):
+    result.to_csv(folder / "table.csv")
+    header, *rows = csv.reader((folder / "table.csv").open(encoding="utf-8-sig", newline=""))
+    frame = result.to_frame()
+    assert (header, len(rows)) == (list(frame.columns), len(frame))
+    assert rows
+    result.to_html(folder / "page.html")
+    if not isinstance(result, dict | list):  # A batch may be only a table.
+        assert result.top(1)[0]._fields == tuple(result.to_frame(mean=True).columns)
+        assert result.plot().axes
+
+
+@pytest.mark.parametrize("case", JOB_CASES)
+def test_the_contract(case, job_model, batches, tmp_path):
+    def call(**options):
+        batches.clear()
+        return JOB_CASES[case](job_model(case), **options)
+
+    expected = bits(result := call())
+    if isinstance(result, Savable):
+        loaded = check_file(result, job_model(case), tmp_path / "result.json")
+        check_shown(loaded, tmp_path)
+        if case not in TEXTS:
+            same = research.compare_results(loaded, job_model(case))
+            assert same.saved.tobytes() == same.other.tobytes()
+            assert same.saved.any()
+    if case in ("score", "runs", "completions", "scores"):  # A model's methods take no options.
+        return
+
+    assert bits(call(memory=1)) == expected
+    assert set(batches) == {1}
+    n_items, path = len(batches), tmp_path / "job.checkpoint"
+    if case == "circuit-held-out":  # These are two jobs, which cannot share a file.
+        return
+    batches.limit = n_items // 2
+    with pytest.raises(KeyboardInterrupt):
+        call(memory=1, checkpoint=path)
+    batches.limit = None
+    assert bits(call(checkpoint=path)) == expected
+    assert sum(batches) == n_items - n_items // 2
+    assert bits(call(checkpoint=path)) == expected
+    assert not batches
+    with pytest.raises(EmberError, match="is of a job with another model"):
+        call(checkpoint=path, checkpoint_key="another")
+
+
+def test_the_contract_has_every_job(job_model, monkeypatch):
+    names, begin = set(), runner.Runner.__init__
+    monkeypatch.setattr(runner.Runner, "__init__", lambda *a: names.add(a[1]) or begin(*a))
+    for case, call in JOB_CASES.items():
+        if isinstance(result := call(job_model(case)), Savable):
+            names.add(result.origin.job)
+    research.mean_ablation(job_model(""), CLEAN, "0:heads")
+    assert names == JOBS.keys()
+
+
+@pytest.mark.parametrize("name", sorted(JOBS.keys() & set(research.__all__)))
+def test_help_shows_a_jobs_real_signature(name):
+    job = getattr(research, name)
+    parameters = inspect.signature(job).parameters
+    assert next(iter(parameters)) == "model"
+    assert list(parameters)[-5:] == [*runner.Options.__annotations__]
+    assert not any(
+        each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values()
+    )
+    assert "checkpoint:" in job.__doc__
+    with pytest.raises(TypeError, match=name):
+        job(None, sample=np.ones(1, bool))
+
+
+def test_a_new_job_needs_only_its_own_file_and_its_command(model, cli, monkeypatch):
+    monkeypatch.setattr(
+        commands, "__path__", [*commands.__path__, str(ROOT / "tests/support/new_commands")]
+    )
+    flags = "--prompt", "the rain", "--prompt", "in spain", "--edit", "scale 0:after_mlp 2"
+    code, out, err = cli(
+        "stream-norms", "-m", model.path, *flags, "--save", "r.json", "--csv", "r.csv", prefix=()
+    )
+    assert code == 0, err
+    runs = [
+        model.run(p, ["*:after_layer"], experiment=Scale("0:after_mlp", 2)) for p in flags[1:4:2]
+    ]
+    expected = np.array(
+        [[np.abs(rows[-1]).max() for rows in run.captures.values()] for run in runs]
+    )
+    assert research.load_result("r.json").norms.tolist() == expected.tolist()
+    assert out.startswith("Size of the stream")
+    assert f"{expected.mean(axis=0).max():.4g}" in out
+    assert Path("r.csv").read_text("utf-8-sig").startswith("prompt,layer,norm\n0,0,")
+    assert cli("replay", "r.json", prefix=())[0] == 0
+    assert "stream-norms" in cli("--help", prefix=())[1]
+
+
+def test_the_manual_shows_that_job():
+    manual = (ROOT / "docs/architecture.md").read_text("utf-8")
+    for path, start in (("stream_norms.py", "SITES = "), ("new_commands/stream_norms.py", "def ")):
+        code = (ROOT / "tests/support" / path).read_text()
+        assert code[code.index(start) :] in manual
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("stream", "delay", "asked", "is_shown"),
+    [
+        (Terminal, 0, None, True),
+        (type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"}), 0, None, True),
+        (Terminal, 60, None, False),
+        (Terminal, 0, False, False),
+        (io.StringIO, 0, None, False),
+        (io.StringIO, 60, True, True),
+    ],
+)
+def test_a_long_job_shows_progress_where_someone_watches(
+    stream, delay, asked, is_shown, model, monkeypatch
+):
+    monkeypatch.setattr(sys, "stderr", stream())
+    monkeypatch.setattr(progress, "_UNASKED_AFTER", delay)
+    stream_norms(model, CLEAN, progress=asked)
+    assert ("measuring: 100%" in sys.stderr.getvalue()) == is_shown
+    assert bool(sys.stderr.getvalue()) == is_shown
+
+
+@pytest.mark.parametrize("case", ["patch", "estimates", "circuit", "lens", "patterns", "saliency"])
+def test_what_cannot_fit_is_refused_before_any_work(case, model, batches, monkeypatch):
+    monkeypatch.setattr("ember.backends.capacity.spare_memory", lambda: 1000)
+    monkeypatch.setattr("ember.backends.capacity._UNCHECKED_BYTES", 0)
+    with pytest.raises(EmberError, match="not enough memory: the "):
+        CASES[case](model)
+    assert not batches
+
+
+def test_a_circuit_is_pickled_with_or_without_its_model(tiny_file, tmp_path):
+    model = ember.load(tiny_file())
+    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, steps=2)
+    assert pickle.loads(pickle.dumps(circuit)).run().tolist() == circuit.run().tolist()
+    circuit.save(tmp_path / "circuit.json")
+    loaded = research.load_result(tmp_path / "circuit.json", model)
+    loaded.on([[20, 21, 22]], [[20, 23, 22]], metric=research.loss()).save(tmp_path / "on.json")
+    assert research.replay(tmp_path / "on.json").ok
+    model.close()
+    without = pickle.loads(pickle.dumps(circuit))
+    assert without.edges == circuit.edges
+    with pytest.raises(EmberError, match="give its model"):
+        without.run()
+
+
+@pytest.mark.parametrize("job", ["find_circuit", "survey_features", "patch_sweep"])
+def test_a_pinned_checkpoint_is_resumed(job, batches, tmp_path):
+    (path := tmp_path / "job.checkpoint").write_bytes((PINNED / f"{job}-2.checkpoint").read_bytes())
+    resumed = pinned_call(job, checkpoint=path)
+    assert batches == [1]
+    assert bits(resumed) == bits(pinned_call(job))

@@ -1,0 +1,37 @@
+"""A small call of every job, which takes the options that all jobs have."""
+
+import dataclasses
+
+import numpy as np
+from result_cases import BACKGROUND, CASES, CLEAN, CORRUPT, METRIC, OTHERS, steering
+from stream_norms import stream_norms
+
+from ember import research
+
+JOB_CASES = CASES | {
+    "steering": lambda m, **o: steering(m, seed=1, **o),
+    "vector": lambda m, **o: research.steering_vector(m, CLEAN, CORRUPT, [0, 1], **o),
+    "means": lambda m, **o: research.mean_activations(m, CLEAN + OTHERS, ["*:heads"], **o),
+    "norms": lambda m, **o: stream_norms(m, CLEAN + OTHERS, BACKGROUND, **o),
+    "sae-survey": lambda m, **o: research.survey_features(m, CLEAN + OTHERS, window=4, **o),
+    "sae-features": lambda m, **o: research.patch_sweep(
+        m, CLEAN, CORRUPT, "features", metric=METRIC, positions=-1, **o
+    ),
+}
+
+
+def bits(value):
+    """All that a result has computed, with each type, and with arrays as their bytes."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, research.ControlVector):
+        return bits(value.directions)
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        left_out = ("timings", "_model", "_pairs", "_tokenizer")
+        return type(value), {k: bits(getattr(value, k)) for k in names if k not in left_out}
+    if isinstance(value, dict):
+        return [(bits(key), bits(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), list(map(bits, value))
+    return type(value), repr(value)
