@@ -11,6 +11,7 @@ import numpy as np
 
 from ember.api.recording import Recording
 from ember.api.results import Completion, Timings, captures_of
+from ember.backends.capacity import how_many
 from ember.errors import warn
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
@@ -23,8 +24,9 @@ from ember.text.continuation import Continuation
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64
-# With recurrent layers, only as many as keep their states within this size, but at least 8.
-_STATE_BYTES = 1 << 30
+# Decoding is bound by reading the weights, so small batches are slow. Recurrent states may
+# therefore take several memory budgets, and some prompts always run together.
+_STATE_BUDGETS, _FEWEST_TOGETHER = 4, 8
 
 
 class Generation:
@@ -37,7 +39,9 @@ class Generation:
         self._sequences, self._call, self._continuations = sequences, call, continuations
         self._n_decodes = 0
         state_bytes = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
-        self._together = min(_TOGETHER, max(8, _STATE_BYTES // max(state_bytes, 1)))
+        n_bytes = 4 * call.plan.output.width + state_bytes // _STATE_BUDGETS
+        n_fitting = how_many(n_bytes, min(_TOGETHER, len(continuations)))
+        self._together = min(_TOGETHER, max(_FEWEST_TOGETHER, n_fitting))
 
     def run(self) -> Iterator[str]:
         """Generate until every continuation has ended, and yield text as it is released."""

@@ -146,19 +146,24 @@ def gradients_of(
     ids, values = _few_ids(measures), [0.0] * len(prompts)
     column_of = {token: column for column, token in enumerate(ids or ())}
 
-    def seed(number: int, logits: Floats) -> Floats:
+    def seed(number: int, logits: Floats) -> None:
         own = measures[number].ids
         columns = slice(None) if own is None else [column_of.get(token, token) for token in own]
-        read = slice(-measures[number].n_rows, None)
-        values[number], slope = measures[number].value_and_slope(logits[read, columns])
-        if not (np.isfinite(values[number]) and np.isfinite(slope).all()):
+        read = logits[-measures[number].n_rows :]
+        try:
+            values[number], slope = measures[number].value_and_slope(read[:, columns])
+        except MemoryError:
+            raise EmberError(
+                f"not enough memory for the metric's gradient on {len(read)} row(s) of logits"
+            ) from None
+        if not np.isfinite([values[number], slope.min(), slope.max()]).all():
             raise EmberError(f"the metric of prompt {number} is not finite, so it has no gradient")
-        gradient = np.zeros_like(logits)
         if own is None:
-            gradient[read] = slope
+            read[...] = slope
+            logits[: -len(read)] = 0
         else:  # A token may be listed twice.
-            np.add.at(gradient[read].T, np.array(columns), slope.T)
-        return gradient
+            logits[...] = 0
+            np.add.at(read.T, np.array(columns), slope.T)
 
     lineup = lineup_for(plan, experiment)
     lineup.begin(prompts, [measure.continuation for measure in measures])

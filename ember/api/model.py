@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.api.batches import ResultList, describe_sampling, result_list
@@ -558,13 +557,9 @@ class Model:
         Returns:
             Float32, [..., vocabulary].
         """
-        from ember.runtime.variants import logits_of_residuals
+        from ember.api.piece import unembed
 
-        rows, width = np.asarray(residuals), self.info.hidden_size
-        if rows.shape[-1:] != (width,) or rows.dtype.kind != "f":
-            raise EmberError(f"expected floats of the shape [..., {width}], not {rows.shape}")
-        flat = rows.reshape(-1, width).astype(np.float32)
-        return logits_of_residuals(self._parts.backend, flat).reshape(*rows.shape[:-1], -1)
+        return unembed(self._parts.backend, residuals)
 
     # Generating
 

@@ -1,27 +1,36 @@
-"""Runs a row-wise part of a model by itself, forwards or backwards."""
+"""Runs a row-wise part of a model by itself: the ops between two sites, a matmul, or the head."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from ember.backends.capacity import claim_memory
 from ember.backends.protocol import PASS_ROWS, Backend
 from ember.backends.schedule import OUTPUT, Request
 from ember.errors import EmberError, one_of, whole_number
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import RULES, Rule
-from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
-from ember.plan.sites import INPUT, Site
+from ember.plan.sites import Site
 from ember.plan.transforms.gradient import SEED, transposed
-from ember.plan.transforms.outputs import select_head
+from ember.plan.transforms.outputs import can_select_head, select_head
 from ember.plan.transforms.piece import between
 from ember.plan.values import Floats, Indices, Rows, flat
+from ember.runtime.variants import logits_of_residuals
+
+
+def as_array(name: str, given: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(given)
+    except ValueError:
+        raise EmberError(f"{name} must be an array, but its rows differ in length") from None
 
 
 def _floats(name: str, given: ArrayLike, row_shape: tuple[int, ...]) -> Floats:
-    array = np.asarray(given)
+    array = as_array(name, given)
     if array.dtype.kind != "f" or not array.ndim or array.shape[1:] != row_shape:
         sizes = ", ".join(map(str, row_shape))
         raise EmberError(f"{name} must be floats of the shape [rows, {sizes}], not {array.shape}")
@@ -67,16 +76,16 @@ class Piece:
             if (head := whole_number("head", head, 0)) >= (count := self._end_shape[0]):
                 raise EmberError(f"there is no head {head} at {end}, only 0 to {count - 1}")
             [size] = self._end_shape = self._end_shape[1:]
-            if (narrow := select_head(self._plan, head)) is None:
-                self._kept = slice(head * size, (head + 1) * size)
+            if can_select_head(self._plan):
+                self._plan = self._plan.derive(select_head, head)
             else:
-                self._plan = narrow
+                self._kept = slice(head * size, (head + 1) * size)
 
     def __repr__(self) -> str:
         return f"<ember piece from {self._start} to {self._end_name}>"
 
     def _positions(self, positions: ArrayLike, n_rows: int) -> Indices:
-        array, limit = np.asarray(positions), self._plan.info.context_length
+        array, limit = as_array("positions", positions), self._plan.info.context_length
         if array.shape != (n_rows,) or (n_rows and array.dtype.kind not in "iu"):
             raise EmberError(f"positions must be {n_rows} whole numbers, one for each row")
         if ((array < 0) | (array >= limit)).any():
@@ -124,12 +133,20 @@ class Piece:
 
 
 def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
-    """`x @ weights.T`, by a plan of one matmul."""
-    if np.ndim(weights) != 2 or not np.size(weights):
-        raise EmberError(f"weights must be a matrix, not of the shape {np.shape(weights)}")
-    matrix = np.ascontiguousarray(_floats("weights", weights, np.shape(weights)[1:]))
-    rows, source = _floats("x", x, matrix.shape[1:]), flat(matrix.shape[1])
+    """`x @ weights.T`, by the kernel of the model's own float32 matrices."""
+    matrix = as_array("weights", weights)
+    if matrix.ndim != 2 or not matrix.size:
+        raise EmberError(f"weights must be a matrix, not of the shape {matrix.shape}")
+    matrix = np.ascontiguousarray(_floats("weights", matrix, matrix.shape[1:]))
+    rows = _floats("x", x, matrix.shape[1:])
+    claim_memory(4 * len(rows) * len(matrix), f"the products of {len(rows)} rows")
     tensor = Tensor("weights", TENSOR_TYPES[0], matrix.shape, matrix.view(np.uint8))
-    product = Linear((source,), flat(len(matrix)), tensor, None)
-    plan = Plan(backend.plan.info, (Given((), source, INPUT), product), product.out)
-    return _run(backend.for_plan(plan), plan, {INPUT: rows}, np.zeros(len(rows), np.int32))
+    return backend.multiply(Linear((flat(matrix.shape[1]),), flat(len(matrix)), tensor, None), rows)
+
+
+def unembed(backend: Backend, residuals: ArrayLike) -> Floats:
+    rows, info = as_array("residuals", residuals), backend.plan.info
+    if rows.shape[-1:] != ((width := info.hidden_size),) or rows.dtype.kind != "f":
+        raise EmberError(f"expected floats of the shape [..., {width}], not {rows.shape}")
+    logits = logits_of_residuals(backend, rows.reshape(-1, width).astype(np.float32))
+    return logits.reshape(*rows.shape[:-1], info.vocab_size)

@@ -96,6 +96,13 @@ def memory_budget() -> int:
     return _budget.get() or max(1, min(_LARGEST_BUDGET, spare_memory() // 4))
 
 
+def how_many(n_bytes: int, most: int) -> int:
+    """How many items of `n_bytes` each fit the budget together: at least 1, and at most `most`."""
+    if most * n_bytes <= (_budget.get() or _UNCHECKED_BYTES):
+        return max(1, most)
+    return max(1, min(most, memory_budget() // n_bytes))
+
+
 @contextmanager
 def budget_of(n_bytes: int | None) -> Iterator[None]:
     """Within this, `memory_budget` is `n_bytes`. With None, it is taken from the machine."""

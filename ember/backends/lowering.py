@@ -61,7 +61,7 @@ def lower(plan: Plan, request: Request) -> Lowered:
     needed = _needed(with_moves(ops, output), output, request)
     tasks = list(_quantize_inputs(_split(_fuse(needed))))
     given = [task for task in tasks if isinstance(task.op, Given)]
-    segments = _cut([task for task in tasks if not isinstance(task.op, Given)], request.traced)
+    segments = _cut([task for task in tasks if not isinstance(task.op, Given)], request)
     schedule = Schedule(
         given_looks(given),
         segments,
@@ -137,7 +137,7 @@ def _can_join(wave: Wave, op: Op) -> bool:
     return op.access == "row" or not any(other.out in op.inputs for other, _ in wave)
 
 
-def _cut(tasks: list[Task], traced: bool) -> list[Segment]:
+def _cut(tasks: list[Task], request: Request) -> list[Segment]:
     """Group tasks into waves, and end a segment at each stop. Traced, each task is a wave."""
     segments = []
     waves: list[Wave] = []
@@ -146,9 +146,12 @@ def _cut(tasks: list[Task], traced: bool) -> list[Segment]:
         if isinstance(task.op, Look) and task.op.stops:
             segments.append(Segment(waves, tuple(taps), task.op))
             waves, taps = [], []
+        elif isinstance(task.op, Look) and request.eager_taps:
+            segments.append(Segment(waves, (task.op,), None))
+            waves = []
         elif isinstance(task.op, Look):
             taps.append(task.op)
-        elif waves and not traced and _can_join(waves[-1], task.op):
+        elif waves and not request.traced and _can_join(waves[-1], task.op):
             waves[-1].append(task)
         else:
             waves.append([task])

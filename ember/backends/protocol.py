@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from ember.backends.schedule import Look, Request, Schedule
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
+from ember.plan.ops.linear import Linear
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats, Rows
@@ -54,6 +55,9 @@ class Session(Protocol):
     def state_bytes(self, n_positions: int) -> int:
         """The host's memory that the caches of a sequence of this length take."""
 
+    def row_bytes(self, plan: Plan, request: Request, n_keys: int, chosen: float) -> int:
+        """A pass's working memory for each row, if the fraction `chosen` of rows is chosen."""
+
     def require_room(self, n_positions: int, what: str) -> None:
         """Raise if a sequence of this length cannot fit."""
 
@@ -88,6 +92,9 @@ class Backend(Protocol):
 
     def extended(self, plan: Plan) -> "Backend":
         """A backend for this one's plan with more ops in it. The two share all weights."""
+
+    def multiply(self, op: Linear, x: Floats) -> Floats:
+        """Apply a float32 matrix that is in no plan to the rows `x`, on the CPU."""
 
     def describe(self) -> Json:
         """For manifests: `cpu_level`, `threads`, and the `device` if there is one."""

@@ -32,6 +32,7 @@ from ember.backends.schedule import (
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Contents
+from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
@@ -82,6 +83,9 @@ class ReferenceBackend:
 
     extended = for_plan
 
+    def multiply(self, op: Linear, x: Floats) -> Floats:
+        return op.applied(x.astype(np.float64), np.matmul).astype(np.float32)
+
     def describe(self) -> Json:
         return {"cpu_level": None, "threads": 1}
 
@@ -100,6 +104,9 @@ class ReferenceSession:
 
     def state_bytes(self, n_positions: int) -> int:
         return n_positions * sum(16 * cache.n_kv_heads * cache.head_dim for cache in self._caches)
+
+    def row_bytes(self, plan: Plan, request: Request, n_keys: int, chosen: float) -> int:
+        return 8 * max(math.prod(op.out.shape(n_keys)) for op in plan.ops)
 
     def require_room(self, n_positions: int, what: str) -> None:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)

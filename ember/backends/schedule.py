@@ -45,6 +45,8 @@ class Request(NamedTuple):
     tapped: Extent = Extent.ALL
     #: Whether each op runs by itself, so that it can be timed.
     traced: bool = False
+    #: Whether each tap is read at once. That takes more native calls, but frees the tap's buffer.
+    eager_taps: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ How many rows a pass has, and their tokens and positions, is known only at run t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,10 +15,12 @@ from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import MappedFile
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
+from ember.plan.recent import Recent
 from ember.plan.sites import EMBEDDING, Site
 from ember.plan.values import Cache, Floats, Recurrence, Value
 
-_MOST_DERIVED = 128
+#: The plans derived from one plan, or its programs, may together have this many times its ops.
+KEPT_PLANS = 128
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,13 @@ class Plan:
     #: The LoRA adapters that were added, in order.
     adapters: tuple[Adapter, ...] = ()
 
-    _derived: dict[Hashable, Plan] = field(default_factory=dict, init=False, repr=False)
+    @cached_property
+    def _derived(self) -> Recent[Plan]:
+        return Recent(KEPT_PLANS * len(self.ops), lambda plan: len(plan.ops))
 
     def derive(self, transform: Callable[..., Plan], *arguments: Any) -> Plan:
         """`transform(self, *arguments)`. The result is kept, so that a backend compiles it once."""
-        if (found := self._derived.get((transform, arguments))) is None:
-            if len(self._derived) >= _MOST_DERIVED:
-                self._derived.clear()
-            found = self._derived[transform, arguments] = transform(self, *arguments)
-        return found
+        return self._derived.get(transform, self, *arguments, key=(transform, arguments))
 
     def require_unchanged_file(self) -> None:
         if self.file is not None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ember.backends.capacity import claim_memory
+from ember.backends.capacity import claim_memory, how_many
 from ember.backends.protocol import PASS_ROWS, SPARE_BYTES, Session
 from ember.backends.schedule import Extent, Request
 from ember.experiments.lineup import Lineup
@@ -101,6 +101,7 @@ class Call:
         logits: bool = True,
         consume: Callable[[Span, Floats], None] | None = None,
         witness: Listener | None = None,
+        most_rows: int | None = None,
     ) -> list[Floats]:
         """Run spans of different sequences, and return the logits of each one's chosen rows.
 
@@ -117,6 +118,7 @@ class Call:
             consume: Gets each span's logits a pass at a time, and must not keep the array. None
                 are then returned.
             witness: One more listener, which hears what the others ask for and adds no site.
+            most_rows: In a pass, unless one span must stay whole and has more.
         """
         may_cut = phase == "prefill" and not self._whole
         if by_step := may_cut and self.lineup.may_carry_values():
@@ -126,19 +128,19 @@ class Call:
         else:
             roots = list(map(alone, spans))
         sharing = len(roots) < len(spans)
-        counts = [sum(span.chosen) if logits and not consume else 0 for span in spans]
-        self._require_room(session, spans, roots, sum(counts), keep_state)
+        n_chosen = sum(sum(span.chosen) for span in spans) if logits else 0
+        self._require_room(session, spans, roots, 0 if consume else n_chosen, keep_state)
         kept = (self.kept_tokens or []) if phase == "prefill" else []
         counts_later = sharing or bool(kept)
-        request = self._begin_step(spans, phase, counts_later)._replace(
-            output=logits and any(any(span.chosen) for span in spans),
-            keep_state=keep_state,
-            tapped=Extent.ALL if logits else Extent.CHOSEN,
-        )
+        self._begin_step(spans, phase, counts_later)
+        request = self.request(spans, keep_state, logits)
+        if may_cut and not (self.lineup or self._traced):
+            n_fitting = how_many(4 * self.plan.output.width, n_chosen)
+            most_rows = n_fitting if n_fitting < n_chosen else None
         listeners = [self.embedding_rows, *self.listeners]
         if witness:
             listeners.append(witness)
-        outputs = Outputs(self.plan.output.width, zip(spans, counts, strict=True))
+        outputs = Outputs(self.plan.output.width)
         whole = self._whole or (bool(self.lineup.sites) and not sharing)
         crowd = PASS_ROWS
         if sharing and not keep_state:  # Each fork copies a page, which the next pass can reuse.
@@ -146,7 +148,12 @@ class Call:
         most = 1 if by_step and self.lineup.keeps_prompts_apart else PASS_ROWS
         apart = by_step and any(root.children for root in roots)
         for branches in pack(
-            roots, whole=whole, most_branches=most, crowd=crowd, roots_apart=apart
+            roots,
+            whole=whole,
+            most_branches=most,
+            most_rows=most_rows,
+            crowd=crowd,
+            roots_apart=apart,
         ):
             rows = PassRows(branches, phase, keep_state=keep_state)
             for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
@@ -163,18 +170,31 @@ class Call:
                 count_edits(self.lineup, self.plan, span, request.stops & self.lineup.sites)
         return [outputs.take(span) for span in spans]
 
-    def _begin_step(self, spans: Sequence[Span], phase: Phase, counts_later: bool) -> Request:
-        """Tell the listeners that a step begins, and gather the sites that they ask for."""
+    def _begin_step(self, spans: Sequence[Span], phase: Phase, counts_later: bool) -> None:
         self.embedding_rows.begin_step(spans)
         one_row = phase == "decode" and len(spans) == 1 and len(spans[0].tokens) == 1
         self._experiments.begin_step(one_row and not self._traced)
         self._experiments.counted = not counts_later
         if self.hashes is not None:
             self.hashes.begin_step()
+
+    def request(self, spans: Sequence[Span], keep_state: bool, logits: bool = True) -> Request:
+        """What the listeners ask of the passes of a step."""
         stops, taps = self.embedding_rows.stops, frozenset[Site]()
         for listener in self.listeners:
             stops, taps = _union(stops, listener.stops), _union(taps, listener.taps)
-        return Request(stops=stops, taps=taps, traced=self._traced)
+        output = logits and any(any(span.chosen) for span in spans)
+        tapped = Extent.ALL if logits else Extent.CHOSEN
+        eager = self._whole or self._has_large_captures(spans)
+        return Request(output, keep_state, stops, taps, tapped, self._traced, eager)
+
+    def _has_large_captures(self, spans: Sequence[Span]) -> bool:
+        """Whether a pass's buffers for all the captures, and a copy, would exceed the budget."""
+        n_rows = min(PASS_ROWS, sum(len(span.tokens) for span in spans))
+        if not self.captures.sites or n_rows <= len(spans):
+            return False
+        row_bytes = self.captures.row_bytes(max(span.end for span in spans))
+        return how_many(2 * row_bytes, n_rows) < n_rows
 
     def _require_room(
         self,
@@ -221,22 +241,21 @@ def by_span(rows: PassRows, logits: Floats) -> Iterator[tuple[Span, Floats]]:
 
 
 class Outputs:
-    """Gathers each span's logits from the passes that compute them."""
+    """Gathers the logits of each span's chosen rows from the passes that compute them."""
 
-    def __init__(self, width: int, counts: Iterable[tuple[Span, int]] = ()) -> None:
+    def __init__(self, width: int) -> None:
         self._width = width
-        self._arrays: dict[Span, Floats] = {}
-        self._filled: dict[Span, int] = {}
-        for span, count in counts:
-            self.expect(span, count)
-
-    def expect(self, span: Span, count: int) -> None:
-        self._arrays[span], self._filled[span] = np.empty((count, self._width), np.float32), 0
+        #: For each span that has had any logits: its array, and how many rows are filled.
+        self._found: dict[Span, tuple[Floats, int]] = {}
 
     def put(self, span: Span, logits: Floats) -> None:
-        self._arrays[span][self._filled[span] :][: len(logits)] = logits
-        self._filled[span] += len(logits)
+        if span not in self._found:
+            self._found[span] = np.empty((sum(span.chosen), self._width), np.float32), 0
+        array, n_filled = self._found[span]
+        array[n_filled : n_filled + len(logits)] = logits
+        self._found[span] = array, n_filled + len(logits)
 
     def take(self, span: Span) -> Floats:
-        del self._filled[span]
-        return self._arrays.pop(span)
+        if span not in self._found:
+            return np.empty((0, self._width), np.float32)
+        return self._found.pop(span)[0]

@@ -1,16 +1,20 @@
 """Runs prompts forwards and backwards in one pass."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
-from ember.backends.protocol import Backend
+from ember.backends.capacity import claim_memory, how_many
+from ember.backends.protocol import PASS_ROWS, Backend
 from ember.backends.schedule import Extent, Look
 from ember.errors import EmberError
 from ember.experiments.lineup import Lineup
 from ember.plan.ops.op import Rule
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.gradient import SEED, gradient_at, undoing, with_gradients
 from ember.plan.transforms.later_rows import only_later_rows
-from ember.plan.transforms.outputs import select_logits
+from ember.plan.transforms.outputs import only_logits
+from ember.plan.transforms.recompute import recomputing
 from ember.plan.values import Floats
 from ember.runtime.call import Call, expand_sites
 from ember.runtime.driver import Listener
@@ -18,27 +22,32 @@ from ember.runtime.listeners import Captures
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span
 
-#: From a prompt's number and its logits, to the metric's gradient with respect to those.
-Seeder = Callable[[int, Floats], Floats]
+_SEED_COPIES = 2  # Of the logits: the driver's at the stop, and the metric's slope.
+
+#: Takes a prompt's number and its logits, and overwrites those with the metric's gradient.
+Seeder = Callable[[int, Floats], None]
+#: A prompt's gradients, and its captures.
+Found = tuple[dict[Site, Floats], dict[Site, Floats]]
 
 
 class _Backward(Listener):
     """Starts the backward pass, and carries it through the edits."""
 
     def __init__(
-        self, seed: Seeder, lineup: Lineup, edited: Iterable[Site], ids: Sequence[int] | None
+        self, seed: Seeder, lineup: Lineup, edited: Iterable[Site], columns: list[int] | None
     ) -> None:
-        self._seed, self._lineup, self._ids = seed, lineup, ids
+        self._seed, self._lineup, self._columns = seed, lineup, columns
         self._edited = {undoing(site): site for site in edited}
         self.stops = frozenset([SEED, *self._edited])
 
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
         if look.site == SEED:
-            columns = slice(None) if self._ids is None else list(self._ids)
             for branch, own in rows.by_branch(len(values)):
-                gradient = self._seed(branch.spans[0].number, values[own, columns])
-                values[own] = 0
-                values[own, columns] = gradient
+                read = values[own] if self._columns is None else values[own, self._columns]
+                self._seed(branch.spans[0].number, read)
+                if self._columns is not None:
+                    values[own] = 0
+                    values[own, self._columns] = read
         elif look.site in self._edited:
             event = rows.event(self._edited[look.site], look.extent is Extent.ALL)
             self._lineup.pull_back(event, values)
@@ -54,33 +63,52 @@ def run_gradients(
     lineup: Lineup,
     capture: Iterable[str],
     logit_ids: tuple[int, ...] | None,
-) -> list[tuple[dict[Site, Floats], dict[Site, Floats]]]:
+) -> list[Found]:
     """Each span's gradients at `sites`, and its captures.
 
     With `logit_ids`, `seed` gets only those tokens' logits. If the spans are `given` the keys and
     values of their earlier rows, only their chosen rows are computed.
     """
     backend = backend.on_host()
-    plan, captured = backend.plan, expand_sites(backend.plan, capture)
+    plan, session, captured = backend.plan, backend.session(), expand_sites(backend.plan, capture)
     if inside := [site for site in sites if site.encoder]:
         raise EmberError(f"gradients stop at the language model, and so do not reach {inside[0]}")
-    if logit_ids is not None and "after_logits" not in {*sites, *captured, *lineup.sites}:
-        plan, logit_ids = plan.derive(select_logits, logit_ids), None
+    heard, is_resumed = {*sites, *captured, *lineup.sites}, any(span.given for span in spans)
+    for site in plan.sites if is_resumed else ():
+        if plan.at[site].out.by_key and site in heard:
+            raise EmberError(f"after= does not go with the site {site}")
     edited = lineup.edited_sites.intersection(plan.sites)
-    plan = plan.derive(with_gradients, frozenset(sites), edited, rule)
-    if any(span.given for span in spans):
-        for site in plan.sites:
-            if plan.at[site].out.by_key and site in {*sites, *captured, *lineup.sites}:
-                raise EmberError(f"after= does not go with the site {site}")
-        plan = plan.derive(only_later_rows)
-    on_the_way = [site for site in plan.sites if undoing(site) in plan.at]
-    lineup.require_known_edits(on_the_way)
+    longest = max(span.end for span in spans)
+    chosen = max(sum(span.chosen) / span.end for span in spans)
+    with ExitStack() as borrowed:
+        columns = None if logit_ids is None else list(logit_ids)
+        if logit_ids is not None and "after_logits" not in heard:
+            plan = borrowed.enter_context(only_logits(plan, logit_ids))
+            columns = list(range(len(logit_ids)))
+        plan = plan.derive(with_gradients, frozenset(sites), edited, rule)
+        on_the_way = [site for site in plan.sites if undoing(site) in plan.at]
+        lineup.require_known_edits(on_the_way)
 
-    call = Call(plan, lineup, captured, whole_prompts=True)
-    gradients = Captures(plan, list(map(gradient_at, sites)))
-    call.listeners += [_Backward(seed, lineup, on_the_way, logit_ids), gradients]
-    gradients.require_room(spans)
-    call.step(backend.session(), spans, "prefill", keep_state=False, consume=lambda *_: None)
+        def prepared(plan: Plan) -> tuple[Call, Captures, int]:
+            """The call, its captures of gradients, and its working memory for each row."""
+            plan = plan.derive(only_later_rows) if is_resumed else plan
+            call = Call(plan, lineup, captured, whole_prompts=True)
+            gradients = Captures(plan, list(map(gradient_at, sites)))
+            call.listeners += [_Backward(seed, lineup, on_the_way, columns), gradients]
+            n_bytes = session.row_bytes(plan, call.request(spans, False), longest, chosen)
+            return call, gradients, n_bytes + int(_SEED_COPIES * 4 * plan.output.width * chosen)
+
+        call, gradients, row_bytes = prepared(plan)
+        if how_many(row_bytes, longest) < longest:
+            call, gradients, row_bytes = prepared(plan.derive(recomputing, edited))
+        n_rows = sum(span.end for span in spans)
+        most_rows = max(longest, how_many(row_bytes, min(n_rows, PASS_ROWS)))
+        returned = sum(gradients.n_bytes(span) + call.captures.n_bytes(span) for span in spans)
+        claim_memory(
+            returned + most_rows * row_bytes + session.state_bytes(longest),
+            f"the gradients, captures and working memory of {n_rows} token(s)",
+        )
+        call.step(session, spans, "prefill", keep_state=False, consume=_ignore, most_rows=most_rows)
     return [
         (
             dict(zip(sites, gradients.take(span.number, span.end).values(), strict=True)),
@@ -88,3 +116,7 @@ def run_gradients(
         )
         for span in spans
     ]
+
+
+def _ignore(span: Span, logits: Floats) -> None:
+    pass

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ember.backends.capacity import claim_memory
 from ember.backends.schedule import Extent, Look
 from ember.errors import EmberError
 from ember.experiments.lineup import Lineup
@@ -69,8 +68,10 @@ class Captures(Listener):
             n_values += n_rows * math.prod(op.out.shape(span.end))
         return 4 * n_values
 
-    def require_room(self, spans: list[Span]) -> None:
-        claim_memory(sum(map(self.n_bytes, spans)), f"the values of {len(self.sites)} site(s)")
+    def row_bytes(self, n_keys: int) -> int:
+        """The size of one row of all the sites."""
+        ops = filter(None, map(self._plan.at.get, self.sites))
+        return 4 * sum(math.prod(op.out.shape(n_keys)) for op in ops)
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
         for site in self.taps.intersection(values):

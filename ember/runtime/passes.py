@@ -79,8 +79,8 @@ class PassRows:
 
     def given(self, site: Site) -> Floats:
         """The values that the spans supply for a site, for the rows of this pass."""
-        parts = [each.spans[0].given[site][each.start : each.end] for each in self.branches]
-        return np.concatenate(parts)
+        parts = [each.spans[0].given_rows(site, each.start, each.end) for each in self.branches]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def pack(
@@ -88,16 +88,18 @@ def pack(
     *,
     whole: bool,
     most_branches: int = PASS_ROWS,
+    most_rows: int | None = None,
     crowd: int = PASS_ROWS,
     roots_apart: bool = False,
 ) -> Iterator[list[Branch]]:
     """The branches of each pass. The caller must run a pass before it asks for the next.
 
-    Unless branches must stay `whole`, long ones are cut. Children run before further roots, so that
-    few caches are alive at once. A pass never has more than `most_branches`, and once it has enough
-    rows to be efficient, it takes no more than `crowd`. With `roots_apart`, branches from position
-    0 share no pass with others.
+    Unless branches must stay `whole`, those longer than `most_rows` are cut. Children run before
+    further roots, so that few caches are alive at once. A pass never has more than `most_branches`,
+    and once it has enough rows to be efficient, it takes no more than `crowd`. With `roots_apart`,
+    branches from position 0 share no pass with others.
     """
+    most_rows = min(PASS_ROWS, most_rows or PASS_ROWS)
     ready, later = deque[Branch](), iter(roots)
     while True:
         together: list[Branch] = []
@@ -105,11 +107,11 @@ def pack(
         while len(together) < most_branches and (len(together) < crowd or n_rows < _ENOUGH_ROWS):
             if (branch := ready.popleft() if ready else next(later, None)) is None:
                 break
-            if not whole and branch.end > (cut := branch.start + PASS_ROWS):
+            if not whole and branch.end > (cut := branch.start + most_rows):
                 branch = Branch(branch.spans, branch.start, cut, [branch._replace(start=cut)])
             n_rows += branch.end - branch.start
             is_apart = roots_apart and together and bool(branch.start) != bool(together[0].start)
-            if is_apart or (together and n_rows > PASS_ROWS):
+            if is_apart or (together and n_rows > most_rows):
                 ready.appendleft(branch)
                 break
             together.append(branch)

@@ -46,6 +46,10 @@ class Span:
         """The sequence's number as experiments see it. A variant shows its prompt's instead."""
         return self.sequence
 
+    def given_rows(self, site: Site, start: int, end: int) -> Floats:
+        """The input at a site, for positions `start` to `end` - 1. It must not be changed."""
+        return self.given[site][start:end]
+
 
 def chosen_rows(n_rows: int, logits: Logits) -> list[bool]:
     """For each of `n_rows` rows, whether it gets logits."""

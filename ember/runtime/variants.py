@@ -5,21 +5,23 @@ Every result has the bits of a separate, full run.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from ember.backends.capacity import claim_memory, spare_memory
-from ember.backends.protocol import Backend, Session
+from ember.backends.capacity import claim_memory, how_many, spare_memory
+from ember.backends.protocol import PASS_ROWS, Backend, Session
 from ember.backends.schedule import Extent, Look, Request
 from ember.errors import EmberError
 from ember.experiments.lineup import Lineup
 from ember.experiments.protocol import Outcome
+from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.outputs import select_logits
+from ember.plan.transforms.outputs import only_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, by_span, count_edits, expand_sites
@@ -29,7 +31,8 @@ from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
 
-_TOGETHER = 64  # Variants in a pass. Each holds a fork's page and its logits.
+_TOGETHER = 64  # The most variants in a pass.
+_PAGE = 64  # The positions in a page of the cache. A fork copies those before its start.
 _MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
 _TOKENS = Site("tokens")  # The start of a variant that runs the whole plan. It precedes all sites.
 
@@ -56,10 +59,18 @@ class _Resumed(Span):
 
     prompt: int = 0
     variant: int = 0
+    #: By site and position, the rows of `given` that the variant changed. `given` is the prompt's.
+    changed: dict[Site, dict[int, Floats]] = field(default_factory=dict)
 
     @property
     def number(self) -> int:
         return self.prompt
+
+    def given_rows(self, site: Site, start: int, end: int) -> Floats:
+        rows = super().given_rows(site, start, end)
+        if changed := self.changed.get(site):
+            return np.array([changed.get(at, row) for at, row in enumerate(rows, start)])
+        return rows
 
 
 class _Forks:
@@ -83,6 +94,7 @@ class _Forks:
         return fork, n_positions
 
     def give_back(self, span: _Resumed) -> None:
+        self._session.truncate(span.sequence, span.start + 1)  # Frees all its own pages but one.
         self._idle[span.prompt][span.sequence] = span.start
 
 
@@ -161,15 +173,7 @@ class Variants:
         background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
         self._order = {site: i for i, site in enumerate(plan.sites)} | {_TOKENS: -1}
         self._captured = expand_sites(plan, capture)
-        #: The columns to take from the logits, if the output head cannot be cut down to them.
-        self._columns: slice | list[int] = slice(None)
-        if logit_ids is not None:
-            heard = (self._captured, *(each.sites for each in (background, *variants)))
-            if any("after_logits" in sites for sites in heard):
-                self._columns = list(logit_ids)
-            else:
-                plan = plan.derive(select_logits, logit_ids)
-        self._plan = plan
+        self._plan, self._logit_ids = plan, logit_ids
         self._by_start = defaultdict[_Start | None, list[int]](list)
         for index, variant in enumerate(variants):
             self._by_start[self._start_of(variant)].append(index)
@@ -204,8 +208,14 @@ class Variants:
         answers = [span.tokens[span.prompt_length :] for span in self._prompts]
         for lineup in lineups:
             lineup.begin(prompts, answers)
-        for result in self._results():
-            yield result._replace(logits=result.logits[:, self._columns])
+        with ExitStack() as borrowed:
+            plan, ids = self._plan, self._logit_ids
+            columns = slice(None) if ids is None else list(ids)
+            heard = (self._captured, *(each.sites for each in lineups))
+            if ids is not None and not any("after_logits" in sites for sites in heard):
+                plan, columns = borrowed.enter_context(only_logits(plan, ids)), [*range(len(ids))]
+            for result in self._results(plan):
+                yield result._replace(logits=np.ascontiguousarray(result.logits[:, columns]))
         for lineup in lineups:
             lineup.finish(Outcome(sum(len(span.tokens) for span in self._prompts), 0, 0))
 
@@ -213,11 +223,12 @@ class Variants:
         """The captures of a prompt's run without any variant, once that has been yielded."""
         return {site: self._values[prompt][site].copy() for site in self._captured}
 
-    def _results(self) -> Iterator[VariantLogits]:
+    def _results(self, whole: Plan) -> Iterator[VariantLogits]:
         starts = [start for start in self._by_start if start]
-        resumed = {at: self._plan.derive(resume_at, at) for at, _ in starts if at != _TOKENS}
+        resumed = {at: whole.derive(resume_at, at) for at, _ in starts if at != _TOKENS}
         kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
-        self._call = call = Call(self._plan, self._background, kept.union(self._captured))
+        self._call = call = Call(whole, self._background, kept.union(self._captured))
+        self._require_room(call, bool(starts))
         if resumed:
             self._logits = self._sequences.append(self._prompts, call, "prefill")
         else:
@@ -229,7 +240,15 @@ class Variants:
             for prompt, logits in enumerate(self._logits):
                 yield VariantLogits(prompt, variant, logits.copy())
         for start in starts:
-            yield from self._resume(start, resumed.get(start.site, self._plan))
+            yield from self._resume(start, resumed.get(start.site, whole))
+
+    def _require_room(self, call: Call, has_variants: bool) -> None:
+        """Refuse now what could not hold the prompts' own runs, and one variant beside them."""
+        logits = [4 * call.plan.output.width * sum(span.chosen) for span in self._prompts]
+        n_bytes = 2 * sum(logits) + sum(map(call.captures.n_bytes, self._prompts))
+        if has_variants:  # A variant's new rows, all its rows, and the rows of the one before.
+            n_bytes += 3 * max(logits)
+        claim_memory(n_bytes, f"the logits and captures of {len(logits)} prompt(s) and a variant")
 
     def _after(self, start: Site, sites: frozenset[Site]) -> set[Site]:
         return {site for site in sites if self._order.get(site, -1) > self._order[start]}
@@ -247,14 +266,11 @@ class Variants:
         outputs, unchanged = Outputs(plan.output.width), list[VariantLogits]()
         # Backwards, because a fork can be reused for an earlier position without a copy, and
         # variants usually come in the order of their positions.
-        roots = (
-            root
-            for index in members[::-1]
-            for root in self._roots(start, index, outputs, unchanged)
-        )
+        roots = (root for index in members[::-1] for root in self._roots(start, index, unchanged))
         whole = not all(each.is_row_wise_at(later) for each in lineups)
-        most = 1 if start.in_order else _TOGETHER
-        for branches in pack(roots, whole=whole, most_branches=most):
+        most_branches, most_rows = self._room_in_a_pass(plan)
+        most_branches = 1 if start.in_order else most_branches
+        for branches in pack(roots, whole=whole, most_branches=most_branches, most_rows=most_rows):
             rows = PassRows(branches, "prefill")
             of_pass = forward(self._session, plan, request, rows, listeners)
             for span, logits in by_span(rows, of_pass):
@@ -262,19 +278,29 @@ class Variants:
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
                 assert isinstance(span, _Resumed)
                 self._forks.give_back(span)
-                yield VariantLogits(span.prompt, span.variant, outputs.take(span))
+                logits, own = outputs.take(span), self._logits[span.prompt]
+                if len(logits) < len(own):
+                    logits = np.concatenate([own[: len(own) - len(logits)], logits])
+                yield VariantLogits(span.prompt, span.variant, logits)
         yield from (each._replace(logits=each.logits.copy()) for each in unchanged)
 
-    def _roots(
-        self, start: _Start, index: int, outputs: Outputs, unchanged: list[VariantLogits]
-    ) -> list[Branch]:
+    def _room_in_a_pass(self, plan: Plan) -> tuple[int, int]:
+        """How many variants, and how many rows, the memory budget allows in one pass."""
+        longest = max(span.end for span in self._prompts)
+        chosen = max(sum(span.chosen) / span.end for span in self._prompts)
+        fork_bytes = self._session.state_bytes(_PAGE) * min(longest, _PAGE) // _PAGE
+        fork_bytes += self._session.snapshots.n_bytes
+        # A row's inputs and logits are held twice: in the pass's buffers, and outside them.
+        row_bytes = 8 * sum(op.out.width for op in plan.ops if isinstance(op, Given))
+        row_bytes += int(8 * chosen * plan.output.width)
+        most_branches = how_many(fork_bytes + 8 * plan.output.width, _TOGETHER)
+        return most_branches, how_many(row_bytes, PASS_ROWS)
+
+    def _roots(self, start: _Start, index: int, unchanged: list[VariantLogits]) -> list[Branch]:
         """What must be computed for one variant, on all the prompts."""
         spans = []
         for prompt, logits in enumerate(self._logits):
             if span := self._span(start.site, index, prompt):
-                claim_memory(logits.nbytes, "the logits of a variant")
-                outputs.expect(span, len(logits))
-                outputs.put(span, logits[: len(logits) - sum(span.chosen)])
                 spans.append(span)
             else:
                 unchanged.append(VariantLogits(prompt, index, logits))
@@ -288,12 +314,9 @@ class Variants:
 
     def _span(self, start: Site, index: int, prompt: int) -> _Resumed | None:
         """The rows from the first that the variant can change. None if it changes nothing."""
-        variant, whole, given = self._variants[index], self._prompts[prompt], self._values[prompt]
-        first, length = whole.end, whole.prompt_length or 0
-        if start in variant.sites:
-            values = given[start].copy()
-            variant.act(PassRows([alone(whole)], "prefill").event(start, all_rows=True), values)
-            first, given = _first_change(given[start], values), {**given, start: values.copy()}
+        variant, whole = self._variants[index], self._prompts[prompt]
+        changed = self._changed_rows(start, variant, prompt) if start in variant.sites else {}
+        first, length = min(changed, default=whole.end), whole.prompt_length or 0
         if later := self._after(start, variant.sites):
             count_edits(variant, self._plan, whole, later)
             first = min(first, variant.first_position(prompt, length, later))
@@ -309,24 +332,31 @@ class Variants:
             tokens=whole.tokens[first:],
             chosen=whole.chosen[first:],
             prompt_length=length,
-            given=given,
+            given=self._values[prompt],
+            changed={start: changed},
             prompt=prompt,
             variant=index,
         )
+
+    def _changed_rows(self, site: Site, variant: Lineup, prompt: int) -> dict[int, Floats]:
+        """Show a variant the rows that it needs of a site, and return those that it changes."""
+        whole, first = self._prompts[prompt], 0
+        if variant.goes_by_position:
+            first = variant.first_position(prompt, whole.prompt_length or 0, [site])
+            first = min(first, whole.end - 1)
+        old = self._values[prompt][site][first:]
+        rows, new = PassRows([Branch([whole], first, whole.end, [])], "prefill"), old.copy()
+        variant.act(rows.event(site, all_rows=True), new)
+        changed = np.flatnonzero(changed_rows(old, new))
+        return dict(zip((first + changed).tolist(), new[changed], strict=True))
 
     def _row_keys(self, start: Site, span: _Resumed, numbering: RowKeys) -> list[int]:
         """Two prompts can share a row that is the same in both, before the variant and after."""
         variant, keys = self._variants[span.variant], self._keys[span.prompt]
         if self._after(start, variant.sites):
             keys = keys[: variant.alike_until(span.prompt, span.prompt_length or 0)]
-        rows = zip(keys[span.start :], span.given[start][span.start :], strict=False)
+        rows = zip(keys[span.start :], span.given_rows(start, span.start, span.end), strict=False)
         return keys[: span.start] + [numbering.of_other((key, row.tobytes())) for key, row in rows]
-
-
-def _first_change(old: Floats, new: Floats) -> int:
-    """The first row with other bits, or the number of rows."""
-    differs = changed_rows(old, new)
-    return int(differs.argmax()) if differs.any() else len(old)
 
 
 def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
@@ -335,8 +365,9 @@ def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
     plan, session = backend.plan.derive(resume_at, start), backend.session()
     claim_memory(4 * len(residuals) * plan.output.width, f"the logits of {len(residuals)} rows")
     logits = np.empty((len(residuals), plan.output.width), np.float32)
-    for first in range(0, len(residuals), _TOGETHER):
-        part = residuals[first : first + _TOGETHER]
+    together = how_many(4 * plan.output.width, min(_TOGETHER, len(residuals)))
+    for first in range(0, len(residuals), together):
+        part = residuals[first : first + together]
         span = Span(0, 0, [0] * len(part), [True] * len(part), given={start: part})
         rows = PassRows([alone(span)], "prefill")
         logits[first : first + len(part)] = forward(session, plan, Request(), rows, [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
@@ -13,16 +13,17 @@ import numpy as np
 from ember.backends.capacity import require_memory
 from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace, pieces
 from ember.backends.cpu.packing import packed_copies
-from ember.backends.cpu.program import CpuSettings, NativePass, Program, runs_on_cpu
+from ember.backends.cpu.program import CpuSettings, NativePass, Program, multiply, runs_on_cpu
 from ember.backends.cpu.walks import SnapshotLayout
 from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
-from ember.plan.ops.linear import linear_weights
-from ember.plan.plan import Plan
+from ember.plan.ops.linear import Linear, linear_weights
+from ember.plan.plan import KEPT_PLANS, Plan
+from ember.plan.recent import Recent
 from ember.plan.transforms.placement import caches_on
-from ember.plan.values import Cache, Recurrence, Rows
+from ember.plan.values import Cache, Floats, Recurrence, Rows
 
 _KEYS_AT_A_TIME = 512  # Scratch memory grows by this many, so that it seldom changes.
 
@@ -49,11 +50,17 @@ class NativeBackend:
         """Set all that depends on the plan's ops. The layout of the states stays as it is."""
         places = dict[Cache | Recurrence, int](self.pages.offsets.items())
         places.update(self.states.offsets.items())
-        self.plan, compiler = plan, partial(Program, self.settings, places, self._copies)
-        self.program = lru_cache(maxsize=128)(compiler)
+        self.plan, self._compile = plan, partial(Program, self.settings, places, self._copies)
+        self._programs = Recent[Program](KEPT_PLANS * len(plan.ops), lambda each: each.n_ops)
         self._widest_norm = max((op.out.width for op in plan.ops if op.freezes), default=0)
         self._head_dim = max((cache.head_dim for cache in plan.caches), default=0)
         self._state_rows = max((state.n_rows for state in plan.recurrences), default=0)
+
+    def program(self, plan: Plan, request: Request) -> Program:
+        return self._programs.get(self._compile, plan, request, key=(plan, request))
+
+    def multiply(self, op: Linear, x: Floats) -> Floats:
+        return multiply(self.settings, op, x)
 
     def session(self) -> NativeSession:
         assert not self.plan.ops[-1].on_device, "this plan needs a device's backend"
@@ -99,6 +106,10 @@ class NativeSession:
     def state_bytes(self, n_positions: int) -> int:
         pages = self.backend.pages
         return pieces(n_positions, pages.positions) * pages.n_bytes
+
+    def row_bytes(self, plan: Plan, request: Request, n_keys: int, chosen: float) -> int:
+        sizes = partial(self.backend.program(plan, request).buffer_sizes, n_keys=n_keys, n_slots=0)
+        return sum(sizes(1, 0)) + int(chosen * sum(sizes(0, 1)))
 
     def require_room(self, n_positions: int, what: str) -> None:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)

@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 
 from ember.backends.cpu.encoding import address, encode_task
 from ember.backends.cpu.kernels import Kernels
-from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, Workspace
+from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, Workspace, pieces
 from ember.backends.cpu.numa import Placement
 from ember.backends.cpu.packing import Packed
 from ember.backends.cpu.walks import SnapshotLayout, Walks
 from ember.backends.lowering import lower
 from ember.backends.moves import Move
-from ember.backends.protocol import Precision
+from ember.backends.protocol import PASS_ROWS, Precision
 from ember.backends.schedule import Extent, Look, Request, Task
 from ember.backends.snapshots import Snapshots
 from ember.plan.ops.expert_steps import SortPairs
+from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -64,7 +65,7 @@ class Program:
             return encode_task(task, buffer_of, offsets, kernels.addresses, packed, settings.fast)
 
         steps = [[encoded(t) for t in wave if runs_on_cpu(t.op)] for wave in schedule.waves]
-        self.native = kernels.program(steps)
+        self.native, self.n_ops = kernels.program(steps), len(plan.ops)
         longest_row = max((step["row_bytes"] for wave in steps for step in wave), default=0)
         self.matmul_scratch = kernels.matmul_scratch(int(longest_row))
         self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
@@ -96,23 +97,49 @@ class Program:
 class _RunArguments(NamedTuple):
     """What `Program.run` of _kernels.pyx takes after the range of waves. Arrays go by address."""
 
-    n_rows: int
-    n_logit_rows: int
-    n_keys: int
-    threads: int
-    tokens: int
-    positions: int
-    pages: int
-    buffers: int
-    walks: int
-    n_walks: int
-    scratch: int
-    scratch_bytes: int
-    progress: int
-    masks: int
-    fixed_rows: bool
-    hears_signals: bool
-    n_slots: int
+    n_rows: int = 0
+    n_logit_rows: int = 0
+    n_keys: int = 0
+    threads: int = 0
+    tokens: int = 0
+    positions: int = 0
+    pages: int = 0
+    buffers: int = 0
+    walks: int = 0
+    n_walks: int = 0
+    scratch: int = 0
+    scratch_bytes: int = 0
+    progress: int = 0
+    masks: int = 0
+    fixed_rows: bool = False
+    hears_signals: bool = False
+    n_slots: int = 0
+
+
+def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
+    """Run one float32 matmul without a plan. Its matrix is new in each call, so nothing is kept."""
+    kernels, threads, workspace = settings.kernels, settings.threads, Workspace()
+    buffer_of, masks = {op.inputs[0]: 0, op.out: 1}, settings.placement.masks(threads)
+    step = encode_task(Task(op, Extent.ALL), buffer_of, {}, kernels.addresses, {}, settings.fast)
+    native, out = kernels.program([[step]]), np.empty((len(x), op.out.width), np.float32)
+    scratch_bytes = pieces(kernels.matmul_scratch(int(step["row_bytes"])), CACHE_LINE) * CACHE_LINE
+    for first in range(0, len(x), PASS_ROWS):
+        rows, products = x[first : first + PASS_ROWS], out[first : first + PASS_ROWS]
+        workspace.reserve([rows.nbytes, products.nbytes, threads * scratch_bytes, CACHE_LINE])
+        np.ndarray(rows.shape, np.float32, workspace.buffers[0])[...] = rows
+        arguments = _RunArguments(
+            n_rows=len(rows),
+            threads=threads,
+            buffers=address(workspace.table),
+            scratch=address(workspace.buffers[2]),
+            scratch_bytes=scratch_bytes,
+            progress=address(workspace.buffers[3]),
+            masks=address(masks),
+            fixed_rows=settings.placement.fixed_rows,
+        )
+        native.run(0, 1, *arguments)
+        products[...] = np.ndarray(products.shape, np.float32, workspace.buffers[1])
+    return out
 
 
 class NativePass:

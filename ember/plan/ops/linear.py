@@ -33,12 +33,12 @@ class Linear(Op):
             yield part, self.weight.dequantize(part).astype(np.float64)
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        return self._applied(inputs[0], np.matmul)
+        return self.applied(inputs[0], np.matmul)
 
     def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        return self._applied(inputs[0], repeatable_product)
+        return self.applied(inputs[0], repeatable_product)
 
-    def _applied(self, x: Doubles, product: Callable[[Doubles, Doubles], Doubles]) -> Doubles:
+    def applied(self, x: Doubles, product: Callable[[Doubles, Doubles], Doubles]) -> Doubles:
         out = np.empty((len(x), self.out.width))
         for part, weights in self._dequantized() if len(x) else ():
             out[:, part] = product(x, weights.T)

@@ -3,7 +3,10 @@
 Each row of a matrix gives its own sum, so leaving out other rows changes nothing.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +20,49 @@ from ember.plan.ops.recurrences import Decay
 from ember.plan.plan import Plan
 from ember.plan.values import Value, flat
 
-
-def select_logits(plan: Plan, ids: tuple[int, ...]) -> Plan:
-    """Only these tokens' logits."""
-    return _with_rows(plan, np.array(ids))
+_FEWEST_LOGITS = 32
+_lent: dict[Plan, object] = {}
 
 
-def select_head(plan: Plan, head: int) -> Plan | None:
-    """Only one head, of a plan that ends at heads. None if an op needs all of them."""
+@contextmanager
+def only_logits(plan: Plan, ids: Sequence[int]) -> Iterator[Plan]:
+    """Lends a plan whose first logits are those of `ids`. Its other logits are padding.
+
+    The plan's output head is a small matrix, which is filled here with the rows of these tokens.
+    So one compiled plan serves any tokens, but only one call at a time: a call that finds the plan
+    lent out gets another.
+    """
+    width = min(max(_FEWEST_LOGITS, 1 << (len(ids) - 1).bit_length()), plan.output.width)
+    rows, borrower = np.pad(ids, (0, max(0, width - len(ids))), "edge"), object()
+    plans = (plan.derive(_with_own_head, len(rows), number) for number in count())
+    narrow = next(each for each in plans if _lent.setdefault(each, borrower) is borrower)
+    try:
+        for whole, own in zip(_from_last_matrices(plan), _from_last_matrices(narrow), strict=True):
+            if isinstance(whole, Linear) and isinstance(own, Linear):
+                own.weight.data[...] = whole.weight.data[rows]
+                if whole.bias is not None and own.bias is not None:
+                    own.bias[...] = whole.bias[rows]
+        yield narrow
+    finally:
+        del _lent[narrow]
+
+
+def _with_own_head(plan: Plan, width: int, number: int) -> Plan:
+    """A plan with a writable head of `width` rows. `number` tells such plans apart."""
+    return _with_rows(plan, np.zeros(width, np.intp))
+
+
+def can_select_head(plan: Plan) -> bool:
+    """For a plan that ends at heads: whether one head can be computed without the others."""
     _, size = plan.output.shape(0)
-    for op in _from_last_matrices(plan):
-        if isinstance(op, PickHeads | Decay) or (isinstance(op, Norm) and op.group > size):
-            return None
+    return not any(
+        isinstance(op, PickHeads | Decay) or (isinstance(op, Norm) and op.group > size)
+        for op in _from_last_matrices(plan)
+    )
+
+
+def select_head(plan: Plan, head: int) -> Plan:
+    _, size = plan.output.shape(0)
     return _with_rows(plan, slice(head * size, (head + 1) * size))
 
 
