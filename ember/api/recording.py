@@ -84,7 +84,7 @@ class Recording:
         if media := describe_media(ids):
             self._execution["media"] = media
         if call.lineup:
-            self._execution["experiment"] = call.lineup.describe()
+            self._execution["experiment"] = call.lineup.describe(used_rows=True)
         self._setting = {
             "schema_version": SCHEMA_VERSION,
             "source": {"git_commit": _installed_commit()},

@@ -20,6 +20,7 @@ from ember.audit.recorded_model import (
 )
 from ember.errors import EmberError, is_many, whole_number
 from ember.experiments.lineup import AnyExperiment, rebuild_lineup
+from ember.experiments.patch import with_used_rows
 from ember.formats.json_files import Json
 from ember.media.audio import Audio
 from ember.media.image import Image
@@ -192,7 +193,7 @@ def _other_settings(recorded: Json, again: Json) -> Iterator[str]:
         fields += [f"execution.{key}" for key in ("max_tokens", "sampler", "stop")]
     if again["execution"].get("experiment", {}).get("modifies_execution"):
         fields += [f"execution.experiment.{key}" for key in ("parameters", "layer", "stage")]
-    return _differing(recorded, again, *fields)
+    return _differing(with_used_rows(recorded), again, *fields)
 
 
 def _other_media(recorded: Json, again: Json) -> Iterator[str]:

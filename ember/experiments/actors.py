@@ -15,6 +15,7 @@ from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
 from ember.experiments.edits import BY_KEY, EachPrompt, Edit
+from ember.experiments.patch import whole_runs
 from ember.experiments.plain_edits import Noise
 from ember.experiments.protocol import Event, Experiment
 from ember.experiments.reach import Reach, require_positions
@@ -178,7 +179,8 @@ class _EditsActor(Actor):
 
     def own_edits(self, number: int) -> str:
         own = (edit._for(number) for edit in self.experiment.edits if isinstance(edit, EachPrompt))
-        return json.dumps([edit and edit._describe() for edit in own])
+        with whole_runs():  # Patches from different runs differ, even in rows that they do not use.
+            return json.dumps([edit and edit._describe() for edit in own])
 
     def changes(self, event: Event) -> Iterator[tuple[int, str]]:
         for edit in self.experiment.edits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ from ember.experiments.edit_list import Edits
 from ember.experiments.edits import BY_KEY, NEVER, Edit
 from ember.experiments.member import Member
 from ember.experiments.parts import Part, Place, Places
+from ember.experiments.patch import whole_runs
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
 from ember.experiments.reach import Reach
 from ember.formats.json_files import Json
@@ -338,8 +340,13 @@ class Lineup:
 
     # For manifests
 
-    def describe(self) -> Json:
-        described = [actor.describe() for actor in self._actors]
+    def describe(self, used_rows: bool = False) -> Json:
+        """With `used_rows`, each Patch leaves out the rows of its run that it does not use.
+
+        Without, the description is what stored checkpoints and extractions are identified by.
+        """
+        with nullcontext() if used_rows else whole_runs():
+            described = [actor.describe() for actor in self._actors]
         sites = {"sites": list(map(str, self._expand_sites(self.sites)))}
         if len(described) == 1:
             return described[0] | sites

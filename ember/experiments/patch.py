@@ -1,7 +1,10 @@
 """The edit that copies values from another run, where no axis needs to be guessed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, Self, Unpack, runtime_checkable
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +36,76 @@ class _Stored(NamedTuple):
     tokens: Sequence[int]
     captures: Mapping[Site, Floats]
     captured_positions: Sequence[int] | None
+
+    def held(self, site: Site) -> Sequence[int]:
+        """The position of each row of a capture."""
+        n_rows = len(self.captures[site])
+        # A site after the last layer may have been computed for the last position alone.
+        first = len(self.tokens) - n_rows if site.stage in LOGIT_STAGES else 0
+        return self.captured_positions or range(first, first + n_rows)
+
+    def rows_of(self, site: Site, positions: Iterable[int]) -> list[int]:
+        return list(map(self.held(site).index, positions))
+
+    def only(self, listed: Iterable[int]) -> "_Stored | None":
+        """A copy with only the rows of these positions, or None if a capture lacks one of them."""
+        positions = sorted({at + len(self.tokens) if at < 0 else at for at in listed})
+        try:
+            rows = {at: own[self.rows_of(at, positions)] for at, own in self.captures.items()}
+        except (IndexError, ValueError):
+            return None
+        return _Stored(self.tokens, rows, positions)
+
+    def to_json(self) -> Json:
+        captures = {at: array_to_json(values) for at, values in self.captures.items()}
+        return self._asdict() | {"captures": captures}
+
+    @classmethod
+    def from_json(cls, run: Json) -> Self:
+        captures = {Site(at): array_from_json(values) for at, values in run["captures"].items()}
+        return cls(run["tokens"], captures, run.get("captured_positions"))
+
+
+#: The copies that patches hold, by the id of the array that was copied.
+_copies = WeakValueDictionary[int, Floats]()
+_describes_whole_runs = ContextVar("describes_whole_runs", default=False)
+
+
+def _shared_copy(values: Floats) -> Floats:
+    """A read-only copy. Patches share it for as long as `values` has the same bits."""
+    known = _copies.get(id(values))
+    is_alike = known is not None and (known.dtype, known.shape) == (values.dtype, values.shape)
+    if known is None or not is_alike or known.tobytes() != values.tobytes():
+        known = _copies[id(values)] = values.copy()
+        known.flags.writeable = False
+    return known
+
+
+@contextmanager
+def whole_runs() -> Iterator[None]:
+    """Within this, a Patch describes all the rows of its run, and not only those that it uses.
+
+    Checkpoints and extractions that earlier versions stored are identified by that description.
+    """
+    token = _describes_whole_runs.set(True)
+    try:
+        yield
+    finally:
+        _describes_whole_runs.reset(token)
+
+
+def with_used_rows(described: Any) -> Any:
+    """Any JSON, in which each Patch has only the rows that it uses. Earlier versions stored all."""
+    if isinstance(described, list):
+        return list(map(with_used_rows, described))
+    if not isinstance(described, dict):
+        return described
+    if described.get("kind") != Patch.kind:
+        return {key: with_used_rows(value) for key, value in described.items()}
+    with suppress(AttributeError, EmberError, KeyError, TypeError):  # It is then compared as it is.
+        if used := _Stored.from_json(described["run"]).only(described["positions"]):
+            return described | {"run": used.to_json()}
+    return described
 
 
 class Patch(Edit):
@@ -66,12 +139,19 @@ class Patch(Edit):
             raise EmberError(
                 f"{self!r} needs a result of model.run, or a list of one for each prompt"
             )
-        captures = {at: np.array(values) for at, values in run.captures.items() if self._may_be(at)}
+        captures = {at: np.asarray(own) for at, own in run.captures.items() if self._may_be(at)}
         if not captures:
             raise EmberError(
                 f"{self!r} needs a run that was made with capture=[{str(self.site)!r}]"
             )
-        self._run = _Stored(list(map(int, run.tokens)), captures, run.captured_positions)
+        held = run.captured_positions
+        whole = _Stored(list(map(int, run.tokens)), captures, None if held is None else list(held))
+        used = whole.only(self.positions) if self.positions else None
+        #: The run's own arrays, if only some of their rows were copied. Only `whole_runs` reads it.
+        self._whole = whole if used else None
+        self._run = used or whole._replace(
+            captures={at: _shared_copy(values) for at, values in captures.items()}
+        )
 
     def _shown_operands(self) -> list[str]:
         return [f"<run of {len(self._run.tokens)} token(s)>"] if hasattr(self, "_run") else []
@@ -81,13 +161,16 @@ class Patch(Edit):
         return site.stage == self.site.stage if "-" in self.site else self._is_at(site, None)
 
     def _operand(self) -> Json:
-        captures = {at: array_to_json(values) for at, values in self._run.captures.items()}
-        return {"run": self._run._asdict() | {"captures": captures}}
+        if self._whole is None or not _describes_whole_runs.get():
+            return {"run": self._run.to_json()}
+        captures = {at: values.copy() for at, values in self._whole.captures.items()}
+        for at, used in self._run.captures.items():  # The run's arrays may have changed since.
+            captures[at][self._whole.rows_of(at, self._run.held(at))] = used
+        return {"run": self._whole._replace(captures=captures).to_json()}
 
     @classmethod
     def _rebuilt(cls, site: str, run: Json, **where: Unpack[Where]) -> Self:
-        captures = {Site(at): array_from_json(values) for at, values in run["captures"].items()}
-        return cls(site, _Stored(run["tokens"], captures, run.get("captured_positions")), **where)
+        return cls(site, _Stored.from_json(run), **where)
 
     def _sources(self, event: Event) -> dict[int, Floats]:
         """For each row of the event that is patched, the run's row."""
@@ -96,10 +179,7 @@ class Patch(Edit):
         if event.site not in self._run.captures:
             raise EmberError(f"{self!r} has no capture of {event.site}")
         values, length = self._run.captures[event.site], len(self._run.tokens)
-        # A site after the last layer may have been computed for the last position alone.
-        first = length - len(values) if event.site.stage in LOGIT_STAGES else 0
-        held = self._run.captured_positions or range(first, first + len(values))
-        found = {}
+        held, found = self._run.held(event.site), {}
         for row, listed in zip(rows.tolist(), self._as_listed(event)[rows].tolist(), strict=True):
             if (position := listed + length if listed < 0 else listed) in held:
                 found[row] = values[held.index(position)]
@@ -117,22 +197,21 @@ class Patch(Edit):
         return np.array(list(self._sources(event)), np.intp)
 
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
-        sources, patched = self._sources(event), np.zeros_like(values)
-        for row, source in sources.items():
-            if event.site.stage in BY_KEY and len(source) == values.shape[1]:
-                n_keys = min(source.shape[-1], values.shape[-1])  # Each pass has its own number.
-                patched[row] = -np.inf if event.site.stage == "scores" else 0
-                patched[row, :, :n_keys] = source[:, :n_keys]
-            elif source.shape == values.shape[1:]:
-                patched[row] = source
+        sources = self._sources(event)
+        patched = np.zeros((len(sources), *values.shape[1:]), values.dtype)
+        for row, source in zip(patched, sources.values(), strict=True):
+            if event.site.stage in BY_KEY and len(source) == len(row):
+                n_keys = min(source.shape[-1], row.shape[-1])  # Each pass has its own number.
+                row[...] = -np.inf if event.site.stage == "scores" else 0
+                row[:, :n_keys] = source[:, :n_keys]
+            elif source.shape == row.shape:
+                row[...] = source
             else:
                 raise EmberError(
-                    f"{self!r} has rows of shape {source.shape}, but this model's are "
-                    f"{values.shape[1:]}"
+                    f"{self!r} has rows of shape {source.shape}, but this model's are {row.shape}"
                 )
         rows = np.array(list(sources), np.intp)
-        index = self._index(rows, values.shape[1:])
-        if np.isnan(new := patched[index]).any():
+        if np.isnan(new := patched[self._index(np.arange(len(rows)), values.shape[1:])]).any():
             self._refuse(f"would copy NaN from its run, at {event.site}")
-        values[index] = new
+        values[self._index(rows, values.shape[1:])] = new
         return rows

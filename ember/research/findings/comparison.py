@@ -15,6 +15,7 @@ from ember.audit.recorded_model import Opening, StrPath
 from ember.display.tables import largest
 from ember.errors import whole_number
 from ember.experiments import AnyExperiment
+from ember.experiments.patch import with_used_rows
 from ember.formats.json_files import Json
 from ember.readings import as_recorded
 from ember.records.origin import Origin, Savable
@@ -133,8 +134,8 @@ def _call_of(origin: Origin, names: Iterable[str]) -> Json:
         "settings": {name: origin.settings[name] for name in names},
         "corpus": origin.settings.get("corpus", {}).get("sha256"),
         "metrics": arguments.metrics,
-        "experiment": arguments.experiment.describe(),
-        "variants": [variant.describe() for variant in arguments.variants or ()],
+        "experiment": with_used_rows(arguments.experiment.describe()),
+        "variants": [with_used_rows(variant.describe()) for variant in arguments.variants or ()],
     }
 
 

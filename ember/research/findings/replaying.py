@@ -20,6 +20,7 @@ from ember.audit.recorded_model import (
 from ember.audit.replay import Replay, replay_manifest
 from ember.errors import as_path, is_many, whole_number
 from ember.experiments import AnyExperiment
+from ember.experiments.patch import with_used_rows
 from ember.experiments.snapshot import Snapshot
 from ember.formats.json_files import Json
 from ember.readings import as_recorded
@@ -250,10 +251,10 @@ def other_code(origin: Origin, code: Code, again: Origin | None) -> Iterator[Dif
     arguments = origin.arguments
     assert arguments is not None
     if code.experiment is not None:
-        steps = arguments.experiment.describe(), Snapshot.of(code.experiment).describe()
-        yield from differences(*steps, "experiment")
+        steps = with_used_rows(arguments.experiment.describe())
+        yield from differences(steps, Snapshot.of(code.experiment).describe(), "experiment")
     if code.variants is not None:
-        recorded = [variant.describe() for variant in arguments.variants or ()]
+        recorded = [with_used_rows(variant.describe()) for variant in arguments.variants or ()]
         passed = [Snapshot.of(variant).describe() for variant in code.variants]
         yield from differences(recorded, passed, "variants")
     if again and again.arguments:
