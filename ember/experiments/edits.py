@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ember.errors import EmberError, brief, one_of, whole_numbers
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence
+from ember.experiments.signatures import ConstructorSignature
 from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
@@ -70,6 +71,7 @@ class Edit(ABC):
     _by_position = False
     #: Whether, at "scores" or "pattern", it has a value for each key.
     _tells_keys_apart = False
+    __signature__ = ConstructorSignature()  # Otherwise `help` would show that of `__new__`.
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """With a `PerPrompt` argument, return an `EachPrompt` that has an edit for each prompt."""
