@@ -95,17 +95,12 @@ class BackendOptions(NamedTuple):
 
     def _on_device(self, settings: CpuSettings) -> BackendFor:
         require("pyopencl", "gpu", "n_gpu_layers")
-        from ember.backends.opencl.backend import DeviceBackend
         from ember.backends.opencl.device import open_device
         from ember.backends.opencl.offload import offload
 
         layers, device = self.n_gpu_layers, open_device(self.device)
         assert layers is not None
-
-        def backend_for(placed: Plan) -> DeviceBackend:
-            return DeviceBackend(placed, device, settings)
-
-        return lambda plan: offload(plan, layers, device, self.precision, backend_for)
+        return lambda plan: offload(plan, layers, device, settings)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple, Self
@@ -24,6 +24,7 @@ from ember.backends.opencl.pages import DevicePage, PagePool, page_bytes
 from ember.backends.opencl.shape import PassShape
 from ember.backends.opencl.waves import Regime, WaveWriter, regime_of
 from ember.backends.opencl.weights import DeviceWeights
+from ember.backends.protocol import Precision
 from ember.backends.schedule import OUTPUT, Look, Request, look_at
 from ember.formats.json_files import Json
 from ember.plan.ops.attention import Attend
@@ -122,9 +123,17 @@ def _release(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage
 class DeviceBackend(NativeBackend):
     """Its name is "native" too: it has the CPU's bits, so caches and manifests fit both."""
 
-    def __init__(self, plan: Plan, device: Device, settings: CpuSettings) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        settings: CpuSettings,
+        self_test: Callable[[Device, Plan, Precision], None] = lambda *_: None,
+    ) -> None:
+        """`self_test` raises unless the device has the CPU's bits in all the kernels of a plan."""
+        self_test(device, plan, settings.precision)
         super().__init__(plan, settings)
-        self.device = device
+        self.device, self._self_test = device, self_test
         self._use(DeviceWeights(device, plan))
         self.device_caches = caches_on(plan, device=True)
         self.device_page_bytes = sum(page_bytes(c, self.pages.dtype) for c in self.device_caches)
@@ -145,9 +154,7 @@ class DeviceBackend(NativeBackend):
         return self._on_host
 
     def extended(self, plan: Plan) -> Self:
-        from ember.backends.opencl.selftest import require_same_bits  # That module imports this.
-
-        require_same_bits(self.device, plan, self.precision)  # There may be new types of matrix.
+        self._self_test(self.device, plan, self.precision)  # There may be new types of matrix.
         twin = super().extended(plan)
         twin._use(DeviceWeights(self.device, plan, self.weights))
         vars(twin).pop("_on_host", None)  # It is for the other plan.

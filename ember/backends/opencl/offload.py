@@ -1,11 +1,11 @@
 """Decides how many layers go to a device, and puts them there."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
 from ember.backends.cpu.memory import pieces
+from ember.backends.cpu.program import CpuSettings
 from ember.backends.opencl.backend import DeviceBackend
 from ember.backends.opencl.device import PAGE, Device
 from ember.backends.opencl.driver import DeviceMemoryError
@@ -40,25 +40,19 @@ def needed_bytes(plan: Plan, precision: Precision) -> int:
 
 
 def offload(
-    plan: Plan,
-    n_layers: int | Literal["auto"],
-    device: Device,
-    precision: Precision,
-    backend_for: Callable[[Plan], DeviceBackend],
+    plan: Plan, n_layers: int | Literal["auto"], device: Device, settings: CpuSettings
 ) -> DeviceBackend:
     """`n_layers` is at least 1. More than the model has, or -1, means all."""
-    most = plan.info.n_layers
+    most, precision = plan.info.n_layers, settings.precision
     if n_layers != "auto":
         placed = offloaded(plan, most if n_layers == -1 else min(n_layers, most))
-        require_same_bits(device, placed, precision)
-        return backend_for(placed)
+        return DeviceBackend(placed, device, settings, require_same_bits)
 
     room = int(_USABLE * device.spare_bytes())
     for count in range(most, 0, -1):
         placed = offloaded(plan, count)
         if (needed := needed_bytes(placed, precision)) <= room and device.has_room(needed):
-            require_same_bits(device, placed, precision)
-            return backend_for(placed)
+            return DeviceBackend(placed, device, settings, require_same_bits)
     raise DeviceMemoryError(
         f'n_gpu_layers="auto" found no room on {device.name}: one layer and the output head need '
         f"{needed / 1e6:,.0f} MB there"
