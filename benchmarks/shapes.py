@@ -57,6 +57,12 @@ SHAPES = {
 LARGE_SHAPES = {"Qwen3-8B": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936)}  # For scale only.
 _EXPERTS = {"expert_count": 64, "expert_used_count": 8}
 MIXTURES = {"OLMoE-1B-7B": Shape("olmoe", 16, 2048, 1024, 16, 16, 128, 50304, _EXPERTS)}
+# Each is large in only one way, so that jobs that need much memory still run in seconds.
+LOPSIDED = {
+    "many-logits": Shape("llama", 2, 64, 128, 2, 2, 32, 128000),
+    "many-neurons": Shape("llama", 32, 64, 14336, 2, 2, 32, 1000),
+    "GPT-2-stream": Shape("llama", 12, 768, 64, 1, 1, 64, 1000),
+}
 MIXES = ("Q8_0", "Q4_K_M")
 
 
@@ -211,7 +217,7 @@ def model_file(name, mix):
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as draft:
-            _write(draft, (SHAPES | LARGE_SHAPES | MIXTURES)[name], mix)
+            _write(draft, (SHAPES | LARGE_SHAPES | MIXTURES | LOPSIDED)[name], mix)
     return path
 
 

@@ -1,0 +1,150 @@
+"""Peak memory of large jobs, at one size and at ten times that, each in a process under a cap.
+
+A job either finishes within the cap or is refused with an EmberError before any work. To add one,
+write a function of a size and a folder that returns the work to measure, and list it in CASES.
+
+python test_memory.py JOB SIZE CAP_MB      runs one job, and prints what happened as JSON
+"""
+
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from shapes import model_file
+
+import ember
+from ember import research
+from ember.experiments import Noise, Patch, Zero
+
+DIFFERENCE = research.logit_difference(5, 6)
+
+
+def tokens(size, seed=0):
+    return np.random.default_rng(seed).integers(0, 1000, size).tolist()
+
+
+def load(shape):
+    return ember.load(model_file(shape, "Q8_0"), threads=2)
+
+
+def feature_sweep(size, folder):
+    """An SAE with 65,536 features, of which 40 are active in each row."""
+    rng, width = np.random.default_rng(0), 65536
+    decoder = rng.standard_normal((width, 64), np.float32)
+    biases = {"b_enc": np.zeros(width, np.float32), "b_dec": np.zeros(64, np.float32)}
+    tensors = {"W_enc": decoder.T.copy(), "W_dec": decoder} | biases
+    save_file(tensors, folder / "sae_weights.safetensors")
+    settings = {"hook_name": "blocks.1.hook_resid_pre", "architecture": "topk", "k": 40}
+    (folder / "cfg.json").write_text(json.dumps(settings))
+    model = load("many-logits").splice(research.SAE.load(folder))
+    pair = tokens(size), tokens(size, seed=1)
+    return lambda: research.patch_sweep(model, *pair, "features", metric=DIFFERENCE, positions=-1)
+
+
+def loss_sweep(size, folder):
+    """128,000 logits. The first variants change every row, and the others only the last few."""
+    model = load("many-logits")
+    variants = [Zero("1:heads", heads=0, positions=at) for at in (0, 1, *[-2] * 64)]
+    if size > 100:
+        variants = variants[:4]  # Each loss takes a second at this size.
+    return lambda: research.sweep(model, [tokens(size)], variants, research.loss())
+
+
+def loss_gradients(size, folder):
+    model = load("many-logits")
+    return lambda: model.gradients(tokens(size), research.loss(), ["0:before_layer"])
+
+
+def neuron_gradients(size, folder):
+    """32 layers of 14,336 neurons. At 150 tokens, the result has 550 MB."""
+    model, sites = load("many-neurons"), ["*:neurons"]
+    return lambda: model.gradients_batch([tokens(size)], DIFFERENCE, sites, capture=sites)
+
+
+def causal_tracing(size, folder):
+    """The manual's recipe on GPT-2's sizes. Only the last 12 positions are swept and saved."""
+    model, prompt = load("GPT-2-stream"), tokens(size)
+
+    def work():
+        clean, noise = model.run(prompt, ["*:after_layer"]), Noise("0:before_layer", 1, positions=1)
+        variants = [Patch(at, clean, positions=i) for i in range(size) for at in clean.captures]
+        sweep = research.sweep(model, [prompt], variants[-144:], DIFFERENCE, experiment=noise)
+        sweep.save(folder / "trace.json")
+
+    return work
+
+
+class Case(NamedTuple):
+    job: str
+    size: int
+    #: The memory that the job may add to the process, in MB.
+    cap: int
+    fits: bool = True
+
+
+CASES = [
+    Case("feature_sweep", 300, 700),
+    Case("feature_sweep", 3000, 4000),
+    Case("loss_sweep", 100, 600),
+    Case("loss_sweep", 1000, 3500),
+    Case("loss_sweep", 1000, 600, fits=False),
+    Case("loss_gradients", 100, 400),
+    Case("loss_gradients", 1000, 4000),
+    Case("loss_gradients", 1000, 600, fits=False),
+    Case("neuron_gradients", 150, 800),
+    Case("neuron_gradients", 1500, 7000),
+    Case("neuron_gradients", 1500, 3000, fits=False),
+    Case("causal_tracing", 150, 200),
+    Case("causal_tracing", 1500, 900),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case[:3])))
+def test_memory(report, case):
+    command = [sys.executable, __file__, *map(str, case[:3])]
+    found = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONSAFEPATH": ""}))
+    report(
+        f"{case.job:17}{case.size:5} tokens, cap {case.cap:5} MB: {found['outcome']:8} "
+        f"in {found['seconds']:4.1f} s, peak {found['peak']:5.0f} MB, {found['left']:4.0f} MB left"
+    )
+    assert found["outcome"] == ("finished" if case.fits else "refused")
+    assert case.fits or found["seconds"] < 2
+
+
+def megabytes(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 976.5625
+
+
+def measure(work, cap):
+    """`peak` is the most memory that the work added, and `left` what stays without its result."""
+    limit = int(1e6 * (megabytes("VmData") + cap))
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+    before, mapped = megabytes("RssAnon"), megabytes("VmRSS") - megabytes("RssAnon")
+    outcome, started = "finished", time.perf_counter()
+    try:
+        work()
+    except ember.EmberError as error:
+        if "not enough memory" not in str(error):
+            raise
+        outcome = "refused"
+    seconds, now = time.perf_counter() - started, megabytes("RssAnon")
+    mapped = max(mapped, megabytes("VmRSS") - now)  # The model's file is no part of the job.
+    peak = max(0, megabytes("VmHWM") - mapped - before)
+    return {"outcome": outcome, "seconds": seconds, "peak": peak, "left": now - before}
+
+
+if __name__ == "__main__":
+    job, size, cap = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(measure(globals()[job](int(size), Path(scratch)), int(cap))))
