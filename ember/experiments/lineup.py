@@ -130,17 +130,6 @@ class Lineup:
         methods = (getattr(each.earliest_position, "__func__", None) for each in self.experiments)
         return any(method is not Experiment.earliest_position for method in methods)
 
-    @property
-    def goes_by_position(self) -> bool:
-        """Whether no member needs the rows before its `first_position`, even at its first site.
-
-        An experiment with several sites may count on what it changes at the first to bring it rows.
-        """
-        return all(
-            m.actor.row_wise or (m.actor.experiment.any_order and len(m.sites) == 1)
-            for m in self._members
-        )
-
     # The call's course
 
     def begin(

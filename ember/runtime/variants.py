@@ -341,7 +341,7 @@ class Variants:
     def _changed_rows(self, site: Site, variant: Lineup, prompt: int) -> dict[int, Floats]:
         """Show a variant the rows that it needs of a site, and return those that it changes."""
         whole, first = self._prompts[prompt], 0
-        if variant.goes_by_position:
+        if variant.is_row_wise_at([site]):  # A user's code sees the whole prompt here.
             first = variant.first_position(prompt, whole.prompt_length or 0, [site])
             first = min(first, whole.end - 1)
         old = self._values[prompt][site][first:]
