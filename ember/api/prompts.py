@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, check_ids, is_many
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.prompt_fields import is_conversation
-from ember.formats.records import require_plain_list
+from ember.formats.rows import require_plain_list
 from ember.media.medium import Medium
 from ember.media.prepared import tower_of
 from ember.plan.plan import ModelInfo, context_advice

@@ -27,7 +27,7 @@ from ember.errors import EmberError, check_ids, indices_in, is_many, naming, req
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.prompt_fields import GivenPrompt, in_chat, is_conversation, parse_ids, prompt_in
-from ember.formats.records import Record, require_plain_list
+from ember.formats.rows import Row, require_plain_list
 from ember.media.medium import Medium
 from ember.media.messages import set_media_aside
 from ember.media.prepared import IMAGE_SLOT
@@ -200,10 +200,10 @@ class Reader:
                 f"one has {len(corrupt)}, {self.shown(corrupt)}"
             )
 
-    def row(self, record: Record, field: str, form: Form, *, any_length: bool = False) -> Encoded:
+    def row(self, row: Row, field: str, form: Form, *, any_length: bool = False) -> Encoded:
         """The prompt in one field of a file's row."""
-        given = prompt_in(record, field, form.ids)
-        with naming(record.where):
+        given = prompt_in(row, field, form.ids)
+        with naming(row.where):
             return self.one(form.prompt_of(given), any_length=any_length)
 
     def positions(self, given: Positions, prompts: Sequence[list[int]]) -> list[list[int]]:

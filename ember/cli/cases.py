@@ -17,7 +17,7 @@ from ember.cli.arguments import Parser, note
 from ember.errors import is_many, naming
 from ember.experiments import PerPrompt
 from ember.formats.prompt_fields import parse_ids
-from ember.formats.records import Record, read_records
+from ember.formats.rows import Row, read_rows
 from ember.research import (
     Metric,
     kl_divergence,
@@ -92,7 +92,7 @@ def _metric_name(text: str) -> str:
     return text.lower().replace("_", "-")
 
 
-def records(parser: Parser, args: argparse.Namespace, fields: Sequence[str]) -> list[Record]:
+def records(parser: Parser, args: argparse.Namespace, fields: Sequence[str]) -> list[Row]:
     needed = [*fields, *_METRICS[args.metric]]
     given = {name: vars(args)[name] for name in needed if vars(args)[name] is not None}
     if len(given) != (0 if args.input else len(needed)):
@@ -101,14 +101,12 @@ def records(parser: Parser, args: argparse.Namespace, fields: Sequence[str]) -> 
     unread += [] if _METRICS[args.metric] else ["--exact-answers"]
     parser.forbid(args, " ".join(unread), f"is not read by --metric {args.metric}")
     if args.input:
-        return list(read_records(args.input, needed, args.input_format))
+        return list(read_rows(args.input, needed, args.input_format))
     parser.forbid(args, "--input-format", "needs --input")
-    return [Record(1, "the flags", given)]
+    return [Row(1, "the flags", given)]
 
 
-def _answers_in(
-    record: Record, field: str, prompt: Encoded, args: argparse.Namespace
-) -> list[Answer]:
+def _answers_in(record: Row, field: str, prompt: Encoded, args: argparse.Namespace) -> list[Answer]:
     """The one answer in a field, or for a probability difference each token of its set."""
     is_set, value = args.metric == "probability-difference", record.get(field)
     if is_many(value):
@@ -129,7 +127,7 @@ def _answers_in(
 
 
 def _case(
-    reader: Reader, args: argparse.Namespace, record: Record, fields: Sequence[str]
+    reader: Reader, args: argparse.Namespace, record: Row, fields: Sequence[str]
 ) -> tuple[list[list[int]], dict[str, list[int]]]:
     """A row's prompts, and for each answer's field the ids of its answer or of its set."""
     prompts = [reader.row(record, field, prompt_flags.form_of(args)) for field in fields]
@@ -149,7 +147,7 @@ def _case(
 
 
 def tokenized(
-    model: ember.Model, args: argparse.Namespace, rows: list[Record], fields: Sequence[str]
+    model: ember.Model, args: argparse.Namespace, rows: list[Row], fields: Sequence[str]
 ) -> Cases:
     """Two fields are a pair, which must have one length."""
     reader = reader_of(model)

@@ -12,7 +12,7 @@ from ember.api.reader import Form
 from ember.cli.arguments import Parser
 from ember.errors import EmberError
 from ember.formats.prompt_fields import GivenPrompt, parse_messages
-from ember.formats.records import FORMATS, read_records
+from ember.formats.rows import FORMATS, read_rows
 
 
 def add_chat(flags: argparse._ActionsContainer) -> None:
@@ -109,4 +109,4 @@ def require_prompt(parser: Parser, args: argparse.Namespace) -> GivenPrompt:
 
 
 def prompts_in(path: Path, model: ember.Model, form: Form) -> list[list[int]]:
-    return [reader_of(model).row(row, "prompt", form).ids for row in read_records(path, ["prompt"])]
+    return [reader_of(model).row(row, "prompt", form).ids for row in read_rows(path, ["prompt"])]

@@ -7,7 +7,7 @@ from ember.cli import cases, experiment_flags, reports
 from ember.cli.arguments import Parser, at_least, note, underscored
 from ember.experiments import Job
 from ember.formats.json_files import Json
-from ember.formats.records import Record
+from ember.formats.rows import Row
 from ember.research import Saliency, integrated_gradients, saliency
 from ember.research.estimates import RULES
 from ember.research.progress import progress_bar
@@ -47,7 +47,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _with_baseline(record: Record, shared: str | None) -> Record:
+def _with_baseline(record: Row, shared: str | None) -> Row:
     has_its_own = record.get("baseline") is not None
     if has_its_own and shared is not None:
         raise record.error("it has a baseline, and --baseline is another: give only one")

@@ -13,7 +13,7 @@ from ember.cli.arguments import Parser, at_least, checked, index_list, note, out
 from ember.errors import EmberError, finite_number, indices_in
 from ember.formats.control_vectors import holds_control_vector
 from ember.formats.output import check_apart, check_writable
-from ember.formats.records import Record, read_records
+from ember.formats.rows import Row, read_rows
 from ember.research import ControlVector, steering_vector, strength_sweep
 
 _SIDES = ("positive", "negative")
@@ -67,9 +67,9 @@ def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
             else vector
         )
     reader, form = reader_of(model), prompt_flags.form_of(args)
-    records = [Record(1, "the flags", vars(args))]
+    records = [Row(1, "the flags", vars(args))]
     if args.input:
-        records = list(read_records(args.input, _SIDES, args.input_format))
+        records = list(read_rows(args.input, _SIDES, args.input_format))
     sides = [[reader.row(record, side, form).ids for record in records] for side in _SIDES]
     return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
 

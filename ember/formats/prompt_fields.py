@@ -8,7 +8,7 @@ from typing import Any
 
 from ember.errors import EmberError, is_many
 from ember.formats.delimited import PROMPT_FIELDS
-from ember.formats.records import Record
+from ember.formats.rows import Row
 from ember.readings import is_first_reading
 
 #: A list holds either ids or messages.
@@ -54,14 +54,14 @@ def _is_a_list_prompt(value: object) -> bool:
     return not isinstance(value, set) and (_all_are(Integral, value) or _all_are(Mapping, value))
 
 
-def prompt_field(record: Record, name: str) -> str:
+def prompt_field(row: Row, name: str) -> str:
     """`name`, or in a row without a `prompt` the field that stands for it."""
     if name != "prompt":
         return name
-    first, *others = [each for each in PROMPT_FIELDS if record.get(each) is not None] or [name]
+    first, *others = [each for each in PROMPT_FIELDS if row.get(each) is not None] or [name]
     for other in others:
-        if _could_be_a_prompt(record.get(other)) and not is_first_reading():
-            raise record.error(
+        if _could_be_a_prompt(row.get(other)) and not is_first_reading():
+            raise row.error(
                 f"the row has both {first!r} and {other!r}, and either could be its prompt: "
                 "delete or rename the one that is not"
             )
@@ -76,19 +76,19 @@ def _could_be_a_prompt(value: object) -> bool:
     return _is_a_list_prompt(value)
 
 
-def prompt_in(record: Record, name: str, text_is_ids: bool = False) -> GivenPrompt:
+def prompt_in(row: Row, name: str, text_is_ids: bool = False) -> GivenPrompt:
     """A table has only text, so `tokens` and `messages` that stand for a prompt are parsed."""
-    field = prompt_field(record, name)
-    if is_many(value := record.get(field)):
+    field = prompt_field(row, name)
+    if is_many(value := row.get(field)):
         if isinstance(value, Iterator):
             value = list(value)
         if not _is_a_list_prompt(value):
-            raise record.error(
+            raise row.error(
                 f"the field {field!r} must be text or a number, or a list of token ids or of "
                 f"messages, not {value!r:.60}"
             )
         return list(value)
-    text = record.text(field)
+    text = row.text(field)
     try:
         if field != name and field == "messages":
             return parse_messages(text)
@@ -97,29 +97,29 @@ def prompt_in(record: Record, name: str, text_is_ids: bool = False) -> GivenProm
         if field != name or text_is_ids:
             return parse_ids(text)
     except EmberError as error:
-        raise record.error(f"{field}: {error}") from error
+        raise row.error(f"{field}: {error}") from error
     if not is_first_reading():
-        _require_one_reading(record, field, text)
+        _require_one_reading(row, field, text)
     return text
 
 
-def _require_one_reading(record: Record, field: str, text: str) -> None:
+def _require_one_reading(row: Row, field: str, text: str) -> None:
     if _WRITTEN_MESSAGES.match(text):
-        raise record.error(
+        raise row.error(
             f"the field {field!r} is text that spells messages. Give them as a list, in Python or "
             "JSON Lines, or in a column named messages. To read that text itself, give its ids"
         )
-    if record.source != "value" and _WRITTEN_IDS.match(text):
-        raise record.error(
+    if row.source != "value" and _WRITTEN_IDS.match(text):
+        raise row.error(
             f"the field {field!r} may be token ids or text. Give it as a list or a string, in "
             "Python or JSON Lines, or put ids in a column named tokens"
         )
-    require_plain_spaces(record, str(record.as_written(field)), text)
+    require_plain_spaces(row, str(row.as_written(field)), text)
 
 
-def require_plain_spaces(record: Record, written: str, text: str) -> None:
+def require_plain_spaces(row: Row, written: str, text: str) -> None:
     """`text` is a prompt that was `written` in cells or a line, less the spaces around cells."""
-    if record.source not in ("typed", "line"):
+    if row.source not in ("typed", "line"):
         return
     if written != text and (_MAY_BE_MEANT.search(written) or written.split() != text.split()):
         problem = f"a space or line end in {written!r:.200} may be stray or meant. Delete it"
@@ -127,7 +127,7 @@ def require_plain_spaces(record: Record, written: str, text: str) -> None:
         problem = f"every space in {text!r:.200} is a no-break space. Type plain ones"
     else:
         return
-    raise record.error(f"{problem}, or use JSON Lines, whose text is exact")
+    raise row.error(f"{problem}, or use JSON Lines, whose text is exact")
 
 
 def in_chat(prompt: GivenPrompt, system: str | None) -> list[Any]:

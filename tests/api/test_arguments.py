@@ -12,7 +12,7 @@ import pytest
 from helpers import Probe
 
 import ember
-from ember.formats.records import read_records
+from ember.formats.rows import read_rows
 from ember.research import compare, extract, replay
 
 ODD = [None, True, np.True_, np.int64(2), np.float32(0.5), 2.0, -1, "zq", b"x", "a\0b", Path("no")]
@@ -124,5 +124,5 @@ def test_an_abandoned_stream_lets_go_without_a_collection(model, how):
 def test_a_json_number_as_text_is_what_the_file_has(tmp_path, written):
     for text in (f'{{"a": {written}}}', f'[{{"a": {written}}}]'):
         (tmp_path / "rows.json").write_text(text)
-        [record] = read_records(tmp_path / "rows.json", ["a"])
+        [record] = read_rows(tmp_path / "rows.json", ["a"])
         assert record.text("a") == written

@@ -14,7 +14,7 @@ from ember import Site
 from ember.errors import EmberError, as_path, brief, flag
 from ember.formats.delimited import field_key
 from ember.formats.json_files import Json, read_json
-from ember.formats.records import Record
+from ember.formats.rows import Row
 from ember.research.arrays import Floats
 from ember.research.extraction.fields import FIELDS_VERSION
 from ember.research.extraction.samples import SCHEMA_VERSION, Fnv1a
@@ -160,7 +160,7 @@ class Extraction:
         for row in self._lines("fields"):
             if not isinstance(fields := row.get("fields"), dict):
                 raise self._error("a line of its fields file has no fields")
-            values.append(Record.of(0, str(self.path), fields).get(str(name)))
+            values.append(Row.of(0, str(self.path), fields).get(str(name)))
             names |= dict.fromkeys(fields)
         if field_key(name) not in map(field_key, names):
             raise EmberError(f"{self.path} has no field {name!r}, only {list(names)!r:.200}")

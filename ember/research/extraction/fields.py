@@ -12,7 +12,7 @@ from ember.formats.delimited import PROMPT_FIELDS, field_key
 from ember.formats.json_files import Json
 from ember.formats.output import whole_file
 from ember.formats.prompt_fields import prompt_field
-from ember.formats.records import Record, is_empty
+from ember.formats.rows import Row, is_empty
 from ember.research.extraction.settings import Settings
 from ember.text.encoded import Encoded
 from ember.text.words import is_unspaced
@@ -49,7 +49,7 @@ def as_json(value: object) -> object:
     return str(value) if has_text else None
 
 
-def other_fields(record: Record, settings: Settings) -> Json:
+def other_fields(record: Row, settings: Settings) -> Json:
     if settings.keep_fields is not None:
         return {name: as_json(record.get(name)) for name in settings.keep_fields}
     left_out = [settings.sample_id_field]

@@ -2,13 +2,13 @@
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
-from ember.formats.records import Record
+from ember.formats.rows import Row
 from ember.research.extraction.settings import Settings
 from ember.text.encoded import Encoded
 from ember.text.windows import Windows
 
 
-def word_of(record: Record, settings: Settings) -> tuple[str, str | None]:
+def word_of(record: Row, settings: Settings) -> tuple[str, str | None]:
     """The sample's word, and which occurrence of it is asked for."""
     asked = None if settings.occurrence is None else str(settings.occurrence)
     if settings.occurrence_field:

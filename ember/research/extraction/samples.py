@@ -15,7 +15,7 @@ from ember import Model
 from ember.api.reader import Form
 from ember.errors import EmberError, as_path, is_many, naming, warn
 from ember.formats.json_files import Json
-from ember.formats.records import Record, Source, is_table, read_records, rows_of_table
+from ember.formats.rows import Row, Source, is_table, read_rows, rows_of_table
 from ember.research.extraction.fields import (
     FIELDS_FILE,
     as_json,
@@ -63,9 +63,9 @@ class Totals(NamedTuple):
     order_hash: str
 
 
-def records_of(samples: Samples, needed: list[str], input_format: str | None) -> Iterator[Record]:
+def records_of(samples: Samples, needed: list[str], input_format: str | None) -> Iterator[Row]:
     if isinstance(samples, str | os.PathLike):
-        yield from read_records(as_path(samples), needed, input_format)
+        yield from read_rows(as_path(samples), needed, input_format)
         return
     source: Source = "cell" if is_table(samples) else "value"
     for index, row in enumerate(rows_of_table(samples, "samples") if source == "cell" else samples):
@@ -75,11 +75,11 @@ def records_of(samples: Samples, needed: list[str], input_format: str | None) ->
                 f"fields, not {row!r:.60}"
             )
         fields = row if isinstance(row, Mapping) else {needed[0]: row}
-        yield Record.of(index + 1, f"samples[{index}]", fields, source)
+        yield Row.of(index + 1, f"samples[{index}]", fields, source)
 
 
 def _read(
-    model: Model, record: Record, settings: Settings, windows: Windows | None
+    model: Model, record: Row, settings: Settings, windows: Windows | None
 ) -> tuple[Encoded, Json]:
     """The sample's prompt, and its row of positions.jsonl."""
     given = settings.prompt_of(record)
@@ -100,7 +100,7 @@ def _read(
         return read, choose(read, word, settings, windows)
 
 
-def _describe(record: Record, read: Encoded, hidden: bool) -> tuple[Json, Json]:
+def _describe(record: Row, read: Encoded, hidden: bool) -> tuple[Json, Json]:
     """The sample's rows of samples.jsonl and tokenization.jsonl.
 
     The hashes of those files identify a job, so a new key would end every reuse.
@@ -127,7 +127,7 @@ def _describe(record: Record, read: Encoded, hidden: bool) -> tuple[Json, Json]:
     return sample, tokens
 
 
-def _sample_id(record: Record, read: Encoded, settings: Settings) -> str | None:
+def _sample_id(record: Row, read: Encoded, settings: Settings) -> str | None:
     """None if the row names none."""
     if not settings.sample_id_field or record.get(settings.sample_id_field) is None:
         return None
@@ -139,7 +139,7 @@ def _sample_id(record: Record, read: Encoded, settings: Settings) -> str | None:
 
 def write_rows(
     model: Model,
-    records: Iterable[Record],
+    records: Iterable[Row],
     settings: Settings,
     windows: Windows | None,
     folder: Path,

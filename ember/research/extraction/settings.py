@@ -10,7 +10,7 @@ import numpy as np
 from ember.errors import EmberError, is_many, one_of, whole_number
 from ember.formats.json_files import Json
 from ember.formats.prompt_fields import GivenPrompt, prompt_in, require_plain_spaces
-from ember.formats.records import FORMATS, Record
+from ember.formats.rows import FORMATS, Row
 from ember.research.means import FIRST_POSITIONS
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
@@ -129,7 +129,7 @@ class Settings:
         others = [self.word_field if self.by_word else None, self.occurrence_field]
         return list(dict.fromkeys([*self.template_fields, *filter(None, others)]))
 
-    def prompt_of(self, record: Record) -> GivenPrompt:
+    def prompt_of(self, record: Row) -> GivenPrompt:
         if self.only_field:
             return prompt_in(record, self.only_field)
 

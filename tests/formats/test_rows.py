@@ -6,7 +6,7 @@ import pytest
 
 import ember
 from ember.formats.prompt_fields import in_chat, prompt_in
-from ember.formats.records import read_records
+from ember.formats.rows import read_rows
 
 ROWS = [("a, b", "é"), ('say "hi"', "1")]
 FORMS = {
@@ -24,7 +24,7 @@ FORMS = {
 
 def read(tmp_path, name, text, needed=("prompt", "word"), form=None):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return [tuple(map(row.text, needed)) for row in read_records(tmp_path / name, needed, form)]
+    return [tuple(map(row.text, needed)) for row in read_rows(tmp_path / name, needed, form)]
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -84,7 +84,7 @@ def test_a_quoted_cell_of_a_csv_file_may_have_lines(tmp_path):
 
 def prompts(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    return [prompt_in(row, "prompt") for row in read_records(tmp_path / name, ["prompt"])]
+    return [prompt_in(row, "prompt") for row in read_rows(tmp_path / name, ["prompt"])]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_random_rows_read_back_equal_or_say_why_not(tmp_path, form):
             form, [names, *rows], tmp_path / ("a.jsonl" if form == "jsonl" else "a.csv")
         )
         try:
-            found = [tuple(map(row.text, names)) for row in read_records(path, names)]
+            found = [tuple(map(row.text, names)) for row in read_rows(path, names)]
         except ember.EmberError:
             continue
         assert found == (rows if form == "jsonl" else [tuple(map(str.strip, r)) for r in rows])

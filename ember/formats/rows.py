@@ -35,7 +35,7 @@ def is_empty(value: object) -> bool:
     return not value if isinstance(value, str) else type(value).__name__ in ("NAType", "NaTType")
 
 
-class Record(NamedTuple):
+class Row(NamedTuple):
     """`line` counts from 1. `where` begins an error about this row."""
 
     line: int
@@ -48,7 +48,7 @@ class Record(NamedTuple):
     @classmethod
     def of(
         cls, line: int, where: str, fields: Mapping[str, object], source: Source = "value"
-    ) -> "Record":
+    ) -> "Row":
         """A name that is given exactly wins over one that only matches."""
         by_key = {field_key(name): value for name, value in fields.items()}
         return cls(line, where, by_key | dict(fields), tuple(fields), source)
@@ -72,7 +72,7 @@ class Record(NamedTuple):
             value = (" " + value.lstrip()).rstrip() if keeps_space else value.strip()
         return None if is_empty(value) else value
 
-    def trimmed(self) -> "Record":
+    def trimmed(self) -> "Row":
         """For a corpus, where a space that may be stray is no reason to refuse a row."""
         if self.source in ("value", "cell"):
             return self
@@ -86,7 +86,7 @@ class Record(NamedTuple):
         return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> Iterator[Record]:
+def read_rows(path: Path, needed: Sequence[str], form: str | None = None) -> Iterator[Row]:
     """Rows in order, less the empty ones. Plain lines are the one field that is `needed`.
 
     Without `form`, the name's suffix decides, and a file with any other suffix has plain lines.
@@ -97,11 +97,11 @@ def read_records(path: Path, needed: Sequence[str], form: str | None = None) -> 
         raise EmberError(f"cannot read {path}: it must be a regular file")
     try:
         with as_input(path).open(encoding="utf-8-sig") as file:
-            records = _records(_without_nul(file, path), path, needed, form)
-            if (first := next(records, None)) is None:
+            rows = _rows(_without_nul(file, path), path, needed, form)
+            if (first := next(rows, None)) is None:
                 raise EmberError(f"{path} has no rows")
             yield first
-            yield from records
+            yield from rows
     except OSError as error:
         raise EmberError(f"cannot read {path}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
@@ -143,9 +143,9 @@ def _without_nul(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _records(
+def _rows(
     lines: Iterator[str], path: Path, needed: Sequence[str], form: str | None
-) -> Iterator[Record]:
+) -> Iterator[Row]:
     ahead = list(islice(lines, TITLE_LINES))
     top, lines = [line.strip() for line in ahead if line.strip()] or [""], chain(ahead, lines)
     form = form or _BY_SUFFIX.get(path.suffix.lower()) or _plain_form(top, path, needed)
@@ -171,7 +171,7 @@ def _records(
         fields = {needed[0]: row} if isinstance(row, str) and len(needed) == 1 else row
         if not isinstance(fields, dict):
             raise EmberError(f"{where}: expected a JSON object, not {row!r:.60}")
-        yield Record.of(number, where, fields, "value" if is_first_reading() else source)
+        yield Row.of(number, where, fields, "value" if is_first_reading() else source)
 
 
 def _plain_form(top: list[str], path: Path, needed: Sequence[str]) -> str:
