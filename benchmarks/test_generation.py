@@ -7,7 +7,7 @@ import pytest
 from shapes import SHAPES, model_file
 
 import ember
-from ember.text.continuation import Continuation, GenerationSettings
+from ember.text.generation_state import GenerationSettings, GenerationState
 
 CHAIN = ember.SamplerChain(1)
 SAMPLERS = {
@@ -31,7 +31,7 @@ def test_sampling_and_detokenizing(benchmark, pytestconfig, report, sampler, spr
             model.context(),
             GenerationSettings(99, SAMPLERS[sampler], ["END"], None),
         )
-        text = Continuation([5], settings, tokenizer, model.info.vocab_size, context.n_ctx)
+        text = GenerationState([5], settings, tokenizer, model.info.vocab_size, context.n_ctx)
         for _ in range(32):
             started = time.perf_counter()
             [logits] = context.decode(text.history[-1:]) * spread

@@ -20,7 +20,7 @@ from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
-from ember.text.continuation import Continuation
+from ember.text.generation_state import GenerationState
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64
@@ -32,21 +32,21 @@ _STATE_BUDGETS, _FEWEST_TOGETHER = 4, 8
 class Generation:
     """Continues prompts by steps: a prefill reads prompts, and a decode reads their newest tokens.
 
-    Continuation i runs in sequence i, which may already hold the first tokens of its prompt.
+    Prompt i runs in sequence i, which may already hold its first tokens.
     """
 
-    def __init__(self, sequences: Sequences, call: Call, continuations: list[Continuation]) -> None:
-        self._sequences, self._call, self._continuations = sequences, call, continuations
+    def __init__(self, sequences: Sequences, call: Call, states: list[GenerationState]) -> None:
+        self._sequences, self._call, self._states = sequences, call, states
         self._n_decodes = 0
         state_bytes = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
         n_bytes = 4 * call.plan.output.width + state_bytes // _STATE_BUDGETS
-        n_fitting = how_many(n_bytes, min(_TOGETHER, len(continuations)))
+        n_fitting = how_many(n_bytes, min(_TOGETHER, len(states)))
         self._together = min(_TOGETHER, max(_FEWEST_TOGETHER, n_fitting))
 
     def run(self) -> Iterator[str]:
-        """Generate until every continuation has ended, and yield text as it is released."""
-        prompts = [each.prompt for each in self._continuations]
-        most = max((each.max_tokens for each in self._continuations), default=0)
+        """Generate until every prompt's text has ended, and yield text as it is released."""
+        prompts = [each.prompt for each in self._states]
+        most = max((each.max_tokens for each in self._states), default=0)
         self._call.lineup.begin(prompts, max_tokens=max(most, 1))
         for prompt in prompts[:1]:  # A context may hold its first rows.
             self._sequences.keep_for(prompt, self._call)
@@ -60,11 +60,11 @@ class Generation:
         New prompts join once half of the running ones have ended, so that decode steps stay full.
         If anything listens to the call, they wait until all have ended, as experiments expect.
         """
-        continuations, running = self._continuations, list[int]()
-        waiting = (number for number, each in enumerate(continuations) if not each.reason)
+        states, running = self._states, list[int]()
+        waiting = (number for number, each in enumerate(states) if not each.reason)
         most_before_refill = self._together // 2 if self._call.idle else 0
         while True:
-            running = [number for number in running if not continuations[number].reason]
+            running = [number for number in running if not states[number].reason]
             has_room = len(running) <= most_before_refill
             if has_room and (new := list(islice(waiting, self._together - len(running)))):
                 running += new
@@ -80,16 +80,16 @@ class Generation:
         results, seconds = self._forward(spans, "prefill")
         for span, [logits] in zip(spans, results, strict=True):
             self._require_finite(logits, span, len(span.tokens), "prefill")
-            continuation = self._continuations[span.sequence]
-            continuation.n_prefilled = len(span.tokens)
-            if text := continuation.advance(logits, seconds):
+            state = self._states[span.sequence]
+            state.n_prefilled = len(span.tokens)
+            if text := state.advance(logits, seconds):
                 yield text
             self._trim_cache(span, len(span.tokens))
 
     def _decode(self, numbers: list[int]) -> Iterator[str]:
         """Read each sequence's newest token and any guesses after it, and choose what follows."""
         may_guess = self._call.idle  # A listener would see the rows of wrong guesses.
-        guesses = [self._continuations[number].guess() if may_guess else [] for number in numbers]
+        guesses = [self._states[number].guess() if may_guess else [] for number in numbers]
         spans = list(map(self._unread, numbers, guesses))
         results, seconds = self._forward(spans, "decode")
         self._n_decodes += 1
@@ -102,10 +102,10 @@ class Generation:
 
         The last known token gets logits, and so does every guess.
         """
-        continuation, start = self._continuations[number], self._sequences.length(number)
-        known = continuation.history[start:]
+        state, start = self._states[number], self._sequences.length(number)
+        known = state.history[start:]
         chosen = chosen_rows(len(known), "last") + [True] * len(guesses)
-        return Span(number, start, known + guesses, chosen, prompt_length=len(continuation.prompt))
+        return Span(number, start, known + guesses, chosen, prompt_length=len(state.prompt))
 
     def _forward(self, spans: list[Span], phase: Phase) -> tuple[list[Floats], float]:
         """Each span's logits, [chosen rows, vocabulary], and the seconds that the step took."""
@@ -122,21 +122,21 @@ class Generation:
         the tokens that were chosen, the row has the bits that a step of its own would have given.
         Returns how many of the span's tokens are valid: the known ones and the right guesses.
         """
-        continuation = self._continuations[span.sequence]
+        state = self._states[span.sequence]
         n_known = len(span.tokens) - len(guesses)
         for i, logits in enumerate(rows):
             self._require_finite(logits, span, n_known + i, "decode")
             # The time of the whole step is charged to its first token.
-            if text := continuation.advance(logits, seconds if i == 0 else 0.0):
+            if text := state.advance(logits, seconds if i == 0 else 0.0):
                 yield text
-            guessed_wrong = i < len(guesses) and guesses[i] != continuation.history[-1]
-            if continuation.reason or guessed_wrong:
+            guessed_wrong = i < len(guesses) and guesses[i] != state.history[-1]
+            if state.reason or guessed_wrong:
                 return n_known + i
         return len(span.tokens)
 
     def _trim_cache(self, span: Span, n_valid: int) -> None:
         """Forget wrong guesses. In a batch, free the whole cache of a sequence that has ended."""
-        if self._continuations[span.sequence].reason and len(self._continuations) > 1:
+        if self._states[span.sequence].reason and len(self._states) > 1:
             self._sequences.truncate(span.sequence, 0)
         elif n_valid < len(span.tokens):
             self._sequences.truncate(span.sequence, span.start + n_valid)
@@ -150,13 +150,13 @@ class Generation:
             raise error
 
     def _finish(self) -> None:
-        n_prompt = sum(len(each.prompt) for each in self._continuations)
-        n_generated = sum(len(each.tokens) for each in self._continuations)
+        n_prompt = sum(len(each.prompt) for each in self._states)
+        n_generated = sum(len(each.tokens) for each in self._states)
         self._call.lineup.finish(Outcome(n_prompt, n_generated, self._n_decodes))
 
     def result(self, number: int, recording: Recording | None = None) -> Completion:
-        """The outcome of one continuation, after `run`. A `recording` becomes its manifest."""
-        done, manifest = self._continuations[number], None
+        """The outcome of one prompt, after `run`. A `recording` becomes its manifest."""
+        done, manifest = self._states[number], None
         assert done.reason is not None
         if recording is not None:
             recording.note_generation(done.max_tokens, done.sampler, done.stops.stops)
@@ -202,7 +202,7 @@ class Stream(Iterator[str]):
     ) -> None:
         self.completion: Completion | None = None
         self.seed = seed
-        self._closed, self._continuation = False, generation._continuations[0]
+        self._closed, self._state = False, generation._states[0]
 
         # No reference to the stream itself, so that dropping it frees the cache at once.
         def pieces() -> Generator[str, None, Completion]:
@@ -220,12 +220,12 @@ class Stream(Iterator[str]):
     @property
     def thought(self) -> str | None:
         """The thought in the pieces so far, or None if they have none."""
-        return self._continuation.thought_and_answer()[0]
+        return self._state.thought_and_answer()[0]
 
     @property
     def answer(self) -> str | None:
         """The answer in the pieces so far, or None if it has not begun."""
-        return self._continuation.thought_and_answer()[1]
+        return self._state.thought_and_answer()[1]
 
     def __next__(self) -> str:
         try:

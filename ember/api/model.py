@@ -51,8 +51,8 @@ from ember.runtime.call import Call, expand_sites, lineup_for
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Logits
 from ember.text.contents import Messages
-from ember.text.continuation import Continuation, GenerationSettings
 from ember.text.encoded import Encoded
+from ember.text.generation_state import GenerationSettings, GenerationState
 from ember.text.sampling import SamplerChain, chains_for
 from ember.text.stops import StopStrings
 from ember.text.tokenizer import Tokenizer, bos_rule_of, spell, with_bos_rule
@@ -659,8 +659,8 @@ class Model:
 
     def _continuation(
         self, ids: list[int], settings: GenerationSettings, sequences: Sequences
-    ) -> Continuation:
-        return Continuation(ids, settings, self.tokenizer, self.info.vocab_size, sequences.n_ctx)
+    ) -> GenerationState:
+        return GenerationState(ids, settings, self.tokenizer, self.info.vocab_size, sequences.n_ctx)
 
     def complete_batch(
         self,

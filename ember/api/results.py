@@ -17,7 +17,7 @@ from ember.plan.values import Floats
 from ember.records.manifest import Manifest
 from ember.records.origin import Savable, WithSlot
 from ember.row_tokens import media_positions
-from ember.text.continuation import StopReason
+from ember.text.generation_state import StopReason
 from ember.text.probabilities import exp
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ from ember.media.medium import Medium
 from ember.records.documents import ALTERED, is_altered
 from ember.records.manifest import Manifest
 from ember.row_tokens import RowSource
-from ember.text.continuation import NOT_VALID
+from ember.text.generation_state import NOT_VALID
 from ember.text.sampling import rebuild_chain
 
 

@@ -15,7 +15,7 @@ from ember.plan.ops.attention_gradients import (
     OverQueries,
     SoftmaxGradient,
 )
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value, like
 
 #: A cache's contents in the reference: for each sequence, [keys or values, position, head, size].
@@ -123,15 +123,15 @@ class Scores(Attention):
             scores[row, :, seen] = self.cap * np.tanh(scaled / self.cap) if self.cap else scaled
         return scores
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
-        queries, keys = self.inputs[0], tape.maker_of(self.inputs[1]).inputs[0]
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        queries, keys = self.inputs[0], recorder.maker_of(self.inputs[1]).inputs[0]
         if self.cap:
-            inputs = tape.record(replace(self, out=like(self.out), cap=0.0)), gradient
+            inputs = recorder.record(replace(self, out=like(self.out), cap=0.0)), gradient
             uncapping = CapGradient(inputs, like(self.out), self.cache, self.window, cap=self.cap)
-            gradient = tape.record(uncapping)
+            gradient = recorder.record(uncapping)
         settings = self.cache, self.window, self.scale
-        yield queries, tape.record(OverKeys((gradient, keys), like(queries), *settings))
-        yield keys, tape.record(OverQueries((gradient, queries), like(keys), *settings))
+        yield queries, recorder.record(OverKeys((gradient, keys), like(queries), *settings))
+        yield keys, recorder.record(OverQueries((gradient, queries), like(keys), *settings))
 
 
 class Softmax(Attention):
@@ -151,11 +151,11 @@ class Softmax(Attention):
             pattern[row, :, seen] = weights[:, :-1] / weights.sum(axis=1, keepdims=True)
         return pattern
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The pattern is computed again, since an edit at its site overwrites it."""
-        inputs = tape.record(replace(self, out=like(self.out))), gradient
+        inputs = recorder.record(replace(self, out=like(self.out))), gradient
         op = SoftmaxGradient(inputs, like(self.out), self.cache, self.window)
-        return [(self.inputs[0], tape.record(op))]
+        return [(self.inputs[0], recorder.record(op))]
 
     def after(self, previous: Op) -> Op | None:
         if type(previous) is not Scores:
@@ -179,12 +179,12 @@ class Mix(Attention):
             heads[row] = np.einsum("ghk,kgd->ghd", weights, values).reshape(-1)
         return heads
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The rounding of a float16 cache counts as no change."""
-        pattern, values = self.inputs[0], tape.maker_of(self.inputs[1]).inputs[1]
+        pattern, values = self.inputs[0], recorder.maker_of(self.inputs[1]).inputs[1]
         settings = self.cache, self.window
-        yield pattern, tape.record(KeyDots((gradient, values), like(pattern), *settings))
-        yield values, tape.record(OverQueries((pattern, gradient), like(values), *settings))
+        yield pattern, recorder.record(KeyDots((gradient, values), like(pattern), *settings))
+        yield values, recorder.record(OverQueries((pattern, gradient), like(values), *settings))
 
     def after(self, previous: Op) -> Op | None:
         return _continued(previous, Attend, self.out) if type(previous) is Pattern else None

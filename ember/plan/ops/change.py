@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ember.plan.ops.elementwise import SCALE, Elementwise
-from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -20,9 +20,9 @@ class Change(Op):
         new, old = inputs
         return np.where((new == old) | (np.isnan(new) & np.isnan(old)), 0, new - old)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         new, old = self.inputs
-        negated = tape.record(Elementwise((gradient,), like(old), SCALE, -1))
+        negated = recorder.record(Elementwise((gradient,), like(old), SCALE, -1))
         return [(new, gradient), (old, negated)]
 
     def is_zero(self, zeros: Container[Value]) -> bool:
@@ -45,7 +45,7 @@ class AddChange(Op):
         x, change = inputs
         return np.where(change == 0, x, x + change)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         return [(x, gradient) for x in self.inputs]
 
     def is_its_first_input(self, zeros: Container[Value]) -> bool:

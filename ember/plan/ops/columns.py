@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -29,9 +29,9 @@ class Join(Op):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return np.hstack(inputs)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         for x, start in zip(self.inputs, (0, self.inputs[0].width), strict=True):
-            yield x, tape.record(Columns((gradient,), like(x), start))
+            yield x, recorder.record(Columns((gradient,), like(x), start))
 
     def kernel(self) -> Kernel:
         return Kernel("join")
@@ -62,8 +62,8 @@ class PickHeads(Op):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return self._picked(inputs[0])
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
-        return [(self.inputs[0], tape.record(self._undone(gradient)))]
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        return [(self.inputs[0], recorder.record(self._undone(gradient)))]
 
     def is_linear(self) -> bool:
         return True

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -90,11 +90,11 @@ class Elementwise(Op):
     def reference(self, rows: Rows, *inputs: Doubles) -> Any:
         return self.formula.compute(*inputs, self.constant)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         def apply(formula: Formula, *inputs: Value, constant: float = self.constant) -> Value:
-            return tape.record(Elementwise(inputs, like(self.out), formula, constant))
+            return recorder.record(Elementwise(inputs, like(self.out), formula, constant))
 
-        x, y, is_relp = self.inputs[0], self.inputs[-1], tape.rule == "relp"
+        x, y, is_relp = self.inputs[0], self.inputs[-1], recorder.rule == "relp"
         if self.formula is ADD:
             return [(x, gradient), (y, gradient)]
         if self.formula is SCALE:
@@ -103,7 +103,7 @@ class Elementwise(Op):
             share = apply(SCALE, gradient, constant=0.5) if is_relp else gradient
             return [(x, apply(MULTIPLY, y, share)), (y, apply(MULTIPLY, x, share))]
         if self.formula.slopes is None:
-            return super().backward(tape, gradient)
+            return super().backward(recorder, gradient)
         exact, relp = self.formula.slopes
         return [(x, apply(relp if is_relp else exact, x, gradient))]
 
@@ -128,6 +128,6 @@ class Elementwise(Op):
 class Gated(Elementwise):
     """A MULTIPLY by a gate. Under relp, neither factor's gradient is halved, as in attention."""
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         for x, other in zip(self.inputs, self.inputs[::-1], strict=True):
-            yield x, tape.record(Elementwise((other, gradient), like(x), MULTIPLY))
+            yield x, recorder.record(Elementwise((other, gradient), like(x), MULTIPLY))

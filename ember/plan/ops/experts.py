@@ -8,7 +8,7 @@ import numpy as np
 
 from ember.plan.ops.elementwise import ADD, MULTIPLY, SCALE, Elementwise, Formula
 from ember.plan.ops.expert_steps import Combine, Pairs, PairTotals, Stack
-from ember.plan.ops.op import Op, Shares, Tape
+from ember.plan.ops.op import Op, Recorder, Shares
 from ember.plan.values import Doubles, Rows, Value, like
 
 
@@ -78,12 +78,12 @@ class Experts(Op):
         pairs.record(Combine((self.results(pairs, x), pairs.table), self.out))
         return pairs.ops
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """As in attention, relp leaves the product with the weights as it is."""
         x, weights = self.inputs
-        inputs, is_shown = (x, weights, gradient), weights in tape.shown
-        yield x, tape.record(InputGradient(inputs, like(x), self, tape.rule == "relp"))
-        yield weights, tape.record(WeightsGradient(inputs, like(weights), self, is_shown))
+        inputs, is_shown = (x, weights, gradient), weights in recorder.shown
+        yield x, recorder.record(InputGradient(inputs, like(x), self, recorder.rule == "relp"))
+        yield weights, recorder.record(WeightsGradient(inputs, like(weights), self, is_shown))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
@@ -27,9 +27,11 @@ class _Choice(Op):
 
     in_place = True
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """Which features are active is held fixed."""
-        return [(self.inputs[0], tape.record(WhereActive((gradient, self.out), like(self.out))))]
+        return [
+            (self.inputs[0], recorder.record(WhereActive((gradient, self.out), like(self.out))))
+        ]
 
 
 @dataclass(frozen=True, eq=False)

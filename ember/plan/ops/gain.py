@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
@@ -17,9 +17,9 @@ class Gain(Op):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return inputs[0] * self.weight
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [(x, tape.record(replace(self, inputs=(gradient,), out=like(x))))]
+        return [(x, recorder.record(replace(self, inputs=(gradient,), out=like(x))))]
 
     def is_linear(self) -> bool:
         return True

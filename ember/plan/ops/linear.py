@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ember.formats.tensors import Tensor
-from ember.plan.ops.op import TRACE_NAMES, Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import TRACE_NAMES, Kernel, Op, Recorder, Shares, Stages
 from ember.plan.products import repeatable_product
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, flat
 
@@ -44,10 +44,10 @@ class Linear(Op):
             out[:, part] = product(x, weights.T)
         return out if self.bias is None else out + self.bias
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The rounding of the input to blocks counts as no change."""
         [x] = self.inputs
-        return [(x, tape.record(Transposed((gradient,), flat(x.width), self)))]
+        return [(x, recorder.record(Transposed((gradient,), flat(x.width), self)))]
 
     def is_linear(self) -> bool:
         return True

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
@@ -38,9 +38,16 @@ class Norm(Op):
             groups += self.bias
         return groups.reshape(x.shape)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [(x, tape.record(NormGradient((x, gradient), like(x), self, tape.rule == "relp")))]
+        return [
+            (
+                x,
+                recorder.record(
+                    NormGradient((x, gradient), like(x), self, recorder.rule == "relp")
+                ),
+            )
+        ]
 
     def is_linear(self) -> bool:
         return True

@@ -68,7 +68,7 @@ Rule = Literal["exact", "relp"]
 RULES = ("exact", "relp")
 
 
-class Tape(Protocol):
+class Recorder(Protocol):
     """What an op's `backward` rule records its ops on."""
 
     rule: Rule
@@ -119,7 +119,7 @@ class Op:
     def kernel(self) -> Kernel:
         raise NotImplementedError
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """Record the ops that carry `gradient`, which is that of `out`, back to the inputs."""
         raise EmberError(f"the op {self.kernel().name} has no gradient")
 

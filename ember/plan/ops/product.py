@@ -8,7 +8,7 @@ import numpy as np
 
 from ember.formats.tensors import Tensor
 from ember.plan.ops.linear import Linear
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Indices, Rows, Value, flat
 
 
@@ -26,8 +26,8 @@ class Product(Op):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return self._transpose(self.out).pull_back(inputs[0], None)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
-        return [(self.inputs[0], tape.record(self._transpose(gradient)))]
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        return [(self.inputs[0], recorder.record(self._transpose(gradient)))]
 
     def is_zero(self, zeros: Container[Value]) -> bool:
         return self.inputs[0] in zeros

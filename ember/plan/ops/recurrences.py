@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 MOST_TAPS = 16  # as in _recurrent.pyx
@@ -39,9 +39,9 @@ class Convolve(Op):
             states[sequence] = seen[len(own) :, None]
         return out
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         op = ConvolveGradient((gradient,), like(self.out), self.taps)
-        return [(self.inputs[0], tape.record(op))]
+        return [(self.inputs[0], recorder.record(op))]
 
     def kernel(self) -> Kernel:
         return Kernel("convolve", weight=self.taps, window=len(self.taps))
@@ -115,10 +115,10 @@ class DeltaRule(Op):
             out[row] = _read(states[sequence], self.parts(x[row])[0]).ravel()
         return out
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """Exact under both rules, as attention is."""
         [x] = self.inputs
-        return [(x, tape.record(DeltaRuleGradient((x, gradient), like(x), self)))]
+        return [(x, recorder.record(DeltaRuleGradient((x, gradient), like(x), self)))]
 
     def kernel(self) -> Kernel:
         return Kernel("delta_rule", group=self.head_dim, n_kv_heads=self.n_key_heads)
@@ -197,9 +197,9 @@ class Decay(Op):
             out = out * self.rate / (1 + np.exp(-x - self.bias)) * gradient[0]
         return out
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [(x, tape.record(replace(self, inputs=(x, gradient), out=like(x))))]
+        return [(x, recorder.record(replace(self, inputs=(x, gradient), out=like(x))))]
 
     def kernel(self) -> Kernel:
         name = "decay" if len(self.inputs) == 1 else "decay_slope"

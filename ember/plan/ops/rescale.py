@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ember.plan.ops.elementwise import MULTIPLY, Elementwise
-from ember.plan.ops.op import Kernel, Op, Shares, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
@@ -24,9 +24,9 @@ class Affine(Op):
         scaled = x.copy() if self.factors is None else x * self.factors
         return scaled if self.offsets is None else scaled + self.offsets
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         if self.factors is not None:
-            gradient = tape.record(Affine((gradient,), like(self.out), self.factors, None))
+            gradient = recorder.record(Affine((gradient,), like(self.out), self.factors, None))
         return [(self.inputs[0], gradient)]
 
     def is_zero(self, zeros: Container[Value]) -> bool:
@@ -49,8 +49,8 @@ class Center(Op):
         centered: Doubles = inputs[0] - inputs[0].mean(axis=1, keepdims=True)
         return centered
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
-        return [(self.inputs[0], tape.record(Center((gradient,), like(self.out))))]
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        return [(self.inputs[0], recorder.record(Center((gradient,), like(self.out))))]
 
     def kernel(self) -> Kernel:
         return Kernel("center")
@@ -90,10 +90,10 @@ class OverSpread(_BySpread):
         divisor = self.spread(x) + self.eps
         return np.where(divisor == 0, 0, x / divisor)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
-        [x], frozen = self.inputs, tape.rule == "relp"
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        [x], frozen = self.inputs, recorder.rule == "relp"
         op = OverSpreadGradient((gradient, x), like(x), self.count, self.eps, frozen)
-        return [(x, tape.record(op))]
+        return [(x, recorder.record(op))]
 
     def kernel(self) -> Kernel:
         return Kernel("over_spread", group=self.count, constant=self.eps)
@@ -107,12 +107,12 @@ class TimesSpread(_BySpread):
         x, y = inputs
         return np.where(x == 0, 0, x * self.spread(y))
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         x, y = self.inputs
-        shares = [(x, tape.record(TimesSpread((gradient, y), like(x), self.count)))]
-        if tape.rule != "relp":
-            terms = tape.record(Elementwise((gradient, x), like(x), MULTIPLY))
-            shares.append((y, tape.record(SpreadGradient((terms, y), like(y), self.count))))
+        shares = [(x, recorder.record(TimesSpread((gradient, y), like(x), self.count)))]
+        if recorder.rule != "relp":
+            terms = recorder.record(Elementwise((gradient, x), like(x), MULTIPLY))
+            shares.append((y, recorder.record(SpreadGradient((terms, y), like(y), self.count))))
         return shares
 
     def is_zero(self, zeros: Container[Value]) -> bool:

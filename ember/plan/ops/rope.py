@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 Pairing = Literal["adjacent", "halves"]
@@ -65,14 +65,14 @@ class Rope(Op):
         out[..., second] = heads[..., first] * sine + heads[..., second] * cosine
         return out.reshape(x.shape)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """Turn back by the same angles."""
-        x, angles = self.inputs[0], tape.maker_of(self.inputs[1])
+        x, angles = self.inputs[0], recorder.maker_of(self.inputs[1])
         assert isinstance(angles, Angles)
-        opposite = tape.record(
+        opposite = recorder.record(
             replace(angles, out=like(angles.out), quarter_turns=-angles.quarter_turns)
         )
-        return [(x, tape.record(replace(self, inputs=(gradient, opposite), out=like(x))))]
+        return [(x, recorder.record(replace(self, inputs=(gradient, opposite), out=like(x))))]
 
     def kernel(self) -> Kernel:
         return Kernel(f"rope_{self.pairing}", group=self.head_dim, offset=self.inputs[1].width)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -32,10 +32,10 @@ class Choose(Op):
         shares, chosen = self.softmax(inputs[0])
         return np.where(chosen, shares, 0)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The choice itself is held fixed."""
         [logits] = self.inputs
-        return [(logits, tape.record(ChooseGradient((logits, gradient), like(logits), self)))]
+        return [(logits, recorder.record(ChooseGradient((logits, gradient), like(logits), self)))]
 
     def kernel(self) -> Kernel:
         return Kernel("choose", group=self.count, offset=self.normalized)

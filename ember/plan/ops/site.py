@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ember.plan.ops.op import Op, Shares, Tape
+from ember.plan.ops.op import Op, Recorder, Shares
 from ember.plan.sites import Site
 from ember.plan.values import Doubles, Rows, Value
 
@@ -18,7 +18,7 @@ class AtSite(Op):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return inputs[0]
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         return [(self.inputs[0], gradient)]
 
     def is_linear(self) -> bool:

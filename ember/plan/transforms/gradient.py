@@ -25,7 +25,7 @@ def undoing(site: Site) -> Site:
     return Site(f"{site} edits")
 
 
-class _Tape:
+class _BackwardOps:
     """Records the backward ops, and sums each value's gradient."""
 
     def __init__(self, plan: Plan, rule: Rule) -> None:
@@ -84,30 +84,32 @@ class _Tape:
 
 def with_gradients(plan: Plan, sites: frozenset[Site], edited: frozenset[Site], rule: Rule) -> Plan:
     """Adds the sites SEED, `gradient_at` each of `sites`, and `undoing` each edit on the way."""
-    tape = _Tape(plan, rule)
-    tape.shown.update(plan.at[site].out for site in sites | edited)
-    seed = tape.record(AtSite((plan.output,), like(plan.output), SEED, chosen_only=True))
-    tape.narrow.add(seed)
-    tape.add(plan.output, seed)
+    recorder = _BackwardOps(plan, rule)
+    recorder.shown.update(plan.at[site].out for site in sites | edited)
+    seed = recorder.record(AtSite((plan.output,), like(plan.output), SEED, chosen_only=True))
+    recorder.narrow.add(seed)
+    recorder.add(plan.output, seed)
     earliest = next(site for site in plan.sites if site in sites)
-    for op in tape.backwards(plan, {plan.at[site].out for site in sites}):
+    for op in recorder.backwards(plan, {plan.at[site].out for site in sites}):
         if not isinstance(op, AtSite):
             continue
-        gradient = tape.gradients[op.out]
+        gradient = recorder.gradients[op.out]
         if op.site in sites:
-            shown = gradient if op.chosen_only else tape.wide(gradient)
-            tape.record(AtSite((shown,), like(op.out), gradient_at(op.site), op.chosen_only))
+            shown = gradient if op.chosen_only else recorder.wide(gradient)
+            recorder.record(AtSite((shown,), like(op.out), gradient_at(op.site), op.chosen_only))
         if op.site in edited and op.site != earliest:
-            undone = AtSite((gradient,), like(op.out), undoing(op.site), gradient in tape.narrow)
-            tape.gradients[op.out] = tape.record(undone)
-    return replace(plan, ops=(*plan.ops, *tape.ops))
+            undone = AtSite(
+                (gradient,), like(op.out), undoing(op.site), gradient in recorder.narrow
+            )
+            recorder.gradients[op.out] = recorder.record(undone)
+    return replace(plan, ops=(*plan.ops, *recorder.ops))
 
 
 def transposed(plan: Plan, rule: Rule) -> Plan:
     """The plan that takes the output's gradient, given as SEED, to that of the one given site."""
     [start] = (op.out for op in plan.ops if isinstance(op, Given))
-    tape = _Tape(plan, rule)
-    tape.add(plan.output, tape.record(Given((), like(plan.output), SEED)))
-    for _ in tape.backwards(plan, {start}):
+    recorder = _BackwardOps(plan, rule)
+    recorder.add(plan.output, recorder.record(Given((), like(plan.output), SEED)))
+    for _ in recorder.backwards(plan, {start}):
         pass
-    return replace(plan, ops=(*plan.ops, *tape.ops), output=tape.gradients[start])
+    return replace(plan, ops=(*plan.ops, *recorder.ops), output=recorder.gradients[start])

@@ -28,7 +28,7 @@ class GenerationSettings(NamedTuple):
     speculate: bool = False
 
 
-class Continuation:
+class GenerationState:
     """A prompt and the tokens chosen so far. `history` is both, and `tokens` the new ones."""
 
     def __init__(
