@@ -1,26 +1,39 @@
 """The generation loop, for one prompt or many."""
 
+from __future__ import annotations
+
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ember.api.recording import Recording
+from ember.api.batches import ResultList, describe_sampling, result_list
+from ember.api.calls import InUse
+from ember.api.origins import single_origin
+from ember.api.prompts import Prompt
 from ember.api.results import Completion, Timings, captures_of
 from ember.backends.capacity import how_many
-from ember.errors import warn
+from ember.errors import EmberError, warn
+from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
 from ember.records.origin import Origin, with_origin
+from ember.records.trace import Trace
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
-from ember.text.generation_state import GenerationState
+from ember.text.generation_state import GenerationSettings, GenerationState
+from ember.text.sampling import chains_for
+from ember.text.stops import StopStrings
+
+if TYPE_CHECKING:
+    from ember.api.context import Context
+    from ember.api.recording import Recording
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64
@@ -244,6 +257,65 @@ class Stream(Iterator[str]):
         """Stop generating, and free the cache. An unfinished stream has no `completion`."""
         self._pieces.close()
         self._closed = True
+
+
+def stream(
+    model: InUse,
+    job: str,
+    prompt: Prompt,
+    settings: GenerationSettings,
+    experiment: AnyExperiment,
+    capture: Iterable[str],
+    record: bool,
+    trace: Trace | None,
+    context: Context | None = None,
+) -> Stream:
+    ids, call = model.parts.reader.one(prompt).ids, model.call(experiment, capture, record, trace)
+    sequences = model.sequences() if context is None else _reused(context, call, len(ids))
+    state = _state(model, ids, settings, sequences)
+    recording = model.recording(call, prompt, ids, "last")
+    origin = single_origin(job, model.record, ids, experiment)
+    return Stream(Generation(sequences, call, [state]), state.sampler.seed, recording, origin)
+
+
+def _reused(context: Context, call: Call, n_tokens: int) -> Sequences:
+    from ember.api.context import Context
+
+    if not isinstance(context, Context) or context._sequences.plan is not call.plan:
+        raise EmberError(f"context must come from this model's context(), not {context!r}")
+    if n_tokens > context.n_ctx:
+        raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
+    return context._sequences
+
+
+def _state(
+    model: InUse, ids: list[int], settings: GenerationSettings, sequences: Sequences
+) -> GenerationState:
+    tokenizer, vocab_size = model.parts.reader.tokenizer, sequences.plan.info.vocab_size
+    return GenerationState(ids, settings, tokenizer, vocab_size, sequences.n_ctx)
+
+
+def complete_batch(
+    model: InUse,
+    prompts: Iterable[Prompt],
+    settings: GenerationSettings,
+    experiment: AnyExperiment,
+    capture: Iterable[str],
+) -> ResultList[Completion]:
+    sequences, ids = model.sequences(), [each.ids for each in model.parts.reader.many(prompts)]
+    settings = settings._replace(stop=StopStrings(settings.stop).stops)
+    states = [
+        _state(model, prompt, settings._replace(sampler=chain), sequences)
+        for prompt, chain in zip(ids, chains_for(settings.sampler, ids), strict=True)
+    ]
+    call = model.call(experiment, capture)
+    generation = Generation(sequences, call, states)
+    for _ in generation.run():
+        pass
+    done = list(map(generation.result, range(len(states))))
+    used = {name: getattr(settings, name) for name in ("max_tokens", "stop", "logprobs")}
+    used |= {"capture": call.captures.sites} | describe_sampling(settings.sampler, done)
+    return result_list(done, model.origin("complete_batch", ids, used, experiment))
 
 
 def read_to_end(stream: Stream) -> Completion:

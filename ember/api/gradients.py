@@ -5,24 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ember.api.calls import InUse
+from ember.api.prompts import Prompt
+from ember.api.reader import HasAnswers
 from ember.api.results import Gradients, Run, captures_of
-from ember.backends.protocol import Backend
 from ember.errors import EmberError, is_many, one_of
+from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
+from ember.plan.transforms.later_rows import earlier
 from ember.plan.values import Floats
+from ember.records.origin import with_origin
 from ember.runtime.call import expand_sites, lineup_for
+from ember.runtime.gradients import run_gradients
 from ember.runtime.spans import Span
-
-if TYPE_CHECKING:
-    from ember.api.model import Model
 
 _MOST_IDS = 1024
 
@@ -44,10 +47,10 @@ class Measure(Protocol):
 
 @runtime_checkable
 class Differentiable(Protocol):
-    """A built-in metric."""
+    """A built-in metric. It is handed the `Model` that was called, which is opaque here."""
 
     def differentiable(
-        self, model: Model, prompts: list[list[int]], clean: Any
+        self, model: Any, prompts: list[list[int]], clean: Any
     ) -> Sequence[Measure]: ...
 
 
@@ -84,13 +87,11 @@ def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
     return [_Weighted(tuple(np.flatnonzero(row).tolist()), row[row != 0]) for row in rows]
 
 
-def _resume(model: Model, plan: Plan, span: Span, run: Run | None) -> None:
+def _resume(owner: object, plan: Plan, span: Span, run: Run | None) -> None:
     """Choose only the rows after those of `run`, and give the span that run's keys and values."""
-    from ember.plan.transforms.later_rows import earlier
-
     start, name = 0, f"the run that prompt {span.number} comes after"
     if run is not None:
-        if not isinstance(run, Run) or run.model is not model or run.captured_positions is not None:
+        if not isinstance(run, Run) or run.model is not owner or run.captured_positions is not None:
             raise EmberError(f"{name} must be a run of this model, captured at all positions")
         if span.tokens[: (start := len(run.tokens))] != run.tokens or any(span.chosen[:start]):
             raise EmberError(
@@ -108,25 +109,29 @@ def _resume(model: Model, plan: Plan, span: Span, run: Run | None) -> None:
 
 
 def gradients_of(
-    model: Model,
-    backend: Backend,
-    prompts: list[list[int]],
+    model: InUse,
+    owner: object,
+    given: Iterable[Prompt],
     metric: Differentiable | ArrayLike,
     at: Iterable[str],
     rule: Rule,
-    experiment: object,
+    experiment: AnyExperiment,
     capture: Iterable[str],
     clean: object,
     after: Iterable[Run | None] | None,
 ) -> list[Gradients]:
-    from ember.runtime.gradients import run_gradients
-
+    """`owner` is the `Model` that was called."""
+    backend, encoded = model.parts.backend, model.parts.reader.many(given)
+    prompts = [each.ids for each in encoded]
+    if isinstance(metric, HasAnswers):
+        cases, metric = metric.read(model.parts.reader, [[each] for each in encoded])
+        prompts = [own for [own] in cases]
     plan, info = backend.plan, backend.plan.info
     one_of("rule", rule, RULES)
     if not (sites := expand_sites(plan, at)):
         raise EmberError("at must name at least one site")
     if isinstance(metric, Differentiable):
-        measures = metric.differentiable(model, prompts, clean)
+        measures = metric.differentiable(owner, prompts, clean)
     else:
         measures = _weighted(metric, len(prompts), info.vocab_size)
     spans = []
@@ -142,7 +147,7 @@ def gradients_of(
         if not is_many(after) or len(runs := list(after)) != len(spans):
             raise EmberError("after must be a list with a run, or None, for each of the prompts")
         for span, run in zip(spans, runs, strict=True):
-            _resume(model, plan, span, run)
+            _resume(owner, plan, span, run)
     ids, values = _few_ids(measures), [0.0] * len(prompts)
     column_of = {token: column for column, token in enumerate(ids or ())}
 
@@ -173,9 +178,12 @@ def gradients_of(
         for site, gradient in reversed(gradients.items()):
             if not np.isfinite(gradient).all():
                 raise EmberError(f"the gradient of prompt {number} is not finite, from {site} back")
+    origin = model.origin("gradients_batch", prompts, {}, experiment)
     return [
-        _split(plan, span.tokens, len(prompt), value, *result)
-        for span, prompt, value, result in zip(spans, prompts, values, results, strict=True)
+        with_origin(
+            _split(plan, span.tokens, len(prompt), value, *found), origin.of_item(span.number)
+        )
+        for span, prompt, value, found in zip(spans, prompts, values, results, strict=True)
     ]
 
 

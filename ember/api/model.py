@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import os
-import pickle
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
-from ember.api.batches import ResultList, describe_sampling, result_list
+from ember.api import generation, running
+from ember.api.batches import ResultList
+from ember.api.calls import InUse
 from ember.api.context import Context
-from ember.api.generation import Generation, Stream, read_to_end
-from ember.api.gradients import Differentiable, gradients_of
-from ember.api.loading import LoadedModel, ModelHandle
-from ember.api.origins import UsedModel, arguments_of, single_origin
-from ember.api.prompts import Answer, Positions, Prompt, as_batch
-from ember.api.reader import HasAnswers, Reader
-from ember.api.recording import Recording, describe_setting
+from ember.api.generation import Stream
+from ember.api.loading import LoadedModel
+from ember.api.origins import UsedModel
+from ember.api.prompts import Answer, Positions, Prompt
+from ember.api.reader import Reader
 from ember.api.results import Completion, Gradients, Run, Score, VariantRun
-from ember.api.running import run_prompts, run_variants
-from ember.api.scoring import Scored, score_text, score_texts
 from ember.backends.protocol import Precision
 from ember.errors import (
     EmberError,
     check_ids,
     finite_number,
     flag,
-    naming,
     optional_flag,
     require_instance,
 )
@@ -45,20 +40,17 @@ from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.records.models import ModelRecord
-from ember.records.origin import Origin, with_origin
 from ember.records.trace import Trace
-from ember.runtime.call import Call, expand_sites, lineup_for
-from ember.runtime.sequences import Sequences
+from ember.runtime.call import expand_sites
 from ember.runtime.spans import Logits
 from ember.text.contents import Messages
-from ember.text.encoded import Encoded
-from ember.text.generation_state import GenerationSettings, GenerationState
-from ember.text.sampling import SamplerChain, chains_for
-from ember.text.stops import StopStrings
+from ember.text.generation_state import GenerationSettings
+from ember.text.sampling import SamplerChain
 from ember.text.tokenizer import Tokenizer, bos_rule_of, spell, with_bos_rule
 from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:
+    from ember.api.gradients import Differentiable
     from ember.api.piece import Piece
     from ember.formats.sae.sae import SAE
 
@@ -80,7 +72,9 @@ class Model:
         return f"<ember.Model {self.info.architecture} from {self.path}{added}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickled, (self._parts.handle(), self._parts.reader.given_tokenizer)
+        from ember.api.opener import opener_of
+
+        return opener_of(Model, self._parts, "this process"), ()
 
     def __enter__(self) -> Self:
         return self
@@ -97,15 +91,19 @@ class Model:
 
         It can be pickled for other processes, and two for the same model are equal.
         """
-        options = self._parts.options._replace(threads=threads, numa=None)
-        handle = replace(self._parts, options=options, projector=None).handle()
-        return _Opener(handle, pickle.dumps(self._parts.reader.given_tokenizer))
+        from ember.api.opener import for_worker, opener_of
+
+        return opener_of(Model, for_worker(self._parts, threads), "a worker")
 
     @property
     def _parts(self) -> LoadedModel:
         if self._loaded is None:
             raise EmberError("this model is closed: load it again")
         return self._loaded
+
+    @property
+    def _in_use(self) -> InUse:
+        return InUse(self._parts, record_of(self))
 
     @property
     def _plan(self) -> Plan:
@@ -150,6 +148,8 @@ class Model:
 
     def describe(self) -> Json:
         """The sections `model`, `tokenizer` and `runtime` that a manifest of its runs has."""
+        from ember.api.recording import describe_setting
+
         return describe_setting(self._parts)
 
     @property
@@ -325,26 +325,6 @@ class Model:
 
     # Running
 
-    def _call(
-        self,
-        experiment: AnyExperiment,
-        capture: Iterable[str],
-        record: bool = False,
-        trace: Trace | None = None,
-    ) -> Call:
-        lineup = lineup_for(self._plan, experiment)
-        record_of(self)  # Now, since the model may be closed while the call runs.
-        return Call(self._plan, lineup, capture, record=flag("record", record), trace=trace)
-
-    def _origin_of(
-        self, job: str, prompts: list[list[int]], settings: Json, experiment: AnyExperiment
-    ) -> Origin:
-        name = "prompts" if job.endswith("_batch") else "prompt"
-        return Origin.of(job, record_of(self), {name: prompts}, arguments_of(settings, experiment))
-
-    def _sequences(self) -> Sequences:
-        return Sequences(self._parts.backend, self.info.context_length)
-
     def context(self, n_ctx: int | None = None) -> Context:
         """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
         return Context(self._parts.backend, self._parts.identity, n_ctx, self._parts.reader)
@@ -372,12 +352,8 @@ class Model:
         Returns:
             A `Run`. Its `logits` are [rows, vocabulary], and each capture is [positions, ...].
         """
-        read, call = self._parts.reader.one(prompt), self._call(experiment, capture, record, trace)
-        recording = Recording(self._parts, call, prompt, read.ids, logits) if record else None
-        [run] = self._run([read], logits, call, None)
-        if recording is not None:
-            run = replace(run, manifest=recording.finish([], None, None))
-        return with_origin(run, single_origin("run", record_of(self), read.ids, experiment))
+        use, owner = self._in_use, weakref.ref(self)
+        return running.run(use, owner, prompt, capture, logits, experiment, record, trace)
 
     def run_batch(
         self,
@@ -403,29 +379,8 @@ class Model:
         Returns:
             A list with a `Run` for each prompt, which also has `save`.
         """
-        each = self._parts.reader.many(prompts)
-        ids, call = [read.ids for read in each], self._call(experiment, capture)
-        captured = None if positions is None else self._parts.reader.positions(positions, ids)
-        runs = self._run(each, logits, call, captured)
-        settings = {"capture": _captured_sites(call), "logits": logits, "positions": captured}
-        return result_list(runs, self._origin_of("run_batch", ids, settings, experiment))
-
-    def _run(
-        self, prompts: list[Encoded], logits: Logits, call: Call, captured: list[list[int]] | None
-    ) -> list[Run]:
-        ids = [prompt.ids for prompt in prompts]
-        results = run_prompts(self._parts.backend, call, ids, logits, captured)
-        return [
-            Run(
-                tokens=ids[number],
-                logits=rows,
-                captures=captures,
-                chunks=[chunk.positions for chunk in prompts[number].chunks],
-                captured_positions=captured[number] if captured else None,
-                _model=weakref.ref(self),
-            )
-            for number, (rows, captures) in enumerate(results)
-        ]
+        use, owner = self._in_use, weakref.ref(self)
+        return running.run_batch(use, owner, prompts, capture, logits, experiment, positions)
 
     def run_variants(
         self,
@@ -457,7 +412,7 @@ class Model:
             comes first, and the others in any order.
         """
         backend, ids = self._parts.backend, self.encode_batch(prompts)
-        return run_variants(
+        return running.run_variants(
             backend, ids, variants, experiment, continuations, logits, tokens, capture
         )
 
@@ -522,16 +477,10 @@ class Model:
         Returns:
             A `Gradients` for each prompt.
         """
-        backend, read = self._parts.backend, self._parts.reader.many(prompts)
-        ids = [each.ids for each in read]
-        if isinstance(metric, HasAnswers):
-            cases, metric = metric.read(self._parts.reader, [[each] for each in read])
-            ids = [own for [own] in cases]
-        found = gradients_of(
-            self, backend, ids, metric, at, rule, experiment, capture, clean, after
-        )
-        origin = self._origin_of("gradients_batch", ids, {}, experiment)
-        return [with_origin(each, origin.of_item(place)) for place, each in enumerate(found)]
+        from ember.api.gradients import gradients_of
+
+        use = self._in_use
+        return gradients_of(use, self, prompts, metric, at, rule, experiment, capture, clean, after)
 
     def piece(self, start: str, end: str, head: int | None = None) -> Piece:
         """The part of the model that makes `end` of `start`, to run by itself on any rows.
@@ -596,8 +545,10 @@ class Model:
             A `Completion`, with the new `text` and `tokens`, and the text's `thought` and `answer`.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        stream = self._stream("complete", prompt, settings, experiment, capture, record, trace)
-        return read_to_end(stream)
+        use, watching = self._in_use, (experiment, capture, record, trace)
+        return generation.read_to_end(
+            generation.stream(use, "complete", prompt, settings, *watching)
+        )
 
     def stream(
         self,
@@ -627,40 +578,8 @@ class Model:
             An iterator of texts. Once it is exhausted, its `completion` has the whole result.
         """
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        return self._stream("stream", prompt, settings, experiment, capture, record, trace, context)
-
-    def _stream(
-        self,
-        job: str,
-        prompt: Prompt,
-        settings: GenerationSettings,
-        experiment: AnyExperiment,
-        capture: Iterable[str],
-        record: bool,
-        trace: Trace | None,
-        context: Context | None = None,
-    ) -> Stream:
-        ids, sequences = self.encode(prompt), self._sequences()
-        call = self._call(experiment, capture, record, trace)
-        if context is not None:
-            sequences = self._reused(context, len(ids))
-        continuation = self._continuation(ids, settings, sequences)
-        recording = Recording(self._parts, call, prompt, ids, "last") if record else None
-        generation = Generation(sequences, call, [continuation])
-        origin = single_origin(job, record_of(self), ids, experiment)
-        return Stream(generation, continuation.sampler.seed, recording, origin)
-
-    def _reused(self, context: Context, n_tokens: int) -> Sequences:
-        if not isinstance(context, Context) or context._sequences.plan is not self._plan:
-            raise EmberError(f"context must come from this model's context(), not {context!r}")
-        if n_tokens > context.n_ctx:
-            raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
-        return context._sequences
-
-    def _continuation(
-        self, ids: list[int], settings: GenerationSettings, sequences: Sequences
-    ) -> GenerationState:
-        return GenerationState(ids, settings, self.tokenizer, self.info.vocab_size, sequences.n_ctx)
+        watching = experiment, capture, record, trace
+        return generation.stream(self._in_use, "stream", prompt, settings, *watching, context)
 
     def complete_batch(
         self,
@@ -685,20 +604,8 @@ class Model:
         Returns:
             A list with a `Completion` for each prompt, which also has `save`.
         """
-        sequences, ids = self._sequences(), self.encode_batch(prompts)
-        settings = GenerationSettings(max_tokens, sampler, StopStrings(stop).stops, logprobs)
-        each = [
-            self._continuation(prompt, settings._replace(sampler=chain), sequences)
-            for prompt, chain in zip(ids, chains_for(sampler, ids), strict=True)
-        ]
-        call = self._call(experiment, capture)
-        generation = Generation(sequences, call, each)
-        for _ in generation.run():
-            pass
-        done = list(map(generation.result, range(len(each))))
-        used = {"max_tokens": max_tokens, "stop": settings.stop, "logprobs": logprobs}
-        used |= {"capture": _captured_sites(call)} | describe_sampling(sampler, done)
-        return result_list(done, self._origin_of("complete_batch", ids, used, experiment))
+        settings = GenerationSettings(max_tokens, sampler, stop, logprobs)
+        return generation.complete_batch(self._in_use, prompts, settings, experiment, capture)
 
     def chat(
         self,
@@ -731,20 +638,10 @@ class Model:
             messages, variables=variables, continue_final_message=continue_final_message
         )
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
-        return read_to_end(self._stream("chat", ids, settings, experiment, capture, record, trace))
+        use, watching = self._in_use, (experiment, capture, record, trace)
+        return generation.read_to_end(generation.stream(use, "chat", ids, settings, *watching))
 
     # Scoring
-
-    def _scored(self, prompt: Prompt, continuation: Answer | None, in_windows: bool) -> Scored:
-        reader = self._parts.reader
-        if not in_windows:
-            try:
-                reader.refuse_if_far_too_long([prompt, continuation])
-            except EmberError as error:
-                raise EmberError(f"{error}: give a window") from None
-        read = reader.one(prompt, continuation, any_length=True)
-        has_answer = continuation is not None
-        return Scored(read.ids, read.prompt_length if has_answer else 1, has_answer, read.has_bos)
 
     def score(
         self,
@@ -770,12 +667,9 @@ class Model:
         Returns:
             A `Score`, whose `logprobs` and `ranks` are [scored tokens].
         """
-        text = self._scored(prompt, continuation, window is not None)
-        call = self._call(experiment, capture)
-        score = score_text(self._sequences(), call, text, window, stride)
-        settings: Json = {"window": window, "stride": stride, "capture": _captured_sites(call)}
-        settings["prompt_lengths"] = [text.prompt_length]
-        return with_origin(score, self._origin_of("score", [text.tokens], settings, experiment))
+        from ember.api.scoring import score
+
+        return score(self._in_use, prompt, experiment, continuation, window, stride, capture)
 
     def score_batch(
         self,
@@ -796,27 +690,9 @@ class Model:
         Returns:
             A list with a `Score` for each prompt, which also has `save`.
         """
-        given = as_batch(prompts)
-        after = (
-            [None] * len(given)
-            if continuations is None
-            else as_batch(continuations, "continuation")
-        )
-        if len(after) != len(given):
-            raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
-        texts = []
-        for number, (prompt, answer) in enumerate(zip(given, after, strict=True)):
-            with naming(f"prompts[{number}]"):
-                texts.append(self._scored(prompt, answer, False))
-        call = self._call(experiment, capture)
-        scores = score_texts(self._sequences(), call, texts)
-        lengths, ids = [text.prompt_length for text in texts], [text.tokens for text in texts]
-        settings = {"capture": _captured_sites(call), "prompt_lengths": lengths}
-        return result_list(scores, self._origin_of("score_batch", ids, settings, experiment))
+        from ember.api.scoring import score_batch
 
-
-def _captured_sites(call: Call) -> list[Site]:
-    return list(call.captures.sites)
+        return score_batch(self._in_use, prompts, experiment, continuations, capture)
 
 
 def record_of(model: Model) -> ModelRecord:
@@ -846,23 +722,3 @@ def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
 def parts_of(model: Model) -> LoadedModel:
     """For ember's own checks and commands, which look behind the public API."""
     return model._parts
-
-
-@dataclass(frozen=True)
-class _Opener:
-    handle: ModelHandle
-    pickled_tokenizer: bytes
-
-    def __repr__(self) -> str:
-        return f"<the opener of {self.handle.files[0].path}>"
-
-    def __call__(self) -> Model:
-        return _unpickled(self.handle, pickle.loads(self.pickled_tokenizer), "a worker")
-
-
-def _unpickled(
-    handle: ModelHandle, tokenizer: Tokenizer | None, who: str = "this process"
-) -> Model:
-    loaded = handle.open(who)
-    loaded.reader.use(tokenizer)
-    return Model(loaded)

@@ -1,31 +1,78 @@
 """Reads whole prompts once: plainly, or in many variants."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from ember.api.results import VariantRun, captures_of
+from ember.api.batches import ResultList, result_list
+from ember.api.calls import InUse
+from ember.api.origins import single_origin
+from ember.api.prompts import Positions, Prompt
+from ember.api.results import Run, VariantRun, captures_of
 from ember.backends.protocol import Backend
 from ember.errors import EmberError, check_ids, one_of
+from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.plan.sites import Site
 from ember.plan.values import Floats
+from ember.records.origin import with_origin
+from ember.records.trace import Trace
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows, prompt_span
+from ember.text.encoded import Encoded
 
 
-def run_prompts(
+def run(
+    model: InUse,
+    owner: weakref.ref[Any],
+    prompt: Prompt,
+    capture: Iterable[str],
+    logits: Logits,
+    experiment: AnyExperiment,
+    record: bool,
+    trace: Trace | None,
+) -> Run:
+    read, call = model.parts.reader.one(prompt), model.call(experiment, capture, record, trace)
+    recording = model.recording(call, prompt, read.ids, logits)
+    [result] = _runs(model.parts.backend, owner, call, [read], logits, None)
+    if recording is not None:
+        result = replace(result, manifest=recording.finish([], None, None))
+    return with_origin(result, single_origin("run", model.record, read.ids, experiment))
+
+
+def run_batch(
+    model: InUse,
+    owner: weakref.ref[Any],
+    prompts: Iterable[Prompt],
+    capture: Iterable[str],
+    logits: Logits,
+    experiment: AnyExperiment,
+    positions: Positions,
+) -> ResultList[Run]:
+    each = model.parts.reader.many(prompts)
+    ids, call = [read.ids for read in each], model.call(experiment, capture)
+    captured = None if positions is None else model.parts.reader.positions(positions, ids)
+    runs = list(_runs(model.parts.backend, owner, call, each, logits, captured))
+    settings = {"capture": call.captures.sites, "logits": logits, "positions": captured}
+    return result_list(runs, model.origin("run_batch", ids, settings, experiment))
+
+
+def _runs(
     backend: Backend,
+    owner: weakref.ref[Any],
     call: Call,
-    prompts: list[list[int]],
+    each: list[Encoded],
     logits: Logits,
     positions: list[list[int]] | None,
-) -> Iterator[tuple[Floats, dict[Site, Floats]]]:
-    """Each prompt's logits and captures.
+) -> Iterator[Run]:
+    """A run for each prompt. `owner` is the `Model` that the runs refer to.
 
     With `positions`, only those rows are captured. If no logits are wanted either, the last layer
     runs for those rows alone.
     """
     one_of("logits", logits, LOGITS)
-    at = call.plan.at
+    at, prompts = call.plan.at, [read.ids for read in each]
     after_layers = [site for site in call.captures.sites if site in at and at[site].chosen_only]
     if after_layers and logits == "none" and positions is None:
         raise EmberError(f'cannot capture {after_layers[0]} with logits="none": no row reaches it')
@@ -44,13 +91,20 @@ def run_prompts(
         backend.session(), spans, "prefill", keep_state=False, logits=not only_captures
     )
     call.lineup.finish(Outcome(sum(map(len, prompts)), 0, 0))
-    for span, prompt, rows in zip(spans, prompts, results, strict=True):
-        captured = call.captures.take(span.sequence, len(prompt))
+    for span, read, rows in zip(spans, each, results, strict=True):
+        captured = call.captures.take(span.sequence, len(read.ids))
         if span.captured is not None:
-            rows = rows[len(rows) - sum(chosen_rows(len(prompt), logits)) :]
+            rows = rows[len(rows) - sum(chosen_rows(len(read.ids), logits)) :]
             rows = rows.copy() if after_layers else rows
             captured = _as_listed(captured, span.captured)
-        yield rows, captures_of(captured, call.plan.info.n_layers)
+        yield Run(
+            tokens=read.ids,
+            logits=rows,
+            captures=captures_of(captured, call.plan.info.n_layers),
+            chunks=[chunk.positions for chunk in read.chunks],
+            captured_positions=positions[span.sequence] if positions else None,
+            _model=owner,
+        )
 
 
 def _as_listed(captured: dict[Site, Floats], positions: Sequence[int]) -> dict[Site, Floats]:

@@ -1,24 +1,32 @@
 """How likely a model finds given tokens."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from ember.api.batches import ResultList, result_list
+from ember.api.calls import InUse
+from ember.api.prompts import Answer, Prompt, as_batch
+from ember.api.reader import Reader
 from ember.api.results import Score, captures_of
-from ember.errors import EmberError
+from ember.errors import EmberError, naming
 from ember.experiments.edits import BY_KEY
+from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
+from ember.formats.json_files import Json
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
+from ember.records.origin import with_origin
 from ember.row_tokens import RowToken
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.listeners import Captures
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span
+from ember.runtime.variants import logits_of_residuals
 from ember.text.probabilities import log_probabilities
 from ember.text.windows import Window, Windows
 
@@ -118,8 +126,6 @@ def _logits(sequences: Sequences, call: Call, span: Span) -> Iterator[Floats]:
     if n_rows <= _LOGIT_ROWS or any(site.stage in LOGIT_STAGES for site in heard):
         yield from sequences.append([span], call, "prefill")
         return
-    from ember.runtime.variants import logits_of_residuals
-
     stream = Captures(call.plan, [Site(f"{call.plan.info.n_layers - 1}:after_layer")])
     call.listeners.append(stream)
     sequences.append([replace(span, chosen=[False] * len(span.tokens))], call, "prefill")
@@ -129,10 +135,28 @@ def _logits(sequences: Sequences, call: Call, span: Span) -> Iterator[Floats]:
         yield logits_of_residuals(sequences.backend, residuals[first : first + _LOGIT_ROWS])
 
 
-def score_text(
-    sequences: Sequences, call: Call, text: Scored, window: int | None, stride: int | None
+def _read(reader: Reader, prompt: Prompt, answer: Answer | None, in_windows: bool) -> Scored:
+    if not in_windows:
+        try:
+            reader.refuse_if_far_too_long([prompt, answer])
+        except EmberError as error:
+            raise EmberError(f"{error}: give a window") from None
+    read, has_answer = reader.one(prompt, answer, any_length=True), answer is not None
+    return Scored(read.ids, read.prompt_length if has_answer else 1, has_answer, read.has_bos)
+
+
+def score(
+    model: InUse,
+    prompt: Prompt,
+    experiment: AnyExperiment,
+    continuation: Answer | None,
+    window: int | None,
+    stride: int | None,
+    capture: Iterable[str],
 ) -> Score:
     """Each token is predicted once, and captured once, in the first window that reaches it."""
+    text = _read(model.parts.reader, prompt, continuation, window is not None)
+    call, sequences = model.call(experiment, capture), model.sequences()
     windows, lineup = _windows(text, call, sequences.n_ctx, window, stride), call.lineup
     is_cut = windows[-1].start > 0 and not is_first_reading()
     if is_cut:
@@ -153,12 +177,30 @@ def score_text(
             at = span.end
     call.lineup.finish(Outcome(len(text.tokens), 0, 0))
     captured = call.captures.take(0, len(text.tokens) - 1)
-    return text.result(captures_of(captured, call.plan.info.n_layers))
+    result = text.result(captures_of(captured, call.plan.info.n_layers))
+    settings: Json = {"window": window, "stride": stride, "capture": call.captures.sites}
+    settings["prompt_lengths"] = [text.prompt_length]
+    return with_origin(result, model.origin("score", [text.tokens], settings, experiment))
 
 
-def score_texts(sequences: Sequences, call: Call, texts: list[Scored]) -> list[Score]:
-    """In shared passes. Logits are scored as they come, so that few are held."""
-    spans = []
+def score_batch(
+    model: InUse,
+    prompts: Iterable[Prompt],
+    experiment: AnyExperiment,
+    continuations: Iterable[Answer] | None,
+    capture: Iterable[str],
+) -> ResultList[Score]:
+    """The texts share passes. Logits are scored as they come, so that few are held."""
+    given, texts, spans = as_batch(prompts), [], []
+    after = (
+        [None] * len(given) if continuations is None else as_batch(continuations, "continuation")
+    )
+    if len(after) != len(given):
+        raise EmberError(f"there are {len(given)} prompt(s), but {len(after)} continuations")
+    for number, (prompt, answer) in enumerate(zip(given, after, strict=True)):
+        with naming(f"prompts[{number}]"):
+            texts.append(_read(model.parts.reader, prompt, answer, False))
+    call, sequences = model.call(experiment, capture), model.sequences()
     for number, text in enumerate(texts):
         if len(text.tokens) - 1 > sequences.n_ctx:
             raise EmberError(
@@ -180,7 +222,10 @@ def score_texts(sequences: Sequences, call: Call, texts: list[Scored]) -> list[S
         raise EmberError(f"prompt {broken[0].sequence}: {error}")
     call.lineup.finish(Outcome(sum(len(text.tokens) for text in texts), 0, 0))
     n_layers = call.plan.info.n_layers
-    return [
+    scores = [
         text.result(captures_of(call.captures.take(number, len(text.tokens) - 1), n_layers))
         for number, text in enumerate(texts)
     ]
+    lengths, ids = [text.prompt_length for text in texts], [text.tokens for text in texts]
+    settings = {"capture": call.captures.sites, "prompt_lengths": lengths}
+    return result_list(scores, model.origin("score_batch", ids, settings, experiment))
