@@ -13,8 +13,9 @@ import numpy as np
 from ember.api.prompts import check_prompt, row_tokens
 from ember.api.reader import Reader
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, as_path, brief, check_ids, one_of, whole_number
+from ember.errors import EmberError, as_path, brief, check_ids, is_many, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
+from ember.formats.tensors import as_array
 from ember.plan.values import Floats
 from ember.records.identity import ModelIdentity
 from ember.runtime.call import Call, lineup_for
@@ -62,8 +63,8 @@ def _column(batch: Batch, name: str, n_rows: int) -> list[object] | None:
     given = getattr(batch, name)
     if given is None:
         return None
-    column = np.asarray(given, object)
-    if column.shape != (n_rows,):
+    column = as_array(f"the batch's {name}", given, object)
+    if column.shape != (n_rows,) or any(map(is_many, column)):
         raise EmberError(f"the batch has {n_rows} tokens, so {name} must list {n_rows} entries")
     return list(column)
 

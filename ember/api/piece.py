@@ -1,16 +1,15 @@
 """Runs a row-wise part of a model by itself: the ops between two sites, a matmul, or the head."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ember.backends.capacity import claim_memory
 from ember.backends.protocol import PASS_ROWS, Backend
 from ember.backends.schedule import OUTPUT, Request
 from ember.errors import EmberError, one_of, whole_number
-from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.formats.tensors import TENSOR_TYPES, Tensor, as_array
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
@@ -20,13 +19,6 @@ from ember.plan.transforms.outputs import can_select_head, select_head
 from ember.plan.transforms.piece import between
 from ember.plan.values import Floats, Indices, Rows, flat
 from ember.runtime.variants import logits_of_residuals
-
-
-def as_array(name: str, given: ArrayLike) -> NDArray[Any]:
-    try:
-        return np.asarray(given)
-    except ValueError:
-        raise EmberError(f"{name} must be an array, but its rows differ in length") from None
 
 
 def _floats(name: str, given: ArrayLike, row_shape: tuple[int, ...]) -> Floats:

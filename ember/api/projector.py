@@ -8,7 +8,8 @@ from itertools import groupby
 from ember.backends.protocol import Backend
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
-from ember.media.medium import Floats, Medium
+from ember.formats.tensors import Floats
+from ember.media.medium import Medium
 from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
 from ember.models.unread_keys import refuse_key
 from ember.plan.plan import ModelInfo, Plan

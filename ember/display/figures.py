@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +139,14 @@ def notes_on(view: Drawable) -> list[str]:
     return notes
 
 
+def _save(figure: Any, path: Path, is_own: bool) -> None:
+    """Draws into memory first, since matplotlib's PDF writer hides the cause of a failed write."""
+    box = None if is_own else "tight"  # A figure of the user's may have no room for the labels.
+    with whole_file(path) as draft, embedded_fonts(), BytesIO() as drawn:
+        figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=_FILE_DPI, bbox_inches=box)
+        draft.write_bytes(drawn.getvalue())
+
+
 def draw_view(
     view: Drawable, path: Path | None, ax: Any, limits: Limits | None, caption: str, colorbar: bool
 ) -> Any:
@@ -158,12 +167,7 @@ def draw_view(
         elif caption:
             _caption_below(grid[len(grid) // 2], caption)
         if path is not None:
-            with whole_file(path) as draft, embedded_fonts():
-                # A figure of the user's may have left no room for the labels.
-                box = None if is_own else "tight"
-                figure.savefig(
-                    draft, format=path.suffix[1:].lower(), dpi=_FILE_DPI, bbox_inches=box
-                )
+            _save(figure, path, is_own)
     if not is_own:
         # A notebook would show pyplot's figure twice if it were also the cell's value.
         return ax

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-import numpy as np
-
 from ember.errors import EmberError
 from ember.experiments.protocol import Event, Experiment
+from ember.formats.tensors import as_array
 from ember.plan.plan import ModelInfo
 from ember.plan.values import Floats
 
@@ -47,7 +46,7 @@ class FunctionHook(Experiment):
             return
         if self.observation_only:
             raise EmberError(f"{self!r} only observes, so the value that it returned would be lost")
-        new = np.asarray(result)
+        new = as_array(f"what {self!r} returns", result)
         if new.shape != values.shape or new.dtype.kind not in "fiu":
             raise EmberError(
                 f"{self!r} must return None or real numbers of the shape {values.shape} at "

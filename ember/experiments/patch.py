@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, Self, Unpack, runtime_checkable
 from weakref import WeakValueDictionary
 
@@ -58,7 +59,7 @@ class _Stored(NamedTuple):
 
     def to_json(self) -> Json:
         captures = {at: array_to_json(values) for at, values in self.captures.items()}
-        return self._asdict() | {"captures": captures}
+        return self._asdict() | {"tokens": list(self.tokens), "captures": captures}
 
     @classmethod
     def from_json(cls, run: Json) -> Self:
@@ -69,6 +70,12 @@ class _Stored(NamedTuple):
 #: The copies that patches hold, by the id of the array that was copied.
 _copies = WeakValueDictionary[int, Floats]()
 _describes_whole_runs = ContextVar("describes_whole_runs", default=False)
+
+
+@lru_cache(maxsize=64)
+def _shared_tokens(tokens: tuple[int, ...]) -> tuple[int, ...]:
+    """With a patch for each position, their own tokens would take memory that grows as a square."""
+    return tokens
 
 
 def _shared_copy(values: Floats) -> Floats:
@@ -144,8 +151,8 @@ class Patch(Edit):
             raise EmberError(
                 f"{self!r} needs a run that was made with capture=[{str(self.site)!r}]"
             )
-        held = run.captured_positions
-        whole = _Stored(list(map(int, run.tokens)), captures, None if held is None else list(held))
+        tokens, held = _shared_tokens(tuple(map(int, run.tokens))), run.captured_positions
+        whole = _Stored(tokens, captures, None if held is None else list(held))
         used = whole.only(self.positions) if self.positions else None
         #: The run's own arrays, if only some of their rows were copied. Only `whole_runs` reads it.
         self._whole = whole if used else None

@@ -3,9 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ember.errors import EmberError
+
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+
+
+def as_array(name: str, given: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """A caller's array, or nested lists as one."""
+    try:
+        return np.asarray(given, dtype)
+    except (TypeError, ValueError):
+        raise EmberError(
+            f"{name} must be an array of numbers with rows of one length, not {given!r:.80}"
+        ) from None
 
 
 @dataclass(frozen=True)

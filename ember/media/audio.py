@@ -13,7 +13,8 @@ from ember.errors import EmberError, whole_number
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
-from ember.media.medium import Floats, Medium
+from ember.formats.tensors import Floats, as_array
+from ember.media.medium import Medium
 from ember.readings import is_first_reading
 
 _RATE = 16_000
@@ -70,7 +71,7 @@ class Audio(Medium):
                 raise EmberError("a file has its own sample rate: leave out sample_rate")
             samples, rate = self._decoded(source)
         else:
-            samples, rate = np.asarray(source), whole_number("sample_rate", sample_rate, 1)
+            samples, rate = as_array("samples", source), whole_number("sample_rate", sample_rate, 1)
             if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or samples.shape[1:] > (32,):
                 raise EmberError("samples must be floats from -1 to 1, [time] or [time, channels]")
             _check_length("the clip", len(samples), rate)

@@ -14,7 +14,8 @@ from ember.errors import EmberError, flag
 from ember.extras import require
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
-from ember.media.medium import Floats, Medium
+from ember.formats.tensors import Floats
+from ember.media.medium import Medium
 from ember.readings import is_first_reading
 
 _MAX_PIXELS = 80_000_000

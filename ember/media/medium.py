@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
 from ember.formats.output import as_input
-
-Floats = NDArray[np.float32]
+from ember.formats.tensors import Floats
 
 _MAX_FILE_BYTES = 1 << 30
 

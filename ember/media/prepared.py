@@ -8,7 +8,8 @@ from functools import cached_property
 from ember.formats.json_files import Json
 from ember.formats.metadata import Metadata
 from ember.formats.recorded_paths import recorded_path
-from ember.media.medium import Floats, Medium
+from ember.formats.tensors import Floats
+from ember.media.medium import Medium
 
 IMAGE_SLOT = "<image>"
 

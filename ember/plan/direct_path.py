@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.errors import EmberError
+from ember.formats.tensors import as_array
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -63,7 +64,8 @@ class DirectPath:
             float64 in the shape of `values`. Its dot product with a part of `values` is what that
             part adds, through this path, to the dot product of `directions` with the end site.
         """
-        at_end, at_start = np.asarray(directions, np.float64), np.asarray(values, np.float64)
+        at_end = as_array("directions", directions, np.float64)
+        at_start = as_array("values", values, np.float64)
         n_rows = len(np.atleast_1d(at_end))
         for name, array, x in (
             ("directions", at_end, self._end),

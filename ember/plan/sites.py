@@ -43,11 +43,6 @@ class Site(str):
         return self.rpartition(".")[2].rpartition(":")[2]
 
     @property
-    def in_every_layer(self) -> str:
-        """The pattern for this stage in every layer, such as "*:after_mlp"."""
-        return re.sub(r"\d+:", "*:", self)
-
-    @property
     def tidied(self) -> Site:
         """Without capitals, spaces and leading zeros. It may still be no site of a model."""
         return Site(re.sub(r"(^|(?<=[.,-]))0+(?=\d)", "", "".join(self.lower().split())))

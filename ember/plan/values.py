@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
-Doubles = NDArray[np.float64]
+from ember.formats.tensors import Doubles as Doubles
+from ember.formats.tensors import Floats as Floats
+
 Indices = NDArray[np.int32]
 
 

@@ -11,9 +11,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.formats.tensors import Floats
 from ember.levels import choose_level
-
-Floats = NDArray[np.float32]
 
 _BLOCK = 256
 

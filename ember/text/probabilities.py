@@ -12,9 +12,8 @@ from itertools import accumulate, repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.formats.tensors import Doubles
 from ember.text.candidates import Candidates
-
-Doubles = NDArray[np.float64]
 
 # The table of exp has this many entries for each unit of x. Four terms of the Taylor series then
 # reach float64's precision between two entries.

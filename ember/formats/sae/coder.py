@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ember.formats.sae.stored import Floats
-from ember.formats.tensors import Tensor
+from ember.formats.tensors import Floats, Tensor
 
 Activation = Literal["relu", "jumprelu", "gated", "topk", "abstopk", "groupmax"]
 Normalization = Literal["none", "layer_norm", "constant_norm_rescale"]

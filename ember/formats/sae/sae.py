@@ -21,7 +21,8 @@ from ember.formats.recorded_paths import recorded_path
 from ember.formats.sae.coder import Coder, Training
 from ember.formats.sae.finding import FORMATS, find_weights
 from ember.formats.sae.releases import known_center, known_scaling_factor
-from ember.formats.sae.stored import Floats, StoredArrays, widened
+from ember.formats.sae.stored import StoredArrays, widened
+from ember.formats.tensors import Floats
 
 #: The stages that `center` applies to: the residual stream, and what is added to it.
 CENTERED_STAGES = ("before_layer", "mid_layer", "after_layer", "after_attention", "after_mlp")

@@ -12,7 +12,8 @@ from ember.formats.output import as_input
 from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training
 from ember.formats.sae.releases import known_normalization
 from ember.formats.sae.settings import Settings
-from ember.formats.sae.stored import Floats, StoredArrays
+from ember.formats.sae.stored import StoredArrays
+from ember.formats.tensors import Floats
 
 _ACTIVATIONS: dict[str, Activation] = {
     "standard": "relu",

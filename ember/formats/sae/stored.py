@@ -16,9 +16,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.mapped_file import MappedFile, sha256_of
-from ember.formats.tensors import TENSOR_TYPES, Tensor
-
-Floats = NDArray[np.float32]
+from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values() if not kind.quantized}
 _NUMPY_NAMES = {"<f4": "F32", "<f2": "F16", "<f8": "F64"}
