@@ -1,5 +1,8 @@
 """Run GGUF language models on CPUs, look inside the run, and change it."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 try:
     import ember._cpu  # noqa: F401
 except ModuleNotFoundError:
@@ -8,25 +11,49 @@ except ModuleNotFoundError:
         "Python outside the checkout (or as `python -P`), where it does not hide the built package."
     ) from None
 
-from ember.api.batches import ResultList
-from ember.api.context import Batch, Context
-from ember.api.generation import Stream
-from ember.api.load import load
-from ember.api.model import Model
-from ember.api.prompts import Prompt
-from ember.api.results import Completion, Gradients, Run, Score, VariantRun
-from ember.errors import EmberError
-from ember.experiments.function_hook import hook
-from ember.experiments.protocol import Event, Experiment, Outcome
-from ember.media.audio import Audio
-from ember.media.image import Image
-from ember.plan.plan import ModelInfo
-from ember.plan.sites import Site
-from ember.records.manifest import Manifest
-from ember.records.trace import Trace
-from ember.text.sampling import Sampler, SamplerChain
-from ember.text.tokenizer import Tokenizer
-from ember.version import __version__
+if TYPE_CHECKING:
+    from ember.api.batches import ResultList
+    from ember.api.context import Batch, Context
+    from ember.api.generation import Stream
+    from ember.api.load import load
+    from ember.api.model import Model
+    from ember.api.prompts import Prompt
+    from ember.api.results import Completion, Gradients, Run, Score, VariantRun
+    from ember.errors import EmberError
+    from ember.experiments.function_hook import hook
+    from ember.experiments.protocol import Event, Experiment, Outcome
+    from ember.media.audio import Audio
+    from ember.media.image import Image
+    from ember.plan.plan import ModelInfo
+    from ember.plan.sites import Site
+    from ember.records.manifest import Manifest
+    from ember.records.trace import Trace
+    from ember.text.sampling import Sampler, SamplerChain
+    from ember.text.tokenizer import Tokenizer
+    from ember.version import __version__
+
+#: The names above, by module. Each module is imported when one of its names is first used.
+_EXPORTS = {
+    "api.batches": "ResultList",
+    "api.context": "Batch Context",
+    "api.generation": "Stream",
+    "api.load": "load",
+    "api.model": "Model",
+    "api.prompts": "Prompt",
+    "api.results": "Completion Gradients Run Score VariantRun",
+    "errors": "EmberError",
+    "experiments.function_hook": "hook",
+    "experiments.protocol": "Event Experiment Outcome",
+    "media.audio": "Audio",
+    "media.image": "Image",
+    "plan.plan": "ModelInfo",
+    "plan.sites": "Site",
+    "records.manifest": "Manifest",
+    "records.trace": "Trace",
+    "text.sampling": "Sampler SamplerChain",
+    "text.tokenizer": "Tokenizer",
+    "version": "__version__",
+}
 
 __all__ = [
     "Audio",
@@ -57,3 +84,18 @@ __all__ = [
     "hook",
     "load",
 ]
+
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        if name == "experiments":
+            return import_module("ember.experiments")
+        for module, names in _EXPORTS.items():
+            if name in names.split():
+                found = globals()[name] = getattr(import_module(f"ember.{module}"), name)
+                return found
+        raise AttributeError(f"module 'ember' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -9,7 +9,6 @@ from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
 from ember.convert.sources import find_model, find_projector
 from ember.errors import as_path, flag, optional_flag
-from ember.formats.tokenizer_json import read_tokenizer_json
 from ember.text.tokenizer import Tokenizer, with_bos_rule
 
 
@@ -77,6 +76,8 @@ def load(
     path = find_model(source, type)
     loaded = open_model(path, find_projector(mmproj, source, path), options, backends)
     if tokenizer is not None:
+        from ember.formats.tokenizer_json import read_tokenizer_json
+
         parsed = read_tokenizer_json(as_path(tokenizer), loaded.backend.plan.info.vocab_size)
         loaded.reader.use(Tokenizer(loaded.file, parsed))
     if bos is not None:

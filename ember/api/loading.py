@@ -9,7 +9,6 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ember.api.projector import Projector
 from ember.api.reader import Reader
 from ember.backends.cpu import kernels as cpu
 from ember.backends.cpu.backend import NativeBackend
@@ -19,7 +18,6 @@ from ember.backends.protocol import PRECISIONS, Backend, Precision
 from ember.errors import EmberError, one_of, whole_number
 from ember.extras import require
 from ember.formats.gguf_reader import GGUFFile, open_gguf
-from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import Stamp
 from ember.levels import choose_level
 from ember.models import build_plan
@@ -29,6 +27,8 @@ from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:
     from ember.api.adapters import AdapterHandle
+    from ember.api.projector import Projector
+    from ember.formats.lora.adapter import Adapter
     from ember.formats.sae.sae import SAE, SAEHandle
 
 BackendFor = Callable[[Plan], Backend]
@@ -163,6 +163,8 @@ def open_model(
     file, projector = open_gguf(path), None
     plan = build_plan(file, options.long_rope)
     if mmproj is not None:
+        from ember.api.projector import Projector
+
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
     reader = Reader(file, plan.info, projector)

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 from ember.api import generation, running
 from ember.api.batches import ResultList
 from ember.api.calls import InUse
-from ember.api.context import Context
 from ember.api.generation import Stream
 from ember.api.loading import LoadedModel
 from ember.api.origins import UsedModel
@@ -31,10 +30,7 @@ from ember.errors import (
 )
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
-from ember.formats.lora.adapter import Adapter
-from ember.formats.weights import Weights
 from ember.media.medium import Medium
-from ember.plan.direct_path import DirectPath
 from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
@@ -50,9 +46,13 @@ from ember.text.tokenizer import Tokenizer, bos_rule_of, spell, with_bos_rule
 from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:
+    from ember.api.context import Context
     from ember.api.gradients import Differentiable
     from ember.api.piece import Piece
+    from ember.formats.lora.adapter import Adapter
     from ember.formats.sae.sae import SAE
+    from ember.formats.weights import Weights
+    from ember.plan.direct_path import DirectPath
 
 
 class Model:
@@ -155,6 +155,8 @@ class Model:
     @property
     def weights(self) -> Weights:
         """Dequantized and read-only, by GGUF name: `model.weights["blk.0.attn_output.weight"]`."""
+        from ember.formats.weights import Weights
+
         return Weights(self._parts.file, self.adapters)
 
     # Sites
@@ -188,6 +190,8 @@ class Model:
         Returns:
             A path whose `pull_back` turns a direction that reads `end` into one that reads `start`.
         """
+        from ember.plan.direct_path import DirectPath
+
         sites, plain = (self._one_site(start), self._one_site(end)), self.unspliced()._plan
         return DirectPath(plain if plain.at.keys() >= set(sites) else self._plan, *sites)
 
@@ -327,6 +331,8 @@ class Model:
 
     def context(self, n_ctx: int | None = None) -> Context:
         """Empty sequences of at most `n_ctx` tokens each, or as many as the model allows."""
+        from ember.api.context import Context
+
         return Context(self._parts.backend, self._parts.identity, n_ctx, self._parts.reader)
 
     def run(

@@ -1,14 +1,15 @@
 """The front door: text, ids, chats, media, answers and rows of a file become tokens only here."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
-from ember.api.projector import Projector
 from ember.api.prompts import (
     Answer,
     Positions,
@@ -29,15 +30,17 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.formats.prompt_fields import GivenPrompt, in_chat, is_conversation, parse_ids, prompt_in
 from ember.formats.rows import Row, require_plain_list
 from ember.media.medium import Medium
-from ember.media.messages import set_media_aside
 from ember.media.prepared import IMAGE_SLOT
 from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
-from ember.text.answers import Answered, join_answers
-from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
 from ember.text.contents import Messages, check_messages, role_of
 from ember.text.encoded import Chat, Encoded, Part
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
+
+if TYPE_CHECKING:
+    from ember.api.projector import Projector
+    from ember.text.answers import Answered
+    from ember.text.chat import ChatTemplate
 
 _PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
 _TOKENS_PER_CUT = 64  # Far more than cutting a text in two can add.
@@ -61,7 +64,7 @@ class HasAnswers(Protocol):
     """A built-in metric, whose answers may be text."""
 
     def read(
-        self, reader: "Reader", cases: Sequence[Sequence[Encoded]]
+        self, reader: Reader, cases: Sequence[Sequence[Encoded]]
     ) -> tuple[list[list[list[int]]], Self]: ...
 
 
@@ -103,10 +106,14 @@ class Reader:
 
     @cached_property
     def template(self) -> ChatTemplate:
+        from ember.text.chat import ChatTemplate
+
         return ChatTemplate(self._file.metadata, self.tokenizer)
 
     @cached_property
     def _tool_template(self) -> ChatTemplate:
+        from ember.text.chat import TOOL_TEMPLATE_KEY, ChatTemplate
+
         if TOOL_TEMPLATE_KEY not in self._file.metadata:
             return self.template
         return ChatTemplate(self._file.metadata, self.tokenizer, TOOL_TEMPLATE_KEY)
@@ -331,6 +338,8 @@ class Reader:
         self, messages: Messages, variables: dict[str, Any], new_turn: bool, continuing: bool
     ) -> list[int]:
         template = self.template if variables.get("tools") is None else self._tool_template
+        from ember.media.messages import set_media_aside
+
         plain, inserts = set_media_aside(messages, template.source, self.tokenize)
         return template.encode(
             plain, variables | {"add_generation_prompt": new_turn}, inserts, continuing
@@ -352,6 +361,8 @@ class Reader:
         of them agree on how. With `single`, each answer must be one token, and only spaces move
         between a prompt and its answers. With `exact`, no space is added to an answer.
         """
+        from ember.text.answers import Answered, join_answers
+
         ids = [prompt.ids for prompt in prompts]
         texts = [answer for answer in answers if isinstance(answer, str)]
         if texts:

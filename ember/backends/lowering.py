@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ember.backends.moves import Move, with_moves
@@ -49,8 +49,7 @@ class Buffer(NamedTuple):
     slots: int
 
 
-@dataclass(frozen=True)
-class Lowered:
+class Lowered(NamedTuple):
     schedule: Schedule
     buffers: list[Buffer]
     buffer_of: dict[Value, int]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -84,14 +84,13 @@ class Segment(NamedTuple):
     stop: Look | None
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     #: Written before the first segment.
     given: list[Look]
     segments: list[Segment]
     output: Look
     #: In a traced pass, the result of each op that makes floats.
-    results: dict[Op, Look] = field(default_factory=dict)
+    results: dict[Op, Look]
 
     @property
     def waves(self) -> list[Wave]:

@@ -1,16 +1,21 @@
-"""Finds the GGUF file that a model argument means, fetching or converting it if need be."""
+"""Finds the GGUF file that a model argument means, fetching or converting it if need be.
+
+The modules for the hub and the cache are imported late, since a local GGUF file needs neither.
+"""
+
+from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ember.convert import cache
-from ember.convert.cache import projector_beside
 from ember.errors import EmberError, as_path, one_of
-from ember.formats import hub
-from ember.formats.hub_names import HubName, parse_name
 from ember.formats.json_files import Json
 from ember.models import check_model_header
 from ember.readings import is_first_reading
+
+if TYPE_CHECKING:
+    from ember.formats.hub_names import HubName
 
 #: "auto" keeps each matrix in the type that it was published in.
 TYPES = ("auto", "f32", "f16", "bf16", "q8_0")
@@ -20,7 +25,11 @@ Source = str | os.PathLike[str]
 
 def hub_name(source: object) -> HubName | None:
     """An existing path always wins, and only a string can name something on the hub."""
-    return parse_name(source) if isinstance(source, str) and not os.path.lexists(source) else None
+    if not isinstance(source, str) or os.path.lexists(source):
+        return None
+    from ember.formats.hub_names import parse_name
+
+    return parse_name(source)
 
 
 def _local(source: Source) -> Path:
@@ -30,6 +39,8 @@ def _local(source: Source) -> Path:
 def is_checkpoint(source: object) -> bool:
     """Whether this must be converted: a folder, or a repository that is not one of GGUF files."""
     if name := hub_name(source):
+        from ember.formats import hub
+
         return name.file is None or (name.file.lower() in TYPES and hub.is_only_checkpoint(name))
     return isinstance(source, str | os.PathLike) and os.path.isdir(_local(source))  # noqa: PTH112
 
@@ -41,6 +52,8 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
         one_of("type", type := type.lower() if isinstance(type, str) else type, TYPES)
     name = hub_name(source)
     if is_checkpoint(source):
+        from ember.convert import cache
+
         if name and name.file:
             if type not in (None, tag := name.file.lower()):
                 raise EmberError(f"{name} and type (--type) {type} disagree: give one of them")
@@ -54,6 +67,7 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
         )
     if name is None:
         return _local(source)
+    from ember.formats import hub
     from ember.models.projectors import check_projector_header
 
     check = check_projector_header if projector else check_model_header
@@ -62,16 +76,20 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
 
 def find_projector(named: Source | None, source: Source, model: Path) -> Path | None:
     """The one that is named, or else the one that was converted with a checkpoint."""
+    if not is_checkpoint(source if named is None else named):
+        return None if named is None else find_model(named, projector=True)
+    from ember.convert.cache import projector_beside
+
     if named is None:
-        is_converted = is_checkpoint(source) and projector_beside(model).exists()
-        return projector_beside(model) if is_converted else None
-    if not is_checkpoint(named):
-        return find_model(named, projector=True)
+        return projector_beside(model) if projector_beside(model).exists() else None
     return projector_beside(model if named == source else find_model(named))
 
 
 def describe_origin(path: Path, sha256: str) -> Json | None:
     """A manifest's `hub`: the repository and commit, and the file or the type of conversion."""
+    from ember.convert import cache
+    from ember.formats import hub
+
     if name := hub.origin_of(path):
         return name._asdict()
     noted = cache.note_on(path)
@@ -80,6 +98,8 @@ def describe_origin(path: Path, sha256: str) -> Json | None:
 
 def source_of(origin: Json) -> tuple[str, str | None]:
     """The `source` and the `type` that load what `describe_origin` described."""
+    from ember.formats.hub_names import HubName
+
     name = HubName(origin["repo"], origin["revision"], origin.get("file"))
     return str(name), origin.get("type")
 
@@ -89,6 +109,10 @@ def find_recorded(described: Json, is_projector: bool) -> Path | None:
 
     If the very conversion is gone, this converter's may do: the caller compares the tensors.
     """
+    from ember.convert import cache
+    from ember.formats import hub
+    from ember.formats.hub_names import parse_name
+
     source, type = source_of(described["hub"])
     if (name := parse_name(source)) is None:
         return None
@@ -97,4 +121,4 @@ def find_recorded(described: Json, is_projector: bool) -> Path | None:
     if exact := cache.with_hash(name.repo, described["sha256"]):
         return exact
     model = cache.current(name, type or "auto")
-    return model and (projector_beside(model) if is_projector else model)
+    return model and (cache.projector_beside(model) if is_projector else model)

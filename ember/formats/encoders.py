@@ -6,7 +6,7 @@ from itertools import chain, filterfalse
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary
+from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary, places_of
 
 SPACE_MARK = "\u2581"
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
@@ -21,8 +21,9 @@ def build_encoder(
     vocabulary: Vocabulary, architecture: str, only_for: str | None = None
 ) -> tokenizers.Tokenizer:
     """An encoder that is `only_for` one short text may be far quicker to build."""
+    tokens, added = vocabulary.tokens, places_of(_ADDED, vocabulary.types)
     if vocabulary.model == "gpt2":
-        encoder = _byte_level(vocabulary, architecture, only_for)
+        encoder = _byte_level(vocabulary, architecture, only_for, added)
     elif vocabulary.model in ("llama", "gemma4"):
         encoder = _byte_fallback(vocabulary, _ids(vocabulary))
     elif vocabulary.model == "none":
@@ -37,13 +38,12 @@ def build_encoder(
     encoder.add_tokens(
         [
             AddedToken(
-                token,
-                rstrip=swallows and token not in _KEEP_SPACES,
+                tokens[i],
+                rstrip=swallows and tokens[i] not in _KEEP_SPACES,
                 normalized=False,
-                special=kind != TokenType.USER_DEFINED,
+                special=vocabulary.types[i] != TokenType.USER_DEFINED,
             )
-            for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if kind in _ADDED
+            for i in added
         ]
     )
     return encoder
@@ -122,7 +122,7 @@ def _merges_from_scores(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tup
 
 
 def _byte_level(
-    vocabulary: Vocabulary, architecture: str, only_for: str | None
+    vocabulary: Vocabulary, architecture: str, only_for: str | None, added: list[int]
 ) -> tokenizers.Tokenizer:
     # Files older than the key are safe to guess at only when they are GPT-2 itself.
     name = vocabulary.keys.text("pre", "gpt-2" if architecture == "gpt2" else "default")
@@ -142,13 +142,11 @@ def _byte_level(
     else:  # No token or merge can matter unless it spells a part of the text.
         speller = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         spelled = "".join(piece for piece, _ in speller.pre_tokenize_str(only_for))
-        each = enumerate(vocabulary.tokens)
-        added = {
-            t for t, kind in zip(vocabulary.tokens, vocabulary.types, strict=True) if kind in _ADDED
-        }
-        kept = [(i, token) for i, token in each if token in spelled or token in added]
-        ids = _by_spelling(vocabulary, kept)
-        merges = [merge for merge in merges if merge.replace(" ", "", 1) in spelled]
+        tokens = vocabulary.tokens
+        wanted = {*filter(spelled.__contains__, tokens), *(tokens[i] for i in added)}
+        ids = _by_spelling(vocabulary, [(i, tokens[i]) for i in places_of(wanted, tokens)])
+        near = filter({*spelled, " "}.issuperset, merges)  # This test is the quicker one.
+        merges = [merge for merge in near if merge.replace(" ", "", 1) in spelled]
     encoder = _bpe(vocabulary, ids, _pairs(merges), ignore_merges=pre.ignore_merges)
     encoder.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if unicode_steps:

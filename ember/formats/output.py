@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ember.errors import EmberError
-from ember.formats.drafts import temporary
 
 _Identity = tuple[int, int, int]
 
@@ -62,6 +61,8 @@ def _check_replaceable(path: Path, is_model: bool) -> None:
 
 @contextmanager
 def _draft_of(path: Path, is_model: bool, kind: str | None = None) -> Iterator[Path]:
+    from ember.formats.drafts import temporary
+
     _refuse_input(path, kind)
     try:
         folder = Path(tempfile.gettempdir())

@@ -12,7 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ember.formats import hub
 from ember.formats.json_files import Json
 
 _WEIGHTS = (".safetensors", ".npz")  # All such files have the same few names.
@@ -50,6 +49,8 @@ def _names_the_user(text: str) -> bool:
 
 
 def _from_folder(file: Path, folder: Path) -> str:
+    from ember.formats import hub
+
     if not file.is_relative_to(folder):  # A link within the folder is kept.
         file = _direct(file)
     relative = Path(os.path.relpath(file, folder))
@@ -79,6 +80,8 @@ def with_relative_paths(value: Any, folder: Path) -> Any:
 
 def _notes_on(described: Json) -> Path:
     """Each note is a link to a file that a record described by this path and hash."""
+    from ember.formats import hub
+
     key = ascii((described["path"], described["sha256"]))
     return hub.cache_folder() / ".places" / hashlib.sha256(key.encode()).hexdigest()
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
+
+import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.metadata import Metadata
@@ -137,14 +140,21 @@ class Vocabulary:
             )
 
 
+def places_of(wanted: Set[Any], items: list[Any]) -> list[int]:
+    """The indices of the items that are wanted. A loop in Python would slow every start."""
+    flags = bytes(map(wanted.__contains__, items))
+    places: list[int] = np.flatnonzero(np.frombuffer(flags, np.uint8)).tolist()
+    return places
+
+
 def named_ends(tokens: list[str], types: list[int], names: Iterable[str] = _END_NAMES) -> set[int]:
     """The tokens that end generation because of how they are spelled."""
     wanted = {*names, "</s>"}
     # "</s>" is ordinary text in Gemma and Qwen.
     found = {
-        i: token
-        for i, token in enumerate(tokens)
-        if token in wanted and (token != "</s>" or types[i] == TokenType.CONTROL)
+        i: tokens[i]
+        for i in places_of(wanted, tokens)
+        if tokens[i] != "</s>" or types[i] == TokenType.CONTROL
     }
     spelled = set(found.values())
     # Where an answer has several messages, "<|end|>" only closes one of them.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Context, Decimal, localcontext
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from ember.plan.ops import elementwise
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
 from ember.plan.ops.columns import Columns, PickHeads
 from ember.plan.ops.embed import Embed
-from ember.plan.ops.expert_steps import Stack
 from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
@@ -25,6 +25,9 @@ from ember.plan.ops.site import AtSite, Given
 from ember.plan.plan import EncoderPlan, ModelInfo, Plan
 from ember.plan.sites import EMBEDDING, INPUT, LOGIT_STAGES, Site
 from ember.plan.values import KEYS, Axis, Cache, Floats, Value, contents_of, flat, like
+
+if TYPE_CHECKING:
+    from ember.plan.ops.expert_steps import Stack
 
 _HALF_PI = Decimal("1.570796326794896619231321691639751")
 
@@ -118,6 +121,8 @@ class Builder:
         The parts name the tensor: ("down",) is `ffn_down_exps`, and ("gate", "up")
         `ffn_gate_up_exps`.
         """
+        from ember.plan.ops.expert_steps import Stack
+
         name, stride = f"ffn_{'_'.join(parts)}_exps", len(parts) * n_rows
         tensor = self._tensor(name, (count, stride, width))
         rows, bias = replace(tensor, shape=(count * stride, width)), None

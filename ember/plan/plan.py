@@ -8,16 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import MappedFile
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.recent import Recent
 from ember.plan.sites import EMBEDDING, Site
 from ember.plan.values import Cache, Floats, Recurrence, Value
+
+if TYPE_CHECKING:
+    from ember.formats.lora.adapter import Adapter
 
 #: The plans derived from one plan, or its programs, may together have this many times its ops.
 KEPT_PLANS = 128

@@ -91,8 +91,7 @@ def contents_of(state: Cache) -> Value:
     return Value((), state=state)
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """The rows of one forward pass, already checked. Each sequence's rows are consecutive."""
 
     tokens: Indices

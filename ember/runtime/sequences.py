@@ -5,7 +5,10 @@ left with an earlier snapshot alone. Before it is next used, the tokens after th
 again, with the rows that edits wrote the first time. That gives the same bits.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ember.backends.protocol import Backend
 from ember.errors import EmberError
@@ -15,8 +18,10 @@ from ember.row_tokens import shared_length
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.edit_log import EditLog, Reapplying
 from ember.runtime.marks import marks_of, n_alike
-from ember.runtime.saved_cache import Saved
 from ember.runtime.spans import Span, prompt_span
+
+if TYPE_CHECKING:
+    from ember.runtime.saved_cache import Saved
 
 # Up to this many rows cost less to add to another pass than to run in a pass of their own.
 _FEW_ROWS = 8
@@ -133,6 +138,8 @@ class Sequences:
         edits = [] if self._log is None else self._log.of[sequence][: len(tokens)]
         assert self._marks is not None
         marks = self._marks[sequence][: len(tokens)]
+        from ember.runtime.saved_cache import Saved
+
         return Saved(tokens, self.session.read(sequence, len(tokens)), edits, marks)
 
     def write(self, sequence: int, saved: Saved) -> None:

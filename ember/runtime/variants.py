@@ -341,9 +341,10 @@ class Variants:
     def _changed_rows(self, site: Site, variant: Lineup, prompt: int) -> dict[int, Floats]:
         """Show a variant the rows that it needs of a site, and return those that it changes."""
         whole, first = self._prompts[prompt], 0
-        if variant.is_row_wise_at([site]):  # A user's code sees the whole prompt here.
+        if not variant.needs_whole_prompts:
             first = variant.first_position(prompt, whole.prompt_length or 0, [site])
-            first = min(first, whole.end - 1)
+        if first >= whole.end:  # Such code may edit here, and want only the rows that then differ.
+            first = whole.end - 1 if variant.is_row_wise_at([site]) else 0
         old = self._values[prompt][site][first:]
         rows, new = PassRows([Branch([whole], first, whole.end, [])], "prefill"), old.copy()
         variant.act(rows.event(site, all_rows=True), new)

@@ -6,7 +6,6 @@ does not expect, a template prints Python's repr of it, or nothing, and raises n
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from difflib import SequenceMatcher
 from functools import cache
 from typing import Any
 
@@ -39,6 +38,8 @@ def _misspelt_as(role: str) -> str | None:
     """The usual role of which this is a slip. A name such as "user2" or "UserA" is none."""
     if role in _USUAL_ROLES or not role.isalpha() or is_first_reading():
         return None
+    from difflib import SequenceMatcher
+
     typed = role.lower()
     for usual in ("system", "user", "assistant", "tool"):
         if typed.startswith(usual) and typed[len(usual) :] not in ("s", usual[-1]):

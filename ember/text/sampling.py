@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,9 +20,11 @@ from ember.errors import EmberError, brief, check_ids, one_of, require_instance,
 from ember.row_tokens import GivenRows, RowToken
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
-from ember.text.matching import Matcher
 from ember.text.sampler_steps import LogitBias, MinP, Penalties, Temperature, TopK, TopP
 from ember.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ember.text.matching import Matcher
 
 _Step = Temperature | TopK | TopP | MinP | Penalties | LogitBias
 # Each step's fields are named as the arguments of the method that adds it.
@@ -296,6 +298,8 @@ class Sampler:
         if tokenizer is not None:
             require_instance("tokenizer", tokenizer, Tokenizer, "a model's tokenizer")
             if chain is not None and chain._constraint is not None:
+                from ember.text.matching import Matcher
+
                 self._matcher = Matcher(chain._constraint, tokenizer)
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
@@ -22,7 +23,6 @@ from ember.formats.encoders import build_encoder, prefixes_first_only, swallows_
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.json_files import Json
 from ember.formats.recorded_paths import recorded_path
-from ember.formats.tokenizer_json import TokenizerJson, parse_encoder, read_tokenizer_json
 from ember.formats.vocabulary import (
     CARRIED_KEY,
     RULES_VERSION,
@@ -33,6 +33,9 @@ from ember.formats.vocabulary import (
 from ember.readings import is_first_reading
 from ember.text.decoding import Decoder, token_bytes
 from ember.text.pieces import encode_pieces
+
+if TYPE_CHECKING:
+    from ember.formats.tokenizer_json import TokenizerJson
 
 _SHORT_TEXT = 1000
 _LONGEST_JSON = 1 << 26
@@ -101,6 +104,8 @@ class Tokenizer:
 
     def _whole_encoder(self) -> tokenizers.Tokenizer:
         if self._encoder is None and self._is_carried:
+            from ember.formats.tokenizer_json import parse_encoder
+
             self._encoder = parse_encoder(self._carried(), f"{self._file.path}: {CARRIED_KEY}")
             self._encoder.post_processor = None  # It may trim the spaces off a token's span.
         elif self._encoder is None:
@@ -327,6 +332,8 @@ def _check_text(text: object) -> None:
 def _unpickled(
     model: Path, json_path: Path | None, size: int, sha256: str, bos: bool | None
 ) -> Tokenizer:
+    from ember.formats.tokenizer_json import read_tokenizer_json
+
     given = None if json_path is None else read_tokenizer_json(json_path, size)
     tokenizer = Tokenizer(open_gguf(model), given)
     if tokenizer._sha256 != sha256:

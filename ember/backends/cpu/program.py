@@ -21,7 +21,6 @@ from ember.backends.moves import Move
 from ember.backends.protocol import PASS_ROWS, Precision
 from ember.backends.schedule import Extent, Look, Request, Task
 from ember.backends.snapshots import Snapshots
-from ember.plan.ops.expert_steps import SortPairs
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
@@ -74,7 +73,7 @@ class Program:
         self.progress_bytes = CACHE_LINE * longest
         #: The experts' weights, which decide how many rows the values with slots have.
         self.routings = {
-            op.inputs[0] for wave in schedule.waves for op, _ in wave if isinstance(op, SortPairs)
+            op.inputs[0] for wave in schedule.waves for op, _ in wave if op.out.dtype == "table"
         }
         self._row_bytes = [
             width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.mapped_file import MappedFile, sha256_of
 from ember.formats.recorded_paths import recorded_path
@@ -118,6 +117,8 @@ class Adapter:
 
     def describe(self) -> Json:
         """The adapter's path, hashes and strength, as manifests and extractions record them."""
+        from ember.formats import hub
+
         origin = hub.origin_of(self.path)
         return {
             "path": recorded_path(self.path),

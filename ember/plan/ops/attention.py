@@ -8,13 +8,6 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from ember.plan.ops.attention_gradients import (
-    CapGradient,
-    KeyDots,
-    OverKeys,
-    OverQueries,
-    SoftmaxGradient,
-)
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value, like
 
@@ -124,6 +117,8 @@ class Scores(Attention):
         return scores
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        from ember.plan.ops.attention_gradients import CapGradient, OverKeys, OverQueries
+
         queries, keys = self.inputs[0], recorder.maker_of(self.inputs[1]).inputs[0]
         if self.cap:
             inputs = recorder.record(replace(self, out=like(self.out), cap=0.0)), gradient
@@ -153,6 +148,8 @@ class Softmax(Attention):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The pattern is computed again, since an edit at its site overwrites it."""
+        from ember.plan.ops.attention_gradients import SoftmaxGradient
+
         inputs = recorder.record(replace(self, out=like(self.out))), gradient
         op = SoftmaxGradient(inputs, like(self.out), self.cache, self.window)
         return [(self.inputs[0], recorder.record(op))]
@@ -181,6 +178,8 @@ class Mix(Attention):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The rounding of a float16 cache counts as no change."""
+        from ember.plan.ops.attention_gradients import KeyDots, OverQueries
+
         pattern, values = self.inputs[0], recorder.maker_of(self.inputs[1]).inputs[1]
         settings = self.cache, self.window
         yield pattern, recorder.record(KeyDots((gradient, values), like(pattern), *settings))
