@@ -73,6 +73,7 @@ RECORDS = (
     "ember.api.origins",
 )
 RECORDS += "ember.audit", "ember.experiments.snapshot", "ember.records", "ember.text.sampling"
+RECORDS += ("ember.experiments.patch",)
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "ember").rglob("*.py")}
 
 
@@ -189,7 +190,10 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
     unused = """api.adapters api.piece api.views backends.reference display.views formats.sae.sae
         models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences records.result_file
-        plan.transforms.gradient plan.transforms.splice research runtime.variants"""
+        plan.transforms.gradient plan.transforms.splice research runtime.variants api.context
+        api.gradients api.projector api.recording api.scoring convert.cache formats.hub
+        plan.ops.attention_gradients plan.ops.expert_steps runtime.saved_cache text.answers
+        text.chat text.matching"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

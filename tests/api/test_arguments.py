@@ -126,3 +126,22 @@ def test_a_json_number_as_text_is_what_the_file_has(tmp_path, written):
         (tmp_path / "rows.json").write_text(text)
         [record] = read_rows(tmp_path / "rows.json", ["a"])
         assert record.text("a") == written
+
+
+def test_ragged_lists_are_refused(model):
+    rows = np.ones((2, model.info.hidden_size))
+    ragged, piece = [rows[0].tolist(), [1.0]], model.piece("0:mid_layer", "0:after_mlp")
+    for call in (
+        lambda: model.unembed(ragged),
+        lambda: model.matmul(ragged, rows),
+        lambda: model.matmul(rows, ragged),
+        lambda: piece(ragged, [0, 1]),
+        lambda: piece(rows, [[0], [1, 2]]),
+        lambda: piece.gradient(rows, [0, 1], ragged),
+        lambda: model.direct_path("0:after_mlp", "before_logits").pull_back(ragged, rows),
+        lambda: model.run([1, 2], experiment=ember.hook("0:after_mlp", lambda *_: ragged)),
+        lambda: model.context().decode(ember.Batch([1, 2], logits=[rows[:, 0], rows])),
+        lambda: ember.Audio(ragged, 16000),
+    ):
+        with pytest.raises(ember.EmberError, match="rows of one length"):
+            call()

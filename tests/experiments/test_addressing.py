@@ -169,3 +169,11 @@ def test_a_sweeps_variants_share_their_prompts_draw(model):
 def test_repeated_prompts_replay(model, tmp_path, seed):
     model.run_batch([IDS[:3]] * 3, experiment=Noise(SITE, 1.0, seed)).save(tmp_path / "r.json")
     assert research.replay(tmp_path / "r.json", model).causes == []
+
+
+@pytest.mark.parametrize("site", ["before_logits", "after_logits"])
+def test_an_edit_for_each_prompt_at_a_site_that_no_row_reaches(model, site):
+    edit = Zero(site, positions=PerPrompt([-1, -1]))
+    with pytest.warns(UserWarning, match="never fired"):
+        runs = model.run_batch([[1, 2], [3, 4, 5]], logits="none", experiment=edit)
+    assert [len(run.logits) for run in runs] == [0, 0]
