@@ -227,7 +227,7 @@ class Context:
         with self._alone():
             source = self._held(source)
             target = self._vacant(self._sequences.highest() + 1 if target is None else target)
-            self._sequences.catch_up(source)  # Once, and not in each fork.
+            self._sequences.catch_up(source)  # Otherwise each fork would have to.
             self._sequences.fork(source, target)
             return target
 

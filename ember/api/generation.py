@@ -51,7 +51,7 @@ class Generation:
     def __init__(self, sequences: Sequences, call: Call, states: list[GenerationState]) -> None:
         self._sequences, self._call, self._states = sequences, call, states
         self._n_decodes = 0
-        state_bytes = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
+        state_bytes = 2 * sequences.session.snapshots.n_bytes  # A step reads one and writes one.
         n_bytes = 4 * call.plan.output.width + state_bytes // _STATE_BUDGETS
         n_fitting = how_many(n_bytes, min(_TOGETHER, len(states)))
         self._together = min(_TOGETHER, max(_FEWEST_TOGETHER, n_fitting))

@@ -72,7 +72,7 @@ def load(
         device=device,
         long_rope=long_rope,
     )
-    backends = options.backends()  # Before any download, since it checks the other arguments.
+    backends = options.backends()  # This checks the options, so it precedes any download.
     path = find_model(source, type)
     loaded = open_model(path, find_projector(mmproj, source, path), options, backends)
     if tokenizer is not None:

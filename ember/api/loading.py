@@ -60,7 +60,7 @@ class BackendOptions(NamedTuple):
         one_of("backend", self.backend, ("native", "reference"))
         offloading = self._is_offloading()
         level = choose_level()
-        # Before the threads are counted, since this loads OpenMP, which may confine them.
+        # Load the kernels before counting threads, since loading OpenMP may confine those.
         kernels = cpu.load_kernels(level) if self.backend == "native" else None
         placement = place(self.numa)
         threads = cpu.choose_threads(self.threads, frozenset().union(*placement.cpus))

@@ -118,7 +118,7 @@ class Model:
 
     @property
     def sha256(self) -> str:
-        """Of the file, or of a split file's parts joined. Adapters and SAEs are no part of it."""
+        """The hash of the file, or of a split file's parts joined, without adapters or SAEs."""
         return self._parts.identity.sha256
 
     @property
@@ -128,12 +128,12 @@ class Model:
 
     @property
     def backend(self) -> str:
-        """Either "native" or "reference"."""
+        """The backend's name: "native" or "reference"."""
         return self._parts.backend.name
 
     @property
     def precision(self) -> Precision:
-        """Either "high" or "fast", as given to `ember.load`."""
+        """The precision that was given to `ember.load`: "high" or "fast"."""
         return self._parts.backend.precision
 
     @property
@@ -168,7 +168,7 @@ class Model:
 
     @property
     def encoder_sites(self) -> tuple[Site, ...]:
-        """Those of the vision or audio encoder, if there is a projector."""
+        """The sites of the vision or audio encoder, if there is a projector."""
         return self._plan.encoder_sites
 
     def expand_sites(self, names: Iterable[str]) -> list[Site]:
@@ -217,7 +217,7 @@ class Model:
 
     @property
     def adapters(self) -> tuple[Adapter, ...]:
-        """Those that were added, in order. Each has a `path`, a `strength` and a `sha256`."""
+        """The LoRA adapters, in order. Each has a `path`, a `strength` and a `sha256`."""
         return self._plan.adapters
 
     # Sparse autoencoders
@@ -237,7 +237,7 @@ class Model:
 
     @property
     def saes(self) -> tuple[SAE, ...]:
-        """Those that were spliced in, by layer."""
+        """The SAEs that were spliced in, sorted by layer."""
         return self._parts.saes
 
     def unspliced(self) -> Model:
@@ -248,7 +248,7 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Built on first use: running token ids needs none."""
+        """The tokenizer. It is built on first use, since running token ids needs none."""
         return self._parts.reader.tokenizer
 
     @tokenizer.setter

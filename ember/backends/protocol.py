@@ -97,7 +97,7 @@ class Backend(Protocol):
         """Apply a float32 matrix that is in no plan to the rows `x`, on the CPU."""
 
     def describe(self) -> Json:
-        """For manifests: `cpu_level`, `threads`, and the `device` if there is one."""
+        """A manifest's `cpu_level` and `threads`, and its `device` if there is one."""
 
     def describe_placement(self) -> dict[str, str]:
-        """For people: what runs where."""
+        """Which parts of the model run where, in words for the user."""

@@ -30,7 +30,8 @@ from ember.formats.output import whole_file
 
 _CAPTION: Any = {"size": 7.5, "color": "0.3", **PLAIN}
 _CAPTION_LINE_INCHES = 0.13
-_TEXT_WIDTH = 1.4  # Of the axes' width before layout. Text may reach over their labels.
+# The width of a title or caption, in widths of the axes before layout. It may cover their labels.
+_TEXT_WIDTH = 1.4
 _MOST_MAPS, _MOST_TEXTS = 64, 12
 _SCREEN_DPI, _FILE_DPI = 110, 200
 
@@ -51,7 +52,7 @@ def _panel_names(view: Drawable) -> list[str]:
 
 
 def _from_first_value(view: Texts) -> Texts:
-    """Without the tokens before the first that has a value, such as an answer's prompt."""
+    """Drop the tokens before the first that has a value, such as an answer's prompt."""
     starts = [int(np.argmax(~np.isnan(line.values))) for line in view.lines]
     pairs = zip(view.lines, starts, strict=True)
     return replace(view, lines=[line.only(range(at, len(line.tokens))) for line, at in pairs])

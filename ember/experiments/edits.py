@@ -168,7 +168,7 @@ class Edit(ABC):
         return self._listed_rows(event)
 
     def _listed_rows(self, event: Event) -> NDArray[np.intp]:
-        """Those that have its phase and positions. An array or a run may end before some."""
+        """The rows with the edit's phase and positions, even past the end of its array or run."""
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
         if self.positions is not None and chosen.any():
             chosen = np.isin(self._as_listed(event), self.positions)

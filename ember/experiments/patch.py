@@ -74,7 +74,7 @@ _describes_whole_runs = ContextVar("describes_whole_runs", default=False)
 
 @lru_cache(maxsize=64)
 def _shared_tokens(tokens: tuple[int, ...]) -> tuple[int, ...]:
-    """With a patch for each position, their own tokens would take memory that grows as a square."""
+    """One tuple for equal tokens. Copies for a patch at each position would grow as a square."""
     return tokens
 
 

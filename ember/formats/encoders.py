@@ -11,7 +11,7 @@ from ember.formats.vocabulary import PRE_TOKENIZERS, TokenType, Vocabulary, plac
 SPACE_MARK = "\u2581"
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _ADVICE = "pass the model's tokenizer.json as the tokenizer"
-# Those of Phi-3's added tokens that do not swallow the white space after them.
+# The added tokens of Phi-3 that do not swallow the white space after them.
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 # Keys that change a text before it is cut, in ways that ember's own encoders lack.
 _NOT_APPLIED = ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.strip_accents")

@@ -59,7 +59,7 @@ _GPT_4O = PreTokenizer(_cased_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1
 _TEKKEN = PreTokenizer(_cased_pattern("", r"\p{N}"), ignore_merges=True, adds_bos=True)
 _QWEN_2 = PreTokenizer(_word_pattern(r"\p{N}"))
 
-# By the value of `tokenizer.ggml.pre`. The converter writes the first name that fits.
+# The keys are values of `tokenizer.ggml.pre`. The converter writes the first that fits.
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
     "olmo": PreTokenizer(),

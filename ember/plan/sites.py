@@ -28,7 +28,7 @@ class Site(str):
 
     @property
     def encoder(self) -> str | None:
-        """Either "vision" or "audio", or None in the language model."""
+        """The site's encoder, "vision" or "audio". It is None in the language model."""
         return self.rpartition(".")[0] or None
 
     @property
@@ -44,7 +44,7 @@ class Site(str):
 
     @property
     def tidied(self) -> Site:
-        """Without capitals, spaces and leading zeros. It may still be no site of a model."""
+        """The name without capitals, spaces and leading zeros. It may still be no real site."""
         return Site(re.sub(r"(^|(?<=[.,-]))0+(?=\d)", "", "".join(self.lower().split())))
 
 

@@ -22,7 +22,7 @@ from ember.runtime.listeners import Captures
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span
 
-_SEED_COPIES = 2  # Of the logits: the driver's at the stop, and the metric's slope.
+_SEED_COPIES = 2  # Arrays as large as the logits: the driver's copy, and the metric's slope.
 
 #: Takes a prompt's number and its logits, and overwrites those with the metric's gradient.
 Seeder = Callable[[int, Floats], None]

@@ -31,7 +31,7 @@ class Sequences:
     """`tokens` has the ids of each sequence that has any. Callers check the arguments."""
 
     def __init__(self, backend: Backend, n_ctx: int, *, is_reused: bool = False) -> None:
-        """With `is_reused`, they outlive a call, and so note how each row was made."""
+        """With `is_reused`, the sequences outlive a call, and note how each row was made."""
         self.backend = backend
         self.plan, self.session, self.n_ctx = backend.plan, backend.session(), n_ctx
         self.tokens: dict[int, list[int]] = {}

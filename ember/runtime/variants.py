@@ -170,7 +170,7 @@ class Variants:
         self._sequences = Sequences(backend, plan.info.context_length)
         self._session = self._sequences.session
         self._prompts, self._variants, self._background = prompts, variants, background
-        background.keeps_prompts_apart = True  # As in a separate run, and in the variants' own.
+        background.keeps_prompts_apart = True  # A separate run would show it one prompt.
         self._order = {site: i for i, site in enumerate(plan.sites)} | {_TOKENS: -1}
         self._captured = expand_sites(plan, capture)
         self._plan, self._logit_ids = plan, logit_ids

@@ -145,7 +145,7 @@ def _typed(content: list[Any]) -> bool:
 
 
 def _as_transformers_gives(message: Message) -> Message:
-    """Without fields that are None, and with the reasoning under both of its usual names."""
+    """The message less its fields that are None, with its reasoning under both usual names."""
     given = {key: value for key, value in message.items() if value is not None}
     if (reasoning := reasoning_of(message)) is None:
         return given

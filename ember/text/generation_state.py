@@ -75,12 +75,12 @@ class GenerationState:
         return self.sampler._matcher is not None
 
     def thought_and_answer(self) -> tuple[str | None, str | None]:
-        """Of the text so far."""
+        """The thought and the answer in the text so far."""
         text = self.text
         return self._reply.split(len(text)).of(text)
 
     def shortfall(self) -> str | None:
-        """Once it has ended: why its text may not fit the schema or pattern, or None if it does."""
+        """Why the finished text may not fit the schema or pattern, or None if it does."""
         if (matcher := self.sampler._matcher) is None:
             return None
         described = matcher.constraint.described

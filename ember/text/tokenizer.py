@@ -59,8 +59,8 @@ class Tokenizer:
         self._vocabulary = read_vocabulary(file.metadata, rules_version)
         self._architecture = file.metadata.text("general.architecture", "")
         self._is_carried = given is None and rules_version > 1 and CARRIED_KEY in file.metadata
-        self._path: Path | None = None  # Of the tokenizer.json.
-        self._bos_rule: bool | None = None  # From `load(bos=)`, which overrules the file.
+        self._path: Path | None = None  # The tokenizer.json's path.
+        self._bos_rule: bool | None = None  # `load(bos=)` sets this, and overrules the file.
         # Encoders are slow to build and decoding needs none, so they are built on first use.
         self._encoder: tokenizers.Tokenizer | None = None
         # The first short text, with an encoder that knows only the tokens which that text can use.
@@ -121,7 +121,7 @@ class Tokenizer:
 
     @cached_property
     def _sha256(self) -> str:
-        """Of the tokenizer.json, or else of the file's `tokenizer.ggml.` keys as sorted JSON.
+        """The hash of the tokenizer.json, or else of the `tokenizer.ggml.` keys as sorted JSON.
 
         A tokenizer.json that the file carries follows those keys.
         """

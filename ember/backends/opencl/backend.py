@@ -102,7 +102,7 @@ class _Room:
         return self.values, self.table
 
     def widen(self, device: Device, n_bytes: int) -> Memory:
-        """Keeps the values."""
+        """Grow the memory for a pass's values to `n_bytes`, and keep its contents."""
         assert self.values is not None
         if self.values.size < n_bytes:
             larger = device.allocate(n_bytes, "the values of so many experts for each token")
@@ -157,7 +157,7 @@ class DeviceBackend(NativeBackend):
         self._self_test(self.device, plan, self.precision)  # There may be new types of matrix.
         twin = super().extended(plan)
         twin._use(DeviceWeights(self.device, plan, self.weights))
-        vars(twin).pop("_on_host", None)  # It is for the other plan.
+        vars(twin).pop("_on_host", None)  # That cached backend runs the old plan.
         return twin
 
     def describe(self) -> Json:

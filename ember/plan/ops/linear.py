@@ -96,5 +96,5 @@ class Quantize(Op):
 
 
 def linear_weights(ops: Iterable[Op]) -> list[Tensor]:
-    """Of the `Linear` ops alone, each once, in the order of their use."""
+    """The matrices of the `Linear` ops, each once, in the order of their use."""
     return list(dict.fromkeys(op.weight for op in ops if isinstance(op, Linear)))

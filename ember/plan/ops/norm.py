@@ -53,7 +53,7 @@ class Norm(Op):
         return True
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
-        """With the scale held at what `x` gives."""
+        """The norm's scale is held at what `x` gives."""
         assert x is not None
         groups = direction.reshape(-1, self.group)
         if self.weight is not None:
@@ -76,7 +76,7 @@ class Norm(Op):
 
 @dataclass(frozen=True, eq=False)
 class NormGradient(Op):
-    """From a norm's input and its output's gradient. With `frozen`, the scale is a constant."""
+    """Reads a norm's input and its output's gradient. With `frozen`, the scale is a constant."""
 
     forward: Norm
     frozen: bool

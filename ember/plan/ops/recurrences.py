@@ -140,7 +140,7 @@ def _outer(columns: Doubles, rows: Doubles) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class DeltaRuleGradient(Op):
-    """From the rule's input and its output's gradient. Each sequence must lie whole in the pass."""
+    """Reads the rule's input and its output's gradient. A sequence must lie whole in the pass."""
 
     forward: DeltaRule
 
@@ -163,7 +163,7 @@ class DeltaRuleGradient(Op):
     def _back(
         self, row: Doubles, gradient: Doubles, before: Doubles, after: Doubles, carried: Doubles
     ) -> tuple[Doubles, Doubles]:
-        """From the gradient of `after`, `carried`, to those of the row and of `before`."""
+        """Take `carried`, the gradient of `after`, to those of the row and of `before`."""
         q, k, v, beta, decay = self.forward.parts(row)
         of_output, decayed = gradient.reshape(v.shape), decay[..., None] * before
         carried = carried + _outer(q, of_output)

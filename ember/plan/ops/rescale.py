@@ -124,7 +124,7 @@ class TimesSpread(_BySpread):
 
 @dataclass(frozen=True, eq=False)
 class OverSpreadGradient(_BySpread):
-    """From the output's gradient and the input. With `frozen`, the spread is a constant."""
+    """Reads the output's gradient and the input. With `frozen`, the spread is a constant."""
 
     eps: float
     frozen: bool
