@@ -105,7 +105,7 @@ CASES = [
     Case("neuron_gradients", 1500, 7000),
     Case("neuron_gradients", 1500, 3000, fits=False),
     Case("causal_tracing", 150, 200),
-    Case("causal_tracing", 1500, 900),
+    Case("causal_tracing", 1500, 600),
 ]
 
 

@@ -19,7 +19,6 @@ from ember.formats.tensors import as_array
 from ember.plan.values import Floats
 from ember.records.identity import ModelIdentity
 from ember.runtime.call import Call, lineup_for
-from ember.runtime.saved_cache import load_cache, save_cache
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows
 
@@ -263,6 +262,8 @@ class Context:
             path: The file to write, in the safetensors format.
             sequence: The sequence's number.
         """
+        from ember.runtime.saved_cache import save_cache
+
         with self._alone():
             saved = self._sequences.read(self._held(sequence))
             save_cache(as_path(path), self._backend, self._identity, saved)
@@ -274,6 +275,8 @@ class Context:
             path: The file to read.
             sequence: The number of an empty sequence to fill.
         """
+        from ember.runtime.saved_cache import load_cache
+
         with self._alone():
             sequence = self._vacant(sequence)
             saved = load_cache(as_path(path), self._backend, self._identity)

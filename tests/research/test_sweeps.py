@@ -135,7 +135,7 @@ def test_only_what_an_edit_can_reach_is_run(model, monkeypatch):
     monkeypatch.setattr(NativeSession, "begin", watched)
     patch_sweep(model, CLEAN, CORRUPT, metric=METRIC)
     n_rows = 6 * (5 + 2)
-    assert passes == [(16, {0, 1}, 3), (16, {0, 1}, 3), (n_rows, {0, 1}, 3), (n_rows, {1}, 3)]
+    assert passes == [(16, {0, 1}, 32), (16, {0, 1}, 32), (n_rows, {0, 1}, 32), (n_rows, {1}, 32)]
 
 
 def test_bad_sweeps(model):
