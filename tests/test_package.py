@@ -15,12 +15,12 @@ from ember.experiments.edits import Edit
 ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
-    _cpu _faults _features _kernels _launch _strings _summary version row_tokens errors extras
+    _cpu _faults _features _kernels _launch _strings _summary version lazy row_tokens errors extras
     levels readings formats text media plan models convert backends display records experiments
     runtime api __init__ research audit harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
-    "display": {"errors", "extras", "formats", "row_tokens"},
+    "display": {"errors", "extras", "formats", "lazy"},
     "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"formats", "plan"},
@@ -44,7 +44,8 @@ EXPORTS = {
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
     api.batches api.model api.origins api.prompts api.reader api.results backends.capacity
-    convert.sources display errors extras formats plan.values readings records research row_tokens
+    convert.sources display errors experiments.signatures extras formats lazy plan.values
+    readings records research row_tokens
     runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
@@ -194,7 +195,10 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
     unused = """api.adapters api.piece backends.reference display.views formats.sae.sae
         models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences records.result_file
-        plan.transforms.gradient plan.transforms.splice research runtime.variants"""
+        plan.transforms.gradient plan.transforms.splice research runtime.variants api.context
+        api.gradients api.projector api.recording api.scoring convert.cache formats.hub
+        plan.ops.attention_gradients plan.ops.expert_steps runtime.saved_cache text.answers
+        text.chat text.matching"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

@@ -13,12 +13,12 @@ import numpy as np
 from ember.api.prompts import check_prompt, row_tokens
 from ember.api.reader import Reader
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, as_path, brief, check_ids, one_of, whole_number
+from ember.errors import EmberError, as_path, brief, check_ids, is_many, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
+from ember.formats.tensors import as_array
 from ember.plan.values import Floats
 from ember.records.identity import ModelIdentity
 from ember.runtime.call import Call, lineup_for
-from ember.runtime.saved_cache import load_cache, save_cache
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows
 
@@ -62,8 +62,8 @@ def _column(batch: Batch, name: str, n_rows: int) -> list[object] | None:
     given = getattr(batch, name)
     if given is None:
         return None
-    column = np.asarray(given, object)
-    if column.shape != (n_rows,):
+    column = as_array(f"the batch's {name}", given, object)
+    if column.shape != (n_rows,) or any(map(is_many, column)):
         raise EmberError(f"the batch has {n_rows} tokens, so {name} must list {n_rows} entries")
     return list(column)
 
@@ -226,7 +226,7 @@ class Context:
         with self._alone():
             source = self._held(source)
             target = self._vacant(self._sequences.highest() + 1 if target is None else target)
-            self._sequences.catch_up(source)  # Once, and not in each fork.
+            self._sequences.catch_up(source)  # Otherwise each fork would have to.
             self._sequences.fork(source, target)
             return target
 
@@ -262,6 +262,8 @@ class Context:
             path: The file to write, in the safetensors format.
             sequence: The sequence's number.
         """
+        from ember.runtime.saved_cache import save_cache
+
         with self._alone():
             saved = self._sequences.read(self._held(sequence))
             save_cache(as_path(path), self._backend, self._identity, saved)
@@ -273,6 +275,8 @@ class Context:
             path: The file to read.
             sequence: The number of an empty sequence to fill.
         """
+        from ember.runtime.saved_cache import load_cache
+
         with self._alone():
             sequence = self._vacant(sequence)
             saved = load_cache(as_path(path), self._backend, self._identity)

@@ -1,49 +1,66 @@
 """The generation loop, for one prompt or many."""
 
+from __future__ import annotations
+
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ember.api.recording import Recording
+from ember.api.batches import ResultList, describe_sampling, result_list
+from ember.api.calls import InUse
+from ember.api.origins import single_origin
+from ember.api.prompts import Prompt
 from ember.api.results import Completion, Timings, captures_of
-from ember.errors import warn
+from ember.backends.capacity import how_many
+from ember.errors import EmberError, warn
+from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
 from ember.records.origin import Origin
 from ember.records.result import with_origin
+from ember.records.trace import Trace
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
-from ember.text.continuation import Continuation
+from ember.text.generation_state import GenerationSettings, GenerationState
+from ember.text.sampling import chains_for
+from ember.text.stops import StopStrings
+
+if TYPE_CHECKING:
+    from ember.api.context import Context
+    from ember.api.recording import Recording
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64
-# With recurrent layers, only as many as keep their states within this size, but at least 8.
-_STATE_BYTES = 1 << 30
+# Decoding is bound by reading the weights, so small batches are slow. Recurrent states may
+# therefore take several memory budgets, and some prompts always run together.
+_STATE_BUDGETS, _FEWEST_TOGETHER = 4, 8
 
 
 class Generation:
     """Continues prompts by steps: a prefill reads prompts, and a decode reads their newest tokens.
 
-    Continuation i runs in sequence i, which may already hold the first tokens of its prompt.
+    Prompt i runs in sequence i, which may already hold its first tokens.
     """
 
-    def __init__(self, sequences: Sequences, call: Call, continuations: list[Continuation]) -> None:
-        self._sequences, self._call, self._continuations = sequences, call, continuations
+    def __init__(self, sequences: Sequences, call: Call, states: list[GenerationState]) -> None:
+        self._sequences, self._call, self._states = sequences, call, states
         self._n_decodes = 0
-        state_bytes = 2 * sequences.session.snapshots.n_bytes  # Before and after a step.
-        self._together = min(_TOGETHER, max(8, _STATE_BYTES // max(state_bytes, 1)))
+        state_bytes = 2 * sequences.session.snapshots.n_bytes  # A step reads one and writes one.
+        n_bytes = 4 * call.plan.output.width + state_bytes // _STATE_BUDGETS
+        n_fitting = how_many(n_bytes, min(_TOGETHER, len(states)))
+        self._together = min(_TOGETHER, max(_FEWEST_TOGETHER, n_fitting))
 
     def run(self) -> Iterator[str]:
-        """Generate until every continuation has ended, and yield text as it is released."""
-        prompts = [each.prompt for each in self._continuations]
-        most = max((each.max_tokens for each in self._continuations), default=0)
+        """Generate until every prompt's text has ended, and yield text as it is released."""
+        prompts = [each.prompt for each in self._states]
+        most = max((each.max_tokens for each in self._states), default=0)
         self._call.lineup.begin(prompts, max_tokens=max(most, 1))
         for prompt in prompts[:1]:  # A context may hold its first rows.
             self._sequences.keep_for(prompt, self._call)
@@ -57,11 +74,11 @@ class Generation:
         New prompts join once half of the running ones have ended, so that decode steps stay full.
         If anything listens to the call, they wait until all have ended, as experiments expect.
         """
-        continuations, running = self._continuations, list[int]()
-        waiting = (number for number, each in enumerate(continuations) if not each.reason)
+        states, running = self._states, list[int]()
+        waiting = (number for number, each in enumerate(states) if not each.reason)
         most_before_refill = self._together // 2 if self._call.idle else 0
         while True:
-            running = [number for number in running if not continuations[number].reason]
+            running = [number for number in running if not states[number].reason]
             has_room = len(running) <= most_before_refill
             if has_room and (new := list(islice(waiting, self._together - len(running)))):
                 running += new
@@ -77,16 +94,16 @@ class Generation:
         results, seconds = self._forward(spans, "prefill")
         for span, [logits] in zip(spans, results, strict=True):
             self._require_finite(logits, span, len(span.tokens), "prefill")
-            continuation = self._continuations[span.sequence]
-            continuation.n_prefilled = len(span.tokens)
-            if text := continuation.advance(logits, seconds):
+            state = self._states[span.sequence]
+            state.n_prefilled = len(span.tokens)
+            if text := state.advance(logits, seconds):
                 yield text
             self._trim_cache(span, len(span.tokens))
 
     def _decode(self, numbers: list[int]) -> Iterator[str]:
         """Read each sequence's newest token and any guesses after it, and choose what follows."""
         may_guess = self._call.idle  # A listener would see the rows of wrong guesses.
-        guesses = [self._continuations[number].guess() if may_guess else [] for number in numbers]
+        guesses = [self._states[number].guess() if may_guess else [] for number in numbers]
         spans = list(map(self._unread, numbers, guesses))
         results, seconds = self._forward(spans, "decode")
         self._n_decodes += 1
@@ -99,10 +116,10 @@ class Generation:
 
         The last known token gets logits, and so does every guess.
         """
-        continuation, start = self._continuations[number], self._sequences.length(number)
-        known = continuation.history[start:]
+        state, start = self._states[number], self._sequences.length(number)
+        known = state.history[start:]
         chosen = chosen_rows(len(known), "last") + [True] * len(guesses)
-        return Span(number, start, known + guesses, chosen, prompt_length=len(continuation.prompt))
+        return Span(number, start, known + guesses, chosen, prompt_length=len(state.prompt))
 
     def _forward(self, spans: list[Span], phase: Phase) -> tuple[list[Floats], float]:
         """Each span's logits, [chosen rows, vocabulary], and the seconds that the step took."""
@@ -119,21 +136,21 @@ class Generation:
         the tokens that were chosen, the row has the bits that a step of its own would have given.
         Returns how many of the span's tokens are valid: the known ones and the right guesses.
         """
-        continuation = self._continuations[span.sequence]
+        state = self._states[span.sequence]
         n_known = len(span.tokens) - len(guesses)
         for i, logits in enumerate(rows):
             self._require_finite(logits, span, n_known + i, "decode")
             # The time of the whole step is charged to its first token.
-            if text := continuation.advance(logits, seconds if i == 0 else 0.0):
+            if text := state.advance(logits, seconds if i == 0 else 0.0):
                 yield text
-            guessed_wrong = i < len(guesses) and guesses[i] != continuation.history[-1]
-            if continuation.reason or guessed_wrong:
+            guessed_wrong = i < len(guesses) and guesses[i] != state.history[-1]
+            if state.reason or guessed_wrong:
                 return n_known + i
         return len(span.tokens)
 
     def _trim_cache(self, span: Span, n_valid: int) -> None:
         """Forget wrong guesses. In a batch, free the whole cache of a sequence that has ended."""
-        if self._continuations[span.sequence].reason and len(self._continuations) > 1:
+        if self._states[span.sequence].reason and len(self._states) > 1:
             self._sequences.truncate(span.sequence, 0)
         elif n_valid < len(span.tokens):
             self._sequences.truncate(span.sequence, span.start + n_valid)
@@ -147,13 +164,13 @@ class Generation:
             raise error
 
     def _finish(self) -> None:
-        n_prompt = sum(len(each.prompt) for each in self._continuations)
-        n_generated = sum(len(each.tokens) for each in self._continuations)
+        n_prompt = sum(len(each.prompt) for each in self._states)
+        n_generated = sum(len(each.tokens) for each in self._states)
         self._call.lineup.finish(Outcome(n_prompt, n_generated, self._n_decodes))
 
     def result(self, number: int, recording: Recording | None = None) -> Completion:
-        """The outcome of one continuation, after `run`. A `recording` becomes its manifest."""
-        done, manifest = self._continuations[number], None
+        """The outcome of one prompt, after `run`. A `recording` becomes its manifest."""
+        done, manifest = self._states[number], None
         assert done.reason is not None
         if recording is not None:
             recording.note_generation(done.max_tokens, done.sampler, done.stops.stops)
@@ -199,7 +216,7 @@ class Stream(Iterator[str]):
     ) -> None:
         self.completion: Completion | None = None
         self.seed = seed
-        self._closed, self._continuation = False, generation._continuations[0]
+        self._closed, self._state = False, generation._states[0]
 
         # No reference to the stream itself, so that dropping it frees the cache at once.
         def pieces() -> Generator[str, None, Completion]:
@@ -217,12 +234,12 @@ class Stream(Iterator[str]):
     @property
     def thought(self) -> str | None:
         """The thought in the pieces so far, or None if they have none."""
-        return self._continuation.thought_and_answer()[0]
+        return self._state.thought_and_answer()[0]
 
     @property
     def answer(self) -> str | None:
         """The answer in the pieces so far, or None if it has not begun."""
-        return self._continuation.thought_and_answer()[1]
+        return self._state.thought_and_answer()[1]
 
     def __next__(self) -> str:
         try:
@@ -241,6 +258,65 @@ class Stream(Iterator[str]):
         """Stop generating, and free the cache. An unfinished stream has no `completion`."""
         self._pieces.close()
         self._closed = True
+
+
+def stream(
+    model: InUse,
+    job: str,
+    prompt: Prompt,
+    settings: GenerationSettings,
+    experiment: AnyExperiment,
+    capture: Iterable[str],
+    record: bool,
+    trace: Trace | None,
+    context: Context | None = None,
+) -> Stream:
+    ids, call = model.parts.reader.one(prompt).ids, model.call(experiment, capture, record, trace)
+    sequences = model.sequences() if context is None else _reused(context, call, len(ids))
+    state = _state(model, ids, settings, sequences)
+    recording = model.recording(call, prompt, ids, "last")
+    origin = single_origin(job, model.record, ids, experiment)
+    return Stream(Generation(sequences, call, [state]), state.sampler.seed, recording, origin)
+
+
+def _reused(context: Context, call: Call, n_tokens: int) -> Sequences:
+    from ember.api.context import Context
+
+    if not isinstance(context, Context) or context._sequences.plan is not call.plan:
+        raise EmberError(f"context must come from this model's context(), not {context!r}")
+    if n_tokens > context.n_ctx:
+        raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
+    return context._sequences
+
+
+def _state(
+    model: InUse, ids: list[int], settings: GenerationSettings, sequences: Sequences
+) -> GenerationState:
+    tokenizer, vocab_size = model.parts.reader.tokenizer, sequences.plan.info.vocab_size
+    return GenerationState(ids, settings, tokenizer, vocab_size, sequences.n_ctx)
+
+
+def complete_batch(
+    model: InUse,
+    prompts: Iterable[Prompt],
+    settings: GenerationSettings,
+    experiment: AnyExperiment,
+    capture: Iterable[str],
+) -> ResultList[Completion]:
+    sequences, ids = model.sequences(), [each.ids for each in model.parts.reader.many(prompts)]
+    settings = settings._replace(stop=StopStrings(settings.stop).stops)
+    states = [
+        _state(model, prompt, settings._replace(sampler=chain), sequences)
+        for prompt, chain in zip(ids, chains_for(settings.sampler, ids), strict=True)
+    ]
+    call = model.call(experiment, capture)
+    generation = Generation(sequences, call, states)
+    for _ in generation.run():
+        pass
+    done = list(map(generation.result, range(len(states))))
+    used = {name: getattr(settings, name) for name in ("max_tokens", "stop", "logprobs")}
+    used |= {"capture": call.captures.sites} | describe_sampling(settings.sampler, done)
+    return result_list(done, model.origin("complete_batch", ids, used, experiment))
 
 
 def read_to_end(stream: Stream) -> Completion:

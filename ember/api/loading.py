@@ -9,7 +9,6 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ember.api.projector import Projector
 from ember.api.reader import Reader
 from ember.backends.cpu import kernels as cpu
 from ember.backends.cpu.backend import NativeBackend
@@ -19,7 +18,6 @@ from ember.backends.protocol import PRECISIONS, Backend, Precision
 from ember.errors import EmberError, one_of, whole_number
 from ember.extras import require
 from ember.formats.gguf_reader import GGUFFile, open_gguf
-from ember.formats.lora.adapter import Adapter
 from ember.formats.mapped_file import Stamp
 from ember.levels import choose_level
 from ember.models import build_plan
@@ -29,6 +27,8 @@ from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:
     from ember.api.adapters import AdapterHandle
+    from ember.api.projector import Projector
+    from ember.formats.lora.adapter import Adapter
     from ember.formats.sae.sae import SAE, SAEHandle
 
 BackendFor = Callable[[Plan], Backend]
@@ -60,7 +60,7 @@ class BackendOptions(NamedTuple):
         one_of("backend", self.backend, ("native", "reference"))
         offloading = self._is_offloading()
         level = choose_level()
-        # Before the threads are counted, since this loads OpenMP, which may confine them.
+        # Load the kernels before counting threads, since loading OpenMP may confine those.
         kernels = cpu.load_kernels(level) if self.backend == "native" else None
         placement = place(self.numa)
         threads = cpu.choose_threads(self.threads, frozenset().union(*placement.cpus))
@@ -95,17 +95,12 @@ class BackendOptions(NamedTuple):
 
     def _on_device(self, settings: CpuSettings) -> BackendFor:
         require("pyopencl", "gpu", "n_gpu_layers")
-        from ember.backends.opencl.backend import DeviceBackend
         from ember.backends.opencl.device import open_device
         from ember.backends.opencl.offload import offload
 
         layers, device = self.n_gpu_layers, open_device(self.device)
         assert layers is not None
-
-        def backend_for(placed: Plan) -> DeviceBackend:
-            return DeviceBackend(placed, device, settings)
-
-        return lambda plan: offload(plan, layers, device, self.precision, backend_for)
+        return lambda plan: offload(plan, layers, device, settings)
 
 
 @dataclass(frozen=True)
@@ -168,6 +163,8 @@ def open_model(
     file, projector = open_gguf(path), None
     plan = build_plan(file, options.long_rope)
     if mmproj is not None:
+        from ember.api.projector import Projector
+
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
     reader = Reader(file, plan.info, projector)

@@ -20,7 +20,7 @@ from ember.records.manifest import Manifest
 from ember.records.origin import Origin
 from ember.records.result import Fields, Savable
 from ember.row_tokens import media_positions
-from ember.text.continuation import StopReason
+from ember.text.generation_state import StopReason
 from ember.text.probabilities import exp, log_probabilities
 
 N_GUESSES = 5  # The likeliest next tokens that a table lists after each position.

@@ -12,6 +12,7 @@ from ember.audit.differences import Difference, differences
 from ember.audit.recorded_model import Opening, StrPath, open_recorded
 from ember.errors import is_many
 from ember.experiments import AnyExperiment
+from ember.experiments.patch import with_used_rows
 from ember.experiments.snapshot import rebuilt, snapshot_of
 from ember.formats.json_files import Json
 from ember.records.fields import reading
@@ -137,10 +138,13 @@ def other_code(origin: Origin, code: Code, again: Origin) -> Iterator[Difference
     arguments = origin.arguments
     assert arguments is not None
     if code.experiment is not None:
-        steps = arguments.experiment.describe(), snapshot_of(code.experiment).describe()
+        steps = (
+            with_used_rows(arguments.experiment.describe()),
+            snapshot_of(code.experiment).describe(),
+        )
         yield from differences(*steps, "experiment")
     if code.variants is not None:
-        recorded = [variant.describe() for variant in arguments.variants or ()]
+        recorded = [with_used_rows(variant.describe()) for variant in arguments.variants or ()]
         passed = [snapshot_of(variant).describe() for variant in code.variants]
         yield from differences(recorded, passed, "variants")
     if again.arguments:

@@ -7,12 +7,7 @@ from pathlib import Path
 from gguf import GGUFWriter
 
 from ember.convert.tokenizer_check import encodes_alike
-from ember.convert.tokenizer_files import (
-    read_if_there,
-    read_settings,
-    read_tokenizer,
-    spelling,
-)
+from ember.convert.tokenizer_files import read_if_there, read_settings, read_tokenizer, spelling
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json
 from ember.formats.metadata import Metadata

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ from ember.formats.output import whole_file
 
 _CAPTION: Any = {"size": 7.5, "color": "0.3", **PLAIN}
 _CAPTION_LINE_INCHES = 0.13
-_TEXT_WIDTH = 1.4  # Of the axes' width before layout. Text may reach over their labels.
+# The width of a title or caption, in widths of the axes before layout. It may cover their labels.
+_TEXT_WIDTH = 1.4
 _MOST_MAPS, _MOST_TEXTS = 64, 12
 _SCREEN_DPI, _FILE_DPI = 110, 200
 
@@ -50,7 +52,7 @@ def _panel_names(view: Drawable) -> list[str]:
 
 
 def _from_first_value(view: Texts) -> Texts:
-    """Without the tokens before the first that has a value, such as an answer's prompt."""
+    """Drop the tokens before the first that has a value, such as an answer's prompt."""
     starts = [int(np.argmax(~np.isnan(line.values))) for line in view.lines]
     pairs = zip(view.lines, starts, strict=True)
     return replace(view, lines=[line.only(range(at, len(line.tokens))) for line, at in pairs])
@@ -138,6 +140,14 @@ def notes_on(view: Drawable) -> list[str]:
     return notes
 
 
+def _save(figure: Any, path: Path, is_own: bool) -> None:
+    """Draws into memory first, since matplotlib's PDF writer hides the cause of a failed write."""
+    box = None if is_own else "tight"  # A figure of the user's may have no room for the labels.
+    with whole_file(path) as draft, embedded_fonts(), BytesIO() as drawn:
+        figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=_FILE_DPI, bbox_inches=box)
+        draft.write_bytes(drawn.getvalue())
+
+
 def draw_view(
     view: Drawable, path: Path | None, ax: Any, limits: Limits | None, caption: str, colorbar: bool
 ) -> Any:
@@ -158,12 +168,7 @@ def draw_view(
         elif caption:
             _caption_below(grid[len(grid) // 2], caption)
         if path is not None:
-            with whole_file(path) as draft, embedded_fonts():
-                # A figure of the user's may have left no room for the labels.
-                box = None if is_own else "tight"
-                figure.savefig(
-                    draft, format=path.suffix[1:].lower(), dpi=_FILE_DPI, bbox_inches=box
-                )
+            _save(figure, path, is_own)
     if not is_own:
         # A notebook would show pyplot's figure twice if it were also the cell's value.
         return ax

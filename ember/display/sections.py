@@ -11,17 +11,7 @@ from ember.display.labels import Axis, printable, quoted, visible
 from ember.display.markup import Cell, colour_scale, exact, macros, size_of
 from ember.display.network import EDGE_KINDS, Network
 from ember.display.tables import Table, cell_text, largest
-from ember.display.views import (
-    Bars,
-    Histogram,
-    Limits,
-    Line,
-    Maps,
-    Scatter,
-    Texts,
-    View,
-    limits_of,
-)
+from ember.display.views import Bars, Histogram, Limits, Line, Maps, Scatter, Texts, View, limits_of
 
 _LEAST_ITEM_BYTES = 50  # of a cell, a token or a row
 _LONGEST_WORD = 12

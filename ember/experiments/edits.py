@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ember.errors import EmberError, brief, one_of, whole_numbers
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence
+from ember.experiments.signatures import ConstructorSignature
 from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
@@ -70,6 +71,7 @@ class Edit(ABC):
     _by_position = False
     #: Whether, at "scores" or "pattern", it has a value for each key.
     _tells_keys_apart = False
+    __signature__ = ConstructorSignature()  # Otherwise `help` would show that of `__new__`.
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """With a `PerPrompt` argument, return an `EachPrompt` that has an edit for each prompt."""
@@ -166,7 +168,7 @@ class Edit(ABC):
         return self._listed_rows(event)
 
     def _listed_rows(self, event: Event) -> NDArray[np.intp]:
-        """Those that have its phase and positions. An array or a run may end before some."""
+        """The rows with the edit's phase and positions, even past the end of its array or run."""
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
         if self.positions is not None and chosen.any():
             chosen = np.isin(self._as_listed(event), self.positions)

@@ -43,6 +43,8 @@ class MappedFile:
             self.stamp = self._stamp_now()
             if is_gguf and not (start := os.read(self._descriptor, 64)).startswith(b"GGUF"):
                 raise EmberError(f"{path} is not a GGUF file: {_what_starts_with(start)}")
+            # No huge pages: on Zen 4 they gain 4 to 6%, but only if ember is the first to read the
+            # file, and that read then takes 1.6 to 3.3 times as long.
             self.data = _Mapping(self._descriptor, 0, access=mmap.ACCESS_READ)
             self.data.watch = Watch(self.data)
         except (OSError, ValueError) as error:

@@ -1,10 +1,10 @@
 """The researcher's jobs: sweep, patch, ablate, attribute, steer, extract, compare and replay."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import ember.research.jobs.batches  # noqa: F401 (It declares how scores and batches are replayed.)
 from ember.formats.sae.sae import SAE
+from ember.lazy import lazy_names
 from ember.research.circuits.circuit import Circuit
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
@@ -43,6 +43,15 @@ if TYPE_CHECKING:  # These import the jobs, and so are imported on first use.
     from ember.audit.differences import Replay
     from ember.audit.loading import load_result, result_schema
     from ember.audit.replay import replay
+else:
+    _IN_AUDIT = {
+        "audit.agreement": "ResultComparison compare_results",
+        "audit.comparison": "Comparison compare",
+        "audit.differences": "Replay",
+        "audit.loading": "load_result result_schema",
+        "audit.replay": "replay",
+    }
+    __getattr__ = lazy_names(__name__, _IN_AUDIT)
 
 __all__ = [
     "SAE",
@@ -97,15 +106,6 @@ __all__ = [
     "token_values",
     "validate_run",
 ]
-
-
-def __getattr__(name: str) -> object:
-    for module in (
-        ("differences", "comparison", "loading", "replay", "agreement") if name in __all__ else ()
-    ):
-        if found := getattr(import_module(f"ember.audit.{module}"), name, None):
-            return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,8 @@ from helpers import Probe
 import ember
 from ember.api import generation
 from ember.backends.cpu.backend import NativeSession
-from ember.research import ControlVector, steering, strength_sweep
+from ember.research import ControlVector, strength_sweep
+from ember.research.jobs import steering
 
 
 @pytest.fixture

@@ -102,5 +102,5 @@ def test_a_lens_or_patterns_too_large_for_memory_are_refused(endless, monkeypatc
         research.attention_patterns(endless, [1] * 3000, [(0, 0), (1, 0)])
     monkeypatch.setattr(capacity, "_UNCHECKED_BYTES", 0)
     monkeypatch.setattr(capacity, "spare_memory", lambda: 2_000_000)
-    with pytest.raises(ember.EmberError, match="not enough memory: the logits of 3000 rows"):
+    with pytest.raises(ember.EmberError, match="not enough memory: the values of one prompt"):
         research.logit_lens(endless, [1] * 1000, "all")

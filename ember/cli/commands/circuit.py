@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
     parser.group.add_argument("--sizes", type=checked(_sizes), metavar="LIST", help=about)
     reports.add_flags(parser, listed="edges shown")
     args = parser.parse_args(argv)
-    rows = cases.read_rows(parser, args)
+    rows = cases.given_rows(parser, args)
     model, (clean, corrupt), metric = cases.load(parser, args, rows)
     for row, good, bad in zip(rows, clean, corrupt, strict=True):
         if good == bad:

@@ -11,14 +11,14 @@ from ember.cli.flags.jobs import JobParser, choices_of
 from ember.display.tables import Table
 from ember.display.terminal import table_text
 from ember.formats.json_files import Json
-from ember.formats.records import Record
+from ember.formats.rows import Row
 from ember.research import Saliency, integrated_gradients, saliency
 
 _INTEGRATED = "integrated_gradients"
 _METRICS = ("logit-difference", "probability-difference", "log-probability", "loss")
 
 
-def _with_baseline(record: Record, shared: str | None) -> Record:
+def _with_baseline(record: Row, shared: str | None) -> Row:
     has_its_own = record.get("baseline") is not None
     if has_its_own and shared is not None:
         raise record.error("it has a baseline, and --baseline is another: give only one")
@@ -53,13 +53,13 @@ def _table(result: Saliency) -> Table:
     return Table.of(position=positions, token=result.labels, id=result.tokens, score=result.scores)
 
 
-def _rows(parser: Parser, args: argparse.Namespace) -> list[Record]:
+def _rows(parser: Parser, args: argparse.Namespace) -> list[Row]:
     """Checks the flags, and reads the rows. For integrated gradients, each gets its baseline."""
     if args.method != _INTEGRATED and (args.baseline is not None or args.steps):
         parser.error(f"--baseline and --steps need --method {_INTEGRATED}")
     if args.method == _INTEGRATED and args.rule != "exact":
         parser.error("integrated gradients add up only with --rule exact")
-    rows = cases.read_rows(parser, args)
+    rows = cases.given_rows(parser, args)
     if args.save and len(rows) > 1:
         parser.error(f"--save takes the scores of one prompt, but --input has {len(rows)}")
     if args.method != _INTEGRATED:

@@ -18,7 +18,7 @@ from ember.cli.flags import prompts
 from ember.errors import is_many, naming
 from ember.experiments import PerPrompt
 from ember.formats.prompt_fields import parse_ids
-from ember.formats.records import Record, read_records
+from ember.formats.rows import Row, read_rows
 from ember.text.encoded import Encoded
 
 _ANSWERS = ("right", "wrong")
@@ -61,7 +61,7 @@ def _answer_fields(args: argparse.Namespace) -> tuple[str, ...]:
     return _METRICS[args.metric][1]
 
 
-def read_rows(parser: Parser, args: argparse.Namespace) -> list[Record]:
+def given_rows(parser: Parser, args: argparse.Namespace) -> list[Row]:
     """The rows of --input, or the one row that the flags give."""
     needed = [*args.fields, *_answer_fields(args)]
     given = {name: vars(args)[name] for name in needed if vars(args)[name] is not None}
@@ -71,14 +71,12 @@ def read_rows(parser: Parser, args: argparse.Namespace) -> list[Record]:
     unread += [] if _answer_fields(args) else ["--exact-answers"]
     parser.forbid(args, " ".join(unread), f"is not read by --metric {args.metric}")
     if args.input:
-        return list(read_records(args.input, needed, args.input_format))
+        return list(read_rows(args.input, needed, args.input_format))
     parser.forbid(args, "--input-format", "needs --input")
-    return [Record(1, "the flags", given)]
+    return [Row(1, "the flags", given)]
 
 
-def _answers_in(
-    record: Record, field: str, prompt: Encoded, args: argparse.Namespace
-) -> list[Answer]:
+def _answers_in(record: Row, field: str, prompt: Encoded, args: argparse.Namespace) -> list[Answer]:
     """The one answer in a field, or for a probability difference each token of its set."""
     is_set, value = args.metric == "probability-difference", record.get(field)
     if is_many(value):
@@ -99,7 +97,7 @@ def _answers_in(
 
 
 def _read_row(
-    reader: Reader, args: argparse.Namespace, record: Record
+    reader: Reader, args: argparse.Namespace, record: Row
 ) -> tuple[list[list[int]], list[list[int]]]:
     """The ids of a row's prompts, and those of its right and its wrong answer or set."""
     read = [reader.row(record, field, prompts.form_of(args)) for field in args.fields]
@@ -122,13 +120,13 @@ def metric_of(args: argparse.Namespace, rows: slice = slice(None)) -> research.M
 
 
 def load(
-    parser: Parser, args: argparse.Namespace, rows: list[Record] | None = None
+    parser: Parser, args: argparse.Namespace, rows: list[Row] | None = None
 ) -> tuple[ember.Model, list[list[list[int]]], research.Metric]:
     """Returns the model, every row's ids for each prompt field, and the metric.
 
     The answers' ids are kept as `args.answers`, for --json.
     """
-    rows = rows or read_rows(parser, args)
+    rows = rows or given_rows(parser, args)
     model = reports.load(args)
     reader = reader_of(model)
     ids, sides = zip(*(_read_row(reader, args, record) for record in rows), strict=True)

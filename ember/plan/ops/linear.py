@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ember.formats.tensors import Tensor
-from ember.plan.ops.op import TRACE_NAMES, Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import TRACE_NAMES, Kernel, Op, Recorder, Shares, Stages
 from ember.plan.products import repeatable_product
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, flat
 
@@ -33,21 +33,21 @@ class Linear(Op):
             yield part, self.weight.dequantize(part).astype(np.float64)
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        return self._applied(inputs[0], np.matmul)
+        return self.applied(inputs[0], np.matmul)
 
     def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        return self._applied(inputs[0], repeatable_product)
+        return self.applied(inputs[0], repeatable_product)
 
-    def _applied(self, x: Doubles, product: Callable[[Doubles, Doubles], Doubles]) -> Doubles:
+    def applied(self, x: Doubles, product: Callable[[Doubles, Doubles], Doubles]) -> Doubles:
         out = np.empty((len(x), self.out.width))
         for part, weights in self._dequantized() if len(x) else ():
             out[:, part] = product(x, weights.T)
         return out if self.bias is None else out + self.bias
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The rounding of the input to blocks counts as no change."""
         [x] = self.inputs
-        return [(x, tape.record(Transposed((gradient,), flat(x.width), self)))]
+        return [(x, recorder.record(Transposed((gradient,), flat(x.width), self)))]
 
     def is_linear(self) -> bool:
         return True
@@ -96,5 +96,5 @@ class Quantize(Op):
 
 
 def linear_weights(ops: Iterable[Op]) -> list[Tensor]:
-    """Of the `Linear` ops alone, each once, in the order of their use."""
+    """The matrices of the `Linear` ops, each once, in the order of their use."""
     return list(dict.fromkeys(op.weight for op in ops if isinstance(op, Linear)))

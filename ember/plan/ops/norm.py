@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Shares, Stages, Tape
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
@@ -38,15 +38,22 @@ class Norm(Op):
             groups += self.bias
         return groups.reshape(x.shape)
 
-    def backward(self, tape: Tape, gradient: Value) -> Shares:
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [(x, tape.record(NormGradient((x, gradient), like(x), self, tape.rule == "relp")))]
+        return [
+            (
+                x,
+                recorder.record(
+                    NormGradient((x, gradient), like(x), self, recorder.rule == "relp")
+                ),
+            )
+        ]
 
     def is_linear(self) -> bool:
         return True
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
-        """With the scale held at what `x` gives."""
+        """The norm's scale is held at what `x` gives."""
         assert x is not None
         groups = direction.reshape(-1, self.group)
         if self.weight is not None:
@@ -69,7 +76,7 @@ class Norm(Op):
 
 @dataclass(frozen=True, eq=False)
 class NormGradient(Op):
-    """From a norm's input and its output's gradient. With `frozen`, the scale is a constant."""
+    """Reads a norm's input and its output's gradient. With `frozen`, the scale is a constant."""
 
     forward: Norm
     frozen: bool

@@ -13,37 +13,17 @@ from typing import Annotated, Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import (
-    EmberError,
-    Model,
-)
+from ember import EmberError, Model
 from ember.api.model import record_of
 from ember.backends.capacity import claim_memory
-from ember.display import (
-    Axis,
-    Labelled,
-    Table,
-    View,
-)
+from ember.display import Axis, Labelled, Table, View
 from ember.display.tables import ROWS_AT_ONCE, column_of, largest
-from ember.errors import (
-    as_path,
-    is_many,
-    warn,
-    whole_number,
-)
+from ember.errors import as_path, is_many, warn, whole_number
 from ember.formats.json_files import Json
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
 from ember.plan.values import Doubles
-from ember.records.fields import (
-    AtLeast,
-    Axes,
-    DamagedResult,
-    Labels,
-    Unstored,
-    require_below,
-)
+from ember.records.fields import AtLeast, Axes, DamagedResult, Labels, Unstored, require_below
 from ember.records.models import Spellings
 from ember.records.origin import Origin
 from ember.records.result import Result, with_origin
@@ -51,16 +31,8 @@ from ember.research.circuits.graph import EdgeSet, Graph, Scores
 from ember.research.circuits.pairs import Pair, pairs_of
 from ember.research.circuits.picture import network_of
 from ember.research.circuits.running import run_circuits
-from ember.research.measures import (
-    describe_metric,
-)
-from ember.research.metrics import (
-    AnyMetric,
-    answered_pairs,
-    measures_for,
-    name_of,
-    rebuilt_metric,
-)
+from ember.research.measures import describe_metric
+from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of, rebuilt_metric
 from ember.research.runner.declaration import Prompts
 from ember.research.runner.runner import Options
 from ember.research.sweeping.gaps import cancellation

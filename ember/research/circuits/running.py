@@ -12,9 +12,7 @@ from ember.research.circuits.pairs import Group, Pair, items_of
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.patching import OnlyEdges
 from ember.research.runner.declaration import job
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 

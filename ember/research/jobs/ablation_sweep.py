@@ -6,24 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ember import (
-    EmberError,
-)
-from ember.display import (
-    Labelled,
-)
+from ember import EmberError
+from ember.display import Labelled
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
-from ember.records.fields import (
-    Axes,
-    Seed,
-    Stored,
-)
+from ember.records.fields import Axes, Seed, Stored
 from ember.research.jobs.means import FirstPosition, means_of, require_one_length, resampled
-from ember.research.measures import (
-    Measure,
-)
+from ember.research.measures import Measure
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.runner import Ids, Runner

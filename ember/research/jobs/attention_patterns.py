@@ -9,35 +9,16 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from ember import (
-    EmberError,
-)
-from ember.display import (
-    About,
-    Axis,
-    Labelled,
-    Maps,
-    Table,
-    View,
-)
-from ember.errors import (
-    indices_in,
-    is_many,
-)
+from ember import EmberError
+from ember.display import About, Axis, Labelled, Maps, Table, View
+from ember.errors import indices_in, is_many
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
-from ember.records.fields import (
-    Axes,
-    DamagedResult,
-    Labels,
-    Stored,
-)
+from ember.records.fields import Axes, DamagedResult, Labels, Stored
 from ember.records.result import Result
 from ember.research.runner.declaration import Prompt, job
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 

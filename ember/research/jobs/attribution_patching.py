@@ -7,16 +7,11 @@ from typing import Annotated
 
 import numpy as np
 
-from ember import (
-    EmberError,
-    Site,
-)
+from ember import EmberError, Site
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
-from ember.records.fields import (
-    Stored,
-)
+from ember.records.fields import Stored
 from ember.research.jobs.patch_sweep import (
     Direction,
     PatchSweep,
@@ -37,10 +32,7 @@ from ember.research.measures import (
 )
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job
-from ember.research.runner.items import (
-    GRADIENT_ROWS,
-    Work,
-)
+from ember.research.runner.items import GRADIENT_ROWS, Work
 from ember.research.runner.runner import Runner, Stage
 from ember.research.sweeping.cells import BY_POSITION, Cells, Layers, Over, Positions
 from ember.research.sweeping.variants import measure_variants

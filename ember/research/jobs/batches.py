@@ -5,28 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from ember import (
-    Completion,
-    ResultList,
-    Run,
-    SamplerChain,
-    Score,
-    Site,
-)
+from ember import Completion, ResultList, Run, SamplerChain, Score, Site
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
-from ember.records.fields import (
-    AtLeast,
-    Axes,
-    Seed,
-    reading,
-)
+from ember.records.fields import AtLeast, Axes, Seed, reading
 from ember.research.runner.declaration import Prompt, Prompts, replays
-from ember.research.runner.items import (
-    Item,
-    Work,
-    cache_bytes,
-)
+from ember.research.runner.items import Item, Work, cache_bytes
 from ember.research.runner.runner import Runner, Stage
 from ember.runtime.spans import Logits
 from ember.text.sampling import rebuild_chain

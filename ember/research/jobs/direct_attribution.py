@@ -9,34 +9,20 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import (
-    EmberError,
-    Model,
-)
-from ember.display import (
-    Axis,
-    Labelled,
-    View,
-)
+from ember import EmberError, Model
+from ember.display import Axis, Labelled, View
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
-from ember.records.fields import (
-    Axes,
-)
+from ember.records.fields import Axes
 from ember.records.result import Result
 from ember.research.jobs.edit_terms import EditTerms
-from ember.research.measures import (
-    Difference,
-)
+from ember.research.measures import Difference
 from ember.research.metrics import Metric
 from ember.research.runner.declaration import Prompts, job
-from ember.research.runner.items import (
-    Work,
-    site_bytes,
-)
+from ember.research.runner.items import Work, site_bytes
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 _CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]

@@ -6,12 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from ember import (
-    EmberError,
-)
-from ember.errors import (
-    warn,
-)
+from ember import EmberError
+from ember.errors import warn
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
 from ember.research.circuits.circuit import Circuit, Count, Method
@@ -19,16 +15,10 @@ from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import Group, items_of, pairs_of
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.scoring import edge_scores
-from ember.research.measures import (
-    Divergence,
-    Measure,
-    require_gradients,
-)
+from ember.research.measures import Divergence, Measure, require_gradients
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job, replays
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Runner, Stage
 
 DEFAULT_STEPS, DEFAULT_EDGES = 5, 200

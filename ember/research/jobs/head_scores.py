@@ -8,34 +8,16 @@ from typing import Annotated
 
 import numpy as np
 
-from ember import (
-    EmberError,
-    Event,
-    Experiment,
-    ModelInfo,
-)
+from ember import EmberError, Event, Experiment, ModelInfo
 from ember.api.model import reader_of
 from ember.backends.capacity import claim_memory
-from ember.display import (
-    About,
-    Axis,
-    Labelled,
-    Table,
-    View,
-    counted,
-)
+from ember.display import About, Axis, Labelled, Table, View, counted
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import (
-    AtLeast,
-    Axes,
-    Seed,
-)
+from ember.records.fields import AtLeast, Axes, Seed
 from ember.records.result import Result, origin_of
 from ember.research.runner.declaration import Prompts, job, replays
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 _LISTED = 3  # The heads of each kind that a page lists.

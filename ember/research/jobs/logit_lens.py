@@ -9,36 +9,16 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 
-from ember import (
-    EmberError,
-    Site,
-    Tokenizer,
-)
-from ember.display import (
-    About,
-    Axis,
-    Labelled,
-    Maps,
-    Table,
-    View,
-)
+from ember import EmberError, Site, Tokenizer
+from ember.display import About, Axis, Labelled, Maps, Table, View
 from ember.experiments import AnyExperiment
 from ember.formats.sae.in_a_model import ADDED_STAGES
 from ember.plan.values import Doubles, Floats
-from ember.records.fields import (
-    Axes,
-    DamagedResult,
-    Labels,
-    Stored,
-    Unstored,
-    require_below,
-)
+from ember.records.fields import Axes, DamagedResult, Labels, Stored, Unstored, require_below
 from ember.records.origin import Origin
 from ember.records.result import Result
 from ember.research.runner.declaration import Prompt, job
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 from ember.text.probabilities import exp, log_probabilities, softmax
 

@@ -10,22 +10,15 @@ from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
 
-from ember import (
-    EmberError,
-    Model,
-    Site,
-)
+from ember import EmberError, Model, Site
 from ember.api.model import reader_of
-from ember.errors import (
-    whole_number,
-)
+from ember.errors import whole_number
 from ember.experiments import Patch, Replace, Where
+from ember.experiments.signatures import with_keywords
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
 from ember.research.runner.declaration import Prompts, job
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Ids, Runner, Stage
 from ember.row_tokens import shared_length
 
@@ -142,6 +135,7 @@ def _means(
     return means_of(run, ids, [site], by_position, first_position)
 
 
+@with_keywords
 def mean_ablation(
     model: Model,
     prompts: Prompts,
@@ -186,6 +180,7 @@ def resampled(model: Model, prompts: Ids, pool: Ids, seed: int) -> Ids:
     return drawn
 
 
+@with_keywords
 def resample_ablation(
     model: Model,
     prompts: Prompts,

@@ -7,20 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 
-from ember import (
-    EmberError,
-)
-from ember.display import (
-    Labelled,
-    Table,
-    View,
-)
+from ember import EmberError
+from ember.display import Labelled, Table, View
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles
-from ember.records.fields import (
-    Axes,
-    require_below,
-)
+from ember.records.fields import Axes, require_below
 from ember.records.origin import Origin
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job

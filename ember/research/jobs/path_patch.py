@@ -7,25 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ember import (
-    EmberError,
-    Model,
-    Site,
-)
-from ember.display import (
-    Labelled,
-)
-from ember.errors import (
-    indices_in,
-    is_many,
-)
+from ember import EmberError, Model, Site
+from ember.display import Labelled
+from ember.errors import indices_in, is_many
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
-from ember.records.fields import (
-    Axes,
-    Stored,
-)
+from ember.records.fields import Axes, Stored
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.runner import Runner

@@ -8,25 +8,13 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from ember import (
-    EmberError,
-    Model,
-    Site,
-)
-from ember.display import (
-    About,
-    Labelled,
-)
+from ember import EmberError, Model, Site
+from ember.display import About, Labelled
 from ember.experiments import AnyExperiment, PerPrompt, Replace
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import (
-    AtLeast,
-    Axes,
-    Labels,
-    Stored,
-)
+from ember.records.fields import AtLeast, Axes, Labels, Stored
 from ember.records.result import Result
 from ember.research.jobs.patch_sweep import Rule
 from ember.research.measures import (
@@ -40,10 +28,7 @@ from ember.research.measures import (
 )
 from ember.research.metrics import Metric
 from ember.research.runner.declaration import Prompt, job
-from ember.research.runner.items import (
-    GRADIENT_ROWS,
-    Work,
-)
+from ember.research.runner.items import GRADIENT_ROWS, Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 Method = Literal["gradient_x_input", "gradient_norm"]

@@ -11,22 +11,11 @@ from typing import Annotated, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember import (
-    Completion,
-    EmberError,
-    SamplerChain,
-)
+from ember import Completion, EmberError, SamplerChain
 from ember.api.batches import Items
 from ember.api.model import reader_of
 from ember.api.results import Timings
-from ember.display import (
-    About,
-    Axis,
-    Bars,
-    Labelled,
-    Table,
-    View,
-)
+from ember.display import About, Axis, Bars, Labelled, Table, View
 from ember.display.showing import Shown
 from ember.errors import (
     as_path,
@@ -44,19 +33,11 @@ from ember.formats.control_vectors import read_control_vector, write_control_vec
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.values import Floats
 from ember.records.captions import about_of
-from ember.records.fields import (
-    Axes,
-    DamagedResult,
-    Stored,
-    reading,
-    stored,
-)
+from ember.records.fields import Axes, DamagedResult, Stored, reading, stored
 from ember.records.origin import Origin
 from ember.research.jobs.batches import Sampling, Seeds, chain_of
 from ember.research.runner.declaration import Prompt, Prompts, job, replays
-from ember.research.runner.items import (
-    Work,
-)
+from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Ids, Runner, Stage
 from ember.text.sampling import describe_chain, with_one_seed
 

@@ -11,53 +11,25 @@ from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 
-from ember import (
-    EmberError,
-    Model,
-    Site,
-    Tokenizer,
-)
+from ember import EmberError, Model, Site, Tokenizer
 from ember.api.model import reader_of, sae_choices
 from ember.api.reader import Form
-from ember.display import (
-    About,
-    Histogram,
-    Labelled,
-    Table,
-    View,
-    counted,
-)
+from ember.display import About, Histogram, Labelled, Table, View, counted
 from ember.display.tables import largest
-from ember.errors import (
-    as_path,
-    indices_in,
-    is_many,
-    warn,
-)
+from ember.errors import as_path, indices_in, is_many, warn
 from ember.formats.json_files import Json
 from ember.formats.recorded_paths import located, recorded_path
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import (
-    AtLeast,
-    Axes,
-    Stored,
-    Unstored,
-    require_below,
-)
+from ember.records.fields import AtLeast, Axes, Stored, Unstored, require_below
 from ember.records.origin import Origin
 from ember.records.result import Result
 from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.samples import Samples, records_of
 from ember.research.jobs.top_examples import Example, Passage, Strongest, TopExamples, passages_of
 from ember.research.runner.declaration import Prompts, job, replays
-from ember.research.runner.items import (
-    Item,
-    Work,
-    cache_bytes,
-    site_bytes,
-)
+from ember.research.runner.items import Item, Work, cache_bytes, site_bytes
 from ember.research.runner.runner import Runner, Stage
 from ember.text.encoded import Encoded
 from ember.text.windows import Windows

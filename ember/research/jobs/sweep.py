@@ -9,14 +9,10 @@ from typing import Annotated
 
 import numpy as np
 
-from ember.display import (
-    Labelled,
-)
+from ember.display import Labelled
 from ember.experiments import AnyExperiment, Job
 from ember.plan.values import Doubles
-from ember.records.fields import (
-    Axes,
-)
+from ember.records.fields import Axes
 from ember.records.result import Result
 from ember.research.metrics import AnyMetric
 from ember.research.runner.checkpoint import digest

@@ -9,25 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember import (
-    EmberError,
-    Model,
-)
+from ember import EmberError, Model
 from ember.api.model import reader_of, record_of
 from ember.api.origins import arguments_of
-from ember.display import (
-    About,
-    Axis,
-    Labelled,
-    Line,
-    Table,
-    Texts,
-    View,
-)
-from ember.errors import (
-    is_many,
-    require_instance,
-)
+from ember.display import About, Axis, Labelled, Line, Table, Texts, View
+from ember.errors import is_many, require_instance
 from ember.plan.values import Doubles
 from ember.records.origin import Origin
 from ember.records.result import Fields, with_origin

@@ -10,15 +10,10 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import (
-    EmberError,
-)
+from ember import EmberError
 from ember.backends.capacity import claim_memory
 from ember.plan.values import Floats
-from ember.records.fields import (
-    Axes,
-    DamagedResult,
-)
+from ember.records.fields import Axes, DamagedResult
 from ember.text.encoded import Encoded
 from ember.text.windows import Windows
 

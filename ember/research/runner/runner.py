@@ -241,7 +241,11 @@ class Runner:
         tokenizer = model.describe()["tokenizer"] | {"path": None}
         hashed = [self.name, model.sha256, model.arithmetic, tokenizer, reading_version(), prompts]
         hashed += [arguments.settings, arguments.metrics, repr(key)]
-        hashed += [digest(job.describe()) for job in self._jobs]
+        hashed += [
+            digest(x.describe()) for x in (arguments.experiment, *(arguments.variants or ()))
+        ]
+        # The steps of a user's subclass of an edit lack its arguments.
+        hashed += [digest(job.describe()) for job in self._jobs if job.has_user_code]
         hashed += [adapter.fingerprint for adapter in model.adapters]
         hashed += [sae.sha256 for sae in model.saes]
         # An observer would miss the items that are skipped.

@@ -66,7 +66,7 @@ class _Source(NamedTuple):
 
 @dataclass(frozen=True)
 class _Cell(Experiment):
-    """A sweep shows a variant one whole prompt at a time."""
+    """A sweep shows a variant one prompt at a time, from `earliest_position` or before."""
 
     site: Site
     column: int
@@ -76,12 +76,21 @@ class _Cell(Experiment):
     def sites(self, model: ModelInfo) -> list[str]:
         return [self.site]
 
+    def _positions(self, prompt: int) -> list[int] | None:
+        chosen = self.source.positions[prompt] if self.source.positions else None
+        return [chosen[self.column]] if chosen and self.source.by_position else chosen
+
+    def earliest_position(self, prompt: int) -> int:
+        return min(self._positions(prompt) or [0])
+
     def on_site(self, event: Event, values: Floats) -> None:
-        prompt, (each, positions, by_position) = int(event.sequences[0]), self.source
-        new = each[prompt][self.site]
-        rows: Any = slice(len(new)) if positions is None else positions[prompt]
-        where = rows[self.column] if by_position else (rows, self.column)
-        values[where] = new[where]
+        prompt = int(event.sequences[0])
+        new, chosen = self.source.values[prompt][self.site], self._positions(prompt)
+        columns = slice(None) if self.source.by_position else self.column
+        if chosen is None:
+            values[: len(new), columns] = new[:, columns]
+        else:
+            values[np.subtract(chosen, event.positions[0]), columns] = new[chosen, columns]
 
 
 def _build(
