@@ -61,6 +61,8 @@ MIXTURES = {"OLMoE-1B-7B": Shape("olmoe", 16, 2048, 1024, 16, 16, 128, 50304, _E
 LOPSIDED = {
     "many-logits": Shape("llama", 2, 64, 128, 2, 2, 32, 128000),
     "many-neurons": Shape("llama", 32, 64, 14336, 2, 2, 32, 1000),
+    "many-edges": Shape("llama", 32, 64, 64, 32, 32, 32, 1000),
+    "ten-times-the-edges": Shape("llama", 101, 64, 64, 32, 32, 32, 1000),
     "GPT-2-stream": Shape("llama", 12, 768, 64, 1, 1, 64, 1000),
 }
 MIXES = ("Q8_0", "Q4_K_M")

@@ -84,8 +84,45 @@ def causal_tracing(size, folder):
     return work
 
 
+def estimates(size, folder, n_pairs=1):
+    """The same neurons. At 150 tokens, one capture of them has 275 MB."""
+    model = load("many-neurons")
+    pairs = ([tokens(size, seed + side) for seed in range(n_pairs)] for side in (0, 100))
+    return lambda: research.attribution_patching(model, *pairs, "neurons", metric=DIFFERENCE)
+
+
+def estimates_of_pairs(size, folder):
+    return estimates(150, folder, size)
+
+
+def circuit(size, folder, n_pairs=24):
+    """`size` is in millions of edges. A model with 32 layers of 32 heads has 1.6 million."""
+    model = load("many-edges" if size < 10 else "ten-times-the-edges")
+    pairs = ([tokens(4, seed + side) for seed in range(n_pairs)] for side in (0, 100))
+    return lambda: research.find_circuit(model, *pairs, metric=DIFFERENCE, method="eap")
+
+
+def circuit_files(size, folder):
+    found = circuit(size, folder, n_pairs=1)()
+    writers = {"c.json": found.save, "c.csv": found.to_csv, "graph.json": found.save_graph}
+    return lambda: [write(folder / name) for name, write in writers.items()]
+
+
+def sweep_files(size, folder):
+    """`size` pairs, with 459,000 neurons each."""
+    found = estimates(4, folder, size)()
+    return lambda: (found.save(folder / "sweep.json"), found.to_csv(folder / "sweep.csv"))
+
+
+def lens_file(size, folder):
+    """At 100 tokens, the lens has 154 MB."""
+    lens = research.logit_lens(load("many-logits"), tokens(size), "all")
+    return lambda: lens.save(folder / "lens.json")
+
+
 class Case(NamedTuple):
     job: str
+    #: In tokens, unless the job says otherwise.
     size: int
     #: The memory that the job may add to the process, in MB.
     cap: int
@@ -106,6 +143,20 @@ CASES = [
     Case("neuron_gradients", 1500, 3000, fits=False),
     Case("causal_tracing", 150, 200),
     Case("causal_tracing", 1500, 600),
+    Case("estimates", 150, 1200),
+    Case("estimates", 1500, 11000),
+    Case("estimates", 1500, 3000, fits=False),
+    Case("estimates_of_pairs", 2, 1200),
+    Case("estimates_of_pairs", 20, 1400),
+    Case("circuit", 2, 600),
+    Case("circuit", 16, 1500),
+    Case("circuit", 16, 300, fits=False),
+    Case("circuit_files", 2, 200),
+    Case("circuit_files", 16, 1000),
+    Case("sweep_files", 2, 100),
+    Case("sweep_files", 20, 400),
+    Case("lens_file", 100, 150),
+    Case("lens_file", 1000, 150),
 ]
 
 
@@ -114,7 +165,7 @@ def test_memory(report, case):
     command = [sys.executable, __file__, *map(str, case[:3])]
     found = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONSAFEPATH": ""}))
     report(
-        f"{case.job:17}{case.size:5} tokens, cap {case.cap:5} MB: {found['outcome']:8} "
+        f"{case.job:19}{case.size:5}, cap {case.cap:5} MB: {found['outcome']:8} "
         f"in {found['seconds']:4.1f} s, peak {found['peak']:5.0f} MB, {found['left']:4.0f} MB left"
     )
     assert found["outcome"] == ("finished" if case.fits else "refused")

@@ -1,5 +1,6 @@
 """The cores and the memory that this process may use, by what the system says of it."""
 
+import ctypes
 import math
 import os
 import platform
@@ -57,6 +58,24 @@ def inherited_openmp() -> bool:
     return forked and "libgomp" in _read(Path("/proc/self/maps"))
 
 
+class _HeapTotals(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("others", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+def _freed_bytes() -> int:
+    """What glibc's allocator has kept of freed arrays, for the next ones. Elsewhere this is 0."""
+    if (totals := getattr(ctypes.pythonapi, "mallinfo2", None)) is None:
+        return 0
+    totals.restype = _HeapTotals
+    return int(totals().free)
+
+
 def spare_memory(root: Path = Path("/")) -> int:
     """The tightest limit, less what this process holds. Other processes are not counted."""
     report = "\n".join(_read(root / name) for name in ("proc/meminfo", "proc/self/status"))
@@ -65,11 +84,12 @@ def spare_memory(root: Path = Path("/")) -> int:
     names = ("memory.limit_in_bytes", "memory.max")
     texts = (_read(group / name) for group in cgroups.folders(root, "memory") for name in names)
     limits = [int(text) for text in texts if text.isdigit()]
-    held = sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
+    freed = _freed_bytes() if root == Path("/") else 0
+    held = max(0, sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0) - freed)
     spare = min([installed + sizes.get("SwapTotal", 0), *limits]) - held
     for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            spare = min(spare, cap - sizes.get(used, 0))
+            spare = min(spare, cap - sizes.get(used, 0) + freed)
     return max(spare, 0)
 
 

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 from helpers import assert_same_bits, rewrite
@@ -104,3 +106,18 @@ def test_a_lens_or_patterns_too_large_for_memory_are_refused(endless, monkeypatc
     monkeypatch.setattr(capacity, "spare_memory", lambda: 2_000_000)
     with pytest.raises(ember.EmberError, match="not enough memory: the values of one prompt"):
         research.logit_lens(endless, [1] * 1000, "all")
+
+
+def test_freed_arrays_that_the_allocator_keeps_count_as_spare():
+    script = """
+import numpy as np
+from ember.backends.capacity import spare_memory
+before = spare_memory()
+arrays = [np.ones(10_000) for _ in range(2500)]  # 200 MB, in blocks too small to be mapped.
+held, last = before - spare_memory(), arrays.pop()
+del arrays
+print(held, before - spare_memory())
+"""
+    held, kept = map(int, subprocess.check_output([sys.executable, "-Pc", script]).split())
+    assert held > 190e6
+    assert kept < 20e6
