@@ -125,7 +125,7 @@ def result_in(document: Json, path: Path) -> Savable:
         name = document.get("job")
         job = JOBS.get(name) if isinstance(name, str) else None
         if job is None or not issubclass(job.result_class, Savable):
-            raise DamagedResult("job", f"{brief(name)} is not one of {', '.join(_saved_jobs())}")
+            raise DamagedResult("job", f"{brief(name)} is not one of this ember's jobs")
         check(document, _document_type(job))
         origin = read_origin(document, as_input(path, "result"))
         restorer = Restorer(origin, _known_sizes(origin))

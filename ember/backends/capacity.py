@@ -62,7 +62,7 @@ class _HeapTotals(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
 
     _fields_ = (
-        ("others", ctypes.c_size_t * 8),
+        ("rest", ctypes.c_size_t * 8),
         ("free", ctypes.c_size_t),
         ("top", ctypes.c_size_t),
     )

@@ -25,5 +25,8 @@ def _cell(value: object) -> object:
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A formula gets a leading apostrophe. The byte-order mark tells Excel that it is UTF-8."""
     check_suffix(path, ".csv")
-    with whole_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+    with (
+        whole_file(path) as draft,
+        draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
         csv.writer(file).writerows(map(_cell, row) for row in chain([header], rows))

@@ -105,6 +105,8 @@ def check(document: object, kind: Any) -> None:
         found = re.fullmatch(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", str(error), re.DOTALL)
         assert found is not None
         raise DamagedResult(found[2] or "the top level", found[1][:300]) from error
+    except UnicodeError as error:
+        raise DamagedResult("a text", error) from error
 
 
 class Restorer:

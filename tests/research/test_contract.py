@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 from checkpoint_cases import PINNED, pinned_call
 from job_cases import JOB_CASES, bits
-from result_cases import CASES, CLEAN, CORRUPT, METRIC
+from result_cases import CASES, CLEAN, CORRUPT, METRIC, steering
 from stream_norms import stream_norms
 
 import ember
 from ember import EmberError, research
 from ember.cli import commands
-from ember.experiments import Scale
+from ember.experiments import ActivationStats, Scale
 from ember.records.result import Savable
 from ember.research.runner import progress, runner
-from ember.research.runner.declaration import JOBS
+from ember.research.runner.declaration import JOBS, job
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ("steering", "completions")  # They have no correlation.
@@ -119,16 +119,16 @@ def test_the_contract_has_every_job(job_model, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(JOBS.keys() & set(research.__all__)))
 def test_help_shows_a_jobs_real_signature(name):
-    job = getattr(research, name)
-    parameters = inspect.signature(job).parameters
+    call = getattr(research, name)
+    parameters = inspect.signature(call).parameters
     assert next(iter(parameters)) == "model"
     assert list(parameters)[-5:] == [*runner.Options.__annotations__]
     assert not any(
         each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values()
     )
-    assert "checkpoint:" in job.__doc__
+    assert "checkpoint:" in call.__doc__
     with pytest.raises(TypeError, match=name):
-        job(None, sample=np.ones(1, bool))
+        call(None, sample=np.ones(1, bool))
 
 
 def test_a_new_job_needs_only_its_own_file_and_its_command(model, cli, monkeypatch):
@@ -211,9 +211,42 @@ def test_a_circuit_is_pickled_with_or_without_its_model(tiny_file, tmp_path):
         without.run()
 
 
-@pytest.mark.parametrize("job", ["find_circuit", "survey_features", "patch_sweep"])
-def test_a_pinned_checkpoint_is_resumed(job, batches, tmp_path):
-    (path := tmp_path / "job.checkpoint").write_bytes((PINNED / f"{job}-2.checkpoint").read_bytes())
-    resumed = pinned_call(job, checkpoint=path)
+@pytest.mark.parametrize("name", ["find_circuit", "survey_features", "patch_sweep"])
+def test_a_pinned_checkpoint_is_resumed(name, batches, tmp_path):
+    (path := tmp_path / "job.checkpoint").write_bytes(
+        (PINNED / f"{name}-2.checkpoint").read_bytes()
+    )
+    resumed = pinned_call(name, checkpoint=path)
     assert batches == [1]
-    assert bits(resumed) == bits(pinned_call(job))
+    assert bits(resumed) == bits(pinned_call(name))
+
+
+def test_a_resumed_sweep_keeps_the_seed_that_it_drew(model, batches, tmp_path):
+    batches.limit = 1
+    with pytest.raises(KeyboardInterrupt):
+        steering(model, memory=1, checkpoint=tmp_path / "c")
+    batches.limit = None
+    resumed = steering(model, checkpoint=tmp_path / "c")
+    assert batches == [1, 2]
+    assert bits(resumed) == bits(steering(model, seed=resumed[0].seed))
+    assert research.replay(resumed, model).ok
+
+
+@pytest.mark.parametrize("to", ["logits", "1:mlp_input"])
+def test_an_observer_gathers_the_same_under_any_budget(model, to):
+    def n_records(memory):
+        stats = ActivationStats()
+        options = {"metric": METRIC, "experiment": stats, "memory": memory}
+        research.path_patch(model, CLEAN, CORRUPT, to, **options)
+        return stats.n_records
+
+    assert n_records(1) == n_records(None) > 0
+
+
+def test_a_declaration_that_would_mislead_a_replay_is_refused():
+    def patch_sweep(run): ...
+
+    with pytest.raises(TypeError, match="already has a job named patch_sweep"):
+        job()(patch_sweep)
+    with pytest.raises(TypeError, match='must begin with "prompt"'):
+        job("layer")(lambda run: None)

@@ -506,3 +506,18 @@ def test_a_call_that_cannot_be_saved_does_not_ask_for_parameters(model, monkeypa
     assert not asked
     model.score(CLEAN[0], experiment=halve)
     assert asked
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "message"),
+    [
+        ("circuit", lambda d: d["settings"].update(steps=2**62), "not enough memory"),
+        ("integrated", lambda d: d["settings"].update(steps=2**62), "not enough memory"),
+        ("sweep", lambda d: d["experiment"][0].update(factor=10**400), "a finite number"),
+        ("steering", lambda d: d["settings"]["sampler"][1].update(value=10**400), "sampler"),
+        ("ablation-mean", lambda d: d["values"].update(ablation="\ud800"), "is damaged"),
+    ],
+)
+def test_absurd_values_are_refused_at_once(case, change, message, saved, model, tmp_path):
+    with pytest.raises(EmberError, match=message):
+        replay(edited(saved(case)[1], tmp_path, change), model)

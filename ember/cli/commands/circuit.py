@@ -27,11 +27,12 @@ def _sizes(text: str) -> list[int]:
     return list(map(int, items))
 
 
-def _run_sizes(circuit: Circuit, others: list[int] | None) -> list[Json]:
-    if others is None:
+def _run_sizes(circuit: Circuit, args: argparse.Namespace) -> list[Json]:
+    if (others := args.sizes) is None:
         others = [min(int(circuit.n_edges * each), len(circuit.scores)) for each in _MULTIPLES]
     sizes, runs = sorted({circuit.n_edges, *others}), []
-    for size, share in zip(sizes, circuit.faithfulness(sizes, progress=True), strict=True):
+    shares = circuit.faithfulness(sizes, progress=True, scheduler=args.scheduler)
+    for size, share in zip(sizes, shares, strict=True):
         own = circuit.resized(size)
         counts = {"n_edges": size, "connected": len(own.edges), "nodes": len(own.nodes)}
         runs.append(counts | {"faithfulness": share})
@@ -79,7 +80,7 @@ def main(argv: list[str]) -> None:
         Graph.of(model).checked_size(size)
     circuit = find_circuit(model, clean, corrupt, metric=metric, **parser.options(args, model))
     try:
-        runs = _run_sizes(circuit, args.sizes)
+        runs = _run_sizes(circuit, args)
     except ember.EmberError:  # Pairs whose gaps cancel have scores, but no faithfulness.
         _report(args, model, circuit, [])
         raise

@@ -100,7 +100,7 @@ def ablation_sweep(
     mean_of: Prompts | None = None,
     first_position: Annotated[FirstPosition, Stored(FirstPosition, optional=True)] = "apart",
     resample_from: Prompts | None = None,
-    seed: Annotated[Seed, Stored(Seed, optional=True)] = 0,
+    seed: Annotated[Seed | None, Stored(Seed, optional=True)] = 0,
     layers: Layers = None,
     positions: Positions = None,
     experiment: AnyExperiment = None,

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ember import EmberError
+from ember.backends.capacity import claim_memory
 from ember.errors import warn
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
@@ -29,6 +30,7 @@ def _corruptions(method: str, steps: int | None, measures: list[Measure]) -> lis
     require_gradients(measures)
     if method == "eap-ig":
         count = DEFAULT_STEPS if steps is None else steps
+        claim_memory(32 * count, f"{count:,} steps")
         return [(count - step) / count for step in range(count)]
     if steps is not None:
         raise EmberError("steps go with the method eap-ig: eap takes one gradient")

@@ -163,7 +163,7 @@ def mean_ablation(
     ]
 
 
-def resampled(model: Model, prompts: Ids, pool: Ids, seed: int) -> Ids:
+def resampled(model: Model, prompts: Ids, pool: Ids, seed: int | None) -> Ids:
     """For each prompt, another of its length from the pool."""
     by_length = defaultdict[int, Ids](list)
     for other in pool:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import numpy as np
 
 from ember import EmberError, Model, Site
+from ember.backends.capacity import claim_memory
 from ember.display import About, Labelled
 from ember.experiments import AnyExperiment, PerPrompt, Replace
 from ember.formats.json_files import Json
@@ -223,6 +224,7 @@ def integrated_gradients(
     change, compute = float(own["value"] - at_start), partial(_gradients, at, measure, start, end)
     stage = Stage(compute, "integrating", "step", GRADIENT_ROWS, sharing=False, is_aside=True)
     for count in _STEPS_TRIED if steps is None else [steps]:
+        claim_memory(160 * count, f"{count:,} steps")
         items = [item._replace(data=(step + 0.5) / count) for step in range(count)]
         total = run.summed(stage, items)["gradient"]
         scores = _by_token((end.astype(np.float64) - start) * total / count)

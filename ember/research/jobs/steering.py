@@ -188,9 +188,9 @@ class StrengthSweep(dict[float, Completion], Items):
         return "Steering"
 
 
-def _steered(max_tokens: int, sampler: SamplerChain | None, work: Work) -> list[Json]:
+def _steered(max_tokens: int, work: Work) -> list[Json]:
     steer = [Add(site, PerPrompt(each[site] for each in work.data)) for site in work.data[0]]
-    done = work.model.complete_batch(work.prompts, max_tokens, sampler, experiment=steer)
+    done = work.model.complete_batch(work.prompts, max_tokens, work.prepared, experiment=steer)
     return list(map(stored, done))
 
 
@@ -226,24 +226,26 @@ def strength_sweep(
     scaled = {finite_number("a strength", s): vector._scaled(s) for s in strengths}
     if sampler is not None:
         require_instance("sampler", sampler, SamplerChain, "a SamplerChain")
-        sampler = with_one_seed(sampler)
     directions = [{"layer": n, "array": array_to_json(x)} for n, x in vector.directions.items()]
     run.used(
         strengths=list(scaled), directions=directions, sampler=sampler and describe_chain(sampler)
     )
     run.used(seeds=[sampler and sampler.seed] * len(scaled))
+    # A seed that is drawn now is no part of what a checkpoint is of, so the checkpoint keeps it.
+    done: Json = {"seed": sampler and with_one_seed(sampler).seed}
     stage = Stage(
-        partial(_steered, max_tokens, sampler),
+        partial(_steered, max_tokens),
         "steering",
         "strength",
         _TOGETHER * len(ids),
         sharing=False,
+        prepare=lambda _: sampler and with_one_seed(sampler, done["seed"]),
     )
-    done: Json = {}
     for item, values in run.each(
         stage, run.items([ids] * len(scaled), data=[*scaled.values()]), done
     ):
         done[str(item.number)] = values
+    run.used(seeds=[done["seed"]] * len(scaled))
     found = (done.get(str(number)) for number in range(len(scaled)))
     return StrengthSweep(zip(scaled, map(_completion, found), strict=True))
 

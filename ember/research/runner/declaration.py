@@ -29,7 +29,7 @@ from ember.api.model import require_model
 from ember.api.prompts import Prompt as GivenPrompt
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.backends.capacity import budget_of
-from ember.errors import flag, one_of, optional_flag, whole_number
+from ember.errors import finite_number, flag, one_of, optional_flag, whole_number
 from ember.formats.json_files import Json
 from ember.records.fields import AtLeast, Stored, arms, bare, mark
 from ember.records.origin import Origin
@@ -67,6 +67,10 @@ class Declaration:
     """
 
     def __init__(self, name: str, function: Callable[..., Any], parts: tuple[str, ...]) -> None:
+        if parts[:1] not in ((), ("prompt",), ("item",)):
+            raise TypeError(f'the parts of {name} must begin with "prompt", not {parts[0]!r}')
+        if name in JOBS and JOBS[name].function.__module__ != function.__module__:
+            raise TypeError(f"{JOBS[name].function.__module__} already has a job named {name}")
         self.name, self.function, self.parts = name, function, parts
 
     @cached_property
@@ -113,7 +117,8 @@ class Declaration:
             name: x[0] if self.prompts[name].is_one else x for name, x in origin.prompts.items()
         }
         for name, value in origin.settings.items():
-            made = self.settings[name].given
+            stored = self.settings[name]
+            made = float if stored.kind is float else stored.given  # Infinity is stored as a word.
             given[name] = value if made is None or value is None else made(value)
         bound = inspect.signature(self.function).bind(None, **given, **code)
         run = Runner(self.name, model, code, dict(origin.settings), options, wanted)
@@ -153,7 +158,7 @@ def checked_options(options: Json) -> Options:
     if options.get("checkpoint_key") is not None and options.get("checkpoint") is None:
         raise EmberError("checkpoint_key needs checkpoint, the file's path")
     if (memory := options.get("memory")) is not None:
-        memory = whole_number("memory", int(memory) if isinstance(memory, float) else memory, 1)
+        memory = whole_number("memory", int(finite_number("memory", memory)), 1)
     progress = optional_flag("progress", options.get("progress"))
     return cast(Options, options | {"memory": memory, "progress": progress})
 
@@ -174,7 +179,8 @@ class Declared(Protocol[P, R_co]):
 def job(*parts: str) -> Callable[[Callable[Concatenate[Runner, P], R]], Declared[P, R]]:
     """Declare a job. Its callers give a model in place of the runner, and may add `Options`.
 
-    `parts` are the first axes of its result, if it computes only what `run.wanted` marks on them.
+    With "prompt" as its `parts`, a replay can compute some prompts alone. A sweep names further
+    axes of its result, and computes only the cells that `run.wanted` marks.
     """
 
     def declare(function: Callable[Concatenate[Runner, P], R]) -> Declared[P, R]:

@@ -21,6 +21,7 @@ from ember.research.sweeping.variants import Built, Recipe
 Receivers = dict[Site, list[int]]
 
 _NO_POSITION = 2**31  # Past every prompt.
+_OBSERVED_VALUES = 1 << 25  # 128 MB for each prompt.
 
 
 class _Route(NamedTuple):
@@ -169,7 +170,13 @@ class Paths(Cells):
         return ["*:heads"]
 
     def most_together(self, prompts: list[int]) -> int:
-        """What each sender sends is kept until it is patched in."""
+        """What each sender sends is kept until it is patched in.
+
+        Observers see the prompts again for each part of the senders. So that they gather the same
+        under any budget, the parts then have a fixed size.
+        """
+        if self._run.job.observers:
+            return max(1, _OBSERVED_VALUES // max(1, self._width * max(map(len, self.prompts))))
         n_values = self._width * sum(len(self.prompts[number]) for number in prompts)
         return max(1, memory_budget() // (4 * n_values)) if n_values else len(self)
 
