@@ -95,9 +95,10 @@ def estimates_of_pairs(size, folder):
     return estimates(150, folder, size)
 
 
-def circuit(size, folder, n_pairs=24):
+def circuit(size, folder, n_pairs=None):
     """`size` is in millions of edges. A model with 32 layers of 32 heads has 1.6 million."""
     model = load("many-edges" if size < 10 else "ten-times-the-edges")
+    n_pairs = n_pairs or (24 if size < 10 else 4)
     pairs = ([tokens(4, seed + side) for seed in range(n_pairs)] for side in (0, 100))
     return lambda: research.find_circuit(model, *pairs, metric=DIFFERENCE, method="eap")
 

@@ -20,6 +20,7 @@ class Recent(Generic[Item]):
         self._room, self._size_of = room, size_of
         self._items = OrderedDict[Hashable, Item]()
         self._sizes: dict[Hashable, int] = {}
+        self._added = 0  # Until this exceeds the room, the sizes need not be summed.
 
     def get(self, make: Callable[..., Item], *arguments: Any, key: Hashable) -> Item:
         """The result that is kept under `key`, or else `make(*arguments)`."""
@@ -31,6 +32,7 @@ class Recent(Generic[Item]):
         item = make(*arguments)
         self._sizes[key], self._items[key] = self._size_of(item), item
         with suppress(KeyError):
-            while sum(self._sizes.copy().values()) > self._room:
+            self._added += self._sizes[key]
+            while self._added > self._room and sum(self._sizes.copy().values()) > self._room:
                 self._sizes.pop(self._items.popitem(last=False)[0], None)
         return item
