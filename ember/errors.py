@@ -5,11 +5,9 @@ import operator
 import os
 import reprlib
 import sys
-import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -39,11 +37,10 @@ def brief(value: object) -> str:
 
 def warn(message: str) -> None:
     """Say something of a result that is right. The warning points at the user's own line."""
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    own = takewhile(lambda name: name.partition(".")[0] == "ember", modules)
-    warnings.warn(message, stacklevel=1 + len(list(own)))
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ember":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

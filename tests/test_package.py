@@ -24,7 +24,8 @@ ONLY = {
     "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"formats", "plan"},
-    "experiments": {"_summary", "errors", "formats", "plan", "readings", "records", "row_tokens"},
+    "experiments": {"_summary", "errors", "formats", "lazy", "plan", "readings", "records"}
+    | {"row_tokens"},
 }
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Gradients Image Manifest

@@ -12,12 +12,12 @@ from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
 from ember.records.models import ModelRecord
 from ember.records.origin import Origin
-from ember.records.trace import Trace
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.sequences import Sequences
 
 if TYPE_CHECKING:
     from ember.api.recording import Recording
+    from ember.records.trace import Trace
 
 
 class InUse(NamedTuple):

@@ -23,7 +23,6 @@ from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
 from ember.records.origin import Origin
 from ember.records.result import with_origin
-from ember.records.trace import Trace
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
@@ -35,6 +34,7 @@ from ember.text.stops import StopStrings
 if TYPE_CHECKING:
     from ember.api.context import Context
     from ember.api.recording import Recording
+    from ember.records.trace import Trace
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64

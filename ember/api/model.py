@@ -29,7 +29,6 @@ from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.records.models import ModelRecord
-from ember.records.trace import Trace
 from ember.runtime.call import expand_sites
 from ember.runtime.spans import Logits
 from ember.text.contents import Messages
@@ -46,6 +45,7 @@ if TYPE_CHECKING:
     from ember.formats.sae.sae import SAE
     from ember.formats.weights import Weights
     from ember.plan.direct_path import DirectPath
+    from ember.records.trace import Trace
 
 
 class Model:

@@ -12,12 +12,9 @@ from typing import Any
 from ember.api.loading import LoadedModel
 from ember.backends.protocol import Backend
 from ember.errors import EmberError
-from ember.experiments.lineup import AnyExperiment
-from ember.experiments.snapshot import changes_values, snapshot_of
+from ember.experiments.lineup import AnyExperiment, experiments_in, may_edit
 from ember.formats.gguf_reader import open_gguf
-from ember.formats.json_files import Json
-from ember.formats.lora.adapter import describe_adapters
-from ember.formats.sae.in_a_model import describe_saes
+from ember.formats.json_files import Json, section_of
 from ember.records.identity import ModelIdentity
 from ember.records.models import ModelRecord, Spellings, vocabulary_sha256
 from ember.records.origin import Arguments, Origin
@@ -42,7 +39,7 @@ class UsedModel(ModelRecord):
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
         runtime = describe_engine(backend) | {"reading_version": model.identity.reading_version}
-        added = describe_adapters(backend.plan.adapters) | describe_saes(model.saes)
+        added = section_of("adapters", backend.plan.adapters) | section_of("saes", model.saes)
         super().__init__(backend.plan.info, str(model.identity.path), {"runtime": runtime} | added)
         self._file, self._stamps = model.identity.path, model.identity.stamps
         self._known_sha256: str | None = None
@@ -106,6 +103,7 @@ def arguments_of(
     variants: Sequence[AnyExperiment] | None = None,
 ) -> Arguments:
     """Copies, so that no later change to an argument reaches the record."""
+    from ember.experiments.snapshot import snapshot_of
     from ember.records.exact_json import plain
 
     snapshots = None if variants is None else list(map(snapshot_of, variants))
@@ -116,5 +114,5 @@ def single_origin(
     job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
 ) -> Origin:
     """For a run or a completion, which is shown but not saved."""
-    is_edited = changes_values(experiment)
+    is_edited = any(map(may_edit, experiments_in(experiment)))
     return Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)

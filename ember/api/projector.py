@@ -9,8 +9,8 @@ from ember.backends.protocol import Backend
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import Floats
-from ember.media.medium import Medium
-from ember.media.prepared import IMAGE_SLOT, Prepared, tower_of
+from ember.media.medium import IMAGE_SLOT, Medium, tower_of
+from ember.media.prepared import Prepared
 from ember.models.unread_keys import refuse_key
 from ember.plan.plan import ModelInfo, Plan
 from ember.records.identity import ModelIdentity

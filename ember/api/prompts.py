@@ -8,10 +8,8 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, check_ids, is_many
 from ember.experiments.per_prompt import PerPrompt
-from ember.formats.prompt_fields import is_conversation
-from ember.formats.rows import require_plain_list
-from ember.media.medium import Medium
-from ember.media.prepared import tower_of
+from ember.formats.given_prompts import is_conversation, require_plain_list
+from ember.media.medium import Medium, tower_of
 from ember.plan.plan import ModelInfo, context_advice
 from ember.plan.values import Floats
 from ember.row_tokens import GivenRows, RowToken

@@ -27,10 +27,14 @@ from ember.api.prompts import (
 from ember.errors import EmberError, check_ids, indices_in, is_many, naming, require_instance
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.prompt_fields import GivenPrompt, in_chat, is_conversation, parse_ids, prompt_in
-from ember.formats.rows import Row, require_plain_list
-from ember.media.medium import Medium
-from ember.media.prepared import IMAGE_SLOT
+from ember.formats.given_prompts import (
+    GivenPrompt,
+    in_chat,
+    is_conversation,
+    parse_ids,
+    require_plain_list,
+)
+from ember.media.medium import IMAGE_SLOT, Medium
 from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
 from ember.text.contents import Messages, check_messages, role_of
@@ -39,6 +43,7 @@ from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_ru
 
 if TYPE_CHECKING:
     from ember.api.projector import Projector
+    from ember.formats.rows import Row
     from ember.text.answers import Answered
     from ember.text.chat import ChatTemplate
 
@@ -209,6 +214,8 @@ class Reader:
 
     def row(self, row: Row, field: str, form: Form, *, any_length: bool = False) -> Encoded:
         """The prompt in one field of a file's row."""
+        from ember.formats.prompt_fields import prompt_in
+
         given = prompt_in(row, field, form.ids)
         with naming(row.where):
             return self.one(form.prompt_of(given), any_length=any_length)

@@ -11,10 +11,8 @@ from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
 from ember.api.origins import describe_engine
 from ember.backends.protocol import Backend
-from ember.formats.json_files import Json
-from ember.formats.lora.adapter import describe_adapters
+from ember.formats.json_files import Json, section_of
 from ember.formats.recorded_paths import with_relative_paths
-from ember.formats.sae.in_a_model import describe_saes
 from ember.levels import FEATURES
 from ember.records.documents import with_checksum
 from ember.records.manifest import SCHEMA_VERSION, Manifest, holding
@@ -44,8 +42,8 @@ def describe_setting(model: LoadedModel) -> Json:
         "runtime": describe_runtime(model.backend) | reading,
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
-        **describe_adapters(model.backend.plan.adapters),
-        **describe_saes(model.saes),
+        **section_of("adapters", model.backend.plan.adapters),
+        **section_of("saes", model.saes),
     }
 
 

@@ -11,12 +11,11 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import display
+from ember import display, records
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import AtLeast, Axes, DamagedResult, Seed, Unstored
-from ember.records.manifest import Manifest
 from ember.records.origin import Origin
 from ember.records.result import Fields, Savable
 from ember.row_tokens import media_positions
@@ -116,7 +115,7 @@ class Run(Capturing):
     tokens: list[int]
     logits: Annotated[Floats, Axes("", "")] = field(repr=False)
     captures: dict[Site, Floats] = field(repr=False)
-    manifest: Annotated[Manifest | None, Unstored()] = field(default=None, repr=False)
+    manifest: Annotated[records.Manifest | None, Unstored()] = field(default=None, repr=False)
     chunks: list[range] = field(default_factory=list, repr=False)
     captured_positions: list[int] | None = field(default=None, repr=False)
     _model: Annotated[weakref.ref[Any] | None, Unstored()] = field(default=None, repr=False)
@@ -229,7 +228,7 @@ class Completion(Capturing):
     timings: Timings = field(repr=False)
     stop_reason: StopReason
     seed: Seed | None
-    manifest: Annotated[Manifest | None, Unstored()] = field(default=None, repr=False)
+    manifest: Annotated[records.Manifest | None, Unstored()] = field(default=None, repr=False)
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
     valid: bool | None = None
     thought: str | None = field(default=None, metadata={"since": 2})

@@ -1,9 +1,11 @@
 """Reads whole prompts once: plainly, or in many variants."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ember.api.batches import ResultList, result_list
 from ember.api.calls import InUse
@@ -17,10 +19,12 @@ from ember.experiments.protocol import Outcome
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.records.result import with_origin
-from ember.records.trace import Trace
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows, prompt_span
 from ember.text.encoded import Encoded
+
+if TYPE_CHECKING:
+    from ember.records.trace import Trace
 
 
 def run(

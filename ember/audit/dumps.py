@@ -8,11 +8,11 @@ import numpy as np
 
 from ember.api.model import Model
 from ember.api.results import Run
-from ember.formats.json_files import Json, json_text
-from ember.formats.lora.adapter import describe_adapters
+from ember.formats.json_files import Json, json_text, section_of
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
 from ember.records.documents import with_checksum
+from ember.records.manifest import Manifest, located_data
 
 
 def sidecar_of(path: Path) -> Path:
@@ -21,13 +21,13 @@ def sidecar_of(path: Path) -> Path:
 
 
 def write_dumps(
-    model: Model, run: Run, manifest: Json, logits: Path | None, layers: Path | None
+    model: Model, run: Run, manifest: Manifest, logits: Path | None, layers: Path | None
 ) -> None:
     """No file is replaced until all are written."""
     with ExitStack() as drafts:
 
         def describe(path: Path, **shape: object) -> None:
-            sidecar = with_relative_paths(_sidecar(model, manifest), path.parent)
+            sidecar = with_relative_paths(_sidecar(model, located_data(manifest)), path.parent)
             sidecar["run_manifest"] = with_checksum(sidecar["run_manifest"])
             sidecar |= {"output_path": path.name} | shape
             drafts.enter_context(whole_file(sidecar_of(path))).write_text(json_text(sidecar))
@@ -61,7 +61,7 @@ def _sidecar(model: Model, manifest: Json) -> Json:
         "architecture": manifest["model"]["architecture"],
         "model_file_size_bytes": manifest["model"]["file_size_bytes"],
         "model_sha256": manifest["model"]["sha256"],
-        **describe_adapters(model.adapters),
+        **section_of("adapters", model.adapters),
         "gguf_metadata": manifest["model"]["gguf_metadata"],
         "context_limit": execution["max_seq_len"],
         "experiment": execution.get("experiment"),

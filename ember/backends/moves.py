@@ -1,7 +1,7 @@
 """Copies values wherever they cross between the host and a device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 from ember.backends.schedule import Look
@@ -10,7 +10,6 @@ from ember.plan.ops.site import Given
 from ember.plan.values import Value
 
 
-@dataclass(frozen=True, eq=False)
 class Move(Op):
     """Copies its input to the device or, if it is not `on_device`, back. `out` is its input."""
 

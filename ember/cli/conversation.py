@@ -6,7 +6,7 @@ from collections.abc import Callable
 import ember
 from ember.api.reader import Form
 from ember.cli.arguments import note
-from ember.formats.prompt_fields import GivenPrompt
+from ember.formats.given_prompts import GivenPrompt
 
 _COMMANDS = "/reset forgets the history. /stats shows the last timings. /help. /quit or /exit."
 

@@ -1,5 +1,7 @@
 """Plain `ember`: continue a prompt, or dump what the model makes of it."""
 
+from __future__ import annotations
+
 import argparse
 import math
 import sys
@@ -7,25 +9,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import ember
 from ember.api.generation import read_to_end
 from ember.api.model import parts_of, reader_of
-from ember.audit.dumps import sidecar_of, write_dumps
 from ember.cli.arguments import note
-from ember.cli.conversation import converse, describe_timings
 from ember.cli.flags import experiments
 from ember.cli.flags.generation import parse
 from ember.cli.flags.models import load_model
 from ember.cli.flags.prompts import form_of, read_any_prompt
-from ember.cli.host import describe_host
 from ember.errors import EmberError
+from ember.formats.given_prompts import GivenPrompt
 from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
-from ember.formats.prompt_fields import GivenPrompt
 from ember.plan.plan import context_advice
-from ember.records.manifest import located_data
 from ember.text.encoded import Encoded
 from ember.text.thoughts import TEMPLATE_KEY
 
@@ -36,6 +35,8 @@ _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(
 def main(argv: list[str]) -> None:
     args = parse(argv)
     if args.interactive:
+        from ember.cli.conversation import converse
+
         job = _Job(args)
         reuse = job.model.context()
         converse(job.form, lambda given: job.generate(job.read(given), reuse))
@@ -52,12 +53,20 @@ def main(argv: list[str]) -> None:
         run(job.read("The" if given is None else given))
 
 
+def _sidecars(args: argparse.Namespace) -> list[Path]:
+    if not (dumps := [path for path in (args.dump_logits, args.dump_layers) if path]):
+        return []
+    from ember.audit.dumps import sidecar_of
+
+    return list(map(sidecar_of, dumps))
+
+
 class _Job:
     """A model and an experiment, checked against the flags before any work is done."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        outputs = args.outputs + [sidecar_of(p) for p in (args.dump_logits, args.dump_layers) if p]
+        outputs = args.outputs + _sidecars(args)
         check_outputs(outputs)  # This check comes before any download.
         self.media = [
             ember.Image(path, tiles=not args.one_tile) if kind == "image" else ember.Audio(path)
@@ -71,7 +80,9 @@ class _Job:
             args.chat = True  # An edit's own prompts are then chats too.
         self.form = form_of(args)
         self.experiment = experiments.experiment_of(args, self.model)
-        self.limit = self.model.context(args.max_seq_len).n_ctx
+        self.limit = self.model.info.context_length
+        if args.max_seq_len is not None:
+            self.limit = self.model.context(args.max_seq_len).n_ctx
         self.max_tokens = args.max_tokens
         if self.max_tokens is None:
             self.max_tokens = 256 if self.form.chat or args.constrained else 20
@@ -104,6 +115,8 @@ class _Job:
         if args.record_model_sha256:
             note(f"model sha256 {self.model.sha256}")
         if args.trace_run_metadata:
+            from ember.cli.host import describe_host
+
             for key, value in describe_host(self.model).items():
                 note(f"{key}: {value}")
         experiments.announce(self.experiment)
@@ -136,13 +149,15 @@ class _Job:
         return manifest
 
     def dump(self, read: Encoded) -> None:
+        from ember.audit.dumps import sidecar_of, write_dumps
+
         args, trace = self.args, self._new_trace()
         prompt = self._fitting(read, 0)
         capture = ["*:after_layer"] if args.dump_layers else []
         with self._reported(trace):
             run = self.model.run(prompt, capture, "last", self.experiment, record=True, trace=trace)
             manifest = self._capped(run.manifest)
-            write_dumps(self.model, run, located_data(manifest), args.dump_logits, args.dump_layers)
+            write_dumps(self.model, run, manifest, args.dump_logits, args.dump_layers)
             if args.write_run_manifest:
                 manifest.save(args.write_run_manifest)
             if not math.isfinite(run.logits.max()):
@@ -184,6 +199,8 @@ class _Job:
             if record:
                 self._capped(done.manifest).save(args.write_run_manifest)
         if args.benchmark:
+            from ember.cli.conversation import describe_timings
+
             note(describe_timings(done))
         is_cut = done.stop_reason == "max_tokens"
         if done.valid is False:

@@ -10,11 +10,9 @@ import numpy as np
 import ember
 from ember.api.model import parts_of
 from ember.experiments import AnyExperiment, Job
-from ember.formats.json_files import Json, json_line
-from ember.formats.lora.adapter import describe_adapters
+from ember.formats.json_files import Json, json_line, section_of
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
-from ember.formats.sae.in_a_model import describe_saes
 
 
 def fields_of(result: Any) -> Json:
@@ -54,7 +52,7 @@ def _pieces(value: Any, indent: str) -> Iterator[str]:
 def describe_run(model: ember.Model, experiment: AnyExperiment) -> Json:
     """The keys that head a report."""
     about = parts_of(model).identity.location
-    about |= describe_adapters(model.adapters) | describe_saes(model.saes)
+    about |= section_of("adapters", model.adapters) | section_of("saes", model.saes)
     if "long_rope" in model.arithmetic:
         about["long_rope"] = True
     described = Job(model, experiment).describe()

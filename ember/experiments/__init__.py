@@ -1,15 +1,34 @@
 """The built-in experiments and edits."""
 
-from ember.experiments.activation_stats import ActivationStats
-from ember.experiments.array_edits import Add, ProjectOut, Replace
-from ember.experiments.edit_list import Edits
-from ember.experiments.edits import Where
-from ember.experiments.job import Job
-from ember.experiments.lineup import AnyExperiment
-from ember.experiments.patch import Patch
-from ember.experiments.per_prompt import PerPrompt
-from ember.experiments.plain_edits import Noise, Scale, Zero
-from ember.experiments.zero_layer_output import ZeroLayerOutput
+from typing import TYPE_CHECKING
+
+from ember.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from ember.experiments.activation_stats import ActivationStats
+    from ember.experiments.array_edits import Add, ProjectOut, Replace
+    from ember.experiments.edit_list import Edits
+    from ember.experiments.edits import Where
+    from ember.experiments.job import Job
+    from ember.experiments.lineup import AnyExperiment
+    from ember.experiments.patch import Patch
+    from ember.experiments.per_prompt import PerPrompt
+    from ember.experiments.plain_edits import Noise, Scale, Zero
+    from ember.experiments.zero_layer_output import ZeroLayerOutput
+
+#: The names above, by module. A run without an experiment imports few of these modules.
+_EXPORTS = {
+    "experiments.activation_stats": "ActivationStats",
+    "experiments.array_edits": "Add ProjectOut Replace",
+    "experiments.edit_list": "Edits",
+    "experiments.edits": "Where",
+    "experiments.job": "Job",
+    "experiments.lineup": "AnyExperiment",
+    "experiments.patch": "Patch",
+    "experiments.per_prompt": "PerPrompt",
+    "experiments.plain_edits": "Noise Scale Zero",
+    "experiments.zero_layer_output": "ZeroLayerOutput",
+}
 
 __all__ = [
     "ActivationStats",
@@ -27,3 +46,10 @@ __all__ = [
     "Zero",
     "ZeroLayerOutput",
 ]
+
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+    __getattr__ = lazy_names(__name__, _EXPORTS)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -7,6 +7,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,9 +16,10 @@ from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
 from ember.experiments.edits import BY_KEY, EachPrompt, Edit
+from ember.experiments.parts import Place, Places
 from ember.experiments.patch import whole_runs
 from ember.experiments.plain_edits import Noise
-from ember.experiments.protocol import Event, Experiment
+from ember.experiments.protocol import Event, Experiment, as_generated
 from ember.experiments.reach import Reach, require_positions
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
@@ -252,6 +254,37 @@ def actor_for(experiment: Experiment) -> Actor:
     if isinstance(experiment, Edits):
         return _EditsActor(experiment)
     return _StatsActor(experiment) if type(experiment) is ActivationStats else Actor(experiment)
+
+
+@dataclass
+class Member:
+    """One experiment of a lineup, with its sites."""
+
+    actor: Actor
+    sites: frozenset[Site]
+    #: Whether it came in a `Part`. It is then the job that tells it of the beginning and the end.
+    in_job: bool
+    #: None while it sees the call's sequences as they are.
+    places: Places | None = None
+
+    def place(self, prompt: int) -> Place:
+        return Place(prompt) if self.places is None else self.places[prompt]
+
+    def shown(self, event: Event) -> Event:
+        return event if self.places is None else self.places.shown(event)
+
+    def visit(
+        self, method: Callable[..., None], event: Event, values: NDArray[Any], *more: object
+    ) -> None:
+        """Call one of the actor's methods with the events that the experiment should see."""
+        event, actor = self.shown(event), self.actor
+        steps = [] if actor.experiment.any_order else as_generated(event, not actor.row_wise)
+        if not steps:
+            method(event, values, *more)
+        for rows, step in steps:
+            keys = slice(int(step.positions.max()) + 1 if event.site.stage in BY_KEY else None)
+            method(step, own := values[rows, ..., keys], *more)
+            values[rows, ..., keys] = own
 
 
 def rebuild(described: Json) -> Experiment:

@@ -1,4 +1,7 @@
-"""Whatever a caller gave as `experiment=`, as the one thing that the runtime talks to."""
+"""Whatever a caller gave as `experiment=`, as the one thing that the runtime talks to.
+
+The built-in experiments are imported late, since most calls have none.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.experiments.actors import StepReader, actor_for, rebuild
-from ember.experiments.edit_list import Edits
 from ember.experiments.edits import BY_KEY, NEVER, Edit
-from ember.experiments.member import Member
 from ember.experiments.parts import Part, Place, Places
-from ember.experiments.patch import whole_runs
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
 from ember.experiments.reach import Reach
 from ember.formats.json_files import Json
@@ -25,6 +24,10 @@ from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
 from ember.row_tokens import RowToken
+
+if TYPE_CHECKING:
+    from ember.experiments.actors import Member, StepReader
+
 
 _COMBINED = "combined"
 
@@ -58,8 +61,15 @@ def _flattened(given: object) -> Iterator[Experiment | Edit | Part]:
 def experiments_in(given: object) -> Iterator[Experiment | Part]:
     """Flatten what was given as `experiment=`. Edits that follow each other become one `Edits`."""
     for are_edits, items in groupby(_flattened(given), lambda item: isinstance(item, Edit)):
+        from ember.experiments.edit_list import Edits
+
         run: list[Any] = list(items)
         yield from [Edits(run)] if are_edits else run
+
+
+def may_edit(experiment: Experiment | Part) -> bool:
+    members = experiment.experiments if isinstance(experiment, Part) else [experiment]
+    return any(not each.observation_only for each in members)
 
 
 class Lineup:
@@ -68,6 +78,8 @@ class Lineup:
     def __init__(self, given: object, info: ModelInfo, expand_sites: ExpandSites) -> None:
         self._members: list[Member] = []
         for item in experiments_in(given):
+            from ember.experiments.actors import Member, actor_for
+
             places = Places(item.places) if isinstance(item, Part) else None
             actors = list(map(actor_for, item.experiments if isinstance(item, Part) else [item]))
             for actor in actors:
@@ -334,6 +346,8 @@ class Lineup:
 
         Without, the description is what stored checkpoints and extractions are identified by.
         """
+        from ember.experiments.patch import whole_runs
+
         with nullcontext() if used_rows else whole_runs():
             described = [actor.describe() for actor in self._actors]
         sites = {"sites": list(map(str, self._expand_sites(self.sites)))}
@@ -375,6 +389,8 @@ def _joined(prompts: Texts, answers: Texts | None) -> Texts:
 
 def rebuild_lineup(described: Json) -> list[Experiment]:
     """The inverse of `Lineup.describe`, for built-in experiments."""
+    from ember.experiments.actors import rebuild
+
     if described["name"] != _COMBINED:
         return [rebuild(described)]
     try:

@@ -10,7 +10,7 @@ from typing import Any
 from ember.errors import EmberError
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
 from ember.experiments.edits import EachPrompt, Edit
-from ember.experiments.lineup import AnyExperiment, experiments_in
+from ember.experiments.lineup import AnyExperiment, experiments_in, may_edit
 from ember.experiments.parts import Part
 from ember.experiments.protocol import Experiment
 from ember.experiments.zero_layer_output import ZeroLayerOutput
@@ -20,7 +20,7 @@ from ember.records.origin import CODE, Steps
 
 def snapshot_of(experiment: AnyExperiment) -> Steps:
     """Observers are left out. An edit's copy shares its arrays, which never change."""
-    editors = filter(_may_edit, experiments_in(experiment))
+    editors = filter(may_edit, experiments_in(experiment))
     steps = (step for each in editors for step in _steps_of(each))
     return Steps([step._describe if isinstance(step, Edit) else step for step in steps])
 
@@ -28,19 +28,6 @@ def snapshot_of(experiment: AnyExperiment) -> Steps:
 def rebuilt(steps: list[Json]) -> AnyExperiment:
     """An experiment that does what these steps describe. None may be a user's code."""
     return list(map(_rebuilt, steps))
-
-
-def changes_values(experiment: AnyExperiment) -> bool:
-    """Whether its snapshot would have any step. This copies nothing, and calls no user's code."""
-    return any(map(_may_edit, experiments_in(experiment)))
-
-
-def _may_edit(experiment: Experiment | Part) -> bool:
-    if isinstance(experiment, Part):
-        return any(not each.observation_only for each in experiment.experiments)
-    if type(experiment) is Edits:
-        return bool(experiment.edits)
-    return not experiment.observation_only
 
 
 def _rebuilt(step: Json) -> Edit | Experiment:

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,11 @@ def json_line(value: object) -> str:
 def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
     with whole_file(check_suffix(path, ".json")) as draft:
         draft.write_text(json_text(value, sort_keys))
+
+
+def section_of(key: str, parts: Sequence[Any]) -> Json:
+    """A record's section on a model's adapters or its SAEs. It is left out if there are none."""
+    return {key: [part.describe() for part in parts]} if parts else {}
 
 
 def array_to_json(array: NDArray[np.float32]) -> Json:

@@ -2,10 +2,7 @@
 
 import os
 import re
-import secrets
-import shutil
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,6 +58,8 @@ def _check_replaceable(path: Path, is_model: bool) -> None:
 
 @contextmanager
 def _draft_of(path: Path, is_model: bool, kind: str | None = None) -> Iterator[Path]:
+    import tempfile
+
     from ember.formats.drafts import temporary
 
     _refuse_input(path, kind)
@@ -69,7 +68,7 @@ def _draft_of(path: Path, is_model: bool, kind: str | None = None) -> Iterator[P
         if _stream(path) is None:
             _check_replaceable(path, is_model)
             folder = Path(os.path.realpath(path)).parent
-        draft = folder / f".ember-{secrets.token_hex(8)}.part"
+        draft = folder / f".ember-{os.urandom(8).hex()}.part"
         with temporary(draft):
             draft.touch(exist_ok=False)
             yield draft
@@ -89,6 +88,8 @@ def whole_file(path: Path, is_model: bool = False, kind: str | None = None) -> I
 
     Only a model may replace a model, and only its own `kind` a file that was read `as_input`.
     """
+    import shutil
+
     with _draft_of(path, is_model, kind) as draft:
         yield draft
         with draft.open("rb") as written:

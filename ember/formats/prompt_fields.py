@@ -1,20 +1,15 @@
-"""A prompt as a row or a flag gives it: text, token ids, or a conversation's messages."""
+"""Finds the prompt among the fields of a row, and refuses one that has two readings."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Integral
-from typing import Any
 
 from ember.errors import EmberError, is_many
 from ember.formats.delimited import PROMPT_FIELDS
+from ember.formats.given_prompts import IDS, GivenPrompt, all_are, parse_ids, parse_messages
 from ember.formats.rows import Row
 from ember.readings import is_first_reading
 
-#: A list holds either ids or messages.
-GivenPrompt = str | list[Any]
-
-_IDS = re.compile(r"\s*\[?[\s,]*(\d{1,10}([\s,]+\d{1,10})*)[\s,]*\]?\s*", re.ASCII)
 _WRITTEN_IDS = re.compile(r"\[\s*\d+(\s*,\s*\d+|\s+\d+)+\s*\]$")
 _WRITTEN_MESSAGES = re.compile(
     r"""(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content)["']"""
@@ -23,35 +18,8 @@ _WRITTEN_MESSAGES = re.compile(
 _MAY_BE_MEANT = re.compile(r"\A(\s\s|\t| \S+\s*\Z)|\n\s*\Z")
 
 
-def is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def parse_ids(text: str) -> list[int]:
-    if not (found := _IDS.fullmatch(text)):
-        raise EmberError(f"expected token ids, such as 504,3575 or [504, 3575], not {text!r:.60}")
-    return list(map(int, re.findall(r"\d+", found[1])))
-
-
-def parse_messages(text: str) -> list[Any]:
-    """A JSON list of messages, or an object that has one under `messages`."""
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise EmberError(f"the messages are not JSON: {error}") from error
-    messages = parsed.get("messages") if isinstance(parsed, dict) else parsed
-    if not isinstance(messages, list) or not _all_are(Mapping, messages):
-        raise EmberError('expected messages such as [{"role": "user", "content": "Hello"}]')
-    return messages
-
-
-def _all_are(kind: type, items: object) -> bool:
-    listed = list(items) if is_many(items) else []
-    return bool(listed) and all(isinstance(x, kind) and not isinstance(x, bool) for x in listed)
-
-
 def _is_a_list_prompt(value: object) -> bool:
-    return not isinstance(value, set) and (_all_are(Integral, value) or _all_are(Mapping, value))
+    return not isinstance(value, set) and (all_are(Integral, value) or all_are(Mapping, value))
 
 
 def prompt_field(row: Row, name: str) -> str:
@@ -71,7 +39,7 @@ def prompt_field(row: Row, name: str) -> str:
 def _could_be_a_prompt(value: object) -> bool:
     """A single number under `tokens` is a count."""
     if isinstance(value, str):
-        has_ids = _IDS.fullmatch(value) and not value.isdecimal()
+        has_ids = re.fullmatch(IDS, value) and not value.isdecimal()
         return bool(has_ids or _WRITTEN_MESSAGES.match(value))
     return _is_a_list_prompt(value)
 
@@ -128,16 +96,3 @@ def require_plain_spaces(row: Row, written: str, text: str) -> None:
     else:
         return
     raise row.error(f"{problem}, or use JSON Lines, whose text is exact")
-
-
-def in_chat(prompt: GivenPrompt, system: str | None) -> list[Any]:
-    """Text becomes a user's message. Any `system` message goes first."""
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not is_conversation(prompt):
-        raise EmberError("token ids are read as they are, so they cannot be put in a chat")
-    if system is None:
-        return prompt
-    if str(prompt[0].get("role")).strip(" .:").lower() == "system":
-        raise EmberError("the conversation has a system message already: give only one")
-    return [{"role": "system", "content": system}, *prompt]

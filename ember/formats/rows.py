@@ -108,11 +108,6 @@ def read_rows(path: Path, needed: Sequence[str], form: str | None = None) -> Ite
         raise EmberError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
 
 
-def is_table(given: object) -> bool:
-    """A DataFrame, or a dict of columns. Looping over one gives the columns' names."""
-    return isinstance(given, Mapping) or hasattr(given, "columns")
-
-
 def rows_of_table(table: Any, name: str) -> Iterator[Mapping[str, object]]:
     names = list(table if isinstance(table, Mapping) else table.columns)
     if not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
@@ -235,15 +230,3 @@ def _parsed(text: str, path: Path, line: int) -> Any:
         raise EmberError(
             f"{path}, line {at}: not JSON ({problem}); write one object a line, or one array"
         ) from error
-
-
-def require_plain_list(given: object, name: str) -> None:
-    """Refuse a table or bytes. Looping over those works, but gives not what the user meant."""
-    kind = type(given).__name__
-    if is_table(given):
-        raise EmberError(
-            f"{name} cannot be a {kind}, whose items are its columns' names: give one column, "
-            'such as table["prompt"]'
-        )
-    if isinstance(given, bytes | bytearray):
-        raise EmberError(f"{name} cannot be {kind}: decode it to text")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -24,8 +24,7 @@ def as_array(name: str, given: ArrayLike, dtype: DTypeLike | None = None) -> NDA
         ) from None
 
 
-@dataclass(frozen=True)
-class TensorType:
+class TensorType(NamedTuple):
     """One of GGUF's storage types. Blocks run along a tensor's last axis."""
 
     name: str

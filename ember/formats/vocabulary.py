@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,8 +42,7 @@ def _cased_pattern(ending: str, digits: str) -> str:
     )
 
 
-@dataclass(frozen=True)
-class PreTokenizer:
+class PreTokenizer(NamedTuple):
     """How a byte-level vocabulary cuts text before BPE. With no pattern, by GPT-2's."""
 
     pattern: str | None = None

@@ -16,6 +16,8 @@ from ember.formats.metadata import Metadata
 from ember.formats.output import as_input
 from ember.formats.tensors import Floats
 
+IMAGE_SLOT = "<image>"
+
 _MAX_FILE_BYTES = 1 << 30
 
 
@@ -67,3 +69,8 @@ class Medium(ABC):
     @abstractmethod
     def _pieces(self, keys: Metadata) -> Iterator[Floats]:
         """The encoder's input for each piece: a tile of an image, or 30 seconds of a clip."""
+
+
+def tower_of(medium: Medium) -> str:
+    """The kind of encoder that reads the medium: "vision" or "audio"."""
+    return medium._tower

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ember.errors import EmberError
-from ember.media.medium import Medium
-from ember.media.prepared import IMAGE_SLOT
+from ember.media.medium import IMAGE_SLOT, Medium
 from ember.text.contents import Message, Messages, new_mark
 
 

@@ -11,13 +11,6 @@ from ember.formats.recorded_paths import recorded_path
 from ember.formats.tensors import Floats
 from ember.media.medium import Medium
 
-IMAGE_SLOT = "<image>"
-
-
-def tower_of(medium: Medium) -> str:
-    """The kind of encoder that reads the medium: "vision" or "audio"."""
-    return medium._tower
-
 
 @dataclass(frozen=True, eq=False)
 class Prepared:

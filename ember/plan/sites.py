@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from ember.errors import EmberError, is_many
-from ember.formats.sae.in_a_model import ADDED_STAGES
+from ember.formats.sae import ADDED_STAGES
 
 LOGIT_STAGES = ("before_logits", "after_logits")
 TOWERS = ("vision", "audio")

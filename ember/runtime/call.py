@@ -1,8 +1,11 @@
 """One call of the model: who listens to it, and the passes of each of its steps."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +17,14 @@ from ember.experiments.protocol import Phase
 from ember.plan.plan import Plan
 from ember.plan.sites import Site, resolve_sites
 from ember.plan.values import Floats
-from ember.records.step_hashes import StepHashes
-from ember.records.trace import Trace, TraceWriter
 from ember.runtime.driver import Listener, forward
 from ember.runtime.encoder import EmbeddingRows
 from ember.runtime.listeners import Captures, Experiments, Hashing, Tracing
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
+
+if TYPE_CHECKING:
+    from ember.records.trace import Trace
 
 
 def expand_sites(plan: Plan, names: Iterable[str]) -> list[Site]:
@@ -54,7 +58,6 @@ class Call:
         """With `whole_prompts`, no prompt is cut between passes or shares rows with another."""
         self.plan, self.lineup, self._whole = plan, lineup, whole_prompts
         self.captures = Captures(plan, expand_sites(plan, capture))
-        self.hashes = StepHashes(plan) if record else None
         self._experiments, self._traced = Experiments(lineup), trace is not None
         self.listeners: list[Listener] = [self._experiments] if lineup else []
         if self.captures.sites:
@@ -63,9 +66,15 @@ class Call:
         self.embedding_rows = EmbeddingRows(list(self.listeners) if self._hears_encoder else [])
         #: For a generation in a context: the prompt's first tokens, which the cache holds already.
         self.kept_tokens: list[int] | None = None
-        if self.hashes is not None:
+        self.hashes = None
+        if record:
+            from ember.records.step_hashes import StepHashes
+
+            self.hashes = StepHashes(plan)
             self.listeners.append(Hashing(self.hashes))
         if trace is not None:
+            from ember.records.trace import TraceWriter
+
             self.listeners.append(Tracing(TraceWriter(trace, plan, lineup.name)))
 
     @property

@@ -1,8 +1,11 @@
 """What listens to a call: its experiments, captures, hashes and trace."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +16,13 @@ from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import EMBEDDING, Site
 from ember.plan.values import Floats, Indices
-from ember.records.step_hashes import StepHashes
-from ember.records.trace import TraceWriter
 from ember.runtime.driver import UNSEEN, Listener
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span
+
+if TYPE_CHECKING:
+    from ember.records.step_hashes import StepHashes
+    from ember.records.trace import TraceWriter
 
 
 class Experiments(Listener):

@@ -4,7 +4,7 @@ A content is text, or a list of parts such as {"type": "text", "text": "Hi"}. Gi
 does not expect, a template prints Python's repr of it, or nothing, and raises no error.
 """
 
-import secrets
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -23,7 +23,7 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 def new_mark() -> str:
     """Text that no message holds, and that a template's filters leave as it is."""
-    return f"{secrets.randbits(96):029}"
+    return f"{int.from_bytes(os.urandom(12)):029}"
 
 
 def role_of(message: Message) -> str:

@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ember.errors import EmberError, require_instance
 from ember.extras import require
@@ -40,11 +39,12 @@ def llguidance() -> ModuleType:
     return require("llguidance", "constraints", "holding output to a schema or a pattern")
 
 
-@dataclass(frozen=True)
-class Regex:
+class Regex(NamedTuple):
     pattern: str
 
-    described = "the regular expression"
+    @property
+    def described(self) -> str:
+        return "the regular expression"
 
     def grammar(self) -> str:
         # \d and \w are ASCII, as they are in a schema's patterns.
@@ -55,12 +55,13 @@ class Regex:
         return None
 
 
-@dataclass(frozen=True)
-class JsonSchema:
+class JsonSchema(NamedTuple):
     # Kept as text: the output follows the order of its properties, and a manifest would sort them.
     schema: str
 
-    described = "the JSON schema"
+    @property
+    def described(self) -> str:
+        return "the JSON schema"
 
     def grammar(self) -> str:
         schema = json.loads(self.schema)

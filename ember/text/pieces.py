@@ -4,13 +4,13 @@ Such an encoder may put a space before the first text only, or let a token swall
 beside it. Encoding each text alone would then give other ids than encoding the whole.
 """
 
-import secrets
+import os
 from collections.abc import Sequence
 
 import tokenizers
 
 # No text holds this, so the tokens that are spelled with it change no other encoding.
-_MARK = secrets.token_hex(16)
+_MARK = os.urandom(16).hex()
 
 
 def encode_pieces(encoder: tokenizers.Tokenizer, pieces: Sequence[str | int]) -> list[int]:

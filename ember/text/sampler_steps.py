@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +11,7 @@ from ember.errors import EmberError
 from ember.text.candidates import Candidates
 
 
-@dataclass(frozen=True)
-class Temperature:
+class Temperature(NamedTuple):
     value: float
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
@@ -25,16 +23,14 @@ class Temperature:
         return candidates.best(1)
 
 
-@dataclass(frozen=True)
-class TopK:
+class TopK(NamedTuple):
     k: int
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         return candidates.best(self.k)
 
 
-@dataclass(frozen=True)
-class TopP:
+class TopP(NamedTuple):
     p: float
     min_keep: int
 
@@ -45,8 +41,7 @@ class TopP:
         return kept if len(kept.logits) >= self.min_keep else candidates.best(self.min_keep)
 
 
-@dataclass(frozen=True)
-class MinP:
+class MinP(NamedTuple):
     p: float
     min_keep: int
 
@@ -56,8 +51,7 @@ class MinP:
         return kept if len(kept.logits) >= self.min_keep else candidates.best(self.min_keep)
 
 
-@dataclass(frozen=True)
-class Penalties:
+class Penalties(NamedTuple):
     last_n: int
     repeat: float
     frequency: float
@@ -73,8 +67,7 @@ class Penalties:
         return Candidates(candidates.ids, logits)
 
 
-@dataclass(frozen=True)
-class LogitBias:
+class LogitBias(NamedTuple):
     biases: list[list[Any]]  # [id, bias]. None rules the token out: JSON has no minus infinity.
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
+import os
 import random
-import secrets
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -257,7 +256,7 @@ def chains_for(chain: SamplerChain | None, prompts: list[list[int]]) -> list[Sam
 def describe_chain(chain: SamplerChain) -> list[dict[str, Any]]:
     """The steps as data, in the order in which they act, for a manifest."""
     steps = filter(None, (chain._constraint, *chain._steps))
-    return [{"step": _METHODS[type(step)], **asdict(step)} for step in steps]
+    return [{"step": _METHODS[type(step)], **copy.deepcopy(step._asdict())} for step in steps]
 
 
 def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
@@ -291,7 +290,7 @@ class Sampler:
         self.chain = chain
         self.seed = None
         if chain is not None:
-            self.seed = secrets.randbits(32) if chain.seed is None else chain.seed
+            self.seed = int.from_bytes(os.urandom(4)) if chain.seed is None else chain.seed
         # Python promises that random() gives the same numbers for a seed in every version.
         self._random = random.Random(self.seed)
         self._matcher: Matcher | None = None

@@ -5,7 +5,8 @@ import random
 import pytest
 
 import ember
-from ember.formats.prompt_fields import in_chat, prompt_in
+from ember.formats.given_prompts import in_chat
+from ember.formats.prompt_fields import prompt_in
 from ember.formats.rows import read_rows
 
 ROWS = [("a, b", "é"), ('say "hi"', "1")]

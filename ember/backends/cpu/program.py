@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,11 +27,10 @@ from ember.plan.sites import Site
 from ember.plan.values import Cache, Floats, Recurrence, Rows
 
 
-@dataclass(frozen=True)
-class CpuSettings:
+class CpuSettings(NamedTuple):
     kernels: Kernels
     threads: int
-    placement: Placement = field(default_factory=Placement)
+    placement: Placement = Placement()
     precision: Precision = "high"
     packed: bool = False
 

@@ -4,8 +4,8 @@ from ember.api.model import reader_of
 from ember.cli import reports
 from ember.cli.arguments import Parser, at_least
 from ember.cli.flags import experiments, models, prompts
+from ember.formats.given_prompts import parse_ids
 from ember.formats.json_files import json_line
-from ember.formats.prompt_fields import parse_ids
 
 
 def main(argv: list[str]) -> None:

@@ -17,7 +17,7 @@ from ember.cli.arguments import Parser, note
 from ember.cli.flags import prompts
 from ember.errors import is_many, naming
 from ember.experiments import PerPrompt
-from ember.formats.prompt_fields import parse_ids
+from ember.formats.given_prompts import parse_ids
 from ember.formats.rows import Row, read_rows
 from ember.text.encoded import Encoded
 

@@ -1,5 +1,7 @@
 """The flags that make experiments, which act in the order typed, and what is said about them."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable
 from itertools import groupby
@@ -7,10 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ember
+from ember import experiments
 from ember.cli.arguments import Parser, checked, note, output_file
-from ember.cli.flags.edit import parse_edit
 from ember.cli.flags.prompts import form_of
-from ember.experiments import ActivationStats, Edits, Job, ZeroLayerOutput
 
 _EDIT, _ZERO, _STATS = "--edit", "--zero-layer-output", "--activation-stats"
 
@@ -24,9 +25,15 @@ class Chosen(list[ember.Experiment]):
     """The flags' experiments, to give as `experiment=`. They are also kept by flag, to report."""
 
     def __init__(self) -> None:
-        self.edits: list[Edits] = []
-        self.zeroings: list[ZeroLayerOutput] = []
-        self.statistics: list[ActivationStats] = []
+        self.edits: list[experiments.Edits] = []
+        self.zeroings: list[experiments.ZeroLayerOutput] = []
+        self.statistics: list[experiments.ActivationStats] = []
+
+
+def _parse_edit(text: str) -> object:
+    from ember.cli.flags.edit import parse_edit
+
+    return parse_edit(text)
 
 
 def add_group(parser: Parser, *, statistics: bool = False) -> None:
@@ -43,9 +50,9 @@ def add_group(parser: Parser, *, statistics: bool = False) -> None:
         "seed=N', 'mean SITE PROMPTS_FILE', and add, replace or project-out with SITE FILE.npy. "
         "add and replace also take a number"
     )
-    add(_EDIT, parse_edit, "EDIT", about)
+    add(_EDIT, _parse_edit, "EDIT", about)
     about = "zero the attention, mlp or layer output of a layer, counted from 0"
-    add(_ZERO, ZeroLayerOutput, "LAYER:STAGE", about)
+    add(_ZERO, lambda text: experiments.ZeroLayerOutput(text), "LAYER:STAGE", about)
     if statistics:
         add(_STATS, output_file(".json"), "FILE", "write norms and hashes as JSON")
     parser.set_defaults(experiments=[])
@@ -65,15 +72,18 @@ def experiment_of(args: argparse.Namespace, model: ember.Model) -> Chosen:
     for flag, run in groupby(args.experiments, lambda typed: typed.flag):
         values = [typed.value for typed in run]
         if flag == _EDIT:
-            chosen.append(edits := Edits([e for each in values for e in each.edits(model, form)]))
+            chosen.append(
+                edits := experiments.Edits([e for each in values for e in each.edits(model, form)])
+            )
             chosen.edits.append(edits)
         elif flag == _ZERO:
             chosen.extend(values)
             chosen.zeroings += values
         else:
-            chosen.extend(statistics := list(map(ActivationStats, values)))
+            chosen.extend(statistics := list(map(experiments.ActivationStats, values)))
             chosen.statistics += statistics
-    Job(model, chosen)
+    if chosen:
+        experiments.Job(model, chosen)
     return chosen
 
 

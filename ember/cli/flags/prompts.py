@@ -11,8 +11,7 @@ from ember.api.model import reader_of
 from ember.api.reader import Form
 from ember.cli.arguments import Parser
 from ember.errors import EmberError
-from ember.formats.prompt_fields import GivenPrompt, parse_messages
-from ember.formats.rows import FORMATS, read_rows
+from ember.formats.given_prompts import GivenPrompt, parse_messages
 
 
 def add_chat(flags: argparse._ActionsContainer) -> None:
@@ -47,6 +46,8 @@ def form_of(args: argparse.Namespace) -> Form:
 
 
 def add_input_format(flags: argparse._ActionsContainer) -> None:
+    from ember.formats.rows import FORMATS
+
     about = "default: by the file's suffix"
     flags.add_argument("--input-format", choices=FORMATS, help=about)
 
@@ -109,4 +110,6 @@ def require_prompt(parser: Parser, args: argparse.Namespace) -> GivenPrompt:
 
 
 def prompts_in(path: Path, model: ember.Model, form: Form) -> list[list[int]]:
+    from ember.formats.rows import read_rows
+
     return [reader_of(model).row(row, "prompt", form).ids for row in read_rows(path, ["prompt"])]

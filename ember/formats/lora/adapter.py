@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -127,8 +127,3 @@ class Adapter:
             "config_sha256": self.config_sha256,
             "strength": self.strength,
         }
-
-
-def describe_adapters(adapters: Sequence[Adapter], key: str = "adapters") -> Json:
-    """An entry for a record of a model, or none if it has no adapter."""
-    return {key: [adapter.describe() for adapter in adapters]} if adapters else {}

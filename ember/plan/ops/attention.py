@@ -21,7 +21,6 @@ def _cache_of(op: Op) -> Cache:
     return state
 
 
-@dataclass(frozen=True, eq=False)
 class Store(Op):
     """From keys, values and a cache, makes the cache that holds them at each row's position."""
 

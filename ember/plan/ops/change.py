@@ -1,7 +1,6 @@
 """What an experiment changed at a site, and adding that to another value."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Change(Op):
     """The first input less the second. It is 0 wherever they agree, even if they are not finite."""
 
@@ -35,7 +33,6 @@ class Change(Op):
         return self.out.width * len(positions)
 
 
-@dataclass(frozen=True, eq=False)
 class AddChange(Op):
     """The sum of the inputs. Where the second is 0 it has the bits of the first, even of -0.0."""
 

@@ -46,7 +46,6 @@ class SortPairs(Op):
         return "sort_by_expert", "Other"
 
 
-@dataclass(frozen=True, eq=False)
 class Gather(Op):
     """For each pair, its row of the input, which may be quantized on the way."""
 
@@ -79,7 +78,6 @@ class PairMatmul(Op):
         return f"expert_{self.stack.name}_proj", "MatMulQ8_0" if is_q8_0 else "MatMul"
 
 
-@dataclass(frozen=True, eq=False)
 class Combine(Op):
     """For each row, the sum of its pairs' rows times their weights, in the order of the experts."""
 
@@ -93,7 +91,6 @@ class Combine(Op):
         return "combine_experts", "Other"
 
 
-@dataclass(frozen=True, eq=False)
 class PairTotals(Op):
     """[rows, experts]: the sum of each pair's row, and 0 where there is no pair."""
 

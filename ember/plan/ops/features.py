@@ -8,7 +8,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class WhereActive(Op):
     """The first input where the second is not 0, and else 0."""
 
@@ -21,7 +20,6 @@ class WhereActive(Op):
         return Kernel("where_active")
 
 
-@dataclass(frozen=True, eq=False)
 class _Choice(Op):
     """Keeps some values of its first input, and sets the others to 0."""
 

@@ -87,7 +87,6 @@ class Transposed(Op):
         return Kernel("transposed_matmul", matrix=self.forward.weight)
 
 
-@dataclass(frozen=True, eq=False)
 class Quantize(Op):
     """Floats to the blocks that a quantized matmul reads. Only lowering makes this op."""
 

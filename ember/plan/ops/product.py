@@ -42,7 +42,6 @@ class Product(Op):
         return self.name, "MatMul"
 
 
-@dataclass(frozen=True, eq=False)
 class Decode(Product):
     """For an x that is mostly 0. Only the rows of `weight` for its other values are read."""
 

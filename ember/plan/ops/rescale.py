@@ -39,7 +39,6 @@ class Affine(Op):
         return 2 * self.out.width * len(positions)
 
 
-@dataclass(frozen=True, eq=False)
 class Center(Op):
     """Each row less its own mean."""
 
@@ -99,7 +98,6 @@ class OverSpread(_BySpread):
         return Kernel("over_spread", group=self.count, constant=self.eps)
 
 
-@dataclass(frozen=True, eq=False)
 class TimesSpread(_BySpread):
     """The first input times the spread of the second."""
 
@@ -142,7 +140,6 @@ class OverSpreadGradient(_BySpread):
         return Kernel(name, group=self.count, constant=self.eps, offset=self.frozen)
 
 
-@dataclass(frozen=True, eq=False)
 class SpreadGradient(_BySpread):
     """The sum of the first input, times the slope of the second's spread."""
 

@@ -4,11 +4,9 @@ import time
 from pathlib import Path
 
 from ember import Model, Site
-from ember.formats.json_files import Json, write_json
-from ember.formats.lora.adapter import describe_adapters
+from ember.formats.json_files import Json, section_of, write_json
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
-from ember.formats.sae.in_a_model import describe_saes
 from ember.research.extraction.config import as_toml
 from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
@@ -84,8 +82,8 @@ def describe_run(
         "dtype": "f32",
         "output_format": "npy",
         "model": {**described, **vars(model.info)},
-        **describe_adapters(model.adapters),
-        **describe_saes(model.saes),
+        **section_of("adapters", model.adapters),
+        **section_of("saes", model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
         "backend": {"name": model.backend, **setting["runtime"]},
         "extraction_config": config,

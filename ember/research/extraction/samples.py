@@ -15,8 +15,9 @@ from ember import Model
 from ember.api.model import reader_of
 from ember.api.reader import Form
 from ember.errors import EmberError, as_path, is_many, naming, warn
+from ember.formats.given_prompts import is_table
 from ember.formats.json_files import Json
-from ember.formats.rows import Row, Source, is_table, read_rows, rows_of_table
+from ember.formats.rows import Row, Source, read_rows, rows_of_table
 from ember.research.extraction.fields import (
     FIELDS_FILE,
     as_json,

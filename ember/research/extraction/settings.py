@@ -9,8 +9,9 @@ from typing import get_args
 import numpy as np
 
 from ember.errors import EmberError, is_many, one_of, whole_number
+from ember.formats.given_prompts import GivenPrompt
 from ember.formats.json_files import Json
-from ember.formats.prompt_fields import GivenPrompt, prompt_in, require_plain_spaces
+from ember.formats.prompt_fields import prompt_in, require_plain_spaces
 from ember.formats.rows import FORMATS, Row
 from ember.research.jobs.means import FirstPosition
 

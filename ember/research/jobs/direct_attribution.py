@@ -13,7 +13,7 @@ from ember import EmberError, Model
 from ember.display import Axis, Labelled, View
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
-from ember.formats.sae.in_a_model import ADDED_STAGES
+from ember.formats.sae import ADDED_STAGES
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
 from ember.records.fields import Axes

@@ -12,7 +12,7 @@ import numpy as np
 from ember import EmberError, Site, Tokenizer
 from ember.display import About, Axis, Labelled, Maps, Table, View
 from ember.experiments import AnyExperiment
-from ember.formats.sae.in_a_model import ADDED_STAGES
+from ember.formats.sae import ADDED_STAGES
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, DamagedResult, Labels, Stored, Unstored, require_below
 from ember.records.origin import Origin
