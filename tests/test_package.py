@@ -148,6 +148,8 @@ def test_no_package_touches_anothers_private_names():
 
 
 def experiments_classes():
+    for name in ember.experiments.__all__:  # Their modules are imported on first use.
+        getattr(ember.experiments, name)
     waiting = [ember.Experiment, Edit]
     while waiting:
         waiting += (kind := waiting.pop()).__subclasses__()
@@ -190,8 +192,15 @@ def test_the_version_is_the_wheels():
     assert ember.__version__ == importlib.metadata.version("ember")
 
 
-def test_running_a_model_imports_nothing_heavy(tiny_file):
-    script = "import sys, ember; ember.load(sys.argv[1]).complete('a', 1); print(*sys.modules)"
+@pytest.mark.parametrize(
+    "run",
+    [
+        "import ember; ember.load(sys.argv[1]).complete('a', 1)",
+        "from ember.cli.main import main; assert not main(['-m', sys.argv[1], '-p', 'a', '-t', '0'])",
+    ],
+)
+def test_running_a_model_imports_nothing_heavy(tiny_file, run):
+    script = f"import sys; {run}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
     assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
     unused = """api.adapters api.piece backends.reference display.views formats.sae.sae
@@ -199,7 +208,10 @@ def test_running_a_model_imports_nothing_heavy(tiny_file):
         plan.transforms.gradient plan.transforms.splice research runtime.variants api.context
         api.gradients api.projector api.recording api.scoring convert.cache formats.hub
         plan.ops.attention_gradients plan.ops.expert_steps runtime.saved_cache text.answers
-        text.chat text.matching"""
+        text.chat text.matching api.running experiments.actors experiments.edit_list
+        experiments.snapshot formats.lora formats.prompt_fields formats.rows media.prepared
+        records.manifest records.step_hashes records.trace audit cli.conversation
+        cli.flags.edit cli.host"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

@@ -16,7 +16,6 @@ from ember.records.fields import Axes, stored
 from ember.records.origin import Origin
 from ember.records.result import Savable, origin_of, with_origin
 from ember.text.probabilities import softmax
-from ember.text.sampling import SamplerChain, describe_chain
 
 Item = TypeVar("Item", Run, Completion, Score)
 
@@ -178,9 +177,3 @@ def loaded_items(kind: type[Items], items: list[Any], origin: Origin) -> Items:
         ids = item.prompt_tokens if isinstance(item, Completion) else item.tokens
         restore_media(ids, item.origin.main_prompts[0])
     return batch
-
-
-def describe_sampling(sampler: SamplerChain | None, done: Iterable[Completion]) -> Json:
-    """A chain without a seed draws one for each prompt, so those that were used are recorded."""
-    steps = None if sampler is None else describe_chain(sampler)
-    return {"sampler": steps, "seeds": [each.seed for each in done]}

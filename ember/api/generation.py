@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ember.api.batches import ResultList, describe_sampling, result_list
+from ember.api.batches import ResultList, result_list
 from ember.api.calls import InUse
 from ember.api.origins import single_origin
 from ember.api.prompts import Prompt
@@ -28,7 +28,7 @@ from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
 from ember.text.generation_state import GenerationSettings, GenerationState
-from ember.text.sampling import chains_for
+from ember.text.sampling import chains_for, describe_chain
 from ember.text.stops import StopStrings
 
 if TYPE_CHECKING:
@@ -315,7 +315,10 @@ def complete_batch(
         pass
     done = list(map(generation.result, range(len(states))))
     used = {name: getattr(settings, name) for name in ("max_tokens", "stop", "logprobs")}
-    used |= {"capture": call.captures.sites} | describe_sampling(settings.sampler, done)
+    steps = None if settings.sampler is None else describe_chain(settings.sampler)
+    # A chain without a seed draws one for each prompt, so those that were used are recorded.
+    seeds = [each.seed for each in done]
+    used |= {"capture": call.captures.sites, "sampler": steps, "seeds": seeds}
     return result_list(done, model.origin("complete_batch", ids, used, experiment))
 
 

@@ -1,4 +1,4 @@
-"""A loaded model, which runs, generates and scores."""
+"""A loaded model, which runs, generates and scores. Each kind of call is imported on first use."""
 
 from __future__ import annotations
 
@@ -10,15 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
-from ember.api import generation, running
-from ember.api.batches import ResultList
 from ember.api.calls import InUse
-from ember.api.generation import Stream
 from ember.api.loading import LoadedModel
 from ember.api.origins import UsedModel
 from ember.api.prompts import Answer, Positions, Prompt
 from ember.api.reader import Reader
-from ember.api.results import Completion, Gradients, Run, Score, VariantRun
 from ember.backends.protocol import Precision
 from ember.errors import EmberError, check_ids, finite_number, flag, optional_flag, require_instance
 from ember.experiments.lineup import AnyExperiment
@@ -32,20 +28,22 @@ from ember.records.models import ModelRecord
 from ember.runtime.call import expand_sites
 from ember.runtime.spans import Logits
 from ember.text.contents import Messages
-from ember.text.generation_state import GenerationSettings
-from ember.text.sampling import SamplerChain
 from ember.text.tokenizer import Tokenizer, bos_rule_of, spell, with_bos_rule
 from ember.version import ARITHMETIC_VERSION
 
 if TYPE_CHECKING:
+    from ember.api.batches import ResultList
     from ember.api.context import Context
+    from ember.api.generation import Stream
     from ember.api.gradients import Differentiable
     from ember.api.piece import Piece
+    from ember.api.results import Completion, Gradients, Run, Score, VariantRun
     from ember.formats.lora.adapter import Adapter
     from ember.formats.sae.sae import SAE
     from ember.formats.weights import Weights
     from ember.plan.direct_path import DirectPath
     from ember.records.trace import Trace
+    from ember.text.sampling import SamplerChain
 
 
 class Model:
@@ -351,6 +349,8 @@ class Model:
         Returns:
             A `Run`. Its `logits` are [rows, vocabulary], and each capture is [positions, ...].
         """
+        from ember.api import running
+
         use, owner = self._in_use, weakref.ref(self)
         return running.run(use, owner, prompt, capture, logits, experiment, record, trace)
 
@@ -378,6 +378,8 @@ class Model:
         Returns:
             A list with a `Run` for each prompt, which also has `save`.
         """
+        from ember.api import running
+
         use, owner = self._in_use, weakref.ref(self)
         return running.run_batch(use, owner, prompts, capture, logits, experiment, positions)
 
@@ -410,6 +412,8 @@ class Model:
             A `VariantRun` for each run, whose logits are [rows, tokens]. Each prompt's own run
             comes first, and the others in any order.
         """
+        from ember.api import running
+
         backend, ids = self._parts.backend, self.encode_batch(prompts)
         return running.run_variants(
             backend, ids, variants, experiment, continuations, logits, tokens, capture
@@ -543,6 +547,9 @@ class Model:
         Returns:
             A `Completion`, with the new `text` and `tokens`, and the text's `thought` and `answer`.
         """
+        from ember.api import generation
+        from ember.text.generation_state import GenerationSettings
+
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         use, watching = self._in_use, (experiment, capture, record, trace)
         return generation.read_to_end(
@@ -576,6 +583,9 @@ class Model:
         Returns:
             An iterator of texts. Once it is exhausted, its `completion` has the whole result.
         """
+        from ember.api import generation
+        from ember.text.generation_state import GenerationSettings
+
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         watching = experiment, capture, record, trace
         return generation.stream(self._in_use, "stream", prompt, settings, *watching, context)
@@ -603,6 +613,9 @@ class Model:
         Returns:
             A list with a `Completion` for each prompt, which also has `save`.
         """
+        from ember.api import generation
+        from ember.text.generation_state import GenerationSettings
+
         settings = GenerationSettings(max_tokens, sampler, stop, logprobs)
         return generation.complete_batch(self._in_use, prompts, settings, experiment, capture)
 
@@ -632,6 +645,9 @@ class Model:
             continue_final_message: Go on with the last message's text, and begin no new turn. That
                 is the default if the message is the assistant's. False closes it.
         """
+        from ember.api import generation
+        from ember.text.generation_state import GenerationSettings
+
         self._parts.reader.refuse_if_far_too_long(messages)
         ids = self.tokenize_chat(
             messages, variables=variables, continue_final_message=continue_final_message

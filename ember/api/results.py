@@ -19,8 +19,8 @@ from ember.records.fields import AtLeast, Axes, DamagedResult, Seed, Unstored
 from ember.records.origin import Origin
 from ember.records.result import Fields, Savable
 from ember.row_tokens import media_positions
-from ember.text.generation_state import StopReason
 from ember.text.probabilities import exp, log_probabilities
+from ember.text.stops import StopReason
 
 N_GUESSES = 5  # The likeliest next tokens that a table lists after each position.
 _BARS = 10  # Those that a figure shows.

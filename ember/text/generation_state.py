@@ -1,7 +1,7 @@
 """One prompt being continued: everything but the forward passes."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,10 @@ from ember.errors import flag, whole_number
 from ember.text.lookup import Lookup
 from ember.text.probabilities import log_probabilities
 from ember.text.sampling import Sampler, SamplerChain
-from ember.text.stops import StopStrings
+from ember.text.stops import StopReason, StopStrings
 from ember.text.thoughts import Reply
 from ember.text.tokenizer import Tokenizer
 
-StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_full"]
 NOT_VALID = "the output is not valid"
 
 

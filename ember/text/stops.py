@@ -1,9 +1,11 @@
 """Ends a text at a stop string, holding back whatever may turn out to begin one."""
 
 from collections.abc import Collection, Iterable
-from typing import cast
+from typing import Literal, cast
 
 from ember.errors import EmberError, is_many
+
+StopReason = Literal["end_of_generation", "stop_string", "max_tokens", "context_full"]
 
 
 class StopStrings:
