@@ -17,6 +17,7 @@ from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.hub_names import HubName
 from ember.formats.json_files import Json, read_json, write_json
+from ember.formats.mapped_file import sha256_at
 
 if TYPE_CHECKING:
     from ember.convert.checkpoint import Checkpoint
@@ -68,7 +69,7 @@ def with_hash(repo: str, sha256: str) -> Path | None:
     """The model or projector with this hash, of any revision, type and converter."""
     for home in _revisions(repo):
         for path in _files_in(home):
-            if (note_on(path).get("sha256") or _sha256(path)) == sha256:
+            if (note_on(path).get("sha256") or sha256_at(path)) == sha256:
                 return path
     return None
 
@@ -119,11 +120,6 @@ def _commit_of(home: Path) -> str | None:
     return next((note["hub"]["revision"] for note in _noted(home) if "hub" in note), None)
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _convert(checkpoint: "Checkpoint", home: Path, type: str, origin: HubName | None) -> Path:
     from ember.convert.projector import convert_projector, has_projector
     from ember.convert.writer import convert, refuse_extras
@@ -147,5 +143,5 @@ def _convert(checkpoint: "Checkpoint", home: Path, type: str, origin: HubName | 
     if origin is not None:
         note["hub"] = {"repo": origin.repo, "revision": origin.revision, "type": type}
     for each in written:
-        write_json(_note_path(each), note | {"sha256": _sha256(each)})
+        write_json(_note_path(each), note | {"sha256": sha256_at(each)})
     return path

@@ -1,6 +1,5 @@
 """A transformers checkpoint: config.json and mapped safetensors files."""
 
-import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 from numpy.typing import NDArray
 
 from ember.convert.families import family_of
@@ -18,8 +16,8 @@ from ember.formats import hub
 from ember.formats.hub_names import parse_name
 from ember.formats.json_files import Json, read_json
 from ember.formats.mapped_file import MappedFile
+from ember.formats.safetensors_reader import safetensors_in
 
-# NumPy has no bfloat16, so safetensors' own loader cannot read most checkpoints.
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _INDEX = "model.safetensors.index.json"
 
@@ -57,7 +55,7 @@ class Checkpoint:
     config: Json
 
     def tensors(self) -> list[StoredTensor]:
-        return [tensor for file in self.files for tensor in _tensors_in(file)]
+        return [StoredTensor(*entry) for file in self.files for entry in safetensors_in(file)]
 
     @cached_property
     def files(self) -> list[MappedFile]:
@@ -95,23 +93,6 @@ class Checkpoint:
         if not isinstance(shards, dict) or not shards:
             raise EmberError(f"{self.folder / name} has no weight_map")
         return [self.folder / shard for shard in sorted(set(map(str, shards.values())))]
-
-
-def _tensors_in(mapped: MappedFile) -> list[StoredTensor]:
-    try:
-        safetensors.safe_open(mapped.path, "numpy")  # Checks the offsets, shapes and types.
-    except (OSError, safetensors.SafetensorError) as error:
-        raise EmberError(f"cannot read {mapped.path}: {error}") from error
-    file = np.frombuffer(mapped.data, np.uint8)
-    start = 8 + int.from_bytes(file[:8].tobytes(), "little")
-    text = file[8:start].tobytes()
-    mapped.require_unchanged()
-    header = json.loads(text)
-    header.pop("__metadata__", None)
-    return [
-        StoredTensor(name, e["dtype"], tuple(e["shape"]), file[start:][slice(*e["data_offsets"])])
-        for name, e in header.items()
-    ]
 
 
 def find_checkpoint(source: str) -> Checkpoint:

@@ -76,6 +76,12 @@ def sha256_of(files: Iterable[MappedFile]) -> str:
     return running.hexdigest()
 
 
+def sha256_at(path: Path) -> str:
+    """The hash of a file that is not mapped."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _what_starts_with(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"

@@ -12,9 +12,9 @@ from ember.cli.arguments import Parser, at_least, checked, index_list, note, sit
 from ember.cli.flags import experiments, jobs, models, prompts
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
+from ember.formats.mapped_file import sha256_at
 from ember.research import ablation_sweep, extract
 from ember.research.extraction.config import read_config
-from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.settings import POSITIONS
 
 # A config file's keys that have another name here.
@@ -126,7 +126,7 @@ def _require_same_files(
         "model": lambda: [model.sha256],
         "tokenizer": lambda: [model.describe()["tokenizer"]["sha256"]],
         "lora": lambda: [adapter.sha256 for adapter in model.adapters],
-        "samples": lambda: [sha256_of(Path(args.samples))],
+        "samples": lambda: [sha256_at(Path(args.samples))],
     }
     for name, recorded in hashes.items():
         if not set(recorded) <= set(found[name]()):

@@ -3,8 +3,6 @@
 import re
 from dataclasses import replace
 
-from ember.formats.json_files import read_json
-from ember.formats.output import as_input
 from ember.formats.sae.coder import Coder, Matrix, Training
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
@@ -63,8 +61,7 @@ def _site(hook: str | None) -> str | None:
 
 
 def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
-    path = arrays.path.with_name("config.json")
-    settings = Settings(path, read_json(as_input(path)))
+    settings = Settings.read(arrays.path.with_name("config.json"))
     if (architecture := settings.get(str, "architecture")) != "jump_relu":
         raise settings.error(f"the architecture {architecture!r} is unknown: ember reads jump_relu")
     if (kind := settings.get(str, "type")) not in (None, "sae", "transcoder"):

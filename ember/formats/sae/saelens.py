@@ -7,8 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from ember.formats.json_files import read_json
-from ember.formats.output import as_input
 from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training
 from ember.formats.sae.releases import known_normalization
 from ember.formats.sae.settings import Settings
@@ -43,8 +41,7 @@ _SCALED = "expected_average_only_in"
 
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
-    path = arrays.path.with_name("cfg.json")
-    settings = Settings(path, read_json(as_input(path)))
+    settings = Settings.read(arrays.path.with_name("cfg.json"))
     settings.values |= settings.section("metadata").values  # Older files have these at the top.
     architecture = _architecture(settings)
     normalization = known_normalization(arrays.path) or _normalization(settings)

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ember.errors import EmberError
-from ember.formats.json_files import Json
+from ember.formats.json_files import Json, read_json
+from ember.formats.output import as_input
 
 Kind = TypeVar("Kind")
 
@@ -12,6 +13,10 @@ Kind = TypeVar("Kind")
 class Settings:
     def __init__(self, path: Path, values: Json) -> None:
         self._path, self.values = path, values
+
+    @classmethod
+    def read(cls, path: Path) -> "Settings":
+        return cls(path, read_json(as_input(path)))
 
     def error(self, problem: str) -> EmberError:
         return EmberError(f"{self._path}: {problem}")

@@ -5,8 +5,6 @@ from typing import cast
 
 import numpy as np
 
-from ember.formats.json_files import read_json
-from ember.formats.output import as_input
 from ember.formats.sae.coder import Activation, Coder, Matrix, Training
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays, widened
@@ -27,8 +25,7 @@ _MODULES = {
 
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
-    path = arrays.path.with_name("cfg.json")
-    settings = Settings(path, read_json(as_input(path)))
+    settings = Settings.read(arrays.path.with_name("cfg.json"))
     activation = settings.get(str, "activation") or "topk"
     if activation not in ("topk", "groupmax"):
         raise settings.error(
@@ -73,8 +70,8 @@ def _kind(arrays: StoredArrays, settings: Settings, decoder: Tensor) -> tuple[bo
         is_old = "multi_topk" in settings.values and "activation" not in settings.values
         return stated, is_old or not stated
     path = arrays.path.parent.with_name(RUN_SETTINGS)
-    if path.is_file() and "sae" in (run := read_json(as_input(path))):
-        return bool(Settings(path, run).get(bool, "transcode")), True
+    if path.is_file() and "sae" in (run := Settings.read(path)).values:
+        return bool(run.get(bool, "transcode")), True
     # Only an autoencoder's decoder was kept at the norm 1, and only under `normalize_decoder`.
     norm = np.median(np.linalg.norm(widened(decoder, slice(256)), axis=1))
     is_loose = "normalize_decoder" in settings.values and abs(norm - 1) > 0.05

@@ -1,6 +1,5 @@
 """The arrays of a .safetensors or .npz file, left in the file's mapping. Nothing is unpickled."""
 
-import json
 import math
 import struct
 import zipfile
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.mapped_file import MappedFile, sha256_of
+from ember.formats.safetensors_reader import safetensors_in
 from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values() if not kind.quantized}
@@ -37,7 +37,10 @@ class StoredArrays:
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, MappedFile(path, is_gguf=False)
         self._bytes = np.frombuffer(self.file.data, np.uint8)
-        found = self._of_npz() if path.suffix == ".npz" else self._of_safetensors()
+        if path.suffix == ".npz":
+            found = self._of_npz()
+        else:
+            found = [self._tensor(*entry) for entry in safetensors_in(self.file)]
         self._left = {tensor.name: tensor for tensor in found}
 
     def __contains__(self, name: str) -> bool:
@@ -84,20 +87,6 @@ class StoredArrays:
         if not data.size or data.size != math.prod(shape) * _TYPES[kind].block_bytes:
             raise self.error(f"tensor {name!r} of the shape {shape} has {data.size} bytes")
         return Tensor(name, _TYPES[kind], shape, data.reshape(math.prod(shape[:-1]), -1))
-
-    def _of_safetensors(self) -> Iterator[Tensor]:
-        import safetensors
-
-        try:
-            safetensors.safe_open(self.path, "numpy")  # Checks the header's offsets and shapes.
-        except (OSError, safetensors.SafetensorError) as error:
-            raise EmberError(f"cannot read {self.path}: {error}") from error
-        start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
-        header = json.loads(self._bytes[8:start].tobytes())
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            data = self._bytes[start:][slice(*entry["data_offsets"])]
-            yield self._tensor(name, entry["dtype"], tuple(entry["shape"]), data)
 
     def _of_npz(self) -> list[Tensor]:
         try:

@@ -12,8 +12,8 @@ from ember import Model, Site
 from ember.convert.sources import source_of
 from ember.errors import EmberError, as_path
 from ember.formats.json_files import Json, read_json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.recorded_paths import located, recorded_path
-from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.settings import Settings
 
 _PATHS = ("model_path", "tokenizer_path", "input_jsonl_path")
@@ -28,7 +28,7 @@ def config_of(
     source, kind = source_of(weights["hub"]) if "hub" in weights else (weights["path"], None)
     corpus: Json = {"path": None}
     if isinstance(samples, str | os.PathLike):
-        corpus = {"path": recorded_path(samples), "sha256": sha256_of(as_path(samples))}
+        corpus = {"path": recorded_path(samples), "sha256": sha256_at(as_path(samples))}
     adapters = [adapter.describe() for adapter in model.adapters]
     lora = [[each.get("hub_name", each["path"]), each["strength"]] for each in adapters]
     hidden: Json = {}

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ember import Model, Site
 from ember.formats.json_files import Json, section_of, write_json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
 from ember.research.extraction.config import as_toml
-from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
+from ember.research.extraction.directory import LAYOUT, array_path
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
 from ember.research.extraction.sparse import STORAGE, is_sparse
@@ -93,4 +94,4 @@ def describe_run(
     }
     write_json(folder / "manifest.json", with_relative_paths(manifest, target))
     covered = sorted({*names, "manifest.json", *map(array_path, shapes)} - {"checksums.json"})
-    write_json(folder / "checksums.json", {name: sha256_of(folder / name) for name in covered})
+    write_json(folder / "checksums.json", {name: sha256_at(folder / name) for name in covered})

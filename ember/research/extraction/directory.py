@@ -1,6 +1,5 @@
 """A finished run directory: reading it, and checking it."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from ember import Site
 from ember.errors import EmberError, as_path, brief, flag
 from ember.formats.delimited import field_key
 from ember.formats.json_files import Json, read_json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.rows import Row
 from ember.plan.values import Floats
 from ember.research.extraction.fields import FIELDS_VERSION
@@ -31,11 +31,6 @@ def array_path(name: str) -> str:
     if site.layer is not None:
         return f"sites/{site.stage}_{site.layer:04}.npy"
     return "logits.npy" if name == "logits" else f"sites/{name}.npy"
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Extraction:
@@ -199,7 +194,7 @@ def _check_files(run: Extraction) -> None:
         if name not in checksums:
             raise run._error(f"it has no checksum for {name}")
     for name, expected in checksums.items():
-        if sha256_of(run._file(name)) != expected:
+        if sha256_at(run._file(name)) != expected:
             raise run._error(f"{name} has changed: its SHA-256 is not the recorded one")
 
 

@@ -15,13 +15,14 @@ from ember.api.model import require_model
 from ember.errors import EmberError, as_path, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, read_json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.suffixes import check_suffix
 from ember.plan.values import Floats
 from ember.readings import reading_version
 from ember.research.extraction import shards
 from ember.research.extraction.config import config_of
 from ember.research.extraction.description import describe_run
-from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
+from ember.research.extraction.directory import Extraction, array_path, validate_run
 from ember.research.extraction.fields import FIELDS_FILE
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
 from ember.research.extraction.settings import Settings
@@ -203,7 +204,7 @@ def _may_reuse(finished: Extraction, identity: Json, job: Job, fields: Path) -> 
         )
     validate_run(finished.path)
     kept = finished.manifest.get("fields_path")
-    if kept and sha256_of(finished.path / kept) != sha256_of(fields):
+    if kept and sha256_at(finished.path / kept) != sha256_at(fields):
         raise EmberError(
             f"{finished.path} holds these prompts, but with other values of their fields, such as "
             "labels: delete it or choose another"
@@ -214,7 +215,7 @@ def _may_reuse(finished: Extraction, identity: Json, job: Job, fields: Path) -> 
 def _require_same_arrays(finished: Extraction, staging: StagingDir) -> None:
     checksums = read_json(finished.path / finished.manifest["checksums_path"])
     paths = list(map(array_path, finished.names))
-    are_same = all(sha256_of(staging.run / path) == checksums.get(path) for path in paths)
+    are_same = all(sha256_at(staging.run / path) == checksums.get(path) for path in paths)
     staging.clear("done")
     if not are_same:
         raise EmberError(
@@ -278,7 +279,7 @@ def _identify(
         "arithmetic": list(model.arithmetic),
         "arrays": list(map(str, shapes)),
         "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
-        **{Path(name).stem: sha256_of(rows / name) for name in ROW_FILES},
+        **{Path(name).stem: sha256_at(rows / name) for name in ROW_FILES},
     }
 
 

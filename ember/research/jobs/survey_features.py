@@ -18,6 +18,7 @@ from ember.display import About, Histogram, Labelled, Table, View, counted
 from ember.display.tables import largest
 from ember.errors import as_path, indices_in, is_many, warn
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.recorded_paths import located, recorded_path
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.plan.values import Doubles, Floats
@@ -25,7 +26,6 @@ from ember.readings import is_first_reading
 from ember.records.fields import AtLeast, Axes, Stored, Unstored, require_below
 from ember.records.origin import Origin
 from ember.records.result import Result
-from ember.research.extraction.directory import sha256_of
 from ember.research.extraction.samples import Samples, records_of
 from ember.research.jobs.top_examples import Example, Passage, Strongest, TopExamples, passages_of
 from ember.research.runner.declaration import Prompts, job, replays
@@ -352,7 +352,7 @@ def survey_features(
     corpus = _checked(read_all(), is_file)
     run.used(layer=sae.layer, features=None if features is None else chosen, window=size)
     if corpus.ids is None:
-        where = {"path": recorded_path(as_path(samples)), "sha256": sha256_of(as_path(samples))}
+        where = {"path": recorded_path(as_path(samples)), "sha256": sha256_at(as_path(samples))}
         run.used(corpus=where | {"field": field, "input_format": input_format})
     elif corpus.ids:
         run.recorded["prompts"] = corpus.ids
@@ -419,7 +419,7 @@ def _again(
         return survey_features.__wrapped__(run, run.recorded.get("prompts", []), **given)
     given |= {name: corpus[name] for name in ("field", "input_format")}
     path = located(corpus, Path()).file
-    if not (path.is_file() and sha256_of(path) == corpus["sha256"]):
+    if not (path.is_file() and sha256_at(path) == corpus["sha256"]):
         raise EmberError(
             f"settings.corpus, {corpus['path']}, is not on this machine with the SHA-256 "
             f"{corpus['sha256']}: put that file beside the result"
