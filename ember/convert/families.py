@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Keys, rope_kind
+from ember.convert.family import Family, Fixed, Keys, rope_kind
 from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
 from ember.convert.mixtures import GptOss, Olmoe, Qwen3Moe
@@ -27,7 +27,7 @@ class Gpt2(Family):
         "n_embd": 768,
         "n_head": 12,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+    fixed: ClassVar[Fixed] = {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
@@ -81,7 +81,7 @@ class GptNeox(Family):
         "attention_bias": True,
         "use_parallel_residual": True,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+    fixed: ClassVar[Fixed] = {
         "hidden_act": ("gelu", *Gpt2.fixed["activation_function"]),
         "per_layer_config": ({},),
     }

@@ -11,9 +11,10 @@ from ember.formats.json_files import Json
 from ember.plan.values import Floats
 
 Keys = dict[str, int | float | str | list[int] | list[bool] | list[float]]
+Fixed = dict[str, tuple[object, ...]]
 
 _ATTENTION_BIAS = re.compile(r"\.attn_(q|k|v|output)\.bias$")
-_FIXED_FOR_ALL: dict[str, tuple[object, ...]] = {"quantization_config": (), "is_causal": (True,)}
+_FIXED_FOR_ALL: Fixed = {"quantization_config": (), "is_causal": (True,)}
 
 
 def rope_kind(rope: Json) -> str:
@@ -48,7 +49,7 @@ class Family:
         "num_attention_heads": 32,
     }
     #: Keys that may be absent, but otherwise must have one of these values.
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+    fixed: ClassVar[Fixed] = {
         "hidden_act": ("silu", "swish"),
         "use_sliding_window": (False,),
         "per_layer_config": ({},),
@@ -101,11 +102,15 @@ class Family:
         n_layers = self.size("num_hidden_layers")
         if not (kinds := self.config.get("layer_types")):
             return [(layer + 1) % period != 0 for layer in range(n_layers)]
-        if others := set(kinds) - {"sliding_attention", "full_attention"}:
+        return self.layers_of(kinds, "sliding_attention")
+
+    def layers_of(self, kinds: list[str], own: str) -> list[bool]:
+        """Which entries of `layer_types` are `own`. All the others must be full attention."""
+        if others := set(kinds) - {own, "full_attention"}:
             raise self.unsupported(f"layer_types with {min(others)}")
-        if len(kinds) != n_layers:
+        if len(kinds) != self.size("num_hidden_layers"):
             raise ValueError(f"layer_types has {len(kinds)} entries")
-        return [kind == "sliding_attention" for kind in kinds]
+        return [kind == own for kind in kinds]
 
     def rope_by_kind(self, kind: str) -> Json:
         """What `rope_parameters` says of the "full" or the "sliding" layers."""

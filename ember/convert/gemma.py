@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ember.convert.family import Family, Keys, rope_kind, text_settings
+from ember.convert.family import Family, Fixed, Keys, rope_kind, text_settings
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
 
@@ -24,7 +24,7 @@ class Gemma(Family):
         "head_dim": 256,
         "max_position_embeddings": 131_072,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+    fixed: ClassVar[Fixed] = {
         "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
         "attn_logit_softcapping": (),
         "use_bidirectional_attention": (False, "vision"),
@@ -73,7 +73,7 @@ class Gemma2(Gemma):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+    fixed: ClassVar[Fixed] = {
         "hidden_activation": Gemma.fixed["hidden_activation"],
         "use_bidirectional_attention": (False,),
         "per_layer_config": ({},),
@@ -98,7 +98,7 @@ class Gemma2(Gemma):
 class Gemma3(Gemma):
     architecture = "gemma3"
     defaults: ClassVar[Json] = Gemma.defaults | {"num_hidden_layers": 26, "sliding_window": 4096}
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = Gemma.fixed | {"per_layer_config": ({},)}
+    fixed: ClassVar[Fixed] = Gemma.fixed | {"per_layer_config": ({},)}
 
     def read_keys(self) -> Keys:
         # GGUF has no key for the scale of the scores, so any departure goes into the query norm.

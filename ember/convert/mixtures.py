@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from ember.convert.family import Family, Keys
+from ember.convert.family import Family, Fixed, Keys
 from ember.formats.json_files import Json
 
 
@@ -33,10 +33,7 @@ class Qwen3Moe(Mixture):
         "num_experts": 128,
         "num_experts_per_tok": 8,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = Family.fixed | {
-        "decoder_sparse_step": (1,),
-        "mlp_only_layers": ([],),
-    }
+    fixed: ClassVar[Fixed] = Family.fixed | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
 
     def read_keys(self) -> Keys:
         self.require_normalized(True)
@@ -55,10 +52,7 @@ class Olmoe(Mixture):
         "num_experts": 64,
         "num_experts_per_tok": 8,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = Family.fixed | {
-        "clip_qkv": (),
-        "sliding_window": (),
-    }
+    fixed: ClassVar[Fixed] = Family.fixed | {"clip_qkv": (), "sliding_window": ()}
 
     @property
     def expert_size(self) -> int:
@@ -87,10 +81,7 @@ class GptOss(Mixture):
         "num_experts": 128,
         "num_experts_per_tok": 4,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = Family.fixed | {
-        "swiglu_limit": (7,),
-        "swiglu_alpha": (1.702,),
-    }
+    fixed: ClassVar[Fixed] = Family.fixed | {"swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
 
     def __init__(self, config: Json) -> None:
         quantization = config.get("quantization_config")

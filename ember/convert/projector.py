@@ -6,7 +6,7 @@ from typing import ClassVar
 import gguf
 
 from ember.convert.checkpoint import Checkpoint
-from ember.convert.family import Family, Keys
+from ember.convert.family import Family, Fixed, Keys
 from ember.convert.llama import Idefics3
 from ember.convert.writer import write_keys, write_tensors
 from ember.errors import EmberError
@@ -61,10 +61,7 @@ def has_projector(checkpoint: Checkpoint) -> bool:
 class _Vision(Family):
     architecture = "clip"
     defaults = _DEFAULTS
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
-        "hidden_act": ("gelu_pytorch_tanh",),
-        "num_channels": (3,),
-    }
+    fixed: ClassVar[Fixed] = {"hidden_act": ("gelu_pytorch_tanh",), "num_channels": (3,)}
 
     def read_keys(self) -> Keys:
         is_whole = self.config["processor"].get("do_image_splitting") is False

@@ -5,12 +5,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.family import Family, Keys, text_settings
+from ember.convert.family import Family, Fixed, Keys, text_settings
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
-
-_LINEAR, _FULL = "linear_attention", "full_attention"
 
 
 class Qwen35(Family):
@@ -30,7 +28,7 @@ class Qwen35(Family):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
-    fixed: ClassVar[dict[str, tuple[object, ...]]] = Family.fixed | {"attn_output_gate": (True,)}
+    fixed: ClassVar[Fixed] = Family.fixed | {"attn_output_gate": (True,)}
 
     def __init__(self, config: Json) -> None:
         super().__init__(text_settings(config))
@@ -43,11 +41,7 @@ class Qwen35(Family):
         n_layers = self.size("num_hidden_layers")
         if (kinds := self.config.get("layer_types")) is None:
             return [(i + 1) % self.size("full_attention_interval") != 0 for i in range(n_layers)]
-        if others := set(kinds) - {_LINEAR, _FULL}:
-            raise self.unsupported(f"layer_types with {min(others)}")
-        if len(kinds) != n_layers:
-            raise ValueError(f"layer_types has {len(kinds)} entries")
-        return [kind == _LINEAR for kind in kinds]
+        return self.layers_of(kinds, "linear_attention")
 
     @property
     def _linear_heads(self) -> tuple[int, int, int]:
