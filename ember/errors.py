@@ -19,6 +19,10 @@ class EmberError(Exception):
     """A bad file, argument or request. The message is one line and names the cause."""
 
 
+class TooLong(EmberError):
+    """A prompt does not fit the context. A caller that can read windows adds that advice."""
+
+
 class _Brief(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ import numpy as np
 from ember.api.batches import ResultList, result_list
 from ember.api.calls import InUse
 from ember.api.origins import single_origin
-from ember.api.prompts import Prompt
+from ember.api.prompts import Prompt, fitting
 from ember.api.results import Completion, Timings, captures_of
 from ember.backends.capacity import how_many
 from ember.errors import EmberError, warn
@@ -272,20 +272,19 @@ def stream(
     context: Context | None = None,
 ) -> Stream:
     ids, call = model.parts.reader.one(prompt).ids, model.call(experiment, capture, record, trace)
-    sequences = model.sequences() if context is None else _reused(context, call, len(ids))
+    sequences = model.sequences() if context is None else _reused(context, call, ids)
     state = _state(model, ids, settings, sequences)
     recording = model.recording(call, prompt, ids, "last")
     origin = single_origin(job, model.record, ids, experiment)
     return Stream(Generation(sequences, call, [state]), state.sampler.seed, recording, origin)
 
 
-def _reused(context: Context, call: Call, n_tokens: int) -> Sequences:
+def _reused(context: Context, call: Call, ids: list[int]) -> Sequences:
     from ember.api.context import Context
 
     if not isinstance(context, Context) or context._sequences.plan is not call.plan:
         raise EmberError(f"context must come from this model's context(), not {context!r}")
-    if n_tokens > context.n_ctx:
-        raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
+    fitting(ids, call.plan.info, n_ctx=context.n_ctx)
     return context._sequences
 
 

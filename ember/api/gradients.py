@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.api.calls import InUse
-from ember.api.prompts import Prompt
+from ember.api.prompts import Prompt, fitting
 from ember.api.reader import HasAnswers
 from ember.api.results import Gradients, Run, captures_of
 from ember.errors import EmberError, is_many, one_of
@@ -136,11 +136,7 @@ def gradients_of(
         measures = _weighted(metric, len(prompts), info.vocab_size)
     spans = []
     for number, (prompt, measure) in enumerate(zip(prompts, measures, strict=True)):
-        tokens = [*prompt, *measure.continuation]
-        if len(tokens) > info.context_length:
-            raise EmberError(
-                f"{len(tokens)} tokens do not fit the context of {info.context_length}"
-            )
+        tokens = fitting([*prompt, *measure.continuation], info)
         chosen = [False] * (len(tokens) - measure.n_rows) + [True] * measure.n_rows
         spans.append(Span(number, 0, tokens, chosen, len(prompt)))
     if after is not None:

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, check_ids, is_many
+from ember.errors import EmberError, TooLong, check_ids, is_many
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.given_prompts import is_conversation, require_plain_list
 from ember.media.medium import Medium, tower_of
@@ -34,13 +34,16 @@ def check_prompt(ids: object, info: ModelInfo, used: int, n_ctx: int) -> list[in
     return fitting(check_ids(ids, info.vocab_size), info, used, n_ctx)
 
 
-def fitting(tokens: list[int], info: ModelInfo, used: int, n_ctx: int) -> list[int]:
+def fitting(
+    tokens: list[int], info: ModelInfo, used: int = 0, n_ctx: int | None = None
+) -> list[int]:
+    n_ctx = n_ctx or info.context_length
     if not tokens:
         raise EmberError("the prompt is empty: there must be at least one token")
     if used + len(tokens) > n_ctx:
         held = f" after the {used} that it holds" if used else ""
         advice = context_advice(info, n_ctx)
-        raise EmberError(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}{advice}")
+        raise TooLong(f"{len(tokens)} tokens do not fit the context of {n_ctx}{held}{advice}")
     return tokens
 
 

@@ -24,7 +24,15 @@ from ember.api.prompts import (
     refuse_a_batch,
     row_tokens,
 )
-from ember.errors import EmberError, check_ids, indices_in, is_many, naming, require_instance
+from ember.errors import (
+    EmberError,
+    TooLong,
+    check_ids,
+    indices_in,
+    is_many,
+    naming,
+    require_instance,
+)
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.given_prompts import (
@@ -172,7 +180,7 @@ class Reader:
             [ids], [after] = self.answered([read], [answer], exact=exact)
             read = replace(read, ids=ids + after, prompt_length=len(ids), typed=None)
         if not any_length:
-            fitting(read.ids, self._info, 0, self._info.context_length)
+            fitting(read.ids, self._info)
         return read
 
     def many(self, prompts: Iterable[Prompt | Encoded], name: str = "prompts") -> list[Encoded]:
@@ -182,7 +190,7 @@ class Reader:
             with naming(f"{name}[{index}]"):
                 self.refuse_if_far_too_long(prompt)
                 each.append(read := self._read(prompt))
-                fitting(read.ids, self._info, 0, self._info.context_length)
+                fitting(read.ids, self._info)
         return each
 
     def one_or_many(self, prompts: Prompts | Encoded, name: str = "prompts") -> list[Encoded]:
@@ -305,7 +313,7 @@ class Reader:
                 with suppress(EmberError):  # Tokenizing the whole says where it is not Unicode.
                     count += len(self.tokenize(given[start : start + _PIECE], False))
                 if (count := count - _TOKENS_PER_CUT) > limit:
-                    raise EmberError(
+                    raise TooLong(
                         f"the tokens of {len(given):,} characters do not fit the context of {limit}"
                         + context_advice(self._info, limit)
                     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ember.api.batches import ResultList, result_list
 from ember.api.calls import InUse
 from ember.api.origins import single_origin
-from ember.api.prompts import Positions, Prompt
+from ember.api.prompts import Positions, Prompt, fitting
 from ember.api.results import Run, VariantRun, captures_of
 from ember.backends.protocol import Backend
 from ember.errors import EmberError, check_ids, one_of
@@ -141,9 +141,7 @@ def run_variants(
         raise EmberError(f"there are {len(prompts)} prompt(s), but {len(after)} continuations")
     spans = []
     for number, (prompt, given) in enumerate(zip(prompts, after, strict=True)):
-        ids = prompt + check_ids(given, info.vocab_size)
-        if len(ids) > info.context_length:
-            raise EmberError(f"{len(ids)} tokens do not fit the context of {info.context_length}")
+        ids = fitting(prompt + check_ids(given, info.vocab_size), info)
         chosen = chosen_rows(len(prompt), logits) + [True] * (len(ids) - len(prompt))
         spans.append(Span(number, 0, ids, chosen, len(prompt), is_last=True))
     ids_wanted = None if tokens is None else tuple(check_ids(tokens, info.vocab_size))

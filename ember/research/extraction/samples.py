@@ -14,7 +14,7 @@ import numpy as np
 from ember import Model
 from ember.api.model import reader_of
 from ember.api.reader import Form
-from ember.errors import EmberError, as_path, is_many, naming, warn
+from ember.errors import EmberError, TooLong, as_path, is_many, naming, warn
 from ember.formats.given_prompts import is_table
 from ember.formats.json_files import Json
 from ember.formats.rows import Row, Source, read_rows, rows_of_table
@@ -89,9 +89,8 @@ def _read(
         prompt = Form(settings.chat, settings.system).prompt_of(given)
         try:
             read = reader_of(model).one(prompt, any_length=windows is not None)
-        except EmberError as error:
-            advice = ": give a window" if "do not fit the context" in str(error) else ""
-            raise EmberError(f"{error}{advice}") from error
+        except TooLong as error:
+            raise EmberError(f"{error}: give a window") from error
         if any(type(token) is not int for token in read.ids):
             raise EmberError("a run directory cannot hold a prompt with an image, a clip or rows")
         if len(read.ids) == read.n_added:
