@@ -1,5 +1,6 @@
 """Token ids that stand for embedding rows, so that a prompt with media is still a list of ids."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol
 
@@ -61,3 +62,12 @@ def media_positions(tokens: Iterable[int]) -> list[list[int]]:
             found[-1].append(position)
             last = token
     return found
+
+
+def count_repeats(prompts: Iterable[Hashable]) -> list[int]:
+    """For each prompt, how many earlier ones are equal to it."""
+    seen, repeats = Counter[Hashable](), []
+    for prompt in prompts:
+        repeats.append(seen[prompt])
+        seen[prompt] += 1
+    return repeats

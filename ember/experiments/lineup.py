@@ -5,7 +5,6 @@ The built-in experiments are imported late, since most calls have none.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import groupby
@@ -23,7 +22,7 @@ from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
-from ember.row_tokens import RowToken
+from ember.row_tokens import RowToken, count_repeats
 
 if TYPE_CHECKING:
     from ember.experiments.actors import Member, StepReader
@@ -183,14 +182,13 @@ class Lineup:
         """
         if not any(actor.draws_noise for actor in self._actors):
             return [0] * len(texts)
-        seen, repeats = Counter[object](), []
-        for number, text in enumerate(texts):
+
+        def key(number: int, text: Sequence[int]) -> tuple[object, ...]:
             edits = (m.actor.own_edits(m.place(number).number) for m in self._members)
             rows = (token.source for token in text if isinstance(token, RowToken))
-            key = tuple(text), *rows, *edits
-            repeats.append(seen[key])
-            seen[key] += 1
-        return repeats
+            return tuple(text), *rows, *edits
+
+        return count_repeats(key(number, text) for number, text in enumerate(texts))
 
     def was_read_alike(self, prompts: Texts, answers: Texts | None) -> bool:
         """Whether the first reading is sure to give these prompts the values that today's does."""

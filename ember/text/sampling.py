@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, check_ids, one_of, require_instance, whole_number
-from ember.row_tokens import GivenRows, RowToken
+from ember.row_tokens import GivenRows, RowToken, count_repeats
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
 from ember.text.sampler_steps import LogitBias, MinP, Penalties, Temperature, TopK, TopP
@@ -243,13 +243,11 @@ def chains_for(chain: SamplerChain | None, prompts: list[list[int]]) -> list[Sam
     chains = [chain] * len(prompts)
     if not isinstance(chain, SamplerChain) or chain.seed is None or chain._keeps_seed:
         return chains
-    n_earlier = Counter[Hashable]()
-    for number, ids in enumerate(prompts):
-        if repeat := n_earlier[prompt := tuple(map(_meaning, ids))]:
+    for number, repeat in enumerate(count_repeats(tuple(map(_meaning, ids)) for ids in prompts)):
+        if repeat:
             # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
             digest = hashlib.sha256(f"{chain.seed} {repeat}".encode()).digest()
             chains[number] = with_one_seed(chain, int.from_bytes(digest[:6]))
-        n_earlier[prompt] += 1
     return chains
 
 
