@@ -15,7 +15,7 @@ from ember.errors import EmberError
 from ember.formats.mapped_file import sha256_at
 from ember.research import ablation_sweep, extract
 from ember.research.extraction.config import read_config
-from ember.research.extraction.settings import POSITIONS
+from ember.research.extraction.settings import POSITIONS, SETTING_NAMES
 
 # A config file's keys that have another name here.
 _RENAMED = {
@@ -25,12 +25,7 @@ _RENAMED = {
     "architecture": "arch",
     "tokenizer_path": "tokenizer",
 }
-_OPTIONS = (
-    *("layers", "sites", "prompt_template", "token_position", "word_field", "occurrence"),
-    *("sample_id_field", "write_logits", "prompt_hashes_only", "max_seq_len", "input_format"),
-    *("run_id", "run_metadata", "word_parts", "first_position"),
-    *("chat", "system", "window", "stride", "keep_fields"),
-)
+_OPTIONS = ("layers", "sites", "run_id", *SETTING_NAMES)
 # Keys that config files written for ember 0.1 may have. They are accepted and ignored, since
 # batching, resuming and hashing always happen.
 _SETTLED = ("batch_size", "resume", "record_model_sha256", "llama_cpp_binary")

@@ -18,16 +18,16 @@ _INTEGRATED = "integrated_gradients"
 _METRICS = ("logit-difference", "probability-difference", "log-probability", "loss")
 
 
-def _with_baseline(record: Row, shared: str | None) -> Row:
-    has_its_own = record.get("baseline") is not None
+def _with_baseline(row: Row, shared: str | None) -> Row:
+    has_its_own = row.get("baseline") is not None
     if has_its_own and shared is not None:
-        raise record.error("it has a baseline, and --baseline is another: give only one")
+        raise row.error("it has a baseline, and --baseline is another: give only one")
     if not has_its_own and shared is None:
-        raise record.error(
+        raise row.error(
             "it has no baseline, which integrated gradients need: give a prompt of the same length "
             "as --baseline, or in the field baseline"
         )
-    return record if has_its_own else record._replace(fields={**record.fields, "baseline": shared})
+    return row if has_its_own else row._replace(fields={**row.fields, "baseline": shared})
 
 
 def _figures(results: list[Saliency], site: str) -> Json:

@@ -59,10 +59,10 @@ def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
         layers = args.layers and indices_in("layer", args.layers, model.info.n_layers)
         return vector.of_layers(layers)
     reader, form = reader_of(model), prompts.form_of(args)
-    records = [Row(1, "the flags", vars(args))]
+    rows = [Row(1, "the flags", vars(args))]
     if args.input:
-        records = list(read_rows(args.input, _SIDES, args.input_format))
-    sides = [[reader.row(record, side, form).ids for record in records] for side in _SIDES]
+        rows = list(read_rows(args.input, _SIDES, args.input_format))
+    sides = [[reader.row(row, side, form).ids for row in rows] for side in _SIDES]
     return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
 
 

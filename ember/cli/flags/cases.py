@@ -76,20 +76,20 @@ def given_rows(parser: Parser, args: argparse.Namespace) -> list[Row]:
     return [Row(1, "the flags", given)]
 
 
-def _answers_in(record: Row, field: str, prompt: Encoded, args: argparse.Namespace) -> list[Answer]:
+def _answers_in(row: Row, field: str, prompt: Encoded, args: argparse.Namespace) -> list[Answer]:
     """The one answer in a field, or for a probability difference each token of its set."""
-    is_set, value = args.metric == "probability-difference", record.get(field)
+    is_set, value = args.metric == "probability-difference", row.get(field)
     if is_many(value):
         return list(value) if is_set else [list(value)]
-    text = record.text(field)
+    text = row.text(field)
     texts = _SET_MEMBER.findall(text) if is_set else [text]
     if args.ids:
-        with naming(f"{record.where}: {field}"):
+        with naming(f"{row.where}: {field}"):
             return list(parse_ids(text)) if is_set else [parse_ids(text)]
     if prompt.ends_in_text or args.exact_answers or not all(map(str.isdecimal, texts)):
         return list(texts)
     if isinstance(value, str):
-        raise record.error(
+        raise row.error(
             f"{field}: after a prompt of ids, {text!r} could be an id or a text. For an id, give "
             "--ids or a JSON number. For a text, give --exact-answers"
         )
@@ -97,19 +97,19 @@ def _answers_in(record: Row, field: str, prompt: Encoded, args: argparse.Namespa
 
 
 def _read_row(
-    reader: Reader, args: argparse.Namespace, record: Row
+    reader: Reader, args: argparse.Namespace, row: Row
 ) -> tuple[list[list[int]], list[list[int]]]:
     """The ids of a row's prompts, and those of its right and its wrong answer or set."""
-    read = [reader.row(record, field, prompts.form_of(args)) for field in args.fields]
+    read = [reader.row(row, field, prompts.form_of(args)) for field in args.fields]
     names, single = _answer_fields(args), args.metric != "log-probability"
-    right, wrong = (_answers_in(record, n, read[0], args) if n in names else [] for n in _ANSWERS)
-    with naming(record.where):
+    right, wrong = (_answers_in(row, n, read[0], args) if n in names else [] for n in _ANSWERS)
+    with naming(row.where):
         reader.require_pair(read[0].ids, read[-1].ids)
         ids, found = reader.answered(read, right + wrong, single=single, exact=args.exact_answers)
     sides = [list(chain(*found[: len(right)])), list(chain(*found[len(right) :]))]
     for name, side in zip(names, sides, strict=False):
         if not side:
-            raise record.error(f"the field {name!r} is missing or empty")
+            raise row.error(f"the field {name!r} is missing or empty")
     return ids, sides
 
 
@@ -129,7 +129,7 @@ def load(
     rows = rows or given_rows(parser, args)
     model = reports.load(args)
     reader = reader_of(model)
-    ids, sides = zip(*(_read_row(reader, args, record) for record in rows), strict=True)
+    ids, sides = zip(*(_read_row(reader, args, row) for row in rows), strict=True)
     args.answers = {name: [own[i] for own in sides] for i, name in enumerate(_answer_fields(args))}
     shown = [reader.shown(column[0]) for column in args.answers.values()]
     if args.metric == "logit-difference":

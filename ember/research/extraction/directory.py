@@ -24,7 +24,7 @@ LAYOUT = "ember.layer_sharded_npy.v1"
 
 
 def array_path(name: str) -> str:
-    """Of a site or of "logits"."""
+    """The path, within a run, of the array of a site or of "logits"."""
     site = Site(name)
     if site.stage == "after_layer":
         return f"layers/layer_{site.layer:04}.npy"

@@ -49,19 +49,19 @@ def as_json(value: object) -> object:
     return str(value) if has_text else None
 
 
-def other_fields(record: Row, settings: Settings) -> Json:
+def other_fields(row: Row, settings: Settings) -> Json:
     if settings.keep_fields is not None:
-        return {name: as_json(record.get(name)) for name in settings.keep_fields}
+        return {name: as_json(row.get(name)) for name in settings.keep_fields}
     left_out = [settings.sample_id_field]
     if settings.prompt_hashes_only:
         left_out += [*PROMPT_FIELDS, *settings.template_fields]
         left_out += [settings.word_field] if settings.by_word else []
         left_out += [name.partition(".")[0] for name in settings.template_fields]
     elif settings.only_field:
-        left_out.append(prompt_field(record, settings.only_field))
+        left_out.append(prompt_field(row, settings.only_field))
     keys = {"", *map(field_key, left_out)}
-    names = (str(name) for name in record.names if field_key(name) not in keys)
-    return {name: as_json(record.get(name)) for name in names}
+    names = (str(name) for name in row.names if field_key(name) not in keys)
+    return {name: as_json(row.get(name)) for name in names}
 
 
 def _words(text: str) -> set[str]:

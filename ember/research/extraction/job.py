@@ -24,8 +24,8 @@ from ember.research.extraction.config import config_of
 from ember.research.extraction.description import describe_run
 from ember.research.extraction.directory import Extraction, array_path, validate_run
 from ember.research.extraction.fields import FIELDS_FILE
-from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
-from ember.research.extraction.settings import Settings
+from ember.research.extraction.samples import ROW_FILES, Samples, Totals, rows_of, write_rows
+from ember.research.extraction.settings import SETTING_NAMES, Settings
 from ember.research.extraction.shards import LOGITS, Shard, Task
 from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
@@ -111,25 +111,10 @@ def extract(
     """
     if token_position is None and (word_field != "word" or word_parts):
         raise EmberError("to find a word, give token_position as word_final_subtoken or word_mean")
-    settings = Settings(
-        prompt_template=prompt_template,
-        token_position="prompt_final" if token_position is None else token_position,
-        word_field=word_field,
-        occurrence=occurrence,
-        sample_id_field=sample_id_field,
-        write_logits=write_logits,
-        prompt_hashes_only=prompt_hashes_only,
-        max_seq_len=max_seq_len,
-        input_format=input_format,
-        run_metadata=run_metadata,
-        word_parts=word_parts,
-        first_position=first_position,
-        chat=chat,
-        system=system,
-        window=window,
-        stride=stride,
-        keep_fields=keep_fields,
-    )
+    given = locals() | {
+        "token_position": "prompt_final" if token_position is None else token_position
+    }
+    settings = Settings(**{name: given[name] for name in SETTING_NAMES})
     require_model(model)
     windows = None if window is None else Windows.of(window, stride, model.info.context_length)
     options = checked_options({"scheduler": scheduler, "progress": progress, "memory": memory})
@@ -143,8 +128,8 @@ def extract(
     finished = Extraction(target) if (target / "manifest.json").exists() else None
     # The ids are read from a file without a name, so that a killed run leaves none behind.
     with staging_for(target) as staging, tempfile.TemporaryFile("w+", dir=staging.folder) as work:
-        records = staging.from_callers_code(records_of(samples, settings.fields, input_format))
-        totals = write_rows(model, records, settings, windows, staging.rows, work)
+        rows = staging.from_callers_code(rows_of(samples, settings.fields, input_format))
+        totals = write_rows(model, rows, settings, windows, staging.rows, work)
         shapes = _shapes(model, chosen, write_logits, totals)
         row_shapes = {name: shape[1:] for name, shape in shapes.items()}
         task = Task(row_shapes, settings.pooling, windows, options["memory"])
@@ -307,7 +292,7 @@ def _compute(
             written = [_write(staging, shard, name, rows) for name, rows in arrays.items()]
             notes = {
                 "samples": shard.n_finished,
-                "tokens": sum(len(piece.tokens) for piece in shard.pieces),
+                "tokens": sum(len(excerpt.tokens) for excerpt in shard.excerpts),
                 "firings": firings,
                 "non_finite": shards.count_non_finite(arrays),
             }

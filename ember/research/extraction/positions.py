@@ -8,12 +8,12 @@ from ember.text.encoded import Encoded
 from ember.text.windows import Windows
 
 
-def word_of(record: Row, settings: Settings) -> tuple[str, str | None]:
+def word_of(row: Row, settings: Settings) -> tuple[str, str | None]:
     """The sample's word, and which occurrence of it is asked for."""
     asked = None if settings.occurrence is None else str(settings.occurrence)
     if settings.occurrence_field:
-        asked = record.text(settings.occurrence_field).strip().lower().removesuffix(".0")
-    return record.text(settings.word_field).strip(), asked
+        asked = row.text(settings.occurrence_field).strip().lower().removesuffix(".0")
+    return row.text(settings.word_field).strip(), asked
 
 
 def choose(

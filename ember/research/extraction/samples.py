@@ -59,12 +59,12 @@ class Fnv1a:
 
 class Totals(NamedTuple):
     n_samples: int
-    n_rows: int  # of each site's array
+    n_rows: int  # The rows of each site's array.
     longest: int
     order_hash: str
 
 
-def records_of(samples: Samples, needed: list[str], input_format: str | None) -> Iterator[Row]:
+def rows_of(samples: Samples, needed: list[str], input_format: str | None) -> Iterator[Row]:
     if isinstance(samples, str | os.PathLike):
         yield from read_rows(as_path(samples), needed, input_format)
         return
@@ -80,12 +80,12 @@ def records_of(samples: Samples, needed: list[str], input_format: str | None) ->
 
 
 def _read(
-    model: Model, record: Row, settings: Settings, windows: Windows | None
+    model: Model, row: Row, settings: Settings, windows: Windows | None
 ) -> tuple[Encoded, Json]:
     """The sample's prompt, and its row of positions.jsonl."""
-    given = settings.prompt_of(record)
-    word = word_of(record, settings) if settings.by_word else None
-    with naming(record.where):
+    given = settings.prompt_of(row)
+    word = word_of(row, settings) if settings.by_word else None
+    with naming(row.where):
         prompt = Form(settings.chat, settings.system).prompt_of(given)
         try:
             read = reader_of(model).one(prompt, any_length=windows is not None)
@@ -100,14 +100,14 @@ def _read(
         return read, choose(read, word, settings, windows)
 
 
-def _describe(record: Row, read: Encoded, hidden: bool) -> tuple[Json, Json]:
+def _describe(row: Row, read: Encoded, hidden: bool) -> tuple[Json, Json]:
     """The sample's rows of samples.jsonl and tokenization.jsonl.
 
     The hashes of those files identify a job, so a new key would end every reuse.
     """
     hashed = {"prompt_hash": str(Fnv1a(read.text))}
     sample: Json = {
-        "input_index": record.line - 1,
+        "input_index": row.line - 1,
         "prompt": None if hidden else read.text,
         **hashed,
     }
@@ -127,19 +127,19 @@ def _describe(record: Row, read: Encoded, hidden: bool) -> tuple[Json, Json]:
     return sample, tokens
 
 
-def _sample_id(record: Row, read: Encoded, settings: Settings) -> str | None:
-    """None if the row names none."""
-    if not settings.sample_id_field or record.get(settings.sample_id_field) is None:
+def _sample_id(row: Row, read: Encoded, settings: Settings) -> str | None:
+    """The id that the row gives its sample, if any."""
+    if not settings.sample_id_field or row.get(settings.sample_id_field) is None:
         return None
-    sample_id = record.text(settings.sample_id_field)
+    sample_id = row.text(settings.sample_id_field)
     if settings.prompt_hashes_only and spelling({"id": sample_id}, read):
-        raise record.error(f"the id {sample_id!r} spells a part of the prompt: {_NUMBER_THE_ROWS}")
+        raise row.error(f"the id {sample_id!r} spells a part of the prompt: {_NUMBER_THE_ROWS}")
     return sample_id
 
 
 def write_rows(
     model: Model,
-    records: Iterable[Row],
+    rows: Iterable[Row],
     settings: Settings,
     windows: Windows | None,
     folder: Path,
@@ -153,19 +153,19 @@ def write_rows(
     with ExitStack() as stack:
         paths = [folder / name for name in (*ROW_FILES, FIELDS_FILE)]
         files = [stack.enter_context(path.open("w", newline="\n")) for path in paths]
-        for record in records:
-            read, positions = _read(model, record, settings, windows)
-            sample, tokens = _describe(record, read, settings.prompt_hashes_only)
-            fields = other_fields(record, settings)
+        for row in rows:
+            read, positions = _read(model, row, settings, windows)
+            sample, tokens = _describe(row, read, settings.prompt_hashes_only)
+            fields = other_fields(row, settings)
             if settings.prompt_hashes_only and settings.keep_fields is None:
                 telling |= spelling(fields, read)
-            unseen = {name for name in unseen if record.as_written(name, ...) is ...}
-            sample_id = _sample_id(record, read, settings) or str(record.line - 1)
+            unseen = {name for name in unseen if row.as_written(name, ...) is ...}
+            sample_id = _sample_id(row, read, settings) or str(row.line - 1)
             head = {"schema_version": SCHEMA_VERSION, "sample_index": n_samples}
             positions["first_row"] = n_rows
-            rows: list[Json] = [sample, tokens, positions, {"fields": fields}]
-            for file, row in zip(files, rows, strict=True):
-                print(json.dumps(head | {"sample_id": sample_id} | row), file=file)
+            lines: list[Json] = [sample, tokens, positions, {"fields": fields}]
+            for file, line in zip(files, lines, strict=True):
+                print(json.dumps(head | {"sample_id": sample_id} | line), file=file)
             chosen = positions["selected_token_positions"]
             print(json.dumps([read.ids, chosen, read.has_bos]), file=work)
             id_hashes.append(hash(sample_id))

@@ -32,7 +32,7 @@ def _plain(value: object) -> object:
 
 @dataclass(frozen=True)
 class Settings:
-    """The names are those of config.toml."""
+    """The names are those of config.toml, and of the arguments of `extract`."""
 
     prompt_template: str
     token_position: str
@@ -44,13 +44,13 @@ class Settings:
     max_seq_len: int | None
     input_format: str | None
     run_metadata: Json | None
-    word_parts: bool | None = None
-    first_position: str | None = None
-    chat: bool = False
-    system: str | None = None
-    window: int | None = None
-    stride: int | None = None
-    keep_fields: Iterable[str] | None = None
+    word_parts: bool | None
+    first_position: str | None
+    chat: bool
+    system: str | None
+    window: int | None
+    stride: int | None
+    keep_fields: Iterable[str] | None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -131,19 +131,22 @@ class Settings:
         others = [self.word_field if self.by_word else None, self.occurrence_field]
         return list(dict.fromkeys([*self.template_fields, *filter(None, others)]))
 
-    def prompt_of(self, record: Row) -> GivenPrompt:
+    def prompt_of(self, row: Row) -> GivenPrompt:
         if self.only_field:
-            return prompt_in(record, self.only_field)
+            return prompt_in(row, self.only_field)
 
         def filling(match: re.Match[str]) -> str:
-            text = record.text(name := match[1] or match[2])
+            text = row.text(name := match[1] or match[2])
             # In "{context}{target}", only the cell's own space keeps two words apart.
             follows_word = _WORD_END.match(match.string[: match.start()][-1:])
-            lost_space = str(record.as_written(name))[0] == " " != text[0]
+            lost_space = str(row.as_written(name))[0] == " " != text[0]
             return f" {text}" if follows_word and lost_space else text
 
         template = self.prompt_template
         text = _PLACEHOLDER.sub(filling, template)
-        written = _PLACEHOLDER.sub(lambda at: str(record.as_written(at[1] or at[2])), template)
-        require_plain_spaces(record, written, text)
+        written = _PLACEHOLDER.sub(lambda at: str(row.as_written(at[1] or at[2])), template)
+        require_plain_spaces(row, written, text)
         return text
+
+
+SETTING_NAMES = tuple(Settings.__annotations__)

@@ -23,7 +23,7 @@ SHARD_TOKENS = 2048
 _SHARD_VALUES = 1 << 23
 
 
-class Piece(NamedTuple):
+class Excerpt(NamedTuple):
     """A sample, or one window of it. `positions` are the rows to keep, counted within `tokens`."""
 
     sample: int
@@ -38,17 +38,17 @@ class Piece(NamedTuple):
 class Shard(NamedTuple):
     first_sample: int
     first_row: int
-    pieces: list[Piece]
+    excerpts: list[Excerpt]
 
     def part_of(self, job: Job) -> Job.Part:
         """The experiment, which sees each sample's number, and positions in the whole sample."""
-        numbers, *_, has_bos, starts = zip(*self.pieces, strict=True)
+        numbers, *_, has_bos, starts = zip(*self.excerpts, strict=True)
         return job.part(numbers, starts, has_bos)
 
     @property
     def n_finished(self) -> int:
-        """How many samples end in it."""
-        return sum(piece.is_last for piece in self.pieces)
+        """How many samples end in this shard."""
+        return sum(excerpt.is_last for excerpt in self.excerpts)
 
 
 class Task(NamedTuple):
@@ -65,24 +65,24 @@ class Rows(NamedTuple):
     firings: list[int]
 
 
-def read_samples(work: IO[str]) -> Iterator[Piece]:
-    """Each sample whole."""
+def read_samples(work: IO[str]) -> Iterator[Excerpt]:
+    """Each sample as one whole excerpt."""
     work.seek(0)
     for sample, (ids, chosen, has_bos) in enumerate(map(json.loads, work)):
-        yield Piece(sample, ids, chosen, True, has_bos)
+        yield Excerpt(sample, ids, chosen, True, has_bos)
 
 
-def _pieces(whole: Piece, task: Task) -> list[Piece]:
-    """Only the windows that some array needs."""
+def _excerpts(whole: Excerpt, task: Task) -> list[Excerpt]:
+    """The windows of a sample that some array needs."""
     if task.windows is None:
         return [whole]
-    pieces, chosen = [], whole.positions
+    excerpts, chosen = [], whole.positions
     for start, ids, new in task.windows.over(whole.tokens, whole.has_bos):
         own = chosen[bisect_left(chosen, new.start) : bisect_left(chosen, new.stop)]
         if own or (LOGITS in task.shapes and new.stop == len(whole.tokens)):
             rows = [at - start for at in own]
-            pieces.append(Piece(whole.sample, ids, rows, False, whole.has_bos, start))
-    return [*pieces[:-1], pieces[-1]._replace(is_last=True)]
+            excerpts.append(Excerpt(whole.sample, ids, rows, False, whole.has_bos, start))
+    return [*excerpts[:-1], excerpts[-1]._replace(is_last=True)]
 
 
 def read_shards(work: IO[str], task: Task) -> Iterator[Shard]:
@@ -90,28 +90,28 @@ def read_shards(work: IO[str], task: Task) -> Iterator[Shard]:
     row_values = sum(map(math.prod, task.shapes.values()))
     shard, n_tokens, n_rows = Shard(0, 0, []), 0, 0
     for whole in read_samples(work):
-        for index, piece in enumerate(_pieces(whole, task)):
+        for index, excerpt in enumerate(_excerpts(whole, task)):
             n_values = (n_rows - shard.first_row) * row_values
             is_full = n_tokens >= SHARD_TOKENS or n_values >= _SHARD_VALUES
             if is_full and (not index or task.pooling == "none"):  # A pooled row has one shard.
                 yield shard
-                shard, n_tokens = Shard(piece.sample, n_rows, []), 0
+                shard, n_tokens = Shard(excerpt.sample, n_rows, []), 0
             # Tokens that a sample shares with the one before it cost nothing.
-            before = shard.pieces[-1].tokens if shard.pieces else []
-            n_tokens += max(1, len(piece.tokens) - shared_length(before, piece.tokens))
-            n_rows += len(piece.positions) if task.pooling == "none" else piece.is_last
-            shard.pieces.append(piece)
+            before = shard.excerpts[-1].tokens if shard.excerpts else []
+            n_tokens += max(1, len(excerpt.tokens) - shared_length(before, excerpt.tokens))
+            n_rows += len(excerpt.positions) if task.pooling == "none" else excerpt.is_last
+            shard.excerpts.append(excerpt)
     yield shard
 
 
-def _items(model: Model, task: Task, pieces: list[Piece]) -> Iterator[Item]:
+def _items(model: Model, task: Task, excerpts: list[Excerpt]) -> Iterator[Item]:
     """Two windows of a sample never share a batch: an experiment would take them for one."""
     cache, row_bytes = cache_bytes(model), 4 * sum(map(math.prod, task.shapes.values()))
     n_cuts = 0
-    for index, piece in enumerate(pieces):
-        n_bytes = cache(len(piece.tokens)) + row_bytes * len(piece.positions)
-        yield Item(index, piece.tokens, n_bytes, piece, kind=n_cuts)
-        n_cuts += not piece.is_last
+    for index, excerpt in enumerate(excerpts):
+        n_bytes = cache(len(excerpt.tokens)) + row_bytes * len(excerpt.positions)
+        yield Item(index, excerpt.tokens, n_bytes, excerpt, kind=n_cuts)
+        n_cuts += not excerpt.is_last
 
 
 class _SiteRows:
@@ -123,14 +123,14 @@ class _SiteRows:
         self._sum: Doubles | None = None
         self._count = 0
 
-    def add(self, piece: Piece, rows: Floats) -> None:
-        rows = rows[: len(piece.positions)]
+    def add(self, excerpt: Excerpt, rows: Floats) -> None:
+        rows = rows[: len(excerpt.positions)]
         if self._task.pooling == "mean":
             # Row by row, so that the sum does not depend on where windows end.
             terms = rows if self._sum is None else np.concatenate([self._sum, rows])
             self._sum = terms.sum(axis=0, dtype=np.float64, keepdims=True)
             self._count += len(rows)
-            if not piece.is_last:
+            if not excerpt.is_last:
                 return
             rows = (self._sum / self._count).astype(np.float32)
             self._sum, self._count = None, 0
@@ -146,22 +146,22 @@ def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Row
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
     logits, firings = [], []
     with budget_of(task.memory):
-        cut = list(batches(_items(model, task, shard.pieces)))
+        cut = list(batches(_items(model, task, shard.excerpts)))
     for batch in cut:
-        pieces, part = [item.data for item in batch], whole.part(item.number for item in batch)
+        excerpts, part = [item.data for item in batch], whole.part(item.number for item in batch)
         runs = model.run_batch(
-            [piece.tokens for piece in pieces],
+            [excerpt.tokens for excerpt in excerpts],
             sites,
             "last" if LOGITS in task.shapes else "none",
             part,
             # A window that is read for its logits alone must still name a row.
-            positions=PerPrompt([piece.positions or [-1] for piece in pieces]),
+            positions=PerPrompt([excerpt.positions or [-1] for excerpt in excerpts]),
         )
         firings.append(part.firings)
-        for piece, run in zip(pieces, runs, strict=True):
+        for excerpt, run in zip(excerpts, runs, strict=True):
             for site, values in run.captures.items():
-                sites[site].add(piece, values)
-            if LOGITS in task.shapes and piece.is_last:
+                sites[site].add(excerpt, values)
+            if LOGITS in task.shapes and excerpt.is_last:
                 logits.append(run.logits)
     arrays = {name: np.concatenate(each.rows) for name, each in sites.items()}
     if logits:

@@ -128,7 +128,7 @@ class StagingDir:
         self._done.mkdir(exist_ok=True)
 
     def _lay_out(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Everything but the arrays' rows, of which any that are there stay."""
+        """Write everything but the arrays' rows. Any rows that are there stay."""
         for path in list(self.rows.glob("*.jsonl")):
             path.replace(self.run / path.name)
         for name, shape in shapes.items():
@@ -156,7 +156,7 @@ class StagingDir:
             return hashlib.sha256(file.read(written.size)).hexdigest() == written.sha256
 
     def write(self, name: str, first_row: int, rows: Floats) -> Written:
-        """Not through a mapping, which would grow the process and make a full disk a crash."""
+        """Write rows in place. A mapping would grow the process, and make a full disk a crash."""
         with (self.run / name).open("r+b") as file:
             np.lib.format.read_magic(file)
             np.lib.format.read_array_header_1_0(file)
@@ -175,7 +175,7 @@ class StagingDir:
         return Written(relative, 0, len(data), hashlib.sha256(data).hexdigest())
 
     def join_pieces(self, name: str) -> None:
-        """Once every shard is done."""
+        """Write a sparse array from its pieces, once every shard is done."""
         first_rows = sorted(int(path.name) for path in self._shards())
         pieces = [self._pieces / name / str(row) for row in first_rows]
         count = sum(piece.stat().st_size for piece in pieces) // ENTRY.itemsize
@@ -193,7 +193,7 @@ class StagingDir:
         return (self._done / str(first_row)).exists()
 
     def notes(self) -> Iterator[Json]:
-        """Of each finished shard."""
+        """The notes of each finished shard."""
         return map(read_json, self._shards())
 
 

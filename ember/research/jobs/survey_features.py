@@ -26,7 +26,7 @@ from ember.readings import is_first_reading
 from ember.records.fields import AtLeast, Axes, Stored, Unstored, require_below
 from ember.records.origin import Origin
 from ember.records.result import Result
-from ember.research.extraction.samples import Samples, records_of
+from ember.research.extraction.samples import Samples, rows_of
 from ember.research.jobs.top_examples import Example, Passage, Strongest, TopExamples, passages_of
 from ember.research.runner.declaration import Prompts, job, replays
 from ember.research.runner.items import Item, Work, cache_bytes, site_bytes
@@ -343,7 +343,7 @@ def survey_features(
     reader = reader_of(model).with_bos(add_bos)
 
     def read_all() -> Iterator[Encoded]:
-        for record in records_of(samples, [field], input_format):
+        for record in rows_of(samples, [field], input_format):
             yield reader.row(record.trimmed(), field, Form(), any_length=True)
 
     def passages() -> Iterator[Passage]:
