@@ -196,7 +196,7 @@ def test_the_version_is_the_wheels():
     "run",
     [
         "import ember; ember.load(sys.argv[1]).complete('a', 1)",
-        "from ember.cli.main import main; assert not main(['-m', sys.argv[1], '-p', 'a', '-t', '0'])",
+        "from ember.cli.main import main; assert not main(['-m', sys.argv[1], '-p', 'a'])",
     ],
 )
 def test_running_a_model_imports_nothing_heavy(tiny_file, run):

@@ -81,11 +81,7 @@ class Context:
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        identity: ModelIdentity,
-        n_ctx: int | None,
-        reader: Reader,
+        self, backend: Backend, identity: ModelIdentity, n_ctx: int | None, reader: Reader
     ) -> None:
         self._reader = reader
         limit = backend.plan.info.context_length

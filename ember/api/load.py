@@ -33,9 +33,8 @@ def load(
     Args:
         source: The path of a GGUF file. Or a GGUF on the Hugging Face hub, as
             `owner/repo:file.gguf` or `owner/repo:Q4_K_M`. Or a checkpoint on the hub, as
-            `owner/repo`, or in a folder, which is converted once and cached.
-            `@revision` may follow the
-            repository's name, and a huggingface.co URL works too.
+            `owner/repo`, or in a folder, which is converted once and cached. `@revision` may follow
+            the repository's name, and a huggingface.co URL works too.
         threads: How many threads compute, which changes no result. By default, `OMP_NUM_THREADS`,
             or else one for each physical core that the process may use.
         precision: "high" keeps activations and the cache in float32. "fast" rounds activations to 8
@@ -56,9 +55,6 @@ def load(
         device: Which GPU: part of a name that `ember info` lists, or its number there.
         long_rope: Whether a LongRoPE model, such as Phi-4-mini, gets its long factors, and with
             them its whole context.
-
-    Returns:
-        The model.
     """
     packed, long_rope = flag("packed", packed), flag("long_rope", long_rope)
     bos = optional_flag("bos", bos)

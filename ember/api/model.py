@@ -365,12 +365,11 @@ class Model:
     ) -> ResultList[Run]:
         """As `run`, for many prompts in shared passes. Each gets the bits it would get alone.
 
-        Tokens that several prompts start with are computed once.
+        Tokens that several prompts start with are computed once. The other arguments are those
+        of `run`.
 
         Args:
             prompts: A list of prompts, which may differ in length.
-            capture: As in `run`.
-            logits: As in `run`.
             experiment: As in `run`. An edit may differ by prompt, with `PerPrompt`.
             positions: The only rows to capture, in this order. Negative ones count from each
                 prompt's end. A `PerPrompt` gives each prompt its own.
@@ -464,15 +463,11 @@ class Model:
         clean: Iterable[Run | ArrayLike] | None = None,
         after: Iterable[Run | None] | None = None,
     ) -> list[Gradients]:
-        """As `gradients`, for many prompts at once.
+        """As `gradients`, for many prompts at once. The other arguments are those of `gradients`.
 
         Args:
             prompts: A list of prompts.
             metric: As in `gradients`. Weights may also be [prompts, vocabulary].
-            at: As in `gradients`.
-            rule: As in `gradients`.
-            experiment: As in `gradients`.
-            capture: As in `gradients`.
             clean: For `kl_divergence`, a run or logits for each prompt.
             after: For each prompt, None or a run of its first tokens that captured "*:key" and
                 "*:value". Only the later rows are then computed, edited and returned.
@@ -694,13 +689,11 @@ class Model:
         continuations: Iterable[Answer] | None = None,
         capture: Iterable[str] = (),
     ) -> ResultList[Score]:
-        """As `score`, for many prompts in shared passes.
+        """As `score`, for many prompts in shared passes. The other arguments are those of `score`.
 
         Args:
             prompts: A list of prompts. Each must fit the context, with its continuation.
-            experiment: As in `score`.
             continuations: One for each prompt.
-            capture: As in `score`.
 
         Returns:
             A list with a `Score` for each prompt, which also has `save`.

@@ -34,7 +34,7 @@ def describe_engine(backend: Backend) -> Json:
 
 
 class UsedModel(ModelRecord):
-    """One that was open when the result was made. Once it is closed, its file is opened again."""
+    """A model that was open when the result was made. Once closed, its file is opened again."""
 
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
@@ -102,7 +102,7 @@ def arguments_of(
     metrics: dict[str, Json] | None = None,
     variants: Sequence[AnyExperiment] | None = None,
 ) -> Arguments:
-    """Copies, so that no later change to an argument reaches the record."""
+    """The arguments are copied, so that no later change to one reaches the record."""
     from ember.experiments.snapshot import snapshot_of
     from ember.records.exact_json import plain
 
@@ -113,6 +113,6 @@ def arguments_of(
 def single_origin(
     job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
 ) -> Origin:
-    """For a run or a completion, which is shown but not saved."""
+    """The origin of a run or a completion, which is shown but not saved."""
     is_edited = any(map(may_edit, experiments_in(experiment)))
     return Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)

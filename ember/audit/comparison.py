@@ -246,10 +246,8 @@ def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
         expected, actual = (np.where(unseen, np.float32(0), each) for each in (expected, actual))
     for which, values in (("other", actual), ("reference", expected)):
         if not (finite := np.isfinite(values)).all():
-            first_non_finite = (
-                which,
-                tuple(map(int, np.unravel_index(finite.argmin(), finite.shape))),
-            )
+            index = np.unravel_index(finite.argmin(), finite.shape)
+            first_non_finite = which, tuple(map(int, index))
     error, first_error = _errors(expected, actual)
     with np.errstate(all="ignore"):
         a, b = (_later_rows(each).astype(np.float64).ravel() for each in (expected, actual))
@@ -331,11 +329,5 @@ def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartEr
     if error or first_error:
         after = reference.run(clean.tokens, experiment=_Overwrite({site: own})).logits
     name = _PART_NAMES[site.stage].format(site.layer)
-    return PartError(
-        name,
-        str(site),
-        error,
-        _kl_by_row(before, after)[0],
-        bool(before.argmax() != after.argmax()),
-        first_error,
-    )
+    [answer_kl], changes_answer = _kl_by_row(before, after), bool(before.argmax() != after.argmax())
+    return PartError(name, str(site), error, answer_kl, changes_answer, first_error)

@@ -184,15 +184,11 @@ def _first_difference(old: list[Json], new: list[Json]) -> tuple[int, str] | tup
 
 
 def _other_results(recorded: Json, again: Json) -> Iterator[str]:
-    old, new = (len(each["result"]["steps"]) for each in (recorded, again))
-    if old != new:
-        yield f"result.steps has {old} steps, but the replay took {new}"
-    for i, pair in enumerate(
-        zip(*(each["result"]["steps"] for each in (recorded, again)), strict=False)
-    ):
-        for difference in _differing(
-            pair[0], pair[1], "phase", "start_position", "input_token_count"
-        ):
+    old, new = recorded["result"]["steps"], again["result"]["steps"]
+    if len(old) != len(new):
+        yield f"result.steps has {len(old)} steps, but the replay took {len(new)}"
+    for i, (before, after) in enumerate(zip(old, new, strict=False)):
+        for difference in _differing(before, after, "phase", "start_position", "input_token_count"):
             yield f"result.steps[{i}].{difference}"
     results = (f"result.{key}" for key in ("generated_token_ids", "text", "stop_reason"))
     counts = ["execution.experiment.intervention_count"]

@@ -58,7 +58,7 @@ def section_of(key: str, parts: Sequence[Any]) -> Json:
 
 
 def array_to_json(array: NDArray[np.float32]) -> Json:
-    """Every bit of it."""
+    """The array as JSON, with every bit kept."""
     data = base64.b64encode(array.astype("<f4").tobytes()).decode()
     return {"shape": list(array.shape), "f32_base64": data}
 

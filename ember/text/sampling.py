@@ -101,9 +101,6 @@ class SamplerChain:
 
         Args:
             schema: A JSON Schema, as a dict or as JSON text.
-
-        Returns:
-            A new chain.
         """
         return self._held_to(checked_schema(schema))
 
@@ -114,9 +111,6 @@ class SamplerChain:
 
         Args:
             pattern: It must match the answer from its start to its end.
-
-        Returns:
-            A new chain.
         """
         return self._held_to(checked_regex(pattern))
 
@@ -125,9 +119,6 @@ class SamplerChain:
 
         Args:
             value: 0 or more. 0 keeps only the best token.
-
-        Returns:
-            A new chain.
         """
         return self._then(Temperature(_number("temperature", value, "0 or more", lambda t: t >= 0)))
 
@@ -136,9 +127,6 @@ class SamplerChain:
 
         Args:
             k: How many. The lowest id wins a tie.
-
-        Returns:
-            A new chain.
         """
         return self._then(TopK(whole_number("top-k", k, 1)))
 
@@ -148,9 +136,6 @@ class SamplerChain:
         Args:
             p: Above 0 and at most 1.
             min_keep: At least this many tokens are kept.
-
-        Returns:
-            A new chain.
         """
         p = _number("top-p", p, "above 0 and at most 1", lambda p: 0 < p <= 1)
         return self._then(TopP(p, whole_number("min_keep", min_keep, 0)))
@@ -161,9 +146,6 @@ class SamplerChain:
         Args:
             p: From 0 to 1.
             min_keep: At least this many tokens are kept.
-
-        Returns:
-            A new chain.
         """
         p = _number("min-p", p, "from 0 to 1", lambda p: 0 <= p <= 1)
         return self._then(MinP(p, whole_number("min_keep", min_keep, 0)))
@@ -173,9 +155,6 @@ class SamplerChain:
 
         Args:
             biases: From token id to bias, as a dict or as pairs. Minus infinity rules a token out.
-
-        Returns:
-            A new chain.
         """
         try:
             given = biases.items() if isinstance(biases, Mapping) else biases
@@ -206,9 +185,6 @@ class SamplerChain:
                 multiplied.
             frequency: Then subtracted from the logit for each occurrence.
             presence: Then subtracted once.
-
-        Returns:
-            A new chain.
         """
         return self._then(
             Penalties(

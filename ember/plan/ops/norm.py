@@ -40,14 +40,8 @@ class Norm(Op):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [
-            (
-                x,
-                recorder.record(
-                    NormGradient((x, gradient), like(x), self, recorder.rule == "relp")
-                ),
-            )
-        ]
+        op = NormGradient((x, gradient), like(x), self, recorder.rule == "relp")
+        return [(x, recorder.record(op))]
 
     def is_linear(self) -> bool:
         return True
