@@ -21,7 +21,7 @@ from ember.api.results import Completion
 from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
-from ember.formats.json_files import Json, section_of
+from ember.formats.json_files import Json, entry_for
 from ember.formats.vocabulary import TokenType
 from ember.readings import READING_VERSION
 from ember.text.contents import role_of, with_system_as_user
@@ -165,8 +165,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             "ember_model": parts_of(self._model).identity.location,
             "ember_arithmetic": list(self._model.arithmetic),
             "ember_experiment": self._job.describe(),
-            **section_of("ember_adapters", self._model.adapters),
-            **section_of("ember_saes", self._model.saes),
+            **entry_for("ember_adapters", self._model.adapters),
+            **entry_for("ember_saes", self._model.saes),
         }
 
     def set_cache_hook(self, cache_hook: Any) -> None:

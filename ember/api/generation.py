@@ -27,7 +27,8 @@ from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
-from ember.text.generation_state import GenerationSettings, GenerationState
+from ember.text.generation_state import GenerationSettings as GenerationSettings
+from ember.text.generation_state import GenerationState
 from ember.text.sampling import chains_for, describe_chain
 from ember.text.stops import StopStrings
 

@@ -543,9 +543,8 @@ class Model:
             A `Completion`, with the new `text` and `tokens`, and the text's `thought` and `answer`.
         """
         from ember.api import generation
-        from ember.text.generation_state import GenerationSettings
 
-        settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
+        settings = generation.GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         use, watching = self._in_use, (experiment, capture, record, trace)
         return generation.read_to_end(
             generation.stream(use, "complete", prompt, settings, *watching)
@@ -579,9 +578,8 @@ class Model:
             An iterator of texts. Once it is exhausted, its `completion` has the whole result.
         """
         from ember.api import generation
-        from ember.text.generation_state import GenerationSettings
 
-        settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
+        settings = generation.GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         watching = experiment, capture, record, trace
         return generation.stream(self._in_use, "stream", prompt, settings, *watching, context)
 
@@ -609,9 +607,8 @@ class Model:
             A list with a `Completion` for each prompt, which also has `save`.
         """
         from ember.api import generation
-        from ember.text.generation_state import GenerationSettings
 
-        settings = GenerationSettings(max_tokens, sampler, stop, logprobs)
+        settings = generation.GenerationSettings(max_tokens, sampler, stop, logprobs)
         return generation.complete_batch(self._in_use, prompts, settings, experiment, capture)
 
     def chat(
@@ -641,13 +638,12 @@ class Model:
                 is the default if the message is the assistant's. False closes it.
         """
         from ember.api import generation
-        from ember.text.generation_state import GenerationSettings
 
         self._parts.reader.refuse_if_far_too_long(messages)
         ids = self.tokenize_chat(
             messages, variables=variables, continue_final_message=continue_final_message
         )
-        settings = GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
+        settings = generation.GenerationSettings(max_tokens, sampler, stop, logprobs, speculate)
         use, watching = self._in_use, (experiment, capture, record, trace)
         return generation.read_to_end(generation.stream(use, "chat", ids, settings, *watching))
 

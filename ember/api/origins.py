@@ -14,7 +14,7 @@ from ember.backends.protocol import Backend
 from ember.errors import EmberError
 from ember.experiments.lineup import AnyExperiment, experiments_in, may_edit
 from ember.formats.gguf_reader import open_gguf
-from ember.formats.json_files import Json, section_of
+from ember.formats.json_files import Json, entry_for
 from ember.records.identity import ModelIdentity
 from ember.records.models import ModelRecord, Spellings, vocabulary_sha256
 from ember.records.origin import Arguments, Origin
@@ -39,7 +39,7 @@ class UsedModel(ModelRecord):
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
         runtime = describe_engine(backend) | {"reading_version": model.identity.reading_version}
-        added = section_of("adapters", backend.plan.adapters) | section_of("saes", model.saes)
+        added = entry_for("adapters", backend.plan.adapters) | entry_for("saes", model.saes)
         super().__init__(backend.plan.info, str(model.identity.path), {"runtime": runtime} | added)
         self._file, self._stamps = model.identity.path, model.identity.stamps
         self._known_sha256: str | None = None

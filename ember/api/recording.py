@@ -11,7 +11,7 @@ from ember.api.loading import LoadedModel
 from ember.api.media_records import describe_media
 from ember.api.origins import describe_engine
 from ember.backends.protocol import Backend
-from ember.formats.json_files import Json, section_of
+from ember.formats.json_files import Json, entry_for
 from ember.formats.recorded_paths import with_relative_paths
 from ember.levels import FEATURES
 from ember.records.documents import with_checksum
@@ -42,8 +42,8 @@ def describe_setting(model: LoadedModel) -> Json:
         "runtime": describe_runtime(model.backend) | reading,
         "model": copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
-        **section_of("adapters", model.backend.plan.adapters),
-        **section_of("saes", model.saes),
+        **entry_for("adapters", model.backend.plan.adapters),
+        **entry_for("saes", model.saes),
     }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ember.api.model import Model
 from ember.api.results import Run
-from ember.formats.json_files import Json, json_text, section_of
+from ember.formats.json_files import Json, entry_for, json_text
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
 from ember.records.documents import with_checksum
@@ -61,7 +61,7 @@ def _sidecar(model: Model, manifest: Json) -> Json:
         "architecture": manifest["model"]["architecture"],
         "model_file_size_bytes": manifest["model"]["file_size_bytes"],
         "model_sha256": manifest["model"]["sha256"],
-        **section_of("adapters", model.adapters),
+        **entry_for("adapters", model.adapters),
         "gguf_metadata": manifest["model"]["gguf_metadata"],
         "context_limit": execution["max_seq_len"],
         "experiment": execution.get("experiment"),

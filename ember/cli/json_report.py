@@ -10,7 +10,7 @@ import numpy as np
 import ember
 from ember.api.model import parts_of
 from ember.experiments import AnyExperiment, Job
-from ember.formats.json_files import Json, json_line, section_of
+from ember.formats.json_files import Json, entry_for, json_line
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
 
@@ -52,7 +52,7 @@ def _pieces(value: Any, indent: str) -> Iterator[str]:
 def describe_run(model: ember.Model, experiment: AnyExperiment) -> Json:
     """The keys that head a report."""
     about = parts_of(model).identity.location
-    about |= section_of("adapters", model.adapters) | section_of("saes", model.saes)
+    about |= entry_for("adapters", model.adapters) | entry_for("saes", model.saes)
     if "long_rope" in model.arithmetic:
         about["long_rope"] = True
     described = Job(model, experiment).describe()

@@ -87,7 +87,7 @@ def _home(source: HubName | Path) -> Path:
 
 
 def _homes(source: HubName | Path) -> Iterator[Path]:
-    """Its own folder, and then those that hold this commit under a branch's or a tag's name."""
+    """The source's own folder, and then any that hold its commit under a branch or a tag."""
     yield _home(source)
     if isinstance(source, HubName) and source.revision:
         yield from (home for home in _revisions(source.repo) if _commit_of(home) == source.revision)

@@ -98,7 +98,7 @@ class Family:
         return width
 
     def sliding_layers(self, period: int) -> list[bool]:
-        """By `layer_types`. Without that, the last layer of each period sees everything."""
+        """Which layers slide, by `layer_types`. Without it, all but the last of each period."""
         n_layers = self.size("num_hidden_layers")
         if not (kinds := self.config.get("layer_types")):
             return [(layer + 1) % period != 0 for layer in range(n_layers)]

@@ -113,9 +113,8 @@ def draw_network(axes: Any, view: Network) -> None:
             linestyle=(0, (2.5, 1.2)) if edge.opposes else "-",
         )
     last, bottom, top = view.extent()
-    size = min(
-        9.0, points_along(axes, across=True) / (last + 1) / 4.4
-    )  # So that "MLP 10" fits a column.
+    # The size lets "MLP 10" fit a column.
+    size = min(9.0, points_along(axes, across=True) / (last + 1) / 4.4)
     style = {"ha": "center", "va": "center", "size": size, "color": "black"}
     box = {"boxstyle": "round,pad=0.3", "edgecolor": "0.25", "linewidth": 0.8}
     for text, fill, column, row in view.nodes.values():

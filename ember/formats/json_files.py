@@ -52,8 +52,8 @@ def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
         draft.write_text(json_text(value, sort_keys))
 
 
-def section_of(key: str, parts: Sequence[Any]) -> Json:
-    """A record's section on a model's adapters or its SAEs. It is left out if there are none."""
+def entry_for(key: str, parts: Sequence[Any]) -> Json:
+    """A record's entry for a model's adapters or its SAEs. It is left out if there are none."""
     return {key: [part.describe() for part in parts]} if parts else {}
 
 

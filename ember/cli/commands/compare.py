@@ -18,7 +18,7 @@ from ember.cli.flags.models import MODEL_HELP, add_bos, add_hardware, gpu_option
 from ember.cli.flags.prompts import add_form, form_of
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
-from ember.formats.json_files import section_of, write_json
+from ember.formats.json_files import entry_for, write_json
 from ember.formats.output import check_outputs
 from ember.formats.recorded_paths import recorded_path, with_relative_paths
 from ember.research import Comparison, compare
@@ -110,7 +110,7 @@ def main(argv: list[str]) -> None:
     if args.json:
         described = {
             role: {"path": recorded_path(model.path), "backend": backend, "precision": precision}
-            | section_of("adapters", model.adapters)
+            | entry_for("adapters", model.adapters)
             for role, model, backend, precision in zip(
                 ("reference", "other"), models, args.backends, args.precisions, strict=True
             )

@@ -76,7 +76,7 @@ def _toml(value: object) -> str:
 
 
 def read_config(path: Path) -> Json:
-    """Its keys in lower case. The paths that a run recorded are made to lead to their files."""
+    """The config, with its keys in lower case. A run's recorded paths lead to their files."""
     config: Json = {}
     for written, value in _parsed(path).items():
         if (key := written.strip().lower().replace("-", "_")) in config:

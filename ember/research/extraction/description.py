@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from ember import Model, Site
-from ember.formats.json_files import Json, section_of, write_json
+from ember.formats.json_files import Json, entry_for, write_json
 from ember.formats.mapped_file import sha256_at
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
@@ -83,8 +83,8 @@ def describe_run(
         "dtype": "f32",
         "output_format": "npy",
         "model": {**described, **vars(model.info)},
-        **section_of("adapters", model.adapters),
-        **section_of("saes", model.saes),
+        **entry_for("adapters", model.adapters),
+        **entry_for("saes", model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
         "backend": {"name": model.backend, **setting["runtime"]},
         "extraction_config": config,

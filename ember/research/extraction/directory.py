@@ -82,7 +82,7 @@ class Extraction:
 
     @property
     def names(self) -> list[str]:
-        """Its sites, and "logits" if it has them."""
+        """The run's sites, and "logits" if it has them."""
         return list(self._arrays)
 
     def _stored(self, name: str) -> tuple[Json, Any]:

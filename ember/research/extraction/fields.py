@@ -93,7 +93,7 @@ def spelling(fields: Json, read: Encoded) -> set[str]:
 
 
 def drop_fields(path: Path, names: set[str]) -> None:
-    """They go from every row, since a field that only some rows lack would look empty there."""
+    """Drop fields from every row, since one that only some rows lack would look empty there."""
     with whole_file(path) as draft, path.open() as rows, draft.open("w", newline="\n") as kept:
         for row in map(json.loads, rows):
             row["fields"] = {key: value for key, value in row["fields"].items() if key not in names}

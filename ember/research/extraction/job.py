@@ -112,7 +112,7 @@ def extract(
     if token_position is None and (word_field != "word" or word_parts):
         raise EmberError("to find a word, give token_position as word_final_subtoken or word_mean")
     token_position = "prompt_final" if token_position is None else token_position
-    given = locals()
+    given = locals()  # Each setting is an argument of the same name.
     settings = Settings(**{name: given[name] for name in SETTING_NAMES})
     require_model(model)
     windows = None if window is None else Windows.of(window, stride, model.info.context_length)
