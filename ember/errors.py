@@ -5,11 +5,9 @@ import operator
 import os
 import reprlib
 import sys
-import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -19,6 +17,10 @@ from ember.row_tokens import RowToken
 
 class EmberError(Exception):
     """A bad file, argument or request. The message is one line and names the cause."""
+
+
+class TooLong(EmberError):
+    """A prompt does not fit the context. A caller that can read windows adds that advice."""
 
 
 class _Brief(reprlib.Repr):
@@ -39,11 +41,10 @@ def brief(value: object) -> str:
 
 def warn(message: str) -> None:
     """Say something of a result that is right. The warning points at the user's own line."""
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    own = takewhile(lambda name: name.partition(".")[0] == "ember", modules)
-    warnings.warn(message, stacklevel=1 + len(list(own)))
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ember":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ember.api.batches import ResultList, describe_sampling, result_list
+from ember.api.batches import ResultList, result_list
 from ember.api.calls import InUse
 from ember.api.origins import single_origin
-from ember.api.prompts import Prompt
+from ember.api.prompts import Prompt, fitting
 from ember.api.results import Completion, Timings, captures_of
 from ember.backends.capacity import how_many
 from ember.errors import EmberError, warn
@@ -23,18 +23,19 @@ from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
 from ember.records.origin import Origin
 from ember.records.result import with_origin
-from ember.records.trace import Trace
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
-from ember.text.generation_state import GenerationSettings, GenerationState
-from ember.text.sampling import chains_for
+from ember.text.generation_state import GenerationSettings as GenerationSettings
+from ember.text.generation_state import GenerationState
+from ember.text.sampling import chains_for, describe_chain
 from ember.text.stops import StopStrings
 
 if TYPE_CHECKING:
     from ember.api.context import Context
     from ember.api.recording import Recording
+    from ember.records.trace import Trace
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64
@@ -272,20 +273,19 @@ def stream(
     context: Context | None = None,
 ) -> Stream:
     ids, call = model.parts.reader.one(prompt).ids, model.call(experiment, capture, record, trace)
-    sequences = model.sequences() if context is None else _reused(context, call, len(ids))
+    sequences = model.sequences() if context is None else _reused(context, call, ids)
     state = _state(model, ids, settings, sequences)
     recording = model.recording(call, prompt, ids, "last")
     origin = single_origin(job, model.record, ids, experiment)
     return Stream(Generation(sequences, call, [state]), state.sampler.seed, recording, origin)
 
 
-def _reused(context: Context, call: Call, n_tokens: int) -> Sequences:
+def _reused(context: Context, call: Call, ids: list[int]) -> Sequences:
     from ember.api.context import Context
 
     if not isinstance(context, Context) or context._sequences.plan is not call.plan:
         raise EmberError(f"context must come from this model's context(), not {context!r}")
-    if n_tokens > context.n_ctx:
-        raise EmberError(f"{n_tokens} tokens do not fit the context of {context.n_ctx}")
+    fitting(ids, call.plan.info, n_ctx=context.n_ctx)
     return context._sequences
 
 
@@ -315,7 +315,10 @@ def complete_batch(
         pass
     done = list(map(generation.result, range(len(states))))
     used = {name: getattr(settings, name) for name in ("max_tokens", "stop", "logprobs")}
-    used |= {"capture": call.captures.sites} | describe_sampling(settings.sampler, done)
+    steps = None if settings.sampler is None else describe_chain(settings.sampler)
+    # A chain without a seed draws one for each prompt, so those that were used are recorded.
+    seeds = [each.seed for each in done]
+    used |= {"capture": call.captures.sites, "sampler": steps, "seeds": seeds}
     return result_list(done, model.origin("complete_batch", ids, used, experiment))
 
 

@@ -12,12 +12,9 @@ from typing import Any
 from ember.api.loading import LoadedModel
 from ember.backends.protocol import Backend
 from ember.errors import EmberError
-from ember.experiments.lineup import AnyExperiment
-from ember.experiments.snapshot import changes_values, snapshot_of
+from ember.experiments.lineup import AnyExperiment, experiments_in, may_edit
 from ember.formats.gguf_reader import open_gguf
-from ember.formats.json_files import Json
-from ember.formats.lora.adapter import describe_adapters
-from ember.formats.sae.in_a_model import describe_saes
+from ember.formats.json_files import Json, entry_for
 from ember.records.identity import ModelIdentity
 from ember.records.models import ModelRecord, Spellings, vocabulary_sha256
 from ember.records.origin import Arguments, Origin
@@ -37,12 +34,12 @@ def describe_engine(backend: Backend) -> Json:
 
 
 class UsedModel(ModelRecord):
-    """One that was open when the result was made. Once it is closed, its file is opened again."""
+    """A model that was open when the result was made. Once closed, its file is opened again."""
 
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
         runtime = describe_engine(backend) | {"reading_version": model.identity.reading_version}
-        added = describe_adapters(backend.plan.adapters) | describe_saes(model.saes)
+        added = entry_for("adapters", backend.plan.adapters) | entry_for("saes", model.saes)
         super().__init__(backend.plan.info, str(model.identity.path), {"runtime": runtime} | added)
         self._file, self._stamps = model.identity.path, model.identity.stamps
         self._known_sha256: str | None = None
@@ -105,7 +102,8 @@ def arguments_of(
     metrics: dict[str, Json] | None = None,
     variants: Sequence[AnyExperiment] | None = None,
 ) -> Arguments:
-    """Copies, so that no later change to an argument reaches the record."""
+    """The arguments are copied, so that no later change to one reaches the record."""
+    from ember.experiments.snapshot import snapshot_of
     from ember.records.exact_json import plain
 
     snapshots = None if variants is None else list(map(snapshot_of, variants))
@@ -115,6 +113,6 @@ def arguments_of(
 def single_origin(
     job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
 ) -> Origin:
-    """For a run or a completion, which is shown but not saved."""
-    is_edited = changes_values(experiment)
+    """The origin of a run or a completion, which is shown but not saved."""
+    is_edited = any(map(may_edit, experiments_in(experiment)))
     return Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)

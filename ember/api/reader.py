@@ -24,13 +24,25 @@ from ember.api.prompts import (
     refuse_a_batch,
     row_tokens,
 )
-from ember.errors import EmberError, check_ids, indices_in, is_many, naming, require_instance
+from ember.errors import (
+    EmberError,
+    TooLong,
+    check_ids,
+    indices_in,
+    is_many,
+    naming,
+    require_instance,
+)
 from ember.experiments.per_prompt import PerPrompt
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.prompt_fields import GivenPrompt, in_chat, is_conversation, parse_ids, prompt_in
-from ember.formats.rows import Row, require_plain_list
-from ember.media.medium import Medium
-from ember.media.prepared import IMAGE_SLOT
+from ember.formats.given_prompts import (
+    GivenPrompt,
+    in_chat,
+    is_conversation,
+    parse_ids,
+    require_plain_list,
+)
+from ember.media.medium import IMAGE_SLOT, Medium
 from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
 from ember.text.contents import Messages, check_messages, role_of
@@ -39,6 +51,7 @@ from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_ru
 
 if TYPE_CHECKING:
     from ember.api.projector import Projector
+    from ember.formats.rows import Row
     from ember.text.answers import Answered
     from ember.text.chat import ChatTemplate
 
@@ -167,7 +180,7 @@ class Reader:
             [ids], [after] = self.answered([read], [answer], exact=exact)
             read = replace(read, ids=ids + after, prompt_length=len(ids), typed=None)
         if not any_length:
-            fitting(read.ids, self._info, 0, self._info.context_length)
+            fitting(read.ids, self._info)
         return read
 
     def many(self, prompts: Iterable[Prompt | Encoded], name: str = "prompts") -> list[Encoded]:
@@ -177,7 +190,7 @@ class Reader:
             with naming(f"{name}[{index}]"):
                 self.refuse_if_far_too_long(prompt)
                 each.append(read := self._read(prompt))
-                fitting(read.ids, self._info, 0, self._info.context_length)
+                fitting(read.ids, self._info)
         return each
 
     def one_or_many(self, prompts: Prompts | Encoded, name: str = "prompts") -> list[Encoded]:
@@ -209,6 +222,8 @@ class Reader:
 
     def row(self, row: Row, field: str, form: Form, *, any_length: bool = False) -> Encoded:
         """The prompt in one field of a file's row."""
+        from ember.formats.prompt_fields import prompt_in
+
         given = prompt_in(row, field, form.ids)
         with naming(row.where):
             return self.one(form.prompt_of(given), any_length=any_length)
@@ -298,7 +313,7 @@ class Reader:
                 with suppress(EmberError):  # Tokenizing the whole says where it is not Unicode.
                     count += len(self.tokenize(given[start : start + _PIECE], False))
                 if (count := count - _TOKENS_PER_CUT) > limit:
-                    raise EmberError(
+                    raise TooLong(
                         f"the tokens of {len(given):,} characters do not fit the context of {limit}"
                         + context_advice(self._info, limit)
                     )

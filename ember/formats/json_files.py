@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,13 @@ def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
         draft.write_text(json_text(value, sort_keys))
 
 
+def entry_for(key: str, parts: Sequence[Any]) -> Json:
+    """A record's entry for a model's adapters or its SAEs. It is left out if there are none."""
+    return {key: [part.describe() for part in parts]} if parts else {}
+
+
 def array_to_json(array: NDArray[np.float32]) -> Json:
-    """Every bit of it."""
+    """The array as JSON, with every bit kept."""
     data = base64.b64encode(array.astype("<f4").tobytes()).decode()
     return {"shape": list(array.shape), "f32_base64": data}
 

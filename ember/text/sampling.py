@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
+import os
 import random
-import secrets
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, check_ids, one_of, require_instance, whole_number
-from ember.row_tokens import GivenRows, RowToken
+from ember.row_tokens import GivenRows, RowToken, count_repeats
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
 from ember.text.sampler_steps import LogitBias, MinP, Penalties, Temperature, TopK, TopP
@@ -102,9 +101,6 @@ class SamplerChain:
 
         Args:
             schema: A JSON Schema, as a dict or as JSON text.
-
-        Returns:
-            A new chain.
         """
         return self._held_to(checked_schema(schema))
 
@@ -115,9 +111,6 @@ class SamplerChain:
 
         Args:
             pattern: It must match the answer from its start to its end.
-
-        Returns:
-            A new chain.
         """
         return self._held_to(checked_regex(pattern))
 
@@ -126,9 +119,6 @@ class SamplerChain:
 
         Args:
             value: 0 or more. 0 keeps only the best token.
-
-        Returns:
-            A new chain.
         """
         return self._then(Temperature(_number("temperature", value, "0 or more", lambda t: t >= 0)))
 
@@ -137,9 +127,6 @@ class SamplerChain:
 
         Args:
             k: How many. The lowest id wins a tie.
-
-        Returns:
-            A new chain.
         """
         return self._then(TopK(whole_number("top-k", k, 1)))
 
@@ -149,9 +136,6 @@ class SamplerChain:
         Args:
             p: Above 0 and at most 1.
             min_keep: At least this many tokens are kept.
-
-        Returns:
-            A new chain.
         """
         p = _number("top-p", p, "above 0 and at most 1", lambda p: 0 < p <= 1)
         return self._then(TopP(p, whole_number("min_keep", min_keep, 0)))
@@ -162,9 +146,6 @@ class SamplerChain:
         Args:
             p: From 0 to 1.
             min_keep: At least this many tokens are kept.
-
-        Returns:
-            A new chain.
         """
         p = _number("min-p", p, "from 0 to 1", lambda p: 0 <= p <= 1)
         return self._then(MinP(p, whole_number("min_keep", min_keep, 0)))
@@ -174,9 +155,6 @@ class SamplerChain:
 
         Args:
             biases: From token id to bias, as a dict or as pairs. Minus infinity rules a token out.
-
-        Returns:
-            A new chain.
         """
         try:
             given = biases.items() if isinstance(biases, Mapping) else biases
@@ -207,9 +185,6 @@ class SamplerChain:
                 multiplied.
             frequency: Then subtracted from the logit for each occurrence.
             presence: Then subtracted once.
-
-        Returns:
-            A new chain.
         """
         return self._then(
             Penalties(
@@ -244,20 +219,18 @@ def chains_for(chain: SamplerChain | None, prompts: list[list[int]]) -> list[Sam
     chains = [chain] * len(prompts)
     if not isinstance(chain, SamplerChain) or chain.seed is None or chain._keeps_seed:
         return chains
-    n_earlier = Counter[Hashable]()
-    for number, ids in enumerate(prompts):
-        if repeat := n_earlier[prompt := tuple(map(_meaning, ids))]:
+    for number, repeat in enumerate(count_repeats(tuple(map(_meaning, ids)) for ids in prompts)):
+        if repeat:
             # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
             digest = hashlib.sha256(f"{chain.seed} {repeat}".encode()).digest()
             chains[number] = with_one_seed(chain, int.from_bytes(digest[:6]))
-        n_earlier[prompt] += 1
     return chains
 
 
 def describe_chain(chain: SamplerChain) -> list[dict[str, Any]]:
     """The steps as data, in the order in which they act, for a manifest."""
     steps = filter(None, (chain._constraint, *chain._steps))
-    return [{"step": _METHODS[type(step)], **asdict(step)} for step in steps]
+    return [{"step": _METHODS[type(step)], **copy.deepcopy(step._asdict())} for step in steps]
 
 
 def rebuild_chain(steps: list[dict[str, Any]], seed: int) -> SamplerChain:
@@ -291,7 +264,7 @@ class Sampler:
         self.chain = chain
         self.seed = None
         if chain is not None:
-            self.seed = secrets.randbits(32) if chain.seed is None else chain.seed
+            self.seed = int.from_bytes(os.urandom(4)) if chain.seed is None else chain.seed
         # Python promises that random() gives the same numbers for a seed in every version.
         self._random = random.Random(self.seed)
         self._matcher: Matcher | None = None

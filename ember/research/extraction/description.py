@@ -4,13 +4,12 @@ import time
 from pathlib import Path
 
 from ember import Model, Site
-from ember.formats.json_files import Json, write_json
-from ember.formats.lora.adapter import describe_adapters
+from ember.formats.json_files import Json, entry_for, write_json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
-from ember.formats.sae.in_a_model import describe_saes
 from ember.research.extraction.config import as_toml
-from ember.research.extraction.directory import LAYOUT, array_path, sha256_of
+from ember.research.extraction.directory import LAYOUT, array_path
 from ember.research.extraction.fields import FIELDS_FILE, FIELDS_VERSION
 from ember.research.extraction.samples import ROW_FILES, SCHEMA_VERSION, Fnv1a, Totals
 from ember.research.extraction.sparse import STORAGE, is_sparse
@@ -84,8 +83,8 @@ def describe_run(
         "dtype": "f32",
         "output_format": "npy",
         "model": {**described, **vars(model.info)},
-        **describe_adapters(model.adapters),
-        **describe_saes(model.saes),
+        **entry_for("adapters", model.adapters),
+        **entry_for("saes", model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
         "backend": {"name": model.backend, **setting["runtime"]},
         "extraction_config": config,
@@ -95,4 +94,4 @@ def describe_run(
     }
     write_json(folder / "manifest.json", with_relative_paths(manifest, target))
     covered = sorted({*names, "manifest.json", *map(array_path, shapes)} - {"checksums.json"})
-    write_json(folder / "checksums.json", {name: sha256_of(folder / name) for name in covered})
+    write_json(folder / "checksums.json", {name: sha256_at(folder / name) for name in covered})

@@ -15,16 +15,17 @@ from ember.api.model import require_model
 from ember.errors import EmberError, as_path, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, read_json
+from ember.formats.mapped_file import sha256_at
 from ember.formats.suffixes import check_suffix
 from ember.plan.values import Floats
 from ember.readings import reading_version
 from ember.research.extraction import shards
 from ember.research.extraction.config import config_of
 from ember.research.extraction.description import describe_run
-from ember.research.extraction.directory import Extraction, array_path, sha256_of, validate_run
+from ember.research.extraction.directory import Extraction, array_path, validate_run
 from ember.research.extraction.fields import FIELDS_FILE
-from ember.research.extraction.samples import ROW_FILES, Samples, Totals, records_of, write_rows
-from ember.research.extraction.settings import Settings
+from ember.research.extraction.samples import ROW_FILES, Samples, Totals, rows_of, write_rows
+from ember.research.extraction.settings import SETTING_NAMES, Settings
 from ember.research.extraction.shards import LOGITS, Shard, Task
 from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
@@ -110,25 +111,9 @@ def extract(
     """
     if token_position is None and (word_field != "word" or word_parts):
         raise EmberError("to find a word, give token_position as word_final_subtoken or word_mean")
-    settings = Settings(
-        prompt_template=prompt_template,
-        token_position="prompt_final" if token_position is None else token_position,
-        word_field=word_field,
-        occurrence=occurrence,
-        sample_id_field=sample_id_field,
-        write_logits=write_logits,
-        prompt_hashes_only=prompt_hashes_only,
-        max_seq_len=max_seq_len,
-        input_format=input_format,
-        run_metadata=run_metadata,
-        word_parts=word_parts,
-        first_position=first_position,
-        chat=chat,
-        system=system,
-        window=window,
-        stride=stride,
-        keep_fields=keep_fields,
-    )
+    token_position = "prompt_final" if token_position is None else token_position
+    given = locals()  # Each setting is an argument of the same name.
+    settings = Settings(**{name: given[name] for name in SETTING_NAMES})
     require_model(model)
     windows = None if window is None else Windows.of(window, stride, model.info.context_length)
     options = checked_options({"scheduler": scheduler, "progress": progress, "memory": memory})
@@ -142,8 +127,8 @@ def extract(
     finished = Extraction(target) if (target / "manifest.json").exists() else None
     # The ids are read from a file without a name, so that a killed run leaves none behind.
     with staging_for(target) as staging, tempfile.TemporaryFile("w+", dir=staging.folder) as work:
-        records = staging.from_callers_code(records_of(samples, settings.fields, input_format))
-        totals = write_rows(model, records, settings, windows, staging.rows, work)
+        rows = staging.from_callers_code(rows_of(samples, settings.fields, input_format))
+        totals = write_rows(model, rows, settings, windows, staging.rows, work)
         shapes = _shapes(model, chosen, write_logits, totals)
         row_shapes = {name: shape[1:] for name, shape in shapes.items()}
         task = Task(row_shapes, settings.pooling, windows, options["memory"])
@@ -203,7 +188,7 @@ def _may_reuse(finished: Extraction, identity: Json, job: Job, fields: Path) -> 
         )
     validate_run(finished.path)
     kept = finished.manifest.get("fields_path")
-    if kept and sha256_of(finished.path / kept) != sha256_of(fields):
+    if kept and sha256_at(finished.path / kept) != sha256_at(fields):
         raise EmberError(
             f"{finished.path} holds these prompts, but with other values of their fields, such as "
             "labels: delete it or choose another"
@@ -214,7 +199,7 @@ def _may_reuse(finished: Extraction, identity: Json, job: Job, fields: Path) -> 
 def _require_same_arrays(finished: Extraction, staging: StagingDir) -> None:
     checksums = read_json(finished.path / finished.manifest["checksums_path"])
     paths = list(map(array_path, finished.names))
-    are_same = all(sha256_of(staging.run / path) == checksums.get(path) for path in paths)
+    are_same = all(sha256_at(staging.run / path) == checksums.get(path) for path in paths)
     staging.clear("done")
     if not are_same:
         raise EmberError(
@@ -278,7 +263,7 @@ def _identify(
         "arithmetic": list(model.arithmetic),
         "arrays": list(map(str, shapes)),
         "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
-        **{Path(name).stem: sha256_of(rows / name) for name in ROW_FILES},
+        **{Path(name).stem: sha256_at(rows / name) for name in ROW_FILES},
     }
 
 
@@ -306,7 +291,7 @@ def _compute(
             written = [_write(staging, shard, name, rows) for name, rows in arrays.items()]
             notes = {
                 "samples": shard.n_finished,
-                "tokens": sum(len(piece.tokens) for piece in shard.pieces),
+                "tokens": sum(len(excerpt.tokens) for excerpt in shard.excerpts),
                 "firings": firings,
                 "non_finite": shards.count_non_finite(arrays),
             }
