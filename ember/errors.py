@@ -94,10 +94,18 @@ def indices_in(name: str, values: object, size: int) -> list[int]:
     return whole_numbers(f"{name}s", [number % size for number in numbers])
 
 
+def is_finite(value: object) -> TypeGuard[Real]:
+    """Whether a value is a number that a float can hold, and not NaN or an infinity."""
+    try:
+        return isinstance(value, Real) and math.isfinite(value)
+    except OverflowError:
+        return False
+
+
 def finite_number(name: str, value: object) -> float:
     """Return an argument as a float, or say what is wrong with it."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise EmberError(f"{name} must be a finite number, not {value!r}")
+    if isinstance(value, bool) or not is_finite(value):
+        raise EmberError(f"{name} must be a finite number, not {value!r:.200}")
     return float(value)
 
 

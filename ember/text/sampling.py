@@ -9,13 +9,20 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, brief, check_ids, one_of, require_instance, whole_number
+from ember.errors import (
+    EmberError,
+    brief,
+    check_ids,
+    is_finite,
+    one_of,
+    require_instance,
+    whole_number,
+)
 from ember.row_tokens import GivenRows, RowToken, count_repeats
 from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
@@ -40,7 +47,7 @@ _METHODS = {
 
 
 def _number(name: str, value: object, rule: str, holds: Callable[[float], bool]) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or not holds(float(value)):
+    if not is_finite(value) or not holds(float(value)):
         raise EmberError(f"{name} must be {rule}, not {value!r}")
     return float(value)
 
