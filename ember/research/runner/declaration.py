@@ -71,7 +71,8 @@ class Declaration:
             raise TypeError(f'the parts of {name} must begin with "prompt", not {parts[0]!r}')
         if name in JOBS and JOBS[name].function.__module__ != function.__module__:
             raise TypeError(f"{JOBS[name].function.__module__} already has a job named {name}")
-        self.name, self.function, self.parts = name, function, parts
+        self.name, self.parts = name, parts
+        self.function: Callable[..., Any] = function
 
     @cached_property
     def hints(self) -> dict[str, Any]:
@@ -113,7 +114,7 @@ class Declaration:
         wanted: NDArray[np.bool_] | None,
     ) -> Any:
         """Call the job with the arguments that `origin` records, and with those in `code`."""
-        given = {
+        given: Json = {
             name: x[0] if self.prompts[name].is_one else x for name, x in origin.prompts.items()
         }
         for name, value in origin.settings.items():
