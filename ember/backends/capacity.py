@@ -6,9 +6,10 @@ import os
 import platform
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 
 from ember.backends import cgroups
@@ -22,6 +23,7 @@ _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step 
 _LARGEST_BUDGET = 256 << 20
 
 _budget = ContextVar[int | None]("memory_budget", default=None)
+_asked = ContextVar[Callable[[], int]]("asks_for_the_budget", default=lambda: _of_the_machine())
 _claimed = 0  # The bytes claimed since memory was last checked.
 
 
@@ -111,23 +113,33 @@ def claim_memory(n_bytes: int, what: str) -> None:
         require_memory(max(n_bytes, _UNCHECKED_BYTES), what)
 
 
+def _of_the_machine() -> int:
+    return max(1, min(_LARGEST_BUDGET, spare_memory() // 4))
+
+
 def memory_budget() -> int:
     """The bytes that work may hold in order to be done together. This never changes a result."""
-    return _budget.get() or max(1, min(_LARGEST_BUDGET, spare_memory() // 4))
+    return _budget.get() or _asked.get()()
+
+
+def surely_fits(n_bytes: int) -> bool:
+    """Whether this is within the budget, as far as that is known without asking the system."""
+    return n_bytes <= (_budget.get() or _UNCHECKED_BYTES)
 
 
 def how_many(n_bytes: int, most: int) -> int:
     """How many items of `n_bytes` each fit the budget together: at least 1, and at most `most`."""
-    if most * n_bytes <= (_budget.get() or _UNCHECKED_BYTES):
+    if surely_fits(most * n_bytes):
         return max(1, most)
     return max(1, min(most, memory_budget() // n_bytes))
 
 
 @contextmanager
 def budget_of(n_bytes: int | None) -> Iterator[None]:
-    """Within this, `memory_budget` is `n_bytes`. With None, it is taken from the machine."""
-    token = _budget.set(n_bytes)
+    """Within this, `memory_budget` is `n_bytes`. With None, the machine is asked only once."""
+    token, asked = _budget.set(n_bytes), _asked.set(cache(_of_the_machine))
     try:
         yield
     finally:
         _budget.reset(token)
+        _asked.reset(asked)

@@ -108,7 +108,7 @@ def resolve_sites(
     if not is_many(names):
         raise EmberError(f"sites must be a list of names such as '4:after_mlp', not {names!r}")
     wanted = {site for name in names for site in _expand(name, available, n_layers, lacking)}
-    return [site for site in available if site in wanted] if wanted else []
+    return [site for site in available if site in wanted] if len(wanted) > 1 else list(wanted)
 
 
 def _expand(

@@ -291,7 +291,7 @@ class Reading:
         columns: slice | list[int] = slice(None)
         if measure.ids is not None:
             columns = list(measure.ids if self.ids is None else map(self.ids.index, measure.ids))
-        own, reference = (each[-measure.n_rows :, columns] for each in (logits, clean))
+        own, reference = logits[-measure.n_rows :, columns], clean[-measure.n_rows :, columns]
         if np.isnan(own.max()):
             raise EmberError("the logits are not finite")
         return measure.of(own, reference)

@@ -59,7 +59,7 @@ class PassRows:
     def event(self, site: Site, all_rows: bool) -> Event:
         """The event for all the rows, or for the chosen ones. Its arrays are new."""
         rows, lengths = self.rows, self._prompt_lengths
-        shown = np.ones_like(rows.chosen) if all_rows else rows.chosen
+        shown = np.arange(len(rows.chosen)) if all_rows else rows.chosen
         return Event(
             site,
             self.phase,

@@ -174,6 +174,8 @@ class Variants:
         self._order = {site: i for i, site in enumerate(plan.sites)} | {_TOKENS: -1}
         self._captured = expand_sites(plan, capture)
         self._plan, self._logit_ids = plan, logit_ids
+        #: For each prompt, the rows that a variant was last shown. The next often needs the same.
+        self._last_rows: dict[int, PassRows] = {}
         self._by_start = defaultdict[_Start | None, list[int]](list)
         for index, variant in enumerate(variants):
             self._by_start[self._start_of(variant)].append(index)
@@ -346,9 +348,11 @@ class Variants:
         if first >= whole.end:  # Such code may edit here, and want only the rows that then differ.
             first = whole.end - 1 if variant.is_row_wise_at([site]) else 0
         old = self._values[prompt][site][first:]
-        rows, new = PassRows([Branch([whole], first, whole.end, [])], "prefill"), old.copy()
-        variant.act(rows.event(site, all_rows=True), new)
-        changed = np.flatnonzero(changed_rows(old, new))
+        if (rows := self._last_rows.get(prompt)) is None or rows.branches[0].start != first:
+            branch = Branch([whole], first, whole.end, [])
+            rows = self._last_rows[prompt] = PassRows([branch], "prefill")
+        variant.act(rows.event(site, all_rows=True), new := old.copy())
+        [changed] = changed_rows(old, new).nonzero()
         return dict(zip((first + changed).tolist(), new[changed], strict=True))
 
     def _row_keys(self, start: Site, span: _Resumed, numbering: RowKeys) -> list[int]:

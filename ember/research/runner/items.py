@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ember import Model
-from ember.backends.capacity import memory_budget
+from ember.backends.capacity import memory_budget, surely_fits
 from ember.experiments import Job
 from ember.row_tokens import shared_length
 
@@ -83,13 +83,14 @@ def batches(
     With `sharing`, the tokens with which an item starts as the one before it does are not counted.
     An item that exceeds a limit by itself is a batch of its own.
     """
-    budget, batch, n_rows, n_bytes = memory_budget(), list[Item](), 0, 0
+    batch, n_rows, n_bytes = list[Item](), 0, 0
     for item in items:
         shared = shared_length(batch[-1].tokens, item.tokens) if sharing and batch else 0
         if len(batch) == 1 and shared > rows // 2:
             n_rows -= shared  # Counting a long shared start would fill the batch by itself.
         n_rows, n_bytes = n_rows + len(item.tokens) - shared, n_bytes + item.n_bytes
-        if batch and (n_rows > rows or n_bytes > budget or item.kind != batch[0].kind):
+        is_full = n_rows > rows or (not surely_fits(n_bytes) and n_bytes > memory_budget())
+        if batch and (is_full or item.kind != batch[0].kind):
             yield batch
             batch, n_rows, n_bytes = [], len(item.tokens), item.n_bytes
         batch.append(item)

@@ -89,8 +89,8 @@ class _Cell(Experiment):
         columns = slice(None) if self.source.by_position else self.column
         if chosen is None:
             values[: len(new), columns] = new[:, columns]
-        else:
-            values[np.subtract(chosen, event.positions[0]), columns] = new[chosen, columns]
+        for position in chosen or ():
+            values[position - event.positions[0], columns] = new[position, columns]
 
 
 def _build(
@@ -169,7 +169,7 @@ class Cells(Variants):
         return [(self.sites[site], column) for site, column in self._cells[variants].tolist()]
 
     def held_sites(self, variants: Sequence[int]) -> Sequence[str]:
-        return [self.sites[site] for site in np.unique(self._cells[variants, 0])]
+        return [self.sites[site] for site in set(self._cells[variants, 0].tolist())]
 
     def recipe(self, prompts: list[int], variants: Sequence[int]) -> Recipe:
         cells = self.cells(variants)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
-from ember.backends.capacity import memory_budget
+from ember.backends.capacity import how_many
 from ember.experiments import AnyExperiment
 from ember.plan.values import Floats
 from ember.research.measures import Reading
@@ -178,7 +178,7 @@ class Paths(Cells):
         if self._run.job.observers:
             return max(1, _OBSERVED_VALUES // max(1, self._width * max(map(len, self.prompts))))
         n_values = self._width * sum(len(self.prompts[number]) for number in prompts)
-        return max(1, memory_budget() // (4 * n_values)) if n_values else len(self)
+        return how_many(4 * n_values, len(self))
 
     def recipe(self, prompts: list[int], variants: Sequence[int]) -> Recipe:
         clean, corrupt = (
