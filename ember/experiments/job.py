@@ -65,7 +65,7 @@ class Job:
 
     @property
     def observers(self) -> list[Experiment]:
-        """The experiments that gather findings: those that only observe, or report at the end."""
+        """The experiments that gather values: those that only observe, or report at the end."""
         silent = Experiment.on_generation_complete, Edits.on_generation_complete
         return [
             each
@@ -81,7 +81,7 @@ class Job:
         """
         if observers := self.observers:
             raise EmberError(
-                f"with {reason}, {observers[0]!r} would not see every batch, and its findings "
+                f"with {reason}, {observers[0]!r} would not see every batch, and what it gathers "
                 "would be incomplete: run the whole job in this process, or leave the observer out"
             )
 

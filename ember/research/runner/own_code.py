@@ -60,7 +60,7 @@ class _State(pickle.Pickler):
             return None
         if not is_users:
             return 0
-        # A library's classes and functions are left out, since its caches are no findings.
+        # A library's classes and functions are left out, since they only keep caches.
         if isinstance(part, type):
             # Pickling adds __slotnames__ to a class.
             shared = {**vars(part), "__slotnames__": None} if hasattr(part, "on_site") else {}
