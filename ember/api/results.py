@@ -15,7 +15,7 @@ from ember import display, records
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Doubles, Floats
-from ember.records.fields import AtLeast, Axes, DamagedResult, Seed, Unstored
+from ember.records.fields import Axes, Count, DamagedResult, Seed, Unstored
 from ember.records.origin import Origin
 from ember.records.result import Fields, Savable
 from ember.row_tokens import media_positions
@@ -301,7 +301,7 @@ class Score(Capturing, Savable):
     """
 
     tokens: list[int]
-    start: Annotated[int, AtLeast(1)]
+    start: Count
     logprobs: Annotated[Doubles, Axes("")]
     ranks: Annotated[NDArray[np.int64], Axes("")]
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)

@@ -1,11 +1,19 @@
 """Signatures for `help` and editors, in which `**where: Unpack[Where]` is spelled out."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
 from typing import Any, TypeVar, Unpack, get_args, get_origin, get_type_hints
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def optional_keywords(hints: Mapping[str, Any]) -> list[Parameter]:
+    """A keyword argument that defaults to None for each name."""
+    return [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+        for name, hint in hints.items()
+    ]
 
 
 def spelled_out(function: Callable[..., Any]) -> Signature:
@@ -18,11 +26,8 @@ def spelled_out(function: Callable[..., Any]) -> Signature:
         hint = get_type_hints(function)[last.name]
     if get_origin(hint) is not Unpack:
         return signature
-    keywords = (
-        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in get_type_hints(get_args(hint)[0]).items()
-        if name not in signature.parameters
-    )
+    hints = get_type_hints(get_args(hint)[0])
+    keywords = (each for each in optional_keywords(hints) if each.name not in signature.parameters)
     return signature.replace(parameters=[*others, *keywords])
 
 

@@ -71,9 +71,8 @@ def with_relative_paths(value: Any, folder: Path) -> Any:
         return value
     copied = {key: with_relative_paths(item, folder) for key, item in value.items()}
     if isinstance(path := copied.get("path"), RecordedPath) and "sha256" in copied:
-        with suppress(
-            OSError, ValueError
-        ):  # The note is there already, or the cache cannot be written.
+        # The note may be there already, or the cache may not be writable.
+        with suppress(OSError, ValueError):
             link = _notes_on(copied) / _stamp(path.file)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.file)

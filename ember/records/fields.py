@@ -53,6 +53,7 @@ class Stored:
         self.kind, self.given, self.optional = kind, given, optional
 
 
+Count = Annotated[int, AtLeast(1)]
 Seed = Annotated[int, AtLeast(0, is_bounded=False)]
 
 

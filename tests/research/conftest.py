@@ -2,6 +2,7 @@ import pytest
 from sae_cases import exact_tensors, write_sae
 
 from ember import research
+from ember.research.runner import runner
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,22 @@ def job_model(model, tmp_path_factory):
     )
     spliced = model.splice(research.SAE.load(folder))
     return lambda case: spliced if case.startswith("sae-") else model
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Logs the size of each batch that is computed, and stands in for a kill at `limit`."""
+
+    class Log(list):
+        limit = None
+
+    log, computed = Log(), runner._computed
+
+    def logged(*arguments):
+        if len(log) == log.limit:
+            raise KeyboardInterrupt
+        log.append(len(arguments[-1].items))
+        return computed(*arguments)
+
+    monkeypatch.setattr(runner, "_computed", logged)
+    return log

@@ -29,25 +29,6 @@ TEXTS = ("steering", "completions")  # They have no correlation.
 pytestmark = pytest.mark.filterwarnings("ignore:the SAE's", "ignore:this model's heads share")
 
 
-@pytest.fixture
-def batches(monkeypatch):
-    """Logs the size of each batch that is computed, and stands in for a kill at `limit`."""
-
-    class Log(list):
-        limit = None
-
-    log, computed = Log(), runner._computed
-
-    def logged(*arguments):
-        if len(log) == log.limit:
-            raise KeyboardInterrupt
-        log.append(len(arguments[-1].items))
-        return computed(*arguments)
-
-    monkeypatch.setattr(runner, "_computed", logged)
-    return log
-
-
 def check_file(result, model, path):
     result.save(path)
     jsonschema.validate(json.loads(path.read_text()), research.result_schema())

@@ -140,45 +140,27 @@ def test_resampling_takes_another_prompt_of_the_same_length(model):
         research.resample_ablation(model, prompts[:3], "0:heads")
 
 
-@pytest.fixture
-def batches_run(monkeypatch):
-    """Logs each batch that is computed, and stands in for a kill at `limit`."""
-
-    class Log(list):
-        limit = None
-
-    log, measure = Log(), sweeps._measure
-
-    def logged(*arguments):
-        if len(log) == log.limit:
-            raise KeyboardInterrupt
-        log.append(arguments[-1].items)
-        return measure(*arguments)
-
-    monkeypatch.setattr(sweeps, "_measure", logged)
+def test_a_killed_sweep_goes_on_where_it_was(model, batches, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sweeps, "_ITEM_VARIANTS", 2)
-    return log
 
-
-def test_a_killed_sweep_goes_on_where_it_was(model, batches_run, tmp_path, capsys):
     def run(**options):
         variants = [Edits(Zero("0:heads", heads=head)) for head in range(6)]
         sweep = research.sweep(model, PROMPTS, variants, DIFFERENCE, **options)
         return sweep.values.tolist(), sweep.baseline.tolist(), [each.firings for each in variants]
 
     expected, path = run(), tmp_path / "sweep.checkpoint"
-    batches_run[:], batches_run.limit = [], 2
+    batches[:], batches.limit = [], 2
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=path)
-    batches_run[:], batches_run.limit = [], None
+    batches[:], batches.limit = [], None
     assert run(checkpoint=path, memory=1) == expected
-    assert list(map(len, batches_run)) == [1, 1, 1]  # The last two variants, on each prompt.
+    assert batches == [1, 1, 1]  # The last two variants, on each prompt.
     assert "12 run(s) are reused" in capsys.readouterr().err
     for damaged in (path.read_text()[:-9], path.read_text().replace("[[", "[[1", 1)):
         path.write_text(damaged)
-        batches_run.clear()
+        batches.clear()
         assert run(checkpoint=path) == expected
-        assert len(batches_run) == 3
+        assert len(batches) == 3
 
 
 OLD_CHECKPOINTS = {

@@ -23,7 +23,7 @@ from ember.formats.json_files import Json
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
 from ember.plan.values import Doubles
-from ember.records.fields import AtLeast, Axes, DamagedResult, Labels, Unstored, require_below
+from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, require_below
 from ember.records.models import Spellings
 from ember.records.origin import Origin
 from ember.records.result import Result, with_origin
@@ -40,7 +40,6 @@ from ember.research.sweeping.gaps import cancellation
 _EDGE_BYTES = 400  # An edge takes about this much in the dict of `to_graph`.
 
 Method = Literal["eap-ig", "eap"]
-Count = Annotated[int, AtLeast(1)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from ember import Completion, ResultList, Run, SamplerChain, Score, Site
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
-from ember.records.fields import AtLeast, Axes, Seed, reading
+from ember.records.fields import Axes, Count, Seed, reading
 from ember.research.runner.declaration import Prompt, Prompts, replays
 from ember.research.runner.items import Item, Work, cache_bytes
 from ember.research.runner.runner import Runner, Stage
@@ -22,8 +22,7 @@ Sampling = list[Json] | None
 #: The seed that each item used.
 Seeds = Annotated[list[Seed | None], Axes("item")]
 #: For each prompt, how many of its ids come before the continuation. All, if there is none.
-_Lengths = Annotated[list[Annotated[int, AtLeast(1)]], Axes("item")]
-_Count = Annotated[int, AtLeast(1)]
+_Lengths = Annotated[list[Count], Axes("item")]
 
 
 def chain_of(steps: Sampling, seed: Any) -> SamplerChain | None:
@@ -115,8 +114,8 @@ def _scores(
 def _score(
     run: Runner,
     prompt: Prompt,
-    window: _Count | None,
-    stride: _Count | None,
+    window: Count | None,
+    stride: Count | None,
     capture: list[Site],
     prompt_lengths: _Lengths,
     experiment: AnyExperiment,

@@ -11,7 +11,8 @@ from ember.backends.capacity import claim_memory
 from ember.errors import warn
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
-from ember.research.circuits.circuit import Circuit, Count, Method
+from ember.records.fields import Count
+from ember.research.circuits.circuit import Circuit, Method
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import Group, items_of, pairs_of
 from ember.research.circuits.parts import Parts

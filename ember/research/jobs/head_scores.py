@@ -14,7 +14,7 @@ from ember.backends.capacity import claim_memory
 from ember.display import About, Axis, Labelled, Table, View, counted
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import AtLeast, Axes, Seed
+from ember.records.fields import AtLeast, Axes, Count, Seed
 from ember.records.result import Result, origin_of
 from ember.research.runner.declaration import Prompts, job, replays
 from ember.research.runner.items import Work
@@ -97,7 +97,7 @@ def head_scores(
     run: Runner,
     length: Annotated[int, AtLeast(2)] = 100,
     *,
-    samples: Annotated[int, AtLeast(1)] = 4,
+    samples: Count = 4,
     seed: Seed = 0,
     add_bos: bool | None = None,
 ) -> HeadScores:
@@ -134,7 +134,7 @@ def _again(
     run: Runner,
     prompts: Prompts,
     length: Annotated[int, AtLeast(2)],
-    samples: Annotated[int, AtLeast(1)],
+    samples: Count,
     seed: Seed,
     add_bos: bool | None,
 ) -> HeadScores:

@@ -15,7 +15,7 @@ from ember.experiments import AnyExperiment, PerPrompt, Replace
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import AtLeast, Axes, Labels, Stored
+from ember.records.fields import AtLeast, Axes, Count, Labels, Stored
 from ember.records.result import Result
 from ember.research.jobs.patch_sweep import Rule
 from ember.research.measures import (
@@ -182,7 +182,7 @@ def integrated_gradients(
     prompt: Prompt,
     metric: Metric,
     baseline: Prompt | None = None,
-    steps: Annotated[int | None, AtLeast(1), Stored(Annotated[int, AtLeast(1)])] = None,
+    steps: Annotated[int | None, AtLeast(1), Stored(Count)] = None,
     *,
     site: str = "0:before_layer",
     experiment: AnyExperiment = None,

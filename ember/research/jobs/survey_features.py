@@ -23,7 +23,7 @@ from ember.formats.recorded_paths import located, recorded_path
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import AtLeast, Axes, Stored, Unstored, require_below
+from ember.records.fields import AtLeast, Axes, Count, Stored, Unstored, require_below
 from ember.records.origin import Origin
 from ember.records.result import Result
 from ember.research.extraction.samples import Samples, rows_of
@@ -307,7 +307,7 @@ def survey_features(
     *,
     layer: Annotated[int | None, AtLeast(-(2**31))] = None,
     features: int | Iterable[int] | None = None,
-    n_examples: Annotated[int, AtLeast(1)] = 5,
+    n_examples: Count = 5,
     window: _Window | None = None,
     add_bos: bool | None = None,
     field: str = "prompt",
@@ -407,7 +407,7 @@ def _again(
     *,
     layer: int,
     features: list[int] | None,
-    n_examples: Annotated[int, AtLeast(1)],
+    n_examples: Count,
     window: _Window,
     add_bos: bool | None,
     corpus: Annotated[Json | None, Stored(_LongFile, optional=True)] = None,

@@ -30,6 +30,7 @@ from ember.api.prompts import Prompt as GivenPrompt
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.backends.capacity import budget_of
 from ember.errors import finite_number, flag, one_of, optional_flag, whole_number
+from ember.experiments.signatures import optional_keywords
 from ember.formats.json_files import Json
 from ember.records.fields import AtLeast, Stored, arms, bare, mark
 from ember.records.origin import Origin
@@ -55,6 +56,8 @@ Prompts = Annotated[GivenPrompts, Reads(is_one=False)]
 CODE = ("metric", "held_out_metric", "experiment", "variants")
 #: The only jobs that a file can name. A file never has anything imported.
 JOBS: dict[str, Declaration] = {}
+#: `Options` as `help` shows them, with their types as they are written.
+_OPTIONS = optional_keywords({k: x.__forward_arg__ for k, x in Options.__annotations__.items()})
 
 
 class Declaration:
@@ -154,8 +157,6 @@ def _checked(name: str, hint: Any, value: object) -> object:
 
 
 def checked_options(options: Json) -> Options:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     if options.get("checkpoint_key") is not None and options.get("checkpoint") is None:
         raise EmberError("checkpoint_key needs checkpoint, the file's path")
     if (memory := options.get("memory")) is not None:
@@ -209,19 +210,11 @@ def job(*parts: str) -> Callable[[Callable[Concatenate[Runner, P], R]], Declared
         call.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.getdoc(Options)}".replace(
             "Attributes:", "Options:"
         )
-        shown = signature.replace(parameters=[model, *parameters, *option_parameters()])
+        shown = signature.replace(parameters=[model, *parameters, *_OPTIONS])
         call.__signature__ = shown  # type: ignore[attr-defined]
         return cast(Declared[P, R], call)
 
     return declare
-
-
-def option_parameters() -> list[inspect.Parameter]:
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    return [
-        inspect.Parameter(name, keyword, default=None, annotation=hint.__forward_arg__)
-        for name, hint in Options.__annotations__.items()
-    ]
 
 
 def replays(name: str, *parts: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

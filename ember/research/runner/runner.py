@@ -16,7 +16,7 @@ from ember.api.model import reader_of, record_of
 from ember.api.origins import arguments_of
 from ember.api.prompts import Prompt, Prompts
 from ember.backends.capacity import budget_of, claim_memory
-from ember.errors import as_path
+from ember.errors import as_path, naming
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
@@ -155,10 +155,8 @@ class Runner:
             raise EmberError(f"variants must be a list of experiments, not {given!r:.100}")
         self._variants = list(given)
         for index, variant in enumerate(self._variants):
-            try:
+            with naming(f"variants[{index}]"):
                 self.variant_jobs.append(Job(self.model, variant))
-            except EmberError as error:
-                raise EmberError(f"variants[{index}]: {error}") from error
         if not self._variants:
             raise EmberError("variants must hold at least one experiment")
         return self.variant_jobs
