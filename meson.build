@@ -26,11 +26,15 @@ if host_machine.cpu_family() == 'x86_64'
   in_written_order = cc.get_supported_arguments('-fno-tree-ter', '-fno-schedule-insns2')
   avx2 = ['-march=x86-64', '-mavx2', '-mfma', '-mf16c', in_written_order]
   avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
+  vnni = []  # Its one instruction is written as assembly.
   if get_option('emulate_avx512')
     emulation = ['-DEMULATE_AVX512']
     avx512 = emulation + ['-O1', '-Wno-psabi']
+    vnni = avx512
   endif
-  levels = {'portable': ['-march=x86-64'], 'avx2': avx2, 'avx512': avx2 + avx512}
+  levels = {
+    'portable': ['-march=x86-64'], 'avx2': avx2, 'avxvnni': avx2 + vnni, 'avx512': avx2 + avx512,
+  }
 endif
 
 headers = include_directories('ember')
@@ -41,7 +45,7 @@ py.extension_module(
   c_args: emulation, include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
-foreach name : ['_faults', '_features', '_launch', '_strings', '_summary']
+foreach name : ['_copies', '_faults', '_features', '_launch', '_strings', '_summary']
   py.extension_module(
     name, 'ember' / name + '.pyx',
     include_directories: headers, dependencies: libm, subdir: 'ember', install: true,
@@ -49,8 +53,14 @@ foreach name : ['_faults', '_features', '_launch', '_strings', '_summary']
 endforeach
 
 # The slowest to compile comes first, so that the others fill the cores beside it.
-foreach source : ['_q8', '_kernels', '_rows', '_attention', '_backward', '_experts', '_recurrent']
+foreach source : [
+  '_q8', '_floats', '_attention', '_kernels', '_rows', '_backward', '_experts', '_recurrent',
+  '_probabilities', '_sampler',
+]
   foreach level, flags : levels
+    if level == 'avxvnni' and source not in ['_q8', '_experts']
+      continue  # ember/levels.py takes avx2's.
+    endif
     name = source + '_' + level
     py.extension_module(
       name, 'ember' / source + '.pyx',
@@ -66,11 +76,12 @@ foreach source : ['_q8', '_kernels', '_rows', '_attention', '_backward', '_exper
 endforeach
 
 py.install_sources(
-  'ember/__init__.py', 'ember/__main__.py', 'ember/errors.py', 'ember/extras.py',
+  'ember/__init__.py', 'ember/__main__.py', 'ember/copies.py', 'ember/errors.py', 'ember/extras.py',
   'ember/harness.py', 'ember/lazy.py', 'ember/levels.py', 'ember/readings.py',
   'ember/row_tokens.py', 'ember/version.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
   'ember/_kernels.pyi', 'ember/_launch.pyi', 'ember/_features.pyi', 'ember/_faults.pyi',
+  'ember/_copies.pyi',
   subdir: 'ember',
 )
 # The GPU's kernels are compiled from source when they are first used.

@@ -1,4 +1,4 @@
-"""EAP-IG on TransformerLens's hooks, which has no function for it. For research_jobs.py.
+"""EAP-IG on TransformerLens's hooks, which has no function for it. For torch_jobs.py.
 
 It does no needless work: the weights are frozen, all pairs are one batch, only the last position
 gets logits, and the clean and corrupt runs serve both the scores and every circuit.
@@ -13,15 +13,15 @@ EMBEDDING = "blocks.0.hook_in"
 
 
 class EdgeHooks:
-    def __init__(self, repo, threads, clean, corrupt, right, wrong):
-        torch.set_num_threads(threads)
+    def __init__(self, repo, clean, corrupt, right, wrong):
+        """The prompts and the answers are token ids."""
         self.model = model = TransformerBridge.boot_transformers(repo, device="cpu")
         model.original_model.requires_grad_(False)
         model.set_use_attn_result(True)
         model.set_use_split_qkv_input(True)
         model.set_use_hook_mlp_in(True)
-        self.clean, self.corrupt = (model.to_tokens(x, prepend_bos=False) for x in (clean, corrupt))
-        self.right, self.wrong = (list(map(model.to_single_token, x)) for x in (right, wrong))
+        self.clean, self.corrupt = torch.tensor(clean), torch.tensor(corrupt)
+        self.right, self.wrong = right, wrong
         #: For each hook, the numbers of its senders, or how many senders come before it.
         self.senders, self.receivers, count = {EMBEDDING: slice(0, 1)}, {}, 1
         for layer in range(model.cfg.n_layers):

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import time
 from collections import defaultdict
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ JOBS = {
     "decode": Job(32, True, 1),
     "depth2048": Job(32, True, 2, depth=2048),
 }
+FLOATS = "BF16", "F16", "F32"
 CASES = [("Q8_0", shape, job) for shape in SHAPES for job in JOBS]
 FOUR_BIT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "decode")
 CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
@@ -38,7 +40,8 @@ CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill5
 CASES += [("IQ4_XS", shape, job) for shape in ("Qwen3-0.6B",) for job in ("prefill52", "decode")]
 MIXTURE_JOBS = ("prefill52", "prefill512", "decode")
 CASES += [(mix, shape, job) for mix in MIXES for shape in MIXTURES for job in MIXTURE_JOBS]
-CASES += [("F16", shape, "prefill52") for shape in ("Qwen3-0.6B", "Llama-3.2-1B")]
+FLOAT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "prefill512", "decode")
+CASES += product(FLOATS, ("Qwen3-0.6B", "Llama-3.2-1B"), FLOAT_JOBS)
 
 
 def peer_rate(command, path, threads, job):
@@ -93,7 +96,11 @@ def spread(numerators, denominators):
 def test_speed(pytestconfig, report, mix, shape, name):
     commands, threads, rounds = map(pytestconfig.getoption, ("llama_bench", "threads", "rounds"))
     path, job = model_file(shape, mix), JOBS[name]
-    models = {precision: ember.load(path, threads, precision) for precision in ("high", "fast")}
+    models = {"high": ember.load(path, threads)}
+    if mix not in FLOATS:
+        models["fast"] = ember.load(path, threads, "fast")
+        if job.decode:
+            models["packed"] = ember.load(path, threads, packed=True)
     measures = {precision: own_rate(model, job) for precision, model in models.items()}
     limits = {precision: Limits(model) for precision, model in models.items()}
     rates, best = defaultdict(list), defaultdict(list)
@@ -103,14 +110,14 @@ def test_speed(pytestconfig, report, mix, shape, name):
                 rates[f"peer {number}"].append(rate)
         for precision, measure in measures.items():
             rates[precision].append(measure())
-        for precision, limit in limits.items() if mix != "F16" and not job.depth else ():
+        for precision, limit in limits.items() if not job.depth else ():
             best[precision].append(
                 limit.bytes_a_second() / limit.bytes_read()
                 if job.decode
-                else limit.products_a_second() / limit.products(job.n_tokens) * job.n_tokens
+                else job.n_tokens / limit.least_seconds(job.n_tokens)
             )
     for precision in models:
-        line = f"{mix:7}{shape:14}{name:11}{precision:5}{median(rates[precision]):7.1f} tokens/s"
+        line = f"{mix:7}{shape:14}{name:11}{precision:7}{median(rates[precision]):7.1f} tokens/s"
         for other in rates:
             if other not in models:
                 line += f" | {other}: {spread(rates[precision], rates[other])}"

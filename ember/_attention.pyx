@@ -10,14 +10,17 @@ over keys in order. `weight`, if any, is each head's sink: one more score, which
 added to the softmax's sum last.
 Keys that a query cannot see never enter its sums, not even with weight zero.
 
+A decode step has too few queries for many threads. On a long context, `attend` then takes two
+waves: `score_pages` shares out the keys, and `attend` the columns of the values.
 """
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint16_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, largest_lane, prefetch_some,
-    store_halves, vadd, vexp, vf, vload, vload_n, vmax, vmul, vsoftcap, vsplat, vstore, vsub,
+    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, Product, float_product, group_sum,
+    largest_lane, prefetch_some, store_halves, vadd, vexp, vf, vload, vload_n, vmax, vmul, vsoftcap,
+    vsplat, vstore, vsub,
 )
 from ember._step cimport Pass, Step, pieces, rows_of
 
@@ -25,10 +28,11 @@ from ember._step cimport Pass, Step, pieces, rows_of
 cdef enum:
     PAGE = 64
     MAX_QUERIES = 24        # queries that share one reading of the keys and values
+    FEWEST_SPREAD = 512     # keys. For fewer, a second wave costs more than it shares out.
 
 
 cdef enum Job:
-    WHOLE, TO_SCORES, TO_PATTERN, FROM_PATTERN
+    WHOLE, TO_SCORES, TO_PATTERN, FROM_PATTERN, TO_COMMON, FROM_COMMON
 
 
 # Queries of one sequence and one KV head.
@@ -46,12 +50,16 @@ ctypedef struct Queries:
     int64_t vector_stride
     float *weights                  # [count][weight_stride], by position
     int64_t weight_stride
+    int64_t page                    # the only one to score, for TO_COMMON
+    int64_t column                  # the outputs' columns to compute, in whole groups
+    int64_t n_columns
 
 
 ctypedef struct Tiling:
     int64_t rows                    # in a tile
     int64_t heads                   # in a tile
     int64_t splits                  # tiles across the query heads of one KV head
+    int64_t parts                   # tiles for the same queries
 
 
 cdef inline int64_t padded(int64_t n) noexcept nogil:
@@ -110,21 +118,22 @@ cdef inline const char *values_from(const Queries *q, int64_t key) noexcept nogi
     return q.pages[key // PAGE] + q.values_at + key % PAGE * q.vector_stride * value_size(q.halves)
 
 
-cdef void score(const Queries *q, int64_t d) noexcept nogil:
-    cdef int64_t block, key, i, n
-    cdef const char *keys
-    for block in range(q.first[0] // GROUP, pieces(q.end[q.count - 1], GROUP)):
-        key = block * GROUP
-        keys = keys_from(q, key, d)
-        if q.streaming and key + GROUP < q.end[0]:
-            prefetch_some(<uintptr_t>keys_from(q, key + GROUP, d), GROUP * d * value_size(q.halves))
-        for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
-            n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
-            if key < q.end[i + n - 1] and key + GROUP > q.first[i]:
-                float_tile(
-                    n, q.halves, d, q.vectors + i * q.vector_stride, q.vector_stride, keys, GROUP,
-                    q.weights + i * q.weight_stride + key, q.weight_stride, True,
-                )
+cdef void score_page(const Queries *q, int64_t d, int64_t page, float *weights) noexcept nogil:
+    # It writes whole groups of keys.
+    cdef int64_t i, n, first, end, next_key = (page + 1) * PAGE
+    cdef Product product
+    product.a_stride, product.c_stride = q.vector_stride, q.weight_stride
+    product.b_stride, product.b_apart, product.halves = GROUP, GROUP * d, q.halves
+    product.from_zero, product.ahead, product.ahead_step = True, <uintptr_t>q.vectors, 0
+    if q.streaming and next_key < q.end[0]:
+        prefetch_some(<uintptr_t>keys_from(q, next_key, d), PAGE * d * value_size(q.halves))
+    for i from 0 <= i < q.count by FLOAT_TILE_TOKENS:
+        n = min(<int64_t>FLOAT_TILE_TOKENS, q.count - i)
+        first, end = max(q.first[i] // GROUP * GROUP, page * PAGE), min(q.end[i + n - 1], next_key)
+        if first < end:
+            product.a, product.b = q.vectors + i * q.vector_stride, keys_from(q, first, d)
+            product.c = weights + i * q.weight_stride + first
+            float_product(n, pieces(end - first, GROUP), d, &product)
 
 
 cdef inline const float *sink_of(const Step *step, int64_t head) noexcept nogil:
@@ -165,20 +174,21 @@ cdef inline void mix_keys(
     const Queries *q, int64_t i, int64_t n, int64_t first, int64_t end
 ) noexcept nogil:
     # Adds keys first to end - 1, all of one page, to the outputs of n queries from i on.
-    cdef int64_t column, width = q.vector_stride, size = value_size(q.halves)
+    cdef int64_t width = q.vector_stride, size = value_size(q.halves)
     if first >= end:
         return
-    cdef const char *values = values_from(q, first)
-    cdef uintptr_t ahead = 0
+    cdef Product product = Product(
+        q.weights + i * q.weight_stride + first, q.weight_stride,
+        values_from(q, first) + q.column * size, width, GROUP, q.halves,
+        q.vectors + i * width + q.column, width, False, <uintptr_t>q.vectors, 0,
+    )
     if i == 0 and q.streaming and end < q.end[0]:
-        ahead = <uintptr_t>values_from(q, end)
-    for column from 0 <= column < width by GROUP:
-        if ahead:
-            prefetch_some(ahead + column * PAGE * size, GROUP * PAGE * size)
-        float_tile(
-            n, q.halves, end - first, q.weights + i * q.weight_stride + first, q.weight_stride,
-            values + column * size, width, q.vectors + i * width + column, width, False,
-        )
+        if q.n_columns == width:
+            prefetch_some(<uintptr_t>values_from(q, end), PAGE * width * size)
+        else:
+            product.ahead = <uintptr_t>values_from(q, end) + q.column * size
+            product.ahead_step = width * size
+    float_product(n, q.n_columns // GROUP, end - first, &product)
 
 
 cdef void mix(const Queries *q) noexcept nogil:
@@ -201,7 +211,7 @@ cdef void mix(const Queries *q) noexcept nogil:
 
 
 cdef void cap_scores(float *sums, int64_t first, int64_t end, const Step *step) noexcept nogil:
-    # Scales the sums and caps them, in whole vectors: `score` has written whole groups.
+    # Scales the sums and caps them, in whole vectors: `score_page` has written whole groups.
     cdef int64_t k, start = first // GROUP * GROUP
     cdef vf scale = vsplat(step.constant), cap = vsplat(step.cap)
     for k from start <= k < end by LANES:
@@ -217,19 +227,26 @@ cdef void write_scores(
 
 
 cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries *q) noexcept nogil:
-    cdef int64_t i, d = step.head_dim, first, seen
+    cdef int64_t i, d = step.head_dim, first, seen, page
     cdef const float *x = <float *>p.buffers[step.x]
     cdef float *out = <float *>p.buffers[step.out]
     cdef float *weights
+    cdef float *common = <float *>p.common
     cdef float scale = 1 if step.cap else step.constant
-    if job != FROM_PATTERN:
+    if job != FROM_PATTERN and job != FROM_COMMON:
         for i in range(q.count):
             memcpy(q.vectors + i * q.vector_stride, x + q.index[i] * d, d * sizeof(float))
-        score(q, d)
+        if job == TO_COMMON:  # The queries are consecutive heads of one row.
+            score_page(q, d, q.page, common + q.index[0] * q.weight_stride)
+            return
+        for page in range(q.first[0] // PAGE, pieces(q.end[q.count - 1], PAGE)):
+            score_page(q, d, page, q.weights)
     for i in range(q.count):
         weights = q.weights + i * q.weight_stride
         first = q.first[i]
         seen = (q.end[i] - first) * sizeof(float)
+        if job == FROM_COMMON:
+            memcpy(weights + first, common + q.index[i] * q.weight_stride + first, seen)
         if step.cap:
             cap_scores(weights, first, q.end[i], step)
         if job == TO_SCORES:
@@ -241,10 +258,13 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
         if job == TO_PATTERN:
             memset(out + q.index[i] * p.n_keys, 0, p.n_keys * sizeof(float))
             memcpy(out + q.index[i] * p.n_keys + first, weights + first, seen)
-    if job == WHOLE or job == FROM_PATTERN:
+    if job != TO_SCORES and job != TO_PATTERN:
         mix(q)
         for i in range(q.count):
-            memcpy(out + q.index[i] * d, q.vectors + i * q.vector_stride, d * sizeof(float))
+            memcpy(
+                out + q.index[i] * d + q.column, q.vectors + i * q.vector_stride + q.column,
+                min(q.n_columns, d - q.column) * sizeof(float),
+            )
 
 
 cdef inline int64_t heads_of(const Step *step) noexcept nogil:
@@ -253,28 +273,48 @@ cdef inline int64_t heads_of(const Step *step) noexcept nogil:
     return max(step.width, step.x_width) // step.head_dim
 
 
-cdef inline Tiling tiling_of(const Step *step, const Pass *p) noexcept nogil:
+cdef inline bint is_spread(const Step *step, const Pass *p) noexcept nogil:
+    cdef int64_t n_keys = min(p.n_keys, step.window) if step.window > 0 else p.n_keys
+    return n_keys >= FEWEST_SPREAD and rows_of(step, p) * heads_of(step) < 2 * p.threads
+
+
+cdef inline Tiling tiling_of(Job job, const Step *step, const Pass *p) noexcept nogil:
     # Few rows get small tiles, so that every thread has one. `sharing` heads have one KV head.
     cdef int64_t rows = max(rows_of(step, p), 1), sharing = heads_of(step) // step.n_kv_heads
-    cdef int64_t splits = max(
-        pieces(sharing, MAX_QUERIES), pieces(p.threads, rows * step.n_kv_heads)
-    )
+    cdef int64_t groups = pieces(step.head_dim, GROUP), n_caches = rows * step.n_kv_heads
     cdef Tiling tiling
-    tiling.heads = pieces(sharing, splits)
+    tiling.parts = pieces(p.n_keys, PAGE) if job == TO_COMMON else 1
+    if job == FROM_COMMON:
+        tiling.parts = pieces(groups, pieces(groups, pieces(2 * p.threads, n_caches)))
+    cdef int64_t splits = pieces(p.threads, n_caches * tiling.parts)
+    tiling.heads = pieces(sharing, max(pieces(sharing, MAX_QUERIES), splits))
     tiling.splits = pieces(sharing, tiling.heads)
     tiling.rows = max(1, min(MAX_QUERIES // tiling.heads, rows // (2 * p.threads)))
     return tiling
 
 
+cdef inline int64_t count_of(Job job, const Step *step, const Pass *p) noexcept nogil:
+    cdef Tiling tiling = tiling_of(job, step, p)
+    return pieces(rows_of(step, p), tiling.rows) * step.n_kv_heads * tiling.splits * tiling.parts
+
+
 cdef int64_t count_tiles(const Step *step, const Pass *p) noexcept nogil:
-    cdef Tiling tiling = tiling_of(step, p)
-    return pieces(rows_of(step, p), tiling.rows) * step.n_kv_heads * tiling.splits
+    return count_of(WHOLE, step, p)
+
+
+cdef int64_t count_pages(const Step *step, const Pass *p) noexcept nogil:
+    return count_of(TO_COMMON, step, p) if is_spread(step, p) else 0
+
+
+cdef int64_t count_attend(const Step *step, const Pass *p) noexcept nogil:
+    return count_of(FROM_COMMON if is_spread(step, p) else WHOLE, step, p)
 
 
 cdef void attend_tile(
-    Job job, const Step *step, const Pass *p, int64_t tile, char *scratch
+    Job job, const Step *step, const Pass *p, int64_t index, char *scratch
 ) noexcept nogil:
-    cdef Tiling tiling = tiling_of(step, p)
+    cdef Tiling tiling = tiling_of(job, step, p)
+    cdef int64_t tile = index // tiling.parts, part = index % tiling.parts
     cdef int64_t d = step.head_dim, n_heads = heads_of(step), sharing = n_heads // step.n_kv_heads
     cdef int64_t row_tiles = pieces(rows_of(step, p), tiling.rows), row, head
     cdef int64_t first_row = tile % row_tiles * tiling.rows
@@ -291,6 +331,11 @@ cdef void attend_tile(
     q.vector_stride = padded(d)
     q.weights = q.vectors + MAX_QUERIES * q.vector_stride
     q.weight_stride = weight_stride(p.n_keys)
+    q.page, q.column, q.n_columns = part, 0, q.vector_stride
+    if job == FROM_COMMON:
+        q.n_columns = pieces(q.vector_stride // GROUP, tiling.parts) * GROUP
+        q.column = part * q.n_columns
+        q.n_columns = min(q.n_columns, q.vector_stride - q.column)
     for row in range(first_row, end_row):
         q.pages = p.pages[row]
         for head in range(first_head, end_head):
@@ -310,7 +355,12 @@ cdef void attend_tile(
 
 cdef void attend(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
     # Queries x to head outputs.
-    attend_tile(WHOLE, step, p, tile, scratch)
+    attend_tile(FROM_COMMON if is_spread(step, p) else WHOLE, step, p, tile, scratch)
+
+
+cdef void score_pages(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    # Queries x to the pass's common memory, as [rows][heads][weight_stride].
+    attend_tile(TO_COMMON, step, p, tile, scratch)
 
 
 cdef void scores(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
@@ -358,10 +408,17 @@ def scratch_bytes(int64_t head_dim, int64_t n_keys):
     return MAX_QUERIES * (padded(head_dim) + weight_stride(n_keys)) * sizeof(float)
 
 
+def common_bytes(int64_t threads, int64_t n_keys):
+    """The memory that all the threads need together."""
+    return 2 * threads * weight_stride(n_keys) * sizeof(float)
+
+
 PAGE_POSITIONS = PAGE
+#: By a kernel's address, the kernel that must run on the same step in a wave before it.
+LEADS = {<uintptr_t>attend: {"run": <uintptr_t>score_pages, "count": <uintptr_t>count_pages}}
 KERNELS = {
     "store": (<uintptr_t>store, 0),
-    "attend": (<uintptr_t>attend, <uintptr_t>count_tiles),
+    "attend": (<uintptr_t>attend, <uintptr_t>count_attend),
     "scores": (<uintptr_t>scores, <uintptr_t>count_tiles),
     "softmax": (<uintptr_t>softmax_row, <uintptr_t>count_rows),
     "pattern": (<uintptr_t>pattern, <uintptr_t>count_tiles),

@@ -1,23 +1,15 @@
-"""Kernels of the backward pass. docs/arithmetic.md has the order of each sum.
+"""Kernels of the backward pass, but for its matmul. docs/arithmetic.md has the order of each sum.
 
 Those of attention read other rows of their sequence, which must lie whole in the pass.
 """
 from libc.math cimport sqrtf
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, group_sum, prefetch, vadd, vf, vfma,
-    vload_n, vmul, vsplat, vstore_n, vsub,
+    GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub,
 )
-from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
-
-
-cdef extern from "simd/dequantize.h" nogil:
-    int64_t byte_of_column(int kind, int64_t column)
-    void dequantize_columns(
-        int kind, const uint8_t *row, int64_t first, int64_t count, float *out
-    )
+from ember._step cimport Pass, Step, out_row, rows_of, x_row
 
 
 cdef extern from "simd/slopes.h" nogil:
@@ -28,63 +20,6 @@ cdef extern from "simd/slopes.h" nogil:
     vf exact_gelu_slope(vf x)
     vf exact_gelu_ratio(vf x)
     vf softcap_slope(vf x, vf cap)
-
-
-cdef enum:
-    TILE_TOKENS = 120       # that share a dequantizing of weights
-    TILE_COLUMNS = 64
-    PANEL_ROWS = 64         # 16 KB of weights, which stay in the first-level cache
-    ROWS_AHEAD = 16         # A tile reads a little of each row, which no CPU foresees.
-
-
-ctypedef struct Scratch:
-    float panel[PANEL_ROWS * TILE_COLUMNS]
-    float sums[TILE_TOKENS * TILE_COLUMNS]
-    float factors[FLOAT_TILE_TOKENS * PANEL_ROWS]
-
-
-cdef int64_t count_transposed(const Step *step, const Pass *p) noexcept nogil:
-    return pieces(rows_of(step, p), TILE_TOKENS) * pieces(step.width, TILE_COLUMNS)
-
-
-cdef void transposed_matmul(
-    const Step *step, const Pass *p, int64_t index, char *memory
-) noexcept nogil:
-    # out = x times weight[x_width][width]. Each output is one fma chain down the weight's rows.
-    cdef Scratch *scratch = <Scratch *>memory
-    cdef int64_t n_across = pieces(step.width, TILE_COLUMNS), first, depth, i, t, count, at
-    cdef int64_t column = index % n_across * TILE_COLUMNS, token = index // n_across * TILE_TOKENS
-    cdef int64_t columns = min(<int64_t>TILE_COLUMNS, step.width - column)
-    cdef int64_t tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
-    cdef int64_t ahead = ROWS_AHEAD * step.row_bytes + byte_of_column(step.weight_type, column)
-    cdef const uint8_t *row = <const uint8_t *>step.weight
-    if columns < TILE_COLUMNS:
-        memset(scratch.panel, 0, sizeof(scratch.panel))
-    for first from 0 <= first < step.x_width by PANEL_ROWS:
-        depth = min(<int64_t>PANEL_ROWS, step.x_width - first)
-        for i in range(depth):
-            prefetch(<uintptr_t>row + ahead, 256)
-            dequantize_columns(
-                step.weight_type, row, column, columns, scratch.panel + i * TILE_COLUMNS
-            )
-            row += step.row_bytes
-        for t from 0 <= t < tokens by FLOAT_TILE_TOKENS:
-            count = min(<int64_t>FLOAT_TILE_TOKENS, tokens - t)
-            for i in range(count):  # In place, rows of x would all fall in one set of the cache.
-                memcpy(
-                    scratch.factors + i * PANEL_ROWS, x_row(step, p, token + t + i) + first,
-                    depth * sizeof(float),
-                )
-            for at from 0 <= at < columns by GROUP:
-                float_tile(
-                    count, False, depth, scratch.factors, PANEL_ROWS, scratch.panel + at,
-                    TILE_COLUMNS, scratch.sums + t * TILE_COLUMNS + at, TILE_COLUMNS, first == 0,
-                )
-    for t in range(tokens):
-        memcpy(
-            out_row(step, p, token + t) + column, scratch.sums + t * TILE_COLUMNS,
-            columns * sizeof(float),
-        )
 
 
 cdef inline float dot(const float *x, const float *y, int64_t n) noexcept nogil:
@@ -342,11 +277,10 @@ cdef void over_queries(const Step *step, const Pass *p, int64_t row, char *scrat
 
 def scratch_bytes(int64_t width, int64_t n_keys):
     """The scratch memory that a thread needs, for norms of up to this width."""
-    return max(sizeof(Scratch), width * sizeof(float), n_keys * sizeof(int64_t))
+    return max(width * sizeof(float), n_keys * sizeof(int64_t))
 
 
 KERNELS = {
-    "transposed_matmul": (<uintptr_t>transposed_matmul, <uintptr_t>count_transposed),
     "rms_norm_gradient": (<uintptr_t>rms_norm_gradient, 0),
     "layer_norm_gradient": (<uintptr_t>layer_norm_gradient, 0),
     "silu_slope": (<uintptr_t>by_silu, 0),

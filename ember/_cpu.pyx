@@ -2,6 +2,7 @@
 
 cdef extern from "simd/detect.h":
     bint has_avx2()
+    bint has_avxvnni()
     bint has_avx512()
     bint has_neon()
     bint HAS_OPENMP
@@ -13,5 +14,6 @@ COMPILER = COMPILER_VERSION.decode("ascii")
 
 def supported_levels():
     """The CPU levels that can run here, slowest first."""
-    runs = {"portable": True, "avx2": has_avx2(), "avx512": has_avx512(), "neon": has_neon()}
+    runs = {"portable": True, "avx2": has_avx2(), "avxvnni": has_avxvnni()}
+    runs |= {"avx512": has_avx512(), "neon": has_neon()}
     return [level for level in runs if runs[level]]

@@ -1,7 +1,7 @@
 """Kernels of a mixture of experts: choosing them, sorting rows by expert, and summing the results.
 
 A pair is a row and one of the experts that it uses. A value with `slots` has a row for each pair,
-sorted by expert, so one expert's pairs are an ordinary batch for the matmul of _q8.
+sorted by expert, so one expert's pairs are an ordinary batch for the matmuls of _q8 and _floats.
 
 No count of tiles may depend on the routing: a thread that lags counts a wave's tiles when later
 waves have already reused its buffers. So counts are upper bounds, and spare tiles do nothing.
@@ -52,7 +52,7 @@ ctypedef struct Kernel:
     Count count
 
 
-cdef Kernel quantize, matmul, transposed_matmul
+cdef Kernel quantize, matmul, float_matmul, transposed_matmul
 cdef int64_t token_block_bytes
 
 
@@ -237,10 +237,14 @@ cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
     return count_batched(matmul, step, p)
 
 
+cdef int64_t count_floats(const Step *step, const Pass *p) noexcept nogil:
+    return count_batched(float_matmul, step, p)
+
+
 cdef void matmul_floats(
     const Step *step, const Pass *p, int64_t index, char *scratch
 ) noexcept nogil:
-    run_batched(matmul, step.x_width * sizeof(float), step, p, index, scratch)
+    run_batched(float_matmul, step.x_width * sizeof(float), step, p, index, scratch)
 
 
 cdef void matmul_blocks(
@@ -355,8 +359,9 @@ cdef void up_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) 
 
 def borrow(dict kernels, int64_t block_bytes):
     """Take the kernels that these call from the same level's other modules."""
-    global quantize, matmul, transposed_matmul, token_block_bytes
+    global quantize, matmul, float_matmul, transposed_matmul, token_block_bytes
     quantize, matmul = kernel_at(kernels["quantize"]), kernel_at(kernels["matmul"])
+    float_matmul = kernel_at(kernels["float_matmul"])
     transposed_matmul = kernel_at(kernels["transposed_matmul"])
     token_block_bytes = block_bytes
 
@@ -371,7 +376,7 @@ KERNELS = {
     "sort_pairs": (<uintptr_t>sort_pairs, <uintptr_t>count_sort),
     "gather": (<uintptr_t>gather, 0),
     "gather_blocks": (<uintptr_t>gather_blocks, 0),
-    "expert_matmul_floats": (<uintptr_t>matmul_floats, <uintptr_t>count_matmul),
+    "expert_matmul_floats": (<uintptr_t>matmul_floats, <uintptr_t>count_floats),
     "expert_matmul_blocks": (<uintptr_t>matmul_blocks, <uintptr_t>count_matmul),
     "expert_transposed": (<uintptr_t>transposed, <uintptr_t>count_transposed),
     "combine": (<uintptr_t>combine, 0),

@@ -1,26 +1,13 @@
+from numpy import uint8
+from numpy.typing import NDArray
+
 class Program:
     def __init__(self, waves: list[list[dict[str, float]]]) -> None: ...
-    def run(
-        self,
-        first: int,
-        last: int,
-        n_rows: int,
-        n_logit_rows: int,
-        n_keys: int,
-        threads: int,
-        tokens: int,
-        positions: int,
-        pages: int,
-        buffers: int,
-        walks: int,
-        n_walks: int,
-        scratch: int,
-        scratch_bytes: int,
-        progress: int,
-        masks: int,
-        fixed_rows: int,
-        hears_signals: int,
-        n_slots: int,
-    ) -> None: ...
+    def count_tiles(self, wave: int, arguments: tuple[int, ...]) -> int: ...
+    def run(self, first: int, last: int, arguments: tuple[int, ...]) -> None: ...
+
+class Team:
+    def __init__(self, threads: int, masks: NDArray[uint8] | None) -> None: ...
+    def share(self, work: int, job: int, n_tiles: int, scratch_bytes: int) -> None: ...
 
 def use_openmp_in(process: int) -> None: ...

@@ -4,13 +4,13 @@ A wave is either a chain of row kernels, which one thread takes a row through, o
 independent tiled kernels. The kernels come from the other modules, as function pointers.
 The threads are OpenMP's in the process that `use_openmp_in` names, and elsewhere simd/crew.h's.
 """
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 from libc.string cimport memset
 from posix.unistd cimport getpid
 
-from ember._step cimport Count, Pass, Run, Step, Walk, pieces, rows_of
+from ember._step cimport Count, Pass, Run, Share, Step, Walk, pieces, rows_of
 
 
 cdef extern from "Python.h":
@@ -32,7 +32,8 @@ cdef extern from "simd/affinity.h" nogil:
 
 cdef extern from "simd/atomics.h" nogil:
     int64_t read_counter(const int64_t *counter)
-    void add_to_counter(int64_t *counter, int64_t amount)
+    void set_counter(int64_t *counter, int64_t count)
+    int64_t add_to_counter(int64_t *counter, int64_t amount)
     bint change_counter(int64_t *counter, int64_t before, int64_t after)
     void await_count(const int64_t *counter, int64_t count)
 
@@ -51,7 +52,7 @@ cdef extern from "simd/crew.h" nogil:
 cdef enum:
     SIGNAL_PERIOD_MS = 100  # Taking the GIL can cost 5 ms, during which the other threads go on.
     TILES_A_CLOCK = 16      # Tiles between readings of the clock, so that short ones do not pay.
-    MAX_RUNS = 64           # With more threads than this, several start on one run of tiles.
+    MAX_RUNS = 256          # With more threads than this, several start on one run of tiles.
 
 
 # A count that threads share. It fills a cache line, so that two counts do not slow each other.
@@ -60,15 +61,18 @@ ctypedef struct Counter:
     char padding[56]
 
 
-# How the threads of a region are set up, and whether they should give up.
-ctypedef struct Team:
+# How the threads of a region are set up, how far they are, and whether they should give up.
+# Waiting threads read only `n_ended`, which changes once in a wave.
+ctypedef struct Region:
     char *scratch
     int64_t scratch_bytes   # for each thread
     const CpuMask *masks    # one for each thread, or NULL
-    Counter *done           # for each wave
-    Counter *taken          # for each run: its tiles, in all the waves so far
     int64_t signals_due_ms  # when the caller's thread next runs Python's signal handlers; 0: never
     int64_t interrupted     # 1 once a handler has raised an exception
+    char padding[64]
+    Counter n_ended         # waves
+    Counter n_done          # tiles of the current wave
+    Counter taken[MAX_RUNS]  # for each run: its wave << 32, plus the tiles claimed in that wave
 
 
 # What a thread had before the region. It may be the caller's, or serve other libraries.
@@ -88,7 +92,7 @@ ctypedef struct Job:
     const Wave *waves
     int64_t n_waves
     const Pass *p
-    Team *team
+    Region *region
 
 
 cdef int64_t count_tiles(const Wave *wave, const Pass *p) noexcept nogil:
@@ -105,24 +109,24 @@ cdef inline int64_t now_ms() noexcept nogil:
     return now_ns() // 1000000
 
 
-cdef void hear_signals(Team *team) noexcept nogil:
-    if team.signals_due_ms and now_ms() >= team.signals_due_ms:
+cdef void hear_signals(Region *region) noexcept nogil:
+    if region.signals_due_ms and now_ms() >= region.signals_due_ms:
         with gil:
             if PyErr_CheckSignals():
-                add_to_counter(&team.interrupted, 1)
-        team.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS
+                add_to_counter(&region.interrupted, 1)
+        region.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS
 
 
 cdef void run_tile(
-    const Wave *wave, const Pass *p, int64_t tile, Team *team, int thread
+    const Wave *wave, const Pass *p, int64_t tile, Region *region, int thread
 ) noexcept nogil:
     cdef int64_t i, count
     cdef const Step *step
-    cdef char *scratch = team.scratch + thread * team.scratch_bytes
-    if read_counter(&team.interrupted):
+    cdef char *scratch = region.scratch + thread * region.scratch_bytes
+    if read_counter(&region.interrupted):
         return
     if thread == 0 and tile % TILES_A_CLOCK == 0:
-        hear_signals(team)
+        hear_signals(region)
     for i in range(wave.n_steps):
         step = &wave.steps[i]
         if step.count:
@@ -135,13 +139,9 @@ cdef void run_tile(
             (<Run>step.run)(step, p, tile, scratch)
 
 
-cdef inline int count_runs(const Pass *p) noexcept nogil:
-    return min(p.threads, <int>MAX_RUNS)
-
-
-cdef ThreadState enter_region(const Team *team, int thread) noexcept nogil:
+cdef ThreadState enter_region(const Region *region, int thread) noexcept nogil:
     cdef ThreadState before
-    before.confined = team.masks != NULL and confine_thread(team.masks + thread, &before.mask)
+    before.confined = region.masks != NULL and confine_thread(region.masks + thread, &before.mask)
     before.float_mode = swap_float_mode(IEEE_MODE)
     return before
 
@@ -152,64 +152,73 @@ cdef void leave_region(const ThreadState *before) noexcept nogil:
         release_thread(&before.mask)
 
 
+cdef inline void note_done(Region *region, int64_t wave, int64_t own, int64_t total) noexcept nogil:
+    if own and add_to_counter(&region.n_done.count, own) == total:
+        set_counter(&region.n_done.count, 0)
+        set_counter(&region.n_ended.count, wave + 1)
+
+
 cdef int64_t take_from_run(
-    const Job *job, int64_t wave, int64_t end, int64_t *taken, int64_t goal, int thread
+    const Job *job, int64_t wave, int64_t first, int64_t end, int64_t *taken, int thread
 ) noexcept nogil:
-    # Works on one run of a wave's tiles, which ends before tile `end`. `taken` counts the run's
-    # tiles that any thread has claimed, in all waves so far, and is `goal` when none is left. Each
-    # claim is half of what is left. Returns how many tiles this thread did.
-    cdef int64_t size, tile, total = 0, left = goal - read_counter(taken)
-    while left > 0:
-        size = pieces(left, 2)
-        if change_counter(taken, goal - left, goal - left + size):
-            for tile in range(end - left, end - left + size):
-                run_tile(&job.waves[wave], job.p, tile, job.team, thread)
-            total += size
-        left = goal - read_counter(taken)
-    return total
+    # Works on one run of a wave's tiles, and returns how many this thread did. Each claim is half
+    # of what is left. A counter that a later wave has used shows that nothing is left.
+    cdef int64_t seen, start, stop, tile, total = 0, none = wave << 32
+    while True:
+        seen = read_counter(taken)
+        start = first + max(seen - none, 0)
+        if start >= end:
+            return total
+        stop = start + pieces(end - start, 2)
+        if change_counter(taken, seen, none + stop - first):
+            for tile in range(start, stop):
+                run_tile(&job.waves[wave], job.p, tile, job.region, thread)
+            total += stop - start
 
 
 cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
     # A wave's tiles are cut into runs of consecutive tiles, one for each thread, so that a thread
     # reads on where its prefetches lead. When its own run is done it helps with the others, so a
-    # slow thread holds up little.
+    # slow thread holds up little. It looks at them only until the wave has ended, so the time that
+    # a wave loses does not grow with their number.
     #
     # A wave ends when its tiles are done. A barrier would wait for every thread, even one that
     # has no core, and so triples a decode step beside a busy neighbour.
     cdef Job job = (<Job *>given)[0]
-    cdef int run, turn, n_runs = count_runs(job.p)
-    cdef int64_t i, n_tiles, first, end, n_done
-    cdef int64_t goals[MAX_RUNS]
-    cdef ThreadState before = enter_region(job.team, thread)
-    memset(goals, 0, sizeof(goals))
-    for i in range(job.n_waves):
-        n_tiles, n_done = count_tiles(&job.waves[i], job.p), 0
+    cdef int64_t *n_ended = &job.region.n_ended.count
+    cdef int64_t wave = 0, n_tiles, n_runs, turn, run, n_done
+    cdef ThreadState before = enter_region(job.region, thread)
+    while wave < job.n_waves:
+        n_tiles = count_tiles(&job.waves[wave], job.p)
+        n_runs = min(n_tiles, <int64_t>job.p.threads, <int64_t>MAX_RUNS)
         for turn in range(n_runs):
             run = (thread + turn) % n_runs
-            first, end = pieces(n_tiles * run, n_runs), pieces(n_tiles * (run + 1), n_runs)
-            goals[run] += end - first
-            if first < end:
-                n_done += take_from_run(
-                    &job, i, end, &job.team.taken[run].count, goals[run], thread
-                )
-        if n_done:
-            add_to_counter(&job.team.done[i].count, n_done)
-        await_count(&job.team.done[i].count, n_tiles)
+            n_done = take_from_run(
+                &job, wave, pieces(n_tiles * run, n_runs), pieces(n_tiles * (run + 1), n_runs),
+                &job.region.taken[run].count, thread,
+            )
+            note_done(job.region, wave, n_done, n_tiles)
+            if read_counter(n_ended) > wave:
+                break
+        if n_tiles:
+            await_count(n_ended, wave + 1)
+        wave = max(wave + 1, read_counter(n_ended))
     leave_region(&before)
 
 
 cdef void take_fixed_rows(void *given, int thread, int threads) noexcept nogil:
     # Each of the `threads` must run this, and all at once.
     cdef Job job = (<Job *>given)[0]
-    cdef int64_t i, n_tiles, first, end, tile
-    cdef ThreadState before = enter_region(job.team, thread)
-    for i in range(job.n_waves):
-        n_tiles = count_tiles(&job.waves[i], job.p)
+    cdef int64_t wave, n_tiles, first, end, tile
+    cdef ThreadState before = enter_region(job.region, thread)
+    for wave in range(job.n_waves):
+        n_tiles = count_tiles(&job.waves[wave], job.p)
         first, end = pieces(n_tiles * thread, threads), pieces(n_tiles * (thread + 1), threads)
         for tile in range(first, end):
-            run_tile(&job.waves[i], job.p, tile, job.team, thread)
-        add_to_counter(&job.team.done[i].count, 1)
-        await_count(&job.team.done[i].count, threads)
+            run_tile(&job.waves[wave], job.p, tile, job.region, thread)
+        if n_tiles:
+            note_done(job.region, wave, 1, threads)
+            await_count(&job.region.n_ended.count, wave + 1)
     leave_region(&before)
 
 
@@ -251,8 +260,59 @@ def use_openmp_in(int64_t process):
     openmp_process = process
 
 
-cdef int raise_if(bint exception_pending) except -1:
-    return -1 if exception_pending else 0
+cdef int run_waves(
+    const Wave *waves, int64_t n_waves, const Pass *p, char *scratch, int64_t scratch_bytes,
+    uintptr_t masks, bint fixed_rows, bint hears_signals,
+) except -1:
+    cdef Region region
+    cdef Job job = Job(waves, n_waves, p, &region)
+    region.scratch, region.scratch_bytes = scratch, scratch_bytes
+    region.masks = <const CpuMask *>masks
+    region.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0
+    region.interrupted = region.n_ended.count = region.n_done.count = 0
+    memset(region.taken, 0, min(p.threads, <int>MAX_RUNS) * sizeof(Counter))
+    if getpid() == openmp_process:
+        with nogil:
+            run_with_openmp(&job, fixed_rows)
+    else:
+        run_with_a_crew(&job, fixed_rows)
+    return -1 if region.interrupted else 0  # The handler's exception is pending.
+
+
+cdef void run_shared(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    (<Share>step.weight)(<void *>step.bias, tile, scratch)
+
+
+cdef class Team:
+    """A model's threads, for work that is in no plan. Other modules call it through _share.pxd."""
+
+    cdef int threads
+    cdef uintptr_t masks
+    cdef object masks_owner
+
+    def __cinit__(self, int threads, masks):
+        self.threads, self.masks_owner = threads, masks
+        self.masks = 0 if masks is None else masks.ctypes.data
+
+    def __reduce__(self):
+        return type(None), ()  # A result that is pickled leaves its model's threads behind.
+
+    def share(self, uintptr_t work, uintptr_t job, int64_t n_tiles, int64_t scratch_bytes):
+        # All threads take part, however few the tiles: libgomp would end those left out.
+        cdef Step step
+        cdef Pass p
+        cdef Wave wave = Wave(&step, 1)
+        memset(&step, 0, sizeof(Step))
+        memset(&p, 0, sizeof(Pass))
+        step.run, step.weight, step.bias = <uintptr_t>run_shared, work, job
+        p.n_rows, p.threads = n_tiles, self.threads
+        cdef char *scratch = <char *>PyMem_Malloc(self.threads * scratch_bytes)
+        if scratch == NULL:
+            raise MemoryError
+        try:
+            run_waves(&wave, 1, &p, scratch, scratch_bytes, self.masks, False, False)
+        finally:
+            PyMem_Free(scratch)
 
 
 cdef class Program:
@@ -277,33 +337,24 @@ cdef class Program:
         PyMem_Free(self.steps)
         PyMem_Free(self.waves)
 
-    def run(
-        self, int64_t first, int64_t last, int64_t n_rows, int64_t n_logit_rows, int64_t n_keys,
-        int threads, uintptr_t tokens, uintptr_t positions, uintptr_t pages, uintptr_t buffers,
-        uintptr_t walks, int64_t n_walks,
-        uintptr_t scratch, int64_t scratch_bytes, uintptr_t progress, uintptr_t masks,
-        bint fixed_rows, bint hears_signals, int64_t n_slots,
-    ):
-        """Run waves first to last - 1 without the GIL. Only the main thread `hears_signals`.
+    def count_tiles(self, int64_t wave, arguments):
+        """The pieces of work that threads can share in a wave. `arguments` are those of `run`."""
+        cdef Pass p = pass_of(arguments)
+        return count_tiles(self.waves + wave, &p)
 
-        `progress` is a cache line of memory for each wave.
-        """
-        cdef Pass p = Pass(
-            n_rows, n_logit_rows, n_keys, threads, <const int32_t *>tokens,
-            <const int32_t *>positions, <const Walk *>walks, n_walks,
-            <char ***>pages, <char **>buffers, n_slots,
+    def run(self, int64_t first, int64_t last, arguments):
+        """Run waves first to last - 1 without the GIL. See backends/cpu/program.py's arguments."""
+        cdef Pass p = pass_of(arguments)
+        run_waves(
+            self.waves + first, last - first, &p, <char *><uintptr_t>arguments.scratch,
+            arguments.scratch_bytes, arguments.masks, arguments.fixed_rows, arguments.hears_signals,
         )
-        cdef Counter taken[MAX_RUNS]
-        cdef Team team = Team(
-            <char *>scratch, scratch_bytes, <const CpuMask *>masks, <Counter *>progress, &taken[0],
-            now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0, 0,
-        )
-        cdef Job job = Job(self.waves + first, last - first, &p, &team)
-        memset(team.done, 0, job.n_waves * sizeof(Counter))
-        memset(taken, 0, count_runs(&p) * sizeof(Counter))
-        if getpid() == openmp_process:
-            with nogil:
-                run_with_openmp(&job, fixed_rows)
-        else:
-            run_with_a_crew(&job, fixed_rows)
-        raise_if(team.interrupted)
+
+
+cdef Pass pass_of(given):
+    return Pass(
+        given.n_rows, given.n_logit_rows, given.n_keys, given.threads,
+        <const int32_t *><uintptr_t>given.tokens, <const int32_t *><uintptr_t>given.positions,
+        <const Walk *><uintptr_t>given.walks, given.n_walks, <char ***><uintptr_t>given.pages,
+        <char **><uintptr_t>given.buffers, given.n_slots, <char *><uintptr_t>given.common,
+    )

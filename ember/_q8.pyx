@@ -1,31 +1,34 @@
-"""Kernels that read weight matrices in place: matmul, its activation blocks, and row lookup.
+"""Kernels that read quantized matrices in place: matmul, its activation blocks, and row lookup.
 
 A few tokens are multiplied straight from the file's layout: simd/tile_table.h says how many. For
 more, GROUP rows at a time are unpacked into a panel that fits the first-level cache, and every
-token passes over it. Both give the sums that simd/int_dots.h and simd/float_tile.h define.
+token passes over it. Both give the sums that simd/int_dots.h defines.
 """
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    BLOCK_VECTORS, FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, float_tile, iadd, imax, isplat,
-    lane_total, largest_magnitude, magnitude_bits, prefetch, round_to_int, vadd, vf, vi, vload,
-    vload_n, vmul, vsplat, vstore_n,
+    BLOCK_VECTORS, GROUP, LANES, PARTS, iadd, imax, isplat, lane_total, largest_magnitude,
+    magnitude_bits, prefetch, round_to_int, vadd, vf, vi, vload, vload_n, vmul, vsplat, vstore_n,
 )
-from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row
 from ember._tiles cimport (
-    F32, FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, TWIN_TOKENS,
-    ZEN5_NEIGHBOURS, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile,
-    is_quantized, is_zen5, made_by_intel, most_without_panel, reads_in_streams, reads_packed,
-    span_blocks, span_bytes, store_levels, store_sums, takes_twins, twin_tile, unpack_floats,
-    unpack_rows,
+    FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, TWIN_TOKENS, ZEN5_NEIGHBOURS,
+    PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile, is_quantized, is_zen5,
+    made_by_intel, most_without_panel, reads_in_streams, reads_packed, span_blocks, span_bytes,
+    store_levels, store_sums, takes_twins, twin_tile, unpack_rows,
 )
+
+
+cdef extern from "simd/dequantize.h" nogil:
+    void widen_floats(int kind, const uint8_t *p, int64_t count, float *out)
 
 
 cdef extern from "simd/limits.h" nogil:
     int64_t read_in_streams(const uint8_t *data, int64_t n_bytes)
     int64_t sum_products(bint fast, int64_t rounds)
+    int64_t sum_float_products(int64_t rounds)
 
 
 cdef extern from "simd/vector.h" nogil:
@@ -39,7 +42,7 @@ cdef extern from "simd/vector.h" nogil:
 cdef enum:
     TILE_TOKENS = 128       # that share an unpacking of weights; a multiple of INT_TILE_TOKENS
     PANEL_BLOCKS = 16       # 19 KB of pairs, or 11 of quads; a multiple of every type's span
-    PANEL_COLUMNS = 256     # 16 KB of float weights
+    FEWEST_TOKENS = 16      # in a tile that is cut short for more threads
 
 
 cdef bint as_intel = made_by_intel(), as_zen5 = is_zen5()
@@ -51,6 +54,8 @@ ctypedef struct Tile:
     bint packed                 # whether w is in a packed copy
     int64_t columns
     int64_t tokens
+    int64_t first               # its first token among those that were quantized as one Tile
+    int64_t n_quantized         # how many those are
     const float *bias
     float *out
     int64_t out_stride
@@ -65,7 +70,6 @@ ctypedef struct Company:
 # For one Tile. A thread has two of these, and after them room for GROUP weight rows.
 ctypedef struct Scratch:
     PanelBlock blocks[PANEL_BLOCKS]
-    float columns[PANEL_COLUMNS * GROUP]
     float sums[TILE_TOKENS * GROUP]
 
 
@@ -179,8 +183,9 @@ cdef void multiply_by_panels(
                 )
                 ahead += depth * share
         for t from 0 <= t < tokens by most:
-            count, company = min(most, tokens - t), company_of(t, tokens)
-            own = x + company.first * blocks + first * company.size + t - company.first
+            count, company = min(most, tokens - t), company_of(tiles.first + t, tiles.n_quantized)
+            own = x + company.first * blocks + first * company.size
+            own += tiles.first + t - company.first
             if n_tiles == 2:
                 twin_tile(
                     kind, step.fast, count, scratch[0].blocks, scratch[1].blocks, depth, own,
@@ -219,67 +224,20 @@ cdef void multiply_in_streams(
                 out_row(step, p, t)[row] = total + bias[row] if bias else total
 
 
-cdef inline int64_t float_size(int kind) noexcept nogil:
-    return 4 if kind == F32 else 2
-
-
-cdef void unpack_columns(
-    int kind, const uint8_t *w, int64_t stride, int64_t depth, float *out, uintptr_t ahead
-) noexcept nogil:
-    # out[depth][GROUP], first LANES lanes = depth columns of the LANES float rows at w.
-    cdef int64_t size = float_size(kind), n_bytes = depth * size, done = 0, lane
-    cdef uint8_t tail[LANES * 16]
-    while done + 16 <= n_bytes:
-        prefetch(ahead + done * LANES, 16 * LANES)
-        unpack_floats(kind, w + done, stride, out)
-        out += (4 if kind == F32 else 8) * GROUP
-        done += 16
-    if done < n_bytes:
-        memset(tail, 0, sizeof(tail))
-        for lane in range(LANES):
-            memcpy(tail + 16 * lane, w + lane * stride + done, n_bytes - done)
-        unpack_floats(kind, tail, 16, out)
-
-
-cdef void multiply_floats(
-    const Step *step, const Tile *tile, const float *x, Scratch *scratch
-) noexcept nogil:
-    # As multiply_by_panels, for F32, F16 and BF16 rows.
-    cdef int kind = step.weight_type, part
-    cdef int64_t stride = step.row_bytes, size = float_size(kind), first, depth, t, count
-    cdef uintptr_t ahead = <uintptr_t>tile.w + GROUP * stride
-    for first from 0 <= first < step.x_width by PANEL_COLUMNS:
-        depth = min(<int64_t>PANEL_COLUMNS, step.x_width - first)
-        for part in range(PARTS):
-            unpack_columns(
-                kind, tile.w + part * LANES * stride + first * size, stride, depth,
-                scratch.columns + part * LANES, ahead,
-            )
-            ahead += LANES * depth * size
-        for t from 0 <= t < tile.tokens by FLOAT_TILE_TOKENS:
-            count = min(<int64_t>FLOAT_TILE_TOKENS, tile.tokens - t)
-            float_tile(
-                count, False, depth, x + t * step.x_width + first, step.x_width, scratch.columns,
-                GROUP, scratch.sums + t * GROUP, GROUP, first == 0,
-            )
-            if first + depth == step.x_width:
-                write_out(tile, scratch, t, count)
-
-
 cdef inline Tile tile_at(
-    const Step *step, const Pass *p, int64_t token, int64_t column, uint8_t *padded
+    const Step *step, const Pass *p, int64_t token, int64_t most, int64_t column, uint8_t *padded
 ) noexcept nogil:
     # The last group of a matrix may lack rows, and is then copied to `padded`.
     cdef Tile tile
     tile.w = <const uint8_t *>step.weight + column * step.row_bytes
     tile.columns = min(<int64_t>GROUP, step.width - column)
-    tile.tokens = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token)
+    tile.tokens, tile.first = min(most, rows_of(step, p) - token), token % TILE_TOKENS
+    tile.n_quantized = min(<int64_t>TILE_TOKENS, rows_of(step, p) - token + tile.first)
     tile.bias = <const float *>step.bias + column if step.bias else NULL
     tile.out = out_row(step, p, token) + column
     tile.out_stride = step.width
-    tile.packed = (
-        step.packed != 0 and tile.columns == GROUP and reads_packed(step.weight_type, tile.tokens)
-    )
+    tile.packed = step.packed != 0 and tile.columns == GROUP
+    tile.packed &= reads_packed(step.weight_type, tile.n_quantized)
     if tile.packed:
         tile.w = <const uint8_t *>step.packed + column * step.row_bytes
 
@@ -300,13 +258,19 @@ cdef inline int64_t count_across(const Step *step, bint twins) noexcept nogil:
     return pieces(step.width, 2 * GROUP) if twins else pieces(step.width, GROUP)
 
 
+cdef inline int64_t tile_tokens(const Step *step, const Pass *p) noexcept nogil:
+    cdef int64_t most = TILE_TOKENS, across = pieces(step.width, GROUP)
+    while most > FEWEST_TOKENS and pieces(rows_of(step, p), most) * across < wanted_tiles(p):
+        most //= 2
+    return most
+
+
 cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
-    return pieces(rows_of(step, p), TILE_TOKENS) * count_across(step, has_twins(step, p))
+    return pieces(rows_of(step, p), tile_tokens(step, p)) * count_across(step, has_twins(step, p))
 
 
 cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) noexcept nogil:
-    # out = x times weight[width][x_width] transposed, plus bias. For quantized weights x is
-    # TokenBlocks.
+    # out = x times weight[width][x_width] transposed, plus bias. x is TokenBlocks.
     cdef Scratch *scratch = <Scratch *>memory
     # How many groups may be read in streams. It is odd, so that the streams fall in different sets
     # of the cache. The groups left over are read as neighbouring rows.
@@ -318,16 +282,16 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
 
     cdef bint twins = has_twins(step, p)
     cdef int64_t columns = 2 * GROUP if twins else GROUP, n_across = count_across(step, twins)
-    cdef int64_t column = index % n_across * columns, token = index // n_across * TILE_TOKENS
+    cdef int64_t most = tile_tokens(step, p)
+    cdef int64_t column = index % n_across * columns, token = index // n_across * most
     cdef int i, n_tiles = pieces(min(columns, step.width - column), GROUP)
     cdef Tile tiles[2]
     for i in range(n_tiles):
-        tiles[i] = tile_at(step, p, token, column + i * GROUP, <uint8_t *>(scratch + 2))
-    if not is_quantized(step.weight_type):
-        multiply_floats(step, tiles, x_row(step, p, token), scratch)
-        return
-    cdef TokenBlock *x = <TokenBlock *>p.buffers[step.x] + token * (step.x_width // 32)
-    if n_tiles == 1 and tiles[0].tokens <= most_without_panel(step.weight_type, tiles[0].packed):
+        tiles[i] = tile_at(step, p, token, most, column + i * GROUP, <uint8_t *>(scratch + 2))
+    cdef TokenBlock *x = <TokenBlock *>p.buffers[step.x]
+    x += (token - tiles[0].first) * (step.x_width // 32)
+    cdef int64_t most_direct = most_without_panel(step.weight_type, tiles[0].packed)
+    if n_tiles == 1 and tiles[0].n_quantized <= most_direct:
         multiply_directly(step, tiles, x, scratch)
     else:
         multiply_by_panels(step, tiles, n_tiles, x, scratch)
@@ -339,22 +303,18 @@ cdef void dequantize_row(
     # A stride of 0 puts the one row in every lane, so the matmul's unpacking serves here too.
     cdef int kind = step.weight_type
     cdef const uint8_t *w = <const uint8_t *>step.weight + index * step.row_bytes
-    cdef int64_t first, depth, i
-    for first from 0 <= first < step.width by PANEL_COLUMNS:
-        depth = min(<int64_t>PANEL_COLUMNS, step.width - first)
-        if is_quantized(kind):
-            unpack_rows(
-                kind, True, False, w + bytes_before(kind, first // 32), 0, 0, depth // 32,
-                scratch.blocks, <uintptr_t>w, 0,
-            )
-            for i in range(depth // 32):
-                first_row(kind, &scratch.blocks[i], out + first + 32 * i)
-        else:
-            unpack_columns(
-                kind, w + first * float_size(kind), 0, depth, scratch.columns, <uintptr_t>w
-            )
-            for i in range(depth):
-                out[first + i] = scratch.columns[i * GROUP]
+    cdef int64_t first, depth, i, blocks = step.width // 32
+    if not is_quantized(kind):
+        widen_floats(kind, w, step.width, out)
+        return
+    for first from 0 <= first < blocks by PANEL_BLOCKS:
+        depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
+        unpack_rows(
+            kind, True, False, w + bytes_before(kind, first), 0, 0, depth, scratch.blocks,
+            <uintptr_t>w, 0,
+        )
+        for i in range(depth):
+            first_row(kind, &scratch.blocks[i], out + 32 * (first + i))
 
 
 cdef void embed_token(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -387,11 +347,11 @@ def read_memory(uintptr_t address, int64_t n_bytes):
     return n_bytes
 
 
-def multiply_add(bint fast, int64_t rounds):
+def multiply_add(bint quantized, bint fast, int64_t rounds):
     """Sum products as fast as one thread can, without the GIL. Returns how many."""
     cdef int64_t n_products
     with nogil:
-        n_products = sum_products(fast, rounds)
+        n_products = sum_products(fast, rounds) if quantized else sum_float_products(rounds)
     return n_products
 
 

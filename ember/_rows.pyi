@@ -1,3 +1,1 @@
 KERNELS: dict[str, tuple[int, int]]
-
-def exp_below(x: int, out: int, n: int, top: float) -> None: ...

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vexp, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
+    GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
     vstore_n, vsub,
 )
 from ember._step cimport Pass, Step, out_row, x_row
@@ -186,15 +186,6 @@ cdef void exact_gelu(const Step *step, const Pass *p, int64_t row, char *scratch
 
 cdef void softcap(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     each_value(SOFTCAP, step, p, row)
-
-
-def exp_below(uintptr_t x, uintptr_t out, int64_t n, float top):
-    """out[n] = exp(x[n] - top), for samplers."""
-    cdef int64_t i
-    cdef vf v
-    for i from 0 <= i < n by LANES:
-        v = vexp(vsub(vload_n(<const float *>x + i, n - i), vsplat(top)))
-        vstore_n(<float *>out + i, v, n - i)
 
 
 KERNELS = {

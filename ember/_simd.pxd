@@ -47,7 +47,18 @@ cdef extern from "simd/float_tile.h" nogil:
     enum:
         FLOAT_TILE_TOKENS
 
-    void float_tile(
-        int rows, bint halves, int64_t depth, const float *a, int64_t a_stride, const void *b,
-        int64_t b_stride, float *c, int64_t c_stride, bint from_zero,
-    )
+    ctypedef struct Product:
+        const float *a
+        int64_t a_stride
+        const void *b
+        int64_t b_stride
+        int64_t b_apart
+        bint halves
+        float *c
+        int64_t c_stride
+        bint from_zero
+        uintptr_t ahead
+        int64_t ahead_step
+
+    int64_t count_float_tiles(int64_t rows, int64_t groups)
+    void float_product(int64_t rows, int64_t groups, int64_t depth, Product *p)

@@ -51,6 +51,7 @@ ctypedef struct Pass:
     char ***pages           # for each row, its sequence's cache pages
     char **buffers
     int64_t n_slots         # the most experts that an experiment has given a row
+    char *common            # scratch memory of all the threads, from one wave to the next
 
 
 # Does one row or tile. `scratch` belongs to the thread and is aligned to 64 bytes.
@@ -58,6 +59,9 @@ ctypedef void (*Run)(const Step *step, const Pass *p, int64_t index, char *scrat
 
 # How many tiles a step has.
 ctypedef int64_t (*Count)(const Step *step, const Pass *p) noexcept nogil
+
+# As a Run, for work that is in no plan: see _share.pxd.
+ctypedef void (*Share)(void *job, int64_t index, char *scratch) noexcept nogil
 
 
 cdef inline int64_t rows_of(const Step *step, const Pass *p) noexcept nogil:
@@ -76,3 +80,8 @@ cdef inline float *x_row(const Step *step, const Pass *p, int64_t row) noexcept 
 
 cdef inline int64_t pieces(int64_t total, int64_t size) noexcept nogil:
     return (total + size - 1) // size
+
+
+cdef inline int64_t wanted_tiles(const Pass *p) noexcept nogil:
+    # With fewer tiles, the threads that get one more than the others would keep those waiting.
+    return 3 * p.threads if p.threads > 1 else 1

@@ -6,7 +6,6 @@ from ember._simd cimport vi
 
 cdef extern from "simd/int_dots.h" nogil:
     enum:
-        F32
         FEW_TOKENS
         INT_TILE_TOKENS
 
@@ -16,7 +15,6 @@ cdef extern from "simd/int_dots.h" nogil:
     bint is_quantized(int kind)
     int span_blocks(int kind)
     int span_bytes(int kind)
-    void unpack_floats(int kind, const uint8_t *p, int64_t stride, float *out)
     void store_levels(bint fast, TokenBlock *x, const vi *levels)
     void store_sums(TokenBlock *x, float scale, const int32_t *half_sum)
 

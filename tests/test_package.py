@@ -15,15 +15,15 @@ from ember.experiments.edits import Edit
 ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
-    _cpu _faults _features _kernels _launch _strings _summary version lazy row_tokens errors extras
-    levels readings formats text media plan models convert backends display records experiments
-    runtime api __init__ research audit harness cli __main__
+    _copies _cpu _faults _features _kernels _launch _strings _summary version lazy row_tokens errors
+    extras levels copies readings formats text media plan models convert backends display records
+    experiments runtime api __init__ research audit harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "display": {"errors", "extras", "formats", "lazy"},
     "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
-    | {"formats", "plan"},
+    | {"_copies", "formats", "plan"},
     "experiments": {"_summary", "errors", "formats", "lazy", "plan", "readings", "records"}
     | {"row_tokens"},
 }
@@ -44,10 +44,9 @@ EXPORTS = {
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
-    api.batches api.model api.origins api.prompts api.reader api.results backends.capacity
-    convert.sources display errors experiments.signatures extras formats lazy plan.values
-    readings records research row_tokens
-    runtime.spans text version
+    api.batches api.model api.origins api.piece api.prompts api.reader api.results
+    backends.capacity convert.sources copies display errors experiments.signatures extras formats
+    lazy levels plan.values readings records research row_tokens runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

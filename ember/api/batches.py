@@ -15,7 +15,7 @@ from ember.formats.json_files import Json
 from ember.records.fields import Axes, stored
 from ember.records.origin import Origin
 from ember.records.result import Savable, origin_of, with_origin
-from ember.text.probabilities import softmax
+from ember.text.probabilities import Softmax
 
 Item = TypeVar("Item", Run, Completion, Score)
 
@@ -102,7 +102,7 @@ class Items(Savable):
                 "a batch is compared by its last logits, and this one has none. research.compare "
                 "(ember compare) compares two models layer by layer"
             )
-        cells = np.array([softmax(run.logits[-1]) for run in items])
+        cells = Softmax(run.logits[-1] for run in items).probabilities()
         axes = list(map(display.Axis.numbered, ("prompt", "token"), map(range, cells.shape)))
         return display.Labelled(cells, axes, legend="probability of the next token", signed=False)
 

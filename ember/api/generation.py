@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
@@ -27,8 +26,8 @@ from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
+from ember.text.generation_state import Choice, GenerationState, choose
 from ember.text.generation_state import GenerationSettings as GenerationSettings
-from ember.text.generation_state import GenerationState
 from ember.text.sampling import chains_for, describe_chain
 from ember.text.stops import StopStrings
 
@@ -93,11 +92,12 @@ class Generation:
         """Read the prompts of these sequences, and choose the first new token of each."""
         spans = [self._unread(number, guesses=[]) for number in numbers]
         results, seconds = self._forward(spans, "prefill")
-        for span, [logits] in zip(spans, results, strict=True):
-            self._require_finite(logits, span, len(span.tokens), "prefill")
+        for span, choice in zip(spans, self._first_choices(spans, results), strict=True):
             state = self._states[span.sequence]
             state.n_prefilled = len(span.tokens)
-            if text := state.advance(logits, seconds):
+            if text := state.advance(
+                self._made(choice, span, len(span.tokens), "prefill"), seconds
+            ):
                 yield text
             self._trim_cache(span, len(span.tokens))
 
@@ -108,8 +108,9 @@ class Generation:
         spans = list(map(self._unread, numbers, guesses))
         results, seconds = self._forward(spans, "decode")
         self._n_decodes += 1
-        for span, guessed, rows in zip(spans, guesses, results, strict=True):
-            n_valid = yield from self._choose_tokens(span, guessed, rows, seconds)
+        choices = self._first_choices(spans, results)
+        for span, guessed, rows, choice in zip(spans, guesses, results, choices, strict=True):
+            n_valid = yield from self._choose_tokens(span, guessed, rows, choice, seconds)
             self._trim_cache(span, n_valid)
 
     def _unread(self, number: int, guesses: list[int]) -> Span:
@@ -128,8 +129,13 @@ class Generation:
         results = self._sequences.append(spans, self._call, phase)
         return results, time.perf_counter() - started
 
+    def _first_choices(self, spans: list[Span], results: list[Floats]) -> list[Choice | None]:
+        """From each span's first row of logits. The threads share those rows."""
+        states = [self._states[span.sequence] for span in spans]
+        return choose(states, [rows[0] for rows in results], self._sequences.session.team)
+
     def _choose_tokens(
-        self, span: Span, guesses: list[int], rows: Floats, seconds: float
+        self, span: Span, guesses: list[int], rows: Floats, first: Choice | None, seconds: float
     ) -> Generator[str, None, int]:
         """Choose a token from each row of logits, for as long as the guesses prove right.
 
@@ -140,9 +146,10 @@ class Generation:
         state = self._states[span.sequence]
         n_known = len(span.tokens) - len(guesses)
         for i, logits in enumerate(rows):
-            self._require_finite(logits, span, n_known + i, "decode")
+            [choice] = choose([state], [logits], None) if i else [first]
+            choice = self._made(choice, span, n_known + i, "decode")
             # The time of the whole step is charged to its first token.
-            if text := state.advance(logits, seconds if i == 0 else 0.0):
+            if text := state.advance(choice, seconds if i == 0 else 0.0):
                 yield text
             guessed_wrong = i < len(guesses) and guesses[i] != state.history[-1]
             if state.reason or guessed_wrong:
@@ -156,13 +163,14 @@ class Generation:
         elif n_valid < len(span.tokens):
             self._sequences.truncate(span.sequence, span.start + n_valid)
 
-    def _require_finite(self, logits: Floats, span: Span, n_read: int, phase: Phase) -> None:
-        """`logits` follow the span's first `n_read` tokens. The error names the first bad site."""
-        if not math.isfinite(logits.max()):
+    def _made(self, choice: Choice | None, span: Span, n_read: int, phase: Phase) -> Choice:
+        """It follows the span's first `n_read` tokens. If there is none, say which site is bad."""
+        if choice is None:
             read = replace(span, tokens=span.tokens[:n_read], chosen=chosen_rows(n_read, "last"))
             error = non_finite_error(self._sequences, read, self._call, phase)
             self._finish()  # Observers still write out what they saw, which may explain the fault.
             raise error
+        return choice
 
     def _finish(self) -> None:
         n_prompt = sum(len(each.prompt) for each in self._states)

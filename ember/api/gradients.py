@@ -17,6 +17,7 @@ from ember.api.results import Gradients, Run, captures_of
 from ember.errors import EmberError, is_many, one_of
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
+from ember.levels import Team
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -42,7 +43,7 @@ class Measure(Protocol):
     @property
     def n_rows(self) -> int: ...
 
-    def value_and_slope(self, logits: Floats) -> tuple[float, Floats]: ...
+    def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]: ...
 
 
 @runtime_checkable
@@ -62,7 +63,7 @@ class _Weighted:
     weights: Floats
     continuation, n_rows = (), 1
 
-    def value_and_slope(self, logits: Floats) -> tuple[float, Floats]:
+    def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]:
         return math.fsum(logits[0].astype(np.float64) * self.weights), self.weights[None]
 
 
@@ -152,7 +153,7 @@ def gradients_of(
         columns = slice(None) if own is None else [column_of.get(token, token) for token in own]
         read = logits[-measures[number].n_rows :]
         try:
-            values[number], slope = measures[number].value_and_slope(read[:, columns])
+            values[number], slope = measures[number].value_and_slope(read[:, columns], backend.team)
         except MemoryError:
             raise EmberError(
                 f"not enough memory for the metric's gradient on {len(read)} row(s) of logits"

@@ -19,6 +19,7 @@ from ember.backends.protocol import Precision
 from ember.errors import EmberError, check_ids, finite_number, flag, optional_flag, require_instance
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
+from ember.levels import Team
 from ember.media.medium import Medium
 from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
@@ -726,3 +727,12 @@ def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
 def parts_of(model: Model) -> LoadedModel:
     """For ember's own checks and commands, which look behind the public API."""
     return model._parts
+
+
+def team_of(model: Model) -> Team | None:
+    """The model's threads, for the kernels that work on its results."""
+    return model._parts.backend.team
+
+
+def threads_of(model: Model) -> int:
+    return int(model._parts.backend.describe()["threads"])

@@ -1,12 +1,15 @@
 """Runs a row-wise part of a model by itself: the ops between two sites, a matmul, or the head."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.backends.capacity import claim_memory
-from ember.backends.protocol import PASS_ROWS, Backend
+from ember.backends.protocol import PASS_ROWS, Backend, Pass
 from ember.backends.schedule import OUTPUT, Request
 from ember.errors import EmberError, one_of, whole_number
 from ember.formats.tensors import TENSOR_TYPES, Tensor, as_array
@@ -15,7 +18,7 @@ from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.gradient import SEED, transposed
-from ember.plan.transforms.outputs import can_select_head, select_head
+from ember.plan.transforms.outputs import can_select_head, only_head
 from ember.plan.transforms.piece import between
 from ember.plan.values import Floats, Indices, Rows, flat
 from ember.runtime.variants import logits_of_residuals
@@ -29,21 +32,48 @@ def _floats(name: str, given: ArrayLike, row_shape: tuple[int, ...]) -> Floats:
     return array.astype(np.float32, copy=False)
 
 
-def _run(backend: Backend, plan: Plan, given: Mapping[Site, Floats], positions: Indices) -> Floats:
-    """Run a plan in which no row reads another, from the `given` values of its first sites."""
-    plan.require_unchanged_file()
-    session, out = backend.session(), np.empty((len(positions), plan.output.width), np.float32)
-    for first in range(0, len(positions), PASS_ROWS):
-        own = slice(first, first + PASS_ROWS)
-        zeros = np.zeros_like(positions[own])
-        every_row = np.ones(len(zeros), bool)
-        rows = Rows(tokens=zeros, positions=positions[own], sequences=zeros, chosen=every_row)
-        current = session.begin(plan, Request(), rows)
+class PieceRunner:
+    """Runs a model's pieces one after another, in one working memory, and checks no argument.
+
+    What it returns is overwritten by its next call.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._session = backend.on_host().session()
+        self._last: tuple[Plan, bytes, Pass] | None = None
+
+    def forward(self, piece: Piece, x: Floats, positions: Indices) -> Floats:
+        with piece._lent_plan() as plan:
+            out = self._run(plan, {piece._start: x}, positions)
+        return out[:, piece._kept].reshape(len(x), *piece._end_shape)
+
+    def backward(
+        self, piece: Piece, x: Floats, positions: Indices, seed: Floats, rule: Rule = "exact"
+    ) -> Floats:
+        with piece._lent_plan() as plan:
+            whole = np.zeros((len(x), plan.output.width), np.float32)
+            whole[:, piece._kept] = seed.reshape(len(x), -1)
+            given = {piece._start: x, SEED: whole}
+            return self._run(plan.derive(transposed, rule), given, positions).reshape(x.shape)
+
+    def _run(self, plan: Plan, given: Mapping[Site, Floats], positions: Indices) -> Floats:
+        """Run a plan in which no row reads another, from the `given` values of its first sites."""
+        if self._last is None or self._last[:2] != (plan, positions.tobytes()):
+            zeros, self._last = np.zeros(len(positions), np.int32), None
+            rows = Rows(zeros, positions.astype(np.int32), zeros, chosen=np.ones(len(zeros), bool))
+            self._last = plan, positions.tobytes(), self._session.begin(plan, Request(), rows)
+        current = self._last[2]
         for look in current.schedule.given:
-            current.write(look, given[look.site][own])
+            current.write(look, given[look.site])
         current.run(0, len(current.schedule.waves))
-        out[own] = current.read((current.schedule.output,))[OUTPUT].reshape(len(zeros), -1)
-    plan.require_unchanged_file()
+        plan.require_unchanged_file()
+        return current.read((current.schedule.output,))[OUTPUT].reshape(len(positions), -1)
+
+
+def _by_passes(n_rows: int, shape: tuple[int, ...], run: Callable[[slice], Floats]) -> Floats:
+    out = np.empty((n_rows, *shape), np.float32)
+    for first in range(0, n_rows, PASS_ROWS):
+        out[first : first + PASS_ROWS] = run(slice(first, first + PASS_ROWS))
     return out
 
 
@@ -60,6 +90,7 @@ class Piece:
         self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
         self._end_name = end if head is None else f"head {head} of {end}"
         self._kept = slice(None)  # The columns of the plan's output to return.
+        self._head: int | None = None  # If the plan need compute only this one.
         if head is not None:
             if len(self._end_shape) < 2 or len(self._start_shape) > 1:
                 raise EmberError(
@@ -69,12 +100,16 @@ class Piece:
                 raise EmberError(f"there is no head {head} at {end}, only 0 to {count - 1}")
             [size] = self._end_shape = self._end_shape[1:]
             if can_select_head(self._plan):
-                self._plan = self._plan.derive(select_head, head)
+                self._head = head
             else:
                 self._kept = slice(head * size, (head + 1) * size)
 
     def __repr__(self) -> str:
         return f"<ember piece from {self._start} to {self._end_name}>"
+
+    def _lent_plan(self) -> AbstractContextManager[Plan]:
+        self._plan.require_unchanged_file()
+        return nullcontext(self._plan) if self._head is None else only_head(self._plan, self._head)
 
     def _positions(self, positions: ArrayLike, n_rows: int) -> Indices:
         array, limit = as_array("positions", positions), self._plan.info.context_length
@@ -96,8 +131,8 @@ class Piece:
             head.
         """
         x = _floats("values", values, self._start_shape)
-        out = _run(self._backend, self._plan, {self._start: x}, self._positions(positions, len(x)))
-        return out[:, self._kept].reshape(len(x), *self._end_shape)
+        at, run = self._positions(positions, len(x)), PieceRunner(self._backend).forward
+        return _by_passes(len(x), self._end_shape, lambda own: run(self, x[own], at[own]))
 
     def gradient(
         self, values: ArrayLike, positions: ArrayLike, at_end: ArrayLike, rule: Rule = "exact"
@@ -118,10 +153,10 @@ class Piece:
         seed = _floats("at_end", at_end, self._end_shape)
         if len(seed) != len(x):
             raise EmberError(f"there are {len(x)} rows of values, but {len(seed)} of the gradient")
-        whole = np.zeros((len(x), self._plan.output.width), np.float32)
-        whole[:, self._kept] = seed.reshape(whole[:, self._kept].shape)
-        plan, given = self._plan.derive(transposed, rule), {self._start: x, SEED: whole}
-        return _run(self._backend, plan, given, self._positions(positions, len(x))).reshape(x.shape)
+        at, run = self._positions(positions, len(x)), PieceRunner(self._backend).backward
+        return _by_passes(
+            len(x), x.shape[1:], lambda own: run(self, x[own], at[own], seed[own], rule)
+        )
 
 
 def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:

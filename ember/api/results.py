@@ -19,7 +19,7 @@ from ember.records.fields import Axes, Count, DamagedResult, Seed, Unstored
 from ember.records.origin import Origin
 from ember.records.result import Fields, Savable
 from ember.row_tokens import media_positions
-from ember.text.probabilities import exp, log_probabilities
+from ember.text.probabilities import Softmax, exp
 from ember.text.stops import StopReason
 
 N_GUESSES = 5  # The likeliest next tokens that a table lists after each position.
@@ -137,14 +137,15 @@ class Run(Capturing):
         """The likeliest tokens after each of the last `n_rows` positions."""
         if not len(self.logits):
             raise EmberError('this run has no logits: run it with logits="last" or "all"')
-        rows = []
-        for position, logits in enumerate(self.logits[-n_rows:], len(self.tokens) - n_rows):
-            if not np.isfinite(logits.max()):
+        rows, softmax = [], Softmax(self.logits[-n_rows:])
+        ids, logs = softmax.best(count)
+        each = zip(softmax.tops, ids.tolist(), exp(logs).tolist(), strict=True)
+        for position, (top, best, shares) in enumerate(each, len(self.tokens) - n_rows):
+            if not np.isfinite(top):
                 raise EmberError(f"the logits at position {position} are not finite")
-            best = log_probabilities(logits, 0, count)[1]
-            token, *guesses = self._labels([self.tokens[position], *(id_ for id_, _ in best)])
-            for rank, (guess, (id_, value)) in enumerate(zip(guesses, best, strict=True), 1):
-                rows.append([position, token, rank, guess, id_, exp(value)])
+            token, *guesses = self._labels([self.tokens[position], *best])
+            for rank, guess in enumerate(zip(guesses, best, shares, strict=True), 1):
+                rows.append([position, token, rank, *guess])
         names = ["position", "token", "rank", "next_token", "next_id", "probability"]
         return display.Table.of_rows(names, rows)
 
@@ -319,7 +320,7 @@ class Score(Capturing, Savable):
     @property
     def perplexity(self) -> float:
         """e to the power of the mean negative log-probability."""
-        return exp(-self.total / self.n_scored)
+        return float(exp(-self.total / self.n_scored))
 
     def _completed(self, origin: Origin) -> Self:
         self._require_lengths(len(self.tokens) - self.start, "logprobs", "ranks")

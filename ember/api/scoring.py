@@ -16,6 +16,7 @@ from ember.experiments.edits import BY_KEY
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.formats.json_files import Json
+from ember.levels import Team
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
@@ -27,14 +28,14 @@ from ember.runtime.listeners import Captures
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span
 from ember.runtime.variants import logits_of_residuals
-from ember.text.probabilities import log_probabilities
+from ember.text.probabilities import Softmax
 from ember.text.windows import Window, Windows
 
 _LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
 
 
 class Scored:
-    """A text whose tokens from `start` on are scored, one row of logits at a time."""
+    """A text whose tokens from `start` on are scored, some rows of logits at a time."""
 
     def __init__(
         self, tokens: list[int], start: int, has_continuation: bool, has_bos: bool
@@ -69,20 +70,15 @@ class Scored:
         chosen = [window.start + i >= self.next_input for i in range(at, stop)]
         return Span(sequence, at, window.ids[at:stop], chosen, self.prompt_length - window.start)
 
-    def add(self, rows: Floats) -> bool:
-        """Returns False at a row that is not finite."""
-        for logits in rows:
-            if not math.isfinite(logits.max()):
-                return False
-            token = self.tokens[self.next_input + 1]
-            if self._skips_media and isinstance(token, RowToken):  # Its id only holds a place.
-                self._logprobs.append(math.nan)
-                self._ranks.append(0)
-                continue
-            self._logprobs.append(log_probabilities(logits, token, 0)[0])
-            better = np.count_nonzero(logits > logits[token])
-            self._ranks.append(int(1 + better + np.count_nonzero(logits[:token] == logits[token])))
-        return True
+    def add(self, rows: Floats, team: Team | None) -> bool:
+        """Returns False if a row is not finite."""
+        tokens = self.tokens[self.next_input + 1 :][: len(rows)]
+        softmax = Softmax(rows, team, tokens)
+        # The id of a medium's row only holds a place.
+        is_skipped = [self._skips_media and isinstance(token, RowToken) for token in tokens]
+        self._logprobs += np.where(is_skipped, math.nan, softmax.logs).tolist()
+        self._ranks += np.where(is_skipped, 0, softmax.ranks).tolist()
+        return bool(np.isfinite(softmax.tops).all())
 
     def result(self, captures: dict[Site, Floats]) -> Score:
         logprobs, ranks = np.array(self._logprobs), np.array(self._ranks, np.int64)
@@ -163,6 +159,7 @@ def score(
         lineup.require_windows()
     _begin(call, [text])
     is_whole = lineup.needs_whole_prompts and not is_first_reading()
+    team = sequences.session.team
     for each in windows:
         sequences.truncate(0, 0)
         if is_cut:
@@ -172,7 +169,7 @@ def score(
             stop = min(max(at, text.next_input - each.start) + _LOGIT_ROWS, end)
             span = text.span(0, each, at, end if is_whole else stop)
             span.captured = range(each.new.start - each.start, end) if each.start else None
-            if not all(map(text.add, _logits(sequences, call, span))):
+            if not all(text.add(rows, team) for rows in _logits(sequences, call, span)):
                 raise non_finite_error(sequences, span, call, "prefill")
             at = span.end
     call.lineup.finish(Outcome(len(text.tokens), 0, 0))
@@ -212,7 +209,7 @@ def score_batch(
     broken: list[Span] = []
 
     def consume(span: Span, rows: Floats) -> None:
-        if span not in broken and not texts[span.sequence].add(rows):
+        if span not in broken and not texts[span.sequence].add(rows, sequences.session.team):
             broken.append(span)
 
     _begin(call, texts)

@@ -21,7 +21,7 @@ from ember.plan.values import Floats
 from ember.records.models import ModelRecord, Spellings
 from ember.records.origin import Origin
 from ember.records.result import Fields, origin_of, with_origin
-from ember.text.probabilities import kl_of_logits
+from ember.text.probabilities import divergences
 
 # Every place where a part of the model hands its result on. With all of them overwritten, each
 # part reads the reference's values alone.
@@ -256,7 +256,7 @@ def _difference(site: Site, expected: Floats, actual: Floats) -> SiteDifference:
 
 
 def _kl_by_row(expected: Floats, actual: Floats) -> list[float]:
-    return [kl_of_logits(*rows) for rows in zip(expected, actual, strict=True)]
+    return list(map(float, divergences(expected, actual)))
 
 
 class _Overwrite(Experiment):

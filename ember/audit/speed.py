@@ -1,29 +1,35 @@
-"""Times decode and prefill on this CPU, and sets them against what the CPU can do at best."""
+"""Times a model on this CPU: against what the CPU can do at best, and on fewer threads."""
 
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from statistics import median
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ember._copies import address
+from ember.api.context import Context
 from ember.api.model import Model, parts_of
 from ember.backends.cpu.backend import NativeBackend
-from ember.backends.cpu.encoding import address
 from ember.backends.lowering import lower
 from ember.backends.schedule import Extent, Request
 from ember.errors import EmberError
+from ember.experiments import Scale
 from ember.formats.tensors import Tensor
 from ember.plan.ops.expert_steps import PairMatmul
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
+from ember.research import kl_divergence, sweep
 
 _ROUNDS = 5  # Each times a job and then its limit, so that both meet the same load.
 _DECODE_STEPS = 8
 _PREFILL_TOKENS = (16, 128)
+_SCALING_ROUNDS, _SWEPT_LAYERS, _SWEPT_POSITIONS = 3, 4, 8
 _LIMIT_SECONDS = 0.1  # The least for which a limit is measured.
 _LIMIT_TRIES = 3  # The best counts, since a single one can be slow by half.
 _READ_BYTES = 8 << 20  # in one call
@@ -49,13 +55,18 @@ def _matrices(op: Op) -> list[Tensor]:
     return [op.weight] if isinstance(op, Linear) else []
 
 
+def _on_the_cpu(model: Model) -> NativeBackend:
+    backend = parts_of(model).backend
+    if not isinstance(backend, NativeBackend) or "device" in backend.describe():
+        raise EmberError("speed can be checked only on the native CPU backend")
+    return backend
+
+
 class Limits:
     """What a model's passes ask of the CPU, and what the CPU can give on the model's threads."""
 
     def __init__(self, model: Model) -> None:
-        backend = parts_of(model).backend
-        if not isinstance(backend, NativeBackend) or "device" in backend.describe():
-            raise EmberError("speed can be checked only on the native CPU backend")
+        backend = _on_the_cpu(model)
         self.threads, self._kernels = backend.settings.threads, backend.settings.kernels
         self._fast = backend.precision == "fast"
         waves = lower(backend.plan, Request(keep_state=True)).schedule.waves
@@ -67,12 +78,18 @@ class Limits:
         """Of weights, in one pass."""
         return sum(weight.data.size for weight, _ in self._matmuls)
 
-    def products(self, n_tokens: int) -> int:
-        """In the matmuls of a pass that gives the last token's logits."""
+    def products(self, n_tokens: int, quantized: bool) -> int:
+        """In the quantized or the float matmuls of a pass that gives the last token's logits."""
         return sum(
             math.prod(weight.shape) * (n_tokens if extent is Extent.ALL else 1)
             for weight, extent in self._matmuls
+            if weight.type.quantized == quantized
         )
+
+    def least_seconds(self, n_tokens: int) -> float:
+        """What those matmuls would take, each kind at its own peak."""
+        each = ((self.products(n_tokens, kind), kind) for kind in (True, False))
+        return sum(count / self.products_a_second(kind) for count, kind in each if count)
 
     def bytes_a_second(self) -> float:
         """Reading the very weights that a pass reads, so from a cache if they fit in one."""
@@ -84,10 +101,10 @@ class Limits:
         ]
         return self._rate(lambda piece: self._kernels.read_memory(*piece), pieces)
 
-    def products_a_second(self) -> float:
-        """Of an 8-bit weight and an activation of the model's precision, all in registers."""
+    def products_a_second(self, quantized: bool) -> float:
+        """All in registers: of floats, or of 8-bit weights and the precision's activations."""
         rounds = [1_000_000] * self.threads
-        return self._rate(lambda n: self._kernels.multiply_add(self._fast, n), rounds)
+        return self._rate(partial(self._kernels.multiply_add, quantized, self._fast), rounds)
 
     def _rate(self, work: Callable[[_Item], int], items: Sequence[_Item]) -> float:
         """Each thread goes round its own items. `work` releases the GIL, and returns an amount."""
@@ -106,30 +123,67 @@ class Limits:
             )
 
 
+def _seconds(context: Context, calls: list[list[int]]) -> float:
+    context.clear()
+    started = time.perf_counter()
+    for call in calls:
+        context.decode(call)
+    return time.perf_counter() - started
+
+
+def _ids(model: Model) -> list[int]:
+    n_tokens = min(max(_PREFILL_TOKENS), model.info.context_length)
+    return [position % model.info.vocab_size for position in range(n_tokens)]
+
+
 def measure_speeds(model: Model) -> Iterator[Speed]:
     """Decode against read bandwidth, then prefill against the multiply-add peak."""
-    limits, context = Limits(model), model.context()
-    ids = np.arange(min(max(_PREFILL_TOKENS), context.n_ctx)) % model.info.vocab_size
+    limits, context, ids = Limits(model), model.context(), _ids(model)
 
     def against(
-        calls: list[list[int]], work: int, limit: Callable[[], float]
+        calls: list[list[int]], work: int, least_seconds: Callable[[], float]
     ) -> tuple[float, float, float]:
-        rates, shares, peaks = [], [], []
-        for _ in range(1 + _ROUNDS):  # The first warms up.
-            context.clear()
-            started = time.perf_counter()
-            for call in calls:
-                context.decode(call)
-            seconds = time.perf_counter() - started
-            peaks.append(limit())
-            rates.append(sum(map(len, calls)) / seconds)
-            shares.append(work / seconds / peaks[-1])
-        return median(rates[1:]), median(shares[1:]), median(peaks[1:])
+        each = [(_seconds(context, calls), least_seconds()) for _ in range(1 + _ROUNDS)]
+        own, least = np.array(each[1:]).T  # The first warms up.
+        return median(sum(map(len, calls)) / own), median(least / own), median(work / least)
 
-    steps = ids[:_DECODE_STEPS, None].tolist()
-    rate, share, peak = against(steps, len(steps) * limits.bytes_read(), limits.bytes_a_second)
+    steps = [[token] for token in ids[:_DECODE_STEPS]]
+    n_bytes = len(steps) * limits.bytes_read()
+    rate, share, peak = against(steps, n_bytes, lambda: n_bytes / limits.bytes_a_second())
     yield Speed("decode", rate, share, "read bandwidth", peak, "bytes")
     for n in sorted({min(n, len(ids)) for n in _PREFILL_TOKENS}):
-        prompt = ids[:n].tolist()
-        rate, share, peak = against([prompt], limits.products(n), limits.products_a_second)
-        yield Speed(f"prefill {n}", rate, share, "multiply-add peak", peak, "products")
+        integers, floats = (limits.products(n, quantized) for quantized in (True, False))
+        rate, share, peak = against([ids[:n]], integers + floats, partial(limits.least_seconds, n))
+        name = f"the {'integer' if integers > floats else 'float'} multiply-add peak"
+        yield Speed(f"prefill {n}", rate, share, name, peak, "products")
+
+
+def _sweep_seconds(model: Model, ids: list[int]) -> float:
+    """Each of the last positions is halved in turn, after layers from all depths."""
+    layers = {model.info.n_layers * step // _SWEPT_LAYERS for step in range(_SWEPT_LAYERS)}
+    positions = range(len(ids))[-_SWEPT_POSITIONS:]
+    edits = [Scale(f"{n}:after_layer", 0.5, positions=at) for n in layers for at in positions]
+    started = time.perf_counter()
+    sweep(model, [ids], edits, kl_divergence(), progress=False)
+    return time.perf_counter() - started
+
+
+def measure_scaling(model: Model) -> dict[int, dict[str, float]]:
+    """For 1, 2, 4 and so on up to the model's threads, how many times as fast each job is."""
+    parts, ids = parts_of(model), _ids(model)
+    backend = _on_the_cpu(model)
+    most = backend.settings.threads
+    counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
+    models = [Model(replace(parts, backend=backend.on_threads(count))) for count in counts]
+    jobs: dict[str, Callable[[Model], float]] = {
+        "prefill": lambda own: _seconds(own.context(), [ids]),
+        "decode": lambda own: _seconds(own.context(), [[t] for t in ids[:_DECODE_STEPS]]),
+        "sweep": lambda own: _sweep_seconds(own, ids[: min(_PREFILL_TOKENS)]),
+    }
+    found: dict[int, dict[str, float]] = {count: {} for count in counts}
+    for name, job in jobs.items():
+        # The best round counts, since the first compiles plans and starts threads.
+        best = np.min([list(map(job, models)) for _ in range(_SCALING_ROUNDS)], axis=0)
+        for count, seconds in zip(counts, best, strict=True):
+            found[count][name] = float(best[0] / seconds)
+    return found

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from ember.backends.moves import Move, with_moves
@@ -79,8 +78,10 @@ def _needed(ops: list[Op], output: Value, request: Request) -> list[Task]:
         if (op.out.state or op.carries) and (extent or request.keep_state):
             extent = Extent.ALL  # Any row may read what every earlier row wrote.
         if extent:
+            read = extent_read(op, extent)
             for x in op.inputs:
-                need[x] = max(extent_read(op, extent), need.get(x, Extent.NONE))
+                if read > need.get(x, Extent.NONE):
+                    need[x] = read
             tasks.append(Task(op, extent))
     return tasks[::-1]
 
@@ -101,9 +102,11 @@ def _fuse(tasks: list[Task]) -> list[Task]:
 
 def _split(tasks: list[Task]) -> Iterator[Task]:
     """Replace each op that takes several kernels, such as a mixture of experts, by its steps."""
-    for op, extent in tasks:
-        steps = [replace(step, layer=op.layer, on_device=op.on_device) for step in op.steps()]
-        yield from (Task(step, extent) for step in steps or [op])
+    for task in tasks:
+        if not (steps := task.op.steps()):
+            yield task
+        for step in steps:
+            yield Task(step.but(layer=task.op.layer, on_device=task.op.on_device), task.extent)
 
 
 def _quantize_inputs(tasks: Iterable[Task]) -> Iterator[Task]:
@@ -113,16 +116,18 @@ def _quantize_inputs(tasks: Iterable[Task]) -> Iterator[Task]:
     the value in between, or it has moved to the other side.
     """
     blocks_of: dict[tuple[Value, Extent], Value] = {}
-    for op, extent in tasks:
+    for task in tasks:
+        op, extent = task
         if isinstance(op, Move) or (isinstance(op, Look) and op.stops):
-            blocks_of = {key: blocks for key, blocks in blocks_of.items() if key[0] is not op.out}
+            for each in Extent:
+                blocks_of.pop((op.out, each), None)
         elif op.wants_blocks():
             x, *others = op.inputs
             if (x, extent) not in blocks_of:
                 blocks_of[x, extent] = Value(x.axes, "blocks")
                 yield Task(Quantize((x,), blocks_of[x, extent], on_device=op.on_device), extent)
-            op = replace(op, inputs=(blocks_of[x, extent], *others))
-        yield Task(op, extent)
+            task = Task(op.but(inputs=(blocks_of[x, extent], *others)), extent)
+        yield task
 
 
 def _kind(op: Op) -> tuple[str, bool, bool, int]:

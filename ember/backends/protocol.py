@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from ember.backends.schedule import Look, Request, Schedule
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
+from ember.levels import Team
 from ember.plan.ops.linear import Linear
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -51,6 +52,7 @@ class Session(Protocol):
     """
 
     snapshots: Snapshots[Any]
+    team: Team | None
 
     def state_bytes(self, n_positions: int) -> int:
         """The host's memory that the caches of a sequence of this length take."""
@@ -81,6 +83,7 @@ class Backend(Protocol):
     name: str
     precision: Precision
     plan: Plan
+    team: Team | None
 
     def session(self) -> Session: ...
 

@@ -31,6 +31,7 @@ from ember.backends.schedule import (
 )
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
+from ember.levels import Team
 from ember.plan.ops.attention import Contents
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
@@ -67,6 +68,7 @@ def _schedule(plan: Plan, request: Request) -> Schedule:
 class ReferenceBackend:
     name = "reference"
     precision: Precision = "high"
+    team: Team | None = None
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -94,6 +96,8 @@ class ReferenceBackend:
 
 
 class ReferenceSession:
+    team: Team | None = None
+
     def __init__(self, backend: ReferenceBackend) -> None:
         self._backend, self._caches = backend, backend.plan.caches
         # The arrays are replaced, never changed, so forks can share them.

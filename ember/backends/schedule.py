@@ -27,7 +27,7 @@ class Extent(IntEnum):
 
 def extent_read(op: Op, extent: Extent) -> Extent:
     """The rows of its inputs that an op needs, to make these rows."""
-    return {"own": extent, "all": Extent.ALL, "chosen": Extent.CHOSEN}[op.reads]
+    return extent if op.reads == "own" else Extent.ALL if op.reads == "all" else Extent.CHOSEN
 
 
 class Request(NamedTuple):

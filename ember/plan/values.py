@@ -64,18 +64,15 @@ class Value:
     slots: int = 0
     #: The numbers in a row, or in a row for each key if the value is `by_key`.
     width: int = field(init=False)
+    by_key: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        sizes = (size for _, size in self.axes if size is not None)
-        object.__setattr__(self, "width", math.prod(sizes))
-
-    @property
-    def by_key(self) -> bool:
-        return KEYS in self.axes
+        sizes = [size for _, size in self.axes if size is not None]
+        vars(self).update(width=math.prod(sizes), by_key=len(sizes) < len(self.axes))
 
     def shape(self, n_keys: int) -> tuple[int, ...]:
         """The shape of one row, in a pass with `n_keys` keys."""
-        return tuple(n_keys if size is None else size for _, size in self.axes)
+        return tuple([n_keys if size is None else size for _, size in self.axes])
 
 
 def flat(width: int, axis: str = "feature") -> Value:

@@ -2,21 +2,27 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 
 from ember import EmberError, Gradients, Model, Site, VariantRun
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
+from ember.levels import Team
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.row_tokens import RowToken
-from ember.text.probabilities import kl_of_logits, log_probabilities, softmax
+from ember.text.probabilities import Softmax, divergences, softmax
 
 Function = Callable[[Floats], float]
+#: A prompt's number, its logits, and those of the run to compare with.
+Case = tuple[int, Floats, Floats]
 
 
 class Measure(ABC):
@@ -35,13 +41,17 @@ class Measure(ABC):
         """How many of the last positions' logits it reads."""
         return 1
 
+    @classmethod
     @abstractmethod
-    def of(self, logits: Floats, clean: Floats) -> float:
-        """Both are [n_rows, ids or vocabulary]. `clean` is of the run to compare with."""
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        """The value of each measure, from its logits and those of the run to compare with.
+
+        Both are [n_rows, ids or vocabulary]. Many come at once, so that threads can share them.
+        """
 
     @abstractmethod
-    def slope(self, logits: Floats, clean: Floats) -> Doubles | Floats:
-        """The gradient of `of` with respect to `logits`."""
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles | Floats:
+        """The gradient of its value with respect to `logits`."""
 
     @abstractmethod
     def describe(self) -> Json:
@@ -52,10 +62,11 @@ class Measure(ABC):
 class Difference(Measure):
     ids: tuple[int, int]
 
-    def of(self, logits: Floats, clean: Floats) -> float:
-        return float(logits[0, 0] - logits[0, 1])
+    @classmethod
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        return [float(logits[0, 0] - logits[0, 1]) for _, logits, _ in cases]
 
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
         return np.array([[1.0, -1.0]])
 
     def describe(self) -> Json:
@@ -72,12 +83,17 @@ class ProbabilityDifference(Measure):
         signs[list(self.right)], signs[list(self.wrong)] = 1, -1
         return signs
 
-    def of(self, logits: Floats, clean: Floats) -> float:
-        terms = softmax(logits[0]) * self._signs(logits.shape[1])
-        return math.fsum(terms[[*self.right, *self.wrong]])
+    def _of(self, shares: Doubles) -> float:
+        return math.fsum([*shares[list(self.right)], *-shares[list(self.wrong)]])
 
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
-        return (softmax(logits[0]) * (self._signs(logits.shape[1]) - self.of(logits, clean)))[None]
+    @classmethod
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        shares = Softmax((logits[0] for _, logits, _ in cases), team).probabilities()
+        return [measure._of(own) for (measure, _, _), own in zip(cases, shares, strict=True)]
+
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
+        shares = softmax(logits[0])
+        return (shares * (self._signs(len(shares)) - self._of(shares)))[None]
 
     def describe(self) -> Json:
         return {"kind": "probability_difference", "right": [*self.right], "wrong": [*self.wrong]}
@@ -85,33 +101,48 @@ class ProbabilityDifference(Measure):
 
 @dataclass(frozen=True)
 class Divergence(Measure):
-    def of(self, logits: Floats, clean: Floats) -> float:
-        return kl_of_logits(clean[0], logits[0])
+    @classmethod
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        rows = [clean[0] for _, _, clean in cases], [logits[0] for _, logits, _ in cases]
+        return list(map(float, divergences(*rows, team)))
 
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
-        return (softmax(logits[0]) - softmax(clean[0]))[None]
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
+        own, reference = Softmax([logits[0], clean[0]], team).probabilities()
+        return np.array([own - reference])
 
     def describe(self) -> Json:
         return {"kind": "kl_divergence"}
 
 
-def _total_log_probability(logits: Floats, rows: Iterable[int], tokens: Iterable[int]) -> float:
-    pairs = zip(rows, tokens, strict=True)
-    return math.fsum(log_probabilities(logits[row], token, 0)[0] for row, token in pairs)
+class OfTokens(Measure):
+    """The sum of some tokens' log-probabilities, over a divisor."""
 
+    @abstractmethod
+    def predictions(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The rows that count, and the token that follows each."""
 
-def _slope_of_total(logits: Floats, rows: Iterable[int], tokens: Iterable[int], by: int) -> Floats:
-    """The slope of the total divided `by` a number. Only one row at a time is float64."""
-    slope = np.full(logits.shape, 0.0 / by, np.float32)
-    for row, token in zip(rows, tokens, strict=True):
-        own = -softmax(logits[row])
-        own[token] += 1
-        slope[row] = own / by
-    return slope
+    @property
+    def divisor(self) -> int:
+        return 1
+
+    @classmethod
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        each = [(logits, *measure.predictions()) for measure, logits, _ in cases]
+        counted = (logits[row] for logits, rows, _ in each for row in rows)
+        logs = iter(Softmax(counted, team, (t for _, _, tokens in each for t in tokens)).logs)
+        totals = (math.fsum(islice(logs, len(rows))) for _, rows, _ in each)
+        return [total / case[0].divisor for total, case in zip(totals, cases, strict=True)]
+
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Floats:
+        (rows, tokens), slope = self.predictions(), np.empty(logits.shape, np.float32)
+        slope[list(set(range(len(slope))).difference(rows))] = 0.0 / self.divisor
+        shares = Softmax((logits[row] for row in rows), team, tokens)
+        shares.write_slopes(self.divisor, [slope[row] for row in rows])
+        return slope
 
 
 @dataclass(frozen=True)
-class LogProbability(Measure):
+class LogProbability(OfTokens):
     answer: tuple[int, ...]
 
     @property
@@ -122,18 +153,15 @@ class LogProbability(Measure):
     def n_rows(self) -> int:
         return len(self.answer)
 
-    def of(self, logits: Floats, clean: Floats) -> float:
-        return _total_log_probability(logits, range(self.n_rows), self.answer)
-
-    def slope(self, logits: Floats, clean: Floats) -> Floats:
-        return _slope_of_total(logits, range(self.n_rows), self.answer, 1)
+    def predictions(self) -> tuple[Sequence[int], Sequence[int]]:
+        return range(self.n_rows), self.answer
 
     def describe(self) -> Json:
         return {"kind": "log_probability", "answer": list(self.answer)}
 
 
 @dataclass(frozen=True)
-class Loss(Measure):
+class Loss(OfTokens):
     prompt: tuple[int, ...]
 
     @staticmethod
@@ -151,16 +179,11 @@ class Loss(Measure):
         return len(self.prompt)
 
     def predictions(self) -> tuple[Sequence[int], Sequence[int]]:
-        """The rows that count, and the token that follows each."""
         return range(len(self.prompt) - 1), self.prompt[1:]
 
-    def of(self, logits: Floats, clean: Floats) -> float:
-        rows, tokens = self.predictions()
-        return -_total_log_probability(logits, rows, tokens) / len(rows)
-
-    def slope(self, logits: Floats, clean: Floats) -> Floats:
-        rows, tokens = self.predictions()
-        return _slope_of_total(logits, rows, tokens, -len(rows))
+    @property
+    def divisor(self) -> int:
+        return -len(self.predictions()[0])
 
     def describe(self) -> Json:
         return {"kind": "loss"}
@@ -180,13 +203,17 @@ class LossOfText(Loss):
 class OfFunction(Measure):
     function: Function
 
-    def of(self, logits: Floats, clean: Floats) -> float:
+    @classmethod
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        return [measure._of(logits) for measure, logits, _ in cases]
+
+    def _of(self, logits: Floats) -> float:
         value: object = self.function(logits[0].copy())
         if not isinstance(value, Real):
             raise EmberError(f"a metric must return one number, not {value!r:.80}")
         return float(value)
 
-    def slope(self, logits: Floats, clean: Floats) -> Doubles:
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
         raise EmberError("ember cannot differentiate a function of yours")
 
     def describe(self) -> Json:
@@ -213,10 +240,11 @@ class Sloped:
     def n_rows(self) -> int:
         return self.measure.n_rows
 
-    def value_and_slope(self, logits: Floats) -> tuple[float, Floats]:
+    def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]:
         both = logits, logits if self.clean is None else self.clean[-self.n_rows :]
         with np.errstate(all="ignore"):
-            return self.measure.of(*both), np.asarray(self.measure.slope(*both), np.float32)
+            [value] = self.measure.of_each([(self.measure, *both)], team)
+            return value, np.asarray(self.measure.slope(*both, team), np.float32)
 
 
 @dataclass(frozen=True)
@@ -287,11 +315,20 @@ class Reading:
         )
 
     def value(self, prompt: int, logits: Floats, clean: Floats) -> float:
-        measure = self.measures[prompt]
-        columns: slice | list[int] = slice(None)
-        if measure.ids is not None:
-            columns = list(measure.ids if self.ids is None else map(self.ids.index, measure.ids))
-        own, reference = logits[-measure.n_rows :, columns], clean[-measure.n_rows :, columns]
-        if np.isnan(own.max()):
-            raise EmberError("the logits are not finite")
-        return measure.of(own, reference)
+        return self.values([(prompt, logits, clean)], None)[0]
+
+    def values(self, cases: Iterable[Case], team: Team | None) -> list[float]:
+        kinds = defaultdict[type[Measure], dict[int, Any]](dict)
+        for number, (prompt, logits, clean) in enumerate(cases):
+            measure = self.measures[prompt]
+            columns: slice | list[int] = slice(None)
+            if measure.ids is not None:
+                columns = list(map(self.ids.index, measure.ids) if self.ids else measure.ids)
+            rows = slice(-measure.n_rows, None)
+            if np.isnan((own := logits[rows, columns]).max()):
+                raise EmberError("the logits are not finite")
+            kinds[type(measure)][number] = measure, own, clean[rows, columns]
+        found: dict[int, float] = {}
+        for kind, own_cases in kinds.items():
+            found.update(zip(own_cases, kind.of_each(list(own_cases.values()), team), strict=True))
+        return [found[number] for number in range(len(found))]

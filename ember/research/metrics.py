@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
-from ember.api.model import reader_of
+from ember.api.model import reader_of, team_of
 from ember.api.prompts import Answer, Prompts, is_id
 from ember.api.reader import Reader
 from ember.errors import brief, check_ids, naming
@@ -79,7 +79,7 @@ class Metric:
             [ids], of_ids = answered(subject, reader_of(subject).one(prompt), self)
             reading = Reading.of(of_ids._measures(subject, [ids]))
             without, under = reading.runs(subject, [ids], [experiment], None)
-            return reading.value(0, under.logits, without.logits)
+            return reading.values([(0, under.logits, without.logits)], team_of(subject))[0]
         if prompt is not None or experiment is not None:
             raise EmberError("a prompt and an experiment go with a model: metric(model, prompt)")
         logits, tokens = _logits_of(subject), subject.tokens if isinstance(subject, Run) else []

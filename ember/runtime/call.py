@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ember._copies import copy_arrays
 from ember.backends.capacity import claim_memory, how_many
 from ember.backends.protocol import PASS_ROWS, SPARE_BYTES, Session
 from ember.backends.schedule import Extent, Request
@@ -165,8 +166,12 @@ class Call:
             roots_apart=apart,
         ):
             rows = PassRows(branches, phase, keep_state=keep_state)
-            for span, own in by_span(rows, forward(session, self.plan, request, rows, listeners)):
-                (consume or outputs.put)(span, own)
+            of_pass = forward(session, self.plan, request, rows, listeners)
+            if consume is None:
+                outputs.put(rows, of_pass)
+            else:
+                for span, own in _by_span(rows, of_pass):
+                    consume(span, own)
             for branch in branches:
                 for span in hand_on(session, branch):
                     if not keep_state:
@@ -240,7 +245,7 @@ def _union(first: frozenset[Site], second: frozenset[Site]) -> frozenset[Site]:
     return first or second
 
 
-def by_span(rows: PassRows, logits: Floats) -> Iterator[tuple[Span, Floats]]:
+def _by_span(rows: PassRows, logits: Floats) -> Iterator[tuple[Span, Floats]]:
     """Each span of a pass, with its rows of the pass's logits."""
     if not len(logits):
         return
@@ -257,12 +262,15 @@ class Outputs:
         #: For each span that has had any logits: its array, and how many rows are filled.
         self._found: dict[Span, tuple[Floats, int]] = {}
 
-    def put(self, span: Span, logits: Floats) -> None:
-        if span not in self._found:
-            self._found[span] = np.empty((sum(span.chosen), self._width), np.float32), 0
-        array, n_filled = self._found[span]
-        array[n_filled : n_filled + len(logits)] = logits
-        self._found[span] = array, n_filled + len(logits)
+    def put(self, rows: PassRows, logits: Floats) -> None:
+        pairs = []
+        for span, own in _by_span(rows, logits):
+            if span not in self._found:
+                self._found[span] = np.empty((sum(span.chosen), self._width), np.float32), 0
+            array, n_filled = self._found[span]
+            pairs.append((array[n_filled : n_filled + len(own)], own))
+            self._found[span] = array, n_filled + len(own)
+        copy_arrays(pairs, rows.team)
 
     def take(self, span: Span) -> Floats:
         if span not in self._found:

@@ -59,7 +59,7 @@ def forward(
     a second one for most callers, and a large vocabulary makes each 2% of a decode step.
     """
     plan.require_unchanged_file()
-    current = session.begin(plan, request, rows.rows)
+    current, rows.team = session.begin(plan, request, rows.rows), session.team
     schedule, first = current.schedule, 0
     for look in schedule.given:
         given = rows.given(look.site)
@@ -77,7 +77,6 @@ def forward(
                 listener.on_taps(rows, values)
         if stop:
             _stop(current, plan, stop, rows, listeners, request.traced)
-            plan.require_unchanged_file()  # A hook may have waited at a breakpoint.
     current.commit()
     if request.output and (found := current.read((schedule.output,))):
         return found[OUTPUT]
@@ -94,16 +93,18 @@ def _stop(
 ) -> None:
     if not (found := current.read((look,))):
         return
-    values, start_ns = found[look.site].copy(), time.perf_counter_ns()
-    edited = [listener.on_stop(rows, look, values) for listener in listeners]
-    if look.shown.by_key and look.site.stage in UNSEEN and any(edited) and not is_first_reading():
+    before, start_ns = found[look.site], time.perf_counter_ns() if traced else 0
+    values, is_edited = before.copy(), False
+    for listener in listeners:
+        is_edited |= listener.on_stop(rows, look, values)
+    if is_edited and look.shown.by_key and look.site.stage in UNSEEN and not is_first_reading():
         _hide_unseen_keys(plan, look.site, rows.rows.positions, values)
     if traced:
         for listener in listeners:
             listener.after_stop(rows, look, start_ns, values)
-    if any(edited):
+    if is_edited:
         for listener in listeners:
-            listener.after_edit(rows, look, found[look.site], values)
+            listener.after_edit(rows, look, before, values)
         current.write(look, values)
 
 

@@ -54,7 +54,7 @@ class EditLog(Listener):
 def changed_rows(old: Floats, new: Floats) -> NDArray[np.bool_]:
     """Whether each row has other bits."""
     differs = old.view(np.uint32) != new.view(np.uint32)
-    return np.asarray(differs.reshape(len(old), -1).any(axis=1))
+    return np.asarray(np.logical_or.reduce(differs.reshape(len(old), -1), axis=1))
 
 
 class Reapplying(Listener):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ember.backends.schedule import Extent, Look
+from ember.copies import copies_of, joined
 from ember.errors import EmberError
 from ember.experiments.lineup import Lineup
+from ember.levels import Team
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import EMBEDDING, Site
@@ -63,6 +65,7 @@ class Captures(Listener):
     def __init__(self, plan: Plan, sites: list[Site]) -> None:
         self._plan, self.sites, self.taps = plan, sites, frozenset(sites)
         self._pieces = {site: defaultdict[int, list[Floats]](list) for site in sites}
+        self._team: Team | None = None
 
     def n_bytes(self, span: Span) -> int:
         """The memory that a span's captures will take, not counting an encoder's sites."""
@@ -79,13 +82,13 @@ class Captures(Listener):
         return 4 * sum(math.prod(op.out.shape(n_keys)) for op in ops)
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
-        for site in self.taps.intersection(values):
-            held = values[site]
-            all_rows, positions = len(held) == len(rows.tokens), rows.rows.positions
-            positions = positions if all_rows else positions[rows.rows.chosen]
-            for branch, own in rows.by_branch(len(held)):
-                for span in branch.spans:
-                    self._pieces[site][span.number].append(_kept(span, positions[own], held[own]))
+        sites = [site for site in values if site in self.taps]
+        kept = {n: list(_kept_rows(rows, n)) for n in {len(values[site]) for site in sites}}
+        parts = [(site, *each) for site in sites for each in kept[len(values[site])]]
+        copies = copies_of([values[site][own] for site, _, own in parts], rows.team)
+        for (site, number, _), copy in zip(parts, copies, strict=True):
+            self._pieces[site][number].append(copy)
+        self._team = rows.team
 
     def take(self, number: int, n_positions: int) -> dict[Site, Floats]:
         """One sequence's values, which are then forgotten. A pattern gets `n_positions` keys."""
@@ -95,27 +98,33 @@ class Captures(Listener):
             if op is None and not pieces:
                 raise EmberError(f"cannot capture {site}: the prompt has nothing for that encoder")
             if op is not None and (op.out.by_key or not pieces):
-                found[site] = _joined(pieces, op.out.shape(n_positions), UNSEEN.get(site.stage, 0))
+                found[site] = _padded(pieces, op.out.shape(n_positions), UNSEEN.get(site.stage, 0))
             else:
-                found[site] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+                found[site] = pieces[0] if len(pieces) == 1 else joined(pieces, self._team)
         return found
 
 
-def _kept(span: Span, positions: Indices, values: Floats) -> Floats:
-    if span.captured is None:
-        return values.copy()
-    kept: Floats = values[np.isin(positions, span.captured)]
-    return kept
+def _kept_rows(rows: PassRows, n_rows: int) -> Iterator[tuple[int, slice | list[int]]]:
+    """Each span's number, and the rows that it captures of `n_rows`: all, or the chosen ones."""
+    positions = _positions(rows, Extent.ALL if n_rows == len(rows.tokens) else Extent.CHOSEN)
+    for branch, own in rows.by_branch(n_rows):
+        for span in branch.spans:
+            if span.captured is None:
+                yield span.number, own
+                continue
+            wanted, each = set(span.captured), enumerate(positions[own].tolist(), own.start)
+            kept = [row for row, position in each if position in wanted]
+            yield span.number, own if len(kept) == own.stop - own.start else kept
 
 
-def _joined(pieces: list[Floats], row_shape: tuple[int, ...], unseen: float) -> Floats:
+def _padded(pieces: list[Floats], row_shape: tuple[int, ...], unseen: float) -> Floats:
     """Join pieces of [rows, heads, keys], padded with `unseen`: each pass had its own keys."""
-    joined, first = np.full((sum(map(len, pieces)), *row_shape), unseen, np.float32), 0
+    whole, first = np.full((sum(map(len, pieces)), *row_shape), unseen, np.float32), 0
     for piece in pieces:
         n_keys = min(piece.shape[-1], row_shape[-1])
-        joined[first : first + len(piece), :, :n_keys] = piece[:, :, :n_keys]
+        whole[first : first + len(piece), :, :n_keys] = piece[:, :, :n_keys]
         first += len(piece)
-    return joined
+    return whole
 
 
 class Hashing(Listener):

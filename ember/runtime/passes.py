@@ -7,7 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from ember.backends.protocol import PASS_ROWS, Session
+from ember.copies import joined
 from ember.experiments.protocol import Event, Phase
+from ember.levels import Team
 from ember.plan.sites import Site
 from ember.plan.values import Floats, Indices, Rows
 from ember.runtime.spans import Branch, Span
@@ -22,10 +24,14 @@ class PassRows:
     positions.
     """
 
+    #: The threads that run the pass, once it has begun.
+    team: Team | None = None
+
     def __init__(
         self, branches: list[Branch], phase: Phase, offset: int = 0, keep_state: bool = False
     ) -> None:
         self.branches, self.phase, self._offset = branches, phase, offset
+        self._shown: dict[bool, list[Indices]] = {}
         self.tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -56,18 +62,18 @@ class PassRows:
         known = [length for length in lengths if length is not None]
         return self._for_each_row(known) if len(known) == len(lengths) else None
 
+    def _columns(self, all_rows: bool) -> list[Indices]:
+        """What an event says of each row. Every stop of a pass asks for the same."""
+        if all_rows not in self._shown:
+            rows, lengths = self.rows, self._prompt_lengths
+            columns = [rows.positions + self._offset, self.numbers, rows.tokens]
+            columns += [] if lengths is None else [lengths]
+            self._shown[all_rows] = columns if all_rows else [x[rows.chosen] for x in columns]
+        return self._shown[all_rows]
+
     def event(self, site: Site, all_rows: bool) -> Event:
         """The event for all the rows, or for the chosen ones. Its arrays are new."""
-        rows, lengths = self.rows, self._prompt_lengths
-        shown = np.arange(len(rows.chosen)) if all_rows else rows.chosen
-        return Event(
-            site,
-            self.phase,
-            positions=rows.positions[shown] + self._offset,
-            sequences=self.numbers[shown],
-            tokens=rows.tokens[shown],
-            prompt_lengths=None if lengths is None else lengths[shown],
-        )
+        return Event(site, self.phase, *map(np.ndarray.copy, self._columns(all_rows)))
 
     def by_branch(self, n_rows: int) -> Iterator[tuple[Branch, slice]]:
         """Each branch with its slice of an array of `n_rows`: all the rows, or the chosen ones."""
@@ -80,7 +86,7 @@ class PassRows:
     def given(self, site: Site) -> Floats:
         """The values that the spans supply for a site, for the rows of this pass."""
         parts = [each.spans[0].given_rows(site, each.start, each.end) for each in self.branches]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return parts[0] if len(parts) == 1 else joined(parts, self.team)
 
 
 def pack(

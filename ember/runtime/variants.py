@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ember._copies import copy_arrays
 from ember.backends.capacity import claim_memory, how_many, spare_memory
 from ember.backends.protocol import PASS_ROWS, Backend, Session
 from ember.backends.schedule import Extent, Look, Request
@@ -24,7 +25,7 @@ from ember.plan.sites import Site
 from ember.plan.transforms.outputs import only_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
-from ember.runtime.call import Call, Outputs, by_span, count_edits, expand_sites
+from ember.runtime.call import Call, Outputs, count_edits, expand_sites
 from ember.runtime.driver import Listener, forward
 from ember.runtime.edit_log import changed_rows
 from ember.runtime.passes import PassRows, hand_on, pack
@@ -274,9 +275,7 @@ class Variants:
         most_branches = 1 if start.in_order else most_branches
         for branches in pack(roots, whole=whole, most_branches=most_branches, most_rows=most_rows):
             rows = PassRows(branches, "prefill")
-            of_pass = forward(self._session, plan, request, rows, listeners)
-            for span, logits in by_span(rows, of_pass):
-                outputs.put(span, logits)
+            outputs.put(rows, forward(self._session, plan, request, rows, listeners))
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
                 assert isinstance(span, _Resumed)
                 self._forks.give_back(span)
@@ -375,5 +374,6 @@ def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
         part = residuals[first : first + together]
         span = Span(0, 0, [0] * len(part), [True] * len(part), given={start: part})
         rows = PassRows([alone(span)], "prefill")
-        logits[first : first + len(part)] = forward(session, plan, Request(), rows, [])
+        found = forward(session, plan, Request(), rows, [])
+        copy_arrays([(logits[first : first + len(part)], found)], session.team)
     return logits

@@ -59,7 +59,11 @@ INLINE void dot_row(int type, int form, int tokens, const Rows *rows, int r, int
                               pair_dots(odd, token_words(x + t, 8));
     } else {
         vi w = stored_quad(type, &view, block, 0);
-        EACH_TOKEN parts[t] = quad_dots(weight_bits(type), w, token_words(x + t, 0));
+        EACH_TOKEN {
+            vi high = isplat(0);
+            if (form == SPLIT) high = add_lane_dots(8, high, w, token_words(x + t, 8)) * 256;
+            parts[t] = add_lane_dots(weight_bits(type), high, w, token_words(x + t, 0));
+        }
     }
 }
 
@@ -85,7 +89,7 @@ INLINE void dot_along_rows(int type, int form, int tokens, Rows *rows, int block
         vi front = four[0][t], back = four[1][t];
         if (type != Q6_K)
             dot[0][t] = (fold_eight_rows(bits, front, back) >> shift) -
-                        excess(type, level_offset(type), x + t, 0);
+                        excess(type, quad_offset(type), x + t, 0);
         else UNROLL for (int half = 0; half < 2; half++)
             dot[half][t] = join_halves(front, back, half) - excess(type, 32, x + t, half);
     }

@@ -7,8 +7,13 @@ static inline int64_t read_counter(const int64_t *counter) {
     return __atomic_load_n(counter, __ATOMIC_ACQUIRE);
 }
 
-static inline void add_to_counter(int64_t *counter, int64_t amount) {
-    __atomic_fetch_add(counter, amount, __ATOMIC_ACQ_REL);
+static inline void set_counter(int64_t *counter, int64_t count) {
+    __atomic_store_n(counter, count, __ATOMIC_RELEASE);
+}
+
+/* Returns the new count. */
+static inline int64_t add_to_counter(int64_t *counter, int64_t amount) {
+    return __atomic_add_fetch(counter, amount, __ATOMIC_ACQ_REL);
 }
 
 /* Returns whether the counter was at `from`, and so has been changed. */

@@ -1,11 +1,16 @@
 /* The vector primitives for AVX2 with FMA and F16C. portable.h says what each computes. */
+#ifndef HAS_VNNI
+#define HAS_VNNI 0
+#elif defined(EMULATE_AVX512) /* For tests on other CPUs. */
+#include <simde/x86/avx512.h>
+#endif
 #include <immintrin.h>
 
 #define LANES 8
 #define INT_TILE_TOKENS 4
-#define FLOAT_TILE_TOKENS 6
-#define SPLIT_LEVELS 0
-#define BYTE_OFFSET 0
+#define FLOAT_TILE_SUMS 6
+#define SPLIT_LEVELS HAS_VNNI
+#define BYTE_OFFSET (HAS_VNNI ? 128 : 0)
 #include "types.h"
 #include "x86.h"
 
@@ -24,6 +29,21 @@ INLINE vi add_pair_dots(vi sum, vi w, const Word *x) {
     return sum + pair_dots(w, (vi)_mm256_set1_epi32(*x));
 }
 
+#if HAS_VNNI
+/* As add_quad_dots, with x in a register. */
+INLINE vi add_lane_dots(int bits, vi sum, vi w, vi x) {
+#ifdef EMULATE_AVX512
+    return (vi)simde_mm256_dpbusd_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
+#else
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "xm"(x));
+    return sum;
+#endif
+}
+
+INLINE vi add_dots(int bits, vi a, vi b) { return a + b; }
+
+INLINE vi quad_total(int bits, vi sum) { return sum; }
+#else
 INLINE vi widen_sums(vi sums) { return pair_dots(sums, (vi)_mm256_set1_epi16(1)); }
 
 /* maddubs wants w unsigned, so a signed w gives its sign to x, which is never -128. A whole
@@ -37,11 +57,16 @@ INLINE vi quad_dots(int bits, vi w, vi x) {
 
 INLINE vi add_dots(int bits, vi a, vi b) { return bits == 4 ? (vi)((vi16)a + (vi16)b) : a + b; }
 
-INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
-    return add_dots(bits, sum, quad_dots(bits, w, (vi)_mm256_set1_epi32(*x)));
+INLINE vi add_lane_dots(int bits, vi sum, vi w, vi x) {
+    return add_dots(bits, sum, quad_dots(bits, w, x));
 }
 
 INLINE vi quad_total(int bits, vi sum) { return bits == 4 ? widen_sums(sum) : sum; }
+#endif
+
+INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
+    return add_lane_dots(bits, sum, w, (vi)_mm256_set1_epi32(*x));
+}
 
 /* Three steps from a vector of dots for each row to a lane for each row. After the second, each
  * half of a vector holds four rows' sums of that half. */

@@ -10,7 +10,7 @@
 
 #define LANES 16
 #define INT_TILE_TOKENS 8
-#define FLOAT_TILE_TOKENS 12
+#define FLOAT_TILE_SUMS 24
 /* Two vpdpbusd take as many products as two vpdpwssd, but the weights stay bytes, so a panel is
  * half the size. On Zen 4 that is 1.17 times as fast for 8 tokens, and 1.04 for 52. */
 #define SPLIT_LEVELS 1

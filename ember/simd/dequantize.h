@@ -147,8 +147,8 @@ INLINE int64_t byte_of_column(int type, int64_t column) {
 }
 
 /* Columns first to first + count - 1 of one row. In a quantized type they are whole blocks. */
-static void dequantize_columns(int type, const uint8_t *row, int64_t first, int64_t count,
-                               float *out) {
+static inline void dequantize_columns(int type, const uint8_t *row, int64_t first, int64_t count,
+                                      float *out) {
 #define BLOCKS_OF(kind, unused) \
     case kind: \
         for (int64_t at = 0; at < count; at += 32) \

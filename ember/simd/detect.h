@@ -8,6 +8,16 @@ static int has_avx2(void) {
     return HAS("avx2") && HAS("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 
+static int has_avxvnni(void) {
+#ifdef EMULATE_AVX512
+    return has_avx2();
+#else
+    unsigned a, b, c, d;
+    return has_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
+           __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+#endif
+}
+
 static int has_avx512(void) {
 #ifdef EMULATE_AVX512
     return has_avx2();
@@ -20,6 +30,7 @@ static int has_avx512(void) {
 #define has_neon() 0
 #else
 #define has_avx2() 0
+#define has_avxvnni() 0
 #define has_avx512() 0
 #if defined(__linux__)
 #include <sys/auxv.h>

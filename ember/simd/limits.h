@@ -38,3 +38,16 @@ INLINE int64_t sum_products_of(int form, int64_t rounds) {
 static inline int64_t sum_products(int fast, int64_t rounds) {
     return fast ? sum_products_of(BYTES, rounds) : sum_products_of(WIDE, rounds);
 }
+
+/* The same for floats. */
+static inline int64_t sum_float_products(int64_t rounds) {
+    volatile vf unknown = {1};
+    vf sum[12], w = unknown;
+    UNROLL for (int i = 0; i < 12; i++) sum[i] = unknown; /* Or the compiler would keep only one. */
+    for (int64_t round = 0; round < rounds; round++) UNROLL for (int i = 0; i < 12; i++) {
+        sum[i] = vfma(w, w, sum[i]);
+        KEEP_IN_REGISTER(sum[i]);
+    }
+    UNROLL for (int i = 0; i < 12; i++) unknown = sum[i];
+    return rounds * 12 * LANES;
+}

@@ -3,7 +3,7 @@
 
 #define LANES 4
 #define INT_TILE_TOKENS 4
-#define FLOAT_TILE_TOKENS 6
+#define FLOAT_TILE_SUMS 6
 #define SPLIT_LEVELS 1 /* Two sdot take 16 products. Widening multiplies would need four. */
 #define BYTE_OFFSET 0
 #include "types.h"

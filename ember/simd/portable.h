@@ -4,7 +4,7 @@
 
 #define LANES 4
 #define INT_TILE_TOKENS 2
-#define FLOAT_TILE_TOKENS 2
+#define FLOAT_TILE_SUMS 2
 /* Whether 16-bit levels are multiplied as two bytes each, and not as pairs of int16. */
 #define SPLIT_LEVELS 0
 /* What add_quad_dots wants added to 8-bit weights: 128 makes them unsigned. */

@@ -66,17 +66,29 @@ INLINE int prefers_streams(int type) { return LANES == 8 || (LANES == 4 && type 
  * to 1.6 times as fast in streams, at either level, and one of eight tokens 1.0 to 1.2. Elsewhere a
  * packed copy is faster, except for Q8_0, which waits for memory and not for unpacking. */
 INLINE int reads_in_streams(int type, int64_t tokens, int has_copy, int intel) {
-    if (!is_quantized(type) || tokens > direct_tokens(type, 0)) return 0;
+    if (tokens > direct_tokens(type, 0)) return 0;
     const int copy_is_faster = has_copy && type != Q8_0 && tokens <= PACKED_TOKENS;
     return intel || (prefers_streams(type) && !copy_is_faster);
 }
+
+/* Up to this many tokens, float weights go straight into their sums, in float_rows.h. On Zen 5 that
+ * reads BF16 at 95% of the machine's bandwidth for one token, and a panel at 70%. */
+#define DIRECT_FLOAT_TOKENS (LANES == 16 ? 8 : LANES == 8 ? 4 : 2)
+
+/* Whether it reads them in streams. Zen 5 reads one token as fast either way, and eight a tenth
+ * faster as neighbours. The other CPUs follow what was measured for the quantized types. */
+INLINE int floats_in_streams(int intel) { return intel || LANES < 16; }
+
+/* Whether a tile of float weights has four groups of rows. Only AVX-512 has registers for them all.
+ * With AVX2 on Zen 5, one group is 1.1 times as fast for 6 tokens, and as fast for 52 or 256. */
+INLINE int takes_wide_tiles(int64_t tokens) { return LANES == 16 || tokens > 64; }
 
 /* Whether Zen 5 passes tokens over two panels at once, in twin_tile.h. With one panel it loads as
  * often as it multiplies, and cannot do both at full speed. With twins, whole passes of 52 tokens
  * or more are 1.06 to 1.11 times as fast, and those of 13 or 16 tokens 0.98 to 1.08. Twins halve
  * the number of pieces of work, so each thread must have enough tiles to share them evenly. */
 INLINE int takes_twins(int type, int64_t tokens, int64_t tiles, int threads) {
-    return LANES == 16 && is_quantized(type) && tokens > FEW_TOKENS && tiles >= 8 * threads;
+    return LANES == 16 && tokens > FEW_TOKENS && tiles >= 8 * threads;
 }
 
 #ifdef __x86_64__

@@ -236,20 +236,3 @@ INLINE vi minimum_factors(const Span *span, int block) {
 INLINE vf span_minimum(int type, const Span *span, int block) {
     return span_blocks(type) == 1 ? span->minimum : -span->minimum * six_bit_factor(span, block, 1);
 }
-
-/* Widens 16 bytes of each row to floats: column c goes to out + c * GROUP. */
-INLINE void unpack_floats(int type, const uint8_t *p, int64_t stride, float *out) {
-    vi word[4];
-    Rows rows = rows_from(p, stride);
-    load_words(&rows, 0, word);
-    UNROLL for (int i = 0; i < 4; i++) {
-        if (type == F32) {
-            vstore(out + i * GROUP, (vf)word[i]);
-            continue;
-        }
-        vf low = (vf)((vu)word[i] << 16), high = (vf)((vu)word[i] & 0xFFFF0000);
-        if (type == F16) split_halves(word[i], &low, &high);
-        vstore(out + 2 * i * GROUP, low);
-        vstore(out + (2 * i + 1) * GROUP, high);
-    }
-}

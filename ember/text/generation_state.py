@@ -1,14 +1,17 @@
 """One prompt being continued: everything but the forward passes."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import flag, whole_number
+from ember.levels import Team
 from ember.text.lookup import Lookup
-from ember.text.probabilities import log_probabilities
+from ember.text.probabilities import Softmax
+from ember.text.sampler_steps import Draw, draw_tokens
 from ember.text.sampling import Sampler, SamplerChain
 from ember.text.stops import StopReason, StopStrings
 from ember.text.thoughts import Reply
@@ -25,6 +28,15 @@ class GenerationSettings(NamedTuple):
     stop: str | Iterable[str]
     logprobs: int | None
     speculate: bool = False
+
+
+#: A token's log-probability, and the likeliest ids with theirs.
+Scores = tuple[float, list[tuple[int, float]]]
+
+
+class Choice(NamedTuple):
+    token: int
+    scores: Scores | None
 
 
 class GenerationState:
@@ -49,7 +61,7 @@ class GenerationState:
         n_top = settings.logprobs
         self.n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
         #: With `n_top`: each token's log-probability, and those of the likeliest.
-        self.scores: list[tuple[float, list[tuple[int, float]]]] = []
+        self.scores: list[Scores] = []
         #: The time of each pass that it was in. The first is the prefill.
         self.seconds: list[float] = []
         self.n_prefilled = 0
@@ -100,17 +112,23 @@ class GenerationState:
             return "max_tokens"
         return "context_full" if len(self.history) == self._n_ctx else None
 
-    def advance(self, logits: NDArray[np.float32], seconds: float = 0.0) -> str:
-        """Choose a token from logits that took `seconds`. Returns the text now safe to show."""
-        self.seconds.append(seconds)
+    def _next_draw(self, logits: NDArray[np.float32]) -> Draw:
         allowed = self._tokenizer._without_suppressed(logits)
-        token, text = self.sampler._choose(allowed, self.history), ""
+        if (allowed is not logits or self.is_constrained) and not math.isfinite(logits.max()):
+            return Draw(logits, None, None, 0)  # The fault may lie among the tokens left out.
+        return self.sampler._next_draw(allowed, self.history)
+
+    def advance(self, choice: Choice, seconds: float = 0.0) -> str:
+        """Take a token whose logits took `seconds`. Returns the text now safe to show."""
+        self.seconds.append(seconds)
+        self.sampler._take(token := choice.token)
+        text = ""
         if token in self._tokenizer.end_ids:
             self.reason = "end_of_generation"
         else:
             self.history.append(token)
-            if self.n_top is not None:
-                self.scores.append(log_probabilities(logits, token, self.n_top))
+            if choice.scores is not None:
+                self.scores.append(choice.scores)
             text, self.reason = self._decoder.feed(token), self._limit_reached()
             if self.sampler._matcher and self.sampler._matcher.has_begun:
                 self._reply.begin_answer()
@@ -122,3 +140,17 @@ class GenerationState:
         if self.stops.found:
             self.reason = "stop_string"
         return self._shown[-1]
+
+
+def choose(
+    states: Sequence[GenerationState], rows: Sequence[NDArray[np.float32]], team: Team | None
+) -> list[Choice | None]:
+    """The next token of each of a batch's states, or None where its logits are not finite."""
+    tokens = draw_tokens(list(map(GenerationState._next_draw, states, rows)), team)
+    scores: list[Scores | None] = [None] * len(tokens)
+    if (n_top := states[0].n_top) is not None:
+        softmax = Softmax(rows, team, (token or 0 for token in tokens))
+        ids, logs = (each.tolist() for each in softmax.best(n_top))
+        tops = (list(zip(*row, strict=True)) for row in zip(ids, logs, strict=True))
+        scores = list(zip(softmax.logs.tolist(), tops, strict=True))
+    return [None if t is None else Choice(t, own) for t, own in zip(tokens, scores, strict=True)]

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.vocabulary import TokenType
-from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, in_one_line, llguidance
 from ember.text.thoughts import Reply
 from ember.text.tokenizer import Tokenizer, vocabulary_of
@@ -100,7 +99,7 @@ class Matcher:
         if problem:
             raise self._stuck(in_one_line(problem))
 
-    def candidates(self, logits: NDArray[np.float32], history: Sequence[int]) -> Candidates:
+    def candidates(self, logits: NDArray[np.float32], history: Sequence[int]) -> NDArray[np.int32]:
         """The tokens that may come next, of one row of logits. `history` starts as the prompt."""
         if self._has_ended:
             raise EmberError("this sampler has chosen an end token: make a new one")
@@ -113,7 +112,7 @@ class Matcher:
         ids = np.flatnonzero(allowed[: len(logits)] & (logits > -np.inf))
         if not len(ids):
             raise self._stuck("every token that it allows is ruled out")
-        return Candidates(ids, logits[ids])
+        return ids.astype(np.int32)
 
     def _allow_thinking(self, reply: Reply, allowed: NDArray[np.bool_]) -> None:
         """Change what the answer allows into what may come next in a reply that has none yet."""

@@ -1,107 +1,148 @@
-"""Probabilities from a row of logits, in float64, with the same bits on every CPU.
+"""Probabilities from rows of logits, in float64, with the same bits on every CPU.
 
 The exp and log of NumPy and of the C library vary with the CPU in their last bits. Sums and
-products do not, and nor does the decimal module, so only those are used here.
+products do not, and nor does the decimal module, so only those decide a result here.
 """
 
 import decimal
-import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import accumulate, repeat
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from ember.formats.tensors import Doubles
-from ember.text.candidates import Candidates
+from ember._copies import address
+from ember.formats.tensors import Doubles, Floats
+from ember.levels import Team, choose_level, compiled
 
-# The table of exp has this many entries for each unit of x. Four terms of the Taylor series then
-# reach float64's precision between two entries.
-_STEPS = 256
-_LOWEST = -746  # Its exp is 0.
-_BLOCK = 8192  # values at once, which stay in the CPU's cache
+Ids = NDArray[np.int64]
+
+# How far a long double's exp or log may be from the one with 24 digits, as a share of it.
+_DOUBT = np.longdouble(max(8 * float(np.finfo(np.longdouble).eps), 1e-22))
 
 
 def _decimals() -> decimal.Context:
     return decimal.Context(24, decimal.ROUND_HALF_EVEN, -999_999, 999_999, traps=[])
 
 
-def exp(x: float) -> float:
-    return float(_decimals().exp(decimal.Decimal.from_float(x)))
+def _as_in_decimal(
+    exact: Callable[[decimal.Context, decimal.Decimal], decimal.Decimal], near: Any, x: ArrayLike
+) -> Doubles:
+    """The function's 24 digits, rounded to float64.
+
+    Those take 50 µs each. A long double settles all but one in a hundred, where it is wider.
+    """
+    given = np.array(x, np.float64, ndmin=1)
+    with np.errstate(all="ignore"):
+        wide = near(given.astype(np.longdouble))
+        found, other = ((wide * (1 + side)).astype(np.float64) for side in (-_DOUBT, _DOUBT))
+    for at in zip(*np.nonzero(found != other), strict=True):
+        found[at] = float(exact(_decimals(), decimal.Decimal.from_float(given[at])))
+    return np.asarray(found).reshape(np.shape(x))
 
 
-def _log(x: float) -> float:
-    return float(_decimals().ln(decimal.Decimal.from_float(x)))
+def exp(x: ArrayLike) -> Doubles:
+    return _as_in_decimal(decimal.Context.exp, np.exp, x)
+
+
+@cache
+def _kernels(name: str) -> Any:
+    return compiled(name, choose_level())
 
 
 @cache
 def _table() -> Doubles:
-    """exp(-i / _STEPS) at i."""
+    """The table of simd/doubles.h's exp."""
 
     def powers(exponent: float, count: int) -> list[float]:
         context = _decimals()
         factors = repeat(context.exp(decimal.Decimal.from_float(exponent)), count - 1)
         return list(map(float, accumulate(factors, context.multiply, initial=decimal.Decimal(1))))
 
+    steps, lowest = _kernels("probabilities").STEPS, _kernels("probabilities").LOWEST
     with np.errstate(under="ignore"):
-        return np.outer(powers(-1, 1 - _LOWEST), powers(-1 / _STEPS, _STEPS)).ravel()
+        return np.outer(powers(-1, 1 - lowest), powers(-1 / steps, steps)).ravel()
 
 
-def _exp_below_zero(x: Doubles) -> Doubles:
-    """exp(x) for x <= 0, within a few units of the last place. A NaN stays a NaN."""
-    rest = np.maximum(x, _LOWEST)
-    rest *= -_STEPS
-    whole = np.rint(rest)
-    rest -= whole
-    series = rest * (1 / 24 / _STEPS**4)
-    for factor in (-1 / 6 / _STEPS**3, 1 / 2 / _STEPS**2, -1 / _STEPS):
-        series += factor
-        series *= rest
-    series += 1
-    series *= _table().take(whole.astype(np.intp), mode="clip")
-    return series
+def _addresses(rows: Sequence[Floats]) -> NDArray[np.uintp]:
+    return np.fromiter(map(address, rows), np.uintp, len(rows))
 
 
-def _expectation(logs: Doubles, values: Doubles | None = None) -> float:
-    """The sum of exp(logs), each times its value if there are any."""
-    total = 0.0
-    with np.errstate(all="ignore"):
-        for start in range(0, len(logs), _BLOCK):
-            terms = _exp_below_zero(logs[start : start + _BLOCK])
-            if values is not None:  # A token that is ruled out adds nothing, whatever its value.
-                np.multiply(terms, values[start : start + _BLOCK], out=terms, where=terms != 0)
-            total += float(terms.sum())
-    return total
+class Softmax:
+    """The softmax of each of some rows of logits, which must not change while it is used.
+
+    A `team` shares out the rows. With `tokens`, one for each row, it has their `logs` and `ranks`.
+    """
+
+    def __init__(
+        self, rows: Iterable[Floats], team: Team | None = None, tokens: Iterable[int] | None = None
+    ) -> None:
+        self._rows = [np.ascontiguousarray(row, np.float32) for row in rows]
+        [width] = {row.size for row in self._rows} or [1]
+        self._width, self._team, self._shifts = width, team, np.empty((len(self._rows), 2))
+        self._given = _addresses(self._rows), self._shifts, width, _table(), team
+        self._tokens = None if tokens is None else np.fromiter(tokens, np.int64)
+        #: From 1. Of equal logits, the lower id goes first.
+        self.ranks = np.zeros(len(self._rows), np.int64)
+        if self._tokens is not None:
+            assert self._tokens.shape == self.ranks.shape
+            assert ((self._tokens >= 0) & (self._tokens < width)).all()
+        _kernels("probabilities").sums(*self._given, self._tokens, self.ranks)
+        self._shifts[:, 1] = _as_in_decimal(decimal.Context.ln, np.log, self._shifts[:, 1])
+        #: Each row's largest logit, or NaN if any is.
+        self.tops: Doubles = self._shifts[:, 0]
+
+    def logs_of(self, ids: Ids) -> Doubles:
+        """The log-probabilities of [rows, any number] ids."""
+        logits = np.array([row[own] for row, own in zip(self._rows, ids, strict=True)], np.float64)
+        with np.errstate(all="ignore"):
+            return logits.reshape(ids.shape) - self._shifts[:, :1] - self._shifts[:, 1:]
+
+    @property
+    def logs(self) -> Doubles:
+        assert self._tokens is not None
+        return self.logs_of(self._tokens[:, None])[:, 0]
+
+    def best(self, count: int) -> tuple[Ids, Doubles]:
+        """The likeliest ids and their log-probabilities, each [rows, count], the best first."""
+        ids = np.empty((len(self._rows), min(count, self._width)), np.int32)
+        if count:
+            _kernels("sampler").select(self._given[0], self._width, ids, self._team)
+        logs = self.logs_of(ids.astype(np.int64))
+        order = np.argsort(-logs, kind="stable")
+        return np.take_along_axis(ids, order, 1).astype(np.int64), np.take_along_axis(
+            logs, order, 1
+        )
+
+    def probabilities(self) -> Doubles:
+        out = np.empty((len(self._rows), self._width))
+        _kernels("probabilities").softmax(*self._given, out)
+        return out
+
+    def write_slopes(self, divisor: float, out: Sequence[Floats]) -> None:
+        """Each row of `out` gets the gradient of its token's log-probability, over `divisor`."""
+        assert self._tokens is not None and len(out) == len(self._rows)
+        assert all(x.dtype == np.float32 and x.strides == (4,) for x in out)
+        assert all(len(x) == self._width for x in out)
+        _kernels("probabilities").slopes(*self._given, self._tokens, divisor, _addresses(out))
 
 
-def log_softmax(logits: NDArray[np.float32]) -> Doubles:
-    shifted = logits.astype(np.float64)
-    shifted -= logits.max()
-    shifted -= _log(_expectation(shifted))
-    return shifted
+def softmax(logits: Floats) -> Doubles:
+    """Of one row."""
+    [row] = Softmax([logits]).probabilities()
+    return np.asarray(row)
 
 
-def softmax(logits: NDArray[np.float32]) -> Doubles:
-    with np.errstate(all="ignore"):
-        return _exp_below_zero(log_softmax(logits))
-
-
-def log_probabilities(
-    logits: NDArray[np.float32], token: int, n_top: int
-) -> tuple[float, list[tuple[int, float]]]:
-    """The model's own log-probability of `token`, and its `n_top` best (id, log-probability)."""
-    shifted = log_softmax(logits)
-    top: list[tuple[int, float]] = []
-    if n_top:
-        best = Candidates(None, logits).best(n_top)
-        ids = [best.id_at(i) for i in range(len(best.logits))]
-        top = sorted(((i, float(shifted[i])) for i in ids), key=lambda pair: -pair[1])
-    return float(shifted[token]), top
-
-
-def kl_of_logits(expected: NDArray[np.float32], actual: NDArray[np.float32]) -> float:
-    """KL(expected || actual) in nats, of two rows."""
-    with np.errstate(all="ignore"):
-        p, q = log_softmax(expected), log_softmax(actual)
-        kl = _expectation(p, p - q)
-    return kl if math.isnan(kl) else max(0.0, kl)
+def divergences(
+    expected: Iterable[Floats], actual: Iterable[Floats], team: Team | None = None
+) -> Doubles:
+    """KL(expected || actual) in nats, for each pair of rows. A row that recurs is summed once."""
+    pairs = list(zip(expected, actual, strict=True))
+    rows = [np.ascontiguousarray(row, np.float32) for pair in pairs for row in pair]
+    addresses, firsts, places = np.unique(_addresses(rows), return_index=True, return_inverse=True)
+    both, out = Softmax([rows[at] for at in firsts], team), np.empty(len(pairs))
+    p, q = ((addresses[own], both._shifts[own]) for own in (places[::2], places[1::2]))
+    _kernels("probabilities").divergences(*p, *both._given[2:], *q, out)
+    return np.where(out <= 0, 0.0, out)

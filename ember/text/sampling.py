@@ -24,9 +24,17 @@ from ember.errors import (
     whole_number,
 )
 from ember.row_tokens import GivenRows, RowToken, count_repeats
-from ember.text.candidates import Candidates
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
-from ember.text.sampler_steps import LogitBias, MinP, Penalties, Temperature, TopK, TopP
+from ember.text.sampler_steps import (
+    Draw,
+    LogitBias,
+    MinP,
+    Penalties,
+    Temperature,
+    TopK,
+    TopP,
+    draw_tokens,
+)
 from ember.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -319,21 +327,26 @@ class Sampler:
         if not math.isfinite(top := row.max()):
             raise EmberError(f"cannot choose a token: the largest logit is {top}")
         self._check_biases(len(row))
-        return self._choose(row, check_ids(history, len(row)))
+        [token] = draw_tokens([self._next_draw(row, check_ids(history, len(row)))])
+        assert token is not None
+        self._take(token)
+        return token
 
-    def _choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+    def _next_draw(self, logits: NDArray[np.float32], history: Sequence[int]) -> Draw:
+        """`_take` must be told what comes of it."""
+        logits, ids = np.ascontiguousarray(logits, np.float32), None
         if self.chain is None:
-            return int(logits.argmax())
+            return Draw(logits, None, None, 0)
         if self.chain._constraint is not None and self._matcher is None:
             raise EmberError(
                 f"{self.chain._constraint.described} needs a vocabulary: make the sampler with "
                 "chain.sampler(model.tokenizer)"
             )
-        matcher = self._matcher
-        candidates = matcher.candidates(logits, history) if matcher else Candidates(None, logits)
-        for step in self.chain._steps:
-            candidates = step(candidates, history)
-        token = candidates.draw(self._random.random())
-        if matcher:
-            matcher.take(token)
-        return token
+        if self._matcher:
+            logits = logits[ids := self._matcher.candidates(logits, history)]
+        filters = [step.filter(history) for step in self.chain._steps]
+        return Draw(logits, ids, filters, self._random.random())
+
+    def _take(self, token: int) -> None:
+        if self._matcher:
+            self._matcher.take(token)

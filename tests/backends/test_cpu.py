@@ -13,6 +13,7 @@ def test_the_level_follows_the_kernels_cpu_flags(monkeypatch):
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
         "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "avxvnni": {"avx2", "fma", "f16c", "avx_vnni"},
         "avx2": {"avx2", "fma", "f16c"},
         "neon": {"asimddp"},
         "portable": set(),

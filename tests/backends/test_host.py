@@ -14,7 +14,7 @@ import ember
 from ember import _cpu
 from ember.backends import capacity
 from ember.cli.host import describe_host
-from ember.text.probabilities import kl_of_logits, log_softmax
+from ember.text.probabilities import Softmax, divergences
 
 GB = 1 << 30
 SLURM = "slurm/uid_7/job_9/step_0"
@@ -107,23 +107,24 @@ def test_probabilities_against_exact_arithmetic(spread):
         totals = [sum(x.exp() for x in row).ln() for row in exact]
         p, q = ([x - total for x in row] for row, total in zip(exact, totals, strict=True))
         kl = float(sum(a.exp() * (a - b) for a, b in zip(p, q, strict=True)))
-    np.testing.assert_allclose(log_softmax(rows[0]), np.array(p, float), rtol=1e-15, atol=1e-15)
-    assert kl_of_logits(*rows) == pytest.approx(kl, rel=2e-15, abs=2e-15)
+    [logs] = Softmax(rows[:1]).logs_of(np.arange(300)[None])
+    np.testing.assert_allclose(logs, np.array(p, float), rtol=1e-15, atol=1e-15)
+    assert divergences(rows[:1], rows[1:])[0] == pytest.approx(kl, rel=2e-15, abs=2e-15)
 
 
 def test_a_token_that_is_ruled_out_adds_nothing_to_kl():
     half, even = np.float32([0, 0, -np.inf, -np.inf]), np.zeros(4, np.float32)
-    assert kl_of_logits(half, even) == pytest.approx(math.log(2), rel=1e-15)
-    assert (kl_of_logits(half, half), kl_of_logits(even, half)) == (0, math.inf)
-    assert math.isnan(kl_of_logits(even * np.nan, even))
+    first, *others = divergences([half, half, even, even * np.nan], [even, half, half, even])
+    assert first == pytest.approx(math.log(2), rel=1e-15)
+    np.testing.assert_array_equal(others, [0, math.inf, math.nan])
 
 
 def test_probabilities_do_not_depend_on_the_instructions_that_libraries_choose(model):
     script = """if True:
         import ember, sys, numpy as np
-        from ember.text.probabilities import kl_of_logits, log_softmax
+        from ember.text.probabilities import Softmax, divergences
         rows = (np.random.default_rng(0).random((40, 20_000)) * 30).astype(np.float32)
-        print([(log_softmax(a)[0].hex(), kl_of_logits(a, rows[0]).hex()) for a in rows])
+        print(Softmax(rows, None, [0] * 40).logs.tolist(), divergences(rows, rows[::-1]).tolist())
         score = ember.load(sys.argv[1]).score(range(40))
         print(score.logprobs.tolist(), score.perplexity)
     """

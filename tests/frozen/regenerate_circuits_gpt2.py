@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import research_jobs as jobs
@@ -24,7 +25,7 @@ def receiver(hook, head):
 
 
 if __name__ == "__main__":
-    hooks = EdgeHooks(jobs.GPT2, 1, jobs.CLEAN, jobs.CORRUPT, jobs.RIGHT, jobs.WRONG)
+    hooks = EdgeHooks(jobs.GPT2, **jobs.pairs(8, AutoTokenizer.from_pretrained(jobs.GPT2).encode))
     by_hook, nodes = hooks.scores(jobs.STEPS), [*(f"a{{0}}.h{i}" for i in range(12)), "m{0}"]
     senders = ["input", *(node.format(layer) for layer in range(12) for node in nodes)]
     scores = {

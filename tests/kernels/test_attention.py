@@ -2,13 +2,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits
+from helpers import LEVELS, assert_same_bits
 from kernel_bench import feed, run
 
+from ember.backends.cpu.backend import NativeBackend
+from ember.backends.cpu.kernels import load_kernels
+from ember.backends.cpu.program import CpuSettings
+from ember.backends.schedule import OUTPUT, Request
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
 from ember.plan.ops.site import AtSite
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.values import KEYS, Axis, Cache, Value, contents_of, flat, like
+from ember.plan.values import KEYS, Axis, Cache, Rows, Value, contents_of, flat, like
 
 
 def attend(
@@ -139,3 +144,37 @@ def test_huge_scores_do_not_overflow():
     q, k = np.full((20, 1, 1), 1e4, "f4"), np.arange(20, dtype="f4").reshape(20, 1, 1)
     v = np.random.default_rng(0).standard_normal(q.shape, np.float32)
     assert_same_bits(attend(q, k, v, 0), v)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "d", "window", "precision", "cap"),
+    [(2, 2, 64, 0, "high", 0), (6, 1, 37, 0, "fast", 1.5), (26, 1, 16, 520, "high", 0)],
+)
+def test_a_long_context_is_shared_among_many_threads(
+    level, heads, kv_heads, d, window, precision, cap
+):
+    """Two sequences decode, one of them far shorter than the other."""
+    rng, cache, n = np.random.default_rng(d), Cache(kv_heads, d), 600
+    query, key, value = (feed(rng.standard_normal((n, w * d))) for w in (heads, kv_heads, kv_heads))
+    stored, by_key = contents_of(cache), Value((Axis("head", heads), KEYS))
+    ops = [key, value, Store((key.out, value.out, contents_of(cache)), stored), query]
+    ops.append(Scores((query.out, stored), by_key, window, 0.4, cap=cap))
+    sinks = rng.standard_normal(heads, np.float32)
+    ops.append(Softmax((by_key, stored), like(by_key), window, 1.0, sinks=sinks))
+    ops.append(Mix((ops[-1].out, stored), flat(heads * d), window, 1.0))
+    plan, found = Plan(None, tuple(ops), ops[-1].out), {}
+    for threads in (1, 64):
+        settings = CpuSettings(load_kernels(level), threads, precision=precision)
+        session = NativeBackend(plan, settings).session()
+        for at, of in (
+            (np.r_[: n - 1, :70], np.repeat([0, 1], [n - 1, 70])),
+            ([n - 1, 70], [0, 1]),
+        ):
+            at, of = np.int32(at), np.int32(of)
+            rows = Rows(at, at, of, np.full(len(at), len(at) == 2))
+            current = session.begin(plan, Request(keep_state=True), rows)
+            current.run(0, 2)
+        found[threads] = current.read((current.schedule.output,))[OUTPUT].copy()
+    assert_same_bits(found[64], found[1])
+    assert current.count_tiles(1, 2, 64) == [2 * heads * -(-d // 16)]

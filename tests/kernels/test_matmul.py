@@ -57,14 +57,46 @@ def test_q8_0_is_the_documented_formula_to_the_bit(n_tokens, precision):
 
 
 @pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16], ids=lambda kind: kind.name)
-@pytest.mark.parametrize("width", [1, 7, 8, 259, 513])
-def test_float_weights_are_summed_in_column_order(kind, width):
+@pytest.mark.parametrize(
+    ("width", "n_rows", "n_tokens"),
+    [(1, 19, 8), (7, 19, 8), (8, 19, 8), (259, 19, 8), (513, 67, 9), (16, 150, 31), (9, 33, 270)],
+)
+def test_float_weights_are_summed_in_column_order(kind, width, n_rows, n_tokens):
     rng = np.random.default_rng(width)
-    data, x = random_matrix(rng, kind, 19, width, 1.0), rng.standard_normal((8, width), "f4")
-    weights, expected = gguf.quants.dequantize(data, kind), np.zeros((8, 19), np.float32)
-    for k in range(width):
+    data = random_matrix(rng, kind, n_rows, width, 1.0)
+    x = rng.standard_normal((n_tokens, width), "f4")
+    assert_same_bits(matmul(x, tensor(data, kind)), in_column_order(x, data, kind))
+
+
+def in_column_order(x, data, kind):
+    weights, expected = gguf.quants.dequantize(data, kind), np.zeros((len(x), len(data)), "f4")
+    for k in range(x.shape[1]):
         expected = fma(x[:, k, None], weights[:, k], expected)
-    assert_same_bits(matmul(x, tensor(data, kind)), expected)
+    return expected
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16], ids=lambda kind: kind.name)
+def test_every_count_of_tokens_on_float_weights(kind):
+    """Four groups of rows are three streams and one of neighbours. A part of a group is left."""
+    rng = np.random.default_rng(0)
+    data, bias = random_matrix(rng, kind, 69, 48, 1.0), rng.standard_normal(69, "f4")
+    x = rng.standard_normal((14, 48), "f4")
+    expected = in_column_order(x, data, kind) + bias
+    for count in range(1, 15):
+        found = matmul(x[:count], tensor(data, kind), against_a_guard_page(bias))
+        assert_same_bits(found, expected[:count])
+
+
+@pytest.mark.parametrize("kind", [Type.BF16, Type.Q8_0, Type.Q4_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("n_tokens", [17, 49, 140])
+def test_tiles_that_are_cut_for_many_threads(kind, n_tokens, monkeypatch):
+    """`run` compares the layouts. With 140 tokens, the last 12 are stored as a few are."""
+    many = [(threads, packed, False, True) for threads, packed in ((16, False), (64, True))]
+    monkeypatch.setattr(kernel_bench, "LAYOUTS", [(1, False, False, False), *many])
+    rng = np.random.default_rng(n_tokens)
+    data, x = random_matrix(rng, kind, 70, 256, 1.0), rng.standard_normal((n_tokens, 256), "f4")
+    exact = x @ gguf.quants.dequantize(data, kind).astype(np.float64).T
+    np.testing.assert_allclose(matmul(x, tensor(data, kind)), exact, atol=0.01)
 
 
 @EVERY_TYPE

@@ -16,7 +16,7 @@ from ember.plan.plan import Plan
 from ember.plan.values import Rows, flat
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5, 64, 67])
+@pytest.mark.parametrize("threads", [1, 2, 5, 64, 260])
 @pytest.mark.parametrize("n_rows", [1, 4, 65, 333])
 @pytest.mark.parametrize("fixed_rows", [False, True])
 def test_every_tile_runs_once(threads, n_rows, fixed_rows):

@@ -40,11 +40,11 @@ def assert_same_run(actual, expected):
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("threads", [1, 2, 3, 16, 64])
 def test_threads_and_cpu_levels(case, level, threads):
     model, expected = case
     other = load_at(level, model.path, threads=threads, precision=model._parts.backend.precision)
-    assert other._parts.backend.settings.kernels.program.__module__ == f"ember._kernels_{level}"
+    assert other._parts.backend.settings.kernels.multiply_add.__module__ == f"ember._q8_{level}"
     assert_same_run(other.run(IDS, capture=model.sites, logits="all"), expected)
     context = other.context()
     context.decode(IDS[:-1], logits="none")

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -17,6 +16,7 @@ from ember.backends.cpu.numa import Placement
 from ember.backends.cpu.program import CpuSettings
 from ember.backends.schedule import OUTPUT, Request
 from ember.formats.tensors import TENSOR_TYPES, Tensor
+from ember.levels import compiled
 from ember.plan.ops.embed import Embed
 from ember.plan.ops.rope import Angles
 from ember.plan.plan import Plan
@@ -76,12 +76,14 @@ def output_of(backend, rows):
 @contextmanager
 def tiles_of(level, intel, zen5):
     """The matmul chooses its tiles by the CPU, and any CPU of a level can run every choice."""
-    choose = import_module(f"ember._q8_{level}").choose_tiles
-    before = choose(intel, zen5)
+    q8, floats = compiled("q8", level), compiled("floats", level)
+    before = q8.choose_tiles(intel, zen5)
+    floats.choose_tiles(intel)
     try:
         yield
     finally:
-        choose(*before)
+        q8.choose_tiles(*before)
+        floats.choose_tiles(before[0])
 
 
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ember
-from ember.text.candidates import Candidates
+from ember.text.sampler_steps import Draw, draw_tokens
 from ember.text.sampling import Sampler
 
 P = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -79,16 +79,17 @@ def test_the_shortcuts_for_large_vocabularies_equal_the_plain_definitions(seed):
     rng = np.random.default_rng(seed)
     logits = np.round(rng.standard_normal(30_011) * (1 + seed), 1).astype(np.float32)  # Many ties.
     exact = np.exp(logits.astype(np.float64) - logits.max())
-    ranked, everything = np.argsort(-logits, kind="stable"), Candidates(None, logits)
-    np.testing.assert_allclose(everything.weights(), exact, rtol=1e-5, atol=1e-37)
-    for k in (1, 40, 5000):
-        assert everything.best(k).ids.tolist() == sorted(ranked[:k])
-    [top_p] = CHAIN.top_p(0.9)._steps
-    count = np.searchsorted(np.cumsum(exact[ranked]), 0.9 * exact.sum()) + 1
-    assert top_p(everything, ()).ids.tolist() == sorted(ranked[:count])
+    ranked = np.argsort(-logits, kind="stable")
+    size = np.searchsorted(np.cumsum(exact[ranked]), 0.9 * exact.sum()) + 1
+    for chain, count in (*((CHAIN.top_k(k), k) for k in (1, 40, 5000)), (CHAIN.top_p(0.9), size)):
+        # At this temperature the kept tokens are equally likely, so each gets one of the draws.
+        filters = [step.filter(()) for step in chain.temperature(1e30)._steps]
+        places = np.unique(np.linspace(0, count - 1, 200).astype(int))
+        draws = [Draw(logits, None, filters, (place + 0.5) / count) for place in places]
+        assert draw_tokens(draws) == np.sort(ranked[:count])[places].tolist()
     running = np.cumsum(exact) / exact.sum()
     for uniform in (0, *rng.random(50), 1 - 2**-53):
-        token = everything.draw(uniform)
+        [token] = draw_tokens([Draw(logits, None, [], uniform)])
         assert (
             running[token] - exact[token] / exact.sum() - 1e-6 <= uniform <= running[token] + 1e-6
         )

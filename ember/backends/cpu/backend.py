@@ -13,19 +13,25 @@ import numpy as np
 from ember.backends.capacity import require_memory
 from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace, pieces
 from ember.backends.cpu.packing import packed_copies
-from ember.backends.cpu.program import CpuSettings, NativePass, Program, multiply, runs_on_cpu
+from ember.backends.cpu.program import (
+    KEYS_AT_A_TIME,
+    CpuSettings,
+    NativePass,
+    Program,
+    multiply,
+    runs_on_cpu,
+)
 from ember.backends.cpu.walks import SnapshotLayout
 from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
 from ember.backends.snapshots import Snapshots
 from ember.formats.json_files import Json
+from ember.levels import Team
 from ember.plan.ops.linear import Linear, linear_weights
 from ember.plan.plan import KEPT_PLANS, Plan
 from ember.plan.recent import Recent
 from ember.plan.transforms.placement import caches_on
 from ember.plan.values import Cache, Floats, Recurrence, Rows
-
-_KEYS_AT_A_TIME = 512  # Scratch memory grows by this many, so that it seldom changes.
 
 
 class NativeBackend:
@@ -35,12 +41,14 @@ class NativeBackend:
 
     def __init__(self, plan: Plan, settings: CpuSettings) -> None:
         self.settings, self.precision = settings, settings.precision
+        team = settings.team()
+        self.team: Team | None = team
         kernels, dtype = settings.kernels, np.dtype(np.float16 if settings.fast else np.float32)
         caches = caches_on(plan, device=False)
         sizes = [kernels.page_values(c.n_kv_heads, c.head_dim) * dtype.itemsize for c in caches]
         *starts, page_bytes = accumulate(sizes, initial=0)
         offsets = dict(zip(caches, starts, strict=True))
-        self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype)
+        self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype, team)
         matrices = linear_weights(filter(runs_on_cpu, plan.ops))
         self._copies = packed_copies(matrices) if settings.packed else {}
         self.states = SnapshotLayout(plan.recurrences, kernels.strip_columns)
@@ -72,6 +80,13 @@ class NativeBackend:
     def for_plan(self, plan: Plan) -> NativeBackend:
         return NativeBackend(plan, self.settings)
 
+    def on_threads(self, threads: int) -> NativeBackend:
+        """The same model on so many threads. The two share all weights."""
+        twin = NativeBackend(self.plan, self.settings._replace(threads=threads, packed=False))
+        twin._copies = self._copies
+        twin._adopt(self.plan)
+        return twin
+
     def extended(self, plan: Plan) -> Self:
         twin = copy.copy(self)
         twin._adopt(plan)
@@ -85,7 +100,7 @@ class NativeBackend:
 
     def scratch_bytes(self, program: Program, rows: Rows) -> int:
         """The scratch memory that one thread needs for a pass with these rows."""
-        n_keys = pieces(int(rows.positions.max()) + 1, _KEYS_AT_A_TIME) * _KEYS_AT_A_TIME
+        n_keys = pieces(int(rows.positions.max()) + 1, KEYS_AT_A_TIME) * KEYS_AT_A_TIME
         attention = self.settings.kernels.attention_scratch(self._head_dim, n_keys)
         backward = self.settings.kernels.backward_scratch(self._widest_norm, n_keys)
         recurrent = self.settings.kernels.recurrent_scratch(self._state_rows, n_keys)
@@ -95,7 +110,7 @@ class NativeBackend:
 
 class NativeSession:
     def __init__(self, backend: NativeBackend) -> None:
-        self.backend = backend
+        self.backend, self.team = backend, backend.team
         self.workspace = Workspace()
         self.caches = PagedCaches(backend.pages)
         self.snapshots = Snapshots[Page](backend.states.n_bytes)

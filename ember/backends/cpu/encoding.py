@@ -5,13 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from ember._copies import address
 from ember.backends.schedule import Extent, Task
 from ember.formats.tensors import Tensor
 from ember.plan.values import Cache, Recurrence, Value
-
-
-def address(array: NDArray[np.generic] | None) -> int:
-    return 0 if array is None else array.ctypes.data
 
 
 def encode_task(

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -14,9 +13,10 @@ from ember import _cpu, _features
 from ember.backends.capacity import default_threads, inherited_openmp
 from ember.backends.openmp import loading_openmp, requested_threads
 from ember.errors import EmberError, whole_number
+from ember.levels import compiled
 
 if TYPE_CHECKING:
-    from ember._kernels import Program
+    from ember._kernels import Program, Team
 
 # libgomp ends the process when it cannot start a thread.
 _MAX_THREADS = 1024
@@ -32,23 +32,26 @@ class Kernels:
 
     level: str
     program: type[Program]
+    team: type[Team]
     addresses: dict[str, tuple[int, int]]
+    leads: dict[float, dict[str, float]]
     token_block_bytes: int
     page_positions: int
     page_values: Callable[[int, int], int]
     matmul_scratch: Callable[[int], int]
     attention_scratch: Callable[[int, int], int]
+    common_bytes: Callable[[int, int], int]
     backward_scratch: Callable[[int, int], int]
     strip_columns: int
     recurrent_scratch: Callable[[int, int], int]
     read_memory: Callable[[int, int], int]
-    multiply_add: Callable[[bool, int], int]
+    multiply_add: Callable[[bool, bool, int], int]
 
 
 @cache
 def _imported(name: str, level: str) -> ModuleType:
     with loading_openmp():
-        return import_module(f"ember._{name}_{level}")
+        return compiled(name, level)
 
 
 def load_kernels(level: str) -> Kernels:
@@ -56,20 +59,23 @@ def load_kernels(level: str) -> Kernels:
     executor, q8, rows, attention, backward = (
         _imported(name, level) for name in ("kernels", "q8", "rows", "attention", "backward")
     )
-    recurrent = _imported("recurrent", level)
+    floats, recurrent = _imported("floats", level), _imported("recurrent", level)
     executor.use_openmp_in(_openmp_process)
-    of_level = q8.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS
+    of_level = q8.KERNELS | floats.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS
     experts = _imported("experts", level)
     experts.borrow(of_level, q8.TOKEN_BLOCK_BYTES)
     return Kernels(
         level=level,
         program=executor.Program,
+        team=executor.Team,
+        leads=attention.LEADS,
         addresses=of_level | experts.KERNELS | recurrent.KERNELS | _features.KERNELS,
         token_block_bytes=q8.TOKEN_BLOCK_BYTES,
         page_positions=attention.PAGE_POSITIONS,
         page_values=attention.page_values,
-        matmul_scratch=q8.scratch_bytes,
+        matmul_scratch=lambda row: max(q8.scratch_bytes(row), floats.scratch_bytes(row)),
         attention_scratch=attention.scratch_bytes,
+        common_bytes=attention.common_bytes,
         backward_scratch=backward.scratch_bytes,
         strip_columns=recurrent.STRIP_COLUMNS,
         recurrent_scratch=recurrent.scratch_bytes,

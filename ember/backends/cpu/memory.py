@@ -5,16 +5,17 @@ import mmap
 import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ember._copies import address, copy_ranges
 from ember.backends.capacity import claim_memory
-from ember.backends.cpu.encoding import address
 from ember.backends.protocol import SPARE_BYTES, CacheValues
 from ember.errors import EmberError
+from ember.levels import Team
 from ember.plan.values import Cache
 
 CACHE_LINE = 64
@@ -118,11 +119,26 @@ class PageLayout(Mappings):
     """The pages that _attention.pyx describes. `offsets` count bytes."""
 
     def __init__(
-        self, positions: int, n_bytes: int, offsets: dict[Cache, int], dtype: np.dtype[Any]
+        self,
+        positions: int,
+        n_bytes: int,
+        offsets: dict[Cache, int],
+        dtype: np.dtype[Any],
+        team: Team,
     ) -> None:
         super().__init__(n_bytes, "the KV cache")
         self.positions, self.offsets, self.dtype = positions, offsets, dtype
-        self.caches = list(offsets)
+        self.caches, self._team = list(offsets), team
+
+    @cached_property
+    def _blocks(self) -> NDArray[np.int64]:
+        """For `copy_ranges`: the first GROUP positions of each head's keys, and of its values."""
+        found, size = [], self.dtype.itemsize
+        for cache, start in self.offsets.items():
+            for width in [cache.head_dim, pieces(cache.head_dim, GROUP) * GROUP] * cache.n_kv_heads:
+                found.append((start, start, GROUP * width * size))
+                start += self.positions * width * size
+        return np.array(found, np.int64).reshape(-1, 3)
 
     def layer(self, page: Page, cache: Cache) -> tuple[CacheValues, CacheValues]:
         """Views of a layer's keys and values, each [block, lane, KV head, head_dim]."""
@@ -137,12 +153,8 @@ class PageLayout(Mappings):
     def copy(self, page: Page, n_positions: int) -> Page:
         """A new page with the first positions of this one."""
         new = self.new(fills=2 * n_positions > self.positions)
-        blocks = slice(pieces(n_positions, GROUP))
-        if n_positions == 0:
-            return new
-        for cache in self.offsets:
-            for target, source in zip(self.layer(new, cache), self.layer(page, cache), strict=True):
-                target[blocks] = source[blocks]
+        ranges = self._blocks * np.array([1, 1, pieces(n_positions, GROUP)])
+        copy_ranges(new, page, ranges, self._team)
         return new
 
     def table(self, pages: list[Page]) -> NDArray[np.uintp]:

@@ -4,27 +4,39 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.backends.cpu.encoding import address, encode_task
+from ember._copies import address, copy_arrays, copy_ranges
+from ember.backends.cpu.encoding import encode_task
 from ember.backends.cpu.kernels import Kernels
-from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, Workspace, pieces
+from ember.backends.cpu.memory import (
+    CACHE_LINE,
+    Page,
+    PagedCaches,
+    Workspace,
+    aligned_bytes,
+    pieces,
+)
 from ember.backends.cpu.numa import Placement
 from ember.backends.cpu.packing import Packed
 from ember.backends.cpu.walks import SnapshotLayout, Walks
 from ember.backends.lowering import lower
 from ember.backends.moves import Move
-from ember.backends.protocol import PASS_ROWS, Precision
+from ember.backends.protocol import Precision
 from ember.backends.schedule import Extent, Look, Request, Task
 from ember.backends.snapshots import Snapshots
+from ember.levels import Team
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.values import Cache, Floats, Recurrence, Rows
+
+KEYS_AT_A_TIME = 512  # Scratch memory grows by this many, so that it seldom changes.
 
 
 class CpuSettings(NamedTuple):
@@ -37,6 +49,9 @@ class CpuSettings(NamedTuple):
     @property
     def fast(self) -> bool:
         return self.precision == "fast"
+
+    def team(self) -> Team:
+        return self.kernels.team(self.threads, self.placement.masks(self.threads))
 
 
 def runs_on_cpu(op: Op) -> bool:
@@ -61,18 +76,28 @@ class Program:
         def encoded(task: Task) -> dict[str, float]:
             return encode_task(task, buffer_of, offsets, kernels.addresses, packed, settings.fast)
 
-        steps = [[encoded(t) for t in wave if runs_on_cpu(t.op)] for wave in schedule.waves]
+        steps: list[list[dict[str, float]]] = []
+        #: For each wave, its first native one, and then their number. A kernel may take two.
+        self.starts = [0]
+        for wave in schedule.waves:
+            own = [encoded(task) for task in wave if runs_on_cpu(task.op)]
+            if leads := [x | kernels.leads[x["run"]] for x in own if x["run"] in kernels.leads]:
+                assert len(leads) == 1, "a pass has common memory for one kernel at a time"
+                steps.append(leads)
+            steps.append(own)
+            self.starts.append(len(steps))
         self.native, self.n_ops = kernels.program(steps), len(plan.ops)
         longest_row = max((step["row_bytes"] for wave in steps for step in wave), default=0)
         self.matmul_scratch = kernels.matmul_scratch(int(longest_row))
         self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
         self.masks = settings.placement.masks(settings.threads)
-        longest = max((len(segment.waves) for segment in schedule.segments), default=0)
-        self.progress_bytes = CACHE_LINE * longest
+        self.team = settings.team()
         #: The experts' weights, which decide how many rows the values with slots have.
         self.routings = {
             op.inputs[0] for wave in schedule.waves for op, _ in wave if op.out.dtype == "table"
         }
+        self._has_keys = any(buffer.by_key for buffer in self.lowered.buffers)
+        self._last_sizes: tuple[object, list[int]] = None, []
         self._row_bytes = [
             width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width
             for dtype, width, *_ in self.lowered.buffers
@@ -80,6 +105,12 @@ class Program:
 
     def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
         """The bytes of each buffer. `n_slots` is the most experts that an edit has given a row."""
+        key = n_rows, n_chosen, n_keys * self._has_keys, n_slots
+        if (last := self._last_sizes)[0] != key:  # Decode steps ask for the same.
+            self._last_sizes = last = key, self._buffer_sizes(*key)
+        return last[1]
+
+    def _buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
         return [
             row_bytes
             * (n_keys if by_key else 1)
@@ -106,7 +137,7 @@ class _RunArguments(NamedTuple):
     n_walks: int = 0
     scratch: int = 0
     scratch_bytes: int = 0
-    progress: int = 0
+    common: int = 0
     masks: int = 0
     fixed_rows: bool = False
     hears_signals: bool = False
@@ -115,27 +146,23 @@ class _RunArguments(NamedTuple):
 
 def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
     """Run one float32 matmul without a plan. Its matrix is new in each call, so nothing is kept."""
-    kernels, threads, workspace = settings.kernels, settings.threads, Workspace()
+    kernels, threads = settings.kernels, settings.threads
     buffer_of, masks = {op.inputs[0]: 0, op.out: 1}, settings.placement.masks(threads)
     step = encode_task(Task(op, Extent.ALL), buffer_of, {}, kernels.addresses, {}, settings.fast)
-    native, out = kernels.program([[step]]), np.empty((len(x), op.out.width), np.float32)
+    x, out = np.ascontiguousarray(x), np.empty((len(x), op.out.width), np.float32)
     scratch_bytes = pieces(kernels.matmul_scratch(int(step["row_bytes"])), CACHE_LINE) * CACHE_LINE
-    for first in range(0, len(x), PASS_ROWS):
-        rows, products = x[first : first + PASS_ROWS], out[first : first + PASS_ROWS]
-        workspace.reserve([rows.nbytes, products.nbytes, threads * scratch_bytes, CACHE_LINE])
-        np.ndarray(rows.shape, np.float32, workspace.buffers[0])[...] = rows
-        arguments = _RunArguments(
-            n_rows=len(rows),
-            threads=threads,
-            buffers=address(workspace.table),
-            scratch=address(workspace.buffers[2]),
-            scratch_bytes=scratch_bytes,
-            progress=address(workspace.buffers[3]),
-            masks=address(masks),
-            fixed_rows=settings.placement.fixed_rows,
-        )
-        native.run(0, 1, *arguments)
-        products[...] = np.ndarray(products.shape, np.float32, workspace.buffers[1])
+    scratch, table = aligned_bytes(threads * scratch_bytes), np.array([*map(address, (x, out))])
+    arguments = _RunArguments(
+        n_rows=len(x),
+        threads=threads,
+        buffers=address(table),
+        scratch=address(scratch),
+        scratch_bytes=scratch_bytes,
+        masks=address(masks),
+        fixed_rows=settings.placement.fixed_rows,
+        hears_signals=threading.current_thread() is threading.main_thread(),
+    )
+    kernels.program([[step]]).run(0, 1, arguments)
     return out
 
 
@@ -178,8 +205,10 @@ class NativePass:
         program, workspace, scratch_bytes = self._program, self._workspace, self._scratch_bytes
         settings, self.n_slots = program.settings, n_slots
         sizes = program.buffer_sizes(len(self.order), self.n_chosen, self._n_keys, n_slots)
-        workspace.reserve([*sizes, settings.threads * scratch_bytes, program.progress_bytes])
-        scratch, progress = workspace.table[len(sizes) :][:2].tolist()
+        n_keys = pieces(self._n_keys, KEYS_AT_A_TIME) * KEYS_AT_A_TIME if program.has_state else 0
+        common_bytes = settings.kernels.common_bytes(settings.threads, n_keys)
+        workspace.reserve([*sizes, settings.threads * scratch_bytes, common_bytes])
+        scratch, common = workspace.table[len(sizes) :][:2].tolist()
         tokens, positions, pages = self._arrays
         self._arguments = _RunArguments(
             n_rows=len(self.order),
@@ -194,7 +223,7 @@ class NativePass:
             n_walks=len(self.written),
             scratch=scratch,
             scratch_bytes=scratch_bytes,
-            progress=progress,
+            common=common,
             masks=address(program.masks),
             fixed_rows=settings.placement.fixed_rows,
             hears_signals=threading.current_thread() is threading.main_thread(),
@@ -202,7 +231,15 @@ class NativePass:
         )
 
     def run(self, first: int, last: int) -> None:
-        self._program.native.run(first, last, *self._arguments)
+        program = self._program
+        program.native.run(program.starts[first], program.starts[last], self._arguments)
+
+    def count_tiles(self, first: int, last: int, threads: int) -> list[int]:
+        """For each of these waves, the pieces of work that so many threads would share."""
+        native, arguments = self._program.native, self._arguments._replace(threads=threads)
+        return [
+            native.count_tiles(end - 1, arguments) for end in self._program.starts[1:][first:last]
+        ]
 
     def commit(self) -> None:
         if self._walks:
@@ -213,9 +250,12 @@ class NativePass:
 
     def stored(self, look: Look) -> Floats:
         """A view of the buffer."""
-        shape = self._count(look.extent), *look.shown.shape(self._n_keys)
-        buffer = self._workspace.buffers[self._program.lowered.buffer_of[look.out]]
-        return np.ndarray(shape, np.float32, buffer)
+        key, views = (look, self._count(look.extent)), self._workspace.views
+        if key not in views:
+            buffer = self._workspace.buffers[self._program.lowered.buffer_of[look.out]]
+            views[key] = np.ndarray((key[1], *look.shown.shape(self._n_keys)), np.float32, buffer)
+        view: Floats = views[key]
+        return view
 
     def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
         # From one decode step to the next the same views serve.
@@ -233,13 +273,25 @@ class NativePass:
         if len(stored) == self.n_chosen:  # The chosen rows keep their order.
             return stored
         values = np.empty_like(stored)
-        values[self.order] = stored
+        copy_ranges(values, stored, self._stretches * stored[0].nbytes, self._program.team)
         return values
 
+    @cached_property
+    def _stretches(self) -> NDArray[np.int64]:
+        """Rows that are consecutive on both sides: the caller's first, a buffer's, and a count."""
+        firsts = np.flatnonzero(np.diff(self.order, prepend=-2) != 1)
+        counts = np.diff(firsts, append=len(self.order))
+        return np.stack([self.order[firsts], firsts, counts], axis=1, dtype=np.int64)
+
     def write(self, look: Look, values: Floats) -> None:
-        stored = self.stored(look)
-        in_order = len(stored) == self.n_chosen
-        stored[...] = (values if in_order else values[self.order]).reshape(stored.shape)
+        stored, team = self.stored(look), self._program.team
+        if len(stored) == 1:
+            stored[...] = values.reshape(stored.shape)
+        elif self.n_chosen in (0, len(stored)):
+            copy_arrays([(stored, np.ascontiguousarray(values, np.float32))], team)
+        else:
+            ranges = self._stretches.take([1, 0, 2], axis=1) * stored[0].nbytes
+            copy_ranges(stored, np.ascontiguousarray(values, np.float32), ranges, team)
         if look.out in self._program.routings:  # An edit may have given a row more experts.
             most = int(np.count_nonzero(stored, axis=1).max(initial=0))
             self._reserve(max(most, self.n_slots))

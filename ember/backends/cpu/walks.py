@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.backends.cpu.encoding import address
+from ember._copies import address
 from ember.backends.cpu.memory import Mappings, Page, pieces
 from ember.backends.protocol import CacheValues
 from ember.backends.snapshots import Snapshots

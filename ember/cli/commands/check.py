@@ -2,7 +2,7 @@
 
 import ember
 from ember.audit.selfcheck import run_checks
-from ember.audit.speed import measure_speeds
+from ember.audit.speed import measure_scaling, measure_speeds
 from ember.backends.capacity import cpu_name
 from ember.backends.cpu.kernels import choose_threads
 from ember.cli.arguments import Parser
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     models.add_bos(parser)
     models.add_precision(parser)
     models.add_hardware(parser)
-    about = "time decode and prefill against this CPU's limits, in place of the checks"
+    about = "time the model against this CPU's limits and on fewer threads, in place of the checks"
     parser.add_argument("--speed", action="store_true", help=about)
     args = parser.parse_args(argv)
     if args.speed and args.gpu_layers:
@@ -30,6 +30,8 @@ def main(argv: list[str]) -> None:
     if args.speed:
         print(f"{cpu_name()}; {choose_threads(args.threads)} thread(s)")
         _print_speeds(model)
+        if choose_threads(args.threads) > 1:
+            _print_scaling(model)
     else:
         _print_checks(model)
 
@@ -39,6 +41,13 @@ def _print_speeds(model: ember.Model) -> None:
         limit = f"{speed.limit_name} ({speed.limit / 1e9:.1f} G {speed.unit}/s)"
         rate = f"{speed.tokens_a_second:9.1f} tokens/s"
         print(f"{speed.job:12}{rate}{speed.share:6.0%} of {limit}", flush=True)
+
+
+def _print_scaling(model: ember.Model) -> None:
+    for threads, ratios in measure_scaling(model).items():
+        if threads > 1:
+            each = ", ".join(f"{job} {ratio:.2f}" for job, ratio in ratios.items())
+            print(f"{threads:3} threads against one: {each}")
 
 
 def _print_checks(model: ember.Model) -> None:

@@ -59,7 +59,8 @@ class Linear(Op):
         return before
 
     def kernel(self) -> Kernel:
-        return Kernel("matmul", matrix=self.weight, bias=self.bias)
+        name = "matmul" if self.wants_blocks() else "float_matmul"
+        return Kernel(name, matrix=self.weight, bias=self.bias)
 
     def wants_blocks(self) -> bool:
         return self.weight.type.quantized

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -170,7 +170,7 @@ class Op:
     @property
     def operands(self) -> tuple[Value, ...]:
         """The inputs that are arrays, and not state."""
-        return tuple(x for x in self.inputs if x.state is None)
+        return tuple([x for x in self.inputs if x.state is None])
 
     @property
     def weight_label(self) -> str:
@@ -180,4 +180,10 @@ class Op:
         """The same op, with some of its inputs exchanged."""
         if renamed.keys().isdisjoint(self.inputs):
             return self
-        return replace(self, inputs=tuple(renamed.get(x, x) for x in self.inputs))
+        return self.but(inputs=tuple([renamed.get(x, x) for x in self.inputs]))
+
+    def but(self, **fields: object) -> Self:
+        """As `dataclasses.replace`, which would be a third of the time to compile a plan."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **fields)
+        return twin

@@ -44,7 +44,7 @@ class _BackwardOps:
     def record(self, op: Op) -> Value:
         is_narrow = op.reads == "own" and not self.narrow.isdisjoint(op.inputs)
         if op.reads == "all":
-            op = replace(op, inputs=tuple(map(self.wide, op.inputs)))
+            op = op.but(inputs=tuple(map(self.wide, op.inputs)))
         if is_narrow:
             self.narrow.add(op.out)
         self.ops.append(op)

@@ -41,12 +41,12 @@ def only_later_rows(plan: Plan) -> Plan:
         if isinstance(op, Spread):
             whole[op.out] = op.out
         elif isinstance(op, AtSite) and op.site != EMBEDDING and not op.out.by_key:
-            op = replace(op, chosen_only=True)
+            op = op.but(chosen_only=True)
         elif isinstance(op, Store):
             for x in op.inputs[:2]:
                 terms = spread(x), record(Given((), like(x), earlier(site_of[x])))
                 whole[x] = record(Elementwise(terms, like(x), ADD))
         if isinstance(op, Store | Scores) or op.reads == "all":
-            op = replace(op, inputs=tuple(map(spread, op.inputs)))
+            op = op.but(inputs=tuple(map(spread, op.inputs)))
         ops.append(op)
     return replace(plan, ops=tuple(ops))

@@ -4,7 +4,7 @@ Each row of a matrix gives its own sum, so leaving out other rows changes nothin
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import count
 
@@ -24,17 +24,27 @@ _FEWEST_LOGITS = 32
 _lent: dict[Plan, object] = {}
 
 
-@contextmanager
-def only_logits(plan: Plan, ids: Sequence[int]) -> Iterator[Plan]:
-    """Lends a plan whose first logits are those of `ids`. Its other logits are padding.
+def only_logits(plan: Plan, ids: Sequence[int]) -> AbstractContextManager[Plan]:
+    """Lends a plan whose first logits are those of `ids`. Its other logits are padding."""
+    width = min(max(_FEWEST_LOGITS, 1 << (len(ids) - 1).bit_length()), plan.output.width)
+    rows = np.pad(ids, (0, max(0, width - len(ids))), "edge")
+    return _only_rows(plan, rows, len(rows))
 
-    The plan's output head is a small matrix, which is filled here with the rows of these tokens.
-    So one compiled plan serves any tokens, but only one call at a time: a call that finds the plan
+
+def only_head(plan: Plan, head: int) -> AbstractContextManager[Plan]:
+    """Lends a plan that computes one head of its output."""
+    _, size = plan.output.shape(0)
+    return _only_rows(plan, slice(head * size, (head + 1) * size), size)
+
+
+@contextmanager
+def _only_rows(plan: Plan, rows: slice | NDArray[np.intp], width: int) -> Iterator[Plan]:
+    """The plan's last matrices are small ones, which are filled here with these rows.
+
+    So one compiled plan serves any rows, but only one call at a time: a call that finds the plan
     lent out gets another.
     """
-    width = min(max(_FEWEST_LOGITS, 1 << (len(ids) - 1).bit_length()), plan.output.width)
-    rows, borrower = np.pad(ids, (0, max(0, width - len(ids))), "edge"), object()
-    plans = (plan.derive(_with_own_head, len(rows), number) for number in count())
+    plans, borrower = (plan.derive(_with_own_head, width, number) for number in count()), object()
     narrow = next(each for each in plans if _lent.setdefault(each, borrower) is borrower)
     try:
         for whole, own in zip(_from_last_matrices(plan), _from_last_matrices(narrow), strict=True):
@@ -47,11 +57,6 @@ def only_logits(plan: Plan, ids: Sequence[int]) -> Iterator[Plan]:
         del _lent[narrow]
 
 
-def _with_own_head(plan: Plan, width: int, number: int) -> Plan:
-    """A plan with a writable head of `width` rows. `number` tells such plans apart."""
-    return _with_rows(plan, np.zeros(width, np.intp))
-
-
 def can_select_head(plan: Plan) -> bool:
     """For a plan that ends at heads: whether one head can be computed without the others."""
     _, size = plan.output.shape(0)
@@ -61,25 +66,26 @@ def can_select_head(plan: Plan) -> bool:
     )
 
 
-def select_head(plan: Plan, head: int) -> Plan:
-    _, size = plan.output.shape(0)
-    return _with_rows(plan, slice(head * size, (head + 1) * size))
-
-
 def _from_last_matrices(plan: Plan) -> list[Op]:
     """The output's last matmuls, and the ops after them. With an adapter there are several."""
     needed, found = {plan.output}, list[Op]()
     for op in reversed(plan.ops):
         if op.out in needed:
             found.append(op)
+            needed.remove(op.out)
             if not isinstance(op, Linear):
                 needed.update(op.inputs if isinstance(op, Elementwise) else op.inputs[:1])
+            if not needed:
+                break
     return found
 
 
-def _with_rows(plan: Plan, rows: slice | NDArray[np.intp]) -> Plan:
-    """The last matrices keep only these rows, and the ops after them become as narrow."""
-    width = len(np.arange(plan.output.width)[rows])
+def _with_own_head(plan: Plan, width: int, number: int) -> Plan:
+    """The last matrices have `width` writable rows, and the ops after them become as narrow.
+
+    `number` tells such plans apart.
+    """
+    rows = np.zeros(width, np.intp)
     renamed: dict[Value, Value] = {op.out: flat(width) for op in _from_last_matrices(plan)}
 
     def narrowed(op: Op) -> Op:

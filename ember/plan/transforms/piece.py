@@ -23,7 +23,10 @@ def between(plan: Plan, start: Site, end: Site) -> Plan:
                 f"{end} is no function of {start} alone: it also reads other positions or sites"
             )
         elif isinstance(op, AtSite):
-            op = replace(op, chosen_only=False)
+            op = op.but(chosen_only=False)
+        needed.remove(op.out)
         needed.update(op.inputs)
         kept.append(op)
+        if not needed:
+            break
     return replace(plan, ops=tuple(reversed(kept)), output=output)

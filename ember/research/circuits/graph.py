@@ -150,7 +150,10 @@ class Graph:
         return np.argwhere(edges)[np.argsort(-np.abs(scores[edges]), kind="stable")]
 
     def largest(self, scores: Doubles, count: int) -> EdgeSet:
-        order = np.argsort(-np.abs(scores[self.all_edges]), kind="stable")
+        sizes = -np.abs(scores[self.all_edges])
+        # Only those that reach the last place need sorting.
+        last = np.partition(sizes, count - 1)[count - 1] if 0 < count < len(sizes) else np.inf
+        order = (near := np.flatnonzero(~(sizes > last)))[np.argsort(sizes[near], kind="stable")]
         edges = np.zeros_like(self.all_edges)
         edges.flat[np.flatnonzero(self.all_edges)[order[:count]]] = True
         return edges
@@ -159,12 +162,14 @@ class Graph:
         """Only the edges on a path from the input to the logits. The others can have no effect."""
         kept = edges.copy()
         reached = np.arange(len(self.senders)) == 0
-        for row, receiver in zip(kept, self.receivers, strict=True):
+        used = [(kept[n], list(self.receivers[n].feeds)) for n in np.flatnonzero(edges.any(axis=1))]
+        for row, feeds in used:
             row &= reached
-            reached[list(receiver.feeds)] |= row.any()
+            if row.any():
+                reached[feeds] = True
         read = np.zeros_like(reached)
-        for row, receiver in zip(kept[::-1], self.receivers[::-1], strict=True):
-            if receiver.feeds and not read[list(receiver.feeds)].any():
+        for row, feeds in reversed(used):
+            if feeds and not read[feeds].any():
                 row[:] = False
             read |= row
         return kept

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ember import Batch, EmberError, Event, Model, hook
+from ember.api.model import team_of
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles, Floats
 from ember.research.measures import Measure, Reading
@@ -134,4 +135,5 @@ class Group:
 
     def _values(self, logits: list[Floats]) -> Doubles:
         reading = Reading([pair.measure for pair in self.pairs], None)
-        return np.array(list(map(reading.value, range(len(logits)), logits, self.clean_logits)))
+        cases = zip(range(len(logits)), logits, self.clean_logits, strict=True)
+        return np.array(reading.values(cases, team_of(self.model)))

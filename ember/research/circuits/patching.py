@@ -49,7 +49,7 @@ class OnlyEdges(Experiment):
             for number in self._by_end[site]:
                 receiver, stream = self._graph.receivers[number], self._stream(number, rows)
                 own = slice(None) if receiver.head is None else receiver.head
-                values[:, own] = self._ends.branch(receiver)(stream, event.positions)
+                values[:, own] = self._ends.read(receiver, stream, event.positions)
         else:  # The stream that only an MLP reads, or only the logits.
             [number] = self._graph.readers[site]
             values[:] = self._stream(number, rows)
@@ -57,11 +57,11 @@ class OnlyEdges(Experiment):
     def _note_heads(self, layer: int, change: Floats) -> None:
         first = self._graph.first_head(layer)
         if heads := np.flatnonzero(self._is_read[first : self._graph.mlp(layer)]).tolist():
-            for head, written in zip(heads, self._ends.written(layer, change, heads), strict=True):
-                self._changes[first + head] = written
+            written, bias = self._ends.written(layer, change, heads)
+            self._changes.update(zip((first + head for head in heads), written - bias, strict=True))
 
     def _stream(self, receiver: int, rows: slice) -> Floats:
-        stream = self._group.corrupt[self._graph.receivers[receiver].start][rows].copy()
-        for sender in np.flatnonzero(self._edges[receiver]).tolist():
-            stream += self._changes[sender]
+        stream = self._group.corrupt[self._graph.receivers[receiver].start][rows]
+        for count, sender in enumerate(np.flatnonzero(self._edges[receiver]).tolist()):
+            stream = np.add(stream, self._changes[sender], out=stream if count else None)
         return stream

@@ -64,20 +64,33 @@ def _gradient_run(
     }
 
 
-def _changes(graph: Graph, parts: Parts, group: Group, rows: slice) -> Floats:
-    """[senders, rows, hidden]: what each writes in the corrupt run, less in the clean one."""
+def _changes(
+    graph: Graph, parts: Parts, group: Group, rows: slice, own: dict[int, slice]
+) -> dict[int, Floats]:
+    """For each pair's `own` rows among `rows`, [senders, rows * hidden].
+
+    That is what each sender writes in the corrupt run, less what it writes in the clean one.
+    """
 
     def change(site: str) -> Floats:
         return group.corrupt[site][rows] - group.clean[site][rows]
 
     embedding, heads = change(EMBEDDING), range(graph.info.n_heads)
-    changes = np.empty((len(graph.senders), *embedding.shape), np.float32)
-    changes[0] = embedding
+    # One array, because a large one gets huge pages, and so far fewer page faults.
+    n_senders, memory = len(graph.senders), np.empty((len(graph.senders), *embedding.shape), "f4")
+    by_pair = [
+        (at, memory.reshape(len(embedding), -1)[at].reshape(n_senders, -1, embedding.shape[1]))
+        for at in own.values()
+    ]
+    for at, changes in by_pair:
+        changes[0] = embedding[at]
     for layer in range(graph.info.n_layers):
-        written = parts.written(layer, change(f"{layer}:heads"), heads)
-        changes[graph.first_head(layer) : graph.mlp(layer)] = written
-        changes[graph.mlp(layer)] = change(f"{layer}:after_mlp")
-    return changes
+        written, bias = parts.written(layer, change(f"{layer}:heads"), heads)
+        first, mlp, of_mlp = graph.first_head(layer), graph.mlp(layer), change(f"{layer}:after_mlp")
+        for at, changes in by_pair:
+            np.subtract(written[:, at], bias, out=changes[first:mlp])
+            changes[mlp] = of_mlp[at]
+    return {pair: x.reshape(n_senders, -1) for pair, (_, x) in zip(own, by_pair, strict=True)}
 
 
 def _stream_gradients(
@@ -96,11 +109,12 @@ def _stream_gradients(
         stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
         at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
         totals = np.empty((len(numbers), *shape), np.float32)
-        for total, receiver in zip(totals, receivers, strict=True):
+        # The heads of one end share a plan, so they go together.
+        for total, receiver in sorted(zip(totals, receivers, strict=True), key=lambda x: x[1].end):
             at_end = at_ends[receiver.end]
             own = at_end if receiver.head is None else at_end[:, receiver.head]
-            gradient = parts.branch(receiver).gradient(stream, positions, own)
-            np.sum(gradient.reshape(len(steps), *shape), axis=0, out=total)
+            gradient = parts.gradient(receiver, stream, positions, own)
+            np.add.reduce(gradient.reshape(len(steps), *shape), out=total)
         yield numbers, totals
 
 
@@ -127,8 +141,7 @@ def _add_products(
     for batch in _batches(group, most_rows):
         rows = slice(batch[0][1].start, batch[-1][1].stop)
         own = {pair: slice(r.start - rows.start, r.stop - rows.start) for pair, r in batch}
-        changes = _changes(graph, parts, group, rows)
-        by_pair = {pair: changes[:, own[pair]].reshape(len(changes), -1).copy() for pair in own}
+        by_pair = _changes(graph, parts, group, rows, own)
         for numbers, gradients in _stream_gradients(graph, parts, steps, group, rows):
             n_senders = graph.receivers[numbers[0]].n_senders
             for pair, flat in by_pair.items():

@@ -1,9 +1,11 @@
 """The files that describe a finished run: its config, report, manifest and checksums."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ember import Model, Site
+from ember.api.model import threads_of
 from ember.formats.json_files import Json, entry_for, write_json
 from ember.formats.mapped_file import sha256_at
 from ember.formats.output import whole_file
@@ -94,4 +96,6 @@ def describe_run(
     }
     write_json(folder / "manifest.json", with_relative_paths(manifest, target))
     covered = sorted({*names, "manifest.json", *map(array_path, shapes)} - {"checksums.json"})
-    write_json(folder / "checksums.json", {name: sha256_at(folder / name) for name in covered})
+    with ThreadPoolExecutor(threads_of(model)) as pool:
+        hashes = list(pool.map(sha256_at, [folder / name for name in covered]))
+    write_json(folder / "checksums.json", dict(zip(covered, hashes, strict=True)))

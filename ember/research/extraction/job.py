@@ -6,12 +6,13 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 from ember import Model, Site
-from ember.api.model import require_model
+from ember.api.model import require_model, threads_of
 from ember.errors import EmberError, as_path, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, read_json
@@ -283,27 +284,43 @@ def _compute(
         if not staging.is_done(shard.first_row)
     )
     compute = partial(shards.compute_shard, task)
-    with progress_bar(
-        options["progress"], "extracting", totals.n_samples, "sample", n_done
-    ) as advance:
+    bar = progress_bar(options["progress"], "extracting", totals.n_samples, "sample", n_done)
+    # A shard is stored while the next is computed. Whatever ends the loop, the pool finishes it.
+    with bar as advance, ThreadPoolExecutor(threads_of(model)) as pool:
+        storing: Future[None] | None = None
         results = staging.from_callers_code(in_order(model, compute, missing, options["scheduler"]))
         for (shard, _), (arrays, firings) in results:
-            written = [_write(staging, shard, name, rows) for name, rows in arrays.items()]
-            notes = {
-                "samples": shard.n_finished,
-                "tokens": sum(len(excerpt.tokens) for excerpt in shard.excerpts),
-                "firings": firings,
-                "non_finite": shards.count_non_finite(arrays),
-            }
-            staging.mark_done(shard.first_row, notes, written)
+            if storing is not None:
+                storing.result()
+            writes = [pool.submit(_write, staging, shard, *each) for each in arrays.items()]
+            storing = pool.submit(_mark_done, staging, shard, firings, writes)
             advance(shard.n_finished)
+            del arrays  # Or they would be held until the next shard has been computed.
+        if storing is not None:
+            storing.result()
 
 
-def _write(staging: StagingDir, shard: Shard, name: str, rows: Floats) -> Written:
+def _write(staging: StagingDir, shard: Shard, name: str, rows: Floats) -> tuple[Written, int]:
+    """Also says how many of the values are not finite."""
     first = shard.first_sample if name == LOGITS else shard.first_row
     if is_sparse(name):
-        return staging.write_piece(array_path(name), first, entries_of(rows, first))
-    return staging.write(array_path(name), first, rows)
+        written = staging.write_piece(array_path(name), first, entries_of(rows, first))
+    else:
+        written = staging.write(array_path(name), first, rows)
+    return written, shards.count_non_finite(name, rows)
+
+
+def _mark_done(
+    staging: StagingDir, shard: Shard, firings: list[int], writes: list[Future[tuple[Written, int]]]
+) -> None:
+    written, non_finite = zip(*(each.result() for each in writes), strict=True)
+    notes = {
+        "samples": shard.n_finished,
+        "tokens": sum(len(excerpt.tokens) for excerpt in shard.excerpts),
+        "firings": firings,
+        "non_finite": sum(non_finite),
+    }
+    staging.mark_done(shard.first_row, notes, list(written))
 
 
 def _conclude(staging: StagingDir, job: Job, described: Json | None) -> int:

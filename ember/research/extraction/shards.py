@@ -9,7 +9,9 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ember import Model, Site
+from ember.api.model import team_of
 from ember.backends.capacity import budget_of
+from ember.copies import joined
 from ember.experiments import Job, PerPrompt
 from ember.plan.values import Doubles, Floats
 from ember.research.runner.items import Item, batches, cache_bytes
@@ -163,16 +165,13 @@ def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Row
                 sites[site].add(excerpt, values)
             if LOGITS in task.shapes and excerpt.is_last:
                 logits.append(run.logits)
-    arrays = {name: np.concatenate(each.rows) for name, each in sites.items()}
+    arrays = {name: joined(each.rows, team_of(model)) for name, each in sites.items()}
     if logits:
-        arrays[LOGITS] = np.concatenate(logits)
+        arrays[LOGITS] = joined(logits, team_of(model))
     return Rows(arrays, list(map(sum, zip(*firings, strict=True))))
 
 
-def count_non_finite(arrays: dict[str, Floats]) -> int:
+def count_non_finite(name: str, rows: Floats) -> int:
     """Minus infinity is the proper score of a key that a query does not see."""
-    count = 0
-    for name, rows in arrays.items():
-        proper = rows < np.inf if Site(name).stage == "scores" else np.isfinite(rows)
-        count += rows.size - int(np.count_nonzero(proper))
-    return count
+    proper = rows < np.inf if Site(name).stage == "scores" else np.isfinite(rows)
+    return rows.size - int(np.count_nonzero(proper))

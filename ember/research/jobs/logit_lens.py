@@ -10,9 +10,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 
 from ember import EmberError, Site, Tokenizer
+from ember.api.model import team_of
 from ember.display import About, Axis, Labelled, Maps, Table, View
 from ember.experiments import AnyExperiment
 from ember.formats.sae import ADDED_STAGES
+from ember.levels import Team
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, DamagedResult, Labels, Stored, Unstored, require_below
 from ember.records.origin import Origin
@@ -20,7 +22,7 @@ from ember.records.result import Result
 from ember.research.runner.declaration import Prompt, job
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
-from ember.text.probabilities import exp, log_probabilities, softmax
+from ember.text.probabilities import Softmax, exp, softmax
 
 _GUESSES = 5
 
@@ -42,6 +44,7 @@ class Lens(Result):
     logits: Annotated[Floats, Axes("site", "column", "token")]
     #: A lens can show any token, even once its model is gone.
     _tokenizer: Annotated[Tokenizer | None, Unstored()] = None
+    _team: Annotated[Team | None, Unstored()] = None
 
     def _completed(self, origin: Origin) -> Self:
         require_below("positions", self.positions, len(self.tokens))
@@ -69,12 +72,12 @@ class Lens(Result):
 
     def _guesses(self, k: int) -> tuple[Any, Any, Doubles]:
         """The likeliest tokens' ids, text and probabilities, each [sites, positions, k]."""
-        if not np.isfinite(self.logits.max(axis=-1)).all():
+        rows = Softmax((row for rows in self.logits for row in rows), self._team)
+        if not np.isfinite(rows.tops).all():
             raise EmberError("the lens's logits are not finite")
-        pairs = np.array([[_likeliest(row, k) for row in rows] for rows in self.logits])
-        ids = pairs[..., 0].astype(np.int64)
+        (ids, logs), shape = rows.best(k), (*self.logits.shape[:2], -1)
         words = np.array(self._labels(ids.ravel().tolist()), object)
-        return ids, words.reshape(ids.shape), pairs[..., 1]
+        return ids.reshape(shape), words.reshape(shape), exp(logs).reshape(shape)
 
     def _about(self) -> About:
         return self._source(prompts=len(self.positions) < len(self.tokens))
@@ -99,10 +102,6 @@ class Lens(Result):
         axes = Axis("site", self.sites), self._axis("column", 0), ranks
         more = {"next_token": words, "next_id": ids}
         return Table.joined(Labelled(shares, axes, "probability").tables(more))
-
-
-def _likeliest(logits: Floats, k: int) -> list[tuple[int, float]]:
-    return [(token, exp(value)) for token, value in log_probabilities(logits, 0, k)[1]]
 
 
 def _logits(sites: list[Site], runs_the_head: bool, work: Work) -> list[Arrays]:
@@ -151,4 +150,4 @@ def logit_lens(
     n_bytes = 4 * len(sites) * len(chosen) * model.info.vocab_size
     items = run.items([read.ids], data=[chosen], n_bytes=n_bytes)
     logits = run.only(Stage(partial(_logits, sites, runs_the_head), "reading"), items)["logits"]
-    return Lens(read.ids, chosen, sites, logits, model.tokenizer)
+    return Lens(read.ids, chosen, sites, logits, model.tokenizer, team_of(model))

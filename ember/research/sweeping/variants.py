@@ -6,12 +6,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
+from ember.api.model import team_of
+from ember.backends.capacity import how_many
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
@@ -25,6 +28,8 @@ from ember.research.runner.runner import Ids, Runner, Stage, added
 _ITEM_VARIANTS = 512
 _BATCH_ROWS = 40  # Each variant repeats some of these rows, so few of them fill a pass.
 _FEW_IDS = 256  # Up to this many, all batches share one output head, which is compiled once.
+# Runs are measured together, so that threads can share their rows, up to these limits.
+_MEASURED_RUNS, _MEASURED_BYTES = 64, 1 << 25
 
 
 class Built(NamedTuple):
@@ -71,34 +76,49 @@ class Measured(NamedTuple):
     donors: Doubles
 
 
+class _Run(NamedTuple):
+    prompt: int
+    logits: Floats
+    what: str
+
+
 def _measure(ids: tuple[int, ...] | None, donors_are_clean: bool, work: Work) -> list[Json]:
     """The first item's value also has each variant's firings, on all of the batch's prompts."""
     reading, firings = Reading(work.data, ids or wanted_ids(work.data)), []
     found: list[Json] = [
         {"values": np.empty(len(item.kind)), "donor": np.nan} for item in work.items
     ]
-    clean: dict[int, Floats] = {}
+    clean, team = dict[int, Floats](), team_of(work.model)
 
-    def measured(prompt: int, logits: Floats, what: str) -> float:
+    def measured(runs: list[_Run]) -> list[float]:
         try:
-            return reading.value(prompt, logits, clean[prompt])
+            return reading.values([(x.prompt, x.logits, clean[x.prompt]) for x in runs], team)
         except EmberError as error:
-            raise EmberError(f"prompt {work.items[prompt].number}, {what}: {error}") from error
+            if len(runs) > 1:  # To find the run that is at fault.
+                return [value for run in runs for value in measured([run])]
+            number = work.items[runs[0].prompt].number
+            raise EmberError(f"prompt {number}, {runs[0].what}: {error}") from error
 
     for first, recipe in work.prepared:
         variants, donor_logits = recipe(work.model, reading, work.experiment)
         clean |= enumerate(donor_logits if donors_are_clean else ())
         runs = reading.runs(work.model, work.prompts, variants, work.experiment)
-        for prompt, variant, logits, _ in runs:
-            if variant is None:
-                clean.setdefault(prompt, logits)
-                found[prompt]["baseline"] = measured(prompt, logits, "without a variant")
-            else:
-                what = f"variant {work.items[prompt].kind[first + variant]}"
-                found[prompt]["values"][first + variant] = measured(prompt, logits, what)
-                work.advance(1)
-        for prompt, logits in enumerate(donor_logits or ()):
-            found[prompt]["donor"] = measured(prompt, logits, "its donor")
+        for prompt, _, logits, _ in islice(runs, len(found)):  # These come first.
+            clean.setdefault(prompt, logits)
+            [found[prompt]["baseline"]] = measured([_Run(prompt, logits, "without a variant")])
+        n_bytes = max(each.nbytes for each in clean.values())
+        together = how_many(n_bytes, min(_MEASURED_RUNS, max(1, _MEASURED_BYTES // n_bytes)))
+        while some := [
+            (x.prompt, first + (x.variant or 0), x.logits) for x in islice(runs, together)
+        ]:
+            named = [_Run(p, own, f"variant {work.items[p].kind[at]}") for p, at, own in some]
+            for (prompt, at, _), value in zip(some, measured(named), strict=True):
+                found[prompt]["values"][at] = value
+            work.advance(len(some))
+            del some, named  # Or they would be held while the next ones are computed.
+        donors = [_Run(*each, "its donor") for each in enumerate(donor_logits or ())]
+        for own, value in zip(found, measured(donors), strict=False):
+            own["donor"] = value
         firings += [each.firings for each in variants if isinstance(each, Job.Part)]
     return [own | {"firings": [] if number else firings} for number, own in enumerate(found)]
 

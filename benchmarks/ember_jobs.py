@@ -1,0 +1,144 @@
+"""The research jobs in ember. Run as `ember_jobs.py FILE THREADS`, it serves test_research.py."""
+
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import research_jobs as jobs
+
+import ember
+from ember import research
+from ember.backends.cpu.program import NativePass
+from ember.experiments import Add
+
+
+def short_run(model, prompts):
+    yield
+    for _ in range(jobs.REPEATS):
+        run = model.run(prompts[0], ["*:after_layer"])
+    yield run["5:after_layer"][-1]
+
+
+def activations(model, prompts):
+    yield
+    yield model.run_batch(prompts, ["*:after_layer"], "none")[-1]["5:after_layer"][-1]
+
+
+def perplexity(model, prompts):
+    yield
+    yield model.score_batch(prompts)[-1].logprobs
+
+
+def long_prompt(model, prompts):
+    yield
+    yield model.run(prompts[0]).logits[0, :1000]
+
+
+def lens(model, prompts):
+    yield
+    best = research.logit_lens(model, prompts[0], "all").top(jobs.GUESSES)
+    yield [row.probability for row in best]
+
+
+def hooked_decode(model, prompts, n_tokens):
+    hook = ember.hook("*:after_layer", lambda event, values: values * jobs.HOOK_FACTOR)
+    yield
+    yield len(model.complete(prompts[0], n_tokens, experiment=hook).tokens)
+
+
+def rollouts(model, prompts, count, n_tokens):
+    chain = ember.SamplerChain(0).temperature(jobs.TEMPERATURE).top_p(jobs.TOP_P)
+    yield
+    yield len(model.complete_batch(prompts * count, n_tokens, chain))
+
+
+def gradient_steps(model, clean, corrupt, right, wrong):
+    site, metric = f"{jobs.VECTOR_LAYER}:after_layer", research.logit_difference(right, wrong)
+    vector = np.zeros(model.info.hidden_size, np.float32)
+    yield
+    for _ in range(jobs.GRADIENT_STEPS):
+        found = model.gradients_batch(clean, metric, [site], experiment=Add(site, vector))
+        vector = vector + jobs.RATE * np.mean([each[site].sum(0) for each in found], 0)
+    yield vector
+
+
+def head_sweep(model, clean, corrupt, right, wrong):
+    metric = research.logit_difference(right, wrong)
+    yield
+    yield research.patch_sweep(model, clean, corrupt, over="heads", metric=metric).recovered
+
+
+def kl_sweep(model, clean, corrupt, right, wrong):
+    metric = research.kl_divergence()
+    yield
+    yield research.patch_sweep(model, clean, corrupt, over="heads", metric=metric).recovered
+
+
+def attribution(model, clean, corrupt, right, wrong):
+    metric = research.logit_difference(right, wrong)
+    options = {"metric": metric, "rule": "exact", "verify": 0}  # This is the peer's work.
+    yield
+    for _ in range(jobs.REPEATS):
+        sweep = research.attribution_patching(model, clean, corrupt, **options)
+    yield sweep.recovered
+
+
+def circuit(model, clean, corrupt, right, wrong):
+    metric = research.logit_difference(right, wrong)
+    yield
+    found = research.find_circuit(model, clean, corrupt, metric=metric, steps=jobs.STEPS)
+    nodes = [*(f"a{{0}}.h{head}" for head in range(model.info.n_heads)), "m{0}"]
+    senders = ["input", *(node.format(n) for n in range(model.info.n_layers) for node in nodes)]
+    to_logits = [found.scores[f"{sender}->logits"] for sender in senders]
+    to_query = [found.scores[f"{sender}->a9.h8<q>"] for sender in senders[: 1 + 9 * len(nodes)]]
+    yield [*to_logits, *to_query, *found.faithfulness(jobs.SIZES)]
+
+
+def extraction(model, prompts, position, depth=None):
+    layers = range(depth or model.info.n_layers)
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out")
+        yield
+        run = research.extract(model, prompts, out, layers=layers, token_position=position)
+        yield np.array(run[run.names[:6][-1]][:3])
+
+
+def fewest_tiles(job, thread_counts):
+    """For each count, the fewest tiles in a wave of matrices, and in one of attention."""
+    fewest, run = defaultdict(dict), NativePass.run
+
+    def counting(self, first, last):
+        for threads in thread_counts:
+            tiles = self.count_tiles(first, last, threads)
+            for wave, count in zip(self.schedule.waves[first:last], tiles, strict=True):
+                names = " ".join(op.kernel().name for op, _ in wave)
+                for kind in ("matmul", "attend"):
+                    # A head that is cut down to a few tokens is no heavy wave.
+                    if count and kind in names and max(op.out.width for op, _ in wave) >= 256:
+                        fewest[kind][threads] = min(count, fewest[kind].get(threads, count))
+        run(self, first, last)
+
+    with mock.patch.object(NativePass, "run", counting):
+        jobs.timed(job)
+    return fewest
+
+
+def load_the_rest(model):
+    """The file's pages, its hash and its vocabulary are read on first use."""
+    model.run([300, 301])
+    return model.sha256, model.tokenizer.labels([300]), model.tokenizer.end_ids
+
+
+def measure(name, inputs, tiles_at=()):
+    """Each time has a model of its own, so that it includes the compiling of the job's plans."""
+    with ember.load(sys.argv[1], int(sys.argv[2])) as model:
+        load_the_rest(model)
+        job = globals()[name](model, **inputs)
+        return fewest_tiles(job, tiles_at) if tiles_at else jobs.timed(job)
+
+
+if __name__ == "__main__":
+    jobs.serve(measure)
