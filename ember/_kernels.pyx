@@ -117,26 +117,30 @@ cdef void hear_signals(Region *region) noexcept nogil:
         region.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS
 
 
-cdef void run_tile(
-    const Wave *wave, const Pass *p, int64_t tile, Region *region, int thread
-) noexcept nogil:
-    cdef int64_t i, count
-    cdef const Step *step
-    cdef char *scratch = region.scratch + thread * region.scratch_bytes
-    if read_counter(&region.interrupted):
-        return
+cdef inline bint goes_on(Region *region, int64_t tile, int thread) noexcept nogil:
     if thread == 0 and tile % TILES_A_CLOCK == 0:
         hear_signals(region)
-    for i in range(wave.n_steps):
-        step = &wave.steps[i]
-        if step.count:
-            count = (<Count>step.count)(step, p)
-            if tile < count:
-                (<Run>step.run)(step, p, tile, scratch)
-                return
-            tile -= count
-        elif tile < rows_of(step, p):
-            (<Run>step.run)(step, p, tile, scratch)
+    return not read_counter(&region.interrupted)
+
+
+cdef void run_tiles(
+    const Job *job, int64_t wave, int64_t first, int64_t end, int thread
+) noexcept nogil:
+    cdef const Step *steps = job.waves[wave].steps
+    cdef int64_t i, tile, count, n_steps = job.waves[wave].n_steps
+    cdef char *scratch = job.region.scratch + thread * job.region.scratch_bytes
+    if not steps.count:
+        for tile in range(first, end):
+            for i in range(n_steps if goes_on(job.region, tile, thread) else 0):
+                if tile < rows_of(steps + i, job.p):
+                    (<Run>steps[i].run)(steps + i, job.p, tile, scratch)
+        return
+    for i in range(n_steps):
+        count = (<Count>steps[i].count)(steps + i, job.p)
+        for tile in range(max(first, 0), min(end, count)):
+            if goes_on(job.region, tile, thread):
+                (<Run>steps[i].run)(steps + i, job.p, tile, scratch)
+        first, end = first - count, end - count
 
 
 cdef ThreadState enter_region(const Region *region, int thread) noexcept nogil:
@@ -163,7 +167,7 @@ cdef int64_t take_from_run(
 ) noexcept nogil:
     # Works on one run of a wave's tiles, and returns how many this thread did. Each claim is half
     # of what is left. A counter that a later wave has used shows that nothing is left.
-    cdef int64_t seen, start, stop, tile, total = 0, none = wave << 32
+    cdef int64_t seen, start, stop, total = 0, none = wave << 32
     while True:
         seen = read_counter(taken)
         start = first + max(seen - none, 0)
@@ -171,8 +175,7 @@ cdef int64_t take_from_run(
             return total
         stop = start + pieces(end - start, 2)
         if change_counter(taken, seen, none + stop - first):
-            for tile in range(start, stop):
-                run_tile(&job.waves[wave], job.p, tile, job.region, thread)
+            run_tiles(job, wave, start, stop, thread)
             total += stop - start
 
 
@@ -209,14 +212,13 @@ cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
 cdef void take_fixed_rows(void *given, int thread, int threads) noexcept nogil:
     # Each of the `threads` must run this, and all at once.
     cdef Job job = (<Job *>given)[0]
-    cdef int64_t wave, n_tiles, first, end, tile
+    cdef int64_t wave, n_tiles, first, end
     cdef ThreadState before = enter_region(job.region, thread)
     for wave in range(job.n_waves):
         n_tiles = count_tiles(&job.waves[wave], job.p)
         first, end = pieces(n_tiles * thread, threads), pieces(n_tiles * (thread + 1), threads)
-        for tile in range(first, end):
-            run_tile(&job.waves[wave], job.p, tile, job.region, thread)
         if n_tiles:
+            run_tiles(&job, wave, first, end, thread)
             note_done(job.region, wave, 1, threads)
             await_count(&job.region.n_ended.count, wave + 1)
     leave_region(&before)

@@ -55,15 +55,11 @@ INLINE void dot_row(int type, int form, int tokens, const Rows *rows, int r, int
     view_row(type, row_start(rows, r), span_bytes(type), &view);
     if (form == PAIRS) {
         vi even = stored_pair(type, &view, block, 0), odd = odd_weights(type, rows, r, block);
-        EACH_TOKEN parts[t] = pair_dots(even, token_words(x + t, 0)) +
-                              pair_dots(odd, token_words(x + t, 8));
+        EACH_TOKEN parts[t] =
+            add_lane_pairs(pair_dots(even, token_words(x + t, 0)), odd, token_words(x + t, 8));
     } else {
         vi w = stored_quad(type, &view, block, 0);
-        EACH_TOKEN {
-            vi high = isplat(0);
-            if (form == SPLIT) high = add_lane_dots(8, high, w, token_words(x + t, 8)) * 256;
-            parts[t] = add_lane_dots(weight_bits(type), high, w, token_words(x + t, 0));
-        }
+        EACH_TOKEN parts[t] = add_lane_dots(weight_bits(type), isplat(0), w, token_words(x + t, 0));
     }
 }
 
@@ -89,7 +85,7 @@ INLINE void dot_along_rows(int type, int form, int tokens, Rows *rows, int block
         vi front = four[0][t], back = four[1][t];
         if (type != Q6_K)
             dot[0][t] = (fold_eight_rows(bits, front, back) >> shift) -
-                        excess(type, quad_offset(type), x + t, 0);
+                        excess(type, form == PAIRS ? level_offset(type) : quad_offset(type), x + t, 0);
         else UNROLL for (int half = 0; half < 2; half++)
             dot[half][t] = join_halves(front, back, half) - excess(type, 32, x + t, half);
     }

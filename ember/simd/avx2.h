@@ -9,7 +9,7 @@
 #define LANES 8
 #define INT_TILE_TOKENS 4
 #define FLOAT_TILE_SUMS 6
-#define SPLIT_LEVELS HAS_VNNI
+#define SPLIT_LEVELS 0
 #define BYTE_OFFSET (HAS_VNNI ? 128 : 0)
 #include "types.h"
 #include "x86.h"
@@ -25,25 +25,30 @@ INLINE vi imax(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b)
 
 INLINE vi pair_dots(vi w, vi x) { return (vi)_mm256_madd_epi16((__m256i)w, (__m256i)x); }
 
-INLINE vi add_pair_dots(vi sum, vi w, const Word *x) {
-    return sum + pair_dots(w, (vi)_mm256_set1_epi32(*x));
+#if HAS_VNNI
+#ifdef EMULATE_AVX512
+#define VNNI(name) sum = (vi)simde_mm256_##name##_epi32((__m256i)sum, (__m256i)w, (__m256i)x)
+#else
+#define VNNI(name) __asm__("%{vex%} vp" #name " %2, %1, %0" : "+x"(sum) : "x"(w), "xm"(x))
+#endif
+
+/* As add_pair_dots and add_quad_dots, with an x for each lane. */
+INLINE vi add_lane_pairs(vi sum, vi w, vi x) {
+    VNNI(dpwssd);
+    return sum;
 }
 
-#if HAS_VNNI
-/* As add_quad_dots, with x in a register. */
 INLINE vi add_lane_dots(int bits, vi sum, vi w, vi x) {
-#ifdef EMULATE_AVX512
-    return (vi)simde_mm256_dpbusd_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
-#else
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "xm"(x));
+    VNNI(dpbusd);
     return sum;
-#endif
 }
 
 INLINE vi add_dots(int bits, vi a, vi b) { return a + b; }
 
 INLINE vi quad_total(int bits, vi sum) { return sum; }
 #else
+INLINE vi add_lane_pairs(vi sum, vi w, vi x) { return sum + pair_dots(w, x); }
+
 INLINE vi widen_sums(vi sums) { return pair_dots(sums, (vi)_mm256_set1_epi16(1)); }
 
 /* maddubs wants w unsigned, so a signed w gives its sign to x, which is never -128. A whole
@@ -63,6 +68,10 @@ INLINE vi add_lane_dots(int bits, vi sum, vi w, vi x) {
 
 INLINE vi quad_total(int bits, vi sum) { return bits == 4 ? widen_sums(sum) : sum; }
 #endif
+
+INLINE vi add_pair_dots(vi sum, vi w, const Word *x) {
+    return add_lane_pairs(sum, w, (vi)_mm256_set1_epi32(*x));
+}
 
 INLINE vi add_quad_dots(int bits, vi sum, vi w, const Word *x) {
     return add_lane_dots(bits, sum, w, (vi)_mm256_set1_epi32(*x));

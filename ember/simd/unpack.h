@@ -175,7 +175,8 @@ INLINE vi stored_pair(int type, const Span *span, int block, int k) {
     }
     vi bytes = byte_wide_quad(type, span, block, quad);
     if (weight_bits(type) < 8) return move_bits(bytes, byte, 0, 0xFF);
-    return byte ? (vi)((vi16)bytes >> 8) : low_bytes(bytes); /* With pairs, BYTE_OFFSET is 0. */
+    bytes = (vi)((vu)bytes ^ BYTE_OFFSET * 0x01010101u); /* Pairs are signed. */
+    return byte ? (vi)((vi16)bytes >> 8) : low_bytes(bytes);
 }
 
 INLINE vi stored_quad(int type, const Span *span, int block, int quad) {
