@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +12,8 @@ import ember
 from ember import research
 from ember.backends.cpu.program import NativePass
 from ember.experiments import Add
+
+HEAVY = 500_000  # One token on the smallest of GPT-2's matrices is a little more.
 
 
 def short_run(model, prompts):
@@ -106,19 +107,24 @@ def extraction(model, prompts, position, depth=None):
         yield np.array(run[run.names[:6][-1]][:3])
 
 
+def products(op, positions):
+    return getattr(op, "forward", op).flops(positions) // 2 if op.access == "tile" else 0
+
+
 def fewest_tiles(job, thread_counts):
-    """For each count, the fewest tiles in a wave of matrices, and in one of attention."""
-    fewest, run = defaultdict(dict), NativePass.run
+    """For each count, the fewest tiles in a wave of at least HEAVY multiply-adds."""
+    fewest, run = {}, NativePass.run
 
     def counting(self, first, last):
+        positions = self._arrays[1]
+        costs = [
+            sum(products(op, positions[: self._count(extent)]) for op, extent in wave)
+            for wave in self.schedule.waves[first:last]
+        ]
         for threads in thread_counts:
-            tiles = self.count_tiles(first, last, threads)
-            for wave, count in zip(self.schedule.waves[first:last], tiles, strict=True):
-                names = " ".join(op.kernel().name for op, _ in wave)
-                for kind in ("matmul", "attend"):
-                    # A head that is cut down to a few tokens is no heavy wave.
-                    if count and kind in names and max(op.out.width for op, _ in wave) >= 256:
-                        fewest[kind][threads] = min(count, fewest[kind].get(threads, count))
+            for cost, count in zip(costs, self.count_tiles(first, last, threads), strict=True):
+                if cost >= HEAVY:
+                    fewest[threads] = min(count, fewest.get(threads, count))
         run(self, first, last)
 
     with mock.patch.object(NativePass, "run", counting):

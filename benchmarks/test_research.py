@@ -138,9 +138,7 @@ def test_library(pytestconfig, report, worker, model, kind, name, size):
     line = (
         f"{model:11}{kind:5}{name:15}{size:6}{median(x['seconds'] for x in runs['ember']):7.3f} s"
     )
-    line += f" | {median(shares):3.0%} on one thread | tiles"
-    for wave, counts in sorted(tiles.items()):
-        line += f" {wave} {'/'.join(map(str, counts.values()))}"
+    line += f" | {median(shares):3.0%} on one thread | {'/'.join(map(str, tiles.values()))} tiles"
     if "peer" in runs:
         each = zip(runs["ember"], runs["peer"], strict=True)
         line += f" | {spread([b['seconds'] / a['seconds'] for a, b in each])} of {dtype}"

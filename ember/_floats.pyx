@@ -42,7 +42,7 @@ cdef extern from "simd/dequantize.h" nogil:
 cdef enum:
     WIDEST = 64             # lanes of a tile: FLOAT_TILE_GROUPS groups
     MOST_TOKENS = 264       # of a tile, which share an unpacking of weights
-    FEWEST_TOKENS = 24      # in a tile that is cut short for more threads
+    ENOUGH_TOKENS = 24      # to pay for an unpacking. A tile has fewer only if a thread is idle.
     # 128 KB, for the second-level cache. On Zen 5, a panel that fits the first reads too little of
     # each row at a time, and passes of 12 to 52 tokens then take 1.04 to 1.2 times as long.
     PANEL_VALUES = 32768
@@ -72,15 +72,19 @@ cdef inline Tile full_tile(const Step *step, const Pass *p, int64_t narrowest) n
     # Tiles shrink until every thread has some. Only its tokens and its lanes are set.
     cdef int64_t rows = max(rows_of(step, p), 1), down = pieces(rows, MOST_TOKENS)
     cdef Tile tile
+    cdef bint is_tall
     tile.lanes = WIDEST if takes_wide_tiles(rows) else narrowest
     while down * pieces(step.width, tile.lanes) < wanted_tiles(p):
-        if tile.lanes > narrowest and (tile.lanes > 2 * GROUP or rows < 2 * down * FEWEST_TOKENS):
+        is_tall = rows >= 2 * down * ENOUGH_TOKENS
+        if tile.lanes > narrowest and (tile.lanes > 2 * GROUP or not is_tall):
             tile.lanes //= 2
-        elif rows >= 2 * down * FEWEST_TOKENS:
+        elif is_tall or (rows > down and down * pieces(step.width, tile.lanes) < p.threads):
             down *= 2
         else:
             break
-    tile.tokens = pieces(pieces(rows, down), FLOAT_TILE_TOKENS) * FLOAT_TILE_TOKENS
+    tile.tokens = pieces(rows, down)
+    if tile.tokens >= ENOUGH_TOKENS:
+        tile.tokens = pieces(tile.tokens, FLOAT_TILE_TOKENS) * FLOAT_TILE_TOKENS
     return tile
 
 

@@ -4,6 +4,7 @@
 sum of exponentials. A sum over a row is taken BLOCK values at a time, each by `pairwise_sum`.
 """
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
 
 from ember._logit_rows cimport largest, pairwise_sum
 from ember._share cimport share_out, start_of
@@ -18,14 +19,16 @@ cdef extern from "simd/doubles.h" nogil:
     ctypedef struct vd:
         pass
 
-    vd load_shifted(const float *x, int64_t n, double top, double log)
+    vd load_shifted(const float *x, double top, double log)
+    vd dload(const double *p)
     void dstore(double *p, vd v)
-    vd exp_below_zero(vd x, const double *table)
+    vd split_exp_below_zero(vd x, int64_t *places)
     vd divergence_term(vd share, vd p, vd q)
 
 
 cdef enum:
     BLOCK = 8192
+    LOOKUPS = 256   # in the table of exp at a time, in a loop of their own
 
 
 ctypedef struct Shift:
@@ -48,16 +51,34 @@ ctypedef struct Job:
     void *out
 
 
-cdef inline void write_shares(
+cdef inline const float *in_whole_vectors(const float *x, int64_t n, float *room) noexcept nogil:
+    # For up to LOOKUPS values, which may be the last that can be read.
+    if n == LOOKUPS:
+        return x
+    memset(room, 0, LOOKUPS * sizeof(float))
+    return <float *>memcpy(room, x, n * sizeof(float))
+
+
+cdef void write_shares(
     const Job *job, int64_t row, int64_t first, int64_t n, double *out
 ) noexcept nogil:
     # It writes whole vectors.
-    cdef const float *x = job.own.rows[row] + first
+    cdef const float *x
     cdef const double *table = job.table
     cdef Shift shift = job.own.shifts[row]
-    cdef int64_t i
-    for i from 0 <= i < n by DOUBLE_LANES:
-        dstore(out + i, exp_below_zero(load_shifted(x + i, n - i, shift.top, shift.log), table))
+    cdef int64_t places[LOOKUPS]
+    cdef float room[LOOKUPS]
+    cdef int64_t at, count, i
+    cdef vd logs
+    for at from first <= at < first + n by LOOKUPS:
+        count = min(<int64_t>LOOKUPS, first + n - at)
+        x = in_whole_vectors(job.own.rows[row] + at, count, room)
+        for i from 0 <= i < count by DOUBLE_LANES:
+            logs = load_shifted(x + i, shift.top, shift.log)
+            dstore(out + i, split_exp_below_zero(logs, places + i))
+        for i in range(count):
+            out[i] *= table[places[i]]
+        out += count
 
 
 cdef inline int64_t rank_of(const float *x, int64_t n, int64_t token) noexcept nogil:
@@ -89,18 +110,24 @@ cdef void sum_row(void *given, int64_t row, char *scratch) noexcept nogil:
 cdef void divergence_row(void *given, int64_t row, char *scratch) noexcept nogil:
     cdef Job job = (<Job *>given)[0]
     cdef Shift own = job.own.shifts[row], other = job.other.shifts[row]
-    cdef const float *x = job.own.rows[row]
-    cdef const float *y = job.other.rows[row]
+    cdef const float *x
+    cdef const float *y
     cdef double *terms = <double *>scratch
     cdef double total = 0
-    cdef int64_t first, n, i
+    cdef float rooms[2][LOOKUPS]
+    cdef int64_t first, n, at, count, i
     cdef vd p, q
     for first from 0 <= first < job.width by BLOCK:
         n = min(<int64_t>BLOCK, job.width - first)
-        for i from 0 <= i < n by DOUBLE_LANES:
-            p = load_shifted(x + first + i, n - i, own.top, own.log)
-            q = load_shifted(y + first + i, n - i, other.top, other.log)
-            dstore(terms + i, divergence_term(exp_below_zero(p, job.table), p, q))
+        for at from 0 <= at < n by LOOKUPS:
+            count = min(<int64_t>LOOKUPS, n - at)
+            write_shares(&job, row, first + at, count, terms + at)
+            x = in_whole_vectors(job.own.rows[row] + first + at, count, rooms[0])
+            y = in_whole_vectors(job.other.rows[row] + first + at, count, rooms[1])
+            for i from 0 <= i < count by DOUBLE_LANES:
+                p = load_shifted(x + i, own.top, own.log)
+                q = load_shifted(y + i, other.top, other.log)
+                dstore(terms + at + i, divergence_term(dload(terms + at + i), p, q))
         total += pairwise_sum(<const double *>terms, n)
     (<double *>job.out)[row] = total
 

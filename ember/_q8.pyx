@@ -42,7 +42,7 @@ cdef extern from "simd/vector.h" nogil:
 cdef enum:
     TILE_TOKENS = 128       # that share an unpacking of weights; a multiple of INT_TILE_TOKENS
     PANEL_BLOCKS = 16       # 19 KB of pairs, or 11 of quads; a multiple of every type's span
-    FEWEST_TOKENS = 16      # in a tile that is cut short for more threads
+    ENOUGH_TOKENS = 16      # to pay for an unpacking; a multiple of INT_TILE_TOKENS
 
 
 cdef bint as_intel = made_by_intel(), as_zen5 = is_zen5()
@@ -260,7 +260,7 @@ cdef inline int64_t count_across(const Step *step, bint twins) noexcept nogil:
 
 cdef inline int64_t tile_tokens(const Step *step, const Pass *p) noexcept nogil:
     cdef int64_t most = TILE_TOKENS, across = pieces(step.width, GROUP)
-    while most > FEWEST_TOKENS and pieces(rows_of(step, p), most) * across < wanted_tiles(p):
+    while most > ENOUGH_TOKENS and pieces(rows_of(step, p), most) * across < wanted_tiles(p):
         most //= 2
     return most
 

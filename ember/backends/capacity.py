@@ -9,7 +9,7 @@ import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from ember.backends import cgroups
@@ -21,6 +21,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step should wait for.
 # Larger batches are no faster, since a pass has at most 256 rows.
 _LARGEST_BUDGET = 256 << 20
+_SIZES = re.compile(r"\n(MemTotal|SwapTotal|RssAnon|VmSwap|VmSize|VmData):\s+(\d+) kB")
 
 _budget = ContextVar[int | None]("memory_budget", default=None)
 _asked = ContextVar[Callable[[], int]]("asks_for_the_budget", default=lambda: _of_the_machine())
@@ -78,14 +79,24 @@ def _freed_bytes() -> int:
     return int(totals().free)
 
 
+def _limit_files(root: Path) -> list[Path]:
+    """Finding them takes a millisecond, so they are kept until the process joins other groups."""
+    return _limit_files_of(root, _read(root / "proc/self/cgroup"))
+
+
+@lru_cache(maxsize=1)
+def _limit_files_of(root: Path, groups: str) -> list[Path]:
+    names = ("memory.limit_in_bytes", "memory.max")
+    files = (group / name for group in cgroups.folders(root, "memory") for name in names)
+    return list(filter(os.path.exists, files) if root == Path("/") else files)
+
+
 def spare_memory(root: Path = Path("/")) -> int:
     """The tightest limit, less what this process holds. Other processes are not counted."""
-    report = "\n".join(_read(root / name) for name in ("proc/meminfo", "proc/self/status"))
-    sizes = {name: int(kb) << 10 for name, kb in re.findall(r"(\w+):\s+(\d+) kB", report)}
+    report = "".join(f"\n{_read(root / name)}" for name in ("proc/meminfo", "proc/self/status"))
+    sizes = {name: int(kb) << 10 for name, kb in _SIZES.findall(report)}
     installed = sizes.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    names = ("memory.limit_in_bytes", "memory.max")
-    texts = (_read(group / name) for group in cgroups.folders(root, "memory") for name in names)
-    limits = [int(text) for text in texts if text.isdigit()]
+    limits = [int(text) for text in map(_read, _limit_files(root)) if text.isdigit()]
     freed = _freed_bytes() if root == Path("/") else 0
     held = max(0, sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0) - freed)
     spare = min([installed + sizes.get("SwapTotal", 0), *limits]) - held

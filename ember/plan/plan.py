@@ -84,10 +84,12 @@ class Plan:
         """`transform(self, *arguments)`. The result is kept, so that a backend compiles it once."""
         return self._derived.get(transform, self, *arguments, key=(transform, arguments))
 
+    @cached_property
+    def _mappings(self) -> tuple[MappedFile, ...]:
+        return (*(self.file.mappings if self.file else ()), *self.other_files)
+
     def require_unchanged_file(self) -> None:
-        if self.file is not None:
-            self.file.require_unchanged()
-        for file in self.other_files:
+        for file in self._mappings:
             file.require_unchanged()
 
     @cached_property

@@ -116,7 +116,7 @@ def _expand(
 ) -> list[Site]:
     if not isinstance(given, str):
         raise EmberError(f"a site is a string such as '4:after_mlp', not {given!r}")
-    if (name := tidy(given)) in available:
+    if (name := Site(given)) in available or (name := tidy(given)) in available:
         return [name]
     tower = name.encoder if name.encoder in TOWERS else None
     nearby = [site for site in available if site.encoder == tower]

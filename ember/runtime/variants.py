@@ -369,7 +369,7 @@ def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
     plan, session = backend.plan.derive(resume_at, start), backend.session()
     claim_memory(4 * len(residuals) * plan.output.width, f"the logits of {len(residuals)} rows")
     logits = np.empty((len(residuals), plan.output.width), np.float32)
-    together = how_many(4 * plan.output.width, min(_TOGETHER, len(residuals)))
+    together = how_many(4 * plan.output.width, min(2 * _TOGETHER, len(residuals)))
     for first in range(0, len(residuals), together):
         part = residuals[first : first + together]
         span = Span(0, 0, [0] * len(part), [True] * len(part), given={start: part})

@@ -13,31 +13,34 @@ typedef int64_t vl __attribute__((vector_size(4 * LANES)));
 
 INLINE vd dselect(vl mask, vd yes, vd no) { return (vd)((mask & (vl)yes) | (~mask & (vl)no)); }
 
-/* (x - top) - log, for the first n of the floats at x. */
-INLINE vd load_shifted(const float *x, int64_t n, double top, double log) {
-    typedef float Narrow __attribute__((vector_size(2 * LANES)));
-    Narrow narrow = {0};
-    if (__builtin_expect(n >= DOUBLE_LANES, 1)) memcpy(&narrow, x, sizeof narrow);
-    else memcpy(&narrow, x, n * sizeof *x);
-    return __builtin_convertvector(narrow, vd) - top - log;
+/* (x - top) - log, for DOUBLE_LANES floats. */
+INLINE vd load_shifted(const float *x, double top, double log) {
+    vd wide;
+    UNROLL for (int i = 0; i < DOUBLE_LANES; i++) wide[i] = x[i];
+    return wide - top - log;
+}
+
+INLINE vd dload(const double *p) {
+    vd v;
+    memcpy(&v, p, sizeof v);
+    return v;
 }
 
 INLINE void dstore(double *p, vd v) { memcpy(p, &v, sizeof v); }
 
-/* exp(x) for x <= 0, within a few units of the last place. A NaN stays a NaN. `table` has
- * exp(-i / EXP_STEPS) at i. */
-INLINE vd exp_below_zero(vd x, const double *table) {
+/* For x <= 0, exp(x) is the result times exp(-place / EXP_STEPS), within a few units of the last
+ * place. A NaN gives a NaN, and the place 0. */
+INLINE vd split_exp_below_zero(vd x, int64_t places[DOUBLE_LANES]) {
     const double step = 1.0 / EXP_STEPS, rounder = 0x1.8p52;
     vd rest = dselect(x < EXP_LOWEST, EXP_LOWEST - (vd){0}, x) * -EXP_STEPS;
-    vd rounded = rest + rounder, power;
-    const vl index = ((vl)rounded & 0xFFFFFFFF) & (x <= 0);
-    UNROLL for (int i = 0; i < DOUBLE_LANES; i++) power[i] = table[index[i]];
+    const vd rounded = rest + rounder;
+    const vl place = ((vl)rounded & 0xFFFFFFFF) & (x <= 0);
+    memcpy(places, &place, sizeof place);
     rest -= rounded - rounder;
     vd series = rest * (1.0 / 24 * (step * step * step * step));
     series = (series + -1.0 / 6 * (step * step * step)) * rest;
     series = (series + 1.0 / 2 * (step * step)) * rest;
-    series = (series - step) * rest;
-    return (series + 1) * power;
+    return (series - step) * rest + 1;
 }
 
 /* share * (p - q). A token that is ruled out adds nothing, whatever its logs. */

@@ -24,7 +24,7 @@ def token_bytes(vocabulary: Vocabulary, token_id: int) -> bytes:
         return _BYTE_TOKENS.get(token) or token.replace(SPACE_MARK, " ").encode()
     if kind != TokenType.NORMAL:
         return token.encode()
-    return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+    return b"".join([_BYTE_OF.get(character) or character.encode() for character in token])
 
 
 class Decoder:

@@ -19,12 +19,22 @@ from ember.levels import Team, choose_level, compiled
 
 Ids = NDArray[np.int64]
 
-# How far a long double's exp or log may be from the one with 24 digits, as a share of it.
-_DOUBT = np.longdouble(max(8 * float(np.finfo(np.longdouble).eps), 1e-22))
-
 
 def _decimals() -> decimal.Context:
     return decimal.Context(24, decimal.ROUND_HALF_EVEN, -999_999, 999_999, traps=[])
+
+
+@cache
+def _doubt() -> np.longdouble:
+    """How far a long double's exp or log may be from the one with 24 digits, as a share of it.
+
+    It is measured, since some C libraries and emulators compute them as doubles.
+    """
+    one, context = np.longdouble(1), _decimals()
+    pairs = (np.exp(one), context.exp(1)), (np.log(3 * one), context.ln(3))
+    errors = [abs(near / np.longdouble(str(exact)) - 1) for near, exact in pairs]
+    is_wider = one + 2.0**-63 > one and max(errors) < 2.0**-61
+    return np.longdouble(2.0**-60 if is_wider else 1)
 
 
 def _as_in_decimal(
@@ -32,13 +42,13 @@ def _as_in_decimal(
 ) -> Doubles:
     """The function's 24 digits, rounded to float64.
 
-    Those take 50 µs each. A long double settles all but one in a hundred, where it is wider.
+    Those take 50 µs each. Where a long double is wider, it settles all but one in a hundred.
     """
     given = np.array(x, np.float64, ndmin=1)
     with np.errstate(all="ignore"):
         wide = near(given.astype(np.longdouble))
-        found, other = ((wide * (1 + side)).astype(np.float64) for side in (-_DOUBT, _DOUBT))
-    for at in zip(*np.nonzero(found != other), strict=True):
+        found, other = ((wide * (1 + side * _doubt())).astype(np.float64) for side in (-1, 1))
+    for at in zip(*np.nonzero((found != other) | (found == 0)), strict=True):
         found[at] = float(exact(_decimals(), decimal.Decimal.from_float(given[at])))
     return np.asarray(found).reshape(np.shape(x))
 

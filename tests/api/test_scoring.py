@@ -34,7 +34,7 @@ def test_a_hook_sees_a_long_text_once_and_few_logits_are_held(model, monkeypatch
     expected = log_softmax(logits)[range(len(logits)), IDS[1:]]
     sizes, add = [], Scored.add
     monkeypatch.setattr(
-        Scored, "add", lambda self, rows: sizes.append(len(rows)) or add(self, rows)
+        Scored, "add", lambda self, rows, team: sizes.append(len(rows)) or add(self, rows, team)
     )
     for experiment in (Zero("0:after_mlp", positions=-2), ember.hook("0:after_mlp", last_row)):
         np.testing.assert_allclose(model.score(IDS, experiment).logprobs, expected, rtol=1e-12)

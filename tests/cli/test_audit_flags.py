@@ -75,7 +75,7 @@ def test_an_interrupted_run_spoils_no_earlier_file(cli, monkeypatch):
     dumping = ["--dump-logits", "x.npy", "--dump-layers", "y", "--write-run-manifest", "m"]
     assert cli(*generating)[0] == cli(*dumping)[0] == 0
     earlier = {path: path.read_bytes() for path in Path().iterdir()}
-    monkeypatch.setattr(Sampler, "_choose", interrupt)
+    monkeypatch.setattr(Sampler, "_next_draw", interrupt)
     monkeypatch.setattr(dumps.np, "stack", interrupt)
     assert cli("-p", "other", "-t", 0, *generating)[0] == cli("-p", "other", *dumping)[0] == 130
     assert {path: path.read_bytes() for path in Path().iterdir()} == earlier

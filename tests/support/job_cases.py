@@ -28,7 +28,7 @@ def bits(value):
         return bits(value.directions)
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
-        left_out = ("timings", "_model", "_pairs", "_tokenizer")
+        left_out = ("timings", "_model", "_pairs", "_tokenizer", "_team")
         return type(value), {k: bits(getattr(value, k)) for k in names if k not in left_out}
     if isinstance(value, dict):
         return [(bits(key), bits(item)) for key, item in value.items()]

@@ -87,6 +87,7 @@ def tiles_of(level, intel, zen5):
 
 
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
+@mock.patch.object(memory, "side_by_side", lambda sizes: list(map(guarded_bytes, sizes)))
 @mock.patch.object(memory.PageLayout, "new", lambda self, **_: guarded_bytes(self.n_bytes))
 def run(plan_ops, tokens, positions=None, precision="high"):
     """The last op's result, after checking that every level, thread count and layout agrees."""

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -36,6 +37,15 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     return raw[-address(raw) % CACHE_LINE :][:size]
 
 
+def side_by_side(sizes: list[int]) -> list[NDArray[np.uint8]]:
+    """Arrays of these sizes in one allocation, each starting on a cache line."""
+    *starts, total = accumulate(
+        (pieces(size, CACHE_LINE) * CACHE_LINE for size in sizes), initial=0
+    )
+    memory = aligned_bytes(total)
+    return [memory[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+
+
 class Workspace:
     """Buffers that only grow, and a table of their addresses, each on a cache line."""
 
@@ -51,9 +61,12 @@ class Workspace:
             return
         self._sizes = []  # Until the table is whole again, whatever interrupts this.
         self.views = {}
+        is_new = not self.buffers
         self.buffers += [np.empty(0, np.uint8)] * (len(sizes) - len(self.buffers))
         pairs = zip(sizes, self.buffers, strict=False)
         claim_memory(sum(max(0, size - buffer.size) for size, buffer in pairs), "a pass's values")
+        if is_new:  # In one array, which may then get huge pages, and so far fewer page faults.
+            self.buffers = side_by_side(sizes)
         for i, size in enumerate(sizes):
             if size > self.buffers[i].size:
                 self.buffers[i] = aligned_bytes(size)

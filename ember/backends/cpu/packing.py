@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.backends.capacity import require_memory
-from ember.backends.cpu.memory import CACHE_LINE, GROUP, aligned_bytes
+from ember.backends.cpu.memory import GROUP, side_by_side
 from ember.formats.tensors import Tensor
 
 Packed = dict[Tensor, NDArray[np.uint8]]
@@ -19,11 +19,10 @@ def packed_copies(weights: list[Tensor]) -> Packed:
     prefetch past the end of one matrix reaches the next.
     """
     matrices = [matrix for matrix in weights if matrix.type.quantized]
-    sizes = [-(-matrix.data.size // CACHE_LINE) * CACHE_LINE for matrix in matrices]
+    sizes = [matrix.data.size for matrix in matrices]
     require_memory(sum(sizes), "the packed weights")
-    memory, copies = aligned_bytes(sum(sizes)), {}
-    for matrix, size in zip(matrices, sizes, strict=True):
-        copies[matrix], memory = memory[:size], memory[size:]
+    copies = dict(zip(matrices, side_by_side(sizes), strict=True))
+    for matrix in matrices:
         for first in range(0, len(matrix.data), _ROWS_AT_ONCE):
             packed = _pack(matrix.rows(first, first + _ROWS_AT_ONCE)).reshape(-1)
             copies[matrix][first * matrix.data.shape[1] :][: packed.size] = packed

@@ -70,7 +70,10 @@ class Group:
     Its arrays hold the live rows of all the pairs, one pair after another.
     """
 
-    def __init__(self, model: Model, pairs: list[Pair], capture: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: Model, pairs: list[Pair], clean: Sequence[str], corrupt: Sequence[str]
+    ) -> None:
+        """`clean` and `corrupt` are the sites to keep of those runs, beside the embedding."""
         self.model, self.pairs, self._context = model, pairs, model.context()
         live = [range(pair.start, pair.end) for pair in pairs]
         #: The position of each live row.
@@ -79,8 +82,8 @@ class Group:
         self.offsets: list[int] = np.cumsum([0, *map(len, live)]).tolist()
         self._live = live
         self._early_logits = self._decode("clean", [range(pair.start) for pair in pairs], None)
-        self.clean_logits, self.clean = self._captured("clean", capture)
-        corrupt_logits, self.corrupt = self._captured("corrupt", capture)
+        self.clean_logits, self.clean = self._captured("clean", clean)
+        corrupt_logits, self.corrupt = self._captured("corrupt", corrupt)
         self.clean_values, self.corrupt_values = map(
             self._values, (self.clean_logits, corrupt_logits)
         )

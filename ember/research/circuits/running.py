@@ -17,7 +17,8 @@ from ember.research.runner.runner import Arrays, Runner, Stage
 
 
 def _values(graph: Graph, circuits: list[EdgeSet], work: Work) -> list[Json]:
-    group, parts = Group(work.model, work.data, graph.sites if circuits else ()), Parts(work.model)
+    group = Group(work.model, work.data, (), graph.sites if circuits else ())
+    parts = Parts(work.model)
     values = np.empty((len(work.items), len(circuits)))
     for column, edges in enumerate(circuits):
         values[:, column] = group.corrupt_values_under(OnlyEdges(graph, parts, group, edges))

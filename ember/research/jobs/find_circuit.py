@@ -47,7 +47,7 @@ def _scored(
     graph: Graph, corruptions: list[float], work: Work
 ) -> list[tuple[Doubles, float, float]]:
     """Each pair's scores, and its clean and corrupt metric."""
-    group = Group(work.model, work.data, graph.sites)
+    group = Group(work.model, work.data, graph.sites, graph.sites)
     scores = edge_scores(graph, Parts(work.model), group, corruptions, work.advance)
     return list(zip(scores, group.clean_values, group.corrupt_values, strict=True))
 
