@@ -1,15 +1,15 @@
 """The matmuls that multiply floats: of F32, F16 and BF16 weights, and backwards of any weights.
 
 Both put some weights in a panel that stays in the cache, as [depth][lanes], and pass every token
-of a tile over it. A few tokens need no panel of float weights.
-Each output is the one fma chain that simd/float_tile.h defines.
+of a tile over it. A few tokens need no panel of float weights. Each output is the one fma chain
+that simd/float_tile.h defines.
 """
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, Product, count_float_tiles, float_product,
-    prefetch, vadd, vf, vload, vload_n, vstore_n,
+    FLOAT_TILE_TOKENS, GROUP, LANES, Product, count_float_tiles, float_product, prefetch, vadd, vf,
+    vload, vload_n, vstore_n,
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row
 

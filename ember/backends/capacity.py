@@ -79,16 +79,11 @@ def _freed_bytes() -> int:
     return int(totals().free)
 
 
-def _limit_files(root: Path) -> list[Path]:
-    """Finding them takes a millisecond, so they are kept until the process joins other groups."""
-    return _limit_files_of(root, _read(root / "proc/self/cgroup"))
-
-
 @lru_cache(maxsize=1)
-def _limit_files_of(root: Path, groups: str) -> list[Path]:
+def _limit_files(root: Path, groups: str) -> list[Path]:
+    """Finding them takes a millisecond, so they are kept while the process is in these `groups`."""
     names = ("memory.limit_in_bytes", "memory.max")
-    files = (group / name for group in cgroups.folders(root, "memory") for name in names)
-    return list(filter(os.path.exists, files) if root == Path("/") else files)
+    return [group / name for group in cgroups.folders(root, "memory") for name in names]
 
 
 def spare_memory(root: Path = Path("/")) -> int:
@@ -96,7 +91,8 @@ def spare_memory(root: Path = Path("/")) -> int:
     report = "".join(f"\n{_read(root / name)}" for name in ("proc/meminfo", "proc/self/status"))
     sizes = {name: int(kb) << 10 for name, kb in _SIZES.findall(report)}
     installed = sizes.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = [int(text) for text in map(_read, _limit_files(root)) if text.isdigit()]
+    files = _limit_files(root, _read(root / "proc/self/cgroup"))
+    limits = [int(text) for text in map(_read, files) if text.isdigit()]
     freed = _freed_bytes() if root == Path("/") else 0
     held = max(0, sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0) - freed)
     spare = min([installed + sizes.get("SwapTotal", 0), *limits]) - held

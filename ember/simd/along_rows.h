@@ -81,11 +81,12 @@ INLINE void dot_along_rows(int type, int form, int tokens, Rows *rows, int block
         EACH_TOKEN four[i][t] = fold_four_rows(bits, two[0][t], two[1][t]);
     }
     const int shift = row_shift(type, form, block);
+    const int offset = form == PAIRS ? level_offset(type) : quad_offset(type);
     EACH_TOKEN {
         vi front = four[0][t], back = four[1][t];
         if (type != Q6_K)
             dot[0][t] = (fold_eight_rows(bits, front, back) >> shift) -
-                        excess(type, form == PAIRS ? level_offset(type) : quad_offset(type), x + t, 0);
+                        excess(type, offset, x + t, 0);
         else UNROLL for (int half = 0; half < 2; half++)
             dot[half][t] = join_halves(front, back, half) - excess(type, 32, x + t, half);
     }

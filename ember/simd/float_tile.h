@@ -26,7 +26,8 @@ typedef struct {
     int64_t ahead_step;
 } Product;
 
-#define EACH_SUM UNROLL for (int t = 0; t < rows; t++) UNROLL for (int v = 0; v < groups * PARTS; v++)
+#define EACH_SUM \
+    UNROLL for (int t = 0; t < rows; t++) UNROLL for (int v = 0; v < groups * PARTS; v++)
 
 INLINE void float_tile_of(int rows, int groups, int halves, int64_t row, int64_t group,
                           int64_t depth, Product *p) {
@@ -46,7 +47,8 @@ INLINE void float_tile_of(int rows, int groups, int halves, int64_t row, int64_t
         ahead += ahead_step;
         UNROLL for (int v = 0; v < groups * PARTS; v++) {
             const int64_t own = at + v / PARTS * b_apart + v % PARTS * LANES;
-            column[v] = halves ? load_halves((const uint16_t *)b + own) : vload((const float *)b + own);
+            column[v] = halves ? load_halves((const uint16_t *)b + own)
+                               : vload((const float *)b + own);
         }
         EACH_SUM sum[t][v] = vfma(vsplat(a[t * a_stride + k]), column[v], sum[t][v]);
     }

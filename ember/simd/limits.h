@@ -43,7 +43,7 @@ static inline int64_t sum_products(int fast, int64_t rounds) {
 static inline int64_t sum_float_products(int64_t rounds) {
     volatile vf unknown = {1};
     vf sum[12], w = unknown;
-    UNROLL for (int i = 0; i < 12; i++) sum[i] = unknown; /* Or the compiler would keep only one. */
+    UNROLL for (int i = 0; i < 12; i++) sum[i] = unknown; /* Equal sums would be merged. */
     for (int64_t round = 0; round < rounds; round++) UNROLL for (int i = 0; i < 12; i++) {
         sum[i] = vfma(w, w, sum[i]);
         KEEP_IN_REGISTER(sum[i]);

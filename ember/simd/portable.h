@@ -4,6 +4,7 @@
 
 #define LANES 4
 #define INT_TILE_TOKENS 2
+/* How many groups of float sums fit in registers. */
 #define FLOAT_TILE_SUMS 2
 /* Whether 16-bit levels are multiplied as two bytes each, and not as pairs of int16. */
 #define SPLIT_LEVELS 0
