@@ -19,22 +19,25 @@ add_project_arguments(
 # The compiler may not fuse or reorder float arithmetic: every level must give the same bits.
 add_project_arguments('-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', language: 'c')
 
-emulation = []
+detection = []
 levels = {'portable': [], 'neon': ['-march=armv8.2-a+dotprod']}
 if host_machine.cpu_family() == 'x86_64'
   # GCC's scheduler bunches a tile's prefetches, which slows Q5_K and Q6_K decoding by an eighth.
   in_written_order = cc.get_supported_arguments('-fno-tree-ter', '-fno-schedule-insns2')
   avx2 = ['-march=x86-64', '-mavx2', '-mfma', '-mf16c', in_written_order]
   avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
-  vnni = []  # Its one instruction is written as assembly.
+  avxvnni = []  # Its two instructions are written as assembly.
   if get_option('emulate_avx512')
-    emulation = ['-DEMULATE_AVX512']
-    avx512 = emulation + ['-O1', '-Wno-psabi']
-    vnni = avx512
+    detection = ['-DEMULATE_AVX512']
+    avx512 = detection + ['-O1', '-Wno-psabi']
+    avxvnni = avx512
   endif
-  levels = {
-    'portable': ['-march=x86-64'], 'avx2': avx2, 'avxvnni': avx2 + vnni, 'avx512': avx2 + avx512,
-  }
+  levels = {'portable': ['-march=x86-64'], 'avx2': avx2, 'avx512': avx2 + avx512}
+  # Assemblers from before 2021 lack them.
+  if cc.compiles('void f(void) { __asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"); }', name: 'AVX-VNNI')
+    levels += {'avxvnni': avx2 + avxvnni}
+    detection += ['-DBUILT_WITH_AVXVNNI']
+  endif
 endif
 
 headers = include_directories('ember')
@@ -42,7 +45,7 @@ package = py.get_install_dir() / 'ember'
 
 py.extension_module(
   '_cpu', 'ember/_cpu.pyx',
-  c_args: emulation, include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
+  c_args: detection, include_directories: headers, dependencies: openmp, subdir: 'ember', install: true,
 )
 
 foreach name : ['_copies', '_faults', '_features', '_launch', '_strings', '_summary']

@@ -9,7 +9,9 @@ static int has_avx2(void) {
 }
 
 static int has_avxvnni(void) {
-#ifdef EMULATE_AVX512
+#ifndef BUILT_WITH_AVXVNNI
+    return 0;
+#elif defined(EMULATE_AVX512)
     return has_avx2();
 #else
     unsigned a, b, c, d;
