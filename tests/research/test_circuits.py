@@ -1,6 +1,7 @@
 """Edge scores and runs of circuits, on tiny models."""
 
 import json
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tiny import IDS
 
 import ember
 from ember import research
+from ember.backends.cpu import program
 from ember.experiments import PerPrompt
 from ember.models import FAMILIES
 from ember.research import find_circuit
@@ -78,11 +80,25 @@ def test_no_edge_is_the_corrupt_run_and_all_edges_the_clean_one(model, circuit):
 
 
 def test_the_same_bits_on_any_threads_and_cpu_level(model, circuit):
-    for level, threads in zip(LEVELS, (3, 1, 2), strict=False):
+    for level, threads in zip(cycle(LEVELS), (3, 1, 2, 16, 64)):
         other = load_at(level, model.path, threads=threads)
         again = find_circuit(other, CLEAN, CORRUPT, metric=METRIC, steps=2, n_edges=60)
         assert table(again) == table(circuit)
         assert again.run().tolist() == circuit.run().tolist()
+
+
+@pytest.mark.cpu_only
+def test_the_heads_of_a_matrix_share_one_compiled_plan(tiny_file, monkeypatch):
+    lowered, lower = [], program.lower
+    monkeypatch.setattr(program, "lower", lambda *given: lowered.append(1) or lower(*given))
+    model = ember.load(tiny_file())
+    stream = np.ones((2, model.info.hidden_size), np.float32)
+    whole = model.piece("0:before_layer", "0:query")(stream, [0, 5])
+    lowered.clear()
+    for head in range(model.info.n_heads):
+        own = model.piece("0:before_layer", "0:query", head)(stream, [0, 5])
+        assert own.tobytes() == whole[:, head].tobytes()
+    assert (len(lowered), head > 0) == (1, True)
 
 
 def test_the_same_bits_in_any_company(model):

@@ -23,6 +23,7 @@ from ember.experiments import ActivationStats, Scale
 from ember.records.result import Savable
 from ember.research.runner import progress, runner
 from ember.research.runner.declaration import JOBS, job
+from ember.text import sampling
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ("steering", "completions")  # They have no correlation.
@@ -86,6 +87,13 @@ def test_the_contract(case, job_model, batches, tmp_path):
     assert not batches
     with pytest.raises(EmberError, match="is of a job with another model"):
         call(checkpoint=path, checkpoint_key="another")
+
+
+@pytest.mark.parametrize("case", [case for case in JOB_CASES if not case.startswith("sae-")])
+def test_the_same_bits_on_many_threads(case, model, monkeypatch):
+    monkeypatch.setattr(sampling.os, "urandom", bytes)  # A chain without a seed takes this one.
+    few, many = (ember.load(model.path, threads) for threads in (1, 64))
+    assert bits(JOB_CASES[case](many)) == bits(JOB_CASES[case](few))
 
 
 def test_the_contract_has_every_job(job_model, monkeypatch):

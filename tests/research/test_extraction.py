@@ -2,6 +2,7 @@ import errno
 import signal
 import subprocess
 import sys
+import threading
 import tomllib
 
 import numpy as np
@@ -23,6 +24,27 @@ MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(300)]
 
 def arrays_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.npy")}
+
+
+def test_a_shard_is_written_while_the_next_is_computed(model, tmp_path, monkeypatch):
+    """The first shard's writing waits for the second shard, which then fails."""
+    expected = arrays_of(extract(model, MANY, tmp_path / "whole").path)
+    second, started, write = threading.Event(), [], StagingDir.write
+    compute_shard = shards.compute_shard
+
+    def computing(task, model, work):
+        started.append(work[0].first_row)
+        if len(started) == 2:
+            second.set()
+            raise KeyboardInterrupt
+        return compute_shard(task, model, work)
+
+    monkeypatch.setattr(shards, "compute_shard", computing)
+    monkeypatch.setattr(StagingDir, "write", lambda *given: second.wait(60) and write(*given))
+    with pytest.raises(KeyboardInterrupt):
+        extract(model, MANY, tmp_path / "out")
+    assert arrays_of(extract(model, MANY, tmp_path / "out").path) == expected
+    assert started.count(0) == 1
 
 
 def test_the_hash_is_fnv1a():
