@@ -6,15 +6,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
 from ember.api.model import team_of
-from ember.backends.capacity import how_many
+from ember.backends.capacity import surely_fits
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
@@ -28,8 +27,7 @@ from ember.research.runner.runner import Ids, Runner, Stage, added
 _ITEM_VARIANTS = 512
 _BATCH_ROWS = 40  # Each variant repeats some of these rows, so few of them fill a pass.
 _FEW_IDS = 256  # Up to this many, all batches share one output head, which is compiled once.
-# Runs are measured together, so that threads can share their rows, up to these limits.
-_MEASURED_RUNS, _MEASURED_BYTES = 64, 1 << 25
+_MEASURED_RUNS = 64  # at a time, if memory allows, so that threads can share their rows
 
 
 class Built(NamedTuple):
@@ -79,7 +77,15 @@ class Measured(NamedTuple):
 class _Run(NamedTuple):
     prompt: int
     logits: Floats
-    what: str
+    #: The variant's place among the item's, or "baseline" or "donor".
+    place: int | str
+
+
+def _named(run: _Run, items: list[Item]) -> str:
+    item = items[run.prompt]
+    if isinstance(run.place, int):
+        return f"prompt {item.number}, variant {item.kind[run.place]}"
+    return f"prompt {item.number}, {'its donor' if run.place == 'donor' else 'without a variant'}"
 
 
 def _measure(ids: tuple[int, ...] | None, donors_are_clean: bool, work: Work) -> list[Json]:
@@ -90,35 +96,35 @@ def _measure(ids: tuple[int, ...] | None, donors_are_clean: bool, work: Work) ->
     ]
     clean, team = dict[int, Floats](), team_of(work.model)
 
-    def measured(runs: list[_Run]) -> list[float]:
+    def measure(runs: list[_Run]) -> None:
         try:
-            return reading.values([(x.prompt, x.logits, clean[x.prompt]) for x in runs], team)
+            values = reading.values([(x.prompt, x.logits, clean[x.prompt]) for x in runs], team)
         except EmberError as error:
-            if len(runs) > 1:  # To find the run that is at fault.
-                return [value for run in runs for value in measured([run])]
-            number = work.items[runs[0].prompt].number
-            raise EmberError(f"prompt {number}, {runs[0].what}: {error}") from error
+            if len(runs) == 1:
+                raise EmberError(f"{_named(runs[0], work.items)}: {error}") from error
+            for run in runs:  # To find the one that is at fault.
+                measure([run])
+            raise
+        for (prompt, _, place), value in zip(runs, values, strict=True):
+            own: Any = found[prompt] if isinstance(place, str) else found[prompt]["values"]
+            own[place] = value
 
     for first, recipe in work.prepared:
         variants, donor_logits = recipe(work.model, reading, work.experiment)
         clean |= enumerate(donor_logits if donors_are_clean else ())
+        waiting: list[_Run] = []
         runs = reading.runs(work.model, work.prompts, variants, work.experiment)
-        for prompt, _, logits, _ in islice(runs, len(found)):  # These come first.
-            clean.setdefault(prompt, logits)
-            [found[prompt]["baseline"]] = measured([_Run(prompt, logits, "without a variant")])
-        n_bytes = max(each.nbytes for each in clean.values())
-        together = how_many(n_bytes, min(_MEASURED_RUNS, max(1, _MEASURED_BYTES // n_bytes)))
-        while some := [
-            (x.prompt, first + (x.variant or 0), x.logits) for x in islice(runs, together)
-        ]:
-            named = [_Run(p, own, f"variant {work.items[p].kind[at]}") for p, at, own in some]
-            for (prompt, at, _), value in zip(some, measured(named), strict=True):
-                found[prompt]["values"][at] = value
-            work.advance(len(some))
-            del some, named  # Or they would be held while the next ones are computed.
-        donors = [_Run(*each, "its donor") for each in enumerate(donor_logits or ())]
-        for own, value in zip(found, measured(donors), strict=False):
-            own["donor"] = value
+        for prompt, variant, logits, _ in runs:
+            if variant is None:
+                clean.setdefault(prompt, logits)
+            else:
+                work.advance(1)
+            waiting.append(_Run(prompt, logits, "baseline" if variant is None else first + variant))
+            is_full = not surely_fits((len(waiting) + 1) * logits.nbytes)
+            if is_full or len(waiting) == _MEASURED_RUNS:
+                measure(waiting)
+                waiting = []
+        measure(waiting + [_Run(*each, "donor") for each in enumerate(donor_logits or ())])
         firings += [each.firings for each in variants if isinstance(each, Job.Part)]
     return [own | {"firings": [] if number else firings} for number, own in enumerate(found)]
 
