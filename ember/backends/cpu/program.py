@@ -281,7 +281,7 @@ class NativePass:
         """Rows that are consecutive on both sides: the caller's first, a buffer's, and a count."""
         firsts = np.flatnonzero(np.diff(self.order, prepend=-2) != 1)
         counts = np.diff(firsts, append=len(self.order))
-        return np.stack([self.order[firsts], firsts, counts], axis=1, dtype=np.int64)
+        return np.column_stack([self.order[firsts], firsts, counts]).astype(np.int64)
 
     def write(self, look: Look, values: Floats) -> None:
         stored, team = self.stored(look), self._program.team
