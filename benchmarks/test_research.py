@@ -64,6 +64,17 @@ def file_of(model, kind):
     return ember.load(REPOSITORIES[model], type=kind.lower()).path
 
 
+def inputs_for(model, name, size):
+    """With random weights, a pair's answers are swapped where the corrupt prompt would lead."""
+    inputs = JOBS[name](size == "large")
+    if "clean" in inputs and model != "GPT-2":
+        run = ember.load(file_of(model, "Q8_0")).run
+        for number, (clean, corrupt, *answers) in enumerate(zip(*inputs.values(), strict=True)):
+            change = run(clean).logits[0] - run(corrupt).logits[0]
+            inputs["wrong"][number], inputs["right"][number] = sorted(answers, key=change.item)
+    return inputs
+
+
 def name_for_torch(model):
     if model in REPOSITORIES:
         return REPOSITORIES[model]
@@ -82,7 +93,7 @@ def worker():
     def get(python, script, *arguments, **environment):
         command = python, "-P", str(Path(__file__).with_name(script)), *map(str, arguments)
         key = script, *environment
-        if key in running and running[key].args != command:
+        if key in running and (running[key].args != command or running[key].poll() is not None):
             running.pop(key).communicate()
         if key not in running:
             path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
@@ -121,7 +132,7 @@ def spread(values):
 @pytest.mark.parametrize("model", MODELS)
 def test_library(pytestconfig, report, worker, model, kind, name, size):
     python, threads, rounds = map(pytestconfig.getoption, ("torch_python", "threads", "rounds"))
-    inputs = JOBS[name](size == "large")
+    inputs = inputs_for(model, name, size)
     own = sys.executable, "ember_jobs.py", file_of(model, kind), threads
     tools = {"ember": worker(*own), "passive": worker(*own, **PASSIVE)}
     dtype = "float32" if name in IN_LENS else PEER_TYPES[kind]
@@ -177,7 +188,7 @@ COMMANDS = "perplexity", "lens", "head_sweep", "kl_sweep", "attribution", "circu
 def test_command(pytestconfig, report, tmp_path, model, name, size):
     """The jobs that have a command, at Q8_0. The time includes starting Python, and loading."""
     threads, rounds = map(pytestconfig.getoption, ("threads", "rounds"))
-    arguments, times, shares = command_for(name, JOBS[name](size == "large"), tmp_path), [], []
+    arguments, times, shares = command_for(name, inputs_for(model, name, size), tmp_path), [], []
     for number in range(rounds):
         out = [tmp_path / f"out{number}"] if arguments[-1] == "--out" else []
         command = [sys.executable, "-Pm", "ember", *arguments, *out]
