@@ -95,9 +95,8 @@ class Generation:
         for span, choice in zip(spans, self._first_choices(spans, results), strict=True):
             state = self._states[span.sequence]
             state.n_prefilled = len(span.tokens)
-            if text := state.advance(
-                self._made(choice, span, len(span.tokens), "prefill"), seconds
-            ):
+            choice = self._made(choice, span, len(span.tokens), "prefill")
+            if text := state.advance(choice, seconds):
                 yield text
             self._trim_cache(span, len(span.tokens))
 

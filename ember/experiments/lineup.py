@@ -90,7 +90,6 @@ class Lineup:
         self._actors = [member.actor for member in self._members]
         self.sites = frozenset[Site]().union(*(member.sites for member in self._members))
         self._expand_sites = expand_sites
-        self._turns: dict[tuple[Site, bool], tuple[list[tuple[Member, bool]], bool]] = {}
         #: The number of events at which some member could have changed the values.
         self.interventions = 0
         #: If set, an event with several prompts is shown to the members a prompt at a time.
@@ -230,27 +229,18 @@ class Lineup:
         if self.keeps_prompts_apart and len(each := list(each_sequence(event))) > 1:
             edited = [self.act(own, values[rows], counted=counted) for _, rows, own in each]
             return any(edited)
-        if (key := (event.site, skip_last)) not in self._turns:
-            self._turns[key] = self._turns_at(*key)
-        turns, may_change = self._turns[key]
-        for member, needs_copy in turns:
-            actor, own = member.actor, values.copy() if needs_copy else values
-            member.visit(actor.act, event, own, counted or not actor.row_wise)
-            if needs_copy:
-                values[...] = own
-        self.interventions += may_change
-        return may_change
-
-    def _turns_at(self, site: Site, skip_last: bool) -> tuple[list[tuple[Member, bool]], bool]:
-        """The members at a site, each with whether it gets a copy. And whether any may edit.
-
-        An experiment may keep its array, so a later one must not change that array.
-        """
         members = self._members[:-1] if skip_last else self._members
-        here = [member for member in members if site in member.sites]
+        here = [member for member in members if event.site in member.sites]
         edits = [not member.actor.experiment.observation_only for member in here]
-        copies = (any(edits[i + 1 :]) and not each.actor.row_wise for i, each in enumerate(here))
-        return list(zip(here, copies, strict=True)), any(edits)
+        for i, member in enumerate(here):
+            actor = member.actor
+            # An experiment may keep its array, so a later one must not change that array.
+            own = values.copy() if any(edits[i + 1 :]) and not actor.row_wise else values
+            member.visit(actor.act, event, own, counted or not actor.row_wise)
+            if own is not values:
+                values[...] = own
+        self.interventions += any(edits)
+        return any(edits)
 
     def count(self, event: Event) -> None:
         """Count the firings of built-in edits for an event, without applying them."""

@@ -61,7 +61,7 @@ class OnlyEdges(Experiment):
             self._changes.update(zip((first + head for head in heads), written - bias, strict=True))
 
     def _stream(self, receiver: int, rows: slice) -> Floats:
-        stream = self._group.corrupt[self._graph.receivers[receiver].start][rows]
-        for count, sender in enumerate(np.flatnonzero(self._edges[receiver]).tolist()):
-            stream = np.add(stream, self._changes[sender], out=stream if count else None)
+        stream = self._group.corrupt[self._graph.receivers[receiver].start][rows].copy()
+        for sender in np.flatnonzero(self._edges[receiver]).tolist():
+            stream += self._changes[sender]
         return stream

@@ -77,11 +77,9 @@ def _changes(
 
     embedding, heads = change(EMBEDDING), range(graph.info.n_heads)
     # One array, because a large one gets huge pages, and so far fewer page faults.
-    n_senders, memory = len(graph.senders), np.empty((len(graph.senders), *embedding.shape), "f4")
-    by_pair = [
-        (at, memory.reshape(len(embedding), -1)[at].reshape(n_senders, -1, embedding.shape[1]))
-        for at in own.values()
-    ]
+    n_senders, hidden = len(graph.senders), graph.info.hidden_size
+    memory = np.empty((len(embedding), n_senders * hidden), np.float32)
+    by_pair = [(at, memory[at].reshape(n_senders, -1, hidden)) for at in own.values()]
     for at, changes in by_pair:
         changes[0] = embedding[at]
     for layer in range(graph.info.n_layers):
