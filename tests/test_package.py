@@ -16,11 +16,11 @@ ROOT = Path(__file__).parents[1]
 # A package may import only from those before it, and some only from a few of those.
 LAYERS = """
     _copies _cpu _faults _features _kernels _launch _strings _summary version lazy row_tokens errors
-    extras levels copies readings formats text media plan models convert backends display records
-    experiments runtime api __init__ research audit harness cli __main__
+    extras intervals levels copies readings formats text media plan models convert backends display
+    records experiments runtime api __init__ research audit harness cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
-    "display": {"errors", "extras", "formats", "lazy"},
+    "display": {"errors", "extras", "formats", "intervals", "lazy"},
     "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"_copies", "formats", "plan"},

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from ember.formats.sae.sae import SAE
     from ember.formats.weights import Weights
     from ember.plan.direct_path import DirectPath
+    from ember.plan.heads import Head
     from ember.records.trace import Trace
     from ember.text.sampling import SamplerChain
 
@@ -150,6 +151,21 @@ class Model:
         from ember.formats.weights import Weights
 
         return Weights(self._parts.file, self.adapters)
+
+    def head(self, layer: int, head: int, *, fold_norms: bool = True) -> Head:
+        """One attention head's weights, dequantized, as TransformerLens has them.
+
+        Args:
+            layer: From 0. A negative one counts from the last.
+            head: From 0.
+            fold_norms: Fold in the norms' gains and biases, and a LayerNorm's centring.
+
+        Returns:
+            A `Head`, with `W_Q`, `W_K`, `W_V`, `W_O`, their biases, and the products `QK` and `OV`.
+        """
+        from ember.plan.heads import head_of
+
+        return head_of(self.unspliced()._plan, layer, head, flag("fold_norms", fold_norms))
 
     # Sites
 

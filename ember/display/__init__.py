@@ -8,7 +8,18 @@ if TYPE_CHECKING:
     from ember.display.labelled import Labelled
     from ember.display.labels import Axis, counted, quoted
     from ember.display.tables import Table
-    from ember.display.views import About, Bars, Histogram, Line, Maps, Scatter, Texts, View
+    from ember.display.views import (
+        About,
+        Bars,
+        Curve,
+        Curves,
+        Histogram,
+        Line,
+        Maps,
+        Scatter,
+        Texts,
+        View,
+    )
 else:  # A run that shows nothing should not wait for these.
     __getattr__ = lazy_names(
         __name__,
@@ -16,7 +27,7 @@ else:  # A run that shows nothing should not wait for these.
             "display.labelled": "Labelled",
             "display.labels": "Axis counted quoted",
             "display.tables": "Table",
-            "display.views": "About Bars Histogram Line Maps Scatter Texts View",
+            "display.views": "About Bars Curve Curves Histogram Line Maps Scatter Texts View",
         },
     )
 
@@ -24,6 +35,8 @@ __all__ = [
     "About",
     "Axis",
     "Bars",
+    "Curve",
+    "Curves",
     "Histogram",
     "Labelled",
     "Line",

@@ -10,7 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from ember.display.labels import Axis
 from ember.display.tables import ROWS_AT_ONCE, Table, column_of, largest
-from ember.display.views import Bars, Cells, Line, Maps, Texts, View
+from ember.display.views import Bars, Bounds, Cells, Line, Maps, Texts, View
+from ember.intervals import SHOWN_LEVEL, Interval, Moments, Sample
+
+_MOST_BOUNDED_CELLS = 10_000  # In a larger map, a cell is too small for a mark.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Labelled:
         shares: Whether they lie between 0 and 1 by nature.
         signed: False if they have one sign by nature.
         joint: What stands between the axes in the name of a cell.
+        sample: If the cells are means over prompts, what their intervals come from.
     """
 
     values: Cells
@@ -34,6 +38,7 @@ class Labelled:
     shares: bool = False
     signed: bool = True
     joint: str = ", "
+    sample: Sample | Moments | None = None
 
     def named(
         self, name: str, legend: str, *, shares: bool = False, signed: bool = True
@@ -56,7 +61,14 @@ class Labelled:
         """Over the prompts, if there is such an axis."""
         if not self.is_by_prompt:
             return self
-        return replace(self, values=self.values.mean(axis=0), axes=self.axes[1:])
+        sample = Sample(self.values)
+        return replace(self, values=self.values.mean(axis=0), axes=self.axes[1:], sample=sample)
+
+    def bounds(self, cells: NDArray[np.intp] | slice = slice(None)) -> Bounds | None:
+        """The intervals at these flat indices. None unless the cells are of several prompts."""
+        if self.sample is None or len(self.sample) < 2:
+            return None
+        return Interval(*self.sample.ends(SHOWN_LEVEL, cells))
 
     def place(self, cell: Sequence[int]) -> str:
         """Such as "layer 4, head 2"."""
@@ -66,6 +78,7 @@ class Labelled:
         """The rows of the cells at these flat indices.
 
         The columns of `more`, which are broadcast to the values' shape, come before the values.
+        Any interval comes after them.
         """
         shape = self.values.shape
         at = np.unravel_index(cells, shape)
@@ -75,7 +88,8 @@ class Labelled:
             for name, labels in axis.columns().items()
         }
         arrays = {**more, self.name: self.values}
-        return Table(columns | {name: np.broadcast_to(x, shape)[at] for name, x in arrays.items()})
+        columns |= {name: np.broadcast_to(x, shape)[at] for name, x in arrays.items()}
+        return Table(columns).bounded(self.bounds(cells))
 
     def tables(
         self, more: Mapping[str, ArrayLike] = {}, exists: ArrayLike | None = None
@@ -97,11 +111,16 @@ class Labelled:
             return Texts(title, self.legend, [Line("", last, self.values)], note)
         if not outer or len(outer) > 2:
             return self.bars(title, note)
-        panels = {"": self.values}
+        names = [""]
         if len(outer) == 2:
-            names = (label.replace("_", " ").capitalize() for label in outer[0].labels)
-            panels = dict(zip(names, self.values, strict=True))
-        return Maps(title, self.legend, panels, outer[-1], last, self.shares, note=note)
+            names = [label.replace("_", " ").capitalize() for label in outer[0].labels]
+        shape, bounds = (len(names), len(outer[-1]), len(last)), {}
+        panels = dict(zip(names, self.values.reshape(shape), strict=True))
+        if self.values.size <= _MOST_BOUNDED_CELLS and (ends := self.bounds()):
+            by_panel = map(Interval, ends.low.reshape(shape), ends.high.reshape(shape))
+            bounds = dict(zip(names, by_panel, strict=True))
+        shown = title, self.legend, panels, outer[-1], last, self.shares
+        return Maps(*shown, note=note, bounds=bounds)
 
     def bars(self, title: str, note: str = "") -> Bars:
         """The largest cells, with names such as "9.6" under "layer.head"."""
@@ -110,5 +129,5 @@ class Labelled:
             cell = zip(self.axes, np.unravel_index(index, self.values.shape), strict=True)
             return ".".join(axis.labels[int(at)] for axis, at in cell)
 
-        noun = ".".join(axis.name for axis in self.axes)
-        return Bars.of_largest(title, self.legend, noun, label, self.values, [note] if note else [])
+        noun, notes = ".".join(axis.name for axis in self.axes), [note] if note else []
+        return Bars.of_largest(title, self.legend, noun, label, self.values, notes, self.bounds)

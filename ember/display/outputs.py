@@ -13,6 +13,7 @@ from ember.display.views import About, View
 from ember.errors import EmberError, flag, require_instance
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
+from ember.intervals import Interval
 
 
 def adjusted(views: Sequence[View], skip_first: bool, title: str | None) -> list[View]:
@@ -58,21 +59,33 @@ def write_page(views: Sequence[View], about: About, path: Path, limits: object) 
 
 
 class Rows(list[Any]):
-    """A list of named tuples that prints as a table."""
+    """A list of named tuples that prints as a table.
+
+    An interval's `low` and `high` are attributes of a row but no items of it, so that a row
+    unpacks alike for one prompt and for many.
+    """
 
     def __init__(self, table: Table) -> None:
         self._names = list(table.columns)
-        row: Any = namedtuple("Row", self._names)  # type: ignore[misc]
-        super().__init__(map(row._make, table.rows()))
+        items = [name for name in self._names if name not in Interval._fields]
+        row: Any = type("Row", (namedtuple("Row", items),), {})
+        for cells in table.rows():
+            own = dict(zip(self._names, cells, strict=True))
+            self.append(row(*map(own.pop, items)))
+            vars(self[-1]).update(own)
+
+    def _table(self) -> Table:
+        rows = ([getattr(row, name) for name in self._names] for row in self)
+        return Table.of_rows(self._names, rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle could not find the tuples' class, which has no name in any module.
-        return Rows, (Table.of_rows(self._names, self),)
+        return Rows, (self._table(),)
 
     def __repr__(self) -> str:
-        return table_text(Table.of_rows(self._names, self))
+        return table_text(self._table())
 
     def _repr_html_(self) -> str:
         from ember.display.pages import notebook_output
 
-        return notebook_output([Table.of_rows(self._names, self)], About())
+        return notebook_output([self._table()], About())

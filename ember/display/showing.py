@@ -34,6 +34,10 @@ class Shown(ABC):
         table = display.Table.joined(self._tables(mean=True))
         return table.largest(list(table.columns)[-1], k)
 
+    def _views_with_edges(self, n_edges: int) -> list[display.View]:
+        """`_views`, with so many of a circuit's edges drawn."""
+        raise EmberError(f"only a circuit has edges to draw, and this is a {type(self).__name__}")
+
     def _largest(self, title: str = "The largest") -> display.Table:
         return self._top(_LISTED).titled(title)
 
@@ -100,7 +104,7 @@ class Shown(ABC):
 
         Args:
             mean: For a result over several prompts, give the means that `plot` draws, in place
-                of each prompt's own values.
+                of each prompt's own values. The columns `low` and `high` are their 95% interval.
 
         Returns:
             A pandas DataFrame with one row for each value. Its first columns say which value
@@ -133,7 +137,8 @@ class Shown(ABC):
 
         Returns:
             A list of named tuples, such as `(layer, head, recovered)`, that prints as a table.
-            Their fields are the columns of `to_frame(mean=True)`.
+            Their fields are the columns of `to_frame(mean=True)`. An interval's `low` and `high`
+            are attributes of a tuple, and no items of it.
         """
         from ember.display.outputs import Rows
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.display.labels import printable, quoted
+from ember.intervals import Interval
 
 Column = NDArray[Any]
 
@@ -61,6 +62,10 @@ class Table:
     def under(self, name: str, key: object) -> Table:
         """This table after a first column, `name`, that has `key` in every row."""
         return replace(self, columns={name: np.repeat(column_of([key]), len(self))} | self.columns)
+
+    def bounded(self, bounds: Interval[Any] | None) -> Table:
+        """With the columns `low` and `high` after the last, whose interval they are."""
+        return replace(self, columns=self.columns | bounds._asdict()) if bounds else self
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from ember.display.labels import Axis
 from ember.display.network import Network
 from ember.display.tables import Table, largest
+from ember.intervals import Interval
 
 Cells = NDArray[np.floating[Any]]
 Limits = tuple[float, float]
+#: The 95% interval of each of some values. Its ends may be infinite, or NaN where it has none.
+Bounds = Interval[Cells]
 #: For one cell of the lens: the likeliest tokens, each with its probability.
 Guesses = Sequence[tuple[str, float]]
 
@@ -31,7 +34,8 @@ class Maps:
 
     `panels` has each map by its name, which is empty if there is only one. `shares` lie between 0
     and 1, and other values have a sign. A `causal` map has no cell whose column comes after its
-    row. `guesses[row][column]` are the tokens of a cell of the lens.
+    row. `guesses[row][column]` are the tokens of a cell of the lens. `bounds` has each panel's
+    intervals, if the cells are means over several prompts.
     """
 
     title: str
@@ -43,11 +47,14 @@ class Maps:
     causal: bool = False
     guesses: Sequence[Sequence[Guesses]] | None = None
     note: str = ""
+    bounds: dict[str, Bounds] = field(default_factory=dict)
 
     def only(self, rows: Sequence[int], columns: Sequence[int]) -> Maps:
+        at = np.ix_(rows, columns)
         return replace(
             self,
-            panels={name: cells[np.ix_(rows, columns)] for name, cells in self.panels.items()},
+            panels={name: cells[at] for name, cells in self.panels.items()},
+            bounds={name: Interval(low[at], high[at]) for name, (low, high) in self.bounds.items()},
             rows=self.rows.only(rows),
             columns=self.columns.only(columns),
             guesses=self.guesses and [[self.guesses[r][c] for c in columns] for r in rows],
@@ -69,6 +76,7 @@ class Bars:
     axis: Axis
     values: Cells
     note: str = ""
+    bounds: Bounds | None = None
 
     @classmethod
     def of_largest(
@@ -79,10 +87,11 @@ class Bars:
         label: Callable[[int], str],
         values: Cells,
         notes: Sequence[str] = (),
+        bounds: Callable[[NDArray[np.intp]], Bounds | None] = lambda _: None,
     ) -> Bars:
-        """The few values that are furthest from zero. `label` names one by its flat index.
+        """The few values that are furthest from zero. A short list keeps its own order.
 
-        A short list keeps its own order.
+        `label` names a value by its flat index, and `bounds` takes the indices of those shown.
         """
         kept = largest(values, _MOST_BARS).tolist()
         if len(kept) < values.size:
@@ -90,7 +99,36 @@ class Bars:
         elif values.ndim == 1:
             kept.sort()
         axis = Axis(noun, [label(index) for index in kept])
-        return cls(title, legend, axis, values.ravel()[kept], " ".join(notes))
+        own = bounds(np.array(kept, np.intp))
+        return cls(title, legend, axis, values.ravel()[kept], " ".join(notes), own)
+
+
+class Curve(NamedTuple):
+    """`band` says what the `bounds` are, such as "95% interval". A control is drawn in grey."""
+
+    name: str
+    values: Cells
+    bounds: Bounds | None = None
+    band: str = ""
+    is_control: bool = False
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Values along one axis, such as a circuit's sizes or a model's sites.
+
+    The labels of `axis` stand at equal steps, or with `sizes` at those places on a logarithmic
+    axis. Sizes ascend, and may include 0. `guides` are values that get a line across, each with
+    its name, such as {"chance": 0.5}.
+    """
+
+    title: str
+    legend: str
+    axis: Axis
+    curves: Sequence[Curve]
+    sizes: Sequence[int] | None = None
+    guides: dict[str, float] = field(default_factory=dict)
+    note: str = ""
 
 
 class Line(NamedTuple):
@@ -166,7 +204,7 @@ class Scatter:
 
 #: The views whose values are on one scale, which `limits` can set.
 Scaled = Maps | Bars | Texts
-Drawable = Scaled | Histogram | Network | Scatter
+Drawable = Scaled | Curves | Histogram | Network | Scatter
 View = Drawable | Table
 
 

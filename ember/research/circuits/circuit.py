@@ -29,7 +29,7 @@ from ember.records.origin import Origin
 from ember.records.result import Result, with_origin
 from ember.research.circuits.graph import EdgeSet, Graph, Scores
 from ember.research.circuits.pairs import Pair, pairs_of
-from ember.research.circuits.picture import network_of
+from ember.research.circuits.picture import DRAWN_EDGES, network_of
 from ember.research.circuits.running import run_circuits
 from ember.research.measures import describe_metric
 from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of, rebuilt_metric
@@ -284,6 +284,9 @@ class Circuit(Result):
         return self.metric, float(self.clean.mean() - self.corrupt.mean())
 
     def _views(self) -> list[View]:
+        return self._views_with_edges(DRAWN_EDGES)
+
+    def _views_with_edges(self, n_edges: int) -> list[View]:
         metric, gap = self._task()
         title, edges = (
             f"{self.method.upper()} circuit for the {metric}",
@@ -292,7 +295,7 @@ class Circuit(Result):
         if not self._kept.any():
             note = "This circuit has no path from the input to the logits to draw."
             return [Table({}, title, note), edges]
-        return [network_of(self._graph, self._scores, self._kept, gap, title), edges]
+        return [network_of(self._graph, self._scores, self._kept, gap, title, n_edges), edges]
 
     def _rows(self, edges: NDArray[np.intp]) -> Table:
         receivers, senders = edges.T

@@ -8,16 +8,16 @@ from ember.display.network import Edge, Network, Node, eased
 from ember.plan.values import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph
 
-_MOST_EDGES = 100
+DRAWN_EDGES = 100
 _LEAST_ROWS = 13
 _ROUNDS = 4
 
 
-def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet) -> EdgeSet:
-    """As many edges as can be read, and the largest others that join them to both ends."""
+def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet, count: int) -> EdgeSet:
+    """So many of the largest edges, and the largest others that join them to both ends."""
     sizes = np.where(edges, np.abs(scores), -1)
     shown = np.zeros_like(edges)
-    shown.flat[np.argsort(-sizes, axis=None, kind="stable")[:_MOST_EDGES]] = True
+    shown.flat[np.argsort(-sizes, axis=None, kind="stable")[:count]] = True
     shown &= edges
 
     def add_largest(receivers: list[int], senders: list[int]) -> None:
@@ -103,9 +103,11 @@ def _node(name: str, column: float, row: float) -> Node:
     return Node(name, "white", column, row)
 
 
-def network_of(graph: Graph, scores: Doubles, edges: EdgeSet, gap: float, title: str) -> Network:
+def network_of(
+    graph: Graph, scores: Doubles, edges: EdgeSet, gap: float, title: str, n_drawn: int
+) -> Network:
     """`gap` is the clean metric less the corrupt one, which says what sign of score helps."""
-    shown = _strongest(graph, scores, edges)
+    shown = _strongest(graph, scores, edges, n_drawn)
     lines = _lines(graph, scores, shown, edges, gap)
     nodes = {name: _node(name, *place) for name, place in _layout(graph, lines).items()}
     note = "9.6 is head 6 of layer 9. A wider line has a larger score."
