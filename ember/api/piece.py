@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,12 +15,13 @@ from ember.backends.schedule import OUTPUT, Request
 from ember.errors import EmberError, one_of, whole_number
 from ember.formats.tensors import TENSOR_TYPES, Tensor, as_array
 from ember.plan.ops.linear import Linear
+from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.gradient import SEED, transposed
 from ember.plan.transforms.outputs import can_select_head, only_head
-from ember.plan.transforms.piece import between
+from ember.plan.transforms.piece import between, up_to
 from ember.plan.values import Floats, Indices, Rows, flat
 from ember.runtime.variants import logits_of_residuals
 
@@ -157,6 +159,15 @@ class Piece:
         return _by_passes(
             len(x), x.shape[1:], lambda own: run(self, x[own], at[own], seed[own], rule)
         )
+
+
+def before_last_norm(piece: Piece) -> tuple[Piece, Norm | None]:
+    """If a norm is all that follows it before the end site, the piece up to that, and the norm."""
+    if not isinstance(norm := piece._plan.ops[-2], Norm):
+        return piece, None
+    shorter = copy(piece)
+    shorter._plan = piece._plan.derive(up_to, norm.inputs[0])
+    return shorter, norm
 
 
 def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:

@@ -2,9 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, overload
 
 import numpy as np
@@ -27,6 +27,7 @@ from ember.audit.recorded_model import Opening, StrPath
 from ember.display import About, Labelled, Scatter, Table, View, counted
 from ember.display.showing import Shown
 from ember.display.tables import ROWS_AT_ONCE, largest
+from ember.display.views import Bounds
 from ember.errors import whole_number
 from ember.experiments import AnyExperiment
 from ember.experiments.patch import with_used_rows
@@ -92,6 +93,8 @@ class ResultComparison(Shown):
     n_top: int
     saved_result: Any
     other_result: Any
+    #: The saved components' intervals at some of their indices.
+    _bounds: Callable[[Any], Bounds | None]
 
     def __repr__(self) -> str:
         signs = f", {len(self.changed_indices):,} changed signs" if self.signed else ""
@@ -136,6 +139,37 @@ class ResultComparison(Shown):
         """The names of those components, the one with the largest saved value first."""
         return [self.names[index] for index in self.changed_indices]
 
+    @cached_property
+    def _beyond(self) -> list[int] | None:
+        moved = np.flatnonzero(self.saved != self.other)
+        if (bounds := self._bounds(moved)) is None:
+            return None
+        beyond = moved[_is_beyond(self.other[moved], bounds)]
+        ordered: list[int] = beyond[largest(self.saved[beyond], len(beyond))].tolist()
+        return ordered
+
+    @property
+    def beyond_interval(self) -> list[str] | None:
+        """The components whose value on the other model is outside the saved one's 95% interval.
+
+        The largest comes first. None if the result has no interval, as for one prompt.
+        """
+        return None if self._beyond is None else [self.names[index] for index in self._beyond]
+
+    @property
+    def verdict(self) -> str:
+        """A sentence on `beyond_interval`, which is empty if that is None."""
+        if (beyond := self._beyond) is None:
+            return ""
+        interval = "the saved result's 95% interval over the prompts"
+        if not beyond:
+            return f"No difference exceeds {interval}."
+        in_top = len(set(beyond) & set(self.saved_top))
+        return (
+            f"The difference exceeds {interval} in {counted(len(beyond), 'component')}, with "
+            f"{in_top} in the top. The largest is {self.names[beyond[0]]}."
+        )
+
     def _origins(self) -> tuple[Origin, Origin]:
         return self.saved_result.origin, self.other_result.origin
 
@@ -169,8 +203,8 @@ class ResultComparison(Shown):
         note = (
             f"Over {counted(len(self.names), 'component')}, the correlation is "
             f"{self.correlation:.4f}. Of the top {len(self.saved_top)}, the other model shares "
-            f"{len(self.shared_top)}."
-        )
+            f"{len(self.shared_top)}. {self.verdict}"
+        ).strip()
         x_name, y_name = self._model_names()
         title = self.quantity[:1].upper() + self.quantity[1:]
         named = self.saved_top[:_MOST_NAMED]
@@ -181,16 +215,23 @@ class ResultComparison(Shown):
         ]
         if changed := self.changed_indices[: self.n_top]:
             views.append(self._rows(changed).titled("The largest that changed their sign"))
+        if self._beyond:
+            beyond = self._rows(self._beyond[: self.n_top])
+            views.append(beyond.titled("The largest that left their interval"))
         return views
 
     def _rows(self, indices: Sequence[int]) -> Table:
         saved, other = self.saved[indices], self.other[indices]
-        return Table.of(
+        table = Table.of(
             component=[self.names[index] for index in indices],
             saved=saved,
             other=other,
             changed_sign=np.sign(saved) * np.sign(other) < 0,
         )
+        if (bounds := self._bounds(np.array(indices, np.intp))) is None:
+            return table
+        beyond = _is_beyond(other, bounds) & (other != saved)
+        return Table(table.bounded(bounds).columns | {"beyond_interval": beyond})
 
     def _tables(self, mean: bool) -> Iterable[Table]:
         every = range(len(self.names))
@@ -198,6 +239,10 @@ class ResultComparison(Shown):
 
     def _top(self, k: int) -> Table:
         return self._rows(largest(self.saved, k).tolist())
+
+
+def _is_beyond(values: Doubles, bounds: Bounds) -> NDArray[np.bool_]:
+    return np.asarray((values < bounds.low) | (values > bounds.high))
 
 
 def _largest(values: Doubles, among: Any) -> list[int]:
@@ -291,10 +336,12 @@ def _compared(saved: Savable, other: Savable, top: int) -> ResultComparison:
             f"how far the two agree: {name} is {old[at]:.3g} in the first, and {new[at]:.3g} in "
             "the second. `ember check` finds where a model's values stop being finite"
         )
-    names = _Names(first, kept)
-    return ResultComparison(
-        first.legend, names, old[kept], new[kept], first.signed, top, saved, other
-    )
+    components = first.legend, _Names(first, kept), old[kept], new[kept], first.signed
+    return ResultComparison(*components, top, saved, other, partial(_bounds_of, first, kept))
+
+
+def _bounds_of(cells: Labelled, kept: NDArray[np.intp], indices: Any) -> Bounds | None:
+    return cells.bounds(kept[indices])
 
 
 def compare_results(
@@ -323,7 +370,8 @@ def compare_results(
         progress: Whether to show a bar while the job runs.
 
     Returns:
-        The correlation, the shared top components and the changed signs, with `plot` and `to_html`.
+        The correlation, the shared top components, the changed signs, and the components that have
+        moved beyond their interval.
     """
     saved, top = as_result(result), whole_number("top", top, 1)
     if isinstance(other, str | os.PathLike) and os.fspath(other).lower().endswith(".json"):

@@ -28,7 +28,7 @@ from ember.formats.json_files import Json
 from ember.readings import as_recorded
 from ember.records.documents import ALTERED, locate_files
 from ember.records.manifest import check_manifest, located_data
-from ember.records.result import Savable, axes_of, place_in, values_of
+from ember.records.result import Savable, added_since, axes_of, place_in, values_of
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import JOBS
 
@@ -207,7 +207,8 @@ def _replay_result(
         if not is_another_model:
             raise
         return Replay([*causes, f"it cannot compute the result: {error}"])
-    found = list(differences(saved, _with_saved_chunks(_only(again, wanted), saved), "values"))
+    computed = _with_saved_chunks(_only(again, wanted), saved) | dict.fromkeys(added_since(result))
+    found = list(differences(saved, computed, "values"))
     remarks = [each.told("file") for each in other_code(origin, code, again.origin)][:_MOST_SHOWN]
     n_checked = count_numbers(saved)
     if not found and not is_another_model and not remarks:

@@ -67,7 +67,7 @@ class Rows(list[Any]):
 
     def __init__(self, table: Table) -> None:
         self._names = list(table.columns)
-        items = [name for name in self._names if name not in Interval._fields]
+        items = [name for name in self._names if name not in (*Interval._fields, "beyond_interval")]
         row: Any = type("Row", (namedtuple("Row", items),), {})
         for cells in table.rows():
             own = dict(zip(self._names, cells, strict=True))

@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 
 from ember import display
 from ember.display.showing import Shown
-from ember.errors import EmberError, as_path, brief
+from ember.errors import EmberError, as_path, brief, one_of
 from ember.formats.json_files import Json
 from ember.records.fields import Axes, Labels, mark, stored, stored_fields
 from ember.records.origin import Origin
+
+if TYPE_CHECKING:
+    from ember.intervals import Interval, Sample
 
 #: An axis of one of these names has a prompt's tokens.
 TOKEN_AXES = ("position", "query", "key")
@@ -186,6 +189,34 @@ class Result(Fields, Savable):
 
     # What follows from the effect
 
+    def interval(self, level: float = 0.95, *, of: str | None = None) -> Interval[Any]:
+        """The confidence interval, over the prompts, of the means that the result ranks.
+
+        It says how far the means could move with other prompts of the same kind. A share whose
+        unit cannot be told from 0 has infinite ends. One prompt has no interval.
+
+        Args:
+            level: The share of such intervals that hold the true mean.
+            of: The name of the array. By default `recovered` in patching, `heads` in direct
+                attribution, and otherwise `change`. Any array by prompt stands for its mean.
+
+        Returns:
+            `low` and `high`, each in the shape of the means.
+        """
+        if not (samples := self._samples()):
+            raise EmberError(f"a {type(self).__name__} is no mean over prompts, so has no interval")
+        one_of("of", name := next(iter(samples)) if of is None else of, list(samples))
+        return samples[name].interval(level)
+
+    def _samples(self) -> dict[str, Sample]:
+        """All that `interval` can be of. The first is the default."""
+        from ember.intervals import Sample
+
+        if not (effect := self._effect()).is_by_prompt:
+            return {}
+        by_prompt = {key: x for key, axes, x in self._marked() if axes.names[0] == "prompt"}
+        return {key: Sample(x) for key, x in ({effect.name: effect.values} | by_prompt).items()}
+
     def _drawn(self) -> display.Labelled:
         return self._effect().mean()
 
@@ -234,6 +265,12 @@ def with_origin(result: R, origin: Origin) -> R:
 
 def values_of(result: Savable) -> Json:
     return result._values()
+
+
+def added_since(result: Savable) -> list[str]:
+    """The keys of the values that the file was too old to have."""
+    fields = stored_fields(type(result)) if isinstance(result, Result) else ()
+    return [k for k, f, _ in fields if f.metadata.get("since") and getattr(result, f.name) is None]
 
 
 def compared(result: Savable, saved: Savable) -> display.Labelled:

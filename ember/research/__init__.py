@@ -6,6 +6,7 @@ import ember.research.jobs.batches  # noqa: F401 (It declares how scores and bat
 from ember.formats.sae.sae import SAE
 from ember.lazy import lazy_names
 from ember.research.circuits.circuit import Circuit
+from ember.research.circuits.validation import Validation
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
 from ember.research.jobs.ablation_sweep import AblationSweep, ablation_sweep
@@ -74,6 +75,7 @@ __all__ = [
     "StrengthSweep",
     "Sweep",
     "TokenValues",
+    "Validation",
     "ablation_sweep",
     "attention_patterns",
     "attribution_patching",

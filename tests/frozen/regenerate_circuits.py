@@ -2,6 +2,7 @@
 
 Every head's query, key and value is given its own copy of the stream, and every edge a number, its
 corruption, from 0 to 1. EAP's scores are the gradient of the metric with respect to those numbers.
+Where a layer's heads pass through one norm, each receiver norms its own sum of them.
 
 In the environment of regenerate.py:
 
@@ -33,9 +34,9 @@ class SplitModel:
     def run(self, ids, move=None, embedding=None):
         """The logits, and each sender's output.
 
-        A receiver reads the stream plus `move(its name, the outputs so far)`.
+        `move(a receiver's name, the outputs so far)` says what to add to each for that receiver.
         """
-        self.written, self.move = {}, move or (lambda name, written: 0)
+        self.written, self.moves, self.norms = {}, move or (lambda name, written: {}), {}
         layers = self.body.h if self.is_gpt2 else self.body.layers
 
         def start(_, inputs):
@@ -49,6 +50,16 @@ class SplitModel:
             last = "ln_f" if self.is_gpt2 else "final_layer_norm" if self.is_neox else "norm"
             self.receiver(getattr(self.body, last), "logits")
             return self.model(torch.tensor([ids]), use_cache=False).logits[0], self.written
+
+    def move(self, name, written):
+        """What a receiver reads beside the stream."""
+        moves, total = self.moves(name, written), 0
+        for layer, norm in self.norms.items():
+            if heads := [sender for sender in moves if sender.startswith(layer)]:
+                plain = sum(written[head] for head in heads)
+                moved = plain + sum(moves.pop(head) for head in heads)
+                total = total + norm.forward(moved) - norm.forward(plain)
+        return total + sum(moves.values())
 
     def before(self, module, hook):
         self.hooks.enter_context(module.register_forward_pre_hook(hook))
@@ -66,11 +77,16 @@ class SplitModel:
         self.before(norm, moved)
 
     def split(self, number, layer):
+        earlier, last = {}, getattr(layer, "post_feedforward_layernorm", layer.mlp)
         if self.is_gpt2:
             norm, mlp_norm, out = layer.ln_1, layer.ln_2, layer.attn.c_proj
             projections, matrix = {layer.attn.c_attn: "qkv"}, out.weight
         else:
-            norm, mlp_norm = layer.input_layernorm, layer.post_attention_layernorm
+            norm = getattr(layer, "input_layernorm", None)
+            mlp_norm = layer.post_attention_layernorm
+            if last is not layer.mlp:  # Gemma and OLMo 2.
+                self.norms[f"a{number}."] = mlp_norm
+                mlp_norm = getattr(layer, "pre_feedforward_layernorm", layer.mlp)
             attention = layer.attention if self.is_neox else layer.self_attn
             fused = "query_key_value" if self.is_neox else "qkv_proj"
             if hasattr(attention, fused):
@@ -79,6 +95,9 @@ class SplitModel:
                 projections = {getattr(attention, f"{letter}_proj"): letter for letter in "qkv"}
             out = attention.dense if self.is_neox else attention.o_proj
             matrix = out.weight.T
+            if self.model.config.model_type.startswith("olmo"):  # One norm for all heads.
+                projections = {attention.q_norm: "q", attention.k_norm: "k", attention.v_proj: "v"}
+                earlier = {attention.q_norm: attention.q_proj, attention.k_norm: attention.k_proj}
         streams = []
 
         def project(module, inputs, output):
@@ -89,7 +108,9 @@ class SplitModel:
                 ]
             heads = []
             for i, name in enumerate(names):  # Unlike a call, forward runs no hook.
-                whole = module.forward(norm.forward(streams[0] + self.move(name, self.written)))
+                whole = streams[0] + self.move(name, self.written)
+                for step in filter(None, [norm, earlier.get(module), module]):
+                    whole = step.forward(whole)
                 heads.append(whole.chunk(len(names), dim=-1)[i])
             return torch.cat(heads, dim=-1)
 
@@ -100,13 +121,13 @@ class SplitModel:
         def write_mlp(_, inputs, output):  # gpt-oss returns its routing too.
             self.written[f"m{number}"] = output[0] if isinstance(output, tuple) else output
 
-        self.before(norm, lambda _, inputs: streams.append(inputs[0]))
+        self.before(norm or layer, lambda _, inputs: streams.append(inputs[0]))
         for module in projections:
             self.after(module, project)
         self.before(out, write)
         is_parallel = getattr(layer, "use_parallel_residual", False)
         self.receiver(mlp_norm, f"m{number}", f"a{number}." if is_parallel else ())
-        self.after(layer.mlp, write_mlp)
+        self.after(last, write_mlp)
 
     def inputs(self, number, letter):
         count = self.n_heads if letter == "q" else self.n_kv_heads
@@ -141,11 +162,11 @@ class PairRuns:
         amounts = {}
 
         def move(name, written):
-            total = 0
+            moves = {}
             for sender in written:
                 amount = amounts[f"{sender}->{name}"] = torch.zeros((), requires_grad=True)
-                total = total + amount * (self.corrupt[sender] - self.clean[sender])
-            return total
+                moves[sender] = amount * (self.corrupt[sender] - self.clean[sender])
+            return moves
 
         start = torch.lerp(self.corrupt["input"], self.clean["input"], share)
         self.measure(self.split.run(self.ids, move, start)[0]).backward()
@@ -155,8 +176,10 @@ class PairRuns:
         """The clean prompt, in which each edge outside the circuit carries the corrupt output."""
 
         def move(name, written):
-            outside = (sender for sender in written if f"{sender}->{name}" not in circuit)
-            return sum(self.corrupt[sender] - written[sender] for sender in outside)
+            return {
+                sender: (f"{sender}->{name}" not in circuit) * (self.corrupt[sender] - output)
+                for sender, output in written.items()
+            }
 
         return self.measure(self.split.run(self.ids, move)[0]).item()
 

@@ -27,8 +27,7 @@ METRICS = {
     "loss": research.loss(),
     "answer": research.log_probability(PerPrompt(list(zip(RIGHT, WRONG, strict=True)))),
 }
-REFUSED = {"gemma2": "gemma2", "gemma3": "gemma3", "gemma4": "gemma4", "olmo3": "olmo2"}
-REFUSED |= {name: name for name in ("olmoe", "qwen35", "qwen35moe")}
+REFUSED = ["gemma4", "qwen35", "qwen35moe"]
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +63,23 @@ def test_scores_and_runs_are_those_of_a_split_model_in_pytorch(tiny_file, case):
 
 
 def test_every_family_is_compared_or_refused(tiny_file):
-    for name, family in REFUSED.items():
-        why = "through its gates" if "qwen35" in family else "one norm together"
-        with pytest.raises(ember.EmberError, match=f"circuits in {family}: .* {why}"):
+    for name in REFUSED:
+        why = "through its gates" if "qwen35" in name else "per-layer inputs"
+        with pytest.raises(ember.EmberError, match=f"circuits in {name}: .* {why}"):
             find_circuit(ember.load(tiny_file(name)), CLEAN, CORRUPT, metric=METRIC)
-    assert set(FAMILIES) <= {*REFUSED.values(), *(name.replace("_", "-") for name, _, _ in CASES)}
+    compared = {name.replace("_", "-").replace("olmo3", "olmo2") for name, _, _ in CASES}
+    assert set(FAMILIES) <= {*REFUSED, *compared}
+
+
+@pytest.mark.parametrize("name", ["gemma3", "olmo2"])
+def test_heads_under_one_norm_have_the_same_bits_in_any_company(tiny_file, name):
+    model, options = ember.load(tiny_file(name)), {"metric": METRIC, "steps": 7, "n_edges": 60}
+    together = find_circuit(model, CLEAN, CORRUPT, **options)
+    alone = find_circuit(ember.load(model.path, 3), CLEAN, CORRUPT, memory=1, **options)
+    assert table(alone) == table(together)
+    assert alone.run(memory=1).tolist() == together.run().tolist()
+    assert together.run([]).tolist() == together.corrupt.tolist()
+    assert together.run(together.scores) == pytest.approx(together.clean, abs=2e-3)
 
 
 def test_no_edge_is_the_corrupt_run_and_all_edges_the_clean_one(model, circuit):

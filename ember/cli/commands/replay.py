@@ -5,6 +5,7 @@ or a hook of your own is replayed from Python: research.replay(FILE, metric=...,
 """
 
 import argparse
+import textwrap
 from pathlib import Path
 
 from ember.audit.agreement import compare_with_model
@@ -81,6 +82,8 @@ def _print(found: ResultComparison) -> None:
     print(f"  shared top          {len(found.shared_top)} of {len(found.saved_top)}")
     if found.signed:
         print(f"  changed signs       {_changed_signs(found)}")
+    if found.verdict:
+        print(f"\n{textwrap.fill(found.verdict, 80)}")
     shown = dict.fromkeys([*found.saved_top, *found.other_top])
     rows = ([found.names[i], found.saved[i], found.other[i], _remark(found, i)] for i in shown)
     print()
@@ -110,7 +113,9 @@ def _write_json(path: Path, found: ResultComparison) -> None:
         described = result.origin.model.describe()["model"]
         about = {key: described[key] for key in ("path", "sha256", "hub") if key in described}
         head[f"{side}_model"] = about | {"precision": result.origin.model.precision}
-    figures = {name: getattr(found, name) for name in (*_REPORTED, "saved", "other")}
+    figures = {
+        name: getattr(found, name) for name in (*_REPORTED, "beyond_interval", "saved", "other")
+    }
     figures["components"] = list(found.names)
     for name in ("saved_top", "other_top"):
         figures[name] = [found.names[index] for index in getattr(found, name)]

@@ -8,6 +8,7 @@ from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
+from ember.plan.values import Value
 
 
 def between(plan: Plan, start: Site, end: Site) -> Plan:
@@ -30,3 +31,9 @@ def between(plan: Plan, start: Site, end: Site) -> Plan:
         if not needed:
             break
     return replace(plan, ops=tuple(reversed(kept)), output=output)
+
+
+def up_to(plan: Plan, output: Value) -> Plan:
+    """The plan without the ops after the one that makes `output`."""
+    end = next(at for at, op in enumerate(plan.ops) if op.out is output)
+    return replace(plan, ops=plan.ops[: end + 1], output=output)

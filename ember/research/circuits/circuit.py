@@ -6,7 +6,7 @@ import json
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, Unpack, overload
 
@@ -18,19 +18,21 @@ from ember.api.model import record_of
 from ember.backends.capacity import claim_memory
 from ember.display import Axis, Labelled, Table, View
 from ember.display.tables import ROWS_AT_ONCE, column_of, largest
-from ember.errors import as_path, is_many, warn, whole_number
+from ember.errors import as_path, is_many, one_of, warn, whole_number
 from ember.formats.json_files import Json
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
+from ember.intervals import SHOWN_LEVEL, Interval, Moments, checked_level
 from ember.plan.values import Doubles
 from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, require_below
 from ember.records.models import Spellings
 from ember.records.origin import Origin
 from ember.records.result import Result, with_origin
 from ember.research.circuits.graph import EdgeSet, Graph, Scores
-from ember.research.circuits.pairs import Pair, pairs_of
+from ember.research.circuits.pairs import Pair, pair_key, pairs_of
 from ember.research.circuits.picture import DRAWN_EDGES, network_of
 from ember.research.circuits.running import run_circuits
+from ember.research.circuits.validation import Validation, random_circuits, sizes_of
 from ember.research.measures import describe_metric
 from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of, rebuilt_metric
 from ember.research.runner.declaration import Prompts
@@ -67,6 +69,10 @@ class Circuit(Result):
     _receivers: Annotated[list[str], Labels("receiver")]
     #: A cell is an edge only if its sender comes before its receiver.
     _scores: Annotated[Doubles, Axes("receiver", "sender")]
+    #: Each score's standard deviation over the pairs that it is the mean of, if they are several.
+    _deviations: Annotated[Doubles, Axes("receiver", "sender")] | None = field(
+        default=None, metadata={"since": 2}
+    )
     #: A circuit that was loaded without its model has none, and no pairs. An unpickled one has the
     #: model's pickle, until it is first run.
     _model: Annotated[Model | bytes | None, Unstored()] = None
@@ -115,6 +121,22 @@ class Circuit(Result):
         A score estimates the change in the clean run's mean metric when that edge is corrupted.
         """
         return Scores(self._graph, self._scores)
+
+    def interval(self, level: float = 0.95, *, of: str | None = None) -> Interval[Any]:
+        """The confidence interval of each edge's score, over the pairs that scored the edges.
+
+        It is Student's, since each pair's own scores are not kept. The largest scores were chosen
+        for their size, so theirs are too far from 0. `validate` has no such bias.
+
+        Returns:
+            `low` and `high`, each by the edges' names as `scores` is.
+        """
+        one_of("of", of or "scores", ("scores",))
+        level = checked_level(level, self.origin.n_prompts, "pair")
+        if (moments := self._moments) is None:
+            raise EmberError("this file has only the means, and so no interval: run the job again")
+        ends = moments.ends(level).reshape(2, *moments.mean.shape)
+        return Interval(*(Scores(self._graph, end.T, self._scores) for end in ends))
 
     @cached_property
     def _kept(self) -> EdgeSet:
@@ -203,13 +225,7 @@ class Circuit(Result):
         """
         if n_edges is not None and edges is not None:
             raise EmberError("give either n_edges or edges, not both")
-        if why := cancellation(self.metric, self.clean, self.corrupt):
-            raise EmberError(f"{why}. `run` gives the circuit's metric on each pair")
-        if not (gap := self.clean.mean() - self.corrupt.mean()):
-            raise EmberError(
-                f"the clean and corrupt prompts have the same mean {self.metric}, so there is "
-                "nothing to be faithful to"
-            )
+        gap = self._gap()
         if n_edges is None:
             circuits = [self._named(edges)]
         elif isinstance(n_edges, Iterable) and is_many(n_edges):
@@ -219,6 +235,69 @@ class Circuit(Result):
         values = self._run(circuits, options)
         shares = [float((np.mean(each) - self.corrupt.mean()) / gap) for each in values.T]
         return shares if is_many(n_edges) else shares[0]
+
+    def _gap(self) -> float:
+        if why := cancellation(self.metric, self.clean, self.corrupt):
+            raise EmberError(f"{why}. `run` gives the circuit's metric on each pair")
+        if not (gap := float(self.clean.mean() - self.corrupt.mean())):
+            raise EmberError(
+                f"the clean and corrupt prompts have the same mean {self.metric}, so there is "
+                "nothing to be faithful to"
+            )
+        return gap
+
+    def validate(
+        self,
+        clean: Prompts,
+        corrupt: Prompts,
+        *,
+        metric: AnyMetric,
+        sizes: int | Iterable[int] | Literal["mib"] | None = None,
+        random: int = 20,
+        seed: int = 0,
+        **options: Unpack[Options],
+    ) -> Validation:
+        """Run the circuit at several sizes on held-out pairs, beside random circuits.
+
+        Args:
+            clean: Prompts that did not choose the circuit. Eight or more give a sound interval.
+            corrupt: For each clean prompt, one with as many tokens.
+            metric: As in `find_circuit`, but it may be a function of your own.
+            sizes: How many of the largest edges each circuit takes. By default, from a quarter of
+                `n_edges` to five times it. "mib" is that benchmark's ten, up to all the edges.
+            random: How many random circuits of the same pruned size each is set against.
+            seed: The seed of those.
+            **options: Those of any job.
+
+        Returns:
+            A `Validation`, with `faithfulness`, `interval()`, `random` and the curve as its figure.
+        """
+        graph, listed = self._graph, sizes_of(self._graph, self.n_edges, sizes)
+        random, seed = whole_number("random", random, 0), whole_number("seed", seed, 0)
+        brief: Json = {k: x for k, x in options.items() if not k.startswith("checkpoint")}
+        held_out = self.on(clean, corrupt, metric=metric, **brief)
+        held_out._gap()  # Before the long part.
+        own = [np.flatnonzero(self.resized(size)._kept) for size in listed]
+        controls = random_circuits(graph, list(map(len, own)), random, seed)
+        model, pairs = self._require_model(), list(held_out._pairs)
+        values = run_circuits(model, graph, pairs, own + controls, **options)["values"]
+        found_on = zip(*(self.origin.prompts[side] for side in ("clean", "corrupt")), strict=True)
+        seen = {pair_key(*each) for each in found_on}
+        checked = Validation(
+            metric=held_out.metric,
+            sizes=listed,
+            connected=list(map(len, own)),
+            random_connected=np.array([*map(len, controls)], np.int64).reshape(len(own), random),
+            n_model_edges=graph.n_edges,
+            n_seen=sum(pair_key(each.clean, each.corrupt) in seen for each in pairs),
+            clean=held_out.clean,
+            corrupt=held_out.corrupt,
+            values=values[:, : len(own)].copy(),
+            random_values=values[:, len(own) :].reshape(len(pairs), len(own), random).copy(),
+        )
+        origin = held_out.origin.changed({}, {"sizes": listed, "random": random, "seed": seed}, {})
+        origin.job = "validate_circuit"
+        return with_origin(checked, origin)
 
     def _named(self, edges: Iterable[str] | None) -> EdgeSet:
         if edges is None:
@@ -230,7 +309,8 @@ class Circuit(Result):
     def _run(self, circuits: list[EdgeSet], options: Options) -> Doubles:
         """[pairs, circuits]."""
         model, pairs = self._require_model(), list(self._pairs)
-        return run_circuits(model, self._graph, pairs, circuits, **options)["values"]
+        listed = list(map(np.flatnonzero, circuits))
+        return run_circuits(model, self._graph, pairs, listed, **options)["values"]
 
     def _described(self) -> Json:
         info, nodes = self._graph.info, set(self.nodes)
@@ -245,9 +325,8 @@ class Circuit(Result):
 
     def _edges(self) -> Iterator[Json]:
         for part in self._tables(mean=False):
-            yield {
-                name: {"score": score, "in_graph": kept} for name, _, _, score, kept in part.rows()
-            }
+            rows = part.rows()
+            yield {name: {"score": x, "in_graph": kept} for name, _, _, x, kept, *_ in rows}
 
     def to_graph(self) -> Json:
         """Every score, and what is in the circuit, in the layout of EAP-IG's JSON files."""
@@ -274,7 +353,14 @@ class Circuit(Result):
     def _effect(self) -> Labelled:
         cells = np.where(self._graph.all_edges, self._scores, np.nan).T
         axes = Axis("", self._senders), Axis("", self._receivers)
-        return Labelled(cells, axes, "score", "edge's score", joint="->")
+        return Labelled(cells, axes, "score", "edge's score", joint="->", sample=self._moments)
+
+    @property
+    def _moments(self) -> Moments | None:
+        """[senders, receivers], as `_effect` is."""
+        if self._deviations is None:
+            return None
+        return Moments(self._scores.T, self._deviations.T, self.origin.n_prompts)
 
     def _task(self) -> tuple[str, float]:
         """The metric that the edges were scored by, and its clean mean less its corrupt one."""
@@ -299,13 +385,17 @@ class Circuit(Result):
 
     def _rows(self, edges: NDArray[np.intp]) -> Table:
         receivers, senders = edges.T
-        return Table.of(
+        table = Table.of(
             edge=map(self._graph.name, receivers.tolist(), senders.tolist()),
             sender=column_of(self._senders)[senders],
             receiver=column_of(self._receivers)[receivers],
             score=self._scores[receivers, senders],
             in_circuit=self._kept[receivers, senders],
         )
+        if (moments := self._moments) is None:
+            return table
+        cells = senders * len(self._receivers) + receivers
+        return table.bounded(Interval(*moments.ends(SHOWN_LEVEL, cells)))
 
     def _tables(self, mean: bool) -> Iterable[Table]:
         ranked = self._graph.ranked(self._scores, self._graph.all_edges)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import starmap
-from typing import Self
+from functools import cached_property
+from itertools import groupby, starmap
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +15,15 @@ from ember.plan.values import Doubles
 
 #: [receivers, senders]: true for each edge of a set.
 EdgeSet = NDArray[np.bool_]
+#: The flat indices of an `EdgeSet`'s edges, which take less room.
+EdgeList = NDArray[np.intp]
+T = TypeVar("T", bound=np.integer)
 
 HEAD_INPUTS = {"query": "q", "key": "k", "value": "v"}
-#: The families whose stream is the plain sum of the embedding, the heads and the MLPs.
+#: The families whose stream is the sum of the embedding, the attention layers and the MLPs.
 _ADDITIVE = (
-    *("gpt2", "gpt-oss", "gptneox", "llama", "mistral3", "phi3"),
-    *("qwen2", "qwen3", "qwen3moe", "smollm3"),
+    *("gemma2", "gemma3", "gpt2", "gpt-oss", "gptneox", "llama", "mistral3", "olmo2", "olmoe"),
+    *("phi3", "qwen2", "qwen3", "qwen3moe", "smollm3"),
 )
 
 
@@ -27,10 +31,8 @@ def _require_a_sum(family: str) -> None:
     if family in _ADDITIVE:
         return
     why = "its stream is not known to be the plain sum of its heads and MLPs"
-    if family == "olmoe":
-        why = "a layer's queries pass through one norm together, so no head has an input of its own"
-    elif family.startswith(("gemma", "olmo")):
-        why = "a layer's heads pass through one norm together, so none has an output of its own"
+    if family == "gemma4":
+        why = "its per-layer inputs, output scales and shared caches have no edges"
     elif family.startswith("qwen35"):
         why = "a head also reads the stream through its gates, for which there are no edges"
     raise EmberError(
@@ -122,6 +124,11 @@ class Graph:
     def mlp(self, layer: int) -> int:
         return self.first_head(layer) + self.info.n_heads
 
+    def layer_of_head(self, sender: int) -> int | None:
+        """None for the input and the MLPs."""
+        layer, place = divmod(sender, self.info.n_heads + 1)
+        return layer if place else None
+
     def name(self, receiver: int, sender: int) -> str:
         return f"{self.senders[sender]}->{self.receivers[receiver].name}"
 
@@ -158,21 +165,47 @@ class Graph:
         edges.flat[np.flatnonzero(self.all_edges)[order[:count]]] = True
         return edges
 
+    def joined(self, turns: NDArray[T], never: int) -> NDArray[T]:
+        """If edges are added in `turns`, the turn at which each is on a path to the logits.
+
+        A path starts at the input. Both arrays are [receivers, senders]. `never` is above every
+        turn, and marks an edge that is not added or joins no path.
+        """
+        reached, read = np.full((2, len(self.senders)), never, turns.dtype)
+        reached[0], joined = 0, np.full_like(turns, never)
+        for rows, n_senders, fed, feeding in self._stages:
+            own = np.maximum(turns[rows, :n_senders], reached[:n_senders])
+            reached[fed] = own.min(axis=1)[feeding].min(axis=1, initial=never)
+            joined[rows, :n_senders] = own
+        for rows, n_senders, fed, feeding in reversed(self._stages):
+            own = joined[rows, :n_senders]
+            if feeding.size:
+                onward = np.full(len(own), never, turns.dtype)
+                np.minimum.at(onward, feeding, read[fed, None])
+                np.maximum(own, onward[:, None], out=own)
+            np.minimum(read[:n_senders], own.min(axis=0), out=read[:n_senders])
+        return joined
+
+    @cached_property
+    def _stages(self) -> list[tuple[slice, int, slice, NDArray[np.intp]]]:
+        """Each layer's attention, its MLP, and last the logits.
+
+        A stage has its receivers' rows, how many senders they read, the senders that they feed,
+        and for each of those the rows within the stage that feed it.
+        """
+        stages, first = [], 0
+        for _, listed in groupby(self.receivers, lambda each: each.node.partition(".")[0]):
+            own = list(listed)
+            fed = range(own[0].feeds.start, own[-1].feeds.stop)
+            feeding = [[row for row, each in enumerate(own) if x in each.feeds] for x in fed]
+            rows, inputs = slice(first, first + len(own)), np.array(feeding, np.intp, ndmin=2)
+            stages.append((rows, own[0].n_senders, slice(fed.start, fed.stop), inputs))
+            first = rows.stop
+        return stages
+
     def pruned(self, edges: EdgeSet) -> EdgeSet:
         """Only the edges on a path from the input to the logits. The others can have no effect."""
-        kept = edges.copy()
-        reached = np.arange(len(self.senders)) == 0
-        used = [(kept[n], list(self.receivers[n].feeds)) for n in np.flatnonzero(edges.any(axis=1))]
-        for row, feeds in used:
-            row &= reached
-            if row.any():
-                reached[feeds] = True
-        read = np.zeros_like(reached)
-        for row, feeds in reversed(used):
-            if feeds and not read[feeds].any():
-                row[:] = False
-            read |= row
-        return kept
+        return np.asarray(self.joined((~edges).view(np.uint8), 1) == 0)
 
 
 class UnknownEdge(EmberError, KeyError):
@@ -185,8 +218,9 @@ class Scores(Mapping[str, float]):
     Names are made when they are asked for, since a large model has a million edges.
     """
 
-    def __init__(self, graph: Graph, matrix: Doubles) -> None:
+    def __init__(self, graph: Graph, matrix: Doubles, ranked_by: Doubles | None = None) -> None:
         self._graph, self._matrix = graph, matrix
+        self._ranked_by = matrix if ranked_by is None else ranked_by
 
     def __repr__(self) -> str:
         return f"<the scores of {len(self):,} edges>"
@@ -195,7 +229,8 @@ class Scores(Mapping[str, float]):
         return self._graph.n_edges
 
     def __iter__(self) -> Iterator[str]:
-        return starmap(self._graph.name, self._graph.ranked(self._matrix, self._graph.all_edges))
+        graph = self._graph
+        return starmap(graph.name, graph.ranked(self._ranked_by, graph.all_edges))
 
     def __getitem__(self, edge: str) -> float:
         return float(self._matrix[self._graph.find(edge)])

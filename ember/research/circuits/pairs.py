@@ -37,6 +37,11 @@ class Pair:
         return len(self.clean) + len(self.measure.continuation)
 
 
+def pair_key(clean: list[int], corrupt: list[int]) -> frozenset[tuple[int, ...]]:
+    """A pair and its mirror image are one pair, of which neither can be held out from the other."""
+    return frozenset([tuple(clean), tuple(corrupt)])
+
+
 def _first_difference(clean: list[int], corrupt: list[int]) -> int:
     # The rows of any two images have the same ids, which are of a subclass of int.
     rows_of_media = (i for i, token in enumerate(clean) if type(token) is not int)

@@ -1,12 +1,14 @@
 """Runs a circuit: the edges in it carry what their senders write, and the others corrupt values."""
 
+from itertools import groupby
+
 import numpy as np
 
 from ember import Event, Experiment, ModelInfo
 from ember.plan.values import Floats
 from ember.research.circuits.graph import EdgeSet, Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
-from ember.research.circuits.parts import Parts
+from ember.research.circuits.parts import Parts, normed
 
 
 class OnlyEdges(Experiment):
@@ -14,7 +16,8 @@ class OnlyEdges(Experiment):
 
     Each receiver reads the corrupt run's stream, plus, for each of its edges in the circuit, the
     sender's change: what that writes in this run, less what it wrote in the corrupt one. The
-    input's change is to the clean embedding.
+    input's change is to the clean embedding. Where a layer's heads pass through one norm, an edge
+    carries what the head writes before it, and each receiver applies the norm to its own sum.
     """
 
     name = "circuit"
@@ -24,6 +27,8 @@ class OnlyEdges(Experiment):
         self._is_read = np.asarray(edges.any(axis=0))
         #: By sender, for the rows of the current pass.
         self._changes: dict[int, Floats] = {}
+        #: By layer, the sum of the corrupt heads before and after a norm.
+        self._sums: dict[int, tuple[Floats, Floats]] = {}
         #: Maps an end site to its receivers. Lists only those with a kept edge whose start site
         #: has several readers.
         self._by_end: dict[str, list[int]] = {}
@@ -42,7 +47,7 @@ class OnlyEdges(Experiment):
         elif site.stage == "before_layer":  # So that heads with no edge get corrupt inputs.
             values[:] = corrupt[site][rows]
         elif site.stage == "heads":
-            self._note_heads(layer, values - corrupt[site][rows])
+            self._note_heads(layer, values, corrupt[site][rows])
         elif site.stage == "after_mlp":
             self._changes[self._graph.mlp(layer)] = values - corrupt[site][rows]
         elif site in self._by_end:
@@ -54,14 +59,23 @@ class OnlyEdges(Experiment):
             [number] = self._graph.readers[site]
             values[:] = self._stream(number, rows)
 
-    def _note_heads(self, layer: int, change: Floats) -> None:
+    def _note_heads(self, layer: int, values: Floats, corrupt: Floats) -> None:
         first = self._graph.first_head(layer)
         if heads := np.flatnonzero(self._is_read[first : self._graph.mlp(layer)]).tolist():
-            written, bias = self._ends.written(layer, change, heads)
+            written, bias = self._ends.written(layer, values - corrupt, heads)
             self._changes.update(zip((first + head for head in heads), written - bias, strict=True))
+            if self._ends.norms:
+                total = self._ends.summed(layer, corrupt).copy()
+                self._sums[layer] = total, normed(self._ends.norms[layer], total)
 
     def _stream(self, receiver: int, rows: slice) -> Floats:
         stream = self._group.corrupt[self._graph.receivers[receiver].start][rows].copy()
-        for sender in np.flatnonzero(self._edges[receiver]).tolist():
-            stream += self._changes[sender]
+        senders = np.flatnonzero(self._edges[receiver]).tolist()
+        norm_of = self._graph.layer_of_head if self._ends.norms else lambda _: None
+        for layer, own in groupby(senders, norm_of):
+            total = stream if layer is None else self._sums[layer][0].copy()
+            for sender in own:
+                total += self._changes[sender]
+            if layer is not None:
+                stream += normed(self._ends.norms[layer], total) - self._sums[layer][1]
         return stream

@@ -10,7 +10,7 @@ from ember.experiments import Add, PerPrompt
 from ember.plan.values import Doubles, Floats
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
-from ember.research.circuits.parts import Parts
+from ember.research.circuits.parts import Parts, carried
 from ember.research.measures import Chosen, Sloped, with_answer
 
 _STEPS_AT_ONCE = 5
@@ -38,11 +38,12 @@ def _shared_starts(group: Group) -> list[Run | None] | None:
 
 
 def _gradient_run(
-    graph: Graph, group: Group, after: list[Run | None] | None, corruption: float
+    graph: Graph, parts: Parts, group: Group, after: list[Run | None] | None, corruption: float
 ) -> dict[str, Floats]:
     """The stream at each receiver's start and the gradient at its end, by site, for live rows.
 
     The run's embedding is moved from the clean one toward the corrupt one by `corruption`.
+    Heads that pass through a norm are kept too.
     """
     experiment = None
     if corruption:
@@ -50,7 +51,7 @@ def _gradient_run(
         each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
         padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
         experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
-    starts = group.model.expand_sites(graph.readers)
+    starts = group.model.expand_sites([*graph.readers, *(["*:heads"] if parts.norms else [])])
     ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
     metric = Chosen(list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits)))
@@ -65,11 +66,17 @@ def _gradient_run(
 
 
 def _changes(
-    graph: Graph, parts: Parts, group: Group, rows: slice, own: dict[int, slice]
+    graph: Graph,
+    parts: Parts,
+    group: Group,
+    steps: list[dict[str, Floats]],
+    rows: slice,
+    own: dict[int, slice],
 ) -> dict[int, Floats]:
-    """For each pair's `own` rows among `rows`, [senders, rows * hidden].
+    """For each pair's `own` rows among `rows`, [senders, copies * rows * hidden].
 
-    That is what each sender writes in the corrupt run, less what it writes in the clean one.
+    That is what each sender writes in the corrupt run, less what it writes in the clean one. If the
+    heads pass through a norm, there is a copy for each step, with the norm's slope in that step.
     """
 
     def change(site: str) -> Floats:
@@ -78,15 +85,20 @@ def _changes(
     embedding, heads = change(EMBEDDING), range(graph.info.n_heads)
     # One array, because a large one gets huge pages, and so far fewer page faults.
     n_senders, hidden = len(graph.senders), graph.info.hidden_size
-    memory = np.empty((len(embedding), n_senders * hidden), np.float32)
-    by_pair = [(at, memory[at].reshape(n_senders, -1, hidden)) for at in own.values()]
+    n_copies = len(steps) if parts.norms else 1
+    memory = np.empty((len(embedding), n_senders * n_copies * hidden), np.float32)
+    by_pair = [(at, memory[at].reshape(n_senders, n_copies, -1, hidden)) for at in own.values()]
     for at, changes in by_pair:
         changes[0] = embedding[at]
     for layer in range(graph.info.n_layers):
-        written, bias = parts.written(layer, change(f"{layer}:heads"), heads)
+        site = f"{layer}:heads"
+        totals = [parts.summed(layer, step[site][rows]).copy() for step in steps if parts.norms]
+        written, bias = parts.written(layer, change(site), heads)
         first, mlp, of_mlp = graph.first_head(layer), graph.mlp(layer), change(f"{layer}:after_mlp")
         for at, changes in by_pair:
-            np.subtract(written[:, at], bias, out=changes[first:mlp])
+            plain = np.subtract(written[:, at], bias, out=changes[first:mlp, -1])
+            for step, total in enumerate(totals):
+                changes[first:mlp, step] = carried(parts.norms[layer], total[at], plain)
             changes[mlp] = of_mlp[at]
     return {pair: x.reshape(n_senders, -1) for pair, (_, x) in zip(own, by_pair, strict=True)}
 
@@ -94,9 +106,10 @@ def _changes(
 def _stream_gradients(
     graph: Graph, parts: Parts, steps: list[dict[str, Floats]], group: Group, rows: slice
 ) -> Iterator[tuple[list[int], Floats]]:
-    """The receivers at one site, and their [receivers, rows, hidden] summed over the steps.
+    """The receivers at one site, and their gradients, [receivers, copies, rows, hidden].
 
     Each step goes back through the norm by itself, because the norm's slope differs between them.
+    The steps are then summed, unless `_changes` has a copy for each.
     """
     positions, shape = np.tile(group.positions[rows], len(steps)), steps[0][EMBEDDING][rows].shape
 
@@ -106,13 +119,13 @@ def _stream_gradients(
     for start, numbers in graph.readers.items():
         stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
         at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
-        totals = np.empty((len(numbers), *shape), np.float32)
+        totals = np.empty((len(numbers), len(steps) if parts.norms else 1, *shape), np.float32)
         # The heads of one end share a plan, so they go together.
         for total, receiver in sorted(zip(totals, receivers, strict=True), key=lambda x: x[1].end):
             at_end = at_ends[receiver.end]
             own = at_end if receiver.head is None else at_end[:, receiver.head]
             gradient = parts.gradient(receiver, stream, positions, own)
-            np.add.reduce(gradient.reshape(len(steps), *shape), out=total)
+            np.add.reduce(gradient.reshape(-1, *total.shape), out=total)
         yield numbers, totals
 
 
@@ -135,15 +148,16 @@ def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
 def _add_products(
     scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: list[dict[str, Floats]]
 ) -> None:
-    most_rows = max(1, _CHANGES_AT_ONCE // (len(graph.senders) * graph.info.hidden_size))
+    width = len(graph.senders) * graph.info.hidden_size * (len(steps) if parts.norms else 1)
+    most_rows = max(1, _CHANGES_AT_ONCE // width)
     for batch in _batches(group, most_rows):
         rows = slice(batch[0][1].start, batch[-1][1].stop)
         own = {pair: slice(r.start - rows.start, r.stop - rows.start) for pair, r in batch}
-        by_pair = _changes(graph, parts, group, rows, own)
+        by_pair = _changes(graph, parts, group, steps, rows, own)
         for numbers, gradients in _stream_gradients(graph, parts, steps, group, rows):
             n_senders = graph.receivers[numbers[0]].n_senders
             for pair, flat in by_pair.items():
-                slopes = gradients[:, own[pair]].reshape(len(numbers), -1)
+                slopes = gradients[:, :, own[pair]].reshape(len(numbers), -1)
                 scores[pair, numbers, :n_senders] += group.model.matmul(slopes, flat[:n_senders])
 
 
@@ -160,7 +174,7 @@ def edge_scores(
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
         steps = []
         for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
-            steps.append(_gradient_run(graph, group, after, corruption))
+            steps.append(_gradient_run(graph, parts, group, after, corruption))
             advance(len(group.pairs))
         _add_products(scores, graph, parts, group, steps)
     scores /= len(corruptions)

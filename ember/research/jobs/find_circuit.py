@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Annotated
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from ember.backends.capacity import claim_memory
 from ember.errors import warn
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
-from ember.records.fields import Count
+from ember.records.fields import Axes, Count, Seed
 from ember.research.circuits.circuit import Circuit, Method
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import Group, items_of, pairs_of
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.scoring import edge_scores
+from ember.research.circuits.validation import Validation
 from ember.research.measures import Divergence, Measure, require_gradients
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job, replays
@@ -84,11 +86,17 @@ def find_circuit(
     run.used(steps=(steps := len(corruptions) if method == "eap-ig" else None))
     found = {"scores": run.full(graph.all_edges.shape, 0.0, "the edges' scores")}
     found["values"] = run.full((2, len(pairs)), 0.0)
+    # The sum of the squared deviations from the mean, by Welford's rule, and its number of pairs.
+    found |= {"squares": run.full(graph.all_edges.shape, 0.0), "n_squared": np.zeros(1)}
     items = [
         x._replace(steps=len(corruptions)) for x in items_of(model, pairs, found["scores"].nbytes)
     ]
     stage = Stage(partial(_scored, graph, corruptions), "scoring edges", "run", sharing=False)
     for item, (own, *values) in run.each(stage, items, found):
+        if n_before := item.number:
+            away = own - found["scores"] / n_before
+            found["squares"] += away * away * (n_before / (n_before + 1))
+        found["n_squared"] += 1
         found["scores"] += own
         found["values"][:, item.number] = values
     scores = found["scores"]
@@ -103,6 +111,7 @@ def find_circuit(
             break
         size = min(2 * size, graph.n_edges)
     run.used(n_edges=size)
+    has_spread = 1 < len(pairs) == found["n_squared"][0]  # A checkpoint may have had none.
     return Circuit(
         metric=run.metric_name,
         method=method,
@@ -115,6 +124,7 @@ def find_circuit(
         _senders=graph.senders,
         _receivers=[receiver.name for receiver in graph.receivers],
         _scores=scores,
+        _deviations=np.sqrt(found["squares"] / (len(pairs) - 1)) if has_spread else None,
         _model=model,
         _pairs=pairs,
     )
@@ -140,3 +150,27 @@ def _again(
     if held_out_clean is None or held_out_corrupt is None or held_out_metric is None:
         return circuit
     return circuit.on(held_out_clean, held_out_corrupt, metric=held_out_metric, **run.options)
+
+
+@replays("validate_circuit")
+def _validated_again(
+    run: Runner,
+    clean: Prompts,
+    corrupt: Prompts,
+    held_out_clean: Prompts,
+    held_out_corrupt: Prompts,
+    *,
+    metric: AnyMetric,
+    held_out_metric: AnyMetric,
+    method: Method,
+    steps: Count | None,
+    n_edges: int,
+    sizes: Annotated[list[int], Axes("size")],
+    random: int,
+    seed: Seed,
+) -> Validation:
+    """A validation's file has the call that found the circuit, and a replay finds it again."""
+    given: Json = {"method": method, "steps": steps, "n_edges": n_edges, **run.options}
+    circuit = find_circuit(run.model, clean, corrupt, metric=metric, **given)
+    checks: Json = {"sizes": sizes, "random": random, "seed": seed, **run.options}
+    return circuit.validate(held_out_clean, held_out_corrupt, metric=held_out_metric, **checks)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass, replace
-from typing import Annotated
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -12,15 +13,18 @@ from ember import EmberError, Event, Experiment, ModelInfo
 from ember.api.model import reader_of
 from ember.backends.capacity import claim_memory
 from ember.display import About, Axis, Labelled, Table, View, counted
+from ember.intervals import Sample
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import AtLeast, Axes, Count, Seed
+from ember.records.fields import AtLeast, Axes, Count, DamagedResult, Seed
+from ember.records.origin import Origin
 from ember.records.result import Result, origin_of
 from ember.research.runner.declaration import Prompts, job, replays
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 _LISTED = 3  # The heads of each kind that a page lists.
+_KINDS = ("induction", "previous_token", "duplicate_token")
 
 _ByHead = Annotated[Doubles, Axes("layer", "head")]
 
@@ -36,18 +40,37 @@ class HeadScores(Result):
         induction: In the second half, the attention to the token after the query's earlier copy.
         previous_token: The attention to the position before the query.
         duplicate_token: In the second half, the attention to the query's earlier copy.
+
+    `interval()` is over the random prompts, and is [3, layers, heads], in this order.
     """
 
     induction: _ByHead
     previous_token: _ByHead
     duplicate_token: _ByHead
+    _by_prompt: Annotated[Doubles, Axes("prompt", "kind", "layer", "head")] | None = field(
+        default=None, metadata={"since": 2}
+    )
+
+    def _completed(self, origin: Origin) -> Self:
+        if self._by_prompt is not None and self._by_prompt.shape[1] != len(_KINDS):
+            raise DamagedResult("by_prompt", f"it is not of {len(_KINDS)} kinds")
+        return self
+
+    def _samples(self) -> dict[str, Sample]:
+        if self._by_prompt is None:
+            raise EmberError("this file has only the means, and so no interval: run the job again")
+        kinds = zip(_KINDS, self._by_prompt.swapaxes(0, 1), strict=True)
+        return {"scores": Sample(self._by_prompt)} | {kind: Sample(x) for kind, x in kinds}
+
+    def _sampled(self, scores: Labelled, name: str) -> Labelled:
+        sample = None if self._by_prompt is None else self._samples()[name]
+        return replace(scores.named("score", "mean attention", shares=True), sample=sample)
 
     def _effect(self) -> Labelled:
-        kinds, axes = vars(self), self._labelled("induction").axes
-        names = [kind.replace("_", " ") for kind in kinds]
-        by_kind = Axis("", names, own_columns={"kind": list(kinds)})
-        scores = Labelled(np.stack([*kinds.values()]), [by_kind, *axes])
-        return scores.named("score", "mean attention", shares=True)
+        names = [kind.replace("_", " ") for kind in _KINDS]
+        axes = [Axis("", names, own_columns={"kind": _KINDS}), *self._labelled(_KINDS[0]).axes]
+        scores = np.stack([getattr(self, kind) for kind in _KINDS])
+        return self._sampled(Labelled(scores, axes), "scores")
 
     def _about(self) -> About:
         if (origin := origin_of(self)) is None:
@@ -61,7 +84,7 @@ class HeadScores(Result):
 
     def _top(self, k: int) -> Table:
         """The k clearest heads of each kind."""
-        each = ((kind, replace(self._labelled(kind), name="score")) for kind in vars(self))
+        each = ((kind, self._sampled(self._labelled(kind), kind)) for kind in _KINDS)
         return Table.joined(scores.top(k).under("kind", kind) for kind, scores in each)
 
 
@@ -123,10 +146,12 @@ def head_scores(
     )
     prompts = run.prompts([start + 2 * tokens for tokens in drawn])
     items = run.items(prompts, data=[length] * samples)
-    scores = run.summed(Stage(_scores, "scoring heads", rows=1, sharing=False), items)["scores"]
-    recurrent = [f"{layer}:pattern" not in model.sites for layer in range(model.info.n_layers)]
-    scores[:, recurrent] = np.nan
-    return HeadScores(*scores / samples)
+    stage, info = Stage(_scores, "scoring heads", rows=1, sharing=False), model.info
+    scores = run.stacked(stage, items, {"scores": [3, info.n_layers, info.n_heads]})["scores"]
+    recurrent = [f"{layer}:pattern" not in model.sites for layer in range(info.n_layers)]
+    scores[:, :, recurrent] = np.nan
+    induction, previous, duplicate = reduce(np.add, scores) / samples
+    return HeadScores(induction, previous, duplicate, scores)
 
 
 @replays("head_scores")

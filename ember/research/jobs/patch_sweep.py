@@ -10,6 +10,7 @@ import numpy as np
 from ember import EmberError
 from ember.display import Labelled, Table, View
 from ember.experiments import AnyExperiment
+from ember.intervals import Sample
 from ember.plan.values import Doubles
 from ember.records.fields import Axes, require_below
 from ember.records.origin import Origin
@@ -106,6 +107,14 @@ class PatchSweep(Grid):
     def _effect(self) -> Labelled:
         return self._change_from("corrupt" if self.direction == "denoise" else "clean")
 
+    def _share_from(self, baseline: Doubles, goal: Doubles) -> Sample:
+        """How far the patches move the metric from `baseline`, in units of the way to `goal`."""
+        return Sample(self.values - baseline[:, None, None], goal - baseline)
+
+    def _samples(self) -> dict[str, Sample]:
+        shares = {"recovered": self._share_from(self.corrupt, self.clean)}
+        return shares | {"lost": self._share_from(self.clean, self.corrupt)} | super()._samples()
+
     def _as_shown(self, recovered: Doubles, *axes: str) -> Labelled:
         """Tables and figures show a share in which a patch without an effect has 0."""
         name, shares = (
@@ -121,6 +130,7 @@ class PatchSweep(Grid):
             drawn = super()._drawn()
         else:
             drawn = self._as_shown(self.recovered, "layer", "column")
+            drawn = replace(drawn, sample=self._samples()[drawn.name])
         return replace(drawn, legend=f"estimated {drawn.legend}") if self.rule else drawn
 
     def _title(self) -> str:
