@@ -96,6 +96,10 @@ def _percentiles(draws: _Doubles, n_cut: int) -> _Doubles:
     return ends
 
 
+def _unbounded(n_cells: int) -> _Doubles:
+    return np.repeat([[-np.inf], [np.inf]], n_cells, axis=1)
+
+
 def _bootstrap(values: _Doubles, unit: _Doubles | None, level: float) -> _Doubles:
     """Percentiles that are widened for few prompts. Every cell has the same draws."""
     n = values.shape[1]
@@ -105,7 +109,7 @@ def _bootstrap(values: _Doubles, unit: _Doubles | None, level: float) -> _Double
     if unit is not None:
         units = _resampled_means(unit[None], counts)
         if np.sign(_percentiles(units.copy(), n_cut)).prod() <= 0:
-            return np.full_like(ends, np.inf) * [[-1], [1]]
+            return _unbounded(len(values))
     for first in range(0, len(values), _CELLS_AT_ONCE):
         own = slice(first, first + _CELLS_AT_ONCE)
         draws = _resampled_means(values[own], counts)
@@ -121,7 +125,7 @@ def _fieller(values: _Doubles, unit: _Doubles | None, level: float) -> _Doubles:
     unit = np.ones(n) if unit is None else unit
     factor, wobble = student(level, n - 1) ** 2 / (n * (n - 1)), unit - unit.mean()
     if (room := unit.mean() ** 2 - factor * (wobble**2).sum()) <= 0:
-        return np.full((2, len(values)), np.inf) * [[-1], [1]]
+        return _unbounded(len(values))
     ratio = values.mean(axis=1) / unit.mean()
     rest = values - ratio[:, None] * unit
     shift = factor * (rest * wobble).sum(axis=1)
@@ -149,7 +153,7 @@ class Sample:
         ends = np.full((2, len(values)), np.nan)
         if self.unit is not None and not np.isfinite(self.unit).all():
             return ends
-        wanted = np.isfinite(values).all(axis=1)
+        wanted = np.asarray(np.isfinite(values).all(axis=1))
         # Most cells of a sweep over features are 0 in every prompt. One stands for them all.
         zeros = np.flatnonzero(~values.any(axis=1))
         wanted[zeros[1:]] = False

@@ -14,6 +14,7 @@ from ember import EmberError, Model, ModelInfo
 from ember.api.model import record_of
 from ember.audit.differences import differences
 from ember.audit.loading import as_result, naming
+from ember.audit.probes import probed_again
 from ember.audit.recomputing import (
     Code,
     check_code,
@@ -37,7 +38,9 @@ from ember.readings import as_recorded
 from ember.records.captions import about_of
 from ember.records.origin import Origin
 from ember.records.result import Savable, compared
+from ember.research.extraction.directory import Extraction
 from ember.research.jobs.patch_sweep import correlation_of
+from ember.research.jobs.probe import Probe
 from ember.research.metrics import AnyMetric
 
 _MOST_NAMED = 12
@@ -278,10 +281,10 @@ def _call_of(origin: Origin, names: Iterable[str]) -> Json:
 
 def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, _other_shape(saved.model.info, other.model.info))
-    hashes = {each.model.describe()["tokenizer"]["vocabulary_sha256"] for each in (saved, other)}
+    hashes = {x.model.describe()["tokenizer"].get("vocabulary_sha256") for x in (saved, other)}
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
     # A setting that only one has follows from another, or is one that older files did not record.
-    names = sorted(saved.settings.keys() & other.settings.keys() - {"corpus"})
+    names = sorted(saved.settings.keys() & other.settings.keys() - {"corpus", "extraction"})
     if found := next(differences(_call_of(saved, names), _call_of(other, names), ""), None):
         raise EmberError(
             f"these results are not of one job: {found.where.lstrip('.')} is "
@@ -303,7 +306,7 @@ def _on_model(origin: Origin, model: Model, code: Code, progress: bool | None) -
 
 def compare_with_model(
     result: Savable,
-    other: Model | StrPath | None,
+    other: Model | Extraction | StrPath | None,
     opening: Opening,
     top: int,
     code: Code,
@@ -312,6 +315,11 @@ def compare_with_model(
     """As `compare_results`, with all of the ways to open the model."""
     compared(result, result)  # A result that cannot be compared is refused before any work.
     check_code(origin := result.origin, code, "compare_results({file}, OTHER{code})")
+    if isinstance(result, Probe):
+        _check_twins(origin, (twin := probed_again(result, other)).origin)
+        return _compared(result, twin, top)
+    if isinstance(other, Extraction):
+        raise EmberError(f"only a probe reads an extraction: give this {origin.job} a model")
 
     def check_shape(model: Model) -> None:
         _refuse(origin, model.path.name, _other_shape(origin.model.info, model.info))
@@ -346,7 +354,7 @@ def _bounds_of(cells: Labelled, kept: NDArray[np.intp], indices: Any) -> Bounds 
 
 def compare_results(
     result: Savable | StrPath,
-    other: Model | Savable | StrPath,
+    other: Model | Savable | Extraction | StrPath,
     *,
     top: int = DEFAULT_TOP,
     metric: AnyMetric | None = None,
@@ -362,7 +370,8 @@ def compare_results(
         result: A result, or the path of a saved one.
         other: A loaded model, which keeps its own settings. Or a model's path or hub name, which is
             opened with the result's precision, adapters and SAEs. Or a result of the same job,
-            or its .json file, and then nothing is computed.
+            or its .json file, and then nothing is computed. For a probe, the other model's
+            extraction of the same samples.
         top: How many of the largest components count as the top.
         metric: As in `replay`: a function of your own, which no file stores.
         experiment: Likewise.
@@ -376,7 +385,7 @@ def compare_results(
     saved, top = as_result(result), whole_number("top", top, 1)
     if isinstance(other, str | os.PathLike) and os.fspath(other).lower().endswith(".json"):
         other = as_result(other)
-    if isinstance(other, Model | str | os.PathLike):
+    if isinstance(other, Model | Extraction | str | os.PathLike):
         code = code_of(metric, experiment, variants)
         return compare_with_model(saved, other, Opening(), top, code, progress)
     twin = as_result(other)

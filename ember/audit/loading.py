@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args
 
 import msgspec
 
-from ember import Completion, EmberError, Manifest, Model
+from ember import Completion, EmberError, Manifest, Model, ModelInfo
 from ember.api.batches import Items, loaded_items
 from ember.api.model import require_model
 from ember.audit.recorded_model import other_engine, other_files, under_this_reading
@@ -25,11 +25,27 @@ from ember.records.result import Savable, require_whole, with_origin
 from ember.records.result_file import FORMAT, FORMAT_VERSION, read_origin
 from ember.records.schema import Restorer, check, closed, file_type
 from ember.research.circuits.circuit import Circuit, runnable
+from ember.research.jobs.probe import Probe
 from ember.research.runner.declaration import JOBS, Declaration
 
 # Keys that only a subcommand's --json report has.
 _REPORTS = {"schema_version", "model", "precision"}, {"schema_version", "perplexity"}
 _READING_FACTOR = 3  # Reading a file holds its bytes, its text and its values.
+_Info: Any = file_type(ModelInfo)
+
+
+class _File(msgspec.Struct):
+    path: str | None
+    sha256: envelope.Sha256
+
+
+class _ExtractedModel(msgspec.Struct):
+    """An extraction keeps less of its model than a result does."""
+
+    path: str
+    sha256: envelope.Sha256
+    info: _Info
+    hub: envelope.Hub | msgspec.UnsetType = msgspec.UNSET
 
 
 def read_record(path: Path) -> Json:
@@ -83,6 +99,8 @@ def _document_type(job: Declaration) -> Any:
         types["values"] = closed(f"{job.name}_values", {"items": file_type(_items_of(job))})
     else:
         types["values"] = file_type(job.values.kind)
+    if "extraction" in settings:
+        types |= {"model": _ExtractedModel, "tokenizer": _File}
     steps = list[envelope.Step]
     types["experiment"] = Annotated[
         steps, msgspec.Meta(max_length=None if "experiment" in job.hints else 0)
@@ -200,6 +218,8 @@ def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any
     if model is None:
         return result
     require_model(model)
+    if isinstance(result, Probe):  # It has no use for a model.
+        return result
     recorded = result.origin.model.describe()
     with as_recorded(recorded["runtime"]):
         model = under_this_reading(model if "saes" in recorded else model.unspliced())

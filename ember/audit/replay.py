@@ -12,6 +12,7 @@ from ember import Audio, EmberError, Image, Manifest, Model
 from ember.audit.differences import Difference, Replay, count_numbers, differences
 from ember.audit.loading import as_result, is_result, naming, read_record, result_in
 from ember.audit.manifests import replay_manifest
+from ember.audit.probes import replay_probe
 from ember.audit.recomputing import (
     Code,
     check_code,
@@ -29,6 +30,7 @@ from ember.readings import as_recorded
 from ember.records.documents import ALTERED, locate_files
 from ember.records.manifest import check_manifest, located_data
 from ember.records.result import Savable, added_since, axes_of, place_in, values_of
+from ember.research.jobs.probe import Probe
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import JOBS
 
@@ -62,7 +64,8 @@ def replay(
     Args:
         manifest: A result, a run's manifest, or the path of either.
         model: A loaded model, which brings its own adapters and settings, or a path or a hub name.
-            A hub name without a revision means the recorded revision and `type`.
+            A hub name without a revision means the recorded revision and `type`. For a probe,
+            the directory of its extraction.
         threads: For a model that is not yet loaded. It changes no bit.
         tokenizer: Where the tokenizer.json is now, if one was used.
         experiment: The whole experiment, if any of it is a hook or a class of your own.
@@ -188,6 +191,9 @@ def _replay_result(
     progress: bool | None,
 ) -> Replay:
     origin = result.origin
+    if isinstance(result, Probe):
+        check_code(origin, code, "")
+        return replay_probe(result, given)
     recorded = origin.model.describe()
     if cause := other_arithmetic(recorded["runtime"]):
         return Replay([f"{cause}. compare_results (--compare) measures how far the values moved"])

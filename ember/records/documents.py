@@ -55,7 +55,7 @@ def named_files(document: Json) -> list[Json]:
     named = [document.get("model"), document.get("tokenizer"), document.get("projector")]
     named += [*document.get("adapters", ()), *document.get("saes", ())]
     named += document.get("execution", {}).get("media", ())
-    named.append(document.get("settings", {}).get("corpus"))
+    named += map(document.get("settings", {}).get, ("corpus", "extraction"))
     return [each for each in named if each and each.get("path") is not None]
 
 

@@ -205,7 +205,7 @@ class Result(Fields, Savable):
         """
         if not (samples := self._samples()):
             raise EmberError(f"a {type(self).__name__} is no mean over prompts, so has no interval")
-        one_of("of", name := next(iter(samples)) if of is None else of, list(samples))
+        one_of("of", name := next(iter(samples)) if of is None else of, tuple(samples))
         return samples[name].interval(level)
 
     def _samples(self) -> dict[str, Sample]:

@@ -12,6 +12,7 @@ from ember.research.extraction.job import extract
 from ember.research.jobs.ablation_sweep import AblationSweep, ablation_sweep
 from ember.research.jobs.attention_patterns import Patterns, attention_patterns
 from ember.research.jobs.attribution_patching import attribution_patching
+from ember.research.jobs.composition_scores import CompositionScores, composition_scores
 from ember.research.jobs.direct_attribution import Attribution, direct_attribution
 from ember.research.jobs.find_circuit import find_circuit
 from ember.research.jobs.head_scores import HeadScores, head_scores
@@ -19,6 +20,7 @@ from ember.research.jobs.logit_lens import Lens, logit_lens
 from ember.research.jobs.means import mean_ablation, mean_activations, resample_ablation
 from ember.research.jobs.patch_sweep import PatchSweep, patch_sweep
 from ember.research.jobs.path_patch import PathPatch, path_patch
+from ember.research.jobs.probe import Probe, probe
 from ember.research.jobs.saliency import Saliency, integrated_gradients, saliency
 from ember.research.jobs.steering import (
     ControlVector,
@@ -60,6 +62,7 @@ __all__ = [
     "Attribution",
     "Circuit",
     "Comparison",
+    "CompositionScores",
     "ControlVector",
     "Extraction",
     "FeatureSurvey",
@@ -69,6 +72,7 @@ __all__ = [
     "PatchSweep",
     "PathPatch",
     "Patterns",
+    "Probe",
     "Replay",
     "ResultComparison",
     "Saliency",
@@ -81,6 +85,7 @@ __all__ = [
     "attribution_patching",
     "compare",
     "compare_results",
+    "composition_scores",
     "direct_attribution",
     "extract",
     "find_circuit",
@@ -97,6 +102,7 @@ __all__ = [
     "patch_sweep",
     "path_patch",
     "probability_difference",
+    "probe",
     "replay",
     "resample_ablation",
     "result_schema",

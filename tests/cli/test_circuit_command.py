@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ember
+from ember import research
 from ember.research import find_circuit, logit_difference
 
 pytestmark = pytest.mark.filterwarnings("always::UserWarning")
@@ -49,6 +50,8 @@ def test_the_table_and_the_files_have_the_librarys_figures(run, tiny_file):
         ("x+y=,x-y=,1,2", ["--sizes", "111"], 1, "has only 110"),
         ("x+y=,x-y=,1,2", ["--method", "eap", "--steps", 2], 1, "steps go with"),
         ("x+y=,x-y=,1,2", ["--plot", "o.gif"], 1, "must end in"),
+        ("x+y=,x-y=,1,2", ["--held-out", 1], 1, "would leave none"),
+        ("x+y=,x-y=,1,2", ["--curve", "c.png"], 2, "needs held-out pairs"),
         ("x+y=,x-=,1,2", [], 1, "pairs.csv"),
         ("x+y=,x+y=,1,2", [], 1, "pairs.csv"),
     ],
@@ -65,3 +68,28 @@ def test_a_circuit_with_no_path_has_its_scores_but_no_picture(run):
     code, _, err = run("--edges", 1, "--method", "eap", "--json", "o.json", "--plot", "o.svg")
     assert (code, "ask for more" in err, Path("o.svg").exists()) == (1, True, False)
     assert len(json.loads(Path("o.json").read_text())["edges"]) == 110
+
+
+def test_with_enough_pairs_some_are_held_out(cli, tiny_file):
+    prompts = [(f"{n}+y=", f"{n}-y=") for n in "abcdefgh"]
+    prompts += [pair[::-1] for pair in prompts]
+    Path("pairs.csv").write_text("clean,corrupt\n" + "\n".join(map(",".join, prompts)))
+    prefix = "circuit", "-m", tiny_file("gpt2"), "--input", "pairs.csv", "--metric", "kl"
+    flags = "--edges", 30, "--steps", 2, "--random", 3, "--json", "o.json"
+    code, out, err = cli(*flags, "--curve", "c.svg", "--curve", "c.json", prefix=prefix)
+    assert code == 0, err
+    saved, checked = json.loads(Path("o.json").read_text()), research.load_result("c.json")
+    held = saved["held_out"]["pairs"]
+    assert (len(held), [n + 8 for n in held[:4]], checked.n_seen) == (8, held[4:], 0)
+
+    def sides(is_held):
+        return zip(*(x for n, x in enumerate(prompts) if (n in held) == is_held), strict=True)
+
+    model, metric = ember.load(tiny_file("gpt2"), 1), research.kl_divergence()
+    circuit = find_circuit(model, *map(list, sides(False)), metric=metric, steps=2, n_edges=30)
+    expected = circuit.validate(*map(list, sides(True)), metric=metric, random=3)
+    assert checked.random.tolist() == saved["held_out"]["random"] == expected.random.tolist()
+    assert [size["low"] for size in saved["sizes"]] == expected.interval().low.tolist()
+    assert f"held-out faithfulness of {expected.faithfulness[2]:.2f}" in out
+    assert "random circuits" in Path("c.svg").read_text()
+    assert "of 16 pair(s)" in cli(*flags, "--held-out", 0, prefix=prefix)[1]

@@ -8,10 +8,19 @@ from stream_norms import stream_norms
 
 from ember import research
 
+
+def validation(model, **options):
+    metric = research.kl_divergence()
+    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=metric, steps=2, **options)
+    return circuit.validate(OTHERS, OTHERS[::-1], metric=metric, sizes=[40], random=2, **options)
+
+
 JOB_CASES = CASES | {
     "steering": lambda m, **o: steering(m, seed=1, **o),
     "vector": lambda m, **o: research.steering_vector(m, CLEAN, CORRUPT, [0, 1], **o),
     "means": lambda m, **o: research.mean_activations(m, CLEAN + OTHERS, ["*:heads"], **o),
+    "composition": lambda m, **o: research.composition_scores(m, "k", **o),
+    "validation": validation,
     "norms": lambda m, **o: stream_norms(m, CLEAN + OTHERS, BACKGROUND, **o),
     "sae-survey": lambda m, **o: research.survey_features(m, CLEAN + OTHERS, window=4, **o),
     "sae-features": lambda m, **o: research.patch_sweep(

@@ -90,7 +90,7 @@ def main(argv: list[str]) -> None:
         options |= {"steps": args.steps, "progress": is_alone}
     shown = tqdm(sides[0], "scoring", unit="prompt", disable=is_alone, mininterval=2)
     for row, prompt in enumerate(shown):
-        metric = cases.metric_of(args, slice(row, row + 1))
+        metric = cases.metric_of(args, [row])
         if is_integrated:
             results.append(integrated_gradients(model, prompt, metric, sides[1][row], **options))
         else:

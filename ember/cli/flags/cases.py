@@ -113,9 +113,10 @@ def _read_row(
     return ids, sides
 
 
-def metric_of(args: argparse.Namespace, rows: slice = slice(None)) -> research.Metric:
+def metric_of(args: argparse.Namespace, rows: Sequence[int] | None = None) -> research.Metric:
     """The metric of all the rows that `load` has read, or of some of them."""
-    answers = [PerPrompt(column[rows]) for column in args.answers.values()]
+    columns = args.answers.values()
+    answers = [PerPrompt(own if rows is None else [own[n] for n in rows]) for own in columns]
     return _METRICS[args.metric][0](*answers)
 
 

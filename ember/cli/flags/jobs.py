@@ -76,9 +76,9 @@ class JobParser(Parser):
         about = "those to change, such as 3,5-8, or -1 for each prompt's last (default: all)"
         self.add("--positions", about, **listed)
 
-    def options(self, args: argparse.Namespace, model: ember.Model) -> dict[str, Any]:
+    def options(self, args: argparse.Namespace, model: ember.Model | None) -> dict[str, Any]:
         """The job's keywords. The experiment is also kept as `args.experiment`, to be reported."""
         options = {name: value for name in self._names if (value := vars(args)[name]) is not None}
-        if "experiments" in args:
+        if model and "experiments" in args:
             options["experiment"] = args.experiment = experiments.experiment_of(args, model)
         return options | ({"progress": True} if self._is_long else {})

@@ -12,8 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ember.errors import EmberError, finite_number, indices_in, is_many, optional_flag
+from ember.errors import (
+    EmberError,
+    as_path,
+    finite_number,
+    flag,
+    indices_in,
+    is_many,
+    optional_flag,
+)
 from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.mapped_file import Stamp
@@ -88,6 +97,62 @@ class SAE:
         if options.scaling_factor is None and training.needs_scaling:
             options = options._replace(scaling_factor=known_scaling_factor(arrays.path))
         return cls(arrays, coder, training, options)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        W_enc: ArrayLike,
+        W_dec: ArrayLike,
+        b_enc: ArrayLike | None = None,
+        b_dec: ArrayLike | None = None,
+        *,
+        site: str,
+        output_site: str | None = None,
+        k: int | None = None,
+        threshold: ArrayLike | None = None,
+        apply_b_dec_to_input: bool | None = None,
+        center: bool = False,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> SAE:
+        """An SAE or a transcoder that you trained, on activations as ember gives them.
+
+        Its features are ReLU(x @ W_enc + b_enc), and its output is features @ W_dec + b_dec. The
+        arrays are written to a folder, so that workers and replays find them.
+
+        Args:
+            W_enc: [width, features].
+            W_dec: [features, output width].
+            b_enc: [features]. By default, zeros.
+            b_dec: [output width]. By default, zeros.
+            site: Where the SAE reads, such as "8:after_layer".
+            output_site: Where a transcoder writes, such as "8:after_mlp".
+            k: Keep only each row's k largest features.
+            threshold: Keep only features above this number, or above their own, as JumpReLU does.
+            apply_b_dec_to_input: Whether the encoder reads x - b_dec. An SAE with a `b_dec` must
+                say.
+            center: As in `load`.
+            folder: A new folder, which `load` can open again. By default, one in ember's cache.
+        """
+        from ember.formats.sae.given import as_saelens, write_folder
+
+        options = _checked_options(site, output_site, flag("center", center), False, None)
+        if options.site is None:
+            raise EmberError("say where the SAE reads, as in site='8:after_layer'")
+        given = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": b_enc, "b_dec": b_dec}
+        is_transcoder = options.output_site not in (None, options.site)
+        tensors, settings = as_saelens(
+            given | {"threshold": threshold}, k, apply_b_dec_to_input, is_transcoder
+        )
+        if is_transcoder and str(output_site).partition(":")[0] != site.partition(":")[0]:
+            raise EmberError(f"{site} and {output_site} must be of one layer")
+        settings["metadata"] = {
+            "ember_site": options.site,
+            "ember_output_site": options.output_site,
+            "model_from_pretrained_kwargs": {"center_writing_weights": options.center},
+            "prepend_bos": False,
+        }
+        target = None if folder is None else as_path(folder)
+        return cls.load(write_folder(tensors, settings, target))
 
     def __post_init__(self) -> None:
         error, training, options = self.arrays.error, self.training, self.options

@@ -20,6 +20,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "topk": "topk",
     "abstopk": "abstopk",
     "transcoder": "relu",
+    "topk_transcoder": "topk",  # Only ember writes this.
     "skip_transcoder": "relu",
     "jumprelu_transcoder": "jumprelu",
     "jumprelu_skip_transcoder": "jumprelu",
@@ -127,6 +128,13 @@ def _site(hook: str | None) -> str | None:
     return f"{found[1]}:{_STAGES[found[2]]}" if found and found[2] in _STAGES else None
 
 
+def _own_site(settings: Settings, key: str) -> str | None:
+    """`SAE.from_arrays` names its sites as ember does, since some have no hook's name."""
+    if (site := settings.get(str, key)) and not re.fullmatch(r"[0-9]{1,9}:\w+", site):
+        raise settings.error(f"{key} must be a site such as '8:after_layer', not {site!r:.100}")
+    return site
+
+
 def _was_unprocessed(settings: Settings) -> bool:
     """Whether a trainer that lists no change of the model's weights is known to have made none.
 
@@ -142,10 +150,11 @@ def _training(settings: Settings) -> Training:
     if settings.get(int, "hook_head_index", "hook_point_head_index") is not None:
         raise settings.error("it was trained on a single head, and ember splices whole sites")
     hook = settings.get(str, "hook_name", "hook_point")
-    site = _site(hook)
+    site = _site(hook) or _own_site(settings, "ember_site")
     # SAELens calls the input of Gemma Scope 2's transcoders hook_mlp_in, though it is normed.
     if site and "pre_feedforward_layernorm.output" in (settings.get(str, "hf_hook_name") or ""):
         site = f"{site.partition(':')[0]}:mlp_input"
+    output_site = _site(settings.get(str, "hook_name_out"))
     changes = settings.section("model_from_pretrained_kwargs")
     center, folded, fold_ln = (
         changes.get(bool, name)
@@ -158,7 +167,7 @@ def _training(settings: Settings) -> Training:
     return Training(
         hook=hook,
         site=site,
-        output_site=_site(settings.get(str, "hook_name_out")),
+        output_site=output_site or _own_site(settings, "ember_output_site"),
         center=center,
         fold_value_biases=folded,
         fold_ln=fold_ln,

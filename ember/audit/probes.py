@@ -1,0 +1,77 @@
+"""Replays a probe, which reads an extraction and needs no model."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ember import EmberError, Model
+from ember.audit.differences import Replay, count_numbers, differences
+from ember.formats.json_files import Json
+from ember.records.documents import ALTERED
+from ember.records.result import values_of
+from ember.research.extraction.directory import Extraction
+from ember.research.jobs.probe import Probe, probe_again
+
+# scikit-learn's sums depend on the CPU, so fitted numbers may differ by this share of the largest.
+_ROUNDING = 1e-4
+_SOURCES = {
+    "extraction": "another extraction: its activations are not those that were probed",
+    "samples_sha256": "another extraction: its samples, labels or groups are not the same",
+}
+
+
+def probed_again(saved: Probe, given: object) -> Probe:
+    """The same probe on the `given` extraction or its directory, or else on the recorded one."""
+    settings = saved.origin.settings
+    if given is None and not (given := settings["extraction"]["path"].file).is_dir():
+        raise EmberError(f"cannot find the extraction {given}: give its directory as the model")
+    if isinstance(given, str | os.PathLike) and (Path(given) / "manifest.json").is_file():
+        given = Extraction(given)
+    if not isinstance(given, Extraction):
+        raise EmberError(
+            "a probe reads an extraction, and no model: give a run directory. For another model, "
+            "extract the same samples with it first"
+        )
+    again: Probe = probe_again(given, **settings)
+    return again
+
+
+def _within_rounding(saved: Json, again: Json) -> Json:
+    """`again`, with the saved array in place of each that is nearly it."""
+    near = dict(again)
+    for key, old in saved.items():
+        if isinstance(old, dict) and isinstance(new := again.get(key), dict):
+            near[key] = _within_rounding(old, new)
+        elif isinstance(old, np.ndarray) and old.shape == np.shape(new := again.get(key, ())):
+            is_fitted = old.dtype.kind == "f" and not key.endswith("targets")
+            if is_fitted and np.abs(old - new).max() <= _ROUNDING * np.abs(old).max():
+                near[key] = old
+    return near
+
+
+def replay_probe(result: Probe, given: object) -> Replay:
+    """`given` may also be a loaded model, which must be the one that the rows came from."""
+    origin, causes = result.origin, []
+    if isinstance(given, Model):
+        if given.sha256 != origin.model.sha256:
+            causes.append(f"another model: the rows are of {origin.model.name}")
+        given = None
+    again = probed_again(result, given)
+    old, new = (each.origin.settings for each in (result, again))
+    old, new = (each | {"extraction": each["extraction"]["sha256"]} for each in (old, new))
+    causes += [cause for key, cause in _SOURCES.items() if old[key] != new[key]]
+    if again.origin.model.sha256 != origin.model.sha256:
+        causes.append(f"another model: the extraction is of {again.origin.model.name}")
+    saved, computed = values_of(result), values_of(again)
+    found = list(differences(saved, _within_rounding(saved, computed), "values"))
+    notes = []
+    if not found and any(differences(saved, computed, "values")):
+        notes.append(
+            f"the fitted numbers agree only to {_ROUNDING:g} of their size, since scikit-learn's "
+            "last bits depend on the CPU and on its version"
+        )
+    causes += [each.told("file") for each in found[:1]]
+    causes = causes or ([ALTERED] if origin.is_altered else [])
+    field = found[0].where if found else None
+    return Replay(causes, notes=notes, values_checked=count_numbers(saved), field=field)

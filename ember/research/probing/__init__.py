@@ -1,0 +1,1 @@
+"""What a probe is fitted on: labels, groups and folds."""
