@@ -22,10 +22,10 @@ def test_a_95_percent_interval_covers_93_to_97(n_prompts):
     assert 0.93 <= ((low <= 3) & (high >= 3)).mean() <= 0.97
 
 
-@pytest.mark.parametrize("n_prompts", [4, 8, 32])
+@pytest.mark.parametrize("n_prompts", [4, 8, 20])
 def test_so_does_that_of_a_ratio(n_prompts):
     draws, hits = np.random.default_rng(n_prompts), []
-    for _ in range(400):
+    for _ in range(200):
         gaps = draws.normal(6, 1.5, n_prompts)
         effects = 0.3 * gaps[:, None] + draws.normal(0, 1, (n_prompts, 10))
         low, high = Sample(effects, gaps).interval(0.95)

@@ -40,7 +40,8 @@ EXPORTS = {
         head_scores integrated_gradients kl_divergence load_result log_probability logit_difference
         logit_lens loss mean_ablation mean_activations patch_sweep path_patch probability_difference
         replay resample_ablation result_schema saliency steering_vector strength_sweep
-        survey_features sweep token_values validate_run""",
+        survey_features sweep token_values validate_run CompositionScores Probe Validation
+        composition_scores probe""",
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """

@@ -14,7 +14,7 @@ from ember.plan.ops.columns import PickHeads
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
-from ember.plan.ops.rope import Rope
+from ember.plan.ops.rope import Angles, Rope
 from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
 from ember.plan.products import repeatable_product
@@ -117,15 +117,24 @@ class Heads:
         norm = self._makers.get(before.inputs[0])
         return _Way(op, norm if isinstance(norm, Norm) else None, after)
 
+    def _stretch(self, rope: Rope) -> float:
+        """What RoPE multiplies by. If it turns whole heads, that is a part of the score's scale."""
+        [angles] = (op for op in self._plan.ops if op.out is rope.inputs[1])
+        assert isinstance(angles, Angles)
+        return 1.0 if angles.lengths is None else float(angles.lengths[0])
+
     def reading(self, stage: str, heads: slice = slice(None)) -> tuple[Floats, Floats]:
         """The matrices and the biases of some heads of "query", "key" or "value"."""
         way = self._way(stage)
         rows = np.arange(self._at(stage).width).reshape(-1, self.head_dim)[heads]
         gain, shift = np.ones(rows.shape, np.float32), np.zeros(rows.shape, np.float32)
         for op in way.after:
-            if isinstance(op, Rope) and op.pairing == "adjacent":  # llama.cpp interleaves halves.
+            if isinstance(op, Rope):
                 turned = op.inputs[1].width
-                rows = np.hstack([rows[:, :turned:2], rows[:, 1:turned:2], rows[:, turned:]])
+                if op.pairing == "adjacent":  # llama.cpp interleaves the two halves.
+                    rows = np.hstack([rows[:, :turned:2], rows[:, 1:turned:2], rows[:, turned:]])
+                if self._fold and turned < self.head_dim:
+                    gain[:, :turned] *= self._stretch(op)
             elif isinstance(op, PickHeads):
                 rows = op.heads[rows // self.head_dim] * self.head_dim + rows % self.head_dim
             elif isinstance(op, Norm) and self._fold:

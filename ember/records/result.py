@@ -212,10 +212,10 @@ class Result(Fields, Savable):
         """All that `interval` can be of. The first is the default."""
         from ember.intervals import Sample
 
-        if not (effect := self._effect()).is_by_prompt:
-            return {}
         by_prompt = {key: x for key, axes, x in self._marked() if axes.names[0] == "prompt"}
-        return {key: Sample(x) for key, x in ({effect.name: effect.values} | by_prompt).items()}
+        if by_prompt and (effect := self._effect()).is_by_prompt:
+            by_prompt = {effect.name: effect.values} | by_prompt
+        return {key: Sample(x) for key, x in by_prompt.items()}
 
     def _drawn(self) -> display.Labelled:
         return self._effect().mean()

@@ -23,7 +23,7 @@ PLAIN = {"site": "0:after_layer", "apply_b_dec_to_input": False}
         PLAIN,
         PLAIN | {"apply_b_dec_to_input": True, "k": 3},
         PLAIN | {"threshold": 0.5},
-        PLAIN | {"threshold": np.linspace(0, 1, 40), "center": True},
+        PLAIN | {"threshold": np.linspace(0, 1, 40)},
         {"site": "0:mlp_input", "output_site": "0:after_mlp"},
         {"site": "0:mlp_input", "output_site": "0:after_mlp", "k": 3},
     ],
@@ -32,12 +32,12 @@ def test_the_features_and_the_error_follow_the_formula(model, options):
     reads, writes = options["site"], options.get("output_site", options["site"])
     spliced = model.splice(SAE.from_arrays(**ARRAYS, **options))
     run = spliced.run(IDS[:5], {reads, writes, "0:features", "0:reconstruction_error"})
-    x = run[reads] - options.get("center", 0) * run[reads].mean(axis=1, keepdims=True)
+    x = run[reads]
     before = (x - options.get("apply_b_dec_to_input", 0) * B_DEC) @ W_ENC + B_ENC
     is_kept = before >= np.sort(before)[:, -options.get("k", 40), None]
     features = before * (is_kept & (before > options.get("threshold", 0)))
     np.testing.assert_allclose(run["0:features"], features, atol=1e-4)
-    error = (x if reads == writes else run[writes]) - features @ W_DEC - B_DEC
+    error = run[writes] - features @ W_DEC - B_DEC
     np.testing.assert_allclose(run["0:reconstruction_error"], error, atol=1e-4)
 
 

@@ -18,10 +18,15 @@ def unit(x):
     return x / np.linalg.norm(x)
 
 
+def layers_with_heads(model):
+    layers = range(model.info.n_layers)
+    return [n for n in layers if {f"{n}:key", f"{n}:pattern"} <= {*model.sites}]
+
+
 def check_against_a_run(model):
     """Norms leave each token a scale of its own, so directions are compared."""
     family = model.info.architecture
-    layer = max(site.layer for site in model.sites if site.stage == "key")
+    layer = layers_with_heads(model)[-1]
     stages = "before_layer", "query", "key", "value", "heads", "after_attention"
     run = model.run(tiny.IDS[:1], [f"{layer}:{stage}" for stage in stages])
     x, q, k, v, mixed, written = (run[f"{layer}:{stage}"][0].astype(float) for stage in stages)
@@ -80,7 +85,7 @@ def test_unfolded_weights_are_the_checkpoints_own(tiny_file):
 def test_composition_is_the_dense_formula(tiny_file, name, kind):
     model = ember.load(tiny_file(name))
     found = research.composition_scores(model, kind).values
-    layers = [site.layer for site in model.sites if site.stage == "key"]
+    layers = layers_with_heads(model)
     heads = [model.head(layer, head) for layer in layers for head in range(model.info.n_heads)]
     expected = np.full_like(found, np.nan)
     for a in heads:

@@ -12,9 +12,7 @@ import pytest
 from job_cases import bits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, r2_score
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.model_selection import PredefinedSplit
 
 import ember
 from ember import EmberError, research
@@ -56,10 +54,13 @@ def test_scores_are_held_out_as_in_scikit_learn(run, found):
         ["no", "yes"],
         0.5,
     )
-    classifier = LogisticRegression(class_weight="balanced", tol=1e-8, max_iter=1000)
-    pipeline, split = make_pipeline(StandardScaler(), classifier), PredefinedSplit(found.folds)
     for site, score in zip(found.sites, found.scores, strict=True):
-        guesses = cross_val_predict(pipeline, run[site].astype(float), IS_YES, cv=split)
+        x, guesses = run[site].astype(float), np.zeros(N, bool)
+        for learned, held in PredefinedSplit(found.folds).split():
+            penalty = np.median(x[learned].std(axis=0)) ** 2
+            classifier = LogisticRegression(C=1 / penalty, class_weight="balanced", tol=1e-9)
+            classifier.set_params(solver="newton-cholesky")
+            guesses[held] = classifier.fit(x[learned], IS_YES[learned]).predict(x[held])
         assert score == pytest.approx(balanced_accuracy_score(IS_YES, guesses))
     assert found.scores[1] > 0.9
     assert np.abs(np.array([found.scores[0], *found.control]) - 0.5).max() < 0.15
@@ -70,7 +71,7 @@ def test_scores_are_held_out_as_in_scikit_learn(run, found):
 
 def test_a_direction_goes_into_an_edit(model, found):
     direction = found.directions[SITE]
-    assert (direction.argmax(), np.linalg.norm(direction)) == (7, pytest.approx(1))
+    assert (direction @ PLANTED > 0.9, np.linalg.norm(direction)) == (True, pytest.approx(1))
     row = model.run(PROMPTS[0], [SITE], experiment=ProjectOut(SITE, direction))[SITE][-1]
     assert row @ direction == pytest.approx(0, abs=1e-4)
 
@@ -142,7 +143,7 @@ def test_it_is_saved_replayed_and_drawn_without_the_model(tiny_file, tmp_path):
 
 
 def test_it_is_compared_with_another_quantization(model, found, tiny_file, tmp_path):
-    other = extracted(ember.load(tiny_file(type="f32")), tmp_path / "other")
+    other = extracted(ember.load(tiny_file("llama3", "f32")), tmp_path / "other")
     twin = research.probe(other, "label", "family")
     for given in (other, other.path, twin):
         compared = research.compare_results(found, given)

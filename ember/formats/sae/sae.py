@@ -18,7 +18,6 @@ from ember.errors import (
     EmberError,
     as_path,
     finite_number,
-    flag,
     indices_in,
     is_many,
     optional_flag,
@@ -111,7 +110,6 @@ class SAE:
         k: int | None = None,
         threshold: ArrayLike | None = None,
         apply_b_dec_to_input: bool | None = None,
-        center: bool = False,
         folder: str | os.PathLike[str] | None = None,
     ) -> SAE:
         """An SAE or a transcoder that you trained, on activations as ember gives them.
@@ -130,12 +128,11 @@ class SAE:
             threshold: Keep only features above this number, or above their own, as JumpReLU does.
             apply_b_dec_to_input: Whether the encoder reads x - b_dec. An SAE with a `b_dec` must
                 say.
-            center: As in `load`.
             folder: A new folder, which `load` can open again. By default, one in ember's cache.
         """
         from ember.formats.sae.given import as_saelens, write_folder
 
-        options = _checked_options(site, output_site, flag("center", center), False, None)
+        options = _checked_options(site, output_site, False, False, None)
         if options.site is None:
             raise EmberError("say where the SAE reads, as in site='8:after_layer'")
         given = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": b_enc, "b_dec": b_dec}
@@ -148,7 +145,7 @@ class SAE:
         settings["metadata"] = {
             "ember_site": options.site,
             "ember_output_site": options.output_site,
-            "model_from_pretrained_kwargs": {"center_writing_weights": options.center},
+            "model_from_pretrained_kwargs": {"center_writing_weights": False},
             "prepend_bos": False,
         }
         target = None if folder is None else as_path(folder)

@@ -198,8 +198,8 @@ def probe(
         sites: Those to probe. By default, all but logits, patterns and scores.
         task: "classification" or "regression". By default, numbers with fractions are regressed.
         folds: Into how many parts the groups are dealt, each to be held out once. By default, 5.
-        penalty: The weight of the L2 penalty, on standardised values. By default it is 1 for
-            classes, and is chosen on the training rows for a regression.
+        penalty: The weight of the L2 penalty, once the median column's deviation is 1. By
+            default it is 1 for classes, and is chosen by the training rows for a regression.
         seed: The seed of the folds, and of the shuffled labels.
         threads: How many fits run at a time. It changes no result.
         progress: Whether to show a bar. By default, a long job shows one in a terminal or notebook.

@@ -45,6 +45,16 @@ def _estimator(data: Dataset, penalty: float | None) -> Any:
     return LogisticRegression(C=1 / (penalty or 1), class_weight="balanced", **options)
 
 
+def _scale_of(rows: Doubles) -> float:
+    """The median column's deviation.
+
+    With a scale for each column, a probe's direction would lean toward the columns that vary least,
+    and an edit along it would miss what the probe reads. A mean would be that of a few huge ones.
+    """
+    deviations = rows.std(axis=0)[rows.min(axis=0) < rows.max(axis=0)]
+    return float(np.median(deviations)) if deviations.size else 1.0
+
+
 def fit_site(
     run: Extraction,
     site: str,
@@ -54,8 +64,6 @@ def fit_site(
     threads: int,
     advance: Callable[[int], object],
 ) -> Fitted:
-    from sklearn.preprocessing import StandardScaler
-
     stored = run[site]
     if len(stored) != len(data.targets):
         raise EmberError(f"{site} has {len(stored)} rows, for {len(data.targets)} labels")
@@ -72,13 +80,15 @@ def fit_site(
 
     def fit(fold: int) -> None:
         """Holds out one fold. The one after the last holds out nothing, for the direction."""
-        is_held, scaler = data.folds == fold, StandardScaler(copy=False)
-        learned = scaler.fit_transform(x[~is_held].astype(np.float64))
+        is_held = data.folds == fold
+        learned = x[~is_held].astype(np.float64)
+        mean, scale = learned.mean(axis=0), _scale_of(learned)
+        learned -= mean
+        learned /= scale
         if not is_held.any():
             weights[:, varying] = _estimator(data, penalty).fit(learned, data.targets).coef_
-            weights[:, varying] /= scaler.scale_
             return
-        held = scaler.transform(x[is_held].astype(np.float64))
+        held = (x[is_held] - mean) / scale
         for own, targets in zip(found, (data.targets, control), strict=True):
             own[is_held] = _estimator(data, penalty).fit(learned, targets[~is_held]).predict(held)
 
