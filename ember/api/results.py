@@ -17,7 +17,7 @@ from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Count, DamagedResult, Seed, Unstored
 from ember.records.origin import Origin
-from ember.records.result import Fields, Savable
+from ember.records.result import Fields, Savable, origin_of
 from ember.row_tokens import media_positions
 from ember.text.probabilities import Softmax, exp
 from ember.text.stops import StopReason
@@ -83,14 +83,21 @@ class Capturing(Fields):
         rows = [[site, str(list(values.shape))] for site, values in self.captures.items()]
         return [display.Table.of_rows(["site", "shape"], rows).titled("Captures")] if rows else []
 
+    def _tokens(self, ids: list[int]) -> display.Axis:
+        if origin := origin_of(self):
+            return display.Axis.of_bytes(origin.token_bytes(ids))
+        return display.Axis.of_prompt(self._labels(ids))
+
     def _end_of(self, ids: list[int]) -> str:
-        text = "".join(self._labels(ids[-_PROMPT_END:]))
+        from ember.display.running import excerpt
+
+        text = excerpt(self._tokens(ids[-_PROMPT_END:]).spelled())
         return text if len(ids) <= _PROMPT_END else f"…{text}"
 
     def _logprobs_in(self, title: str, ids: list[int], logprobs: Doubles) -> display.Texts:
         """`logprobs` are of the last tokens, and the others have none."""
         padded = np.pad(logprobs, (len(ids) - len(logprobs), 0), constant_values=np.nan)
-        line = display.Line("", display.Axis.of_prompt(self._labels(ids)), padded)
+        line = display.Line("", self._tokens(ids), padded)
         return display.Texts(title, "log-probability", [line])
 
     def _require_lengths(self, n_tokens: int, *names: str) -> None:
@@ -261,11 +268,14 @@ class Completion(Capturing):
             return None
         return self._logprobs_in("Completion", self.prompt_tokens + self.tokens, self.logprobs)
 
-    def _summary(self) -> dict[str, Any]:
+    def _reply(self) -> dict[str, Any]:
         return {"text": self.text, "length": len(self.tokens), "stop_reason": self.stop_reason}
 
+    def _summary(self) -> dict[str, Any]:
+        return {"prompt_text": self._end_of(self.prompt_tokens)} | self._reply()
+
     def _views(self) -> list[display.View]:
-        summary = self._summary()
+        summary = self._reply()
         table = display.Table.of_rows(list(summary), [list(summary.values())])
         if text := self._text():
             return [text, table, *self._listed_captures()]
@@ -387,8 +397,7 @@ class Gradients(Capturing):
         for own, gradient in zip(norms, self.captures.values(), strict=True):
             rows = gradient.reshape(len(gradient), -1).astype(np.float64)
             own[len(own) - len(rows) :] = np.linalg.norm(rows, axis=1)
-        tokens = display.Axis.of_prompt(self._labels(self.tokens))
-        axes = display.Axis("site", list(self.captures)), tokens
+        axes = display.Axis("site", list(self.captures)), self._tokens(self.tokens)
         return display.Labelled(norms, axes, "norm", "norm of the gradient")
 
     def _about(self) -> display.About:

@@ -10,7 +10,7 @@ from ember.cli.arguments import Parser, at_least, note, output_file
 from ember.cli.flags import experiments, models, prompts
 from ember.cli.json_report import describe_run, figures_of, write_report
 from ember.display.options import check_figure_path
-from ember.display.showing import views_of
+from ember.display.showing import top_of, views_of
 from ember.display.tables import Table
 from ember.display.terminal import heading, table_text
 from ember.formats.json_files import Json
@@ -21,15 +21,26 @@ _OUTPUTS = ("json", "csv", "plot", "html", "save")
 
 
 def add_flags(
-    parser: Parser, *, top: int | None = 10, listed: str = "rows of the table", plot: bool = True
+    parser: Parser,
+    *,
+    top: int | None = 10,
+    listed: str = "rows of the table",
+    plot: bool = True,
+    edges: bool = False,
 ) -> None:
-    """Adds the flags of the model and the outputs. `top` is the default of --top, if it has one."""
+    """Adds the flags of the model and the outputs. `top` is the default of --top, if it has one.
+
+    `edges` is for a command whose result is a circuit.
+    """
     models.add_model_group(parser)
     group = parser.add_argument_group("output, beside the table on stdout")
     if top:
         about = f"{listed} (default: {top})"
         group.add_argument("--top", type=at_least(1), default=top, metavar="N", help=about)
     add_outputs(group, plot=plot)
+    if edges:
+        about = "how many of the largest edges --plot and --html draw (default: 100)"
+        group.add_argument("--draw-edges", type=at_least(1), metavar="N", help=about)
 
 
 def add_outputs(
@@ -94,13 +105,12 @@ def finish(
 
     `more` gives what the --json file has beside `figures_of(result)`.
     """
-    (figure, *views), top = views_of(result), result.top(args.top)
+    (figure, *views), top = views_of(result), top_of(result, args.top)
     tables = {tuple(view.columns): view for view in views if isinstance(view, Table)}
     # A page has a table of the largest values too. `top` takes its place, and keeps its title.
-    names = tuple(top[0]._asdict()) if top else next(iter(tables), ())
-    largest = tables.pop(names, Table({}, "The largest"))
+    largest = tables.pop(tuple(top.columns), Table({}, "The largest"))
     print(heading(figure))
-    for table in (Table.of_rows(names, top).titled(heading(largest)), *tables.values()):
+    for table in (top.titled(heading(largest)), *tables.values()):
         print(f"\n{heading(table)}\n{table_text(table)}")
     write(args, model, result, lambda: figures_of(result) | more())
 
@@ -135,9 +145,10 @@ def write(
 
 def draw(args: argparse.Namespace, result: Any, title: str | None = None) -> None:
     """Writes --plot and --html, and names every output. It follows --save, which a page names."""
+    edges = vars(args).get("draw_edges")
     for path in _files(args, "plot"):
-        result.plot(path, title=title)
+        result.plot(path, title=title, edges=edges)
     if args.html:
-        result.to_html(args.html, title=title)
+        result.to_html(args.html, title=title, edges=edges)
     for path in _files(args, *_OUTPUTS):
         note(f"wrote {path}")

@@ -3,29 +3,35 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.bezier import BezierSegment
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
 from ember.display.canvas import PLAIN, drawable
 from ember.display.colours import MARKED, NEGATIVE, POSITIVE
-from ember.display.network import EDGE_KINDS, Network, eased
-from ember.display.ticks import inches_for, points_along, wrapped
-from ember.display.views import Bars, Histogram, Limits, Line, Scatter, Texts
+from ember.display.network import EDGE_KINDS, Network
+from ember.display.ticks import inches_for, name_axis, points_along
+from ember.display.views import Bars, Bounds, Curves, Histogram, Limits, Line, Scatter, Texts
 
 _ZERO_LINE = {"color": "0.3", "linewidth": 0.8}
 _MOST_VECTOR_POINTS = 5000  # With more, a PDF holds the points as a picture.
 _MOST_TOKEN_BARS = 200  # With more, each is a line, since a bar might get no pixel.
+_MOST_NARROW_STEPS = 30
 _NAME_SIZE = 7.5
+_WHISKER = {"color": "0.1", "linewidth": 1}
 _LEADER = {"arrowstyle": "-", "color": "0.4", "linewidth": 0.6}
 
 
-def size_of(view: Bars | Texts | Histogram | Network | Scatter) -> tuple[float, float]:
+def size_of(view: Bars | Curves | Texts | Histogram | Network | Scatter) -> tuple[float, float]:
     """In inches."""
     if isinstance(view, Network):
-        last, bottom, top = view.extent()
+        last, bottom, top = view.extent
         return min(max(8.5, (last + 1) * 0.58), 13), (top - bottom + 1) * 0.36 + 1.1
     if isinstance(view, Bars):
         return 4.2 + inches_for(view.axis), max(2.0, 0.17 * len(view.axis) + 0.9)
+    if isinstance(view, Curves):
+        is_long = view.sizes is None and len(view.axis) > _MOST_NARROW_STEPS
+        return 7.0 if is_long else 5.2, 3.3 + inches_for(view.axis)
     if isinstance(view, Texts):
         width = min(max(0.2 * max(len(line.tokens) for line in view.lines) + 1, 4.5), 7.5)
         each = 2.5 if len(view.lines) == 1 else 1.7
@@ -33,14 +39,22 @@ def size_of(view: Bars | Texts | Histogram | Network | Scatter) -> tuple[float, 
     return (4.6, 4.6) if isinstance(view, Scatter) else (5.5, 3.3)
 
 
-def _name_axis(axis: Any, name: str) -> None:
-    room = 0.85 * points_along(axis.axes, axis.axis_name == "x")
-    axis.set_label_text(wrapped(name, room, axis.label.get_fontsize()), **PLAIN)
-
-
 def _finite(values: Any) -> Any:
     """A bar cannot be infinitely long."""
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def _draw_whiskers(axes: Any, bounds: Bounds, limits: Limits) -> None:
+    """An interval that goes on past an end of the axis has an arrow there."""
+    rows = np.flatnonzero(~np.isnan(bounds.low) & ~np.isnan(bounds.high))
+    low, high = bounds.low[rows], bounds.high[rows]
+    axes.hlines(rows, low.clip(*limits), high.clip(*limits), **_WHISKER)
+    for ends in (low, high):
+        places = np.digitize(ends, limits)
+        for place, marker in enumerate("<|>"):
+            own = places == place
+            style = {"marker": marker, "markersize": 4, "linestyle": "", "clip_on": False}
+            axes.plot(ends[own].clip(*limits), rows[own], **style, **_WHISKER)
 
 
 def draw_bars(axes: Any, view: Bars, limits: Limits | None) -> None:
@@ -49,8 +63,10 @@ def draw_bars(axes: Any, view: Bars, limits: Limits | None) -> None:
         range(count), _finite(view.values), color=np.where(view.values < 0, NEGATIVE, POSITIVE)
     )
     axes.axvline(0, **_ZERO_LINE)
+    if view.bounds:
+        _draw_whiskers(axes, view.bounds, limits := limits or view.span())
     axes.set(xlim=limits, ylim=(count - 0.4, -0.6))
-    _name_axis(axes.xaxis, view.legend)
+    name_axis(axes.xaxis, view.legend)
 
 
 def draw_line(axes: Any, line: Line, legend: str, limits: Limits | None) -> None:
@@ -63,14 +79,14 @@ def draw_line(axes: Any, line: Line, legend: str, limits: Limits | None) -> None
         axes.vlines(range(count), 0, _finite(line.values), colors=fills, linewidth=1)
     axes.axhline(0, **_ZERO_LINE)
     axes.set(ylim=limits, xlim=(-0.6, count - 0.4))
-    _name_axis(axes.yaxis, legend)
+    name_axis(axes.yaxis, legend)
 
 
 def draw_histogram(axes: Any, view: Histogram) -> None:
     axes.stairs(*view.bins(), fill=True, color=POSITIVE)
     axes.set(xscale="log")
-    _name_axis(axes.xaxis, view.axis_name)
-    _name_axis(axes.yaxis, view.legend)
+    name_axis(axes.xaxis, view.axis_name)
+    name_axis(axes.yaxis, view.legend)
     # The default labels are math text, which is switched off.
     axes.xaxis.set_major_locator(LogLocator())
     axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
@@ -96,23 +112,20 @@ def draw_scatter(axes: Any, view: Scatter) -> None:
         where = {"textcoords": "offset points", "ha": side, "va": "center", "arrowprops": _LEADER}
         axes.annotate(name, place, offset, size=_NAME_SIZE, in_layout=False, **where, **PLAIN)
     axes.set(xlim=span, ylim=span, aspect="equal")
-    _name_axis(axes.xaxis, view.x_name)
-    _name_axis(axes.yaxis, view.y_name)
+    name_axis(axes.xaxis, view.x_name)
+    name_axis(axes.yaxis, view.y_name)
 
 
 def draw_network(axes: Any, view: Network) -> None:
-    shares = np.linspace(0, 1, 60)
     for edge in reversed(view.edges):
-        left, low, right, high = view.ends(edge)
         axes.plot(
-            left + (right - left) * shares,
-            low + (high - low) * eased(shares),
+            *BezierSegment(view.curve(edge))(np.linspace(0, 1, 60)).T,
             color=EDGE_KINDS[edge.letter][1],
             linewidth=edge.width,
             alpha=edge.opacity,
             linestyle=(0, (2.5, 1.2)) if edge.opposes else "-",
         )
-    last, bottom, top = view.extent()
+    last, bottom, top = view.extent
     # The size lets "MLP 10" fit a column.
     size = min(9.0, points_along(axes, across=True) / (last + 1) / 4.4)
     style = {"ha": "center", "va": "center", "size": size, "color": "black"}

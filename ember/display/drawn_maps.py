@@ -12,11 +12,12 @@ from ember.display import colours
 from ember.display.canvas import PLAIN, drawable
 from ember.display.labels import visible
 from ember.display.ticks import inches_for, label_axis, points_along, wrapped
-from ember.display.views import Cells, Limits, Maps
+from ember.display.views import Cells, Limits, Maps, note_on_intervals
 
 _MOST_WORD_COLUMNS = 24  # A lens with more positions has no room for a token in each cell.
 _LONGEST_WORD = 11
 _WORD_SIZE = 7.0
+_DOT_SHARE, _LARGEST_DOT = 0.3, 2.6  # of a cell's shorter side, and in points
 _HATCHING: Any = {"hatch": "////", "facecolor": "white", "edgecolor": "0.85", "linewidth": 0}
 #: By whether some values are below the limits, and whether some are above.
 _ARROWS = {
@@ -71,6 +72,8 @@ def notes_on(view: Maps) -> list[str]:
         notes.append(f"Tokens are written in only for {_MOST_WORD_COLUMNS} positions or fewer.")
     if (block := math.prod(_block_of(view))) > 1:
         notes.append(f"Each block of {block} cells has the colour of its largest.")
+    else:
+        notes.append(note_on_intervals(view))
     if any(np.isnan(cells).any() for cells in view.panels.values()):
         notes.append("A grey cell has no value.")
     return notes
@@ -119,6 +122,15 @@ def _frame_corrupted(axes: Any, view: Maps) -> None:
         axes.axvspan(start - 0.5, end + 0.5, fill=False, edgecolor=colours.MARKED, linewidth=1.2)
 
 
+def _dot_cells(axes: Any, view: Maps, name: str, limits: Limits) -> None:
+    rows, columns = np.nonzero(view.marked(name))
+    width = points_along(axes, across=True) / len(view.columns)
+    height = points_along(axes, across=False) / len(view.rows)
+    size = min(_DOT_SHARE * min(width, height), _LARGEST_DOT)
+    inks = np.where(colours.are_dark(view.panels[name][rows, columns], limits), "white", "0.2")
+    axes.scatter(columns, rows, s=size**2, color=inks.tolist(), linewidths=0)
+
+
 def _write_words(axes: Any, view: Maps, cells: Cells, limits: Limits) -> None:
     style = {"size": _WORD_SIZE, "ha": "center", "va": "center", "in_layout": False, **PLAIN}
     for row, guesses in enumerate(view.guesses or ()):
@@ -141,9 +153,11 @@ def _add_colorbar(grid: Sequence[Any], image: Any, view: Maps, limits: Limits) -
 
 
 def draw(grid: Sequence[Any], view: Maps, limits: Limits, colorbar: bool) -> None:
-    for axes, cells in zip(grid, view.panels.values(), strict=True):
+    for axes, (name, cells) in zip(grid, view.panels.items(), strict=True):
         image = _draw_cells(axes, view, cells, limits)
         _frame_corrupted(axes, view)
+        if view.marked(name).any() and _block_of(view) == (1, 1):
+            _dot_cells(axes, view, name, limits)
         if _has_words(view):
             _write_words(axes, view, cells, limits)
     if colorbar:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ember.display import drawn_charts, drawn_maps
+from ember.display import drawn_charts, drawn_curves, drawn_maps
 from ember.display.canvas import PLAIN, PaperFigure, drawable, embedded_fonts, own_settings
 from ember.display.labels import counted
 from ember.display.ticks import label_axis, points_along, wrapped
 from ember.display.views import (
     Bars,
+    Curves,
     Drawable,
     Histogram,
     Limits,
@@ -23,6 +24,7 @@ from ember.display.views import (
     Scatter,
     Texts,
     limits_of,
+    note_on_intervals,
     range_of,
 )
 from ember.errors import EmberError
@@ -100,6 +102,8 @@ def _draw(grid: Sequence[Any], view: Drawable, limits: Limits | None, colorbar: 
             drawn_charts.draw_line(axes, line, view.legend, limits)
     elif isinstance(view, Bars):
         drawn_charts.draw_bars(grid[0], view, limits)
+    elif isinstance(view, Curves):
+        drawn_curves.draw(grid[0], view, limits or view.span())
     elif isinstance(view, Histogram):
         drawn_charts.draw_histogram(grid[0], view)
     elif isinstance(view, Scatter):
@@ -116,6 +120,8 @@ def _label(grid: Sequence[Any], view: Drawable, is_own: bool) -> None:
             label_axis(axes.xaxis, line.tokens)
     elif isinstance(view, Bars):
         label_axis(grid[0].yaxis, view.axis)
+    elif isinstance(view, Curves):
+        drawn_curves.label(grid[0], view)
 
 
 def _add_titles(grid: Sequence[Any], title: str, names: list[str], is_own: bool) -> None:
@@ -133,7 +139,8 @@ def _add_titles(grid: Sequence[Any], title: str, names: list[str], is_own: bool)
 
 def notes_on(view: Drawable) -> list[str]:
     """The sentences about a view that follow the model and the prompts in its caption."""
-    notes = [view.note, *(drawn_maps.notes_on(view) if isinstance(view, Maps) else ())]
+    own = drawn_maps.notes_on(view) if isinstance(view, Maps) else [note_on_intervals(view)]
+    notes = [view.note, *own]
     lines = view.lines if isinstance(view, Texts) else ()
     if n_infinite := sum(int(np.isinf(line.values).sum()) for line in lines):
         notes.append(f"No bar is drawn for {counted(n_infinite, 'infinite value')}.")

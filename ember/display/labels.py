@@ -27,11 +27,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def spaced(places: Sequence[float], least: float) -> list[int]:
+    """The indices of the ascending places that get a label, none nearer than `least`.
+
+    The last is among them, and so is the first unless it is too near to the last.
+    """
+    shown: list[int] = []
+    for index, place in enumerate(places):
+        has_room = not shown or place - places[shown[-1]] >= least
+        if (has_room and places[-1] - place >= least) or index == len(places) - 1:
+            shown.append(index)
+    return shown
+
+
 @dataclass(frozen=True)
 class Axis:
     """An axis of an array or a view. With `positions`, the labels are tokens.
 
-    `corrupted` has the positions at which a corrupt prompt differs from its clean one.
+    `corrupted` has the positions at which a corrupt prompt differs from its clean one. `pieces` has
+    the tokens' bytes, which running text needs: a label has half a character only as an escape.
     """
 
     name: str
@@ -40,6 +54,7 @@ class Axis:
     corrupted: frozenset[int] = frozenset()
     is_numbered: bool = False
     own_columns: Mapping[str, Sequence[object]] | None = None
+    pieces: Sequence[bytes] | None = None
 
     @classmethod
     def numbered(cls, name: str, numbers: Iterable[int]) -> Axis:
@@ -48,6 +63,23 @@ class Axis:
     @classmethod
     def of_prompt(cls, tokens: Sequence[str], name: str = "token") -> Axis:
         return cls(name, tokens, range(len(tokens)))
+
+    @classmethod
+    def of_bytes(cls, pieces: Sequence[bytes], name: str = "token") -> Axis:
+        labels = [piece.decode(errors="backslashreplace") for piece in pieces]
+        return cls(name, labels, range(len(pieces)), pieces=pieces)
+
+    def spelled(self) -> Sequence[bytes]:
+        return self.pieces or [label.encode(errors="backslashreplace") for label in self.labels]
+
+    def spelled_as(self, prompts: Iterable[Axis]) -> Axis:
+        """With the bytes of the first of these whole prompts that has the same tokens."""
+        for prompt in prompts:
+            if not self.pieces and self.positions and max(self.positions) < len(prompt):
+                own = prompt.only(self.positions)
+                if own.labels == list(self.labels):
+                    return replace(self, pieces=own.pieces)
+        return self
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -87,7 +119,9 @@ class Axis:
 
     def only(self, indices: Sequence[int]) -> Axis:
         positions = None if self.positions is None else [self.positions[i] for i in indices]
-        return replace(self, labels=[self.labels[i] for i in indices], positions=positions)
+        labels, pieces = [self.labels[i] for i in indices], self.pieces
+        pieces = pieces and [pieces[i] for i in indices]
+        return replace(self, labels=labels, positions=positions, pieces=pieces)
 
     def after_first_position(self) -> list[int]:
         """The indices of all but position 0."""

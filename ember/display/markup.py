@@ -1,24 +1,29 @@
 """The templates that pages are made from, which escape all text."""
 
 import math
+import re
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
 import jinja2
 
-from ember.display import colours, labels
+from ember.display import colours
+from ember.display.running import legible
 from ember.display.views import Limits
 
 _RAMP_STEPS = 21
+_RIGHT_TO_LEFT = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]"
+_QUOTED_RIGHT_TO_LEFT = re.compile(rf"(?<=“)[^“”]*?{_RIGHT_TO_LEFT}[^“”]*(?=”)")
 
 
 class Cell(NamedTuple):
-    """A token or a cell of a map. `tip` is what hovering over it shows."""
+    """A token or a cell of a map. `tip` is what hovering over it shows, and `kind` its class."""
 
     text: str
     style: str = ""
     tip: str = ""
+    kind: str = ""
 
 
 @cache
@@ -26,19 +31,20 @@ def source(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
+def isolated(text: str) -> str:
+    """Keeps a quoted Hebrew or Arabic token from turning the position or the value after it."""
+    return _QUOTED_RIGHT_TO_LEFT.sub("\u2068\\g<0>\u2069", text)
+
+
 @cache
-def macros(is_page: bool) -> Any:
-    """Those of page.html. A page's script shows a tip at once, and a notebook has only titles."""
+def macros(is_page: bool, name: str = "page.html") -> Any:
+    """Those of a template. A page's script shows a tip at once, and a notebook has only titles."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"printable": labels.printable, "exact": exact}
+    environment.filters |= {"legible": legible, "isolated": isolated, "exact": exact}
     names = {"is_page": is_page, "tip": "data-tip" if is_page else "title"}
-    return environment.from_string(source("page.html"), names).module
-
-
-def size_of(html: str) -> int:
-    return len(html.encode(errors="backslashreplace"))
+    return environment.from_string(source(name), names).module
 
 
 def exact(value: float) -> str:
@@ -46,5 +52,12 @@ def exact(value: float) -> str:
     return "no value" if math.isnan(value) else repr(float(value))
 
 
+def exact_interval(low: float, high: float, name: str = "95% interval") -> str:
+    if math.isnan(low) or math.isnan(high):
+        return f"no {name}"
+    return f"{name}: {exact(low)} to {exact(high)}"
+
+
 def colour_scale(legend: str, limits: Limits) -> str:
-    return str(macros(is_page=False).scale(legend, *limits, colours.ramp(limits, _RAMP_STEPS)))
+    ramps = (colours.ramp(limits, _RAMP_STEPS, is_dark) for is_dark in (False, True))
+    return str(macros(is_page=False).scale(legend, *limits, *ramps))

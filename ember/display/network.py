@@ -1,6 +1,9 @@
 """The view of a circuit: its nodes and edges, each with its place."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +18,12 @@ EDGE_KINDS = {
 }
 
 
+_BOW = 0.3  # Rows, for a level edge that passes one column.
+
+
 class Edge(NamedTuple):
+    """A line. An edge to a key or a value that heads share has one for each of those heads."""
+
     name: str
     score: float
     sender: str
@@ -44,20 +52,40 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    """A circuit that is laid out from left to right. The strongest edge comes first."""
+    """A circuit that is laid out from left to right.
+
+    `edges` are drawn, and `all_edges` are the whole circuit's. The strongest come first.
+    """
 
     title: str
     nodes: dict[str, Node]
     edges: list[Edge]
     note: str = ""
+    all_edges: Sequence[Edge] = ()
 
-    def ends(self, edge: Edge) -> tuple[float, float, float, float]:
-        """The column and row at which an edge starts, and those at which it ends."""
+    def latent_edges(self, most: int) -> list[Edge]:
+        """The strongest lines between drawn nodes that are not drawn themselves."""
+        drawn = set(self.edges)
+        lines = (line for line in self.all_edges if line not in drawn)
+        between = (x for x in lines if x.sender in self.nodes and x.receiver in self.nodes)
+        return list(islice(between, most))
+
+    def curve(self, edge: Edge) -> list[tuple[float, float]]:
+        """The column and row of each of the four points of an edge's Bézier curve."""
         start, end = self.nodes[edge.sender], self.nodes[edge.receiver]
         # One sender's lines to a head's query, key and value must not hide each other.
         offset = {"q": 0.16, "v": -0.16}.get(edge.letter, 0)
-        return start.column, start.row, end.column, end.row + offset
+        # Nor may the lines along one row, so a longer one bows further.
+        length = end.column - start.column
+        bow = _BOW * (length - 1) ** 0.7 if start.row == end.row else 0
+        _, bottom, top = self.extent
+        bow = min(bow, 0.7 + (top - bottom) / 2)  # It stays in the picture.
+        if start.row > (bottom + top) / 2:
+            bow = -bow
+        rows = start.row, start.row + bow, end.row + offset + bow, end.row + offset
+        return [(start.column + length * third / 3, row) for third, row in enumerate(rows)]
 
+    @cached_property
     def extent(self) -> tuple[float, float, float]:
         """The last column, the lowest row and the highest."""
         rows = [node.row for node in self.nodes.values()]

@@ -49,7 +49,7 @@ def checked_limits(view: View, limits: Any) -> Limits | None:
     sharing = [view, *(each for each in given if isinstance(each, View))]
     scaled = [each for each in sharing if isinstance(each, Scaled)]
     if len(scaled) < len(sharing):
-        raise EmberError("limits go with heat maps, bars and coloured text, and with nothing else")
+        raise EmberError("limits go with heat maps, bars, curves and coloured text, and no other")
     if given and len(scaled) == 1 + len(given):
         return limits_of(*scaled)
     are_numbers = len(given) == 2 and all(isinstance(each, Real) for each in given)

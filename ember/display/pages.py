@@ -4,40 +4,46 @@ import base64
 import hashlib
 from collections.abc import Sequence
 
-from ember.display.markup import macros, size_of, source
-from ember.display.sections import TooLarge, section_of
-from ember.display.views import About, Limits, View
+from ember.display.fitting import TooLarge, size_of
+from ember.display.markup import macros, source
+from ember.display.provenance import foot, heading, with_bytes
+from ember.display.sections import section_of
+from ember.display.views import About, Limits, View, note_on_intervals
 from ember.errors import EmberError, warn
 
 _MOST_PAGE_BYTES = 5_000_000
 _MOST_NOTEBOOK_BYTES = 400_000
-_MARGIN = 50_000  # Of a page, for its styles, script, titles and facts.
-_MOST_PROMPT_TOKENS = 1000  # in a heading
+_MARGIN = 50_000  # Of a page, for its styles, script and titles.
+_SCRIPTS = "tips.js", "attention.js", "circuit.js", "keys.js"
+# How JupyterLab, VS Code and Colab tell their theme, which outranks the system's.
+_LIGHT_HOSTS = "[data-jp-theme-light=true], .vscode-light, [theme=light]"
+_DARK_HOSTS = "[data-jp-theme-light=false], .vscode-dark, [theme=dark]"
 
 
-def _heading(title: str, about: About, is_page: bool) -> str:
-    return str(macros(is_page).heading(title, about, _MOST_PROMPT_TOKENS))
+def _style() -> str:
+    dark = f"{{ {source('dark.css')} }}"
+    system = f"@media (prefers-color-scheme: dark) {{ .ember:not(:is({_LIGHT_HOSTS}) *) {dark} }}"
+    return f"{source('output.css')}:is({_DARK_HOSTS}) .ember {dark}\n{system}\n"
 
 
 def _body(
     views: Sequence[View], about: About, limits: Limits | None, room: int, is_page: bool
 ) -> tuple[str, list[str]]:
     """The HTML, and what is kept of each view that was thinned."""
-    heading, thinned = _heading(views[0].title, about, is_page), []
-    room -= size_of(heading)
-    sections: list[str] = []
+    top, bottom = heading(views[0].title, about, is_page), foot(about, room // 5, is_page)
+    room -= size_of(top + bottom)
+    sections, thinned = [], []
     # The first view may take all the room there is, so the small ones after it come first.
     for view in reversed(views):
         is_first = view is views[0]
-        own_room = room if is_first else room // 4
-        html, kept = section_of(view, limits if is_first else None, own_room, is_page)
+        own_limits, own_room = (limits, room) if is_first else (None, room // 4)
+        html, kept = section_of(with_bytes(view, about), own_limits, own_room, is_page)
         room -= size_of(html)
-        sections.append(
-            macros(is_page).section("" if is_first else view.title, view.note, kept, html)
-        )
+        note = f"{view.note} {note_on_intervals(view)}".strip()
+        sections.append(macros(is_page).section("" if is_first else view.title, note, kept, html))
         if kept:
             thinned.append(kept)
-    return heading + str(macros(is_page).sections(reversed(sections))), thinned
+    return top + str(macros(is_page).sections(reversed(sections))) + bottom, thinned
 
 
 def whole_page(views: Sequence[View], about: About, limits: Limits | None) -> str:
@@ -47,16 +53,14 @@ def whole_page(views: Sequence[View], about: About, limits: Limits | None) -> st
         body, thinned = _body(views, about, limits, _MOST_PAGE_BYTES - _MARGIN, is_page=True)
     except TooLarge:
         raise EmberError(
-            f"this is too large for a page, which has at most {limit}: show fewer tokens, heads "
-            "or layers"
+            f"this is too large for a page, which has at most {limit}: show fewer tokens, heads, "
+            "layers or edges"
         ) from None
     for kept in thinned:
         warn(f"the page is thinned to stay quick and under {limit}: it shows only {kept}")
-    script, style = source("page.js"), source("output.css") + source("page.css")
+    script, style = "".join(map(source, _SCRIPTS)), _style() + source("page.css")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return str(
-        macros(is_page=True).page(views[0].title, body, about.facts(), style, script, digest)
-    )
+    return str(macros(is_page=True).page(views[0].title, body, style, script, digest))
 
 
 def notebook_output(views: Sequence[View], about: About) -> str:
@@ -65,6 +69,6 @@ def notebook_output(views: Sequence[View], about: About) -> str:
         body, _ = _body(views, about, None, _MOST_NOTEBOOK_BYTES, is_page=False)
     except TooLarge:
         note = "This is too large for a notebook. Use plot() or to_html(path)."
-        body = _heading(views[0].title, About(about.caption), is_page=False)
+        body = heading(views[0].title, About(about.caption), is_page=False)
         body += str(macros(is_page=False).section("", note, "", ""))
-    return str(macros(is_page=False).output(body, source("output.css")))
+    return str(macros(is_page=False).output(body, _style()))

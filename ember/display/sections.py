@@ -1,56 +1,52 @@
 """The HTML of each kind of view, thinned until it fits the bytes that are left for it."""
 
 import base64
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from ember.display import colours
-from ember.display.labels import Axis, printable, quoted, visible
-from ember.display.markup import Cell, colour_scale, exact, macros, size_of
-from ember.display.network import EDGE_KINDS, Network
-from ember.display.tables import Table, cell_text, largest
-from ember.display.views import Bars, Histogram, Limits, Line, Maps, Scatter, Texts, View, limits_of
+from ember.display import chart_sections, colours
+from ember.display.fitting import LEAST_ITEM_BYTES, Section, TooLarge, fitted, size_of
+from ember.display.labels import quoted, visible
+from ember.display.markup import Cell, colour_scale, exact, exact_interval, isolated, macros
+from ember.display.network import Network
+from ember.display.running import Stretch, stretches
+from ember.display.tables import Table, cell_text
+from ember.display.views import (
+    Bars,
+    Curves,
+    Histogram,
+    Limits,
+    Line,
+    Maps,
+    Scatter,
+    Texts,
+    View,
+    limits_of,
+)
 
-_LEAST_ITEM_BYTES = 50  # of a cell, a token or a row
 _LONGEST_WORD = 12
 _MOST_ATTENTION_TOKENS = 4096  # A browser holds a pixel for each pair of them.
-_MOST_POINTS, _MOST_NOTEBOOK_ROWS = 5000, 50
-_PLOT_SIDE = 440  # pixels
-
-
-class TooLarge(Exception):
-    """No thinning makes the view fit."""
-
-
-class Section(NamedTuple):
-    """`kept` says what a thinned view still shows, such as "the first 20 of 300 rows"."""
-
-    html: str
-    kept: str = ""
-
-
-def _fitted(render: Callable[[int], str], most: int, room: int) -> tuple[str, int]:
-    """The HTML of as many items as fit, which is `most` or fewer, and their number."""
-    count = most
-    while (size := size_of(html := render(count))) > room:
-        if (count := min(count - 1, int(0.97 * count * room / size))) < 1:
-            raise TooLarge
-    return html, count
+_MOST_NOTEBOOK_ROWS = 50
+_PROSE_COLUMNS = ("text", "prompt_text", "example")
+_SPECIAL_TOKEN = re.compile(r"<.+>")
 
 
 def _map_rows(view: Maps, name: str, limits: Limits, is_page: bool) -> Iterator[list[Cell]]:
     """A page's script puts a cell's row and column before its tip. A notebook has no script."""
-    hidden, columns = view.hidden(), view.columns.all_labels()
+    hidden, columns, marked = view.hidden(), view.columns.all_labels(), view.marked(name)
     for row, values in enumerate(view.panels[name]):
         cells, row_name = [], f"{view.rows.name} {view.rows.label(row)}"
         for column, style in enumerate(colours.styles(values, limits)):
-            text, tip = "", exact(values[column])
+            text, tip = "•" if marked[row, column] else "", exact(values[column])
             if view.guesses:
                 guesses = view.guesses[row][column]
                 text = visible(guesses[0][0], _LONGEST_WORD)
                 tip = "\n".join(f"{quoted(word)} {exact(share)}" for word, share in guesses)
+            if (ends := view.bounds.get(name)) and not np.isnan(values[column]):
+                tip += f"\n{exact_interval(ends.low[row, column], ends.high[row, column])}"
             if not is_page:
                 tip = f"{row_name}, {view.columns.name} {columns[column]}\n{tip}"
             cells.append(Cell("") if hidden[row, column] else Cell(text, style, tip))
@@ -73,8 +69,8 @@ def _maps(view: Maps, limits: Limits, room: int, is_page: bool) -> Section:
         kept = view.only(range(len(view.rows)), sorted(best_first[:count].tolist()))
         return _map_tables(kept, limits, is_page)
 
-    most = max(1, room // (sizes[..., 0].size * _LEAST_ITEM_BYTES))
-    html, count = _fitted(render, min(n_columns, most), room)
+    most = max(1, room // (sizes[..., 0].size * LEAST_ITEM_BYTES))
+    html, count = fitted(render, min(n_columns, most), room)
     if count == n_columns:
         return Section(html)
     if view.guesses:
@@ -90,14 +86,17 @@ def _page_attention(view: Maps, limits: Limits, room: int) -> Section:
     """The page's script draws these, since 500 tokens make 125,000 cells for each head."""
     if (n_tokens := len(view.rows)) > _MOST_ATTENTION_TOKENS:
         raise TooLarge
-    data: dict[str, Any] = {"labels": view.rows.all_labels(), "limits": limits, "kept": 0}
-    data |= {"ramp": colours.ramp(limits, 256), "heads": []}
+    text = stretches(view.rows.spelled())
+    data: dict[str, Any] = {"limits": limits, "kept": 0, "heads": []}
+    data["labels"] = list(map(isolated, view.rows.all_labels()))
+    data["ramps"] = [colours.ramp(limits, 256, on_dark) for on_dark in (False, True)]
+    data["stops"] = [stretch.tokens.stop for stretch in text]
 
     def render() -> str:
-        tokens = map(Cell, view.rows.labels)
+        tokens = [Cell(stretch.text, kind=_kind(stretch)) for stretch in text]
         return colour_scale(view.legend, limits) + str(macros(is_page=True).attention(data, tokens))
 
-    room -= size_of(render()) + _LEAST_ITEM_BYTES * len(view.panels)
+    room -= size_of(render()) + LEAST_ITEM_BYTES * len(view.panels)
     # Base64 takes 4 letters for 3 bytes. A weight has 4 bytes, and its key's index 2 more.
     bytes_for_each = room * 3 // 4 // len(view.panels)
     if 4 * n_tokens * (n_tokens + 1) // 2 > bytes_for_each:
@@ -118,7 +117,7 @@ def _page_attention(view: Maps, limits: Limits, room: int) -> Section:
 def _notebook_attention(view: Maps, limits: Limits, room: int) -> Section:
     """Where the maps do not fit, each head's last row is shown as coloured text."""
     n_cells = len(view.panels) * len(view.rows) ** 2
-    if n_cells * _LEAST_ITEM_BYTES < room:
+    if n_cells * LEAST_ITEM_BYTES < room:
         html = _map_tables(view, limits, is_page=False)
         if size_of(html) <= room:
             return Section(html)
@@ -127,10 +126,23 @@ def _notebook_attention(view: Maps, limits: Limits, room: int) -> Section:
     return Section(html, ", in ".join(filter(None, ["what the last token attends to", kept])))
 
 
-def _tokens(line: Line, limits: Limits) -> Iterator[Cell]:
-    for index, style in enumerate(colours.styles(line.values, limits)):
-        tip = f"{line.tokens.label(index)}\n{exact(line.values[index])}"
-        yield Cell(line.tokens.labels[index], "" if np.isnan(line.values[index]) else style, tip)
+def _kind(stretch: Stretch) -> str:
+    """A token such as <s> must not decide the direction of the text that follows it."""
+    if len(stretch.tokens) > 1:
+        return "joined"
+    return "special" if _SPECIAL_TOKEN.fullmatch(stretch.text) else ""
+
+
+def _tokens(line: Line, limits: Limits) -> list[Cell]:
+    """Tokens that share a character share a cell, which has the colour of their largest value."""
+    styles, cells = colours.styles(line.values, limits), []
+    sizes = np.nan_to_num(np.abs(line.values), nan=-1).tolist()
+    for stretch in stretches(line.tokens.spelled()):
+        tip = "\n".join(f"{line.tokens.label(i)}\n{exact(line.values[i])}" for i in stretch.tokens)
+        strongest = max(stretch.tokens, key=sizes.__getitem__)
+        style = "" if np.isnan(line.values[strongest]) else styles[strongest]
+        cells.append(Cell(stretch.text, style, tip, _kind(stretch)))
+    return cells
 
 
 def _texts(view: Texts, limits: Limits, room: int, is_page: bool) -> Section:
@@ -144,64 +156,15 @@ def _texts(view: Texts, limits: Limits, room: int, is_page: bool) -> Section:
         return colour_scale(view.legend, limits) + str(macros(is_page).texts(lines))
 
     n_tokens = sum(len(line.tokens) for line in view.lines)
-    html, count = _fitted(render, min(n_tokens, room // _LEAST_ITEM_BYTES), room)
+    html, count = fitted(render, min(n_tokens, room // LEAST_ITEM_BYTES), room)
     return Section(html, f"the first {count:,} of {n_tokens:,} tokens" if count < n_tokens else "")
 
 
-def _bars(view: Bars, limits: Limits, is_page: bool) -> Section:
-    lengths = np.nan_to_num(np.abs(view.values) / max(map(abs, limits))).clip(max=1)
-    fills = np.where(view.values < 0, colours.NEGATIVE, colours.POSITIVE)
-    rows = zip(view.axis.labels, view.values.tolist(), lengths, fills, strict=True)
-    return Section(str(macros(is_page).bars(view, rows)))
-
-
-def _as_bars(view: Histogram) -> Bars:
-    counts, edges = view.bins()
-    names = [f"{100 * edges[i]:.3g}% to {100 * edges[i + 1]:.3g}%" for i in np.flatnonzero(counts)]
-    return Bars(
-        view.title, view.legend, Axis(view.axis_name, names), counts[counts > 0].astype(float)
-    )
-
-
-def _scatter(view: Scatter, room: int, is_page: bool) -> Section:
-    (low, high), changed, named = view.span(), view.changed_sign(), view.named()
-    sizes = np.maximum(np.abs(view.x), np.abs(view.y))
-    order = largest(np.where(np.isfinite(sizes), sizes, np.nan), _MOST_POINTS).tolist()
-
-    def pixel(value: float) -> float:
-        return round(float((value - low) / (high - low) * _PLOT_SIDE), 1)
-
-    def point(index: int) -> tuple[float, float, str, str, str]:
-        x, y, name = view.x[index], view.y[index], view.label(index)
-        tip = f"{name}\n{view.x_name}: {exact(x)}\n{view.y_name}: {exact(y)}"
-        colour = colours.MARKED if changed[index] else colours.POSITIVE
-        return pixel(x), _PLOT_SIDE - pixel(y), colour, tip, name if index in named else ""
-
-    def render(count: int) -> str:
-        points = map(point, reversed(order[:count]))  # The largest lie on top.
-        ticks = [(pixel(value), value) for value in _round_values(low, high)]
-        return str(macros(is_page).scatter(view, points, _PLOT_SIDE, pixel(0), ticks))
-
-    html, count = _fitted(render, len(order), room)
-    n_points = int(np.isfinite(sizes).sum())
-    return Section(
-        html, f"the {count:,} largest of {n_points:,} points" if count < n_points else ""
-    )
-
-
-def _round_values(low: float, high: float) -> list[float]:
-    """Three to eight of them, at equal steps."""
-    power = 10 ** np.floor(np.log10((high - low) / 3))
-    step = next(power * each for each in (5, 2, 1) if (high - low) / (power * each) >= 2.99)
-    return [float(step * each) + 0.0 for each in np.arange(np.ceil(low / step), high / step)]
-
-
 def _table_cell(name: str, value: object) -> Cell:
-    """Its style is the name of a class."""
-    if isinstance(value, str) and name == "text":
-        return Cell("\n".join(map(printable, value.split("\n"))), "prose")
+    if isinstance(value, str) and name in _PROSE_COLUMNS:
+        return Cell(value, kind="prose")
     tip = exact(value) if isinstance(value, float) else ""
-    return Cell(cell_text(name, value), "words" if isinstance(value, str) else "number", tip)
+    return Cell(cell_text(name, value), "", tip, "words" if isinstance(value, str) else "number")
 
 
 def _table(view: Table, room: int, is_page: bool) -> Section:
@@ -209,8 +172,8 @@ def _table(view: Table, room: int, is_page: bool) -> Section:
         rows = [list(map(_table_cell, view.columns, row)) for row in view.only(slice(count)).rows()]
         return str(macros(is_page).table(view.columns, rows)) if rows else ""
 
-    most = room // _LEAST_ITEM_BYTES if is_page else _MOST_NOTEBOOK_ROWS
-    html, count = _fitted(render, min(len(view), most), room)
+    most = room // LEAST_ITEM_BYTES if is_page else _MOST_NOTEBOOK_ROWS
+    html, count = fitted(render, min(len(view), most), room)
     return Section(html, f"the first {count:,} of {len(view):,} rows" if count < len(view) else "")
 
 
@@ -219,14 +182,16 @@ def section_of(view: View, limits: Limits | None, room: int, is_page: bool) -> S
     if isinstance(view, Table):
         return _table(view, room, is_page)
     if isinstance(view, Network):
-        return Section(str(macros(is_page).network(view, EDGE_KINDS)))
+        return chart_sections.network(view, room, is_page)
     if isinstance(view, Scatter):
-        return _scatter(view, room, is_page)
+        return chart_sections.scatter(view, room, is_page)
+    if isinstance(view, Curves):
+        return chart_sections.curves(view, limits or view.span(), room, is_page)
     if isinstance(view, Histogram):
-        view = _as_bars(view)
-    limits = limits or limits_of(view)
+        view = chart_sections.as_bars(view)
     if isinstance(view, Bars):
-        return _bars(view, limits, is_page)
+        return chart_sections.bars(view, limits or view.span(), is_page)
+    limits = limits or limits_of(view)
     if isinstance(view, Texts):
         return _texts(view, limits, room, is_page)
     if not view.causal:

@@ -38,6 +38,11 @@ class Shown(ABC):
         """`_views`, with so many of a circuit's edges drawn."""
         raise EmberError(f"only a circuit has edges to draw, and this is a {type(self).__name__}")
 
+    def _chosen_views(self, edges: int | None) -> list[display.View]:
+        if edges is None:
+            return self._views()
+        return self._views_with_edges(whole_number("edges", edges, 1))
+
     def _largest(self, title: str = "The largest") -> display.Table:
         return self._top(_LISTED).titled(title)
 
@@ -51,6 +56,7 @@ class Shown(ABC):
         title: str | None = None,
         caption: str | bool = True,
         colorbar: bool = True,
+        edges: int | None = None,
     ) -> Any:
         """Draw the result with matplotlib, which is the extra `plot`.
 
@@ -58,13 +64,15 @@ class Shown(ABC):
             path: A .png, .svg or .pdf file, to which the whole figure is saved.
             ax: The Axes to draw on, in a figure of yours. A result with several panels, such as
                 the patterns of several heads, takes a list with one Axes for each.
-            limits: The ends of the colour scale, or of the bars' axis, such as (-1, 1). Or a
+            limits: The ends of the colour scale, or of the values' axis, such as (-1, 1). Or a
                 list of results, for a scale that holds the values of them all.
             skip_first: Leave out position 0, whose values often dwarf the others.
             title: Replaces the title.
             caption: Replaces the caption, which names the model and counts the prompts. False
                 leaves it out.
             colorbar: Whether a heat map gets its colour bar.
+            edges: How many of a circuit's largest edges to draw, in place of 100. The edges that
+                join them to the input and the logits are drawn too.
 
         Returns:
             The new matplotlib figure, or `ax` if you gave one.
@@ -72,7 +80,7 @@ class Shown(ABC):
         require("matplotlib", "plot", "a plot")
         from ember.display.outputs import adjusted, draw
 
-        view, *_ = adjusted(self._views(), skip_first, title)
+        view, *_ = adjusted(self._chosen_views(edges), skip_first, title)
         target, shared = None if path is None else as_path(path), _views_in(limits, skip_first)
         return draw(view, self._about(), target, ax, shared, caption, colorbar)
 
@@ -83,6 +91,7 @@ class Shown(ABC):
         limits: tuple[float, float] | Sequence[Shown] | None = None,
         skip_first: bool = False,
         title: str | None = None,
+        edges: int | None = None,
     ) -> None:
         """Write one page that needs no other file and no network. Hovering shows exact values.
 
@@ -93,10 +102,11 @@ class Shown(ABC):
             limits: The ends of the colour scale, as in `plot`.
             skip_first: Leave out position 0.
             title: Replaces the title.
+            edges: How many of a circuit's edges to draw, as in `plot`. The page lists them all.
         """
         from ember.display.outputs import adjusted, write_page
 
-        views = adjusted(self._views(), skip_first, title)
+        views = adjusted(self._chosen_views(edges), skip_first, title)
         write_page(views, self._about(), as_path(path), _views_in(limits, skip_first))
 
     def to_frame(self, *, mean: bool = False) -> Any:
@@ -156,6 +166,10 @@ class Shown(ABC):
 
 def views_of(result: Shown) -> list[display.View]:
     return result._views()
+
+
+def top_of(result: Shown, k: int) -> display.Table:
+    return result._top(k)
 
 
 def _views_in(limits: Any, skip_first: bool) -> object:

@@ -2,11 +2,12 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from ember.display.canvas import PLAIN, drawable
 from ember.display.colours import MARKED
-from ember.display.labels import Axis
+from ember.display.labels import Axis, spaced
 
 _LONGEST_TOKEN = 14
 _LONGEST_LEVEL_LABEL = 5  # A longer one is turned on its side.
@@ -32,6 +33,11 @@ def wrapped(text: str, points: float, font_size: float) -> str:
     return textwrap.fill(text, min(most, even), break_on_hyphens=False, break_long_words=False)
 
 
+def name_axis(axis: Any, name: str) -> None:
+    room = 0.85 * points_along(axis.axes, axis.axis_name == "x")
+    axis.set_label_text(wrapped(name, room, axis.label.get_fontsize()), **PLAIN)
+
+
 def _round_step(least: int) -> int:
     """The first of 1, 2, 5, 10, 20, 50 and so on that is not smaller."""
     power: int = 10 ** (len(str(least)) - 1)
@@ -48,6 +54,15 @@ def _labelled(axis: Axis, step: int) -> list[int]:
         if all(abs(index - other) >= step for other in shown):
             shown.append(index)
     return sorted(shown)
+
+
+def label_places(ticks: Any, axis: Axis, values: Sequence[int], shares: Sequence[float]) -> None:
+    """Labels at unequal steps across. `shares` say where the `values` are, from 0 to 1."""
+    font_size = ticks.get_major_ticks(1)[0].label1.get_fontsize()
+    each = font_size * (_LETTER_WIDTH * max(map(len, axis.labels), default=0) + _GAP)
+    shown = spaced(shares, each / points_along(ticks.axes, across=True))
+    ticks.set_ticks([values[i] for i in shown], [drawable(axis.labels[i]) for i in shown], **PLAIN)
+    ticks.set_ticks(values, [""] * len(values), minor=True)
 
 
 def label_axis(ticks: Any, axis: Axis, with_text: bool = True) -> None:

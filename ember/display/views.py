@@ -5,7 +5,7 @@ Every view has a `title`, and a `note` with what its reader must be told.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ Bounds = Interval[Cells]
 Guesses = Sequence[tuple[str, float]]
 
 _MOST_BARS = 20
+_MOST_DOTS = 30  # on a curve. With more points, they would hide its line.
+_LEAST_GAP = 0.3  # Decades from a size of 0 to the next.
+_MARGIN = 0.04  # of the width of a plot of curves
 _NAME_HEIGHT = 0.035  # of a scatter plot's height
 
 
@@ -60,6 +63,18 @@ class Maps:
             guesses=self.guesses and [[self.guesses[r][c] for c in columns] for r in rows],
         )
 
+    @property
+    def has_marks(self) -> bool:
+        """A share is above zero by nature, so it would say nothing that its interval is."""
+        return bool(self.bounds) and not self.shares
+
+    def marked(self, name: str) -> NDArray[np.bool_]:
+        """[rows, columns]: the cells of a panel whose intervals exclude zero."""
+        if not self.has_marks or name not in self.bounds:
+            return np.zeros(self.panels[name].shape, bool)
+        low, high = self.bounds[name]
+        return ((low > 0) | (high < 0)) & ~np.isnan(low) & ~np.isnan(high)
+
     def hidden(self) -> NDArray[np.bool_]:
         """[rows, columns]: the keys that come after their query."""
         if not self.causal:
@@ -77,6 +92,12 @@ class Bars:
     values: Cells
     note: str = ""
     bounds: Bounds | None = None
+
+    def span(self) -> Limits:
+        """The ends of an axis that holds zero, the bars and their intervals, with a margin."""
+        low, high = range_of(self)
+        margin = 0.04 * (high - low) or 1.0
+        return low - margin, high + margin
 
     @classmethod
     def of_largest(
@@ -112,6 +133,17 @@ class Curve(NamedTuple):
     band: str = ""
     is_control: bool = False
 
+    @property
+    def key(self) -> str:
+        """What the legend calls it."""
+        band = self.band if self.bounds else ""
+        return f"{self.name} ({band})" if self.name and band else self.name or band
+
+    def dotted(self) -> NDArray[np.bool_]:
+        """The points that get a dot: all of a few, or else those that no line reaches."""
+        exists = np.isfinite(self.values)
+        return exists if len(exists) <= _MOST_DOTS else alone(exists)
+
 
 @dataclass(frozen=True)
 class Curves:
@@ -129,6 +161,59 @@ class Curves:
     sizes: Sequence[int] | None = None
     guides: dict[str, float] = field(default_factory=dict)
     note: str = ""
+
+    @property
+    def axis_name(self) -> str:
+        return self.axis.name if self.sizes is None else f"{self.axis.name} (logarithmic)"
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether there is a size of 0, which a logarithmic axis can show only past a break."""
+        return self.sizes is not None and len(self.sizes) > 1 and self.sizes[0] == 0
+
+    def logarithmic(self) -> tuple[int, float]:
+        """The least size above 0, and how many decades before it a size of 0 stands."""
+        sizes = [] if self.sizes is None else self.sizes
+        above = [int(size) for size in sizes if size > 0] or [1]
+        return above[0], max(_LEAST_GAP, float(np.log10(above[-1] / above[0])) / 6)
+
+    def places(self) -> NDArray[np.float64]:
+        """Where each label stands, from 0 at the plot's left edge to 1 at its right."""
+        steps = np.arange(len(self.axis), dtype=np.float64)
+        if self.sizes is not None:
+            sizes, (least, gap) = np.asarray(self.sizes), self.logarithmic()
+            steps = np.where(sizes > 0, np.log10(np.maximum(sizes, least) / least), -gap)
+        if len(steps) < 2 or steps[0] == steps[-1]:
+            return np.full(len(steps), 0.5)
+        return np.interp(steps, steps[[0, -1]], [_MARGIN, 1 - _MARGIN])
+
+    def numbers(self) -> list[Cells]:
+        """All that is drawn against the upright axis."""
+        ends = (end for curve in self.curves for end in curve.bounds or ())
+        return [*(curve.values for curve in self.curves), *ends, np.array([*self.guides.values()])]
+
+    def span(self) -> Limits:
+        """The ends of the upright axis, with a margin. It need not hold zero."""
+        numbers = np.concatenate(self.numbers())
+        finite = numbers[np.isfinite(numbers)].tolist()
+        low, high = min(finite, default=0.0), max(finite, default=0.0)
+        margin = 0.08 * (high - low) or 0.1 * abs(high) or 1.0
+        return low - margin, high + margin
+
+    def guides_within(self, limits: Limits) -> dict[str, float]:
+        return {name: y for name, y in self.guides.items() if limits[0] <= y <= limits[1]}
+
+
+def runs_of(exists: NDArray[np.bool_]) -> list[slice]:
+    """The stretches in which it is true."""
+    changes = np.flatnonzero(np.diff(exists, prepend=False, append=False))
+    return [slice(start, stop) for start, stop in changes.reshape(-1, 2).tolist()]
+
+
+def alone(exists: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Where it is true, and false on both sides."""
+    padded = np.pad(exists, 1)
+    return exists & ~padded[:-2] & ~padded[2:]
 
 
 class Line(NamedTuple):
@@ -203,19 +288,51 @@ class Scatter:
 
 
 #: The views whose values are on one scale, which `limits` can set.
-Scaled = Maps | Bars | Texts
-Drawable = Scaled | Curves | Histogram | Network | Scatter
+Scaled = Maps | Bars | Curves | Texts
+Drawable = Scaled | Histogram | Network | Scatter
 View = Drawable | Table
+
+
+class Case(NamedTuple):
+    """A prompt, or a pair of them, such as {"clean": ..., "corrupt": ...}, with its answers."""
+
+    name: str
+    texts: dict[str, Axis]
+    answers: str = ""
 
 
 @dataclass(frozen=True)
 class About:
-    """Where a result came from. Only a page asks for `facts`, since hashing a model takes time."""
+    """Where a result came from. A figure needs only the caption, so the rest is made on demand.
+
+    Attributes:
+        caption: The model, and how much it read.
+        prompts: Those that stand at the head of a page, each by its name.
+        facts: The model and the replay. Only a page asks, since hashing a model takes time.
+        choices: The metric, the settings and the edits.
+        cases: All the prompts, of which there are `n_cases`.
+    """
 
     caption: str = ""
-    #: Some of the prompts, each by its name.
     prompts: dict[str, Axis] = field(default_factory=dict)
     facts: Callable[[], dict[str, str]] = dict
+    choices: Callable[[], dict[str, str]] = dict
+    cases: Callable[[], Iterable[Case]] = tuple
+    n_cases: int = 0
+
+
+def note_on_intervals(view: View) -> str:
+    """What a figure's caption and a page both say of the intervals that they draw."""
+    if isinstance(view, Maps) and view.has_marks:
+        return (
+            "A dot marks a cell whose 95% interval excludes zero. About 1 in 20 cells without an "
+            "effect gets one by chance."
+        )
+    if isinstance(view, Bars) and view.bounds:
+        return "A line across a bar is its 95% interval."
+    if isinstance(view, Curves) and any(np.isinf(each).any() for each in view.numbers()):
+        return "A band that reaches the edge has no end there, and an infinite value has no point."
+    return ""
 
 
 def _range_of(arrays: Sequence[Cells]) -> Limits:
@@ -226,12 +343,14 @@ def _range_of(arrays: Sequence[Cells]) -> Limits:
 
 
 def range_of(view: Scaled) -> Limits:
-    """The lowest and the highest of a view's finite values and zero."""
+    """The lowest and the highest of a view's finite values, its error bars and bands, and zero."""
     if isinstance(view, Maps):
         return _range_of(list(view.panels.values()))
     if isinstance(view, Texts):
         return _range_of([line.values for line in view.lines])
-    return _range_of([view.values])
+    if isinstance(view, Curves):
+        return _range_of(view.numbers())
+    return _range_of([view.values, *(view.bounds or ())])
 
 
 def limits_of(*views: Scaled) -> Limits:

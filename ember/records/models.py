@@ -7,9 +7,9 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
-from ember.convert.sources import source_of
+from ember.convert.sources import describe_origin, source_of
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
@@ -32,13 +32,21 @@ class ModelRecord(ABC):
     def precision(self) -> str:
         return str(self.sections["runtime"]["precision"])
 
+    def _hub(self) -> Json | None:
+        with suppress(EmberError):  # The file may be gone.
+            return describe_origin(Path(self.path), self.sha256)
+        return None
+
+    @property
+    def full_name(self) -> str:
+        """`name`, and the repository and commit if those are known. This hashes the file, once."""
+        hub = self._hub()
+        return f"{self.name}, from {source_of(hub)[0]}" if hub else self.name
+
     def flags(self) -> list[str]:
         """How a command names this model: by its repository if that is known, or else its file."""
-        with suppress(EmberError):  # The file may be gone.
-            if hub := self.describe()["model"].get("hub"):
-                source, kind = source_of(hub)
-                return ["--model", source, "--type", kind] if kind else ["--model", source]
-        return ["--model", PurePath(self.path).name]
+        source, kind = source_of(hub) if (hub := self._hub()) else (PurePath(self.path).name, None)
+        return ["--model", source, "--type", kind] if kind else ["--model", source]
 
     @property
     @abstractmethod
@@ -68,6 +76,10 @@ class StoredModel(ModelRecord):
     @property
     def sha256(self) -> str:
         return str(self._files["model"]["sha256"])
+
+    def _hub(self) -> Json | None:
+        hub: Json | None = self._files["model"].get("hub")
+        return hub
 
     def describe(self) -> Json:
         return self._files | self.sections

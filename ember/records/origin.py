@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,17 +28,20 @@ class Steps:
     def __init__(self, steps: Sequence[Json | Callable[[], Json]]) -> None:
         self._steps = steps
 
-    def __bool__(self) -> bool:
-        return bool(self._steps)
-
     @property
     def code_names(self) -> list[str]:
         """The names of the steps that are a user's code."""
         described = (step for step in self._steps if isinstance(step, dict))
         return [step["name"] for step in described if step["kind"] == CODE]
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Json]:
+        return (step if isinstance(step, dict) else step() for step in self._steps)
+
     def describe(self) -> list[Json]:
-        return [step if isinstance(step, dict) else step() for step in self._steps]
+        return list(self)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,14 @@ class Arguments:
         return [token for each in entries for key in keys for token in each.get(key, ())]
 
 
+def _stamp_of(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is written again. None if it is gone."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
 class Origin:
     """The model, prompts and settings that a result came from.
 
@@ -96,12 +108,23 @@ class Origin:
         self.job, self.spellings, self.model = job, spellings, model
         self.prompts = {name: list(map(list, each)) for name, each in prompts.items()}
         self.arguments, self.is_edited = arguments, is_edited
-        self.path: Path | None = None
+        #: What a page lists. A single run or an item of a batch may have these, and no `arguments`.
+        self.shown_arguments = arguments
+        self.path = None
         #: Whether the file that this was loaded from fails its checksum.
         self.is_altered = False
         self.file_version: int | None = None
         #: For an item of a batch, its index there.
         self.place: int | None = None
+
+    @property
+    def path(self) -> Path | None:
+        return self._path
+
+    @path.setter
+    def path(self, path: Path | None) -> None:
+        self._path = path
+        self._stamped = path and (path.absolute(), _stamp_of(path))
 
     @classmethod
     def of(cls, job: str, model: ModelRecord, prompts: Prompts, arguments: Arguments) -> Origin:
@@ -112,7 +135,7 @@ class Origin:
         """For one item of this batch, which is saved only with the others."""
         prompts = {"prompt": self.prompts.get("prompt") or [self.prompts["prompts"][place]]}
         origin = Origin(self.job, self.spellings, self.model, prompts, None, self.is_edited)
-        origin.place = place
+        origin.place, origin.shown_arguments = place, self.arguments
         return origin
 
     def changed(self, prompts: Prompts, settings: Json, metrics: dict[str, Json]) -> Origin:
@@ -162,15 +185,21 @@ class Origin:
         return self.spellings.labels(ids)
 
     def replay_command(self) -> str:
-        """How to compute the result again: from a shell, unless it needs a user's code."""
+        """How to compute the result again: from a shell, unless it needs a user's code.
+
+        A file is named only while it holds this result, since another result's would pass too.
+        """
         if self.arguments is None:
             return "a single run is replayed from its manifest, and an item from its whole batch"
-        name = self.path.name if self.path else "finding.json"
-        command = shlex.join(["ember", "replay", f"./{name}" if name.startswith("-") else name])
+        if not (self.path and self._stamped):
+            return "none, since this result was not saved. Use result.save(path) or --save first"
+        name, (file, stamp) = self.path.name, self._stamped
+        if _stamp_of(file) != stamp:
+            return f"none, since this result's file, {name}, has changed or gone. Save it again"
         if code := self.arguments.code():
             passed = ", ".join(f"{argument}=..." for argument in code)
-            command = f"research.replay({name!r}, {passed})"
-        return command if self.path else f"{command}  # after result.save({name!r}), or --save"
+            return f"research.replay({name!r}, {passed})"
+        return shlex.join(["ember", "replay", f"./{name}" if name.startswith("-") else name])
 
     def facts(self) -> dict[str, str]:
         """What a page says of its source. This reads the model's whole file, once."""
@@ -178,7 +207,7 @@ class Origin:
             sha256 = self.model.sha256
         except EmberError as error:
             sha256 = f"unknown: {error}"
-        facts = {"Model": self.model.name, "SHA-256": sha256}
+        facts = {"Model": self.model.full_name, "SHA-256": sha256}
         for section, kind in (("adapters", "Adapter"), ("saes", "SAE")):
             for number, each in enumerate(self.model.sections.get(section, ()), 1):
                 facts[f"{kind} {number}"] = f"{Path(each['path']).name}, SHA-256 {each['sha256']}"

@@ -11,6 +11,7 @@ from ember.research.circuits.graph import EdgeSet, Graph
 DRAWN_EDGES = 100
 _LEAST_ROWS = 13
 _ROUNDS = 4
+_MOST_PLACING_LINES = 1000  # Weaker ones have no say in where a node goes.
 
 
 def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet, count: int) -> EdgeSet:
@@ -43,16 +44,22 @@ def _lines(
 ) -> list[Edge]:
     """Strongest first. A shared key or value has a line to each drawn head that uses it."""
     largest = float(np.abs(scores[edges]).max()) or 1.0
+    drawn, used = (set(np.flatnonzero(each.any(axis=0)).tolist()) for each in (edges, circuit))
     lines = []
     for number, sender in graph.ranked(scores, edges).tolist():
         receiver, score = graph.receivers[number], float(scores[number, sender])
-        heads = [each for each in receiver.feeds if edges[:, each].any()]
-        heads = heads or [each for each in receiver.feeds if circuit[:, each].any()]
+        heads = [each for each in receiver.feeds if each in drawn]
+        heads = heads or [each for each in receiver.feeds if each in used]
         fed = [graph.senders[each] for each in heads]
         style = receiver.letter, abs(score) / largest, score * gap > 0
         start = graph.name(number, sender), score, graph.senders[sender]
         lines += [Edge(*start, node, *style) for node in fed or ["logits"]]
     return lines
+
+
+def _nearness(distances: Doubles) -> Doubles:
+    """How far a line reaches into a node, at so many rows from its middle."""
+    return np.maximum(0, 0.9 - np.abs(distances))
 
 
 def _rows(columns: Doubles, ends: Any, weights: Doubles, n_rows: int) -> Doubles:
@@ -63,22 +70,26 @@ def _rows(columns: Doubles, ends: Any, weights: Doubles, n_rows: int) -> Doubles
     starts, stops = ends.T
     shares = (columns - columns[starts, None]) / (columns[stops] - columns[starts])[:, None]
     passes, rise = (shares > 0) & (shares < 1), eased(shares)  # [lines, nodes]
-    neighbours = np.triu(columns == columns[:, None], 1)
 
-    def cost(rows: Doubles) -> float:
-        climbs = rows[stops] - rows[starts]
-        clearance = np.abs(rows[starts, None] + climbs[:, None] * rise - rows)
-        behind = (np.maximum(0, 0.9 - clearance) * passes).sum(axis=1)
-        overlaps = (neighbours & (rows == rows[:, None])).sum()
-        return float((weights * (behind + 0.06 * np.abs(climbs))).sum() + 1e6 * overlaps)
+    def best_row(node: int) -> int:
+        """Only the costs that depend on this node's row are added up."""
+        tried = np.tile(rows, (n_rows, 1))  # [rows, nodes]
+        tried[:, node] = range(n_rows)
+        own = (starts == node) | (stops == node)
+        first = tried[:, starts[own], None]
+        climbs = tried[:, stops[own], None] - first  # [rows, own lines, 1]
+        behind = _nearness(first + climbs * rise[own] - tried[:, None]) * passes[own]
+        costs = (behind.sum(axis=2) + 0.06 * np.abs(climbs[..., 0])) @ weights[own]
+        heights = rows[starts] + (rows[stops] - rows[starts]) * rise[:, node]
+        costs += _nearness(heights - tried[:, [node]]) @ (weights * passes[:, node])
+        neighbours = tried[:, columns == columns[node]]
+        return int(np.argmin(costs + 1e6 * ((neighbours == tried[:, [node]]).sum(axis=1) - 1)))
 
     rows: Doubles = (np.arange(len(columns)) * 5 % n_rows).astype(np.float64)
     rows[[0, -1]] = n_rows // 2
     for _ in range(_ROUNDS):
         for node in range(1, len(rows) - 1):
-            tried = np.tile(rows, (n_rows, 1))
-            tried[:, node] = range(n_rows)
-            rows = min(tried, key=cost)
+            rows[node] = best_row(node)
     return rows
 
 
@@ -88,8 +99,9 @@ def _layout(graph: Graph, lines: list[Edge]) -> dict[str, tuple[float, float]]:
     nodes = [*filter(used.__contains__, graph.senders), "logits"]
     stages = [node.partition(".")[0] for node in nodes]
     columns = np.array(list(map(list(dict.fromkeys(stages)).index, stages)), float)
-    ends = np.array([[nodes.index(line.sender), nodes.index(line.receiver)] for line in lines])
-    weights = np.sqrt([line.strength for line in lines])
+    placing = lines[:_MOST_PLACING_LINES]
+    ends = np.array([[nodes.index(line.sender), nodes.index(line.receiver)] for line in placing])
+    weights = np.sqrt([line.strength for line in placing])
     n_rows = max(min(_LEAST_ROWS, len(nodes)), 2 + max(map(stages.count, stages)))
     rows = _rows(columns, ends, weights, n_rows)
     return dict(zip(nodes, zip(columns.tolist(), rows.tolist(), strict=True), strict=True))
@@ -113,4 +125,4 @@ def network_of(
     note = "9.6 is head 6 of layer 9. A wider line has a larger score."
     if shown.sum() < edges.sum():
         note = f"The strongest paths: {shown.sum()} of {edges.sum():,} edges. {note}"
-    return Network(title, nodes, lines, note)
+    return Network(title, nodes, lines, note, _lines(graph, scores, edges, edges, gap))

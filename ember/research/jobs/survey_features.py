@@ -27,7 +27,14 @@ from ember.records.fields import AtLeast, Axes, Count, Stored, Unstored, require
 from ember.records.origin import Origin
 from ember.records.result import Result
 from ember.research.extraction.samples import Samples, rows_of
-from ember.research.jobs.top_examples import Example, Passage, Strongest, TopExamples, passages_of
+from ember.research.jobs.top_examples import (
+    Example,
+    Passage,
+    Strongest,
+    TopExamples,
+    bracketed,
+    passages_of,
+)
 from ember.research.runner.declaration import Prompts, job, replays
 from ember.research.runner.items import Item, Work, cache_bytes, site_bytes
 from ember.research.runner.runner import Runner, Stage
@@ -77,9 +84,15 @@ class FeatureSurvey(Result):
     def examples(self, feature: int) -> list[Example]:
         """The tokens on which a feature is strongest, in that order, with the text around each."""
         [feature] = indices_in("feature", [feature], len(self.frequency))
+        return [
+            Example(activation, sample, position, *map(_text, pieces))
+            for activation, sample, position, pieces in self._spelled(feature)
+        ]
+
+    def _spelled(self, feature: int) -> list[tuple[float, int, int, list[list[bytes]]]]:
         spell = (self._tokenizer or self.origin).token_bytes
         return [
-            Example(activation, sample, position, *(_text(spell(ids)) for ids in parts))
+            (activation, sample, position, list(map(spell, parts)))
             for activation, sample, position, parts in self._examples.of(feature)
         ]
 
@@ -114,9 +127,9 @@ class FeatureSurvey(Result):
         ]
         notes += [f"Warning: {doubt}." for doubt in self.doubts]
         rows = [
-            [kept[at], each.activation, each.token, f"{each.before}[[{each.token}]]{each.after}"]
+            [kept[at], activation, _text(pieces[1]), bracketed(*pieces)]
             for at in largest(self.largest[kept], _FEATURES_LISTED).tolist()
-            for each in self.examples(kept[at])[:_EXAMPLES_LISTED]
+            for activation, _, _, pieces in self._spelled(kept[at])[:_EXAMPLES_LISTED]
         ]
         table = Table.of_rows(["feature", "activation", "token", "example"], rows)
         return [

@@ -41,12 +41,14 @@ class TokenValues(Fields):
     def _about(self) -> About:
         about = self._source(averaged=False, prompts=False)
         own = {"Computed by": "your own code", "Replay": "run that code again"}
-        return replace(about, facts=lambda: about.facts() | own)
+        return replace(about, facts=lambda: about.facts() | own, choices=dict)
 
     def _views(self) -> list[View]:
         name = "prompt {}" if len(self.labels) > 1 else ""
+        prompts = (case.texts.values() for case in self._about().cases())
         lines = [
-            Line(name.format(n), each.axes[0], each.values) for n, each in enumerate(self._lines())
+            Line(name.format(n), each.axes[0].spelled_as(next(prompts, ())), each.values)
+            for n, each in enumerate(self._lines())
         ]
         return [Texts(self.name, self.name, lines)]
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError
 from ember.backends.capacity import claim_memory
+from ember.display.running import excerpt, stretches
 from ember.plan.values import Floats
 from ember.records.fields import Axes, DamagedResult
 from ember.text.encoded import Encoded
@@ -40,6 +41,15 @@ class Example(NamedTuple):
     before: str
     token: str
     after: str
+
+
+def bracketed(before: list[bytes], token: list[bytes], after: list[bytes]) -> str:
+    """An example as text. The brackets hold all the characters of which the token is a part."""
+    pieces = [*before, *token, *after]
+    [own] = (each for each in stretches(pieces) if len(before) in each.tokens)
+    return (
+        f"{excerpt(pieces[: own.tokens.start])}[[{own.text}]]{excerpt(pieces[own.tokens.stop :])}"
+    )
 
 
 def passages_of(sample: int, read: Encoded, window: int) -> Iterator[Passage]:
