@@ -125,7 +125,9 @@ def curves(view: Curves, limits: Limits, room: int, is_page: bool) -> Section:
         "colours": colours.of_curves(view.curves),
         "labels": [(x[at], view.axis.labels[at], at in narrow) for at in wide],
         "ticks": [(_percent(value, limits), value) for value in _round_values(*limits)],
-        "guides": [(_percent(y, limits), name) for name, y in view.guides_within(limits).items()],
+        "guides": [
+            (_percent(y, limits), name, y) for name, y in view.guides_within(limits).items()
+        ],
         "turned": 0.75 * _LETTER * min(longest, 24) if is_turned else 0,
         "gap": (x[0] + x[1]) / 2 if view.has_gap else None,
     }

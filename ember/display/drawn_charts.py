@@ -54,7 +54,7 @@ def _draw_whiskers(axes: Any, bounds: Bounds, limits: Limits) -> None:
         for place, marker in enumerate("<|>"):
             own = places == place
             style = {"marker": marker, "markersize": 4, "linestyle": "", "clip_on": False}
-            axes.plot(ends[own].clip(*limits), rows[own], **style, **_WHISKER)
+            axes.plot(ends[own].clip(*limits), rows[own], in_layout=False, **style, **_WHISKER)
 
 
 def draw_bars(axes: Any, view: Bars, limits: Limits | None) -> None:

@@ -331,7 +331,7 @@ def note_on_intervals(view: View) -> str:
     if isinstance(view, Bars) and view.bounds:
         return "A line across a bar is its 95% interval."
     if isinstance(view, Curves) and any(np.isinf(each).any() for each in view.numbers()):
-        return "A band that reaches the edge has no end there, and an infinite value has no point."
+        return "An infinite end of a band is drawn at the edge, and an infinite value not at all."
     return ""
 
 

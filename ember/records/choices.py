@@ -80,8 +80,11 @@ def choices_of(origin: Origin) -> dict[str, str]:
         choices[name] = metric["name"]
     for name, value in arguments.settings.items():
         if _is_given(value):
-            choices[name] = _cut(_worded(value), _LONGEST_SETTING)
-    choices["edits"] = _lines(map(_step, arguments.experiment), len(arguments.experiment)) or "none"
+            choices[name] = _cut(
+                value if isinstance(value, str) else _worded(value), _LONGEST_SETTING
+            )
+    if steps := arguments.experiment:
+        choices["edits"] = _lines(map(_step, steps), len(steps))
     if variants := arguments.variants:
         choices["variants"] = _lines(map(_variant, range(len(variants)), variants), len(variants))
     return {name.replace("_", " ").capitalize(): text for name, text in choices.items()}

@@ -1,3 +1,5 @@
+import os
+import shutil
 import warnings
 from functools import cache
 
@@ -5,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 from helpers import rewrite
+from playwright.sync_api import sync_playwright
 from sae_cases import exact_tensors, write_sae
 from shown_cases import AWKWARD, CLEAN, CORRUPT, METRIC, PROMPT
 
@@ -79,3 +82,44 @@ def result_of(awkward_model, tiny_file, tmp_path_factory):
             return jobs[kind]()
 
     return make
+
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def tab():
+    """The page, and a list of its console messages, errors, dialogs and requests."""
+    if (chromium := shutil.which("chromium")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page, events = browser.new_page(offline=True), []
+        page.on("console", lambda message: events.append(message.text))
+        page.on("pageerror", lambda error: events.append(str(error)))
+        page.on("dialog", lambda dialog: (events.append("a dialog"), dialog.dismiss()))
+        page.on("request", lambda request: events.append(request.url))
+        yield page, events
+        browser.close()
+
+
+@pytest.fixture
+def opened(tab, tmp_path):
+    """Opens a result's page, or some HTML. Nothing may happen but the request for that file."""
+    (page, events), path = tab, tmp_path / "page.html"
+    events.clear()
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.emulate_media(color_scheme="light")
+
+    def open_page(shown, **options):
+        if isinstance(shown, str):
+            path.write_text(
+                f'<meta charset="utf-8"><link rel="icon" href="data:,">{shown}', "utf-8"
+            )
+        else:
+            shown.to_html(path, **options)
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    assert set(events) == {path.as_uri()}

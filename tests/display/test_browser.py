@@ -1,62 +1,15 @@
 """Opens pages, and a notebook's outputs, in headless Chromium."""
 
-import os
 import re
-import shutil
 import warnings
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
-from shown_cases import AWKWARD, KINDS, PROMPT
+from shown_cases import AWKWARD, KINDS, PROMPT, tip_over
 
 from ember import research
 
 pytestmark = pytest.mark.browser
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def tab():
-    """The page, and a list of its console messages, errors, dialogs and requests."""
-    if (chromium := shutil.which("chromium")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page, events = browser.new_page(offline=True), []
-        page.on("console", lambda message: events.append(message.text))
-        page.on("pageerror", lambda error: events.append(str(error)))
-        page.on("dialog", lambda dialog: (events.append("a dialog"), dialog.dismiss()))
-        page.on("request", lambda request: events.append(request.url))
-        yield page, events
-        browser.close()
-
-
-@pytest.fixture
-def opened(tab, tmp_path):
-    """Opens a result's page, or some HTML. Nothing may happen but the request for that file."""
-    (page, events), path = tab, tmp_path / "page.html"
-    events.clear()
-
-    def open_page(shown, **options):
-        if isinstance(shown, str):
-            path.write_text(
-                f'<meta charset="utf-8"><link rel="icon" href="data:,">{shown}', "utf-8"
-            )
-        else:
-            shown.to_html(path, **options)
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    assert set(events) == {path.as_uri()}
-
-
-def tip_over(page, element, **options):
-    element.hover(force=True, **options)
-    assert page.locator("#tip").is_visible()
-    return page.locator("#tip").inner_text().split("\n")
 
 
 def tip_at(page, query, key, n_tokens):
@@ -129,24 +82,6 @@ def test_thinned_attention_keeps_exact_weights_and_bounds_the_others(opened, mon
     words, _, bound = tip_at(page, 60, row.argmin(), 100)[1].rpartition(" ")
     assert words == "left out of this page, and at most"
     assert float(bound) in row[row > row.min()]
-
-
-def test_a_circuits_edges_show_their_scores_and_a_node_picks_out_its_own(opened, result_of):
-    circuit = result_of("circuit")
-    page = opened(circuit)
-    middle = page.locator(".edge path").last.evaluate(
-        """path => {
-            const point = path.getPointAtLength(path.getTotalLength() / 2);
-            const { x, y } = point.matrixTransform(path.getScreenCTM());
-            return [x, y];
-        }"""
-    )
-    page.mouse.move(*middle)
-    name, score = page.locator("#tip").inner_text().split("\n")
-    assert (name, float(score)) == (circuit.edges[0], circuit.scores[circuit.edges[0]])
-    tip_over(page, page.locator("[data-node=logits]"))
-    n_to_logits = sum(edge.endswith("->logits") for edge in circuit.edges)
-    assert page.locator(".edge:not(.faint)").count() == n_to_logits
 
 
 def test_a_comparisons_point_shows_both_values(opened, result_of):

@@ -8,10 +8,24 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from shown_cases import CLEAN, CORRUPT, CORRUPTED, METRIC, PROMPT
+from shown_cases import (
+    BOUNDED_BARS,
+    BOUNDED_MAP,
+    BY_SITE,
+    BY_SIZE,
+    CLEAN,
+    CORRUPT,
+    CORRUPTED,
+    METRIC,
+    PROMPT,
+    SIZES,
+    Viewed,
+    bounds,
+)
 
 import ember
 from ember import EmberError, research
+from ember.display import Axis, Curve
 from ember.experiments import Scale
 
 
@@ -142,6 +156,58 @@ def test_bars_have_the_values(result_of):
     assert [bar.get_width() for bar in bars] == result_of("sweep").change.tolist()
 
 
+def test_bars_have_their_intervals_and_an_arrow_for_an_end_that_is_infinite():
+    figure = Viewed(BOUNDED_BARS).plot()
+    [axes] = figure.axes
+    edge, right = axes.get_xlim()
+    assert edge < -1.5 < 3 < right
+    whiskers = [each.tolist() for each in axes.collections[0].get_segments()]
+    assert whiskers == [[[1, 0], [3, 0]], [[-1.5, 1], [0.25, 1]], [[edge, 2], [0.75, 2]]]
+    arrows = [xy for x in axes.lines if x.get_marker() in "<>" for xy in x.get_xydata().tolist()]
+    assert arrows == [[edge, 2]]
+    assert "95% interval" in caption_of(figure)
+
+
+def test_a_dot_marks_the_cells_whose_intervals_exclude_zero():
+    figure = Viewed(BOUNDED_MAP).plot()
+    assert figure.axes[0].collections[0].get_offsets().tolist() == [[0, 0], [1, 1]]
+    assert colour_at(figure.axes[0], 0, 0).tolist() == [255] * 3  # on dark blue
+    assert "1 in 20" in caption_of(figure)
+    figure = Viewed(replace(BOUNDED_MAP, shares=True)).plot()
+    assert (len(figure.axes[0].collections), caption_of(figure)) == (0, "")
+
+
+def test_curves_stand_on_a_logarithmic_axis_that_has_room_for_0(tmp_path):
+    axes = Viewed(BY_SIZE).plot(tmp_path / "a.svg").axes[0]
+    found, control, guide = axes.lines
+    assert found.get_xydata().tolist() == [[0, 0], [10, 0.25], [100, 0.5], [110, 2 / 3], [1000, 1]]
+    assert (control.get_color(), guide.get_ydata()[0]) == ("#858585", 1)
+    zero, ten, hundred, _, thousand = axes.transData.transform([(x, 0) for x in SIZES])[:, 0]
+    assert hundred - ten == pytest.approx(thousand - hundred)
+    assert axes.bbox.x0 < zero < ten - 20 < thousand < axes.bbox.x1
+    assert ticks_of(axes.xaxis) == ["0", "10", "100", "1000"]
+    assert colour_at(axes, 120, 1.25).tolist() != [255] * 3  # An infinite band fills the height.
+    assert colour_at(axes, 40, 0.45).tolist() == [255] * 3  # At 10 there is no interval.
+    keys = {"<b>$circuit$ (95% interval)", "random (range of 20)", "whole model"}
+    assert keys <= set(texts_in(tmp_path / "a.svg"))
+    assert Viewed(BY_SIZE).plot(ax=new_axes(), limits=(0, 0.5)).get_ylim() == (0, 0.5)
+
+
+def test_the_labels_of_hundreds_of_steps_do_not_overlap():
+    figure = Viewed(BY_SITE).plot()
+    FigureCanvasAgg(figure).draw()
+    boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+    assert len(boxes) >= 10
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+@pytest.mark.parametrize("size", [0, 7])
+def test_a_curve_of_one_point_shows_its_band(size):
+    curve = Curve("", np.array([0.5]), bounds([0], [1]))
+    view = replace(BY_SIZE, axis=Axis.numbered("edges", [size]), sizes=[size], curves=[curve])
+    assert colour_at(Viewed(view).plot().axes[0], size, 0.2).tolist() != [255] * 3
+
+
 def test_a_comparison_has_a_point_for_each_component_and_marks_changed_signs(result_of):
     found = result_of("two_models")
     found = replace(found, other=np.concatenate([-found.saved[:2], found.saved[2:]]))
@@ -152,11 +218,11 @@ def test_a_comparison_has_a_point_for_each_component_and_marks_changed_signs(res
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("llama-q8_0.gguf", "llama-f32.gguf")
 
 
-def test_a_circuit_shows_its_largest_edges_without_dead_ends(tiny_file, monkeypatch):
-    monkeypatch.setattr("ember.research.circuits.picture._MOST_EDGES", 3)
+def test_a_circuit_shows_its_largest_edges_without_dead_ends(tiny_file):
     model = ember.load(tiny_file("gpt2", "f32"), 1)
     circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, method="eap")
-    edges = circuit._views()[0].edges
+    edges = circuit._views_with_edges(3)[0].edges
+    assert len(circuit.plot(ax=new_axes(), edges=3).lines) == len(edges)
     assert [edge.name for edge in edges[:3]] == circuit.edges[:3]
     assert len(edges) < len(circuit.edges)
     senders, receivers = {edge.sender for edge in edges}, {edge.receiver for edge in edges}
@@ -219,6 +285,8 @@ def test_one_neuron_among_thousands_keeps_its_colour():
         ("heads", {"title": 3}, "title must be text"),
         ("heads", {"path": "a.jpg"}, "must end in"),
         ("patterns", {"ax": new_axes()}, "needs 2: one each for 0.1, 1.2"),
+        ("heads", {"edges": 5}, "only a circuit has edges"),
+        ("circuit", {"edges": 0}, "edges must be"),
         ("runs", {}, "nothing to plot"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ def test_a_page_names_the_models_hash_and_the_command(awkward_model, tmp_path):
 
 
 def test_a_comparison_names_both_models(result_of, tiny_file, tmp_path):
+    result_of("two_models").saved_result.save(tmp_path / "finding.json")
     result_of("two_models").to_html(tmp_path / "a.html")
     page = (tmp_path / "a.html").read_text("utf-8")
     for kind in ("q8_0", "f32"):
@@ -38,6 +40,7 @@ def test_a_comparison_names_both_models(result_of, tiny_file, tmp_path):
 
 def test_a_comparisons_command_names_a_hub_model_by_its_repository(result_of, tmp_path):
     found, path = result_of("two_models"), tmp_path / "other.json"
+    found.saved_result.save(tmp_path / "finding.json")
     found.other_result.save(path)
     document = json.loads(path.read_text())
     document["model"]["hub"] = {"repo": "o/r", "revision": "a" * 40, "type": "f32"}
@@ -87,7 +90,7 @@ def test_a_thinned_map_keeps_its_largest_cells(tmp_path, monkeypatch):
 
 
 def test_a_thinned_text_keeps_its_start_and_a_thinned_lens_its_end(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("ember.display.pages._MOST_PAGE_BYTES", 60_000)
+    monkeypatch.setattr("ember.display.pages._MOST_PAGE_BYTES", 66_000)
     for result, message, kept, left_out in [
         (model.score(LONG), "the first .* of 500 tokens", "[1]", "[498]"),
         (research.logit_lens(model, LONG[:99], "all"), "the last .* of 99 pos", "[98]", "[1]"),
@@ -95,8 +98,27 @@ def test_a_thinned_text_keeps_its_start_and_a_thinned_lens_its_end(model, tmp_pa
         with pytest.warns(UserWarning, match=message):
             result.to_html(tmp_path / "a.html")
         page = (tmp_path / "a.html").read_text("utf-8")
-        assert len(page.encode()) < 60_000
+        assert len(page.encode()) < 66_000
         assert (f"” {kept}" in page, f"” {left_out}" in page) == (True, False)
+
+
+def test_prompts_that_do_not_fit_are_counted(model):
+    html = model.run_batch([LONG[:50]] * 400, logits="none")._repr_html_()
+    [shown] = re.findall("room for only the first (.*) of the 400", html)
+    assert html.count('class="case"') == int(shown) > 50
+    assert len(html.encode()) < 400_000
+
+
+def test_a_circuits_list_is_thinned_but_never_its_picture(result_of, tmp_path, monkeypatch):
+    circuit, path = result_of("circuit"), tmp_path / "a.html"
+    circuit.to_html(path)
+    size = len(re.findall("<h3>.*</details>", path.read_text("utf-8"), re.DOTALL)[0].encode())
+    monkeypatch.setattr("ember.display.pages._MOST_PAGE_BYTES", 50_000 + size - 2000)
+    with pytest.warns(UserWarning, match=f"largest of {len(circuit.edges)} edges in its list"):
+        circuit.to_html(path)
+    monkeypatch.setattr("ember.display.pages._MOST_PAGE_BYTES", 50_000 + size // 2)
+    with pytest.raises(EmberError, match=r"show fewer .* edges"):
+        circuit.to_html(path)
 
 
 def test_a_notebooks_output_is_small_and_says_what_it_leaves_out(model):

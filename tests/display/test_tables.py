@@ -34,7 +34,8 @@ def test_a_csv_has_the_frames_exact_values_and_no_formula(result_of, kind, tmp_p
             else:
                 assert not any(cell.startswith("=") for cell in cells)
     if kind != "strengths":
-        assert list(result.top(1)[0]._fields) == header
+        row = result.top(1)[0]
+        assert [*row._fields, *vars(row)] == header
 
 
 def test_a_token_that_is_a_formula_gets_an_apostrophe(result_of, tmp_path):

@@ -89,3 +89,14 @@ BOUNDED_MAP = Maps(
     Axis.numbered("head", range(3)),
     bounds={"": bounds([[1 / 3, -1, 0], [np.nan, -np.inf, 0]], [[3, 3, 0], [np.nan, -0.5, 2]])},
 )
+
+
+def tip_of(page):
+    """The lines of the tip that a page in the browser shows."""
+    assert page.locator("#tip").is_visible()
+    return page.locator("#tip").inner_text().split("\n")
+
+
+def tip_over(page, element, **options):
+    element.hover(force=True, **options)
+    return tip_of(page)
