@@ -163,6 +163,8 @@ class ResultList(list[Item], Items):
         return f"{type(self[0]).__name__}s of a batch" if self else "An empty batch"
 
     def _about(self) -> display.About:
+        if None in self._places():  # The batch's own prompts and file would be taken for theirs.
+            return display.About("These are results of several calls.")
         return self._source(averaged=False, prompts=False)
 
 

@@ -31,7 +31,9 @@ function tipOf(element) {
 }
 
 function pointAt(element, place) {
-  showTip(element && tipOf(element), place);
+  // A node's long tip would hide the very edges that it lists.
+  const picture = element?.matches(".node") && element.closest("svg");
+  showTip(element && tipOf(element), picture ? { ...below(picture), clientX: place.clientX } : place);
   pickOut(element);
 }
 

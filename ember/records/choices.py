@@ -15,7 +15,9 @@ _SHORTEST_RANGE = 4
 
 
 def _is_given(value: object) -> bool:
-    return value is not None and value != [] and value != {}
+    if isinstance(value, list):
+        return any(each is not None for each in value)
+    return value is not None and value != {}
 
 
 def _listed(values: list[Any]) -> str:

@@ -129,6 +129,8 @@ def test_other_results_say_what_made_them(opened, model, result_of):
     assert page.locator(".list td:nth-child(2)").all_inner_texts() == ["<b>", "xy"]
     assert facts_of(page)["Max tokens"] == "2"
     assert facts_of(opened(batch[1]))["Edits"] == "scale(site='0:after_mlp', factor=3.0)"
+    batch.insert(0, model.complete([70], 1))
+    assert opened(batch).locator(".case, dt").count() == 0  # They would be another prompt's.
     page = opened(result_of("circuit").on(CLEAN[1:], CORRUPT[1:], metric=METRIC))
     assert page.locator(".case > b").all_inner_texts() == ["pair 0", "pair 1", "held-out pair"]
 

@@ -38,6 +38,15 @@ def test_a_csv_has_the_frames_exact_values_and_no_formula(result_of, kind, tmp_p
         assert [*row._fields, *vars(row)] == header
 
 
+def test_a_command_prints_one_table_of_the_largest_with_its_intervals(cli, model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "abc"}\n{"prompt": "xyz"}')
+    prompts = "--input", tmp_path / "in.jsonl"
+    code, out, err = cli("ablate", "-m", model.path, *prompts, "--metric", "loss", prefix=())
+    assert code == 0, err
+    headers = [line.split() for line in out.splitlines() if line.startswith("layer")]
+    assert headers == [["layer", "head", "change", "low", "high"]]
+
+
 def test_a_token_that_is_a_formula_gets_an_apostrophe(result_of, tmp_path):
     result_of("score").to_csv(tmp_path / "a.csv")
     expected = [f"'{token}" if token == "=1+1" else token for token in AWKWARD]
