@@ -33,7 +33,7 @@ def test_every_kind_of_page_opens_cleanly_and_tokens_stay_text(opened, result_of
 def test_hovering_over_a_map_shows_the_cell_and_its_exact_value(opened, result_of):
     sweep = result_of("residual")
     page = opened(sweep)
-    where, value = tip_over(page, page.locator(".map tr").nth(2).locator("td").nth(6))
+    where, value, *_ = tip_over(page, page.locator(".map tr").nth(2).locator("td").nth(6))
     assert (where, float(value)) == ("layer 1, token “12” [6]", sweep.recovered[1, 6])
     page.locator("h3").hover()
     assert page.locator("#tip").is_hidden()
@@ -108,6 +108,6 @@ def test_a_notebooks_outputs_share_a_page_and_need_no_script_or_style(opened, re
     sweep = result_of("heads")
     page = opened(re.sub("<style>.*?</style>", "", sweep._repr_html_(), flags=re.DOTALL))
     cell = page.locator(".map tr").nth(2).locator("td").nth(3)
-    where, value = cell.get_attribute("title").split("\n")
+    where, value, *_ = cell.get_attribute("title").split("\n")
     assert (where, float(value)) == ("layer 1, head 3", sweep.recovered[1, 3])
     assert min(cell.bounding_box()["width"], cell.bounding_box()["height"]) >= 8

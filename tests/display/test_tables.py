@@ -30,7 +30,8 @@ def test_a_csv_has_the_frames_exact_values_and_no_formula(result_of, kind, tmp_p
         assert (header, len(rows)) == (list(frame.columns), len(frame))
         for name, cells in zip(header, zip(*rows, strict=True), strict=True):
             if frame[name].dtype.kind == "f":
-                np.testing.assert_array_equal([float(c or "nan") for c in cells], frame[name])
+                finite = frame[name].where(np.isfinite(frame[name]))
+                np.testing.assert_array_equal([float(c or "nan") for c in cells], finite)
             else:
                 assert not any(cell.startswith("=") for cell in cells)
     if kind != "strengths":
@@ -153,7 +154,7 @@ def test_a_circuit_lists_every_edge(result_of):
 
 def test_head_scores_list_the_best_of_each_kind(result_of):
     found = result_of("head_scores")
-    kinds = {kind: getattr(found, kind) for kind in vars(found)}
+    kinds = {kind: getattr(found, kind) for kind in vars(found) if kind[0] != "_"}
     best = [(k, *np.unravel_index(v.argmax(), v.shape), v.max()) for k, v in kinds.items()]
     assert found.top(1) == best
 
