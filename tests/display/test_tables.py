@@ -30,11 +30,22 @@ def test_a_csv_has_the_frames_exact_values_and_no_formula(result_of, kind, tmp_p
         assert (header, len(rows)) == (list(frame.columns), len(frame))
         for name, cells in zip(header, zip(*rows, strict=True), strict=True):
             if frame[name].dtype.kind == "f":
-                np.testing.assert_array_equal([float(c or "nan") for c in cells], frame[name])
+                finite = frame[name].where(np.isfinite(frame[name]))
+                np.testing.assert_array_equal([float(c or "nan") for c in cells], finite)
             else:
                 assert not any(cell.startswith("=") for cell in cells)
     if kind != "strengths":
-        assert list(result.top(1)[0]._fields) == header
+        row = result.top(1)[0]
+        assert [*row._fields, *vars(row)] == header
+
+
+def test_a_command_prints_one_table_of_the_largest_with_its_intervals(cli, model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "abc"}\n{"prompt": "xyz"}')
+    prompts = "--input", tmp_path / "in.jsonl"
+    code, out, err = cli("ablate", "-m", model.path, *prompts, "--metric", "loss", prefix=())
+    assert code == 0, err
+    headers = [line.split() for line in out.splitlines() if line.startswith("layer")]
+    assert headers == [["layer", "head", "change", "low", "high"]]
 
 
 def test_a_token_that_is_a_formula_gets_an_apostrophe(result_of, tmp_path):
@@ -143,7 +154,7 @@ def test_a_circuit_lists_every_edge(result_of):
 
 def test_head_scores_list_the_best_of_each_kind(result_of):
     found = result_of("head_scores")
-    kinds = {kind: getattr(found, kind) for kind in vars(found)}
+    kinds = {kind: getattr(found, kind) for kind in vars(found) if kind[0] != "_"}
     best = [(k, *np.unravel_index(v.argmax(), v.shape), v.max()) for k, v in kinds.items()]
     assert found.top(1) == best
 
