@@ -46,8 +46,9 @@ EXPORTS = {
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
     api.batches api.model api.origins api.piece api.prompts api.reader api.results
-    backends.capacity convert.sources copies display errors experiments.signatures extras formats
-    lazy levels plan.values readings records research row_tokens runtime.spans text version
+    backends.capacity backends.cpu.kernels convert.sources copies display errors
+    experiments.signatures extras formats intervals lazy levels plan.heads plan.ops.norm plan.values
+    readings records research row_tokens runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

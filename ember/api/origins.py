@@ -115,4 +115,7 @@ def single_origin(
 ) -> Origin:
     """The origin of a run or a completion, which is shown but not saved."""
     is_edited = any(map(may_edit, experiments_in(experiment)))
-    return Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)
+    origin = Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)
+    if is_edited:
+        origin.shown_arguments = arguments_of({}, experiment)
+    return origin

@@ -181,17 +181,17 @@ class ResultComparison(Shown):
 
         def facts() -> dict[str, str]:
             found, theirs = saved.facts(), other.facts()
-            command, mark, remark = found.pop("Replay").partition("  # ")
+            command = found.pop("Replay")
             if command.startswith("ember "):
                 command += " --compare"
                 if theirs["SHA-256"] != found["SHA-256"]:
                     command += f" {shlex.join(other.model.flags())}"
                 if other.model.precision != saved.model.precision:
                     command += f" --precision {other.model.precision}"
-            else:  # It needs a user's code, and so Python.
+            else:  # It was not saved, or it needs a user's code, and so Python.
                 command += ", then research.compare_results"
             found |= {"Other model": theirs["Model"], "Its SHA-256": theirs["SHA-256"]}
-            return found | {"Replay": command + mark + remark}
+            return found | {"Replay": command}
 
         about = about_of(saved)
         return replace(about, caption=f"{other.model.name} against {about.caption}", facts=facts)

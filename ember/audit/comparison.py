@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields, replace
 from operator import attrgetter
 from typing import Any
 
@@ -118,11 +118,12 @@ class Comparison(Fields):
         def facts() -> dict[str, str]:
             return origin.facts() | {
                 "Replay": "research.compare(model, other, prompt)",
-                "Other model": f"{other.name}, precision {other.precision}",
+                "Other model": f"{other.full_name}, precision {other.precision}",
                 "Its SHA-256": other.sha256,
             }
 
-        return About(f"{other.name} against {reference.name}, 1 prompt.", facts=facts)
+        caption = f"{other.name} against {reference.name}, 1 prompt."
+        return replace(self._source(prompts=False), caption=caption, facts=facts)
 
     def _views(self) -> list[View]:
         note = (

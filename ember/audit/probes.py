@@ -37,17 +37,18 @@ def probed_again(saved: Probe, given: object) -> Probe:
     return again
 
 
-def _within_rounding(saved: Json, again: Json) -> Json:
-    """`again`, with the saved array in place of each that is nearly it."""
-    near = dict(again)
-    for key, old in saved.items():
-        if isinstance(old, dict) and isinstance(new := again.get(key), dict):
-            near[key] = _within_rounding(old, new)
-        elif isinstance(old, np.ndarray) and old.shape == np.shape(new := again.get(key, ())):
-            is_fitted = old.dtype.kind == "f" and not key.endswith("targets")
-            if is_fitted and np.abs(old - new).max() <= _ROUNDING * np.abs(old).max():
-                near[key] = old
-    return near
+def _is_rounding(old: object, new: object) -> bool:
+    """Whether two arrays of fitted numbers differ, but only in their last digits."""
+    if not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray)):
+        return False
+    if old.shape != new.shape or old.dtype.kind != "f":
+        return False
+    return bool(0 < np.abs(old - new).max() <= _ROUNDING * np.abs(old).max())
+
+
+def _flat(result: Probe) -> Json:
+    values = values_of(result)
+    return {f"directions.{site}": x for site, x in values.pop("directions").items()} | values
 
 
 def replay_probe(result: Probe, given: object) -> Replay:
@@ -63,14 +64,16 @@ def replay_probe(result: Probe, given: object) -> Replay:
     causes += [cause for key, cause in _SOURCES.items() if old[key] != new[key]]
     if again.origin.model.sha256 != origin.model.sha256:
         causes.append(f"another model: the extraction is of {again.origin.model.name}")
-    saved, computed = values_of(result), values_of(again)
-    found = list(differences(saved, _within_rounding(saved, computed), "values"))
-    notes = []
-    if not found and any(differences(saved, computed, "values")):
+    saved, computed, notes = _flat(result), _flat(again), []
+    fitted = (key for key in saved if not key.endswith("targets"))
+    if rounded := [key for key in fitted if _is_rounding(saved[key], computed.get(key))]:
+        n_rounded = sum(computed.pop(key).size for key in rounded)
+        saved = {key: x for key, x in saved.items() if key not in rounded}
         notes.append(
-            f"the fitted numbers agree only to {_ROUNDING:g} of their size, since scikit-learn's "
-            "last bits depend on the CPU and on its version"
+            f"{n_rounded:,} other value(s) agree to {_ROUNDING:g} of their size, since "
+            "scikit-learn's last bits depend on the CPU and on its version"
         )
+    found = list(differences(saved, computed, "values"))
     causes += [each.told("file") for each in found[:1]]
     causes = causes or ([ALTERED] if origin.is_altered else [])
     field = found[0].where if found else None

@@ -13,7 +13,6 @@ from ember.display.views import About, View
 from ember.errors import EmberError, flag, require_instance
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
-from ember.intervals import Interval
 
 
 def adjusted(views: Sequence[View], skip_first: bool, title: str | None) -> list[View]:
@@ -67,7 +66,7 @@ class Rows(list[Any]):
 
     def __init__(self, table: Table) -> None:
         self._names = list(table.columns)
-        items = [name for name in self._names if name not in (*Interval._fields, "beyond_interval")]
+        items = [name for name in self._names if name not in ("low", "high", "beyond_interval")]
         row: Any = type("Row", (namedtuple("Row", items),), {})
         for cells in table.rows():
             own = dict(zip(self._names, cells, strict=True))

@@ -126,7 +126,7 @@ def _parser() -> JobParser:
     add("--seed", default=0, help=about, type=at_least(0), metavar="N")
     about = "the held-out curve, as a figure, .html, .csv, or .json to replay; repeat it for more"
     add("--curve", type=Path, action="append", default=[], metavar="FILE", help=about)
-    reports.add_flags(parser, listed="edges shown")
+    reports.add_flags(parser, listed="edges shown", edges=True)
     return parser
 
 

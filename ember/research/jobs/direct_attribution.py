@@ -82,12 +82,12 @@ class Attribution(Result):
         return parts
 
     def _views(self) -> list[View]:
-        cells = np.column_stack([self.heads.mean(axis=0), self.mlps.mean(axis=0)])
+        cells = np.concatenate([self.heads, self.mlps[..., None]], axis=2)
         columns = Axis("head", [*map(str, range(self.heads.shape[2])), "MLP"])
-        axes = self._axis("layer", len(cells)), columns
+        axes = self._axis("prompt", len(cells)), self._axis("layer", cells.shape[1]), columns
         rest = (self.embedding + self.other + self.edits).mean()
         note = f"The total is {self.total.mean():.3g}, of which {rest:.3g} is from no head or MLP."
-        parts = Labelled(cells, axes, legend="added to the logit difference")
+        parts = Labelled(cells, axes, legend="added to the logit difference").mean()
         return [parts.view("Direct attribution", note), self._largest()]
 
 
