@@ -63,11 +63,14 @@ nav:
       - Constrained output: constraints.md
   - Research:
       - research.md
+      - intervals.md
       - gradients.md
       - path-patching.md
       - circuits.md
+      - heads.md
       - features.md
       - extraction.md
+      - probes.md
       - results.md
       - figures.md
       - audit.md

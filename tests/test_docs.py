@@ -33,6 +33,7 @@ INPUTS = {
     "pairs.csv": "clean,corrupt,right,wrong\nAl met Bo. Bo saw,Al met Bo. Al saw,Al,Bo",
     "contrasts.csv": "positive,negative\nI love it,I hate it",
     "texts.txt": "The rain in Spain stays mainly in the plain.\nJohn gave the bag to Mary.",
+    "labelled.csv": "prompt,label\nA dog,0\nA cat,0\nTwo dogs,1\nTwo cats,1",
     "stimuli.csv": "sentence,word\nThe bank of the river,bank",
 }
 

@@ -14,6 +14,7 @@ from ember.display import Axis, Labelled, View
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.formats.sae import ADDED_STAGES
+from ember.intervals import Sample
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
 from ember.records.fields import Axes
@@ -74,6 +75,9 @@ class Attribution(Result):
         values = np.column_stack([self.embedding, heads, self.mlps, self.other, self.edits])
         axes = self._axis("prompt", n_prompts), by_part
         return Labelled(values, axes, "value", "part of the logit difference")
+
+    def _samples(self) -> dict[str, Sample]:
+        return {"heads": Sample(self.heads)} | super()._samples()
 
     def _compared(self, saved: Self) -> Labelled:
         """The biases and the edits are no components."""
