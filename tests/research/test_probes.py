@@ -143,7 +143,7 @@ def test_it_is_saved_replayed_and_drawn_without_the_model(tiny_file, tmp_path):
 
 
 def test_it_is_compared_with_another_quantization(model, found, tiny_file, tmp_path):
-    other = extracted(ember.load(tiny_file("llama3", "f32")), tmp_path / "other")
+    other = extracted(ember.load(tiny_file("llama", "f32")), tmp_path / "other")
     twin = research.probe(other, "label", "family")
     for given in (other, other.path, twin):
         compared = research.compare_results(found, given)
