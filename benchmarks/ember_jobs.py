@@ -11,7 +11,7 @@ import research_jobs as jobs
 import ember
 from ember import research
 from ember.backends.cpu.program import NativePass
-from ember.experiments import Add
+from ember.experiments import Add, Knockout
 
 HEAVY = 500_000  # One token on the smallest of GPT-2's matrices is a little more.
 
@@ -56,6 +56,14 @@ def rollouts(model, prompts, count, n_tokens):
     yield len(model.complete_batch(prompts * count, n_tokens, chain))
 
 
+def resampling(model, prompts, count, n_tokens):
+    """No sample may end early, since the peer's do not."""
+    chain = ember.SamplerChain(0).logit_bias(dict.fromkeys(model.tokenizer.end_ids, -np.inf))
+    chain = chain.temperature(jobs.RESAMPLING_TEMPERATURE).top_p(jobs.TOP_P)
+    yield
+    yield sum(len(x.tokens) for x in model.complete_batch(prompts, n_tokens, chain, samples=count))
+
+
 def gradient_steps(model, clean, corrupt, right, wrong):
     site, metric = f"{jobs.VECTOR_LAYER}:after_layer", research.logit_difference(right, wrong)
     vector = np.zeros(model.info.hidden_size, np.float32)
@@ -70,6 +78,24 @@ def head_sweep(model, clean, corrupt, right, wrong):
     metric = research.logit_difference(right, wrong)
     yield
     yield research.patch_sweep(model, clean, corrupt, over="heads", metric=metric).recovered
+
+
+def knockout_sweep(model, clean, corrupt, right, wrong):
+    """As many cells as `head_sweep`. Hiding key 1 from every query changes nearly every row."""
+    metric, cells = research.logit_difference(right, wrong), model.info
+    yield
+    variants = [
+        Knockout(layer, keys=1, heads=head)
+        for layer, head in np.ndindex(cells.n_layers, cells.n_heads)
+    ]
+    yield research.sweep(model, clean, variants, metric).change
+
+
+def head_ablation(model, clean, corrupt, right, wrong):
+    """The head sweep that changes the same rows as `knockout_sweep`."""
+    metric = research.logit_difference(right, wrong)
+    yield
+    yield research.ablation_sweep(model, clean, metric=metric, positions=slice(1, None)).change
 
 
 def kl_sweep(model, clean, corrupt, right, wrong):

@@ -26,6 +26,8 @@ STEPS, SIZES = 5, [100, 300, 1000]  # of EAP-IG, and of the circuits that are ru
 GRADIENT_STEPS, RATE, VECTOR_LAYER = 10, 0.5, 6
 TEMPERATURE, TOP_P, GUESSES = 0.8, 0.95, 5
 HOOK_FACTOR = 1.01
+#: Sentence resampling: the tokens of the question and of each sentence, and how it samples.
+QUESTION, SENTENCE, N_SENTENCES, RESAMPLING_TEMPERATURE = 60, 15, 10, 0.6
 
 
 def texts(count, length):
@@ -35,6 +37,12 @@ def texts(count, length):
     return {
         "prompts": [draw.choices(range(300, 9000), k=draw.choice(lengths)) for _ in range(count)]
     }
+
+
+def sentence_prefixes():
+    """A question, followed by none of a reply's sentences, by one, and so on."""
+    [ids] = texts(1, QUESTION + N_SENTENCES * SENTENCE)["prompts"]
+    return {"prompts": [ids[: QUESTION + n * SENTENCE] for n in range(N_SENTENCES)]}
 
 
 def pairs(count, encode):

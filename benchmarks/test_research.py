@@ -23,6 +23,8 @@ MODELS = [*REPOSITORIES, "Qwen3-0.6B"]
 PEER_TYPES = {"F32": "float32", "Q8_0": "bfloat16"}
 #: These peers are TransformerLens's, and run GPT-2 in float32 against either type.
 IN_LENS = "head_sweep", "circuit"
+#: These have no peer, or are set against another job of ember's.
+ALONE = {"kl_sweep": None, "knockout_sweep": "head_ablation"}
 MANY_THREADS = 16, 64
 SHORT = range(6, 19)
 # Without this, a thread that waits for work would count as busy.
@@ -48,8 +50,12 @@ JOBS = {
     "lens": lambda large: jobs.texts(1, 40 if large else 20),
     "hooked_decode": lambda large: jobs.texts(1, 8) | {"n_tokens": 64 if large else 16},
     "rollouts": lambda large: jobs.texts(1, 16) | {"count": 32 if large else 8, "n_tokens": 24},
+    "resampling": lambda large: (
+        jobs.sentence_prefixes() | {"count": 100 if large else 10, "n_tokens": 16}
+    ),
     "gradient_steps": lambda large: pairs(8 if large else 1),
     "head_sweep": lambda large: pairs(8 if large else 1),
+    "knockout_sweep": lambda large: pairs(8 if large else 1),
     "kl_sweep": lambda large: pairs(8 if large else 1),
     "attribution": lambda large: pairs(8 if large else 1),
     "circuit": lambda large: pairs(8 if large else 1),
@@ -136,7 +142,9 @@ def test_library(pytestconfig, report, worker, model, kind, name, size):
     own = sys.executable, "ember_jobs.py", file_of(model, kind), threads
     tools = {"ember": worker(*own), "passive": worker(*own, **PASSIVE)}
     dtype = "float32" if name in IN_LENS else PEER_TYPES[kind]
-    if python and name != "kl_sweep" and (model == "GPT-2" or name not in IN_LENS):
+    if other := ALONE.get(name):
+        tools["other"] = lambda _, inputs: tools["ember"](other, inputs)
+    if python and name not in ALONE and (model == "GPT-2" or name not in IN_LENS):
         tools["peer"] = worker(python, "torch_jobs.py", name_for_torch(model), dtype, threads)
     tiles = tools["ember"](name, inputs, tiles_at=MANY_THREADS)
     for tool in tools.keys() - {"ember"} if name not in IN_LENS else ["passive"]:
@@ -150,9 +158,9 @@ def test_library(pytestconfig, report, worker, model, kind, name, size):
         f"{model:11}{kind:5}{name:15}{size:6}{median(x['seconds'] for x in runs['ember']):7.3f} s"
     )
     line += f" | {median(shares):3.0%} on one thread | {'/'.join(map(str, tiles.values()))} tiles"
-    if "peer" in runs:
-        each = zip(runs["ember"], runs["peer"], strict=True)
-        line += f" | {spread([b['seconds'] / a['seconds'] for a, b in each])} of {dtype}"
+    for tool in runs.keys() & {"peer", "other"}:
+        each = zip(runs["ember"], runs[tool], strict=True)
+        line += f" | {spread([b['seconds'] / a['seconds'] for a, b in each])} of {other or dtype}"
     report(line)
     if "peer" in runs and model in REPOSITORIES and dtype == "float32":
         ours, theirs = (np.array(runs[tool][0]["result"]) for tool in ("ember", "peer"))

@@ -102,6 +102,25 @@ def rollouts(prompts, count, n_tokens):
     yield len(model.generate(ids, max_new_tokens=n_tokens, pad_token_id=0, **sampling))
 
 
+def resampling(prompts, count, n_tokens):
+    """Each prefix is read once and its cache is repeated, which `generate` would not do."""
+    model, total = loaded(), 0
+    yield
+    for prompt in prompts:
+        step = model(torch.tensor([prompt]), logits_to_keep=1)
+        kept, logits = step.past_key_values, step.logits[:, -1].expand(count, -1)
+        kept.batch_repeat_interleave(count)
+        for left in reversed(range(n_tokens)):
+            shares, ids = (logits.float() / jobs.RESAMPLING_TEMPERATURE).softmax(-1).sort(-1, True)
+            shares[shares.cumsum(-1) - shares >= jobs.TOP_P] = 0
+            sums = shares.cumsum(-1)
+            drawn = ids.gather(-1, torch.searchsorted(sums, torch.rand(count, 1) * sums[:, -1:]))
+            total += len(drawn)
+            if left:
+                logits = model(drawn, past_key_values=kept).logits[:, -1]
+    yield total
+
+
 def gradient_steps(clean, corrupt, right, wrong):
     model, ids = loaded(), torch.tensor(clean)
     vector = torch.zeros(model.config.hidden_size, dtype=model.dtype, requires_grad=True)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ember.plan.sites import Site
     from ember.records.manifest import Manifest
     from ember.records.trace import Trace
+    from ember.text.roles import Role
     from ember.text.sampling import Sampler, SamplerChain
     from ember.text.tokenizer import Tokenizer
     from ember.version import __version__
@@ -52,6 +53,7 @@ _EXPORTS = {
     "plan.sites": "Site",
     "records.manifest": "Manifest",
     "records.trace": "Trace",
+    "text.roles": "Role",
     "text.sampling": "Sampler SamplerChain",
     "text.tokenizer": "Tokenizer",
     "version": "__version__",
@@ -73,6 +75,7 @@ __all__ = [
     "Outcome",
     "Prompt",
     "ResultList",
+    "Role",
     "Run",
     "Sampler",
     "SamplerChain",

@@ -15,8 +15,8 @@ from ember.api.calls import InUse
 from ember.api.origins import single_origin
 from ember.api.prompts import Prompt, fitting
 from ember.api.results import Completion, Timings, captures_of
-from ember.backends.capacity import how_many
-from ember.errors import EmberError, warn
+from ember.backends.capacity import claim_memory, how_many
+from ember.errors import EmberError, warn, whole_number
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome, Phase
 from ember.plan.values import Floats
@@ -28,6 +28,7 @@ from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span, chosen_rows
 from ember.text.generation_state import Choice, GenerationState, choose
 from ember.text.generation_state import GenerationSettings as GenerationSettings
+from ember.text.roles import in_place_of
 from ember.text.sampling import chains_for, describe_chain
 from ember.text.stops import StopStrings
 
@@ -35,23 +36,33 @@ if TYPE_CHECKING:
     from ember.api.context import Context
     from ember.api.recording import Recording
     from ember.records.trace import Trace
+    from ember.runtime.stems import Stems
 
 # At most this many prompts are continued at once. Each holds a cache and a row of logits.
 _TOGETHER = 64
 # Decoding is bound by reading the weights, so small batches are slow. Recurrent states may
 # therefore take several memory budgets, and some prompts always run together.
 _STATE_BUDGETS, _FEWEST_TOGETHER = 4, 8
+_STATE_BYTES = 8000  # of a `GenerationState` without its ids
 
 
 class Generation:
     """Continues prompts by steps: a prefill reads prompts, and a decode reads their newest tokens.
 
-    Prompt i runs in sequence i, which may already hold its first tokens.
+    Prompt i runs in sequence i, which may already hold its first tokens. With `samples`, each
+    prompt stands so many times in a row.
     """
 
-    def __init__(self, sequences: Sequences, call: Call, states: list[GenerationState]) -> None:
+    def __init__(
+        self, sequences: Sequences, call: Call, states: list[GenerationState], samples: int = 1
+    ) -> None:
         self._sequences, self._call, self._states = sequences, call, states
-        self._n_decodes = 0
+        self._samples, self._n_decodes = samples, 0
+        self._stems: Stems | None = None
+        if len(states) > 1:
+            from ember.runtime.stems import Stems
+
+            self._stems = Stems(sequences, call, [each.prompt for each in states], samples)
         state_bytes = 2 * sequences.session.snapshots.n_bytes  # A step reads one and writes one.
         n_bytes = 4 * call.plan.output.width + state_bytes // _STATE_BUDGETS
         n_fitting = how_many(n_bytes, min(_TOGETHER, len(states)))
@@ -61,7 +72,7 @@ class Generation:
         """Generate until every prompt's text has ended, and yield text as it is released."""
         prompts = [each.prompt for each in self._states]
         most = max((each.max_tokens for each in self._states), default=0)
-        self._call.lineup.begin(prompts, max_tokens=max(most, 1))
+        self._call.lineup.begin(prompts, None, max(most, 1), self._samples)
         for prompt in prompts[:1]:  # A context may hold its first rows.
             self._sequences.keep_for(prompt, self._call)
         for numbers, phase in self._schedule():
@@ -91,10 +102,17 @@ class Generation:
     def _prefill(self, numbers: list[int]) -> Iterator[str]:
         """Read the prompts of these sequences, and choose the first new token of each."""
         spans = [self._unread(number, guesses=[]) for number in numbers]
-        results, seconds = self._forward(spans, "prefill")
-        for span, choice in zip(spans, self._first_choices(spans, results), strict=True):
+        if self._stems is None:
+            results, seconds = self._forward(spans, "prefill")
+            counts = [len(span.tokens) for span in spans]
+        else:
+            started = time.perf_counter()
+            results, counts = self._stems.read(spans)
+            seconds = time.perf_counter() - started
+        choices = self._first_choices(spans, results)
+        for span, choice, count in zip(spans, choices, counts, strict=True):
             state = self._states[span.sequence]
-            state.n_prefilled = len(span.tokens)
+            state.n_prefilled = count
             choice = self._made(choice, span, len(span.tokens), "prefill")
             if text := state.advance(choice, seconds):
                 yield text
@@ -192,7 +210,7 @@ class Generation:
         return Completion(
             text=done.text,
             tokens=done.tokens,
-            prompt_tokens=done.prompt,
+            prompt_tokens=in_place_of(done.prompt, done.prompt),
             logprobs=np.array([score for score, _ in done.scores]) if scored else None,
             top_logprobs=[top for _, top in done.scores] if scored else None,
             timings=Timings(done.n_prefilled, prefill_seconds, len(decode), sum(decode)),
@@ -220,8 +238,14 @@ class Stream(Iterator[str]):
     """
 
     def __init__(
-        self, generation: Generation, seed: int | None, recording: Recording | None, origin: Origin
+        self,
+        generation: Generation,
+        seed: int | None,
+        recording: Recording | None,
+        origin: Origin,
+        reader: object,
     ) -> None:
+        self._reader = reader  # A role in the chat needs it, even if the model is closed meanwhile.
         self.completion: Completion | None = None
         self.seed = seed
         self._closed, self._state = False, generation._states[0]
@@ -284,7 +308,8 @@ def stream(
     state = _state(model, ids, settings, sequences)
     recording = model.recording(call, prompt, ids, "last")
     origin = single_origin(job, model.record, ids, experiment)
-    return Stream(Generation(sequences, call, [state]), state.sampler.seed, recording, origin)
+    generation = Generation(sequences, call, [state])
+    return Stream(generation, state.sampler.seed, recording, origin, model.parts.reader)
 
 
 def _reused(context: Context, call: Call, ids: list[int]) -> Sequences:
@@ -309,15 +334,21 @@ def complete_batch(
     settings: GenerationSettings,
     experiment: AnyExperiment,
     capture: Iterable[str],
+    samples: int,
 ) -> ResultList[Completion]:
-    sequences, ids = model.sequences(), [each.ids for each in model.parts.reader.many(prompts)]
+    sequences, samples = model.sequences(), whole_number("samples", samples, 1)
+    given = model.parts.reader.many(prompts)
+    # A sample's result, and the state that it comes of, hold about four lists of its ids.
+    n_bytes = sum(_STATE_BYTES + 32 * len(each.ids) for each in given)
+    claim_memory(samples * n_bytes, f"{samples * len(given):,} completions")
+    ids = [each.ids for each in given for _ in range(samples)]
     settings = settings._replace(stop=StopStrings(settings.stop).stops)
     states = [
         _state(model, prompt, settings._replace(sampler=chain), sequences)
         for prompt, chain in zip(ids, chains_for(settings.sampler, ids), strict=True)
     ]
     call = model.call(experiment, capture)
-    generation = Generation(sequences, call, states)
+    generation = Generation(sequences, call, states, samples)
     for _ in generation.run():
         pass
     done = list(map(generation.result, range(len(states))))
@@ -326,6 +357,7 @@ def complete_batch(
     # A chain without a seed draws one for each prompt, so those that were used are recorded.
     seeds = [each.seed for each in done]
     used |= {"capture": call.captures.sites, "sampler": steps, "seeds": seeds}
+    used |= {"samples": samples} if samples > 1 else {}
     return result_list(done, model.origin("complete_batch", ids, used, experiment))
 
 

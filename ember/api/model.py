@@ -335,6 +335,10 @@ class Model:
         read = self._parts.reader.one(prompt)
         return read.find(text, occurrence, flag("word_parts", word_parts))
 
+    def positions(self, prompt: Prompt, positions: Positions) -> list[int]:
+        """What a slice, a `Role` or a list of `positions` stands for in a `prompt`, from 0."""
+        return self._parts.reader.positions(positions, [self.encode(prompt)])[0]
+
     # Running
 
     def context(self, n_ctx: int | None = None) -> Context:
@@ -388,8 +392,8 @@ class Model:
         Args:
             prompts: A list of prompts, which may differ in length.
             experiment: As in `run`. An edit may differ by prompt, with `PerPrompt`.
-            positions: The only rows to capture, in this order. Negative ones count from each
-                prompt's end. A `PerPrompt` gives each prompt its own.
+            positions: The only rows to capture: a list, in its order, or a slice or a `Role`.
+                Negative ones count from each prompt's end. A `PerPrompt` gives each prompt its own.
 
         Returns:
             A list with a `Run` for each prompt, which also has `save`.
@@ -406,7 +410,7 @@ class Model:
         experiment: AnyExperiment = None,
         *,
         continuations: Iterable[Iterable[int]] | None = None,
-        logits: Literal["last", "all"] = "last",
+        logits: Literal["last", "all"] | int = "last",
         tokens: Iterable[int] | None = None,
         capture: Iterable[str] = (),
     ) -> Iterator[VariantRun]:
@@ -420,7 +424,7 @@ class Model:
             variants: A list of experiments.
             experiment: It is in the background of every run, and acts before the variant.
             continuations: For each prompt, ids to read after it. All their rows get logits.
-            logits: The positions of the prompt that get logits: "last" or "all".
+            logits: The positions of the prompt that get logits: "last", "all", or so many last.
             tokens: The only ids whose logits are computed. By default, all.
             capture: The sites to keep of each prompt's run without a variant.
 
@@ -610,6 +614,7 @@ class Model:
         experiment: AnyExperiment = None,
         *,
         capture: Iterable[str] = (),
+        samples: int = 1,
     ) -> ResultList[Completion]:
         """As `complete`, for many prompts in shared passes. Each comes out as it would alone.
 
@@ -619,14 +624,17 @@ class Model:
             prompts: A list of prompts, which may differ in length.
             sampler: Every prompt starts from its seed, but one that is listed again is a new draw.
                 Each completion's `seed` gives that completion alone.
+            samples: How many completions each prompt gets. It is read once for all of them.
 
         Returns:
-            A list with a `Completion` for each prompt, which also has `save`.
+            A flat list, which also has `save`: the first prompt's `Completion`s, then the second's,
+            and so on.
         """
         from ember.api import generation
 
         settings = generation.GenerationSettings(max_tokens, sampler, stop, logprobs)
-        return generation.complete_batch(self._in_use, prompts, settings, experiment, capture)
+        use = self._in_use
+        return generation.complete_batch(use, prompts, settings, experiment, capture, samples)
 
     def chat(
         self,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, TooLong, check_ids, is_many
-from ember.experiments.per_prompt import PerPrompt
+from ember.experiments.edits import Positions as Positions
 from ember.formats.given_prompts import is_conversation, require_plain_list
 from ember.media.medium import Medium, tower_of
 from ember.plan.plan import ModelInfo, context_advice
@@ -22,7 +22,6 @@ A chunk is text, ids, an image, a clip or an array of embedding rows.
 """
 Prompts = Prompt | Iterable[Prompt]
 Answer = str | int | Iterable[int]
-Positions = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
 
 
 def is_id(item: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,7 +29,6 @@ from ember.errors import (
     EmberError,
     TooLong,
     check_ids,
-    indices_in,
     is_many,
     naming,
     require_instance,
@@ -47,6 +47,7 @@ from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
 from ember.text.contents import Messages, check_messages, role_of
 from ember.text.encoded import Chat, Encoded, Part
+from ember.text.roles import ChatIds, Conversation, Turns, in_place_of
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
 
 if TYPE_CHECKING:
@@ -178,7 +179,8 @@ class Reader:
         read = self._read(prompt)
         if answer is not None:
             [ids], [after] = self.answered([read], [answer], exact=exact)
-            read = replace(read, ids=ids + after, prompt_length=len(ids), typed=None)
+            whole = in_place_of(ids, ids + after)
+            read = replace(read, ids=whole, prompt_length=len(ids), typed=None)
         if not any_length:
             fitting(read.ids, self._info)
         return read
@@ -228,8 +230,15 @@ class Reader:
         with naming(row.where):
             return self.one(form.prompt_of(given), any_length=any_length)
 
-    def positions(self, given: Positions, prompts: Sequence[list[int]]) -> list[list[int]]:
-        """Each prompt's positions, counted from 0, in the order given."""
+    def positions(
+        self, given: Positions, prompts: Sequence[list[int]], answers: Sequence[Sequence[int]] = ()
+    ) -> list[list[int]]:
+        """Each prompt's positions, counted from 0, in the order given.
+
+        A slice or a role may go on into the `answers`, which are read after the prompts.
+        """
+        from ember.text.regions import select
+
         if isinstance(given, Iterator):
             given = list(given)
         each = given.values if isinstance(given, PerPrompt) else [given] * len(prompts)
@@ -238,7 +247,7 @@ class Reader:
         found = []
         for number, (own, ids) in enumerate(zip(each, prompts, strict=True)):
             try:
-                found.append(indices_in("position", own, len(ids)))
+                found.append(select(own, ids, answers[number] if answers else ()))
             except EmberError as error:
                 raise EmberError(f"prompt {number}, {self.shown(ids):.300}: {error}") from error
         return found
@@ -270,7 +279,8 @@ class Reader:
             spans = (range(*ends) for ends in pairwise(starts))
             read = self._encoded(ids, "", chunks=list(map(Part, map(kind_of, prompt), spans)))
         else:
-            read = self._encoded(check_ids(prompt, self._info.vocab_size), "ids")
+            ids = in_place_of(prompt, check_ids(prompt, self._info.vocab_size), self)
+            read = self._encoded(ids, "ids")
         self.refuse_bare_placeholders(read.ids)
         return read
 
@@ -347,7 +357,20 @@ class Reader:
         render = partial(self._render, variables=given, new_turn=opens, continuing=bool(continuing))
         ids = check_ids(render(messages), self._info.vocab_size)
         self.refuse_bare_placeholders(ids)
-        return self._encoded(ids, "text", chat=Chat(messages, render, opens, self.unthinking))
+        # The messages are copied, since a caller may add to them and use these ids later.
+        asked = hash(tuple(ids)), list(map(dict, messages)), given, new_turn, continuing
+        ids = ChatIds(ids, Conversation({}, asked, weakref.ref(self)))
+        chat = Chat(messages, render, opens, self.unthinking, bool(continuing))
+        return self._encoded(ids, "text", chat=chat)
+
+    def turns(self, asked: Any) -> Turns:
+        """Where the messages are in the chat that was `asked` for."""
+        from ember.text.turns import turns_in
+
+        hashed, *arguments = asked
+        if hash(tuple((read := self.chat(*arguments)).ids)) != hashed:
+            raise EmberError("this model gives the chat other ids: give its messages, not its ids")
+        return turns_in(read)
 
     def _render(
         self, messages: Messages, variables: dict[str, Any], new_turn: bool, continuing: bool
@@ -382,7 +405,8 @@ class Reader:
         texts = [answer for answer in answers if isinstance(answer, str)]
         if texts:
             may_change = len(texts) == len(answers) and all(p.ends_in_text for p in prompts)
-            ids, of_texts = join_answers(prompts, texts, may_change, single, exact)
+            joined, of_texts = join_answers(prompts, texts, may_change, single, exact)
+            ids = list(map(in_place_of, ids, joined))
         found = [
             of_texts.pop(0) if isinstance(answer, str) else self._given_ids(answer)
             for answer in answers

@@ -18,6 +18,7 @@ from ember.records.documents import with_checksum
 from ember.records.manifest import SCHEMA_VERSION, Manifest, holding
 from ember.runtime.call import Call
 from ember.text.grammars import llguidance
+from ember.text.roles import known_turns
 from ember.text.sampling import Sampler, describe_chain
 from ember.text.tokenizer import describe_tokenizer
 
@@ -65,7 +66,7 @@ class Recording:
     def __init__(
         self, model: LoadedModel, call: Call, prompt: object, ids: list[int], logits: str
     ) -> None:
-        self._call, self._ids = call, list(map(int, ids))
+        self._call, self._prompt, self._ids = call, ids, list(map(int, ids))
         self._execution: Json = {
             "mode": "run",
             "logits": logits,
@@ -112,6 +113,8 @@ class Recording:
         execution["modified"] = lineup.modified
         if lineup:
             execution["experiment"]["intervention_count"] = lineup.interventions
+        if lineup.roles:
+            execution["turns"] = known_turns(self._prompt)
         if lineup.firings:
             execution["experiment"]["firings"] = lineup.firings
         result = {

@@ -13,7 +13,7 @@ from ember.api.origins import single_origin
 from ember.api.prompts import Positions, Prompt, fitting
 from ember.api.results import Run, VariantRun, captures_of
 from ember.backends.protocol import Backend
-from ember.errors import EmberError, check_ids, one_of
+from ember.errors import EmberError, check_ids, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.plan.sites import Site
@@ -22,6 +22,7 @@ from ember.records.result import with_origin
 from ember.runtime.call import Call, lineup_for
 from ember.runtime.spans import LOGITS, Logits, Span, chosen_rows, prompt_span
 from ember.text.encoded import Encoded
+from ember.text.roles import in_place_of
 
 if TYPE_CHECKING:
     from ember.records.trace import Trace
@@ -125,7 +126,7 @@ def run_variants(
     variants: Iterable[object],
     experiment: object,
     continuations: Iterable[Iterable[int]] | None,
-    logits: Logits,
+    logits: Logits | int,
     tokens: Iterable[int] | None,
     capture: Iterable[str],
 ) -> Iterator[VariantRun]:
@@ -133,7 +134,10 @@ def run_variants(
     from ember.runtime.variants import Variants
 
     plan, info = backend.plan, backend.plan.info
-    one_of("logits", logits, ("last", "all"))
+    if isinstance(logits, str):
+        one_of("logits", logits, ("last", "all"))
+        logits = 1 if logits == "last" else info.context_length
+    n_last = whole_number("logits", logits, 1)
     if not isinstance(variants, Iterable):
         raise EmberError(f"variants must be a list of experiments, not {variants!r:.100}")
     after = [[]] * len(prompts) if continuations is None else list(continuations)
@@ -141,8 +145,8 @@ def run_variants(
         raise EmberError(f"there are {len(prompts)} prompt(s), but {len(after)} continuations")
     spans = []
     for number, (prompt, given) in enumerate(zip(prompts, after, strict=True)):
-        ids = fitting(prompt + check_ids(given, info.vocab_size), info)
-        chosen = chosen_rows(len(prompt), logits) + [True] * (len(ids) - len(prompt))
+        ids = in_place_of(prompt, fitting(prompt + check_ids(given, info.vocab_size), info))
+        chosen = [position >= len(prompt) - n_last for position in range(len(ids))]
         spans.append(Span(number, 0, ids, chosen, len(prompt), is_last=True))
     ids_wanted = None if tokens is None else tuple(check_ids(tokens, info.vocab_size))
     if ids_wanted == ():

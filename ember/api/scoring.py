@@ -29,6 +29,7 @@ from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span
 from ember.runtime.variants import logits_of_residuals
 from ember.text.probabilities import Softmax
+from ember.text.roles import in_place_of
 from ember.text.windows import Window, Windows
 
 _LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
@@ -112,7 +113,7 @@ def _windows(
 
 
 def _begin(call: Call, texts: list[Scored]) -> None:
-    prompts = [text.tokens[: text.prompt_length] for text in texts]
+    prompts = [in_place_of(text.tokens, text.tokens[: text.prompt_length]) for text in texts]
     call.lineup.begin(prompts, [text.tokens[text.prompt_length :] for text in texts], max_tokens=0)
 
 

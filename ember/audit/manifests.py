@@ -29,6 +29,7 @@ from ember.records.documents import ALTERED, is_altered
 from ember.records.manifest import Manifest
 from ember.row_tokens import RowSource
 from ember.text.generation_state import NOT_VALID
+from ember.text.roles import with_turns
 from ember.text.sampling import rebuild_chain
 
 
@@ -122,6 +123,7 @@ def _run_again(
         raise EmberError(f"{field} cannot be used: {error}") from error
     for entry, source in zip(execution.get("media", []), sources, strict=True):
         place_rows(ids, entry, source)
+    ids = with_turns(ids, execution.get("turns"))
     if execution["mode"] == "run":
         manifest = model.run(ids, (), execution["logits"], experiment, record=True).manifest
     else:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 from ember.errors import EmberError, whole_number
 from ember.formats.suffixes import check_suffix
+from ember.text.roles import Region
 
 T = TypeVar("T")
 
@@ -208,6 +209,21 @@ def index_list(text: str) -> list[int]:
     """As `number_list`, but negative numbers count from the end: 0,-1 or -3--1."""
     expected = "numbers such as 0,4-7, or from the end -1 or -3--1 (a range has one sign)"
     return _numbers(text, r"-?\d{1,6}", expected)
+
+
+def position_list(text: str) -> list[int] | Region:
+    """As `index_list`, or a slice such as 3: or 1:4, or a role such as user:-1."""
+    from ember.text.regions import parsed
+
+    if region := parsed(text):
+        return region
+    try:
+        return index_list(text)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. Positions may also be a slice such as 3:, or a role such as assistant, "
+            "user:-1 or assistant:thought"
+        ) from None
 
 
 def site_list(text: str) -> list[str]:

@@ -6,10 +6,12 @@ from ember.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ember.experiments.activation_stats import ActivationStats
-    from ember.experiments.array_edits import Add, ProjectOut, Replace
+    from ember.experiments.array_edits import Replace
+    from ember.experiments.directions import Add, Cap, ProjectOut
     from ember.experiments.edit_list import Edits
     from ember.experiments.edits import Where
     from ember.experiments.job import Job
+    from ember.experiments.knockout import Knockout
     from ember.experiments.lineup import AnyExperiment
     from ember.experiments.patch import Patch
     from ember.experiments.per_prompt import PerPrompt
@@ -19,10 +21,12 @@ if TYPE_CHECKING:
 #: The names above, by module. A run without an experiment imports few of these modules.
 _EXPORTS = {
     "experiments.activation_stats": "ActivationStats",
-    "experiments.array_edits": "Add ProjectOut Replace",
+    "experiments.array_edits": "Replace",
+    "experiments.directions": "Add Cap ProjectOut",
     "experiments.edit_list": "Edits",
     "experiments.edits": "Where",
     "experiments.job": "Job",
+    "experiments.knockout": "Knockout",
     "experiments.lineup": "AnyExperiment",
     "experiments.patch": "Patch",
     "experiments.per_prompt": "PerPrompt",
@@ -34,8 +38,10 @@ __all__ = [
     "ActivationStats",
     "Add",
     "AnyExperiment",
+    "Cap",
     "Edits",
     "Job",
+    "Knockout",
     "Noise",
     "Patch",
     "PerPrompt",

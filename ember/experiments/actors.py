@@ -15,18 +15,20 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
-from ember.experiments.edits import BY_KEY, EachPrompt, Edit
+from ember.experiments.edits import BY_KEY, EachPrompt, Edit, Old
 from ember.experiments.parts import Place, Places
 from ember.experiments.patch import whole_runs
 from ember.experiments.plain_edits import Noise
 from ember.experiments.protocol import Event, Experiment, as_generated
-from ember.experiments.reach import Reach, require_positions
+from ember.experiments.reach import bound, require_positions
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
 from ember.row_tokens import media_positions
+from ember.text.regions import Text
+from ember.text.roles import Role
 
 #: Reads a decode step of one row, given its position and its sequence.
 StepReader = Callable[[int, int], None]
@@ -105,8 +107,12 @@ class Actor:
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
         self.experiment.before_prefill(prompts)
 
-    def require_positions(self, prompts: Sequence[Sequence[int]], reaches: list[Reach]) -> None:
-        """Raise if it is for rows that the call will not have."""
+    @property
+    def roles(self) -> list[Role]:
+        return []
+
+    def fit_to(self, texts: Sequence[Text] | None, samples: int = 1) -> None:
+        """Find its rows in a call's texts, and raise if they lack some. None is unknown texts."""
 
     def begin_part(self) -> list[int]:
         """Replaces `begin` for a part of a job. Returns the list that it will count in."""
@@ -142,10 +148,18 @@ class Actor:
     def _zeroes_all(self) -> bool:
         return type(self.experiment) is ZeroLayerOutput
 
-    def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
-        """Carry a gradient back through what the experiment does, if it `can_pull_back`."""
+    def is_nonlinear_at(self, site: Site) -> bool:
+        """Whether `pull_back` needs the values that it was shown there."""
+        return False
+
+    def act_again(self, event: Event, values: Floats) -> None:
+        """Change the values as `act` did, but unnoticed, if it `can_pull_back`."""
         if self._zeroes_all:
-            direction[...] = 0
+            values[...] = 0
+
+    def pull_back(self, event: Event, direction: NDArray[Any], old: Old | None) -> None:
+        """Carry a gradient back through what the experiment does, if it `can_pull_back`."""
+        self.act_again(event, direction)
 
     def step_reader(self, values: dict[Site, Floats]) -> StepReader:
         raise NotImplementedError
@@ -185,21 +199,29 @@ class _EditsActor(Actor):
             return json.dumps([edit and edit._describe() for edit in own])
 
     def changes(self, event: Event) -> Iterator[tuple[int, str]]:
-        for edit in self.experiment.edits:
+        for edit in self.experiment._acting:
             if edit.site.stage not in LOGIT_STAGES and (own := edit._for(int(event.sequences[0]))):
                 if own not in self._digests:
-                    described = json.dumps(own._describe()).encode()
+                    described = json.dumps(own._mark()).encode()
                     self._digests[own] = hashlib.sha256(described).hexdigest()
                 rows, listed = own._listed_rows(event).tolist(), own._as_listed(event)
                 yield from ((row, f"{self._digests[own]} at {listed[row]}") for row in rows)
 
-    def require_positions(self, prompts: Sequence[Sequence[int]], reaches: list[Reach]) -> None:
-        for edit in self.experiment.edits:
+    @property
+    def roles(self) -> list[Role]:
+        return [each for edit in self._plain for each in edit._regions() if isinstance(each, Role)]
+
+    def fit_to(self, texts: Sequence[Text] | None, samples: int = 1) -> None:
+        edits, self.experiment._fitted = self.experiment.edits, None
+        if texts is None:
+            return
+        self.experiment._fitted = tuple(bound(edit, texts, samples) for edit in edits)
+        for edit in edits:
             if not edit.site.encoder:
-                for number, reach in enumerate(reaches):
+                for number, text in enumerate(texts):
                     if own := edit._for(number):
-                        require_positions(own, number, reach)
-            elif not any(map(media_positions, prompts)):
+                        require_positions(own, number, text)
+            elif not any(media_positions(text.prompt) for text in texts):
                 raise EmberError(f"{edit!r} acts in an encoder, but no prompt has an image or clip")
 
     @property
@@ -223,7 +245,10 @@ class _EditsActor(Actor):
     def act(self, event: Event, values: Floats, counted: bool) -> None:
         if counted:
             return super().act(event, values, counted)
-        for _, edit in self.experiment._edits_at(event.site):
+        self.act_again(event, values)
+
+    def act_again(self, event: Event, values: Floats) -> None:
+        for _, edit in self.experiment._edits_at(event.site) if self.row_wise else []:
             edit._apply(event, values)
 
     def count(self, event: Event) -> None:
@@ -234,12 +259,21 @@ class _EditsActor(Actor):
         return min(edit._first_position(number, length) for edit in edits) if self.row_wise else 0
 
     def alike_until(self, number: int, length: int) -> int:
-        edits = self.experiment.edits
+        edits = self.experiment._acting
         return min(edit._alike_until(number, length) for edit in edits) if self.row_wise else 0
 
-    def pull_back(self, event: Event, direction: NDArray[Any]) -> None:
-        for _, edit in reversed(self.experiment._edits_at(event.site) if self.row_wise else []):
-            edit._let_through(event, direction)
+    def is_nonlinear_at(self, site: Site) -> bool:
+        return any(edit._is_nonlinear for _, edit in self.experiment._edits_at(site))
+
+    def pull_back(self, event: Event, direction: NDArray[Any], old: Old | None) -> None:
+        edits = [edit for _, edit in self.experiment._edits_at(event.site) if self.row_wise]
+        olds = [old]
+        for edit in edits[:-1]:
+            olds.append(old := old and old._replace(values=old.values.copy()))
+            if old:
+                edit._apply(event, old.values)
+        for edit, own in reversed(list(zip(edits, olds, strict=False))):
+            edit._let_through(event, direction, own)
 
 
 class _StatsActor(Actor):
@@ -283,7 +317,8 @@ class Member:
             method(event, values, *more)
         for rows, step in steps:
             keys = slice(int(step.positions.max()) + 1 if event.site.stage in BY_KEY else None)
-            method(step, own := values[rows, ..., keys], *more)
+            of_rows = (each.of(rows) if isinstance(each, Old) else each for each in more)
+            method(step, own := values[rows, ..., keys], *of_rows)
             values[rows, ..., keys] = own
 
 

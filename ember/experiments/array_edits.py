@@ -6,17 +6,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, one_of
-from ember.experiments.edits import BY_KEY, WITH_HEADS, Matched, UniformEdit, Where
+from ember.experiments.edits import BY_KEY, WITH_HEADS, Edit, Old, Where
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
+from ember.experiments.uniform import Matched, UniformEdit
 from ember.formats.json_files import Json, array_to_json
-from ember.plan.values import Doubles, Floats
+from ember.plan.values import Floats
 from ember.readings import is_first_reading
+from ember.text.regions import Text
+from ember.text.roles import Region, Role
 
 Axes = Literal["chosen", "all"]
 
 
-class _ArrayEdit(UniformEdit):
+class ArrayEdit(UniformEdit):
     """An edit that matches the axes of an array to those of its site. `Add` gives the rules."""
 
     def __init__(
@@ -38,7 +41,9 @@ class _ArrayEdit(UniformEdit):
         self._by_position, self._tells_keys_apart = self._has_positions(), self.array.ndim > 0
         #: If the array has rows for the listed positions only: each position's row.
         self._row_of: dict[int, int] | None = None
-        if self._by_position:
+        #: The same for a region: whether the array's row n is for the region's position n.
+        self._is_by_rank = axes == "chosen"
+        if self._by_position and not isinstance(self.positions, Region):
             listed = self.positions is not None and len(self.positions) == len(self.array)
             if axes == "chosen" and self.positions is not None and not listed:
                 raise EmberError(f"{self!r} has an array with {len(self.array)} positions")
@@ -48,6 +53,27 @@ class _ArrayEdit(UniformEdit):
             else:
                 for position in self.positions or ():
                     self._require_row_for(position)
+
+    def _bound(self, text: Text) -> Edit:
+        own = super()._bound(text)
+        if not (self._by_position and isinstance(self.positions, Region)):
+            return own
+        assert isinstance(own, ArrayEdit)
+        n_rows, length, found = len(self.array), len(text.prompt), own._in_region
+        counts = len(found.listed), len(found.below(text.end))
+        is_chosen = n_rows in counts or bool(self.axes and found.later and n_rows > counts[0])
+        own._is_by_rank = is_chosen and self.axes != "all"
+        if self.axes == "all" or (own._is_by_rank and (self.axes or counts[0])):
+            return own
+        # Another chat has the role elsewhere, so only an array of this prompt's length will do.
+        is_whole = n_rows == length if isinstance(self.positions, Role) else n_rows > counts[0]
+        if self.axes or not (is_whole and counts[0]):
+            raise EmberError(
+                f"its array has {n_rows} positions, but it chooses {counts[0]} of the prompt's "
+                f'{length}. Give one row, or a row for each chosen position with axes="chosen", '
+                'or for every position with axes="all"'
+            )
+        return own
 
     def _shown_operands(self) -> list[str]:
         return [brief(self.array)] if hasattr(self, "array") else []
@@ -96,7 +122,7 @@ class _ArrayEdit(UniformEdit):
             return
         lengths = event.prompt_lengths
         counts = [len(event.positions)] if lengths is None else lengths.tolist()
-        if 1 < len(self.array) == size and size in (*counts, len(self.positions or ())):
+        if 1 < len(self.array) == size and size in (*counts, len(self._listed or ())):
             name = "head" if len(row_shape) == 2 else "neuron"
             if (self.array != self.array[0]).any():
                 self._refuse(
@@ -116,11 +142,19 @@ class _ArrayEdit(UniformEdit):
 
     def _rows(self, event: Event) -> NDArray[np.intp]:
         rows = super()._rows(event)
-        if not self._by_position or self.positions is not None or not len(rows):
+        if not self._by_position or self._listed is not None or not len(rows):
             return rows
+        own = self._array_rows(event)[rows]
         if event.phase == "prefill":
-            self._require_row_for(int(event.positions.max()))
-        return rows[event.positions[rows] < len(self.array)]  # Generation may go on past them.
+            self._require_row_for(int(own.max()))
+            self._require_row_for(int(own.min()))
+        return rows[own < len(self.array)]  # Generation may go on past them.
+
+    def _array_rows(self, event: Event) -> NDArray[Any]:
+        """For each row of the event, its row in an array that is not by listed position."""
+        if self._is_by_rank and isinstance(self.positions, Region):
+            return self._in_region.ranks(event.positions)
+        return self._as_listed(event)
 
     def _fitted(self, at: Matched, row_shape: tuple[int, ...]) -> Floats:
         """The part of the array for the matched rows and the chosen heads and neurons."""
@@ -129,7 +163,7 @@ class _ArrayEdit(UniformEdit):
         if self._row_of is not None:
             array = array[[self._row_of[position] for position in at.as_listed.tolist()]]
         elif self._by_position:
-            array = array[at.as_listed]
+            array = array[self._array_rows(at.event)[at.rows]]
         return self._cut(array, row_shape)
 
     def _cut(self, array: Floats, row_shape: tuple[int, ...]) -> Floats:
@@ -162,32 +196,7 @@ def _with_n_keys(array: Floats, n_keys: int) -> Floats:
     return np.pad(array, padding)[..., :n_keys]
 
 
-class Add(_ArrayEdit):
-    """Adds an array to the chosen values, as in steering.
-
-    An axis of positions, heads or neurons can hold either all of them, as a capture does, or only
-    those that the edit lists. For example, with `positions=[4, 2]`, an array of two rows has
-    position 4 first, and a longer one has position 0 first. In the longer one, a negative position
-    counts from the array's own end.
-
-    Args:
-        site: A site such as "4:after_layer", or a pattern such as "2-5:after_layer".
-        array: One row, which is added at every chosen position: [width], or [heads, head_dim] at a
-            site with heads. Or a row for each position: [positions, ...].
-        axes: "all" if each axis holds all the positions, heads or neurons, or "chosen" if it holds
-            the listed ones, in the order listed. By default, an axis that is as long as the edit's
-            list is taken as "chosen", and refused if "all" fits too and gives other values.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
-    """
-
-    kind = "add"
-    _keeps_old = "all"
-
-    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
-        return chosen + self._fitted(at, row_shape)
-
-
-class Replace(_ArrayEdit):
+class Replace(ArrayEdit):
     """Sets the chosen values to those of an array, as in mean ablation.
 
     To copy values from another run, `Patch` is simpler. At "scores", keys past the end of the
@@ -233,8 +242,8 @@ class Replace(_ArrayEdit):
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
         return super()._apply(event, self._with_keys(values))
 
-    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
-        super()._let_through(event, self._with_keys(values))
+    def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
+        super()._let_through(event, self._with_keys(values), old)
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         if self.site.stage == "pattern" and self.array.ndim:
@@ -249,87 +258,3 @@ class Replace(_ArrayEdit):
         is_first = (at.positions == 0).reshape(-1, *[1] * len(row_shape))
         first = self._cut(self.at_first, row_shape)
         return np.where(is_first, first, self._fitted(at, row_shape))
-
-
-class ProjectOut(_ArrayEdit):
-    """Removes the chosen values' component along a direction.
-
-    Args:
-        site: A site such as "4:after_layer", or a pattern such as "*:after_layer".
-        array: The direction, [width], of any length but 0. At a site with heads, a direction of
-            [head_dim] is removed from each head. For several directions, see `subspace`.
-        axes: "all" or "chosen", as for `Add`.
-        subspace: What the first axis of a [n, width] array means. With True, it lists directions,
-            and their whole span is removed at every chosen position. With False, it has one
-            direction for each position. Such an array is refused without it.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
-    """
-
-    kind = "project-out"
-
-    def __init__(
-        self,
-        site: str,
-        array: ArrayLike | PerPrompt[ArrayLike],
-        *,
-        axes: Axes | None = None,
-        subspace: bool | None = None,
-        **where: Unpack[Where],
-    ) -> None:
-        if not isinstance(subspace, bool | None):
-            raise EmberError(f"subspace must be True or False, not {subspace!r}")
-        self.subspace = subspace
-        super().__init__(site, array, axes=axes, **where)
-        if subspace is None and self._by_position:
-            self._refuse(
-                f"has {len(self.array)} directions. Pass subspace=True to remove their span at "
-                "every position, or subspace=False to remove each at its own position"
-            )
-        if self.site.stage in BY_KEY:
-            self._refuse("needs rows of one width, but each position sees other keys: use a hook")
-
-    def _check_values(self, array: Floats) -> None:
-        if not (array.ndim and np.isfinite(array).all() and array.any()):
-            raise EmberError(f"{self!r} needs a direction: a finite vector that is not zero")
-
-    def _has_positions(self) -> bool:
-        return not self.subspace and super()._has_positions()
-
-    def _operand(self) -> Json:
-        return super()._operand() | ({} if self.subspace is None else {"subspace": self.subspace})
-
-    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
-        if not self.subspace:
-            direction = self._fitted(at, row_shape).astype(np.float64)
-            n_axes = min(direction.ndim, len(row_shape))
-            directions = [direction.reshape(*direction.shape[:-n_axes], -1)]
-        else:
-            listed = [self._cut(each, row_shape) for each in np.atleast_2d(self.array)]
-            n_axes, directions = listed[0].ndim, _at_right_angles(listed)
-        x = np.ascontiguousarray(chosen, np.float64).reshape(*chosen.shape[:-n_axes], -1)
-        for direction in directions:
-            x = _without(x, direction)
-        return x.reshape(chosen.shape)
-
-
-def _without(x: Doubles, direction: Doubles) -> Doubles:
-    """`x` less its component along `direction`, on the last axis."""
-    # NumPy's own sum along the last axis: BLAS's order would depend on the CPU and the batch.
-    square = np.maximum((direction * direction).sum(-1, keepdims=True), np.finfo(float).tiny)
-    rest: Doubles = x - (x * direction).sum(-1, keepdims=True) / square * direction
-    return rest
-
-
-def _at_right_angles(directions: list[Floats]) -> list[Doubles]:
-    """An orthogonal basis of the directions' span, by Gram-Schmidt.
-
-    A direction that the earlier ones span, up to float32's rounding, is left out.
-    """
-    basis: list[Doubles] = []
-    for direction in directions:
-        rest = whole = direction.astype(np.float64).reshape(-1)
-        for earlier in (*basis, *basis):  # The second round removes the first one's rounding.
-            rest = _without(rest, earlier)
-        if (rest * rest).sum() > 1e-12 * (whole * whole).sum():
-            basis.append(rest)
-    return basis

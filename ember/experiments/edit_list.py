@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from ember.errors import EmberError, brief, one_of, warn
-from ember.experiments.array_edits import Add, ProjectOut, Replace
+from ember.experiments.array_edits import Replace
+from ember.experiments.directions import Add, Cap, ProjectOut
 from ember.experiments.edits import EachPrompt, Edit
+from ember.experiments.knockout import Knockout
 from ember.experiments.patch import Patch
 from ember.experiments.plain_edits import Noise, Scale, Zero
 from ember.experiments.protocol import Event, Experiment, Outcome
@@ -13,6 +15,7 @@ from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
+from ember.text import regions
 
 
 class Edits(Experiment):
@@ -31,6 +34,8 @@ class Edits(Experiment):
 
     name = "edits"
     observation_only = False
+    #: The edits as they were fitted to the last prompts, if those were known in whole.
+    _fitted: tuple[Edit, ...] | None = None
 
     def __init__(self, edits: Edit | Iterable[Edit]) -> None:
         self.edits = tuple(edits) if isinstance(edits, Iterable) else (edits,)
@@ -50,21 +55,25 @@ class Edits(Experiment):
         """The edits that have matched no row since the last prompts began."""
         return [edit for edit, count in zip(self.edits, self.firings, strict=True) if not count]
 
+    @property
+    def _acting(self) -> Sequence[Edit]:
+        return self._fitted or self.edits
+
     def parameters(self) -> dict[str, object]:
         return {"edits": [edit._describe() for edit in self.edits]}
 
     def sites(self, model: ModelInfo) -> list[str]:
         self._n_layers = model.n_layers
-        return [edit.site for edit in self.edits]
+        return [site for edit in self.edits for site in edit._sites(model.n_layers)]
 
     def before_prefill(self, prompts: Sequence[Sequence[int]]) -> None:
-        for edit in self.edits:
+        for edit in self._acting:
             edit._check_prompts(prompts)
         self.firings = [0] * len(self.edits)
         self._prompt_lengths, self._encoder_rows = list(map(len, prompts)), {}
 
     def _edits_at(self, site: Site) -> list[tuple[int, Edit]]:
-        return [(i, edit) for i, edit in enumerate(self.edits) if edit._is_at(site, self._n_layers)]
+        return [(i, x) for i, x in enumerate(self._acting) if x._is_at(site, self._n_layers)]
 
     def on_site(self, event: Event, values: Floats) -> None:
         self._fire(event, values)
@@ -82,25 +91,28 @@ class Edits(Experiment):
             return
         # Only an encoder's run tells how many rows it has.
         for (i, number), n_rows in self._encoder_rows.items():
-            if (edit := self.edits[i]._for(number)) and max(edit.positions or [0]) >= n_rows:
+            if (edit := self._acting[i]._for(number)) and max(edit._listed or [0]) >= n_rows:
                 raise EmberError(
                     f"{edit!r}: prompt {number} has only {n_rows} positions in the encoder"
                 )
-        for edit in self.unfired:
-            if not self._is_for_decode(edit):
+        for edit, acting, count in zip(self.edits, self._acting, self.firings, strict=True):
+            if not count and not self._is_for_decode(acting, outcome):
                 warn(f"{edit!r} never fired: this result needs none of the rows that it edits")
 
-    def _is_for_decode(self, edit: Edit) -> bool:
+    def _is_for_decode(self, edit: Edit, outcome: Outcome) -> bool:
         """Whether it waits for generated tokens alone, which a call need not have."""
+        if any(own._regions() for own in edit._plain()):
+            has_later = outcome.decode_evaluations or not outcome.generated_token_count
+            return not has_later or all(own.phase == "decode" for own in edit._plain())
         return all(
-            own.phase == "decode" or min(own.positions or [0]) >= length
+            own.phase == "decode" or min(own._listed or [0]) >= length
             for number, length in enumerate(self._prompt_lengths)
             if (own := edit._for(number))
         )
 
 
 KINDS: dict[str, type[Edit]] = {
-    edit.kind: edit for edit in (Zero, Scale, Add, Replace, ProjectOut, Noise)
+    edit.kind: edit for edit in (Zero, Scale, Add, Replace, ProjectOut, Noise, Cap, Knockout)
 }
 
 
@@ -119,6 +131,9 @@ def rebuild_edit(described: Json) -> Edit:
             return EachPrompt(edits, fields.get("own_seeds", False))
         for name in {"array", "at_first"} & fields.keys():
             fields[name] = array_from_json(fields[name])
-        return Patch._rebuilt(**fields) if kind == Patch.kind else KINDS[kind](**fields)
+        for name in {"positions", "queries", "keys"} & fields.keys():
+            if isinstance(fields[name], dict):
+                fields[name] = regions.rebuilt(fields[name])
+        return (Patch._rebuilt if kind == Patch.kind else KINDS[kind])(fields.pop("site"), **fields)
     except (KeyError, TypeError, ValueError) as error:
         raise EmberError(f"an edit cannot be read: {error!r}") from error

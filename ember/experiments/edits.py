@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypedDict
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ember.errors import EmberError, brief, one_of, whole_numbers
 from ember.experiments.per_prompt import PerPrompt
@@ -18,8 +19,13 @@ from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
+from ember.text.roles import Region, Role
+
+if TYPE_CHECKING:
+    from ember.text.regions import Found, Text
 
 Selection = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
+Positions = int | Iterable[int] | Region | PerPrompt[int | Iterable[int] | Region] | None
 
 #: The stages whose rows have an axis of keys, and those whose rows have an axis of heads.
 BY_KEY = ("scores", "pattern")
@@ -39,24 +45,34 @@ class Where(TypedDict, total=False):
         neurons: Selection along a row's last axis: neurons, features, or columns of the residual
             stream. "scores" and "pattern" take none.
         positions: Token positions, counted from 0. A negative one counts from the end of each
-            prompt, so -1 is the prompt's last token, and never a generated one.
+            prompt, so -1 is the prompt's last token, and never a generated one. They may also be
+            a slice or an `ember.Role`.
         phase: "prefill" to edit only the prompt, or "decode" to edit only generated tokens.
     """
 
     heads: Selection
     neurons: Selection
-    positions: Selection
+    positions: Positions
     phase: Phase | None
 
 
-class Matched(NamedTuple):
-    """The rows of an event that an edit applies to."""
+class Old(NamedTuple):
+    """A site's values before an edit, for the rows of a gradient."""
 
-    event: Event
-    rows: NDArray[np.intp]
-    positions: NDArray[np.int32]
-    #: The same positions as the edit lists them, which may be from the prompt's end.
-    as_listed: NDArray[np.int32]
+    values: Floats
+    #: Whether a norm counts as a constant, as it does in direct attribution.
+    holds_norms: bool = False
+
+    def of(self, rows: Any) -> Old:
+        return self._replace(values=self.values[rows])
+
+
+def checked_positions(name: str, given: object) -> list[int] | Region:
+    if isinstance(given, slice):
+        from ember.text.regions import checked_slice
+
+        return checked_slice(given)
+    return given if isinstance(given, Role) else whole_numbers(name, given, from_end=True)
 
 
 class Edit(ABC):
@@ -67,6 +83,8 @@ class Edit(ABC):
     #: old values, and the gradient is unchanged. With "none", it overwrites them, and the gradient
     #: is zeroed. With "some", it is linear in them, and is applied to the gradient too.
     _keeps_old: ClassVar[Literal["all", "some", "none"]] = "some"
+    #: Whether the gradient depends on the old values instead, so that `_let_through` needs them.
+    _is_nonlinear = False
     #: Whether the new values depend on which listed position a row is.
     _by_position = False
     #: Whether, at "scores" or "pattern", it has a value for each key.
@@ -79,7 +97,7 @@ class Edit(ABC):
         if cls is not EachPrompt and any(isinstance(each, PerPrompt) for each in given):
             seed = options.get("seed", arguments[2] if len(arguments) > 2 else None)
             edits = list(_for_each_prompt(cls, arguments, options))
-            return EachPrompt(edits, own_seeds=isinstance(seed, PerPrompt))
+            return EachPrompt(edits, own_seeds=cls.kind == "noise" and isinstance(seed, PerPrompt))
         return super().__new__(cls)
 
     def __init__(
@@ -88,7 +106,7 @@ class Edit(ABC):
         *,
         heads: Selection = None,
         neurons: Selection = None,
-        positions: Selection = None,
+        positions: Positions = None,
         phase: Phase | None = None,
     ) -> None:
         if not isinstance(site, str):
@@ -96,9 +114,14 @@ class Edit(ABC):
         self.site = tidy(site)
         self.heads = None if heads is None else whole_numbers("heads", heads)
         self.neurons = None if neurons is None else whole_numbers("neurons", neurons)
-        self.positions = (
-            None if positions is None else whole_numbers("positions", positions, from_end=True)
-        )
+        self.positions = None if positions is None else checked_positions("positions", positions)
+        #: A region's positions, if they need no prompt, or once the edit is bound to one.
+        self._found: Found | None = None
+        if isinstance(self.positions, slice):
+            from ember.text.regions import absolute, is_absolute
+
+            self._found = absolute(self.positions) if is_absolute(self.positions) else None
+        self._is_absolute = self._found is not None
         if phase is not None:
             one_of("phase", phase, ("prefill", "decode"))
         self.phase = phase
@@ -106,12 +129,17 @@ class Edit(ABC):
             raise EmberError(f"{site} has no heads: only {', '.join(WITH_HEADS)} do")
         if neurons is not None and self.site.stage in BY_KEY:
             raise EmberError(f"{site} has no neurons")
-        self._from_end = [position for position in self.positions or () if position < 0]
+        self._from_end = [position for position in self._listed or () if position < 0]
         if self._from_end and phase == "decode":
             self._refuse(
                 "has a negative position, which is in the prompt and never a generated one. For "
                 "each newest token, leave out positions; for the prompt's end, leave out phase"
             )
+
+    @property
+    def _listed(self) -> list[int] | None:
+        """The positions, if they are a list."""
+        return self.positions if isinstance(self.positions, list) else None
 
     def _refuse(self, problem: str) -> None:
         """Raise for something that ember 0.5.0 let pass, unless one of its files is replayed."""
@@ -136,13 +164,61 @@ class Edit(ABC):
         return {}
 
     def _describe(self) -> Json:
-        return {"kind": self.kind, "site": str(self.site), **self._where(), **self._operand()}
+        from ember.text.regions import described
+
+        where = {k: described(x) if isinstance(x, Region) else x for k, x in self._where().items()}
+        return {"kind": self.kind, "site": str(self.site), **where, **self._operand()}
+
+    def _mark(self) -> Json:
+        """All that decides what it does to a row, beside the tokens up to that row."""
+        found = self._found if self._by_position else None
+        return self._describe() | ({} if found is None else {"rows": found.listed.tolist()})
+
+    def _sites(self, n_layers: int) -> list[str]:
+        return [self.site]
 
     def _is_at(self, site: Site, n_layers: int | None) -> bool:
         return names_site(self.site, site, n_layers)
 
     def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
         """Raise if the edit cannot serve these prompts. Called before they are read."""
+
+    def _regions(self) -> list[Region]:
+        return [self.positions] if isinstance(self.positions, Region) else []
+
+    @property
+    def _reads_prompts(self) -> bool:
+        """Whether a call must ask for `_bound`."""
+        return isinstance(self.positions, Region) and not self.site.encoder
+
+    def _bound(self, text: Text) -> Edit:
+        """The edit for one text, which knows where its region is. Raises if that is empty."""
+        if not isinstance(self.positions, Region):
+            return self
+        from ember.text.regions import find
+
+        found = find(self.positions, text)
+        if self.phase == "prefill" and not len(found.listed):
+            raise EmberError("none of its positions is in the prompt: leave out phase")
+        if self.phase == "decode" and not found.later and text.end > len(text.prompt):
+            raise EmberError("its positions are all in the prompt: leave out phase")
+        if self._is_absolute and not self._by_position:
+            return self
+        own = copy.copy(self)
+        own._found, own._is_absolute = found, False
+        return own
+
+    def _known(self, found: Found | None, name: str) -> Found:
+        if found is None:
+            raise EmberError(
+                f"{self!r} has {name} that depend on the whole prompt, which an encoder or a "
+                "context that is fed in pieces cannot know: count from 0"
+            )
+        return found
+
+    @property
+    def _in_region(self) -> Found:
+        return self._known(self._found, "positions")
 
     def _for(self, number: int) -> Edit | None:
         """The edit that prompt `number` gets."""
@@ -154,11 +230,15 @@ class Edit(ABC):
 
     def _first_position(self, number: int, length: int) -> int:
         """The first position that the edit can change in sequence `number`."""
-        first = min(at + length if at < 0 else at for at in self.positions or [0])
-        return max(first, length if self.phase == "decode" else 0)
+        start = length if self.phase == "decode" else 0
+        if isinstance(self.positions, Region):
+            return self._in_region.first_from(start)
+        return max(min(at + length if at < 0 else at for at in self.positions or [0]), start)
 
     def _alike_until(self, number: int, length: int) -> int:
         """The edit does the same to any two sequences that agree up to the returned position."""
+        if isinstance(self.positions, Region) and not self._is_absolute:
+            return min(self._first_position(number, length), length)
         if self._from_end:
             return max(0, length + min(self._from_end))
         return NEVER if self.phase is None else length
@@ -170,12 +250,18 @@ class Edit(ABC):
     def _listed_rows(self, event: Event) -> NDArray[np.intp]:
         """The rows with the edit's phase and positions, even past the end of its array or run."""
         chosen = np.full(len(event.positions), self.phase in (None, event.phase))
-        if self.positions is not None and chosen.any():
+        if isinstance(self.positions, Region):
+            self._in_region.see(event.positions, event.tokens)
+            chosen &= self._in_region.ranks(event.positions) >= 0
+        elif self.positions is not None and chosen.any():
             chosen = np.isin(self._as_listed(event), self.positions)
         return np.flatnonzero(chosen)
 
     def _as_listed(self, event: Event) -> NDArray[np.int32]:
         """Each row's position: from the prompt's end if the edit lists it so, else absolute."""
+        is_a_tail = isinstance(self.positions, slice) and (self.positions.start or 0) < 0
+        if is_a_tail and event.prompt_lengths is not None:
+            return event.positions - event.prompt_lengths
         if not self._from_end or event.phase == "decode":
             return event.positions
         if event.prompt_lengths is None:
@@ -185,7 +271,7 @@ class Edit(ABC):
             )
         from_end = event.positions - event.prompt_lengths
         is_listed = np.isin(from_end, self._from_end)
-        if self._by_position and np.isin(event.positions[is_listed], self.positions or []).any():
+        if self._by_position and np.isin(event.positions[is_listed], self._listed or []).any():
             raise EmberError(f"{self!r} lists one position twice, from both ends of the prompt")
         return np.where(is_listed, from_end, event.positions)
 
@@ -207,7 +293,7 @@ class Edit(ABC):
         pairs = zip(axes, row_shape, strict=True)
         return np.ix_(rows, *(np.array(chosen) if chosen else np.arange(n) for chosen, n in pairs))
 
-    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
+    def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
         """Carry a gradient back through the edit, in place. See `_keeps_old`."""
         if self._keeps_old == "some":
             self._apply(event, values)
@@ -228,7 +314,10 @@ def _for_each_prompt(
         raise EmberError(f"an edit's PerPrompt arguments must have one length, not {counts}")
     for number in range(counts[0]):
         own = {name: _item(value, number) for name, value in options.items()}
-        if any(_is_empty(own.get(name)) for name in ("positions", "heads", "neurons")):
+        if any(
+            _is_empty(own.get(name))
+            for name in ("positions", "heads", "neurons", "queries", "keys")
+        ):
             yield None
             continue
         try:
@@ -260,6 +349,7 @@ class EachPrompt(Edit):
             raise EmberError("an edit with PerPrompt needs one site, and a position in some prompt")
         super().__init__(min(sites))
         self.edits, self._own_seeds = edits, own_seeds and not is_first_reading()
+        self._is_nonlinear = any(edit._is_nonlinear for edit in self._plain())
 
     def __repr__(self) -> str:
         return f"PerPrompt({brief(self.edits):.200})"
@@ -267,6 +357,9 @@ class EachPrompt(Edit):
     def _operand(self) -> Json:
         seeds = {"own_seeds": True} if self._own_seeds else {}
         return {"edits": [edit and edit._describe() for edit in self.edits]} | seeds
+
+    def _sites(self, n_layers: int) -> list[str]:
+        return self._plain()[0]._sites(n_layers)
 
     def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
         if len(prompts) != len(self.edits):
@@ -304,22 +397,6 @@ class EachPrompt(Edit):
             edit._apply(own, values[rows])
         return self._rows(event)
 
-    def _let_through(self, event: Event, values: NDArray[Any]) -> None:
+    def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
         for edit, rows, own in self._each(event):
-            edit._let_through(own, values[rows])
-
-
-class UniformEdit(Edit):
-    """An edit that is the same for every prompt. A subclass computes the new values."""
-
-    def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
-        index = self._index(rows := self._rows(event), values.shape[1:])
-        if len(rows):
-            at = Matched(event, rows, event.positions[rows], self._as_listed(event)[rows])
-            with np.errstate(over="ignore", invalid="ignore"):
-                values[index] = self._changed(values[index], at, values.shape[1:])
-        return rows
-
-    @abstractmethod
-    def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
-        """What the chosen values become."""
+            edit._let_through(own, values[rows], old and old.of(rows))

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, brief
 from ember.experiments.edit_list import Edits
+from ember.experiments.edits import Old
 from ember.experiments.lineup import AnyExperiment, Lineup, Texts, experiments_in
 from ember.experiments.parts import Part, Place
 from ember.experiments.protocol import Event, Experiment, Outcome
@@ -14,6 +16,7 @@ from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 from ember.readings import is_first_reading
+from ember.text.roles import Role
 
 
 class _Model(Protocol):
@@ -64,6 +67,11 @@ class Job:
         return self._lineup.has_user_code
 
     @property
+    def roles(self) -> list[Role]:
+        """The roles that its edits are for."""
+        return self._lineup.roles
+
+    @property
     def observers(self) -> list[Experiment]:
         """The experiments that gather values: those that only observe, or report at the end."""
         silent = Experiment.on_generation_complete, Edits.on_generation_complete
@@ -108,6 +116,7 @@ class Job:
         prompts: Iterable[Sequence[int]],
         answers: Texts | None = None,
         max_tokens: int | None = None,
+        samples: int = 1,
     ) -> None:
         """Show the experiment all the job's prompts, and refuse edits of positions that they lack.
 
@@ -115,9 +124,10 @@ class Job:
             prompts: The token ids of each. They are read only if there is an experiment.
             answers: For each prompt, the ids that will be read after it.
             max_tokens: If the batches generate, the most tokens for a prompt. If they score, 0.
+            samples: Each prompt is listed so many times in a row, as in `complete_batch`.
         """
         if self._lineup:
-            self._lineup.begin(listed := list(prompts), answers, max_tokens)
+            self._lineup.begin(listed := list(prompts), answers, max_tokens, samples)
             self._prompt_lengths = list(map(len, listed))
 
     def part(
@@ -148,7 +158,7 @@ class Job:
                 Place(number, repeat, start, bos, self._prompt_lengths[number])
                 for (number, repeat, *_), start, bos in windows
             ]
-        return Part(self._experiments, places)
+        return Part(self._lineup.experiments, places)  # Their edits are fitted to the prompts.
 
     def add(self, firings: Iterable[int]) -> None:
         """Add one batch's counts to the job's.
@@ -166,16 +176,24 @@ class Job:
         """
         self._lineup.finish(Outcome(n_tokens, 0, 0))
 
-    def pull_back(self, event: Event, directions: NDArray[Any]) -> bool:
+    def pull_back(
+        self, event: Event, directions: NDArray[Any], values: NDArray[Any] | None = None
+    ) -> bool:
         """Carry directions back through the edits at a site, as a gradient would be carried.
 
         Args:
             event: The site, and the position and prompt of each row.
             directions: [rows, ...], which read the site after its edits. They are changed in place
                 to read it before the edits.
+            values: The site's values before the edits, which `Cap` and an `Add` with `relative`
+                need. The length that such an `Add` scales by counts as a constant.
 
         Returns:
             Whether that was possible. If a user's own experiment may change the site, it is not,
             and `directions` is left undefined.
         """
-        return self._lineup.pull_back(event, directions)
+        if not self._lineup.is_nonlinear_at(event.site):
+            return self._lineup.pull_back(event, directions, None)
+        if values is None:
+            raise EmberError(f"the edits at {event.site} are not linear: give the site's values")
+        return self._lineup.pull_back(event, directions, Old(values.astype(np.float32), True))

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.experiments.edits import BY_KEY, NEVER, Edit
+from ember.experiments.edits import BY_KEY, NEVER, Edit, Old
 from ember.experiments.parts import Part, Place, Places
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
-from ember.experiments.reach import Reach
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
 from ember.row_tokens import RowToken, count_repeats
+from ember.text.roles import Role
 
 if TYPE_CHECKING:
     from ember.experiments.actors import Member, StepReader
@@ -117,6 +117,10 @@ class Lineup:
         return not all(actor.is_built_in for actor in self._actors)
 
     @property
+    def roles(self) -> list[Role]:
+        return [role for actor in self._actors for role in actor.roles]
+
+    @property
     def needs_whole_prompts(self) -> bool:
         return not all(actor.is_orderless for actor in self._actors)
 
@@ -144,7 +148,11 @@ class Lineup:
     # The call's course
 
     def begin(
-        self, prompts: Texts, answers: Texts | None = None, max_tokens: int | None = None
+        self,
+        prompts: Texts,
+        answers: Texts | None = None,
+        max_tokens: int | None = None,
+        samples: int = 1,
     ) -> None:
         """Show the members the prompts, and refuse edits of positions that will not be read.
 
@@ -153,25 +161,35 @@ class Lineup:
             answers: For each prompt, the given ids that follow it.
             max_tokens: If given, so many more tokens may be generated, and each sequence's last
                 token is only predicted. For scoring, it is 0.
+            samples: Each prompt stands so many times in a row. Those count as one prompt for a
+                `PerPrompt` and for noise.
         """
+        for member in self._members:
+            if member.in_job and member.places and samples > 1:
+                member.places = Places(place for place in member.places for _ in range(samples))
         if not (own := [member for member in self._members if not member.in_job]):
             return
-        texts = _joined(prompts, answers)
-        self.begin_sequences(texts if is_first_reading() else prompts)
+        from ember.text.regions import Text
+
+        joined = _joined(prompts, answers)
         if is_first_reading():
-            return
-        pairs = zip(prompts, texts, strict=True)
-        reaches = [Reach(len(prompt), len(text), max_tokens) for prompt, text in pairs]
-        repeats = self.repeats(texts)
-        places = Places(map(Place, range(len(texts)), repeats)) if any(repeats) else None
+            return self.begin_sequences(joined)
+        has_answers = any(map(len, answers or ()))
+        pairs = zip(prompts, answers or [()] * len(prompts), strict=True)
+        texts = [Text(*pair, max_tokens, has_answers) for pair in pairs][::samples]
         for member in own:
-            member.actor.require_positions(prompts, reaches)
+            member.actor.fit_to(texts, samples)
+            member.actor.begin([tuple(prompt) for prompt in prompts])
+        repeats = [count for count in self.repeats(joined[::samples]) for _ in range(samples)]
+        places = Places(map(Place, range(len(joined)), repeats)) if any(repeats) else None
+        for member in own:
             member.places = places
 
     def begin_sequences(self, prompts: Texts) -> None:
         """Only show the prompts. That is for a context, whose sequences may go on in any way."""
         for member in self._members:
             if not member.in_job:
+                member.actor.fit_to(None)
                 member.actor.begin([tuple(prompt) for prompt in prompts])
 
     def repeats(self, texts: Texts) -> list[int]:
@@ -330,11 +348,21 @@ class Lineup:
                         "observation_only"
                     )
 
-    def pull_back(self, event: Event, direction: NDArray[Any]) -> bool:
-        """Carry a gradient back through the members at a site. Returns whether all allow that."""
-        here = [member for member in self._members if event.site in member.sites]
-        for member in reversed(here):
-            member.visit(member.actor.pull_back, event, direction)
+    def is_nonlinear_at(self, site: Site) -> bool:
+        return any(m.actor.is_nonlinear_at(site) for m in self._members if site in m.sites)
+
+    def pull_back(self, event: Event, direction: NDArray[Any], old: Old | None) -> bool:
+        """Carry a gradient back through the members at a site. Returns whether all allow that.
+
+        If the site `is_nonlinear_at`, `old` must have its values before any edit.
+        """
+        here, olds = [member for member in self._members if event.site in member.sites], [old]
+        for member in here[:-1]:
+            olds.append(old := old and old._replace(values=old.values.copy()))
+            if old:
+                member.visit(member.actor.act_again, event, old.values)
+        for member, own in reversed(list(zip(here, olds, strict=False))):
+            member.visit(member.actor.pull_back, event, direction, own)
         return all(member.actor.can_pull_back for member in here)
 
     # For manifests

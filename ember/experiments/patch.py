@@ -10,13 +10,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError
+from ember.errors import EmberError, naming
 from ember.experiments.edits import BY_KEY, Edit, Where
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
+from ember.text.regions import Text, select
+from ember.text.roles import Role
 
 
 @runtime_checkable
@@ -110,7 +112,8 @@ def with_used_rows(described: Any) -> Any:
     if described.get("kind") != Patch.kind:
         return {key: with_used_rows(value) for key, value in described.items()}
     with suppress(AttributeError, EmberError, KeyError, TypeError):  # It is then compared as it is.
-        if used := _Stored.from_json(described["run"]).only(described["positions"]):
+        is_listed = isinstance(positions := described["positions"], list)
+        if is_listed and (used := _Stored.from_json(described["run"]).only(positions)):
             return described | {"run": used.to_json()}
     return described
 
@@ -125,6 +128,7 @@ class Patch(Edit):
         run: A result of `model.run` that captured the site, or a list with one for each prompt.
         **where: `heads`, `neurons`, `positions` and `phase`. See `Where`. A negative position
             counts from the end of the prompt, and in `run` from the end of that run's prompt.
+            A `Role`'s tokens get those that it has in `run`, which must be as many.
     """
 
     kind = "patch"
@@ -153,12 +157,33 @@ class Patch(Edit):
             )
         tokens, held = _shared_tokens(tuple(map(int, run.tokens))), run.captured_positions
         whole = _Stored(tokens, captures, None if held is None else list(held))
-        used = whole.only(self.positions) if self.positions else None
+        if isinstance(self.positions, Role):
+            whole = self._of_role(self.positions, whole, run)
+        used = whole.only(self._listed) if self._listed else None
         #: The run's own arrays, if only some of their rows were copied. Only `whole_runs` reads it.
         self._whole = whole if used else None
         self._run = used or whole._replace(
             captures={at: _shared_copy(values) for at, values in captures.items()}
         )
+
+    def _of_role(self, role: Role, whole: _Stored, run: Captured) -> _Stored:
+        """The run's rows of the role. A stored run has no others."""
+        if isinstance(run, _Stored):
+            return whole
+        with naming(f"the run of {self!r}"):
+            positions = select(role, run.tokens)
+        if (own := whole.only(positions)) is None:
+            raise EmberError(f"{self!r} needs a run that captured all the role's positions")
+        return own
+
+    def _bound(self, text: Text) -> Edit:
+        own = super()._bound(text)
+        if isinstance(self.positions, Role):
+            listed, later, _ = own._in_region
+            n_held = len(self._run.captured_positions or ())
+            if n_held < len(listed) or (n_held > len(listed) and not later):
+                raise EmberError(f"the role has {len(listed)} token(s), but {n_held} in the run")
+        return own
 
     def _shown_operands(self) -> list[str]:
         return [f"<run of {len(self._run.tokens)} token(s)>"] if hasattr(self, "_run") else []
@@ -187,15 +212,19 @@ class Patch(Edit):
             raise EmberError(f"{self!r} has no capture of {event.site}")
         values, length = self._run.captures[event.site], len(self._run.tokens)
         held, found = self._run.held(event.site), {}
-        for row, listed in zip(rows.tolist(), self._as_listed(event)[rows].tolist(), strict=True):
-            if (position := listed + length if listed < 0 else listed) in held:
-                found[row] = values[held.index(position)]
+        row_of, wanted = {at: row for row, at in enumerate(held)}, self._as_listed(event)[rows]
+        if isinstance(self.positions, Role):
+            ranks = self._in_region.ranks(event.positions[rows])
+            wanted = np.append(held, length)[np.minimum(ranks, len(held))]
+        for row, listed in zip(rows.tolist(), wanted.tolist(), strict=True):
+            if (position := listed + length if listed < 0 else listed) in row_of:
+                found[row] = values[row_of[position]]
                 if event.site.stage in BY_KEY and position != event.positions[row]:
                     self._refuse(
                         f"would put the row of position {position} at {event.positions[row]}, "
                         "which sees other keys: use prompts of one length"
                     )
-            elif event.phase == "prefill" or self.positions is not None:
+            elif event.phase == "prefill" or self._listed is not None:
                 has = f"{held[0]} to {held[-1]}" if isinstance(held, range) else held
                 raise EmberError(f"{self!r} has values for positions {has}, but not {listed}")
         return found

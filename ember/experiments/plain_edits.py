@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, finite_number, whole_number
-from ember.experiments.edits import Matched, UniformEdit, Where
+from ember.experiments.edits import Where
 from ember.experiments.per_prompt import PerPrompt
+from ember.experiments.uniform import Matched, UniformEdit
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
@@ -30,7 +31,7 @@ class Zero(UniformEdit):
         site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
         heads: The heads to zero. By default, all.
         neurons: The indices to zero along a row's last axis. By default, all.
-        positions: The token positions. Negative ones count from each prompt's end. By default, all.
+        positions: A list of token positions, a slice or a `Role`. By default, all.
         phase: "prefill" for the prompt alone, or "decode" for generated tokens alone.
     """
 

@@ -1,27 +1,46 @@
-"""Checks, before any work, that the positions which an edit lists exist."""
+"""Fits an edit to a call's prompts, before any work: finds its regions, and checks its lists."""
 
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
-from ember.errors import EmberError
-from ember.experiments.edits import NEVER, Edit
-
-
-class Reach(NamedTuple):
-    """How long a sequence's prompt is, and how far a call can take the sequence."""
-
-    prompt_length: int
-    #: The prompt's tokens and its answer's.
-    n_given: int
-    #: As in `Lineup.begin`.
-    max_tokens: int | None
+from ember.errors import EmberError, naming
+from ember.experiments.edits import NEVER, EachPrompt, Edit
+from ember.text.regions import Text
+from ember.text.roles import Role
 
 
-def require_positions(edit: Edit, number: int, reach: Reach) -> None:
+def bound(edit: Edit, texts: Sequence[Text], samples: int) -> Edit:
+    """The edit for these texts, each of which is so many sequences in a row."""
+    edit._check_prompts([text.prompt for text in texts])
+    varies = isinstance(edit, EachPrompt)
+    if not any(own._reads_prompts for own in edit._plain()) and not (varies and samples > 1):
+        return edit
+    each: list[Edit | None] = []
+    known: dict[Hashable, Edit] = {}  # Without a role, texts of one length share an edit.
+    for number, text in enumerate(texts):
+        if (own := edit._for(number)) and own._reads_prompts:
+            has_role = any(isinstance(region, Role) for region in own._regions())
+            key = own, len(text.prompt), len(text.answer), number if has_role else None
+            if key not in known:
+                with naming(f"{own!r}, for prompt {number}"):
+                    known[key] = own._bound(text)
+            own = known[key]
+        # A thought is followed token by token, so each sample needs an edit of its own.
+        follows = own is not None and any(getattr(x, "part", None) for x in own._regions())
+        given = edit._for(number)
+        each += [
+            own,
+            *(given._bound(text) if follows and given else own for _ in range(1, samples)),
+        ]
+    if not varies and len(set(each)) == 1:
+        return each[0] or edit
+    return EachPrompt(each, isinstance(edit, EachPrompt) and edit._own_seeds) if each else edit
+
+
+def require_positions(edit: Edit, number: int, text: Text) -> None:
     """Raise if the edit lists a position that sequence `number` lacks, or none that is read."""
-    length, n_given, max_tokens = reach
-    n_tokens = n_given + (max_tokens or 0)
+    length, n_tokens, max_tokens = len(text.prompt), text.end, text.max_tokens
     n_read = n_tokens - (max_tokens is not None)
-    if edit.positions is None or (edit.phase == "decode" and n_read <= length):
+    if not isinstance(edit.positions, list) or (edit.phase == "decode" and n_read <= length):
         return
     end = length if edit.phase == "prefill" else n_tokens
     if max_tokens and edit.phase != "prefill" and any(length <= at < end for at in edit.positions):

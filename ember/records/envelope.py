@@ -16,6 +16,7 @@ _Info: Any = file_type(ModelInfo)
 _MEASURES = {
     **dict.fromkeys(("logit_difference", "probability_difference"), ("right", "wrong")),
     **{"log_probability": ("answer",), "loss": (), "kl_divergence": (), "code": ("name",)},
+    "mean_logit": ("positions",),
 }
 _STEPS = {"code": ("name",), "zero-layer-output": ("layer", "stage")}
 
@@ -32,10 +33,27 @@ class Media(Closed):
     rows: _Rows
 
 
+class Message(Closed):
+    """The positions of a message's tokens, as pairs of a start and a stop."""
+
+    role: str
+    text: list[tuple[Index, Index]]
+    thought: list[tuple[Index, Index]]
+    answer: list[tuple[Index, Index]]
+
+
+class Turns(Closed):
+    """Where a chat's messages are among its ids. A prompt has them if a `Role` was used on it."""
+
+    messages: list[Message]
+    ending: Literal["new", "continued", "closed"]
+
+
 class Prompt(Closed):
     text: str
     ids: Annotated[list[Index], _NOT_EMPTY]
     media: Media | UnsetType = UNSET
+    turns: Turns | UnsetType = UNSET
 
 
 class Measure(Closed):
@@ -43,6 +61,7 @@ class Measure(Closed):
     right: list[Index] | UnsetType = UNSET
     wrong: list[Index] | UnsetType = UNSET
     answer: list[Index] | UnsetType = UNSET
+    positions: Annotated[list[Index], _NOT_EMPTY] | UnsetType = UNSET
     name: str | UnsetType = UNSET
 
     def __post_init__(self) -> None:

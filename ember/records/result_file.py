@@ -17,6 +17,7 @@ from ember.records.fields import DamagedResult
 from ember.records.models import Spellings, StoredModel
 from ember.records.origin import Arguments, Origin, Steps
 from ember.row_tokens import GivenRows, RowToken, media_positions
+from ember.text.roles import known_turns, with_turns
 
 FORMAT, FORMAT_VERSION = "ember.result", 2
 
@@ -65,6 +66,8 @@ def _described_prompt(origin: Origin, ids: list[int]) -> Json:
         placed = [token for token in ids if isinstance(token, RowToken)]
         rows = np.stack([token.source.rows()[token.index] for token in placed])
         described["media"] = {"positions": positions, "rows": rows}
+    if turns := known_turns(ids):
+        described["turns"] = turns
     return described
 
 
@@ -93,7 +96,7 @@ def _read_prompt(described: Json, spellings: Spellings, field: str) -> list[int]
             source, rows = GivenRows(rows[: len(group)]), rows[len(group) :]
             for index, at in enumerate(group):
                 ids[at] = RowToken(int(ids[at]), source, index)
-    return ids
+    return with_turns(ids, described.get("turns"))
 
 
 def read_origin(document: Json, path: Path) -> Origin:

@@ -106,7 +106,7 @@ class Divergence(Measure):
         rows = [clean[0] for _, _, clean in cases], [logits[0] for _, logits, _ in cases]
         return list(map(float, divergences(*rows, team)))
 
-    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
+    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles | Floats:
         own, reference = Softmax([logits[0], clean[0]], team).probabilities()
         return np.array([own - reference])
 
@@ -303,13 +303,12 @@ class Reading:
         capture: Iterable[str] = (),
     ) -> Iterator[VariantRun]:
         """`Model.run_variants`, with the logits that the measures need."""
-        reads_prompt = any(each.n_rows > 1 + len(each.continuation) for each in self.measures)
         return model.run_variants(
             prompts,
             variants,
             experiment,
             continuations=[each.continuation for each in self.measures],
-            logits="all" if reads_prompt else "last",
+            logits=max(each.n_rows - len(each.continuation) for each in self.measures),
             tokens=self.ids,
             capture=capture,
         )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
 from ember.api.model import reader_of, team_of
-from ember.api.prompts import Answer, Prompts, is_id
+from ember.api.prompts import Answer, Positions, Prompts, is_id
 from ember.api.reader import Reader
 from ember.errors import brief, check_ids, naming
 from ember.experiments import AnyExperiment, PerPrompt
@@ -31,7 +31,9 @@ from ember.research.measures import (
     Reading,
     Sloped,
 )
+from ember.research.span_measures import Averaged, LossAt, MeanLogit, predicted
 from ember.text.encoded import Encoded
+from ember.text.regions import require_same_roles, select
 
 Token = int | str
 Tokens = Token | Iterable[Token] | PerPrompt[Token]
@@ -39,7 +41,7 @@ TokenSet = Iterable[Token] | PerPrompt[Iterable[Token]]
 
 _DIFFERENCE, _DIVERGENCE = "logit difference", "KL divergence"
 _LOG_PROBABILITY, _LOSS = "log-probability", "loss"
-_PROBABILITIES = "probability difference"
+_PROBABILITIES, _MEAN_LOGIT = "probability difference", "mean logit"
 #: The name of a user's function, or of a list of metrics.
 UNNAMED = "metric"
 
@@ -53,10 +55,15 @@ class Metric:
     _answers: tuple[list[Any], ...] = ()
     #: Whether the one answer was a flat list of ids, which may have been meant one for each prompt.
     _is_flat: bool = False
+    #: The positions that it is a mean over: one item for all prompts, or one for each.
+    _positions: tuple[Any, ...] = ()
+    #: Whether it reads the row before each of those, where that position's token is predicted.
+    _is_predicting: bool = False
 
     def __repr__(self) -> str:
         answers = " against ".join(map(brief, self._answers))
-        return f"<Metric: {self.name} of {answers}>" if answers else f"<Metric: {self.name}>"
+        at = f" at {', '.join(map(brief, self._positions)):.200}" if self._positions else ""
+        return f"<Metric: {self.name}{' of ' if answers else ''}{answers}{at}>"
 
     def __call__(
         self,
@@ -84,16 +91,14 @@ class Metric:
             raise EmberError("a prompt and an experiment go with a model: metric(model, prompt)")
         logits, tokens = _logits_of(subject), subject.tokens if isinstance(subject, Run) else []
         model = subject.model if isinstance(subject, Run) and model is None else model
-        if self.name == _LOSS and len(logits) != len(tokens):
-            raise EmberError('the loss needs a run that was made with logits="all"')
+        if (self.name == _LOSS or self._positions) and len(logits) != len(tokens):
+            raise EmberError(f'this {self.name} needs a run that was made with logits="all"')
         [measure] = self._measures(model, [tokens], logits.shape[1])
         if measure.continuation:
             raise EmberError("a run has not read this many-token answer: use metric(model, prompt)")
         if self.name == _DIVERGENCE and clean is None:
             raise EmberError("a KL divergence needs the run to compare with: give clean=")
-        reference = logits if clean is None else _logits_of(clean)
-        if reference.shape[1] != logits.shape[1]:
-            raise EmberError("the clean logits are of another vocabulary")
+        reference = logits if clean is None else _reference(clean, measure, tokens, logits.shape[1])
         return Reading([measure], None).value(0, logits, reference)
 
     def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
@@ -106,9 +111,10 @@ class Metric:
             raise EmberError("clean= goes with kl_divergence, which has no gradient without it")
         if clean is None:
             return [Sloped(measure, None) for measure in measures]
-        each = list(map(_logits_of, _for_each("clean runs", list(clean), len(prompts))))
-        if any(logits.shape[1] != model.info.vocab_size for logits in each):
-            raise EmberError("the clean logits are of another vocabulary")
+        cases = zip(
+            _for_each("clean runs", list(clean), len(prompts)), measures, prompts, strict=True
+        )
+        each = (_reference(*case, model.info.vocab_size) for case in cases)
         return list(map(Sloped, measures, each))
 
     def _of_each(self, n_prompts: int) -> list[list[list[Any]]]:
@@ -141,7 +147,7 @@ class Metric:
             for column, side in zip(columns, sides, strict=True):
                 own = list(islice(answers, len(side)))
                 column.append(own if self.name == _PROBABILITIES else own[0])
-        return ids, Metric(self.name, columns)
+        return ids, replace(self, _answers=columns, _is_flat=False)
 
     def _after_ids(self, model: Model | None, prompts: list[list[int]]) -> Metric:
         """This metric with ids for answers, after prompts that cannot change. They may be empty."""
@@ -163,6 +169,25 @@ class Metric:
 
     def _measures(
         self, model: Model | None, prompts: list[list[int]], vocab_size: int = 0
+    ) -> list[Measure]:
+        if not self._positions:
+            return self._plain_measures(model, prompts, vocab_size)
+        each, measures = _for_each("positions", self._positions, len(prompts)), list[Measure]()
+        is_own = self.name in (_LOSS, _MEAN_LOGIT)
+        plain = [] if is_own else self._plain_measures(model, prompts, vocab_size)
+        for number, (given, ids) in enumerate(zip(each, prompts, strict=True)):
+            with naming(f"the {self.name} of prompt {number}"):
+                chosen = select(given, ids)
+                if is_own:
+                    measures.append((LossAt if self.name == _LOSS else MeanLogit).of(ids, chosen))
+                    continue
+                if self._is_predicting:
+                    chosen = [at - 1 for at in predicted(ids, chosen)]
+                measures.append(Averaged.of(plain[number], len(ids), chosen))
+        return measures
+
+    def _plain_measures(
+        self, model: Model | None, prompts: list[list[int]], vocab_size: int
     ) -> list[Measure]:
         if self.name == _LOSS:
             return list(map(Loss.of_prompt, prompts))
@@ -204,6 +229,29 @@ def _logits_of(given: object) -> Floats:
     return logits
 
 
+def _reference(clean: object, measure: Measure, prompt: list[int], vocab_size: int) -> Floats:
+    """The logits that a KL divergence compares with. Their last rows are the measure's."""
+    logits = _logits_of(clean)
+    if logits.shape[1] != vocab_size:
+        raise EmberError("the clean logits are of another vocabulary")
+    if isinstance(measure, Averaged) and len(logits) != len(prompt):
+        tail = slice(1 - measure.n_rows or len(prompt), None)
+        ends_alike = isinstance(clean, Run) and clean.tokens[tail] == prompt[tail]
+        if len(logits) < measure.n_rows or not (ends_alike or measure.n_rows == 1):
+            raise EmberError(
+                'the clean run must be made with logits="all", and either be as long as the prompt '
+                "or end in the same tokens from the metric's positions on"
+            )
+    return logits
+
+
+def _each_of(positions: Positions) -> tuple[Any, ...]:
+    if positions is None:
+        return ()
+    each = positions.values if isinstance(positions, PerPrompt) else [positions]
+    return tuple(list(own) if isinstance(own, Iterator) else own for own in each)
+
+
 def _listed(given: object) -> list[Any]:
     if isinstance(given, PerPrompt):
         return list(given.values)
@@ -211,13 +259,13 @@ def _listed(given: object) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not is_one else [given]
 
 
-def logit_difference(right: Tokens, wrong: Tokens) -> Metric:
+def logit_difference(right: Tokens, wrong: Tokens, positions: Positions = None) -> Metric:
     """The right token's logit minus the wrong one's, at the prompt's last position.
 
     Give one of each, or a list with one for each prompt. A token is an id, or text such as "Mary"
-    that is a single token after the prompt.
+    that is a single token after the prompt. With `positions`, it is the mean over those.
     """
-    return Metric(_DIFFERENCE, (_listed(right), _listed(wrong)))
+    return Metric(_DIFFERENCE, (_listed(right), _listed(wrong)), False, _each_of(positions))
 
 
 def log_probability(answer: Answer | Iterable[Answer] | PerPrompt[Answer]) -> Metric:
@@ -230,30 +278,52 @@ def log_probability(answer: Answer | Iterable[Answer] | PerPrompt[Answer]) -> Me
     return Metric(_LOG_PROBABILITY, ([answers] if is_flat else answers,), is_flat)
 
 
-def probability_difference(right: TokenSet, wrong: TokenSet) -> Metric:
+def probability_difference(right: TokenSet, wrong: TokenSet, positions: Positions = None) -> Metric:
     """The probability of any of the `right` tokens, minus that of any of the `wrong` ones.
 
-    Each side is a list of tokens for all prompts, or a PerPrompt of such lists.
+    Each side is a list of tokens for all prompts, or a PerPrompt of such lists. With `positions`,
+    it is the mean over those, and otherwise at the prompt's last.
     """
     sides = (side.values if isinstance(side, PerPrompt) else [side] for side in (right, wrong))
-    return Metric(_PROBABILITIES, tuple(list(map(_listed, side)) for side in sides))
+    answers = tuple(list(map(_listed, side)) for side in sides)
+    return Metric(_PROBABILITIES, answers, False, _each_of(positions))
 
 
-def loss() -> Metric:
-    """The mean negative log-probability of each of the prompt's tokens but the first, in nats."""
-    return Metric(_LOSS)
+def loss(positions: Positions = None) -> Metric:
+    """The mean negative log-probability of each of the prompt's tokens but the first, in nats.
+
+    With `positions`, such as `Role("assistant")`, only the tokens there are scored.
+    """
+    return Metric(_LOSS, _positions=_each_of(positions))
 
 
-def kl_divergence() -> Metric:
-    """KL(clean || changed) at the prompt's last position, in nats, over the whole vocabulary."""
-    return Metric(_DIVERGENCE)
+def mean_logit(positions: Positions = None) -> Metric:
+    """The mean logit that the prompt's own tokens get, each less the mean of the vocabulary's.
+
+    It scores the tokens that `loss` does, with the same `positions`. Unlike the loss it is a sum of
+    parts, so `direct_attribution` can split it.
+    """
+    return Metric(_MEAN_LOGIT, _positions=_each_of(positions) or (slice(None),))
+
+
+def kl_divergence(positions: Positions = None, *, predicting: Positions = None) -> Metric:
+    """KL(clean || changed) at the prompt's last position, in nats, over the whole vocabulary.
+
+    With `positions`, it is the mean over those, each of which predicts the token after it. With
+    `predicting`, it is the mean over the positions that predict these: `Role("assistant")` then
+    includes the choice of a reply's first token.
+    """
+    if positions is not None and predicting is not None:
+        raise EmberError("give a KL divergence positions or predicting, not both")
+    chosen = _each_of(positions) or _each_of(predicting)
+    return Metric(_DIVERGENCE, _positions=chosen, _is_predicting=predicting is not None)
 
 
 def rebuilt_metric(described: Json) -> AnyMetric:
     """The metric whose `name` and measures a file holds."""
     entries = described["by_prompt"]
-    kinds = {each["kind"] for each in entries}
-    if "code" in kinds:
+    kinds = {(each["kind"], "positions" in each) for each in entries}
+    if ("code", False) in kinds:
         raise EmberError("the metric is a function of yours, which is never stored")
     if described["name"] == UNNAMED or len(kinds) > 1:
         return [_of_one_kind([each]) for each in entries]
@@ -264,12 +334,15 @@ def _of_one_kind(entries: list[Json]) -> Metric:
     kind = entries[0]["kind"]
     if kind == "log_probability":
         return log_probability(PerPrompt(each["answer"] for each in entries))
-    if kind in ("loss", "kl_divergence"):
-        return loss() if kind == "loss" else kl_divergence()
+    at = PerPrompt(each["positions"] for each in entries) if "positions" in entries[0] else None
+    if kind == "kl_divergence":
+        return kl_divergence(at)
+    if kind in ("loss", "mean_logit"):
+        return loss(at) if kind == "loss" else mean_logit(at)
     right, wrong = ([each[side] for each in entries] for side in ("right", "wrong"))
     if kind == "probability_difference":
-        return probability_difference(PerPrompt(right), PerPrompt(wrong))
-    return logit_difference([token for [token] in right], [token for [token] in wrong])
+        return probability_difference(PerPrompt(right), PerPrompt(wrong), at)
+    return logit_difference([token for [token] in right], [token for [token] in wrong], at)
 
 
 def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
@@ -281,7 +354,7 @@ def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
 def _one_for_each(metric: AnyMetric, n_prompts: int) -> list[Metric | Function]:
     listed: list[Any] = list(metric) if isinstance(metric, Sequence) else [metric]
     makers = logit_difference, probability_difference, log_probability, loss, kl_divergence
-    if not all(callable(each) and each not in makers for each in listed):
+    if not all(callable(each) and each not in (*makers, mean_logit) for each in listed):
         raise EmberError(
             "a metric is logit_difference(...), log_probability(...), loss(), kl_divergence(), a "
             f"function of the last logits, or a list with one for each prompt, not {metric!r}"
@@ -318,9 +391,11 @@ def answered_pairs(
     """As `answered`, for pairs. The answers follow the clean prompts."""
     reader = reader_of(model)
     ids, metric = _read(model, reader.pairs(clean, corrupt), metric)
-    for number, pair in enumerate(ids):
+    for number, (pair, own) in enumerate(zip(ids, _one_for_each(metric, len(ids)), strict=True)):
         with naming(f"pair {number}"):
             reader.require_pair(*pair)
+            if isinstance(own, Metric):
+                require_same_roles(own._positions[number:][:1] or own._positions, *pair)
     return [good for good, _ in ids], [bad for _, bad in ids], metric
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
+import numpy as np
+
 from ember.backends.capacity import claim_memory, how_many
 from ember.backends.protocol import PASS_ROWS, Backend
 from ember.backends.schedule import Extent, Look
 from ember.errors import EmberError
+from ember.experiments.edits import Old
 from ember.experiments.lineup import Lineup
 from ember.plan.ops.op import Rule
 from ember.plan.plan import Plan
@@ -39,6 +42,14 @@ class _Backward(Listener):
         self._seed, self._lineup, self._columns = seed, lineup, columns
         self._edited = {undoing(site): site for site in edited}
         self.stops = frozenset([SEED, *self._edited])
+        self._nonlinear = set(filter(lineup.is_nonlinear_at, self._edited.values()))
+        #: For this pass, the values that those sites had before their edits, in all rows.
+        self._old: dict[Site, Floats] = {}
+
+    def after_edit(self, rows: PassRows, look: Look, before: Floats, after: Floats) -> None:
+        if look.site in self._nonlinear:
+            old = self._old[look.site] = np.zeros((len(rows.tokens), *before.shape[1:]), np.float32)
+            old[slice(None) if look.extent is Extent.ALL else rows.rows.chosen] = before
 
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
         if look.site == SEED:
@@ -49,8 +60,10 @@ class _Backward(Listener):
                     values[own] = 0
                     values[own, self._columns] = read
         elif look.site in self._edited:
-            event = rows.event(self._edited[look.site], look.extent is Extent.ALL)
-            self._lineup.pull_back(event, values)
+            site, all_rows, old = self._edited[look.site], look.extent is Extent.ALL, None
+            if site in self._nonlinear:
+                old = Old(self._old.pop(site)).of(slice(None) if all_rows else rows.rows.chosen)
+            self._lineup.pull_back(rows.event(site, all_rows), values, old)
         return look.site in self.stops
 
 
@@ -96,6 +109,9 @@ def run_gradients(
             gradients = Captures(plan, list(map(gradient_at, sites)))
             call.listeners += [_Backward(seed, lineup, on_the_way, columns), gradients]
             n_bytes = session.row_bytes(plan, call.request(spans, False), longest, chosen)
+            n_bytes += sum(
+                4 * plan.at[x].out.width for x in on_the_way if lineup.is_nonlinear_at(x)
+            )
             return call, gradients, n_bytes + int(_SEED_COPIES * 4 * plan.output.width * chosen)
 
         call, gradients, row_bytes = prepared(plan)

@@ -90,6 +90,11 @@ class Captures(Listener):
             self._pieces[site][number].append(copy)
         self._team = rows.team
 
+    def fork(self, source: int, target: int) -> None:
+        """Give a sequence the rows that another has so far."""
+        for by_number in self._pieces.values():
+            by_number[target] = [piece.copy() for piece in by_number[source]]
+
     def take(self, number: int, n_positions: int) -> dict[Site, Floats]:
         """One sequence's values, which are then forgotten. A pattern gets `n_positions` keys."""
         found = {}

@@ -17,7 +17,7 @@ LOGITS = ("last", "all", "none")
 
 # What it costs to share a prefix, counted in rows. The prefix needs a pass of its own, which reads
 # all the weights again, and each span that forks from it copies a page of the cache.
-_PASS_COST, _FORK_COST = 8, 2
+PASS_COST, _FORK_COST = 8, 2
 
 
 @dataclass(eq=False)
@@ -158,7 +158,7 @@ def _grow(roots: list[Branch], spans: list[Span], in_common: list[int]) -> None:
                 siblings.append(Branch([spans[first]], start, spans[first].end, []))
             continue
         end, n_others = min(in_common[first : last - 1]), last - first - 1
-        if n_others * (end - start) > _PASS_COST + n_others * _FORK_COST:
+        if n_others * (end - start) > PASS_COST + n_others * _FORK_COST:
             siblings.append(Branch(spans[first:last], start, end, []))
             siblings, start = siblings[-1].children, end
         cuts = [first, *(i + 1 for i in range(first, last - 1) if in_common[i] == end), last]

@@ -31,6 +31,7 @@ from ember.runtime.edit_log import changed_rows
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
+from ember.text.roles import in_place_of
 
 _TOGETHER = 64  # The most variants in a pass.
 _PAGE = 64  # The positions in a page of the cache. A fork copies those before its start.
@@ -207,7 +208,7 @@ class Variants:
     def run(self) -> Iterator[VariantLogits]:
         """The prompts' own logits come first, and then the variants' in any order."""
         lineups = self._background, *self._variants
-        prompts = [span.tokens[: span.prompt_length] for span in self._prompts]
+        prompts = [in_place_of(x.tokens, x.tokens[: x.prompt_length]) for x in self._prompts]
         answers = [span.tokens[span.prompt_length :] for span in self._prompts]
         for lineup in lineups:
             lineup.begin(prompts, answers)

@@ -7,9 +7,10 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from ember.errors import EmberError, indices_in, whole_number
+from ember.errors import EmberError, whole_number
 from ember.row_tokens import shared_length
 from ember.text.contents import Messages, new_mark, role_of
+from ember.text.roles import in_place_of
 from ember.text.tokenizer import Tokenizer
 from ember.text.words import cuts_a_word, in_a_word
 
@@ -37,6 +38,8 @@ class Chat(NamedTuple):
     new_turn: bool
     #: See `Reader.unthinking`.
     unthinking: str
+    #: Whether it ends in the last message's text, which the model goes on with.
+    is_continued: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,11 @@ class Encoded:
     #: The text that was tokenized, if the prompt was a text.
     typed: str | None = None
     chat: Chat | None = None
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The ids without any answer's. A chat's know its turns."""
+        return in_place_of(self.ids, self.ids[: self.prompt_length])
 
     @property
     def ends_in_text(self) -> bool:
@@ -75,9 +83,14 @@ class Encoded:
         return self.typed.encode(), [(0, 0)] * n_added + spans, n_added
 
     @property
+    def spelled(self) -> bytes:
+        """The bytes of `text`."""
+        return self._bytes[0]
+
+    @property
     def text(self) -> str:
         """What was typed, or else what the ids spell. In a chat, that has the template's text."""
-        return self._bytes[0].decode(errors="replace")
+        return self.spelled.decode(errors="replace")
 
     @property
     def offsets(self) -> list[tuple[int, int]]:
@@ -96,8 +109,8 @@ class Encoded:
         if self.chat is not None:
             parts = [
                 Part(role_of(self.chat.messages[number]), range(own[0], own[-1] + 1))
-                for number, start, end in self._passages
-                if (own := self._tokens_at(start, end))
+                for number, start, end in self.passages
+                if (own := self.tokens_at(start, end))
             ]
         if self.prompt_length < len(self.ids):
             parts.append(Part("answer", range(self.prompt_length, len(self.ids))))
@@ -113,11 +126,13 @@ class Encoded:
         except EmberError:  # Some templates take no second reply in a row.
             return ""
         before = b"".join(self.get_tokenizer().token_bytes(ids)).removesuffix(mark.encode())
-        return " " if before == self._bytes[0] + b" " else ""
+        return " " if before == self.spelled + b" " else ""
 
     def select(self, positions: object) -> list[int]:
-        """Positions counted from 0. Negative ones count from the prompt's end."""
-        return indices_in("position", positions, self.prompt_length)
+        """Any positions in the prompt, counted from 0."""
+        from ember.text.regions import select
+
+        return select(positions, self.prompt_ids)
 
     def refuse_first_position(self, positions: Sequence[int], taken_for: str) -> None:
         """Refuse to let the row of position 0 stand for a word or for a prompt."""
@@ -157,9 +172,9 @@ class Encoded:
         """
         if not isinstance(text, str) or not text:
             raise EmberError(f"expected some text to find, not {text!r}")
-        scopes = [[(s, e) for number, s, e in self._passages if number >= (from_message or 0)]]
+        scopes = [[(s, e) for number, s, e in self.passages if number >= (from_message or 0)]]
         if from_message is None or self.chat is None:
-            scopes.append([(0, len(self._bytes[0]))])
+            scopes.append([(0, len(self.spelled))])
         found = [
             [each for span in scope for each in self._matches(text, *span)] for scope in scopes
         ]
@@ -167,7 +182,7 @@ class Encoded:
             if whole := [span for span, is_whole in matches if is_whole]:
                 return [self._place(text, span, word_parts) for span in whole]
         if not any(found):
-            searched = b" ".join(self._bytes[0][slice(*span)] for span in scopes[-1])
+            searched = b" ".join(self.spelled[slice(*span)] for span in scopes[-1])
             raise EmberError(
                 f"{text!r} is not in the prompt {searched.decode(errors='replace')!r:.200}"
             )
@@ -177,7 +192,7 @@ class Encoded:
 
     def _matches(self, text: str, start: int, end: int) -> Iterator[tuple[tuple[int, int], bool]]:
         """Each span of `text` among these bytes, and whether it cuts no word."""
-        searched = self._bytes[0][start:end].decode(errors="surrogateescape")
+        searched = self.spelled[start:end].decode(errors="surrogateescape")
         if text[0] == " " != searched[:1] and self._follows_a_space(start):
             searched, start = f" {searched}", start - 1
         whole_until = 0
@@ -192,24 +207,24 @@ class Encoded:
     def _follows_a_space(self, at: int) -> bool:
         """Whether a template or SentencePiece has put a space before the text at this byte."""
         if at:
-            return self._bytes[0][at - 1 : at] == b" "
+            return self.spelled[at - 1 : at] == b" "
         first = self.ids[self.n_added : self.n_added + 1]
         return b"".join(self.get_tokenizer().token_bytes(first)).startswith(b" ")
 
-    def _tokens_at(self, start: int, end: int) -> list[int]:
+    def tokens_at(self, start: int, end: int) -> list[int]:
         return [i for i, (first, last) in enumerate(self.offsets) if first < end and start < last]
 
     def _place(self, text: str, span: tuple[int, int], word_parts: bool) -> Place:
-        if not (own := self._tokens_at(*span)):
+        if not (own := self.tokens_at(*span)):
             raise EmberError(f"no token covers {text!r}")
-        whole, first, last = self._bytes[0], self.offsets[own[0]][0], self.offsets[own[-1]][1]
+        whole, first, last = self.spelled, self.offsets[own[0]][0], self.offsets[own[-1]][1]
         beside = (whole[first : span[0]] + whole[span[1] : last]).decode(errors="ignore")
         if in_a_word(beside) and not word_parts:
             raise _only_a_part(text, f"the tokens {whole[first:last].decode(errors='replace')!r}")
         return Place(span, own)
 
     @cached_property
-    def _passages(self) -> list[tuple[int, int, int]]:
+    def passages(self) -> list[tuple[int, int, int]]:
         """For each text in a chat's messages: the message's number, and the text's bytes.
 
         The chat is rendered again with a mark for each text, which shows the template's own text.

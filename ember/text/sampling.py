@@ -78,6 +78,8 @@ class SamplerChain:
         self._steps: tuple[_Step, ...] = ()
         self._constraint: Constraint | None = None
         self._keeps_seed = False
+        #: For the replay of a batch, each prompt's seed.
+        self._seeds: Sequence[int] = ()
 
     def __repr__(self) -> str:
         calls = [f"SamplerChain(seed={self.seed})"]
@@ -221,6 +223,13 @@ def with_one_seed(chain: SamplerChain, seed: int | None = None) -> SamplerChain:
     return fixed
 
 
+def with_seeds(chain: SamplerChain, seeds: Sequence[int]) -> SamplerChain:
+    """A chain that starts each prompt of a batch from its own seed."""
+    fixed = copy.copy(chain)
+    fixed._seeds = seeds
+    return fixed
+
+
 def _meaning(token: int) -> Hashable:
     """Two images have the same ids, so a placeholder counts as the row that it stands for."""
     if not isinstance(token, RowToken):
@@ -231,10 +240,14 @@ def _meaning(token: int) -> Hashable:
 
 def chains_for(chain: SamplerChain | None, prompts: list[list[int]]) -> list[SamplerChain | None]:
     """The chain for each prompt of a batch. Each repeat of a prompt is a draw of its own."""
+    if isinstance(chain, SamplerChain) and chain._seeds:
+        return [with_one_seed(chain, seed) for seed in chain._seeds]
     chains = [chain] * len(prompts)
     if not isinstance(chain, SamplerChain) or chain.seed is None or chain._keeps_seed:
         return chains
-    for number, repeat in enumerate(count_repeats(tuple(map(_meaning, ids)) for ids in prompts)):
+    meanings = {id(ids): ids for ids in prompts}  # A prompt's samples are one list.
+    keys = {key: tuple(map(_meaning, ids)) for key, ids in meanings.items()}
+    for number, repeat in enumerate(count_repeats(keys[id(ids)] for ids in prompts)):
         if repeat:
             # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
             digest = hashlib.sha256(f"{chain.seed} {repeat}".encode()).digest()

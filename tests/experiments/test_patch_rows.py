@@ -74,9 +74,10 @@ def test_files_with_whole_runs_replay(model, tmp_path):
         ("Scale", "factor"),
         ("Noise", "scale seed"),
         ("Patch", "run"),
-        ("Add", "array axes"),
+        ("Add", "array axes relative"),
+        ("Cap", "array ceiling axes"),
         ("Replace", "array axes at_first"),
-        ("ProjectOut", "array axes subspace"),
+        ("ProjectOut", "array axes subspace fraction"),
     ],
 )
 def test_every_edit_shows_its_real_signature(name, own):

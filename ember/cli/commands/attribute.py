@@ -8,7 +8,7 @@ from ember.research import direct_attribution
 
 def main(argv: list[str]) -> None:
     parser = JobParser("ember attribute", __doc__, direct_attribution)
-    cases.add_flags(parser, "prompt", metrics=["logit-difference"])
+    cases.add_flags(parser, "prompt", metrics=["logit-difference", "mean-logit"])
     reports.add_flags(parser)
     args = parser.parse_args(argv)
     model, [prompts], metric = cases.load(parser, args)

@@ -8,7 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ember
-from ember.cli.arguments import Parser, at_least, checked, index_list, note, site_list
+from ember.cli.arguments import (
+    Parser,
+    at_least,
+    checked,
+    index_list,
+    note,
+    position_list,
+    site_list,
+)
 from ember.cli.flags import experiments, jobs, models, prompts
 from ember.convert.sources import is_checkpoint
 from ember.errors import EmberError
@@ -64,6 +72,8 @@ def _parser() -> Parser:
     add("--sites", type=site_list, action="extend", metavar="LIST", help=about)
     about = f"{', '.join(POSITIONS)} (default: prompt_final)"
     add("--token-position", choices=POSITIONS, metavar="WHICH", help=about)
+    about = "such as assistant or 3:. Their mean is kept, unless --token-position is given"
+    add("--positions", type=checked(position_list), metavar="LIST", help=about)
     add("--word-field", metavar="NAME", help="the field with the word to find (default: word)")
     about = "accept a word that is found only inside another"
     add("--word-parts", action=argparse.BooleanOptionalAction, help=about)

@@ -6,21 +6,21 @@ That is what the model would predict if it stopped at each layer.
 from itertools import groupby
 
 from ember.cli import reports
-from ember.cli.arguments import checked, index_list
+from ember.cli.arguments import checked, position_list
 from ember.cli.flags import prompts
 from ember.cli.flags.jobs import JobParser
 from ember.display.tables import Table
 from ember.research import logit_lens
 
 
-def _positions(text: str) -> str | list[int]:
-    return word if (word := text.strip().lower()) in ("last", "all") else index_list(text)
+def _positions(text: str) -> object:
+    return word if (word := text.strip().lower()) in ("last", "all") else position_list(text)
 
 
 def main(argv: list[str]) -> None:
     parser = JobParser("ember lens", __doc__, logit_lens, is_long=False)
     prompts.add_any_prompt(parser)
-    about = "last, all, or a list such as 3,5-8,-1"
+    about = "last, all, a list such as 3,5-8,-1, a slice such as 3:, or a role such as user"
     parser.add("--positions", about, type=checked(_positions), metavar="LIST")
     reports.add_flags(parser, top=5, listed="tokens in each cell")
     args = parser.parse_args(argv)

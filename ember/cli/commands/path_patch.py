@@ -11,6 +11,8 @@ from ember.cli.arguments import checked, number_list
 from ember.cli.flags import cases
 from ember.cli.flags.jobs import JobParser
 from ember.research import path_patch
+from ember.text.regions import spelled
+from ember.text.roles import Region
 
 
 def _receiver(text: str) -> str | tuple[str, list[int]]:
@@ -34,5 +36,9 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     model, (clean, corrupt), metric = cases.load(parser, args)
     found = path_patch(model, clean, corrupt, metric=metric, **parser.options(args, model))
-    more = {"positions": args.positions, "change": found.change}
+    given = args.positions
+    more = {
+        "positions": spelled(given) if isinstance(given, Region) else given,
+        "change": found.change,
+    }
     reports.finish(args, model, found, lambda: more)

@@ -15,7 +15,7 @@ from ember.formats.rows import Row
 from ember.research import Saliency, integrated_gradients, saliency
 
 _INTEGRATED = "integrated_gradients"
-_METRICS = ("logit-difference", "probability-difference", "log-probability", "loss")
+_METRICS = ("logit-difference", "probability-difference", "log-probability", "loss", "mean-logit")
 
 
 def _with_baseline(row: Row, shared: str | None) -> Row:

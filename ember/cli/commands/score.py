@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     model = reports.load(args)
     if args.exact_answers and continuation is not None:
         read = reader_of(model).one(prompt, continuation, exact=True, any_length=True)
-        prompt, continuation = read.ids[: read.prompt_length], read.ids[read.prompt_length :]
+        prompt, continuation = read.prompt_ids, read.ids[read.prompt_length :]
     args.experiment = experiment = experiments.experiment_of(args, model)
     score = model.score(
         prompt, experiment, continuation=continuation, window=args.window, stride=args.stride

@@ -12,7 +12,15 @@ from pathlib import Path
 import ember
 from ember.api.model import reader_of
 from ember.cli import reports
-from ember.cli.arguments import Parser, at_least, checked, index_list, note, output_file
+from ember.cli.arguments import (
+    Parser,
+    at_least,
+    checked,
+    index_list,
+    note,
+    output_file,
+    position_list,
+)
 from ember.cli.flags import prompts, sampling
 from ember.display import Table
 from ember.errors import EmberError, finite_number, indices_in
@@ -40,6 +48,8 @@ def _parser() -> Parser:
     add("--vector", type=Path, metavar="FILE", help="a control-vector GGUF, such as llama.cpp's")
     about = "such as 6 or 10-14 (default: the middle one, or all of a file's)"
     add("--layers", type=checked(index_list), metavar="LIST", help=about)
+    about = "each prompt's mean is over these, such as assistant or 3: (default: its last)"
+    add("--positions", type=checked(position_list), metavar="LIST", help=about)
     about = "write the vector as a control-vector GGUF"
     add("--save-vector", type=output_file(".gguf"), metavar="FILE", help=about)
     group = parser.add_argument_group("generation")
@@ -63,7 +73,9 @@ def _vector(args: argparse.Namespace, model: ember.Model) -> ControlVector:
     if args.input:
         rows = list(read_rows(args.input, _SIDES, args.input_format))
     sides = [[reader.row(row, side, form).ids for row in rows] for side in _SIDES]
-    return steering_vector(model, sides[0], sides[1], args.layers, progress=True)
+    return steering_vector(
+        model, sides[0], sides[1], args.layers, positions=args.positions, progress=True
+    )
 
 
 def _print_side_by_side(texts: dict[str, str]) -> None:
@@ -93,6 +105,8 @@ def main(argv: list[str]) -> None:
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
     if not args.input:
         parser.forbid(args, "--input-format", "needs --input")
+    if args.vector:
+        parser.forbid(args, "--positions", "says how a vector is made, and --vector loads one")
     if text is None:
         generating = f"--strengths --max-tokens {sampling.STEPS} --temperature"
         parser.forbid(args, generating, "needs a prompt: the saved vector has strength 1")

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import ember
 from ember import research
@@ -13,7 +14,7 @@ from ember.api.model import reader_of
 from ember.api.prompts import Answer
 from ember.api.reader import Reader
 from ember.cli import reports
-from ember.cli.arguments import Parser, note
+from ember.cli.arguments import Parser, checked, note, position_list
 from ember.cli.flags import prompts
 from ember.errors import is_many, naming
 from ember.experiments import PerPrompt
@@ -28,6 +29,7 @@ _METRICS: dict[str, tuple[Callable[..., research.Metric], tuple[str, ...]]] = {
     "probability-difference": (research.probability_difference, _ANSWERS),
     "log-probability": (research.log_probability, ("right",)),
     "loss": (research.loss, ()),
+    "mean-logit": (research.mean_logit, ()),
     "kl": (research.kl_divergence, ()),
 }
 _SET_MEMBER = re.compile(r"[^\s,]+")
@@ -54,6 +56,11 @@ def add_flags(parser: Parser, *fields: str, metrics: Sequence[str] = tuple(_METR
     if len(metrics) > 1:
         about = f"{', '.join(metrics)} (default: the first)"
         add("--metric", choices=metrics, metavar="NAME", help=about)
+    listed: dict[str, Any] = {"type": checked(position_list), "metavar": "LIST"}
+    about = "take the metric's mean over these positions, such as assistant or 3:"
+    add("--metric-positions", help=about, **listed)
+    if "kl" in metrics:
+        add("--predicting", help="for kl: over the positions that predict these", **listed)
     parser.set_defaults(metric=metrics[0], fields=fields)
 
 
@@ -69,6 +76,8 @@ def given_rows(parser: Parser, args: argparse.Namespace) -> list[Row]:
         parser.error(f"give either --input FILE or all of --{', --'.join(needed)}")
     unread = [f"--{name}" for name in _ANSWERS if name not in needed]
     unread += [] if _answer_fields(args) else ["--exact-answers"]
+    unread += ["--metric-positions"] if args.metric == "log-probability" else []
+    unread += ["--predicting"] if "predicting" in args and args.metric != "kl" else []
     parser.forbid(args, " ".join(unread), f"is not read by --metric {args.metric}")
     if args.input:
         return list(read_rows(args.input, needed, args.input_format))
@@ -116,7 +125,8 @@ def _read_row(
 def metric_of(args: argparse.Namespace, rows: slice = slice(None)) -> research.Metric:
     """The metric of all the rows that `load` has read, or of some of them."""
     answers = [PerPrompt(column[rows]) for column in args.answers.values()]
-    return _METRICS[args.metric][0](*answers)
+    where = {"positions": args.metric_positions, "predicting": vars(args).get("predicting")}
+    return _METRICS[args.metric][0](*answers, **{k: x for k, x in where.items() if x is not None})
 
 
 def load(

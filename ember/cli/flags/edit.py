@@ -10,10 +10,10 @@ import numpy as np
 
 import ember
 from ember.api.reader import Form
-from ember.cli.arguments import index_list, joined, number_list
+from ember.cli.arguments import joined, number_list, position_list
 from ember.cli.flags.prompts import prompts_in
-from ember.errors import EmberError, one_of
-from ember.experiments import Noise, Scale, Zero
+from ember.errors import EmberError, finite_number, one_of
+from ember.experiments import Knockout, Noise, Scale, Zero
 from ember.experiments.edit_list import KINDS
 from ember.experiments.edits import Edit
 
@@ -26,6 +26,8 @@ _OPERANDS = {
     "add": _FILE,
     "replace": _FILE,
     "project-out": _FILE,
+    "cap": f"{_FILE} CEILING",
+    "knockout": None,
 }
 _WITH_A_NUMBER = {"scale": Scale, "noise": Noise}
 _NUMBER = re.compile(r"-inf|[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -89,14 +91,29 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-_WHERE = {"heads": number_list, "neurons": number_list, "positions": index_list, "phase": str}
+def _number(text: str) -> float:
+    return finite_number("it", float(text))
+
+
+_WHERE = {"heads": number_list, "neurons": number_list, "positions": position_list, "phase": str}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "noise": _WHERE | {"seed": _seed},
+    "add": _WHERE | {"relative": _number},
+    "project-out": _WHERE | {"fraction": _number},
+    "knockout": {
+        "queries": position_list,
+        "keys": position_list,
+        "heads": number_list,
+        "phase": str,
+    },
+}
 
 
 def parse_edit(text: str) -> EditFlag:
     """Checks all that can be checked without a model or a file."""
     kind, *words = shlex.split(text) or [""]
     one_of("an edit's first word", kind := kind.lower().replace("_", "-"), tuple(_OPERANDS))
-    parsers: dict[str, Any] = _WHERE | ({"seed": _seed} if kind == "noise" else {})
+    parsers: dict[str, Any] = _OPTIONS.get(kind, _WHERE)
     readings = _READINGS.get(kind, {})
     plain, options = [], dict[str, Any]()
     for word in words:
@@ -107,16 +124,22 @@ def parse_edit(text: str) -> EditFlag:
         one_of("an edit's option", key, (*parsers, *readings))
         if key in readings:
             one_of(key, value, tuple(readings[key]))
+        if value.startswith("role:"):  # A name of the user's own keeps its capitals.
+            value = word.partition("=")[2]
         parsed = readings[key][value] if key in readings else parsers[key](value)
-        if isinstance(parsed, list):
+        if isinstance(parsed, list) and isinstance(options.get(key, []), list):
             parsed = joined(options.get(key, []), parsed)
         elif options.get(key, parsed) != parsed:
             raise ValueError(f"{key}= is given twice, and can have only one value")
         options[key] = parsed
-    if len(plain) != 1 + bool(operand := _OPERANDS[kind]):
-        usage = f"{kind} SITE {operand or ''}".strip()
+    if len(plain) != 1 + len((operand := _OPERANDS[kind] or "").split()):
+        usage = f"{kind} {'LAYERS' if kind == 'knockout' else 'SITE'} {operand}".strip()
         raise ValueError(f"expected {usage!r}, and options with no spaces, such as heads=6,9")
-    if kind in _WITH_A_NUMBER:
+    if kind == "cap":
+        options["ceiling"] = _number(plain[2])
+    if kind == "knockout":
+        Knockout(plain[0], **options)
+    elif kind in _WITH_A_NUMBER:
         _WITH_A_NUMBER[kind](plain[0], float(plain[1]), **options)
     else:
         Zero(plain[0], **{key: value for key, value in options.items() if key in _WHERE})

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import ember
-from ember.cli.arguments import Parser, checked, index_list
+from ember.cli.arguments import Parser, checked, index_list, position_list
 from ember.cli.flags import experiments
 
 Function = Callable[..., Any]
@@ -73,8 +73,8 @@ class JobParser(Parser):
         """Adds the flags that choose a part of a sweep."""
         listed = {"type": checked(index_list), "metavar": "LIST"}
         self.add("--layers", "such as 0,4-7, or -1 for the last (default: all)", **listed)
-        about = "those to change, such as 3,5-8, or -1 for each prompt's last (default: all)"
-        self.add("--positions", about, **listed)
+        about = "those to change: 3,5-8, -1 for each prompt's last, 3: or user (default: all)"
+        self.add("--positions", about, type=checked(position_list), metavar="LIST")
 
     def options(self, args: argparse.Namespace, model: ember.Model) -> dict[str, Any]:
         """The job's keywords. The experiment is also kept as `args.experiment`, to be reported."""

@@ -34,6 +34,7 @@ from ember.research.runner.cluster import Scheduler, in_order
 from ember.research.runner.declaration import checked_options
 from ember.research.runner.progress import progress_bar
 from ember.research.runner.runner import Options
+from ember.text.roles import Region
 from ember.text.windows import Windows
 
 _PARTIAL_VERSION = 2  # Of the unfinished folder, and of where shards are cut.
@@ -47,7 +48,8 @@ def extract(
     layers: int | Iterable[int] | None = None,
     sites: Iterable[str] | None = None,
     prompt_template: str = "{prompt}",
-    token_position: str | None = None,
+    token_position: str | Region | None = None,
+    positions: int | Iterable[int] | Region | None = None,
     word_field: str = "word",
     word_parts: bool | None = None,
     first_position: str | None = None,
@@ -82,6 +84,8 @@ def extract(
         prompt_template: Makes a prompt of a sample's fields, as "Is {word} a noun?" does.
         token_position: The rows to keep: "prompt_final" (the default), "word_final_subtoken",
             "word_mean", "full_prompt_mean" or "all".
+        positions: A `Role`, a slice or a list. Each sample's vector is the mean over these. With
+            `token_position="all"` their rows are kept, and with "prompt_final" the last of them.
         word_field: The field that holds the word, for the two positions by word.
         word_parts: Whether a word may be found inside a longer one.
         first_position: "included" lets the row of position 0 be in a word's or a prompt's vector.
@@ -112,7 +116,10 @@ def extract(
     """
     if token_position is None and (word_field != "word" or word_parts):
         raise EmberError("to find a word, give token_position as word_final_subtoken or word_mean")
-    token_position = "prompt_final" if token_position is None else token_position
+    if isinstance(token_position, Region) and positions is None:
+        positions, token_position = token_position, None
+    if token_position is None:
+        token_position = "prompt_final" if positions is None else "full_prompt_mean"
     given = locals()  # Each setting is an argument of the same name.
     settings = Settings(**{name: given[name] for name in SETTING_NAMES})
     require_model(model)
@@ -129,7 +136,7 @@ def extract(
     # The ids are read from a file without a name, so that a killed run leaves none behind.
     with staging_for(target) as staging, tempfile.TemporaryFile("w+", dir=staging.folder) as work:
         rows = staging.from_callers_code(rows_of(samples, settings.fields, input_format))
-        totals = write_rows(model, rows, settings, windows, staging.rows, work)
+        totals = write_rows(model, rows, settings, windows, staging.rows, work, bool(job.roles))
         shapes = _shapes(model, chosen, write_logits, totals)
         row_shapes = {name: shape[1:] for name, shape in shapes.items()}
         task = Task(row_shapes, settings.pooling, windows, options["memory"])

@@ -22,6 +22,8 @@ def choose(
     """The sample's row of positions.jsonl."""
     source: Json = dict.fromkeys(("source_field", "source_value", "source_byte_span"))
     chosen = list(range(0 if settings.pooling == "none" else read.n_added, len(read.ids)))
+    if settings.positions is not None:
+        chosen = sorted(read.select(settings.chosen))
     if word is not None:
         chosen, source = _find(read, *word, settings)
     if settings.pooling == "single":

@@ -28,6 +28,7 @@ from ember.research.extraction.fields import (
 from ember.research.extraction.positions import choose, word_of
 from ember.research.extraction.settings import Settings
 from ember.text.encoded import Encoded
+from ember.text.regions import turns_of
 from ember.text.windows import Windows
 
 SCHEMA_VERSION = 2
@@ -144,6 +145,7 @@ def write_rows(
     windows: Windows | None,
     folder: Path,
     work: IO[str],
+    needs_turns: bool,
 ) -> Totals:
     """Checks every row, holding one at a time. `work` gets what `shards.read_samples` reads."""
     n_samples = n_rows = longest = 0
@@ -167,7 +169,8 @@ def write_rows(
             for file, line in zip(files, lines, strict=True):
                 print(json.dumps(head | {"sample_id": sample_id} | line), file=file)
             chosen = positions["selected_token_positions"]
-            print(json.dumps([read.ids, chosen, read.has_bos]), file=work)
+            turns = turns_of(read.ids) if needs_turns else None
+            print(json.dumps([read.ids, chosen, read.has_bos, turns]), file=work)
             id_hashes.append(hash(sample_id))
             order.update(f"{sample_id}\t{sample['prompt_hash']}\n")
             n_samples, longest = n_samples + 1, max(longest, len(read.ids))

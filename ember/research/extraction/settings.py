@@ -8,12 +8,14 @@ from typing import get_args
 
 import numpy as np
 
-from ember.errors import EmberError, is_many, one_of, whole_number
+from ember.errors import EmberError, is_many, one_of, whole_number, whole_numbers
 from ember.formats.given_prompts import GivenPrompt
 from ember.formats.json_files import Json
 from ember.formats.prompt_fields import prompt_in, require_plain_spaces
 from ember.formats.rows import FORMATS, Row
 from ember.research.jobs.means import FirstPosition
+from ember.text import regions
+from ember.text.roles import Region
 
 POSITIONS = ("prompt_final", "word_final_subtoken", "word_mean", "full_prompt_mean", "all")
 
@@ -51,6 +53,8 @@ class Settings:
     window: int | None
     stride: int | None
     keep_fields: Iterable[str] | None
+    #: A list, or a slice or a role as `regions.spelled` writes it.
+    positions: object
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -80,6 +84,7 @@ class Settings:
             if not isinstance(self.occurrence, str):
                 vars(self)["occurrence"] = whole_number("occurrence", self.occurrence, 1)
         self._check_lengths()
+        self._check_positions()
         if not isinstance(self.system, str | None):
             raise EmberError(f"system must be a message's text, not {self.system!r:.200}")
         if self.keep_fields is not None:
@@ -93,6 +98,24 @@ class Settings:
                 json.dumps(self.run_metadata, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise EmberError(f"run_metadata must be a table that JSON can hold: {error}") from error
+
+    def _check_positions(self) -> None:
+        if (given := self.chosen) is None:
+            return
+        if self.by_word:
+            raise EmberError(f"give positions, or find a word with {self.token_position}, not both")
+        if isinstance(given, slice):
+            given = regions.checked_slice(given)
+        if isinstance(given, Region):
+            vars(self)["positions"] = regions.spelled(given)
+        else:
+            vars(self)["positions"] = whole_numbers("positions", given, from_end=True)
+
+    @property
+    def chosen(self) -> object:
+        """The positions, as any call takes them."""
+        given = self.positions
+        return (regions.parsed(given) if isinstance(given, str) else None) or given
 
     def _check_lengths(self) -> None:
         for name in ("max_seq_len", "window", "stride"):

@@ -16,6 +16,7 @@ from ember.experiments import Job, PerPrompt
 from ember.plan.values import Doubles, Floats
 from ember.research.runner.items import Item, batches, cache_bytes
 from ember.row_tokens import shared_length
+from ember.text.roles import with_turns
 from ember.text.windows import Windows
 
 LOGITS = "logits"
@@ -70,8 +71,8 @@ class Rows(NamedTuple):
 def read_samples(work: IO[str]) -> Iterator[Excerpt]:
     """Each sample as one whole excerpt."""
     work.seek(0)
-    for sample, (ids, chosen, has_bos) in enumerate(map(json.loads, work)):
-        yield Excerpt(sample, ids, chosen, True, has_bos)
+    for sample, (ids, chosen, has_bos, turns) in enumerate(map(json.loads, work)):
+        yield Excerpt(sample, with_turns(ids, turns), chosen, True, has_bos)
 
 
 def _excerpts(whole: Excerpt, task: Task) -> list[Excerpt]:

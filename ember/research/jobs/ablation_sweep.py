@@ -81,7 +81,8 @@ def _require_change(cells: Cells, prompts: Ids, n_unchanged: Iterable[int]) -> N
 
 def _require_no_answer_rows(cells: Cells, measures: list[Measure], length: int) -> None:
     has_answer_rows = any(measure.continuation for measure in measures)
-    if has_answer_rows and cells.chosen is None and not is_first_reading():
+    reaches_them = cells.chosen is None or max(map(max, cells.chosen)) >= length
+    if has_answer_rows and reaches_them and not is_first_reading():
         raise EmberError(
             "a mean by position has no rows for an answer of several tokens. To leave those rows "
             f'alone, give the positions 0 to {length - 1}. To ablate them too, use "mean" or '
@@ -138,6 +139,7 @@ def ablation_sweep(
         run.used(seed=seed)
         pool = ids if resample_from is None else run.prompts(resample_from, "resample_from")
         cells.donors = resampled(run.model, ids, pool, seed)
+        run.require_same_roles(ids, cells.donors, positions)
         _require_change(cells, ids, map(shared_length, ids, cells.donors))
     elif ablation != "zero":
         run.used(first_position=first_position)

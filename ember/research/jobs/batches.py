@@ -8,12 +8,13 @@ from typing import Annotated, Any
 from ember import Completion, ResultList, Run, SamplerChain, Score, Site
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
-from ember.records.fields import Axes, Count, Seed, reading
+from ember.records.fields import Axes, Count, DamagedResult, Seed, Stored, reading
 from ember.research.runner.declaration import Prompt, Prompts, replays
 from ember.research.runner.items import Item, Work, cache_bytes
 from ember.research.runner.runner import Runner, Stage
 from ember.runtime.spans import Logits
-from ember.text.sampling import rebuild_chain
+from ember.text.roles import in_place_of
+from ember.text.sampling import rebuild_chain, with_seeds
 
 _BATCH_ROWS = 4096
 
@@ -30,18 +31,10 @@ def chain_of(steps: Sampling, seed: Any) -> SamplerChain | None:
         return None if steps is None else rebuild_chain(steps, seed)
 
 
-def _listed(
-    run: Runner,
-    compute: Callable[[Work], Sequence[Any]],
-    data: Sequence[Any],
-    kinds: Sequence[Any] = (),
-) -> Any:
+def _listed(run: Runner, compute: Callable[[Work], Sequence[Any]], data: Sequence[Any]) -> Any:
     """Each item has the bits that it has among all the others."""
     prompts, cache = run.recorded["prompts"], cache_bytes(run.model)
-    items = [
-        Item(number, ids, cache(len(ids)), data[number], kinds[number] if kinds else None)
-        for number, ids in enumerate(prompts)
-    ]
+    items = [Item(number, ids, cache(len(ids)), data[number]) for number, ids in enumerate(prompts)]
     found: list[Any] = [None] * len(prompts)
     for item, value in run.each(
         Stage(compute, "replaying", rows=_BATCH_ROWS), run.among_wanted(items), {}
@@ -79,13 +72,17 @@ def _completions(
     sampler: Sampling,
     seeds: Seeds,
     experiment: AnyExperiment,
+    samples: Annotated[Count, Stored(Count, optional=True)] = 1,
 ) -> ResultList[Completion]:
     def compute(work: Work) -> Sequence[Completion]:
-        settings = max_tokens, chain_of(sampler, work.data[0]), stop, logprobs
+        chain = chain_of(sampler, work.data[0])
+        settings = max_tokens, chain and with_seeds(chain, work.data), stop, logprobs
         return work.model.complete_batch(work.prompts, *settings, work.experiment, capture=capture)
 
-    run.begin(run.recorded["prompts"], limit=max(max_tokens, 1))
-    done: ResultList[Completion] = _listed(run, compute, seeds, kinds=seeds)
+    if len(seeds) % samples:
+        raise DamagedResult("settings.samples", f"it does not divide the {len(seeds)} items")
+    run.begin(run.recorded["prompts"], None, max(max_tokens, 1), samples)
+    done: ResultList[Completion] = _listed(run, compute, seeds)
     return done
 
 
@@ -102,9 +99,8 @@ def _scores(
         after = ends if any(ends) else None
         return work.model.score_batch(starts, work.experiment, continuations=after, capture=capture)
 
-    texts = [
-        (ids[:n], ids[n:]) for ids, n in zip(run.recorded["prompts"], prompt_lengths, strict=True)
-    ]
+    each = zip(run.recorded["prompts"], prompt_lengths, strict=True)
+    texts = [(in_place_of(ids, ids[:n]), ids[n:]) for ids, n in each]
     run.begin([start for start, _ in texts], [end for _, end in texts], 0)
     scores: ResultList[Score] = _listed(run, compute, texts)
     return scores
@@ -122,4 +118,5 @@ def _score(
 ) -> Score:
     [ids], [n] = run.recorded["prompt"], prompt_lengths
     options: Json = {"window": window, "stride": stride, "capture": capture}
-    return run.model.score(ids[:n], experiment, continuation=ids[n:] or None, **options)
+    start = in_place_of(ids, ids[:n])
+    return run.model.score(start, experiment, continuation=ids[n:] or None, **options)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Literal, Self
+from functools import partial, reduce
+from itertools import accumulate, pairwise
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
 from ember.display import Axis, Labelled, View
-from ember.experiments import AnyExperiment
+from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
 from ember.formats.sae import ADDED_STAGES
 from ember.plan.values import Doubles
@@ -19,14 +20,18 @@ from ember.readings import is_first_reading
 from ember.records.fields import Axes
 from ember.records.result import Result
 from ember.research.jobs.edit_terms import EditTerms
-from ember.research.measures import Difference
+from ember.research.measures import Difference, Measure
 from ember.research.metrics import Metric
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.items import Work, site_bytes
 from ember.research.runner.runner import Arrays, Runner, Stage
+from ember.research.span_measures import Averaged, MeanLogit
+from ember.runtime.spans import Logits
 
 _CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
 _BATCH_ROWS = 4096  # Each layer's output projection is dequantized once for a batch.
+_MEAN = -1  # In the place of a wrong token, it stands for the vocabulary's mean.
+_HEAD_ROWS = 2048  # dequantized at a time
 
 _ByPrompt = Annotated[Doubles, Axes("prompt")]
 
@@ -35,7 +40,8 @@ _ByPrompt = Annotated[Doubles, Axes("prompt")]
 class Attribution(Result):
     """A logit difference, split into parts that add up to it.
 
-    Under an experiment, a part counts as far as the edits let it through.
+    Under an experiment, a part counts as far as the edits let it through. With a metric over
+    several positions, each part is the mean over those.
 
     Attributes:
         total: The logit difference before any soft cap, [prompts].
@@ -108,23 +114,29 @@ def _answer_direction(model: Model, answers: NDArray[np.int32]) -> tuple[Doubles
     """What reads the logit difference off `before_logits`, and what the output's bias adds."""
     weights = model.weights
     head = "output" if "output.weight" in weights else "token_embd"
-    right, wrong = (weights.rows(f"{head}.weight", ids).astype(np.float64) for ids in answers.T)
+    name, size = f"{head}.weight", model.info.vocab_size
+    right, wrong = (weights.rows(name, ids % size).astype(np.float64) for ids in answers.T)
+    if (answers == _MEAN).any():
+        parts = (range(size)[first : first + _HEAD_ROWS] for first in range(0, size, _HEAD_ROWS))
+        total = sum(weights.rows(name, part).sum(axis=0, dtype=np.float64) for part in parts)
+        wrong[answers[:, 1] == _MEAN] = total / size
     if f"{head}.bias" not in weights:
         return right - wrong, np.zeros(len(answers))
     bias = weights[f"{head}.bias"].astype(np.float64)
+    bias = np.append(bias, bias.mean())
     return right - wrong, bias[answers[:, 0]] - bias[answers[:, 1]]
 
 
 def _attribute(
-    model: Model, last_rows: dict[str, Doubles], answers: NDArray[np.int32], edits: EditTerms
+    model: Model, rows_at: dict[str, Doubles], answers: NDArray[np.int32], edits: EditTerms
 ) -> Arrays:
     """Carries one direction back from the logits, and reads each part with it on the way."""
 
     def back(direction: Doubles, start: str, end: str) -> Doubles:
-        return model.direct_path(start, end).pull_back(direction, last_rows[start])
+        return model.direct_path(start, end).pull_back(direction, rows_at[start])
 
     def part_at(site: str, direction: Doubles, constant: Doubles | float = 0.0) -> Doubles:
-        unedited = edits.before(site, last_rows[site]) - constant
+        unedited = edits.before(site, rows_at[site]) - constant
         part: Doubles = (unedited * edits.back_through(site, direction)).sum(axis=-1)
         return part
 
@@ -136,7 +148,7 @@ def _attribute(
     heads, mlps, accumulated, at_the_end = [], [], [], edits.total.copy()
     for layer in reversed(range(model.info.n_layers)):
         direction = edits.back_through(f"{layer + 1}:before_layer", direction)
-        accumulated.append((last_rows[f"{layer}:after_layer"] * direction).sum(axis=-1) + constant)
+        accumulated.append((rows_at[f"{layer}:after_layer"] * direction).sum(axis=-1) + constant)
         direction = edits.back_through(f"{layer}:after_layer", direction)
         # The MLP's output and the stream are added, so the same direction reads both.
         direction = back(direction, f"{layer}:after_mlp", f"{layer}:after_layer")
@@ -159,38 +171,57 @@ def _attribute(
     return parts | {"other": other, "accumulated": so_far, "edits": edits.total}
 
 
-def _attributed(logits: Literal["last", "none"], work: Work) -> list[Json]:
-    edits = EditTerms(work)
-    runs = work.model.run_batch(work.prompts, _CAPTURED, logits, edits.watching(), positions=-1)
-    last_rows: dict[str, Doubles] = {}
+def _readouts(measure: Measure, length: int) -> dict[int, tuple[int, int]]:
+    """For each position that the measure reads, its right token and its wrong one."""
+    if isinstance(measure, MeanLogit):
+        return {at - 1: (t, _MEAN) for at, t in zip(measure.positions, measure.tokens, strict=True)}
+    positions: tuple[int, ...] = (length - 1,)
+    if isinstance(measure, Averaged):
+        positions, measure = measure.positions, measure.of_row
+    if not isinstance(measure, Difference):
+        raise EmberError(
+            "only a logit_difference is a sum of parts, or for the tokens of a reply a mean_logit"
+        )
+    return dict.fromkeys(positions, measure.ids)
+
+
+def _attributed(logits: Logits, work: Work) -> list[Json]:
+    positions = list(map(list, work.data))
+    edits = EditTerms(work, positions)
+    runs = work.model.run_batch(
+        work.prompts, _CAPTURED, logits, edits.watching(), positions=PerPrompt(positions)
+    )
+    rows_at: dict[str, Doubles] = {}
     for site in runs[0].captures:
-        last_rows[site] = np.array([run.captures[site][0] for run in runs], np.float64)
-        if not np.isfinite(last_rows[site]).all():
+        rows_at[site] = np.concatenate([run.captures[site] for run in runs], dtype=np.float64)
+        if not np.isfinite(rows_at[site]).all():
             raise EmberError(f"there is nothing to attribute: {site} is not finite")
-    parts = _attribute(work.model, last_rows, np.array(work.data, np.int32), edits)
+    answers = np.array([pair for own in work.data for pair in own.values()], np.int32)
+    parts = _attribute(work.model, rows_at, answers, edits)
     if not np.isfinite(parts["total"]).all():
         raise EmberError("there is nothing to attribute: the logit difference is not finite")
-    return [{name: each[row] for name, each in parts.items()} for row in range(len(runs))]
+    ends = pairwise(accumulate(map(len, positions), initial=0))
+    # Row by row, so that the order of the sum is the same for each part and in any batch.
+    return [{k: reduce(np.add, x[a:b]) / (b - a) for k, x in parts.items()} for a, b in ends]
 
 
 @job("prompt")
 def direct_attribution(
     run: Runner, prompts: Prompts, metric: Metric, experiment: AnyExperiment = None
 ) -> Attribution:
-    """Split a logit difference at the last position, with every norm's scale held fixed.
+    """Split a logit difference, with every norm's scale held fixed.
 
     Args:
         model: A loaded model.
         prompts: One prompt, or a list of prompts.
-        metric: A `logit_difference`.
+        metric: A `logit_difference`, or for the tokens of a span a `mean_logit`.
         experiment: An edit or a hook, or a list of such, in the background of every run.
 
     Returns:
         An `Attribution`, whose `heads` are [prompts, layers, heads].
     """
     model, (ids, measures) = run.model, run.measured(prompts, metric)
-    if not all(isinstance(measure, Difference) for measure in measures):
-        raise EmberError("only a logit_difference is a sum of parts")
+    readouts = list(map(_readouts, measures, map(len, ids)))
     if "after_logits" in run.job.edited_sites:
         raise EmberError("attribution ends before after_logits, so it cannot show an edit there")
     if inside := [site for site in run.job.edited_sites if site.stage in ADDED_STAGES]:
@@ -199,13 +230,12 @@ def direct_attribution(
             'attribution_patching with over="features"'
         )
     runs_the_head = any(site.stage.endswith("_logits") for site in run.job.sites)
-    stage = Stage(
-        partial(_attributed, "last" if runs_the_head else "none"), "attributing", rows=_BATCH_ROWS
-    )
+    rows: Logits = "all" if any(measure.n_rows > 1 for measure in measures) else "last"
+    compute = partial(_attributed, rows if runs_the_head else "none")
+    stage = Stage(compute, "attributing", rows=_BATCH_ROWS)
     # Each captured row is held as float32 and as float64.
-    items = run.items(
-        ids, data=[each.ids for each in measures], n_bytes=3 * site_bytes(model, _CAPTURED)(1)
-    )
+    n_bytes = 3 * site_bytes(model, _CAPTURED)(max(map(len, readouts)))
+    items = run.items(ids, data=readouts, n_bytes=n_bytes)
     layers = [model.info.n_layers]
     n_heads = max(model.site_shape(site)[0] or 0 for site in model.expand_sites(["*:heads"]))
     shapes: dict[str, list[int]] = {name: [] for name in ("total", "embedding", "other", "edits")}

@@ -6,23 +6,27 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from typing import Literal, NamedTuple, Unpack
+from typing import Annotated, Literal, NamedTuple, Unpack
 
 import numpy as np
 
 from ember import EmberError, Model, Site
 from ember.api.model import reader_of
-from ember.errors import whole_number
-from ember.experiments import Patch, Replace, Where
+from ember.api.prompts import Positions
+from ember.errors import naming, whole_number
+from ember.experiments import Patch, PerPrompt, Replace, Where
 from ember.experiments.signatures import with_keywords
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
+from ember.records.fields import Stored
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Ids, Runner, Stage
 from ember.row_tokens import shared_length
 
 FirstPosition = Literal["apart", "included"]
+#: The positions that a mean is over. A job that is given any records each prompt's.
+Pooled = Annotated[Positions, Stored(list[list[int]], PerPrompt, optional=True)]
 
 
 class Mean(NamedTuple):
@@ -49,11 +53,23 @@ def require_one_length(model: Model, prompts: Ids, why: str) -> None:
             )
 
 
+def pooled_positions(model: Model, prompts: Ids, given: Positions, name: str) -> list[list[int]]:
+    """For each prompt, the positions of a mean. Position 0 is left out, and refused by itself."""
+    reader = reader_of(model)
+    with naming(name):
+        chosen = [[at for at in own if at] for own in reader.positions(given, prompts)]
+    for number in (number for number, own in enumerate(chosen) if not own):
+        with naming(f"{name}[{number}]"):
+            reader.one(prompts[number]).refuse_first_position([0], "a prompt's vector")
+    return chosen
+
+
 def _sums(sites: list[Site], apart: set[Site], by_position: bool, work: Work) -> list[Json]:
     """For each prompt and site: the sum of its rows, their count, and any first row apart."""
-    has_logits = any(site.layer is None for site in sites)
+    positions = None if work.data[0] is None else PerPrompt(work.data)
+    has_logits = positions is None and any(site.layer is None for site in sites)
     runs = work.model.run_batch(
-        work.prompts, sites, "last" if has_logits else "none", work.experiment
+        work.prompts, sites, "last" if has_logits else "none", work.experiment, positions=positions
     )
     found: list[Json] = [{} for _ in runs]
     for own, run in zip(found, runs, strict=True):
@@ -66,16 +82,24 @@ def _sums(sites: list[Site], apart: set[Site], by_position: bool, work: Work) ->
 
 
 def means_of(
-    run: Runner, ids: Ids, sites: Iterable[str], by_position: bool, first_position: FirstPosition
+    run: Runner,
+    ids: Ids,
+    sites: Iterable[str],
+    by_position: bool,
+    first_position: FirstPosition,
+    positions: list[list[int]] | None = None,
 ) -> dict[Site, Mean]:
     model = run.model
     chosen = model.expand_sites(sites)
-    if by_position:
+    has_keys = any(None in model.site_shape(site) for site in chosen)
+    if by_position and (has_keys or not positions):
         require_one_length(model, ids, "the means are by position")
-    elif any(None in model.site_shape(site) for site in chosen):
+    if by_position and len(counts := sorted(set(map(len, positions or ())))) > 1:
+        raise EmberError(f"a mean by position needs as many positions in each prompt, not {counts}")
+    if has_keys and not by_position:
         raise EmberError("a pattern's rows see different keys: take its mean by position")
     apart = {site for site in chosen if site.layer is not None}
-    if by_position or first_position == "included":
+    if by_position or positions or first_position == "included":
         apart = set()
     if apart and max(map(len, ids)) == 1:
         raise EmberError(
@@ -83,7 +107,7 @@ def means_of(
             'first_position="included"'
         )
     stage = Stage(partial(_sums, chosen, apart, by_position), "averaging", is_aside=True)
-    sums = run.summed(stage, run.items(ids, chosen))
+    sums = run.summed(stage, run.items(ids, chosen, positions))
     return {
         site: Mean(
             (sums[site] / sums[f"count {site}"]).astype(np.float32),
@@ -102,6 +126,7 @@ def mean_activations(
     by_position: bool = False,
     *,
     first_position: FirstPosition = "apart",
+    positions: Pooled = None,
 ) -> dict[Site, Floats]:
     """Each site's mean over the rows of all prompts. Sums are float64, in the prompts' order.
 
@@ -113,12 +138,20 @@ def mean_activations(
         first_position: Models park their attention at position 0, whose values can be hundreds of
             times as large as the others'. A mean over all positions leaves it out, unless this is
             "included".
+        positions: The only rows that count, such as `Role("assistant")`. By default, all.
 
     Returns:
         For each site, one row, or with `by_position` [positions, ...].
     """
     run.used(sites=(chosen := run.model.expand_sites(sites)))
-    means = means_of(run, run.prompts(prompts), chosen, by_position, first_position)
+    ids, rows = run.prompts(prompts), None
+    if positions is not None:
+        if by_position or first_position == "included":
+            rows = reader_of(run.model).positions(positions, ids)
+        else:
+            rows = pooled_positions(run.model, ids, positions, "prompts")
+        run.used(positions=rows)
+    means = means_of(run, ids, chosen, by_position, first_position, rows)
     return {site: mean.rest for site, mean in means.items()}
 
 

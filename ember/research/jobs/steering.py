@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Self
 
@@ -13,17 +13,15 @@ from numpy.typing import ArrayLike
 
 from ember import Completion, EmberError, SamplerChain
 from ember.api.batches import Items
-from ember.api.model import reader_of
 from ember.api.results import Timings
 from ember.display import About, Axis, Bars, Labelled, Table, View
-from ember.display.showing import Shown
+from ember.display.labels import counted
 from ember.errors import (
     as_path,
     brief,
     finite_number,
     indices_in,
     is_many,
-    naming,
     require_instance,
     whole_number,
     whole_numbers,
@@ -35,10 +33,12 @@ from ember.plan.values import Floats
 from ember.records.captions import about_of
 from ember.records.fields import Axes, DamagedResult, Stored, reading, stored
 from ember.records.origin import Origin
+from ember.records.result import Recorded, origin_of, with_origin
 from ember.research.jobs.batches import Sampling, Seeds, chain_of
+from ember.research.jobs.means import Pooled, pooled_positions
 from ember.research.runner.declaration import Prompt, Prompts, job, replays
 from ember.research.runner.items import Work
-from ember.research.runner.runner import Arrays, Ids, Runner, Stage
+from ember.research.runner.runner import Arrays, Runner, Stage
 from ember.text.sampling import describe_chain, with_one_seed
 
 Layers = int | Iterable[int] | None
@@ -46,7 +46,7 @@ Layers = int | Iterable[int] | None
 _TOGETHER = 16  # So many strengths share their passes. Each holds a cache.
 
 
-class ControlVector(Shown):
+class ControlVector(Recorded):
     """Directions that are added to layers' outputs, as llama.cpp's control vectors are.
 
     Attributes:
@@ -96,14 +96,23 @@ class ControlVector(Shown):
             raise EmberError(
                 f"there is no direction for layer {missing[0]}: only {[*self.directions]}"
             )
-        return ControlVector({layer: self.directions[layer] for layer in chosen}, self.architecture)
+        some = ControlVector({layer: self.directions[layer] for layer in chosen}, self.architecture)
+        return with_origin(some, origin) if (origin := origin_of(self)) else some
 
     def _scaled(self, strength: float) -> dict[str, Floats]:
         factor = np.float32(finite_number("a strength", strength))
         return {f"{layer}:after_layer": factor * each for layer, each in self.directions.items()}
 
     def _about(self) -> About:
-        return about_of(None)
+        if (origin := origin_of(self)) is None:
+            return about_of(None)
+        about = about_of(
+            origin, f"mean of {counted(len(origin.prompts['positive']), 'prompt pair')}"
+        )
+        # Its file is a GGUF, which holds nothing to replay.
+        return replace(
+            about, facts=lambda: {k: x for k, x in about.facts().items() if k != "Replay"}
+        )
 
     def _values(self) -> Labelled:
         values = np.array(list(self.directions.values()))
@@ -119,47 +128,55 @@ class ControlVector(Shown):
         return self._values().tables()
 
 
-def _contrasted(run: Runner, prompts: Prompts, name: str) -> Ids:
-    """The ids of prompts whose last row can stand for them."""
-    read = reader_of(run.model).one_or_many(prompts, name)
-    for index, prompt in enumerate(read):
-        with naming(f"{name}[{index}]"):
-            prompt.refuse_first_position(prompt.select(-1), "a prompt's vector")
-    run.recorded[name] = [prompt.ids for prompt in read]
-    return run.recorded[name]
-
-
 def _signed_rows(sites: list[str], work: Work) -> list[Arrays]:
-    runs = work.model.run_batch(work.prompts, sites, "none", positions=-1)
-    each = zip(work.data, runs, strict=True)
-    return [{"rows": sign * np.array([run[site][-1] for site in sites])} for sign, run in each]
+    signs, positions = zip(*work.data, strict=True)
+    runs = work.model.run_batch(work.prompts, sites, "none", positions=PerPrompt(positions))
+    means = (np.array([run[site].mean(axis=0, dtype=np.float64) for site in sites]) for run in runs)
+    return [{"rows": sign * rows} for sign, rows in zip(signs, means, strict=True)]
 
 
 @job()
 def steering_vector(
-    run: Runner, positive: Prompts, negative: Prompts, layers: Layers = None
+    run: Runner,
+    positive: Prompts,
+    negative: Prompts,
+    layers: Layers = None,
+    *,
+    positions: Pooled = None,
 ) -> ControlVector:
-    """The mean, over pairs of prompts, of the difference in a layer's output at the last token.
+    """The mean, over pairs of prompts, of the difference in a layer's output.
 
     Args:
         model: A loaded model.
         positive: One prompt, or a list of prompts.
         negative: As many prompts, which are subtracted.
         layers: The layers that get a direction. By default, the middle one alone.
+        positions: Each prompt's vector is the mean over these, such as `Role("assistant")`, less
+            position 0. By default, it is the last token's. A `PerPrompt` has an item for each pair.
 
     Returns:
         A `ControlVector`, whose directions are not normalised.
     """
-    added, taken = _contrasted(run, positive, "positive"), _contrasted(run, negative, "negative")
+    added, taken = run.prompts(positive, "positive"), run.prompts(negative, "negative")
     if len(added) != len(taken):
         raise EmberError(f"there are {len(added)} positive prompts, but {len(taken)} negative")
+    given = (
+        -1
+        if positions is None
+        else list(positions)
+        if isinstance(positions, Iterator)
+        else positions
+    )
+    data = [(1, own) for own in pooled_positions(run.model, added, given, "positive")]
+    data += [(-1, own) for own in pooled_positions(run.model, taken, given, "negative")]
+    if positions is not None:
+        run.used(positions=[own for _, own in data])
     n_layers = run.model.info.n_layers
     chosen = indices_in("layer", n_layers // 2 if layers is None else layers, n_layers)
     run.used(layers=chosen)
-    stage = Stage(
-        partial(_signed_rows, [f"{layer}:after_layer" for layer in chosen]), "contrasting"
-    )
-    items = run.items(added + taken, data=[1] * len(added) + [-1] * len(taken))
+    sites = [f"{layer}:after_layer" for layer in chosen]
+    stage = Stage(partial(_signed_rows, sites), "contrasting")
+    items = run.items(added + taken, () if positions is None else sites, data)
     means = run.summed(stage, items)["rows"] / len(added)
     return ControlVector(dict(zip(chosen, means, strict=True)), run.model.info.architecture)
 

@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
-from ember.api.model import require_model
+from ember.api.model import reader_of, require_model
 from ember.api.prompts import Prompt as GivenPrompt
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.backends.capacity import budget_of
@@ -36,6 +36,7 @@ from ember.records.fields import AtLeast, Stored, arms, bare, mark
 from ember.records.origin import Origin
 from ember.records.result import Recorded, origin_of, with_origin
 from ember.research.runner.runner import Options, Runner
+from ember.text.roles import in_place_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -126,7 +127,8 @@ class Declaration:
             given[name] = value if made is None or value is None else made(value)
         bound = inspect.signature(self.function).bind(None, **given, **code)
         run = Runner(self.name, model, code, dict(origin.settings), options, wanted)
-        run.recorded |= origin.prompts
+        for name, each in origin.prompts.items():  # A role may need this model's tokenizer.
+            run.recorded[name] = [in_place_of(ids, ids, reader_of(model)) for ids in each]
         return _run(run, self.function, bound)
 
 

@@ -17,18 +17,19 @@ from ember.api.origins import arguments_of
 from ember.api.prompts import Prompt, Prompts
 from ember.backends.capacity import budget_of, claim_memory
 from ember.errors import as_path, naming
-from ember.experiments import AnyExperiment, Job
+from ember.experiments import AnyExperiment, Job, PerPrompt
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
 from ember.readings import reading_version
 from ember.records.origin import Origin
-from ember.research.measures import Measure, describe_metric
+from ember.research.measures import Measure, answers_of, describe_metric
 from ember.research.metrics import AnyMetric, answered, answered_pairs, measures_for, name_of
 from ember.research.runner.checkpoint import CheckpointFile, describe_prompts, digest
 from ember.research.runner.cluster import Scheduler, in_order
 from ember.research.runner.items import PASS_ROWS, Item, Work, batches, cache_bytes, site_bytes
 from ember.research.runner.progress import progress_bar
 from ember.text.encoded import Encoded
+from ember.text.regions import require_same_roles
 
 Ids = list[list[int]]
 Arrays = dict[str, NDArray[Any]]
@@ -103,6 +104,8 @@ class Runner:
         self._metrics: dict[str, Json] = {}
         #: The experiment, as one over all the batches. And the same for each variant.
         self.job, self.variant_jobs = Job(model, self._experiment), list[Job]()
+        #: For each measured prompt, the tokens of its answer that the model reads.
+        self.answers: list[tuple[int, ...]] = []
         self._n_tokens, self._stages = 0, count()
 
     # What the job was given
@@ -136,11 +139,20 @@ class Runner:
     ) -> tuple[Ids, Ids, list[Measure]]:
         good, bad, metric = answered_pairs(self.model, clean, corrupt, metric)
         self.recorded |= zip(names, (good, bad), strict=True)
+        self.require_same_roles(good, bad)
         return good, bad, self._measures(metric, good)
+
+    def require_same_roles(self, prompts: Ids, donors: Ids, positions: object = None) -> None:
+        """Values are copied by position, so a role of the edits or of `positions` must not move."""
+        for number, pair in enumerate(zip(prompts, donors, strict=True)):
+            own = positions.values[number] if isinstance(positions, PerPrompt) else positions
+            with naming(f"pair {number}"):
+                require_same_roles([*self.job.roles, own], *pair)
 
     def _measures(self, metric: AnyMetric, prompts: Ids) -> list[Measure]:
         measures = measures_for(self.model, metric, prompts)
         self.record_metric(name_of(metric), measures)
+        self.answers = answers_of(measures)
         return measures
 
     def record_metric(self, name: str, measures: list[Measure]) -> None:
@@ -172,13 +184,17 @@ class Runner:
         return [self.job, *self.variant_jobs]
 
     def begin(
-        self, prompts: Ids, answers: Sequence[Sequence[int]] | None = None, limit: int | None = None
+        self,
+        prompts: Ids,
+        answers: Sequence[Sequence[int]] | None = None,
+        limit: int | None = None,
+        samples: int = 1,
     ) -> None:
         """Show the experiments the prompts that the next items are of, as `Job.begin` does."""
         for job in self._jobs:
             if self.options.get("scheduler") is not None:
                 job.require_every_batch_here("scheduler=")
-            job.begin(prompts, answers, limit)
+            job.begin(prompts, answers, limit, samples)
         self._n_tokens = sum(map(len, [*prompts, *(answers or ())]))
 
     def finish(self) -> None:

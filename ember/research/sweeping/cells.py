@@ -41,8 +41,14 @@ Over = Literal[
     "mlp",
 ]
 Layers = Annotated[int | Iterable[int] | None, Stored(list[int])]
+
+
+class _Recorded(PerPrompt[list[int]]):
+    """Positions from a file. Those of a slice or a role may go on into a prompt's answer."""
+
+
 Positions = Annotated[
-    GivenPositions, Stored(Annotated[list[list[int]], Axes("item")] | None, PerPrompt)
+    GivenPositions, Stored(Annotated[list[list[int]], Axes("item")] | None, _Recorded)
 ]
 
 BY_HEAD = {"heads": "heads", "queries": "query", "keys": "key", "values": "value"}
@@ -89,8 +95,10 @@ class _Cell(Experiment):
         columns = slice(None) if self.source.by_position else self.column
         if chosen is None:
             values[: len(new), columns] = new[:, columns]
-        for position in chosen or ():
-            values[position - event.positions[0], columns] = new[position, columns]
+        elif len(chosen) == 1:  # A list as an index takes several times as long.
+            values[chosen[0] - event.positions[0], columns] = new[chosen[0], columns]
+        else:
+            values[chosen - event.positions[0], columns] = new[chosen, columns]
 
 
 def _build(
@@ -144,7 +152,7 @@ class Cells(Variants):
             require_one_length(model, prompts, why)
             positions = range(len(prompts[0]))
         #: For each prompt, the positions to change, counted from 0. None means all.
-        self.chosen = None if positions is None else reader_of(model).positions(positions, prompts)
+        self.chosen = None if positions is None else self._select(positions)
         #: In a sweep by position, the first prompt's positions.
         self.positions = None
         if self._by_position and self.chosen:
@@ -161,6 +169,17 @@ class Cells(Variants):
         self.donors: Ids | None = None
         self.means: dict[Site, Mean] = {}
         run.used(layers=self.layers, positions=self.chosen)
+
+    def _select(self, positions: Positions) -> list[list[int]]:
+        """An answer's rows get no columns, but a head or a neuron is changed in them too."""
+        run, prompts = self._run, self.prompts
+        answers = [] if self._by_position else run.answers
+        if isinstance(positions, _Recorded) and answers:
+            prompts = [[*ids, *answer] for ids, answer in zip(prompts, answers, strict=True)]
+        chosen = reader_of(run.model).positions(positions, prompts, answers)
+        if "corrupt" in run.recorded:
+            run.require_same_roles(run.recorded["clean"], run.recorded["corrupt"], positions)
+        return chosen
 
     def __len__(self) -> int:
         return len(self._cells)
