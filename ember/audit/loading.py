@@ -165,8 +165,12 @@ def _check_arguments(job: Declaration, origin: Origin, restorer: Restorer) -> No
             raise DamagedResult(f"metrics.{prefix}metric", f"it is not of {len(first)} prompts")
         if corrupt and list(map(len, corrupt)) != list(map(len, first)):
             raise DamagedResult(f"prompts.{prefix}corrupt", "they do not fit the clean prompts")
-    for own, ids in zip(origin.settings.get("positions") or (), origin.main_prompts, strict=False):
-        require_below("settings.positions", own if isinstance(own, list) else [own], len(ids))
+    lengths = list(map(len, origin.main_prompts))
+    for number, each in enumerate(origin.arguments.metrics.get("metric", {}).get("by_prompt", ())):
+        require_below("metrics.metric", each.get("positions"), lengths[number])
+        lengths[number] += len(each.get("answer", ())[1:])  # A slice or a role goes on into it.
+    for own, length in zip(origin.settings.get("positions") or (), lengths, strict=False):
+        require_below("settings.positions", own if isinstance(own, list) else [own], length)
 
 
 def as_result(given: object) -> Savable:

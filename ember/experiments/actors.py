@@ -317,8 +317,8 @@ class Member:
             method(event, values, *more)
         for rows, step in steps:
             keys = slice(int(step.positions.max()) + 1 if event.site.stage in BY_KEY else None)
-            of_rows = (each.of(rows) if isinstance(each, Old) else each for each in more)
-            method(step, own := values[rows, ..., keys], *of_rows)
+            their_own = (each.of(rows) if isinstance(each, Old) else each for each in more)
+            method(step, own := values[rows, ..., keys], *their_own)
             values[rows, ..., keys] = own
 
 

@@ -254,7 +254,7 @@ class Edit(ABC):
             self._in_region.see(event.positions, event.tokens)
             chosen &= self._in_region.ranks(event.positions) >= 0
         elif self.positions is not None and chosen.any():
-            chosen = np.isin(self._as_listed(event), self.positions)
+            chosen = _is_among(self._as_listed(event), self.positions)
         return np.flatnonzero(chosen)
 
     def _as_listed(self, event: Event) -> NDArray[np.int32]:
@@ -270,7 +270,7 @@ class Edit(ABC):
                 "fed in pieces cannot know: count from 0"
             )
         from_end = event.positions - event.prompt_lengths
-        is_listed = np.isin(from_end, self._from_end)
+        is_listed = _is_among(from_end, self._from_end)
         if self._by_position and np.isin(event.positions[is_listed], self._listed or []).any():
             raise EmberError(f"{self!r} lists one position twice, from both ends of the prompt")
         return np.where(is_listed, from_end, event.positions)
@@ -324,6 +324,11 @@ def _for_each_prompt(
             yield kind(*(_item(value, number) for value in arguments), **own)
         except EmberError as error:
             raise EmberError(f"for prompt {number}: {error}") from error
+
+
+def _is_among(positions: NDArray[np.int32], listed: list[int]) -> NDArray[np.bool_]:
+    """`np.isin` takes 30 microseconds even for one number, which a sweep pays for each variant."""
+    return np.equal(positions, listed[0]) if len(listed) == 1 else np.isin(positions, listed)
 
 
 def _is_empty(value: object) -> bool:

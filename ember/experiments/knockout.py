@@ -13,7 +13,7 @@ from ember.errors import EmberError, is_many, whole_number
 from ember.experiments.edits import NEVER, Edit, Positions, Selection, checked_positions
 from ember.experiments.protocol import Event, Phase
 from ember.formats.json_files import Json
-from ember.plan.sites import Site, tidy
+from ember.plan.sites import Site, layers_in, tidy
 from ember.plan.values import Floats
 from ember.text import regions
 from ember.text.regions import Found, Text
@@ -81,8 +81,7 @@ class Knockout(Edit):
 
     def _sites(self, n_layers: int) -> list[str]:
         """Each layer by itself, so that a recurrent one is refused and not passed over."""
-        every = (Site(f"{layer}:scores") for layer in range(n_layers))
-        return [site for site in every if self._is_at(site, n_layers)]
+        return [f"{layer}:scores" for layer in layers_in(self.site, n_layers)]
 
     def _regions(self) -> list[Region]:
         return super()._regions() + ([] if isinstance(self.keys, list) else [self.keys])
@@ -137,7 +136,7 @@ class Knockout(Edit):
         """Those that see one of the keys."""
         rows, keys = super()._listed_rows(event), self._known(self._keys, "keys")
         keys.see(event.positions, event.tokens)
-        first = keys.below(int(event.positions.max(initial=0)) + 1).min(initial=NEVER)
+        first = keys.first_from(0) if keys.part is None else keys.below(NEVER).min(initial=NEVER)
         return rows[np.flatnonzero(event.positions[rows] >= first)]
 
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:

@@ -163,7 +163,7 @@ class Patch(Edit):
         #: The run's own arrays, if only some of their rows were copied. Only `whole_runs` reads it.
         self._whole = whole if used else None
         self._run = used or whole._replace(
-            captures={at: _shared_copy(values) for at, values in captures.items()}
+            captures={at: _shared_copy(values) for at, values in whole.captures.items()}
         )
 
     def _of_role(self, role: Role, whole: _Stored, run: Captured) -> _Stored:

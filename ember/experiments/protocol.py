@@ -51,7 +51,7 @@ class Event:
         )
 
 
-def _of_rows(event: Event, rows: slice | NDArray[np.intp], phase: Phase) -> Event:
+def of_rows(event: Event, rows: slice | NDArray[np.intp], phase: Phase) -> Event:
     arrays = event.positions, event.sequences, event.tokens, event.prompt_lengths, event.repeats
     own: list[Any] = [None if each is None else each[rows] for each in arrays]
     return Event(event.site, phase, *own)
@@ -61,7 +61,7 @@ def each_sequence(event: Event) -> Iterator[tuple[int, slice, Event]]:
     """Each sequence's number, its rows, and an event for those rows alone."""
     cuts = [0, *(np.flatnonzero(np.diff(event.sequences)) + 1).tolist(), len(event.sequences)]
     for rows in starmap(slice, pairwise(cuts)):
-        yield int(event.sequences[rows.start]), rows, _of_rows(event, rows, event.phase)
+        yield int(event.sequences[rows.start]), rows, of_rows(event, rows, event.phase)
 
 
 def as_generated(event: Event, by_step: bool) -> list[tuple[NDArray[np.intp], Event]]:
@@ -77,7 +77,7 @@ def as_generated(event: Event, by_step: bool) -> list[tuple[NDArray[np.intp], Ev
         return []
     steps = in_answer * (event.positions - event.prompt_lengths + 1) if by_step else in_answer
     each = ((step, np.flatnonzero(steps == step)) for step in sorted(set(steps.tolist())))
-    return [(rows, _of_rows(event, rows, "decode" if step else "prefill")) for step, rows in each]
+    return [(rows, of_rows(event, rows, "decode" if step else "prefill")) for step, rows in each]
 
 
 @dataclass(frozen=True)

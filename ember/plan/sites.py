@@ -84,6 +84,13 @@ def _layer_ranges(name: str, n_layers: int | None) -> tuple[range, ...]:
     return tuple(ranges)
 
 
+def layers_in(name: Site, n_layers: int) -> list[int]:
+    """The layers in a tidy name, such as "2-5:heads", even those that lack its stage."""
+    if _layers_named(name) == "*":
+        return list(range(n_layers))
+    return [layer for layers in _layer_ranges(name, n_layers) for layer in layers]
+
+
 def names_site(name: Site, site: Site, n_layers: int | None) -> bool:
     """Whether a tidy name, such as "2-5:heads", includes a site of a model with `n_layers`."""
     if name == site:

@@ -36,9 +36,12 @@ def lineup_for(plan: Plan, experiment: object) -> Lineup:
     return Lineup(experiment, plan.info, partial(expand_sites, plan))
 
 
-def count_edits(lineup: Lineup, plan: Plan, span: Span, sites: Iterable[Site]) -> None:
-    """Count a span's edits as if all its rows had come in one event for each site."""
-    rows = PassRows([alone(span)], "prefill")
+def whole_rows(spans: Iterable[Span]) -> PassRows:
+    return PassRows(list(map(alone, spans)), "prefill")
+
+
+def count_edits(lineup: Lineup, plan: Plan, rows: PassRows, sites: Iterable[Site]) -> None:
+    """Count the edits of some `whole_rows`, as if those had come in one event for each site."""
     for site in sites:
         lineup.count(rows.event(site, not plan.at[site].chosen_only))
 
@@ -181,7 +184,8 @@ class Call:
                 if kept:
                     chosen = [False] * len(kept) + span.chosen
                     span = replace(span, start=0, tokens=kept + span.tokens, chosen=chosen)
-                count_edits(self.lineup, self.plan, span, request.stops & self.lineup.sites)
+                sites = request.stops & self.lineup.sites
+                count_edits(self.lineup, self.plan, whole_rows([span]), sites)
         return [outputs.take(span) for span in spans]
 
     def _begin_step(self, spans: Sequence[Span], phase: Phase, counts_later: bool) -> None:

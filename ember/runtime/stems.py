@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ember.plan.values import Floats
 from ember.row_tokens import shared_length
-from ember.runtime.call import Call, count_edits
+from ember.runtime.call import Call, count_edits, whole_rows
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import PASS_COST, Span
 
@@ -54,12 +54,11 @@ class Stems:
             for span, own in zip(group, sequences.append(group, call, "prefill"), strict=True):
                 logits[self._first[span.sequence]], counts[span.sequence] = own, len(span.tokens)
                 source = span.sequence
-        for span in spans:
-            if span.sequence not in counts:
-                self._fork(sources[self._first[span.sequence]], span.sequence)
-                count_edits(
-                    call.lineup, call.plan, span, call.lineup.sites.intersection(call.plan.at)
-                )
+        forks = [span for span in spans if span.sequence not in counts]
+        for span in forks:
+            self._fork(sources[self._first[span.sequence]], span.sequence)
+        if forks and (sites := call.lineup.sites.intersection(call.plan.at)):
+            count_edits(call.lineup, call.plan, whole_rows(forks), sites)
         last = spans[-1].sequence
         if new and last + 1 < self._stem and (call.idle or self._first[last + 1] <= last):
             sequences.truncate(self._stem, 0)

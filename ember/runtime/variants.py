@@ -6,28 +6,27 @@ Every result has the bits of a separate, full run.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from ember._copies import copy_arrays
-from ember.backends.capacity import claim_memory, how_many, spare_memory
-from ember.backends.protocol import PASS_ROWS, Backend, Session
+from ember.backends.capacity import claim_memory, how_many
+from ember.backends.protocol import PASS_ROWS, Backend
 from ember.backends.schedule import Extent, Look, Request
 from ember.errors import EmberError
 from ember.experiments.lineup import Lineup
-from ember.experiments.protocol import Outcome
+from ember.experiments.protocol import Outcome, of_rows
 from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.outputs import only_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
-from ember.runtime.call import Call, Outputs, count_edits, expand_sites
+from ember.runtime.call import Call, Outputs, count_edits, expand_sites, whole_rows
 from ember.runtime.driver import Listener, forward
 from ember.runtime.edit_log import changed_rows
+from ember.runtime.forks import Forks, RecurrentForks, Resumed
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
@@ -35,7 +34,6 @@ from ember.text.roles import in_place_of
 
 _TOGETHER = 64  # The most variants in a pass.
 _PAGE = 64  # The positions in a page of the cache. A fork copies those before its start.
-_MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
 _TOKENS = Site("tokens")  # The start of a variant that runs the whole plan. It precedes all sites.
 
 
@@ -55,81 +53,6 @@ class VariantLogits(NamedTuple):
     logits: Floats
 
 
-@dataclass(eq=False)
-class _Resumed(Span):
-    """A variant of a prompt, on a fork of the prompt's cache."""
-
-    prompt: int = 0
-    variant: int = 0
-    #: By site and position, the rows of `given` that the variant changed. `given` is the prompt's.
-    changed: dict[Site, dict[int, Floats]] = field(default_factory=dict)
-
-    @property
-    def number(self) -> int:
-        return self.prompt
-
-    def given_rows(self, site: Site, start: int, end: int) -> Floats:
-        rows = super().given_rows(site, start, end)
-        if changed := self.changed.get(site):
-            return np.array([changed.get(at, row) for at, row in enumerate(rows, start)])
-        return rows
-
-
-class _Forks:
-    """Lends out forks of the prompts' caches, and reuses them: a new one has to copy a page."""
-
-    def __init__(self, session: Session, n_prompts: int) -> None:
-        self._session, self._n_sequences = session, n_prompts
-        #: For each prompt's idle forks: how many of their first positions are still the prompt's.
-        self._idle = defaultdict[int, dict[int, int]](dict)
-
-    def take(self, prompt: int, n_positions: int) -> tuple[int, int]:
-        """A sequence that holds the prompt's first `n_positions`, and that number of positions."""
-        idle = self._idle[prompt]
-        if idle:
-            fork = max(idle, key=idle.__getitem__)
-        else:
-            fork = self._n_sequences
-            self._n_sequences += 1
-        if idle.pop(fork, 0) < n_positions:
-            self._session.fork(prompt, fork)
-        return fork, n_positions
-
-    def give_back(self, span: _Resumed) -> None:
-        self._session.truncate(span.sequence, span.start + 1)  # Frees all its own pages but one.
-        self._idle[span.prompt][span.sequence] = span.start
-
-
-class _RecurrentForks:
-    """A fork of a recurrent state must start at a snapshot, so prompts are rewound to make some.
-
-    Once those fill their share of memory, variants start at an earlier one, or at 0.
-    """
-
-    def __init__(self, sequences: Sequences, n_prompts: int) -> None:
-        self._sequences, self._numbers = sequences, count(n_prompts)
-        self._room = min(_MOST_REWOUND, spare_memory() // 4 // sequences.session.snapshots.n_bytes)
-        #: For each prompt, its rewound forks by their length.
-        self._rewound = defaultdict[int, dict[int, int]](dict)
-
-    def take(self, prompt: int, n_positions: int) -> tuple[int, int]:
-        """A sequence that holds at most the prompt's first `n_positions`, and how many it holds."""
-        rewound, fork = self._rewound[prompt], next(self._numbers)
-        start = max((length for length in rewound if length <= n_positions), default=0)
-        if start < n_positions and self._room:
-            self._room, start = self._room - 1, n_positions
-            rewound[start] = next(self._numbers)
-            self._sequences.fork(prompt, rewound[start])
-            self._sequences.truncate(rewound[start], start)
-            self._sequences.catch_up(rewound[start])
-        if start:
-            self._sequences.session.fork(rewound[start], fork)
-        return fork, start
-
-    def give_back(self, span: _Resumed) -> None:
-        self._sequences.session.truncate(span.sequence, 0)
-
-
 class _LaterSites(Listener):
     """Applies the background, and then each branch's own variant."""
 
@@ -139,17 +62,27 @@ class _LaterSites(Listener):
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
         if look.site not in self.stops:
             return False
-        edited, all_rows = False, look.extent is Extent.ALL
-        for branch, own in rows.by_branch(len(values)):
-            span = branch.spans[0]
-            assert isinstance(span, _Resumed)
-            for lineup in (self._background, self._variants[span.variant]):
+        edited, whole = False, rows.event(look.site, look.extent is Extent.ALL)
+        for variant, own in self._groups(rows, look.site, len(values)):
+            for lineup in (self._background, variant):
                 if look.site in lineup.sites and own.start < own.stop:
-                    event = PassRows([branch], "prefill").event(look.site, all_rows)
-                    shown = values[own].copy()  # An experiment may keep it.
-                    edited |= lineup.act(event, shown, counted=False)
+                    # An experiment may keep its arrays, so they are copies.
+                    event = of_rows(whole, np.arange(own.start, own.stop), "prefill")
+                    edited |= lineup.act(event, shown := values[own].copy(), counted=False)
                     values[own] = shown
         return edited
+
+    def _groups(self, rows: PassRows, site: Site, n_rows: int) -> list[tuple[Lineup, slice]]:
+        """Each branch's variant and rows. Built-in edits get their branches in one event."""
+        groups: list[tuple[Lineup, slice]] = []
+        for branch, own in rows.by_branch(n_rows):
+            span = branch.spans[0]
+            assert isinstance(span, Resumed)
+            variant = self._variants[span.variant]
+            if groups and groups[-1][0] is variant and variant.is_row_wise_at([site]):
+                own = slice(groups.pop()[1].start, own.stop)
+            groups.append((variant, own))
+        return groups
 
 
 class Variants:
@@ -178,12 +111,13 @@ class Variants:
         self._plan, self._logit_ids = plan, logit_ids
         #: For each prompt, the rows that a variant was last shown. The next often needs the same.
         self._last_rows: dict[int, PassRows] = {}
+        self._all_rows = whole_rows(prompts)
         self._by_start = defaultdict[_Start | None, list[int]](list)
         for index, variant in enumerate(variants):
             self._by_start[self._start_of(variant)].append(index)
-        self._forks: _Forks | _RecurrentForks = _Forks(self._session, len(prompts))
+        self._forks: Forks | RecurrentForks = Forks(self._session, len(prompts))
         if plan.recurrences:
-            self._forks = _RecurrentForks(self._sequences, len(prompts))
+            self._forks = RecurrentForks(self._sequences, len(prompts))
 
     def _start_of(self, variant: Lineup) -> _Start | None:
         """The latest site that a pass can resume at and still meet all the variant's sites."""
@@ -278,7 +212,7 @@ class Variants:
             rows = PassRows(branches, "prefill")
             outputs.put(rows, forward(self._session, plan, request, rows, listeners))
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
-                assert isinstance(span, _Resumed)
+                assert isinstance(span, Resumed)
                 self._forks.give_back(span)
                 logits, own = outputs.take(span), self._logits[span.prompt]
                 if len(logits) < len(own):
@@ -300,7 +234,8 @@ class Variants:
 
     def _roots(self, start: _Start, index: int, unchanged: list[VariantLogits]) -> list[Branch]:
         """What must be computed for one variant, on all the prompts."""
-        spans = []
+        spans, variant = [], self._variants[index]
+        count_edits(variant, self._plan, self._all_rows, self._after(start.site, variant.sites))
         for prompt, logits in enumerate(self._logits):
             if span := self._span(start.site, index, prompt):
                 spans.append(span)
@@ -314,13 +249,12 @@ class Variants:
         keys = [self._row_keys(start.site, span, numbering) for span in spans]
         return share_prefixes(spans, keys)
 
-    def _span(self, start: Site, index: int, prompt: int) -> _Resumed | None:
+    def _span(self, start: Site, index: int, prompt: int) -> Resumed | None:
         """The rows from the first that the variant can change. None if it changes nothing."""
         variant, whole = self._variants[index], self._prompts[prompt]
         changed = self._changed_rows(start, variant, prompt) if start in variant.sites else {}
         first, length = min(changed, default=whole.end), whole.prompt_length or 0
         if later := self._after(start, variant.sites):
-            count_edits(variant, self._plan, whole, later)
             first = min(first, variant.first_position(prompt, length, later))
         if first >= whole.end:
             return None
@@ -328,7 +262,7 @@ class Variants:
         if start == _TOKENS or not self._background.is_row_wise_at(in_background):
             first = 0
         fork, first = self._forks.take(prompt, first)
-        return _Resumed(
+        return Resumed(
             sequence=fork,
             start=first,
             tokens=whole.tokens[first:],
@@ -355,7 +289,7 @@ class Variants:
         [changed] = changed_rows(old, new).nonzero()
         return dict(zip((first + changed).tolist(), new[changed], strict=True))
 
-    def _row_keys(self, start: Site, span: _Resumed, numbering: RowKeys) -> list[int]:
+    def _row_keys(self, start: Site, span: Resumed, numbering: RowKeys) -> list[int]:
         """Two prompts can share a row that is the same in both, before the variant and after."""
         variant, keys = self._variants[span.variant], self._keys[span.prompt]
         if self._after(start, variant.sites):

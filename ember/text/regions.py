@@ -52,9 +52,12 @@ class Found(NamedTuple):
 
     def below(self, end: int) -> NDArray[np.int64]:
         """The positions that come before `end`, in rising order."""
-        later = np.arange(self.later.start, min(self.later.stop, end), self.later.step)
-        whole = np.concatenate([self.listed, self.part.positions if self.part else later])
-        return whole[whole < end].astype(np.int64)
+        whole, later = self.listed, self.later
+        if self.part is not None:
+            whole = np.append(whole, np.array(self.part.positions, np.int64))
+        elif later:
+            whole = np.append(whole, np.arange(later.start, min(later.stop, end), later.step))
+        return whole[: whole.searchsorted(end)]
 
     def ranks(self, positions: NDArray[Any]) -> NDArray[np.intp]:
         """For each position, how many of the region's come before it, or -1 if it is outside."""
@@ -64,8 +67,8 @@ class Found(NamedTuple):
 
     def first_from(self, start: int) -> int:
         """No position from `start` on comes before the one returned."""
-        if len(listed := self.listed[self.listed >= start]):
-            return int(listed[0])
+        if (index := self.listed.searchsorted(start)) < len(self.listed):
+            return int(self.listed[index])
         return max(start, self.later.start) if self.later and start < self.later.stop else _ENDLESS
 
 
@@ -156,9 +159,9 @@ def _of_role(role: Role, text: Text) -> Found:
             "or the very list that tokenize_chat returned. For other prompts, use a slice"
         )
     messages, goes_on = list(turns["messages"]), bool(text.max_tokens or text.has_answers)
-    if goes_on and turns["ending"] == "new":
+    if is_new := goes_on and turns["ending"] == "new":
         messages.append({"role": "assistant", "text": [], "thought": [], "answer": []})
-    chosen = _messages_of(role, messages, text, turns["ending"] == "new")
+    chosen = _messages_of(role, messages, text, is_new)
     spans = (span for message in chosen for span in message[role.part or "text"])
     # An answer's join may have taken the last token off the prompt.
     listed = np.array(sorted({at for a, b in spans for at in range(a, min(b, length))}), np.int64)

@@ -11,7 +11,7 @@ from ember import research
 from ember.backends import capacity, snapshots
 from ember.backends.cpu.backend import NativeSession
 from ember.experiments import Scale, Zero
-from ember.runtime import passes, variants
+from ember.runtime import forks, passes
 
 # Layers 0 and 2 are recurrent.
 EDITED = [
@@ -185,7 +185,7 @@ def test_a_shared_prefix_is_read_once(model, n_rows):
 
 @pytest.mark.parametrize("room", [0, 2, 64])
 def test_a_sweep_starts_in_mid_prompt_as_memory_allows(model, monkeypatch, n_rows, room):
-    monkeypatch.setattr(variants, "_MOST_REWOUND", room)
+    monkeypatch.setattr(forks, "_MOST_REWOUND", room)
     prompts, background = [IDS[:30], [*IDS[:28], 1, 2]], Scale("0:value", 2.0, positions=[3, 27])
     edits = [Scale(site, 0.5, positions=at) for at in (20, 25, 29) for site in EDITED]
     found = research.sweep(model, prompts, edits, research.logit_difference(3, 7), background)

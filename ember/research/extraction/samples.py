@@ -174,7 +174,7 @@ def write_rows(
             id_hashes.append(hash(sample_id))
             order.update(f"{sample_id}\t{sample['prompt_hash']}\n")
             n_samples, longest = n_samples + 1, max(longest, len(read.ids))
-            n_rows += len(read.ids) if settings.pooling == "none" else 1
+            n_rows += len(chosen) if settings.pooling == "none" else 1
     if not n_samples:
         raise EmberError("there are no samples")
     if settings.sample_id_field in unseen:
