@@ -47,7 +47,7 @@ from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
 from ember.text.contents import Messages, check_messages, role_of
 from ember.text.encoded import Chat, Encoded, Part
-from ember.text.roles import ChatIds, Conversation, Turns, in_place_of
+from ember.text.roles import ChatIds, Conversation, Role, Turns, in_place_of
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
 
 if TYPE_CHECKING:
@@ -249,7 +249,8 @@ class Reader:
             try:
                 found.append(select(own, ids, answers[number] if answers else ()))
             except EmberError as error:
-                raise EmberError(f"prompt {number}, {self.shown(ids):.300}: {error}") from error
+                tokens = "" if isinstance(own, Role) else f", {self.shown(ids):.300}"
+                raise EmberError(f"prompt {number}{tokens}: {error}") from error
         return found
 
     def _encoded(self, ids: list[int], kind: str, **known: Any) -> Encoded:

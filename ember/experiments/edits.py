@@ -19,7 +19,7 @@ from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
-from ember.text.roles import Region, Role
+from ember.text.roles import Region, Role, refuse_misplaced_regions
 
 if TYPE_CHECKING:
     from ember.text.regions import Found, Text
@@ -72,6 +72,7 @@ def checked_positions(name: str, given: object) -> list[int] | Region:
         from ember.text.regions import checked_slice
 
         return checked_slice(given)
+    refuse_misplaced_regions(given)
     return given if isinstance(given, Role) else whole_numbers(name, given, from_end=True)
 
 

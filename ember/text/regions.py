@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, indices_in, whole_number
 from ember.text.reply_parts import PartOfReply
-from ember.text.roles import ChatReader, Region, Role, Turns, conversation_of
+from ember.text.roles import (
+    ChatReader,
+    Region,
+    Role,
+    Turns,
+    conversation_of,
+    refuse_misplaced_regions,
+)
 from ember.text.thoughts import style_of
 
 _ENDLESS = 2**31
@@ -111,6 +118,7 @@ def find(region: Region, text: Text) -> Found:
 def select(positions: object, prompt: Sequence[int], answer: Sequence[int] = ()) -> list[int]:
     """Any positions, counted from 0. Only a region reaches into the `answer` that follows."""
     if not isinstance(positions, Region):
+        refuse_misplaced_regions(positions)
         return indices_in("position", positions, len(prompt))
     text = Text(prompt, answer, has_answers=bool(answer))
     if not (chosen := find(positions, text).below(text.end).tolist()):

@@ -10,6 +10,8 @@ from ember.errors import EmberError, one_of, whole_number
 from ember.text.contents import role_of
 from ember.text.tokenizer import Tokenizer
 
+_SIDES = "system", "user", "assistant"
+
 ReplyPart = Literal["thought", "answer"]
 #: Where each message of a chat is, as JSON. `text/turns.py` makes and describes it.
 Turns = dict[str, Any]
@@ -51,6 +53,17 @@ class Role:
 
 #: Positions that are named and not listed, so that they depend on the prompt.
 Region = slice | Role
+
+
+def refuse_misplaced_regions(positions: object) -> None:
+    """For positions that are no region themselves, and so must be numbers."""
+    if isinstance(positions, str) and positions in _SIDES:
+        raise EmberError(f"a role's positions are written ember.Role({positions!r})")
+    if isinstance(positions, list | tuple) and any(isinstance(x, Region) for x in positions):
+        raise EmberError(
+            "a list of positions holds only numbers. To give each prompt its own slice or role, "
+            "use PerPrompt. To join several, add up the lists that model.positions gives"
+        )
 
 
 class ChatReader(Protocol):

@@ -243,6 +243,10 @@ def test_other_refusals(talker, chat_model):
         chat_model.chat(CHAT, experiment=Zero(SITE, positions=Role("assistant", part="thought")))
     with pytest.raises(EmberError, match="only the assistant's"):
         Role("user", part="thought")
+    with pytest.raises(EmberError, match=r"ember.Role\('user'\)"):
+        Zero(SITE, positions="user")
+    with pytest.raises(EmberError, match="only numbers"):
+        talker.positions(CHAT, [Role("user"), slice(2)])
     with pytest.raises(EmberError, match="step must be at least 1"):
         Zero(SITE, positions=slice(None, None, -1))
     with pytest.raises(EmberError, match="leave out phase"):

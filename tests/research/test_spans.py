@@ -152,6 +152,11 @@ def test_means_and_steering_vectors(model):
     )
     assert_same_bits(whole, later)
     assert_same_bits(whole, listed)
+    steer = vector.edits(2, 1, positions=REPLY)
+    changes = (
+        model.run(CHATS[0], [SITE], experiment=steer)[SITE] - model.run(CHATS[0], [SITE])[SITE]
+    )
+    assert np.flatnonzero(changes.any(axis=1)).tolist() == reply_of(model, CHATS[0]).tolist()
     about = vector.of_layers(1)._about()
     assert "1 prompt pair" in about.caption
     assert about.facts()["SHA-256"] == model.sha256

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from ember import Completion, EmberError, SamplerChain
 from ember.api.batches import Items
+from ember.api.prompts import Positions
 from ember.api.results import Timings
 from ember.display import About, Axis, Bars, Labelled, Table, View
 from ember.display.labels import counted
@@ -79,13 +80,17 @@ class ControlVector(Recorded):
         """Write a GGUF file to `path`, which llama.cpp's `--control-vector` reads too."""
         write_control_vector(as_path(path), self.directions, self.architecture)
 
-    def edits(self, strength: float = 1.0, layers: Layers = None) -> Edits:
-        """The experiment that adds `strength` times each direction, at every position.
+    def edits(
+        self, strength: float = 1.0, layers: Layers = None, positions: Positions = None
+    ) -> Edits:
+        """The experiment that adds `strength` times each direction.
 
-        With `layers`, only those layers' directions are added.
+        With `layers`, only those layers' directions are added. With `positions`, such as
+        `Role("assistant")`, they are added only there.
         """
         scaled = self.of_layers(layers)._scaled(strength)
-        return Edits(Add(site, vector) for site, vector in scaled.items())
+        at = list(positions) if isinstance(positions, Iterator) else positions
+        return Edits(Add(site, vector, positions=at) for site, vector in scaled.items())
 
     def of_layers(self, layers: Layers) -> ControlVector:
         """A vector with only these layers' directions. None keeps all."""
