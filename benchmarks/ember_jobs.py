@@ -80,19 +80,24 @@ def head_sweep(model, clean, corrupt, right, wrong):
     yield research.patch_sweep(model, clean, corrupt, over="heads", metric=metric).recovered
 
 
-def knockout_sweep(model, clean, corrupt, right, wrong):
-    """As many cells as `head_sweep`. Hiding key 1 from every query changes nearly every row."""
+def knockout_sweep(model, clean, corrupt, right, wrong, queries=-1):
+    """As many cells as `head_sweep`: each hides key 1 from the queries in one head."""
     metric, cells = research.logit_difference(right, wrong), model.info
     yield
     variants = [
-        Knockout(layer, keys=1, heads=head)
+        Knockout(layer, queries, 1, head)
         for layer, head in np.ndindex(cells.n_layers, cells.n_heads)
     ]
     yield research.sweep(model, clean, variants, metric).change
 
 
+def knockout_all(model, **pairs):
+    """The dearest knockout, which changes every row but the first."""
+    return knockout_sweep(model, **pairs, queries=None)
+
+
 def head_ablation(model, clean, corrupt, right, wrong):
-    """The head sweep that changes the same rows as `knockout_sweep`."""
+    """The head sweep that changes the same rows as `knockout_all`."""
     metric = research.logit_difference(right, wrong)
     yield
     yield research.ablation_sweep(model, clean, metric=metric, positions=slice(1, None)).change

@@ -26,8 +26,23 @@ STEPS, SIZES = 5, [100, 300, 1000]  # of EAP-IG, and of the circuits that are ru
 GRADIENT_STEPS, RATE, VECTOR_LAYER = 10, 0.5, 6
 TEMPERATURE, TOP_P, GUESSES = 0.8, 0.95, 5
 HOOK_FACTOR = 1.01
-#: Sentence resampling: the tokens of the question and of each sentence, and how it samples.
-QUESTION, SENTENCE, N_SENTENCES, RESAMPLING_TEMPERATURE = 60, 15, 10, 0.6
+RESAMPLING_TEMPERATURE = 0.6
+QUESTION = (
+    "A shop sells pens at 3 dollars each and notebooks at 5 dollars each. Maya buys 4 pens and 6 "
+    "notebooks, and pays with a 50 dollar note. How much change does she get? Think step by step.\n"
+)
+SENTENCES = [
+    "First I need to find what the pens cost.",
+    " Each pen costs 3 dollars, and she buys 4 of them.",
+    " So the pens cost 4 times 3, which is 12 dollars.",
+    " Next come the notebooks, at 5 dollars each.",
+    " She buys 6 of them, so they cost 30 dollars.",
+    " Together that makes 12 plus 30, or 42 dollars.",
+    " Wait, let me check that I have used the right prices.",
+    " Yes, pens are 3 dollars and notebooks are 5.",
+    " She pays with 50 dollars, so I subtract 42 from 50.",
+    " That leaves 8 dollars of change.",
+]
 
 
 def texts(count, length):
@@ -39,10 +54,9 @@ def texts(count, length):
     }
 
 
-def sentence_prefixes():
-    """A question, followed by none of a reply's sentences, by one, and so on."""
-    [ids] = texts(1, QUESTION + N_SENTENCES * SENTENCE)["prompts"]
-    return {"prompts": [ids[: QUESTION + n * SENTENCE] for n in range(N_SENTENCES)]}
+def sentence_prefixes(encode):
+    """For each sentence of a reply, the ids of all that comes before it."""
+    return {"prompts": [encode(QUESTION + "".join(SENTENCES[:n])) for n in range(len(SENTENCES))]}
 
 
 def pairs(count, encode):

@@ -24,7 +24,7 @@ PEER_TYPES = {"F32": "float32", "Q8_0": "bfloat16"}
 #: These peers are TransformerLens's, and run GPT-2 in float32 against either type.
 IN_LENS = "head_sweep", "circuit"
 #: These have no peer, or are set against another job of ember's.
-ALONE = {"kl_sweep": None, "knockout_sweep": "head_ablation"}
+ALONE = {"kl_sweep": None, "knockout_sweep": "head_sweep", "knockout_all": "head_ablation"}
 MANY_THREADS = 16, 64
 SHORT = range(6, 19)
 # Without this, a thread that waits for work would count as busy.
@@ -50,12 +50,11 @@ JOBS = {
     "lens": lambda large: jobs.texts(1, 40 if large else 20),
     "hooked_decode": lambda large: jobs.texts(1, 8) | {"n_tokens": 64 if large else 16},
     "rollouts": lambda large: jobs.texts(1, 16) | {"count": 32 if large else 8, "n_tokens": 24},
-    "resampling": lambda large: (
-        jobs.sentence_prefixes() | {"count": 100 if large else 10, "n_tokens": 16}
-    ),
+    "resampling": lambda large: {"count": 100 if large else 10, "n_tokens": 32},
     "gradient_steps": lambda large: pairs(8 if large else 1),
     "head_sweep": lambda large: pairs(8 if large else 1),
     "knockout_sweep": lambda large: pairs(8 if large else 1),
+    "knockout_all": lambda large: pairs(8 if large else 1),
     "kl_sweep": lambda large: pairs(8 if large else 1),
     "attribution": lambda large: pairs(8 if large else 1),
     "circuit": lambda large: pairs(8 if large else 1),
@@ -73,6 +72,9 @@ def file_of(model, kind):
 def inputs_for(model, name, size):
     """With random weights, a pair's answers are swapped where the corrupt prompt would lead."""
     inputs = JOBS[name](size == "large")
+    if name == "resampling":  # Samples agree more after real text, so each model reads its own ids.
+        reader = ember.load(file_of(model, "Q8_0")) if model in REPOSITORIES else gpt2()
+        inputs |= jobs.sentence_prefixes(reader.tokenize)
     if "clean" in inputs and model != "GPT-2":
         run = ember.load(file_of(model, "Q8_0")).run
         for number, (clean, corrupt, *answers) in enumerate(zip(*inputs.values(), strict=True)):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -65,8 +65,9 @@ class Generation:
             self._stems = Stems(sequences, call, [each.prompt for each in states], samples)
         state_bytes = 2 * sequences.session.snapshots.n_bytes  # A step reads one and writes one.
         n_bytes = 4 * call.plan.output.width + state_bytes // _STATE_BUDGETS
-        n_fitting = how_many(n_bytes, min(_TOGETHER, len(states)))
-        self._together = min(_TOGETHER, max(_FEWEST_TOGETHER, n_fitting))
+        most = _TOGETHER if samples == 1 else 2 * _TOGETHER  # Samples share their prompt's cache.
+        n_fitting = how_many(n_bytes, min(most, len(states)))
+        self._together = min(most, max(_FEWEST_TOGETHER, n_fitting))
 
     def run(self) -> Iterator[str]:
         """Generate until every prompt's text has ended, and yield text as it is released."""
@@ -86,12 +87,15 @@ class Generation:
         If anything listens to the call, they wait until all have ended, as experiments expect.
         """
         states, running = self._states, list[int]()
-        waiting = (number for number, each in enumerate(states) if not each.reason)
+        waiting = deque(number for number, each in enumerate(states) if not each.reason)
         most_before_refill = self._together // 2 if self._call.idle else 0
         while True:
             running = [number for number in running if not states[number].reason]
-            has_room = len(running) <= most_before_refill
-            if has_room and (new := list(islice(waiting, self._together - len(running)))):
+            if waiting and len(running) <= most_before_refill:
+                count = min(len(waiting), self._together - len(running))
+                # A prompt's samples share more if they start together.
+                count = max(count - (waiting[count - 1] + 1) % self._samples, 0) or count
+                new = [waiting.popleft() for _ in range(count)]
                 running += new
                 yield new, "prefill"
             elif running:
@@ -122,8 +126,15 @@ class Generation:
         """Read each sequence's newest token and any guesses after it, and choose what follows."""
         may_guess = self._call.idle  # A listener would see the rows of wrong guesses.
         guesses = [self._states[number].guess() if may_guess else [] for number in numbers]
-        spans = list(map(self._unread, numbers, guesses))
-        results, seconds = self._forward(spans, "decode")
+        leaders = numbers
+        if self._stems is not None:
+            leaders = self._stems.leaders({n: self._states[n].history[-1] for n in numbers})
+        each = zip(numbers, leaders, guesses, strict=True)
+        read = {n: self._unread(n, guessed) for n, leader, guessed in each if n == leader}
+        results, seconds = self._forward(spans := list(read.values()), "decode")
+        if len(read) < len(numbers):
+            results = list(map(dict(zip(read, results, strict=True)).__getitem__, leaders))
+            spans = [replace(read[x], sequence=n) for n, x in zip(numbers, leaders, strict=True)]
         self._n_decodes += 1
         choices = self._first_choices(spans, results)
         for span, guessed, rows, choice in zip(spans, guesses, results, choices, strict=True):
@@ -175,8 +186,8 @@ class Generation:
 
     def _trim_cache(self, span: Span, n_valid: int) -> None:
         """Forget wrong guesses. In a batch, free the whole cache of a sequence that has ended."""
-        if self._states[span.sequence].reason and len(self._states) > 1:
-            self._sequences.truncate(span.sequence, 0)
+        if self._states[span.sequence].reason and self._stems is not None:
+            self._stems.end(span.sequence)
         elif n_valid < len(span.tokens):
             self._sequences.truncate(span.sequence, span.start + n_valid)
 

@@ -1,4 +1,4 @@
-"""Reads the prompts of a batch that is generated some at a time, and none of them twice."""
+"""Lets the sequences of a generated batch share what they have in common, so it is read once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,9 @@ class Stems:
 
     That prompt's further samples are forks of the stem, and the next prompt goes on from the tokens
     that it shares with the stem. Prompt i runs in sequence i, and the stem comes after them all.
+
+    If nothing listens to the call, samples also share their new tokens for as long as those agree.
+    The first such sample, their leader, holds the cache, and the others have none until they part.
     """
 
     def __init__(
@@ -22,6 +25,7 @@ class Stems:
     ) -> None:
         self._sequences, self._call = sequences, call
         self._stem, self._kept = len(prompts), dict[int, Floats]()
+        self._leader_of: dict[int, int] = {}
         lineup = call.lineup
         # A user's code is shown every sequence whole, and may treat each in its own way.
         samples = samples if lineup.is_row_wise_at(lineup.sites) else 1
@@ -56,16 +60,41 @@ class Stems:
                 source = span.sequence
         forks = [span for span in spans if span.sequence not in counts]
         for span in forks:
-            self._fork(sources[self._first[span.sequence]], span.sequence)
+            source = sources[first := self._first[span.sequence]]
+            if call.idle and source != self._stem:
+                self._leader_of[span.sequence] = source
+            else:
+                self._fork(source, span.sequence)
+                sources[first] = span.sequence
         if forks and (sites := call.lineup.sites.intersection(call.plan.at)):
             count_edits(call.lineup, call.plan, whole_rows(forks), sites)
         last = spans[-1].sequence
         if new and last + 1 < self._stem and (call.idle or self._first[last + 1] <= last):
             sequences.truncate(self._stem, 0)
-            self._fork(last, self._stem)
+            self._fork(sources[self._first[last]], self._stem)
             self._kept = {self._first[last]: logits[self._first[last]]}
         found = [logits[self._first[span.sequence]] for span in spans]
         return found, [counts.get(span.sequence, 0) for span in spans]
+
+    def leaders(self, newest: dict[int, int]) -> list[int]:
+        """For each running sequence, given with its newest token, the one that will read that."""
+        found: dict[tuple[int, int], int] = {}
+        for number, token in newest.items():
+            old = self._leader_of.pop(number, number)
+            if (leader := found.setdefault((old, token), number)) != number:
+                self._leader_of[number] = leader
+            elif old != number:
+                self._sequences.fork(old, number)
+        return [self._leader_of.get(number, number) for number in newest]
+
+    def end(self, number: int) -> None:
+        """Free a sequence's cache, or hand it on to the samples that it led."""
+        self._leader_of.pop(number, None)
+        if led := sorted(own for own, leader in self._leader_of.items() if leader == number):
+            self._sequences.fork(number, heir := led.pop(0))
+            del self._leader_of[heir]
+            self._leader_of |= dict.fromkeys(led, heir)
+        self._sequences.truncate(number, 0)
 
     def _fork(self, source: int, target: int) -> None:
         self._sequences.fork(source, target)

@@ -30,12 +30,25 @@ def few_together(monkeypatch):
 def test_each_seed_gives_its_sample_alone(tiny_file, family, seed):
     model, draw = ember.load(tiny_file(family)), np.random.RandomState(seed)
     prompts = [LONG[:n] + [7] * draw.randint(2) for n in draw.choice([1, 30, 64, 65, 140], 4)]
-    samples, options = (1, 3, 5)[seed], {"stop": "e", "logprobs": 0}
-    done = model.complete_batch(prompts, 4, chain(), samples=samples, **options)
+    samples, options = (1, 3, 11)[seed], {"stop": "e", "logprobs": 0}
+    done = model.complete_batch(prompts, 5, chain().top_k(2), samples=samples, **options)
     assert [x.prompt_tokens for x in done] == [ids for ids in prompts for _ in range(samples)]
     for each in done:
-        alone = model.complete(each.prompt_tokens, 4, chain(each.seed), **options)
+        alone = model.complete(each.prompt_tokens, 5, chain(each.seed).top_k(2), **options)
         assert each.tokens == alone.tokens
+        np.testing.assert_array_equal(each.logprobs, alone.logprobs)
+
+
+def test_samples_go_on_when_the_one_that_held_their_cache_ends(model):
+    ending = min(model.tokenizer.end_ids)
+
+    def coin(seed):
+        return SamplerChain(seed).logit_bias({ending: 50, 9: 51}).top_k(2).temperature(9)
+
+    done = model.complete_batch([LONG[:9]], 6, coin(0), logprobs=0, samples=16)
+    assert len({len(x.tokens) for x in done}) > 3
+    for each in done:
+        alone = model.complete(LONG[:9], 6, coin(each.seed), logprobs=0)
         np.testing.assert_array_equal(each.logprobs, alone.logprobs)
 
 
@@ -60,7 +73,11 @@ def test_each_token_is_read_once_and_few_caches_are_held(model, monkeypatch):
     monkeypatch.setattr(NativeSession, "begin", counting)
     done = model.complete_batch([LONG[:50], LONG[:100], LONG], 1, chain(), samples=21)
     assert sum(read) == sum(x.timings.prefill_tokens for x in done) == len(LONG)
-    assert max(held) <= 5
+    assert max(held) <= 9
+    read.clear()
+    done = model.complete_batch([LONG[:50]], 4, SamplerChain(1).top_k(2), samples=8)
+    starts = {tuple(x.tokens[:n]) for x in done for n in range(1, min(len(x.tokens), 3) + 1)}
+    assert sum(read) == 50 + len(starts) < 50 + 8 * 3
 
 
 @pytest.mark.usefixtures("few_together")
