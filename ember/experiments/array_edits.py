@@ -60,7 +60,11 @@ class ArrayEdit(UniformEdit):
             return own
         assert isinstance(own, ArrayEdit)
         n_rows, length, found = len(self.array), len(text.prompt), own._in_region
-        counts = len(found.listed), len(found.below(text.end))
+        counts = [len(found.listed), len(found.below(text.end))]
+        if self._is_absolute and isinstance(self.positions, slice) and self.positions.stop:
+            counts.append(len(range(self.positions.stop)[self.positions]))  # It may be cut short.
+            if counts[0] < counts[-1] == n_rows >= length and not self.axes:
+                raise EmberError('its array has two readings: pass axes="chosen" or axes="all"')
         is_chosen = n_rows in counts or bool(self.axes and found.later and n_rows > counts[0])
         own._is_by_rank = is_chosen and self.axes != "all"
         if self.axes == "all" or (own._is_by_rank and (self.axes or counts[0])):

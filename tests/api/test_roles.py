@@ -123,6 +123,8 @@ def test_arrays_have_a_row_for_each_chosen_position_or_for_all(talker):
         for array in (whole, whole[listed]):
             run = talker.run(CHAT, [SITE], experiment=Replace(SITE, array, positions=region))
             assert_same_bits(run[SITE][listed], whole[listed].astype(np.float32))
+    with pytest.raises(EmberError, match="two readings"):
+        talker.run(IDS[:3], experiment=Add(SITE, whole[:3], positions=slice(1, 4)))
     with pytest.raises(EmberError, match="its array has"):
         talker.run(CHAT, experiment=Add(SITE, whole[1:], positions=Role("user")))
 
