@@ -87,7 +87,8 @@ class Conversation(NamedTuple):
 class ChatIds(list[int]):
     """A chat's ids. A slice or a copy is a plain list, and a changed list counts as one."""
 
-    def __init__(self, ids: Iterable[int], conversation: Conversation) -> None:
+    def __init__(self, ids: Iterable[int], conversation: Conversation | None = None) -> None:
+        """`dataclasses.asdict` copies a list by its type, and gives no `conversation`."""
         super().__init__(ids)
         self._conversation, self._hash = conversation, hash(tuple(self))
 
