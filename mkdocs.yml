@@ -51,6 +51,7 @@ nav:
       - Path patching: recipes/path-patching.md
       - Causal tracing: recipes/causal-tracing.md
       - A chat direction and a probe: recipes/chat-direction.md
+      - Sentence resampling: recipes/sentence-resampling.md
       - SAE features: recipes/sae-features.md
       - A circuit: recipes/circuit.md
       - Quantization: recipes/quantization.md

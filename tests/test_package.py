@@ -25,23 +25,23 @@ ONLY = {
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
     | {"_copies", "formats", "plan"},
     "experiments": {"_summary", "errors", "formats", "lazy", "plan", "readings", "records"}
-    | {"row_tokens"},
+    | {"row_tokens", "text"},
 }
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Gradients Image Manifest
-        Model ModelInfo Outcome Prompt ResultList Run Sampler SamplerChain Score Site Stream
+        Model ModelInfo Outcome Prompt ResultList Role Run Sampler SamplerChain Score Site Stream
         Tokenizer Trace VariantRun __version__ hook load""",
-    "ember.experiments": """ActivationStats Add AnyExperiment Edits Job Noise Patch PerPrompt
-        ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
-    "ember.research": """SAE AblationSweep Attribution Circuit Comparison ControlVector Extraction
-        FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns Replay ResultComparison
-        Saliency StrengthSweep Sweep TokenValues ablation_sweep attention_patterns
-        attribution_patching compare compare_results direct_attribution extract find_circuit
-        head_scores integrated_gradients kl_divergence load_result log_probability logit_difference
-        logit_lens loss mean_ablation mean_activations patch_sweep path_patch probability_difference
-        replay resample_ablation result_schema saliency steering_vector strength_sweep
-        survey_features sweep token_values validate_run CompositionScores Probe Validation
-        composition_scores probe""",
+    "ember.experiments": """ActivationStats Add AnyExperiment Cap Edits Job Knockout Noise Patch
+        PerPrompt ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
+    "ember.research": """SAE AblationSweep Attribution Circuit Comparison CompositionScores
+        ControlVector Extraction FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns
+        Probe Replay ResultComparison Saliency StrengthSweep Sweep TokenValues Validation
+        ablation_sweep attention_patterns attribution_patching compare compare_results
+        composition_scores direct_attribution extract find_circuit head_scores integrated_gradients
+        kl_divergence load_result log_probability logit_difference logit_lens loss mean_ablation
+        mean_activations mean_logit patch_sweep path_patch probability_difference probe replay
+        resample_ablation result_schema saliency steering_vector strength_sweep survey_features
+        sweep token_values validate_run""",
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
@@ -212,7 +212,7 @@ def test_running_a_model_imports_nothing_heavy(tiny_file, run):
         text.chat text.matching api.running experiments.actors experiments.edit_list
         experiments.snapshot formats.lora formats.prompt_fields formats.rows media.prepared
         records.manifest records.step_hashes records.trace audit cli.conversation
-        cli.flags.edit cli.host"""
+        cli.flags.edit cli.host experiments.reach runtime.stems text.regions text.turns"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.records.models import ModelRecord, Spellings
+from ember.text.roles import known_turns, with_turns
 
 #: The `kind` of a user's hook, class or metric, of which only the name and parameters are kept.
 CODE = "code"
@@ -106,7 +107,10 @@ class Origin:
     ) -> None:
         """Without `arguments`, the result can be shown, but not saved."""
         self.job, self.spellings, self.model = job, spellings, model
-        self.prompts = {name: list(map(list, each)) for name, each in prompts.items()}
+        self.prompts = {
+            name: [with_turns(ids, known_turns(ids)) for ids in each]
+            for name, each in prompts.items()
+        }
         self.arguments, self.is_edited = arguments, is_edited
         #: What a page lists. A single run or an item of a batch may have these, and no `arguments`.
         self.shown_arguments = arguments
@@ -159,7 +163,7 @@ class Origin:
     @property
     def main_prompts(self) -> list[list[int]]:
         """The prompts that were measured. Of pairs, the clean ones."""
-        names = self.prompts.keys() & {"prompt", "prompts", "clean"}
+        names = self.prompts.keys() & {"prompt", "prompts", "clean", "positive"}
         return self.prompts[names.pop()] if names else []
 
     @property

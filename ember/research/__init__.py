@@ -37,6 +37,7 @@ from ember.research.metrics import (
     log_probability,
     logit_difference,
     loss,
+    mean_logit,
     probability_difference,
 )
 
@@ -99,6 +100,7 @@ __all__ = [
     "loss",
     "mean_ablation",
     "mean_activations",
+    "mean_logit",
     "patch_sweep",
     "path_patch",
     "probability_difference",

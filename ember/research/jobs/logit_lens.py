@@ -23,6 +23,7 @@ from ember.research.runner.declaration import Prompt, job
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 from ember.text.probabilities import Softmax, exp, softmax
+from ember.text.roles import Region
 
 _GUESSES = 5
 
@@ -119,7 +120,9 @@ def _logits(sites: list[Site], runs_the_head: bool, work: Work) -> list[Arrays]:
 def logit_lens(
     run: Runner,
     prompt: Prompt,
-    positions: Annotated[int | Iterable[int] | Literal["last", "all"], Stored(list[int])] = "last",
+    positions: Annotated[
+        int | Iterable[int] | Region | Literal["last", "all"], Stored(list[int])
+    ] = "last",
     experiment: AnyExperiment = None,
 ) -> Lens:
     """Put each layer's residual through the final norm, at its own scale, and the output head.
@@ -129,7 +132,7 @@ def logit_lens(
     Args:
         model: A loaded model.
         prompt: Text, token ids, a conversation's messages, or a list of chunks.
-        positions: "last", "all", or a list, in which negative ones count from the end.
+        positions: "last", "all", a slice, a `Role`, or a list. Negative ones count from the end.
         experiment: An edit, a hook or an `Experiment`, or a list of such, which act in order.
 
     Returns:
