@@ -129,6 +129,19 @@ def circuit(model, clean, corrupt, right, wrong):
     yield [*to_logits, *to_query, *found.faithfulness(jobs.SIZES)]
 
 
+def validation(model, clean, corrupt, right, wrong):
+    """The default five sizes, each beside 20 random circuits."""
+    metric = research.logit_difference(right, wrong)
+    found = research.find_circuit(model, clean, corrupt, metric=metric, steps=jobs.STEPS)
+    yield
+    yield found.validate(clean, corrupt, metric=metric).faithfulness
+
+
+def composition(model):
+    yield
+    yield np.stack([research.composition_scores(model, kind).values[..., 5, 5] for kind in "qkv"])
+
+
 def extraction(model, prompts, position, depth=None):
     layers = range(depth or model.info.n_layers)
     with tempfile.TemporaryDirectory() as folder:

@@ -22,9 +22,10 @@ REPOSITORIES = {"GPT-2": jobs.GPT2, "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instr
 MODELS = [*REPOSITORIES, "Qwen3-0.6B"]
 PEER_TYPES = {"F32": "float32", "Q8_0": "bfloat16"}
 #: These peers are TransformerLens's, and run GPT-2 in float32 against either type.
-IN_LENS = "head_sweep", "circuit"
+IN_LENS = "head_sweep", "circuit", "composition"
 #: These have no peer, or are set against another job of ember's.
 ALONE = {"kl_sweep": None, "knockout_sweep": "head_sweep", "knockout_all": "head_ablation"}
+ALONE |= {"validation": None}
 MANY_THREADS = 16, 64
 SHORT = range(6, 19)
 # Without this, a thread that waits for work would count as busy.
@@ -58,6 +59,8 @@ JOBS = {
     "kl_sweep": lambda large: pairs(8 if large else 1),
     "attribution": lambda large: pairs(8 if large else 1),
     "circuit": lambda large: pairs(8 if large else 1),
+    "validation": lambda large: pairs(8 if large else 1),
+    "composition": lambda large: {},
     "extraction": lambda large: jobs.texts(500 if large else 50, SHORT) | {"position": "all"},
 }
 

@@ -209,6 +209,17 @@ def circuit(clean, corrupt, right, wrong):
     yield [*scores["blocks.11.hook_resid_post"][:, 0], *to_query, *shares]
 
 
+def composition():
+    from transformer_lens.model_bridge import TransformerBridge
+
+    model = TransformerBridge.boot_transformers(sys.argv[1], device="cpu")
+    model.enable_compatibility_mode()
+    with torch.no_grad():
+        yield
+        scores = [model.all_composition_scores(kind) for kind in "QKV"]
+        yield torch.stack([getattr(each, "scores", each) for each in scores])[..., 5, 5]
+
+
 def measure(name, inputs):
     return jobs.timed(globals()[name](**inputs))
 

@@ -117,5 +117,7 @@ def single_origin(
     is_edited = any(map(may_edit, experiments_in(experiment)))
     origin = Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)
     if is_edited:
-        origin.shown_arguments = arguments_of({}, experiment)
+        from ember.experiments.snapshot import snapshot_of
+
+        origin.shown_arguments = Arguments({}, {}, snapshot_of(experiment, is_saved=False))
     return origin

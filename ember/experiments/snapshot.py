@@ -18,10 +18,13 @@ from ember.formats.json_files import Json
 from ember.records.origin import CODE, Steps
 
 
-def snapshot_of(experiment: AnyExperiment) -> Steps:
-    """Observers are left out. An edit's copy shares its arrays, which never change."""
+def snapshot_of(experiment: AnyExperiment, is_saved: bool = True) -> Steps:
+    """Observers are left out. An edit's copy shares its arrays, which never change.
+
+    A user's code is asked for its parameters only if the snapshot `is_saved`.
+    """
     editors = filter(may_edit, experiments_in(experiment))
-    steps = (step for each in editors for step in _steps_of(each))
+    steps = (step for each in editors for step in _steps_of(each, is_saved))
     return Steps([step._describe if isinstance(step, Edit) else step for step in steps])
 
 
@@ -38,7 +41,7 @@ def _rebuilt(step: Json) -> Edit | Experiment:
     return rebuild_edit(step)
 
 
-def _steps_of(experiment: Experiment | Part) -> Iterator[Edit | Json]:
+def _steps_of(experiment: Experiment | Part, is_saved: bool) -> Iterator[Edit | Json]:
     if isinstance(experiment, Part):
         yield _code("a part of a job", None)
     elif type(experiment) is Edits:
@@ -47,7 +50,7 @@ def _steps_of(experiment: Experiment | Part) -> Iterator[Edit | Json]:
     elif type(experiment) is ZeroLayerOutput:
         yield {"kind": experiment.name, **experiment.parameters()}
     else:
-        yield _code(str(experiment.name), _parameters_of(experiment))
+        yield _code(str(experiment.name), _parameters_of(experiment) if is_saved else None)
 
 
 def _code(name: str, parameters: Any) -> Json:

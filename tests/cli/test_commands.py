@@ -41,7 +41,7 @@ def test_a_new_file_is_a_new_command(cli, model, tmp_path, monkeypatch, request)
     code, out, _ = cli(*outputs, "--top", 1, prefix=("short-scores", "-m", model.path))
     expected, figures = head_scores(model, 3), json.loads(Path("o.json").read_text())
     assert (code, out.splitlines()[0]) == (0, "Kinds of head")
-    assert out.split()[-1] == f"{expected.top(1)[-1].score:.4g}"
+    assert out.split()[-3] == f"{expected.top(1)[-1].score:.4g}"
     assert (figures["length"], figures["induction"]) == (3, expected.induction.tolist())
     assert all(Path(name).exists() for name in outputs[1::2])
 

@@ -9,10 +9,13 @@ from ember.research import SAE, ablation_sweep, survey_features
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "support"))
+from job_cases import JOB_CASES  # noqa: E402
 from result_cases import CASES, CLEAN, METRIC  # noqa: E402
 
 model = ember.load(HERE / "gpt2.gguf")
 jobs = {name: partial(case, model) for name, case in CASES.items()}
+jobs |= {name: partial(JOB_CASES[name], model) for name in ("composition", "validation")}
+jobs |= {f"{name}-with-intervals": jobs[name] for name in ("circuit", "head-scores")}
 tuned = ember.load(HERE / "llama.gguf").with_adapter(HERE / "lora", 0.7)
 tuned = tuned.splice(SAE.load(HERE / "sae-topk"))
 jobs["features"] = partial(ablation_sweep, tuned, CLEAN, "features", metric=METRIC)

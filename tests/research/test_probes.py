@@ -205,3 +205,7 @@ def test_the_command(cli, run, found):
     )
     flags = "--label", "label", "--save", run.path / "manifest.json"
     assert cli("probe", run.path, *flags, prefix=())[0] == 1
+
+
+def test_a_pinned_probe_replays():
+    assert research.replay(PINNED / "probe/probe.json").ok

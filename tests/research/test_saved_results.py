@@ -376,7 +376,7 @@ def test_a_batch_is_still_a_list_but_a_changed_one_is_not_saved(model, tmp_path)
 
 def test_the_origin_is_no_field_and_a_replaced_result_has_none(saved, tmp_path):
     result = saved("head-scores")[0]
-    assert list(vars(result)) == ["induction", "previous_token", "duplicate_token"]
+    assert list(vars(result)) == [field.name for field in dataclasses.fields(result)]
     with pytest.raises(EmberError, match="no record of what it was computed from"):
         dataclasses.replace(result, induction=result.induction * 2).save(tmp_path / "x.json")
 
