@@ -356,7 +356,7 @@ def complete_batch(
     settings = settings._replace(stop=StopStrings(settings.stop).stops)
     states = [
         _state(model, prompt, settings._replace(sampler=chain), sequences)
-        for prompt, chain in zip(ids, chains_for(settings.sampler, ids), strict=True)
+        for prompt, chain in zip(ids, chains_for(settings.sampler, ids, samples), strict=True)
     ]
     call = model.call(experiment, capture)
     generation = Generation(sequences, call, states, samples)

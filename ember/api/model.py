@@ -624,7 +624,8 @@ class Model:
             prompts: A list of prompts, which may differ in length.
             sampler: Every prompt starts from its seed, but one that is listed again is a new draw.
                 Each completion's `seed` gives that completion alone.
-            samples: How many completions each prompt gets. It is read once for all of them.
+            samples: How many completions each prompt gets. It is read once for all of them. With
+                several, every completion of the batch is an independent draw.
 
         Returns:
             A flat list, which also has `save`: the first prompt's `Completion`s, then the second's,

@@ -14,7 +14,7 @@ from ember import EmberError, Model, ModelInfo
 from ember.api.model import record_of
 from ember.audit.differences import differences
 from ember.audit.loading import as_result, naming
-from ember.audit.probes import probed_again
+from ember.audit.probes import other_rows, probed_again
 from ember.audit.recomputing import (
     Code,
     check_code,
@@ -147,6 +147,8 @@ class ResultComparison(Shown):
         moved = np.flatnonzero(self.saved != self.other)
         if (bounds := self._bounds(moved)) is None:
             return None
+        if len(moved) and not np.isfinite(bounds.low).any():
+            return None
         beyond = moved[_is_beyond(self.other[moved], bounds)]
         ordered: list[int] = beyond[largest(self.saved[beyond], len(beyond))].tolist()
         return ordered
@@ -155,7 +157,7 @@ class ResultComparison(Shown):
     def beyond_interval(self) -> list[str] | None:
         """The components whose value on the other model is outside the saved one's 95% interval.
 
-        The largest comes first. None if the result has no interval, as for one prompt.
+        The largest comes first. None if the result has no bounded interval, as for one prompt.
         """
         return None if self._beyond is None else [self.names[index] for index in self._beyond]
 
@@ -164,7 +166,7 @@ class ResultComparison(Shown):
         """A sentence on `beyond_interval`, which is empty if that is None."""
         if (beyond := self._beyond) is None:
             return ""
-        interval = "the saved result's 95% interval over the prompts"
+        interval = "the saved result's 95% interval"
         if not beyond:
             return f"No difference exceeds {interval}."
         in_top = len(set(beyond) & set(self.saved_top))
@@ -283,6 +285,8 @@ def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, _other_shape(saved.model.info, other.model.info))
     hashes = {x.model.describe()["tokenizer"].get("vocabulary_sha256") for x in (saved, other)}
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
+    for cause in other_rows(saved, other):
+        raise EmberError(f"these results are not of one job, since the second is of {cause}")
     # A setting that only one has follows from another, or is one that older files did not record.
     names = sorted(saved.settings.keys() & other.settings.keys() - {"corpus", "extraction"})
     if found := next(differences(_call_of(saved, names), _call_of(other, names), ""), None):

@@ -9,6 +9,7 @@ from ember import EmberError, Model
 from ember.audit.differences import Replay, count_numbers, differences
 from ember.formats.json_files import Json
 from ember.records.documents import ALTERED
+from ember.records.origin import Origin
 from ember.records.result import values_of
 from ember.research.extraction.directory import Extraction
 from ember.research.jobs.probe import Probe, probe_again
@@ -17,8 +18,14 @@ from ember.research.jobs.probe import Probe, probe_again
 _ROUNDING = 1e-4
 _SOURCES = {
     "extraction": "another extraction: its activations are not those that were probed",
-    "samples_sha256": "another extraction: its samples, labels or groups are not the same",
+    "rows_sha256": "another extraction: its samples, positions, edits, labels or groups differ",
 }
+
+
+def other_rows(saved: Origin, other: Origin) -> list[str]:
+    """Why two probes differ in more than their model, if they do."""
+    is_same = saved.settings.get("rows_sha256") == other.settings.get("rows_sha256")
+    return [] if is_same or other.job != saved.job else [_SOURCES["rows_sha256"]]
 
 
 def probed_again(saved: Probe, given: object) -> Probe:

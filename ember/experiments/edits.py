@@ -306,6 +306,15 @@ class Edit(ABC):
         """Edit `values` in place, and return the indices of the rows that were edited."""
 
 
+_SELECTIONS = ("positions", "heads", "neurons", "queries", "keys")
+
+
+def _argument_names(kind: type[Edit]) -> tuple[str, ...]:
+    """Those that may be given by position. A subclass's may be none."""
+    code = getattr(kind.__init__, "__code__", None)
+    return code.co_varnames[1 : code.co_argcount] if code else ()
+
+
 def _for_each_prompt(
     kind: type[Edit], arguments: Sequence[Any], options: dict[str, Any]
 ) -> Iterator[Edit | None]:
@@ -315,14 +324,13 @@ def _for_each_prompt(
         raise EmberError(f"an edit's PerPrompt arguments must have one length, not {counts}")
     for number in range(counts[0]):
         own = {name: _item(value, number) for name, value in options.items()}
-        if any(
-            _is_empty(own.get(name))
-            for name in ("positions", "heads", "neurons", "queries", "keys")
-        ):
+        operands = [_item(value, number) for value in arguments]
+        named = dict(zip(_argument_names(kind), operands, strict=False)) | own
+        if any(_is_empty(named.get(name)) for name in _SELECTIONS):
             yield None
             continue
         try:
-            yield kind(*(_item(value, number) for value in arguments), **own)
+            yield kind(*operands, **own)
         except EmberError as error:
             raise EmberError(f"for prompt {number}: {error}") from error
 

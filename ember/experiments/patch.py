@@ -17,8 +17,8 @@ from ember.experiments.protocol import Event
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
-from ember.text.regions import Text, select
-from ember.text.roles import Role
+from ember.text.regions import Found, Text, find, select
+from ember.text.roles import Region, Role
 
 
 @runtime_checkable
@@ -183,7 +183,24 @@ class Patch(Edit):
             n_held = len(self._run.captured_positions or ())
             if n_held < len(listed) or (n_held > len(listed) and not later):
                 raise EmberError(f"the role has {len(listed)} token(s), but {n_held} in the run")
+        if text.answer and isinstance(self.positions, Region) and self.phase != "prefill":
+            self._require_whole_answer(find(self.positions, text), text)
         return own
+
+    def _require_whole_answer(self, found: Found, text: Text) -> None:
+        """A slice's run may also be of the prompt alone, and then leaves the answer as it is."""
+        wanted = found.below(text.end - (text.max_tokens is not None))
+        if isinstance(self.positions, Role):
+            n_wanted, n_held = len(wanted), len(self._run.captured_positions or ())
+        else:
+            n_wanted, n_held = int(wanted.max(initial=0)) + 1, len(self._run.tokens)
+            if n_held <= len(text.prompt):
+                return
+        if n_held < n_wanted:
+            raise EmberError(
+                f"with the answer it needs {n_wanted} token(s), but its run has {n_held}: use "
+                "answers of one length, or list the positions"
+            )
 
     def _shown_operands(self) -> list[str]:
         return [f"<run of {len(self._run.tokens)} token(s)>"] if hasattr(self, "_run") else []

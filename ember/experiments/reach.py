@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from ember.errors import EmberError, naming
 from ember.experiments.edits import NEVER, EachPrompt, Edit
-from ember.text.regions import Text
+from ember.text.regions import Text, find
 from ember.text.roles import Role
 
 
@@ -40,7 +40,14 @@ def require_positions(edit: Edit, number: int, text: Text) -> None:
     """Raise if the edit lists a position that sequence `number` lacks, or none that is read."""
     length, n_tokens, max_tokens = len(text.prompt), text.end, text.max_tokens
     n_read = n_tokens - (max_tokens is not None)
-    if not isinstance(edit.positions, list) or (edit.phase == "decode" and n_read <= length):
+    if edit.positions is None or (edit.phase == "decode" and n_read <= length):
+        return
+    if not isinstance(edit.positions, list):
+        if n_read < n_tokens == length + 1 and not len(find(edit.positions, text).listed):
+            raise EmberError(
+                f"{edit!r} is for the one token after prompt {number}, which is predicted but "
+                "never read. That token is chosen at the prompt's last position: give positions=-1"
+            )
         return
     end = length if edit.phase == "prefill" else n_tokens
     if max_tokens and edit.phase != "prefill" and any(length <= at < end for at in edit.positions):

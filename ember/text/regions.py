@@ -187,7 +187,10 @@ def _of_role(role: Role, text: Text) -> Found:
 def _messages_of(role: Role, messages: list[Turns], text: Text, is_new: bool) -> list[Turns]:
     if not (own := [message for message in messages if message["role"] == role.name]):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
-        advice = ". Add the reply to the chat, as reply.message" if role.name == "assistant" else ""
+        advice = (role.name == "assistant") * (
+            ". Add the reply to the chat, as reply.message. A metric reads no row of an answer of "
+            "one token, which is chosen at positions=-1"
+        )
         raise EmberError(f"{role!r} is empty: the chat has only messages of {roles}{advice}")
     if role.turn is None:
         return own

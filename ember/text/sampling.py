@@ -238,20 +238,36 @@ def _meaning(token: int) -> Hashable:
     return source.values[token.index].tobytes() if isinstance(source, GivenRows) else source
 
 
-def chains_for(chain: SamplerChain | None, prompts: list[list[int]]) -> list[SamplerChain | None]:
-    """The chain for each prompt of a batch. Each repeat of a prompt is a draw of its own."""
+def _derived(chain: SamplerChain, key: object) -> SamplerChain:
+    # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
+    digest = hashlib.sha256(f"{chain.seed} {key}".encode()).digest()
+    return with_one_seed(chain, int.from_bytes(digest[:6]))
+
+
+def chains_for(
+    chain: SamplerChain | None, prompts: list[list[int]], samples: int = 1
+) -> list[SamplerChain | None]:
+    """The chain for each prompt of a batch. Each repeat of a prompt is a draw of its own.
+
+    `prompts` has each so many `samples` times. Those get seeds that depend on their prompt too: if
+    all prompts had the same few, a rate over all the samples would rest on only those few draws.
+    """
     if isinstance(chain, SamplerChain) and chain._seeds:
         return [with_one_seed(chain, seed) for seed in chain._seeds]
     chains = [chain] * len(prompts)
     if not isinstance(chain, SamplerChain) or chain.seed is None or chain._keeps_seed:
         return chains
+    if samples > 1:
+        hashes = (
+            hashlib.sha256(np.array(ids, "<i8").data).hexdigest() for ids in prompts[::samples]
+        )
+        each = [own for own in hashes for _ in range(samples)]
+        return [_derived(chain, key) for key in zip(each, count_repeats(each), strict=True)]
     meanings = {id(ids): ids for ids in prompts}  # A prompt's samples are one list.
     keys = {key: tuple(map(_meaning, ids)) for key, ids in meanings.items()}
     for number, repeat in enumerate(count_repeats(keys[id(ids)] for ids in prompts)):
         if repeat:
-            # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
-            digest = hashlib.sha256(f"{chain.seed} {repeat}".encode()).digest()
-            chains[number] = with_one_seed(chain, int.from_bytes(digest[:6]))
+            chains[number] = _derived(chain, repeat)
     return chains
 
 

@@ -258,3 +258,22 @@ def test_other_refusals(talker, chat_model):
     edit = Zero(SITE, positions=Role("assistant", -1))
     with pytest.raises(EmberError, match="count from 0"):
         research.log_probability([[5, 6]])(talker, CHAT, edit)
+
+
+def test_an_edit_that_would_act_only_in_part_or_not_at_all_is_refused(talker):
+    reply, asked = Role("assistant"), CHAT[:1]
+    short = talker.run(chat_of("the one", "he"), [SITE])
+    length = len(talker.encode(asked))
+    for positions in (reply, slice(length, None)):
+        with pytest.raises(EmberError, match="use answers of one length"):
+            talker.score(asked, Patch(SITE, short, positions=positions), continuation=IDS * 3)
+        with pytest.raises(EmberError, match=r"never read.*positions=-1"):
+            talker.complete(asked, 1, experiment=Zero(SITE, positions=positions))
+    metric = research.log_probability(PerPrompt([[5], [5, 6]]))
+    with pytest.raises(EmberError, match="an answer of one token"):
+        research.ablation_sweep(talker, [asked, asked], metric=metric, positions=reply)
+
+
+def test_an_empty_list_leaves_a_prompt_alone_however_it_is_passed(model):
+    [_, second] = model.run_batch([IDS, IDS], experiment=Knockout(0, -1, PerPrompt([[1], []])))
+    assert_same_bits(second.logits, model.run(IDS).logits)

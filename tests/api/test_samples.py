@@ -61,6 +61,15 @@ def test_samples_differ_and_follow_from_one_seed(model):
     assert len({*first, *other}) == 12
 
 
+def test_no_two_samples_share_their_draws_and_company_changes_none(model):
+    prompts = [LONG[:5], LONG[:6], LONG[:5]]
+    seeds = [x.seed for x in model.complete_batch(prompts, 1, chain(3), samples=4)]
+    assert len({3, *seeds}) == 13
+    assert [x.seed for x in model.complete_batch(prompts[1:2], 1, chain(3), samples=4)] == seeds[
+        4:8
+    ]
+
+
 @pytest.mark.usefixtures("few_together")
 def test_each_token_is_read_once_and_few_caches_are_held(model, monkeypatch):
     read, held, begin = [], [], NativeSession.begin

@@ -184,7 +184,8 @@ def test_a_control_is_the_shortest_shuffle_that_survives_pruning(tiny_file, name
 
 
 def test_pairs_that_chose_the_circuit_are_not_called_held_out(circuit):
-    clean, corrupt = [CLEAN[0], CORRUPT[1], CLEAN[9]], [CORRUPT[0], CLEAN[1], CORRUPT[9]]
+    """A clean prompt again, a mirror image, and a new prompt with an old baseline."""
+    clean, corrupt = [CLEAN[0], CORRUPT[1], CLEAN[9]], [CORRUPT[9], CLEAN[1], CORRUPT[2]]
     found = circuit.validate(clean, corrupt, metric=KL, sizes=30, random=0)
     assert (found.n_seen, found.random.shape) == (2, (1, 0))
     assert "2 of these pairs also chose the circuit" in found._repr_html_()

@@ -17,6 +17,7 @@ from sklearn.model_selection import PredefinedSplit
 import ember
 from ember import EmberError, research
 from ember.experiments import Add, PerPrompt, ProjectOut
+from ember.research.probing.scores import HeldOut
 
 PINNED = Path(__file__).parents[1] / "pinned"
 SITE, N = "1:after_layer", 120
@@ -128,6 +129,7 @@ def test_it_is_saved_replayed_and_drawn_without_the_model(tiny_file, tmp_path):
     outcome = research.replay(path)
     assert (outcome.ok, outcome.notes) == (True, [])
     loaded.to_html(tmp_path / "probe.html")
+    assert "extracted under an experiment" in (tmp_path / "probe.html").read_text()
     assert loaded.plot().axes
     assert list(loaded.to_frame()) == ["site", "control", "score", "low", "high"]
 
@@ -152,6 +154,8 @@ def test_it_is_compared_with_another_quantization(model, found, tiny_file, tmp_p
         research.compare_results(found, model)
     with pytest.raises(EmberError, match="not of one job"):
         research.compare_results(found, research.probe(other, "label"))
+    with pytest.raises(EmberError, match="its samples, positions, edits"):
+        research.compare_results(found, extracted(model, tmp_path / "earlier", positions=1))
 
 
 @pytest.mark.parametrize(
@@ -176,12 +180,42 @@ def test_bad_probes(run, options, message):
         research.probe(run, **{"label": "label"} | options)
 
 
-def test_labels_that_differ_only_in_case_are_refused(model, tmp_path):
-    samples = {"tokens": PROMPTS[:6], "label": ["Yes", "no", "yes"] * 2}
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["Yes", "no", "yes"], "both 'Yes' and 'yes'"),
+        (["NA", "no", "yes"], "'NA', which may be a missing value"),
+        (["0", "1", "?"], "'\\?', which may be a missing value"),
+        (["1", "1,5", "2"], "decimal comma"),
+    ],
+)
+def test_doubtful_labels_are_refused_unless_they_are_listed(model, tmp_path, labels, message):
+    samples = {"tokens": PROMPTS[:6], "label": labels * 2}
     run = research.extract(model, samples, tmp_path / "run", layers=[0])
-    with pytest.raises(EmberError, match="both 'Yes' and 'yes'"):
+    with pytest.raises(EmberError, match=message):
         research.probe(run, "label")
-    assert research.probe(run, run.field("label")).classes == ["Yes", "no", "yes"]
+    assert sorted(research.probe(run, run.field("label")).classes) == sorted(labels)
+
+
+@pytest.mark.parametrize(("n_rows", "accuracy"), [(24, 0.95), (100, 0.98), (60, 0.7)])
+def test_the_interval_of_a_high_score_has_a_width(n_rows, accuracy):
+    targets = np.arange(n_rows) % 2.0
+    is_right = np.random.RandomState(0).rand(2000, n_rows) < accuracy
+    found = np.where(is_right, targets, 1 - targets)
+    low, high = HeldOut.of(targets, found, np.arange(n_rows) // 2, True).interval(0.95)
+    assert ((low < accuracy) & (accuracy <= high)).mean() > 0.95
+    assert np.median(high - low) < 3 / np.sqrt(n_rows)
+
+
+def test_random_labels_seldom_beat_chance():
+    """Nearest class means stand in for the probe, since they are quick."""
+    draws, targets, folds = np.random.RandomState(0), np.arange(60) % 2.0, np.arange(60) % 5
+    x, found = draws.randn(2000, 60, 30), np.empty((2000, 60))
+    for fold in range(5):
+        weights = np.einsum("r,srw->sw", (2 * targets - 1) * (folds != fold), x)
+        found[:, folds == fold] = np.einsum("srw,sw->sr", x[:, folds == fold], weights) > 0
+    low, high = HeldOut.of(targets, found, np.arange(60), True).interval(0.95)
+    assert 0.93 < ((low < 0.5) & (high > 0.5)).mean() < 0.99
 
 
 def test_it_names_its_extra(run, monkeypatch):

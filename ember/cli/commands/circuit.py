@@ -23,7 +23,7 @@ from ember.formats.json_files import Json
 from ember.formats.output import check_outputs
 from ember.research import Circuit, Validation, find_circuit
 from ember.research.circuits.graph import Graph
-from ember.research.circuits.pairs import pair_key
+from ember.research.circuits.pairs import families
 from ember.research.circuits.validation import sizes_of
 from ember.research.runner.runner import Ids
 
@@ -41,9 +41,9 @@ def _sizes(text: str) -> list[int]:
 
 
 def _held_out(args: argparse.Namespace, clean: Ids, corrupt: Ids) -> list[int]:
-    """The numbers of some pairs, drawn at random. A pair's mirror image goes with it."""
+    """The numbers of some pairs, drawn at random. They come in whole `families`."""
     alike = defaultdict[object, list[int]](list)
-    for number, key in enumerate(map(pair_key, clean, corrupt)):
+    for number, key in enumerate(families(clean, corrupt)):
         alike[key].append(number)
     if (wanted := args.held_out) is None:
         wanted = min(max(_LEAST_HELD_OUT, len(clean) // 4), _MOST_HELD_OUT)

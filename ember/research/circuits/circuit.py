@@ -29,7 +29,7 @@ from ember.records.models import Spellings
 from ember.records.origin import Origin
 from ember.records.result import Result, with_origin
 from ember.research.circuits.graph import EdgeSet, Graph, Scores
-from ember.research.circuits.pairs import Pair, pair_key, pairs_of
+from ember.research.circuits.pairs import Pair, families, pairs_of
 from ember.research.circuits.picture import DRAWN_EDGES, network_of
 from ember.research.circuits.running import run_circuits
 from ember.research.circuits.validation import Validation, random_circuits, sizes_of
@@ -281,15 +281,15 @@ class Circuit(Result):
         controls = random_circuits(graph, list(map(len, own)), random, seed)
         model, pairs = self._require_model(), list(held_out._pairs)
         values = run_circuits(model, graph, pairs, own + controls, **options)["values"]
-        found_on = zip(*(self.origin.prompts[side] for side in ("clean", "corrupt")), strict=True)
-        seen = {pair_key(*each) for each in found_on}
+        read, n_before = held_out.origin.prompts, self.origin.n_prompts
+        firsts = families(*(read[side] + read[f"held_out_{side}"] for side in ("clean", "corrupt")))
         checked = Validation(
             metric=held_out.metric,
             sizes=listed,
             connected=list(map(len, own)),
             random_connected=np.array([*map(len, controls)], np.int64).reshape(len(own), random),
             n_model_edges=graph.n_edges,
-            n_seen=sum(pair_key(each.clean, each.corrupt) in seen for each in pairs),
+            n_seen=sum(first < n_before for first in firsts[n_before:]),
             clean=held_out.clean,
             corrupt=held_out.corrupt,
             values=values[:, : len(own)].copy(),

@@ -37,9 +37,25 @@ class Pair:
         return len(self.clean) + len(self.measure.continuation)
 
 
-def pair_key(clean: list[int], corrupt: list[int]) -> frozenset[tuple[int, ...]]:
-    """A pair and its mirror image are one pair, of which neither can be held out from the other."""
-    return frozenset([tuple(clean), tuple(corrupt)])
+def families(clean: Ids, corrupt: Ids) -> list[int]:
+    """For each pair, the first of those that cannot be held out from it.
+
+    Those are the pairs with its clean prompt, its mirror image, and so on from them. A corrupt
+    prompt alone joins none, since one may be the baseline of a whole task.
+    """
+    pairs = [(tuple(good), tuple(bad)) for good, bad in zip(clean, corrupt, strict=True)]
+    known, joined = set(pairs), dict[tuple[int, ...], tuple[int, ...]]()
+
+    def root(prompt: tuple[int, ...]) -> tuple[int, ...]:
+        while prompt in joined:
+            prompt = joined[prompt]
+        return prompt
+
+    for good, bad in pairs:
+        if (bad, good) in known and root(good) != root(bad):
+            joined[root(good)] = root(bad)
+    firsts: dict[tuple[int, ...], int] = {}
+    return [firsts.setdefault(root(good), number) for number, (good, _) in enumerate(pairs)]
 
 
 def _first_difference(clean: list[int], corrupt: list[int]) -> int:

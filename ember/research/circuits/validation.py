@@ -70,7 +70,7 @@ class Validation(Result):
         connected: How many of those lie on a path from the input to the logits, [sizes].
         random_connected: The same for each random circuit, [sizes, controls].
         n_model_edges: The number of all the model's edges.
-        n_seen: How many of the pairs also chose the circuit, and so are not held out.
+        n_seen: How many of the pairs have a clean prompt that also chose the circuit.
         clean: Each clean prompt's metric in the whole model, [pairs].
         corrupt: Each corrupt prompt's, [pairs].
         values: The metric in each circuit, [pairs, sizes].

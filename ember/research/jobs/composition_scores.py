@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from ember.api.model import parts_of
 from ember.display import About, Axis, Labelled, View
 from ember.plan.heads import Heads, why_no_heads
 from ember.plan.values import Doubles, Floats
-from ember.records.fields import Axes
+from ember.records.fields import Axes, DamagedResult
+from ember.records.origin import Origin
 from ember.records.result import Result, origin_of
 from ember.research.runner.declaration import job
 from ember.research.runner.items import Item, Work
@@ -38,6 +39,11 @@ class CompositionScores(Result):
 
     kind: Kind
     values: Annotated[Doubles, Axes("from_layer", "from_head", "to_layer", "to_head")]
+
+    def _completed(self, origin: Origin) -> Self:
+        if self.values.shape != (origin.model.info.n_layers, origin.model.info.n_heads) * 2:
+            raise DamagedResult("values", "they are not of this model's layers and heads")
+        return self
 
     def _effect(self) -> Labelled:
         cells, layers = self._labelled("values"), np.arange(len(self.values))

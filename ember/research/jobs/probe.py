@@ -24,10 +24,11 @@ from ember.records.documents import locate_files
 from ember.records.fields import AtLeast, Axes, DamagedResult, Labels, Seed, Stored
 from ember.records.models import StoredModel
 from ember.records.origin import Arguments, Origin, Steps
-from ember.records.result import Result, with_origin
+from ember.records.result import Result, origin_of, with_origin
 from ember.research.extraction.directory import Extraction
 from ember.research.probing.fitting import fit_site, shuffled
 from ember.research.probing.labels import Column, Numbers, Task, as_recorded, dataset_of
+from ember.research.probing.scores import HeldOut
 from ember.research.runner.checkpoint import digest
 from ember.research.runner.declaration import replays
 from ember.research.runner.progress import progress_bar
@@ -75,30 +76,18 @@ class Probe(Result):
                 raise DamagedResult(key, "they are not the indices of the classes")
         return self
 
-    def _sample(self, targets: Doubles, predictions: Doubles) -> Sample:
-        """What each group earns of the score at each site, and the most that it could."""
-        if self.classes is None:
-            most = np.square(targets - targets.mean())
-            earned = most - np.square(predictions - targets)
-        else:
-            kinds = targets.astype(np.intp)
-            most = 1 / np.bincount(kinds)[kinds]
-            earned = most * (predictions == targets)
-        by_site = [np.bincount(self.groups, each) for each in earned]
-        return Sample(np.stack(by_site, axis=1), np.bincount(self.groups, most).astype(np.float64))
+    def _held_out(self, name: str) -> HeldOut:
+        own = self.targets, self.predictions
+        if name == "control":
+            own = self._shuffled_targets, self._shuffled_predictions
+        return HeldOut.of(*own, self.groups, self.classes is not None)
 
     def _samples(self) -> dict[str, Sample]:
-        return {
-            "scores": self._sample(self.targets, self.predictions),
-            "control": self._sample(self._shuffled_targets, self._shuffled_predictions),
-        }
+        return {name: self._held_out(name) for name in ("scores", "control")}
 
     def _score(self, name: str) -> Labelled:
-        sample = self._samples()[name]
-        assert sample.unit is not None
-        scores = np.ascontiguousarray(sample.values.T).sum(axis=1) / sample.unit.sum()
-        axes = [Axis("site", self.sites)]
-        return Labelled(scores, axes, "score", self.score_name, signed=False, sample=sample)
+        sample, axes = self._held_out(name), [Axis("site", self.sites)]
+        return Labelled(sample.scores, axes, "score", self.score_name, signed=False, sample=sample)
 
     @property
     def score_name(self) -> str:
@@ -108,12 +97,12 @@ class Probe(Result):
     @property
     def scores(self) -> Doubles:
         """[sites]: the mean over the classes of the share that was told right, or else R²."""
-        return np.asarray(self._score("scores").values, np.float64)
+        return self._held_out("scores").scores
 
     @property
     def control(self) -> Doubles:
         """[sites]: the scores of the same probes on shuffled labels."""
-        return np.asarray(self._score("control").values, np.float64)
+        return self._held_out("control").scores
 
     @property
     def chance(self) -> float:
@@ -134,6 +123,8 @@ class Probe(Result):
     def _about(self) -> About:
         groups, folds = int(self.groups.max()) + 1, int(self.folds.max()) + 1
         data = f"{counted(len(self.targets), 'row')} in {counted(groups, 'group')}, {folds} folds"
+        if (origin := origin_of(self)) and origin.settings["edits"]:
+            data += ", extracted under an experiment"
         return self._source(data, prompts=False)
 
     def _views(self) -> list[View]:
@@ -238,17 +229,18 @@ def probe(
         _shuffled_targets=control,
         _shuffled_predictions=np.stack([each.shuffled for each in found]),
     )
-    order = run.manifest["sample_order_hash"]
     values = hashlib.sha256(b"".join(each.sha256 for each in found)).hexdigest()
+    edits = run.manifest.get("experiment")
+    rows = [run.manifest["sample_order_hash"], data.positions_sha256, edits]
     settings = {
         "extraction": {"path": recorded_path(run.path), "sha256": values},
-        "samples_sha256": digest([order, data.targets.tolist(), data.groups.tolist()]),
+        "token_position": str(run.manifest["extraction_config"]["token_position"]),
+        "edits": edits and str(edits.get("name")),
+        "rows_sha256": digest([*rows, data.targets.tolist(), data.groups.tolist()]),
         **{"label": label, "groups": groups, "sites": result.sites, "task": task},
         **{"folds": folds, "penalty": penalty, "seed": seed},
     }
-    origin = Origin.of("probe", model, {}, Arguments(settings, {}, Steps([])))
-    origin.is_edited = bool(run.manifest.get("experiment"))
-    return with_origin(result, origin)
+    return with_origin(result, Origin.of("probe", model, {}, Arguments(settings, {}, Steps([]))))
 
 
 @dataclass(frozen=True)
@@ -262,7 +254,9 @@ class _Directory:
 def probe_again(
     run: Extraction,
     extraction: Annotated[Json, Stored(_Directory)],
-    samples_sha256: str,
+    token_position: str,
+    edits: str | None,
+    rows_sha256: str,
     label: str | list[Any],
     groups: str | list[Any] | None,
     sites: list[str],

@@ -1,7 +1,8 @@
 """Reads a label and a group for each row of an extraction, and deals the groups into folds."""
 
+import hashlib
 import math
-from collections import defaultdict
+import re
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,10 @@ Numbers = NDArray[np.int64]
 Column = str | Iterable[Any]
 
 _DEFAULT_FOLDS = 5
+#: How R, pandas, spreadsheets and databases write a missing value.
+_MISSING = ("NA", "<NA>", "N/A", "n/a", "#N/A", "nan", "NaN", "None", "null", "NULL")
+#: Beside numbers alone, a sign is a missing value too, and a comma may be a decimal point.
+_NEARLY_A_NUMBER = re.compile(r"\W+|[-+]?\d+,\d+")
 
 
 class Dataset(NamedTuple):
@@ -29,6 +34,8 @@ class Dataset(NamedTuple):
     targets: Doubles
     groups: Numbers
     folds: Numbers
+    #: Of the positions that each sample's rows are from.
+    positions_sha256: str
 
 
 def as_recorded(column: Column) -> Any:
@@ -71,19 +78,25 @@ def _by_row(run: Extraction, column: Column, sizes: list[int], what: str) -> lis
             raise EmberError(f"sample {number} has no {what} that is a text or a number")
         rows += map(_as_meant, own)
     if isinstance(column, str):
-        _refuse_near_twins(rows, column)
+        _refuse_doubtful(rows, column)
     return rows
 
 
-def _refuse_near_twins(values: list[float | str], field: str) -> None:
-    spellings = defaultdict[str, list[str]](list)
-    for text in dict.fromkeys(each for each in values if isinstance(each, str)):
-        spellings[text.strip().casefold()].append(text)
-    for twins in spellings.values():
-        if len(twins) > 1:
+def _refuse_doubtful(values: list[float | str], field: str) -> None:
+    """A table's texts that may not mean what they spell."""
+    texts = list(dict.fromkeys(each for each in values if isinstance(each, str)))
+    advice = f"If each text is a class of its own, pass the values as a list: run.field({field!r})"
+    are_numbers = all(map(_NEARLY_A_NUMBER.fullmatch, texts)) and any(
+        isinstance(each, float) or each[-1].isdigit() for each in values
+    )
+    spellings: dict[str, str] = {}
+    for text in texts:
+        if are_numbers or text.strip() in _MISSING:
+            meant = "a number with a decimal comma" if text[-1].isdigit() else "a missing value"
+            raise EmberError(f"the field {field!r} has {text!r}, which may be {meant}. {advice}")
+        if (twin := spellings.setdefault(text.strip().casefold(), text)) != text:
             raise EmberError(
-                f"the field {field!r} has both {twins[0]!r} and {twins[1]!r}, which may or may not "
-                f"be one. Spell them alike, or pass the values as a list: run.field({field!r})"
+                f"the field {field!r} has both {twin!r} and {text!r}: spell them alike. {advice}"
             )
 
 
@@ -132,9 +145,10 @@ def dataset_of(
     n_folds: int | None,
     seed: int,
 ) -> Dataset:
-    sizes, alike = [], []
+    sizes, alike, positions = [], [], hashlib.sha256()
     for sample in run.samples():
         chosen = sample["selected_token_positions"]
+        positions.update(f"{sample['pooling']}{chosen}".encode())
         sizes.append(len(chosen) if sample["pooling"] == "none" else 1)
         alike += [(sample["prompt_hash"], chosen[0], chosen[-1])] * sizes[-1]
     name = f"the label {label!r}" if isinstance(label, str) else "the label"
@@ -145,13 +159,13 @@ def dataset_of(
     if n_groups < (n_folds or 2):
         raise EmberError(f"{n_folds or 2} folds need as many distinct {unit}s, not {n_groups}")
     kinds = targets.astype(np.int64) if classes else np.zeros(len(targets), np.int64)
-    if classes and (len(classes) > n_groups * max(sizes) or 2 * len(classes) > len(kinds)):
+    if classes and 2 * len(classes) > len(kinds):  # Dealing them would take rows x classes.
         _refuse_class(classes, int(np.bincount(kinds).argmin()), name, unit)
     folds = _dealt(kinds, numbers, n_folds or min(_DEFAULT_FOLDS, n_groups), seed)[numbers]
     for index in range(len(classes or ())):
         if classes and len(set(folds[kinds == index].tolist())) < 2:
             _refuse_class(classes, index, name, unit)
-    return Dataset(classes, targets, numbers, folds)
+    return Dataset(classes, targets, numbers, folds, positions.hexdigest())
 
 
 def _refuse_class(classes: list[str], index: int, name: str, unit: str) -> None:
