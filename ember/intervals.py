@@ -174,7 +174,7 @@ class Moments:
     """The means and standard deviations of values that are too many to keep for each prompt."""
 
     mean: _Doubles
-    deviation: _Doubles
+    deviation: NDArray[np.floating[Any]]
     n_prompts: int
 
     def __len__(self) -> int:

@@ -109,7 +109,7 @@ def test_an_edges_interval_is_over_the_pairs_own_scores(model, circuit):
     expected = stats.t.interval(0.95, 8, each.mean(axis=0), stats.sem(each))
     for own in (circuit, circuit.on(CLEAN[9], CORRUPT[9], metric=KL)):
         found = [[end[edge] for edge in edges] for end in own.interval()]
-        np.testing.assert_allclose(found, expected, atol=1e-9)
+        np.testing.assert_allclose(found, expected, atol=1e-7)
     assert [row.low for row in circuit.top(30)] == found[0]
     assert list(circuit.interval().high)[:30] == edges
 

@@ -186,6 +186,7 @@ def test_bad_probes(run, options, message):
         (["Yes", "no", "yes"], "both 'Yes' and 'yes'"),
         (["NA", "no", "yes"], "'NA', which may be a missing value"),
         (["0", "1", "?"], "'\\?', which may be a missing value"),
+        (["1", "1.5", "#DIV/0!"], "a missing value"),
         (["1", "1,5", "2"], "decimal comma"),
     ],
 )

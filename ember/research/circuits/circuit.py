@@ -23,7 +23,7 @@ from ember.formats.json_files import Json
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
 from ember.intervals import SHOWN_LEVEL, Interval, Moments, checked_level
-from ember.plan.values import Doubles
+from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, require_below
 from ember.records.models import Spellings
 from ember.records.origin import Origin
@@ -70,7 +70,7 @@ class Circuit(Result):
     #: A cell is an edge only if its sender comes before its receiver.
     _scores: Annotated[Doubles, Axes("receiver", "sender")]
     #: Each score's standard deviation over the pairs that it is the mean of, if they are several.
-    _deviations: Annotated[Doubles, Axes("receiver", "sender")] | None = field(
+    _deviations: Annotated[Floats, Axes("receiver", "sender")] | None = field(
         default=None, metadata={"since": 2}
     )
     #: A circuit that was loaded without its model has none, and no pairs. An unpickled one has the

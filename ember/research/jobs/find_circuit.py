@@ -11,7 +11,7 @@ from ember import EmberError
 from ember.backends.capacity import claim_memory
 from ember.errors import warn
 from ember.formats.json_files import Json
-from ember.plan.values import Doubles
+from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Count, Seed
 from ember.research.circuits.circuit import Circuit, Method
 from ember.research.circuits.graph import Graph
@@ -23,7 +23,7 @@ from ember.research.measures import Divergence, Measure, require_gradients
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job, replays
 from ember.research.runner.items import Work
-from ember.research.runner.runner import Runner, Stage
+from ember.research.runner.runner import Arrays, Runner, Stage
 
 DEFAULT_STEPS, DEFAULT_EDGES = 5, 200
 
@@ -52,6 +52,13 @@ def _scored(
     group = Group(work.model, work.data, graph.sites, graph.sites)
     scores = edge_scores(graph, Parts(work.model), group, corruptions, work.advance)
     return list(zip(scores, group.clean_values, group.corrupt_values, strict=True))
+
+
+def _add_squares(squares: Floats, total: Doubles, n_before: int, own: Doubles) -> None:
+    """Welford's rule, for `own` after `n_before` others. It takes a few rows, to save memory."""
+    for first in range(0, len(own) if n_before else 0, 64):
+        rows = slice(first, first + 64)
+        squares[rows] += np.square(own[rows] - total[rows] / n_before) * (n_before / (n_before + 1))
 
 
 @job()
@@ -84,18 +91,17 @@ def find_circuit(
     pairs, corruptions = pairs_of(model, good, bad, measures), _corruptions(method, steps, measures)
     size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
     run.used(steps=(steps := len(corruptions) if method == "eap-ig" else None))
-    found = {"scores": run.full(graph.all_edges.shape, 0.0, "the edges' scores")}
+    found: Arrays = {"scores": run.full(graph.all_edges.shape, 0.0, "the edges' scores")}
     found["values"] = run.full((2, len(pairs)), 0.0)
-    # The sum of the squared deviations from the mean, by Welford's rule, and its number of pairs.
-    found |= {"squares": run.full(graph.all_edges.shape, 0.0), "n_squared": np.zeros(1)}
+    # Each score's squared deviations from its mean, summed, and how many pairs they are of.
+    claim_memory(found["scores"].nbytes * 3 // 2, "the edges' scores")
+    found |= {"squares": np.zeros(graph.all_edges.shape, np.float32), "n_squared": np.zeros(1)}
     items = [
         x._replace(steps=len(corruptions)) for x in items_of(model, pairs, found["scores"].nbytes)
     ]
     stage = Stage(partial(_scored, graph, corruptions), "scoring edges", "run", sharing=False)
     for item, (own, *values) in run.each(stage, items, found):
-        if n_before := item.number:
-            away = own - found["scores"] / n_before
-            found["squares"] += away * away * (n_before / (n_before + 1))
+        _add_squares(found["squares"], found["scores"], item.number, own)
         found["n_squared"] += 1
         found["scores"] += own
         found["values"][:, item.number] = values
@@ -112,6 +118,8 @@ def find_circuit(
         size = min(2 * size, graph.n_edges)
     run.used(n_edges=size)
     has_spread = 1 < len(pairs) == found["n_squared"][0]  # A checkpoint may have had none.
+    deviations = found["squares"]
+    deviations /= max(1, len(pairs) - 1)
     return Circuit(
         metric=run.metric_name,
         method=method,
@@ -124,7 +132,7 @@ def find_circuit(
         _senders=graph.senders,
         _receivers=[receiver.name for receiver in graph.receivers],
         _scores=scores,
-        _deviations=np.sqrt(found["squares"] / (len(pairs) - 1)) if has_spread else None,
+        _deviations=np.sqrt(deviations, out=deviations) if has_spread else None,
         _model=model,
         _pairs=pairs,
     )

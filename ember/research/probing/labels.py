@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -55,7 +56,7 @@ def _as_meant(value: Any) -> float | str:
         # Long ids would lose digits, and "1_2" or "inf" is a name.
         if "_" not in text and math.isfinite(number := float(text)) and abs(number) < 2**53:
             return number
-    return str(value)
+    return unicodedata.normalize("NFC", str(value))
 
 
 def _name(value: float | str) -> str:
@@ -89,10 +90,11 @@ def _refuse_doubtful(values: list[float | str], field: str) -> None:
     are_numbers = all(map(_NEARLY_A_NUMBER.fullmatch, texts)) and any(
         isinstance(each, float) or each[-1].isdigit() for each in values
     )
+    are_numbers |= any(isinstance(each, float) and not each.is_integer() for each in values)
     spellings: dict[str, str] = {}
     for text in texts:
         if are_numbers or text.strip() in _MISSING:
-            meant = "a number with a decimal comma" if text[-1].isdigit() else "a missing value"
+            meant = "a number with a decimal comma" if "," in text else "a missing value"
             raise EmberError(f"the field {field!r} has {text!r}, which may be {meant}. {advice}")
         if (twin := spellings.setdefault(text.strip().casefold(), text)) != text:
             raise EmberError(
