@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError
 from ember.backends.capacity import claim_memory
-from ember.display import About, Axis, Curve, Curves, Labelled, View, counted
+from ember.display import About, Axis, Curve, Curves, Labelled, Table, View, counted
 from ember.errors import is_many, one_of, whole_number
 from ember.intervals import Interval, Sample
 from ember.plan.values import Doubles
@@ -154,7 +154,7 @@ class Validation(Result):
     def _about(self) -> About:
         origin, data = origin_of(self), counted(len(self.clean), "pair")
         found_on = f", edges chosen on {counted(origin.n_prompts, 'pair')}" if origin else ""
-        return self._source(f"run on {data}{found_on}")
+        return self._source(f"run on {data}{found_on}", prompts=False)
 
     def _title(self) -> str:
         return f"Faithfulness to the {self.metric}{'' if self.n_seen else ', on held-out pairs'}"
@@ -175,4 +175,5 @@ class Validation(Result):
         sizes, guides = sorted(self.sizes), {"clean run": 1.0, "corrupt run": 0.0}
         axis = Axis.numbered("largest edges", sizes)
         figure = Curves(self._title(), "faithfulness", axis, curves, sizes, guides, self._note())
-        return [figure, own.rows(order, self._columns(own)).titled("By size")]
+        others = own.rows(order, self._columns(own)).columns
+        return [figure, Table(own.rows(order).columns | others, "By size")]
