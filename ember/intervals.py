@@ -163,9 +163,9 @@ class Sample:
         ends[:, zeros[1:]] = ends[:, zeros[:1]]
         return ends
 
-    def interval(self, level: object, unit: str = "prompt") -> Interval[_Doubles]:
+    def interval(self, level: object) -> Interval[_Doubles]:
         """In the shape of one prompt's values."""
-        ends = self.ends(checked_level(level, len(self), unit))
+        ends = self.ends(checked_level(level, len(self)))
         return Interval(*ends.reshape(2, *self.values.shape[1:]))
 
 

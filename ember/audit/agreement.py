@@ -14,7 +14,7 @@ from ember import EmberError, Model, ModelInfo
 from ember.api.model import record_of
 from ember.audit.differences import differences
 from ember.audit.loading import as_result, naming
-from ember.audit.probes import other_rows, probed_again
+from ember.audit.probes import probed_again, require_same_rows
 from ember.audit.recomputing import (
     Code,
     check_code,
@@ -149,9 +149,9 @@ class ResultComparison(Shown):
             return None
         if len(moved) and not np.isfinite(bounds.low).any():
             return None
-        beyond = moved[_is_beyond(self.other[moved], bounds)]
-        ordered: list[int] = beyond[largest(self.saved[beyond], len(beyond))].tolist()
-        return ordered
+        is_beyond = np.zeros(len(self.saved), np.bool_)
+        is_beyond[moved] = _is_beyond(self.other[moved], bounds)
+        return _largest(self.saved, is_beyond)
 
     @property
     def beyond_interval(self) -> list[str] | None:
@@ -285,8 +285,7 @@ def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, _other_shape(saved.model.info, other.model.info))
     hashes = {x.model.describe()["tokenizer"].get("vocabulary_sha256") for x in (saved, other)}
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
-    for cause in other_rows(saved, other):
-        raise EmberError(f"these results are not of one job, since the second is of {cause}")
+    require_same_rows(saved, other)
     # A setting that only one has follows from another, or is one that older files did not record.
     names = sorted(saved.settings.keys() & other.settings.keys() - {"corpus", "extraction"})
     if found := next(differences(_call_of(saved, names), _call_of(other, names), ""), None):

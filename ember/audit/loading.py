@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args
 
 import msgspec
 
-from ember import Completion, EmberError, Manifest, Model, ModelInfo
+from ember import Completion, EmberError, Manifest, Model
 from ember.api.batches import Items, loaded_items
 from ember.api.model import require_model
 from ember.audit.recorded_model import other_engine, other_files, under_this_reading
@@ -31,21 +31,6 @@ from ember.research.runner.declaration import JOBS, Declaration
 # Keys that only a subcommand's --json report has.
 _REPORTS = {"schema_version", "model", "precision"}, {"schema_version", "perplexity"}
 _READING_FACTOR = 3  # Reading a file holds its bytes, its text and its values.
-_Info: Any = file_type(ModelInfo)
-
-
-class _File(msgspec.Struct):
-    path: str | None
-    sha256: envelope.Sha256
-
-
-class _ExtractedModel(msgspec.Struct):
-    """An extraction keeps less of its model than a result does."""
-
-    path: str
-    sha256: envelope.Sha256
-    info: _Info
-    hub: envelope.Hub | msgspec.UnsetType = msgspec.UNSET
 
 
 def read_record(path: Path) -> Json:
@@ -100,7 +85,7 @@ def _document_type(job: Declaration) -> Any:
     else:
         types["values"] = file_type(job.values.kind)
     if "extraction" in settings:
-        types |= {"model": _ExtractedModel, "tokenizer": _File}
+        types |= {"model": envelope.ExtractedModel, "tokenizer": envelope.ExtractedTokenizer}
     steps = list[envelope.Step]
     types["experiment"] = Annotated[
         steps, msgspec.Meta(max_length=None if "experiment" in job.hints else 0)

@@ -22,10 +22,13 @@ _SOURCES = {
 }
 
 
-def other_rows(saved: Origin, other: Origin) -> list[str]:
-    """Why two probes differ in more than their model, if they do."""
-    is_same = saved.settings.get("rows_sha256") == other.settings.get("rows_sha256")
-    return [] if is_same or other.job != saved.job else [_SOURCES["rows_sha256"]]
+def require_same_rows(saved: Origin, other: Origin) -> None:
+    """Refuses two probes that differ in more than their model."""
+    key = "rows_sha256"
+    if other.job == saved.job and saved.settings.get(key) != other.settings.get(key):
+        raise EmberError(
+            f"these results are not of one job, since the second is of {_SOURCES[key]}"
+        )
 
 
 def probed_again(saved: Probe, given: object) -> Probe:

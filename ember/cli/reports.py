@@ -133,6 +133,13 @@ def write(
     for path in _files(args, "json"):
         answers = vars(args).get("answers", {})
         write_report(path, describe_run(model, experiment), answers | figures())
+    write_result(args, result, table, title)
+
+
+def write_result(
+    args: argparse.Namespace, result: Any, table: Table | None = None, title: str | None = None
+) -> None:
+    """Writes every file but the --json one, which alone needs a model."""
     for path in _files(args, "csv"):
         if table is None:
             result.to_csv(path)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
-from ember.experiments.edits import BY_KEY, EachPrompt, Edit, Old
+from ember.experiments.edits import BY_KEY, EachPrompt, Edit, Old, last_to_first
 from ember.experiments.parts import Place, Places
 from ember.experiments.patch import whole_runs
 from ember.experiments.plain_edits import Noise
@@ -267,12 +267,7 @@ class _EditsActor(Actor):
 
     def pull_back(self, event: Event, direction: NDArray[Any], old: Old | None) -> None:
         edits = [edit for _, edit in self.experiment._edits_at(event.site) if self.row_wise]
-        olds = [old]
-        for edit in edits[:-1]:
-            olds.append(old := old and old._replace(values=old.values.copy()))
-            if old:
-                edit._apply(event, old.values)
-        for edit, own in reversed(list(zip(edits, olds, strict=False))):
+        for edit, own in last_to_first(edits, old, lambda edit, x: edit._apply(event, x)):
             edit._let_through(event, direction, own)
 
 

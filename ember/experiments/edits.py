@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,9 @@ class Where(TypedDict, total=False):
     phase: Phase | None
 
 
+_Step = TypeVar("_Step")
+
+
 class Old(NamedTuple):
     """A site's values before an edit, for the rows of a gradient."""
 
@@ -65,6 +68,18 @@ class Old(NamedTuple):
 
     def of(self, rows: Any) -> Old:
         return self._replace(values=self.values[rows])
+
+
+def last_to_first(
+    steps: list[_Step], old: Old | None, apply: Callable[[_Step, Floats], object]
+) -> Iterable[tuple[_Step, Old | None]]:
+    """Steps that change one site, in a gradient's order, each with the values that it was given."""
+    olds = [old]
+    for step in steps[:-1]:
+        olds.append(old := old and old._replace(values=old.values.copy()))
+        if old:
+            apply(step, old.values)
+    return reversed(list(zip(steps, olds, strict=False)))
 
 
 def checked_positions(name: str, given: object) -> list[int] | Region:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.experiments.edits import BY_KEY, NEVER, Edit, Old
+from ember.experiments.edits import BY_KEY, NEVER, Edit, Old, last_to_first
 from ember.experiments.parts import Part, Place, Places
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
 from ember.formats.json_files import Json
@@ -356,12 +356,9 @@ class Lineup:
 
         If the site `is_nonlinear_at`, `old` must have its values before any edit.
         """
-        here, olds = [member for member in self._members if event.site in member.sites], [old]
-        for member in here[:-1]:
-            olds.append(old := old and old._replace(values=old.values.copy()))
-            if old:
-                member.visit(member.actor.act_again, event, old.values)
-        for member, own in reversed(list(zip(here, olds, strict=False))):
+        here = [member for member in self._members if event.site in member.sites]
+        steps = last_to_first(here, old, lambda one, x: one.visit(one.actor.act_again, event, x))
+        for member, own in steps:
             member.visit(member.actor.pull_back, event, direction, own)
         return all(member.actor.can_pull_back for member in here)
 

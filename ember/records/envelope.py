@@ -141,6 +141,20 @@ class Tokenizer(Struct):
     bos: bool | UnsetType = UNSET
 
 
+class ExtractedModel(Struct):
+    """An extraction keeps less of its model than a result does."""
+
+    path: str
+    sha256: Sha256
+    info: _Info
+    hub: Hub | UnsetType = UNSET
+
+
+class ExtractedTokenizer(Struct):
+    path: str | None
+    sha256: Sha256
+
+
 class Runtime(Struct):
     ember_version: str
     arithmetic_version: Count

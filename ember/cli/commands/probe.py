@@ -37,8 +37,4 @@ def main(argv: list[str]) -> None:
         head = {"model": origin.model.describe()["model"], "precision": origin.model.precision}
         figures |= {"scores": found.scores, "control": found.control, "chance": found.chance}
         write_report(args.json, head | {"extraction": figures.pop("extraction")}, figures)
-    if args.csv:
-        found.to_csv(args.csv)
-    if args.save:
-        found.save(args.save)
-    reports.draw(args, found)
+    reports.write_result(args, found)

@@ -22,7 +22,14 @@ from ember.formats.json_files import Json
 from ember.research import ResultComparison, compare_results, load_result, replay
 
 _TOP = default_of(compare_results, "top")
-_REPORTED = ("quantity", "correlation", "largest_difference", "shared_top", "changed_signs")
+_REPORTED = (
+    "quantity",
+    "correlation",
+    "largest_difference",
+    "shared_top",
+    "changed_signs",
+    "beyond_interval",
+)
 
 
 def _parser() -> Parser:
@@ -113,9 +120,7 @@ def _write_json(path: Path, found: ResultComparison) -> None:
         described = result.origin.model.describe()["model"]
         about = {key: described[key] for key in ("path", "sha256", "hub") if key in described}
         head[f"{side}_model"] = about | {"precision": result.origin.model.precision}
-    figures = {
-        name: getattr(found, name) for name in (*_REPORTED, "beyond_interval", "saved", "other")
-    }
+    figures = {name: getattr(found, name) for name in (*_REPORTED, "saved", "other")}
     figures["components"] = list(found.names)
     for name in ("saved_top", "other_top"):
         figures[name] = [found.names[index] for index in getattr(found, name)]
