@@ -11,7 +11,7 @@ from helpers import assert_same_bits
 
 from ember.cli.arguments import index_list, number_list, typed_text
 from ember.cli.flags.generation import parse
-from ember.experiments import Add, ProjectOut, Replace, Zero
+from ember.experiments import Add, Cap, Knockout, ProjectOut, Replace, Zero
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -118,6 +118,21 @@ def test_an_edit_can_say_what_a_refusal_asks_for(cli, model):
     ]:
         assert cli(*dump, typed)[0] == 0
         assert_same_bits(np.load("l"), model.run("xyz", experiment=meant).logits)
+
+
+def test_edits_of_directions_and_keys_are_those_of_the_library(cli, model):
+    site = "0:after_layer"
+    direction = np.random.default_rng(0).normal(size=model.info.hidden_size).astype(np.float32)
+    np.save("d.npy", direction)
+    for typed, meant in [
+        (f"add {site} d.npy relative=0.5", Add(site, direction, relative=0.5)),
+        (f"project-out {site} d.npy fraction=0.6", ProjectOut(site, direction, fraction=0.6)),
+        (f"cap {site} d.npy -20", Cap(site, direction, -20)),
+        ("knockout 0-1 queries=-1 keys=1:3 heads=1", Knockout("0-1", -1, slice(1, 3), 1)),
+    ]:
+        assert cli("-p", "wxyz", "--dump-logits", "l", "--edit", typed)[0] == 0
+        assert_same_bits(np.load("l"), model.run("wxyz", experiment=meant).logits)
+        assert (np.load("l") != model.run("wxyz").logits).any()
 
 
 def test_a_refusal_of_the_librarys_names_the_flag(cli, model):
