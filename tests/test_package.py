@@ -36,12 +36,12 @@ EXPORTS = {
     "ember.research": """SAE AblationSweep Attribution Circuit Comparison CompositionScores
         ControlVector Extraction FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns
         Probe Replay ResultComparison Saliency StrengthSweep Sweep TokenValues Validation
-        ablation_sweep attention_patterns attribution_patching compare compare_results
+        ablation_sweep activation attention_patterns attribution_patching compare compare_results
         composition_scores direct_attribution extract find_circuit head_scores integrated_gradients
         kl_divergence load_result log_probability logit_difference logit_lens loss mean_ablation
-        mean_activations mean_logit patch_sweep path_patch probability_difference probe replay
-        resample_ablation result_schema saliency steering_vector strength_sweep survey_features
-        sweep token_values validate_run""",
+        mean_activations mean_logit patch_sweep path_patch probability_difference probe projection
+        replay resample_ablation result_schema saliency steering_vector strength_sweep
+        survey_features sweep token_values validate_run""",
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """

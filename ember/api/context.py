@@ -16,6 +16,7 @@ from ember.backends.protocol import Backend
 from ember.errors import EmberError, as_path, brief, check_ids, is_many, one_of, whole_number
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.tensors import as_array
+from ember.plan.plan import Plan
 from ember.plan.values import Floats
 from ember.records.identity import ModelIdentity
 from ember.runtime.call import Call, lineup_for
@@ -81,13 +82,18 @@ class Context:
     """
 
     def __init__(
-        self, backend: Backend, identity: ModelIdentity, n_ctx: int | None, reader: Reader
+        self,
+        backend: Backend,
+        identity: ModelIdentity,
+        n_ctx: int | None,
+        reader: Reader,
+        plan: Plan | None = None,
     ) -> None:
         self._reader = reader
         limit = backend.plan.info.context_length
         self._n_ctx = limit if n_ctx is None else min(whole_number("n_ctx", n_ctx, 1), limit)
-        self._backend, self._plan, self._identity = backend, backend.plan, identity
-        self._sequences = Sequences(backend, self._n_ctx, is_reused=True)
+        self._backend, self._plan, self._identity = backend, plan or backend.plan, identity
+        self._sequences = Sequences(backend, self._n_ctx, is_reused=True, plan=plan)
         self._session, self._tokens = self._sequences.session, self._sequences.tokens
         self._session.snapshots.keeps_checkpoints = True
         if n_ctx is not None:

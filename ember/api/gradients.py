@@ -14,7 +14,7 @@ from ember.api.calls import InUse
 from ember.api.prompts import Prompt, fitting
 from ember.api.reader import HasAnswers
 from ember.api.results import Gradients, Run, captures_of
-from ember.errors import EmberError, is_many, one_of
+from ember.errors import EmberError, NotFinite, is_many, one_of
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.levels import Team
@@ -32,7 +32,13 @@ _MOST_IDS = 1024
 
 
 class Measure(Protocol):
-    """A metric for one prompt. Its arrays are [n_rows, ids or vocabulary]."""
+    """A metric for one prompt. Its arrays are [n_rows, ids or vocabulary].
+
+    With a `site`, that site's flat rows take the place of the logits, and `ids` are its columns.
+    """
+
+    @property
+    def site(self) -> Site | None: ...
 
     @property
     def ids(self) -> tuple[int, ...] | None: ...
@@ -61,7 +67,7 @@ class _Weighted:
 
     ids: tuple[int, ...]
     weights: Floats
-    continuation, n_rows = (), 1
+    site, continuation, n_rows = None, (), 1
 
     def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]:
         return math.fsum(logits[0].astype(np.float64) * self.weights), self.weights[None]
@@ -88,7 +94,42 @@ def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
     return [_Weighted(tuple(np.flatnonzero(row).tolist()), row[row != 0]) for row in rows]
 
 
-def _resume(owner: object, plan: Plan, span: Span, run: Run | None) -> None:
+class Seeding:
+    """Starts backward passes from each prompt's measure, and keeps those measures' `values`."""
+
+    def __init__(self, measures: Sequence[Measure], team: Team | None) -> None:
+        self._measures, self._team, self.values = measures, team, [0.0] * len(measures)
+        self.site = measures[0].site if measures else None
+        each = [measure.ids for measure in measures]
+        ids = sorted({token for own in each for token in own or ()})
+        # For more, copying their rows of the head would not pay.
+        self.ids = None if None in each or len(ids) > _MOST_IDS else tuple(ids)
+        self._column_of = {token: column for column, token in enumerate(self.ids or ())}
+
+    def __call__(self, number: int, logits: Floats) -> None:
+        measure = self._measures[number]
+        columns: slice | list[int] = slice(None)
+        if measure.ids is not None:
+            columns = [self._column_of.get(token, token) for token in measure.ids]
+        read = logits[-measure.n_rows :]
+        try:
+            value, slope = measure.value_and_slope(read[:, columns], self._team)
+        except MemoryError:
+            raise EmberError(
+                f"not enough memory for the metric's gradient on {len(read)} row(s) of logits"
+            ) from None
+        if not np.isfinite([value, slope.min(), slope.max()]).all():
+            raise NotFinite(f"the metric of prompt {number} is not finite, so it has no gradient")
+        self.values[number] = value
+        if measure.ids is None:
+            read[...] = slope
+            logits[: -len(read)] = 0
+        else:  # A token may be listed twice.
+            logits[...] = 0
+            np.add.at(read.T, np.array(columns), slope.T)
+
+
+def _resume(owner: object, plan: Plan, span: Span, run: Run | None, met: Sequence[Site]) -> None:
     """Choose only the rows after those of `run`, and give the span that run's keys and values."""
     start, name = 0, f"the run that prompt {span.number} comes after"
     if run is not None:
@@ -104,7 +145,7 @@ def _resume(owner: object, plan: Plan, span: Span, run: Run | None) -> None:
         values = given[earlier(site)] = np.zeros(
             (span.end, *plan.at[site].out.shape(0)), np.float32
         )
-        if run is not None:
+        if run is not None and site in met:
             values[:start] = run[site]
     span.given = given
 
@@ -135,41 +176,23 @@ def gradients_of(
         measures = metric.differentiable(owner, prompts, clean)
     else:
         measures = _weighted(metric, len(prompts), info.vocab_size)
-    spans = []
+    spans, output = [], measures[0].site if measures else None
     for number, (prompt, measure) in enumerate(zip(prompts, measures, strict=True)):
         tokens = fitting([*prompt, *measure.continuation], info)
         chosen = [False] * (len(tokens) - measure.n_rows) + [True] * measure.n_rows
         spans.append(Span(number, 0, tokens, chosen, len(prompt)))
+    lineup, capture = lineup_for(plan, experiment), expand_sites(plan, capture)
     if after is not None:
         if not is_many(after) or len(runs := list(after)) != len(spans):
             raise EmberError("after must be a list with a run, or None, for each of the prompts")
+        # The later layers are not run, so the runs need not have their keys and values.
+        heard = {output or plan.sites[-1], *sites, *capture, *lineup.sites}
+        last = max(place for place, site in enumerate(plan.sites) if site in heard)
         for span, run in zip(spans, runs, strict=True):
-            _resume(owner, plan, span, run)
-    ids, values = _few_ids(measures), [0.0] * len(prompts)
-    column_of = {token: column for column, token in enumerate(ids or ())}
-
-    def seed(number: int, logits: Floats) -> None:
-        own = measures[number].ids
-        columns = slice(None) if own is None else [column_of.get(token, token) for token in own]
-        read = logits[-measures[number].n_rows :]
-        try:
-            values[number], slope = measures[number].value_and_slope(read[:, columns], backend.team)
-        except MemoryError:
-            raise EmberError(
-                f"not enough memory for the metric's gradient on {len(read)} row(s) of logits"
-            ) from None
-        if not np.isfinite([values[number], slope.min(), slope.max()]).all():
-            raise EmberError(f"the metric of prompt {number} is not finite, so it has no gradient")
-        if own is None:
-            read[...] = slope
-            logits[: -len(read)] = 0
-        else:  # A token may be listed twice.
-            logits[...] = 0
-            np.add.at(read.T, np.array(columns), slope.T)
-
-    lineup = lineup_for(plan, experiment)
+            _resume(owner, plan, span, run, plan.sites[: last + 1])
+    seed = Seeding(measures, backend.team)
     lineup.begin(prompts, [measure.continuation for measure in measures])
-    results = run_gradients(backend, spans, seed, sites, rule, lineup, capture, ids)
+    results = run_gradients(backend, spans, seed, sites, rule, lineup, capture)
     lineup.finish(Outcome(sum(span.end for span in spans), 0, 0))
     for number, (gradients, _) in enumerate(results):
         for site, gradient in reversed(gradients.items()):
@@ -180,7 +203,7 @@ def gradients_of(
         with_origin(
             _split(plan, span.tokens, len(prompt), value, *found), origin.of_item(span.number)
         )
-        for span, prompt, value, found in zip(spans, prompts, values, results, strict=True)
+        for span, prompt, value, found in zip(spans, prompts, seed.values, results, strict=True)
     ]
 
 
@@ -208,10 +231,3 @@ def _split(
         return part(slice(None), slice(None), None)
     answer = part(slice(-n_later, None), slice(prompt_length, None), None)
     return part(slice(-n_later), slice(prompt_length), answer)
-
-
-def _few_ids(measures: Sequence[Measure]) -> tuple[int, ...] | None:
-    """The tokens that the measures read, unless copying their rows of the head would not pay."""
-    each = [measure.ids for measure in measures]
-    ids = sorted({token for own in each for token in own or ()})
-    return None if None in each or len(ids) > _MOST_IDS else tuple(ids)

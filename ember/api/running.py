@@ -129,6 +129,7 @@ def run_variants(
     logits: Logits | int,
     tokens: Iterable[int] | None,
     capture: Iterable[str],
+    output: Site | None,
 ) -> Iterator[VariantRun]:
     """Checks everything now, and does the work as the result is read."""
     from ember.runtime.variants import Variants
@@ -148,11 +149,18 @@ def run_variants(
         ids = in_place_of(prompt, fitting(prompt + check_ids(given, info.vocab_size), info))
         chosen = [position >= len(prompt) - n_last for position in range(len(ids))]
         spans.append(Span(number, 0, ids, chosen, len(prompt), is_last=True))
-    ids_wanted = None if tokens is None else tuple(check_ids(tokens, info.vocab_size))
+    if output and plan.at[output].out.by_key:
+        raise EmberError(f"the output cannot be {output}, whose rows have an axis of keys")
+    if output and any(span.prompt_length != span.end for span in spans):
+        # A hook could carry a value from a later site into the next token's step.
+        raise EmberError("output does not go with continuations: add those ids to the prompts")
+    width = plan.at[output].out.width if output else info.vocab_size
+    ids_wanted = None if tokens is None else tuple(check_ids(tokens, width))
     if ids_wanted == ():
         raise EmberError("tokens must list at least one id")
     lineups = [lineup_for(plan, variant) for variant in variants]
-    engine = Variants(backend, spans, lineups, lineup_for(plan, experiment), ids_wanted, capture)
+    background = lineup_for(plan, experiment)
+    engine = Variants(backend, spans, lineups, background, ids_wanted, capture, output)
     return (
         VariantRun(prompt, variant, rows, engine.captures(prompt) if variant is None else {})
         for prompt, variant, rows in engine.run()

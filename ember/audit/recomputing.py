@@ -18,8 +18,9 @@ from ember.formats.json_files import Json
 from ember.records.fields import reading
 from ember.records.models import vocabulary_sha256
 from ember.records.origin import Origin, Steps
-from ember.research.metrics import AnyMetric, rebuilt_metric
+from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import JOBS, checked_options
+from ember.research.stored_metrics import rebuilt_metric
 
 
 class Code(NamedTuple):

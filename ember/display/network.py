@@ -14,7 +14,7 @@ EDGE_KINDS = {
     "q": ("to a query", "#d55e00"),
     "k": ("to a key", "#009e73"),
     "v": ("to a value", "#0072b2"),
-    "": ("to an MLP or the logits", "#6b6b6b"),
+    "": ("to an MLP or the end", "#6b6b6b"),
 }
 
 

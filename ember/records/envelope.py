@@ -5,18 +5,23 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from ember.plan.plan import ModelInfo
+from ember.plan.sites import Site
 from ember.records.schema import Closed, Index, array_type, file_type
 
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 _NOT_EMPTY = Meta(min_length=1)
 _Rows: Any = array_type("float32", 2)
+_Direction: Any = array_type("float64", 1)
 _Info: Any = file_type(ModelInfo)
+_Site: Any = file_type(Site)
 #: For each kind of measure, and each kind of step that has no site, the keys that it must have.
 _MEASURES = {
     **dict.fromkeys(("logit_difference", "probability_difference"), ("right", "wrong")),
     **{"log_probability": ("answer",), "loss": (), "kl_divergence": (), "code": ("name",)},
     "mean_logit": ("positions",),
+    "activation": ("site", "index", "positions"),
+    "projection": ("site", "direction", "positions"),
 }
 _STEPS = {"code": ("name",), "zero-layer-output": ("layer", "stage")}
 
@@ -63,6 +68,10 @@ class Measure(Closed):
     answer: list[Index] | UnsetType = UNSET
     positions: Annotated[list[Index], _NOT_EMPTY] | UnsetType = UNSET
     name: str | UnsetType = UNSET
+    site: _Site | UnsetType = UNSET
+    index: Annotated[list[Index], _NOT_EMPTY] | UnsetType = UNSET
+    #: Its number among the metric's `directions`.
+    direction: Index | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if self.kind not in _MEASURES:
@@ -77,6 +86,14 @@ class Measure(Closed):
 class Metric(Closed):
     name: str
     by_prompt: Annotated[list[Measure], _NOT_EMPTY]
+    directions: list[_Direction] | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        if len({each.site for each in self.by_prompt}) > 1:
+            raise ValueError("its measures read several sites")
+        numbers = [each.direction for each in self.by_prompt if each.direction is not UNSET]
+        if numbers and max(numbers) >= len(self.directions or ()):
+            raise ValueError(f"it has no direction {max(numbers)}")
 
 
 class EditArray(Closed):

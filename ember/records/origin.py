@@ -161,6 +161,12 @@ class Origin:
         return self.arguments.settings if self.arguments else {}
 
     @property
+    def metric_site(self) -> str | None:
+        """The site that the job's metric reads in place of the logits, if any."""
+        metric = self.arguments.metrics.get("metric") if self.arguments else None
+        return metric["by_prompt"][0].get("site") if metric else None
+
+    @property
     def main_prompts(self) -> list[list[int]]:
         """The prompts that were measured. Of pairs, the clean ones."""
         names = self.prompts.keys() & {"prompt", "prompts", "clean", "positive"}

@@ -12,11 +12,13 @@ from typing import Any, Self
 import numpy as np
 
 from ember import EmberError, Gradients, Model, Site, VariantRun
+from ember.errors import NotFinite
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.levels import Team
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
+from ember.records.exact_json import plain
 from ember.row_tokens import RowToken
 from ember.text.probabilities import Softmax, divergences, softmax
 
@@ -30,6 +32,8 @@ class Measure(ABC):
 
     #: The only tokens whose logits it reads, if it needs no others.
     ids: tuple[int, ...] | None = None
+    #: A site whose flat rows it reads in place of the logits. `ids` are then columns of those.
+    site: Site | None = None
 
     @property
     def continuation(self) -> tuple[int, ...]:
@@ -233,6 +237,10 @@ class Sloped:
         return self.measure.ids
 
     @property
+    def site(self) -> Site | None:
+        return self.measure.site
+
+    @property
     def continuation(self) -> tuple[int, ...]:
         return self.measure.continuation
 
@@ -263,7 +271,34 @@ def require_gradients(measures: Iterable[Measure]) -> None:
 
 
 def describe_metric(name: str, measures: Iterable[Measure]) -> Json:
-    return {"name": name, "by_prompt": [measure.describe() for measure in measures]}
+    """Prompts often share a long direction. So each is listed once, and an entry has its number."""
+    entries, numbers = [measure.describe() for measure in measures], dict[bytes, int]()
+    for entry in entries:
+        if "direction" in entry:
+            entry["direction"] = numbers.setdefault(entry["direction"].tobytes(), len(numbers))
+    directions = {"directions": [plain(np.frombuffer(each)) for each in numbers]} if numbers else {}
+    return {"name": name, "by_prompt": entries, **directions}
+
+
+def site_of(measures: Iterable[Measure]) -> Site | None:
+    """The site that these measures read, or None for the logits. They must agree on it."""
+    sites = list(dict.fromkeys(measure.site for measure in measures))
+    if len(sites) > 1:
+        first, second = (site or "the logits" for site in sites[:2])
+        raise EmberError(f"the metrics of one job must read one site, not {first} and {second}")
+    return sites[0] if sites else None
+
+
+def width_at(model: Model, site: Site | None) -> int:
+    """The numbers in a flat row of that site, or of the logits."""
+    return math.prod(size or 0 for size in model.site_shape(site or "after_logits"))
+
+
+def reaching(model: Model, sites: Iterable[Site], measures: Iterable[Measure]) -> list[Site]:
+    """Those of the sites that do not come after the measures' own. The others cannot matter."""
+    end, order = site_of(measures), model.sites
+    earlier = set(order[: order.index(end) + 1] if end else order)
+    return [site for site in sites if site in earlier]
 
 
 def answers_of(measures: Iterable[Measure]) -> list[tuple[int, ...]]:
@@ -311,6 +346,7 @@ class Reading:
             logits=max(each.n_rows - len(each.continuation) for each in self.measures),
             tokens=self.ids,
             capture=capture,
+            output=site_of(self.measures),
         )
 
     def value(self, prompt: int, logits: Floats, clean: Floats) -> float:
@@ -325,7 +361,8 @@ class Reading:
                 columns = list(map(self.ids.index, measure.ids) if self.ids else measure.ids)
             rows = slice(-measure.n_rows, None)
             if np.isnan((own := logits[rows, columns]).max()):
-                raise EmberError("the logits are not finite")
+                read = f"values at {measure.site}" if measure.site else "logits"
+                raise NotFinite(f"the {read} are not finite")
             kinds[type(measure)][number] = measure, own, clean[rows, columns]
         found: dict[int, float] = {}
         for kind, own_cases in kinds.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from inspect import isfunction
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -17,7 +18,6 @@ from ember.api.prompts import Answer, Positions, Prompts, is_id
 from ember.api.reader import Reader
 from ember.errors import brief, check_ids, naming
 from ember.experiments import AnyExperiment, PerPrompt
-from ember.formats.json_files import Json
 from ember.plan.values import Floats
 from ember.research.measures import (
     Difference,
@@ -30,6 +30,7 @@ from ember.research.measures import (
     ProbabilityDifference,
     Reading,
     Sloped,
+    site_of,
 )
 from ember.research.span_measures import Averaged, LossAt, MeanLogit, predicted
 from ember.text.encoded import Encoded
@@ -89,6 +90,9 @@ class Metric:
             return reading.values([(0, under.logits, without.logits)], team_of(subject))[0]
         if prompt is not None or experiment is not None:
             raise EmberError("a prompt and an experiment go with a model: metric(model, prompt)")
+        return self._of_run(subject, clean, model)
+
+    def _of_run(self, subject: object, clean: object, model: Model | None) -> float:
         logits, tokens = _logits_of(subject), subject.tokens if isinstance(subject, Run) else []
         model = subject.model if isinstance(subject, Run) and model is None else model
         if (self.name == _LOSS or self._positions) and len(logits) != len(tokens):
@@ -98,7 +102,9 @@ class Metric:
             raise EmberError("a run has not read this many-token answer: use metric(model, prompt)")
         if self.name == _DIVERGENCE and clean is None:
             raise EmberError("a KL divergence needs the run to compare with: give clean=")
-        reference = logits if clean is None else _reference(clean, measure, tokens, logits.shape[1])
+        reference = (
+            logits if clean is None else clean_logits(clean, measure, tokens, logits.shape[1])
+        )
         return Reading([measure], None).value(0, logits, reference)
 
     def differentiable(self, model: Model, prompts: list[list[int]], clean: Any) -> list[Sloped]:
@@ -112,9 +118,9 @@ class Metric:
         if clean is None:
             return [Sloped(measure, None) for measure in measures]
         cases = zip(
-            _for_each("clean runs", list(clean), len(prompts)), measures, prompts, strict=True
+            for_each("clean runs", list(clean), len(prompts)), measures, prompts, strict=True
         )
-        each = (_reference(*case, model.info.vocab_size) for case in cases)
+        each = (clean_logits(*case, model.info.vocab_size) for case in cases)
         return list(map(Sloped, measures, each))
 
     def _of_each(self, n_prompts: int) -> list[list[list[Any]]]:
@@ -125,7 +131,7 @@ class Metric:
                 "write PerPrompt(ids). For one answer of several tokens, write [ids]"
             )
         names = ["answers"] if len(self._answers) == 1 else ["right answers", "wrong answers"]
-        sides = [_for_each(*side, n_prompts) for side in zip(names, self._answers, strict=False)]
+        sides = [for_each(*side, n_prompts) for side in zip(names, self._answers, strict=False)]
         are_sets = self.name == _PROBABILITIES
         return [[s[i] if are_sets else [s[i]] for s in sides] for i in range(n_prompts)]
 
@@ -172,7 +178,7 @@ class Metric:
     ) -> list[Measure]:
         if not self._positions:
             return self._plain_measures(model, prompts, vocab_size)
-        each, measures = _for_each("positions", self._positions, len(prompts)), list[Measure]()
+        each, measures = for_each("positions", self._positions, len(prompts)), list[Measure]()
         is_own = self.name in (_LOSS, _MEAN_LOGIT)
         plain = [] if is_own else self._plain_measures(model, prompts, vocab_size)
         for number, (given, ids) in enumerate(zip(each, prompts, strict=True)):
@@ -229,7 +235,7 @@ def _logits_of(given: object) -> Floats:
     return logits
 
 
-def _reference(clean: object, measure: Measure, prompt: list[int], vocab_size: int) -> Floats:
+def clean_logits(clean: object, measure: Measure, prompt: list[int], vocab_size: int) -> Floats:
     """The logits that a KL divergence compares with. Their last rows are the measure's."""
     logits = _logits_of(clean)
     if logits.shape[1] != vocab_size:
@@ -245,7 +251,7 @@ def _reference(clean: object, measure: Measure, prompt: list[int], vocab_size: i
     return logits
 
 
-def _each_of(positions: Positions) -> tuple[Any, ...]:
+def positions_of_each(positions: Positions) -> tuple[Any, ...]:
     if positions is None:
         return ()
     each = positions.values if isinstance(positions, PerPrompt) else [positions]
@@ -265,7 +271,9 @@ def logit_difference(right: Tokens, wrong: Tokens, positions: Positions = None) 
     Give one of each, or a list with one for each prompt. A token is an id, or text such as "Mary"
     that is a single token after the prompt. With `positions`, it is the mean over those.
     """
-    return Metric(_DIFFERENCE, (_listed(right), _listed(wrong)), False, _each_of(positions))
+    return Metric(
+        _DIFFERENCE, (_listed(right), _listed(wrong)), False, positions_of_each(positions)
+    )
 
 
 def log_probability(answer: Answer | Iterable[Answer] | PerPrompt[Answer]) -> Metric:
@@ -286,7 +294,7 @@ def probability_difference(right: TokenSet, wrong: TokenSet, positions: Position
     """
     sides = (side.values if isinstance(side, PerPrompt) else [side] for side in (right, wrong))
     answers = tuple(list(map(_listed, side)) for side in sides)
-    return Metric(_PROBABILITIES, answers, False, _each_of(positions))
+    return Metric(_PROBABILITIES, answers, False, positions_of_each(positions))
 
 
 def loss(positions: Positions = None) -> Metric:
@@ -294,7 +302,7 @@ def loss(positions: Positions = None) -> Metric:
 
     With `positions`, such as `Role("assistant")`, only the tokens there are scored.
     """
-    return Metric(_LOSS, _positions=_each_of(positions))
+    return Metric(_LOSS, _positions=positions_of_each(positions))
 
 
 def mean_logit(positions: Positions = None) -> Metric:
@@ -303,7 +311,7 @@ def mean_logit(positions: Positions = None) -> Metric:
     It scores the tokens that `loss` does, with the same `positions`. Unlike the loss it is a sum of
     parts, so `direct_attribution` can split it.
     """
-    return Metric(_MEAN_LOGIT, _positions=_each_of(positions) or (slice(None),))
+    return Metric(_MEAN_LOGIT, _positions=positions_of_each(positions) or (slice(None),))
 
 
 def kl_divergence(positions: Positions = None, *, predicting: Positions = None) -> Metric:
@@ -315,37 +323,11 @@ def kl_divergence(positions: Positions = None, *, predicting: Positions = None) 
     """
     if positions is not None and predicting is not None:
         raise EmberError("give a KL divergence positions or predicting, not both")
-    chosen = _each_of(positions) or _each_of(predicting)
+    chosen = positions_of_each(positions) or positions_of_each(predicting)
     return Metric(_DIVERGENCE, _positions=chosen, _is_predicting=predicting is not None)
 
 
-def rebuilt_metric(described: Json) -> AnyMetric:
-    """The metric whose `name` and measures a file holds."""
-    entries = described["by_prompt"]
-    kinds = {(each["kind"], "positions" in each) for each in entries}
-    if ("code", False) in kinds:
-        raise EmberError("the metric is a function of yours, which is never stored")
-    if described["name"] == UNNAMED or len(kinds) > 1:
-        return [_of_one_kind([each]) for each in entries]
-    return _of_one_kind(entries)
-
-
-def _of_one_kind(entries: list[Json]) -> Metric:
-    kind = entries[0]["kind"]
-    if kind == "log_probability":
-        return log_probability(PerPrompt(each["answer"] for each in entries))
-    at = PerPrompt(each["positions"] for each in entries) if "positions" in entries[0] else None
-    if kind == "kl_divergence":
-        return kl_divergence(at)
-    if kind in ("loss", "mean_logit"):
-        return loss(at) if kind == "loss" else mean_logit(at)
-    right, wrong = ([each[side] for each in entries] for side in ("right", "wrong"))
-    if kind == "probability_difference":
-        return probability_difference(PerPrompt(right), PerPrompt(wrong), at)
-    return logit_difference([token for [token] in right], [token for [token] in wrong], at)
-
-
-def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
+def for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
     if len(given) not in (1, n_prompts):
         raise EmberError(f"there are {n_prompts} prompt(s), but {len(given)} {name}")
     return list(given) if len(given) == n_prompts else [given[0]] * n_prompts
@@ -353,13 +335,14 @@ def _for_each(name: str, given: Sequence[Any], n_prompts: int) -> list[Any]:
 
 def _one_for_each(metric: AnyMetric, n_prompts: int) -> list[Metric | Function]:
     listed: list[Any] = list(metric) if isinstance(metric, Sequence) else [metric]
-    makers = logit_difference, probability_difference, log_probability, loss, kl_divergence
-    if not all(callable(each) and each not in (*makers, mean_logit) for each in listed):
+    # A function of ember's own makes a metric, and its caller forgot to call it.
+    is_uncalled = any(isfunction(x) and x.__module__.startswith("ember.research.") for x in listed)
+    if is_uncalled or not all(map(callable, listed)):
         raise EmberError(
             "a metric is logit_difference(...), log_probability(...), loss(), kl_divergence(), a "
             f"function of the last logits, or a list with one for each prompt, not {metric!r}"
         )
-    return _for_each("functions", listed, n_prompts)
+    return for_each("functions", listed, n_prompts)
 
 
 def _read(
@@ -402,10 +385,12 @@ def answered_pairs(
 def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> list[Measure]:
     if isinstance(metric, Metric):
         return metric._measures(model, prompts)
-    return [
+    measures = [
         each._measures(model, [prompt])[0] if isinstance(each, Metric) else OfFunction(each)
         for each, prompt in zip(_one_for_each(metric, len(prompts)), prompts, strict=True)
     ]
+    site_of(measures)
+    return measures
 
 
 def name_of(metric: AnyMetric) -> str:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from ember import EmberError
+from ember.errors import NotFinite
 from ember.formats.json_files import Json
 from ember.levels import Team
 from ember.plan.values import Doubles, Floats
@@ -33,6 +34,7 @@ class Averaged(Measure):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ids", self.of_row.ids)
+        object.__setattr__(self, "site", self.of_row.site)
 
     @staticmethod
     def of(of_row: Measure, length: int, positions: list[int]) -> "Averaged":
@@ -109,7 +111,7 @@ class MeanLogit(_OfOwnTokens):
         each = zip(*self.predictions(), strict=True)
         leads = [float(logits[row, t]) - logits[row].astype(np.float64).mean() for row, t in each]
         if not all(map(math.isfinite, leads)):
-            raise EmberError("the logits are not finite, so they have no mean")
+            raise NotFinite("the logits are not finite, so they have no mean")
         return math.fsum(leads) / len(leads)
 
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles | Floats:

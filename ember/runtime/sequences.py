@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from ember.backends.protocol import Backend
 from ember.errors import EmberError
 from ember.experiments.protocol import Phase
+from ember.plan.plan import Plan
 from ember.plan.values import Floats
 from ember.row_tokens import shared_length
 from ember.runtime.call import Call, lineup_for
@@ -30,10 +31,15 @@ _FEW_ROWS = 8
 class Sequences:
     """`tokens` has the ids of each sequence that has any. Callers check the arguments."""
 
-    def __init__(self, backend: Backend, n_ctx: int, *, is_reused: bool = False) -> None:
-        """With `is_reused`, the sequences outlive a call, and note how each row was made."""
+    def __init__(
+        self, backend: Backend, n_ctx: int, *, is_reused: bool = False, plan: Plan | None = None
+    ) -> None:
+        """With `is_reused`, the sequences outlive a call, and note how each row was made.
+
+        With `plan`, every call runs only that first part of the backend's own.
+        """
         self.backend = backend
-        self.plan, self.session, self.n_ctx = backend.plan, backend.session(), n_ctx
+        self.plan, self.session, self.n_ctx = plan or backend.plan, backend.session(), n_ctx
         self.tokens: dict[int, list[int]] = {}
         self._marks: dict[int, list[int]] | None = {} if is_reused else None
         #: The generation that has sequence 0. Whatever else changes that sequence resets this.

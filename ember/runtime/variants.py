@@ -20,7 +20,7 @@ from ember.experiments.protocol import Outcome, of_rows
 from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.outputs import only_logits
+from ember.plan.transforms.outputs import ending_at, only_logits
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, count_edits, expand_sites, whole_rows
@@ -89,7 +89,8 @@ class Variants:
     """Runs prompts under the `background` experiment, and then under that and each variant.
 
     `prompts` are spans from position 0, of the sequences 0, 1 and so on. With `logit_ids`, only
-    those tokens' logits are returned.
+    those tokens' logits are returned. With `output`, that site's flat rows take the place of the
+    logits, and the variants stop there.
     """
 
     def __init__(
@@ -100,15 +101,21 @@ class Variants:
         background: Lineup,
         logit_ids: tuple[int, ...] | None,
         capture: Iterable[str],
+        output: Site | None = None,
     ) -> None:
         plan = backend.plan
-        self._sequences = Sequences(backend, plan.info.context_length)
-        self._session = self._sequences.session
         self._prompts, self._variants, self._background = prompts, variants, background
         background.keeps_prompts_apart = True  # A separate run would show it one prompt.
         self._order = {site: i for i, site in enumerate(plan.sites)} | {_TOKENS: -1}
         self._captured = expand_sites(plan, capture)
-        self._plan, self._logit_ids = plan, logit_ids
+        self._plan, self._logit_ids, self._output = plan, logit_ids, output
+        #: The last site that a variant's run meets, by its place in the order.
+        self._horizon = self._order[output or plan.sites[-1]]
+        if output:  # The prompts' own runs go on for as long as someone listens.
+            heard = (self._order.get(site, 0) for site in (*self._captured, *background.sites))
+            plan = plan.derive(ending_at, output, plan.sites[max([self._horizon, *heard])])
+        self._sequences = Sequences(backend, plan.info.context_length, plan=plan)
+        self._session = self._sequences.session
         #: For each prompt, the rows that a variant was last shown. The next often needs the same.
         self._last_rows: dict[int, PassRows] = {}
         self._all_rows = whole_rows(prompts)
@@ -125,7 +132,7 @@ class Variants:
             raise EmberError(
                 f"a variant cannot act in an encoder, as at {inside[0]}: use run_batch"
             )
-        if not variant.sites:
+        if all(self._order[site] > self._horizon for site in variant.sites):
             return None
         background, last = self._background, min(map(self._order.__getitem__, variant.sites))
         in_order = variant.may_carry_values(background) and (
@@ -147,10 +154,10 @@ class Variants:
         for lineup in lineups:
             lineup.begin(prompts, answers)
         with ExitStack() as borrowed:
-            plan, ids = self._plan, self._logit_ids
+            plan, ids = self._sequences.plan, self._logit_ids
             columns = slice(None) if ids is None else list(ids)
             heard = (self._captured, *(each.sites for each in lineups))
-            if ids is not None and not any("after_logits" in sites for sites in heard):
+            if ids and not self._output and not any("after_logits" in sites for sites in heard):
                 plan, columns = borrowed.enter_context(only_logits(plan, ids)), [*range(len(ids))]
             for result in self._results(plan):
                 yield result._replace(logits=np.ascontiguousarray(result.logits[:, columns]))
@@ -161,11 +168,13 @@ class Variants:
         """The captures of a prompt's run without any variant, once that has been yielded."""
         return {site: self._values[prompt][site].copy() for site in self._captured}
 
-    def _results(self, whole: Plan) -> Iterator[VariantLogits]:
+    def _results(self, own: Plan) -> Iterator[VariantLogits]:
+        """`own` is the plan of the prompts' own runs."""
+        whole = self._plan.derive(ending_at, self._output, self._output) if self._output else own
         starts = [start for start in self._by_start if start]
         resumed = {at: whole.derive(resume_at, at) for at, _ in starts if at != _TOKENS}
         kept = {site for start, plan in resumed.items() for site in (start, *plan.given)}
-        self._call = call = Call(whole, self._background, kept.union(self._captured))
+        self._call = call = Call(own, self._background, kept.union(self._captured))
         self._require_room(call, bool(starts))
         if resumed:
             self._logits = self._sequences.append(self._prompts, call, "prefill")
@@ -175,6 +184,8 @@ class Variants:
         self._keys = call.row_keys(self._prompts, RowKeys())
         self._sharing = len(share_prefixes(self._prompts, self._keys)) < len(self._prompts)
         for variant in (None, *self._by_start.get(None, ())):
+            if variant is not None:
+                self._count(_TOKENS, self._variants[variant])
             for prompt, logits in enumerate(self._logits):
                 yield VariantLogits(prompt, variant, logits.copy())
         for start in starts:
@@ -189,7 +200,14 @@ class Variants:
         claim_memory(n_bytes, f"the logits and captures of {len(logits)} prompt(s) and a variant")
 
     def _after(self, start: Site, sites: frozenset[Site]) -> set[Site]:
-        return {site for site in sites if self._order.get(site, -1) > self._order[start]}
+        """Those of the sites that a variant's run meets after its start."""
+        first = self._order[start]
+        return {site for site in sites if first < self._order.get(site, -1) <= self._horizon}
+
+    def _count(self, start: Site, variant: Lineup) -> None:
+        """Count its edits after the start as a full run would, so also those past the output."""
+        later = {site for site in variant.sites if self._order[site] > self._order[start]}
+        count_edits(variant, self._plan, self._all_rows, later)
 
     def _resume(self, start: _Start, plan: Plan) -> Iterator[VariantLogits]:
         """Run all the variants that start at one site. `plan` is the part after that site."""
@@ -235,7 +253,7 @@ class Variants:
     def _roots(self, start: _Start, index: int, unchanged: list[VariantLogits]) -> list[Branch]:
         """What must be computed for one variant, on all the prompts."""
         spans, variant = [], self._variants[index]
-        count_edits(variant, self._plan, self._all_rows, self._after(start.site, variant.sites))
+        self._count(start.site, variant)
         for prompt, logits in enumerate(self._logits):
             if span := self._span(start.site, index, prompt):
                 spans.append(span)

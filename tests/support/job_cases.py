@@ -22,6 +22,9 @@ JOB_CASES = CASES | {
     "composition": lambda m, **o: research.composition_scores(m, "k", **o),
     "validation": validation,
     "norms": lambda m, **o: stream_norms(m, CLEAN + OTHERS, BACKGROUND, **o),
+    "projection": lambda m, **o: research.patch_sweep(
+        m, CLEAN, CORRUPT, metric=research.projection("1:mid_layer", np.arange(96)), **o
+    ),
     "sae-survey": lambda m, **o: research.survey_features(m, CLEAN + OTHERS, window=4, **o),
     "sae-features": lambda m, **o: research.patch_sweep(
         m, CLEAN, CORRUPT, "features", metric=METRIC, positions=-1, **o

@@ -12,7 +12,7 @@ from ember.research import attribution_patching
 
 def main(argv: list[str]) -> None:
     parser = JobParser("ember attribution-patch", __doc__, attribution_patching)
-    about = "for the gradients (default: exact for neurons, experts and features, or else relp)"
+    about = "default: exact over neurons, experts or features, or with --metric-site; else relp"
     parser.add("--rule", about)
     parser.add("--verify", "run the K largest effects exactly", type=at_least(0), metavar="K")
     patch.run(parser, argv)

@@ -7,7 +7,6 @@ held out, and the circuit is run on those, beside random circuits.
 
 import argparse
 import textwrap
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ import ember
 from ember.cli import reports
 from ember.cli.arguments import at_least, checked, note
 from ember.cli.flags import cases
+from ember.cli.flags.holding_out import add_held_out, held_out
 from ember.cli.flags.jobs import JobParser, default_of
 from ember.cli.json_report import fields_of, figures_of
 from ember.display.options import check_figure_path
@@ -25,11 +25,7 @@ from ember.research import Circuit, Validation, find_circuit
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import families
 from ember.research.circuits.validation import sizes_of
-from ember.research.runner.runner import Ids
 
-_LEAST_HELD_OUT = 8  # Fewer pairs give no sound interval.
-# By default, a quarter is held out, but at most this many. Each is run in 105 circuits.
-_MOST_HELD_OUT = 32
 _CURVE_WRITERS = {".json": "save", ".html": "to_html", ".csv": "to_csv"}
 
 
@@ -38,22 +34,6 @@ def _sizes(text: str) -> list[int]:
     if not all(item.strip().isdecimal() and not item.strip().startswith("00") for item in items):
         raise ValueError(f"expected numbers of edges such as 50,200,1000, not {text!r}")
     return list(map(int, items))
-
-
-def _held_out(args: argparse.Namespace, clean: Ids, corrupt: Ids) -> list[int]:
-    """The numbers of some pairs, drawn at random. They come in whole `families`."""
-    alike = defaultdict[object, list[int]](list)
-    for number, key in enumerate(families(clean, corrupt)):
-        alike[key].append(number)
-    if (wanted := args.held_out) is None:
-        wanted = min(max(_LEAST_HELD_OUT, len(clean) // 4), _MOST_HELD_OUT)
-        wanted = wanted if len(clean) >= 2 * _LEAST_HELD_OUT and len(alike) > 1 else 0
-    groups, held = list(alike.values()), list[int]()
-    for index in np.random.RandomState(np.random.MT19937(args.seed)).permutation(len(groups))[1:]:
-        held += groups[index] if len(held) < wanted else []
-    if args.held_out and len(held) < wanted:
-        raise ember.EmberError(f"holding out {wanted} pair(s) would leave none to score the edges")
-    return sorted(held)
 
 
 def _runs(circuit: Circuit, sizes: list[int], **columns: object) -> list[Json]:
@@ -117,8 +97,7 @@ def _parser() -> JobParser:
     add = parser.group.add_argument
     about = "other sizes to run, such as 50,1000 (default: four, around --edges)"
     add("--sizes", type=checked(_sizes), metavar="LIST", help=about)
-    about = "pairs that only test the circuit (default: a quarter, from 8 to 32, of 16 or more)"
-    add("--held-out", help=about, type=at_least(0), metavar="N")
+    add_held_out(parser.group, "pairs that only test the circuit")
     random = default_of(Circuit.validate, "random")
     about = f"random circuits to run at each size on those (default: {random})"
     add("--random", default=random, help=about, type=at_least(0), metavar="N")
@@ -146,8 +125,9 @@ def main(argv: list[str]) -> None:
         if good == bad:
             raise row.error("the clean and corrupt prompts have the same tokens")
     # A bad size is refused before the edges are scored.
-    others = args.sizes and sizes_of(Graph.of(model), 0, args.sizes)
-    held = _held_out(args, clean, corrupt)
+    graph = Graph.of(model, args.metric_site)
+    others = args.sizes and sizes_of(graph, 0, args.sizes)
+    held = held_out(args, families(clean, corrupt), "pair(s) would leave none to score the edges")
     if args.curve and not held:
         parser.error("--curve needs held-out pairs: give 16 pairs or more, or --held-out")
 
@@ -159,7 +139,7 @@ def main(argv: list[str]) -> None:
     scoring, testing = pairs(kept), pairs(held) if held else {}
     args.answers = {name: [own[n] for n in kept] for name, own in args.answers.items()}
     circuit = find_circuit(model, **scoring, **parser.options(args, model))
-    sizes = sorted({circuit.n_edges, *(others or sizes_of(Graph.of(model), circuit.n_edges, None))})
+    sizes = sorted({circuit.n_edges, *(others or sizes_of(graph, circuit.n_edges, None))})
     options: Json = {"progress": True, "scheduler": args.scheduler}
     try:
         if held:

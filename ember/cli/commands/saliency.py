@@ -70,7 +70,7 @@ def _rows(parser: Parser, args: argparse.Namespace) -> list[Row]:
 
 def main(argv: list[str]) -> None:
     parser = JobParser("ember saliency", __doc__, saliency, is_long=False)
-    cases.add_flags(parser, "prompt", metrics=_METRICS)
+    cases.add_flags(parser, "prompt", metrics=[*_METRICS, *cases.SITE_METRICS])
     parser.add("--method", "the score", choices=[*choices_of(saliency, "method"), _INTEGRATED])
     parser.add("--site", "where the gradient is taken")
     parser.add("--rule", "for the gradient, unless it is integrated")

@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import ember
 from ember import research
 from ember.api.model import reader_of
@@ -31,13 +33,33 @@ _METRICS: dict[str, tuple[Callable[..., research.Metric], tuple[str, ...]]] = {
     "loss": (research.loss, ()),
     "mean-logit": (research.mean_logit, ()),
     "kl": (research.kl_divergence, ()),
+    "activation": (research.activation, ()),
+    "projection": (research.projection, ()),
 }
+# For each metric of a site, the flag that says what it reads there.
+_READOUTS = {"activation": "--metric-index", "projection": "--metric-direction"}
+SITE_METRICS = tuple(_READOUTS)
 _SET_MEMBER = re.compile(r"[^\s,]+")
 _PROMPT_FLAGS = {
     "prompt": (["-p", "--prompt"], "the text that an answer would follow"),
     "clean": (["--clean"], "a prompt that leads to the right answer"),
     "corrupt": (["--corrupt"], "one of the same length that does not"),
 }
+
+
+def _index(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"-?[0-9]{1,9}(,-?[0-9]{1,9})?", text := text.replace(" ", "")):
+        raise ValueError(
+            f"expected a number such as 90, or a head and one in it, 6,20, not {text!r}"
+        )
+    return tuple(map(int, text.split(",")))
+
+
+def _direction(path: Path) -> Any:
+    try:
+        return np.load(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise ember.EmberError(f"cannot read {path} as an NPY array: {error}") from error
 
 
 def add_flags(parser: Parser, *fields: str, metrics: Sequence[str] = tuple(_METRICS)) -> None:
@@ -61,6 +83,10 @@ def add_flags(parser: Parser, *fields: str, metrics: Sequence[str] = tuple(_METR
     add("--metric-positions", help=about, **listed)
     if "kl" in metrics:
         add("--predicting", help="for kl: over the positions that predict these", **listed)
+    add("--metric-site", metavar="SITE", help="what activation or projection reads")
+    about = "the activation's place in a row: 90, or 6,20 at a site with heads"
+    add("--metric-index", type=checked(_index), metavar="N", help=about)
+    add("--metric-direction", type=Path, metavar="FILE", help="the projection's, as NPY")
     parser.set_defaults(metric=metrics[0], fields=fields)
 
 
@@ -78,7 +104,11 @@ def given_rows(parser: Parser, args: argparse.Namespace) -> list[Row]:
     unread += [] if _answer_fields(args) else ["--exact-answers"]
     unread += ["--metric-positions"] if args.metric == "log-probability" else []
     unread += ["--predicting"] if "predicting" in args and args.metric != "kl" else []
+    own = ["--metric-site", _READOUTS[args.metric]] if args.metric in _READOUTS else []
+    unread += [flag for flag in ("--metric-site", *_READOUTS.values()) if flag not in own]
     parser.forbid(args, " ".join(unread), f"is not read by --metric {args.metric}")
+    if any(vars(args)[flag[2:].replace("-", "_")] is None for flag in own):
+        parser.error(f"--metric {args.metric} needs {' and '.join(own)}")
     if args.input:
         return list(read_rows(args.input, needed, args.input_format))
     parser.forbid(args, "--input-format", "needs --input")
@@ -124,6 +154,9 @@ def _read_row(
 
 def metric_of(args: argparse.Namespace, rows: Sequence[int] | None = None) -> research.Metric:
     """The metric of all the rows that `load` has read, or of some of them."""
+    if args.metric in _READOUTS:
+        readout = args.metric_index or _direction(args.metric_direction)
+        return _METRICS[args.metric][0](args.metric_site, readout, args.metric_positions or -1)
     columns = args.answers.values()
     answers = [PerPrompt(own if rows is None else [own[n] for n in rows]) for own in columns]
     where = {"positions": args.metric_positions, "predicting": vars(args).get("predicting")}

@@ -1,4 +1,4 @@
-"""Plans that compute only a part of their output, with the same bits.
+"""Plans that compute only a part of their output, or a site in its place, with the same bits.
 
 Each row of a matrix gives its own sum, so leaving out other rows changes nothing.
 """
@@ -12,16 +12,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan.ops.columns import PickHeads
-from ember.plan.ops.elementwise import Elementwise
+from ember.plan.ops.elementwise import SCALE, Elementwise
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
 from ember.plan.ops.recurrences import Decay
 from ember.plan.plan import Plan
+from ember.plan.sites import Site
 from ember.plan.values import Value, flat
 
 _FEWEST_LOGITS = 32
 _lent: dict[Plan, object] = {}
+
+
+def ending_at(plan: Plan, site: Site, last: Site | None = None) -> Plan:
+    """The plan whose output is a site's flat row, as any edits there leave it.
+
+    The later ops stay, and lowering drops them unless someone listens there or the pass keeps its
+    caches. Those after the site `last` go for good. The output is a copy, because a later site may
+    edit the same memory.
+    """
+    op = plan.at[site]
+    assert not op.out.by_key, "a row with an axis of keys has no fixed width"
+    copy = Elementwise(
+        (op.out,), flat(op.out.width), SCALE, 1.0, layer=op.layer, on_device=op.on_device
+    )
+    after, end = plan.ops.index(op) + 1, plan.ops.index(plan.at[last]) + 1 if last else None
+    return replace(plan, ops=(*plan.ops[:after], copy, *plan.ops[after:end]), output=copy.out)
 
 
 def only_logits(plan: Plan, ids: Sequence[int]) -> AbstractContextManager[Plan]:

@@ -21,7 +21,9 @@ def resume_at(plan: Plan, start: Site) -> Plan:
     """
     earlier = plan.sites[: plan.sites.index(start) + 1]
     inputs = {site for site in earlier if can_resume_at(plan, site)}
-    needed, kept = {plan.output}, list[Op]()
+    # A later site need not lead to the output, as a layer's query does not to its value.
+    later = (plan.at[site].out for site in plan.sites[len(earlier) :])
+    needed, kept = {plan.output, *later}, list[Op]()
     for op in reversed(plan.ops):
         if op.out not in needed:
             continue

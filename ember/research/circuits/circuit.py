@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import EmberError, Model
+from ember import EmberError, Model, Site
 from ember.api.model import record_of
 from ember.backends.capacity import claim_memory
 from ember.display import Axis, Labelled, Table, View
@@ -28,15 +28,16 @@ from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, r
 from ember.records.models import Spellings
 from ember.records.origin import Origin
 from ember.records.result import Result, with_origin
-from ember.research.circuits.graph import EdgeSet, Graph, Scores
+from ember.research.circuits.graph import SINK_STARTS, EdgeSet, Graph, Scores, Sink, n_senders_of
 from ember.research.circuits.pairs import Pair, families, pairs_of
 from ember.research.circuits.picture import DRAWN_EDGES, network_of
 from ember.research.circuits.running import run_circuits
 from ember.research.circuits.validation import Validation, random_circuits, sizes_of
-from ember.research.measures import describe_metric
-from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of, rebuilt_metric
+from ember.research.measures import describe_metric, site_of
+from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
 from ember.research.runner.declaration import Prompts
 from ember.research.runner.runner import Options
+from ember.research.stored_metrics import rebuilt_metric
 from ember.research.sweeping.gaps import cancellation
 
 _EDGE_BYTES = 400  # An edge takes about this much in the dict of `to_graph`.
@@ -73,6 +74,8 @@ class Circuit(Result):
     _deviations: Annotated[Floats, Axes("receiver", "sender")] | None = field(
         default=None, metadata={"since": 2}
     )
+    #: If the last receiver is a metric's site and not the logits, the site that its edges make.
+    _sink_start: Site | None = field(default=None, metadata={"since": 2})
     #: A circuit that was loaded without its model has none, and no pairs. An unpickled one has the
     #: model's pickle, until it is first run.
     _model: Annotated[Model | bytes | None, Unstored()] = None
@@ -96,15 +99,21 @@ class Circuit(Result):
             raise EmberError("to run a saved circuit, give its model: load_result(path, model)")
         return self._model
 
+    @property
+    def _sink(self) -> Sink | None:
+        return Sink(self._receivers[-1], self._sink_start) if self._sink_start else None
+
     @cached_property
     def _graph(self) -> Graph:
-        return Graph(self.origin.model.info, self._n_kv_heads, self._is_parallel)
+        return Graph(self.origin.model.info, self._n_kv_heads, self._is_parallel, self._sink)
 
     def _completed(self, origin: Origin) -> Self:
         info = origin.model.info
         if info.n_heads % self._n_kv_heads:
             raise DamagedResult("n_kv_heads", f"it does not divide the {info.n_heads} heads")
-        is_possible = len(self._senders) == 1 + info.n_layers * (info.n_heads + 1)
+        if (start := self._sink_start) and start.stage not in SINK_STARTS:
+            raise DamagedResult("sink_start", f"no circuit's last edges lead to {start}")
+        is_possible = len(self._senders) == n_senders_of(info, self._sink)
         if not is_possible or self._senders != (graph := with_origin(self, origin)._graph).senders:
             raise DamagedResult("senders", "they are not those of this model's shape")
         if self._receivers != [each.name for each in graph.receivers]:
@@ -144,14 +153,14 @@ class Circuit(Result):
 
     @property
     def edges(self) -> list[str]:
-        """Those of the `n_edges` largest that are on a path from the input to the logits."""
+        """Those of the `n_edges` largest that are on a path from the input to the last node."""
         return [self._graph.name(*edge) for edge in self._graph.ranked(self._scores, self._kept)]
 
     @property
     def nodes(self) -> list[str]:
-        """The input, heads, MLPs and logits that `edges` join, in the model's order."""
+        """The input, heads and MLPs that `edges` join, in order, and then the circuit's end."""
         senders = [self._graph.senders[each] for each in np.flatnonzero(self._kept.any(axis=0))]
-        return [*senders, "logits"] if senders else []
+        return [*senders, self._graph.end] if senders else []
 
     def resized(self, n_edges: int) -> Circuit:
         """The circuit of the `n_edges` largest edges, from the same scores."""
@@ -172,6 +181,9 @@ class Circuit(Result):
         """
         model, name = self._require_model(), name_of(metric)
         pairs = _read_pairs(model, clean, corrupt, metric)
+        if (sink := Sink.of(model, site_of(pair.measure for pair in pairs))) != self._sink:
+            own, other = (each.site if each else "the logits" for each in (self._sink, sink))
+            raise EmberError(f"this circuit ends at {own}, so its metric cannot read {other}")
         found = run_circuits(model, self._graph, pairs, [], **options)
         prompts = {
             f"held_out_{side}": [getattr(x, side) for x in pairs] for side in ("clean", "corrupt")
@@ -320,7 +332,7 @@ class Circuit(Result):
             **{name: getattr(self, name) for name in ("metric", "method", "steps", "n_edges")},
             "cfg": sizes | {"parallel_attn_mlp": self._is_parallel},
             "nodes": {name: {"in_graph": name in nodes} for name in self._senders}
-            | {"logits": {"in_graph": True}},
+            | {self._graph.end: {"in_graph": True}},
         }
 
     def _edges(self) -> Iterator[Json]:
@@ -344,7 +356,9 @@ class Circuit(Result):
                 file.write(separator + json.dumps(part)[1:-1])
                 separator = ",\n"
             file.write("\n}}\n")
-        if self._n_kv_heads != self._graph.info.n_heads:
+        if self._sink:
+            warn(f"this circuit ends at {self._sink.site}, so EAP-IG cannot read its graph")
+        elif self._n_kv_heads != self._graph.info.n_heads:
             warn(
                 "this model's heads share keys and values, whose edges have names such as "
                 "input->a0.kv0<k>. EAP-IG has no such edges, and cannot read this graph"
@@ -365,7 +379,7 @@ class Circuit(Result):
     def _task(self) -> tuple[str, float]:
         """The metric that the edges were scored by, and its clean mean less its corrupt one."""
         if _prefix(self.origin) and (arguments := self.origin.arguments):
-            # `on` has replaced both. The edges into the logits estimate what corruption changes.
+            # `on` has replaced both. The edges into the last node estimate what corruption changes.
             return arguments.metrics["metric"]["name"], -float(self._scores[-1].sum())
         return self.metric, float(self.clean.mean() - self.corrupt.mean())
 
@@ -379,7 +393,7 @@ class Circuit(Result):
             self._largest("The largest edges"),
         )
         if not self._kept.any():
-            note = "This circuit has no path from the input to the logits to draw."
+            note = f"This circuit has no path {self._graph.course} to draw."
             return [Table({}, title, note), edges]
         return [network_of(self._graph, self._scores, self._kept, gap, title, n_edges), edges]
 

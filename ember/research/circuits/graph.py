@@ -4,14 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, starmap
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import EmberError, Model, ModelInfo
+from ember import EmberError, Model, ModelInfo, Site
 from ember.errors import whole_number
 from ember.plan.values import Doubles
+from ember.research.site_measures import is_function_of
 
 #: [receivers, senders]: true for each edge of a set.
 EdgeSet = NDArray[np.bool_]
@@ -20,6 +21,13 @@ EdgeList = NDArray[np.intp]
 T = TypeVar("T", bound=np.integer)
 
 HEAD_INPUTS = {"query": "q", "key": "k", "value": "v"}
+#: The stages that a sink can start at, with whether that layer's heads and its MLP come before.
+SINK_STARTS = {
+    "before_layer": (False, False),
+    "heads": (True, False),
+    "mid_layer": (True, False),
+    "after_layer": (True, True),
+}
 #: The families whose stream is the sum of the embedding, the attention layers and the MLPs.
 _ADDITIVE = (
     *("gemma2", "gemma3", "gpt2", "gpt-oss", "gptneox", "llama", "mistral3", "olmo2", "olmoe"),
@@ -41,12 +49,40 @@ def _require_a_sum(family: str) -> None:
     )
 
 
+class Sink(NamedTuple):
+    """Where a circuit ends in place of the logits.
+
+    Each row of a metric's `site` follows from that of `start`, which is a site of the stream or a
+    layer's heads. The sink's edges are what `start` is made of.
+    """
+
+    site: str
+    start: Site
+
+    @classmethod
+    def of(cls, model: Model, name: str | None) -> Self | None:
+        """None if a metric of that site, or of none, reads the stream after the last layer."""
+        if name is None or (site := model.expand_sites([name])[0]).layer is None:
+            return None
+        for start in model.sites[model.sites.index(site) :: -1]:
+            if start.stage in SINK_STARTS and is_function_of(model, site, start):
+                return cls(site, start)
+        raise EmberError(f"a circuit cannot end at {site}, which no edges lead to")
+
+
+def n_senders_of(info: ModelInfo, sink: Sink | None) -> int:
+    """Those that come before the sink."""
+    start = sink.start if sink else Site(f"{info.n_layers}:before_layer")
+    has_heads, has_mlp = SINK_STARTS[start.stage]
+    return 1 + (start.layer or 0) * (info.n_heads + 1) + has_heads * info.n_heads + has_mlp
+
+
 @dataclass(frozen=True)
 class Receiver:
     """One input, which reads the stream at `start` and makes of it `end`, or one head of that.
 
     The stream there is the sum of the first `n_senders` senders. `feeds` has the senders whose
-    output depends on this input: several for shared keys or values, and none for the logits.
+    output depends on this input: several for shared keys or values, and none for the sink.
     """
 
     node: str
@@ -67,36 +103,66 @@ class Receiver:
 
 
 class Graph:
-    """Senders and receivers, both in the order in which the model computes them."""
+    """Senders and receivers, both in the order in which the model computes them.
 
-    def __init__(self, info: ModelInfo, n_kv_heads: int, is_parallel: bool) -> None:
+    The last receiver is the logits, or else the `sink`. Nothing after that is in the graph.
+    """
+
+    def __init__(
+        self, info: ModelInfo, n_kv_heads: int, is_parallel: bool, sink: Sink | None = None
+    ) -> None:
         """In a parallel layer the MLP reads what the heads read, so it has no edge from them."""
         self.info, self.n_kv_heads, self.is_parallel = info, n_kv_heads, is_parallel
         self.senders, self.receivers = ["input"], list[Receiver]()
-        for layer in range(info.n_layers):
-            self._add_layer(layer)
-        start = f"{info.n_layers - 1}:after_layer"
-        logits = Receiver("logits", start, "before_logits", None, len(self.senders), range(0))
-        self.receivers.append(logits)
+        self.sink, count = sink, n_senders_of(info, sink)
+        layers = range(info.n_layers)
+        for layer in layers:
+            if self.first_head(layer) < count:
+                self._add_attention(layer)
+            if self.mlp(layer) < count:
+                self._add_mlp(layer)
+        ends = "logits", f"{info.n_layers - 1}:after_layer", "before_logits"
+        if sink:
+            ends = sink.site, sink.start, sink.start
+        self.receivers.append(Receiver(*ends, None, count, range(0)))
+        #: Whether the sink reads the last layer's heads themselves, and so nothing of the stream.
+        self.ends_at_heads = sink is not None and sink.start.stage == "heads"
+        #: The layers whose heads, and those whose MLP, some receiver reads through the stream.
+        self.head_layers = [x for x in layers if self.mlp(x) <= count - self.ends_at_heads]
+        self.mlp_layers = [x for x in layers if self.mlp(x) < count]
         #: For each site of the stream, the numbers of the receivers that read it.
         self.readers: dict[str, list[int]] = {}
-        for number, receiver in enumerate(self.receivers):
+        for number, receiver in enumerate(self.receivers[: -1 if self.ends_at_heads else None]):
             self.readers.setdefault(receiver.start, []).append(number)
         #: Those sites, and where the heads and the MLPs are read.
-        self.sites = [*self.readers, "*:heads", "*:after_mlp"]
+        self.sites = [*self.readers, *(f"{layer}:after_mlp" for layer in self.mlp_layers)]
+        self.sites += [f"{layer}:heads" for layer in layers if self.first_head(layer) < count]
         counts = np.array([receiver.n_senders for receiver in self.receivers])
         self.all_edges: EdgeSet = np.arange(len(self.senders)) < counts[:, None]
-        self.n_edges = int(counts.sum())
+        if self.ends_at_heads:
+            self.all_edges[-1, : -info.n_heads] = False
+        self.n_edges = int(np.count_nonzero(self.all_edges))
         self._sender_number = {name: number for number, name in enumerate(self.senders)}
         self._receiver_number = {each.name: number for number, each in enumerate(self.receivers)}
 
     @classmethod
-    def of(cls, model: Model) -> Self:
+    def of(cls, model: Model, site: str | None = None) -> Self:
+        """`site` is the one that the metric reads, if it does not read the logits."""
         _require_a_sum(model.info.architecture)
         n_kv_heads = model.site_shape("0:key")[0] or model.info.n_heads
-        return cls(model.info, n_kv_heads, "0:mid_layer" not in model.sites)
+        return cls(model.info, n_kv_heads, "0:mid_layer" not in model.sites, Sink.of(model, site))
 
-    def _add_layer(self, layer: int) -> None:
+    @property
+    def end(self) -> str:
+        """The last node's name."""
+        return self.receivers[-1].node
+
+    @property
+    def course(self) -> str:
+        """Where a path must lead, for messages."""
+        return f"from the input to {self.end if self.sink else 'the logits'}"
+
+    def _add_attention(self, layer: int) -> None:
         first, n_heads = len(self.senders), self.info.n_heads
         for stage in HEAD_INPUTS:
             start, end = f"{layer}:before_layer", f"{layer}:{stage}"
@@ -107,8 +173,12 @@ class Graph:
                 feeds = range(first + head * sharing, first + (head + 1) * sharing)
                 self.receivers.append(Receiver(node, start, end, head, first, feeds))
         self.senders += [f"a{layer}.h{head}" for head in range(n_heads)]
-        mlp, end = len(self.senders), f"{layer}:mlp_input"
-        start, count = (start, first) if self.is_parallel else (f"{layer}:mid_layer", mlp)
+
+    def _add_mlp(self, layer: int) -> None:
+        mlp, end = self.mlp(layer), f"{layer}:mlp_input"
+        start, count = f"{layer}:mid_layer", mlp
+        if self.is_parallel:
+            start, count = f"{layer}:before_layer", self.first_head(layer)
         self.receivers.append(Receiver(f"m{layer}", start, end, None, count, range(mlp, mlp + 1)))
         self.senders.append(f"m{layer}")
 
@@ -137,13 +207,21 @@ class Graph:
         sender, _, receiver = str(edge).partition("->")
         row, column = self._receiver_number.get(receiver), self._sender_number.get(sender)
         if row is None or column is None:
+            if self.sink:
+                raise UnknownEdge(
+                    f"there is no edge {edge!r} before {self.end}, where this circuit ends. Its "
+                    f"edges have names such as {self.senders[-1]}->{self.end}"
+                )
             examples = ["input->a0.h1<q>", f"input->{self.receivers[self.info.n_heads].name}"]
             raise UnknownEdge(
                 f"there is no edge {edge!r} in this model. Its edges have names such as "
                 f"{', '.join(examples)}, input->m0 and a0.h1->logits"
             )
         if not self.all_edges[row, column]:
-            raise UnknownEdge(f"there is no edge {edge!r}: {sender} is not before {receiver}")
+            why = f"{sender} is not before {receiver}"
+            if receiver == self.end:
+                why = f"{receiver} reads only its own layer's heads"
+            raise UnknownEdge(f"there is no edge {edge!r}: {why}")
         return row, column
 
     def edge_set(self, names: Iterable[str]) -> EdgeSet:
@@ -166,7 +244,7 @@ class Graph:
         return edges
 
     def joined(self, turns: NDArray[T], never: int) -> NDArray[T]:
-        """If edges are added in `turns`, the turn at which each is on a path to the logits.
+        """If edges are added in `turns`, the turn at which each is on a path to the end.
 
         A path starts at the input. Both arrays are [receivers, senders]. `never` is above every
         turn, and marks an edge that is not added or joins no path.
@@ -188,7 +266,7 @@ class Graph:
 
     @cached_property
     def _stages(self) -> list[tuple[slice, int, slice, NDArray[np.intp]]]:
-        """Each layer's attention, its MLP, and last the logits.
+        """Each layer's attention, its MLP, and last the end.
 
         A stage has its receivers' rows, how many senders they read, the senders that they feed,
         and for each of those the rows within the stage that feed it.
@@ -204,7 +282,7 @@ class Graph:
         return stages
 
     def pruned(self, edges: EdgeSet) -> EdgeSet:
-        """Only the edges on a path from the input to the logits. The others can have no effect."""
+        """Only the edges on a path from the input to the end. The others can have no effect."""
         return np.asarray(self.joined((~edges).view(np.uint8), 1) == 0)
 
 

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from ember import Batch, EmberError, Event, Model, hook
-from ember.api.model import team_of
+from ember.api.model import context_ending_at, team_of
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles, Floats
-from ember.research.measures import Measure, Reading
+from ember.research.measures import Measure, Reading, site_of, width_at
 from ember.research.runner.items import Item
 from ember.research.runner.runner import Ids
 from ember.row_tokens import shared_length
@@ -95,7 +95,10 @@ class Group:
         self, model: Model, pairs: list[Pair], clean: Sequence[str], corrupt: Sequence[str]
     ) -> None:
         """`clean` and `corrupt` are the sites to keep of those runs, beside the embedding."""
-        self.model, self.pairs, self._context = model, pairs, model.context()
+        self.model, self.pairs = model, pairs
+        site = site_of(pair.measure for pair in pairs)
+        self._context = context_ending_at(model, site) if site else model.context()
+        self._width = width_at(model, site)
         live = [range(pair.start, pair.end) for pair in pairs]
         #: The position of each live row.
         self.positions = np.concatenate(live)
@@ -135,7 +138,7 @@ class Group:
             sequences += [number] * len(span)
             wanted += is_read
             counts.append(sum(is_read))
-        logits = np.zeros((0, self.model.info.vocab_size), np.float32)
+        logits = np.zeros((0, self._width), np.float32)
         if tokens:
             batch = Batch(tokens, sequences=sequences, logits=wanted)
             logits = self._context.decode(batch, experiment=experiment)

@@ -17,6 +17,7 @@ class Parts:
     """Keeps the model's pieces for the length of one job. Each result lasts until the next call."""
 
     def __init__(self, model: Model) -> None:
+        model = model.unspliced() if model.saes else model  # Unedited, SAEs change no bit.
         self._piece, self._runner = cache(model.piece), PieceRunner(parts_of(model).backend)
         self._outputs = [
             before_last_norm(model.piece(f"{layer}:heads", f"{layer}:after_attention"))
@@ -34,6 +35,8 @@ class Parts:
         self, receiver: Receiver, stream: Floats, positions: Indices, at_end: Floats
     ) -> Floats:
         """The gradient at the stream, of one at the receiver's end."""
+        if receiver.start == receiver.end:
+            return at_end
         piece = self._piece(receiver.start, receiver.end, receiver.head)
         return self._runner.backward(piece, stream, positions, at_end)
 

@@ -33,7 +33,7 @@ class OnlyEdges(Experiment):
         #: has several readers.
         self._by_end: dict[str, list[int]] = {}
         for number in np.flatnonzero(edges.any(axis=1)).tolist():
-            if len(graph.readers[graph.receivers[number].start]) > 1:
+            if len(graph.readers.get(graph.receivers[number].start, ())) > 1:
                 self._by_end.setdefault(graph.receivers[number].end, []).append(number)
 
     def sites(self, model: ModelInfo) -> list[str]:
@@ -44,6 +44,12 @@ class OnlyEdges(Experiment):
         rows, corrupt = self._group.rows_of(event), self._group.corrupt
         if site == EMBEDDING:
             self._changes = {0: self._group.clean[site][rows] - values}
+        if site == self._graph.receivers[-1].start:
+            if self._graph.ends_at_heads:
+                is_cut = ~self._edges[-1, self._graph.first_head(layer) :]
+                values[:, is_cut] = corrupt[site][rows, is_cut]
+            else:
+                values[:] = self._stream(-1, rows)
         elif site.stage == "before_layer":  # So that heads with no edge get corrupt inputs.
             values[:] = corrupt[site][rows]
         elif site.stage == "heads":
@@ -55,7 +61,7 @@ class OnlyEdges(Experiment):
                 receiver, stream = self._graph.receivers[number], self._stream(number, rows)
                 own = slice(None) if receiver.head is None else receiver.head
                 values[:, own] = self._ends.read(receiver, stream, event.positions)
-        else:  # The stream that only an MLP reads, or only the logits.
+        else:  # The stream that only an MLP reads.
             [number] = self._graph.readers[site]
             values[:] = self._stream(number, rows)
 

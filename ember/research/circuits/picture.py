@@ -53,7 +53,7 @@ def _lines(
         fed = [graph.senders[each] for each in heads]
         style = receiver.letter, abs(score) / largest, score * gap > 0
         start = graph.name(number, sender), score, graph.senders[sender]
-        lines += [Edge(*start, node, *style) for node in fed or ["logits"]]
+        lines += [Edge(*start, node, *style) for node in fed or [graph.end]]
     return lines
 
 
@@ -96,7 +96,7 @@ def _rows(columns: Doubles, ends: Any, weights: Doubles, n_rows: int) -> Doubles
 def _layout(graph: Graph, lines: list[Edge]) -> dict[str, tuple[float, float]]:
     """Each node's column and row. A layer's heads share a column."""
     used = {"input", *(line.sender for line in lines), *(line.receiver for line in lines)}
-    nodes = [*filter(used.__contains__, graph.senders), "logits"]
+    nodes = [*filter(used.__contains__, graph.senders), graph.end]
     stages = [node.partition(".")[0] for node in nodes]
     columns = np.array(list(map(list(dict.fromkeys(stages)).index, stages)), float)
     placing = lines[:_MOST_PLACING_LINES]

@@ -11,7 +11,7 @@ from ember.plan.values import Doubles, Floats
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
 from ember.research.circuits.parts import Parts, carried
-from ember.research.measures import Chosen, Sloped, with_answer
+from ember.research.measures import Chosen, Sloped, reaching, with_answer
 
 _STEPS_AT_ONCE = 5
 _LOGIT_ROWS = 128
@@ -29,11 +29,13 @@ def _shared_starts(group: Group) -> list[Run | None] | None:
     pairs = group.pairs
     ends = [min(pair.start, pair.end - pair.measure.n_rows) for pair in pairs]
     n_rows = sum(pair.end for pair in pairs)
-    has_few_logits = all(pair.measure.ids is not None for pair in pairs)
+    measures = [pair.measure for pair in pairs]
+    has_few_logits = all(each.site or each.ids is not None for each in measures)
     if not any(ends) or not (has_few_logits or n_rows - sum(ends) <= min(n_rows / 2, _LOGIT_ROWS)):
         return None
     starts = [pair.clean[:end] for pair, end in zip(pairs, ends, strict=True) if end]
-    runs = iter(group.model.run_batch(starts, ["*:key", "*:value"], logits="none"))
+    sites = reaching(group.model, group.model.expand_sites(["*:key", "*:value"]), measures)
+    runs = iter(group.model.run_batch(starts, sites, logits="none"))
     return [next(runs) if end else None for end in ends]
 
 
@@ -51,7 +53,8 @@ def _gradient_run(
         each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
         padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
         experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
-    starts = group.model.expand_sites([*graph.readers, *(["*:heads"] if parts.norms else [])])
+    normed = [f"{layer}:heads" for layer in graph.head_layers if parts.norms]
+    starts = group.model.expand_sites([*graph.readers, *normed])
     ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
     metric = Chosen(list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits)))
@@ -90,16 +93,19 @@ def _changes(
     by_pair = [(at, memory[at].reshape(n_senders, n_copies, -1, hidden)) for at in own.values()]
     for at, changes in by_pair:
         changes[0] = embedding[at]
-    for layer in range(graph.info.n_layers):
+    for layer in graph.mlp_layers:
+        of_mlp = change(f"{layer}:after_mlp")
+        for at, changes in by_pair:
+            changes[graph.mlp(layer)] = of_mlp[at]
+    for layer in graph.head_layers:
         site = f"{layer}:heads"
         totals = [parts.summed(layer, step[site][rows]).copy() for step in steps if parts.norms]
         written, bias = parts.written(layer, change(site), heads)
-        first, mlp, of_mlp = graph.first_head(layer), graph.mlp(layer), change(f"{layer}:after_mlp")
+        first, mlp = graph.first_head(layer), graph.mlp(layer)
         for at, changes in by_pair:
             plain = np.subtract(written[:, at], bias, out=changes[first:mlp, -1])
             for step, total in enumerate(totals):
                 changes[first:mlp, step] = carried(parts.norms[layer], total[at], plain)
-            changes[mlp] = of_mlp[at]
     return {pair: x.reshape(n_senders, -1) for pair, (_, x) in zip(own, by_pair, strict=True)}
 
 
@@ -161,6 +167,13 @@ def _add_products(
                 scores[pair, numbers, :n_senders] += group.model.matmul(slopes, flat[:n_senders])
 
 
+def _add_last_heads(scores: Doubles, site: str, group: Group, step: dict[str, Floats]) -> None:
+    """For a sink that reads the heads at `site`, which are the last senders, as they are."""
+    terms = (group.corrupt[site] - group.clean[site]).astype(np.float64) * step[site]
+    for own, rows in zip(scores, np.split(terms, group.offsets[1:-1]), strict=True):
+        own[-1, -rows.shape[1] :] += rows.sum(axis=0).sum(axis=1)
+
+
 def edge_scores(
     graph: Graph,
     parts: Parts,
@@ -177,5 +190,7 @@ def edge_scores(
             steps.append(_gradient_run(graph, parts, group, after, corruption))
             advance(len(group.pairs))
         _add_products(scores, graph, parts, group, steps)
+        for step in steps if graph.ends_at_heads else ():
+            _add_last_heads(scores, graph.receivers[-1].start, group, step)
     scores /= len(corruptions)
     return scores

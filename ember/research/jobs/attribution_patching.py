@@ -27,7 +27,9 @@ from ember.research.measures import (
     Reading,
     Sloped,
     answers_of,
+    reaching,
     require_gradients,
+    site_of,
     with_answer,
 )
 from ember.research.metrics import AnyMetric
@@ -44,17 +46,22 @@ _SINGLE_UNITS = ("neurons", "experts", "features")
 
 def _estimate(sites: list[Site], by_position: bool, rule: Rule, work: Work) -> list[Json]:
     measures, donor_ids, chosen = zip(*work.data, strict=True)
-    reading = Reading.of(measures)
-    donors = list(reading.runs(work.model, list(donor_ids), [], work.experiment, sites))
+    # Gradients need a site, even if all come after the metric's own.
+    reading, read = Reading.of(measures), reaching(work.model, sites, measures) or sites[:1]
+    donors = list(reading.runs(work.model, list(donor_ids), [], work.experiment, read))
     clean = [None if each.ids else run.logits for each, run in zip(measures, donors, strict=True)]
     metric = Chosen(list(map(Sloped, measures, clean)))
     bases = work.model.gradients_batch(
-        work.prompts, metric, sites, rule, work.experiment, capture=sites
+        work.prompts, metric, read, rule, work.experiment, capture=read
     )
     found = []
     for donor, base, positions in zip(donors, bases, chosen, strict=True):
         sums = []
         for site in sites:  # Only one site's terms are float64 at a time.
+            if site not in read:
+                n_columns = len(positions) if by_position else work.model.site_shape(site)[0]
+                sums.append(np.zeros(n_columns or 0))
+                continue
             rows = positions or slice(None)
             terms = donor.captures[site][rows].astype(np.float64)
             terms -= with_answer(base, site, "activations")[rows]
@@ -101,15 +108,18 @@ def attribution_patching(
 
     Args:
         metric: A built-in metric.
-        rule: "relp" or "exact". By default "relp", but "exact" for neurons, experts and features.
+        rule: "relp" or "exact". By default "relp", but "exact" for neurons, experts and features,
+            and with an `activation` or a `projection` as the metric.
         verify: How many of the largest effects are run exactly, for the result's `verification`.
 
     Returns:
         A `PatchSweep`, whose estimated `values` are [prompts, layers, columns].
     """
-    rule = rule or ("exact" if over in _SINGLE_UNITS else "relp")
-    run.used(rule=rule)
     good, bad, measures = run.pairs(clean, corrupt, metric)
+    # A metric of a site reads a small part of the model. Where a neuron's activation falls as its
+    # input rises, "relp" even gives it a slope of the wrong sign.
+    rule = rule or ("exact" if over in _SINGLE_UNITS or site_of(measures) else "relp")
+    run.used(rule=rule)
     cells = patched_cells(run, good, bad, over, direction, layers, positions)
     require_gradients(measures)
     if direction == "noise" and any(isinstance(measure, Divergence) for measure in measures):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate, pairwise
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember import EmberError, Model
+from ember import EmberError, Model, Site
 from ember.display import Axis, Labelled, View
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
@@ -19,17 +19,18 @@ from ember.intervals import Sample
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
 from ember.records.fields import Axes
-from ember.records.result import Result
+from ember.records.result import Result, origin_of
 from ember.research.jobs.edit_terms import EditTerms
-from ember.research.measures import Difference, Measure
+from ember.research.measures import Difference, Measure, site_of
 from ember.research.metrics import Metric
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.items import Work, site_bytes
 from ember.research.runner.runner import Arrays, Runner, Stage
+from ember.research.site_measures import Projection
 from ember.research.span_measures import Averaged, MeanLogit
 from ember.runtime.spans import Logits
 
-_CAPTURED = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer"]
+_STREAM = ("before_layer", "mid_layer", "after_layer")
 _BATCH_ROWS = 4096  # Each layer's output projection is dequantized once for a batch.
 _MEAN = -1  # In the place of a wrong token, it stands for the vocabulary's mean.
 _HEAD_ROWS = 2048  # dequantized at a time
@@ -39,13 +40,13 @@ _ByPrompt = Annotated[Doubles, Axes("prompt")]
 
 @dataclass(frozen=True, eq=False)
 class Attribution(Result):
-    """A logit difference, split into parts that add up to it.
+    """A logit difference, or a projection of the stream, split into parts that add up to it.
 
     Under an experiment, a part counts as far as the edits let it through. With a metric over
     several positions, each part is the mean over those.
 
     Attributes:
-        total: The logit difference before any soft cap, [prompts].
+        total: The metric, for logits before any soft cap, [prompts].
         embedding: The embedding's part, [prompts].
         heads: Each head's part, [prompts, layers, heads]. Where a layer has fewer heads than
             another, the rest of its row is NaN.
@@ -65,6 +66,13 @@ class Attribution(Result):
     accumulated: Annotated[Doubles, Axes("prompt", "layer")]
     edits: _ByPrompt
 
+    @property
+    def _quantity(self) -> str:
+        origin = origin_of(self)
+        if origin and origin.arguments and origin.metric_site:
+            return str(origin.arguments.metrics["metric"]["name"])
+        return "logit difference"
+
     def _effect(self) -> Labelled:
         n_prompts, n_layers, n_heads = self.heads.shape
         parts: list[tuple[str, str, int | None, int | None]] = [
@@ -80,7 +88,7 @@ class Attribution(Result):
         heads = self.heads.reshape(n_prompts, -1)
         values = np.column_stack([self.embedding, heads, self.mlps, self.other, self.edits])
         axes = self._axis("prompt", n_prompts), by_part
-        return Labelled(values, axes, "value", "part of the logit difference")
+        return Labelled(values, axes, "value", f"part of the {self._quantity}")
 
     def _samples(self) -> dict[str, Sample]:
         return {"heads": Sample(self.heads)} | super()._samples()
@@ -97,7 +105,7 @@ class Attribution(Result):
         axes = self._axis("prompt", len(cells)), self._axis("layer", cells.shape[1]), columns
         rest = (self.embedding + self.other + self.edits).mean()
         note = f"The total is {self.total.mean():.3g}, of which {rest:.3g} is from no head or MLP."
-        parts = Labelled(cells, axes, legend="added to the logit difference").mean()
+        parts = Labelled(cells, axes, legend=f"added to the {self._quantity}").mean()
         return [parts.view("Direct attribution", note), self._largest()]
 
 
@@ -131,10 +139,20 @@ def _answer_direction(model: Model, answers: NDArray[np.int32]) -> tuple[Doubles
     return right - wrong, bias[answers[:, 0]] - bias[answers[:, 1]]
 
 
+def _captured(model: Model, end: Site | None) -> list[Site]:
+    """The sites that hold the parts of the stream at `end`, or after the last layer."""
+    names = ["0:before_layer", "*:heads", "*:after_mlp", "*:after_layer", end or "-1:after_layer"]
+    sites = model.expand_sites(names)
+    return sites[: sites.index(end) + 1] if end else sites
+
+
 def _attribute(
-    model: Model, rows_at: dict[str, Doubles], answers: NDArray[np.int32], edits: EditTerms
+    model: Model, rows_at: dict[str, Doubles], end: Site | None, read: list[Any], edits: EditTerms
 ) -> Arrays:
-    """Carries one direction back from the logits, and reads each part with it on the way."""
+    """Carries one direction back from the logits or `end`, and reads each part with it on the way.
+
+    For each row, `read` has its right and its wrong token, or its direction at `end`.
+    """
 
     def back(direction: Doubles, start: str, end: str) -> Doubles:
         return model.direct_path(start, end).pull_back(direction, rows_at[start])
@@ -144,19 +162,31 @@ def _attribute(
         part: Doubles = (unedited * edits.back_through(site, direction)).sum(axis=-1)
         return part
 
-    last = f"{model.info.n_layers - 1}:after_layer"
-    direction, constant = _answer_direction(model, answers)
-    direction = edits.back_through("before_logits", direction)
-    constant += (direction * model.direct_path(last, "before_logits").bias).sum(axis=-1)
-    direction = back(direction, last, "before_logits")
-    heads, mlps, accumulated, at_the_end = [], [], [], edits.total.copy()
+    if end:
+        direction, constant = np.array(read), np.zeros(len(read))
+    else:
+        end = Site(f"{model.info.n_layers - 1}:after_layer")
+        direction, constant = _answer_direction(model, np.array(read, np.int32))
+        direction = edits.back_through("before_logits", direction)
+        constant += (direction * model.direct_path(end, "before_logits").bias).sum(axis=-1)
+        direction = back(direction, end, "before_logits")
+    total = (rows_at[end] * direction).sum(axis=-1) + constant + edits.total
+    heads, mlps, accumulated, nothing = [], [], [], np.zeros(len(read))
     for layer in reversed(range(model.info.n_layers)):
-        direction = edits.back_through(f"{layer + 1}:before_layer", direction)
-        accumulated.append((rows_at[f"{layer}:after_layer"] * direction).sum(axis=-1) + constant)
-        direction = edits.back_through(f"{layer}:after_layer", direction)
-        # The MLP's output and the stream are added, so the same direction reads both.
-        direction = back(direction, f"{layer}:after_mlp", f"{layer}:after_layer")
-        mlps.append(part_at(f"{layer}:after_mlp", direction))
+        if f"{layer + 1}:before_layer" == end or f"{layer + 1}:heads" in rows_at:
+            direction = edits.back_through(f"{layer + 1}:before_layer", direction)
+        if (after := f"{layer}:after_layer") in rows_at:
+            accumulated.append((rows_at[after] * direction).sum(axis=-1) + constant)
+            direction = edits.back_through(after, direction)
+            # The MLP's output and the stream are added, so the same direction reads both.
+            direction = back(direction, f"{layer}:after_mlp", after)
+            mlps.append(part_at(f"{layer}:after_mlp", direction))
+        else:  # What comes after the end has no part.
+            accumulated.append(total)
+            mlps.append(nothing)
+        if f"{layer}:heads" not in rows_at:
+            heads.append(np.zeros((len(read), model.site_shape(f"{layer}:heads")[0] or 0)))
+            continue
         direction = edits.back_through(f"{layer}:mid_layer", direction)
         to_attention = edits.back_through(f"{layer}:after_attention", direction)
         to_heads = back(to_attention, f"{layer}:heads", f"{layer}:after_attention")
@@ -165,7 +195,7 @@ def _attribute(
     most = max(each.shape[1] for each in heads)
     is_absent = np.arange(most) >= np.array([[each.shape[1]] for each in reversed(heads)])
     heads = [np.pad(each, [(0, 0), (0, most - each.shape[1])]) for each in heads]
-    total, embedding = accumulated[0] + at_the_end, part_at("0:before_layer", direction)
+    embedding = part_at("0:before_layer", direction)
     # Layer by layer: NumPy's own order would depend on whether there is one prompt or several.
     other = total - embedding - sum(each.sum(axis=1) for each in heads) - sum(mlps) - edits.total
     by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))
@@ -175,13 +205,22 @@ def _attribute(
     return parts | {"other": other, "accumulated": so_far, "edits": edits.total}
 
 
-def _readouts(measure: Measure, length: int) -> dict[int, tuple[int, int]]:
-    """For each position that the measure reads, its right token and its wrong one."""
+def _readouts(width: int, measure: Measure, length: int) -> dict[int, Any]:
+    """For each position that the measure reads, its right and its wrong token, or a direction."""
     if isinstance(measure, MeanLogit):
         return {at - 1: (t, _MEAN) for at, t in zip(measure.positions, measure.tokens, strict=True)}
     positions: tuple[int, ...] = (length - 1,)
     if isinstance(measure, Averaged):
         positions, measure = measure.positions, measure.of_row
+    if measure.site and measure.site.stage not in _STREAM:
+        raise EmberError(
+            f"{measure.site} is no sum of what heads and MLPs write, as the stream is at "
+            f"{', '.join(_STREAM)}: use attribution_patching or path_patch"
+        )
+    if isinstance(measure, Projection):
+        return dict.fromkeys(positions, measure.direction)
+    if measure.site:
+        return dict.fromkeys(positions, np.isin(range(width), measure.ids or ()).astype(float))
     if not isinstance(measure, Difference):
         raise EmberError(
             "only a logit_difference is a sum of parts, or for the tokens of a reply a mean_logit"
@@ -189,19 +228,23 @@ def _readouts(measure: Measure, length: int) -> dict[int, tuple[int, int]]:
     return dict.fromkeys(positions, measure.ids)
 
 
-def _attributed(logits: Logits, work: Work) -> list[Json]:
+def _attributed(end: Site | None, logits: Logits, work: Work) -> list[Json]:
     positions = list(map(list, work.data))
     edits = EditTerms(work, positions)
     runs = work.model.run_batch(
-        work.prompts, _CAPTURED, logits, edits.watching(), positions=PerPrompt(positions)
+        work.prompts,
+        _captured(work.model, end),
+        logits,
+        edits.watching(),
+        positions=PerPrompt(positions),
     )
     rows_at: dict[str, Doubles] = {}
     for site in runs[0].captures:
         rows_at[site] = np.concatenate([run.captures[site] for run in runs], dtype=np.float64)
         if not np.isfinite(rows_at[site]).all():
             raise EmberError(f"there is nothing to attribute: {site} is not finite")
-    answers = np.array([pair for own in work.data for pair in own.values()], np.int32)
-    parts = _attribute(work.model, rows_at, answers, edits)
+    read = [each for own in work.data for each in own.values()]
+    parts = _attribute(work.model, rows_at, end, read, edits)
     if not np.isfinite(parts["total"]).all():
         raise EmberError("there is nothing to attribute: the logit difference is not finite")
     ends = pairwise(accumulate(map(len, positions), initial=0))
@@ -213,20 +256,21 @@ def _attributed(logits: Logits, work: Work) -> list[Json]:
 def direct_attribution(
     run: Runner, prompts: Prompts, metric: Metric, experiment: AnyExperiment = None
 ) -> Attribution:
-    """Split a logit difference, with every norm's scale held fixed.
+    """Split a logit difference or a projection, with every norm's scale held fixed.
 
     Args:
         model: A loaded model.
         prompts: One prompt, or a list of prompts.
-        metric: A `logit_difference`, or for the tokens of a span a `mean_logit`.
+        metric: A `logit_difference`, or for the tokens of a span a `mean_logit`. Or a `projection`
+            or an `activation` of the residual stream, in which the later layers have no part.
         experiment: An edit or a hook, or a list of such, in the background of every run.
 
     Returns:
         An `Attribution`, whose `heads` are [prompts, layers, heads].
     """
     model, (ids, measures) = run.model, run.measured(prompts, metric)
-    readouts = list(map(_readouts, measures, map(len, ids)))
-    if "after_logits" in run.job.edited_sites:
+    readouts = list(map(partial(_readouts, model.info.hidden_size), measures, map(len, ids)))
+    if not (end := site_of(measures)) and "after_logits" in run.job.edited_sites:
         raise EmberError("attribution ends before after_logits, so it cannot show an edit there")
     if inside := [site for site in run.job.edited_sites if site.stage in ADDED_STAGES]:
         raise EmberError(
@@ -235,10 +279,10 @@ def direct_attribution(
         )
     runs_the_head = any(site.stage.endswith("_logits") for site in run.job.sites)
     rows: Logits = "all" if any(measure.n_rows > 1 for measure in measures) else "last"
-    compute = partial(_attributed, rows if runs_the_head else "none")
+    compute = partial(_attributed, end, rows if runs_the_head else "none")
     stage = Stage(compute, "attributing", rows=_BATCH_ROWS)
     # Each captured row is held as float32 and as float64.
-    n_bytes = 3 * site_bytes(model, _CAPTURED)(max(map(len, readouts)))
+    n_bytes = 3 * site_bytes(model, _captured(model, end))(max(map(len, readouts)))
     items = run.items(ids, data=readouts, n_bytes=n_bytes)
     layers = [model.info.n_layers]
     n_heads = max(model.site_shape(site)[0] or 0 for site in model.expand_sites(["*:heads"]))

@@ -11,6 +11,7 @@ from ember import EmberError
 from ember.backends.capacity import claim_memory
 from ember.errors import warn
 from ember.formats.json_files import Json
+from ember.formats.sae import ADDED_STAGES
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Count, Seed
 from ember.research.circuits.circuit import Circuit, Method
@@ -19,7 +20,7 @@ from ember.research.circuits.pairs import Group, items_of, pairs_of
 from ember.research.circuits.parts import Parts
 from ember.research.circuits.scoring import edge_scores
 from ember.research.circuits.validation import Validation
-from ember.research.measures import Divergence, Measure, require_gradients
+from ember.research.measures import Divergence, Measure, require_gradients, site_of
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job, replays
 from ember.research.runner.items import Work
@@ -78,16 +79,18 @@ def find_circuit(
         model: A loaded model.
         clean: One prompt, or a list of prompts.
         corrupt: For each clean prompt, one with as many tokens. Pairs may differ in length.
-        metric: A built-in metric.
+        metric: A built-in metric. With `activation` or `projection`, the circuit ends at that site.
         method: "eap" takes the gradient of the clean run. "eap-ig" takes the mean of several runs,
             whose embeddings go from the corrupt prompt's toward the clean one's.
         steps: How many runs "eap-ig" takes. By default, 5.
         n_edges: The circuit is this many of the largest scores in magnitude, less the edges that
             lead nowhere. By default, 200, which is doubled until some path is left.
     """
-    # Unedited, SAEs change no bit.
-    model = run.model = run.model.unspliced() if run.model.saes else run.model
-    graph, (good, bad, measures) = Graph.of(model), run.pairs(clean, corrupt, metric)
+    good, bad, measures = run.pairs(clean, corrupt, metric)
+    site = site_of(measures)
+    if run.model.saes and not (site and site.stage in ADDED_STAGES):
+        run.model = run.model.unspliced()  # Unedited, SAEs change no bit.
+    graph = Graph.of(model := run.model, site)
     pairs, corruptions = pairs_of(model, good, bad, measures), _corruptions(method, steps, measures)
     size = min(DEFAULT_EDGES, graph.n_edges) if n_edges is None else graph.checked_size(n_edges)
     run.used(steps=(steps := len(corruptions) if method == "eap-ig" else None))
@@ -111,9 +114,7 @@ def find_circuit(
         raise EmberError("the edges' scores are not finite")
     while size and not graph.pruned(graph.largest(scores, size)).any():
         if n_edges is not None:
-            warn(
-                f"the {size} largest edges make no path from the input to the logits: ask for more"
-            )
+            warn(f"the {size} largest edges make no path {graph.course}: ask for more")
             break
         size = min(2 * size, graph.n_edges)
     run.used(n_edges=size)
@@ -133,6 +134,7 @@ def find_circuit(
         _receivers=[receiver.name for receiver in graph.receivers],
         _scores=scores,
         _deviations=np.sqrt(deviations, out=deviations) if has_spread else None,
+        _sink_start=graph.sink and graph.sink.start,
         _model=model,
         _pairs=pairs,
     )

@@ -14,6 +14,8 @@ from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
 from ember.records.fields import Axes, Stored
+from ember.records.result import origin_of
+from ember.research.measures import site_of
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.runner import Runner
@@ -51,7 +53,7 @@ class PathPatch(Grid):
         return self._change_from("clean")
 
     def _title(self) -> str:
-        end = "the logits"
+        end = ((origin := origin_of(self)) and origin.metric_site) or "the logits"
         if self.to != "logits":
             names = [site if head is None else f"{site} {head}" for site, head in self.to]
             end = ", ".join(names) if len(names) <= 3 else f"{len(names)} receivers"
@@ -133,9 +135,9 @@ def path_patch(
         model: A loaded model.
         clean: One prompt, or a list of prompts.
         corrupt: For each clean prompt, one with as many tokens.
-        to: With "logits", that run is measured. Otherwise it lists receivers, such as `("9:query",
-            6)` or `"8:mlp_input"`. What reached them is patched, for all of them together, into a
-            run where nothing is frozen.
+        to: With "logits", that run is measured, at the metric's own site if it has one. Otherwise
+            it lists receivers, such as `("9:query", 6)` or `"8:mlp_input"`. What reached them is
+            patched, for all of them together, into a run where nothing is frozen.
         metric: A built-in metric such as `logit_difference(...)`, a function of the last logits, or
             a list with one for each prompt.
         freeze_mlps: Keep the clean outputs of the MLPs on the way too, and do not recompute them.
@@ -151,7 +153,7 @@ def path_patch(
     for site, heads in receivers.items():
         named += [(site, None)] if site.stage == _MLP else [(site, head) for head in heads]
     run.used(to=named or "logits")
-    paths = Paths(run, good, bad, receivers, freeze_mlps, layers, positions)
+    paths = Paths(run, good, bad, receivers, site_of(measures), freeze_mlps, layers, positions)
     values, of_clean, of_corrupt = paths.measured(measures)
     how: Json = {"to": named or "logits", "freeze_mlps": freeze_mlps}
     return PathPatch(**paths.grid(values), **how, clean=of_clean, corrupt=of_corrupt)

@@ -22,7 +22,7 @@ from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Stored
 from ember.research.jobs.means import Mean, require_one_length
-from ember.research.measures import Measure, Reading, answers_of
+from ember.research.measures import Measure, Reading, answers_of, reaching
 from ember.research.runner.checkpoint import describe_prompts
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Ids, Runner, Stage
@@ -112,7 +112,8 @@ def _build(
     reading: Reading,
     background: AnyExperiment,
 ) -> Built:
-    sites, logits = list(dict.fromkeys(site for site, _ in cells)), None
+    sites = reaching(model, dict.fromkeys(site for site, _ in cells), reading.measures)
+    logits = None
     if donors is not None:
         runs = list(reading.runs(model, donors, [], background, sites))
         values, logits = [run.captures for run in runs], [run.logits for run in runs]
@@ -126,7 +127,9 @@ def _build(
         }
         values = [{site: (zeros | means)[site].rows(n) for site in sites} for n in n_rows]
     source = _Source(values, positions, by_position)
-    return Built([_Cell(site, column, source) for site, column in cells], logits)
+    return Built(
+        [_Cell(at, column, source) if at in sites else None for at, column in cells], logits
+    )
 
 
 class Cells(Variants):

@@ -12,8 +12,9 @@ from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
 from ember.backends.capacity import how_many
 from ember.experiments import AnyExperiment
 from ember.plan.values import Floats
-from ember.research.measures import Reading
+from ember.research.measures import Reading, site_of
 from ember.research.runner.runner import Ids, Runner
+from ember.research.site_measures import is_function_of
 from ember.research.sweeping.cells import Cells, Layers, Positions
 from ember.research.sweeping.variants import Built, Recipe
 
@@ -25,7 +26,7 @@ _OBSERVED_VALUES = 1 << 25  # 128 MB for each prompt.
 
 
 class _Route(NamedTuple):
-    """The sites after a layer's heads that matter to them. Without receivers, up to the logits."""
+    """The sites after a layer's heads that matter to them. Without receivers, up to the metric."""
 
     frozen: list[Site]
     receivers: Receivers
@@ -125,13 +126,20 @@ def _build(
         return Built(sends, logits)
     # These runs are only for what arrives, so a single token's logit is the least to ask for.
     after = [measure.continuation for measure in reading.measures]
-    for _ in model.run_variants(clean, sends, background, continuations=after, tokens=[0]):
+    last = max(site.layer or 0 for route in routes.values() for site in route.receivers)
+    end = f"{last}:after_layer" if site_of(reading.measures) else None
+    for _ in model.run_variants(
+        clean, sends, background, continuations=after, tokens=[0], output=end
+    ):
         pass
     return Built([send and _Receive(send.route.receivers, send.arrived) for send in sends], logits)
 
 
 class Paths(Cells):
-    """No receivers means the logits. A sender after all the receivers changes nothing."""
+    """No receivers means the logits, or the metric's own site if it has one, which is `end`.
+
+    A sender after all the receivers changes nothing.
+    """
 
     def __init__(
         self,
@@ -139,6 +147,7 @@ class Paths(Cells):
         clean: Ids,
         corrupt: Ids,
         receivers: Receivers,
+        end: Site | None,
         freeze_mlps: bool,
         layers: Layers,
         positions: Positions,
@@ -152,13 +161,16 @@ class Paths(Cells):
             for site, chosen in receivers.items()
         )
         order, stages = list(model.sites), ("heads", "after_mlp") if freeze_mlps else ("heads",)
-        if receivers:
-            del order[max(map(order.index, receivers)) + 1 :]
+        if ends := list(receivers or filter(None, [end])):
+            del order[max(map(order.index, ends)) + 1 :]
+        frozen = [site for site in order if site.stage in stages]
+        if end and not receivers:  # The heads or the MLP that the metric reads end the path.
+            frozen = [site for site in frozen if not is_function_of(model, end, site)]
         self._routes = {}
         for sender in filter(order.__contains__, self.sites):
             later = order[order.index(sender) + 1 :]
             self._routes[sender] = _Route(
-                [site for site in later if site.stage in stages],
+                [site for site in later if site in frozen],
                 {site: receivers[site] for site in later if site in receivers},
             )
         if not self._routes:

@@ -18,7 +18,15 @@ from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
 from ember.readings import READING_VERSION
-from ember.research.measures import Measure, OfFunction, Reading, answers_of, wanted_ids
+from ember.research.measures import (
+    Measure,
+    OfFunction,
+    Reading,
+    answers_of,
+    site_of,
+    wanted_ids,
+    width_at,
+)
 from ember.research.runner.checkpoint import describe_prompts, digest
 from ember.research.runner.items import Item, Work, cache_bytes, site_bytes
 from ember.research.runner.runner import Ids, Runner, Stage, added
@@ -142,7 +150,8 @@ def _items(
     variants: Variants,
     wanted: NDArray[np.bool_] | None,
 ) -> Iterator[Item]:
-    cache, n_logits = cache_bytes(model), len(wanted_ids(measures) or ()) or model.info.vocab_size
+    width = width_at(model, site_of(measures))
+    cache, n_logits = cache_bytes(model), len(wanted_ids(measures) or ()) or width
     for first in range(0, len(variants), _ITEM_VARIANTS):
         some = range(len(variants))[first : first + _ITEM_VARIANTS]
         held = site_bytes(model, variants.held_sites(some))
