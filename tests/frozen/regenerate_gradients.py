@@ -56,41 +56,74 @@ def with_held_slopes(apply_gate):
     return held
 
 
-def in_delta_nets(source):
-    """The same rules where Qwen3.5 has no module to hook. The delta rule itself stays exact."""
-    convolve = source.causal_conv1d_forward
+def held_silu(x):
+    return hold_the_slope(None, [x], torch.nn.functional.silu(x))
 
-    def silu(x):
-        return hold_the_slope(None, [x], torch.nn.functional.silu(x))
 
-    def held_convolution(*arguments, activation, **options):
-        return silu(convolve(*arguments, **options))
+def exact_gate(x, gate):
+    return x * torch.nn.functional.silu(gate)
+
+
+def relp_gate(x, gate):
+    product = x * held_silu(gate)
+    return (product + product.detach()) / 2
+
+
+def norms_of_delta_nets(source, apply_gate):
+    """The LN-rule where Qwen3.5 has no module to hook, or one that also applies a gate."""
 
     def held_length(x):
         return x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6).detach()
 
     def held_norm(norm, x, gate):
         scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon).detach()
-        product = x * scale * norm.weight * silu(gate)
-        return (product + product.detach()) / 2
+        return apply_gate(x * scale * norm.weight, gate)
 
     [gated] = (each for name, each in vars(source).items() if name.endswith("RMSNormGated"))
-    yield mock.patch.object(source, "causal_conv1d_forward", held_convolution)
     yield mock.patch.object(source, "l2norm", held_length)
     yield mock.patch.object(gated, "forward", held_norm)
+
+
+def held_convolution(source):
+    """The identity-rule in Qwen3.5's convolution. The delta rule itself stays exact."""
+    convolve = source.causal_conv1d_forward
+
+    def held(*arguments, activation, **options):
+        return held_silu(convolve(*arguments, **options))
+
+    return mock.patch.object(source, "causal_conv1d_forward", held)
+
+
+def held_division(norm):
+    """The LN-rule inside a norm of Gemma 4's with experts, whose `mlp_input` precedes the gain."""
+    divide = norm._norm
+    return mock.patch.object(norm, "_norm", lambda x: hold_the_deviation(norm, [x], divide(x)))
+
+
+@contextmanager
+def held_norms(model, apply_gate=exact_gate):
+    with ExitStack() as stack:
+        if model.config.model_type.startswith("qwen3_5"):
+            for patch in norms_of_delta_nets(sys.modules[type(model).__module__], apply_gate):
+                stack.enter_context(patch)
+        for module in model.modules():
+            if not type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
+                continue
+            if getattr(model.config, "enable_moe_block", False):
+                stack.enter_context(held_division(module))
+            else:
+                stack.enter_context(module.register_forward_hook(hold_the_deviation))
+        yield
 
 
 @contextmanager
 def relp(model):
     """These hooks come before the taps', so a site is downstream of the rule that makes it."""
-    with ExitStack() as stack:
+    with held_norms(model, relp_gate), ExitStack() as stack:
         if model.config.model_type.startswith("qwen3_5"):
-            for patch in in_delta_nets(sys.modules[type(model).__module__]):
-                stack.enter_context(patch)
+            stack.enter_context(held_convolution(sys.modules[type(model).__module__]))
         for name, module in model.named_modules():
-            if type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
-                stack.enter_context(module.register_forward_hook(hold_the_deviation))
-            elif name.endswith((".act", ".act_fn", ".activation_fn")):
+            if name.endswith((".act", ".act_fn", ".activation_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
             elif name.endswith((".down_proj", ".per_layer_projection", ".experts")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))

@@ -70,11 +70,13 @@ class Taps:
     """One run of `ids`. `values` has every site of docs/hooks.md, after any edit.
 
     `edits` maps a site to a function from its value to the new one. A zero from `zeros` is then
-    added to each site, so that the gradient of that zero is the site's.
+    added to each site, so that the gradient of that zero is the site's. `tensors` has those sums.
+    At a stage in `held`, the model goes on with a constant in place of the value. So the zero still
+    gets its gradient, and only a gradient of the site's own tensor goes further back.
     """
 
-    def __init__(self, model, ids, edits=None):
-        self.values, self.zeros = {}, {}
+    def __init__(self, model, ids, edits=None, held=()):
+        self.values, self.zeros, self.tensors, self._held = {}, {}, {}, held
         self._config, self._edits, self._caches = model.config, edits or {}, {}
         self._has_gates = model.config.model_type.startswith("qwen3_5")
         with self._attached(model):
@@ -88,6 +90,9 @@ class Taps:
         value = self._edits[site](batch[0]) if site in self._edits else batch[0]
         self.values[site] = value.detach().numpy().copy()
         self.zeros[site] = torch.zeros(value.shape, requires_grad=True)
+        self.tensors[site] = value + self.zeros[site]
+        if site.rpartition(":")[2] in self._held:
+            value = value.detach()
         return (value + self.zeros[site])[None]
 
     def _before(self, module, site):
