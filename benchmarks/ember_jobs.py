@@ -64,14 +64,22 @@ def resampling(model, prompts, count, n_tokens):
     yield sum(len(x.tokens) for x in model.complete_batch(prompts, n_tokens, chain, samples=count))
 
 
-def gradient_steps(model, clean, corrupt, right, wrong):
-    site, metric = f"{jobs.VECTOR_LAYER}:after_layer", research.logit_difference(right, wrong)
-    vector = np.zeros(model.info.hidden_size, np.float32)
+def many_seeds(model, prompts):
+    site, rows = f"{model.info.n_layers - 1}:after_layer", jobs.seeds(model.info.hidden_size)
+    seeds = np.zeros((len(rows), len(prompts[0]), rows.shape[1]), np.float32)
+    seeds[:, -1] = rows
     yield
-    for _ in range(jobs.GRADIENT_STEPS):
-        found = model.gradients_batch(clean, metric, [site], experiment=Add(site, vector))
-        vector = vector + jobs.RATE * np.mean([each[site].sum(0) for each in found], 0)
-    yield vector
+    gradients = model.linearize(prompts[0]).vjp({site: seeds}, at=["0:before_layer"])
+    yield gradients["0:before_layer"][..., :2]
+
+
+def fit(model, clean, corrupt, right, wrong):
+    site = f"{jobs.steered_layer(model.info.n_layers)}:after_layer"
+    edits = [Add(site, np.zeros(model.info.hidden_size, np.float32))]
+    metric = research.log_probability([[token] for token in wrong])
+    yield
+    fitted = research.fit(model, clean, edits, metric, jobs.FIT_STEPS, rate=jobs.FIT_RATE)
+    yield [*fitted.history, *fitted.edits[0].array]
 
 
 def head_sweep(model, clean, corrupt, right, wrong):

@@ -23,7 +23,8 @@ _, RIGHT, WRONG = zip(*CASES, strict=True)
 
 REPEATS = 5  # of a job that takes a small part of a second
 STEPS, SIZES = 5, [100, 300, 1000]  # of EAP-IG, and of the circuits that are run
-GRADIENT_STEPS, RATE, VECTOR_LAYER = 10, 0.5, 6
+FIT_STEPS, FIT_RATE = 100, 0.04
+N_SEEDS = 256
 TEMPERATURE, TOP_P, GUESSES = 0.8, 0.95, 5
 HOOK_FACTOR = 1.01
 RESAMPLING_TEMPERATURE = 0.6
@@ -67,6 +68,15 @@ def pairs(count, encode):
         "right": encode("".join(RIGHT[:count])),
         "wrong": encode("".join(WRONG[:count])),
     }
+
+
+def seeds(width):
+    """Random gradients, for the last row of the stream."""
+    return np.random.RandomState(0).standard_normal((N_SEEDS, width)).astype(np.float32)
+
+
+def steered_layer(n_layers):
+    return 2 * n_layers // 3
 
 
 def serve(measure):

@@ -52,7 +52,8 @@ JOBS = {
     "hooked_decode": lambda large: jobs.texts(1, 8) | {"n_tokens": 64 if large else 16},
     "rollouts": lambda large: jobs.texts(1, 16) | {"count": 32 if large else 8, "n_tokens": 24},
     "resampling": lambda large: {"count": 100 if large else 10, "n_tokens": 32},
-    "gradient_steps": lambda large: pairs(8 if large else 1),
+    "many_seeds": lambda large: jobs.texts(1, 64 if large else 15),
+    "fit": lambda large: pairs(8 if large else 1),
     "head_sweep": lambda large: pairs(8 if large else 1),
     "knockout_sweep": lambda large: pairs(8 if large else 1),
     "knockout_all": lambda large: pairs(8 if large else 1),
@@ -172,8 +173,11 @@ def test_library(pytestconfig, report, worker, model, kind, name, size):
         assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
 
 
-def command_for(name, inputs, folder):
-    if "clean" in inputs:
+def command_for(model, name, inputs, folder):
+    if name == "fit":
+        each = zip(inputs["clean"], inputs["wrong"], strict=True)
+        rows = [{"prompt": ids, "right": [answer]} for ids, answer in each]
+    elif "clean" in inputs:
         rows = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
         rows = [{k: row[k] for k in ("clean", "corrupt")} for row in rows] if "kl" in name else rows
     else:
@@ -181,6 +185,9 @@ def command_for(name, inputs, folder):
     (listed := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tokens = [token for ids in inputs.get("prompts", ()) for token in ids]
     prompt, sizes = ["--ids", "-p", json.dumps(tokens)], ",".join(map(str, jobs.SIZES))
+    layer = jobs.steered_layer(ember.load(file_of(model, "Q8_0")).info.n_layers)
+    steering = ["--learn", f"vector {layer}:after_layer", "--metric", "log-probability"]
+    steering += ["--steps", jobs.FIT_STEPS, "--rate", jobs.FIT_RATE]
     return {
         "perplexity": ["score", *prompt, "--summary"],
         "lens": ["lens", *prompt, "--positions", f"0-{len(tokens) - 1}"],
@@ -188,11 +195,13 @@ def command_for(name, inputs, folder):
         "kl_sweep": ["patch", "--input", listed, "--metric", "kl"],
         "attribution": ["attribution-patch", "--input", listed, "--rule", "exact", "--verify", 0],
         "circuit": ["circuit", "--input", listed, "--sizes", sizes],
+        "fit": ["fit", "--input", listed, *steering],
         "extraction": ["extract", "--samples", listed, "--token-position", "all", "--out"],
     }[name]
 
 
 COMMANDS = "perplexity", "lens", "head_sweep", "kl_sweep", "attribution", "circuit", "extraction"
+COMMANDS += ("fit",)
 
 
 @pytest.mark.parametrize("size", ["small", "large"])
@@ -201,7 +210,8 @@ COMMANDS = "perplexity", "lens", "head_sweep", "kl_sweep", "attribution", "circu
 def test_command(pytestconfig, report, tmp_path, model, name, size):
     """The jobs that have a command, at Q8_0. The time includes starting Python, and loading."""
     threads, rounds = map(pytestconfig.getoption, ("threads", "rounds"))
-    arguments, times, shares = command_for(name, inputs_for(model, name, size), tmp_path), [], []
+    arguments = command_for(model, name, inputs_for(model, name, size), tmp_path)
+    times, shares = [], []
     for number in range(rounds):
         out = [tmp_path / f"out{number}"] if arguments[-1] == "--out" else []
         command = [sys.executable, "-Pm", "ember", *arguments, *out]

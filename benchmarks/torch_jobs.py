@@ -17,6 +17,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 BATCH = 16  # transformers' fastest for short prompts, of 16 to 256
+SEEDED_ROWS = 1024  # in one backward pass; fewer are slower in bfloat16, and as fast in float32
 
 
 @cache
@@ -121,15 +122,48 @@ def resampling(prompts, count, n_tokens):
     yield total
 
 
-def gradient_steps(clean, corrupt, right, wrong):
-    model, ids = loaded(), torch.tensor(clean)
-    vector = torch.zeros(model.config.hidden_size, dtype=model.dtype, requires_grad=True)
-    with blocks_of(model)[jobs.VECTOR_LAYER].register_forward_hook(lambda *x: x[2] + vector):
+def many_seeds(prompts):
+    """One forward pass, and backward passes that vmap runs for several seeds at once.
+
+    This is as fast as a batch of copies of the prompt, or faster, and 1.1 to 4 times as fast as
+    a pass for each seed. Eager attention is the faster here, since vmap loops over the fused one.
+    """
+    model, ids, streams = loaded(), torch.tensor(prompts), []
+    seeds = torch.from_numpy(jobs.seeds(model.config.hidden_size)).to(model.dtype)
+    with ExitStack() as stack:
+        stack.callback(model.set_attn_implementation, model.config._attn_implementation)
+        model.set_attn_implementation("eager")
+        last = blocks_of(model)[-1]
+        stack.enter_context(last.register_forward_hook(lambda *x: streams.append(x[2])))
         yield
-        for _ in range(jobs.GRADIENT_STEPS):
-            value = lead(last_logits(model, input_ids=ids), right, wrong)
-            vector.data += jobs.RATE * torch.autograd.grad(value, vector)[0]
-        yield vector.detach().float()
+        embedded = model.get_input_embeddings()(ids).requires_grad_()
+        model.base_model(inputs_embeds=embedded, use_cache=False)
+        row, options = streams[0][0, -1], {"retain_graph": True, "is_grads_batched": True}
+        chunks = seeds.split(SEEDED_ROWS // ids.shape[1])
+        gradients = [torch.autograd.grad(row, embedded, each, **options)[0] for each in chunks]
+        yield torch.cat(gradients)[..., :2].float()
+
+
+def fit(clean, corrupt, right, wrong):
+    """Steers towards the wrong name, which leaves much to learn. The vector stays in float32."""
+    model, ids, history = loaded(), torch.tensor(clean), []
+    vector = torch.zeros(model.config.hidden_size, requires_grad=True)
+    adam, blocks = torch.optim.Adam([vector], jobs.FIT_RATE, maximize=True), blocks_of(model)
+
+    def measured():
+        value = last_logits(model, input_ids=ids).log_softmax(-1)[range(len(ids)), wrong].mean()
+        history.append(value.item())
+        return value
+
+    steered = blocks[jobs.steered_layer(len(blocks))]
+    with steered.register_forward_hook(lambda *x: x[2] + vector.to(model.dtype)):
+        yield
+        for _ in range(jobs.FIT_STEPS):
+            adam.zero_grad()
+            measured().backward()
+            adam.step()
+        measured()
+        yield history + vector.tolist()
 
 
 def attribution(clean, corrupt, right, wrong):
