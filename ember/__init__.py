@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ember.api.model import Model
     from ember.api.prompts import Prompt
     from ember.api.results import Completion, Gradients, Run, Score, VariantRun
+    from ember.api.tape import Tape
     from ember.errors import EmberError
     from ember.experiments.function_hook import hook
     from ember.experiments.protocol import Event, Experiment, Outcome
@@ -43,6 +44,7 @@ _EXPORTS = {
     "api.model": "Model",
     "api.prompts": "Prompt",
     "api.results": "Completion Gradients Run Score VariantRun",
+    "api.tape": "Tape",
     "errors": "EmberError",
     "experiments": "experiments",
     "experiments.function_hook": "hook",
@@ -56,6 +58,7 @@ _EXPORTS = {
     "text.roles": "Role",
     "text.sampling": "Sampler SamplerChain",
     "text.tokenizer": "Tokenizer",
+    "torch": "torch",
     "version": "__version__",
 }
 
@@ -82,6 +85,7 @@ __all__ = [
     "Score",
     "Site",
     "Stream",
+    "Tape",
     "Tokenizer",
     "Trace",
     "VariantRun",

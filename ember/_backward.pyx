@@ -158,6 +158,41 @@ cdef void spread(const Step *step, const Pass *p, int64_t row, char *scratch) no
         memset(out_row(step, p, row), 0, step.width * sizeof(float))
 
 
+cdef inline void copy_kept(
+    bint keeps, float *values, int64_t width, const Step *step, const Pass *p, int64_t row
+) noexcept nogil:
+    # `offset` and `window` are a Slot of plan/ops/kept.py. With `head_dim`, the value has keys.
+    cdef int64_t n_seen = p.positions[row] + 1, part
+    cdef int64_t size = n_seen if step.head_dim else width
+    cdef int64_t stride = p.n_keys if step.head_dim else width
+    cdef int64_t n_parts = width if step.head_dim else 1
+    cdef float *record = p.kept[row] + step.offset + step.window * n_seen
+    values += row * n_parts * stride
+    for part in range(n_parts):
+        if keeps:
+            memcpy(record + part * size, values + part * stride, size * sizeof(float))
+        else:
+            memcpy(values + part * stride, record + part * size, size * sizeof(float))
+            memset(values + part * stride + size, 0, (stride - size) * sizeof(float))
+
+
+cdef void keep(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    copy_kept(True, <float *>p.buffers[step.x], step.x_width, step, p, row)
+
+
+cdef void recall(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    copy_kept(False, <float *>p.buffers[step.out], step.width, step, p, row)
+
+
+cdef void keyed_sum(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    cdef const float *x = <float *>p.buffers[step.x]
+    cdef const float *y = <float *>p.buffers[step.y]
+    cdef float *out = <float *>p.buffers[step.out]
+    cdef int64_t i, n = step.width * p.n_keys
+    for i in range(row * n, (row + 1) * n):
+        out[i] = x[i] + y[i]
+
+
 cdef int64_t count_rows(const Step *step, const Pass *p) noexcept nogil:
     return rows_of(step, p)
 
@@ -291,6 +326,9 @@ KERNELS = {
     "exact_gelu_ratio": (<uintptr_t>by_exact_gelu_ratio, 0),
     "softcap_slope": (<uintptr_t>by_softcap, 0),
     "spread": (<uintptr_t>spread, 0),
+    "keep": (<uintptr_t>keep, 0),
+    "recall": (<uintptr_t>recall, 0),
+    "keyed_sum": (<uintptr_t>keyed_sum, 0),
     "key_dots": (<uintptr_t>key_dots, <uintptr_t>count_rows),
     "softmax_gradient": (<uintptr_t>softmax_gradient, <uintptr_t>count_rows),
     "cap_gradient": (<uintptr_t>cap_gradient, <uintptr_t>count_rows),

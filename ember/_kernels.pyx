@@ -359,4 +359,5 @@ cdef Pass pass_of(given):
         <const int32_t *><uintptr_t>given.tokens, <const int32_t *><uintptr_t>given.positions,
         <const Walk *><uintptr_t>given.walks, given.n_walks, <char ***><uintptr_t>given.pages,
         <char **><uintptr_t>given.buffers, given.n_slots, <char *><uintptr_t>given.common,
+        <float **><uintptr_t>given.kept,
     )

@@ -52,6 +52,7 @@ ctypedef struct Pass:
     char **buffers
     int64_t n_slots         # the most experts that an experiment has given a row
     char *common            # scratch memory of all the threads, from one wave to the next
+    float **kept            # for each row, its record on a tape
 
 
 # Does one row or tile. `scratch` belongs to the thread and is aligned to 64 bytes.

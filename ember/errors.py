@@ -19,6 +19,10 @@ class EmberError(Exception):
     """A bad file, argument or request. The message is one line and names the cause."""
 
 
+class NotFinite(EmberError):
+    """A metric or a gradient has overflowed, or is NaN."""
+
+
 class TooLong(EmberError):
     """A prompt does not fit the context. A caller that can read windows adds that advice."""
 

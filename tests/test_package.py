@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = """
     _copies _cpu _faults _features _kernels _launch _strings _summary version lazy row_tokens errors
     extras intervals levels copies readings formats text media plan models convert backends display
-    records experiments runtime api __init__ research audit harness cli __main__
+    records experiments runtime api __init__ research audit harness torch cli __main__
 """.split()  # noqa: SIM905
 ONLY = {
     "display": {"errors", "extras", "formats", "intervals", "lazy"},
@@ -30,25 +30,26 @@ ONLY = {
 EXPORTS = {
     "ember": """Audio Batch Completion Context EmberError Event Experiment Gradients Image Manifest
         Model ModelInfo Outcome Prompt ResultList Role Run Sampler SamplerChain Score Site Stream
-        Tokenizer Trace VariantRun __version__ hook load""",
-    "ember.experiments": """ActivationStats Add AnyExperiment Cap Edits Job Knockout Noise Patch
-        PerPrompt ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
+        Tape Tokenizer Trace VariantRun __version__ hook load""",
+    "ember.experiments": """ActivationStats Add AnyExperiment Cap Edits Interchange Job Knockout
+        LowRank Noise Patch PerPrompt ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
     "ember.research": """SAE AblationSweep Attribution Circuit Comparison CompositionScores
-        ControlVector Extraction FeatureSurvey HeadScores Lens Metric PatchSweep PathPatch Patterns
-        Probe Replay ResultComparison Saliency StrengthSweep Sweep TokenValues Validation
-        ablation_sweep activation attention_patterns attribution_patching compare compare_results
-        composition_scores direct_attribution extract find_circuit head_scores integrated_gradients
-        kl_divergence load_result log_probability logit_difference logit_lens loss mean_ablation
-        mean_activations mean_logit patch_sweep path_patch probability_difference probe projection
-        replay resample_ablation result_schema saliency steering_vector strength_sweep
-        survey_features sweep token_values validate_run""",
+        ControlVector Diverged Extraction FeatureSurvey Fit HeadScores Lens Metric PatchSweep
+        PathPatch Patterns Probe Replay ResultComparison Saliency StrengthSweep Sweep TokenValues
+        Validation ablation_sweep activation attention_patterns attribution_patching compare
+        compare_results composition_scores direct_attribution extract find_circuit fit head_scores
+        integrated_gradients kl_divergence load_result log_probability logit_difference logit_lens
+        loss mean_ablation mean_activations mean_logit patch_sweep path_patch probability_difference
+        probe projection replay resample_ablation result_schema saliency steering_vector
+        strength_sweep survey_features sweep token_values validate_run""",
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
-    api.batches api.model api.origins api.piece api.prompts api.reader api.results
+    api.batches api.model api.origins api.piece api.prompts api.reader api.results api.stepping
     backends.capacity backends.cpu.kernels convert.sources copies display errors
-    experiments.signatures extras formats intervals lazy levels plan.heads plan.ops.norm plan.values
-    readings records research row_tokens runtime.spans text version
+    experiments.arrays experiments.learning experiments.signatures extras formats intervals lazy
+    levels plan.heads plan.ops.norm plan.products plan.values readings records research row_tokens
+    runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

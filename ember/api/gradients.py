@@ -21,11 +21,11 @@ from ember.levels import Team
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.later_rows import earlier
+from ember.plan.transforms.later_rows import cached_sites, earlier
 from ember.plan.values import Floats
 from ember.records.result import with_origin
 from ember.runtime.call import expand_sites, lineup_for
-from ember.runtime.gradients import run_gradients
+from ember.runtime.gradients import ending_with, run_gradients
 from ember.runtime.spans import Span
 
 _MOST_IDS = 1024
@@ -129,7 +129,7 @@ class Seeding:
             np.add.at(read.T, np.array(columns), slope.T)
 
 
-def _resume(owner: object, plan: Plan, span: Span, run: Run | None, met: Sequence[Site]) -> None:
+def _resume(owner: object, plan: Plan, span: Span, run: Run | None, cached: list[Site]) -> None:
     """Choose only the rows after those of `run`, and give the span that run's keys and values."""
     start, name = 0, f"the run that prompt {span.number} comes after"
     if run is not None:
@@ -141,11 +141,11 @@ def _resume(owner: object, plan: Plan, span: Span, run: Run | None, met: Sequenc
             )
     span.chosen = [position >= start for position in range(span.end)]
     given = {}
-    for site in (site for site in plan.sites if site.stage in ("key", "value")):
+    for site in cached:
         values = given[earlier(site)] = np.zeros(
             (span.end, *plan.at[site].out.shape(0)), np.float32
         )
-        if run is not None and site in met:
+        if run is not None:
             values[:start] = run[site]
     span.given = given
 
@@ -185,11 +185,14 @@ def gradients_of(
     if after is not None:
         if not is_many(after) or len(runs := list(after)) != len(spans):
             raise EmberError("after must be a list with a run, or None, for each of the prompts")
-        # The later layers are not run, so the runs need not have their keys and values.
-        heard = {output or plan.sites[-1], *sites, *capture, *lineup.sites}
-        last = max(place for place, site in enumerate(plan.sites) if site in heard)
+        if plan.recurrences:
+            raise EmberError(
+                "after= cannot skip rows in this model, whose recurrent layers' gradients need "
+                "them all: leave it out"
+            )
+        cached = cached_sites(ending_with(plan, output, {*sites, *capture, *lineup.sites}))
         for span, run in zip(spans, runs, strict=True):
-            _resume(owner, plan, span, run, plan.sites[: last + 1])
+            _resume(owner, plan, span, run, cached)
     seed = Seeding(measures, backend.team)
     lineup.begin(prompts, [measure.continuation for measure in measures])
     results = run_gradients(backend, spans, seed, sites, rule, lineup, capture)

@@ -39,11 +39,13 @@ if TYPE_CHECKING:
     from ember.api.gradients import Differentiable
     from ember.api.piece import Piece
     from ember.api.results import Completion, Gradients, Run, Score, VariantRun
+    from ember.api.tape import Tape
     from ember.formats.lora.adapter import Adapter
     from ember.formats.sae.sae import SAE
     from ember.formats.weights import Weights
     from ember.plan.direct_path import DirectPath
     from ember.plan.heads import Head
+    from ember.plan.transforms.holds import Hold
     from ember.records.trace import Trace
     from ember.text.sampling import SamplerChain
 
@@ -413,6 +415,7 @@ class Model:
         logits: Literal["last", "all"] | int = "last",
         tokens: Iterable[int] | None = None,
         capture: Iterable[str] = (),
+        output: str | None = None,
     ) -> Iterator[VariantRun]:
         """The logits of each prompt under `experiment`, and then under that and each variant.
 
@@ -427,6 +430,8 @@ class Model:
             logits: The positions of the prompt that get logits: "last", "all", or so many last.
             tokens: The only ids whose logits are computed. By default, all.
             capture: The sites to keep of each prompt's run without a variant.
+            output: A site whose flattened rows take the place of the logits, so that `tokens` are
+                its columns. The variants stop there.
 
         Yields:
             A `VariantRun` for each run, whose logits are [rows, tokens]. Each prompt's own run
@@ -435,8 +440,9 @@ class Model:
         from ember.api import running
 
         backend, ids = self._parts.backend, self.encode_batch(prompts)
+        end = None if output is None else self._one_site(output)
         return running.run_variants(
-            backend, ids, variants, experiment, continuations, logits, tokens, capture
+            backend, ids, variants, experiment, continuations, logits, tokens, capture, end
         )
 
     def gradients(
@@ -500,6 +506,29 @@ class Model:
 
         use = self._in_use
         return gradients_of(use, self, prompts, metric, at, rule, experiment, capture, clean, after)
+
+    def linearize(
+        self,
+        prompt: Prompt,
+        experiment: AnyExperiment = None,
+        rule: Rule = "exact",
+        hold: Iterable[Hold] | Hold = (),
+    ) -> Tape:
+        """Read a prompt once, and keep that pass so that it can be run backwards many times.
+
+        Args:
+            prompt: Text, token ids, a conversation's messages, or a list of chunks.
+            experiment: Built-in edits, which are differentiated through, and any observers.
+            rule: "exact", or "relp" for relevance propagation.
+            hold: Any of "norms", "patterns" and "mlps", which then count as constants in the
+                backward pass. No forward value changes.
+
+        Returns:
+            A `Tape`, which has every site's value, and whose `vjp` gives gradients.
+        """
+        from ember.api.tape import Tape
+
+        return Tape(self._parts.backend, self.encode(prompt), experiment, rule, hold)
 
     def piece(self, start: str, end: str, head: int | None = None) -> Piece:
         """The part of the model that makes `end` of `start`, to run by itself on any rows.
@@ -752,6 +781,15 @@ def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
 def parts_of(model: Model) -> LoadedModel:
     """For ember's own checks and commands, which look behind the public API."""
     return model._parts
+
+
+def context_ending_at(model: Model, site: Site) -> Context:
+    """A context that computes nothing after a site, whose flat rows stand for its logits."""
+    from ember.api.context import Context
+    from ember.plan.transforms.outputs import ending_at
+
+    parts, plan = model._parts, model._plan.derive(ending_at, site, site)
+    return Context(parts.backend, parts.identity, None, parts.reader, plan)
 
 
 def team_of(model: Model) -> Team | None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, TooLong, check_ids, is_many
-from ember.experiments.edits import Positions as Positions
+from ember.experiments.where import Positions as Positions
 from ember.formats.given_prompts import is_conversation, require_plain_list
 from ember.media.medium import Medium, tower_of
 from ember.plan.plan import ModelInfo, context_advice

@@ -220,12 +220,13 @@ class _ReferencePass:
     def write(self, look: Look, values: Floats) -> None:
         """Store float32 values. Those that an edit left alone keep their float64 precision."""
         if look.out not in self._values:
-            self._values[look.out] = values.reshape(len(values), -1).astype(np.float64)
+            rows = values if look.out.by_key else values.reshape(len(values), -1)
+            self._values[look.out] = rows.astype(np.float64)
             return
         stored = self._values[look.out]
-        exact = stored[rows := self._rows_of(stored, look.extent)]
+        exact = stored[own := self._rows_of(stored, look.extent)]
         new = values.reshape(exact.shape)
-        stored[rows] = np.where(new != _narrow(exact), new, exact)
+        stored[own] = np.where(new != _narrow(exact), new, exact)
 
 
 def _narrow(exact: Doubles) -> Floats:

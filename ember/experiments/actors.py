@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, whole_number
 from ember.experiments.activation_stats import ActivationStats
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
-from ember.experiments.edits import BY_KEY, EachPrompt, Edit, Old, last_to_first
+from ember.experiments.edits import BY_KEY, EachPrompt, Edit
 from ember.experiments.parts import Place, Places
 from ember.experiments.patch import whole_runs
 from ember.experiments.plain_edits import Noise
 from ember.experiments.protocol import Event, Experiment, as_generated
 from ember.experiments.reach import bound, require_positions
+from ember.experiments.where import Old, last_to_first
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
 from ember.plan.sites import LOGIT_STAGES, Site
@@ -173,6 +174,8 @@ class _EditsActor(Actor):
     def __init__(self, edits: Edits) -> None:
         super().__init__(copy.copy(edits) if type(edits) is Edits else edits)
         self._original = edits
+        if self.experiment is not edits:
+            self.experiment.edits = tuple(edit._current() for edit in edits.edits)
         self.row_wise = type(edits).on_site is Edits.on_site
         #: All its edits, with each prompt's own in place of one that has PerPrompt arguments.
         self._plain = [plain for edit in edits.edits for plain in edit._plain()]
@@ -263,12 +266,12 @@ class _EditsActor(Actor):
         return min(edit._alike_until(number, length) for edit in edits) if self.row_wise else 0
 
     def is_nonlinear_at(self, site: Site) -> bool:
-        return any(edit._is_nonlinear for _, edit in self.experiment._edits_at(site))
+        return any(edit._needs_old for _, edit in self.experiment._edits_at(site))
 
     def pull_back(self, event: Event, direction: NDArray[Any], old: Old | None) -> None:
         edits = [edit for _, edit in self.experiment._edits_at(event.site) if self.row_wise]
         for edit, own in last_to_first(edits, old, lambda edit, x: edit._apply(event, x)):
-            edit._let_through(event, direction, own)
+            edit._pull_back(event, direction, own)
 
 
 class _StatsActor(Actor):
@@ -312,9 +315,10 @@ class Member:
             method(event, values, *more)
         for rows, step in steps:
             keys = slice(int(step.positions.max()) + 1 if event.site.stage in BY_KEY else None)
-            their_own = (each.of(rows) if isinstance(each, Old) else each for each in more)
-            method(step, own := values[rows, ..., keys], *their_own)
-            values[rows, ..., keys] = own
+            index = rows, ..., keys
+            their_own = (each.of(index) if isinstance(each, Old) else each for each in more)
+            method(step, own := values[index], *their_own)
+            values[index] = own
 
 
 def rebuild(described: Json) -> Experiment:

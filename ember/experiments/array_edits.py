@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, one_of
-from ember.experiments.edits import BY_KEY, WITH_HEADS, Edit, Old, Where
+from ember.experiments.arrays import Use, summed_back
+from ember.experiments.edits import BY_KEY, WITH_HEADS, Edit
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
-from ember.experiments.uniform import Matched, UniformEdit
+from ember.experiments.uniform import UniformEdit
+from ember.experiments.where import Matched, Old, Where
 from ember.formats.json_files import Json, array_to_json
-from ember.plan.values import Floats
+from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.text.regions import Text
 from ember.text.roles import Region, Role
@@ -34,7 +36,7 @@ class ArrayEdit(UniformEdit):
         if axes is not None:
             one_of("axes", axes, ("chosen", "all"))
         self.axes = axes
-        self.array = self._checked(array)
+        self.array = self._own_array("array", array)
         self._row_ndim = 2 if self.site.stage in WITH_HEADS else 1
         if not self.array.size or self.array.ndim > self._row_ndim + 1:
             raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
@@ -85,23 +87,23 @@ class ArrayEdit(UniformEdit):
     def _has_positions(self) -> bool:
         return self.array.ndim > self._row_ndim and len(self.array) > 1
 
-    def _checked(self, given: object) -> Floats:
-        try:
-            if np.asarray(given).dtype.kind not in "fiu":
-                raise TypeError(f"this {type(given).__name__} does not hold real numbers")
-            with np.errstate(over="ignore"):
-                array = np.array(given, np.float32, order="C")
-        except (TypeError, ValueError) as error:
-            raise EmberError(f"{self!r} needs an array: {error}") from error
-        array.flags.writeable = False
-        self._check_values(array)
-        return array
-
     def _check_values(self, array: Floats) -> None:
         # Minus infinity is how a token, a key or an expert is banned.
-        bans = np.isneginf(array) & (self.site.stage in ("after_logits", "scores", "router"))
-        if not (np.isfinite(array) | bans).all():
-            self._refuse("has values that are not finite, which would spoil everything after them")
+        may_ban = self.site.stage in ("after_logits", "scores", "router")
+        super()._check_values(array[~np.isneginf(array)] if may_ban else array)
+
+    def _uses(self) -> dict[str, Use]:
+        return {"array": "vector"}
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        """For an edit whose new values have the array's as a term."""
+
+        def spread(array: NDArray[Any]) -> Floats:
+            return self._with(array=array)._fitted(at, row_shape)
+
+        return {"array": summed_back(gradient, self.array.shape, spread)}
 
     def _require_one_order(
         self, name: str, chosen: list[int] | None, array: Floats, axis: int
@@ -217,6 +219,7 @@ class Replace(ArrayEdit):
 
     kind = "replace"
     _keeps_old = "none"
+    _learns_from_old = False
 
     def __init__(
         self,
@@ -228,7 +231,7 @@ class Replace(ArrayEdit):
         **where: Unpack[Where],
     ) -> None:
         super().__init__(site, array, axes=axes, **where)
-        self.at_first = None if at_first is None else self._checked(at_first)
+        self.at_first = None if at_first is None else self._array_of("at_first", at_first)
         if self.at_first is not None and (
             self._by_position or self.at_first.shape != self.array.shape
         ):
@@ -248,6 +251,13 @@ class Replace(ArrayEdit):
 
     def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
         super()._let_through(event, self._with_keys(values), old)
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        if self.at_first is not None:
+            gradient[at.positions == 0] = 0
+        return super()._slopes(at, gradient, old, row_shape)
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         if self.site.stage == "pattern" and self.array.ndim:

@@ -7,11 +7,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, finite_number
 from ember.experiments.array_edits import ArrayEdit, Axes
-from ember.experiments.edits import BY_KEY, Old, Where
+from ember.experiments.arrays import Use, dot
+from ember.experiments.edits import BY_KEY
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
-from ember.experiments.uniform import Matched
+from ember.experiments.where import Matched, Old, Where
 from ember.formats.json_files import Json
+from ember.plan.products import repeatable_product as product
 from ember.plan.values import Doubles, Floats
 
 
@@ -45,11 +47,28 @@ class _Directed(ArrayEdit):
             unit, n_axes = self._unit(self._matched(event, rows), values.shape[1:])
             gradient, x = (_flat(each[index], n_axes) for each in (values, old.values))
             slope = self._slope(x, unit, old.holds_norms)
-            values[index] = (gradient + _dot(gradient, unit) * slope).reshape(values[index].shape)
+            values[index] = (gradient + dot(gradient, unit) * slope).reshape(values[index].shape)
 
     def _slope(self, x: Doubles, unit: Doubles, holds_norms: bool) -> Doubles:
         """A nonlinear edit adds some amount of `unit` to `x`. This is that amount's gradient."""
         raise NotImplementedError
+
+    def _amount(self, x: Doubles, unit: Doubles) -> tuple[Doubles, Doubles | float]:
+        """How much of `unit` the edit adds to `x`, and that amount's gradient by `unit`."""
+        raise NotImplementedError
+
+    def _uses(self) -> dict[str, Use]:
+        return {"array": "direction"}
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        direction, n_axes = self._direction(at, row_shape)
+        unit = direction / (length := np.sqrt(_square(direction)))
+        g, (amount, slope) = _flat(gradient, n_axes), self._amount(_flat(old, n_axes), unit)
+        by_unit = amount * g + dot(g, unit) * slope
+        terms = (by_unit - dot(by_unit, unit) * unit) / length
+        return super()._slopes(at, terms.reshape(gradient.shape), old, row_shape)
 
 
 class Add(_Directed):
@@ -74,6 +93,7 @@ class Add(_Directed):
 
     kind = "add"
     _keeps_old = "all"
+    _learns_from_old = False
 
     def __init__(
         self,
@@ -103,7 +123,19 @@ class Add(_Directed):
             return chosen + self._fitted(at, row_shape)
         unit, n_axes = self._unit(at, row_shape)
         x = _flat(chosen, n_axes)
-        return (x + self.relative * np.sqrt(_dot(x, x)) * unit).reshape(chosen.shape)
+        return (x + self._amount(x, unit)[0] * unit).reshape(chosen.shape)
+
+    def _amount(self, x: Doubles, unit: Doubles) -> tuple[Doubles, Doubles | float]:
+        return (self.relative or 0.0) * np.sqrt(dot(x, x)), 0.0
+
+    def _uses(self) -> dict[str, Use]:
+        return {"array": "vector" if self.relative is None else "direction"}
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        kind = ArrayEdit if self.relative is None else _Directed
+        return kind._slopes(self, at, gradient, old, row_shape)
 
     def _slope(self, x: Doubles, unit: Doubles, holds_norms: bool) -> Doubles:
         slope: Doubles = (self.relative or 0.0) * x / np.sqrt(_square(x))
@@ -176,6 +208,29 @@ class ProjectOut(_Directed):
             x = _without(x, direction, self.fraction)
         return x.reshape(chosen.shape)
 
+    def _amount(self, x: Doubles, unit: Doubles) -> tuple[Doubles, Doubles | float]:
+        return -self.fraction * dot(x, unit), -self.fraction * x
+
+    @property
+    def _is_a_span(self) -> bool:
+        return bool(self.subspace) and self.array.ndim > 1
+
+    def _uses(self) -> dict[str, Use]:
+        return {"array": "basis" if self._is_a_span else "direction"}
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        """That of a span is for orthonormal rows, which is how a basis is learned."""
+        if not self._is_a_span:
+            return super()._slopes(at, gradient, old, row_shape)
+        if self.array.ndim > 2 or self.neurons:
+            raise EmberError(f"{self!r} can be learned only as [rank, width], without neurons=")
+        basis = self.array.astype(np.float64)
+        g, x = (each.reshape(-1, basis.shape[1]) for each in (gradient, old))
+        slope = product(product(x, basis.T).T, g) + product(product(g, basis.T).T, x)
+        return {"array": -self.fraction * (slope - product(product(slope, basis.T), basis))}
+
 
 class Cap(_Directed):
     """Lowers the chosen values along a direction to a ceiling, as in activation capping.
@@ -221,31 +276,29 @@ class Cap(_Directed):
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         unit, n_axes = self._unit(at, row_shape)
-        excess = _dot(x := _flat(chosen, n_axes), unit) - self.ceiling
+        excess = dot(x := _flat(chosen, n_axes), unit) - self.ceiling
         return np.where(excess > 0, x - excess * unit, x).reshape(chosen.shape)
 
     def _slope(self, x: Doubles, unit: Doubles, holds_norms: bool) -> Doubles:
-        return np.where(_dot(x, unit) - self.ceiling > 0, -unit, 0.0)
+        return np.where(dot(x, unit) - self.ceiling > 0, -unit, 0.0)
+
+    def _amount(self, x: Doubles, unit: Doubles) -> tuple[Doubles, Doubles | float]:
+        excess = dot(x, unit) - self.ceiling
+        return -np.maximum(excess, 0), np.where(excess > 0, -x, 0.0)
 
 
 def _flat(values: NDArray[Any], n_axes: int) -> Doubles:
     return np.ascontiguousarray(values, np.float64).reshape(*values.shape[:-n_axes], -1)
 
 
-def _dot(x: Doubles, y: Doubles) -> Doubles:
-    # NumPy's own sum along the last axis: BLAS's order would depend on the CPU and the batch.
-    products: Doubles = (x * y).sum(-1, keepdims=True)
-    return products
-
-
 def _square(x: Doubles) -> Doubles:
     """The square of each row's length, but never 0."""
-    return np.maximum(_dot(x, x), np.finfo(float).tiny)
+    return np.maximum(dot(x, x), np.finfo(float).tiny)
 
 
 def _without(x: Doubles, direction: Doubles, share: float = 1.0) -> Doubles:
     """`x` less a `share` of its component along `direction`, on the last axis."""
-    return x - share * _dot(x, direction) / _square(direction) * direction
+    return x - share * dot(x, direction) / _square(direction) * direction
 
 
 def _at_right_angles(directions: list[Floats]) -> list[Doubles]:

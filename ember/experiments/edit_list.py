@@ -10,6 +10,7 @@ from ember.experiments.knockout import Knockout
 from ember.experiments.patch import Patch
 from ember.experiments.plain_edits import Noise, Scale, Zero
 from ember.experiments.protocol import Event, Experiment, Outcome
+from ember.experiments.subspaces import Interchange, LowRank
 from ember.formats.json_files import Json, array_from_json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
@@ -112,28 +113,33 @@ class Edits(Experiment):
 
 
 KINDS: dict[str, type[Edit]] = {
-    edit.kind: edit for edit in (Zero, Scale, Add, Replace, ProjectOut, Noise, Cap, Knockout)
+    edit.kind: edit
+    for edit in (Zero, Scale, Add, Replace, ProjectOut, Noise, Cap, Knockout, LowRank)
 }
+_FROM_RUNS = {edit.kind: edit for edit in (Patch, Interchange)}
+_ARRAYS = {"array", "at_first", "factor", "keep", "basis", "weight", "bias"}
 
 
 def is_built_in(edit: Edit) -> bool:
     """A subclass describes itself as its parent, but may do anything."""
-    return all(type(each) in (*KINDS.values(), Patch) for each in edit._plain())
+    return all(type(each) in (*KINDS.values(), *_FROM_RUNS.values()) for each in edit._plain())
 
 
 def rebuild_edit(described: Json) -> Edit:
     """The inverse of `Edit._describe`."""
     try:
         fields = dict(described)
-        one_of("an edit's kind", kind := fields.pop("kind"), (*KINDS, Patch.kind, EachPrompt.kind))
+        one_of("an edit's kind", kind := fields.pop("kind"), (*KINDS, *_FROM_RUNS, EachPrompt.kind))
         if kind == EachPrompt.kind:
             edits = [each and rebuild_edit(each) for each in fields["edits"]]
             return EachPrompt(edits, fields.get("own_seeds", False))
-        for name in {"array", "at_first"} & fields.keys():
-            fields[name] = array_from_json(fields[name])
+        for name in _ARRAYS & fields.keys():
+            if name != "factor" or isinstance(fields[name], dict):
+                fields[name] = array_from_json(fields[name])
         for name in {"positions", "queries", "keys"} & fields.keys():
             if isinstance(fields[name], dict):
                 fields[name] = regions.rebuilt(fields[name])
-        return (Patch._rebuilt if kind == Patch.kind else KINDS[kind])(fields.pop("site"), **fields)
+        make = _FROM_RUNS[kind]._rebuilt if kind in _FROM_RUNS else KINDS[kind]
+        return make(fields.pop("site"), **fields)
     except (KeyError, TypeError, ValueError) as error:
         raise EmberError(f"an edit cannot be read: {error!r}") from error

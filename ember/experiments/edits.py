@@ -3,83 +3,34 @@
 from __future__ import annotations
 
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, brief, one_of, whole_numbers
+from ember.experiments.arrays import HasArrays, over_a_row, summed_back
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence
 from ember.experiments.signatures import ConstructorSignature
+from ember.experiments.where import Matched, Old, Positions, Selection, Where
 from ember.formats.json_files import Json
 from ember.plan.sites import Site, names_site, tidy
-from ember.plan.values import Floats
+from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.text.roles import Region, Role, refuse_misplaced_regions
 
 if TYPE_CHECKING:
     from ember.text.regions import Found, Text
 
-Selection = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
-Positions = int | Iterable[int] | Region | PerPrompt[int | Iterable[int] | Region] | None
-
 #: The stages whose rows have an axis of keys, and those whose rows have an axis of heads.
 BY_KEY = ("scores", "pattern")
 WITH_HEADS = ("query", "key", "value", *BY_KEY, "beta", "decay", "heads")
 #: A position past every prompt.
 NEVER = 2**31
-
-
-class Where(TypedDict, total=False):
-    """The keyword arguments that say which part of a site an edit is for. By default, all of it.
-
-    Every edit takes them. `heads`, `neurons` and `positions` are each a number, a list of numbers,
-    or a `PerPrompt` of those.
-
-    Attributes:
-        heads: Selection of the heads, at a site whose rows are [heads, ...], such as "9:heads".
-        neurons: Selection along a row's last axis: neurons, features, or columns of the residual
-            stream. "scores" and "pattern" take none.
-        positions: Token positions, counted from 0. A negative one counts from the end of each
-            prompt, so -1 is the prompt's last token, and never a generated one. They may also be
-            a slice or an `ember.Role`.
-        phase: "prefill" to edit only the prompt, or "decode" to edit only generated tokens.
-    """
-
-    heads: Selection
-    neurons: Selection
-    positions: Positions
-    phase: Phase | None
-
-
-_Step = TypeVar("_Step")
-
-
-class Old(NamedTuple):
-    """A site's values before an edit, for the rows of a gradient."""
-
-    values: Floats
-    #: Whether a norm counts as a constant, as it does in direct attribution.
-    holds_norms: bool = False
-
-    def of(self, rows: Any) -> Old:
-        return self._replace(values=self.values[rows])
-
-
-def last_to_first(
-    steps: list[_Step], old: Old | None, apply: Callable[[_Step, Floats], object]
-) -> Iterable[tuple[_Step, Old | None]]:
-    """Steps that change one site, in a gradient's order, each with the values that it was given."""
-    olds = [old]
-    for step in steps[:-1]:
-        olds.append(old := old and old._replace(values=old.values.copy()))
-        if old:
-            apply(step, old.values)
-    return reversed(list(zip(steps, olds, strict=False)))
 
 
 def checked_positions(name: str, given: object) -> list[int] | Region:
@@ -91,7 +42,7 @@ def checked_positions(name: str, given: object) -> list[int] | Region:
     return given if isinstance(given, Role) else whole_numbers(name, given, from_end=True)
 
 
-class Edit(ABC):
+class Edit(HasArrays):
     """The base class of the built-in edits. `Where` describes the arguments that they share."""
 
     kind: ClassVar[str]
@@ -196,7 +147,7 @@ class Edit(ABC):
     def _is_at(self, site: Site, n_layers: int | None) -> bool:
         return names_site(self.site, site, n_layers)
 
-    def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:  # noqa: B027
+    def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
         """Raise if the edit cannot serve these prompts. Called before they are read."""
 
     def _regions(self) -> list[Region]:
@@ -309,6 +260,46 @@ class Edit(ABC):
         pairs = zip(axes, row_shape, strict=True)
         return np.ix_(rows, *(np.array(chosen) if chosen else np.arange(n) for chosen, n in pairs))
 
+    def _matched(self, event: Event, rows: NDArray[np.intp]) -> Matched:
+        return Matched(event, rows, event.positions[rows], self._as_listed(event)[rows])
+
+    def _check_values(self, array: Floats) -> None:
+        if not np.isfinite(array).all():
+            self._refuse("has values that are not finite, which would spoil everything after them")
+
+    def _over_a_row(self, mask: NDArray[Any], row_shape: tuple[int, ...]) -> NDArray[Any]:
+        if not mask.ndim:
+            return mask
+        if self.site.stage in BY_KEY and mask.size > len(mask):
+            raise EmberError(f"{self!r} can have a number for each head, but not for each key")
+        try:
+            return over_a_row(mask, self._axes(row_shape), row_shape)
+        except ValueError as error:
+            raise EmberError(f"{self!r} {error}") from None
+
+    def _mask_slope(
+        self, shape: tuple[int, ...], terms: Doubles, row_shape: tuple[int, ...]
+    ) -> Doubles:
+        return summed_back(terms, shape, lambda mask: self._over_a_row(mask, row_shape))
+
+    def _mapped(self, change: Callable[[Edit], Edit]) -> Edit:
+        """The edit with this change made to each of `_plain`."""
+        return change(self)
+
+    @property
+    def _needs_old(self) -> bool:
+        return self._is_nonlinear or (self._sink is not None and self._learns_from_old)
+
+    def _pull_back(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
+        """As `_let_through`, after any `_sink` has had its due."""
+        for number, own, part in each_sequence(event) if self._sink and len(values) else ():
+            if self._sink and len(rows := self._rows(part)):
+                index, at = self._index(rows, values.shape[1:]), self._matched(part, rows)
+                gradient = values[own][index].astype(np.float64)
+                before = old.values[own][index].astype(np.float64) if old else gradient
+                self._sink(number, self._slopes(at, gradient, before, values.shape[1:]))
+        self._let_through(event, values, old)
+
     def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
         """Carry a gradient back through the edit, in place. See `_keeps_old`."""
         if self._keeps_old == "some":
@@ -378,7 +369,16 @@ class EachPrompt(Edit):
             raise EmberError("an edit with PerPrompt needs one site, and a position in some prompt")
         super().__init__(min(sites))
         self.edits, self._own_seeds = edits, own_seeds and not is_first_reading()
-        self._is_nonlinear = any(edit._is_nonlinear for edit in self._plain())
+
+    def __getattr__(self, name: str) -> Any:
+        """An array that all the prompts share, such as the `basis` of an `Interchange`."""
+        plain = [] if name.startswith("_") or "edits" not in vars(self) else self._plain()
+        if not plain or name not in plain[0]._uses():
+            raise AttributeError(f"an edit for each prompt has no {name!r}")
+        first, *others = (getattr(edit, name) for edit in plain)
+        if not all(other is first or np.array_equal(other, first) for other in others):
+            raise AttributeError(f"each prompt has its own {name}: see the list `edits`")
+        return first
 
     def __repr__(self) -> str:
         return f"PerPrompt({brief(self.edits):.200})"
@@ -388,7 +388,7 @@ class EachPrompt(Edit):
         return {"edits": [edit and edit._describe() for edit in self.edits]} | seeds
 
     def _sites(self, n_layers: int) -> list[str]:
-        return self._plain()[0]._sites(n_layers)
+        return [site for edit in self._plain()[:1] for site in edit._sites(n_layers)]
 
     def _check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
         if len(prompts) != len(self.edits):
@@ -426,6 +426,17 @@ class EachPrompt(Edit):
             edit._apply(own, values[rows])
         return self._rows(event)
 
-    def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
+    def _mapped(self, change: Callable[[Edit], Edit]) -> Self:
+        return self._with(edits=[edit and change(edit) for edit in self.edits])
+
+    def _current(self) -> Self:
+        has_tensors = any(edit._tensors for edit in self._plain())
+        return self._mapped(Edit._current) if has_tensors else self
+
+    @property
+    def _needs_old(self) -> bool:
+        return any(edit._needs_old for edit in self._plain())
+
+    def _pull_back(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
         for edit, rows, own in self._each(event):
-            edit._let_through(own, values[rows], old and old.of(rows))
+            edit._pull_back(own, values[rows], old and old.of(rows))

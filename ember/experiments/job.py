@@ -1,6 +1,6 @@
 """One use of an experiment that is spread over many calls of the model, or many processes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, brief
 from ember.experiments.edit_list import Edits
-from ember.experiments.edits import Old
 from ember.experiments.lineup import AnyExperiment, Lineup, Texts, experiments_in
 from ember.experiments.parts import Part, Place
 from ember.experiments.protocol import Event, Experiment, Outcome
+from ember.experiments.where import Old
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
@@ -159,6 +159,24 @@ class Job:
                 for (number, repeat, *_), start, bos in windows
             ]
         return Part(self._lineup.experiments, places)  # Their edits are fitted to the prompts.
+
+    def first_position(self, number: int, length: int) -> int:
+        """The first position that the experiment may change in a prompt that `begin` was given.
+
+        Args:
+            number: The prompt's index.
+            length: Its number of tokens.
+        """
+        return self._lineup.first_position(number, length, self.sites)
+
+    def identity(self, number: int, tokens: Sequence[int]) -> Hashable:
+        """Something that two of `begin`'s prompts share if their tokens and their edits are equal.
+
+        Args:
+            number: The prompt's index.
+            tokens: Its ids.
+        """
+        return self._lineup.identity(number, tokens)
 
     def add(self, firings: Iterable[int]) -> None:
         """Add one batch's counts to the job's.

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError, is_many, whole_number
-from ember.experiments.edits import NEVER, Edit, Positions, Selection, checked_positions
+from ember.experiments.edits import NEVER, Edit, checked_positions
 from ember.experiments.protocol import Event, Phase
+from ember.experiments.where import Positions, Selection
 from ember.formats.json_files import Json
 from ember.plan.sites import Site, layers_in, tidy
 from ember.plan.values import Floats

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.experiments.edits import BY_KEY, NEVER, Edit, Old, last_to_first
+from ember.experiments.edits import BY_KEY, NEVER, Edit
 from ember.experiments.parts import Part, Place, Places
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
+from ember.experiments.where import Old, last_to_first
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
@@ -200,13 +201,12 @@ class Lineup:
         """
         if not any(actor.draws_noise for actor in self._actors):
             return [0] * len(texts)
+        return count_repeats(starmap(self.identity, enumerate(texts)))
 
-        def key(number: int, text: Sequence[int]) -> tuple[object, ...]:
-            edits = (m.actor.own_edits(m.place(number).number) for m in self._members)
-            rows = (token.source for token in text if isinstance(token, RowToken))
-            return tuple(text), *rows, *edits
-
-        return count_repeats(key(number, text) for number, text in enumerate(texts))
+    def identity(self, number: int, text: Sequence[int]) -> tuple[object, ...]:
+        edits = (m.actor.own_edits(m.place(number).number) for m in self._members)
+        rows = (token.source for token in text if isinstance(token, RowToken))
+        return tuple(text), *rows, *edits
 
     def was_read_alike(self, prompts: Texts, answers: Texts | None) -> bool:
         """Whether the first reading is sure to give these prompts the values that today's does."""

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple, Protocol, Self, Unpack, runtime_checkable
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, naming
-from ember.experiments.edits import BY_KEY, Edit, Where
+from ember.experiments.arrays import Use
+from ember.experiments.edits import BY_KEY, Edit
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
+from ember.experiments.where import Matched, Old, Where
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.sites import LOGIT_STAGES, Site
-from ember.plan.values import Floats
+from ember.plan.values import Doubles, Floats
 from ember.text.regions import Found, Text, find, select
 from ember.text.roles import Region, Role
 
@@ -118,6 +120,11 @@ def with_used_rows(described: Any) -> Any:
     return described
 
 
+def per_prompt(run: Any) -> Any:
+    is_list = isinstance(run, list | tuple) and not isinstance(run, Captured)
+    return PerPrompt(run) if is_list else run
+
+
 class Patch(Edit):
     """Sets the chosen values to what they were in another run, as in activation patching.
 
@@ -126,6 +133,8 @@ class Patch(Edit):
     Args:
         site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
         run: A result of `model.run` that captured the site, or a list with one for each prompt.
+        keep: The share of the old values that stays: a number, or a mask as `Scale` takes. With s
+            the run's row, a row h becomes keep * h + (1 - keep) * s.
         **where: `heads`, `neurons`, `positions` and `phase`. See `Where`. A negative position
             counts from the end of the prompt, and in `run` from the end of that run's prompt.
             A `Role`'s tokens get those that it has in `run`, which must be as many.
@@ -136,16 +145,20 @@ class Patch(Edit):
     _by_position = _tells_keys_apart = True
 
     def __new__(cls, site: Any = None, run: Any = None, **where: Any) -> Any:
-        is_list = isinstance(run, list | tuple) and not isinstance(run, Captured)
-        return super().__new__(cls, site, PerPrompt(run) if is_list else run, **where)
+        return super().__new__(cls, site, per_prompt(run), **where)
 
     def __init__(
         self,
         site: str,
         run: Captured | Iterable[Captured] | PerPrompt[Captured],
+        *,
+        keep: ArrayLike | PerPrompt[ArrayLike] | None = None,
         **where: Unpack[Where],
     ) -> None:
         super().__init__(site, **where)
+        self.keep = None if keep is None else self._own_array("keep", keep)
+        if keep is not None and self.site.stage == "scores":
+            raise EmberError(f"{self!r} cannot blend scores, which may be infinite: use pattern")
         if not isinstance(run, Captured):
             raise EmberError(
                 f"{self!r} needs a result of model.run, or a list of one for each prompt"
@@ -210,16 +223,20 @@ class Patch(Edit):
         return site.stage == self.site.stage if "-" in self.site else self._is_at(site, None)
 
     def _operand(self) -> Json:
+        keep = {} if self.keep is None else {"keep": array_to_json(self.keep)}
+        return {"run": self._described_run()} | keep
+
+    def _described_run(self) -> Json:
         if self._whole is None or not _describes_whole_runs.get():
-            return {"run": self._run.to_json()}
+            return self._run.to_json()
         captures = {at: values.copy() for at, values in self._whole.captures.items()}
         for at, used in self._run.captures.items():  # The run's arrays may have changed since.
             captures[at][self._whole.rows_of(at, self._run.held(at))] = used
-        return {"run": self._whole._replace(captures=captures).to_json()}
+        return self._whole._replace(captures=captures).to_json()
 
     @classmethod
-    def _rebuilt(cls, site: str, run: Json, **where: Unpack[Where]) -> Self:
-        return cls(site, _Stored.from_json(run), **where)
+    def _rebuilt(cls, site: str, run: Json, **others: Any) -> Self:
+        return cls(site, run=_Stored.from_json(run), **others)
 
     def _sources(self, event: Event) -> dict[int, Floats]:
         """For each row of the event that is patched, the run's row."""
@@ -249,9 +266,12 @@ class Patch(Edit):
     def _rows(self, event: Event) -> NDArray[np.intp]:
         return np.array(list(self._sources(event)), np.intp)
 
-    def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
+    def _chosen_sources(
+        self, event: Event, row_shape: tuple[int, ...]
+    ) -> tuple[NDArray[np.intp], Floats]:
+        """The rows that are patched, and the run's values for their chosen part."""
         sources = self._sources(event)
-        patched = np.zeros((len(sources), *values.shape[1:]), values.dtype)
+        patched = np.zeros((len(sources), *row_shape), np.float32)
         for row, source in zip(patched, sources.values(), strict=True):
             if event.site.stage in BY_KEY and len(source) == len(row):
                 n_keys = min(source.shape[-1], row.shape[-1])  # Each pass has its own number.
@@ -264,7 +284,35 @@ class Patch(Edit):
                     f"{self!r} has rows of shape {source.shape}, but this model's are {row.shape}"
                 )
         rows = np.array(list(sources), np.intp)
-        if np.isnan(new := patched[self._index(np.arange(len(rows)), values.shape[1:])]).any():
+        if np.isnan(new := patched[self._index(np.arange(len(rows)), row_shape)]).any():
             self._refuse(f"would copy NaN from its run, at {event.site}")
-        values[self._index(rows, values.shape[1:])] = new
+        return rows, new
+
+    def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
+        rows, source = self._chosen_sources(event, row_shape := values.shape[1:])
+        if len(rows):
+            index = self._index(rows, row_shape)
+            values[index] = self._merged(values[index], source, row_shape)
         return rows
+
+    def _merged(self, chosen: Floats, source: Floats, row_shape: tuple[int, ...]) -> ArrayLike:
+        if self.keep is None:
+            return source
+        keep = self._over_a_row(self.keep, row_shape)
+        return np.asarray(keep * chosen + (1 - keep) * source)
+
+    def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
+        if self.keep is None:
+            return super()._let_through(event, values, old)
+        index = self._index(self._rows(event), values.shape[1:])
+        values[index] *= self._over_a_row(self.keep, values.shape[1:])
+
+    def _uses(self) -> dict[str, Use]:
+        return {} if self.keep is None else {"keep": "mask"}
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        _, source = self._chosen_sources(at.event, row_shape)
+        assert self.keep is not None
+        return {"keep": self._mask_slope(self.keep.shape, gradient * (old - source), row_shape)}

@@ -1,4 +1,4 @@
-"""The edits that need no array."""
+"""The edits that zero values, scale them, or add noise to them."""
 
 import zlib
 from typing import Unpack
@@ -6,12 +6,13 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ember.errors import EmberError, finite_number, whole_number
-from ember.experiments.edits import Where
+from ember.errors import EmberError, brief, finite_number, is_many, whole_number
+from ember.experiments.arrays import Use, is_tracked
 from ember.experiments.per_prompt import PerPrompt
-from ember.experiments.uniform import Matched, UniformEdit
-from ember.formats.json_files import Json
-from ember.plan.values import Floats
+from ember.experiments.uniform import UniformEdit
+from ember.experiments.where import Matched, Where
+from ember.formats.json_files import Json, array_to_json
+from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 
 
@@ -42,28 +43,45 @@ class Zero(UniformEdit):
 
 
 class Scale(UniformEdit):
-    """Multiplies the chosen values by a number.
+    """Multiplies the chosen values by a number, or by a mask with one for each head or neuron.
 
     Args:
         site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
-        factor: What they are multiplied by, in float32.
+        factor: What they are multiplied by, in float32. An array is [neurons], or at a site with
+            heads [heads] or [heads, head_dim]. It may have all of them, or only the chosen ones.
         **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "scale"
 
-    def __init__(self, site: str, factor: float | PerPrompt[float], **where: Unpack[Where]) -> None:
+    def __init__(
+        self, site: str, factor: ArrayLike | PerPrompt[ArrayLike], **where: Unpack[Where]
+    ) -> None:
         super().__init__(site, **where)
-        self.factor = _in_float32("a factor", factor)
+        self.factor: float | Floats = (
+            self._own_array("factor", factor)
+            if is_many(factor) or is_tracked(factor) or isinstance(factor, np.ndarray)
+            else _in_float32("a factor", factor)
+        )
 
     def _shown_operands(self) -> list[str]:
-        return [repr(self.factor)]
+        return [brief(self.factor)] if hasattr(self, "factor") else []
 
     def _operand(self) -> Json:
-        return {"factor": self.factor}
+        return {"factor": array_to_json(np.asarray(x)) if np.ndim(x := self.factor) else float(x)}
+
+    def _uses(self) -> dict[str, Use]:
+        return {"factor": "mask"}
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
-        return chosen * np.float32(self.factor)
+        factor: Floats = self._over_a_row(np.asarray(self.factor, np.float32), row_shape)
+        return chosen * factor
+
+    def _slopes(
+        self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
+    ) -> dict[str, Doubles]:
+        terms = gradient * np.where(gradient == 0, 0, old)  # A banned key's score is infinite.
+        return {"factor": self._mask_slope(np.shape(self.factor), terms, row_shape)}
 
 
 class Noise(UniformEdit):

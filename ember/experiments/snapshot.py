@@ -46,7 +46,9 @@ def _steps_of(experiment: Experiment | Part, is_saved: bool) -> Iterator[Edit | 
         yield _code("a part of a job", None)
     elif type(experiment) is Edits:
         for edit in experiment.edits:
-            yield _copied(edit) if is_built_in(edit) else _code(type(edit).__name__, None)
+            yield (
+                _copied(edit._current()) if is_built_in(edit) else _code(type(edit).__name__, None)
+            )
     elif type(experiment) is ZeroLayerOutput:
         yield {"kind": experiment.name, **experiment.parameters()}
     else:

@@ -1,24 +1,14 @@
 """The base of the edits that compute the chosen values anew, in one way for every prompt."""
 
 from abc import abstractmethod
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.experiments.edits import Edit
 from ember.experiments.protocol import Event
+from ember.experiments.where import Matched
 from ember.plan.values import Floats
-
-
-class Matched(NamedTuple):
-    """The rows of an event that an edit applies to."""
-
-    event: Event
-    rows: NDArray[np.intp]
-    positions: NDArray[np.int32]
-    #: The same positions as the edit lists them, which may be from the prompt's end.
-    as_listed: NDArray[np.int32]
 
 
 class UniformEdit(Edit):
@@ -31,9 +21,6 @@ class UniformEdit(Edit):
             with np.errstate(over="ignore", invalid="ignore"):
                 values[index] = self._changed(values[index], at, values.shape[1:])
         return rows
-
-    def _matched(self, event: Event, rows: NDArray[np.intp]) -> Matched:
-        return Matched(event, rows, event.positions[rows], self._as_listed(event)[rows])
 
     @abstractmethod
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:

@@ -88,6 +88,16 @@ def contents_of(state: Cache) -> Value:
     return Value((), state=state)
 
 
+class Kept(NamedTuple):
+    """A tape's memory, and for some rows where each one's record starts: see ops/kept.py."""
+
+    memory: Floats
+    starts: NDArray[np.int64]
+
+    def of(self, rows: slice | NDArray[np.bool_]) -> Kept:
+        return Kept(self.memory, self.starts[rows])
+
+
 class Rows(NamedTuple):
     """The rows of one forward pass, already checked. Each sequence's rows are consecutive."""
 
@@ -99,3 +109,5 @@ class Rows(NamedTuple):
     chosen: NDArray[np.bool_]
     #: The sequences that a later pass may continue. Only their recurrent states are stored.
     continued: frozenset[int] = frozenset()
+    #: For a plan that writes or reads a tape.
+    kept: Kept | None = None

@@ -92,7 +92,8 @@ def stored(value: Any) -> Any:
     """A value with dicts for its dataclasses, and pairs for its ranges. Arrays are not copied."""
     if isinstance(value, range):
         return [value.start, value.stop]
-    if isinstance(value, list) and value and isinstance(value[0], range):
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, range) or dataclasses.is_dataclass(first):
         return list(map(stored, value))
     if not dataclasses.is_dataclass(value):
         return value

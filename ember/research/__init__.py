@@ -9,12 +9,14 @@ from ember.research.circuits.circuit import Circuit
 from ember.research.circuits.validation import Validation
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
+from ember.research.fitting.result import Diverged, Fit
 from ember.research.jobs.ablation_sweep import AblationSweep, ablation_sweep
 from ember.research.jobs.attention_patterns import Patterns, attention_patterns
 from ember.research.jobs.attribution_patching import attribution_patching
 from ember.research.jobs.composition_scores import CompositionScores, composition_scores
 from ember.research.jobs.direct_attribution import Attribution, direct_attribution
 from ember.research.jobs.find_circuit import find_circuit
+from ember.research.jobs.fit import fit
 from ember.research.jobs.head_scores import HeadScores, head_scores
 from ember.research.jobs.logit_lens import Lens, logit_lens
 from ember.research.jobs.means import mean_ablation, mean_activations, resample_ablation
@@ -40,6 +42,7 @@ from ember.research.metrics import (
     mean_logit,
     probability_difference,
 )
+from ember.research.site_metrics import activation, projection
 
 if TYPE_CHECKING:  # These import the jobs, and so are imported on first use.
     from ember.audit.agreement import ResultComparison, compare_results
@@ -65,8 +68,10 @@ __all__ = [
     "Comparison",
     "CompositionScores",
     "ControlVector",
+    "Diverged",
     "Extraction",
     "FeatureSurvey",
+    "Fit",
     "HeadScores",
     "Lens",
     "Metric",
@@ -82,6 +87,7 @@ __all__ = [
     "TokenValues",
     "Validation",
     "ablation_sweep",
+    "activation",
     "attention_patterns",
     "attribution_patching",
     "compare",
@@ -90,6 +96,7 @@ __all__ = [
     "direct_attribution",
     "extract",
     "find_circuit",
+    "fit",
     "head_scores",
     "integrated_gradients",
     "kl_divergence",
@@ -105,6 +112,7 @@ __all__ = [
     "path_patch",
     "probability_difference",
     "probe",
+    "projection",
     "replay",
     "resample_ablation",
     "result_schema",

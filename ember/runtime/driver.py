@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember.backends.protocol import Pass, Session
 from ember.backends.schedule import OUTPUT, Extent, Look, Request, Wave
@@ -108,14 +109,22 @@ def _stop(
         current.write(look, values)
 
 
-def _hide_unseen_keys(plan: Plan, site: Site, positions: Indices, values: Floats) -> None:
-    """Undo edits of keys that a row cannot see. How many a pass has depends on its other rows."""
+def unseen_keys(plan: Plan, site: Site, positions: Indices, n_keys: int) -> NDArray[np.bool_]:
+    """For scores or a pattern, [rows, 1, keys]: the keys that each row cannot see."""
     [computed] = plan.at[site].inputs
     op = next(op for op in plan.ops if op.out is computed)
-    if not (isinstance(op, Attention) and op.causal):
+    back = positions[:, None, None] - np.arange(n_keys)
+    assert isinstance(op, Attention) and op.causal
+    return (back < 0) | (back >= (op.window or 2**31))
+
+
+def _hide_unseen_keys(plan: Plan, site: Site, positions: Indices, values: Floats) -> None:
+    """Undo edits of keys that a row cannot see. How many a pass has depends on its other rows."""
+    if site.encoder:
         return
-    back = positions[:, None, None] - np.arange(values.shape[-1])
-    np.copyto(values, UNSEEN[site.stage], where=(back < 0) | (back >= (op.window or 2**31)))
+    np.copyto(
+        values, UNSEEN[site.stage], where=unseen_keys(plan, site, positions, values.shape[-1])
+    )
     if site.stage != "scores" or not (is_blind := values.max(-1) == -np.inf).any():
         return
     if not any(isinstance(op, Attention) and op.sinks is not None for op in plan.ops):

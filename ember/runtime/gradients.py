@@ -1,23 +1,25 @@
 """Runs prompts forwards and backwards in one pass."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from contextlib import ExitStack
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ember.backends.capacity import claim_memory, how_many
-from ember.backends.protocol import PASS_ROWS, Backend
+from ember.backends.protocol import PASS_ROWS, Backend, Session
 from ember.backends.schedule import Extent, Look
 from ember.errors import EmberError
-from ember.experiments.edits import Old
 from ember.experiments.lineup import Lineup
+from ember.experiments.where import Old
 from ember.plan.ops.op import Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.gradient import SEED, gradient_at, undoing, with_gradients
+from ember.plan.transforms.gradient import SEED, Backward, gradient_at, undoing, with_gradients
 from ember.plan.transforms.later_rows import only_later_rows
-from ember.plan.transforms.outputs import only_logits
+from ember.plan.transforms.outputs import ending_at, only_logits
 from ember.plan.transforms.recompute import recomputing
+from ember.plan.transforms.resume import resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, expand_sites
 from ember.runtime.driver import Listener
@@ -27,44 +29,95 @@ from ember.runtime.spans import Span
 
 _SEED_COPIES = 2  # Arrays as large as the logits: the driver's copy, and the metric's slope.
 
-#: Takes a prompt's number and its logits, and overwrites those with the metric's gradient.
-Seeder = Callable[[int, Floats], None]
 #: A prompt's gradients, and its captures.
 Found = tuple[dict[Site, Floats], dict[Site, Floats]]
 
 
-class _Backward(Listener):
-    """Starts the backward pass, and carries it through the edits."""
+class Seeder(Protocol):
+    """Takes a prompt's number and its logits, and overwrites those with the metric's gradient."""
 
-    def __init__(
-        self, seed: Seeder, lineup: Lineup, edited: Iterable[Site], columns: list[int] | None
-    ) -> None:
-        self._seed, self._lineup, self._columns = seed, lineup, columns
-        self._edited = {undoing(site): site for site in edited}
-        self.stops = frozenset([SEED, *self._edited])
-        self._nonlinear = set(filter(lineup.is_nonlinear_at, self._edited.values()))
-        #: For this pass, the values that those sites had before their edits, in all rows.
-        self._old: dict[Site, Floats] = {}
+    #: The site whose flat rows it reads in place of the logits.
+    site: Site | None
+    #: The only columns that it is given.
+    ids: tuple[int, ...] | None
 
-    def after_edit(self, rows: PassRows, look: Look, before: Floats, after: Floats) -> None:
-        if look.site in self._nonlinear:
-            old = self._old[look.site] = np.zeros((len(rows.tokens), *before.shape[1:]), np.float32)
-            old[slice(None) if look.extent is Extent.ALL else rows.rows.chosen] = before
+    def __call__(self, number: int, logits: Floats) -> None: ...
+
+
+class Step(NamedTuple):
+    """One of many passes over the same prompts, in which edits learn their arrays."""
+
+    session: Session
+    #: The sites of those edits.
+    learned: frozenset[Site]
+    #: The site from which the passes resume. The spans are given its values.
+    start: Site | None
+    #: Whether the spans are also given the keys and values of the rows before their chosen ones.
+    skips_rows: bool
+
+
+def require_language_sites(sites: Iterable[Site]) -> None:
+    if inside := [site for site in sites if site.encoder]:
+        raise EmberError(f"gradients stop at the language model, and so do not reach {inside[0]}")
+
+
+def ending_with(plan: Plan, output: Site | None, heard: Container[Site]) -> Plan:
+    """The plan whose output is that site, if any, without the layers where nobody then listens."""
+    if output is None:
+        return plan
+    last = next(site for site in reversed(plan.sites) if site == output or site in heard)
+    return plan.derive(ending_at, output, last)
+
+
+class Undoing(Listener):
+    """Carries a gradient back through the edits that a backward `plan` meets."""
+
+    def __init__(self, plan: Plan, lineup: Lineup) -> None:
+        met = [site for site in sorted(lineup.edited_sites) if undoing(site) in plan.at]
+        lineup.require_known_edits(met)
+        self._lineup, self._edited = lineup, {undoing(site): site for site in met}
+        self.stops = frozenset(self._edited)
+        #: The sites whose edits need the values that they were given.
+        self.needing_old = set(filter(lineup.is_nonlinear_at, met))
+
+    def _old(self, rows: PassRows, site: Site) -> Old:
+        """A site's values before its edits, in all the rows of the pass."""
+        raise NotImplementedError
 
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
-        if look.site == SEED:
-            for branch, own in rows.by_branch(len(values)):
-                read = values[own] if self._columns is None else values[own, self._columns]
-                self._seed(branch.spans[0].number, read)
-                if self._columns is not None:
-                    values[own] = 0
-                    values[own, self._columns] = read
-        elif look.site in self._edited:
-            site, all_rows, old = self._edited[look.site], look.extent is Extent.ALL, None
-            if site in self._nonlinear:
-                old = Old(self._old.pop(site)).of(slice(None) if all_rows else rows.rows.chosen)
+        if site := self._edited.get(look.site):
+            all_rows, old = look.extent is Extent.ALL, None
+            if site in self.needing_old:
+                old = self._old(rows, site).of(slice(None) if all_rows else rows.rows.chosen)
             self._lineup.pull_back(rows.event(site, all_rows), values, old)
         return look.site in self.stops
+
+
+class _Backward(Undoing):
+    """Also starts the backward pass, in the middle of a plan that goes both ways."""
+
+    def __init__(self, plan: Plan, lineup: Lineup, seed: Seeder, columns: list[int] | None) -> None:
+        super().__init__(plan, lineup)
+        self._seed, self._columns, self._before = seed, columns, dict[Site, Floats]()
+        self.stops |= {SEED}
+
+    def after_edit(self, rows: PassRows, look: Look, before: Floats, after: Floats) -> None:
+        if look.site in self.needing_old:
+            old = np.zeros((len(rows.tokens), *before.shape[1:]), np.float32)
+            old[slice(None) if look.extent is Extent.ALL else rows.rows.chosen] = before
+            self._before[look.site] = old
+
+    def _old(self, rows: PassRows, site: Site) -> Old:
+        return Old(self._before.pop(site))
+
+    def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
+        for branch, own in rows.by_branch(len(values)) if look.site == SEED else ():
+            read = values[own] if self._columns is None else values[own, self._columns]
+            self._seed(branch.spans[0].number, read)
+            if self._columns is not None:
+                values[own] = 0
+                values[own, self._columns] = read
+        return super().on_stop(rows, look, values)
 
 
 def run_gradients(
@@ -75,43 +128,44 @@ def run_gradients(
     rule: Rule,
     lineup: Lineup,
     capture: Iterable[str],
-    logit_ids: tuple[int, ...] | None,
+    step: Step | None = None,
 ) -> list[Found]:
     """Each span's gradients at `sites`, and its captures.
 
-    With `logit_ids`, `seed` gets only those tokens' logits. If the spans are `given` the keys and
-    values of their earlier rows, only their chosen rows are computed.
+    If the spans are `given` the keys and values of their earlier rows, only their chosen rows are
+    computed.
     """
     backend = backend.on_host()
-    plan, session, captured = backend.plan, backend.session(), expand_sites(backend.plan, capture)
-    if inside := [site for site in sites if site.encoder]:
-        raise EmberError(f"gradients stop at the language model, and so do not reach {inside[0]}")
-    heard, is_resumed = {*sites, *captured, *lineup.sites}, any(span.given for span in spans)
-    for site in plan.sites if is_resumed else ():
-        if plan.at[site].out.by_key and site in heard:
+    step = step or Step(backend.session(), frozenset(), None, any(span.given for span in spans))
+    plan, session, captured = backend.plan, step.session, expand_sites(backend.plan, capture)
+    require_language_sites(sites)
+    heard = {*sites, *captured, *lineup.sites, *step.learned}
+    for site in heard.intersection(plan.at) if step.skips_rows else ():
+        if plan.at[site].out.by_key:
             raise EmberError(f"after= does not go with the site {site}")
-    edited = lineup.edited_sites.intersection(plan.sites)
     longest = max(span.end for span in spans)
     chosen = max(sum(span.chosen) / span.end for span in spans)
     with ExitStack() as borrowed:
-        columns = None if logit_ids is None else list(logit_ids)
-        if logit_ids is not None and "after_logits" not in heard:
-            plan = borrowed.enter_context(only_logits(plan, logit_ids))
-            columns = list(range(len(logit_ids)))
-        plan = plan.derive(with_gradients, frozenset(sites), edited, rule)
-        on_the_way = [site for site in plan.sites if undoing(site) in plan.at]
-        lineup.require_known_edits(on_the_way)
+        columns = None if seed.ids is None else list(seed.ids)
+        plan = ending_with(plan, seed.site, heard)
+        if seed.site is None and seed.ids is not None and "after_logits" not in heard:
+            plan = borrowed.enter_context(only_logits(plan, seed.ids))
+            columns = list(range(len(seed.ids)))
+        plan = plan if step.start is None else plan.derive(resume_at, step.start)
+        edited = lineup.edited_sites.intersection(plan.at)
+        backward = Backward(frozenset(sites), edited, rule, learned=step.learned)
+        plan = plan.derive(with_gradients, backward)
+        reached = [site for site in sites if gradient_at(site) in plan.at]
+        listener = _Backward(plan, lineup, seed, columns)
 
         def prepared(plan: Plan) -> tuple[Call, Captures, int]:
             """The call, its captures of gradients, and its working memory for each row."""
-            plan = plan.derive(only_later_rows) if is_resumed else plan
+            plan = plan.derive(only_later_rows) if step.skips_rows else plan
             call = Call(plan, lineup, captured, whole_prompts=True)
-            gradients = Captures(plan, list(map(gradient_at, sites)))
-            call.listeners += [_Backward(seed, lineup, on_the_way, columns), gradients]
+            gradients = Captures(plan, list(map(gradient_at, reached)))
+            call.listeners += [listener, gradients]
             n_bytes = session.row_bytes(plan, call.request(spans, False), longest, chosen)
-            n_bytes += sum(
-                4 * plan.at[x].out.width for x in on_the_way if lineup.is_nonlinear_at(x)
-            )
+            n_bytes += sum(4 * plan.at[x].out.width for x in listener.needing_old)
             return call, gradients, n_bytes + int(_SEED_COPIES * 4 * plan.output.width * chosen)
 
         call, gradients, row_bytes = prepared(plan)
@@ -125,13 +179,18 @@ def run_gradients(
             f"the gradients, captures and working memory of {n_rows} token(s)",
         )
         call.step(session, spans, "prefill", keep_state=False, consume=_ignore, most_rows=most_rows)
-    return [
-        (
-            dict(zip(sites, gradients.take(span.number, span.end).values(), strict=True)),
-            call.captures.take(span.number, span.end),
-        )
-        for span in spans
-    ]
+
+    def of_span(span: Span) -> dict[Site, Floats]:
+        found = dict(zip(reached, gradients.take(span.number, span.end).values(), strict=True))
+        return {x: found[x] if x in found else _zeros(call.plan, x, span) for x in sites}
+
+    return [(of_span(span), call.captures.take(span.number, span.end)) for span in spans]
+
+
+def _zeros(plan: Plan, site: Site, span: Span) -> Floats:
+    """The gradient at a site that the metric does not depend on."""
+    n_rows = sum(span.chosen) if plan.at[site].chosen_only else span.end
+    return np.zeros((n_rows, *plan.at[site].out.shape(span.end)), np.float32)
 
 
 def _ignore(span: Span, logits: Floats) -> None:

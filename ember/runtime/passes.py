@@ -11,7 +11,7 @@ from ember.copies import joined
 from ember.experiments.protocol import Event, Phase
 from ember.levels import Team
 from ember.plan.sites import Site
-from ember.plan.values import Floats, Indices, Rows
+from ember.plan.values import Floats, Indices, Kept, Rows
 from ember.runtime.spans import Branch, Span
 
 _ENOUGH_ROWS = 64  # From this size on, a pass costs little more for each row than a full one.
@@ -46,7 +46,9 @@ class PassRows:
             if branch.children or (keep_state and not span.is_last):
                 continued.append(span.sequence)
         table = np.array([self.tokens, positions, sequences], np.int32)
-        self.rows = Rows(table[0], table[1], table[2], np.array(chosen), frozenset(continued))
+        self.rows = Rows(
+            table[0], table[1], table[2], np.array(chosen), frozenset(continued), _kept(branches)
+        )
 
     def _for_each_row(self, by_branch: list[int]) -> Indices:
         lengths = [branch.end - branch.start for branch in self.branches]
@@ -87,6 +89,14 @@ class PassRows:
         """The values that the spans supply for a site, for the rows of this pass."""
         parts = [each.spans[0].given_rows(site, each.start, each.end) for each in self.branches]
         return parts[0] if len(parts) == 1 else joined(parts, self.team)
+
+
+def _kept(branches: list[Branch]) -> Kept | None:
+    """The spans of one pass have their records on one tape."""
+    if (first := branches[0].spans[0].kept) is None:
+        return None
+    starts = [kept.starts[x.start : x.end] for x in branches if (kept := x.spans[0].kept)]
+    return Kept(first.memory, np.concatenate(starts))
 
 
 def pack(

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ember.plan.sites import Site
-from ember.plan.values import Floats
+from ember.plan.values import Floats, Kept
 from ember.row_tokens import RowToken
 
 Logits = Literal["last", "all", "none"]
@@ -36,6 +36,8 @@ class Span:
     given: Mapping[Site, Floats] = field(default_factory=dict)
     #: Whether no tokens will follow, so that the recurrent states at its end need not be stored.
     is_last: bool = field(default=False, kw_only=True)
+    #: For a plan that writes or reads a tape: the records of every position from 0 on.
+    kept: Kept | None = field(default=None, kw_only=True)
 
     @property
     def end(self) -> int:

@@ -14,15 +14,17 @@ from ember.plan.ops.attention import Scores, Softmax, Store
 from ember.plan.ops.attention_gradients import (
     CapGradient,
     KeyDots,
+    KeyedSum,
     OverKeys,
     OverQueries,
     SoftmaxGradient,
 )
 from ember.plan.ops.elementwise import EXACT_GELU, GELU, SILU, SOFTCAP, Elementwise
+from ember.plan.ops.kept import Keep, Recall, Slot
 from ember.plan.ops.linear import Linear, Transposed
 from ember.plan.ops.norm import Norm, NormGradient
 from ember.plan.ops.spread import Spread
-from ember.plan.values import KEYS, Axis, Cache, Value, contents_of, flat, like
+from ember.plan.values import KEYS, Axis, Cache, Kept, Value, contents_of, flat, like
 
 pytestmark = pytest.mark.cpu_only
 
@@ -159,3 +161,22 @@ def test_attentions_gradients(seed):
 def test_spreading_keeps_the_chosen_rows():
     source = feed(x := np.arange(12, dtype=np.float32).reshape(3, 4))
     assert_same_bits(run([source, Spread((source.out,), flat(4))], range(3)), x)
+
+
+@pytest.mark.parametrize("width", [1, 37])
+def test_a_tape_gives_back_what_was_kept_and_sums_it(width):
+    """The scores have -inf for unseen keys. Those are not kept, and come back as 0."""
+    n, rng = 7, np.random.default_rng(width)
+    q, cache = feed(rng.standard_normal((n, 2 * width))), Cache(2, width)
+    store = Store((q.out, q.out, contents_of(cache)), contents_of(cache))
+    scores = Scores((q.out, store.out), Value((Axis("head", 2), KEYS)), 0)
+    slots = {q.out: Slot(0, 0), scores.out: Slot(2 * width, 0)}
+    ends = np.cumsum([0, *(2 * width + 2 * (np.arange(n) + 1))])
+    kept = Kept(against_a_guard_page(np.zeros(ends[-1], "f4")), ends[:-1])
+    keeps = [Keep((x,), flat(0), slot, False) for x, slot in slots.items()]
+    expected = run([q, store, scores, *keeps, Spread((q.out,), like(q.out))], range(n), kept=kept)
+    recalled = [Recall((), like(x), slot) for x, slot in slots.items()]
+    assert_same_bits(run(recalled[:1], range(n), kept=kept), expected)
+    doubled = KeyedSum((recalled[1].out,) * 2, like(scores.out))
+    seen = np.nan_to_num(run([q, store, scores], range(n)), neginf=0)
+    assert_same_bits(run([recalled[1], doubled], range(n), kept=kept), 2 * seen)

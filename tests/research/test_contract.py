@@ -79,6 +79,8 @@ def test_the_contract(case, job_model, batches, tmp_path):
     n_items, path = len(batches), tmp_path / "job.checkpoint"
     if case in ("circuit-held-out", "validation"):  # These are two jobs, which cannot share a file.
         return
+    if case == "fit":  # Its checkpoint keeps whole steps, as test_fit.py shows.
+        return
     batches.limit = n_items // 2
     with pytest.raises(KeyboardInterrupt):
         call(memory=1, checkpoint=path)

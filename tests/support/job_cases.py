@@ -7,6 +7,7 @@ from result_cases import BACKGROUND, CASES, CLEAN, CORRUPT, METRIC, OTHERS, stee
 from stream_norms import stream_norms
 
 from ember import research
+from ember.experiments import Add, Interchange, LowRank, Scale
 
 
 def validation(model, **options):
@@ -15,7 +16,18 @@ def validation(model, **options):
     return circuit.validate(OTHERS, OTHERS[::-1], metric=metric, sizes=[40], random=2, **options)
 
 
+def fitting(model, **options):
+    width, sources = model.info.hidden_size, model.run_batch(CORRUPT + OTHERS[::-1], "0:mid_layer")
+    rows = np.random.RandomState(0).random_sample((4, width)) - 0.5
+    edits = [Interchange("0:mid_layer", rows[:2], sources, positions=-1), Scale("0:neurons", 1.0)]
+    edits += [Add("0:after_layer", np.zeros(width)), LowRank("-1:mlp_input", rows[2:])]
+    settings = {"held_out": 1, "batch_size": 2, "sparsity": 0.1, "experiment": BACKGROUND}
+    metric = research.log_probability([[4, 5], [6], [7], [8]])
+    return research.fit(model, CLEAN + OTHERS, edits, metric, 6, 1, **settings, **options)
+
+
 JOB_CASES = CASES | {
+    "fit": fitting,
     "steering": lambda m, **o: steering(m, seed=1, **o),
     "vector": lambda m, **o: research.steering_vector(m, CLEAN, CORRUPT, [0, 1], **o),
     "means": lambda m, **o: research.mean_activations(m, CLEAN + OTHERS, ["*:heads"], **o),

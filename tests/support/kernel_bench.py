@@ -89,11 +89,11 @@ def tiles_of(level, intel, zen5):
 @mock.patch.object(memory, "aligned_bytes", guarded_bytes)
 @mock.patch.object(memory, "side_by_side", lambda sizes: list(map(guarded_bytes, sizes)))
 @mock.patch.object(memory.PageLayout, "new", lambda self, **_: guarded_bytes(self.n_bytes))
-def run(plan_ops, tokens, positions=None, precision="high"):
+def run(plan_ops, tokens, positions=None, precision="high", kept=None):
     """The last op's result, after checking that every level, thread count and layout agrees."""
     tokens = np.array(tokens, np.int32)
     positions = tokens if positions is None else np.array(positions, np.int32)
-    rows = Rows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool))
+    rows = Rows(tokens, positions, np.zeros_like(tokens), np.ones(len(tokens), bool), kept=kept)
     plan = Plan(None, tuple(plan_ops), plan_ops[-1].out)
     outputs = []
     for level in LEVELS:

@@ -89,7 +89,8 @@ class Program:
         self.native, self.n_ops = kernels.program(steps), len(plan.ops)
         longest_row = max((step["row_bytes"] for wave in steps for step in wave), default=0)
         self.matmul_scratch = kernels.matmul_scratch(int(longest_row))
-        self.has_state, self.is_recurrent = bool(plan.caches), bool(plan.recurrences)
+        self.has_state = bool(plan.caches)
+        self.is_recurrent = any(op.carries or op.walks for op in plan.ops)
         self.masks = settings.placement.masks(settings.threads)
         self.team = settings.team()
         #: The experts' weights, which decide how many rows the values with slots have.
@@ -142,6 +143,7 @@ class _RunArguments(NamedTuple):
     fixed_rows: bool = False
     hears_signals: bool = False
     n_slots: int = 0
+    kept: int = 0
 
 
 def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
@@ -191,8 +193,10 @@ class NativePass:
         self.written = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
         written = self.written.items() if program.has_state else ()
         tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
-        pages = np.array([tables.get(s, 0) for s in rows.sequences[order].tolist()], np.uintp)
+        # A backward kernel tells sequences apart by this address, even where there is no cache.
+        pages = np.array([tables.get(s, s) for s in rows.sequences[order].tolist()], np.uintp)
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
+        self._kept = rows.kept and address(rows.kept.memory) + 4 * rows.kept.starts[order]
         self._walks: Walks | None = None
         if program.is_recurrent:
             self._walks = Walks(*recurrent, self.written, rows.continued, order)
@@ -228,6 +232,7 @@ class NativePass:
             fixed_rows=settings.placement.fixed_rows,
             hears_signals=threading.current_thread() is threading.main_thread(),
             n_slots=n_slots,
+            kept=address(self._kept),
         )
 
     def run(self, first: int, last: int) -> None:

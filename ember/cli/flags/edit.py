@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ _OPERANDS = {
     "project-out": _FILE,
     "cap": f"{_FILE} CEILING",
     "knockout": None,
+    "fitted": "FILE.json",
 }
 _WITH_A_NUMBER = {"scale": Scale, "noise": Noise}
 _NUMBER = re.compile(r"-inf|[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -62,7 +64,16 @@ class EditFlag(NamedTuple):
         """`form` is how the command reads its own prompts."""
         if self.kind == "mean":
             return self._means(model, form)
-        return [self._edit()]
+        return self._fitted(model) if self.kind == "fitted" else [self._edit()]
+
+    def _fitted(self, model: ember.Model) -> list[Edit]:
+        from ember import research
+
+        if not isinstance(found := research.load_result(self.operand), research.Fit):
+            raise EmberError(f"{self.operand} is a {found.origin.job}, and not a file of ember fit")
+        if (was := found.origin.model.info).architecture != model.info.architecture:
+            raise EmberError(f"{self.operand} was fitted on {was.name}, of another architecture")
+        return found.edits
 
     def _edit(self) -> Edit:
         operands: list[object] = []
@@ -95,11 +106,12 @@ def _number(text: str) -> float:
     return finite_number("it", float(text))
 
 
-_WHERE = {"heads": number_list, "neurons": number_list, "positions": position_list, "phase": str}
+WHERE = {"heads": number_list, "neurons": number_list, "positions": position_list, "phase": str}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "noise": _WHERE | {"seed": _seed},
-    "add": _WHERE | {"relative": _number},
-    "project-out": _WHERE | {"fraction": _number},
+    "fitted": {},
+    "noise": WHERE | {"seed": _seed},
+    "add": WHERE | {"relative": _number},
+    "project-out": WHERE | {"fraction": _number},
     "knockout": {
         "queries": position_list,
         "keys": position_list,
@@ -109,11 +121,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def parse_edit(text: str) -> EditFlag:
-    """Checks all that can be checked without a model or a file."""
+def parse_words(
+    text: str, parsers_of: Callable[[str], dict[str, Any]]
+) -> tuple[str, list[str], dict[str, Any]]:
+    """The first word, the other plain ones, and the options, which depend on that first word."""
     kind, *words = shlex.split(text) or [""]
-    one_of("an edit's first word", kind := kind.lower().replace("_", "-"), tuple(_OPERANDS))
-    parsers: dict[str, Any] = _OPTIONS.get(kind, _WHERE)
+    parsers = parsers_of(kind := kind.lower().replace("_", "-"))
     readings = _READINGS.get(kind, {})
     plain, options = [], dict[str, Any]()
     for word in words:
@@ -132,6 +145,21 @@ def parse_edit(text: str) -> EditFlag:
         elif options.get(key, parsed) != parsed:
             raise ValueError(f"{key}= is given twice, and can have only one value")
         options[key] = parsed
+    return kind, plain, options
+
+
+def _parsers_of(kind: str) -> dict[str, Any]:
+    one_of("an edit's first word", kind, tuple(_OPERANDS))
+    return _OPTIONS.get(kind, WHERE)
+
+
+def parse_edit(text: str) -> EditFlag:
+    """Checks all that can be checked without a model or a file."""
+    kind, plain, options = parse_words(text, _parsers_of)
+    if kind == "fitted":
+        if len(plain) != 1:
+            raise ValueError("expected 'fitted FILE.json', a file from ember fit --save")
+        return EditFlag(kind, "", plain[0], options)
     if len(plain) != 1 + len((operand := _OPERANDS[kind] or "").split()):
         usage = f"{kind} {'LAYERS' if kind == 'knockout' else 'SITE'} {operand}".strip()
         raise ValueError(f"expected {usage!r}, and options with no spaces, such as heads=6,9")
@@ -142,5 +170,5 @@ def parse_edit(text: str) -> EditFlag:
     elif kind in _WITH_A_NUMBER:
         _WITH_A_NUMBER[kind](plain[0], float(plain[1]), **options)
     else:
-        Zero(plain[0], **{key: value for key, value in options.items() if key in _WHERE})
+        Zero(plain[0], **{key: value for key, value in options.items() if key in WHERE})
     return EditFlag(kind, plain[0], plain[1] if operand else "", options)

@@ -49,7 +49,8 @@ def add_group(parser: Parser, *, statistics: bool = False) -> None:
         "such as 'zero 9:heads heads=6,9 positions=-1'. Also 'scale SITE X', 'noise SITE SCALE "
         "seed=N', 'mean SITE PROMPTS_FILE', and add, replace or project-out with SITE FILE.npy. "
         "add and replace also take a number. 'cap SITE FILE.npy CEILING', and 'knockout 6-8 "
-        "queries=-1 keys=1:4'. Positions may be a slice, or a role such as assistant"
+        "queries=-1 keys=1:4'. 'fitted FILE.json' has what ember fit saved. Positions may "
+        "be a slice, or a role such as assistant"
     )
     add(_EDIT, _parse_edit, "EDIT", about)
     about = "zero the attention, mlp or layer output of a layer, counted from 0"

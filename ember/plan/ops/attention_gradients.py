@@ -114,3 +114,13 @@ class OverQueries(_OverSequence):
             out[seen] += np.einsum("hk,hd->khd", own[:, rows.positions[seen]], vectors[row])
         by_kv_head: Doubles = out.reshape(len(out), self.cache.n_kv_heads, -1, size).sum(axis=2)
         return self.scale * by_kv_head.reshape(len(out), -1)
+
+
+class KeyedSum(Op):
+    """The sum of two values with an axis of keys, such as a pattern's gradient and its seed."""
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return inputs[0] + inputs[1]
+
+    def kernel(self) -> Kernel:
+        return Kernel("keyed_sum")

@@ -40,7 +40,7 @@ class Norm(Op):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        op = NormGradient((x, gradient), like(x), self, recorder.rule == "relp")
+        op = NormGradient((x, gradient), like(x), self, recorder.holds_norms)
         return [(x, recorder.record(op))]
 
     def is_linear(self) -> bool:

@@ -72,6 +72,8 @@ class Recorder(Protocol):
     """What an op's `backward` rule records its ops on."""
 
     rule: Rule
+    #: Whether a norm's scale is a constant, as it is under relp.
+    holds_norms: bool
     #: The values whose gradients the caller sees.
     shown: set[Value]
 
@@ -105,6 +107,8 @@ class Op:
     access: ClassVar[Literal["row", "tile"]] = "row"
     #: The rows of its inputs that it reads: those that it makes, all, or the chosen ones.
     reads: ClassVar[Literal["own", "all", "chosen"]] = "own"
+    #: Whether the kernel goes along each sequence, as that of an op that `carries` a state does.
+    walks: ClassVar[bool] = False
     #: Whether the kernel may write its result over its first input.
     in_place: ClassVar[bool] = False
     #: Whether the op is linear only while a scale that depends on its input is held fixed.

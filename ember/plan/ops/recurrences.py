@@ -61,6 +61,7 @@ class ConvolveGradient(Op):
 
     access = "tile"
     reads = "all"
+    walks = True
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         out = np.zeros_like(inputs[0])
@@ -146,6 +147,7 @@ class DeltaRuleGradient(Op):
 
     access = "tile"
     reads = "all"
+    walks = True
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         (x, gradient), rule = inputs, self.forward

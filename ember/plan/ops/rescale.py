@@ -90,7 +90,7 @@ class OverSpread(_BySpread):
         return np.where(divisor == 0, 0, x / divisor)
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
-        [x], frozen = self.inputs, recorder.rule == "relp"
+        [x], frozen = self.inputs, recorder.holds_norms
         op = OverSpreadGradient((gradient, x), like(x), self.count, self.eps, frozen)
         return [(x, recorder.record(op))]
 
@@ -108,7 +108,7 @@ class TimesSpread(_BySpread):
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         x, y = self.inputs
         shares = [(x, recorder.record(TimesSpread((gradient, y), like(x), self.count)))]
-        if recorder.rule != "relp":
+        if not recorder.holds_norms:
             terms = recorder.record(Elementwise((gradient, x), like(x), MULTIPLY))
             shares.append((y, recorder.record(SpreadGradient((terms, y), like(y), self.count))))
         return shares

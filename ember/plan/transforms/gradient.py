@@ -1,18 +1,40 @@
 """Plans that also run backwards. Each op's own `backward` rule says how."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from ember.plan.ops.attention_gradients import KeyedSum
 from ember.plan.ops.elementwise import ADD, Elementwise
 from ember.plan.ops.op import Op, Rule
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.ops.spread import Spread
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
+from ember.plan.transforms.holds import Hold, held_parts
 from ember.plan.values import Value, like
 
 #: Shows the plan's output. The caller must write the metric's gradient in its place.
 SEED = Site("seed")
+
+
+class Backward(NamedTuple):
+    """What a backward pass is for."""
+
+    #: The sites whose gradients are shown.
+    at: frozenset[Site]
+    edited: frozenset[Site]
+    rule: Rule = "exact"
+    hold: frozenset[Hold] = frozenset()
+    #: The sites whose gradients are given. Without any, the pass starts from SEED.
+    seeded: frozenset[Site] = frozenset()
+    #: Edited sites that the gradient must reach, even if it is shown at no earlier one.
+    learned: frozenset[Site] = frozenset()
+
+
+def seed_at(site: Site) -> Site:
+    """The given site with a seed for `site`. Only its chosen rows count, unless it has keys."""
+    return Site(f"{site} seed")
 
 
 def gradient_at(site: Site) -> Site:
@@ -28,8 +50,8 @@ def undoing(site: Site) -> Site:
 class _BackwardOps:
     """Records the backward ops, and sums each value's gradient."""
 
-    def __init__(self, plan: Plan, rule: Rule) -> None:
-        self.rule, self.ops = rule, list[Op]()
+    def __init__(self, plan: Plan, rule: Rule, holds_norms: bool = False) -> None:
+        self.rule, self.holds_norms, self.ops = rule, holds_norms or rule == "relp", list[Op]()
         self._maker = {op.out: op for op in plan.ops}
         self.shown: set[Value] = set()
         self.gradients: dict[Value, Value] = {}
@@ -61,13 +83,18 @@ class _BackwardOps:
             terms = earlier, gradient
             if not self.narrow.issuperset(terms):
                 terms = self.wide(earlier), self.wide(gradient)
-            gradient = self.record(Elementwise(terms, like(gradient), ADD))
+            out = like(gradient)
+            total = KeyedSum(terms, out) if out.by_key else Elementwise(terms, out, ADD)
+            gradient = self.record(total)
         self.gradients[x] = gradient
 
-    def backwards(self, plan: Plan, sources: set[Value]) -> Iterator[Op]:
+    def backwards(
+        self, plan: Plan, sources: set[Value], cuts: Container[tuple[Op, Value]] = ()
+    ) -> Iterator[Op]:
         """Go back through the ops that depend on `sources`, and record their `backward` rules.
 
-        Each op is yielded when its gradient is complete, just before its rule runs.
+        Each op is yielded when its gradient is complete, just before its rule runs. The caller may
+        then replace or remove that gradient. `cuts` are ops, each with an input that gets none.
         """
         reached = set(sources)
         for op in plan.ops:
@@ -76,33 +103,52 @@ class _BackwardOps:
         for op in reversed(plan.ops):
             if op.out in self.gradients:
                 yield op
-                if not reached.isdisjoint(op.inputs):
+                if op.out in self.gradients and not reached.isdisjoint(op.inputs):
                     for x, gradient in op.backward(self, self.gradients[op.out]):
-                        if x in reached:
+                        if x in reached and (op, x) not in cuts:
                             self.add(x, gradient)
 
 
-def with_gradients(plan: Plan, sites: frozenset[Site], edited: frozenset[Site], rule: Rule) -> Plan:
-    """Adds the sites SEED, `gradient_at` each of `sites`, and `undoing` each edit on the way."""
-    recorder = _BackwardOps(plan, rule)
-    recorder.shown.update(plan.at[site].out for site in sites | edited)
-    seed = recorder.record(AtSite((plan.output,), like(plan.output), SEED, chosen_only=True))
-    recorder.narrow.add(seed)
-    recorder.add(plan.output, seed)
-    earliest = next(site for site in plan.sites if site in sites)
-    for op in recorder.backwards(plan, {plan.at[site].out for site in sites}):
+def with_gradients(plan: Plan, backward: Backward) -> Plan:
+    """Adds the seeds' sites, `gradient_at` each site that they reach, and `undoing` for the edits.
+
+    A site that no seed reaches gets no `gradient_at`: its gradient is 0.
+    """
+    at, edited, rule, hold, seeded, learned = backward
+    recorder, held = _BackwardOps(plan, rule, "norms" in hold), held_parts(plan, hold, edited)
+    recorder.shown.update(plan.at[site].out for site in at | edited)
+    seeds: dict[Value, Op] = {
+        op.out: Given((), like(op.out), seed_at(site))
+        for site, op in plan.at.items()
+        if site in seeded
+    }
+    for x, op in (seeds or {plan.output: _seed_of(plan.output)}).items():
+        recorder.add(x, recorder.record(op))
+        if not x.by_key:
+            recorder.narrow.add(op.out)
+    wanted = at | learned
+    first = next(number for number, site in enumerate(plan.sites) if site in wanted)
+    undone = edited.intersection(plan.sites[first + 1 :]) | learned
+    for op in recorder.backwards(plan, {plan.at[site].out for site in wanted}, held.cuts):
         if not isinstance(op, AtSite):
             continue
-        gradient = recorder.gradients[op.out]
-        if op.site in sites:
+        gradient = recorder.gradients.pop(op.out)
+        if op.site in at:
             shown = gradient if op.chosen_only else recorder.wide(gradient)
             recorder.record(AtSite((shown,), like(op.out), gradient_at(op.site), op.chosen_only))
-        if op.site in edited and op.site != earliest:
-            undone = AtSite(
-                (gradient,), like(op.out), undoing(op.site), gradient in recorder.narrow
-            )
-            recorder.gradients[op.out] = recorder.record(undone)
+        if op.site in held.sites:
+            if op.out not in seeds:
+                continue
+            gradient = seeds[op.out].out
+        if op.site in undone:
+            stop = AtSite((gradient,), like(op.out), undoing(op.site), gradient in recorder.narrow)
+            gradient = recorder.record(stop)
+        recorder.gradients[op.out] = gradient
     return replace(plan, ops=(*plan.ops, *recorder.ops))
+
+
+def _seed_of(output: Value) -> Op:
+    return AtSite((output,), like(output), SEED, chosen_only=True)
 
 
 def transposed(plan: Plan, rule: Rule) -> Plan:

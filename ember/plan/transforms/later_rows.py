@@ -11,6 +11,13 @@ from ember.plan.plan import Plan
 from ember.plan.sites import EMBEDDING, Site
 from ember.plan.values import Value, like
 
+_CACHED = ("key", "value")
+
+
+def cached_sites(plan: Plan) -> list[Site]:
+    """The keys and values that the plan computes."""
+    return [site for site in plan.sites if site.stage in _CACHED]
+
 
 def earlier(site: Site) -> Site:
     """The given site that supplies a key or value site's earlier rows. Its chosen rows are 0."""
@@ -24,6 +31,7 @@ def only_later_rows(plan: Plan) -> Plan:
     no later row reads. So nobody may look at its scores or pattern. Other sites have the
     chosen rows.
     """
+    assert not plan.recurrences, "a recurrent layer's gradient reads its earlier rows too"
     site_of = {op.out: site for site, op in plan.at.items()}
     ops: list[Op] = []
     whole: dict[Value, Value] = {}
@@ -38,12 +46,12 @@ def only_later_rows(plan: Plan) -> Plan:
         return whole.get(x, x)
 
     for op in plan.ops:
-        if isinstance(op, Spread):
+        if isinstance(op, Spread) or (isinstance(op, Given) and op.site.stage in _CACHED):
             whole[op.out] = op.out
         elif isinstance(op, AtSite) and op.site != EMBEDDING and not op.out.by_key:
             op = op.but(chosen_only=True)
         elif isinstance(op, Store):
-            for x in op.inputs[:2]:
+            for x in filter(site_of.__contains__, op.inputs[:2]):
                 terms = spread(x), record(Given((), like(x), earlier(site_of[x])))
                 whole[x] = record(Elementwise(terms, like(x), ADD))
         if isinstance(op, Store | Scores) or op.reads == "all":

@@ -125,7 +125,11 @@ class _Watch:
 
 
 @contextmanager
-def _connected(scheduler: Scheduler) -> Iterator[Any]:
+def connected(scheduler: Scheduler | None) -> Iterator[Any]:
+    """The scheduler's client, or None if there is no scheduler."""
+    if scheduler is None:
+        yield None
+        return
     distributed = require("distributed", "dask", "a scheduler")
     if isinstance(scheduler, distributed.Client):
         if scheduler.status != "running":
@@ -153,7 +157,7 @@ def in_order(
         return
     # A Dask worker runs one task for each of its threads, and shards bring their media as rows.
     opener, waiting, sent = model.opener(threads=1), iter(shards), dict[Any, Shard]()
-    with _connected(scheduler) as client, ExitStack() as stack:
+    with connected(scheduler) as client, ExitStack() as stack:
         watch = _Watch(client, model.describe()["model"]["file_size_bytes"])
         finished: SimpleQueue[Any] = SimpleQueue()
         stack.callback(_cancel, client, sent)

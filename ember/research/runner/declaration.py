@@ -34,7 +34,7 @@ from ember.experiments.signatures import optional_keywords
 from ember.formats.json_files import Json
 from ember.records.fields import AtLeast, Stored, arms, bare, mark
 from ember.records.origin import Origin
-from ember.records.result import Recorded, origin_of, with_origin
+from ember.records.result import Recorded, origin_of
 from ember.research.runner.runner import Options, Runner
 from ember.text.roles import in_place_of
 
@@ -137,9 +137,7 @@ def _run(run: Runner, function: Callable[..., R], bound: inspect.BoundArguments)
         result = function(run, *bound.args[1:], **bound.kwargs)
     run.finish()
     if isinstance(result, Recorded) and origin_of(result) is None:
-        origin = run.origin()
-        origin.spellings.learn(origin.mentioned_ids())  # Now, since the model's file may go.
-        with_origin(result, origin)
+        run.recorded_as(result)
     return result
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import count, islice, zip_longest
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,11 @@ from ember.formats.json_files import Json
 from ember.plan.values import Doubles
 from ember.readings import reading_version
 from ember.records.origin import Origin
+from ember.records.result import Recorded, with_origin
 from ember.research.measures import Measure, answers_of, describe_metric
 from ember.research.metrics import AnyMetric, answered, answered_pairs, measures_for, name_of
 from ember.research.runner.checkpoint import CheckpointFile, describe_prompts, digest
-from ember.research.runner.cluster import Scheduler, in_order
+from ember.research.runner.cluster import Scheduler, connected, in_order
 from ember.research.runner.items import PASS_ROWS, Item, Work, batches, cache_bytes, site_bytes
 from ember.research.runner.progress import progress_bar
 from ember.text.encoded import Encoded
@@ -33,6 +35,7 @@ from ember.text.regions import require_same_roles
 
 Ids = list[list[int]]
 Arrays = dict[str, NDArray[Any]]
+R = TypeVar("R", bound=Recorded)
 
 
 class Options(TypedDict, total=False):
@@ -177,6 +180,12 @@ class Runner:
         arguments = arguments_of(self._settings, self._experiment, self._metrics, self._variants)
         return Origin.of(self.name, record_of(self.model), self.recorded, arguments)
 
+    def recorded_as(self, result: R) -> R:
+        """Give a result the origin that this job has now."""
+        origin = self.origin()
+        origin.spellings.learn(origin.mentioned_ids())  # Now, since the model's file may go.
+        return with_origin(result, origin)
+
     # The experiment
 
     @property
@@ -267,23 +276,23 @@ class Runner:
         return CheckpointFile(as_path(path), self.name, digest(hashed), reuse)
 
     def each(
-        self, stage: Stage, items: Iterable[Item], state: Json, total: int = 0
+        self, stage: Stage, items: Iterable[Item], state: Json | None = None, total: int = 0
     ) -> Iterator[tuple[Item, Any]]:
         """Yields each item with its value, in the items' order, so that no sum depends on batches.
 
         The caller keeps all that it makes of them in `state`, a dict of arrays and JSON. A
         checkpoint stores that. On resuming it replaces the entries, and skips the finished items.
+        Without a `state`, no checkpoint has this stage, and a resumed job computes it again.
         Items that are no list need the `total` of their steps, and are not checked beforehand.
         """
         if isinstance(items, list):
             total = sum(item.steps for item in items)
             largest = max((item.n_bytes for item in items), default=0)
             claim_memory(largest, f"the values of one {stage.unit}")
-        checkpoint = self.checkpoint
-        done: Json = {"stage": next(self._stages), "items": 0, "steps": 0, "firings": []}
-        if checkpoint and (stored := checkpoint.stage(done["stage"], stage.unit)):
-            _restore(state, stored.pop("state"))
-            done = stored
+        checkpoint = self.checkpoint and (None if state is None else self.checkpoint)
+        done: Json = {"items": 0, "steps": 0, "firings": []}
+        if state is not None:
+            done = self._resumed(stage.unit, done, state)
         scheduler, shown = self.options.get("scheduler"), self.options.get("progress")
         with progress_bar(
             shown if stage.what else False, stage.what, total, stage.unit, done["steps"]
@@ -315,6 +324,43 @@ class Runner:
                     advance(steps)
         if done["firings"]:
             self.job.add(done["firings"])
+
+    def _resumed(self, unit: str, done: Json, state: Json) -> Json:
+        """Begin the next stage. Returns how far it has come, and puts back any stored `state`."""
+        number = next(self._stages)
+        if not (self.checkpoint and (stored := self.checkpoint.stage(number, unit))):
+            return {"stage": number, **done}
+        _restore(state, stored.pop("state"))
+        return stored
+
+    @contextmanager
+    def steps(self, what: str, total: int, state: Json) -> Iterator[Iterator[int]]:
+        """For work in steps that each need the one before. Yields the steps that remain.
+
+        A step may use `each` without a state. It ends with one `update` of `state`, which also
+        counts it in `state["step"]`. So a checkpoint has whole steps, even after Ctrl-C.
+        """
+        done, options = self._resumed("step", {"steps": 0}, state), self.options
+        state["step"], checkpoint = done["steps"], self.checkpoint
+
+        def store(now: bool) -> None:
+            if checkpoint and state["step"]:
+                checkpoint.store(done | {"steps": state["step"], "state": state}, now)
+
+        def remaining(advance: Callable[[int], object]) -> Iterator[int]:
+            for step in range(state["step"], total):
+                yield step
+                store(now=False)
+                advance(1)
+
+        bar = progress_bar(options.get("progress"), what, total, "step", done["steps"])
+        with bar as advance, connected(options.get("scheduler")) as client:
+            self.options = {**options, "scheduler": client}
+            try:
+                yield remaining(advance)
+            finally:
+                self.options = options
+                store(now=True)
 
     def _batch(self, stage: Stage, items: list[Item]) -> _Batch:
         part = self.job.part([item.number for item in items])

@@ -1,0 +1,151 @@
+"""Edits whose arrays are learned: which arrays they have, and gathering those arrays' gradients."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ember.errors import EmberError, brief
+from ember.experiments.arrays import Use, frozen_copy
+from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
+from ember.experiments.edits import EachPrompt, Edit
+from ember.experiments.lineup import experiments_in
+from ember.experiments.parts import Part, Place
+from ember.formats.json_files import Json
+from ember.plan.values import Doubles, Floats
+
+#: An edit's place in a list, and the name of one of its arrays.
+Key = tuple[int, str]
+EditList = list[Edit]
+
+
+class Learnable(NamedTuple):
+    use: Use
+    values: Floats
+
+
+def built_in_edits(given: object) -> list[Edit]:
+    """The edits in anything that `experiment=` takes. It may hold nothing else."""
+    edits: list[Edit] = []
+    for each in experiments_in(given):
+        if type(each) is not Edits or not all(map(is_built_in, each.edits)):
+            raise EmberError(f"only ember's own edits can be learned, and not {brief(each)}")
+        edits += each.edits
+    return edits
+
+
+def described(edits: Iterable[Edit]) -> list[Json]:
+    return [edit._current()._describe() for edit in edits]
+
+
+def rebuilt_edits(steps: Iterable[Json]) -> EditList:
+    return list(map(rebuild_edit, steps))
+
+
+def sites_of(edit: Edit, n_layers: int) -> list[str]:
+    return edit._sites(n_layers)
+
+
+def arrays_of(edits: Sequence[Edit]) -> dict[Key, Learnable]:
+    found = {}
+    for number, edit in enumerate(edit._current() for edit in edits):
+        for name, use in edit._plain()[0]._uses().items():
+            if not hasattr(edit, name):
+                raise EmberError(f"one {name} is learned for all prompts, unlike {edit!r}'s")
+            if not np.isfinite(values := frozen_copy(getattr(edit, name))).all():
+                raise EmberError(
+                    f"{edit!r} has values that are not finite, which cannot be learned"
+                )
+            found[number, name] = Learnable(use, values)
+    return found
+
+
+def with_arrays(edits: Sequence[Edit], arrays: dict[Key, Floats]) -> list[Edit]:
+    """The same edits with other arrays, which are not checked."""
+    own = defaultdict[int, Json](dict)
+    for (number, name), values in arrays.items():
+        own[number][name] = values if values.ndim or name != "factor" else float(values)
+    return [
+        edit._mapped(partial(_with, own[number])) if number in own else edit
+        for number, edit in enumerate(edits)
+    ]
+
+
+def _with(attributes: Json, edit: Edit) -> Edit:
+    return edit._with(**attributes)
+
+
+def for_a_batch(part: Part, arrays: dict[Key, Floats]) -> Part:
+    """A part of a job of edits alone, with other arrays. It has nothing of the other prompts."""
+    [whole] = part.experiments
+    assert isinstance(whole, Edits)
+    edits = [
+        edit._with(edits=[edit.edits[number] for number in part.numbers])
+        if isinstance(edit, EachPrompt)
+        else edit
+        for edit in whole._acting
+    ]
+    places = [Place(number, place.repeat) for number, place in enumerate(part.places)]
+    return Part([Edits(with_arrays(edits, arrays))], places)
+
+
+class Slopes:
+    """Gathers the gradients of edits' arrays in backward passes, for each prompt by itself.
+
+    So a prompt's share of a gradient has the same bits in any batch.
+    """
+
+    def __init__(self) -> None:
+        #: By prompt, and then by the key that `watching` was given and the array's name.
+        self.sums = defaultdict[int, dict[tuple[Any, str], Doubles]](dict)
+
+    def _add(self, key: object, prompt: int, slopes: dict[str, Doubles]) -> None:
+        own = self.sums[prompt]
+        for name, slope in slopes.items():
+            own[key, name] = own[key, name] + slope if (key, name) in own else slope
+
+    def watching(self, key: object, edit: Edit) -> Edit:
+        sink = {"_sink": partial(self._add, key)}
+        return edit._mapped(lambda plain: _with(sink, plain) if plain._uses() else plain)
+
+    def watching_all(self, part: Part) -> Part:
+        """For a part from `for_a_batch`. Each edit's key is its number."""
+        [whole] = part.experiments
+        assert isinstance(whole, Edits)
+        return Part([Edits(self.watching(*each) for each in enumerate(whole.edits))], part.places)
+
+
+class Tracked(NamedTuple):
+    """A torch tensor that an edit was given for an array."""
+
+    tensor: Any
+    use: Use
+
+
+def tensors_of(edits: Iterable[Edit]) -> Iterator[Tracked]:
+    for plain in (plain for edit in edits for plain in edit._plain()):
+        uses = plain._uses()
+        for name, tensor in plain._tensors.items():
+            yield Tracked(tensor, uses[name])
+
+
+def with_values(
+    edits: Sequence[Edit], values: Iterable[object], slopes: Slopes
+) -> tuple[list[Edit], list[tuple[int, str]], list[Edit]]:
+    """Edits that have `values` in the place of `tensors_of` them, and that report to `slopes`.
+
+    Also returns the key of each value's gradient there, and the edits that have any tensor.
+    """
+    left, keys, tracking = iter(values), list[tuple[int, str]](), list[Edit]()
+
+    def changed(plain: Edit) -> Edit:
+        if not plain._tensors:
+            return plain
+        arrays = {name: plain._array_of(name, next(left)) for name in plain._tensors}
+        keys.extend((len(tracking), name) for name in arrays)
+        tracking.append(slopes.watching(len(tracking), plain._with(**arrays, _tensors={})))
+        return tracking[-1]
+
+    return [edit._mapped(changed) for edit in edits], keys, tracking

@@ -1,0 +1,1 @@
+"""How `fit` learns: its passes over the prompts, its optimiser, and its result."""

@@ -1,0 +1,237 @@
+"""Learns the arrays of edits by gradients, while the model's weights stay frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ember import EmberError, Run
+from ember.api.model import reader_of
+from ember.api.prompts import Prompts as GivenPrompts
+from ember.api.prompts import fitting, is_id
+from ember.errors import NotFinite, finite_number, is_many, naming, whole_number
+from ember.experiments import AnyExperiment, Job
+from ember.experiments.learning import (
+    arrays_of,
+    built_in_edits,
+    described,
+    rebuilt_edits,
+    sites_of,
+)
+from ember.formats.json_files import Json
+from ember.plan.values import Floats
+from ember.records.envelope import Step
+from ember.records.exact_json import read_array
+from ember.records.fields import AtLeast, Seed, Stored
+from ember.research.fitting.optimiser import Optimiser, Rates, given_rates
+from ember.research.fitting.passes import Passes
+from ember.research.fitting.result import Diverged, Fit, LearnedArray, mean_of
+from ember.research.measures import Divergence, Measure, answers_of, require_gradients
+from ember.research.metrics import AnyMetric, answered, clean_logits, measures_for, name_of
+from ember.research.runner.declaration import Prompts, job
+from ember.research.runner.runner import Ids, Runner
+
+
+def _read(
+    run: Runner, prompts: Any, metric: AnyMetric, held_out: Any, held_out_metric: AnyMetric | None
+) -> tuple[Ids, list[Measure], int]:
+    """All the prompts, with the held-out ones last, their measures, and how many are held out."""
+    reader = reader_of(run.model)
+    own, more = reader.one_or_many(prompts, "prompts"), list[Any]()
+    if held_out is not None and not is_id(held_out):
+        is_empty = isinstance(held_out, list | tuple) and not held_out
+        more = [] if is_empty else reader.one_or_many(held_out, "held_out")
+    if held_out_metric is not None and not more:
+        raise EmberError("held_out_metric goes with a list of prompts as held_out")
+    n_held = whole_number("held_out", held_out, 0) if is_id(held_out) else len(more)
+    groups: list[tuple[Any, AnyMetric]] = [(own + more, metric)]
+    if held_out_metric is not None:
+        groups = [(own, metric), (more, held_out_metric)]
+    ids, measures = list[list[int]](), list[Measure]()
+    with naming("with the held-out prompts, which come last") if more else nullcontext():
+        for each, given in groups:
+            read, of_ids = answered(run.model, each, given)
+            ids, measures = ids + read, measures + measures_for(run.model, of_ids, read)
+    if n_held >= len(ids):
+        raise EmberError(f"holding out {n_held} of {len(ids)} prompt(s) would leave none to fit on")
+    if len({(x.describe()["kind"], x.site) for x in measures}) > 1:
+        raise EmberError("a fit takes a mean over prompts, so all need one kind of metric and site")
+    require_gradients(measures)
+    for prompt, measure in zip(ids, measures, strict=True):
+        fitting([*prompt, *measure.continuation], run.model.info)
+    run.recorded["prompts"] = ids
+    run.record_metric(name_of(metric), measures)
+    return ids, measures, n_held
+
+
+def _cleans(run: Runner, given: object, ids: Ids, measures: list[Measure]) -> list[Floats] | None:
+    if given is None:
+        return None
+    if not isinstance(measures[0], Divergence):
+        raise EmberError("clean= goes with kl_divergence")
+    each: list[Any] = list(given) if is_many(given) else [given]
+    if len(ids) == 1 < len(each) and np.ndim(each[0]) == 0 and not isinstance(each[0], Run):
+        each = [given]  # One row of logits.
+    if len(each) != len(ids):
+        raise EmberError(f"there are {len(ids)} prompt(s), but {len(each)} clean runs")
+    size, cases = run.model.info.vocab_size, zip(each, measures, ids, strict=True)
+    return [clean_logits(*case, size)[-case[1].n_rows :] for case in cases]
+
+
+def _require_unseen(edits: Job, ids: Ids, n_fitted: int) -> None:
+    """Two prompts with the same tokens may still differ in their edits, such as in a source run."""
+    seen = {edits.identity(number, ids[number]): number for number in range(n_fitted)}
+    for number in range(n_fitted, len(ids)):
+        if (twin := seen.get(edits.identity(number, ids[number]))) is not None:
+            raise EmberError(
+                f"held-out prompt {number - n_fitted} is also prompt {twin}, which the edits are "
+                "fitted on: leave it out of one of the two"
+            )
+
+
+@lru_cache(maxsize=1)
+def _batches(seed: int, epoch: int, n_prompts: int, size: int) -> list[list[int]]:
+    """One round through the prompts, in a new order. The batches differ in size by 1 at most."""
+    order = np.random.RandomState(np.random.MT19937([seed, epoch])).permutation(n_prompts)
+    return [sorted(each.tolist()) for each in np.array_split(order, -(-n_prompts // size))]
+
+
+def _arrays(stored: list[Json]) -> list[Any]:
+    return list(map(read_array, stored))
+
+
+@job()
+def fit(
+    run: Runner,
+    prompts: Prompts,
+    edits: Annotated[Any, Stored(list[Step], rebuilt_edits)],
+    metric: AnyMetric,
+    steps: int = 100,
+    seed: Seed = 0,
+    *,
+    minimize: bool = False,
+    held_out: Annotated[int | GivenPrompts | None, Stored(int)] = None,
+    held_out_metric: AnyMetric | None = None,
+    batch_size: Annotated[int | None, AtLeast(1)] = None,
+    rate: Annotated[Rates, Stored(list[dict[str, float]])] = None,
+    max_norm: float | None = None,
+    sparsity: float | None = None,
+    clean: Annotated[Sequence[Run | ArrayLike] | None, Stored(list[Floats] | None, _arrays)] = None,
+    experiment: AnyExperiment = None,
+) -> Fit:
+    """Learn the arrays of some edits by Adam, so that they raise a metric's mean over the prompts.
+
+    The result has the same bits for a seed on any CPU, thread count or cluster.
+
+    Args:
+        model: A loaded model. Its weights stay frozen.
+        prompts: One prompt, or a list of prompts.
+        edits: A built-in edit or a list of them, with the arrays to start from. An edit without an
+            array, such as `Zero`, stays as it is.
+        metric: A built-in metric.
+        steps: How many times the arrays are changed.
+        seed: Decides the batches, and the draws of masks under `sparsity`.
+        minimize: Lower the metric instead, as for a loss or a KL divergence.
+        held_out: Prompts that are only measured: a list of them, or how many of the last `prompts`
+            they are. Whatever is given for each prompt, such as answers, has them last.
+        held_out_metric: For a list of held-out prompts, a metric with their own answers.
+        batch_size: The prompts in one step. By default, all.
+        rate: The learning rate: a number, a dict by array's name such as `{"bias": 0.1}`, or a list
+            with one of those for each edit. By default, each array has one that suits it.
+        max_norm: The greatest length of the array of an `Add` or a `Replace`.
+        sparsity: Learn masks of zeros and ones, and give up this much of the metric to make one
+            more entry 0. Without it, a mask's entries may become any numbers.
+        clean: For `kl_divergence`, each prompt's run or logits to compare with. By default, its run
+            without the edits.
+        experiment: Edits that act before `edits` in every run, and are not learned.
+
+    Returns:
+        A `Fit`, with the learned `edits` and the metric's `history`.
+
+    Raises:
+        Diverged: If a number ceases to be finite. Its `fitted` is the result of the last good step.
+    """
+    model, listed = run.model, built_in_edits(edits)
+    if not (first := arrays_of(listed)):
+        raise EmberError(
+            "none of the edits has an array to learn: give one such as "
+            'Add("8:after_layer", np.zeros(width)), Interchange, LowRank or Scale'
+        )
+    max_norm, sparsity = _positive("max_norm", max_norm), _positive("sparsity", sparsity, zero=True)
+    optimiser = Optimiser(first, seed, max_norm, sparsity)
+    rates = given_rates(rate, keys := optimiser.keys, len(listed))
+    ids, measures, n_held = _read(run, prompts, metric, held_out, held_out_metric)
+    cleans, n_fitted = _cleans(run, clean, ids, measures), len(ids) - n_held
+    by_edit = [dict[str, float]() for _ in listed]
+    for (number, name), own in zip(keys, rates, strict=True):
+        by_edit[number] |= {} if own is None else {name: own}
+    run.used(edits=described(listed), held_out=n_held, rate=by_edit, clean=cleans)
+    run.used(max_norm=max_norm, sparsity=sparsity)
+    (learning := Job(model, listed)).begin(ids, answers_of(measures))
+    _require_unseen(learning, ids, n_fitted if n_held else len(ids))
+    sites = [model.expand_sites(sites_of(listed[n], model.info.n_layers)) for n, _ in keys]
+    work, state = Passes(run, ids, measures, learning, sites), optimiser.state
+    state["history"] = run.full([steps + 1], 0.0, "the steps' metrics")
+    sized = [i for i, key in enumerate(keys) if rates[i] is None and first[key].use == "vector"]
+    rms = work.prepare(cleans, sized, n_fitted)
+    used = [optimiser.default_rate(i, rms[i]) if x is None else x for i, x in enumerate(rates)]
+
+    def result(n_steps: int, which: str) -> Fit:
+        final = optimiser.final(which)
+        values = work.values({key: x for key, (x, _) in zip(keys, final, strict=True)})
+        history = np.append(state["history"][:n_steps], mean_of(values[:n_fitted]))
+        stored = ([x if x is None else np.atleast_1d(x) for x in own] for own in final)
+        each: Any = zip(keys, stored, strict=True)
+        arrays = [LearnedArray(n, str(listed[n].site), name, *own) for (n, name), own in each]
+        return Fit(run.metric_name, history, np.array(work.baseline), values, n_held, arrays)
+
+    step = 0
+    try:
+        with run.steps("fitting", steps, state) as remaining:
+            for step in remaining:
+                optimiser.require_finite()
+                numbers: Sequence[int] = range(n_fitted)
+                if batch_size and batch_size < n_fitted:
+                    epoch, place = divmod(step, -(-n_fitted // batch_size))
+                    numbers = _batches(seed, epoch, n_fitted, batch_size)[place]
+                value, slopes = work.gradient(optimiser.arrays(step), numbers)
+                if not step and not sparsity and not any(map(np.any, slopes)):
+                    raise _no_slope(measures[0], cleans)
+                new = optimiser.stepped(step, [-x if minimize else x for x in slopes], used)
+                state["history"][step] = value
+                state.update(new, step=step + 1)
+        step = steps
+        optimiser.require_finite()
+        return result(steps, "now")
+    except NotFinite as error:
+        if not step:
+            raise EmberError(f"with the edits as they were given, {error}") from None
+        run.used(steps=step - 1)
+        message = (
+            f"the fit diverged at step {step}: {error}. Lower the rate, or give max_norm. Step "
+            f"{step - 1} was the last good one, and its result is kept"
+        )
+        raise Diverged(message, run.recorded_as(result(step - 1, "before"))) from None
+
+
+def _positive(name: str, value: object, zero: bool = False) -> float | None:
+    if value is not None and not (finite_number(name, value) > 0 or (zero and value == 0)):
+        raise EmberError(f"{name} must be {'0 or more' if zero else 'above 0'}, not {value!r}")
+    return None if value is None else finite_number(name, value)
+
+
+def _no_slope(measure: Measure, cleans: object) -> EmberError:
+    if isinstance(measure, Divergence) and cleans is None:
+        return EmberError(
+            "a KL divergence has no slope where the edits change nothing: give the runs to aim for "
+            "as clean=, or start from other arrays"
+        )
+    return EmberError(
+        "the metric does not depend on the edits' arrays, so nothing can be learned. Check that "
+        "the edits' positions can reach the metric's, and that a source run differs from its prompt"
+    )
