@@ -8,8 +8,8 @@ from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    FLOAT_TILE_TOKENS, GROUP, LANES, Product, count_float_tiles, float_product, prefetch, vadd, vf,
-    vload, vload_n, vstore_n,
+    FLOAT_TILE_TOKENS, GROUP, LANES, Product, count_float_tiles, float_product, vadd, vf, vload,
+    vload_n, vstore_n,
 )
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row
 
@@ -35,8 +35,14 @@ cdef extern from "simd/float_rows.h" nogil:
 
 
 cdef extern from "simd/dequantize.h" nogil:
-    int64_t byte_of_column(int kind, int64_t column)
-    void dequantize_columns(int kind, const uint8_t *row, int64_t first, int64_t count, float *out)
+    ctypedef struct Columns:
+        const uint8_t *row
+        int64_t stride
+        int64_t first
+        int64_t count
+
+    bint is_quantized(int kind)
+    void dequantize_columns(int kind, Columns columns, int64_t depth, float *out, int64_t lanes)
 
 
 cdef enum:
@@ -47,7 +53,11 @@ cdef enum:
     # each row at a time, and passes of 12 to 52 tokens then take 1.04 to 1.2 times as long.
     PANEL_VALUES = 32768
     BACKWARD_PANEL_VALUES = 16384
-    ROWS_AHEAD = 16         # A backward tile reads a little of each row, which no CPU foresees.
+    # Backwards, a tile of 64 quantized weights uses half of the cache lines that it reads. For a
+    # few tokens that is most of the time, and on Zen 5 long tiles are up to 1.9 times as fast.
+    FEW_TOKENS = 16
+    LONGEST = 512           # lanes. FEW_TOKENS rows of those fit in `sums`.
+    LONG_PANEL_VALUES = 6144  # for the first-level cache
 
 
 cdef bint as_intel = made_by_intel()
@@ -88,15 +98,22 @@ cdef inline Tile full_tile(const Step *step, const Pass *p, int64_t narrowest) n
     return tile
 
 
-cdef inline int64_t count_tiles(const Step *step, const Pass *p, int64_t narrowest) noexcept nogil:
-    cdef Tile full = full_tile(step, p, narrowest)
+cdef inline Tile backward_tile(const Step *step, const Pass *p) noexcept nogil:
+    # It has whole blocks of 32 weights.
+    cdef int64_t n_across = pieces(pieces(step.width, LONGEST), p.threads) * p.threads
+    cdef Tile tile = full_tile(step, p, 32)
+    cdef int64_t lanes = pieces(pieces(step.width, n_across), 32) * 32
+    if 0 < rows_of(step, p) <= FEW_TOKENS and lanes > WIDEST and is_quantized(step.weight_type):
+        tile.tokens, tile.lanes = rows_of(step, p), lanes
+    return tile
+
+
+cdef inline int64_t count_tiles(const Step *step, const Pass *p, Tile full) noexcept nogil:
     return pieces(rows_of(step, p), full.tokens) * pieces(step.width, full.lanes)
 
 
-cdef inline Tile tile_at(
-    const Step *step, const Pass *p, int64_t narrowest, int64_t index
-) noexcept nogil:
-    cdef Tile tile = full_tile(step, p, narrowest)
+cdef inline Tile tile_at(const Step *step, const Pass *p, Tile tile, int64_t index) noexcept nogil:
+    # `tile` is a full one.
     cdef int64_t n_across = pieces(step.width, tile.lanes)
     tile.token, tile.column = index // n_across * tile.tokens, index % n_across * tile.lanes
     tile.tokens = min(tile.tokens, rows_of(step, p) - tile.token)
@@ -159,14 +176,16 @@ cdef void multiply_directly(const Step *step, const Pass *p, int64_t index) noex
 
 
 cdef int64_t count_matmul(const Step *step, const Pass *p) noexcept nogil:
-    return pieces(step.width, GROUP) if is_direct(step, p) else count_tiles(step, p, GROUP)
+    if is_direct(step, p):
+        return pieces(step.width, GROUP)
+    return count_tiles(step, p, full_tile(step, p, GROUP))
 
 
 cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) noexcept nogil:
     # out = x times weight[width][x_width] transposed, plus bias.
     cdef Tile tile
     if not is_direct(step, p):
-        tile = tile_at(step, p, GROUP, index)
+        tile = tile_at(step, p, full_tile(step, p, GROUP), index)
     elif index < step.width // GROUP:
         multiply_directly(step, p, index)
         return
@@ -203,29 +222,27 @@ cdef void matmul(const Step *step, const Pass *p, int64_t index, char *memory) n
 
 
 cdef int64_t count_transposed(const Step *step, const Pass *p) noexcept nogil:
-    return count_tiles(step, p, 32)
+    return count_tiles(step, p, backward_tile(step, p))
 
 
 cdef void transposed_matmul(
     const Step *step, const Pass *p, int64_t index, char *memory
 ) noexcept nogil:
-    # out = x times weight[x_width][width]. A tile has whole blocks of 32 weights.
+    # out = x times weight[x_width][width].
     cdef Scratch *scratch = <Scratch *>memory
-    cdef Tile tile = tile_at(step, p, 32, index)
+    cdef Tile tile = tile_at(step, p, backward_tile(step, p), index)
     cdef Product product = product_of(step, p, &tile, scratch)
-    cdef int64_t ahead = ROWS_AHEAD * step.row_bytes + byte_of_column(step.weight_type, tile.column)
-    cdef int64_t deepest = BACKWARD_PANEL_VALUES // tile.lanes, first, depth, i
-    cdef const uint8_t *row = <const uint8_t *>step.weight
+    cdef int64_t room = LONG_PANEL_VALUES if tile.lanes > WIDEST else BACKWARD_PANEL_VALUES
+    cdef int64_t deepest = room // tile.lanes, first, depth
+    cdef Columns columns = Columns(
+        <const uint8_t *>step.weight, step.row_bytes, tile.column, tile.columns
+    )
     if tile.columns < tile.lanes:
         memset(scratch.panel, 0, min(deepest, step.x_width) * tile.lanes * sizeof(float))
     for first from 0 <= first < step.x_width by deepest:
         depth = min(deepest, step.x_width - first)
-        for i in range(depth):
-            prefetch(<uintptr_t>row + ahead, 256)
-            dequantize_columns(
-                step.weight_type, row, tile.column, tile.columns, scratch.panel + i * tile.lanes
-            )
-            row += step.row_bytes
+        dequantize_columns(step.weight_type, columns, depth, scratch.panel, tile.lanes)
+        columns.row += depth * step.row_bytes
         add_panel(&product, &tile, depth)
     write_out(step, p, &tile, scratch.sums)
 

@@ -37,6 +37,6 @@ def slopes(
     table: _Array,
     team: Team | None,
     tokens: _Array,
-    divisor: float,
+    divisors: _Array,
     out_rows: _Array,
 ) -> None: ...

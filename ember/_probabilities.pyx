@@ -47,7 +47,7 @@ ctypedef struct Job:
     int64_t width
     const double *table
     const int64_t *tokens
-    double divisor
+    const double *divisors
     void *out
 
 
@@ -147,7 +147,7 @@ cdef void slope_row(void *given, int64_t row, char *scratch) noexcept nogil:
     cdef const Job *job = <Job *>given
     cdef float *out = (<float **>job.out)[row]
     cdef double *shares = <double *>scratch
-    cdef double divisor = job.divisor
+    cdef double divisor = job.divisors[row]
     cdef int64_t first, n, i, token = job.tokens[row]
     for first from 0 <= first < job.width by BLOCK:
         n = min(<int64_t>BLOCK, job.width - first)
@@ -165,7 +165,7 @@ cdef Rows rows_at(rows, shifts) except *:
 cdef Job job_of(rows, shifts, int64_t width, table, tokens, out) except *:
     return Job(
         rows_at(rows, shifts), Rows(NULL, NULL), width, <const double *>start_of(table),
-        <const int64_t *>start_of(tokens), 1, start_of(out),
+        <const int64_t *>start_of(tokens), NULL, start_of(out),
     )
 
 
@@ -186,10 +186,10 @@ def softmax(rows, shifts, width, table, team, out):
     share_out(softmax_row, &job, len(rows), BLOCK * sizeof(double), team)
 
 
-def slopes(rows, shifts, width, table, team, tokens, double divisor, out_rows):
-    """The gradient of each token's log-probability over `divisor`, into float32 `out_rows`."""
+def slopes(rows, shifts, width, table, team, tokens, divisors, out_rows):
+    """The gradient of each token's log-probability over its divisor, into float32 `out_rows`."""
     cdef Job job = job_of(rows, shifts, width, table, tokens, out_rows)
-    job.divisor = divisor
+    job.divisors = <const double *>start_of(divisors)
     share_out(slope_row, &job, len(rows), BLOCK * sizeof(double), team)
 
 

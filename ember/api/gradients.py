@@ -49,7 +49,10 @@ class Measure(Protocol):
     @property
     def n_rows(self) -> int: ...
 
-    def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]: ...
+    @staticmethod
+    def to_slopes(cases: Sequence[tuple[Any, Floats]], team: Team | None) -> list[float]:
+        """For measures of this class, each with its logits: the values. The logits are overwritten
+        with the values' gradients."""
 
 
 @runtime_checkable
@@ -69,8 +72,12 @@ class _Weighted:
     weights: Floats
     site, continuation, n_rows = None, (), 1
 
-    def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]:
-        return math.fsum(logits[0].astype(np.float64) * self.weights), self.weights[None]
+    @staticmethod
+    def to_slopes(cases: Sequence[tuple[Any, Floats]], team: Team | None) -> list[float]:
+        values = [math.fsum(logits[0].astype(np.float64) * x.weights) for x, logits in cases]
+        for measure, logits in cases:
+            logits[0] = measure.weights
+        return values
 
 
 def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
@@ -106,27 +113,32 @@ class Seeding:
         self.ids = None if None in each or len(ids) > _MOST_IDS else tuple(ids)
         self._column_of = {token: column for column, token in enumerate(self.ids or ())}
 
-    def __call__(self, number: int, logits: Floats) -> None:
-        measure = self._measures[number]
-        columns: slice | list[int] = slice(None)
-        if measure.ids is not None:
-            columns = [self._column_of.get(token, token) for token in measure.ids]
-        read = logits[-measure.n_rows :]
+    def _columns(self, ids: tuple[int, ...]) -> list[int]:
+        return [self._column_of.get(token, token) for token in ids]
+
+    def __call__(self, logits: dict[int, Floats]) -> None:
+        cases = []
+        for number, rows in logits.items():
+            read = rows[-(measure := self._measures[number]).n_rows :]
+            rows[: -measure.n_rows] = 0
+            cases.append(
+                (measure, read if measure.ids is None else read[:, self._columns(measure.ids)])
+            )
         try:
-            value, slope = measure.value_and_slope(read[:, columns], self._team)
+            values = cases[0][0].to_slopes(cases, self._team)
         except MemoryError:
-            raise EmberError(
-                f"not enough memory for the metric's gradient on {len(read)} row(s) of logits"
-            ) from None
-        if not np.isfinite([value, slope.min(), slope.max()]).all():
-            raise NotFinite(f"the metric of prompt {number} is not finite, so it has no gradient")
-        self.values[number] = value
-        if measure.ids is None:
-            read[...] = slope
-            logits[: -len(read)] = 0
-        else:  # A token may be listed twice.
-            logits[...] = 0
-            np.add.at(read.T, np.array(columns), slope.T)
+            raise EmberError("not enough memory for the metric's gradient on its logits") from None
+        for (number, rows), (measure, slope), value in zip(
+            logits.items(), cases, values, strict=True
+        ):
+            if not math.isfinite(value):
+                raise NotFinite(
+                    f"the metric of prompt {number} is not finite, so it has no gradient"
+                )
+            self.values[number] = value
+            if measure.ids is not None:  # A token may be listed twice.
+                rows[...] = 0
+                np.add.at(rows[-measure.n_rows :].T, self._columns(measure.ids), slope.T)
 
 
 def _resume(owner: object, plan: Plan, span: Span, run: Run | None, cached: list[Site]) -> None:

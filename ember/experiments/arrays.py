@@ -1,5 +1,6 @@
 """What edits do with arrays of their own: read them, lay masks over a row, and sum gradients."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
@@ -90,10 +91,12 @@ def summed_back(
     `spread` takes those values from any array of that `shape`, as the edit does. They are broadcast
     to `terms`, and any zeros that it pads them with belong to no element.
     """
-    size = int(np.prod(shape))
-    places = spread(np.arange(1, size + 1).reshape(shape))
+    size = math.prod(shape)
+    places = spread(numbered := np.arange(1, size + 1).reshape(shape))
     if places.ndim < terms.ndim:
         terms = terms.sum(axis=0)
+    if places is numbered and terms.shape == shape:
+        return terms
     sums = np.bincount(np.broadcast_to(places, terms.shape).ravel(), terms.ravel(), size + 1)
     return np.asarray(sums[1:], np.float64).reshape(shape)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, brief, one_of, whole_numbers
 from ember.experiments.arrays import HasArrays, over_a_row, summed_back
 from ember.experiments.per_prompt import PerPrompt
-from ember.experiments.protocol import Event, Phase, each_sequence
+from ember.experiments.protocol import Event, Phase, each_sequence, sequences_in
 from ember.experiments.signatures import ConstructorSignature
 from ember.experiments.where import Matched, Old, Positions, Selection, Where
 from ember.formats.json_files import Json
@@ -292,12 +292,12 @@ class Edit(HasArrays):
 
     def _pull_back(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
         """As `_let_through`, after any `_sink` has had its due."""
-        for number, own, part in each_sequence(event) if self._sink and len(values) else ():
-            if self._sink and len(rows := self._rows(part)):
-                index, at = self._index(rows, values.shape[1:]), self._matched(part, rows)
-                gradient = values[own][index].astype(np.float64)
-                before = old.values[own][index].astype(np.float64) if old else gradient
-                self._sink(number, self._slopes(at, gradient, before, values.shape[1:]))
+        if self._sink and len(rows := self._rows(event)):
+            at, row_shape = self._matched(event, rows), values.shape[1:]
+            gradient = values[index := self._index(rows, row_shape)].astype(np.float64)
+            before = old.values[index].astype(np.float64) if old else gradient
+            for number, own in sequences_in(event.sequences[rows]):
+                self._sink(number, self._slopes(at.of(own), gradient[own], before[own], row_shape))
         self._let_through(event, values, old)
 
     def _let_through(self, event: Event, values: NDArray[Any], old: Old | None) -> None:

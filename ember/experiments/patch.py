@@ -14,7 +14,7 @@ from ember.errors import EmberError, naming
 from ember.experiments.arrays import Use
 from ember.experiments.edits import BY_KEY, Edit
 from ember.experiments.per_prompt import PerPrompt
-from ember.experiments.protocol import Event
+from ember.experiments.protocol import Event, of_rows
 from ember.experiments.where import Matched, Old, Where
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.sites import LOGIT_STAGES, Site
@@ -288,6 +288,9 @@ class Patch(Edit):
             self._refuse(f"would copy NaN from its run, at {event.site}")
         return rows, new
 
+    def _source_of(self, at: Matched, row_shape: tuple[int, ...]) -> Floats:
+        return self._chosen_sources(of_rows(at.event, at.rows, at.event.phase), row_shape)[1]
+
     def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
         rows, source = self._chosen_sources(event, row_shape := values.shape[1:])
         if len(rows):
@@ -313,6 +316,6 @@ class Patch(Edit):
     def _slopes(
         self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
     ) -> dict[str, Doubles]:
-        _, source = self._chosen_sources(at.event, row_shape)
+        source = self._source_of(at, row_shape)
         assert self.keep is not None
         return {"keep": self._mask_slope(self.keep.shape, gradient * (old - source), row_shape)}

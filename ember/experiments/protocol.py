@@ -57,11 +57,16 @@ def of_rows(event: Event, rows: slice | NDArray[np.intp], phase: Phase) -> Event
     return Event(event.site, phase, *own)
 
 
+def sequences_in(numbers: NDArray[np.int32]) -> Iterator[tuple[int, slice]]:
+    """From each row's sequence: each sequence's number, and its rows."""
+    cuts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
+    return ((int(numbers[rows.start]), rows) for rows in starmap(slice, pairwise(cuts)))
+
+
 def each_sequence(event: Event) -> Iterator[tuple[int, slice, Event]]:
     """Each sequence's number, its rows, and an event for those rows alone."""
-    cuts = [0, *(np.flatnonzero(np.diff(event.sequences)) + 1).tolist(), len(event.sequences)]
-    for rows in starmap(slice, pairwise(cuts)):
-        yield int(event.sequences[rows.start]), rows, of_rows(event, rows, event.phase)
+    for number, rows in sequences_in(event.sequences):
+        yield number, rows, of_rows(event, rows, event.phase)
 
 
 def as_generated(event: Event, by_step: bool) -> list[tuple[NDArray[np.intp], Event]]:

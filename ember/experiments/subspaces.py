@@ -117,7 +117,7 @@ class Interchange(_InSubspace, Patch):
     def _slopes(
         self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
     ) -> dict[str, Doubles]:
-        _, source = self._chosen_sources(at.event, row_shape)
+        source = self._source_of(at, row_shape)
         g, change = self._flat(gradient), self._flat(source) - self._flat(old)
         return {"basis": product(self._along(change).T, g) + product(self._along(g).T, change)}
 

@@ -62,6 +62,9 @@ class Matched(NamedTuple):
     #: The same positions as the edit lists them, which may be from the prompt's end.
     as_listed: NDArray[np.int32]
 
+    def of(self, some: slice) -> Matched:
+        return Matched(self.event, self.rows[some], self.positions[some], self.as_listed[some])
+
 
 def last_to_first(
     steps: list[_Step], old: Old | None, apply: Callable[[_Step, Floats], object]

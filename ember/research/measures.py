@@ -53,9 +53,17 @@ class Measure(ABC):
         Both are [n_rows, ids or vocabulary]. Many come at once, so that threads can share them.
         """
 
-    @abstractmethod
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles | Floats:
         """The gradient of its value with respect to `logits`."""
+        raise EmberError("ember cannot differentiate a function of yours")
+
+    @classmethod
+    def to_slopes(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        """As `of_each`, but each case's logits are then overwritten with their `slope`."""
+        values = cls.of_each(cases, team)
+        for measure, logits, clean in cases:
+            logits[...] = measure.slope(logits, clean, team)
+        return values
 
     @abstractmethod
     def describe(self) -> Json:
@@ -130,19 +138,31 @@ class OfTokens(Measure):
         return 1
 
     @classmethod
-    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+    def _shares(
+        cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None
+    ) -> tuple[list[float], Softmax]:
+        """The values, and the softmax of every row that counts."""
         each = [(logits, *measure.predictions()) for measure, logits, _ in cases]
         counted = (logits[row] for logits, rows, _ in each for row in rows)
-        logs = iter(Softmax(counted, team, (t for _, _, tokens in each for t in tokens)).logs)
+        shares = Softmax(counted, team, (t for _, _, tokens in each for t in tokens))
+        logs = iter(shares.logs)
         totals = (math.fsum(islice(logs, len(rows))) for _, rows, _ in each)
-        return [total / case[0].divisor for total, case in zip(totals, cases, strict=True)]
+        return [total / case[0].divisor for total, case in zip(totals, cases, strict=True)], shares
 
-    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Floats:
-        (rows, tokens), slope = self.predictions(), np.empty(logits.shape, np.float32)
-        slope[list(set(range(len(slope))).difference(rows))] = 0.0 / self.divisor
-        shares = Softmax((logits[row] for row in rows), team, tokens)
-        shares.write_slopes(self.divisor, [slope[row] for row in rows])
-        return slope
+    @classmethod
+    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        return cls._shares(cases, team)[0]
+
+    @classmethod
+    def to_slopes(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
+        (values, shares), divisors, out = cls._shares(cases, team), list[int](), list[Floats]()
+        for measure, logits, _ in cases:
+            rows, divisor = measure.predictions()[0], measure.divisor
+            logits[list(set(range(len(logits))).difference(rows))] = 0.0 / divisor
+            divisors += [divisor] * len(rows)
+            out += [logits[row] for row in rows]
+        shares.write_slopes(divisors, out)
+        return values
 
 
 @dataclass(frozen=True)
@@ -217,9 +237,6 @@ class OfFunction(Measure):
             raise EmberError(f"a metric must return one number, not {value!r:.80}")
         return float(value)
 
-    def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
-        raise EmberError("ember cannot differentiate a function of yours")
-
     def describe(self) -> Json:
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return {"kind": "code", "name": str(name)}
@@ -248,11 +265,29 @@ class Sloped:
     def n_rows(self) -> int:
         return self.measure.n_rows
 
-    def value_and_slope(self, logits: Floats, team: Team | None) -> tuple[float, Floats]:
-        both = logits, logits if self.clean is None else self.clean[-self.n_rows :]
+    @staticmethod
+    def to_slopes(cases: Sequence[tuple[Any, Floats]], team: Team | None) -> list[float]:
+        """Each one's value. Its logits are overwritten with that value's gradient."""
+        each = [
+            (x.measure, logits, logits if x.clean is None else x.clean[-x.n_rows :])
+            for x, logits in cases
+        ]
         with np.errstate(all="ignore"):
-            [value] = self.measure.of_each([(self.measure, *both)], team)
-            return value, np.asarray(self.measure.slope(*both, team), np.float32)
+            return _by_kind(each, lambda kind, own: kind.to_slopes(own, team))
+
+
+def _by_kind(
+    cases: list[tuple[Measure, Floats, Floats]],
+    compute: Callable[[type[Measure], list[Any]], list[float]],
+) -> list[float]:
+    """Each case's value. The measures of one class are computed together."""
+    kinds = defaultdict[type[Measure], dict[int, Any]](dict)
+    for number, case in enumerate(cases):
+        kinds[type(case[0])][number] = case
+    found: dict[int, float] = {}
+    for kind, own in kinds.items():
+        found.update(zip(own, compute(kind, list(own.values())), strict=True))
+    return [found[number] for number in range(len(cases))]
 
 
 @dataclass(frozen=True)
@@ -353,8 +388,8 @@ class Reading:
         return self.values([(prompt, logits, clean)], None)[0]
 
     def values(self, cases: Iterable[Case], team: Team | None) -> list[float]:
-        kinds = defaultdict[type[Measure], dict[int, Any]](dict)
-        for number, (prompt, logits, clean) in enumerate(cases):
+        each = []
+        for prompt, logits, clean in cases:
             measure = self.measures[prompt]
             columns: slice | list[int] = slice(None)
             if measure.ids is not None:
@@ -363,8 +398,5 @@ class Reading:
             if np.isnan((own := logits[rows, columns]).max()):
                 read = f"values at {measure.site}" if measure.site else "logits"
                 raise NotFinite(f"the {read} are not finite")
-            kinds[type(measure)][number] = measure, own, clean[rows, columns]
-        found: dict[int, float] = {}
-        for kind, own_cases in kinds.items():
-            found.update(zip(own_cases, kind.of_each(list(own_cases.values()), team), strict=True))
-        return [found[number] for number in range(len(found))]
+            each.append((measure, own, clean[rows, columns]))
+        return _by_kind(each, lambda kind, own: kind.of_each(own, team))

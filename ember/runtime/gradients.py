@@ -34,14 +34,14 @@ Found = tuple[dict[Site, Floats], dict[Site, Floats]]
 
 
 class Seeder(Protocol):
-    """Takes a prompt's number and its logits, and overwrites those with the metric's gradient."""
+    """Takes a pass's logits by prompt, and overwrites them with the metric's gradient."""
 
     #: The site whose flat rows it reads in place of the logits.
     site: Site | None
     #: The only columns that it is given.
     ids: tuple[int, ...] | None
 
-    def __call__(self, number: int, logits: Floats) -> None: ...
+    def __call__(self, logits: dict[int, Floats]) -> None: ...
 
 
 class Step(NamedTuple):
@@ -111,12 +111,12 @@ class _Backward(Undoing):
         return Old(self._before.pop(site))
 
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
-        for branch, own in rows.by_branch(len(values)) if look.site == SEED else ():
-            read = values[own] if self._columns is None else values[own, self._columns]
-            self._seed(branch.spans[0].number, read)
+        if look.site == SEED:
+            read = values if self._columns is None else values.take(self._columns, axis=1)
+            self._seed({x.spans[0].number: read[own] for x, own in rows.by_branch(len(values))})
             if self._columns is not None:
-                values[own] = 0
-                values[own, self._columns] = read
+                values[...] = 0
+                values[:, self._columns] = read
         return super().on_stop(rows, look, values)
 
 
@@ -136,6 +136,7 @@ def run_gradients(
     computed.
     """
     backend = backend.on_host()
+    is_repeated = step is not None
     step = step or Step(backend.session(), frozenset(), None, any(span.given for span in spans))
     plan, session, captured = backend.plan, step.session, expand_sites(backend.plan, capture)
     require_language_sites(sites)
@@ -173,11 +174,12 @@ def run_gradients(
             call, gradients, row_bytes = prepared(plan.derive(recomputing, edited))
         n_rows = sum(span.end for span in spans)
         most_rows = max(longest, how_many(row_bytes, min(n_rows, PASS_ROWS)))
-        returned = sum(gradients.n_bytes(span) + call.captures.n_bytes(span) for span in spans)
-        claim_memory(
-            returned + most_rows * row_bytes + session.state_bytes(longest),
-            f"the gradients, captures and working memory of {n_rows} token(s)",
-        )
+        if not is_repeated:  # A step returns nothing, and its session claims what it lacks.
+            returned = sum(gradients.n_bytes(x) + call.captures.n_bytes(x) for x in spans)
+            claim_memory(
+                returned + most_rows * row_bytes + session.state_bytes(longest),
+                f"the gradients, captures and working memory of {n_rows} token(s)",
+            )
         call.step(session, spans, "prefill", keep_state=False, consume=_ignore, most_rows=most_rows)
 
     def of_span(span: Span) -> dict[Site, Floats]:

@@ -3,11 +3,15 @@
  * A weight is scale * integer, rounded, and then in some types plus a minimum, rounded again. The
  * loops are plain so that every level's compiler vectorises them. */
 #pragma once
+#include "prefetch.h"
 #include "weight_types.h"
 
 INLINE float half_value(const uint8_t *p) {
     uint16_t half;
     memcpy(&half, p, 2);
+#ifdef __F16C__
+    return _cvtsh_ss(half);
+#else
     uint32_t bits = (uint32_t)(half & 0x7FFF) << 13;
     float value;
     if ((half & 0x7C00) == 0) {
@@ -17,6 +21,7 @@ INLINE float half_value(const uint8_t *p) {
         memcpy(&value, &bits, 4);
     }
     return half & 0x8000 ? -value : value;
+#endif
 }
 
 /* One of the 6-bit factors of Q4_K and Q5_K: a block's scale (0) or its minimum (1). */
@@ -146,15 +151,36 @@ INLINE int64_t byte_of_column(int type, int64_t column) {
     return column / 32 / span_blocks(type) * span_bytes(type);
 }
 
-/* Columns first to first + count - 1 of one row. In a quantized type they are whole blocks. */
-static inline void dequantize_columns(int type, const uint8_t *row, int64_t first, int64_t count,
-                                      float *out) {
+/* Some columns of `depth` rows. In a quantized type they are whole blocks. */
+typedef struct {
+    const uint8_t *row;
+    int64_t stride, first, count;
+} Columns;
+
+INLINE void columns_of(int type, Columns from, int64_t depth, float *out, int64_t lanes) {
+    /* A tile reads a little of each row, which no CPU foresees. */
+    const int64_t start = byte_of_column(type, from.first), ahead = 16 * from.stride + start;
+    const int64_t bytes = byte_of_column(type, from.first + from.count - 1) - start
+                          + (is_quantized(type) ? span_bytes(type) : 4);
+    for (const float *end = out + depth * lanes; out < end; out += lanes, from.row += from.stride) {
+        for (int64_t i = 0; i < bytes; i += 64) prefetch((uintptr_t)from.row + ahead + i, 1);
+        prefetch((uintptr_t)from.row + ahead + bytes - 1, 1);
+        if (!is_quantized(type)) widen_floats(type, from.row + start, from.count, out);
+        else for (int64_t at = 0; at < from.count; at += 32)
+            dequantize_block(type, from.row, (uint64_t)(from.first + at) / 32, out + at);
+    }
+}
+
+/* Writes them as [depth][lanes]. */
+static inline void dequantize_columns(int type, Columns from, int64_t depth, float *out,
+                                      int64_t lanes) {
 #define BLOCKS_OF(kind, unused) \
     case kind: \
-        for (int64_t at = 0; at < count; at += 32) \
-            dequantize_block(kind, row, (first + at) / 32, out + at); \
+        columns_of(kind, from, depth, out, lanes); \
         return;
     switch (type) { EACH_QUANTIZED_TYPE(BLOCKS_OF, 0) }
 #undef BLOCKS_OF
-    widen_floats(type, row + byte_of_column(type, first), count, out);
+    if (type == F32) columns_of(F32, from, depth, out, lanes);
+    else if (type == F16) columns_of(F16, from, depth, out, lanes);
+    else columns_of(BF16, from, depth, out, lanes);
 }

@@ -131,12 +131,16 @@ class Softmax:
         _kernels("probabilities").softmax(*self._given, out)
         return out
 
-    def write_slopes(self, divisor: float, out: Sequence[Floats]) -> None:
-        """Each row of `out` gets the gradient of its token's log-probability, over `divisor`."""
+    def write_slopes(self, divisors: ArrayLike, out: Sequence[Floats]) -> None:
+        """Each row of `out` gets the gradient of its token's log-probability, over its divisor.
+
+        `out` may be the rows of logits themselves.
+        """
         assert self._tokens is not None and len(out) == len(self._rows)
         assert all(x.dtype == np.float32 and x.strides == (4,) for x in out)
         assert all(len(x) == self._width for x in out)
-        _kernels("probabilities").slopes(*self._given, self._tokens, divisor, _addresses(out))
+        each = np.full(len(out), divisors, np.float64)
+        _kernels("probabilities").slopes(*self._given, self._tokens, each, _addresses(out))
 
 
 def softmax(logits: Floats) -> Doubles:

@@ -33,7 +33,7 @@ Type = gguf.GGMLQuantizationType
 
 @pytest.mark.parametrize("kind", list(map(Type, TENSOR_TYPES)), ids=lambda kind: kind.name)
 @pytest.mark.parametrize(
-    ("n_tokens", "n_rows", "n_blocks"), [(1, 1, 1), (13, 70, 3), (125, 131, 2)]
+    ("n_tokens", "n_rows", "n_blocks"), [(1, 1, 1), (13, 70, 3), (16, 29, 19), (125, 131, 2)]
 )
 def test_the_transposed_matmul_is_one_chain_down_the_rows(kind, n_tokens, n_rows, n_blocks):
     rng, block = np.random.default_rng(n_tokens), gguf.GGML_QUANT_SIZES[kind][0]
