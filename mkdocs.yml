@@ -54,6 +54,7 @@ nav:
       - Sentence resampling: recipes/sentence-resampling.md
       - SAE features: recipes/sae-features.md
       - A circuit: recipes/circuit.md
+      - A subspace and a vector: recipes/learned-edits.md
       - Quantization: recipes/quantization.md
   - Running a model:
       - library.md
@@ -66,6 +67,8 @@ nav:
       - research.md
       - intervals.md
       - gradients.md
+      - tape.md
+      - fitting.md
       - path-patching.md
       - circuits.md
       - heads.md

@@ -12,7 +12,7 @@ from helpers import rewrite
 
 import ember
 from ember import research
-from ember.experiments import Zero
+from ember.experiments import Scale, Zero
 from ember.research import log_probability, logit_difference
 
 TEMPLATE = (
@@ -98,6 +98,7 @@ def test_every_function_reads_a_prompt_alike(setting, case, tmp_path):
         "score_batch": model.score_batch([prompt])[0].tokens,
         "pickled": pickle.loads(pickle.dumps(model)).encode(prompt),
         "opener": model.opener()().encode(prompt),
+        "linearize": model.linearize(prompt).tokens,
         "lens": research.logit_lens(model, prompt).tokens,
         "patterns": first_prompt(research.attention_patterns(model, prompt, [(0, 0)])),
         "steering": research.strength_sweep(model, prompt, vector, [1], 1)[1].prompt_tokens,
@@ -123,6 +124,7 @@ def test_every_function_joins_an_answer_alike(setting, case):
         "ablation": research.ablation_sweep(model, prompt, **one),
         "attribution": research.direct_attribution(model, prompt, metric),
         "saliency": research.saliency(model, prompt, metric),
+        "fit": research.fit(model, prompt, Scale("0:heads", 1.0), metric, 1),
         "patch": research.patch_sweep(*pair, **one),
         "estimates": research.attribution_patching(*pair, **one),
         "paths": research.path_patch(*pair, to="logits", **one),
