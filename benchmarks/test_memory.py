@@ -24,7 +24,7 @@ from shapes import model_file
 
 import ember
 from ember import research
-from ember.experiments import Noise, Patch, Zero
+from ember.experiments import Add, Noise, Patch, Zero
 
 DIFFERENCE = research.logit_difference(5, 6)
 
@@ -121,6 +121,34 @@ def lens_file(size, folder):
     return lambda: lens.save(folder / "lens.json")
 
 
+def fit_of_prompts(size, folder, steps=10):
+    """`size` prompts of 128 tokens, whose streams at the edit have 0.6 MB each."""
+    model, prompts = load("SmolLM2-135M"), [tokens(128, seed) for seed in range(size)]
+    edit = Add("28:after_layer", np.zeros(model.info.hidden_size))
+    return lambda: research.fit(model, prompts, edit, DIFFERENCE, steps, batch_size=4)
+
+
+def fit_of_steps(size, folder):
+    return fit_of_prompts(4, folder, size)
+
+
+def seeds(size, folder):
+    """`size` seeds on 128 tokens, in stacks of 16."""
+    model, stack = load("SmolLM2-135M"), np.ones((16, 128, 576), np.float32)
+
+    def work():
+        tape = model.linearize(tokens(128))
+        for _ in range(size // len(stack)):
+            tape.vjp({"29:after_layer": stack}, ["26:after_layer"])
+
+    return work
+
+
+def long_tape(size, folder):
+    model = load("SmolLM2-135M")
+    return lambda: model.linearize(tokens(size))
+
+
 class Case(NamedTuple):
     job: str
     #: In tokens, unless the job says otherwise.
@@ -158,6 +186,13 @@ CASES = [
     Case("sweep_files", 20, 400),
     Case("lens_file", 100, 150),
     Case("lens_file", 1000, 150),
+    Case("fit_of_prompts", 64, 200),
+    Case("fit_of_prompts", 640, 200),
+    Case("fit_of_steps", 100, 200),
+    Case("fit_of_steps", 1000, 200),
+    Case("seeds", 32, 400),
+    Case("seeds", 320, 400),
+    Case("long_tape", 2000, 1000, fits=False),
 ]
 
 

@@ -107,4 +107,7 @@ def logits(model: Model, prompts: Prompts, edits: AnyExperiment = None) -> Any:
     """
     ids = [each.ids for each in reader_of(model).one_or_many(prompts, "prompts")]
     listed = built_in_edits(edits)
-    return _Logits.apply((model, ids, listed), *map(_as_used, tensors_of(listed)))
+    tracked = list(tensors_of(listed))
+    distinct = {(id(each.tensor), each.use): each for each in tracked}  # Prompts may share one.
+    used = {key: _as_used(each) for key, each in distinct.items()}
+    return _Logits.apply((model, ids, listed), *(used[id(x.tensor), x.use] for x in tracked))

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,6 +101,13 @@ def summed_back(
     return np.asarray(sums[1:], np.float64).reshape(shape)
 
 
+class Shared(NamedTuple):
+    """An array that one prompt's edit has checked, which the other prompts' take as it is."""
+
+    array: Floats
+    tensor: object = None
+
+
 class HasArrays(ABC):
     """The part of an edit by which its arrays are learned, or follow torch's tensors."""
 
@@ -125,9 +132,14 @@ class HasArrays(ABC):
         return array
 
     def _own_array(self, name: str, given: object) -> Floats:
-        if is_tracked(given):
-            self._tensors = {**self._tensors, name: given}
-        return self._array_of(name, given)
+        if is_tracked(tensor := given.tensor if isinstance(given, Shared) else given):
+            self._tensors = {**self._tensors, name: tensor}
+        return given.array if isinstance(given, Shared) else self._array_of(name, given)
+
+    def _to_share(self) -> dict[str, Shared]:
+        arrays = {name: getattr(self, name) for name in self._uses()}
+        each = ((name, x) for name, x in arrays.items() if isinstance(x, np.ndarray))
+        return {name: Shared(x, self._tensors.get(name)) for name, x in each}
 
     def _with(self, **attributes: object) -> Self:
         twin = object.__new__(type(self))

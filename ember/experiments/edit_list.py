@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ember.errors import EmberError, brief, one_of, warn
 from ember.experiments.array_edits import Replace
+from ember.experiments.arrays import Shared
 from ember.experiments.directions import Add, Cap, ProjectOut
 from ember.experiments.edits import EachPrompt, Edit
 from ember.experiments.knockout import Knockout
@@ -131,10 +132,13 @@ def rebuild_edit(described: Json) -> Edit:
         fields = dict(described)
         one_of("an edit's kind", kind := fields.pop("kind"), (*KINDS, *_FROM_RUNS, EachPrompt.kind))
         if kind == EachPrompt.kind:
-            edits = [each and rebuild_edit(each) for each in fields["edits"]]
+            edits, shared = list[Edit | None](), dict(fields.get("shared", {}))
+            for each in fields["edits"]:
+                edits.append(edit := each and rebuild_edit(each | shared))
+                shared = {name: edit._to_share()[name] for name in shared} if edit else shared
             return EachPrompt(edits, fields.get("own_seeds", False))
         for name in _ARRAYS & fields.keys():
-            if name != "factor" or isinstance(fields[name], dict):
+            if not isinstance(fields[name], Shared | float | int):
                 fields[name] = array_from_json(fields[name])
         for name in {"positions", "queries", "keys"} & fields.keys():
             if isinstance(fields[name], dict):

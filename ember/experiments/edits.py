@@ -6,18 +6,19 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, brief, one_of, whole_numbers
-from ember.experiments.arrays import HasArrays, over_a_row, summed_back
+from ember.errors import EmberError, brief, naming, one_of, whole_numbers
+from ember.experiments.arrays import HasArrays, Shared, over_a_row, summed_back
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence, sequences_in
 from ember.experiments.signatures import ConstructorSignature
 from ember.experiments.where import Matched, Old, Positions, Selection, Where
-from ember.formats.json_files import Json
+from ember.formats.json_files import Json, array_to_json
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
@@ -324,10 +325,14 @@ def _argument_names(kind: type[Edit]) -> tuple[str, ...]:
 def _for_each_prompt(
     kind: type[Edit], arguments: Sequence[Any], options: dict[str, Any]
 ) -> Iterator[Edit | None]:
-    """Each prompt's own edit, or None where its positions, heads or neurons are an empty list."""
+    """Each prompt's own edit, or None where its positions, heads or neurons are an empty list.
+
+    The edits hold one copy of an array that is for all prompts.
+    """
     varying = (each for each in (*arguments, *options.values()) if isinstance(each, PerPrompt))
     if len(counts := sorted({len(each.values) for each in varying})) > 1:
         raise EmberError(f"an edit's PerPrompt arguments must have one length, not {counts}")
+    is_shared = False
     for number in range(counts[0]):
         own = {name: _item(value, number) for name, value in options.items()}
         operands = [_item(value, number) for value in arguments]
@@ -335,10 +340,18 @@ def _for_each_prompt(
         if any(_is_empty(named.get(name)) for name in _SELECTIONS):
             yield None
             continue
-        try:
-            yield kind(*operands, **own)
-        except EmberError as error:
-            raise EmberError(f"for prompt {number}: {error}") from error
+        with naming(f"for prompt {number}"):
+            edit = kind(*operands, **own)
+        if not is_shared and kind.__module__.startswith("ember."):  # A subclass may read them.
+            shared, is_shared = edit._to_share(), True
+            each = zip_longest(_argument_names(kind)[: len(arguments)], arguments)
+            arguments = [_or_shared(shared, *pair) for pair in each]
+            options = {name: _or_shared(shared, name, x) for name, x in options.items()}
+        yield edit
+
+
+def _or_shared(shared: dict[str, Shared], name: str, given: object) -> object:
+    return given if isinstance(given, PerPrompt) else shared.get(name, given)
 
 
 def _is_among(positions: NDArray[np.int32], listed: list[int]) -> NDArray[np.bool_]:
@@ -385,7 +398,13 @@ class EachPrompt(Edit):
 
     def _operand(self) -> Json:
         seeds = {"own_seeds": True} if self._own_seeds else {}
-        return {"edits": [edit and edit._describe() for edit in self.edits]} | seeds
+        first, *others = self._plain()
+        # These arrays may be large, so a file has them once.
+        names = [name for name in first._uses() if name in ("basis", "weight", "keep")]
+        names = [x for x in names if all(getattr(e, x) is getattr(first, x) for e in others)]
+        shared = {"shared": {x: array_to_json(getattr(first, x)) for x in names}} if names else {}
+        rest = self._mapped(lambda edit: edit._with(**dict.fromkeys(names)))
+        return {"edits": [edit and edit._describe() for edit in rest.edits]} | shared | seeds
 
     def _sites(self, n_layers: int) -> list[str]:
         return [site for edit in self._plain()[:1] for site in edit._sites(n_layers)]

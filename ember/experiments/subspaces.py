@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, naming
-from ember.experiments.arrays import Use, frozen_copy, is_tracked, orthonormal, slant
+from ember.experiments.arrays import Shared, Use, frozen_copy, is_tracked, orthonormal, slant
 from ember.experiments.edits import BY_KEY, Edit
 from ember.experiments.patch import Captured, Patch, per_prompt
 from ember.experiments.per_prompt import PerPrompt
@@ -40,6 +40,10 @@ class _InSubspace(Edit):
     def _shown_operands(self) -> list[str]:
         shown = [brief(self.basis)] if hasattr(self, "basis") else []
         return shown + super()._shown_operands()
+
+    def _described_arrays(self) -> Json:
+        arrays = {name: getattr(self, name) for name in self._uses()}
+        return {name: array_to_json(x) for name, x in arrays.items() if x is not None}
 
     @property
     def _rows_of_basis(self) -> Doubles:
@@ -105,7 +109,7 @@ class Interchange(_InSubspace, Patch):
         return {"basis": "basis"}
 
     def _operand(self) -> Json:
-        return super()._operand() | {"basis": array_to_json(self.basis)}
+        return super()._operand() | self._described_arrays()
 
     def _merged(self, chosen: Floats, source: Floats, row_shape: tuple[int, ...]) -> ArrayLike:
         amounts = self._along(self._flat(source) - self._flat(chosen))
@@ -149,14 +153,14 @@ class LowRank(_InSubspace, UniformEdit):
     ) -> None:
         super().__init__(site, **where)
         self.basis = self._own_array("basis", basis)
-        self.weight = self._own_array("weight", self.basis if weight is None else weight)
+        self.weight = self.basis if weight is None else self._own_array("weight", weight)
         self.bias = self._own_array("bias", np.zeros(len(self.basis)) if bias is None else bias)
         if (self.weight.shape, self.bias.shape) != (self.basis.shape, self.basis.shape[:1]):
             raise EmberError(
                 f"{self!r} needs a weight of the shape {self.basis.shape} and a bias of "
                 f"{self.basis.shape[:1]}, not {self.weight.shape} and {self.bias.shape}"
             )
-        is_given = weight is not None and not is_tracked(basis)
+        is_given = weight is not None and not (is_tracked(basis) or isinstance(basis, Shared))
         if is_given and slant(np.atleast_2d(frozen_copy(basis))) > _HALF_PRECISION:
             raise EmberError(f"{self!r} has a weight, so its basis must have orthonormal rows")
 
@@ -164,7 +168,7 @@ class LowRank(_InSubspace, UniformEdit):
         return {"basis": "basis", "weight": "weight", "bias": "weight"}
 
     def _operand(self) -> Json:
-        return {name: array_to_json(getattr(self, name)) for name in self._uses()}
+        return self._described_arrays()
 
     def _reading(self) -> Doubles:
         return self.weight - self._rows_of_basis

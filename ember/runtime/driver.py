@@ -63,8 +63,7 @@ def forward(
     current, rows.team = session.begin(plan, request, rows.rows), session.team
     schedule, first = current.schedule, 0
     for look in schedule.given:
-        given = rows.given(look.site)
-        current.write(look, given if look.extent is Extent.ALL else given[rows.rows.chosen])
+        current.write(look, rows.given(look.site, look.extent is Extent.ALL))
     for waves, taps, stop in schedule.segments:
         if request.traced:
             _run_traced(current, first, waves, rows, listeners)

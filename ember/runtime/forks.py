@@ -31,7 +31,7 @@ class Resumed(Span):
 
     def given_rows(self, site: Site, start: int, end: int) -> Floats:
         rows = super().given_rows(site, start, end)
-        if changed := self.changed.get(site):
+        if (changed := self.changed.get(site)) and len(rows):
             return np.array([changed.get(at, row) for at, row in enumerate(rows, start)])
         return rows
 

@@ -85,9 +85,15 @@ class PassRows:
             yield branch, slice(first, first + own)
             first += own
 
-    def given(self, site: Site) -> Floats:
-        """The values that the spans supply for a site, for the rows of this pass."""
-        parts = [each.spans[0].given_rows(site, each.start, each.end) for each in self.branches]
+    def given(self, site: Site, all_rows: bool) -> Floats:
+        """The values that the spans supply for a site, for all this pass's rows or the chosen."""
+        parts = []
+        for branch in self.branches:
+            span, start = branch.spans[0], branch.start
+            chosen = [True] if all_rows else span.chosen[branch.own]
+            first = chosen.index(True) if any(chosen) else len(chosen)
+            rows = span.given_rows(site, start + first, branch.end)
+            parts.append(rows if all(chosen[first:]) else rows[chosen[first:]])
         return parts[0] if len(parts) == 1 else joined(parts, self.team)
 
 

@@ -19,7 +19,7 @@ from ember.experiments import (
     Scale,
     Zero,
 )
-from ember.experiments.learning import Slopes, arrays_of, with_arrays
+from ember.experiments.learning import Slopes, arrays_of, described, rebuilt_edits, with_arrays
 
 IDS, OTHER, SITE = tiny.IDS[:7], tiny.IDS[7:14], "0:after_layer"
 
@@ -177,3 +177,15 @@ def test_the_gradient_of_every_array_against_differences(tiny_file, case):
 def test_bad_arrays(model, source, make, message):
     with pytest.raises(EmberError, match=message):
         model.run(IDS, experiment=make(source))
+
+
+def test_prompts_share_one_copy_of_a_basis_in_memory_and_in_a_file(model, source, tmp_path):
+    positions = PerPrompt([[], *[[-1]] * 39])
+    edits = [Interchange(SITE, noise(60, 96), [source] * 40, positions=positions)]
+    edits.append(LowRank(SITE, basis_of(60), weight=noise(60, 96) / 9, positions=positions))
+    model.run_batch([IDS] * 40, experiment=edits).save(path := tmp_path / "runs.json")
+    assert path.stat().st_size < 10 * edits[0].basis.nbytes + 40 * 9000  # The rest is the logits.
+    assert research.replay(path, model).ok
+    for edit in (*edits, *rebuilt_edits(described(edits))):
+        assert edit.edits[1].basis is edit.edits[-1].basis
+    assert_same_bits(edits[0].basis, Interchange(SITE, noise(60, 96), source).basis)

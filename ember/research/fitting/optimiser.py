@@ -61,6 +61,7 @@ class _Draw(NamedTuple):
 
     values: Doubles
     slope: Doubles
+    chance: Doubles
 
 
 class Optimiser:
@@ -84,7 +85,7 @@ class Optimiser:
         first = [self._first(*each) for each in arrays.values()]
         zeros = [np.zeros_like(x) for x in first]
         self.state: Json = {"now": first, "before": first, "means": zeros, "squares": zeros}
-        self.state["decayed"] = [1.0, 1.0]
+        self.state["decayed"], self._draws = [1.0, 1.0], dict[int, _Draw]()
 
     def _is_gate(self, use: Use) -> bool:
         return use == "mask" and self._sparsity is not None
@@ -115,46 +116,38 @@ class Optimiser:
             return _RATE_OF_ODDS
         return _RATES["weight" if (number, "weight") in self.keys else use]
 
-    def _draw(self, step: int, index: int) -> _Draw:
-        odds = self.state["now"][index]
-        stream = np.random.RandomState(np.random.MT19937([self._seed, step, index]))
-        with np.errstate(all="ignore"):
-            against = (1 / np.asarray(stream.random_sample(odds.shape)) - 1) * _against(odds)
-            share = 1 / (1 + against * np.sqrt(against))  # A sigmoid, at the temperature 2 / 3.
-        stretched = 1.2 * share - 0.1
-        slope = np.where((stretched > 0) & (stretched < 1), 1.8 * share * (1 - share), 0)
-        return _Draw(np.clip(stretched, 0, 1), slope)
-
     def arrays(self, step: int) -> dict[Key, Floats]:
-        """What the edits have in this step."""
-        each = enumerate(zip(self.keys, self._uses, self.state["now"], strict=True))
-        return {
-            key: frozen_copy(self._draw(step, index).values if self._is_gate(use) else x)
-            for index, (key, use, x) in each
-        }
+        """What the edits have in this step. Gates are drawn now."""
+        values, uses = list(self.state["now"]), enumerate(self._uses)
+        if gates := [index for index, use in uses if self._is_gate(use)]:
+            stream = np.random.RandomState(np.random.MT19937([self._seed, step, 1]))
+            self._draws = {index: _drawn(values[index], stream) for index in gates}
+        for index, draw in self._draws.items():
+            values[index] = draw.values
+        return dict(zip(self.keys, map(frozen_copy, values), strict=True))
 
     def final(self, which: str) -> list[tuple[Floats, Floats | None]]:
         """Each array, as it is "now" or was "before". A gate is rounded, and has its chance too."""
         return [
-            (frozen_copy(np.where(x > 0, 1, 0)), frozen_copy(_chance(x)))
+            (frozen_copy(np.where(x > 0, 1, 0)), frozen_copy(_chance(_against(x))))
             if self._is_gate(use)
             else (frozen_copy(x), None)
             for use, x in zip(self._uses, self.state[which], strict=True)
         ]
 
-    def _gradient(self, step: int, index: int, slope: Doubles) -> Doubles:
+    def _gradient(self, index: int, slope: Doubles) -> Doubles:
         """That of what is learned, from that of the edit's array."""
         use, x = self._uses[index], self.state["now"][index]
         if use == "basis":  # Only the part that keeps the rows orthonormal.
             overlap = product(slope, x.T)
             return slope - product((overlap + overlap.T) / 2, x)
         if self._is_gate(use):
-            chance, price = _chance(x), self._sparsity or 0.0
-            return slope * self._draw(step, index).slope - price * chance * (1 - chance)
+            draw, price = self._draws[index], self._sparsity or 0.0
+            return slope * draw.slope - price * draw.chance * (1 - draw.chance)
         return slope
 
-    def stepped(self, step: int, slopes: list[Doubles], rates: list[float]) -> Json:
-        """The state after a step, given the metric's gradient for each array."""
+    def stepped(self, slopes: list[Doubles], rates: list[float]) -> Json:
+        """The state after a step, given the metric's gradient for each of the last `arrays`."""
         old, (first, second) = self.state, _DECAYS
         decayed = [old["decayed"][0] * first, old["decayed"][1] * second]
         new: Json = {
@@ -165,7 +158,7 @@ class Optimiser:
             "squares": [],
         }
         for index, (slope, rate) in enumerate(zip(slopes, rates, strict=True)):
-            g = self._gradient(step, index, slope)
+            g = self._gradient(index, slope)
             mean = first * old["means"][index] + (1 - first) * g
             square = second * old["squares"][index] + (1 - second) * g * g
             move = mean / (1 - decayed[0]) / (np.sqrt(square / (1 - decayed[1])) + _EPSILON)
@@ -190,6 +183,16 @@ def _against(odds: Doubles) -> Doubles:
     return np.asarray(shares[:-1] / shares[-1]).reshape(odds.shape)
 
 
-def _chance(odds: Doubles) -> Doubles:
+def _chance(against: Doubles) -> Doubles:
     """That a gate's draw is not 0."""
-    return np.asarray(1 / (1 + _against(odds) * _ODDS_OF_ZERO))
+    return np.asarray(1 / (1 + against * _ODDS_OF_ZERO))
+
+
+def _drawn(odds: Doubles, stream: np.random.RandomState) -> _Draw:
+    against = _against(odds)
+    with np.errstate(all="ignore"):
+        noisy = (1 / np.asarray(stream.random_sample(odds.shape)) - 1) * against
+        share = 1 / (1 + noisy * np.sqrt(noisy))  # A sigmoid, at the temperature 2 / 3.
+    stretched = 1.2 * share - 0.1
+    slope = np.where((stretched > 0) & (stretched < 1), 1.8 * share * (1 - share), 0)
+    return _Draw(np.clip(stretched, 0, 1), slope, _chance(against))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache
@@ -85,9 +86,13 @@ def _cleans(run: Runner, given: object, ids: Ids, measures: list[Measure]) -> li
 
 def _require_unseen(edits: Job, ids: Ids, n_fitted: int) -> None:
     """Two prompts with the same tokens may still differ in their edits, such as in a source run."""
-    seen = {edits.identity(number, ids[number]): number for number in range(n_fitted)}
-    for number in range(n_fitted, len(ids)):
-        if (twin := seen.get(edits.identity(number, ids[number]))) is not None:
+    seen = defaultdict[tuple[int, ...], list[int]](list)
+    for number in range(n_fitted):
+        seen[tuple(ids[number])].append(number)
+    for number, own in enumerate(ids[n_fitted:], n_fitted):
+        for twin in seen.get(tuple(own), ()):
+            if edits.identity(twin, ids[twin]) != edits.identity(number, own):
+                continue
             raise EmberError(
                 f"held-out prompt {number - n_fitted} is also prompt {twin}, which the edits are "
                 "fitted on: leave it out of one of the two"
@@ -173,7 +178,7 @@ def fit(
     run.used(edits=described(listed), held_out=n_held, rate=by_edit, clean=cleans)
     run.used(max_norm=max_norm, sparsity=sparsity)
     (learning := Job(model, listed)).begin(ids, answers_of(measures))
-    _require_unseen(learning, ids, n_fitted if n_held else len(ids))
+    _require_unseen(learning, ids, n_fitted)
     sites = [model.expand_sites(sites_of(listed[n], model.info.n_layers)) for n, _ in keys]
     work, state = Passes(run, ids, measures, learning, sites), optimiser.state
     state["history"] = run.full([steps + 1], 0.0, "the steps' metrics")
@@ -202,7 +207,7 @@ def fit(
                 value, slopes = work.gradient(optimiser.arrays(step), numbers)
                 if not step and not sparsity and not any(map(np.any, slopes)):
                     raise _no_slope(measures[0], cleans)
-                new = optimiser.stepped(step, [-x if minimize else x for x in slopes], used)
+                new = optimiser.stepped([-x if minimize else x for x in slopes], used)
                 state["history"][step] = value
                 state.update(new, step=step + 1)
         step = steps
