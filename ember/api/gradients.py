@@ -21,7 +21,7 @@ from ember.levels import Team
 from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.later_rows import cached_sites, earlier
+from ember.plan.transforms.later_rows import cached_sites, earlier, why_all_rows
 from ember.plan.values import Floats
 from ember.records.result import with_origin
 from ember.runtime.call import expand_sites, lineup_for
@@ -197,14 +197,11 @@ def gradients_of(
     if after is not None:
         if not is_many(after) or len(runs := list(after)) != len(spans):
             raise EmberError("after must be a list with a run, or None, for each of the prompts")
-        if plan.recurrences:
-            raise EmberError(
-                "after= cannot skip rows in this model, whose recurrent layers' gradients need "
-                "them all: leave it out"
-            )
-        cached = cached_sites(ending_with(plan, output, {*sites, *capture, *lineup.sites}))
+        ending = ending_with(plan, output, heard := {*sites, *capture, *lineup.sites})
+        if reason := why_all_rows(ending, heard):
+            raise EmberError(f"after= does not go with {reason}: leave it out")
         for span, run in zip(spans, runs, strict=True):
-            _resume(owner, plan, span, run, cached)
+            _resume(owner, plan, span, run, cached_sites(ending))
     seed = Seeding(measures, backend.team)
     lineup.begin(prompts, [measure.continuation for measure in measures])
     results = run_gradients(backend, spans, seed, sites, rule, lineup, capture)

@@ -14,7 +14,7 @@ from ember.experiments.job import Job
 from ember.experiments.lineup import AnyExperiment
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
-from ember.plan.transforms.later_rows import cached_sites, earlier
+from ember.plan.transforms.later_rows import cached_sites, earlier, why_all_rows
 from ember.plan.transforms.resume import can_resume_at, resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import lineup_for
@@ -62,10 +62,11 @@ class Stepper:
         require_language_sites(edits.sites)
         plan, output = parts_of(model).backend.on_host().plan, measures[0].site
         order = {site: place for place, site in enumerate(plan.sites)}
-        if output is not None and (late := [x for x in learned if order[x] > order[output]]):
-            raise EmberError(
-                f"the metric reads {output}, so an edit at {min(late)} cannot change it"
-            )
+        if (
+            output is not None
+            and order[first := min(learned, key=order.__getitem__)] > order[output]
+        ):
+            raise EmberError(f"the metric reads {output}, so an edit at {first} cannot change it")
         before = plan.sites[: min(map(order.__getitem__, edits.sites))]
         self._start = next((site for site in reversed(before) if can_resume_at(plan, site)), None)
         plan = ending_with(plan, output, heard := edits.sites | background)
@@ -75,8 +76,7 @@ class Stepper:
         read = [n + len(x.continuation) - x.n_rows for _, (n, x) in each]
         firsts = [min(read[at], edits.first_position(at, n)) for at, (n, _) in each]
         has_all_logits = output is None and any(measure.ids is None for measure in measures)
-        has_keys = any(plan.at[site].out.by_key for site in plan.at.keys() & heard)
-        self._skips_rows = not (plan.recurrences or has_keys)
+        self._skips_rows = not why_all_rows(plan, heard)
         self._skips_rows &= _skipping_pays(plan, has_all_logits, firsts, read)
         self._firsts = firsts if self._skips_rows else read
         self._given, self._cached = plan.given, cached_sites(plan) if self._skips_rows else []

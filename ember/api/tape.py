@@ -117,6 +117,12 @@ class Tape:
     def __getitem__(self, site: str) -> Floats:
         return self._open().value(0, self._site(site))
 
+    def __contains__(self, site: object) -> bool:
+        try:
+            return isinstance(site, str) and bool(self._site(site))
+        except EmberError:
+            return False
+
     def _seed(self, site: Site, given: ArrayLike) -> Floats:
         array, shape = as_array(f"the seed at {site}", given), self._shape(site)
         if array.dtype.kind not in "fiub" or shape not in (array.shape, array.shape[1:]):

@@ -101,16 +101,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def finish(
     args: argparse.Namespace, model: ember.Model, result: Any, more: Callable[[], Json] = dict
 ) -> None:
-    """Prints the result's headline, its `top` and its other tables, and then writes its files.
+    """Prints the result's headline, any `top` and its other tables, and then writes its files.
 
     `more` gives what the --json file has beside `figures_of(result)`.
     """
-    (figure, *views), top = views_of(result), top_of(result, args.top)
+    figure, *views = views_of(result)
     tables = {tuple(view.columns): view for view in views if isinstance(view, Table)}
-    # A page has a table of the largest values too. `top` takes its place, and keeps its title.
-    largest = tables.pop(tuple(top.columns), Table({}, "The largest"))
+    shown = []
+    if "top" in args:
+        # A page has a table of the largest values too. `top` takes its place, and keeps its title.
+        top = top_of(result, args.top)
+        shown.append(top.titled(heading(tables.pop(tuple(top.columns), Table({}, "The largest")))))
     print(heading(figure))
-    for table in (top.titled(heading(largest)), *tables.values()):
+    for table in (*shown, *tables.values()):
         print(f"\n{heading(table)}\n{table_text(table)}")
     write(args, model, result, lambda: figures_of(result) | more())
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, one_of
-from ember.experiments.arrays import Use, summed_back
+from ember.experiments.arrays import Use, is_tracked, summed_back
 from ember.experiments.edits import BY_KEY, WITH_HEADS, Edit
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
@@ -231,6 +231,8 @@ class Replace(ArrayEdit):
         **where: Unpack[Where],
     ) -> None:
         super().__init__(site, array, axes=axes, **where)
+        if is_tracked(at_first):
+            raise EmberError(f"{self!r} has no gradient for at_first: give position 0 its own edit")
         self.at_first = None if at_first is None else self._array_of("at_first", at_first)
         if self.at_first is not None and (
             self._by_position or self.at_first.shape != self.array.shape

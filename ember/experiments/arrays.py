@@ -24,10 +24,10 @@ def is_tracked(given: object) -> bool:
     return getattr(given, "requires_grad", False) is True
 
 
-def frozen_copy(given: Any) -> Floats:
-    """Raises TypeError or ValueError unless `given` holds real numbers."""
-    values = np.asarray(given.detach().cpu().float() if is_tracked(given) else given)
-    if values.dtype.kind not in "fiu":
+def frozen_copy(given: Any, kinds: str = "fiu") -> Floats:
+    """Raises TypeError or ValueError unless `given` holds numbers of NumPy's `kinds`."""
+    values = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given)
+    if values.dtype.kind not in kinds:
         raise TypeError(f"this {type(given).__name__} does not hold real numbers")
     with np.errstate(over="ignore"):
         array = np.array(values, np.float32, order="C")
@@ -125,7 +125,7 @@ class HasArrays(ABC):
     def _array_of(self, name: str, given: object) -> Floats:
         """The checked array for an attribute."""
         try:
-            array = frozen_copy(given)
+            array = frozen_copy(given, "fiub" if name in ("factor", "keep") else "fiu")
         except (TypeError, ValueError) as error:
             raise EmberError(f"{self!r} needs an array: {error}") from error
         self._check_values(array)

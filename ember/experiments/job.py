@@ -1,6 +1,6 @@
 """One use of an experiment that is spread over many calls of the model, or many processes."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -168,15 +168,6 @@ class Job:
             length: Its number of tokens.
         """
         return self._lineup.first_position(number, length, self.sites)
-
-    def identity(self, number: int, tokens: Sequence[int]) -> Hashable:
-        """Something that two of `begin`'s prompts share if their tokens and their edits are equal.
-
-        Args:
-            number: The prompt's index.
-            tokens: Its ids.
-        """
-        return self._lineup.identity(number, tokens)
 
     def add(self, firings: Iterable[int]) -> None:
         """Add one batch's counts to the job's.

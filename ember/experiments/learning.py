@@ -1,17 +1,18 @@
 """Edits whose arrays are learned: which arrays they have, and gathering those arrays' gradients."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ember.errors import EmberError, brief
-from ember.experiments.arrays import Use, frozen_copy
+from ember.experiments.arrays import Use
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
-from ember.experiments.edits import EachPrompt, Edit
-from ember.experiments.lineup import experiments_in
+from ember.experiments.edits import WITH_HEADS, EachPrompt, Edit
+from ember.experiments.job import Job
+from ember.experiments.lineup import Texts, experiments_in
 from ember.experiments.parts import Part, Place
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
@@ -24,6 +25,23 @@ EditList = list[Edit]
 class Learnable(NamedTuple):
     use: Use
     values: Floats
+    #: If its first axis has only the heads or neurons that its edit chooses, those.
+    indices: list[int] | None
+    #: Whether it is a mask with entries for heads or neurons that its edit does not choose.
+    has_unused: bool
+
+
+def _chosen(edit: Edit) -> list[list[int] | None]:
+    return [edit.heads, edit.neurons] if edit.site.stage in WITH_HEADS else [edit.neurons]
+
+
+def _learnable(edit: Edit, use: Use, values: Floats) -> Learnable:
+    first, *others = map(_chosen, edit._plain())
+    is_a_row = use == "mask" or (use in ("vector", "direction") and values.ndim == len(first))
+    is_listed = is_a_row and len(first[0] or ()) == len(values) and others == [first] * len(others)
+    sizes = (pair for own in (first, *others) for pair in zip(own, values.shape, strict=False))
+    has_unused = use == "mask" and any(own and size > len(own) for own, size in sizes)
+    return Learnable(use, values, first[0] if is_listed else None, has_unused)
 
 
 def built_in_edits(given: object) -> list[Edit]:
@@ -49,16 +67,17 @@ def sites_of(edit: Edit, n_layers: int) -> list[str]:
 
 
 def arrays_of(edits: Sequence[Edit]) -> dict[Key, Learnable]:
+    """A single number, as in `Scale(site, 0.5)`, is a setting, and is left out."""
     found = {}
     for number, edit in enumerate(edit._current() for edit in edits):
-        for name, use in edit._plain()[0]._uses().items():
+        for name, use in (plain := edit._plain())[0]._uses().items():
+            if not any(np.ndim(getattr(each, name)) for each in plain):
+                continue
             if not hasattr(edit, name):
                 raise EmberError(f"one {name} is learned for all prompts, unlike {edit!r}'s")
-            if not np.isfinite(values := frozen_copy(getattr(edit, name))).all():
-                raise EmberError(
-                    f"{edit!r} has values that are not finite, which cannot be learned"
-                )
-            found[number, name] = Learnable(use, values)
+            if not np.isfinite(values := getattr(edit, name)).all():
+                raise EmberError(f"{edit!r} has values that are not finite, and cannot be learned")
+            found[number, name] = _learnable(edit, use, values)
     return found
 
 
@@ -66,7 +85,7 @@ def with_arrays(edits: Sequence[Edit], arrays: dict[Key, Floats]) -> list[Edit]:
     """The same edits with other arrays, which are not checked."""
     own = defaultdict[int, Json](dict)
     for (number, name), values in arrays.items():
-        own[number][name] = values if values.ndim or name != "factor" else float(values)
+        own[number][name] = values
     return [
         edit._mapped(partial(_with, own[number])) if number in own else edit
         for number, edit in enumerate(edits)
@@ -75,6 +94,26 @@ def with_arrays(edits: Sequence[Edit], arrays: dict[Key, Floats]) -> list[Edit]:
 
 def _with(attributes: Json, edit: Edit) -> Edit:
     return edit._with(**attributes)
+
+
+def join(background: Job, edits: Job, texts: Texts) -> None:
+    """Let two jobs that have begun with the same texts draw their noise as one experiment would."""
+    repeats = background._lineup.repeats(texts, edits._lineup)
+    for job in (background, edits):
+        job._lineup.set_repeats(repeats)
+
+
+def twins(background: Job, edits: Job, texts: Texts, n_first: int) -> Iterator[tuple[int, int]]:
+    """Pairs of one of the first texts and a later one that have the same tokens and edits."""
+    identity, seen = background._lineup.identity, defaultdict[tuple[int, ...], list[int]](list)
+    for number, text in enumerate(texts):
+        if number < n_first:
+            seen[tuple(text)].append(number)
+        for first in seen.get(tuple(text), ()) if number >= n_first else ():
+            if identity(first, texts[first], edits._lineup) == identity(
+                number, text, edits._lineup
+            ):
+                yield first, number
 
 
 def for_a_batch(part: Part, arrays: dict[Key, Floats]) -> Part:
@@ -110,11 +149,12 @@ class Slopes:
         sink = {"_sink": partial(self._add, key)}
         return edit._mapped(lambda plain: _with(sink, plain) if plain._uses() else plain)
 
-    def watching_all(self, part: Part) -> Part:
-        """For a part from `for_a_batch`. Each edit's key is its number."""
+    def watching_those(self, part: Part, numbers: Container[int]) -> Part:
+        """For a part from `for_a_batch`, and some of its edits. Their numbers are their keys."""
         [whole] = part.experiments
         assert isinstance(whole, Edits)
-        return Part([Edits(self.watching(*each) for each in enumerate(whole.edits))], part.places)
+        edits = (self.watching(n, x) if n in numbers else x for n, x in enumerate(whole.edits))
+        return Part([Edits(edits)], part.places)
 
 
 class Tracked(NamedTuple):

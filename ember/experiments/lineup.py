@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import groupby, starmap
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -181,10 +181,12 @@ class Lineup:
         for member in own:
             member.actor.fit_to(texts, samples)
             member.actor.begin([tuple(prompt) for prompt in prompts])
-        repeats = [count for count in self.repeats(joined[::samples]) for _ in range(samples)]
-        places = Places(map(Place, range(len(joined)), repeats)) if any(repeats) else None
-        for member in own:
-            member.places = places
+        self.set_repeats([n for n in self.repeats(joined[::samples]) for _ in range(samples)])
+
+    def set_repeats(self, repeats: list[int]) -> None:
+        places = Places(map(Place, range(len(repeats)), repeats)) if any(repeats) else None
+        for member in self._members:
+            member.places = member.places if member.in_job else places
 
     def begin_sequences(self, prompts: Texts) -> None:
         """Only show the prompts. That is for a context, whose sequences may go on in any way."""
@@ -193,18 +195,20 @@ class Lineup:
                 member.actor.fit_to(None)
                 member.actor.begin([tuple(prompt) for prompt in prompts])
 
-    def repeats(self, texts: Texts) -> list[int]:
+    def repeats(self, texts: Texts, *others: Lineup) -> list[int]:
         """For each text, how many earlier ones have its tokens and its edits. Without noise, 0.
 
         Copies of a prompt that differ in a `PerPrompt` edit, such as a strength, keep one draw, so
-        that only that edit tells their results apart.
+        that only that edit tells their results apart. `others` act on the same texts.
         """
-        if not any(actor.draws_noise for actor in self._actors):
+        if not any(actor.draws_noise for each in (self, *others) for actor in each._actors):
             return [0] * len(texts)
-        return count_repeats(starmap(self.identity, enumerate(texts)))
+        return count_repeats(self.identity(*each, *others) for each in enumerate(texts))
 
-    def identity(self, number: int, text: Sequence[int]) -> tuple[object, ...]:
-        edits = (m.actor.own_edits(m.place(number).number) for m in self._members)
+    def identity(self, number: int, text: Sequence[int], *others: Lineup) -> tuple[object, ...]:
+        """What two texts share only if they have the same tokens, and get the same edits."""
+        members = (member for lineup in (self, *others) for member in lineup._members)
+        edits = (m.actor.own_edits(m.place(number).number) for m in members)
         rows = (token.source for token in text if isinstance(token, RowToken))
         return tuple(text), *rows, *edits
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, finite_number, is_many, whole_number
-from ember.experiments.arrays import Use, is_tracked
+from ember.experiments.arrays import Use
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.uniform import UniformEdit
 from ember.experiments.where import Matched, Where
@@ -60,7 +60,7 @@ class Scale(UniformEdit):
         super().__init__(site, **where)
         self.factor: float | Floats = (
             self._own_array("factor", factor)
-            if is_many(factor) or is_tracked(factor) or isinstance(factor, np.ndarray)
+            if is_many(factor) or hasattr(factor, "detach") or isinstance(factor, np.ndarray)
             else _in_float32("a factor", factor)
         )
 

@@ -30,10 +30,14 @@ class _InSubspace(Edit):
         array = super()._array_of(name, given)
         if name == "bias":
             return array.reshape(-1) if array.ndim < 2 else array
-        if (array := np.atleast_2d(array)).ndim > 2 or not 0 < len(array) <= array.shape[1]:
-            raise EmberError(f"{self!r} needs a {name} of [rank, width], not {array.shape}")
+        if not 0 < array.ndim <= 2 or not 0 < len(np.atleast_2d(array)) <= array.shape[-1]:
+            raise EmberError(
+                f"{self!r} needs a {name} of [rank, width], whose rank is at most its width, "
+                f"not {array.shape}"
+            )
         if self.site.stage in BY_KEY:
             raise EmberError(f"{self!r} needs rows of one width, but each position sees other keys")
+        array = np.atleast_2d(array)
         with naming(repr(self)):
             return frozen_copy(orthonormal(array)) if name == "basis" and slant(array) else array
 
@@ -102,7 +106,7 @@ class Interchange(_InSubspace, Patch):
         run: Captured | Iterable[Captured] | PerPrompt[Captured],
         **where: Unpack[Where],
     ) -> None:
-        super().__init__(site, run, **where)
+        super().__init__(site, run, keep=None, **where)
         self.basis = self._own_array("basis", basis)
 
     def _uses(self) -> dict[str, Use]:

@@ -25,7 +25,7 @@ from ember.runtime.call import Call, expand_sites
 from ember.runtime.driver import Listener
 from ember.runtime.listeners import Captures
 from ember.runtime.passes import PassRows
-from ember.runtime.spans import Span
+from ember.runtime.spans import Span, extremes_of
 
 _SEED_COPIES = 2  # Arrays as large as the logits: the driver's copy, and the metric's slope.
 
@@ -136,16 +136,11 @@ def run_gradients(
     computed.
     """
     backend = backend.on_host()
-    is_repeated = step is not None
     step = step or Step(backend.session(), frozenset(), None, any(span.given for span in spans))
     plan, session, captured = backend.plan, step.session, expand_sites(backend.plan, capture)
     require_language_sites(sites)
     heard = {*sites, *captured, *lineup.sites, *step.learned}
-    for site in heard.intersection(plan.at) if step.skips_rows else ():
-        if plan.at[site].out.by_key:
-            raise EmberError(f"after= does not go with the site {site}")
-    longest = max(span.end for span in spans)
-    chosen = max(sum(span.chosen) / span.end for span in spans)
+    longest, chosen = extremes_of(spans)
     with ExitStack() as borrowed:
         columns = None if seed.ids is None else list(seed.ids)
         plan = ending_with(plan, seed.site, heard)
@@ -174,7 +169,7 @@ def run_gradients(
             call, gradients, row_bytes = prepared(plan.derive(recomputing, edited))
         n_rows = sum(span.end for span in spans)
         most_rows = max(longest, how_many(row_bytes, min(n_rows, PASS_ROWS)))
-        if not is_repeated:  # A step returns nothing, and its session claims what it lacks.
+        if not step.learned:  # A fit's step returns nothing, and its session claims the rest.
             returned = sum(gradients.n_bytes(x) + call.captures.n_bytes(x) for x in spans)
             claim_memory(
                 returned + most_rows * row_bytes + session.state_bytes(longest),

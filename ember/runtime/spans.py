@@ -53,6 +53,11 @@ class Span:
         return self.given[site][start:end]
 
 
+def extremes_of(spans: Sequence[Span]) -> tuple[int, float]:
+    """What bounds a pass's memory: the most rows in a span, and the largest share chosen."""
+    return max(x.end for x in spans), max(sum(x.chosen) / x.end for x in spans)
+
+
 def chosen_rows(n_rows: int, logits: Logits) -> list[bool]:
     """For each of `n_rows` rows, whether it gets logits."""
     return [logits == "all"] * (n_rows - 1) + [logits != "none"]

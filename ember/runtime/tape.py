@@ -20,7 +20,7 @@ from ember.runtime.call import Call
 from ember.runtime.driver import UNSEEN, forward
 from ember.runtime.gradients import Undoing
 from ember.runtime.passes import PassRows, pack
-from ember.runtime.spans import Span, alone
+from ember.runtime.spans import Span, alone, extremes_of
 
 
 @dataclass(eq=False)
@@ -100,8 +100,7 @@ class KeptPass:
         ends = np.cumsum(np.concatenate([[0], *sizes]), dtype=np.int64)
         self.n_bytes, n_tokens = 4 * int(ends[-1]), len(ends) - 1
         session, call = backend.session(), Call(plan, lineup, whole_prompts=True)
-        longest = max(span.end for span in spans)
-        chosen = max(sum(span.chosen) / span.end for span in spans)
+        longest, chosen = extremes_of(spans)
         working = longest * session.row_bytes(plan, call.request(spans, False), longest, chosen)
         n_bytes = self.n_bytes + working + session.state_bytes(longest)
         claim_memory(n_bytes, f"the tape and working memory of {n_tokens} token(s)")
@@ -129,8 +128,7 @@ class KeptPass:
         if not spans:
             return
         request = Request(stops=listener.stops, taps=listener.taps, eager_taps=True)
-        longest = max(span.end for span in spans)
-        chosen = max(sum(span.chosen) / span.end for span in spans)
+        longest, chosen = extremes_of(spans)
         most_rows = how_many(self._session.row_bytes(plan, request, longest, chosen), PASS_ROWS)
         for branches in pack(map(alone, spans), whole=True, most_rows=most_rows):
             forward(self._session, plan, request, PassRows(branches, "prefill"), [listener])

@@ -29,7 +29,7 @@ from ember.runtime.edit_log import changed_rows
 from ember.runtime.forks import Forks, RecurrentForks, Resumed
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
-from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
+from ember.runtime.spans import Branch, RowKeys, Span, alone, extremes_of, in_steps, share_prefixes
 from ember.text.roles import in_place_of
 
 _TOGETHER = 64  # The most variants in a pass.
@@ -240,8 +240,7 @@ class Variants:
 
     def _room_in_a_pass(self, plan: Plan) -> tuple[int, int]:
         """How many variants, and how many rows, the memory budget allows in one pass."""
-        longest = max(span.end for span in self._prompts)
-        chosen = max(sum(span.chosen) / span.end for span in self._prompts)
+        longest, chosen = extremes_of(self._prompts)
         fork_bytes = self._session.state_bytes(_PAGE) * min(longest, _PAGE) // _PAGE
         fork_bytes += self._session.snapshots.n_bytes
         # A row's inputs and logits are held twice: in the pass's buffers, and outside them.

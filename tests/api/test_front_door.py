@@ -124,7 +124,7 @@ def test_every_function_joins_an_answer_alike(setting, case):
         "ablation": research.ablation_sweep(model, prompt, **one),
         "attribution": research.direct_attribution(model, prompt, metric),
         "saliency": research.saliency(model, prompt, metric),
-        "fit": research.fit(model, prompt, Scale("0:heads", 1.0), metric, 1),
+        "fit": research.fit(model, prompt, Scale("0:heads", [1.0]), metric, 1),
         "patch": research.patch_sweep(*pair, **one),
         "estimates": research.attribution_patching(*pair, **one),
         "paths": research.path_patch(*pair, to="logits", **one),

@@ -256,6 +256,7 @@ def test_a_closed_tape(model):
     with model.linearize(IDS) as tape:
         value = tape["0:heads"]
     assert "closed" in repr(tape)
+    assert ("-1:heads" in tape, "9:heads" in tape) == (True, False)
     assert_same_bits(value, model.run(IDS, "0:heads")["0:heads"])
     for use in (lambda: tape["0:heads"], lambda: tape.vjp({"0:heads": value}, "0:key")):
         with pytest.raises(EmberError, match="this tape is closed"):

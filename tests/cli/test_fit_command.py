@@ -80,7 +80,7 @@ def test_sparsity_and_a_source_from_flags(fit):
         *ONE, "--source", "8,9,10", "--learn", "patch-mask *:heads", "--sparsity", 50
     )
     assert code == 0, err
-    assert "The masks keep 0 of 12 entries" in out
+    assert "The masks patch 12 of 12 entries" in out
     assert "were not kept" in err
 
 
@@ -107,3 +107,10 @@ def test_a_fit_that_diverges_still_writes_its_last_good_step(fit):
 def test_bad_flags(fit, flags, message):
     code, _, err = fit(*ONE, *flags)
     assert code and message in err
+
+
+def test_edits_with_sources_are_not_given_to_other_prompts(fit, cli, model):
+    flags = "--input", "rows.jsonl", "--learn", "das 0:after_layer positions=-1", "--steps", 1
+    assert fit(*flags, "--save", "f.json")[0] == 0
+    code, _, err = cli(*flags[:2], "--edit", "fitted f.json", prefix=("ablate", "-m", model.path))
+    assert code == 1 and "an edit for each of its own prompts" in err

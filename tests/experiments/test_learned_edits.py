@@ -101,14 +101,13 @@ LEARNED = {
     "add": lambda s: [Add(SITE, noise(96) / 9)],
     "add by position": lambda s: [Add(SITE, noise(2, 3), positions=[-1, 2], neurons=[9, 4, 7])],
     "add of all heads": lambda s: [Add("*:heads", noise(6, 16) / 9, heads=[4, 1], axes="all")],
-    "add a number": lambda s: [Add("0:neurons", 0.1)],
     "add to scores": lambda s: [Add("1:scores", noise(6, 5))],
     "relative": lambda s: [Add(SITE, noise(96), relative=0.4)],
     "replace": lambda s: [Replace("0:after_mlp", noise(96) / 9, at_first=noise(96) / 7)],
     "project": lambda s: [ProjectOut("0:heads", noise(16), fraction=0.7)],
     "project a span": lambda s: [ProjectOut(SITE, basis_of(3), subspace=True)],
     "cap": lambda s: [Cap(SITE, noise(96), -0.2)],
-    "factor": lambda s: [Scale("0:after_mlp", 0.7, positions=slice(3, None))],
+    "factor": lambda s: [Scale("0:after_mlp", [0.7], positions=slice(3, None))],
     "mask": lambda s: [Scale("*:heads", 1 + noise(6) / 4), Scale("1:scores", 1 + noise(6) / 4)],
     "patch": lambda s: [Patch("0:neurons", s, keep=noise(160) / 2)],
     "interchange": lambda s: [Interchange(SITE, basis_of(2), s, positions=[3, -1])],
@@ -132,7 +131,7 @@ def test_the_gradient_of_every_array_against_differences(tiny_file, case):
     def slope(moved):
         return (moved(4e-3) - moved(-4e-3)) / 8e-3
 
-    for key, (_, values) in arrays_of(edits).items():
+    for key, (_, values, *_) in arrays_of(edits).items():
         direction = noise(*values.shape, 1)[..., 0]
         direction = direction / np.sqrt((direction**2).sum())
 
@@ -189,3 +188,11 @@ def test_prompts_share_one_copy_of_a_basis_in_memory_and_in_a_file(model, source
     for edit in (*edits, *rebuilt_edits(described(edits))):
         assert edit.edits[1].basis is edit.edits[-1].basis
     assert_same_bits(edits[0].basis, Interchange(SITE, noise(60, 96), source).basis)
+
+
+def test_a_mask_may_be_of_truth_values_but_an_interchange_has_none(model, source):
+    h, found = before_and_after(model, Scale("0:heads", np.arange(6) > 1), "0:heads")
+    assert_same_bits(found[:, 2:], h[:, 2:])
+    assert not found[:, :2].any()
+    with pytest.raises(TypeError, match="keep"):
+        Interchange(SITE, noise(96), source, keep=0.5)

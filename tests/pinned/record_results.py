@@ -14,7 +14,7 @@ from result_cases import CASES, CLEAN, METRIC  # noqa: E402
 
 model = ember.load(HERE / "gpt2.gguf")
 jobs = {name: partial(case, model) for name, case in CASES.items()}
-jobs |= {name: partial(JOB_CASES[name], model) for name in ("composition", "validation")}
+jobs |= {name: partial(JOB_CASES[name], model) for name in ("composition", "validation", "fit")}
 jobs |= {f"{name}-with-intervals": jobs[name] for name in ("circuit", "head-scores")}
 tuned = ember.load(HERE / "llama.gguf").with_adapter(HERE / "lora", 0.7)
 tuned = tuned.splice(SAE.load(HERE / "sae-topk"))

@@ -16,6 +16,7 @@ from ember import EmberError, Role, research
 from ember.experiments import (
     Add,
     Interchange,
+    Knockout,
     LowRank,
     Noise,
     Patch,
@@ -159,6 +160,7 @@ def test_held_out_prompts_are_only_measured(model):
     listed = fit(model, PROMPTS[:4], VECTOR, metric, 5, held_out=PROMPTS[4:])
     first, last = (research.logit_difference(each, wrong) for each in (right[:4], right[4:]))
     own = fit(model, PROMPTS[:4], VECTOR, first, 5, held_out=PROMPTS[4:], held_out_metric=last)
+    assert bits(fit(model, PROMPTS, VECTOR, metric, 5, held_out=0.3)) == bits(counted)
     assert bits(counted) == bits(listed) == bits(own)
     assert_same_bits(counted.edits[0].array, alone.edits[0].array)
     expected = [
@@ -224,10 +226,10 @@ def test_a_fit_that_diverges_keeps_its_last_good_step(model, tmp_path):
     arguments, path = (model, PROMPTS, VECTOR, METRIC), tmp_path / "fit.checkpoint"
     for _ in range(2):  # The second time from the checkpoint.
         with pytest.raises(Diverged, match=r"diverged at step (\d+).*Lower the rate") as caught:
-            fit(*arguments, rate=7e17, checkpoint=path)
+            fit(*arguments, rate=6e5, checkpoint=path)
         kept = pickle.loads(pickle.dumps(caught.value)).fitted
         assert 1 < len(kept.history) < 100
-        assert bits(kept) == bits(fit(*arguments, len(kept.history) - 1, rate=7e17))
+        assert bits(kept) == bits(fit(*arguments, len(kept.history) - 1, rate=6e5))
     assert research.replay(kept, model).ok
     with pytest.raises(Diverged, match="step 1") as caught:
         fit(*arguments, 1, rate=1e300)
@@ -274,8 +276,13 @@ def test_memory_grows_with_neither_steps_nor_prompts(model):
         (VECTOR, {"max_norm": 0}, "max_norm must be above 0"),
         (VECTOR, {"batch_size": 0}, "batch_size"),
         (VECTOR, {"steps": 10**15}, "not enough memory"),
-        (Scale(SITE, 1.0), {"max_norm": 1}, "max_norm is for a vector"),
-        (Scale(SITE, 2.0), {"sparsity": 1}, "between 0 and 1"),
+        (Scale(SITE, [1.0]), {"max_norm": 1}, "max_norm is for a vector"),
+        (Scale("0:heads", np.ones(6), heads=[1, 2]), {"sparsity": 1}, "and no others"),
+        ([Scale(SITE, [1.0]), Scale("0:mid_layer", [1.0])], {"rate": 1e10}, "diverged at step 1"),
+        (Add(SITE, 0), {}, "none of the edits has an array"),
+        (VECTOR, {"held_out": [2, 3]}, "cannot list the prompts' numbers"),
+        (VECTOR, {"held_out": 1.5}, "held_out must be"),
+        (Scale(SITE, [2.0]), {"sparsity": 1}, "between 0 and 1"),
         (VECTOR, {"experiment": ember.hook("1:heads", lambda *_: None)}, "cannot differentiate"),
     ],
 )
@@ -288,3 +295,67 @@ def test_a_source_tells_a_held_out_prompt_from_its_twin(model):
     sources = model.run_batch(PROMPTS[:2], SITE)
     edit = Patch(SITE, sources, keep=np.ones(96), positions=-1)
     assert len(fit(model, [PROMPTS[3]] * 2, edit, METRIC, 2, held_out=1).held_out) == 1
+
+
+def test_noise_in_the_background_is_that_of_one_experiment_with_the_edits(model):
+    prompts, background = [PROMPTS[0]] * 3, Noise("0:mid_layer", 0.3)
+    first, second = model.run_batch([PROMPTS[3], PROMPTS[0][::-1]], SITE)
+    edit = Interchange(SITE, np.ones(96), [first, second, first], positions=-1)
+    fitted = fit(model, prompts, edit, METRIC, 2, experiment=background)
+    runs = model.run_batch(prompts, experiment=[background, *fitted.edits])
+    assert fitted.values.tolist() == list(map(METRIC, runs))
+
+
+def test_edits_before_the_start_and_after_the_metric_do_no_harm(model):
+    knockout, edit = Knockout("0", queries=-1, keys=[1]), Add("1:after_layer", ZEROS, positions=-1)
+    short, long = (fit(model, PROMPTS, edit, METRIC, n, experiment=knockout) for n in (1, 2))
+    assert short.history[1] == long.history[1]
+    neuron = research.activation("0:neurons", 3)
+    every, first = (
+        fit(model, PROMPTS, Scale(x, np.ones(6)), neuron, 3) for x in ("*:heads", "0:heads")
+    )
+    assert_same_bits(every.edits[0].factor, first.edits[0].factor)
+
+
+def test_a_rate_of_0_keeps_an_array_from_gates_and_bounds(model):
+    edits = [
+        Scale("0:after_mlp", [0.5]),
+        Add(SITE, noise(96)),
+        Scale("1:heads", np.ones(6)),
+        VECTOR,
+    ]
+    fitted = fit(model, PROMPTS, edits, METRIC, 3, rate=[0, 0, None, None], sparsity=1, max_norm=1)
+    assert fitted.edits[0].factor == 0.5
+    assert_same_bits(fitted.edits[1].array, edits[1].array)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_first_batch_without_a_slope_is_no_error(model, seed):
+    edit = Add(SITE, ZEROS, positions=PerPrompt([[], [1], [2]]))
+    assert fit(model, PROMPTS[:3], edit, METRIC, 3, seed, batch_size=1).edits[0].array.any()
+
+
+def test_a_number_is_a_setting_and_an_edit_without_effect_is_named(model):
+    edits = [Scale("0:heads", 0, heads=[1]), VECTOR, Add("1:after_layer", ZEROS, positions=[0])]
+    with pytest.warns(UserWarning, match=r"does not depend on the edits \[2\]"):
+        fitted = fit(model, PROMPTS, edits, METRIC, 3, rate=0.1)
+    assert fitted.edits[0].factor == 0
+    alone = fit(model, PROMPTS, VECTOR, METRIC, 3, rate=0.1, experiment=edits[0])
+    assert_same_bits(fitted.edits[1].array, alone.edits[0].array)
+
+
+def test_a_negative_sparsity_finds_the_few_heads_to_patch(tiny_file, tmp_path):
+    model = ember.load(tiny_file("llama", "f32"))
+    sources = model.run_batch([prompt[::-1] for prompt in PROMPTS], "0:heads")
+    clean = model.run_batch(PROMPTS, experiment=Patch("0:heads", sources, heads=[4]))
+    edit, metric = (
+        Patch("0:heads", sources, keep=np.zeros(3), heads=[5, 4, 0]),
+        research.kl_divergence(),
+    )
+    fitted = fit(model, PROMPTS, edit, metric, minimize=True, clean=clean, sparsity=-1e-4)
+    assert {row.index: row.value for row in fitted.top(3)} == {"5": 1, "4": 0, "0": 1}
+    fitted.to_html(tmp_path / "fit.html")
+    for words in ("Lowering the KL", "The masks patch 1 of 3 entries", "0 at 4, and else 1"):
+        assert words in (tmp_path / "fit.html").read_text()
+    costly = fit(model, PROMPTS, edit, metric, minimize=True, clean=clean, sparsity=-100)
+    assert costly.edits[0].keep.all()

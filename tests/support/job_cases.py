@@ -19,7 +19,7 @@ def validation(model, **options):
 def fitting(model, **options):
     width, sources = model.info.hidden_size, model.run_batch(CORRUPT + OTHERS[::-1], "0:mid_layer")
     rows = np.random.RandomState(0).random_sample((4, width)) - 0.5
-    edits = [Interchange("0:mid_layer", rows[:2], sources, positions=-1), Scale("0:neurons", 1.0)]
+    edits = [Interchange("0:mid_layer", rows[:2], sources, positions=-1), Scale("0:heads", [1.0])]
     edits += [Add("0:after_layer", np.zeros(width)), LowRank("-1:mlp_input", rows[2:])]
     settings = {"held_out": 1, "batch_size": 2, "sparsity": 0.1, "experiment": BACKGROUND}
     metric = research.log_probability([[4, 5], [6], [7], [8]])

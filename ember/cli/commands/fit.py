@@ -1,7 +1,7 @@
 """Learn a steering vector, a subspace or a mask that raises a metric.
 
 The model's weights stay frozen. With 16 prompts or more, some are held out, and only measured.
---save keeps the result, whose edits any command then takes as --edit 'fitted FILE.json'.
+--save keeps the result, and --edit 'fitted FILE.json' then applies a vector, a loreft or a mask.
 """
 
 import argparse
@@ -34,10 +34,10 @@ def _parser() -> JobParser:
     number = {"type": float, "metavar": "X"}
     parser.add("--rate", "of every array (default: one that suits each)", **number)
     parser.add("--max-norm", "the greatest length of a vector", **number)
-    about = "learn masks of 0 and 1, and give up this much of the metric for each entry that is 0"
+    about = "learn masks of 0 and 1, and give up this much metric for each 0, or if negative, 1"
     parser.add("--sparsity", about, **number)
     add_held_out(parser.group, "prompts that are only measured")
-    reports.add_flags(parser, listed="learned values shown")
+    reports.add_flags(parser, top=None)
     return parser
 
 

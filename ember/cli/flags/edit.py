@@ -73,6 +73,11 @@ class EditFlag(NamedTuple):
             raise EmberError(f"{self.operand} is a {found.origin.job}, and not a file of ember fit")
         if (was := found.origin.model.info).architecture != model.info.architecture:
             raise EmberError(f"{self.operand} was fitted on {was.name}, of another architecture")
+        if any(step["kind"] == "per-prompt" for step in found.origin.settings["edits"]):
+            raise EmberError(
+                f"{self.operand} has an edit for each of its own prompts, such as one with that "
+                "prompt's source. In Python, make new edits of the arrays in research.load_result"
+            )
         return found.edits
 
     def _edit(self) -> Edit:
@@ -108,7 +113,6 @@ def _number(text: str) -> float:
 
 WHERE = {"heads": number_list, "neurons": number_list, "positions": position_list, "phase": str}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "fitted": {},
     "noise": WHERE | {"seed": _seed},
     "add": WHERE | {"relative": _number},
     "project-out": WHERE | {"fraction": _number},
@@ -157,8 +161,8 @@ def parse_edit(text: str) -> EditFlag:
     """Checks all that can be checked without a model or a file."""
     kind, plain, options = parse_words(text, _parsers_of)
     if kind == "fitted":
-        if len(plain) != 1:
-            raise ValueError("expected 'fitted FILE.json', a file from ember fit --save")
+        if len(plain) != 1 or options:
+            raise ValueError("expected only 'fitted FILE.json', a file from ember fit --save")
         return EditFlag(kind, "", plain[0], options)
     if len(plain) != 1 + len((operand := _OPERANDS[kind] or "").split()):
         usage = f"{kind} {'LAYERS' if kind == 'knockout' else 'SITE'} {operand}".strip()

@@ -1,5 +1,6 @@
 """A plan that computes only its chosen rows, and is given the other rows' keys and values."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ember.plan.ops.attention import Scores, Store
@@ -19,6 +20,13 @@ def cached_sites(plan: Plan) -> list[Site]:
     return [site for site in plan.sites if site.stage in _CACHED]
 
 
+def why_all_rows(plan: Plan, heard: Iterable[Site]) -> str:
+    """What keeps a pass from skipping earlier rows, if anything does."""
+    if by_key := sorted(site for site in plan.at.keys() & heard if plan.at[site].out.by_key):
+        return f"the site {by_key[0]}"
+    return "recurrent layers, whose gradients read every row" if plan.recurrences else ""
+
+
 def earlier(site: Site) -> Site:
     """The given site that supplies a key or value site's earlier rows. Its chosen rows are 0."""
     return Site(f"{site} earlier")
@@ -31,7 +39,6 @@ def only_later_rows(plan: Plan) -> Plan:
     no later row reads. So nobody may look at its scores or pattern. Other sites have the
     chosen rows.
     """
-    assert not plan.recurrences, "a recurrent layer's gradient reads its earlier rows too"
     site_of = {op.out: site for site, op in plan.at.items()}
     ops: list[Op] = []
     whole: dict[Value, Value] = {}

@@ -21,6 +21,7 @@ Rates = Rate | Sequence[Rate]
 
 _DECAYS, _EPSILON = (0.9, 0.999), 1e-8
 _LARGEST_SQUARE = float(np.finfo(np.float32).max)
+_FURTHEST = 2.0**24  # that an array may move. Beside such values, float32 loses a model's own.
 # A vector's rate is this share of its site's RMS, and a direction's this share of its length.
 _SHARE = 0.01
 # A factor moves as fast as a mask whose log-odds have their usual rate can.
@@ -61,7 +62,8 @@ class _Draw(NamedTuple):
 
     values: Doubles
     slope: Doubles
-    chance: Doubles
+    #: Their odds of being low.
+    against: Doubles
 
 
 class Optimiser:
@@ -82,7 +84,8 @@ class Optimiser:
         for name, value, use in (("max_norm", max_norm, "vector"), ("sparsity", sparsity, "mask")):
             if value is not None and use not in self._uses:
                 raise EmberError(f"{name} is for a {use}, but none of the edits has one")
-        first = [self._first(*each) for each in arrays.values()]
+        first = [self._first(each) for each in arrays.values()]
+        self._start = first
         zeros = [np.zeros_like(x) for x in first]
         self.state: Json = {"now": first, "before": first, "means": zeros, "squares": zeros}
         self.state["decayed"], self._draws = [1.0, 1.0], dict[int, _Draw]()
@@ -90,10 +93,15 @@ class Optimiser:
     def _is_gate(self, use: Use) -> bool:
         return use == "mask" and self._sparsity is not None
 
-    def _first(self, use: Use, values: Floats) -> Doubles:
-        x = values.astype(np.float64)
+    def _first(self, given: Learnable) -> Doubles:
+        use, x = given.use, given.values.astype(np.float64)
         if not self._is_gate(use):
             return x if use == "basis" and not slant(x) else self._allowed(use, x)
+        if given.has_unused:
+            raise EmberError(
+                "with sparsity, a mask needs an entry for each head or neuron that its edit "
+                "chooses, and no others, since those would seem to be removed"
+            )
         if not 0 <= x.min() <= x.max() <= 1:
             raise EmberError("with sparsity, a mask must start between 0 and 1, such as at ones")
         return np.asarray(_FIRST_ODDS * (2 * x - 1))
@@ -143,7 +151,9 @@ class Optimiser:
             return slope - product((overlap + overlap.T) / 2, x)
         if self._is_gate(use):
             draw, price = self._draws[index], self._sparsity or 0.0
-            return slope * draw.slope - price * draw.chance * (1 - draw.chance)
+            # A negative price is on a gate's chance of not being 1, the mirror image.
+            chance = _chance(draw.against if price >= 0 else 1 / draw.against)
+            return slope * draw.slope - price * chance * (1 - chance)
         return slope
 
     def stepped(self, slopes: list[Doubles], rates: list[float]) -> Json:
@@ -170,11 +180,11 @@ class Optimiser:
         return new
 
     def require_finite(self) -> None:
-        """A norm would overflow on a longer array, and give zeros that look like a result."""
-        for (number, name), x in zip(self.keys, self.state["now"], strict=True):
+        """Huge values would overflow a norm, which then gives zeros that look like a result."""
+        for (number, name), x, start in zip(self.keys, self.state["now"], self._start, strict=True):
             with np.errstate(all="ignore"):
-                if not _square(x) < _LARGEST_SQUARE:
-                    raise NotFinite(f"the {name} of edit {number} has grown too large for float32")
+                if not (_square(x) < _LARGEST_SQUARE and _square(x - start) < _FURTHEST**2):
+                    raise NotFinite(f"the {name} of edit {number} is too large for float32")
 
 
 def _against(odds: Doubles) -> Doubles:
@@ -195,4 +205,4 @@ def _drawn(odds: Doubles, stream: np.random.RandomState) -> _Draw:
         share = 1 / (1 + noisy * np.sqrt(noisy))  # A sigmoid, at the temperature 2 / 3.
     stretched = 1.2 * share - 0.1
     slope = np.where((stretched > 0) & (stretched < 1), 1.8 * share * (1 - share), 0)
-    return _Draw(np.clip(stretched, 0, 1), slope, _chance(against))
+    return _Draw(np.clip(stretched, 0, 1), slope, against)

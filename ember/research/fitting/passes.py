@@ -15,7 +15,7 @@ from ember.api.stepping import Resumed, Stepper
 from ember.backends.capacity import surely_fits
 from ember.errors import NotFinite
 from ember.experiments import Job
-from ember.experiments.learning import Key, Slopes, for_a_batch
+from ember.experiments.learning import Key, Slopes, for_a_batch, join
 from ember.formats.spool import Shelf
 from ember.plan.values import Doubles, Floats
 from ember.research.fitting.result import mean_of
@@ -60,7 +60,9 @@ def _prepared(stepper: Stepper, sized: list[Site], work: Work) -> list[_Prepared
     return found
 
 
-def _slopes(stepper: Stepper, work: Work) -> list[tuple[float, dict[Key, Doubles]]]:
+def _slopes(
+    stepper: Stepper, learned: set[int], work: Work
+) -> list[tuple[float, dict[Key, Doubles]]]:
     """Each prompt's metric, and its gradient for each array."""
     (edits, starts), slopes = work.prepared, Slopes()
     prompts = [
@@ -68,7 +70,9 @@ def _slopes(stepper: Stepper, work: Work) -> list[tuple[float, dict[Key, Doubles
         for item, start in zip(work.items, starts, strict=True)
     ]
     with np.errstate(all="ignore"):
-        values = stepper.step(work.model, prompts, [work.experiment, slopes.watching_all(edits)])
+        values = stepper.step(
+            work.model, prompts, [work.experiment, slopes.watching_those(edits, learned)]
+        )
     return [(value, slopes.sums[number]) for number, value in enumerate(values)]
 
 
@@ -101,6 +105,7 @@ class Passes:
         n_bytes = 8 * max(each.n_rows * len(each.ids or range(width)) for each in measures)
         held, answers = self._stepper.captured | learned, answers_of(measures)
         self._items = run.items(ids, held, measures, copies=2, n_bytes=n_bytes, answers=answers)
+        join(run.job, edits, [[*each, *answer] for each, answer in zip(ids, answers, strict=True)])
         self._starts = Shelf[_Start]()
         #: Each prompt's metric without the edits.
         self.baseline: list[float] = []
@@ -141,7 +146,8 @@ class Passes:
         self, arrays: dict[Key, Floats], numbers: Iterable[int]
     ) -> tuple[float, list[Doubles]]:
         """The mean metric of some prompts, and its gradient for each array."""
-        compute, prepare = partial(_slopes, self._stepper), partial(self._batch, arrays)
+        compute = partial(_slopes, self._stepper, {number for number, _ in arrays})
+        prepare = partial(self._batch, arrays)
         stage = Stage(compute, "", sharing=False, is_aside=True, prepare=prepare)
         sums, values = {key: np.zeros(each.shape) for key, each in arrays.items()}, []
         n_bytes = sum(each.nbytes for each in sums.values())

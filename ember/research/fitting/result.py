@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -17,7 +19,10 @@ from ember.intervals import Sample
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, DamagedResult, reading
 from ember.records.origin import Origin
-from ember.records.result import Result
+from ember.records.result import Result, origin_of
+
+_LONGEST_LIST = 60  # characters
+_UNDECIDED = 0.65, 0.93  # The chances of a gate whose log-odds are within 1 of being rounded over.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +33,30 @@ class LearnedArray:
         edit: That edit's place in the list.
         site: Its site.
         name: The edit's attribute, such as "array" or "basis".
-        values: The array. A single number has the shape [1].
+        indices: If its first axis has only the heads or neurons that the edit chooses, those.
+        values: The array.
         chances: For a mask under `sparsity`, each entry's chance of not being 0 before rounding.
     """
 
     edit: int
     site: str
     name: str
+    indices: list[int] | None
     values: Floats = field(repr=False)
     chances: Floats | None = field(repr=False)
+
+    def _places(self) -> list[str]:
+        """Each value's place, such as "3,17"."""
+        first = self.indices or range(len(self.values))
+        return [",".join(map(str, (first[i], *rest))) for i, *rest in np.ndindex(self.values.shape)]
+
+    def _in_words(self) -> str:
+        if self.chances is None:
+            return f"a length of {np.linalg.norm(self.values.astype(np.float64)):.4g}"
+        rare = int(2 * np.count_nonzero(self.values) <= self.values.size)
+        places = list(compress(self._places(), self.values.ravel() == rare))
+        listed = textwrap.shorten(" ".join(places), _LONGEST_LIST, placeholder=" and more")
+        return f"{rare} at {listed}, and else {1 - rare}" if places else f"all {1 - rare}"
 
 
 def mean_of(values: Iterable[float]) -> float:
@@ -68,8 +88,10 @@ class Fit(Result):
         with reading("edits"):
             first = arrays_of(rebuilt_edits(origin.settings["edits"]))
         shapes = [((x.edit, x.name), x.values.shape) for x in self.arrays]
-        if shapes != [(key, each.values.shape or (1,)) for key, each in first.items()]:
+        if shapes != [(key, each.values.shape) for key, each in first.items()]:
             raise DamagedResult("arrays", "they do not fit the edits")
+        if any(x.indices and len(x.indices) != len(x.values) for x in self.arrays):
+            raise DamagedResult("arrays", "their indices do not fit their values")
         if self.n_held_out >= len(self.values):
             raise DamagedResult("n_held_out", "it leaves no prompt to fit on")
         return self
@@ -78,8 +100,7 @@ class Fit(Result):
     def edits(self) -> EditList:
         """The edits that were given, with their arrays learned. They are ordinary edits."""
         first = rebuilt_edits(self.origin.settings["edits"])
-        each = zip(arrays_of(first).items(), self.arrays, strict=True)
-        return with_arrays(first, {k: x.values.reshape(old.values.shape) for (k, old), x in each})
+        return with_arrays(first, {(x.edit, x.name): x.values for x in self.arrays})
 
     @property
     def change(self) -> Doubles:
@@ -105,11 +126,7 @@ class Fit(Result):
         return {name: Sample(getattr(self, name)[own]) for name in ("change", "values", "baseline")}
 
     def _effect(self) -> Labelled:
-        places = [
-            (x.edit, x.site, x.name, ",".join(map(str, index)))
-            for x in self.arrays
-            for index in np.ndindex(x.values.shape)
-        ]
+        places = [(x.edit, x.site, x.name, at) for x in self.arrays for at in x._places()]
         names = [f"edit {edit}, {name}[{index}]" for edit, _, name, index in places]
         columns = zip(("edit", "site", "array", "index"), zip(*places, strict=True), strict=True)
         values = np.concatenate([x.values.ravel() for x in self.arrays])
@@ -121,13 +138,23 @@ class Fit(Result):
         data = f"fitted on {counted(len(self.values) - self.n_held_out, 'prompt')}"
         return self._source(f"{data}, with {self.n_held_out:,} held out", prompts=False)
 
+    def _setting(self, name: str) -> Any:
+        return origin.settings[name] if (origin := origin_of(self)) else None
+
     def _title(self) -> str:
-        return f"Fitting to the {self.metric}"
+        return f"{'Lowering' if self._setting('minimize') else 'Raising'} the {self.metric}"
 
     def _note(self) -> str:
-        gates = [x.values for x in self.arrays if x.chances is not None]
-        n_kept, n_gates = sum(map(np.count_nonzero, gates)), sum(x.size for x in gates)
-        notes = [f"The masks keep {n_kept:,} of {n_gates:,} entries."] if gates else []
+        notes = []
+        for name, verb in (("factor", "zero"), ("keep", "patch")):
+            if gates := [x.values for x in self.arrays if x.chances is not None and x.name == name]:
+                n_kept, n_all = sum(map(np.count_nonzero, gates)), sum(x.size for x in gates)
+                notes.append(f"The masks {verb} {n_all - n_kept:,} of {n_all:,} entries.")
+        chances, (low, high) = (x.chances for x in self.arrays if x.chances is not None), _UNDECIDED
+        if n_open := sum(np.count_nonzero((low < x) & (x < high)) for x in chances):
+            notes.append(f"{n_open:,} had not settled before rounding, so more steps may help.")
+        if (self._setting("batch_size") or math.inf) < len(self.values) - self.n_held_out:
+            notes.append("Each step is of its own batch, but the last is of all fitted prompts.")
         if not self.n_held_out:
             notes.append("No prompt was held out, so the edits may work on these prompts alone.")
         return " ".join(notes)
@@ -145,11 +172,13 @@ class Fit(Result):
 
     def _views(self) -> list[View]:
         axis = Axis.numbered("step", range(len(self.history)))
+        # The held-out prompts have another baseline, so only the table shows them.
         guides = {"without the edits": mean_of(self.baseline[self._groups()["fitted"]])}
-        guides |= {"held out": mean_of(self.held_out)} if self.n_held_out else {}
         curves = [Curve("", self.history)]
         figure = Curves(self._title(), self.metric, axis, curves, None, guides, self._note())
-        return [figure, self._summary(), self._largest()]
+        rows = ([x.edit, x.site, x.name, x._in_words()] for x in self.arrays)
+        learned = Table.of_rows(["edit", "site", "array", "has"], rows).titled("What was learned")
+        return [figure, self._summary(), learned]
 
 
 class Diverged(EmberError):

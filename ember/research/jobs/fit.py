@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache
+from numbers import Real
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ember import EmberError, Run
 from ember.api.model import reader_of
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.api.prompts import fitting, is_id
-from ember.errors import NotFinite, finite_number, is_many, naming, whole_number
+from ember.errors import NotFinite, finite_number, is_many, naming, warn, whole_number
 from ember.experiments import AnyExperiment, Job
 from ember.experiments.learning import (
     arrays_of,
@@ -23,6 +23,7 @@ from ember.experiments.learning import (
     described,
     rebuilt_edits,
     sites_of,
+    twins,
 )
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
@@ -44,12 +45,18 @@ def _read(
     """All the prompts, with the held-out ones last, their measures, and how many are held out."""
     reader = reader_of(run.model)
     own, more = reader.one_or_many(prompts, "prompts"), list[Any]()
-    if held_out is not None and not is_id(held_out):
-        is_empty = isinstance(held_out, list | tuple) and not held_out
-        more = [] if is_empty else reader.one_or_many(held_out, "held_out")
+    if isinstance(held_out, float) and 0 < held_out < 1:
+        held_out = max(1, round(held_out * len(own)))
+    if is_many(held_out) and (held_out := list(held_out)) and all(map(is_id, held_out)):
+        raise EmberError(
+            "held_out cannot list the prompts' numbers: put those prompts last and give their "
+            "count, or give a list of prompts, such as [ids]"
+        )
+    if held_out and not isinstance(held_out, Real):
+        more = reader.one_or_many(held_out, "held_out")
     if held_out_metric is not None and not more:
         raise EmberError("held_out_metric goes with a list of prompts as held_out")
-    n_held = whole_number("held_out", held_out, 0) if is_id(held_out) else len(more)
+    n_held = whole_number("held_out", held_out, 0) if isinstance(held_out, Real) else len(more)
     groups: list[tuple[Any, AnyMetric]] = [(own + more, metric)]
     if held_out_metric is not None:
         groups = [(own, metric), (more, held_out_metric)]
@@ -84,26 +91,11 @@ def _cleans(run: Runner, given: object, ids: Ids, measures: list[Measure]) -> li
     return [clean_logits(*case, size)[-case[1].n_rows :] for case in cases]
 
 
-def _require_unseen(edits: Job, ids: Ids, n_fitted: int) -> None:
-    """Two prompts with the same tokens may still differ in their edits, such as in a source run."""
-    seen = defaultdict[tuple[int, ...], list[int]](list)
-    for number in range(n_fitted):
-        seen[tuple(ids[number])].append(number)
-    for number, own in enumerate(ids[n_fitted:], n_fitted):
-        for twin in seen.get(tuple(own), ()):
-            if edits.identity(twin, ids[twin]) != edits.identity(number, own):
-                continue
-            raise EmberError(
-                f"held-out prompt {number - n_fitted} is also prompt {twin}, which the edits are "
-                "fitted on: leave it out of one of the two"
-            )
-
-
 @lru_cache(maxsize=1)
-def _batches(seed: int, epoch: int, n_prompts: int, size: int) -> list[list[int]]:
+def _batches(seed: int, epoch: int, n_prompts: int, n_batches: int) -> list[list[int]]:
     """One round through the prompts, in a new order. The batches differ in size by 1 at most."""
     order = np.random.RandomState(np.random.MT19937([seed, epoch])).permutation(n_prompts)
-    return [sorted(each.tolist()) for each in np.array_split(order, -(-n_prompts // size))]
+    return [sorted(each.tolist()) for each in np.array_split(order, n_batches)]
 
 
 def _arrays(stored: list[Json]) -> list[Any]:
@@ -120,7 +112,7 @@ def fit(
     seed: Seed = 0,
     *,
     minimize: bool = False,
-    held_out: Annotated[int | GivenPrompts | None, Stored(int)] = None,
+    held_out: Annotated[float | GivenPrompts | None, Stored(int)] = None,
     held_out_metric: AnyMetric | None = None,
     batch_size: Annotated[int | None, AtLeast(1)] = None,
     rate: Annotated[Rates, Stored(list[dict[str, float]])] = None,
@@ -137,20 +129,20 @@ def fit(
         model: A loaded model. Its weights stay frozen.
         prompts: One prompt, or a list of prompts.
         edits: A built-in edit or a list of them, with the arrays to start from. An edit without an
-            array, such as `Zero`, stays as it is.
+            array, such as `Zero` or a `Scale` by one number, stays as it is.
         metric: A built-in metric.
         steps: How many times the arrays are changed.
         seed: Decides the batches, and the draws of masks under `sparsity`.
         minimize: Lower the metric instead, as for a loss or a KL divergence.
-        held_out: Prompts that are only measured: a list of them, or how many of the last `prompts`
-            they are. Whatever is given for each prompt, such as answers, has them last.
+        held_out: Prompts that are only measured: a list of them, or the number or the share of
+            the last `prompts`. Whatever is given for each prompt, such as answers, has them last.
         held_out_metric: For a list of held-out prompts, a metric with their own answers.
         batch_size: The prompts in one step. By default, all.
         rate: The learning rate: a number, a dict by array's name such as `{"bias": 0.1}`, or a list
             with one of those for each edit. By default, each array has one that suits it.
         max_norm: The greatest length of the array of an `Add` or a `Replace`.
         sparsity: Learn masks of zeros and ones, and give up this much of the metric to make one
-            more entry 0. Without it, a mask's entries may become any numbers.
+            more entry 0, or if it is negative, 1. Without it, the entries may become any numbers.
         clean: For `kl_divergence`, each prompt's run or logits to compare with. By default, its run
             without the edits.
         experiment: Edits that act before `edits` in every run, and are not learned.
@@ -165,11 +157,18 @@ def fit(
     if not (first := arrays_of(listed)):
         raise EmberError(
             "none of the edits has an array to learn: give one such as "
-            'Add("8:after_layer", np.zeros(width)), Interchange, LowRank or Scale'
+            'Add("8:after_layer", np.zeros(width)), Interchange, LowRank, '
+            "Scale(site, np.ones(n)) or Patch(site, runs, keep=np.ones(n))"
         )
-    max_norm, sparsity = _positive("max_norm", max_norm), _positive("sparsity", sparsity, zero=True)
+    sparsity = None if sparsity is None else finite_number("sparsity", sparsity)
+    if max_norm is not None and not (max_norm := finite_number("max_norm", max_norm)) > 0:
+        raise EmberError(f"max_norm must be above 0, not {max_norm}")
+    rates = given_rates(rate, keys := list(first), len(listed))
+    # An array with a rate of 0 stays as it is: a "weight" has no bound, and is no gate.
+    first |= {
+        k: first[k]._replace(use="weight") for k, x in zip(keys, rates, strict=True) if x == 0
+    }
     optimiser = Optimiser(first, seed, max_norm, sparsity)
-    rates = given_rates(rate, keys := optimiser.keys, len(listed))
     ids, measures, n_held = _read(run, prompts, metric, held_out, held_out_metric)
     cleans, n_fitted = _cleans(run, clean, ids, measures), len(ids) - n_held
     by_edit = [dict[str, float]() for _ in listed]
@@ -178,9 +177,13 @@ def fit(
     run.used(edits=described(listed), held_out=n_held, rate=by_edit, clean=cleans)
     run.used(max_norm=max_norm, sparsity=sparsity)
     (learning := Job(model, listed)).begin(ids, answers_of(measures))
-    _require_unseen(learning, ids, n_fitted)
     sites = [model.expand_sites(sites_of(listed[n], model.info.n_layers)) for n, _ in keys]
     work, state = Passes(run, ids, measures, learning, sites), optimiser.state
+    for first_number, number in twins(run.job, learning, ids, n_fitted):
+        raise EmberError(
+            f"held-out prompt {number - n_fitted} is also prompt {first_number}, which the edits "
+            "are fitted on: leave it out of one of the two"
+        )
     state["history"] = run.full([steps + 1], 0.0, "the steps' metrics")
     sized = [i for i, key in enumerate(keys) if rates[i] is None and first[key].use == "vector"]
     rms = work.prepare(cleans, sized, n_fitted)
@@ -190,28 +193,35 @@ def fit(
         final = optimiser.final(which)
         values = work.values({key: x for key, (x, _) in zip(keys, final, strict=True)})
         history = np.append(state["history"][:n_steps], mean_of(values[:n_fitted]))
-        stored = ([x if x is None else np.atleast_1d(x) for x in own] for own in final)
-        each: Any = zip(keys, stored, strict=True)
-        arrays = [LearnedArray(n, str(listed[n].site), name, *own) for (n, name), own in each]
+        arrays = [
+            LearnedArray(n, str(listed[n].site), name, first[n, name].indices, *own)
+            for (n, name), own in zip(keys, final, strict=True)
+        ]
         return Fit(run.metric_name, history, np.array(work.baseline), values, n_held, arrays)
 
-    step = 0
+    step, n_batches = 0, -(-n_fitted // (batch_size or n_fitted))
     try:
         with run.steps("fitting", steps, state) as remaining:
             for step in remaining:
                 optimiser.require_finite()
                 numbers: Sequence[int] = range(n_fitted)
-                if batch_size and batch_size < n_fitted:
-                    epoch, place = divmod(step, -(-n_fitted // batch_size))
-                    numbers = _batches(seed, epoch, n_fitted, batch_size)[place]
+                if n_batches > 1:
+                    numbers = _batches(seed, step // n_batches, n_fitted, n_batches)[
+                        step % n_batches
+                    ]
                 value, slopes = work.gradient(optimiser.arrays(step), numbers)
-                if not step and not sparsity and not any(map(np.any, slopes)):
-                    raise _no_slope(measures[0], cleans)
                 new = optimiser.stepped([-x if minimize else x for x in slopes], used)
+                if step + 1 == n_batches and not any(map(np.any, new["squares"])):
+                    raise _no_slope(measures[0], cleans)
                 state["history"][step] = value
                 state.update(new, step=step + 1)
         step = steps
         optimiser.require_finite()
+        moved = {n for (n, _), x in zip(keys, state["squares"], strict=True) if x.any()}
+        if steps >= n_batches and (idle := sorted({n for n, _ in keys} - moved)):
+            warn(
+                f"the metric does not depend on the edits {idle}, such as {listed[idle[0]]!r:.200}"
+            )
         return result(steps, "now")
     except NotFinite as error:
         if not step:
@@ -224,12 +234,6 @@ def fit(
         raise Diverged(message, run.recorded_as(result(step - 1, "before"))) from None
 
 
-def _positive(name: str, value: object, zero: bool = False) -> float | None:
-    if value is not None and not (finite_number(name, value) > 0 or (zero and value == 0)):
-        raise EmberError(f"{name} must be {'0 or more' if zero else 'above 0'}, not {value!r}")
-    return None if value is None else finite_number(name, value)
-
-
 def _no_slope(measure: Measure, cleans: object) -> EmberError:
     if isinstance(measure, Divergence) and cleans is None:
         return EmberError(
@@ -238,5 +242,6 @@ def _no_slope(measure: Measure, cleans: object) -> EmberError:
         )
     return EmberError(
         "the metric does not depend on the edits' arrays, so nothing can be learned. Check that "
-        "the edits' positions can reach the metric's, and that a source run differs from its prompt"
+        "their positions and phase can reach the metric's, that a source run differs from its "
+        "prompt, and that a ceiling is reached"
     )
