@@ -147,7 +147,9 @@ def test_library(pytestconfig, report, worker, model, kind, name, size):
     inputs = inputs_for(model, name, size)
     own = sys.executable, "ember_jobs.py", file_of(model, kind), threads
     tools = {"ember": worker(*own), "passive": worker(*own, **PASSIVE)}
-    dtype = "float32" if name in IN_LENS else PEER_TYPES[kind]
+    dtype = (
+        "float32" if name in IN_LENS else pytestconfig.getoption("peer_type") or PEER_TYPES[kind]
+    )
     if other := ALONE.get(name):
         tools["other"] = lambda _, inputs: tools["ember"](other, inputs)
     if python and name not in ALONE and (model == "GPT-2" or name not in IN_LENS):
@@ -168,7 +170,12 @@ def test_library(pytestconfig, report, worker, model, kind, name, size):
         each = zip(runs["ember"], runs[tool], strict=True)
         line += f" | {spread([b['seconds'] / a['seconds'] for a, b in each])} of {other or dtype}"
     report(line)
-    if "peer" in runs and model in REPOSITORIES and dtype == "float32":
+    if (
+        "peer" in runs
+        and model in REPOSITORIES
+        and dtype == "float32"
+        and (kind == "F32" or name in IN_LENS)
+    ):
         ours, theirs = (np.array(runs[tool][0]["result"]) for tool in ("ember", "peer"))
         assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
 

@@ -110,9 +110,8 @@ def twins(background: Job, edits: Job, texts: Texts, n_first: int) -> Iterator[t
         if number < n_first:
             seen[tuple(text)].append(number)
         for first in seen.get(tuple(text), ()) if number >= n_first else ():
-            if identity(first, texts[first], edits._lineup) == identity(
-                number, text, edits._lineup
-            ):
+            ours, theirs = (identity(n, texts[n], edits._lineup) for n in (first, number))
+            if ours == theirs:
                 yield first, number
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import lru_cache
 from numbers import Real
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from ember import EmberError, Run
 from ember.api.model import reader_of
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.api.prompts import fitting, is_id
-from ember.errors import NotFinite, finite_number, is_many, naming, warn, whole_number
+from ember.errors import finite_number, is_many, naming, whole_number
 from ember.experiments import AnyExperiment, Job
 from ember.experiments.learning import (
     arrays_of,
@@ -30,13 +29,24 @@ from ember.plan.values import Floats
 from ember.records.envelope import Step
 from ember.records.exact_json import read_array
 from ember.records.fields import AtLeast, Seed, Stored
+from ember.research.fitting.course import Course
 from ember.research.fitting.optimiser import Optimiser, Rates, given_rates
 from ember.research.fitting.passes import Passes
-from ember.research.fitting.result import Diverged, Fit, LearnedArray, mean_of
+from ember.research.fitting.result import Fit
 from ember.research.measures import Divergence, Measure, answers_of, require_gradients
 from ember.research.metrics import AnyMetric, answered, clean_logits, measures_for, name_of
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.runner import Ids, Runner
+
+_NO_SLOPE = (
+    "the metric does not depend on the edits' arrays, so nothing can be learned. Check that their "
+    "positions and phase can reach the metric's, that a source run differs from its prompt, and "
+    "that a ceiling is reached"
+)
+_AT_ITS_LEAST = (
+    "a KL divergence has no slope where the edits change nothing: give the runs to aim for as "
+    "clean=, or start from other arrays"
+)
 
 
 def _read(
@@ -89,13 +99,6 @@ def _cleans(run: Runner, given: object, ids: Ids, measures: list[Measure]) -> li
         raise EmberError(f"there are {len(ids)} prompt(s), but {len(each)} clean runs")
     size, cases = run.model.info.vocab_size, zip(each, measures, ids, strict=True)
     return [clean_logits(*case, size)[-case[1].n_rows :] for case in cases]
-
-
-@lru_cache(maxsize=1)
-def _batches(seed: int, epoch: int, n_prompts: int, n_batches: int) -> list[list[int]]:
-    """One round through the prompts, in a new order. The batches differ in size by 1 at most."""
-    order = np.random.RandomState(np.random.MT19937([seed, epoch])).permutation(n_prompts)
-    return [sorted(each.tolist()) for each in np.array_split(order, n_batches)]
 
 
 def _arrays(stored: list[Json]) -> list[Any]:
@@ -165,9 +168,8 @@ def fit(
         raise EmberError(f"max_norm must be above 0, not {max_norm}")
     rates = given_rates(rate, keys := list(first), len(listed))
     # An array with a rate of 0 stays as it is: a "weight" has no bound, and is no gate.
-    first |= {
-        k: first[k]._replace(use="weight") for k, x in zip(keys, rates, strict=True) if x == 0
-    }
+    fixed = [key for key, own in zip(keys, rates, strict=True) if own == 0]
+    first |= {key: first[key]._replace(use="weight") for key in fixed}
     optimiser = Optimiser(first, seed, max_norm, sparsity)
     ids, measures, n_held = _read(run, prompts, metric, held_out, held_out_metric)
     cleans, n_fitted = _cleans(run, clean, ids, measures), len(ids) - n_held
@@ -178,70 +180,16 @@ def fit(
     run.used(max_norm=max_norm, sparsity=sparsity)
     (learning := Job(model, listed)).begin(ids, answers_of(measures))
     sites = [model.expand_sites(sites_of(listed[n], model.info.n_layers)) for n, _ in keys]
-    work, state = Passes(run, ids, measures, learning, sites), optimiser.state
+    work = Passes(run, ids, measures, learning, sites)
     for first_number, number in twins(run.job, learning, ids, n_fitted):
         raise EmberError(
             f"held-out prompt {number - n_fitted} is also prompt {first_number}, which the edits "
             "are fitted on: leave it out of one of the two"
         )
-    state["history"] = run.full([steps + 1], 0.0, "the steps' metrics")
+    optimiser.state["history"] = run.full([steps + 1], 0.0, "the steps' metrics")
     sized = [i for i, key in enumerate(keys) if rates[i] is None and first[key].use == "vector"]
     rms = work.prepare(cleans, sized, n_fitted)
     used = [optimiser.default_rate(i, rms[i]) if x is None else x for i, x in enumerate(rates)]
-
-    def result(n_steps: int, which: str) -> Fit:
-        final = optimiser.final(which)
-        values = work.values({key: x for key, (x, _) in zip(keys, final, strict=True)})
-        history = np.append(state["history"][:n_steps], mean_of(values[:n_fitted]))
-        arrays = [
-            LearnedArray(n, str(listed[n].site), name, first[n, name].indices, *own)
-            for (n, name), own in zip(keys, final, strict=True)
-        ]
-        return Fit(run.metric_name, history, np.array(work.baseline), values, n_held, arrays)
-
-    step, n_batches = 0, -(-n_fitted // (batch_size or n_fitted))
-    try:
-        with run.steps("fitting", steps, state) as remaining:
-            for step in remaining:
-                optimiser.require_finite()
-                numbers: Sequence[int] = range(n_fitted)
-                if n_batches > 1:
-                    numbers = _batches(seed, step // n_batches, n_fitted, n_batches)[
-                        step % n_batches
-                    ]
-                value, slopes = work.gradient(optimiser.arrays(step), numbers)
-                new = optimiser.stepped([-x if minimize else x for x in slopes], used)
-                if step + 1 == n_batches and not any(map(np.any, new["squares"])):
-                    raise _no_slope(measures[0], cleans)
-                state["history"][step] = value
-                state.update(new, step=step + 1)
-        step = steps
-        optimiser.require_finite()
-        moved = {n for (n, _), x in zip(keys, state["squares"], strict=True) if x.any()}
-        if steps >= n_batches and (idle := sorted({n for n, _ in keys} - moved)):
-            warn(
-                f"the metric does not depend on the edits {idle}, such as {listed[idle[0]]!r:.200}"
-            )
-        return result(steps, "now")
-    except NotFinite as error:
-        if not step:
-            raise EmberError(f"with the edits as they were given, {error}") from None
-        run.used(steps=step - 1)
-        message = (
-            f"the fit diverged at step {step}: {error}. Lower the rate, or give max_norm. Step "
-            f"{step - 1} was the last good one, and its result is kept"
-        )
-        raise Diverged(message, run.recorded_as(result(step - 1, "before"))) from None
-
-
-def _no_slope(measure: Measure, cleans: object) -> EmberError:
-    if isinstance(measure, Divergence) and cleans is None:
-        return EmberError(
-            "a KL divergence has no slope where the edits change nothing: give the runs to aim for "
-            "as clean=, or start from other arrays"
-        )
-    return EmberError(
-        "the metric does not depend on the edits' arrays, so nothing can be learned. Check that "
-        "their positions and phase can reach the metric's, that a source run differs from its "
-        "prompt, and that a ceiling is reached"
-    )
+    no_slope = _AT_ITS_LEAST if isinstance(measures[0], Divergence) and not cleans else _NO_SLOPE
+    course = Course(run, work, optimiser, listed, first, n_fitted, no_slope)
+    return course.follow(steps, seed, batch_size, minimize, used)
