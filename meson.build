@@ -81,7 +81,7 @@ endforeach
 py.install_sources(
   'ember/__init__.py', 'ember/__main__.py', 'ember/copies.py', 'ember/errors.py', 'ember/extras.py',
   'ember/harness.py', 'ember/intervals.py', 'ember/lazy.py', 'ember/levels.py',
-  'ember/readings.py', 'ember/row_tokens.py', 'ember/version.py',
+  'ember/readings.py', 'ember/row_tokens.py', 'ember/torch.py', 'ember/version.py',
   'ember/py.typed', 'ember/_cpu.pyi', 'ember/_strings.pyi', 'ember/_summary.pyi',
   'ember/_kernels.pyi', 'ember/_launch.pyi', 'ember/_features.pyi', 'ember/_faults.pyi',
   'ember/_copies.pyi',

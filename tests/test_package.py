@@ -190,6 +190,11 @@ def test_the_exports_change_only_on_purpose(name):
     assert importlib.import_module(name).__all__ == EXPORTS[name].split()
 
 
+def test_every_source_file_is_installed():
+    installed = Path(ember.__file__).parent
+    assert [x for x in SOURCES if not (installed / x.relative_to(ROOT / "ember")).exists()] == []
+
+
 def test_the_version_is_the_wheels():
     assert ember.__version__ == importlib.metadata.version("ember")
 
