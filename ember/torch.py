@@ -80,7 +80,9 @@ class _Logits(torch.autograd.Function):  # type: ignore[name-defined,misc]
 
 
 def _as_used(tracked: Tracked) -> Any:
-    """An edit makes its basis orthonormal. Done here, that step is part of torch's graph."""
+    """The tensor's own values. An edit makes its basis orthonormal, and gives the gradient of those
+    rows. So here that step joins torch's graph, though none of torch's rounding joins the values.
+    """
     if tracked.use != "basis":
         return tracked.tensor
     rows = torch.atleast_2d(tracked.tensor)
@@ -89,7 +91,8 @@ def _as_used(tracked: Tracked) -> Any:
     q, r = torch.linalg.qr(rows.double().T)
     if not bool((r.diagonal().abs() > 1e-6 * rows.detach().norm(dim=1)).all()):
         raise EmberError("a row of a basis is 0 or not finite, or a sum of multiples of the others")
-    return (q * r.diagonal().sign()).T
+    unit = (q * r.diagonal().sign()).T
+    return rows.detach() + (unit - unit.detach())
 
 
 def logits(model: Model, prompts: Prompts, edits: AnyExperiment = None) -> Any:

@@ -50,7 +50,7 @@ class Both:
         from ember.torch import logits
 
         model, peer = ember.load(path), make_tiny("llama").requires_grad_(False)
-        self.source = model.run(SOURCE, [SITE])
+        self.model, self.source = model, model.run(SOURCE, [SITE])
         self.source_rows = torch.from_numpy(Taps(peer, SOURCE).values[SITE])
         self.ours = lambda edits, prompts=PROMPTS: logits(model, prompts, edits)
         self.theirs = lambda hooks, prompts=PROMPTS: torch.stack(
@@ -175,6 +175,18 @@ def test_a_basis_that_is_no_longer_orthonormal_stands_for_its_span(both):
         basis += 0.05 * leaf("step", 5, WIDTH)
     hooks = {SITE: lambda h: h + (both.source_rows - h) @ projector(basis)}
     both.assert_alike(edits, hooks, [basis])
+
+
+@pytest.mark.parametrize("kind", ["interchange", "low-rank", "project-out"])
+def test_logits_have_the_bits_of_a_run_with_any_basis(both, kind):
+    rows = leaf("directions", 40, WIDTH)
+    edit = {
+        "interchange": lambda: Interchange(SITE, rows, both.source),
+        "low-rank": lambda: LowRank(SITE, rows, bias=np.ones(40)),
+        "project-out": lambda: ProjectOut(SITE, rows, subspace=True),
+    }[kind]()
+    expected = [both.model.run(ids, experiment=edit).logits[-1] for ids in PROMPTS]
+    assert both.ours([edit]).detach().numpy().tobytes() == np.array(expected).tobytes()
 
 
 def low_rank(basis, weight, bias):

@@ -59,12 +59,7 @@ def read_table(
             break
         above.append(line)
     else:
-        begins = "".join(above).strip().partition("\n")[0]
-        plain = ", or give input_format (--input-format) as lines if each line is a prompt"
-        raise EmberError(
-            f"{path} has no header row with the column(s) {', '.join(needed)}, and begins "
-            f"{begins!r:.100}: name the column(s) so{plain if len(needed) == 1 else ''}"
-        )
+        raise EmberError(f"{path} {_without_a_header(above, needed)}")
     keys, is_checked = list(map(field_key, header.names)), not is_first_reading()
     if is_checked and (fault := _fault_of_header(header, above)):
         raise EmberError(f"{path}, line {len(above) + 1}: {fault}")
@@ -79,6 +74,21 @@ def read_table(
         # Joined files repeat their header. In a single column, that may as well be a sample.
         if sum(map(bool, keys)) == 1 or list(map(field_key, cells)) != keys:
             yield number, dict(zip(header.names, cells, strict=False))
+
+
+def _without_a_header(top: list[str], needed: Sequence[str]) -> str:
+    for line in top:
+        if len(missing := [x for x in needed if not header_in(line, [x])]) < len(needed):
+            return (
+                f"lacks the column(s) {', '.join(missing or needed)} in its header, "
+                f"{line.strip()!r:.100}: add or rename so that it has {', '.join(needed)}"
+            )
+    begins = "".join(top).strip().partition("\n")[0]
+    plain = ", or give input_format (--input-format) as lines if each line is a prompt"
+    return (
+        f"has no header row with the column(s) {', '.join(needed)}, and begins {begins!r:.100}: "
+        f"add one, or rename the columns{plain if len(needed) == 1 else ''}"
+    )
 
 
 def _fault_of_header(header: Header, above: list[str]) -> str | None:

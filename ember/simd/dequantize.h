@@ -5,6 +5,9 @@
 #pragma once
 #include "prefetch.h"
 #include "weight_types.h"
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 
 INLINE float half_value(const uint8_t *p) {
     uint16_t half;
