@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -101,6 +102,10 @@ def _weighted(metric: Any, n_prompts: int, vocab_size: int) -> list[Measure]:
     return [_Weighted(tuple(np.flatnonzero(row).tolist()), row[row != 0]) for row in rows]
 
 
+def _is_plus_zero(row: Floats) -> bool:
+    return not (row.any() or np.signbit(row).any())
+
+
 class Seeding:
     """Starts backward passes from each prompt's measure, and keeps those measures' `values`."""
 
@@ -111,6 +116,8 @@ class Seeding:
         ids = sorted({token for own in each for token in own or ()})
         # For more, copying their rows of the head would not pay.
         self.ids = None if None in each or len(ids) > _MOST_IDS else tuple(ids)
+        #: By prompt, how many last rows have a seed of +0. The first that is read never counts.
+        self.n_unseeded = [0] * len(measures)
         self._column_of = {token: column for column, token in enumerate(self.ids or ())}
 
     def _columns(self, ids: tuple[int, ...]) -> list[int]:
@@ -136,6 +143,7 @@ class Seeding:
                     f"the metric of prompt {number} is not finite, so it has no gradient"
                 )
             self.values[number] = value
+            self.n_unseeded[number] = len(list(takewhile(_is_plus_zero, slope[:0:-1])))
             if measure.ids is not None:  # A token may be listed twice.
                 rows[...] = 0
                 np.add.at(rows[-measure.n_rows :].T, self._columns(measure.ids), slope.T)
@@ -210,6 +218,7 @@ def gradients_of(
         for site, gradient in reversed(gradients.items()):
             if not np.isfinite(gradient).all():
                 raise EmberError(f"the gradient of prompt {number} is not finite, from {site} back")
+            gradient[len(gradient) - seed.n_unseeded[number] :] = 0  # Not -0: a tape skips these.
     origin = model.origin("gradients_batch", prompts, {}, experiment)
     return [
         with_origin(

@@ -57,6 +57,19 @@ def test_values_and_a_metrics_seed_have_the_bits_of_runs_and_gradients(tiny_file
         assert_same_bits(found[site][-len(expected[site]) :], expected[site])
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("position", [0, 4, -2])
+def test_skipped_and_computed_zeros_have_one_sign(tiny_file, name, position):
+    model, edit = ember.load(tiny_file(name, "f16")), Scale("0:after_layer", -1.0)
+    tape, direction = model.linearize(IDS, edit), noise(model.info.hidden_size)
+    seed = np.zeros_like(tape["-1:after_layer"])
+    seed[position] = direction
+    metric = research.projection("-1:after_layer", direction, position)
+    expected = model.gradients(IDS, metric, model.sites, experiment=edit)
+    for site, found in tape.vjp({"-1:after_layer": seed}, model.sites).items():
+        assert_same_bits(found[-len(expected[site]) :], expected[site])
+
+
 @pytest.mark.parametrize("options", [{}, {"precision": "fast"}, {"backend": "reference"}])
 def test_through_edits(tiny_file, options):
     model, weights = ember.load(tiny_file(), **options), noise(tiny.VOCAB_SIZE)
