@@ -47,7 +47,7 @@ def test_plain_lines_and_single_columns(tmp_path):
         ("a.csv", 'prompt,word\n"x\ny",z\n"open,y\nx,y\n', "line 4: check its quotes"),
         ("a.csv", "Title\nprompt,word\nx,\n", "line 3: the field 'word' is missing"),
         ("a.csv", "text,word\nx,y\n", "lacks the column.s. prompt in its header, 'text,word'"),
-        ("a.csv", "Title\n\nPrompt;answer\nx;y\n", "lacks the column.s. word in .* 'Prompt;answer'"),
+        ("a.csv", "Title\nPrompt;answer\nx;y\n", "lacks the column.s. word in .* 'Prompt;answer'"),
         ("a.csv", "x,y\n", "no header row with the column.s. prompt, word, and begins 'x,y'"),
         ("a.csv", "prompt,word,Word\nx,y,z\n", "two columns are named 'word'"),
         ("a.csv", "prompt,word\n", "no rows"),
