@@ -64,14 +64,14 @@ class _Pass:
 class _Logits(torch.autograd.Function):  # type: ignore[name-defined,misc]
     @staticmethod
     def forward(context: Any, call: tuple[Model, list[list[int]], Any], *tensors: Any) -> Any:
-        context.kept = _Pass(*call, [frozen_copy(x.detach().cpu().float()) for x in tensors])
+        context.kept = _Pass(*call, list(map(frozen_copy, tensors)))
         context.likes = [(x.shape, x.dtype, x.device) for x in tensors]
         return torch.from_numpy(context.kept.logits)
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
-        found = context.kept.gradients(frozen_copy(gradient.detach()))
+        found = context.kept.gradients(frozen_copy(gradient))
         slopes = (
             torch.tensor(np.zeros(shape) if x is None else x, dtype=dtype, device=at).reshape(shape)
             for x, (shape, dtype, at) in zip(found, context.likes, strict=True)

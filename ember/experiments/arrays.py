@@ -59,6 +59,11 @@ def orthonormal(basis: NDArray[Any]) -> Doubles:
     return rows
 
 
+def as_basis(rows: NDArray[Any]) -> Doubles:
+    """`orthonormal`, but rows that are so already keep their bits."""
+    return orthonormal(rows) if slant(rows) else rows.astype(np.float64)
+
+
 def over_a_row(
     mask: NDArray[Any], chosen: list[list[int] | None], row_shape: tuple[int, ...]
 ) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, finite_number
 from ember.experiments.array_edits import ArrayEdit, Axes
-from ember.experiments.arrays import Use, dot, orthonormal, slant
+from ember.experiments.arrays import Use, as_basis, dot
 from ember.experiments.edits import BY_KEY
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event
@@ -226,7 +226,7 @@ class ProjectOut(_Directed):
             return super()._slopes(at, gradient, old, row_shape)
         if self.array.ndim > 2 or self.neurons:
             raise EmberError(f"{self!r} can be learned only as [rank, width], without neurons=")
-        basis = orthonormal(self.array) if slant(self.array) else self.array.astype(np.float64)
+        basis = as_basis(self.array)
         g, x = (each.reshape(-1, basis.shape[1]) for each in (gradient, old))
         slope = product(product(x, basis.T).T, g) + product(product(g, basis.T).T, x)
         return {"array": -self.fraction * (slope - product(product(slope, basis.T), basis))}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, brief, naming
-from ember.experiments.arrays import Shared, Use, frozen_copy, is_tracked, orthonormal, slant
+from ember.experiments.arrays import Shared, Use, as_basis, frozen_copy, is_tracked, slant
 from ember.experiments.edits import BY_KEY, Edit
 from ember.experiments.patch import Captured, Patch, per_prompt
 from ember.experiments.per_prompt import PerPrompt
@@ -39,7 +39,7 @@ class _InSubspace(Edit):
             raise EmberError(f"{self!r} needs rows of one width, but each position sees other keys")
         array = np.atleast_2d(array)
         with naming(repr(self)):
-            return frozen_copy(orthonormal(array)) if name == "basis" and slant(array) else array
+            return frozen_copy(as_basis(array)) if name == "basis" else array
 
     def _shown_operands(self) -> list[str]:
         shown = [brief(self.basis)] if hasattr(self, "basis") else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,13 @@ def as_array(name: str, given: ArrayLike, dtype: DTypeLike | None = None) -> NDA
         raise EmberError(
             f"{name} must be an array of numbers with rows of one length, not {given!r:.80}"
         ) from None
+
+
+def read_npy(path: str | Path) -> Any:
+    try:
+        return np.load(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise EmberError(f"cannot read {path} as an NPY array: {error}") from error
 
 
 class TensorType(NamedTuple):

@@ -8,8 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import ember
 from ember import research
 from ember.api.model import reader_of
@@ -22,6 +20,7 @@ from ember.errors import is_many, naming
 from ember.experiments import PerPrompt
 from ember.formats.given_prompts import parse_ids
 from ember.formats.rows import Row, read_rows
+from ember.formats.tensors import read_npy
 from ember.text.encoded import Encoded
 
 _ANSWERS = ("right", "wrong")
@@ -53,13 +52,6 @@ def _index(text: str) -> tuple[int, ...]:
             f"expected a number such as 90, or a head and one in it, 6,20, not {text!r}"
         )
     return tuple(map(int, text.split(",")))
-
-
-def _direction(path: Path) -> Any:
-    try:
-        return np.load(path)
-    except (OSError, ValueError, EOFError) as error:
-        raise ember.EmberError(f"cannot read {path} as an NPY array: {error}") from error
 
 
 def add_flags(parser: Parser, *fields: str, metrics: Sequence[str] = tuple(_METRICS)) -> None:
@@ -155,7 +147,7 @@ def _read_row(
 def metric_of(args: argparse.Namespace, rows: Sequence[int] | None = None) -> research.Metric:
     """The metric of all the rows that `load` has read, or of some of them."""
     if args.metric in _READOUTS:
-        readout = args.metric_index or _direction(args.metric_direction)
+        readout = args.metric_index or read_npy(args.metric_direction)
         return _METRICS[args.metric][0](args.metric_site, readout, args.metric_positions or -1)
     columns = args.answers.values()
     answers = [PerPrompt(own if rows is None else [own[n] for n in rows]) for own in columns]

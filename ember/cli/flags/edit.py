@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import ember
 from ember.api.reader import Form
 from ember.cli.arguments import joined, number_list, position_list
@@ -17,6 +15,7 @@ from ember.errors import EmberError, finite_number, one_of
 from ember.experiments import Knockout, Noise, Scale, Zero
 from ember.experiments.edit_list import KINDS
 from ember.experiments.edits import Edit
+from ember.formats.tensors import read_npy
 
 _FILE = "FILE.npy"
 _OPERANDS = {
@@ -85,10 +84,7 @@ class EditFlag(NamedTuple):
         if self._has_a_number:
             operands = [float(self.operand)]
         elif self.file:
-            try:
-                operands = [np.load(self.file)]
-            except (OSError, ValueError, EOFError) as error:
-                raise EmberError(f"cannot read {self.file} as an NPY array: {error}") from error
+            operands = [read_npy(self.file)]
         return KINDS[self.kind](self.site, *operands, **self.options)
 
     def _means(self, model: ember.Model, form: Form) -> list[Edit]:

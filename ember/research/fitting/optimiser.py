@@ -9,7 +9,7 @@ import numpy as np
 
 from ember import EmberError
 from ember.errors import NotFinite, finite_number, is_many
-from ember.experiments.arrays import Use, frozen_copy, orthonormal, slant
+from ember.experiments.arrays import Use, as_basis, frozen_copy, orthonormal
 from ember.experiments.learning import Key, Learnable
 from ember.formats.json_files import Json
 from ember.plan.products import repeatable_product as product
@@ -96,7 +96,7 @@ class Optimiser:
     def _first(self, given: Learnable) -> Doubles:
         use, x = given.use, given.values.astype(np.float64)
         if not self._is_gate(use):
-            return x if use == "basis" and not slant(x) else self._allowed(use, x)
+            return as_basis(x) if use == "basis" else self._allowed(use, x)
         if given.has_unused:
             raise EmberError(
                 "with sparsity, a mask needs an entry for each head or neuron that its edit "

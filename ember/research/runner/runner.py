@@ -289,9 +289,11 @@ class Runner:
             total = sum(item.steps for item in items)
             largest = max((item.n_bytes for item in items), default=0)
             claim_memory(largest, f"the values of one {stage.unit}")
-        checkpoint = self.checkpoint and (None if state is None else self.checkpoint)
+        checkpoint = self.checkpoint  # Any stage opens it, so that a bad one is refused at once.
         done: Json = {"items": 0, "steps": 0, "firings": []}
-        if state is not None:
+        if state is None:
+            checkpoint = None
+        else:
             done = self._resumed(stage.unit, done, state)
         scheduler, shown = self.options.get("scheduler"), self.options.get("progress")
         with progress_bar(
