@@ -3,6 +3,7 @@
 import math
 import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -342,6 +343,18 @@ def test_a_number_is_a_setting_and_an_edit_without_effect_is_named(model):
     assert fitted.edits[0].factor == 0
     alone = fit(model, PROMPTS, VECTOR, METRIC, 3, rate=0.1, experiment=edits[0])
     assert_same_bits(fitted.edits[1].array, alone.edits[0].array)
+
+
+@pytest.mark.parametrize("kind", [LowRank, partial(ProjectOut, subspace=True)])
+def test_a_random_start_without_a_gradient_is_not_shown_as_learned(model, tmp_path, kind):
+    start = np.random.default_rng(0).standard_normal((2, len(ZEROS)))
+    edits = [kind("1:after_layer", start, positions=[0]), VECTOR]
+    with pytest.warns(UserWarning, match="does not depend"):
+        fit(model, PROMPTS, edits, METRIC, 20, rate=0.001).save(tmp_path / "fit.json")
+    loaded = research.load_result(tmp_path / "fit.json")
+    assert [row[0] for row in loaded.top(1000)] == [1] * len(ZEROS)
+    assert len(research.compare_results(loaded, loaded).names) == len(ZEROS)
+    assert "the values that it was given" in loaded._repr_html_()
 
 
 def test_a_negative_sparsity_finds_the_few_heads_to_patch(tiny_file, tmp_path):

@@ -14,7 +14,8 @@ import numpy as np
 
 from ember import EmberError
 from ember.display import About, Axis, Curve, Curves, Labelled, Table, View, counted
-from ember.experiments.learning import EditList, arrays_of, rebuilt_edits, with_arrays
+from ember.experiments.arrays import as_basis
+from ember.experiments.learning import EditList, Learnable, arrays_of, rebuilt_edits, with_arrays
 from ember.intervals import Sample
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, DamagedResult, reading
@@ -22,6 +23,7 @@ from ember.records.origin import Origin
 from ember.records.result import Result, origin_of
 
 _LONGEST_LIST = 60  # characters
+_ROUNDING = 1e-6  # Each step makes a basis orthonormal again, which may move it by this share.
 _UNDECIDED = 0.65, 0.93  # The chances of a gate whose log-odds are within 1 of being rounded over.
 
 
@@ -49,6 +51,16 @@ class LearnedArray:
         """Each value's place, such as "3,17"."""
         first = self.indices or range(len(self.values))
         return [",".join(map(str, (first[i], *rest))) for i, *rest in np.ndindex(self.values.shape)]
+
+    def _has_moved(self, first: Learnable) -> bool:
+        """A gate that stays as it was has still been decided."""
+
+        def is_far(start: Doubles | Floats) -> bool:
+            return bool(np.abs(self.values - start).max() > _ROUNDING * np.abs(start).max())
+
+        if self.chances is not None:
+            return True
+        return is_far(first.values) and (first.use != "basis" or is_far(as_basis(first.values)))
 
     def _in_words(self) -> str:
         if self.chances is None:
@@ -97,10 +109,13 @@ class Fit(Result):
         return self
 
     @cached_property
+    def _given(self) -> EditList:
+        return rebuilt_edits(self.origin.settings["edits"])
+
+    @cached_property
     def edits(self) -> EditList:
         """The edits that were given, with their arrays learned. They are ordinary edits."""
-        first = rebuilt_edits(self.origin.settings["edits"])
-        return with_arrays(first, {(x.edit, x.name): x.values for x in self.arrays})
+        return with_arrays(self._given, {(x.edit, x.name): x.values for x in self.arrays})
 
     @property
     def change(self) -> Doubles:
@@ -125,11 +140,21 @@ class Fit(Result):
             )
         return {name: Sample(getattr(self, name)[own]) for name in ("change", "values", "baseline")}
 
+    @cached_property
+    def _moved(self) -> list[bool]:
+        """For each array, whether the fit changed it. Without a gradient, it stays as given."""
+        return list(map(LearnedArray._has_moved, self.arrays, arrays_of(self._given).values()))
+
     def _effect(self) -> Labelled:
-        places = [(x.edit, x.site, x.name, at) for x in self.arrays for at in x._places()]
+        return self._compared(self)
+
+    def _compared(self, saved: Self) -> Labelled:
+        """Only the arrays that moved in `saved`, since a random start would pass for a finding."""
+        arrays = list(compress(self.arrays, saved._moved)) or self.arrays
+        places = [(x.edit, x.site, x.name, at) for x in arrays for at in x._places()]
         names = [f"edit {edit}, {name}[{index}]" for edit, _, name, index in places]
         columns = zip(("edit", "site", "array", "index"), zip(*places, strict=True), strict=True)
-        values = np.concatenate([x.values.ravel() for x in self.arrays])
+        values = np.concatenate([x.values.ravel() for x in arrays])
         return Labelled(
             values, [Axis("", names, own_columns=dict(columns))], "value", "learned value"
         )
@@ -176,7 +201,10 @@ class Fit(Result):
         guides = {"without the edits": mean_of(self.baseline[self._groups()["fitted"]])}
         curves = [Curve("", self.history)]
         figure = Curves(self._title(), self.metric, axis, curves, None, guides, self._note())
-        rows = ([x.edit, x.site, x.name, x._in_words()] for x in self.arrays)
+        rows = (
+            [x.edit, x.site, x.name, x._in_words() if has_moved else "the values that it was given"]
+            for x, has_moved in zip(self.arrays, self._moved, strict=True)
+        )
         learned = Table.of_rows(["edit", "site", "array", "has"], rows).titled("What was learned")
         return [figure, self._summary(), learned]
 
