@@ -1,16 +1,16 @@
 """Kernels that take one row at a time: norms, RoPE and element-wise arithmetic.
 
-In all but `columns` and `angles`, out may be the same buffer as x.
+In all but `columns`, `angles` and `along`, out may be the same buffer as x.
 """
 from libc.math cimport fmaf, rint, sqrtf
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy
 
 from ember._simd cimport (
     GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
     vstore_n, vsub,
 )
-from ember._step cimport Pass, Step, out_row, x_row
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
 
 
 cdef extern from "simd/vector.h" nogil:
@@ -127,6 +127,54 @@ cdef void columns(const Step *step, const Pass *p, int64_t row, char *scratch) n
     memcpy(out_row(step, p, row), x_row(step, p, row) + step.offset, step.width * sizeof(float))
 
 
+cdef enum:
+    TOGETHER = 4        # vectors that share one reading of a row
+    TILE_COLUMNS = 16   # a cache line of out
+
+
+cdef inline void dots(const float *x, const float **w, int64_t n, float *out) noexcept nogil:
+    # out[k] = x . w[k], each summed in the order of `average`.
+    cdef vf sums[TOGETHER][PARTS]
+    cdef vf v
+    cdef int64_t i, at
+    cdef int part, k
+    for k in range(TOGETHER):
+        for part in range(PARTS):
+            sums[k][part] = vsplat(0)
+    for i from 0 <= i < n by GROUP:
+        for part in range(PARTS):
+            at = min(i + part * LANES, n)
+            v = vload_n(x + at, n - at)
+            for k in range(TOGETHER):
+                sums[k][part] = vfma(v, vload_n(w[k] + at, n - at), sums[k][part])
+    for k in range(TOGETHER):
+        out[k] = group_sum(sums[k])
+
+
+cdef int64_t count_along(const Step *step, const Pass *p) noexcept nogil:
+    return p.n_keys * pieces(step.width, TILE_COLUMNS)
+
+
+cdef void along(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
+    # out[j] = x . weight[bias[position] + j], or 0 from bias[position + 1] on. `bias` is int32.
+    # A tile is some columns of all the rows of one position, so its vectors stay in the cache.
+    cdef const int32_t *starts = <const int32_t *>step.bias
+    cdef int64_t position = tile % p.n_keys, first = tile // p.n_keys * TILE_COLUMNS
+    cdef int64_t row, j, k, count = starts[position + 1] - starts[position]
+    cdef const float *own = <const float *>step.weight + starts[position] * step.x_width
+    cdef const float *vectors[TOGETHER]
+    cdef float sums[TOGETHER]
+    for j from first <= j < min(first + TILE_COLUMNS, step.width) by TOGETHER:
+        for k in range(TOGETHER):
+            vectors[k] = own + max(0, min(j + k, count - 1)) * step.x_width
+        for row in range(rows_of(step, p)):
+            if p.positions[row] == position:
+                if j < count:
+                    dots(x_row(step, p, row), vectors, step.x_width, sums)
+                for k in range(min(TOGETHER, step.width - j)):
+                    out_row(step, p, row)[j + k] = sums[k] if j + k < count else 0
+
+
 cdef enum Formula:
     ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP
 
@@ -195,6 +243,7 @@ KERNELS = {
     "rope_adjacent": (<uintptr_t>rope_adjacent, 0),
     "rope_halves": (<uintptr_t>rope_halves, 0),
     "columns": (<uintptr_t>columns, 0),
+    "along": (<uintptr_t>along, <uintptr_t>count_along),
     "add": (<uintptr_t>add, 0),
     "multiply": (<uintptr_t>multiply, 0),
     "scale": (<uintptr_t>scale, 0),

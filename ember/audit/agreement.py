@@ -38,8 +38,8 @@ from ember.readings import as_recorded
 from ember.records.captions import about_of
 from ember.records.origin import Origin
 from ember.records.result import Savable, compared
+from ember.research.estimates import correlation_of
 from ember.research.extraction.directory import Extraction
-from ember.research.jobs.patch_sweep import correlation_of
 from ember.research.jobs.probe import Probe
 from ember.research.metrics import AnyMetric
 

@@ -24,8 +24,8 @@ from ember.records.origin import Origin
 from ember.records.result import Savable, require_whole, with_origin
 from ember.records.result_file import FORMAT, FORMAT_VERSION, read_origin
 from ember.records.schema import Restorer, check, closed, file_type
-from ember.research.circuits.circuit import Circuit, runnable
 from ember.research.jobs.probe import Probe
+from ember.research.runnable import Runnable, runnable
 from ember.research.runner.declaration import JOBS, Declaration
 
 # Keys that only a subcommand's --json report has.
@@ -196,8 +196,8 @@ def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any
 
     Args:
         path: The result file.
-        model: Needed only to run a `Circuit`, as `faithfulness` does. It must be the model that
-            made the result.
+        model: Needed only to run more, as a circuit's `faithfulness` and a graph's `verify` do. It
+            must be the model that made the result.
 
     Returns:
         An object of the class that was saved, with the same bits. Its `origin` has the model's
@@ -216,4 +216,4 @@ def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any
         causes += other_engine(recorded["runtime"], model)
         if len(causes) > n_harmless:
             raise EmberError(f"{path} was not made by this model: {'; '.join(causes)}")
-        return runnable(result, model) if isinstance(result, Circuit) else result
+        return runnable(result, model) if isinstance(result, Runnable) else result

@@ -17,7 +17,7 @@ from ember.formats.json_files import Json
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.tables import write_csv
 
-_OUTPUTS = ("json", "csv", "plot", "html", "save")
+_OUTPUTS = ("json", "csv", "plot", "html", "save", "viewer")
 
 
 def add_flags(
@@ -27,10 +27,10 @@ def add_flags(
     listed: str = "rows of the table",
     plot: bool = True,
     edges: bool = False,
-) -> None:
-    """Adds the flags of the model and the outputs. `top` is the default of --top, if it has one.
+) -> argparse._ArgumentGroup:
+    """Adds the flags of the model and the outputs, and returns the outputs' group.
 
-    `edges` is for a command whose result is a circuit.
+    `top` is the default of --top, if it has one. `edges` is for a circuit or a graph.
     """
     models.add_model_group(parser)
     group = parser.add_argument_group("output, beside the table on stdout")
@@ -41,6 +41,7 @@ def add_flags(
     if edges:
         about = "how many of the largest edges --plot and --html draw (default: 100)"
         group.add_argument("--draw-edges", type=at_least(1), metavar="N", help=about)
+    return group
 
 
 def add_outputs(

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from ember.display.views import Cells, Curve, Limits
 
 NEGATIVE, POSITIVE = "#b2182b", "#2166ac"
+#: For an attribution graph: the colour of a positive and of a negative effect, and their names.
+SIGNS = POSITIVE, NEGATIVE
+SIGN_NAMES = {POSITIVE: "raises", NEGATIVE: "lowers"}
 #: For corrupted positions and changed signs.
 MARKED = "#c24e00"
 #: For a cell that has no value.

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ember.display import drawn_charts, drawn_curves, drawn_maps
+from ember.display import drawn_charts, drawn_curves, drawn_maps, drawn_nodes
 from ember.display.canvas import PLAIN, PaperFigure, drawable, embedded_fonts, own_settings
 from ember.display.labels import counted
+from ember.display.node_graph import NodeGraph
 from ember.display.ticks import label_axis, points_along, wrapped
 from ember.display.views import (
     Bars,
@@ -73,6 +74,8 @@ def _given_axes(ax: object, names: list[str]) -> list[Any]:
 def _new_axes(view: Drawable, count: int, caption: str) -> list[Any]:
     if isinstance(view, Maps):
         (width, height), (down, across) = drawn_maps.size_of(view), drawn_maps.grid_of(view)
+    elif isinstance(view, NodeGraph):
+        (width, height), (down, across) = drawn_nodes.size_of(view), (1, 1)
     else:
         (width, height), (down, across) = drawn_charts.size_of(view), (count, 1)
     text = wrapped(caption, 72 * width, _CAPTION["size"])
@@ -108,6 +111,8 @@ def _draw(grid: Sequence[Any], view: Drawable, limits: Limits | None, colorbar: 
         drawn_charts.draw_histogram(grid[0], view)
     elif isinstance(view, Scatter):
         drawn_charts.draw_scatter(grid[0], view)
+    elif isinstance(view, NodeGraph):
+        drawn_nodes.draw(grid[0], view)
     else:
         drawn_charts.draw_network(grid[0], view)
 

@@ -1,5 +1,6 @@
 """The templates that pages are made from, which escape all text."""
 
+import base64
 import math
 import re
 from functools import cache
@@ -7,6 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 
 from ember.display import colours
 from ember.display.running import legible
@@ -45,6 +47,11 @@ def macros(is_page: bool, name: str = "page.html") -> Any:
     environment.filters |= {"legible": legible, "isolated": isolated, "exact": exact}
     names = {"is_page": is_page, "tip": "data-tip" if is_page else "title"}
     return environment.from_string(source(name), names).module
+
+
+def packed(array: Any, dtype: str) -> str:
+    """An array's bytes as text, for a page's script."""
+    return base64.b64encode(np.asarray(array, dtype).tobytes()).decode()
 
 
 def exact(value: float) -> str:

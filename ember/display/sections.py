@@ -1,6 +1,5 @@
 """The HTML of each kind of view, thinned until it fits the bytes that are left for it."""
 
-import base64
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +9,10 @@ import numpy as np
 from ember.display import chart_sections, colours
 from ember.display.fitting import LEAST_ITEM_BYTES, Section, TooLarge, fitted, size_of
 from ember.display.labels import quoted, visible
-from ember.display.markup import Cell, colour_scale, exact, exact_interval, isolated, macros
+from ember.display.markup import Cell, colour_scale, exact, exact_interval, isolated, macros, packed
 from ember.display.network import Network
+from ember.display.node_graph import NodeGraph
+from ember.display.node_graph_section import node_graph
 from ember.display.running import Stretch, stretches
 from ember.display.tables import Table, cell_text
 from ember.display.views import (
@@ -78,10 +79,6 @@ def _maps(view: Maps, limits: Limits, room: int, is_page: bool) -> Section:
     return Section(html, f"the {count:,} of {n_columns:,} columns with the largest values")
 
 
-def _packed(array: Any, dtype: str) -> str:
-    return base64.b64encode(np.asarray(array, dtype).tobytes()).decode()
-
-
 def _page_attention(view: Maps, limits: Limits, room: int) -> Section:
     """The page's script draws these, since 500 tokens make 125,000 cells for each head."""
     if (n_tokens := len(view.rows)) > _MOST_ATTENTION_TOKENS:
@@ -109,7 +106,7 @@ def _page_attention(view: Maps, limits: Limits, room: int) -> Section:
             weights = np.take_along_axis(cells, keys, axis=1)
         else:
             keys, weights = np.zeros(0, int), cells[np.tril_indices(n_tokens)]
-        data["heads"].append([name, _packed(weights, "<f4"), _packed(keys, "<u2")])
+        data["heads"].append([name, packed(weights, "<f4"), packed(keys, "<u2")])
     kept = f"each query's largest weights ({data['kept']} at most)" if data["kept"] else ""
     return Section(render(), kept)
 
@@ -183,6 +180,8 @@ def section_of(view: View, limits: Limits | None, room: int, is_page: bool) -> S
         return _table(view, room, is_page)
     if isinstance(view, Network):
         return chart_sections.network(view, room, is_page)
+    if isinstance(view, NodeGraph):
+        return node_graph(view, room, is_page)
     if isinstance(view, Scatter):
         return chart_sections.scatter(view, room, is_page)
     if isinstance(view, Curves):

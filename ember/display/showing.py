@@ -36,7 +36,9 @@ class Shown(ABC):
 
     def _views_with_edges(self, n_edges: int) -> list[display.View]:
         """`_views`, with so many of a circuit's edges drawn."""
-        raise EmberError(f"only a circuit has edges to draw, and this is a {type(self).__name__}")
+        raise EmberError(
+            f"only a circuit or a graph has edges, and this is a {type(self).__name__}"
+        )
 
     def _chosen_views(self, edges: int | None) -> list[display.View]:
         if edges is None:
@@ -71,8 +73,8 @@ class Shown(ABC):
             caption: Replaces the caption, which names the model and counts the prompts. False
                 leaves it out.
             colorbar: Whether a heat map gets its colour bar.
-            edges: How many of a circuit's largest edges to draw, in place of 100. The edges that
-                join them to the input and the logits are drawn too.
+            edges: How many of a circuit's or a graph's largest edges to draw, in place of 100.
+                In a circuit, the edges that join them to the input and the logits are drawn too.
 
         Returns:
             The new matplotlib figure, or `ax` if you gave one.
@@ -102,7 +104,7 @@ class Shown(ABC):
             limits: The ends of the colour scale, as in `plot`.
             skip_first: Leave out position 0.
             title: Replaces the title.
-            edges: How many of a circuit's edges to draw, as in `plot`. The page lists them all.
+            edges: How many edges to draw, as in `plot`. The page lists them all.
         """
         from ember.display.outputs import adjusted, write_page
 

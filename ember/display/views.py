@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ember.display.labels import Axis
 from ember.display.network import Network
+from ember.display.node_graph import NodeGraph
 from ember.display.tables import Table, largest
 from ember.intervals import Interval
 
@@ -289,7 +290,7 @@ class Scatter:
 
 #: The views whose values are on one scale, which `limits` can set.
 Scaled = Maps | Bars | Curves | Texts
-Drawable = Scaled | Histogram | Network | Scatter
+Drawable = Scaled | Histogram | Network | NodeGraph | Scatter
 View = Drawable | Table
 
 

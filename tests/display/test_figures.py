@@ -285,7 +285,7 @@ def test_one_neuron_among_thousands_keeps_its_colour():
         ("heads", {"title": 3}, "title must be text"),
         ("heads", {"path": "a.jpg"}, "must end in"),
         ("patterns", {"ax": new_axes()}, "needs 2: one each for 0.1, 1.2"),
-        ("heads", {"edges": 5}, "only a circuit has edges"),
+        ("heads", {"edges": 5}, "only a circuit or a graph has edges"),
         ("circuit", {"edges": 0}, "edges must be"),
         ("runs", {}, "nothing to plot"),
     ],

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ember.plan.ops.along import Along, Vectors
 from ember.plan.ops.attention_gradients import KeyedSum
 from ember.plan.ops.elementwise import ADD, Elementwise
 from ember.plan.ops.op import Op, Rule
@@ -12,7 +13,7 @@ from ember.plan.ops.spread import Spread
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.holds import Hold, held_parts
-from ember.plan.values import Value, like
+from ember.plan.values import Value, flat, like
 
 #: Shows the plan's output. The caller must write the metric's gradient in its place.
 SEED = Site("seed")
@@ -30,6 +31,8 @@ class Backward(NamedTuple):
     seeded: frozenset[Site] = frozenset()
     #: Edited sites that the gradient must reach, even if it is shown at no earlier one.
     learned: frozenset[Site] = frozenset()
+    #: Sites of `at` that show only their gradient's dot products with these vectors.
+    along: frozenset[tuple[Site, Vectors]] = frozenset()
 
 
 def seed_at(site: Site) -> Site:
@@ -114,7 +117,7 @@ def with_gradients(plan: Plan, backward: Backward) -> Plan:
 
     A site that no seed reaches gets no `gradient_at`: its gradient is 0.
     """
-    at, edited, rule, hold, seeded, learned = backward
+    at, edited, rule, hold, seeded, learned, along = backward
     recorder, held = _BackwardOps(plan, rule, "norms" in hold), held_parts(plan, hold, edited)
     recorder.shown.update(plan.at[site].out for site in at | edited)
     seeds: dict[Value, Op] = {
@@ -126,7 +129,7 @@ def with_gradients(plan: Plan, backward: Backward) -> Plan:
         recorder.add(x, recorder.record(op))
         if not x.by_key:
             recorder.narrow.add(op.out)
-    wanted = at | learned
+    wanted, vectors_at = at | learned, dict(along)
     first = next(number for number, site in enumerate(plan.sites) if site in wanted)
     undone = edited.intersection(plan.sites[first + 1 :]) | learned
     for op in recorder.backwards(plan, {plan.at[site].out for site in wanted}, held.cuts):
@@ -135,7 +138,10 @@ def with_gradients(plan: Plan, backward: Backward) -> Plan:
         gradient = recorder.gradients.pop(op.out)
         if op.site in at:
             shown = gradient if op.chosen_only else recorder.wide(gradient)
-            recorder.record(AtSite((shown,), like(op.out), gradient_at(op.site), op.chosen_only))
+            form = op.out
+            if vectors := vectors_at.get(op.site):
+                shown = form = recorder.record(Along((shown,), flat(vectors.most), vectors))
+            recorder.record(AtSite((shown,), like(form), gradient_at(op.site), op.chosen_only))
         if op.site in held.sites:
             if op.out not in seeds:
                 continue

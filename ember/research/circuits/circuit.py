@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,7 +26,7 @@ from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, require_below
 from ember.records.models import Spellings
 from ember.records.origin import Origin
-from ember.records.result import Result, with_origin
+from ember.records.result import with_origin
 from ember.research.circuits.graph import SINK_STARTS, EdgeSet, Graph, Scores, Sink, n_senders_of
 from ember.research.circuits.pairs import Pair, families, pairs_of
 from ember.research.circuits.picture import DRAWN_EDGES, network_of
@@ -35,6 +34,7 @@ from ember.research.circuits.running import run_circuits
 from ember.research.circuits.validation import Validation, random_circuits, sizes_of
 from ember.research.measures import describe_metric, site_of
 from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
+from ember.research.runnable import Runnable
 from ember.research.runner.declaration import Prompts
 from ember.research.runner.runner import Options
 from ember.research.stored_metrics import rebuilt_metric
@@ -46,7 +46,7 @@ Method = Literal["eap-ig", "eap"]
 
 
 @dataclass(frozen=True, eq=False)
-class Circuit(Result):
+class Circuit(Runnable):
     """The scores of all of a model's edges, and the circuit that the largest of them make.
 
     Attributes:
@@ -76,28 +76,20 @@ class Circuit(Result):
     )
     #: If the last receiver is a metric's site and not the logits, the site that its edges make.
     _sink_start: Site | None = field(default=None, metadata={"since": 2})
-    #: A circuit that was loaded without its model has none, and no pairs. An unpickled one has the
-    #: model's pickle, until it is first run.
     _model: Annotated[Model | bytes | None, Unstored()] = None
+    #: A circuit that was loaded without its model has none.
     _pairs: Annotated[Sequence[Pair], Unstored()] = ()
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        try:
-            return (
-                state | {"_model": pickle.dumps(self._model)}
-                if isinstance(self._model, Model)
-                else state
-            )
-        except EmberError:  # The model is closed.
-            return state | {"_model": None}
-
-    def _require_model(self) -> Model:
-        if isinstance(self._model, bytes):
-            object.__setattr__(self, "_model", pickle.loads(self._model))
-        if not isinstance(self._model, Model):
-            raise EmberError("to run a saved circuit, give its model: load_result(path, model)")
-        return self._model
+    def _with_model(self, model: Model) -> Self:
+        """It also gets the pairs that its file records."""
+        origin, prefix = self.origin, _prefix(self.origin)
+        assert origin.arguments is not None
+        metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"])
+        pairs = _read_pairs(
+            model, origin.prompts[f"{prefix}clean"], origin.prompts[f"{prefix}corrupt"], metric
+        )
+        origin.spellings = Spellings(record_of(model), origin.spellings.known)  # For other pairs.
+        return with_origin(replace(self, _model=model, _pairs=pairs), origin)
 
     @property
     def _sink(self) -> Sink | None:
@@ -428,15 +420,3 @@ def _prefix(origin: Origin) -> str:
 def _read_pairs(model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric) -> list[Pair]:
     good, bad, metric = answered_pairs(model, clean, corrupt, metric)
     return pairs_of(model, good, bad, measures_for(model, metric, good))
-
-
-def runnable(circuit: Circuit, model: Model) -> Circuit:
-    """A loaded circuit with its model, and with the pairs that its file records."""
-    origin, prefix = circuit.origin, _prefix(circuit.origin)
-    assert origin.arguments is not None
-    metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"])
-    pairs = _read_pairs(
-        model, origin.prompts[f"{prefix}clean"], origin.prompts[f"{prefix}corrupt"], metric
-    )
-    origin.spellings = Spellings(record_of(model), origin.spellings.known)  # For other pairs.
-    return with_origin(replace(circuit, _model=model, _pairs=pairs), origin)

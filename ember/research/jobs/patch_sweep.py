@@ -14,6 +14,7 @@ from ember.intervals import Sample
 from ember.plan.values import Doubles
 from ember.records.fields import Axes, require_below
 from ember.records.origin import Origin
+from ember.research.estimates import Estimates
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.runner import Ids, Runner
@@ -26,7 +27,7 @@ Rule = Literal["exact", "relp"]
 
 
 @dataclass(frozen=True, eq=False)
-class Verification:
+class Verification(Estimates):
     """The largest estimates, beside what running them gave. Each is a mean change in the metric.
 
     `cells` has each one's layer and column.
@@ -35,24 +36,6 @@ class Verification:
     cells: Annotated[list[tuple[int, int]], Axes("estimate")]
     estimated: Annotated[Doubles, Axes("estimate")]
     exact: Annotated[Doubles, Axes("estimate")]
-
-    @property
-    def same_sign(self) -> float:
-        """The share of the estimates that have the right sign."""
-        return float(np.mean(np.sign(self.estimated) == np.sign(self.exact)))
-
-    @property
-    def correlation(self) -> float:
-        """Pearson's correlation. It is NaN unless both sides vary."""
-        return correlation_of(self.estimated, self.exact)
-
-
-def correlation_of(first: Doubles, second: Doubles) -> float:
-    if len(first) < 2:
-        return float("nan")
-    a, b = first - first.mean(), second - second.mean()
-    spread = float(np.sqrt((a * a).sum() * (b * b).sum()))
-    return float(np.clip((a * b).sum() / spread, -1, 1)) if spread else float("nan")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""Attribution graphs: the direct effects among one prompt's neurons or features."""

@@ -1,0 +1,146 @@
+"""A graph's units are the features of a model's transcoders. Only active ones' weights are read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ember import EmberError, Event, Model, Site, hook
+from ember.display.tables import largest
+from ember.formats.sae.coder import Matrix
+from ember.formats.sae.sae import SAE
+from ember.formats.sae.stored import widened
+from ember.formats.tensors import Tensor
+from ember.plan.values import Floats, Indices
+from ember.research.graphs.nodes import END, ERROR, FEATURE, Nodes
+from ember.research.graphs.wiring import Wiring, Writes, held_pass
+
+_ROWS_AT_ONCE = 1024
+_FOR_NEURONS = "For a graph of neurons, give model.unspliced(), or leave out --sae"
+
+
+def require_transcoders(model: Model) -> None:
+    for sae in model.saes:
+        if not sae.is_transcoder or Site(sae.output_site).stage != "after_mlp":
+            raise EmberError(
+                f"a graph needs transcoders that stand for the MLPs, but {sae.path} writes at "
+                f"{sae.output_site} what it reads at {sae.site}. {_FOR_NEURONS}"
+            )
+        coder = sae.coder
+        if coder.normalization != "none" or coder.by_decoder_norm or coder.gains is not None:
+            raise EmberError(f"a graph cannot use {sae.path}, whose input or features are rescaled")
+    if missing := sorted({*range(model.info.n_layers)} - {sae.layer for sae in model.saes}):
+        raise EmberError(
+            f"a graph needs a transcoder in every layer, and there is none in layer "
+            f"{', '.join(map(str, missing))}. {_FOR_NEURONS}"
+        )
+
+
+def _rows_of(matrix: Matrix, features: Indices) -> Tensor:
+    """A copy of these features' weights, [features, width]."""
+    stored = matrix.tensor
+    values = stored.data.view(f"<u{stored.type.block_bytes}")
+    rows = np.ascontiguousarray(values[:, features].T if matrix.transposed else values[features])
+    return Tensor(stored.name, stored.type, rows.shape, rows.view(np.uint8))
+
+
+def _restricted(sae: SAE, features: Indices) -> SAE:
+    """Only these features, each of them always active. It takes seeds, and has the skip matrix."""
+    coder = replace(
+        sae.coder,
+        activation="identity",
+        encoder=Matrix(_rows_of(sae.coder.encoder, features), transposed=False),
+        encoder_bias=sae.coder.encoder_bias[features],
+        decoder=_rows_of(Matrix(sae.coder.decoder, transposed=False), features),
+        later_decoders=(),
+        thresholds=None,
+    )
+    return replace(sae, coder=coder)
+
+
+class Features:
+    """A layer's error is the transcoders' own, and what the features that were not chosen write."""
+
+    noun = "feature"
+    default_limit = 7500
+
+    def __init__(self, model: Model, tokens: list[int], skip: int) -> None:
+        self._model, self._tokens, found = model, tokens, list[Nodes]()
+        n_layers, last = model.info.n_layers, len(tokens) - 1
+
+        def note(event: Event, values: Floats) -> None:
+            rows, features = np.nonzero(values)
+            layer, at = event.site.layer or 0, event.positions[rows]
+            active = Nodes.of(FEATURE, layer, at, features, values[rows, features])
+            # In the last layer, only the last position reaches the logits.
+            found.append(active[at >= (last if layer == n_layers - 1 else skip)])
+
+        observer = hook("*:features", note, observation_only=True, any_order=True)
+        run = model.run(tokens, ["*:reconstruction_error"], "none", observer)
+        self._errors, self._active = list(run.captures.values()), Nodes.joined(found).in_order()
+
+    def _parts(self, units: Nodes) -> Iterator[tuple[int, slice, Floats]]:
+        """A layer, some of these units, which are in order, and what each of them writes there."""
+        for sae in self._model.saes:
+            start, end = np.searchsorted(units.layers, [sae.layer, sae.layer + 1])
+            decoders = sae.coder.decoder, *sae.coder.later_decoders
+            for first in range(start, end, _ROWS_AT_ONCE):
+                own = slice(first, min(first + _ROWS_AT_ONCE, end))
+                features, sizes = units.indices[own].tolist(), units.values[own].astype(np.float32)
+                for layer, decoder in enumerate(decoders, sae.layer):
+                    yield layer, own, widened(decoder, features) * sizes[:, None]
+
+    def chosen(self, direction: Floats, limit: int) -> Nodes:
+        """All the active features, or those with the largest activation times gradient."""
+        if len(active := self._active) <= limit:
+            return active
+        sites, last = self._model.expand_sites(["*:after_mlp"]), [len(self._tokens) - 1]
+        held, scores = held_pass(self._model, self._tokens, sites), np.zeros(len(active))
+        at = dict.fromkeys(sites)
+        gradients = held.gradients(END, direction[None], last, at, ["norms", "patterns"])
+        for layer, own, vectors in self._parts(active):
+            scores[own] += (vectors * gradients[sites[layer]][0, active.positions[own]]).sum(axis=1)
+        return active[largest(scores, limit)]
+
+    def wiring(self, nodes: Nodes, logits: Floats) -> Wiring:
+        columns, coders = np.zeros(len(nodes), np.int32), []
+        for sae in self._model.saes:
+            own = nodes.where(FEATURE, sae.layer)
+            features, columns[own] = np.unique(nodes.indices[own], return_inverse=True)
+            coders.append(_restricted(sae, features if len(own) else np.zeros(1, np.int32)))
+        sites = self._model.expand_sites(["*:features", "*:after_mlp"])
+        held = held_pass(self._model, self._tokens, sites, coders)
+        return Wiring(self._model, held, nodes, self._writes(nodes), columns, logits)
+
+    def _writes(self, nodes: Nodes) -> Iterator[Writes]:
+        numbers = np.flatnonzero(nodes.kinds == FEATURE)
+        units, active, errors = nodes[numbers], self._active, [x.copy() for x in self._errors]
+        others = active[~np.isin(_keys(active), _keys(units))]
+        for layer, own, vectors in self._parts(others):
+            np.add.at(errors[layer], others.positions[own], vectors)
+        parts = [
+            [(at := nodes.where(ERROR, layer), rows[nodes.positions[at]])]
+            for layer, rows in enumerate(errors)
+        ]
+        for layer, some, vectors in self._parts(units):
+            parts[layer].append((numbers[some], vectors))
+        for site in self._model.expand_sites(["*:after_mlp"]):
+            yield Writes(site, *map(np.concatenate, zip(*parts.pop(0), strict=True)))
+
+    def written(self, units: Nodes) -> Floats:
+        """What each unit adds to the stream, in all the layers, [units, width]."""
+        vectors = np.zeros((len(units), self._model.info.hidden_size), np.float32)
+        for _, own, part in self._parts(units):
+            vectors[own] += part
+        return vectors
+
+
+def _keys(units: Nodes) -> np.ndarray:
+    """One number for each unit."""
+    return (
+        (units.layers.astype(np.int64) << 53)
+        | (units.positions.astype(np.int64) << 31)
+        | units.indices
+    )

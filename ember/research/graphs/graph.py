@@ -1,0 +1,321 @@
+"""An attribution graph, and checking it in the real model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, Self, Unpack
+
+import numpy as np
+
+from ember import EmberError, Model
+from ember.display import Axis, Labelled, Table, View, counted, quoted
+from ember.display.node_graph import DRAWN_EDGES
+from ember.display.tables import largest
+from ember.errors import as_path, brief, is_many, whole_number
+from ember.plan.values import Doubles, Floats, Indices
+from ember.records.fields import Axes, DamagedResult, Unstored
+from ember.records.origin import Origin
+from ember.records.result import with_origin
+from ember.research.estimates import Estimates
+from ember.research.graphs.neurons import removal
+from ember.research.graphs.nodes import END, KINDS, LOGIT, Node, Nodes
+from ember.research.graphs.picture import picture_of
+from ember.research.graphs.pruning import Edges
+from ember.research.graphs.viewer import write_for_viewer
+from ember.research.jobs.sweep import sweep
+from ember.research.runnable import Runnable
+from ember.research.runner.runner import Options
+from ember.research.site_metrics import projection
+
+
+class Edge(NamedTuple):
+    """What the node named `source` adds directly to the value of the node named `target`."""
+
+    source: str
+    target: str
+    weight: float
+
+
+@dataclass(frozen=True, eq=False)
+class Figures:
+    """Those of each node, from before any pruning. A logit's `reach` is its probability."""
+
+    reach: Annotated[Doubles, Axes("node")]
+    effects: Annotated[Doubles, Axes("node")]
+    biases: Annotated[Doubles, Axes("node")]
+
+
+@dataclass(frozen=True, eq=False)
+class Removals(Estimates):
+    """How the logits changed when each of some nodes was set to 0, alone, in the real model.
+
+    Each figure is a change in the mean of the graph's logits, weighted by their probabilities.
+
+    Attributes:
+        nodes: The nodes' names.
+        estimated: What the graph says, which is minus each node's `effect`.
+        exact: What the model did, with nothing held.
+    """
+
+    nodes: Annotated[list[str], Axes("removal")]
+    estimated: Annotated[Doubles, Axes("removal")]
+    exact: Annotated[Doubles, Axes("removal")]
+
+    def __repr__(self) -> str:
+        from ember.display.terminal import heading, table_text
+
+        return f"{heading(table := self._table())}\n{table_text(table)}"
+
+    def _table(self) -> Table:
+        count = len(self.nodes)
+        note = f"{round(self.same_sign * count)} of {count} have the estimated sign."
+        if not np.isnan(self.correlation):
+            note += f" The correlation is {self.correlation:.2f}."
+        table = Table.of(node=self.nodes, estimated=self.estimated, exact=self.exact)
+        return Table(table.columns, "Removing nodes in the real model", note)
+
+
+@dataclass(frozen=True, eq=False)
+class AttributionGraph(Runnable):
+    """The result of `attribution_graph`.
+
+    Attributes:
+        tokens: The prompt's ids.
+        completeness: The share of the nodes' inputs that the graph shows, weighted by influence.
+            Errors count against it, and so do the nodes and edges that were left out.
+        replacement: The share of the logits' influence that comes from the embeddings along the
+            graph's own edges.
+        unpruned_completeness: `completeness` before pruning.
+        unpruned_replacement: `replacement` before pruning.
+        verification: What `verify` gave, if the job was asked for it.
+    """
+
+    tokens: Annotated[list[int], Axes("position")]
+    completeness: float
+    replacement: float
+    unpruned_completeness: float
+    unpruned_replacement: float
+    #: All the nodes that were traced. The arrays after `_figures` hold their numbers.
+    _all: Nodes
+    _figures: Figures
+    #: The graph's own nodes, from the largest `reach` down.
+    _kept: Annotated[Indices, Axes("kept")]
+    #: From the best score down.
+    _sources: Annotated[Indices, Axes("")]
+    _targets: Annotated[Indices, Axes("")]
+    _weights: Annotated[Floats, Axes("")]
+    #: The strongest units, and the ids that each promotes.
+    _promoting: Annotated[Indices, Axes("")]
+    _promoted: Annotated[Indices, Axes("", "")]
+    #: What the weighted mean of the logits reads at `before_logits`.
+    _direction: Annotated[Floats, Axes("")]
+    verification: Removals | None = field(default=None, repr=False)
+    _model: Annotated[Model | bytes | None, Unstored()] = None
+
+    def _completed(self, origin: Origin) -> Self:
+        info, nodes = origin.model.info, self._all
+        limits = {"all.kinds": (nodes.kinds, len(KINDS))}
+        limits["all.layers"] = nodes.layers + 1, info.n_layers + 2
+        limits["all.positions"] = nodes.positions, len(self.tokens)
+        limits["all.indices"] = nodes.indices, 2**31
+        limits["promoted"] = self._promoted, info.vocab_size
+        limits |= {"kept": (self._kept, len(nodes)), "promoting": (self._promoting, len(nodes))}
+        for key, (numbers, size) in limits.items():
+            if ((numbers < 0) | (numbers >= size)).any():
+                raise DamagedResult(key, f"it has a number outside 0 to {size - 1}")
+        for key, ends in (("sources", self._sources), ("targets", self._targets)):
+            if len(ends) != len(self._weights) or not np.isin(ends, self._kept).all():
+                raise DamagedResult(key, "they are not one of the graph's nodes for each weight")
+        if len(self._promoted) != len(self._promoting):
+            raise DamagedResult("promoted", "it has not one row for each of promoting")
+        if len(self._direction) != info.hidden_size:
+            raise DamagedResult("direction", f"it has not {info.hidden_size} values")
+        return self
+
+    def _with_model(self, model: Model) -> Self:
+        return with_origin(replace(self, _model=model), self.origin)
+
+    def __repr__(self) -> str:
+        sizes = f"{counted(len(self._kept), 'node')} and {counted(len(self._weights), 'edge')}"
+        return f"<AttributionGraph of {sizes}, with a completeness of {self.completeness:.2f}>"
+
+    def _shown_ids(self) -> Iterable[int]:
+        ends = self._all.indices[self._all.kinds == LOGIT]
+        wrong = self.origin.settings["wrong"]
+        return [
+            *ends.tolist(),
+            *self._promoted.ravel().tolist(),
+            *([] if wrong is None else [wrong]),
+        ]
+
+    # Reading
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return self._all.names()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The graph's nodes, from the most influential down."""
+        nodes, figures, words = self._all, self._figures, self._labels(self.tokens)
+        promoted = dict(zip(self._promoting.tolist(), self._promoted.tolist(), strict=True))
+        self._labels(self._shown_ids())  # They are looked up at once.
+
+        def node(at: int) -> Node:
+            kind, index, position = (
+                int(x[at]) for x in (nodes.kinds, nodes.indices, nodes.positions)
+            )
+            value, effect = float(nodes.values[at]), float(figures.effects[at])
+            return Node(
+                name=self._names[at],
+                kind=KINDS[kind],
+                layer=int(nodes.layers[at]),
+                position=position,
+                index=index,
+                token=self._labels([index])[0] if kind == LOGIT else words[position],
+                value=value,
+                bias=float(figures.biases[at]),
+                influence=float(figures.reach[at]),
+                effect=effect * value if kind == LOGIT else effect,
+                promotes=tuple(self._labels(promoted.get(at, ()))),
+            )
+
+        return list(map(node, self._kept.tolist()))
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        """The graph's edges, from the one that carries the most influence down."""
+        return self._edges(slice(None))
+
+    def _edges(self, chosen: Any) -> list[Edge]:
+        ends = (
+            map(self._names.__getitem__, x[chosen].tolist()) for x in (self._sources, self._targets)
+        )
+        return list(map(Edge, *ends, self._weights[chosen].tolist()))
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {self._names[at]: at for at in self._kept.tolist()}
+
+    def _number(self, node: Node | str) -> int:
+        name = node.name if isinstance(node, Node) else node
+        if not isinstance(name, str) or (key := "".join(name.lower().split())) not in self._numbers:
+            example = self._names[self._kept[-1]]
+            raise EmberError(f"this graph has no node {brief(name)}. Its `nodes` include {example}")
+        return self._numbers[key]
+
+    def _touching(self, ends: Indices, node: Node | str) -> list[Edge]:
+        own = np.flatnonzero(ends == self._number(node))
+        return self._edges(own[largest(self._weights[own], len(own))])
+
+    def inputs(self, node: Node | str) -> list[Edge]:
+        """The edges into a node, or into the node of this name, from the largest down."""
+        return self._touching(self._targets, node)
+
+    def outputs(self, node: Node | str) -> list[Edge]:
+        """The edges out of a node, from the largest down."""
+        return self._touching(self._sources, node)
+
+    # Checking
+
+    def _strongest(self, count: int) -> Any:
+        """The units with the largest effects, by their places in `nodes`."""
+        units = np.flatnonzero(self._all.are_units[self._kept])
+        return units[largest(self._figures.effects[self._kept[units]], count)]
+
+    def verify(
+        self, nodes: int | Iterable[Node | str] = 10, **options: Unpack[Options]
+    ) -> Removals:
+        """Set nodes to 0, one at a time, and run the real model with nothing held.
+
+        Args:
+            nodes: How many of the neurons or features with the largest `effect`. Or a list of
+                nodes, or of their names.
+            **options: Those of any job.
+
+        Returns:
+            The `estimated` and `exact` changes in the logits, `same_sign` and `correlation`.
+        """
+        model, given = self._require_model(), [nodes] if isinstance(nodes, str | Node) else nodes
+        if isinstance(given, Iterable) and is_many(given):
+            numbers = list(map(self._number, given))
+        else:
+            numbers = self._kept[self._strongest(whole_number("nodes", given, 1))].tolist()
+        if not numbers:
+            raise EmberError("there is no neuron or feature to remove")
+        if others := [self._names[at] for at in numbers if not self._all.are_units[at]]:
+            raise EmberError(
+                f"only a neuron, an expert or a feature can be removed, not {others[0]}"
+            )
+        variants = [removal(self._all, at) for at in numbers]
+        swept = sweep(model, [self.tokens], variants, projection(END, self._direction), **options)
+        names = [self._names[at] for at in numbers]
+        return Removals(names, -self._figures.effects[numbers], swept.change)
+
+    # Showing
+
+    @property
+    def _noun(self) -> str:
+        return "feature" if "saes" in self.origin.model.sections else "neuron"
+
+    @property
+    def _in_order(self) -> Edges:
+        """The edges, with their ends' places in `nodes`."""
+        places = np.zeros(len(self._all), np.int32)
+        places[self._kept] = range(len(self._kept))
+        return Edges(places[self._sources], places[self._targets], self._weights)
+
+    def save_graph(self, path: str | os.PathLike[str], *, scan: str | None = None) -> None:
+        """Write the JSON that Neuronpedia's and circuit-tracer's viewers take.
+
+        Args:
+            path: A .json file. Its name is also the graph's slug.
+            scan: The model's id on Neuronpedia, such as "gemma-2-2b". By default, the file's name.
+        """
+        reach = self._figures.reach[self._all.kinds != LOGIT]
+        write_for_viewer(as_path(path), self.origin, self.nodes, self._in_order, reach, scan)
+
+    def _effect(self) -> Labelled:
+        return self._compared(self)
+
+    def _compared(self, saved: Self) -> Labelled:
+        effects = dict(zip(self._names, self._figures.effects.tolist(), strict=True))
+        names = [
+            node.name for node in saved.nodes if node.kind not in ("embedding", "error", "logit")
+        ]
+        values = np.array([effects.get(name, 0.0) for name in names])
+        legend = f"effect on the logits (0 for a {self._noun} that was not traced)"
+        return Labelled(values, [Axis("", names)], "effect", legend)
+
+    def _rows(self, nodes: Iterable[Node]) -> Table:
+        names = "name", "layer", "position", "token", "value", "promotes", "influence", "effect"
+        rows = (x._asdict() | {"promotes": " ".join(map(quoted, x.promotes))} for x in nodes)
+        return Table.of_rows(names, ([row[name] for name in names] for row in rows))
+
+    def _tables(self, mean: bool) -> Iterable[Table]:
+        return [self._rows(self.nodes)]
+
+    def _top(self, k: int) -> Table:
+        return self._rows(self.nodes[at] for at in self._strongest(k))
+
+    def _views(self) -> list[View]:
+        return self._views_with_edges(DRAWN_EDGES)
+
+    def _views_with_edges(self, n_edges: int) -> list[View]:
+        wrong = self.origin.settings["wrong"]
+        other = "the mean logit" if wrong is None else f"that of {quoted(self._labels([wrong])[0])}"
+        note = (
+            f"{counted(len(self._kept), 'node')} and {counted(len(self._weights), 'edge')}. "
+            f"Completeness is {self.completeness:.2f}, and replacement {self.replacement:.2f}. "
+            f"Each logit is measured against {other}."
+        )
+        title, tokens = (
+            f"Attribution graph of {self._noun}s",
+            Axis.of_prompt(self._labels(self.tokens)),
+        )
+        figure = picture_of(title, note, tokens, self.nodes, self._in_order, n_edges)
+        checked = [self.verification._table()] if self.verification else []
+        return [figure, self._largest(f"The {self._noun}s with the largest effects"), *checked]

@@ -1,0 +1,79 @@
+"""A graph's units are the model's own: its neurons, and the experts of a mixture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ember import Model
+from ember.display.tables import largest
+from ember.experiments import Zero
+from ember.plan.values import Floats
+from ember.research.graphs.nodes import END, ERROR, EXPERT, NEURON, Nodes, site_of
+from ember.research.graphs.wiring import Wiring, Writes, held_pass
+
+
+def removal(nodes: Nodes, number: int) -> Zero:
+    site = site_of(nodes.kinds[number], nodes.layers[number])
+    return Zero(
+        site, neurons=[int(nodes.indices[number])], positions=[int(nodes.positions[number])]
+    )
+
+
+class Neurons:
+    """A layer's error at a position is what the units that were not chosen write there."""
+
+    noun = "neuron"
+    #: Most neurons are active, so a graph must choose. Each costs a backward pass or two.
+    default_limit = 500
+
+    def __init__(self, model: Model, tokens: list[int], skip: int) -> None:
+        self._model, self._tokens, self._skip = model, tokens, skip
+        layers = range(model.info.n_layers)
+        every = {site_of(kind, layer): kind for layer in layers for kind in (NEURON, EXPERT)}
+        self._kinds = {site: kind for site, kind in every.items() if site in model.sites}
+        self._held = held_pass(model, tokens, self._kinds)
+
+    def chosen(self, direction: Floats, limit: int) -> Nodes:
+        """The units with the largest activation times gradient, with the MLPs free."""
+        at, last = dict.fromkeys(self._kinds), [len(self._tokens) - 1]
+        gradients = self._held.gradients(END, direction[None], last, at, ["norms", "patterns"])
+        units, scores = [], []
+        for site, kind in self._kinds.items():
+            values = self._held[site]
+            products = values * gradients.pop(site)[0]
+            products[: self._skip] = 0
+            best = largest(products, min(limit, int(np.count_nonzero(products))))
+            positions, indices = np.unravel_index(best, values.shape)
+            units.append(Nodes.of(kind, site.layer or 0, positions, indices, values.flat[best]))
+            scores.append(products.flat[best])
+        return Nodes.joined(units)[largest(np.concatenate(scores), limit)]
+
+    def wiring(self, nodes: Nodes, logits: Floats) -> Wiring:
+        return Wiring(self._model, self._held, nodes, self._writes(nodes), nodes.indices, logits)
+
+    def _writes(self, nodes: Nodes) -> Iterator[Writes]:
+        for site, kind in self._kinds.items():
+            own, errors = (nodes.where(each, site.layer or 0) for each in (kind, ERROR))
+            others, alone = self._held[site], np.zeros((len(own), self._held.width(site)), "f4")
+            others[nodes.positions[own], nodes.indices[own]] = 0
+            alone[range(len(own)), nodes.indices[own]] = nodes.values[own]
+            vectors = np.concatenate([alone, others[nodes.positions[errors]]])
+            yield Writes(site, np.concatenate([own, errors]), vectors)
+
+    def written(self, units: Nodes) -> Floats:
+        """What removing each unit takes out of the stream, [units, width]."""
+        vectors = np.zeros((len(units), self._model.info.hidden_size), np.float32)
+        for layer in np.unique(units.layers).tolist():
+            own = np.flatnonzero(units.layers == layer)
+            variants, site = (
+                [removal(units, number) for number in own.tolist()],
+                f"{layer}:after_mlp",
+            )
+            runs = self._model.run_variants([self._tokens], variants, logits="all", output=site)
+            whole = next(runs).logits
+            for _, variant, rows, _ in runs:
+                at = units.positions[number := own[variant]]
+                vectors[number] = whole[at] - rows[at]
+        return vectors

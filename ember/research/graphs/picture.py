@@ -1,0 +1,47 @@
+"""What a graph's figure and page say of each node."""
+
+from collections.abc import Sequence
+
+from ember.display import Axis, quoted
+from ember.display.node_graph import Dot, NodeGraph
+from ember.research.graphs.nodes import Node
+from ember.research.graphs.pruning import Edges
+
+_SHAPES = {"embedding": "square", "logit": "square", "error": "diamond"}
+_VALUES = {"embedding": "", "error": "", "logit": "logit", "expert": "weight"}
+_LONGEST_TOKEN = 24
+
+
+def _dot(node: Node) -> Dot:
+    token, is_logit = quoted(node.token, _LONGEST_TOKEN), node.kind == "logit"
+    what = {
+        "embedding": f"embedding of {token}",
+        "error": f"error of layer {node.layer} at {token}",
+        "logit": f"logit of {token}",
+    }.get(node.kind, f"{node.kind} {node.index} of layer {node.layer} at {token}")
+    figures = {"probability" if is_logit else "influence": node.influence}
+    if not is_logit:
+        figures["effect on the logits"] = node.effect
+    if name := _VALUES.get(node.kind, "activation"):
+        figures |= {name: node.value, "of which from biases": node.bias}
+    return Dot(
+        name=node.name,
+        what=what,
+        shape=_SHAPES.get(node.kind, "circle"),
+        row=node.layer + 1,
+        column=node.position,
+        weight=node.influence,
+        is_negative=node.effect < 0,
+        figures=figures,
+        tokens=[quoted(each, _LONGEST_TOKEN) for each in node.promotes],
+        label=f"{quoted(node.token, 12)} {node.influence:.0%}" if is_logit else "",
+    )
+
+
+def picture_of(
+    title: str, note: str, tokens: Axis, nodes: Sequence[Node], edges: Edges, n_drawn: int
+) -> NodeGraph:
+    rows = ["embedding", *map(str, range(max(node.layer for node in nodes))), "logits"]
+    return NodeGraph(
+        title, note, Axis("layer", rows), tokens, list(map(_dot, nodes)), *edges, n_drawn
+    )

@@ -1,0 +1,102 @@
+"""Writes a graph as the JSON that Neuronpedia's and circuit-tracer's viewers take."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ember.display.tables import ROWS_AT_ONCE
+from ember.errors import require_instance
+from ember.formats.json_files import Json
+from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
+from ember.plan.values import Doubles
+from ember.records.origin import Origin
+from ember.research.graphs.nodes import Node
+from ember.research.graphs.pruning import Edges
+from ember.version import __version__
+
+
+def _described(node: Node, is_likeliest: bool) -> Json:
+    """The viewers have no type for a neuron or an expert, so those are drawn as features are."""
+    layer, index, at = node.layer, node.index, node.position
+    own: Json
+    if node.kind == "embedding":
+        names, own = (f"E_{index}_{at}", f"E_{index}-{at}"), {"layer": "E", "feature": at}
+    elif node.kind == "logit":
+        names = f"{layer + 1}_{index}_{at}", f"L_{index}-{at}"
+        own = {"layer": str(layer + 1), "feature": index, "token_prob": node.influence}
+        own |= {"is_target_logit": is_likeliest}
+        own |= {"clerp": f'Output "{node.token}" (p={node.influence:.3f})'}  # They parse it.
+    elif node.kind == "error":  # circuit-tracer's own id can be that of a feature of layer 0.
+        names = f"error_{layer}_{at}", f"error_{layer}_{at}-0"
+        own = {"feature": -1, "feature_type": "mlp reconstruction error"}
+    else:
+        unit = f"{layer}_{'x' if node.kind == 'expert' else ''}{index}"
+        names = f"{unit}_{at}", f"{unit}-0"
+        own = {"feature": (layer + index) * (layer + index + 1) // 2 + index}
+        own |= {"feature_type": "cross layer transcoder", "activation": node.value}
+        # Neuronpedia has its own labels for features.
+        own |= {"clerp": "" if node.kind == "feature" else f"{node.kind} {layer}.{index}"}
+    common = {"node_id": names[0], "jsNodeId": names[1], "layer": str(layer), "ctx_idx": at}
+    return common | {"feature_type": node.kind, "clerp": ""} | own
+
+
+def _metadata(origin: Origin, slug: str, scan: str | None) -> Json:
+    [tokens], settings = origin.prompts["prompt"], origin.settings
+    if scan is None:
+        # Neuronpedia shows its transcoders' features for a model whose name it knows.
+        scan = Path(origin.model.path).stem + (
+            "" if "saes" in origin.model.sections else "-neurons"
+        )
+    require_instance("scan", scan, str, "a model's id, such as 'gemma-2-2b'")
+    return {
+        "slug": slug,
+        "scan": scan,
+        "transcoder_list": [],
+        "prompt_tokens": origin.labels(tokens),
+        "prompt": b"".join(origin.token_bytes(tokens)).decode(errors="replace"),
+        "node_threshold": settings["node_threshold"],
+        "schema_version": 1,
+        "info": {"generator": {"name": "ember", "version": __version__}},
+        "generation_settings": {"max_feature_nodes": settings["max_nodes"]},
+        "pruning_settings": {key: settings[key] for key in ("node_threshold", "edge_threshold")},
+    }
+
+
+def write_for_viewer(
+    path: Path,
+    origin: Origin,
+    nodes: Sequence[Node],
+    edges: Edges,
+    influences: Doubles,
+    scan: str | None,
+) -> None:
+    """`influences` are those of all the traced nodes. The file has each one's cumulative share."""
+    falling = -np.sort(-influences)
+    shares = np.cumsum(falling) / (falling.sum() or 1)
+    likeliest = next(node for node in nodes if node.kind == "logit")
+    described = [_described(node, node is likeliest) for node in nodes]
+    for node, own in zip(nodes, described, strict=True):
+        if node.kind != "logit":
+            own["influence"] = float(shares[np.searchsorted(-falling, -node.influence)])
+    empty: Json = {
+        "pinnedIds": [],
+        "supernodes": [],
+        "linkType": "both",
+        "clickedId": "",
+        "sg_pos": "",
+    }
+    head = {"metadata": _metadata(origin, path.stem, scan), "qParams": empty, "nodes": described}
+    ids = [own["node_id"] for own in described]
+    with whole_file(check_suffix(path, ".json")) as draft, draft.open("w") as file:
+        file.write(json.dumps(head).removesuffix("}") + ',\n"links": [\n')
+        for first in range(0, len(edges.weights), ROWS_AT_ONCE):
+            part = (each.tolist() for each in edges.only(slice(first, first + ROWS_AT_ONCE)))
+            links = [
+                {"source": ids[a], "target": ids[b], "weight": x}
+                for a, b, x in zip(*part, strict=True)
+            ]
+            file.write(",\n" * bool(first) + json.dumps(links)[1:-1])
+        file.write("\n]}\n")

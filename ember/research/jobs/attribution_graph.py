@@ -1,0 +1,224 @@
+"""The attribution graph: which neurons or features lead to one prompt's next token, and how."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ember import EmberError, Model
+from ember.api.model import reader_of
+from ember.api.prompts import Answer
+from ember.errors import finite_number, is_many
+from ember.formats.vocabulary import TokenType
+from ember.plan.values import Floats
+from ember.records.fields import Count, Stored
+from ember.research.graphs import pruning
+from ember.research.graphs.features import Features, require_transcoders
+from ember.research.graphs.graph import AttributionGraph, Figures
+from ember.research.graphs.logits import Logits, logits_of, promoted_by
+from ember.research.graphs.neurons import Neurons
+from ember.research.graphs.nodes import EMBEDDING, ERROR, LOGIT, Mask, Nodes
+from ember.research.graphs.wiring import Wiring
+from ember.research.runner.declaration import Prompt, job
+from ember.research.runner.items import Item, Work
+from ember.research.runner.runner import Runner, Stage
+from ember.text.tokenizer import vocabulary_of
+
+_TARGETS_AT_ONCE = 32  # Their rows are summed together, so another number gives other bits.
+_BATCH_ROWS = 4096
+_MOST_PROMOTING = 1000  # Each takes a row through the output head.
+#: Gemma Scope 2's transcoders for chat models were not trained on these first tokens.
+_GEMMA_3_START = [b"<bos>", b"<start_of_turn>", b"user", b"\n"]
+
+
+def _units_of(model: Model, tokens: list[int], skip: int) -> Neurons | Features:
+    return (Features if model.saes else Neurons)(model, tokens, skip)
+
+
+@dataclass
+class _Rows:
+    """Computes the rows of a batch's targets. A worker makes its own wiring, once for a job."""
+
+    tokens: list[int]
+    skip: int
+    nodes: Nodes
+    directions: Floats
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    wiring: Wiring | None = None
+
+    def __call__(self, work: Work) -> list[Floats]:
+        with _LOCK:
+            wirings = _wirings(self.key) if self.wiring is None else [self.wiring]
+            if not wirings:
+                units = _units_of(work.model, self.tokens, self.skip)
+                wirings.append(units.wiring(self.nodes, self.directions))
+        rows = wirings[0].edges(np.concatenate(work.data).tolist())
+        return np.split(rows, np.cumsum(list(map(len, work.data)))[:-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"wiring": None}
+
+
+_LOCK = threading.Lock()
+
+
+@lru_cache(maxsize=1)
+def _wirings(key: str) -> list[Wiring]:
+    return []
+
+
+def _rows(
+    run: Runner, rows: _Rows, wanted: Mask, what: str, state: pruning.State
+) -> Iterator[tuple[NDArray[np.intp], Floats]]:
+    """Some targets and their rows at a time, from the top layer down."""
+    nodes, items = rows.nodes, []
+    targets = np.flatnonzero(wanted & (nodes.are_units | (nodes.kinds == LOGIT)))[::-1]
+    for kind, alike in groupby(targets, lambda at: (nodes.layers[at], nodes.kinds[at])):
+        every = np.fromiter(alike, np.intp)
+        for own in np.split(every, range(_TARGETS_AT_ONCE, len(every), _TARGETS_AT_ONCE)):
+            tokens = [token for at in nodes.positions[own] for token in rows.tokens[: at + 1]]
+            n_bytes = 8 * len(own) * len(nodes) * run.model.info.n_layers
+            items.append(Item(0, tokens, n_bytes, own, kind, len(own)))
+    stage = Stage(rows, what, "node", _BATCH_ROWS, sharing=False)
+    return ((item.data, value) for item, value in run.each(stage, items, state))
+
+
+def _skipped(model: Model, tokens: list[int], given: int | None) -> int:
+    if given is not None:
+        if given >= len(tokens):
+            raise EmberError(f"skip is {given}, but the prompt has only {len(tokens)} token(s)")
+        return given
+    start, vocabulary = model.tokenizer.token_bytes(tokens[:4]), vocabulary_of(model.tokenizer)
+    if model.saes and model.info.architecture == "gemma3" and start == _GEMMA_3_START:
+        return min(4, len(tokens) - 1)
+    is_control = (
+        tokens[0] < len(vocabulary.types) and vocabulary.types[tokens[0]] == TokenType.CONTROL
+    )
+    return int(len(tokens) > 1 and (is_control or tokens[0] == model.tokenizer.bos_id))
+
+
+def _share(name: str, value: object) -> float:
+    if not 0 < (share := finite_number(name, value)) <= 1:
+        raise EmberError(f"{name} is a share, above 0 and at most 1, not {value!r}")
+    return share
+
+
+def _read(
+    run: Runner, prompt: Prompt, right: Answer | Iterable[Answer] | None, wrong: Answer | None
+) -> tuple[list[int], list[int] | None, int | None]:
+    """The ids of the prompt, which an answer's join can change, and of the answers."""
+    listed: list[Any] = [] if right is None else list(right) if is_many(right) else [right]
+    if right is not None and not listed:
+        raise EmberError("right is empty: leave it out for the likeliest tokens")
+    if wrong is not None and not listed:
+        raise EmberError("wrong needs right, the token that is measured against it")
+    given, reader = listed if wrong is None else [*listed, wrong], reader_of(run.model)
+    [tokens], found = reader.answered([run.prompt(prompt)], given, single=True)
+    if not all(found):
+        raise EmberError("an answer is empty")
+    if len({*(ids := [token for [token] in found])}) < len(ids):
+        raise EmberError(f"the answers must differ, but they are {reader.shown(ids)}")
+    run.recorded["prompt"] = [tokens]
+    return tokens, ids[: len(listed)] or None, None if wrong is None else ids[-1]
+
+
+def _all_nodes(model: Model, tokens: list[int], skip: int, units: Nodes, logits: Logits) -> Nodes:
+    n_layers, positions = model.info.n_layers, np.arange(len(tokens))
+    errors = [Nodes.of(ERROR, layer, positions[skip:], 0) for layer in range(n_layers)]
+    ends = Nodes.of(LOGIT, n_layers, positions[-1], logits.ids, logits.values)
+    return Nodes.joined(
+        [Nodes.of(EMBEDDING, -1, positions, tokens), units, *errors, ends]
+    ).in_order()
+
+
+@job()
+def attribution_graph(
+    run: Runner,
+    prompt: Prompt,
+    right: Annotated[Answer | Iterable[Answer] | None, Stored(list[int] | None)] = None,
+    wrong: Annotated[Answer | None, Stored(int | None)] = None,
+    *,
+    max_nodes: Annotated[Count | None, Stored(Count)] = None,
+    node_threshold: float = 0.8,
+    edge_threshold: float = 0.98,
+    max_edges: Count = 500_000,
+    skip: Annotated[int | None, Stored(int)] = None,
+    verify: int = 0,
+) -> AttributionGraph:
+    """Trace the next token's logits back through the neurons, or through spliced transcoders.
+
+    An edge is one node's direct effect on another, with attention patterns, norms' scales and the
+    MLPs between them held as they were.
+
+    Args:
+        model: A loaded model. If it has transcoders, their features take the neurons' place.
+        prompt: Text, token ids, a conversation's messages, or a list of chunks.
+        right: A token, or a list of tokens, whose logits to explain. By default, the likeliest
+            ones, up to 95% of the probability and 10 at most.
+        wrong: A token whose logit is taken from each of those. By default, the mean logit is.
+        max_nodes: How many neurons or features to trace at most. By default, 500 neurons or 7,500
+            features. The others count as error.
+        node_threshold: Keep the nodes that have this share of the influence.
+        edge_threshold: Keep the edges that have this share of it.
+        max_edges: The most edges to keep.
+        skip: The MLPs count as constants at so many first positions. By default, at a first token
+            such as BOS, which says nothing of the prompt.
+        verify: How many of the strongest nodes to remove in the real model, for `verification`.
+    """
+    model, (tokens, ids, other) = run.model, _read(run, prompt, right, wrong)
+    shares = {"node_threshold": node_threshold, "edge_threshold": edge_threshold}
+    node_threshold, edge_threshold = (_share(*each) for each in shares.items())
+    if model.saes:
+        require_transcoders(model)
+    skip = _skipped(model, tokens, skip)
+    max_nodes = max_nodes or (Features if model.saes else Neurons).default_limit
+    run.used(right=ids, wrong=other, max_nodes=max_nodes, skip=skip)
+    run.used(node_threshold=node_threshold, edge_threshold=edge_threshold)
+    run.begin([tokens])
+
+    logits, units = logits_of(model, tokens, ids, other), _units_of(model, tokens, skip)
+    nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)
+    rows = _Rows(tokens, skip, nodes, logits.directions)
+    if run.options.get("scheduler") is None:
+        rows.wiring = units.wiring(nodes, logits.directions)
+    flows = pruning.new_flows(nodes, logits.probabilities, logits.shares)
+    for targets, edges in _rows(run, rows, np.ones(len(nodes), bool), "weighing nodes", flows):
+        pruning.pass_down(flows, nodes, targets, edges)
+
+    kept = pruning.kept_nodes(nodes, flows["reach"], node_threshold)
+    pool = pruning.EdgePool(nodes, kept, flows["reach"], max_edges, _TARGETS_AT_ONCE)
+    for targets, edges in _rows(run, rows, kept, "weighing edges", pool.state):
+        pool.add(targets, edges)
+    del rows
+    kept, best = pruning.connected(nodes, kept, pool.best(edge_threshold))
+
+    order = np.argsort(-flows["reach"], kind="stable").astype(np.int32)
+    order = order[kept[order]]
+    promoting = np.sort(order[nodes.are_units[order]][:_MOST_PROMOTING])
+    graph = AttributionGraph(
+        tokens,
+        *pruning.pruned_scores(nodes, flows, best),
+        *pruning.scores_of(nodes, flows["reach"]),
+        _all=nodes,
+        _figures=Figures(flows["reach"], flows["effects"], nodes.values - flows["sums"]),
+        _kept=order,
+        _sources=best.sources,
+        _targets=best.targets,
+        _weights=best.weights,
+        _promoting=promoting,
+        _promoted=promoted_by(model, units.written(nodes[promoting])),
+        _direction=logits.direction,
+        _model=model,
+    )
+    if not verify:
+        return graph
+    brief: Any = {name: run.options.get(name) for name in ("progress", "scheduler", "memory")}
+    return replace(graph, verification=graph.verify(verify, **brief))
