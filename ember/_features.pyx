@@ -13,6 +13,11 @@ cdef enum:
     F32 = 0     # GGUF's numbers for the types
     F16 = 1
 
+cdef enum Ranking:
+    POSITIVE
+    MAGNITUDE
+    SIGNED
+
 
 cdef inline const float *y_row(const Step *step, const Pass *p, int64_t row) noexcept nogil:
     return <float *>p.buffers[step.y] + row * step.width
@@ -104,16 +109,28 @@ cdef void threshold(const Step *step, const Pass *p, int64_t row, char *scratch)
         out[i] = 0 if (x[i] <= 0) | (y[i] <= thresholds[i]) else x[i]
 
 
-cdef inline uint32_t rank_of(float value, bint by_magnitude) noexcept nogil:
+cdef void signed_threshold(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    cdef const float *x = x_row(step, p, row)
+    cdef const float *thresholds = <const float *>step.weight
+    cdef float *out = out_row(step, p, row)
+    cdef int64_t i
+    for i in range(step.width):
+        out[i] = 0 if x[i] <= thresholds[i] else x[i]
+
+
+cdef inline uint32_t rank_of(float value, Ranking ranking) noexcept nogil:
     # A rank is an integer that sorts as the value does. A value that can never be active has rank
     # 0, and a NaN has the highest.
-    if not by_magnitude and value <= 0:
-        return 0
-    return min(bits_of(value) & 0x7FFFFFFFU, 0x7F800001U)
+    cdef uint32_t size = min(bits_of(value) & 0x7FFFFFFFU, 0x7F800001U)
+    if ranking == SIGNED:
+        return 0x80000000U - size if value < 0 else 0x80000000U + size
+    return 0 if ranking == POSITIVE and value <= 0 else size
 
 
 cdef inline void keep_largest(
-    const float *x, float *out, int64_t n, int64_t k, bint by_magnitude
+    const float *x, float *out, int64_t n, int64_t k, Ranking ranking
 ) noexcept nogil:
     # A radix selection. `last` becomes the rank of the k-th largest value, a byte at a time from
     # the top. Meanwhile k is lowered to how many values of exactly that rank are kept.
@@ -124,7 +141,7 @@ cdef inline void keep_largest(
     for shift in range(24, -8, -8):
         memset(counts, 0, sizeof(counts))
         for i in range(n):
-            rank = rank_of(x[i], by_magnitude)
+            rank = rank_of(x[i], ranking)
             if rank & known == last:
                 counts[rank >> shift & 255] += 1
         digit = 255
@@ -134,30 +151,34 @@ cdef inline void keep_largest(
         last |= <uint32_t>digit << shift
         known |= 255U << shift
     for i in range(n):
-        rank = rank_of(x[i], by_magnitude)
+        rank = rank_of(x[i], ranking)
         if rank == last:
             k -= 1
         out[i] = x[i] if rank > last or (rank == last and rank != 0 and k >= 0) else 0
 
 
 cdef inline void in_groups(
-    const Step *step, const Pass *p, int64_t row, bint by_magnitude
+    const Step *step, const Pass *p, int64_t row, Ranking ranking
 ) noexcept nogil:
     # Keeps the `window` largest of each head_dim values. Of equal values, the first are kept.
     cdef int64_t group, n = step.head_dim
     for group in range(step.width // n):
         keep_largest(
             x_row(step, p, row) + group * n, out_row(step, p, row) + group * n, n, step.window,
-            by_magnitude,
+            ranking,
         )
 
 
 cdef void top_k(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
-    in_groups(step, p, row, False)
+    in_groups(step, p, row, POSITIVE)
 
 
 cdef void abs_top_k(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
-    in_groups(step, p, row, True)
+    in_groups(step, p, row, MAGNITUDE)
+
+
+cdef void signed_top_k(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    in_groups(step, p, row, SIGNED)
 
 
 # Writing back
@@ -276,6 +297,8 @@ KERNELS = {
     "over_spread": (<uintptr_t>over_spread, 0),
     "times_spread": (<uintptr_t>times_spread, 0),
     "threshold": (<uintptr_t>threshold, 0),
+    "signed_threshold": (<uintptr_t>signed_threshold, 0),
+    "signed_top_k": (<uintptr_t>signed_top_k, 0),
     "top_k": (<uintptr_t>top_k, 0),
     "abs_top_k": (<uintptr_t>abs_top_k, 0),
     "decode": (<uintptr_t>decode, 0),

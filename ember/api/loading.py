@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -118,14 +117,18 @@ class LoadedModel:
     #: The backend without those SAEs, if there are any.
     plain_backend: Backend | None = None
 
-    def with_sae(self, sae: SAE) -> LoadedModel:
+    def with_saes(self, saes: Sequence[SAE]) -> LoadedModel:
+        if not saes:
+            return self
+        from ember.formats.sae.transcoders import require_whole
         from ember.plan.transforms.splice import spliced
 
+        require_whole(saes, self.backend.plan.info.n_layers)
         return replace(
             self,
-            backend=self.backend.extended(spliced(self.backend.plan, sae)),
+            backend=self.backend.extended(spliced(self.backend.plan, saes)),
             reader=copy.copy(self.reader),
-            saes=tuple(sorted((*self.saes, sae), key=lambda each: each.layer)),
+            saes=tuple(sorted((*self.saes, *saes), key=lambda each: each.layer)),
             plain_backend=self.plain_backend or self.backend,
         )
 
@@ -135,7 +138,7 @@ class LoadedModel:
 
         plain = self.without_saes()
         plain = replace(plain, backend=plain.backend.extended(adapted(plain.backend.plan, adapter)))
-        return reduce(LoadedModel.with_sae, self.saes, plain)
+        return plain.with_saes(self.saes)
 
     def without_saes(self) -> LoadedModel:
         backend, reader = self.plain_backend or self.backend, copy.copy(self.reader)
@@ -211,6 +214,4 @@ class ModelHandle(NamedTuple):
                 )
         for adapter in self.adapters:
             loaded = loaded.with_adapter(adapter.open(loaded.backend.plan, who))
-        for sae in self.saes:
-            loaded = loaded.with_sae(sae.open(who))
-        return loaded
+        return loaded.with_saes([sae.open(who) for sae in self.saes])

@@ -232,18 +232,18 @@ class Model:
 
     # Sparse autoencoders
 
-    def splice(self, sae: SAE) -> Model:
+    def splice(self, sae: SAE | Iterable[SAE]) -> Model:
         """This model with an SAE in it, and the sites `L:features` and `L:reconstruction_error`.
 
         Both models share the weights, and have the same bits until one of those sites is edited.
 
         Args:
-            sae: From `research.SAE.load`. L is its layer.
+            sae: From `research.SAE.load`: an SAE, or a whole set of transcoders. It may also be a
+                list of SAEs. L is the layer of each.
         """
-        from ember.formats.sae.sae import SAE
+        from ember.formats.sae.transcoders import members_of
 
-        require_instance("sae", sae, SAE, "what research.SAE.load returns")
-        return Model(self._parts.with_sae(sae))
+        return Model(self._parts.with_saes(members_of(sae, self.info.n_layers)))
 
     @property
     def saes(self) -> tuple[SAE, ...]:

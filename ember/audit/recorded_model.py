@@ -19,7 +19,7 @@ from ember.convert.cache import projector_beside, with_hash
 from ember.convert.sources import find_model, hub_name
 from ember.errors import EmberError
 from ember.formats.json_files import Json, json_line
-from ember.formats.sae.sae import SAE
+from ember.formats.sae.sae import open_sae
 from ember.readings import reading_version
 from ember.records.exact_json import plain
 from ember.records.identity import without_folders
@@ -85,9 +85,7 @@ def under_this_reading(model: Model) -> Model:
     parts.reader.use(old.reader.given_tokenizer)
     for each in model.adapters:
         parts = parts.with_adapter(read_adapter(each.path, each.strength, parts.backend.plan))
-    for sae in model.saes:
-        parts = parts.with_sae(SAE.load(sae.path, **sae.options._asdict()))
-    return Model(parts)
+    return Model(parts.with_saes([open_sae(x.path, **x.reopening._asdict()) for x in model.saes]))
 
 
 def _loaded(recorded: Json, source: StrPath | None, opening: Opening) -> Model:
@@ -151,15 +149,15 @@ def _by_tokenizer_rules(model: Model, described: Json) -> Model:
 
 
 def _with_saes(model: Model, described: list[Json]) -> Model:
-    parts = parts_of(model)
+    saes = []
     for each in described:
         if (found := find_here(each)) is None:
             raise EmberError(
                 f"the SAE {each['path']} is not on this machine: put its folder beside the file, "
                 "or give research.replay a spliced model"
             )
-        parts = parts.with_sae(SAE.load(found, **each["options"]))
-    return Model(parts)
+        saes.append(open_sae(found, **each["options"]))
+    return Model(parts_of(model).with_saes(saes))
 
 
 def _other_saes(described: list[Json], model: Model) -> Iterator[str]:

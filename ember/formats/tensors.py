@@ -79,11 +79,21 @@ class Tensor:
     data: NDArray[np.uint8]
     #: Where its rows start in the stored matrix.
     first_row: int = 0
+    #: If these are some columns of a matrix: that matrix, which is what a kernel must be given.
+    whole: Tensor | None = None
+    first_column: int = 0
 
     def rows(self, start: int, stop: int) -> Tensor:
         """Some rows of a matrix, without a copy."""
         data, first_row = self.data[start:stop], self.first_row + start
-        return replace(self, shape=(len(data), self.shape[1]), data=data, first_row=first_row)
+        shape, whole = (len(data), self.shape[1]), self.whole and self.whole.rows(start, stop)
+        return replace(self, shape=shape, data=data, first_row=first_row, whole=whole)
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        """Some columns of a whole matrix of floats, without a copy."""
+        data = self.data[:, start * self.type.block_bytes : stop * self.type.block_bytes]
+        shape = len(data), stop - start
+        return replace(self, shape=shape, data=data, whole=self, first_column=start)
 
     def vector(self) -> NDArray[np.float32]:
         """The values of a one-dimensional tensor, in place if they are stored as F32."""

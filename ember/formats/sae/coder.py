@@ -1,11 +1,23 @@
 """What every format is read into: a coder (an SAE or a transcoder), and how it was trained."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ember.formats.tensors import Floats, Tensor
 
-Activation = Literal["relu", "jumprelu", "gated", "topk", "abstopk", "groupmax"]
+#: The "signed" ones have no ReLU. With "identity", the features are the pre-activations.
+Activation = Literal[
+    "relu",
+    "jumprelu",
+    "gated",
+    "topk",
+    "abstopk",
+    "groupmax",
+    "signed_jumprelu",
+    "signed_topk",
+    "identity",
+]
 Normalization = Literal["none", "layer_norm", "constant_norm_rescale"]
 
 
@@ -39,6 +51,8 @@ class Coder:
     by_decoder_norm: bool = False
     #: The output also gains x @ skip.
     skip: Matrix | None = None
+    #: In a cross-layer set, entry j is as `decoder`, and writes to the layer j + 1 further on.
+    later_decoders: tuple[Tensor, ...] = ()
 
     @property
     def input_width(self) -> int:
@@ -64,3 +78,22 @@ class Training:
     prepend_bos: bool | None = None
     context_size: int | None = None
     l0: float | None = None
+    #: The name for where it writes, in files that have one apart from `hook`.
+    output_hook: str | None = None
+    #: For a layer of a cross-layer set, how many layers the set has.
+    set_layers: int = 0
+    #: Whether the sites are from a set's list, and not from the coder's own files.
+    is_listed: bool = False
+
+
+def layer_in(name: str) -> int:
+    """The layer of a set's member: the first number in the name of its file or folder."""
+    return int(re.findall(r"\d+", name)[0])
+
+
+def slices_from(decoder: Tensor, first: int) -> list[Tensor]:
+    """A cross-layer decoder [features, layers, width], as a view for each layer from `first`."""
+    n_features, n_layers, width = decoder.shape
+    shape, data = (n_features, n_layers * width), decoder.data.reshape(n_features, -1)
+    whole = replace(decoder, shape=shape, data=data)
+    return [whole.columns(n * width, (n + 1) * width) for n in range(first, n_layers)]

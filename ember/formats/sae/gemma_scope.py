@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
-from ember.formats.sae.coder import Coder, Matrix, Training
+from ember.formats.sae.coder import Coder, Matrix, Training, layer_in, slices_from
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
 
@@ -18,11 +19,18 @@ _HOOKS = {
 }
 
 
-def _coder(arrays: StoredArrays, is_transcoder: bool) -> Coder:
+def _coder(arrays: StoredArrays, is_transcoder: bool, layer: int | None = None) -> Coder:
+    """`layer` is given for a member of a cross-layer set."""
     letter = "W" if "W_enc" in arrays else "w"
     encoder = arrays.take(f"{letter}_enc", None, None)
     width, n_features = encoder.shape
-    decoder = arrays.take(f"{letter}_dec", n_features, None if is_transcoder else width)
+    if layer is None:
+        decoders = [arrays.take(f"{letter}_dec", n_features, None if is_transcoder else width)]
+    else:
+        decoders = slices_from(arrays.take(f"{letter}_dec", n_features, None, width), layer)
+    if not decoders:
+        raise arrays.error(f"its decoder has no slice for layer {layer}")
+    decoder, *later = decoders
     skip = None
     if is_transcoder and "affine_skip_connection" in arrays:
         stored = arrays.take("affine_skip_connection", width, decoder.shape[1])
@@ -36,6 +44,7 @@ def _coder(arrays: StoredArrays, is_transcoder: bool) -> Coder:
         is_transcoder=is_transcoder,
         thresholds=arrays.vector("threshold", n_features),
         skip=skip,
+        later_decoders=tuple(later),
     )
     arrays.require_all_taken("Gemma Scope's JumpReLU")
     return coder
@@ -60,18 +69,35 @@ def _site(hook: str | None) -> str | None:
     return f"{found[1]}:{_HOOKS[found[2]]}" if found and found[2] in _HOOKS else None
 
 
-def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read(arrays.path.with_name("config.json"))
+def _hooks(settings: Settings) -> tuple[str | None, str | None]:
+    hook = settings.get(str, "hf_hook_point_in")
+    return hook, settings.get(str, "hf_hook_point_out") or hook
+
+
+def _require_kind(settings: Settings, *kinds: str) -> None:
     if (architecture := settings.get(str, "architecture")) != "jump_relu":
         raise settings.error(f"the architecture {architecture!r} is unknown: ember reads jump_relu")
-    if (kind := settings.get(str, "type")) not in (None, "sae", "transcoder"):
-        raise settings.error(f"the type {kind!r} is unknown: ember reads sae and transcoder")
-    hook = settings.get(str, "hf_hook_point_in")
-    output_hook = settings.get(str, "hf_hook_point_out") or hook
-    coder = _coder(arrays, is_transcoder=output_hook != hook)
-    settings.require_size("width", len(coder.encoder_bias))
+    if (kind := settings.get(str, "type")) not in (None, *kinds):
+        raise settings.error(f"the type {kind!r} is unknown: ember reads {' and '.join(kinds)}")
+
+
+def _require_skip(settings: Settings, arrays: StoredArrays, coder: Coder) -> None:
     if settings.get(bool, "affine_connection") and coder.skip is None:
         raise arrays.error("tensor 'affine_skip_connection' is missing")
+
+
+def is_transcoder_at(weights: Path) -> bool:
+    hook, output_hook = _hooks(Settings.read_if_there(weights.with_name("config.json")))
+    return hook != output_hook
+
+
+def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
+    settings = Settings.read(arrays.path.with_name("config.json"))
+    _require_kind(settings, "sae", "transcoder")
+    hook, output_hook = _hooks(settings)
+    coder = _coder(arrays, is_transcoder=output_hook != hook)
+    settings.require_size("width", len(coder.encoder_bias))
+    _require_skip(settings, arrays, coder)
     l0 = settings.values.get("l0")
     return coder, replace(
         _AS_PUBLISHED,
@@ -79,4 +105,21 @@ def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
         site=_site(hook),
         output_site=_site(output_hook) if coder.is_transcoder else None,
         l0=l0 if isinstance(l0, int | float) else None,
+    )
+
+
+def read_cross_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
+    """The width and the L0 in config.json are those of all layers together."""
+    settings = Settings.read_if_there(arrays.path.with_name("config.json"))
+    if settings.values:
+        _require_kind(settings, "clt")
+    coder = _coder(arrays, is_transcoder=True, layer=(layer := layer_in(arrays.path.name)))
+    _require_skip(settings, arrays, coder)
+    hook, output_hook = (x and x.replace("{all}", str(layer)) for x in _hooks(settings))
+    return coder, replace(
+        _AS_PUBLISHED,
+        hook=hook,
+        site=_site(hook),
+        output_site=_site(output_hook),
+        set_layers=layer + 1 + len(coder.later_decoders),
     )

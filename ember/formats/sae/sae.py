@@ -1,4 +1,4 @@
-"""A sparse autoencoder or a transcoder, and where in a model it belongs."""
+"""A sparse autoencoder, a transcoder or a set of them, and where in a model each belongs."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,9 +26,10 @@ from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.mapped_file import Stamp
 from ember.formats.recorded_paths import recorded_path
-from ember.formats.sae.coder import Coder, Training
-from ember.formats.sae.finding import FORMATS, find_weights
+from ember.formats.sae.coder import Coder, Training, layer_in
+from ember.formats.sae.finding import MEMBERS, Format, files_of, find_weights, format_of, locate
 from ember.formats.sae.releases import known_center, known_scaling_factor
+from ember.formats.sae.sets import Listing, find_set, in_set, require_one_set
 from ember.formats.sae.stored import StoredArrays, widened
 from ember.formats.tensors import Floats
 
@@ -68,8 +69,8 @@ class SAE:
         center: bool | None = None,
         fold_value_biases: bool | None = None,
         scaling_factor: float | None = None,
-    ) -> SAE:
-        """Open an SAE in the format of SAELens, Gemma Scope or sparsify.
+    ) -> SAE | Any:
+        """Open an SAE in the format of SAELens, Gemma Scope, sparsify or circuit-tracer.
 
         Each option that is left out is read from the files, or known from the release's name.
 
@@ -85,17 +86,13 @@ class SAE:
                 include it.
 
         Returns:
-            The SAE. Its weights stay in the file's mapping.
+            The SAE. Its weights stay in the file's mapping. If the source is a whole set of
+            transcoders, it is what `Transcoders.load` returns.
         """
-        options = _checked_options(site, output_site, center, fold_value_biases, scaling_factor)
-        arrays = StoredArrays(find_weights(source))
-        coder, training = FORMATS[arrays.path.name].read(arrays)
-        # These become options, so that a record of the SAE has them wherever its folder is copied.
-        if options.center is None and training.center is None:
-            options = options._replace(center=known_center(arrays.path))
-        if options.scaling_factor is None and training.needs_scaling:
-            options = options._replace(scaling_factor=known_scaling_factor(arrays.path))
-        return cls(arrays, coder, training, options)
+        options = Options(site, output_site, center, fold_value_biases, scaling_factor)
+        if listing := find_set(path := locate(source)):
+            return _open_set(listing, options)
+        return open_sae(path, **options._asdict())
 
     @classmethod
     def from_arrays(
@@ -149,7 +146,7 @@ class SAE:
             "prepend_bos": False,
         }
         target = None if folder is None else as_path(folder)
-        return cls.load(write_folder(tensors, settings, target))
+        return open_sae(write_folder(tensors, settings, target))
 
     def __post_init__(self) -> None:
         error, training, options = self.arrays.error, self.training, self.options
@@ -159,12 +156,16 @@ class SAE:
             )
             raise error(f"{named}: say where it reads, as in site='8:after_layer'")
         if self.coder.is_transcoder and self.output_site == self.site:
-            raise error("say where this transcoder writes, as in output_site='8:after_mlp'")
+            hook = training.output_hook
+            named = f"ember has no site for {hook!r}: " if hook and not training.output_site else ""
+            raise error(f"{named}say where this transcoder writes, as in output_site='8:after_mlp'")
         shares_a_space = self.coder.subtracts_bias or self.coder.normalization != "none"
         if self.is_transcoder and shares_a_space and not self.coder.is_transcoder:
             raise error("it is an autoencoder, which writes where it reads: give no output_site")
         if self.output_site.partition(":")[0] != str(self.layer):
             raise error(f"{self.site} and {self.output_site} must be of one layer")
+        if training.set_layers and self.layer != layer_in(self.path.name):
+            raise error(f"it is of a cross-layer set, so it cannot be moved to {self.site}")
         if training.needs_scaling and options.scaling_factor is None:
             raise error(
                 "its inputs were scaled in training by a factor that the files do not hold. Give "
@@ -191,8 +192,7 @@ class SAE:
     @property
     def files(self) -> list[Path]:
         """The weights, and any file of settings beside them."""
-        settings = FORMATS[self.path.name].settings
-        return [self.path, self.path.with_name(settings)] if settings else [self.path]
+        return [path for path in files_of(self.path, _format(self.path)) if path.exists()]
 
     @property
     def site(self) -> str:
@@ -202,7 +202,8 @@ class SAE:
     @property
     def output_site(self) -> str:
         """The site that the SAE reconstructs. Only a transcoder's differs from its `site`."""
-        stated = self.training.output_site if self.coder.is_transcoder else None
+        is_stated = self.coder.is_transcoder or self.training.is_listed
+        stated = self.training.output_site if is_stated else None
         return self.options.output_site or stated or self.site
 
     @property
@@ -251,9 +252,9 @@ class SAE:
         Returns:
             float32 [width] for one feature, or [features, width] for a list.
         """
-        self.arrays.file.require_unchanged()
+        self.arrays.require_unchanged()
         rows = widened(self.coder.decoder, indices_in("feature", features, self.n_features))
-        self.arrays.file.require_unchanged()
+        self.arrays.require_unchanged()
         return rows if is_many(features) else np.asarray(rows[0])
 
     @property
@@ -274,19 +275,128 @@ class SAE:
         return {
             "path": recorded_path(self.path),
             **({"hub_name": str(origin)} if origin else {}),
-            "format": FORMATS[self.path.name].name,
+            "format": _format(self.path).name,
             "sha256": self.sha256,
             "weights_sha256": self.arrays.sha256,
             "site": self.site,
             "output_site": self.output_site,
             "n_features": self.n_features,
-            "options": self.options._asdict(),
+            "options": self.reopening._asdict(),
         }
 
     def handle(self) -> SAEHandle:
         """What another process needs to open the same SAE. Pickling uses it."""
-        stamp = self.arrays.file.stamp
-        return SAEHandle(self.path, self.options, stamp, self.arrays.sha256, self.sha256)
+        arrays = self.arrays
+        return SAEHandle(self.path, self.reopening, arrays.stamps, arrays.sha256, self.sha256)
+
+    @property
+    def reopening(self) -> Options:
+        """The options with which `load` gives this SAE again from its `path`."""
+        if self.training.is_listed:
+            return self.options._replace(site=self.site, output_site=self.output_site)
+        return self.options
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transcoders(Sequence[SAE]):
+    """A transcoder for each layer of a model, as a sequence of `SAE`s. `Model.splice` takes it.
+
+    Attributes:
+        path: The set's folder, or its file of settings.
+    """
+
+    path: Path
+    _members: tuple[SAE, ...]
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        site: str | None = None,
+        output_site: str | None = None,
+    ) -> Transcoders:
+        """Open a per-layer or cross-layer set, in the layout of circuit-tracer or Gemma Scope 2.
+
+        Args:
+            source: The set's folder or its config.yaml, or `owner/repo:folder` on the hub. Where
+                each layer has a folder, `*` stands for its number, as in
+                "transcoder_all/layer_*_width_16k_l0_small".
+            site: The stage that each layer's transcoder reads, such as "mlp_input". By default,
+                as the files say.
+            output_site: The stage that they write, such as "after_mlp".
+
+        Returns:
+            The set. Its weights stay in the files' mappings.
+        """
+        if (listing := find_set(locate(source))) is None:
+            raise EmberError(
+                f"{source} is no set of transcoders: a set has {', '.join(MEMBERS)}, or a "
+                "config.yaml that lists its files. SAE.load opens a single one"
+            )
+        return _open_set(listing, Options(site, output_site))
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @overload
+    def __getitem__(self, layer: int) -> SAE: ...
+    @overload
+    def __getitem__(self, layer: slice) -> Sequence[SAE]: ...
+    def __getitem__(self, layer: int | slice) -> SAE | Sequence[SAE]:
+        return self._members[layer]
+
+    def __repr__(self) -> str:
+        kind = "cross-layer" if self.is_cross_layer else "per-layer"
+        size = f"{sum(sae.n_features for sae in self)} features in {len(self)} layers"
+        return f"<ember set of {kind} transcoders, {size}, from {self.path}>"
+
+    @property
+    def is_cross_layer(self) -> bool:
+        """Whether a feature writes to every later layer too."""
+        return bool(self[0].training.set_layers)
+
+
+def _format(path: Path) -> Format:
+    form = format_of(path.name)
+    assert form, "find_weights has checked the name"
+    return form
+
+
+def _read(path: Path) -> tuple[StoredArrays, Coder, Training]:
+    return (arrays := StoredArrays(path)), *_format(path).read(arrays)
+
+
+def open_sae(source: str | os.PathLike[str], **given: Any) -> SAE:
+    """As `SAE.load`, for a source that is no set."""
+    options = _checked_options(**Options()._asdict() | given)
+    arrays, coder, training = _read(find_weights(source))
+    # These become options, so that a record of the SAE has them wherever its folder is copied.
+    if options.center is None and training.center is None:
+        options = options._replace(center=known_center(arrays.path))
+    if options.scaling_factor is None and training.needs_scaling:
+        options = options._replace(scaling_factor=known_scaling_factor(arrays.path))
+    return SAE(arrays, coder, training, options)
+
+
+def _open_set(listing: Listing, given: Options) -> Transcoders:
+    stages = _stage("site", given.site), _stage("output_site", given.output_site)
+    members = []
+    for layer, path in enumerate(listing.members):
+        arrays, coder, training = _read(path)
+        site, output_site = (stage and f"{layer}:{stage}" for stage in stages)
+        options = _checked_options(site, output_site, *given[2:])
+        training = in_set(listing, layer, coder, training, (site, output_site))
+        members.append(SAE(arrays, coder, training, options))
+    require_one_set(listing, [sae.training for sae in members])
+    return Transcoders(listing.path, tuple(members))
+
+
+def _stage(name: str, site: object) -> str | None:
+    found = re.fullmatch(r"(?:\*:)?([a-z_]+)", site) if isinstance(site, str) else None
+    if site is not None and not found:
+        raise EmberError(f"a set's {name} is a stage of every layer, as 'mlp_input', not {site!r}")
+    return found[1] if found else None
 
 
 def _checked_options(
@@ -320,16 +430,16 @@ class SAEHandle(NamedTuple):
 
     path: Path
     options: Options
-    stamp: Stamp
+    stamps: tuple[Stamp, ...]
     weights_sha256: str
     sha256: str
 
     def open(self, who: str) -> SAE:
         try:
-            sae = SAE.load(self.path, **self.options._asdict())
+            sae = open_sae(self.path, **self.options._asdict())
         except EmberError as error:
             raise EmberError(f"{who} needs the SAE at the same path: {error}") from error
-        if sae.arrays.file.stamp == self.stamp:  # The very file, so it need not be read again.
+        if sae.arrays.stamps == self.stamps:  # The very files, so they need not be read again.
             sae.arrays.sha256 = self.weights_sha256
         if sae.sha256 != self.sha256:
             raise EmberError(f"{who} has other weights or settings for the SAE at {self.path}")

@@ -10,6 +10,18 @@ from ember.formats.output import as_input
 Kind = TypeVar("Kind")
 
 
+def _read_yaml(path: Path) -> Json:
+    import yaml
+
+    try:
+        values = yaml.safe_load(as_input(path).read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise EmberError(f"cannot read {path}: {' '.join(str(error).split()):.300}") from error
+    if not isinstance(values, dict):
+        raise EmberError(f"{path} must hold names with values, as in model_kind: transcoder_set")
+    return values
+
+
 class Settings:
     def __init__(self, path: Path, values: Json) -> None:
         self._path, self.values = path, values
@@ -17,6 +29,13 @@ class Settings:
     @classmethod
     def read(cls, path: Path) -> "Settings":
         return cls(path, read_json(as_input(path)))
+
+    @classmethod
+    def read_if_there(cls, path: Path) -> "Settings":
+        """JSON or YAML. A file that is not there has no values."""
+        if not path.exists():
+            return cls(path, {})
+        return cls.read(path) if path.suffix == ".json" else cls(path, _read_yaml(path))
 
     def error(self, problem: str) -> EmberError:
         return EmberError(f"{self._path}: {problem}")

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
-from ember.formats.mapped_file import MappedFile, sha256_of
+from ember.formats.mapped_file import MappedFile, Stamp, sha256_of
 from ember.formats.safetensors_reader import safetensors_in
 from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor
 
@@ -35,13 +35,27 @@ class StoredArrays:
     """Each array is taken once, with its shape checked, so that any left over can be refused."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.file = path, MappedFile(path, is_gguf=False)
-        self._bytes = np.frombuffer(self.file.data, np.uint8)
-        if path.suffix == ".npz":
-            found = self._of_npz()
-        else:
-            found = [self._tensor(*entry) for entry in safetensors_in(self.file)]
-        self._left = {tensor.name: tensor for tensor in found}
+        self.path, self.files, self._left = path, list[MappedFile](), dict[str, Tensor]()
+        #: circuit-tracer stores the k of top-k as a tensor of one integer.
+        self._k: int | None = None
+        self.add(path)
+        self.file = self.files[0]
+
+    def add(self, path: Path) -> None:
+        """Take in the arrays of a further file."""
+        self.files.append(file := MappedFile(path, is_gguf=False))
+        found = self._of_npz(file) if path.suffix == ".npz" else self._of_safetensors(file)
+        if twice := self._left.keys() & {tensor.name for tensor in found}:
+            raise self.error(f"tensor {min(twice)!r} is also in {path.name}")
+        self._left |= {tensor.name: tensor for tensor in found}
+
+    def require_unchanged(self) -> None:
+        for file in self.files:
+            file.require_unchanged()
+
+    @property
+    def stamps(self) -> tuple[Stamp, ...]:
+        return tuple(file.stamp for file in self.files)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -54,7 +68,7 @@ class StoredArrays:
 
     @cached_property
     def sha256(self) -> str:
-        return sha256_of([self.file])
+        return sha256_of(self.files)
 
     def take(self, name: str, *shape: int | None) -> Tensor:
         """None in `shape` stands for any size."""
@@ -73,9 +87,13 @@ class StoredArrays:
             raise self.error(f"tensor {name!r} holds NaN")
         return np.asarray(values)
 
+    def take_k(self) -> int | None:
+        k, self._k = self._k, None
+        return k
+
     def require_all_taken(self, architecture: str) -> None:
-        if self._left:
-            raise self.error(f"tensor {min(self._left)!r} is no part of {architecture}")
+        if left := [*self._left, *([] if self._k is None else ["k"])]:
+            raise self.error(f"tensor {min(left)!r} is no part of {architecture}")
 
     def _tensor(
         self, name: str, kind: str, shape: tuple[int, ...], data: NDArray[np.uint8]
@@ -88,10 +106,19 @@ class StoredArrays:
             raise self.error(f"tensor {name!r} of the shape {shape} has {data.size} bytes")
         return Tensor(name, _TYPES[kind], shape, data.reshape(math.prod(shape[:-1]), -1))
 
-    def _of_npz(self) -> list[Tensor]:
+    def _of_safetensors(self, file: MappedFile) -> list[Tensor]:
+        found = []
+        for name, kind, shape, data in safetensors_in(file):
+            if (name, kind, shape) == ("k", "I64", ()):
+                self._k = int.from_bytes(data.tobytes(), "little", signed=True)
+            else:
+                found.append(self._tensor(name, kind, shape, data))
+        return found
+
+    def _of_npz(self, file: MappedFile) -> list[Tensor]:
         try:
-            with zipfile.ZipFile(self.path) as archive:
-                return [self._member(archive, member) for member in archive.infolist()]
+            with zipfile.ZipFile(file.path) as archive:
+                return [self._member(file, archive, member) for member in archive.infolist()]
         except (
             OSError,
             EOFError,
@@ -103,7 +130,9 @@ class StoredArrays:
         ) as error:
             raise EmberError(f"cannot read {self.path}: {error}") from error
 
-    def _member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Tensor:
+    def _member(
+        self, mapped: MappedFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+    ) -> Tensor:
         name = member.filename.removesuffix(".npy")
         with archive.open(member) as file:
             is_first_version = npy.read_magic(file) == (1, 0)
@@ -112,9 +141,10 @@ class StoredArrays:
             if dtype.str not in _NUMPY_NAMES:
                 raise self.error(f"tensor {name!r} has the unsupported type {dtype}")
             if member.compress_type == zipfile.ZIP_STORED:
-                lengths = _ZIP_HEADER.unpack_from(self.file.data, member.header_offset)
+                lengths = _ZIP_HEADER.unpack_from(mapped.data, member.header_offset)
                 start = member.header_offset + _ZIP_HEADER.size + sum(lengths)
-                data = self._bytes[start + file.tell() : start + member.file_size]
+                whole = np.frombuffer(mapped.data, np.uint8)
+                data = whole[start + file.tell() : start + member.file_size]
             else:
                 data = np.frombuffer(file.read(), np.uint8)
         if by_column:

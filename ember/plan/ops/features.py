@@ -63,11 +63,43 @@ class TopK(_Choice):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x = inputs[0].reshape(-1, self.group)
         x = x if self.by_magnitude else np.maximum(x, 0)
-        kept = np.lexsort((-np.abs(x), ~np.isnan(x)))[:, : self.k]
-        out = np.zeros_like(x)
-        np.put_along_axis(out, kept, np.take_along_axis(x, kept, axis=1), axis=1)
-        return out.reshape(inputs[0].shape)
+        return _largest(x, np.abs(x), self.k).reshape(inputs[0].shape)
 
     def kernel(self) -> Kernel:
         name = "abs_top_k" if self.by_magnitude else "top_k"
         return Kernel(name, group=self.group, window=self.k)
+
+
+@dataclass(frozen=True, eq=False)
+class SignedThreshold(_Choice):
+    """The input where it is above its threshold, even if it is negative, and else 0."""
+
+    thresholds: Floats
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return np.where(inputs[0] <= self.thresholds, 0, inputs[0])
+
+    def kernel(self) -> Kernel:
+        return Kernel("signed_threshold", weight=self.thresholds)
+
+    def flops(self, positions: Indices) -> int:
+        return self.out.width * len(positions)
+
+
+@dataclass(frozen=True, eq=False)
+class SignedTopK(_Choice):
+    """Keeps the `k` largest values of a row, even negative ones. Ties and NaN are as in TopK."""
+
+    k: int
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        return _largest(inputs[0], inputs[0], self.k)
+
+    def kernel(self) -> Kernel:
+        return Kernel("signed_top_k", group=self.out.width, window=self.k)
+
+
+def _largest(x: Doubles, ranks: Doubles, k: int) -> Doubles:
+    kept, out = np.lexsort((-ranks, ~np.isnan(x)))[:, :k], np.zeros_like(x)
+    np.put_along_axis(out, kept, np.take_along_axis(x, kept, axis=1), axis=1)
+    return out

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from ember.formats.tensors import Tensor
+from ember.plan.ops.columns import PickHeads
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Indices, Rows, Value, flat
@@ -60,3 +61,10 @@ class Decode(Product):
     def flops(self, positions: Indices) -> int:
         """The real cost depends on the values."""
         return 0
+
+
+class Slice(PickHeads):
+    """One layer's part of what a cross-layer decoder gives."""
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        return self.inputs[0] in zeros

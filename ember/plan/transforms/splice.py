@@ -2,9 +2,15 @@
 
 With f the features of the input and e = target - reconstruction(f), the plan gains a site for each.
 If the sites leave them as f' and e', the target becomes target + decode(f' - f) + (e' - e).
+
+In a cross-layer set, the reconstruction and decode(f' - f) are sums over this layer and the earlier
+ones. The error is always that of the features before their edits, so the target is the
+reconstruction of f', plus e'.
 """
 
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,10 +21,10 @@ from ember.formats.sae.stored import widened
 from ember.formats.tensors import Tensor
 from ember.plan.ops.change import AddChange, Change
 from ember.plan.ops.elementwise import ADD, SCALE, Elementwise
-from ember.plan.ops.features import Threshold, TopK
+from ember.plan.ops.features import SignedThreshold, SignedTopK, Threshold, TopK
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
-from ember.plan.ops.product import Decode, Product
+from ember.plan.ops.product import Decode, Product, Slice
 from ember.plan.ops.rescale import Affine, Center, OverSpread, TimesSpread
 from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
@@ -34,23 +40,43 @@ def features_site(sae: SAE) -> Site:
     return Site(f"{sae.layer}:features")
 
 
-def spliced(plan: Plan, sae: SAE) -> Plan:
-    """The plan with the SAE's ops and sites. They run on the host, even in a layer on a device."""
-    if features_site(sae) in plan.at:
-        raise EmberError(f"layer {sae.layer} has an SAE already, and a layer can have only one")
-    points = find_points(plan, sae)
-    splice = _Splice(sae, points)
-    renamed = {points.target: splice.record_all()}
-    later = (op.reading(renamed) for op in plan.ops[points.index :])
-    ops = *plan.ops[: points.index], *splice.ops, *later
-    return replace(plan, ops=ops, other_files=(*plan.other_files, sae.arrays.file))
+def spliced(plan: Plan, saes: Sequence[SAE]) -> Plan:
+    """The plan with the SAEs' ops and sites. They run on the host, even in a layer on a device."""
+    placed: list[tuple[Points, SAE]] = []
+    layers = [sae.layer for sae in saes]
+    for sae in saes:
+        if features_site(sae) in plan.at or layers.count(sae.layer) > 1:
+            raise EmberError(f"layer {sae.layer} has an SAE already, and a layer can have only one")
+        placed.append((find_points(plan, sae), sae))
+    ops, renamed, done = list[Op](), dict[Value, Value](), 0
+    arriving = defaultdict[int, _Arriving](_Arriving)
+    for points, sae in sorted(placed, key=lambda each: (each[0].index, each[1].layer)):
+        splice = _Splice(sae, points, arriving)
+        result = splice.record_all()
+        ops += (op.reading(renamed) for op in (*plan.ops[done : points.index], *splice.ops))
+        renamed[points.target], done = result, points.index
+    if arriving:
+        raise EmberError(f"a transcoder writes to layer {min(arriving)}, which was given none")
+    ops += (op.reading(renamed) for op in plan.ops[done:])
+    files = (file for sae in saes for file in sae.arrays.files)
+    return replace(plan, ops=tuple(ops), other_files=(*plan.other_files, *files))
+
+
+@dataclass
+class _Arriving:
+    """What the earlier layers of a cross-layer set write to one layer."""
+
+    #: Each one's decode(f' - f). They are not summed, so that lowering can drop each by itself.
+    changes: list[Value] = field(default_factory=list)
+    #: The sum of their decode(f).
+    output: Value | None = None
 
 
 class _Splice:
     """Records the ops. Lowering drops those whose site nobody listens at."""
 
-    def __init__(self, sae: SAE, points: Points) -> None:
-        self._sae, self._coder, self._points = sae, sae.coder, points
+    def __init__(self, sae: SAE, points: Points, arriving: defaultdict[int, _Arriving]) -> None:
+        self._sae, self._coder, self._points, self._arriving = sae, sae.coder, points, arriving
         self._scaling = np.float32(sae.options.scaling_factor or 1)
         self._norms = _row_norms(sae.coder.decoder) if sae.coder.by_decoder_norm else None
         width = points.source.width
@@ -69,10 +95,18 @@ class _Splice:
             target = self._as_trained(points.target, points.centers_target, None)
 
         features = self._encode(x)
-        change = self._rescaled(self._decode(self._change_at("features", features)), x)
-        result = self._record(AddChange((points.target, change), _like(points.target)))
+        changes = self._decode(self._change_at("features", features))
+        parts = zip(changes, self._decode(features), strict=True)
+        for layer, (change, output) in enumerate(parts, self._sae.layer):
+            there = self._arriving[layer]
+            there.changes.append(change)
+            there.output = output if there.output is None else self._add(there.output, output)
 
-        output = self._affine(self._decode(features), None, coder.decoder_bias / self._scaling)
+        here, result = self._arriving.pop(self._sae.layer), points.target
+        for change in here.changes:
+            result = self._record(AddChange((result, self._rescaled(change, x)), _like(result)))
+        assert here.output is not None
+        output = self._affine(here.output, None, coder.decoder_bias / self._scaling)
         if coder.skip is not None:
             output = self._add(output, self._multiply(x, coder.skip, None, "sae_skip"))
         negated = self._record(Elementwise((self._rescaled(output, x),), _like(output), SCALE, -1))
@@ -121,6 +155,10 @@ class _Splice:
         else:
             x = self._multiply(x, coder.encoder, coder.encoder_bias, "sae_encoder")
             x = tested = self._affine(x, self._norms, None)
+        if coder.activation == "identity":
+            return x
+        if coder.activation == "signed_topk":
+            return self._record(SignedTopK((x,), _like(x), coder.k))
         if coder.activation == "groupmax":
             group = x.width // coder.k
             return self._record(TopK((x,), _like(x), k=1, group=group, by_magnitude=False))
@@ -128,17 +166,32 @@ class _Splice:
             by_magnitude = coder.activation == "abstopk"
             return self._record(TopK((x,), _like(x), coder.k, x.width, by_magnitude))
         thresholds = np.zeros(x.width, np.float32) if coder.thresholds is None else coder.thresholds
+        if coder.activation == "signed_jumprelu":
+            return self._record(SignedThreshold((x,), _like(x), thresholds))
         return self._record(Threshold((x, tested), _like(x), thresholds))
 
-    def _decode(self, features: Value) -> Value:
-        """The features times the decoder, without its bias."""
-        decoder, factors = self._coder.decoder, None
+    def _decode(self, features: Value) -> list[Value]:
+        """The features times the decoder, without its bias, for this layer and any later ones.
+
+        A cross-layer feature's slices are one stored row, which is read once for them all.
+        """
+        factors = None
         if self._norms is not None or self._scaling != 1:
             norms = np.ones(features.width) if self._norms is None else self._norms
             sizes = self._scaling * norms
             factors = (1 / np.where(sizes == 0, 1, sizes)).astype(np.float32)
         scaled = self._affine(features, factors, None)
-        return self._record(Decode((scaled,), flat(decoder.shape[1]), decoder, name="sae_decoder"))
+        decoded, found = dict[Tensor, Value](), []
+        for decoder in (self._coder.decoder, *self._coder.later_decoders):
+            if (whole := decoder.whole or decoder) not in decoded:
+                op = Decode((scaled,), flat(whole.shape[1]), whole, name="sae_decoder")
+                decoded[whole] = self._record(op)
+            x = decoded[whole]
+            if decoder.whole:
+                place = np.array([decoder.first_column // decoder.shape[1]], np.int32)
+                x = self._record(Slice((x,), flat(decoder.shape[1]), place))
+            found.append(x)
+        return found
 
     def _rescaled(self, output: Value, x: Value) -> Value:
         """Undoes the normalization of the input `x`."""

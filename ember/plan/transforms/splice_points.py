@@ -88,12 +88,13 @@ def _check_sites(plan: Plan, sae: SAE, reads: AtSite, writes: AtSite) -> None:
             )
     if plan.ops.index(reads) > plan.ops.index(writes):
         raise EmberError(f"a transcoder cannot write at {writes.site}, which is before {sae.site}")
-    is_placed = sae.options.site or sae.options.output_site
+    is_placed = sae.options.output_site or (sae.options.site and not sae.training.output_hook)
     is_a_branch = writes.site.stage in _BRANCH_OUTPUTS
     is_normed = is_a_branch and isinstance(_before(plan, writes.site), Norm)
     if sae.training.is_module_output and is_normed and not is_placed:
+        hook = sae.training.output_hook or sae.training.hook
         raise EmberError(
-            f"{sae.path} is for the output of {sae.training.hook}, where this model has no site: "
+            f"{sae.path} is for the output of {hook}, where this model has no site: "
             f"{writes.site} is after a further norm"
         )
     maker = _before(plan, reads.site)
