@@ -13,7 +13,7 @@ from ember.display.ticks import points_along
 
 _MARKERS = {"circle": "o", "diamond": "D", "square": "s"}
 _PIXELS_PER_INCH, _MOST_INCHES = 110, 16
-_LEAST_LABEL_POINTS = 8
+_LEAST_LABEL_POINTS, _KEY_PIXELS = 8, 20
 
 
 def size_of(view: NodeGraph) -> tuple[float, float]:
@@ -52,12 +52,12 @@ def draw(axes: Any, view: NodeGraph) -> None:
     turned = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(middles[shown], labels, size=7.5, **turned, **PLAIN)
     axes.set_yticks((rows[:-1] + rows[1:]) / 2, view.rows.labels, size=7.5)
-    axes.set(xlim=(0, columns[-1]), ylim=(0, rows[-1]), ylabel=view.rows.name)
+    axes.set(xlim=(0, columns[-1]), ylim=(0, rows[-1] + _KEY_PIXELS), ylabel=view.rows.name)
     axes.tick_params(length=0)
     keys = [Line2D([], [], color=colour, label=name) for colour, name in SIGN_NAMES.items()]
     for shape, name in SHAPES.items():
         fill = "white" if shape == "diamond" else "0.3"
         key: Any = {"markerfacecolor": fill, "markersize": 4, "linestyle": "", "color": "0.3"}
         keys.append(Line2D([], [], marker=_MARKERS[shape], label=name, **key))
-    above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False, "fontsize": 7.5}
-    axes.legend(handles=keys, ncols=len(keys), borderaxespad=0, **above)
+    above = {"loc": "upper left", "frameon": False, "fontsize": 7.5, "borderaxespad": 0}
+    axes.legend(handles=keys, ncols=len(keys), **above)

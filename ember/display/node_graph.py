@@ -115,8 +115,8 @@ class NodeGraph:
         for at, (dot, rank) in enumerate(zip(self.dots, ranks, strict=True)):
             if dot.label:
                 line, place = divmod(rank, in_a_line)
-                x[at] = columns[-1] - _LABEL * (min(n_labels, in_a_line) - place - 0.5)
-                y[at] = rows[-1] - 3 * _STEP * (line + 0.75)
+                x[at] = columns[-1] - _LABEL * (place + 0.5)
+                y[at] = rows[-2] + _STEP * (3 * line + 1)
             else:
                 (line, place), count = divmod(rank, most), min(most, grid[dot.row, dot.column])
                 middle = (columns[dot.column] + columns[dot.column + 1]) / 2

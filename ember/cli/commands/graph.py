@@ -21,8 +21,9 @@ def _parser() -> JobParser:
     about = "a token whose logit is taken from those (default: the mean logit)"
     parser.add("--wrong", about, metavar="TEXT")
     count, share = {"type": at_least(1), "metavar": "N"}, {"type": float, "metavar": "SHARE"}
-    parser.add("--max-nodes", "to trace (default: 500 neurons, or 7,500 features)", **count)
-    parser.add("--node-threshold", "the influence that the kept nodes have", **share)
+    parser.add("--max-nodes", "to trace (default: 200 neurons, or 7,500 features)", **count)
+    about = "the influence that the kept nodes have (default: 1 for neurons, 0.8 for features)"
+    parser.add("--node-threshold", about, **share)
     parser.add("--edge-threshold", "the influence that the kept edges have", **share)
     parser.add("--max-edges", "the most edges to keep", **count)
     about = "first positions whose MLPs count as constants (default: a token such as BOS)"

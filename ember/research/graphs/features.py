@@ -63,8 +63,7 @@ def _restricted(sae: SAE, features: Indices) -> SAE:
 class Features:
     """A layer's error is the transcoders' own, and what the features that were not chosen write."""
 
-    noun = "feature"
-    default_limit = 7500
+    default_limit, default_share = 7500, 0.8
 
     def __init__(self, model: Model, tokens: list[int], skip: int) -> None:
         self._model, self._tokens, found = model, tokens, list[Nodes]()
@@ -99,7 +98,7 @@ class Features:
         sites, last = self._model.expand_sites(["*:after_mlp"]), [len(self._tokens) - 1]
         held, scores = held_pass(self._model, self._tokens, sites), np.zeros(len(active))
         at = dict.fromkeys(sites)
-        gradients = held.gradients(END, direction[None], last, at, ["norms", "patterns"])
+        gradients = held.gradients(END, direction[None], last, at, ["norms"])
         for layer, own, vectors in self._parts(active):
             scores[own] += (vectors * gradients[sites[layer]][0, active.positions[own]]).sum(axis=1)
         return active[largest(scores, limit)]

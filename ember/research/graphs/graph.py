@@ -222,9 +222,8 @@ class AttributionGraph(Runnable):
     # Checking
 
     def _strongest(self, count: int) -> Any:
-        """The units with the largest effects, by their places in `nodes`."""
-        units = np.flatnonzero(self._all.are_units[self._kept])
-        return units[largest(self._figures.effects[self._kept[units]], count)]
+        """The most influential units, by their places in `nodes`."""
+        return np.flatnonzero(self._all.are_units[self._kept])[:count]
 
     def verify(
         self, nodes: int | Iterable[Node | str] = 10, **options: Unpack[Options]
@@ -232,8 +231,8 @@ class AttributionGraph(Runnable):
         """Set nodes to 0, one at a time, and run the real model with nothing held.
 
         Args:
-            nodes: How many of the neurons or features with the largest `effect`. Or a list of
-                nodes, or of their names.
+            nodes: How many of the most influential neurons or features. Or a list of nodes, or of
+                their names.
             **options: Those of any job.
 
         Returns:
@@ -318,4 +317,4 @@ class AttributionGraph(Runnable):
         )
         figure = picture_of(title, note, tokens, self.nodes, self._in_order, n_edges)
         checked = [self.verification._table()] if self.verification else []
-        return [figure, self._largest(f"The {self._noun}s with the largest effects"), *checked]
+        return [figure, self._largest(f"The most influential {self._noun}s"), *checked]

@@ -24,9 +24,8 @@ def removal(nodes: Nodes, number: int) -> Zero:
 class Neurons:
     """A layer's error at a position is what the units that were not chosen write there."""
 
-    noun = "neuron"
-    #: Most neurons are active, so a graph must choose. Each costs a backward pass or two.
-    default_limit = 500
+    #: Most neurons are active, so a graph chooses among them first, and need not prune them.
+    default_limit, default_share = 200, 1.0
 
     def __init__(self, model: Model, tokens: list[int], skip: int) -> None:
         self._model, self._tokens, self._skip = model, tokens, skip
@@ -36,9 +35,12 @@ class Neurons:
         self._held = held_pass(model, tokens, self._kinds)
 
     def chosen(self, direction: Floats, limit: int) -> Nodes:
-        """The units with the largest activation times gradient, with the MLPs free."""
+        """The units with the largest activation times gradient, with only the norms held.
+
+        Holding the patterns too would choose some whose effect attention undoes.
+        """
         at, last = dict.fromkeys(self._kinds), [len(self._tokens) - 1]
-        gradients = self._held.gradients(END, direction[None], last, at, ["norms", "patterns"])
+        gradients = self._held.gradients(END, direction[None], last, at, ["norms"])
         units, scores = [], []
         for site, kind in self._kinds.items():
             values = self._held[site]

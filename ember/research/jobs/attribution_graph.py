@@ -39,8 +39,8 @@ _MOST_PROMOTING = 1000  # Each takes a row through the output head.
 _GEMMA_3_START = [b"<bos>", b"<start_of_turn>", b"user", b"\n"]
 
 
-def _units_of(model: Model, tokens: list[int], skip: int) -> Neurons | Features:
-    return (Features if model.saes else Neurons)(model, tokens, skip)
+def _kind_of(model: Model) -> type[Neurons | Features]:
+    return Features if model.saes else Neurons
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _Rows:
         with _LOCK:
             wirings = _wirings(self.key) if self.wiring is None else [self.wiring]
             if not wirings:
-                units = _units_of(work.model, self.tokens, self.skip)
+                units = _kind_of(work.model)(work.model, self.tokens, self.skip)
                 wirings.append(units.wiring(self.nodes, self.directions))
         rows = wirings[0].edges(np.concatenate(work.data).tolist())
         return np.split(rows, np.cumsum(list(map(len, work.data)))[:-1])
@@ -147,7 +147,7 @@ def attribution_graph(
     wrong: Annotated[Answer | None, Stored(int | None)] = None,
     *,
     max_nodes: Annotated[Count | None, Stored(Count)] = None,
-    node_threshold: float = 0.8,
+    node_threshold: Annotated[float | None, Stored(float)] = None,
     edge_threshold: float = 0.98,
     max_edges: Count = 500_000,
     skip: Annotated[int | None, Stored(int)] = None,
@@ -164,9 +164,10 @@ def attribution_graph(
         right: A token, or a list of tokens, whose logits to explain. By default, the likeliest
             ones, up to 95% of the probability and 10 at most.
         wrong: A token whose logit is taken from each of those. By default, the mean logit is.
-        max_nodes: How many neurons or features to trace at most. By default, 500 neurons or 7,500
+        max_nodes: How many neurons or features to trace at most. By default, 200 neurons or 7,500
             features. The others count as error.
-        node_threshold: Keep the nodes that have this share of the influence.
+        node_threshold: Keep the nodes that have this share of the influence. By default, 0.8 for
+            features, and 1 for neurons, which are already few.
         edge_threshold: Keep the edges that have this share of it.
         max_edges: The most edges to keep.
         skip: The MLPs count as constants at so many first positions. By default, at a first token
@@ -174,17 +175,18 @@ def attribution_graph(
         verify: How many of the strongest nodes to remove in the real model, for `verification`.
     """
     model, (tokens, ids, other) = run.model, _read(run, prompt, right, wrong)
-    shares = {"node_threshold": node_threshold, "edge_threshold": edge_threshold}
-    node_threshold, edge_threshold = (_share(*each) for each in shares.items())
+    kind = _kind_of(model)
+    node_threshold = kind.default_share if node_threshold is None else node_threshold
+    node_threshold = _share("node_threshold", node_threshold)
+    edge_threshold = _share("edge_threshold", edge_threshold)
     if model.saes:
         require_transcoders(model)
-    skip = _skipped(model, tokens, skip)
-    max_nodes = max_nodes or (Features if model.saes else Neurons).default_limit
+    skip, max_nodes = _skipped(model, tokens, skip), max_nodes or kind.default_limit
     run.used(right=ids, wrong=other, max_nodes=max_nodes, skip=skip)
     run.used(node_threshold=node_threshold, edge_threshold=edge_threshold)
     run.begin([tokens])
 
-    logits, units = logits_of(model, tokens, ids, other), _units_of(model, tokens, skip)
+    logits, units = logits_of(model, tokens, ids, other), kind(model, tokens, skip)
     nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)
     rows = _Rows(tokens, skip, nodes, logits.directions)
     if run.options.get("scheduler") is None:
