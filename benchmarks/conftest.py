@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--torch-python", metavar="PATH", help="a Python with transformers and transformer_lens"
     )
+    parser.addoption("--tracer-python", metavar="PATH", help="a Python with circuit-tracer")
     parser.addoption("--peer-type", help="such as float32, in place of the one for each file type")
     parser.addoption("--llama-mtmd-cli", metavar="PATH", help="a native one, for image encoding")
     parser.addoption("--threads", type=int, default=int(info()["threads"]))

@@ -15,7 +15,11 @@ from ember.display.labels import Axis
 
 DRAWN_EDGES = 100
 #: What each shape stands for.
-SHAPES = {"circle": "neuron or feature", "diamond": "error", "square": "embedding or logit"}
+SHAPES = {
+    "circle": "neuron or feature",
+    "diamond": "error or expert",
+    "square": "embedding or logit",
+}
 
 # In pixels: between two nodes, around a cell, the width that is aimed at, and a label's width.
 _STEP, _PADDING, _WIDTH, _LABEL = 12, 8, 860, 118

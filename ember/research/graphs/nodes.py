@@ -16,7 +16,7 @@ from ember.records.fields import Axes
 #: A node's kind is its index here. Files hold those numbers.
 KINDS = ("embedding", "neuron", "expert", "feature", "error", "logit")
 EMBEDDING, NEURON, EXPERT, FEATURE, ERROR, LOGIT = range(len(KINDS))
-#: The kinds that are one value of a site, and so have inputs and can be removed: the units.
+#: The kinds that are one value of a site, and so can be removed: the units.
 STAGES = {NEURON: "neurons", EXPERT: "expert_weights", FEATURE: "features"}
 _NAMES = "embedding@{2}", "n{0}.{1}@{2}", "x{0}.{1}@{2}", "f{0}.{1}@{2}", "error{0}@{2}", "logit{1}"
 
@@ -36,7 +36,8 @@ class Node(NamedTuple):
         index: The number of the neuron, feature or expert, or the token's id. An error's is 0.
         token: The text of the token at that position, or of a logit's own token.
         value: The activation, an expert's weight, or the logit. 0 for an error or an embedding.
-        bias: The part of `value` that comes from no node, whether kept or pruned.
+        bias: The part of a neuron's, a feature's or a logit's `value` that comes from no node,
+            whether kept or pruned.
         influence: How much of the logits' inputs comes from this node, by the edges' magnitudes
             along all paths. A logit has its probability here.
         effect: What the node adds to the logits' weighted mean, by signed edges along all paths.
@@ -106,6 +107,11 @@ class Nodes:
     @property
     def are_units(self) -> Mask:
         return np.isin(self.kinds, list(STAGES))
+
+    @property
+    def are_targets(self) -> Mask:
+        """The others have no inputs. What an expert writes is no multiple of one fixed vector."""
+        return np.isin(self.kinds, (NEURON, FEATURE, LOGIT))
 
     def where(self, kind: int, layer: int) -> NDArray[np.intp]:
         return np.flatnonzero((self.kinds == kind) & (self.layers == layer))

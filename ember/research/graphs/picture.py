@@ -7,8 +7,7 @@ from ember.display.node_graph import Dot, NodeGraph
 from ember.research.graphs.nodes import Node
 from ember.research.graphs.pruning import Edges
 
-_SHAPES = {"embedding": "square", "logit": "square", "error": "diamond"}
-_VALUES = {"embedding": "", "error": "", "logit": "logit", "expert": "weight"}
+_SHAPES = {"embedding": "square", "logit": "square", "error": "diamond", "expert": "diamond"}
 _LONGEST_TOKEN = 24
 
 
@@ -22,8 +21,10 @@ def _dot(node: Node) -> Dot:
     figures = {"probability" if is_logit else "influence": node.influence}
     if not is_logit:
         figures["effect on the logits"] = node.effect
-    if name := _VALUES.get(node.kind, "activation"):
-        figures |= {name: node.value, "of which from biases": node.bias}
+    if node.kind == "expert":
+        figures["weight"] = node.value
+    elif node.kind not in ("embedding", "error"):
+        figures |= {"logit" if is_logit else "activation": node.value, "from biases": node.bias}
     return Dot(
         name=node.name,
         what=what,

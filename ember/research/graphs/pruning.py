@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.plan.values import Doubles, Floats, Indices
-from ember.research.graphs.nodes import EMBEDDING, ERROR, LOGIT, Mask, Nodes
+from ember.research.graphs.nodes import EMBEDDING, ERROR, EXPERT, LOGIT, Mask, Nodes
 
 Numbers = NDArray[np.intp]
 #: Arrays by name, so that a checkpoint can hold them.
@@ -133,11 +133,11 @@ class EdgePool:
 
 
 def connected(nodes: Nodes, kept: Mask, edges: Edges) -> tuple[Mask, Edges]:
-    """Without the units and errors that have no edge out, and the units that have none in."""
-    are_units, always = nodes.are_units, np.isin(nodes.kinds, (EMBEDDING, LOGIT))
+    """Without the units and errors that have no edge out, and the targets that have none in."""
+    are_targets, always = nodes.are_targets, np.isin(nodes.kinds, (EMBEDDING, LOGIT))
     while True:
         sends, receives = (np.bincount(ends, minlength=len(nodes)) > 0 for ends in edges[:2])
-        kept = always | (kept & sends & (receives | ~are_units))
+        kept = always | (kept & sends & (receives | ~are_targets))
         stays = kept[edges.sources] & kept[edges.targets]
         edges = edges.only(stays)
         if stays.all():
@@ -146,7 +146,7 @@ def connected(nodes: Nodes, kept: Mask, edges: Edges) -> tuple[Mask, Edges]:
 
 def scores_of(nodes: Nodes, reach: Doubles, left_out: float = 0.0) -> tuple[float, float]:
     """Completeness and replacement. `left_out` is influence that no edge of the graph hands on."""
-    lost = left_out + float(reach[nodes.kinds == ERROR].sum())
+    lost = left_out + float(reach[np.isin(nodes.kinds, (ERROR, EXPERT))].sum())
     embedded = float(reach[nodes.kinds == EMBEDDING].sum())
     completeness = 1 - lost / (left_out + float(reach.sum()))
     return completeness, embedded / (embedded + lost) if embedded else 0.0

@@ -97,7 +97,7 @@ class Wiring:
         return _Reading(vectors, writes.nodes[order], positions[order], slots)
 
     def edges(self, targets: Sequence[int]) -> Floats:
-        """[targets, the nodes of all earlier layers], for targets of one kind and layer."""
+        """[targets, the nodes of all earlier layers], for targets of one layer."""
         nodes, first = self._nodes, targets[0]
         kind, layer = int(nodes.kinds[first]), int(nodes.layers[first])
         site, positions = site_of(kind, layer), nodes.positions[targets].tolist()

@@ -19,7 +19,7 @@ from ember.api.prompts import Answer
 from ember.errors import finite_number, is_many
 from ember.formats.vocabulary import TokenType
 from ember.plan.values import Floats
-from ember.records.fields import Count, Stored
+from ember.records.fields import AtLeast, Count, Stored
 from ember.research.graphs import pruning
 from ember.research.graphs.features import Features, require_transcoders
 from ember.research.graphs.graph import AttributionGraph, Figures
@@ -80,13 +80,13 @@ def _rows(
 ) -> Iterator[tuple[NDArray[np.intp], Floats]]:
     """Some targets and their rows at a time, from the top layer down."""
     nodes, items = rows.nodes, []
-    targets = np.flatnonzero(wanted & (nodes.are_units | (nodes.kinds == LOGIT)))[::-1]
-    for kind, alike in groupby(targets, lambda at: (nodes.layers[at], nodes.kinds[at])):
+    targets = np.flatnonzero(wanted & nodes.are_targets)[::-1]
+    for layer, alike in groupby(targets, nodes.layers.__getitem__):
         every = np.fromiter(alike, np.intp)
         for own in np.split(every, range(_TARGETS_AT_ONCE, len(every), _TARGETS_AT_ONCE)):
             tokens = [token for at in nodes.positions[own] for token in rows.tokens[: at + 1]]
             n_bytes = 8 * len(own) * len(nodes) * run.model.info.n_layers
-            items.append(Item(0, tokens, n_bytes, own, kind, len(own)))
+            items.append(Item(0, tokens, n_bytes, own, layer, len(own)))
     stage = Stage(rows, what, "node", _BATCH_ROWS, sharing=False)
     return ((item.data, value) for item, value in run.each(stage, items, state))
 
@@ -146,7 +146,7 @@ def attribution_graph(
     right: Annotated[Answer | Iterable[Answer] | None, Stored(list[int] | None)] = None,
     wrong: Annotated[Answer | None, Stored(int | None)] = None,
     *,
-    max_nodes: Annotated[Count | None, Stored(Count)] = None,
+    max_nodes: Annotated[int | None, AtLeast(1), Stored(Count)] = None,
     node_threshold: Annotated[float | None, Stored(float)] = None,
     edge_threshold: float = 0.98,
     max_edges: Count = 500_000,
@@ -205,12 +205,13 @@ def attribution_graph(
     order = np.argsort(-flows["reach"], kind="stable").astype(np.int32)
     order = order[kept[order]]
     promoting = np.sort(order[nodes.are_units[order]][:_MOST_PROMOTING])
+    biases = np.where(nodes.are_targets, nodes.values - flows["sums"], 0)
     graph = AttributionGraph(
         tokens,
         *pruning.pruned_scores(nodes, flows, best),
         *pruning.scores_of(nodes, flows["reach"]),
         _all=nodes,
-        _figures=Figures(flows["reach"], flows["effects"], nodes.values - flows["sums"]),
+        _figures=Figures(flows["reach"], flows["effects"], biases),
         _kept=order,
         _sources=best.sources,
         _targets=best.targets,
@@ -220,7 +221,7 @@ def attribution_graph(
         _direction=logits.direction,
         _model=model,
     )
-    if not verify:
+    if not verify or not len(promoting):
         return graph
     brief: Any = {name: run.options.get(name) for name in ("progress", "scheduler", "memory")}
     return replace(graph, verification=graph.verify(verify, **brief))
