@@ -4,7 +4,7 @@ In all but `columns`, `angles` and `along`, out may be the same buffer as x.
 """
 from libc.math cimport fmaf, rint, sqrtf
 from libc.stdint cimport int32_t, int64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
     GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
@@ -128,27 +128,38 @@ cdef void columns(const Step *step, const Pass *p, int64_t row, char *scratch) n
 
 
 cdef enum:
-    TOGETHER = 4        # vectors that share one reading of a row
-    TILE_COLUMNS = 16   # a cache line of out
+    TILE_COLUMNS = 16               # a cache line of out
+    VECTORS = 4                     # So many meet so many rows at once, with the sums in registers.
+    ROWS = 1 + 3 * (LANES // GROUP)
 
 
-cdef inline void dots(const float *x, const float **w, int64_t n, float *out) noexcept nogil:
-    # out[k] = x . w[k], each summed in the order of `average`.
-    cdef vf sums[TOGETHER][PARTS]
+cdef inline void add_products(
+    const float **x, const float **w, int64_t at, int64_t n, int part, vf *sums
+) noexcept nogil:
     cdef vf v
-    cdef int64_t i, at
-    cdef int part, k
-    for k in range(TOGETHER):
+    cdef int r, k, own
+    for r in range(ROWS):
+        v = vload_n(x[r] + at, n)
+        for k in range(VECTORS):
+            own = (r * VECTORS + k) * PARTS + part
+            sums[own] = vfma(v, vload_n(w[k] + at, n), sums[own])
+
+
+cdef inline void dots(const float **x, const float **w, int64_t n, float *out) noexcept nogil:
+    # out[r][k] = x[r] . w[k], each summed in the order of `average`.
+    cdef vf sums[ROWS * VECTORS * PARTS]
+    cdef int64_t i, at, whole = n // GROUP * GROUP
+    cdef int part, own
+    for own in range(ROWS * VECTORS * PARTS):
+        sums[own] = vsplat(0)
+    for i from 0 <= i < whole by GROUP:
         for part in range(PARTS):
-            sums[k][part] = vsplat(0)
-    for i from 0 <= i < n by GROUP:
-        for part in range(PARTS):
-            at = min(i + part * LANES, n)
-            v = vload_n(x + at, n - at)
-            for k in range(TOGETHER):
-                sums[k][part] = vfma(v, vload_n(w[k] + at, n - at), sums[k][part])
-    for k in range(TOGETHER):
-        out[k] = group_sum(sums[k])
+            add_products(x, w, i + part * LANES, LANES, part, sums)
+    for part in range(PARTS if whole < n else 0):
+        at = min(whole + part * LANES, n)
+        add_products(x, w, at, n - at, part, sums)
+    for own in range(ROWS * VECTORS):
+        out[own] = group_sum(sums + own * PARTS)
 
 
 cdef int64_t count_along(const Step *step, const Pass *p) noexcept nogil:
@@ -160,19 +171,29 @@ cdef void along(const Step *step, const Pass *p, int64_t tile, char *scratch) no
     # A tile is some columns of all the rows of one position, so its vectors stay in the cache.
     cdef const int32_t *starts = <const int32_t *>step.bias
     cdef int64_t position = tile % p.n_keys, first = tile // p.n_keys * TILE_COLUMNS
-    cdef int64_t row, j, k, count = starts[position + 1] - starts[position]
+    cdef int64_t end = min(first + TILE_COLUMNS, step.width), row = 0, n_rows, r, j, k
+    cdef int64_t count = min(starts[position + 1] - starts[position], end)
     cdef const float *own = <const float *>step.weight + starts[position] * step.x_width
-    cdef const float *vectors[TOGETHER]
-    cdef float sums[TOGETHER]
-    for j from first <= j < min(first + TILE_COLUMNS, step.width) by TOGETHER:
-        for k in range(TOGETHER):
-            vectors[k] = own + max(0, min(j + k, count - 1)) * step.x_width
-        for row in range(rows_of(step, p)):
+    cdef const float *vectors[VECTORS]
+    cdef const float *rows[ROWS]
+    cdef float *outs[ROWS]
+    cdef float sums[ROWS * VECTORS]
+    for r in range(ROWS):  # A last group that is not full also reads rows whose sums it drops.
+        rows[r], outs[r] = x_row(step, p, 0), NULL
+    while row < rows_of(step, p):
+        n_rows = 0
+        while row < rows_of(step, p) and n_rows < ROWS:
             if p.positions[row] == position:
-                if j < count:
-                    dots(x_row(step, p, row), vectors, step.x_width, sums)
-                for k in range(min(TOGETHER, step.width - j)):
-                    out_row(step, p, row)[j + k] = sums[k] if j + k < count else 0
+                rows[n_rows], outs[n_rows] = x_row(step, p, row), out_row(step, p, row)
+                memset(outs[n_rows] + first, 0, (end - first) * sizeof(float))
+                n_rows += 1
+            row += 1
+        for j from first <= j < (count if n_rows else 0) by VECTORS:
+            for k in range(VECTORS):
+                vectors[k] = own + min(j + k, count - 1) * step.x_width
+            dots(rows, vectors, step.x_width, sums)
+            for r in range(n_rows):
+                memcpy(outs[r] + j, sums + r * VECTORS, min(VECTORS, count - j) * sizeof(float))
 
 
 cdef enum Formula:

@@ -39,18 +39,27 @@ class UsedModel(ModelRecord):
     def __init__(self, model: LoadedModel) -> None:
         backend, given = model.backend, model.reader.given_tokenizer
         runtime = describe_engine(backend) | {"reading_version": model.identity.reading_version}
-        added = entry_for("adapters", backend.plan.adapters) | entry_for("saes", model.saes)
+        added = entry_for("adapters", backend.plan.adapters)
         super().__init__(backend.plan.info, str(model.identity.path), {"runtime": runtime} | added)
         self._file, self._stamps = model.identity.path, model.identity.stamps
         self._known_sha256: str | None = None
+        # A set of transcoders has gigabytes, so like the model it is hashed only for a record.
+        self._unhashed = model.saes
+        if len(model.saes) == 1:
+            self._describe_saes()
         self._live_identity: weakref.ref[ModelIdentity] | None = weakref.ref(model.identity)
         self._live_reader = weakref.ref(model.reader) if given is None else None
         self._live_tokenizer = None if given is None else weakref.ref(given)
         #: A tokenizer's pickle is only its paths and its hash.
         self._given_tokenizer = None if given is None else pickle.dumps(given)
 
+    def _describe_saes(self) -> None:
+        self.sections |= entry_for("saes", self._unhashed)
+        self._unhashed = ()
+
     def __getstate__(self) -> dict[str, Any]:
         """A hash that is known goes along, so that a copy of the file elsewhere will do."""
+        self._describe_saes()
         identity = self._live_identity and self._live_identity()
         known = self._known_sha256 or (identity and vars(identity).get("sha256"))
         forgotten = dict.fromkeys(("_live_identity", "_live_reader", "_live_tokenizer"))
@@ -90,6 +99,7 @@ class UsedModel(ModelRecord):
         return {"model": model, "tokenizer": describe_tokenizer(tokenizer) | vocabulary}
 
     def describe(self) -> Json:
+        self._describe_saes()
         return self._files | self.sections
 
     def token_bytes(self, ids: list[int]) -> list[bytes]:

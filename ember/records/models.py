@@ -17,7 +17,7 @@ from ember.text.tokenizer import Tokenizer
 
 
 class ModelRecord(ABC):
-    """`sections` are a result file's `runtime`, and its `adapters` and `saes` if there are any."""
+    """`sections` are a result file's `runtime` and any `adapters`. For `saes`, call `describe`."""
 
     def __init__(self, info: ModelInfo, path: str, sections: Json) -> None:
         self.info, self.path, self.sections = info, path, sections

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple, Self, Unpack
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, NamedTuple, Self, Unpack
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ember import EmberError, Model
 from ember.display import Axis, Labelled, Table, View, counted, quoted
 from ember.display.node_graph import DRAWN_EDGES
 from ember.display.tables import largest
-from ember.errors import as_path, brief, is_many, whole_number
+from ember.errors import as_path, brief, is_many, require_instance, whole_number
 from ember.plan.values import Doubles, Floats, Indices
 from ember.records.fields import Axes, DamagedResult, Unstored
 from ember.records.origin import Origin
@@ -84,6 +85,7 @@ class AttributionGraph(Runnable):
 
     Attributes:
         tokens: The prompt's ids.
+        over: "neurons" or "features".
         completeness: The share of the nodes' inputs that the graph shows, weighted by influence.
             Errors count against it, and so do the nodes and edges that were left out.
         replacement: The share of the logits' influence that comes from the embeddings along the
@@ -94,6 +96,7 @@ class AttributionGraph(Runnable):
     """
 
     tokens: Annotated[list[int], Axes("position")]
+    over: Literal["neurons", "features"]
     completeness: float
     replacement: float
     unpruned_completeness: float
@@ -257,10 +260,6 @@ class AttributionGraph(Runnable):
     # Showing
 
     @property
-    def _noun(self) -> str:
-        return "feature" if "saes" in self.origin.model.sections else "neuron"
-
-    @property
     def _in_order(self) -> Edges:
         """The edges, with their ends' places in `nodes`."""
         places = np.zeros(len(self._all), np.int32)
@@ -275,6 +274,9 @@ class AttributionGraph(Runnable):
             scan: The model's id on Neuronpedia, such as "gemma-2-2b". By default, the file's name.
         """
         reach = self._figures.reach[self._all.kinds != LOGIT]
+        if scan is None:  # Neuronpedia shows its transcoders' features for a model that it knows.
+            scan = PurePath(self.origin.model.path).stem + "-neurons" * (self.over == "neurons")
+        require_instance("scan", scan, str, "a model's id, such as 'gemma-2-2b'")
         write_for_viewer(as_path(path), self.origin, self.nodes, self._in_order, reach, scan)
 
     def _effect(self) -> Labelled:
@@ -286,7 +288,7 @@ class AttributionGraph(Runnable):
             node.name for node in saved.nodes if node.kind not in ("embedding", "error", "logit")
         ]
         values = np.array([effects.get(name, 0.0) for name in names])
-        legend = f"effect on the logits (0 for a {self._noun} that was not traced)"
+        legend = "effect on the logits (0 for one that was not traced)"
         return Labelled(values, [Axis("", names)], "effect", legend)
 
     def _rows(self, nodes: Iterable[Node]) -> Table:
@@ -312,9 +314,9 @@ class AttributionGraph(Runnable):
             f"Each logit is measured against {other}."
         )
         title, tokens = (
-            f"Attribution graph of {self._noun}s",
+            f"Attribution graph of {self.over}",
             Axis.of_prompt(self._labels(self.tokens)),
         )
         figure = picture_of(title, note, tokens, self.nodes, self._in_order, n_edges)
         checked = [self.verification._table()] if self.verification else []
-        return [figure, self._largest(f"The most influential {self._noun}s"), *checked]
+        return [figure, self._largest(f"The most influential {self.over}"), *checked]

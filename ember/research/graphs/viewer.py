@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from ember.display.tables import ROWS_AT_ONCE
-from ember.errors import require_instance
 from ember.formats.json_files import Json
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
@@ -43,14 +42,8 @@ def _described(node: Node, is_likeliest: bool) -> Json:
     return common | {"feature_type": node.kind, "clerp": ""} | own
 
 
-def _metadata(origin: Origin, slug: str, scan: str | None) -> Json:
+def _metadata(origin: Origin, slug: str, scan: str) -> Json:
     [tokens], settings = origin.prompts["prompt"], origin.settings
-    if scan is None:
-        # Neuronpedia shows its transcoders' features for a model whose name it knows.
-        scan = Path(origin.model.path).stem + (
-            "" if "saes" in origin.model.sections else "-neurons"
-        )
-    require_instance("scan", scan, str, "a model's id, such as 'gemma-2-2b'")
     return {
         "slug": slug,
         "scan": scan,
@@ -71,7 +64,7 @@ def write_for_viewer(
     nodes: Sequence[Node],
     edges: Edges,
     influences: Doubles,
-    scan: str | None,
+    scan: str,
 ) -> None:
     """`influences` are those of all the traced nodes. The file has each one's cumulative share."""
     falling = -np.sort(-influences)

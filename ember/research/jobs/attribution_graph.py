@@ -208,6 +208,7 @@ def attribution_graph(
     biases = np.where(nodes.are_targets, nodes.values - flows["sums"], 0)
     graph = AttributionGraph(
         tokens,
+        "features" if model.saes else "neurons",
         *pruning.pruned_scores(nodes, flows, best),
         *pruning.scores_of(nodes, flows["reach"]),
         _all=nodes,
