@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_bits
 from sae_cases import exact_tensors, write_sae
+from transcoder_sets import write_set
 
 from ember.experiments import Add
 from ember.research import SAE, Extraction, survey_features
@@ -85,3 +86,17 @@ def test_other_commands_take_a_splice(run, cli, model):
     run("extract", "--samples", "texts.txt", "--out", "out", "--sites", "1:features")
     expected = model.splice(SAE.load("sae")).run(TEXTS[1], ["1:features"])["1:features"]
     assert_same_bits(Extraction("out")["1:features"][1], expected[-1])
+
+
+@pytest.mark.filterwarnings("ignore:.*SAE's")
+def test_a_whole_set_is_surveyed_by_layer_and_edited(cli, model):
+    write_set("set", 2, 96, 9, cross_layer=True)
+    flags = "-m", model.path, "--sae", "set"
+    survey = "-p", "the rain", "--add-bos", "--json", "o.json"
+    assert "give the layer" in cli(*survey, prefix=("features", *flags))[2]
+    assert cli(*survey, "--layer", 1, prefix=("features", *flags))[0] == 0
+    assert json.loads(Path("o.json").read_text())["site"] == "1:features"
+    edit = "--edit", "add 0:features 20 neurons=3", "--write-run-manifest", "run.json"
+    assert cli("-p", "he", "-n", 2, *edit, prefix=flags)[0] == 0
+    assert len(json.loads(Path("run.json").read_text())["saes"]) == 2
+    assert cli("replay", "run.json", prefix=())[0] == 0

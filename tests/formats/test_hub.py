@@ -15,6 +15,7 @@ import tiny
 from helpers import rewrite
 from huggingface_hub import constants, hf_api
 from local_hub import LocalHub
+from transcoder_sets import write_set
 
 import ember
 from ember.formats.hub_names import parse_name
@@ -344,3 +345,38 @@ def test_an_sae_is_fetched_alone_and_once(hub, repo, folder):
     assert not hub.requests
     with pytest.raises(ember.EmberError, match="Name the SAE's own folder"):
         SAE.load(name)
+
+
+def upload_set(hub, repo, folder, branch="main"):
+    files = {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+    return hub.upload(repo, files, branch)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cross_layer", "inside"),
+    [
+        ("circuit-tracer", False, "set/config.yaml"),
+        ("circuit-tracer", True, "set"),
+        ("gemma-scope-2", False, "set/layer_*_width_16k_l0_small"),
+        ("gemma-scope-2", True, "set"),
+    ],
+)
+def test_a_set_of_transcoders_is_fetched_and_nothing_else(hub, layout, cross_layer, inside):
+    write_set("up/set", 2, 8, 3, cross_layer, layout=layout)
+    expected = [sae.sha256 for sae in SAE.load("up/set")]
+    write_set("up/set/layer_0_other", 2, 8, 3)
+    upload_set(hub, "o/set", Path("up"))
+    assert [sae.sha256 for sae in SAE.load(f"o/set:{inside}")] == expected
+    assert not any("other" in path for path in hub.requests)
+
+
+def test_a_set_may_list_files_of_another_repository(hub):
+    write_set("weights", 2, 8, 3, hooks=None)
+    hub.upload("o/weights", {"README.md": b""})
+    commit = upload_set(hub, "o/weights", Path("weights"), "new")
+    listed = (f"- hf://o/weights/layer_{n}.safetensors?revision=new\n" for n in range(2))
+    hooks = "feature_input_hook: hook_resid_mid\nfeature_output_hook: hook_mlp_out\n"
+    hub.upload("o/set", {"config.yaml": f"{hooks}transcoders:\n{''.join(listed)}".encode()})
+    described = SAE.load("o/set")[1].describe()
+    assert described["hub_name"] == f"o/weights@{commit}:layer_1.safetensors"
+    assert described["site"] == "1:mid_layer"

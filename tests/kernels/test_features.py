@@ -6,7 +6,7 @@ from helpers import assert_same_bits
 from kernel_bench import feed, run, tensor
 
 from ember.plan.ops.change import AddChange, Change
-from ember.plan.ops.features import Threshold, TopK, WhereActive
+from ember.plan.ops.features import SignedThreshold, SignedTopK, Threshold, TopK, WhereActive
 from ember.plan.ops.product import Decode
 from ember.plan.ops.rescale import (
     Affine,
@@ -80,6 +80,23 @@ def test_top_k_keeps_the_first_of_equal_values(k, group, by_magnitude):
         kept = [i for i in sorted(range(group), key=lambda i: -sizes[i])[:k] if sizes[i] > 0]
         out[kept] = row[kept]
     assert_same_bits(result(TopK, [x], k, group, by_magnitude), expected)
+
+
+def test_a_signed_threshold_keeps_negative_values():
+    thresholds = np.array([0.5, 1, -2, -2, 0], np.float32)
+    found = result(SignedThreshold, [[[1, 1, -1, -3, NAN]]], thresholds)
+    np.testing.assert_array_equal(found, [[1, 0, -1, 0, NAN]])
+
+
+@pytest.mark.parametrize("k", [1, 5, 30, 42])
+def test_signed_top_k_keeps_negative_values_too(k):
+    x = np.vstack([X, X.round(), -1 - np.abs(X) * 1e-6])  # With ties, also of 0.0 and -0.0.
+    x[0, :3] = -np.inf, np.inf, -NAN
+    expected = np.zeros_like(x)
+    for row, out in zip(x, expected, strict=True):
+        kept = sorted(range(42), key=lambda i: (0, 0) if np.isnan(row[i]) else (1, -row[i]))[:k]
+        out[kept] = row[kept]
+    np.testing.assert_array_equal(result(SignedTopK, [x], k), expected)
 
 
 @pytest.mark.parametrize("kind", [0, 1, 30], ids=["F32", "F16", "BF16"])

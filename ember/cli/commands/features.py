@@ -42,6 +42,7 @@ def main(argv: list[str]) -> None:
     parser.add("--add-bos", about, action=argparse.BooleanOptionalAction)
     about = "tokens read at a time (default: as in the SAE's training)"
     parser.add("--window", about, type=at_least(2), metavar="N")
+    parser.add("--layer", "which one, of a set of transcoders", type=int, metavar="L")
     about = "those to show, such as 7,100-120 (default: the strongest)"
     parser.add("--features", about, type=checked(number_list), metavar="LIST")
     parser.add("--examples", "for each feature", dest="n_examples", default=3, **count)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ember.errors import EmberError, one_of
 
 if TYPE_CHECKING:
-    from ember.formats.sae.sae import SAE
+    from ember.formats.sae.sae import SAE, Transcoders
 
 
 def _truth(text: str) -> bool:
@@ -27,8 +27,9 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
 
 def add_to(flags: argparse._ActionsContainer) -> None:
     about = (
-        "splice in a sparse autoencoder, from a folder or owner/repo:folder, to have the site "
-        f"L:features. Options such as center=true may follow: {', '.join(_OPTIONS)}"
+        "splice in a sparse autoencoder or a set of transcoders, from a folder or "
+        "owner/repo:folder, to have the site L:features. Options such as center=true may follow: "
+        + ", ".join(_OPTIONS)
     )
     names = "SOURCE", "OPTION"
     flags.add_argument("--sae", nargs="+", action="append", metavar=names, help=about)
@@ -48,7 +49,7 @@ def _options(words: list[str]) -> dict[str, Any]:
     return options
 
 
-def load_saes(args: argparse.Namespace) -> "list[SAE]":
+def load_saes(args: argparse.Namespace) -> "list[SAE | Transcoders]":
     if not args.sae:
         return []
     from ember.formats.sae.sae import SAE

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ember.formats.sae.coder import Coder, Matrix, Training, layer_in, slices_from
+from ember.formats.sae.releases import known_k
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
 
@@ -81,6 +82,7 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         coder = replace(coder, skip=Matrix(arrays.take("W_skip", width, width), transposed=False))
     stated, k = _activation(settings, "relu", "topk", *_JUMPS), arrays.take_k()
     if stated == "topk" or (stated is None and k is not None):
+        k = k or known_k(arrays.path)
         if k is not None and settings.values.setdefault("k", k) != k:
             raise settings.error(f"k is {settings.values['k']}, but {arrays.path} has {k}")
         coder = replace(coder, activation="signed_topk", k=settings.k(n_features))
@@ -88,6 +90,8 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         raise settings.error(f"the activation is {stated}, but {arrays.path} has the k of topk")
     elif stated in _JUMPS or (stated is None and _THRESHOLD in arrays):
         coder = _with_thresholds(coder, arrays, _THRESHOLD)
+    elif stated is None and settings.get(int, "k"):
+        raise settings.error("it gives k, but not activation: topk. Name the activation")
     arrays.require_all_taken(f"circuit-tracer's {coder.activation} transcoder")
     return coder, training_of(settings, layer_in(arrays.path.name))
 

@@ -49,3 +49,8 @@ def known_normalization(path: Path) -> str | None:
 def known_scaling_factor(path: Path) -> float | None:
     layer = re.search(r"blocks\.(\d+)\.hook_mlp_out", path.parent.name)
     return _MLP_OUTPUT_FACTORS.get(int(layer[1])) if layer and _is_in(_MLP_OUTPUTS, path) else None
+
+
+def known_k(path: Path) -> int | None:
+    """circuit-tracer has this one in its code."""
+    return 128 if _is_in("crv-8b-instruct-transcoders/", path) else None

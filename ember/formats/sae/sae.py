@@ -21,6 +21,7 @@ from ember.errors import (
     indices_in,
     is_many,
     optional_flag,
+    whole_number,
 )
 from ember.formats import hub
 from ember.formats.json_files import Json
@@ -243,17 +244,24 @@ class SAE:
         """
         return replace(self, options=_checked_options(**self.options._asdict() | options))
 
-    def directions(self, features: int | Iterable[int]) -> Floats:
+    def directions(self, features: int | Iterable[int], layer: int | None = None) -> Floats:
         """What features add to the output: their rows of the decoder.
 
         Args:
             features: A feature's index, or a list of indices.
+            layer: Whose output. By default the SAE's own. A feature of a cross-layer set has
+                another direction for each later layer.
 
         Returns:
             float32 [width] for one feature, or [features, width] for a list.
         """
+        decoders = self.coder.decoder, *self.coder.later_decoders
+        later = 0 if layer is None else whole_number("layer", layer, 0) - self.layer
+        if not 0 <= later < len(decoders):
+            last = f" to {self.layer + len(decoders) - 1}" if len(decoders) > 1 else " alone"
+            raise EmberError(f"these features write to layer {self.layer}{last}, not to {layer}")
         self.arrays.require_unchanged()
-        rows = widened(self.coder.decoder, indices_in("feature", features, self.n_features))
+        rows = widened(decoders[later], indices_in("feature", features, self.n_features))
         self.arrays.require_unchanged()
         return rows if is_many(features) else np.asarray(rows[0])
 

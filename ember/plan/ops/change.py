@@ -1,6 +1,7 @@
 """What an experiment changed at a site, and adding that to another value."""
 
 from collections.abc import Container
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,8 +10,12 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
+@dataclass(frozen=True, eq=False)
 class Change(Op):
     """The first input less the second. It is 0 wherever they agree, even if they are not finite."""
+
+    #: Whether a hold may stop the gradient at the site, and leave the second input's share.
+    may_be_held: bool = False
 
     in_place = True
 
@@ -19,7 +24,10 @@ class Change(Op):
         return np.where((new == old) | (np.isnan(new) & np.isnan(old)), 0, new - old)
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        """Unless the site is shown, edited or held, the shares cancel, so no weight is read."""
         new, old = self.inputs
+        if new not in recorder.shown and not self.may_be_held:
+            return []
         negated = recorder.record(Elementwise((gradient,), like(old), SCALE, -1))
         return [(new, gradient), (old, negated)]
 

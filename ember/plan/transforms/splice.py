@@ -110,16 +110,18 @@ class _Splice:
         if coder.skip is not None:
             output = self._add(output, self._multiply(x, coder.skip, None, "sae_skip"))
         negated = self._record(Elementwise((self._rescaled(output, x),), _like(output), SCALE, -1))
-        change = self._change_at("reconstruction_error", self._add(target, negated))
+        change = self._change_at(
+            "reconstruction_error", self._add(target, negated), bool(coder.skip)
+        )
         return self._record(AddChange((result, change), _like(result)))
 
     def _record(self, op: Op) -> Value:
         self.ops.append(replace(op, layer=self._sae.layer, on_device=False))
         return op.out
 
-    def _change_at(self, stage: str, x: Value) -> Value:
+    def _change_at(self, stage: str, x: Value, may_be_held: bool = False) -> Value:
         edited = self._record(AtSite((x,), _like(x), Site(f"{self._sae.layer}:{stage}")))
-        return self._record(Change((edited, x), _like(x)))
+        return self._record(Change((edited, x), _like(x), may_be_held))
 
     def _add(self, x: Value, y: Value) -> Value:
         return self._record(Elementwise((x, y), _like(x), ADD))

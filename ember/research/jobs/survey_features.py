@@ -217,17 +217,20 @@ def _better_choices(model: Model, sae: SAE, passages: list[Passage]) -> Iterator
     """Tries the other value of each option that can be wrong without any error."""
     choices = sae_choices(model, sae)
 
-    def squared_error(tried: SAE) -> float:
-        spliced = model.unspliced().splice(tried)
+    together = model.saes if sae.training.set_layers else [sae]
+
+    def squared_error(**options: bool) -> float:
+        spliced = model.unspliced().splice([each.with_options(**options) for each in together])
+        tried = _sae_of(spliced, sae.layer)
         errors = np.concatenate([rows.error for rows in _measure(spliced, tried, passages)])
         # A row's mean is no error where the model's norms take it out.
         return float(np.square(_centered(errors) if "center" in choices else errors).sum())
 
     if not choices:
         return
-    own = squared_error(sae)
+    own = squared_error()
     for option, value in choices.items():
-        other = squared_error(sae.with_options(**{option: not value}))
+        other = squared_error(**{option: not value})
         if other < _CLEARLY_LESS * own:
             yield (
                 f"with {option}={not value}, the SAE's squared error on the first tokens is "
@@ -333,7 +336,7 @@ def survey_features(
     Args:
         model: A model with an SAE spliced in.
         samples: A file, a list or a table. A long file needs no more memory than a short one.
-        layer: Chooses among several SAEs.
+        layer: Chooses among several SAEs, or the layers of a set.
         features: The features whose examples are kept. By default, all.
         n_examples: How many are kept for each feature.
         window: How many tokens of a long prompt are read at a time. By default, as many as the SAE
