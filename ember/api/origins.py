@@ -46,20 +46,21 @@ class UsedModel(ModelRecord):
         # A set of transcoders has gigabytes, so like the model it is hashed only for a record.
         self._unhashed = model.saes
         if len(model.saes) == 1:
-            self._describe_saes()
+            self.with_saes()
         self._live_identity: weakref.ref[ModelIdentity] | None = weakref.ref(model.identity)
         self._live_reader = weakref.ref(model.reader) if given is None else None
         self._live_tokenizer = None if given is None else weakref.ref(given)
         #: A tokenizer's pickle is only its paths and its hash.
         self._given_tokenizer = None if given is None else pickle.dumps(given)
 
-    def _describe_saes(self) -> None:
+    def with_saes(self) -> Json:
         self.sections |= entry_for("saes", self._unhashed)
         self._unhashed = ()
+        return self.sections
 
     def __getstate__(self) -> dict[str, Any]:
         """A hash that is known goes along, so that a copy of the file elsewhere will do."""
-        self._describe_saes()
+        self.with_saes()
         identity = self._live_identity and self._live_identity()
         known = self._known_sha256 or (identity and vars(identity).get("sha256"))
         forgotten = dict.fromkeys(("_live_identity", "_live_reader", "_live_tokenizer"))
@@ -99,8 +100,7 @@ class UsedModel(ModelRecord):
         return {"model": model, "tokenizer": describe_tokenizer(tokenizer) | vocabulary}
 
     def describe(self) -> Json:
-        self._describe_saes()
-        return self._files | self.sections
+        return self._files | self.with_saes()
 
     def token_bytes(self, ids: list[int]) -> list[bytes]:
         return self._tokenizer().token_bytes(ids)

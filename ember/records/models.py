@@ -17,10 +17,14 @@ from ember.text.tokenizer import Tokenizer
 
 
 class ModelRecord(ABC):
-    """`sections` are a result file's `runtime` and any `adapters`. For `saes`, call `describe`."""
+    """`sections` are a result file's `runtime` and any `adapters`."""
 
     def __init__(self, info: ModelInfo, path: str, sections: Json) -> None:
         self.info, self.path, self.sections = info, path, sections
+
+    def with_saes(self) -> Json:
+        """`sections`, with any `saes`. This may hash their files, once."""
+        return self.sections
 
     @property
     def name(self) -> str:
@@ -55,7 +59,7 @@ class ModelRecord(ABC):
 
     @abstractmethod
     def describe(self) -> Json:
-        """`sections`, after a result file's `model` and `tokenizer`."""
+        """`with_saes`, after a result file's `model` and `tokenizer`."""
 
     @abstractmethod
     def token_bytes(self, ids: list[int]) -> list[bytes]:

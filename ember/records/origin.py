@@ -219,7 +219,7 @@ class Origin:
             sha256 = f"unknown: {error}"
         facts = {"Model": self.model.full_name, "SHA-256": sha256}
         for section, kind in (("adapters", "Adapter"), ("saes", "SAE")):
-            for number, each in enumerate(self.model.describe().get(section, ()), 1):
+            for number, each in enumerate(self.model.with_saes().get(section, ()), 1):
                 facts[f"{kind} {number}"] = f"{Path(each['path']).name}, SHA-256 {each['sha256']}"
         version = self.model.sections["runtime"]["ember_version"]
         return facts | {

@@ -395,7 +395,7 @@ def test_bad_arguments(deep, arguments, message):
 
 
 def test_bad_nodes(graph):
-    with pytest.raises(EmberError, match="no node 'n9.9@9'"):
+    with pytest.raises(EmberError, match=r"no node 'n9\.9@9'"):
         graph.inputs("n9.9@9")
     with pytest.raises(EmberError, match="can be removed, not embedding@1"):
         graph.verify("embedding@1")
