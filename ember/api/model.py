@@ -15,6 +15,7 @@ from ember.api.loading import LoadedModel
 from ember.api.origins import UsedModel
 from ember.api.prompts import Answer, Positions, Prompt
 from ember.api.reader import Reader
+from ember.api.spliced_record import SplicedRecord
 from ember.backends.protocol import Precision
 from ember.errors import EmberError, check_ids, finite_number, flag, optional_flag, require_instance
 from ember.experiments.lineup import AnyExperiment
@@ -757,7 +758,7 @@ class Model:
 def record_of(model: Model) -> ModelRecord:
     """What the model's results keep of it."""
     if model._record is None:
-        model._record = UsedModel(model._parts)
+        model._record = (SplicedRecord if model.saes else UsedModel)(model._parts)
     return model._record
 
 

@@ -90,7 +90,7 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         raise settings.error(f"the activation is {stated}, but {arrays.path} has the k of topk")
     elif stated in _JUMPS or (stated is None and _THRESHOLD in arrays):
         coder = _with_thresholds(coder, arrays, _THRESHOLD)
-    elif stated is None and settings.get(int, "k"):
+    elif stated is None and settings.get(int, "k") is not None:
         raise settings.error("it gives k, but not activation: topk. Name the activation")
     arrays.require_all_taken(f"circuit-tracer's {coder.activation} transcoder")
     return coder, training_of(settings, layer_in(arrays.path.name))

@@ -305,7 +305,7 @@ def _checked(each: Iterable[Encoded], is_file: bool) -> _Corpus:
 def _require_a_choice_of_bos(model: Model, sae: SAE, n_bare: int) -> list[str]:
     """Returns the doubt that ember 0.5.0 stored in place of this error, to replay its surveys."""
     lacks_one = n_bare and model.tokenizer.bos_id is not None and sae.training.prepend_bos
-    if not lacks_one or "bos" in model.describe()["tokenizer"]:
+    if not lacks_one or "bos" in model.unspliced().describe()["tokenizer"]:
         return []
     said = (
         f"the SAE was trained on text after a BOS token, but {n_bare} sample(s) start without "
