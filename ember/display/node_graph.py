@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,10 @@ SHAPES = {
 
 # In pixels: between two nodes, around a cell, the width that is aimed at, and a label's width.
 _STEP, _PADDING, _WIDTH, _LABEL = 12, 8, 860, 118
-_LEAST_COLUMN, _FEWEST_ACROSS, _MOST_ACROSS = 22, 2, 60
+_LEAST_COLUMN = 22
+_FEWEST_ACROSS = (
+    8  # in the fullest cell. The picture is made wider before it gets taller than that.
+)
 
 
 class Dot(NamedTuple):
@@ -95,7 +98,7 @@ class NodeGraph:
 
     @cached_property
     def layout(self) -> Layout:
-        """A cell's dots wrap into lines. A column is as wide as its fullest cell needs."""
+        """A cell's dots wrap into lines. Each column's fullest cell has as many lines."""
         counts, ranks = Counter[tuple[int, int]](), []
         for dot in self.dots:
             cell = (-1, -1) if dot.label else (dot.row, dot.column)
@@ -105,14 +108,14 @@ class NodeGraph:
         for cell, count in counts.items():
             grid[cell] = count
 
-        def widths(most: int) -> Any:
-            return np.maximum(_STEP * grid.max(axis=0).clip(max=most) + _PADDING, _LEAST_COLUMN)
-
-        fitting = (n for n in range(_MOST_ACROSS, _FEWEST_ACROSS, -1) if widths(n).sum() <= _WIDTH)
-        most = next(fitting, _FEWEST_ACROSS)
-        across = widths(most) * max(1, _WIDTH / widths(most).sum())
-        in_a_line = max(1, int(min(across.sum(), _WIDTH) // _LABEL))
-        heights = _STEP * np.ceil(grid.max(axis=1) / most).clip(1) + 1.5 * _PADDING
+        fullest = grid.max(axis=0).clip(1)
+        for n_lines in range(1, -(-fullest.max() // _FEWEST_ACROSS) + 1):
+            most = -(-fullest // n_lines)  # For each column, the dots in a line.
+            if (across := np.maximum(_STEP * most + _PADDING, _LEAST_COLUMN)).sum() <= _WIDTH:
+                break
+        across = across * max(1, _WIDTH / across.sum())
+        in_a_line = _WIDTH // _LABEL
+        heights = _STEP * np.ceil(grid / most).max(axis=1).clip(1) + 1.5 * _PADDING
         heights[-1] = 3 * _STEP * np.ceil(n_labels / in_a_line) + _PADDING
         columns, rows = (np.concatenate([[0], np.cumsum(sizes)]) for sizes in (across, heights))
         x, y = np.zeros((2, len(self.dots)))
@@ -122,7 +125,8 @@ class NodeGraph:
                 x[at] = columns[-1] - _LABEL * (place + 0.5)
                 y[at] = rows[-2] + _STEP * (3 * line + 1)
             else:
-                (line, place), count = divmod(rank, most), min(most, grid[dot.row, dot.column])
+                line, place = divmod(rank, most[dot.column])
+                count = min(most[dot.column], grid[dot.row, dot.column])
                 middle = (columns[dot.column] + columns[dot.column + 1]) / 2
                 x[at] = middle + _STEP * (place - (count - 1) / 2)
                 y[at] = rows[dot.row] + _PADDING + _STEP * (line + 0.35)

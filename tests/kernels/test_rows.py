@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same_bits
 from kernel_bench import against_a_guard_page, feed, run, tensor
 
+from ember.plan.ops.along import Along, Vectors
 from ember.plan.ops.columns import Columns
 from ember.plan.ops.elementwise import FORMULAS, Elementwise
 from ember.plan.ops.embed import Embed
@@ -128,3 +129,18 @@ def test_columns(start, width):
 def test_an_embedding_by_position_ignores_the_token():
     op = Embed((), flat(X.shape[1]), tensor(X), "position")
     assert_same_bits(run([op], [0, 0, 0], [4, 5, 6]), X[4:7])
+
+
+@pytest.mark.parametrize("width", [1, 16, 21, 100])
+def test_along_multiplies_each_row_with_its_own_positions_vectors(width):
+    rng, counts = np.random.default_rng(width), [3, 0, 37, 16, 1]
+    starts, positions = np.cumsum([0, *counts], dtype=np.int32), rng.integers(0, 5, 43)
+    x, rows = (rng.standard_normal((n, width), np.float32) for n in (43, starts[-1]))
+    positions[-1] = 4  # A sequence's last row has its highest position.
+    source, vectors = feed(x), Vectors(against_a_guard_page(rows), against_a_guard_page(starts))
+    found = run([source, Along((source.out,), flat(37), vectors)], range(43), positions)
+    for row, own, at in zip(found, x.astype(np.float64), positions, strict=True):
+        np.testing.assert_allclose(
+            row[: counts[at]], rows[starts[at] : starts[at + 1]] @ own, atol=1e-5
+        )
+        assert not row[counts[at] :].any()

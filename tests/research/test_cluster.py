@@ -15,10 +15,12 @@ from helpers import rewrite
 from job_cases import JOB_CASES, bits
 from sae_cases import random_tensors, write_sae
 from tiny import IDS
+from transcoder_sets import write_set
 
 import ember
 from ember.experiments import Edits, Scale
 from ember.research import SAE, extract, logit_difference, patch_sweep, sweep
+from ember.research.jobs.attribution_graph import attribution_graph
 
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(400)]
 
@@ -110,6 +112,16 @@ def test_workers_splice_the_same_sae(model, cluster, tmp_path):
         sweep = patch_sweep(spliced, IDS[:5], IDS[5:10], "features", **options)
         found.append((run.sparse("1:features").tobytes(), sweep.values.tobytes()))
     assert found[0] == found[1]
+
+
+def test_workers_make_the_same_graph(model, cluster, tmp_path):
+    write_set(tmp_path, 2, 96, 50, cross_layer=True)
+    for own in (model, model.splice(SAE.load(tmp_path))):
+        here, shared = (
+            attribution_graph(own, IDS[:6], max_nodes=80, verify=2, scheduler=scheduler)
+            for scheduler in (None, cluster.scheduler_address)
+        )
+        assert bits(here) == bits(shared)
 
 
 def gatherers():

@@ -19,7 +19,7 @@ METRIC = logit_difference(90, 91)
 KINDS = """
     sweep heads residual estimates ablation paths attribution head_scores circuit survey vector
     strengths lens patterns saliency own run completion score gradients runs scores comparison
-    two_models
+    two_models graph
 """.split()  # noqa: SIM905
 
 
