@@ -289,8 +289,17 @@ def test_transcoders_that_are_never_active_leave_only_errors(deep, tmp_path):
     assert (found.top(), found.verification) == ([], None)
     found.save(tmp_path / "graph.json")
     research.load_result(tmp_path / "graph.json").to_html(tmp_path / "page.html")
+    assert not research.compare_results(found, found).names
     with pytest.raises(EmberError, match="no neuron or feature to remove"):
         found.verify()
+
+
+def test_a_saved_graph_of_an_image_is_verified_on_that_image(seeing, tmp_path):
+    image = ember.Image(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8))
+    found = attribution_graph(seeing, [image, "the"], max_nodes=5, verify=2)
+    found.save(path := tmp_path / "graph.json")
+    assert bits(research.load_result(path, seeing).verify(2)) == bits(found.verification)
+    assert research.replay(path, seeing).ok
 
 
 def test_the_same_bits_at_every_level(tiny_file, tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ember import EmberError, Event, Model, Site, hook
+from ember.backends.capacity import claim_memory
 from ember.display.tables import largest
 from ember.formats.sae.coder import Matrix
 from ember.formats.sae.sae import SAE
@@ -115,6 +116,9 @@ class Features:
 
     def _writes(self, nodes: Nodes) -> Iterator[Writes]:
         numbers = np.flatnonzero(nodes.kinds == FEATURE)
+        reaches = np.array([1 + len(sae.coder.later_decoders) for sae in self._model.saes])
+        n_values = int(reaches[nodes.layers[numbers]].sum()) * self._model.info.hidden_size
+        claim_memory(4 * n_values, f"the decoder rows of max_nodes={len(numbers)} features")
         units, active, errors = nodes[numbers], self._active, [x.copy() for x in self._errors]
         others = active[~np.isin(_keys(active), _keys(units))]
         for layer, own, vectors in self._parts(others):

@@ -139,7 +139,8 @@ class AttributionGraph(Runnable):
         return self
 
     def _with_model(self, model: Model) -> Self:
-        return with_origin(replace(self, _model=model), self.origin)
+        [tokens] = self.origin.prompts["prompt"]  # Only these have an image's rows.
+        return with_origin(replace(self, tokens=tokens, _model=model), self.origin)
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self._kept), 'node')} and {counted(len(self._weights), 'edge')}"

@@ -78,7 +78,7 @@ def _least_kept(scores: Doubles, total: float, share: float) -> float:
 
 def kept_nodes(nodes: Nodes, reach: Doubles, share: float) -> Mask:
     influence = reach[nodes.kinds != LOGIT]
-    is_strong = (reach >= _least_kept(influence, influence.sum(), share)) & (reach > 0)
+    is_strong = reach >= _least_kept(influence, influence.sum(), share)
     return is_strong | np.isin(nodes.kinds, (EMBEDDING, LOGIT))
 
 

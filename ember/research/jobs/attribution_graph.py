@@ -51,8 +51,8 @@ class _Rows:
     skip: int
     nodes: Nodes
     directions: Floats
+    wiring: Wiring | None
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    wiring: Wiring | None = None
 
     def __call__(self, work: Work) -> list[Floats]:
         with _LOCK:
@@ -89,6 +89,25 @@ def _rows(
             items.append(Item(0, tokens, n_bytes, own, layer, len(own)))
     stage = Stage(rows, what, "node", _BATCH_ROWS, sharing=False)
     return ((item.data, value) for item, value in run.each(stage, items, state))
+
+
+def _traced(
+    run: Runner, rows: _Rows, logits: Logits, node_threshold: float, max_edges: int
+) -> tuple[pruning.State, Mask, pruning.EdgePool]:
+    """The nodes' flows, which of them are kept, and the best edges among those."""
+    nodes, kept = rows.nodes, np.ones(len(rows.nodes), bool)
+    flows = pruning.new_flows(nodes, logits.probabilities, logits.shares)
+    if is_pruned := node_threshold < 1:  # Otherwise one pass does for the nodes and the edges.
+        for targets, edges in _rows(run, rows, kept, "weighing nodes", flows):
+            pruning.pass_down(flows, nodes, targets, edges)
+        kept = pruning.kept_nodes(nodes, flows["reach"], node_threshold)
+    pool = pruning.EdgePool(nodes, kept, flows["reach"], max_edges, _TARGETS_AT_ONCE)
+    state = {"flows": flows, "pool": pool.state}
+    for targets, edges in _rows(run, rows, kept, "weighing edges", state):
+        pool.add(targets, edges)
+        if not is_pruned:
+            pruning.pass_down(flows, nodes, targets, edges)
+    return flows, kept, pool
 
 
 def _skipped(model: Model, tokens: list[int], given: int | None) -> int:
@@ -188,18 +207,11 @@ def attribution_graph(
 
     logits, units = logits_of(model, tokens, ids, other), kind(model, tokens, skip)
     nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)
-    rows = _Rows(tokens, skip, nodes, logits.directions)
-    if run.options.get("scheduler") is None:
-        rows.wiring = units.wiring(nodes, logits.directions)
-    flows = pruning.new_flows(nodes, logits.probabilities, logits.shares)
-    for targets, edges in _rows(run, rows, np.ones(len(nodes), bool), "weighing nodes", flows):
-        pruning.pass_down(flows, nodes, targets, edges)
-
-    kept = pruning.kept_nodes(nodes, flows["reach"], node_threshold)
-    pool = pruning.EdgePool(nodes, kept, flows["reach"], max_edges, _TARGETS_AT_ONCE)
-    for targets, edges in _rows(run, rows, kept, "weighing edges", pool.state):
-        pool.add(targets, edges)
-    del rows
+    is_here = run.options.get("scheduler") is None
+    wiring = units.wiring(nodes, logits.directions) if is_here else None
+    rows = _Rows(tokens, skip, nodes, logits.directions, wiring)
+    flows, kept, pool = _traced(run, rows, logits, node_threshold, max_edges)
+    del rows, wiring
     kept, best = pruning.connected(nodes, kept, pool.best(edge_threshold))
 
     order = np.argsort(-flows["reach"], kind="stable").astype(np.int32)
