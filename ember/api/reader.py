@@ -393,12 +393,14 @@ class Reader:
         *,
         single: bool = False,
         exact: bool = False,
+        advice: str = "log_probability (--metric log-probability) takes longer answers",
     ) -> Answered:
         """Tokenize answers that follow one prompt, or both prompts of a pair.
 
         A prompt's last tokens change where its text and the answers' are tokenized as one, if all
         of them agree on how. With `single`, each answer must be one token, and only spaces move
         between a prompt and its answers. With `exact`, no space is added to an answer.
+        `advice` ends the error for an answer that is too long.
         """
         from ember.text.answers import Answered, join_answers
 
@@ -416,7 +418,6 @@ class Reader:
             self.refuse_bare_placeholders(own)
             if single and len(own) > 1:
                 labels = self.tokenizer.labels(own)
-                advice = "log_probability (--metric log-probability) takes longer answers"
                 if len(own) == 2 and labels[0].isspace():
                     advice = "end the prompt with the space, and leave it off the answer"
                 raise EmberError(

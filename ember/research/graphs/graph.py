@@ -73,7 +73,7 @@ class Removals(Estimates):
     def _table(self) -> Table:
         count = len(self.nodes)
         note = f"{round(self.same_sign * count)} of {count} have the estimated sign."
-        if not np.isnan(self.correlation):
+        if count > 2 and not np.isnan(self.correlation):
             note += f" The correlation is {self.correlation:.2f}."
         table = Table.of(node=self.nodes, estimated=self.estimated, exact=self.exact)
         return Table(table.columns, "Removing nodes in the real model", note)

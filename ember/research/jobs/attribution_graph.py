@@ -140,7 +140,8 @@ def _read(
     if wrong is not None and not listed:
         raise EmberError("wrong needs right, the token that is measured against it")
     given, reader = listed if wrong is None else [*listed, wrong], reader_of(run.model)
-    [tokens], found = reader.answered([run.prompt(prompt)], given, single=True)
+    advice = "a graph explains one token, so give the first, or move it into the prompt"
+    [tokens], found = reader.answered([run.prompt(prompt)], given, single=True, advice=advice)
     if not all(found):
         raise EmberError("an answer is empty")
     if len({*(ids := [token for [token] in found])}) < len(ids):
