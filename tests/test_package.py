@@ -41,7 +41,8 @@ EXPORTS = {
         integrated_gradients kl_divergence load_result log_probability logit_difference logit_lens
         loss mean_ablation mean_activations mean_logit patch_sweep path_patch probability_difference
         probe projection replay resample_ablation result_schema saliency steering_vector
-        strength_sweep survey_features sweep token_values validate_run""",
+        strength_sweep survey_features sweep token_values validate_run
+        FittedLens LoadedLens fit_lens load_lens""",
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
@@ -49,7 +50,7 @@ FOR_JOBS = """
     backends.capacity backends.cpu.kernels convert.sources copies display errors
     experiments.arrays experiments.learning experiments.signatures extras formats intervals lazy
     levels plan.heads plan.ops.norm plan.products plan.values readings records research row_tokens
-    runtime.spans text version
+    runtime.spans text version api.jacobians
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

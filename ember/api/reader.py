@@ -185,24 +185,30 @@ class Reader:
             fitting(read.ids, self._info)
         return read
 
-    def many(self, prompts: Iterable[Prompt | Encoded], name: str = "prompts") -> list[Encoded]:
+    def many(
+        self, prompts: Iterable[Prompt | Encoded], name: str = "prompts", any_length: bool = False
+    ) -> list[Encoded]:
         """A batch, in which an item that is a list of texts can only be one prompt's chunks."""
         each = []
         for index, prompt in enumerate(as_batch(prompts)):
             with naming(f"{name}[{index}]"):
-                self.refuse_if_far_too_long(prompt)
+                if not any_length:
+                    self.refuse_if_far_too_long(prompt)
                 each.append(read := self._read(prompt))
-                fitting(read.ids, self._info)
+                if not any_length:
+                    fitting(read.ids, self._info)
         return each
 
-    def one_or_many(self, prompts: Prompts | Encoded, name: str = "prompts") -> list[Encoded]:
+    def one_or_many(
+        self, prompts: Prompts | Encoded, name: str = "prompts", any_length: bool = False
+    ) -> list[Encoded]:
         """For the research jobs, to which a list of texts is a list of prompts."""
         require_plain_list(prompts, name)
         if isinstance(prompts, str | Encoded):
-            return self.many([prompts], name)
+            return self.many([prompts], name, any_length)
         if not (items := list(prompts) if is_many(prompts) else []):
             raise EmberError(f"{name} must hold at least one prompt")
-        return self.many([items] if is_one_prompt(items) else items, name)
+        return self.many([items] if is_one_prompt(items) else items, name, any_length)
 
     def pairs(
         self, clean: Prompts | Encoded, corrupt: Prompts | Encoded

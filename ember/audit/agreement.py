@@ -36,6 +36,7 @@ from ember.formats.json_files import Json
 from ember.plan.values import Doubles
 from ember.readings import as_recorded
 from ember.records.captions import about_of
+from ember.records.documents import NAMED_IN_SETTINGS
 from ember.records.origin import Origin
 from ember.records.result import Savable, compared
 from ember.research.extraction.directory import Extraction
@@ -275,6 +276,7 @@ def _call_of(origin: Origin, names: Iterable[str]) -> Json:
         "prompts": origin.prompts,
         "settings": {name: origin.settings[name] for name in names},
         "corpus": origin.settings.get("corpus", {}).get("sha256"),
+        "lens": origin.settings.get("lens", {}).get("sha256"),
         "metrics": arguments.metrics,
         "experiment": with_used_rows(arguments.experiment.describe()),
         "variants": [with_used_rows(variant.describe()) for variant in arguments.variants or ()],
@@ -287,7 +289,7 @@ def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
     require_same_rows(saved, other)
     # A setting that only one has follows from another, or is one that older files did not record.
-    names = sorted(saved.settings.keys() & other.settings.keys() - {"corpus", "extraction"})
+    names = sorted(saved.settings.keys() & other.settings.keys() - {*NAMED_IN_SETTINGS})
     if found := next(differences(_call_of(saved, names), _call_of(other, names), ""), None):
         raise EmberError(
             f"these results are not of one job: {found.where.lstrip('.')} is "

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError, Model, Site
 from ember.audit.differences import Difference, differences
+from ember.audit.lenses import recorded_lens
 from ember.audit.recorded_model import Opening, StrPath, open_recorded
 from ember.errors import is_many
 from ember.experiments import AnyExperiment
@@ -96,6 +97,8 @@ def computed_again(
         given[name] = code.metric if is_passed else rebuilt_metric(described)
     if "experiment" in job.hints:
         given["experiment"] = _experiment(arguments.experiment, "experiment", code.experiment)
+    if "lens" in origin.settings:
+        given["lens"] = recorded_lens(origin.settings["lens"])
     if "variants" in job.hints:
         given["variants"] = code.variants
         if code.variants is None:

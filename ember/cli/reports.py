@@ -17,7 +17,7 @@ from ember.formats.json_files import Json
 from ember.formats.output import check_apart, check_outputs
 from ember.formats.tables import write_csv
 
-_OUTPUTS = ("json", "csv", "plot", "html", "save")
+_OUTPUTS = ("json", "csv", "plot", "html", "save", "export")
 
 
 def add_flags(

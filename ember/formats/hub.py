@@ -20,7 +20,7 @@ from ember.formats.remote_header import remote_header
 
 Check = Callable[[GGUFFile], None]
 
-_IN_SNAPSHOT = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
+_IN_SNAPSHOT = re.compile(r".*/(models|spaces)--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _MOST_LISTED = 60
 
@@ -33,12 +33,14 @@ def cache_folder() -> Path:
 
 def origin_of(path: Path) -> HubName | None:
     """The commit and the name of a file or snapshot in the download cache."""
-    match = _IN_SNAPSHOT.fullmatch(str(path.absolute()))
-    return match and HubName(f"{match[1]}/{match[2]}", match[3], match[4])
+    if not (match := _IN_SNAPSHOT.fullmatch(str(path.absolute()))):
+        return None
+    return HubName("/".join(match.groups()[:3]).removeprefix("models/"), match[4], match[5])
 
 
 def _at(name: HubName) -> dict[str, Any]:
-    return {"revision": name.revision} if name.revision else {}
+    kind = {"repo_type": "space"} if name.is_space else {}
+    return kind | ({"revision": name.revision} if name.revision else {})
 
 
 def _reason(name: HubName, error: BaseException) -> str:
@@ -77,7 +79,7 @@ def cached(name: HubName) -> Path | None:
     import huggingface_hub
 
     with _explained(name):
-        found = huggingface_hub.try_to_load_from_cache(name.repo, str(name.file), **_at(name))
+        found = huggingface_hub.try_to_load_from_cache(name.repo_id, str(name.file), **_at(name))
     return Path(found) if isinstance(found, str) else None
 
 
@@ -92,7 +94,7 @@ def download_latest(name: HubName) -> Path:
     import huggingface_hub
 
     with _explained(name):
-        return Path(huggingface_hub.hf_hub_download(name.repo, str(name.file), **_at(name)))
+        return Path(huggingface_hub.hf_hub_download(name.repo_id, str(name.file), **_at(name)))
 
 
 def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:
@@ -100,14 +102,17 @@ def download_matching(repo: str, patterns: list[str], revision: str | None = Non
     import huggingface_hub
 
     with _explained(name := HubName(repo, revision)):
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **_at(name)))
+        folder = huggingface_hub.snapshot_download(
+            name.repo_id, allow_patterns=patterns, **_at(name)
+        )
+    return Path(folder)
 
 
-def _files(name: HubName) -> list[str]:
+def list_files(name: HubName) -> list[str]:
     import huggingface_hub
 
     with _explained(name):
-        return huggingface_hub.list_repo_files(name.repo, **_at(name))
+        return huggingface_hub.list_repo_files(name.repo_id, **_at(name))
 
 
 def _listed(files: list[str]) -> str:
@@ -118,7 +123,7 @@ def _listed(files: list[str]) -> str:
 def refuse_gguf_repository(name: HubName) -> None:
     """If a repository that gave no checkpoint holds GGUF files, raise an error that lists them."""
     try:
-        files = _files(name)
+        files = list_files(name)
     except EmberError:
         return
     if (models := loadable(files)) and not any(file.endswith(".safetensors") for file in files):
@@ -129,7 +134,7 @@ def refuse_gguf_repository(name: HubName) -> None:
 
 
 def _file_for_tag(name: HubName, projector: bool) -> str:
-    files = loadable(_files(name), projector)
+    files = loadable(list_files(name), projector)
     found = with_quantization(files, str(name.file))
     if len(found) == 1:
         return found[0]
@@ -178,7 +183,7 @@ def is_only_checkpoint(name: HubName) -> bool:
     with suppress(EmberError):  # The download that follows says what is wrong.
         if _pinned(name, projector=True):
             return False
-        files = _files(name)
+        files = list_files(name)
         if "config.json" in files and not any(map(is_gguf, files)):
             _pin(name, bare, projector=False)
             return True

@@ -12,16 +12,28 @@ _NAME = re.compile(rf"({_REPO})(?:@({_REVISION}))?(?::(.+?)(?:@({_REVISION})(?<!
 _HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _PAGE = re.compile(rf"({_REPO})/(?:blob|resolve|tree|commit)/(refs/pr/\d+|[^/]+)(?:/(.+))?")
 _URI = re.compile(rf"hf://(?:models/)?({_REPO})(?:@(refs/pr/\d+|[^/]+))?(?:/(.+))?")
+_SPACE = re.compile(rf"(hf://|{_HOST.pattern})?spaces/(?={_REPO})", re.IGNORECASE)
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _FORMS = "owner/repo, owner/repo:file.gguf or owner/repo:Q4_K_M, with any @revision after the repo"
 
 
 class HubName(NamedTuple):
-    """`revision` is None for the main branch. `file` is a GGUF's path or a quantization's name."""
+    """`revision` is None for the main branch. `file` is a GGUF's path or a quantization's name.
+
+    The `repo` of a Space is spaces/owner/name.
+    """
 
     repo: str
     revision: str | None = None
     file: str | None = None
+
+    @property
+    def is_space(self) -> bool:
+        return self.repo.count("/") == 2
+
+    @property
+    def repo_id(self) -> str:
+        return self.repo.partition("/")[2] if self.is_space else self.repo
 
     def __str__(self) -> str:
         revision, file = self.revision and f"@{self.revision}", self.file and f":{self.file}"
@@ -61,6 +73,14 @@ def parse_name(text: str) -> HubName | None:
     if any(part in ("", ".", "..") for part in parts):
         raise EmberError(f"{text} is not a name on the hub: write {_FORMS}")
     return HubName(repo, None if revision == "main" else revision, file or None)
+
+
+def parse_any_name(text: str) -> HubName | None:
+    """As `parse_name`, but the repository may also be a Space."""
+    if not (space := _SPACE.match(text)):
+        return parse_name(text)
+    name = parse_name((space[1] or "") + text[space.end() :])
+    return name and name._replace(repo=f"spaces/{name.repo}")
 
 
 def loadable(files: list[str], projectors: bool = False) -> list[str]:

@@ -42,7 +42,7 @@ class MappedFile:
                 raise EmberError(f"{path} is not a regular file, so it cannot be mapped")
             self.stamp = self._stamp_now()
             if is_gguf and not (start := os.read(self._descriptor, 64)).startswith(b"GGUF"):
-                raise EmberError(f"{path} is not a GGUF file: {_what_starts_with(start)}")
+                raise EmberError(f"{path} is not a GGUF file: {what_starts_with(start)}")
             # No huge pages: on Zen 4 they gain 4 to 6%, but only if ember is the first to read the
             # file, and that read then takes 1.6 to 3.3 times as long.
             self.data = _Mapping(self._descriptor, 0, access=mmap.ACCESS_READ)
@@ -82,7 +82,7 @@ def sha256_at(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _what_starts_with(start: bytes) -> str:
+def what_starts_with(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
     if start.lstrip().startswith(b"<"):

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from ember.formats.json_files import Json
 
-_WEIGHTS = (".safetensors", ".npz")  # All such files have the same few names.
+_WEIGHTS = (".safetensors", ".npz", ".pt")  # All such files have the same few names.
 
 
 class RecordedPath(str):

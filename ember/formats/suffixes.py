@@ -14,6 +14,7 @@ _WRITTEN = {
     ".f32": ("raw float32 values", ".raw"),
     ".gguf": ("GGUF", ""),
     ".safetensors": ("safetensors", ""),
+    ".pt": ("a PyTorch file", ".pth"),
     "": ("a folder", ""),
 }
 # A suffix that is not here, such as .bin or .v2, promises nothing.

@@ -17,6 +17,8 @@ UNCHECKED = frozenset(
         *("threads", "rayon_current_num_threads", "rayon_num_threads_env", "path"),
     }
 )
+#: The settings that describe a file.
+NAMED_IN_SETTINGS = ("corpus", "extraction", "lens")
 CHECKSUM = "content_sha256"
 ALTERED = f"the record has been changed since it was made: it does not have its {CHECKSUM}"
 
@@ -55,7 +57,7 @@ def named_files(document: Json) -> list[Json]:
     named = [document.get("model"), document.get("tokenizer"), document.get("projector")]
     named += [*document.get("adapters", ()), *document.get("saes", ())]
     named += document.get("execution", {}).get("media", ())
-    named += map(document.get("settings", {}).get, ("corpus", "extraction"))
+    named += map(document.get("settings", {}).get, NAMED_IN_SETTINGS)
     return [each for each in named if each and each.get("path") is not None]
 
 

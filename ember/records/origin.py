@@ -130,6 +130,13 @@ class Origin:
         self._path = path
         self._stamped = path and (path.absolute(), _stamp_of(path))
 
+    @property
+    def saved_file(self) -> Path | None:
+        """`path` from the root, for as long as that file holds this result."""
+        if self._stamped and _stamp_of(self._stamped[0]) == self._stamped[1]:
+            return self._stamped[0]
+        return None
+
     @classmethod
     def of(cls, job: str, model: ModelRecord, prompts: Prompts, arguments: Arguments) -> Origin:
         is_edited = bool(arguments.experiment)
@@ -201,10 +208,10 @@ class Origin:
         """
         if self.arguments is None:
             return "a single run is replayed from its manifest, and an item from its whole batch"
-        if not (self.path and self._stamped):
+        if not self.path:
             return "none, since this result was not saved. Use result.save(path) or --save first"
-        name, (file, stamp) = self.path.name, self._stamped
-        if _stamp_of(file) != stamp:
+        name = self.path.name
+        if not self.saved_file:
             return f"none, since this result's file, {name}, has changed or gone. Save it again"
         if code := self.arguments.code():
             passed = ", ".join(f"{argument}=..." for argument in code)

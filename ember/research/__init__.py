@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import ember.research.jobs.batches  # noqa: F401 (It declares how scores and batches are replayed.)
+from ember.formats.lenses.lens import LoadedLens
 from ember.formats.sae.sae import SAE
 from ember.lazy import lazy_names
 from ember.research.circuits.circuit import Circuit
@@ -17,6 +18,7 @@ from ember.research.jobs.composition_scores import CompositionScores, compositio
 from ember.research.jobs.direct_attribution import Attribution, direct_attribution
 from ember.research.jobs.find_circuit import find_circuit
 from ember.research.jobs.fit import fit
+from ember.research.jobs.fit_lens import FittedLens, fit_lens
 from ember.research.jobs.head_scores import HeadScores, head_scores
 from ember.research.jobs.logit_lens import Lens, logit_lens
 from ember.research.jobs.means import mean_ablation, mean_activations, resample_ablation
@@ -48,6 +50,7 @@ if TYPE_CHECKING:  # These import the jobs, and so are imported on first use.
     from ember.audit.agreement import ResultComparison, compare_results
     from ember.audit.comparison import Comparison, compare
     from ember.audit.differences import Replay
+    from ember.audit.lenses import load_lens
     from ember.audit.loading import load_result, result_schema
     from ember.audit.replay import replay
 else:
@@ -55,6 +58,7 @@ else:
         "audit.agreement": "ResultComparison compare_results",
         "audit.comparison": "Comparison compare",
         "audit.differences": "Replay",
+        "audit.lenses": "load_lens",
         "audit.loading": "load_result result_schema",
         "audit.replay": "replay",
     }
@@ -72,8 +76,10 @@ __all__ = [
     "Extraction",
     "FeatureSurvey",
     "Fit",
+    "FittedLens",
     "HeadScores",
     "Lens",
+    "LoadedLens",
     "Metric",
     "PatchSweep",
     "PathPatch",
@@ -97,9 +103,11 @@ __all__ = [
     "extract",
     "find_circuit",
     "fit",
+    "fit_lens",
     "head_scores",
     "integrated_gradients",
     "kl_divergence",
+    "load_lens",
     "load_result",
     "log_probability",
     "logit_difference",

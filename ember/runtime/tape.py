@@ -14,6 +14,7 @@ from ember.experiments.where import Old
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.gradient import Backward, gradient_at, seed_at
+from ember.plan.transforms.later_rows import only_later_rows
 from ember.plan.transforms.tape import Taping, from_the_tape, recalled, taping
 from ember.plan.values import Floats, Kept
 from ember.runtime.call import Call
@@ -78,6 +79,17 @@ class _Rewinding(Undoing):
             copy_arrays(pairs, rows.team)
 
 
+class _Summing(_Rewinding):
+    def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
+        for name, gradient in values.items():
+            for branch, own in rows.by_branch(len(gradient)):
+                [span] = branch.spans
+                assert isinstance(span, _Rewound)
+                seeded = gradient[own][-sum(span.chosen) :]
+                # Along this axis, NumPy adds one row after another.
+                span.seed.results[self._shown[name]][:] = seeded.sum(axis=0, dtype=np.float64)
+
+
 class KeptPass:
     """Runs `spans`, which are whole prompts, and keeps what gradients between `sites` need.
 
@@ -121,7 +133,21 @@ class KeptPass:
     def backward(self, backward: Backward, seeds: Sequence[Seed]) -> None:
         """Fill each seed's `results`. Its bits depend on no other seed."""
         plan = self._plan.derive(from_the_tape, backward)
-        listener = _Rewinding(plan, self._lineup, self._plan, backward)
+        self._rewind(plan, _Rewinding(plan, self._lineup, self._plan, backward), backward, seeds)
+
+    def backward_sums(self, backward: Backward, seeds: Sequence[Seed]) -> None:
+        """As `backward`, but each result is one row: the gradient's sum over the seed's own rows.
+
+        Those must be consecutive, and the sites must be of the stream. No gradient flows from an
+        earlier row to a later one, so the earlier rows are not computed.
+        """
+        plan = self._plan.derive(from_the_tape, backward)
+        plan = plan if plan.recurrences else plan.derive(only_later_rows)
+        self._rewind(plan, _Summing(plan, self._lineup, self._plan, backward), backward, seeds)
+
+    def _rewind(
+        self, plan: Plan, listener: _Rewinding, backward: Backward, seeds: Sequence[Seed]
+    ) -> None:
         # A seed with an axis of keys has them all, so its pass must too.
         is_whole = any(self._plan.at[site].out.by_key for site in backward.seeded)
         spans = [self._span(*each, is_whole) for each in enumerate(seeds) if any(each[1].rows)]

@@ -1,6 +1,7 @@
 """A small call of every job, which takes the options that all jobs have."""
 
 import dataclasses
+from functools import cache
 
 import numpy as np
 from result_cases import BACKGROUND, CASES, CLEAN, CORRUPT, METRIC, OTHERS, steering
@@ -26,6 +27,11 @@ def fitting(model, **options):
     return research.fit(model, CLEAN + OTHERS, edits, metric, 6, 1, **settings, **options)
 
 
+@cache
+def lens_of(model):
+    return research.fit_lens(model, CLEAN[0], skip_first=2)
+
+
 JOB_CASES = CASES | {
     "fit": fitting,
     "steering": lambda m, **o: steering(m, seed=1, **o),
@@ -33,6 +39,10 @@ JOB_CASES = CASES | {
     "means": lambda m, **o: research.mean_activations(m, CLEAN + OTHERS, ["*:heads"], **o),
     "composition": lambda m, **o: research.composition_scores(m, "k", **o),
     "validation": validation,
+    "fitted-lens": lambda m, **o: research.fit_lens(m, CLEAN + OTHERS, skip_first=2, **o),
+    "lens-through": lambda m, **o: research.logit_lens(
+        m, CLEAN[0], [3, 1], BACKGROUND, lens_of(m), **o
+    ),
     "norms": lambda m, **o: stream_norms(m, CLEAN + OTHERS, BACKGROUND, **o),
     "projection": lambda m, **o: research.patch_sweep(
         m, CLEAN, CORRUPT, metric=research.projection("1:mid_layer", np.arange(96)), **o

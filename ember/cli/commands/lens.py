@@ -1,4 +1,4 @@
-"""Show the logit lens.
+"""Show the logit lens, or a Jacobian or tuned lens.
 
 That is what the model would predict if it stopped at each layer.
 """
@@ -10,7 +10,7 @@ from ember.cli.arguments import checked, position_list
 from ember.cli.flags import prompts
 from ember.cli.flags.jobs import JobParser
 from ember.display.tables import Table
-from ember.research import logit_lens
+from ember.research import load_lens, logit_lens
 
 
 def _positions(text: str) -> object:
@@ -22,10 +22,16 @@ def main(argv: list[str]) -> None:
     prompts.add_any_prompt(parser)
     about = "last, all, a list such as 3,5-8,-1, a slice such as 3:, or a role such as user"
     parser.add("--positions", about, type=checked(_positions), metavar="LIST")
+    about = "a Jacobian or tuned lens: a file, a folder, or a hub name such as owner/repo:lens.pt"
+    parser.group.add_argument("--lens", metavar="SOURCE", help=about)
+    about = "accept a lens that was fitted on another model of this width"
+    parser.add("--any-model", about, action="store_true")
     reports.add_flags(parser, top=5, listed="tokens in each cell")
     args = parser.parse_args(argv)
-    prompt, model = prompts.require_prompt(parser, args), reports.load(args)
-    lens = logit_lens(model, prompt, **parser.options(args, model))
+    prompt = prompts.require_prompt(parser, args)
+    through = None if args.lens is None else load_lens(args.lens)
+    model = reports.load(args)
+    lens = logit_lens(model, prompt, lens=through, **parser.options(args, model))
 
     top, lines = sorted(lens.top(args.top), key=lambda row: lens.positions.index(row.position)), []
     for place, cell in groupby(top, lambda row: (row.position, row.token, row.site)):
@@ -33,4 +39,5 @@ def main(argv: list[str]) -> None:
     reports.print_table(["position", "token", "site", "likeliest next"], lines)
     entries = [row._asdict() | {"layers_run": lens.sites.index(row.site)} for row in top]
     table = Table.of_rows(list(entries[0]), (list(each.values()) for each in entries))
-    reports.write(args, model, lens, lambda: {"tokens": lens.tokens, "top": entries}, table)
+    used = {key: x for key, x in lens.origin.settings.items() if key == "lens"}
+    reports.write(args, model, lens, lambda: {"tokens": lens.tokens, **used, "top": entries}, table)

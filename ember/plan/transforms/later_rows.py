@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ember.plan.ops.attention import Scores, Store
 from ember.plan.ops.elementwise import ADD, Elementwise
+from ember.plan.ops.kept import Recall
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.ops.spread import Spread
@@ -53,7 +54,7 @@ def only_later_rows(plan: Plan) -> Plan:
         return whole.get(x, x)
 
     for op in plan.ops:
-        if isinstance(op, Spread) or (isinstance(op, Given) and op.site.stage in _CACHED):
+        if isinstance(op, Spread | Recall) or (isinstance(op, Given) and op.site.stage in _CACHED):
             whole[op.out] = op.out
         elif isinstance(op, AtSite) and op.site != EMBEDDING and not op.out.by_key:
             op = op.but(chosen_only=True)

@@ -125,7 +125,7 @@ class Declaration:
             stored = self.settings[name]
             made = float if stored.kind is float else stored.given  # Infinity is stored as a word.
             given[name] = value if made is None or value is None else made(value)
-        bound = inspect.signature(self.function).bind(None, **given, **code)
+        bound = inspect.signature(self.function).bind(None, **given | code)
         run = Runner(self.name, model, code, dict(origin.settings), options, wanted)
         for name, each in origin.prompts.items():  # A role may need this model's tokenizer.
             run.recorded[name] = [in_place_of(ids, ids, reader_of(model)) for ids in each]

@@ -1,0 +1,1 @@
+"""Jacobian and tuned lenses: their files, and which model each is for."""
