@@ -65,6 +65,7 @@ nav:
       - Constrained output: constraints.md
   - Research:
       - research.md
+      - lenses.md
       - intervals.md
       - gradients.md
       - tape.md

@@ -139,10 +139,10 @@ class KeptPass:
         """As `backward`, but each result is one row: the gradient's sum over the seed's own rows.
 
         Those must be consecutive, and the sites must be of the stream. No gradient flows from an
-        earlier row to a later one, so the earlier rows are not computed.
+        earlier row to a later one, so only a model with recurrent layers computes the earlier rows.
         """
         plan = self._plan.derive(from_the_tape, backward)
-        plan = plan if plan.recurrences else plan.derive(only_later_rows)
+        plan = plan if self._plan.recurrences else plan.derive(only_later_rows)
         self._rewind(plan, _Summing(plan, self._lineup, self._plan, backward), backward, seeds)
 
     def _rewind(

@@ -22,6 +22,7 @@ COMMANDS = {
     "attribute": (research.Attribution, *ONE),
     "saliency": (research.Saliency, *ONE),
     "lens": (research.Lens, "-p", "the rain"),
+    "fit-lens": (research.FittedLens, "-p", "the rain", "--skip-first", 1),
     "attention": (research.Patterns, "-p", "the rain", "--heads", "1.0"),
     "head-scores": (research.HeadScores, "--length", 3, "--samples", 1),
     "features": (research.FeatureSurvey, "-p", "the rain", "--sae", "sae"),

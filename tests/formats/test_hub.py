@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import huggingface_hub
+import lens_cases
 import lora_cases
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from local_hub import LocalHub
 
 import ember
 from ember.formats.hub_names import parse_name
-from ember.research import SAE, extract, replay
+from ember.research import SAE, extract, load_lens, logit_lens, replay
 
 
 @pytest.fixture
@@ -344,3 +345,39 @@ def test_an_sae_is_fetched_alone_and_once(hub, repo, folder):
     assert not hub.requests
     with pytest.raises(ember.EmberError, match="Name the SAE's own folder"):
         SAE.load(name)
+
+
+def test_a_tuned_lens_is_fetched_from_a_space_once(hub):
+    space, folder = "spaces/AlignmentResearch/tuned-lens", lens_cases.FOLDER / "tuned"
+    files = {f"lens/{x}/{path.name}": path.read_bytes() for path in folder.iterdir() for x in "ab"}
+    commit = hub.upload(space, files)
+    lens = load_lens(f"{space}:lens/a")
+    assert lens.sha256 == load_lens(folder).sha256
+    fetched = {path.partition("/lens/")[2] for path in hub.requests if "/resolve/" in path}
+    assert fetched == {"a/params.pt", "a/config.json"}
+    with pytest.raises(ember.EmberError, match=r"Name one of a/params\.pt, b/params\.pt"):
+        load_lens(f"{space}:lens")
+
+    hub.requests.clear()
+    names = "AlignmentResearch/tuned-lens:lens/a", f"hf://{space}/lens/a/config.json"
+    for name in (*names, f"https://huggingface.co/{space}/tree/main/lens/a"):
+        assert load_lens(name).path == lens.path
+    model = ember.load(lens_cases.write_checkpoint(Path("tiny-gpt2")))
+    logit_lens(model, [1, 2], lens=lens).save("read.json")
+    recorded = json.loads(Path("read.json").read_text())["settings"]["lens"]
+    assert recorded["hub_name"] == f"{space}@{commit}:lens/a/params.pt"
+    shutil.rmtree("cache/.places")
+    assert replay("read.json", model).ok
+    assert not hub.requests
+
+
+def test_a_jacobian_lens_is_fetched_by_its_file_or_its_folder(hub):
+    data = (lens_cases.FOLDER / "jacobian.pt").read_bytes()
+    hub.upload("o/lenses", {"a/jlens/a_jacobian_lens.pt": data, "ab/b.pt": b"", "a/notes.md": b""})
+    by_folder = load_lens("o/lenses:a")
+    assert (by_folder.kind, by_folder.path.read_bytes()) == ("jacobian", data)
+    hub.requests.clear()
+    assert load_lens("o/lenses:a/jlens/a_jacobian_lens.pt").path == by_folder.path
+    assert not hub.requests
+    with pytest.raises(ember.EmberError, match=r"holds no \.pt file"):
+        load_lens("o/lenses:c")

@@ -377,7 +377,5 @@ def test_the_commands(gpt2, fitted, cli):
         assert json.loads(Path("j.json").read_text())["lens"]["kind"] == "jacobian"
         assert run("replay", "r.json")[0] == 0
     assert run("replay", "a.json")[0] == 0
-    assert cli(
-        "lens", "-m", gpt2.path, "-p", "a", "--lens", "a.json", "--save", "a.json", prefix=()
-    )[0]
-    assert load_lens("a.json").n_prompts == 3
+    again = run("lens", "-p", "a", "--lens", "a.json", "--save", "a.json")
+    assert "would overwrite its own lens" in again[2]

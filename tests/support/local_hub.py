@@ -7,10 +7,11 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+_FILE = re.compile(r"/(?P<repo>(?:spaces/)?[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 _RANGE = re.compile(r"bytes=(\d+)-(\d+)")
 _API = re.compile(
-    r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<kind>tree|revision)/(?P<revision>[^/]+))?"
+    r"/api/(?:models/)?(?P<repo>(?:spaces/)?[^/]+/[^/]+)"
+    r"(?:/(?P<kind>tree|revision)/(?P<revision>[^/]+))?"
 )
 
 

@@ -16,7 +16,7 @@ from ember import EmberError, Site
 from ember.api.jacobians import Jacobians
 from ember.api.model import parts_of, reader_of
 from ember.backends.capacity import claim_memory
-from ember.display import Axis, Labelled, counted
+from ember.display import Axis, Labelled, Table, View, counted
 from ember.errors import as_path, brief, indices_in, naming, warn
 from ember.formats.lenses.files import write_jacobian
 from ember.formats.lenses.lens import Fitting, LoadedLens, Marks, Translator
@@ -87,6 +87,9 @@ class FittedLens(Result):
         distances = [np.sqrt(np.square(each - identity).sum() / width) for each in self.matrices]
         legend = "distance from the identity, as the RMS length of a row"
         return self._on(distances, "layer").named("distance", legend, signed=False)
+
+    def _views(self) -> list[View]:
+        return [*super()._views(), Table.joined(self._tables(mean=True)).titled("By layer")]
 
     def _compared(self, saved: Self) -> Labelled:
         step = -(-(width := self.matrices.shape[1]) // _MOST_COMPARED)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ember import Site
+from ember import EmberError, Site
 from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.lenses.files import write_jacobian
@@ -39,7 +39,9 @@ def describe_lens(lens: LoadedLens, unread: list[Site]) -> Json:
 
 
 def keep_beside(described: Json, result: Path) -> None:
-    """Write a lens that is only in memory into the folder of a result, which then names it."""
+    """See that a lens has a file of its own. One that is only in memory goes beside the result."""
     if isinstance(held := described["sha256"], HeldLens):
         write_jacobian(path := result.with_name(f"lens-{held[:12]}.pt"), held.lens)
         described["path"] = recorded_path(path)
+    elif described["path"] and described["path"].file.resolve() == result.resolve():
+        raise EmberError(f"writing {result} would overwrite its own lens: choose another name")
