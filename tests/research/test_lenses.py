@@ -158,6 +158,7 @@ def test_a_checkpoint_of_jacobian_lens_is_its_mean(tmp_path):
         ({"W_enc": EYE}, "has .'W_enc'"),
         ({"J": {}}, "the layers .., of"),
         ({"J": {-1: EYE}}, "the layers .-1"),
+        ({"J": {5000: EYE}}, "more than 1024 layers"),
         ({"J": {"a": EYE}}, "Expected `int`"),
         ({"J": {0: 1.0}}, "layer 0 is no tensor of floats"),
         ({"J": {0: EYE[:3]}}, r"the shape \(3, 32\), and not \(32, 32\)"),

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 TUNED_WEIGHTS, TUNED_SETTINGS = "params.pt", "config.json"
 _PUBLISHED_NAME = re.compile(r"(.+)_jacobian_lens\.pt")
+_MOST_LAYERS = 1024  # Any number of matrices can share one storage, and each is hashed.
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -112,6 +113,8 @@ def read_lens(path: Path) -> LoadedLens:
             )
         read = _tuned if kind == "tuned" else _jacobian
         lens = LoadedLens(kind, path, *read(file), file.file, read_lens)
+        if max(lens.translators) > _MOST_LAYERS:
+            raise EmberError(f"it is for more than {_MOST_LAYERS} layers, which no model has")
         _ = lens.sha256  # It refuses values that are not finite.
     return lens
 

@@ -25,6 +25,11 @@ def _key(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", bare)
 
 
+def is_among(wanted: str, names: Sequence[str]) -> bool:
+    """A file may have its owner's name first, as in "Qwen_Qwen3-8B"."""
+    return _key(wanted) in {_key(each) for name in names for each in (name, name.partition("_")[2])}
+
+
 def contradicting(wanted: str, repository: str | None, others: Sequence[str]) -> str | None:
     """The model's name, if its names show that it is not the `wanted` one.
 
@@ -35,8 +40,6 @@ def contradicting(wanted: str, repository: str | None, others: Sequence[str]) ->
     """
     if not (_REPOSITORY.fullmatch(wanted) or _SAYS_WHICH.search(_last_part(wanted))):
         return None
-    names = [repository, *others] if repository else others
-    # A file may have its owner's name first, as in "Qwen_Qwen3-8B".
-    if _key(wanted) in {_key(each) for name in names for each in (name, name.partition("_")[2])}:
+    if is_among(wanted, [repository, *others] if repository else others):
         return None
     return repository or next((x for x in others if _SAYS_WHICH.search(_last_part(x))), None)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -30,8 +29,8 @@ from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.items import Item, Work
 from ember.research.runner.runner import Ids, Runner, Stage
 
-#: The rows of each matrix that are one item. An item may need a forward pass of its own, which
-#: costs about as much as one row.
+#: The rows of each matrix that are one item, and so a batch. It has a forward pass of its own,
+#: which costs about as much as one row.
 _ITEM_ROWS = 64
 _ROWS_AT_ONCE = 16  # Their seeds are held together, and the progress bar moves after them.
 _MOST_COMPARED = 256  # rows and columns of each matrix
@@ -71,7 +70,8 @@ class FittedLens(Result):
         return LoadedLens("jacobian", path, fitting, translators)
 
     @cached_property
-    def _sha256(self) -> str:
+    def sha256(self) -> str:
+        """Of the matrices, as a result of `logit_lens` records it."""
         return self._loaded().sha256
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -106,25 +106,19 @@ def as_loaded(lens: object) -> LoadedLens:
         raise EmberError(f"lens must come from load_lens(path) or fit_lens, not {brief(lens)}")
     origin = origin_of(lens)
     loaded = lens._loaded(origin.saved_file if origin else None)
-    vars(loaded)["sha256"] = lens._sha256  # Or each prompt would hash the matrices again.
+    vars(loaded)["sha256"] = lens.sha256  # Or each prompt would hash the matrices again.
     return loaded
 
 
 def _rows(sites: list[Site], skip_first: int, work: Work) -> list[Floats]:
-    backend, found = parts_of(work.model).without_saes().backend, []
-    for number, group in groupby(work.items, lambda item: item.number):
-        items = list(group)
-        with naming(f"prompt {number}"):
-            # The last position does not count, and no other depends on it.
-            jacobians = Jacobians(backend, items[0].tokens[:-1], skip_first, sites)
-            for item in items:
-                parts = []
-                for first in range(0, item.steps, _ROWS_AT_ONCE):
-                    parts.append(jacobians.rows(own := item.data[first : first + _ROWS_AT_ONCE]))
-                    work.advance(len(own))
-                found.append(np.concatenate(parts, axis=1))
-            del jacobians  # Or two tapes would be held at once.
-    return found
+    [item], backend, parts = work.items, parts_of(work.model).without_saes().backend, []
+    with naming(f"usable prompt {item.number}"):
+        # The last position does not count, and no other depends on it.
+        jacobians = Jacobians(backend, item.tokens[:-1], skip_first, sites)
+        for first in range(0, item.steps, _ROWS_AT_ONCE):
+            parts.append(jacobians.rows(own := item.data[first : first + _ROWS_AT_ONCE]))
+            work.advance(len(own))
+    return [np.concatenate(parts, axis=1)]
 
 
 def _items(prompts: Ids, n_sites: int, width: int) -> Iterator[Item]:
@@ -186,7 +180,7 @@ def fit_lens(
     claim_memory(4 * len(chosen) * width**2, "the lens's matrices")
     state = {"sums": np.zeros((len(chosen), width, width), np.float32)}
     sites = [Site(f"{layer}:after_layer") for layer in chosen]
-    stage = Stage(partial(_rows, sites, skip_first), "fitting", "row", sharing=False)
+    stage = Stage(partial(_rows, sites, skip_first), "fitting", "row", rows=1, sharing=False)
     for item, rows in run.each(
         stage, _items(usable, len(sites), width), state, len(usable) * width
     ):

@@ -1,15 +1,13 @@
 """Refuses a lens that is for another model. Another quantization is the same model."""
 
 from collections.abc import Iterator
-from pathlib import PurePath
 
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import record_of
 from ember.convert.sources import describe_origin
 from ember.formats.lenses.lens import LoadedLens, Marks
-from ember.formats.lenses.names import contradicting
+from ember.formats.lenses.names import contradicting, is_among
 from ember.plan.values import Doubles
 
 _MARKED_VALUES = 32
@@ -52,12 +50,14 @@ def _other_weights(was: Marks, model: Model) -> Iterator[str]:
 
 
 def _other_name(wanted: str, model: Model) -> Iterator[str]:
-    record = record_of(model)
-    hub = describe_origin(model.path, record.sha256) or {}
-    # A repository of GGUF files is named as freely as the files are.
-    checkpoint, others = (None, [hub["repo"]]) if hub.get("file") else (hub.get("repo"), [])
-    others += [model.info.name, PurePath(record.path).stem]
-    if name := contradicting(wanted, checkpoint, others):
+    if is_among(wanted, names := [model.info.name, model.path.stem]):
+        return  # Finding the repository would hash the model's file.
+    hub = describe_origin(model.path, model.sha256) or {}
+    if hub.get("file"):  # A repository of GGUF files is named as freely as the files are.
+        checkpoint, names = None, [*names, hub["repo"]]
+    else:
+        checkpoint = hub.get("repo")
+    if name := contradicting(wanted, checkpoint, names):
         yield f"it was fitted on {wanted:.200}, and this is {name}"
 
 
