@@ -100,6 +100,7 @@ def test_every_function_reads_a_prompt_alike(setting, case, tmp_path):
         "opener": model.opener()().encode(prompt),
         "linearize": model.linearize(prompt).tokens,
         "lens": research.logit_lens(model, prompt).tokens,
+        "fit_lens": first_prompt(research.fit_lens(model, [prompt], 0, skip_first=0)),
         "patterns": first_prompt(research.attention_patterns(model, prompt, [(0, 0)])),
         "steering": research.strength_sweep(model, prompt, vector, [1], 1)[1].prompt_tokens,
         "extract": json.loads((tmp_path / "out/tokenization.jsonl").read_text())["token_ids"],

@@ -89,6 +89,11 @@ def test_some_layers_have_the_bits_that_they_have_among_all(gpt2, fitted):
     assert_same_bits(some.matrices, fitted.matrices[1:])
 
 
+def test_a_spliced_sae_changes_no_bit(job_model):
+    plain, spliced = (fit_lens(job_model(case), PROMPTS[3]) for case in ("", "sae-"))
+    assert_same_bits(spliced.matrices, plain.matrices)
+
+
 def test_a_prompt_may_be_longer_than_the_context(gpt2):
     long, cut = (fit_lens(gpt2, ids, max_tokens=20) for ids in (READ * 100, (READ * 3)[:20]))
     assert_same_bits(long.matrices, cut.matrices)

@@ -31,7 +31,8 @@ def marks_of(model: Model) -> Marks:
 def _paired(was: dict[str, list[float]], now: dict[str, list[float]]) -> tuple[Doubles, Doubles]:
     """The values that both have, since converters differ in the tensors that they write."""
     pairs = [pair for name in was for pair in zip(was[name], now.get(name, ()), strict=False)]
-    old, new = np.array(pairs, np.float64).reshape(-1, 2).T
+    # A damaged file may hold any number.
+    old, new = np.nan_to_num(np.array(pairs, np.float64)).clip(-1e30, 1e30).reshape(-1, 2).T
     return old, new
 
 
