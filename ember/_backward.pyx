@@ -7,9 +7,9 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub,
+    GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsplat, vstore, vstore_n, vsub,
 )
-from ember._step cimport Pass, Step, out_row, rows_of, x_row
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row
 
 
 cdef extern from "simd/slopes.h" nogil:
@@ -20,6 +20,26 @@ cdef extern from "simd/slopes.h" nogil:
     vf exact_gelu_slope(vf x)
     vf exact_gelu_ratio(vf x)
     vf softcap_slope(vf x, vf cap)
+
+
+cdef extern from "simd/attention_tiles.h" nogil:
+    enum:
+        SUMMED_ROWS
+        LONGEST_DOT
+
+    ctypedef struct Terms:
+        const int64_t *row_at
+        const float *weights
+        int64_t by_row, by_position, by_head, by_output
+        const float *vectors
+        int64_t vector_stride, heads, size
+        float *out
+        int64_t out_stride
+
+    void add_ranges_of_terms(
+        const Terms *t, int64_t rows, const int64_t *firsts, const int64_t *ends
+    )
+    vf dots_with_columns(const float *columns, const float *y, int64_t size)
 
 
 cdef inline float dot(const float *x, const float *y, int64_t n) noexcept nogil:
@@ -211,20 +231,60 @@ cdef inline int64_t first_key(const Step *step, int64_t position) noexcept nogil
     return max(0, position + 1 - step.window) if step.window else 0
 
 
-cdef void key_dots(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+cdef inline int64_t run_from(const Pass *p, int64_t row, int64_t end) noexcept nogil:
+    # How many rows, from this one to before `end`, are consecutive positions of one sequence.
+    cdef int64_t n = 1
+    while row + n < end and p.pages[row + n] == p.pages[row]:
+        if p.positions[row + n] != p.positions[row] + n:
+            break
+        n += 1
+    return n
+
+
+cdef inline void dots_of_run(
+    const Step *step, const Pass *p, int64_t row, int64_t n, int64_t head, const int64_t *row_at
+) noexcept nogil:
+    cdef int64_t d = step.head_dim, stride = step.width * p.n_keys, r, i, key
+    cdef int64_t position = p.positions[row], y_stride = step.n_kv_heads * d
+    cdef const float *y = <float *>p.buffers[step.y] + head // (step.width // step.n_kv_heads) * d
+    cdef float *out = <float *>p.buffers[step.out] + row * stride + head * p.n_keys
+    cdef float columns[LONGEST_DOT * LANES]
+    cdef float dots[LANES]
+    for r in range(n):
+        memset(out + r * stride, 0, p.n_keys * sizeof(float))
+    if d % GROUP or d > LONGEST_DOT or 4 * n < LANES:
+        for r in range(n):
+            for key in range(first_key(step, position + r), position + r + 1):
+                out[r * stride + key] = dot(
+                    x_row(step, p, row + r) + head * d, y + row_at[key] * y_stride, d
+                )
+        return
+    memset(columns, 0, d * LANES * sizeof(float))
+    for r in range(n):
+        for i in range(d):
+            columns[i * LANES + r] = x_row(step, p, row + r)[head * d + i]
+    for key in range(first_key(step, position), position + n):
+        vstore(dots, dots_with_columns(columns, y + row_at[key] * y_stride, d))
+        for r in range(
+            max(0, key - position), min(n, key + step.window - position) if step.window else n
+        ):
+            out[r * stride + key] = dots[r]
+
+
+cdef int64_t count_key_dots(const Step *step, const Pass *p) noexcept nogil:
+    return pieces(rows_of(step, p), LANES) * step.width
+
+
+cdef void key_dots(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil:
     # out[row][head][key] = x[row][head] . y[key][its KV head], and 0 for keys that are not seen.
-    cdef int64_t d = step.head_dim, sharing = step.width // step.n_kv_heads, head, key
-    cdef int64_t *row_at = <int64_t *>scratch
-    cdef const float *y = <float *>p.buffers[step.y]
-    cdef float *out = <float *>p.buffers[step.out] + row * step.width * p.n_keys
-    find_rows(p, row, row_at)
-    memset(out, 0, step.width * p.n_keys * sizeof(float))
-    for head in range(step.width):
-        for key in range(first_key(step, p.positions[row]), p.positions[row] + 1):
-            out[head * p.n_keys + key] = dot(
-                x_row(step, p, row) + head * d,
-                y + (row_at[key] * step.n_kv_heads + head // sharing) * d, d,
-            )
+    # A tile is one head of LANES rows.
+    cdef int64_t n_down = pieces(rows_of(step, p), LANES), row = index % n_down * LANES, n
+    cdef int64_t end = min(row + LANES, rows_of(step, p))
+    while row < end:
+        n = run_from(p, row, end)
+        find_rows(p, row, <int64_t *>scratch)
+        dots_of_run(step, p, row, n, index // n_down, <int64_t *>scratch)
+        row += n
 
 
 cdef void softmax_gradient(
@@ -261,53 +321,92 @@ cdef void cap_gradient(const Step *step, const Pass *p, int64_t row, char *scrat
             vstore_n(out + at + key, vmul(slope, vload_n(y + at + key, end - key)), end - key)
 
 
-cdef inline void add_multiple(float factor, const float *x, float *out, int64_t n) noexcept nogil:
-    cdef int64_t i
-    cdef vf total
-    for i from 0 <= i < n by LANES:
-        total = vfma(vsplat(factor), vload_n(x + i, n - i), vload_n(out + i, n - i))
-        vstore_n(out + i, total, n - i)
-
-
 cdef inline void scale_row(const Step *step, float *out) noexcept nogil:
     cdef int64_t i
     for i in range(step.width):
         out[i] *= step.constant
 
 
-cdef void over_keys(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+cdef inline void sum_over_keys(
+    const Step *step, const Pass *p, int64_t row, int64_t n, const int64_t *row_at
+) noexcept nogil:
+    cdef int64_t d = step.head_dim, sharing = step.x_width // step.n_kv_heads, head, r
+    cdef int64_t firsts[SUMMED_ROWS]
+    cdef int64_t ends[SUMMED_ROWS]
+    cdef Terms terms
+    for r in range(n):
+        firsts[r], ends[r] = first_key(step, p.positions[row + r]), p.positions[row + r] + 1
+    for head in range(step.x_width):
+        terms = Terms(
+            row_at=row_at,
+            weights=<float *>p.buffers[step.x] + (row * step.x_width + head) * p.n_keys,
+            by_row=0, by_position=1, by_head=0, by_output=step.x_width * p.n_keys,
+            vectors=<float *>p.buffers[step.y] + head // sharing * d,
+            vector_stride=step.n_kv_heads * d, heads=1, size=d,
+            out=out_row(step, p, row) + head * d, out_stride=step.width,
+        )
+        add_ranges_of_terms(&terms, n, firsts, ends)
+
+
+cdef inline void sum_over_queries(
+    const Step *step, const Pass *p, int64_t row, int64_t n, const int64_t *row_at, int64_t length
+) noexcept nogil:
+    cdef int64_t d = step.head_dim, sharing = step.x_width // step.n_kv_heads, kv_head, r
+    cdef int64_t firsts[SUMMED_ROWS]
+    cdef int64_t ends[SUMMED_ROWS]
+    cdef Terms terms
+    for r in range(n):
+        firsts[r] = p.positions[row + r]
+        ends[r] = min(length, firsts[r] + step.window) if step.window else length
+    for kv_head in range(step.n_kv_heads):
+        terms = Terms(
+            row_at=row_at,
+            weights=<float *>p.buffers[step.x] + kv_head * sharing * p.n_keys + firsts[0],
+            by_row=step.x_width * p.n_keys, by_position=0, by_head=p.n_keys, by_output=1,
+            vectors=<float *>p.buffers[step.y] + kv_head * sharing * d,
+            vector_stride=step.x_width * d, heads=sharing, size=d,
+            out=out_row(step, p, row) + kv_head * d, out_stride=step.width,
+        )
+        add_ranges_of_terms(&terms, n, firsts, ends)
+
+
+cdef inline int64_t summed_rows(const Step *step, const Pass *p) noexcept nogil:
+    # The rows of a tile.
+    return SUMMED_ROWS if rows_of(step, p) >= SUMMED_ROWS * wanted_tiles(p) else 1
+
+
+cdef int64_t count_sums(const Step *step, const Pass *p) noexcept nogil:
+    return pieces(rows_of(step, p), summed_rows(step, p))
+
+
+cdef inline void sum_tile(
+    bint of_keys, const Step *step, const Pass *p, int64_t index, int64_t *row_at
+) noexcept nogil:
+    cdef int64_t first = index * summed_rows(step, p), row = first, n, length
+    cdef int64_t end = min(first + summed_rows(step, p), rows_of(step, p))
+    memset(out_row(step, p, first), 0, (end - first) * step.width * sizeof(float))
+    while row < end:
+        n, length = run_from(p, row, end), find_rows(p, row, row_at)
+        if of_keys:
+            sum_over_keys(step, p, row, n, row_at)
+        else:
+            sum_over_queries(step, p, row, n, row_at, length)
+        row += n
+    for row in range(first, end):
+        scale_row(step, out_row(step, p, row))
+
+
+cdef void over_keys(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil:
     # out[row][head] = constant * the sum, over the keys seen, of x[row][head][key] * y[key].
-    cdef int64_t d = step.head_dim, sharing = step.x_width // step.n_kv_heads, head, key
-    cdef int64_t *row_at = <int64_t *>scratch
-    cdef const float *x = <float *>p.buffers[step.x] + row * step.x_width * p.n_keys
-    cdef const float *y = <float *>p.buffers[step.y]
-    cdef float *out = out_row(step, p, row)
-    find_rows(p, row, row_at)
-    memset(out, 0, step.width * sizeof(float))
-    for key in range(first_key(step, p.positions[row]), p.positions[row] + 1):
-        for head in range(step.x_width):
-            add_multiple(
-                x[head * p.n_keys + key], y + (row_at[key] * step.n_kv_heads + head // sharing) * d,
-                out + head * d, d,
-            )
-    scale_row(step, out)
+    sum_tile(True, step, p, index, <int64_t *>scratch)
 
 
-cdef void over_queries(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+cdef void over_queries(
+    const Step *step, const Pass *p, int64_t index, char *scratch
+) noexcept nogil:
     # out[key][KV head] = constant * the sum of x[query][head][key] * y[query][head], over the
     # positions that see the key, and within each over the heads that share the KV head.
-    cdef int64_t d = step.head_dim, sharing = step.x_width // step.n_kv_heads, head, at
-    cdef int64_t *row_at = <int64_t *>scratch
-    cdef int64_t key = p.positions[row], end = find_rows(p, row, row_at), position
-    cdef const float *x = <float *>p.buffers[step.x]
-    cdef const float *y = <float *>p.buffers[step.y]
-    cdef float *out = out_row(step, p, row)
-    memset(out, 0, step.width * sizeof(float))
-    for position in range(key, min(end, key + step.window) if step.window else end):
-        for head in range(step.x_width):
-            at = row_at[position] * step.x_width + head
-            add_multiple(x[at * p.n_keys + key], y + at * d, out + head // sharing * d, d)
-    scale_row(step, out)
+    sum_tile(False, step, p, index, <int64_t *>scratch)
 
 
 def scratch_bytes(int64_t width, int64_t n_keys):
@@ -329,9 +428,9 @@ KERNELS = {
     "keep": (<uintptr_t>keep, 0),
     "recall": (<uintptr_t>recall, 0),
     "keyed_sum": (<uintptr_t>keyed_sum, 0),
-    "key_dots": (<uintptr_t>key_dots, <uintptr_t>count_rows),
+    "key_dots": (<uintptr_t>key_dots, <uintptr_t>count_key_dots),
     "softmax_gradient": (<uintptr_t>softmax_gradient, <uintptr_t>count_rows),
     "cap_gradient": (<uintptr_t>cap_gradient, <uintptr_t>count_rows),
-    "over_keys": (<uintptr_t>over_keys, <uintptr_t>count_rows),
-    "over_queries": (<uintptr_t>over_queries, <uintptr_t>count_rows),
+    "over_keys": (<uintptr_t>over_keys, <uintptr_t>count_sums),
+    "over_queries": (<uintptr_t>over_queries, <uintptr_t>count_sums),
 }

@@ -110,10 +110,12 @@ def test_a_norms_gradient(group, groups, centered, frozen):
     np.testing.assert_allclose(run([*sources, op], range(4)), expected.reshape(4, -1), atol=2e-6)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 def test_attentions_gradients(seed):
     rng = np.random.default_rng(seed)
     n, d, window = int(rng.integers(1, 70)), int(rng.integers(1, 40)), int(rng.choice([0, 1, 9]))
+    if seed >= 6:  # Heads of whole groups have tiles of their own.
+        n, d, window = [(37, 16, 9), (35, 80, 0), (66, 64, 2)][seed - 6]
     kv_heads, sharing = int(rng.integers(1, 3)), int(rng.integers(1, 4))
     q, z = rng.standard_normal((2, n, kv_heads * sharing, d), np.float32)
     k, v = rng.standard_normal((2, n, kv_heads, d), np.float32)
