@@ -54,6 +54,7 @@ nav:
       - Sentence resampling: recipes/sentence-resampling.md
       - SAE features: recipes/sae-features.md
       - A circuit: recipes/circuit.md
+      - An attribution graph: recipes/attribution-graph.md
       - A subspace and a vector: recipes/learned-edits.md
       - Quantization: recipes/quantization.md
   - Running a model:
@@ -72,6 +73,7 @@ nav:
       - fitting.md
       - path-patching.md
       - circuits.md
+      - graphs.md
       - heads.md
       - features.md
       - extraction.md

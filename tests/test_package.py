@@ -33,24 +33,24 @@ EXPORTS = {
         Tape Tokenizer Trace VariantRun __version__ hook load""",
     "ember.experiments": """ActivationStats Add AnyExperiment Cap Edits Interchange Job Knockout
         LowRank Noise Patch PerPrompt ProjectOut Replace Scale Where Zero ZeroLayerOutput""",
-    "ember.research": """SAE AblationSweep Attribution Circuit Comparison CompositionScores
-        ControlVector Diverged Extraction FeatureSurvey Fit FittedLens HeadScores Lens LoadedLens
-        Metric PatchSweep PathPatch Patterns Probe Replay ResultComparison Saliency StrengthSweep
-        Sweep TokenValues Validation ablation_sweep activation attention_patterns
-        attribution_patching compare compare_results composition_scores direct_attribution extract
-        find_circuit fit fit_lens head_scores integrated_gradients kl_divergence load_lens
-        load_result log_probability logit_difference logit_lens loss mean_ablation mean_activations
-        mean_logit patch_sweep path_patch probability_difference probe projection replay
-        resample_ablation result_schema saliency steering_vector strength_sweep survey_features
-        sweep token_values validate_run""",
+    "ember.research": """SAE AblationSweep Attribution AttributionGraph Circuit Comparison
+        CompositionScores ControlVector Diverged Extraction FeatureSurvey Fit FittedLens HeadScores
+        Lens LoadedLens Metric PatchSweep PathPatch Patterns Probe Replay ResultComparison Saliency
+        StrengthSweep Sweep TokenValues Transcoders Validation ablation_sweep activation
+        attention_patterns attribution_graph attribution_patching compare compare_results
+        composition_scores direct_attribution extract find_circuit fit fit_lens head_scores
+        integrated_gradients kl_divergence load_lens load_result log_probability logit_difference
+        logit_lens loss mean_ablation mean_activations mean_logit patch_sweep path_patch
+        probability_difference probe projection replay resample_ablation result_schema saliency
+        steering_vector strength_sweep survey_features sweep token_values validate_run""",
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
-    api.batches api.jacobians api.model api.origins api.piece api.prompts api.reader api.results
-    api.stepping backends.capacity backends.cpu.kernels convert.sources copies display errors
-    experiments.arrays experiments.learning experiments.signatures extras formats intervals lazy
-    levels plan.heads plan.ops.norm plan.products plan.values readings records research row_tokens
-    runtime.spans text version
+    api.batches api.held api.jacobians api.model api.origins api.piece api.prompts api.reader
+    api.results api.stepping backends.capacity backends.cpu.kernels convert.sources copies display
+    errors experiments.arrays experiments.learning experiments.signatures extras formats intervals
+    lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.values readings records
+    research row_tokens runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

@@ -4,15 +4,17 @@ from typing import TYPE_CHECKING
 
 import ember.research.jobs.batches  # noqa: F401 (It declares how scores and batches are replayed.)
 from ember.formats.lenses.lens import LoadedLens
-from ember.formats.sae.sae import SAE
+from ember.formats.sae.sae import SAE, Transcoders
 from ember.lazy import lazy_names
 from ember.research.circuits.circuit import Circuit
 from ember.research.circuits.validation import Validation
 from ember.research.extraction.directory import Extraction, validate_run
 from ember.research.extraction.job import extract
 from ember.research.fitting.result import Diverged, Fit
+from ember.research.graphs.graph import AttributionGraph
 from ember.research.jobs.ablation_sweep import AblationSweep, ablation_sweep
 from ember.research.jobs.attention_patterns import Patterns, attention_patterns
+from ember.research.jobs.attribution_graph import attribution_graph
 from ember.research.jobs.attribution_patching import attribution_patching
 from ember.research.jobs.composition_scores import CompositionScores, composition_scores
 from ember.research.jobs.direct_attribution import Attribution, direct_attribution
@@ -68,6 +70,7 @@ __all__ = [
     "SAE",
     "AblationSweep",
     "Attribution",
+    "AttributionGraph",
     "Circuit",
     "Comparison",
     "CompositionScores",
@@ -91,10 +94,12 @@ __all__ = [
     "StrengthSweep",
     "Sweep",
     "TokenValues",
+    "Transcoders",
     "Validation",
     "ablation_sweep",
     "activation",
     "attention_patterns",
+    "attribution_graph",
     "attribution_patching",
     "compare",
     "compare_results",

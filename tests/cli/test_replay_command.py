@@ -23,6 +23,7 @@ COMMANDS = {
     "saliency": (research.Saliency, *ONE),
     "lens": (research.Lens, "-p", "the rain"),
     "fit-lens": (research.FittedLens, "-p", "the rain", "--skip-first", 1),
+    "graph": (research.AttributionGraph, "-p", "the rain", "--max-nodes", 9),
     "attention": (research.Patterns, "-p", "the rain", "--heads", "1.0"),
     "head-scores": (research.HeadScores, "--length", 3, "--samples", 1),
     "features": (research.FeatureSurvey, "-p", "the rain", "--sae", "sae"),

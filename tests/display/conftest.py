@@ -14,7 +14,6 @@ from shown_cases import AWKWARD, CLEAN, CORRUPT, METRIC, PROMPT
 import ember
 from ember import research
 from ember.experiments import Scale
-from ember.research.jobs.attribution_graph import attribution_graph
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +57,7 @@ def result_of(awkward_model, tiny_file, tmp_path_factory):
         "attribution": lambda: research.direct_attribution(model, CLEAN, METRIC),
         "head_scores": lambda: research.head_scores(model, 5, samples=2),
         "circuit": lambda: research.find_circuit(*pair, metric=METRIC, method="eap", n_edges=60),
-        "graph": lambda: attribution_graph(model, PROMPT, max_nodes=20, verify=2),
+        "graph": lambda: research.attribution_graph(model, PROMPT, max_nodes=20, verify=2),
         "survey": survey,
         "vector": vector,
         "strengths": lambda: research.strength_sweep(model, PROMPT, vector(), [-1, 1], 3),

@@ -6,7 +6,7 @@ from shown_cases import AWKWARD, AWKWARD_IDS, PROMPT, Viewed, tip_over
 
 from ember.display import Axis
 from ember.display.node_graph import Dot, NodeGraph
-from ember.research.jobs.attribution_graph import attribution_graph
+from ember.research import attribution_graph
 
 pytestmark = pytest.mark.browser
 

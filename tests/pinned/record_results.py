@@ -5,7 +5,15 @@ from functools import partial
 from pathlib import Path
 
 import ember
-from ember.research import SAE, ablation_sweep, fit_lens, load_lens, logit_lens, survey_features
+from ember.research import (
+    SAE,
+    ablation_sweep,
+    attribution_graph,
+    fit_lens,
+    load_lens,
+    logit_lens,
+    survey_features,
+)
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "support"))
@@ -16,6 +24,7 @@ model = ember.load(HERE / "gpt2.gguf")
 jobs = {name: partial(case, model) for name, case in CASES.items()}
 jobs |= {name: partial(JOB_CASES[name], model) for name in ("composition", "validation", "fit")}
 jobs["fitted-lens"] = partial(fit_lens, model, CLEAN, skip_first=2)
+jobs["graph"] = partial(attribution_graph, model, CLEAN[0], max_nodes=12, verify=2)
 jobs["lens-through"] = lambda: logit_lens(
     model, CLEAN[0], lens=load_lens(HERE / "results/fitted-lens.json")
 )

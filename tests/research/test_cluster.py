@@ -19,8 +19,7 @@ from transcoder_sets import write_set
 
 import ember
 from ember.experiments import Edits, Scale
-from ember.research import SAE, extract, logit_difference, patch_sweep, sweep
-from ember.research.jobs.attribution_graph import attribution_graph
+from ember.research import SAE, attribution_graph, extract, logit_difference, patch_sweep, sweep
 
 MANY = [f"prompt {i}" + " word" * (i % 17) for i in range(400)]
 

@@ -16,7 +16,7 @@ import ember
 from ember import EmberError, research
 from ember.cli.main import main
 from ember.experiments import Zero
-from ember.research.jobs.attribution_graph import attribution_graph
+from ember.research import attribution_graph
 
 IDS = cases.IDS
 WHOLE = {"node_threshold": 1, "edge_threshold": 1}

@@ -43,6 +43,10 @@ JOB_CASES = CASES | {
     "lens-through": lambda m, **o: research.logit_lens(
         m, CLEAN[0], [3, 1], BACKGROUND, lens_of(m), **o
     ),
+    "graph": lambda m, **o: research.attribution_graph(m, CLEAN[0], max_nodes=90, **o),
+    "pruned-graph": lambda m, **o: research.attribution_graph(
+        m, CLEAN[0], [4, 5], 6, max_nodes=90, node_threshold=0.9, max_edges=200, **o
+    ),
     "norms": lambda m, **o: stream_norms(m, CLEAN + OTHERS, BACKGROUND, **o),
     "projection": lambda m, **o: research.patch_sweep(
         m, CLEAN, CORRUPT, metric=research.projection("1:mid_layer", np.arange(96)), **o

@@ -10,7 +10,7 @@ from ember.cli.flags import prompts
 from ember.cli.flags.jobs import JobParser
 from ember.formats.given_prompts import parse_ids
 from ember.formats.json_files import Json
-from ember.research.jobs.attribution_graph import attribution_graph
+from ember.research import attribution_graph
 
 
 def _parser() -> JobParser:
