@@ -1,5 +1,7 @@
 """Makes and prunes one attribution graph of GPT-2, and prints its time and memory as JSON.
 
+The time leaves out loading. The memory is the peak of the whole process.
+
 python graph_jobs.py ember MODEL THREADS [TRANSCODERS]
 python graph_jobs.py tracer BATCH_SIZE THREADS TRANSCODERS
 """
@@ -65,29 +67,16 @@ def tracer(batch_size, threads, folder):
     yield [nodes.sum().item(), edges.sum().item(), compute_graph_scores(graph)[1]]
 
 
-def megabytes(name):
-    status = Path("/proc/self/status").read_text().split()
-    return int(status[status.index(f"{name}:") + 1]) * 1024 / 1e6
-
-
 def watch(peaks):
     """The memory that is the process's own, and not pages of a mapped file."""
     while True:
-        peaks[0] = max(peaks[0], megabytes("RssAnon"))
+        status = Path("/proc/self/status").read_text().split()
+        peaks[0] = max(peaks[0], int(status[status.index("RssAnon:") + 1]) * 1024 / 1e6)
         time.sleep(0.02)
-
-
-def from_the_start(job):
-    """Loading is left out of the peak, as it is of the time."""
-    next(job)
-    Path("/proc/self/clear_refs").write_text("5")
-    threading.Thread(target=watch, args=[OWN], daemon=True).start()
-    yield
-    yield next(job)
 
 
 if __name__ == "__main__":
     (tool, first, threads, *folder), answers, sys.stdout = sys.argv[1:], sys.stdout, sys.stderr
-    OWN = [0]
-    found = jobs.timed(from_the_start(globals()[tool](first, int(threads), *folder)))
-    print(json.dumps(found | {"own_megabytes": OWN[0]}), file=answers)
+    threading.Thread(target=watch, args=[own := [0]], daemon=True).start()
+    found = jobs.timed(globals()[tool](first, int(threads), *folder))
+    print(json.dumps(found | {"own_megabytes": own[0]}), file=answers)

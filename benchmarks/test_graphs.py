@@ -20,8 +20,8 @@ import ember
 
 HERE = Path(__file__).parent
 N_FEATURES, N_ACTIVE = 4096, 32
-#: circuit-tracer's fastest on two cores, of 16 to 512. Its default, 512, takes far more memory too.
-BATCH_SIZE = 64
+#: circuit-tracer's fastest on two cores, of the powers of 2 from 4 to 128. Its default is 512.
+BATCH_SIZE = 16
 
 
 def transcoders(folder, is_cross_layer, n_features=N_FEATURES, n_active=N_ACTIVE):

@@ -54,6 +54,10 @@ class MappedFile:
         status = os.fstat(self._descriptor)
         return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
+    def release(self) -> None:
+        """What was read no longer counts as this process's memory. It stays in the page cache."""
+        self.data.madvise(mmap.MADV_DONTNEED)
+
     def require_unchanged(self) -> None:
         """Call before reading, and again before using what was read: missing pages read as zeros.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -39,6 +39,13 @@ def require_transcoders(model: Model) -> None:
         )
 
 
+def _release(saes: Iterable[SAE]) -> None:
+    """Reading one row maps its neighbours too, so in time a whole set would count as memory."""
+    for sae in saes:
+        for file in sae.arrays.files:
+            file.release()
+
+
 def _rows_of(matrix: Matrix, features: Indices) -> Tensor:
     """A copy of these features' weights, [features, width]."""
     stored = matrix.tensor
@@ -58,6 +65,7 @@ def _restricted(sae: SAE, features: Indices) -> SAE:
         later_decoders=(),
         thresholds=None,
     )
+    _release([sae])
     return replace(sae, coder=coder)
 
 
@@ -76,6 +84,7 @@ class Features:
             active = Nodes.of(FEATURE, layer, at, features, values[rows, features])
             # In the last layer, only the last position reaches the logits.
             found.append(active[at >= (last if layer == n_layers - 1 else skip)])
+            _release(model.saes[: layer + 1])
 
         observer = hook("*:features", note, observation_only=True, any_order=True)
         run = model.run(tokens, ["*:reconstruction_error"], "none", observer)
@@ -91,6 +100,7 @@ class Features:
                 features, sizes = units.indices[own].tolist(), units.values[own].astype(np.float32)
                 for layer, decoder in enumerate(decoders, sae.layer):
                     yield layer, own, widened(decoder, features) * sizes[:, None]
+            _release([sae])
 
     def chosen(self, direction: Floats, limit: int) -> Nodes:
         """All the active features, or those with the largest activation times gradient."""
@@ -116,21 +126,23 @@ class Features:
 
     def _writes(self, nodes: Nodes) -> Iterator[Writes]:
         numbers = np.flatnonzero(nodes.kinds == FEATURE)
-        reaches = np.array([1 + len(sae.coder.later_decoders) for sae in self._model.saes])
-        n_values = int(reaches[nodes.layers[numbers]].sum()) * self._model.info.hidden_size
-        claim_memory(4 * n_values, f"the decoder rows of max_nodes={len(numbers)} features")
         units, active, errors = nodes[numbers], self._active, [x.copy() for x in self._errors]
         others = active[~np.isin(_keys(active), _keys(units))]
         for layer, own, vectors in self._parts(others):
             np.add.at(errors[layer], others.positions[own], vectors)
-        parts = [
-            [(at := nodes.where(ERROR, layer), rows[nodes.positions[at]])]
-            for layer, rows in enumerate(errors)
-        ]
-        for layer, some, vectors in self._parts(units):
-            parts[layer].append((numbers[some], vectors))
-        for site in self._model.expand_sites(["*:after_mlp"]):
-            yield Writes(site, *map(np.concatenate, zip(*parts.pop(0), strict=True)))
+        lasts = np.array([x.layer + len(x.coder.later_decoders) for x in self._model.saes])
+        width, writes = self._model.info.hidden_size, []
+        n_rows = int((lasts[units.layers] - units.layers + 1).sum())
+        claim_memory(4 * n_rows * width, f"the decoder rows of max_nodes={len(units)} features")
+        for layer, site in enumerate(self._model.expand_sites(["*:after_mlp"])):
+            writers = numbers[(units.layers <= layer) & (lasts[units.layers] >= layer)]
+            every = np.concatenate([writers, at := nodes.where(ERROR, layer)])
+            writes.append(Writes(site, every, np.empty((len(every), width), np.float32)))
+            writes[-1].vectors[len(writers) :] = errors[layer][nodes.positions[at]]
+        for layer, own, vectors in self._parts(units):
+            writes[layer].vectors[np.searchsorted(writes[layer].nodes, numbers[own])] = vectors
+        while writes:  # Each is copied in another order, and can then be freed.
+            yield writes.pop()
 
     def written(self, units: Nodes) -> Floats:
         """What each unit adds to the stream, in all the layers, [units, width]."""
