@@ -37,15 +37,18 @@ from ember.plan.values import Doubles
 from ember.readings import as_recorded
 from ember.records.captions import about_of
 from ember.records.documents import NAMED_IN_SETTINGS
+from ember.records.models import ModelRecord
 from ember.records.origin import Origin
 from ember.records.result import Savable, compared
 from ember.research.estimates import correlation_of
 from ember.research.extraction.directory import Extraction
 from ember.research.jobs.probe import Probe
+from ember.research.jobs.survey_features import FeatureSurvey
 from ember.research.metrics import AnyMetric
 
 _MOST_NAMED = 12
 DEFAULT_TOP = 10
+_CHECKS = ("verify", "any_model")  # These settings change nothing that is compared.
 _SHAPE = ("architecture", "n_layers", "n_heads", "hidden_size", "vocab_size")
 
 
@@ -289,12 +292,24 @@ def _check_twins(saved: Origin, other: Origin) -> None:
     _refuse(saved, other.model.name, ["another tokenizer"] if len(hashes) > 1 else [])
     require_same_rows(saved, other)
     # A setting that only one has follows from another, or is one that older files did not record.
-    names = sorted(saved.settings.keys() & other.settings.keys() - {*NAMED_IN_SETTINGS})
+    names = sorted(saved.settings.keys() & other.settings.keys() - {*NAMED_IN_SETTINGS, *_CHECKS})
     if found := next(differences(_call_of(saved, names), _call_of(other, names), ""), None):
         raise EmberError(
             f"these results are not of one job: {found.where.lstrip('.')} is "
-            f"{found.saved!r:.100} in the first, but {found.again!r:.100} in the second"
+            f"{found.saved!r:.100} in the first, but {found.again!r:.100} in the second. To run "
+            "the first one's job on the other model, give that model"
         )
+
+
+def _check_features(saved: Savable, other: ModelRecord) -> None:
+    """Features are compared by their numbers, which mean nothing in another dictionary."""
+    if isinstance(saved, FeatureSurvey) or getattr(saved, "over", None) == "features":
+        old, new = (
+            [each["weights_sha256"] for each in model.with_saes().get("saes", ())]
+            for model in (saved.origin.model, other)
+        )
+        if not {*old} <= {*new}:
+            _refuse(saved.origin, other.name, ["other SAEs or transcoders, and so other features"])
 
 
 def _on_model(origin: Origin, model: Model, code: Code, progress: bool | None) -> Savable:
@@ -331,6 +346,7 @@ def compare_with_model(
 
     with as_recorded(origin.model.sections["runtime"]):
         model = open_model(origin, other, opening, check_shape)
+        _check_features(result, record_of(model))
         with naming(origin.path or "the result"):
             return _compared(result, _on_model(origin, model, code, progress), top)
 
@@ -395,4 +411,5 @@ def compare_results(
         return compare_with_model(saved, other, Opening(), top, code, progress)
     twin = as_result(other)
     _check_twins(saved.origin, twin.origin)
+    _check_features(saved, twin.origin.model)
     return _compared(saved, twin, top)

@@ -6,7 +6,7 @@ from ember import EmberError
 from ember.audit.loading import as_result
 from ember.formats import hub
 from ember.formats.hub_names import parse_any_name
-from ember.formats.json_files import Json
+from ember.formats.json_files import Json, start_of
 from ember.formats.lenses.files import read_lens
 from ember.formats.lenses.finding import find_lens
 from ember.formats.lenses.lens import LoadedLens
@@ -26,7 +26,7 @@ def load_lens(source: str | os.PathLike[str]) -> LoadedLens | FittedLens:
     Returns:
         A `LoadedLens`, or for a `.json` file the `FittedLens` that was saved.
     """
-    if (path := find_lens(source)).suffix.lower() != ".json":
+    if not start_of(path := find_lens(source)).startswith(b"{"):
         return read_lens(path)
     if not isinstance(result := as_result(path), FittedLens):
         raise EmberError(

@@ -15,7 +15,7 @@ from ember.api.model import require_model
 from ember.audit.recorded_model import other_engine, other_files, under_this_reading
 from ember.backends.capacity import claim_memory
 from ember.errors import as_path, brief
-from ember.formats.json_files import Json, read_json
+from ember.formats.json_files import Json, read_json, start_of
 from ember.formats.output import as_input
 from ember.readings import as_recorded
 from ember.records import envelope
@@ -35,7 +35,7 @@ _READING_FACTOR = 3  # Reading a file holds its bytes, its text and its values.
 
 def read_record(path: Path) -> Json:
     """The JSON of what may be a manifest or a result file. ember's other files are refused."""
-    if os.path.isdir(path) or _start_of(path).startswith((b"GGUF", b"[")):  # noqa: PTH112
+    if os.path.isdir(path) or start_of(path).startswith((b"GGUF", b"[")):  # noqa: PTH112
         Manifest.load(path)  # It says what this is instead, without reading a whole model.
     if os.path.isfile(path):  # noqa: PTH113
         claim_memory(_READING_FACTOR * path.stat().st_size, f"the contents of {path}")
@@ -46,14 +46,6 @@ def read_record(path: Path) -> Json:
             "the settings. Run the same command with --save FILE, and give that file"
         )
     return document
-
-
-def _start_of(path: Path) -> bytes:
-    """Nothing for a pipe, which can be read only once."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113
-        return b""
-    with path.open("rb") as file:
-        return file.read(256).lstrip()
 
 
 def is_result(document: Json) -> bool:

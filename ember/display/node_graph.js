@@ -104,7 +104,11 @@ if (document.getElementById("graph")) {
   // Tokens are written with · for a space.
   const texts = graph.nodes.map(({ name, what, tokens }) => [name, what, ...tokens].join("\n").toLowerCase().replaceAll("·", " "));
   const finder = document.getElementById("find");
-  const matches = () => dots.map((_, at) => at).filter((at) => finder.value && texts[at].includes(finder.value.toLowerCase()));
+  function matches() {
+    const wanted = finder.value.toLowerCase().replaceAll("·", " ");
+    const named = graph.nodes.findIndex(({ name }) => name === wanted.trim());
+    return named >= 0 ? [named] : dots.map((_, at) => at).filter((at) => wanted && texts[at].includes(wanted));
+  }
   finder.addEventListener("input", () => {
     const found = new Set(matches());
     dots.forEach((dot, at) => dot.classList.toggle("found", found.has(at)));

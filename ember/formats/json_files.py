@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,14 @@ def read_json(path: Path) -> Json:
     if not isinstance(parsed, dict):
         raise EmberError(f"{path} does not hold a JSON object")
     return parsed
+
+
+def start_of(path: Path) -> bytes:
+    """A file's first bytes after any spaces. Nothing for a pipe, which can be read only once."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113
+        return b""
+    with path.open("rb") as file:
+        return file.read(256).lstrip()
 
 
 def _strict(value: object) -> object:

@@ -82,6 +82,10 @@ def test_the_slider_the_search_and_the_keyboard(opened, large):
     assert page.locator(".dot").last.is_visible()
     page.locator("#find").press("Enter")
     assert page.locator("#node h4").first.inner_text().startswith(f"{weakest}:")
+    for text, found in (("embedding@1", "1 found"), ("<img·src", None), ("no such", "0 found")):
+        page.locator("#find").fill(text)
+        shown = page.locator("#found").inner_text()
+        assert shown == found if found else int(shown.split()[0]) > 10
     page.keyboard.press("Escape")
     page.locator(".dot").first.focus()
     for key in ("ArrowRight", "ArrowRight", "Enter"):

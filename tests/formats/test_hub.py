@@ -415,5 +415,5 @@ def test_a_jacobian_lens_is_fetched_by_its_file_or_its_folder(hub):
     hub.requests.clear()
     assert load_lens("o/lenses:a/jlens/a_jacobian_lens.pt").path == by_folder.path
     assert not hub.requests
-    with pytest.raises(ember.EmberError, match=r"holds no \.pt file"):
+    with pytest.raises(ember.EmberError, match=r"holds no lens"):
         load_lens("o/lenses:c")

@@ -249,7 +249,7 @@ def test_verify_removes_each_node_in_the_free_model(deep, spliced, name):
     np.testing.assert_allclose(checked.exact, exact, atol=1e-5)
     assert checked.same_sign == np.mean(np.sign(exact) == np.sign(checked.estimated))
     assert checked.correlation == pytest.approx(np.corrcoef(exact, checked.estimated)[0, 1], 1e-3)
-    assert bits(found.verify(4)) == bits(checked)
+    assert bits(found.verify(4)) == bits(found.verify(found.top(4))) == bits(checked)
     assert found.verify([strongest[2], strongest[0].name.upper()]).exact.tolist() == [
         *checked.exact[[2, 0]]
     ]
@@ -264,6 +264,18 @@ def test_a_node_promotes_the_tokens_that_its_vector_raises_most(deep, spliced, t
         vector = layers[node.layer].W_dec[node.index].sum(axis=0) if name else vector
         best = np.argsort(-head @ (node.value * vector))[:5]
         assert list(node.promotes) == deep.tokenizer.labels(best)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "olmo2", "gemma4_moe", "gpt_oss", "qwen35moe"])
+def test_a_last_layers_unit_promotes_the_tokens_that_it_has_the_largest_edges_to(tiny_file, name):
+    model, every = ember.load(tiny_file(name, "f32")), range(tiny.VOCAB_SIZE)
+    found = attribution_graph(model, IDS[:2], every, max_nodes=40, **WHOLE)
+    last = [node for node in units_of(found) if node.layer == 1]
+    assert last
+    for node in last:
+        best = sorted(found.outputs(node), key=lambda edge: -edge.weight)[:5]
+        ids = [int(edge.target.removeprefix("logit")) for edge in best]
+        assert list(node.promotes) == model.tokenizer.labels(ids)
 
 
 def test_a_first_token_counts_as_a_constant_only_if_it_says_nothing(deep):
@@ -348,6 +360,36 @@ def test_graphs_are_compared_across_quantizations(tiny_file, tmp_path):
         assert 0.9 < compared.correlation < 1
         again = research.compare_results(found, compared.other_result)
         assert again.other.tolist() == compared.other.tolist()
+        logits = [
+            {x.name for x in y.nodes if x.kind == "logit"} for y in (found, again.other_result)
+        ]
+        assert logits[0] == logits[1]
+
+
+def test_only_graphs_of_the_same_logits_and_features_are_compared(deep, spliced, tiny_file):
+    first, second = (attribution_graph(spliced(name), IDS) for name in ("per_layer", "cross_layer"))
+    for other in (second, spliced("cross_layer")):
+        with pytest.raises(EmberError, match="other SAEs or transcoders"):
+            research.compare_results(first, other)
+    checked = attribution_graph(spliced("per_layer"), IDS, verify=1)
+    assert research.compare_results(first, checked).largest_difference == 0
+    plain = ember.load(tiny_file())
+    tuned = plain.with_adapter(tiny.FROZEN / "adapter-llama.gguf", 5)
+    with pytest.raises(EmberError, match=r"settings\.right.*give that model"):
+        research.compare_results(*(attribution_graph(x, IDS, max_nodes=5) for x in (plain, tuned)))
+
+
+def test_a_checkpoint_serves_any_verification(deep, tmp_path):
+    options = {"max_nodes": 9, "checkpoint": tmp_path / "kept"}
+    attribution_graph(deep, IDS, **options)
+    assert attribution_graph(deep, IDS, verify=2, **options).origin.settings["verify"] == 2
+
+
+def test_a_set_that_reads_before_a_norms_gain_needs_such_a_norm(tiny_file, tmp_path):
+    model = ember.load(tiny_file("olmo2", "f32"))
+    write_set(tmp_path, 2, model.info.hidden_size, 8, hooks=("ln2.hook_normalized", "hook_mlp_out"))
+    with pytest.raises(EmberError, match="has no norm before 0:mlp_input"):
+        model.splice(research.SAE.load(tmp_path))
 
 
 @pytest.mark.parametrize("name", [None, "cross_layer"])
@@ -411,7 +453,7 @@ def test_bad_nodes(graph):
 
 
 def test_a_graph_needs_a_transcoder_in_every_layer(deep, spliced):
-    with pytest.raises(EmberError, match=r"there is none in layer 1, 3\. For a graph of neurons"):
+    with pytest.raises(EmberError, match=r"lacks layers 1, 3\. For a graph of neurons"):
         attribution_graph(deep.splice(spliced("per_layer").saes[::2]), IDS)
     sae = research.SAE.from_arrays(np.eye(96), np.eye(96), site="1:after_layer")
     with pytest.raises(EmberError, match="needs transcoders that stand for the MLPs"):

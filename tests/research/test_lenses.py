@@ -170,6 +170,10 @@ def test_a_checkpoint_of_jacobian_lens_is_its_mean(tmp_path):
         ({"J": {0: EYE}, "d_model": 5}, r"and not \(5, 5\)"),
         ({"J": {0: EYE * np.nan}}, "0:after_layer are not finite"),
         ({"jacobian_sum": {0: EYE}, "n_done": 0}, "of 0 prompts"),
+        (
+            {"J": {0: EYE}, "source_layers": [5]},
+            "source_layers are .5., but it has matrices for .0",
+        ),
         ({"0.weight": EYE}, "needs its config.json"),
     ],
 )
@@ -195,7 +199,7 @@ def test_a_tuned_lens_must_fit_its_config(change, cause, tmp_path):
 
 def test_what_is_no_lens(gpt2, tmp_path):
     logit_lens(gpt2, READ).save(tmp_path / "read.json")
-    causes = {FOLDER: "several .pt files", tmp_path: "no .pt file", "out/a.pt": "no file or folder"}
+    causes = {FOLDER: "several lenses", tmp_path: "no .pt file", "out/a.pt": "no file or folder"}
     for source, cause in (causes | {tmp_path / "read.json": "a result of logit_lens"}).items():
         with pytest.raises(EmberError, match=cause):
             load_lens(source)
@@ -285,6 +289,8 @@ def test_a_published_lens_is_refused_by_its_name(make, tmp_path):
         ("gpt2-small", None, ["Gpt2", "gpt2.Q4_K_M"], False),
         ("gpt2", "microsoft/DialoGPT-small", ["DialoGPT-small"], True),
         ("gpt2", None, ["gpt2-imdb", "model"], True),
+        ("gpt2", "me/imdb_gpt2", ["imdb_gpt2", "imdb_gpt2-F32"], True),
+        pytest.param("a" * 10**6, None, ["gpt2"], False, id="huge"),
         ("EleutherAI/pythia-160m", None, ["gpt2", "model"], True),
         ("/runs/7/checkpoint", "openai-community/gpt2", ["gpt2"], False),
         ("my", "openai-community/gpt2", ["gpt2"], False),
@@ -307,7 +313,41 @@ def test_which_names_are_of_one_model(wanted, repository, others, is_refused):
     assert (contradicting(wanted, repository, others) is not None) == is_refused
 
 
+def test_a_lens_of_the_first_layers_is_taken_by_the_model_that_it_names(make, tmp_path):
+    model = make(name="pythia-70m")
+    logit_lens(model, READ, lens=jacobian_file(tmp_path / "pythia-70m_jacobian_lens.pt", [0, 1]))
+    with pytest.raises(EmberError, match="seems, by its matrices, to lead to the end of 3 layers"):
+        logit_lens(model, READ, lens=jacobian_file(tmp_path / "lens.pt", [0, 1]))
+    with pytest.raises(EmberError, match="its file's name says that it was fitted on gpt2"):
+        logit_lens(model, READ, lens=jacobian_file(tmp_path / "gpt2_jacobian_lens.pt", [1]))
+
+
 # Saving and replaying
+
+
+def test_a_folder_gives_its_only_lens_in_any_form(gpt2, tmp_path):
+    lens = fit_lens(gpt2, PROMPTS[3], layers=1)
+    lens.save(tmp_path / "mine.json")
+    loaded = load_lens(tmp_path)
+    assert (loaded.sha256, loaded.sites) == (lens.sha256, ["1:after_layer"])
+    assert_same_bits(loaded.arrays("1:after_layer")[0], lens.matrices[0])
+    assert load_lens(shutil.copy(tmp_path / "mine.json", tmp_path / "bare")).sha256 == lens.sha256
+    logit_lens(gpt2, READ, lens=fit_lens(gpt2, PROMPTS[3], layers=2)).save(tmp_path / "read.json")
+    with pytest.raises(EmberError, match=r"Name one of lens-\w+\.pt, mine\.json"):
+        load_lens(tmp_path)
+
+
+def test_the_other_forms_that_transformer_lens_reads(tmp_path):
+    write_torch(tmp_path / "a.pt", {"jacobian_sum": {"1": 6 * EYE}, "n_prompts": 3})
+    lens = load_lens(tmp_path / "a.pt")
+    assert lens.n_prompts == 3
+    assert_same_bits(lens.arrays("1:after_layer")[0], 2 * EYE)
+
+
+def test_no_output_replaces_a_tuned_lens_settings(gpt2, tmp_path):
+    read = logit_lens(gpt2, READ, lens=load_lens(tuned_folder(tmp_path / "tuned")))
+    with pytest.raises(EmberError, match="would overwrite an input"):
+        read.save(tmp_path / "tuned/config.json")
 
 
 def test_a_lens_is_the_same_in_every_form(gpt2, tmp_path):
@@ -345,7 +385,7 @@ def test_an_unsaved_lens_goes_beside_its_result(gpt2, fitted, tmp_path):
 
 def test_results_are_compared_through_one_lens(gpt2, make, fitted):
     read, rounded = logit_lens(gpt2, READ, "all", lens=fitted), make("q8_0")
-    for other in (rounded, logit_lens(rounded, READ, "all", lens=fitted)):
+    for other in (rounded, logit_lens(rounded, READ, "all", lens=fitted, any_model=True)):
         compared = research.compare_results(read, other)
         assert len(compared.names) == cases.N_LAYERS * len(READ)
         assert 0 < compared.largest_difference < 0.02

@@ -10,6 +10,7 @@ import msgspec
 from ember.errors import EmberError, brief, naming
 from ember.formats.json_files import read_json
 from ember.formats.lenses.lens import Fitting, Kind, LoadedLens, Marks, Translator
+from ember.formats.output import as_input
 from ember.formats.torch_file import TorchFile, TorchTensor
 from ember.formats.torch_writer import write_torch
 
@@ -32,7 +33,9 @@ class _JacobianFile(_Provenance):
 
     J: dict[int, Any] | None = None
     jacobian_sum: dict[int, Any] = {}
-    n_done: int = 0
+    n_done: int | None = None
+    n_prompts: int | None = None
+    source_layers: list[int] | None = None
     d_model: int | None = None
     metadata: _Provenance | None = None
 
@@ -47,7 +50,7 @@ class _TunedSettings(msgspec.Struct):
 
 def _as(kind: type[T], value: object, what: str) -> T:
     try:
-        return msgspec.convert(value, kind, str_keys=False)
+        return msgspec.convert(value, kind, str_keys=True)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise EmberError(f"{what} is not that of a lens: {error!s:.300}") from error
 
@@ -62,10 +65,16 @@ def _tensor(name: str, value: object, *shape: int) -> TorchTensor:
 
 def _jacobian(file: TorchFile) -> tuple[Fitting, dict[int, Translator]]:
     stored = _as(_JacobianFile, file.value, "its dict")
-    matrices, count = (stored.jacobian_sum, stored.n_done) if stored.J is None else (stored.J, 1)
+    n_prompts = stored.n_prompts if stored.n_done is None else stored.n_done
+    matrices, count = (stored.jacobian_sum, n_prompts or 0) if stored.J is None else (stored.J, 1)
     if not matrices or min(matrices) < 0 or count < 1:
         raise EmberError(
             f"it has matrices for the layers {brief(list(matrices))}, of {count} prompts"
+        )
+    if stored.source_layers is not None and {*stored.source_layers} != matrices.keys():
+        raise EmberError(
+            f"its source_layers are {brief(stored.source_layers)}, but it has matrices for "
+            f"{brief(list(matrices))}"
         )
     first = matrices[min(matrices)]
     width = stored.d_model or (
@@ -79,13 +88,16 @@ def _jacobian(file: TorchFile) -> tuple[Fitting, dict[int, Translator]]:
     target = stored.target_layer if about.target_layer is None else about.target_layer
     name = about.model_name or stored.model_name or (in_name[1] if in_name else None)
     n_layers = None if target is None else target + 1
-    return Fitting(width, n_layers, name, about.ember_marks), translators
+    return Fitting(width, n_layers, name, about.ember_marks, n_prompts), translators
 
 
 def _tuned(file: TorchFile) -> tuple[Fitting, dict[int, Translator]]:
     if not (beside := file.path.with_name(TUNED_SETTINGS)).exists():
         raise EmberError(f"a tuned lens needs its {TUNED_SETTINGS} beside it")
-    settings, left = _as(_TunedSettings, read_json(beside), TUNED_SETTINGS), dict(file.value)
+    settings, left = (
+        _as(_TunedSettings, read_json(as_input(beside)), TUNED_SETTINGS),
+        dict(file.value),
+    )
     if settings.lens_type != "linear_tuned_lens":
         raise EmberError(f"its lens_type is {settings.lens_type!r:.80}, not 'linear_tuned_lens'")
     width, translators = settings.d_model, {}

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from ember.errors import EmberError, as_path
 from ember.formats import hub
 from ember.formats.hub_names import HubName, parse_any_name
+from ember.formats.json_files import start_of
 from ember.formats.lenses.files import TUNED_SETTINGS, TUNED_WEIGHTS
 
 _TUNED_SPACE = "AlignmentResearch/tuned-lens"  # tuned-lens itself names it without "spaces/".
@@ -17,7 +18,9 @@ def find_lens(source: str | os.PathLike[str]) -> Path:
     """Links are not followed: a file's name may say which model it is for."""
     path = Path(os.path.abspath(os.path.expanduser(as_path(source))))  # noqa: PTH100, PTH111
     if os.path.isdir(path):  # noqa: PTH112 (Path's own raises on a name that is too long)
-        return path / _only_lens(source, (str(x.relative_to(path)) for x in path.rglob("*.pt")))
+        saved = (x for x in path.glob("*.json") if b'"fit_lens"' in start_of(x))
+        every = (*path.rglob("*.pt"), *saved)
+        return path / _only_lens(source, (str(x.relative_to(path)) for x in every))
     if os.path.exists(path):  # noqa: PTH110
         return path.with_name(TUNED_WEIGHTS) if path.name == TUNED_SETTINGS else path
     name = parse_any_name(source) if isinstance(source, str) else None
@@ -36,8 +39,10 @@ def _only_lens(where: object, files: Iterable[str]) -> str:
     if TUNED_WEIGHTS in found:  # Its training may have left snapshots in the folder.
         return TUNED_WEIGHTS
     if found:
-        raise EmberError(f"{where} holds several .pt files. Name one of {', '.join(found):.3000}")
-    raise EmberError(f"{where} holds no .pt file. For a lens that ember saved, name its .json file")
+        raise EmberError(
+            f"{where} holds several lenses or .pt files. Name one of {', '.join(found):.3000}"
+        )
+    raise EmberError(f"{where} holds no lens: no .pt file, and no .json file of fit_lens")
 
 
 def _downloaded(name: HubName) -> Path:

@@ -79,6 +79,11 @@ class LoadedLens:
         """The sites that it has a matrix for, such as "8:after_layer"."""
         return [f"{n - 1}:after_layer" if n else "0:before_layer" for n in sorted(self.translators)]
 
+    @property
+    def n_prompts(self) -> int | None:
+        """How many prompts it was fitted on, if its file says."""
+        return self.fitting.n_prompts
+
     def arrays(self, site: str) -> tuple[Floats, Floats | None]:
         """The matrix for one of `sites`, float32 [out, in], and a tuned lens's bias."""
         if site not in self.sites:

@@ -12,11 +12,13 @@ _NOISE = re.compile(
     r"(rix)?|gguf|ggml|hf|pt|meta|google|openai|unsloth|(?<=gpt2.)(small|1(17|24)m))(?![a-z0-9])"
 )
 _SAYS_WHICH = re.compile(r"[a-z].*(?<![a-z0-9])[ae]?[\d.x]*\d[bm](?![a-z0-9])|gpt.?2")
+_OWNERS = "allenai eleutherai google huggingfacetb meta-llama microsoft mistralai openai qwen"
+_LONGEST = 200  # A damaged file's name may have megabytes, which the patterns would take hours on.
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def _last_part(name: str) -> str:
-    return name.lower().rstrip("/").rpartition("/")[2]
+    return name.lower().rstrip("/").rpartition("/")[2][:_LONGEST]
 
 
 def _key(name: str) -> str:
@@ -27,7 +29,11 @@ def _key(name: str) -> str:
 
 def is_among(wanted: str, names: Sequence[str]) -> bool:
     """A file may have its owner's name first, as in "Qwen_Qwen3-8B"."""
-    return _key(wanted) in {_key(each) for name in names for each in (name, name.partition("_")[2])}
+    owners = {*_OWNERS.split(), wanted.lower().partition("/")[0]}
+    owned = (
+        rest for owner, _, rest in (x.partition("_") for x in names) if owner.lower() in owners
+    )
+    return _key(wanted) in map(_key, (*names, *owned))
 
 
 def contradicting(wanted: str, repository: str | None, others: Sequence[str]) -> str | None:

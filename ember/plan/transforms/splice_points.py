@@ -60,8 +60,10 @@ def find_points(plan: Plan, sae: SAE) -> Points:
 
     source, norm = reads.out, None
     if site.stage in _BEFORE_GAIN:
-        whole = _before(plan, reads.site)
-        assert isinstance(whole, Norm)
+        if not isinstance(whole := _before(plan, reads.site), Norm):
+            raise EmberError(
+                f"{sae.path} reads {site}, but this model has no norm before {reads.site}"
+            )
         norm = replace(whole, out=like(whole.out), weight=None, bias=None, name="sae_norm")
         [source] = norm.inputs
     index, target = plan.ops.index(writes) + 1, writes.out

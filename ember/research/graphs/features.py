@@ -12,6 +12,7 @@ from ember.backends.capacity import claim_memory
 from ember.display.tables import largest
 from ember.formats.sae.coder import Matrix
 from ember.formats.sae.sae import SAE
+from ember.formats.sae.sets import missing_layers
 from ember.formats.sae.stored import widened
 from ember.formats.tensors import Tensor
 from ember.plan.values import Floats, Indices
@@ -32,10 +33,9 @@ def require_transcoders(model: Model) -> None:
         coder = sae.coder
         if coder.normalization != "none" or coder.by_decoder_norm or coder.gains is not None:
             raise EmberError(f"a graph cannot use {sae.path}, whose input or features are rescaled")
-    if missing := sorted({*range(model.info.n_layers)} - {sae.layer for sae in model.saes}):
+    if missing := missing_layers([sae.layer for sae in model.saes], model.info.n_layers):
         raise EmberError(
-            f"a graph needs a transcoder in every layer, and there is none in layer "
-            f"{', '.join(map(str, missing))}. {_FOR_NEURONS}"
+            f"a graph needs a transcoder in every layer, and lacks {missing}. {_FOR_NEURONS}"
         )
 
 
@@ -90,7 +90,7 @@ class Features:
         run = model.run(tokens, ["*:reconstruction_error"], "none", observer)
         self._errors, self._active = list(run.captures.values()), Nodes.joined(found).in_order()
 
-    def _parts(self, units: Nodes) -> Iterator[tuple[int, slice, Floats]]:
+    def _decoded(self, units: Nodes) -> Iterator[tuple[int, slice, Floats]]:
         """A layer, some of these units, which are in order, and what each of them writes there."""
         for sae in self._model.saes:
             start, end = np.searchsorted(units.layers, [sae.layer, sae.layer + 1])
@@ -110,7 +110,7 @@ class Features:
         held, scores = held_pass(self._model, self._tokens, sites), np.zeros(len(active))
         at = dict.fromkeys(sites)
         gradients = held.gradients(END, direction[None], last, at, ["norms"])
-        for layer, own, vectors in self._parts(active):
+        for layer, own, vectors in self._decoded(active):
             scores[own] += (vectors * gradients[sites[layer]][0, active.positions[own]]).sum(axis=1)
         return active[largest(scores, limit)]
 
@@ -128,7 +128,7 @@ class Features:
         numbers = np.flatnonzero(nodes.kinds == FEATURE)
         units, active, errors = nodes[numbers], self._active, [x.copy() for x in self._errors]
         others = active[~np.isin(_keys(active), _keys(units))]
-        for layer, own, vectors in self._parts(others):
+        for layer, own, vectors in self._decoded(others):
             np.add.at(errors[layer], others.positions[own], vectors)
         lasts = np.array([x.layer + len(x.coder.later_decoders) for x in self._model.saes])
         width, writes = self._model.info.hidden_size, []
@@ -139,7 +139,7 @@ class Features:
             every = np.concatenate([writers, at := nodes.where(ERROR, layer)])
             writes.append(Writes(site, every, np.empty((len(every), width), np.float32)))
             writes[-1].vectors[len(writers) :] = errors[layer][nodes.positions[at]]
-        for layer, own, vectors in self._parts(units):
+        for layer, own, vectors in self._decoded(units):
             writes[layer].vectors[np.searchsorted(writes[layer].nodes, numbers[own])] = vectors
         while writes:  # Each is copied in another order, and can then be freed.
             yield writes.pop()
@@ -147,7 +147,7 @@ class Features:
     def written(self, units: Nodes) -> Floats:
         """What each unit adds to the stream, in all the layers, [units, width]."""
         vectors = np.zeros((len(units), self._model.info.hidden_size), np.float32)
-        for _, own, part in self._parts(units):
+        for _, own, part in self._decoded(units):
             vectors[own] += part
         return vectors
 

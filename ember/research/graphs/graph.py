@@ -205,7 +205,7 @@ class AttributionGraph(Runnable):
         return {self._names[at]: at for at in self._kept.tolist()}
 
     def _number(self, node: Node | str) -> int:
-        name = node.name if isinstance(node, Node) else node
+        name = getattr(node, "name", node)  # A row of `top` will do too.
         if not isinstance(name, str) or (key := "".join(name.lower().split())) not in self._numbers:
             example = self._names[self._kept[-1]]
             raise EmberError(f"this graph has no node {brief(name)}. Its `nodes` include {example}")
@@ -242,7 +242,10 @@ class AttributionGraph(Runnable):
         Returns:
             The `estimated` and `exact` changes in the logits, `same_sign` and `correlation`.
         """
-        model, given = self._require_model(), [nodes] if isinstance(nodes, str | Node) else nodes
+        model, given = (
+            self._require_model(),
+            [nodes] if isinstance(nodes, str) or hasattr(nodes, "name") else nodes,
+        )
         if isinstance(given, Iterable) and is_many(given):
             numbers = list(map(self._number, given))
         else:

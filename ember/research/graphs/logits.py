@@ -47,7 +47,9 @@ def logits_of(
     softmax = Softmax(run.logits, team_of(model))
     if ids is None:
         [best], [logs] = softmax.best(_MOST_LOGITS)
-        ids = best[: np.searchsorted(np.cumsum(exp(logs)), _ENOUGH_PROBABILITY) + 1].tolist()
+        ids = sorted(
+            best[: np.searchsorted(np.cumsum(exp(logs)), _ENOUGH_PROBABILITY) + 1].tolist()
+        )
     [logs] = softmax.logs_of(np.array([ids]))
     seeds = np.full((len(ids), size), -1 / size if against is None else 0, np.float32)
     seeds[range(len(ids)), ids] += 1

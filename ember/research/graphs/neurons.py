@@ -8,7 +8,7 @@ import numpy as np
 
 from ember import Model
 from ember.display.tables import largest
-from ember.experiments import Zero
+from ember.experiments import Scale, Zero
 from ember.plan.values import Floats
 from ember.research.graphs.nodes import END, ERROR, EXPERT, NEURON, Nodes, site_of
 from ember.research.graphs.wiring import Wiring, Writes, held_pass
@@ -64,18 +64,29 @@ class Neurons:
             vectors = np.concatenate([alone, others[nodes.positions[errors]]])
             yield Writes(site, np.concatenate([own, errors]), vectors)
 
+    def _alone(self, layer: int, unit: Nodes) -> list[Scale]:
+        """Edits that zero all of a layer's units, but for `unit`, which may be empty."""
+        edits = []
+        for site, kind in self._kinds.items():
+            if site.layer == layer:
+                mask = np.zeros(self._held.width(site), np.float32)
+                mask[unit.indices[unit.kinds == kind]] = 1
+                edits.append(Scale(site, mask, positions=unit.positions.tolist() or None))
+        return edits
+
     def written(self, units: Nodes) -> Floats:
-        """What removing each unit takes out of the stream, [units, width]."""
+        """The direction in which each unit writes to the stream, [units, width].
+
+        It is taken with the unit alone, since a norm after the MLP would mix in the others.
+        """
         vectors = np.zeros((len(units), self._model.info.hidden_size), np.float32)
         for layer in np.unique(units.layers).tolist():
-            own = np.flatnonzero(units.layers == layer)
-            variants, site = (
-                [removal(units, number) for number in own.tolist()],
-                f"{layer}:after_mlp",
-            )
+            own, site = np.flatnonzero(units.layers == layer), f"{layer}:after_mlp"
+            variants = [self._alone(layer, units[some]) for some in (*own[:, None], own[:0])]
             runs = self._model.run_variants([self._tokens], variants, logits="all", output=site)
-            whole = next(runs).logits
             for _, variant, rows, _ in runs:
-                at = units.positions[number := own[variant]]
-                vectors[number] = whole[at] - rows[at]
+                if variant == len(own):
+                    vectors[own] -= rows[units.positions[own]]  # What the biases write.
+                elif variant is not None:
+                    vectors[own[variant]] += rows[units.positions[own[variant]]]
         return vectors

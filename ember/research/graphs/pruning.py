@@ -29,6 +29,9 @@ class Edges(NamedTuple):
         return Edges(*(each[chosen] for each in self))
 
 
+_COLUMNS = "sources", "targets", "weights"
+
+
 def _over(numerators: Doubles, denominators: Doubles) -> Doubles:
     """0 where the denominator is, as for a target that has no edge."""
     out = np.zeros(np.broadcast_shapes(numerators.shape, denominators.shape))
@@ -98,7 +101,7 @@ class EdgePool:
         self.state: State = {"count": 0, "floor": 0.0, "total": 0.0, "scores": np.zeros(room)}
         self.state["reach"] = np.where(nodes.kinds == LOGIT, reach, 0)
         types = np.int32, np.int32, np.float32
-        self.state |= {x: np.zeros(room, own) for x, own in zip(Edges._fields, types, strict=True)}
+        self.state |= {x: np.zeros(room, own) for x, own in zip(_COLUMNS, types, strict=True)}
 
     def add(self, targets: Numbers, rows: Floats) -> None:
         state, sources = self.state, self._kept[self._kept < rows.shape[1]]
@@ -120,7 +123,7 @@ class EdgePool:
         """Keep only the best `limit`, from the best down. Of equal ones, the earlier is first."""
         state = self.state
         best = np.argsort(-state["scores"][: state["count"]], kind="stable")[: self._limit]
-        for name in (*Edges._fields, "scores"):
+        for name in (*_COLUMNS, "scores"):
             state[name][: len(best)] = state[name][best]
         state["count"] = len(best)
 
@@ -129,7 +132,7 @@ class EdgePool:
         self._sort()
         scores = self.state["scores"][: self.state["count"]]
         count = np.count_nonzero(scores >= _least_kept(scores, self.state["total"], share))
-        return Edges(*(self.state[name][:count] for name in Edges._fields))
+        return Edges(*(self.state[name][:count] for name in _COLUMNS))
 
 
 def connected(nodes: Nodes, kept: Mask, edges: Edges) -> tuple[Mask, Edges]:

@@ -6,7 +6,6 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -55,24 +54,33 @@ class _Rows:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __call__(self, work: Work) -> list[Floats]:
-        with _LOCK:
-            wirings = _wirings(self.key) if self.wiring is None else [self.wiring]
-            if not wirings:
-                units = _kind_of(work.model)(work.model, self.tokens, self.skip)
-                wirings.append(units.wiring(self.nodes, self.directions))
-        rows = wirings[0].edges(np.concatenate(work.data).tolist())
+        rows = (self.wiring or self._on_a_worker(work.model)).edges(
+            np.concatenate(work.data).tolist()
+        )
         return np.split(rows, np.cumsum(list(map(len, work.data)))[:-1])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"wiring": None}
+    def _on_a_worker(self, model: Model) -> Wiring:
+        """A worker is not told when a job ends, so it frees a wiring that has been idle."""
+        with _LOCK:
+            if self.key in _WIRINGS:
+                wiring, timer = _WIRINGS[self.key]
+                timer.cancel()
+            else:
+                units = _kind_of(model)(model, self.tokens, self.skip)
+                wiring = units.wiring(self.nodes, self.directions)
+            timer = threading.Timer(_IDLE_SECONDS, _forget, [self.key])
+            _WIRINGS[self.key], timer.daemon = (wiring, timer), True
+            timer.start()
+        return wiring
 
 
-_LOCK = threading.Lock()
+_IDLE_SECONDS = 120.0
+_LOCK, _WIRINGS = threading.Lock(), dict[str, tuple[Wiring, threading.Timer]]()
 
 
-@lru_cache(maxsize=1)
-def _wirings(key: str) -> list[Wiring]:
-    return []
+def _forget(key: str) -> None:
+    with _LOCK:
+        _WIRINGS.pop(key, None)
 
 
 def _rows(
@@ -163,7 +171,7 @@ def _all_nodes(model: Model, tokens: list[int], skip: int, units: Nodes, logits:
 def attribution_graph(
     run: Runner,
     prompt: Prompt,
-    right: Annotated[Answer | Iterable[Answer] | None, Stored(list[int] | None)] = None,
+    right: Annotated[Answer | Iterable[Answer] | None, Stored(list[int])] = None,
     wrong: Annotated[Answer | None, Stored(int | None)] = None,
     *,
     max_nodes: Annotated[int | None, AtLeast(1), Stored(Count)] = None,
@@ -202,11 +210,13 @@ def attribution_graph(
     if model.saes:
         require_transcoders(model)
     skip, max_nodes = _skipped(model, tokens, skip), max_nodes or kind.default_limit
-    run.used(right=ids, wrong=other, max_nodes=max_nodes, skip=skip)
+    logits, units = logits_of(model, tokens, ids, other), kind(model, tokens, skip)
+    # The likeliest tokens are recorded, so that a comparison explains the same ones.
+    run.used(right=logits.ids, wrong=other, max_nodes=max_nodes, skip=skip)
     run.used(node_threshold=node_threshold, edge_threshold=edge_threshold)
+    run.used(verify=0)  # A checkpoint serves any number.
     run.begin([tokens])
 
-    logits, units = logits_of(model, tokens, ids, other), kind(model, tokens, skip)
     nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)
     is_here = run.options.get("scheduler") is None
     wiring = units.wiring(nodes, logits.directions) if is_here else None
@@ -235,6 +245,7 @@ def attribution_graph(
         _direction=logits.direction,
         _model=model,
     )
+    run.used(verify=verify)
     if not verify or not len(promoting):
         return graph
     brief: Any = {name: run.options.get(name) for name in ("progress", "scheduler", "memory")}

@@ -74,6 +74,15 @@ class FittedLens(Result):
         """Of the matrices, as a result of `logit_lens` records it."""
         return self._loaded().sha256
 
+    @property
+    def sites(self) -> list[str]:
+        """The sites that it has a matrix for, such as "8:after_layer"."""
+        return self._loaded().sites
+
+    def arrays(self, site: str) -> tuple[Floats, Floats | None]:
+        """As a `LoadedLens` has them: the matrix for one of `sites`, and None for the bias."""
+        return self._loaded().arrays(site)
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the matrices as jacobian-lens and TransformerLens read them. So does `load_lens`.
 

@@ -50,8 +50,12 @@ def _other_weights(was: Marks, model: Model) -> Iterator[str]:
         yield "it was fitted with an adapter that this model lacks, or has at another strength"
 
 
-def _other_name(wanted: str, model: Model) -> Iterator[str]:
-    if is_among(wanted, names := [model.info.name, model.path.stem]):
+def _names_of(model: Model) -> list[str]:
+    return [model.info.name, model.path.stem]
+
+
+def _other_name(lens: LoadedLens, wanted: str, model: Model) -> Iterator[str]:
+    if is_among(wanted, names := _names_of(model)):
         return  # Finding the repository would hash the model's file.
     hub = describe_origin(model.path, model.sha256) or {}
     if hub.get("file"):  # A repository of GGUF files is named as freely as the files are.
@@ -59,17 +63,24 @@ def _other_name(wanted: str, model: Model) -> Iterator[str]:
     else:
         checkpoint = hub.get("repo")
     if name := contradicting(wanted, checkpoint, names):
-        yield f"it was fitted on {wanted:.200}, and this is {name}"
+        is_from_file = lens.path and lens.path.name == f"{wanted}_jacobian_lens.pt"
+        source = "its file's name says that " if is_from_file else ""
+        yield f"{source}it was fitted on {wanted:.200}, and this is {name}"
 
 
-def _depth_of(lens: LoadedLens, n_layers: int) -> int:
+def _depth_of(lens: LoadedLens, model: Model) -> int:
     """A Jacobian lens may not record it. By default, one has each layer's matrix but the last."""
-    deepest, width = max(lens.translators), lens.fitting.width
+    deepest, (width, _, name, *_), n_layers = (
+        max(lens.translators),
+        lens.fitting,
+        model.info.n_layers,
+    )
     if deepest == n_layers and (lens.arrays(lens.sites[-1])[0] == np.eye(width)).all():
         return lens.fitting.n_layers or n_layers
     if lens.fitting.n_layers is not None:
         return max(lens.fitting.n_layers, deepest + 1)
-    is_whole = deepest == len(lens.translators) > 1
+    is_named = name is not None and is_among(name, _names_of(model))
+    is_whole = deepest == len(lens.translators) > 1 and not is_named
     return deepest + 1 if is_whole else max(deepest + 1, n_layers)
 
 
@@ -81,9 +92,12 @@ def require_fitting(lens: LoadedLens, model: Model, any_model: bool) -> None:
     )
     if width != info.hidden_size:
         raise EmberError(f"{refusal}: its width is {width}, and not {info.hidden_size}")
-    depth, causes = _depth_of(lens, info.n_layers), []
+    depth, causes = _depth_of(lens, model), []
     if depth != info.n_layers:
-        causes.append(f"it leads to the end of {depth} layers, and this model has {info.n_layers}")
+        leads = "leads" if lens.fitting.n_layers else "seems, by its matrices, to lead"
+        causes.append(
+            f"it {leads} to the end of {depth} layers, and this model has {info.n_layers}"
+        )
     if depth > info.n_layers:
         raise EmberError(f"{refusal}: {causes[0]}")
     if any_model:
@@ -91,6 +105,6 @@ def require_fitting(lens: LoadedLens, model: Model, any_model: bool) -> None:
     if marks:
         causes += _other_weights(marks, model)
     elif name:
-        causes += _other_name(name, model)
+        causes += _other_name(lens, name, model)
     if causes:
         raise EmberError(f"{refusal}: {causes[0]}. To use it anyway, give any_model (--any-model)")
