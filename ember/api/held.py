@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -33,6 +34,8 @@ class HeldPass:
         host = backend.on_host()
         # A new plan, since a plan keeps those that are derived from it, and so their vectors.
         plan = spliced(host.plan, coders) if coders else replace(host.plan)
+        # Those refer back to it, and would otherwise wait for the garbage collector.
+        weakref.finalize(self, plan.forget_derived)
         (lineup := lineup_for(plan, None)).begin([tokens])
         self._kept = KeptPass(host.extended(plan), [prompt_span(0, tokens, "last")], lineup, sites)
         self._plan, self._n_tokens, self._lock = plan, len(tokens), threading.Lock()

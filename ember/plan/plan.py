@@ -84,6 +84,9 @@ class Plan:
         """`transform(self, *arguments)`. The result is kept, so that a backend compiles it once."""
         return self._derived.get(transform, self, *arguments, key=(transform, arguments))
 
+    def forget_derived(self) -> None:
+        vars(self).pop("_derived", None)
+
     @cached_property
     def _mappings(self) -> tuple[MappedFile, ...]:
         return (*(self.file.mappings if self.file else ()), *self.other_files)

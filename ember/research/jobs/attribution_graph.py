@@ -2,120 +2,31 @@
 
 from __future__ import annotations
 
-import threading
-import uuid
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ember import EmberError, Model
 from ember.api.model import reader_of
 from ember.api.prompts import Answer
 from ember.errors import finite_number, is_many
 from ember.formats.vocabulary import TokenType
-from ember.plan.values import Floats
 from ember.records.fields import AtLeast, Count, Stored
 from ember.research.graphs import pruning
-from ember.research.graphs.features import Features, require_transcoders
+from ember.research.graphs.features import require_transcoders
 from ember.research.graphs.graph import AttributionGraph, Figures
 from ember.research.graphs.logits import Logits, logits_of, promoted_by
-from ember.research.graphs.neurons import Neurons
-from ember.research.graphs.nodes import EMBEDDING, ERROR, LOGIT, Mask, Nodes
-from ember.research.graphs.wiring import Wiring
+from ember.research.graphs.nodes import EMBEDDING, ERROR, LOGIT, Nodes
+from ember.research.graphs.tracing import Rows, kind_of, traced
 from ember.research.runner.declaration import Prompt, job
-from ember.research.runner.items import Item, Work
-from ember.research.runner.runner import Runner, Stage
+from ember.research.runner.runner import Runner
 from ember.text.tokenizer import vocabulary_of
 
-_TARGETS_AT_ONCE = 32  # Their rows are summed together, so another number gives other bits.
-_BATCH_ROWS = 4096
 _MOST_PROMOTING = 1000  # Each takes a row through the output head.
 #: Gemma Scope 2's transcoders for chat models were not trained on these first tokens.
 _GEMMA_3_START = [b"<bos>", b"<start_of_turn>", b"user", b"\n"]
-
-
-def _kind_of(model: Model) -> type[Neurons | Features]:
-    return Features if model.saes else Neurons
-
-
-@dataclass
-class _Rows:
-    """Computes the rows of a batch's targets. A worker makes its own wiring, once for a job."""
-
-    tokens: list[int]
-    skip: int
-    nodes: Nodes
-    directions: Floats
-    wiring: Wiring | None
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    def __call__(self, work: Work) -> list[Floats]:
-        rows = (self.wiring or self._on_a_worker(work.model)).edges(
-            np.concatenate(work.data).tolist()
-        )
-        return np.split(rows, np.cumsum(list(map(len, work.data)))[:-1])
-
-    def _on_a_worker(self, model: Model) -> Wiring:
-        """A worker is not told when a job ends, so it frees a wiring that has been idle."""
-        with _LOCK:
-            if self.key in _WIRINGS:
-                wiring, timer = _WIRINGS[self.key]
-                timer.cancel()
-            else:
-                units = _kind_of(model)(model, self.tokens, self.skip)
-                wiring = units.wiring(self.nodes, self.directions)
-            timer = threading.Timer(_IDLE_SECONDS, _forget, [self.key])
-            _WIRINGS[self.key], timer.daemon = (wiring, timer), True
-            timer.start()
-        return wiring
-
-
-_IDLE_SECONDS = 120.0
-_LOCK, _WIRINGS = threading.Lock(), dict[str, tuple[Wiring, threading.Timer]]()
-
-
-def _forget(key: str) -> None:
-    with _LOCK:
-        _WIRINGS.pop(key, None)
-
-
-def _rows(
-    run: Runner, rows: _Rows, wanted: Mask, what: str, state: pruning.State
-) -> Iterator[tuple[NDArray[np.intp], Floats]]:
-    """Some targets and their rows at a time, from the top layer down."""
-    nodes, items = rows.nodes, []
-    targets = np.flatnonzero(wanted & nodes.are_targets)[::-1]
-    for layer, alike in groupby(targets, nodes.layers.__getitem__):
-        every = np.fromiter(alike, np.intp)
-        for own in np.split(every, range(_TARGETS_AT_ONCE, len(every), _TARGETS_AT_ONCE)):
-            tokens = [token for at in nodes.positions[own] for token in rows.tokens[: at + 1]]
-            n_bytes = 8 * len(own) * len(nodes) * run.model.info.n_layers
-            items.append(Item(0, tokens, n_bytes, own, layer, len(own)))
-    stage = Stage(rows, what, "node", _BATCH_ROWS, sharing=False)
-    return ((item.data, value) for item, value in run.each(stage, items, state))
-
-
-def _traced(
-    run: Runner, rows: _Rows, logits: Logits, node_threshold: float, max_edges: int
-) -> tuple[pruning.State, Mask, pruning.EdgePool]:
-    """The nodes' flows, which of them are kept, and the best edges among those."""
-    nodes, kept = rows.nodes, np.ones(len(rows.nodes), bool)
-    flows = pruning.new_flows(nodes, logits.probabilities, logits.shares)
-    if is_pruned := node_threshold < 1:  # Otherwise one pass does for the nodes and the edges.
-        for targets, edges in _rows(run, rows, kept, "weighing nodes", flows):
-            pruning.pass_down(flows, nodes, targets, edges)
-        kept = pruning.kept_nodes(nodes, flows["reach"], node_threshold)
-    pool = pruning.EdgePool(nodes, kept, flows["reach"], max_edges, _TARGETS_AT_ONCE)
-    state = {"flows": flows, "pool": pool.state}
-    for targets, edges in _rows(run, rows, kept, "weighing edges", state):
-        pool.add(targets, edges)
-        if not is_pruned:
-            pruning.pass_down(flows, nodes, targets, edges)
-    return flows, kept, pool
 
 
 def _skipped(model: Model, tokens: list[int], given: int | None) -> int:
@@ -126,9 +37,7 @@ def _skipped(model: Model, tokens: list[int], given: int | None) -> int:
     start, vocabulary = model.tokenizer.token_bytes(tokens[:4]), vocabulary_of(model.tokenizer)
     if model.saes and model.info.architecture == "gemma3" and start == _GEMMA_3_START:
         return min(4, len(tokens) - 1)
-    is_control = (
-        tokens[0] < len(vocabulary.types) and vocabulary.types[tokens[0]] == TokenType.CONTROL
-    )
+    is_control = TokenType.CONTROL in vocabulary.types[tokens[0] : tokens[0] + 1]
     return int(len(tokens) > 1 and (is_control or tokens[0] == model.tokenizer.bos_id))
 
 
@@ -203,7 +112,7 @@ def attribution_graph(
         verify: How many of the strongest nodes to remove in the real model, for `verification`.
     """
     model, (tokens, ids, other) = run.model, _read(run, prompt, right, wrong)
-    kind = _kind_of(model)
+    kind = kind_of(model)
     node_threshold = kind.default_share if node_threshold is None else node_threshold
     node_threshold = _share("node_threshold", node_threshold)
     edge_threshold = _share("edge_threshold", edge_threshold)
@@ -220,8 +129,8 @@ def attribution_graph(
     nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)
     is_here = run.options.get("scheduler") is None
     wiring = units.wiring(nodes, logits.directions) if is_here else None
-    rows = _Rows(tokens, skip, nodes, logits.directions, wiring)
-    flows, kept, pool = _traced(run, rows, logits, node_threshold, max_edges)
+    rows = Rows(tokens, skip, nodes, logits.directions, wiring)
+    flows, kept, pool = traced(run, rows, logits, node_threshold, max_edges)
     del rows, wiring
     kept, best = pruning.connected(nodes, kept, pool.best(edge_threshold))
 
