@@ -169,9 +169,8 @@ class AttributionGraph(Runnable):
         self._labels(self._shown_ids())  # They are looked up at once.
 
         def node(at: int) -> Node:
-            kind, index, position = (
-                int(x[at]) for x in (nodes.kinds, nodes.indices, nodes.positions)
-            )
+            kind, index = int(nodes.kinds[at]), int(nodes.indices[at])
+            position = int(nodes.positions[at])
             value, effect = float(nodes.values[at]), float(figures.effects[at])
             return Node(
                 name=self._names[at],
@@ -242,11 +241,9 @@ class AttributionGraph(Runnable):
         Returns:
             The `estimated` and `exact` changes in the logits, `same_sign` and `correlation`.
         """
-        model, given = (
-            self._require_model(),
-            [nodes] if isinstance(nodes, str) or hasattr(nodes, "name") else nodes,
-        )
-        if isinstance(given, Iterable) and is_many(given):
+        model, is_one = self._require_model(), isinstance(nodes, str) or hasattr(nodes, "name")
+        given: Any = [nodes] if is_one else nodes
+        if is_many(given):
             numbers = list(map(self._number, given))
         else:
             numbers = self._kept[self._strongest(whole_number("nodes", given, 1))].tolist()
@@ -275,7 +272,8 @@ class AttributionGraph(Runnable):
 
         Args:
             path: A .json file. Its name is also the graph's slug.
-            scan: The model's id on Neuronpedia, such as "gemma-2-2b". By default, the file's name.
+            scan: The model's id on Neuronpedia, such as "gemma-2-2b". By default, the name of
+                the model's file.
         """
         reach = self._figures.reach[self._all.kinds != LOGIT]
         if scan is None:  # Neuronpedia shows its transcoders' features for a model that it knows.
@@ -317,10 +315,8 @@ class AttributionGraph(Runnable):
             f"Completeness is {self.completeness:.2f}, and replacement {self.replacement:.2f}. "
             f"Each logit is measured against {other}."
         )
-        title, tokens = (
-            f"Attribution graph of {self.over}",
-            Axis.of_prompt(self._labels(self.tokens)),
-        )
+        title = f"Attribution graph of {self.over}"
+        tokens = Axis.of_prompt(self._labels(self.tokens))
         figure = picture_of(title, note, tokens, self.nodes, self._in_order, n_edges)
         checked = [self.verification._table()] if self.verification else []
         return [figure, self._largest(f"The most influential {self.over}"), *checked]
