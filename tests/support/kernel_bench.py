@@ -60,7 +60,10 @@ def on_device(plan, precision):
     from ember.backends.opencl.backend import DeviceBackend
     from ember.backends.opencl.device import open_device
 
-    placed = (replace(op, on_device=not isinstance(op, Embed | Angles)) for op in plan.ops)
+    placed = (
+        replace(op, on_device=not (op.cpu_only or isinstance(op, Embed | Angles)))
+        for op in plan.ops
+    )
     plan, kernels = replace(plan, ops=tuple(placed)), cpu.load_kernels(LEVELS[0])
     return DeviceBackend(plan, open_device(DEVICE), CpuSettings(kernels, 1, precision=precision))
 
