@@ -90,6 +90,7 @@ py.install_sources(
 # The GPU's kernels are compiled from source when they are first used.
 py.install_sources(
   'ember/simd/formulas.h', 'ember/simd/slopes.h', 'ember/simd/clipped_swiglu.h',
+  'ember/simd/coded.h',
   subdir: 'ember/simd',
 )
 foreach folder : [

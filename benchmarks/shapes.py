@@ -137,7 +137,7 @@ def _as_qwen35(layer, s, is_recurrent):
 
 
 def tensor_type(name, shape, mix, n_layers):
-    """The types of published files. Q4_K_M is llama-quantize's mix, and IQ4_XS is near its."""
+    """The types of published files. Q4_K_M is llama-quantize's mix, and the IQ are near its."""
     if len(shape) == 1 or name.endswith((".inp_gate", ".proj", ".ffn_gate_inp")):
         return Type.F32
     if name.endswith(".ssm_conv1d"):
@@ -146,6 +146,8 @@ def tensor_type(name, shape, mix, n_layers):
         return Type.BF16
     if mix == "IQ4_XS":
         return Type.Q6_K if name == "token_embd" else Type.Q5_K if "attn_v" in name else Type[mix]
+    if mix.startswith(("IQ1", "IQ2", "IQ3")) and name == "token_embd":
+        return Type.Q6_K if mix == "IQ3_S" else Type.Q5_K
     if mix != "Q4_K_M":
         return Type[mix]
     if name == "per_layer_token_embd":
@@ -175,6 +177,14 @@ _BLOCKS = {
     Type.IQ4_NL: (0, 67, None),
     Type.IQ4_XS: (0, 1240, None),
     Type.MXFP4: (0, 5.9, None),
+    Type.IQ3_S: (0, 145, None),
+    Type.IQ3_XXS: (0, 145, None),
+    Type.IQ2_S: (0, 53, None),
+    Type.IQ2_XS: (0, 53, None),
+    Type.IQ2_XXS: (0, 53, None),
+    Type.IQ1_S: (0, 7.5, None),
+    Type.IQ1_M: (48, 7.5, None),
+    Type.NVFP4: (0, 2.9, None),
 }
 
 
@@ -189,6 +199,14 @@ def random_matrix(rng, kind, n_rows, n_columns, rms):
     scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rms / spread
     if kind == Type.MXFP4:  # Its scale is one byte, an exponent.
         blocks[:, :1] = np.rint(np.log2(scales)) + 128
+        return blocks.reshape(n_rows, -1)
+    if kind == Type.NVFP4:
+        four = scales * rng.uniform(0.7, 1.3, (len(blocks), 4))
+        blocks[:, :4] = gguf.quants.NVFP4.fp32_to_ue4m3(four)
+        return blocks.reshape(n_rows, -1)
+    if kind == Type.IQ1_M:  # Its scale is the top nibbles of four numbers.
+        nibbles = scales.astype("<f2").view("<u2") >> np.arange(0, 16, 4) & 15
+        blocks[:, at + 1 :: 2] = blocks[:, at + 1 :: 2] & 15 | nibbles << 4
         return blocks.reshape(n_rows, -1)
     halves = np.hstack([scales] if minimum is None else [scales, scales * minimum]).astype("<f2")
     blocks[:, at : at + halves[0].nbytes] = halves.view(np.uint8)

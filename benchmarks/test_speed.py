@@ -38,6 +38,8 @@ FOUR_BIT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "decode")
 CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
 CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill52", "decode")]
 CASES += [("IQ4_XS", shape, job) for shape in ("Qwen3-0.6B",) for job in ("prefill52", "decode")]
+CODED = "IQ3_S", "IQ2_XS"
+CASES += product(CODED, ("Qwen3-0.6B", "Llama-3.2-1B"), ("prefill4", "prefill52", "decode"))
 MIXTURE_JOBS = ("prefill52", "prefill512", "decode")
 CASES += [(mix, shape, job) for mix in MIXES for shape in MIXTURES for job in MIXTURE_JOBS]
 FLOAT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "prefill512", "decode")
@@ -99,7 +101,7 @@ def test_speed(pytestconfig, report, mix, shape, name):
     models = {"high": ember.load(path, threads)}
     if mix not in FLOATS:
         models["fast"] = ember.load(path, threads, "fast")
-        if job.decode:
+        if job.decode and mix not in CODED:
             models["packed"] = ember.load(path, threads, packed=True)
     measures = {precision: own_rate(model, job) for precision, model in models.items()}
     limits = {precision: Limits(model) for precision, model in models.items()}

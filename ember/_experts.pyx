@@ -226,6 +226,8 @@ cdef inline void run_batched(
     buffers[1] = <char *>out_row(step, p, batch.first)
     narrow(&own, &rows, batch.size, buffers)
     own.weight += batch.expert * step.offset * step.row_bytes
+    if own.factor:
+        own.factor += batch.expert * sizeof(float)
     if own.bias:
         own.bias += batch.expert * step.width * sizeof(float)
     while tile < kernel.count(&own, &rows):

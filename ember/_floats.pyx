@@ -7,6 +7,7 @@ that simd/float_tile.h defines.
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
+from ember._code cimport Code, code_of
 from ember._simd cimport (
     FLOAT_TILE_TOKENS, GROUP, LANES, Product, count_float_tiles, float_product, vadd, vf, vload,
     vload_n, vstore_n,
@@ -40,6 +41,7 @@ cdef extern from "simd/dequantize.h" nogil:
         int64_t stride
         int64_t first
         int64_t count
+        Code code
 
     bint is_quantized(int kind)
     void dequantize_columns(int kind, Columns columns, int64_t depth, float *out, int64_t lanes)
@@ -235,7 +237,7 @@ cdef void transposed_matmul(
     cdef int64_t room = LONG_PANEL_VALUES if tile.lanes > WIDEST else BACKWARD_PANEL_VALUES
     cdef int64_t deepest = room // tile.lanes, first, depth
     cdef Columns columns = Columns(
-        <const uint8_t *>step.weight, step.row_bytes, tile.column, tile.columns
+        <const uint8_t *>step.weight, step.row_bytes, tile.column, tile.columns, code_of(step)
     )
     if tile.columns < tile.lanes:
         memset(scratch.panel, 0, min(deepest, step.x_width) * tile.lanes * sizeof(float))

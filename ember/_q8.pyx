@@ -8,6 +8,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
+from ember._code cimport code_of
 from ember._simd cimport (
     BLOCK_VECTORS, GROUP, LANES, PARTS, iadd, imax, isplat, lane_total, largest_magnitude,
     magnitude_bits, prefetch, round_to_int, vadd, vf, vi, vload, vload_n, vmul, vsplat, vstore_n,
@@ -148,7 +149,7 @@ cdef void multiply_directly(
     while count:
         for part in range(PARTS):
             dot_rows(
-                kind, step.fast, count, layout, tile.w, step.row_bytes, part,
+                kind, code_of(step), step.fast, count, layout, tile.w, step.row_bytes, part,
                 step.x_width // 32, x + t, tile.tokens, scratch.sums + t * GROUP,
             )
         t += count
@@ -178,8 +179,8 @@ cdef void multiply_by_panels(
             w = tiles[i].w + (GROUP if tiles[i].packed else 1) * bytes_before(kind, first)
             for part in range(PARTS):
                 unpack_rows(
-                    kind, step.fast, tiles[i].packed, w, stride, part, depth, scratch[i].blocks,
-                    ahead, share,
+                    kind, code_of(step), step.fast, tiles[i].packed, w, stride, part, depth,
+                    scratch[i].blocks, ahead, share,
                 )
                 ahead += depth * share
         for t from 0 <= t < tokens by most:
@@ -214,7 +215,7 @@ cdef void multiply_in_streams(
     cdef int64_t first, t, lane, row, tokens = rows_of(step, p)
     for first in range(index * PARTS, (index + 1) * PARTS):
         dot_rows(
-            step.weight_type, step.fast, tokens, STREAMS,
+            step.weight_type, code_of(step), step.fast, tokens, STREAMS,
             <const uint8_t *>step.weight + first * step.row_bytes, run * step.row_bytes, 0,
             step.x_width // 32, <TokenBlock *>p.buffers[step.x], tokens, sums,
         )
@@ -310,8 +311,8 @@ cdef void dequantize_row(
     for first from 0 <= first < blocks by PANEL_BLOCKS:
         depth = min(<int64_t>PANEL_BLOCKS, blocks - first)
         unpack_rows(
-            kind, True, False, w + bytes_before(kind, first), 0, 0, depth, scratch.blocks,
-            <uintptr_t>w, 0,
+            kind, code_of(step), True, False, w + bytes_before(kind, first), 0, 0, depth,
+            scratch.blocks, <uintptr_t>w, 0,
         )
         for i in range(depth):
             first_row(kind, &scratch.blocks[i], out + 32 * (first + i))

@@ -20,6 +20,8 @@ ctypedef struct Step:
     int weight_type
     int64_t row_bytes
     uintptr_t packed        # the weights again, as backends/cpu/packing.py lays them out; or 0
+    uintptr_t grid          # of an IQ type; or 0
+    uintptr_t factor        # of an NVFP4 matrix, or of each expert's: a float; or 0
     uintptr_t bias
     int64_t head_dim        # values that go together: a head, or a norm's group
     int64_t n_kv_heads

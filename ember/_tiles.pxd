@@ -1,6 +1,7 @@
 # The weight types and integer tiles of simd/, for the level being built.
 from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 
+from ember._code cimport Code
 from ember._simd cimport vi
 
 
@@ -34,8 +35,8 @@ cdef extern from "simd/dot_rows.h" nogil:
     bint reads_packed(int kind, int tokens)
     bint takes_twins(int kind, int64_t tokens, int64_t tiles, int threads)
     void dot_rows(
-        int kind, bint fast, int tokens, int layout, const uint8_t *w, int64_t stride, int part,
-        int64_t blocks, const TokenBlock *x, int64_t together, float *sums,
+        int kind, Code code, bint fast, int tokens, int layout, const uint8_t *w, int64_t stride,
+        int part, int64_t blocks, const TokenBlock *x, int64_t together, float *sums,
     )
 
 
@@ -44,7 +45,7 @@ cdef extern from "simd/panel_tile.h" nogil:
         pass
 
     void unpack_rows(
-        int kind, bint fast, bint packed, const uint8_t *w, int64_t stride, int part,
+        int kind, Code code, bint fast, bint packed, const uint8_t *w, int64_t stride, int part,
         int64_t blocks, PanelBlock *panel, uintptr_t ahead, int64_t ahead_step,
     )
     void first_row(int kind, const PanelBlock *panel, float *out)

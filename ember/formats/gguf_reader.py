@@ -161,6 +161,10 @@ class GGUFFile:
         expected = self.metadata.integer("split.tensors.count", len(tensors), minimum=0)
         if expected != len(tensors):
             raise self._header.damaged(f"its parts hold {len(tensors)} tensors, not {expected}")
+        if any(tensor.type.name == "NVFP4" for tensor in tensors.values()):
+            from ember.formats.nvfp4 import with_factors
+
+            return with_factors(tensors, self.path)
         return tensors
 
     @cached_property

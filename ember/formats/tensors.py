@@ -39,6 +39,16 @@ class TensorType(NamedTuple):
     id: int
     block_values: int
     block_bytes: int
+    #: Whether simd/coded.h reads it.
+    coded: bool = False
+
+    @property
+    def grid(self) -> NDArray[np.uint16] | None:
+        if not self.coded or self.name == "NVFP4":
+            return None
+        from ember.formats.grids import grid_of
+
+        return grid_of(self.name)
 
     @property
     def quantized(self) -> bool:
@@ -65,6 +75,14 @@ TENSOR_TYPES = {
         TensorType("IQ4_NL", 20, 32, 18),
         TensorType("IQ4_XS", 23, 256, 136),
         TensorType("MXFP4", 39, 32, 17),
+        TensorType("IQ3_S", 21, 256, 110, coded=True),
+        TensorType("IQ3_XXS", 18, 256, 98, coded=True),
+        TensorType("IQ2_S", 22, 256, 82, coded=True),
+        TensorType("IQ2_XS", 17, 256, 74, coded=True),
+        TensorType("IQ2_XXS", 16, 256, 66, coded=True),
+        TensorType("IQ1_S", 19, 256, 50, coded=True),
+        TensorType("IQ1_M", 29, 256, 56, coded=True),
+        TensorType("NVFP4", 40, 64, 36, coded=True),
     )
 }
 
@@ -82,6 +100,16 @@ class Tensor:
     #: If these are some columns of a matrix: that matrix, which is what a kernel must be given.
     whole: Tensor | None = None
     first_column: int = 0
+    #: For NVFP4: what multiplies each matrix of the stored tensor, and how many rows each has.
+    scaled_by: tuple[Floats, int] | None = None
+
+    @property
+    def factors(self) -> Floats | None:
+        """What multiplies the matrix that these rows start in, and then each later one."""
+        if self.scaled_by is None:
+            return None
+        factors, n_rows = self.scaled_by
+        return factors[self.first_row // n_rows :]
 
     def rows(self, start: int, stop: int) -> Tensor:
         """Some rows of a matrix, without a copy."""
@@ -106,4 +134,10 @@ class Tensor:
         import gguf
 
         with np.errstate(invalid="ignore"):  # A scale may be infinite.
-            return gguf.quants.dequantize(self.data[rows], gguf.GGMLQuantizationType(self.type.id))
+            kind = gguf.GGMLQuantizationType(self.type.id)
+            values: Floats = gguf.quants.dequantize(self.data[rows], kind)
+        if self.scaled_by is not None:
+            factors, n_rows = self.scaled_by
+            matrices = (self.first_row + np.arange(len(self.data))[rows]) // n_rows
+            values *= factors.take(matrices, mode="clip")[:, None]
+        return values

@@ -56,7 +56,9 @@ def mlp_and_experts(b: Builder, c: Config, layer: int, x: Value) -> Value:
     normed = b.site("mlp_input", b.rms_norm(None, x, c.rms_eps))
     dense = gated_mlp(b, b.gain("ffn_norm", normed), c.ffn_size(layer), b.gelu)
     for_router = b.scale(b.gain("ffn_gate_inp", normed, "scale"), 1 / math.sqrt(c.hidden_size))
-    weights = b.gain("ffn_down_exps", route(b, c, for_router), "scale")
+    weights, down = route(b, c, for_router), b.file.tensors.get(f"blk.{layer}.ffn_down_exps.weight")
+    if not (down and down.scaled_by):  # In NVFP4 the experts' scales are a part of their matrices.
+        weights = b.gain("ffn_down_exps", weights, "scale")
     mixed = experts(b, c, b.gain("pre_ffw_norm_2", normed), weights, c.expert_size(layer), GELU)
     dense = b.rms_norm("post_ffw_norm_1", dense, c.rms_eps)
     return b.add(dense, b.rms_norm("post_ffw_norm_2", mixed, c.rms_eps))

@@ -112,6 +112,12 @@ INLINE vi look_up(const int8_t table[16], vi indices) {
     return (vi)_mm256_shuffle_epi8(_mm256_set_m128i(entries, entries), (__m256i)indices);
 }
 
+INLINE vu look_up_pairs(const uint16_t *table, int size, vu indices) {
+    __m256i low = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices & 0xFFFF), 2);
+    __m256i high = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16), 2);
+    return (vu)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xAA);
+}
+
 /* 16 bytes as 32: their low nibbles, and then their high ones. Each byte's top half is junk. */
 INLINE vi spread_nibbles(const uint8_t *p) {
     vu twice = (vu)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)p));

@@ -60,6 +60,27 @@ INLINE vi look_up(const int8_t table[16], vi indices) {
     return (vi)_mm512_shuffle_epi8(entries, (__m512i)indices);
 }
 
+/* A permutation chooses among 64 entries. Eight of them take a quarter of two gathers' time. */
+INLINE vu look_up_pairs(const uint16_t *table, int size, vu indices) {
+#define AMONG_64(at) \
+    _mm512_permutex2var_epi16(_mm512_loadu_si512(table + (at)), (__m512i)indices, \
+                              _mm512_loadu_si512(table + (at) + 32))
+#define BY_BIT(bit, clear, set) \
+    _mm512_mask_blend_epi16(_mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(bit)), \
+                            clear, set)
+#define AMONG_128(at) BY_BIT(64, AMONG_64(at), AMONG_64(at + 64))
+    __m512i found[8];
+    UNROLL for (int i = 0; i < size / 256; i++)
+        found[i] = BY_BIT(128, AMONG_128(256 * i), AMONG_128(256 * i + 128));
+    UNROLL for (int level = 0; level < 3; level++)
+        UNROLL for (int i = 0; i < size >> (9 + level); i++)
+            found[i] = BY_BIT(256 << level, found[2 * i], found[2 * i + 1]);
+    return (vu)found[0];
+#undef AMONG_128
+#undef BY_BIT
+#undef AMONG_64
+}
+
 #define LOWER(v) _mm512_castsi512_si256((__m512i)(v))
 #define UPPER(v) _mm512_extracti64x4_epi64((__m512i)(v), 1)
 #define JOIN(a, b) _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)(a)), (__m256i)(b), 1)

@@ -3,8 +3,8 @@
  * A weight is scale * integer, rounded, and then in some types plus a minimum, rounded again. The
  * loops are plain so that every level's compiler vectorises them. */
 #pragma once
+#include "coded_rows.h"
 #include "prefetch.h"
-#include "weight_types.h"
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
@@ -96,7 +96,6 @@ INLINE void dequantize_q3(const uint8_t *restrict span, int block, float *restri
 
 INLINE void dequantize_by_table(int type, const uint8_t *restrict span, int block,
                                 float *restrict out) {
-    static const int8_t iq4[] = {IQ4_LEVELS}, mxfp4[] = {MXFP4_LEVELS};
     const uint8_t *nibbles = span + span_bytes(type) - 16 * (span_blocks(type) - block);
     float scale = type == MXFP4 ? mxfp4_scale((vu)isplat(span[0]))[0] : half_value(span);
     if (type == IQ4_XS) {
@@ -106,7 +105,7 @@ INLINE void dequantize_by_table(int type, const uint8_t *restrict span, int bloc
     int8_t levels[4 * LANES + 32] = {0};
     for (int i = 0; i < 16; i++) levels[i] = nibbles[i] & 15, levels[16 + i] = nibbles[i] >> 4;
     for (int i = 0; i < 32; i += 4 * LANES) {
-        vi some = look_up(type == MXFP4 ? mxfp4 : iq4, (vi)vload((const float *)(levels + i)));
+        vi some = look_up(table_of(type), (vi)vload((const float *)(levels + i)));
         memcpy(levels + i, &some, sizeof some);
     }
     for (int i = 0; i < 32; i++) out[i] = scale * (float)levels[i];
@@ -158,31 +157,66 @@ INLINE int64_t byte_of_column(int type, int64_t column) {
 typedef struct {
     const uint8_t *row;
     int64_t stride, first, count;
+    Code code;
 } Columns;
 
-INLINE void columns_of(int type, Columns from, int64_t depth, float *out, int64_t lanes) {
-    /* A tile reads a little of each row, which no CPU foresees. */
-    const int64_t start = byte_of_column(type, from.first), ahead = 16 * from.stride + start;
-    const int64_t bytes = byte_of_column(type, from.first + from.count - 1) - start
+/* Of the row that is 16 further on. A tile reads a little of each row, which no CPU foresees. */
+INLINE void prefetch_columns(int type, const Columns *from) {
+    const int64_t start = byte_of_column(type, from->first);
+    const int64_t bytes = byte_of_column(type, from->first + from->count - 1) - start
                           + (is_quantized(type) ? span_bytes(type) : 4);
+    const uintptr_t ahead = (uintptr_t)from->row + 16 * from->stride + start;
+    for (int64_t i = 0; i < bytes; i += 64) prefetch(ahead + i, 1);
+    prefetch(ahead + bytes - 1, 1);
+}
+
+INLINE void columns_of(int type, Columns from, int64_t depth, float *out, int64_t lanes) {
+    const int64_t start = byte_of_column(type, from.first);
     for (const float *end = out + depth * lanes; out < end; out += lanes, from.row += from.stride) {
-        for (int64_t i = 0; i < bytes; i += 64) prefetch((uintptr_t)from.row + ahead + i, 1);
-        prefetch((uintptr_t)from.row + ahead + bytes - 1, 1);
+        prefetch_columns(type, &from);
         if (!is_quantized(type)) widen_floats(type, from.row + start, from.count, out);
         else for (int64_t at = 0; at < from.count; at += 32)
             dequantize_block(type, from.row, (uint64_t)(from.first + at) / 32, out + at);
     }
 }
 
+/* The first `n_rows` lanes of a decoded block, each as a row of floats. */
+static __attribute__((noinline, unused)) void set_rows_apart(const Span *span, int offset,
+                                                             int n_rows, float *out, int64_t lanes) {
+    int32_t of_row[LANES][8];
+    for (int k = 0; k < 8; k++) {
+        const vi quad = (vi)((vu8)span->word[k] - (uint8_t)offset);
+        UNROLL for (int r = 0; r < LANES; r++) of_row[r][k] = quad[r];
+    }
+    for (int r = 0; r < n_rows; r++) UNROLL for (int half = 0; half < 2; half++) {
+        const int8_t *restrict level = (const int8_t *)of_row[r] + 16 * half;
+        float *restrict own = out + r * lanes + 16 * half, scale = span->of_half[half][r];
+        _Pragma("GCC unroll 1") for (int i = 0; i < 16; i++) own[i] = scale * (float)level[i];
+    }
+}
+
+/* A coded type's rows are decoded LANES at a time, and those that are left over one by one. */
+INLINE void coded_columns_of(int type, Columns from, int64_t depth, float *out, int64_t lanes) {
+    const int64_t first = from.first / 32 % span_blocks(type), end = first + from.count / 32;
+    for (int n_rows; depth; depth -= n_rows, out += n_rows * lanes) {
+        n_rows = depth < LANES ? 1 : LANES;
+        const int64_t stride = n_rows > 1 ? from.stride : 0;
+        Rows rows = rows_from(from.row + byte_of_column(type, from.first), stride);
+        for (int r = 0; r < n_rows; r++, from.row += from.stride) prefetch_columns(type, &from);
+        EACH_DECODED_BLOCK(type, rows, from.code, first, end, {
+            set_rows_apart(&span, quad_offset(type), n_rows, out + 32 * (at + block - first), lanes);
+            if (at + block + 1 == end) break;
+        })
+    }
+}
+
 /* Writes them as [depth][lanes]. */
 static inline void dequantize_columns(int type, Columns from, int64_t depth, float *out,
                                       int64_t lanes) {
-#define BLOCKS_OF(kind, unused) \
-    case kind: \
-        columns_of(kind, from, depth, out, lanes); \
-        return;
-    switch (type) { EACH_QUANTIZED_TYPE(BLOCKS_OF, 0) }
-#undef BLOCKS_OF
+#define CASE(kind, function) \
+    case kind: return function(kind, from, depth, out, lanes);
+    switch (type) { EACH_PLAIN_TYPE(CASE, columns_of) EACH_CODED_TYPE(CASE, coded_columns_of) }
+#undef CASE
     if (type == F32) columns_of(F32, from, depth, out, lanes);
     else if (type == F16) columns_of(F16, from, depth, out, lanes);
     else columns_of(BF16, from, depth, out, lanes);

@@ -1,6 +1,7 @@
 /* Multiplies a few tokens by weight rows as they lie in memory, with no panel. See int_dots.h. */
 #pragma once
 #include "along_rows.h"
+#include "coded_rows.h"
 #include "int_dots.h"
 #include "packed.h"
 #include "prefetch.h"
@@ -116,38 +117,71 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int layou
     EACH_TOKEN vstore(sums + t * GROUP + source.part * LANES, sum[t]);
 }
 
+/* As dot_rows_of, for one token and a coded type. */
+INLINE void dot_coded_rows(int type, int form, Source source, Code code, int layout, int64_t blocks,
+                           const TokenBlock *x, int64_t together, float *sums) {
+    const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
+    const int in_streams = prefers_streams(type) || layout == STREAMS;
+    uintptr_t ahead = (uintptr_t)source.group + (GROUP + source.part * LANES) * source.rows.stride;
+    vf sum = vsplat(0);
+    EACH_DECODED_BLOCK(type, source.rows, code, 0, blocks, {
+        if (!in_streams) prefetch(ahead, block_bytes);
+        else if (block == 0)
+            UNROLL for (int i = 0; i < 8; i++) prefetch_rows(type, &source.rows, i, 0);
+        UNROLL for (int half = 0; half < scales_per_block(type); half++) {
+            vi dot[FEW_TOKENS];
+            dot_block(type, form, 1, &span, 0, half, x, dot);
+            sum = vfma(to_float(dot[0]), span.of_half[half] * x->scale, sum);
+        }
+        ahead += block_bytes;
+        x += together;
+    })
+    vstore(sums + source.part * LANES, sum);
+}
+
 /* A function for each type and count: as one, they take the compiler two fifths longer. */
+#define FUNCTION(TYPE, n) \
+    static __attribute__((noinline, unused)) void dot_##TYPE##_##n( \
+        Code code, int fast, int layout, const uint8_t *w, int64_t stride, int part, \
+        int64_t blocks, const TokenBlock *x, int64_t together, float *sums)
 #define DOT(TYPE, FORM, n, PACKED) \
     return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), layout, blocks, \
                        x, together, sums)
 #define EITHER_FORM(TYPE, n, PACKED) \
-    if (n <= (PACKED ? PACKED_TOKENS : FEW_TOKENS) && \
-        n <= direct_tokens(TYPE, PACKED) && (layout == PACKED_COPY) == PACKED) { \
+    if (n <= DIRECT_TOKENS(TYPE, PACKED) && (layout == PACKED_COPY) == PACKED) { \
         if (fast) DOT(TYPE, BYTES, n, PACKED); \
         DOT(TYPE, WIDE, n, PACKED); \
     }
-#define DEFINE(TYPE, n) \
-    static __attribute__((noinline, unused)) void dot_##TYPE##_##n( \
-        int fast, int layout, const uint8_t *w, int64_t stride, int part, int64_t blocks, \
-        const TokenBlock *x, int64_t together, float *sums) { \
-        EITHER_FORM(TYPE, n, 0) EITHER_FORM(TYPE, n, 1) \
-    }
-#define EVERY(n) EACH_QUANTIZED_TYPE(DEFINE, n)
+#define DEFINE(TYPE, n) FUNCTION(TYPE, n) { EITHER_FORM(TYPE, n, 0) EITHER_FORM(TYPE, n, 1) }
+#define EVERY(n) EACH_PLAIN_TYPE(DEFINE, n)
 EVERY(1) EVERY(2) EVERY(3) EVERY(4) EVERY(5) EVERY(6)
 EVERY(7) EVERY(8) EVERY(9) EVERY(10) EVERY(11) EVERY(12)
+#undef DEFINE
+#undef DOT
+#define DOT(TYPE, FORM) \
+    dot_coded_rows(TYPE, FORM, source_at(0, w, stride, part), code, layout, blocks, x, \
+                   together, sums)
+#define DEFINE(TYPE, n) \
+    FUNCTION(TYPE, n) { \
+        if (HAS_DIRECT_TILES) fast ? DOT(TYPE, BYTES) : DOT(TYPE, WIDE); \
+    }
+EACH_CODED_TYPE(DEFINE, 1)
 #undef EVERY
 #undef DEFINE
 #undef EITHER_FORM
 #undef DOT
+#undef FUNCTION
 
 /* One part of sums[tokens][GROUP] = whole rows of a group, which in the file are `stride` bytes
  * apart. There are at most direct_tokens(type, packed) tokens, of `together` in x. */
-static inline void dot_rows(int type, int fast, int tokens, int layout, const uint8_t *w,
-                            int64_t stride, int part, int64_t blocks, const TokenBlock *x,
-                            int64_t together, float *sums) {
+static inline void dot_rows(int type, Code code, int fast, int tokens, int layout,
+                            const uint8_t *w, int64_t stride, int part, int64_t blocks,
+                            const TokenBlock *x, int64_t together, float *sums) {
 #define CASE(TYPE, n) \
-    case TYPE: return dot_##TYPE##_##n(fast, layout, w, stride, part, blocks, x, together, sums);
-#define ANY_TYPE(n) switch (type) { EACH_QUANTIZED_TYPE(CASE, n) }
+    case TYPE: \
+        return dot_##TYPE##_##n(code, fast, layout, w, stride, part, blocks, x, together, sums);
+#define ANY_TYPE(n) switch (type) { EACH_PLAIN_TYPE(CASE, n) }
+    switch (type) { EACH_CODED_TYPE(CASE, 1) }
     WITH_CONSTANT(tokens, FEW_TOKENS, ANY_TYPE)
 #undef ANY_TYPE
 #undef CASE

@@ -14,6 +14,20 @@
 #define IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 #define MXFP4_LEVELS 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
+/* Those of the places that coded.h finds. NVFP4 has MXFP4's. */
+#define IQ3_S_LEVELS 1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15
+#define IQ3_XXS_LEVELS 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62
+#define IQ2_LEVELS 8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0
+#define IQ1_LEVELS -7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0
+
+/* NVFP4's scale, for a byte e: half of an unsigned E4M3 float, whose NaN counts as 0. */
+INLINE vf nvfp4_scale(vu e) {
+    vu bits = (e & 0x7F) << 20;
+    vf subnormal = bits_float(bits + (120 << 23)) - 0x1p-7f;
+    vf value = vselect(bits < 1 << 23, subnormal, bits_float(bits + (119 << 23)));
+    return vselect(e == 0x7F, vsplat(0), value);
+}
+
 /* MXFP4's scale, 2^(e - 128), for a byte e. It is subnormal for 0 and 1. */
 INLINE vf mxfp4_scale(vu e) {
     return vselect(e < 2, bits_float((e + 1) << 21), bits_float((e - 1) << 23));

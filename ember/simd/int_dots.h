@@ -4,8 +4,8 @@
  *         sum = fma(float(exact integer dot), weight scale * token scale, sum)
  *         sum = fma(weight minimum, token total, sum)        in the types that have a minimum
  *
- * Q6_K and Q3_K take the first step twice, once for each half of the block. Q2_K takes it twice
- * too, the second time with its minimums' factors as the weights. A dot is exact, so how its
+ * Types with two scales_per_block take the first step twice, once for each half. Q2_K takes it
+ * twice too, the second time with its minimums' factors as the weights. A dot is exact, so how its
  * integers are laid out and multiplied is each level's own affair.
  *
  * Winograd's inner product is not worth its code. With AVX-512 on Zen 4 it makes the tile alone 1.1
@@ -69,7 +69,7 @@ INLINE vi token_words(const TokenBlock *x, int first) {
 /* What weights that are `offset` too large have added to a dot. */
 INLINE vi excess(int type, int offset, const TokenBlock *x, int half) {
     if (!offset) return isplat(0);
-    if (scales_per_block(type) == 2) return isplat(x->half_sum_by_32[half]);
+    if (scales_per_block(type) == 2) return isplat(x->half_sum_by_32[half]) * (offset / 32);
     vi sum = isplat(x->sum_by_128);
     if (offset == 128) return sum;
     KEEP_IN_REGISTER(sum); /* Otherwise GCC shifts a scalar, and is slow to spread it. */

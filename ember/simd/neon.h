@@ -35,6 +35,12 @@ INLINE vi look_up(const int8_t table[16], vi indices) {
     return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
 }
 
+INLINE vu look_up_pairs(const uint16_t *table, int size, vu indices) {
+    vu16 both = (vu16)indices, found = both;
+    UNROLL for (int i = 0; i < 2 * LANES; i++) found[i] = table[both[i]];
+    return (vu)found;
+}
+
 INLINE int32_t lane_total(vi v) { return vaddvq_s32((int32x4_t)v); }
 
 INLINE int32_t lane_maximum(vi v) { return vmaxvq_s32((int32x4_t)v); }

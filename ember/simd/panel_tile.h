@@ -1,5 +1,6 @@
 /* Unpacks weight rows into a panel, and passes many tokens over it. See int_dots.h. */
 #pragma once
+#include "coded_rows.h"
 #include "int_dots.h"
 #include "packed.h"
 #include "prefetch.h"
@@ -10,48 +11,60 @@ typedef struct {
     vi word[SPLIT_LEVELS ? 8 : 16][PARTS]; /* 16 true pairs, or 8 stored quads. */
 } PanelBlock;
 
-INLINE void store_words(int type, int form, const Span *span, int block, PanelBlock *panel,
+INLINE void store_block(int type, int form, const Span *span, int block, PanelBlock *panel,
                         int part) {
     if (form == PAIRS)
         UNROLL for (int k = 0; k < 16; k++) panel->word[k][part] = true_pair(type, span, block, k);
     else
         UNROLL for (int k = 0; k < 8; k++) panel->word[k][part] = stored_quad(type, span, block, k);
+    UNROLL for (int half = 0; half < scales_per_block(type); half++)
+        panel->scale[half][part] = span_scale(type, span, block, half);
+    if (has_minimum(type)) panel->minimum[part] = span_minimum(type, span, block);
+    if (type == Q2_K) {
+        panel->scale[1][part] = (vf)minimum_factors(span, block);
+        panel->minimum[part] = -span->minimum;
+    }
 }
 
-INLINE void unpack_rows_of(int type, int form, Source source, int64_t blocks, PanelBlock *panel,
-                           uintptr_t ahead, int64_t ahead_step) {
-    const int part = source.part;
+INLINE void unpack_plain_rows(int type, int form, Source source, Code code, int64_t blocks,
+                              PanelBlock *panel, uintptr_t ahead, int64_t ahead_step) {
     for (const PanelBlock *end = panel + blocks; panel < end; next_span(type, &source)) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, panel++) {
             prefetch_some_far(ahead, ahead_step);
             ahead += ahead_step;
             read_block(type, &source, block, &span);
-            store_words(type, form, &span, block, panel, part);
-            UNROLL for (int half = 0; half < scales_per_block(type); half++)
-                panel->scale[half][part] = span_scale(type, &span, block, half);
-            if (has_minimum(type)) panel->minimum[part] = span_minimum(type, &span, block);
-            if (type == Q2_K) {
-                panel->scale[1][part] = (vf)minimum_factors(&span, block);
-                panel->minimum[part] = -span.minimum;
-            }
+            store_block(type, form, &span, block, panel, source.part);
         }
     }
 }
 
+INLINE void unpack_coded_rows(int type, int form, Source source, Code code, int64_t blocks,
+                              PanelBlock *panel, uintptr_t ahead, int64_t ahead_step) {
+    EACH_DECODED_BLOCK(type, source.rows, code, 0, blocks, {
+        prefetch_some_far(ahead, ahead_step);
+        ahead += ahead_step;
+        store_block(type, form, &span, 0, panel++, source.part);
+    })
+}
+
 /* Unpacks whole spans of one part of a group into a panel. It prefetches as int_tile does. */
-static inline void unpack_rows(int type, int fast, int packed, const uint8_t *w, int64_t stride,
-                               int part, int64_t blocks, PanelBlock *panel, uintptr_t ahead,
-                               int64_t ahead_step) {
-#define UNPACK(TYPE, FORM, PACKED) \
-    return unpack_rows_of(TYPE, FORM, source_at(PACKED, w, stride, part), blocks, panel, ahead, \
-                          ahead_step)
-#define CASE(TYPE, PACKED) \
+static inline void unpack_rows(int type, Code code, int fast, int packed, const uint8_t *w,
+                               int64_t stride, int part, int64_t blocks, PanelBlock *panel,
+                               uintptr_t ahead, int64_t ahead_step) {
+#define UNPACK(KIND, TYPE, FORM, PACKED) \
+    return unpack_##KIND##_rows(TYPE, FORM, source_at(PACKED, w, stride, part), code, blocks, \
+                                panel, ahead, ahead_step)
+#define CASE(KIND, TYPE, PACKED) \
     case TYPE: \
-        if (fast || SPLIT_LEVELS) UNPACK(TYPE, BYTES, PACKED); \
-        UNPACK(TYPE, PAIRS, PACKED);
-    if (packed) switch (type) { EACH_QUANTIZED_TYPE(CASE, 1) }
-    else switch (type) { EACH_QUANTIZED_TYPE(CASE, 0) }
+        if (SPLIT_LEVELS || fast) UNPACK(KIND, TYPE, BYTES, PACKED); \
+        else UNPACK(KIND, TYPE, PAIRS, PACKED);
+#define PLAIN(TYPE, PACKED) CASE(plain, TYPE, PACKED)
+#define CODED(TYPE, PACKED) CASE(coded, TYPE, PACKED)
+    if (packed) switch (type) { EACH_PLAIN_TYPE(PLAIN, 1) }
+    else switch (type) { EACH_PLAIN_TYPE(PLAIN, 0) EACH_CODED_TYPE(CODED, 0) }
+#undef CODED
+#undef PLAIN
 #undef CASE
 #undef UNPACK
 }
@@ -135,6 +148,7 @@ INLINE void int_tile_of(int type, int form, int tokens, const PanelBlock *panel,
     case Q2_K: TILE(Q2_K, FORM, n); \
     case Q8_0: TILE(Q8_0, FORM, n); \
     case Q6_K: TILE(Q6_K, FORM, n); \
+    case IQ2_XS: TILE(IQ2_XS, FORM, n); \
     case Q4_0: TILE(Q4_0, FORM, n); \
     case Q5_0: TILE(Q5_0, FORM, n); \
     case Q4_1: TILE(Q4_1, FORM, n); \
@@ -150,11 +164,11 @@ static inline void int_tile(int type, int fast, int tokens, const PanelBlock *pa
     return int_tile_of(TYPE, FORM, n, panel, blocks, x, together, (void *)sums, ahead, ahead_step)
 #define ANY_TILE(n) \
     if (fast) QUAD_TILE(BYTES, n) \
-    if (SPLIT_LEVELS) QUAD_TILE(SPLIT, n) \
-    if (type == Q2_K) TILE(Q2_K, PAIRS, n); \
-    if (has_minimum(type)) TILE(Q4_1, PAIRS, n); \
-    if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS, n); \
-    TILE(Q8_0, PAIRS, n)
+    else if (SPLIT_LEVELS) QUAD_TILE(SPLIT, n) \
+    else if (type == Q2_K) TILE(Q2_K, PAIRS, n); \
+    else if (has_minimum(type)) TILE(Q4_1, PAIRS, n); \
+    else if (scales_per_block(type) == 2) TILE(Q6_K, PAIRS, n); \
+    else TILE(Q8_0, PAIRS, n)
     WITH_CONSTANT(tokens, INT_TILE_TOKENS, ANY_TILE)
 #undef ANY_TILE
 #undef TILE

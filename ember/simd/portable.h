@@ -57,6 +57,14 @@ static __attribute__((noinline, unused)) vi look_up(const int8_t table[16], vi i
     return (vi)bytes;
 }
 
+/* Each 16 bits are a number below `size`, a power of two from 256 on, and become that entry of a
+ * table. The entry after its last may be read. */
+INLINE vu look_up_pairs(const uint16_t *table, int size, vu indices) {
+    vu16 both = (vu16)indices;
+    for (int i = 0; i < 2 * LANES; i++) both[i] = table[both[i]];
+    return (vu)both;
+}
+
 INLINE int32_t lane_total(vi v) { return v[0] + v[1] + v[2] + v[3]; }
 
 INLINE int32_t lane_maximum(vi v) {

@@ -21,17 +21,20 @@
 /* LANES is 16 for avx512, 8 for avx2, and 4 for the levels that have not been timed. */
 #define PACKED_TOKENS (LANES > 4 ? 2 : 1)
 
+/* The portable level always uses a panel. Its direct tiles would be a quarter of the build. */
+#define HAS_DIRECT_TILES (LANES > 4 || SPLIT_LEVELS)
+
+/* For a plain type. As a macro, it spares the compiler the tiles that are never used. */
+#define DIRECT_TOKENS(type, packed) \
+    (!HAS_DIRECT_TILES              ? 0 \
+     : type == Q2_K || type == Q3_K ? 1 \
+     : packed                       ? PACKED_TOKENS \
+     : type == Q8_0                 ? FEW_TOKENS \
+     : type == Q4_K || type == Q6_K ? (LANES == 16 ? 8 : LANES == 8 ? 3 : 1) \
+                                    : (LANES == 16 ? 4 : LANES == 8 ? 2 : 1))
+
 INLINE int direct_tokens(int type, int packed) {
-    /* The portable level always uses a panel. Its direct tiles would be a quarter of the build. */
-    if (LANES == 4 && !SPLIT_LEVELS) return 0;
-    if (type == Q2_K || type == Q3_K) return 1;
-    if (packed) return PACKED_TOKENS;
-    switch (type) {
-    case Q8_0: return FEW_TOKENS;
-    case Q4_K:
-    case Q6_K: return LANES == 16 ? 8 : LANES == 8 ? 3 : 1;
-    default: return LANES == 16 ? 4 : LANES == 8 ? 2 : 1;
-    }
+    return is_coded(type) ? HAS_DIRECT_TILES : DIRECT_TOKENS(type, packed);
 }
 
 /* Whether the direct tile takes its dots from along_rows.h. With AVX2 on Zen 4, whole passes of one

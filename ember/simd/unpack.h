@@ -9,9 +9,10 @@
 #include "weight_types.h"
 
 typedef struct {
-    vi word[52];     /* The span's payload, four bytes at a time. */
+    vi word[52];     /* The span's payload, four bytes at a time; or a coded block's quads. */
     vi fifth_bit[2]; /* Q5_0 and Q5_1: see spread_fifth_bits. */
     vf scale, minimum;
+    vf of_half[2];   /* A coded block's scales. */
 } Span;
 
 /* Reads 4 or 8 words from byte `at` of each row. */
@@ -123,14 +124,16 @@ INLINE int quad_offset(int type) {
     return weight_bits(type) == 8 ? BYTE_OFFSET : level_offset(type);
 }
 
+INLINE vi quad_at_places(int type, vi places) {
+    int8_t table[16];
+    UNROLL for (int i = 0; i < 16; i++) table[i] = (int8_t)(table_of(type)[i] + quad_offset(type));
+    return look_up(table, places);
+}
+
 /* For a type that has a table. Low nibbles are a block's weights 0 to 15. */
 INLINE vi table_quad(int type, const vi *word, int block, int quad) {
-    static const int8_t iq4[] = {IQ4_LEVELS}, mxfp4[] = {MXFP4_LEVELS};
-    int8_t table[16];
-    UNROLL for (int i = 0; i < 16; i++)
-        table[i] = (int8_t)((type == MXFP4 ? mxfp4[i] : iq4[i]) + quad_offset(type));
     vi both = word[(type == IQ4_XS ? 2 + 4 * block : 0) + quad % 4];
-    return look_up(table, move_bits(both, 4 * (quad / 4), 0, 0x0F0F));
+    return quad_at_places(type, move_bits(both, 4 * (quad / 4), 0, 0x0F0F));
 }
 
 /* Q2_K has a byte for each 16 weights, with factors of their scale (0) and their minimum (1). */
@@ -154,6 +157,7 @@ INLINE vi two_bit_quad(int type, const Span *span, int block, int quad) {
 /* For the types whose pairs are made of their quads. */
 INLINE vi byte_wide_quad(int type, const Span *span, int block, int quad) {
     if (type == Q8_0) return (vi)((vu)span->word[quad] ^ BYTE_OFFSET * 0x01010101u);
+    if (is_coded(type)) return span->word[quad];
     if (has_table(type)) return table_quad(type, span->word, block, quad);
     if (type == Q2_K || type == Q3_K) return two_bit_quad(type, span, block, quad);
     return joined_quad(type, span->word, block, quad);
@@ -220,6 +224,7 @@ INLINE vf split_factor(int type, const Span *span, int block, int half) {
 /* The products below are exact: an 11-bit significand times at most 8 bits. Q6_K's signed byte is
  * converted at the top of its lane, where it needs no extending. */
 INLINE vf span_scale(int type, const Span *span, int block, int half) {
+    if (is_coded(type)) return span->of_half[half];
     if (type == Q6_K) {
         int i = 2 * block + half;
         return span->scale * 0x1p-24f * to_float(move_byte(span->word[48 + i / 4], i % 4, 3));

@@ -81,7 +81,7 @@ def test_files_that_are_not_models(tmp_path, content, cause):
         ("columns", 0, "cannot have shape"),
         ("columns", 33, "cannot have shape"),
         ("rows", 2**31, "truncated"),
-        ("type", 21, "unsupported type IQ3_S"),
+        ("type", 35, "unsupported type TQ2_0"),
         ("type", 999, "unsupported type 999"),
         ("offset", 0, "overlap"),
         ("offset", 1, "not aligned"),

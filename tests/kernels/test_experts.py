@@ -118,6 +118,7 @@ def dense_mlp(x, op, expert):
         (Type.Q4_K, 1, "high"),
         (Type.Q6_K, 9, "fast"),
         (Type.MXFP4, 6, "high"),
+        (Type.IQ2_XS, 3, "high"),
         (Type.F16, 133, "high"),
     ],
 )

@@ -127,7 +127,7 @@ def test_every_count_of_tokens_gives_the_bits_of_many(kind, precision):
     """Each count has a tile of its own, in the file and in a packed copy. The rows are 16 blocks,
     which fill a panel, and a few more; there are three whole groups of them, and a part of one."""
     rng, span = np.random.default_rng(1), gguf.GGML_QUANT_SIZES[kind][0]
-    width = 512 + max(span, 96)
+    width = 512 + -(-96 // span) * span
     data = random_matrix(rng, kind, 53, width, 1.0)
     x, bias = rng.standard_normal((16, width), "f4"), rng.standard_normal(53, "f4")
     many = matmul(x, tensor(data, kind), bias, precision=precision)
@@ -140,7 +140,11 @@ def test_every_count_of_tokens_gives_the_bits_of_many(kind, precision):
 
 
 @pytest.mark.skipif("avx512" not in LEVELS, reason="only AVX-512 has twin panels")
-@EVERY_QUANTIZED_TYPE
+@pytest.mark.parametrize(  # One for each form of a panel.
+    "kind",
+    [Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_0, Type.Q5_K, Type.Q6_K, Type.Q2_K, Type.IQ2_XS],
+    ids=lambda kind: kind.name,
+)
 @EITHER_PRECISION
 @pytest.mark.parametrize(
     ("n_rows", "n_tokens"), [(256, 13), (272, 14), (277, 15), (261, 16), (160, 139)]
@@ -172,9 +176,13 @@ def test_no_tile_reads_past_the_last_row(kind, precision):
         assert_same_bits(matmul(x[:count], weight, precision=precision), many[:count])
 
 
-@EVERY_QUANTIZED_TYPE
+@pytest.mark.parametrize(
+    "kind",
+    [Type(t.id) for t in TENSOR_TYPES.values() if t.quantized and not t.coded],
+    ids=lambda kind: kind.name,
+)
 @pytest.mark.parametrize("n_tokens", [1, 9])
-def test_a_packed_copy_of_any_type_is_read(kind, n_tokens, monkeypatch):
+def test_a_packed_copy_of_any_plain_type_is_read(kind, n_tokens, monkeypatch):
     """It is made in pieces here. Zeros in its place must then change the result."""
     rng = np.random.default_rng(2)
     weight = tensor(random_matrix(rng, kind, 80, 256, 1.0), kind)
@@ -195,11 +203,15 @@ def test_extreme_blocks_do_not_overflow(kind, fill, precision):
     blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
     if kind == Type.MXFP4:
         blocks[:, 0] = 126
+    elif kind == Type.NVFP4:
+        blocks[:, :4] = 0x7E
+    elif kind == Type.IQ1_M:
+        blocks[:, -1] = blocks[:, -1] & 15 | 0x30
     else:
         last = {Type.Q6_K: -1, Type.Q3_K: -1, Type.Q2_K: slice(-2, None)}
         blocks.view("f2")[:, last.get(kind, slice(2 if kind.name[-1] in "1K" else 1))] = 0.25
     x = np.array([[1], [-1]], np.float32).repeat(256, axis=1)
-    expected = x @ gguf.quants.dequantize(data, kind).T
+    expected = x @ gguf.quants.dequantize(data, kind).astype(np.float64).T
     for tokens in ([0, 1], [1], [0, 1] * 5, [0, 1] * 7):
         actual = matmul(x, tensor(data, kind), None, tokens, precision)
         np.testing.assert_allclose(actual, expected[tokens], rtol=1e-6)

@@ -86,6 +86,10 @@ record_extraction("extraction-features", spliced, [[5, 6, 7], [8, 9]], sites=["0
 record("llama-types", ember.load(HERE / "llama-types.gguf"))
 record("llama-types-fast", ember.load(HERE / "llama-types.gguf", precision="fast"))
 
+# The IQ types that have a grid, and NVFP4 with a factor.
+record("llama-coded", ember.load(HERE / "llama-coded.gguf"))
+record("llama-coded-fast", ember.load(HERE / "llama-coded.gguf", precision="fast"))
+
 # Quantized experts with a forced routing; unnormalized weights; sinks and clipping.
 forced = Replace("1:expert_weights", 0.25, neurons=[0, 2, 3, 6], positions=[4, 70])
 for name in ("qwen3moe", "olmoe", "gpt_oss"):

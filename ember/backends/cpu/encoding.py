@@ -38,6 +38,8 @@ def encode_task(
         "weight_type": matrix.type.id if matrix else 0,
         "row_bytes": matrix.data.shape[1] if matrix else 0,
         "packed": address(packed.get(matrix)) if matrix else 0,
+        "grid": address(matrix.type.grid) if matrix else 0,
+        "factor": address(matrix.factors) if matrix else 0,
         "bias": address(kernel.bias),
         "head_dim": kernel.group,
         "n_kv_heads": cache.n_kv_heads if cache else kernel.n_kv_heads,

@@ -13,12 +13,12 @@ _ROWS_AT_ONCE = 16 * GROUP  # So that transposing them stays in the cache.
 
 
 def packed_copies(weights: list[Tensor]) -> Packed:
-    """A packed copy of each quantized matrix.
+    """A packed copy of each quantized matrix, unless it is coded: decoding is then its cost.
 
     All lie in one allocation, in the order of their use. So they can have huge pages, and a
     prefetch past the end of one matrix reaches the next.
     """
-    matrices = [matrix for matrix in weights if matrix.type.quantized]
+    matrices = [matrix for matrix in weights if matrix.type.quantized and not matrix.type.coded]
     sizes = [matrix.data.size for matrix in matrices]
     require_memory(sum(sizes), "the packed weights")
     copies = dict(zip(matrices, side_by_side(sizes), strict=True))

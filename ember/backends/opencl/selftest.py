@@ -113,7 +113,7 @@ def _try_experts(device: Device, kind: TensorType, precision: Precision) -> None
     """Each size of batch. Expert 0 has no row, 1 has all, and 2 has every third."""
     width, height, n_experts = max(32, kind.block_values), 19, 3
     bias = np.linspace(-1, 1, n_experts * height, dtype=np.float32).reshape(n_experts, height)
-    matrices = _random_matrix(kind, n_experts * (height + 1), width)
+    matrices = _random_matrix(kind, height + 1, width, n_experts)
     stack = Stack("self-test", matrices, height, height + 1, bias)
     for n_rows in (3, 20, 67):
         given, x, weights = flat(width + n_experts), flat(width), flat(n_experts)
@@ -125,8 +125,8 @@ def _try_experts(device: Device, kind: TensorType, precision: Precision) -> None
         _compare(device, precision, _Trial(rows, tried))
 
 
-def _random_matrix(kind: TensorType, n_rows: int, width: int) -> Tensor:
-    rng = np.random.default_rng(kind.id)
+def _random_matrix(kind: TensorType, height: int, width: int, count: int = 1) -> Tensor:
+    rng, n_rows = np.random.default_rng(kind.id), count * height
     data = rng.integers(0, 256, (n_rows, width // kind.block_values * kind.block_bytes), np.uint8)
     if kind.quantized:  # Only the first two rows may have a scale that is not finite.
         upper_bytes = data[2:, 1::2]
@@ -135,7 +135,8 @@ def _random_matrix(kind: TensorType, n_rows: int, width: int) -> Tensor:
         values = rng.standard_normal((n_rows, width), np.float32)
         stored = {"F32": values, "F16": values.astype("f2"), "BF16": values.view("u2")[:, 1::2]}
         data = np.ascontiguousarray(stored[kind.name]).view(np.uint8)
-    return Tensor("self-test", kind, (n_rows, width), data)
+    scaled_by = (rng.random(count, np.float32), height) if kind.name == "NVFP4" else None
+    return Tensor("self-test", kind, (n_rows, width), data, scaled_by=scaled_by)
 
 
 def _awkward(n_rows: int, width: int) -> Floats:

@@ -27,13 +27,15 @@ class Packing(NamedTuple):
     offset: int = 0  # A stored integer is this much too large.
     minimum: bool = False
     scales: int = 1  # for each block
-    table: int = 0  # 1 if a nibble is a place in IQ4's table, and 2 in MXFP4's.
+    table: int = 0  # If a nibble is a place in a table: its number in blocks.cl's `look_up`.
+    coded: bool = False
     half_minimums: bool = False  # Q2_K's.
 
     def macros(self) -> dict[str, int]:
         return {name.upper(): value for name, value in self._asdict().items()}
 
 
+_CODED = Packing(4, shared=4, own=2, span=8, coded=True)
 PACKINGS = {
     "F32": Packing(32),
     "F16": Packing(16),
@@ -51,6 +53,14 @@ PACKINGS = {
     "IQ4_NL": Packing(4, own=2, table=1),
     "IQ4_XS": Packing(4, shared=4, own=2, span=8, table=1),
     "MXFP4": Packing(4, own=2, table=2),
+    "IQ3_S": _CODED._replace(table=3),
+    "IQ3_XXS": _CODED._replace(table=4),
+    "IQ2_S": _CODED._replace(table=5, scales=2),
+    "IQ2_XS": _CODED._replace(table=5, scales=2),
+    "IQ2_XXS": _CODED._replace(table=5),
+    "IQ1_S": _CODED._replace(table=6),
+    "IQ1_M": _CODED._replace(table=6, scales=2),
+    "NVFP4": _CODED._replace(table=2, scales=2, span=2),
 }
 _REPACK_ITEMS = 64
 
@@ -140,12 +150,19 @@ def _upload(device: Device, rows: Tensor, pile: Pile, as_stored: Memory) -> Uplo
     packing, kind = PACKINGS[matrix.type.name], matrix.type
     memory = device.allocate(pile.n_bytes, f"the weights of {matrix.name}")
     names = {each.name: each.id for each in TENSOR_TYPES.values()}
-    kernel = device.kernel("repack", _REPACK_ITEMS, ["repack"], ITEMS=_REPACK_ITEMS, **names)
+    sources = ["grids", "coded.h", "repack"]
+    kernel = device.kernel("repack", _REPACK_ITEMS, sources, ITEMS=_REPACK_ITEMS, **names)
     layout = [kind.id, packing.bits, packing.more, packing.shared, packing.own, packing.span]
     layout += [kind.block_bytes, *matrix.data.shape, _units_of_a_row(matrix)]
     groups = pieces(_n_units(matrix), kernel.items), 1, 1
-    buffers = as_stored.handle, memory.handle
+    grid = as_stored  # Any buffer serves a type that reads none.
+    if kind.grid is not None:
+        grid = device.allocate(kind.grid.nbytes, "the weights")
+        device.write([Transfer(kind.grid, grid)])
+    buffers = as_stored.handle, memory.handle, grid.handle
+    factors = np.ones(pile.n_matrices, np.float32) if rows.factors is None else rows.factors
     for i in range(pile.n_matrices):
         device.write([Transfer(rows.data[i * pile.stride :][: len(matrix.data)], as_stored)])
-        device.run(at_once([Launch(kernel, groups, buffers, [*layout, i * stride])]))
+        own = [i * stride, int(factors.view(np.uint32)[i])]
+        device.run(at_once([Launch(kernel, groups, buffers, layout + own)]))
     return Uploaded(memory, stride)

@@ -5,7 +5,7 @@
  *
  *     low      16 bytes   quads 0 to 3 of Q8_0; else nibbles: word i has quad 2i, and 2i + 1 above
  *     more     MORE bytes quads 4 to 7 of Q8_0; else the fifth and sixth bits
- *     shared   4 bytes    for each SPAN blocks, a float16 scale and minimum
+ *     shared   4 bytes    for each SPAN blocks, a float16 scale and minimum, or if CODED a float
  *     own      2 bytes    the scale, if there is no `shared`; else factors of it
  *
  * The type is given by the fields of weights.py's Packing, in capitals. */
@@ -30,15 +30,30 @@ INLINE Stored fetch_block(global const char *w, int n_rows, int n_blocks, int ro
     return stored;
 }
 
+/* The integers at a quad's four places. `shuffle` would take 4 KB of stack under libclc. */
+INLINE uint look_up(uint places) {
+    const char16 levels = TABLE == 1   ? (char16)(IQ4_LEVELS)
+                          : TABLE == 2 ? (char16)(MXFP4_LEVELS)
+                          : TABLE == 3 ? (char16)(IQ3_S_LEVELS)
+                          : TABLE == 4 ? (char16)(IQ3_XXS_LEVELS)
+                          : TABLE == 5 ? (char16)(IQ2_LEVELS)
+                                       : (char16)(IQ1_LEVELS);
+    const ulong2 packed = as_ulong2(levels);
+    uint found = 0;
+    EACH(i, 4) {
+        const uint place = places >> 8 * i;
+        found |= ((uint)((place & 8 ? packed.y : packed.x) >> 8 * (place & 7)) & 0xFF) << 8 * i;
+    }
+    return found;
+}
+
 /* Quads 4 * which to 4 * which + 3, as signed bytes with the type's offset removed. */
 INLINE uint4 weight_quads(Stored stored, int which) {
     if (BITS == 8) return which ? stored.more : stored.low;
     uint2 words = which ? stored.low.zw : stored.low.xy;
     uint4 quads = words.xxyy >> (uint4)(0, 4, 0, 4) & 0x0F0F0F0Fu;
-    if (TABLE) {
-        char16 levels = TABLE == 1 ? (char16)(IQ4_LEVELS) : (char16)(MXFP4_LEVELS);
-        return as_uint4(shuffle(levels, as_uchar16(quads)));
-    }
+    if (TABLE)
+        return (uint4)(look_up(quads.x), look_up(quads.y), look_up(quads.z), look_up(quads.w));
     if (BITS == 5) {
         uint bits = which ? stored.more.x : stored.more.x << 4;
         quads |= (uint4)bits >> (uint4)(0, 1, 2, 3) & 0x10101010u;
@@ -55,9 +70,13 @@ INLINE uint4 weight_quads(Stored stored, int which) {
 typedef uint2 Factors;
 INLINE Factors weight_factors(Stored stored) { return (uint2)(stored.shared, stored.own); }
 #else
-/* The scale, and then the minimum or the scale of the block's second half. All are exact. */
+/* The scale, and then the minimum or the scale of the block's second half. */
 typedef float2 Factors;
 INLINE Factors weight_factors(Stored stored) {
+    if (CODED && TABLE == 2)
+        return as_float(stored.shared) *
+               (float2)(nvfp4_scale(stored.own & 0xFF), nvfp4_scale(stored.own >> 8));
+    if (CODED) return as_float(stored.shared) * convert_float2(as_uchar2((ushort)stored.own));
     if (TABLE == 2) return (float2)(mxfp4_scale(stored.own), 0);
     if (!SHARED) return (float2)(widen_half(stored.own), 0);
     float2 shared = (float2)(widen_half(stored.shared), widen_half(stored.shared >> 16));

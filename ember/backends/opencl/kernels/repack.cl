@@ -6,6 +6,7 @@ typedef struct {
     long span, span_bytes;              /* the blocks in one of the file's, and its size */
     long n_rows, row_bytes, n_units;    /* n_units of one row */
     long start;                         /* of the matrix in w, in bytes */
+    long factor;                        /* of an NVFP4 matrix, as a float's bits */
 } Layout;
 
 /* Weight i of block `block` of the span at p, as the unsigned number that is stored. */
@@ -63,7 +64,39 @@ INLINE uint own_bytes(int type, global const uchar *p, int block) {
     return six_bit_factor(p, block, 0) | six_bit_factor(p, block, 1) << 8;
 }
 
-KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
+/* A block as blocks.cl has it, before its quads are packed. */
+typedef struct {
+    uint quad[8], shared, own;
+} Block;
+
+INLINE Block plain_block(Layout layout, global const uchar *p, int block) {
+    Block found = {{0}, layout.shared ? shared_bytes(layout.type, p) : 0,
+                   own_bytes(layout.type, p, block)};
+    EACH(q, 8) for (int i = 0; i < 4; i++)
+        found.quad[q] |= stored_weight(layout.type, p, block, QUAD_START(q) + i) << 8 * i;
+    return found;
+}
+
+INLINE Block coded_block(Layout layout, Grid grid, global const uchar *p, int block) {
+    const int type = layout.type;
+    uint word[MOST_CODED_WORDS], places[8];
+    for (int i = 0; i < layout.span_bytes / 4; i++) {
+        global const uchar *at = p + layout.span_bytes % 4 + 4 * i;
+        word[i] = two_bytes(at) | two_bytes(at + 2) << 16;
+    }
+    block_places(type, word, block, grid, places);
+    Block found = {{0}, layout.factor,
+                   half_code(type, word, block, 0) | half_code(type, word, block, 1) << 8};
+    EACH(q, 8) found.quad[q] = places[QUAD_START(q) / 4];
+    if (type != NVFP4) {
+        float scale = widen_half(type == IQ1_M ? scattered_half(word) : two_bytes(p));
+        found.shared = as_uint(scale * scale_unit(type));
+        found.own = 2 * found.own + 0x0101;
+    }
+    return found;
+}
+
+KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Grid grid, Layout layout) {
     long unit = get_global_id(0), total = pieces(layout.n_rows, TILE) * TILE * layout.n_units;
     if (unit >= total) return;
     w += layout.start;
@@ -79,11 +112,12 @@ KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
 
     int span = layout.span, block = index % span;
     global const uchar *p = file + index / span * layout.span_bytes;
+    Block found = {{0}, 0, 0};
+    if (real && is_coded(type)) found = coded_block(layout, grid, p, block);
+    else if (real) found = plain_block(layout, p, block);
     uint low[4] = {0, 0, 0, 0}, more[4] = {0, 0, 0, 0};
     EACH(q, 8) {
-        uint quad = 0;
-        for (int i = 0; i < 4 && real; i++)
-            quad |= stored_weight(type, p, block, QUAD_START(q) + i) << 8 * i;
+        const uint quad = found.quad[q];
         if (bits == 8 && q < 4) low[q % 4] = quad;
         if (bits == 8 && q >= 4) more[q % 4] = quad;
         if (bits < 8) low[q / 2] |= (quad & 0x0F0F0F0F) << 4 * (q % 2);
@@ -95,10 +129,8 @@ KERNEL(ITEMS) repack(global const uchar *file, global uchar *w, Layout layout) {
     EACH(i, 4)
         if (4 * i < layout.more) ((global uint *)(w + layout.more * unit))[i] = more[i];
     w += layout.more * total;
-    if (layout.shared && block == 0) {
-        uint both = shared_bytes(type, p);
-        ((global uint *)w)[(long)(tile_unit / span) * TILE + unit % TILE] = real ? both : 0;
-    }
+    if (layout.shared && block == 0)
+        ((global uint *)w)[(long)(tile_unit / span) * TILE + unit % TILE] = found.shared;
     w += layout.shared * total / span;
-    if (layout.own) ((global ushort *)w)[unit] = real ? own_bytes(type, p, block) : 0;
+    if (layout.own) ((global ushort *)w)[unit] = found.own;
 }
