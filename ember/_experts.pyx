@@ -6,7 +6,7 @@ sorted by expert, so one expert's pairs are an ordinary batch for the matmuls of
 No count of tiles may depend on the routing: a thread that lags counts a wave's tiles when later
 waves have already reused its buffers. So counts are upper bounds, and spare tiles do nothing.
 """
-from libc.math cimport NAN, isnan
+from libc.math cimport INFINITY, NAN, isnan
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
@@ -17,6 +17,7 @@ from ember._step cimport Count, Pass, Run, Step, out_row, rows_of, x_row
 
 
 cdef extern from "simd/clipped_swiglu.h" nogil:
+    vf vsigmoid "silu_ratio"(vf x)
     vf clipped_gate(vf x)
     vf clipped_gate_slope(vf x)
     vf clipped_gate_ratio(vf x)
@@ -69,34 +70,52 @@ cdef inline int32_t *pairs_of_row(const Table *table, int64_t row) noexcept nogi
     return <int32_t *>(pairs_of(table) + table.n_rows * n) + row * n
 
 
-cdef void mark_best(const float *logits, int64_t n, int64_t count, char *chosen) noexcept nogil:
-    # The `count` largest. Of equal ones the earlier goes first, and a NaN counts as the largest.
+cdef void mark_best(
+    const float *scores, const float *logits, int64_t n, int64_t count, char *chosen
+) noexcept nogil:
+    # The `count` largest scores. Of equal ones the larger logit goes first, and then the earlier.
+    # A NaN counts as the largest.
     cdef int64_t i, best
     memset(chosen, 0, n)
     for _ in range(count):
         best = -1
         for i in range(n):
             if not chosen[i] and (
-                best < 0 or not (logits[i] <= logits[best] or isnan(logits[best]))
+                best < 0
+                or not (scores[i] <= scores[best] or isnan(scores[best]))
+                or (scores[i] == scores[best] and logits[i] > logits[best])
             ):
                 best = i
         chosen[best] = 1
 
 
-cdef void softmax(const Step *step, const float *logits, char *chosen, float *out) noexcept nogil:
-    # `head_dim` is how many experts a row uses, and the best are marked in `chosen`. If `offset` is
-    # not 0, the softmax is over those alone.
+cdef void find_shares(
+    const Step *step, const float *logits, char *chosen, float *out
+) noexcept nogil:
+    # A softmax or, with a `bias`, sigmoids over their sum plus `constant`. `head_dim` is how many
+    # experts a row uses, and the best are marked in `chosen`. If `offset` is not 0, the sum is over
+    # those alone.
     cdef int64_t i, n = step.width
     cdef float top = logits[0], total = 0
-    mark_best(logits, n, step.head_dim, chosen)
-    for i in range(n):
-        top = max(top, logits[i])
-    for i from 0 <= i < n by LANES:
-        vstore_n(out + i, vexp(vsub(vload_n(logits + i, n - i), vsplat(top))), n - i)
+    if step.bias:
+        for i from 0 <= i < n by LANES:
+            vstore_n(out + i, vsigmoid(vload_n(logits + i, n - i)), n - i)
+        for i in range(n):
+            out[i] = -INFINITY if logits[i] == -INFINITY else out[i] + (<float *>step.bias)[i]
+        mark_best(out, logits, n, step.head_dim, chosen)
+        for i from 0 <= i < n by LANES:
+            vstore_n(out + i, vsigmoid(vload_n(logits + i, n - i)), n - i)
+    else:
+        mark_best(logits, logits, n, step.head_dim, chosen)
+        for i in range(n):
+            top = max(top, logits[i])
+        for i from 0 <= i < n by LANES:
+            vstore_n(out + i, vexp(vsub(vload_n(logits + i, n - i), vsplat(top))), n - i)
     for i in range(n):
         if step.offset and not chosen[i]:
             out[i] = 0
         total += out[i]
+    total += step.constant
     for i in range(n):
         out[i] /= total
 
@@ -105,7 +124,7 @@ cdef void choose(const Step *step, const Pass *p, int64_t row, char *chosen) noe
     # From a router's logits to the weights of the experts, 0 for those not chosen.
     cdef float *out = out_row(step, p, row)
     cdef int64_t i
-    softmax(step, x_row(step, p, row), chosen, out)
+    find_shares(step, x_row(step, p, row), chosen, out)
     for i in range(step.width):
         if not chosen[i]:
             out[i] = 0
@@ -114,19 +133,25 @@ cdef void choose(const Step *step, const Pass *p, int64_t row, char *chosen) noe
 cdef void choose_gradient(
     const Step *step, const Pass *p, int64_t row, char *chosen
 ) noexcept nogil:
-    # x is the logits, and y the weights' gradient. With s the softmax, and u = y for the chosen
-    # experts and 0 for the others: out = s * (u - s . u).
+    # x is the logits, and y the weights' gradient. With s the shares, and u = y for the chosen
+    # experts and 0 for the others: out = s * (u - s . u). For sigmoids that is the gradient of
+    # their logarithms, so it is multiplied by sigmoid(-x).
     cdef const float *y = <float *>p.buffers[step.y] + row * step.width
     cdef float *out = out_row(step, p, row)
     cdef float mean = 0
-    cdef int64_t i
-    softmax(step, x_row(step, p, row), chosen, out)
+    cdef int64_t i, n = step.width
+    cdef vf slope
+    find_shares(step, x_row(step, p, row), chosen, out)
     for i in range(step.width):
         if chosen[i]:
             mean += out[i] * y[i]
     for i in range(step.width):
         if out[i] != 0:
             out[i] *= y[i] - mean if chosen[i] else -mean
+    if step.bias:
+        for i from 0 <= i < n by LANES:
+            slope = vsigmoid(vmul(vload_n(x_row(step, p, row) + i, n - i), vsplat(-1)))
+            vstore_n(out + i, vmul(vload_n(out + i, n - i), slope), n - i)
 
 
 cdef int64_t count_sort(const Step *step, const Pass *p) noexcept nogil:

@@ -18,37 +18,47 @@ from ember.plan.ops.expert_steps import Combine, Pairs, Stack
 from ember.plan.ops.experts import Experts, InputGradient, WeightsGradient
 from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
-from ember.plan.ops.routing import Choose, ChooseGradient
+from ember.plan.ops.routing import Choose, ChooseBySigmoid, ChooseGradient
 from ember.plan.values import flat, like
 
 Type = gguf.GGMLQuantizationType
 INF, NAN = np.inf, np.nan
 
 
-def chosen(logits, count, normalized):
-    source = feed(logits)
-    choose = Choose((source.out,), like(source.out), count, normalized)
+def chosen(logits, count, normalized, *bias_and_eps):
+    source, kind = feed(logits), ChooseBySigmoid if bias_and_eps else Choose
+    choose = kind((source.out,), like(source.out), count, normalized, *bias_and_eps)
     return run([source, choose], range(len(logits))), choose
 
 
-@pytest.fixture(params=list(product([(1, 1), (7, 3), (37, 37), (130, 8)], [False, True])), ids=str)
+SIZES = [(1, 1), (7, 3), (37, 37), (130, 8)]
+
+
+@pytest.fixture(params=list(product(SIZES, ["all", "chosen", "sigmoid"])), ids=str)
 def routing(request):
-    """Logits, the op's two settings, and its formula with the choice held fixed."""
-    (n_experts, count), normalized = request.param
-    logits = 3 * np.random.default_rng(count).standard_normal((5, n_experts), np.float32)
-    is_chosen = logits >= np.sort(logits)[:, -count, None]
+    """Logits, the op's settings, and its formula with the choice held fixed."""
+    (n_experts, count), kind = request.param
+    rng = np.random.default_rng(count)
+    logits = scores = 3 * rng.standard_normal((5, n_experts), np.float32)
+    settings, share, eps = (count, kind != "all"), np.exp, 0
+    if kind == "sigmoid":
+        bias, eps = against_a_guard_page(rng.standard_normal(n_experts, np.float32) / 4), 0.01
+        settings, share = (*settings, bias, eps), lambda x: 1 / (1 + np.exp(-x))
+        scores = share(logits) + bias
+    is_chosen = scores >= np.sort(scores)[:, -count, None]
 
     def weights(x):
-        kept = np.exp(x) * is_chosen
-        return kept / (kept if normalized else np.exp(x)).sum(axis=1, keepdims=True)
+        kept = share(x) * is_chosen
+        return kept / ((share(x) if kind == "all" else kept).sum(axis=1, keepdims=True) + eps)
 
-    return logits, (count, normalized), weights
+    return logits, settings, weights
 
 
 def test_the_weights_of_the_chosen_experts(routing):
     logits, settings, weights = routing
-    found, _ = chosen(logits, *settings)
-    np.testing.assert_allclose(found, weights(logits.astype("f8")), rtol=1e-5)
+    found, choose = chosen(logits, *settings)
+    for each in (found, choose.reference(None, logits.astype("f8"))):
+        np.testing.assert_allclose(each, weights(logits.astype("f8")), rtol=1e-5)
 
 
 @pytest.mark.cpu_only
@@ -56,10 +66,11 @@ def test_the_gradient_of_the_weights(routing):
     logits, settings, weights = routing
     seed = 3 * np.random.default_rng(0).standard_normal(logits.shape, np.float32)
     x, y, (_, choose) = feed(logits), feed(seed), chosen(logits, *settings)
-    found = run([x, y, ChooseGradient((x.out, y.out), like(x.out), choose)], range(5))
+    op = ChooseGradient((x.out, y.out), like(x.out), choose)
     nudges = 1e-6 * np.eye(logits.shape[1])
     slopes = [(weights(logits + h) - weights(logits - h)) / 2e-6 for h in nudges]
-    np.testing.assert_allclose(found, np.einsum("ire,re->ri", slopes, seed), atol=1e-5)
+    for found in (run([x, y, op], range(5)), op.reference(None, logits.astype("f8"), seed)):
+        np.testing.assert_allclose(found, np.einsum("ire,re->ri", slopes, seed), atol=1e-5)
 
 
 def test_ties_go_to_the_lower_number_and_a_nan_shows():
@@ -78,6 +89,22 @@ def test_ties_go_to_the_lower_number_and_a_nan_shows():
     np.testing.assert_array_equal(found, expected)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(choose.reference(None, logits), expected)
+
+
+@pytest.mark.parametrize(
+    ("logits", "expected"),
+    [
+        ([-INF, 50, 60, 70, 55], [0, 0, 0.5, 0.5, 0]),  # The sigmoids are all 1.
+        ([-INF, 0, 0, 0, 0], [0, 0.5, 0.5, 0, 0]),  # The bias does not undo a ban.
+        ([0, 0, 0, 0, 0], [0.5, 0.5, 0, 0, 0]),
+        ([-INF, -INF, -INF, 0, -INF], [0, 0, 0, 1, 0]),
+        ([0, 1, 2, NAN, 3], [NAN, 0, 0, NAN, 0]),
+    ],
+)
+def test_sigmoids_that_round_alike_go_by_their_logits_and_minus_infinity_bans(logits, expected):
+    logits, bias = np.array([logits], float), np.array([2, 0, 0, 0, 0], np.float32)
+    found, choose = chosen(logits, 2, True, bias, 1e-20)
+    np.testing.assert_array_equal([found[0], choose.reference(None, logits)[0]], [expected] * 2)
 
 
 def mixture(kind, n_rows, n_experts=5):

@@ -48,7 +48,8 @@ def _link(op: Op) -> _Link:
     if kernel.name == "gather_blocks" and kernel.offset:  # Its rows are pairs already.
         return _Link("quantize", width)
     if kernel.name == "choose":
-        return _Link("choose", width, width, kernel.group, kernel.offset)
+        count = kernel.group if kernel.offset else -kernel.group
+        return _Link("choose", width, width, count, float_bits(kernel.constant))
     whole = 1 if op.out.state else kernel.group or 1
     number = kernel.offset or float_bits(kernel.constant)
     return _Link(kernel.name, width, whole, kernel.group, number)

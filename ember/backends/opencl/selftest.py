@@ -30,7 +30,7 @@ from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
 from ember.plan.ops.rope import Pairing, Rope
-from ember.plan.ops.routing import Choose
+from ember.plan.ops.routing import Choose, ChooseBySigmoid
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.plan import ModelInfo, Plan
 from ember.plan.sites import INPUT, Site
@@ -100,6 +100,8 @@ def _try_routing(device: Device, precision: Precision) -> None:
     tried = [_given(x)]
     for normalized in (False, True):
         tried += _named("the choice of experts", Choose((x,), like(x), 5, normalized))
+    bias = np.linspace(-1, 1, x.width, dtype=np.float32).round(1)
+    tried += _named("the choice by sigmoids", ChooseBySigmoid((x,), like(x), 5, True, bias, 1e-6))
     _compare(device, precision, _Trial(logits, tried))
     pairs, weights = Pairs(x, slots=20), np.where(abs(_awkward(9, 260)) > 2, logits, 0)
     weights[[3, 5], 8:-8] = 0

@@ -12,10 +12,9 @@ typedef struct {
     long op, out, x, y;
     long width;        /* of out, or of x if there is no out of floats */
     long unit;         /* a norm's group, or head_dim; for COLUMNS, the width of x;
-                        * for CHOOSE, how many */
+                        * for CHOOSE, how many, negated if the sum is over all experts */
     long weight, bias; /* places in `vectors`, or -1 */
-    long number;       /* a float's bits; for COLUMNS, the first column; for RoPE, `turned`;
-                        * for CHOOSE, whether the softmax is among the chosen */
+    long number;       /* a float's bits; for COLUMNS, the first column; for RoPE, `turned` */
 } Link;
 
 typedef struct {
@@ -173,7 +172,9 @@ KERNEL(ITEMS) run_chain(global char *values, global const float *vectors, global
             else end = first;
         }
         if (op == CHOOSE) {
-            choose_part(phase, x, out, first ? 0 : width, unit, number, item, partial);
+            long bias = chain.links[at].bias;
+            choose_part(phase, x, bias < 0 ? 0 : vectors + bias, as_float(number), out,
+                        first ? 0 : width, abs(unit), unit > 0, item, partial);
         } else if (op == COMBINE) {
             combine_row(TABLE_AT(y_at), row, FLOATS_AT(x_at), out, width, first, end, item);
         } else if (n_phases > 1) {
