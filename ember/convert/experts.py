@@ -14,9 +14,11 @@ from ember.convert.family import Family
 from ember.errors import EmberError
 
 _NAME = re.compile(
-    r"model\.layers\.(?P<layer>\d+)\.(mlp\.)?experts\.((?P<expert>\d+)\.)?"
-    r"(?P<part>gate_up|gate|up|down)_proj(\.weight|_(?P<kind>bias|blocks|scales))?"
+    r"model\.layers\.(?P<layer>\d+)\.((mlp|feed_forward|block_sparse_moe)\.)?experts\."
+    r"((?P<expert>\d+)\.)?((?P<part>gate_up|gate|up|down)_proj|(?P<numbered>w[123]))"
+    r"(\.weight|_(?P<kind>bias|blocks|scales))?"
 )
+_NUMBERED = {"w1": "gate", "w3": "up", "w2": "down"}
 _PARTS = ("gate", "up", "down")
 
 
@@ -59,7 +61,8 @@ def _views(family: Family, tensor: StoredTensor) -> Iterator[tuple[str, int, NDA
     """
     found = _NAME.fullmatch(family.source_name(tensor.name) or "")
     assert found is not None
-    parts, expert, kind = found["part"].split("_"), found["expert"], found["kind"] or "weight"
+    parts = (found["part"] or _NUMBERED[found["numbered"]]).split("_")
+    expert, kind = found["expert"], found["kind"] or "weight"
     hidden, width = family.size("hidden_size"), family.expert_size
     n_out, n_in = (hidden, width) if parts == ["down"] else (len(parts) * width, hidden)
     is_transposed = family.interleaved_experts and kind == "weight"
@@ -109,9 +112,7 @@ def _collect(
 
 def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, ExpertTensor]:
     """By GGUF name. Gate and up are kept apart, which llama.cpp reads in every family."""
-    if "expert_count" not in family.keys:
-        return {}
-    layers = range(family.size("num_hidden_layers"))
+    layers = family.expert_layers
     stacks = [f"blk.{layer}.ffn_{part}_exps" for layer, part in product(layers, _PARTS)]
     kinds = ["blocks", "scales"] if family.mxfp4_experts else ["weight"]
     if family.interleaved_experts:

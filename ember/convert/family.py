@@ -34,6 +34,8 @@ class Family:
     """What the RoPE families share. Settings that GGUF cannot express are refused by name."""
 
     architecture: ClassVar[str]
+    #: The GGUF name of the norm before the output head.
+    last_norm: ClassVar[str] = "output_norm"
     #: Whether RoPE may turn only a part of each head.
     partial_rope: ClassVar[bool] = False
     #: Whether experts have biases, are stored as [in, out], and alternate gate and up outputs.
@@ -195,6 +197,15 @@ class Family:
     @property
     def expert_size(self) -> int:
         return self.size("moe_intermediate_size")
+
+    @property
+    def expert_layers(self) -> range:
+        """The layers that have experts, once `keys` is set."""
+        if "expert_count" not in self.keys:
+            return range(0)
+        first = self.keys.get("leading_dense_block_count", 0)
+        assert isinstance(first, int)
+        return range(first, self.size("num_hidden_layers"))
 
     def expert_keys(self, used_key: str) -> Keys:
         """`used_key` is the config's name for how many experts a token uses."""

@@ -16,6 +16,7 @@ from ember.convert.checkpoint import Checkpoint, StoredTensor, widen
 from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
+from ember.convert.tensor_names import tensor_names
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
 from ember.formats.gguf_writer import write_gguf
@@ -27,10 +28,9 @@ _TYPES = {
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
 _HALVES = {"float16": Type.F16, "uint16": Type.BF16}
-_KEPT_AS_F32 = tuple(
-    f"{name}.weight"
-    for name in ("position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
-)
+# A checkpoint gives these taps a middle axis of 1.
+_TAPS = "conv1d.weight", "shortconv.conv.weight"
+_KEPT_AS_F32 = ("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", *_TAPS)
 _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
 _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
@@ -127,11 +127,10 @@ def _by_gguf_name(
     checkpoint: Checkpoint, family: Family
 ) -> tuple[dict[str, _Source], list[StoredTensor]]:
     """The model's tensors, and those that its config.json switches off."""
-    [architecture] = (a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
     stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
-    names = gguf.get_tensor_name_map(architecture, n_layers)
+    names = tensor_names(family.architecture, n_layers)
     tensors = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
         for name, values in family.extra_tensors.items()
@@ -140,7 +139,7 @@ def _by_gguf_name(
         source = family.source_name(tensor.name)
         if source is not None and not is_expert(family, tensor.name):
             name = names.get_name(source, try_suffixes=(".weight", ".bias", ".scale"))
-            if name is None or len(tensor.shape) not in ((3,) if "conv1d" in name else (1, 2)):
+            if name is None or len(tensor.shape) not in ((3,) if name.endswith(_TAPS) else (1, 2)):
                 raise EmberError(
                     f"tensor {tensor.name!r} has no place in a {family.architecture} model"
                 )
@@ -155,12 +154,11 @@ def _by_gguf_name(
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
     every: dict[str, _Source] = {**tensors, **expert_tensors(family, stored)}
-    in_each = "ffn_gate_inp" if "expert_count" in family.keys else "ffn_down"
-    required = ["token_embd", "output_norm", *(f"blk.{i}.{in_each}" for i in range(n_layers))]
-    required += family.required_weights()
-    for name in required:
-        if f"{name}.weight" not in every:
-            raise EmberError(f"{checkpoint.folder} has no tensor for {name}.weight")
+    mixed = family.expert_layers
+    in_each = (f"blk.{i}.{'ffn_gate_inp' if i in mixed else 'ffn_down'}" for i in range(n_layers))
+    for name in ["token_embd", family.last_norm, *in_each, *family.required_weights()]:
+        if (name := name if name.endswith(".bias") else f"{name}.weight") not in every:
+            raise EmberError(f"{checkpoint.folder} has no tensor for {name}")
     return every, unused
 
 
