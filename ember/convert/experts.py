@@ -112,6 +112,8 @@ def _collect(
 
 def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, ExpertTensor]:
     """By GGUF name. Gate and up are kept apart, which llama.cpp reads in every family."""
+    if "expert_count" not in family.keys:
+        return {}
     layers = family.expert_layers
     stacks = [f"blk.{layer}.ffn_{part}_exps" for layer, part in product(layers, _PARTS)]
     kinds = ["blocks", "scales"] if family.mxfp4_experts else ["weight"]
