@@ -38,7 +38,7 @@ def _project(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]
     return [b.fused_linear(name, x, apart[name], part) for name in apart for part in apart[name]]
 
 
-def _convolve(b: Builder, x: Value, taps: Floats) -> Value:
+def convolve(b: Builder, x: Value, taps: Floats) -> Value:
     state = Recurrence(taps.shape[1] - 1, 1, x.width)
     return b.record(Convolve((x,), like(x), np.ascontiguousarray(taps.T), carries=state))
 
@@ -69,7 +69,7 @@ def delta_net(b: Builder, c: Config, x: Value) -> Value:
 
     taps = b.array("ssm_conv1d", (sum(widths.values()), n_taps))
     own_taps = np.split(taps, [n_keys * size, 2 * n_keys * size])
-    convolved = [_convolve(b, *each) for each in zip(qkv, own_taps, strict=True)]
+    convolved = [convolve(b, *each) for each in zip(qkv, own_taps, strict=True)]
     q, k, v = map(b.silu, convolved)
     q = b.scale(b.site("query", _unit_length(b, q, size), size), 1 / math.sqrt(size))
     k = b.site("key", _unit_length(b, k, size), size)

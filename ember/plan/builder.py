@@ -198,8 +198,8 @@ class Builder:
         return self.record(Linear((x,), flat(1), row, None), name)
 
     def repeat(self, x: Value, width: int) -> Value:
-        """A row's one number, `width` times: a matmul by ones, whose gradient is then the sum."""
-        ones = np.ones((width, 1), np.float32)
+        """Repeats each of a row's numbers, to `width` in all: a matmul, so its gradient sums."""
+        ones = np.eye(x.width, dtype=np.float32).repeat(width // x.width, axis=0)
         weight = Tensor("ones", TENSOR_TYPES[0], ones.shape, ones.view(np.uint8))
         return self.record(Linear((x,), flat(width), weight, None), "repeat")
 
