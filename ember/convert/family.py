@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
@@ -19,6 +20,15 @@ _FIXED_FOR_ALL: Fixed = {"quantization_config": (), "is_causal": (True,)}
 
 def rope_kind(rope: Json) -> str:
     return str(rope.get("rope_type", rope.get("type", "default")))
+
+
+def proportional_divisors(rope: Json, head_dim: int) -> Floats:
+    """That kind of RoPE turns only a head's first pairs. A huge divisor holds the others still."""
+    divisors = np.ones(head_dim // 2, np.float32)
+    if rope_kind(rope) == "proportional":
+        divisors *= rope.get("factor", 1)
+        divisors[int(rope.get("partial_rotary_factor", 1) * head_dim // 2) :] = 1e30
+    return divisors
 
 
 def text_settings(config: Json) -> Json:

@@ -5,7 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ember.convert.family import Family, Fixed, Keys, rope_kind, text_settings
+from ember.convert.family import (
+    Family,
+    Fixed,
+    Keys,
+    proportional_divisors,
+    text_settings,
+)
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
 
@@ -187,12 +193,7 @@ class Gemma4(Gemma):
         return super().source_name(name.replace("router.per_expert_", "experts.down_proj."))
 
     def make_extra_tensors(self) -> dict[str, Floats]:
-        """Full layers turn only their first pairs. A huge divisor holds the others still."""
-        rope = self.rope_of("full")
-        divisors = np.ones(self.full_head_dim // 2, np.float32)
-        if rope_kind(rope) == "proportional":
-            divisors *= rope.get("factor", 1)
-            divisors[int(rope.get("partial_rotary_factor", 1) * self.full_head_dim // 2) :] = 1e30
+        divisors = proportional_divisors(self.rope_of("full"), self.full_head_dim)
         return {"rope_freqs.weight": divisors}
 
 

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from ember.convert.family import Family, Fixed, Keys
+from ember.convert.llama import Mistral
 from ember.formats.json_files import Json
 
 
@@ -19,6 +20,20 @@ class Mixture(Family):
         """In GGUF, the architecture fixes whether the chosen weights are divided by their sum."""
         if bool(self.config.get("norm_topk_prob")) != normalized:
             raise self.unsupported(f"norm_topk_prob = {not normalized} in {self.architecture}")
+
+
+class Mixtral(Mixture, Mistral):
+    defaults: ClassVar[Json] = Mistral.defaults | {
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+
+    @property
+    def expert_size(self) -> int:
+        return self.size("intermediate_size")
 
 
 class Qwen3Moe(Mixture):

@@ -67,6 +67,7 @@ PRE_TOKENIZERS = {
     "llama-bpe": _LLAMA_3,
     "llama3": _LLAMA_3,
     "llama-v3": _LLAMA_3,
+    "lfm2": _LLAMA_3,
     "dbrx": _GPT_4,
     "smaug-bpe": _GPT_4,
     "gpt-4o": _GPT_4O,

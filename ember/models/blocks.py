@@ -49,7 +49,13 @@ def unembed(model: Builder, x: Value, cap: float = 0) -> Value:
     return model.softcap(logits, cap) if cap else logits
 
 
-def pre_norm_decoder(model: Builder, c: Config, attention: Attention, mlp: Mlp = swiglu) -> Value:
+def pre_norm_decoder(
+    model: Builder,
+    c: Config,
+    attention: Attention,
+    mlp: Mlp = swiglu,
+    last_norm: str = "output_norm",
+) -> Value:
     """Llama's whole model. Several families differ from it only inside attention or the MLP."""
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
     angles = c.rope_angles(model, c.head_dim())
@@ -62,5 +68,5 @@ def pre_norm_decoder(model: Builder, c: Config, attention: Attention, mlp: Mlp =
         normed = b.site("mlp_input", b.rms_norm("ffn_norm", x, c.rms_eps))
         computed = b.site("after_mlp", mlp(b, c, layer, normed))
         x = b.site("after_layer", b.add(x, computed))
-    x = model.site("before_logits", model.rms_norm("output_norm", x, c.rms_eps))
+    x = model.site("before_logits", model.rms_norm(last_norm, x, c.rms_eps))
     return model.site("after_logits", unembed(model, x))

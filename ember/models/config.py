@@ -18,18 +18,18 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
-_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
+_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe")
 _IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Their `block_count` includes layers that only draft tokens for speculation.
 _WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
-_MAX_LAYERS = 1 << 10
+MAX_LAYERS = 1 << 10
 
 
 def n_layers_of(keys: Metadata) -> int:
-    if (count := keys.integer("block_count")) > _MAX_LAYERS:
-        raise keys.error("block_count", f"is {count}, and the limit is {_MAX_LAYERS}")
+    if (count := keys.integer("block_count")) > MAX_LAYERS:
+        raise keys.error("block_count", f"is {count}, and the limit is {MAX_LAYERS}")
     return count
 
 

@@ -38,7 +38,9 @@ def _window(keys: Metadata, architecture: str) -> Changes:
         return {}
     # llama.cpp's converter drops the window of Mistral 7B v0.1. Its successors have no window and
     # another base, and fine-tunes that scale RoPE, such as Yarn-Mistral, do so to see further.
+    # A mixture that was merged from such models is a Mixtral, which has no window by default.
     is_mistral = all(keys.get(key) == value for key, value in _MISTRAL_7B_V01.items())
+    is_mistral = is_mistral and not keys.get("expert_count")
     window = keys.integer(WINDOW, 4096 if is_mistral else 0, minimum=0)
     return {WINDOW: window} if 0 < window < context else {}
 

@@ -1,8 +1,8 @@
-"""Llama 2 and 3, SmolLM2 and Mistral 7B."""
+"""Llama 2 and 3, SmolLM2 and Mistral 7B; and Mixtral, whose MLPs are mixtures of experts."""
 
 import math
 
-from ember.models.blocks import pre_norm_decoder, qkv
+from ember.models.blocks import pre_norm_decoder, qkv, swiglu
 from ember.models.config import Config
 from ember.plan.builder import Builder
 from ember.plan.values import Value
@@ -19,5 +19,11 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
     return b.linear("attn_output", heads, c.hidden_size)
 
 
+def mixture(b: Builder, c: Config, layer: int, x: Value) -> Value:
+    from ember.models.experts import experts, route  # A plain Llama has no need of them.
+
+    return experts(b, c, x, route(b, c, x), c.ffn_size(layer))
+
+
 def define(model: Builder, c: Config) -> Value:
-    return pre_norm_decoder(model, c, attention)
+    return pre_norm_decoder(model, c, attention, mixture if c.keys.get("expert_count") else swiglu)
