@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ember.convert.family import Family, Fixed, Keys, rope_kind
 from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
+from ember.convert.lfm import Lfm2, Lfm2Moe, Lfm3
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
-from ember.convert.mixtures import GptOss, Olmoe, Qwen3Moe
+from ember.convert.mixtures import GptOss, Mixtral, Olmoe, Qwen3Moe
 from ember.convert.qwen35 import Qwen35, Qwen35Moe
 from ember.errors import EmberError
 from ember.formats.json_files import Json
@@ -219,6 +220,7 @@ _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "gpt_neox": GptNeox,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     **dict.fromkeys(Idefics3.model_types, Idefics3),
     "mistral3": mistral3,
     "ministral3": Ministral3,
@@ -226,6 +228,9 @@ _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "olmo2": Olmo2,
     "olmo3": Olmo3,
     "phi3": Phi3,
+    "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
+    "lfm3": Lfm3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
