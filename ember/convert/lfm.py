@@ -148,7 +148,7 @@ class Lfm3(Lfm):
         "use_sandwich_norm": True,
         "use_attention_gate": True,
     }
-    fixed: ClassVar[Fixed] = Lfm.fixed | {"rope_scaling": ()}
+    fixed: ClassVar[Fixed] = Lfm.fixed | {"rope_scaling": (), "partial_rotary_factor": (1,)}
     aliases: ClassVar[dict[str, str]] = {"rms_norm_eps": "norm_eps"}
 
     def layer_types(self) -> list[str]:

@@ -1,17 +1,14 @@
 """LFM3: LFM2 with sliding layers, a gate for each head, and a norm after each branch."""
 
+import math
+
 from ember.models.blocks import pre_norm_decoder, swiglu
 from ember.models.config import Config
 from ember.models.corrections import WINDOW
-from ember.models.qwen3 import attention
+from ember.models.qwen3 import query_and_cache
 from ember.models.short_convolution import is_convolution, short_convolution
 from ember.plan.builder import Builder
 from ember.plan.values import Value
-
-
-def gates_of_heads(b: Builder, c: Config, x: Value) -> Value:
-    """One sigmoid for each head, repeated for each of the head's values."""
-    return b.sigmoid(b.repeat(b.linear("attn_gate", x, c.n_heads), c.n_heads * c.head_dim()))
 
 
 def define(model: Builder, c: Config) -> Value:
@@ -28,13 +25,21 @@ def define(model: Builder, c: Config) -> Value:
     def post_norm(b: Builder, name: str, x: Value) -> Value:
         return b.rms_norm(name, x, c.rms_eps) if has_post_norms else x
 
+    def attention(b: Builder, layer: int, x: Value, angles: Value, window: int) -> Value:
+        gates = b.linear("attn_gate", x, c.n_heads) if has_gates else None
+        q, cache = query_and_cache(b, c, layer, x, angles)
+        gate = None if gates is None else b.repeat(b.sigmoid(gates), q.width)
+        heads = b.attend(q, cache, 1 / math.sqrt(c.head_dim()), window, gate=gate)
+        return b.linear("attn_output", heads, c.hidden_size)
+
     def mix(b: Builder, c: Config, layer: int, x: Value, full_angles: Value) -> Value:
-        """In a full layer, the tensor `rope_freqs` holds the later pairs of a head still."""
         if is_convolution(c, layer):
-            return post_norm(b, "post_attention_norm", short_convolution(b, c, x))
-        gate = gates_of_heads(b, c, x) if has_gates else None
-        reach = (sliding_angles, window) if sliding[layer] else (full_angles, 0)
-        return post_norm(b, "post_attention_norm", attention(b, c, layer, x, *reach, gate))
+            mixed = short_convolution(b, c, x)
+        elif sliding[layer]:
+            mixed = attention(b, layer, x, sliding_angles, window)
+        else:  # Here the tensor `rope_freqs` holds a head's later pairs still.
+            mixed = attention(b, layer, x, full_angles, 0)
+        return post_norm(b, "post_attention_norm", mixed)
 
     def mlp(b: Builder, c: Config, layer: int, x: Value) -> Value:
         return post_norm(b, "post_ffw_norm", swiglu(b, c, layer, x))

@@ -25,7 +25,7 @@ def _n_taps(c: Config) -> int:
 
 
 def short_convolution(b: Builder, c: Config, x: Value) -> Value:
-    """query * convolution(key * value). The paper calls these three C, B and x."""
+    """query * convolution(key * value). transformers calls these three C, B and x."""
     width = c.hidden_size
     k, q, v = b.stacked_linear("shortconv.in_proj", x, width, 3)
     q, k, v = b.site("query", q, width), b.site("key", k, width), b.site("value", v, width)
