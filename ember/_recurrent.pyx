@@ -98,8 +98,16 @@ cdef void by_decay(const Step *step, const Pass *p, int64_t row, char *scratch) 
     gate(DECAY_SLOPE, step, p, row)
 
 
+cdef inline int64_t tile_channels(const Step *step, const Pass *p) noexcept nogil:
+    # With enough rows to be worth sharing, tiles narrow until each thread has one.
+    cdef int64_t size = TILE_CHANNELS
+    while size > 32 and p.n_rows >= 16 and p.n_walks * pieces(step.width, size) < p.threads:
+        size //= 2
+    return size
+
+
 cdef int64_t count_channels(const Step *step, const Pass *p) noexcept nogil:
-    return p.n_walks * pieces(step.width, TILE_CHANNELS)
+    return p.n_walks * pieces(step.width, tile_channels(step, p))
 
 
 cdef inline const float *input_at(
@@ -117,9 +125,9 @@ cdef inline const float *input_at(
 cdef void convolve(const Step *step, const Pass *p, int64_t index, char *scratch) noexcept nogil:
     # weight is [|window| taps][width]. An output is an fma chain over the taps in order. The last
     # tap is the present; if window is negative, as for a gradient, the others read later rows.
-    cdef int64_t n_across = pieces(step.width, TILE_CHANNELS), t, i, j
-    cdef int64_t first = index % n_across * TILE_CHANNELS, n_taps = max(step.window, -step.window)
-    cdef int64_t end = min(first + TILE_CHANNELS, step.width)
+    cdef int64_t size = tile_channels(step, p), n_across = pieces(step.width, size), t, i, j
+    cdef int64_t first = index % n_across * size, n_taps = max(step.window, -step.window)
+    cdef int64_t end = min(first + size, step.width)
     cdef const Walk *walk = &p.walks[index // n_across]
     cdef const float *weight = <const float *>step.weight
     cdef const float *inputs[MAX_TAPS]
