@@ -76,6 +76,8 @@ class Circuit(Runnable):
     )
     #: If the last receiver is a metric's site and not the logits, the site that its edges make.
     _sink_start: Site | None = field(default=None, metadata={"since": 2})
+    #: The layers with a convolution in place of attention, if there are any.
+    _convolutions: list[int] | None = field(default=None, metadata={"since": 2})
     _model: Annotated[Model | bytes | None, Unstored()] = None
     #: A circuit that was loaded without its model has none.
     _pairs: Annotated[Sequence[Pair], Unstored()] = ()
@@ -97,7 +99,8 @@ class Circuit(Runnable):
 
     @cached_property
     def _graph(self) -> Graph:
-        return Graph(self.origin.model.info, self._n_kv_heads, self._is_parallel, self._sink)
+        info, convolutions = self.origin.model.info, self._convolutions or ()
+        return Graph(info, self._n_kv_heads, self._is_parallel, self._sink, convolutions)
 
     def _completed(self, origin: Origin) -> Self:
         info = origin.model.info
@@ -105,7 +108,8 @@ class Circuit(Runnable):
             raise DamagedResult("n_kv_heads", f"it does not divide the {info.n_heads} heads")
         if (start := self._sink_start) and start.stage not in SINK_STARTS:
             raise DamagedResult("sink_start", f"no circuit's last edges lead to {start}")
-        is_possible = len(self._senders) == n_senders_of(info, self._sink)
+        require_below("convolutions", convolutions := self._convolutions or [], info.n_layers)
+        is_possible = len(self._senders) == n_senders_of(info, self._sink, convolutions)
         if not is_possible or self._senders != (graph := with_origin(self, origin)._graph).senders:
             raise DamagedResult("senders", "they are not those of this model's shape")
         if self._receivers != [each.name for each in graph.receivers]:
@@ -350,6 +354,8 @@ class Circuit(Runnable):
             file.write("\n}}\n")
         if self._sink:
             warn(f"this circuit ends at {self._sink.site}, so EAP-IG cannot read its graph")
+        elif self._convolutions:
+            warn("this model's convolutions have one head each, so EAP-IG cannot read its graph")
         elif self._n_kv_heads != self._graph.info.n_heads:
             warn(
                 "this model's heads share keys and values, whose edges have names such as "

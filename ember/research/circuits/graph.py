@@ -1,9 +1,10 @@
 """A model as a graph of edges from senders to receivers, with EAP-IG's names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, starmap
+from itertools import accumulate, groupby, starmap
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -31,7 +32,7 @@ SINK_STARTS = {
 #: The families whose stream is the sum of the embedding, the attention layers and the MLPs.
 _ADDITIVE = (
     *("gemma2", "gemma3", "gpt2", "gpt-oss", "gptneox", "llama", "mistral3", "olmo2", "olmoe"),
-    *("phi3", "qwen2", "qwen3", "qwen3moe", "smollm3"),
+    *("lfm2", "lfm2moe", "phi3", "qwen2", "qwen3", "qwen3moe", "smollm3"),
 )
 
 
@@ -41,7 +42,7 @@ def _require_a_sum(family: str) -> None:
     why = "its stream is not known to be the plain sum of its heads and MLPs"
     if family == "gemma4":
         why = "its per-layer inputs, output scales and shared caches have no edges"
-    elif family.startswith("qwen35"):
+    elif family.startswith(("qwen35", "lfm3")):
         why = "a head also reads the stream through its gates, for which there are no edges"
     raise EmberError(
         f"ember cannot find circuits in {family}: {why}. It can in {', '.join(_ADDITIVE)}. "
@@ -70,11 +71,13 @@ class Sink(NamedTuple):
         raise EmberError(f"a circuit cannot end at {site}, which no edges lead to")
 
 
-def n_senders_of(info: ModelInfo, sink: Sink | None) -> int:
+def n_senders_of(info: ModelInfo, sink: Sink | None, convolutions: Sequence[int] = ()) -> int:
     """Those that come before the sink."""
     start = sink.start if sink else Site(f"{info.n_layers}:before_layer")
     has_heads, has_mlp = SINK_STARTS[start.stage]
-    return 1 + (start.layer or 0) * (info.n_heads + 1) + has_heads * info.n_heads + has_mlp
+    layer = start.layer or 0
+    absent = (info.n_heads - 1) * sum(each < layer + has_heads for each in convolutions)
+    return 1 + layer * (info.n_heads + 1) + has_heads * info.n_heads + has_mlp - absent
 
 
 @dataclass(frozen=True)
@@ -109,13 +112,22 @@ class Graph:
     """
 
     def __init__(
-        self, info: ModelInfo, n_kv_heads: int, is_parallel: bool, sink: Sink | None = None
+        self,
+        info: ModelInfo,
+        n_kv_heads: int,
+        is_parallel: bool,
+        sink: Sink | None = None,
+        convolutions: Sequence[int] = (),
     ) -> None:
-        """In a parallel layer the MLP reads what the heads read, so it has no edge from them."""
+        """In a parallel layer the MLP reads what the heads read, so it has no edge from them.
+
+        The layers in `convolutions` have one head each.
+        """
         self.info, self.n_kv_heads, self.is_parallel = info, n_kv_heads, is_parallel
         self.senders, self.receivers = ["input"], list[Receiver]()
-        self.sink, count = sink, n_senders_of(info, sink)
-        layers = range(info.n_layers)
+        self.sink, count = sink, n_senders_of(info, sink, convolutions)
+        self.convolutions, layers = list(convolutions), range(info.n_layers)
+        self._first_heads = list(accumulate((self.n_heads(x) + 1 for x in layers), initial=1))
         for layer in layers:
             if self.first_head(layer) < count:
                 self._add_attention(layer)
@@ -139,8 +151,8 @@ class Graph:
         self.sites += [f"{layer}:heads" for layer in layers if self.first_head(layer) < count]
         counts = np.array([receiver.n_senders for receiver in self.receivers])
         self.all_edges: EdgeSet = np.arange(len(self.senders)) < counts[:, None]
-        if self.ends_at_heads:
-            self.all_edges[-1, : -info.n_heads] = False
+        if sink and self.ends_at_heads:
+            self.all_edges[-1, : self.first_head(sink.start.layer or 0)] = False
         self.n_edges = int(np.count_nonzero(self.all_edges))
         self._sender_number = {name: number for number, name in enumerate(self.senders)}
         self._receiver_number = {each.name: number for number, each in enumerate(self.receivers)}
@@ -149,8 +161,10 @@ class Graph:
     def of(cls, model: Model, site: str | None = None) -> Self:
         """`site` is the one that the metric reads, if it does not read the logits."""
         _require_a_sum(model.info.architecture)
-        n_kv_heads = model.site_shape("0:key")[0] or model.info.n_heads
-        return cls(model.info, n_kv_heads, "0:mid_layer" not in model.sites, Sink.of(model, site))
+        info, is_parallel = model.info, "0:mid_layer" not in model.sites
+        n_kv_heads = max(model.site_shape(key)[0] or 1 for key in model.expand_sites(["*:key"]))
+        convolutions = [x for x in range(info.n_layers) if f"{x}:pattern" not in model.sites]
+        return cls(info, n_kv_heads, is_parallel, Sink.of(model, site), convolutions)
 
     @property
     def end(self) -> str:
@@ -163,10 +177,10 @@ class Graph:
         return f"from the input to {self.end if self.sink else 'the logits'}"
 
     def _add_attention(self, layer: int) -> None:
-        first, n_heads = len(self.senders), self.info.n_heads
+        first, n_heads = len(self.senders), self.n_heads(layer)
         for stage in HEAD_INPUTS:
             start, end = f"{layer}:before_layer", f"{layer}:{stage}"
-            count = n_heads if stage == "query" else self.n_kv_heads
+            count = n_heads if stage == "query" else min(self.n_kv_heads, n_heads)
             sharing = n_heads // count
             for head in range(count):
                 node = f"a{layer}.h{head}" if sharing == 1 else f"a{layer}.kv{head}"
@@ -187,17 +201,20 @@ class Graph:
             raise EmberError(f"cannot keep {size:,} edges: this model has only {self.n_edges:,}")
         return size
 
+    def n_heads(self, layer: int) -> int:
+        return 1 if layer in self.convolutions else self.info.n_heads
+
     def first_head(self, layer: int) -> int:
         """The number of the sender that is a layer's head 0."""
-        return 1 + layer * (self.info.n_heads + 1)
+        return self._first_heads[layer]
 
     def mlp(self, layer: int) -> int:
-        return self.first_head(layer) + self.info.n_heads
+        return self.first_head(layer + 1) - 1
 
     def layer_of_head(self, sender: int) -> int | None:
         """None for the input and the MLPs."""
-        layer, place = divmod(sender, self.info.n_heads + 1)
-        return layer if place else None
+        layer = bisect(self._first_heads, sender) - 1
+        return layer if sender and sender != self.mlp(layer) else None
 
     def name(self, receiver: int, sender: int) -> str:
         return f"{self.senders[sender]}->{self.receivers[receiver].name}"
@@ -212,10 +229,10 @@ class Graph:
                     f"there is no edge {edge!r} before {self.end}, where this circuit ends. Its "
                     f"edges have names such as {self.senders[-1]}->{self.end}"
                 )
-            examples = ["input->a0.h1<q>", f"input->{self.receivers[self.info.n_heads].name}"]
+            head, key = f"a0.h{min(1, self.n_heads(0) - 1)}", self.receivers[self.n_heads(0)].name
             raise UnknownEdge(
                 f"there is no edge {edge!r} in this model. Its edges have names such as "
-                f"{', '.join(examples)}, input->m0 and a0.h1->logits"
+                f"input->{head}<q>, input->{key}, input->m0 and {head}->logits"
             )
         if not self.all_edges[row, column]:
             why = f"{sender} is not before {receiver}"

@@ -85,7 +85,7 @@ def _changes(
     def change(site: str) -> Floats:
         return group.corrupt[site][rows] - group.clean[site][rows]
 
-    embedding, heads = change(EMBEDDING), range(graph.info.n_heads)
+    embedding = change(EMBEDDING)
     # One array, because a large one gets huge pages, and so far fewer page faults.
     n_senders, hidden = len(graph.senders), graph.info.hidden_size
     n_copies = len(steps) if parts.norms else 1
@@ -100,7 +100,7 @@ def _changes(
     for layer in graph.head_layers:
         site = f"{layer}:heads"
         totals = [parts.summed(layer, step[site][rows]).copy() for step in steps if parts.norms]
-        written, bias = parts.written(layer, change(site), heads)
+        written, bias = parts.written(layer, change(site), range(graph.n_heads(layer)))
         first, mlp = graph.first_head(layer), graph.mlp(layer)
         for at, changes in by_pair:
             plain = np.subtract(written[:, at], bias, out=changes[first:mlp, -1])
@@ -183,7 +183,7 @@ def edge_scores(
 ) -> Doubles:
     """[pairs, receivers, senders]: the mean over a run for each corruption."""
     scores = np.zeros((len(group.pairs), *graph.all_edges.shape))
-    after = _shared_starts(group)
+    after = None if graph.convolutions else _shared_starts(group)  # They read every row.
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
         steps = []
         for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
