@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import gguf
 import numpy as np
 
+from ember.convert.tensor_names import tensor_names
 from ember.errors import EmberError
 from ember.formats.lora.adapter import EMBEDDING, HEAD, Adapter, Update, ranked, stored_as
 from ember.formats.lora.peft_config import CONFIG_NAME, WEIGHTS_NAME, PeftConfig
@@ -26,7 +26,7 @@ _RECURRENT = dict.fromkeys(("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"), "
 _MOVED_ROWS: dict[str, dict[str, str]] = {
     **dict.fromkeys(("llama", "mistral3", "smollm3"), _PAIRED),
     "gptneox": {"attn_qkv": "thirds"},
-    **{name: {} for name in ("gpt2", "qwen2", "qwen3", "olmo2", "phi3")},
+    **{name: {} for name in ("gpt2", "qwen2", "qwen3", "olmo2", "phi3", "lfm2", "lfm2moe", "lfm3")},
     **{name: {} for name in ("gemma2", "gemma3", "gemma4", "qwen3moe", "olmoe", "gpt-oss")},
     **dict.fromkeys(("qwen35", "qwen35moe"), _RECURRENT),
 }
@@ -87,8 +87,7 @@ class _Base:
         self._plan, self._folder, self._family = plan, folder, plan.info.architecture
         if self._family not in _MOVED_ROWS:
             raise EmberError(f"for {self._family}, ember reads an adapter only as a GGUF file")
-        [known] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._family)
-        self._names = gguf.get_tensor_name_map(known, plan.info.n_layers)
+        self._names = tensor_names(self._family, plan.info.n_layers)
 
     def _find(self, module: str) -> str | None:
         inner = re.sub(r"(language|text)_model\.", "", module).removeprefix("transformer.")

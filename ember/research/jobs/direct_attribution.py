@@ -116,7 +116,7 @@ def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:
     """
     if f"{layer}:value" not in model.sites or f"blk.{layer}.attn_sinks.weight" in model.weights:
         return 0.0
-    if model.info.architecture.startswith("qwen35"):  # A gate decides how much of it passes.
+    if model.info.architecture.startswith(("qwen35", "lfm3")):  # A gate scales what passes.
         return 0.0
     bias = model.direct_path(f"{layer}:attention_input", f"{layer}:value").bias
     return np.repeat(bias, n_heads // len(bias), axis=0)

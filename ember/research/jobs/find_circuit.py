@@ -135,6 +135,7 @@ def find_circuit(
         _scores=scores,
         _deviations=np.sqrt(deviations, out=deviations) if has_spread else None,
         _sink_start=graph.sink and graph.sink.start,
+        _convolutions=graph.convolutions or None,
         _model=model,
         _pairs=pairs,
     )
