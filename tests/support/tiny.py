@@ -48,6 +48,13 @@ _DELTA = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
 }
+_LFM = _COMMON | {
+    "hidden_size": 42,
+    "intermediate_size": 53,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "norm_eps": 1e-4,
+}
 _PHI = (
     _COMMON
     | _NO_IDS
@@ -148,6 +155,20 @@ CONFIGS = {
         "rope_scaling": _YARN | {"attention_factor": 1.3},
         "eos_token_id": 0,
     },
+    # As in the first LFM2 checkpoints, the MLP's width has to be worked out: it is 96.
+    "lfm2": _LFM
+    | {
+        "model_type": "lfm2",
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 3,
+        "norm_eps": 1e-5,
+        "full_attn_idxs": [1],
+        "block_ff_dim": 90,
+        "block_ffn_dim_multiplier": 1.2,
+        "block_multiple_of": 32,
+    },
     "qwen3moe": _BLOCKS
     | {
         "model_type": "qwen3_moe",
@@ -243,6 +264,29 @@ VARIANTS = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 19,
     },
+    "lfm2moe": _LFM
+    | {
+        "model_type": "lfm2_moe",
+        "layer_types": [_F, "conv"],
+        "num_dense_layers": 1,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 19,
+        "routed_scaling_factor": 2.5,
+        "rope_theta": 300.0,
+    },
+    "lfm3": _LFM
+    | {
+        "model_type": "lfm3",
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", _S, _F],
+        "head_dim": 12,
+        "sliding_window": 7,
+    },
+    "mixtral": _AWKWARD | {"model_type": "mixtral", "num_local_experts": 5},
     "qwen3_yarn": _AWKWARD
     | {
         "model_type": "qwen3",
@@ -324,29 +368,33 @@ def _start_with(tokenizer, bos):
 
 def make_tokenizer(name):
     """A tokenizer built as the family's real one is, and its tokenizer_config.json."""
-    if name.startswith(("gemma", "llama2")):
-        bos, eos = ("<s>", "</s>") if name.startswith("llama2") else ("<bos>", "<eos>")
+    as_llama2, as_llama3 = (
+        name.startswith(("llama2", "mixtral")),
+        name.startswith(("llama3", "lfm")),
+    )
+    if as_llama2 or name.startswith("gemma"):
+        bos, eos = ("<s>", "</s>") if as_llama2 else ("<bos>", "<eos>")
         alphabet = ["<unk>", bos, eos, *(f"<0x{b:02X}>" for b in range(256)), *"▁theainro1234"]
         tokenizer = _bpe(alphabet, "▁", byte_fallback=True, unk_token="<unk>")
         tokenizer.add_special_tokens(["<unk>", bos, eos, "<end_of_turn>"])
-        prefix = [normalizers.Prepend("▁")] if name.startswith("llama2") else []
+        prefix = [normalizers.Prepend("▁")] if as_llama2 else []
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
         _start_with(tokenizer, bos)
         return tokenizer, {"bos_token": bos, "eos_token": {"content": eos}}
 
     alphabet = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = _bpe(alphabet, "Ġ", ignore_merges=name == "llama3")
+    tokenizer = _bpe(alphabet, "Ġ", ignore_merges=as_llama3)
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens(["<think>"])
     steps = [pre_tokenizers.Digits(individual_digits=True)] if name == "llama" else []
-    if split := name == "llama3" or name.startswith("qwen"):
-        pattern = _LLAMA_3_SPLIT if name == "llama3" else _LLAMA_3_SPLIT.replace("{1,3}", "")
+    if split := as_llama3 or name.startswith("qwen"):
+        pattern = _LLAMA_3_SPLIT if as_llama3 else _LLAMA_3_SPLIT.replace("{1,3}", "")
         pattern = QWEN_35_SPLIT if name.startswith("qwen35") else pattern
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    if name == "llama3":
+    if as_llama3:
         _start_with(tokenizer, "<|im_start|>")
     return tokenizer, {"bos_token": "<|im_start|>", "eos_token": "<|endoftext|>"}
 
