@@ -47,11 +47,16 @@ _DELTA = {
     "rope.dimension_count": 64,
     "rope.dimension_sections": [11, 11, 10, 0],
 }
+_LFM2 = {
+    "attention.head_count_kv": [8 if i in (2, 5, 8, 10, 12, 14) else 0 for i in range(16)],
+    "shortconv.l_cache": 3,
+}
 SHAPES = {
     "SmolLM2-135M": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152),
     "Qwen3-0.6B": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936),
     "Qwen3.5-0.8B": Shape("qwen35", 24, 1024, 3584, 8, 2, 256, 248320, _DELTA),
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256),
+    "LFM2-1.2B": Shape("lfm2", 16, 2048, 8192, 32, 8, 64, 65536, _LFM2),
     "Gemma-4-E2B": Shape("gemma4", 35, 1536, 6144, 8, 1, 512, 262144, _E2B),
 }
 LARGE_SHAPES = {"Qwen3-8B": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936)}  # For scale only.
@@ -71,7 +76,7 @@ MIXES = ("Q8_0", "Q4_K_M")
 def tensor_shapes(s):
     gemma = s.architecture == "gemma4"
     yield "token_embd", (s.vocab, s.hidden)
-    yield "output_norm", (s.hidden,)
+    yield "token_embd_norm" if s.architecture == "lfm2" else "output_norm", (s.hidden,)
     if s.architecture == "olmoe":
         yield "output", (s.vocab, s.hidden)
     if gemma:
@@ -112,7 +117,17 @@ def tensor_shapes(s):
             }
         if s.architecture == "qwen35":
             layer = _as_qwen35(layer, s, is_recurrent=i % 4 != 3)
+        if s.architecture == "lfm2" and not s.keys["attention.head_count_kv"][i]:
+            layer = _without_attention(layer) | {
+                "shortconv.in_proj": (3 * s.hidden, s.hidden),
+                "shortconv.conv": (s.hidden, s.keys["shortconv.l_cache"]),
+                "shortconv.out_proj": (s.hidden, s.hidden),
+            }
         yield from ((f"blk.{i}.{name}", shape) for name, shape in layer.items())
+
+
+def _without_attention(layer):
+    return {k: shape for k, shape in layer.items() if k == "attn_norm" or k[:5] != "attn_"}
 
 
 def _as_qwen35(layer, s, is_recurrent):
@@ -124,8 +139,7 @@ def _as_qwen35(layer, s, is_recurrent):
         s.keys[f"ssm.{k}"] for k in ("time_step_rank", "state_size", "inner_size")
     )
     channels = 2 * s.keys["ssm.group_count"] * size + inner
-    kept = {k: shape for k, shape in layer.items() if k == "attn_norm" or k[:5] != "attn_"}
-    return kept | {
+    return _without_attention(layer) | {
         "attn_qkv_gate": (channels + inner, s.hidden),
         "ssm_beta_alpha": (2 * n_heads, s.hidden),
         "ssm_conv1d": (channels, s.keys["ssm.conv_kernel"]),
@@ -140,7 +154,7 @@ def tensor_type(name, shape, mix, n_layers):
     """The types of published files. Q4_K_M is llama-quantize's mix, and IQ4_XS is near its."""
     if len(shape) == 1 or name.endswith((".inp_gate", ".proj", ".ffn_gate_inp")):
         return Type.F32
-    if name.endswith(".ssm_conv1d"):
+    if name.endswith((".ssm_conv1d", ".shortconv.conv")):
         return Type.F32
     if name == "per_layer_model_proj":
         return Type.BF16

@@ -39,6 +39,8 @@ def test_private_memory(pytestconfig, report, mix, shape):
     cache = 528 * keys * 2 * 4 / 1e6
     if s.architecture == "qwen35":  # A fourth of the layers, and the states around one step.
         cache = cache / 4 + 2 * 18 * (16 * 128 * 128 + 3 * 6144) * 4 / 1e6
+    if s.architecture == "lfm2":  # 6 layers of 16. The convolutions' states are tiny.
+        cache *= 6 / 16
     rest = run_fresh(_MEMORY, path, pytestconfig)[0] * 1024 / 1e6 - cache
     report(
         f"{mix:7}{shape:14}528 tokens: {rest:.0f} MB private + {cache:.0f} MB of cache, "
