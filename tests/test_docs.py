@@ -83,7 +83,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
         if page == "experts.md":  # No published mixture is small enough for the tests.
             return request.getfixturevalue("tiny_file")("olmoe")
         if page == "recurrent.md":
-            return request.getfixturevalue("tiny_file")("qwen35")
+            return request.getfixturevalue("tiny_file")("lfm2" if "LFM" in str(name) else "qwen35")
         return real_file(str(name), kind)
 
     monkeypatch.setattr(ember.convert.cache, "converted", converted)

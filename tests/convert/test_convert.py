@@ -126,7 +126,7 @@ def test_a_mistral_window_becomes_the_context_limit(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("llama", {"model_type": "mixtral"}, "unsupported model_type 'mixtral'"),
+        ("llama", {"model_type": "mamba"}, "unsupported model_type 'mamba'"),
         ("llama", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial RoPE"),

@@ -30,6 +30,7 @@ class SplitModel:
         self.n_kv_heads = getattr(model.config, "num_key_value_heads", self.n_heads)
         self.body = model.base_model
         self.is_neox = model.config.model_type == "gpt_neox"
+        self.is_lfm = model.config.model_type.startswith("lfm")
 
     def run(self, ids, move=None, embedding=None):
         """The logits, and each sender's output.
@@ -48,6 +49,7 @@ class SplitModel:
             for number, layer in enumerate(layers):
                 self.split(number, layer)
             last = "ln_f" if self.is_gpt2 else "final_layer_norm" if self.is_neox else "norm"
+            last = "embedding_norm" if self.is_lfm else last
             self.receiver(getattr(self.body, last), "logits")
             return self.model(torch.tensor([ids]), use_cache=False).logits[0], self.written
 
@@ -77,8 +79,18 @@ class SplitModel:
         self.before(norm, moved)
 
     def split(self, number, layer):
-        earlier, last = {}, getattr(layer, "post_feedforward_layernorm", layer.mlp)
-        if self.is_gpt2:
+        mlp = layer.feed_forward if self.is_lfm else layer.mlp
+        earlier, last = {}, getattr(layer, "post_feedforward_layernorm", mlp)
+        n_heads = 1 if hasattr(layer, "conv") else self.n_heads
+        if self.is_lfm:
+            norm, mlp_norm = layer.operator_norm, layer.ffn_norm
+            if hasattr(layer, "conv"):  # One head, whose key, query and value are B, C and x.
+                projections, out = {layer.conv.in_proj: "kqv"}, layer.conv.out_proj
+            else:
+                projections = {getattr(layer.self_attn, f"{x}_proj"): x for x in "qkv"}
+                out = layer.self_attn.out_proj
+            matrix = out.weight.T
+        elif self.is_gpt2:
             norm, mlp_norm, out = layer.ln_1, layer.ln_2, layer.attn.c_proj
             projections, matrix = {layer.attn.c_attn: "qkv"}, out.weight
         else:
@@ -101,7 +113,7 @@ class SplitModel:
         streams = []
 
         def project(module, inputs, output):
-            names = [name for letter in projections[module] for name in self.inputs(number, letter)]
+            names = [name for x in projections[module] for name in self.inputs(number, x, n_heads)]
             if self.is_neox:  # Each head's query, key and value lie together.
                 names = [
                     name for head in range(self.n_heads) for name in names[head :: self.n_heads]
@@ -115,7 +127,7 @@ class SplitModel:
             return torch.cat(heads, dim=-1)
 
         def write(_, inputs):
-            pairs = zip(inputs[0].chunk(self.n_heads, -1), matrix.chunk(self.n_heads), strict=True)
+            pairs = zip(inputs[0].chunk(n_heads, -1), matrix.chunk(n_heads), strict=True)
             self.written.update({f"a{number}.h{i}": z @ rows for i, (z, rows) in enumerate(pairs)})
 
         def write_mlp(_, inputs, output):  # gpt-oss returns its routing too.
@@ -129,9 +141,9 @@ class SplitModel:
         self.receiver(mlp_norm, f"m{number}", f"a{number}." if is_parallel else ())
         self.after(last, write_mlp)
 
-    def inputs(self, number, letter):
-        count = self.n_heads if letter == "q" else self.n_kv_heads
-        kind = "h" if count == self.n_heads else "kv"
+    def inputs(self, number, letter, n_heads):
+        count = n_heads if letter == "q" else min(self.n_kv_heads, n_heads)
+        kind = "h" if count == n_heads else "kv"
         return [f"a{number}.{kind}{head}<{letter}>" for head in range(count)]
 
 

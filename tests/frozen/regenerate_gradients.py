@@ -94,6 +94,27 @@ def held_convolution(source):
     return mock.patch.object(source, "causal_conv1d_forward", held)
 
 
+def rules_of_lfm(model):
+    """Its SiLUs are no modules. Both products of a convolution layer get the half-rule."""
+    source = sys.modules[type(model).__module__]
+    convolve = source.causal_conv1d_forward
+
+    def halved(taps, product, *arguments, **options):
+        return convolve(taps, *halve_the_gradient(None, [product]), *arguments, **options)
+
+    def held_mlp(mlp):
+        return lambda x: mlp.w2(held_silu(mlp.w1(x)) * mlp.w3(x))
+
+    yield mock.patch.object(source, "causal_conv1d_forward", halved)
+    for name, module in model.named_modules():
+        if name.endswith((".w2", ".conv.out_proj")):
+            yield module.register_forward_pre_hook(halve_the_gradient)
+        elif name.endswith(".experts"):
+            yield mock.patch.object(module, "act_fn", held_silu)
+        elif hasattr(module, "w2"):
+            yield mock.patch.object(module, "forward", held_mlp(module))
+
+
 def held_division(norm):
     """The LN-rule inside a norm of Gemma 4's with experts, whose `mlp_input` precedes the gain."""
     divide = norm._norm
@@ -122,6 +143,8 @@ def relp(model):
     with held_norms(model, relp_gate), ExitStack() as stack:
         if model.config.model_type.startswith("qwen3_5"):
             stack.enter_context(held_convolution(sys.modules[type(model).__module__]))
+        for patch in rules_of_lfm(model) if model.config.model_type.startswith("lfm") else ():
+            stack.enter_context(patch)
         for name, module in model.named_modules():
             if name.endswith((".act", ".act_fn", ".activation_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))

@@ -6,15 +6,21 @@ from unittest import mock
 
 import torch
 
-_INTERLEAVED = ("llama", "ministral3", "smollm3")
+_INTERLEAVED = ("llama", "ministral3", "mixtral", "smollm3")
 
 
 def _layers(model):
     return model.transformer.h if model.config.model_type == "gpt2" else model.base_model.layers
 
 
+def _mlp(layer):
+    return layer.feed_forward if hasattr(layer, "feed_forward") else layer.mlp
+
+
 def _modules(config, layer):
     """The modules whose input is a site, and those whose output is one."""
+    if config.model_type.startswith("lfm"):
+        return _modules_of_lfm(layer)
     mlp, kind = layer.mlp, config.model_type
     if kind == "gpt2":
         norms, attention = (layer.ln_1, layer.ln_2), layer.attn
@@ -47,6 +53,17 @@ def _modules(config, layer):
         del inputs["neurons"], outputs["pre_activation"]
     if hasattr(layer, "experts"):
         del outputs["mlp_input"]
+    return inputs, outputs
+
+
+def _modules_of_lfm(layer):
+    mlp, mixer = layer.feed_forward, layer.self_attn if layer.is_attention_layer else layer.conv
+    inputs = {"before_layer": layer, "mid_layer": layer.ffn_norm}
+    outputs = {"attention_input": layer.operator_norm, "mlp_input": layer.ffn_norm}
+    outputs["after_attention"] = getattr(layer, "post_operator_norm", mixer)
+    outputs |= {"after_mlp": getattr(layer, "post_ffn_norm", mlp), "after_layer": layer}
+    if not hasattr(mlp, "experts"):
+        inputs["neurons"], outputs["pre_activation"] = mlp.w2, mlp.w1
     return inputs, outputs
 
 
@@ -123,7 +140,7 @@ class Taps:
                     stack.enter_context(self._before(module, f"{i}:{stage}"))
                 for stage, module in outputs.items():
                     stack.enter_context(self._after(module, f"{i}:{stage}"))
-                for tap in self._at_experts(i, layer):
+                for tap in (*self._at_experts(i, layer), *self._in_lfm(i, layer)):
                     stack.enter_context(tap)
             if self._has_gates:
                 for tap in self._in_qwen35(model, source):
@@ -158,9 +175,31 @@ class Taps:
             yield projection.register_forward_pre_hook(at_heads(i, size))
         yield mock.patch.object(source, "torch_chunk_gated_delta_rule", spy)
 
+    def _in_lfm(self, i, layer):
+        """A convolution is one head, with the key B, the query C and the value x.
+
+        The heads of both kinds of layer are tapped after any gate.
+        """
+
+        def tapped(stage, x, size):
+            return self._tap(f"{i}:{stage}", x.unflatten(-1, (-1, size))).flatten(-2)
+
+        def at_inputs(_, inputs, output):
+            thirds = zip(("key", "query", "value"), output.chunk(3, -1), strict=True)
+            return torch.cat([tapped(stage, x, size) for stage, x in thirds], -1)
+
+        if hasattr(layer, "conv"):
+            projection, size = layer.conv.out_proj, self._config.hidden_size
+            yield layer.conv.in_proj.register_forward_hook(at_inputs)
+        elif self._config.model_type == "lfm3":
+            projection, size = layer.self_attn.o_proj, self._config.head_dim
+        else:
+            return
+        yield projection.register_forward_pre_hook(lambda _, x: tapped("heads", x[0], size))
+
     def _at_experts(self, i, layer):
         """Every expert runs, with the weight 0 if it was not chosen, so that it has a gradient."""
-        block = layer if hasattr(layer, "experts") else layer.mlp
+        block = layer if hasattr(layer, "experts") else _mlp(layer)
         if not hasattr(block, "experts"):
             return
         router = block.router if hasattr(block, "router") else block.gate
@@ -238,7 +277,7 @@ class Taps:
                 mock.patch.object(torch, "cat", joining),
             ):
                 heads, pattern = attend(module, query, *self._caches[key], *args, **kwargs)
-            if self._has_gates:
+            if self._has_gates or self._config.model_type == "lfm3":
                 return heads, pattern
             return self._tap(f"{module.layer_idx}:heads", heads), pattern
 

@@ -20,7 +20,7 @@ ONES = np.ones(96, np.float32)
     ("name", "keys", "tensors", "cause"),
     [
         ("llama", {"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
-        ("llama", {"llama.expert_count": 8}, {}, "mixture of experts"),
+        ("qwen3", {"qwen3.expert_count": 8}, {}, "mixture of experts"),
         ("gemma4", {"gemma4.expert_count": 128}, {}, "ffn_gate_inp.scale' is missing"),
         ("qwen3", {"qwen3.rope.scaling.type": "yarn"}, {}, "scaling.factor is missing"),
         ("qwen3_yarn", {"qwen3.rope.freq_base": 1.0}, {}, "YaRN needs more than 1"),

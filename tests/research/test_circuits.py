@@ -27,7 +27,7 @@ METRICS = {
     "loss": research.loss(),
     "answer": research.log_probability(PerPrompt(list(zip(RIGHT, WRONG, strict=True)))),
 }
-REFUSED = ["gemma4", "qwen35", "qwen35moe"]
+REFUSED = ["gemma4", "lfm3", "qwen35", "qwen35moe"]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_scores_and_runs_are_those_of_a_split_model_in_pytorch(tiny_file, case):
 
 def test_every_family_is_compared_or_refused(tiny_file):
     for name in REFUSED:
-        why = "through its gates" if "qwen35" in name else "per-layer inputs"
+        why = "per-layer inputs" if name == "gemma4" else "through its gates"
         with pytest.raises(ember.EmberError, match=f"circuits in {name}: .* {why}"):
             find_circuit(ember.load(tiny_file(name)), CLEAN, CORRUPT, metric=METRIC)
     compared = {name.replace("_", "-").replace("olmo3", "olmo2") for name, _, _ in CASES}

@@ -76,7 +76,7 @@ def test_each_part_is_what_it_wrote_to_the_stream(tiny_file, name):
 
     table = weights.get("output.weight", weights["token_embd.weight"]).astype(np.float64)
     answer, final = table[3] - table[5], last[f"{n_layers - 1}:after_layer"]
-    direction = answer * weights["output_norm.weight"]
+    direction = answer * weights[f"{'token_embd' if name == 'lfm2' else 'output'}_norm.weight"]
     if is_centered := name in ("gpt2", "gptneox"):
         direction, final = direction - direction.mean(), final - final.mean()
     direction /= np.sqrt((final**2).mean() + 1e-5)

@@ -84,7 +84,8 @@ class Mirror:
 
     def append(self):
         rows = self.new_rows()
-        site = str(self.rng.choice(EDITED)) if self.rng.random() < 0.5 else None
+        sites = [site for site in EDITED if site in self.model.sites]
+        site = str(self.rng.choice(sites)) if self.rng.random() < 0.5 else None
         found = self.decode(rows, site and Scale(site, 0.5))
         for (number, items), logits in zip(rows.items(), found, strict=True):
             self.held[number] = self.held.get(number, []) + [(item, site) for item in items]
@@ -128,8 +129,11 @@ class Mirror:
         self.held[target], self.latest = self.held[source], target
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_histories(model, tmp_path, monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("name", "seed"), [*(("qwen35", seed) for seed in range(4)), ("lfm2", 0), ("lfm3", 1)]
+)
+def test_random_histories(tiny_file, tmp_path, monkeypatch, name, seed):
+    model = ember.load(tiny_file(name))
     monkeypatch.setattr(passes, "PASS_ROWS", 32)
     monkeypatch.setattr(snapshots, "_LEAST_GAP", 8)
     mirror = Mirror(model, rng := np.random.default_rng(seed), tmp_path / "cache")

@@ -14,7 +14,7 @@ PAIRS = [_pair(0, 9, [4]), _pair(10, 5, [0, 3]), _pair(20, 7, [6])]
 SIZES = [30, 60, 120]
 FAMILIES = ["gpt2", "llama", "llama3", "llama2_linear", "qwen2", "qwen3"]
 FAMILIES += ["gptneox", "gptneox_serial", "mistral3", "phi3", "smollm3", "qwen3moe", "gpt_oss"]
-FAMILIES += ["gemma2", "gemma3", "olmo3", "olmoe"]
+FAMILIES += ["gemma2", "gemma3", "olmo3", "olmoe", "lfm2", "lfm2moe"]
 #: A model, a metric, and the steps of EAP-IG or None for EAP.
 CASES = [(name, "difference", 5) for name in FAMILIES]
 CASES += [(name, "difference", None) for name in ("gpt2", "gptneox", "qwen3", "gemma2", "olmo3")]

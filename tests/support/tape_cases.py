@@ -21,7 +21,7 @@ N_SUMS = 5
 
 def settings(name):
     """A recurrent model cannot hold its patterns."""
-    if not name.startswith("qwen35"):
+    if not name.startswith(("lfm", "qwen35")):
         return SETTINGS
     return {
         setting: (rule, tuple(hold for hold in holds if hold != "patterns"))
