@@ -92,6 +92,8 @@ class _Base:
 
     def _find(self, module: str) -> str | None:
         inner = re.sub(r"(language|text)_model\.", "", module).removeprefix("transformer.")
+        if inner == "lm_head":  # gguf has no name for it in a family whose head is always tied.
+            return HEAD
         # An adapter that was trained without the output head lacks the "model." before each name.
         name = self._names.get_name(inner) or self._names.get_name(f"model.{inner}")
         return name and f"{name}.weight"

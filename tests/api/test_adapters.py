@@ -196,6 +196,20 @@ def test_a_peft_folder_that_cannot_be_applied(model, tmp_path, config, tensors, 
         model.with_adapter(cases.write_case("llama", tmp_path, config, tensors))
 
 
+def test_matrices_of_layers_that_share_keys_change_nothing(tiny_file, tmp_path):
+    """Layers 3 to 5 share. Older releases of transformers gave them these matrices all the same."""
+    base, module = ember.load(tiny_file("gemma4")), "model.layers.{}.self_attn.{}_proj".format
+
+    def tuned(folder, tensors):
+        return base.with_adapter(cases.write_case("gemma4", tmp_path / folder, tensors=tensors))
+
+    unused = pair(module(3, "k"), n_out=16) | pair(module(5, "v"), n_out=48)
+    assert "blk.3.attn_k.weight" not in base.weights
+    assert_same_bits(logits(tuned("more", unused)), logits(tuned("plain", {})))
+    with pytest.raises(EmberError, match=r"another base model.*blk\.3\.attn_k"):
+        tuned("wider", pair(module(3, "k"), n_in=128, n_out=16))
+
+
 def gguf_pair(name, *lead):
     shapes = {"a": (*lead, 3, 96), "b": (*lead, 96, 3)}
     return {f"{name}.weight.lora_{half}": np.ones(shapes[half], np.float32) for half in shapes}

@@ -23,6 +23,7 @@ CASES = {
     "tied_embedding": ("qwen3", {"target_modules": ["embed_tokens"]}),
     "tied_head": ("qwen3", {"target_modules": ["lm_head", "k_proj"]}),
     "kept_tied": ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "always_tied": ("gemma2", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "own_head": ("llama2_linear", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
     "gpt2": (
         "gpt2",

@@ -14,8 +14,6 @@ from ember.plan.transforms.fuse_updates import with_fused_updates
 from ember.plan.values import Value, flat, like
 
 _LARGEST_FACTOR = 1e30
-#: A layer of Gemma 4 that shares another's cache may still have these, and an adapter for them.
-_MAY_BE_UNUSED = ".attn_k.weight", ".attn_v.weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +47,27 @@ def _target_of(op: Op) -> str:
     return ""
 
 
+def _unused_matrices(plan: Plan) -> set[str]:
+    """A layer that shares another's cache reads no keys or values of its own.
+
+    A checkpoint may still have their matrices, and so an adapter, whether the file does or not.
+    """
+    assert plan.file is not None
+    keys, n_layers = plan.file.metadata.under(plan.info.architecture), plan.info.n_layers
+    layers = range(n_layers - keys.integer("attention.shared_kv_layers", 0, minimum=0), n_layers)
+    return {f"blk.{layer}.attn_{part}.weight" for layer in layers for part in "kv"}
+
+
 def _check_fit(plan: Plan, adapter: Adapter) -> None:
     assert plan.file is not None
     if not adapter.updates:
         raise EmberError(f"{adapter.path} holds no matrices of an adapter")
-    readers = {_target_of(op): op for op in plan.ops}
+    readers, unused = {_target_of(op): op for op in plan.ops}, _unused_matrices(plan)
     for name, update in adapter.updates.items():
         own = stored_as(name, plan.file.tensors)
-        if own is not None and name not in readers and not name.endswith(_MAY_BE_UNUSED):
+        if own is None and name in unused and update.shape[1] == plan.info.hidden_size:
+            continue
+        if own is not None and name not in readers and name not in unused:
             raise EmberError(
                 f"{adapter.path} adapts {name}, which ember cannot do: it adapts only the matrices "
                 "of plain projections and of embeddings"
