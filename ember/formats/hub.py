@@ -14,7 +14,14 @@ from typing import Any
 
 from ember.errors import EmberError, warn
 from ember.formats.gguf_reader import GGUFFile, part_names
-from ember.formats.hub_names import HubName, is_gguf, loadable, parse_name, with_quantization
+from ember.formats.hub_names import (
+    HubName,
+    is_gguf,
+    loadable,
+    parse_name,
+    plainest,
+    with_quantization,
+)
 from ember.formats.json_files import read_json, write_json
 from ember.formats.remote_header import remote_header
 
@@ -129,7 +136,7 @@ def refuse_gguf_repository(name: HubName) -> None:
     if (models := loadable(files)) and not any(file.endswith(".safetensors") for file in files):
         raise EmberError(
             f"{name} holds GGUF files, and no checkpoint. Name one, as in "
-            f"{name._replace(file=models[0])}, or by its quantization. It has {_listed(models)}"
+            f"{name._replace(file=plainest(models)[0])}, or by its quantization. It has {_listed(models)}"
         )
 
 

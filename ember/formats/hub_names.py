@@ -14,6 +14,9 @@ _PAGE = re.compile(rf"({_REPO})/(?:blob|resolve|tree|commit)/(refs/pr/\d+|[^/]+)
 _URI = re.compile(rf"hf://(?:models/)?({_REPO})(?:@(refs/pr/\d+|[^/]+))?(?:/(.+))?")
 _SPACE = re.compile(rf"(hf://|{_HOST.pattern})?spaces/(?={_REPO})", re.IGNORECASE)
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+# Heads that draft tokens for a model, and the statistics that it was quantized by. The letter case
+# counts, as in llama.cpp: a file with "MTP-" in its name is a whole model.
+_COMPANION = re.compile(r"(?:mtp|dflash|dspark|eagle3)-|imatrix")
 _FORMS = "owner/repo, owner/repo:file.gguf or owner/repo:Q4_K_M, with any @revision after the repo"
 
 
@@ -83,12 +86,21 @@ def parse_any_name(text: str) -> HubName | None:
     return name and name._replace(repo=f"spaces/{name.repo}")
 
 
+def _base(file: str) -> str:
+    return file.rpartition("/")[2]
+
+
+def plainest(files: list[str]) -> list[str]:
+    """A companion's mark within a name may be a model's too, as in m-Q4_0-imatrix.gguf."""
+    return [file for file in files if not _COMPANION.search(_base(file))] or files
+
+
 def loadable(files: list[str], projectors: bool = False) -> list[str]:
     """The models among a repository's files, or its projectors. A split file counts once."""
     return sorted(
         file
         for file in files
-        if is_gguf(file) and not _LATER_PART.search(file)
+        if is_gguf(file) and not _LATER_PART.search(file) and not _COMPANION.match(_base(file))
         if ("mmproj" in file.lower()) == projectors
     )
 
@@ -96,4 +108,4 @@ def loadable(files: list[str], projectors: bool = False) -> list[str]:
 def with_quantization(files: list[str], tag: str) -> list[str]:
     """The tag is a whole part of a name, so F16 finds no BF16, and Q4_K no Q4_K_M."""
     pattern = re.compile(rf"(?:^|[-./_]){re.escape(tag)}[-./]", re.IGNORECASE)
-    return list(filter(pattern.search, files))
+    return plainest(list(filter(pattern.search, files)))

@@ -217,6 +217,18 @@ def test_a_quantization_picks_one_model(hub, old, new):
         ember.load("o/r:Q2_K")
 
 
+def test_a_quantization_picks_no_draft_head(hub, old, new):
+    heads = [f"{kind}-m-Q8_0" for kind in ("mtp", "eagle3", "dflash", "MTP/dspark")]
+    others = [*heads, "m-mtp-F16", "m-F16.imatrix", "imatrix-F16"]
+    models = {f"{name}.gguf": old for name in ("m-F16", "m-Q4_0-imatrix", "mtp-1/m-MTP-Q5_0")}
+    hub.upload("o/r", {f"{name}.gguf": new for name in others} | models)
+    assert bytes_of("o/r:F16") == bytes_of("o/r:Q4_0") == bytes_of("o/r:Q5_0") == old
+    with pytest.raises(ember.EmberError, match="fits no file"):
+        ember.load("o/r:Q8_0")
+    with pytest.raises(ember.EmberError, match=r"as in o/r:m-F16\.gguf"):
+        ember.load("o/r")
+
+
 @pytest.mark.parametrize("config", [None, "llama"])
 def test_a_bare_repository_of_gguf_files_lists_them(hub, old, config, tmp_path):
     files = {"m-Q8_0.gguf": old, "m-F16.gguf": old}
