@@ -152,7 +152,8 @@ class Model:
         """Dequantized and read-only, by GGUF name: `model.weights["blk.0.attn_output.weight"]`."""
         from ember.formats.weights import Weights
 
-        return Weights(self._parts.file, self.adapters)
+        assert self._plan.file is not None
+        return Weights(self._plan.file, self.adapters)
 
     def head(self, layer: int, head: int, *, fold_norms: bool = True) -> Head:
         """One attention head's weights, dequantized, as TransformerLens has them.

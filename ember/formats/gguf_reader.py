@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
@@ -38,7 +38,7 @@ class EndsInHeader(EmberError):
     """More of the file is needed to read its header."""
 
 
-class _Record(NamedTuple):
+class Record(NamedTuple):
     name: str
     shape: tuple[int, ...]
     type_id: int
@@ -119,12 +119,12 @@ class _Cursor:
 
         return decode
 
-    def record(self) -> _Record:
+    def record(self) -> Record:
         name, rank = self.name(), self.scalar("I")
         if not 1 <= rank <= 4:
             raise self.damaged(f"tensor {name!r} has {rank} dimensions")
         shape = tuple(reversed([self.scalar("Q") for _ in range(rank)]))
-        return _Record(name, shape, self.scalar("I"), self.scalar("Q"))
+        return Record(name, shape, self.scalar("I"), self.scalar("Q"))
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class GGUFFile:
 
     path: Path
     metadata: Metadata
-    _records: list[_Record]
+    _records: list[Record]
     _header: _Cursor
 
     @cached_property
@@ -145,10 +145,15 @@ class GGUFFile:
         for mapping in self.mappings:
             mapping.require_unchanged()
 
-    def edited(self, keys: Mapping[str, Stored | None], hidden: tuple[str, ...]) -> GGUFFile:
-        """The same bytes with other `keys`, less the tensors whose names start with `hidden`."""
-        records = [record for record in self._records if not record.name.startswith(hidden)]
-        return replace(self, metadata=self.metadata.edited(keys), _records=records)
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        """What the header says of this part's tensors. Nothing of it has been checked."""
+        return {record.name: record for record in self._records}
+
+    def edited(self, metadata: Metadata, renamed: Callable[[str], str | None]) -> GGUFFile:
+        """The same bytes with other keys and names. A tensor that is renamed to None is hidden."""
+        records = [x._replace(name=name) for x in self._records if (name := renamed(x.name))]
+        return replace(self, metadata=metadata, _records=records)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -198,7 +203,7 @@ class GGUFFile:
         for record in self._records:
             self._type_of(record)
 
-    def _type_of(self, record: _Record) -> TensorType:
+    def _type_of(self, record: Record) -> TensorType:
         name, _, type_id, _ = record
         if type_id not in TENSOR_TYPES:
             known = ", ".join(kind.name for kind in TENSOR_TYPES.values())
@@ -208,7 +213,7 @@ class GGUFFile:
             )
         return TENSOR_TYPES[type_id]
 
-    def _tensor(self, record: _Record, data_start: int, alignment: int) -> Tensor:
+    def _tensor(self, record: Record, data_start: int, alignment: int) -> Tensor:
         (name, shape, _, offset), kind = record, self._type_of(record)
         if 0 in shape or shape[-1] % kind.block_values:
             raise self._header.damaged(f"{kind.name} tensor {name!r} cannot have shape {shape}")

@@ -34,6 +34,12 @@ class Metadata(Mapping[str, object]):
         kept = {key: value for key, value in values.items() if value is not None}
         return Metadata(kept, self._source, self._prefix)
 
+    def renamed(self, prefix: str) -> Metadata:
+        """All of the file's keys, in which these ones start with `prefix.` instead."""
+        own = {f"{prefix}.{key}": self._values[self._prefix + key] for key in self}
+        others = {k: value for k, value in self._values.items() if not k.startswith(self._prefix)}
+        return Metadata(others | own, self._source)
+
     def unread(self) -> list[str]:
         """The keys whose values no one has asked this object for."""
         return [key for key in self if key not in self._read]

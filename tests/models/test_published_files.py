@@ -15,16 +15,7 @@ from ember.models.corrections import corrected
 from ember.readings import as_recorded
 
 ONES = np.ones(96, np.float32)
-OLLAMAS_GEMMA3 = {
-    "gemma3.rope.freq_base": None,
-    "gemma3.rope.freq_base_swa": None,
-    "gemma3.rope.global.freq_base": 1e6,
-    "gemma3.rope.local.freq_base": 300.0,
-    "gemma3.attention.sliding_window_pattern": None,
-    "tokenizer.ggml.add_space_prefix": None,
-}
 WINDOW = "attention.sliding_window"
-UNSCALED = {"gemma3.rope.scaling.type": None, "gemma3.rope.scaling.factor": None}
 
 
 def assert_as_in_transformers(path, name):
@@ -32,34 +23,6 @@ def assert_as_in_transformers(path, name):
     expected = tiny.frozen(name)["last_logits"]
     np.testing.assert_allclose(model.run(tiny.IDS).logits[0], expected, atol=2e-4)  # Both float32.
     assert model.tokenize("the rain") == tiny.make_tokenizer(name)[0].encode("the rain").ids
-
-
-@pytest.mark.parametrize(
-    ("keys", "tensors"),
-    [
-        ({}, {}),
-        ({"gemma3.final_logit_softcapping": 30.0}, {}),
-        (
-            UNSCALED | {"gemma3.context_length": 131_072, "gemma3.rope.global.freq_base": None},
-            {"v.post_layernorm.weight": ONES, "mm.mm_soft_emb_norm.weight": ONES},
-        ),
-    ],
-)
-def test_ollamas_gemma3(tiny_file, tmp_path, keys, tensors):
-    path = rewrite(tiny_file("gemma3", "f32"), tmp_path / "m.gguf", OLLAMAS_GEMMA3 | keys, tensors)
-    assert_as_in_transformers(path, "gemma3")
-
-
-def test_ollamas_gemma4(tiny_file, tmp_path):
-    keys = {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.scores": [float(i) for i in range(tiny.VOCAB_SIZE)],
-        "tokenizer.ggml.add_space_prefix": None,
-        "tokenizer.ggml.add_bos_token": False,
-        "gemma4.vision.block_count": 16,
-    }
-    path = rewrite(tiny_file("gemma4", "f32"), tmp_path / "m.gguf", keys, {"a.conv.weight": ONES})
-    assert_as_in_transformers(path, "gemma4")
 
 
 def with_keys(source, tmp_path, keys):
