@@ -35,9 +35,10 @@ FAMILIES = (
 
 def check_model_header(file: GGUFFile) -> None:
     """Refuse a family or a tensor type that ember does not run."""
-    architecture = file.metadata.text("general.architecture")
     if file.metadata.get("general.type") == "adapter":
         raise EmberError(f"{file.path} is an adapter: give it to with_adapter, or with --lora")
+    file = in_standard_form(file)
+    architecture = file.metadata.text("general.architecture")
     if architecture == "clip":
         raise EmberError(
             f"{file.path} is a projector: give it as mmproj, beside its language model"
@@ -47,13 +48,14 @@ def check_model_header(file: GGUFFile) -> None:
             f"{file.path} has the unsupported architecture {architecture!r} "
             f"(ember runs {', '.join(FAMILIES)})"
         )
-    in_standard_form(file).require_known_types()
+    file.require_known_types()
 
 
 def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     """Run the definition of the family that the file names."""
     check_model_header(file)
-    file, architecture = in_standard_form(file), file.metadata.text("general.architecture")
+    file = in_standard_form(file)
+    architecture = file.metadata.text("general.architecture")
     config = Config(file, architecture, long_rope)
     builder = Builder(file, config.info)
     for stage in ("router", "expert_weights"):  # The reason is given only if no layer has the site.
