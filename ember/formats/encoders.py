@@ -125,7 +125,7 @@ def _byte_level(
     vocabulary: Vocabulary, architecture: str, only_for: str | None, added: list[int]
 ) -> tokenizers.Tokenizer:
     # Files older than the key are safe to guess at only when they are GPT-2 itself.
-    name = vocabulary.keys.text("pre", "gpt-2" if architecture == "gpt2" else "default")
+    name = vocabulary.pre or ("gpt-2" if architecture == "gpt2" else "default")
     if name not in PRE_TOKENIZERS:
         raise vocabulary.keys.error("pre", f"names the unknown pre-tokenizer {name!r}: {_ADVICE}")
     pre = PRE_TOKENIZERS[name]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.metadata import Metadata
+from ember.formats.ollama import meant_pre_tokenizer
 
 
 class TokenType(IntEnum):
@@ -68,7 +69,7 @@ PRE_TOKENIZERS = {
     "llama3": _LLAMA_3,
     "llama-v3": _LLAMA_3,
     "dbrx": _GPT_4,
-    "smaug-bpe": _GPT_4,
+    "smaug-bpe": _LLAMA_3._replace(adds_bos=False),
     "gpt-4o": _GPT_4O,
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
@@ -84,8 +85,9 @@ _LONGEST_TOKEN = 1 << 12  # Finding merges from scores takes time in the square 
 CARRIED_KEY = "tokenizer.huggingface.json"
 
 #: Rises whenever a change of ember makes some file give other tokens. A manifest records it, and a
-#: replay tokenizes by the recorded version's rules.
-RULES_VERSION = 3
+#: replay tokenizes by the recorded version's rules. A file that version 4 reads as version 3 did is
+#: recorded as 3, so that its checkpoints stay valid.
+RULES_VERSION = 4
 
 NO_EOS = (
     "this tokenizer asks for an end token after every text, but the model would then go on from "
@@ -123,6 +125,8 @@ class Vocabulary:
     eos: int | None = None
     add_bos: bool = False
     add_space_prefix: bool = False
+    #: The name of its row in PRE_TOKENIZERS, or "" if the file has none.
+    pre: str = ""
     end_ids: frozenset[int] = frozenset()
     #: The ids that are never generated.
     suppressed: tuple[int, ...] = ()
@@ -183,8 +187,17 @@ def _ids_under(keys: Metadata, key: str, n_tokens: int) -> list[int]:
     return [int(i) for i in ids if 0 <= i < n_tokens]
 
 
+def _pre_tokenizer(metadata: Metadata, rules_version: int) -> tuple[str, int]:
+    """Its name, and the version of the rules that the file is recorded with."""
+    stated = metadata.text("tokenizer.ggml.pre", "")
+    earlier = "dbrx" if stated == "smaug-bpe" else stated
+    meant = (meant_pre_tokenizer(metadata) or stated) if rules_version > 3 else earlier
+    return meant, min(rules_version, 3) if meant == earlier else rules_version
+
+
 def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> Vocabulary:
     keys = metadata.under("tokenizer.ggml")
+    pre, rules_version = _pre_tokenizer(metadata, rules_version)
     model = keys.text("model", "none").replace("no_vocab", "none")
     if model == "none":
         return Vocabulary(keys, model, [], [], rules_version=rules_version)
@@ -202,9 +215,7 @@ def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> V
             types[i] = TokenType.CONTROL
     bos, eos = declared("bos", 1), declared("eos", 2)
     ends = {*named, eos, declared("eot"), declared("eom")}
-    bos_by_default = (
-        sentencepiece or PRE_TOKENIZERS.get(keys.text("pre", ""), PreTokenizer()).adds_bos
-    )
+    bos_by_default = sentencepiece or PRE_TOKENIZERS.get(pre, PreTokenizer()).adds_bos
     # Gemma 4 needs its BOS, whatever early files say.
     add_bos = model == "gemma4" or keys.flag("add_bos_token", bos_by_default)
     vocabulary = Vocabulary(
@@ -216,6 +227,7 @@ def read_vocabulary(metadata: Metadata, rules_version: int = RULES_VERSION) -> V
         eos=eos,
         add_bos=add_bos and not (bos is None and "bos_token_id" in keys),
         add_space_prefix=sentencepiece and keys.flag("add_space_prefix", True),
+        pre=pre,
         end_ids=frozenset(end for end in ends if end is not None),
         rules_version=rules_version,
     )

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, pre_tokenizers
 import ember
 from ember.cli.main import main
 from ember.formats.encoders import build_encoder
-from ember.text.tokenizer import vocabulary_of
+from ember.text.tokenizer import by_rules, vocabulary_of
 
 # As the published tokenizer.json files spell them.
 GPT_4 = (
@@ -84,3 +84,14 @@ def test_phi_3s_marks_swallow_the_space_after_them(tmp_path):
         assert model.tokenize(text, add_bos=False) == original.encode(text).ids[1:]
     chat = model.tokenize_chat([{"role": "user", "content": "the"}])
     assert chat[-3:] == original.encode("the<end_of_turn>a").ids[1:]
+
+
+def test_smollm3_takes_a_word_whole_where_no_merge_leads_to_it(tiny_file, tmp_path):
+    """Its tokenizer.json has ignore_merges and no BOS, and llama.cpp's converter says smaug-bpe."""
+    merges = gguf.GGUFReader(tiny_file("llama3")).fields["tokenizer.ggml.merges"].contents()
+    keys = {"pre": "smaug-bpe", "merges": merges[-1:], "add_bos_token": None}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    model = ember.load(rewrite(tiny_file("llama3"), tmp_path / "m.gguf", keys))
+    assert model.tokenize(" the") == [tiny.make_tokenizer("llama3")[0].token_to_id("Ġthe")]
+    assert model.describe()["tokenizer"]["rules_version"] == 4
+    assert len(by_rules(model.tokenizer, 3).encode(" the")) == 4
