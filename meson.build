@@ -1,14 +1,27 @@
 project(
-  'ember', 'c', 'cython',
+  'ember',
   version: '0.6.0',
   meson_version: '>=1.2',
   default_options: ['buildtype=release', 'c_std=gnu11'],
 )
 
+# This precedes the search for compilers, whose failure would say nothing of the cause.
+if host_machine.system() in ['windows', 'cygwin']
+  error(
+    'ember does not run on Windows itself. Install it in WSL, the Windows Subsystem for Linux: ' +
+    'run `wsl --install`, and then pip in that Linux',
+  )
+endif
+add_languages('c', 'cython', native: false)
+
 py = import('python').find_installation(pure: false)
 fs = import('fs')
 cc = meson.get_compiler('c')
-openmp = dependency('openmp', language: 'c', required: get_option('openmp'))
+wants_openmp = get_option('openmp').require(
+  host_machine.system() != 'darwin',
+  error_message: 'on macOS a second libomp aborts beside torch\'s, so ember starts its own threads',
+)
+openmp = dependency('openmp', language: 'c', required: wants_openmp)
 libm = cc.find_library('m', required: false)
 
 add_project_arguments(

@@ -43,7 +43,9 @@ static int absorbed(const void *address)
 
 static void on_fault(const struct sigaction *previous, siginfo_t *info, void *context)
 {
-    int is_fault = info->si_code > 0, saved_errno = errno;  /* Otherwise a process sent it. */
+    /* Otherwise a process sent it. The codes for that are positive on macOS. */
+    int is_fault = info->si_code > 0 && info->si_code != SI_USER && info->si_code != SI_QUEUE;
+    int saved_errno = errno;
     int is_ours = is_fault && absorbed(info->si_addr);
     errno = saved_errno;
     if (is_ours || (previous->sa_handler == SIG_IGN && !is_fault))

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from functools import cache, lru_cache
 from pathlib import Path
 
-from ember.backends import cgroups
+from ember.backends import cgroups, macos
 from ember.backends.cgroups import read_system_file as _read
 from ember.backends.openmp import usable_cpus
 from ember.errors import EmberError
@@ -41,6 +41,8 @@ def _core_quota(root: Path) -> float:
 
 def default_threads(root: Path = Path("/"), within: frozenset[int] = frozenset()) -> int:
     """One thread for each physical core that this process may use, within its cgroup's quota."""
+    if cores_of_a_mac := macos.performance_cores():
+        return cores_of_a_mac
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / topology.format(cpu)) or cpu for cpu in within or usable_cpus()}
     return max(1, int(min(len(cores), _core_quota(root))))
@@ -51,7 +53,8 @@ def cpu_name(root: Path = Path("/"), numbered: bool = True) -> str:
     facts = dict(re.findall(r"^(.*?)\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE))
     keys = ("cpu family", "model", "CPU implementer", "CPU part")
     numbers = [f"{key.lower().removeprefix('cpu ')} {facts[key]}" for key in keys if key in facts]
-    return ", ".join([facts.get("model name", platform.machine()), *(numbers if numbered else ())])
+    name = facts.get("model name") or macos.cpu_brand() or platform.machine()
+    return ", ".join([name, *(numbers if numbered else ())])
 
 
 def inherited_openmp() -> bool:

@@ -7,7 +7,7 @@ from helpers import assert_same_bits, rewrite
 
 import ember
 from ember import research
-from ember.backends import capacity
+from ember.backends import capacity, macos
 
 GB = 1 << 30
 
@@ -41,6 +41,26 @@ def test_default_threads(tmp_path, monkeypatch, files, expected):
     """Eight CPUs on four cores, of which this process may use six."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     assert capacity.default_threads(made_up(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ([(8, "Performance"), (4, "Efficiency")], 8),
+        ([(4, ""), (4, "")], 4),
+        ([(6, "Super"), (12, "Performance")], 18),
+        ([], 10),
+    ],
+)
+def test_a_mac_uses_its_performance_cores(tmp_path, monkeypatch, levels, expected):
+    said = {"hw.physicalcpu": 10, "hw.nperflevels": len(levels)}
+    said |= {f"hw.perflevel{n}.physicalcpu": count for n, (count, _) in enumerate(levels)}
+    said = {key: number.to_bytes(4, sys.byteorder) for key, number in said.items()}
+    said |= {f"hw.perflevel{n}.name": f"{x}\0".encode() for n, (_, x) in enumerate(levels) if x}
+    said["machdep.cpu.brand_string"] = b"Apple M2\0"
+    monkeypatch.setattr(macos, "_sysctl", lambda name: said.get(name, b""))
+    assert capacity.default_threads(tmp_path) == expected
+    assert capacity.cpu_name(tmp_path) == "Apple M2"
 
 
 @pytest.mark.parametrize(
