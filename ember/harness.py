@@ -205,6 +205,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     ) -> str:
         template, leave_open = self._reader.template, not add_generation_prompt
         variables = self._variables | {"add_generation_prompt": add_generation_prompt}
+        self._reader.refuse_other_chat(chat_history)
         try:
             return template.text(chat_history, variables, leave_open)
         except EmberError:

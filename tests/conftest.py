@@ -86,6 +86,7 @@ def own_cache(tmp_path_factory):
     """No test reads the user's conversions, or leaves notes among them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EMBER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.getbasetemp() / "no-ollama"))
         yield
 
 

@@ -219,7 +219,8 @@ def test_running_a_model_imports_nothing_heavy(tiny_file, run):
         text.chat text.matching api.running experiments.actors experiments.edit_list
         experiments.snapshot formats.lora formats.prompt_fields formats.rows media.prepared
         records.manifest records.step_hashes records.trace audit cli.conversation
-        cli.flags.edit cli.host experiments.reach runtime.stems text.regions text.turns"""
+        cli.flags.edit cli.host experiments.reach runtime.stems text.regions text.turns
+        formats.ollama_store"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

@@ -7,7 +7,7 @@ from ember.api.loading import BackendOptions, GpuLayers, open_model
 from ember.api.model import Model
 from ember.backends.cpu.numa import NumaMode
 from ember.backends.protocol import Precision
-from ember.convert.sources import find_model, find_projector
+from ember.convert.sources import find_model, find_projector, from_ollama
 from ember.errors import as_path, flag, optional_flag
 from ember.text.tokenizer import Tokenizer, with_bos_rule
 
@@ -34,9 +34,11 @@ def load(
         source: The path of a GGUF file. Or a GGUF on the Hugging Face hub, as
             `owner/repo:file.gguf` or `owner/repo:Q4_K_M`. Or a checkpoint on the hub, as
             `owner/repo`, or in a folder, which is converted once and cached. `@revision` may follow
-            the repository's name, and a huggingface.co URL works too.
+            the repository's name, and a huggingface.co URL works too. Or a model that Ollama has
+            pulled, as `qwen3:0.6b` or `ollama://user/model:tag`.
         threads: How many threads compute, which changes no result. By default, `OMP_NUM_THREADS`,
-            or else one for each physical core that the process may use.
+            or else one for each physical core that the process may use, less a Mac's efficiency
+            cores.
         precision: "high" keeps activations and the cache in float32. "fast" rounds activations to 8
             bits and the cache to 16, as llama.cpp does.
         backend: "native", or "reference" for a slow float64 NumPy version to check against.
@@ -69,8 +71,13 @@ def load(
         long_rope=long_rope,
     )
     backends = options.backends()  # This checks the options, so it precedes any download.
-    path = find_model(source, type)
-    loaded = open_model(path, find_projector(mmproj, source, path), options, backends)
+    path, pulled = find_model(source, type), from_ollama(source)
+    projector = find_projector(mmproj, source, path)
+    loaded = open_model(path, projector, options, backends, pulled.chats if pulled else None)
+    for adapter in pulled.adapters if pulled else ():
+        from ember.api.adapters import read_adapter
+
+        loaded = loaded.with_adapter(read_adapter(adapter, 1.0, loaded.backend.plan))
     if tokenizer is not None:
         from ember.formats.tokenizer_json import read_tokenizer_json
 

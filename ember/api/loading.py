@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ember.api.adapters import AdapterHandle
     from ember.api.projector import Projector
     from ember.formats.lora.adapter import Adapter
+    from ember.formats.ollama_store import OllamaChats
     from ember.formats.sae.sae import SAE, SAEHandle
 
 BackendFor = Callable[[Plan], Backend]
@@ -157,11 +158,18 @@ class LoadedModel:
             AdapterHandle(each.path, each.strength, each.fingerprint)
             for each in self.backend.plan.adapters
         )
-        return ModelHandle(ARITHMETIC_VERSION, self.options, tuple(files), saes, tuple(adapters))
+        chats = self.reader.ollama_chats
+        return ModelHandle(
+            ARITHMETIC_VERSION, self.options, tuple(files), saes, tuple(adapters), chats
+        )
 
 
 def open_model(
-    path: Path, mmproj: Path | None, options: BackendOptions, backends: Backends
+    path: Path,
+    mmproj: Path | None,
+    options: BackendOptions,
+    backends: Backends,
+    chats: OllamaChats | None = None,
 ) -> LoadedModel:
     file, projector = open_gguf(path), None
     plan = build_plan(file, options.long_rope)
@@ -170,7 +178,7 @@ def open_model(
 
         projector = Projector(open_gguf(mmproj), plan.info, backends.for_encoders)
         plan = replace(plan, encoder_sites=projector.encoder.plan.sites)
-    reader = Reader(file, plan.info, projector)
+    reader = Reader(file, plan.info, projector, chats)
     return LoadedModel(
         options, file, ModelIdentity(file), backends.for_model(plan), projector, reader
     )
@@ -190,6 +198,7 @@ class ModelHandle(NamedTuple):
     files: tuple[_File, ...]  # The model, and any projector.
     saes: tuple[SAEHandle, ...] = ()
     adapters: tuple[AdapterHandle, ...] = ()
+    chats: OllamaChats | None = None
 
     def open(self, who: str) -> LoadedModel:
         """Open the model and check that it is the same. `who` names the process in errors."""
@@ -201,7 +210,7 @@ class ModelHandle(NamedTuple):
         backends, (model, *projector) = self.options.backends(), self.files
         try:
             mmproj = projector[0].path if projector else None
-            loaded = open_model(model.path, mmproj, self.options, backends)
+            loaded = open_model(model.path, mmproj, self.options, backends, self.chats)
         except EmberError as error:
             raise EmberError(f"{who} needs the model at the same path: {error}") from error
         for expected, found in zip(self.files, loaded.identities, strict=True):

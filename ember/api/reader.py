@@ -42,16 +42,19 @@ from ember.formats.given_prompts import (
     parse_ids,
     require_plain_list,
 )
+from ember.formats.ollama import in_standard_form
 from ember.media.medium import IMAGE_SLOT, Medium
 from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
 from ember.text.contents import Messages, check_messages, role_of
 from ember.text.encoded import Chat, Encoded, Part
 from ember.text.roles import ChatIds, Conversation, Role, Turns, in_place_of
+from ember.text.thoughts import TEMPLATE_KEY
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
 
 if TYPE_CHECKING:
     from ember.api.projector import Projector
+    from ember.formats.ollama_store import OllamaChats
     from ember.formats.rows import Row
     from ember.text.answers import Answered
     from ember.text.chat import ChatTemplate
@@ -91,8 +94,16 @@ def _is_begun(messages: Messages) -> bool:
 class Reader:
     """Reads every form of prompt for one model, with its tokenizer, template and projector."""
 
-    def __init__(self, file: GGUFFile, info: ModelInfo, projector: Projector | None) -> None:
+    def __init__(
+        self,
+        file: GGUFFile,
+        info: ModelInfo,
+        projector: Projector | None,
+        ollama_chats: OllamaChats | None = None,
+    ) -> None:
         self._file, self._info, self._projector = file, info, projector
+        #: Only of a model that was named as one of Ollama's.
+        self.ollama_chats = ollama_chats
         #: One to use in place of the file's own, or the file's own with another rule for the BOS.
         self.given_tokenizer: Tokenizer | None = None
 
@@ -122,7 +133,25 @@ class Reader:
     def template(self) -> ChatTemplate:
         from ember.text.chat import ChatTemplate
 
-        return ChatTemplate(self._file.metadata, self.tokenizer)
+        metadata = in_standard_form(self._file).metadata
+        if self.ollama_chats and TEMPLATE_KEY not in metadata:
+            self.ollama_chats.refuse_format(self._file.path)
+        return ChatTemplate(metadata, self.tokenizer)
+
+    @property
+    def is_for_chats(self) -> bool:
+        """Whether the model has a format for chats, be it one that ember cannot follow."""
+        in_ollama = self.ollama_chats is not None and self.ollama_chats.has_format
+        return in_ollama or TEMPLATE_KEY in in_standard_form(self._file).metadata
+
+    def refuse_other_chat(self, messages: Messages) -> None:
+        """Refuse a chat to which Ollama would add messages that the template does not."""
+        if self.ollama_chats is None:
+            return
+        has_own, template = role_of(messages[0]) == "system", self.template
+        self.ollama_chats.refuse_additions(
+            self._file.path, has_own, lambda others: template.text(others, {}, False)
+        )
 
     @cached_property
     def _tool_template(self) -> ChatTemplate:
@@ -350,6 +379,7 @@ class Reader:
         either of them closes that message, unless `continuing` is True.
         """
         check_messages(messages)
+        self.refuse_other_chat(messages)
         require_instance("variables", {} if variables is None else variables, Mapping, "a dict")
         given = dict(variables or {})
         if "messages" in given:

@@ -15,7 +15,10 @@ from ember.formats.json_files import Json
 def with_recorded_adapters(
     model: Model, described: list[Json], given: Sequence[Source] | None
 ) -> Model:
-    """Each at its recorded strength."""
+    """Each at its recorded strength. One of Ollama's models may have come with the first ones."""
+    own = [(each.sha256, each.strength) for each in model.adapters]
+    if own == [(each["sha256"], each["strength"]) for each in described[: len(own)]]:
+        described = described[len(own) :]
     if given is None:
         given = [_found(each) for each in described]
     sources = list(given) if is_many(given) else [cast(Source, given)]

@@ -35,4 +35,6 @@ def find_file(described: Json, what: str, flag: str) -> Path:
     advice = f"name the file with --{flag}"
     if origin := described.get("hub"):
         advice += f", or fetch it with --{flag} {source_of(origin)[0]}"
+    if name := described.get("ollama_name"):
+        advice += f", or fetch it with `ollama pull {name}`, unless that name has moved on"
     raise EmberError(f"{what}.path, {described['path']}, is not on this machine: {advice}")

@@ -26,7 +26,6 @@ from ember.formats.json_files import json_line, write_json
 from ember.formats.output import check_apart, check_outputs
 from ember.plan.plan import context_advice
 from ember.text.encoded import Encoded
-from ember.text.thoughts import TEMPLATE_KEY
 
 _NOT_IN_JSON = ("manifest", "captures")
 _DEMO_PROMPTS = ("The capital of France is", "Once upon a time", "def fibonacci(n):")
@@ -76,7 +75,7 @@ class _Job:
         inputs = [self.model.path, args.tokenizer, args.prompt_file, *experiments.inputs(args)]
         inputs += [args.messages, *(path for _, path in args.media), args.json_schema_file]
         check_apart(outputs, inputs)
-        if args.interactive and TEMPLATE_KEY in parts_of(self.model).file.metadata:
+        if args.interactive and reader_of(self.model).is_for_chats:
             args.chat = True  # An edit's own prompts are then chats too.
         self.form = form_of(args)
         self.experiment = experiments.experiment_of(args, self.model)

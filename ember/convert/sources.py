@@ -1,24 +1,29 @@
 """Finds the GGUF file that a model argument means, fetching or converting it if need be.
 
-The modules for the hub and the cache are imported late, since a local GGUF file needs neither.
+The modules for the hub, Ollama and the cache are imported late: a local GGUF file needs none.
 """
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ember.errors import EmberError, as_path, one_of
+from ember.formats.gguf_reader import open_gguf
 from ember.formats.json_files import Json
 from ember.models import check_model_header
 from ember.readings import is_first_reading
 
 if TYPE_CHECKING:
     from ember.formats.hub_names import HubName
+    from ember.formats.ollama_store import OllamaName, Pulled
 
 #: "auto" keeps each matrix in the type that it was published in.
 TYPES = ("auto", "f32", "f16", "bf16", "q8_0")
+
+_FILES = (".gguf", ".safetensors", ".bin", ".json")
 
 Source = str | os.PathLike[str]
 
@@ -28,8 +33,51 @@ def hub_name(source: object) -> HubName | None:
     if not isinstance(source, str) or os.path.lexists(source):
         return None
     from ember.formats.hub_names import parse_name
+    from ember.formats.ollama_store import SCHEME
 
-    return parse_name(source)
+    return None if source.startswith(SCHEME) else parse_name(source)
+
+
+def from_ollama(source: object) -> Pulled | None:
+    """The model that Ollama has pulled, if `source` means one. A path or the hub comes first."""
+    if not isinstance(source, str) or os.path.lexists(source):
+        return None
+    from ember.formats import ollama_store as store
+
+    if (name := store.parse_name(source)) is None:
+        return None
+    if source.startswith(store.SCHEME):
+        return store.open_pulled(name)
+    if store.manifests_of(name):
+        return None if _means_the_hub(source, name) else store.open_pulled(name)
+    is_a_file = source.lower().endswith(_FILES)
+    if "/" not in source and not is_a_file and (":" in source or store.is_in_use()):
+        raise EmberError(
+            f"cannot read {source}: No such file or directory. {store.not_pulled(name)}"
+        )
+    return None
+
+
+def _means_the_hub(source: str, pulled: OllamaName) -> bool:
+    """Of a name that Ollama has too. If neither reading is the surer one, this asks for one."""
+    from ember.formats import hub
+
+    if (name := hub_name(source)) is None:
+        return False
+    if hub.was_fetched(name):
+        return True
+    if source.count("/") == 2 and name.file:  # Ollama has it from that very repository.
+        return False
+    try:
+        if not hub.has_model(name):
+            return False
+        doubt = "a model on huggingface.co"
+    except EmberError:
+        doubt = "may be one on huggingface.co, which gives no answer"
+    raise EmberError(
+        f"{source} is a model that Ollama has pulled, and {doubt}: write ollama://{pulled} or "
+        f"https://huggingface.co/{name}"
+    )
 
 
 def _local(source: Source) -> Path:
@@ -38,6 +86,8 @@ def _local(source: Source) -> Path:
 
 def is_checkpoint(source: object) -> bool:
     """Whether this must be converted: a folder, or a repository that is not one of GGUF files."""
+    if from_ollama(source):
+        return False
     if name := hub_name(source):
         from ember.formats import hub
 
@@ -48,6 +98,19 @@ def is_checkpoint(source: object) -> bool:
 def find_model(source: Source, type: str | None = None, projector: bool = False) -> Path:
     if not isinstance(source, str | os.PathLike) or source == "":
         raise EmberError(f"a model is a path or a hub id, not {source!r:.200}")
+    pulled = from_ollama(source)
+    try:
+        return _found(source, type, projector, pulled)
+    except EmberError as error:
+        from ember.formats.ollama_store import other_tags, parse_name
+
+        is_a_name = isinstance(source, str) and not (pulled or os.path.lexists(source))
+        if not (is_a_name and (name := parse_name(str(source))) and (tags := other_tags(name))):
+            raise
+        raise EmberError(f"{error}. Ollama has pulled {', '.join(tags)}") from error
+
+
+def _found(source: Source, type: str | None, projector: bool, pulled: Pulled | None) -> Path:
     if type is not None:
         one_of("type", type := type.lower() if isinstance(type, str) else type, TYPES)
     name = hub_name(source)
@@ -65,6 +128,10 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
             f"type (--type) says how to convert a checkpoint, but {source} is not one: "
             "a GGUF file runs as it is stored"
         )
+    if pulled and projector and not pulled.projectors:
+        raise EmberError(f"Ollama's {pulled.chats.name} has no projector in a file of its own")
+    if pulled:
+        return pulled.projectors[0] if projector else pulled.model
     if name is None:
         return _local(source)
     from ember.formats import hub
@@ -75,7 +142,9 @@ def find_model(source: Source, type: str | None = None, projector: bool = False)
 
 
 def find_projector(named: Source | None, source: Source, model: Path) -> Path | None:
-    """The one that is named, or else the one that was converted with a checkpoint."""
+    """The one that is named, or else the one that was converted or pulled with the model."""
+    if named is None and (pulled := from_ollama(source)):
+        return next(filter(_is_known_projector, pulled.projectors), None)
     if not is_checkpoint(source if named is None else named):
         return None if named is None else find_model(named, projector=True)
     from ember.convert.cache import projector_beside
@@ -83,6 +152,17 @@ def find_projector(named: Source | None, source: Source, model: Path) -> Path | 
     if named is None:
         return projector_beside(model) if projector_beside(model).exists() else None
     return projector_beside(model if named == source else find_model(named))
+
+
+def _is_known_projector(path: Path) -> bool:
+    """Text runs without any other, and an image is then refused."""
+    from ember.models.projectors import check_projector_header
+
+    file = open_gguf(path)
+    with suppress(EmberError):
+        check_projector_header(file)
+        return True
+    return False
 
 
 def describe_origin(path: Path, sha256: str) -> Json | None:
@@ -94,6 +174,13 @@ def describe_origin(path: Path, sha256: str) -> Json | None:
         return name._asdict()
     noted = cache.note_on(path)
     return noted.get("hub") if noted.get("sha256") == sha256 else None
+
+
+def ollama_name(path: Path) -> str | None:
+    """A record's `ollama_name`, if the file lies in Ollama's folder."""
+    from ember.formats.ollama_store import name_of
+
+    return name_of(path)
 
 
 def source_of(origin: Json) -> tuple[str, str | None]:

@@ -30,6 +30,7 @@ Check = Callable[[GGUFFile], None]
 _IN_SNAPSHOT = re.compile(r".*/(models|spaces)--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _MOST_LISTED = 60
+_NOTHING = "nothing"  # What a pin says of a name that the hub does not have.
 
 
 def cache_folder() -> Path:
@@ -134,9 +135,10 @@ def refuse_gguf_repository(name: HubName) -> None:
     except EmberError:
         return
     if (models := loadable(files)) and not any(file.endswith(".safetensors") for file in files):
+        example = name._replace(file=plainest(models)[0])
         raise EmberError(
-            f"{name} holds GGUF files, and no checkpoint. Name one, as in "
-            f"{name._replace(file=plainest(models)[0])}, or by its quantization. It has {_listed(models)}"
+            f"{name} holds GGUF files, and no checkpoint. Name one, as in {example}, or by its "
+            f"quantization. It has {_listed(models)}"
         )
 
 
@@ -161,23 +163,35 @@ def _pin_path(name: HubName, projector: bool) -> Path:
     return cache_folder() / name.repo / "pins" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
 
+def _gave(name: HubName, projector: bool = False) -> str:
+    """What a name's pin says, or "" if it has none."""
+    with suppress(EmberError):
+        return str(read_json(_pin_path(name, projector)).get("gave"))
+    return ""
+
+
+def _write_pin(name: HubName, gave: str, projector: bool) -> None:
+    path = _pin_path(name, projector)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"asked": str(name), "gave": gave})
+
+
 def _pinned(name: HubName, projector: bool) -> HubName | None:
     """The commit and file that a name gave before, if that file is still in the cache."""
     with suppress(EmberError):
-        exact = parse_name(str(read_json(_pin_path(name, projector)).get("gave")))
+        exact = parse_name(_gave(name, projector))
         if exact and cached(exact):
             return exact
     return None
 
 
 def _pin(name: HubName, exact: HubName, projector: bool) -> None:
-    path = _pin_path(name, projector)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"asked": str(name), "gave": str(exact)})
+        _write_pin(name, str(exact), projector)
     except (OSError, EmberError):
+        folder = _pin_path(name, projector).parent
         warn(
-            f"{name} is {exact} now, but may give other bytes later, since {path.parent} cannot be "
+            f"{name} is {exact} now, but may give other bytes later, since {folder} cannot be "
             "written. Name that revision, or set EMBER_CACHE to another folder"
         )
 
@@ -185,8 +199,8 @@ def _pin(name: HubName, exact: HubName, projector: bool) -> None:
 def is_only_checkpoint(name: HubName) -> bool:
     """Whether `repo:tag` names a repository without GGUF files, so that its tag is a type."""
     bare = name._replace(file=None)
-    with suppress(EmberError):
-        return read_json(_pin_path(name, projector=False)).get("gave") == str(bare)
+    if (gave := _gave(name)) not in ("", _NOTHING):
+        return gave == str(bare)
     with suppress(EmberError):  # The download that follows says what is wrong.
         if _pinned(name, projector=True):
             return False
@@ -195,6 +209,35 @@ def is_only_checkpoint(name: HubName) -> bool:
             _pin(name, bare, projector=False)
             return True
     return False
+
+
+def was_fetched(name: HubName) -> bool:
+    """Whether a repository, or a tag of it, has given a model before."""
+    if not name.file or _gave(name) == str(name._replace(file=None)):
+        return any((cache_folder() / name.repo).rglob("*.gguf"))
+    return _pinned(name, projector=False) is not None
+
+
+def has_model(name: HubName) -> bool:
+    """Whether a repository, or a tag of it, gives a model. A "no" is pinned as a file would be."""
+    from huggingface_hub import errors
+
+    if _gave(name) == _NOTHING:
+        return False
+    try:
+        files = list_files(name)
+    except EmberError as error:
+        if type(error.__cause__) is not errors.RepositoryNotFoundError:  # A gated one is there.
+            raise
+        files = []
+    if name.file and (models := loadable(files)):
+        found = bool(with_quantization(models, name.file))
+    else:
+        found = any(file.endswith(".safetensors") for file in files)
+    if not found:
+        with suppress(OSError, EmberError):
+            _write_pin(name, _NOTHING, projector=False)
+    return found
 
 
 def download_pinned(name: HubName) -> Path:

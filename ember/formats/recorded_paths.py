@@ -103,8 +103,10 @@ def located(described: Json, folder: Path) -> RecordedPath:
 
     If the file is nowhere to be found, then `file` is where the record says that it is.
     """
+    from ember.formats.ollama_store import blobs_with_hash
+
     path = Path(described["path"])
     first = getattr(described["path"], "file", folder / path)
     beside = folder / path.name, folder / path.parent.name / path.name
-    places = first, *_noted(described), *beside, path
+    places = first, *_noted(described), *beside, path, *blobs_with_hash(described["sha256"])
     return RecordedPath(described["path"]).at(next(filter(os.path.exists, places), first))

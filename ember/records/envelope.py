@@ -142,6 +142,7 @@ class Model(Struct):
     tensor_crc32: dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{8}$")]]
     info: _Info
     hub: Hub | UnsetType = UNSET
+    ollama_name: str | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if 0 in structs.astuple(self.info):
@@ -165,6 +166,7 @@ class ExtractedModel(Struct):
     sha256: Sha256
     info: _Info
     hub: Hub | UnsetType = UNSET
+    ollama_name: str | UnsetType = UNSET
 
 
 class ExtractedTokenizer(Struct):

@@ -5,7 +5,7 @@ import zlib
 from functools import cached_property
 from typing import Any
 
-from ember.convert.sources import describe_origin
+from ember.convert.sources import describe_origin, ollama_name
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.mapped_file import sha256_of
 from ember.formats.recorded_paths import recorded_path
@@ -44,10 +44,10 @@ class ModelIdentity:
 
     @property
     def location(self) -> dict[str, Any]:
-        """The file's `path` and `sha256`, and `hub` if it is known to have come from there."""
-        origin = describe_origin(self.path, self.sha256)
+        """The file's `path` and `sha256`, and `hub` or `ollama_name` if it came from there."""
+        origin, name = describe_origin(self.path, self.sha256), ollama_name(self.path)
         location = {"path": recorded_path(self.path), "sha256": self.sha256}
-        return location | ({"hub": origin} if origin else {})
+        return location | ({"hub": origin} if origin else {"ollama_name": name} if name else {})
 
     @cached_property
     def description(self) -> dict[str, Any]:

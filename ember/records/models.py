@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from ember.convert.sources import describe_origin, source_of
+from ember.convert.sources import describe_origin, ollama_name, source_of
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
@@ -28,9 +28,12 @@ class ModelRecord(ABC):
 
     @property
     def name(self) -> str:
-        """The file's name, and those of any adapters."""
-        paths = [self.path, *(each["path"] for each in self.sections.get("adapters", ()))]
-        return " with ".join(PurePath(path).name for path in paths)
+        """The file's name, or Ollama's for it, and those of any adapters."""
+        adapters = (PurePath(each["path"]).name for each in self.sections.get("adapters", ()))
+        return " with ".join([self._ollama_name() or PurePath(self.path).name, *adapters])
+
+    def _ollama_name(self) -> str | None:
+        return ollama_name(Path(self.path))
 
     @property
     def precision(self) -> str:
@@ -49,7 +52,8 @@ class ModelRecord(ABC):
 
     def flags(self) -> list[str]:
         """How a command names this model: by its repository if that is known, or else its file."""
-        source, kind = source_of(hub) if (hub := self._hub()) else (PurePath(self.path).name, None)
+        own = f"ollama://{name}" if (name := self._ollama_name()) else PurePath(self.path).name
+        source, kind = source_of(hub) if (hub := self._hub()) else (own, None)
         return ["--model", source, "--type", kind] if kind else ["--model", source]
 
     @property
@@ -84,6 +88,10 @@ class StoredModel(ModelRecord):
     def _hub(self) -> Json | None:
         hub: Json | None = self._files["model"].get("hub")
         return hub
+
+    def _ollama_name(self) -> str | None:
+        name: str | None = self._files["model"].get("ollama_name")
+        return name
 
     def describe(self) -> Json:
         return self._files | self.sections

@@ -16,6 +16,7 @@ import tiny
 from helpers import rewrite
 from huggingface_hub import constants, hf_api
 from local_hub import LocalHub
+from local_ollama import pull
 from transcoder_sets import write_set
 
 import ember
@@ -429,3 +430,27 @@ def test_a_jacobian_lens_is_fetched_by_its_file_or_its_folder(hub):
     assert not hub.requests
     with pytest.raises(ember.EmberError, match=r"holds no lens"):
         load_lens("o/lenses:c")
+
+
+def test_a_name_that_ollama_has_too(hub, old, new, tiny_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "store"))
+    hub.upload("o/r", {"m-Q8_0.gguf": old, "m-Q4_0.gguf": old})
+    assert bytes_of("o/r:Q4_0") == old
+    for name in ("o/r/q4_0", "o/r/q8_0", "o/r/7b", "me/own/latest", "me/late/v1"):
+        pull(store, f"registry.ollama.ai/{name}", model=tiny_file("gpt2"))
+    for tag in ("Q8_0", "Q4_0", "latest"):
+        pull(store, f"hf.co/o/r/{tag}", model=tiny_file("gpt2"))
+
+    assert bytes_of("o/r:7b") == bytes_of("me/own") == bytes_of("hf.co/o/r") == new
+    with pytest.raises(ember.EmberError, match=r"ollama://o/r:Q8_0 or https://.*/o/r:Q8_0"):
+        ember.load("o/r:Q8_0")
+    with pytest.raises(ember.EmberError, match=r"no such repository.*has pulled me/late:v1"):
+        ember.load("me/late")
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert bytes_of("o/r:Q4_0") == bytes_of("hf.co/o/r:Q4_0") == old  # They keep their meaning.
+    assert bytes_of("me/own") == bytes_of("hf.co/o/r:Q8_0") == bytes_of("ollama://o/r:Q4_0") == new
+    with pytest.raises(ember.EmberError, match=r"gives no answer: write ollama://me/late:v1"):
+        ember.load("me/late:v1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert bytes_of("https://huggingface.co/o/r:Q8_0") == old

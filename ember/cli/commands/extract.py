@@ -18,7 +18,7 @@ from ember.cli.arguments import (
     site_list,
 )
 from ember.cli.flags import experiments, jobs, models, prompts
-from ember.convert.sources import is_checkpoint
+from ember.convert.sources import from_ollama, is_checkpoint
 from ember.errors import EmberError
 from ember.formats.mapped_file import sha256_at
 from ember.research import ablation_sweep, extract
@@ -111,6 +111,9 @@ def _fill_from_config(args: argparse.Namespace) -> dict[str, list[str]]:
         config.pop("architecture", None)
         if not is_checkpoint(args.model):
             config.pop("type", None)
+        if (pulled := from_ollama(args.model)) and isinstance(config.get("lora"), list):
+            own = [[str(path), 1.0] for path in pulled.adapters]  # The name brings these.
+            config["lora"] = [pair for pair in config["lora"] if pair not in own]
     known = [*_RENAMED, *_OPTIONS, "backend", "precision", "lora", "type", "bos", "long_rope"]
     for key, value in config.items():
         if key in _FIXED and value != _FIXED[key]:

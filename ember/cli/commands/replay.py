@@ -118,7 +118,8 @@ def _write_json(path: Path, found: ResultComparison) -> None:
     head: Json = {"job": found.saved_result.origin.job}
     for side, result in (("saved", found.saved_result), ("other", found.other_result)):
         described = result.origin.model.describe()["model"]
-        about = {key: described[key] for key in ("path", "sha256", "hub") if key in described}
+        kept = "path", "sha256", "hub", "ollama_name"
+        about = {key: described[key] for key in kept if key in described}
         head[f"{side}_model"] = about | {"precision": result.origin.model.precision}
     figures = {name: getattr(found, name) for name in (*_REPORTED, "saved", "other")}
     figures["components"] = list(found.names)

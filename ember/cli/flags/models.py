@@ -18,7 +18,8 @@ _DEFAULT_TYPE = "q8_0"
 _LOADING = ("threads", "precision", "type", "bos", "tokenizer", "numa", "packed", "long_rope")
 MODEL_HELP = (
     "a GGUF path, or on the hub owner/repo:file.gguf, owner/repo:Q4_K_M or a URL; or a checkpoint, "
-    "as owner/repo or a folder, which is converted once; @revision may follow the repo"
+    "as owner/repo or a folder, which is converted once; @revision may follow the repo; or a "
+    "model that Ollama has pulled, such as qwen3:0.6b"
 )
 
 

@@ -67,9 +67,8 @@ def describe_run(
     names = ["config.toml", *ROW_FILES, FIELDS_FILE, "checksums.json", "report.json"]
     setting = model.describe()
     whole = setting["model"]
-    described: Json = {
-        key: whole[key] for key in ("path", "sha256", "file_size_bytes", "hub") if key in whole
-    }
+    kept = "path", "sha256", "file_size_bytes", "hub", "ollama_name"
+    described: Json = {key: whole[key] for key in kept if key in whole}
     manifest = {
         "schema_version": SCHEMA_VERSION,
         "layout": LAYOUT,
