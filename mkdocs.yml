@@ -83,6 +83,7 @@ nav:
       - audit.md
   - Models:
       - models.md
+      - ollama.md
       - adapters.md
       - experts.md
       - recurrent.md
