@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ember.errors import EmberError
@@ -21,6 +22,15 @@ def rope_kind(rope: Json) -> str:
     return str(rope.get("rope_type", rope.get("type", "default")))
 
 
+def proportional_divisors(rope: Json, head_dim: int) -> Floats:
+    """That kind of RoPE turns only a head's first pairs. A huge divisor holds the others still."""
+    divisors = np.ones(head_dim // 2, np.float32)
+    if rope_kind(rope) == "proportional":
+        divisors *= rope.get("factor", 1)
+        divisors[int(rope.get("partial_rotary_factor", 1) * head_dim // 2) :] = 1e30
+    return divisors
+
+
 def text_settings(config: Json) -> Json:
     """Of a multimodal config, `text_config` and the few outer keys that govern the text model."""
     text = config.get("text_config")
@@ -34,6 +44,8 @@ class Family:
     """What the RoPE families share. Settings that GGUF cannot express are refused by name."""
 
     architecture: ClassVar[str]
+    #: The GGUF name of the norm before the output head.
+    last_norm: ClassVar[str] = "output_norm"
     #: Whether RoPE may turn only a part of each head.
     partial_rope: ClassVar[bool] = False
     #: Whether experts have biases, are stored as [in, out], and alternate gate and up outputs.
@@ -195,6 +207,15 @@ class Family:
     @property
     def expert_size(self) -> int:
         return self.size("moe_intermediate_size")
+
+    @property
+    def expert_layers(self) -> range:
+        """The layers that have experts, once `keys` is set."""
+        if "expert_count" not in self.keys:
+            return range(0)
+        first = self.keys.get("leading_dense_block_count", 0)
+        assert isinstance(first, int)
+        return range(first, self.size("num_hidden_layers"))
 
     def expert_keys(self, used_key: str) -> Keys:
         """`used_key` is the config's name for how many experts a token uses."""
