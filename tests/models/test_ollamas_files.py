@@ -51,6 +51,7 @@ MISTRAL3 = {
 GPTOSS = {"general.architecture": "gptoss", ".expert_feed_forward_length": None}
 GPTOSS |= {".rope.scaling.type": None, ".rope.scaling.yarn_truncate": None}
 GPTOSS_NAMES = {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention": "ffn"}
+LFM2_NAMES = {"token_embd_norm": "output_norm"}
 # The tiny model, the keys that Ollama writes otherwise, and its parts of tensors' names.
 CASES = {
     "gemma3": ("gemma3", GEMMA3, {}),
@@ -62,6 +63,8 @@ CASES = {
     "qwen35moe": ("qwen35moe", QWEN35 | {".feed_forward_length": 0}, {"ssm_dt.bias": "ssm_dt"}),
     "mistral3": ("mistral3", MISTRAL3, {}),
     "gptoss": ("gpt_oss", GPTOSS, GPTOSS_NAMES),
+    "lfm2": ("lfm2", {".feed_forward_length": 90, PRE: "default"}, LFM2_NAMES),
+    "lfm2moe": ("lfm2moe", {}, LFM2_NAMES | {"exp_probs_b.bias": "exp_probs_b"}),
     "olmo3": ("olmo3", {"general.architecture": "olmo3"}, {}),
 }
 
