@@ -6,7 +6,7 @@ from importlib import import_module
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
-from ember.models.config import Config
+from ember.models.config import Config, refuse_unimplemented
 from ember.models.unread_keys import refuse_unread_keys
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
@@ -37,7 +37,7 @@ FAMILIES = (
 
 
 def check_model_header(file: GGUFFile) -> None:
-    """Refuse a family or a tensor type that ember does not run."""
+    """Refuse a family, a feature or a tensor type that ember does not run."""
     if file.metadata.get("general.type") == "adapter":
         raise EmberError(f"{file.path} is an adapter: give it to with_adapter, or with --lora")
     file = in_standard_form(file)
@@ -52,6 +52,7 @@ def check_model_header(file: GGUFFile) -> None:
             f"(ember runs {', '.join(FAMILIES)})"
         )
     file.require_known_types()
+    refuse_unimplemented(file, file.metadata.under(architecture), architecture)
 
 
 def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:

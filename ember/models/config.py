@@ -1,5 +1,7 @@
 """The keys that the families share."""
 
+import re
+
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.metadata import Metadata
@@ -22,6 +24,7 @@ _MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss", "llama", "lf
 _IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Their `block_count` includes layers that only draft tokens for speculation.
 _WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
+_ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
 MAX_LAYERS = 1 << 10
@@ -33,21 +36,29 @@ def n_layers_of(keys: Metadata) -> int:
     return count
 
 
+def refuse_unimplemented(file: GGUFFile, keys: Metadata, architecture: str) -> None:
+    """Reads only the header, so it can come before a download."""
+    for key, feature in _UNIMPLEMENTED.items():
+        if (architecture, key) not in _IMPLEMENTED and keys.get(key):
+            raise keys.error(key, f"asks for {feature}, which ember does not implement")
+    if not keys.flag("attention.causal", True):
+        raise keys.error("attention.causal", "is false, but ember runs only causal models")
+    if (key := "prism.hadamard.version") in file.metadata:
+        raise file.metadata.error(key, "asks for rotated weights, which ember does not implement")
+    if name := next(filter(_ONE_EXPERT.fullmatch, file.records), None):
+        raise EmberError(
+            f"{file.path} has a tensor for each expert, such as {name!r}, as Mixtral's first files "
+            "did. ember reads only stacked experts: use a newer file, or load the checkpoint"
+        )
+
+
 class Config:
     """A file's `<architecture>.*` keys. Those of one family alone are read through `keys`."""
 
     def __init__(self, file: GGUFFile, architecture: str, long_rope: bool = False) -> None:
         keys, self.corrected_keys = corrected(file.metadata.under(architecture), architecture)
         self.keys = keys
-        for key, feature in _UNIMPLEMENTED.items():
-            if (architecture, key) not in _IMPLEMENTED and keys.get(key):
-                raise keys.error(key, f"asks for {feature}, which ember does not implement")
-        if not keys.flag("attention.causal", True):
-            raise keys.error("attention.causal", "is false, but ember runs only causal models")
-        if (key := "prism.hadamard.version") in file.metadata:
-            raise file.metadata.error(
-                key, "asks for rotated weights, which ember does not implement"
-            )
+        refuse_unimplemented(file, keys, architecture)
         if "token_embd.weight" not in file.tensors:
             raise EmberError(f"{file.path} holds no model: tensor 'token_embd.weight' is missing")
         self.long_rope = long_rope
