@@ -6,7 +6,7 @@ from importlib import import_module
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.ollama import in_standard_form
-from ember.models.config import Config
+from ember.models.config import Config, refuse_unimplemented
 from ember.models.unread_keys import refuse_unread_keys
 from ember.plan.builder import Builder
 from ember.plan.plan import Plan
@@ -20,6 +20,9 @@ FAMILIES = (
     "smollm3",
     "olmo2",
     "phi3",
+    "lfm2",
+    "lfm2moe",
+    "lfm3",
     "qwen2",
     "qwen3",
     "qwen3moe",
@@ -34,10 +37,11 @@ FAMILIES = (
 
 
 def check_model_header(file: GGUFFile) -> None:
-    """Refuse a family or a tensor type that ember does not run."""
-    architecture = file.metadata.text("general.architecture")
+    """Refuse a family, a feature or a tensor type that ember does not run."""
     if file.metadata.get("general.type") == "adapter":
         raise EmberError(f"{file.path} is an adapter: give it to with_adapter, or with --lora")
+    file = in_standard_form(file)
+    architecture = file.metadata.text("general.architecture")
     if architecture == "clip":
         raise EmberError(
             f"{file.path} is a projector: give it as mmproj, beside its language model"
@@ -47,13 +51,15 @@ def check_model_header(file: GGUFFile) -> None:
             f"{file.path} has the unsupported architecture {architecture!r} "
             f"(ember runs {', '.join(FAMILIES)})"
         )
-    in_standard_form(file).require_known_types()
+    file.require_known_types()
+    refuse_unimplemented(file, file.metadata.under(architecture), architecture)
 
 
 def build_plan(file: GGUFFile, long_rope: bool = False) -> Plan:
     """Run the definition of the family that the file names."""
     check_model_header(file)
-    file, architecture = in_standard_form(file), file.metadata.text("general.architecture")
+    file = in_standard_form(file)
+    architecture = file.metadata.text("general.architecture")
     config = Config(file, architecture, long_rope)
     builder = Builder(file, config.info)
     for stage in ("router", "expert_weights"):  # The reason is given only if no layer has the site.
