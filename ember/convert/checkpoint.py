@@ -42,12 +42,6 @@ class StoredTensor:
         return self.data.reshape(self.shape)
 
 
-def widen(values: NDArray[Any]) -> NDArray[np.float32]:
-    if values.dtype == np.uint16:
-        values = (values.astype(np.uint32) << 16).view(np.float32)
-    return np.ascontiguousarray(values, np.float32)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     name: str

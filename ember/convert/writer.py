@@ -12,13 +12,14 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ember.convert.checkpoint import Checkpoint, StoredTensor, widen
+from ember.convert.checkpoint import Checkpoint, StoredTensor
 from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
 from ember.formats.gguf_writer import write_gguf
+from ember.formats.tensors import widen
 
 _TYPES = {
     "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),

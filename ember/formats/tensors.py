@@ -25,6 +25,15 @@ def as_array(name: str, given: ArrayLike, dtype: DTypeLike | None = None) -> NDA
         ) from None
 
 
+def widen(values: NDArray[Any]) -> Floats:
+    """C-contiguous float32, copied only if need be. uint16 stands for the bits of BF16."""
+    if values.dtype == np.uint16:
+        bits = values.astype(np.uint32, order="C")
+        bits <<= 16
+        return bits.view(np.float32)
+    return np.require(values, np.float32, ["C", "A"])
+
+
 def read_npy(path: str | Path) -> Any:
     try:
         return np.load(path)
