@@ -60,7 +60,7 @@ def read_peft_adapter(folder: Path, strength: float, plan: Plan) -> Adapter:
         if name.endswith(".weight"):
             base.accept_copy(name, arrays)
     arrays.require_all_taken("plain LoRA, and ember applies nothing else")
-    return Adapter(folder, strength, updates, arrays.file, config.sha256, config.base_name)
+    return Adapter(folder, strength, updates, arrays.files[0], config.sha256, config.base_name)
 
 
 def _pairs(arrays: StoredArrays) -> Iterator[tuple[str, Tensor, Tensor, bool]]:
