@@ -67,7 +67,14 @@ class HeldPass:
             Seed(0, {site: placed[n]}, own, {x: g[n] for x, g in found.items()})
             for n, own in enumerate(rows)
         ]
-        backward = Backward(frozenset(at), frozenset(), "relp", frozenset(hold), frozenset([site]))
+        backward = Backward(
+            frozenset(at),
+            frozenset(),
+            "relp",
+            frozenset(hold),
+            seeded=frozenset([site]),
+            along=frozenset(along.items()),
+        )
         with self._lock:
-            self._kept.backward(backward._replace(along=frozenset(along.items())), each)
+            self._kept.backward(backward, each)
         return found

@@ -44,6 +44,7 @@ class UsedModel(ModelRecord):
         self._file, self._stamps = model.identity.path, model.identity.stamps
         self._known_sha256: str | None = None
         # A set of transcoders has gigabytes, so like the model it is hashed only for a record.
+        # One SAE is hashed at once, so that a result can be saved after its file is overwritten.
         self._unhashed = model.saes
         if len(model.saes) == 1:
             self.with_saes()

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from ember.display.labels import Axis
 
-DRAWN_EDGES = 100
 #: What each shape stands for.
 SHAPES = {
     "circle": "neuron or feature",
@@ -24,9 +23,8 @@ SHAPES = {
 # In pixels: between two nodes, around a cell, the width that is aimed at, and a label's width.
 _STEP, _PADDING, _WIDTH, _LABEL = 12, 8, 860, 118
 _LEAST_COLUMN = 22
-_FEWEST_ACROSS = (
-    8  # in the fullest cell. The picture is made wider before it gets taller than that.
-)
+# Dots in a line of the fullest cell. The picture is made wider before a line gets fewer.
+_FEWEST_ACROSS = 8
 
 
 class Dot(NamedTuple):

@@ -1,5 +1,6 @@
 """The HTML of an attribution graph. A page also holds its edges, for its script to list."""
 
+from functools import cache
 from typing import Any
 
 from ember.display.colours import SIGN_NAMES, SIGNS
@@ -37,10 +38,14 @@ def node_graph(view: NodeGraph, room: int, is_page: bool) -> Section:
     """The nodes may take half of a page's room, and the edges have the rest."""
     template = macros(is_page, "node_graph.html")
 
-    def render(count: int, with_data: bool = is_page) -> str:
+    @cache
+    def picture(count: int) -> str:
         own = view.strongest(count)
-        picture = template.picture(own, list(map(_tip, own.dots)), SHAPES, SIGNS, SIGN_NAMES)
-        return str(picture + template.data(_data(own, 0)) if with_data else picture)
+        return str(template.picture(own, list(map(_tip, own.dots)), SHAPES, SIGNS, SIGN_NAMES))
+
+    def render(count: int, n_edges: int = 0) -> str:
+        data = template.data(_data(view.strongest(count), n_edges)) if is_page else ""
+        return picture(count) + str(data)
 
     most = min(len(view.dots), _MOST_DOTS if is_page else _MOST_NOTEBOOK_DOTS)
     html, count = fitted(render, most, room // 2 if is_page else room)
@@ -50,7 +55,7 @@ def node_graph(view: NodeGraph, room: int, is_page: bool) -> Section:
     if is_page:
         if (n_edges := (room - size_of(html)) // _EDGE_BYTES) < 1:
             raise TooLarge
-        html = render(count, with_data=False) + str(template.data(_data(shown, n_edges)))
+        html = render(count, n_edges)
         if n_edges < len(shown.weights):
             kept.append(f"the {n_edges:,} most influential of {len(view.weights):,} edges")
     return Section(html, " and ".join(kept))

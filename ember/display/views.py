@@ -25,6 +25,8 @@ Bounds = Interval[Cells]
 #: For one cell of the lens: the likeliest tokens, each with its probability.
 Guesses = Sequence[tuple[str, float]]
 
+#: Of a circuit or a graph, unless the caller says.
+DRAWN_EDGES = 100
 _MOST_BARS = 20
 _MOST_DOTS = 30  # on a curve. With more points, they would hide its line.
 _LEAST_GAP = 0.3  # Decades from a size of 0 to the next.

@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,17 @@ def json_line(value: object) -> str:
 def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
     with whole_file(check_suffix(path, ".json")) as draft:
         draft.write_text(json_text(value, sort_keys))
+
+
+def write_json_in_parts(
+    path: Path, head: Json, key: str, brackets: str, parts: Iterable[Json | list[Any]]
+) -> None:
+    """`head`, with a last entry that is too large to hold. Its `brackets` are "[]" or "{}"."""
+    with whole_file(check_suffix(path, ".json")) as draft, draft.open("w") as file:
+        file.write(f"{json.dumps(head)[:-1]},\n{json.dumps(key)}: {brackets[0]}\n")
+        for number, part in enumerate(parts):
+            file.write(",\n" * bool(number) + json.dumps(part)[1:-1])
+        file.write(f"\n{brackets[1]}}}\n")
 
 
 def entry_for(key: str, parts: Sequence[Any]) -> Json:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ember.errors import EmberError, naming
 from ember.formats.mapped_file import MappedFile, what_starts_with
 from ember.formats.pickled_data import Known, Name, plain_data
-from ember.formats.tensors import Floats
+from ember.formats.tensors import Floats, widen
 
 #: For each class of storage: its type's name, as safetensors has it, and how NumPy views it.
 _STORAGES = {
@@ -51,12 +51,8 @@ class TorchTensor:
 
     def floats(self) -> Floats:
         """Contiguous float32. The values are copied only if the file has them otherwise."""
-        if self.kind == "BF16":
-            bits = self.array.astype(np.uint32, order="C")
-            bits <<= 16
-            return bits.view(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.require(self.array, np.float32, ["C", "A"])
+            return widen(self.array)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,19 +16,17 @@ from numpy.typing import NDArray
 from ember.errors import EmberError
 from ember.formats.mapped_file import MappedFile, Stamp, sha256_of
 from ember.formats.safetensors_reader import safetensors_in
-from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor
+from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor, widen
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values() if not kind.quantized}
+_VIEWS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _NUMPY_NAMES = {"<f4": "F32", "<f2": "F16", "<f8": "F64"}
 _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the two fields that follow it.
 
 
 def widened(tensor: Tensor, rows: slice | list[int] = slice(None)) -> Floats:
     """Some rows as a new float32 array. A vector is one row."""
-    data = np.array(tensor.data[rows])
-    if tensor.type.name == "BF16":
-        return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return data.view("<f4" if tensor.type.name == "F32" else "<f2").astype(np.float32, copy=False)
+    return widen(np.array(tensor.data[rows]).view(_VIEWS[tensor.type.name]))
 
 
 class StoredArrays:
@@ -39,7 +37,6 @@ class StoredArrays:
         #: circuit-tracer stores the k of top-k as a tensor of one integer.
         self._k: int | None = None
         self.add(path)
-        self.file = self.files[0]
 
     def add(self, path: Path) -> None:
         """Take in the arrays of a further file."""

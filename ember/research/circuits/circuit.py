@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,10 +16,9 @@ from ember.api.model import record_of
 from ember.backends.capacity import claim_memory
 from ember.display import Axis, Labelled, Table, View
 from ember.display.tables import ROWS_AT_ONCE, column_of, largest
+from ember.display.views import DRAWN_EDGES
 from ember.errors import as_path, is_many, one_of, warn, whole_number
-from ember.formats.json_files import Json
-from ember.formats.output import whole_file
-from ember.formats.suffixes import check_suffix
+from ember.formats.json_files import Json, write_json_in_parts
 from ember.intervals import SHOWN_LEVEL, Interval, Moments, checked_level
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, require_below
@@ -29,7 +27,7 @@ from ember.records.origin import Origin
 from ember.records.result import with_origin
 from ember.research.circuits.graph import SINK_STARTS, EdgeSet, Graph, Scores, Sink, n_senders_of
 from ember.research.circuits.pairs import Pair, families, pairs_of
-from ember.research.circuits.picture import DRAWN_EDGES, network_of
+from ember.research.circuits.picture import network_of
 from ember.research.circuits.running import run_circuits
 from ember.research.circuits.validation import Validation, random_circuits, sizes_of
 from ember.research.measures import describe_metric, site_of
@@ -342,12 +340,7 @@ class Circuit(Runnable):
 
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write `to_graph` to `path` as JSON, which EAP-IG's `Graph.from_json` reads."""
-        with whole_file(check_suffix(as_path(path), ".json")) as draft, draft.open("w") as file:
-            separator = json.dumps(self._described()).removesuffix("}") + ',\n"edges": {\n'
-            for part in self._edges():
-                file.write(separator + json.dumps(part)[1:-1])
-                separator = ",\n"
-            file.write("\n}}\n")
+        write_json_in_parts(as_path(path), self._described(), "edges", "{}", self._edges())
         if self._sink:
             warn(f"this circuit ends at {self._sink.site}, so EAP-IG cannot read its graph")
         elif self._n_kv_heads != self._graph.info.n_heads:

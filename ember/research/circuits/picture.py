@@ -8,7 +8,6 @@ from ember.display.network import Edge, Network, Node, eased
 from ember.plan.values import Doubles
 from ember.research.circuits.graph import EdgeSet, Graph
 
-DRAWN_EDGES = 100
 _LEAST_ROWS = 13
 _ROUNDS = 4
 _MOST_PLACING_LINES = 1000  # Weaker ones have no say in where a node goes.

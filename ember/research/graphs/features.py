@@ -127,7 +127,11 @@ class Features:
     def _writes(self, nodes: Nodes) -> Iterator[Writes]:
         numbers = np.flatnonzero(nodes.kinds == FEATURE)
         units, active, errors = nodes[numbers], self._active, [x.copy() for x in self._errors]
-        others = active[~np.isin(_keys(active), _keys(units))]
+        shape = len(errors), len(self._tokens), max(sae.n_features for sae in self._model.saes)
+        keys, chosen = (
+            np.ravel_multi_index((x.layers, x.positions, x.indices), shape) for x in (active, units)
+        )
+        others = active[~np.isin(keys, chosen)]
         for layer, own, vectors in self._decoded(others):
             np.add.at(errors[layer], others.positions[own], vectors)
         lasts = np.array([x.layer + len(x.coder.later_decoders) for x in self._model.saes])
@@ -150,12 +154,3 @@ class Features:
         for _, own, part in self._decoded(units):
             vectors[own] += part
         return vectors
-
-
-def _keys(units: Nodes) -> np.ndarray:
-    """One number for each unit."""
-    return (
-        (units.layers.astype(np.int64) << 53)
-        | (units.positions.astype(np.int64) << 31)
-        | units.indices
-    )

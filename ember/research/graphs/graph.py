@@ -13,8 +13,8 @@ import numpy as np
 
 from ember import EmberError, Model
 from ember.display import Axis, Labelled, Table, View, counted, quoted
-from ember.display.node_graph import DRAWN_EDGES
 from ember.display.tables import largest
+from ember.display.views import DRAWN_EDGES
 from ember.errors import as_path, brief, is_many, require_instance, whole_number
 from ember.plan.values import Doubles, Floats, Indices
 from ember.records.fields import Axes, DamagedResult, Unstored
@@ -280,9 +280,6 @@ class AttributionGraph(Runnable):
             scan = PurePath(self.origin.model.path).stem + "-neurons" * (self.over == "neurons")
         require_instance("scan", scan, str, "a model's id, such as 'gemma-2-2b'")
         write_for_viewer(as_path(path), self.origin, self.nodes, self._in_order, reach, scan)
-
-    def _effect(self) -> Labelled:
-        return self._compared(self)
 
     def _compared(self, saved: Self) -> Labelled:
         effects = dict(zip(self._names, self._figures.effects.tolist(), strict=True))

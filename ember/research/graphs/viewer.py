@@ -1,15 +1,12 @@
 """Writes a graph as the JSON that Neuronpedia's and circuit-tracer's viewers take."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ember.display.tables import ROWS_AT_ONCE
-from ember.formats.json_files import Json
-from ember.formats.output import whole_file
-from ember.formats.suffixes import check_suffix
+from ember.formats.json_files import Json, write_json_in_parts
 from ember.plan.values import Doubles
 from ember.records.origin import Origin
 from ember.research.graphs.nodes import Node
@@ -58,6 +55,14 @@ def _metadata(origin: Origin, slug: str, scan: str) -> Json:
     }
 
 
+def _links(edges: Edges, ids: list[str]) -> Iterator[list[Json]]:
+    for first in range(0, len(edges.weights), ROWS_AT_ONCE):
+        part = (each.tolist() for each in edges.only(slice(first, first + ROWS_AT_ONCE)))
+        yield [
+            {"source": ids[a], "target": ids[b], "weight": x} for a, b, x in zip(*part, strict=True)
+        ]
+
+
 def write_for_viewer(
     path: Path,
     origin: Origin,
@@ -83,13 +88,4 @@ def write_for_viewer(
     }
     head = {"metadata": _metadata(origin, path.stem, scan), "qParams": empty, "nodes": described}
     ids = [own["node_id"] for own in described]
-    with whole_file(check_suffix(path, ".json")) as draft, draft.open("w") as file:
-        file.write(json.dumps(head).removesuffix("}") + ',\n"links": [\n')
-        for first in range(0, len(edges.weights), ROWS_AT_ONCE):
-            part = (each.tolist() for each in edges.only(slice(first, first + ROWS_AT_ONCE)))
-            links = [
-                {"source": ids[a], "target": ids[b], "weight": x}
-                for a, b, x in zip(*part, strict=True)
-            ]
-            file.write(",\n" * bool(first) + json.dumps(links)[1:-1])
-        file.write("\n]}\n")
+    write_json_in_parts(path, head, "links", "[]", _links(edges, ids))

@@ -92,7 +92,7 @@ class Wiring:
         positions = self._nodes.positions[writes.nodes]
         order = np.argsort(positions, kind="stable")
         starts = np.searchsorted(positions[order], range(self._nodes.positions.max() + 2))
-        vectors = Vectors(np.ascontiguousarray(writes.vectors[order]), starts.astype(np.int32))
+        vectors = Vectors(writes.vectors[order], starts.astype(np.int32))
         slots = np.arange(len(order)) - starts[positions[order]]
         return _Reading(vectors, writes.nodes[order], positions[order], slots)
 
