@@ -59,6 +59,11 @@ class UsedModel(ModelRecord):
         self._unhashed = ()
         return self.sections
 
+    @property
+    def neuronpedia_ids(self) -> dict[int, str]:
+        unhashed = {sae.layer: sae.neuronpedia_id for sae in self._unhashed if sae.neuronpedia_id}
+        return unhashed or super().neuronpedia_ids
+
     def __getstate__(self) -> dict[str, Any]:
         """A hash that is known goes along, so that a copy of the file elsewhere will do."""
         self.with_saes()

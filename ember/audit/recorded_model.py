@@ -172,7 +172,7 @@ def _other_saes(described: list[Json], model: Model) -> Iterator[str]:
 
 def _misdescribed(recorded: Json, actual: Json, field: str) -> Iterator[str]:
     """Of a file that has the recorded hash. A copy may differ only in how it was reached."""
-    for key in sorted(recorded.keys() - {"path", "hub", "hub_name", "options"}):
+    for key in sorted(recorded.keys() - {"path", "hub", "hub_name", "neuronpedia_id", "options"}):
         was, now = recorded[key], actual.get(key)
         if keys := _other_keys(was, now) if isinstance(now, dict) else []:
             yield f"{field}.{key} is damaged at {keys[0]}"

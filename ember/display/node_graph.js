@@ -78,13 +78,17 @@ if (document.getElementById("graph")) {
     picture.querySelector(".chosen").replaceChildren(...lines(node, inputs), ...lines(node, outputs));
     showStrongest();
     if (node === null) return panel.replaceChildren(...invitation);
-    const { name, what, figures, tokens } = graph.nodes[node];
+    const { name, what, figures, tokens, link } = graph.nodes[node];
     const facts = made("dl", "");
     for (const [key, value] of figures) {
       facts.append(made("dt", key), made("dd", short(value)));
       facts.lastChild.dataset.tip = String(value);
     }
     if (tokens.length) facts.append(made("dt", "promotes"), made("dd", tokens.join(" "), "promotes"));
+    if (link) {
+      facts.append(made("dt", "Neuronpedia"), made("dd", ""));
+      facts.lastChild.append(Object.assign(made("a", "open"), { href: link, target: "_blank", rel: "noreferrer" }));
+    }
     panel.replaceChildren(made("h4", `${name}: ${what}`), facts, edgeList("Inputs", inputs), edgeList("Outputs", outputs));
     panel.scrollTop = 0;
     panel.firstChild.tabIndex = -1;

@@ -42,6 +42,8 @@ class Dot(NamedTuple):
     #: Those that it promotes.
     tokens: list[str]
     label: str
+    #: The address of its page on Neuronpedia, if it has one.
+    link: str = ""
 
 
 class Layout(NamedTuple):

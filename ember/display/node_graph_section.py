@@ -26,6 +26,7 @@ def _data(view: NodeGraph, n_edges: int) -> dict[str, Any]:
             "what": isolated(dot.what),
             "figures": list(dot.figures.items()),
             "tokens": list(map(isolated, dot.tokens)),
+            **({"link": dot.link} if dot.link else {}),
         }
         for dot in view.dots
     ]

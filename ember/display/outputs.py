@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ember.display.options import check_figure_path, checked_limits, without_first_position
-from ember.display.tables import Table
+from ember.display.tables import LINK, Table
 from ember.display.terminal import table_text
 from ember.display.views import About, View
 from ember.errors import EmberError, flag, require_instance
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
+
+_NO_ITEMS = ("low", "high", "beyond_interval", LINK)
 
 
 def adjusted(views: Sequence[View], skip_first: bool, title: str | None) -> list[View]:
@@ -61,12 +63,12 @@ class Rows(list[Any]):
     """A list of named tuples that prints as a table.
 
     An interval's `low` and `high` are attributes of a row but no items of it, so that a row
-    unpacks alike for one prompt and for many.
+    unpacks alike for one prompt and for many. So is a feature's link.
     """
 
     def __init__(self, table: Table) -> None:
         self._names = list(table.columns)
-        items = [name for name in self._names if name not in ("low", "high", "beyond_interval")]
+        items = [name for name in self._names if name not in _NO_ITEMS]
         row: Any = type("Row", (namedtuple("Row", items),), {})
         for cells in table.rows():
             own = dict(zip(self._names, cells, strict=True))

@@ -14,7 +14,7 @@ from ember.display.network import Network
 from ember.display.node_graph import NodeGraph
 from ember.display.node_graph_section import node_graph
 from ember.display.running import Stretch, stretches
-from ember.display.tables import Table, cell_text
+from ember.display.tables import LINK, Table, cell_text
 from ember.display.views import (
     Bars,
     Curves,
@@ -160,6 +160,8 @@ def _texts(view: Texts, limits: Limits, room: int, is_page: bool) -> Section:
 def _table_cell(name: str, value: object) -> Cell:
     if isinstance(value, str) and name in _PROSE_COLUMNS:
         return Cell(value, kind="prose")
+    if name == LINK and str(value).startswith("https://"):
+        return Cell(str(value), kind="link")
     tip = exact(value) if isinstance(value, float) else ""
     return Cell(cell_text(name, value), "", tip, "words" if isinstance(value, str) else "number")
 

@@ -150,7 +150,7 @@ class Shown(ABC):
         Returns:
             A list of named tuples, such as `(layer, head, recovered)`, that prints as a table.
             Their fields are the columns of `to_frame(mean=True)`. An interval's `low` and `high`
-            are attributes of a tuple, and no items of it.
+            are attributes of a tuple, and no items of it. So is a feature's `neuronpedia`.
         """
         from ember.display.outputs import Rows
 

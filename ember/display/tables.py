@@ -15,6 +15,7 @@ from ember.intervals import Interval
 Column = NDArray[Any]
 
 ROWS_AT_ONCE = 10_000  # A large table is made and written in parts of this many rows.
+LINK = "neuronpedia"  # The column with the addresses of features' pages.
 
 
 def column_of(values: Iterable[Any]) -> Column:
@@ -66,6 +67,11 @@ class Table:
     def bounded(self, bounds: Interval[Any] | None) -> Table:
         """With the columns `low` and `high` after the last, whose interval they are."""
         return replace(self, columns=self.columns | bounds._asdict()) if bounds else self
+
+    def linked(self, addresses: Sequence[str]) -> Table:
+        """With a last column of these, if there are any."""
+        added = {LINK: column_of(addresses)} if addresses else {}
+        return replace(self, columns=self.columns | added)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

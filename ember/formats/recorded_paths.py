@@ -9,12 +9,16 @@ import hashlib
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Self
+from pathlib import Path, PurePath
+from typing import Any, Self, TypeVar
 
 from ember.formats.json_files import Json
 
 _WEIGHTS = (".safetensors", ".npz", ".pt")  # All such files have the same few names.
+CHECKPOINTS = "checkpoints"
+_IN_CHECKPOINTS = re.compile(r"final\.safetensors|ae_\d+\.pt")
+
+AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 class RecordedPath(str):
@@ -27,11 +31,21 @@ class RecordedPath(str):
         return self
 
 
+def folder_of(weights: AnyPath) -> AnyPath:
+    """The folder with the settings. Some trainers keep the weights in one of their own in it."""
+    is_apart = weights.parent.name == CHECKPOINTS and _IN_CHECKPOINTS.fullmatch(weights.name)
+    return weights.parent.parent if is_apart else weights.parent
+
+
+def _with_folder(path: Path) -> Path:
+    return path.relative_to(folder_of(path).parent)
+
+
 def recorded_path(path: str | os.PathLike[str]) -> RecordedPath:
     """What any description of a file holds in place of `str(path)`."""
     path = Path(path)
-    has_folder = path.suffix in _WEIGHTS and not _names_the_user(path.parent.name)
-    return RecordedPath(Path("...", path.parent.name if has_folder else "", path.name)).at(path)
+    has_folder = path.suffix in _WEIGHTS and not _names_the_user(folder_of(path).name)
+    return RecordedPath(Path("...", _with_folder(path) if has_folder else path.name)).at(path)
 
 
 def _direct(file: Path) -> Path:
@@ -105,6 +119,6 @@ def located(described: Json, folder: Path) -> RecordedPath:
     """
     path = Path(described["path"])
     first = getattr(described["path"], "file", folder / path)
-    beside = folder / path.name, folder / path.parent.name / path.name
+    beside = folder / path.name, folder / _with_folder(path)
     places = first, *_noted(described), *beside, path
     return RecordedPath(described["path"]).at(next(filter(os.path.exists, places), first))

@@ -197,6 +197,11 @@ class Sae(Struct):
     options: dict[
         Literal["site", "output_site", "center", "fold_value_biases", "scaling_factor"], Any
     ]
+    site: _Site | UnsetType = UNSET
+    neuronpedia_id: Annotated[str, Meta(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        _require(self, ("site",) if self.neuronpedia_id else ())
 
 
 class Envelope(Struct, kw_only=True, tag_field="job"):

@@ -13,6 +13,7 @@ from ember.convert.sources import describe_origin, source_of
 from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.plan.plan import ModelInfo
+from ember.plan.sites import Site
 from ember.text.tokenizer import Tokenizer
 
 
@@ -25,6 +26,12 @@ class ModelRecord(ABC):
     def with_saes(self) -> Json:
         """`sections`, with any `saes`. This may hash their files, once."""
         return self.sections
+
+    @property
+    def neuronpedia_ids(self) -> dict[int, str]:
+        """By layer, for the SAEs that have one."""
+        linked = (each for each in self.sections.get("saes", ()) if "neuronpedia_id" in each)
+        return {Site(each["site"]).layer or 0: each["neuronpedia_id"] for each in linked}
 
     @property
     def name(self) -> str:

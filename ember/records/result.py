@@ -47,6 +47,14 @@ class Recorded(Shown):
         origin = origin_of(self)
         return origin.labels(ids) if origin else [f"<{token}>" for token in ids]
 
+    def _links(self, features: Iterable[tuple[int, int] | None]) -> list[str]:
+        """The page of each layer and feature, or "". Empty if none of the SAEs has pages."""
+        if not (ids := origin.model.neuronpedia_ids if (origin := origin_of(self)) else {}):
+            return []
+        from ember.formats.sae.neuronpedia import neuronpedia_url
+
+        return [neuronpedia_url(ids[x[0]], x[1]) if x and x[0] in ids else "" for x in features]
+
     def _about(self) -> display.About:
         return self._source()
 

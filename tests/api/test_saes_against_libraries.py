@@ -1,4 +1,4 @@
-"""Spliced SAEs against sae-lens, sparsify and autograd, frozen by frozen/regenerate_saes.py."""
+"""Spliced SAEs against their libraries and autograd, frozen by frozen/regenerate_sae*.py."""
 
 from functools import cache
 
@@ -11,20 +11,26 @@ import ember
 from ember.experiments import Add, Scale
 from ember.research import SAE
 
-FROZEN = cache(tiny.frozen)
+CASES = cases.CASES | cases.LAYOUT_CASES
+
+
+@cache
+def frozen():
+    return {**tiny.frozen("saes"), **tiny.frozen("sae_layouts")}
 
 
 def assert_like(found, folder, key):
     """Float32 sums in another order differ by about 1e-6 of the largest value."""
-    expected = FROZEN("saes")[f"{folder}.{key}"]
+    expected = frozen()[f"{folder}.{key}"]
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-@pytest.mark.parametrize(("folder", "case"), cases.CASES.items(), ids=cases.CASES)
+@pytest.mark.parametrize(("folder", "case"), CASES.items(), ids=CASES)
 def test_features_errors_edits_and_gradients(tiny_file, folder, case, backend):
+    root = cases.FOLDER if folder in cases.CASES else cases.LAYOUTS
     factor = cases.SCALING_FACTOR if folder == "scaled" else None
-    sae = SAE.load(cases.FOLDER / folder, scaling_factor=factor)
+    sae = SAE.load(root / folder, scaling_factor=factor)
     assert (sae.site, sae.output_site) == (case.reads, case.writes or case.reads)
     model = ember.load(tiny_file(case.model, "f32"), backend=backend).splice(sae)
     features, error = f"{sae.layer}:features", f"{sae.layer}:reconstruction_error"
@@ -32,14 +38,14 @@ def test_features_errors_edits_and_gradients(tiny_file, folder, case, backend):
     assert_like(run[features], folder, "features")
     assert_like(run[error], folder, "error")
     assert 0 < np.count_nonzero(run[features]) < run[features].size
-    np.testing.assert_array_equal(run[features] != 0, FROZEN("saes")[f"{folder}.features"] != 0)
+    np.testing.assert_array_equal(run[features] != 0, frozen()[f"{folder}.features"] != 0)
     assert_like(model.gradients(cases.IDS, cases.WEIGHTS, [features])[features], folder, "slope")
 
     edits = [Scale(features, 2, neurons=cases.DOUBLED), Add(features, cases.SHIFT)]
     edited = model.gradients(
         cases.IDS, cases.WEIGHTS, [features, "0:before_layer"], experiment=edits
     )
-    assert edited.value == pytest.approx(FROZEN("saes")[f"{folder}.edited_value"], abs=2e-4)
+    assert edited.value == pytest.approx(frozen()[f"{folder}.edited_value"], abs=2e-4)
     assert_like(edited[features], folder, "edited_slope")
     assert_like(edited["0:before_layer"], folder, "edited_input_slope")
 

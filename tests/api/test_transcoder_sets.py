@@ -16,7 +16,6 @@ import ember
 from ember import EmberError, research
 from ember.experiments import Add, Scale, Zero
 from ember.formats.sae.coder import Matrix
-from ember.formats.sae.stored import widened
 from ember.formats.sae.transcoders import Transcoders
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.research import SAE
@@ -271,9 +270,9 @@ def test_a_survey_of_one_layer_counts_the_earlier_ones(tiny_file, tmp_path):
 
 
 def test_coders_in_memory_with_no_activation(plain, crossing):
-    def chosen(tensor):
-        rows = widened(tensor, [3, 1])
-        return Tensor("chosen", TENSOR_TYPES[0], rows.shape, rows.view(np.uint8))
+    def chosen(decoder):
+        rows = decoder.of_inputs([3, 1])
+        return Matrix(Tensor("chosen", TENSOR_TYPES[0], rows.shape, rows.view(np.uint8)), True)
 
     (spliced, layers), members = crossing, []
     for sae, each in zip(spliced.saes, layers, strict=True):
@@ -290,7 +289,7 @@ def test_coders_in_memory_with_no_activation(plain, crossing):
     run = plain.splice(members).run(IDS, ["2:mlp_input", "2:features"])
     expected = run["2:mlp_input"] @ layers[2].W_enc.T + layers[2].b_enc
     assert_close(run["2:features"], expected[:, [3, 1]])
-    assert_close(widened(spliced.saes[2].coder.later_decoders[1], [3]), layers[2].W_dec[[3], 2])
+    assert_close(spliced.saes[2].directions([3], layer=4), layers[2].W_dec[[3], 2])
 
 
 def test_records_and_pickles_cover_a_decoders_file(model, tmp_path):

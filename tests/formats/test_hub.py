@@ -348,6 +348,66 @@ def test_an_sae_is_fetched_alone_and_once(hub, repo, folder):
         SAE.load(name)
 
 
+@pytest.mark.parametrize(
+    ("release", "own", "repo", "inside", "frozen", "page"),
+    [
+        (
+            "gpt2-small-resid-post-v5-32k",
+            "blocks.8.hook_resid_post",
+            "jbloom/GPT2-Small-OAI-v5-32k-resid-post-SAEs",
+            "v5_32k_layer_8.pt",
+            "../saes/layer_norm",
+            "gpt2-small/8-res_post_32k-oai",
+        ),
+        (
+            "llama_scope_lxm_8x",
+            "l0m_8x",
+            "fnlp/Llama3_1-8B-Base-LXM-8x",
+            "Llama3_1-8B-Base-L0M-8x",
+            "L0M",
+            "llama3.1-8b/0-llamascope-mlp-32k",
+        ),
+        (
+            "llama_scope_r1_distill",
+            "l0r_800m_slimpajama",
+            "fnlp/Llama-Scope-R1-Distill",
+            "800M-Slimpajama-0-OpenR1-Math-220k/L0R",
+            "L0R-distill",
+            "deepseek-r1-distill-llama-8b/0-llamascope-slimpj-res-32k",
+        ),
+        (
+            "gpt-oss-20b-andyrdt",
+            "resid_post_layer_3_trainer_0",
+            "andyrdt/saes-gpt-oss-20b",
+            "resid_post_layer_3/trainer_0",
+            "BatchTopKSAE",
+            "gpt-oss-20b/3-resid-post-aa",
+        ),
+    ],
+)
+def test_an_sae_by_saelens_names(hub, release, own, repo, inside, frozen, page):
+    local = SAE.load(sae_cases.LAYOUTS / frozen)
+    shutil.copytree(sae_cases.LAYOUTS / frozen, Path("up", inside))
+    upload_set(hub, repo, Path("up"))
+    upload_set(hub, fork := f"other/{repo.partition('/')[2]}", Path("up"))
+    for source in ([release, own], [f"{release}:{own}"], [repo, inside], [f"{repo}:{inside}"]):
+        sae = SAE.load(*source)
+        assert sae.sha256 == local.sha256
+        assert sae.neuronpedia_url(7) == f"https://www.neuronpedia.org/{page}/7"
+    assert SAE.load(fork, inside).neuronpedia_url(7) is None
+    with pytest.raises(ember.EmberError, match="Of pickles, ember reads only"):
+        SAE.load(repo, "other.pt")
+
+
+def test_one_layer_of_qwen_scope_is_fetched(hub):
+    data = (sae_cases.LAYOUTS / sae_cases.QWEN_SCOPE).read_bytes()
+    files = {"layer1.sae.pt": data, "layer11.sae.pt": data, "config.json": b'{"k": 3}'}
+    hub.upload("Qwen/SAE-Res-Qwen3-8B-Base-W64K-L0_50", files)
+    sae = SAE.load("qwen-scope-3-8b-base-w64k-l50", "layer1")
+    assert (sae.site, sae.coder.k, sae.neuronpedia_id) == ("1:after_layer", 3, None)
+    assert not any("layer11" in path for path in hub.requests)
+
+
 def upload_set(hub, repo, folder, branch="main"):
     files = {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
     return hub.upload(repo, files, branch)

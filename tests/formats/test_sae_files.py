@@ -11,7 +11,7 @@ from sae_cases import random_tensors, write_sae
 
 import ember
 from ember import EmberError
-from ember.research import SAE
+from ember.research import SAE, survey_features
 
 SCOPE = "gemma-scope-2b-pt-res/layer_1/width_16k/average_l0_2"
 
@@ -148,6 +148,36 @@ def test_an_input_that_the_release_or_the_files_settle(
     expected = np.maximum((x - tensors["b_dec"]) @ tensors["W_enc"] + tensors["b_enc"], 0)
     found = features_of(write_sae(tmp_path / folder, tensors, **settings), model)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_layer_norm_of_its_own_leaves_no_doubt_about_center(tiny_file, tmp_path, recwarn):
+    folder = tmp_path / "v5_32k_layer_1.pt"
+    sae = SAE.load(write_sae(folder, random_tensors(96), normalize_activations="layer_norm"))
+    survey_features(ember.load(tiny_file("gpt2")).splice(sae), [cases.IDS], add_bos=False)
+    assert not any("center" in str(each.message) for each in recwarn)
+
+
+@pytest.mark.parametrize(
+    ("changes", "site"), [({}, "1:mlp_input"), ({"fold_ln": True}, "1:mlp_normalized")]
+)
+def test_the_hook_of_an_mlps_input(tmp_path, changes, site):
+    settings = {"architecture": "transcoder", "hook_name_out": "blocks.1.hook_mlp_out"}
+    settings["model_from_pretrained_kwargs"] = changes
+    folder = write_sae(tmp_path, random_tensors(8), "blocks.1.mlp.hook_in", **settings)
+    assert SAE.load(folder).site == site
+
+
+@pytest.mark.parametrize("inside", ["attn_out/layer_2", "transcoder/layer_2_affine"])
+def test_gemma_scope_2_without_its_settings(tmp_path, inside):
+    whole = SAE.load(cases.FOLDER / "gemma-scope-2" / inside)
+    (folder := tmp_path / inside.replace("/", "_all/")).mkdir(parents=True)
+    shutil.copy(whole.path, folder)
+    sae = SAE.load(folder)
+    assert sae.sha256 == whole.sha256
+    moved = folder.rename(tmp_path / "moved")
+    assert SAE.load(moved, **sae.describe()["options"]).sha256 == whole.sha256
+    with pytest.raises(EmberError, match="say where it reads"):
+        SAE.load(moved)
 
 
 def test_an_early_trainer_that_lists_no_changes_settles_nothing(tmp_path):

@@ -202,8 +202,9 @@ def doubled_and_shifted(features):
     return features * factors + torch.from_numpy(cases.SHIFT)
 
 
-def freeze(folder, case):
-    make = {"gemma": gemma_scope_coder, "spars": sparsify_coder}.get(folder[:5], saelens_coder)
+def freeze(folder, case, make=None):
+    makers = {"gemma": gemma_scope_coder, "spars": sparsify_coder}
+    make = make or makers.get(folder[:5], saelens_coder)
     model, coder = make_tiny(case.model).requires_grad_(False), make(folder, case)
     plain = splice(model, case, coder, lambda features: features)
     edited = splice(model, case, coder, doubled_and_shifted)

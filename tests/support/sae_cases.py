@@ -47,6 +47,26 @@ CASES = {
     "sparsify/layers.0.self_attn": Case("llama3", "0:after_attention"),
     "sparsify/layers.1.mlp": Case("llama3", "1:mlp_input", "1:after_mlp"),
 }
+QWEN_SCOPE = "SAE-Res-Qwen3-1.7B-Base-W32K-L0_5/layer1.sae.pt"
+#: Those of frozen/regenerate_sae_layouts.py, by their places in LAYOUTS.
+LAYOUTS = tiny.FROZEN / "sae_layouts"
+LAYOUT_CASES = {
+    **dict.fromkeys(
+        [
+            "AutoEncoder",
+            "AutoEncoderNew",
+            "AutoEncoderTopK",
+            "BatchTopKSAE",
+            "MatryoshkaBatchTopKSAE",
+            "GatedAutoEncoder",
+            "JumpReluAutoEncoder",
+        ],
+        Case("llama3", "0:after_layer"),
+    ),
+    QWEN_SCOPE: Case("llama3", "1:after_layer"),
+    "L0M": Case("llama3", "0:after_mlp"),
+    "L0R-distill": Case("llama3", "0:after_layer"),
+}
 #: For the tiny GPT-2, as TransformerLens changes it.
 PROCESSED = {"centered": "1:before_layer", "folded": "1:heads"}
 SCALING_FACTOR = 0.3

@@ -6,19 +6,20 @@ strongest.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ember.cli import reports
 from ember.cli.arguments import at_least, checked, number_list
 from ember.cli.flags import prompts
 from ember.cli.flags.jobs import JobParser
 from ember.cli.json_report import fields_of
-from ember.display.tables import Table
-from ember.research import FeatureSurvey, survey_features
+from ember.display.tables import LINK, Table
+from ember.research import SAE, FeatureSurvey, survey_features
 
 _EXAMPLE = ("activation", "sample", "position", "before", "token", "after")
 
 
-def _print(survey: FeatureSurvey, shown: list[int]) -> None:
+def _print(survey: FeatureSurvey, shown: list[int], sae: SAE) -> None:
     print(reports.headline(survey))
     rows: list[list[object]] = []
     for feature in shown:
@@ -28,6 +29,9 @@ def _print(survey: FeatureSurvey, shown: list[int]) -> None:
         if not examples:
             rows.append([*start, 0.0, None, None, ""])
     reports.print_table(["feature", "active", "activation", "sample", "position", "text"], rows)
+    if sae.neuronpedia_id:
+        print()
+        reports.print_table(["feature", LINK], ([x, sae.neuronpedia_url(x)] for x in shown))
 
 
 def main(argv: list[str]) -> None:
@@ -62,9 +66,13 @@ def main(argv: list[str]) -> None:
     survey = survey_features(model, args.input or [text], **options)
 
     shown = args.features or [row.feature for row in survey.top(args.top)]
-    _print(survey, shown)
+    [sae] = (each for each in model.saes if each.layer == survey.site.layer)
+    _print(survey, shown, sae)
     header = ["feature", "frequency", *_EXAMPLE]
+    rows: list[list[Any]]
     rows = [[f, float(survey.frequency[f]), *each] for f in shown for each in survey.examples(f)]
+    if sae.neuronpedia_id:
+        header, rows = [*header, LINK], [[*row, sae.neuronpedia_url(row[0])] for row in rows]
     examples = [dict(zip(header, row, strict=True)) for row in rows]
     figures = fields_of(survey) | {"examples": examples, "add_bos": args.add_bos}
     reports.write(args, model, survey, lambda: figures, Table.of_rows(header, rows))

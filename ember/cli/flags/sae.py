@@ -27,9 +27,9 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
 
 def add_to(flags: argparse._ActionsContainer) -> None:
     about = (
-        "splice in a sparse autoencoder or a set of transcoders, from a folder or "
-        "owner/repo:folder, to have the site L:features. Options such as center=true may follow: "
-        + ", ".join(_OPTIONS)
+        "splice in a sparse autoencoder or a set of transcoders, from a folder, "
+        "owner/repo:folder or SAELens's release:id, to have the site L:features. Options such as "
+        "center=true may follow: " + ", ".join(_OPTIONS)
     )
     names = "SOURCE", "OPTION"
     flags.add_argument("--sae", nargs="+", action="append", metavar=names, help=about)

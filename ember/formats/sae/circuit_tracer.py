@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ember.formats.sae.coder import Coder, Matrix, Training, layer_in, slices_from
-from ember.formats.sae.releases import known_k
+from ember.formats.sae.releases import known_hooks, known_k
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
 
@@ -74,13 +74,13 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         activation="relu",
         encoder=Matrix(encoder, transposed=False),
         encoder_bias=arrays.vector("b_enc", n_features),
-        decoder=arrays.take("W_dec", n_features, width),
+        decoder=arrays.matrix("W_dec", n_features, width).T,
         decoder_bias=arrays.vector("b_dec", width),
         is_transcoder=True,
     )
     if "W_skip" in arrays:
         coder = replace(coder, skip=Matrix(arrays.take("W_skip", width, width), transposed=False))
-    stated, k = _activation(settings, "relu", "topk", *_JUMPS), arrays.take_k()
+    stated, k = _activation(settings, "relu", "topk", *_JUMPS), arrays.integer("k")
     if stated == "topk" or (stated is None and k is not None):
         k = k or known_k(arrays.path)
         if k is not None and settings.values.setdefault("k", k) != k:
@@ -93,6 +93,9 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
     elif stated is None and settings.get(int, "k") is not None:
         raise settings.error("it gives k, but not activation: topk. Name the activation")
     arrays.require_all_taken(f"circuit-tracer's {coder.activation} transcoder")
+    if not settings.values and (hooks := known_hooks(arrays.path)):
+        known = training_of(Settings(arrays.path, hooks), layer_in(arrays.path.name))
+        return coder, replace(known, is_listed=True)
     return coder, training_of(settings, layer_in(arrays.path.name))
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from ember.formats.json_files import Json
 from ember.formats.sae.coder import Coder, Matrix, Training, layer_in, slices_from
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
@@ -17,6 +18,14 @@ _HOOKS = {
     "pre_feedforward_layernorm.output": "mlp_input",
     "post_feedforward_layernorm.output": "after_mlp",
 }
+#: Where the coders in a folder of the second release read, and where they write if elsewhere.
+_FOLDERS = {
+    "resid_post": ["output"],
+    "attn_out": ["self_attn.o_proj.input"],
+    "mlp_out": ["post_feedforward_layernorm.output"],
+    "transcoder": ["pre_feedforward_layernorm.output", "post_feedforward_layernorm.output"],
+}
+_PLACE = re.compile(rf"/({'|'.join(_FOLDERS)})(?:_all)?/layer_([0-9]{{1,9}})(?:_[^/]*)?$")
 
 
 def _coder(arrays: StoredArrays, is_transcoder: bool, layer: int | None = None) -> Coder:
@@ -25,7 +34,7 @@ def _coder(arrays: StoredArrays, is_transcoder: bool, layer: int | None = None) 
     encoder = arrays.take(f"{letter}_enc", None, None)
     width, n_features = encoder.shape
     if layer is None:
-        decoders = [arrays.take(f"{letter}_dec", n_features, None if is_transcoder else width)]
+        decoders = [arrays.matrix(f"{letter}_dec", n_features, None if is_transcoder else width).T]
     else:
         decoders = slices_from(arrays.take(f"{letter}_dec", n_features, None, width), layer)
     if not decoders:
@@ -33,14 +42,14 @@ def _coder(arrays: StoredArrays, is_transcoder: bool, layer: int | None = None) 
     decoder, *later = decoders
     skip = None
     if is_transcoder and "affine_skip_connection" in arrays:
-        stored = arrays.take("affine_skip_connection", width, decoder.shape[1])
+        stored = arrays.take("affine_skip_connection", width, decoder.n_outputs)
         skip = Matrix(stored, transposed=True)
     coder = Coder(
         activation="jumprelu",
         encoder=Matrix(encoder, transposed=True),
         encoder_bias=arrays.vector("b_enc", n_features),
         decoder=decoder,
-        decoder_bias=arrays.vector("b_dec", decoder.shape[1]),
+        decoder_bias=arrays.vector("b_dec", decoder.n_outputs),
         is_transcoder=is_transcoder,
         thresholds=arrays.vector("threshold", n_features),
         skip=skip,
@@ -86,16 +95,29 @@ def _require_skip(settings: Settings, arrays: StoredArrays, coder: Coder) -> Non
         raise arrays.error("tensor 'affine_skip_connection' is missing")
 
 
+def _settings_of(weights: Path) -> Settings:
+    """Some published folders have no config.json. Their paths say the same."""
+    if (path := weights.with_name("config.json")).exists():
+        return Settings.read(path)
+    values: Json = {"architecture": "jump_relu"}
+    if found := _PLACE.search(weights.parent.as_posix()):
+        kind, layer = found.groups()
+        hooks = (f"model.layers.{layer}.{hook}" for hook in _FOLDERS[kind])
+        values |= zip(("hf_hook_point_in", "hf_hook_point_out"), hooks, strict=False)
+        values["affine_connection"] = kind == "transcoder" and "affine" in weights.parent.name
+    return Settings(weights.parent, values)
+
+
 def is_transcoder_at(weights: Path) -> bool:
-    hook, output_hook = _hooks(Settings.read_if_there(weights.with_name("config.json")))
+    hook, output_hook = _hooks(_settings_of(weights))
     return hook != output_hook
 
 
 def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read(arrays.path.with_name("config.json"))
+    settings = _settings_of(arrays.path)
     _require_kind(settings, "sae", "transcoder")
     hook, output_hook = _hooks(settings)
-    coder = _coder(arrays, is_transcoder=output_hook != hook)
+    coder = _coder(arrays, output_hook != hook if hook else "affine_skip_connection" in arrays)
     settings.require_size("width", len(coder.encoder_bias))
     _require_skip(settings, arrays, coder)
     l0 = settings.values.get("l0")
@@ -105,6 +127,7 @@ def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
         site=_site(hook),
         output_site=_site(output_hook) if coder.is_transcoder else None,
         l0=l0 if isinstance(l0, int | float) else None,
+        is_listed=not arrays.path.with_name("config.json").exists(),
     )
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
@@ -17,10 +17,8 @@ from numpy.typing import ArrayLike
 from ember.errors import (
     EmberError,
     as_path,
-    finite_number,
     indices_in,
     is_many,
-    optional_flag,
     whole_number,
 )
 from ember.formats import hub
@@ -28,24 +26,16 @@ from ember.formats.json_files import Json
 from ember.formats.mapped_file import Stamp
 from ember.formats.recorded_paths import recorded_path
 from ember.formats.sae.coder import Coder, Training, layer_in
-from ember.formats.sae.finding import MEMBERS, Format, files_of, find_weights, format_of, locate
-from ember.formats.sae.releases import known_center, known_scaling_factor
-from ember.formats.sae.sets import Listing, find_set, in_set, require_one_set
-from ember.formats.sae.stored import StoredArrays, widened
+from ember.formats.sae.finding import MEMBERS, files_of, format_at, locate
+from ember.formats.sae.neuronpedia import neuronpedia_id, neuronpedia_url
+from ember.formats.sae.opening import read_one, read_set
+from ember.formats.sae.options import Options, checked_options
+from ember.formats.sae.sets import Listing, find_set
+from ember.formats.sae.stored import StoredArrays
 from ember.formats.tensors import Floats
 
 #: The stages that `center` applies to: the residual stream, and what is added to it.
 CENTERED_STAGES = ("before_layer", "mid_layer", "after_layer", "after_attention", "after_mlp")
-
-
-class Options(NamedTuple):
-    """The arguments of `SAE.load`, as they were given or as a release is known to need them."""
-
-    site: str | None = None
-    output_site: str | None = None
-    center: bool | None = None
-    fold_value_biases: bool | None = None
-    scaling_factor: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +54,7 @@ class SAE:
     def load(
         cls,
         source: str | os.PathLike[str],
+        sae_id: str | None = None,
         *,
         site: str | None = None,
         output_site: str | None = None,
@@ -71,12 +62,14 @@ class SAE:
         fold_value_biases: bool | None = None,
         scaling_factor: float | None = None,
     ) -> SAE | Any:
-        """Open an SAE in the format of SAELens, Gemma Scope, sparsify or circuit-tracer.
+        """Open a published SAE, or one that a library of its kind has saved.
 
         Each option that is left out is read from the files, or known from the release's name.
 
         Args:
-            source: The SAE's folder or file of weights, or `owner/repo:folder` on the hub.
+            source: The SAE's folder or file of weights, `owner/repo:folder` on the hub, or
+                `release:id` as SAELens names them.
+            sae_id: The folder or the id, if `source` is only a repository or a release.
             site: Where the SAE reads, such as "8:before_layer".
             output_site: Where a transcoder writes, such as "8:after_mlp".
             center: Whether each row's mean is taken out first, as TransformerLens's
@@ -91,7 +84,7 @@ class SAE:
             transcoders, it is what `Transcoders.load` returns.
         """
         options = Options(site, output_site, center, fold_value_biases, scaling_factor)
-        if listing := find_set(path := locate(source)):
+        if listing := find_set(path := locate(source, sae_id)):
             return _open_set(listing, options)
         return open_sae(path, **options._asdict())
 
@@ -130,7 +123,7 @@ class SAE:
         """
         from ember.formats.sae.given import as_saelens, write_folder
 
-        options = _checked_options(site, output_site, False, False, None)
+        options = checked_options(site, output_site, False, False, None)
         if options.site is None:
             raise EmberError("say where the SAE reads, as in site='8:after_layer'")
         given = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": b_enc, "b_dec": b_dec}
@@ -160,7 +153,8 @@ class SAE:
             hook = training.output_hook
             named = f"ember has no site for {hook!r}: " if hook and not training.output_site else ""
             raise error(f"{named}say where this transcoder writes, as in output_site='8:after_mlp'")
-        shares_a_space = self.coder.subtracts_bias or self.coder.normalization != "none"
+        coder = self.coder
+        shares_a_space = coder.subtracts_bias or coder.normalization != "none" or coder.scales
         if self.is_transcoder and shares_a_space and not self.coder.is_transcoder:
             raise error("it is an autoencoder, which writes where it reads: give no output_site")
         if self.output_site.partition(":")[0] != str(self.layer):
@@ -173,6 +167,8 @@ class SAE:
                 "scaling_factor: SAELens lists it as norm_scaling_factor in pretrained_saes.yaml. "
                 "Give 1 if the weights already include it"
             )
+        if options.scaling_factor and self.coder.scales:
+            raise error("its files state how its inputs were scaled: give no scaling_factor")
         is_plain = not self.is_transcoder and not self.coder.skip
         if options.scaling_factor and not (is_plain and self.coder.normalization == "none"):
             raise error("scaling_factor is only for an autoencoder with no other normalization")
@@ -193,7 +189,7 @@ class SAE:
     @property
     def files(self) -> list[Path]:
         """The weights, and any file of settings beside them."""
-        return [path for path in files_of(self.path, _format(self.path)) if path.exists()]
+        return [path for path in files_of(self.path, format_at(self.path)) if path.exists()]
 
     @property
     def site(self) -> str:
@@ -220,7 +216,7 @@ class SAE:
     @property
     def n_features(self) -> int:
         """The number of features."""
-        return self.coder.decoder.shape[0]
+        return self.coder.decoder.n_inputs
 
     @property
     def center(self) -> bool | None:
@@ -242,7 +238,7 @@ class SAE:
         Returns:
             A new SAE. This one stays as it is.
         """
-        return replace(self, options=_checked_options(**self.options._asdict() | options))
+        return replace(self, options=checked_options(**self.options._asdict() | options))
 
     def directions(self, features: int | Iterable[int], layer: int | None = None) -> Floats:
         """What features add to the output: their rows of the decoder.
@@ -261,20 +257,42 @@ class SAE:
             last = f" to {self.layer + len(decoders) - 1}" if len(decoders) > 1 else " alone"
             raise EmberError(f"these features write to layer {self.layer}{last}, not to {layer}")
         self.arrays.require_unchanged()
-        rows = widened(decoders[later], indices_in("feature", features, self.n_features))
+        rows = decoders[later].of_inputs(indices_in("feature", features, self.n_features))
         self.arrays.require_unchanged()
+        if self.coder.scales:
+            rows /= np.float32(self.coder.scales[1])
         return rows if is_many(features) else np.asarray(rows[0])
+
+    @cached_property
+    def neuronpedia_id(self) -> str | None:
+        """Such as "gpt2-small/8-res-jb". None unless this is a published SAE that has pages."""
+        return neuronpedia_id(self.path)
+
+    def neuronpedia_url(self, feature: int) -> str | None:
+        """The address of a feature's page on Neuronpedia. Nothing is fetched.
+
+        Args:
+            feature: The feature's index.
+
+        Returns:
+            The address, or None if the SAE has no `neuronpedia_id`.
+        """
+        [index] = indices_in("feature", [feature], self.n_features)
+        return self.neuronpedia_id and neuronpedia_url(self.neuronpedia_id, index)
 
     @property
     def sha256(self) -> str:
         """A hash of the file of weights together with every setting that can change a result."""
         coder, training = self.coder, self.training
-        deciding = [
+        deciding: list[list[object]] = [
             [self.arrays.sha256, self.site, self.output_site, self.options.scaling_factor or 1.0],
             [bool(self.center), bool(self.fold_value_biases), training.fold_ln is not False],
             [coder.activation, coder.k, coder.normalization],
             [coder.subtracts_bias, coder.by_decoder_norm],
         ]
+        if coder.scales or coder.tests_by_decoder_norm:  # Settings may give the threshold too.
+            thresholds = [] if coder.thresholds is None else np.unique(coder.thresholds).tolist()
+            deciding.append([coder.scales, coder.tests_by_decoder_norm, *thresholds])
         return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
 
     def describe(self) -> Json:
@@ -283,7 +301,8 @@ class SAE:
         return {
             "path": recorded_path(self.path),
             **({"hub_name": str(origin)} if origin else {}),
-            "format": _format(self.path).name,
+            **({"neuronpedia_id": self.neuronpedia_id} if self.neuronpedia_id else {}),
+            "format": format_at(self.path).name,
             "sha256": self.sha256,
             "weights_sha256": self.arrays.sha256,
             "site": self.site,
@@ -365,72 +384,13 @@ class Transcoders(Sequence[SAE]):
         return bool(self[0].training.set_layers)
 
 
-def _format(path: Path) -> Format:
-    form = format_of(path.name)
-    assert form, "find_weights has checked the name"
-    return form
-
-
-def _read(path: Path) -> tuple[StoredArrays, Coder, Training]:
-    return (arrays := StoredArrays(path)), *_format(path).read(arrays)
-
-
 def open_sae(source: str | os.PathLike[str], **given: Any) -> SAE:
     """As `SAE.load`, for a source that is no set."""
-    options = _checked_options(**Options()._asdict() | given)
-    arrays, coder, training = _read(find_weights(source))
-    # These become options, so that a record of the SAE has them wherever its folder is copied.
-    if options.center is None and training.center is None:
-        options = options._replace(center=known_center(arrays.path))
-    if options.scaling_factor is None and training.needs_scaling:
-        options = options._replace(scaling_factor=known_scaling_factor(arrays.path))
-    return SAE(arrays, coder, training, options)
+    return SAE(*read_one(source, Options(**given)))
 
 
 def _open_set(listing: Listing, given: Options) -> Transcoders:
-    stages = _stage("site", given.site), _stage("output_site", given.output_site)
-    members = []
-    for layer, path in enumerate(listing.members):
-        arrays, coder, training = _read(path)
-        site, output_site = (stage and f"{layer}:{stage}" for stage in stages)
-        options = _checked_options(site, output_site, *given[2:])
-        training = in_set(listing, layer, coder, training, (site, output_site))
-        members.append(SAE(arrays, coder, training, options))
-    require_one_set(listing, [sae.training for sae in members])
-    return Transcoders(listing.path, tuple(members))
-
-
-def _stage(name: str, site: object) -> str | None:
-    found = re.fullmatch(r"(?:\*:)?([a-z_]+)", site) if isinstance(site, str) else None
-    if site is not None and not found:
-        raise EmberError(f"a set's {name} is a stage of every layer, as 'mlp_input', not {site!r}")
-    return found[1] if found else None
-
-
-def _checked_options(
-    site: Any, output_site: Any, center: Any, fold_value_biases: Any, scaling_factor: Any
-) -> Options:
-    if scaling_factor is not None:
-        scaling_factor = finite_number("scaling_factor", scaling_factor)
-        if not 1e-30 < scaling_factor < 1e30:
-            raise EmberError(f"scaling_factor must be from 1e-30 to 1e30, not {scaling_factor}")
-    return Options(
-        _checked_site("site", site),
-        _checked_site("output_site", output_site),
-        optional_flag("center", center),
-        optional_flag("fold_value_biases", fold_value_biases),
-        scaling_factor,
-    )
-
-
-def _checked_site(name: str, site: Any) -> str | None:
-    if site is None:
-        return None
-    if not isinstance(site, str) or not (found := re.fullmatch(r"([0-9]{1,9}):(\w+)", site)):
-        raise EmberError(
-            f"{name} must be a layer from 0 and a stage, as in '8:heads', not {site!r}"
-        )
-    return f"{int(found[1])}:{found[2]}"
+    return Transcoders(listing.path, tuple(SAE(*each) for each in read_set(listing, given)))
 
 
 class SAEHandle(NamedTuple):

@@ -2,16 +2,14 @@
 
 import re
 from dataclasses import replace
-from decimal import Context, Decimal
 from typing import cast
 
 import numpy as np
 
-from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training
+from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training, exp
 from ember.formats.sae.releases import known_normalization
 from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
-from ember.formats.tensors import Floats
 
 _ACTIVATIONS: dict[str, Activation] = {
     "standard": "relu",
@@ -33,6 +31,7 @@ _STAGES = {
     "hook_resid_mid": "mid_layer",
     "hook_mlp_in": "mid_layer",
     "ln2.hook_normalized": "mlp_normalized",
+    "mlp.hook_in": "mlp_input",
     "mlp.hook_pre": "pre_activation",
     "mlp.hook_post": "neurons",
     "hook_mlp_out": "after_mlp",
@@ -95,7 +94,7 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
         activation=activation,
         encoder=Matrix(encoder, transposed=True),
         encoder_bias=arrays.vector("b_mag" if activation == "gated" else "b_enc", n_features),
-        decoder=decoder,
+        decoder=Matrix(decoder, transposed=True),
         decoder_bias=arrays.vector("b_dec", decoder.shape[1]),
         is_transcoder=is_transcoder,
         subtracts_bias=(
@@ -108,7 +107,7 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
     if activation == "jumprelu":
         return replace(coder, thresholds=arrays.vector("threshold", n_features))
     if activation == "gated":
-        gains = _exp(arrays.vector("r_mag", n_features))
+        gains = exp(arrays.vector("r_mag", n_features))
         return replace(coder, thresholds=-arrays.vector("b_gate", n_features), gains=gains)
     if activation in ("topk", "abstopk"):
         by_norm = bool(settings.get(bool, "rescale_acts_by_decoder_norm"))
@@ -116,14 +115,8 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
     return coder
 
 
-def _exp(values: Floats) -> Floats:
-    """exp, taken in Decimal because its last bit differs between C libraries."""
-    context = Context(prec=20, traps=[])
-    with np.errstate(over="ignore"):
-        return np.array([float(context.exp(Decimal(x))) for x in values.tolist()], np.float32)
-
-
-def _site(hook: str | None) -> str | None:
+def site_of(hook: str | None) -> str | None:
+    """By TransformerLens's name for it."""
     found = re.fullmatch(r"blocks\.(\d+)\.(.+)", hook or "")
     return f"{found[1]}:{_STAGES[found[2]]}" if found and found[2] in _STAGES else None
 
@@ -150,11 +143,11 @@ def _training(settings: Settings) -> Training:
     if settings.get(int, "hook_head_index", "hook_point_head_index") is not None:
         raise settings.error("it was trained on a single head, and ember splices whole sites")
     hook = settings.get(str, "hook_name", "hook_point")
-    site = _site(hook) or _own_site(settings, "ember_site")
+    site = site_of(hook) or _own_site(settings, "ember_site")
     # SAELens calls the input of Gemma Scope 2's transcoders hook_mlp_in, though it is normed.
     if site and "pre_feedforward_layernorm.output" in (settings.get(str, "hf_hook_name") or ""):
         site = f"{site.partition(':')[0]}:mlp_input"
-    output_site = _site(settings.get(str, "hook_name_out"))
+    output_site = site_of(settings.get(str, "hook_name_out"))
     changes = settings.section("model_from_pretrained_kwargs")
     center, folded, fold_ln = (
         changes.get(bool, name)
@@ -164,6 +157,8 @@ def _training(settings: Settings) -> Training:
         center, folded, fold_ln = bool(center), bool(folded), bool(fold_ln)
     elif _was_unprocessed(settings):
         center = folded = False
+    if site and fold_ln and str(hook).endswith("mlp.hook_in"):  # The norm's gain was in the MLP.
+        site = f"{site.partition(':')[0]}:mlp_normalized"
     return Training(
         hook=hook,
         site=site,

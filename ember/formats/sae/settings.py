@@ -1,5 +1,6 @@
 """A configuration file's values, with their types checked."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,6 +49,22 @@ class Settings:
                     raise self.error(f"{name} must be of type {kind.__name__}, not {value!r:.100}")
                 return value
         return None
+
+    def number(self, name: str) -> float | None:
+        """A writer may have dropped the point of a whole number."""
+        value = self.values.get(name)
+        if value is not None and (type(value) not in (int, float) or not abs(value) < 1e30):
+            raise self.error(f"{name} must be a finite number, not {value!r:.100}")
+        return None if value is None else float(value)
+
+    def one_of(self, name: str, known: Collection[str], default: str | None = None) -> str:
+        if (value := self.get(str, name) or default) is None:
+            raise self.error(f"it lacks {name}, which is one of {', '.join(known)}")
+        if value not in known:
+            raise self.error(
+                f"the {name} {value!r:.100} is unknown: ember reads {', '.join(known)}"
+            )
+        return value
 
     def section(self, name: str) -> "Settings":
         return Settings(self._path, self.get(dict, name) or {})

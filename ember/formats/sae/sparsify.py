@@ -46,7 +46,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
         activation=cast(Activation, activation),
         encoder=Matrix(encoder, transposed=False),
         encoder_bias=arrays.vector("encoder.bias", n_features),
-        decoder=decoder,
+        decoder=Matrix(decoder, transposed=True),
         decoder_bias=arrays.vector("b_dec", width),
         is_transcoder=is_transcoder,
         subtracts_bias=subtracts_bias,

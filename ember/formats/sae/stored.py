@@ -1,4 +1,4 @@
-"""The arrays of a .safetensors or .npz file, left in the file's mapping. Nothing is unpickled."""
+"""The arrays of a .safetensors, .npz or .pt file, left in its mapping. No pickle is run."""
 
 import math
 import struct
@@ -15,18 +15,18 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.mapped_file import MappedFile, Stamp, sha256_of
+from ember.formats.sae.coder import Matrix
 from ember.formats.safetensors_reader import safetensors_in
-from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor, widen
+from ember.formats.tensors import TENSOR_TYPES, Floats, Tensor
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values() if not kind.quantized}
-_VIEWS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _NUMPY_NAMES = {"<f4": "F32", "<f2": "F16", "<f8": "F64"}
 _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the two fields that follow it.
 
 
 def widened(tensor: Tensor, rows: slice | list[int] = slice(None)) -> Floats:
     """Some rows as a new float32 array. A vector is one row."""
-    return widen(np.array(tensor.data[rows]).view(_VIEWS[tensor.type.name]))
+    return Matrix(tensor, transposed=True).of_inputs(rows)
 
 
 class StoredArrays:
@@ -34,14 +34,20 @@ class StoredArrays:
 
     def __init__(self, path: Path) -> None:
         self.path, self.files, self._left = path, list[MappedFile](), dict[str, Tensor]()
-        #: circuit-tracer stores the k of top-k as a tensor of one integer.
-        self._k: int | None = None
+        #: Settings that are stored as tensors, such as the k of top-k.
+        self._integers: dict[str, list[int]] = {}
+        #: The matrices that torch stored column by column. `_left` has their transposes.
+        self._by_column: set[str] = set()
         self.add(path)
 
     def add(self, path: Path) -> None:
         """Take in the arrays of a further file."""
-        self.files.append(file := MappedFile(path, is_gguf=False))
-        found = self._of_npz(file) if path.suffix == ".npz" else self._of_safetensors(file)
+        if path.suffix == ".pt":
+            file, found = self._of_torch(path)
+        else:
+            file = MappedFile(path, is_gguf=False)
+            found = self._of_npz(file) if path.suffix == ".npz" else self._of_safetensors(file)
+        self.files.append(file)
         if twice := self._left.keys() & {tensor.name for tensor in found}:
             raise self.error(f"tensor {min(twice)!r} is also in {path.name}")
         self._left |= {tensor.name: tensor for tensor in found}
@@ -72,24 +78,30 @@ class StoredArrays:
         if name not in self._left:
             raise self.error(f"tensor {name!r} is missing")
         tensor = self._left.pop(name)
-        sizes = zip(shape, tensor.shape, strict=False)
-        if len(shape) != len(tensor.shape) or any(a not in (None, b) for a, b in sizes):
+        own = tensor.shape[:: -1 if name in self._by_column else 1]
+        sizes = zip(shape, own, strict=False)
+        if len(shape) != len(own) or any(a not in (None, b) for a, b in sizes):
             expected = ", ".join(str(size or "any") for size in shape)
-            raise self.error(f"tensor {name!r} has the shape {tensor.shape}, not ({expected})")
+            raise self.error(f"tensor {name!r} has the shape {own}, not ({expected})")
         return tensor
 
-    def vector(self, name: str, size: int) -> Floats:
-        [values] = widened(self.take(name, size))
+    def matrix(self, name: str, rows: int | None, columns: int | None) -> Matrix:
+        """As torch's Linear has it, with a row for each output. Otherwise, use its `T`."""
+        return Matrix(self.take(name, rows, columns), transposed=name in self._by_column)
+
+    def vector(self, name: str, *size: int) -> Floats:
+        """Without a size, the tensor is one number."""
+        [values] = widened(self.take(name, *size))
         if np.isnan(values).any():
             raise self.error(f"tensor {name!r} holds NaN")
         return np.asarray(values)
 
-    def take_k(self) -> int | None:
-        k, self._k = self._k, None
-        return k
+    def integer(self, name: str) -> int | None:
+        """The first of a tensor of whole numbers, if there is such a tensor."""
+        return next(iter(self._integers.pop(name, ())), None)
 
     def require_all_taken(self, architecture: str) -> None:
-        if left := [*self._left, *([] if self._k is None else ["k"])]:
+        if left := [*self._left, *self._integers]:
             raise self.error(f"tensor {min(left)!r} is no part of {architecture}")
 
     def _tensor(
@@ -107,10 +119,31 @@ class StoredArrays:
         found = []
         for name, kind, shape, data in safetensors_in(file):
             if (name, kind, shape) == ("k", "I64", ()):
-                self._k = int.from_bytes(data.tobytes(), "little", signed=True)
+                self._integers[name] = [int.from_bytes(data.tobytes(), "little", signed=True)]
             else:
                 found.append(self._tensor(name, kind, shape, data))
         return found
+
+    def _of_torch(self, path: Path) -> tuple[MappedFile, list[Tensor]]:
+        from ember.formats.torch_file import TorchFile, TorchTensor
+
+        saved, found = TorchFile(path), []
+        if not isinstance(saved.value, dict):
+            raise self.error("it holds no state dict, of tensors by their names")
+        for name, tensor in saved.value.items():
+            if not isinstance(name, str) or not isinstance(tensor, TorchTensor):
+                raise self.error(
+                    f"its {name!r:.100} is no tensor: save only the SAE's state_dict()"
+                )
+            if (values := tensor.array).dtype.kind == "i":
+                self._integers[name] = values.ravel().tolist()
+                continue
+            if values.ndim == 2 and values.flags.f_contiguous and not values.flags.c_contiguous:
+                values = values.T
+                self._by_column.add(name)
+            data = values.ravel().view(np.uint8)
+            found.append(self._tensor(name, tensor.kind, values.shape, data))
+        return saved.file, found
 
     def _of_npz(self, file: MappedFile) -> list[Tensor]:
         try:

@@ -63,6 +63,13 @@ class Decode(Product):
         return 0
 
 
+class DenseDecode(Linear):
+    """For a decoder with a column for each feature. All of it is read, so it can stay mapped."""
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        return self.inputs[0] in zeros
+
+
 class Slice(PickHeads):
     """One layer's part of what a cross-layer decoder gives."""
 

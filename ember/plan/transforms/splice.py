@@ -17,14 +17,13 @@ import numpy as np
 from ember.errors import EmberError
 from ember.formats.sae.coder import Matrix
 from ember.formats.sae.sae import SAE
-from ember.formats.sae.stored import widened
 from ember.formats.tensors import Tensor
 from ember.plan.ops.change import AddChange, Change
 from ember.plan.ops.elementwise import ADD, SCALE, Elementwise
 from ember.plan.ops.features import SignedThreshold, SignedTopK, Threshold, TopK
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
-from ember.plan.ops.product import Decode, Product, Slice
+from ember.plan.ops.product import Decode, DenseDecode, Product, Slice
 from ember.plan.ops.rescale import Affine, Center, OverSpread, TimesSpread
 from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
@@ -33,7 +32,6 @@ from ember.plan.transforms.splice_points import Points, find_points
 from ember.plan.values import Floats, Value, flat
 
 _LAYER_NORM_EPS = 1e-5  # SAELens's
-_ROWS_AT_ONCE = 1024
 
 
 def features_site(sae: SAE) -> Site:
@@ -77,8 +75,9 @@ class _Splice:
 
     def __init__(self, sae: SAE, points: Points, arriving: defaultdict[int, _Arriving]) -> None:
         self._sae, self._coder, self._points, self._arriving = sae, sae.coder, points, arriving
-        self._scaling = np.float32(sae.options.scaling_factor or 1)
-        self._norms = _row_norms(sae.coder.decoder) if sae.coder.by_decoder_norm else None
+        scales = sae.coder.scales or (sae.options.scaling_factor or 1,) * 2
+        self._input_scale, self._output_scale = map(np.float32, scales)
+        self._norms = sae.coder.decoder_norms if sae.coder.by_decoder_norm else None
         width = points.source.width
         self._count = width - 1 if sae.coder.normalization == "layer_norm" else width
         self.ops: list[Op] = []
@@ -106,7 +105,7 @@ class _Splice:
         for change in here.changes:
             result = self._record(AddChange((result, self._rescaled(change, x)), _like(result)))
         assert here.output is not None
-        output = self._affine(here.output, None, coder.decoder_bias / self._scaling)
+        output = self._affine(here.output, None, coder.decoder_bias / self._output_scale)
         if coder.skip is not None:
             output = self._add(output, self._multiply(x, coder.skip, None, "sae_skip"))
         negated = self._record(Elementwise((self._rescaled(output, x),), _like(output), SCALE, -1))
@@ -149,7 +148,7 @@ class _Splice:
         if coder.normalization != "none":
             eps = _LAYER_NORM_EPS if coder.normalization == "layer_norm" else 0
             x = self._record(OverSpread((x,), _like(x), self._count, eps))
-        factors = None if self._scaling == 1 else np.full(x.width, self._scaling)
+        factors = None if self._input_scale == 1 else np.full(x.width, self._input_scale)
         x = self._affine(x, factors, -coder.decoder_bias if coder.subtracts_bias else None)
         if coder.activation == "gated":
             tested = self._multiply(x, coder.encoder, None, "sae_encoder")
@@ -168,6 +167,8 @@ class _Splice:
             by_magnitude = coder.activation == "abstopk"
             return self._record(TopK((x,), _like(x), coder.k, x.width, by_magnitude))
         thresholds = np.zeros(x.width, np.float32) if coder.thresholds is None else coder.thresholds
+        if coder.tests_by_decoder_norm:
+            tested = self._affine(x, coder.decoder_norms, None)
         if coder.activation == "signed_jumprelu":
             return self._record(SignedThreshold((x,), _like(x), thresholds))
         return self._record(Threshold((x, tested), _like(x), thresholds))
@@ -178,13 +179,16 @@ class _Splice:
         A cross-layer feature's slices are one stored row, which is read once for them all.
         """
         factors = None
-        if self._norms is not None or self._scaling != 1:
+        if self._norms is not None or self._output_scale != 1:
             norms = np.ones(features.width) if self._norms is None else self._norms
-            sizes = self._scaling * norms
+            sizes = self._output_scale * norms
             factors = (1 / np.where(sizes == 0, 1, sizes)).astype(np.float32)
         scaled = self._affine(features, factors, None)
         decoded, found = dict[Tensor, Value](), []
-        for decoder in (self._coder.decoder, *self._coder.later_decoders):
+        if not (own := self._coder.decoder).transposed:
+            out = flat(own.n_outputs)
+            return [self._record(DenseDecode((scaled,), out, own.tensor, None, name="sae_decoder"))]
+        for decoder, _ in (own, *self._coder.later_decoders):
             if (whole := decoder.whole or decoder) not in decoded:
                 op = Decode((scaled,), flat(whole.shape[1]), whole, name="sae_decoder")
                 decoded[whole] = self._record(op)
@@ -205,13 +209,3 @@ class _Splice:
 def _like(x: Value) -> Value:
     """An SAE reads and writes flat rows, even at a site with heads."""
     return flat(x.width)
-
-
-def _row_norms(matrix: Tensor) -> Floats:
-    """The squares are summed in order, in float64, so that every machine has the same bits."""
-    norms = np.empty(matrix.shape[0], np.float32)
-    for first in range(0, len(norms), _ROWS_AT_ONCE):
-        rows = slice(first, first + _ROWS_AT_ONCE)
-        squares = np.square(widened(matrix, rows), dtype=np.float64)
-        norms[rows] = np.sqrt(np.cumsum(squares, axis=1)[:, -1])
-    return norms

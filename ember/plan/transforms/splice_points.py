@@ -82,7 +82,7 @@ def find_points(plan: Plan, sae: SAE) -> Points:
 
 
 def _check_sites(plan: Plan, sae: SAE, reads: AtSite, writes: AtSite) -> None:
-    widths = sae.coder.input_width, sae.coder.decoder.shape[1]
+    widths = sae.coder.input_width, sae.coder.decoder.n_outputs
     for op, width in zip((reads, writes), widths, strict=True):
         if op.out.width != width:
             raise EmberError(

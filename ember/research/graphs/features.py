@@ -13,7 +13,6 @@ from ember.display.tables import largest
 from ember.formats.sae.coder import Matrix
 from ember.formats.sae.sae import SAE
 from ember.formats.sae.sets import missing_layers
-from ember.formats.sae.stored import widened
 from ember.formats.tensors import Tensor
 from ember.plan.values import Floats, Indices
 from ember.research.graphs.nodes import END, ERROR, FEATURE, Nodes
@@ -31,7 +30,8 @@ def require_transcoders(model: Model) -> None:
                 f"{sae.output_site} what it reads at {sae.site}. {_FOR_NEURONS}"
             )
         coder = sae.coder
-        if coder.normalization != "none" or coder.by_decoder_norm or coder.gains is not None:
+        has_factors = coder.by_decoder_norm or coder.scales or coder.gains is not None
+        if coder.normalization != "none" or has_factors:
             raise EmberError(f"a graph cannot use {sae.path}, whose input or features are rescaled")
     if missing := missing_layers([sae.layer for sae in model.saes], model.info.n_layers):
         raise EmberError(
@@ -61,7 +61,7 @@ def _restricted(sae: SAE, features: Indices) -> SAE:
         activation="identity",
         encoder=Matrix(_rows_of(sae.coder.encoder, features), transposed=False),
         encoder_bias=sae.coder.encoder_bias[features],
-        decoder=_rows_of(Matrix(sae.coder.decoder, transposed=False), features),
+        decoder=Matrix(_rows_of(sae.coder.decoder.T, features), transposed=True),
         later_decoders=(),
         thresholds=None,
     )
@@ -99,7 +99,7 @@ class Features:
                 own = slice(first, min(first + _ROWS_AT_ONCE, end))
                 features, sizes = units.indices[own].tolist(), units.values[own].astype(np.float32)
                 for layer, decoder in enumerate(decoders, sae.layer):
-                    yield layer, own, widened(decoder, features) * sizes[:, None]
+                    yield layer, own, decoder.of_inputs(features) * sizes[:, None]
             _release([sae])
 
     def chosen(self, direction: Floats, limit: int) -> Nodes:

@@ -290,16 +290,20 @@ class AttributionGraph(Runnable):
         legend = "effect on the logits (0 for one that was not traced)"
         return Labelled(values, [Axis("", names)], "effect", legend)
 
-    def _rows(self, nodes: Iterable[Node]) -> Table:
+    def _links_of(self, nodes: Iterable[Node]) -> list[str]:
+        return self._links((x.layer, x.index) if x.kind == "feature" else None for x in nodes)
+
+    def _rows(self, nodes: list[Node]) -> Table:
         names = "name", "layer", "position", "token", "value", "promotes", "influence", "effect"
         rows = (x._asdict() | {"promotes": " ".join(map(quoted, x.promotes))} for x in nodes)
-        return Table.of_rows(names, ([row[name] for name in names] for row in rows))
+        table = Table.of_rows(names, ([row[name] for name in names] for row in rows))
+        return table.linked(self._links_of(nodes))
 
     def _tables(self, mean: bool) -> Iterable[Table]:
         return [self._rows(self.nodes)]
 
     def _top(self, k: int) -> Table:
-        return self._rows(self.nodes[at] for at in self._strongest(k))
+        return self._rows([self.nodes[at] for at in self._strongest(k)])
 
     def _views(self) -> list[View]:
         return self._views_with_edges(DRAWN_EDGES)
@@ -314,6 +318,7 @@ class AttributionGraph(Runnable):
         )
         title = f"Attribution graph of {self.over}"
         tokens = Axis.of_prompt(self._labels(self.tokens))
-        figure = picture_of(title, note, tokens, self.nodes, self._in_order, n_edges)
+        links = self._links_of(self.nodes)
+        figure = picture_of(title, note, tokens, self.nodes, links, self._in_order, n_edges)
         checked = [self.verification._table()] if self.verification else []
         return [figure, self._largest(f"The most influential {self.over}"), *checked]

@@ -1,6 +1,7 @@
 """What a graph's figure and page say of each node."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 from ember.display import Axis, quoted
 from ember.display.node_graph import Dot, NodeGraph
@@ -11,7 +12,7 @@ _SHAPES = {"embedding": "square", "logit": "square", "error": "diamond", "expert
 _LONGEST_TOKEN = 24
 
 
-def _dot(node: Node) -> Dot:
+def _dot(node: Node, link: str) -> Dot:
     token, is_logit = quoted(node.token, _LONGEST_TOKEN), node.kind == "logit"
     what = {
         "embedding": f"embedding of {token}",
@@ -36,13 +37,19 @@ def _dot(node: Node) -> Dot:
         figures=figures,
         tokens=[quoted(each, _LONGEST_TOKEN) for each in node.promotes],
         label=f"{quoted(node.token, 12)} {node.influence:.0%}" if is_logit else "",
+        link=link,
     )
 
 
 def picture_of(
-    title: str, note: str, tokens: Axis, nodes: Sequence[Node], edges: Edges, n_drawn: int
+    title: str,
+    note: str,
+    tokens: Axis,
+    nodes: Sequence[Node],
+    links: Sequence[str],
+    edges: Edges,
+    n_drawn: int,
 ) -> NodeGraph:
     rows = ["embedding", *map(str, range(max(node.layer for node in nodes))), "logits"]
-    return NodeGraph(
-        title, note, Axis("layer", rows), tokens, list(map(_dot, nodes)), *edges, n_drawn
-    )
+    dots = list(map(_dot, nodes, links or repeat("")))
+    return NodeGraph(title, note, Axis("layer", rows), tokens, dots, *edges, n_drawn)

@@ -109,6 +109,16 @@ class FeatureSurvey(Result):
     def _compared(self, saved: Self) -> Labelled:
         return self._labelled("frequency").named("frequency", "feature's frequency", shares=True)
 
+    def _linked(self, table: Table) -> Table:
+        layer = self.site.layer or 0
+        return table.linked(self._links((layer, each) for each in table.columns["feature"]))
+
+    def _top(self, k: int) -> Table:
+        return self._linked(super()._top(k))
+
+    def _tables(self, mean: bool) -> Iterable[Table]:
+        return map(self._linked, super()._tables(mean))
+
     @property
     def _read(self) -> str:
         return f"{counted(self.n_tokens, 'token')} of {counted(self.n_samples, 'prompt')}"
@@ -134,7 +144,7 @@ class FeatureSurvey(Result):
         table = Table.of_rows(["feature", "activation", "token", "example"], rows)
         return [
             Histogram(f"{self.site}: {figures}", legend, axis, alive, " ".join(notes)),
-            table.titled("Examples of the strongest features"),
+            self._linked(table).titled("Examples of the strongest features"),
         ]
 
 
@@ -190,7 +200,7 @@ class _Sums:
 
     def __init__(self, sae: SAE) -> None:
         self.n_tokens, self._error, self._spread = 0, 0.0, 0.0
-        self._mean = np.zeros(sae.coder.decoder.shape[1])
+        self._mean = np.zeros(sae.coder.decoder.n_outputs)
         self.counts = np.zeros(sae.n_features, np.int64)
         self.largest = np.zeros(sae.n_features, np.float32)
 

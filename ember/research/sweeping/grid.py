@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 
 from ember.display import Axis, Labelled, Table, View
+from ember.display.tables import LINK
 from ember.plan.values import Doubles
 from ember.records.captions import corrupted_positions
 from ember.records.fields import Axes, DamagedResult, Labels, require_below
@@ -63,7 +64,8 @@ class Grid(Result):
 
     def _views(self) -> list[View]:
         if self.over == "features":  # Nearly all are 0, and they are too many for a map.
-            return [self._drawn().bars(self._title(), self._note())]
+            bars, table = self._drawn().bars(self._title(), self._note()), self._largest()
+            return [bars, table] if LINK in table.columns else [bars]
         note = self._note()
         if self.over in BY_POSITION and len(self.values) > 1:
             note += " The tokens are the first prompt's."
@@ -73,7 +75,19 @@ class Grid(Result):
         """What the table lists for each prompt, after the metric and its baselines."""
         return self._effect()
 
+    def _linked(self, table: Table) -> Table:
+        if self.over != "features":
+            return table
+        places = zip(table.columns["layer"], table.columns["feature"], strict=True)
+        return table.linked(self._links(places))
+
+    def _top(self, k: int) -> Table:
+        return self._linked(super()._top(k))
+
     def _tables(self, mean: bool) -> Iterable[Table]:
+        return map(self._linked, self._unlinked(mean))
+
+    def _unlinked(self, mean: bool) -> Iterable[Table]:
         if mean:
             return self._drawn().tables(exists=~np.isnan(self.values[0]))
         effect, own_tokens = self._by_prompt(), dict[str, Any]()
