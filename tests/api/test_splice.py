@@ -51,6 +51,15 @@ def test_at_every_stage_no_bit_changes_until_an_edit_adds_its_direction(tiny_fil
         assert np.abs(expected - plain.logits[-1:]).max() > 1e-3
 
 
+@pytest.mark.parametrize(("folder", "factor"), [("scaled", 0.3), ("topk_by_norm", None)])
+def test_a_direction_is_what_a_rescaled_feature_adds(tiny_file, folder, factor):
+    sae = SAE.load(cases.FOLDER / folder, scaling_factor=factor)
+    model = ember.load(tiny_file("llama3", "f32"))
+    found = model.splice(sae).run(IDS, experiment=Add("0:features", 1.0, neurons=[5])).logits
+    expected = model.run(IDS, experiment=Add(sae.site, sae.directions(5))).logits
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_nothing_of_an_sae_runs_unless_someone_asks(model, sae):
     def n_ops(model, capture=()):
         model.run(IDS, capture, trace=(trace := ember.Trace()))

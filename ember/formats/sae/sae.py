@@ -229,6 +229,20 @@ class SAE:
         given = self.options.fold_value_biases
         return self.training.fold_value_biases if given is None else given
 
+    @property
+    def scales(self) -> tuple[float, float]:
+        """What the input is first multiplied by, and what the output is divided by."""
+        return self.coder.scales or (self.options.scaling_factor or 1,) * 2
+
+    @cached_property
+    def decoder_factors(self) -> Floats | None:
+        """What each feature's stored row of the decoder is multiplied by. None if all are 1."""
+        coder, scale = self.coder, np.float32(self.scales[1])
+        if not coder.by_decoder_norm and scale == 1:
+            return None
+        sizes = scale * (coder.decoder_norms if coder.by_decoder_norm else np.ones(self.n_features))
+        return (1 / np.where(sizes == 0, 1, sizes)).astype(np.float32)
+
     def with_options(self, **options: Any) -> SAE:
         """The same weights with other options.
 
@@ -241,7 +255,7 @@ class SAE:
         return replace(self, options=checked_options(**self.options._asdict() | options))
 
     def directions(self, features: int | Iterable[int], layer: int | None = None) -> Floats:
-        """What features add to the output: their rows of the decoder.
+        """What features add to the output: their rows of the decoder, on the model's own scale.
 
         Args:
             features: A feature's index, or a list of indices.
@@ -257,10 +271,10 @@ class SAE:
             last = f" to {self.layer + len(decoders) - 1}" if len(decoders) > 1 else " alone"
             raise EmberError(f"these features write to layer {self.layer}{last}, not to {layer}")
         self.arrays.require_unchanged()
-        rows = decoders[later].of_inputs(indices_in("feature", features, self.n_features))
+        rows = decoders[later].of_inputs(chosen := indices_in("feature", features, self.n_features))
         self.arrays.require_unchanged()
-        if self.coder.scales:
-            rows /= np.float32(self.coder.scales[1])
+        if (factors := self.decoder_factors) is not None:
+            rows *= factors[chosen, None]
         return rows if is_many(features) else np.asarray(rows[0])
 
     @cached_property

@@ -75,8 +75,7 @@ class _Splice:
 
     def __init__(self, sae: SAE, points: Points, arriving: defaultdict[int, _Arriving]) -> None:
         self._sae, self._coder, self._points, self._arriving = sae, sae.coder, points, arriving
-        scales = sae.coder.scales or (sae.options.scaling_factor or 1,) * 2
-        self._input_scale, self._output_scale = map(np.float32, scales)
+        self._input_scale, self._output_scale = map(np.float32, sae.scales)
         self._norms = sae.coder.decoder_norms if sae.coder.by_decoder_norm else None
         width = points.source.width
         self._count = width - 1 if sae.coder.normalization == "layer_norm" else width
@@ -178,12 +177,7 @@ class _Splice:
 
         A cross-layer feature's slices are one stored row, which is read once for them all.
         """
-        factors = None
-        if self._norms is not None or self._output_scale != 1:
-            norms = np.ones(features.width) if self._norms is None else self._norms
-            sizes = self._output_scale * norms
-            factors = (1 / np.where(sizes == 0, 1, sizes)).astype(np.float32)
-        scaled = self._affine(features, factors, None)
+        scaled = self._affine(features, self._sae.decoder_factors, None)
         decoded, found = dict[Tensor, Value](), []
         if not (own := self._coder.decoder).transposed:
             out = flat(own.n_outputs)
