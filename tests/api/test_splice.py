@@ -69,6 +69,13 @@ def test_nothing_of_an_sae_runs_unless_someone_asks(model, sae):
     assert n_ops(model) == n_ops(spliced) < n_ops(spliced, ["1:features"])
 
 
+def test_a_decoder_of_columns_is_not_read_for_a_capture(tiny_file):
+    model = ember.load(tiny_file("llama3", "f32")).splice(SAE.load(cases.LAYOUTS / "L0M"))
+    for experiment, is_read in ((None, False), (Zero("0:features"), True)):
+        model.run(IDS, ["0:features"], experiment=experiment, trace=(trace := ember.Trace()))
+        assert ("sae_decoder" in str(trace.events)) == is_read
+
+
 def test_without_its_error_a_site_is_the_reconstruction(model, sae):
     tensors, spliced = random_tensors(96), model.splice(sae)
     features = spliced.run(IDS, ["1:features"])["1:features"]
@@ -107,6 +114,7 @@ def outcome(model, saes):
 
 
 PAIRS = [("layer_norm", "standard"), ("topk_by_norm", "sparsify/layers.1.mlp"), ("gated", "topk")]
+PAIRS.append((cases.LAYOUTS / "L0M", cases.LAYOUTS / cases.QWEN_SCOPE))
 
 
 @pytest.mark.parametrize("folders", PAIRS)
