@@ -44,6 +44,7 @@ class UsedModel(ModelRecord):
         self._file, self._stamps = model.identity.path, model.identity.stamps
         self._known_sha256: str | None = None
         # A set of transcoders has gigabytes, so like the model it is hashed only for a record.
+        # One SAE is hashed at once, so that a result can be saved after its file is overwritten.
         self._unhashed = model.saes
         if len(model.saes) == 1:
             self.with_saes()
@@ -57,6 +58,11 @@ class UsedModel(ModelRecord):
         self.sections |= entry_for("saes", self._unhashed)
         self._unhashed = ()
         return self.sections
+
+    @property
+    def neuronpedia_ids(self) -> dict[int, str]:
+        unhashed = {sae.layer: sae.neuronpedia_id for sae in self._unhashed if sae.neuronpedia_id}
+        return unhashed or super().neuronpedia_ids
 
     def __getstate__(self) -> dict[str, Any]:
         """A hash that is known goes along, so that a copy of the file elsewhere will do."""

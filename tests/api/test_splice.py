@@ -51,6 +51,15 @@ def test_at_every_stage_no_bit_changes_until_an_edit_adds_its_direction(tiny_fil
         assert np.abs(expected - plain.logits[-1:]).max() > 1e-3
 
 
+@pytest.mark.parametrize(("folder", "factor"), [("scaled", 0.3), ("topk_by_norm", None)])
+def test_a_direction_is_what_a_rescaled_feature_adds(tiny_file, folder, factor):
+    sae = SAE.load(cases.FOLDER / folder, scaling_factor=factor)
+    model = ember.load(tiny_file("llama3", "f32"))
+    found = model.splice(sae).run(IDS, experiment=Add("0:features", 1.0, neurons=[5])).logits
+    expected = model.run(IDS, experiment=Add(sae.site, sae.directions(5))).logits
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_nothing_of_an_sae_runs_unless_someone_asks(model, sae):
     def n_ops(model, capture=()):
         model.run(IDS, capture, trace=(trace := ember.Trace()))
@@ -58,6 +67,13 @@ def test_nothing_of_an_sae_runs_unless_someone_asks(model, sae):
 
     spliced = model.splice(sae)
     assert n_ops(model) == n_ops(spliced) < n_ops(spliced, ["1:features"])
+
+
+def test_a_decoder_of_columns_is_not_read_for_a_capture(tiny_file):
+    model = ember.load(tiny_file("llama3", "f32")).splice(SAE.load(cases.LAYOUTS / "L0M"))
+    for experiment, is_read in ((None, False), (Zero("0:features"), True)):
+        model.run(IDS, ["0:features"], experiment=experiment, trace=(trace := ember.Trace()))
+        assert ("sae_decoder" in str(trace.events)) == is_read
 
 
 def test_without_its_error_a_site_is_the_reconstruction(model, sae):
@@ -98,6 +114,7 @@ def outcome(model, saes):
 
 
 PAIRS = [("layer_norm", "standard"), ("topk_by_norm", "sparsify/layers.1.mlp"), ("gated", "topk")]
+PAIRS.append((cases.LAYOUTS / "L0M", cases.LAYOUTS / cases.QWEN_SCOPE))
 
 
 @pytest.mark.parametrize("folders", PAIRS)

@@ -13,8 +13,8 @@ import numpy as np
 
 from ember import EmberError, Model
 from ember.display import Axis, Labelled, Table, View, counted, quoted
-from ember.display.node_graph import DRAWN_EDGES
 from ember.display.tables import largest
+from ember.display.views import DRAWN_EDGES
 from ember.errors import as_path, brief, is_many, require_instance, whole_number
 from ember.plan.values import Doubles, Floats, Indices
 from ember.records.fields import Axes, DamagedResult, Unstored
@@ -281,9 +281,6 @@ class AttributionGraph(Runnable):
         require_instance("scan", scan, str, "a model's id, such as 'gemma-2-2b'")
         write_for_viewer(as_path(path), self.origin, self.nodes, self._in_order, reach, scan)
 
-    def _effect(self) -> Labelled:
-        return self._compared(self)
-
     def _compared(self, saved: Self) -> Labelled:
         effects = dict(zip(self._names, self._figures.effects.tolist(), strict=True))
         names = [
@@ -293,16 +290,20 @@ class AttributionGraph(Runnable):
         legend = "effect on the logits (0 for one that was not traced)"
         return Labelled(values, [Axis("", names)], "effect", legend)
 
-    def _rows(self, nodes: Iterable[Node]) -> Table:
+    def _links_of(self, nodes: Iterable[Node]) -> list[str]:
+        return self._links((x.layer, x.index) if x.kind == "feature" else None for x in nodes)
+
+    def _rows(self, nodes: list[Node]) -> Table:
         names = "name", "layer", "position", "token", "value", "promotes", "influence", "effect"
         rows = (x._asdict() | {"promotes": " ".join(map(quoted, x.promotes))} for x in nodes)
-        return Table.of_rows(names, ([row[name] for name in names] for row in rows))
+        table = Table.of_rows(names, ([row[name] for name in names] for row in rows))
+        return table.linked(self._links_of(nodes))
 
     def _tables(self, mean: bool) -> Iterable[Table]:
         return [self._rows(self.nodes)]
 
     def _top(self, k: int) -> Table:
-        return self._rows(self.nodes[at] for at in self._strongest(k))
+        return self._rows([self.nodes[at] for at in self._strongest(k)])
 
     def _views(self) -> list[View]:
         return self._views_with_edges(DRAWN_EDGES)
@@ -317,6 +318,7 @@ class AttributionGraph(Runnable):
         )
         title = f"Attribution graph of {self.over}"
         tokens = Axis.of_prompt(self._labels(self.tokens))
-        figure = picture_of(title, note, tokens, self.nodes, self._in_order, n_edges)
+        links = self._links_of(self.nodes)
+        figure = picture_of(title, note, tokens, self.nodes, links, self._in_order, n_edges)
         checked = [self.verification._table()] if self.verification else []
         return [figure, self._largest(f"The most influential {self.over}"), *checked]
