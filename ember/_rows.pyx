@@ -1,6 +1,6 @@
-"""Kernels that take one row at a time: norms, RoPE and element-wise arithmetic.
+"""Kernels that take one row at a time: norms, RoPE, products of streams and element-wise arithmetic.
 
-In all but `columns`, `angles` and `along`, out may be the same buffer as x.
+In norms, RoPE's turns and element-wise arithmetic, out may be the same buffer as x.
 """
 from libc.math cimport fmaf, rint, sqrtf
 from libc.stdint cimport int32_t, int64_t, uintptr_t
@@ -19,8 +19,8 @@ cdef extern from "simd/vector.h" nogil:
     vf vexact_gelu(vf x)
 
 
-cdef inline float average(const float *x, int64_t n, bint squares) noexcept nogil:
-    # Value i joins partial sum i % GROUP, in order; group_sum then adds the partial sums.
+cdef inline float total(const float *x, const float *y, int64_t n, bint times_y) noexcept nogil:
+    # Term i joins partial sum i % GROUP, in order; group_sum then adds the partial sums.
     cdef vf sums[PARTS]
     cdef vf v
     cdef int64_t i, at
@@ -31,8 +31,14 @@ cdef inline float average(const float *x, int64_t n, bint squares) noexcept nogi
         for part in range(PARTS):
             at = min(i + part * LANES, n)
             v = vload_n(x + at, n - at)
-            sums[part] = vfma(v, v, sums[part]) if squares else vadd(v, sums[part])
-    return group_sum(sums) / <float>n
+            sums[part] = (
+                vfma(v, vload_n(y + at, n - at), sums[part]) if times_y else vadd(v, sums[part])
+            )
+    return group_sum(sums)
+
+
+cdef inline float average(const float *x, int64_t n, bint squares) noexcept nogil:
+    return total(x, x, n, squares) / <float>n
 
 
 cdef inline void normalize(const Step *step, const float *x, float *out) noexcept nogil:
@@ -127,6 +133,44 @@ cdef void columns(const Step *step, const Pass *p, int64_t row, char *scratch) n
     memcpy(out_row(step, p, row), x_row(step, p, row) + step.offset, step.width * sizeof(float))
 
 
+cdef void constant(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    memcpy(out_row(step, p, row), <const float *>step.weight, step.width * sizeof(float))
+
+
+cdef void outer(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out[s] = x * y[s]. Here and in the next two, there are `offset` streams of head_dim values.
+    cdef int64_t s, i, n = step.head_dim
+    cdef const float *x = x_row(step, p, row)
+    cdef float *out = out_row(step, p, row)
+    cdef vf weight
+    for s in range(step.offset):
+        weight = vsplat((<float *>p.buffers[step.y])[row * step.offset + s])
+        for i from 0 <= i < n by LANES:
+            vstore_n(out + s * n + i, vmul(vload_n(x + i, n - i), weight), n - i)
+
+
+cdef void weighted_sum(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out = the sum of x[s] * y[s]: an fma chain over the streams in order.
+    cdef int64_t s, i, n = step.head_dim
+    cdef const float *x = x_row(step, p, row)
+    cdef const float *weights = <float *>p.buffers[step.y] + row * step.offset
+    cdef float *out = out_row(step, p, row)
+    cdef vf v
+    for i from 0 <= i < n by LANES:
+        v = vsplat(0)
+        for s in range(step.offset):
+            v = vfma(vload_n(x + s * n + i, n - i), vsplat(weights[s]), v)
+        vstore_n(out + i, v, n - i)
+
+
+cdef void stream_dots(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # out[s] = x[s] . y
+    cdef int64_t s, n = step.head_dim
+    cdef const float *y = <float *>p.buffers[step.y] + row * n
+    for s in range(step.offset):
+        out_row(step, p, row)[s] = total(x_row(step, p, row) + s * n, y, n, True)
+
+
 cdef enum:
     TILE_COLUMNS = 16               # a cache line of out
     VECTORS = 4                     # So many meet so many rows at once, with the sums in registers.
@@ -146,7 +190,7 @@ cdef inline void add_products(
 
 
 cdef inline void dots(const float **x, const float **w, int64_t n, float *out) noexcept nogil:
-    # out[r][k] = x[r] . w[k], each summed in the order of `average`.
+    # out[r][k] = x[r] . w[k], each summed in the order of `total`.
     cdef vf sums[ROWS * VECTORS * PARTS]
     cdef int64_t i, at, whole = n // GROUP * GROUP
     cdef int part, own
@@ -264,6 +308,10 @@ KERNELS = {
     "rope_adjacent": (<uintptr_t>rope_adjacent, 0),
     "rope_halves": (<uintptr_t>rope_halves, 0),
     "columns": (<uintptr_t>columns, 0),
+    "constant": (<uintptr_t>constant, 0),
+    "outer": (<uintptr_t>outer, 0),
+    "weighted_sum": (<uintptr_t>weighted_sum, 0),
+    "stream_dots": (<uintptr_t>stream_dots, 0),
     "along": (<uintptr_t>along, <uintptr_t>count_along),
     "add": (<uintptr_t>add, 0),
     "multiply": (<uintptr_t>multiply, 0),

@@ -6,7 +6,6 @@ import numpy as np
 
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops.columns import Join
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.recurrences import MOST_TAPS, Convolve, Decay, DeltaRule
 from ember.plan.values import Floats, Recurrence, Value, flat, like
@@ -77,10 +76,8 @@ def delta_net(b: Builder, c: Config, x: Value) -> Value:
     rate, bias = b.vector("ssm_a", n_heads, ""), b.vector("ssm_dt", n_heads, "bias")
     decay = site("decay", b.record(Decay((alpha,), like(alpha), rate, bias)))
 
-    def join(first: Value, second: Value) -> Value:
-        return b.record(Join((first, second), flat(first.width + second.width)))
-
-    row, state = join(join(q, k), join(v, join(beta, decay))), Recurrence(n_heads, size, size)
+    row = b.join(b.join(q, k), b.join(v, b.join(beta, decay)))
+    state = Recurrence(n_heads, size, size)
     read = b.record(DeltaRule((row,), flat(v.width), n_keys, size, carries=state))
     heads = b.multiply(b.rms_norm("ssm_norm", read, c.rms_eps, size), b.silu(gate))
     for stage in ("scores", "pattern"):

@@ -14,7 +14,7 @@ from ember.formats.gguf_reader import GGUFFile
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.plan.ops import elementwise
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
-from ember.plan.ops.columns import Columns, PickHeads
+from ember.plan.ops.columns import Columns, Join, PickHeads
 from ember.plan.ops.embed import Embed
 from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
@@ -24,7 +24,18 @@ from ember.plan.ops.rope import Angles, Pairing, Rope
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.plan import EncoderPlan, ModelInfo, Plan
 from ember.plan.sites import EMBEDDING, INPUT, LOGIT_STAGES, Site
-from ember.plan.values import KEYS, Axis, Cache, Floats, Value, contents_of, flat, like
+from ember.plan.values import (
+    KEYS,
+    STREAM,
+    Axis,
+    Cache,
+    Floats,
+    Value,
+    contents_of,
+    flat,
+    like,
+    parted,
+)
 
 if TYPE_CHECKING:
     from ember.plan.ops.expert_steps import Stack
@@ -145,9 +156,13 @@ class Builder:
 
         Any word may be a stage. An op that still reads `x` does not see an edit at the site.
         """
-        out = like(x)
-        if head_dim is not None:
-            out = Value((Axis("head", x.width // head_dim), Axis("feature", head_dim)))
+        return self._site(stage, x, like(x) if head_dim is None else parted(x, "head", head_dim))
+
+    def streams(self, stage: str, x: Value) -> Value:
+        """As `site`, for residual streams that lie side by side. It has an axis of streams."""
+        return self._site(stage, x, parted(x, STREAM, self.info.hidden_size))
+
+    def _site(self, stage: str, x: Value, out: Value) -> Value:
         name = stage if self.layer is None else f"{self.layer}:{stage}"
         site = Site(f"{self.tower}.{name}" if self.tower else name)
         self._ops.append(AtSite((x,), out, site, site in LOGIT_STAGES, layer=self.layer))
@@ -299,6 +314,9 @@ class Builder:
     def columns(self, x: Value, start: int, width: int) -> Value:
         assert start + width <= x.width, "a model definition read past a row"
         return self.record(Columns((x,), flat(width), start))
+
+    def join(self, first: Value, second: Value) -> Value:
+        return self.record(Join((first, second), flat(first.width + second.width)))
 
     def pick_heads(self, x: Value, heads: Iterable[int], head_dim: int) -> Value:
         picked = np.fromiter(heads, np.int32)

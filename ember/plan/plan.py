@@ -105,6 +105,11 @@ class Plan:
         return tuple(self.at)
 
     @cached_property
+    def has_streams(self) -> bool:
+        """Whether the residual stream's sites have an axis of streams."""
+        return any(op.out.n_streams for op in self.ops)
+
+    @cached_property
     def given(self) -> tuple[Site, ...]:
         """The sites whose values the caller must supply."""
         return tuple(op.site for op in self.ops if isinstance(op, Given))

@@ -23,6 +23,8 @@ class Axis(NamedTuple):
 
 
 KEYS = Axis("key", None)
+#: The first axis of the residual stream's sites, in a model that has several streams.
+STREAM = "stream"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,11 @@ class Value:
         sizes = [size for _, size in self.axes if size is not None]
         vars(self).update(width=math.prod(sizes), by_key=len(sizes) < len(self.axes))
 
+    @property
+    def n_streams(self) -> int:
+        """The size of its axis of streams, or 0 if it has none."""
+        return dict(self.axes).get(STREAM) or 0
+
     def shape(self, n_keys: int) -> tuple[int, ...]:
         """The shape of one row, in a pass with `n_keys` keys."""
         return tuple([n_keys if size is None else size for _, size in self.axes])
@@ -77,6 +84,12 @@ class Value:
 
 def flat(width: int, axis: str = "feature") -> Value:
     return Value((Axis(axis, width),))
+
+
+def parted(x: Value, axis: str, size: int) -> Value:
+    """A new value whose row is x's, in parts of `size` along `axis`."""
+    assert x.width % size == 0, "a model definition cut a row into unequal parts"
+    return Value((Axis(axis, x.width // size), Axis("feature", size)))
 
 
 def like(x: Value) -> Value:

@@ -27,6 +27,8 @@ def recomputing(plan: Plan, edited: frozenset[Site]) -> Plan:
     # `only_later_rows` finds keys and values by their identity.
     kept = {x for op in ops if isinstance(op, Store) for x in op.inputs}
     kept.update(plan.at[site].out for site in edited)
+    # Streams are wide, but each is made of the one before, so all would be held again.
+    kept.update(op.out for op in ops if isinstance(op, AtSite) and op.out.n_streams)
     makers = {
         op.out: op
         for op in ops
