@@ -1,15 +1,15 @@
-"""Kernels of recurrent layers: a causal convolution, the delta rule, its gates, and gradients.
+"""Kernels of recurrent layers: a convolution, the delta rule, n-grams, their gates, gradients.
 
 A recurrence walks each sequence's rows in order. It reads the state at byte `offset` of the walk's
 `before`, never changes that, and writes the same place of its `after`. Rows of a state are padded
 to whole strips. For a gradient, each sequence must lie whole in the pass.
 """
-from libc.math cimport ceil, sqrt
-from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libc.math cimport ceil, copysignf, fabsf, sqrt, sqrtf
+from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport LANES, vadd, vexp, vf, vfma, vload, vload_n, vmul, vsplat, vstore_n
-from ember._step cimport Pass, Step, Walk, out_row, pieces, x_row
+from ember._step cimport Pass, Run, Step, Walk, out_row, pieces, x_row
 
 
 cdef extern from "simd/delta_rule.h" nogil:
@@ -31,6 +31,9 @@ cdef enum:
     MAX_TAPS = 16
 
 STRIP_COLUMNS = STRIP
+
+cdef float ROOT_FLOOR = 1e-6
+cdef Run embed_token
 
 
 cdef inline const float *y_row(
@@ -96,6 +99,70 @@ cdef void decay(const Step *step, const Pass *p, int64_t row, char *scratch) noe
 
 cdef void by_decay(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     gate(DECAY_SLOPE, step, p, row)
+
+
+cdef void signed_root(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    cdef int64_t i
+    cdef float x, size
+    for i in range(step.width):
+        x = x_row(step, p, row)[i]
+        size = ROOT_FLOOR if fabsf(x) < ROOT_FLOOR else fabsf(x)
+        out_row(step, p, row)[i] = 0 if x == 0 else copysignf(sqrtf(size), x)
+
+
+cdef void by_root(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    cdef int64_t i
+    cdef float size, half
+    for i in range(step.width):
+        size, half = fabsf(x_row(step, p, row)[i]), y_row(step, p, row, step.width)[i] * <float>0.5
+        out_row(step, p, row)[i] = 0 if size < ROOT_FLOOR else half / sqrtf(size)
+
+
+cdef inline int64_t id_at(
+    const Step *step, const Pass *p, const Walk *walk, int64_t t
+) noexcept nogil:
+    # Token t of a walk, or -1 before the sequence. The state has window - 1 ids, each plus 1.
+    if t >= 0:
+        return p.tokens[walk.rows[t]]
+    if walk.before == NULL:
+        return -1
+    return <int64_t>(<const float *>(walk.before + step.offset))[t + step.window - 1] - 1
+
+
+cdef int64_t count_heads(const Step *step, const Pass *p) noexcept nogil:
+    return p.n_walks * (step.width // step.head_dim)
+
+
+cdef void embed_ngrams(
+    const Step *step, const Pass *p, int64_t index, char *scratch
+) noexcept nogil:
+    # A tile is one head of one walk. `window` is N, and `bias` the `hashing` of plan/ops/ngrams.py.
+    # A row is read by embed_token, as the one row of a pass whose token is that row's number.
+    cdef int64_t n_heads = step.width // step.head_dim, head = index % n_heads, t, j, token
+    cdef int64_t order = 2 + head // (n_heads // (step.window - 1))
+    cdef const int64_t *multipliers = <const int64_t *>step.bias + 1
+    cdef const int64_t *sizes = multipliers + step.window
+    cdef int64_t eos = (<const int64_t *>step.bias)[0]
+    cdef const Walk *walk = &p.walks[index // n_heads]
+    cdef uint64_t mixed
+    cdef int32_t number
+    cdef char *out
+    cdef Step one = step[0]
+    cdef Pass alone = p[0]
+    one.width, one.out, alone.tokens, alone.buffers = step.head_dim, 0, &number, &out
+    for t in range(walk.n_rows):
+        mixed, token = 0, -1
+        for j in range(order):
+            if j < 2 or token != eos:
+                token = id_at(step, p, walk, t - j)
+                token = eos if token < 0 else token
+            mixed ^= <uint64_t>token * <uint64_t>multipliers[j]
+        number = <int32_t>(sizes[n_heads + head] + <int64_t>(mixed % <uint64_t>sizes[head]))
+        out = <char *>(out_row(step, p, walk.rows[t]) + head * step.head_dim)
+        embed_token(&one, &alone, 0, scratch)
+    for j in range(step.window - 1 if walk.after and head == 0 else 0):
+        token = id_at(step, p, walk, walk.n_rows + j + 1 - step.window)
+        (<float *>(walk.after + step.offset))[j] = <float>(token + 1)
 
 
 cdef int64_t count_channels(const Step *step, const Pass *p) noexcept nogil:
@@ -325,7 +392,16 @@ def scratch_bytes(int64_t head_dim, int64_t n_keys):
     return (2 * stretch_of(n_keys) + 1) * head_dim * STRIP * sizeof(float)
 
 
+def borrow(dict kernels):
+    """Take the kernel that reads a row of any type from the same level's other modules."""
+    global embed_token
+    embed_token = <Run><uintptr_t>kernels["embed_token"][0]
+
+
 KERNELS = {
+    "signed_root": (<uintptr_t>signed_root, 0),
+    "signed_root_slope": (<uintptr_t>by_root, 0),
+    "embed_ngrams": (<uintptr_t>embed_ngrams, <uintptr_t>count_heads),
     "join": (<uintptr_t>join, 0),
     "pick_heads": (<uintptr_t>pick_heads, 0),
     "sigmoid": (<uintptr_t>sigmoid, 0),

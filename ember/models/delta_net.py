@@ -27,7 +27,7 @@ def _sizes(c: Config) -> tuple[int, int, int, int]:
     return n_taps, n_keys, n_heads, size
 
 
-def _project(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]) -> list[Value]:
+def projections(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]) -> list[Value]:
     """The projections of x, in order. `apart` maps each matrix to the widths of its parts.
 
     A newer file has all of them in the one matrix `merged`.
@@ -37,7 +37,7 @@ def _project(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]
     return [b.fused_linear(name, x, apart[name], part) for name in apart for part in apart[name]]
 
 
-def _convolve(b: Builder, x: Value, taps: Floats) -> Value:
+def convolve(b: Builder, x: Value, taps: Floats) -> Value:
     state = Recurrence(taps.shape[1] - 1, 1, x.width)
     return b.record(Convolve((x,), like(x), np.ascontiguousarray(taps.T), carries=state))
 
@@ -49,13 +49,14 @@ def _unit_length(b: Builder, x: Value, size: int) -> Value:
     return b.record(norm, "l2_norm")
 
 
-def delta_net(b: Builder, c: Config, x: Value) -> Value:
+def delta_net(b: Builder, c: Config, x: Value, output_gate: str = "silu") -> Value:
+    """`output_gate` is "silu" or "sigmoid"."""
     n_taps, n_keys, n_heads, size = _sizes(c)
     widths = {"ssm_q": n_keys * size, "ssm_k": n_keys * size, "ssm_v": n_heads * size}
     apart = {"attn_qkv": widths, "attn_gate": {"attn_gate": n_heads * size}}
-    *qkv, gate = _project(b, x, "attn_qkv_gate", apart)
+    *qkv, gate = projections(b, x, "attn_qkv_gate", apart)
     apart = {name: {name: n_heads} for name in ("ssm_beta", "ssm_alpha")}
-    beta, alpha = _project(b, x, "ssm_beta_alpha", apart)
+    beta, alpha = projections(b, x, "ssm_beta_alpha", apart)
 
     def site(stage: str, heads: Value) -> Value:
         """GGUF reorders the value heads. A site numbers them as transformers and papers do."""
@@ -68,7 +69,7 @@ def delta_net(b: Builder, c: Config, x: Value) -> Value:
 
     taps = b.array("ssm_conv1d", (sum(widths.values()), n_taps))
     own_taps = np.split(taps, [n_keys * size, 2 * n_keys * size])
-    convolved = [_convolve(b, *each) for each in zip(qkv, own_taps, strict=True)]
+    convolved = [convolve(b, *each) for each in zip(qkv, own_taps, strict=True)]
     q, k, v = map(b.silu, convolved)
     q = b.scale(b.site("query", _unit_length(b, q, size), size), 1 / math.sqrt(size))
     k = b.site("key", _unit_length(b, k, size), size)
@@ -79,7 +80,9 @@ def delta_net(b: Builder, c: Config, x: Value) -> Value:
     row = b.join(b.join(q, k), b.join(v, b.join(beta, decay)))
     state = Recurrence(n_heads, size, size)
     read = b.record(DeltaRule((row,), flat(v.width), n_keys, size, carries=state))
-    heads = b.multiply(b.rms_norm("ssm_norm", read, c.rms_eps, size), b.silu(gate))
+    read = b.rms_norm("ssm_norm", read, c.rms_eps, size)
+    is_silu = output_gate == "silu"
+    heads = b.multiply(read, b.silu(gate)) if is_silu else b.gated(read, b.sigmoid(gate))
     for stage in ("scores", "pattern"):
         b.no_site(stage, _NO_PATTERN)
     return b.linear("ssm_out", site("heads", heads), c.hidden_size)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember.plan.builder import Builder
+from ember.plan.ops.norm import Norm
 from ember.plan.ops.routing import Choose
 from ember.plan.ops.streams import Constant, Outer, StreamDots, WeightedSum
 from ember.plan.values import Value, flat, like
@@ -16,6 +17,12 @@ from ember.plan.values import Value, flat, like
 def constant(b: Builder, values: ArrayLike) -> Value:
     row = np.array(values, np.float32).ravel()
     return b.record(Constant((), flat(len(row)), row))
+
+
+def norm(b: Builder, name: str, streams: Value, eps: float) -> Value:
+    """An RMS norm of each stream, whose weight has a part for each."""
+    op = Norm((streams,), like(streams), b.info.hidden_size, eps, False, weight=None, bias=None)
+    return b.gain(name, b.record(op, name))
 
 
 def outer(b: Builder, x: Value, weights: Value) -> Value:

@@ -117,6 +117,10 @@ class Builder:
         self._used.add(name)
         return tensor
 
+    def table(self, name: str, width: int) -> Tensor:
+        """A matrix with any number of rows, for an op that looks some of them up."""
+        return self._tensor(name, (self.shape(name)[0], width))
+
     def vector(self, name: str, width: int, suffix: str = "weight") -> Floats:
         return self._tensor(name, (width,), suffix).vector()
 

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 #: The plans derived from one plan, or its programs, may together have this many times its ops.
 KEPT_PLANS = 128
+_WHY_SHORT = {
+    "phi3": ". A model with LongRoPE has more under long_rope (--long-rope)",
+    "qwen4exp": ". In a longer one, Qwen4's indexer would choose among the keys, which ember does "
+    "not implement",
+}
 
 
 @dataclass(frozen=True)
@@ -50,8 +55,7 @@ class ModelInfo:
 
 def context_advice(info: ModelInfo, limit: int) -> str:
     """The end of an error that says that something does not fit a context of `limit`."""
-    may_be_longer = info.architecture == "phi3" and limit == info.context_length
-    return ". A model with LongRoPE has more under long_rope (--long-rope)" if may_be_longer else ""
+    return _WHY_SHORT.get(info.architecture, "") if limit == info.context_length else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +112,11 @@ class Plan:
     def has_streams(self) -> bool:
         """Whether the residual stream's sites have an axis of streams."""
         return any(op.out.n_streams for op in self.ops)
+
+    @cached_property
+    def shelves_streams(self) -> bool:
+        """Whether the streams grow in number. The last is then the one that the layers add to."""
+        return len({op.out.n_streams for op in self.at.values()} - {0}) > 1
 
     @cached_property
     def given(self) -> tuple[Site, ...]:

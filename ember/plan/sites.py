@@ -10,6 +10,8 @@ from ember.errors import EmberError, is_many
 from ember.formats.sae import ADDED_STAGES
 
 LOGIT_STAGES = ("before_logits", "after_logits")
+#: The residual stream's stages. In a model with several streams, they have an axis of those.
+STREAM_STAGES = ("before_layer", "mid_layer", "after_layer")
 TOWERS = ("vision", "audio")
 
 _LAYER = r"-?[0-9]{1,9}"

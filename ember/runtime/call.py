@@ -67,7 +67,8 @@ class Call:
         if self.captures.sites:
             self.listeners.append(self.captures)
         self._hears_encoder = any(site.encoder for site in lineup.sites | self.captures.taps)
-        self.embedding_rows = EmbeddingRows(list(self.listeners) if self._hears_encoder else [])
+        audience = list(self.listeners) if self._hears_encoder else []
+        self.embedding_rows = EmbeddingRows(plan, audience)
         #: For a generation in a context: the prompt's first tokens, which the cache holds already.
         self.kept_tokens: list[int] | None = None
         self.hashes = None

@@ -65,13 +65,15 @@ class EncodedRows(ABC):
 class EmbeddingRows(Listener):
     """Writes the rows that a prompt's RowTokens stand for. `audience` hears the encoders."""
 
-    def __init__(self, audience: Sequence[Listener]) -> None:
-        self._audience = audience
+    def __init__(self, plan: Plan, audience: Sequence[Listener]) -> None:
+        self._audience, self._refusal = audience, plan.lacking.get(EMBEDDING)
         self._rows: dict[tuple[RowSource, int], Floats] = {}
         self._n_read: dict[int, Counter[Plan]] = {}
 
     def begin_step(self, spans: Iterable[Span]) -> None:
         has_rows = any(RowToken in map(type, span.tokens) for span in spans)
+        if has_rows and self._refusal:
+            raise EmberError(self._refusal)
         self.stops = frozenset([EMBEDDING] if has_rows else [])
 
     def _rows_of(self, source: RowSource, number: int) -> Floats:

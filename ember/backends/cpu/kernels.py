@@ -64,6 +64,7 @@ def load_kernels(level: str) -> Kernels:
     of_level = q8.KERNELS | floats.KERNELS | rows.KERNELS | attention.KERNELS | backward.KERNELS
     experts = _imported("experts", level)
     experts.borrow(of_level, q8.TOKEN_BLOCK_BYTES)
+    recurrent.borrow(of_level)
     return Kernels(
         level=level,
         program=executor.Program,
