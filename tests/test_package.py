@@ -49,8 +49,8 @@ FOR_JOBS = """
     api.batches api.held api.jacobians api.model api.origins api.piece api.prompts api.reader
     api.results api.stepping backends.capacity backends.cpu.kernels convert.sources copies display
     errors experiments.arrays experiments.learning experiments.signatures extras formats intervals
-    lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.values readings records
-    research row_tokens runtime.spans text version
+    lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.sites plan.values
+    readings records research row_tokens runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

@@ -167,7 +167,9 @@ class Model:
         """
         from ember.plan.heads import head_of
 
-        return head_of(self.unspliced()._plan, layer, head, flag("fold_norms", fold_norms))
+        if folds := flag("fold_norms", fold_norms):
+            require_one_stream(self, "folding norms into a head", "pass fold_norms=False")
+        return head_of(self.unspliced()._plan, layer, head, folds)
 
     # Sites
 
@@ -549,7 +551,7 @@ class Model:
         """The logits that rows of the stream would give as the last layer's output.
 
         Args:
-            residuals: Floats, [..., hidden].
+            residuals: Floats, [..., hidden], or [..., streams, hidden] in a model with several.
 
         Returns:
             Float32, [..., vocabulary].
@@ -781,6 +783,15 @@ def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
 def parts_of(model: Model) -> LoadedModel:
     """For ember's own checks and commands, which look behind the public API."""
     return model._parts
+
+
+def require_one_stream(model: Model, job: str, instead: str) -> None:
+    """Refuse a job that has no meaning where several streams are mixed."""
+    if model._plan.has_streams:
+        raise EmberError(
+            f"{job} needs a residual stream that is a plain sum, but this model has several "
+            f"streams, which it mixes anew for each token: {instead}"
+        )
 
 
 def context_ending_at(model: Model, site: Site) -> Context:

@@ -94,7 +94,8 @@ class Piece:
         self._kept = slice(None)  # The columns of the plan's output to return.
         self._head: int | None = None  # If the plan need compute only this one.
         if head is not None:
-            if len(self._end_shape) < 2 or len(self._start_shape) > 1:
+            has_streams = plan.at[end].out.n_streams
+            if len(self._end_shape) < 2 or len(self._start_shape) > 1 or has_streams:
                 raise EmberError(
                     f"head needs a piece that ends at a query, key or value, not {end}"
                 )
@@ -184,7 +185,9 @@ def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
 
 def unembed(backend: Backend, residuals: ArrayLike) -> Floats:
     rows, info = as_array("residuals", residuals), backend.plan.info
-    if rows.shape[-1:] != ((width := info.hidden_size),) or rows.dtype.kind != "f":
-        raise EmberError(f"expected floats of the shape [..., {width}], not {rows.shape}")
-    logits = logits_of_residuals(backend, rows.reshape(-1, width).astype(np.float32))
-    return logits.reshape(*rows.shape[:-1], info.vocab_size)
+    shape = backend.plan.at[Site(f"{info.n_layers - 1}:after_layer")].out.shape(0)
+    if rows.shape[-len(shape) :] != shape or rows.dtype.kind != "f":
+        sizes = ", ".join(map(str, shape))
+        raise EmberError(f"expected floats of the shape [..., {sizes}], not {rows.shape}")
+    logits = logits_of_residuals(backend, rows.reshape(-1, *shape).astype(np.float32))
+    return logits.reshape(*rows.shape[: -len(shape)], info.vocab_size)

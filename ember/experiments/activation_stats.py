@@ -178,8 +178,8 @@ class ActivationStats(Experiment):
         layout: _Layout = []
         arrays: list[memoryview] = []
         for site, row in values.items():
-            # A layer's input is the output of the one before it.
-            if not arrays or site.stage != "before_layer":
+            # A layer's input is the output of the one before it, unless a loop has dropped streams.
+            if not arrays or site.stage != "before_layer" or row.shape != layout[-1][1]:
                 arrays.append(row.data)
             layout.append((str(site), row.shape, len(arrays) - 1))
         return lambda at, sequence: self._keep(_read(("decode", at, 1, sequence), layout, arrays))

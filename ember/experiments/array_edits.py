@@ -13,6 +13,7 @@ from ember.experiments.protocol import Event
 from ember.experiments.uniform import UniformEdit
 from ember.experiments.where import Matched, Old, Where
 from ember.formats.json_files import Json, array_to_json
+from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.text.regions import Text
@@ -37,7 +38,8 @@ class ArrayEdit(UniformEdit):
             one_of("axes", axes, ("chosen", "all"))
         self.axes = axes
         self.array = self._own_array("array", array)
-        self._row_ndim = 2 if self.site.stage in WITH_HEADS else 1
+        has_streams = self.streams or (self.site.stage in STREAM_STAGES and self.array.ndim == 3)
+        self._row_ndim = 2 if has_streams or self.site.stage in WITH_HEADS else 1
         if not self.array.size or self.array.ndim > self._row_ndim + 1:
             raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
         self._by_position, self._tells_keys_apart = self._has_positions(), self.array.ndim > 0
@@ -118,6 +120,26 @@ class ArrayEdit(UniformEdit):
                 'a capture does, use Patch or axes="all". If it has them as listed, axes="chosen"'
             )
 
+    def _apply(self, event: Event, values: Floats) -> NDArray[np.intp]:
+        self._require_row_axes(values.shape[1:])
+        return super()._apply(event, values)
+
+    def _require_row_axes(self, row_shape: tuple[int, ...]) -> None:
+        """An edit is made without a model, and so had to guess whether a row has streams."""
+        if self._row_ndim > len(row_shape) and not self.streams:
+            raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
+        if self._row_ndim < len(row_shape) and self._has_a_first_axis:
+            raise EmberError(
+                f"{self!r} has an array of two axes, and a row here has the shape {row_shape}. If "
+                'it is [streams, width], pass streams="all" or a list. An array with positions '
+                "is [positions, streams, width], and a vector of [width] serves each stream"
+            )
+
+    @property
+    def _has_a_first_axis(self) -> bool:
+        """Whether the array has two axes, of which the first is of positions or of a row."""
+        return self.array.ndim == 2
+
     def _require_one_first_axis(self, event: Event, row_shape: tuple[int, ...]) -> None:
         """Raise if an array of all heads or neurons could be the positions of a single one."""
         chosen, size = self._axes(row_shape)[0], row_shape[0]
@@ -129,7 +151,7 @@ class ArrayEdit(UniformEdit):
         lengths = event.prompt_lengths
         counts = [len(event.positions)] if lengths is None else lengths.tolist()
         if 1 < len(self.array) == size and size in (*counts, len(self._listed or ())):
-            name = "head" if len(row_shape) == 2 else "neuron"
+            name = self._axis_names(row_shape)[0]
             if (self.array != self.array[0]).any():
                 self._refuse(
                     f"has an array whose first axis could be the {size} {name}s or {size} "
@@ -181,7 +203,8 @@ class ArrayEdit(UniformEdit):
             chosen, size = axes[axis], array.shape[axis]
             if chosen and size == len(chosen) and self.axes != "all":
                 if size == row_shape[axis]:
-                    self._require_one_order(("heads", "neurons")[axis], chosen, array, axis)
+                    name = self._axis_names(row_shape)[axis]
+                    self._require_one_order(f"{name}s", chosen, array, axis)
                 continue
             if not chosen and size == row_shape[axis]:
                 continue
@@ -214,7 +237,7 @@ class Replace(ArrayEdit):
         axes: "all" or "chosen", as for `Add`.
         at_first: A row to use at position 0, whose values are often far larger than any others.
             `array` must then be one row of the same shape.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "replace"

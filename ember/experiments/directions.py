@@ -82,13 +82,14 @@ class Add(_Directed):
     Args:
         site: A site such as "4:after_layer", or a pattern such as "2-5:after_layer".
         array: One row, which is added at every chosen position: [width], or [heads, head_dim] at a
-            site with heads. Or a row for each position: [positions, ...].
+            site with heads. Or a row for each position: [positions, ...]. Among several streams,
+            [width] is added to each, and [streams, width] needs `streams`.
         axes: "all" if each axis holds all the positions, heads or neurons, or "chosen" if it holds
             the listed ones, in the order listed. By default, an axis that is as long as the edit's
             list is taken as "chosen", and refused if "all" fits too and gives other values.
         relative: Take the array as a direction, and add it at this many times each row's own
             length. With u the direction at length 1, a row h becomes h + relative |h| u.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "add"
@@ -154,7 +155,7 @@ class ProjectOut(_Directed):
             and their whole span is removed at every chosen position. With False, it has one
             direction for each position. Such an array is refused without it.
         fraction: How much of the component is removed. 0.5 halves it, and 2 turns it round.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "project-out"
@@ -186,6 +187,10 @@ class ProjectOut(_Directed):
     def _shown_operands(self) -> list[str]:
         shown = super()._shown_operands()
         return shown if self.fraction == 1 else [*shown, f"fraction={self.fraction!r}"]
+
+    @property
+    def _has_a_first_axis(self) -> bool:
+        return not self.subspace and super()._has_a_first_axis
 
     def _has_positions(self) -> bool:
         return not self.subspace and super()._has_positions()
@@ -244,7 +249,7 @@ class Cap(_Directed):
             [head_dim] caps each head by itself.
         ceiling: The most that h . u may be.
         axes: "all" or "chosen", as for `Add`.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "cap"

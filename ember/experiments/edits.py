@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.errors import EmberError, brief, naming, one_of, whole_numbers
+from ember.errors import EmberError, brief, indices_in, naming, one_of, whole_numbers
 from ember.experiments.arrays import HasArrays, Shared, over_a_row, summed_back
 from ember.experiments.per_prompt import PerPrompt
 from ember.experiments.protocol import Event, Phase, each_sequence, sequences_in
 from ember.experiments.signatures import ConstructorSignature
-from ember.experiments.where import Matched, Old, Positions, Selection, Where
+from ember.experiments.where import Matched, Old, Positions, Selection, Streams, Where
 from ember.formats.json_files import Json, array_to_json
-from ember.plan.sites import Site, names_site, tidy
+from ember.plan.sites import STREAM_STAGES, Site, names_site, tidy
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.text.roles import Region, Role, refuse_misplaced_regions
@@ -73,6 +73,7 @@ class Edit(HasArrays):
         site: str,
         *,
         heads: Selection = None,
+        streams: Streams = None,
         neurons: Selection = None,
         positions: Positions = None,
         phase: Phase | None = None,
@@ -81,6 +82,10 @@ class Edit(HasArrays):
             raise EmberError(f"a site is a string such as '4:after_mlp', not {site!r}")
         self.site = tidy(site)
         self.heads = None if heads is None else whole_numbers("heads", heads)
+        is_listed = streams is not None and not (isinstance(streams, str) and streams == "all")
+        #: The streams, if they are a list.
+        self._streams = whole_numbers("streams", streams, from_end=True) if is_listed else None
+        self.streams = self._streams or (None if streams is None else "all")
         self.neurons = None if neurons is None else whole_numbers("neurons", neurons)
         self.positions = None if positions is None else checked_positions("positions", positions)
         #: A region's positions, if they need no prompt, or once the edit is bound to one.
@@ -95,6 +100,8 @@ class Edit(HasArrays):
         self.phase = phase
         if heads is not None and self.site.stage not in WITH_HEADS:
             raise EmberError(f"{site} has no heads: only {', '.join(WITH_HEADS)} do")
+        if streams is not None and self.site.stage not in STREAM_STAGES:
+            raise EmberError(f"{site} has no streams: only {', '.join(STREAM_STAGES)} can")
         if neurons is not None and self.site.stage in BY_KEY:
             raise EmberError(f"{site} has no neurons")
         self._from_end = [position for position in self._listed or () if position < 0]
@@ -243,11 +250,21 @@ class Edit(HasArrays):
             raise EmberError(f"{self!r} lists one position twice, from both ends of the prompt")
         return np.where(is_listed, from_end, event.positions)
 
+    def _has_streams(self, row_shape: tuple[int, ...]) -> bool:
+        return len(row_shape) == 2 and self.site.stage in STREAM_STAGES
+
+    def _axis_names(self, row_shape: tuple[int, ...]) -> list[str]:
+        return ["stream" if self._has_streams(row_shape) else "head", "neuron"][-len(row_shape) :]
+
     def _axes(self, row_shape: tuple[int, ...]) -> list[list[int] | None]:
         """The chosen indices on each axis of a row, or None for all."""
+        if self.streams and not self._has_streams(row_shape):
+            raise EmberError(f"{self!r}: this model has only one stream, so leave out streams")
         axes = [self.heads, self.neurons][-len(row_shape) :]
-        names = ["head", "neuron"][-len(row_shape) :]
-        for name, chosen, size in zip(names, axes, row_shape, strict=True):
+        if self._streams:
+            with naming(repr(self)):
+                axes[0] = indices_in("stream", self._streams, row_shape[0])
+        for name, chosen, size in zip(self._axis_names(row_shape), axes, row_shape, strict=True):
             if chosen is not None and max(chosen) >= size:
                 raise EmberError(
                     f"{self!r}: there is no {name} {max(chosen)}, only 0 to {size - 1}"
@@ -273,10 +290,13 @@ class Edit(HasArrays):
             return mask
         if self.site.stage in BY_KEY and mask.size > len(mask):
             raise EmberError(f"{self!r} can have a number for each head, but not for each key")
+        has_streams = self._has_streams(row_shape)
         try:
+            mask = mask[None] if has_streams and mask.ndim == 1 else mask
             return over_a_row(mask, self._axes(row_shape), row_shape)
         except ValueError as error:
-            raise EmberError(f"{self!r} {error}") from None
+            forms = ". Among streams, a mask is [width], [streams, 1] or [streams, width]"
+            raise EmberError(f"{self!r} {error}{forms if has_streams else ''}") from None
 
     def _mask_slope(
         self, shape: tuple[int, ...], terms: Doubles, row_shape: tuple[int, ...]
@@ -313,7 +333,7 @@ class Edit(HasArrays):
         """Edit `values` in place, and return the indices of the rows that were edited."""
 
 
-_SELECTIONS = ("positions", "heads", "neurons", "queries", "keys")
+_SELECTIONS = ("positions", "heads", "streams", "neurons", "queries", "keys")
 
 
 def _argument_names(kind: type[Edit]) -> tuple[str, ...]:

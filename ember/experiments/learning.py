@@ -15,6 +15,7 @@ from ember.experiments.job import Job
 from ember.experiments.lineup import Texts, experiments_in
 from ember.experiments.parts import Part, Place
 from ember.formats.json_files import Json
+from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles, Floats
 
 #: An edit's place in a list, and the name of one of its arrays.
@@ -31,12 +32,14 @@ class Learnable(NamedTuple):
     has_unused: bool
 
 
-def _chosen(edit: Edit) -> list[list[int] | None]:
+def _chosen(edit: Edit, use: Use, ndim: int) -> list[list[int] | None]:
+    if edit.site.stage in STREAM_STAGES and ndim > 1 and (edit.streams or use == "mask"):
+        return [edit._streams, edit.neurons]
     return [edit.heads, edit.neurons] if edit.site.stage in WITH_HEADS else [edit.neurons]
 
 
 def _learnable(edit: Edit, use: Use, values: Floats) -> Learnable:
-    first, *others = map(_chosen, edit._plain())
+    first, *others = (_chosen(each, use, values.ndim) for each in edit._plain())
     is_a_row = use == "mask" or (use in ("vector", "direction") and values.ndim == len(first))
     is_listed = is_a_row and len(first[0] or ()) == len(values) and others == [first] * len(others)
     sizes = (pair for own in (first, *others) for pair in zip(own, values.shape, strict=False))

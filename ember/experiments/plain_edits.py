@@ -31,6 +31,7 @@ class Zero(UniformEdit):
     Args:
         site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
         heads: The heads to zero. By default, all.
+        streams: The residual streams to zero, in a model with several. By default, all.
         neurons: The indices to zero along a row's last axis. By default, all.
         positions: A list of token positions, a slice or a `Role`. By default, all.
         phase: "prefill" for the prompt alone, or "decode" for generated tokens alone.
@@ -49,7 +50,8 @@ class Scale(UniformEdit):
         site: A site such as "9:heads", or a pattern such as "2-5:after_mlp".
         factor: What they are multiplied by, in float32. An array is [neurons], or at a site with
             heads [heads] or [heads, head_dim]. It may have all of them, or only the chosen ones.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+            Among several streams it is [width], [streams, 1] or [streams, width].
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "scale"
@@ -95,7 +97,7 @@ class Noise(UniformEdit):
         site: A site such as "0:before_layer", or a pattern such as "2-5:after_mlp".
         scale: The standard deviation.
         seed: From 0 to 2^32 - 1.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "noise"

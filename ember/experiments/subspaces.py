@@ -55,9 +55,10 @@ class _InSubspace(Edit):
 
     def _flat(self, chosen: NDArray[Any]) -> Doubles:
         if (width := chosen[0].size) != self.basis.shape[1]:
+            one = ", or choose one with streams" if self._has_streams(chosen.shape[1:]) else ""
             raise EmberError(
                 f"{self!r} has a basis of the shape {self.basis.shape}, but it chooses {width} "
-                f"values in a row: give [rank, {width}]"
+                f"values in a row: give [rank, {width}]{one}"
             )
         return chosen.reshape(len(chosen), width).astype(np.float64)
 
@@ -142,7 +143,7 @@ class LowRank(_InSubspace, UniformEdit):
             they must be orthonormal already.
         weight: W, [rank, width]. By default, the basis.
         bias: b, [rank]. By default, zeros.
-        **where: `heads`, `neurons`, `positions` and `phase`. See `Where`.
+        **where: `heads`, `streams`, `neurons`, `positions` and `phase`. See `Where`.
     """
 
     kind = "low-rank"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,17 +14,20 @@ from ember.plan.values import Floats
 from ember.text.roles import Region
 
 Selection = int | Iterable[int] | PerPrompt[int | Iterable[int]] | None
+Streams = Selection | Literal["all"]
 Positions = int | Iterable[int] | Region | PerPrompt[int | Iterable[int] | Region] | None
 
 
 class Where(TypedDict, total=False):
     """The keyword arguments that say which part of a site an edit is for. By default, all of it.
 
-    Every edit takes them. `heads`, `neurons` and `positions` are each a number, a list of numbers,
-    or a `PerPrompt` of those.
+    Every edit takes them. `heads`, `streams`, `neurons` and `positions` are each a number, a list
+    of numbers, or a `PerPrompt` of those.
 
     Attributes:
         heads: Selection of the heads, at a site whose rows are [heads, ...], such as "9:heads".
+        streams: Selection of the residual streams, in a model that has several. -1 is the last.
+            With any selection, or "all", an array of two axes is [streams, width].
         neurons: Selection along a row's last axis: neurons, features, or columns of the residual
             stream. "scores" and "pattern" take none.
         positions: Token positions, counted from 0. A negative one counts from the end of each
@@ -34,6 +37,7 @@ class Where(TypedDict, total=False):
     """
 
     heads: Selection
+    streams: Streams
     neurons: Selection
     positions: Positions
     phase: Phase | None

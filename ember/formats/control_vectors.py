@@ -19,14 +19,15 @@ _ARCHITECTURE = "controlvector"
 def read_control_vector(path: Path) -> tuple[Directions, str]:
     """The directions, and the family that the file says they are for.
 
-    As in llama.cpp, `direction.3.0` and `direction.3.1` are added together for layer 3.
+    As in llama.cpp, `direction.3.0` and `direction.3.1` are added together for layer 3. Only ember
+    reads a direction with a row for each stream.
     """
     file, directions = open_gguf(path), Directions()
     for name, tensor in file.tensors.items():
         match = re.fullmatch(r"direction\.([1-9]\d{0,5})(\D.*)?", name)
-        if not match or len(tensor.shape) != 1:
+        if not match or len(tensor.shape) > 2:
             raise EmberError(f"{path} is not a control vector: it has a tensor {name!r}")
-        layer, direction = int(match[1]), tensor.vector().copy()
+        layer, direction = int(match[1]), tensor.vector().reshape(tensor.shape).copy()
         if directions.get(layer, direction).shape != direction.shape:
             raise EmberError(f"{path} has directions of two widths for layer {layer}")
         directions[layer] = directions[layer] + direction if layer in directions else direction
@@ -47,9 +48,8 @@ def write_control_vector(path: Path, directions: Directions, family: str) -> Non
         writer.add_tensor_info(
             f"direction.{layer}", direction.shape, direction.dtype, direction.nbytes
         )
-    write_gguf(
-        path, writer, map(np.ascontiguousarray, directions.values()), holds_control_vector(path)
-    )
+    tensors = ([np.ascontiguousarray(direction)] for direction in directions.values())
+    write_gguf(path, writer, tensors, holds_control_vector(path))
 
 
 def holds_control_vector(path: Path) -> bool:

@@ -16,6 +16,7 @@ from ember.api.prompts import Positions, is_id
 from ember.errors import brief, indices_in, naming, whole_number
 from ember.experiments import PerPrompt
 from ember.formats.tensors import as_array
+from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles
 from ember.research.measures import Measure, Reading
 from ember.research.metrics import Metric, for_each, positions_of_each
@@ -83,14 +84,15 @@ def _of_row(site: Site, shape: tuple[int, ...], readout: tuple[int, ...] | Doubl
                 f"{list(readout.shape)}. For one direction for each prompt, write PerPrompt(...)"
             )
         return Projection(readout.ravel(), site)
+    part = "stream" if site.stage in STREAM_STAGES else "head"
     if len(readout) != len(shape):
-        form = "one number" if len(shape) == 1 else "a head and a number within it"
+        form = "one number" if len(shape) == 1 else f"a {part} and a number within it"
         raise EmberError(
             f"a row of {site} has the shape {list(shape)}, so an index is {form}, and not "
             f"{_spelled(readout)}"
         )
     with naming(f"the activation at {site}"):
-        axes = zip(["head", "index"][-len(shape) :], readout, shape, strict=True)
+        axes = zip([part, "index"][-len(shape) :], readout, shape, strict=True)
         index = tuple(indices_in(*axis)[0] for axis in axes)
     return Activation(index, site, (int(np.ravel_multi_index(index, shape)),))
 
@@ -144,7 +146,8 @@ def activation(site: str, index: Index | PerPrompt[Index], position: Positions =
 
     Args:
         site: One site, such as "10:neurons".
-        index: The value's place in a row. At a site with heads it is `(head, i)`.
+        index: The value's place in a row. At a site with heads it is `(head, i)`, and at one
+            with streams `(stream, i)`.
         position: One position, or a list, a slice or a `Role`, for the mean over those.
     """
     at, indices = _one_site(site), list(map(_index, _each(index)))

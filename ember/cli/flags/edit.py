@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ember
 from ember.api.reader import Form
-from ember.cli.arguments import joined, number_list, position_list
+from ember.cli.arguments import index_list, joined, number_list, position_list
 from ember.cli.flags.prompts import prompts_in
 from ember.errors import EmberError, finite_number, one_of
 from ember.experiments import Knockout, Noise, Scale, Zero
@@ -107,7 +107,17 @@ def _number(text: str) -> float:
     return finite_number("it", float(text))
 
 
-WHERE = {"heads": number_list, "neurons": number_list, "positions": position_list, "phase": str}
+def _streams(text: str) -> list[int] | str:
+    return text if text == "all" else index_list(text)
+
+
+WHERE = {
+    "heads": number_list,
+    "neurons": number_list,
+    "positions": position_list,
+    "phase": str,
+    "streams": _streams,
+}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "noise": WHERE | {"seed": _seed},
     "add": WHERE | {"relative": _number},

@@ -13,6 +13,7 @@ from ember.errors import one_of
 from ember.experiments import Add, AnyExperiment, Interchange, LowRank, Patch, Scale, Zero
 from ember.experiments.edits import Edit
 from ember.experiments.lineup import experiments_in, may_edit
+from ember.plan.sites import STREAM_STAGES
 
 _KINDS = ("vector", "das", "loreft", "mask", "patch-mask")
 LEARN_HELP = (
@@ -46,12 +47,16 @@ class LearnFlag(NamedTuple):
         draws = np.random.RandomState(np.random.MT19937(seed))
         for site in sites:
             shape = self._chosen_shape(model, site)
+            # Among streams, a vector or a mask is one for all, unless some are named.
+            is_shared = site.stage in STREAM_STAGES and "streams" not in self.where
+            own = shape[-1:] if is_shared else shape
+            mask = np.ones(own if site.stage in STREAM_STAGES else shape[0])
             if self.kind == "vector":
-                yield Add(site, np.zeros(shape), axes="chosen", **self.where)
+                yield Add(site, np.zeros(own), axes="chosen", **self.where)
             elif self.kind == "mask":
-                yield Scale(site, np.ones(shape[0]), **self.where)
+                yield Scale(site, mask, **self.where)
             elif self.kind == "patch-mask":
-                yield Patch(site, runs, keep=np.ones(shape[0]), **self.where)
+                yield Patch(site, runs, keep=mask, **self.where)
             else:  # Uniform draws have the same bits with every C library, unlike normal ones.
                 basis = draws.random_sample((self.rank, math.prod(shape))) - 0.5
                 others = [runs] if self.kind == "das" else []
@@ -62,7 +67,8 @@ class LearnFlag(NamedTuple):
         shape = model.site_shape(site)
         if None in shape and "mask" not in self.kind:
             raise ember.EmberError(f"at {site} each position sees other keys: only a mask fits it")
-        chosen = [self.where.get(name) for name in ("heads", "neurons")][-len(shape) :]
+        first = self.where.get("heads") or self.where.get("streams")
+        chosen = [None if first == "all" else first, self.where.get("neurons")][-len(shape) :]
         return [len(own) if own else size or 0 for own, size in zip(chosen, shape, strict=True)]
 
 

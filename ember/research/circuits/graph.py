@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo, Site
+from ember.api.model import require_one_stream
 from ember.errors import whole_number
 from ember.plan.values import Doubles
 from ember.research.site_measures import is_function_of
@@ -148,6 +149,7 @@ class Graph:
     @classmethod
     def of(cls, model: Model, site: str | None = None) -> Self:
         """`site` is the one that the metric reads, if it does not read the logits."""
+        require_one_stream(model, "a circuit", "use attribution_patching or patch_sweep")
         _require_a_sum(model.info.architecture)
         n_kv_heads = model.site_shape("0:key")[0] or model.info.n_heads
         return cls(model.info, n_kv_heads, "0:mid_layer" not in model.sites, Sink.of(model, site))

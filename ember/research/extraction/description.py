@@ -23,12 +23,13 @@ def _contract(shapes: dict[str, tuple[int, ...]], all_positions: bool) -> Json:
         entries[name]["storage"] = STORAGE
     logits = entries.pop("logits", None)
     layers = {site: Site(site).layer for site in entries if Site(site).stage == "after_layer"}
+    has_streams = any(len(shapes[site]) > 2 for site in layers)
     return {
         "storage": "layer-sharded-npy",
         "dtype": "f32",
         "byte_order": "little-endian",
         "sample_axis": 0,
-        "hidden_axis": 1,
+        **({"stream_axis": 1, "hidden_axis": 2} if has_streams else {"hidden_axis": 1}),
         "row_unit": "token" if all_positions else "sample",
         "logits": logits,
         "layers": [

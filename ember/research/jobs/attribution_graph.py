@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import reader_of
+from ember.api.model import reader_of, require_one_stream
 from ember.api.prompts import Answer
 from ember.errors import finite_number, is_many
 from ember.formats.vocabulary import TokenType
@@ -111,6 +111,7 @@ def attribution_graph(
             such as BOS, which says nothing of the prompt.
         verify: How many of the strongest nodes to remove in the real model, for `verification`.
     """
+    require_one_stream(run.model, "an attribution graph", "use attribution_patching")
     model, (tokens, ids, other) = run.model, _read(run, prompt, right, wrong)
     kind = kind_of(model)
     node_threshold = kind.default_share if node_threshold is None else node_threshold

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import parts_of
+from ember.api.model import parts_of, require_one_stream
 from ember.display import About, Axis, Labelled, View
 from ember.plan.heads import Heads, why_no_heads
 from ember.plan.values import Doubles, Floats
@@ -141,6 +141,7 @@ def composition_scores(run: Runner, kind: Kind, *, fold_norms: bool = True) -> C
     Returns:
         A `CompositionScores`, whose `values` are [from layer, head, to layer, head].
     """
+    require_one_stream(run.model, "composition", "use head_scores or patch_sweep")
     model = run.model = run.model.unspliced() if run.model.saes else run.model
     info, plan = model.info, parts_of(model).backend.plan
     layers = [layer for layer in range(info.n_layers) if not why_no_heads(plan, layer)]

@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, Site
+from ember.api.model import require_one_stream
 from ember.display import Axis, Labelled, View
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
 from ember.formats.sae import ADDED_STAGES
 from ember.intervals import Sample
+from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
 from ember.records.fields import Axes
@@ -30,7 +32,6 @@ from ember.research.site_measures import Projection
 from ember.research.span_measures import Averaged, MeanLogit
 from ember.runtime.spans import Logits
 
-_STREAM = ("before_layer", "mid_layer", "after_layer")
 _BATCH_ROWS = 4096  # Each layer's output projection is dequantized once for a batch.
 _MEAN = -1  # In the place of a wrong token, it stands for the vocabulary's mean.
 _HEAD_ROWS = 2048  # dequantized at a time
@@ -212,10 +213,10 @@ def _readouts(width: int, measure: Measure, length: int) -> dict[int, Any]:
     positions: tuple[int, ...] = (length - 1,)
     if isinstance(measure, Averaged):
         positions, measure = measure.positions, measure.of_row
-    if measure.site and measure.site.stage not in _STREAM:
+    if measure.site and measure.site.stage not in STREAM_STAGES:
         raise EmberError(
             f"{measure.site} is no sum of what heads and MLPs write, as the stream is at "
-            f"{', '.join(_STREAM)}: use attribution_patching or path_patch"
+            f"{', '.join(STREAM_STAGES)}: use attribution_patching or path_patch"
         )
     if isinstance(measure, Projection):
         return dict.fromkeys(positions, measure.direction)
@@ -268,6 +269,7 @@ def direct_attribution(
     Returns:
         An `Attribution`, whose `heads` are [prompts, layers, heads].
     """
+    require_one_stream(run.model, "direct attribution", "use attribution_patching or patch_sweep")
     model, (ids, measures) = run.model, run.measured(prompts, metric)
     readouts = list(map(partial(_readouts, model.info.hidden_size), measures, map(len, ids)))
     if not (end := site_of(measures)) and "after_logits" in run.job.edited_sites:

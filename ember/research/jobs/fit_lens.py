@@ -13,7 +13,7 @@ import numpy as np
 
 from ember import EmberError, Site
 from ember.api.jacobians import Jacobians
-from ember.api.model import parts_of, reader_of
+from ember.api.model import parts_of, reader_of, require_one_stream
 from ember.backends.capacity import claim_memory
 from ember.display import Axis, Labelled, Table, View, counted
 from ember.errors import as_path, brief, indices_in, naming, warn
@@ -178,6 +178,7 @@ def fit_lens(
     Returns:
         A `FittedLens`, whose `matrices` are [layers, width, width].
     """
+    require_one_stream(run.model, "a fitted lens", "use the plain logit_lens")
     last, width = run.model.info.n_layers - 1, run.model.info.hidden_size
     chosen = list(range(last)) if layers is None else sorted(indices_in("layer", layers, last + 1))
     if not chosen or last in chosen:

@@ -155,7 +155,9 @@ def _logits(
     [run] = work.model.run_batch(
         work.prompts, capture, "none", work.experiment, positions=work.data[0]
     )
-    streams, unread = np.stack([run[site] for site in sites]), _unread(sites, lens)
+    streams, unread = np.zeros((len(sites), *run[sites[-1]].shape), "f4"), _unread(sites, lens)
+    for own, site in zip(streams, sites, strict=True):
+        own[:, : run[site].shape[1]] = run[site]  # A stream that has yet to begin is 0.
     for row, site in enumerate(sites[:-1]):
         if lens and site not in unread:
             streams[row] = _translated(work.model, lens, site, streams[row])
@@ -179,7 +181,8 @@ def logit_lens(
 ) -> Lens:
     """Put each layer's residual through the final norm, at its own scale, and the output head.
 
-    The model's own kernels do so, and the last layer's row has the bits of its logits.
+    The model's own kernels do so, and the last layer's row has the bits of its logits. Several
+    streams are mixed as the head mixes them.
 
     Args:
         model: A loaded model.

@@ -17,6 +17,7 @@ from ember.errors import naming, whole_number
 from ember.experiments import Patch, PerPrompt, Replace, Where
 from ember.experiments.signatures import with_keywords
 from ember.formats.json_files import Json
+from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Floats
 from ember.records.fields import Stored
 from ember.research.runner.declaration import Prompts, job
@@ -190,6 +191,8 @@ def mean_ablation(
         **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
     means = _means(model, prompts, site, by_position, first_position)
+    if any(name.stage in STREAM_STAGES and len(model.site_shape(name)) > 1 for name in means):
+        where["streams"] = "all" if where.get("streams") is None else where["streams"]
     return [
         Replace(name, mean.rest, axes="all", at_first=mean.first, **where)
         for name, mean in means.items()

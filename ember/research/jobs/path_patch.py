@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from ember import EmberError, Model, Site
+from ember.api.model import require_one_stream
 from ember.display import Labelled
 from ember.errors import indices_in, is_many
 from ember.experiments import AnyExperiment
@@ -148,6 +149,7 @@ def path_patch(
     Returns:
         A `PathPatch`, whose `values` are [prompts, layers, heads].
     """
+    require_one_stream(run.model, "path patching", "use patch_sweep")
     good, bad, measures = run.pairs(clean, corrupt, metric)
     receivers, named = _receivers(run.model, to), list[tuple[Site, int | None]]()
     for site, heads in receivers.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -47,11 +48,16 @@ Layers = int | Iterable[int] | None
 _TOGETHER = 16  # So many strengths share their passes. Each holds a cache.
 
 
+def _streams_of(direction: Floats) -> Json:
+    return {"streams": "all"} if direction.ndim > 1 else {}
+
+
 class ControlVector(Recorded):
     """Directions that are added to layers' outputs, as llama.cpp's control vectors are.
 
     Attributes:
-        directions: For each of some layers, a float32 vector, [hidden].
+        directions: For each of some layers, a float32 vector, [hidden]. In a model with several
+            streams that is added to each, or it is [streams, hidden].
         architecture: The family of the model that it is for, if that is known.
     """
 
@@ -62,13 +68,13 @@ class ControlVector(Recorded):
             for layer, vector in sorted(dict(directions).items())
         }
         shapes = {vector.shape for vector in self.directions.values()}
-        if len(shapes) != 1 or len(min(shapes)) != 1:
+        if len({(len(x), x[-1:]) for x in shapes}) != 1 or len(min(shapes)) not in (1, 2):
             raise EmberError(f"directions must be vectors of one length, not {sorted(shapes)}")
         if not all(np.isfinite(vector).all() for vector in self.directions.values()):
             raise EmberError("a direction is not finite")
 
     def __repr__(self) -> str:
-        width = len(next(iter(self.directions.values())))
+        width = next(iter(self.directions.values())).shape[-1]
         return f"<ControlVector of width {width}, for layers {brief(list(self.directions))}>"
 
     @classmethod
@@ -77,7 +83,10 @@ class ControlVector(Recorded):
         return cls(*read_control_vector(as_path(path)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a GGUF file to `path`, which llama.cpp's `--control-vector` reads too."""
+        """Write a GGUF file to `path`, which llama.cpp's `--control-vector` reads too.
+
+        llama.cpp refuses directions that have an axis of streams.
+        """
         write_control_vector(as_path(path), self.directions, self.architecture)
 
     def edits(
@@ -90,7 +99,7 @@ class ControlVector(Recorded):
         """
         scaled = self.of_layers(layers)._scaled(strength)
         at = list(positions) if isinstance(positions, Iterator) else positions
-        return Edits(Add(site, vector, positions=at) for site, vector in scaled.items())
+        return Edits(Add(site, x, positions=at, **_streams_of(x)) for site, x in scaled.items())
 
     def of_layers(self, layers: Layers) -> ControlVector:
         """A vector with only these layers' directions. None keeps all."""
@@ -120,14 +129,19 @@ class ControlVector(Recorded):
         )
 
     def _values(self) -> Labelled:
-        values = np.array(list(self.directions.values()))
-        dimensions = Axis.numbered("dimension", range(values.shape[1]))
-        return Labelled(values, [Axis.numbered("layer", self.directions), dimensions])
+        """A stream that a layer lacks has NaN."""
+        shape = max(each.shape for each in self.directions.values())
+        values = np.full((len(self.directions), *shape), np.nan, np.float32)
+        for row, each in zip(values, self.directions.values(), strict=True):
+            row[: len(each)] = each
+        names = ("stream", "dimension")[-len(shape) :]
+        axes = (Axis.numbered(name, range(n)) for name, n in zip(names, shape, strict=True))
+        return Labelled(values, [Axis.numbered("layer", self.directions), *axes])
 
     def _views(self) -> list[View]:
-        values = self._values()
-        norms = np.linalg.norm(values.values.astype(np.float64), axis=1)
-        return [Bars("Control vector", "norm of the direction", values.axes[0], norms)]
+        rows = (each.astype(np.float64).ravel() for each in self.directions.values())
+        norms = np.array([np.linalg.norm(row, axis=0) for row in rows])
+        return [Bars("Control vector", "norm of the direction", self._values().axes[0], norms)]
 
     def _tables(self, mean: bool) -> Iterable[Table]:
         return self._values().tables()
@@ -136,8 +150,8 @@ class ControlVector(Recorded):
 def _signed_rows(sites: list[str], work: Work) -> list[Arrays]:
     signs, positions = zip(*work.data, strict=True)
     runs = work.model.run_batch(work.prompts, sites, "none", positions=PerPrompt(positions))
-    means = (np.array([run[site].mean(axis=0, dtype=np.float64) for site in sites]) for run in runs)
-    return [{"rows": sign * rows} for sign, rows in zip(signs, means, strict=True)]
+    means = ([run[site].mean(axis=0, dtype=np.float64) for site in sites] for run in runs)
+    return [{"rows": sign * np.vstack(rows)} for sign, rows in zip(signs, means, strict=True)]
 
 
 @job()
@@ -183,7 +197,11 @@ def steering_vector(
     stage = Stage(partial(_signed_rows, sites), "contrasting")
     items = run.items(added + taken, () if positions is None else sites, data)
     means = run.summed(stage, items)["rows"] / len(added)
-    return ControlVector(dict(zip(chosen, means, strict=True)), run.model.info.architecture)
+    shapes = [run.model.site_shape(site) for site in sites]
+    ends = np.cumsum([math.prod(n or 0 for n in shape[:-1]) for shape in shapes])
+    each = zip(chosen, np.split(means, ends[:-1]), shapes, strict=True)
+    directions = {layer: rows if len(shape) > 1 else rows[0] for layer, rows, shape in each}
+    return ControlVector(directions, run.model.info.architecture)
 
 
 class StrengthSweep(dict[float, Completion], Items):
@@ -211,7 +229,10 @@ class StrengthSweep(dict[float, Completion], Items):
 
 
 def _steered(max_tokens: int, work: Work) -> list[Json]:
-    steer = [Add(site, PerPrompt(each[site] for each in work.data)) for site in work.data[0]]
+    steer = [
+        Add(site, PerPrompt(each[site] for each in work.data), **_streams_of(first))
+        for site, first in work.data[0].items()
+    ]
     done = work.model.complete_batch(work.prompts, max_tokens, work.prepared, experiment=steer)
     return list(map(stored, done))
 

@@ -156,6 +156,7 @@ def _measure(model: Model, sae: SAE, passages: list[Passage]) -> Iterator[_Rows]
     runs = model.run_batch([passage.tokens for passage in passages], sites, "none")
     for passage, run in zip(passages, runs, strict=True):
         features, error, target = (run[site].reshape(len(run.tokens), -1)[1:] for site in sites)
+        target = target[:, -error.shape[1] :]  # An SAE may be for the last of several streams.
         if not np.isfinite(error).all():
             raise EmberError(f"the SAE's reconstruction of sample {passage.sample} is not finite")
         rows = _Rows(features, error.astype(np.float64), target.astype(np.float64))

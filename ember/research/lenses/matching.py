@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ember import EmberError, Model
+from ember.api.model import require_one_stream
 from ember.convert.sources import describe_origin
 from ember.formats.lenses.lens import LoadedLens, Marks
 from ember.formats.lenses.names import contradicting, is_among
@@ -86,6 +87,7 @@ def _depth_of(lens: LoadedLens, model: Model) -> int:
 
 def require_fitting(lens: LoadedLens, model: Model, any_model: bool) -> None:
     """With `any_model`, only what could not be computed is refused."""
+    require_one_stream(model, "a fitted lens", "use the plain logit_lens")
     info, (width, _, name, marks, _) = model.info, lens.fitting
     refusal = (
         f"the lens{f' {lens.path}' if lens.path else ''} is for another model than {info.name}"
