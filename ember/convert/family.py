@@ -10,7 +10,7 @@ from ember.errors import EmberError
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
 
-Keys = dict[str, int | float | str | list[int] | list[bool] | list[float]]
+Keys = dict[str, int | float | str | list[int] | list[bool] | list[float] | NDArray[Any]]
 Fixed = dict[str, tuple[object, ...]]
 
 _ATTENTION_BIAS = re.compile(r"\.attn_(q|k|v|output)\.bias$")
@@ -226,6 +226,14 @@ class Family:
     def source_name(self, name: str) -> str | None:
         """A checkpoint's tensor name as the `gguf` package knows it. None drops the tensor."""
         return None if name.endswith("rotary_emb.inv_freq") else name
+
+    def assembles(self, source: str) -> bool:
+        """Whether a tensor, by its `source_name`, is no one tensor of GGUF's."""
+        return False
+
+    def assemble(self, arrays: dict[str, NDArray[Any]]) -> dict[str, list[NDArray[Any]]]:
+        """From those tensors: for each GGUF matrix, the blocks of its rows."""
+        return {}
 
     def has_weight(self, name: str) -> bool:
         """Whether transformers' model has a place for this stored tensor, by its GGUF name."""

@@ -16,6 +16,7 @@ from ember.convert.checkpoint import Checkpoint, StoredTensor, widen
 from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
+from ember.convert.row_blocks import RowBlocks, assembled
 from ember.convert.tensor_names import tensor_names
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
@@ -35,7 +36,7 @@ _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
 _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
 
-_Source = StoredTensor | ExpertTensor
+_Source = StoredTensor | ExpertTensor | RowBlocks
 
 
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
@@ -85,11 +86,14 @@ def write_keys(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if vocab_size:
         writer.add_vocab_size(vocab_size)
+    kinds = gguf.GGUFValueType
     for key, value in family.keys.items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        writer.add_key_value(f"{family.architecture}.{key}", value, kind)
+        key = f"{family.architecture}.{key}"
+        if isinstance(value, np.ndarray):  # Of numbers that need 64 bits.
+            writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+        else:
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
 
 
 def write_tensors(
@@ -104,6 +108,8 @@ def write_tensors(
     for name, tensor in tensors.items():
         if isinstance(tensor, ExpertTensor):
             shape, is_mxfp4 = tensor.shape, bool(tensor.scales)
+        elif isinstance(tensor, RowBlocks):
+            shape, is_mxfp4 = tensor.shape, False
         else:
             shape, is_mxfp4 = family.arrange(name, tensor.array()).shape, False
         wanted = _published(tensor) if type_name == "auto" else _TYPES[type_name][0]
@@ -113,9 +119,9 @@ def write_tensors(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
-    def encoded(names: Iterable[str]) -> Iterator[NDArray[Any]]:
+    def encoded(names: Iterable[str]) -> Iterator[Iterable[NDArray[Any]]]:
         for name in names:
-            yield _encode(name, tensors[name], family, types[name])
+            yield (_encode(name, each, family, types[name]) for each in _in_turn(tensors[name]))
         for file in checkpoint.files:  # A training run may have saved over them meanwhile.
             file.require_unchanged()
 
@@ -137,7 +143,7 @@ def _by_gguf_name(
     }
     for tensor in stored:
         source = family.source_name(tensor.name)
-        if source is not None and not is_expert(family, tensor.name):
+        if source is not None and not (is_expert(family, tensor.name) or family.assembles(source)):
             name = names.get_name(source, try_suffixes=(".weight", ".bias", ".scale"))
             if name is None or len(tensor.shape) not in ((3,) if name.endswith(_TAPS) else (1, 2)):
                 raise EmberError(
@@ -154,6 +160,7 @@ def _by_gguf_name(
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
     every: dict[str, _Source] = {**tensors, **expert_tensors(family, stored)}
+    every |= assembled(family, stored)
     mixed = family.expert_layers
     in_each = (f"blk.{i}.{'ffn_gate_inp' if i in mixed else 'ffn_down'}" for i in range(n_layers))
     for name in ["token_embd", family.last_norm, *in_each, *family.required_weights()]:
@@ -163,7 +170,7 @@ def _by_gguf_name(
 
 
 def _published(tensor: _Source) -> Type:
-    parts = tensor.parts if isinstance(tensor, ExpertTensor) else [tensor.array()]
+    parts = [tensor.array()] if isinstance(tensor, StoredTensor) else tensor.parts
     kinds = {_HALVES.get(part.dtype.name, Type.F32) for part in parts}
     return kinds.pop() if len(kinds) == 1 else Type.F32
 
@@ -176,9 +183,16 @@ def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 
 
+def _in_turn(tensor: _Source) -> list[_Source]:
+    """The pieces of a tensor that are encoded at once."""
+    if isinstance(tensor, RowBlocks):
+        return [RowBlocks(tensor.name, [part]) for part in tensor.parts]
+    return [tensor]
+
+
 def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
     """The whole tensor, or each expert's part."""
-    if isinstance(tensor, ExpertTensor):
+    if not isinstance(tensor, StoredTensor):
         return tensor.parts
     return [family.arrange(name, tensor.array())]
 

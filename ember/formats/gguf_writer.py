@@ -13,11 +13,15 @@ if TYPE_CHECKING:
 
 
 def write_gguf(
-    path: Path, header: "gguf.GGUFWriter", tensors: Iterable[NDArray[Any]], replaces_gguf: bool
+    path: Path,
+    header: "gguf.GGUFWriter",
+    tensors: Iterable[Iterable[NDArray[Any]]],
+    replaces_gguf: bool,
 ) -> None:
     """Write `header`, which has the keys and an entry for each tensor, and then the tensors.
 
-    The gguf package would write them with `ndarray.tofile`, which can miss that the disk is full.
+    Each comes in pieces. The gguf package would write them with `ndarray.tofile`, which can miss
+    that the disk is full.
     """
     with whole_file(path, is_model=replaces_gguf) as draft:
         try:
@@ -28,5 +32,5 @@ def write_gguf(
             header.close()
         with draft.open("ab") as file:
             header.write_padding(file, file.tell())
-            for tensor in tensors:
-                header.write_padding(file, file.write(tensor.data))
+            for pieces in tensors:
+                header.write_padding(file, sum(file.write(piece.data) for piece in pieces))
