@@ -42,7 +42,7 @@ def summary(model, ids, count):
 
 
 def weight_shapes(model):
-    shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
+    shapes = {key: list(x.shape) for key, x in model.state_dict().items() if x.is_floating_point()}
     if model.config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     return shapes
@@ -61,7 +61,9 @@ def make_tiny(name):
 def freeze_tiny(name):
     model = make_tiny(name)
     config = json.loads(model.config.to_json_string())
-    layout = json.dumps({"shapes": weight_shapes(model), "config": config})
+    integers = {key: x.tolist() for key, x in model.state_dict().items() if x.dtype == torch.long}
+    layout = {"shapes": weight_shapes(model), "config": config}
+    layout = json.dumps(layout | ({"integers": integers} if integers else {}))
     sites, arrays = summary(model, tiny.IDS, 128)
     untapped = model(torch.tensor([tiny.IDS])).logits[0]
     np.testing.assert_allclose(sites["after_logits"], untapped, atol=2e-5)

@@ -77,6 +77,8 @@ def norms_of_delta_nets(source, apply_gate):
 
     def held_norm(norm, x, gate):
         scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon).detach()
+        if getattr(norm, "activation", "") == "sigmoid":
+            return x * scale * norm.weight * gate.sigmoid()
         return apply_gate(x * scale * norm.weight, gate)
 
     [gated] = (each for name, each in vars(source).items() if name.endswith("RMSNormGated"))
@@ -100,16 +102,38 @@ def held_division(norm):
     return mock.patch.object(norm, "_norm", lambda x: hold_the_deviation(norm, [x], divide(x)))
 
 
+def held_by_stream(norm):
+    """The LN-rule in a norm of Qwen4's, which divides each stream by its own size."""
+
+    def held(x):
+        x = x.unflatten(-1, (-1, norm.group_size))
+        return (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.eps).detach()).flatten(-2)
+
+    return mock.patch.object(norm, "_norm", held)
+
+
+def with_held_silu(module):
+    """The identity-rule where Qwen4 calls SiLU as a function."""
+
+    def held(x):
+        return hold_the_slope(None, [x], x * x.sigmoid())
+
+    patched = mock.patch.object(torch.nn.functional, "silu", held)(module.forward)
+    return mock.patch.object(module, "forward", patched)
+
+
 @contextmanager
 def held_norms(model, apply_gate=exact_gate):
     with ExitStack() as stack:
-        if model.config.model_type.startswith("qwen3_5"):
+        if model.config.model_type.startswith(("qwen3_5", "qwen4")):
             for patch in norms_of_delta_nets(sys.modules[type(model).__module__], apply_gate):
                 stack.enter_context(patch)
         for module in model.modules():
             if not type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
                 continue
-            if getattr(model.config, "enable_moe_block", False):
+            if getattr(module, "group_size", None):
+                stack.enter_context(held_by_stream(module))
+            elif getattr(model.config, "enable_moe_block", False):
                 stack.enter_context(held_division(module))
             else:
                 stack.enter_context(module.register_forward_hook(hold_the_deviation))
@@ -120,13 +144,15 @@ def held_norms(model, apply_gate=exact_gate):
 def relp(model):
     """These hooks come before the taps', so a site is downstream of the rule that makes it."""
     with held_norms(model, relp_gate), ExitStack() as stack:
-        if model.config.model_type.startswith("qwen3_5"):
+        if model.config.model_type.startswith(("qwen3_5", "qwen4")):
             stack.enter_context(held_convolution(sys.modules[type(model).__module__]))
         for name, module in model.named_modules():
             if name.endswith((".act", ".act_fn", ".activation_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
             elif name.endswith((".down_proj", ".per_layer_projection", ".experts")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
+            if name.endswith(("_hyper_connection", ".hyper_connection_mixer", ".ple")):
+                stack.enter_context(with_held_silu(module))
             if type(module).__name__ == "GptOssExperts":
                 held = with_held_slopes(module._apply_gate)
                 stack.enter_context(mock.patch.object(module, "_apply_gate", held))

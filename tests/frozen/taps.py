@@ -25,8 +25,11 @@ def _modules(config, layer):
     else:
         if kind.startswith("olmo"):
             _add_identity_norms(layer)
-        second = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
-        norms = layer.input_layernorm, second
+        if kind.startswith("qwen4"):
+            norms = layer.attn_hyper_connection, layer.mlp_hyper_connection
+        else:
+            second = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
+            norms = layer.input_layernorm, second
         attention = getattr(layer, "linear_attn", None) or layer.self_attn
         up, down = getattr(mlp, "gate_proj", None), getattr(mlp, "down_proj", None)
     inputs = {"before_layer": layer, "mid_layer": norms[1], "neurons": down}
@@ -45,6 +48,8 @@ def _modules(config, layer):
         outputs["pre_activation"] = mlp.shared_expert.gate_proj
     elif hasattr(mlp, "experts"):
         del inputs["neurons"], outputs["pre_activation"]
+    if getattr(layer, "ple", None):
+        outputs["ngrams"] = layer.ple.ple_embedding
     if hasattr(layer, "experts"):
         del outputs["mlp_input"]
     return inputs, outputs
@@ -78,7 +83,7 @@ class Taps:
     def __init__(self, model, ids, edits=None, held=()):
         self.values, self.zeros, self.tensors, self._held = {}, {}, {}, held
         self._config, self._edits, self._caches = model.config, edits or {}, {}
-        self._has_gates = model.config.model_type.startswith("qwen3_5")
+        self._has_gates = model.config.model_type.startswith(("qwen3_5", "qwen4"))
         with self._attached(model):
             logits = model(torch.tensor([ids]), use_cache=False).logits
         self.logits = self._tap("after_logits", logits)[0]
@@ -87,6 +92,8 @@ class Taps:
     def _tap(self, site, batch):
         if batch.ndim == 2:  # A shared expert gets rows without the axis of the batch.
             return self._tap(site, batch[None])[0]
+        if site.endswith("_layer") and batch.shape[2:] > (self._config.hidden_size,):
+            return self._tap(site, batch.unflatten(2, (-1, self._config.hidden_size))).flatten(2)
         value = self._edits[site](batch[0]) if site in self._edits else batch[0]
         self.values[site] = value.detach().numpy().copy()
         self.zeros[site] = torch.zeros(value.shape, requires_grad=True)
@@ -98,7 +105,8 @@ class Taps:
     def _before(self, module, site):
         def hook(_, inputs):
             tapped = self._tap(site, inputs[0])
-            if site.endswith("mid_layer"):  # The residual that passes by the norm is this tensor.
+            # The residual that passes by a norm is this tensor. A hyper-connection returns its own.
+            if site.endswith("mid_layer") and not hasattr(module, "hc_norm"):
                 tapped = inputs[0].copy_(tapped)
             return tapped, *inputs[1:]
 
