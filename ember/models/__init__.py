@@ -27,6 +27,7 @@ FAMILIES = (
     "gpt-oss",
     "qwen35",
     "qwen35moe",
+    "qwen4exp",
     "gemma2",
     "gemma3",
     "gemma4",

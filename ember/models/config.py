@@ -18,10 +18,10 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
-_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
+_MIXTURES = ("qwen3moe", "qwen35moe", "qwen4exp", "olmoe", "gemma4", "gpt-oss")
 _IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Their `block_count` includes layers that only draft tokens for speculation.
-_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
+_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe", "qwen4exp")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
 _MAX_LAYERS = 1 << 10
@@ -31,6 +31,19 @@ def n_layers_of(keys: Metadata) -> int:
     if (count := keys.integer("block_count")) > _MAX_LAYERS:
         raise keys.error("block_count", f"is {count}, and the limit is {_MAX_LAYERS}")
     return count
+
+
+def _unindexed_length(keys: Metadata) -> int:
+    """How many tokens Qwen4's indexer keeps all of: its blocks' `top_k`, and an unfinished block.
+
+    llama.cpp's converter may have lost the blocks' sizes, but the model has an indexer even then.
+    """
+    for size in ("head_count", "key_length"):
+        keys.integer(f"attention.indexer.{size}")
+    top_k, key = keys.integer("attention.indexer.top_k"), "attention.compress_ratios"
+    layers = range(n_layers_of(keys))
+    sizes = {keys.integer(key, 0, minimum=0, layer=layer) for layer in layers} - {0} or {1}
+    return min(top_k // size * size + size - 1 for size in sizes)
 
 
 class Config:
@@ -75,7 +88,8 @@ class Config:
             return length if self.long_rope else min(length, self.keys.integer(ORIGINAL_CONTEXT))
         if self.long_rope:
             raise EmberError(f"long_rope (--long-rope) needs LongRoPE, which {file.path} lacks")
-        return length
+        is_indexed = file.metadata.text("general.architecture") == "qwen4exp"
+        return min(length, _unindexed_length(self.keys)) if is_indexed else length
 
     @property
     def rms_eps(self) -> float:

@@ -48,6 +48,24 @@ _DELTA = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
 }
+# The indexer keeps every key of 71 tokens.
+_QWEN4 = (
+    _BLOCKS
+    | _DELTA
+    | {
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "full_attention_interval": 2,
+        "rope_parameters": _DELTA["rope_parameters"] | {"mrope_section": [2, 1, 1]},
+        "hc_count": 3,
+        "hc_lowrank": 32,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 68,
+        "indexer_compress_ratio": 4,
+    }
+)
 _PHI = (
     _COMMON
     | _NO_IDS
@@ -243,6 +261,26 @@ VARIANTS = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 19,
     },
+    # IDS has the EOS, and it is the first of two.
+    "qwen4_exp": _QWEN4
+    | {
+        "model_type": "qwen4_exp_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "linear_attention", _F],
+        "output_gate_type": "sigmoid",
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 19,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 40,
+        "seed": 104,  # No gate of the table is then near 0, where its slope magnifies rounding.
+        "split_ngram_parts": 4,
+        "eos_token_id": [IDS[20], IDS[30]],
+    },
+    "qwen4": _QWEN4
+    | {"model_type": "qwen4_text", "hidden_size": 42, "hc_count": 2, "hc_lowrank": 5},
     "qwen3_yarn": _AWKWARD
     | {
         "model_type": "qwen3",
@@ -341,7 +379,7 @@ def make_tokenizer(name):
     steps = [pre_tokenizers.Digits(individual_digits=True)] if name == "llama" else []
     if split := name == "llama3" or name.startswith("qwen"):
         pattern = _LLAMA_3_SPLIT if name == "llama3" else _LLAMA_3_SPLIT.replace("{1,3}", "")
-        pattern = QWEN_35_SPLIT if name.startswith("qwen35") else pattern
+        pattern = QWEN_35_SPLIT if name.startswith(("qwen35", "qwen4")) else pattern
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
@@ -364,6 +402,7 @@ def layout(name):
 def write_checkpoint(name, folder, config=None):
     folder.mkdir(parents=True, exist_ok=True)
     weights = {key: weight(key, shape) for key, shape in layout(name)["shapes"].items()}
+    weights |= {key: np.array(each) for key, each in layout(name).get("integers", {}).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config or ALL_CONFIGS[name]))
     tokenizer, settings = make_tokenizer(name)
