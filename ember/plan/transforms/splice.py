@@ -52,9 +52,10 @@ def spliced(plan: Plan, saes: Sequence[SAE]) -> Plan:
     arriving = defaultdict[int, _Arriving](_Arriving)
     for points, sae in sorted(placed, key=lambda each: (each[0].index, each[1].layer)):
         splice = _Splice(sae, points, arriving)
-        result = splice.record_all()
-        ops += (op.reading(renamed) for op in (*plan.ops[done : points.index], *splice.ops))
-        renamed[points.target], done = result, points.index
+        target, joining, result = points.put_back(splice.record_all())
+        added = *points.taking, *splice.ops, *joining
+        ops += (op.reading(renamed) for op in (*plan.ops[done : points.index], *added))
+        renamed[target], done = result, points.index
     if arriving:
         raise EmberError(f"a transcoder writes to layer {min(arriving)}, which was given none")
     ops += (op.reading(renamed) for op in plan.ops[done:])

@@ -11,6 +11,7 @@ import numpy as np
 from ember.errors import EmberError
 from ember.formats.sae.sae import CENTERED_STAGES, SAE
 from ember.plan.ops.attention import Softmax
+from ember.plan.ops.columns import Join, PickHeads
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
@@ -18,7 +19,7 @@ from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.adapt import before_adapters
-from ember.plan.values import Floats, Value, like
+from ember.plan.values import Floats, Value, flat, like
 from ember.readings import is_first_reading
 
 #: Stages that only an SAE can name: a branch's input before its norm's gain and bias.
@@ -45,6 +46,31 @@ class Points:
     centers_source: bool
     centers_target: bool
     value_bias: Floats | None
+    #: The ops that make `source` and `target`, where those are the last of several streams.
+    taking: tuple[PickHeads, ...] = ()
+
+    def put_back(self, result: Value) -> tuple[Value, list[Op], Value]:
+        """The plan's value that `result` changes, and the ops that make its new form, and that."""
+        if not self.taking or self.taking[-1].out is not self.target:
+            return self.target, [], result
+        [whole] = self.taking[-1].inputs
+        if whole.width == result.width:
+            return whole, [], result
+        earlier = np.arange(whole.width // result.width - 1, dtype=np.int32)
+        rest = PickHeads((whole,), flat(whole.width - result.width), earlier)
+        joined = Join((rest.out, result), like(whole))
+        return whole, [op.but(layer=self.taking[-1].layer) for op in (rest, joined)], joined.out
+
+
+def _last_stream(plan: Plan, site: AtSite, x: Value, width: int) -> PickHeads | None:
+    """Where streams are shelved, an SAE of the model's width is for the current one.
+
+    That is what such a model's layers return in transformers.
+    """
+    if not (site.out.n_streams and plan.shelves_streams and width == plan.info.hidden_size):
+        return None
+    last = np.array([site.out.n_streams - 1], np.int32)
+    return PickHeads((x,), flat(width), last, layer=site.layer)
 
 
 def find_points(plan: Plan, sae: SAE) -> Points:
@@ -69,11 +95,15 @@ def find_points(plan: Plan, sae: SAE) -> Points:
     index, target = plan.ops.index(writes) + 1, writes.out
     if sae.is_transcoder:
         index, target = index - 1, writes.inputs[0]
+    read = written = _last_stream(plan, reads, source, sae.coder.input_width)
+    if sae.is_transcoder:
+        written = _last_stream(plan, writes, target, sae.coder.decoder.shape[1])
     centers = bool(sae.center) and _can_center(plan, sae)
     return Points(
         index=index,
-        source=source,
-        target=target,
+        source=read.out if read else source,
+        target=written.out if written else target,
+        taking=tuple(dict.fromkeys(filter(None, (read, written)))),
         norm=norm,
         centers_source=centers and site.stage in CENTERED_STAGES,
         centers_target=centers and output_site.stage in CENTERED_STAGES,
@@ -84,9 +114,11 @@ def find_points(plan: Plan, sae: SAE) -> Points:
 def _check_sites(plan: Plan, sae: SAE, reads: AtSite, writes: AtSite) -> None:
     widths = sae.coder.input_width, sae.coder.decoder.shape[1]
     for op, width in zip((reads, writes), widths, strict=True):
-        if op.out.width != width:
+        if op.out.width != width and not _last_stream(plan, op, op.out, width):
+            streams = f": its {n} streams side by side" if (n := op.out.n_streams) else ""
             raise EmberError(
-                f"{sae.path} has the width {width}, but this model's {op.site} has {op.out.width}"
+                f"{sae.path} has the width {width}, but this model's {op.site} has "
+                f"{op.out.width}{streams}"
             )
     if plan.ops.index(reads) > plan.ops.index(writes):
         raise EmberError(f"a transcoder cannot write at {writes.site}, which is before {sae.site}")
