@@ -79,7 +79,7 @@ class ArrayEdit(UniformEdit):
             raise EmberError(
                 f"its array has {n_rows} positions, but it chooses {counts[0]} of the prompt's "
                 f'{length}. Give one row, or a row for each chosen position with axes="chosen", '
-                'or for every position with axes="all"'
+                f'or for every position with axes="all"{self._or_streams}'
             )
         return own
 
@@ -136,6 +136,12 @@ class ArrayEdit(UniformEdit):
             )
 
     @property
+    def _or_streams(self) -> str:
+        """The end of an error that took the array's first axis for positions."""
+        may_be = self.site.stage in STREAM_STAGES and self._row_ndim == 1
+        return '. If its rows are a model\'s residual streams, pass streams="all"' * may_be
+
+    @property
     def _has_a_first_axis(self) -> bool:
         """Whether the array has two axes, of which the first is of positions or of a row."""
         return self.array.ndim == 2
@@ -163,6 +169,7 @@ class ArrayEdit(UniformEdit):
         if not -len(self.array) <= position < len(self.array):
             raise EmberError(
                 f"{self!r} has values for positions 0 to {len(self.array) - 1}, but not {position}"
+                + self._or_streams
             )
 
     def _operand(self) -> Json:

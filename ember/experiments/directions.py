@@ -178,6 +178,7 @@ class ProjectOut(_Directed):
             self._refuse(
                 f"has {len(self.array)} directions. Pass subspace=True to remove their span at "
                 "every position, or subspace=False to remove each at its own position"
+                + self._or_streams
             )
         self._require_one_width()
 
@@ -268,7 +269,9 @@ class Cap(_Directed):
         super().__init__(site, array, axes=axes, **where)
         self._require_one_width()
         if self._by_position:
-            raise EmberError(f"{self!r} takes one direction: for several, list several edits")
+            raise EmberError(
+                f"{self!r} takes one direction: for several, list several edits{self._or_streams}"
+            )
 
     def _check_values(self, array: Floats) -> None:
         self._require_direction(array)

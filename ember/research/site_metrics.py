@@ -79,9 +79,12 @@ class _SiteMetric(Metric):
 def _of_row(site: Site, shape: tuple[int, ...], readout: tuple[int, ...] | Doubles) -> OfSite:
     if not isinstance(readout, tuple):
         if readout.shape not in (shape, (math.prod(shape),)):
+            advice = "For one direction for each prompt, write PerPrompt(...)"
+            if site.stage in STREAM_STAGES and readout.shape == shape[1:]:
+                advice = "Give it a row for each stream, with zeros for those that do not count"
             raise EmberError(
                 f"a direction at {site} has the shape of a row, {list(shape)}, and not "
-                f"{list(readout.shape)}. For one direction for each prompt, write PerPrompt(...)"
+                f"{list(readout.shape)}. {advice}"
             )
         return Projection(readout.ravel(), site)
     part = "stream" if site.stage in STREAM_STAGES else "head"
