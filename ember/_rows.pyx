@@ -17,6 +17,7 @@ cdef extern from "simd/vector.h" nogil:
     vf vsilu(vf x)
     vf vgelu(vf x)
     vf vexact_gelu(vf x)
+    vf vcapped_silu(vf x, vf cap)
 
 
 cdef inline float total(const float *x, const float *y, int64_t n, bint times_y) noexcept nogil:
@@ -69,6 +70,20 @@ cdef void layer_norm(const Step *step, const Pass *p, int64_t row, char *scratch
     for i from 0 <= i < n by LANES:
         vstore_n(out + i, vsub(vload_n(x + i, n - i), mean), n - i)
     normalize(step, out, out)
+
+
+cdef void shorten(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # Each head_dim values times min(1, constant / (their length + cap)).
+    cdef int64_t i, at, n = step.head_dim
+    cdef const float *x
+    cdef float scale
+    cdef vf factor
+    for at from 0 <= at < step.width by n:
+        x = x_row(step, p, row) + at
+        scale = step.constant / (sqrtf(total(x, x, n, True)) + step.cap)
+        factor = vsplat(1 if scale >= 1 else scale)
+        for i from 0 <= i < n by LANES:
+            vstore_n(out_row(step, p, row) + at + i, vmul(vload_n(x + i, n - i), factor), n - i)
 
 
 cdef void angles(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -241,7 +256,7 @@ cdef void along(const Step *step, const Pass *p, int64_t tile, char *scratch) no
 
 
 cdef enum Formula:
-    ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP
+    ADD, MULTIPLY, SCALE, SILU, GELU, EXACT_GELU, SOFTCAP, CAPPED_SILU
 
 
 cdef inline void each_value(
@@ -268,6 +283,8 @@ cdef inline void each_value(
             v = vgelu(v)
         elif formula == EXACT_GELU:
             v = vexact_gelu(v)
+        elif formula == CAPPED_SILU:
+            v = vcapped_silu(v, constant)
         else:
             v = vsoftcap(v, constant)
         vstore_n(out + i, v, n - i)
@@ -301,9 +318,14 @@ cdef void softcap(const Step *step, const Pass *p, int64_t row, char *scratch) n
     each_value(SOFTCAP, step, p, row)
 
 
+cdef void capped_silu(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    each_value(CAPPED_SILU, step, p, row)
+
+
 KERNELS = {
     "rms_norm": (<uintptr_t>rms_norm, 0),
     "layer_norm": (<uintptr_t>layer_norm, 0),
+    "shorten": (<uintptr_t>shorten, 0),
     "angles": (<uintptr_t>angles, 0),
     "rope_adjacent": (<uintptr_t>rope_adjacent, 0),
     "rope_halves": (<uintptr_t>rope_halves, 0),
@@ -320,4 +342,5 @@ KERNELS = {
     "gelu": (<uintptr_t>gelu, 0),
     "exact_gelu": (<uintptr_t>exact_gelu, 0),
     "softcap": (<uintptr_t>softcap, 0),
+    "capped_silu": (<uintptr_t>capped_silu, 0),
 }

@@ -70,6 +70,7 @@ PRE_TOKENIZERS = {
     "dbrx": _GPT_4,
     "smaug-bpe": _GPT_4,
     "gpt-4o": _GPT_4O,
+    "inkling2": _GPT_4O._replace(ignore_merges=True),
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
     "qwen2": _QWEN_2,

@@ -30,6 +30,7 @@ FAMILIES = (
     "gemma2",
     "gemma3",
     "gemma4",
+    "inkling2_loop",
 )
 
 

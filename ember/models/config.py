@@ -19,6 +19,8 @@ _UNIMPLEMENTED = {
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
 _MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
+_LOOPED = "inkling2_loop"
+_IMPLEMENTED.add((_LOOPED, "expert_count"))
 _IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Their `block_count` includes layers that only draft tokens for speculation.
 _WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
@@ -31,6 +33,24 @@ def n_layers_of(keys: Metadata) -> int:
     if (count := keys.integer("block_count")) > _MAX_LAYERS:
         raise keys.error("block_count", f"is {count}, and the limit is {_MAX_LAYERS}")
     return count
+
+
+def _visits(keys: Metadata, n_blocks: int) -> list[int]:
+    """The blocks that a token goes through, where those of a loop run several times."""
+    start, end, count = (keys.integer(f"loop.{name}") for name in ("start", "end", "count"))
+    if not start < end <= n_blocks:
+        raise keys.error("loop.end", f"is {end}, but must be from {start + 1} to {n_blocks}")
+    if n_blocks + (count - 1) * (end - start) > _MAX_LAYERS:
+        raise keys.error("loop.count", f"is {count}, and the limit is {_MAX_LAYERS} layers in all")
+    return [*range(start), *[*range(start, end)] * count, *range(end, n_blocks)]
+
+
+def _head_count(keys: Metadata, n_blocks: int) -> int:
+    key = "attention.head_count"
+    first, *others = {keys.integer(key, layer=block) for block in range(n_blocks)}
+    if others:
+        raise keys.error(key, "differs between layers, which ember does not implement")
+    return first
 
 
 class Config:
@@ -57,14 +77,22 @@ class Config:
             if self.n_layers < 1:
                 raise keys.error("nextn_predict_layers", "leaves no layer of block_count")
         self.hidden_size = keys.integer("embedding_length")
-        self.n_heads = keys.integer("attention.head_count")
+        self.n_heads = _head_count(keys, self.n_layers)
+        #: For each layer, as sites count them, the number of its block of weights.
+        self.visits = list(range(self.n_layers))
+        vocab_size = file.tensors["token_embd.weight"].shape[0]
+        if architecture == _LOOPED:
+            self.visits = _visits(keys, self.n_layers)
+            if (unpadded := keys.integer(key := "vocab_size_unpadded")) > vocab_size:
+                raise keys.error(key, f"is {unpadded}, but token_embd has {vocab_size} rows")
+            vocab_size = unpadded
         self.info = ModelInfo(
             architecture=architecture,
             name=file.metadata.text("general.name", file.path.stem),
-            n_layers=self.n_layers,
+            n_layers=len(self.visits),
             hidden_size=self.hidden_size,
             n_heads=self.n_heads,
-            vocab_size=file.tensors["token_embd.weight"].shape[0],
+            vocab_size=vocab_size,
             context_length=self._context_length(file),
         )
 

@@ -38,6 +38,7 @@ from ember.plan.values import (
 )
 
 if TYPE_CHECKING:
+    from ember.plan.ops.attention_positions import Distances
     from ember.plan.ops.expert_steps import Stack
 
 _HALF_PI = Decimal("1.570796326794896619231321691639751")
@@ -54,15 +55,18 @@ class Builder:
     info: ModelInfo
     layer: int | None = None
     tower: str | None = None
+    #: Whose weights the layer has, in a model that visits some blocks more than once.
+    block: int | None = None
     _ops: list[Op] = field(default_factory=list)
     _used: set[str] = field(default_factory=set)
     _lacking: dict[str, str] = field(default_factory=dict)
+    _parts: dict[tuple[str, int, int], Tensor] = field(default_factory=dict)
     # Where each of an encoder's plans starts, how its rows are made, and from what.
     _cuts: list[tuple[int, Callable[[Floats], Floats], Value | None]] = field(default_factory=list)
 
-    def in_layer(self, layer: int) -> Builder:
+    def in_layer(self, layer: int, block: int | None = None) -> Builder:
         """A builder of the same plan whose weights and sites are those of one layer."""
-        return replace(self, layer=layer)
+        return replace(self, layer=layer, block=block)
 
     def finish(self, logits: Value) -> Plan:
         if unused := sorted(self.file.tensors.keys() - self._used):
@@ -88,7 +92,8 @@ class Builder:
 
     def _full_name(self, name: str, suffix: str = "weight") -> str:
         tower = f"{self.tower[0]}." if self.tower and not name.startswith("mm.") else ""
-        block = "" if self.layer is None else f"blk.{self.layer}."
+        number = self.layer if self.block is None else self.block
+        block = "" if number is None else f"blk.{number}."
         return tower + block + (f"{name}.{suffix}" if suffix else name)
 
     def has(self, name: str, suffix: str = "weight") -> bool:
@@ -117,6 +122,10 @@ class Builder:
         self._used.add(name)
         return tensor
 
+    def _part(self, matrix: Tensor, start: int, stop: int) -> Tensor:
+        """The same rows are one Tensor, so that a device holds them once."""
+        return self._parts.setdefault((matrix.name, start, stop), matrix.rows(start, stop))
+
     def vector(self, name: str, width: int, suffix: str = "weight") -> Floats:
         return self._tensor(name, (width,), suffix).vector()
 
@@ -140,7 +149,7 @@ class Builder:
         if len(parts) == 1 and self.has(name, "bias"):
             bias = self._tensor(name, (count, n_rows), "bias").vector().reshape(count, n_rows)
         return [
-            Stack(part, rows.rows(i * n_rows, len(rows.data)), n_rows, stride, bias)
+            Stack(part, self._part(rows, i * n_rows, len(rows.data)), n_rows, stride, bias)
             for i, part in enumerate(parts)
         ]
 
@@ -172,8 +181,9 @@ class Builder:
         """Record why this model, or one of its layers, lacks a stage, for whoever asks for it."""
         self._lacking[stage] = why
 
-    def embed_tokens(self, name: str, width: int) -> Value:
-        table = self._tensor(name, (self.info.vocab_size, width))
+    def embed_tokens(self, name: str, width: int, padding: int = 0) -> Value:
+        """The table's last `padding` rows belong to no token."""
+        table = self._tensor(name, (self.info.vocab_size + padding, width))
         return self.record(Embed((), flat(width), table, "token"), name)
 
     def or_given_rows(self, x: Value) -> Value:
@@ -233,7 +243,7 @@ class Builder:
     def _rows_of(self, name: str, x: Value, total: int, start: int, width: int) -> Linear:
         weight, bias = self._tensor(name, (total, x.width)), self._bias(name, total)
         own_bias = None if bias is None else bias[start : start + width]
-        return Linear((x,), flat(width), weight.rows(start, start + width), own_bias)
+        return Linear((x,), flat(width), self._part(weight, start, start + width), own_bias)
 
     def rms_norm(self, name: str | None, x: Value, eps: float, group: int | None = None) -> Value:
         """Over the row, or over each `group` values of it. With no name there is no weight."""
@@ -338,6 +348,7 @@ class Builder:
         cap: float = 0,
         sinks: Floats | None = None,
         gate: Value | None = None,
+        relative: tuple[Value, Distances] | None = None,
     ) -> Value:
         """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
         cache = stored.state
@@ -346,9 +357,10 @@ class Builder:
         if n_heads % cache.n_kv_heads:
             raise self.error(f"{n_heads} heads cannot share {cache.n_kv_heads} key-value heads")
         by_key = Value((Axis("head", n_heads), KEYS))
-        x = self.record(Scores((q, stored), by_key, window, scale, causal=causal, cap=cap))
-        x = self.site("scores", x)
-        x = self.record(Softmax((x, stored), like(x), window, causal=causal, sinks=sinks))
-        x = self.site("pattern", x)
+        more, distances = ((relative[0], stored), relative[1]) if relative else ((stored,), None)
+        scores = Scores((q, *more), by_key, window, scale, causal=causal, cap=cap)
+        x = self.site("scores", self.record(scores.but(distances=distances)))
+        softmax = Softmax((x, *more), like(x), window, causal=causal, sinks=sinks)
+        x = self.site("pattern", self.record(softmax.but(distances=distances)))
         x = self.record(Mix((x, stored), flat(q.width), window, causal=causal))
         return self.site("heads", x if gate is None else self.gated(x, gate), cache.head_dim)

@@ -126,7 +126,7 @@ def _hide_unseen_keys(plan: Plan, site: Site, positions: Indices, values: Floats
     )
     if site.stage != "scores" or not (is_blind := values.max(-1) == -np.inf).any():
         return
-    if not any(isinstance(op, Attention) and op.sinks is not None for op in plan.ops):
+    if not any(isinstance(op, Attention) and op.has_sinks for op in plan.ops):
         row, head = np.argwhere(is_blind)[0]
         raise EmberError(
             f"the experiment bans every key of head {head} at {site}, position {positions[row]}, "

@@ -80,3 +80,5 @@ INLINE vf vexact_gelu(vf x) {
 }
 
 INLINE vf vsoftcap(vf x, vf cap) { return vtanh(x / cap) * cap; }
+
+INLINE vf vcapped_silu(vf x, vf cap) { return times_sigmoid(vsoftcap(x, cap), x * -1.0f); }

@@ -34,3 +34,15 @@ INLINE vf softcap_slope(vf x, vf cap) {
     vf t = vtanh(x / cap);
     return vfma(t * -1.0f, t, vsplat(1));
 }
+
+/* Near 0 the quotient would be of subnormals, and the ratio rounds to 1. */
+INLINE vf softcap_ratio(vf x, vf cap) {
+    vf u = x / cap;
+    return vselect(u * u < 1e-8f, vsplat(1), vtanh(u) / u);
+}
+
+INLINE vf capped_silu_ratio(vf x, vf cap) { return softcap_ratio(x, cap) * silu_ratio(x); }
+
+INLINE vf capped_silu_slope(vf x, vf cap) {
+    return vfma(vsoftcap(x, cap), sigmoid(x), softcap_slope(x, cap)) * silu_ratio(x);
+}

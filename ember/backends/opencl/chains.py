@@ -21,7 +21,7 @@ from ember.plan.values import Value
 _OPS = (
     *("add", "multiply", "scale", "silu", "gelu", "exact_gelu", "softcap", "columns"),
     *("rms_norm", "layer_norm", "rope_adjacent", "rope_halves", "quantize", "store"),
-    *("gain", "sigmoid", "clipped_gate", "clipped_up"),
+    *("gain", "sigmoid", "clipped_gate", "clipped_up", "capped_silu"),
     *("choose", "gather", "gather_blocks", "combine"),
 )
 _MAX_LINKS = 8  # The struct must fit the 1,024 bytes of arguments that every driver allows.

@@ -20,6 +20,8 @@ from ember.errors import EmberError
 from ember.formats.tensors import Tensor, TensorType
 from ember.levels import choose_level
 from ember.plan.ops.attention import Mix, Scores, Softmax, Store
+from ember.plan.ops.attention_positions import Distances
+from ember.plan.ops.bounds import capped_silu
 from ember.plan.ops.clipped_swiglu import CLIPPED_GATE, CLIPPED_UP
 from ember.plan.ops.columns import Columns
 from ember.plan.ops.elementwise import FORMULAS, SIGMOID, SILU, Elementwise
@@ -161,7 +163,7 @@ def _named(name: str, op: Op) -> Iterator[Op]:
 def _row_trial(width: int) -> _Trial:
     x, angles, vector = flat(width), flat(16), np.linspace(-2, 3, width, dtype=np.float32)
     tried = [_given(x), Columns((x,), angles, 11)]
-    for formula in (*FORMULAS.values(), SIGMOID, CLIPPED_GATE, CLIPPED_UP):
+    for formula in (*FORMULAS.values(), SIGMOID, CLIPPED_GATE, CLIPPED_UP, capped_silu(4)):
         inputs = (x,) * formula.n_inputs
         tried += _named(formula.name, Elementwise(inputs, flat(width), formula, 0.3))
     tried += _named("gain", Gain((x,), flat(width), vector))
@@ -187,6 +189,13 @@ def _attention_trial() -> _Trial:
     sinks = np.array([-1.5, 30], np.float32)
     tried += _named("a pattern with sinks", replace(pattern, out=like(pattern.out), sinks=sinks))
     tried += _named("capped scores", replace(scores, out=like(scores.out), cap=2.5))
+    terms, table = flat(2 * 4), np.linspace(-2, 3, 90, dtype=np.float32).reshape(30, 3)
+    tried.append(Columns((x,), terms, 20))
+    for name, op in (("relative scores", scores), ("a pattern with each row's sinks", pattern)):
+        inputs = op.inputs[0], terms, stored
+        tried += _named(
+            name, op.but(inputs=inputs, out=like(op.out), distances=Distances.of(table))
+        )
     # Without sites between them, the three fuse.
     fused = replace(scores, out=like(scores.out))
     tried += [fused, Softmax((fused.out, stored), weights := like(fused.out), window)]

@@ -24,6 +24,8 @@ class Formula(NamedTuple):
     #: For a function of one input: the formulas that multiply a gradient by its slope at that
     #: input, under the exact rule and under relp.
     slopes: tuple[Formula, Formula] | None = None
+    #: A constant that `compute` has built in, and that the kernel gets in place of the op's.
+    constant: float = 0.0
 
 
 def sigmoid(x: Doubles) -> Any:
@@ -114,7 +116,7 @@ class Elementwise(Op):
         return direction * self.constant if self.formula is SCALE else direction
 
     def kernel(self) -> Kernel:
-        return Kernel(self.formula.name, constant=self.constant)
+        return Kernel(self.formula.name, constant=self.formula.constant or self.constant)
 
     def flops(self, positions: Indices) -> int:
         return self.formula.flops * self.out.width * len(positions)

@@ -142,7 +142,7 @@ def _has_layer_norms(plan: Plan) -> bool:
 
 
 def _has_sinks(plan: Plan) -> bool:
-    return any(isinstance(op, Softmax) and op.sinks is not None for op in plan.ops)
+    return any(isinstance(op, Softmax) and op.has_sinks for op in plan.ops)
 
 
 def _can_center(plan: Plan, sae: SAE) -> bool:

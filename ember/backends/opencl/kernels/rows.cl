@@ -37,6 +37,7 @@ INLINE float formula(int op, float x, float y, float number) {
     case GELU: return vgelu(x);
     case EXACT_GELU: return vexact_gelu(x);
     case SOFTCAP: return vsoftcap(x, number);
+    case CAPPED_SILU: return vcapped_silu(x, number);
     case SIGMOID: return silu_ratio(x);
     case CLIPPED_GATE: return clipped_gate(x);
     case CLIPPED_UP: return clipped_up(x);
