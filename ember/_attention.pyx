@@ -8,21 +8,24 @@ For one query: a score is a sum over head_dim in order, times `constant`, under 
 softmax subtracts the largest score and sums key k into partial sum k % GROUP; an output is a sum
 over keys in order. `weight`, if any, is each head's sink: one more score, which has no value and is
 added to the softmax's sum last.
+A step with a `bias` is relative: a row of y has its own sink for each head, and then each head's
+terms. `weight` is a table [terms][distances], the farthest first, and `bias` has those two sizes.
+A scaled score goes on as an fma chain over the terms, each times its entry for the key's distance.
 Keys that a query cannot see never enter its sums, not even with weight zero.
 
 A decode step has too few queries for many threads. On a long context, `attend` then takes two
 waves: `score_pages` shares out the keys, and `attend` the columns of the values.
 """
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, frexp
 from libc.stdint cimport int64_t, uint16_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
     FLOAT_TILE_TOKENS, GROUP, LANES, PARTS, Product, float_product, group_sum,
-    largest_lane, prefetch_some, store_halves, vadd, vexp, vf, vload, vload_n, vmax, vmul, vsoftcap,
-    vsplat, vstore, vsub,
+    largest_lane, prefetch_some, store_halves, vadd, vexp, vf, vfma, vload, vload_n, vmax, vmul,
+    vsoftcap, vsplat, vstore, vstore_n, vsub,
 )
-from ember._step cimport Pass, Step, pieces, rows_of
+from ember._step cimport Pass, Step, out_row, pieces, rows_of
 
 
 cdef enum:
@@ -136,8 +139,18 @@ cdef void score_page(const Queries *q, int64_t d, int64_t page, float *weights) 
             float_product(n, pieces(end - first, GROUP), d, &product)
 
 
-cdef inline const float *sink_of(const Step *step, int64_t head) noexcept nogil:
-    return <const float *>step.weight + head if step.weight else NULL
+cdef inline const float *relative_row(
+    const Step *step, const Pass *p, int64_t row, int64_t n_heads
+) noexcept nogil:
+    return <float *>p.buffers[step.y] + row * n_heads * (1 + <int64_t>(<float *>step.bias)[0])
+
+
+cdef inline const float *sink_of(
+    const Step *step, const Pass *p, int64_t query, int64_t n_heads
+) noexcept nogil:
+    if step.bias:
+        return relative_row(step, p, query // n_heads, n_heads) + query % n_heads
+    return <const float *>step.weight + query % n_heads if step.weight else NULL
 
 
 cdef void softmax(
@@ -218,6 +231,27 @@ cdef void cap_scores(float *sums, int64_t first, int64_t end, const Step *step) 
         vstore(sums + k, vsoftcap(vmul(vload(sums + k), scale), cap))
 
 
+cdef void bias_scores(
+    float *sums, int64_t first, int64_t end, const Step *step, const Pass *p, int64_t query
+) noexcept nogil:
+    # Scales the sums, and adds the bias of the keys that are near enough to have one.
+    cdef int64_t n_heads = heads_of(step), n_terms = <int64_t>(<float *>step.bias)[0], j, k
+    cdef int64_t n_distances = <int64_t>(<float *>step.bias)[1]
+    cdef int64_t near = max(first, end - n_distances)
+    cdef const float *terms = relative_row(step, p, query // n_heads, n_heads)
+    cdef const float *column
+    cdef vf v, scale = vsplat(step.constant)
+    terms += n_heads + query % n_heads * n_terms
+    for k from first <= k < near by LANES:
+        vstore_n(sums + k, vmul(vload_n(sums + k, near - k), scale), near - k)
+    for k from near <= k < end by LANES:
+        v = vmul(vload_n(sums + k, end - k), scale)
+        column = <const float *>step.weight + (n_distances - (end - k))
+        for j in range(n_terms):
+            v = vfma(vsplat(terms[j]), vload_n(column + j * n_distances, end - k), v)
+        vstore_n(sums + k, v, end - k)
+
+
 cdef void write_scores(
     const float *sums, int64_t first, int64_t end, float scale, const Pass *p, float *out
 ) noexcept nogil:
@@ -232,7 +266,7 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
     cdef float *out = <float *>p.buffers[step.out]
     cdef float *weights
     cdef float *common = <float *>p.common
-    cdef float scale = 1 if step.cap else step.constant
+    cdef float scale = 1 if step.cap or step.bias else step.constant
     if job != FROM_PATTERN and job != FROM_COMMON:
         for i in range(q.count):
             memcpy(q.vectors + i * q.vector_stride, x + q.index[i] * d, d * sizeof(float))
@@ -249,12 +283,14 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
             memcpy(weights + first, common + q.index[i] * q.weight_stride + first, seen)
         if step.cap:
             cap_scores(weights, first, q.end[i], step)
+        elif step.bias:
+            bias_scores(weights, first, q.end[i], step, p, q.index[i])
         if job == TO_SCORES:
             write_scores(weights, first, q.end[i], scale, p, out + q.index[i] * p.n_keys)
         elif job == FROM_PATTERN:
             memcpy(weights + first, x + q.index[i] * p.n_keys + first, seen)
         else:
-            softmax(weights, first, q.end[i], scale, sink_of(step, q.index[i] % heads_of(step)))
+            softmax(weights, first, q.end[i], scale, sink_of(step, p, q.index[i], heads_of(step)))
         if job == TO_PATTERN:
             memset(out + q.index[i] * p.n_keys, 0, p.n_keys * sizeof(float))
             memcpy(out + q.index[i] * p.n_keys + first, weights + first, seen)
@@ -380,10 +416,12 @@ cdef void softmax_row(const Step *step, const Pass *p, int64_t row, char *scratc
     cdef const float *x = <float *>p.buffers[step.x]
     cdef float *out = <float *>p.buffers[step.out]
     cdef float *weights = <float *>scratch
+    cdef const float *sink
     for head in range(step.width):
         at = (row * step.width + head) * p.n_keys
         memcpy(weights + first, x + at + first, seen)
-        softmax(weights, first, end, step.constant, sink_of(step, head))
+        sink = sink_of(step, p, row * step.width + head, step.width)
+        softmax(weights, first, end, step.constant, sink)
         memset(out + at, 0, p.n_keys * sizeof(float))
         memcpy(out + at + first, weights + first, seen)
 
@@ -396,6 +434,20 @@ cdef void pattern(const Step *step, const Pass *p, int64_t tile, char *scratch) 
 cdef void mix_pattern(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
     # x[rows][heads][n_keys] to head outputs.
     attend_tile(FROM_PATTERN, step, p, tile, scratch)
+
+
+cdef void log_scale(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # Fills out with 1 + constant * ln max(1, (position + 1) / offset). A series for 2 atanh(z) in
+    # float64 stands in for the C library, whose last bit varies by platform.
+    cdef int exponent, n
+    cdef double ratio = max(1.0, (p.positions[row] + 1.0) / step.offset), series = 0
+    cdef double mantissa = 2 * frexp(ratio, &exponent), z = (mantissa - 1) / (mantissa + 1)
+    cdef int64_t i
+    for n in range(33, 0, -2):
+        series = series * (z * z) + 2.0 / n
+    cdef double logarithm = z * series + (exponent - 1) * 0.6931471805599453
+    for i in range(step.width):
+        out_row(step, p, row)[i] = <float>(1 + step.constant * logarithm)
 
 
 def page_values(int64_t n_kv_heads, int64_t head_dim):
@@ -418,6 +470,7 @@ PAGE_POSITIONS = PAGE
 LEADS = {<uintptr_t>attend: {"run": <uintptr_t>score_pages, "count": <uintptr_t>count_pages}}
 KERNELS = {
     "store": (<uintptr_t>store, 0),
+    "log_scale": (<uintptr_t>log_scale, 0),
     "attend": (<uintptr_t>attend, <uintptr_t>count_attend),
     "scores": (<uintptr_t>scores, <uintptr_t>count_tiles),
     "softmax": (<uintptr_t>softmax_row, <uintptr_t>count_rows),

@@ -20,6 +20,9 @@ cdef extern from "simd/slopes.h" nogil:
     vf exact_gelu_slope(vf x)
     vf exact_gelu_ratio(vf x)
     vf softcap_slope(vf x, vf cap)
+    vf softcap_ratio(vf x, vf cap)
+    vf capped_silu_slope(vf x, vf cap)
+    vf capped_silu_ratio(vf x, vf cap)
 
 
 cdef extern from "simd/attention_tiles.h" nogil:
@@ -110,8 +113,32 @@ cdef void layer_norm_gradient(
     norm_gradient(True, step.offset, step, p, row, <float *>scratch)
 
 
+cdef void shorten_gradient(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    # x is the input of `shorten` and y its output's gradient. For a head of length l that it
+    # multiplied by s < 1, out = (y - x * (y . x) / l / (l + cap)) * s. `offset` freezes s.
+    cdef int64_t i, at, n = step.head_dim
+    cdef const float *x
+    cdef const float *y
+    cdef float length, scale, along
+    cdef vf u
+    for at from 0 <= at < step.width by n:
+        x, y = x_row(step, p, row) + at, <float *>p.buffers[step.y] + row * step.width + at
+        length = sqrtf(dot(x, x, n))
+        scale, along = step.constant / (length + step.cap), 0
+        if scale >= 1:
+            scale = 1
+        elif not step.offset:
+            along = dot(y, x, n) / length / (length + step.cap)
+        for i from 0 <= i < n by LANES:
+            u = vfma(vload_n(x + i, n - i), vsplat(-along), vload_n(y + i, n - i))
+            vstore_n(out_row(step, p, row) + at + i, vmul(u, vsplat(scale)), n - i)
+
+
 cdef enum Slope:
-    SILU, SILU_RATIO, GELU, GELU_RATIO, EXACT_GELU, EXACT_GELU_RATIO, SOFTCAP
+    SILU, SILU_RATIO, GELU, GELU_RATIO, EXACT_GELU, EXACT_GELU_RATIO, SOFTCAP, SOFTCAP_RATIO,
+    CAPPED_SILU, CAPPED_SILU_RATIO
 
 
 cdef inline void times_slope(
@@ -135,6 +162,12 @@ cdef inline void times_slope(
             v = exact_gelu_slope(v)
         elif slope == EXACT_GELU_RATIO:
             v = exact_gelu_ratio(v)
+        elif slope == SOFTCAP_RATIO:
+            v = softcap_ratio(v, vsplat(step.constant))
+        elif slope == CAPPED_SILU:
+            v = capped_silu_slope(v, vsplat(step.constant))
+        elif slope == CAPPED_SILU_RATIO:
+            v = capped_silu_ratio(v, vsplat(step.constant))
         else:
             v = softcap_slope(v, vsplat(step.constant))
         vstore_n(out_row(step, p, row) + i, vmul(v, vload_n(y + i, n - i)), n - i)
@@ -168,6 +201,20 @@ cdef void by_exact_gelu_ratio(
 
 cdef void by_softcap(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     times_slope(SOFTCAP, step, p, row)
+
+
+cdef void by_cap_ratio(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(SOFTCAP_RATIO, step, p, row)
+
+
+cdef void by_capped(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    times_slope(CAPPED_SILU, step, p, row)
+
+
+cdef void by_capped_ratio(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    times_slope(CAPPED_SILU_RATIO, step, p, row)
 
 
 cdef void spread(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -321,6 +368,28 @@ cdef void cap_gradient(const Step *step, const Pass *p, int64_t row, char *scrat
             vstore_n(out + at + key, vmul(slope, vload_n(y + at + key, end - key)), end - key)
 
 
+cdef void relative_gradient(
+    const Step *step, const Pass *p, int64_t row, char *scratch
+) noexcept nogil:
+    # From the scores' gradient x, that of a relative row: see _attention.pyx. With a table `weight`
+    # of `offset` distances it is the terms', and else the sinks'. The other part is 0.
+    cdef int64_t n_heads = step.x_width, n_terms = step.width // n_heads - 1, head, j
+    cdef int64_t first = first_key(step, p.positions[row]), end = p.positions[row] + 1
+    cdef int64_t n_near = min(end - first, step.offset)
+    cdef const float *x
+    cdef const float *column
+    cdef float *out = out_row(step, p, row)
+    memset(out, 0, step.width * sizeof(float))
+    for head in range(n_heads):
+        x = <float *>p.buffers[step.x] + (row * n_heads + head) * p.n_keys
+        if not step.weight:
+            out[head] = -dot(x + first, NULL, end - first)
+            continue
+        for j in range(n_terms):
+            column = <const float *>step.weight + (j + 1) * step.offset - n_near
+            out[n_heads + head * n_terms + j] = dot(x + end - n_near, column, n_near)
+
+
 cdef inline void scale_row(const Step *step, float *out) noexcept nogil:
     cdef int64_t i
     for i in range(step.width):
@@ -424,6 +493,10 @@ KERNELS = {
     "exact_gelu_slope": (<uintptr_t>by_exact_gelu, 0),
     "exact_gelu_ratio": (<uintptr_t>by_exact_gelu_ratio, 0),
     "softcap_slope": (<uintptr_t>by_softcap, 0),
+    "softcap_ratio": (<uintptr_t>by_cap_ratio, 0),
+    "capped_silu_slope": (<uintptr_t>by_capped, 0),
+    "capped_silu_ratio": (<uintptr_t>by_capped_ratio, 0),
+    "shorten_gradient": (<uintptr_t>shorten_gradient, 0),
     "spread": (<uintptr_t>spread, 0),
     "keep": (<uintptr_t>keep, 0),
     "recall": (<uintptr_t>recall, 0),
@@ -431,6 +504,7 @@ KERNELS = {
     "key_dots": (<uintptr_t>key_dots, <uintptr_t>count_key_dots),
     "softmax_gradient": (<uintptr_t>softmax_gradient, <uintptr_t>count_rows),
     "cap_gradient": (<uintptr_t>cap_gradient, <uintptr_t>count_rows),
+    "relative_gradient": (<uintptr_t>relative_gradient, <uintptr_t>count_rows),
     "over_keys": (<uintptr_t>over_keys, <uintptr_t>count_sums),
     "over_queries": (<uintptr_t>over_queries, <uintptr_t>count_sums),
 }

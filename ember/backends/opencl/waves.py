@@ -134,7 +134,10 @@ class WaveWriter:
         weights = next((by_key(each) for each in (op.out, x) if each.by_key), _SCORES)
         buffers: list[Number] = [_VALUES, _TABLE, Late(PassShape.handle, (cache,))]
         buffers.append(self.weights.vectors.handle)
-        cap_and_sinks = float_bits(op.cap), self.weights.place_of(op.sinks)
+        table = op.distances.table if op.distances else None
+        traits: list[Number] = [float_bits(op.cap), self.weights.place_of(op.sinks)]
+        traits += [0, 0, 0] if table is None else [self._offset(op.inputs[1]), *table.shape]
+        traits.append(self.weights.place_of(table))
         common: list[Number] = [weights, Late(PassShape.first_row, (chunk,)), Late(PassShape.keys)]
         common += [Late(PassShape.runs_at, (chunk,)), Late(PassShape.count, (Extent.ALL,))]
         common += [n_heads, cache.n_kv_heads, cache.head_dim, op.window]
@@ -144,9 +147,9 @@ class WaveWriter:
             return Late(PassShape.query_groups, (sharing, per_group, times))
 
         def numbers(vectors: Number, n_groups: Number, scale: float, whole: bool) -> list[Number]:
-            return [vectors, *common, float_bits(scale), n_groups, whole, *cap_and_sinks]
+            return [vectors, *common, float_bits(scale), n_groups, whole, *traits]
 
-        later_scale = 1.0 if op.cap else op.scale  # Under a cap, the first launch has scaled.
+        later_scale = 1.0 if op.cap or op.distances else op.scale  # The first launch has scaled.
         if "scores" in op.parts:
             count = kernels.score_queries
             groups = Late(PassShape.keys, (PAGE,)), query_groups(count, cache.n_kv_heads), n_runs

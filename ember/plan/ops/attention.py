@@ -3,13 +3,18 @@
 When no site stands between them, the last three fuse into one op, which stores nothing.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value, like
+
+if TYPE_CHECKING:
+    from ember.plan.ops.attention_positions import Distances
 
 #: A cache's contents in the reference: for each sequence, [keys or values, position, head, size].
 Contents = dict[int, Doubles]
@@ -56,6 +61,8 @@ class Attention(Op):
     cap: float = field(default=0.0, kw_only=True)
     #: For each head, a score that takes part in the softmax but belongs to no key.
     sinks: Floats | None = field(default=None, kw_only=True)
+    #: Only for causal attention without a cap or `sinks`.
+    distances: Distances | None = field(default=None, kw_only=True)
 
     access = "tile"
     #: The kernel's name, and the name in a trace.
@@ -72,15 +79,21 @@ class Attention(Op):
         x = self.inputs[0]
         return x.width if x.by_key else x.width // self.cache.head_dim
 
+    @property
+    def has_sinks(self) -> bool:
+        return self.sinks is not None or self.distances is not None
+
     def _seen(self, rows: Rows, row: int) -> slice:
         end = int(rows.positions[row if self.causal else -1]) + 1
         return slice(max(0, end - self.window) if self.window else 0, end)
 
     def kernel(self) -> Kernel:
         window, cache = self.window if self.causal else -1, self.cache
+        weight, bias = self.distances or (self.sinks, None)
         return Kernel(
             self.names[0],
-            weight=self.sinks,
+            weight=weight,
+            bias=bias,
             group=cache.head_dim,
             constant=self.scale,
             cache=cache,
@@ -97,6 +110,16 @@ class Attention(Op):
         return self.names[1], "AttentionScore"
 
 
+def _relative_share(
+    op: Attention, recorder: Recorder, of_scores: Value, distances: Distances | None
+) -> tuple[Value, Value]:
+    from ember.plan.ops.attention_gradients import RelativeGradient
+
+    x = op.inputs[1]
+    back = RelativeGradient((of_scores,), like(x), op.cache, op.window, distances=distances)
+    return x, recorder.record(back)
+
+
 class Scores(Attention):
     """scale * query . key under any cap, and minus infinity for the keys that a row cannot see."""
 
@@ -104,7 +127,7 @@ class Scores(Attention):
     parts = ("scores",)
 
     def reference(self, rows: Rows, *inputs: Any) -> Doubles:
-        queries, contents = inputs
+        queries, *relative, contents = inputs
         scores = np.full((len(queries), self.n_heads, rows.positions.max() + 1), -np.inf)
         for row, query in enumerate(queries):
             seen = self._seen(rows, row)
@@ -112,13 +135,16 @@ class Scores(Attention):
             by_kv_head = query.reshape(self.cache.n_kv_heads, -1, self.cache.head_dim)
             products = np.einsum("ghd,kgd->ghk", by_kv_head, keys)
             scaled = self.scale * products.reshape(self.n_heads, -1)
+            if self.distances:
+                terms = relative[0][row, self.n_heads :].reshape(self.n_heads, -1)
+                scaled += terms @ self.distances.columns(len(keys))
             scores[row, :, seen] = self.cap * np.tanh(scaled / self.cap) if self.cap else scaled
         return scores
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         from ember.plan.ops.attention_gradients import CapGradient, OverKeys, OverQueries
 
-        queries, keys = self.inputs[0], recorder.maker_of(self.inputs[1]).inputs[0]
+        queries, keys = self.inputs[0], recorder.maker_of(self.inputs[-1]).inputs[0]
         if self.cap:
             inputs = recorder.record(replace(self, out=like(self.out), cap=0.0)), gradient
             uncapping = CapGradient(inputs, like(self.out), self.cache, self.window, cap=self.cap)
@@ -126,6 +152,8 @@ class Scores(Attention):
         settings = self.cache, self.window, self.scale
         yield queries, recorder.record(OverKeys((gradient, keys), like(queries), *settings))
         yield keys, recorder.record(OverQueries((gradient, queries), like(keys), *settings))
+        if self.distances:
+            yield _relative_share(self, recorder, gradient, self.distances)
 
 
 class Softmax(Attention):
@@ -140,7 +168,8 @@ class Softmax(Attention):
         pattern: Doubles = np.zeros_like(scores)
         for row in range(len(scores)):
             seen = self._seen(rows, row)
-            every = np.column_stack([scores[row, :, seen], sinks])
+            own = inputs[1][row, : self.n_heads] if self.distances else sinks
+            every = np.column_stack([scores[row, :, seen], own])
             weights = np.exp(every - every.max(axis=1, keepdims=True))
             pattern[row, :, seen] = weights[:, :-1] / weights.sum(axis=1, keepdims=True)
         return pattern
@@ -151,7 +180,9 @@ class Softmax(Attention):
 
         inputs = recorder.record(replace(self, out=like(self.out))), gradient
         op = SoftmaxGradient(inputs, like(self.out), self.cache, self.window)
-        return [(self.inputs[0], recorder.record(op))]
+        yield self.inputs[0], recorder.record(op)
+        if self.distances:
+            yield _relative_share(self, recorder, op.out, None)
 
     def after(self, previous: Op) -> Op | None:
         if type(previous) is not Scores:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.plan.ops.attention_positions import Distances
 from ember.plan.ops.op import Kernel, Op
 from ember.plan.values import Cache, Doubles, Rows
 
@@ -83,6 +84,33 @@ class CapGradient(_OverSequence):
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         scores, gradient = inputs
         out: Doubles = gradient * (1 - np.tanh(scores / self.cap) ** 2)
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeGradient(_OverSequence):
+    """From the scores' gradient, that of the terms, or without `distances` that of the sinks.
+
+    To raise a sink is to lower every score by as much. The other part of the row is 0.
+    """
+
+    distances: Distances | None = field(kw_only=True)
+
+    kernel_name = "relative_gradient"
+
+    def kernel(self) -> Kernel:
+        table = self.distances.table if self.distances else None
+        return super().kernel()._replace(weight=table, offset=0 if table is None else len(table.T))
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        [gradient] = inputs
+        out, n_heads = np.zeros((len(gradient), self.out.width)), gradient.shape[1]
+        for row, own in enumerate(gradient):
+            seen = own[:, rows.positions[self._seen(rows, row)]]
+            if self.distances:
+                out[row, n_heads:] = (seen @ self.distances.columns(seen.shape[1]).T).ravel()
+            else:
+                out[row, :n_heads] = -seen.sum(axis=1)
         return out
 
 

@@ -14,6 +14,8 @@ typedef struct {
     long whole_rows; /* whether the softmax writes the zeros of unseen keys too */
     long cap;        /* If not 0, `scores` scales and caps its sums, and the others get scale 1. */
     long sinks;      /* their place in `constants`, or -1 */
+    /* With n_terms, the rows at `relative` have the sinks and terms, and `scores` scales too. */
+    long relative, n_terms, n_distances, distances; /* the last is a place in `constants` */
 } Attention;
 
 #define ATTENTION(name, items) \
@@ -50,6 +52,8 @@ INLINE float4 widen(Cached4 stored) {
 #define INDEX_OF(query) \
     ((long)(run.x + (query) / sharing) * n_heads + kv_head * sharing + (query) % sharing)
 
+#define RELATIVE_ROW(row) (FLOATS_AT(a.relative) + (row) * a.n_heads * (1 + a.n_terms))
+
 /* A work group has a page, and an item one key and ITEM_QUERIES queries. */
 ATTENTION(scores, PAGE * SCORE_LANES) {
     FIND_QUERIES(SCORE_LANES * ITEM_QUERIES);
@@ -80,6 +84,16 @@ ATTENTION(scores, PAGE * SCORE_LANES) {
     }
     if (a.cap) EACH(j, ITEM_QUERIES)
         sums[j] = vsoftcap(sums[j] * as_float((int)a.scale), as_float((int)a.cap));
+    if (a.n_terms) EACH(j, ITEM_QUERIES) {
+        int query = min(own + j, last_query), distance = POSITION_OF(query) - key;
+        sums[j] *= as_float((int)a.scale);
+        if (distance < 0 || distance >= a.n_distances) continue;
+        global const float *terms = RELATIVE_ROW(INDEX_OF(query) / n_heads) + n_heads +
+                                    INDEX_OF(query) % n_heads * a.n_terms;
+        global const float *column = constants + a.distances + a.n_distances - 1 - distance;
+        for (int t = 0; t < a.n_terms; t++)
+            sums[j] = fma(terms[t], column[t * a.n_distances], sums[j]);
+    }
     EACH(j, ITEM_QUERIES)
         if (own + j <= last_query) weights[INDEX_OF(own + j) * n_keys + key] = sums[j];
 }
@@ -103,7 +117,9 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
     global float *w = FLOATS_AT(a.weights) + query * a.n_keys;
     global const float *x = FLOATS_AT(a.vectors) + query * a.n_keys;
     float scale = as_float((int)a.scale);
-    float sink = a.sinks < 0 ? -INFINITY : constants[a.sinks + get_group_id(0)], top = sink;
+    float sink = a.sinks < 0 ? -INFINITY : constants[a.sinks + get_group_id(0)];
+    if (a.n_terms) sink = RELATIVE_ROW(a.first_row + get_group_id(1))[get_group_id(0)];
+    float top = sink;
     for (int k = first + item; k < end; k += SOFTMAX_ITEMS) top = vmax(x[k] * scale, top);
     tops[item] = top;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -118,7 +134,7 @@ ATTENTION(softmax, SOFTMAX_ITEMS) {
     if (item < GROUP) partial[(first + item) % GROUP] = partial_sum(w, first + item, end, false);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     float total = group_sum(partial);
-    float factor = 1.0f / (a.sinks < 0 ? total : total + vexp(sink - top));
+    float factor = 1.0f / (a.sinks < 0 && !a.n_terms ? total : total + vexp(sink - top));
     int start = a.whole_rows ? 0 : first, stop = a.whole_rows ? a.n_keys : end;
     for (int k = start + item; k < stop; k += SOFTMAX_ITEMS)
         w[k] = k >= first && k < end ? w[k] * factor : 0;
