@@ -39,6 +39,12 @@ class _BySite(Captures):
         return self[found[0]]
 
 
+def _lacks_patterns(plan: Plan) -> bool:
+    """Whether some layer mixes positions by a state alone."""
+    layers = {op.layer for op in plan.ops if op.carries}
+    return any(f"{layer}:pattern" not in plan.at for layer in layers)
+
+
 def _checked_holds(given: object, is_recurrent: bool) -> frozenset[Hold]:
     names: list[Any] = list(given) if is_many(given) else [] if given is None else [given]
     for name in names:
@@ -71,7 +77,7 @@ class Tape:
         self._plan, self._lock = backend.plan, threading.Lock()
         one_of("rule", rule, RULES)
         self.tokens, self.rule = tokens, rule
-        self.hold = _checked_holds(hold, bool(self._plan.recurrences))
+        self.hold = _checked_holds(hold, _lacks_patterns(self._plan))
         lineup = lineup_for(self._plan, experiment)
         lineup.begin([tokens])
         kept = KeptPass(backend, [prompt_span(0, tokens, "all")], lineup, self._plan.sites)

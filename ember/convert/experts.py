@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from ember.convert.checkpoint import StoredTensor
@@ -38,7 +39,19 @@ class ExpertTensor:
             return len(self.parts), n_rows, 32 * n_blocks
         return len(self.parts), *self.parts[0].shape
 
-    def as_mxfp4(self) -> NDArray[np.uint8]:
+    @property
+    def dtypes(self) -> set[str]:
+        return {part.dtype.name for part in self.parts}
+
+    @property
+    def packed_as(self) -> Type | None:
+        """The type of `packed`, for experts that stay quantized as they were published."""
+        return Type.MXFP4 if self.scales else None
+
+    def each_part(self) -> Iterator[NDArray[Any]]:
+        return iter(self.parts)
+
+    def packed(self) -> NDArray[np.uint8]:
         """A checkpoint's byte j has a block's values 2j and 2j + 1, and GGUF's has j and j + 16."""
         assert self.scales
         blocks = np.empty((len(self.parts), *self.scales[0].shape, 17), np.uint8)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ember.convert.family import Family, Fixed, Keys, rope_kind
 from ember.convert.gemma import Gemma2, Gemma3, Gemma4, Gemma4Unified
+from ember.convert.inkling import Inkling2Loop
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
 from ember.convert.mixtures import GptOss, Olmoe, Qwen3Moe
 from ember.convert.qwen35 import Qwen35, Qwen35Moe
@@ -242,6 +243,8 @@ _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "gemma4_text": Gemma4,
     "gemma4_unified": Gemma4Unified,
     "gemma4_unified_text": Gemma4Unified,
+    "inkling2_loop": Inkling2Loop,
+    "inkling2_loop_text": Inkling2Loop,
 }
 
 

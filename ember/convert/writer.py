@@ -16,6 +16,8 @@ from ember.convert.checkpoint import Checkpoint, StoredTensor, widen
 from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
+from ember.convert.inkling import Inkling2Loop
+from ember.convert.inkling_tensors import inkling_tensors
 from ember.convert.tensor_names import tensor_names
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
@@ -31,6 +33,10 @@ _HALVES = {"float16": Type.F16, "uint16": Type.BF16}
 # A checkpoint gives these taps a middle axis of 1.
 _TAPS = "conv1d.weight", "shortconv.conv.weight"
 _KEPT_AS_F32 = ("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", *_TAPS)
+_KEPT_AS_F32 += tuple(  # Inkling's
+    f"_{end}.weight"
+    for end in ("conv", "clip", "query", "rel_bias", "ctrl_down", "ctrl_gain", "ctrl_forget")
+)
 _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
 _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
@@ -47,7 +53,9 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_name(checkpoint.name)
     write_keys(writer, family, type_name, vocab_size)
-    write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
+    n_tokens = family.keys.get("vocab_size_unpadded", vocab_size)
+    assert isinstance(n_tokens, int)
+    write_vocabulary(writer, checkpoint.folder, family.config, n_tokens)
     write_tensors(writer, checkpoint, family, tensors, output, type_name)
 
 
@@ -103,11 +111,11 @@ def write_tensors(
     types = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, ExpertTensor):
-            shape, is_mxfp4 = tensor.shape, bool(tensor.scales)
+            shape, packed = tensor.shape, tensor.packed_as
         else:
-            shape, is_mxfp4 = family.arrange(name, tensor.array()).shape, False
+            shape, packed = family.arrange(name, tensor.array()).shape, None
         wanted = _published(tensor) if type_name == "auto" else _TYPES[type_name][0]
-        types[name] = Type.MXFP4 if is_mxfp4 else _type_for(name, shape, wanted)
+        types[name] = packed or _type_for(name, shape, wanted)
         byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
         writer.add_tensor_info(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
@@ -130,6 +138,8 @@ def _by_gguf_name(
     stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
+    if isinstance(family, Inkling2Loop):
+        return inkling_tensors(family, stored), []
     names = tensor_names(family.architecture, n_layers)
     tensors = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
@@ -163,8 +173,8 @@ def _by_gguf_name(
 
 
 def _published(tensor: _Source) -> Type:
-    parts = tensor.parts if isinstance(tensor, ExpertTensor) else [tensor.array()]
-    kinds = {_HALVES.get(part.dtype.name, Type.F32) for part in parts}
+    dtypes = tensor.dtypes if isinstance(tensor, ExpertTensor) else {tensor.array().dtype.name}
+    kinds = {_HALVES.get(dtype, Type.F32) for dtype in dtypes}
     return kinds.pop() if len(kinds) == 1 else Type.F32
 
 
@@ -176,16 +186,16 @@ def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 
 
-def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
+def _arranged(name: str, tensor: _Source, family: Family) -> Iterable[NDArray[Any]]:
     """The whole tensor, or each expert's part."""
     if isinstance(tensor, ExpertTensor):
-        return tensor.parts
+        return tensor.each_part()
     return [family.arrange(name, tensor.array())]
 
 
 def _encode(name: str, tensor: _Source, family: Family, kind: Type) -> NDArray[Any]:
-    if isinstance(tensor, ExpertTensor) and tensor.scales:
-        return tensor.as_mxfp4()
+    if isinstance(tensor, ExpertTensor) and tensor.packed_as:
+        return tensor.packed()
     parts = [part.reshape(-1, part.shape[-1]) for part in _arranged(name, tensor, family)]
     n_rows, width = parts[0].shape
     encoded = np.empty(gguf.quant_shape_to_byte_shape((len(parts), n_rows, width), kind), np.uint8)

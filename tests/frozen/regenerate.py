@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from taps import Taps
+from taps_inkling import taps_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import tiny
@@ -33,7 +33,7 @@ STORY = "Once upon a time, in a village by the sea,"
 
 
 def summary(model, ids, count):
-    sites = Taps(model, ids).values
+    sites = taps_of(model, ids).values
     return sites, {
         "sites": np.array(list(sites), "S"),
         "shapes": np.array([str(values.shape) for values in sites.values()], "S"),
@@ -43,7 +43,7 @@ def summary(model, ids, count):
 
 def weight_shapes(model):
     shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
-    if model.config.tie_word_embeddings:
+    if getattr(model.config, "tie_word_embeddings", False):
         del shapes["lm_head.weight"]
     return shapes
 

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from regenerate import REAL, load_real, make_tiny, round_to_q8_0, save
-from taps import Taps
+from taps_inkling import taps_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import gradient_cases as cases
@@ -54,6 +54,19 @@ def with_held_slopes(apply_gate):
         return hold_the_slope(None, [gate], alone) * (1 + hold_the_slope(None, [up], clipped))
 
     return held
+
+
+def hold_both_slopes(activation, inputs, output):
+    """The identity-rule for each factor of Inkling's neurons."""
+    gate, up = inputs
+    first = hold_the_slope(None, [gate], activation.gate_softcap(gate) * gate.sigmoid())
+    return first * hold_the_slope(None, [up], activation.up_softcap(up))
+
+
+def held_lengths():
+    """Inkling's clips hold their factors, as norms do."""
+    length = torch.linalg.vector_norm
+    return mock.patch.object(torch.linalg, "vector_norm", lambda x, **k: length(x, **k).detach())
 
 
 def held_silu(x):
@@ -106,6 +119,8 @@ def held_norms(model, apply_gate=exact_gate):
         if model.config.model_type.startswith("qwen3_5"):
             for patch in norms_of_delta_nets(sys.modules[type(model).__module__], apply_gate):
                 stack.enter_context(patch)
+        if model.config.model_type.startswith("inkling"):
+            stack.enter_context(held_lengths())
         for module in model.modules():
             if not type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
                 continue
@@ -123,7 +138,11 @@ def relp(model):
         if model.config.model_type.startswith("qwen3_5"):
             stack.enter_context(held_convolution(sys.modules[type(model).__module__]))
         for name, module in model.named_modules():
-            if name.endswith((".act", ".act_fn", ".activation_fn")):
+            if "_message_gate" in name:  # Its down_proj takes in no product.
+                continue
+            if type(module).__name__.endswith("SoftcappedSwiGLU"):
+                stack.enter_context(module.register_forward_hook(hold_both_slopes))
+            elif name.endswith((".act", ".act_fn", ".activation_fn")):
                 stack.enter_context(module.register_forward_hook(hold_the_slope))
             elif name.endswith((".down_proj", ".per_layer_projection", ".experts")):
                 stack.enter_context(module.register_forward_pre_hook(halve_the_gradient))
@@ -181,7 +200,7 @@ def edits():
 
 def freeze_case(model, ids, metric, rule, edits=None, layers=None):
     with relp(model) if rule == "relp" else nullcontext():
-        taps = Taps(model, ids, edits)
+        taps = taps_of(model, ids, edits)
     value, rows = metric(taps.logits)
     value.backward()
     gradients = {}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from regenerate import REAL, load_real, make_tiny, save
 from regenerate_gradients import held_norms, relp
-from taps import Taps
+from taps_inkling import taps_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import tape_cases as cases
@@ -44,7 +44,7 @@ def linearize(model, ids, rule, holds):
             stack.enter_context(held_norms(model))
         if "mlps" in holds:
             stack.enter_context(held_without_a_site(model))
-        return Taps(model, ids, held=[stage for hold in holds for stage in HELD_STAGES[hold]])
+        return taps_of(model, ids, held=[stage for hold in holds for stage in HELD_STAGES[hold]])
 
 
 def without_unseen_keys(taps, site, seeds):
