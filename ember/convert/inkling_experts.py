@@ -1,0 +1,122 @@
+"""Inkling's stacked experts, which are published as floats, as NVFP4 or as MXFP8."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from ember.convert.checkpoint import StoredTensor
+from ember.convert.experts import ExpertTensor
+from ember.errors import EmberError
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Made(ExpertTensor):
+    """Each expert's matrix is made when it is written, since none is a view of the checkpoint."""
+
+    sizes: tuple[int, ...]
+    dtype: str
+    make: Callable[[int], NDArray[Any]]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sizes
+
+    @property
+    def dtypes(self) -> set[str]:
+        return {self.dtype}
+
+    @property
+    def packed_as(self) -> Type | None:
+        return Type.NVFP4 if self.dtype == "uint8" else None
+
+    def each_part(self) -> Iterator[NDArray[Any]]:
+        return map(self.make, range(self.sizes[0]))
+
+    def packed(self) -> NDArray[np.uint8]:
+        return np.stack([*self.each_part()])
+
+
+def _bytes(tensor: StoredTensor, dtype: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    if (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise EmberError(
+            f"tensor {tensor.name!r} is {tensor.dtype} of shape {tensor.shape}, but config.json "
+            f"and the tensors beside it imply {dtype} of shape {shape}"
+        )
+    return tensor.data.reshape(*shape[:-1], -1)
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    sizes = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    sizes[-1] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+def _from_mxfp8(name: str, codes: NDArray[np.uint8], powers: NDArray[np.uint8]) -> NDArray[Any]:
+    """As BF16, which holds the four bits of each value exactly."""
+    with np.errstate(over="ignore"):
+        blocks = _e4m3_values()[codes].reshape(*powers.shape, 32)
+        values = np.ldexp(blocks, powers[..., None].astype(np.int32) - 127)
+    if (powers == 255).any() or not np.isfinite(values).all():
+        raise EmberError(f"tensor {name!r} has values that are not finite")
+    return (values.view(np.uint32) >> 16).astype(np.uint16).reshape(codes.shape)
+
+
+def _as_nvfp4(name: str, codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[Any]:
+    """Of 16 values, a checkpoint's byte j has values 2j and 2j + 1, and GGUF's has j and j + 8."""
+    if scales.max() >= 0x7F:
+        raise EmberError(f"tensor {name!r} has scales that are negative or NaN")
+    runs = codes.reshape(-1, 8)
+    first, second, moved = runs[:, :4], runs[:, 4:], np.empty_like(runs)
+    moved[:, 0::2] = (first & 0x0F) | (second << 4)
+    moved[:, 1::2] = (first >> 4) | (second & 0xF0)
+    return np.hstack([scales.reshape(-1, 4), moved.reshape(-1, 32)]).reshape(len(codes), -1)
+
+
+def _factors(amax: StoredTensor, denominator: StoredTensor, n_experts: int) -> StoredTensor:
+    above = _bytes(amax, "F32", (n_experts,)).view("<f4")
+    with np.errstate(all="ignore"):
+        factors = above / _bytes(denominator, "F32", (1,)).view("<f4")
+    if not ((factors >= 0) & np.isfinite(factors)).all():
+        raise EmberError(f"tensor {amax.name!r} over its denominator is negative or not finite")
+    return StoredTensor(amax.name, "F32", factors.shape, factors.view(np.uint8))
+
+
+def experts_of(
+    weights: StoredTensor,
+    shape: tuple[int, ...],
+    scales: StoredTensor | None = None,
+    amax: StoredTensor | None = None,
+    denominator: StoredTensor | None = None,
+) -> dict[str, StoredTensor | ExpertTensor]:
+    """GGUF's tensors for a stack of this shape, by their suffixes. NVFP4 stays as it is."""
+    name, (*outer, width), rows = weights.name, shape, np.arange(shape[1])
+    if name.endswith("w13_weight"):  # Rows of the gate and of up alternate.
+        rows = rows.reshape(-1, 2).T.ravel()
+
+    def made(
+        dtype: str, unpack: Callable[..., NDArray[Any]], *arrays: NDArray[Any]
+    ) -> dict[str, StoredTensor | ExpertTensor]:
+        def make(expert: int) -> NDArray[Any]:
+            return unpack(name, *(each[expert, rows] for each in arrays))
+
+        return {"weight": _Made(name, [], sizes=shape, dtype=dtype, make=make)}
+
+    if not (scales or amax or denominator):
+        _bytes(weights, weights.dtype, shape)
+        return made(weights.array().dtype.name, lambda _, values: values, weights.array())
+    if scales and not (amax or denominator) and width % 32 == 0:
+        powers = _bytes(scales, "U8", (*outer, width // 32))
+        return made("uint16", _from_mxfp8, _bytes(weights, "F8_E4M3", shape), powers)
+    if scales and amax and denominator and width % 64 == 0:
+        codes = _bytes(weights, "U8", (*outer, width // 2))
+        found = made("uint8", _as_nvfp4, codes, _bytes(scales, "F8_E4M3", (*outer, width // 16)))
+        return found | {"scale": _factors(amax, denominator, shape[0])}
+    raise EmberError(
+        f"tensor {name!r} is neither MXFP8, with a _scale and rows of a multiple of 32, nor NVFP4, "
+        "with also an _amax and an _outer_scale_denominator and rows of a multiple of 64"
+    )
