@@ -18,6 +18,7 @@ from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.formats.tensors import as_array
 from ember.plan.ops.op import RULES, Rule
+from ember.plan.plan import Plan
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.transforms.gradient import Backward
 from ember.plan.transforms.holds import HOLDS, Hold

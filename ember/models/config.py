@@ -18,20 +18,19 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
-_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss")
 _LOOPED = "inkling2_loop"
-_IMPLEMENTED.add((_LOOPED, "expert_count"))
+_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe", _LOOPED)
 _IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
 # Their `block_count` includes layers that only draft tokens for speculation.
 _WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
-_MAX_LAYERS = 1 << 10
+MAX_LAYERS = 1 << 10
 
 
 def n_layers_of(keys: Metadata) -> int:
-    if (count := keys.integer("block_count")) > _MAX_LAYERS:
-        raise keys.error("block_count", f"is {count}, and the limit is {_MAX_LAYERS}")
+    if (count := keys.integer("block_count")) > MAX_LAYERS:
+        raise keys.error("block_count", f"is {count}, and the limit is {MAX_LAYERS}")
     return count
 
 
@@ -40,8 +39,8 @@ def _visits(keys: Metadata, n_blocks: int) -> list[int]:
     start, end, count = (keys.integer(f"loop.{name}") for name in ("start", "end", "count"))
     if not start < end <= n_blocks:
         raise keys.error("loop.end", f"is {end}, but must be from {start + 1} to {n_blocks}")
-    if n_blocks + (count - 1) * (end - start) > _MAX_LAYERS:
-        raise keys.error("loop.count", f"is {count}, and the limit is {_MAX_LAYERS} layers in all")
+    if n_blocks + (count - 1) * (end - start) > MAX_LAYERS:
+        raise keys.error("loop.count", f"is {count}, and the limit is {MAX_LAYERS} layers in all")
     return [*range(start), *[*range(start, end)] * count, *range(end, n_blocks)]
 
 
