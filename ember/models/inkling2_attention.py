@@ -7,46 +7,39 @@ import numpy as np
 from ember.models import streams
 from ember.models.config import Config
 from ember.models.corrections import WINDOW
+from ember.models.delta_net import convolve
+from ember.models.short_convolution import n_taps
 from ember.plan.builder import Builder
 from ember.plan.ops.attention_positions import Distances, LogScale
 from ember.plan.ops.bounds import Shorten
 from ember.plan.ops.gain import Gain
-from ember.plan.ops.recurrences import MOST_TAPS, Convolve
-from ember.plan.values import Floats, Recurrence, Value, like
+from ember.plan.values import Floats, Value, like
 
 
 def _taps(b: Builder, c: Config, name: str, width: int) -> Floats:
-    """[taps, width], the oldest first. The last has 1 added, which is the path around them."""
-    if not 2 <= (count := c.keys.integer(key := "shortconv.l_cache")) <= MOST_TAPS:
-        raise c.keys.error(key, f"is {count}, but must be from 2 to {MOST_TAPS}")
-    taps = b.array(name, (width, count)).T.copy()
-    taps[-1] += 1
+    """[width, taps], the oldest first. The last has 1 added, which is the path around them."""
+    taps = b.array(name, (width, n_taps(c))).copy()
+    taps[:, -1] += 1
     return taps
-
-
-def _convolve(b: Builder, x: Value, taps: Floats) -> Value:
-    return b.record(Convolve((x,), like(x), taps, carries=Recurrence(len(taps) - 1, 1, x.width)))
 
 
 def short_convolution(b: Builder, c: Config, name: str, x: Value) -> Value:
     """(x + its causal convolution) / sqrt(taps + 1)."""
-    taps = _taps(b, c, name, x.width)
-    return b.scale(_convolve(b, x, taps), 1 / math.sqrt(len(taps) + 1))
+    return b.scale(convolve(b, x, _taps(b, c, name, x.width)), 1 / math.sqrt(n_taps(c) + 1))
 
 
 def varying_convolution(b: Builder, c: Config, name: str, x: Value, u: Value, size: int) -> Value:
     """The same, but u gives each head of x more taps, and the divisor is sqrt(2 * taps + 1)."""
-    taps = _taps(b, c, name, x.width)
-    count, n_heads = len(taps), x.width // size
+    count, n_heads = n_taps(c), x.width // size
     own = b.linear(f"{name}_proj", u, n_heads * count)  # [head, tap], the newest first
     own = b.pick_heads(own, np.arange(own.width).reshape(n_heads, count).T[::-1].ravel(), 1)
     own = streams.outer(b, streams.constant(b, np.ones(size)), own)
+    taps = b.add(own, streams.constant(b, _taps(b, c, name, x.width).T))
+    # A copy of x for each tap, each delayed to the row that its tap weighs.
     copies = streams.outer(b, x, streams.constant(b, np.ones(count)))
-    earlier = _convolve(b, copies, np.eye(count, dtype=np.float32).repeat(x.width, axis=1))
-    terms = b.gated(earlier, b.add(own, streams.constant(b, taps)))
-    return streams.weighted_sum(
-        b, terms, streams.constant(b, [1 / math.sqrt(2 * count + 1)] * count)
-    )
+    earlier = convolve(b, copies, np.eye(count, dtype=np.float32).repeat(x.width, axis=0))
+    shares = streams.constant(b, np.full(count, 1 / math.sqrt(2 * count + 1)))
+    return streams.weighted_sum(b, b.gated(earlier, taps), shares)
 
 
 def attention(b: Builder, c: Config, block: int, x: Value, for_k: Value, for_v: Value) -> Value:

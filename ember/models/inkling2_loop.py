@@ -53,7 +53,7 @@ def attention_inputs(
     """Those of q, k and v. In a sliding layer they differ only by their messages."""
     sliding = c.is_sliding(block)
     count = 1 if sliding else 3
-    mixed = read(b, xs, "attn_res_query", count) if block else [xs] * count
+    mixed = read(b, xs, "attn_res_query", count) if block else [b.pick_heads(xs, [0], xs.width)]
     if sliding and last_pass is None:
         normed = [b.rms_norm("attn_norm", mixed[0], c.rms_eps)] * 3
     else:

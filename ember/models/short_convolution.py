@@ -14,11 +14,11 @@ _NO_PATTERN = "a convolution weighs the last few positions by fixed taps, and ha
 
 def is_convolution(c: Config, layer: int) -> bool:
     """Such a layer has no key-value heads. The taps are checked even if no layer has them."""
-    _n_taps(c)
+    n_taps(c)
     return not c.keys.integer("attention.head_count_kv", c.n_heads, minimum=0, layer=layer)
 
 
-def _n_taps(c: Config) -> int:
+def n_taps(c: Config) -> int:
     if not 2 <= (count := c.keys.integer(key := "shortconv.l_cache")) <= MOST_TAPS:
         raise c.keys.error(key, f"is {count}, but must be from 2 to {MOST_TAPS}")
     return count
@@ -29,7 +29,7 @@ def short_convolution(b: Builder, c: Config, x: Value) -> Value:
     width = c.hidden_size
     k, q, v = b.stacked_linear("shortconv.in_proj", x, width, 3)
     q, k, v = b.site("query", q, width), b.site("key", k, width), b.site("value", v, width)
-    mixed = convolve(b, b.multiply(k, v), b.array("shortconv.conv", (width, _n_taps(c))))
+    mixed = convolve(b, b.multiply(k, v), b.array("shortconv.conv", (width, n_taps(c))))
     for stage in ("scores", "pattern"):
         b.no_site(stage, _NO_PATTERN)
     return b.linear("shortconv.out_proj", b.site("heads", b.multiply(mixed, q), width), width)

@@ -21,6 +21,8 @@ N_SUMS = 5
 
 def settings(name):
     """A recurrent model cannot hold its patterns."""
+    if name == "inkling":  # Its many layers take long, and so it has each hold only once.
+        return {setting: SETTINGS[setting] for setting in ("free", "held")}
     if not name.startswith("qwen35"):
         return SETTINGS
     return {
