@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ember.plan.ops.columns import PickHeads
 from ember.plan.ops.elementwise import SCALE, Elementwise
+from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
@@ -78,7 +79,7 @@ def can_select_head(plan: Plan) -> bool:
     """For a plan that ends at heads: whether one head can be computed without the others."""
     _, size = plan.output.shape(0)
     return not any(
-        isinstance(op, PickHeads | Decay) or (isinstance(op, Norm) and op.group > size)
+        isinstance(op, PickHeads | Decay | Gain) or (isinstance(op, Norm) and op.group > size)
         for op in _from_last_matrices(plan)
     )
 
