@@ -13,7 +13,8 @@ def as_past_reply(style: Style, message: Message, is_last: bool) -> Message:
         return message
     found = style.split(text)
     thought, answer = found.of(text)
-    if style.answers and not (found.answer or found.is_thinking) and " to=" in text:
+    is_a_call = " to=" in text or "<|content_invoke_tool" in text
+    if style.answers and not (found.answer or found.is_thinking) and is_a_call:
         raise EmberError('a reply that calls a tool must give the call under "tool_calls"')
     # Templates read a thought between its two tags, and some keep it there. Those that write the
     # opening tag themselves expect earlier replies without their thoughts.
@@ -33,6 +34,8 @@ def begun_reply(style: Style, new_turn: str, text: str, thought: object) -> tupl
 
     The thought is marked in `text`, or else it is `thought`.
     """
+    if style.is_headed and not (new_turn.endswith(style.between) or text.startswith(style.between)):
+        new_turn += style.between
     begun = style.begun_in(new_turn)
     if not re.fullmatch(rf"{style.opening}\s*({re.escape(style.closes)}\s*)?", begun):
         begun = ""  # It is an earlier turn's.

@@ -38,6 +38,7 @@ class Style(NamedTuple):
 
     A style with `answers` writes a row of messages, each with a header and each ended by `closes`.
     The patterns match the other ways in which a model may write `opens` and `answers`.
+    With `is_headed`, `between` is a mark that heads each of the model's messages, even its first.
     """
 
     opens: str
@@ -46,6 +47,7 @@ class Style(NamedTuple):
     answers: str = ""
     opening_pattern: str = ""
     answering_pattern: str = ""
+    is_headed: bool = False
 
     @property
     def ending(self) -> str:
@@ -55,7 +57,9 @@ class Style(NamedTuple):
     @property
     def marks(self) -> list[str]:
         """The tags that it is made of. The first tells it from other styles."""
-        return _MARK.findall(self.opens + self.closes + self.answers)
+        return _MARK.findall(
+            self.opens + (self.ending if self.is_headed else self.closes + self.answers)
+        )
 
     @property
     def opening(self) -> str:
@@ -81,7 +85,10 @@ class Style(NamedTuple):
 
         header = re.search(self.answering_pattern or re.escape(self.answers), text)
         if not header and self.marks[0] not in text:
-            return Split([], slice(0, None))
+            if not (self.is_headed and (self.between in text or self.closes in text)):
+                return Split([], slice(0, None))
+            if self.between not in text:
+                return Split([], slice(0, up_to_close(0)))
         openings = re.finditer(self.opening, text[: header.start()] if header else text)
         thoughts = [slice(each.end(), up_to_close(each.end())) for each in openings]
         if not header:
@@ -112,7 +119,13 @@ _STYLES = (
         "<|channel|>final<|message|>",
         answering_pattern=r"<\|channel\|>final.*?<\|message\|>",
     ),
-    Style("<|content_thinking|>", "<|end_message|>", "<|message_model|>", "<|content_text|>"),
+    Style(  # Inkling
+        "<|content_thinking|>",
+        "<|end_message|>",
+        "<|message_model|>",
+        "<|content_text|>",
+        is_headed=True,
+    ),
 )
 
 _known = WeakKeyDictionary[Tokenizer, tuple[Style | None, frozenset[int]]]()
@@ -146,6 +159,7 @@ class Reply:
         self.style, self._mark_ids = _style_and_ids(tokenizer)
         self._is_new = False
         self._turn = ""  # The prompt's text after its last control token that is no mark.
+        self._header = ""  # What the model must write first, if the template has left that to it.
         self._answer_start: int | None = None
         # The text from the last opening mark in the prompt. `_marked` is the same text, less the
         # marks that ordinary tokens merely spell.
@@ -170,6 +184,8 @@ class Reply:
             if is_ended or not begun.endswith(style.answers or style.closes):
                 begun = ""
         self._is_new = len(prompt) > 1 and not begun and bool(_NEW_TURN.search(text))
+        if style.is_headed and not begun and text.endswith((style.closes, style.between)):
+            self._is_new, self._header = True, "" if text.endswith(style.between) else style.between
         self._text = self._marked = begun
 
     def _with_real_marks(self, token: int, text: str) -> str:
@@ -210,7 +226,8 @@ class Reply:
         if closed:
             ways = [style.between + style.answers, "" if style.answers else style.between[:1]]
         else:
-            ways = [style.opens, style.answers] if self._is_new or written else []
+            firsts = [self._header + style.opens, self._header + style.answers]
+            ways = firsts if self._is_new or written else []
         rests = [way[len(written) :] for way in ways if way.startswith(written) and way != written]
         return rests, not rests or not (style.answers or (written and not closed))
 
@@ -224,7 +241,11 @@ class Reply:
             return ""
         if self._is_new:
             empty = rf"{re.escape(self._turn)}({style.opening}\s*{re.escape(style.closes)}\s*)\Z"
-            return added[1] if (added := re.search(empty, unthinking)) else style.answers
+            return (
+                added[1]
+                if (added := re.search(empty, unthinking))
+                else self._header + style.answers
+            )
         if not re.fullmatch(rf"{style.opening}\s*", self._text):
             return ""
         return ("\n" if self._text.endswith("\n") else "") + style.ending

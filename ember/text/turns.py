@@ -71,5 +71,6 @@ def _split(
     if number:  # So is an opening mark with which it begins each reply.
         new_turn = read.chat.render(read.chat.messages[:number], new_turn=True, continuing=False)
         if shared_length(new_turn, read.ids) == len(new_turn):
-            start = min(max(start, read.offsets[len(new_turn) - 1][1]), thoughts[0][0])
+            own = read.offsets[len(new_turn) - 1][1]  # Inkling writes its own header from here.
+            start = min(own if style.is_headed else max(start, own), thoughts[0][0])
     return [(start, end)], thoughts, answer

@@ -42,7 +42,7 @@ def test_their_slopes_and_ratios(make):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("size", [1, 5, 37])
 def test_only_heads_past_the_limit_are_shortened(size):
-    rng, limit, eps = np.random.default_rng(size), 0.8 * size**0.5, 0.01
+    rng, limit, eps = np.random.default_rng(size), size**0.5, 0.01
     x, gradient = rng.standard_normal((2, 9, 3, size), "f4")
     x[0, 0] = 0
 

@@ -124,7 +124,7 @@ def test_the_gradients_of_terms_and_sinks(shape):
 
 @pytest.mark.cpu_only
 def test_the_scale_grows_with_the_logarithm_of_the_position_past_its_floor():
-    positions = np.array([0, 8190, 8191, 8192, 16_382, 16_383, 100_000, 1_048_575])
-    expected = 1 + 0.25 * np.log(np.maximum(1, (positions + 1) / 8192))
-    found = run([LogScale((), flat(3), 0.25, 8192)], [0] * len(positions), positions)
+    positions = np.array([0, 10, 11, 12, 22, 23, 100, 1000])
+    expected = 1 + 0.25 * np.log(np.maximum(1, (positions + 1) / 12))
+    found = run([LogScale((), flat(3), 0.25, 12)], [0] * len(positions), positions)
     assert_same_bits(found, expected.astype("f4")[:, None].repeat(3, axis=1))

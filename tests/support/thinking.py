@@ -68,6 +68,13 @@ FAMILIES = {
         "<|message_model|>",
         "<|content_thinking|>{}<|end_message|><|message_model|><|content_text|>{}",
     ),
+    "inkling2": Family(  # The model opens its own turn.
+        "<|message_model|> <|content_thinking|> <|content_text|> <|end_message|>",
+        "<|im_start|><|content_text|>{{ m.content }}<|end_message|>",
+        "<|message_model|><|content_text|>{{ m.content }}<|end_message|><|im_end|>",
+        "",
+        "<|message_model|><|content_thinking|>{}<|end_message|><|message_model|><|content_text|>{}",
+    ),
 }
 
 

@@ -84,6 +84,26 @@ def test_a_call_of_a_tool_is_no_answer(models):
         models["gpt-oss"].tokenize_chat(said("Hi", done.text, "So?"))
 
 
+def test_an_answer_of_inklings_has_none_of_its_messages_marks(models):
+    model, header = models["inkling2"], "<|message_model|>"
+    for reply, messages, answer in (
+        (f"{header}<|content_text|>a<|end_message|>", ASK, "a"),
+        ("b<|end_message|>", said("Hi", "a"), "b"),
+        (header, ASK, None),
+        (f"{header}a_tool", ASK, None),
+    ):
+        done = chat(model, reply, messages)
+        assert (done.thought, done.answer) == (None, answer)
+    done = chat(model, "yes", sampler=SamplerChain(0).regex("yes").temperature(0))
+    assert done.text.startswith(header)
+    field = {"role": "assistant", "content": "", "reasoning_content": "Hm"}
+    for begun in ([*said("Hi"), field], said("Hi", "<|content_thinking|>Hm")):
+        text = model.detokenize(model.tokenize_chat(begun))
+        assert text.endswith(f"<|end_message|>{header}<|content_thinking|>Hm")
+    with pytest.raises(ember.EmberError, match="tool_calls"):
+        model.tokenize_chat(said("Hi", f"{header}f<|content_invoke_tool_json|>{{}}", "So?"))
+
+
 @each_family
 def test_stop_strings_act_on_the_answer(models, name):
     done = chat(models[name], written(name, "a b\n\nc"), stop=["\n\n", "one"])
@@ -176,6 +196,8 @@ def test_a_begun_reply_goes_on_where_it_stopped(models, name):
         ("qwen3", "<think>\n\n</think>\n\n"),
         ("gemma4", "<|channel>thought\n<channel|>"),
         ("gpt-oss", "<|channel|>final<|message|>"),
+        ("inkling", "<|content_text|>"),
+        ("inkling2", "<|message_model|><|content_text|>"),
         ("ministral", ""),
     ],
 )
