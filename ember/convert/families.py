@@ -13,6 +13,7 @@ from ember.convert.inkling import Inkling2Loop
 from ember.convert.lfm import Lfm2, Lfm2Moe, Lfm3
 from ember.convert.llama import Idefics3, Llama, Ministral3, Mistral, SmolLM3, mistral3
 from ember.convert.mixtures import GptOss, Mixtral, Olmoe, Qwen3Moe
+from ember.convert.qwen4 import Qwen4, Qwen4Moe
 from ember.convert.qwen35 import Qwen35, Qwen35Moe
 from ember.errors import EmberError
 from ember.formats.json_files import Json
@@ -241,6 +242,12 @@ _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_5_moe_text": Qwen35Moe,
+    "qwen4": Qwen4,
+    "qwen4_text": Qwen4,
+    "qwen4_exp": Qwen4Moe,
+    "qwen4_exp_text": Qwen4Moe,
+    "qwen4_moe": Qwen4Moe,
+    "qwen4_moe_text": Qwen4Moe,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,

@@ -18,6 +18,7 @@ from ember.convert.families import family_of
 from ember.convert.family import Family
 from ember.convert.inkling import Inkling2Loop
 from ember.convert.inkling_tensors import inkling_tensors
+from ember.convert.row_blocks import RowBlocks, assembled
 from ember.convert.tensor_names import tensor_names
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
@@ -41,7 +42,7 @@ _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
 _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
 
-_Source = StoredTensor | ExpertTensor
+_Source = StoredTensor | ExpertTensor | RowBlocks
 
 
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
@@ -93,11 +94,14 @@ def write_keys(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if vocab_size:
         writer.add_vocab_size(vocab_size)
+    kinds = gguf.GGUFValueType
     for key, value in family.keys.items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        writer.add_key_value(f"{family.architecture}.{key}", value, kind)
+        key = f"{family.architecture}.{key}"
+        if isinstance(value, np.ndarray):  # Of numbers that need 64 bits.
+            writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+        else:
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
 
 
 def write_tensors(
@@ -112,6 +116,8 @@ def write_tensors(
     for name, tensor in tensors.items():
         if isinstance(tensor, ExpertTensor):
             shape, packed = tensor.shape, tensor.packed_as
+        elif isinstance(tensor, RowBlocks):
+            shape, packed = tensor.shape, None
         else:
             shape, packed = family.arrange(name, tensor.array()).shape, None
         wanted = _published(tensor) if type_name == "auto" else _TYPES[type_name][0]
@@ -121,9 +127,9 @@ def write_tensors(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
-    def encoded(names: Iterable[str]) -> Iterator[NDArray[Any]]:
+    def encoded(names: Iterable[str]) -> Iterator[Iterable[NDArray[Any]]]:
         for name in names:
-            yield _encode(name, tensors[name], family, types[name])
+            yield (_encode(name, each, family, types[name]) for each in _in_turn(tensors[name]))
         for file in checkpoint.files:  # A training run may have saved over them meanwhile.
             file.require_unchanged()
 
@@ -147,7 +153,7 @@ def _by_gguf_name(
     }
     for tensor in stored:
         source = family.source_name(tensor.name)
-        if source is not None and not is_expert(family, tensor.name):
+        if source is not None and not (is_expert(family, tensor.name) or family.assembles(source)):
             name = names.get_name(source, try_suffixes=(".weight", ".bias", ".scale"))
             if name is None or len(tensor.shape) not in ((3,) if name.endswith(_TAPS) else (1, 2)):
                 raise EmberError(
@@ -164,6 +170,7 @@ def _by_gguf_name(
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
     every: dict[str, _Source] = {**tensors, **expert_tensors(family, stored)}
+    every |= assembled(family, stored)
     mixed = family.expert_layers
     in_each = (f"blk.{i}.{'ffn_gate_inp' if i in mixed else 'ffn_down'}" for i in range(n_layers))
     for name in ["token_embd", family.last_norm, *in_each, *family.required_weights()]:
@@ -173,7 +180,8 @@ def _by_gguf_name(
 
 
 def _published(tensor: _Source) -> Type:
-    dtypes = tensor.dtypes if isinstance(tensor, ExpertTensor) else {tensor.array().dtype.name}
+    parts = [tensor.array()] if isinstance(tensor, StoredTensor) else tensor.parts
+    dtypes = tensor.dtypes if isinstance(tensor, ExpertTensor) else {x.dtype.name for x in parts}
     kinds = {_HALVES.get(dtype, Type.F32) for dtype in dtypes}
     return kinds.pop() if len(kinds) == 1 else Type.F32
 
@@ -186,10 +194,19 @@ def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 
 
-def _arranged(name: str, tensor: _Source, family: Family) -> Iterable[NDArray[Any]]:
+def _in_turn(tensor: _Source) -> Iterable[_Source]:
+    """The pieces of a tensor that are encoded at once."""
+    if isinstance(tensor, RowBlocks):
+        return [RowBlocks(tensor.name, [part]) for part in tensor.parts]
+    if isinstance(tensor, ExpertTensor) and not tensor.packed_as:
+        return (RowBlocks(tensor.name, [part]) for part in tensor.each_part())
+    return [tensor]
+
+
+def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
     """The whole tensor, or each expert's part."""
-    if isinstance(tensor, ExpertTensor):
-        return tensor.each_part()
+    if not isinstance(tensor, StoredTensor):
+        return tensor.parts
     return [family.arrange(name, tensor.array())]
 
 

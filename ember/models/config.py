@@ -19,10 +19,10 @@ _UNIMPLEMENTED = {
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
 _LOOPED = "inkling2_loop"
-_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe", _LOOPED)
-_IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
+_MIXTURES = ("qwen3moe", "qwen35moe", "qwen4exp", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe")
+_IMPLEMENTED |= {(name, "expert_count") for name in (*_MIXTURES, _LOOPED)}
 # Their `block_count` includes layers that only draft tokens for speculation.
-_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
+_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe", "qwen4exp")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
 MAX_LAYERS = 1 << 10
@@ -50,6 +50,19 @@ def _head_count(keys: Metadata, n_blocks: int) -> int:
     if others:
         raise keys.error(key, "differs between layers, which ember does not implement")
     return first
+
+
+def _unindexed_length(keys: Metadata) -> int:
+    """How many tokens Qwen4's indexer keeps all of: its blocks' `top_k`, and an unfinished block.
+
+    llama.cpp's converter may have lost the blocks' sizes, but the model has an indexer even then.
+    """
+    for size in ("head_count", "key_length"):
+        keys.integer(f"attention.indexer.{size}")
+    top_k, key = keys.integer("attention.indexer.top_k"), "attention.compress_ratios"
+    layers = range(n_layers_of(keys))
+    sizes = {keys.integer(key, 0, minimum=0, layer=layer) for layer in layers} - {0} or {1}
+    return min(top_k // size * size + size - 1 for size in sizes)
 
 
 class Config:
@@ -102,7 +115,8 @@ class Config:
             return length if self.long_rope else min(length, self.keys.integer(ORIGINAL_CONTEXT))
         if self.long_rope:
             raise EmberError(f"long_rope (--long-rope) needs LongRoPE, which {file.path} lacks")
-        return length
+        is_indexed = file.metadata.text("general.architecture") == "qwen4exp"
+        return min(length, _unindexed_length(self.keys)) if is_indexed else length
 
     @property
     def rms_eps(self) -> float:

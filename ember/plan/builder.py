@@ -126,6 +126,10 @@ class Builder:
         """The same rows are one Tensor, so that a device holds them once."""
         return self._parts.setdefault((matrix.name, start, stop), matrix.rows(start, stop))
 
+    def table(self, name: str, width: int) -> Tensor:
+        """A matrix with any number of rows, for an op that looks some of them up."""
+        return self._tensor(name, (self.shape(name)[0], width))
+
     def vector(self, name: str, width: int, suffix: str = "weight") -> Floats:
         return self._tensor(name, (width,), suffix).vector()
 
