@@ -18,6 +18,7 @@ from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.formats.tensors import as_array
 from ember.plan.ops.op import RULES, Rule
+from ember.plan.plan import Plan
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.transforms.gradient import Backward
 from ember.plan.transforms.holds import HOLDS, Hold
@@ -37,6 +38,12 @@ class _BySite(Captures):
         if len(found) != 1:
             raise KeyError(f"{name!r} is not one of the sites that `at` named")
         return self[found[0]]
+
+
+def _lacks_patterns(plan: Plan) -> bool:
+    """Whether some layer mixes positions by a state alone."""
+    layers = {op.layer for op in plan.ops if op.carries}
+    return any(f"{layer}:pattern" not in plan.at for layer in layers)
 
 
 def _checked_holds(given: object, is_recurrent: bool) -> frozenset[Hold]:
@@ -71,7 +78,7 @@ class Tape:
         self._plan, self._lock = backend.plan, threading.Lock()
         one_of("rule", rule, RULES)
         self.tokens, self.rule = tokens, rule
-        self.hold = _checked_holds(hold, bool(self._plan.recurrences))
+        self.hold = _checked_holds(hold, _lacks_patterns(self._plan))
         lineup = lineup_for(self._plan, experiment)
         lineup.begin([tokens])
         kept = KeptPass(backend, [prompt_span(0, tokens, "all")], lineup, self._plan.sites)

@@ -20,6 +20,9 @@ FAMILIES = (
     "smollm3",
     "olmo2",
     "phi3",
+    "lfm2",
+    "lfm2moe",
+    "lfm3",
     "qwen2",
     "qwen3",
     "qwen3moe",
@@ -31,6 +34,7 @@ FAMILIES = (
     "gemma2",
     "gemma3",
     "gemma4",
+    "inkling2_loop",
 )
 
 
