@@ -1,4 +1,4 @@
-"""Kernels that take one row at a time: norms, RoPE, products of streams and element-wise arithmetic.
+"""Kernels that take one row at a time: norms, RoPE, streams and element-wise arithmetic.
 
 In norms, RoPE's turns and element-wise arithmetic, out may be the same buffer as x.
 """

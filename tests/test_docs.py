@@ -84,6 +84,8 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
             return request.getfixturevalue("tiny_file")("olmoe")
         if page == "recurrent.md":
             return request.getfixturevalue("tiny_file")("qwen35")
+        if page == "streams.md":
+            return request.getfixturevalue("tiny_file")("qwen4_exp")
         return real_file(str(name), kind)
 
     monkeypatch.setattr(ember.convert.cache, "converted", converted)

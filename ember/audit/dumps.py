@@ -8,6 +8,7 @@ import numpy as np
 
 from ember.api.model import Model
 from ember.api.results import Run
+from ember.errors import EmberError
 from ember.formats.json_files import Json, entry_for, json_text
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
@@ -24,6 +25,11 @@ def write_dumps(
     model: Model, run: Run, manifest: Manifest, logits: Path | None, layers: Path | None
 ) -> None:
     """No file is replaced until all are written."""
+    if layers and len({values.shape for values in run.captures.values()}) > 1:
+        raise EmberError(
+            "--dump-layers writes one array, but this model's layers have different numbers of "
+            "streams: use ember extract"
+        )
     with ExitStack() as drafts:
 
         def describe(path: Path, **shape: object) -> None:

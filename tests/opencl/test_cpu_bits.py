@@ -82,8 +82,9 @@ def test_experts_are_on_the_device_and_a_row_can_be_given_any_number(tiny_file, 
     assert_same(pair, job)
 
 
-def test_recurrent_states_stay_on_the_cpu_openly(tiny_file, device, cli):
-    pair = [ember.load(tiny_file("qwen35"), n_gpu_layers=n, device=device) for n in (-1, 0)]
+@pytest.mark.parametrize("name", ["qwen35", "qwen4_exp"])
+def test_recurrent_states_stay_on_the_cpu_openly(tiny_file, device, cli, name):
+    pair = [ember.load(tiny_file(name), n_gpu_layers=n, device=device) for n in (-1, 0)]
 
     def job(model):
         context = model.context()

@@ -17,7 +17,7 @@ from ember.runtime import passes
 CASES = [("gpt2", "q8_0"), ("llama", "q8_0"), ("llama3", "f32"), ("qwen2", "f16")]
 CASES += [("qwen3", "bf16"), ("gemma3", "f32"), ("gemma4", "q8_0"), ("gemma4_k_is_v", "f16")]
 CASES += [("gptneox", "q8_0"), ("gemma2", "f16"), ("mistral3", "f16")]
-CASES += [("qwen3moe", "q8_0"), ("qwen35", "q8_0")]
+CASES += [("qwen3moe", "q8_0"), ("qwen35", "q8_0"), ("qwen4_exp", "q8_0")]
 CASES = [(*case, "high") for case in CASES] + [
     ("llama", "q8_0", "fast"),
     ("gemma4", "q8_0", "fast"),

@@ -65,7 +65,11 @@ def rewrite(source, path, keys=(), tensors=(), **writer_options):
     writer = gguf.GGUFWriter(path, values.pop("general.architecture"), **writer_options)
     for key, value in values.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kinds = gguf.GGUFValueType
+            is_wide = isinstance(value, list) and any(type(x) is int and x >= 2**31 for x in value)
+            writer.add_key_value(
+                key, value, kinds.get_type(value), kinds.UINT64 if is_wide else None
+            )
     arrays = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     for name, tensor in (arrays | dict(tensors)).items():
         if tensor is not None:

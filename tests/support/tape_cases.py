@@ -23,7 +23,7 @@ def settings(name):
     """A recurrent model cannot hold its patterns."""
     if name == "inkling":  # Its many layers take long, and so it has each hold only once.
         return {setting: SETTINGS[setting] for setting in ("free", "held")}
-    if not name.startswith("qwen35"):
+    if not name.startswith(("qwen35", "qwen4")):
         return SETTINGS
     return {
         setting: (rule, tuple(hold for hold in holds if hold != "patterns"))

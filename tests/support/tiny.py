@@ -48,7 +48,7 @@ _DELTA = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
 }
-# The indexer keeps every key of 71 tokens.
+# With this budget the indexer keeps every key of 71 tokens, and IDS has 70.
 _QWEN4 = (
     _BLOCKS
     | _DELTA
@@ -308,6 +308,7 @@ VARIANTS = {
         "num_hidden_layers": 3,
         "layer_types": ["linear_attention", "linear_attention", _F],
         "output_gate_type": "sigmoid",
+        "indexer_budget": 700,
         "num_experts": 5,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
