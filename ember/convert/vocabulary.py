@@ -61,7 +61,7 @@ def _write_tokens(writer: GGUFWriter, parsed: TokenizerJson) -> None:
     merges = [" ".join(pair) for pair in model["merges"]]
     if parsed.byte_level:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(parsed.pre_tokenizer_name())
+        writer.add_tokenizer_pre(parsed.pre_tokenizer_name(writer.arch))
         writer.add_token_merges(merges)
     else:
         if writer.arch == "gemma4":

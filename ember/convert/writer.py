@@ -33,10 +33,10 @@ _TYPES = {
 _HALVES = {"float16": Type.F16, "uint16": Type.BF16}
 # A checkpoint gives these taps a middle axis of 1.
 _TAPS = "conv1d.weight", "shortconv.conv.weight"
-_KEPT_AS_F32 = ("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", *_TAPS)
-_KEPT_AS_F32 += tuple(  # Inkling's
-    f"_{end}.weight"
-    for end in ("conv", "clip", "query", "rel_bias", "ctrl_down", "ctrl_gain", "ctrl_forget")
+_INKLINGS_F32 = "conv", "clip", "query", "rel_bias", "ctrl_down", "ctrl_gain", "ctrl_forget"
+_KEPT_AS_F32 = (
+    *("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", *_TAPS),
+    *(f"_{end}.weight" for end in _INKLINGS_F32),
 )
 _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
@@ -145,7 +145,7 @@ def _by_gguf_name(
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
     if isinstance(family, Inkling2Loop):
-        return inkling_tensors(family, stored), []
+        return {**inkling_tensors(family, stored)}, []
     names = tensor_names(family.architecture, n_layers)
     tensors = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))

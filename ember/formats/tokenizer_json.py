@@ -81,7 +81,7 @@ class TokenizerJson:
             return replace(vocabulary, doubt=doubt)
         return replace(vocabulary, doubt=NO_EOS if after else None)
 
-    def pre_tokenizer_name(self) -> str:
+    def pre_tokenizer_name(self, architecture: str) -> str:
         """GGUF has no room for a pre-tokenizer's steps, only for the name of a known one."""
         *first, last = steps = self.steps("pre_tokenizer")
         # The known patterns match all of a text, so to keep only the matches is to cut at them.
@@ -90,6 +90,8 @@ class TokenizerJson:
         best_first = sorted(PRE_TOKENIZERS.items(), key=lambda x: x[1].ignore_merges != skips)
         if last["type"] == "ByteLevel" and not last["add_prefix_space"]:
             for name, known in best_first:
+                if name == "inkling2" and not architecture.startswith(name):
+                    continue  # gpt-oss has the same steps, under a name that all readers know.
                 if first == _first_steps(known) and last["use_regex"] == (known.pattern is None):
                     return name
         raise EmberError(f"{self.path} has an unknown pre-tokenizer: {json.dumps(steps)}")

@@ -8,12 +8,14 @@ In an environment of its own, with torch, transformers and gguf:
 import copy
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file
 from taps_inkling import taps_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
@@ -58,6 +60,15 @@ def make_tiny(name):
     return model.eval()
 
 
+def published_names(model):
+    """For each tensor that transformers saves as it is, the name under which it does."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        saved = {x.tobytes(): name for name, x in load_file(f"{folder}/model.safetensors").items()}
+    own = {name: x.numpy().tobytes() for name, x in model.state_dict().items()}
+    return {name: saved[values] for name, values in own.items() if values in saved}
+
+
 def freeze_tiny(name):
     model = make_tiny(name)
     config = json.loads(model.config.to_json_string())
@@ -67,6 +78,8 @@ def freeze_tiny(name):
     sites, arrays = summary(model, tiny.IDS, 128)
     untapped = model(torch.tensor([tiny.IDS])).logits[0]
     np.testing.assert_allclose(sites["after_logits"], untapped, atol=2e-5)
+    if name == "inkling":
+        arrays["published"] = np.array(json.dumps(published_names(model)).encode())
     if name == "gemma4":
         tokenizer = tiny.make_tokenizer(name)[0]
         tokenizer = transformers.PreTrainedTokenizerFast(

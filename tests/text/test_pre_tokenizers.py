@@ -46,21 +46,23 @@ def converted(name, tokenizer, folder):
     [
         ("dbrx", GPT_4, "removed"),
         ("gpt-4o", GPT_4O, "removed"),
+        ("inkling2", GPT_4O, "isolated"),
         ("tekken", TEKKEN, "isolated"),
         ("qwen35", tiny.QWEN_35_SPLIT, "isolated"),
     ],
-    ids=["dbrx", "gpt-4o", "tekken", "qwen35"],
+    ids=["dbrx", "gpt-4o", "inkling2", "tekken", "qwen35"],
 )
 def test_byte_level_patterns(tmp_path, pre, pattern, behavior):
     original, _ = tiny.make_tokenizer("olmo2")
-    original.model.ignore_merges = pre == "tekken"
+    original.model.ignore_merges = pre in ("inkling2", "tekken")
     original.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(pattern), behavior, invert=behavior == "removed"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    fields = gguf.GGUFReader(path := converted("olmo2", original, tmp_path)).fields
+    name = "inkling" if pre == "inkling2" else "olmo2"
+    fields = gguf.GGUFReader(path := converted(name, original, tmp_path)).fields
     assert fields["tokenizer.ggml.pre"].contents() == pre
     assert "tokenizer.huggingface.json" not in fields
     ours = ember.Tokenizer.from_gguf(path)
