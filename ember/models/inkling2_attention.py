@@ -10,7 +10,7 @@ from ember.models.corrections import WINDOW
 from ember.models.delta_net import convolve
 from ember.models.short_convolution import n_taps
 from ember.plan.builder import Builder
-from ember.plan.ops.attention_positions import Distances, LogScale
+from ember.plan.ops.attention_positions import MOST_DISTANCES, Distances, LogScale
 from ember.plan.ops.bounds import Shorten
 from ember.plan.ops.gain import Gain
 from ember.plan.values import Floats, Value, like
@@ -71,7 +71,10 @@ def attention(b: Builder, c: Config, block: int, x: Value, for_k: Value, for_v: 
 
     sinks, gate = b.linear("attn_sink_proj", x, n_heads), b.linear("attn_gate", x, n_heads * size)
     relative = b.join(sinks, asking("attn_rel", n_terms, "relative_clip"))
-    distances = Distances.of(b.array("attn_rel_bias", (window if sliding else extent, n_terms)))
+    table = b.array("attn_rel_bias", (window if sliding else extent, n_terms))
+    if max(table.shape) > MOST_DISTANCES:
+        raise b.error(f"attn_rel_bias has the shape {table.shape}, past {MOST_DISTANCES}")
+    distances = Distances.of(table)
     q = b.site("query", asking("attn_q", size, "qk_clip"), size)
     k = shortened(convolved("attn_k", for_k), size, "qk_clip")
     cache = b.store(k, b.rms_norm(None, convolved("attn_v", for_v), c.rms_eps, size), size)

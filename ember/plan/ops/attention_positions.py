@@ -8,6 +8,8 @@ import numpy as np
 from ember.plan.ops.op import Kernel, Op
 from ember.plan.values import Doubles, Floats, Rows
 
+MOST_DISTANCES = 1 << 24  # `sizes` holds them exactly.
+
 
 class Distances(NamedTuple):
     """What makes attention relative. Scores and Softmax then read a second input.

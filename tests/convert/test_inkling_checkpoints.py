@@ -1,0 +1,146 @@
+"""Inkling-2-Mini as it is published: under other names, and with experts in NVFP4 or MXFP8."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+from helpers import assert_same_bits
+from safetensors.numpy import save
+
+import ember
+from ember.convert.checkpoint import find_checkpoint
+from ember.convert.writer import convert
+
+CONFIG = tiny.VARIANTS["inkling"]
+EXPERTS = "model.llm.layers.0.mlp.experts."
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+#: Some bytes of E4M3, with the values that its specification gives them.
+E4M3 = {0x00: 0, 0x01: 2**-9, 0x07: 7 * 2**-9, 0x08: 2**-6, 0x38: 1, 0x3D: 1.625, 0x7E: 448}
+
+
+class Float8(np.ndarray):
+    """Bytes to be stored as F8_E4M3, which NumPy lacks."""
+
+
+@pytest.fixture(scope="module")
+def published():
+    """The tiny model's tensors as the publisher has them, beside those of other models."""
+    names = json.loads(tiny.frozen("inkling")["published"].item())
+    found = {}
+    for name, shape in tiny.layout("inkling")["shapes"].items():
+        values = tiny.weight(name, shape)
+        if name.endswith("gate_up_proj"):
+            rows = np.stack(np.split(values, 2, axis=1), axis=2).reshape(shape)
+            found[name.replace("gate_up_proj", "w13_weight")] = rows
+        elif name == "lm_head.weight":
+            found["model.unembed.weight"] = np.pad(values, ((0, 13), (0, 0)))
+        elif name == "model.message_input.query":
+            for kind, rows in (("", [0, 3]), ("kv_", [1, 2])):
+                found[f"model.middle_cycle_cross_pass_{kind}queries"] = np.vstack(values[:, rows])
+        else:
+            found[names[name]] = values
+    found = {re.sub(r"^model\.(llm\.)?", "model.llm.", name): x for name, x in found.items()}
+    return found | dict.fromkeys(("model.visual.proj_in.weight", "model.mtp.0.x"), np.ones(3, "f4"))
+
+
+def converted(folder, tensors, change=(), kind="f32"):
+    tensors = {name: each for name, each in tensors.items() if each is not None}
+    content = save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
+    end = 8 + int.from_bytes(content[:8], "little")
+    entries = json.loads(content[8:end])
+    for name in (name for name, each in tensors.items() if isinstance(each, Float8)):
+        entries[name]["dtype"] = "F8_E4M3"
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    content = len(header).to_bytes(8, "little") + header + content[end:]
+    (folder / "model.safetensors").write_bytes(content)
+    config = {"model_type": "inkling2_loop", "text_config": CONFIG | dict(change)}
+    (folder / "config.json").write_text(json.dumps(config))
+    convert(find_checkpoint(str(folder)), folder / "out.gguf", kind)
+    return folder / "out.gguf"
+
+
+def test_the_publishers_names_and_keys_give_the_same_model(published, tiny_file, tmp_path):
+    keys = {"layer_types": None, "local_layer_ids": [0, 2, 4, 5, 6], "model_max_length": 700}
+    paths = converted(tmp_path, published, keys), tiny_file("inkling", "f32")
+    assert_same_bits(*(ember.load(path).run(tiny.IDS[:9]).logits for path in paths))
+
+
+@pytest.fixture
+def quantized(published):
+    """With experts of 64 neurons. The first layer's are MXFP8 on the way in and NVFP4 out."""
+    rng, tensors = np.random.default_rng(0), dict(published)
+    for name in published:
+        if ".experts." in name:
+            tensors[name] = np.zeros((4, 128, 32) if "w13" in name else (4, 32, 64), "f4")
+    tensors["model.llm.embed.weight"] = published["model.llm.embed.weight"].astype("f2")
+    return tensors | {
+        f"{EXPERTS}w13_weight": np.uint8(
+            rng.choice([*E4M3], (4, 128, 32)) + 128 * rng.integers(0, 2, (4, 128, 32))
+        ).view(Float8),
+        f"{EXPERTS}w13_weight_scale": rng.integers(110, 130, (4, 128, 1), np.uint8),
+        f"{EXPERTS}w2_weight": rng.integers(0, 256, (4, 32, 32), np.uint8),
+        f"{EXPERTS}w2_weight_scale": np.uint8(rng.choice([*E4M3], (4, 32, 4))).view(Float8),
+        f"{EXPERTS}w2_weight_amax": np.float32([1, 3, 0.7, 11]),
+        f"{EXPERTS}w2_weight_outer_scale_denominator": np.float32([2688]),
+    }
+
+
+def test_quantized_experts_keep_their_values_exactly(quantized, tmp_path):
+    path = converted(tmp_path, quantized, {"moe_intermediate_size": 64}, "auto")
+    stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
+    given = {name.removeprefix(EXPERTS): np.asarray(x) for name, x in quantized.items()}
+
+    def values_of(name, kind):
+        tensor = stored[f"blk.0.ffn_{name}"]
+        assert tensor.tensor_type.name == kind
+        return gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+
+    e4m3, codes = np.vectorize(E4M3.get, [float]), given["w13_weight"]
+    rows = e4m3(codes & 127) * np.where(codes > 127, -1, 1)
+    rows *= 2 ** (given["w13_weight_scale"] - 127.0)
+    expected = np.hstack([rows[:, 0::2], rows[:, 1::2]])
+    np.testing.assert_array_equal(values_of("gate_up_exps.weight", "BF16"), expected)
+
+    codes = np.stack([given["w2_weight"] & 15, given["w2_weight"] >> 4], -1).reshape(4, 32, 64)
+    expected = E2M1[codes] * e4m3(given["w2_weight_scale"]).repeat(16, axis=-1)
+    np.testing.assert_array_equal(values_of("down_exps.weight", "NVFP4"), expected)
+    assert_same_bits(values_of("down_exps.scale", "F32"), given["w2_weight_amax"] / 2688)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("w2_weight_amax", None, "w2_weight' is neither MXFP8"),
+        ("w2_weight_amax", np.float32([1, 1, -1, 1]), "negative or not finite"),
+        ("w2_weight_scale", np.full((4, 32, 4), 127, "u1").view(Float8), "negative or NaN"),
+        ("w13_weight_scale", np.full((4, 128, 1), 255, "u1"), "not finite"),
+        ("w13_weight_scale", np.ones((4, 64, 1), "u1"), r"imply U8 of shape \(4, 128, 1\)"),
+        ("w13_weight_scale", None, "unsupported type F8_E4M3"),
+        ("w13_weight", None, "no tensor 'layers.0.mlp.experts.w13_weight'"),
+        ("shared_w2_weight", np.ones(3, "f4"), "shared_w2_weight' has no place"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(quantized, tmp_path, name, tensor, message):
+    with pytest.raises(ember.EmberError, match=message):
+        converted(tmp_path, quantized | {EXPERTS + name: tensor}, {"moe_intermediate_size": 64})
+    assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n_shared_experts": 1}, "n_shared_experts = 1"),
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"swa_num_attention_heads": 2}, "swa_num_attention_heads"),
+        ({"route_scale": 0}, "route_scale = 0"),
+        ({"loop_config": {"core_start": 1, "core_end": 6}}, "a loop from 1 to 6 in blocks of 2"),
+        ({"loop_config": {"exit_early": True}}, "exit_early"),
+    ],
+)
+def test_settings_are_refused_before_any_weight_is_read(tmp_path, change, message):
+    with pytest.raises(ember.EmberError, match=message):
+        converted(tmp_path, {}, change)
