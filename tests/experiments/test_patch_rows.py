@@ -84,7 +84,7 @@ def test_files_with_whole_runs_replay(model, tmp_path):
 )
 def test_every_edit_shows_its_real_signature(name, own):
     parameters = inspect.signature(getattr(experiments, name)).parameters
-    assert list(parameters) == f"site {own} heads neurons positions phase".split()
+    assert list(parameters) == f"site {own} heads streams neurons positions phase".split()
     assert (parameters["heads"].kind.name, parameters["heads"].default) == ("KEYWORD_ONLY", None)
 
 
@@ -92,4 +92,7 @@ def test_a_function_can_show_its_keywords_too():
     @with_keywords
     def ablation(site, **where: "Unpack[experiments.Where]"): ...
 
-    assert " ".join(inspect.signature(ablation).parameters) == "site heads neurons positions phase"
+    assert (
+        " ".join(inspect.signature(ablation).parameters)
+        == "site heads streams neurons positions phase"
+    )

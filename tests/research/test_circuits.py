@@ -68,7 +68,8 @@ def test_every_family_is_compared_or_refused(tiny_file):
         with pytest.raises(ember.EmberError, match=f"circuits in {name}: .* {why}"):
             find_circuit(ember.load(tiny_file(name)), CLEAN, CORRUPT, metric=METRIC)
     compared = {name.replace("_", "-").replace("olmo3", "olmo2") for name, _, _ in CASES}
-    assert set(FAMILIES) <= {*REFUSED, *compared}
+    with_streams = "qwen4exp", "inkling2_loop"  # test_streams.py has their refusal.
+    assert set(FAMILIES) <= {*REFUSED, *compared, *with_streams}
 
 
 @pytest.mark.parametrize("name", ["gemma3", "olmo2"])

@@ -166,7 +166,7 @@ PLAIN = """llama qwen3 gemma2 gemma3 gemma4 gemma4_k_is_v gemma4_moe olmo2 olmoe
     smollm3""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
+@pytest.mark.parametrize("name", [x for x in tiny.ALL_CONFIGS if x not in tiny.WITH_STREAMS])
 def test_every_family_has_a_graph_whose_edges_add_up(tiny_file, name):
     model = ember.load(tiny_file(name, "f32"), **tiny.load_options(name))
     found = attribution_graph(model, IDS[:5], max_nodes=10, skip=0, verify=2, **WHOLE)

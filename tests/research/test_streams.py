@@ -143,9 +143,10 @@ def test_an_sae_of_the_models_width_is_for_the_current_stream(model, shelving, t
 @pytest.mark.parametrize(
     "job", ["paths", "attribution", "circuit", "composition", "fitted-lens", "graph"]
 )
-def test_a_job_that_needs_a_plain_sum_is_refused(model, job):
-    with pytest.raises(ember.EmberError, match="this model has several streams"):
-        JOB_CASES[job](model)
+def test_a_job_that_needs_a_plain_sum_is_refused(model, shelving, job):
+    for each in (model, shelving):
+        with pytest.raises(ember.EmberError, match="this model has several streams"):
+            JOB_CASES[job](each)
 
 
 def test_the_command_line_chooses_streams(model, shelving, cli, tmp_path):

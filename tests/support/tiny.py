@@ -331,6 +331,7 @@ VARIANTS = {
     },
 }
 ALL_CONFIGS = CONFIGS | VARIANTS
+WITH_STREAMS = "qwen4_exp", "qwen4", "inkling"
 
 
 def load_options(name):

@@ -174,6 +174,8 @@ class DeviceBackend(NativeBackend):
             on_cpu.append(_layers(0, first - 1))
         if plan.recurrences:
             on_cpu.append("every layer's recurrence")
+        if plan.has_streams:
+            on_cpu.append("the sums and products of streams")
         if plan.encoder_sites:
             on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
         facts = {
