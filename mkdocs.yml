@@ -86,6 +86,7 @@ nav:
       - adapters.md
       - experts.md
       - recurrent.md
+      - streams.md
       - media.md
       - gpu.md
   - API reference:
