@@ -87,6 +87,7 @@ nav:
       - adapters.md
       - experts.md
       - recurrent.md
+      - streams.md
       - media.md
       - gpu.md
   - API reference:

@@ -16,6 +16,9 @@ from ember.convert.checkpoint import Checkpoint, StoredTensor
 from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
+from ember.convert.inkling import Inkling2Loop
+from ember.convert.inkling_tensors import inkling_tensors
+from ember.convert.row_blocks import RowBlocks, assembled
 from ember.convert.tensor_names import tensor_names
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
@@ -31,12 +34,16 @@ _TYPES = {
 _HALVES = {"float16": Type.F16, "uint16": Type.BF16}
 # A checkpoint gives these taps a middle axis of 1.
 _TAPS = "conv1d.weight", "shortconv.conv.weight"
-_KEPT_AS_F32 = ("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", *_TAPS)
+_INKLINGS_F32 = "conv", "clip", "query", "rel_bias", "ctrl_down", "ctrl_gain", "ctrl_forget"
+_KEPT_AS_F32 = (
+    *("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", *_TAPS),
+    *(f"_{end}.weight" for end in _INKLINGS_F32),
+)
 _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
 _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
 
-_Source = StoredTensor | ExpertTensor
+_Source = StoredTensor | ExpertTensor | RowBlocks
 
 
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
@@ -48,7 +55,9 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_name(checkpoint.name)
     write_keys(writer, family, type_name, vocab_size)
-    write_vocabulary(writer, checkpoint.folder, family.config, vocab_size)
+    n_tokens = family.keys.get("vocab_size_unpadded", vocab_size)
+    assert isinstance(n_tokens, int)
+    write_vocabulary(writer, checkpoint.folder, family.config, n_tokens)
     write_tensors(writer, checkpoint, family, tensors, output, type_name)
 
 
@@ -86,11 +95,14 @@ def write_keys(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if vocab_size:
         writer.add_vocab_size(vocab_size)
+    kinds = gguf.GGUFValueType
     for key, value in family.keys.items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        writer.add_key_value(f"{family.architecture}.{key}", value, kind)
+        key = f"{family.architecture}.{key}"
+        if isinstance(value, np.ndarray):  # Of numbers that need 64 bits.
+            writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+        else:
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
 
 
 def write_tensors(
@@ -104,19 +116,21 @@ def write_tensors(
     types = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, ExpertTensor):
-            shape, is_mxfp4 = tensor.shape, bool(tensor.scales)
+            shape, packed = tensor.shape, tensor.packed_as
+        elif isinstance(tensor, RowBlocks):
+            shape, packed = tensor.shape, None
         else:
-            shape, is_mxfp4 = family.arrange(name, tensor.array()).shape, False
+            shape, packed = family.arrange(name, tensor.array()).shape, None
         wanted = _published(tensor) if type_name == "auto" else _TYPES[type_name][0]
-        types[name] = Type.MXFP4 if is_mxfp4 else _type_for(name, shape, wanted)
+        types[name] = packed or _type_for(name, shape, wanted)
         byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
         writer.add_tensor_info(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
-    def encoded(names: Iterable[str]) -> Iterator[NDArray[Any]]:
+    def encoded(names: Iterable[str]) -> Iterator[Iterable[NDArray[Any]]]:
         for name in names:
-            yield _encode(name, tensors[name], family, types[name])
+            yield (_encode(name, each, family, types[name]) for each in _in_turn(tensors[name]))
         for file in checkpoint.files:  # A training run may have saved over them meanwhile.
             file.require_unchanged()
 
@@ -131,6 +145,8 @@ def _by_gguf_name(
     stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
+    if isinstance(family, Inkling2Loop):
+        return {**inkling_tensors(family, stored)}, []
     names = tensor_names(family.architecture, n_layers)
     tensors = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
@@ -138,7 +154,7 @@ def _by_gguf_name(
     }
     for tensor in stored:
         source = family.source_name(tensor.name)
-        if source is not None and not is_expert(family, tensor.name):
+        if source is not None and not (is_expert(family, tensor.name) or family.assembles(source)):
             name = names.get_name(source, try_suffixes=(".weight", ".bias", ".scale"))
             if name is None or len(tensor.shape) not in ((3,) if name.endswith(_TAPS) else (1, 2)):
                 raise EmberError(
@@ -155,6 +171,7 @@ def _by_gguf_name(
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
     every: dict[str, _Source] = {**tensors, **expert_tensors(family, stored)}
+    every |= assembled(family, stored)
     mixed = family.expert_layers
     in_each = (f"blk.{i}.{'ffn_gate_inp' if i in mixed else 'ffn_down'}" for i in range(n_layers))
     for name in ["token_embd", family.last_norm, *in_each, *family.required_weights()]:
@@ -164,8 +181,9 @@ def _by_gguf_name(
 
 
 def _published(tensor: _Source) -> Type:
-    parts = tensor.parts if isinstance(tensor, ExpertTensor) else [tensor.array()]
-    kinds = {_HALVES.get(part.dtype.name, Type.F32) for part in parts}
+    parts = [tensor.array()] if isinstance(tensor, StoredTensor) else tensor.parts
+    dtypes = tensor.dtypes if isinstance(tensor, ExpertTensor) else {x.dtype.name for x in parts}
+    kinds = {_HALVES.get(dtype, Type.F32) for dtype in dtypes}
     return kinds.pop() if len(kinds) == 1 else Type.F32
 
 
@@ -177,16 +195,25 @@ def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
 
 
+def _in_turn(tensor: _Source) -> Iterable[_Source]:
+    """The pieces of a tensor that are encoded at once."""
+    if isinstance(tensor, RowBlocks):
+        return [RowBlocks(tensor.name, [part]) for part in tensor.parts]
+    if isinstance(tensor, ExpertTensor) and not tensor.packed_as:
+        return (RowBlocks(tensor.name, [part]) for part in tensor.each_part())
+    return [tensor]
+
+
 def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
     """The whole tensor, or each expert's part."""
-    if isinstance(tensor, ExpertTensor):
+    if not isinstance(tensor, StoredTensor):
         return tensor.parts
     return [family.arrange(name, tensor.array())]
 
 
 def _encode(name: str, tensor: _Source, family: Family, kind: Type) -> NDArray[Any]:
-    if isinstance(tensor, ExpertTensor) and tensor.scales:
-        return tensor.as_mxfp4()
+    if isinstance(tensor, ExpertTensor) and tensor.packed_as:
+        return tensor.packed()
     parts = [part.reshape(-1, part.shape[-1]) for part in _arranged(name, tensor, family)]
     n_rows, width = parts[0].shape
     encoded = np.empty(gguf.quant_shape_to_byte_shape((len(parts), n_rows, width), kind), np.uint8)

@@ -72,6 +72,7 @@ PRE_TOKENIZERS = {
     "dbrx": _GPT_4,
     "smaug-bpe": _LLAMA_3._replace(adds_bos=False),
     "gpt-4o": _GPT_4O,
+    "inkling2": _GPT_4O._replace(ignore_merges=True),
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
     "qwen2": _QWEN_2,

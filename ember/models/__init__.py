@@ -30,9 +30,11 @@ FAMILIES = (
     "gpt-oss",
     "qwen35",
     "qwen35moe",
+    "qwen4exp",
     "gemma2",
     "gemma3",
     "gemma4",
+    "inkling2_loop",
 )
 
 

@@ -20,10 +20,11 @@ _UNIMPLEMENTED = {
     "pooling_type": "pooled embeddings",
 }
 _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
-_MIXTURES = ("qwen3moe", "qwen35moe", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe")
-_IMPLEMENTED |= {(name, "expert_count") for name in _MIXTURES}
+_LOOPED = "inkling2_loop"
+_MIXTURES = ("qwen3moe", "qwen35moe", "qwen4exp", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe")
+_IMPLEMENTED |= {(name, "expert_count") for name in (*_MIXTURES, _LOOPED)}
 # Their `block_count` includes layers that only draft tokens for speculation.
-_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe")
+_WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe", "qwen4exp")
 _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
@@ -52,6 +53,37 @@ def refuse_unimplemented(file: GGUFFile, keys: Metadata, architecture: str) -> N
         )
 
 
+def _visits(keys: Metadata, n_blocks: int) -> list[int]:
+    """The blocks that a token goes through, where those of a loop run several times."""
+    start, end, count = (keys.integer(f"loop.{name}") for name in ("start", "end", "count"))
+    if not start < end <= n_blocks:
+        raise keys.error("loop.end", f"is {end}, but must be from {start + 1} to {n_blocks}")
+    if n_blocks + (count - 1) * (end - start) > MAX_LAYERS:
+        raise keys.error("loop.count", f"is {count}, and the limit is {MAX_LAYERS} layers in all")
+    return [*range(start), *[*range(start, end)] * count, *range(end, n_blocks)]
+
+
+def _head_count(keys: Metadata, n_blocks: int) -> int:
+    key = "attention.head_count"
+    first, *others = {keys.integer(key, layer=block) for block in range(n_blocks)}
+    if others:
+        raise keys.error(key, "differs between layers, which ember does not implement")
+    return first
+
+
+def _unindexed_length(keys: Metadata) -> int:
+    """How many tokens Qwen4's indexer keeps all of: its blocks' `top_k`, and an unfinished block.
+
+    llama.cpp's converter may have lost the blocks' sizes, but the model has an indexer even then.
+    """
+    for size in ("head_count", "key_length"):
+        keys.integer(f"attention.indexer.{size}")
+    top_k, key = keys.integer("attention.indexer.top_k"), "attention.compress_ratios"
+    layers = range(n_layers_of(keys))
+    sizes = {keys.integer(key, 0, minimum=0, layer=layer) for layer in layers} - {0} or {1}
+    return min(top_k // size * size + size - 1 for size in sizes)
+
+
 class Config:
     """A file's `<architecture>.*` keys. Those of one family alone are read through `keys`."""
 
@@ -68,14 +100,22 @@ class Config:
             if self.n_layers < 1:
                 raise keys.error("nextn_predict_layers", "leaves no layer of block_count")
         self.hidden_size = keys.integer("embedding_length")
-        self.n_heads = keys.integer("attention.head_count")
+        self.n_heads = _head_count(keys, self.n_layers)
+        #: For each layer, as sites count them, the number of its block of weights.
+        self.visits = list(range(self.n_layers))
+        vocab_size = file.tensors["token_embd.weight"].shape[0]
+        if architecture == _LOOPED:
+            self.visits = _visits(keys, self.n_layers)
+            if (unpadded := keys.integer(key := "vocab_size_unpadded")) > vocab_size:
+                raise keys.error(key, f"is {unpadded}, but token_embd has {vocab_size} rows")
+            vocab_size = unpadded
         self.info = ModelInfo(
             architecture=architecture,
             name=file.metadata.text("general.name", file.path.stem),
-            n_layers=self.n_layers,
+            n_layers=len(self.visits),
             hidden_size=self.hidden_size,
             n_heads=self.n_heads,
-            vocab_size=file.tensors["token_embd.weight"].shape[0],
+            vocab_size=vocab_size,
             context_length=self._context_length(file),
         )
 
@@ -86,7 +126,8 @@ class Config:
             return length if self.long_rope else min(length, self.keys.integer(ORIGINAL_CONTEXT))
         if self.long_rope:
             raise EmberError(f"long_rope (--long-rope) needs LongRoPE, which {file.path} lacks")
-        return length
+        is_indexed = file.metadata.text("general.architecture") == "qwen4exp"
+        return min(length, _unindexed_length(self.keys)) if is_indexed else length
 
     @property
     def rms_eps(self) -> float:

@@ -6,7 +6,6 @@ import numpy as np
 
 from ember.models.config import Config
 from ember.plan.builder import Builder
-from ember.plan.ops.columns import Join
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.recurrences import MOST_TAPS, Convolve, Decay, DeltaRule
 from ember.plan.values import Floats, Recurrence, Value, flat, like
@@ -28,7 +27,7 @@ def _sizes(c: Config) -> tuple[int, int, int, int]:
     return n_taps, n_keys, n_heads, size
 
 
-def _project(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]) -> list[Value]:
+def projections(b: Builder, x: Value, merged: str, apart: dict[str, dict[str, int]]) -> list[Value]:
     """The projections of x, in order. `apart` maps each matrix to the widths of its parts.
 
     A newer file has all of them in the one matrix `merged`.
@@ -50,13 +49,14 @@ def _unit_length(b: Builder, x: Value, size: int) -> Value:
     return b.record(norm, "l2_norm")
 
 
-def delta_net(b: Builder, c: Config, x: Value) -> Value:
+def delta_net(b: Builder, c: Config, x: Value, output_gate: str = "silu") -> Value:
+    """`output_gate` is "silu" or "sigmoid"."""
     n_taps, n_keys, n_heads, size = _sizes(c)
     widths = {"ssm_q": n_keys * size, "ssm_k": n_keys * size, "ssm_v": n_heads * size}
     apart = {"attn_qkv": widths, "attn_gate": {"attn_gate": n_heads * size}}
-    *qkv, gate = _project(b, x, "attn_qkv_gate", apart)
+    *qkv, gate = projections(b, x, "attn_qkv_gate", apart)
     apart = {name: {name: n_heads} for name in ("ssm_beta", "ssm_alpha")}
-    beta, alpha = _project(b, x, "ssm_beta_alpha", apart)
+    beta, alpha = projections(b, x, "ssm_beta_alpha", apart)
 
     def site(stage: str, heads: Value) -> Value:
         """GGUF reorders the value heads. A site numbers them as transformers and papers do."""
@@ -77,12 +77,12 @@ def delta_net(b: Builder, c: Config, x: Value) -> Value:
     rate, bias = b.vector("ssm_a", n_heads, ""), b.vector("ssm_dt", n_heads, "bias")
     decay = site("decay", b.record(Decay((alpha,), like(alpha), rate, bias)))
 
-    def join(first: Value, second: Value) -> Value:
-        return b.record(Join((first, second), flat(first.width + second.width)))
-
-    row, state = join(join(q, k), join(v, join(beta, decay))), Recurrence(n_heads, size, size)
+    row = b.join(b.join(q, k), b.join(v, b.join(beta, decay)))
+    state = Recurrence(n_heads, size, size)
     read = b.record(DeltaRule((row,), flat(v.width), n_keys, size, carries=state))
-    heads = b.multiply(b.rms_norm("ssm_norm", read, c.rms_eps, size), b.silu(gate))
+    read = b.rms_norm("ssm_norm", read, c.rms_eps, size)
+    is_silu = output_gate == "silu"
+    heads = b.multiply(read, b.silu(gate)) if is_silu else b.gated(read, b.sigmoid(gate))
     for stage in ("scores", "pattern"):
         b.no_site(stage, _NO_PATTERN)
     return b.linear("ssm_out", site("heads", heads), c.hidden_size)

@@ -8,13 +8,15 @@ In an environment of its own, with torch, transformers and gguf:
 import copy
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
 import transformers
-from taps import Taps
+from safetensors.numpy import load_file
+from taps_inkling import taps_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import tiny
@@ -33,7 +35,7 @@ STORY = "Once upon a time, in a village by the sea,"
 
 
 def summary(model, ids, count):
-    sites = Taps(model, ids).values
+    sites = taps_of(model, ids).values
     return sites, {
         "sites": np.array(list(sites), "S"),
         "shapes": np.array([str(values.shape) for values in sites.values()], "S"),
@@ -42,8 +44,8 @@ def summary(model, ids, count):
 
 
 def weight_shapes(model):
-    shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
-    if model.config.tie_word_embeddings:
+    shapes = {key: list(x.shape) for key, x in model.state_dict().items() if x.is_floating_point()}
+    if getattr(model.config, "tie_word_embeddings", False):
         del shapes["lm_head.weight"]
     return shapes
 
@@ -58,13 +60,26 @@ def make_tiny(name):
     return model.eval()
 
 
+def published_names(model):
+    """For each tensor that transformers saves as it is, the name under which it does."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        saved = {x.tobytes(): name for name, x in load_file(f"{folder}/model.safetensors").items()}
+    own = {name: x.numpy().tobytes() for name, x in model.state_dict().items()}
+    return {name: saved[values] for name, values in own.items() if values in saved}
+
+
 def freeze_tiny(name):
     model = make_tiny(name)
     config = json.loads(model.config.to_json_string())
-    layout = json.dumps({"shapes": weight_shapes(model), "config": config})
+    integers = {key: x.tolist() for key, x in model.state_dict().items() if x.dtype == torch.long}
+    layout = {"shapes": weight_shapes(model), "config": config}
+    layout = json.dumps(layout | ({"integers": integers} if integers else {}))
     sites, arrays = summary(model, tiny.IDS, 128)
     untapped = model(torch.tensor([tiny.IDS])).logits[0]
     np.testing.assert_allclose(sites["after_logits"], untapped, atol=2e-5)
+    if name == "inkling":
+        arrays["published"] = np.array(json.dumps(published_names(model)).encode())
     if name == "gemma4":
         tokenizer = tiny.make_tokenizer(name)[0]
         tokenizer = transformers.PreTrainedTokenizerFast(

@@ -21,7 +21,9 @@ N_SUMS = 5
 
 def settings(name):
     """A recurrent model cannot hold its patterns."""
-    if not name.startswith(("lfm", "qwen35")):
+    if name == "inkling":  # Its many layers take long, and so it has each hold only once.
+        return {setting: SETTINGS[setting] for setting in ("free", "held")}
+    if not name.startswith(("lfm", "qwen35", "qwen4")):
         return SETTINGS
     return {
         setting: (rule, tuple(hold for hold in holds if hold != "patterns"))

@@ -55,6 +55,24 @@ _LFM = _COMMON | {
     "num_key_value_heads": 1,
     "norm_eps": 1e-4,
 }
+# With this budget the indexer keeps every key of 71 tokens, and IDS has 70.
+_QWEN4 = (
+    _BLOCKS
+    | _DELTA
+    | {
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "full_attention_interval": 2,
+        "rope_parameters": _DELTA["rope_parameters"] | {"mrope_section": [2, 1, 1]},
+        "hc_count": 3,
+        "hc_lowrank": 32,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 68,
+        "indexer_compress_ratio": 4,
+    }
+)
 _PHI = (
     _COMMON
     | _NO_IDS
@@ -287,6 +305,67 @@ VARIANTS = {
         "sliding_window": 7,
     },
     "mixtral": _AWKWARD | {"model_type": "mixtral", "num_local_experts": 5},
+    # Three passes through two streams' layers. The full layers see past their table of distances.
+    "inkling": _COMMON
+    | {
+        "model_type": "inkling2_loop_text",
+        "vocab_size": VOCAB_SIZE + 13,
+        "unpadded_vocab_size": VOCAB_SIZE,
+        "eos_token_id": 0,
+        "hidden_size": 32,
+        "num_hidden_layers": 7,
+        "layer_types": ["hybrid" if i in (1, 3) else "hybrid_sliding" for i in range(7)],
+        "n_layers_per_attn_res_block": 2,
+        "loop_config": {
+            "core_start": 2,
+            "core_end": 6,
+            "num_passes": 3,
+            "gate_rank": 5,
+            "is_varloop": False,
+        },
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 10,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 1,
+        "swa_head_dim": 8,
+        "sliding_window_size": 7,
+        "d_rel": 3,
+        "rel_extent": 19,
+        "log_scaling_n_floor": 9,
+        "log_scaling_alpha": 0.4,
+        "qk_l2_clip_threshold": 1.3,
+        "rel_l2_clip_threshold": 0.9,
+        "rms_norm_eps": 1e-3,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 19,
+        "route_scale": 0.7,
+        "mlp_gate_softcap": 1.5,
+        "mlp_up_softcap": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    # IDS has the EOS, and it is the first of two.
+    "qwen4_exp": _QWEN4
+    | {
+        "model_type": "qwen4_exp_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "linear_attention", _F],
+        "output_gate_type": "sigmoid",
+        "indexer_budget": 700,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 19,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 40,
+        "seed": 104,  # No gate of the table is then near 0, where its slope magnifies rounding.
+        "split_ngram_parts": 4,
+        "eos_token_id": [IDS[20], IDS[30]],
+    },
+    "qwen4": _QWEN4
+    | {"model_type": "qwen4_text", "hidden_size": 42, "hc_count": 2, "hc_lowrank": 5},
     "qwen3_yarn": _AWKWARD
     | {
         "model_type": "qwen3",
@@ -296,6 +375,7 @@ VARIANTS = {
     },
 }
 ALL_CONFIGS = CONFIGS | VARIANTS
+WITH_STREAMS = "qwen4_exp", "qwen4", "inkling"
 
 
 def load_options(name):
@@ -389,7 +469,7 @@ def make_tokenizer(name):
     steps = [pre_tokenizers.Digits(individual_digits=True)] if name == "llama" else []
     if split := as_llama3 or name.startswith("qwen"):
         pattern = _LLAMA_3_SPLIT if as_llama3 else _LLAMA_3_SPLIT.replace("{1,3}", "")
-        pattern = QWEN_35_SPLIT if name.startswith("qwen35") else pattern
+        pattern = QWEN_35_SPLIT if name.startswith(("qwen35", "qwen4")) else pattern
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
@@ -412,6 +492,7 @@ def layout(name):
 def write_checkpoint(name, folder, config=None):
     folder.mkdir(parents=True, exist_ok=True)
     weights = {key: weight(key, shape) for key, shape in layout(name)["shapes"].items()}
+    weights |= {key: np.array(each) for key, each in layout(name).get("integers", {}).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config or ALL_CONFIGS[name]))
     tokenizer, settings = make_tokenizer(name)

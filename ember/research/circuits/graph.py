@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo, Site
+from ember.api.model import require_one_stream
 from ember.errors import whole_number
 from ember.plan.values import Doubles
 from ember.research.site_measures import is_function_of
@@ -160,6 +161,7 @@ class Graph:
     @classmethod
     def of(cls, model: Model, site: str | None = None) -> Self:
         """`site` is the one that the metric reads, if it does not read the logits."""
+        require_one_stream(model, "a circuit", "use attribution_patching or patch_sweep")
         _require_a_sum(model.info.architecture)
         info, is_parallel = model.info, "0:mid_layer" not in model.sites
         n_kv_heads = max(model.site_shape(key)[0] or 1 for key in model.expand_sites(["*:key"]))
