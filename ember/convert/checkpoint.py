@@ -62,8 +62,8 @@ class Checkpoint:
         return [MappedFile(path, is_gguf=False) for path in self._weight_files()]
 
     def resolve(self, type: str) -> str:
-        """Turns "auto" into the type of all the matrices, if they have only one."""
-        if type != "auto":
+        """Turns "auto" into the type of all the matrices, if they have only one. NVFP4 counts."""
+        if type != "auto" or any(each.name.endswith("_weight_amax") for each in self.tensors()):
             return type
         stored = {tensor.dtype for tensor in self.tensors() if len(tensor.shape) > 1}
         floats = {"F32" if dtype == "F64" else dtype for dtype in stored & _DTYPES.keys()}

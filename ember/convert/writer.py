@@ -48,7 +48,7 @@ _Source = StoredTensor | ExpertTensor | RowBlocks
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
     """Write the model without any extras. `output` appears whole or not at all."""
     family, type_name = family_of(checkpoint.config), checkpoint.resolve(type_name)
-    tensors, _ = _by_gguf_name(checkpoint, family)
+    tensors, _ = _by_gguf_name(checkpoint, family, type_name == "auto")
     vocab_size = tensors["token_embd.weight"].shape[0]
 
     writer = gguf.GGUFWriter(None, family.architecture)
@@ -138,14 +138,14 @@ def write_tensors(
 
 
 def _by_gguf_name(
-    checkpoint: Checkpoint, family: Family
+    checkpoint: Checkpoint, family: Family, as_published: bool = True
 ) -> tuple[dict[str, _Source], list[StoredTensor]]:
     """The model's tensors, and those that its config.json switches off."""
     stored, n_layers = checkpoint.tensors(), family.keys["block_count"]
     if not isinstance(n_layers, int) or n_layers > len(stored):
         raise EmberError(f"{checkpoint.folder} has too few tensors for {n_layers} layers")
     if isinstance(family, Inkling2Loop):
-        return {**inkling_tensors(family, stored)}, []
+        return {**inkling_tensors(family, stored, as_published)}, []
     names = tensor_names(family.architecture, n_layers)
     tensors = {
         name: StoredTensor(name, "F32", values.shape, values.view(np.uint8))
