@@ -2,15 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from ember.convert.checkpoint import StoredTensor
 from ember.convert.experts import ExpertTensor
 from ember.errors import EmberError
+
+
+class Published(NamedTuple):
+    """A stack of experts, and the tensors that stand beside it if it is quantized."""
+
+    weights: StoredTensor
+    scales: StoredTensor | None
+    amax: StoredTensor | None
+    denominator: StoredTensor | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,36 +97,41 @@ def _factors(amax: StoredTensor, denominator: StoredTensor, n_experts: int) -> S
 
 
 def experts_of(
-    weights: StoredTensor,
-    shape: tuple[int, ...],
-    scales: StoredTensor | None = None,
-    amax: StoredTensor | None = None,
-    denominator: StoredTensor | None = None,
+    stored: Published, shape: tuple[int, ...], rows: NDArray[np.intp], keeps_nvfp4: bool
 ) -> dict[str, StoredTensor | ExpertTensor]:
-    """GGUF's tensors for a stack of this shape, by their suffixes. NVFP4 stays as it is."""
-    name, (*outer, width), rows = weights.name, shape, np.arange(shape[1])
-    if name.endswith("w13_weight"):  # Rows of the gate and of up alternate.
-        rows = rows.reshape(-1, 2).T.ravel()
+    """GGUF's tensors, by their suffixes, for these rows of each matrix in a stack of `shape`."""
+    weights, scales, amax, denominator = stored
+    name, (*outer, width) = weights.name, shape
 
     def made(
-        dtype: str, unpack: Callable[..., NDArray[Any]], *arrays: NDArray[Any]
+        dtype: str, make: Callable[[int], NDArray[Any]]
     ) -> dict[str, StoredTensor | ExpertTensor]:
-        def make(expert: int) -> NDArray[Any]:
-            return unpack(name, *(each[expert, rows] for each in arrays))
-
-        return {"weight": _Made(name, [], sizes=shape, dtype=dtype, make=make)}
+        return {
+            "weight": _Made(name, [], sizes=(shape[0], len(rows), width), dtype=dtype, make=make)
+        }
 
     if not (scales or amax or denominator):
         _bytes(weights, weights.dtype, shape)
-        return made(weights.array().dtype.name, lambda _, values: values, weights.array())
+        values = weights.array()
+        return made(values.dtype.name, lambda i: values[i, rows])
     if scales and not (amax or denominator) and width % 32 == 0:
-        powers = _bytes(scales, "U8", (*outer, width // 32))
-        return made("uint16", _from_mxfp8, _bytes(weights, "F8_E4M3", shape), powers)
-    if scales and amax and denominator and width % 64 == 0:
-        codes = _bytes(weights, "U8", (*outer, width // 2))
-        found = made("uint8", _as_nvfp4, codes, _bytes(scales, "F8_E4M3", (*outer, width // 16)))
-        return found | {"scale": _factors(amax, denominator, shape[0])}
-    raise EmberError(
-        f"tensor {name!r} is neither MXFP8, with a _scale and rows of a multiple of 32, nor NVFP4, "
-        "with also an _amax and an _outer_scale_denominator and rows of a multiple of 64"
-    )
+        codes, powers = (
+            _bytes(weights, "F8_E4M3", shape),
+            _bytes(scales, "U8", (*outer, width // 32)),
+        )
+        return made("uint16", lambda i: _from_mxfp8(name, codes[i, rows], powers[i, rows]))
+    if not (scales and amax and denominator and width % 64 == 0):
+        raise EmberError(
+            f"tensor {name!r} is neither MXFP8, with a _scale and rows of a multiple of 32, nor "
+            "NVFP4, with also an _amax and an _outer_scale_denominator and rows of a multiple of 64"
+        )
+    codes = _bytes(weights, "U8", (*outer, width // 2))
+    steps = _bytes(scales, "F8_E4M3", (*outer, width // 16))
+    factors = _factors(amax, denominator, shape[0])
+
+    def blocks(expert: int) -> NDArray[Any]:
+        return _as_nvfp4(name, codes[expert, rows], steps[expert, rows])
+
+    if keeps_nvfp4:
+        return made("uint8", blocks) | {"scale": factors}
+    return made("float32", lambda i: dequantize(blocks(i), Type.NVFP4) * factors.array()[i])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ember.convert.checkpoint import StoredTensor, widen
 from ember.convert.experts import ExpertTensor
 from ember.convert.inkling import Inkling2Loop
-from ember.convert.inkling_experts import experts_of
+from ember.convert.inkling_experts import Published, experts_of
 from ember.errors import EmberError
 
 _PREFIX = re.compile(r"^model\.((llm|language_model)\.)?")
@@ -46,7 +46,7 @@ _IN_A_LAYER = {
     "exp_probs_b.bias": ("mlp.gate.bias", "mlp.gate.e_score_correction_bias"),
     "ffn_post_conv": ("mlp_sconv.weight", "post_mlp_convolution.conv1d.weight"),
 }
-_EXPERTS = {"gate_up": "w13_weight", "down": "w2_weight"}
+_BESIDE_EXPERTS = "scale", "amax", "outer_scale_denominator"
 
 Names = dict[str, tuple[str, ...]]
 
@@ -129,8 +129,36 @@ def _message_queries(family: Inkling2Loop, stored: _Stored) -> Iterator[StoredTe
     return (StoredTensor(name, "F32", each.shape, each.ravel().view(np.uint8)) for each in queries)
 
 
+def _experts(
+    family: Inkling2Loop, stored: _Stored, layer: int, keeps_nvfp4: bool
+) -> dict[str, StoredTensor | ExpertTensor]:
+    def take(published: str, other: str) -> Published:
+        own = f"layers.{layer}.mlp.experts."
+        beside = (stored.pop(f"{own}{published}_{each}", None) for each in _BESIDE_EXPERTS)
+        return Published(stored.take(own + published, own + other), *beside)
+
+    both, down = take("w13_weight", "gate_up_proj"), take("w2_weight", "down_proj")
+    width, size = family.size("hidden_size"), family.expert_size
+    rows = np.arange(2 * size)
+    if both.weights.name.endswith("w13_weight"):  # Rows of the gate and of up alternate.
+        rows = rows.reshape(-1, 2).T.ravel()
+    parts = {"gate_up": rows}
+    if keeps_nvfp4 and (both.amax or down.amax):
+        # llama.cpp would run this family without NVFP4's scales. It refuses gate and up apart.
+        parts = {"gate": rows[:size], "up": rows[size:]}
+    stacks = {part: (both, (2 * size, width), own) for part, own in parts.items()}
+    stacks["down"] = down, (width, size), np.arange(width)
+    return {
+        f"blk.{layer}.ffn_{part}_exps.{suffix}": tensor
+        for part, (source, shape, own) in stacks.items()
+        for suffix, tensor in experts_of(
+            source, (family.n_experts, *shape), own, keeps_nvfp4
+        ).items()
+    }
+
+
 def inkling_tensors(
-    family: Inkling2Loop, tensors: list[StoredTensor]
+    family: Inkling2Loop, tensors: list[StoredTensor], keeps_nvfp4: bool
 ) -> dict[str, StoredTensor | ExpertTensor]:
     """By GGUF name. Every tensor of the text model must be there, and no other."""
     for_text = [each for each in tensors if not _NOT_FOR_TEXT.search(each.name)]
@@ -151,15 +179,8 @@ def inkling_tensors(
     }
     for layer, queries in zip(family.loop, _message_queries(family, stored), strict=True):
         found[f"blk.{layer}.loop_msg_query.weight"] = queries
-    width, size = family.size("hidden_size"), family.expert_size
-    for layer, (part, published) in product(range(len(family.sliding)), _EXPERTS.items()):
-        own = f"layers.{layer}.mlp.experts."
-        shape = family.n_experts, *((width, size) if part == "down" else (2 * size, width))
-        weights = stored.take(own + published, f"{own}{part}_proj")
-        beside = (f"{own}{published}_{x}" for x in ("scale", "amax", "outer_scale_denominator"))
-        scales = [stored.pop(name, None) for name in beside]
-        for suffix, tensor in experts_of(weights, shape, *scales).items():
-            found[f"blk.{layer}.ffn_{part}_exps.{suffix}"] = tensor
+    for layer in range(len(family.sliding)):
+        found |= _experts(family, stored, layer, keeps_nvfp4)
     for tensor in stored.values():
         raise EmberError(f"tensor {tensor.name!r} has no place in a {family.architecture} model")
     return found

@@ -1,6 +1,6 @@
 """Inkling-2-Mini: each branch reads a mix of residual streams, and the middle layers run in a loop.
 
-A site's layer counts visits, so the second pass through block 6 of 24 is layer 18.
+A site's layer counts visits, so the second visit to block 6 is layer 18.
 """
 
 import math
@@ -93,14 +93,13 @@ def layer(b: Builder, c: Config, block: int, xs: Value, last_pass: Value | None)
 
 
 def check_loop(model: Builder, c: Config) -> range:
-    """The blocks of the loop, which must be whole streams'."""
+    """The blocks of the loop, which must begin and end where a stream does."""
     start, end = c.keys.integer("loop.start"), c.keys.integer("loop.end")
     if start % (size := c.keys.integer("attn_res.block_size")) or end % size:
-        raise c.keys.error(
-            "loop.start", f"and loop.end are {start} and {end}, not multiples of {size}"
-        )
+        problem = f"and loop.end are {start} and {end}, not multiples of {size}"
+        raise c.keys.error("loop.start", problem)
     c.keys.flag("loop.varying", False)  # It says that the model was trained for any count.
-    if c.keys.integer("loop.count") == 1:
+    if c.keys.integer("loop.count") == 1:  # No message is ever sent.
         c.keys.integer("loop.gate_rank")
         parts = [f"{part}_ctrl_{name}" for part in (*_INPUTS, "ffn") for name in _CONTROLS]
         for block in range(start, end):
@@ -111,10 +110,8 @@ def check_loop(model: Builder, c: Config) -> range:
 def define(model: Builder, c: Config) -> Value:
     loop, width, n_tokens = check_loop(model, c), c.hidden_size, c.info.vocab_size
     padding = model.shape("token_embd")[0] - n_tokens
-    x = model.rms_norm(
-        "token_embd_norm", model.embed_tokens("token_embd", width, padding), c.rms_eps
-    )
-    xs = before_loop = model.or_given_rows(x)
+    x = model.embed_tokens("token_embd", width, padding)
+    xs = before_loop = model.or_given_rows(model.rms_norm("token_embd_norm", x, c.rms_eps))
     last_pass = None
     for visit, block in enumerate(c.visits):
         b = model.in_layer(visit, block)

@@ -76,7 +76,6 @@ def quantized(published):
     for name in published:
         if ".experts." in name:
             tensors[name] = np.zeros((4, 128, 32) if "w13" in name else (4, 32, 64), "f4")
-    tensors["model.llm.embed.weight"] = published["model.llm.embed.weight"].astype("f2")
     return tensors | {
         f"{EXPERTS}w13_weight": np.uint8(
             rng.choice([*E4M3], (4, 128, 32)) + 128 * rng.integers(0, 2, (4, 128, 32))
@@ -89,8 +88,9 @@ def quantized(published):
     }
 
 
-def test_quantized_experts_keep_their_values_exactly(quantized, tmp_path):
-    path = converted(tmp_path, quantized, {"moe_intermediate_size": 64}, "auto")
+@pytest.mark.parametrize("wanted", ["auto", "f32"])
+def test_quantized_experts_keep_their_values_exactly(quantized, tmp_path, wanted):
+    path = converted(tmp_path, quantized, {"moe_intermediate_size": 64}, wanted)
     stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
     given = {name.removeprefix(EXPERTS): np.asarray(x) for name, x in quantized.items()}
 
@@ -102,13 +102,24 @@ def test_quantized_experts_keep_their_values_exactly(quantized, tmp_path):
     e4m3, codes = np.vectorize(E4M3.get, [float]), given["w13_weight"]
     rows = e4m3(codes & 127) * np.where(codes > 127, -1, 1)
     rows *= 2 ** (given["w13_weight_scale"] - 127.0)
-    expected = np.hstack([rows[:, 0::2], rows[:, 1::2]])
-    np.testing.assert_array_equal(values_of("gate_up_exps.weight", "BF16"), expected)
-
+    gate, up = rows[:, 0::2], rows[:, 1::2]
     codes = np.stack([given["w2_weight"] & 15, given["w2_weight"] >> 4], -1).reshape(4, 32, 64)
-    expected = E2M1[codes] * e4m3(given["w2_weight_scale"]).repeat(16, axis=-1)
-    np.testing.assert_array_equal(values_of("down_exps.weight", "NVFP4"), expected)
-    assert_same_bits(values_of("down_exps.scale", "F32"), given["w2_weight_amax"] / 2688)
+    down = E2M1[codes] * e4m3(given["w2_weight_scale"]).repeat(16, axis=-1)
+    factors = given["w2_weight_amax"] / 2688
+    expected = {
+        ("gate_exps.weight", "BF16"): gate,
+        ("up_exps.weight", "BF16"): up,
+        ("down_exps.weight", "NVFP4"): down,
+        ("down_exps.scale", "F32"): factors,
+    }
+    if wanted == "f32":
+        expected = {
+            ("gate_up_exps.weight", "F32"): np.hstack([gate, up]),
+            ("down_exps.weight", "F32"): down.astype("f4") * factors[:, None, None],
+        }
+    assert len([name for name in stored if re.match(r"blk\.0\..*_exps", name)]) == len(expected)
+    for (name, kind), values in expected.items():
+        np.testing.assert_array_equal(values_of(name, kind), values)
 
 
 @pytest.mark.parametrize(
