@@ -86,6 +86,7 @@ nav:
       - adapters.md
       - experts.md
       - recurrent.md
+      - inkling.md
       - media.md
       - gpu.md
   - API reference:

@@ -82,7 +82,7 @@ def test_experts_are_on_the_device_and_a_row_can_be_given_any_number(tiny_file, 
     assert_same(pair, job)
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen4_exp"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen4_exp", "inkling"])
 def test_recurrent_states_stay_on_the_cpu_openly(tiny_file, device, cli, name):
     pair = [ember.load(tiny_file(name), n_gpu_layers=n, device=device) for n in (-1, 0)]
 
