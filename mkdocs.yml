@@ -88,6 +88,7 @@ nav:
       - experts.md
       - recurrent.md
       - streams.md
+      - inkling.md
       - media.md
       - gpu.md
   - API reference:
