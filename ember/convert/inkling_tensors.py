@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.convert.checkpoint import StoredTensor, widen
+from ember.convert.checkpoint import StoredTensor
 from ember.convert.experts import ExpertTensor
 from ember.convert.inkling import Inkling2Loop
 from ember.convert.inkling_experts import Published, experts_of
 from ember.errors import EmberError
+from ember.formats.tensors import widen
 
 _PREFIX = re.compile(r"^model\.((llm|language_model)\.)?")
 _NOT_FOR_TEXT = re.compile(r"visual\.|vision_tower\.|mtp\.|markov_head|nextn_predict")
