@@ -38,10 +38,10 @@ FOUR_BIT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "decode")
 CASES += [("Q4_K_M", shape, job) for shape in SHAPES for job in FOUR_BIT_JOBS]
 CASES += [("Q4_K_M", shape, job) for shape in LARGE_SHAPES for job in ("prefill52", "decode")]
 CASES += [("IQ4_XS", shape, job) for shape in ("Qwen3-0.6B",) for job in ("prefill52", "decode")]
+MAIN_JOBS = ("prefill52", "prefill512", "decode")
 CODED = "IQ3_S", "IQ2_XS"
-CASES += product(CODED, ("Qwen3-0.6B", "Llama-3.2-1B"), ("prefill4", "prefill52", "decode"))
-MIXTURE_JOBS = ("prefill52", "prefill512", "decode")
-CASES += [(mix, shape, job) for mix in MIXES for shape in MIXTURES for job in MIXTURE_JOBS]
+CASES += product(CODED, ("Qwen3-0.6B", "Llama-3.2-1B"), ("prefill4", *MAIN_JOBS))
+CASES += [(mix, shape, job) for mix in MIXES for shape in MIXTURES for job in MAIN_JOBS]
 FLOAT_JOBS = ("prefill2", "prefill4", "prefill8", "prefill52", "prefill512", "decode")
 CASES += product(FLOATS, ("Qwen3-0.6B", "Llama-3.2-1B"), FLOAT_JOBS)
 
