@@ -3,6 +3,7 @@ import io
 import os
 import sys
 from functools import cache
+from importlib import import_module
 
 import gguf
 import kernel_bench
@@ -76,7 +77,7 @@ def offloading(request):
                 settled = asked.backend != "native" or placed
                 return asked if settled else asked._replace(n_gpu_layers=layers, device=name)
 
-            patch.setattr(sys.modules["ember.api.load"], "BackendOptions", engine)
+            patch.setattr(import_module("ember.api.load"), "BackendOptions", engine)
             patch.setattr(kernel_bench, "DEVICE", name)
         yield
 

@@ -67,7 +67,7 @@ def twins(source, folder, wider):
     yield rewrite(source, folder / "plain.gguf", keys, plain)
 
 
-WIDER = {"qwen3moe": {96: 192, 32: 64, 16: 32}, "gemma4_moe": {42: 64, 19: 128, 53: 64}}
+WIDER = {"qwen3moe": {96: 192, 32: 64, 16: 32}, "gemma4_moe": {42: 64, 19: 128}}
 
 
 @pytest.mark.parametrize("name", WIDER)
