@@ -11,13 +11,15 @@ added to the softmax's sum last.
 A step with a `bias` is relative: a row of y has its own sink for each head, and then each head's
 terms. `weight` is a table [terms][distances], the farthest first, and `bias` has those two sizes.
 A scaled score goes on as an fma chain over the terms, each times its entry for the key's distance.
+A step with a `bias` and no `weight` is blocked: `bias` has a count and a size. A row of y has the
+numbers of so many blocks of keys, rising. The keys of other whole blocks score minus infinity.
 Keys that a query cannot see never enter its sums, not even with weight zero.
 
 A decode step has too few queries for many threads. On a long context, `attend` then takes two
 waves: `score_pages` shares out the keys, and `attend` the columns of the values.
 """
-from libc.math cimport INFINITY, frexp
-from libc.stdint cimport int64_t, uint16_t, uintptr_t
+from libc.math cimport INFINITY, NAN, frexp
+from libc.stdint cimport int32_t, int64_t, uint16_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
@@ -35,7 +37,7 @@ cdef enum:
 
 
 cdef enum Job:
-    WHOLE, TO_SCORES, TO_PATTERN, FROM_PATTERN, TO_COMMON, FROM_COMMON
+    WHOLE, TO_SCORES, TO_PATTERN, FROM_PATTERN, TO_COMMON, FROM_COMMON, TO_BLOCKS
 
 
 # Queries of one sequence and one KV head.
@@ -139,6 +141,10 @@ cdef void score_page(const Queries *q, int64_t d, int64_t page, float *weights) 
             float_product(n, pieces(end - first, GROUP), d, &product)
 
 
+cdef inline bint is_blocked(const Step *step) noexcept nogil:
+    return step.bias and not step.weight
+
+
 cdef inline const float *relative_row(
     const Step *step, const Pass *p, int64_t row, int64_t n_heads
 ) noexcept nogil:
@@ -148,7 +154,7 @@ cdef inline const float *relative_row(
 cdef inline const float *sink_of(
     const Step *step, const Pass *p, int64_t query, int64_t n_heads
 ) noexcept nogil:
-    if step.bias:
+    if step.bias and step.weight:
         return relative_row(step, p, query // n_heads, n_heads) + query % n_heads
     return <const float *>step.weight + query % n_heads if step.weight else NULL
 
@@ -252,6 +258,62 @@ cdef void bias_scores(
         vstore_n(sums + k, v, end - k)
 
 
+cdef void drop_blocks(
+    float *sums, float dropped, const Step *step, const Pass *p, int64_t row
+) noexcept nogil:
+    cdef int64_t count = <int64_t>(<float *>step.bias)[0], size = <int64_t>(<float *>step.bias)[1]
+    cdef const float *chosen = <float *>p.buffers[step.y] + row * count
+    cdef int64_t block, k, taken = 0
+    if chosen[0] != chosen[0]:
+        dropped = NAN
+    for block in range((p.positions[row] + 1) // size):
+        if taken < count and chosen[taken] == <float>block:
+            taken += 1
+        else:
+            for k in range(block * size, (block + 1) * size):
+                sums[k] = dropped
+
+
+cdef inline int64_t count_from(const int32_t *ranks, int64_t n, int32_t least) noexcept nogil:
+    cdef int64_t i, count = 0
+    for i in range(n):
+        count += ranks[i] >= least
+    return count
+
+
+cdef void best_blocks(
+    const float *sums, int64_t stride, int64_t end, const Step *step, int32_t *ranks, float *out
+) noexcept nogil:
+    # From one row's sums, [heads][stride]. No block's score is negative, so their bits rank them.
+    cdef int64_t size = <int64_t>(<float *>step.bias)[1], n_blocks = end // size
+    cdef int64_t n_heads = heads_of(step), block, head, taken = 0, n_ties
+    cdef int32_t least = 0, bit
+    cdef float score, term
+    for block in range(step.width):
+        out[block] = block
+    if n_blocks <= step.width:
+        return
+    for block in range(n_blocks):
+        score = 0
+        for head in range(n_heads):
+            term = sums[head * stride + (block + 1) * size - 1]
+            score += <float>0 if term < 0 else term
+        if score != score:
+            for taken in range(step.width):
+                out[taken] = NAN
+            return
+        memcpy(ranks + block, &score, sizeof(float))
+    for bit in range(30, -1, -1):
+        if count_from(ranks, n_blocks, least | 1 << bit) >= step.width:
+            least |= 1 << bit
+    n_ties = step.width - count_from(ranks, n_blocks, least + 1)
+    for block in range(n_blocks):
+        n_ties -= ranks[block] == least
+        if ranks[block] > least or (ranks[block] == least and n_ties >= 0):
+            out[taken] = block
+            taken += 1
+
+
 cdef void write_scores(
     const float *sums, int64_t first, int64_t end, float scale, const Pass *p, float *out
 ) noexcept nogil:
@@ -266,8 +328,9 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
     cdef float *out = <float *>p.buffers[step.out]
     cdef float *weights
     cdef float *common = <float *>p.common
-    cdef float scale = 1 if step.cap or step.bias else step.constant
-    if job != FROM_PATTERN and job != FROM_COMMON:
+    cdef float scale = 1 if step.cap or (step.bias and step.weight) else step.constant
+    cdef bint is_scored = job == FROM_COMMON or (job == TO_BLOCKS and is_spread(step, p))
+    if job != FROM_PATTERN and not is_scored:
         for i in range(q.count):
             memcpy(q.vectors + i * q.vector_stride, x + q.index[i] * d, d * sizeof(float))
         if job == TO_COMMON:  # The queries are consecutive heads of one row.
@@ -275,6 +338,14 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
             return
         for page in range(q.first[0] // PAGE, pieces(q.end[q.count - 1], PAGE)):
             score_page(q, d, page, q.weights)
+    if job == TO_BLOCKS:  # A row's ranks overwrite sums that have been read.
+        for i from 0 <= i < q.count by heads_of(step):
+            weights = q.weights + i * q.weight_stride
+            best_blocks(
+                common + q.index[i] * q.weight_stride if is_scored else weights, q.weight_stride,
+                q.end[i], step, <int32_t *>weights, out_row(step, p, q.index[i] // heads_of(step)),
+            )
+        return
     for i in range(q.count):
         weights = q.weights + i * q.weight_stride
         first = q.first[i]
@@ -283,6 +354,8 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
             memcpy(weights + first, common + q.index[i] * q.weight_stride + first, seen)
         if step.cap:
             cap_scores(weights, first, q.end[i], step)
+        elif is_blocked(step):
+            drop_blocks(weights, -INFINITY, step, p, q.index[i] // heads_of(step))
         elif step.bias:
             bias_scores(weights, first, q.end[i], step, p, q.index[i])
         if job == TO_SCORES:
@@ -305,8 +378,8 @@ cdef void attend_queries(Job job, const Step *step, const Pass *p, const Queries
 
 cdef inline int64_t heads_of(const Step *step) noexcept nogil:
     # At least one of x and out is [heads][head_dim]. The other may be scores or a pattern, whose
-    # width counts only the heads, and so is the smaller.
-    return max(step.width, step.x_width) // step.head_dim
+    # width counts only the heads, and so is the smaller. A blocked step's x is its queries.
+    return (step.x_width if is_blocked(step) else max(step.width, step.x_width)) // step.head_dim
 
 
 cdef inline bint is_spread(const Step *step, const Pass *p) noexcept nogil:
@@ -322,7 +395,7 @@ cdef inline Tiling tiling_of(Job job, const Step *step, const Pass *p) noexcept 
     tiling.parts = pieces(p.n_keys, PAGE) if job == TO_COMMON else 1
     if job == FROM_COMMON:
         tiling.parts = pieces(groups, pieces(groups, pieces(2 * p.threads, n_caches)))
-    cdef int64_t splits = pieces(p.threads, n_caches * tiling.parts)
+    cdef int64_t splits = 1 if job == TO_BLOCKS else pieces(p.threads, n_caches * tiling.parts)
     tiling.heads = pieces(sharing, max(pieces(sharing, MAX_QUERIES), splits))
     tiling.splits = pieces(sharing, tiling.heads)
     tiling.rows = max(1, min(MAX_QUERIES // tiling.heads, rows // (2 * p.threads)))
@@ -344,6 +417,10 @@ cdef int64_t count_pages(const Step *step, const Pass *p) noexcept nogil:
 
 cdef int64_t count_attend(const Step *step, const Pass *p) noexcept nogil:
     return count_of(FROM_COMMON if is_spread(step, p) else WHOLE, step, p)
+
+
+cdef int64_t count_choices(const Step *step, const Pass *p) noexcept nogil:
+    return count_of(TO_BLOCKS, step, p)
 
 
 cdef void attend_tile(
@@ -404,6 +481,13 @@ cdef void scores(const Step *step, const Pass *p, int64_t tile, char *scratch) n
     attend_tile(TO_SCORES, step, p, tile, scratch)
 
 
+cdef void choose_blocks(
+    const Step *step, const Pass *p, int64_t tile, char *scratch
+) noexcept nogil:
+    # Queries x, of one KV head and at most MAX_QUERIES in a row, to the y of a blocked step.
+    attend_tile(TO_BLOCKS, step, p, tile, scratch)
+
+
 cdef int64_t count_rows(const Step *step, const Pass *p) noexcept nogil:
     return rows_of(step, p)
 
@@ -424,6 +508,15 @@ cdef void softmax_row(const Step *step, const Pass *p, int64_t row, char *scratc
         softmax(weights, first, end, step.constant, sink)
         memset(out + at, 0, p.n_keys * sizeof(float))
         memcpy(out + at + first, weights + first, seen)
+
+
+cdef void drop_gradient(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
+    # Blocked. Copies x, [rows][heads][n_keys], with 0 for the keys that are dropped.
+    cdef int64_t size = step.width * p.n_keys, head
+    cdef float *out = <float *>p.buffers[step.out] + row * size
+    memcpy(out, <float *>p.buffers[step.x] + row * size, size * sizeof(float))
+    for head in range(step.width):
+        drop_blocks(out + head * p.n_keys, 0, step, p, row)
 
 
 cdef void pattern(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
@@ -467,11 +560,16 @@ def common_bytes(int64_t threads, int64_t n_keys):
 
 PAGE_POSITIONS = PAGE
 #: By a kernel's address, the kernel that must run on the same step in a wave before it.
-LEADS = {<uintptr_t>attend: {"run": <uintptr_t>score_pages, "count": <uintptr_t>count_pages}}
+LEADS = dict.fromkeys(
+    (<uintptr_t>attend, <uintptr_t>choose_blocks),
+    {"run": <uintptr_t>score_pages, "count": <uintptr_t>count_pages},
+)
 KERNELS = {
     "store": (<uintptr_t>store, 0),
     "log_scale": (<uintptr_t>log_scale, 0),
     "attend": (<uintptr_t>attend, <uintptr_t>count_attend),
+    "choose_blocks": (<uintptr_t>choose_blocks, <uintptr_t>count_choices),
+    "drop_gradient": (<uintptr_t>drop_gradient, 0),
     "scores": (<uintptr_t>scores, <uintptr_t>count_tiles),
     "softmax": (<uintptr_t>softmax_row, <uintptr_t>count_rows),
     "pattern": (<uintptr_t>pattern, <uintptr_t>count_tiles),

@@ -29,6 +29,7 @@ _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
 _MAX_HEAD_DIM = 1 << 14
 _MAX_EXPERTS = 1 << 12
 MAX_LAYERS = 1 << 10
+BLOCK_SIZES = "attention.compress_ratios"
 
 
 def n_layers_of(keys: Metadata) -> int:
@@ -69,19 +70,6 @@ def _head_count(keys: Metadata, n_blocks: int) -> int:
     if others:
         raise keys.error(key, "differs between layers, which ember does not implement")
     return first
-
-
-def _unindexed_length(keys: Metadata) -> int:
-    """How many tokens Qwen4's indexer keeps all of: its blocks' `top_k`, and an unfinished block.
-
-    llama.cpp's converter may have lost the blocks' sizes, but the model has an indexer even then.
-    """
-    for size in ("head_count", "key_length"):
-        keys.integer(f"attention.indexer.{size}")
-    top_k, key = keys.integer("attention.indexer.top_k"), "attention.compress_ratios"
-    layers = range(n_layers_of(keys))
-    sizes = {keys.integer(key, 0, minimum=0, layer=layer) for layer in layers} - {0} or {1}
-    return min(top_k // size * size + size - 1 for size in sizes)
 
 
 class Config:
@@ -126,8 +114,12 @@ class Config:
             return length if self.long_rope else min(length, self.keys.integer(ORIGINAL_CONTEXT))
         if self.long_rope:
             raise EmberError(f"long_rope (--long-rope) needs LongRoPE, which {file.path} lacks")
-        is_indexed = file.metadata.text("general.architecture") == "qwen4exp"
-        return min(length, _unindexed_length(self.keys)) if is_indexed else length
+        if file.metadata.text("general.architecture") == "qwen4exp" and not any(
+            self.keys.integer(BLOCK_SIZES, 0, minimum=0, layer=at) for at in range(self.n_layers)
+        ):
+            # llama.cpp's converter lost the blocks' sizes. Under any, so many keys are all kept.
+            return min(length, self.keys.integer("attention.indexer.top_k"))
+        return length
 
     @property
     def rms_eps(self) -> float:

@@ -1,6 +1,8 @@
 """Qwen3.5, 3.6 and 3.8: most layers are gated delta nets, and the others have gated attention."""
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ember.models.blocks import Mlp, swiglu, unembed
 from ember.models.config import Config
@@ -8,8 +10,15 @@ from ember.models.delta_net import delta_net
 from ember.plan.builder import Builder
 from ember.plan.values import Value
 
+if TYPE_CHECKING:
+    from ember.plan.ops.key_blocks import Blocks
 
-def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Value:
+Indexer = Callable[[Builder, Config, int, Value, Value], "tuple[Value, Blocks] | None"]
+
+
+def attention(
+    b: Builder, c: Config, layer: int, x: Value, angles: Value, indexer: Indexer | None = None
+) -> Value:
     """Qwen3's, with partial RoPE. Each head's rows of `attn_q` are its query and then its gate."""
     head_dim = c.head_dim(partial_rope=True)
     kv_width = c.n_kv_heads(layer) * head_dim
@@ -26,7 +35,8 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
     cache = b.store(b.rope(k, angles, "halves", head_dim), v, head_dim)
     for stage in ("beta", "decay"):
         b.no_site(stage, "a layer with attention has no recurrent state")
-    heads = b.attend(q, cache, 1 / math.sqrt(head_dim), gate=gate)
+    chosen = indexer(b, c, layer, x, angles) if indexer else None
+    heads = b.attend(q, cache, 1 / math.sqrt(head_dim), gate=gate, chosen=chosen)
     return b.linear("attn_output", heads, c.hidden_size)
 
 

@@ -1,20 +1,20 @@
 """Qwen4: Qwen3.5's layers between several residual streams, and a table of hashed n-grams.
 
-A hyper-connection stands in place of each norm and residual sum. Attention's indexer is left out:
-`Config` ends the context where that would first drop a key.
+A hyper-connection stands in place of each norm and residual sum. Attention sees only the blocks of
+positions that an indexer chooses.
 """
 
 from ember.models import qwen35, qwen35moe, streams
 from ember.models.blocks import swiglu, unembed
 from ember.models.config import Config
 from ember.models.delta_net import delta_net, projections
+from ember.models.indexer import chosen_blocks
 from ember.models.ngram_table import layer_with_table, with_ngrams
 from ember.plan.builder import Builder
 from ember.plan.sites import EMBEDDING
 from ember.plan.values import Value
 
 _MOST_STREAMS = 1 << 8
-_INDEXER = "indexer.q_proj", "indexer.k_proj", "indexer.q_norm", "indexer.k_norm"
 _NO_ROWS = "this model's n-gram table reads token ids, so no embedding row can stand for a token"
 
 
@@ -66,8 +66,7 @@ def define(model: Builder, c: Config) -> Value:
         if is_recurrent:
             mixed = delta_net(b, c, read, gate)
         else:
-            b.ignore(*_INDEXER)
-            mixed = qwen35.attention(b, c, layer, read, angles)
+            mixed = qwen35.attention(b, c, layer, read, angles, chosen_blocks)
         mixed = b.site("after_attention", mixed)
         x = b.streams("mid_layer", b.add(x, streams.outer(b, mixed, shares)))
 

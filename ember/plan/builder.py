@@ -40,6 +40,7 @@ from ember.plan.values import (
 if TYPE_CHECKING:
     from ember.plan.ops.attention_positions import Distances
     from ember.plan.ops.expert_steps import Stack
+    from ember.plan.ops.key_blocks import Blocks
 
 _HALF_PI = Decimal("1.570796326794896619231321691639751")
 
@@ -342,6 +343,15 @@ class Builder:
         k, v = self.site("key", k, head_dim), self.site("value", v, head_dim)
         return self.record(Store((k, v, contents_of(cache)), contents_of(cache)))
 
+    def choose_blocks(self, q: Value, k: Value, count: int, size: int) -> tuple[Value, Blocks]:
+        """For `attend`: each row's `count` best blocks, by a new cache of the one head's keys."""
+        from ember.plan.ops.attention_blocks import ChooseBlocks
+        from ember.plan.ops.key_blocks import Blocks
+
+        cache, blocks = Cache(1, k.width), Blocks.of(count, size)
+        stored = self.record(Store((k, k, contents_of(cache)), contents_of(cache)))
+        return self.record(ChooseBlocks((q, stored), flat(count), 0, blocks=blocks)), blocks
+
     def attend(
         self,
         q: Value,
@@ -353,6 +363,7 @@ class Builder:
         sinks: Floats | None = None,
         gate: Value | None = None,
         relative: tuple[Value, Distances] | None = None,
+        chosen: tuple[Value, Blocks] | None = None,
     ) -> Value:
         """Attention over what `store` returned, with the sites `scores`, `pattern` and `heads`."""
         cache = stored.state
@@ -363,6 +374,11 @@ class Builder:
         by_key = Value((Axis("head", n_heads), KEYS))
         more, distances = ((relative[0], stored), relative[1]) if relative else ((stored,), None)
         scores = Scores((q, *more), by_key, window, scale, causal=causal, cap=cap)
+        if chosen:
+            from ember.plan.ops.attention_blocks import ScoresOfBlocks
+
+            assert causal and not (window or cap or relative) and sinks is None
+            scores = ScoresOfBlocks((q, chosen[0], stored), by_key, 0, scale, blocks=chosen[1])
         x = self.site("scores", self.record(scores.but(distances=distances)))
         softmax = Softmax((x, *more), like(x), window, causal=causal, sinks=sinks)
         x = self.site("pattern", self.record(softmax.but(distances=distances)))

@@ -1,4 +1,4 @@
-"""Qwen4's files and its n-gram table. test_against_transformers.py checks its numbers."""
+"""Qwen4's files, indexer and n-gram table. test_against_transformers.py checks its numbers."""
 
 import gguf
 import numpy as np
@@ -10,7 +10,8 @@ from helpers import assert_same_bits, rewrite
 import ember
 from ember.convert.checkpoint import find_checkpoint
 from ember.convert.writer import convert
-from ember.experiments import Patch
+from ember.experiments import Knockout, Patch, Scale
+from ember.research import logit_difference, sweep
 
 IDS = tiny.IDS[:24]
 CONFIG = tiny.VARIANTS["qwen4_exp"]
@@ -41,13 +42,41 @@ def test_down_and_inject_may_be_one_matrix(model, tmp_path):
     assert_same_model(changed(model, tmp_path, tensors=tensors), model)
 
 
-def test_the_context_ends_where_the_indexer_would_drop_a_key(tiny_file, tmp_path):
-    model = ember.load(tiny_file("qwen4"))
-    assert model.info.context_length == 68 + 3
-    with pytest.raises(ember.EmberError, match=r"72 tokens do not fit .* indexer"):
-        model.run([5] * 72)
-    lost = changed(model, tmp_path, {"attention.compress_ratios": [0, 0]})
-    assert ember.load(lost).info.context_length == 68
+def test_a_file_that_lost_its_block_sizes_ends_before_a_key_could_be_dropped(model, tmp_path):
+    assert model.info.context_length == 700
+    lost = ember.load(changed(model, tmp_path, {"attention.compress_ratios": [0, 0, 0]}))
+    assert_same_bits(*(x.run(IDS[:16], logits="all").logits for x in (lost, model)))
+    with pytest.raises(ember.EmberError, match=r"17 tokens do not fit .*compress_ratios are all 0"):
+        lost.run(IDS[:17])
+
+
+def test_a_dropped_key_has_no_score_and_no_weight(model):
+    run = model.run(tiny.IDS, ["2:scores", "2:pattern"])
+    kept, n_keys = run["2:scores"] > -np.inf, np.arange(1, 71)[:, None]
+    assert (kept.sum(axis=2) == np.minimum(n_keys, 16 + n_keys % 4)).all()
+    assert ((run["2:pattern"] > 0) == kept).all()
+
+    own, dropped = (np.flatnonzero(kept[-1, 0] == x).tolist() for x in (True, False))
+    assert_same_bits(model.run(tiny.IDS, experiment=Knockout(2, -1, dropped)).logits, run.logits)
+    for edit, left in ((Knockout(2, -1, own[1:]), own[:1]), (Scale("2:scores", 0), own)):
+        pattern = model.run(tiny.IDS, ["2:pattern"], experiment=edit)["2:pattern"]
+        np.testing.assert_allclose(pattern[-1, :, left], 1 / len(left), rtol=1e-6)
+    with pytest.raises(ember.EmberError, match="bans every key"):
+        model.run(tiny.IDS, experiment=Knockout(2, -1, own))
+
+
+def test_patched_scores_bring_their_choice_of_blocks(model):
+    other = model.run(tiny.IDS[::-1], ["2:scores", "2:pattern"])
+    patched = model.run(tiny.IDS, ["2:pattern"], experiment=Patch("2:scores", other))
+    assert_same_bits(patched["2:pattern"], other["2:pattern"])
+
+
+def test_a_sweep_may_resume_within_a_block(model):
+    sites = ["1:after_layer", "2:attention_input", "2:key", "2:scores"]
+    other, metric = model.run(tiny.IDS[::-1], sites), logit_difference(5, 6)
+    edits = [Patch(site, other, positions=slice(at, None)) for site in sites for at in (62, 67)]
+    expected = [metric(model, tiny.IDS, edit) for edit in edits]
+    assert sweep(model, tiny.IDS, edits, metric).values.ravel().tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -60,6 +89,10 @@ def test_the_context_ends_where_the_indexer_would_drop_a_key(tiny_file, tmp_path
         ("ple.eos_token_id", 307, "vocabulary of 307"),
         ("ple.layer_multipliers", [3, 2**62, 5], r"below 2\^63"),
         ("ple.head_offsets", [0, 41, 84, 250], "table's 256 rows"),
+        ("attention.compress_ratios", [0, 0, 1], "2 to 16 keys"),
+        ("attention.indexer.top_k", 18, "no multiple"),
+        ("attention.indexer.head_count", 25, "limit is 24"),
+        ("attention.indexer.key_length", 6, "RoPE turns 8"),
         ("attention.indexer.kpool", 2, "does not implement"),
     ],
 )
@@ -78,7 +111,7 @@ def test_a_token_is_its_embedding_and_its_ngrams(model):
         model.run([IDS, np.zeros((1, 32), np.float32)])
 
 
-def test_the_last_ids_go_with_forks_truncation_and_saved_caches(model, tmp_path):
+def test_the_last_ids_and_keys_go_with_forks_truncation_and_saved_caches(model, tmp_path):
     expected, context = model.run(IDS, logits="all").logits, model.context()
     context.decode([*IDS[:20], 3, 4])
     context.truncate(20)

@@ -15,6 +15,7 @@ from ember.plan.values import Cache, Doubles, Floats, Indices, Rows, Value, like
 
 if TYPE_CHECKING:
     from ember.plan.ops.attention_positions import Distances
+    from ember.plan.ops.key_blocks import Blocks
 
 #: A cache's contents in the reference: for each sequence, [keys or values, position, head, size].
 Contents = dict[int, Doubles]
@@ -63,6 +64,8 @@ class Attention(Op):
     sinks: Floats | None = field(default=None, kw_only=True)
     #: Only for causal attention without a cap or `sinks`.
     distances: Distances | None = field(default=None, kw_only=True)
+    #: Only for causal attention without a window or any of the three above.
+    blocks: Blocks | None = field(default=None, kw_only=True)
 
     access = "tile"
     #: The kernel's name, and the name in a trace.
@@ -89,7 +92,7 @@ class Attention(Op):
 
     def kernel(self) -> Kernel:
         window, cache = self.window if self.causal else -1, self.cache
-        weight, bias = self.distances or (self.sinks, None)
+        weight, bias = self.distances or (self.sinks, self.blocks.sizes if self.blocks else None)
         return Kernel(
             self.names[0],
             weight=weight,
@@ -185,7 +188,7 @@ class Softmax(Attention):
             yield _relative_share(self, recorder, op.out, None)
 
     def after(self, previous: Op) -> Op | None:
-        if type(previous) is not Scores:
+        if not isinstance(previous, Scores):
             return None
         return replace(_continued(previous, Pattern, self.out), sinks=self.sinks)
 
