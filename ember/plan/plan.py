@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 KEPT_PLANS = 128
 _WHY_SHORT = {
     "phi3": ". A model with LongRoPE has more under long_rope (--long-rope)",
-    "qwen4exp": ". In a longer one, Qwen4's indexer would choose among the keys, which ember does "
-    "not implement",
+    "qwen4exp": ". If a file's attention.compress_ratios are all 0, its converter lost what "
+    "Qwen4's indexer needs, and its context ends early: `ember convert` keeps them",
 }
 
 

@@ -98,7 +98,7 @@ def _stop(
     for listener in listeners:
         is_edited |= listener.on_stop(rows, look, values)
     if is_edited and look.shown.by_key and look.site.stage in UNSEEN and not is_first_reading():
-        _hide_unseen_keys(plan, look.site, rows.rows.positions, values)
+        _hide_unseen_keys(plan, look.site, rows.rows.positions, before, values)
     if traced:
         for listener in listeners:
             listener.after_stop(rows, look, start_ns, values)
@@ -117,10 +117,17 @@ def unseen_keys(plan: Plan, site: Site, positions: Indices, n_keys: int) -> NDAr
     return (back < 0) | (back >= (op.window or 2**31))
 
 
-def _hide_unseen_keys(plan: Plan, site: Site, positions: Indices, values: Floats) -> None:
-    """Undo edits of keys that a row cannot see. How many a pass has depends on its other rows."""
+def _hide_unseen_keys(
+    plan: Plan, site: Site, positions: Indices, before: Floats, values: Floats
+) -> None:
+    """Undo edits of keys that a row cannot see. How many a pass has depends on its other rows.
+
+    A key that an indexer dropped comes back with a finite score, but not as 0 or -1 times its own.
+    """
     if site.encoder:
         return
+    if site.stage == "scores" and any(isinstance(op, Attention) and op.blocks for op in plan.ops):
+        values[np.isneginf(before) & ~np.isfinite(values)] = -np.inf
     np.copyto(
         values, UNSEEN[site.stage], where=unseen_keys(plan, site, positions, values.shape[-1])
     )

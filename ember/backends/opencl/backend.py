@@ -27,7 +27,7 @@ from ember.backends.opencl.weights import DeviceWeights
 from ember.backends.protocol import Precision
 from ember.backends.schedule import OUTPUT, Look, Request, look_at
 from ember.formats.json_files import Json
-from ember.plan.ops.attention import Attend
+from ember.plan.ops.attention import Attend, Attention
 from ember.plan.ops.expert_steps import SortPairs
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -176,6 +176,8 @@ class DeviceBackend(NativeBackend):
             on_cpu.append("every layer's recurrence")
         if plan.has_streams:
             on_cpu.append("the sums and products of streams")
+        if any(isinstance(op, Attention) and op.blocks for op in plan.ops):
+            on_cpu.append("attention to chosen blocks")
         if plan.encoder_sites:
             on_cpu.append(f"the {plan.encoder_sites[0].encoder} encoder")
         facts = {

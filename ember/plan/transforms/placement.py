@@ -13,11 +13,16 @@ def offloaded(plan: Plan, n_layers: int) -> Plan:
     """Marks the last `n_layers` layers and the output head as the device's.
 
     What comes before the first layer stays on the host: an embedding reads one row of a large
-    table, and RoPE's angles need float64, which many GPUs lack.
+    table, and RoPE's angles need float64, which many GPUs lack. A cache is never moved, so one that
+    a `cpu_only` op reads keeps all of its ops on the host.
     """
     layers = [op.layer for op in plan.ops]
     first = layers.index(plan.info.n_layers - n_layers)
-    marked = (replace(op, on_device=not op.cpu_only) for op in plan.ops[first:])
+    on_cpu = {x.state for op in plan.ops if op.cpu_only for x in op.inputs if x.state}
+    marked = (
+        replace(op, on_device=not op.cpu_only and on_cpu.isdisjoint(x.state for x in op.inputs))
+        for op in plan.ops[first:]
+    )
     return replace(plan, ops=(*plan.ops[:first], *marked))
 
 
