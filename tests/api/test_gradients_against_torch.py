@@ -49,6 +49,8 @@ def test_every_site_of_every_family(tiny_file, name, backend, rule):
     for layer in (site.layer for site in run.captures):
         unseen = run[f"{layer}:scores"] == -np.inf
         assert not gradients[f"{layer}:scores"][unseen].any()
+        if name.startswith("qwen4"):  # An edit can give weight to a key that the indexer dropped.
+            unseen &= np.triu(np.ones(unseen.shape[::2], bool), 1)[:, None]
         assert not gradients[f"{layer}:pattern"][unseen].any()
 
 

@@ -9,6 +9,7 @@ import copy
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -55,6 +56,9 @@ def make_tiny(name):
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
+    if name.startswith("qwen4"):  # By default, the order of the indexer's ties is left to chance.
+        source = sys.modules[type(model).__module__]
+        source.select_topk_indices = partial(source.select_topk_indices, deterministic=True)
     for key, shape in weight_shapes(model).items():
         model.state_dict()[key].copy_(torch.from_numpy(tiny.weight(key, shape)))
     return model.eval()

@@ -52,6 +52,8 @@ def without_unseen_keys(taps, site, seeds):
     layer, _, stage = site.rpartition(":")
     if stage not in ("scores", "pattern"):
         return seeds
+    if layer in taps.indexed:  # A key that an indexer dropped has both: the score is a constant.
+        return seeds * np.tri(seeds.shape[-1], dtype=bool)[:, None]
     return seeds * np.isfinite(taps.values[f"{layer}:scores"])
 
 

@@ -100,6 +100,7 @@ class Taps:
     def __init__(self, model, ids, edits=None, held=()):
         self.values, self.zeros, self.tensors, self._held = {}, {}, {}, held
         self._config, self._edits, self._caches = model.config, edits or {}, {}
+        self.indexed = set()
         self._has_gates = model.config.model_type.startswith(("qwen3_5", "qwen4"))
         with self._attached(model):
             logits = model(torch.tensor([ids]), use_cache=False).logits
@@ -265,6 +266,9 @@ class Taps:
                     scores, sinks = joined
                 unseen, n_keys = scores < -1e30, scores.shape[-1]
                 scores = self._by_head(module, "scores", scores.masked_fill(unseen, -torch.inf))
+                if hasattr(module, "indexer"):  # An edit may bring back a key that it dropped.
+                    self.indexed.add(str(module.layer_idx))
+                    unseen = torch.ones_like(unseen).triu(1)
                 every = softmax(cat([scores.masked_fill(unseen, -torch.inf), sinks], -1), **options)
                 pattern = self._by_head(module, "pattern", every[..., :n_keys])
                 return cat([pattern.masked_fill(unseen, 0), every[..., n_keys:]], -1)

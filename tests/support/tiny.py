@@ -55,7 +55,7 @@ _LFM = _COMMON | {
     "num_key_value_heads": 1,
     "norm_eps": 1e-4,
 }
-# With this budget the indexer keeps every key of 71 tokens, and IDS has 70.
+# The indexer keeps 4 of the 17 blocks of IDS. With two heads, a quarter of them tie at 0.
 _QWEN4 = (
     _BLOCKS
     | _DELTA
@@ -69,7 +69,7 @@ _QWEN4 = (
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
         "indexer_head_dim": 8,
-        "indexer_budget": 68,
+        "indexer_budget": 16,
         "indexer_compress_ratio": 4,
     }
 )
@@ -352,7 +352,6 @@ VARIANTS = {
         "num_hidden_layers": 3,
         "layer_types": ["linear_attention", "linear_attention", _F],
         "output_gate_type": "sigmoid",
-        "indexer_budget": 700,
         "num_experts": 5,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
@@ -365,7 +364,8 @@ VARIANTS = {
         "eos_token_id": [IDS[20], IDS[30]],
     },
     "qwen4": _QWEN4
-    | {"model_type": "qwen4_text", "hidden_size": 42, "hc_count": 2, "hc_lowrank": 5},
+    | {"model_type": "qwen4_text", "hidden_size": 42, "hc_count": 2, "hc_lowrank": 5}
+    | {"indexer_head_dim": 10, "indexer_budget": 27, "indexer_compress_ratio": 3},
     "qwen3_yarn": _AWKWARD
     | {
         "model_type": "qwen3",
