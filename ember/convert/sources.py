@@ -6,6 +6,7 @@ The modules for the hub, Ollama and the cache are imported late: a local GGUF fi
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 TYPES = ("auto", "f32", "f16", "bf16", "q8_0")
 
 _FILES = (".gguf", ".safetensors", ".bin", ".json")
+# After a repository's name comes a quantization, a type or a file.
+_HUB_TAG = re.compile(r"(UD-|i1-)?([IT]?Q|B?FP?|MXFP|NVFP)\d\w*|auto|.+\.gguf", re.IGNORECASE)
 
 Source = str | os.PathLike[str]
 
@@ -48,32 +51,49 @@ def from_ollama(source: object) -> Pulled | None:
         return None
     if source.startswith(store.SCHEME):
         return store.open_pulled(name)
+    if source.lower().endswith(_FILES) and ":" not in source:  # A file that is missing.
+        return None
+    on_hub = hub_name(source)
     if store.manifests_of(name):
-        return None if _means_the_hub(source, name) else store.open_pulled(name)
-    is_a_file = source.lower().endswith(_FILES)
-    if "/" not in source and not is_a_file and (":" in source or store.is_in_use()):
+        return None if on_hub and _means_the_hub(source, on_hub, name) else store.open_pulled(name)
+    if on_hub:
+        is_mistyped = _has_ollamas_form(source, on_hub) and bool(store.other_tags(name))
+    else:
+        is_mistyped = "/" not in source and (":" in source or store.is_in_use())
+    if is_mistyped:
         raise EmberError(
             f"cannot read {source}: No such file or directory. {store.not_pulled(name)}"
         )
     return None
 
 
-def _means_the_hub(source: str, pulled: OllamaName) -> bool:
-    """Of a name that Ollama has too. If neither reading is the surer one, this asks for one."""
+def _has_ollamas_form(source: str, name: HubName) -> bool:
+    """With a tag such as `latest` or `8b-q4_K_M`, under which ember has fetched nothing."""
     from ember.formats import hub
 
-    if (name := hub_name(source)) is None:
-        return False
+    has_own_tag = name.file is not None and not _HUB_TAG.fullmatch(name.file)
+    return has_own_tag and source.count("/") == 1 and not hub.was_fetched(name)
+
+
+def _means_the_hub(source: str, name: HubName, pulled: OllamaName) -> bool:
+    """Of a name that Ollama has too. If neither reading is the surer one, this asks for one.
+
+    The name may be private, so the hub hears of it only if it begins with the hub's own address.
+    """
+    from ember.formats import hub
+
     if hub.was_fetched(name):
         return True
-    if source.count("/") == 2 and name.file:  # Ollama has it from that very repository.
+    if _has_ollamas_form(source, name):
         return False
-    try:
-        if not hub.has_model(name):
-            return False
-        doubt = "a model on huggingface.co"
-    except EmberError:
-        doubt = "may be one on huggingface.co, which gives no answer"
+    doubt = "could name one on huggingface.co"
+    if source.count("/") == 2:  # Ollama has a GGUF file of that very repository.
+        try:
+            if name.file or not hub.has_checkpoint(name):
+                return False
+            doubt = "a checkpoint on huggingface.co"
+        except EmberError:
+            doubt = "may be a checkpoint on huggingface.co, which gives no answer"
     raise EmberError(
         f"{source} is a model that Ollama has pulled, and {doubt}: write ollama://{pulled} or "
         f"https://huggingface.co/{name}"

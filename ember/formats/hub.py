@@ -30,7 +30,7 @@ Check = Callable[[GGUFFile], None]
 _IN_SNAPSHOT = re.compile(r".*/(models|spaces)--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _MOST_LISTED = 60
-_NOTHING = "nothing"  # What a pin says of a name that the hub does not have.
+_NOTHING = "nothing"  # What a pin says of a repository that has no checkpoint.
 
 
 def cache_folder() -> Path:
@@ -199,7 +199,7 @@ def _pin(name: HubName, exact: HubName, projector: bool) -> None:
 def is_only_checkpoint(name: HubName) -> bool:
     """Whether `repo:tag` names a repository without GGUF files, so that its tag is a type."""
     bare = name._replace(file=None)
-    if (gave := _gave(name)) not in ("", _NOTHING):
+    if gave := _gave(name):
         return gave == str(bare)
     with suppress(EmberError):  # The download that follows says what is wrong.
         if _pinned(name, projector=True):
@@ -218,8 +218,8 @@ def was_fetched(name: HubName) -> bool:
     return _pinned(name, projector=False) is not None
 
 
-def has_model(name: HubName) -> bool:
-    """Whether a repository, or a tag of it, gives a model. A "no" is pinned as a file would be."""
+def has_checkpoint(name: HubName) -> bool:
+    """Whether a repository has weights to convert. A "no" is pinned as a file would be."""
     from huggingface_hub import errors
 
     if _gave(name) == _NOTHING:
@@ -230,11 +230,7 @@ def has_model(name: HubName) -> bool:
         if type(error.__cause__) is not errors.RepositoryNotFoundError:  # A gated one is there.
             raise
         files = []
-    if name.file and (models := loadable(files)):
-        found = bool(with_quantization(models, name.file))
-    else:
-        found = any(file.endswith(".safetensors") for file in files)
-    if not found:
+    if not (found := any(file.endswith(".safetensors") for file in files)):
         with suppress(OSError, EmberError):
             _write_pin(name, _NOTHING, projector=False)
     return found

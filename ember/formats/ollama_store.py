@@ -140,7 +140,7 @@ def not_pulled(name: OllamaName) -> str:
     import difflib
 
     names = sorted(set(map(str, _manifests().values())))
-    near = [own for own in names if name.model.lower() in own.lower()]
+    near = [own for own in names if name.model.lower() in own.rpartition(":")[0].lower()]
     near = near or difflib.get_close_matches(str(name), names, _MOST_LISTED) or names
     more = f" and {len(near) - _MOST_LISTED} more" if len(near) > _MOST_LISTED else ""
     has = f" It has {', '.join(near[:_MOST_LISTED])}{more}." if near else ""

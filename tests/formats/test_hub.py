@@ -496,21 +496,33 @@ def test_a_name_that_ollama_has_too(hub, old, new, tiny_file, tmp_path, monkeypa
     monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "store"))
     hub.upload("o/r", {"m-Q8_0.gguf": old, "m-Q4_0.gguf": old})
     assert bytes_of("o/r:Q4_0") == old
-    for name in ("o/r/q4_0", "o/r/q8_0", "o/r/7b", "me/own/latest", "me/late/v1"):
+    hub.upload("o/both", {"m-Q8_0.gguf": old, "model.safetensors": b""})
+    for name in ("o/r/q4_0", "o/r/q8_0", "o/r/7b-q8_0", "me/own/latest", "me/late/v1"):
         pull(store, f"registry.ollama.ai/{name}", model=tiny_file("gpt2"))
-    for tag in ("Q8_0", "Q4_0", "latest"):
-        pull(store, f"hf.co/o/r/{tag}", model=tiny_file("gpt2"))
+    for name in ("r/Q8_0", "r/Q4_0", "r/latest", "both/latest"):
+        pull(store, f"hf.co/o/{name}", model=tiny_file("gpt2"))
 
-    assert bytes_of("o/r:7b") == bytes_of("me/own") == bytes_of("hf.co/o/r") == new
-    with pytest.raises(ember.EmberError, match=r"ollama://o/r:Q8_0 or https://.*/o/r:Q8_0"):
-        ember.load("o/r:Q8_0")
+    hub.requests.clear()
+    assert bytes_of("o/r:Q4_0") == bytes_of("hf.co/o/r:Q4_0") == old  # They keep their meaning.
+    for name in ("o/r:7b-q8_0", "me/own:latest", "hf.co/o/r:Q8_0", "ollama://o/r:Q4_0"):
+        assert bytes_of(name) == new
+    for name, cause in {
+        "o/r:Q8_0": r"ollama://o/r:Q8_0 or https://.*/o/r:Q8_0",
+        "me/own": "write ollama://me/own:latest",
+        "me/late:v2": r"It has me/late:v1",
+    }.items():
+        with pytest.raises(ember.EmberError, match=cause):
+            ember.load(name)
+    assert not hub.requests  # A name of Ollama's may be private.
+
+    assert bytes_of("hf.co/o/r") == new
+    with pytest.raises(ember.EmberError, match=r"and a checkpoint on huggingface\.co: write"):
+        ember.load("hf.co/o/both")
     with pytest.raises(ember.EmberError, match=r"no such repository.*has pulled me/late:v1"):
         ember.load("me/late")
-
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert bytes_of("o/r:Q4_0") == bytes_of("hf.co/o/r:Q4_0") == old  # They keep their meaning.
-    assert bytes_of("me/own") == bytes_of("hf.co/o/r:Q8_0") == bytes_of("ollama://o/r:Q4_0") == new
-    with pytest.raises(ember.EmberError, match=r"gives no answer: write ollama://me/late:v1"):
-        ember.load("me/late:v1")
+    assert bytes_of("hf.co/o/r") == new
+    with pytest.raises(ember.EmberError, match=r"gives no answer: write ollama://hf\.co/o/both"):
+        ember.load("hf.co/o/both")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     assert bytes_of("https://huggingface.co/o/r:Q8_0") == old
