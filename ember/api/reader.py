@@ -141,8 +141,9 @@ class Reader:
     @property
     def is_for_chats(self) -> bool:
         """Whether the model has a format for chats, be it one that ember cannot follow."""
-        in_ollama = self.ollama_chats is not None and self.ollama_chats.has_format
-        return in_ollama or TEMPLATE_KEY in in_standard_form(self._file).metadata
+        if self.ollama_chats:  # A base model of Gemma 3 is lent Google's template too.
+            return self.ollama_chats.has_format or TEMPLATE_KEY in self._file.metadata
+        return TEMPLATE_KEY in in_standard_form(self._file).metadata
 
     def refuse_other_chat(self, messages: Messages) -> None:
         """Refuse a chat to which Ollama would add messages that the template does not."""

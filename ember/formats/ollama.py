@@ -24,12 +24,16 @@ _GEMMA3_MARKS = (
 _SCALED_SIZES = (34, 48, 62)  # The layers of Gemma 3 4B, 12B and 27B.
 _GEMMA3_TEMPLATE = (
     "{% if tools %}{{ raise_exception('Gemma 3 has no format for tools') }}{% endif %}"
-    "{% set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}"
+    "{% set first = messages[0].content %}"
+    "{% set first = first if first is string else first[0].text %}"
+    "{% set system = first ~ '\n\n' if messages[0].role == 'system' else '' %}"
     "{{ bos_token }}{% for message in messages[1 if system else 0:] %}"
     "{% if message.role != loop.cycle('user', 'assistant') %}"
     "{{ raise_exception('the user and the assistant must take turns') }}{% endif %}"
     "<start_of_turn>{{ loop.cycle('user', 'model') ~ '\n' ~ (system if loop.first else '') }}"
-    "{{ message.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{% if message.content is string %}{{ message.content | trim }}{% else %}"
+    "{{ message.content | map(attribute='text') | map('trim') | join }}{% endif %}"
+    "<end_of_turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
 )
 _EARLY_MXFP4 = 4  # This type's number, before GGUF gave it one.

@@ -12,6 +12,7 @@ from local_ollama import LIBRARY, pull
 
 import ember
 from ember import EmberError, research
+from ember.api.model import reader_of
 from ember.formats import ollama_store
 
 ADAPTER = tiny.FROZEN / "adapter-llama.gguf"
@@ -57,11 +58,11 @@ def test_names(store, model, other):
         ("gema3:1b", r"No such file.*It has gemma3:1b\. "),
         ("ollama://me/qwen3:0.6b", r"no me/qwen3:0\.6b"),
         ("ollama://../qwen3", "is not a name of Ollama's"),
-        ("qwen3.gguf", "No such file or directory$"),
+        ("own.gguf", "No such file or directory$"),
     ],
 )
 def test_a_name_that_is_not_pulled(store, model, name, cause):
-    for each in ("qwen3/0.6b", "gemma3/1b"):
+    for each in ("qwen3/0.6b", "gemma3/1b", "own.gguf/latest"):
         pull(store, f"{LIBRARY}/{each}", model=model.path)
     with pytest.raises(EmberError, match=cause):
         ember.load(name)
@@ -140,6 +141,13 @@ def test_a_format_that_only_ollama_has(store, model, cli):
         code, _, err = cli("-i", "-n", 1, prefix=("-m", name), stdin=b"Hi\n")
         assert (code, "--chat-template-file" in err) == (1, True)
         assert ember.load(name).complete("Hi", 1).tokens
+
+
+def test_a_base_model_of_gemma_3_is_not_taken_for_a_chat_model(store, tiny_file, tmp_path):
+    path = rewrite(tiny_file("gemma3"), tmp_path / "m.gguf", {"gemma3.mm.tokens_per_image": 256})
+    pull(store, f"{LIBRARY}/base/latest", model=path, template="{{ .Prompt }}")
+    pull(store, f"{LIBRARY}/tuned/latest", model=path, template="{{ .Messages }}")
+    assert [reader_of(ember.load(name)).is_for_chats for name in ("base", "tuned")] == [False, True]
 
 
 def test_a_chat_is_not_run_without_what_ollama_would_add(store, model, tmp_path):
