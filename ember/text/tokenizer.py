@@ -81,8 +81,8 @@ class Tokenizer:
         return other
 
     def __reduce__(self) -> tuple[object, ...]:
-        size = len(self._vocabulary.tokens)
-        return _unpickled, (self._model_path, self._path, size, self._sha256, self._bos_rule)
+        files = self._model_path, self._path, len(self._vocabulary.tokens), self._sha256
+        return _unpickled, (*files, self._bos_rule, self._vocabulary.rules_version)
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Tokenizer:
@@ -330,12 +330,17 @@ def _check_text(text: object) -> None:
 
 
 def _unpickled(
-    model: Path, json_path: Path | None, size: int, sha256: str, bos: bool | None
+    model: Path,
+    json_path: Path | None,
+    size: int,
+    sha256: str,
+    bos: bool | None,
+    rules_version: int = 3,  # A pickle that does not say is from before version 4.
 ) -> Tokenizer:
     from ember.formats.tokenizer_json import read_tokenizer_json
 
     given = None if json_path is None else read_tokenizer_json(json_path, size)
-    tokenizer = Tokenizer(open_gguf(model), given)
+    tokenizer = Tokenizer(open_gguf(model), given, rules_version)
     if tokenizer._sha256 != sha256:
         raise EmberError(f"{json_path or model} has another vocabulary than the pickled one")
     return with_bos_rule(tokenizer, bos)

@@ -1,5 +1,6 @@
 """A file as Ollama's converter writes it has the bits and the tokens of llama.cpp's form."""
 
+import pickle
 import re
 import struct
 
@@ -154,7 +155,8 @@ def test_a_misnamed_pre_tokenizer(tiny_file, tmp_path, architecture, keys, meant
     assert vocabulary_of(found).pre == meant
     assert (found.encode("a", add_bos=None)[0] == found.bos_id) == adds_bos
     assert describe_tokenizer(found)["rules_version"] == (3 if meant == keys[PRE] else 4)
-    assert vocabulary_of(by_rules(found, 3)).pre == (keys[PRE] or "")
+    earlier = pickle.loads(pickle.dumps(by_rules(found, 3)))  # As a replay's workers get it.
+    assert vocabulary_of(earlier).pre == (keys[PRE] or "")
 
 
 def test_gemma_3_gets_googles_template(tiny_file, tmp_path):
@@ -164,6 +166,10 @@ def test_gemma_3_gets_googles_template(tiny_file, tmp_path):
     assert model.tokenize_chat(chat) == model.tokenize(
         "<start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nYes?<end_of_turn>"
         "\n<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
+    )
+    parts = [{"type": "text", "text": text} for text in ("the ", " rain")]
+    assert model.tokenize_chat([{"role": "user", "content": parts}]) == model.tokenize(
+        "<start_of_turn>user\ntherain<end_of_turn>\n<start_of_turn>model\n"
     )
     with pytest.raises(ember.EmberError, match="take turns"):
         model.tokenize_chat([chat[1], chat[1]])
