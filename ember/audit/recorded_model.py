@@ -207,16 +207,21 @@ def _as_recorded(
     return str(name), None if name.file else origin.get("type")
 
 
+def _checksums(described: Json) -> Json:
+    checksums: Json = described["tensor_crc32"] | described.get("factor_crc32", {})
+    return checksums
+
+
 def _differs_only_in_metadata(recorded: Json, actual: Json) -> bool:
     """As when a later ember converts the same checkpoint, and writes another key."""
-    same_tensors: bool = recorded["tensor_crc32"] == actual["tensor_crc32"]
+    same_tensors = _checksums(recorded) == _checksums(actual)
     return same_tensors and bool(_other_keys(recorded["gguf_metadata"], actual["gguf_metadata"]))
 
 
 def _other_model(recorded: Json, actual: Json) -> Iterator[str]:
     if recorded["sha256"] == actual["sha256"]:
         return
-    changed = _other_keys(recorded["tensor_crc32"], actual["tensor_crc32"])
+    changed = _other_keys(_checksums(recorded), _checksums(actual))
     keys = _other_keys(recorded["gguf_metadata"], actual["gguf_metadata"])
     tensors = "no tensor differs" + (
         f", but the metadata does, in {', '.join(keys):.300}" if keys else ""

@@ -133,14 +133,18 @@ class Hub(Struct):
     type: Literal["auto", "f32", "f16", "bf16", "q8_0"] | UnsetType = UNSET
 
 
+_Checksums = dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{8}$")]]
+
+
 class Model(Struct):
     path: str
     sha256: Sha256
     file_size_bytes: Index
     architecture: str
     gguf_metadata: dict[str, Any]
-    tensor_crc32: dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{8}$")]]
+    tensor_crc32: _Checksums
     info: _Info
+    factor_crc32: _Checksums | UnsetType = UNSET
     hub: Hub | UnsetType = UNSET
     ollama_name: str | UnsetType = UNSET
 

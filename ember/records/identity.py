@@ -61,6 +61,11 @@ class ModelIdentity:
         self._file.require_unchanged()
         tensors = self._file.tensors.items()
         checksums = {name: f"{zlib.crc32(tensor.data.data):08x}" for name, tensor in tensors}
+        factors = {
+            name.removesuffix("weight") + "scale": f"{zlib.crc32(tensor.factors.data):08x}"
+            for name, tensor in tensors
+            if tensor.factors is not None
+        }
         self._file.require_unchanged()  # A file that is cut short meanwhile reads as zeros.
         return {
             **self.location,
@@ -68,4 +73,5 @@ class ModelIdentity:
             "architecture": metadata["general.architecture"],
             "gguf_metadata": without_folders(metadata),
             "tensor_crc32": checksums,
+            **({"factor_crc32": factors} if factors else {}),
         }

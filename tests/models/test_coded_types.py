@@ -59,9 +59,9 @@ def twins(source, folder, wider):
             if f"{stem}scale" in plain:  # Gemma 4's.
                 plain[f"{stem}scale"] = np.ones_like(factors)
     keys = {
-        key: wider.get(field.contents(), field.contents())
+        key: np.vectorize(lambda n: wider.get(n, n))(field.contents()).tolist()
         for key, field in reader.fields.items()
-        if key.endswith(("_length", "dimension_count")) and type(field.contents()) is int
+        if key.endswith(("_length", "dimension_count"))
     }
     yield rewrite(source, folder / "coded.gguf", keys, plain | coded)
     yield rewrite(source, folder / "plain.gguf", keys, plain)
@@ -100,3 +100,14 @@ def test_wrong_factors_are_named(tiny_file, tmp_path, factors):
     path = rewrite(coded, tmp_path / "m.gguf", {}, {"blk.0.ffn_up_exps.scale": factors})
     with pytest.raises(ember.EmberError, match=r"ffn_up_exps\.scale' must hold .* the 7 matrices"):
         ember.load(path)
+
+
+def test_a_file_with_other_factors_is_another_model(tiny_file, tmp_path):
+    coded = next(twins(tiny_file("qwen3moe", "f32"), tmp_path, WIDER["qwen3moe"]))
+    changes = {"general.name": "other"}, {"blk.1.ffn_up_exps.scale": np.ones(7, "f4")}
+    other, model = rewrite(coded, tmp_path / "m.gguf", *changes), ember.load(coded)
+    research.logit_lens(model, tiny.IDS[:3]).save(tmp_path / "lens.json")
+    model.run(tiny.IDS[:3], record=True).manifest.save(tmp_path / "run.json")
+    for record in (tmp_path / "lens.json", tmp_path / "run.json"):
+        assert research.replay(record, model).ok
+        assert "differs in tensor blk.1.ffn_up_exps.scale" in str(research.replay(record, other))
