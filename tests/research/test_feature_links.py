@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from sae_cases import IDS, exact_tensors, write_sae
+from sae_cases import IDS, LAYOUTS, exact_tensors, write_sae
 from transcoder_sets import write_set
 
 from ember import EmberError, research
@@ -31,6 +31,15 @@ def test_only_a_published_sae_has_links(sae):
     assert SAE.load(shutil.copytree(folder, folder.with_name("mine"))).neuronpedia_id is None
     folder.with_name(".git").rmdir()
     assert SAE.load(folder).neuronpedia_url(0) is None
+
+
+def test_an_earlier_step_of_training_has_no_links(tmp_path):
+    (clone := tmp_path / "saes-gpt-oss-20b").joinpath(".git").mkdir(parents=True)
+    folder = shutil.copytree(LAYOUTS / "BatchTopKSAE", clone / "resid_post_layer_3/trainer_0")
+    (folder / "checkpoints").mkdir()
+    earlier = shutil.copy(folder / "ae.pt", folder / "checkpoints/ae_10.pt")
+    assert SAE.load(folder).neuronpedia_id == "gpt-oss-20b/3-resid-post-aa"
+    assert SAE.load(earlier).neuronpedia_id is None
 
 
 @pytest.mark.parametrize("job", ["survey", "sweep"])

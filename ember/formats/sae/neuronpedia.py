@@ -6,6 +6,7 @@ from pathlib import Path
 from ember.formats import hub
 from ember.formats.recorded_paths import folder_of
 from ember.formats.sae.catalogue import entries
+from ember.formats.sae.finding import FORMATS
 
 #: The hub leads from an owner's old name, which SAELens has, to the new one.
 _RENAMED = {"openmoss-team": "fnlp"}
@@ -33,7 +34,9 @@ def neuronpedia_id(weights: Path) -> str | None:
     if not (origin := _origin(weights)):
         return None
     owner, repo, inside = origin
-    places = inside.as_posix(), folder_of(inside).as_posix()
+    places = [inside.as_posix()]
+    if inside.relative_to(folder := folder_of(inside)).as_posix() in FORMATS:
+        places.append(folder.as_posix())  # Its other files, such as earlier steps, have no pages.
     for entry in entries():
         if entry.page and entry.path in places:
             its_owner, its_repo = entry.repo.lower().split("/")
