@@ -11,6 +11,7 @@ from helpers import assert_same_bits
 from safetensors.numpy import save
 
 import ember
+from ember import research
 from ember.convert.checkpoint import find_checkpoint
 from ember.convert.writer import convert
 
@@ -120,6 +121,37 @@ def test_quantized_experts_keep_their_values_exactly(quantized, tmp_path, wanted
     assert len([name for name in stored if re.match(r"blk\.0\..*_exps", name)]) == len(expected)
     for (name, kind), values in expected.items():
         np.testing.assert_array_equal(values_of(name, kind), values)
+
+
+def test_nvfp4_experts_run_as_their_unpacked_values(published, tmp_path):
+    """In a block of the loop and one outside it. Rows of NVFP4 need a model that is 64 wide."""
+    rng, tensors = np.random.default_rng(0), {}
+    for name, values in published.items():
+        head = 8 if re.search("queries|weight_proj", name) else 16  # There, 8 is no head's size.
+        shape = [{8: head, 19: 64, 32: 64, 38: 128, 64: 128}.get(n, n) for n in values.shape]
+        if not re.search(r"\.[03]\.mlp\.experts\.", name):
+            tensors[name] = tiny.weight(name, shape)
+            continue
+        *outer, width = shape
+        tensors |= {
+            name: rng.integers(0, 256, (*outer, width // 2), np.uint8),
+            f"{name}_scale": rng.integers(100, 127, (*outer, width // 16), np.uint8).view(Float8),
+            f"{name}_amax": rng.uniform(0.3, 1.5, 4).astype("f4"),
+            f"{name}_outer_scale_denominator": np.float32([2688]),
+        }
+    sizes = dict.fromkeys(("hidden_size", "moe_intermediate_size", "rel_extent"), 64)
+    sizes["swa_head_dim"] = 16
+    coded = ember.load(converted(tmp_path, tensors, sizes, "auto").rename(tmp_path / "coded.gguf"))
+    plain = ember.load(converted(tmp_path, tensors, sizes))
+    assert [x.tensor_type.name for x in gguf.GGUFReader(coded.path).tensors].count("NVFP4") == 6
+
+    ids, metric, site = tiny.IDS[:20], research.logit_difference(5, 9), "0:before_layer"
+    logits = coded.run(ids, logits="all").logits
+    np.testing.assert_allclose(logits, plain.run(ids, logits="all").logits, atol=5e-3)
+    found, expected = (each.gradients(ids, metric, at=[site])[site] for each in (coded, plain))
+    np.testing.assert_allclose(found, expected, atol=5e-3 * np.abs(expected).max())
+    context = coded.context()
+    assert_same_bits(np.concatenate([context.decode([token]) for token in ids]), logits)
 
 
 @pytest.mark.parametrize(
