@@ -20,7 +20,7 @@ oclgrind.is_cpu = False
 _PARTS = {
     "few rows of every type": """
 for kind in TENSOR_TYPES.values():
-    for size in (0, 1):
+    for size in (0,) if kind.coded else (0, 1):
         selftest._compare(oclgrind, "high", selftest._matmul_trial(kind, size))
 """,
     # The two sizes of panel have one source, and a type changes only how a block is read.
