@@ -795,6 +795,11 @@ def require_one_stream(model: Model, job: str, instead: str) -> None:
         )
 
 
+def shelves_streams(model: Model) -> bool:
+    """Whether what has the model's width means the last of its streams."""
+    return model._plan.shelves_streams
+
+
 def context_ending_at(model: Model, site: Site) -> Context:
     """A context that computes nothing after a site, whose flat rows stand for its logits."""
     from ember.api.context import Context

@@ -24,6 +24,7 @@ from ember.experiments.reach import bound, require_positions
 from ember.experiments.where import Old, last_to_first
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
+from ember.plan.plan import Plan
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
@@ -104,6 +105,9 @@ class Actor:
             "modifies_execution": not experiment.observation_only,
             "parameters": parameters,
         }
+
+    def meet(self, plan: Plan) -> None:
+        self.experiment.on_model_loaded(plan.info)
 
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
         self.experiment.before_prefill(prompts)
@@ -234,6 +238,10 @@ class _EditsActor(Actor):
     @property
     def firings(self) -> list[int]:
         return self.experiment.firings
+
+    def meet(self, plan: Plan) -> None:
+        super().meet(plan)
+        self.experiment._is_among_shelved = plan.shelves_streams
 
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
         super().begin(prompts)

@@ -86,6 +86,11 @@ class ArrayEdit(UniformEdit):
     def _shown_operands(self) -> list[str]:
         return [brief(self.array)] if hasattr(self, "array") else []
 
+    @property
+    def _operand_width(self) -> int | None:
+        is_flat = self.array.ndim == 1 or (self.array.ndim == 2 and not self._has_a_first_axis)
+        return self.array.shape[-1] if is_flat else None
+
     def _has_positions(self) -> bool:
         return self.array.ndim > self._row_ndim and len(self.array) > 1
 
@@ -132,7 +137,7 @@ class ArrayEdit(UniformEdit):
             raise EmberError(
                 f"{self!r} has an array of two axes, and a row here has the shape {row_shape}. If "
                 'it is [streams, width], pass streams="all" or a list. An array with positions '
-                "is [positions, streams, width], and a vector of [width] serves each stream"
+                "is [positions, streams, width], and a vector of [width] needs neither"
             )
 
     @property
@@ -205,6 +210,9 @@ class ArrayEdit(UniformEdit):
         """Cut the array's last axes down to the chosen heads and neurons."""
         if self.site.stage in BY_KEY and array.ndim:
             array = _with_n_keys(array, row_shape[-1])
+        if self._has_streams(row_shape) and not self.neurons and row_shape[0] > 1:
+            is_side_by_side = array.shape == (row_shape[0] * row_shape[1],)  # As a probe's is.
+            array = array.reshape(row_shape) if is_side_by_side else array
         axes = self._axes(row_shape)
         for axis in range(-1, -1 - min(array.ndim, len(row_shape)), -1):
             chosen, size = axes[axis], array.shape[axis]

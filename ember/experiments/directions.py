@@ -83,7 +83,8 @@ class Add(_Directed):
         site: A site such as "4:after_layer", or a pattern such as "2-5:after_layer".
         array: One row, which is added at every chosen position: [width], or [heads, head_dim] at a
             site with heads. Or a row for each position: [positions, ...]. Among several streams,
-            [width] is added to each, and [streams, width] needs `streams`.
+            [width] is added to each, or to the current one where the others are shelved.
+            [streams, width] needs `streams`.
         axes: "all" if each axis holds all the positions, heads or neurons, or "chosen" if it holds
             the listed ones, in the order listed. By default, an axis that is as long as the edit's
             list is taken as "chosen", and refused if "all" fits too and gives other values.

@@ -38,6 +38,8 @@ class Edits(Experiment):
     observation_only = False
     #: The edits as they were fitted to the last prompts, if those were known in whole.
     _fitted: tuple[Edit, ...] | None = None
+    #: Whether the model of the last call shelves streams.
+    _is_among_shelved = False
 
     def __init__(self, edits: Edit | Iterable[Edit]) -> None:
         self.edits = tuple(edits) if isinstance(edits, Iterable) else (edits,)
@@ -75,7 +77,8 @@ class Edits(Experiment):
         self._prompt_lengths, self._encoder_rows = list(map(len, prompts)), {}
 
     def _edits_at(self, site: Site) -> list[tuple[int, Edit]]:
-        return [(i, x) for i, x in enumerate(self._acting) if x._is_at(site, self._n_layers)]
+        here = [(i, x) for i, x in enumerate(self._acting) if x._is_at(site, self._n_layers)]
+        return [(i, x._among_shelved()) for i, x in here] if self._is_among_shelved else here
 
     def on_site(self, event: Event, values: Floats) -> None:
         self._fire(event, values)

@@ -57,6 +57,8 @@ class Edit(HasArrays):
     _by_position = False
     #: Whether, at "scores" or "pattern", it has a value for each key.
     _tells_keys_apart = False
+    #: Whether it acts in a model whose streams are shelved, all but the last.
+    _is_among_shelved = False
     __signature__ = ConstructorSignature()  # Otherwise `help` would show that of `__new__`.
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
@@ -256,6 +258,20 @@ class Edit(HasArrays):
     def _axis_names(self, row_shape: tuple[int, ...]) -> list[str]:
         return ["stream" if self._has_streams(row_shape) else "head", "neuron"][-len(row_shape) :]
 
+    @property
+    def _operand_width(self) -> int | None:
+        """The length of its vector or directions. None if it has none, or an axis of streams."""
+        return None
+
+    def _among_shelved(self) -> Edit:
+        return self._mapped(lambda plain: plain._with(_is_among_shelved=True))
+
+    def _is_for_current_stream(self, row_shape: tuple[int, ...]) -> bool:
+        """A vector as wide as one stream means the one that the layers still add to."""
+        if self.streams or not (self._is_among_shelved and self._has_streams(row_shape)):
+            return False
+        return self._operand_width in (row_shape[1], len(self.neurons or ()))
+
     def _axes(self, row_shape: tuple[int, ...]) -> list[list[int] | None]:
         """The chosen indices on each axis of a row, or None for all."""
         if self.streams and not self._has_streams(row_shape):
@@ -264,6 +280,8 @@ class Edit(HasArrays):
         if self._streams:
             with naming(repr(self)):
                 axes[0] = indices_in("stream", self._streams, row_shape[0])
+        elif self._is_for_current_stream(row_shape):
+            axes[0] = [row_shape[0] - 1]
         for name, chosen, size in zip(self._axis_names(row_shape), axes, row_shape, strict=True):
             if chosen is not None and max(chosen) >= size:
                 raise EmberError(

@@ -13,7 +13,7 @@ from ember.experiments.parts import Part, Place
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.experiments.where import Old
 from ember.formats.json_files import Json
-from ember.plan.plan import ModelInfo
+from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.readings import is_first_reading
 from ember.text.roles import Role
@@ -21,7 +21,7 @@ from ember.text.roles import Role
 
 class _Model(Protocol):
     @property
-    def info(self) -> ModelInfo: ...
+    def _plan(self) -> Plan: ...
 
     def expand_sites(self, names: Iterable[str]) -> list[Site]: ...
 
@@ -45,7 +45,7 @@ class Job:
         self._experiments = [each for each in given if isinstance(each, Experiment)]
         if len(self._experiments) < len(given):
             raise EmberError("a job's experiment cannot be a part of another job")
-        self._lineup = Lineup(self._experiments, model.info, model.expand_sites)
+        self._lineup = Lineup(self._experiments, model._plan, model.expand_sites)
         self._prompt_lengths: list[int] = []
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ from ember.experiments.parts import Part, Place, Places
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
 from ember.experiments.where import Old, last_to_first
 from ember.formats.json_files import Json
-from ember.plan.plan import ModelInfo
+from ember.plan.plan import Plan
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
@@ -75,7 +75,7 @@ def may_edit(experiment: Experiment | Part) -> bool:
 class Lineup:
     """The experiments of one call, in order. Building one checks every site's name."""
 
-    def __init__(self, given: object, info: ModelInfo, expand_sites: ExpandSites) -> None:
+    def __init__(self, given: object, plan: Plan, expand_sites: ExpandSites) -> None:
         self._members: list[Member] = []
         for item in experiments_in(given):
             from ember.experiments.actors import Member, actor_for
@@ -83,8 +83,8 @@ class Lineup:
             places = Places(item.places) if isinstance(item, Part) else None
             actors = list(map(actor_for, item.experiments if isinstance(item, Part) else [item]))
             for actor in actors:
-                actor.experiment.on_model_loaded(info)
-                sites = expand_sites(actor.experiment.sites(info))
+                actor.meet(plan)
+                sites = expand_sites(actor.experiment.sites(plan.info))
                 self._members.append(Member(actor, frozenset(sites), places is not None, places))
             if isinstance(item, Part):
                 item._counts[:] = [actor.begin_part() for actor in actors]

@@ -310,6 +310,10 @@ class Patch(Edit):
         index = self._index(self._rows(event), values.shape[1:])
         values[index] *= self._over_a_row(self.keep, values.shape[1:])
 
+    @property
+    def _operand_width(self) -> int | None:
+        return len(self.keep) if self.keep is not None and self.keep.ndim == 1 else None
+
     def _uses(self) -> dict[str, Use]:
         return {} if self.keep is None else {"keep": "mask"}
 

@@ -72,6 +72,10 @@ class Scale(UniformEdit):
     def _operand(self) -> Json:
         return {"factor": array_to_json(np.asarray(x)) if np.ndim(x := self.factor) else float(x)}
 
+    @property
+    def _operand_width(self) -> int | None:
+        return np.size(self.factor) if np.ndim(self.factor) == 1 else None
+
     def _uses(self) -> dict[str, Use]:
         return {"factor": "mask"}
 

@@ -50,6 +50,10 @@ class _InSubspace(Edit):
         return {name: array_to_json(x) for name, x in arrays.items() if x is not None}
 
     @property
+    def _operand_width(self) -> int | None:
+        return int(self.basis.shape[1])
+
+    @property
     def _rows_of_basis(self) -> Doubles:
         return self.basis.astype(np.float64)
 

@@ -27,7 +27,8 @@ class Where(TypedDict, total=False):
     Attributes:
         heads: Selection of the heads, at a site whose rows are [heads, ...], such as "9:heads".
         streams: Selection of the residual streams, in a model that has several. -1 is the last.
-            With any selection, or "all", an array of two axes is [streams, width].
+            With any selection, or "all", an array of two axes is [streams, width]. Where
+            streams are shelved, an edit with a vector of [width] is by default for the last.
         neurons: Selection along a row's last axis: neurons, features, or columns of the residual
             stream. "scores" and "pattern" take none.
         positions: Token positions, counted from 0. A negative one counts from the end of each

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Run, Site
+from ember.api.model import shelves_streams
 from ember.api.prompts import Positions, is_id
 from ember.errors import brief, indices_in, naming, whole_number
 from ember.experiments import PerPrompt
@@ -40,10 +41,15 @@ class _SiteMetric(Metric):
     ) -> list[Measure]:
         assert model is not None
         [site] = model.expand_sites([self._site])
-        return self._at(site, tuple(size or 0 for size in model.site_shape(site)), prompts)
+        return self._at(site, tuple(size or 0 for size in model.site_shape(site)), prompts, model)
 
-    def _at(self, site: Site, shape: tuple[int, ...], prompts: list[list[int]]) -> list[Measure]:
-        of_rows = [_of_row(site, shape, each) for each in self._readouts]
+    def _at(
+        self, site: Site, shape: tuple[int, ...], prompts: list[list[int]], model: Model | None
+    ) -> list[Measure]:
+        readouts = self._readouts
+        if model and shelves_streams(model) and site.stage in STREAM_STAGES:
+            readouts = [_of_current_stream(shape, each) for each in readouts]
+        of_rows = [_of_row(site, shape, each) for each in readouts]
         name = "indices" if isinstance(of_rows[0], Activation) else "directions"
         each = zip(
             for_each(name, of_rows, len(prompts)),
@@ -64,7 +70,7 @@ class _SiteMetric(Metric):
                 f"capture=[{str(self._site)!r}] to the run, or use metric(model, prompt)"
             )
         rows, length = run[self._site], len(run.tokens)
-        [measure] = self._at(self._site, rows.shape[1:], [run.tokens])
+        [measure] = self._at(self._site, rows.shape[1:], [run.tokens], model or run.model)
         assert isinstance(measure, Averaged)
         # A site after the last layer has only the rows that got logits, which are the last.
         held = list(run.captured_positions or range(length - len(rows), length))
@@ -74,6 +80,16 @@ class _SiteMetric(Metric):
                 raise EmberError(f"this run has not captured position {position} of {self._site}")
             read[position - length] = rows[held.index(position)].ravel()
         return Reading([measure], None).value(0, read, read)
+
+
+def _of_current_stream(
+    shape: tuple[int, ...], readout: tuple[int, ...] | Doubles
+) -> tuple[int, ...] | Doubles:
+    if isinstance(readout, tuple):
+        return (-1, *readout) if len(readout) == 1 else readout
+    if readout.shape != shape[1:]:
+        return readout
+    return np.pad(readout[None], [(shape[0] - 1, 0), (0, 0)])
 
 
 def _of_row(site: Site, shape: tuple[int, ...], readout: tuple[int, ...] | Doubles) -> OfSite:
@@ -150,7 +166,7 @@ def activation(site: str, index: Index | PerPrompt[Index], position: Positions =
     Args:
         site: One site, such as "10:neurons".
         index: The value's place in a row. At a site with heads it is `(head, i)`, and at one
-            with streams `(stream, i)`.
+            with streams `(stream, i)`. Where streams are shelved, `i` alone is of the current one.
         position: One position, or a list, a slice or a `Role`, for the mean over those.
     """
     at, indices = _one_site(site), list(map(_index, _each(index)))
@@ -166,6 +182,7 @@ def projection(
     Args:
         site: One site, such as "8:after_layer".
         direction: It has the shape of a row, or is flat. It is used as it is, and not normalised.
+            Where streams are shelved, one of the model's width is for the current stream.
         position: One position, or a list, a slice or a `Role`, for the mean over those.
     """
     at = _one_site(site)

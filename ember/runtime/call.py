@@ -33,7 +33,7 @@ def expand_sites(plan: Plan, names: Iterable[str]) -> list[Site]:
 
 
 def lineup_for(plan: Plan, experiment: object) -> Lineup:
-    return Lineup(experiment, plan.info, partial(expand_sites, plan))
+    return Lineup(experiment, plan, partial(expand_sites, plan))
 
 
 def whole_rows(spans: Iterable[Span]) -> PassRows:

@@ -1,5 +1,7 @@
 """Edits and jobs on models with several residual streams."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from helpers import assert_same_bits
@@ -9,7 +11,18 @@ from sae_cases import random_tensors, write_sae
 
 import ember
 from ember import research
-from ember.experiments import Add, Cap, Interchange, Patch, ProjectOut, Replace, Scale, Zero
+from ember.experiments import (
+    Add,
+    Cap,
+    Interchange,
+    LowRank,
+    Patch,
+    PerPrompt,
+    ProjectOut,
+    Replace,
+    Scale,
+    Zero,
+)
 
 PROMPT, SITE = CLEAN[0], "1:after_layer"
 ROW = np.random.RandomState(0).standard_normal((3, 32)).astype("f4")
@@ -38,6 +51,7 @@ def test_edits_take_each_stream_or_the_chosen_ones(model):
         (Zero(SITE, streams=-1), x * ~is_last),
         (Add(SITE, VECTOR), x + VECTOR),
         (Add(SITE, ROW, streams="all"), x + ROW),
+        (Add(SITE, ROW.ravel()), x + ROW),
         (Add(SITE, ROW[:2], streams=[2, 0]), x + np.array([ROW[1], 0 * VECTOR, ROW[0]])),
         (Add(SITE, ROW, streams=[2]), x + ROW * is_last),
         (Replace(SITE, other[SITE]), other[SITE]),
@@ -57,6 +71,39 @@ def test_edits_take_each_stream_or_the_chosen_ones(model):
         ),
     ]:
         np.testing.assert_allclose(after(model, edit), expected, atol=1e-5, err_msg=repr(edit))
+
+
+def test_where_streams_are_shelved_the_models_width_means_the_current_one(shelving):
+    x, other = after(shelving), shelving.run(CORRUPT[0], [SITE])
+    for make in [
+        partial(Add, SITE, VECTOR),
+        partial(Add, SITE, PerPrompt([VECTOR]), positions=slice(-2, None)),
+        partial(Add, SITE, VECTOR[:2], neurons=[5, 3]),
+        partial(Add, SITE, VECTOR, relative=0.5),
+        partial(Replace, SITE, VECTOR),
+        partial(ProjectOut, SITE, ROW, subspace=True),
+        partial(Cap, SITE, VECTOR, -9),
+        partial(Scale, SITE, VECTOR),
+        partial(Patch, SITE, other, keep=VECTOR),
+        partial(Interchange, SITE, ROW, other),
+        partial(LowRank, SITE, VECTOR, bias=[1]),
+    ]:
+        found = after(shelving, make())
+        assert_same_bits(found[:, :-1], x[:, :-1])
+        assert_same_bits(found, after(shelving, make(streams=-1)))
+        assert (found != x).any()
+    assert_same_bits(after(shelving, Add(SITE, VECTOR, streams="all")), x + VECTOR)
+    assert_same_bits(after(shelving, Patch(SITE, other)), other[SITE])
+
+    current, vector = Add(SITE, VECTOR, streams=-1), research.ControlVector({1: VECTOR})
+    swept = research.sweep(shelving, PROMPT, [vector.edits()], ONE_METRIC)
+    assert swept.values[0, 0] == ONE_METRIC(shelving, PROMPT, current)
+    edits = [Add(SITE, 0 * VECTOR)], [Add(SITE, 0 * VECTOR, streams=-1)]
+    fits = (research.fit(shelving, [PROMPT], each, ONE_METRIC, 2) for each in edits)
+    assert_same_bits(*(each.edits[0].array for each in fits))
+    along = pytest.approx(x[-1, -1] @ VECTOR, abs=1e-4)
+    assert research.projection(SITE, VECTOR)(shelving, PROMPT) == along
+    assert research.activation(SITE, 7)(shelving.run(PROMPT, [SITE])) == x[-1, -1, 7]
 
 
 @pytest.mark.parametrize(

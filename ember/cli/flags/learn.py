@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ember
+from ember.api.model import shelves_streams
 from ember.cli.arguments import at_least
 from ember.cli.flags.edit import WHERE, parse_words
 from ember.errors import one_of
@@ -47,7 +48,7 @@ class LearnFlag(NamedTuple):
         draws = np.random.RandomState(np.random.MT19937(seed))
         for site in sites:
             shape = self._chosen_shape(model, site)
-            # Among streams, a vector or a mask is one for all, unless some are named.
+            # Among streams, a vector or a mask has no axis of them, unless some are named.
             is_shared = site.stage in STREAM_STAGES and "streams" not in self.where
             own = shape[-1:] if is_shared else shape
             mask = np.ones(own if site.stage in STREAM_STAGES else shape[0])
@@ -58,7 +59,8 @@ class LearnFlag(NamedTuple):
             elif self.kind == "patch-mask":
                 yield Patch(site, runs, keep=mask, **self.where)
             else:  # Uniform draws have the same bits with every C library, unlike normal ones.
-                basis = draws.random_sample((self.rank, math.prod(shape))) - 0.5
+                width = math.prod(own if shelves_streams(model) else shape)
+                basis = draws.random_sample((self.rank, width)) - 0.5
                 others = [runs] if self.kind == "das" else []
                 kind: Any = Interchange if self.kind == "das" else LowRank
                 yield kind(site, basis, *others, **self.where)

@@ -57,7 +57,7 @@ class ControlVector(Recorded):
 
     Attributes:
         directions: For each of some layers, a float32 vector, [hidden]. In a model with several
-            streams that is added to each, or it is [streams, hidden].
+            streams that is added as `Add` adds it, or it is [streams, hidden].
         architecture: The family of the model that it is for, if that is known.
     """
 
