@@ -800,6 +800,11 @@ def shelves_streams(model: Model) -> bool:
     return model._plan.shelves_streams
 
 
+def with_ngrams(model: Model, *sites: Site) -> list[Site]:
+    """The sites that a job changes or scores together with these. See `Plan.with_ngrams`."""
+    return model._plan.with_ngrams(*sites)
+
+
 def context_ending_at(model: Model, site: Site) -> Context:
     """A context that computes nothing after a site, whose flat rows stand for its logits."""
     from ember.api.context import Context

@@ -25,7 +25,7 @@ from ember.experiments.where import Old, last_to_first
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
 from ember.plan.plan import Plan
-from ember.plan.sites import LOGIT_STAGES, Site
+from ember.plan.sites import FIRST, LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
 from ember.row_tokens import media_positions
@@ -105,6 +105,10 @@ class Actor:
             "modifies_execution": not experiment.observation_only,
             "parameters": parameters,
         }
+
+    def hiding_tokens(self) -> list[Edit]:
+        """Its edits that would replace or hide tokens, if those had no other way in."""
+        return []
 
     def meet(self, plan: Plan) -> None:
         self.experiment.on_model_loaded(plan.info)
@@ -238,6 +242,10 @@ class _EditsActor(Actor):
     @property
     def firings(self) -> list[int]:
         return self.experiment.firings
+
+    def hiding_tokens(self) -> list[Edit]:
+        here = (plain for _, edit in self.experiment._edits_at(FIRST) for plain in edit._plain())
+        return [edit for edit in here if edit._hides_tokens and not (edit.streams or edit.neurons)]
 
     def meet(self, plan: Plan) -> None:
         super().meet(plan)

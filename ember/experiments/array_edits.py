@@ -256,6 +256,7 @@ class Replace(ArrayEdit):
     """
 
     kind = "replace"
+    _hides_tokens = True
     _keeps_old = "none"
     _learns_from_old = False
 

@@ -57,6 +57,8 @@ class Edit(HasArrays):
     _by_position = False
     #: Whether, at "scores" or "pattern", it has a value for each key.
     _tells_keys_apart = False
+    #: Whether, at the embeddings, its usual purpose is to replace or to hide tokens.
+    _hides_tokens = False
     #: Whether it acts in a model whose streams are shelved, all but the last.
     _is_among_shelved = False
     __signature__ = ConstructorSignature()  # Otherwise `help` would show that of `__new__`.

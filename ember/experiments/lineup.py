@@ -95,6 +95,17 @@ class Lineup:
         self.interventions = 0
         #: If set, an event with several prompts is shown to the members a prompt at a time.
         self.keeps_prompts_apart = False
+        if (table := plan.ngram_site) and table not in self.edited_sites:
+            self._require_tokens_left(table)
+
+    def _require_tokens_left(self, table: Site) -> None:
+        own = (member.actor for member in self._members if not member.in_job)
+        for edit in (edit for actor in own for edit in actor.hiding_tokens()):
+            raise EmberError(
+                f"{edit!r} would leave the tokens known, since this model also reads them in "
+                f"n-grams. Edit {table} too, from each token's position for as long as an n-gram "
+                'has it. To change the streams alone, pass streams="all"'
+            )
 
     def __bool__(self) -> bool:
         return bool(self._members)

@@ -142,7 +142,7 @@ class Patch(Edit):
 
     kind = "patch"
     _keeps_old = "none"
-    _by_position = _tells_keys_apart = True
+    _by_position = _tells_keys_apart = _hides_tokens = True
 
     def __new__(cls, site: Any = None, run: Any = None, **where: Any) -> Any:
         return super().__new__(cls, site, per_prompt(run), **where)

@@ -38,6 +38,7 @@ class Zero(UniformEdit):
     """
 
     kind = "zero"
+    _hides_tokens = True
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         return 0
@@ -105,6 +106,7 @@ class Noise(UniformEdit):
     """
 
     kind = "noise"
+    _hides_tokens = True
     _keeps_old = "all"
 
     def __init__(

@@ -100,6 +100,7 @@ class Interchange(_InSubspace, Patch):
     """
 
     kind = "interchange"
+    _hides_tokens = False
 
     def __new__(cls, site: Any = None, basis: Any = None, run: Any = None, **where: Any) -> Any:
         return Edit.__new__(cls, site, basis, per_prompt(run), **where)

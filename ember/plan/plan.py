@@ -15,7 +15,7 @@ from ember.formats.mapped_file import MappedFile
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.recent import Recent
-from ember.plan.sites import EMBEDDING, Site
+from ember.plan.sites import EMBEDDING, FIRST, Site
 from ember.plan.values import Cache, Floats, Recurrence, Value
 
 if TYPE_CHECKING:
@@ -117,6 +117,15 @@ class Plan:
     def shelves_streams(self) -> bool:
         """Whether the streams grow in number. The last is then the one that the layers add to."""
         return len({op.out.n_streams for op in self.at.values()} - {0}) > 1
+
+    @cached_property
+    def ngram_site(self) -> Site | None:
+        """Where tokens enter a second time, as rows of a table of n-grams."""
+        return next((site for site in self.sites if site.stage == "ngrams"), None)
+
+    def with_ngrams(self, *sites: Site) -> list[Site]:
+        """The sites, and if the tokens' embeddings are among them, the tokens' other way in."""
+        return [*sites, self.ngram_site] if self.ngram_site and FIRST in sites else list(sites)
 
     @cached_property
     def given(self) -> tuple[Site, ...]:

@@ -53,6 +53,8 @@ class Site(str):
 # Two sites that users cannot name: where given rows replace the tokens' embeddings, and the input
 # of an encoder.
 EMBEDDING, INPUT = Site("embedding"), Site("input")
+#: The tokens' embeddings, as users name them.
+FIRST = Site("0:before_layer")
 
 
 def tidy(name: str) -> Site:

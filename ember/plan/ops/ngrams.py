@@ -1,5 +1,6 @@
 """Looking up the embeddings of hashed n-grams, and the root that gates them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -52,6 +53,16 @@ class EmbedNgrams(Op):
     def _order(self) -> int:
         assert self.carries
         return self.carries.n_columns + 1
+
+    def tokens_read(self, ids: Sequence[int]) -> NDArray[np.bool_]:
+        """[positions, orders, N]: whether an order's heads depend on the token so far back."""
+        order, eos = self._order, self.hashing[0]
+        back = np.arange(len(ids))[:, None] - np.arange(order)
+        is_read = back >= 0
+        is_eos = np.asarray(ids)[np.maximum(back, 0)] == eos
+        is_read[:, 2:] &= ~np.logical_or.accumulate(is_eos[:, 1:-1], axis=1)
+        within: NDArray[np.bool_] = np.tri(order, dtype=bool)[1:]
+        return is_read[:, None] & within
 
     def reference(self, rows: Rows, *inputs: Any) -> Doubles:
         [states], order = inputs, self._order

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from ember import EmberError
+from ember.api.model import with_ngrams
 from ember.display import Labelled
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles
@@ -149,6 +150,7 @@ def ablation_sweep(
             _require_no_answer_rows(cells, measures, len(ids[0]))
         n_own = None if by_position else int(first_position == "apart")
         _require_change(cells, ids, (_n_unchanged(prompt, others, n_own) for prompt in ids))
-        cells.means = means_of(run, others, cells.sites, by_position, first_position)
+        sites = with_ngrams(run.model, *cells.sites)
+        cells.means = means_of(run, others, sites, by_position, first_position)
     values, baseline, _ = cells.measured(measures)
     return AblationSweep(**cells.grid(values), ablation=ablation, baseline=baseline)

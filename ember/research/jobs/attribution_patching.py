@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Annotated
 
 import numpy as np
 
-from ember import EmberError, Site
+from ember import EmberError, Gradients, Site
+from ember.api.model import with_ngrams
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
-from ember.plan.values import Doubles
+from ember.plan.values import Doubles, Floats
 from ember.records.fields import Stored
 from ember.research.jobs.patch_sweep import (
     Direction,
@@ -44,10 +45,23 @@ from ember.research.sweeping.variants import measure_variants
 _SINGLE_UNITS = ("neurons", "experts", "features")
 
 
+def _by_column(
+    new: Floats, base: Gradients, site: Site, positions: list[int] | None, by_position: bool
+) -> Doubles:
+    rows = positions or slice(None)
+    terms = new[rows].astype(np.float64)
+    terms -= with_answer(base, site, "activations")[rows]
+    terms *= with_answer(base, site)[rows]
+    by_column = terms if by_position else terms.sum(axis=0)
+    sums: Doubles = by_column.reshape(len(by_column), -1).sum(axis=1)
+    return sums
+
+
 def _estimate(sites: list[Site], by_position: bool, rule: Rule, work: Work) -> list[Json]:
     measures, donor_ids, chosen = zip(*work.data, strict=True)
     # Gradients need a site, even if all come after the metric's own.
-    reading, read = Reading.of(measures), reaching(work.model, sites, measures) or sites[:1]
+    read = reaching(work.model, with_ngrams(work.model, *sites), measures) or sites[:1]
+    reading = Reading.of(measures)
     donors = list(reading.runs(work.model, list(donor_ids), [], work.experiment, read))
     clean = [None if each.ids else run.logits for each, run in zip(measures, donors, strict=True)]
     metric = Chosen(list(map(Sloped, measures, clean)))
@@ -62,12 +76,12 @@ def _estimate(sites: list[Site], by_position: bool, rule: Rule, work: Work) -> l
                 n_columns = len(positions) if by_position else work.model.site_shape(site)[0]
                 sums.append(np.zeros(n_columns or 0))
                 continue
-            rows = positions or slice(None)
-            terms = donor.captures[site][rows].astype(np.float64)
-            terms -= with_answer(base, site, "activations")[rows]
-            terms *= with_answer(base, site)[rows]
-            by_column = terms if by_position else terms.sum(axis=0)
-            sums.append(by_column.reshape(len(by_column), -1).sum(axis=1))
+            parts = (
+                _by_column(donor.captures[at], base, at, positions, by_position)
+                for at in with_ngrams(work.model, site)
+                if at in read
+            )
+            sums.append(reduce(np.add, parts))
         of_donor = reading.value(donor.prompt, donor.logits, donor.logits)
         found.append(
             {"values": base.value + np.concatenate(sums), "own": base.value, "donors": of_donor}

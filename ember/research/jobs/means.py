@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Annotated, Literal, NamedTuple, Unpack
 
 import numpy as np
 
 from ember import EmberError, Model, Site
-from ember.api.model import reader_of
+from ember.api.model import reader_of, with_ngrams
 from ember.api.prompts import Positions
 from ember.errors import naming, whole_number
 from ember.experiments import Patch, PerPrompt, Replace, Where
@@ -190,13 +190,25 @@ def mean_ablation(
             "included".
         **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
+    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
     means = _means(model, prompts, site, by_position, first_position)
+    of_ngrams = list[Replace]()
+    if where.get("streams") is None and where.get("neurons") is None:
+        for table in with_ngrams(model, *means)[len(means) :]:
+            of_ngrams = mean_ablation(
+                model,
+                prompts,
+                table,
+                by_position=by_position,
+                first_position=first_position,
+                **where,
+            )
     if any(name.stage in STREAM_STAGES and len(model.site_shape(name)) > 1 for name in means):
         where["streams"] = "all" if where.get("streams") is None else where["streams"]
     return [
         Replace(name, mean.rest, axes="all", at_first=mean.first, **where)
         for name, mean in means.items()
-    ]
+    ] + of_ngrams
 
 
 def resampled(model: Model, prompts: Ids, pool: Ids, seed: int | None) -> Ids:

@@ -9,10 +9,13 @@ from typing import Annotated, Literal
 import numpy as np
 
 from ember import EmberError, Model, Site
+from ember.api.model import with_ngrams
 from ember.backends.capacity import claim_memory
 from ember.display import About, Labelled
 from ember.experiments import AnyExperiment, PerPrompt, Replace
+from ember.experiments.where import Where
 from ember.formats.json_files import Json
+from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.records.fields import AtLeast, Axes, Count, Labels, Stored
@@ -25,14 +28,18 @@ from ember.research.measures import (
     Reading,
     Sloped,
     answers_of,
+    reaching,
     require_gradients,
+    with_answer,
 )
 from ember.research.metrics import Metric
+from ember.research.ngram_shares import shared_out, tokens_read
 from ember.research.runner.declaration import Prompt, job
 from ember.research.runner.items import GRADIENT_ROWS, Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
 Method = Literal["gradient_x_input", "gradient_norm"]
+_Point = dict[Site, Floats]
 
 _LARGEST_GAP = 0.1  # Integrated gradients may miss this share of the change in the metric.
 _STEPS_TRIED = (32, 128, 512)
@@ -89,20 +96,32 @@ def _checked(model: Model, metric: Metric, measure: Measure, site: str) -> Site:
     return found
 
 
+def _scored(model: Model, at: Site, measure: Measure) -> list[Site]:
+    return [at, *reaching(model, with_ngrams(model, at)[1:], [measure])]
+
+
 def _by_token(terms: Doubles) -> Doubles:
     totals: Doubles = terms.reshape(len(terms), -1).sum(axis=1)
     return totals
 
 
-def _scores(method: Method, at: Site, rule: Rule, work: Work) -> list[Json]:
-    metric = Chosen([Sloped(work.data[0], None)])
+def _scores(method: Method, sites: list[Site], rule: Rule, work: Work) -> list[Json]:
+    """`sites` is one site, or the embeddings and the n-grams."""
+    metric, is_norm = Chosen([Sloped(work.data[0], None)]), method == "gradient_norm"
     [found] = work.model.gradients_batch(
-        work.prompts, metric, [at], rule, work.experiment, capture=[at]
+        work.prompts, metric, sites, rule, work.experiment, capture=sites
     )
-    gradient = found[at].astype(np.float64)
-    if method == "gradient_norm":
-        return [{"scores": np.sqrt(_by_token(gradient * gradient)), "value": found.value}]
-    return [{"scores": _by_token(gradient * found.activations[at]), "value": found.value}]
+
+    def terms(site: Site) -> Doubles:
+        gradient = with_answer(found, site).astype(np.float64)
+        return gradient * (gradient if is_norm else with_answer(found, site, "activations"))
+
+    totals = _by_token(terms(sites[0]))
+    for site in sites[1:]:
+        ids = [*found.tokens, *work.data[0].continuation]
+        totals += shared_out(terms(site), tokens_read(work.model, ids), in_full=is_norm)
+    totals = totals[: len(found.tokens)]
+    return [{"scores": np.sqrt(totals) if is_norm else totals, "value": found.value}]
 
 
 @job()
@@ -133,8 +152,9 @@ def saliency(
     """
     [ids], measures = run.measured(run.prompt(prompt), metric, "prompt")
     run.used(site=(at := _checked(run.model, metric, measures[0], site)))
-    items = run.items([ids], [at], measures, copies=4, answers=answers_of(measures))
-    found = run.only(Stage(partial(_scores, method, at, rule), "scoring"), items)
+    sites = _scored(run.model, at, measures[0])
+    items = run.items([ids], sites, measures, copies=4, answers=answers_of(measures))
+    found = run.only(Stage(partial(_scores, method, sites, rule), "scoring"), items)
     labels = run.model.tokenizer.labels(ids)
     return Saliency(method, metric.name, ids, labels, found["scores"], float(found["value"]))
 
@@ -153,27 +173,34 @@ def _not_adding_up(model: Model, scores: Doubles, change: float, steps: int) -> 
     )
 
 
-def _rows_and_value(at: Site, measure: Measure, work: Work) -> list[Json]:
-    """The only item's `data` is None, or the rows that replace the site's."""
+def _rows_and_value(sites: list[Site], measure: Measure, work: Work) -> list[Json]:
+    """The only item's `data` is None, or the rows that replace the sites'."""
     [item], reading = work.items, Reading.of([measure])
-    experiment = work.experiment if item.data is None else _moved(at, [item.data], work)
-    [own] = reading.runs(work.model, work.prompts, [], experiment, [at])
-    value = reading.value(0, own.logits, own.logits)
-    return [{"rows": own.captures[at][: len(item.tokens)], "value": value}]
+    experiment = work.experiment if item.data is None else _moved([item.data], work)
+    [own] = reading.runs(work.model, work.prompts, [], experiment, sites)
+    # An answer's first n-grams have tokens of the prompt in them.
+    rows = {at: own.captures[at][: len(item.tokens) if at == sites[0] else None] for at in sites}
+    return [rows | {"value": reading.value(0, own.logits, own.logits)}]
 
 
-def _moved(at: Site, points: list[Floats], work: Work) -> AnyExperiment:
-    edit = Replace(at, PerPrompt(points), positions=range(len(points[0])), axes="all")
-    return [work.experiment, edit]
+def _moved(points: list[_Point], work: Work) -> AnyExperiment:
+    edits = []
+    for at, rows in points[0].items():
+        where: Where = {"positions": range(len(rows))}
+        if at.stage in STREAM_STAGES and rows.ndim == 3:
+            where["streams"] = "all"
+        edits.append(Replace(at, PerPrompt(each[at] for each in points), axes="all", **where))
+    return [work.experiment, edits]
 
 
-def _gradients(at: Site, measure: Measure, start: Floats, end: Floats, work: Work) -> list[Arrays]:
-    points = [start + np.float32(share) * (end - start) for share in work.data]
+def _gradients(measure: Measure, start: _Point, end: _Point, work: Work) -> list[Arrays]:
+    points = [
+        {at: start[at] + np.float32(share) * (end[at] - start[at]) for at in end}
+        for share in work.data
+    ]
     metric = Chosen([Sloped(measure, None)] * len(points))
-    found = work.model.gradients_batch(
-        work.prompts, metric, [at], "exact", _moved(at, points, work)
-    )
-    return [{"gradient": each[at]} for each in found]
+    found = work.model.gradients_batch(work.prompts, metric, end, "exact", _moved(points, work))
+    return [{at: with_answer(each, at)[: len(end[at])] for at in end} for each in found]
 
 
 @job()
@@ -215,19 +242,27 @@ def integrated_gradients(
             "with its key words replaced. saliency scores tokens without one"
         )
     run.used(site=(at := _checked(run.model, metric, measure, site)))
-    [item] = run.items([ids], [at], copies=4, answers=[measure.continuation])
+    sites = _scored(run.model, at, measure)
+    [item] = run.items([ids], sites, copies=4, answers=[measure.continuation])
     # These runs are too short for a bar.
-    reading = Stage(partial(_rows_and_value, at, measure), "")
+    reading = Stage(partial(_rows_and_value, sites, measure), "")
     own, *base = (run.only(reading, [item._replace(tokens=each)]) for each in (ids, *others))
-    end, start = own["rows"], base[0]["rows"] if base else np.zeros_like(own["rows"])
+    end = {each: own[each] for each in sites}
+    start = {each: base[0][each] if base else np.zeros_like(own[each]) for each in sites}
     at_start = run.only(reading._replace(is_aside=True), [item._replace(data=start)])["value"]
-    change, compute = float(own["value"] - at_start), partial(_gradients, at, measure, start, end)
+    change, compute = float(own["value"] - at_start), partial(_gradients, measure, start, end)
     stage = Stage(compute, "integrating", "step", GRADIENT_ROWS, sharing=False, is_aside=True)
     for count in _STEPS_TRIED if steps is None else [steps]:
         claim_memory(160 * count, f"{count:,} steps")
         items = [item._replace(data=(step + 0.5) / count) for step in range(count)]
-        total = run.summed(stage, items)["gradient"]
-        scores = _by_token((end.astype(np.float64) - start) * total / count)
+        total = run.summed(stage, items)
+        terms, *of_ngrams = (
+            (end[each].astype(np.float64) - start[each]) * total[each] / count for each in sites
+        )
+        scores = _by_token(terms)
+        for terms in of_ngrams:
+            texts = ([*each, *measure.continuation] for each in (ids, *others))
+            scores += shared_out(terms, tokens_read(run.model, *texts))[: len(ids)]
         if _add_up(scores, change) or is_first_reading():
             break
     else:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
-from ember.api.model import reader_of
+from ember.api.model import reader_of, with_ngrams
 from ember.api.prompts import Positions as GivenPositions
 from ember.errors import indices_in
 from ember.experiments import AnyExperiment, PerPrompt
@@ -74,13 +74,13 @@ class _Source(NamedTuple):
 class _Cell(Experiment):
     """A sweep shows a variant one prompt at a time, from `earliest_position` or before."""
 
-    site: Site
+    at: tuple[Site, ...]
     column: int
     source: _Source
     any_order = True
 
     def sites(self, model: ModelInfo) -> list[str]:
-        return [self.site]
+        return list(self.at)
 
     def _positions(self, prompt: int) -> list[int] | None:
         chosen = self.source.positions[prompt] if self.source.positions else None
@@ -91,7 +91,7 @@ class _Cell(Experiment):
 
     def on_site(self, event: Event, values: Floats) -> None:
         prompt = int(event.sequences[0])
-        new, chosen = self.source.values[prompt][self.site], self._positions(prompt)
+        new, chosen = self.source.values[prompt][event.site], self._positions(prompt)
         columns = slice(None) if self.source.by_position else self.column
         if chosen is None:
             values[: len(new), columns] = new[:, columns]
@@ -112,7 +112,9 @@ def _build(
     reading: Reading,
     background: AnyExperiment,
 ) -> Built:
-    sites = reaching(model, dict.fromkeys(site for site, _ in cells), reading.measures)
+    sites = reaching(
+        model, with_ngrams(model, *dict.fromkeys(at for at, _ in cells)), reading.measures
+    )
     logits = None
     if donors is not None:
         runs = list(reading.runs(model, donors, [], background, sites))
@@ -127,8 +129,10 @@ def _build(
         }
         values = [{site: (zeros | means)[site].rows(n) for site in sites} for n in n_rows]
     source = _Source(values, positions, by_position)
+    changed = {at: tuple(x for x in with_ngrams(model, at) if x in sites) for at in sites}
     return Built(
-        [_Cell(at, column, source) if at in sites else None for at, column in cells], logits
+        [_Cell(changed[at], column, source) if at in sites else None for at, column in cells],
+        logits,
     )
 
 
@@ -190,12 +194,13 @@ class Cells(Variants):
     def cells(self, variants: Sequence[int]) -> list[tuple[Site, int]]:
         return [(self.sites[site], column) for site, column in self._cells[variants].tolist()]
 
-    def held_sites(self, variants: Sequence[int]) -> Sequence[str]:
-        return [self.sites[site] for site in set(self._cells[variants, 0].tolist())]
+    def held_sites(self, variants: Sequence[int]) -> Sequence[Site]:
+        sites = (self.sites[site] for site in set(self._cells[variants, 0].tolist()))
+        return with_ngrams(self._run.model, *sites)
 
     def recipe(self, prompts: list[int], variants: Sequence[int]) -> Recipe:
         cells = self.cells(variants)
-        means = {site: self.means[site] for site, _ in cells if self.means}
+        means = {site: self.means[site] for site in self.held_sites(variants) if self.means}
         positions, donors = (
             each and [each[n] for n in prompts] for each in (self.chosen, self.donors)
         )
