@@ -186,6 +186,8 @@ def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
 def unembed(backend: Backend, residuals: ArrayLike) -> Floats:
     rows, info = as_array("residuals", residuals), backend.plan.info
     shape = backend.plan.at[Site(f"{info.n_layers - 1}:after_layer")].out.shape(0)
+    if backend.plan.shelves_streams and rows.ndim > 1 and 0 < rows.shape[-2] < shape[0]:
+        shape = rows.shape[-2], shape[1]
     if rows.shape[-len(shape) :] != shape or rows.dtype.kind != "f":
         sizes = ", ".join(map(str, shape))
         raise EmberError(f"expected floats of the shape [..., {sizes}], not {rows.shape}")

@@ -21,7 +21,7 @@ from ember.plan.ops.site import Given
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.outputs import ending_at, only_logits
-from ember.plan.transforms.resume import can_resume_at, resume_at
+from ember.plan.transforms.resume import can_resume_at, resume_at, with_fewer_streams
 from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, count_edits, expand_sites, whole_rows
 from ember.runtime.driver import Listener, forward
@@ -319,6 +319,8 @@ def logits_of_residuals(backend: Backend, residuals: Floats) -> Floats:
     """The logits that each row gives as the last layer's output."""
     start = Site(f"{backend.plan.info.n_layers - 1}:after_layer")
     plan, session = backend.plan.derive(resume_at, start), backend.session()
+    if residuals.ndim == 3 and residuals.shape[1] < backend.plan.at[start].out.n_streams:
+        plan = plan.derive(with_fewer_streams, residuals.shape[1])
     claim_memory(4 * len(residuals) * plan.output.width, f"the logits of {len(residuals)} rows")
     logits = np.empty((len(residuals), plan.output.width), np.float32)
     together = how_many(4 * plan.output.width, min(2 * _TOGETHER, len(residuals)))

@@ -153,12 +153,14 @@ def test_the_lens_is_the_model_without_its_later_layers(model):
         model.unembed(VECTOR)
 
 
-def test_the_lens_takes_a_stream_that_has_yet_to_begin_as_zero(shelving):
-    last = np.zeros(shelving.site_shape("-1:after_layer"), np.float32)
-    last[:2] = after(shelving)[-1]
-    expected = shelving.run(PROMPT, experiment=Replace("-1:after_layer", last, streams="all"))
-    assert len(last) > 2
-    assert_same_bits(research.logit_lens(shelving, PROMPT).logits[2], expected.logits)
+def test_the_lens_leaves_out_the_streams_that_have_yet_to_begin(shelving):
+    """Copies of all streams leave a softmax's mix as it is. Zeros would dilute it."""
+    lens, last = research.logit_lens(shelving, PROMPT), "-1:after_layer"
+    first = after(shelving, site="0:before_layer")[-1, 0]
+    expected = shelving.run(PROMPT, experiment=Replace(last, first, streams="all"))
+    np.testing.assert_allclose(lens.logits[0], expected.logits, atol=1e-5)
+    two = after(shelving)[-1]
+    np.testing.assert_allclose(lens.logits[2, 0], shelving.unembed([*two, *two]), atol=1e-5)
 
 
 def test_a_steering_vector_has_each_layers_streams(shelving, tmp_path):

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from ember.plan.ops.op import Op
+from ember.plan.ops.routing import Choose
 from ember.plan.ops.site import AtSite, Given
+from ember.plan.ops.streams import Constant, WeightedSum
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
+from ember.plan.values import Axis, Value
 
 
 def can_resume_at(plan: Plan, site: Site) -> bool:
@@ -32,3 +35,21 @@ def resume_at(plan: Plan, start: Site) -> Plan:
         needed.update(op.inputs)
         kept.append(op)
     return replace(plan, ops=tuple(reversed(kept)))
+
+
+def with_fewer_streams(head: Plan, count: int) -> Plan:
+    """A plan that begins with a weighted sum of shelved streams, for when only `count` exist."""
+    ops, n_streams = list(head.ops), head.ops[0].out.n_streams
+    new: dict[Value, Value] = {}
+    for at, op in enumerate(head.ops):
+        if op.inputs:
+            op = op.but(inputs=tuple(new.get(x, x) for x in op.inputs))
+        if isinstance(op, WeightedSum):
+            ops[at] = op
+            break
+        if not isinstance(op, Constant):
+            (name, size), *others = op.out.axes
+            new[op.out] = Value((Axis(name, (size or 0) // n_streams * count), *others))
+            op = op.but(out=new[op.out], **({"count": count} if isinstance(op, Choose) else {}))
+        ops[at] = op
+    return replace(head, ops=tuple(ops))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -155,13 +155,13 @@ def _logits(
     [run] = work.model.run_batch(
         work.prompts, capture, "none", work.experiment, positions=work.data[0]
     )
-    streams, unread = np.zeros((len(sites), *run[sites[-1]].shape), "f4"), _unread(sites, lens)
-    for own, site in zip(streams, sites, strict=True):
-        own[:, : run[site].shape[1]] = run[site]  # A stream that has yet to begin is 0.
+    streams, unread = [run[site] for site in sites], _unread(sites, lens)
     for row, site in enumerate(sites[:-1]):
         if lens and site not in unread:
             streams[row] = _translated(work.model, lens, site, streams[row])
-    logits = work.model.unembed(streams)
+    # Layers may differ in their number of streams.
+    parts = [work.model.unembed(np.stack([*own])) for _, own in groupby(streams, np.shape)]
+    logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
     logits[list(map(sites.index, unread))] = np.nan
     if runs_the_head:
         logits[-1] = run["after_logits"]
