@@ -48,7 +48,7 @@ class Probe(Result):
         sites: The sites that were probed.
         directions: By site, a unit vector in the shape of one row, from a fit to all the rows. It
             points toward the second of two classes, or toward larger numbers. With more classes
-            there is one for each, on a first axis.
+            there is one for each, on a first axis. Several streams lie side by side.
         targets: Each row's number, or the index of its class, [rows].
         groups: The number of each row's group, [rows].
         folds: The fold in which each row was held out, [rows].

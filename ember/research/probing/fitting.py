@@ -9,6 +9,7 @@ import numpy as np
 
 from ember.backends.capacity import claim_memory
 from ember.errors import EmberError
+from ember.plan.sites import STREAM_STAGES, Site
 from ember.plan.values import Doubles, Floats
 from ember.research.extraction.directory import Extraction
 from ember.research.probing.labels import Dataset
@@ -101,5 +102,7 @@ def fit_site(
     weights[:, lowest == highest] = 0
     lengths = np.sqrt(np.square(weights).sum(axis=1, keepdims=True))
     units = (weights / np.where(lengths > 0, lengths, 1)).astype(np.float32)
-    shape = stored.shape[1:] if len(units) == 1 else (len(units), *stored.shape[1:])
+    # To an edit, a first axis of streams would look like one of positions, or of directions.
+    row = rows.shape[1:] if Site(site).stage in STREAM_STAGES else stored.shape[1:]
+    shape = row if len(units) == 1 else (len(units), *row)
     return Fitted(found[0], found[1], units.reshape(shape), hashlib.sha256(rows.data).digest())
