@@ -36,7 +36,9 @@ _PARTS_LISTED = 10
 _NEAR_ROUTING = 0.01
 _PART_NAMES = {
     "before_layer": "embedding",
+    "ngrams": "n-gram table",
     "after_attention": "layer {} attention",
+    "mid_layer": "layer {} gates after attention",
     "after_mlp": "layer {} MLP",
     "after_layer": "layer {} remainder",
     "before_logits": "final norm",
@@ -295,7 +297,11 @@ def _fed(model: Model, tokens: list[int], values: dict[Site, Floats]) -> dict[Si
 
 
 def _attribute(reference: Model, other: Model, tokens: list[int]) -> list[PartError]:
-    clean = reference.run(tokens, [*_PART_OUTPUTS, "*:key", "*:value"], logits="all")
+    plan = parts_of(reference).backend.plan
+    more = [plan.ngram_site] if plan.ngram_site else []
+    if plan.has_streams and not plan.shelves_streams:  # Gates share out attention's output.
+        more += reference.expand_sites(["*:mid_layer"])
+    clean = reference.run(tokens, [*_PART_OUTPUTS, *more, "*:key", "*:value"], logits="all")
     outputs = {s: v for s, v in clean.captures.items() if s.stage not in ("key", "value")}
     own_outputs = _fed(other, tokens, outputs)
     # A layer that reads an earlier layer's cache has that as an input too.
@@ -330,5 +336,8 @@ def _part_error(reference: Model, clean: Run, site: Site, own: Floats) -> PartEr
     if error or first_error:
         after = reference.run(clean.tokens, experiment=_Overwrite({site: own})).logits
     name = _PART_NAMES[site.stage].format(site.layer)
+    table = parts_of(reference).backend.plan.ngram_site
+    if table and table.layer == site.layer and site.stage in ("after_attention", "mid_layer"):
+        name += ", or n-gram branch"  # No site parts them.
     [answer_kl], changes_answer = _kl_by_row(before, after), bool(before.argmax() != after.argmax())
     return PartError(name, str(site), error, answer_kl, changes_answer, first_error)

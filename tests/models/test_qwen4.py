@@ -119,6 +119,25 @@ def test_a_sweep_of_the_embeddings_changes_a_positions_ngrams_too(model):
     assert estimate.values[0, 0, 0] == pytest.approx(found.value + change, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "blamed"),
+    [
+        ("per_layer_token_embd", ["n-gram table"]),
+        (
+            "blk.1.ple_value",
+            [f"layer 1 {x}attention, or n-gram branch" for x in ("", "gates after ")],
+        ),
+        ("blk.0.hc_attn_inject", ["layer 0 gates after attention"]),
+    ],
+)
+def test_a_comparison_blames_the_part_that_differs(model, tmp_path, name, blamed):
+    [tensor] = (x for x in gguf.GGUFReader(model.path).tensors if x.name == f"{name}.weight")
+    turned = {tensor.name: (tensor.data[::-1].copy(), tensor.tensor_type)}
+    other = ember.load(changed(model, tmp_path, tensors=turned))
+    parts = research.compare(model, other, IDS[:4], [], attribute=True).parts
+    assert sorted(each.part for each in parts if each.own_error) == blamed
+
+
 def test_the_last_ids_go_with_forks_truncation_and_saved_caches(model, tmp_path):
     expected, context = model.run(IDS, logits="all").logits, model.context()
     context.decode([*IDS[:20], 3, 4])

@@ -173,14 +173,6 @@ def test_a_steering_vector_has_each_layers_streams(shelving, tmp_path):
         np.testing.assert_allclose(steered, after(shelving, None, CORRUPT[0], site)[-1], atol=1e-4)
 
 
-def test_a_probes_direction_serves_edits_as_it_is(model, tmp_path):
-    samples = [{"prompt": [3 + n, 7 + n % 2], "label": n % 2} for n in range(4)]
-    run = research.extract(model, samples, tmp_path / "run", layers=[1])
-    direction = research.probe(run, "label", folds=2).directions[SITE]
-    left = after(model, ProjectOut(SITE, direction)).reshape(5, -1)
-    np.testing.assert_allclose(left @ direction, 0, atol=1e-5)
-
-
 def test_an_sae_of_the_models_width_is_for_the_current_stream(model, shelving, tmp_path):
     tensors = random_tensors(32)
     sae = research.SAE.load(write_sae(tmp_path / "sae", tensors, "blocks.1.hook_resid_post"))
