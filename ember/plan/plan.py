@@ -20,6 +20,7 @@ from ember.plan.values import Cache, Floats, Recurrence, Value
 
 if TYPE_CHECKING:
     from ember.formats.lora.adapter import Adapter
+    from ember.plan.ops.ngrams import EmbedNgrams
 
 #: The plans derived from one plan, or its programs, may together have this many times its ops.
 KEPT_PLANS = 128
@@ -122,6 +123,13 @@ class Plan:
     def ngram_site(self) -> Site | None:
         """Where tokens enter a second time, as rows of a table of n-grams."""
         return next((site for site in self.sites if site.stage == "ngrams"), None)
+
+    @property
+    def ngrams(self) -> EmbedNgrams:
+        """The op that looks those rows up."""
+        from ember.plan.ops.ngrams import EmbedNgrams
+
+        return next(op for op in self.ops if isinstance(op, EmbedNgrams))
 
     def with_ngrams(self, *sites: Site) -> list[Site]:
         """The sites, and if the tokens' embeddings are among them, the tokens' other way in."""

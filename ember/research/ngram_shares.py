@@ -7,13 +7,12 @@ from numpy.typing import NDArray
 
 from ember import Model
 from ember.api.model import parts_of
-from ember.plan.ops.ngrams import EmbedNgrams
 from ember.plan.values import Doubles
 
 
 def tokens_read(model: Model, ids: Sequence[int], other: Sequence[int] = ()) -> NDArray[np.bool_]:
     """As the op's method. With an `other` prompt, only the tokens in which the two differ."""
-    [op] = (op for op in parts_of(model).backend.plan.ops if isinstance(op, EmbedNgrams))
+    op = parts_of(model).backend.plan.ngrams
     is_read = op.tokens_read(ids)
     if not other:
         return is_read

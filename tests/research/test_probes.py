@@ -251,5 +251,5 @@ def test_a_direction_among_streams_serves_edits_as_it_is(tiny_file, tmp_path):
     samples = [{"prompt": [3 + n, 7 + n % 2], "label": n % 2} for n in range(4)]
     run = research.extract(model, samples, tmp_path / "run", layers=[1])
     direction = research.probe(run, "label", folds=2).directions[site]
-    left = model.run([3, 7], site, experiment=ember.experiments.ProjectOut(site, direction))[site]
+    left = model.run([3, 7], site, experiment=ProjectOut(site, direction))[site]
     np.testing.assert_allclose(left.reshape(2, -1) @ direction, 0, atol=1e-5)

@@ -178,7 +178,7 @@ class Paths(Cells):
                 f"no head of layers {self.layers} comes before the last receiver, {order[-1]}"
             )
 
-    def held_sites(self, variants: Sequence[int]) -> Sequence[str]:
+    def held_sites(self, variants: Sequence[int]) -> Sequence[Site]:
         return ["*:heads"]
 
     def most_together(self, prompts: list[int]) -> int:
