@@ -97,7 +97,7 @@ def find_points(plan: Plan, sae: SAE) -> Points:
         index, target = index - 1, writes.inputs[0]
     read = written = _last_stream(plan, reads, source, sae.coder.input_width)
     if sae.is_transcoder:
-        written = _last_stream(plan, writes, target, sae.coder.decoder.shape[1])
+        written = _last_stream(plan, writes, target, sae.coder.decoder.n_outputs)
     centers = bool(sae.center) and _can_center(plan, sae)
     return Points(
         index=index,
