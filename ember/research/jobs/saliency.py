@@ -12,8 +12,7 @@ from ember import EmberError, Model, Site
 from ember.api.model import with_ngrams
 from ember.backends.capacity import claim_memory
 from ember.display import About, Labelled
-from ember.experiments import AnyExperiment, PerPrompt, Replace
-from ember.experiments.where import Where
+from ember.experiments import AnyExperiment, PerPrompt, Replace, Where
 from ember.formats.json_files import Json
 from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles, Floats

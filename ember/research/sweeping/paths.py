@@ -179,7 +179,7 @@ class Paths(Cells):
             )
 
     def held_sites(self, variants: Sequence[int]) -> Sequence[Site]:
-        return ["*:heads"]
+        return [Site("*:heads")]
 
     def most_together(self, prompts: list[int]) -> int:
         """What each sender sends is kept until it is patched in.
