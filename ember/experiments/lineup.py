@@ -18,7 +18,7 @@ from ember.experiments.parts import Part, Place, Places
 from ember.experiments.protocol import Event, Experiment, Outcome, as_generated, each_sequence
 from ember.experiments.where import Old, last_to_first
 from ember.formats.json_files import Json
-from ember.plan.plan import ModelInfo
+from ember.plan.plan import Plan
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
 from ember.readings import is_first_reading
@@ -75,7 +75,7 @@ def may_edit(experiment: Experiment | Part) -> bool:
 class Lineup:
     """The experiments of one call, in order. Building one checks every site's name."""
 
-    def __init__(self, given: object, info: ModelInfo, expand_sites: ExpandSites) -> None:
+    def __init__(self, given: object, plan: Plan, expand_sites: ExpandSites) -> None:
         self._members: list[Member] = []
         for item in experiments_in(given):
             from ember.experiments.actors import Member, actor_for
@@ -83,8 +83,8 @@ class Lineup:
             places = Places(item.places) if isinstance(item, Part) else None
             actors = list(map(actor_for, item.experiments if isinstance(item, Part) else [item]))
             for actor in actors:
-                actor.experiment.on_model_loaded(info)
-                sites = expand_sites(actor.experiment.sites(info))
+                actor.meet(plan)
+                sites = expand_sites(actor.experiment.sites(plan.info))
                 self._members.append(Member(actor, frozenset(sites), places is not None, places))
             if isinstance(item, Part):
                 item._counts[:] = [actor.begin_part() for actor in actors]
@@ -95,6 +95,17 @@ class Lineup:
         self.interventions = 0
         #: If set, an event with several prompts is shown to the members a prompt at a time.
         self.keeps_prompts_apart = False
+        if (table := plan.ngram_site) and table not in self.edited_sites:
+            self._require_tokens_left(table)
+
+    def _require_tokens_left(self, table: Site) -> None:
+        own = (member.actor for member in self._members if not member.in_job)
+        for edit in (edit for actor in own for edit in actor.hiding_tokens()):
+            raise EmberError(
+                f"{edit!r} would leave the tokens known, since this model also reads them in "
+                f"n-grams. Edit {table} too, from each token's position for as long as an n-gram "
+                'has it. To change the streams alone, pass streams="all"'
+            )
 
     def __bool__(self) -> bool:
         return bool(self._members)

@@ -142,7 +142,7 @@ class Patch(Edit):
 
     kind = "patch"
     _keeps_old = "none"
-    _by_position = _tells_keys_apart = True
+    _by_position = _tells_keys_apart = _hides_tokens = True
 
     def __new__(cls, site: Any = None, run: Any = None, **where: Any) -> Any:
         return super().__new__(cls, site, per_prompt(run), **where)
@@ -309,6 +309,10 @@ class Patch(Edit):
             return super()._let_through(event, values, old)
         index = self._index(self._rows(event), values.shape[1:])
         values[index] *= self._over_a_row(self.keep, values.shape[1:])
+
+    @property
+    def _operand_width(self) -> int | None:
+        return len(self.keep) if self.keep is not None and self.keep.ndim == 1 else None
 
     def _uses(self) -> dict[str, Use]:
         return {} if self.keep is None else {"keep": "mask"}

@@ -38,6 +38,7 @@ class Zero(UniformEdit):
     """
 
     kind = "zero"
+    _hides_tokens = True
 
     def _changed(self, chosen: Floats, at: Matched, row_shape: tuple[int, ...]) -> ArrayLike:
         return 0
@@ -72,6 +73,10 @@ class Scale(UniformEdit):
     def _operand(self) -> Json:
         return {"factor": array_to_json(np.asarray(x)) if np.ndim(x := self.factor) else float(x)}
 
+    @property
+    def _operand_width(self) -> int | None:
+        return np.size(self.factor) if np.ndim(self.factor) == 1 else None
+
     def _uses(self) -> dict[str, Use]:
         return {"factor": "mask"}
 
@@ -101,6 +106,7 @@ class Noise(UniformEdit):
     """
 
     kind = "noise"
+    _hides_tokens = True
     _keeps_old = "all"
 
     def __init__(

@@ -50,6 +50,10 @@ class _InSubspace(Edit):
         return {name: array_to_json(x) for name, x in arrays.items() if x is not None}
 
     @property
+    def _operand_width(self) -> int | None:
+        return int(self.basis.shape[1])
+
+    @property
     def _rows_of_basis(self) -> Doubles:
         return self.basis.astype(np.float64)
 
@@ -96,6 +100,7 @@ class Interchange(_InSubspace, Patch):
     """
 
     kind = "interchange"
+    _hides_tokens = False
 
     def __new__(cls, site: Any = None, basis: Any = None, run: Any = None, **where: Any) -> Any:
         return Edit.__new__(cls, site, basis, per_prompt(run), **where)

@@ -104,7 +104,8 @@ def test_keys_that_do_not_fit_are_refused(model, tmp_path, key, value, message):
 def test_a_token_is_its_embedding_and_its_ngrams(model):
     other = model.run([*IDS[:5], 7, *IDS[6:]], ["0:before_layer", "1:ngrams"])
     edits = [Patch("0:before_layer", other, positions=5)]
-    assert (model.run(IDS, experiment=edits).logits != other.logits).any()
+    alone = Patch("0:before_layer", other, positions=5, streams="all")
+    assert (model.run(IDS, experiment=alone).logits != other.logits).any()
     edits.append(Patch("1:ngrams", other, positions=[5, 6, 7]))
     assert_same_bits(model.run(IDS, experiment=edits).logits, other.logits)
     with pytest.raises(ember.EmberError, match="n-gram table reads token ids"):

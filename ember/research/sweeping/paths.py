@@ -178,8 +178,8 @@ class Paths(Cells):
                 f"no head of layers {self.layers} comes before the last receiver, {order[-1]}"
             )
 
-    def held_sites(self, variants: Sequence[int]) -> Sequence[str]:
-        return ["*:heads"]
+    def held_sites(self, variants: Sequence[int]) -> Sequence[Site]:
+        return [Site("*:heads")]
 
     def most_together(self, prompts: list[int]) -> int:
         """What each sender sends is kept until it is patched in.
