@@ -98,7 +98,8 @@ def define(model: Builder, c: Config) -> Value:
         computed = b.site("after_mlp", b.rms_norm("post_ffw_norm", computed, c.rms_eps))
         x = b.add(x, computed)
         if inputs:
-            gated = b.multiply(b.gelu(b.linear("inp_gate", x, width)), inputs[layer])
+            gate = b.gelu(b.linear("inp_gate", x, width))
+            gated = b.multiply(gate, b.site("per_layer_input", inputs[layer]))
             x = b.add(x, b.rms_norm("post_norm", b.linear("proj", gated, x.width), c.rms_eps))
         if b.has("layer_output_scale"):
             x = b.scale(x, float(b.vector("layer_output_scale", 1)[0]))

@@ -31,7 +31,7 @@ def held_without_a_site(model):
     """The experts' inputs, a shared expert's gate, and Gemma 4's per-layer gate."""
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            if name.endswith((".experts", ".shared_expert_gate", ".per_layer_projection")):
+            if name.endswith((".experts", ".shared_expert_gate", ".per_layer_input_gate")):
                 stack.enter_context(module.register_forward_pre_hook(hold_the_input))
         yield
 

@@ -120,13 +120,13 @@ class Taps:
             value = value.detach()
         return (value + self.zeros[site])[None]
 
-    def _before(self, module, site):
+    def _before(self, module, site, argument=0):
         def hook(_, inputs):
-            tapped = self._tap(site, inputs[0])
+            tapped = self._tap(site, inputs[argument])
             # The residual that passes by a norm is this tensor. A hyper-connection returns its own.
             if site.endswith("mid_layer") and not hasattr(module, "hc_norm"):
                 tapped = inputs[0].copy_(tapped)
-            return tapped, *inputs[1:]
+            return *inputs[:argument], tapped, *inputs[argument + 1 :]
 
         return module.register_forward_pre_hook(hook)
 
@@ -149,6 +149,8 @@ class Taps:
                     stack.enter_context(self._before(module, f"{i}:{stage}"))
                 for stage, module in outputs.items():
                     stack.enter_context(self._after(module, f"{i}:{stage}"))
+                if getattr(layer, "hidden_size_per_layer_input", 0):
+                    stack.enter_context(self._before(layer, f"{i}:per_layer_input", argument=1))
                 for tap in (*self._at_experts(i, layer), *self._in_lfm(i, layer)):
                     stack.enter_context(tap)
             if self._has_gates:

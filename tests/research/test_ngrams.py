@@ -1,4 +1,4 @@
-"""Edits and jobs on a model whose tokens enter a second time, in a table of n-grams."""
+"""Edits and jobs on models whose tokens enter a second time, as in a table of n-grams."""
 
 import gguf
 import numpy as np
@@ -77,3 +77,15 @@ def test_a_comparison_blames_the_part_that_differs(model, tmp_path, name, blamed
     other = ember.load(rewrite(model.path, tmp_path / "m.gguf", {}, turned))
     parts = research.compare(model, other, IDS[:4], [], attribute=True).parts
     assert sorted(each.part for each in parts if each.own_error) == blamed
+
+
+def test_gemma_4s_tokens_are_scored_with_their_per_layer_inputs(tiny_file):
+    model, metric = ember.load(tiny_file("gemma4", "f32")), research.log_probability([[4, 5]])
+    ids, base = [3, 4, 5, 6], [3, 9, 5, 8]
+    found = research.integrated_gradients(model, ids, metric, base)
+    assert found.baseline_value == metric(model, base)
+    assert found.scores.sum() == pytest.approx(metric(model, ids) - metric(model, base), abs=0.02)
+    sites = model.expand_sites(["0:before_layer", "*:per_layer_input"])
+    own = model.gradients(ids, metric, sites, capture=sites)
+    expected = sum((own[at] * own.activations[at]).sum(axis=1) for at in sites)
+    np.testing.assert_allclose(research.saliency(model, ids, metric).scores, expected, atol=1e-4)

@@ -14,7 +14,7 @@ from ember.backends.capacity import claim_memory
 from ember.display import About, Labelled
 from ember.experiments import AnyExperiment, PerPrompt, Replace, Where
 from ember.formats.json_files import Json
-from ember.plan.sites import STREAM_STAGES
+from ember.plan.sites import FIRST, STREAM_STAGES
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.records.fields import AtLeast, Axes, Count, Labels, Stored
@@ -96,7 +96,11 @@ def _checked(model: Model, metric: Metric, measure: Measure, site: str) -> Site:
 
 
 def _scored(model: Model, at: Site, measure: Measure) -> list[Site]:
-    return [at, *reaching(model, with_ngrams(model, at)[1:], [measure])]
+    """The site, and if it is the embeddings, every other way by which tokens enter the model."""
+    others = with_ngrams(model, at)[1:]
+    if at == FIRST and not is_first_reading():
+        others += [site for site in model.sites if site.stage == "per_layer_input"]
+    return [at, *reaching(model, others, [measure])]
 
 
 def _by_token(terms: Doubles) -> Doubles:
@@ -104,8 +108,15 @@ def _by_token(terms: Doubles) -> Doubles:
     return totals
 
 
+def _tokens_shares(
+    model: Model, site: Site, terms: Doubles, texts: list[list[int]], in_full: bool = False
+) -> Doubles:
+    if site.stage != "ngrams":
+        return _by_token(terms)
+    return shared_out(terms, tokens_read(model, *texts), in_full)
+
+
 def _scores(method: Method, sites: list[Site], rule: Rule, work: Work) -> list[Json]:
-    """`sites` is one site, or the embeddings and the n-grams."""
     metric, is_norm = Chosen([Sloped(work.data[0], None)]), method == "gradient_norm"
     [found] = work.model.gradients_batch(
         work.prompts, metric, sites, rule, work.experiment, capture=sites
@@ -115,10 +126,9 @@ def _scores(method: Method, sites: list[Site], rule: Rule, work: Work) -> list[J
         gradient = with_answer(found, site).astype(np.float64)
         return gradient * (gradient if is_norm else with_answer(found, site, "activations"))
 
-    totals = _by_token(terms(sites[0]))
+    totals, ids = _by_token(terms(sites[0])), [*found.tokens, *work.data[0].continuation]
     for site in sites[1:]:
-        ids = [*found.tokens, *work.data[0].continuation]
-        totals += shared_out(terms(site), tokens_read(work.model, ids), in_full=is_norm)
+        totals += _tokens_shares(work.model, site, terms(site), [ids], in_full=is_norm)
     totals = totals[: len(found.tokens)]
     return [{"scores": np.sqrt(totals) if is_norm else totals, "value": found.value}]
 
@@ -255,13 +265,11 @@ def integrated_gradients(
         claim_memory(160 * count, f"{count:,} steps")
         items = [item._replace(data=(step + 0.5) / count) for step in range(count)]
         total = run.summed(stage, items)
-        terms, *of_ngrams = (
-            (end[each].astype(np.float64) - start[each]) * total[each] / count for each in sites
-        )
-        scores = _by_token(terms)
-        for terms in of_ngrams:
-            texts = ([*each, *measure.continuation] for each in (ids, *others))
-            scores += shared_out(terms, tokens_read(run.model, *texts))[: len(ids)]
+        terms = {at: (end[at].astype(np.float64) - start[at]) * total[at] / count for at in sites}
+        scores = _by_token(terms[sites[0]])
+        texts = [[*each, *measure.continuation] for each in (ids, *others)]
+        for other in sites[1:]:
+            scores += _tokens_shares(run.model, other, terms[other], texts)[: len(ids)]
         if _add_up(scores, change) or is_first_reading():
             break
     else:
