@@ -60,25 +60,23 @@ INLINE vi look_up(const int8_t table[16], vi indices) {
     return (vi)_mm512_shuffle_epi8(entries, (__m512i)indices);
 }
 
-/* A permutation chooses among 64 entries. Eight of them take a quarter of two gathers' time. */
+/* A permutation chooses among 64 entries. Eight of them take a quarter of two gathers' time. Where
+ * its mask is clear it leaves the index, so a second permutation can fill in the rest. */
 INLINE vu look_up_pairs(const uint16_t *table, int size, vu indices) {
-#define AMONG_64(at) \
-    _mm512_permutex2var_epi16(_mm512_loadu_si512(table + (at)), (__m512i)indices, \
-                              _mm512_loadu_si512(table + (at) + 32))
-#define BY_BIT(bit, clear, set) \
-    _mm512_mask_blend_epi16(_mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(bit)), \
-                            clear, set)
-#define AMONG_128(at) BY_BIT(64, AMONG_64(at), AMONG_64(at + 64))
-    __m512i found[8];
-    UNROLL for (int i = 0; i < size / 256; i++)
-        found[i] = BY_BIT(128, AMONG_128(256 * i), AMONG_128(256 * i + 128));
-    UNROLL for (int level = 0; level < 3; level++)
-        UNROLL for (int i = 0; i < size >> (9 + level); i++)
-            found[i] = BY_BIT(256 << level, found[2 * i], found[2 * i + 1]);
+#define HAS(bit) _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(bit))
+#define AMONG_64(at, mask, among) \
+    _mm512_mask2_permutex2var_epi16(_mm512_loadu_si512(table + (at)), (__m512i)(among), mask, \
+                                    _mm512_loadu_si512(table + (at) + 32))
+    const __mmask32 later = HAS(64), earlier = ~later;
+    __m512i found[16];
+    UNROLL for (int i = 0; i < size / 128; i++)
+        found[i] = AMONG_64(128 * i + 64, later, AMONG_64(128 * i, earlier, indices));
+    UNROLL for (int level = 0; level < 4; level++)
+        UNROLL for (int i = 0; i < size >> (8 + level); i++)
+            found[i] = _mm512_mask_blend_epi16(HAS(128 << level), found[2 * i], found[2 * i + 1]);
     return (vu)found[0];
-#undef AMONG_128
-#undef BY_BIT
 #undef AMONG_64
+#undef HAS
 }
 
 #define LOWER(v) _mm512_castsi512_si256((__m512i)(v))

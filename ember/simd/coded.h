@@ -83,6 +83,12 @@ INLINE vu index_pair(int type, const vu *word, int block, int first) {
     return low | (high >> apart * first << 8 & (grid_entries(type) - 256) * 0x10001u);
 }
 
+/* Each bit in `mask` changes places with the one that is `apart` above it. */
+INLINE vu swap_bits(vu bits, unsigned mask, int apart) {
+    vu differ = (bits ^ bits >> apart) & mask;
+    return bits ^ differ ^ differ << apart;
+}
+
 /* A block's 8 quads of places, a byte each. In an IQ type, bit 3 is the sign. */
 INLINE void block_places(int type, const vu *word, int block, Grid grid, vu quad[8]) {
     if (type == NVFP4) {
@@ -104,6 +110,9 @@ INLINE void block_places(int type, const vu *word, int block, Grid grid, vu quad
             if (quads == 2) quad[k + 1] = entry[i] >> 4 & 0x03030303;
         }
     }
-    const vu signs = block_signs(type, word, block);
-    UNROLL for (int k = 0; k < 8; k++) quad[k] |= (signs >> 4 * k & 15) * 0x01020408 & 0x08080808;
+    /* Bit j of quad k's nibble goes to byte j, as its bit k / 2 + 4 * (k % 2). */
+    vu signs = swap_bits(block_signs(type, word, block), 0x00AA00AA, 7);
+    signs = swap_bits(signs, 0x0000CCCC, 14);
+    UNROLL for (int k = 0; k < 8; k++)
+        quad[k] |= (k % 2 ? signs >> (k / 2 + 1) : signs << (3 - k / 2)) & 0x08080808;
 }

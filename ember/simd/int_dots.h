@@ -8,8 +8,9 @@
  * twice too, the second time with its minimums' factors as the weights. A dot is exact, so how its
  * integers are laid out and multiplied is each level's own affair.
  *
- * Winograd's inner product is not worth its code. With AVX-512 on Zen 4 it makes the tile alone 1.1
- * to 1.25 times as fast, but whole passes only 0.95 to 1.03. */
+ * Winograd's inner product is not worth its code. With AVX-512 on Zen 4 and 5 it makes the tile
+ * alone 1.1 to 1.25 times as fast, but whole passes only 0.9 to 1.05, since it must widen
+ * the panels. */
 #pragma once
 #include "unpack.h"
 
@@ -69,11 +70,11 @@ INLINE vi token_words(const TokenBlock *x, int first) {
 /* What weights that are `offset` too large have added to a dot. */
 INLINE vi excess(int type, int offset, const TokenBlock *x, int half) {
     if (!offset) return isplat(0);
-    if (scales_per_block(type) == 2) return isplat(x->half_sum_by_32[half]) * (offset / 32);
-    vi sum = isplat(x->sum_by_128);
-    if (offset == 128) return sum;
+    const int halves = scales_per_block(type) == 2;
+    vi sum = isplat(halves ? x->half_sum_by_32[half] : x->sum_by_128);
+    if (offset == (halves ? 32 : 128)) return sum;
     KEEP_IN_REGISTER(sum); /* Otherwise GCC shifts a scalar, and is slow to spread it. */
-    return sum >> __builtin_ctz(128 / offset);
+    return halves ? sum * (offset / 32) : sum >> __builtin_ctz(128 / offset);
 }
 
 /* Q2_K's second step. `factors` are minimum_factors, and `unit` is what they multiply. */
