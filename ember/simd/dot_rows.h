@@ -87,11 +87,16 @@ INLINE void add_block(int type, int form, int tokens, Source *source, Span *span
 enum { NEIGHBOURS, ZEN5_NEIGHBOURS, STREAMS, PACKED_COPY };
 
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
- * the next group's rows, in the order in which those lie, or in four such runs. */
+ * the next group's rows, in the order in which those lie, or in four such runs.
+ *
+ * Zen 5 also asks again for its own rows, as streams do. Where memory is quick, Q8_0 decode is then
+ * 1.1 times as fast, and 4 to 8 tokens of K-quants 1.05. Where it is busy, nothing changes. */
 INLINE void dot_rows_of(int type, int form, int tokens, Source source, int layout, int64_t blocks,
                         const TokenBlock *x, int64_t together, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
     uintptr_t ahead = (uintptr_t)source.group + (GROUP + source.part * LANES) * source.rows.stride;
+    const int in_streams = !source.packed && (prefers_streams(type) || layout == STREAMS);
+    const int on_zen5 = !source.packed && layout == ZEN5_NEIGHBOURS;
     vf sum[FEW_TOKENS];
     EACH_TOKEN sum[t] = vsplat(0);
     int odd = 0;
@@ -99,18 +104,16 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int layou
     for (; x < end; next_span(type, &source), odd ^= 1) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, x += together) {
-            if (!source.packed && (prefers_streams(type) || layout == STREAMS)) {
-                prefetch_rows(type, &source.rows, block, odd);
-            } else if (!source.packed && fetches_quarters(type, tokens) &&
-                       layout == ZEN5_NEIGHBOURS) {
+            if (on_zen5 && fetches_quarters(type, tokens)) {
                 UNROLL for (int row = 0; row < LANES; row += LANES / 4)
                     prefetch(ahead + row * source.rows.stride, block_bytes / 4);
                 ahead += block_bytes / 4;
-            } else {
+            } else if (!in_streams) {
                 prefetch_far(ahead + FURTHER_AHEAD, block_bytes);
                 if (fetches_near(type, tokens) && !source.packed) prefetch(ahead, block_bytes);
                 ahead += block_bytes;
             }
+            if (in_streams || on_zen5) prefetch_rows(type, &source.rows, block, odd);
             add_block(type, form, tokens, &source, &span, block, x, sum);
         }
     }
