@@ -54,4 +54,4 @@ class InUse(NamedTuple):
         self, job: str, prompts: list[list[int]], settings: Json, experiment: AnyExperiment
     ) -> Origin:
         name = "prompts" if job.endswith("_batch") else "prompt"
-        return Origin.of(job, self.record, {name: prompts}, arguments_of(settings, experiment))
+        return Origin(job, self.record, {name: prompts}, arguments_of(settings, experiment))

@@ -16,7 +16,7 @@ from ember.experiments.lineup import AnyExperiment, experiments_in, may_edit
 from ember.formats.gguf_reader import open_gguf
 from ember.formats.json_files import Json, entry_for
 from ember.records.identity import ModelIdentity
-from ember.records.models import ModelRecord, Spellings, vocabulary_sha256
+from ember.records.models import ModelRecord, vocabulary_sha256
 from ember.records.origin import Arguments, Origin
 from ember.text.tokenizer import Tokenizer, describe_tokenizer
 from ember.version import ARITHMETIC_VERSION, __version__
@@ -130,10 +130,9 @@ def single_origin(
     job: str, model: ModelRecord, prompt: Sequence[int], experiment: AnyExperiment
 ) -> Origin:
     """The origin of a run or a completion, which is shown but not saved."""
-    is_edited = any(map(may_edit, experiments_in(experiment)))
-    origin = Origin(job, Spellings(model, {}), model, {"prompt": [prompt]}, None, is_edited)
-    if is_edited:
+    arguments = Arguments()
+    if any(map(may_edit, experiments_in(experiment))):
         from ember.experiments.snapshot import snapshot_of
 
-        origin.shown_arguments = Arguments({}, {}, snapshot_of(experiment, is_saved=False))
-    return origin
+        arguments = Arguments(experiment=snapshot_of(experiment, is_saved=False))
+    return Origin(job, model, {"prompt": [prompt]}, arguments, is_savable=False)

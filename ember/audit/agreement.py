@@ -273,7 +273,6 @@ def _refuse(origin: Origin, other_name: str, causes: Iterable[str]) -> None:
 
 def _call_of(origin: Origin, names: Iterable[str]) -> Json:
     arguments = origin.arguments
-    assert arguments is not None
     return {
         "job": origin.job,
         "prompts": origin.prompts,

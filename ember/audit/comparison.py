@@ -18,8 +18,8 @@ from ember.experiments.protocol import Event, Experiment
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import LOGIT_STAGES, Site
 from ember.plan.values import Floats
-from ember.records.models import ModelRecord, Spellings
-from ember.records.origin import Origin
+from ember.records.models import ModelRecord
+from ember.records.origin import Arguments, Origin
 from ember.records.result import Fields, origin_of, with_origin
 from ember.text.probabilities import divergences
 
@@ -199,8 +199,8 @@ def compare(
         top1_agreement=float(np.mean(expected.logits.argmax(1) == actual.logits.argmax(1))),
         parts=_attribute(reference, other, tokens) if attribute else None,
     )
-    record = record_of(reference)
-    origin = TwoModels("compare", Spellings(record, {}), record, {"prompt": [tokens]}, None, False)
+    prompts = {"prompt": [tokens]}
+    origin = TwoModels("compare", record_of(reference), prompts, Arguments(), is_savable=False)
     origin.other = record_of(other)
     return with_origin(found, origin)
 

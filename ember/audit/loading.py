@@ -135,7 +135,6 @@ def result_in(document: Json, path: Path) -> Savable:
 
 def _known_sizes(origin: Origin) -> dict[str, int]:
     """The lengths of the axes that the prompts and the model decide."""
-    assert origin.arguments is not None
     info, variants = origin.model.info, origin.arguments.variants
     sizes = {"item": origin.n_items, "token": info.vocab_size, "site": info.n_layers + 1}
     if origin.n_prompts:
@@ -147,7 +146,6 @@ def _known_sizes(origin: Origin) -> dict[str, int]:
 
 def _check_arguments(job: Declaration, origin: Origin, restorer: Restorer) -> None:
     """That the arguments fit each other: what is given for each prompt, and the positions."""
-    assert origin.arguments is not None
     for name, value in origin.settings.items():
         restorer.restored(job.settings[name].kind, value, f"settings.{name}")
     for prefix in ("", "held_out_"):
@@ -177,7 +175,7 @@ def as_result(given: object) -> Savable:
             f"expected a path, or a result that has save, not {brief(given)}. A batch must be "
             "whole, and a single run is replayed from its manifest"
         )
-    if given.origin.arguments is None:
+    if not given.origin.is_savable:
         raise EmberError(f"this is one item of a {given.origin.job}: give the whole list")
     require_whole(given)
     return given

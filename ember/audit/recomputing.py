@@ -45,9 +45,7 @@ def check_code(origin: Origin, code: Code, call: str) -> None:
 
     `call` shows how to pass it, with places for the `file` and the `code`.
     """
-    arguments = origin.arguments
-    assert arguments is not None
-    needed = arguments.code()
+    needed = origin.arguments.code()
     if missing := [name for name in needed if getattr(code, name) is None]:
         parts = " and ".join(f"{name} ({', '.join(needed[name])})" for name in missing)
         file = repr(str(origin.path)) if origin.path else "result"
@@ -88,7 +86,6 @@ def computed_again(
 ) -> Any:
     """The result, or with `wanted` some parts of it. The job has given its warnings before."""
     job, arguments = JOBS[origin.job], origin.arguments
-    assert arguments is not None
     _refuse_encoder_sites(origin.settings.get("capture", ()))
     given: Json = {}
     for name, described in arguments.metrics.items():
@@ -140,7 +137,6 @@ def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
 def other_code(origin: Origin, code: Code, again: Origin) -> Iterator[Difference]:
     """Whether what was passed in, or derived from the settings, is what the result records."""
     arguments = origin.arguments
-    assert arguments is not None
     if code.experiment is not None:
         steps = (
             with_used_rows(arguments.experiment.describe()),
@@ -151,6 +147,5 @@ def other_code(origin: Origin, code: Code, again: Origin) -> Iterator[Difference
         recorded = [with_used_rows(variant.describe()) for variant in arguments.variants or ()]
         passed = [snapshot_of(variant).describe() for variant in code.variants]
         yield from differences(recorded, passed, "variants")
-    if again.arguments:
-        yield from differences(arguments.metrics, again.arguments.metrics, "metrics")
-        yield from differences(origin.prompts, again.prompts, "prompts")
+    yield from differences(arguments.metrics, again.arguments.metrics, "metrics")
+    yield from differences(origin.prompts, again.prompts, "prompts")

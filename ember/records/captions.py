@@ -79,11 +79,10 @@ def _answers(origin: Origin, measure: Json) -> str:
 
 
 def _cases(origin: Origin) -> Iterator[Case]:
-    metrics = origin.shown_arguments.metrics if origin.shown_arguments else {}
     for prefix, group in _groups(origin).items():
         noun = "pair" if group.keys() & _PAIRED else "prompt"
         noun, count = f"held-out {noun}" if prefix else noun, _count(group)
-        measures = metrics.get(f"{prefix}metric", {}).get("by_prompt", [])
+        measures = origin.arguments.metrics.get(f"{prefix}metric", {}).get("by_prompt", [])
         for number in range(count):
             answers = _answers(origin, measures[number]) if number < len(measures) else ""
             name = f"{noun} {number}" if count > 1 else noun

@@ -71,13 +71,9 @@ def _variant(number: int, steps: Steps) -> str:
 
 def choices_of(origin: Origin) -> dict[str, str]:
     """Settings that are None or empty are left out."""
-    if (arguments := origin.shown_arguments) is None:
-        return {"Edits": "there were some, which were not recorded"} if origin.is_edited else {}
-    choices = (
-        {}
-        if origin.place is None
-        else {"Item": f"{origin.place}, of a batch that had these settings"}
-    )
+    arguments, choices = origin.arguments, {}
+    if origin.place is not None:
+        choices["Item"] = f"{origin.place}, of a batch that had these settings"
     for name, metric in arguments.metrics.items():
         choices[name] = metric["name"]
     for name, value in arguments.settings.items():

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ember.errors import EmberError
@@ -26,7 +25,7 @@ class Steps:
     A step is JSON, or a function that gives it, so that arrays are encoded only on demand.
     """
 
-    def __init__(self, steps: Sequence[Json | Callable[[], Json]]) -> None:
+    def __init__(self, steps: Sequence[Json | Callable[[], Json]] = ()) -> None:
         self._steps = steps
 
     @property
@@ -53,9 +52,9 @@ class Arguments:
     under `by_prompt`. Only an own sweep has `variants`.
     """
 
-    settings: Json
-    metrics: dict[str, Json]
-    experiment: Steps
+    settings: Json = field(default_factory=dict)
+    metrics: dict[str, Json] = field(default_factory=dict)
+    experiment: Steps = field(default_factory=Steps)
     variants: Sequence[Steps] | None = None
 
     @property
@@ -99,21 +98,20 @@ class Origin:
     def __init__(
         self,
         job: str,
-        spellings: Spellings,
         model: ModelRecord,
         prompts: Prompts,
-        arguments: Arguments | None,
-        is_edited: bool,
+        arguments: Arguments,
+        spellings: Spellings | None = None,
+        is_savable: bool = True,
     ) -> None:
-        """Without `arguments`, the result can be shown, but not saved."""
-        self.job, self.spellings, self.model = job, spellings, model
+        self.job, self.model, self.arguments = job, model, arguments
+        self.spellings = spellings or Spellings(model, {})
         self.prompts = {
             name: [with_turns(ids, known_turns(ids)) for ids in each]
             for name, each in prompts.items()
         }
-        self.arguments, self.is_edited = arguments, is_edited
-        #: What a page lists. A single run or an item of a batch may have these, and no `arguments`.
-        self.shown_arguments = arguments
+        #: False for a single run or an item of a batch, whose `arguments` only a page lists.
+        self.is_savable = is_savable
         self.path = None
         #: Whether the file that this was loaded from fails its checksum.
         self.is_altered = False
@@ -137,27 +135,24 @@ class Origin:
             return self._stamped[0]
         return None
 
-    @classmethod
-    def of(cls, job: str, model: ModelRecord, prompts: Prompts, arguments: Arguments) -> Origin:
-        is_edited = bool(arguments.experiment)
-        return cls(job, Spellings(model, {}), model, prompts, arguments, is_edited)
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.arguments.experiment)
 
     def of_item(self, place: int) -> Origin:
-        """For one item of this batch, which is saved only with the others."""
+        """The origin of one item of this batch, which is saved only with the others."""
         prompts = {"prompt": self.prompts.get("prompt") or [self.prompts["prompts"][place]]}
-        origin = Origin(self.job, self.spellings, self.model, prompts, None, self.is_edited)
-        origin.place, origin.shown_arguments = place, self.arguments
+        origin = Origin(
+            self.job, self.model, prompts, self.arguments, self.spellings, is_savable=False
+        )
+        origin.place = place
         return origin
 
     def changed(self, prompts: Prompts, settings: Json, metrics: dict[str, Json]) -> Origin:
-        """For a result that is derived from this one: these arguments are added or replaced."""
+        """The origin of a result derived from this one, with these arguments added or replaced."""
         old = self.arguments
-        assert old is not None
-        new = dataclasses.replace(
-            old, settings=old.settings | settings, metrics=old.metrics | metrics
-        )
-        prompts = {**self.prompts, **prompts}
-        return Origin(self.job, self.spellings, self.model, prompts, new, self.is_edited)
+        new = replace(old, settings=old.settings | settings, metrics=old.metrics | metrics)
+        return Origin(self.job, self.model, {**self.prompts, **prompts}, new, self.spellings)
 
     def __repr__(self) -> str:
         return f"<the origin of a {self.job} of {self.n_prompts} prompt(s) on {self.model.name}>"
@@ -165,12 +160,12 @@ class Origin:
     @property
     def settings(self) -> Json:
         """The job's other arguments, as a result file has them."""
-        return self.arguments.settings if self.arguments else {}
+        return self.arguments.settings if self.is_savable else {}
 
     @property
     def metric_site(self) -> str | None:
         """The site that the job's metric reads in place of the logits, if any."""
-        metric = self.arguments.metrics.get("metric") if self.arguments else None
+        metric = self.arguments.metrics.get("metric")
         return metric["by_prompt"][0].get("site") if metric else None
 
     @property
@@ -191,7 +186,7 @@ class Origin:
 
     def mentioned_ids(self) -> set[int]:
         """The token ids of the prompts and of the metric's answers."""
-        answers = self.arguments.answer_ids() if self.arguments else []
+        answers = self.arguments.answer_ids()
         return set(answers).union(*(ids for each in self.prompts.values() for ids in each))
 
     def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
@@ -206,7 +201,7 @@ class Origin:
 
         A file is named only while it holds this result, since another result's would pass too.
         """
-        if self.arguments is None:
+        if not self.is_savable:
             return "a single run is replayed from its manifest, and an item from its whole batch"
         if not self.path:
             return "none, since this result was not saved. Use result.save(path) or --save first"

@@ -116,7 +116,7 @@ class Savable(Recorded):
         self.origin.path = as_path(path)
 
     def _require_whole(self) -> None:
-        if self.origin.arguments is None:
+        if not self.origin.is_savable:
             raise EmberError(f"this is one item of a {self.origin.job}: save the whole list")
 
     def _values(self) -> Json:

@@ -24,7 +24,6 @@ FORMAT, FORMAT_VERSION = "ember.result", 2
 
 def write_result(path: Path, origin: Origin, values: Json, shown_ids: Iterable[int]) -> None:
     arguments = origin.arguments
-    assert arguments is not None
     described = with_relative_paths(origin.model.describe(), path.parent)
     mentioned = sorted(map(int, origin.mentioned_ids().union(shown_ids)))
     origin.spellings.learn(mentioned)
@@ -111,7 +110,7 @@ def read_origin(document: Json, path: Path) -> Origin:
     experiment = Steps(document["experiment"])
     variants = list(map(Steps, document["variants"])) if "variants" in document else None
     arguments = Arguments(document["settings"], document["metrics"], experiment, variants)
-    origin = Origin(document["job"], spellings, model, prompts, arguments, bool(experiment))
+    origin = Origin(document["job"], model, prompts, arguments, spellings)
     origin.path, origin.is_altered = path, is_altered(document)
     origin.file_version = document["format_version"]
     return origin

@@ -83,7 +83,6 @@ class Circuit(Runnable):
     def _with_model(self, model: Model) -> Self:
         """It also gets the pairs that its file records."""
         origin, prefix = self.origin, _prefix(self.origin)
-        assert origin.arguments is not None
         metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"])
         pairs = _read_pairs(
             model, origin.prompts[f"{prefix}clean"], origin.prompts[f"{prefix}corrupt"], metric
@@ -369,9 +368,9 @@ class Circuit(Runnable):
 
     def _task(self) -> tuple[str, float]:
         """The metric that the edges were scored by, and its clean mean less its corrupt one."""
-        if _prefix(self.origin) and (arguments := self.origin.arguments):
+        if _prefix(self.origin):
             # `on` has replaced both. The edges into the last node estimate what corruption changes.
-            return arguments.metrics["metric"]["name"], -float(self._scores[-1].sum())
+            return self.origin.arguments.metrics["metric"]["name"], -float(self._scores[-1].sum())
         return self.metric, float(self.clean.mean() - self.corrupt.mean())
 
     def _views(self) -> list[View]:

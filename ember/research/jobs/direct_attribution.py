@@ -70,7 +70,7 @@ class Attribution(Result):
     @property
     def _quantity(self) -> str:
         origin = origin_of(self)
-        if origin and origin.arguments and origin.metric_site:
+        if origin and origin.metric_site:
             return str(origin.arguments.metrics["metric"]["name"])
         return "logit difference"
 

@@ -23,7 +23,7 @@ from ember.plan.values import Doubles, Floats
 from ember.records.documents import locate_files
 from ember.records.fields import AtLeast, Axes, DamagedResult, Labels, Seed, Stored
 from ember.records.models import StoredModel
-from ember.records.origin import Arguments, Origin, Steps
+from ember.records.origin import Arguments, Origin
 from ember.records.result import Result, origin_of, with_origin
 from ember.research.extraction.directory import Extraction
 from ember.research.probing.fitting import fit_site, shuffled
@@ -240,7 +240,7 @@ def probe(
         **{"label": label, "groups": groups, "sites": result.sites, "task": task},
         **{"folds": folds, "penalty": penalty, "seed": seed},
     }
-    return with_origin(result, Origin.of("probe", model, {}, Arguments(settings, {}, Steps([]))))
+    return with_origin(result, Origin("probe", model, {}, Arguments(settings)))
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def token_values(
     if len(arrays) != len(ids):
         raise EmberError(f"there are {len(ids)} prompts, but values for {len(arrays)}")
     names = ["the prompt"] if len(ids) == 1 else [f"prompt {i}" for i in range(len(ids))]
-    origin = Origin.of("token_values", record_of(model), {"prompts": ids}, arguments_of({}, None))
+    origin = Origin("token_values", record_of(model), {"prompts": ids}, arguments_of({}, None))
     return with_origin(
         TokenValues(name, labels, list(map(_checked, arrays, labels, names))), origin
     )

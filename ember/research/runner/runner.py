@@ -178,7 +178,7 @@ class Runner:
 
     def origin(self) -> Origin:
         arguments = arguments_of(self._settings, self._experiment, self._metrics, self._variants)
-        return Origin.of(self.name, record_of(self.model), self.recorded, arguments)
+        return Origin(self.name, record_of(self.model), self.recorded, arguments)
 
     def recorded_as(self, result: R) -> R:
         """Give a result the origin that this job has now."""
@@ -254,7 +254,6 @@ class Runner:
         if path is None:
             return None
         arguments, model = self.origin().arguments, self.model
-        assert arguments is not None
         if key is None and (arguments.code() or any(job.has_user_code for job in self._jobs)):
             raise EmberError(
                 "a checkpoint cannot tell whether your own functions or classes have changed. Give "
