@@ -34,33 +34,8 @@ if TYPE_CHECKING:
     from ember.text.sampling import Sampler, SamplerChain
     from ember.text.tokenizer import Tokenizer
     from ember.version import __version__
-
-#: The names above, by module. Each module is imported when one of its names is first used.
-_EXPORTS = {
-    "api.batches": "ResultList",
-    "api.context": "Batch Context",
-    "api.generation": "Stream",
-    "api.load": "load",
-    "api.model": "Model",
-    "api.prompts": "Prompt",
-    "api.results": "Completion Gradients Run Score VariantRun",
-    "api.tape": "Tape",
-    "errors": "EmberError",
-    "experiments": "experiments",
-    "experiments.function_hook": "hook",
-    "experiments.protocol": "Event Experiment Outcome",
-    "media.audio": "Audio",
-    "media.image": "Image",
-    "plan.plan": "ModelInfo",
-    "plan.sites": "Site",
-    "records.manifest": "Manifest",
-    "records.trace": "Trace",
-    "text.roles": "Role",
-    "text.sampling": "Sampler SamplerChain",
-    "text.tokenizer": "Tokenizer",
-    "torch": "torch",
-    "version": "__version__",
-}
+else:
+    __getattr__ = lazy_names(__name__, "experiments", "torch")
 
 __all__ = [
     "Audio",
@@ -95,8 +70,5 @@ __all__ = [
 ]
 
 
-if not TYPE_CHECKING:  # A type checker would accept any name.
-    __getattr__ = lazy_names(__name__, _EXPORTS)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -21,15 +21,7 @@ if TYPE_CHECKING:
         View,
     )
 else:  # A run that shows nothing should not wait for these.
-    __getattr__ = lazy_names(
-        __name__,
-        {
-            "display.labelled": "Labelled",
-            "display.labels": "Axis counted quoted",
-            "display.tables": "Table",
-            "display.views": "About Bars Curve Curves Histogram Line Maps Scatter Texts View",
-        },
-    )
+    __getattr__ = lazy_names(__name__)
 
 __all__ = [
     "About",

@@ -18,23 +18,8 @@ if TYPE_CHECKING:
     from ember.experiments.subspaces import Interchange, LowRank
     from ember.experiments.where import Where
     from ember.experiments.zero_layer_output import ZeroLayerOutput
-
-#: The names above, by module. A run without an experiment imports few of these modules.
-_EXPORTS = {
-    "experiments.activation_stats": "ActivationStats",
-    "experiments.array_edits": "Replace",
-    "experiments.directions": "Add Cap ProjectOut",
-    "experiments.edit_list": "Edits",
-    "experiments.job": "Job",
-    "experiments.knockout": "Knockout",
-    "experiments.lineup": "AnyExperiment",
-    "experiments.patch": "Patch",
-    "experiments.per_prompt": "PerPrompt",
-    "experiments.plain_edits": "Noise Scale Zero",
-    "experiments.subspaces": "Interchange LowRank",
-    "experiments.where": "Where",
-    "experiments.zero_layer_output": "ZeroLayerOutput",
-}
+else:  # A run without an experiment needs few of these modules.
+    __getattr__ = lazy_names(__name__)
 
 __all__ = [
     "ActivationStats",
@@ -58,8 +43,5 @@ __all__ = [
 ]
 
 
-if not TYPE_CHECKING:  # A type checker would accept any name.
-    __getattr__ = lazy_names(__name__, _EXPORTS)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

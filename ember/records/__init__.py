@@ -7,4 +7,4 @@ from ember.lazy import lazy_names
 if TYPE_CHECKING:
     from ember.records.manifest import Manifest as Manifest
 else:  # A result's fields name this class, but only a recorded run should wait for it.
-    __getattr__ = lazy_names(__name__, {"records.manifest": "Manifest"})
+    __getattr__ = lazy_names(__name__)

@@ -56,15 +56,7 @@ if TYPE_CHECKING:  # These import the jobs, and so are imported on first use.
     from ember.audit.loading import load_result, result_schema
     from ember.audit.replay import replay
 else:
-    _IN_AUDIT = {
-        "audit.agreement": "ResultComparison compare_results",
-        "audit.comparison": "Comparison compare",
-        "audit.differences": "Replay",
-        "audit.lenses": "load_lens",
-        "audit.loading": "load_result result_schema",
-        "audit.replay": "replay",
-    }
-    __getattr__ = lazy_names(__name__, _IN_AUDIT)
+    __getattr__ = lazy_names(__name__)
 
 __all__ = [
     "SAE",
