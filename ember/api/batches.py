@@ -46,7 +46,7 @@ class Items(Savable):
         raise NotImplementedError
 
     def _take(self, origin: Origin) -> None:
-        """Each item gets its own origin too, which knows its prompt and its place."""
+        """Take the batch's origin, and give each item one that knows its prompt and its place."""
         super()._take(origin)
         for place, item in enumerate(self._items()):
             if item is not None:
@@ -107,7 +107,7 @@ class Items(Savable):
         return display.Labelled(cells, axes, legend="probability of the next token", signed=False)
 
     def _shown(self) -> Mapping[Any, Capturing]:
-        """The user may have added anything to the list."""
+        """The items by key, checked to be of one kind, since a user may add anything to a list."""
         kinds = set(map(type, self._items()))
         if len(kinds) > 1 or not all(issubclass(kind, Capturing) for kind in kinds):
             names = ", ".join(sorted(kind.__name__ for kind in kinds))

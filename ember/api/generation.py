@@ -43,7 +43,7 @@ _TOGETHER = 64
 # Decoding is bound by reading the weights, so small batches are slow. Recurrent states may
 # therefore take several memory budgets, and some prompts always run together.
 _STATE_BUDGETS, _FEWEST_TOGETHER = 4, 8
-_STATE_BYTES = 8000  # of a `GenerationState` without its ids
+_STATE_BYTES = 8000  # The size of a `GenerationState` without its ids.
 
 
 class Generation:
@@ -158,7 +158,7 @@ class Generation:
         return results, time.perf_counter() - started
 
     def _first_choices(self, spans: list[Span], results: list[Floats]) -> list[Choice | None]:
-        """From each span's first row of logits. The threads share those rows."""
+        """Choose a token from each span's first row of logits, on the model's threads."""
         states = [self._states[span.sequence] for span in spans]
         return choose(states, [rows[0] for rows in results], self._sequences.session.team)
 
@@ -192,7 +192,7 @@ class Generation:
             self._sequences.truncate(span.sequence, span.start + n_valid)
 
     def _made(self, choice: Choice | None, span: Span, n_read: int, phase: Phase) -> Choice:
-        """It follows the span's first `n_read` tokens. If there is none, say which site is bad."""
+        """The choice after the span's first `n_read` tokens. Without one, name the faulty site."""
         if choice is None:
             read = replace(span, tokens=span.tokens[:n_read], chosen=chosen_rows(n_read, "last"))
             error = non_finite_error(self._sequences, read, self._call, phase)

@@ -52,8 +52,7 @@ class Measure(Protocol):
 
     @staticmethod
     def to_slopes(cases: Sequence[tuple[Any, Floats]], team: Team | None) -> list[float]:
-        """For measures of this class, each with its logits: the values. The logits are overwritten
-        with the values' gradients."""
+        """Return each measure's value, and overwrite its logits with that value's gradient."""
 
 
 @runtime_checkable
@@ -114,7 +113,7 @@ class Seeding:
         self.site = measures[0].site if measures else None
         each = [measure.ids for measure in measures]
         ids = sorted({token for own in each for token in own or ()})
-        # For more, copying their rows of the head would not pay.
+        # For more ids than this, copying their rows of the head would not pay.
         self.ids = None if None in each or len(ids) > _MOST_IDS else tuple(ids)
         #: By prompt, how many last rows have a seed of +0. The first that is read never counts.
         self.n_unseeded = [0] * len(measures)
@@ -182,7 +181,7 @@ def gradients_of(
     clean: object,
     after: Iterable[Run | None] | None,
 ) -> list[Gradients]:
-    """`owner` is the `Model` that was called."""
+    """`Model.gradients_batch`. `owner` is the `Model` that was called."""
     backend, encoded = model.parts.backend, model.parts.reader.many(given)
     prompts = [each.ids for each in encoded]
     if isinstance(metric, HasAnswers):

@@ -23,7 +23,7 @@ from ember.runtime.tape import KeptPass, Seed
 
 
 class HeldPass:
-    """Keeps only what lies between `sites`, and runs backwards under the rule "relp".
+    """A forward pass that keeps what lies between `sites`, and runs backwards by "relp".
 
     Only the last row has the sites after the last layer. `coders` are spliced in first.
     """
@@ -34,7 +34,7 @@ class HeldPass:
         host = backend.on_host()
         # A new plan, since a plan keeps those that are derived from it, and so their vectors.
         plan = spliced(host.plan, coders) if coders else replace(host.plan)
-        # Those refer back to it, and would otherwise wait for the garbage collector.
+        # Derived plans refer back to it, and would otherwise wait for the garbage collector.
         weakref.finalize(self, plan.forget_derived)
         (lineup := lineup_for(plan, None)).begin([tokens])
         self._kept = KeptPass(host.extended(plan), [prompt_span(0, tokens, "last")], lineup, sites)

@@ -134,7 +134,7 @@ class LoadedModel:
         )
 
     def with_adapter(self, adapter: Adapter) -> LoadedModel:
-        """Any SAEs are spliced in again, so that they read the adapted model."""
+        """Add an adapter. Any SAEs are spliced in again, so that they read the adapted model."""
         from ember.plan.transforms.adapt import adapted
 
         plain = self.without_saes()

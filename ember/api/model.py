@@ -782,7 +782,7 @@ def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
 
 
 def parts_of(model: Model) -> LoadedModel:
-    """For ember's own checks and commands, which look behind the public API."""
+    """What lies behind the public API, for ember's own checks and commands."""
     return model._parts
 
 
@@ -796,7 +796,7 @@ def require_one_stream(model: Model, job: str, instead: str) -> None:
 
 
 def shelves_streams(model: Model) -> bool:
-    """Whether what has the model's width means the last of its streams."""
+    """Whether a vector of the model's width stands for the last stream, and not for each."""
     return model._plan.shelves_streams
 
 

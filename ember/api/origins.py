@@ -65,7 +65,7 @@ class UsedModel(ModelRecord):
         return unhashed or super().neuronpedia_ids
 
     def __getstate__(self) -> dict[str, Any]:
-        """A hash that is known goes along, so that a copy of the file elsewhere will do."""
+        """A pickle has the model's hash if that is known, so a copy of the file will do."""
         self.with_saes()
         identity = self._live_identity and self._live_identity()
         known = self._known_sha256 or (identity and vars(identity).get("sha256"))
@@ -118,7 +118,7 @@ def arguments_of(
     metrics: dict[str, Json] | None = None,
     variants: Sequence[AnyExperiment] | None = None,
 ) -> Arguments:
-    """The arguments are copied, so that no later change to one reaches the record."""
+    """A copy of a call's arguments, so that no later change to one reaches the record."""
     from ember.experiments.snapshot import snapshot_of
     from ember.records.exact_json import plain
 

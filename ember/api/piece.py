@@ -92,7 +92,7 @@ class Piece:
         self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
         self._end_name = end if head is None else f"head {head} of {end}"
         self._kept = slice(None)  # The columns of the plan's output to return.
-        self._head: int | None = None  # If the plan need compute only this one.
+        self._head: int | None = None  # The one head that the plan computes, if not all.
         if head is not None:
             has_streams = plan.at[end].out.n_streams
             if len(self._end_shape) < 2 or len(self._start_shape) > 1 or has_streams:
@@ -163,7 +163,7 @@ class Piece:
 
 
 def before_last_norm(piece: Piece) -> tuple[Piece, Norm | None]:
-    """If a norm is all that follows it before the end site, the piece up to that, and the norm."""
+    """If the piece ends in a norm, the piece before that norm, and the norm."""
     if not isinstance(norm := piece._plan.ops[-2], Norm):
         return piece, None
     shorter = copy(piece)

@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from ember.text.answers import Answered
     from ember.text.chat import ChatTemplate
 
-_PIECE = 1 << 14  # characters of a long text that are tokenized at once, to see that it cannot fit
+_PIECE = 1 << 14  # A long text is tokenized in pieces of this size, to see that it cannot fit.
 _TOKENS_PER_CUT = 64  # Far more than cutting a text in two can add.
 
 
@@ -102,9 +102,9 @@ class Reader:
         ollama_chats: OllamaChats | None = None,
     ) -> None:
         self._file, self._info, self._projector = file, info, projector
-        #: Only of a model that was named as one of Ollama's.
+        #: What Ollama would do with a chat, if the model was named as one of Ollama's.
         self.ollama_chats = ollama_chats
-        #: One to use in place of the file's own, or the file's own with another rule for the BOS.
+        #: A tokenizer in place of the file's own, or that one with another rule for the BOS.
         self.given_tokenizer: Tokenizer | None = None
 
     def with_tokenizer(self, tokenizer: Tokenizer | None) -> Self:
@@ -232,7 +232,7 @@ class Reader:
     def one_or_many(
         self, prompts: Prompts | Encoded, name: str = "prompts", any_length: bool = False
     ) -> list[Encoded]:
-        """For the research jobs, to which a list of texts is a list of prompts."""
+        """One prompt or a batch. To the research jobs, a list of texts is a list of prompts."""
         require_plain_list(prompts, name)
         if isinstance(prompts, str | Encoded):
             return self.many([prompts], name, any_length)
@@ -294,7 +294,7 @@ class Reader:
         return Encoded(ids, len(ids), lambda: self.tokenizer, **known)
 
     def _read(self, prompt: Any) -> Encoded:
-        """No BOS is put before ids or rows."""
+        """Read any form of prompt. No BOS is put before ids or rows."""
         if isinstance(prompt, Encoded):
             return prompt
         if isinstance(prompt, Mapping) and "role" in prompt:

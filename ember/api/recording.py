@@ -61,7 +61,7 @@ def _installed_commit() -> str | None:
 
 
 class Recording:
-    """Made before the run, so that whatever cannot be recorded fails before any work."""
+    """A manifest in the making. It begins before the run, so what it cannot hold fails early."""
 
     def __init__(
         self, model: LoadedModel, call: Call, prompt: object, ids: list[int], logits: str

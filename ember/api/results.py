@@ -23,12 +23,12 @@ from ember.text.probabilities import Softmax, exp
 from ember.text.stops import StopReason
 
 N_GUESSES = 5  # The likeliest next tokens that a table lists after each position.
-_BARS = 10  # Those that a figure shows.
+_BARS = 10  # The likeliest next tokens that a figure shows.
 _PROMPT_END = 12  # The tokens that stand for a prompt in a batch's table.
 
 
 class Captures(dict[Site, Floats]):
-    """By site, in execution order. It knows the model's depth, which a negative layer needs."""
+    """Values by site, in execution order, with the model's depth for negative layers."""
 
     n_layers: int | None = None
 
@@ -65,7 +65,7 @@ class Capturing(Fields):
             return False
 
     def _completed(self, origin: Origin) -> Self:
-        """The captures get their order back."""
+        """Put a loaded result's captures back in execution order."""
         order = {site: place for place, site in enumerate(origin.settings.get("capture", ()))}
         held = sorted(self.captures.items(), key=lambda each: order.get(each[0], len(order)))
         object.__setattr__(self, "captures", captures_of(dict(held), origin.model.info.n_layers))
@@ -95,7 +95,7 @@ class Capturing(Fields):
         return text if len(ids) <= _PROMPT_END else f"…{text}"
 
     def _logprobs_in(self, title: str, ids: list[int], logprobs: Doubles) -> display.Texts:
-        """`logprobs` are of the last tokens, and the others have none."""
+        """The ids as coloured text. `logprobs` are of the last ones, and the others have none."""
         padded = np.pad(logprobs, (len(ids) - len(logprobs), 0), constant_values=np.nan)
         line = display.Line("", self._tokens(ids), padded)
         return display.Texts(title, "log-probability", [line])
@@ -392,7 +392,7 @@ class Gradients(Capturing):
     answer: Gradients | None = field(repr=False)
 
     def _norms(self) -> display.Labelled:
-        """[sites, tokens]. A site may have rows only for the last tokens, as the logits have."""
+        """The gradients' norms, [sites, tokens]. A site may have rows for the last tokens only."""
         norms = np.full((len(self.captures), len(self.tokens)), np.nan)
         for own, gradient in zip(norms, self.captures.values(), strict=True):
             rows = gradient.reshape(len(gradient), -1).astype(np.float64)

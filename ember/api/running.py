@@ -113,7 +113,7 @@ def _runs(
 
 
 def _as_listed(captured: dict[Site, Floats], positions: Sequence[int]) -> dict[Site, Floats]:
-    """Rows are captured in rising order."""
+    """Put the captured rows, which come in rising order, in the order of `positions`."""
     if (rising := sorted(positions)) == positions:
         return captured
     order = [rising.index(position) for position in positions]
@@ -131,7 +131,7 @@ def run_variants(
     capture: Iterable[str],
     output: Site | None,
 ) -> Iterator[VariantRun]:
-    """Checks everything now, and does the work as the result is read."""
+    """`Model.run_variants`. It checks everything now, and works as the result is read."""
     from ember.runtime.variants import Variants
 
     plan, info = backend.plan, backend.plan.info

@@ -32,7 +32,7 @@ from ember.text.probabilities import Softmax
 from ember.text.roles import in_place_of
 from ember.text.windows import Window, Windows
 
-_LOGIT_ROWS = 64  # held at once: 67 MB for the largest vocabularies
+_LOGIT_ROWS = 64  # So many rows are held at once: 67 MB for the largest vocabularies.
 
 
 class Scored:
@@ -72,7 +72,7 @@ class Scored:
         return Span(sequence, at, window.ids[at:stop], chosen, self.prompt_length - window.start)
 
     def add(self, rows: Floats, team: Team | None) -> bool:
-        """Returns False if a row is not finite."""
+        """Score the next rows of logits. Returns False if a row is not finite."""
         tokens = self.tokens[self.next_input + 1 :][: len(rows)]
         softmax = Softmax(rows, team, tokens)
         # The id of a medium's row only holds a place.
@@ -151,7 +151,7 @@ def score(
     stride: int | None,
     capture: Iterable[str],
 ) -> Score:
-    """Each token is predicted once, and captured once, in the first window that reaches it."""
+    """`Model.score`. Each token is predicted and captured in the first window that reaches it."""
     text = _read(model.parts.reader, prompt, continuation, window is not None)
     call, sequences = model.call(experiment, capture), model.sequences()
     windows, lineup = _windows(text, call, sequences.n_ctx, window, stride), call.lineup
@@ -188,7 +188,7 @@ def score_batch(
     continuations: Iterable[Answer] | None,
     capture: Iterable[str],
 ) -> ResultList[Score]:
-    """The texts share passes. Logits are scored as they come, so that few are held."""
+    """`Model.score_batch`. Logits are scored as they come, so that few are held."""
     given, texts, spans = as_batch(prompts), [], []
     after = (
         [None] * len(given) if continuations is None else as_batch(continuations, "continuation")

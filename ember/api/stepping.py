@@ -32,7 +32,10 @@ class Resumed(NamedTuple):
 
 
 def _skipping_pays(plan: Plan, has_all_logits: bool, firsts: list[int], read: list[int]) -> bool:
-    """Every row that is not skipped gets logits, even before the first that is `read`."""
+    """Whether skipping the rows before `firsts` saves more work than it adds.
+
+    It adds work because every row that is not skipped gets logits, even before the first `read`.
+    """
     body = sum(op.flops(np.zeros(1, np.int32)) for op in plan.ops if op.layer is not None)
     head = 2 * plan.info.vocab_size * plan.info.hidden_size * has_all_logits
     return body * sum(firsts) > head * (sum(read) - sum(firsts))
@@ -42,8 +45,8 @@ class Stepper:
     """Runs the steps of a fit. It can be pickled for workers.
 
     Args:
-        edits: Those that the steps apply, begun with `prompts`.
-        learned: The sites of those among them whose arrays are learned.
+        edits: The edits that the steps apply, already begun with `prompts`.
+        learned: The sites of the edits whose arrays are learned.
         background: The sites of any other experiment.
 
     Attributes:
@@ -81,7 +84,7 @@ class Stepper:
         self._firsts = firsts if self._skips_rows else read
         self._given, self._cached = plan.given, cached_sites(plan) if self._skips_rows else []
         self._learned, self.captured = learned, {*self._given, *self._cached}
-        #: Its working memory serves every step, which spares each its page faults.
+        #: One working memory serves every step, so only the first step has page faults.
         self._step: Step | None = None
 
     def __getstate__(self) -> dict[str, object]:

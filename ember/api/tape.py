@@ -31,7 +31,7 @@ from ember.runtime.tape import KeptPass, Seed
 
 
 class _BySite(Captures):
-    """It also knows a site by a name such as "-1:after_mlp"."""
+    """Gradients by site, which can also be looked up by a name such as "-1:after_mlp"."""
 
     def __missing__(self, name: str) -> Floats:
         found = [site for site in self if names_site(tidy(name), site, self.n_layers)]

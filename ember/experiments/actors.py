@@ -75,7 +75,7 @@ class Actor:
         return ""
 
     def changes(self, event: Event) -> Iterator[tuple[int, str]]:
-        """For a built-in editor: the rows of one sequence that it edits in any layer, and how."""
+        """The rows of one sequence that a built-in experiment edits in any layer, and how."""
         described = json.dumps(self.describe())
         return ((row, described) for row in range(len(event.positions)))
 
@@ -175,7 +175,7 @@ class Actor:
 
 
 class _EditsActor(Actor):
-    """For `Edits`. Each call counts in its own copy, since two streams may be read side by side."""
+    """The actor of `Edits`. It counts in a copy, since two streams may be read side by side."""
 
     experiment: Edits
 

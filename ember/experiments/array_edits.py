@@ -105,7 +105,7 @@ class ArrayEdit(UniformEdit):
     def _slopes(
         self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
     ) -> dict[str, Doubles]:
-        """For an edit whose new values have the array's as a term."""
+        """The array's gradient, in an edit whose new values have the array as a term."""
 
         def spread(array: NDArray[Any]) -> Floats:
             return self._with(array=array)._fitted(at, row_shape)
@@ -130,7 +130,7 @@ class ArrayEdit(UniformEdit):
         return super()._apply(event, values)
 
     def _require_row_axes(self, row_shape: tuple[int, ...]) -> None:
-        """An edit is made without a model, and so had to guess whether a row has streams."""
+        """Raise if the edit, made without a model, guessed wrongly whether a row has streams."""
         if self._row_ndim > len(row_shape) and not self.streams:
             raise EmberError(f"{self!r} cannot use an array of shape {self.array.shape}")
         if self._row_ndim < len(row_shape) and self._has_a_first_axis:

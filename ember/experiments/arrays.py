@@ -16,7 +16,7 @@ from ember.plan.values import Doubles, Floats
 #: site, a "direction" may have any length, and a "basis" has orthonormal rows.
 Use = Literal["vector", "direction", "basis", "mask", "weight"]
 
-_ROUNDING = 1e-5  # Of float32 rows that are orthonormal.
+_ROUNDING = 1e-5  # Orthonormal rows in float32 have less slant than this.
 
 
 def is_tracked(given: object) -> bool:
@@ -25,7 +25,7 @@ def is_tracked(given: object) -> bool:
 
 
 def frozen_copy(given: Any, kinds: str = "fiu") -> Floats:
-    """Raises TypeError or ValueError unless `given` holds numbers of NumPy's `kinds`."""
+    """A read-only float32 copy. Raises TypeError or ValueError unless it is of NumPy's `kinds`."""
     values = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given)
     if values.dtype.kind not in kinds:
         raise TypeError(f"this {type(given).__name__} does not hold real numbers")
@@ -152,7 +152,7 @@ class HasArrays(ABC):
         return twin
 
     def _current(self) -> Self:
-        """With the values that its tensors have now, since an optimiser changes them in place."""
+        """The edit with its tensors' present values, since an optimiser changes them in place."""
         arrays = {name: self._array_of(name, each) for name, each in self._tensors.items()}
         return self._with(**arrays, _tensors={}) if arrays else self
 

@@ -18,7 +18,7 @@ from ember.plan.values import Doubles, Floats
 
 
 class _Directed(ArrayEdit):
-    """Its array may be a direction, over one or both of a row's axes. It computes in float64."""
+    """An edit in float64, whose array may be a direction over one or both of a row's axes."""
 
     def _require_direction(self, array: Floats) -> None:
         if not (array.ndim and np.isfinite(array).all() and array.any()):
@@ -228,7 +228,7 @@ class ProjectOut(_Directed):
     def _slopes(
         self, at: Matched, gradient: Doubles, old: Doubles, row_shape: tuple[int, ...]
     ) -> dict[str, Doubles]:
-        """That of a span is for its orthonormal rows, which is how a basis is learned."""
+        """The array's gradient. For a span, that is of its orthonormal rows, which are learned."""
         if not self._is_a_span:
             return super()._slopes(at, gradient, old, row_shape)
         if self.array.ndim > 2 or self.neurons:

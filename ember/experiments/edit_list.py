@@ -125,7 +125,7 @@ _ARRAYS = {"array", "at_first", "factor", "keep", "basis", "weight", "bias"}
 
 
 def is_built_in(edit: Edit) -> bool:
-    """A subclass describes itself as its parent, but may do anything."""
+    """Whether the edit is ember's own. A subclass is described alike, but may do anything."""
     return all(type(each) in (*KINDS.values(), *_FROM_RUNS.values()) for each in edit._plain())
 
 

@@ -135,7 +135,7 @@ class Edit(HasArrays):
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     def _shown_operands(self) -> list[str]:
-        """For `repr`, which messages use while `__init__` has yet to set the operands."""
+        """The operands that `repr` shows. Messages call it before `__init__` has set them all."""
         return []
 
     def _operand(self) -> Json:
@@ -269,7 +269,7 @@ class Edit(HasArrays):
         return self._mapped(lambda plain: plain._with(_is_among_shelved=True))
 
     def _is_for_current_stream(self, row_shape: tuple[int, ...]) -> bool:
-        """A vector as wide as one stream means the one that the layers still add to."""
+        """Whether the edit has one stream's width, and so means the stream that is not shelved."""
         if self.streams or not (self._is_among_shelved and self._has_streams(row_shape)):
             return False
         return self._operand_width in (row_shape[1], len(self.neurons or ()))
@@ -332,7 +332,7 @@ class Edit(HasArrays):
         return self._is_nonlinear or (self._sink is not None and self._learns_from_old)
 
     def _pull_back(self, event: Event, values: NDArray[Any], old: Old | None) -> None:
-        """As `_let_through`, after any `_sink` has had its due."""
+        """Give any `_sink` the gradients of the edit's arrays, and then `_let_through`."""
         if self._sink and len(rows := self._rows(event)):
             at, row_shape = self._matched(event, rows), values.shape[1:]
             gradient = values[index := self._index(rows, row_shape)].astype(np.float64)
@@ -357,7 +357,7 @@ _SELECTIONS = ("positions", "heads", "streams", "neurons", "queries", "keys")
 
 
 def _argument_names(kind: type[Edit]) -> tuple[str, ...]:
-    """Those that may be given by position. A subclass's may be none."""
+    """The arguments of an edit that may be given by position. A subclass may have none."""
     code = getattr(kind.__init__, "__code__", None)
     return code.co_varnames[1 : code.co_argcount] if code else ()
 
@@ -395,7 +395,7 @@ def _or_shared(shared: dict[str, Shared], name: str, given: object) -> object:
 
 
 def _is_among(positions: NDArray[np.int32], listed: list[int]) -> NDArray[np.bool_]:
-    """`np.isin` takes 30 microseconds even for one number, which a sweep pays for each variant."""
+    """`np.isin`, but quick for one number: its 30 microseconds would add up in a sweep."""
     return np.equal(positions, listed[0]) if len(listed) == 1 else np.isin(positions, listed)
 
 

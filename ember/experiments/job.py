@@ -1,4 +1,4 @@
-"""One use of an experiment that is spread over many calls of the model, or many processes."""
+"""The experiment's side of a job: work that is cut into many calls of the model."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -27,11 +27,12 @@ class _Model(Protocol):
 
 
 class Job:
-    """Lets an experiment see many batches as one call, as it does in sweeps and extraction.
+    """Lets an experiment see all the batches of a job as one call.
 
-    Call `begin` with all the prompts. Run each batch with `experiment=job.part(numbers)`, and then
-    hand that part's `firings` to `add`. Last, call `finish`. A `PerPrompt` then counts through all
-    the prompts, and an edit is reported as unfired only if it fired in no batch.
+    The research jobs do this themselves. For a job that you cut into batches by hand, call `begin`
+    with all the prompts. Run each batch with `experiment=job.part(numbers)`, and then hand that
+    part's `firings` to `add`. Last, call `finish`. A `PerPrompt` then counts through all the
+    prompts, and an edit is reported as unfired only if it fired in no batch.
 
     Args:
         model: The model that will run the batches.

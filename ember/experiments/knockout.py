@@ -81,7 +81,7 @@ class Knockout(Edit):
         return {name: value for name, value in where.items() if value is not None}
 
     def _sites(self, n_layers: int) -> list[str]:
-        """Each layer by itself, so that a recurrent one is refused and not passed over."""
+        """A site for each layer, so that a recurrent layer is refused and not passed over."""
         return [f"{layer}:scores" for layer in layers_in(self.site, n_layers)]
 
     def _regions(self) -> list[Region]:
@@ -134,7 +134,7 @@ class Knockout(Edit):
         return limit if self._has_absolute_keys else min(limit, self._first_position(0, length))
 
     def _listed_rows(self, event: Event) -> NDArray[np.intp]:
-        """Those that see one of the keys."""
+        """The rows with the edit's phase and positions that see one of its keys."""
         rows, keys = super()._listed_rows(event), self._known(self._keys, "keys")
         keys.see(event.positions, event.tokens)
         first = keys.first_from(0) if keys.part is None else keys.below(NEVER).min(initial=NEVER)

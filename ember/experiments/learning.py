@@ -26,7 +26,7 @@ EditList = list[Edit]
 class Learnable(NamedTuple):
     use: Use
     values: Floats
-    #: If its first axis has only the heads or neurons that its edit chooses, those.
+    #: The heads or neurons that the edit chooses, if the array's first axis has only those.
     indices: list[int] | None
     #: Whether it is a mask with entries for heads or neurons that its edit does not choose.
     has_unused: bool
@@ -70,7 +70,7 @@ def sites_of(edit: Edit, n_layers: int) -> list[str]:
 
 
 def arrays_of(edits: Sequence[Edit]) -> dict[Key, Learnable]:
-    """A single number, as in `Scale(site, 0.5)`, is a setting, and is left out."""
+    """The arrays that can be learned. A single number, as in `Scale(site, 0.5)`, is a setting."""
     found = {}
     for number, edit in enumerate(edit._current() for edit in edits):
         for name, use in (plain := edit._plain())[0]._uses().items():
@@ -152,7 +152,7 @@ class Slopes:
         return edit._mapped(lambda plain: _with(sink, plain) if plain._uses() else plain)
 
     def watching_those(self, part: Part, numbers: Container[int]) -> Part:
-        """For a part from `for_a_batch`, and some of its edits. Their numbers are their keys."""
+        """Watch some edits of a part from `for_a_batch`. Their numbers are their keys."""
         [whole] = part.experiments
         assert isinstance(whole, Edits)
         edits = (self.watching(n, x) if n in numbers else x for n, x in enumerate(whole.edits))

@@ -200,7 +200,7 @@ class Lineup:
             member.places = member.places if member.in_job else places
 
     def begin_sequences(self, prompts: Texts) -> None:
-        """Only show the prompts. That is for a context, whose sequences may go on in any way."""
+        """Show the prompts and check no position, since a context's sequences may go on."""
         for member in self._members:
             if not member.in_job:
                 member.actor.fit_to(None)
@@ -380,9 +380,10 @@ class Lineup:
     # For manifests
 
     def describe(self, used_rows: bool = False) -> Json:
-        """With `used_rows`, each Patch leaves out the rows of its run that it does not use.
+        """The experiments as a manifest records them.
 
-        Without, the description is what stored checkpoints and extractions are identified by.
+        With `used_rows`, each Patch leaves out the rows of its run that it does not use. Without,
+        this is the description by which stored checkpoints and extractions are identified.
         """
         from ember.experiments.patch import whole_runs
 

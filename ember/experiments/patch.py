@@ -201,7 +201,7 @@ class Patch(Edit):
         return own
 
     def _require_whole_answer(self, found: Found, text: Text) -> None:
-        """A slice's run may also be of the prompt alone, and then leaves the answer as it is."""
+        """Raise if the run ends within the answer. A slice's run may lack the whole answer."""
         wanted = found.below(text.end - (text.max_tokens is not None))
         if isinstance(self.positions, Role):
             n_wanted, n_held = len(wanted), len(self._run.captured_positions or ())

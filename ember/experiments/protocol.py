@@ -58,7 +58,7 @@ def of_rows(event: Event, rows: slice | NDArray[np.intp], phase: Phase) -> Event
 
 
 def sequences_in(numbers: NDArray[np.int32]) -> Iterator[tuple[int, slice]]:
-    """From each row's sequence: each sequence's number, and its rows."""
+    """Each sequence's number and its rows, given the sequence of each row."""
     cuts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
     return ((int(numbers[rows.start]), rows) for rows in starmap(slice, pairwise(cuts)))
 

@@ -19,7 +19,7 @@ from ember.records.origin import CODE, Steps
 
 
 def snapshot_of(experiment: AnyExperiment, is_saved: bool = True) -> Steps:
-    """Observers are left out. An edit's copy shares its arrays, which never change.
+    """A copy of the experiment without observers. Edits share their arrays, which never change.
 
     A user's code is asked for its parameters only if the snapshot `is_saved`.
     """
@@ -60,7 +60,7 @@ def _code(name: str, parameters: Any) -> Json:
 
 
 def _parameters_of(experiment: Experiment) -> Any:
-    """None if they fail, or JSON cannot hold them. That must not stop a call that nobody saves."""
+    """The parameters, or None if they fail or are no JSON, which must not stop the call."""
     try:
         return json.loads(json.dumps(dict(experiment.parameters()), allow_nan=False))
     except Exception:

@@ -22,7 +22,7 @@ _HALF_PRECISION = 0.02  # The slant of orthonormal rows that were stored as bflo
 
 
 class _InSubspace(Edit):
-    """It adds a sum of its basis's rows to the chosen values. It computes in float64."""
+    """An edit that adds a sum of its basis's rows to the chosen values, in float64."""
 
     basis: Floats
 
