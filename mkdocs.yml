@@ -55,7 +55,7 @@ nav:
       - SAE features: recipes/sae-features.md
       - A circuit: recipes/circuit.md
       - An attribution graph: recipes/attribution-graph.md
-      - A subspace and a vector: recipes/learned-edits.md
+      - A learned subspace: recipes/learned-edits.md
       - Quantization: recipes/quantization.md
   - Running a model:
       - library.md
