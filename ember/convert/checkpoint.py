@@ -35,6 +35,12 @@ class StoredTensor:
             raise EmberError(f"tensor {self.name!r} has the unsupported type {self.dtype}")
         return self.data.view(_DTYPES[self.dtype]).reshape(self.shape)
 
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise EmberError(
+                f"tensor {self.name!r} has shape {self.shape}, but config.json implies {shape}"
+            )
+
     def codes(self) -> NDArray[np.uint8]:
         """A view of a tensor whose bytes are not numbers, such as MXFP4's blocks."""
         if self.dtype != "U8":

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from ember.convert.checkpoint import StoredTensor
 from ember.convert.family import Family
+from ember.convert.row_blocks import RowBlocks
 from ember.errors import EmberError
 
 _NAME = re.compile(
@@ -23,44 +23,28 @@ _NUMBERED = {"w1": "gate", "w3": "up", "w2": "down"}
 _PARTS = ("gate", "up", "down")
 
 
-@dataclass(frozen=True)
-class ExpertTensor:
-    """One of GGUF's stacked tensors, as a view of each expert's part of the checkpoint."""
+def in_gguf_order(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Reorder blocks of 4-bit values, where the last axis has the n bytes of one block.
 
-    name: str
-    parts: list[NDArray[Any]]
-    #: For MXFP4: each part's [rows, blocks] exponents. A part is then [rows, blocks, 16] bytes.
-    scales: list[NDArray[np.uint8]] | None = None
+    A checkpoint's byte j has the values 2j and 2j + 1, and GGUF's has j and j + n.
+    """
+    first, second = np.split(codes, 2, axis=-1)
+    moved = np.empty(codes.shape, np.uint8)
+    moved[..., 0::2] = (first & 0x0F) | (second << 4)
+    moved[..., 1::2] = (first >> 4) | (second & 0xF0)
+    return moved
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        if self.scales:
-            n_rows, n_blocks = self.scales[0].shape
-            return len(self.parts), n_rows, 32 * n_blocks
-        return len(self.parts), *self.parts[0].shape
 
-    @property
-    def dtypes(self) -> set[str]:
-        return {part.dtype.name for part in self.parts}
+def _as_mxfp4(codes: RowBlocks, scales: RowBlocks) -> RowBlocks:
+    """Put each block's exponent before the 16 bytes that hold its 32 values."""
 
-    @property
-    def packed_as(self) -> Type | None:
-        """The type of `packed`, for experts that stay quantized as they were published."""
-        return Type.MXFP4 if self.scales else None
+    def packed() -> Iterator[NDArray[np.uint8]]:
+        for values, exponents in zip(codes.blocks(), scales.blocks(), strict=True):
+            yield np.concatenate([exponents[..., None], in_gguf_order(values)], axis=-1)
 
-    def each_part(self) -> Iterator[NDArray[Any]]:
-        return iter(self.parts)
-
-    def packed(self) -> NDArray[np.uint8]:
-        """A checkpoint's byte j has a block's values 2j and 2j + 1, and GGUF's has j and j + 16."""
-        assert self.scales
-        blocks = np.empty((len(self.parts), *self.scales[0].shape, 17), np.uint8)
-        for own, part, scales in zip(blocks, self.parts, self.scales, strict=True):
-            first, second = part[..., :8], part[..., 8:]
-            own[..., 0] = scales
-            own[..., 1::2] = (first & 0x0F) | (second << 4)
-            own[..., 2::2] = (first >> 4) | (second & 0xF0)
-        return blocks
+    n_experts, n_rows, n_blocks = scales.shape
+    shape = n_experts, n_rows, 32 * n_blocks
+    return RowBlocks(codes.name, shape, codes.dtypes, packed, Type.MXFP4)
 
 
 def is_expert(family: Family, name: str) -> bool:
@@ -85,10 +69,7 @@ def _views(family: Family, tensor: StoredTensor) -> Iterator[tuple[str, int, NDA
         "blocks": (n_out, n_in // 32, 16),
         "scales": (n_out, n_in // 32),
     }[kind]
-    if tensor.shape != shape:
-        raise EmberError(
-            f"tensor {tensor.name!r} has shape {tensor.shape}, but config.json implies {shape}"
-        )
+    tensor.require_shape(shape)
     array = tensor.codes() if kind in ("blocks", "scales") else tensor.array()
     for number, stored in [(int(expert), array)] if expert else enumerate(array):
         whole = stored.T if is_transposed else stored
@@ -100,9 +81,7 @@ def _views(family: Family, tensor: StoredTensor) -> Iterator[tuple[str, int, NDA
             yield f"blk.{int(found['layer'])}.ffn_{part}_exps.{kind}", number, view
 
 
-def _collect(
-    family: Family, stored: list[StoredTensor], names: list[str]
-) -> dict[str, ExpertTensor]:
+def _collect(family: Family, stored: list[StoredTensor], names: list[str]) -> dict[str, RowBlocks]:
     """Every expert's part of each of `names`, which must be all that the checkpoint has."""
     views: dict[str, dict[int, NDArray[Any]]] = {name: {} for name in names}
     sources = {}
@@ -115,15 +94,17 @@ def _collect(
             if expert in views[name]:
                 raise EmberError(f"the checkpoint has expert {expert} of {name} twice")
             views[name][expert], sources[name] = view, tensor.name
+    stacks = {}
     for name, found in views.items():
         if len(found) < family.n_experts:
             expert = min(set(range(len(found) + 1)) - found.keys())
             raise EmberError(f"the checkpoint has no tensor for expert {expert} of {name}")
-    experts = range(family.n_experts)
-    return {name: ExpertTensor(sources[name], [views[name][i] for i in experts]) for name in names}
+        parts = [found[expert] for expert in range(family.n_experts)]
+        stacks[name] = RowBlocks.of_views(sources[name], (len(parts), *parts[0].shape), parts)
+    return stacks
 
 
-def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, ExpertTensor]:
+def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, RowBlocks]:
     """By GGUF name. Gate and up are kept apart, which llama.cpp reads in every family."""
     if "expert_count" not in family.keys:
         return {}
@@ -136,5 +117,5 @@ def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, Expe
     if family.mxfp4_experts:
         for stack in stacks:
             blocks, scales = found.pop(f"{stack}.blocks"), found.pop(f"{stack}.scales")
-            found[f"{stack}.weight"] = replace(blocks, scales=scales.parts)
+            found[f"{stack}.weight"] = _as_mxfp4(blocks, scales)
     return found

@@ -1,7 +1,6 @@
 """Inkling's stacked experts, which are published as floats, as NVFP4 or as MXFP8."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,8 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from ember.convert.checkpoint import StoredTensor
-from ember.convert.experts import ExpertTensor
+from ember.convert.experts import in_gguf_order
+from ember.convert.row_blocks import RowBlocks
 from ember.errors import EmberError
 
 
@@ -21,33 +21,6 @@ class Published(NamedTuple):
     scales: StoredTensor | None
     amax: StoredTensor | None
     denominator: StoredTensor | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Made(ExpertTensor):
-    """Each expert's matrix is made when it is written, since none is a view of the checkpoint."""
-
-    sizes: tuple[int, ...]
-    dtype: str
-    make: Callable[[int], NDArray[Any]]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.sizes
-
-    @property
-    def dtypes(self) -> set[str]:
-        return {self.dtype}
-
-    @property
-    def packed_as(self) -> Type | None:
-        return Type.NVFP4 if self.dtype == "uint8" else None
-
-    def each_part(self) -> Iterator[NDArray[Any]]:
-        return map(self.make, range(self.sizes[0]))
-
-    def packed(self) -> NDArray[np.uint8]:
-        return np.stack([*self.each_part()])
 
 
 def _bytes(tensor: StoredTensor, dtype: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -77,13 +50,10 @@ def _from_mxfp8(name: str, codes: NDArray[np.uint8], powers: NDArray[np.uint8]) 
 
 
 def _as_nvfp4(name: str, codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[Any]:
-    """Of 16 values, a checkpoint's byte j has values 2j and 2j + 1, and GGUF's has j and j + 8."""
+    """Make GGUF's blocks, each of which has four scales and then four runs of 16 values."""
     if scales.max() >= 0x7F:
         raise EmberError(f"tensor {name!r} has scales that are negative or NaN")
-    runs = codes.reshape(-1, 8)
-    first, second, moved = runs[:, :4], runs[:, 4:], np.empty_like(runs)
-    moved[:, 0::2] = (first & 0x0F) | (second << 4)
-    moved[:, 1::2] = (first >> 4) | (second & 0xF0)
+    moved = in_gguf_order(codes.reshape(-1, 8))
     return np.hstack([scales.reshape(-1, 4), moved.reshape(-1, 32)]).reshape(len(codes), -1)
 
 
@@ -98,27 +68,25 @@ def _factors(amax: StoredTensor, denominator: StoredTensor, n_experts: int) -> S
 
 def experts_of(
     stored: Published, shape: tuple[int, ...], rows: NDArray[np.intp], keeps_nvfp4: bool
-) -> dict[str, StoredTensor | ExpertTensor]:
+) -> dict[str, StoredTensor | RowBlocks]:
     """GGUF's tensors, by their suffixes, for these rows of each matrix in a stack of `shape`."""
     weights, scales, amax, denominator = stored
     name, (*outer, width) = weights.name, shape
 
     def made(
-        dtype: str, make: Callable[[int], NDArray[Any]]
-    ) -> dict[str, StoredTensor | ExpertTensor]:
-        return {
-            "weight": _Made(name, [], sizes=(shape[0], len(rows), width), dtype=dtype, make=make)
-        }
+        dtype: str, make: Callable[[int], NDArray[Any]], packed_as: Type | None = None
+    ) -> dict[str, StoredTensor | RowBlocks]:
+        """An expert's matrix is no view of the checkpoint, so it is made when it is written."""
+        experts, sizes = range(shape[0]), (shape[0], len(rows), width)
+        return {"weight": RowBlocks(name, sizes, {dtype}, lambda: map(make, experts), packed_as)}
 
     if not (scales or amax or denominator):
         _bytes(weights, weights.dtype, shape)
         values = weights.array()
         return made(values.dtype.name, lambda i: values[i, rows])
     if scales and not (amax or denominator) and width % 32 == 0:
-        codes, powers = (
-            _bytes(weights, "F8_E4M3", shape),
-            _bytes(scales, "U8", (*outer, width // 32)),
-        )
+        codes = _bytes(weights, "F8_E4M3", shape)
+        powers = _bytes(scales, "U8", (*outer, width // 32))
         return made("uint16", lambda i: _from_mxfp8(name, codes[i, rows], powers[i, rows]))
     if not (scales and amax and denominator and width % 64 == 0):
         raise EmberError(
@@ -133,5 +101,5 @@ def experts_of(
         return _as_nvfp4(name, codes[expert, rows], steps[expert, rows])
 
     if keeps_nvfp4:
-        return made("uint8", blocks) | {"scale": factors}
+        return made("uint8", blocks, Type.NVFP4) | {"scale": factors}
     return made("float32", lambda i: dequantize(blocks(i), Type.NVFP4) * factors.array()[i])

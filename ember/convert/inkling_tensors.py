@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.convert.checkpoint import StoredTensor
-from ember.convert.experts import ExpertTensor
 from ember.convert.inkling import Inkling2Loop
 from ember.convert.inkling_experts import Published, experts_of
+from ember.convert.row_blocks import RowBlocks
 from ember.errors import EmberError
 from ember.formats.tensors import widen
 
@@ -115,10 +115,7 @@ def _message_queries(family: Inkling2Loop, stored: _Stored) -> Iterator[StoredTe
 
     def shaped(name: str, *shape: int) -> NDArray[np.float32]:
         tensor, shape = stored.take(name), (*shape, family.size("hidden_size"))
-        if tensor.shape != shape:
-            raise EmberError(
-                f"tensor {tensor.name!r} has shape {tensor.shape}, but config.json implies {shape}"
-            )
+        tensor.require_shape(shape)
         return widen(tensor.array()).reshape(len(family.loop), -1, shape[-1])
 
     if (name := "message_input.query") in stored:
@@ -132,7 +129,7 @@ def _message_queries(family: Inkling2Loop, stored: _Stored) -> Iterator[StoredTe
 
 def _experts(
     family: Inkling2Loop, stored: _Stored, layer: int, keeps_nvfp4: bool
-) -> dict[str, StoredTensor | ExpertTensor]:
+) -> dict[str, StoredTensor | RowBlocks]:
     def take(published: str, other: str) -> Published:
         own = f"layers.{layer}.mlp.experts."
         beside = (stored.pop(f"{own}{published}_{each}", None) for each in _BESIDE_EXPERTS)
@@ -160,7 +157,7 @@ def _experts(
 
 def inkling_tensors(
     family: Inkling2Loop, tensors: list[StoredTensor], keeps_nvfp4: bool
-) -> dict[str, StoredTensor | ExpertTensor]:
+) -> dict[str, StoredTensor | RowBlocks]:
     """By GGUF name. Every tensor of the text model must be there, and no other."""
     for_text = [each for each in tensors if not _NOT_FOR_TEXT.search(each.name)]
     stored = _Stored({_PREFIX.sub("", each.name): each for each in for_text})
@@ -174,7 +171,7 @@ def inkling_tensors(
     n_token_rows = len(np.atleast_1d(plain["token_embd"].array()))
     if not family.size("unpadded_vocab_size") <= min(n_token_rows, *plain["output"].shape[:1]):
         raise EmberError("config.json's unpadded_vocab_size is more than the embeddings' rows")
-    found: dict[str, StoredTensor | ExpertTensor] = {
+    found: dict[str, StoredTensor | RowBlocks] = {
         name if name.endswith(".bias") else f"{name}.weight": _arranged(name, each, n_token_rows)
         for name, each in plain.items()
     }

@@ -1,31 +1,27 @@
-"""GGUF tensors that a family makes of parts of stored ones, such as a table's shards."""
+"""A tensor of the GGUF file, in the form in which the converter writes it."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from ember.convert.checkpoint import StoredTensor
-from ember.convert.family import Family
 
+class RowBlocks(NamedTuple):
+    """A tensor that is read one block of rows at a time, since it may be far larger than memory.
 
-@dataclass(frozen=True)
-class RowBlocks:
-    """A matrix whose rows are those of its `parts`. It may be far larger than memory."""
+    A block is an expert's matrix, a table's shard, or the whole of an ordinary tensor.
+    """
 
+    #: The name by which messages call the tensor.
     name: str
-    parts: list[NDArray[Any]]
+    shape: tuple[int, ...]
+    #: NumPy's names for the types of the blocks.
+    dtypes: set[str]
+    blocks: Callable[[], Iterable[NDArray[Any]]]
+    #: If set, the blocks are bytes of this type, and stay quantized as they were published.
+    packed_as: Type | None = None
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return sum(map(len, self.parts)), *self.parts[0].shape[1:]
-
-
-def assembled(family: Family, stored: list[StoredTensor]) -> dict[str, RowBlocks]:
-    """By GGUF name. This may add to the family's `keys`."""
-    arrays = {
-        source: tensor.data.view("<i8") if tensor.dtype == "I64" else tensor.array()
-        for tensor in stored
-        if (source := family.source_name(tensor.name)) and family.assembles(source)
-    }
-    return {name: RowBlocks(name, parts) for name, parts in family.assemble(arrays).items()}
+    @classmethod
+    def of_views(cls, name: str, shape: tuple[int, ...], views: list[NDArray[Any]]) -> "RowBlocks":
+        return cls(name, shape, {view.dtype.name for view in views}, lambda: views)

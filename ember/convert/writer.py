@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ember.convert.checkpoint import Checkpoint, StoredTensor
-from ember.convert.experts import ExpertTensor, expert_tensors, is_expert
+from ember.convert.experts import expert_tensors, is_expert
 from ember.convert.families import family_of
 from ember.convert.family import Family
 from ember.convert.inkling import Inkling2Loop
 from ember.convert.inkling_tensors import inkling_tensors
-from ember.convert.row_blocks import RowBlocks, assembled
+from ember.convert.row_blocks import RowBlocks
 from ember.convert.tensor_names import tensor_names
 from ember.convert.vocabulary import write_vocabulary
 from ember.errors import EmberError
@@ -43,7 +42,7 @@ _VALUES_AT_ONCE = 1 << 22
 # Phi-3 and Phi-4-mini still name the code with which they were first published.
 _NOW_IN_TRANSFORMERS = "modeling_phi3.Phi3ForCausalLM"
 
-_Source = StoredTensor | ExpertTensor | RowBlocks
+_Source = StoredTensor | RowBlocks
 
 
 def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
@@ -113,29 +112,22 @@ def write_tensors(
     output: Path,
     type_name: str,
 ) -> None:
-    types = {}
-    for name, tensor in tensors.items():
-        if isinstance(tensor, ExpertTensor):
-            shape, packed = tensor.shape, tensor.packed_as
-        elif isinstance(tensor, RowBlocks):
-            shape, packed = tensor.shape, None
-        else:
-            shape, packed = family.arrange(name, tensor.array()).shape, None
-        wanted = _published(tensor) if type_name == "auto" else _TYPES[type_name][0]
-        types[name] = packed or _type_for(name, shape, wanted)
-        byte_shape = gguf.quant_shape_to_byte_shape(shape, types[name])
+    sources = {name: _in_blocks(name, tensor, family) for name, tensor in tensors.items()}
+    types = {name: _type_for(name, source, type_name) for name, source in sources.items()}
+    for name, source in sources.items():
+        byte_shape = gguf.quant_shape_to_byte_shape(source.shape, types[name])
         writer.add_tensor_info(
             name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[name]
         )
 
-    def encoded(names: Iterable[str]) -> Iterator[Iterable[NDArray[Any]]]:
+    def in_turn(names: Iterable[str]) -> Iterator[Iterable[NDArray[Any]]]:
         for name in names:
-            yield (_encode(name, each, family, types[name]) for each in _in_turn(tensors[name]))
+            yield _encoded(name, sources[name], family, types[name])
         for file in checkpoint.files:  # A training run may have saved over them meanwhile.
             file.require_unchanged()
 
     with tqdm(tensors, f"writing {output.name}", unit="tensor", mininterval=0.5) as names:
-        write_gguf(output, writer, encoded(names), replaces_gguf=True)
+        write_gguf(output, writer, in_turn(names), replaces_gguf=True)
 
 
 def _by_gguf_name(
@@ -171,7 +163,7 @@ def _by_gguf_name(
     if only_the_head and family.config["tie_word_embeddings"]:
         tensors["token_embd.weight"] = tensors.pop("output.weight")
     every: dict[str, _Source] = {**tensors, **expert_tensors(family, stored)}
-    every |= assembled(family, stored)
+    every |= _assembled(family, stored)
     mixed = family.expert_layers
     in_each = (f"blk.{i}.{'ffn_gate_inp' if i in mixed else 'ffn_down'}" for i in range(n_layers))
     for name in ["token_embd", family.last_norm, *in_each, *family.required_weights()]:
@@ -180,50 +172,56 @@ def _by_gguf_name(
     return every, unused
 
 
-def _published(tensor: _Source) -> Type:
-    parts = [tensor.array()] if isinstance(tensor, StoredTensor) else tensor.parts
-    dtypes = tensor.dtypes if isinstance(tensor, ExpertTensor) else {x.dtype.name for x in parts}
-    kinds = {_HALVES.get(dtype, Type.F32) for dtype in dtypes}
-    return kinds.pop() if len(kinds) == 1 else Type.F32
+def _assembled(family: Family, stored: list[StoredTensor]) -> dict[str, RowBlocks]:
+    """The tensors that the family makes of parts of stored ones. This may add to its `keys`."""
+    arrays = {
+        source: tensor.data.view("<i8") if tensor.dtype == "I64" else tensor.array()
+        for tensor in stored
+        if (source := family.source_name(tensor.name)) and family.assembles(source)
+    }
+    return {
+        name: RowBlocks.of_views(name, (sum(map(len, parts)), *parts[0].shape[1:]), parts)
+        for name, parts in family.assemble(arrays).items()
+    }
 
 
-def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+def _in_blocks(name: str, tensor: _Source, family: Family) -> RowBlocks:
+    """A stored tensor is one block. Arranging it may copy it, so that copy is not kept."""
+    if isinstance(tensor, RowBlocks):
+        return tensor
+    stored = tensor.array()
+    shape, dtypes = family.arrange(name, stored).shape, {stored.dtype.name}
+    return RowBlocks(tensor.name, shape, dtypes, lambda: [family.arrange(name, stored)])
+
+
+def _type_for(name: str, tensor: RowBlocks, type_name: str) -> Type:
     """The type to store a tensor in, as llama.cpp's converter chooses and its runtime expects."""
-    is_matrix = len(shape) == (3 if "_exps." in name else 2)
+    if tensor.packed_as:
+        return tensor.packed_as
+    is_matrix = len(tensor.shape) == (3 if "_exps." in name else 2)
     if not is_matrix or name.endswith(_KEPT_AS_F32):
         return Type.F32
-    return Type.F16 if wanted == Type.Q8_0 and shape[-1] % 32 else wanted
+    if type_name == "auto":
+        published = {_HALVES.get(dtype, Type.F32) for dtype in tensor.dtypes}
+        return published.pop() if len(published) == 1 else Type.F32
+    return Type.F16 if type_name == "q8_0" and tensor.shape[-1] % 32 else _TYPES[type_name][0]
 
 
-def _in_turn(tensor: _Source) -> Iterable[_Source]:
-    """The pieces of a tensor that are encoded at once."""
-    if isinstance(tensor, RowBlocks):
-        return [RowBlocks(tensor.name, [part]) for part in tensor.parts]
-    if isinstance(tensor, ExpertTensor) and not tensor.packed_as:
-        return (RowBlocks(tensor.name, [part]) for part in tensor.each_part())
-    return [tensor]
-
-
-def _arranged(name: str, tensor: _Source, family: Family) -> list[NDArray[Any]]:
-    """The whole tensor, or each expert's part."""
-    if not isinstance(tensor, StoredTensor):
-        return tensor.parts
-    return [family.arrange(name, tensor.array())]
-
-
-def _encode(name: str, tensor: _Source, family: Family, kind: Type) -> NDArray[Any]:
-    if isinstance(tensor, ExpertTensor) and tensor.packed_as:
-        return tensor.packed()
-    parts = [part.reshape(-1, part.shape[-1]) for part in _arranged(name, tensor, family)]
-    n_rows, width = parts[0].shape
-    encoded = np.empty(gguf.quant_shape_to_byte_shape((len(parts), n_rows, width), kind), np.uint8)
-    step = max(1, _VALUES_AT_ONCE // width)
-    for part, start in product(range(len(parts)), range(0, n_rows, step)):
-        values = family.adjust(name, widen(parts[part][start : start + step]))
-        if kind == Type.F16 and np.abs(values).max() >= 65520:
-            raise EmberError(
-                f"tensor {tensor.name!r} has values too large for f16: use bf16 or f32"
-            )
-        with np.errstate(all="ignore"):
-            encoded[part, start : start + step] = gguf.quants.quantize(values, kind).view(np.uint8)
-    return encoded
+def _encoded(name: str, tensor: RowBlocks, family: Family, kind: Type) -> Iterator[NDArray[Any]]:
+    """The bytes of each of the tensor's blocks, in the type `kind`."""
+    if tensor.packed_as:
+        yield from tensor.blocks()
+        return
+    for block in tensor.blocks():
+        rows = block.reshape(-1, block.shape[-1])
+        encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+        step = max(1, _VALUES_AT_ONCE // rows.shape[1])
+        for start in range(0, len(rows), step):
+            values = family.adjust(name, widen(rows[start : start + step]))
+            if kind == Type.F16 and np.abs(values).max() >= 65520:
+                raise EmberError(
+                    f"tensor {tensor.name!r} has values too large for f16: use bf16 or f32"
+                )
+            with np.errstate(all="ignore"):
+                encoded[start : start + step] = gguf.quants.quantize(values, kind).view(np.uint8)
+        yield encoded
