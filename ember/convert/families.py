@@ -36,17 +36,12 @@ class Gpt2(Family):
         "scale_attn_by_inverse_layer_idx": (False,),
         "add_cross_attention": (False,),
     }
-
-    def __init__(self, config: Json) -> None:
-        aliases = {
-            "hidden_size": "n_embd",
-            "max_position_embeddings": "n_positions",
-            "num_attention_heads": "n_head",
-            "num_hidden_layers": "n_layer",
-        }
-        super().__init__(
-            config | {own: config[key] for key, own in aliases.items() if key in config}
-        )
+    aliases: ClassVar[dict[str, str]] = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
 
     def has_weight(self, name: str) -> bool:
         return name != "output.bias"

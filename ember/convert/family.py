@@ -52,6 +52,12 @@ class Family:
     interleaved_experts: ClassVar[bool] = False
     #: Whether the checkpoint holds the experts' matrices as MXFP4 blocks and their scales.
     mxfp4_experts = False
+    #: config.json's keys for the norms' epsilon, the number of experts, and an expert's width.
+    eps_key: ClassVar[str] = "rms_norm_eps"
+    n_experts_key: ClassVar[str] = "num_experts"
+    expert_size_key: ClassVar[str] = "moe_intermediate_size"
+    #: From another name for a key to the name that is read here. Given both, the other name wins.
+    aliases: ClassVar[dict[str, str]] = {}
     #: What transformers assumes for a key that config.json leaves out.
     defaults: ClassVar[Json] = {
         "rms_norm_eps": 1e-6,
@@ -68,7 +74,8 @@ class Family:
     }
 
     def __init__(self, config: Json) -> None:
-        self.config = self.defaults | config
+        aliased = {own: config[other] for other, own in self.aliases.items() if other in config}
+        self.config = self.defaults | config | aliased
         for key, allowed in (self.fixed | _FIXED_FOR_ALL).items():
             if self.config.get(key) not in (None, *allowed):
                 raise self.unsupported(f"{key} = {self.config[key]!r:.200}")
@@ -196,17 +203,17 @@ class Family:
             "attention.head_count_kv": self.size("num_key_value_heads", n_heads),
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
-            "attention.layer_norm_rms_epsilon": float(self.config["rms_norm_eps"]),
+            "attention.layer_norm_rms_epsilon": float(self.config[self.eps_key]),
             "rope.dimension_count": self.rope_width,
         }
 
     @property
     def n_experts(self) -> int:
-        return self.size("num_experts")
+        return self.size(self.n_experts_key)
 
     @property
     def expert_size(self) -> int:
-        return self.size("moe_intermediate_size")
+        return self.size(self.expert_size_key)
 
     @property
     def expert_layers(self) -> range:

@@ -5,13 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ember.convert.family import (
-    Family,
-    Fixed,
-    Keys,
-    proportional_divisors,
-    text_settings,
-)
+from ember.convert.family import Family, Fixed, Keys, proportional_divisors, text_settings
 from ember.formats.json_files import Json
 from ember.plan.values import Floats
 

@@ -59,6 +59,7 @@ _POSITIVE = "route_scale", "final_logit_softcapping"
 
 class Inkling2Loop(Family):
     architecture = "inkling2_loop"
+    n_experts_key = "n_routed_experts"
     defaults: ClassVar[Json] = dict(_SETTINGS.values()) | {
         "num_key_value_heads": 8,
         "swa_num_attention_heads": 24,
@@ -83,10 +84,6 @@ class Inkling2Loop(Family):
         if not isinstance(loop, dict) or loop.keys() - _LOOP.keys():
             raise self.unsupported(f"loop_config = {loop!r:.200}")
         super().__init__(config | {_LOOP[key]: value for key, value in loop.items()})
-
-    @property
-    def n_experts(self) -> int:
-        return self.size("n_routed_experts")
 
     @property
     def loop(self) -> range:

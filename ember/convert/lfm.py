@@ -15,6 +15,7 @@ from ember.plan.values import Floats
 class Lfm(Family):
     """Each layer has a short convolution or attention."""
 
+    eps_key = "norm_eps"
     defaults: ClassVar[Json] = {
         "tie_word_embeddings": True,
         "hidden_size": 2048,
@@ -31,13 +32,7 @@ class Lfm(Family):
         "use_bidirectional_attention": (False,),
         "per_layer_config": ({},),
     }
-    #: Older names of keys, which transformers prefers to the newer.
     aliases: ClassVar[dict[str, str]] = {"tie_embedding": "tie_word_embeddings"}
-
-    def __init__(self, config: Json) -> None:
-        config = config | {new: config[old] for old, new in self.aliases.items() if old in config}
-        eps = config.get("norm_eps", self.defaults["norm_eps"])
-        super().__init__(config | {"rms_norm_eps": eps})
 
     @property
     def layers(self) -> range:
@@ -100,6 +95,8 @@ class Lfm2(Lfm):
 class Lfm2Moe(Lfm, Mixture):
     architecture = "lfm2moe"
     last_norm = "token_embd_norm"
+    normalizes_weights = True
+    aliases: ClassVar[dict[str, str]] = Lfm.aliases | Mixture.aliases
     defaults: ClassVar[Json] = Lfm.defaults | {
         "intermediate_size": 7168,
         "moe_intermediate_size": 1792,
@@ -112,7 +109,6 @@ class Lfm2Moe(Lfm, Mixture):
     }
 
     def read_keys(self) -> Keys:
-        self.require_normalized(True)
         if not (scale := float(self.config["routed_scaling_factor"])) > 0:
             raise self.unsupported(f"routed_scaling_factor = {scale:g}")
         return super().read_keys() | {

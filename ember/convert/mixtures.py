@@ -8,21 +8,19 @@ from ember.formats.json_files import Json
 
 
 class Mixture(Family):
-    def __init__(self, config: Json) -> None:
-        if "num_local_experts" in config:
-            config = config | {"num_experts": config["num_local_experts"]}
-        super().__init__(config)
+    aliases: ClassVar[dict[str, str]] = {"num_local_experts": "num_experts"}
+    #: Whether the chosen experts' weights are divided by their sum, which GGUF's architecture
+    #: fixes. It is None for a family that ignores config.json's `norm_topk_prob`.
+    normalizes_weights: ClassVar[bool | None] = None
 
     def read_keys(self) -> Keys:
+        if self.normalizes_weights not in (None, stated := bool(self.config.get("norm_topk_prob"))):
+            raise self.unsupported(f"norm_topk_prob = {stated} in {self.architecture}")
         return super().read_keys() | self.expert_keys("num_experts_per_tok")
-
-    def require_normalized(self, normalized: bool) -> None:
-        """In GGUF, the architecture fixes whether the chosen weights are divided by their sum."""
-        if bool(self.config.get("norm_topk_prob")) != normalized:
-            raise self.unsupported(f"norm_topk_prob = {not normalized} in {self.architecture}")
 
 
 class Mixtral(Mixture, Mistral):
+    expert_size_key = "intermediate_size"
     defaults: ClassVar[Json] = Mistral.defaults | {
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
@@ -31,13 +29,10 @@ class Mixtral(Mixture, Mistral):
         "num_experts_per_tok": 2,
     }
 
-    @property
-    def expert_size(self) -> int:
-        return self.size("intermediate_size")
-
 
 class Qwen3Moe(Mixture):
     architecture = "qwen3moe"
+    normalizes_weights = True
     defaults: ClassVar[Json] = Family.defaults | {
         "hidden_size": 2048,
         "intermediate_size": 6144,
@@ -50,13 +45,11 @@ class Qwen3Moe(Mixture):
     }
     fixed: ClassVar[Fixed] = Family.fixed | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
 
-    def read_keys(self) -> Keys:
-        self.require_normalized(True)
-        return super().read_keys()
-
 
 class Olmoe(Mixture):
     architecture = "olmoe"
+    expert_size_key = "intermediate_size"
+    normalizes_weights = False
     defaults: ClassVar[Json] = Family.defaults | {
         "rms_norm_eps": 1e-5,
         "hidden_size": 2048,
@@ -69,17 +62,10 @@ class Olmoe(Mixture):
     }
     fixed: ClassVar[Fixed] = Family.fixed | {"clip_qkv": (), "sliding_window": ()}
 
-    @property
-    def expert_size(self) -> int:
-        return self.size("intermediate_size")
-
-    def read_keys(self) -> Keys:
-        self.require_normalized(False)
-        return super().read_keys()
-
 
 class GptOss(Mixture):
     architecture = "gpt-oss"
+    expert_size_key = "intermediate_size"
     interleaved_experts = True
     defaults: ClassVar[Json] = Family.defaults | {
         "rms_norm_eps": 1e-5,
@@ -106,10 +92,6 @@ class GptOss(Mixture):
             yarn = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
             config = config | {"rope_parameters": yarn | {"truncate": False}}
         super().__init__(config)
-
-    @property
-    def expert_size(self) -> int:
-        return self.size("intermediate_size")
 
     def read_keys(self) -> Keys:
         if self.mxfp4_experts and (self.size("hidden_size") % 32 or self.expert_size % 32):
