@@ -16,7 +16,7 @@ import ember
 from ember import EmberError, research
 from ember.experiments import Add, Scale, Zero
 from ember.formats.sae.coder import Matrix
-from ember.formats.sae.transcoders import Transcoders
+from ember.formats.sae.sae import Transcoders
 from ember.formats.tensors import TENSOR_TYPES, Tensor
 from ember.research import SAE
 

@@ -10,7 +10,7 @@ import yaml
 from transcoder_sets import write_set
 
 from ember import EmberError
-from ember.formats.sae.transcoders import Transcoders
+from ember.formats.sae.sae import Transcoders
 from ember.research import SAE
 
 GEMMA = "gemma-scope-2"

@@ -94,13 +94,10 @@ def _jacobian(file: TorchFile) -> tuple[Fitting, dict[int, Translator]]:
 def _tuned(file: TorchFile) -> tuple[Fitting, dict[int, Translator]]:
     if not (beside := file.path.with_name(TUNED_SETTINGS)).exists():
         raise EmberError(f"a tuned lens needs its {TUNED_SETTINGS} beside it")
-    settings, left = (
-        _as(_TunedSettings, read_json(as_input(beside)), TUNED_SETTINGS),
-        dict(file.value),
-    )
+    settings = _as(_TunedSettings, read_json(as_input(beside)), TUNED_SETTINGS)
     if settings.lens_type != "linear_tuned_lens":
         raise EmberError(f"its lens_type is {settings.lens_type!r:.80}, not 'linear_tuned_lens'")
-    width, translators = settings.d_model, {}
+    width, left, translators = settings.d_model, dict(file.value), {}
 
     def take(name: str, *shape: int) -> TorchTensor:
         return _tensor(name, left.pop(name, None), *shape)

@@ -18,6 +18,7 @@ _STAGES = {
     "hook_mlp_out": "after_mlp",
 }
 _JUMPS = ("jump_relu", "jumprelu")
+_ACTIVATIONS = ("relu", "topk", *_JUMPS)
 _THRESHOLD = "activation_function.threshold"
 
 
@@ -41,23 +42,15 @@ def decoder_beside(path: Path) -> Path:
 
 def _with_thresholds(coder: Coder, arrays: StoredArrays, name: str) -> Coder:
     """There is no ReLU, so a feature whose threshold is below 0 can be negative."""
-    thresholds = arrays.vector(name, len(coder.encoder_bias))
+    thresholds = arrays.vector(name, coder.n_features)
     if (thresholds < 0).any():
         return replace(coder, activation="signed_jumprelu", thresholds=thresholds)
     return replace(coder, activation="jumprelu", thresholds=thresholds)
 
 
-def _activation(settings: Settings, *known: str) -> str | None:
-    if (stated := settings.get(str, "activation")) not in (None, *known):
-        raise settings.error(
-            f"the activation {stated!r} is unknown: ember reads {', '.join(known)}"
-        )
-    return stated
-
-
 def require_activation(settings: Settings, coder: Coder, path: Path) -> None:
     """A member is opened again from its own folder, so a list elsewhere cannot change it."""
-    stated, own = _activation(settings, "relu", "topk", *_JUMPS), coder.activation
+    stated, own = settings.if_stated("activation", _ACTIVATIONS), coder.activation
     is_other = stated and stated.replace("_", "") != own.removeprefix("signed_")
     if is_other or (stated == "topk" and settings.get(int, "k") not in (None, coder.k)):
         raise settings.error(
@@ -79,8 +72,8 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         is_transcoder=True,
     )
     if "W_skip" in arrays:
-        coder = replace(coder, skip=Matrix(arrays.take("W_skip", width, width), transposed=False))
-    stated, k = _activation(settings, "relu", "topk", *_JUMPS), arrays.integer("k")
+        coder = replace(coder, skip=arrays.matrix("W_skip", width, width))
+    stated, k = settings.if_stated("activation", _ACTIVATIONS), arrays.integer("k")
     if stated == "topk" or (stated is None and k is not None):
         k = k or known_k(arrays.path)
         if k is not None and settings.values.setdefault("k", k) != k:
@@ -117,7 +110,7 @@ def read_cross_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         decoder_bias=arrays.vector(f"b_dec_{layer}", width),
         is_transcoder=True,
     )
-    stated, name = _activation(settings, "relu", *_JUMPS), f"threshold_{layer}"
+    stated, name = settings.if_stated("activation", ("relu", *_JUMPS)), f"threshold_{layer}"
     if stated in _JUMPS or (stated is None and name in arrays):
         coder = _with_thresholds(coder, arrays, name)
     arrays.require_all_taken(f"circuit-tracer's cross-layer {coder.activation} transcoder")

@@ -85,6 +85,10 @@ class Coder:
     def input_width(self) -> int:
         return self.encoder.n_inputs
 
+    @property
+    def n_features(self) -> int:
+        return self.encoder.n_outputs
+
     @cached_property
     def decoder_norms(self) -> Floats:
         """The squares are summed in order, in float64, so that every machine has the same bits."""

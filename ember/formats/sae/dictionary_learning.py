@@ -40,7 +40,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     trainer, buffer = settings.section("trainer"), settings.section("buffer")
     name = trainer.one_of("dict_class", _CLASSES)
     coder = _coder(arrays, _CLASSES[name])
-    n_features = coder.encoder.n_outputs
+    n_features = coder.n_features
     trainer.require_size("activation_dim", coder.input_width)
     trainer.require_size("dict_size", n_features)
     stored_k = arrays.integer("k")

@@ -42,8 +42,7 @@ def _coder(arrays: StoredArrays, is_transcoder: bool, layer: int | None = None) 
     decoder, *later = decoders
     skip = None
     if is_transcoder and "affine_skip_connection" in arrays:
-        stored = arrays.take("affine_skip_connection", width, decoder.n_outputs)
-        skip = Matrix(stored, transposed=True)
+        skip = arrays.matrix("affine_skip_connection", width, decoder.n_outputs).T
     coder = Coder(
         activation="jumprelu",
         encoder=Matrix(encoder, transposed=True),
@@ -84,10 +83,8 @@ def _hooks(settings: Settings) -> tuple[str | None, str | None]:
 
 
 def _require_kind(settings: Settings, *kinds: str) -> None:
-    if (architecture := settings.get(str, "architecture")) != "jump_relu":
-        raise settings.error(f"the architecture {architecture!r} is unknown: ember reads jump_relu")
-    if (kind := settings.get(str, "type")) not in (None, *kinds):
-        raise settings.error(f"the type {kind!r} is unknown: ember reads {' and '.join(kinds)}")
+    settings.one_of("architecture", ["jump_relu"])
+    settings.if_stated("type", kinds)
 
 
 def _require_skip(settings: Settings, arrays: StoredArrays, coder: Coder) -> None:
@@ -118,7 +115,7 @@ def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
     _require_kind(settings, "sae", "transcoder")
     hook, output_hook = _hooks(settings)
     coder = _coder(arrays, output_hook != hook if hook else "affine_skip_connection" in arrays)
-    settings.require_size("width", len(coder.encoder_bias))
+    settings.require_size("width", coder.n_features)
     _require_skip(settings, arrays, coder)
     l0 = settings.values.get("l0")
     return coder, replace(

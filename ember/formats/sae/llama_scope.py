@@ -30,7 +30,7 @@ def read_first(arrays: StoredArrays) -> tuple[Coder, Training]:
             raise settings.error("it lacks jump_relu_threshold")
         by_norm = settings.get(bool, _BY_NORM) is not False
         # The decoder gains the ratio of the scales before its norms are taken.
-        thresholds = np.full(len(coder.encoder_bias), threshold * scales[by_norm], np.float32)
+        thresholds = np.full(coder.n_features, threshold * scales[by_norm], np.float32)
         coder = replace(coder, thresholds=thresholds, tests_by_decoder_norm=by_norm)
     return _whole(arrays, settings, coder)
 
@@ -41,7 +41,7 @@ def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
     coder, names = _coder(arrays, settings), [f"{_NORMS}.{hook}" for hook in _hooks(settings)]
     norms = {x: float(arrays.vector(x)[0]) for x in dict.fromkeys(names) if x in arrays}
     if coder.activation == "jumprelu":
-        thresholds = exp(arrays.vector("log_jumprelu_threshold", len(coder.encoder_bias)))
+        thresholds = exp(arrays.vector("log_jumprelu_threshold", coder.n_features))
         by_norm = bool(settings.get(bool, _BY_NORM))
         coder = replace(coder, thresholds=thresholds, tests_by_decoder_norm=by_norm)
     if not (norms or coder.is_transcoder) and _is_scaled(settings):

@@ -14,13 +14,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ember.errors import (
-    EmberError,
-    as_path,
-    indices_in,
-    is_many,
-    whole_number,
-)
+from ember.errors import EmberError, as_path, indices_in, is_many, whole_number
 from ember.formats import hub
 from ember.formats.json_files import Json
 from ember.formats.mapped_file import Stamp
@@ -143,19 +137,18 @@ class SAE:
         return open_sae(write_folder(tensors, settings, target))
 
     def __post_init__(self) -> None:
-        error, training, options = self.arrays.error, self.training, self.options
+        error, coder, training, options = self.arrays.error, self.coder, self.training, self.options
         if not (options.site or training.site):
             named = (
                 f"ember has no site for {training.hook!r}" if training.hook else "it has no site"
             )
             raise error(f"{named}: say where it reads, as in site='8:after_layer'")
-        if self.coder.is_transcoder and self.output_site == self.site:
+        if coder.is_transcoder and self.output_site == self.site:
             hook = training.output_hook
             named = f"ember has no site for {hook!r}: " if hook and not training.output_site else ""
             raise error(f"{named}say where this transcoder writes, as in output_site='8:after_mlp'")
-        coder = self.coder
         shares_a_space = coder.subtracts_bias or coder.normalization != "none" or coder.scales
-        if self.is_transcoder and shares_a_space and not self.coder.is_transcoder:
+        if self.is_transcoder and shares_a_space and not coder.is_transcoder:
             raise error("it is an autoencoder, which writes where it reads: give no output_site")
         if self.output_site.partition(":")[0] != str(self.layer):
             raise error(f"{self.site} and {self.output_site} must be of one layer")
@@ -167,10 +160,10 @@ class SAE:
                 "scaling_factor: SAELens lists it as norm_scaling_factor in pretrained_saes.yaml. "
                 "Give 1 if the weights already include it"
             )
-        if options.scaling_factor and self.coder.scales:
+        if options.scaling_factor and coder.scales:
             raise error("its files state how its inputs were scaled: give no scaling_factor")
-        is_plain = not self.is_transcoder and not self.coder.skip
-        if options.scaling_factor and not (is_plain and self.coder.normalization == "none"):
+        is_plain = not self.is_transcoder and not coder.skip
+        if options.scaling_factor and not (is_plain and coder.normalization == "none"):
             raise error("scaling_factor is only for an autoencoder with no other normalization")
 
     def __repr__(self) -> str:
@@ -216,7 +209,7 @@ class SAE:
     @property
     def n_features(self) -> int:
         """The number of features."""
-        return self.coder.decoder.n_inputs
+        return self.coder.n_features
 
     @property
     def center(self) -> bool | None:

@@ -51,7 +51,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     if normalization != _SCALED:
         coder = replace(coder, normalization=cast(Normalization, normalization))
     if "scaling_factor" in arrays:
-        factors = arrays.vector("scaling_factor", len(coder.encoder_bias))
+        factors = arrays.vector("scaling_factor", coder.n_features)
         if not np.allclose(factors, 1):
             raise arrays.error("its scaling_factor is not 1: multiply W_dec's rows by it first")
     arrays.require_all_taken(f"the architecture {architecture}")
@@ -59,11 +59,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
 
 
 def _architecture(settings: Settings) -> str:
-    architecture = settings.get(str, "architecture") or "standard"
-    if architecture not in _ACTIVATIONS:
-        raise settings.error(
-            f"the architecture {architecture!r} is unknown: ember reads {', '.join(_ACTIVATIONS)}"
-        )
+    architecture = settings.one_of("architecture", _ACTIVATIONS, "standard")
     function = settings.get(str, "activation_fn_str", "activation_fn") or "relu"
     if function == "topk" and architecture in ("standard", "topk"):
         settings.values |= settings.section("activation_fn_kwargs").values
@@ -102,8 +98,7 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
         ),
     )
     if "skip" in architecture:
-        stored = arrays.take("W_skip", decoder.shape[1], width)
-        coder = replace(coder, skip=Matrix(stored, transposed=False))
+        coder = replace(coder, skip=arrays.matrix("W_skip", decoder.shape[1], width))
     if activation == "jumprelu":
         return replace(coder, thresholds=arrays.vector("threshold", n_features))
     if activation == "gated":

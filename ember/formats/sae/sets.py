@@ -47,8 +47,7 @@ def find_set(path: Path) -> Listing | None:
         return None
     settings = Settings.read_if_there(path if is_settings else path / CONFIG)
     folder = path if is_folder else path.parent
-    if (kind := settings.get(str, "model_kind")) not in (None, *_KINDS):
-        raise settings.error(f"the model_kind {kind!r} is unknown: ember reads {', '.join(_KINDS)}")
+    kind = settings.if_stated("model_kind", _KINDS)
     if is_pattern:
         members = _in_order(path, _matching(folder, f"{path.name}/{IN_LAYER_FOLDER}"))
     elif (entries := settings.get(list, "transcoders")) is not None:

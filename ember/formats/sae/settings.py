@@ -66,6 +66,10 @@ class Settings:
             )
         return value
 
+    def if_stated(self, name: str, known: Collection[str]) -> str | None:
+        """As `one_of`, but the setting may be left out."""
+        return None if self.get(str, name) is None else self.one_of(name, known)
+
     def section(self, name: str) -> "Settings":
         return Settings(self._path, self.get(dict, name) or {})
 

@@ -26,11 +26,7 @@ _MODULES = {
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     settings = Settings.read(arrays.path.with_name("cfg.json"))
-    activation = settings.get(str, "activation") or "topk"
-    if activation not in ("topk", "groupmax"):
-        raise settings.error(
-            f"the activation {activation!r} is unknown: ember reads topk, groupmax"
-        )
+    activation = settings.one_of("activation", ["topk", "groupmax"], "topk")
     if settings.get(bool, "signed"):
         raise settings.error("signed features are unknown to ember")
     encoder = arrays.take("encoder.weight", None, None)
@@ -51,7 +47,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
         is_transcoder=is_transcoder,
         subtracts_bias=subtracts_bias,
         k=k,
-        skip=Matrix(arrays.take("W_skip", width, width), transposed=False) if has_skip else None,
+        skip=arrays.matrix("W_skip", width, width) if has_skip else None,
     )
     arrays.require_all_taken("a sparsify coder")
     return coder, _training(arrays.path.parent.name, is_transcoder)

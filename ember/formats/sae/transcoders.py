@@ -6,8 +6,6 @@ from ember.errors import EmberError, is_many, require_instance
 from ember.formats.sae.sae import SAE, Transcoders
 from ember.formats.sae.sets import missing_layers
 
-__all__ = ["Transcoders", "members_of", "require_whole"]
-
 
 def members_of(given: object, n_layers: int) -> list[SAE]:
     """The SAEs that a caller gave, for a model with so many layers."""
