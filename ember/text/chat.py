@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ember.errors import EmberError
 from ember.formats.metadata import Metadata
-from ember.formats.vocabulary import TokenType
+from ember.formats.vocabulary import TokenType, places_of
 from ember.readings import is_first_reading
 from ember.text import history
 from ember.text.contents import (
@@ -80,16 +80,16 @@ class ChatTemplate:
             raise metadata.error(key, f"is not valid Jinja: {error}") from error
 
         self._tokenizer, self.source = tokenizer, source
-        vocabulary, kinds = tokenizer._vocabulary, (int(TokenType.CONTROL), int(TokenType.UNKNOWN))
-        typed = zip(vocabulary.tokens, vocabulary.types, strict=True)
-        control = {token for token, kind in typed if kind in kinds and token}
-        spelled = [(i, token) for i, token in enumerate(vocabulary.tokens) if token in control]
-        self._control_ids = {token: i for i, token in reversed(spelled)}  # The earliest of each.
+        vocabulary = tokenizer._vocabulary
+        tokens, kinds = vocabulary.tokens, {TokenType.CONTROL, TokenType.UNKNOWN}
+        control = {tokens[i] for i in places_of(kinds, vocabulary.types)} - {""}
+        # A control token that is spelled twice has the earlier id.
+        self._control_ids = {tokens[i]: i for i in reversed(places_of(control, tokens))}
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._globals: dict[str, Any] = {
-            "bos_token": "" if vocabulary.bos is None else vocabulary.tokens[vocabulary.bos],
-            "eos_token": "" if vocabulary.eos is None else vocabulary.tokens[vocabulary.eos],
+            "bos_token": "" if vocabulary.bos is None else tokens[vocabulary.bos],
+            "eos_token": "" if vocabulary.eos is None else tokens[vocabulary.eos],
             "tools": None,
             "documents": None,
             "raise_exception": _refuse,
@@ -97,8 +97,8 @@ class ChatTemplate:
         }
         for name, role in _OTHER_TOKENS.items():
             token = vocabulary.keys.get(f"{role}_token_id")
-            if isinstance(token, int) and 0 <= token < len(vocabulary.tokens):
-                self._globals[name] = vocabulary.tokens[token]
+            if isinstance(token, int) and 0 <= token < len(tokens):
+                self._globals[name] = tokens[token]
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         try:
