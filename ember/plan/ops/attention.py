@@ -30,6 +30,8 @@ def _cache_of(op: Op) -> Cache:
 class Store(Op):
     """From keys, values and a cache, makes the cache that holds them at each row's position."""
 
+    trace_label = "kv_cache_store", "Other"
+
     def reference(self, rows: Rows, *inputs: Any) -> Contents:
         keys, values, before = inputs
         cache, after = _cache_of(self), dict(before)
@@ -43,9 +45,6 @@ class Store(Op):
     def kernel(self) -> Kernel:
         cache = _cache_of(self)
         return Kernel("store", cache=cache, group=cache.head_dim)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "kv_cache_store", "Other"
 
 
 @dataclass(frozen=True, eq=False)

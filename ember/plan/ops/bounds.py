@@ -8,7 +8,7 @@ import numpy as np
 
 from ember.plan.ops.elementwise import Formula, sigmoid, times_slope
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
-from ember.plan.values import Doubles, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,7 @@ class Shorten(Op):
 
     in_place = True
     cpu_only = True
+    flops_per_value = 3
 
     def measured(self, x: Doubles) -> tuple[Doubles, Doubles, Doubles]:
         """The groups, their lengths and their factors."""
@@ -40,9 +41,6 @@ class Shorten(Op):
 
     def kernel(self) -> Kernel:
         return Kernel("shorten", group=self.group, constant=self.limit, cap=self.eps)
-
-    def flops(self, positions: Indices) -> int:
-        return 3 * self.out.width * len(positions)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ember.plan.ops.elementwise import SCALE, Elementwise
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
-from ember.plan.values import Doubles, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,7 @@ class Change(Op):
     may_be_held: bool = False
 
     in_place = True
+    flops_per_value = 1
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         new, old = inputs
@@ -37,14 +38,12 @@ class Change(Op):
     def kernel(self) -> Kernel:
         return Kernel("change")
 
-    def flops(self, positions: Indices) -> int:
-        return self.out.width * len(positions)
-
 
 class AddChange(Op):
     """The sum of the inputs. Where the second is 0 it has the bits of the first, even of -0.0."""
 
     in_place = True
+    flops_per_value = 1
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x, change = inputs
@@ -58,6 +57,3 @@ class AddChange(Op):
 
     def kernel(self) -> Kernel:
         return Kernel("add_change")
-
-    def flops(self, positions: Indices) -> int:
-        return self.out.width * len(positions)

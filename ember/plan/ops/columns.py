@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -44,6 +44,7 @@ class PickHeads(Op):
     heads: Indices
 
     cpu_only = True
+    trace_label = "pick_heads", "Other"
 
     @property
     def head_dim(self) -> int:
@@ -65,14 +66,8 @@ class PickHeads(Op):
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         return [(self.inputs[0], recorder.record(self._undone(gradient)))]
 
-    def is_linear(self) -> bool:
-        return True
-
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         return self._undone(self.out)._picked(direction)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "pick_heads", "Other"
 
     def kernel(self) -> Kernel:
         return Kernel("pick_heads", weight=self.heads, group=self.head_dim)

@@ -38,12 +38,10 @@ class SortPairs(Op):
     all_pairs: bool
 
     access = "tile"
+    trace_label = "sort_by_expert", "Other"
 
     def kernel(self) -> Kernel:
         return Kernel("sort_pairs", group=self.slots, offset=self.all_pairs)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "sort_by_expert", "Other"
 
 
 class Gather(Op):
@@ -81,14 +79,13 @@ class PairMatmul(Op):
 class Combine(Op):
     """For each row, the sum of its pairs' rows times their weights, in the order of the experts."""
 
+    trace_label = "combine_experts", "Other"
+
     def kernel(self) -> Kernel:
         return Kernel("combine")
 
     def flops(self, positions: Indices) -> int:
         return 2 * self.inputs[0].slots * self.out.width * len(positions)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "combine_experts", "Other"
 
 
 class PairTotals(Op):

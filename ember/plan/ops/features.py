@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
-from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
 class WhereActive(Op):
@@ -38,15 +38,14 @@ class Threshold(_Choice):
 
     thresholds: Floats
 
+    flops_per_value = 2
+
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x, tested = inputs
         return np.where((x <= 0) | (tested <= self.thresholds), 0, x)
 
     def kernel(self) -> Kernel:
         return Kernel("threshold", weight=self.thresholds)
-
-    def flops(self, positions: Indices) -> int:
-        return 2 * self.out.width * len(positions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +75,13 @@ class SignedThreshold(_Choice):
 
     thresholds: Floats
 
+    flops_per_value = 1
+
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return np.where(inputs[0] <= self.thresholds, 0, inputs[0])
 
     def kernel(self) -> Kernel:
         return Kernel("signed_threshold", weight=self.thresholds)
-
-    def flops(self, positions: Indices) -> int:
-        return self.out.width * len(positions)
 
 
 @dataclass(frozen=True, eq=False)

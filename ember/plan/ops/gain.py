@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
-from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,6 +13,7 @@ class Gain(Op):
     weight: Floats
 
     in_place = True
+    flops_per_value = 1
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         return inputs[0] * self.weight
@@ -21,14 +22,8 @@ class Gain(Op):
         [x] = self.inputs
         return [(x, recorder.record(replace(self, inputs=(gradient,), out=like(x))))]
 
-    def is_linear(self) -> bool:
-        return True
-
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         return direction * self.weight
 
     def kernel(self) -> Kernel:
         return Kernel("gain", weight=self.weight)
-
-    def flops(self, positions: Indices) -> int:
-        return self.out.width * len(positions)

@@ -49,9 +49,6 @@ class Linear(Op):
         [x] = self.inputs
         return [(x, recorder.record(Transposed((gradient,), flat(x.width), self)))]
 
-    def is_linear(self) -> bool:
-        return True
-
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         before = np.zeros((len(direction), self.weight.shape[1]))
         for part, weights in self._dequantized():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ember.formats.tensors import Tensor
 from ember.plan.ops.elementwise import Elementwise, Formula
-from ember.plan.ops.op import Kernel, Op, Stages
+from ember.plan.ops.op import Kernel, Op
 from ember.plan.values import Doubles, Floats, Rows
 
 _FLOOR = 1e-6  # as in _recurrent.pyx
@@ -48,6 +48,7 @@ class EmbedNgrams(Op):
 
     access = "tile"
     cpu_only = True
+    trace_label = "ngram_embedding", "Embedding"
 
     @property
     def _order(self) -> int:
@@ -81,6 +82,3 @@ class EmbedNgrams(Op):
     def kernel(self) -> Kernel:
         hashing, size = cast(Floats, self.hashing), self.table.shape[1]
         return Kernel("embed_ngrams", self.table, bias=hashing, group=size, window=self._order)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "ngram_embedding", "Embedding"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
-from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,7 @@ class Norm(Op):
 
     in_place = True
     freezes = True
+    flops_per_value = 4
 
     def _grouped(self, x: Doubles) -> Doubles:
         groups = x.reshape(-1, self.group)
@@ -43,9 +44,6 @@ class Norm(Op):
         op = NormGradient((x, gradient), like(x), self, recorder.holds_norms)
         return [(x, recorder.record(op))]
 
-    def is_linear(self) -> bool:
-        return True
-
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         """The norm's scale is held at what `x` gives."""
         assert x is not None
@@ -57,9 +55,6 @@ class Norm(Op):
     def kernel(self) -> Kernel:
         name = "layer_norm" if self.centered else "rms_norm"
         return Kernel(name, weight=self.weight, bias=self.bias, group=self.group, constant=self.eps)
-
-    def flops(self, positions: Indices) -> int:
-        return 4 * self.out.width * len(positions)
 
     def traced_as(self, stages: Stages) -> tuple[str, str]:
         if self.centered:

@@ -115,6 +115,10 @@ class Op:
     freezes: ClassVar[bool] = False
     #: Whether the op stays on the CPU in a layer that is on a device.
     cpu_only: ClassVar[bool] = False
+    #: The cost of each number in `out`, for an op that does not override `flops`.
+    flops_per_value: ClassVar[int] = 0
+    #: The op's name and kind in a trace, for an op that does not override `traced_as`.
+    trace_label: ClassVar[tuple[str, str] | None] = None
 
     def reference(self, rows: Rows, *inputs: Any) -> Any:
         """The op in NumPy float64. Each array is [rows, width], or [rows, heads, keys]."""
@@ -129,15 +133,15 @@ class Op:
 
     def flops(self, positions: Indices) -> int:
         """The cost for rows at these positions. A multiply-add counts as two, and exp as one."""
-        return 0
+        return self.flops_per_value * self.out.width * len(positions)
 
     def traced_as(self, stages: Stages) -> tuple[str, str]:
         """The op's name and kind in a trace."""
-        return type(self).__name__.lower(), "Other"
+        return self.trace_label or (type(self).__name__.lower(), "Other")
 
     def is_linear(self) -> bool:
         """Whether the op has a `pull_back`."""
-        return False
+        return type(self).pull_back is not Op.pull_back
 
     def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
         """For a linear op: as `reference`, but with the same bits on every CPU."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 MOST_TAPS = 16  # as in _recurrent.pyx
@@ -29,6 +29,7 @@ class Convolve(Op):
 
     access = "tile"
     cpu_only = True
+    trace_label = "causal_conv", "Other"
 
     def reference(self, rows: Rows, *inputs: Any) -> Doubles:
         x, states = inputs
@@ -48,9 +49,6 @@ class Convolve(Op):
 
     def flops(self, positions: Indices) -> int:
         return 2 * self.taps.size * len(positions)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "causal_conv", "Other"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +88,7 @@ class DeltaRule(Op):
 
     access = "tile"
     cpu_only = True
+    trace_label = "delta_rule", "Other"
 
     @property
     def n_heads(self) -> int:
@@ -126,9 +125,6 @@ class DeltaRule(Op):
 
     def flops(self, positions: Indices) -> int:
         return 7 * self.out.width * self.head_dim * len(positions)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "delta_rule", "Other"
 
 
 def _read(states: Doubles, vectors: Doubles) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ember.plan.ops.elementwise import MULTIPLY, Elementwise
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
-from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,7 @@ class Affine(Op):
     offsets: Floats | None
 
     in_place = True
+    flops_per_value = 2
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         [x] = inputs
@@ -35,14 +36,12 @@ class Affine(Op):
     def kernel(self) -> Kernel:
         return Kernel("affine", weight=self.factors, bias=self.offsets)
 
-    def flops(self, positions: Indices) -> int:
-        return 2 * self.out.width * len(positions)
-
 
 class Center(Op):
     """Each row less its own mean."""
 
     in_place = True
+    flops_per_value = 2
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         centered: Doubles = inputs[0] - inputs[0].mean(axis=1, keepdims=True)
@@ -54,9 +53,6 @@ class Center(Op):
     def kernel(self) -> Kernel:
         return Kernel("center")
 
-    def flops(self, positions: Indices) -> int:
-        return 2 * self.out.width * len(positions)
-
 
 @dataclass(frozen=True, eq=False)
 class _BySpread(Op):
@@ -65,6 +61,7 @@ class _BySpread(Op):
     count: int
 
     in_place = True
+    flops_per_value = 3
 
     def spread(self, x: Doubles) -> Doubles:
         spread: Doubles = np.sqrt((x**2).sum(axis=1, keepdims=True) / self.count)
@@ -73,9 +70,6 @@ class _BySpread(Op):
     def slope(self, x: Doubles) -> Doubles:
         """The gradient of the spread. A row of zeros has none, which counts as 0."""
         return np.where(self.spread(x) == 0, 0, x / (self.count * self.spread(x)))
-
-    def flops(self, positions: Indices) -> int:
-        return 3 * self.out.width * len(positions)
 
 
 @dataclass(frozen=True, eq=False)

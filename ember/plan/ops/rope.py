@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
-from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 Pairing = Literal["adjacent", "halves"]
 
@@ -23,6 +23,8 @@ class Angles(Op):
     lengths: Floats | None = None
     period: int = 1
 
+    trace_label = "rope_angles", "RoPE"
+
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         angles = np.outer(rows.positions, self.quarter_turns * (np.pi / 2))
         out: Doubles = np.hstack([np.cos(angles), np.sin(angles)])
@@ -36,9 +38,6 @@ class Angles(Op):
             "angles", weight=self.quarter_turns, bias=self.lengths, offset=count, window=self.period
         )
 
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "rope_angles", "RoPE"
-
 
 @dataclass(frozen=True, eq=False)
 class Rope(Op):
@@ -51,6 +50,7 @@ class Rope(Op):
     head_dim: int
 
     in_place = True
+    flops_per_value = 3
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         x, angles = inputs
@@ -76,9 +76,6 @@ class Rope(Op):
 
     def kernel(self) -> Kernel:
         return Kernel(f"rope_{self.pairing}", group=self.head_dim, offset=self.inputs[1].width)
-
-    def flops(self, positions: Indices) -> int:
-        return 3 * self.out.width * len(positions)
 
     def traced_as(self, stages: Stages) -> tuple[str, str]:
         return f"rope_{stages[self.out][0]}" if self.out in stages else "rope", "RoPE"

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.plan.ops.elementwise import sigmoid
-from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
-from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
+from ember.plan.ops.op import Kernel, Op, Recorder, Shares
+from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,9 @@ class Choose(Op):
 
     count: int
     normalized: bool
+
+    flops_per_value = 4
+    trace_label = "choose_experts", "Other"
 
     def best(self, scores: Doubles, logits: Doubles) -> NDArray[np.bool_]:
         order = np.lexsort((-logits, np.where(np.isnan(scores), -np.inf, -scores)))
@@ -47,12 +50,6 @@ class Choose(Op):
 
     def kernel(self) -> Kernel:
         return Kernel("choose", group=self.count, offset=self.normalized)
-
-    def flops(self, positions: Indices) -> int:
-        return 4 * self.out.width * len(positions)
-
-    def traced_as(self, stages: Stages) -> tuple[str, str]:
-        return "choose_experts", "Other"
 
 
 @dataclass(frozen=True, eq=False)

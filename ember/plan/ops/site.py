@@ -21,9 +21,6 @@ class AtSite(Op):
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         return [(self.inputs[0], gradient)]
 
-    def is_linear(self) -> bool:
-        return True
-
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         return direction
 
