@@ -21,7 +21,7 @@ from ember.plan.ops.attention_gradients import (
 )
 from ember.plan.ops.elementwise import EXACT_GELU, GELU, SILU, SOFTCAP, Elementwise
 from ember.plan.ops.kept import Keep, Recall, Slot
-from ember.plan.ops.linear import Linear, Transposed
+from ember.plan.ops.linear import Transposed
 from ember.plan.ops.norm import Norm, NormGradient
 from ember.plan.ops.spread import Spread
 from ember.plan.values import KEYS, Axis, Cache, Kept, Value, contents_of, flat, like
@@ -45,8 +45,8 @@ def test_the_transposed_matmul_is_one_chain_down_the_rows(kind, n_tokens, n_rows
     weights, expected = gguf.quants.dequantize(data, kind), np.zeros((n_tokens, width), "f4")
     for row in range(n_rows):  # The product is exact in float64, so this is an fma.
         expected = (x[:, row, None].astype("f8") * weights[row] + expected).astype("f4")
-    source, forward = feed(x), Linear((), flat(n_rows), tensor(data, kind), None)
-    found = run([source, Transposed((source.out,), flat(width), forward)], range(n_tokens))
+    source, matrix = feed(x), tensor(data, kind)
+    found = run([source, Transposed((source.out,), flat(width), matrix)], range(n_tokens))
     assert_same_bits(found, expected)
 
 
@@ -54,8 +54,8 @@ def test_every_float16_is_read_as_it_is():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(-1, 1)[::3]
     blocks = np.hstack([halves.view(np.uint8), np.ones((len(halves), 32), np.uint8)])
     source = feed([[1.0]])
-    forward = Linear((), flat(1), tensor(blocks.reshape(1, -1), Type.Q8_0), None)
-    found = run([source, Transposed((source.out,), flat(32 * len(halves)), forward)], [0])
+    matrix = tensor(blocks.reshape(1, -1), Type.Q8_0)
+    found = run([source, Transposed((source.out,), flat(32 * len(halves)), matrix)], [0])
     with np.errstate(invalid="ignore"):  # On Arm, widening a signalling NaN raises a flag.
         np.testing.assert_array_equal(found[0, ::32], halves[:, 0].astype("f4"))
 

@@ -6,8 +6,14 @@ from helpers import assert_same_bits
 from kernel_bench import feed, run, tensor
 
 from ember.plan.ops.change import AddChange, Change
-from ember.plan.ops.features import SignedThreshold, SignedTopK, Threshold, TopK, WhereActive
-from ember.plan.ops.product import Decode
+from ember.plan.ops.features import (
+    Decode,
+    SignedThreshold,
+    SignedTopK,
+    Threshold,
+    TopK,
+    WhereActive,
+)
 from ember.plan.ops.rescale import (
     Affine,
     Center,

@@ -1,5 +1,6 @@
 """Taking a part of each row, and joining rows."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,6 +69,9 @@ class PickHeads(Op):
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         return self._undone(self.out)._picked(direction)
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        return self.inputs[0] in zeros
 
     def kernel(self) -> Kernel:
         return Kernel("pick_heads", weight=self.heads, group=self.head_dim)

@@ -1,11 +1,12 @@
-"""Choosing a sparse autoencoder's active features."""
+"""Choosing a sparse autoencoder's active features, and decoding them."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from ember.plan.ops.linear import Transposed
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
-from ember.plan.values import Doubles, Floats, Rows, Value, like
+from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
 class WhereActive(Op):
@@ -95,6 +96,26 @@ class SignedTopK(_Choice):
 
     def kernel(self) -> Kernel:
         return Kernel("signed_top_k", group=self.out.width, window=self.k)
+
+
+class Decode(Transposed):
+    """Transposed for an x that is mostly 0. It reads only the rows of `weight` that x uses."""
+
+    access = "row"
+
+    def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
+        out = np.zeros((len(inputs[0]), self.out.width))
+        for row, amounts in zip(out, inputs[0], strict=True):
+            if len(active := np.flatnonzero(amounts).astype(np.int32)):
+                row[:] = amounts[active] @ self.weight.dequantize(active).astype(np.float64)
+        return out
+
+    def kernel(self) -> Kernel:
+        return Kernel("decode", matrix=self.weight)
+
+    def flops(self, positions: Indices) -> int:
+        """The real cost depends on the values."""
+        return 0
 
 
 def _largest(x: Doubles, ranks: Doubles, k: int) -> Doubles:

@@ -1,7 +1,8 @@
 """Multiplying by a matrix of weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -47,13 +48,16 @@ class Linear(Op):
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """The rounding of the input to blocks counts as no change."""
         [x] = self.inputs
-        return [(x, recorder.record(Transposed((gradient,), flat(x.width), self)))]
+        return [(x, recorder.record(Transposed((gradient,), flat(x.width), self.weight)))]
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         before = np.zeros((len(direction), self.weight.shape[1]))
         for part, weights in self._dequantized():
             before += repeatable_product(direction[:, part], weights)
         return before
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        return self.bias is None and self.inputs[0] in zeros
 
     def kernel(self) -> Kernel:
         name = "matmul" if self.wants_blocks() else "float_matmul"
@@ -72,17 +76,32 @@ class Linear(Op):
 
 @dataclass(frozen=True, eq=False)
 class Transposed(Op):
-    """x times the matrix of a Linear, which is its backward pass."""
+    """x times `weight` as it is stored. This op and Linear are each other's backward pass."""
 
-    forward: Linear
+    weight: Tensor
 
-    access = "tile"
+    access: ClassVar[Literal["row", "tile"]] = "tile"
+
+    def _linear(self, y: Value) -> Linear:
+        return Linear((y,), flat(self.inputs[0].width), self.weight, None)
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        return self.forward.pull_back(inputs[0], None)
+        return self._linear(self.out).pull_back(inputs[0], None)
+
+    def backward(self, recorder: Recorder, gradient: Value) -> Shares:
+        return [(self.inputs[0], recorder.record(self._linear(gradient)))]
+
+    def is_zero(self, zeros: Container[Value]) -> bool:
+        return self.inputs[0] in zeros
 
     def kernel(self) -> Kernel:
-        return Kernel("transposed_matmul", matrix=self.forward.weight)
+        return Kernel("transposed_matmul", matrix=self.weight)
+
+    def flops(self, positions: Indices) -> int:
+        return 2 * self.inputs[0].width * self.out.width * len(positions)
+
+    def traced_as(self, stages: Stages) -> tuple[str, str]:
+        return self.name, "MatMul"
 
 
 class Quantize(Op):

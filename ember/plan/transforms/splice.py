@@ -19,11 +19,11 @@ from ember.formats.sae.coder import Matrix
 from ember.formats.sae.sae import SAE
 from ember.formats.tensors import Tensor
 from ember.plan.ops.change import AddChange, Change
+from ember.plan.ops.columns import PickHeads
 from ember.plan.ops.elementwise import ADD, SCALE, Elementwise
-from ember.plan.ops.features import SignedThreshold, SignedTopK, Threshold, TopK
-from ember.plan.ops.linear import Linear
+from ember.plan.ops.features import Decode, SignedThreshold, SignedTopK, Threshold, TopK
+from ember.plan.ops.linear import Linear, Transposed
 from ember.plan.ops.op import Op
-from ember.plan.ops.product import Decode, DenseDecode, Product, Slice
 from ember.plan.ops.rescale import Affine, Center, OverSpread, TimesSpread
 from ember.plan.ops.site import AtSite
 from ember.plan.plan import Plan
@@ -134,7 +134,7 @@ class _Splice:
         weight = matrix.tensor
         if not matrix.transposed:
             return self._record(Linear((x,), flat(weight.shape[0]), weight, bias, name=name))
-        product = self._record(Product((x,), flat(weight.shape[1]), weight, name=name))
+        product = self._record(Transposed((x,), flat(weight.shape[1]), weight, name=name))
         return self._affine(product, None, bias)
 
     def _as_trained(self, x: Value, centers: bool, value_bias: Floats | None) -> Value:
@@ -180,9 +180,8 @@ class _Splice:
         """
         scaled = self._affine(features, self._sae.decoder_factors, None)
         decoded, found = dict[Tensor, Value](), []
-        if not (own := self._coder.decoder).transposed:
-            out = flat(own.n_outputs)
-            return [self._record(DenseDecode((scaled,), out, own.tensor, None, name="sae_decoder"))]
+        if not (own := self._coder.decoder).transposed:  # A feature is a column, so all is read.
+            return [self._multiply(scaled, own, None, "sae_decoder")]
         for decoder, _ in (own, *self._coder.later_decoders):
             if (whole := decoder.whole or decoder) not in decoded:
                 op = Decode((scaled,), flat(whole.shape[1]), whole, name="sae_decoder")
@@ -190,7 +189,7 @@ class _Splice:
             x = decoded[whole]
             if decoder.whole:
                 place = np.array([decoder.first_column // decoder.shape[1]], np.int32)
-                x = self._record(Slice((x,), flat(decoder.shape[1]), place))
+                x = self._record(PickHeads((x,), flat(decoder.shape[1]), place))
             found.append(x)
         return found
 
