@@ -1,7 +1,6 @@
 """Copies values wherever they cross between the host and a device."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 
 from ember.backends.schedule import Look
@@ -46,11 +45,11 @@ def _on_their_sides(ops: list[Op], output: Value) -> Iterator[Op]:
     device, writes = False, list[Op]()
     for op in ops:
         if isinstance(op, Look | Given):
-            yield replace(op, on_device=device and op.out is not output)
+            yield op.but(on_device=device and op.out is not output)
             continue
         if device := op.on_device:
             yield from writes
             writes = []
         elif op.out in read_on_device:
-            writes.append(replace(op, on_device=True))
+            writes.append(op.but(on_device=True))
         yield op

@@ -162,7 +162,7 @@ class Builder:
 
     def record(self, op: Op, name: str | None = None) -> Value:
         """Append any op. `name` is that of its weight."""
-        self._ops.append(replace(op, layer=self.layer, name=name or ""))
+        self._ops.append(op.but(layer=self.layer, name=name or ""))
         return op.out
 
     def site(self, stage: str, x: Value, head_dim: int | None = None) -> Value:
@@ -243,7 +243,7 @@ class Builder:
         """One of the projections that the matrix `name` holds. `widths` has them all, in order."""
         start = sum(list(widths.values())[: list(widths).index(part)])
         op = self._rows_of(name, x, sum(widths.values()), start, widths[part])
-        return self.record(replace(op, part=part), name)
+        return self.record(op.but(part=part), name)
 
     def _rows_of(self, name: str, x: Value, total: int, start: int, width: int) -> Linear:
         weight, bias = self._tensor(name, (total, x.width)), self._bias(name, total)

@@ -188,8 +188,8 @@ def _attention_trial() -> _Trial:
     tried += _named("attention's pattern", pattern)
     tried += _named("attention's output", Mix((pattern.out, stored), flat(128), window))
     sinks = np.array([-1.5, 30], np.float32)
-    tried += _named("a pattern with sinks", replace(pattern, out=like(pattern.out), sinks=sinks))
-    tried += _named("capped scores", replace(scores, out=like(scores.out), cap=2.5))
+    tried += _named("a pattern with sinks", pattern.but(out=like(pattern.out), sinks=sinks))
+    tried += _named("capped scores", scores.but(out=like(scores.out), cap=2.5))
     terms, table = flat(2 * 4), np.linspace(-2, 3, 90, dtype=np.float32).reshape(30, 3)
     tried.append(Columns((x,), terms, 20))
     for name, op in (("relative scores", scores), ("a pattern with each row's sinks", pattern)):
@@ -198,7 +198,7 @@ def _attention_trial() -> _Trial:
             name, op.but(inputs=inputs, out=like(op.out), distances=Distances.of(table))
         )
     # Without sites between them, the three fuse.
-    fused = replace(scores, out=like(scores.out))
+    fused = scores.but(out=like(scores.out))
     tried += [fused, Softmax((fused.out, stored), weights := like(fused.out), window)]
     tried += _named("fused attention", Mix((weights, stored), flat(128), window))
     given = np.random.default_rng(0).standard_normal((153, x.width), np.float32)
@@ -227,7 +227,7 @@ def _run(backend: NativeBackend, trial: _Trial) -> Iterator[tuple[Site, Floats]]
 
 def _compare(device: Device, precision: Precision, trial: _Trial) -> None:
     plan = Plan(_NO_MODEL, tuple(trial.ops), flat(1))
-    marked = replace(plan, ops=tuple(replace(op, on_device=True) for op in plan.ops))
+    marked = replace(plan, ops=tuple(op.but(on_device=True) for op in plan.ops))
     settings = CpuSettings(load_kernels(choose_level()), 1, precision=precision)
     on_cpu, on_device = NativeBackend(plan, settings), DeviceBackend(marked, device, settings)
     for (site, expected), (_, found) in zip(

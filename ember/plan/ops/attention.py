@@ -5,8 +5,8 @@ When no site stands between them, the last three fuse into one op, which stores 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -148,7 +148,7 @@ class Scores(Attention):
 
         queries, keys = self.inputs[0], recorder.maker_of(self.inputs[-1]).inputs[0]
         if self.cap:
-            inputs = recorder.record(replace(self, out=like(self.out), cap=0.0)), gradient
+            inputs = recorder.record(self.but(out=like(self.out), cap=0.0)), gradient
             uncapping = CapGradient(inputs, like(self.out), self.cache, self.window, cap=self.cap)
             gradient = recorder.record(uncapping)
         settings = self.cache, self.window, self.scale
@@ -180,7 +180,7 @@ class Softmax(Attention):
         """The pattern is computed again, since an edit at its site overwrites it."""
         from ember.plan.ops.attention_gradients import SoftmaxGradient
 
-        inputs = recorder.record(replace(self, out=like(self.out))), gradient
+        inputs = recorder.record(self.but(out=like(self.out))), gradient
         op = SoftmaxGradient(inputs, like(self.out), self.cache, self.window)
         yield self.inputs[0], recorder.record(op)
         if self.distances:
@@ -189,7 +189,7 @@ class Softmax(Attention):
     def after(self, previous: Op) -> Op | None:
         if not isinstance(previous, Scores):
             return None
-        return replace(_continued(previous, Pattern, self.out), sinks=self.sinks)
+        return _fused(Pattern, previous, out=self.out, sinks=self.sinks)
 
 
 class Mix(Attention):
@@ -218,7 +218,7 @@ class Mix(Attention):
         yield values, recorder.record(OverQueries((pattern, gradient), like(values), *settings))
 
     def after(self, previous: Op) -> Op | None:
-        return _continued(previous, Attend, self.out) if type(previous) is Pattern else None
+        return _fused(Attend, previous, out=self.out) if type(previous) is Pattern else None
 
 
 class Pattern(Attention):
@@ -235,10 +235,6 @@ class Attend(Attention):
     parts = ("scores", "softmax", "mix")
 
 
-_Fused = TypeVar("_Fused", bound=Attention)
-
-
-def _continued(first: Attention, kind: type[_Fused], out: Value) -> _Fused:
-    settings: dict[str, Any] = {each.name: getattr(first, each.name) for each in fields(first)}
-    settings["out"] = out
-    return kind(**settings)
+def _fused(kind: type[Attention], first: Op, **changes: Any) -> Attention:
+    """An op of this `kind` with the inputs and settings of its `first` part."""
+    return kind(**vars(first) | changes)

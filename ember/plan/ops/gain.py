@@ -1,6 +1,6 @@
 """Multiplying each value of a row by a weight of its own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Rows, Value, like
@@ -20,7 +20,7 @@ class Gain(Op):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [(x, recorder.record(replace(self, inputs=(gradient,), out=like(x))))]
+        return [(x, recorder.record(self.but(inputs=(gradient,), out=like(x))))]
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
         return direction * self.weight

@@ -191,7 +191,7 @@ class Op:
         return self.but(inputs=tuple([renamed.get(x, x) for x in self.inputs]))
 
     def but(self, **fields: object) -> Self:
-        """As `dataclasses.replace`, which would be a third of the time to compile a plan."""
+        """A copy with other fields. `dataclasses.replace` would be a third of a compilation."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **fields)
         return twin

@@ -1,7 +1,7 @@
 """Ops that carry a state from each row of a sequence to the next, and their gradients."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -197,7 +197,7 @@ class Decay(Op):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         [x] = self.inputs
-        return [(x, recorder.record(replace(self, inputs=(x, gradient), out=like(x))))]
+        return [(x, recorder.record(self.but(inputs=(x, gradient), out=like(x))))]
 
     def kernel(self) -> Kernel:
         name = "decay" if len(self.inputs) == 1 else "decay_slope"

@@ -1,6 +1,6 @@
 """Rotary position embeddings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -69,10 +69,9 @@ class Rope(Op):
         """Turn back by the same angles."""
         x, angles = self.inputs[0], recorder.maker_of(self.inputs[1])
         assert isinstance(angles, Angles)
-        opposite = recorder.record(
-            replace(angles, out=like(angles.out), quarter_turns=-angles.quarter_turns)
-        )
-        return [(x, recorder.record(replace(self, inputs=(gradient, opposite), out=like(x))))]
+        backwards = angles.but(out=like(angles.out), quarter_turns=-angles.quarter_turns)
+        opposite = recorder.record(backwards)
+        return [(x, recorder.record(self.but(inputs=(gradient, opposite), out=like(x))))]
 
     def kernel(self) -> Kernel:
         return Kernel(f"rope_{self.pairing}", group=self.head_dim, offset=self.inputs[1].width)

@@ -111,7 +111,7 @@ class _Writer:
         if update is None:
             self.ops.append(op)
             return
-        self.ops.append(base := replace(op, out=like(op.out)))
+        self.ops.append(base := op.but(out=like(op.out)))
         change = self._change(base, update)
         if update.factor != 1:
             self._sums.append(
@@ -135,7 +135,7 @@ class _Writer:
 
 
 def _beside(op: Op, new: Op) -> Op:
-    return replace(new, layer=op.layer, on_device=op.on_device)
+    return new.but(layer=op.layer, on_device=op.on_device)
 
 
 def before_adapters(plan: Plan, op: Op) -> Op:

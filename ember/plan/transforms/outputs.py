@@ -111,9 +111,9 @@ def _with_own_head(plan: Plan, width: int, number: int) -> Plan:
             weight = replace(
                 op.weight, shape=(width, op.weight.shape[1]), data=op.weight.data[rows]
             )
-            op = replace(op, weight=weight, bias=None if op.bias is None else op.bias[rows])
+            op = op.but(weight=weight, bias=None if op.bias is None else op.bias[rows])
         # The few rows are a new matrix, which no device holds.
-        return replace(op.reading(renamed), out=renamed[op.out], on_device=False)
+        return op.reading(renamed).but(out=renamed[op.out], on_device=False)
 
     ops = (narrowed(op) if op.out in renamed else op for op in plan.ops)
     return replace(plan, ops=tuple(ops), output=renamed[plan.output])

@@ -20,14 +20,14 @@ def offloaded(plan: Plan, n_layers: int) -> Plan:
     first = layers.index(plan.info.n_layers - n_layers)
     on_cpu = {x.state for op in plan.ops if op.cpu_only for x in op.inputs if x.state}
     marked = (
-        replace(op, on_device=not op.cpu_only and on_cpu.isdisjoint(x.state for x in op.inputs))
+        op.but(on_device=not op.cpu_only and on_cpu.isdisjoint(x.state for x in op.inputs))
         for op in plan.ops[first:]
     )
     return replace(plan, ops=(*plan.ops[:first], *marked))
 
 
 def on_host(plan: Plan) -> Plan:
-    return replace(plan, ops=tuple(replace(op, on_device=False) for op in plan.ops))
+    return replace(plan, ops=tuple(op.but(on_device=False) for op in plan.ops))
 
 
 def caches_on(plan: Plan, device: bool) -> list[Cache]:

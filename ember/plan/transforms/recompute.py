@@ -44,7 +44,7 @@ def recomputing(plan: Plan, edited: frozenset[Site]) -> Plan:
                 if isinstance(maker, AtSite):
                     repeated[x] = maker.inputs[0]
                 else:
-                    ops.append(replace(maker, out=like(x)))
+                    ops.append(maker.but(out=like(x)))
                     repeated[x] = ops[-1].out
         return op.reading(repeated)
 

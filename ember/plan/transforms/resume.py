@@ -42,14 +42,13 @@ def with_fewer_streams(head: Plan, count: int) -> Plan:
     ops, n_streams = list(head.ops), head.ops[0].out.n_streams
     new: dict[Value, Value] = {}
     for at, op in enumerate(head.ops):
-        if op.inputs:
-            op = op.but(inputs=tuple(new.get(x, x) for x in op.inputs))
+        op = op.reading(new)
         if isinstance(op, WeightedSum):
             ops[at] = op
             break
         if not isinstance(op, Constant):
             (name, size), *others = op.out.axes
             new[op.out] = Value((Axis(name, (size or 0) // n_streams * count), *others))
-            op = op.but(out=new[op.out], **({"count": count} if isinstance(op, Choose) else {}))
-        ops[at] = op
+            op = op.but(out=new[op.out])
+        ops[at] = op.but(count=count) if isinstance(op, Choose) else op
     return replace(head, ops=tuple(ops))

@@ -115,7 +115,7 @@ class _Splice:
         return self._record(AddChange((result, change), _like(result)))
 
     def _record(self, op: Op) -> Value:
-        self.ops.append(replace(op, layer=self._sae.layer, on_device=False))
+        self.ops.append(op.but(layer=self._sae.layer, on_device=False))
         return op.out
 
     def _change_at(self, stage: str, x: Value, may_be_held: bool = False) -> Value:

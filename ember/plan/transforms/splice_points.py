@@ -4,7 +4,7 @@ TransformerLens can rewrite a model's weights without changing its logits. An SA
 on such a model expects other values at some sites than the original model has there.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -90,7 +90,7 @@ def find_points(plan: Plan, sae: SAE) -> Points:
             raise EmberError(
                 f"{sae.path} reads {site}, but this model has no norm before {reads.site}"
             )
-        norm = replace(whole, out=like(whole.out), weight=None, bias=None, name="sae_norm")
+        norm = whole.but(out=like(whole.out), weight=None, bias=None, name="sae_norm")
         [source] = norm.inputs
     index, target = plan.ops.index(writes) + 1, writes.out
     if sae.is_transcoder:
