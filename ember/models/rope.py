@@ -4,6 +4,7 @@ Logarithms are taken in Decimal, because the last bit of a float's differs betwe
 """
 
 import math
+from decimal import Context, Decimal
 from typing import NamedTuple
 
 from ember.formats.metadata import Metadata
@@ -26,8 +27,6 @@ class Rotation(NamedTuple):
 
 
 def ln(x: float) -> float:
-    from decimal import Context, Decimal
-
     return float(Context(prec=30).ln(Decimal(x)))
 
 

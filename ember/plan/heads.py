@@ -98,7 +98,6 @@ class Heads:
         assert plan.file is not None
         self._plan, self._layer, self._fold = plan, layer, fold
         self._weights = Weights(plan.file, plan.adapters)
-        self._makers = {op.out: op for op in plan.ops if op.layer == layer}
         self.n_heads, self.head_dim = self._at("query").shape(0)
         #: How many heads share each key and value.
         self.sharing = self.n_heads // self._at("key").shape(0)[0]
@@ -107,19 +106,18 @@ class Heads:
         return self._plan.at[Site(f"{self._layer}:{stage}")].out
 
     def _way(self, stage: str) -> _Way:
-        op, after = self._makers[self._at(stage)], list[Op]()
+        op, after = self._plan.makers[self._at(stage)], list[Op]()
         while not isinstance(op := before_adapters(self._plan, op), Linear):
             if not isinstance(op, AtSite | Norm | Rope | PickHeads):
                 raise EmberError(f"{self._layer}:{stage} is more than a matrix and norms")
             after.append(op)
-            op = self._makers[op.inputs[0]]
-        before = self._makers[self._at("attention_input")]
-        norm = self._makers.get(before.inputs[0])
+            op = self._plan.makers[op.inputs[0]]
+        norm = self._plan.before(Site(f"{self._layer}:attention_input"))
         return _Way(op, norm if isinstance(norm, Norm) else None, after)
 
     def _stretch(self, rope: Rope) -> float:
         """What RoPE multiplies by. If it turns whole heads, that is a part of the score's scale."""
-        [angles] = (op for op in self._plan.ops if op.out is rope.inputs[1])
+        angles = self._plan.makers[rope.inputs[1]]
         assert isinstance(angles, Angles)
         return 1.0 if angles.lengths is None else float(angles.lengths[0])
 

@@ -92,13 +92,20 @@ class Plan:
     def forget_derived(self) -> None:
         vars(self).pop("_derived", None)
 
-    @cached_property
-    def _mappings(self) -> tuple[MappedFile, ...]:
-        return (*(self.file.mappings if self.file else ()), *self.other_files)
-
     def require_unchanged_file(self) -> None:
-        for file in self._mappings:
+        if self.file:
+            self.file.require_unchanged()
+        for file in self.other_files:
             file.require_unchanged()
+
+    @cached_property
+    def makers(self) -> dict[Value, Op]:
+        """The op that makes each value."""
+        return {op.out: op for op in self.ops}
+
+    def before(self, site: Site) -> Op:
+        """The op that makes the value which enters a site."""
+        return self.makers[self.at[site].inputs[0]]
 
     @cached_property
     def at(self) -> dict[Site, AtSite]:

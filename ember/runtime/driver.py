@@ -110,8 +110,7 @@ def _stop(
 
 def unseen_keys(plan: Plan, site: Site, positions: Indices, n_keys: int) -> NDArray[np.bool_]:
     """For scores or a pattern, [rows, 1, keys]: the keys that each row cannot see."""
-    [computed] = plan.at[site].inputs
-    op = next(op for op in plan.ops if op.out is computed)
+    op = plan.before(site)
     back = positions[:, None, None] - np.arange(n_keys)
     assert isinstance(op, Attention) and op.causal
     return (back < 0) | (back >= (op.window or 2**31))

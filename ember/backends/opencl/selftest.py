@@ -13,7 +13,7 @@ from ember.backends.cpu.program import CpuSettings
 from ember.backends.opencl import tuning
 from ember.backends.opencl.backend import DeviceBackend
 from ember.backends.opencl.device import Device
-from ember.backends.opencl.weights import device_piles
+from ember.backends.opencl.weights import device_piles, device_steps
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Request
 from ember.errors import EmberError
@@ -25,8 +25,7 @@ from ember.plan.ops.bounds import capped_silu
 from ember.plan.ops.clipped_swiglu import CLIPPED_GATE, CLIPPED_UP
 from ember.plan.ops.columns import Columns
 from ember.plan.ops.elementwise import FORMULAS, SIGMOID, SILU, Elementwise
-from ember.plan.ops.expert_steps import Combine, Pairs, Stack
-from ember.plan.ops.experts import stacks_of
+from ember.plan.ops.expert_steps import Combine, PairMatmul, Pairs, Stack
 from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
@@ -61,7 +60,7 @@ def require_same_bits(device: Device, plan: Plan, precision: Precision) -> None:
     _try_rows_and_attention(device, precision)
     for kind in dict.fromkeys(matrix.type for matrix in device_piles(plan)):
         _try_matmuls(device, kind, precision)
-    stacks = stacks_of(op for op in plan.ops if op.on_device)
+    stacks = (op.stack for op in device_steps(plan) if isinstance(op, PairMatmul))
     for kind in dict.fromkeys(stack.rows.type for stack in stacks):
         _try_routing(device, precision)
         _try_experts(device, kind, precision)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
+from ember.plan.ops.op import Kernel, Op, Recorder, Rule, Shares, Stages
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
@@ -26,6 +26,11 @@ class Formula(NamedTuple):
     slopes: tuple[Formula, Formula] | None = None
     #: A constant that `compute` has built in, and that the kernel gets in place of the op's.
     constant: float = 0.0
+
+    def slope(self, rule: Rule) -> Formula:
+        assert self.slopes is not None, "this formula has no gradient"
+        exact, relp = self.slopes
+        return relp if rule == "relp" else exact
 
 
 def sigmoid(x: Doubles) -> Any:
@@ -96,18 +101,17 @@ class Elementwise(Op):
         def apply(formula: Formula, *inputs: Value, constant: float = self.constant) -> Value:
             return recorder.record(Elementwise(inputs, like(self.out), formula, constant))
 
-        x, y, is_relp = self.inputs[0], self.inputs[-1], recorder.rule == "relp"
+        x, y = self.inputs[0], self.inputs[-1]
         if self.formula is ADD:
             return [(x, gradient), (y, gradient)]
         if self.formula is SCALE:
             return [(x, apply(SCALE, gradient))]
         if self.formula is MULTIPLY:
-            share = apply(SCALE, gradient, constant=0.5) if is_relp else gradient
+            share = apply(SCALE, gradient, constant=0.5) if recorder.rule == "relp" else gradient
             return [(x, apply(MULTIPLY, y, share)), (y, apply(MULTIPLY, x, share))]
         if self.formula.slopes is None:
             return super().backward(recorder, gradient)
-        exact, relp = self.formula.slopes
-        return [(x, apply(relp if is_relp else exact, x, gradient))]
+        return [(x, apply(self.formula.slope(recorder.rule), x, gradient))]
 
     def is_linear(self) -> bool:
         return self.formula in (ADD, SCALE)

@@ -1,6 +1,6 @@
 """A mixture of experts, and its gradients. Lowering turns each into the ops of expert_steps.py."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ember.plan.ops.elementwise import ADD, MULTIPLY, SCALE, Elementwise, Formula
 from ember.plan.ops.expert_steps import Combine, Pairs, PairTotals, Stack
-from ember.plan.ops.op import Op, Recorder, Shares
+from ember.plan.ops.op import Op, Recorder, Rule, Shares
 from ember.plan.values import Doubles, Rows, Value, like
 
 
@@ -27,12 +27,6 @@ def _users(weights: Doubles) -> Iterator[tuple[int, Any]]:
 
 def _apply(pairs: Pairs, formula: Formula, *inputs: Value, constant: float = 0) -> Value:
     return pairs.record(Elementwise(inputs, like(inputs[0]), formula, constant))
-
-
-def _slope(formula: Formula, is_relp: bool) -> Formula:
-    assert formula.slopes is not None, "an expert's activation must have a gradient"
-    exact, relp = formula.slopes
-    return relp if is_relp else exact
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +76,7 @@ class Experts(Op):
         """As in attention, relp leaves the product with the weights as it is."""
         x, weights = self.inputs
         inputs, is_shown = (x, weights, gradient), weights in recorder.shown
-        yield x, recorder.record(InputGradient(inputs, like(x), self, recorder.rule == "relp"))
+        yield x, recorder.record(InputGradient(inputs, like(x), self, recorder.rule))
         yield weights, recorder.record(WeightsGradient(inputs, like(weights), self, is_shown))
 
 
@@ -94,18 +88,18 @@ class InputGradient(Op):
     """
 
     forward: Experts
-    is_relp: bool
+    rule: Rule
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         (x, weights, gradient), op = inputs, self.forward
         out = np.zeros_like(x)
         for expert, own in _users(weights):
             gate, up = _project(x[own], op.gate, expert), _project(x[own], op.up, expert)
-            share = gradient[own] @ _matrix(op.down, expert) * (0.5 if self.is_relp else 1)
-            at_gate = _slope(op.activation, self.is_relp).compute(gate, share * op.factor(up), 0)
+            share = gradient[own] @ _matrix(op.down, expert) * (0.5 if self.rule == "relp" else 1)
+            at_gate = op.activation.slope(self.rule).compute(gate, share * op.factor(up), 0)
             at_up = share * op.activation.compute(gate, 0)
             if op.on_up:
-                at_up = _slope(op.on_up, self.is_relp).compute(up, at_up, 0)
+                at_up = op.on_up.slope(self.rule).compute(up, at_up, 0)
             at_x = at_gate @ _matrix(op.gate, expert) + at_up @ _matrix(op.up, expert)
             out[own] += weights[own, expert, None] * at_x
         return out
@@ -115,14 +109,14 @@ class InputGradient(Op):
         pairs = Pairs(weights, op.n_used)
         gate, up = pairs.times(x, op.gate), pairs.times(x, op.up)
         share = pairs.times(gradient, op.down, backwards=True)
-        if self.is_relp:
+        if self.rule == "relp":
             share = _apply(pairs, SCALE, share, constant=0.5)
         at_up = _apply(pairs, MULTIPLY, _apply(pairs, op.activation, gate), share)
         if op.on_up:
-            at_up = _apply(pairs, _slope(op.on_up, self.is_relp), up, at_up)
+            at_up = _apply(pairs, op.on_up.slope(self.rule), up, at_up)
             up = _apply(pairs, op.on_up, up)
         at_gate = _apply(pairs, MULTIPLY, up, share)
-        at_gate = _apply(pairs, _slope(op.activation, self.is_relp), gate, at_gate)
+        at_gate = _apply(pairs, op.activation.slope(self.rule), gate, at_gate)
         through_gate = pairs.times(at_gate, op.gate, backwards=True)
         through_up = pairs.times(at_up, op.up, backwards=True)
         pairs.record(Combine((_apply(pairs, ADD, through_gate, through_up), pairs.table), self.out))
@@ -154,7 +148,3 @@ class WeightsGradient(Op):
         products = _apply(pairs, MULTIPLY, results, pairs.gathered(gradient))
         pairs.record(PairTotals((products, pairs.table), self.out))
         return pairs.ops
-
-
-def stacks_of(ops: Iterable[Op]) -> list[Stack]:
-    return [each for op in ops if isinstance(op, Experts) for each in (op.gate, op.up, op.down)]

@@ -140,7 +140,7 @@ def _beside(op: Op, new: Op) -> Op:
 
 def before_adapters(plan: Plan, op: Op) -> Op:
     """The model's own matmul, if `op` adds an adapter's update to one, and else `op`."""
-    makers, found = {each.out: each for each in plan.ops}, op
+    found = op
     while isinstance(found, Elementwise) and found.formula is ADD:
-        found = makers[found.inputs[0]]
+        found = plan.makers[found.inputs[0]]
     return found if any(_target_of(found) in each.updates for each in plan.adapters) else op

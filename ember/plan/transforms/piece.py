@@ -35,5 +35,5 @@ def between(plan: Plan, start: Site, end: Site) -> Plan:
 
 def up_to(plan: Plan, output: Value) -> Plan:
     """The plan without the ops after the one that makes `output`."""
-    end = next(at for at, op in enumerate(plan.ops) if op.out is output)
+    end = plan.ops.index(plan.makers[output])
     return replace(plan, ops=plan.ops[: end + 1], output=output)

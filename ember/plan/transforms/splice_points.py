@@ -86,7 +86,7 @@ def find_points(plan: Plan, sae: SAE) -> Points:
 
     source, norm = reads.out, None
     if site.stage in _BEFORE_GAIN:
-        if not isinstance(whole := _before(plan, reads.site), Norm):
+        if not isinstance(whole := plan.before(reads.site), Norm):
             raise EmberError(
                 f"{sae.path} reads {site}, but this model has no norm before {reads.site}"
             )
@@ -124,14 +124,14 @@ def _check_sites(plan: Plan, sae: SAE, reads: AtSite, writes: AtSite) -> None:
         raise EmberError(f"a transcoder cannot write at {writes.site}, which is before {sae.site}")
     is_placed = sae.options.output_site or (sae.options.site and not sae.training.output_hook)
     is_a_branch = writes.site.stage in _BRANCH_OUTPUTS
-    is_normed = is_a_branch and isinstance(_before(plan, writes.site), Norm)
+    is_normed = is_a_branch and isinstance(plan.before(writes.site), Norm)
     if sae.training.is_module_output and is_normed and not is_placed:
         hook = sae.training.output_hook or sae.training.hook
         raise EmberError(
             f"{sae.path} is for the output of {hook}, where this model has no site: "
             f"{writes.site} is after a further norm"
         )
-    maker = _before(plan, reads.site)
+    maker = plan.before(reads.site)
     lacks_gain = isinstance(maker, Norm) and maker.weight is None
     if Site(sae.site).stage == "mlp_input" and lacks_gain and not sae.options.site:
         raise EmberError(
@@ -153,11 +153,6 @@ def _check_options(plan: Plan, sae: SAE) -> None:
             "fold_value_biases cannot be applied to this model: its attention has sinks, so its "
             "weights do not sum to 1. Give fold_value_biases=False"
         )
-
-
-def _before(plan: Plan, site: Site) -> Op:
-    """The op that makes a site's value."""
-    return next(op for op in plan.ops if op.out is plan.at[site].inputs[0])
 
 
 def _site_op(plan: Plan, sae: SAE, stage: str) -> AtSite:
@@ -188,7 +183,7 @@ def _biased_values(plan: Plan, sae: SAE) -> Linear | None:
     values = Site(f"{sae.layer}:value")
     if Site(sae.site).stage != "heads" or values not in plan.at:
         return None
-    projection = before_adapters(plan, _before(plan, values))
+    projection = before_adapters(plan, plan.before(values))
     return projection if isinstance(projection, Linear) and projection.bias is not None else None
 
 
@@ -228,7 +223,7 @@ def _value_bias(plan: Plan, sae: SAE) -> Floats | None:
     if not sae.fold_value_biases or projection is None or projection.bias is None:
         return None
     bias = projection.bias.astype(np.float64)
-    norm = _before(plan, Site(f"{sae.layer}:attention_input"))
+    norm = plan.before(Site(f"{sae.layer}:attention_input"))
     if isinstance(norm, Norm) and norm.bias is not None and sae.training.fold_ln is not False:
         # fold_ln comes first, and moves the norm's bias into the values'. The sum is in order.
         weights = projection.weight.dequantize(slice(None)).astype(np.float64)
