@@ -23,8 +23,8 @@ _UNCHECKED_BYTES = 32 << 20  # Asking reads several files, which no decode step 
 _LARGEST_BUDGET = 256 << 20
 _SIZES = re.compile(r"\n(MemTotal|SwapTotal|RssAnon|VmSwap|VmSize|VmData):\s+(\d+) kB")
 
-_budget = ContextVar[int | None]("memory_budget", default=None)
-_asked = ContextVar[Callable[[], int]]("asks_for_the_budget", default=lambda: _of_the_machine())
+#: A number of bytes, or the function that asks the machine for one.
+_budget = ContextVar[int | Callable[[], int]]("memory_budget", default=lambda: _of_the_machine())
 _claimed = 0  # The bytes claimed since memory was last checked.
 
 
@@ -129,12 +129,14 @@ def _of_the_machine() -> int:
 
 def memory_budget() -> int:
     """The bytes that work may hold in order to be done together. This never changes a result."""
-    return _budget.get() or _asked.get()()
+    budget = _budget.get()
+    return budget() if callable(budget) else budget
 
 
 def surely_fits(n_bytes: int) -> bool:
     """Whether this is within the budget, as far as that is known without asking the system."""
-    return n_bytes <= (_budget.get() or _UNCHECKED_BYTES)
+    budget = _budget.get()
+    return n_bytes <= (_UNCHECKED_BYTES if callable(budget) else budget)
 
 
 def how_many(n_bytes: int, most: int) -> int:
@@ -147,9 +149,8 @@ def how_many(n_bytes: int, most: int) -> int:
 @contextmanager
 def budget_of(n_bytes: int | None) -> Iterator[None]:
     """Within this, `memory_budget` is `n_bytes`. With None, the machine is asked only once."""
-    token, asked = _budget.set(n_bytes), _asked.set(cache(_of_the_machine))
+    token = _budget.set(n_bytes or cache(_of_the_machine))
     try:
         yield
     finally:
         _budget.reset(token)
-        _asked.reset(asked)
