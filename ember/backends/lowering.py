@@ -49,6 +49,19 @@ class Buffer(NamedTuple):
     slots: int
 
 
+def buffer_sizes(
+    buffers: list[Buffer], block_bytes: int, n_rows: int, n_chosen: int, n_keys: int, n_slots: int
+) -> list[int]:
+    """The bytes of each buffer. `n_slots` is the most experts that an edit has given a row."""
+    return [
+        (width // 32 * block_bytes if dtype == "blocks" else 4 * width)
+        * (n_keys if by_key else 1)
+        * (max(slots, n_slots) if slots else 1)
+        * (n_rows if extent is Extent.ALL else n_chosen)
+        for dtype, width, by_key, extent, slots in buffers
+    ]
+
+
 class Lowered(NamedTuple):
     schedule: Schedule
     buffers: list[Buffer]

@@ -90,9 +90,6 @@ class Backend(Protocol):
     def on_host(self) -> "Backend":
         """The same model with nothing on a device, for ops that only the CPU has."""
 
-    def for_plan(self, plan: Plan) -> "Backend":
-        """A backend with the same settings for a plan with other weights, on the CPU."""
-
     def extended(self, plan: Plan) -> "Backend":
         """A backend for this one's plan with more ops in it. The two share all weights."""
 

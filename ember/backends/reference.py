@@ -80,10 +80,8 @@ class ReferenceBackend:
     def on_host(self) -> ReferenceBackend:
         return self
 
-    def for_plan(self, plan: Plan) -> ReferenceBackend:
+    def extended(self, plan: Plan) -> ReferenceBackend:
         return ReferenceBackend(plan)
-
-    extended = for_plan
 
     def multiply(self, op: Linear, x: Floats) -> Floats:
         return op.applied(x.astype(np.float64), np.matmul).astype(np.float32)
@@ -116,8 +114,8 @@ class ReferenceSession:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> _ReferencePass:
-        carried = _Carrying(plan, rows, self.snapshots)
-        return _ReferencePass(self._backend.schedule(plan, request), rows, self._states, carried)
+        schedule = self._backend.schedule(plan, request)
+        return _ReferencePass(schedule, rows, self._states, self.snapshots, plan.recurrences)
 
     def truncate(self, sequence: int, length: int) -> None:
         self.snapshots.truncate(sequence, length)
@@ -142,36 +140,23 @@ class ReferenceSession:
             self.snapshots.add(sequence, 0, length, carried)
 
 
-class _Carrying:
-    """The recurrent states of one pass. `states` has each one by sequence."""
-
-    def __init__(self, plan: Plan, rows: Rows, snapshots: Snapshots[_Carried]) -> None:
-        self._rows, self._snapshots = rows, snapshots
-        self.states = {state: dict[int, Doubles]() for state in plan.recurrences}
-        if not self.states:
-            return
-        for sequence in set(rows.sequences.tolist()):
-            before = snapshots.start(sequence, self._ends(sequence)[0])
-            for state, by_sequence in self.states.items():
-                by_sequence[sequence] = before[state] if before else np.zeros(state.shape)
-
-    def _ends(self, sequence: int) -> tuple[int, int]:
-        positions = self._rows.positions[self._rows.sequences == sequence]
-        return int(positions[0]), int(positions[-1]) + 1
-
-    def commit(self) -> None:
-        if not self.states:
-            return
-        for sequence in self._rows.continued:
-            after = {state: by_sequence[sequence] for state, by_sequence in self.states.items()}
-            self._snapshots.add(sequence, *self._ends(sequence), after)
-
-
 class _ReferencePass:
     def __init__(
-        self, schedule: Schedule, rows: Rows, states: dict[Cache, Contents], carried: _Carrying
+        self,
+        schedule: Schedule,
+        rows: Rows,
+        states: dict[Cache, Contents],
+        snapshots: Snapshots[_Carried],
+        recurrences: tuple[Recurrence, ...],
     ) -> None:
-        self.schedule, self._rows, self._states, self._carried = schedule, rows, states, carried
+        self.schedule, self._rows, self._states, self._snapshots = schedule, rows, states, snapshots
+        self._written = rows.written() if recurrences else {}
+        #: Each recurrent state, by sequence.
+        self._carried = {state: dict[int, Doubles]() for state in recurrences}
+        for sequence, (start, _) in self._written.items():
+            before = snapshots.start(sequence, start)
+            for state, by_sequence in self._carried.items():
+                by_sequence[sequence] = before[state] if before else np.zeros(state.shape)
         self._tasks = [task for [task] in schedule.waves]
         self._values: dict[Value, Doubles] = {}
         self._last_reader: dict[Value, Op] = {}
@@ -195,7 +180,7 @@ class _ReferencePass:
             rows = extent_read(op, extent)
             inputs = [self._input(x, rows) for x in op.inputs]
             if op.carries:
-                inputs.append(self._carried.states[op.carries])
+                inputs.append(self._carried[op.carries])
             with np.errstate(all="ignore"):
                 result = op.reference(self._rows, *inputs)
             if op.out.state is None:
@@ -207,7 +192,9 @@ class _ReferencePass:
                     self._values.pop(x, None)
 
     def commit(self) -> None:
-        self._carried.commit()
+        for sequence in self._rows.continued.intersection(self._written):
+            after = {state: by_sequence[sequence] for state, by_sequence in self._carried.items()}
+            self._snapshots.add(sequence, *self._written[sequence], after)
 
     def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
         found = {}

@@ -124,3 +124,9 @@ class Rows(NamedTuple):
     continued: frozenset[int] = frozenset()
     #: For a plan that writes or reads a tape.
     kept: Kept | None = None
+
+    def written(self) -> dict[int, tuple[int, int]]:
+        """For each sequence, the first position that it writes, and the one after its last."""
+        pairs = list(zip(self.sequences.tolist(), self.positions.tolist(), strict=True))
+        firsts = dict(reversed(pairs))
+        return {sequence: (firsts[sequence], last + 1) for sequence, last in dict(pairs).items()}

@@ -41,14 +41,14 @@ class NativeBackend:
 
     def __init__(self, plan: Plan, settings: CpuSettings) -> None:
         self.settings, self.precision = settings, settings.precision
-        team = settings.team()
-        self.team: Team | None = team
+        self.team: Team | None = settings.team
         kernels, dtype = settings.kernels, np.dtype(np.float16 if settings.fast else np.float32)
         caches = caches_on(plan, device=False)
         sizes = [kernels.page_values(c.n_kv_heads, c.head_dim) * dtype.itemsize for c in caches]
         *starts, page_bytes = accumulate(sizes, initial=0)
         offsets = dict(zip(caches, starts, strict=True))
-        self.pages = PageLayout(kernels.page_positions, max(page_bytes, 1), offsets, dtype, team)
+        positions, page_bytes = kernels.page_positions, max(page_bytes, 1)
+        self.pages = PageLayout(positions, page_bytes, offsets, dtype, settings.team)
         matrices = linear_weights(filter(runs_on_cpu, plan.ops))
         self._copies = packed_copies(matrices) if settings.packed else {}
         self.states = SnapshotLayout(plan.recurrences, kernels.strip_columns)
@@ -77,12 +77,10 @@ class NativeBackend:
     def on_host(self) -> NativeBackend:
         return self
 
-    def for_plan(self, plan: Plan) -> NativeBackend:
-        return NativeBackend(plan, self.settings)
-
     def on_threads(self, threads: int) -> NativeBackend:
         """The same model on so many threads. The two share all weights."""
-        twin = NativeBackend(self.plan, self.settings._replace(threads=threads, packed=False))
+        kernels, placement = self.settings.kernels, self.settings.placement
+        twin = NativeBackend(self.plan, CpuSettings(kernels, threads, placement, self.precision))
         twin._copies = self._copies
         twin._adopt(self.plan)
         return twin

@@ -35,6 +35,9 @@ class Placement(NamedTuple):
         return np.packbits(bits, axis=1, bitorder="little")
 
 
+ANYWHERE = Placement()
+
+
 def _nodes(root: Path) -> list[frozenset[int]]:
     """The CPUs of each node. Linux writes them as "0-3,8-11"."""
     files = root.glob("sys/devices/system/node/node[0-9]*/cpulist")
@@ -51,12 +54,12 @@ def _nodes(root: Path) -> list[frozenset[int]]:
 def place(mode: NumaMode | None, root: Path = Path("/")) -> Placement:
     """Where threads go in this mode. With one usable node, or outside Linux, none is placed."""
     if mode is None:
-        return Placement()
+        return ANYWHERE
     one_of("numa", mode, MODES)
     allowed = usable_cpus()
     nodes = [usable for node in _nodes(root) if (usable := node & allowed)]
     if len(nodes) < 2:
-        return Placement()
+        return ANYWHERE
     if mode == "numactl":
         return Placement(fixed_rows=True)
     if max(map(max, nodes)) >= _MASK_BITS:

@@ -21,10 +21,10 @@ from ember.backends.cpu.memory import (
     aligned_bytes,
     pieces,
 )
-from ember.backends.cpu.numa import Placement
+from ember.backends.cpu.numa import ANYWHERE, Placement
 from ember.backends.cpu.packing import Packed
 from ember.backends.cpu.walks import SnapshotLayout, Walks
-from ember.backends.lowering import lower
+from ember.backends.lowering import buffer_sizes, lower
 from ember.backends.moves import Move
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Extent, Look, Request, Task
@@ -39,19 +39,21 @@ from ember.plan.values import Cache, Floats, Recurrence, Rows
 KEYS_AT_A_TIME = 512  # Scratch memory grows by this many, so that it seldom changes.
 
 
-class CpuSettings(NamedTuple):
-    kernels: Kernels
-    threads: int
-    placement: Placement = Placement()
-    precision: Precision = "high"
-    packed: bool = False
+class CpuSettings:
+    """How a model runs on the CPU. Its backends and their programs all share this one `team`."""
 
-    @property
-    def fast(self) -> bool:
-        return self.precision == "fast"
-
-    def team(self) -> Team:
-        return self.kernels.team(self.threads, self.placement.masks(self.threads))
+    def __init__(
+        self,
+        kernels: Kernels,
+        threads: int,
+        placement: Placement = ANYWHERE,
+        precision: Precision = "high",
+        packed: bool = False,
+    ) -> None:
+        self.kernels, self.threads, self.placement = kernels, threads, placement
+        self.precision, self.fast, self.packed = precision, precision == "fast", packed
+        self.masks = placement.masks(threads)
+        self.team: Team = kernels.team(threads, self.masks)
 
 
 def runs_on_cpu(op: Op) -> bool:
@@ -91,36 +93,19 @@ class Program:
         self.matmul_scratch = kernels.matmul_scratch(int(longest_row))
         self.has_state = bool(plan.caches)
         self.is_recurrent = any(op.carries or op.walks for op in plan.ops)
-        self.masks = settings.placement.masks(settings.threads)
-        self.team = settings.team()
         #: The experts' weights, which decide how many rows the values with slots have.
         self.routings = {
             op.inputs[0] for wave in schedule.waves for op, _ in wave if op.out.dtype == "table"
         }
         self._has_keys = any(buffer.by_key for buffer in self.lowered.buffers)
         self._last_sizes: tuple[object, list[int]] = None, []
-        self._row_bytes = [
-            width // 32 * kernels.token_block_bytes if dtype == "blocks" else 4 * width
-            for dtype, width, *_ in self.lowered.buffers
-        ]
 
     def buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
-        """The bytes of each buffer. `n_slots` is the most experts that an edit has given a row."""
         key = n_rows, n_chosen, n_keys * self._has_keys, n_slots
         if (last := self._last_sizes)[0] != key:  # Decode steps ask for the same.
-            self._last_sizes = last = key, self._buffer_sizes(*key)
+            block_bytes = self.settings.kernels.token_block_bytes
+            self._last_sizes = last = key, buffer_sizes(self.lowered.buffers, block_bytes, *key)
         return last[1]
-
-    def _buffer_sizes(self, n_rows: int, n_chosen: int, n_keys: int, n_slots: int) -> list[int]:
-        return [
-            row_bytes
-            * (n_keys if by_key else 1)
-            * (max(slots, n_slots) if slots else 1)
-            * (n_rows if extent is Extent.ALL else n_chosen)
-            for row_bytes, (_, _, by_key, extent, slots) in zip(
-                self._row_bytes, self.lowered.buffers, strict=True
-            )
-        ]
 
 
 class _RunArguments(NamedTuple):
@@ -149,7 +134,7 @@ class _RunArguments(NamedTuple):
 def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
     """Run one float32 matmul without a plan. Its matrix is new in each call, so nothing is kept."""
     kernels, threads = settings.kernels, settings.threads
-    buffer_of, masks = {op.inputs[0]: 0, op.out: 1}, settings.placement.masks(threads)
+    buffer_of = {op.inputs[0]: 0, op.out: 1}
     step = encode_task(Task(op, Extent.ALL), buffer_of, {}, kernels.addresses, {}, settings.fast)
     x, out = np.ascontiguousarray(x), np.empty((len(x), op.out.width), np.float32)
     scratch_bytes = pieces(kernels.matmul_scratch(int(step["row_bytes"])), CACHE_LINE) * CACHE_LINE
@@ -160,7 +145,7 @@ def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
         buffers=address(table),
         scratch=address(scratch),
         scratch_bytes=scratch_bytes,
-        masks=address(masks),
+        masks=address(settings.masks),
         fixed_rows=settings.placement.fixed_rows,
         hears_signals=threading.current_thread() is threading.main_thread(),
     )
@@ -187,10 +172,7 @@ class NativePass:
         self._caches = caches  # Native code has only the addresses of its pages.
         #: For each row of a buffer, the caller's row.
         self.order = order = np.argsort(~rows.chosen, kind="stable")
-        pairs = list(zip(rows.sequences.tolist(), rows.positions.tolist(), strict=True))
-        firsts, lasts = dict(reversed(pairs)), dict(pairs)
-        #: For each sequence, the first position that it writes, and the one after its last.
-        self.written = {sequence: (firsts[sequence], last + 1) for sequence, last in lasts.items()}
+        self.written = rows.written()
         written = self.written.items() if program.has_state else ()
         tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
         # A backward kernel tells sequences apart by this address, even where there is no cache.
@@ -200,7 +182,8 @@ class NativePass:
         self._walks: Walks | None = None
         if program.is_recurrent:
             self._walks = Walks(*recurrent, self.written, rows.continued, order)
-        self.n_chosen, self._n_keys = int(np.count_nonzero(rows.chosen)), max(lasts.values()) + 1
+        self.n_chosen = int(np.count_nonzero(rows.chosen))
+        self._n_keys = max([end for _, end in self.written.values()])
         self._scratch_bytes = scratch_bytes
         self._reserve(n_slots=0)
 
@@ -228,7 +211,7 @@ class NativePass:
             scratch=scratch,
             scratch_bytes=scratch_bytes,
             common=common,
-            masks=address(program.masks),
+            masks=address(settings.masks),
             fixed_rows=settings.placement.fixed_rows,
             hears_signals=threading.current_thread() is threading.main_thread(),
             n_slots=n_slots,
@@ -278,7 +261,7 @@ class NativePass:
         if len(stored) == self.n_chosen:  # The chosen rows keep their order.
             return stored
         values = np.empty_like(stored)
-        copy_ranges(values, stored, self._stretches * stored[0].nbytes, self._program.team)
+        copy_ranges(values, stored, self._stretches * stored[0].nbytes, self._program.settings.team)
         return values
 
     @cached_property
@@ -289,7 +272,7 @@ class NativePass:
         return np.column_stack([self.order[firsts], firsts, counts]).astype(np.int64)
 
     def write(self, look: Look, values: Floats) -> None:
-        stored, team = self.stored(look), self._program.team
+        stored, team = self.stored(look), self._program.settings.team
         if len(stored) == 1:
             stored[...] = values.reshape(stored.shape)
         elif self.n_chosen in (0, len(stored)):

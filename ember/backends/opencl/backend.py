@@ -148,7 +148,7 @@ class DeviceBackend(NativeBackend):
 
     @cached_property
     def _on_host(self) -> NativeBackend:
-        return self.for_plan(on_host(self.plan))
+        return NativeBackend(on_host(self.plan), self.settings)
 
     def on_host(self) -> NativeBackend:
         return self._on_host

@@ -47,7 +47,7 @@ class LaunchList:
         self._places = np.array(list(late), np.intp)
         self._which = np.array([numbers[word] for word in late.values()], np.intp)
 
-    def words(self, shape: object = None) -> NDArray[np.int64]:
+    def words(self, shape: object) -> NDArray[np.int64]:
         late = np.array([function(shape, *given) for function, given in self._late], np.int64)
         words = self._fixed.copy()
         words[self._places] = late[self._which]

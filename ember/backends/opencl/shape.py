@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember.backends.cpu.memory import pieces
-from ember.backends.lowering import Buffer
+from ember.backends.lowering import Buffer, buffer_sizes
 from ember.backends.opencl.device import PAGE, Memory
 from ember.backends.schedule import Extent
 from ember.plan.values import Cache
@@ -84,7 +84,8 @@ class PassShape:
 
         Buffers with slots lie at the end, so that they can grow without moving the others.
         """
-        sizes = [self._row_bytes(each) * self.rows(each.extent, each.slots) for each in buffers]
+        counts = self.n_rows, self._counts[Extent.CHOSEN], self.n_keys, self.n_slots
+        sizes = buffer_sizes(buffers, TOKEN_BLOCK_BYTES, *counts)
         sizes.append(min(self.n_rows, self._chunk) * self._score_bytes)
         growing = {i for i, buffer in enumerate(buffers) if buffer.slots}
         self.offsets, total = [0] * len(sizes), 0
@@ -92,11 +93,6 @@ class PassShape:
             self.offsets[i] = total
             total += sizes[i] + -sizes[i] % _ALIGNMENT
         return total
-
-    def _row_bytes(self, buffer: Buffer) -> int:
-        if buffer.dtype == "blocks":
-            return buffer.width // 32 * TOKEN_BLOCK_BYTES
-        return 4 * buffer.width * (self.n_keys if buffer.by_key else 1)
 
     def handle(self, name: str | Cache) -> int:
         return self.memory[name].handle
