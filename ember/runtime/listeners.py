@@ -65,12 +65,13 @@ class Captures(Listener):
     def __init__(self, plan: Plan, sites: list[Site]) -> None:
         self._plan, self.sites, self.taps = plan, sites, frozenset(sites)
         self._pieces = {site: defaultdict[int, list[Floats]](list) for site in sites}
+        self._ops = list(filter(None, map(plan.at.get, sites)))  # An encoder's sites have none.
         self._team: Team | None = None
 
     def n_bytes(self, span: Span) -> int:
         """The memory that a span's captures will take, not counting an encoder's sites."""
         n_values = 0
-        for op in filter(None, map(self._plan.at.get, self.sites)):
+        for op in self._ops:
             n_rows = sum(span.chosen) if op.chosen_only else len(span.tokens)
             n_rows = n_rows if span.captured is None else min(n_rows, len(span.captured))
             n_values += n_rows * math.prod(op.out.shape(span.end))
@@ -78,16 +79,21 @@ class Captures(Listener):
 
     def row_bytes(self, n_keys: int) -> int:
         """The size of one row of all the sites."""
-        ops = filter(None, map(self._plan.at.get, self.sites))
-        return 4 * sum(math.prod(op.out.shape(n_keys)) for op in ops)
+        return 4 * sum(math.prod(op.out.shape(n_keys)) for op in self._ops)
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
         sites = [site for site in values if site in self.taps]
         kept = {n: list(_kept_rows(rows, n)) for n in {len(values[site]) for site in sites}}
-        parts = [(site, *each) for site in sites for each in kept[len(values[site])]]
-        copies = copies_of([values[site][own] for site, _, own in parts], rows.team)
-        for (site, number, _), copy in zip(parts, copies, strict=True):
-            self._pieces[site][number].append(copy)
+        views = []
+        for site in sites:
+            for number, own in kept[len(values[site])]:
+                if isinstance(own, slice):
+                    views.append((self._pieces[site][number], values[site][own]))
+                else:  # Picking rows by a list copies them already.
+                    self._pieces[site][number].append(values[site][own])
+        copies = copies_of([view for _, view in views], rows.team)
+        for (pieces, _), copy in zip(views, copies, strict=True):
+            pieces.append(copy)
         self._team = rows.team
 
     def fork(self, source: int, target: int) -> None:
