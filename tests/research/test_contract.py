@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from checkpoint_cases import PINNED, pinned_call
 from job_cases import JOB_CASES, bits
-from result_cases import CASES, CLEAN, CORRUPT, METRIC, steering
+from result_cases import CASES, CLEAN, CORRUPT, METRIC, OTHERS, steering
 from stream_norms import stream_norms
 
 import ember
@@ -28,6 +28,8 @@ from ember.text import sampling
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ("steering", "completions")  # They have no correlation.
+#: The items of an earlier job in the same case: scoring edges, and the whole model's held-out runs.
+BEFORE_THE_CHECKPOINT = {"circuit-held-out": len(CLEAN), "validation": len(CLEAN) + len(OTHERS)}
 pytestmark = pytest.mark.filterwarnings("ignore:the SAE's", "ignore:this model's heads share")
 
 
@@ -77,18 +79,17 @@ def test_the_contract(case, job_model, batches, tmp_path):
     assert bits(call(memory=1)) == expected
     assert set(batches) == {1}
     n_items, path = len(batches), tmp_path / "job.checkpoint"
-    if case in ("circuit-held-out", "validation"):  # These are two jobs, which cannot share a file.
-        return
     if case == "fit":  # Its checkpoint keeps whole steps, as test_fit.py shows.
         return
-    batches.limit = n_items // 2
+    n_before = BEFORE_THE_CHECKPOINT.get(case, 0)
+    batches.limit = n_before + (n_kept := (n_items - n_before) // 2)
     with pytest.raises(KeyboardInterrupt):
         call(memory=1, checkpoint=path)
     batches.limit = None
     assert bits(call(checkpoint=path)) == expected
-    assert sum(batches) == n_items - n_items // 2
+    assert sum(batches) == n_items - n_kept
     assert bits(call(checkpoint=path)) == expected
-    assert not batches
+    assert sum(batches) == n_before
     with pytest.raises(EmberError, match="is of a job with another model"):
         call(checkpoint=path, checkpoint_key="another")
 

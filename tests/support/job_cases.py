@@ -4,7 +4,7 @@ import dataclasses
 from functools import cache
 
 import numpy as np
-from result_cases import BACKGROUND, CASES, CLEAN, CORRUPT, METRIC, OTHERS, steering
+from result_cases import BACKGROUND, CASES, CLEAN, CORRUPT, METRIC, OTHERS, first_options, steering
 from stream_norms import stream_norms
 
 from ember import research
@@ -12,8 +12,8 @@ from ember.experiments import Add, Interchange, LowRank, Scale
 
 
 def validation(model, **options):
-    metric = research.kl_divergence()
-    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=metric, steps=2, **options)
+    metric, first = research.kl_divergence(), first_options(options)
+    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=metric, steps=2, **first)
     return circuit.validate(OTHERS, OTHERS[::-1], metric=metric, sizes=[40], random=2, **options)
 
 

@@ -42,8 +42,14 @@ def steering(model, seed=None, **options):
     )
 
 
+def first_options(options):
+    """The options for the first of two jobs, which cannot share the second's checkpoint."""
+    return {name: x for name, x in options.items() if not name.startswith("checkpoint")}
+
+
 def held_out_circuit(model, **options):
-    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, method="eap", **options)
+    first = first_options(options)
+    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, method="eap", **first)
     return circuit.on(OTHERS[:1], OTHERS[1:], metric=research.loss(), **options).resized(9)
 
 
