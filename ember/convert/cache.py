@@ -135,7 +135,7 @@ def _convert(checkpoint: "Checkpoint", home: Path, type: str, origin: HubName | 
             f"cannot create {path.parent}: {error.strerror}; set EMBER_CACHE to another folder"
         ) from error
     written = [path]
-    if has_projector(checkpoint):  # First, so that a model that is there always has it.
+    if has_projector(checkpoint):  # It is written first, so that no model is left without it.
         written.append(projector_beside(path))
         convert_projector(checkpoint, projector_beside(path), type)
     convert(checkpoint, path, type)

@@ -70,7 +70,7 @@ class Checkpoint:
         return floats.pop().lower() if len(floats) == 1 else type
 
     def _weight_files(self) -> list[Path]:
-        """As transformers chooses: the file that config.json names, the whole, then the index."""
+        """The weights, as transformers chooses: config.json's file, the whole, then the index."""
         if (named := self.config.get("transformers_weights")) is not None:
             return self._files_of(str(named))
         for name in ("model.safetensors", _INDEX):
@@ -96,7 +96,7 @@ class Checkpoint:
 
 
 def find_checkpoint(source: str) -> Checkpoint:
-    """A folder or a hub id. A model that cannot be converted is refused before its weights come."""
+    """The checkpoint in a folder or on the hub. An unknown model is refused before its download."""
     folder = Path(source)
     if folder.is_dir():
         if not (folder / "config.json").exists():

@@ -105,7 +105,7 @@ def _collect(family: Family, stored: list[StoredTensor], names: list[str]) -> di
 
 
 def expert_tensors(family: Family, stored: list[StoredTensor]) -> dict[str, RowBlocks]:
-    """By GGUF name. Gate and up are kept apart, which llama.cpp reads in every family."""
+    """The experts, by GGUF name. Gate and up stay apart, which llama.cpp reads in any family."""
     if "expert_count" not in family.keys:
         return {}
     layers = family.expert_layers

@@ -211,7 +211,7 @@ class Qwen3(Qwen):
     defaults: ClassVar[Json] = Qwen.defaults | {"head_dim": 128}
 
 
-# By config.json's `model_type`.
+# The families, by config.json's `model_type`.
 _FAMILIES: dict[str, Callable[[Json], Family]] = {
     "gpt2": Gpt2,
     "gpt_neox": GptNeox,

@@ -32,7 +32,7 @@ def proportional_divisors(rope: Json, head_dim: int) -> Floats:
 
 
 def text_settings(config: Json) -> Json:
-    """Of a multimodal config, `text_config` and the few outer keys that govern the text model."""
+    """The text model's settings: any `text_config`, and the few outer keys that govern it."""
     text = config.get("text_config")
     if not isinstance(text, dict):
         return config
@@ -189,7 +189,7 @@ class Family:
             length = float(rope["attention_factor"])
         elif rope.get("mscale") and rope.get("mscale_all_dim"):
             length = (1 + rope["mscale"] * growth) / (1 + rope["mscale_all_dim"] * growth)
-        # As a multiple of YaRN's usual length, which is the one form that llama.cpp always obeys.
+        # The key is a multiple of YaRN's usual length, the one form that llama.cpp always obeys.
         return keys | {"rope.scaling.attn_factor": length / (1 + growth)}
 
     def shape_keys(self) -> Keys:
@@ -249,7 +249,7 @@ class Family:
         return False
 
     def assemble(self, arrays: dict[str, NDArray[Any]]) -> dict[str, list[NDArray[Any]]]:
-        """From those tensors: for each GGUF matrix, the blocks of its rows."""
+        """The blocks of rows of each GGUF matrix, made of the tensors that `assembles` chose."""
         return {}
 
     def has_weight(self, name: str) -> bool:

@@ -43,7 +43,7 @@ class Gemma(Family):
         return {"rope_theta": self.config.get(key, usual)} | self.rope_by_kind(kind)
 
     def cap_key(self, key: str) -> Keys:
-        """Written even when it is 0: llama.cpp takes a missing cap to be the family's usual one."""
+        """A cap's key, written even as 0: llama.cpp takes a missing cap to be the usual one."""
         return {key: float(self.config.get(key) or 0)}
 
     def gemma_keys(self) -> Keys:

@@ -13,7 +13,7 @@ _ALIASES = {
     "intermediate_size": "moe_intermediate_size",
     "routed_scaling_factor": "route_scale",
 }
-#: From `loop_config`, which overrules the keys beside it.
+#: From each key of `loop_config` to the key beside it that it overrules.
 _LOOP = {
     "core_start": "loop_layer_index_start",
     "core_end": "loop_layer_index_end",

@@ -40,7 +40,7 @@ def _e4m3_values() -> NDArray[np.float32]:
 
 
 def _from_mxfp8(name: str, codes: NDArray[np.uint8], powers: NDArray[np.uint8]) -> NDArray[Any]:
-    """As BF16, which holds the four bits of each value exactly."""
+    """Unpack MXFP8 as BF16, which holds the four bits of each value exactly."""
     with np.errstate(over="ignore"):
         blocks = _e4m3_values()[codes].reshape(*powers.shape, 32)
         values = np.ldexp(blocks, powers[..., None].astype(np.int32) - 127)

@@ -92,7 +92,7 @@ def _arranged(name: str, tensor: StoredTensor, n_token_rows: int) -> StoredTenso
         return _with_values(tensor, values[:, 0])
     if values.ndim not in (1, 2):
         raise EmberError(f"tensor {tensor.name!r} has the shape {tensor.shape}, of no matrix")
-    if ".static_w" in tensor.name:  # From [taps, width], the newest first.
+    if ".static_w" in tensor.name:  # It is stored as [taps, width], the newest tap first.
         return _with_values(tensor, values[::-1].T)
     if name.endswith("attn_rel_bias"):
         return _with_values(tensor, values.T)
@@ -111,7 +111,7 @@ class _Stored(dict[str, StoredTensor]):
 
 
 def _message_queries(family: Inkling2Loop, stored: _Stored) -> Iterator[StoredTensor]:
-    """For each layer of the loop, those of q, k, v and the MLP."""
+    """For each layer of the loop, the message queries of q, k, v and the MLP."""
 
     def shaped(name: str, *shape: int) -> NDArray[np.float32]:
         tensor, shape = stored.take(name), (*shape, family.size("hidden_size"))
@@ -158,7 +158,7 @@ def _experts(
 def inkling_tensors(
     family: Inkling2Loop, tensors: list[StoredTensor], keeps_nvfp4: bool
 ) -> dict[str, StoredTensor | RowBlocks]:
-    """By GGUF name. Every tensor of the text model must be there, and no other."""
+    """The tensors by GGUF name. Every tensor of the text model must be there, and no other."""
     for_text = [each for each in tensors if not _NOT_FOR_TEXT.search(each.name)]
     stored = _Stored({_PREFIX.sub("", each.name): each for each in for_text})
     if len(stored) < len(for_text):

@@ -53,7 +53,8 @@ def read_peft_adapter(folder: Path, strength: float, plan: Plan) -> Adapter:
         factor = config.factor(module, ranked(down, up, is_for_table, arrays.path))
         if (target := base.name_of(module)) in updates:
             raise arrays.error(f"it has two pairs of matrices for {target}")
-        if target.endswith(".ssm_out.weight"):  # It reads the value heads, so its columns move.
+        # This matrix reads the value heads: its columns move.
+        if target.endswith(".ssm_out.weight"):
             down = _transposed(base.by_value_head(target, _transposed(down)))
         updates[target] = Update(down, base.arranged(target, up), strength * factor, is_for_table)
     for name in list(arrays):

@@ -61,7 +61,7 @@ class Qwen35(Family):
         return super().read_keys() | {
             "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
             "attention.recurrent_layers": recurrent,
-            # For versions of llama.cpp that do not read the list.
+            # The interval is for versions of llama.cpp that do not read the list.
             "full_attention_interval": [*recurrent, False].index(False) + 1,
             "ssm.conv_kernel": self.size("linear_conv_kernel_dim"),
             "ssm.state_size": size,

@@ -32,7 +32,7 @@ Source = str | os.PathLike[str]
 
 
 def hub_name(source: object) -> HubName | None:
-    """An existing path always wins, and only a string can name something on the hub."""
+    """The name on the hub, if `source` is one. Only a string can be, and an existing path wins."""
     if not isinstance(source, str) or os.path.lexists(source):
         return None
     from ember.formats.hub_names import parse_name
@@ -68,7 +68,7 @@ def from_ollama(source: object) -> Pulled | None:
 
 
 def _has_ollamas_form(source: str, name: HubName) -> bool:
-    """With a tag such as `latest` or `8b-q4_K_M`, under which ember has fetched nothing."""
+    """Whether the name has a tag such as `latest` or `8b-q4_K_M` that ember has never fetched."""
     from ember.formats import hub
 
     has_own_tag = name.file is not None and not _HUB_TAG.fullmatch(name.file)
@@ -76,7 +76,7 @@ def _has_ollamas_form(source: str, name: HubName) -> bool:
 
 
 def _means_the_hub(source: str, name: HubName, pulled: OllamaName) -> bool:
-    """Of a name that Ollama has too. If neither reading is the surer one, this asks for one.
+    """Whether a name that Ollama has too means the hub. One that could be either is refused.
 
     The name may be private, so the hub hears of it only if it begins with the hub's own address.
     """
@@ -162,7 +162,7 @@ def _found(source: Source, type: str | None, projector: bool, pulled: Pulled | N
 
 
 def find_projector(named: Source | None, source: Source, model: Path) -> Path | None:
-    """The one that is named, or else the one that was converted or pulled with the model."""
+    """The projector that is named, or else the one that was converted or pulled with the model."""
     if named is None and (pulled := from_ollama(source)):
         return next(filter(_is_known_projector, pulled.projectors), None)
     if not is_checkpoint(source if named is None else named):
@@ -175,7 +175,7 @@ def find_projector(named: Source | None, source: Source, model: Path) -> Path | 
 
 
 def _is_known_projector(path: Path) -> bool:
-    """Text runs without any other, and an image is then refused."""
+    """Whether ember can run this projector. Without it text still runs, and an image is refused."""
     from ember.models.projectors import check_projector_header
 
     file = open_gguf(path)

@@ -20,7 +20,7 @@ def read_if_there(path: Path) -> Json:
 
 
 def read_settings(folder: Path) -> Json:
-    """tokenizer_config.json. Before it listed the added tokens, another file overrode it."""
+    """Read tokenizer_config.json. Before it listed the added tokens, another file overrode it."""
     settings = read_if_there(folder / "tokenizer_config.json")
     if "added_tokens_decoder" in settings:
         return settings

@@ -118,7 +118,7 @@ def _write_templates(writer: GGUFWriter, folder: Path, settings: Json) -> None:
         files["default"] = folder / "chat_template.jinja"
     templates = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
     listed = settings.get("chat_template")
-    if not listed and (folder / "chat_template.json").exists():  # where processors kept it
+    if not listed and (folder / "chat_template.json").exists():  # Processors kept it there.
         listed = read_json(folder / "chat_template.json").get("chat_template")
     if listed and not templates:
         entries = [{"name": "default", "template": listed}] if isinstance(listed, str) else listed

@@ -61,7 +61,7 @@ def convert(checkpoint: Checkpoint, output: Path, type_name: str) -> None:
 
 
 def refuse_extras(checkpoint: Checkpoint) -> None:
-    """With any of these, the checkpoint holds a second model beside that of its config.json."""
+    """Refuse an adapter, custom code or spare tensors: each makes a model unlike config.json's."""
     folder, auto_map = checkpoint.folder, checkpoint.config.get("auto_map")
     without = "`ember convert --ignore-extras`"
     if (folder / "adapter_config.json").exists():
@@ -97,7 +97,7 @@ def write_keys(
     kinds = gguf.GGUFValueType
     for key, value in family.keys.items():
         key = f"{family.architecture}.{key}"
-        if isinstance(value, np.ndarray):  # Of numbers that need 64 bits.
+        if isinstance(value, np.ndarray):  # An array holds numbers that need 64 bits.
             writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
         else:
             kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)

@@ -17,7 +17,7 @@ _ARCHITECTURE = "controlvector"
 
 
 def read_control_vector(path: Path) -> tuple[Directions, str]:
-    """The directions, and the family that the file says they are for.
+    """The file's directions, and the family that it says they are for.
 
     As in llama.cpp, `direction.3.0` and `direction.3.1` are added together for layer 3. Only ember
     reads a direction with a row for each stream.
@@ -53,7 +53,7 @@ def write_control_vector(path: Path, directions: Directions, family: str) -> Non
 
 
 def holds_control_vector(path: Path) -> bool:
-    """Such a GGUF file may be replaced by another. A model may not."""
+    """Whether this file is a control vector, which another may replace, unlike a model."""
     try:
         return path.is_file() and bool(read_control_vector(path)[0])
     except EmberError:

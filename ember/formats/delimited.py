@@ -10,11 +10,11 @@ from typing import NamedTuple
 from ember.errors import EmberError
 from ember.readings import is_first_reading
 
-#: A row without the first may have one of the others in its place.
+#: A row without a "prompt" may have one of the other fields in its place.
 PROMPT_FIELDS = ("prompt", "messages", "tokens")
 TITLE_LINES = 50  # The header is looked for in this many lines, since a title may stand above it.
 
-# The first is in no text, so that a table of one column may have commas in its cells.
+# The first separator is in no text, so that a table of one column may have commas in its cells.
 _SEPARATORS = "\x1f,;\t|"
 _LONGEST_CELL = 2**31 - 1
 
@@ -153,7 +153,7 @@ def _split(
     )
     while True:
         number, written = n_above + rows.line_num + 1, []
-        limit = csv.field_size_limit(_LONGEST_CELL)  # It is the whole process's, so put it back.
+        limit = csv.field_size_limit(_LONGEST_CELL)  # The limit is global, so it is put back.
         try:
             cells = next(rows, None)
         except csv.Error as error:

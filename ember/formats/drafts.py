@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _drafts: set[Path] = set()
-os.register_at_fork(after_in_child=_drafts.clear)  # They remain the parent's.
+os.register_at_fork(after_in_child=_drafts.clear)  # The drafts remain the parent's.
 
 
 def _remove(draft: Path) -> None:

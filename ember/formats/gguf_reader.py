@@ -26,11 +26,11 @@ from ember.formats.tensors import TENSOR_TYPES, Tensor, TensorType
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
-# They bound the time and memory that a damaged file can take. Real files have up to some 60 keys,
-# 2,000 tensors, 1,300,000 array entries and 16 MB of header.
+# These limits bound the time and memory that a damaged file can take. Real files have up to some
+# 60 keys, 2,000 tensors, 1,300,000 array entries and 16 MB of header.
 _MAX_KEYS = _MAX_TENSORS = 1 << 14
 _MAX_NAME_BYTES = 1 << 10
-_MAX_ENTRIES = 1 << 23  # of all arrays together
+_MAX_ENTRIES = 1 << 23  # This counts all arrays together.
 _MAX_HEADER_BYTES = 1 << 27
 
 
@@ -251,7 +251,7 @@ def part_names(name: str) -> list[str]:
 
 
 def read_header(file: MappedFile, most_tensors: int = _MAX_TENSORS) -> GGUFFile:
-    """Of any part of a split file, or of a whole one. Nothing past the header is read."""
+    """Read the header of a whole file, or of any part of a split one, and nothing past it."""
     cursor, path = _Cursor(file), file.path
     version = cursor.scalar("I")
     if version not in (2, 3):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 @cache
 def grid_of(type_name: str) -> NDArray[np.uint16]:
-    """16 bits for each entry, and one entry of padding, since a kernel may read two at once.
+    """A type's grid, in 16 bits for each entry. One more is padding: a kernel may read two.
 
     A weight is given by its rank among the grid's values. The low byte has an entry's even weights,
     and the high byte its odd ones.

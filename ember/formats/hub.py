@@ -83,7 +83,7 @@ def _explained(name: HubName) -> Iterator[None]:
 
 
 def cached(name: HubName) -> Path | None:
-    """A file, if it needs no download."""
+    """A file's path in the download cache, or None if it is not there."""
     import huggingface_hub
 
     with _explained(name):
@@ -92,13 +92,13 @@ def cached(name: HubName) -> Path | None:
 
 
 def download(repo: str, file: str, revision: str | None = None) -> Path:
-    """One file. A cached copy is used as it is."""
+    """Download one file, unless the cache has a copy already."""
     name = HubName(repo, revision, file)
     return cached(name) or download_latest(name)
 
 
 def download_latest(name: HubName) -> Path:
-    """One file, of the commit that its revision names now. Offline, a cached copy will do."""
+    """Download a file from the commit that its revision names now. Offline, the cache will do."""
     import huggingface_hub
 
     with _explained(name):
@@ -106,7 +106,7 @@ def download_latest(name: HubName) -> Path:
 
 
 def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The folder that holds the repository's matching files."""
+    """Download the repository's matching files, and return the folder that holds them."""
     import huggingface_hub
 
     with _explained(name := HubName(repo, revision)):
@@ -237,7 +237,7 @@ def has_checkpoint(name: HubName) -> bool:
 
 
 def download_pinned(name: HubName) -> Path:
-    """One file, of the commit that its name first gave."""
+    """Download one file, from the commit that its name first gave."""
     pinned = _pinned(name, projector=False)
     path = download(name.repo, str(name.file), (pinned or name).revision)
     if not pinned and (exact := origin_of(path) or name) != name:
@@ -268,7 +268,7 @@ def _check_headers(name: HubName, check_first: Check) -> None:
 
 
 def download_gguf(name: HubName, check: Check, projector: bool = False) -> Path:
-    """The first part of a GGUF file, with any others beside it, all of one commit.
+    """Download all parts of a GGUF file from one commit, and return the first part's path.
 
     `check` gets its header before the download, and raises if the file would be of no use.
     """

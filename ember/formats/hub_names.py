@@ -48,7 +48,7 @@ def is_gguf(file: str) -> bool:
 
 
 def parse_name(text: str) -> HubName | None:
-    """None if the text reads as a path, perhaps a mistyped one."""
+    """The hub name in a text, or None if the text reads as a path, perhaps a mistyped one."""
     if host := _HOST.match(text):
         address, _, query = text[host.end() :].partition("#")[0].partition("?")
         match = _PAGE.fullmatch(address.rstrip("/")) or _NAME.fullmatch(address.rstrip("/"))
@@ -91,7 +91,10 @@ def _base(file: str) -> str:
 
 
 def plainest(files: list[str]) -> list[str]:
-    """A companion's mark within a name may be a model's too, as in m-Q4_0-imatrix.gguf."""
+    """The files without a companion's mark in their names, or else all of them.
+
+    Such a mark may be a model's too, as in m-Q4_0-imatrix.gguf.
+    """
     return [file for file in files if not _COMPANION.search(_base(file))] or files
 
 
@@ -106,6 +109,6 @@ def loadable(files: list[str], projectors: bool = False) -> list[str]:
 
 
 def with_quantization(files: list[str], tag: str) -> list[str]:
-    """The tag is a whole part of a name, so F16 finds no BF16, and Q4_K no Q4_K_M."""
+    """The files with this tag as a whole part of their names: F16 is no BF16, nor Q4_K Q4_K_M."""
     pattern = re.compile(rf"(?:^|[-./_]){re.escape(tag)}[-./]", re.IGNORECASE)
     return plainest(list(filter(pattern.search, files)))

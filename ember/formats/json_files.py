@@ -47,12 +47,12 @@ def _strict(value: object) -> object:
 
 
 def json_text(value: object, sort_keys: bool = False) -> str:
-    """ASCII JSON. It has no NaN or infinity, so those become null."""
+    """The value as ASCII JSON. JSON has no NaN or infinity, so those become null."""
     return json.dumps(_strict(value), indent=2, sort_keys=sort_keys) + "\n"
 
 
 def json_line(value: object) -> str:
-    """The same on one line, without its end."""
+    """The value as JSON on one line, without a line end. NaN and infinity become null."""
     return json.dumps(_strict(value))
 
 
@@ -64,7 +64,7 @@ def write_json(path: Path, value: object, sort_keys: bool = False) -> None:
 def write_json_in_parts(
     path: Path, head: Json, key: str, brackets: str, parts: Iterable[Json | list[Any]]
 ) -> None:
-    """`head`, with a last entry that is too large to hold. Its `brackets` are "[]" or "{}"."""
+    """Write `head` and a last entry that is too large to hold, whose `brackets` are [] or {}."""
     with whole_file(check_suffix(path, ".json")) as draft, draft.open("w") as file:
         file.write(f"{json.dumps(head)[:-1]},\n{json.dumps(key)}: {brackets[0]}\n")
         for number, part in enumerate(parts):

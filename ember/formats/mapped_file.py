@@ -23,7 +23,7 @@ class Stamp(NamedTuple):
 
 
 class _Mapping(mmap.mmap):
-    #: As an attribute, it lasts as long as the mapping, and goes before the addresses are freed.
+    #: As an attribute, the watch lasts as long as the mapping, and goes before it is unmapped.
     watch: Watch
 
 

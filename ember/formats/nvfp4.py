@@ -7,7 +7,7 @@ import numpy as np
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor
 
-# They calibrate 4-bit activations and an 8-bit cache, which ember does not use.
+# These tensors calibrate 4-bit activations and an 8-bit cache, which ember does not use.
 _FOR_ACTIVATIONS = ".input_scale", ".k_scale", ".v_scale"
 
 

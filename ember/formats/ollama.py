@@ -12,7 +12,7 @@ Changes = dict[str, Stored | None]
 
 # Ollama keeps the encoders, and the layers that draft tokens, in the language model's file.
 _NOT_RUN = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
-# Only Ollama's converter writes these.
+# Only Ollama's converter writes these keys.
 _GEMMA3_MARKS = (
     "gemma3.rope.global.freq_base",
     "gemma3.rope.local.freq_base",
@@ -61,7 +61,7 @@ def _gemma3(keys: Metadata, file: GGUFFile) -> Changes:
         implied["rope.scaling.factor"] = 8.0
     changes = _unless_given(keys, implied)
     changes |= {"rope.global.freq_base": None, "rope.local.freq_base": None}
-    # Its first converter wrote Gemma 2's cap, which no Gemma 3 of Google's has.
+    # Ollama's first converter wrote Gemma 2's cap, which no Gemma 3 of Google's has.
     if "rope.global.freq_base" in keys and keys.get("final_logit_softcapping") == 30:
         changes["final_logit_softcapping"] = None
     return changes
@@ -82,7 +82,7 @@ def _mistral3(keys: Metadata, file: GGUFFile) -> Changes:
     ):
         if old in keys and new not in keys:
             changes |= {old: None, new: keys.number(old, zero=True)}
-    # It counts only beside mscale_all_dim, and no key of llama.cpp's holds any value but 1.
+    # mscale counts only beside mscale_all_dim, and no key of llama.cpp's holds any value but 1.
     if keys.get("rope.scaling.mscale") == 1 or not keys.get("rope.scaling.mscale_all_dim"):
         changes["rope.scaling.mscale"] = None
     if keys.get("rope.scaling.type") in ("", "default"):  # The factor beside it is 0.
@@ -132,7 +132,7 @@ _GPT_OSS_TENSORS = {
 _QWEN35_TENSORS = {"ssm_dt": "ssm_dt.bias"}
 _LFM2_TENSORS = {"output_norm.weight": "token_embd_norm.weight", "exp_probs_b": "exp_probs_b.bias"}
 
-# By `general.architecture`. A file in llama.cpp's form passes through its row unchanged.
+# The dialects, by `general.architecture`. A file in llama.cpp's form passes through unchanged.
 _DIALECTS = {
     "gemma3": _Dialect("gemma3", _gemma3),
     "gemma4": _Dialect("gemma4", tensors={"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}),

@@ -25,7 +25,7 @@ _MOST_LISTED = 12
 
 
 class OllamaName(NamedTuple):
-    """These are also the folders and the file of its manifest."""
+    """The parts of a model's name, which are also the folders and the file of its manifest."""
 
     host: str
     namespace: str
@@ -33,7 +33,7 @@ class OllamaName(NamedTuple):
     tag: str
 
     def __str__(self) -> str:
-        """As `ollama list` shows it."""
+        """The name as `ollama list` shows it."""
         first = 0 if self.host != _HOST else 1 if self.namespace != _NAMESPACE else 2
         return f"{'/'.join(self[first:3])}:{self.tag}"
 
@@ -53,7 +53,7 @@ class OllamaChats(NamedTuple):
     has_messages: bool
 
     def refuse_format(self, file: Path) -> None:
-        """Call this if the file has no template."""
+        """Refuse a chat that Ollama would format itself. Call this if the file has no template."""
         if self.has_format:
             raise EmberError(
                 f"Ollama formats the chats of {self.name} in Go, and its file has no Jinja "
@@ -65,7 +65,7 @@ class OllamaChats(NamedTuple):
     def refuse_additions(
         self, file: Path, has_own_system: bool, render: Callable[[list[Json]], str]
     ) -> None:
-        """Many templates write the same system prompt by themselves."""
+        """Refuse a chat that Ollama would add to, unless the template writes the same by itself."""
         if self.has_messages:
             raise EmberError(
                 f"Ollama begins each chat of {self.name} with stored messages: load {file}, and "
@@ -114,7 +114,7 @@ def _manifests(*folders: Path) -> dict[Path, OllamaName]:
 
 
 def manifests_of(name: OllamaName) -> list[Path]:
-    """Letter case counts only between names that differ in nothing else."""
+    """A name's manifests. Letter case counts only between names that differ in nothing else."""
     fitting = {path: own for path, own in _manifests().items() if own.folded() == name.folded()}
     return [path for path, own in fitting.items() if own == name] or list(fitting)
 
@@ -178,7 +178,7 @@ class _Manifest:
         return list(map(self._blob, self.layers.get(kind, ())))
 
     def text(self, *kinds: str) -> str:
-        """Of the last layer of these kinds, which is the one that Ollama uses."""
+        """The text of the last layer of these kinds, which is the one that Ollama uses."""
         paths = [path for kind in kinds for path in self.blobs(kind)]
         try:
             return paths[-1].read_bytes().decode(errors="replace") if paths else ""

@@ -17,7 +17,7 @@ _written: set[_Identity] = set()
 
 
 def _identity(path: Path | str | int) -> _Identity | None:
-    """The same under all of a regular file's names. Its time tells apart two users of an inode."""
+    """What identifies a regular file under any name. The time tells apart an inode's users."""
     with suppress(OSError, ValueError):
         if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116 (or a descriptor)
             return status.st_dev, status.st_ino, status.st_mtime_ns
@@ -50,7 +50,7 @@ def _stream(path: Path) -> int | Path | None:
 def _check_replaceable(path: Path, is_model: bool) -> None:
     if path.is_dir():
         raise EmberError(f"cannot write {path}: it is a folder")
-    # For writing, because renaming over it would ignore its permissions.
+    # The file is opened for writing, because renaming over it would ignore its permissions.
     with suppress(FileNotFoundError), path.open("r+b") as earlier:
         if earlier.read(4) == b"GGUF" and not is_model:
             raise EmberError(f"cannot write {path}: that would overwrite a model")

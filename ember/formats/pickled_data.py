@@ -25,7 +25,7 @@ Known = Mapping[str, Callable[[tuple[Any, ...]], object] | None]
 
 @dataclass(frozen=True)
 class Name:
-    """Such as "torch.FloatStorage"."""
+    """A name that a pickle uses, such as "torch.FloatStorage"."""
 
     text: str
 
@@ -83,7 +83,7 @@ class _Machine:
                 self._top(list).extend(items)
             case "SETITEM" | "SETITEMS":
                 self._set(self.take(2) if opcode == "SETITEM" else self._since_mark())
-            case "BUILD":  # It would set a state dict's attributes, which are only versions.
+            case "BUILD":  # This step would set a state dict's attributes, which are only versions.
                 self.take(1)
                 self._top(dict)
             case _:
@@ -183,7 +183,7 @@ def plain_data(data: bytes, known: Known, outside: Callable[[Any], object], leaf
     """
     machine = _Machine(known, outside)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Of bad escapes in a damaged name.
+        warnings.simplefilter("ignore", DeprecationWarning)  # A damaged name may have bad escapes.
         for opcode, argument in _steps(data):
             machine.step(opcode, argument)
     [value] = machine.take(1)

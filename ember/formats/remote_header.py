@@ -14,7 +14,7 @@ _GROWTH = 4
 
 
 def remote_header(name: HubName) -> GGUFFile | None:
-    """Its metadata and its list of tensors, without their data.
+    """A file's metadata and its list of tensors, without their data.
 
     None if that cannot be had. The download then meets the same obstacle, and explains it.
     """

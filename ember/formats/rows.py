@@ -73,7 +73,7 @@ class Row(NamedTuple):
         return None if is_empty(value) else value
 
     def trimmed(self) -> "Row":
-        """For a corpus, where a space that may be stray is no reason to refuse a row."""
+        """The row without stray spaces. In a corpus, those are no reason to refuse a row."""
         if self.source in ("value", "cell"):
             return self
         return self._replace(fields={key: self.get(key) for key in self.fields}, source="cell")
@@ -170,7 +170,7 @@ def _rows(
 
 
 def _plain_form(top: list[str], path: Path, needed: Sequence[str]) -> str:
-    """Plain lines, but a file is refused if it may be a table or JSON under another name."""
+    """The format of a file named as plain lines. One that may be a table or JSON is refused."""
     is_json = _JSON_START.match(top[0])
     if is_first_reading():
         return "jsonl" if is_json else "csv" if header_in(top[0], needed) else "lines"

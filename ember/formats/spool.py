@@ -52,7 +52,7 @@ class Shelf(Generic[Item]):
 
 
 class Spool(Generic[Item]):
-    """It keeps only its latest items in memory."""
+    """A list that keeps only its latest items in memory."""
 
     def __init__(self, items: Iterable[Item] = ()) -> None:
         self._earlier, self._held = Shelf[list[Item]](), list(items)

@@ -48,7 +48,7 @@ class TensorType(NamedTuple):
     id: int
     block_values: int
     block_bytes: int
-    #: Whether simd/coded.h reads it.
+    #: Whether simd/coded.h reads this type.
     coded: bool = False
 
     @property
@@ -104,7 +104,7 @@ class Tensor:
     type: TensorType
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
-    #: Where its rows start in the stored matrix.
+    #: Where these rows start in the stored matrix.
     first_row: int = 0
     #: If these are some columns of a matrix: that matrix, which is what a kernel must be given.
     whole: Tensor | None = None

@@ -136,7 +136,7 @@ def read_tokenizer_json(
         raise EmberError(f"cannot read {path}: {error.strerror}") from error
     encoder = parse_encoder(content, path)
     encoder.add_tokens(list(more_tokens))
-    spec = json.loads(encoder.to_str())  # As the library writes it, with every default filled in.
+    spec = json.loads(encoder.to_str())  # The library fills in every default as it writes.
 
     tokens = [f"[PAD{i}]" for i in range(vocab_size)]
     types: list[int] = [TokenType.UNUSED] * vocab_size

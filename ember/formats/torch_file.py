@@ -114,7 +114,7 @@ _KNOWN: Known = {
 
 
 def _members_of(file: MappedFile) -> dict[str, zipfile.ZipInfo]:
-    """By their names inside the archive's one folder."""
+    """The zip's members, by their names inside its one folder."""
     if not (start := file.data[:64]).startswith(_ZIP_MAGIC):
         if _OLD_MAGIC in start:
             raise EmberError(

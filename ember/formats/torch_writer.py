@@ -42,7 +42,7 @@ def _pickled(value: Any, storages: list[Floats]) -> bytes:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         view, hooks = each(0, array.shape, strides, False), _called(b"collections\nOrderedDict\n")
         return _called(b"torch._utils\n_rebuild_tensor_v2\n", storage, *view, hooks)
-    return pickle.dumps(value, 2)[2:-1]  # Without its PROTO and its STOP.
+    return pickle.dumps(value, 2)[2:-1]  # The slice drops the pickle's PROTO and STOP.
 
 
 def write_torch(path: Path, value: object) -> None:

@@ -117,7 +117,10 @@ _FILE_MARKS = {
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """All but the merges and scores, which only encoding needs. `model` is "none" without one."""
+    """A vocabulary less its merges and scores. `model` is "none" if the file has no vocabulary.
+
+    Only encoding needs the merges and scores.
+    """
 
     keys: Metadata
     model: str
@@ -181,7 +184,7 @@ def _read_tokens(keys: Metadata) -> tuple[list[str], list[int]]:
 
 
 def _ids_under(keys: Metadata, key: str, n_tokens: int) -> list[int]:
-    """One id or an array of them. As in llama.cpp, an id that names no token is left out."""
+    """The id or ids under a key. As in llama.cpp, an id that names no token is left out."""
     if key not in keys:
         return []
     value = keys[key]
@@ -190,7 +193,7 @@ def _ids_under(keys: Metadata, key: str, n_tokens: int) -> list[int]:
 
 
 def _pre_tokenizer(metadata: Metadata, rules_version: int) -> tuple[str, int]:
-    """Its name, and the version of the rules that the file is recorded with."""
+    """The pre-tokenizer's name, and the version of the rules that the file is recorded with."""
     stated = metadata.text("tokenizer.ggml.pre", "")
     earlier = "dbrx" if stated == "smaug-bpe" else stated
     meant = (meant_pre_tokenizer(metadata) or stated) if rules_version > 3 else earlier
@@ -253,9 +256,11 @@ def _file_marks(keys: Metadata, tokens: list[str]) -> set[int]:
 def _by_version_2(vocabulary: Vocabulary, architecture: str) -> Vocabulary:
     """What version 2 of the rules reads beyond version 1."""
     keys, n_tokens = vocabulary.keys, len(vocabulary.tokens)
-    if architecture == "gemma4" and vocabulary.model == "llama" and "merges" in keys:  # Ollama's.
+    # Ollama's converter misnames Gemma 4's vocabulary.
+    if architecture == "gemma4" and vocabulary.model == "llama" and "merges" in keys:
         vocabulary = replace(vocabulary, model="gemma4", add_bos=True, add_space_prefix=False)
-    if architecture.startswith("gemma") and "add_space_prefix" not in keys:  # Ollama's too.
+    # Ollama's converter leaves this key out.
+    if architecture.startswith("gemma") and "add_space_prefix" not in keys:
         vocabulary = replace(vocabulary, add_space_prefix=False)
     if vocabulary.model != "gpt2" and "metaspace.prepend_scheme" in keys:
         adds_space = keys.text("metaspace.prepend_scheme") != "never"

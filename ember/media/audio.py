@@ -26,7 +26,10 @@ _RATES = range(1000, 768_001)
 
 
 def _mel_filters(n_bins: int) -> NDArray[np.float64]:
-    """[frequencies, n_bins] triangles of area 1, on Slaney's scale: linear to 1 kHz, then log."""
+    """The mel filters, [frequencies, n_bins].
+
+    They are triangles of area 1, on Slaney's scale: linear to 1 kHz, then log.
+    """
     step = math.log(6.4) / 27
     mels = np.linspace(0, 15 + math.log(_RATE / 2 / 1000) / step, n_bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))

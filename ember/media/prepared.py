@@ -35,7 +35,7 @@ class Prepared:
 
     @cached_property
     def description(self) -> Json:
-        """For a manifest. It hashes the encoder's input too, which depends on Pillow or soxr."""
+        """A manifest's entry. It hashes the encoder's input, which depends on Pillow or soxr."""
         running, medium = hashlib.sha256(), self.medium
         for piece in self.pieces():
             running.update(piece.tobytes())

@@ -35,7 +35,7 @@ class _Joined(NamedTuple):
 def join_answers(
     prompts: Sequence[Encoded], texts: list[str], may_change: bool, single: bool, exact: bool
 ) -> Answered:
-    """See `Reader.answered`. The first prompt decides each answer's space."""
+    """Tokenize answers for `Reader.answered`. The first prompt decides each answer's space."""
     tokenizer, ids = prompts[0].get_tokenizer(), [prompt.ids for prompt in prompts]
     if may_change:
         ids = [_before_answer(tokenizer, prompt, texts) for prompt in prompts]

@@ -129,7 +129,7 @@ def fitted_to(render: Callable[[Messages], str], messages: Messages) -> list[Mes
                 if wants_parts and reads(role, as_parts=True):
                     content = list(map(_part, texts))
                 else:
-                    content = "\n".join(texts)  # As llama.cpp joins them.
+                    content = "\n".join(texts)  # llama.cpp joins the parts in the same way.
             elif not reads(role, as_parts=True):
                 raise EmberError(
                     f"message {index} has a part that is not text, which this model's chat "
@@ -153,7 +153,7 @@ def _as_transformers_gives(message: Message) -> Message:
 
 
 def with_system_as_user(messages: Messages) -> list[Message]:
-    """For a template that has no system role: that text begins the user's first message."""
+    """Put the system's text before the user's first, for a template that has no system role."""
     texts = [whole_text(each) or "" for each in messages if role_of(each) == "system"]
     first, *others = (each for each in messages if role_of(each) != "system")
     return [{**first, "content": "\n\n".join([*texts, whole_text(first) or ""])}, *others]

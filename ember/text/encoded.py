@@ -34,11 +34,11 @@ class Chat(NamedTuple):
     #: Gives the ids of other messages, with the template's variables that these had. It takes the
     #: keywords `new_turn` and `continuing`, whose defaults are this chat's.
     render: Callable[..., list[int]]
-    #: Whether it ends by opening the assistant's turn.
+    #: Whether the chat ends by opening the assistant's turn.
     new_turn: bool
     #: See `Reader.unthinking`.
     unthinking: str
-    #: Whether it ends in the last message's text, which the model goes on with.
+    #: Whether the chat ends in the last message's text, which the model goes on with.
     is_continued: bool
 
 
@@ -129,7 +129,7 @@ class Encoded:
         return " " if before == self.spelled + b" " else ""
 
     def select(self, positions: object) -> list[int]:
-        """Any positions in the prompt, counted from 0."""
+        """Turn any form of positions in the prompt into a list, counted from 0."""
         from ember.text.regions import select
 
         return select(positions, self.prompt_ids)

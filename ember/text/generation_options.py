@@ -10,7 +10,8 @@ from ember.text.stops import StopStrings
 _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _DEFAULT_LENGTH = 256
 _DEFAULT_TOP_K = 50  # transformers' own, when it samples
-_NO_EFFECT = ("use_cache", "pad_token_id", "length_penalty", "early_stopping")  # without beams
+# These options have no effect without beams.
+_NO_EFFECT = ("use_cache", "pad_token_id", "length_penalty", "early_stopping")
 # Options that ember lacks, each with the value at which it does nothing.
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "typical_p"), 1),
@@ -51,7 +52,7 @@ def read_options(given: Mapping[str, Any], draw_seed: Callable[[], int]) -> Opti
 def _sampler(
     options: dict[str, Any], top_k: int | None, draw_seed: Callable[[], int]
 ) -> SamplerChain | None:
-    """Takes the options that it reads out of `options`. The steps are in transformers' order."""
+    """Make the sampler, in transformers' order, and take what it reads out of `options`."""
     if (temperature := options.pop("temperature", None)) is not None:
         temperature = finite_number("temperature", temperature)
     sampled = flag("do_sample", options.pop("do_sample", (temperature or 0) > 0))

@@ -62,7 +62,7 @@ class GenerationState:
         self.n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
         #: With `n_top`: each token's log-probability, and those of the likeliest.
         self.scores: list[Scores] = []
-        #: The time of each pass that it was in. The first is the prefill.
+        #: The time of each pass that this prompt was in. The first is the prefill.
         self.seconds: list[float] = []
         self.n_prefilled = 0
         self._tokenizer, self._decoder = tokenizer, tokenizer._decoder(after=prompt)
@@ -70,7 +70,7 @@ class GenerationState:
             self._decoder.keep_first_space()  # The text must be the very bytes that were matched.
         self._n_ctx, self._shown = n_ctx, list[str]()
         self._lookup = Lookup() if flag("speculate", settings.speculate) else None
-        #: Why it has ended, or None while it goes on.
+        #: Why the generation has ended, or None while it goes on.
         self.reason = self._limit_reached()
 
     @property

@@ -15,7 +15,7 @@ from ember.readings import is_first_reading
 _OPENING = '%llguidance {"no_forcing": true}\nstart: '
 # The JSON is kept to one line: where any white space is allowed, small models write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_OTHER_KEYWORDS = frozenset(  # Those that jsonschema has no check of their own for.
+_OTHER_KEYWORDS = frozenset(  # jsonschema has no check of their own for these keywords.
     {"$schema", "$id", "$defs", "$anchor", "$dynamicAnchor", "$vocabulary", "$comment", "id"}
     | {"definitions", "then", "else", "minContains", "maxContains"}
     | {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
@@ -51,7 +51,7 @@ class Regex(NamedTuple):
         return f"{_OPENING}/{llguidance().regex_to_lark(self.pattern, 'dw')}/"
 
     def fault_in(self, text: str) -> str | None:
-        """None: a regular expression is followed exactly."""
+        """A finished text never has a fault, since a regular expression is followed exactly."""
         return None
 
 

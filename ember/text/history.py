@@ -38,7 +38,7 @@ def begun_reply(style: Style, new_turn: str, text: str, thought: object) -> tupl
         new_turn += style.between
     begun = style.begun_in(new_turn)
     if not re.fullmatch(rf"{style.opening}\s*({re.escape(style.closes)}\s*)?", begun):
-        begun = ""  # It is an earlier turn's.
+        begun = ""  # That opening mark is an earlier turn's.
     if not has_marks(style, text):
         text = f"{thought}{text and style.ending}{text}"
     elif style.marks[0] in text or not style.split(text).thoughts:

@@ -49,7 +49,7 @@ class Found(NamedTuple):
 
     listed: NDArray[np.int64]
     later: range = range(0)
-    #: If given, it chooses among the later ones, as their tokens become known.
+    #: If there is a part, it chooses among the later positions, as their tokens become known.
     part: PartOfReply | None = None
 
     def see(self, positions: NDArray[Any], tokens: NDArray[Any]) -> None:
@@ -116,7 +116,7 @@ def find(region: Region, text: Text) -> Found:
 
 
 def select(positions: object, prompt: Sequence[int], answer: Sequence[int] = ()) -> list[int]:
-    """Any positions, counted from 0. Only a region reaches into the `answer` that follows."""
+    """List any form of positions, counted from 0. Only a region reaches into the `answer`."""
     if not isinstance(positions, Region):
         refuse_misplaced_regions(positions)
         return indices_in("position", positions, len(prompt))
@@ -135,7 +135,7 @@ def _reader_of(ids: Sequence[int]) -> ChatReader:
 
 
 def turns_of(ids: Sequence[int]) -> Turns | None:
-    """None if these are not the ids of a chat."""
+    """The turns of a chat, or None if these are not the ids of one."""
     if (conversation := conversation_of(ids)) is None:
         return None
     if not conversation.turns:
@@ -208,7 +208,7 @@ def _messages_of(role: Role, messages: list[Turns], text: Text, is_new: bool) ->
 
 
 def _part_of_reply(role: Role, text: Text, has_begun: bool) -> PartOfReply | None:
-    """None if the part is all of the reply."""
+    """What finds the role's part in the coming reply, or None if the part is all of it."""
     tokenizer = _reader_of(text.prompt).tokenizer
     if style_of(tokenizer) is None:
         if role.part == "thought":

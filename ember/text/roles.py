@@ -56,7 +56,7 @@ Region = slice | Role
 
 
 def refuse_misplaced_regions(positions: object) -> None:
-    """For positions that are no region themselves, and so must be numbers."""
+    """Refuse a role's bare name, or a region inside a list, where positions must be numbers."""
     if isinstance(positions, str) and positions in _SIDES:
         raise EmberError(f"a role's positions are written ember.Role({positions!r})")
     if isinstance(positions, list | tuple) and any(isinstance(x, Region) for x in positions):
@@ -76,11 +76,11 @@ class ChatReader(Protocol):
 class Conversation(NamedTuple):
     """What a chat's ids remember. Copies of the ids share it."""
 
-    #: Empty until a `Role` needs it, since finding the turns renders the chat twice more.
+    #: The turns stay empty until a `Role` needs them: finding them renders the chat twice more.
     turns: Turns
     #: What the reader needs in order to find them.
     asked: object = None
-    #: It is weak, so that a result does not keep a closed model's file open.
+    #: The reference is weak, so that a result does not keep a closed model's file open.
     reader: weakref.ref[ChatReader] | None = None
 
 

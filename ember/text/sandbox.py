@@ -30,7 +30,7 @@ _MULTIPLIERS = {
     *("to_bytes", "tojson", "translate", "urlize", "wordwrap", "zfill"),
 }
 _FORESEEN = {*_MULTIPLIERS, "**", "replace", "%", "format", "format_map"}
-_FIELD = re.compile(r"%(?:\([^)]*\)?)?[^a-zA-Z%]*|\{[^}]*")  # of a format string
+_FIELD = re.compile(r"%(?:\([^)]*\)?)?[^a-zA-Z%]*|\{[^}]*")  # This is a format string's field.
 
 
 def _size(value: object, most: float) -> int:
@@ -140,7 +140,7 @@ class _Metering(NodeTransformer):
 
 class _Namespace(Namespace):
     def __repr__(self) -> str:
-        """Its contents change after it is charged for, so they must not become text."""
+        """A namespace's contents change after it is charged for, so they must not become text."""
         return "<Namespace>"
 
 
@@ -162,7 +162,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """As transformers defines it. Jinja's own escapes HTML."""
+    """The filter `tojson` as transformers defines it. Jinja's own escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -148,7 +148,7 @@ def _style_and_ids(tokenizer: Tokenizer) -> tuple[Style | None, frozenset[int]]:
 
 
 def style_of(tokenizer: Tokenizer) -> Style | None:
-    """By the marks in the chat template, or else in the vocabulary. None if there are none."""
+    """The model's style, by the marks in its template or else its vocabulary. It may have none."""
     return _style_and_ids(tokenizer)[0]
 
 

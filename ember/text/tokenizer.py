@@ -299,7 +299,7 @@ def bos_rule_of(tokenizer: Tokenizer) -> bool | None:
 
 
 def spell(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """As `decode`, for ids that may lie in the padding past the vocabulary."""
+    """Decode ids that may lie in the padding past the vocabulary."""
     return tokenizer._decoder().whole(ids)
 
 
@@ -313,7 +313,7 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Json:
 
 
 def by_rules(tokenizer: Tokenizer, version: int) -> Tokenizer:
-    """The same files as the recording ember read them, with the file's own rule for the BOS."""
+    """The tokenizer as the recording ember read its files, with the file's own rule for the BOS."""
     is_same = version == tokenizer._vocabulary.rules_version and tokenizer._bos_rule is None
     if is_same and not is_first_reading():
         return tokenizer

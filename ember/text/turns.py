@@ -26,7 +26,7 @@ def turns_in(read: Encoded) -> Turns:
     for number, message in enumerate(chat.messages):
         text = [(start, end) for own, start, end in read.passages if own == number]
         if not text and chat.is_continued and number == len(chat.messages) - 1:
-            text = [(len(read.spelled), len(read.spelled))]  # It may have only a thought.
+            text = [(len(read.spelled), len(read.spelled))]  # The message may be only a thought.
         role, thought = role_of(message), list[_Bytes]()
         answer = text if role == "assistant" else []
         before, previous_end = previous_end, text[-1][1] if text else previous_end
@@ -68,7 +68,7 @@ def _split(
     answer = [in_bytes(found.answer)] if found.answer else []
     if not thoughts:  # Any marks are the template's.
         return answer, [], answer
-    if number:  # So is an opening mark with which it begins each reply.
+    if number:  # An opening mark with which the template begins each reply is not the reply's.
         new_turn = read.chat.render(read.chat.messages[:number], new_turn=True, continuing=False)
         if shared_length(new_turn, read.ids) == len(new_turn):
             own = read.offsets[len(new_turn) - 1][1]  # Inkling writes its own header from here.

@@ -124,12 +124,12 @@ def read_lens(path: Path) -> LoadedLens:
         lens = LoadedLens(kind, path, *read(file), file.file, read_lens)
         if max(lens.translators) > _MOST_LAYERS:
             raise EmberError(f"it is for more than {_MOST_LAYERS} layers, which no model has")
-        _ = lens.sha256  # It refuses values that are not finite.
+        _ = lens.sha256  # Hashing refuses values that are not finite.
     return lens
 
 
 def write_jacobian(path: Path, lens: LoadedLens) -> None:
-    """It has no `model_name`, since TransformerLens would refuse any other spelling of that."""
+    """Write a Jacobian lens, less the `model_name`, which TransformerLens takes in one spelling."""
     width, n_layers, _, marks, n_prompts = lens.fitting
     assert n_layers is not None
     layers = [n_run - 1 for n_run in sorted(lens.translators)]

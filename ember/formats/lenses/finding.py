@@ -15,7 +15,7 @@ _SUFFIXES = (".pt", ".pth", ".json")
 
 
 def find_lens(source: str | os.PathLike[str]) -> Path:
-    """Links are not followed: a file's name may say which model it is for."""
+    """Find a lens's file. Links are not followed: its name may say which model it is for."""
     path = Path(os.path.abspath(os.path.expanduser(as_path(source))))  # noqa: PTH100, PTH111
     if os.path.isdir(path):  # noqa: PTH112 (Path's own raises on a name that is too long)
         saved = (x for x in path.glob("*.json") if b'"fit_lens"' in start_of(x))
@@ -36,7 +36,7 @@ def find_lens(source: str | os.PathLike[str]) -> Path:
 def _only_lens(where: object, files: Iterable[str]) -> str:
     if len(found := sorted(files)) == 1:
         return found[0]
-    if TUNED_WEIGHTS in found:  # Its training may have left snapshots in the folder.
+    if TUNED_WEIGHTS in found:  # A tuned lens's training may leave snapshots in its folder.
         return TUNED_WEIGHTS
     if found:
         raise EmberError(

@@ -59,7 +59,7 @@ class LoadedLens:
     kind: Kind
     path: Path | None
     fitting: Fitting
-    #: By how many layers have run before the stream that each one reads.
+    #: The translators, by how many layers have run before the stream that each one reads.
     translators: Mapping[int, Translator]
     _file: MappedFile | None = None
     #: Reads `path` again, in another process.
@@ -100,7 +100,7 @@ class LoadedLens:
 
     @cached_property
     def sha256(self) -> str:
-        """Of the kind, the sites and the float32 values, and so the same in any form of file."""
+        """A hash of the kind, the sites and the float32 values, the same in any form of file."""
         running = hashlib.sha256(" ".join([self.kind, *self.sites]).encode())
         for site in self.sites:
             for array in (each for each in self.arrays(site) if each is not None):

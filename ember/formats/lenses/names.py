@@ -22,13 +22,16 @@ def _last_part(name: str) -> str:
 
 
 def _key(name: str) -> str:
-    """The same for "meta-llama/Llama-3.1-8B-Instruct" and "Meta Llama 3.1 8B it Q4_K_M"."""
+    """A name reduced to the part that says which weights it has.
+
+    "meta-llama/Llama-3.1-8B-Instruct" and "Meta Llama 3.1 8B it Q4_K_M" have the same key.
+    """
     bare = _NOISE.sub("", _last_part(name)).replace("instruct", "it")
     return re.sub(r"[^a-z0-9]", "", bare)
 
 
 def is_among(wanted: str, names: Sequence[str]) -> bool:
-    """A file may have its owner's name first, as in "Qwen_Qwen3-8B"."""
+    """Whether any of `names` is the wanted one. It may begin with its owner: "Qwen_Qwen3-8B"."""
     owners = {*_OWNERS.split(), wanted.lower().partition("/")[0]}
     owned = (
         rest for owner, _, rest in (x.partition("_") for x in names) if owner.lower() in owners

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     id: str
     repo: str
     path: str
-    #: Its model and source on Neuronpedia, if it has any.
+    #: The SAE's model and source on Neuronpedia, if it has any.
     page: str
 
 
@@ -67,7 +67,7 @@ def _gpt2() -> Iterator[Entry]:
 
 
 def _gemma_scope() -> Iterator[Entry]:
-    """The canonical ones come first, since some of them have a second page."""
+    """Gemma Scope's entries. The canonical ones come first, since some have a second page."""
     for name, width, layer, l0 in sparsities.listed(sparsities.CANONICAL):
         model, _, kind = name.replace("-pt", "").rpartition("-")
         folder, repo = f"layer_{layer}/width_{width}", f"google/gemma-scope-{name}"

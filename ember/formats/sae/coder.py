@@ -65,7 +65,7 @@ class Coder:
     #: Whether the decoder's bias is first subtracted from x, after any normalization.
     subtracts_bias: bool = False
     normalization: Normalization = "none"
-    #: For "jumprelu". "gated" tests x @ encoder against them, before any factor or bias.
+    #: The thresholds of "jumprelu". "gated" tests x @ encoder by them, before any factor or bias.
     thresholds: Floats | None = None
     #: For "gated": what x @ encoder is multiplied by before its bias is added.
     gains: Floats | None = None

@@ -58,7 +58,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
         coder = replace(coder, thresholds=arrays.vector("threshold", n_features))
     elif coder.activation == "jumprelu":  # After training, one threshold stands for a batch's top.
         coder = replace(coder, thresholds=np.repeat(arrays.vector("threshold"), n_features))
-        arrays.integer("group_sizes")  # They matter only in training.
+        arrays.integer("group_sizes")  # The groups matter only in training.
     arrays.require_all_taken(f"dictionary_learning's {name}")
     return coder, replace(_training(arrays.path, trainer, buffer), l0=k)
 

@@ -35,7 +35,7 @@ class Format(NamedTuple):
 
 _LLAMA_SCOPE = Format("Llama Scope", "hyperparams.json", llama_scope.read_first)
 _DICTIONARY = Format("dictionary_learning", "config.json", dictionary_learning.read)
-#: By the file of weights in a coder's folder. Of several, the settings that are there choose one.
+#: The formats, by a coder's file of weights. Of several, the settings that are there choose one.
 FORMATS = {
     "sae_weights.safetensors": [
         Format("SAELens", "cfg.json", saelens.read),
@@ -50,7 +50,7 @@ FORMATS = {
 }
 #: In the name of a file or folder, this stands for a layer's number.
 ANY_LAYER = "*"
-#: The same, for the files of a set of transcoders that share one folder.
+#: The formats of a set of transcoders whose files share one folder, by the files' names.
 MEMBERS = {
     "layer_*.safetensors": Format("circuit-tracer", CONFIG, circuit_tracer.read_per_layer),
     "W_enc_*.safetensors": Format("circuit-tracer", CONFIG, circuit_tracer.read_cross_layer),
@@ -58,7 +58,7 @@ MEMBERS = {
         "Gemma Scope 2", "config.json", gemma_scope.read_cross_layer
     ),
 }
-#: The same, for coders that share a folder and are no set. The number is a layer or a step.
+#: The formats of coders that share a folder and are no set. The number is a layer or a step.
 _NUMBERED = {
     "layer*.sae.pt": Format("Qwen-Scope", "config.json", qwen_scope.read),
     f"{CHECKPOINTS}/ae_*.pt": _DICTIONARY,
@@ -76,7 +76,7 @@ _OTHER_PICKLE = (
 
 
 def _formats_of(weights: PurePath) -> list[Format]:
-    """Those that a file of this name can have."""
+    """The formats that a file of this name can have."""
     name = weights.relative_to(folder_of(weights)).as_posix()
     pattern = re.sub(r"(?<=[_r])(0|[1-9][0-9]{0,8})(?=\.)", ANY_LAYER, name)
     numbered = (MEMBERS | _NUMBERED).get(pattern) if pattern != name else None
@@ -84,7 +84,7 @@ def _formats_of(weights: PurePath) -> list[Format]:
 
 
 def format_at(weights: Path) -> Format:
-    """Of a file that `find_weights` or a set has given."""
+    """The format of a file that `find_weights` or a set has given."""
     forms = _formats_of(weights)
     return next((form for form in forms if files_of(weights, form)[-1].exists()), forms[0])
 
@@ -147,7 +147,7 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _downloaded(name: HubName) -> Path:
-    """A set is always looked up, since the cache may hold only some of its layers."""
+    """Download a coder or a set. A set is always looked up: the cache may lack some layers."""
     named = PurePosixPath(name.file or "")
     forms, is_pattern = _formats_of(named), ANY_LAYER in named.name
     folder = folder_of(named) if forms or named.suffix in YAML else named

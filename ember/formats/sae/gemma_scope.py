@@ -10,7 +10,7 @@ from ember.formats.sae.settings import Settings
 from ember.formats.sae.stored import StoredArrays
 
 _AS_PUBLISHED = Training(prepend_bos=True, context_size=1024)
-#: By the word that ends the name of a repository of the first release.
+#: The stage that a coder of the first release reads, by the last word of its repository's name.
 _KINDS = {"res": "after_layer", "mlp": "after_mlp", "att": "heads", "transcoders": "mlp_normalized"}
 _HOOKS = {
     "output": "after_layer",

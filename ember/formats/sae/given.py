@@ -66,7 +66,10 @@ def as_saelens(
 
 
 def write_folder(tensors: dict[str, Floats], settings: Json, folder: Path | None) -> Path:
-    """By default, into a folder of ember's cache that is named by the contents."""
+    """Write the SAE and return its file of weights. By default, the folder is in ember's cache.
+
+    That folder is named by the contents.
+    """
     data = save(tensors)
     sha256 = hashlib.sha256(data).hexdigest()
     if folder is None:

@@ -30,13 +30,13 @@ def _origin(weights: Path) -> tuple[str | None, str, Path] | None:
 
 
 def neuronpedia_id(weights: Path) -> str | None:
-    """Only for a file of the published repository. A folder's name alone proves too little."""
+    """The id of a published repository's file. A folder's name alone proves too little."""
     if not (origin := _origin(weights)):
         return None
     owner, repo, inside = origin
     places = [inside.as_posix()]
     if inside.relative_to(folder := folder_of(inside)).as_posix() in FORMATS:
-        places.append(folder.as_posix())  # Its other files, such as earlier steps, have no pages.
+        places.append(folder.as_posix())  # The folder's other files, such as steps, have no pages.
     for entry in entries():
         if entry.page and entry.path in places:
             its_owner, its_repo = entry.repo.lower().split("/")

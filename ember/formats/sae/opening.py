@@ -20,7 +20,7 @@ def _read(path: Path) -> tuple[StoredArrays, Coder, Training]:
 def read_one(source: str | os.PathLike[str], given: Options) -> Parts:
     options = checked_options(*given)
     arrays, coder, training = _read(find_weights(source))
-    # These become options, so that a record of the SAE has them wherever its folder is copied.
+    # A release's facts become options, so that a record has them wherever the folder is copied.
     if options.center is None and training.center is None:
         options = options._replace(center=known_center(arrays.path))
     if options.scaling_factor is None and training.needs_scaling:

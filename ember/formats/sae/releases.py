@@ -21,7 +21,7 @@ _CENTER = {
 }
 _RESCALED = r"Mistral-7B-Residual-Stream-SAEs/|/mistral_7b_layer_(8|16|24)/[^/]+$"
 _DISTILL = r"/(800M|400M|0)-Slimpajama-\w+-OpenR1-Math-220k/L([12]?[0-9]|3[01])R/"
-#: By layer.
+#: The scaling factors of GPT-2's SAEs of MLP outputs, by layer.
 _MLP_OUTPUT_FACTORS = {
     0: 1.049317316132615,
     1: 2.3693984005104283,
@@ -75,12 +75,12 @@ def known_scaling_factor(path: Path) -> float | None:
 
 
 def known_hooks(path: Path) -> dict[str, str]:
-    """Some of these sets have no config.yaml."""
+    """The hooks of Qwen3's published transcoders, since some of the sets have no config.yaml."""
     hooks = {"feature_input_hook": "mlp.hook_in", "feature_output_hook": "hook_mlp_out"}
     is_known = _is_in(r"/(models--mwhanna--)?qwen3-[0-9.]+b-transcoders(-lowl0)?/", path)
     return hooks if is_known else {}
 
 
 def known_k(path: Path) -> int | None:
-    """circuit-tracer has this one in its code."""
+    """The k of the one set for which circuit-tracer has it in its code."""
     return 128 if _is_in("crv-8b-instruct-transcoders/", path) else None

@@ -272,7 +272,7 @@ class SAE:
 
     @cached_property
     def neuronpedia_id(self) -> str | None:
-        """Such as "gpt2-small/8-res-jb". None unless this is a published SAE that has pages."""
+        """The SAE's id on Neuronpedia, such as "gpt2-small/8-res-jb", if it has pages there."""
         return neuronpedia_id(self.path)
 
     def neuronpedia_url(self, feature: int) -> str | None:
@@ -392,7 +392,7 @@ class Transcoders(Sequence[SAE]):
 
 
 def open_sae(source: str | os.PathLike[str], **given: Any) -> SAE:
-    """As `SAE.load`, for a source that is no set."""
+    """Open one SAE as `SAE.load` does, from a source that is no set."""
     return SAE(*read_one(source, Options(**given)))
 
 

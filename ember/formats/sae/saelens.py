@@ -111,7 +111,7 @@ def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder
 
 
 def site_of(hook: str | None) -> str | None:
-    """By TransformerLens's name for it."""
+    """The site that TransformerLens calls by this hook's name, if ember has it."""
     found = re.fullmatch(r"blocks\.(\d+)\.(.+)", hook or "")
     return f"{found[1]}:{_STAGES[found[2]]}" if found and found[2] in _STAGES else None
 

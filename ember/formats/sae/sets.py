@@ -32,14 +32,14 @@ class Listing(NamedTuple):
     path: Path
     #: The file of weights of each layer.
     members: list[Path]
-    #: circuit-tracer's, which may be empty.
+    #: circuit-tracer's settings, which may be empty.
     settings: Settings
-    #: None if the settings do not say.
+    #: Whether the settings call the set cross-layer, or None if they do not say.
     is_cross_layer: bool | None
 
 
 def find_set(path: Path) -> Listing | None:
-    """None unless `path` is a set's folder, its file of settings, or its layers' folders."""
+    """The set whose folder, file of settings or layers' folders `path` names, or else None."""
     is_settings = path.suffix in YAML and path.is_file()
     is_pattern = ANY_LAYER in path.name and not path.exists()
     is_folder = path.is_dir() and not any((path / name).exists() for name in FORMATS)
@@ -113,7 +113,7 @@ def require_one_set(listing: Listing, members: list[Training]) -> None:
 
 
 def missing_layers(layers: Collection[int], n_layers: int) -> str:
-    """Those of the first `n_layers` that are not among `layers`, for a message."""
+    """For a message, the layers below `n_layers` that are not among `layers`."""
     missing = [str(layer) for layer in range(n_layers) if layer not in layers]
     return f"layer{'s' * (len(missing) > 1)} {', '.join(missing):.300}" if missing else ""
 

@@ -67,7 +67,7 @@ class Settings:
         return value
 
     def if_stated(self, name: str, known: Collection[str]) -> str | None:
-        """As `one_of`, but the setting may be left out."""
+        """A setting that must be one of those `known`, or None if it is left out."""
         return None if self.get(str, name) is None else self.one_of(name, known)
 
     def section(self, name: str) -> "Settings":

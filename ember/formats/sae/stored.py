@@ -74,7 +74,7 @@ class StoredArrays:
         return sha256_of(self.files)
 
     def take(self, name: str, *shape: int | None) -> Tensor:
-        """None in `shape` stands for any size."""
+        """Take the tensor of this name and shape. None in `shape` stands for any size."""
         if name not in self._left:
             raise self.error(f"tensor {name!r} is missing")
         tensor = self._left.pop(name)
@@ -86,11 +86,11 @@ class StoredArrays:
         return tensor
 
     def matrix(self, name: str, rows: int | None, columns: int | None) -> Matrix:
-        """As torch's Linear has it, with a row for each output. Otherwise, use its `T`."""
+        """Take a matrix with a row for each output, as in torch's Linear. Else use its `T`."""
         return Matrix(self.take(name, rows, columns), transposed=name in self._by_column)
 
     def vector(self, name: str, *size: int) -> Floats:
-        """Without a size, the tensor is one number."""
+        """Take a vector as float32. Without a size, the tensor is one number."""
         [values] = widened(self.take(name, *size))
         if np.isnan(values).any():
             raise self.error(f"tensor {name!r} holds NaN")
