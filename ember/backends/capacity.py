@@ -84,7 +84,7 @@ def _freed_bytes() -> int:
 
 @lru_cache(maxsize=1)
 def _limit_files(root: Path, groups: str) -> list[Path]:
-    """Finding them takes a millisecond, so they are kept while the process is in these `groups`."""
+    """The files with memory limits. Finding them takes 1 ms, so they are kept by `groups`."""
     names = ("memory.limit_in_bytes", "memory.max")
     return [group / name for group in cgroups.folders(root, "memory") for name in names]
 
@@ -115,7 +115,7 @@ def require_memory(n_bytes: int, what: str) -> None:
 
 
 def claim_memory(n_bytes: int, what: str) -> None:
-    """As `require_memory`, but small amounts are checked only as they add up."""
+    """Raise unless there is room. Small amounts are checked only as they add up."""
     global _claimed
     _claimed += n_bytes
     if _claimed > _UNCHECKED_BYTES:
@@ -134,7 +134,7 @@ def memory_budget() -> int:
 
 
 def surely_fits(n_bytes: int) -> bool:
-    """Whether this is within the budget, as far as that is known without asking the system."""
+    """Whether `n_bytes` fit the budget, as far as that is known without asking the system."""
     budget = _budget.get()
     return n_bytes <= (_UNCHECKED_BYTES if callable(budget) else budget)
 
@@ -148,7 +148,7 @@ def how_many(n_bytes: int, most: int) -> int:
 
 @contextmanager
 def budget_of(n_bytes: int | None) -> Iterator[None]:
-    """Within this, `memory_budget` is `n_bytes`. With None, the machine is asked only once."""
+    """Set `memory_budget` to `n_bytes` for a block. With None, the machine is asked only once."""
     token = _budget.set(n_bytes or cache(_of_the_machine))
     try:
         yield

@@ -8,7 +8,7 @@ _MOUNT = re.compile(r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MU
 
 
 def read_system_file(path: Path) -> str:
-    """Empty where a system has no such file."""
+    """The file's text, which is empty where a system has no such file."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -32,7 +32,7 @@ def folders(root: Path, controller: str) -> list[Path]:
 
 
 def _upward(group: str, top: str) -> Iterator[PurePosixPath]:
-    """A container's mount shows only the part of the tree below `top`."""
+    """A group and its parents, relative to `top`. A container's mount shows no more than that."""
     if (path := PurePosixPath(group)).is_relative_to(top):
         yield path.relative_to(top)
         yield from path.relative_to(top).parents

@@ -5,7 +5,7 @@ import sys
 
 
 def _sysctl(name: str) -> bytes:
-    """Nothing if the system lacks that name, as any other system does."""
+    """The value of a sysctl name. It is empty if the name is unknown, or outside macOS."""
     if sys.platform != "darwin":
         return b""
     value = ctypes.create_string_buffer(256)
@@ -24,7 +24,7 @@ def _text(name: str) -> str:
 
 
 def performance_cores() -> int:
-    """The physical cores, less any efficiency cores. 0 on another system."""
+    """The physical cores, less any efficiency cores. On another system the count is 0."""
     # Level 0 is the fastest. Early systems name no levels, and Intel's Macs may have none.
     later = range(1, _number("hw.nperflevels"))
     fast = [0, *(n for n in later if _text(f"hw.perflevel{n}.name") not in ("", "Efficiency"))]
@@ -32,5 +32,5 @@ def performance_cores() -> int:
 
 
 def cpu_brand() -> str:
-    """Such as "Apple M2 Pro". Empty on another system."""
+    """The CPU's name, such as "Apple M2 Pro". It is empty on another system."""
     return _text("machdep.cpu.brand_string")

@@ -40,7 +40,7 @@ class Pass(Protocol):
     def write(self, look: Look, values: Floats) -> None: ...
 
     def commit(self) -> None:
-        """After the last wave: the recurrent states that the pass has made become snapshots."""
+        """Keep the recurrent states that the pass has made as snapshots, after its last wave."""
 
 
 class Session(Protocol):

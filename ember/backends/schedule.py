@@ -85,7 +85,7 @@ class Segment(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    #: Written before the first segment.
+    #: The values that the driver writes before the first segment.
     given: list[Look]
     segments: list[Segment]
     output: Look

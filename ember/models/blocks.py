@@ -12,7 +12,7 @@ from ember.plan.values import Value
 
 # (builder, config, layer, normed input, RoPE angles) to what attention adds to the residual.
 Attention = Callable[[Builder, Config, int, Value, Value], Value]
-# The same for the MLP, which has no angles.
+# (builder, config, layer, normed input) to what the MLP adds to the residual.
 Mlp = Callable[[Builder, Config, int, Value], Value]
 
 

@@ -23,7 +23,7 @@ _IMPLEMENTED = {("gemma2", "attn_logit_softcapping")}
 _LOOPED = "inkling2_loop"
 _MIXTURES = ("qwen3moe", "qwen35moe", "qwen4exp", "olmoe", "gemma4", "gpt-oss", "llama", "lfm2moe")
 _IMPLEMENTED |= {(name, "expert_count") for name in (*_MIXTURES, _LOOPED)}
-# Their `block_count` includes layers that only draft tokens for speculation.
+# These families' `block_count` includes layers that only draft tokens for speculation.
 _WITH_DRAFT_LAYERS = ("qwen35", "qwen35moe", "qwen4exp")
 _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
 _MAX_HEAD_DIM = 1 << 14
@@ -39,7 +39,7 @@ def n_layers_of(keys: Metadata) -> int:
 
 
 def refuse_unimplemented(file: GGUFFile, keys: Metadata, architecture: str) -> None:
-    """Reads only the header, so it can come before a download."""
+    """Refuse a feature that ember lacks. Only the header is read, so no download need wait."""
     for key, feature in _UNIMPLEMENTED.items():
         if (architecture, key) not in _IMPLEMENTED and keys.get(key):
             raise keys.error(key, f"asks for {feature}, which ember does not implement")

@@ -17,7 +17,7 @@ from ember.plan.values import Floats, Value, like
 
 
 def _taps(b: Builder, c: Config, name: str, width: int) -> Floats:
-    """[width, taps], the oldest first. The last has 1 added, which is the path around them."""
+    """The taps, [width, taps], oldest first. The last has 1 added: the path around them."""
     taps = b.array(name, (width, n_taps(c))).copy()
     taps[:, -1] += 1
     return taps
@@ -29,7 +29,7 @@ def short_convolution(b: Builder, c: Config, name: str, x: Value) -> Value:
 
 
 def varying_convolution(b: Builder, c: Config, name: str, x: Value, u: Value, size: int) -> Value:
-    """The same, but u gives each head of x more taps, and the divisor is sqrt(2 * taps + 1)."""
+    """A short convolution in which u adds taps to each head of x, over sqrt(2 * taps + 1)."""
     count, n_heads = n_taps(c), x.width // size
     own = b.linear(f"{name}_proj", u, n_heads * count)  # [head, tap], the newest first
     own = b.pick_heads(own, np.arange(own.width).reshape(n_heads, count).T[::-1].ravel(), 1)

@@ -50,7 +50,7 @@ def with_message(b: Builder, c: Config, u: Value, last_pass: Value | None, part:
 def attention_inputs(
     b: Builder, c: Config, block: int, xs: Value, last_pass: Value | None
 ) -> list[Value]:
-    """Those of q, k and v. In a sliding layer they differ only by their messages."""
+    """The inputs of q, k and v. In a sliding layer they differ only by their messages."""
     sliding = c.is_sliding(block)
     count = 1 if sliding else 3
     mixed = read(b, xs, "attn_res_query", count) if block else [b.pick_heads(xs, [0], xs.width)]

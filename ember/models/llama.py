@@ -20,7 +20,7 @@ def attention(b: Builder, c: Config, layer: int, x: Value, angles: Value) -> Val
 
 
 def mixture(b: Builder, c: Config, layer: int, x: Value) -> Value:
-    from ember.models.experts import experts, route  # A plain Llama has no need of them.
+    from ember.models.experts import experts, route  # A plain Llama imports no experts.
 
     return experts(b, c, x, route(b, c, x), c.ffn_size(layer))
 

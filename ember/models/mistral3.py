@@ -13,7 +13,7 @@ _MOST_PERIODS = 1 << 12
 
 
 def query_angles(model: Builder, c: Config) -> Value:
-    """RoPE's, stretched by 1 + beta * ln(1 + floor(position / the original context))."""
+    """RoPE's angles, stretched by 1 + beta * ln(1 + floor(position / the original context))."""
     base, divisors, length = rotation = c.rotation(model, c.head_dim())
     if not (beta := c.keys.number("attention.temperature_scale", 0, zero=True)):
         return rotation.angles(model)

@@ -19,7 +19,7 @@ Indexer = Callable[[Builder, Config, int, Value, Value], "tuple[Value, Blocks] |
 def attention(
     b: Builder, c: Config, layer: int, x: Value, angles: Value, indexer: Indexer | None = None
 ) -> Value:
-    """Qwen3's, with partial RoPE. Each head's rows of `attn_q` are its query and then its gate."""
+    """Qwen3's attention with partial RoPE. In `attn_q`, each head's gate follows its query."""
     head_dim = c.head_dim(partial_rope=True)
     kv_width = c.n_kv_heads(layer) * head_dim
     widths = {"attn_q": 2 * c.n_heads * head_dim, "attn_k": kv_width, "attn_v": kv_width}
@@ -48,7 +48,7 @@ def recurrent_layers(c: Config) -> list[bool]:
 
 
 def define(model: Builder, c: Config, mlp: Mlp = swiglu) -> Value:
-    model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # They draft tokens.
+    model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # These draft tokens.
     x = model.or_given_rows(model.embed_tokens("token_embd", c.hidden_size))
     angles = c.rope_angles(model, c.rope_width())
     for layer, is_recurrent in enumerate(recurrent_layers(c)):

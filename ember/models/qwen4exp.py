@@ -41,7 +41,7 @@ def head_input(model: Builder, c: Config, x: Value) -> Value:
 
 
 def define(model: Builder, c: Config) -> Value:
-    model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # They draft tokens.
+    model.ignore_layers(range(c.n_layers, c.keys.integer("block_count")))  # These draft tokens.
     if (n := c.keys.integer("hyper_connection.count", minimum=2)) > _MOST_STREAMS:
         raise c.keys.error("hyper_connection.count", f"is {n}, and the limit is {_MOST_STREAMS}")
     if (gate := c.keys.text("ssm.output_gate", "sigmoid")) not in ("sigmoid", "silu"):

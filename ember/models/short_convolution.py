@@ -13,7 +13,7 @@ _NO_PATTERN = "a convolution weighs the last few positions by fixed taps, and ha
 
 
 def is_convolution(c: Config, layer: int) -> bool:
-    """Such a layer has no key-value heads. The taps are checked even if no layer has them."""
+    """A layer without key-value heads is a convolution. The taps are checked in any case."""
     n_taps(c)
     return not c.keys.integer("attention.head_count_kv", c.n_heads, minimum=0, layer=layer)
 

@@ -40,5 +40,5 @@ def dots(b: Builder, streams: Value, x: Value) -> Value:
 
 
 def softmax(b: Builder, x: Value) -> Value:
-    """Over a whole row: a choice of all its values."""
+    """The softmax of a whole row, written as a choice of all its values."""
     return b.record(Choose((x,), like(x), x.width, True))

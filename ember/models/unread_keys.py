@@ -45,7 +45,7 @@ _NORMALIZING = ("expert_weights_norm", "norm_top_k_prob")
 
 
 def refuse_unread_keys(keys: Metadata, architecture: str) -> None:
-    """Call this once the family is defined."""
+    """Refuse the keys that nobody has read. Call this after the family's definition has run."""
     for key in keys.unread():
         if not _is_inert(keys, key, architecture):
             refuse_key(keys, key)

@@ -124,7 +124,7 @@ class Builder:
         return tensor
 
     def _part(self, matrix: Tensor, start: int, stop: int) -> Tensor:
-        """The same rows are one Tensor, so that a device holds them once."""
+        """Some rows of a matrix. The same rows are one Tensor, so that a device holds them once."""
         return self._parts.setdefault((matrix.name, start, stop), matrix.rows(start, stop))
 
     def table(self, name: str, width: int) -> Tensor:
@@ -173,7 +173,7 @@ class Builder:
         return self._site(stage, x, like(x) if head_dim is None else parted(x, "head", head_dim))
 
     def streams(self, stage: str, x: Value) -> Value:
-        """As `site`, for residual streams that lie side by side. It has an axis of streams."""
+        """Declare a site with an axis of streams, for residual streams that lie side by side."""
         return self._site(stage, x, parted(x, STREAM, self.info.hidden_size))
 
     def _site(self, stage: str, x: Value, out: Value) -> Value:
@@ -192,7 +192,7 @@ class Builder:
         return self.record(Embed((), flat(width), table, "token"), name)
 
     def or_given_rows(self, x: Value) -> Value:
-        """Where a prompt's embedding rows, such as an image's, take the place of `x`."""
+        """Let a prompt's embedding rows, such as an image's, take the place of `x` here."""
         return self.site(EMBEDDING, x)
 
     def rearranged(
@@ -206,7 +206,7 @@ class Builder:
         return self.record(Given((), flat(width), INPUT))
 
     def convolution(self, name: str, windows: Value, shape: tuple[int, ...]) -> Value:
-        """A matmul, since each row already holds the values under the kernel."""
+        """A convolution as a matmul, since each row already holds the values under the kernel."""
         kernel, width = self._tensor(name, shape), shape[0]
         weight = replace(kernel, shape=(width, windows.width), data=kernel.data.reshape(width, -1))
         padding = (1,) * (len(self.shape(name, "bias")) - 1)
@@ -222,7 +222,7 @@ class Builder:
         return self.stacked_linear(name, x, width, 1)[0]
 
     def dot(self, name: str, x: Value) -> Value:
-        """One number for each row. The weight is a vector, or a matrix of one row."""
+        """Each row's dot product with a weight, which is a vector or a matrix of one row."""
         weight = self._tensor(name, (1, x.width)[-len(self.shape(name)) :])
         row = replace(weight, shape=(1, x.width), data=weight.data.reshape(1, -1))
         return self.record(Linear((x,), flat(1), row, None), name)
@@ -251,7 +251,7 @@ class Builder:
         return Linear((x,), flat(width), self._part(weight, start, start + width), own_bias)
 
     def rms_norm(self, name: str | None, x: Value, eps: float, group: int | None = None) -> Value:
-        """Over the row, or over each `group` values of it. With no name there is no weight."""
+        """RMS norm of the row, or of each `group` values. With no name there is no weight."""
         group = group or x.width
         weight = None if name is None else self.vector(name, group)
         bias = None if name is None else self._bias(name, group)
@@ -315,11 +315,11 @@ class Builder:
         return self.record(elementwise.Gated((x, gate), like(x), elementwise.MULTIPLY))
 
     def gelu(self, x: Value) -> Value:
-        """The tanh form."""
+        """GELU in its tanh form."""
         return self.apply(elementwise.GELU, x)
 
     def exact_gelu(self, x: Value) -> Value:
-        """The erf form."""
+        """GELU in its erf form."""
         return self.apply(elementwise.EXACT_GELU, x)
 
     def softcap(self, x: Value, cap: float) -> Value:
@@ -344,7 +344,7 @@ class Builder:
         return self.record(Store((k, v, contents_of(cache)), contents_of(cache)))
 
     def choose_blocks(self, q: Value, k: Value, count: int, size: int) -> tuple[Value, Blocks]:
-        """For `attend`: each row's `count` best blocks, by a new cache of the one head's keys."""
+        """Each row's `count` best blocks, for `attend`. The one head's keys get a new cache."""
         from ember.plan.ops.attention_blocks import ChooseBlocks
         from ember.plan.ops.key_blocks import Blocks
 

@@ -128,12 +128,12 @@ class Plan:
 
     @cached_property
     def ngram_site(self) -> Site | None:
-        """Where tokens enter a second time, as rows of a table of n-grams."""
+        """The site where tokens enter a second time, as rows of a table of n-grams."""
         return next((site for site in self.sites if site.stage == "ngrams"), None)
 
     @property
     def ngrams(self) -> EmbedNgrams:
-        """The op that looks those rows up."""
+        """The op that looks up the rows of the table of n-grams."""
         from ember.plan.ops.ngrams import EmbedNgrams
 
         return next(op for op in self.ops if isinstance(op, EmbedNgrams))

@@ -122,7 +122,7 @@ class Rows(NamedTuple):
     chosen: NDArray[np.bool_]
     #: The sequences that a later pass may continue. Only their recurrent states are stored.
     continued: frozenset[int] = frozenset()
-    #: For a plan that writes or reads a tape.
+    #: The rows' records, for a plan that writes or reads a tape.
     kept: Kept | None = None
 
     def written(self) -> dict[int, tuple[int, int]]:

@@ -69,7 +69,7 @@ class Call:
         self._hears_encoder = any(site.encoder for site in lineup.sites | self.captures.taps)
         audience = list(self.listeners) if self._hears_encoder else []
         self.embedding_rows = EmbeddingRows(plan, audience)
-        #: For a generation in a context: the prompt's first tokens, which the cache holds already.
+        #: The prompt's first tokens, which a generation's context holds already.
         self.kept_tokens: list[int] | None = None
         self.hashes = None
         if record:

@@ -70,7 +70,7 @@ def forward(
         elif waves:
             current.run(first, first + len(waves))
         first += len(waves)
-        plan.require_unchanged_file()  # If it was rewritten, these values mix two models.
+        plan.require_unchanged_file()  # A rewritten file would mix two models in these values.
         if taps:
             values = current.read(taps)
             for listener in listeners:
@@ -109,7 +109,7 @@ def _stop(
 
 
 def unseen_keys(plan: Plan, site: Site, positions: Indices, n_keys: int) -> NDArray[np.bool_]:
-    """For scores or a pattern, [rows, 1, keys]: the keys that each row cannot see."""
+    """The keys that each row of scores or a pattern cannot see, as [rows, 1, keys]."""
     op = plan.before(site)
     back = positions[:, None, None] - np.arange(n_keys)
     assert isinstance(op, Attention) and op.causal

@@ -15,7 +15,7 @@ from ember.plan.values import Floats
 from ember.runtime.driver import Listener
 from ember.runtime.passes import PassRows
 
-#: For one position: the row of each site that was changed. Scores and patterns end at that key.
+#: One position's row of each site that was changed. Scores and patterns end at that key.
 EditedRows = dict[Site, Floats]
 
 
@@ -39,7 +39,7 @@ class EditLog(Listener):
             self.of.pop(sequence, None)
 
     def after_edit(self, rows: PassRows, look: Look, before: Floats, after: Floats) -> None:
-        if look.extent is not Extent.ALL:  # After the last layer, which no later row reads.
+        if look.extent is not Extent.ALL:  # No later row reads a site after the last layer.
             return
         changed = changed_rows(before, after)
         claim_memory(after[0].nbytes * int(changed.sum()), "the edits that a replay would need")

@@ -94,7 +94,7 @@ class Undoing(Listener):
 
 
 class _Backward(Undoing):
-    """Also starts the backward pass, in the middle of a plan that goes both ways."""
+    """Seeds the backward pass in the middle of a plan that goes both ways, and undoes edits."""
 
     def __init__(self, plan: Plan, lineup: Lineup, seed: Seeder, columns: list[int] | None) -> None:
         super().__init__(plan, lineup)

@@ -37,7 +37,7 @@ _DTYPES |= {"tokens": ("I32",), "positions": ("I32",), "marks": ("I64",)}
 
 class Saved(NamedTuple):
     tokens: list[int]
-    #: As `Session.read` gives them.
+    #: The caches and recurrent states, as `Session.read` gives them.
     states: list[CacheValues]
     #: What edits wrote at each position. Empty unless the model is recurrent.
     edits: list[EditedRows]

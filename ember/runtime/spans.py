@@ -32,11 +32,11 @@ class Span:
     prompt_length: int | None = None
     #: The only positions to capture. None is all.
     captured: Sequence[int] | None = None
-    #: For a plan that starts at a site: its inputs, for every position from 0 on.
+    #: The inputs of a plan that starts at a site, for every position from 0 on.
     given: Mapping[Site, Floats] = field(default_factory=dict)
     #: Whether no tokens will follow, so that the recurrent states at its end need not be stored.
     is_last: bool = field(default=False, kw_only=True)
-    #: For a plan that writes or reads a tape: the records of every position from 0 on.
+    #: The records of every position from 0 on, for a plan that writes or reads a tape.
     kept: Kept | None = field(default=None, kw_only=True)
 
     @property
@@ -80,7 +80,7 @@ class Branch(NamedTuple):
 
     @property
     def own(self) -> slice:
-        """Its rows, as a slice of the first span's `tokens` and `chosen`."""
+        """The branch's rows, as a slice of the first span's `tokens` and `chosen`."""
         offset = self.spans[0].start
         return slice(self.start - offset, self.end - offset)
 

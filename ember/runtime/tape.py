@@ -136,9 +136,9 @@ class KeptPass:
         self._rewind(plan, _Rewinding(plan, self._lineup, self._plan, backward), backward, seeds)
 
     def backward_sums(self, backward: Backward, seeds: Sequence[Seed]) -> None:
-        """As `backward`, but each result is one row: the gradient's sum over the seed's own rows.
+        """Fill each seed's `results` with one row: the gradient's sum over the seed's own rows.
 
-        Those must be consecutive, and the sites must be of the stream. No gradient flows from an
+        The rows must be consecutive, and the sites must be of the stream. No gradient flows from an
         earlier row to a later one, so only a model with recurrent layers computes the earlier rows.
         """
         plan = self._plan.derive(from_the_tape, backward)
@@ -162,7 +162,7 @@ class KeptPass:
                 self._session.truncate(branch.spans[0].sequence, 0)
 
     def _span(self, sequence: int, seed: Seed, is_whole: bool) -> _Rewound:
-        """No gradient reaches the rows after the last seeded one."""
+        """A seed's rows, up to the last seeded one. No gradient reaches the later rows."""
         whole = self._spans[seed.prompt]
         end = whole.end if is_whole else whole.end - seed.rows[::-1].index(True)
         given = {seed_at(site): values for site, values in seed.placed.items()}

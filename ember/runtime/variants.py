@@ -220,7 +220,7 @@ class Variants:
         ]
         request = Request(stops=listeners[0].stops | listeners[1].stops)
         outputs, unchanged = Outputs(plan.output.width), list[VariantLogits]()
-        # Backwards, because a fork can be reused for an earlier position without a copy, and
+        # The variants run backwards: a fork can serve an earlier position without a copy, and
         # variants usually come in the order of their positions.
         roots = (root for index in members[::-1] for root in self._roots(start, index, unchanged))
         whole = not all(each.is_row_wise_at(later) for each in lineups)
@@ -296,7 +296,7 @@ class Variants:
         whole, first = self._prompts[prompt], 0
         if not variant.needs_whole_prompts:
             first = variant.first_position(prompt, whole.prompt_length or 0, [site])
-        if first >= whole.end:  # Such code may edit here, and want only the rows that then differ.
+        if first >= whole.end:  # The code may edit here, and want only the rows that then differ.
             first = whole.end - 1 if variant.is_row_wise_at([site]) else 0
         old = self._values[prompt][site][first:]
         if (rows := self._last_rows.get(prompt)) is None or rows.branches[0].start != first:

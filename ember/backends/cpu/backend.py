@@ -35,7 +35,7 @@ from ember.plan.values import Cache, Floats, Recurrence, Rows
 
 
 class NativeBackend:
-    """Immutable once built, so any number of sessions may share it."""
+    """Runs plans on the CPU. It never changes, so any number of sessions may share it."""
 
     name = "native"
 

@@ -29,7 +29,7 @@ def pieces(total: int, size: int) -> int:
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    """Uninitialised, and starting on a cache line."""
+    """An uninitialised array that starts on a cache line."""
     try:
         raw = np.empty(size + CACHE_LINE, np.uint8)
     except MemoryError:
@@ -59,13 +59,13 @@ class Workspace:
     def reserve(self, sizes: list[int]) -> None:
         if sizes == self._sizes:
             return
-        self._sizes = []  # Until the table is whole again, whatever interrupts this.
+        self._sizes = []  # If this call is interrupted, the next one then starts afresh.
         self.views = {}
         is_new = not self.buffers
         self.buffers += [np.empty(0, np.uint8)] * (len(sizes) - len(self.buffers))
         pairs = zip(sizes, self.buffers, strict=False)
         claim_memory(sum(max(0, size - buffer.size) for size, buffer in pairs), "a pass's values")
-        if is_new:  # In one array, which may then get huge pages, and so far fewer page faults.
+        if is_new:  # One array for all buffers may get huge pages, and so far fewer page faults.
             self.buffers = side_by_side(sizes)
         for i, size in enumerate(sizes):
             if size > self.buffers[i].size:
@@ -111,7 +111,7 @@ class Mappings:
         """
         mapping = self._mapping()
         if fills:
-            with suppress(AttributeError, OSError):  # Only some Linux kernels have them.
+            with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
                 mapping.madvise(mmap.MADV_HUGEPAGE)
         page = np.frombuffer(mapping, np.uint8)
         weakref.finalize(page, self._spare.append, mapping).atexit = False
@@ -145,7 +145,7 @@ class PageLayout(Mappings):
 
     @cached_property
     def _blocks(self) -> NDArray[np.int64]:
-        """For `copy_ranges`: the first GROUP positions of each head's keys, and of its values."""
+        """The `copy_ranges` of the first GROUP positions of each head's keys, and of its values."""
         found, size = [], self.dtype.itemsize
         for cache, start in self.offsets.items():
             for width in [cache.head_dim, pieces(cache.head_dim, GROUP) * GROUP] * cache.n_kv_heads:

@@ -9,7 +9,7 @@ from ember.formats.tensors import Tensor
 
 Packed = dict[Tensor, NDArray[np.uint8]]
 
-_ROWS_AT_ONCE = 16 * GROUP  # So that transposing them stays in the cache.
+_ROWS_AT_ONCE = 16 * GROUP  # So few rows stay in the CPU's cache while they are transposed.
 
 
 def packed_copies(weights: list[Tensor]) -> Packed:
@@ -30,7 +30,7 @@ def packed_copies(weights: list[Tensor]) -> Packed:
 
 
 def _pack(matrix: Tensor) -> NDArray[np.uint8]:
-    """[groups of rows, spans] of simd/packed.h's packed spans. Leftover rows are not copied."""
+    """The matrix as simd/packed.h's spans, [groups of rows, spans]. Leftover rows are left out."""
     size = matrix.type.block_bytes
     n_groups, n_spans, n_words = len(matrix.data) // GROUP, matrix.data.shape[1] // size, size // 4
     stored = matrix.data[: n_groups * GROUP].reshape(n_groups, GROUP, n_spans, size)

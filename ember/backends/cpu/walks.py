@@ -28,7 +28,7 @@ class SnapshotLayout:
         self.new = Mappings(max(self.n_bytes, 1), "the recurrent states").new
 
     def _view(self, block: Page, state: Recurrence) -> CacheValues:
-        """[matrix, row, strip, column]."""
+        """One state of a block, as [matrix, row, strip, column]."""
         stored = np.ndarray(self._shapes[state], np.float32, block, self.offsets[state])
         return stored.transpose(0, 2, 1, 3)
 

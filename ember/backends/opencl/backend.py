@@ -121,7 +121,7 @@ def _release(backend: DeviceBackend, room: _Room, caches: PagedCaches[DevicePage
 
 
 class DeviceBackend(NativeBackend):
-    """Its name is "native" too: it has the CPU's bits, so caches and manifests fit both."""
+    """A backend with a device. It too is named "native", so caches and manifests fit both."""
 
     def __init__(
         self,
@@ -244,7 +244,7 @@ class _DevicePass(NativePass):
         self._words, self._starts = launches.words(self._shape), launches.starts
 
     def _transfers(self, looks: Iterable[Look]) -> list[Transfer]:
-        """One for each buffer and extent: two sites may show the same values."""
+        """One transfer for each buffer and extent, since two sites may show the same values."""
         buffer_of, offsets = self._program.lowered.buffer_of, self._shape.offsets
         distinct = {(look.out, look.extent): look for look in looks}.values()
         return [

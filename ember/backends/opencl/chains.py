@@ -45,7 +45,7 @@ def _link(op: Op) -> _Link:
     if kernel.name not in _OPS:
         raise EmberError(f"this model needs the op {kernel.name!r}, which has no GPU kernel")
     width = (op.inputs[0] if op.out.state else op.out).width
-    if kernel.name == "gather_blocks" and kernel.offset:  # Its rows are pairs already.
+    if kernel.name == "gather_blocks" and kernel.offset:  # The input's rows are pairs already.
         return _Link("quantize", width)
     if kernel.name == "choose":
         count = kernel.group if kernel.offset else -kernel.group

@@ -57,7 +57,7 @@ class Transfer(NamedTuple):
 
 
 class Device:
-    """Everything runs in order on one queue, which threads may share."""
+    """An open device. Everything runs in order on its one queue, which threads may share."""
 
     def __init__(self, raw: cl.Device) -> None:
         self.name, self.is_cpu = raw.name.strip(), driver.is_cpu(raw)
@@ -96,7 +96,7 @@ class Device:
         return driver.calling(self.name, doing)
 
     def spare_bytes(self) -> int:
-        """OpenCL does not say what other processes use, so they are not counted."""
+        """The device's free memory. OpenCL does not say what other processes use."""
         return self._capacity - sum(self._sizes.copy().values())
 
     def require_memory(self, n_bytes: int, what: str) -> None:
@@ -151,7 +151,7 @@ class Device:
             )
 
     def copy(self, target: Memory, source: Memory) -> None:
-        """All of `source`, to the start of `target`."""
+        """Copy all of `source` to the start of `target`."""
         with self.calling("copying memory"):
             cl.enqueue_copy(
                 self._queue, target.buffer, source.buffer, byte_count=source.size
@@ -207,7 +207,7 @@ def _definitions(macros: Mapping[str, int]) -> str:
 
 @cache
 def _text(sources: tuple[str, ...]) -> str:
-    """Joined here, since a driver's cache would not notice a change to an included file."""
+    """The sources as one text, since a driver's cache would miss a change to an included file."""
     names = "prelude", "formulas.h", *sources
     paths = (f"simd/{n}" if n.endswith(".h") else f"backends/opencl/kernels/{n}.cl" for n in names)
     text = "\n".join(files("ember").joinpath(path).read_text("utf-8") for path in paths)
@@ -221,5 +221,5 @@ def _opened(raw: cl.Device) -> Device:
 
 
 def open_device(wanted: str | int | None) -> Device:
-    """Models on one device share its queue and its kernels."""
+    """Open a device once, so that the models on it share its queue and its kernels."""
     return _opened(driver.choose_device(wanted))

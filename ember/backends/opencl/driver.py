@@ -61,7 +61,7 @@ def failure(
 
 @contextmanager
 def calling(who: str, doing: str, allocating: bool = False) -> Iterator[None]:
-    """Every use of the driver happens within this."""
+    """Turn the driver's errors into ember's. Every use of the driver happens in this context."""
     require_own_process()
     try:
         yield
@@ -70,7 +70,7 @@ def calling(who: str, doing: str, allocating: bool = False) -> Iterator[None]:
 
 
 def all_devices() -> list[cl.Device]:
-    """In the order of their numbers. A platform without a device is passed over."""
+    """The devices, in the order of their numbers. A platform without a device is passed over."""
     with calling("OpenCL", "listing its devices"):
         try:
             platforms = cl.get_platforms()
@@ -91,7 +91,7 @@ def summary(device: cl.Device) -> str:
 
 
 def choose_device(wanted: str | int | None) -> cl.Device:
-    """By its number, or by part of a name. Of several, a GPU with its own memory is preferred."""
+    """Find a device by its number or part of a name. A GPU with its own memory is preferred."""
     if not (devices := all_devices()):
         raise EmberError(
             "no OpenCL driver with a device is installed: install the GPU maker's, "

@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     numbers: Sequence[Number]  # the fields of the kernel's struct, in order
 
     def words(self) -> list[Number]:
-        """As _launch.pyx reads it."""
+        """The launch in the form that _launch.pyx reads."""
         counts = len(self.buffers), len(self.numbers)
         return [*self.kernel, *self.groups, *counts, *self.buffers, *self.numbers]
 

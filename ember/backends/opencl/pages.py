@@ -85,7 +85,7 @@ class PagePool:
         return more
 
     def _grow(self, n_pages: int) -> None:
-        """A layer at a time, so that the cache never exists twice."""
+        """Grow the buffers a layer at a time, so that the cache never exists twice."""
         device, sizes = self._device, self._sizes
         old_layer = self._capacity * max(sizes.values(), default=0)  # lives on while it is copied
         device.require_memory(n_pages * sum(sizes.values()) + old_layer - self.n_bytes(), _WHAT)

@@ -95,9 +95,9 @@ def _matmul_trial(kind: TensorType, size: int) -> _Trial:
 
 @cache
 def _try_routing(device: Device, precision: Precision) -> None:
-    """With more experts than a work group has items, and rows that use from none to many."""
+    """Try more experts than a work group has items, and rows that use from none to many."""
     x, logits = flat(260), _awkward(9, 260)
-    logits[2], logits[3], logits[4, 1:] = 0, logits[3].round(-1), -np.inf  # Ties.
+    logits[2], logits[3], logits[4, 1:] = 0, logits[3].round(-1), -np.inf  # These rows have ties.
     tried = [_given(x)]
     for normalized in (False, True):
         tried += _named("the choice of experts", Choose((x,), like(x), 5, normalized))
@@ -113,7 +113,7 @@ def _try_routing(device: Device, precision: Precision) -> None:
 
 @cache
 def _try_experts(device: Device, kind: TensorType, precision: Precision) -> None:
-    """Each size of batch. Expert 0 has no row, 1 has all, and 2 has every third."""
+    """Try each size of batch. Expert 0 has no row, 1 has all, and 2 has every third."""
     width, height, n_experts = max(32, kind.block_values), 19, 3
     bias = np.linspace(-1, 1, n_experts * height, dtype=np.float32).reshape(n_experts, height)
     matrices = _random_matrix(kind, height + 1, width, n_experts)
@@ -176,7 +176,7 @@ def _row_trial(width: int) -> _Trial:
 
 
 def _attention_trial() -> _Trial:
-    """Over three pages, and in both a prompt's kernels and those of a decode step."""
+    """Attention over three pages, in both a prompt's kernels and those of a decode step."""
     x, cache, window = flat(4 * 64), Cache(1, 64), 140
     keys, values, queries, stored = flat(64), flat(64), flat(128), contents_of(cache)
     tried = [_given(x), Columns((x,), keys, 0), Columns((x,), values, 64)]
@@ -196,7 +196,7 @@ def _attention_trial() -> _Trial:
         tried += _named(
             name, op.but(inputs=inputs, out=like(op.out), distances=Distances.of(table))
         )
-    # Without sites between them, the three fuse.
+    # Without sites between them, scores, softmax and mix fuse.
     fused = scores.but(out=like(scores.out))
     tried += [fused, Softmax((fused.out, stored), weights := like(fused.out), window)]
     tried += _named("fused attention", Mix((weights, stored), flat(128), window))

@@ -27,7 +27,7 @@ class Packing(NamedTuple):
     offset: int = 0  # A stored integer is this much too large.
     minimum: bool = False
     scales: int = 1  # for each block
-    table: int = 0  # If a nibble is a place in a table: its number in blocks.cl's `look_up`.
+    table: int = 0  # The table in blocks.cl's `look_up` that a nibble is a place in, if any.
     coded: bool = False
     half_minimums: bool = False  # Q2_K's.
 
@@ -74,7 +74,7 @@ def _n_units(matrix: Tensor) -> int:
 
 
 def matrix_bytes(matrix: Tensor) -> int:
-    """On the device."""
+    """The size of a matrix on the device."""
     packing, n_units = PACKINGS[matrix.type.name], _n_units(matrix)
     return n_units * (16 + packing.more + packing.own) + n_units // packing.span * packing.shared
 

@@ -28,7 +28,7 @@ def _cache_of(op: Op) -> Cache:
 
 
 class Store(Op):
-    """From keys, values and a cache, makes the cache that holds them at each row's position."""
+    """Writes each row's keys and values at its position in the cache, which is the last input."""
 
     trace_label = "kv_cache_store", "Other"
 
@@ -61,9 +61,9 @@ class Attention(Op):
     cap: float = field(default=0.0, kw_only=True)
     #: For each head, a score that takes part in the softmax but belongs to no key.
     sinks: Floats | None = field(default=None, kw_only=True)
-    #: Only for causal attention without a cap or `sinks`.
+    #: A bias by distance. It needs causal attention without a cap or `sinks`.
     distances: Distances | None = field(default=None, kw_only=True)
-    #: Only for causal attention without a window or any of the three above.
+    #: The blocks that a row sees. They need causal attention with no window, cap, sinks or bias.
     blocks: Blocks | None = field(default=None, kw_only=True)
 
     access = "tile"

@@ -40,7 +40,7 @@ class ChooseBlocks(Attention):
 
 
 class ScoresOfBlocks(Scores):
-    """Its second input is from ChooseBlocks. The other whole blocks' keys get minus infinity."""
+    """Scores with minus infinity for the whole blocks that the second input did not choose."""
 
     cpu_only = True
 

@@ -39,7 +39,7 @@ class _OverSequence(Op):
         return np.flatnonzero((rows.sequences == rows.sequences[row]) & (behind >= 0) & is_near)
 
     def _for_each_head(self, vectors: Doubles, n_heads: int) -> Doubles:
-        """From [rows, KV heads * size] to [rows, heads, size]."""
+        """Repeat shared keys or values, from [rows, KV heads * size] to [rows, heads, size]."""
         by_kv_head = vectors.reshape(len(vectors), self.cache.n_kv_heads, -1)
         return by_kv_head.repeat(n_heads // self.cache.n_kv_heads, axis=1)
 
@@ -60,7 +60,7 @@ class KeyDots(_OverSequence):
 
 
 class SoftmaxGradient(_OverSequence):
-    """From a pattern and its gradient, the gradient of the scores."""
+    """The gradient of the scores, from a pattern and its gradient."""
 
     kernel_name = "softmax_gradient"
 
@@ -72,7 +72,7 @@ class SoftmaxGradient(_OverSequence):
 
 @dataclass(frozen=True, eq=False)
 class CapGradient(_OverSequence):
-    """From the scores before their soft cap and the gradient after it, the gradient before it."""
+    """The gradient before the soft cap, from the scores before it and the gradient after it."""
 
     cap: float = field(kw_only=True)
 
@@ -89,7 +89,7 @@ class CapGradient(_OverSequence):
 
 @dataclass(frozen=True, eq=False)
 class RelativeGradient(_OverSequence):
-    """From the scores' gradient, that of the terms, or without `distances` that of the sinks.
+    """The gradient of the terms, or without `distances` of the sinks, from that of the scores.
 
     To raise a sink is to lower every score by as much. The other part of the row is 0.
     """

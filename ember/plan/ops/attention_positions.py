@@ -29,7 +29,7 @@ class Distances(NamedTuple):
         return cls(table, np.array(table.shape, np.float32))
 
     def columns(self, n_keys: int) -> Doubles:
-        """[terms, keys], for a row's last `n_keys` keys."""
+        """The table's columns for a row's last `n_keys` keys, as [terms, keys]."""
         near = self.table[:, -n_keys:].astype(np.float64)
         return np.pad(near, ((0, 0), (n_keys - near.shape[1], 0)))
 

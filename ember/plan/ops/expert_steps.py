@@ -32,7 +32,7 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SortPairs(Op):
-    """From the experts' weights to the table of pairs: those whose weight is not 0, or all."""
+    """Makes the table of the pairs whose expert's weight is not 0, or of all pairs."""
 
     slots: int
     all_pairs: bool
@@ -89,7 +89,7 @@ class Combine(Op):
 
 
 class PairTotals(Op):
-    """[rows, experts]: the sum of each pair's row, and 0 where there is no pair."""
+    """The sum of each pair's row, as [rows, experts], and 0 where there is no pair."""
 
     def kernel(self) -> Kernel:
         return Kernel("pair_totals")
@@ -100,7 +100,7 @@ class Pairs:
 
     def __init__(self, weights: Value, slots: int, all_pairs: bool = False) -> None:
         self._n_experts, self._slots = weights.width, weights.width if all_pairs else slots
-        # For each row, room for all of _experts.pyx's Table.
+        # Each row has room for all of _experts.pyx's Table.
         self.table = Value(flat(4 + 7 * weights.width).axes, "table")
         self.ops: list[Op] = [SortPairs((weights,), self.table, self._slots, all_pairs)]
         self._gathered: dict[tuple[Value, bool], Value] = {}

@@ -31,7 +31,7 @@ def _apply(pairs: Pairs, formula: Formula, *inputs: Value, constant: float = 0) 
 
 @dataclass(frozen=True, eq=False)
 class Experts(Op):
-    """From x and the experts' weights: the sum of weight * down(activation(gate(x)) * up(x)).
+    """The sum over experts of weight * down(activation(gate(x)) * up(x)), of x and the weights.
 
     An expert runs for the rows in which its weight is not 0. Unless an experiment has changed the
     weights, a row has at most `n_used` such experts.

@@ -14,7 +14,7 @@ class Blocks(NamedTuple):
 
     n_chosen: int
     size: int
-    #: Those two, for the kernels.
+    #: `n_chosen` and `size` as an array, for the kernels.
     sizes: Floats
 
     @classmethod

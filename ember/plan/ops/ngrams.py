@@ -28,7 +28,7 @@ SIGNED_ROOT = Formula(
 
 
 class Root(Elementwise):
-    """For SIGNED_ROOT, which has no kernel on a device."""
+    """The op that applies SIGNED_ROOT, which has no kernel on a device."""
 
     cpu_only = True
 
@@ -56,7 +56,7 @@ class EmbedNgrams(Op):
         return self.carries.n_columns + 1
 
     def tokens_read(self, ids: Sequence[int]) -> NDArray[np.bool_]:
-        """[positions, orders, N]: whether an order's heads depend on the token so far back."""
+        """Whether an order's heads depend on the token so far back, as [positions, orders, N]."""
         order, eos = self._order, self.hashing[0]
         back = np.arange(len(ids))[:, None] - np.arange(order)
         is_read = back >= 0

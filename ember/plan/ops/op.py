@@ -54,7 +54,7 @@ class Kernel(NamedTuple):
     offset: int = 0
     constant: float = 0.0
     cache: Cache | None = None
-    #: For a kernel that has no `cache` to tell it.
+    #: The key-value heads, for a kernel that has no `cache` to tell it.
     n_kv_heads: int = 0
     #: How many keys a row sees: 0 is all so far, and -1 all of the pass.
     window: int = 0
@@ -97,7 +97,7 @@ class Op:
     #: Where the op stands, and the GGUF name of its weight if it has one.
     layer: int | None = field(default=None, kw_only=True)
     name: str = field(default="", kw_only=True)
-    #: Set by transforms/placement.py.
+    #: Whether the op runs on a device, as transforms/placement.py decides.
     on_device: bool = field(default=False, kw_only=True)
     #: The state that a recurrent op reads at a sequence's first row, and leaves after its last.
     #: Its `reference` gets one more input: that state by sequence, whose entries it replaces.
@@ -144,12 +144,12 @@ class Op:
         return type(self).pull_back is not Op.pull_back
 
     def push_forward(self, rows: Rows, *inputs: Doubles) -> Doubles:
-        """For a linear op: as `reference`, but with the same bits on every CPU."""
+        """A linear op's `reference`, computed with the same bits on every CPU."""
         out: Doubles = self.reference(rows, *inputs)
         return out
 
     def pull_back(self, direction: Doubles, x: Doubles | None) -> Doubles:
-        """For a linear op: the direction whose dot product with an input gives `direction` . `out`.
+        """The direction whose dot product with a linear op's input gives `direction` . `out`.
 
         `x` is the first input. It is given only to an op that `freezes` a scale at that input.
         """
@@ -168,7 +168,7 @@ class Op:
         return False
 
     def steps(self) -> list[Op]:
-        """For an op that has no one kernel: ops that do its work in turn. The last makes `out`."""
+        """The ops that do this op's work in turn, if it has no one kernel. The last makes `out`."""
         return []
 
     def wants_blocks(self) -> bool:

@@ -53,7 +53,7 @@ class Convolve(Op):
 
 @dataclass(frozen=True, eq=False)
 class ConvolveGradient(Op):
-    """The same convolution, from the end of each sequence to its start."""
+    """Convolve's gradient: the convolution from the end of each sequence to its start."""
 
     taps: Floats
 
@@ -116,7 +116,7 @@ class DeltaRule(Op):
         return out
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
-        """Exact under both rules, as attention is."""
+        """The gradient is exact under both rules, as attention's is."""
         [x] = self.inputs
         return [(x, recorder.record(DeltaRuleGradient((x, gradient), like(x), self)))]
 

@@ -15,7 +15,7 @@ from ember.plan.sites import Site
 from ember.plan.transforms.holds import Hold, held_parts
 from ember.plan.values import Value, flat, like
 
-#: Shows the plan's output. The caller must write the metric's gradient in its place.
+#: The site that shows the plan's output. The caller must write the metric's gradient in its place.
 SEED = Site("seed")
 
 

@@ -34,7 +34,7 @@ def earlier(site: Site) -> Site:
 
 
 def only_later_rows(plan: Plan) -> Plan:
-    """For a plan with gradients, whose chosen rows are the last ones of each sequence.
+    """Narrow a plan with gradients to its chosen rows, which must be each sequence's last ones.
 
     Attention still runs for all rows, with zeros for the earlier ones' queries and gradients, which
     no later row reads. So nobody may look at its scores or pattern. Other sites have the

@@ -76,7 +76,7 @@ def _only_rows(plan: Plan, rows: slice | NDArray[np.intp], width: int) -> Iterat
 
 
 def can_select_head(plan: Plan) -> bool:
-    """For a plan that ends at heads: whether one head can be computed without the others."""
+    """Whether a plan that ends at heads can compute one head without the others."""
     _, size = plan.output.shape(0)
     return not any(
         isinstance(op, PickHeads | Decay | Gain) or (isinstance(op, Norm) and op.group > size)

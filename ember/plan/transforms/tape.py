@@ -36,7 +36,7 @@ class Taping(Plan):
 
 
 def _repeat_key(op: Op) -> object:
-    """None unless the op reads a cache, which no backward pass has."""
+    """What identifies an op that reads a cache, which no backward pass has. Others get None."""
     return (type(op), op.inputs, op.cap) if isinstance(op, Attention) else None
 
 
