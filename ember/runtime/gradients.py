@@ -175,7 +175,14 @@ def run_gradients(
                 returned + most_rows * row_bytes + session.state_bytes(longest),
                 f"the gradients, captures and working memory of {n_rows} token(s)",
             )
-        call.step(session, spans, "prefill", keep_state=False, consume=_ignore, most_rows=most_rows)
+        call.step(
+            session,
+            spans,
+            "prefill",
+            keep_state=False,
+            consume=lambda *_: None,
+            most_rows=most_rows,
+        )
 
     def of_span(span: Span) -> dict[Site, Floats]:
         found = dict(zip(reached, gradients.take(span.number, span.end).values(), strict=True))
@@ -188,7 +195,3 @@ def _zeros(plan: Plan, site: Site, span: Span) -> Floats:
     """The gradient at a site that the metric does not depend on."""
     n_rows = sum(span.chosen) if plan.at[site].chosen_only else span.end
     return np.zeros((n_rows, *plan.at[site].out.shape(span.end)), np.float32)
-
-
-def _ignore(span: Span, logits: Floats) -> None:
-    pass

@@ -146,7 +146,7 @@ class Scores(Attention):
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         from ember.plan.ops.attention_gradients import CapGradient, OverKeys, OverQueries
 
-        queries, keys = self.inputs[0], recorder.maker_of(self.inputs[-1]).inputs[0]
+        queries, keys = self.inputs[0], recorder.makers[self.inputs[-1]].inputs[0]
         if self.cap:
             inputs = recorder.record(self.but(out=like(self.out), cap=0.0)), gradient
             uncapping = CapGradient(inputs, like(self.out), self.cache, self.window, cap=self.cap)
@@ -212,7 +212,7 @@ class Mix(Attention):
         """The rounding of a float16 cache counts as no change."""
         from ember.plan.ops.attention_gradients import KeyDots, OverQueries
 
-        pattern, values = self.inputs[0], recorder.maker_of(self.inputs[1]).inputs[1]
+        pattern, values = self.inputs[0], recorder.makers[self.inputs[1]].inputs[1]
         settings = self.cache, self.window
         yield pattern, recorder.record(KeyDots((gradient, values), like(pattern), *settings))
         yield values, recorder.record(OverQueries((pattern, gradient), like(values), *settings))

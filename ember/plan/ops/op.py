@@ -76,12 +76,11 @@ class Recorder(Protocol):
     holds_norms: bool
     #: The values whose gradients the caller sees.
     shown: set[Value]
+    #: The forward op that makes each value.
+    makers: dict[Value, Op]
 
     def record(self, op: Op) -> Value:
         """Append an op, and return its `out`."""
-
-    def maker_of(self, x: Value) -> Op:
-        """The forward op whose `out` is `x`."""
 
 
 #: Values that an op reads, each with the op's share of its gradient.

@@ -67,7 +67,7 @@ class Rope(Op):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """Turn back by the same angles."""
-        x, angles = self.inputs[0], recorder.maker_of(self.inputs[1])
+        x, angles = self.inputs[0], recorder.makers[self.inputs[1]]
         assert isinstance(angles, Angles)
         backwards = angles.but(out=like(angles.out), quarter_turns=-angles.quarter_turns)
         opposite = recorder.record(backwards)

@@ -50,7 +50,7 @@ class _Product(Op):
 
     def backward(self, recorder: Recorder, gradient: Value) -> Shares:
         """A constant is made again, so that no tape keeps it."""
-        makers = [recorder.maker_of(x) for x in self.inputs]
+        makers = [recorder.makers[x] for x in self.inputs]
         known = {self.forms[2]: gradient}
         for form, op in zip(self.forms, makers, strict=False):
             is_constant = isinstance(op, Constant)

@@ -55,16 +55,13 @@ class _BackwardOps:
 
     def __init__(self, plan: Plan, rule: Rule, holds_norms: bool = False) -> None:
         self.rule, self.holds_norms, self.ops = rule, holds_norms or rule == "relp", list[Op]()
-        self._maker = {op.out: op for op in plan.ops}
+        self.makers = plan.makers
         self.shown: set[Value] = set()
         self.gradients: dict[Value, Value] = {}
         #: Gradients that are stored for the chosen rows alone, since the others are zero. They stay
         #: so until they meet an op that reads across rows, such as attention.
         self.narrow: set[Value] = set()
         self._widened: dict[Value, Value] = {}
-
-    def maker_of(self, x: Value) -> Op:
-        return self._maker[x]
 
     def record(self, op: Op) -> Value:
         is_narrow = op.reads == "own" and not self.narrow.isdisjoint(op.inputs)
