@@ -17,7 +17,7 @@ _MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
 
 
 @dataclass(eq=False)
-class Resumed(Span):
+class VariantSpan(Span):
     """A variant of a prompt, on a fork of the prompt's cache."""
 
     prompt: int = 0
@@ -56,7 +56,7 @@ class Forks:
             self._session.fork(prompt, fork)
         return fork, n_positions
 
-    def give_back(self, span: Resumed) -> None:
+    def give_back(self, span: VariantSpan) -> None:
         self._session.truncate(span.sequence, span.start + 1)  # Frees all its own pages but one.
         self._idle[span.prompt][span.sequence] = span.start
 
@@ -87,5 +87,5 @@ class RecurrentForks:
             self._sequences.session.fork(rewound[start], fork)
         return fork, start
 
-    def give_back(self, span: Resumed) -> None:
+    def give_back(self, span: VariantSpan) -> None:
         self._sequences.session.truncate(span.sequence, 0)

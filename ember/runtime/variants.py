@@ -26,7 +26,7 @@ from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, count_edits, expand_sites, whole_rows
 from ember.runtime.driver import Listener, forward
 from ember.runtime.edit_log import changed_rows
-from ember.runtime.forks import Forks, RecurrentForks, Resumed
+from ember.runtime.forks import Forks, RecurrentForks, VariantSpan
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Branch, RowKeys, Span, alone, extremes_of, in_steps, share_prefixes
@@ -77,7 +77,7 @@ class _LaterSites(Listener):
         groups: list[tuple[Lineup, slice]] = []
         for branch, own in rows.by_branch(n_rows):
             span = branch.spans[0]
-            assert isinstance(span, Resumed)
+            assert isinstance(span, VariantSpan)
             variant = self._variants[span.variant]
             if groups and groups[-1][0] is variant and variant.is_row_wise_at([site]):
                 own = slice(groups.pop()[1].start, own.stop)
@@ -230,7 +230,7 @@ class Variants:
             rows = PassRows(branches, "prefill")
             outputs.put(rows, forward(self._session, plan, request, rows, listeners))
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
-                assert isinstance(span, Resumed)
+                assert isinstance(span, VariantSpan)
                 self._forks.give_back(span)
                 logits, own = outputs.take(span), self._logits[span.prompt]
                 if len(logits) < len(own):
@@ -266,7 +266,7 @@ class Variants:
         keys = [self._row_keys(start.site, span, numbering) for span in spans]
         return share_prefixes(spans, keys)
 
-    def _span(self, start: Site, index: int, prompt: int) -> Resumed | None:
+    def _span(self, start: Site, index: int, prompt: int) -> VariantSpan | None:
         """The rows from the first that the variant can change. None if it changes nothing."""
         variant, whole = self._variants[index], self._prompts[prompt]
         changed = self._changed_rows(start, variant, prompt) if start in variant.sites else {}
@@ -279,7 +279,7 @@ class Variants:
         if start == _TOKENS or not self._background.is_row_wise_at(in_background):
             first = 0
         fork, first = self._forks.take(prompt, first)
-        return Resumed(
+        return VariantSpan(
             sequence=fork,
             start=first,
             tokens=whole.tokens[first:],
@@ -306,7 +306,7 @@ class Variants:
         [changed] = changed_rows(old, new).nonzero()
         return dict(zip((first + changed).tolist(), new[changed], strict=True))
 
-    def _row_keys(self, start: Site, span: Resumed, numbering: RowKeys) -> list[int]:
+    def _row_keys(self, start: Site, span: VariantSpan, numbering: RowKeys) -> list[int]:
         """Two prompts can share a row that is the same in both, before the variant and after."""
         variant, keys = self._variants[span.variant], self._keys[span.prompt]
         if self._after(start, variant.sites):

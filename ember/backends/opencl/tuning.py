@@ -13,7 +13,7 @@ class Matmul(NamedTuple):
     tokens: int
 
 
-class Attention(NamedTuple):
+class AttentionKernels(NamedTuple):
     scores: Kernel
     scale_scores: Kernel
     softmax: Kernel
@@ -71,9 +71,9 @@ def sorter_for(device: Device) -> Kernel:
     return device.kernel("sort_pairs", _SORT_ITEMS, ["pairs", "sort"], ITEMS=_SORT_ITEMS)
 
 
-def attention_for(device: Device, fast: bool, long_runs: bool) -> Attention:
+def attention_for(device: Device, fast: bool, long_runs: bool) -> AttentionKernels:
     macros = ATTENTION[long_runs] | {"SCORE_LANES": _SCORE_LANES, "FAST": fast}
-    return Attention(
+    return AttentionKernels(
         device.kernel("scores", PAGE * _SCORE_LANES, ["attention"], **macros),
         device.kernel("scale_scores", macros["SOFTMAX_ITEMS"], ["attention"], **macros),
         device.kernel("softmax", macros["SOFTMAX_ITEMS"], ["attention"], **macros),
