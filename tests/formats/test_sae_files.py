@@ -212,3 +212,10 @@ def test_an_old_sparsify_coder_with_a_unit_decoder_is_an_autoencoder(tmp_path):
     tensors = random_tensors(96)
     tensors["W_dec"] /= np.linalg.norm(tensors["W_dec"], axis=1, keepdims=True)
     assert not SAE.load(cases.write_old_sparsify(tmp_path, tensors)).is_transcoder
+
+
+def test_a_tilde_stands_for_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_sae(tmp_path / "mine", random_tensors(8))
+    expected = tmp_path / "mine" / "sae_weights.safetensors"
+    assert SAE.load("~/mine").path == SAE.load("~", "mine").path == expected

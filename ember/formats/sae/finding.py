@@ -104,7 +104,8 @@ def locate(source: str | os.PathLike[str], inside: str | None = None) -> Path:
     if inside is not None:
         require_instance("sae_id", inside, str, "a folder, or an id of SAELens's")
     given = as_path(source) / (inside or "")
-    path = Path(os.path.abspath(given))  # noqa: PTH100 (Path's own would keep "..")
+    # Path's own methods would keep "..", and raise on "~nobody".
+    path = Path(os.path.abspath(os.path.expanduser(given)))  # noqa: PTH100, PTH111
     is_pattern = ANY_LAYER in path.name and os.path.isdir(path.parent)  # noqa: PTH112
     if is_pattern or os.path.exists(path):  # noqa: PTH110 (Path's own raises on a long name)
         return path
