@@ -101,7 +101,7 @@ def _arranged(name: str, tensor: StoredTensor, n_token_rows: int) -> StoredTenso
     return tensor
 
 
-class _Stored(dict[str, StoredTensor]):
+class _Untaken(dict[str, StoredTensor]):
     """The tensors that have not been taken yet."""
 
     def take(self, *names: str) -> StoredTensor:
@@ -110,7 +110,7 @@ class _Stored(dict[str, StoredTensor]):
         return self.pop(found[0])
 
 
-def _message_queries(family: Inkling2Loop, stored: _Stored) -> Iterator[StoredTensor]:
+def _message_queries(family: Inkling2Loop, stored: _Untaken) -> Iterator[StoredTensor]:
     """For each layer of the loop, the message queries of q, k, v and the MLP."""
 
     def shaped(name: str, *shape: int) -> NDArray[np.float32]:
@@ -128,7 +128,7 @@ def _message_queries(family: Inkling2Loop, stored: _Stored) -> Iterator[StoredTe
 
 
 def _experts(
-    family: Inkling2Loop, stored: _Stored, layer: int, keeps_nvfp4: bool
+    family: Inkling2Loop, stored: _Untaken, layer: int, keeps_nvfp4: bool
 ) -> dict[str, StoredTensor | RowBlocks]:
     def take(published: str, other: str) -> Published:
         own = f"layers.{layer}.mlp.experts."
@@ -160,7 +160,7 @@ def inkling_tensors(
 ) -> dict[str, StoredTensor | RowBlocks]:
     """The tensors by GGUF name. Every tensor of the text model must be there, and no other."""
     for_text = [each for each in tensors if not _NOT_FOR_TEXT.search(each.name)]
-    stored = _Stored({_PREFIX.sub("", each.name): each for each in for_text})
+    stored = _Untaken({_PREFIX.sub("", each.name): each for each in for_text})
     if len(stored) < len(for_text):
         twice = next(each for each in for_text if stored[_PREFIX.sub("", each.name)] is not each)
         raise EmberError(f"the checkpoint has the tensor {twice.name!r} twice")

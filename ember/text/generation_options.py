@@ -20,7 +20,7 @@ _NEUTRAL = {
 _WHOLE_HISTORY = 2**31
 
 
-class Options(NamedTuple):
+class TaskOptions(NamedTuple):
     """`max_length`, if a task gives one, counts the prompt too, and wins over `max_tokens`."""
 
     max_tokens: int
@@ -29,7 +29,7 @@ class Options(NamedTuple):
     sampler: SamplerChain | None
 
 
-def read_options(given: Mapping[str, Any], draw_seed: Callable[[], int]) -> Options:
+def read_options(given: Mapping[str, Any], draw_seed: Callable[[], int]) -> TaskOptions:
     options = {
         name: value
         for name, value in given.items()
@@ -46,7 +46,7 @@ def read_options(given: Mapping[str, Any], draw_seed: Callable[[], int]) -> Opti
     sampler = _sampler(options, top_k, draw_seed)
     if options:
         raise EmberError(f"the task's generation options {sorted(options)} are not implemented")
-    return Options(max_tokens, max_length, stops, sampler)
+    return TaskOptions(max_tokens, max_length, stops, sampler)
 
 
 def _sampler(

@@ -15,7 +15,7 @@ from ember.readings import is_first_reading
 _OPENING = '%llguidance {"no_forcing": true}\nstart: '
 # The JSON is kept to one line: where any white space is allowed, small models write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_OTHER_KEYWORDS = frozenset(  # jsonschema has no check of their own for these keywords.
+_OTHER_KEYWORDS = frozenset(  # jsonschema has no separate check for these keywords.
     {"$schema", "$id", "$defs", "$anchor", "$dynamicAnchor", "$vocabulary", "$comment", "id"}
     | {"definitions", "then", "else", "minContains", "maxContains"}
     | {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
