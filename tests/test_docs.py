@@ -83,7 +83,7 @@ def workplace(real_file, tmp_path, monkeypatch, page, request):
         if page == "experts.md":  # No published mixture is small enough for the tests.
             return request.getfixturevalue("tiny_file")("olmoe")
         if page == "recurrent.md":
-            return request.getfixturevalue("tiny_file")("lfm2" if "LFM" in str(name) else "qwen35")
+            return request.getfixturevalue("tiny_file")("qwen35")
         if page == "streams.md":
             return request.getfixturevalue("tiny_file")("qwen4_exp")
         return real_file(str(name), kind)
@@ -124,7 +124,6 @@ def test_commands(workplace, real_file, tiny_file, hearing, cli, page):
     for name, path in models.items():
         Path(f"{name}.gguf").symlink_to(path)
     Path("examples").symlink_to(ROOT / "examples")
-    np.save("direction.npy", np.ones(576))
     PIL.Image.new("RGB", (64, 64), "red").save("sign.png")
     soundfile.write("clip.flac", np.zeros(1600), 16000)
     printed = ""
