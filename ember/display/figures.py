@@ -16,6 +16,7 @@ from ember.display.labels import counted
 from ember.display.node_graph import NodeGraph
 from ember.display.ticks import label_axis, points_along, wrapped
 from ember.display.views import (
+    About,
     Bars,
     Curves,
     Drawable,
@@ -40,7 +41,7 @@ _SCREEN_DPI, _FILE_DPI = 110, 200
 
 
 def _panel_names(view: Drawable) -> list[str]:
-    """One for each Axes that the view needs."""
+    """A name for each Axes that the view needs."""
     if isinstance(view, Maps):
         if len(view.panels) > _MOST_MAPS:
             raise EmberError(f"cannot draw {len(view.panels)} heads: choose {_MOST_MAPS} at most")
@@ -142,14 +143,14 @@ def _add_titles(grid: Sequence[Any], title: str, names: list[str], is_own: bool)
         grid[0].figure.suptitle(drawable(title), size=11)
 
 
-def notes_on(view: Drawable) -> list[str]:
-    """The sentences about a view that follow the model and the prompts in its caption."""
+def caption_of(view: Drawable, about: About) -> str:
+    """The default caption: the model and the prompts, and then what the view marks or omits."""
     own = drawn_maps.notes_on(view) if isinstance(view, Maps) else [note_on_intervals(view)]
-    notes = [view.note, *own]
+    sentences = [about.caption, view.note, *own]
     lines = view.lines if isinstance(view, Texts) else ()
     if n_infinite := sum(int(np.isinf(line.values).sum()) for line in lines):
-        notes.append(f"No bar is drawn for {counted(n_infinite, 'infinite value')}.")
-    return notes
+        sentences.append(f"No bar is drawn for {counted(n_infinite, 'infinite value')}.")
+    return " ".join(filter(None, sentences))
 
 
 def _save(figure: Any, path: Path, is_own: bool) -> None:

@@ -1,5 +1,6 @@
 """Checks and applies the options that a figure and a page have in common."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ember.display.views import Limits, Maps, Scaled, Texts, View, limits_of
-from ember.errors import EmberError, is_many
+from ember.errors import EmberError, flag, is_many, require_instance
 from ember.extras import require
 from ember.formats.output import check_writable
 
@@ -23,8 +24,8 @@ def check_figure_path(path: Path) -> None:
     check_writable(path)
 
 
-def without_first_position(view: View) -> View:
-    """Attention then gets a scale of its own, since what is left may be far below 1."""
+def _without_first_position(view: View) -> View:
+    """An attention map gets a scale of its own, since its other weights may be far below 1."""
     note = f"{view.note} Position 0 is left out.".strip()
     if isinstance(view, Maps) and view.columns.positions is not None:
         if columns := view.columns.after_first_position():
@@ -39,6 +40,17 @@ def without_first_position(view: View) -> View:
     else:
         raise EmberError("skip_first leaves out position 0, but this result is not by position")
     raise EmberError("skip_first leaves out position 0, and this result has no other")
+
+
+def adjusted(views: Sequence[View], skip_first: bool, title: str | None) -> list[View]:
+    """The views, with `skip_first` and `title` applied to the first."""
+    first, *others = views
+    if flag("skip_first", skip_first):
+        first = _without_first_position(first)
+    if title is not None:
+        require_instance("title", title, str, "text")
+        first = replace(first, title=title)
+    return [first, *others]
 
 
 def checked_limits(view: View, limits: Any) -> Limits | None:

@@ -3,13 +3,17 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 from ember.display.fitting import TooLarge, size_of
 from ember.display.markup import macros, source
+from ember.display.options import checked_limits
 from ember.display.provenance import foot, heading, with_bytes
 from ember.display.sections import section_of
 from ember.display.views import About, Limits, View, note_on_intervals
 from ember.errors import EmberError, warn
+from ember.formats.output import whole_file
+from ember.formats.suffixes import check_suffix
 
 _MOST_PAGE_BYTES = 5_000_000
 _MOST_NOTEBOOK_BYTES = 400_000
@@ -46,8 +50,8 @@ def _body(
     return top + str(macros(is_page).sections(reversed(sections))) + bottom, thinned
 
 
-def whole_page(views: Sequence[View], about: About, limits: Limits | None) -> str:
-    """Its content policy lets no browser load anything, or run any script but ember's."""
+def _whole_page(views: Sequence[View], about: About, limits: Limits | None) -> str:
+    """The page's content policy lets no browser load anything, or run any script but ember's."""
     limit = f"{_MOST_PAGE_BYTES // 10**6} MB"
     try:
         body, thinned = _body(views, about, limits, _MOST_PAGE_BYTES - _MARGIN, is_page=True)
@@ -63,8 +67,14 @@ def whole_page(views: Sequence[View], about: About, limits: Limits | None) -> st
     return str(macros(is_page=True).page(views[0].title, body, style, script, digest))
 
 
+def write_page(views: Sequence[View], about: About, path: Path, limits: object) -> None:
+    with whole_file(check_suffix(path, ".html")) as draft:
+        page = _whole_page(views, about, checked_limits(views[0], limits))
+        draft.write_bytes(page.encode(errors="backslashreplace"))
+
+
 def notebook_output(views: Sequence[View], about: About) -> str:
-    """It has no script, which a notebook would not run once reopened, and no ids to clash."""
+    """The HTML has no script, which a reopened notebook would not run, and no ids to clash."""
     try:
         body, _ = _body(views, about, None, _MOST_NOTEBOOK_BYTES, is_page=False)
     except TooLarge:

@@ -80,11 +80,19 @@ class Shown(ABC):
             The new matplotlib figure, or `ax` if you gave one.
         """
         require("matplotlib", "plot", "a plot")
-        from ember.display.outputs import adjusted, draw
+        from ember.display.figures import caption_of, draw_view
+        from ember.display.options import adjusted, check_figure_path, checked_limits
 
         view, *_ = adjusted(self._chosen_views(edges), skip_first, title)
-        target, shared = None if path is None else as_path(path), _views_in(limits, skip_first)
-        return draw(view, self._about(), target, ax, shared, caption, colorbar)
+        if path is not None:
+            check_figure_path(path := as_path(path))
+        if isinstance(view, display.Table):
+            why = view.note or "This result is a table, which to_html shows."
+            raise EmberError(f"there is nothing to plot. {why}")
+        if not isinstance(caption, str):
+            caption = caption_of(view, self._about()) if flag("caption", caption) else ""
+        scale = checked_limits(view, _views_in(limits, skip_first))
+        return draw_view(view, path, ax, scale, caption, flag("colorbar", colorbar))
 
     def to_html(
         self,
@@ -106,7 +114,8 @@ class Shown(ABC):
             title: Replaces the title.
             edges: How many edges to draw, as in `plot`. The page lists them all.
         """
-        from ember.display.outputs import adjusted, write_page
+        from ember.display.options import adjusted
+        from ember.display.pages import write_page
 
         views = adjusted(self._chosen_views(edges), skip_first, title)
         write_page(views, self._about(), as_path(path), _views_in(limits, skip_first))
@@ -152,7 +161,7 @@ class Shown(ABC):
             Their fields are the columns of `to_frame(mean=True)`. An interval's `low` and `high`
             are attributes of a tuple, and no items of it. So is a feature's `neuronpedia`.
         """
-        from ember.display.outputs import Rows
+        from ember.display.rows import Rows
 
         return Rows(self._top(whole_number("k", k, 1)))
 
@@ -176,7 +185,7 @@ def top_of(result: Shown, k: int) -> display.Table:
 
 def _views_in(limits: Any, skip_first: bool) -> object:
     """A list of results that share a scale becomes a list of their figures' views."""
-    from ember.display.outputs import adjusted
+    from ember.display.options import adjusted
 
     if isinstance(limits, list | tuple) and all(isinstance(each, Shown) for each in limits):
         return [adjusted(each._views(), skip_first, None)[0] for each in limits]
