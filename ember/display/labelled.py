@@ -13,6 +13,7 @@ from ember.display.tables import ROWS_AT_ONCE, Table, column_of, largest
 from ember.display.views import Bars, Bounds, Cells, Line, Maps, Texts, View
 from ember.intervals import SHOWN_LEVEL, Interval, Moments, Sample
 
+_MOST_BARS = 20
 _MOST_BOUNDED_CELLS = 10_000  # In a larger map, a cell is too small for a mark.
 
 
@@ -123,11 +124,18 @@ class Labelled:
         return Maps(*shown, note=note, bounds=bounds)
 
     def bars(self, title: str, note: str = "") -> Bars:
-        """The largest cells, with names such as "9.6" under "layer.head"."""
+        """The largest cells, with names such as "9.6" under "layer.head".
 
-        def label(index: int) -> str:
-            cell = zip(self.axes, np.unravel_index(index, self.values.shape), strict=True)
-            return ".".join(axis.labels[int(at)] for axis, at in cell)
-
-        noun, notes = ".".join(axis.name for axis in self.axes), [note] if note else []
-        return Bars.of_largest(title, self.legend, noun, label, self.values, notes, self.bounds)
+        A short list keeps its own order.
+        """
+        kept = largest(self.values, _MOST_BARS)
+        if len(kept) < self.values.size:
+            note = f"{note} The {len(kept)} largest of {self.values.size:,} are shown.".lstrip()
+        elif self.values.ndim == 1:
+            kept.sort()
+        labels = [
+            ".".join(axis.labels[at] for axis, at in zip(self.axes, cell, strict=True))
+            for cell in np.transpose(np.unravel_index(kept, self.values.shape))
+        ]
+        names = Axis(".".join(axis.name for axis in self.axes), labels)
+        return Bars(title, self.legend, names, self.values.ravel()[kept], note, self.bounds(kept))

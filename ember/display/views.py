@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ember.display.labels import Axis
 from ember.display.network import Network
 from ember.display.node_graph import NodeGraph
-from ember.display.tables import Table, largest
+from ember.display.tables import Table
 from ember.intervals import Interval
 
 Cells = NDArray[np.floating[Any]]
@@ -27,7 +27,6 @@ Guesses = Sequence[tuple[str, float]]
 
 #: Of a circuit or a graph, unless the caller says.
 DRAWN_EDGES = 100
-_MOST_BARS = 20
 _MOST_DOTS = 30  # on a curve. With more points, they would hide its line.
 _LEAST_GAP = 0.3  # Decades from a size of 0 to the next.
 _MARGIN = 0.04  # of the width of a plot of curves
@@ -101,30 +100,6 @@ class Bars:
         low, high = range_of(self)
         margin = 0.04 * (high - low) or 1.0
         return low - margin, high + margin
-
-    @classmethod
-    def of_largest(
-        cls,
-        title: str,
-        legend: str,
-        noun: str,
-        label: Callable[[int], str],
-        values: Cells,
-        notes: Sequence[str] = (),
-        bounds: Callable[[NDArray[np.intp]], Bounds | None] = lambda _: None,
-    ) -> Bars:
-        """The few values that are furthest from zero. A short list keeps its own order.
-
-        `label` names a value by its flat index, and `bounds` takes the indices of those shown.
-        """
-        kept = largest(values, _MOST_BARS).tolist()
-        if len(kept) < values.size:
-            notes = [*notes, f"The {len(kept)} largest of {values.size:,} are shown."]
-        elif values.ndim == 1:
-            kept.sort()
-        axis = Axis(noun, [label(index) for index in kept])
-        own = bounds(np.array(kept, np.intp))
-        return cls(title, legend, axis, values.ravel()[kept], " ".join(notes), own)
 
 
 class Curve(NamedTuple):
