@@ -5,13 +5,6 @@ const MOST_CELL_PIXELS = 26;
 const LABEL_PIXELS = 12; // A smaller cell has no room for its token beside it.
 const LABELS_WIDTH = 130;
 
-function unpack(base64, ArrayType) {
-  const letters = atob(base64);
-  const bytes = new Uint8Array(letters.length);
-  for (let i = 0; i < bytes.length; i++) bytes[i] = letters.charCodeAt(i);
-  return new ArrayType(bytes.buffer);
-}
-
 // A head has the rows of its lower triangle. On a thinned page it has instead, for each query,
 // the `kept` largest weights, largest first, and their keys. A span of the text may hold several
 // tokens, and `stops` has the position that follows each span.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ember.display import colours
-from ember.display.fitting import LEAST_ITEM_BYTES, Section, TooLarge, fitted, size_of
+from ember.display.fitting import LEAST_ITEM_BYTES, Section, TooLarge, size_of, thinned
 from ember.display.labels import Axis, spaced
 from ember.display.markup import exact, exact_interval, macros
 from ember.display.network import EDGE_KINDS, Network
@@ -137,9 +137,8 @@ def curves(view: Curves, limits: Limits, room: int, is_page: bool) -> Section:
     def render(count: int) -> str:
         return str(_charts(is_page).curves(view, columns[:count], **parts))
 
-    html, count = fitted(render, len(columns), room)
-    kept = f"the exact values of the first {count:,} of {len(x):,} points"
-    return Section(html, kept if count < len(x) else "")
+    kept = "the exact values of the first {:,} of {:,} points"
+    return thinned(render, len(x), len(x), room, kept)
 
 
 def scatter(view: Scatter, room: int, is_page: bool) -> Section:
@@ -161,11 +160,8 @@ def scatter(view: Scatter, room: int, is_page: bool) -> Section:
         ticks = [(pixel(value), value) for value in _round_values(low, high)]
         return str(_charts(is_page).scatter(view, points, _PLOT_SIDE, pixel(0), ticks))
 
-    html, count = fitted(render, len(order), room)
     n_points = int(np.isfinite(sizes).sum())
-    return Section(
-        html, f"the {count:,} largest of {n_points:,} points" if count < n_points else ""
-    )
+    return thinned(render, n_points, _MOST_POINTS, room, "the {:,} largest of {:,} points")
 
 
 class _Link(NamedTuple):
@@ -206,6 +202,6 @@ def network(view: Network, room: int, is_page: bool) -> Section:
 
     if (room := room - size_of(picture)) < LEAST_ITEM_BYTES:
         raise TooLarge
-    listed, count = fitted(render, min(len(links), room // LEAST_ITEM_BYTES), room)
-    kept = f"the {count:,} largest of {len(links):,} edges in its list"
-    return Section(picture + listed, kept if count < len(links) else "")
+    kept = "the {:,} largest of {:,} edges in its list"
+    listed = thinned(render, len(links), room // LEAST_ITEM_BYTES, room, kept)
+    return Section(picture + listed.html, listed.kept)

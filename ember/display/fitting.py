@@ -28,3 +28,12 @@ def fitted(render: Callable[[int], str], most: int, room: int) -> tuple[str, int
         if (count := min(count - 1, int(0.97 * count * room / size))) < 1:
             raise TooLarge
     return html, count
+
+
+def thinned(render: Callable[[int], str], total: int, most: int, room: int, kept: str) -> Section:
+    """A section with as many of `total` items as fit, and never more than `most`.
+
+    `kept` has places for both numbers, as in "the first {:,} of {:,} rows".
+    """
+    html, count = fitted(render, min(total, most), room)
+    return Section(html, kept.format(count, total) if count < total else "")

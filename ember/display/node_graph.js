@@ -3,9 +3,8 @@
 if (document.getElementById("graph")) {
   const LISTED = 12; // Edges in each list, until all are asked for.
   const graph = JSON.parse(document.getElementById("graph").textContent);
-  const unpacked = (text, Type) => new Type(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
-  const [sources, targets] = [graph.sources, graph.targets].map((text) => unpacked(text, Uint16Array));
-  const weights = unpacked(graph.weights, Float32Array);
+  const [sources, targets] = [graph.sources, graph.targets].map((text) => unpack(text, Uint16Array));
+  const weights = unpack(graph.weights, Float32Array);
   const picture = document.querySelector("svg.nodes");
   const dots = [...picture.querySelectorAll(".dot")];
   const panel = document.getElementById("node");

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ember.display import chart_sections, colours
-from ember.display.fitting import LEAST_ITEM_BYTES, Section, TooLarge, fitted, size_of
+from ember.display.fitting import LEAST_ITEM_BYTES, Section, TooLarge, size_of, thinned
 from ember.display.labels import quoted, visible
 from ember.display.markup import Cell, colour_scale, exact, exact_interval, isolated, macros, packed
 from ember.display.network import Network
@@ -63,20 +63,16 @@ def _maps(view: Maps, limits: Limits, room: int, is_page: bool) -> Section:
     """Where room is short, a lens keeps its last columns, and another map its strongest."""
     sizes, n_columns = np.abs(np.stack(list(view.panels.values()))), len(view.columns)
     best_first = np.argsort(-np.nan_to_num(sizes).max(axis=(0, 1)), kind="stable")
+    kept = "the {:,} of {:,} columns with the largest values"
     if view.guesses:
-        best_first = np.arange(n_columns)[::-1]
+        best_first, kept = np.arange(n_columns)[::-1], "the last {:,} of {:,} positions"
 
     def render(count: int) -> str:
-        kept = view.only(range(len(view.rows)), sorted(best_first[:count].tolist()))
-        return _map_tables(kept, limits, is_page)
+        shown = view.only(range(len(view.rows)), sorted(best_first[:count].tolist()))
+        return _map_tables(shown, limits, is_page)
 
     most = max(1, room // (sizes[..., 0].size * LEAST_ITEM_BYTES))
-    html, count = fitted(render, min(n_columns, most), room)
-    if count == n_columns:
-        return Section(html)
-    if view.guesses:
-        return Section(html, f"the last {count:,} of {n_columns:,} positions")
-    return Section(html, f"the {count:,} of {n_columns:,} columns with the largest values")
+    return thinned(render, n_columns, most, room, kept)
 
 
 def _page_attention(view: Maps, limits: Limits, room: int) -> Section:
@@ -153,8 +149,9 @@ def _texts(view: Texts, limits: Limits, room: int, is_page: bool) -> Section:
         return colour_scale(view.legend, limits) + str(macros(is_page).texts(lines))
 
     n_tokens = sum(len(line.tokens) for line in view.lines)
-    html, count = fitted(render, min(n_tokens, room // LEAST_ITEM_BYTES), room)
-    return Section(html, f"the first {count:,} of {n_tokens:,} tokens" if count < n_tokens else "")
+    return thinned(
+        render, n_tokens, room // LEAST_ITEM_BYTES, room, "the first {:,} of {:,} tokens"
+    )
 
 
 def _table_cell(name: str, value: object) -> Cell:
@@ -172,8 +169,7 @@ def _table(view: Table, room: int, is_page: bool) -> Section:
         return str(macros(is_page).table(view.columns, rows)) if rows else ""
 
     most = room // LEAST_ITEM_BYTES if is_page else _MOST_NOTEBOOK_ROWS
-    html, count = fitted(render, min(len(view), most), room)
-    return Section(html, f"the first {count:,} of {len(view):,} rows" if count < len(view) else "")
+    return thinned(render, len(view), most, room, "the first {:,} of {:,} rows")
 
 
 def section_of(view: View, limits: Limits | None, room: int, is_page: bool) -> Section:

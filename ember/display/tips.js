@@ -1,9 +1,16 @@
 // The tip that shows exact values. Text goes in by textContent alone, so it stays text.
-// A page's scripts are joined into one, and this is the first.
+// A page's scripts are joined into one, and this is the first. It has the helpers of all.
 "use strict";
 
 const tip = document.getElementById("tip");
 const within = (number, most) => Math.max(0, Math.min(most, number));
+
+function unpack(base64, ArrayType) {
+  const letters = atob(base64);
+  const bytes = new Uint8Array(letters.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = letters.charCodeAt(i);
+  return new ArrayType(bytes.buffer);
+}
 
 // `place` is the pointer's event, or what `below` gives.
 function showTip(text, place) {
