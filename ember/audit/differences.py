@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ember.records.documents import ALTERED
+
 _NOT_COMPUTED = ("timings",)
 
 
@@ -46,6 +48,18 @@ class Replay:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+def verdict(found: Replay, harmless: list[str], is_altered: bool) -> Replay:
+    """The outcome of a replay that has run, given the differences that it `found`.
+
+    `harmless` differences are only notes, unless the replay fails: they may then explain why.
+    A record that `is_altered` fails even if nothing else differs.
+    """
+    if found.causes:
+        return dataclasses.replace(found, causes=harmless + found.causes)
+    causes = [ALTERED] if is_altered else []
+    return dataclasses.replace(found, causes=causes, notes=harmless + found.notes)
 
 
 class Difference(NamedTuple):

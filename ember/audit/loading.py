@@ -202,8 +202,8 @@ def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any
     recorded = result.origin.model.describe()
     with as_recorded(recorded["runtime"]):
         model = under_this_reading(model if "saes" in recorded else model.unspliced())
-        causes, n_harmless = other_files(recorded, model)
+        causes, harmless = other_files(recorded, model)
         causes += other_engine(recorded["runtime"], model)
-        if len(causes) > n_harmless:
-            raise EmberError(f"{path} was not made by this model: {'; '.join(causes)}")
+        if causes:
+            raise EmberError(f"{path} was not made by this model: {'; '.join(harmless + causes)}")
         return runnable(result, model) if isinstance(result, Runnable) else result

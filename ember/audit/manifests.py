@@ -9,7 +9,7 @@ from ember.api.media_records import place_rows, stored_rows
 from ember.api.model import Model, parts_of
 from ember.api.projector import MediumRows
 from ember.api.prompts import check_prompt
-from ember.audit.differences import Replay, differences
+from ember.audit.differences import Replay, differences, verdict
 from ember.audit.recorded_files import find_file
 from ember.audit.recorded_model import (
     Opening,
@@ -25,7 +25,7 @@ from ember.formats.json_files import Json
 from ember.media.audio import Audio
 from ember.media.image import Image
 from ember.media.medium import Medium
-from ember.records.documents import ALTERED, is_altered
+from ember.records.documents import is_altered
 from ember.records.manifest import Manifest
 from ember.row_tokens import RowSource
 from ember.text.generation_state import NOT_VALID
@@ -48,19 +48,20 @@ def replay_manifest(
     if experiment is None and "experiment" in recorded["execution"]:
         experiment = rebuild_lineup(recorded["execution"]["experiment"])
     model = open_recorded(recorded, model, opening)
-    # The first `n_harmless` causes are in the metadata alone. Without others, the replay passes.
-    causes, n_harmless = other_files(recorded, model)
+    causes, harmless = other_files(recorded, model)
     sources = _row_sources(recorded, model, media)
     try:
         again = _run_again(recorded, model, experiment, sources).data
     except EmberError as error:
-        if not causes:
+        if not (causes or harmless):
             raise
-        return Replay([*causes, f"it cannot repeat the run: {error}"])
+        return Replay([*harmless, *causes, f"it cannot repeat the run: {error}"])
     of_tokenizer = list(_differing(recorded, again, "tokenizer.sha256"))
-    causes += [*of_tokenizer, *_other_prompt(recorded, model)]
-    if n_harmless and of_tokenizer and again["tokenizer"]["path"] is None:
-        n_harmless = len(causes)  # The vocabulary is metadata, and the recorded ids were run.
+    of_prompt = list(_other_prompt(recorded, model))
+    if harmless and of_tokenizer and again["tokenizer"]["path"] is None:
+        harmless += of_tokenizer + of_prompt  # The vocabulary is metadata, and the ids were run.
+    else:
+        causes += of_tokenizer + of_prompt
     causes += _other_settings(recorded, again)
     causes += _other_media(recorded, again)
     steps = recorded["result"]["steps"], again["result"]["steps"]
@@ -71,14 +72,10 @@ def replay_manifest(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
-    if len(causes) > n_harmless:  # By itself, another version is no fault.
+    if causes:  # By itself, another version is no fault.
         causes += _differing(recorded, again, "execution.llguidance_version")
-    elif is_altered(recorded):
-        causes.append(ALTERED)
-    n_steps = min(map(len, steps))
-    if len(causes) == n_harmless:
-        return Replay([], steps_checked=n_steps, notes=causes)
-    return Replay(causes, step, site, n_steps)
+    found = Replay(causes, step, site, steps_checked=min(map(len, steps)))
+    return verdict(found, harmless, is_altered(recorded))
 
 
 def _row_sources(

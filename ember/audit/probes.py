@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ember import EmberError, Model
-from ember.audit.differences import Replay, count_numbers, differences
+from ember.audit.differences import Replay, count_numbers, differences, verdict
 from ember.formats.json_files import Json
-from ember.records.documents import ALTERED
 from ember.records.origin import Origin
 from ember.records.result import values_of
 from ember.research.extraction.directory import Extraction
@@ -85,6 +84,6 @@ def replay_probe(result: Probe, given: object) -> Replay:
         )
     found = list(differences(saved, computed, "values"))
     causes += [each.told("file") for each in found[:1]]
-    causes = causes or ([ALTERED] if origin.is_altered else [])
     field = found[0].where if found else None
-    return Replay(causes, notes=notes, values_checked=count_numbers(saved), field=field)
+    outcome = Replay(causes, notes=notes, values_checked=count_numbers(saved), field=field)
+    return verdict(outcome, [], origin.is_altered)

@@ -126,19 +126,31 @@ def other_arithmetic(runtime: Json) -> str | None:
     )
 
 
-def other_files(recorded: Json, model: Model) -> tuple[list[str], int]:
-    """How the model's files differ from the recorded ones, and how many of these are harmless.
+def other_files(recorded: Json, model: Model) -> tuple[list[str], list[str]]:
+    """How the model's files differ from the recorded ones: the causes, and harmless differences.
 
-    The harmless differences come first. They are in the metadata alone.
+    A difference is harmless if it is in the metadata alone, as when a later ember converts the same
+    checkpoint and writes another key.
     """
-    actual = parts_of(model).identity.description
-    causes = list(_other_model(recorded["model"], actual))
-    n_harmless = len(causes) if _differs_only_in_metadata(recorded["model"], actual) else 0
-    if not causes:
-        causes += _misdescribed(recorded["model"], actual | {"info": asdict(model.info)}, "model")
+    was, actual = recorded["model"], parts_of(model).identity.description
+    causes, harmless = list[str](), list[str]()
+    if was["sha256"] == actual["sha256"]:
+        causes += _misdescribed(was, actual | {"info": asdict(model.info)}, "model")
+    else:
+        another = (
+            f"another model file: model.sha256 is {was['sha256']}, but {actual['path'].file} has "
+            f"{actual['sha256']}"
+        )
+        if tensors := _other_keys(_checksums(was), _checksums(actual)):
+            more = f" and {len(tensors) - 1} more" if len(tensors) > 1 else ""
+            causes.append(f"{another}; it differs in tensor {tensors[0]}{more}")
+        elif keys := ", ".join(_other_keys(was["gguf_metadata"], actual["gguf_metadata"])):
+            harmless.append(f"{another}; no tensor differs, but the metadata does, in {keys:.300}")
+        else:
+            causes.append(f"{another}; no tensor differs")
     causes += other_adapters(recorded.get("adapters", []), model)
     causes += _other_saes(recorded.get("saes", []), model)
-    return causes, n_harmless
+    return causes, harmless
 
 
 def _by_tokenizer_rules(model: Model, described: Json) -> Model:
@@ -210,29 +222,6 @@ def _as_recorded(
 def _checksums(described: Json) -> Json:
     checksums: Json = described["tensor_crc32"] | described.get("factor_crc32", {})
     return checksums
-
-
-def _differs_only_in_metadata(recorded: Json, actual: Json) -> bool:
-    """As when a later ember converts the same checkpoint, and writes another key."""
-    same_tensors = _checksums(recorded) == _checksums(actual)
-    return same_tensors and bool(_other_keys(recorded["gguf_metadata"], actual["gguf_metadata"]))
-
-
-def _other_model(recorded: Json, actual: Json) -> Iterator[str]:
-    if recorded["sha256"] == actual["sha256"]:
-        return
-    changed = _other_keys(_checksums(recorded), _checksums(actual))
-    keys = _other_keys(recorded["gguf_metadata"], actual["gguf_metadata"])
-    tensors = "no tensor differs" + (
-        f", but the metadata does, in {', '.join(keys):.300}" if keys else ""
-    )
-    if changed:
-        more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
-        tensors = f"it differs in tensor {changed[0]}{more}"
-    yield (
-        f"another model file: model.sha256 is {recorded['sha256']}, but {actual['path'].file} has "
-        f"{actual['sha256']}; {tensors}"
-    )
 
 
 def other_engine(runtime: Json, model: Model) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import Audio, EmberError, Image, Manifest, Model
-from ember.audit.differences import Difference, Replay, count_numbers, differences
+from ember.audit.differences import Difference, Replay, count_numbers, differences, verdict
 from ember.audit.loading import as_result, is_result, naming, read_record, result_in
 from ember.audit.manifests import replay_manifest
 from ember.audit.probes import replay_probe
@@ -27,7 +27,7 @@ from ember.errors import as_path, whole_number
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.readings import as_recorded
-from ember.records.documents import ALTERED, locate_files
+from ember.records.documents import locate_files
 from ember.records.manifest import check_manifest, located_data
 from ember.records.result import Savable, added_since, axes_of, place_in, values_of
 from ember.research.jobs.probe import Probe
@@ -128,22 +128,17 @@ class _Sample(NamedTuple):
         seed = random.SystemRandom().randrange(10**6) if seed is None else seed
         return cls(whole_number("sample", size, 1), whole_number("seed", seed, 0))
 
-    def drawn(self, result: Savable) -> tuple[NDArray[np.bool_] | None, str]:
-        """What to compute, on the axes along which the job has parts. And a note that says so."""
-        parts, values = JOBS[result.origin.job].parts, values_of(result)
-        if not parts:
-            return (
-                None,
-                f"this {result.origin.job} cannot be computed in part, so all of it was checked",
-            )
+    def drawn(self, result: Savable) -> tuple[NDArray[np.bool_] | None, list[str]]:
+        """What to compute, on the axes along which the job has parts, and a note on that."""
+        job, values = result.origin.job, values_of(result)
+        if not (parts := JOBS[job].parts):
+            return None, [f"this {job} cannot be computed in part, so all of it was checked"]
         key = next(key for key, axes in axes_of(result).items() if axes[: len(parts)] == parts)
         wanted = np.zeros(getattr(values[key], "shape", [len(values[key])])[: len(parts)], bool)
         size, unit = min(self.size, wanted.size), "cell" if len(parts) > 1 else parts[0]
         wanted.flat[random.Random(self.seed).sample(range(wanted.size), size)] = True
-        return (
-            wanted,
-            f"{size:,} of the {wanted.size:,} {unit}s were drawn, with the seed {self.seed}",
-        )
+        note = f"{size:,} of the {wanted.size:,} {unit}s were drawn, with the seed {self.seed}"
+        return wanted, [note]
 
 
 def _only(result: Savable, wanted: NDArray[np.bool_] | None) -> Json:
@@ -199,30 +194,26 @@ def _replay_result(
         return Replay([f"{cause}. compare_results (--compare) measures how far the values moved"])
     check_code(origin, code, "replay({file}{code})")
     model = open_model(origin, given, opening)
-    causes, n_harmless = other_files(recorded, model)
+    causes, harmless = other_files(recorded, model)
     causes += [*other_engine(recorded["runtime"], model), *other_tokens(origin, model)]
     was, now = recorded["tokenizer"], model.describe()["tokenizer"]
-    if not (causes or was["path"] or now["path"]) and was["sha256"] != now["sha256"]:
+    if not (causes or harmless or was["path"] or now["path"]) and was["sha256"] != now["sha256"]:
         causes.append("tokenizer.sha256 is not that of the model's own vocabulary")
-    is_another_model = len(causes) > n_harmless
-    wanted, note = sample.drawn(result) if sample else (None, "")
-    saved, notes = _only(result, wanted), [note] if note else []
+    is_another_model = bool(causes)
+    wanted, notes = sample.drawn(result) if sample else (None, [])
+    saved = _only(result, wanted)
     try:
         again = computed_again(origin, model, code, progress, wanted)
     except EmberError as error:
         if not is_another_model:
             raise
-        return Replay([*causes, f"it cannot compute the result: {error}"])
+        return Replay([*harmless, *causes, f"it cannot compute the result: {error}"])
     computed = _with_saved_chunks(_only(again, wanted), saved) | dict.fromkeys(added_since(result))
     found = list(differences(saved, computed, "values"))
-    remarks = [each.told("file") for each in other_code(origin, code, again.origin)][:_MOST_SHOWN]
-    n_checked = count_numbers(saved)
-    if not found and not is_another_model and not remarks:
-        if origin.is_altered:
-            return Replay([ALTERED], notes=causes + notes, values_checked=n_checked)
-        return Replay([], notes=causes + notes, values_checked=n_checked)
-    causes += [*remarks, *_other_values(found[:1] if is_another_model else found, result)]
+    causes += [each.told("file") for each in other_code(origin, code, again.origin)][:_MOST_SHOWN]
+    causes += _other_values(found[:1] if is_another_model else found, result)
     if is_another_model and found:
-        notes = [*notes, "compare_results (--compare) measures how far another model agrees"]
+        notes.append("compare_results (--compare) measures how far another model agrees")
     field = found[0].where if found else None
-    return Replay(causes, notes=notes, values_checked=n_checked, field=field)
+    outcome = Replay(causes, notes=notes, values_checked=count_numbers(saved), field=field)
+    return verdict(outcome, harmless, origin.is_altered)
