@@ -6,13 +6,12 @@ import copy
 import json
 import os
 import reprlib
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ember.errors import EmberError, as_path
-from ember.formats.json_files import read_json, write_json
+from ember.formats.json_files import read_json, start_of, write_json
 from ember.formats.recorded_paths import RecordedPath, with_relative_paths
 from ember.records.documents import locate_files, named_files, with_checksum
 
@@ -91,14 +90,10 @@ class Manifest:
         if os.path.isdir(path := as_path(path)):  # noqa: PTH112 (Path's own raises on a long name)
             is_run = (path / "manifest.json").exists()
             raise _other_kind(path, _EXTRACTION if is_run else "a folder")
-        with suppress(OSError):
-            if path.is_file():
-                with path.open("rb") as file:
-                    start = file.read(256).lstrip()
-                if start.startswith(b"GGUF"):
-                    raise _other_kind(path, "a GGUF file")
-                if start.startswith(b"[") and b'"op_kind"' in start:
-                    raise _other_kind(path, "a trace")
+        if (start := start_of(path)).startswith(b"GGUF"):
+            raise _other_kind(path, "a GGUF file")
+        if start.startswith(b"[") and b'"op_kind"' in start:
+            raise _other_kind(path, "a trace")
         data = read_json(path)
         check_manifest(data, str(path))
         locate_files(data, path.parent)
