@@ -233,12 +233,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _answers(
         self, kind: str, answer: Callable[..., T], requests: list[Any], options: Json
     ) -> list[T]:
-        """Answer requests in turn, and cache each at once. A request is (cache key, *arguments)."""
+        """Answer requests in turn, and cache each answer at once under the request's arguments."""
         answers = []
-        for key, *arguments in tqdm(requests, kind, disable=options.get("disable_tqdm", False)):
-            answers.append(answer(*arguments))
-            if key is not None:
-                self.cache_hook.add_partial(kind, key, answers[-1])
+        for request in tqdm(requests, kind, disable=options.get("disable_tqdm", False)):
+            answers.append(answer(*request.args))
+            self.cache_hook.add_partial(kind, request.args, answers[-1])
         return answers
 
     def _fitted(self, context: list[int], room: int) -> list[int]:
@@ -288,14 +287,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             return sum(self._total(*make_disjoint_window(window)) for window in windows)
 
-        each = [(request.args, *request.args) for request in requests]
-        return self._answers("loglikelihood_rolling", total, each, options)
+        return self._answers("loglikelihood_rolling", total, requests, options)
 
     def generate_until(self, requests: list[Any], **options: Any) -> list[str]:
         for request in requests:  # Before any work.
             read_options(request.args[1], lambda: 0)
-        each = [(request.args, *request.args) for request in requests]
-        return self._answers("generate_until", self._generate, each, options)
+        return self._answers("generate_until", self._generate, requests, options)
 
     def _generate(self, text: str, given: Json) -> str:
         max_tokens, max_length, stops, sampler = read_options(given, _draw_seed)
