@@ -13,6 +13,7 @@ from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, entry_for, json_line
 from ember.formats.output import whole_file
 from ember.formats.recorded_paths import with_relative_paths
+from ember.records.exact_json import indented
 
 
 def fields_of(result: Any) -> Json:
@@ -36,17 +37,11 @@ def _pieces(value: Any, indent: str) -> Iterator[str]:
         value = fields_of(value)
     elif isinstance(value, np.ndarray):
         value = list(value) if value.ndim > 1 else value.tolist()
-    is_object = isinstance(value, dict)
-    items = value.values() if is_object else value if isinstance(value, list) else ()
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     if all(isinstance(item, float | int | str | None) for item in items):
         yield json_line(value)
-        return
-    separator = "{" if is_object else "["
-    for key, item in value.items() if is_object else enumerate(value):
-        yield f"{separator}\n{indent}  " + (f"{json_line(str(key))}: " if is_object else "")
-        yield from _pieces(item, indent + "  ")
-        separator = ","
-    yield f"\n{indent}" + ("}" if is_object else "]")
+    else:
+        yield from indented(value, indent, _pieces)
 
 
 def describe_run(model: ember.Model, experiment: AnyExperiment) -> Json:

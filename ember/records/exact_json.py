@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -107,23 +107,26 @@ def _numbers(data: object, shape: tuple[int, ...], are_floats: bool, where: str)
         raise ValueError(f"{where} is {data!r:.40}")
 
 
+def indented(value: Any, indent: str, pieces: Callable[[Any, str], Iterator[str]]) -> Iterator[str]:
+    """The text of a dict or a list, with a line for each item. `pieces` gives an item's text."""
+    is_object = isinstance(value, dict)
+    separator = "{" if is_object else "["
+    for key, item in value.items() if is_object else enumerate(value):
+        yield f"{separator}\n{indent}  " + (f"{json.dumps(str(key))}: " if is_object else "")
+        yield from pieces(item, indent + "  ")
+        separator = ","
+    yield f"\n{indent}" + ("}" if is_object else "]")
+
+
 def _pieces(value: Any, indent: str) -> Iterator[str]:
-    """Indented as usual, except that a list of numbers or texts stays on one line."""
+    """The text of `value`, indented as usual. But a list of numbers or texts stays on one line."""
+    is_nested = isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
     if isinstance(value, Base64):
         yield from value.quoted()
-        return
-    is_object = isinstance(value, dict)
-    is_nested = isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
-    if not value or not (is_object or is_nested):
+    elif is_nested or (isinstance(value, dict) and value):
+        yield from indented(value, indent, _pieces)
+    else:
         yield json.dumps(value, allow_nan=False)
-        return
-    keys = [f"{json.dumps(key)}: " for key in value] if is_object else [""] * len(value)
-    separator = "{\n" if is_object else "[\n"
-    for key, item in zip(keys, value.values() if is_object else value, strict=True):
-        yield f"{separator}{indent}  {key}"
-        yield from _pieces(item, indent + "  ")
-        separator = ",\n"
-    yield f"\n{indent}" + ("}" if is_object else "]")
 
 
 def write_exact_json(path: Path, document: Json) -> None:
