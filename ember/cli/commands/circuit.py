@@ -137,7 +137,7 @@ def main(argv: list[str]) -> None:
 
     kept = sorted({*range(len(rows))} - {*held})
     scoring, testing = pairs(kept), pairs(held) if held else {}
-    args.answers = {name: [own[n] for n in kept] for name, own in args.answers.items()}
+    args.answers = cases.answers_of(args, kept)
     circuit = find_circuit(model, **scoring, **parser.options(args, model))
     sizes = sorted({circuit.n_edges, *(others or sizes_of(graph, circuit.n_edges, None))})
     options: Json = {"progress": True, "scheduler": args.scheduler}

@@ -5,7 +5,6 @@ strongest.
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from ember.cli import reports
@@ -38,9 +37,7 @@ def main(argv: list[str]) -> None:
     parser = JobParser("ember features", __doc__, survey_features)
     parser.usage = "ember features --sae SOURCE --input FILE [options]"
     count = {"type": at_least(1), "metavar": "N"}
-    sources, about = prompts.add_prompt(parser.group, ""), "one prompt a line, JSON Lines or CSV"
-    sources.add_argument("--input", type=Path, metavar="FILE", help=about)
-    prompts.add_input_format(parser.group)
+    prompts.add_texts(parser.group)
     parser.add("--field", "the field that holds the text", metavar="NAME")
     about = "start each text with a BOS token (default: as the model does)"
     parser.add("--add-bos", about, action=argparse.BooleanOptionalAction)

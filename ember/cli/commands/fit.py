@@ -69,7 +69,7 @@ def main(argv: list[str]) -> None:
     held = held_out(args, list(map(tuple, ids)), "prompt(s) would leave none to fit on")
     order = [*sorted({*range(len(ids))} - {*held}), *held]
     metric, options = cases.metric_of(args, order), parser.options(args, model)
-    args.answers = {name: [own[n] for n in order] for name, own in args.answers.items()}
+    args.answers = cases.answers_of(args, order)
     in_order = sources and [sources[n] for n in order]
     edits = [
         edit

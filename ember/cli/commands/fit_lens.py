@@ -4,8 +4,6 @@ Each prompt takes one backward pass for each coordinate of the stream, so give a
 --checkpoint. --save keeps the lens with its prompts, and --export writes it for other tools.
 """
 
-from pathlib import Path
-
 from ember.api.model import reader_of
 from ember.cli import reports
 from ember.cli.arguments import at_least, checked, index_list, output_file
@@ -18,9 +16,7 @@ from ember.research import fit_lens
 def main(argv: list[str]) -> None:
     parser = JobParser("ember fit-lens", __doc__, fit_lens)
     parser.usage = "ember fit-lens -m MODEL --input FILE --save LENS.json [options]"
-    sources, about = prompts.add_prompt(parser.group, ""), "one prompt a line, JSON Lines or CSV"
-    sources.add_argument("--input", type=Path, metavar="FILE", help=about)
-    prompts.add_input_format(parser.group)
+    prompts.add_texts(parser.group)
     parser.group.add_argument("--field", metavar="NAME", help="the field that holds the prompt")
     prompts.add_form(parser.group)
     about = "such as 0,4-7 (default: all but the last)"

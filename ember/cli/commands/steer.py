@@ -100,7 +100,7 @@ def main(argv: list[str]) -> None:
     sources = [all(pair), bool(args.input), bool(args.vector)]
     if sources.count(True) != 1 or pair[0] != pair[1]:
         parser.error("give --positive and --negative, or --input FILE, or --vector FILE")
-    text = prompts.read_any_prompt(args)
+    form, text = prompts.form_of(args), prompts.read_any_prompt(args)
     if text is None and (args.json or args.csv or args.html or args.save or not args.save_vector):
         parser.error("give a prompt to steer with -p, or only make the vector with --save-vector")
     if not args.input:
@@ -124,7 +124,7 @@ def main(argv: list[str]) -> None:
     if text is None:
         return
 
-    prompt = prompts.form_of(args).prompt_of(text)
+    prompt = form.prompt_of(text)
     options = {"max_tokens": args.max_tokens, "sampler": sampler}
     results = strength_sweep(model, prompt, vector, args.strengths, progress=True, **options)
     seed = next(iter(results.values())).seed

@@ -144,13 +144,17 @@ def _read_row(
     return ids, sides
 
 
-def metric_of(args: argparse.Namespace, rows: Sequence[int] | None = None) -> research.Metric:
-    """The metric of all the rows that `load` has read, or of some of them."""
+def answers_of(args: argparse.Namespace, rows: Sequence[int]) -> dict[str, list[Any]]:
+    """The answers that `load` has read, for the rows with these numbers."""
+    return {name: [own[n] for n in rows] for name, own in args.answers.items()}
+
+
+def metric_of(args: argparse.Namespace, rows: Sequence[int]) -> research.Metric:
+    """The metric of the rows with these numbers, among those that `load` has read."""
     if args.metric in _READOUTS:
         readout = args.metric_index or read_npy(args.metric_direction)
         return _METRICS[args.metric][0](args.metric_site, readout, args.metric_positions or -1)
-    columns = args.answers.values()
-    answers = [PerPrompt(own if rows is None else [own[n] for n in rows]) for own in columns]
+    answers = map(PerPrompt, answers_of(args, rows).values())
     where = {"positions": args.metric_positions, "predicting": vars(args).get("predicting")}
     return _METRICS[args.metric][0](*answers, **{k: x for k, x in where.items() if x is not None})
 
@@ -170,7 +174,7 @@ def load(
     shown = [reader.shown(column[0]) for column in args.answers.values()]
     if args.metric == "logit-difference":
         args.answers = {name: [token for [token] in own] for name, own in args.answers.items()}
-    metric = metric_of(args)
+    metric = metric_of(args, range(len(rows)))
     if shown:
         said = " minus ".join(textwrap.shorten(s, 60) if len(s) > 60 else s for s in shown)
         more = ", and so on" if len(rows) > 1 else ""

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from functools import cached_property
-from inspect import signature, unwrap
+from inspect import get_annotations, signature
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -20,9 +20,7 @@ def default_of(job: Function, name: str) -> Any:
 
 def choices_of(job: Function, name: str) -> list[str]:
     """The words of any `Literal` in the annotation of the job's argument."""
-    annotation = signature(job).parameters[name].annotation
-    if isinstance(annotation, str):  # The job's file postpones its annotations.
-        annotation = eval(annotation, unwrap(job).__globals__)
+    annotation = get_annotations(job, eval_str=True)[name]
     parts = annotation, *get_args(annotation)
     return [word for part in parts if get_origin(part) is Literal for word in get_args(part)]
 

@@ -61,6 +61,13 @@ def add_prompt(flags: argparse._ActionsContainer, default: str) -> argparse._Act
     return group
 
 
+def add_texts(flags: argparse._ActionsContainer) -> None:
+    """Adds the flags that give one text, or with --input a file of them."""
+    about = "one prompt a line, JSON Lines or CSV"
+    add_prompt(flags, "").add_argument("--input", type=Path, metavar="FILE", help=about)
+    add_input_format(flags)
+
+
 def add_any_prompt(flags: argparse._ActionsContainer, default: str = "") -> None:
     """Adds the flags that `read_any_prompt` and `form_of` read."""
     about = "a conversation, as a JSON list of messages, or - for stdin"
@@ -93,8 +100,6 @@ def read_any_prompt(args: argparse.Namespace) -> GivenPrompt | None:
     """Reads the conversation of --messages, or else does as `read_prompt`."""
     if args.messages is None:
         return read_prompt(args)
-    if args.ids:
-        raise EmberError("--messages holds a conversation, so it cannot go with --ids")
     text = _read_text(args.messages)
     try:
         return parse_messages(text)
