@@ -65,9 +65,9 @@ class Axis:
         return cls(name, tokens, range(len(tokens)))
 
     @classmethod
-    def of_bytes(cls, pieces: Sequence[bytes], name: str = "token") -> Axis:
+    def of_bytes(cls, pieces: Sequence[bytes]) -> Axis:
         labels = [piece.decode(errors="backslashreplace") for piece in pieces]
-        return cls(name, labels, range(len(pieces)), pieces=pieces)
+        return cls("token", labels, range(len(pieces)), pieces=pieces)
 
     def spelled(self) -> Sequence[bytes]:
         return self.pieces or [label.encode(errors="backslashreplace") for label in self.labels]
