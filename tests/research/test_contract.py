@@ -125,6 +125,21 @@ def test_help_shows_a_jobs_real_signature(name):
         call(None, sample=np.ones(1, bool))
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(getattr(research.Circuit, name) for name in ("on", "run", "faithfulness", "validate")),
+        research.AttributionGraph.verify,
+    ],
+)
+def test_help_shows_the_options_of_a_results_method(method):
+    names = ["progress", "checkpoint", "checkpoint_key", "scheduler", "memory"]
+    parameters = inspect.signature(method).parameters
+    assert list(parameters)[-5:] == names
+    assert "options" not in parameters
+    assert all(f"{name}:" in method.__doc__ for name in names)
+
+
 def test_a_new_job_needs_only_its_own_file_and_its_command(model, cli, monkeypatch):
     monkeypatch.setattr(
         commands, "__path__", [*commands.__path__, str(ROOT / "tests/support/new_commands")]

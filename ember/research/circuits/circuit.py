@@ -33,7 +33,7 @@ from ember.research.circuits.validation import Validation, random_circuits, size
 from ember.research.measures import describe_metric, site_of
 from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
 from ember.research.runnable import Runnable
-from ember.research.runner.declaration import Prompts
+from ember.research.runner.declaration import Prompts, with_options
 from ember.research.runner.runner import Options
 from ember.research.stored_metrics import rebuilt_metric
 from ember.research.sweeping.gaps import cancellation
@@ -164,6 +164,7 @@ class Circuit(Runnable):
         vars(circuit)["_graph"] = self._graph
         return circuit
 
+    @with_options
     def on(
         self, clean: Prompts, corrupt: Prompts, *, metric: AnyMetric, **options: Unpack[Options]
     ) -> Circuit:
@@ -189,6 +190,7 @@ class Circuit(Runnable):
         )
         return with_origin(circuit, origin)
 
+    @with_options
     def run(self, edges: Iterable[str] | None = None, **options: Unpack[Options]) -> Doubles:
         """Run the model with every edge corrupted but the circuit's.
 
@@ -212,6 +214,7 @@ class Circuit(Runnable):
     ) -> float: ...
     @overload
     def faithfulness(self, n_edges: Iterable[int], **options: Unpack[Options]) -> list[float]: ...
+    @with_options
     def faithfulness(
         self,
         n_edges: int | Iterable[int] | None = None,
@@ -251,6 +254,7 @@ class Circuit(Runnable):
             )
         return gap
 
+    @with_options
     def validate(
         self,
         clean: Prompts,

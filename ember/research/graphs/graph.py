@@ -28,6 +28,7 @@ from ember.research.graphs.pruning import Edges
 from ember.research.graphs.viewer import write_for_viewer
 from ember.research.jobs.sweep import sweep
 from ember.research.runnable import Runnable
+from ember.research.runner.declaration import with_options
 from ember.research.runner.runner import Options
 from ember.research.site_metrics import projection
 
@@ -228,6 +229,7 @@ class AttributionGraph(Runnable):
         """The most influential units, by their places in `nodes`."""
         return np.flatnonzero(self._all.are_units[self._kept])[:count]
 
+    @with_options
     def verify(
         self, nodes: int | Iterable[Node | str] = 10, **options: Unpack[Options]
     ) -> Removals:

@@ -41,6 +41,7 @@ from ember.text.roles import in_place_of
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Reads:
@@ -165,6 +166,15 @@ def checked_options(options: Json) -> Options:
     return cast(Options, options | {"memory": memory, "progress": progress})
 
 
+def with_options(function: F) -> F:
+    """Make `help` list each of `Options`, in the signature and at the end of the docstring."""
+    signature, described = inspect.signature(function), inspect.getdoc(Options) or ""
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *_OPTIONS])
+    function.__doc__ = f"{inspect.getdoc(function)}\n\n{described.replace('Attributes', 'Options')}"
+    return function
+
+
 class Declared(Protocol[P, R_co]):
     """A job as its callers see it: it takes a model, the function's arguments and `Options`."""
 
@@ -207,12 +217,8 @@ def job(*parts: str) -> Callable[[Callable[Concatenate[Runner, P], R]], Declared
             run = Runner(name, given["model"], given, settings, checked_options(options), None)
             return _run(run, function, bound)
 
-        call.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.getdoc(Options)}".replace(
-            "Attributes:", "Options:"
-        )
-        shown = signature.replace(parameters=[model, *parameters, *_OPTIONS])
-        call.__signature__ = shown  # type: ignore[attr-defined]
-        return cast(Declared[P, R], call)
+        vars(call)["__signature__"] = signature
+        return cast(Declared[P, R], with_options(call))
 
     return declare
 
