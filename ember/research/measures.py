@@ -336,11 +336,6 @@ def reaching(model: Model, sites: Iterable[Site], measures: Iterable[Measure]) -
     return [site for site in sites if site in earlier]
 
 
-def answers_of(measures: Iterable[Measure]) -> list[tuple[int, ...]]:
-    """The tokens that are read after each prompt."""
-    return [each.continuation for each in measures]
-
-
 def with_answer(found: Gradients, site: Site, kind: str = "captures") -> Floats:
     """A site's gradient, or its `activations`, for the prompt's rows and then the answer's."""
     rows: Floats = getattr(found, kind)[site]

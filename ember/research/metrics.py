@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from inspect import isfunction
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,9 +84,9 @@ class Metric:
         if isinstance(subject, Model):
             if prompt is None:
                 raise EmberError("a metric that is given a model needs a prompt too")
-            [ids], of_ids = answered(subject, reader_of(subject).one(prompt), self)
-            reading = Reading.of(of_ids._measures(subject, [ids]))
-            without, under = reading.runs(subject, [ids], [experiment], None)
+            ids, measures = measured(subject, reader_of(subject).one(prompt), self)
+            reading = Reading.of(measures)
+            without, under = reading.runs(subject, ids, [experiment], None)
             return reading.values([(0, under.logits, without.logits)], team_of(subject))[0]
         if prompt is not None or experiment is not None:
             raise EmberError("a prompt and an experiment go with a model: metric(model, prompt)")
@@ -222,7 +222,6 @@ class Metric:
 
 
 AnyMetric = Metric | Function | Sequence[Metric | Function]
-SomeMetric = TypeVar("SomeMetric", bound=AnyMetric)
 
 
 def _logits_of(given: object) -> Floats:
@@ -345,52 +344,45 @@ def _one_for_each(metric: AnyMetric, n_prompts: int) -> list[Metric | Function]:
     return for_each("functions", listed, n_prompts)
 
 
-def _read(
-    model: Model, cases: Sequence[Sequence[Encoded]], metric: Any
-) -> tuple[list[list[list[int]]], Any]:
-    reader = reader_of(model)
+def _measured(
+    model: Model, cases: Sequence[Sequence[Encoded]], metric: AnyMetric
+) -> tuple[list[list[list[int]]], list[Measure]]:
+    """The ids of each case (a prompt or a pair), and the measure of its first prompt."""
     if isinstance(metric, Metric):
-        return metric.read(reader, cases)
-    ids, metrics = [[prompt.ids for prompt in case] for case in cases], []
+        ids, of_ids = metric.read(reader_of(model), cases)
+        return ids, of_ids._measures(model, [case[0] for case in ids])
+    ids, measures = [[prompt.ids for prompt in case] for case in cases], list[Measure]()
     for number, each in enumerate(_one_for_each(metric, len(cases))):
         if isinstance(each, Metric):
-            [ids[number]], each = each.read(reader, [cases[number]])
-        metrics.append(each)
-    return ids, metrics if isinstance(metric, Sequence) else metric
+            [ids[number]], [measure] = _measured(model, [cases[number]], each)
+        else:
+            measure = OfFunction(each)
+        measures.append(measure)
+    site_of(measures)  # This refuses metrics of several sites.
+    return ids, measures
 
 
-def answered(
-    model: Model, prompts: Prompts | Encoded, metric: SomeMetric, name: str = "prompts"
-) -> tuple[list[list[int]], SomeMetric]:
-    """The prompts' ids, and the metric with ids for answers. A join can change a prompt's end."""
-    cases = [[prompt] for prompt in reader_of(model).one_or_many(prompts, name)]
-    ids, metric = _read(model, cases, metric)
-    return [own for [own] in ids], metric
+def measured(
+    model: Model, prompts: Prompts | Encoded, metric: AnyMetric
+) -> tuple[list[list[int]], list[Measure]]:
+    """Each prompt's ids and measure. Joining an answer to a prompt can change the prompt's end."""
+    cases = [[prompt] for prompt in reader_of(model).one_or_many(prompts)]
+    ids, measures = _measured(model, cases, metric)
+    return [own for [own] in ids], measures
 
 
-def answered_pairs(
-    model: Model, clean: Prompts | Encoded, corrupt: Prompts | Encoded, metric: SomeMetric
-) -> tuple[list[list[int]], list[list[int]], SomeMetric]:
-    """As `answered`, for pairs. The answers follow the clean prompts."""
+def measured_pairs(
+    model: Model, clean: Prompts | Encoded, corrupt: Prompts | Encoded, metric: AnyMetric
+) -> tuple[list[list[int]], list[list[int]], list[Measure]]:
+    """The clean ids, the corrupt ids and the measures. The answers follow the clean prompts."""
     reader = reader_of(model)
-    ids, metric = _read(model, reader.pairs(clean, corrupt), metric)
+    ids, measures = _measured(model, reader.pairs(clean, corrupt), metric)
     for number, (pair, own) in enumerate(zip(ids, _one_for_each(metric, len(ids)), strict=True)):
         with naming(f"pair {number}"):
             reader.require_pair(*pair)
             if isinstance(own, Metric):
                 require_same_roles(own._positions[number:][:1] or own._positions, *pair)
-    return [good for good, _ in ids], [bad for _, bad in ids], metric
-
-
-def measures_for(model: Model, metric: AnyMetric, prompts: list[list[int]]) -> list[Measure]:
-    if isinstance(metric, Metric):
-        return metric._measures(model, prompts)
-    measures = [
-        each._measures(model, [prompt])[0] if isinstance(each, Metric) else OfFunction(each)
-        for each, prompt in zip(_one_for_each(metric, len(prompts)), prompts, strict=True)
-    ]
-    site_of(measures)
-    return measures
+    return [good for good, _ in ids], [bad for _, bad in ids], measures
 
 
 def name_of(metric: AnyMetric) -> str:

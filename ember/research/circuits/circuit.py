@@ -31,7 +31,7 @@ from ember.research.circuits.picture import network_of
 from ember.research.circuits.running import run_circuits
 from ember.research.circuits.validation import Validation, random_circuits, sizes_of
 from ember.research.measures import describe_metric, site_of
-from ember.research.metrics import AnyMetric, answered_pairs, measures_for, name_of
+from ember.research.metrics import AnyMetric, measured_pairs, name_of
 from ember.research.runnable import Runnable
 from ember.research.runner.declaration import Prompts, with_options
 from ember.research.runner.runner import Options
@@ -84,9 +84,8 @@ class Circuit(Runnable):
         """It also gets the pairs that its file records."""
         origin, prefix = self.origin, _prefix(self.origin)
         metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"])
-        pairs = _read_pairs(
-            model, origin.prompts[f"{prefix}clean"], origin.prompts[f"{prefix}corrupt"], metric
-        )
+        clean, corrupt = (origin.prompts[prefix + side] for side in ("clean", "corrupt"))
+        pairs = pairs_of(model, *measured_pairs(model, clean, corrupt, metric))
         origin.spellings = Spellings(record_of(model), origin.spellings.known)  # For other pairs.
         return with_origin(replace(self, _model=model, _pairs=pairs), origin)
 
@@ -174,16 +173,14 @@ class Circuit(Runnable):
         of your own. The `options` are those of any job.
         """
         model, name = self._require_model(), name_of(metric)
-        pairs = _read_pairs(model, clean, corrupt, metric)
-        if (sink := Sink.of(model, site_of(pair.measure for pair in pairs))) != self._sink:
+        good, bad, measures = measured_pairs(model, clean, corrupt, metric)
+        pairs = pairs_of(model, good, bad, measures)
+        if (sink := Sink.of(model, site_of(measures))) != self._sink:
             own, other = (each.site if each else "the logits" for each in (self._sink, sink))
             raise EmberError(f"this circuit ends at {own}, so its metric cannot read {other}")
         found = run_circuits(model, self._graph, pairs, [], **options)
-        prompts = {
-            f"held_out_{side}": [getattr(x, side) for x in pairs] for side in ("clean", "corrupt")
-        }
-        metrics = {"held_out_metric": describe_metric(name, (pair.measure for pair in pairs))}
-        origin = self.origin.changed(prompts, {}, metrics)
+        metrics = {"held_out_metric": describe_metric(name, measures)}
+        origin = self.origin.changed({"held_out_clean": good, "held_out_corrupt": bad}, {}, metrics)
         origin.spellings.learn(origin.mentioned_ids())
         circuit = replace(
             self, metric=name, clean=found["clean"], corrupt=found["corrupt"], _pairs=pairs
@@ -417,8 +414,3 @@ class Circuit(Runnable):
 def _prefix(origin: Origin) -> str:
     """The pairs and the metric that a circuit runs on are recorded under names that start so."""
     return "held_out_" if "held_out_clean" in origin.prompts else ""
-
-
-def _read_pairs(model: Model, clean: Prompts, corrupt: Prompts, metric: AnyMetric) -> list[Pair]:
-    good, bad, metric = answered_pairs(model, clean, corrupt, metric)
-    return pairs_of(model, good, bad, measures_for(model, metric, good))

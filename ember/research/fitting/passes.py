@@ -19,7 +19,7 @@ from ember.experiments.learning import Key, Slopes, for_a_batch, join
 from ember.formats.spool import Shelf
 from ember.plan.values import Doubles, Floats
 from ember.research.fitting.result import mean_of
-from ember.research.measures import Divergence, Measure, Reading, Sloped, answers_of, width_at
+from ember.research.measures import Divergence, Measure, Reading, Sloped, width_at
 from ember.research.runner.items import Item, Work
 from ember.research.runner.runner import Ids, Runner, Stage
 
@@ -103,7 +103,7 @@ class Passes:
         self._stepper = Stepper(run.model, edits, learned, run.job.sites, ids, sloped)
         width = width_at(run.model, measures[0].site)
         n_bytes = 8 * max(each.n_rows * len(each.ids or range(width)) for each in measures)
-        held, answers = self._stepper.captured | learned, answers_of(measures)
+        held, answers = self._stepper.captured | learned, run.answers
         self._items = run.items(ids, held, measures, copies=2, n_bytes=n_bytes, answers=answers)
         join(run.job, edits, [[*each, *answer] for each, answer in zip(ids, answers, strict=True)])
         self._starts = Shelf[_Start]()

@@ -27,7 +27,6 @@ from ember.research.measures import (
     Measure,
     Reading,
     Sloped,
-    answers_of,
     reaching,
     require_gradients,
     site_of,
@@ -141,7 +140,7 @@ def attribution_patching(
     everywhere = [None] * len(good)
     data = list(zip(measures, cells.donors or (), cells.chosen or everywhere, strict=True))
     # The donor's values, the prompt's own, and their gradients.
-    items = run.items(cells.prompts, cells.sites, data, copies=3, answers=answers_of(measures))
+    items = run.items(cells.prompts, cells.sites, data, copies=3, answers=run.answers)
     estimate = partial(_estimate, cells.sites, over in BY_POSITION, rule)
     stage = Stage(estimate, "estimating", "pair", GRADIENT_ROWS, sharing=False)
     found = run.stacked(stage, items, {"values": [len(cells)], "own": [], "donors": []})

@@ -33,8 +33,8 @@ from ember.research.fitting.course import Course
 from ember.research.fitting.optimiser import Optimiser, Rates, given_rates
 from ember.research.fitting.passes import Passes
 from ember.research.fitting.result import Fit
-from ember.research.measures import Divergence, Measure, answers_of, require_gradients
-from ember.research.metrics import AnyMetric, answered, clean_logits, measures_for, name_of
+from ember.research.measures import Divergence, Measure, require_gradients
+from ember.research.metrics import AnyMetric, clean_logits, measured, name_of
 from ember.research.runner.declaration import Prompts, job
 from ember.research.runner.runner import Ids, Runner
 
@@ -73,8 +73,8 @@ def _read(
     ids, measures = list[list[int]](), list[Measure]()
     with naming("with the held-out prompts, which come last") if more else nullcontext():
         for each, given in groups:
-            read, of_ids = answered(run.model, each, given)
-            ids, measures = ids + read, measures + measures_for(run.model, of_ids, read)
+            read, of_read = measured(run.model, each, given)
+            ids, measures = ids + read, measures + of_read
     if n_held >= len(ids):
         raise EmberError(f"holding out {n_held} of {len(ids)} prompt(s) would leave none to fit on")
     if len({(x.describe()["kind"], x.site) for x in measures}) > 1:
@@ -178,7 +178,7 @@ def fit(
         by_edit[number] |= {} if own is None else {name: own}
     run.used(edits=described(listed), held_out=n_held, rate=by_edit, clean=cleans)
     run.used(max_norm=max_norm, sparsity=sparsity)
-    (learning := Job(model, listed)).begin(ids, answers_of(measures))
+    (learning := Job(model, listed)).begin(ids, run.answers)
     sites = [model.expand_sites(sites_of(listed[n], model.info.n_layers)) for n, _ in keys]
     work = Passes(run, ids, measures, learning, sites)
     for first_number, number in twins(run.job, learning, ids, n_fitted):

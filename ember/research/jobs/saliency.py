@@ -26,7 +26,6 @@ from ember.research.measures import (
     Measure,
     Reading,
     Sloped,
-    answers_of,
     reaching,
     require_gradients,
     with_answer,
@@ -162,7 +161,7 @@ def saliency(
     [ids], measures = run.measured(run.prompt(prompt), metric, "prompt")
     run.used(site=(at := _checked(run.model, metric, measures[0], site)))
     sites = _scored(run.model, at, measures[0])
-    items = run.items([ids], sites, measures, copies=4, answers=answers_of(measures))
+    items = run.items([ids], sites, measures, copies=4, answers=run.answers)
     found = run.only(Stage(partial(_scores, method, sites, rule), "scoring"), items)
     labels = run.model.tokenizer.labels(ids)
     return Saliency(method, metric.name, ids, labels, found["scores"], float(found["value"]))

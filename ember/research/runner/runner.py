@@ -24,8 +24,8 @@ from ember.plan.values import Doubles
 from ember.readings import reading_version
 from ember.records.origin import Origin
 from ember.records.result import Recorded, with_origin
-from ember.research.measures import Measure, answers_of, describe_metric
-from ember.research.metrics import AnyMetric, answered, answered_pairs, measures_for, name_of
+from ember.research.measures import Measure, describe_metric
+from ember.research.metrics import AnyMetric, measured, measured_pairs, name_of
 from ember.research.runner.checkpoint import CheckpointFile, describe_prompts, digest
 from ember.research.runner.cluster import Scheduler, connected, in_order
 from ember.research.runner.items import PASS_ROWS, Item, Work, batches, cache_bytes, site_bytes
@@ -130,8 +130,9 @@ class Runner:
         self, given: Prompts | Encoded, metric: AnyMetric, name: str = "prompts"
     ) -> tuple[Ids, list[Measure]]:
         """The prompts' ids, whose ends an answer's join can change, and each one's measure."""
-        self.recorded[name], metric = answered(self.model, given, metric)
-        return self.recorded[name], self._measures(metric, self.recorded[name])
+        self.recorded[name], measures = measured(self.model, given, metric)
+        self.record_metric(name_of(metric), measures)
+        return self.recorded[name], measures
 
     def pairs(
         self,
@@ -140,10 +141,11 @@ class Runner:
         metric: AnyMetric,
         names: tuple[str, str] = ("clean", "corrupt"),
     ) -> tuple[Ids, Ids, list[Measure]]:
-        good, bad, metric = answered_pairs(self.model, clean, corrupt, metric)
+        good, bad, measures = measured_pairs(self.model, clean, corrupt, metric)
         self.recorded |= zip(names, (good, bad), strict=True)
         self.require_same_roles(good, bad)
-        return good, bad, self._measures(metric, good)
+        self.record_metric(name_of(metric), measures)
+        return good, bad, measures
 
     def require_same_roles(self, prompts: Ids, donors: Ids, positions: object = None) -> None:
         """Values are copied by position, so a role of the edits or of `positions` must not move."""
@@ -152,14 +154,9 @@ class Runner:
             with naming(f"pair {number}"):
                 require_same_roles([*self.job.roles, own], *pair)
 
-    def _measures(self, metric: AnyMetric, prompts: Ids) -> list[Measure]:
-        measures = measures_for(self.model, metric, prompts)
-        self.record_metric(name_of(metric), measures)
-        self.answers = answers_of(measures)
-        return measures
-
     def record_metric(self, name: str, measures: list[Measure]) -> None:
         self._metrics["metric"] = describe_metric(name, measures)
+        self.answers = [measure.continuation for measure in measures]
 
     @property
     def metric_name(self) -> str:

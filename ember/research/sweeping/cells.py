@@ -22,7 +22,7 @@ from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Stored
 from ember.research.jobs.means import Mean, require_one_length
-from ember.research.measures import Measure, Reading, answers_of, reaching
+from ember.research.measures import Measure, Reading, reaching
 from ember.research.runner.checkpoint import describe_prompts
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Ids, Runner, Stage
@@ -249,9 +249,7 @@ class Cells(Variants):
         """The features whose old or new value is not 0, or else just the first."""
         nothing = [None] * len(measures)
         data = list(zip(measures, self.donors or nothing, self.chosen or nothing, strict=True))
-        items = self._run.items(
-            self.prompts, self.sites, data, copies=2, answers=answers_of(measures)
-        )
+        items = self._run.items(self.prompts, self.sites, data, copies=2, answers=self._run.answers)
         stage = Stage(
             partial(_active, self.sites), "finding features", sharing=False, is_aside=True
         )

@@ -22,7 +22,6 @@ from ember.research.measures import (
     Measure,
     OfFunction,
     Reading,
-    answers_of,
     site_of,
     wanted_ids,
     width_at,
@@ -174,7 +173,7 @@ def measure_variants(
 ) -> Measured:
     """`wanted` is [prompts, variants]. The values that it does not mark are NaN."""
     if not is_aside:
-        run.begin(prompts, answers_of(measures))
+        run.begin(prompts, run.answers)
     state: Json = {"values": run.full((len(prompts), len(variants)), np.nan)}
     state |= {name: run.full([len(prompts)], np.nan) for name in ("baseline", "donors")}
     state["firings"] = [[0] * len(job.firings) for job in run.variant_jobs]
@@ -217,7 +216,7 @@ def _of_version_1(
         hashed += [adapter.fingerprint for adapter in model.adapters]
         hashed += [sae.sha256 for sae in model.saes]
         jobs = run.job, *run.variant_jobs
-        is_alike = all(job.was_read_alike(prompts, answers_of(measures)) for job in jobs)
+        is_alike = all(job.was_read_alike(prompts, run.answers) for job in jobs)
         return digest(hashed if is_alike else [*hashed, READING_VERSION])
 
     for shard in run.checkpoint.shards(identity) if run.checkpoint else ():
