@@ -45,13 +45,17 @@ class Measure(ABC):
         """How many of the last positions' logits it reads."""
         return 1
 
+    def _of(self, logits: Floats) -> float:
+        """The value of one case. A class defines either this or its own `of_each`."""
+        raise NotImplementedError
+
     @classmethod
-    @abstractmethod
     def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
         """The value of each measure, from its logits and those of the run to compare with.
 
         Both are [n_rows, ids or vocabulary]. Many come at once, so that threads can share them.
         """
+        return [measure._of(logits) for measure, logits, _ in cases]
 
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles | Floats:
         """The gradient of its value with respect to `logits`."""
@@ -74,9 +78,8 @@ class Measure(ABC):
 class Difference(Measure):
     ids: tuple[int, int]
 
-    @classmethod
-    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
-        return [float(logits[0, 0] - logits[0, 1]) for _, logits, _ in cases]
+    def _of(self, logits: Floats) -> float:
+        return float(logits[0, 0] - logits[0, 1])
 
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
         return np.array([[1.0, -1.0]])
@@ -95,17 +98,17 @@ class ProbabilityDifference(Measure):
         signs[list(self.right)], signs[list(self.wrong)] = 1, -1
         return signs
 
-    def _of(self, shares: Doubles) -> float:
+    def _lead(self, shares: Doubles) -> float:
         return math.fsum([*shares[list(self.right)], *-shares[list(self.wrong)]])
 
     @classmethod
     def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
         shares = Softmax((logits[0] for _, logits, _ in cases), team).probabilities()
-        return [measure._of(own) for (measure, _, _), own in zip(cases, shares, strict=True)]
+        return [measure._lead(own) for (measure, _, _), own in zip(cases, shares, strict=True)]
 
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
         shares = softmax(logits[0])
-        return (shares * (self._signs(len(shares)) - self._of(shares)))[None]
+        return (shares * (self._signs(len(shares)) - self._lead(shares)))[None]
 
     def describe(self) -> Json:
         return {"kind": "probability_difference", "right": [*self.right], "wrong": [*self.wrong]}
@@ -227,10 +230,6 @@ class LossOfText(Loss):
 class OfFunction(Measure):
     function: Function
 
-    @classmethod
-    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
-        return [measure._of(logits) for measure, logits, _ in cases]
-
     def _of(self, logits: Floats) -> float:
         value: object = self.function(logits[0].copy())
         if not isinstance(value, Real):
@@ -242,28 +241,13 @@ class OfFunction(Measure):
         return {"kind": "code", "name": str(name)}
 
 
-@dataclass(frozen=True)
 class Sloped:
     """A measure as `Model.gradients` takes it. Only a KL divergence reads the `clean` logits."""
 
-    measure: Measure
-    clean: Floats | None
-
-    @property
-    def ids(self) -> tuple[int, ...] | None:
-        return self.measure.ids
-
-    @property
-    def site(self) -> Site | None:
-        return self.measure.site
-
-    @property
-    def continuation(self) -> tuple[int, ...]:
-        return self.measure.continuation
-
-    @property
-    def n_rows(self) -> int:
-        return self.measure.n_rows
+    def __init__(self, measure: Measure, clean: Floats | None) -> None:
+        self.measure, self.clean = measure, clean
+        self.ids, self.site = measure.ids, measure.site
+        self.continuation, self.n_rows = measure.continuation, measure.n_rows
 
     @staticmethod
     def to_slopes(cases: Sequence[tuple[Any, Floats]], team: Team | None) -> list[float]:

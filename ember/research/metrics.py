@@ -178,18 +178,22 @@ class Metric:
     ) -> list[Measure]:
         if not self._positions:
             return self._plain_measures(model, prompts, vocab_size)
+        if self.name in (_LOSS, _MEAN_LOGIT):
+            return self._at_positions([], prompts)
+        return self._at_positions(self._plain_measures(model, prompts, vocab_size), prompts)
+
+    def _at_positions(self, of_rows: list[Measure], prompts: list[list[int]]) -> list[Measure]:
+        """Each prompt's mean over its positions: of its measure in `of_rows`, or of its tokens."""
         each, measures = for_each("positions", self._positions, len(prompts)), list[Measure]()
-        is_own = self.name in (_LOSS, _MEAN_LOGIT)
-        plain = [] if is_own else self._plain_measures(model, prompts, vocab_size)
         for number, (given, ids) in enumerate(zip(each, prompts, strict=True)):
             with naming(f"the {self.name} of prompt {number}"):
                 chosen = select(given, ids)
-                if is_own:
+                if not of_rows:
                     measures.append((LossAt if self.name == _LOSS else MeanLogit).of(ids, chosen))
                     continue
                 if self._is_predicting:
                     chosen = [at - 1 for at in predicted(ids, chosen)]
-                measures.append(Averaged.of(plain[number], len(ids), chosen))
+                measures.append(Averaged.of(of_rows[number], len(ids), chosen))
         return measures
 
     def _plain_measures(

@@ -18,13 +18,10 @@ class OfSite(Measure):
 
     site: Site
 
-    def _of(self, row: Floats) -> float:
-        raise NotImplementedError
-
     @classmethod
     def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
         with np.errstate(all="ignore"):
-            values = [measure._of(rows[0]) for measure, rows, _ in cases]
+            values = super().of_each(cases, team)
         if not np.isfinite(values).all():
             raise NotFinite(f"the values at {cases[0][0].site} are not finite")
         return values
@@ -38,8 +35,8 @@ class Activation(OfSite):
     site: Site
     ids: tuple[int]
 
-    def _of(self, row: Floats) -> float:
-        return float(row[0])
+    def _of(self, logits: Floats) -> float:
+        return float(logits[0, 0])
 
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
         return np.ones((1, 1))
@@ -55,9 +52,9 @@ class Projection(OfSite):
     direction: Doubles
     site: Site
 
-    def _of(self, row: Floats) -> float:
+    def _of(self, logits: Floats) -> float:
         # The products are summed in order, in float64, so that every machine has the same bits.
-        return float(np.cumsum(row * self.direction)[-1])
+        return float(np.cumsum(logits[0] * self.direction)[-1])
 
     def slope(self, logits: Floats, clean: Floats, team: Team | None) -> Doubles:
         return self.direction[None]

@@ -23,7 +23,6 @@ from ember.research.measures import Measure, Reading
 from ember.research.metrics import Metric, for_each, positions_of_each
 from ember.research.site_measures import Activation, OfSite, Projection
 from ember.research.span_measures import Averaged
-from ember.text.regions import select
 
 Index = int | tuple[int, ...]
 
@@ -51,17 +50,7 @@ class _SiteMetric(Metric):
             readouts = [_of_current_stream(shape, each) for each in readouts]
         of_rows = [_of_row(site, shape, each) for each in readouts]
         name = "indices" if isinstance(of_rows[0], Activation) else "directions"
-        each = zip(
-            for_each(name, of_rows, len(prompts)),
-            for_each("positions", self._positions, len(prompts)),
-            prompts,
-            strict=True,
-        )
-        measures = list[Measure]()
-        for number, (of_row, positions, ids) in enumerate(each):
-            with naming(f"the {self.name} of prompt {number}"):
-                measures.append(Averaged.of(of_row, len(ids), select(positions, ids)))
-        return measures
+        return self._at_positions(for_each(name, of_rows, len(prompts)), prompts)
 
     def _of_run(self, run: object, clean: object, model: Model | None) -> float:
         if not isinstance(run, Run) or self._site not in run:

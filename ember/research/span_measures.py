@@ -103,10 +103,6 @@ class LossAt(_OfOwnTokens, OfTokens):
 
 
 class MeanLogit(_OfOwnTokens):
-    @classmethod
-    def of_each(cls, cases: list[tuple[Self, Floats, Floats]], team: Team | None) -> list[float]:
-        return [measure._of(logits) for measure, logits, _ in cases]
-
     def _of(self, logits: Floats) -> float:
         each = zip(*self.predictions(), strict=True)
         leads = [float(logits[row, t]) - logits[row].astype(np.float64).mean() for row, t in each]
