@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Literal, NamedTuple, Unpack
 
 import numpy as np
 
 from ember import EmberError, Model, Site
-from ember.api.model import reader_of, with_ngrams
+from ember.api.model import reader_of, require_model, with_ngrams
 from ember.api.prompts import Positions
 from ember.errors import naming, whole_number
 from ember.experiments import Patch, PerPrompt, Replace, Where
@@ -158,7 +158,11 @@ def mean_activations(
 
 @job()
 def _means(
-    run: Runner, prompts: Prompts, site: str, by_position: bool, first_position: FirstPosition
+    run: Runner,
+    prompts: Prompts,
+    sites: list[Site],
+    by_position: bool,
+    first_position: FirstPosition,
 ) -> dict[Site, Mean]:
     ids = run.prompts(prompts)
     if by_position and all(shared_length(ids[0], each) == len(each) == len(ids[0]) for each in ids):
@@ -166,7 +170,7 @@ def _means(
             "one prompt's mean by position is that prompt's own values, so it would ablate nothing "
             "there: give several prompts. To copy these values into another run, use Patch"
         )
-    return means_of(run, ids, [site], by_position, first_position)
+    return means_of(run, ids, sites, by_position, first_position)
 
 
 @with_keywords
@@ -190,25 +194,18 @@ def mean_ablation(
             "included".
         **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
-    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
-    means = _means(model, prompts, site, by_position, first_position)
-    of_ngrams = list[Replace]()
+    require_model(model)
+    sites = model.expand_sites([site])
     if where.get("streams") is None and where.get("neurons") is None:
-        for table in with_ngrams(model, *means)[len(means) :]:
-            of_ngrams = mean_ablation(
-                model,
-                prompts,
-                table,
-                by_position=by_position,
-                first_position=first_position,
-                **where,
-            )
-    if any(name.stage in STREAM_STAGES and len(model.site_shape(name)) > 1 for name in means):
-        where["streams"] = "all" if where.get("streams") is None else where["streams"]
-    return [
-        Replace(name, mean.rest, axes="all", at_first=mean.first, **where)
-        for name, mean in means.items()
-    ] + of_ngrams
+        sites = with_ngrams(model, *sites)
+    means, edits = _means(model, prompts, sites, by_position, first_position), []
+    has_streams = any(at.stage in STREAM_STAGES and len(model.site_shape(at)) > 1 for at in sites)
+    for at in sites:
+        own = where.copy()
+        if has_streams and at.stage in STREAM_STAGES and own.get("streams") is None:
+            own["streams"] = "all"
+        edits.append(Replace(at, means[at].rest, axes="all", at_first=means[at].first, **own))
+    return edits
 
 
 def resampled(model: Model, prompts: Ids, pool: Ids, seed: int | None) -> Ids:
@@ -250,12 +247,9 @@ def resample_ablation(
         **where: `heads`, `neurons`, `positions` and `phase`, as in any edit.
     """
     read = reader_of(model).one_or_many
-    ids = [each.ids for each in read(prompts)]
-    pool = (
-        ids
-        if resample_from is None
-        else [each.ids for each in read(resample_from, "resample_from")]
-    )
+    ids = pool = [each.ids for each in read(prompts)]
+    if resample_from is not None:
+        pool = [each.ids for each in read(resample_from, "resample_from")]
     donors = resampled(model, ids, pool, seed)
     has_logits = any(each.layer is None for each in model.expand_sites([site]))
     return Patch(site, model.run_batch(donors, [site], "all" if has_logits else "none"), **where)
