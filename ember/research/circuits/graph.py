@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo, Site
 from ember.api.model import require_one_stream
+from ember.display.tables import largest
 from ember.errors import whole_number
 from ember.plan.values import Doubles
 from ember.research.site_measures import is_function_of
@@ -254,12 +255,9 @@ class Graph:
         return np.argwhere(edges)[np.argsort(-np.abs(scores[edges]), kind="stable")]
 
     def largest(self, scores: Doubles, count: int) -> EdgeSet:
-        sizes = -np.abs(scores[self.all_edges])
-        # Only those that reach the last place need sorting.
-        last = np.partition(sizes, count - 1)[count - 1] if 0 < count < len(sizes) else np.inf
-        order = (near := np.flatnonzero(~(sizes > last)))[np.argsort(sizes[near], kind="stable")]
         edges = np.zeros_like(self.all_edges)
-        edges.flat[np.flatnonzero(self.all_edges)[order[:count]]] = True
+        best = largest(scores[self.all_edges], count)
+        edges.flat[np.flatnonzero(self.all_edges)[best]] = True
         return edges
 
     def joined(self, turns: NDArray[T], never: int) -> NDArray[T]:

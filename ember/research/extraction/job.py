@@ -1,7 +1,5 @@
 """`extract`: check every row, compute the shards that are missing, and publish the directory."""
 
-import hashlib
-import json
 import os
 import sys
 import tempfile
@@ -30,6 +28,7 @@ from ember.research.extraction.settings import SETTING_NAMES, Settings
 from ember.research.extraction.shards import LOGITS, Shard, Task
 from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
+from ember.research.runner.checkpoint import digest
 from ember.research.runner.cluster import Scheduler, in_order
 from ember.research.runner.declaration import checked_options
 from ember.research.runner.progress import progress_bar
@@ -270,7 +269,7 @@ def _identify(
         **({"saes": [sae.sha256 for sae in model.saes]} if model.saes else {}),
         "arithmetic": list(model.arithmetic),
         "arrays": list(map(str, shapes)),
-        "experiment": experiment and hashlib.sha256(json.dumps(experiment).encode()).hexdigest(),
+        "experiment": experiment and digest(experiment),
         **{Path(name).stem: sha256_at(rows / name) for name in ROW_FILES},
     }
 

@@ -8,7 +8,7 @@ from typing import get_args
 
 import numpy as np
 
-from ember.errors import EmberError, is_many, one_of, whole_number, whole_numbers
+from ember.errors import EmberError, is_many, one_of, require_instance, whole_number, whole_numbers
 from ember.formats.given_prompts import GivenPrompt
 from ember.formats.json_files import Json
 from ember.formats.prompt_fields import prompt_in, require_plain_spaces
@@ -63,15 +63,13 @@ class Settings:
             one_of("input_format", self.input_format, FORMATS)
         one_of("token_position", self.token_position, POSITIONS)
         for name in ("prompt_template", "word_field", "sample_id_field"):
-            if not isinstance(text := getattr(self, name), str):
-                raise EmberError(f"{name} must be text, not {text!r}")
+            require_instance(name, getattr(self, name), str, "text")
         for name in ("write_logits", "prompt_hashes_only", "chat"):
-            if not isinstance(flag := getattr(self, name), bool):
-                raise EmberError(f"{name} must be true or false, not {flag!r}")
+            require_instance(name, getattr(self, name), bool, "true or false")
         if self.first_position is not None:
             one_of("first_position", self.first_position, get_args(FirstPosition))
-        if not isinstance(self.word_parts, bool | None):
-            raise EmberError(f"word_parts must be true or false, not {self.word_parts!r}")
+        if self.word_parts is not None:
+            require_instance("word_parts", self.word_parts, bool, "true or false")
         if not _PLACEHOLDER.search(self.prompt_template):
             raise EmberError(
                 f"the template {self.prompt_template!r} has no field, such as {{prompt}}"

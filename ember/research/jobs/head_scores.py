@@ -9,7 +9,7 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from ember import EmberError, Event, Experiment, ModelInfo
+from ember import EmberError, Event, hook
 from ember.api.model import reader_of
 from ember.backends.capacity import claim_memory
 from ember.display import About, Axis, Labelled, Table, View, counted
@@ -88,31 +88,19 @@ class HeadScores(Result):
         return Table.joined(scores.top(k).under("kind", kind) for kind, scores in each)
 
 
-class _Diagonals(Experiment):
-    """Reads patterns as they come, so that only one layer's is held."""
+def _scores(work: Work) -> list[Arrays]:
+    """The patterns are read as they come, so that only one layer's is held."""
+    [item], info = work.items, work.model.info
+    means, n = np.zeros((len(_KINDS), info.n_layers, info.n_heads)), item.data
 
-    name = "head-scores"
-    observation_only = True
-
-    def __init__(self, info: ModelInfo, length: int) -> None:
-        self.means, self._length = np.zeros((3, info.n_layers, info.n_heads)), length
-
-    def sites(self, model: ModelInfo) -> list[str]:
-        return ["*:pattern"]
-
-    def on_site(self, event: Event, values: Floats) -> None:
-        n = self._length
+    def read(event: Event, values: Floats) -> None:
         again, later = np.arange(len(values) - n, len(values)), np.arange(1, len(values))
         for kind, (rows, back) in enumerate([(again, n - 1), (later, 1), (again, n)]):
             own = rows if is_first_reading() else rows[rows > back]
-            self.means[kind, event.site.layer] = values[own, :, own - back].mean(0, np.float64)
+            means[kind, event.site.layer] = values[own, :, own - back].mean(0, np.float64)
 
-
-def _scores(work: Work) -> list[Arrays]:
-    [item] = work.items
-    observer = _Diagonals(work.model.info, item.data)
-    work.model.run(item.tokens, (), "none", observer)
-    return [{"scores": observer.means}]
+    work.model.run(item.tokens, (), "none", hook("*:pattern", read, observation_only=True))
+    return [{"scores": means}]
 
 
 @job()

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from ember import EmberError, Model, Site
 from ember.api.model import require_one_stream
 from ember.display import Labelled
-from ember.errors import indices_in, is_many
+from ember.errors import indices_in, is_many, naming
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles
@@ -87,10 +87,8 @@ def _receiver(model: Model, given: object) -> Receivers:
         if heads is not None and site.stage == _MLP:
             raise EmberError(f"{site} has no heads: give the site alone")
         size = model.site_shape(site)[0] or 0
-        try:
+        with naming(f"the receiver {site}"):
             found[site] = indices_in("head", range(size) if heads is None else heads, size)
-        except EmberError as error:
-            raise EmberError(f"the receiver {site}: {error}") from error
     return found
 
 

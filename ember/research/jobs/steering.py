@@ -33,6 +33,7 @@ from ember.formats.control_vectors import read_control_vector, write_control_vec
 from ember.formats.json_files import Json, array_from_json, array_to_json
 from ember.plan.values import Floats
 from ember.records.captions import about_of
+from ember.records.envelope import EditArray
 from ember.records.fields import Axes, DamagedResult, Stored, reading, stored
 from ember.records.origin import Origin
 from ember.records.result import Recorded, origin_of, with_origin
@@ -179,13 +180,8 @@ def steering_vector(
     added, taken = run.prompts(positive, "positive"), run.prompts(negative, "negative")
     if len(added) != len(taken):
         raise EmberError(f"there are {len(added)} positive prompts, but {len(taken)} negative")
-    given = (
-        -1
-        if positions is None
-        else list(positions)
-        if isinstance(positions, Iterator)
-        else positions
-    )
+    given = list(positions) if isinstance(positions, Iterator) else positions
+    given = -1 if given is None else given
     data = [(1, own) for own in pooled_positions(run.model, added, given, "positive")]
     data += [(-1, own) for own in pooled_positions(run.model, taken, given, "negative")]
     if positions is not None:
@@ -302,15 +298,9 @@ def _completion(values: Json | None) -> Any:
 
 
 @dataclass(frozen=True)
-class _Array:
-    shape: list[int]
-    f32_base64: str
-
-
-@dataclass(frozen=True)
 class _Direction:
     layer: int
-    array: _Array
+    array: EditArray
 
 
 @replays("strength_sweep", "item")
