@@ -379,10 +379,8 @@ class Circuit(Runnable):
 
     def _views_with_edges(self, n_edges: int) -> list[View]:
         metric, gap = self._task()
-        title, edges = (
-            f"{self.method.upper()} circuit for the {metric}",
-            self._largest("The largest edges"),
-        )
+        title = f"{self.method.upper()} circuit for the {metric}"
+        edges = self._largest("The largest edges")
         if not self._kept.any():
             note = f"This circuit has no path {self._graph.course} to draw."
             return [Table({}, title, note), edges]

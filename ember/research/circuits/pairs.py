@@ -36,6 +36,10 @@ class Pair:
     def end(self) -> int:
         return len(self.clean) + len(self.measure.continuation)
 
+    def tokens(self, side: str) -> list[int]:
+        """The "clean" or the "corrupt" prompt, and the answer's tokens that are read after it."""
+        return [*getattr(self, side), *self.measure.continuation]
+
 
 def families(clean: Ids, corrupt: Ids) -> list[int]:
     """For each pair, the first of those that cannot be held out from it.
@@ -74,13 +78,11 @@ def pairs_of(model: Model, good: Ids, bad: Ids, measures: list[Measure]) -> list
     return pairs
 
 
-def items_of(model: Model, pairs: list[Pair], n_bytes: int = 0) -> list[Item]:
-    """An item for each pair, which holds `n_bytes` beside its runs."""
+def items_of(model: Model, pairs: list[Pair], n_runs: int, n_bytes: int = 0) -> list[Item]:
+    """An item for each pair, which is run `n_runs` times and holds `n_bytes` beside its runs."""
     row_bytes = 4 * _STREAMS * model.info.n_layers * model.info.hidden_size
     return [
-        Item(
-            number, [*pair.clean, *pair.measure.continuation], pair.end * row_bytes + n_bytes, pair
-        )
+        Item(number, pair.tokens("clean"), pair.end * row_bytes + n_bytes, pair, steps=n_runs)
         for number, pair in enumerate(pairs)
     ]
 
@@ -99,18 +101,16 @@ class Group:
         site = site_of(pair.measure for pair in pairs)
         self._context = context_ending_at(model, site) if site else model.context()
         self._width = width_at(model, site)
-        live = [range(pair.start, pair.end) for pair in pairs]
+        self._live = [range(pair.start, pair.end) for pair in pairs]
         #: The position of each live row.
-        self.positions = np.concatenate(live)
+        self.positions = np.concatenate(self._live)
         #: The number of each pair's first live row, and then the number of rows.
-        self.offsets: list[int] = np.cumsum([0, *map(len, live)]).tolist()
-        self._live = live
+        self.offsets: list[int] = np.cumsum([0, *map(len, self._live)]).tolist()
         self._early_logits = self._decode("clean", [range(pair.start) for pair in pairs], None)
         self.clean_logits, self.clean = self._captured("clean", clean)
         corrupt_logits, self.corrupt = self._captured("corrupt", corrupt)
-        self.clean_values, self.corrupt_values = map(
-            self._values, (self.clean_logits, corrupt_logits)
-        )
+        self.clean_values = self._values(self.clean_logits)
+        self.corrupt_values = self._values(corrupt_logits)
 
     def rows_of(self, event: Event) -> slice:
         """An event has whole sequences, in order."""
@@ -132,9 +132,8 @@ class Group:
         """For each pair, the logits that its measure reads among the positions of its span."""
         tokens, sequences, wanted, counts = [], [], [], []
         for number, (pair, span) in enumerate(zip(self.pairs, spans, strict=True)):
-            ids = [*getattr(pair, side), *pair.measure.continuation]
             is_read = [position >= pair.end - pair.measure.n_rows for position in span]
-            tokens += ids[span.start : span.stop]
+            tokens += pair.tokens(side)[span.start : span.stop]
             sequences += [number] * len(span)
             wanted += is_read
             counts.append(sum(is_read))

@@ -39,6 +39,6 @@ def run_circuits(run: Runner, graph: Graph, pairs: list[Pair], circuits: list[Ed
     run.recorded |= {"clean": [x.clean for x in pairs], "corrupt": [x.corrupt for x in pairs]}
     run.used(graph=None, circuits=circuits, pairs=None)
     run.record_metric("", [pair.measure for pair in pairs])
-    items = [item._replace(steps=max(1, len(circuits))) for item in items_of(run.model, pairs)]
+    items = items_of(run.model, pairs, max(1, len(circuits)))
     stage = Stage(partial(_values, graph, circuits), "running circuits", "run", sharing=False)
     return run.stacked(stage, items, {"clean": [], "corrupt": [], "values": [len(circuits)]})

@@ -15,6 +15,7 @@ from ember.copies import joined
 from ember.experiments import Job, PerPrompt
 from ember.plan.values import Doubles, Floats
 from ember.research.runner.items import Item, batches, cache_bytes
+from ember.research.runner.runner import Arrays, added
 from ember.row_tokens import shared_length
 from ember.text.roles import with_turns
 from ember.text.windows import Windows
@@ -61,11 +62,6 @@ class Task(NamedTuple):
     pooling: str
     windows: Windows | None
     memory: int | None
-
-
-class Rows(NamedTuple):
-    arrays: dict[str, Floats]
-    firings: list[int]
 
 
 def read_samples(work: IO[str]) -> Iterator[Excerpt]:
@@ -143,11 +139,13 @@ class _SiteRows:
         self.rows.append(rows)
 
 
-def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Rows:
-    """One shard's rows of every array."""
+def compute_shard(
+    task: Task, model: Model, work: tuple[Shard, Job.Part]
+) -> tuple[Arrays, list[int]]:
+    """One shard's rows of every array, and how often each edit fired."""
     shard, whole = work
     sites = {name: _SiteRows(task, Site(name)) for name in task.shapes if name != LOGITS}
-    logits, firings = [], []
+    logits, firings = [], list[int]()
     with budget_of(task.memory):
         cut = list(batches(_items(model, task, shard.excerpts)))
     for batch in cut:
@@ -160,7 +158,7 @@ def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Row
             # A window that is read for its logits alone must still name a row.
             positions=PerPrompt([excerpt.positions or [-1] for excerpt in excerpts]),
         )
-        firings.append(part.firings)
+        firings = added(firings, part.firings)
         for excerpt, run in zip(excerpts, runs, strict=True):
             for site, values in run.captures.items():
                 sites[site].add(excerpt, values)
@@ -169,7 +167,7 @@ def compute_shard(task: Task, model: Model, work: tuple[Shard, Job.Part]) -> Row
     arrays = {name: joined(each.rows, team_of(model)) for name, each in sites.items()}
     if logits:
         arrays[LOGITS] = joined(logits, team_of(model))
-    return Rows(arrays, list(map(sum, zip(*firings, strict=True))))
+    return arrays, firings
 
 
 def count_non_finite(name: str, rows: Floats) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from ember import Completion, ResultList, Run, SamplerChain, Score, Site
 from ember.experiments import AnyExperiment, PerPrompt
@@ -15,6 +15,8 @@ from ember.research.runner.runner import Runner, Stage
 from ember.runtime.spans import Logits
 from ember.text.roles import in_place_of
 from ember.text.sampling import rebuild_chain, with_seeds
+
+T = TypeVar("T", Run, Completion, Score)
 
 _BATCH_ROWS = 4096
 
@@ -31,14 +33,15 @@ def chain_of(steps: Sampling, seed: Any) -> SamplerChain | None:
         return None if steps is None else rebuild_chain(steps, seed)
 
 
-def _listed(run: Runner, compute: Callable[[Work], Sequence[Any]], data: Sequence[Any]) -> Any:
+def _listed(
+    run: Runner, compute: Callable[[Work], Sequence[T]], data: Sequence[Any]
+) -> ResultList[T]:
     """Each item has the bits that it has among all the others."""
     prompts, cache = run.recorded["prompts"], cache_bytes(run.model)
     items = [Item(number, ids, cache(len(ids)), data[number]) for number, ids in enumerate(prompts)]
     found: list[Any] = [None] * len(prompts)
-    for item, value in run.each(
-        Stage(compute, "replaying", rows=_BATCH_ROWS), run.among_wanted(items), {}
-    ):
+    stage = Stage(compute, "replaying", rows=_BATCH_ROWS)
+    for item, value in run.each(stage, run.among_wanted(items), {}):
         found[item.number] = value
     return ResultList(found)
 
@@ -57,8 +60,7 @@ def _runs(
         return work.model.run_batch(work.prompts, capture, logits, work.experiment, positions=own)
 
     run.begin(run.recorded["prompts"])
-    runs: ResultList[Run] = _listed(run, compute, positions or run.recorded["prompts"])
-    return runs
+    return _listed(run, compute, positions or run.recorded["prompts"])
 
 
 @replays("complete_batch", "item")
@@ -82,8 +84,7 @@ def _completions(
     if len(seeds) % samples:
         raise DamagedResult("settings.samples", f"it does not divide the {len(seeds)} items")
     run.begin(run.recorded["prompts"], None, max(max_tokens, 1), samples)
-    done: ResultList[Completion] = _listed(run, compute, seeds)
-    return done
+    return _listed(run, compute, seeds)
 
 
 @replays("score_batch", "item")
@@ -102,8 +103,7 @@ def _scores(
     each = zip(run.recorded["prompts"], prompt_lengths, strict=True)
     texts = [(in_place_of(ids, ids[:n]), ids[n:]) for ids, n in each]
     run.begin([start for start, _ in texts], [end for _, end in texts], 0)
-    scores: ResultList[Score] = _listed(run, compute, texts)
-    return scores
+    return _listed(run, compute, texts)
 
 
 @replays("score")

@@ -99,9 +99,7 @@ def find_circuit(
     # Each score's squared deviations from its mean, summed, and how many pairs they are of.
     claim_memory(found["scores"].nbytes * 3 // 2, "the edges' scores")
     found |= {"squares": np.zeros(graph.all_edges.shape, np.float32), "n_squared": np.zeros(1)}
-    items = [
-        x._replace(steps=len(corruptions)) for x in items_of(model, pairs, found["scores"].nbytes)
-    ]
+    items = items_of(model, pairs, len(corruptions), found["scores"].nbytes)
     stage = Stage(partial(_scored, graph, corruptions), "scoring edges", "run", sharing=False)
     for item, (own, *values) in run.each(stage, items, found):
         _add_squares(found["squares"], found["scores"], item.number, own)

@@ -191,9 +191,8 @@ def fit_lens(
     state = {"sums": np.zeros((len(chosen), width, width), np.float32)}
     sites = [Site(f"{layer}:after_layer") for layer in chosen]
     stage = Stage(partial(_rows, sites, skip_first), "fitting", "row", rows=1, sharing=False)
-    for item, rows in run.each(
-        stage, _items(usable, len(sites), width), state, len(usable) * width
-    ):
+    items = _items(usable, len(sites), width)
+    for item, rows in run.each(stage, items, state, len(usable) * width):
         state["sums"][:, item.data.start : item.data.stop] += rows
     state["sums"] /= np.float32(len(usable))
     return FittedLens(chosen, state["sums"], len(usable), last + 1, marks_of(run.model))

@@ -280,9 +280,8 @@ def strength_sweep(
         sharing=False,
         prepare=lambda _: sampler and with_one_seed(sampler, done["seed"]),
     )
-    for item, values in run.each(
-        stage, run.items([ids] * len(scaled), data=[*scaled.values()]), done
-    ):
+    items = run.items([ids] * len(scaled), data=[*scaled.values()])
+    for item, values in run.each(stage, items, done):
         done[str(item.number)] = values
     run.used(seeds=[done["seed"]] * len(scaled))
     found = (done.get(str(number)) for number in range(len(scaled)))

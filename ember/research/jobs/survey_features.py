@@ -388,17 +388,16 @@ def survey_features(
     for doubt in doubts:  # Before the long part.
         warn(doubt)
     held, cache = site_bytes(model, [f"{sae.layer}:features"]), cache_bytes(model)
-    items = (
-        Item(
-            0, x.tokens, 2 * held(len(x.tokens)) + cache(len(x.tokens)), x, steps=len(x.tokens) - 1
-        )
-        for x in passages()
-    )
+
+    def item_of(passage: Passage) -> Item:
+        n_rows = len(passage.tokens)
+        return Item(0, passage.tokens, 2 * held(n_rows) + cache(n_rows), passage, steps=n_rows - 1)
+
     stage = Stage(partial(_summaries, sae.layer), "surveying", "token", sharing=False)
     slot_of = np.full(sae.n_features, -1)
     slot_of[chosen] = range(len(chosen))
     state, total = {"sums": vars(sums), "top": vars(top)}, corpus.n_tokens - corpus.n_samples
-    for item, summary in run.each(stage, items, state, total):
+    for item, summary in run.each(stage, map(item_of, passages()), state, total):
         sums.add(item.steps, summary)
         top.add(item.data, summary.strongest, slot_of)
     for doubt in _mismatches(sae, sums):

@@ -103,10 +103,8 @@ class TopExamples:
         shape = len(features), count
         what = f"{count} examples of each of {len(features)} features"
         claim_memory(math.prod(shape) * 4 * (5 + EXAMPLE_TOKENS), what)
-        places, tokens = (
-            np.zeros((*shape, 2), np.int64),
-            np.zeros((*shape, EXAMPLE_TOKENS), np.int32),
-        )
+        places = np.zeros((*shape, 2), np.int64)
+        tokens = np.zeros((*shape, EXAMPLE_TOKENS), np.int32)
         return cls(features, np.zeros(shape, np.float32), places, tokens)
 
     def token_ids(self) -> list[int]:

@@ -71,11 +71,8 @@ def _other_name(lens: LoadedLens, wanted: str, model: Model) -> Iterator[str]:
 
 def _depth_of(lens: LoadedLens, model: Model) -> int:
     """A Jacobian lens may not record it. By default, one has each layer's matrix but the last."""
-    deepest, (width, _, name, *_), n_layers = (
-        max(lens.translators),
-        lens.fitting,
-        model.info.n_layers,
-    )
+    width, _, name, *_ = lens.fitting
+    deepest, n_layers = max(lens.translators), model.info.n_layers
     if deepest == n_layers and (lens.arrays(lens.sites[-1])[0] == np.eye(width)).all():
         return lens.fitting.n_layers or n_layers
     if lens.fitting.n_layers is not None:

@@ -190,10 +190,8 @@ def measure_variants(
         keep(number, own, value)
     all_ids = wanted_ids(measures)
     ids = all_ids if all_ids and len(all_ids) <= _FEW_IDS else None
-    compute, prepare = (
-        partial(_measure, ids, variants.donors_are_clean),
-        partial(_recipes, variants),
-    )
+    compute = partial(_measure, ids, variants.donors_are_clean)
+    prepare = partial(_recipes, variants)
     stage = Stage(compute, "sweeping", "run", _BATCH_ROWS, is_aside=is_aside, prepare=prepare)
     items = list(_items(run.model, prompts, measures, variants, wanted))
     for item, value in run.each(stage, items, state):
