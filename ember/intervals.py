@@ -21,7 +21,7 @@ _DRAWS = 10_000
 # A resampled mean never leaves the prompts' own range, so at 2 and 4 prompts a 95% interval would
 # cover 50% and 87%. Past 1,000, Student's interval is the same, and far cheaper.
 _RESAMPLED = range(8, 1001)
-_CELLS_AT_ONCE = 64  # Their draws take 5 MB.
+_CELLS_AT_ONCE = 64  # The draws of so many cells take 5 MB.
 
 
 class Interval(NamedTuple, Generic[T]):
@@ -60,7 +60,7 @@ def student(level: float, degrees: int) -> float:
     for _ in range(50):
         middle = (low + high) / 2
         low, high = (middle, high) if within(middle) < level else (low, middle)
-    # Rounded, since the last bits of a sine differ between C libraries.
+    # The result is rounded, since the last bits of a sine differ between C libraries.
     return float(f"{math.sqrt(degrees) * math.tan(low):.9g}")
 
 
@@ -73,7 +73,7 @@ def _counts(n_prompts: int) -> NDArray[np.uint8]:
 
 
 def _resampled_means(values: _Doubles, counts: _Doubles) -> _Doubles:
-    """[cells, draws], of finite [cells, prompts].
+    """The mean of each draw, [cells, draws], from finite `values`, [cells, prompts].
 
     The deviations from each mean are rounded to whole numbers whose sums are exact. So BLAS gives
     the same bits in any order.
@@ -88,7 +88,7 @@ def _resampled_means(values: _Doubles, counts: _Doubles) -> _Doubles:
 
 
 def _percentiles(draws: _Doubles, n_cut: int) -> _Doubles:
-    """[2, cells]: the ends of what is left of each row. The rows are reordered."""
+    """The ends of each row once `n_cut` are cut from both, [2, cells]. The rows are reordered."""
     ends = np.empty((2, len(draws)))
     for end, rank in zip(ends, (n_cut, _DRAWS - 1 - n_cut), strict=True):
         draws.partition(rank)
@@ -148,7 +148,7 @@ class Sample:
         return len(self.values)
 
     def ends(self, level: float, cells: _Cells = slice(None)) -> _Doubles:
-        """[2, cells], at these flat indices. NaN where some prompt's value is not finite."""
+        """The intervals at these flat indices, [2, cells]. A value that is not finite gives NaN."""
         values = np.ascontiguousarray(self.values.reshape(len(self), -1)[:, cells].T, np.float64)
         ends = np.full((2, len(values)), np.nan)
         if self.unit is not None and not np.isfinite(self.unit).all():
@@ -164,7 +164,7 @@ class Sample:
         return ends
 
     def interval(self, level: object) -> Interval[_Doubles]:
-        """In the shape of one prompt's values."""
+        """The intervals, whose ends have the shape of one prompt's values."""
         ends = self.ends(checked_level(level, len(self)))
         return Interval(*ends.reshape(2, *self.values.shape[1:]))
 

@@ -28,7 +28,7 @@ Case = tuple[int, Floats, Floats]
 
 
 class Measure(ABC):
-    """Checkpoints of version 1 hash the repr of a built-in measure, so that must not change."""
+    """A metric for one prompt. Checkpoints of version 1 hash its repr, so that must not change."""
 
     #: The only tokens whose logits it reads, if it needs no others.
     ids: tuple[int, ...] | None = None
@@ -71,7 +71,7 @@ class Measure(ABC):
 
     @abstractmethod
     def describe(self) -> Json:
-        """For a result file: its `kind`, which is the function that makes it, and its token ids."""
+        """The measure for a file: its `kind`, which is the function that makes it, and its ids."""
 
 
 @dataclass(frozen=True)
@@ -251,7 +251,7 @@ class Sloped:
 
     @staticmethod
     def to_slopes(cases: Sequence[tuple[Any, Floats]], team: Team | None) -> list[float]:
-        """Each one's value. Its logits are overwritten with that value's gradient."""
+        """Each measure's value. Its logits are overwritten with that value's gradient."""
         each = [
             (x.measure, logits, logits if x.clean is None else x.clean[-x.n_rows :])
             for x, logits in cases
@@ -290,7 +290,7 @@ def require_gradients(measures: Iterable[Measure]) -> None:
 
 
 def describe_metric(name: str, measures: Iterable[Measure]) -> Json:
-    """Prompts often share a long direction. So each is listed once, and an entry has its number."""
+    """The metric as a file has it. Prompts often share a long direction, which is listed once."""
     entries, numbers = [measure.describe() for measure in measures], dict[bytes, int]()
     for entry in entries:
         if "direction" in entry:
@@ -309,12 +309,12 @@ def site_of(measures: Iterable[Measure]) -> Site | None:
 
 
 def width_at(model: Model, site: Site | None) -> int:
-    """The numbers in a flat row of that site, or of the logits."""
+    """How many numbers a flat row of that site has, or one of the logits."""
     return math.prod(size or 0 for size in model.site_shape(site or "after_logits"))
 
 
 def reaching(model: Model, sites: Iterable[Site], measures: Iterable[Measure]) -> list[Site]:
-    """Those of the sites that do not come after the measures' own. The others cannot matter."""
+    """The sites that do not come after the measures' own. The others cannot matter."""
     end, order = site_of(measures), model.sites
     earlier = set(order[: order.index(end) + 1] if end else order)
     return [site for site in sites if site in earlier]

@@ -49,7 +49,7 @@ UNNAMED = "metric"
 
 @dataclass(frozen=True)
 class Metric:
-    """Made by `logit_difference`, `log_probability`, `loss` and the like."""
+    """What a job measures. `logit_difference`, `log_probability`, `loss` and the like make one."""
 
     name: str
     #: For each argument of that function: one item for all prompts, or one for each.

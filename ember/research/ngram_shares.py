@@ -11,7 +11,7 @@ from ember.plan.values import Doubles
 
 
 def tokens_read(model: Model, ids: Sequence[int], other: Sequence[int] = ()) -> NDArray[np.bool_]:
-    """As the op's method. With an `other` prompt, only the tokens in which the two differ."""
+    """Which tokens each n-gram reads. With an `other` prompt, only those in which they differ."""
     op = parts_of(model).backend.plan.ngrams
     is_read = op.tokens_read(ids)
     if not other:

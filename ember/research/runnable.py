@@ -8,7 +8,7 @@ from ember.records.result import Result
 
 
 class Runnable(Result):
-    """Its dataclass has the unstored field `_model`.
+    """The base of a result that keeps its model, in the unstored field `_model` of its dataclass.
 
     That is None if the result was loaded without its model. An unpickled result has the model's
     pickle there, until it is first run.

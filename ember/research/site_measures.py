@@ -29,7 +29,7 @@ class OfSite(Measure):
 
 @dataclass(frozen=True)
 class Activation(OfSite):
-    """`index` has a number for each of the site's axes, and `ids` its place in the flat row."""
+    """One value of a row. `index` has a number for each axis, and `ids` its flat place."""
 
     index: tuple[int, ...]
     site: Site
@@ -47,7 +47,7 @@ class Activation(OfSite):
 
 @dataclass(frozen=True, eq=False)
 class Projection(OfSite):
-    """`direction` is flat."""
+    """The dot product of a row with a flat `direction`."""
 
     direction: Doubles
     site: Site

@@ -110,7 +110,7 @@ def _spelled(index: tuple[int, ...]) -> str:
 
 
 def _one_site(given: object) -> Site:
-    """What can be refused before there is a model."""
+    """Check a metric's site, as far as that is possible before there is a model."""
     if not isinstance(given, str):
         raise EmberError(f"a site is a string such as '10:neurons', not {brief(given)}")
     if (site := Site(given).tidied).encoder:
@@ -136,7 +136,7 @@ def _direction(given: Any) -> Doubles:
     array = as_array("a direction", given)
     if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
         raise EmberError(f"a direction must be an array of finite numbers, not {brief(given)}")
-    return array.astype(np.float64)  # A copy, so that the caller's array may change.
+    return array.astype(np.float64)  # This copies, so the caller's array may change later.
 
 
 def _each(given: object) -> list[Any]:

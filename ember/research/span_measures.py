@@ -16,7 +16,7 @@ from ember.row_tokens import RowToken
 
 
 def predicted(prompt: list[int], positions: list[int]) -> tuple[int, ...]:
-    """Those of the positions whose token the model predicts: not the first, and no medium's."""
+    """The positions whose token the model predicts: not the first, and none of a medium."""
     if not (own := tuple(at for at in positions if at and not isinstance(prompt[at], RowToken))):
         raise EmberError(
             "nothing predicts the token at position 0, or the rows of an image or clip"
@@ -68,12 +68,12 @@ class Averaged(Measure):
 
 
 class _AveragedDivergence(Averaged, Divergence):
-    """Jobs ask whether a measure is a divergence, which has no slope at the clean run."""
+    """An averaged KL divergence, which jobs must know for one: it has no slope at the clean run."""
 
 
 @dataclass(frozen=True)
 class _OfOwnTokens(Measure):
-    """Of the `tokens` at some `positions` of a prompt, each in the row of logits before it."""
+    """A measure of the `tokens` at some `positions` of a prompt, each in the row before it."""
 
     tokens: tuple[int, ...]
     length: int

@@ -77,16 +77,17 @@ class Circuit(Runnable):
     #: The layers with a convolution in place of attention, if there are any.
     _convolutions: list[int] | None = field(default=None, metadata={"since": 2})
     _model: Annotated[Model | bytes | None, Unstored()] = None
-    #: A circuit that was loaded without its model has none.
+    #: A circuit that was loaded without its model has no pairs.
     _pairs: Annotated[Sequence[Pair], Unstored()] = ()
 
     def _with_model(self, model: Model) -> Self:
-        """It also gets the pairs that its file records."""
+        """This circuit with its model, and with the pairs that its file records."""
         origin, prefix = self.origin, _prefix(self.origin)
         metric = rebuilt_metric(origin.arguments.metrics[f"{prefix}metric"])
         clean, corrupt = (origin.prompts[prefix + side] for side in ("clean", "corrupt"))
         pairs = pairs_of(model, *measured_pairs(model, clean, corrupt, metric))
-        origin.spellings = Spellings(record_of(model), origin.spellings.known)  # For other pairs.
+        # `on` may bring tokens that the file does not spell.
+        origin.spellings = Spellings(record_of(model), origin.spellings.known)
         return with_origin(replace(self, _model=model, _pairs=pairs), origin)
 
     @property
@@ -145,7 +146,7 @@ class Circuit(Runnable):
 
     @property
     def edges(self) -> list[str]:
-        """Those of the `n_edges` largest that are on a path from the input to the last node."""
+        """Those of the `n_edges` largest edges that lie on a path from the input to the end."""
         return [self._graph.name(*edge) for edge in self._graph.ranked(self._scores, self._kept)]
 
     @property
@@ -282,7 +283,7 @@ class Circuit(Runnable):
         random, seed = whole_number("random", random, 0), whole_number("seed", seed, 0)
         brief: Json = {k: x for k, x in options.items() if not k.startswith("checkpoint")}
         held_out = self.on(clean, corrupt, metric=metric, **brief)
-        held_out._gap()  # Before the long part.
+        held_out._gap()  # This refuses a useless gap before the long runs.
         own = [np.flatnonzero(self.resized(size)._kept) for size in listed]
         controls = random_circuits(graph, list(map(len, own)), random, seed)
         model, pairs = self._require_model(), list(held_out._pairs)
@@ -313,7 +314,7 @@ class Circuit(Runnable):
         return self._graph.pruned(self._graph.edge_set(edges))
 
     def _run(self, circuits: list[EdgeSet], options: Options) -> Doubles:
-        """[pairs, circuits]."""
+        """Each pair's metric in each circuit, [pairs, circuits]."""
         model, pairs = self._require_model(), list(self._pairs)
         listed = list(map(np.flatnonzero, circuits))
         return run_circuits(model, self._graph, pairs, listed, **options)["values"]
@@ -362,7 +363,7 @@ class Circuit(Runnable):
 
     @property
     def _moments(self) -> Moments | None:
-        """[senders, receivers], as `_effect` is."""
+        """The scores' means and deviations, as [senders, receivers] like `_effect`."""
         if self._deviations is None:
             return None
         return Moments(self._scores.T, self._deviations.T, self.origin.n_prompts)
@@ -370,7 +371,8 @@ class Circuit(Runnable):
     def _task(self) -> tuple[str, float]:
         """The metric that the edges were scored by, and its clean mean less its corrupt one."""
         if _prefix(self.origin):
-            # `on` has replaced both. The edges into the last node estimate what corruption changes.
+            # `on` has replaced the metric and the pairs. The edges into the last node estimate what
+            # corruption changes.
             return self.origin.arguments.metrics["metric"]["name"], -float(self._scores[-1].sum())
         return self.metric, float(self.clean.mean() - self.corrupt.mean())
 
@@ -410,5 +412,5 @@ class Circuit(Runnable):
 
 
 def _prefix(origin: Origin) -> str:
-    """The pairs and the metric that a circuit runs on are recorded under names that start so."""
+    """The prefix of the names under which the circuit's own pairs and metric are recorded."""
     return "held_out_" if "held_out_clean" in origin.prompts else ""

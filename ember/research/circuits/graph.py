@@ -64,7 +64,7 @@ class Sink(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, name: str | None) -> Self | None:
-        """None if a metric of that site, or of none, reads the stream after the last layer."""
+        """The sink for a metric of the site `name`, or None if the circuit ends at the logits."""
         if name is None or (site := model.expand_sites([name])[0]).layer is None:
             return None
         for start in model.sites[model.sites.index(site) :: -1]:
@@ -74,7 +74,7 @@ class Sink(NamedTuple):
 
 
 def n_senders_of(info: ModelInfo, sink: Sink | None, convolutions: Sequence[int] = ()) -> int:
-    """Those that come before the sink."""
+    """How many senders come before the sink."""
     start = sink.start if sink else Site(f"{info.n_layers}:before_layer")
     has_heads, has_mlp = SINK_STARTS[start.stage]
     layer = start.layer or 0
@@ -99,7 +99,7 @@ class Receiver:
 
     @property
     def letter(self) -> str:
-        """One of q, k and v for a head's input. Otherwise empty."""
+        """The letter q, k or v for a head's input, and otherwise ""."""
         return HEAD_INPUTS.get(self.end.partition(":")[2], "")
 
     @property
@@ -148,7 +148,7 @@ class Graph:
         self.readers: dict[str, list[int]] = {}
         for number, receiver in enumerate(self.receivers[: -1 if self.ends_at_heads else None]):
             self.readers.setdefault(receiver.start, []).append(number)
-        #: Those sites, and where the heads and the MLPs are read.
+        #: The sites in `readers`, and those at which the heads and the MLPs are read.
         self.sites = [*self.readers, *(f"{layer}:after_mlp" for layer in self.mlp_layers)]
         self.sites += [f"{layer}:heads" for layer in layers if self.first_head(layer) < count]
         counts = np.array([receiver.n_senders for receiver in self.receivers])
@@ -161,7 +161,7 @@ class Graph:
 
     @classmethod
     def of(cls, model: Model, site: str | None = None) -> Self:
-        """`site` is the one that the metric reads, if it does not read the logits."""
+        """The model's graph. It ends at `site`, if the metric reads that in place of the logits."""
         require_one_stream(model, "a circuit", "use attribution_patching or patch_sweep")
         _require_a_sum(model.info.architecture)
         info, is_parallel = model.info, "0:mid_layer" not in model.sites
@@ -215,7 +215,7 @@ class Graph:
         return self.first_head(layer + 1) - 1
 
     def layer_of_head(self, sender: int) -> int | None:
-        """None for the input and the MLPs."""
+        """The layer of a sender that is a head, or None for the input and the MLPs."""
         layer = bisect(self._first_heads, sender) - 1
         return layer if sender and sender != self.mlp(layer) else None
 
@@ -299,7 +299,7 @@ class Graph:
         return stages
 
     def pruned(self, edges: EdgeSet) -> EdgeSet:
-        """Only the edges on a path from the input to the end. The others can have no effect."""
+        """The edges that are on a path from the input to the end. The others have no effect."""
         return np.asarray(self.joined((~edges).view(np.uint8), 1) == 0)
 
 

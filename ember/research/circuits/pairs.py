@@ -22,7 +22,7 @@ _STREAMS = 16  # A pair's runs and gradients hold about this many times the stre
 
 @dataclass(frozen=True)
 class Pair:
-    """Up to `start`, the two runs are the same, so no edge carries any change.
+    """A clean and a corrupt prompt. Before `start` their runs agree, so no edge carries a change.
 
     The rows from there on are the live rows. They include those of an answer of several tokens.
     """
@@ -96,7 +96,7 @@ class Group:
     def __init__(
         self, model: Model, pairs: list[Pair], clean: Sequence[str], corrupt: Sequence[str]
     ) -> None:
-        """`clean` and `corrupt` are the sites to keep of those runs, beside the embedding."""
+        """Run both sides, and keep the embedding and the sites in `clean` and `corrupt`."""
         self.model, self.pairs = model, pairs
         site = site_of(pair.measure for pair in pairs)
         self._context = context_ending_at(model, site) if site else model.context()
@@ -113,19 +113,19 @@ class Group:
         self.corrupt_values = self._values(corrupt_logits)
 
     def rows_of(self, event: Event) -> slice:
-        """An event has whole sequences, in order."""
+        """The live rows that an event has. It has whole sequences, in order."""
         first = self.offsets[event.sequences[0]]
         return slice(first, first + len(event.positions))
 
     def live_rows(self, arrays: list[Floats]) -> Floats:
-        """From an array of each pair's last rows. Live rows that it lacks are zeros."""
+        """Join an array of each pair's last rows into live rows, with zeros for those it lacks."""
         live = np.zeros((len(self.positions), *arrays[0].shape[1:]), np.float32)
         for x, (start, end) in zip(arrays, pairwise(self.offsets), strict=True):
             live[max(start, end - len(x)) : end] = x[start - end :]
         return live
 
     def corrupt_values_under(self, experiment: AnyExperiment) -> Doubles:
-        """Each pair's metric."""
+        """Each pair's metric in its corrupt run, under the experiment."""
         return self._values(self._run("corrupt", experiment))
 
     def _decode(self, side: str, spans: list[range], experiment: AnyExperiment) -> list[Floats]:

@@ -34,7 +34,7 @@ class Parts:
     def gradient(
         self, receiver: Receiver, stream: Floats, positions: Indices, at_end: Floats
     ) -> Floats:
-        """The gradient at the stream, of one at the receiver's end."""
+        """Carry the gradient `at_end` from the receiver's end back to the stream."""
         if receiver.start == receiver.end:
             return at_end
         piece = self._piece(receiver.start, receiver.end, receiver.head)

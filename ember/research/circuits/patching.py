@@ -12,7 +12,7 @@ from ember.research.circuits.parts import Parts, normed
 
 
 class OnlyEdges(Experiment):
-    """For a run of the live rows of a group's corrupt prompts.
+    """The experiment that runs a circuit, on the live rows of a group's corrupt prompts.
 
     Each receiver reads the corrupt run's stream, plus, for each of its edges in the circuit, the
     sender's change: what that writes in this run, less what it wrote in the corrupt one. The
@@ -25,7 +25,7 @@ class OnlyEdges(Experiment):
     def __init__(self, graph: Graph, parts: Parts, group: Group, edges: EdgeSet) -> None:
         self._graph, self._ends, self._group, self._edges = graph, parts, group, edges
         self._is_read = np.asarray(edges.any(axis=0))
-        #: By sender, for the rows of the current pass.
+        #: Each sender's change, for the rows of the current pass.
         self._changes: dict[int, Floats] = {}
         #: By layer, the sum of the corrupt heads before and after a norm.
         self._sums: dict[int, tuple[Floats, Floats]] = {}
@@ -50,7 +50,7 @@ class OnlyEdges(Experiment):
                 values[:, is_cut] = corrupt[site][rows, is_cut]
             else:
                 values[:] = self._stream(-1, rows)
-        elif site.stage == "before_layer":  # So that heads with no edge get corrupt inputs.
+        elif site.stage == "before_layer":  # Heads with no edge get corrupt inputs.
             values[:] = corrupt[site][rows]
         elif site.stage == "heads":
             self._note_heads(layer, values, corrupt[site][rows])

@@ -10,11 +10,11 @@ from ember.research.circuits.graph import EdgeSet, Graph
 
 _LEAST_ROWS = 13
 _ROUNDS = 4
-_MOST_PLACING_LINES = 1000  # Weaker ones have no say in where a node goes.
+_MOST_PLACING_LINES = 1000  # Weaker lines have no say in where a node goes.
 
 
 def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet, count: int) -> EdgeSet:
-    """So many of the largest edges, and the largest others that join them to both ends."""
+    """The `count` largest edges, and the largest others that join them to both ends."""
     sizes = np.where(edges, np.abs(scores), -1)
     shown = np.zeros_like(edges)
     shown.flat[np.argsort(-sizes, axis=None, kind="stable")[:count]] = True
@@ -41,7 +41,7 @@ def _strongest(graph: Graph, scores: Doubles, edges: EdgeSet, count: int) -> Edg
 def _lines(
     graph: Graph, scores: Doubles, edges: EdgeSet, circuit: EdgeSet, gap: float
 ) -> list[Edge]:
-    """Strongest first. A shared key or value has a line to each drawn head that uses it."""
+    """The lines, strongest first. A shared key or value has one to each drawn head that uses it."""
     largest = float(np.abs(scores[edges]).max()) or 1.0
     drawn, used = (set(np.flatnonzero(each.any(axis=0)).tolist()) for each in (edges, circuit))
     lines = []
@@ -71,7 +71,7 @@ def _rows(columns: Doubles, ends: Any, weights: Doubles, n_rows: int) -> Doubles
     passes, rise = (shares > 0) & (shares < 1), eased(shares)  # [lines, nodes]
 
     def best_row(node: int) -> int:
-        """Only the costs that depend on this node's row are added up."""
+        """The row in which a node costs least. Only the costs that depend on its row count."""
         tried = np.tile(rows, (n_rows, 1))  # [rows, nodes]
         tried[:, node] = range(n_rows)
         own = (starts == node) | (stops == node)
@@ -117,7 +117,7 @@ def _node(name: str, column: float, row: float) -> Node:
 def network_of(
     graph: Graph, scores: Doubles, edges: EdgeSet, gap: float, title: str, n_drawn: int
 ) -> Network:
-    """`gap` is the clean metric less the corrupt one, which says what sign of score helps."""
+    """The circuit's figure. `gap`, the clean metric less the corrupt, says which sign helps."""
     shown = _strongest(graph, scores, edges, n_drawn)
     lines = _lines(graph, scores, shown, edges, gap)
     nodes = {name: _node(name, *place) for name, place in _layout(graph, lines).items()}

@@ -15,7 +15,7 @@ from ember.research.measures import Chosen, Sloped, reaching, with_answer
 
 _STEPS_AT_ONCE = 5
 _LOGIT_ROWS = 128
-_CHANGES_AT_ONCE = 1 << 24  # Values, of all senders: 64 MB.
+_CHANGES_AT_ONCE = 1 << 24  # So many values of all the senders' changes take 64 MB.
 
 #: A pair's number, and some of its rows among the group's live rows.
 Block = tuple[int, range]
@@ -76,7 +76,7 @@ def _changes(
     rows: slice,
     own: dict[int, slice],
 ) -> dict[int, Floats]:
-    """For each pair's `own` rows among `rows`, [senders, copies * rows * hidden].
+    """The senders' changes in each pair's `own` rows of `rows`: [senders, copies * rows * hidden].
 
     That is what each sender writes in the corrupt run, less what it writes in the clean one. If the
     heads pass through a norm, there is a copy for each step, with the norm's slope in that step.
@@ -86,7 +86,7 @@ def _changes(
         return group.corrupt[site][rows] - group.clean[site][rows]
 
     embedding = change(EMBEDDING)
-    # One array, because a large one gets huge pages, and so far fewer page faults.
+    # The pairs share one array, since a large one gets huge pages, and so far fewer page faults.
     n_senders, hidden = len(graph.senders), graph.info.hidden_size
     n_copies = len(steps) if parts.norms else 1
     memory = np.empty((len(embedding), n_senders * n_copies * hidden), np.float32)
@@ -168,7 +168,7 @@ def _add_products(
 
 
 def _add_last_heads(scores: Doubles, site: str, group: Group, step: dict[str, Floats]) -> None:
-    """For a sink that reads the heads at `site`, which are the last senders, as they are."""
+    """Add the scores of a sink that reads the heads at `site`, the last senders, directly."""
     terms = (group.corrupt[site] - group.clean[site]).astype(np.float64) * step[site]
     for own, rows in zip(scores, np.split(terms, group.offsets[1:-1]), strict=True):
         own[-1, -rows.shape[1] :] += rows.sum(axis=0).sum(axis=1)
@@ -181,9 +181,10 @@ def edge_scores(
     corruptions: Sequence[float],
     advance: Callable[[int], object],
 ) -> Doubles:
-    """[pairs, receivers, senders]: the mean over a run for each corruption."""
+    """The edges' scores, [pairs, receivers, senders], as means over a run for each corruption."""
     scores = np.zeros((len(group.pairs), *graph.all_edges.shape))
-    after = None if graph.convolutions else _shared_starts(group)  # They read every row.
+    # Convolutions read every row, so a model with them skips none.
+    after = None if graph.convolutions else _shared_starts(group)
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
         steps = []
         for corruption in corruptions[first : first + _STEPS_AT_ONCE]:

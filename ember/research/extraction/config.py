@@ -22,7 +22,7 @@ _PATHS = ("model_path", "tokenizer_path", "input_jsonl_path")
 def config_of(
     model: Model, samples: object, sites: list[Site], settings: Settings, is_edited: bool
 ) -> Json:
-    """`files` has the hash of each file that it names, and `left_out` what it does not hold."""
+    """A run's config. Its `files` has each named file's hash, and `left_out` what it lacks."""
     described = model.describe()
     weights, tokenizer = described["model"], described["tokenizer"]
     source, kind = source_of(weights["hub"]) if "hub" in weights else (weights["path"], None)
@@ -66,7 +66,7 @@ def as_toml(config: Json) -> str:
 
 
 def _toml(value: object) -> str:
-    """TOML has no null, so those entries are left out."""
+    """A value as TOML. That has no null, so entries that are None are left out."""
     if isinstance(value, Mapping):
         pairs = (f"{_toml(str(k))} = {_toml(v)}" for k, v in value.items() if v is not None)
         return "{" + ", ".join(pairs) + "}"
@@ -110,7 +110,7 @@ def _parsed(path: Path) -> Json:
 
 
 def _find_files(config: Json, folder: Path) -> None:
-    """A path that is not among `files` is the user's own, and so leads from the working folder.
+    """Turn the recorded paths into their files' paths. Others lead from the working folder.
 
     `hashes` gets those of each key's files, since another file may stand under the same name.
     """

@@ -50,7 +50,7 @@ def describe_run(
     extras: Json,
     non_finite: int,
 ) -> None:
-    """`extras` go into the manifest. Paths lead from `target`, which `folder` is to become."""
+    """Describe the run in `folder`, with paths from its `target` and `extras` in the manifest."""
     text = as_toml(with_relative_paths(config, target))
     with whole_file(folder / "config.toml") as draft:
         draft.write_text(text, "utf-8", "replace")

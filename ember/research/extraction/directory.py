@@ -102,7 +102,7 @@ class Extraction:
         return entry, array
 
     def __getitem__(self, name: str) -> Floats:
-        """Features are stored sparsely, so theirs is not a mapped array, but is made in memory."""
+        """The array of a site or of "logits". It is mapped, but for features, which are sparse."""
         entry, array = self._stored(name)
         try:
             rows: Floats = dense(array, entry["shape"]) if "storage" in entry else array

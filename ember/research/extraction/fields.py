@@ -17,7 +17,7 @@ from ember.research.extraction.settings import Settings
 from ember.text.encoded import Encoded
 from ember.text.words import is_unspaced
 
-#: Not among the files that identify a job: no field here can change an array.
+#: This file does not help to identify a job, since no field in it can change an array.
 FIELDS_FILE = "fields.jsonl"
 FIELDS_VERSION = 1
 
@@ -28,7 +28,7 @@ _HASH = re.compile(r"\b(?=[\d-]*[a-f])(?=[a-f-]*\d)[\da-f-]{16,}\b", re.IGNORECA
 
 
 def as_json(value: object) -> object:
-    """A date or a path becomes its text. What is missing, or has no text of its own, is None."""
+    """A value as JSON: text for a date or a path, and None if it is missing or has no text."""
     if isinstance(value, np.datetime64):
         return None if np.isnat(value) else str(value)
     if isinstance(value, np.generic | np.ndarray):

@@ -36,7 +36,7 @@ from ember.research.runner.runner import Options
 from ember.text.roles import Region
 from ember.text.windows import Windows
 
-_PARTIAL_VERSION = 2  # Of the unfinished folder, and of where shards are cut.
+_PARTIAL_VERSION = 2  # This covers the layout of the unfinished folder, and where shards are cut.
 
 
 def extract(
@@ -169,12 +169,12 @@ def extract(
 
 
 def _is_known(identity: Json) -> bool:
-    """Nothing but the user's key can tell one version of the user's code from another."""
+    """Whether the job is pinned down. Only the user's key tells versions of their code apart."""
     return identity.get("checkpoint_key", "") is not None
 
 
 def _may_reuse(finished: Extraction, identity: Json, job: Job, fields: Path) -> bool:
-    """Raises for another extraction. False means that its arrays must be computed again.
+    """Whether the finished arrays may be reused as they are. Another extraction is refused.
 
     An observer must see that happen. And if the ember that made the extraction read models and
     edits by other rules, only the arrays can show it to be this one.
@@ -301,13 +301,13 @@ def _compute(
             writes = [pool.submit(_write, staging, shard, *each) for each in arrays.items()]
             storing = pool.submit(_mark_done, staging, shard, firings, writes)
             advance(shard.n_finished)
-            del arrays  # Or they would be held until the next shard has been computed.
+            del arrays  # Otherwise the arrays would be held until the next shard has been computed.
         if storing is not None:
             storing.result()
 
 
 def _write(staging: StagingDir, shard: Shard, name: str, rows: Floats) -> tuple[Written, int]:
-    """Also says how many of the values are not finite."""
+    """Write a shard's rows of one array, and count the values that are not finite."""
     first = shard.first_sample if name == LOGITS else shard.first_row
     if is_sparse(name):
         written = staging.write_piece(array_path(name), first, entries_of(rows, first))

@@ -41,7 +41,7 @@ def choose(
 def _find(
     read: Encoded, word: str, asked: str | None, settings: Settings
 ) -> tuple[list[int], Json]:
-    n_shared = int(settings.system is not None)  # That message is no part of the sample.
+    n_shared = int(settings.system is not None)  # The system message is no part of the sample.
     places = read.places(word, bool(settings.word_parts), from_message=n_shared)
     count = len(places)
     if asked is None and count > 1:
@@ -68,7 +68,7 @@ def _find(
 def _without_first_rows(
     read: Encoded, chosen: list[int], settings: Settings, windows: Windows | None
 ) -> list[int]:
-    """A prompt's mean leaves out each row with nothing before it. Other vectors are refused."""
+    """Drop the rows with nothing before them from a prompt's mean, and refuse them elsewhere."""
     cut = windows.over(read.ids, read.has_bos) if windows else ()
     firsts = {0, *(window.start for window in cut if window.start in window.new)}
     if settings.token_position == "full_prompt_mean":

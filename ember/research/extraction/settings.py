@@ -24,7 +24,7 @@ _WORD_END = re.compile(r"[\w}:]")
 
 
 def _plain(value: object) -> object:
-    """With Python's values for NumPy's, since settings are written as JSON and TOML at the end."""
+    """Replace NumPy's values by Python's, since settings are written as JSON and TOML."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -34,7 +34,7 @@ def _plain(value: object) -> object:
 
 @dataclass(frozen=True)
 class Settings:
-    """The names are those of config.toml, and of the arguments of `extract`."""
+    """An extraction's settings, named as in config.toml and in the arguments of `extract`."""
 
     prompt_template: str
     token_position: str
@@ -148,7 +148,7 @@ class Settings:
 
     @property
     def fields(self) -> list[str]:
-        """Those that every row must have."""
+        """The fields that every row must have."""
         others = [self.word_field if self.by_word else None, self.occurrence_field]
         return list(dict.fromkeys([*self.template_fields, *filter(None, others)]))
 

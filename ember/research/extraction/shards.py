@@ -56,7 +56,7 @@ class Shard(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`shapes` has the shape of a row of each site, and of LOGITS if they are wanted."""
+    """What each shard computes. `shapes` has a row's shape for each site, and for any LOGITS."""
 
     shapes: dict[str, tuple[int, ...]]
     pooling: str
@@ -85,7 +85,7 @@ def _excerpts(whole: Excerpt, task: Task) -> list[Excerpt]:
 
 
 def read_shards(work: IO[str], task: Task) -> Iterator[Shard]:
-    """The cuts depend on the job alone, so a resumed run finds the same."""
+    """Cut the samples into shards. The cuts depend on the job alone, so a resumed run has them."""
     row_values = sum(map(math.prod, task.shapes.values()))
     shard, n_tokens, n_rows = Shard(0, 0, []), 0, 0
     for whole in read_samples(work):
@@ -104,7 +104,10 @@ def read_shards(work: IO[str], task: Task) -> Iterator[Shard]:
 
 
 def _items(model: Model, task: Task, excerpts: list[Excerpt]) -> Iterator[Item]:
-    """Two windows of a sample never share a batch: an experiment would take them for one."""
+    """An item for each excerpt. Two windows of a sample get different kinds, and so batches.
+
+    An experiment would take them for one.
+    """
     cache, row_bytes = cache_bytes(model), 4 * sum(map(math.prod, task.shapes.values()))
     n_cuts = 0
     for index, excerpt in enumerate(excerpts):
@@ -171,6 +174,6 @@ def compute_shard(
 
 
 def count_non_finite(name: str, rows: Floats) -> int:
-    """Minus infinity is the proper score of a key that a query does not see."""
+    """Count the values that are not finite, but for the scores of unseen keys, which are -inf."""
     proper = rows < np.inf if Site(name).stage == "scores" else np.isfinite(rows)
     return rows.size - int(np.count_nonzero(proper))

@@ -18,7 +18,7 @@ def is_sparse(name: str) -> bool:
 
 
 def entries_of(rows: Floats, first_row: int) -> Entries:
-    """-0.0 is kept too, so that `dense` gives back every bit."""
+    """The entries of the values that are not 0. -0.0 is kept, so `dense` gives back every bit."""
     where = np.nonzero(rows.view(np.uint32))
     entries = np.empty(len(where[0]), ENTRY)
     entries["row"], entries["feature"] = where[0] + first_row, where[1]

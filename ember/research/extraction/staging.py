@@ -204,7 +204,7 @@ def _sync(file: BinaryIO) -> None:
 
 @contextmanager
 def staging_for(out: Path) -> Iterator[StagingDir]:
-    """Locked against a second process. It is removed at the end, unless it holds finished work."""
+    """The locked staging folder for `out`. It is removed at the end unless it has finished work."""
     staging = StagingDir(out.with_name(f"{out.name}.partial"))
     try:
         staging.folder.mkdir(parents=True, exist_ok=True)

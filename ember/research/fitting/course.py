@@ -26,7 +26,7 @@ def _batches(seed: int, epoch: int, n_prompts: int, n_batches: int) -> list[list
 
 @dataclass
 class Course:
-    """`passes` has been prepared. `no_slope` is the advice if the gradient is 0 from the start."""
+    """Takes a fit's steps. `passes` is prepared, and `no_slope` is the error for no gradient."""
 
     run: Runner
     passes: Passes
@@ -62,7 +62,7 @@ class Course:
         self.optimiser.state.update(new, step=step + 1)
 
     def _name_idle_edits(self) -> None:
-        """That may be right, as for the last layer of an edit at an early position in every one."""
+        """Warn of edits without a gradient. That can be right, as for an early row's last layer."""
         each = zip(self.first, self.optimiser.state["squares"], strict=True)
         moved = {number for (number, _), squares in each if squares.any()}
         if idle := sorted({number for number, _ in self.first} - moved):

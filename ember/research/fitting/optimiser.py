@@ -21,7 +21,7 @@ Rates = Rate | Sequence[Rate]
 
 _DECAYS, _EPSILON = (0.9, 0.999), 1e-8
 _LARGEST_SQUARE = float(np.finfo(np.float32).max)
-_FURTHEST = 2.0**24  # that an array may move. Beside such values, float32 loses a model's own.
+_FURTHEST = 2.0**24  # An array may move this far. Beside such values, float32 loses a model's own.
 # A vector's rate is this share of its site's RMS, and a direction's this share of its length.
 _SHARE = 0.01
 # A factor moves as fast as a mask whose log-odds have their usual rate can.
@@ -29,9 +29,8 @@ _RATES = {"basis": 0.01, "weight": 0.004, "mask": 0.025}
 _RATE_OF_ODDS = 0.1
 # Log-odds start from -2 for a mask of 0 to 2 for one of 1. Beyond the bound, none would come back.
 _FIRST_ODDS, _MOST_ODDS = 2.0, 8.0
-_ODDS_OF_ZERO = (
-    0.20218000823357416  # 11 ** (-2 / 3): at these odds, half the draws of a mask are 0.
-)
+# This is 11 ** (-2 / 3). At these odds, half the draws of a mask are 0.
+_ODDS_OF_ZERO = 0.20218000823357416
 
 
 def _square(x: Doubles) -> float:
@@ -62,7 +61,7 @@ class _Draw(NamedTuple):
 
     values: Doubles
     slope: Doubles
-    #: Their odds of being low.
+    #: The masks' odds of being low.
     against: Doubles
 
 
@@ -144,9 +143,9 @@ class Optimiser:
         ]
 
     def _gradient(self, index: int, slope: Doubles) -> Doubles:
-        """That of what is learned, from that of the edit's array."""
+        """The gradient of what is learned, from the `slope` of the edit's array."""
         use, x = self._uses[index], self.state["now"][index]
-        if use == "basis":  # Only the part that keeps the rows orthonormal.
+        if use == "basis":  # Only the part of the slope that keeps the rows orthonormal counts.
             overlap = product(slope, x.T)
             return slope - product((overlap + overlap.T) / 2, x)
         if self._is_gate(use):
@@ -180,7 +179,7 @@ class Optimiser:
         return new
 
     def require_finite(self) -> None:
-        """Huge values would overflow a norm, which then gives zeros that look like a result."""
+        """Refuse huge arrays. They would overflow a norm, whose zeros would look like a result."""
         for (number, name), x, start in zip(self.keys, self.state["now"], self._start, strict=True):
             with np.errstate(all="ignore"):
                 if not (_square(x) < _LARGEST_SQUARE and _square(x - start) < _FURTHEST**2):
@@ -194,7 +193,7 @@ def _against(odds: Doubles) -> Doubles:
 
 
 def _chance(against: Doubles) -> Doubles:
-    """That a gate's draw is not 0."""
+    """The chance that a gate's draw is not 0."""
     return np.asarray(1 / (1 + against * _ODDS_OF_ZERO))
 
 

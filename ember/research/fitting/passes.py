@@ -41,14 +41,14 @@ class _Prepared(NamedTuple):
 
 
 def _squares(rows: Floats) -> tuple[float, int]:
-    """Position 0 is left out, since its values are often far larger than any others."""
+    """The sum and the count of the rows' squares. Position 0 is often huge, so it is left out."""
     values = rows[len(rows) > 1 :].astype(np.float64).ravel()
     values = values[np.isfinite(values)]
     return float((values * values).sum()), len(values)
 
 
 def _prepared(stepper: Stepper, sized: list[Site], work: Work) -> list[_Prepared]:
-    """The runs without the edits. `work.prepared` has any clean logits."""
+    """Run a batch without the edits. `work.prepared` has any clean logits."""
     reading, found = Reading.of(work.data), []
     runs = reading.runs(work.model, work.prompts, [], work.experiment, {*stepper.captured, *sized})
     for run, item, clean in zip(runs, work.items, work.prepared, strict=True):

@@ -53,7 +53,7 @@ class LearnedArray:
         return [",".join(map(str, (first[i], *rest))) for i, *rest in np.ndindex(self.values.shape)]
 
     def _has_moved(self, first: Learnable) -> bool:
-        """A gate that stays as it was has still been decided."""
+        """Whether the fit changed the array. A gate always counts, since it has been decided."""
 
         def is_far(start: Doubles | Floats) -> bool:
             return bool(np.abs(self.values - start).max() > _ROUNDING * np.abs(start).max())
@@ -149,7 +149,7 @@ class Fit(Result):
         return self._compared(self)
 
     def _compared(self, saved: Self) -> Labelled:
-        """Only the arrays that moved in `saved`, since a random start would pass for a finding."""
+        """The arrays that moved in `saved`. A random start that stayed would pass for a finding."""
         arrays = list(compress(self.arrays, saved._moved)) or self.arrays
         places = [(x.edit, x.site, x.name, at) for x in arrays for at in x._places()]
         names = [f"edit {edit}, {name}[{index}]" for edit, _, name, index in places]

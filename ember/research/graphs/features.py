@@ -40,7 +40,7 @@ def require_transcoders(model: Model) -> None:
 
 
 def _release(saes: Iterable[SAE]) -> None:
-    """Reading one row maps its neighbours too, so in time a whole set would count as memory."""
+    """Unmap the SAEs' pages. Reading a row maps its neighbours, and so in time a whole set."""
     for sae in saes:
         for file in sae.arrays.files:
             file.release()
@@ -55,7 +55,7 @@ def _rows_of(matrix: Matrix, features: Indices) -> Tensor:
 
 
 def _restricted(sae: SAE, features: Indices) -> SAE:
-    """Only these features, each of them always active. It takes seeds, and has the skip matrix."""
+    """An SAE of only these features, all always active. It takes seeds, and has the skip matrix."""
     coder = replace(
         sae.coder,
         activation="identity",
@@ -70,7 +70,7 @@ def _restricted(sae: SAE, features: Indices) -> SAE:
 
 
 class Features:
-    """A layer's error is the transcoders' own, and what the features that were not chosen write."""
+    """A graph's features. A layer's error is the transcoders' own plus the unchosen features."""
 
     default_limit, default_share = 7500, 0.8
 
@@ -91,7 +91,7 @@ class Features:
         self._errors, self._active = list(run.captures.values()), Nodes.joined(found).in_order()
 
     def _decoded(self, units: Nodes) -> Iterator[tuple[int, slice, Floats]]:
-        """A layer, some of these units, which are in order, and what each of them writes there."""
+        """Yields a layer, a slice of the ordered `units`, and what each of those writes there."""
         for sae in self._model.saes:
             start, end = np.searchsorted(units.layers, [sae.layer, sae.layer + 1])
             decoders = sae.coder.decoder, *sae.coder.later_decoders
@@ -145,7 +145,7 @@ class Features:
             writes[-1].vectors[len(writers) :] = errors[layer][nodes.positions[at]]
         for layer, own, vectors in self._decoded(units):
             writes[layer].vectors[np.searchsorted(writes[layer].nodes, numbers[own])] = vectors
-        while writes:  # Each is copied in another order, and can then be freed.
+        while writes:  # `Wiring` copies each in another order, and it can then be freed.
             yield writes.pop()
 
     def written(self, units: Nodes) -> Floats:

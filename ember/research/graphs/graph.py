@@ -43,7 +43,7 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Figures:
-    """Those of each node, from before any pruning. A logit's `reach` is its probability."""
+    """Each node's figures, from before any pruning. A logit's `reach` is its probability."""
 
     reach: Annotated[Doubles, Axes("node")]
     effects: Annotated[Doubles, Axes("node")]
@@ -107,7 +107,7 @@ class AttributionGraph(Runnable):
     _figures: Figures
     #: The graph's own nodes, from the largest `reach` down.
     _kept: Annotated[Indices, Axes("kept")]
-    #: From the best score down.
+    #: The graph's edges, from the best score down.
     _sources: Annotated[Indices, Axes("")]
     _targets: Annotated[Indices, Axes("")]
     _weights: Annotated[Floats, Axes("")]
@@ -140,7 +140,7 @@ class AttributionGraph(Runnable):
         return self
 
     def _with_model(self, model: Model) -> Self:
-        [tokens] = self.origin.prompts["prompt"]  # Only these have an image's rows.
+        [tokens] = self.origin.prompts["prompt"]  # Only the origin's tokens have an image's rows.
         return with_origin(replace(self, tokens=tokens, _model=model), self.origin)
 
     def __repr__(self) -> str:
@@ -167,7 +167,7 @@ class AttributionGraph(Runnable):
         """The graph's nodes, from the most influential down."""
         nodes, figures, words = self._all, self._figures, self._labels(self.tokens)
         promoted = dict(zip(self._promoting.tolist(), self._promoted.tolist(), strict=True))
-        self._labels(self._shown_ids())  # They are looked up at once.
+        self._labels(self._shown_ids())  # This looks all the labels up at once.
 
         def node(at: int) -> Node:
             kind, index = int(nodes.kinds[at]), int(nodes.indices[at])

@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 128
 
 
 class Logits(NamedTuple):
-    """Each is a token's logit less the mean logit or another token's, before any soft cap.
+    """A graph's logits. Each is less the mean logit or another token's, before any soft cap.
 
     Attributes:
         shares: The probabilities, over their sum.
@@ -33,7 +33,7 @@ class Logits(NamedTuple):
 
     @property
     def direction(self) -> Floats:
-        """That of the logits' mean, weighted by their shares."""
+        """The direction of the logits' mean, weighted by their shares."""
         mean: Floats = (self.shares[:, None] * self.directions).sum(axis=0).astype(np.float32)
         return mean
 
@@ -67,7 +67,8 @@ def logits_of(
 
 def promoted_by(model: Model, vectors: Floats) -> Indices:
     """[vectors, PROMOTED]: the tokens whose logits each raises most, by the direct path."""
-    sizes = np.abs(vectors).max(axis=1, keepdims=True, initial=1e-30)  # Clear of the norm's eps.
+    # Scaling by these keeps the vectors clear of the norm's eps.
+    sizes = np.abs(vectors).max(axis=1, keepdims=True, initial=1e-30)
     biases, best = model.unembed(np.zeros(vectors.shape[1])), [np.zeros((0, PROMOTED), np.int32)]
     for first in range(0, len(vectors), _ROWS_AT_ONCE):
         own = slice(first, first + _ROWS_AT_ONCE)

@@ -22,7 +22,7 @@ def removal(nodes: Nodes, number: int) -> Zero:
 
 
 class Neurons:
-    """A layer's error at a position is what the units that were not chosen write there."""
+    """A graph's neurons. A layer's error at a position is what the unchosen units write there."""
 
     #: Most neurons are active, so a graph chooses among them first, and need not prune them.
     default_limit, default_share = 200, 1.0
@@ -86,7 +86,8 @@ class Neurons:
             runs = self._model.run_variants([self._tokens], variants, logits="all", output=site)
             for _, variant, rows, _ in runs:
                 if variant == len(own):
-                    vectors[own] -= rows[units.positions[own]]  # What the biases write.
+                    # This takes off what the biases write.
+                    vectors[own] -= rows[units.positions[own]]
                 elif variant is not None:
                     vectors[own[variant]] += rows[units.positions[own[variant]]]
         return vectors

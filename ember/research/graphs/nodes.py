@@ -58,7 +58,7 @@ class Node(NamedTuple):
 
     @property
     def site(self) -> Site:
-        """That of a neuron, a feature or an expert, such as "5:neurons", for an edit."""
+        """The site of a neuron, a feature or an expert, such as "5:neurons", for an edit."""
         if (kind := KINDS.index(self.kind)) not in STAGES:
             raise EmberError(f"{self.name} is not one value of a site")
         return site_of(kind, self.layer)
@@ -71,7 +71,10 @@ def site_of(kind: int, layer: int) -> Site:
 
 @dataclass(frozen=True, eq=False)
 class Nodes:
-    """An embedding's layer is -1, and a logit's is the number of layers. Their index is a token."""
+    """Nodes as columns. An embedding has the layer -1, and a logit the number of layers.
+
+    The index of either is a token's id.
+    """
 
     kinds: Annotated[Indices, Axes("node")]
     layers: Annotated[Indices, Axes("node")]
@@ -100,7 +103,7 @@ class Nodes:
         return Nodes(*(getattr(self, each.name)[chosen] for each in fields(self)))
 
     def in_order(self) -> Nodes:
-        """By layer, so that every edge leads to a later node. Logits keep their own order."""
+        """The nodes by layer, so that every edge leads to a later one. Logits keep their order."""
         numbers = np.where(self.kinds == LOGIT, 0, self.indices)
         return self[np.lexsort((numbers, self.positions, self.kinds, self.layers))]
 
@@ -110,7 +113,7 @@ class Nodes:
 
     @property
     def are_targets(self) -> Mask:
-        """The others have no inputs. What an expert writes is no multiple of one fixed vector."""
+        """Which nodes have inputs. An expert has none: it writes no multiple of a fixed vector."""
         return np.isin(self.kinds, (NEURON, FEATURE, LOGIT))
 
     def where(self, kind: int, layer: int) -> NDArray[np.intp]:

@@ -33,19 +33,19 @@ _COLUMNS = "sources", "targets", "weights"
 
 
 def _over(numerators: Doubles, denominators: Doubles) -> Doubles:
-    """0 where the denominator is, as for a target that has no edge."""
+    """Divide, but give 0 where the denominator is 0, as for a target that has no edge."""
     out = np.zeros(np.broadcast_shapes(numerators.shape, denominators.shape))
     return np.divide(numerators, denominators, out=out, where=denominators != 0)
 
 
 def _weighted(factors: Doubles, rows: Floats) -> Doubles:
-    """The rows are added in their order, which BLAS would not promise."""
+    """The rows' weighted sum. They are added in their order, which BLAS would not promise."""
     total: Doubles = (factors[:, None] * rows).sum(axis=0)
     return total
 
 
 def new_flows(nodes: Nodes, probabilities: Doubles, shares: Doubles) -> State:
-    """For each node:
+    """The flows before any edge is seen. For each node they have:
 
     - `reach`: its influence, or a logit's probability.
     - `effects`: what it adds, along all paths, to the logits' mean, weighted by `shares`.
@@ -128,7 +128,7 @@ class EdgePool:
         state["count"] = len(best)
 
     def best(self, share: float) -> Edges:
-        """Those that make up this share of all the scores, from the best down."""
+        """The edges that make up this share of all the scores, from the best down."""
         self._sort()
         scores = self.state["scores"][: self.state["count"]]
         count = np.count_nonzero(scores >= _least_kept(scores, self.state["total"], share))
@@ -136,7 +136,7 @@ class EdgePool:
 
 
 def connected(nodes: Nodes, kept: Mask, edges: Edges) -> tuple[Mask, Edges]:
-    """Without the units and errors that have no edge out, and the targets that have none in."""
+    """Drop the units and errors that have no edge out, and the targets that have none in."""
     are_targets, always = nodes.are_targets, np.isin(nodes.kinds, (EMBEDDING, LOGIT))
     while True:
         sends, receives = (np.bincount(ends, minlength=len(nodes)) > 0 for ends in edges[:2])

@@ -22,7 +22,8 @@ from ember.research.graphs.wiring import Wiring
 from ember.research.runner.items import Item, Work
 from ember.research.runner.runner import Runner, Stage
 
-_TARGETS_AT_ONCE = 32  # Their rows are summed together, so another number gives other bits.
+# These targets' rows are summed together, so another number gives other bits.
+_TARGETS_AT_ONCE = 32
 _BATCH_ROWS = 4096
 _IDLE_SECONDS = 120.0
 _LOCK, _WIRINGS = threading.Lock(), dict[str, tuple[Wiring, threading.Timer]]()
@@ -49,7 +50,7 @@ class Rows:
         return np.split(rows, np.cumsum(list(map(len, work.data)))[:-1])
 
     def _on_a_worker(self, model: Model) -> Wiring:
-        """A worker is not told when a job ends, so it frees a wiring that has been idle."""
+        """This job's wiring. A worker is not told when a job ends, so it frees one that is idle."""
         with _LOCK:
             if self.key in _WIRINGS:
                 wiring, timer = _WIRINGS[self.key]

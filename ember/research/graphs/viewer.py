@@ -15,7 +15,7 @@ from ember.version import __version__
 
 
 def _described(node: Node, is_likeliest: bool) -> Json:
-    """The viewers have no type for a neuron or an expert, so those are drawn as features are."""
+    """A node as the viewers take it. They know no neurons or experts, so those pass as features."""
     layer, index, at = node.layer, node.index, node.position
     own: Json
     if node.kind == "embedding":
@@ -24,7 +24,8 @@ def _described(node: Node, is_likeliest: bool) -> Json:
         names = f"{layer + 1}_{index}_{at}", f"L_{index}-{at}"
         own = {"layer": str(layer + 1), "feature": index, "token_prob": node.influence}
         own |= {"is_target_logit": is_likeliest}
-        own |= {"clerp": f'Output "{node.token}" (p={node.influence:.3f})'}  # They parse it.
+        # The viewers parse this text.
+        own |= {"clerp": f'Output "{node.token}" (p={node.influence:.3f})'}
     elif node.kind == "error":  # circuit-tracer's own id can be that of a feature of layer 0.
         names = f"error_{layer}_{at}", f"error_{layer}_{at}-0"
         own = {"feature": -1, "feature_type": "mlp reconstruction error"}
@@ -71,7 +72,7 @@ def write_for_viewer(
     influences: Doubles,
     scan: str,
 ) -> None:
-    """`influences` are those of all the traced nodes. The file has each one's cumulative share."""
+    """Write the graph. Each node gets its cumulative share of `influences`, those of all traced."""
     falling = -np.sort(-influences)
     shares = np.cumsum(falling) / (falling.sum() or 1)
     likeliest = next(node for node in nodes if node.kind == "logit")

@@ -45,7 +45,7 @@ def _around_own_inputs(model: Model) -> dict[int, list[Site]]:
 
 
 def _own_inputs(model: Model, held: HeldPass, nodes: Nodes) -> Iterator[Writes]:
-    """Such a vector has no units, so it is a part of its layer's error."""
+    """Gemma 4's per-layer vectors. They have no units, so each is a part of its layer's error."""
     for layer, sites in _around_own_inputs(model).items():
         (before, computed, after), errors = map(held.__getitem__, sites), nodes.where(ERROR, layer)
         scale = model.weights.get(f"blk.{layer}.layer_output_scale.weight", np.float32(1))
@@ -97,7 +97,7 @@ class Wiring:
         return _Reading(vectors, writes.nodes[order], positions[order], slots)
 
     def edges(self, targets: Sequence[int]) -> Floats:
-        """[targets, the nodes of all earlier layers], for targets of one layer."""
+        """The edges into targets of one layer, [targets, the nodes of all earlier layers]."""
         nodes, first = self._nodes, targets[0]
         kind, layer = int(nodes.kinds[first]), int(nodes.layers[first])
         site, positions = site_of(kind, layer), nodes.positions[targets].tolist()

@@ -78,7 +78,7 @@ class Patterns(Result):
         return map(_in_order, self._effect().tables())
 
     def _top(self, k: int) -> Table:
-        """Most heads rest on position 0, whose weights would fill the list."""
+        """The largest weights but those of position 0, on which most heads rest."""
         return _in_order(self._weights(1).top(k))
 
 

@@ -24,7 +24,7 @@ from ember.research.runner.declaration import Prompt, job
 from ember.research.runner.runner import Runner
 from ember.text.tokenizer import vocabulary_of
 
-_MOST_PROMOTING = 1000  # Each takes a row through the output head.
+_MOST_PROMOTING = 1000  # Each of these nodes takes a row through the output head.
 #: Gemma Scope 2's transcoders for chat models were not trained on these first tokens.
 _GEMMA_3_START = [b"<bos>", b"<start_of_turn>", b"user", b"\n"]
 
@@ -124,7 +124,7 @@ def attribution_graph(
     # The likeliest tokens are recorded, so that a comparison explains the same ones.
     run.used(right=logits.ids, wrong=other, max_nodes=max_nodes, skip=skip)
     run.used(node_threshold=node_threshold, edge_threshold=edge_threshold)
-    run.used(verify=0)  # A checkpoint serves any number.
+    run.used(verify=0)  # A checkpoint serves any value of `verify`.
     run.begin([tokens])
 
     nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)

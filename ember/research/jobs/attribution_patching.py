@@ -139,7 +139,7 @@ def attribution_patching(
         raise EmberError('a KL divergence has no slope at the clean run: use direction="denoise"')
     everywhere = [None] * len(good)
     data = list(zip(measures, cells.donors or (), cells.chosen or everywhere, strict=True))
-    # The donor's values, the prompt's own, and their gradients.
+    # The three copies are the donor's values, the prompt's own, and their gradients.
     items = run.items(cells.prompts, cells.sites, data, copies=3, answers=run.answers)
     estimate = partial(_estimate, cells.sites, over in BY_POSITION, rule)
     stage = Stage(estimate, "estimating", "pair", GRADIENT_ROWS, sharing=False)

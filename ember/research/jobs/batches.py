@@ -36,7 +36,7 @@ def chain_of(steps: Sampling, seed: Any) -> SamplerChain | None:
 def _listed(
     run: Runner, compute: Callable[[Work], Sequence[T]], data: Sequence[Any]
 ) -> ResultList[T]:
-    """Each item has the bits that it has among all the others."""
+    """Compute the wanted items of a batch. Each has the bits that it has among all the others."""
     prompts, cache = run.recorded["prompts"], cache_bytes(run.model)
     items = [Item(number, ids, cache(len(ids)), data[number]) for number, ids in enumerate(prompts)]
     found: list[Any] = [None] * len(prompts)

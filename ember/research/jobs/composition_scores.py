@@ -23,7 +23,7 @@ from ember.research.runner.runner import Arrays, Runner, Stage
 Kind = Literal["q", "k", "v"]
 
 _INPUTS = {"q": "queries", "k": "keys", "v": "values"}
-# Added to a Gram matrix's diagonal, as a share of it: more than float32's rounding can take away.
+# This share is added to a Gram matrix's diagonal. It is more than float32's rounding can take.
 _JITTER = 2e-6
 
 
@@ -101,7 +101,7 @@ def _matrix(heads: Heads, stage: str) -> Floats:
 
 
 def _scores(kind: Kind, fold: bool, layers: list[int], work: Work) -> list[Arrays]:
-    """The items are earlier layers, which are all held while each later layer is read once."""
+    """Score the items, which are earlier layers. All are held while each later one is read once."""
     model, info, plan = work.model, work.model.info, parts_of(work.model).backend.plan
     stages = {"q": ("key", "query"), "k": ("query", "key"), "v": ("output", "value")}[kind]
     senders = dict[int, Floats]()

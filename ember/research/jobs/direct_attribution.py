@@ -34,7 +34,7 @@ from ember.runtime.spans import Logits
 
 _BATCH_ROWS = 4096  # Each layer's output projection is dequantized once for a batch.
 _MEAN = -1  # In the place of a wrong token, it stands for the vocabulary's mean.
-_HEAD_ROWS = 2048  # dequantized at a time
+_HEAD_ROWS = 2048  # So many rows of the output head are dequantized at a time.
 
 _ByPrompt = Annotated[Doubles, Axes("prompt")]
 
@@ -95,7 +95,7 @@ class Attribution(Result):
         return {"heads": Sample(self.heads)} | super()._samples()
 
     def _compared(self, saved: Self) -> Labelled:
-        """The biases and the edits are no components."""
+        """The parts to compare. The biases and the edits are no components, so they are NaN."""
         parts = self._drawn()
         parts.values[-2:] = np.nan
         return parts
@@ -111,7 +111,7 @@ class Attribution(Result):
 
 
 def _value_bias(model: Model, layer: int, n_heads: int) -> Doubles | float:
-    """Patterns sum to 1, so a value bias is in a head's output whatever the head attends to.
+    """A layer's value bias. Patterns sum to 1, so it is in a head's output wherever it attends.
 
     With sinks they do not, and the head decides how much of the bias it passes on.
     """
@@ -197,7 +197,7 @@ def _attribute(
     is_absent = np.arange(most) >= np.array([[each.shape[1]] for each in reversed(heads)])
     heads = [np.pad(each, [(0, 0), (0, most - each.shape[1])]) for each in heads]
     embedding = part_at("0:before_layer", direction)
-    # Layer by layer: NumPy's own order would depend on whether there is one prompt or several.
+    # The sum goes layer by layer, since NumPy's own order depends on the number of prompts.
     other = total - embedding - sum(each.sum(axis=1) for each in heads) - sum(mlps) - edits.total
     by_head, by_mlp, so_far = (np.stack(each[::-1], 1) for each in (heads, mlps, accumulated))
     if not is_first_reading():
@@ -249,7 +249,7 @@ def _attributed(end: Site | None, logits: Logits, work: Work) -> list[Json]:
     if not np.isfinite(parts["total"]).all():
         raise EmberError("there is nothing to attribute: the logit difference is not finite")
     ends = pairwise(accumulate(map(len, positions), initial=0))
-    # Row by row, so that the order of the sum is the same for each part and in any batch.
+    # The sum goes row by row, so that its order is the same for each part and in any batch.
     return [{k: reduce(np.add, x[a:b]) / (b - a) for k, x in parts.items()} for a, b in ends]
 
 

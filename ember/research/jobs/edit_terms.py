@@ -19,7 +19,7 @@ _Rows = dict[str, dict[_Place, Floats]]
 
 
 class EditTerms:
-    """For some positions of each prompt of a batch. `total` gathers what the edits put in there."""
+    """The edits' part at some positions of each of a batch's prompts. `total` gathers it."""
 
     def __init__(self, work: Work, positions: list[list[int]]) -> None:
         self._places = [(index, at) for index, own in enumerate(positions) for at in own]

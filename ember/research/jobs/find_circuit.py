@@ -56,7 +56,7 @@ def _scored(
 
 
 def _add_squares(squares: Floats, total: Doubles, n_before: int, own: Doubles) -> None:
-    """Welford's rule, for `own` after `n_before` others. It takes a few rows, to save memory."""
+    """Add `own` to the squares of `n_before` others by Welford's rule, a few rows at a time."""
     for first in range(0, len(own) if n_before else 0, 64):
         rows = slice(first, first + 64)
         squares[rows] += np.square(own[rows] - total[rows] / n_before) * (n_before / (n_before + 1))
@@ -116,7 +116,8 @@ def find_circuit(
             break
         size = min(2 * size, graph.n_edges)
     run.used(n_edges=size)
-    has_spread = 1 < len(pairs) == found["n_squared"][0]  # A checkpoint may have had none.
+    # An old checkpoint may have had no squares.
+    has_spread = 1 < len(pairs) == found["n_squared"][0]
     deviations = found["squares"]
     deviations /= max(1, len(pairs) - 1)
     return Circuit(

@@ -94,7 +94,7 @@ def _cleans(run: Runner, given: object, ids: Ids, measures: list[Measure]) -> li
         raise EmberError("clean= goes with kl_divergence")
     each: list[Any] = list(given) if is_many(given) else [given]
     if len(ids) == 1 < len(each) and np.ndim(each[0]) == 0 and not isinstance(each[0], Run):
-        each = [given]  # One row of logits.
+        each = [given]  # The user gave one row of logits.
     if len(each) != len(ids):
         raise EmberError(f"there are {len(ids)} prompt(s), but {len(each)} clean runs")
     size, cases = run.model.info.vocab_size, zip(each, measures, ids, strict=True)

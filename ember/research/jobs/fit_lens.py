@@ -32,8 +32,8 @@ from ember.research.runner.runner import Ids, Runner, Stage
 #: The rows of each matrix that are one item, and so a batch. It has a forward pass of its own,
 #: which costs about as much as one row.
 _ITEM_ROWS = 64
-_ROWS_AT_ONCE = 16  # Their seeds are held together, and the progress bar moves after them.
-_MOST_COMPARED = 256  # rows and columns of each matrix
+_ROWS_AT_ONCE = 16  # These rows' seeds are held together, and the progress bar moves after them.
+_MOST_COMPARED = 256  # So many rows and columns of each matrix are compared.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class FittedLens(Result):
     _marks: Marks
 
     def __post_init__(self) -> None:
-        self.matrices.flags.writeable = False  # Their hash is computed once.
+        self.matrices.flags.writeable = False  # The matrices' hash is computed only once.
 
     def _completed(self, origin: Origin) -> Self:
         info = origin.model.info
@@ -71,7 +71,7 @@ class FittedLens(Result):
 
     @cached_property
     def sha256(self) -> str:
-        """Of the matrices, as a result of `logit_lens` records it."""
+        """The hash of the matrices, as a result of `logit_lens` records it."""
         return self._loaded().sha256
 
     @property
@@ -80,7 +80,7 @@ class FittedLens(Result):
         return self._loaded().sites
 
     def arrays(self, site: str) -> tuple[Floats, Floats | None]:
-        """As a `LoadedLens` has them: the matrix for one of `sites`, and None for the bias."""
+        """The matrix for one of `sites`, and None for the bias, as a `LoadedLens` gives them."""
         return self._loaded().arrays(site)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -115,7 +115,7 @@ def as_loaded(lens: object) -> LoadedLens:
         raise EmberError(f"lens must come from load_lens(path) or fit_lens, not {brief(lens)}")
     origin = origin_of(lens)
     loaded = lens._loaded(origin.saved_file if origin else None)
-    vars(loaded)["sha256"] = lens.sha256  # Or each prompt would hash the matrices again.
+    vars(loaded)["sha256"] = lens.sha256  # Otherwise each prompt would hash the matrices again.
     return loaded
 
 

@@ -66,7 +66,7 @@ class Lens(Result):
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As any result's. A fitted lens that was never saved goes into the same folder."""
+        """Save it as any result is saved. A fitted lens with no file goes into the same folder."""
         if lens := self.origin.settings.get("lens"):
             keep_beside(lens, check_suffix(as_path(path), ".json"))
         super().save(path)
@@ -135,7 +135,7 @@ class Lens(Result):
 
 
 def _unread(sites: list[Site], lens: LoadedLens | None) -> list[Site]:
-    """The last layer needs no matrix."""
+    """The sites that the lens has no matrix for. The last layer needs none."""
     return [site for site in sites[:-1] if lens and site not in lens.sites]
 
 

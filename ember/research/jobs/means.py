@@ -38,7 +38,7 @@ class Mean(NamedTuple):
     by_position: bool = False
 
     def rows(self, n_rows: int) -> Floats:
-        """A mean by position has no rows past its prompts' end."""
+        """The mean for `n_rows` positions. A mean by position ends where its prompts end."""
         if self.by_position:
             return self.rest
         rows = np.broadcast_to(self.rest, (n_rows, *self.rest.shape))

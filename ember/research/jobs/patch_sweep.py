@@ -67,7 +67,7 @@ class PatchSweep(Grid):
 
     @property
     def recovered(self) -> Doubles:
-        """[layers, columns], from the means over the pairs: 0 is corrupt, and 1 is clean.
+        """The share of the mean gap that each patch recovers, [layers, columns]. 1 is clean.
 
         It is refused if pairs whose gaps have opposite signs cancel each other.
         """
@@ -79,7 +79,7 @@ class PatchSweep(Grid):
 
     @property
     def recovered_by_prompt(self) -> Doubles:
-        """[prompts, layers, columns], each against its own baselines."""
+        """The share of each pair's own gap that each patch recovers, [prompts, layers, columns]."""
         return _share(self.values, self.clean[:, None, None], self.corrupt[:, None, None])
 
     def _completed(self, origin: Origin) -> Self:
@@ -99,7 +99,7 @@ class PatchSweep(Grid):
         return shares | {"lost": self._share_from(self.clean, self.corrupt)} | super()._samples()
 
     def _as_shown(self, recovered: Doubles, *axes: str) -> Labelled:
-        """Tables and figures show a share in which a patch without an effect has 0."""
+        """The share that tables and figures show, in which a patch without an effect has 0."""
         name, shares = (
             ("lost", 1 - recovered) if self.direction == "noise" else ("recovered", recovered)
         )
@@ -200,7 +200,7 @@ def patched_cells(
     layers: Layers,
     positions: Positions,
 ) -> Cells:
-    """The columns have the clean prompts' tokens, whichever side is run."""
+    """The cells to patch. The columns have the clean prompts' tokens, whichever side is run."""
     cells = Cells(run, over, good, layers, positions)
     cells.donors_are_clean = direction == "denoise"
     cells.prompts, cells.donors = (bad, good) if cells.donors_are_clean else (good, bad)

@@ -116,7 +116,7 @@ class Probe(Result):
         return {"control": self.control}
 
     def _top(self, k: int) -> Any:
-        """An R² far below 0 is no large effect."""
+        """The k sites with the highest scores. An R² far below 0 is no large effect."""
         best = np.argsort(-self.scores, kind="stable")[:k]
         return self._effect().rows(best, {"control": self.control})
 
@@ -246,7 +246,7 @@ def probe(
 @dataclass(frozen=True)
 class _Directory:
     path: str
-    #: Of the activations that were read.
+    #: The hash of the activations that were read.
     sha256: str
 
 

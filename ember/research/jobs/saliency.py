@@ -182,7 +182,7 @@ def _not_adding_up(model: Model, scores: Doubles, change: float, steps: int) -> 
 
 
 def _rows_and_value(sites: list[Site], measure: Measure, work: Work) -> list[Json]:
-    """The only item's `data` is None, or the rows that replace the sites'."""
+    """The sites' rows and the metric. The only item's `data` is None, or rows to put in first."""
     [item], reading = work.items, Reading.of([measure])
     experiment = work.experiment if item.data is None else _moved([item.data], work)
     [own] = reading.runs(work.model, work.prompts, [], experiment, sites)

@@ -124,13 +124,13 @@ class ControlVector(Recorded):
         about = about_of(
             origin, f"mean of {counted(len(origin.prompts['positive']), 'prompt pair')}"
         )
-        # Its file is a GGUF, which holds nothing to replay.
+        # A vector's file is a GGUF, which holds nothing to replay.
         return replace(
             about, facts=lambda: {k: x for k, x in about.facts().items() if k != "Replay"}
         )
 
     def _values(self) -> Labelled:
-        """A stream that a layer lacks has NaN."""
+        """The directions as one array, with NaN for a stream that a layer lacks."""
         shape = max(each.shape for each in self.directions.values())
         values = np.full((len(self.directions), *shape), np.nan, np.float32)
         for row, each in zip(values, self.directions.values(), strict=True):
@@ -289,7 +289,7 @@ def strength_sweep(
 
 
 def _completion(values: Json | None) -> Any:
-    """None stands for a strength that a sample leaves out."""
+    """The completion of these stored values, or None for a strength that a sample leaves out."""
     if values is None:
         return None
     fields: Json = values | {"timings": Timings(**values["timings"])}

@@ -197,7 +197,7 @@ def _summaries(layer: int, work: Work) -> list[_Summary]:
 
 
 class _Sums:
-    """Float64, a passage at a time, so that batches change no figure."""
+    """A survey's sums. They are float64, and grow by passage, so that batches change no figure."""
 
     def __init__(self, sae: SAE) -> None:
         self.n_tokens, self._error, self._spread = 0, 0.0, 0.0
@@ -293,7 +293,7 @@ def _first_passages(passages: Iterable[Passage]) -> list[Passage]:
 class _Corpus(NamedTuple):
     n_samples: int
     n_tokens: int
-    #: How many have no BOS, but could have one. Ids are read as they are, and so do not count.
+    #: How many samples have no BOS, but could. Ids are read as they are, and so do not count.
     n_bare: int
     #: Each sample's ids, unless they come from a long file.
     ids: list[list[int]] | None
@@ -366,7 +366,8 @@ def survey_features(
     is_file = isinstance(samples, str | os.PathLike)
     if not is_file and not is_many(samples):
         raise EmberError(f"samples must be a path or a list, not {samples!r}")
-    samples = list(samples) if isinstance(samples, Iterator) else samples  # They are read twice.
+    # The samples are read twice.
+    samples = list(samples) if isinstance(samples, Iterator) else samples
     reader = reader_of(model).with_bos(add_bos)
 
     def read_all() -> Iterator[Encoded]:
@@ -385,7 +386,7 @@ def survey_features(
         run.recorded["prompts"] = corpus.ids
     earlier = _require_a_choice_of_bos(model, sae, corpus.n_bare) if add_bos is None else []
     doubts = list(_better_choices(model, sae, _first_passages(passages())))
-    for doubt in doubts:  # Before the long part.
+    for doubt in doubts:  # These warnings come before the long run.
         warn(doubt)
     held, cache = site_bytes(model, [f"{sae.layer}:features"]), cache_bytes(model)
 

@@ -53,7 +53,7 @@ def bracketed(before: list[bytes], token: list[bytes], after: list[bytes]) -> st
 
 
 def passages_of(sample: int, read: Encoded, window: int) -> Iterator[Passage]:
-    """Every token but the first is in one passage, at a row from 1.
+    """Cut a sample into passages. Every token but the first is in one, at a row from 1.
 
     Windows overlap by one token only, so that each row counts, as it did when the SAE was trained.
     """
@@ -72,7 +72,7 @@ class Strongest(NamedTuple):
 
     @classmethod
     def of(cls, values: Floats) -> Strongest:
-        """`values` is [rows, features], and nearly all are 0."""
+        """Find the active features in `values`, [rows, features], nearly all of which are 0."""
         rows, columns = np.divmod(np.flatnonzero(values != 0), values.shape[1])
         sizes, largest = np.abs(values[rows, columns]), np.zeros(values.shape[1], np.float32)
         np.maximum.at(largest, columns, sizes)
@@ -84,7 +84,7 @@ class Strongest(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TopExamples:
-    """A passage gives a feature at most one example. Of equally strong ones, the first are kept.
+    """Each feature's strongest examples, at most one for a passage. Of equals, the first stay.
 
     `places` has each example's sample and position.
     """
@@ -113,7 +113,7 @@ class TopExamples:
         return [token for token in ids if token != _NO_TOKEN]
 
     def add(self, passage: Passage, found: Strongest, slot_of: NDArray[np.intp]) -> None:
-        """`found` is of the passage's rows from 1. `slot_of` has each feature's index, or -1."""
+        """Add the features `found` in a passage's rows from 1. `slot_of` has their slots, or -1."""
         slots = slot_of[found.features]
         is_better = (slots >= 0) & (np.abs(found.activations) > np.abs(self.activations[slots, -1]))
         better, rows = slots[is_better], found.rows[is_better]

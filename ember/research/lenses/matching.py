@@ -30,7 +30,7 @@ def marks_of(model: Model) -> Marks:
 
 
 def _paired(was: dict[str, list[float]], now: dict[str, list[float]]) -> tuple[Doubles, Doubles]:
-    """The values that both have, since converters differ in the tensors that they write."""
+    """The values that both marks have, since converters differ in the tensors that they write."""
     pairs = [pair for name in was for pair in zip(was[name], now.get(name, ()), strict=False)]
     # A damaged file may hold any number.
     old, new = np.nan_to_num(np.array(pairs, np.float64)).clip(-1e30, 1e30).reshape(-1, 2).T
@@ -70,7 +70,7 @@ def _other_name(lens: LoadedLens, wanted: str, model: Model) -> Iterator[str]:
 
 
 def _depth_of(lens: LoadedLens, model: Model) -> int:
-    """A Jacobian lens may not record it. By default, one has each layer's matrix but the last."""
+    """The layers of the lens's model. If it does not say, it has a matrix for all but the last."""
     width, _, name, *_ = lens.fitting
     deepest, n_layers = max(lens.translators), model.info.n_layers
     if deepest == n_layers and (lens.arrays(lens.sites[-1])[0] == np.eye(width)).all():
@@ -83,7 +83,7 @@ def _depth_of(lens: LoadedLens, model: Model) -> int:
 
 
 def require_fitting(lens: LoadedLens, model: Model, any_model: bool) -> None:
-    """With `any_model`, only what could not be computed is refused."""
+    """Refuse a lens of another model. With `any_model`, refuse only what cannot be computed."""
     require_one_stream(model, "a fitted lens", "use the plain logit_lens")
     info, (width, _, name, marks, _) = model.info, lens.fitting
     refusal = (

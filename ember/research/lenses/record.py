@@ -13,7 +13,7 @@ from ember.formats.recorded_paths import recorded_path
 
 @dataclass(frozen=True)
 class LensRecord:
-    """`path` is None only until a result of a fitted lens is saved."""
+    """A lens as a result records it. `path` is None until a result of a fitted lens is saved."""
 
     kind: Kind
     #: The sites that it has no matrix for.

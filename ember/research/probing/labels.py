@@ -35,7 +35,7 @@ class Dataset(NamedTuple):
     targets: Doubles
     groups: Numbers
     folds: Numbers
-    #: Of the positions that each sample's rows are from.
+    #: The hash of the positions that each sample's rows are from.
     positions_sha256: str
 
 
@@ -64,7 +64,7 @@ def _name(value: float | str) -> str:
 
 
 def _by_row(run: Extraction, column: Column, sizes: list[int], what: str) -> list[float | str]:
-    """A sample of several rows has one value for all of them, or a list with one for each."""
+    """Each row's value. A sample of several rows has one for all, or a list with one for each."""
     values = run.field(column) if isinstance(column, str) else list(column)
     if len(values) == sum(sizes):
         sizes = [1] * len(values)
@@ -84,7 +84,7 @@ def _by_row(run: Extraction, column: Column, sizes: list[int], what: str) -> lis
 
 
 def _refuse_doubtful(values: list[float | str], field: str) -> None:
-    """A table's texts that may not mean what they spell."""
+    """Refuse a table's texts that may not mean what they spell."""
     texts = list(dict.fromkeys(each for each in values if isinstance(each, str)))
     advice = f"If each text is a class of its own, pass the values as a list: run.field({field!r})"
     are_numbers = all(map(_NEARLY_A_NUMBER.fullmatch, texts)) and any(
@@ -161,7 +161,8 @@ def dataset_of(
     if n_groups < (n_folds or 2):
         raise EmberError(f"{n_folds or 2} folds need as many distinct {unit}s, not {n_groups}")
     kinds = targets.astype(np.int64) if classes else np.zeros(len(targets), np.int64)
-    if classes and 2 * len(classes) > len(kinds):  # Dealing them would take rows x classes.
+    # Dealing so many classes would take rows x classes of memory.
+    if classes and 2 * len(classes) > len(kinds):
         _refuse_class(classes, int(np.bincount(kinds).argmin()), name, unit)
     folds = _dealt(kinds, numbers, n_folds or min(_DEFAULT_FOLDS, n_groups), seed)[numbers]
     for index in range(len(classes or ())):

@@ -41,7 +41,7 @@ class HeldOut(Sample):
         return scores
 
     def ends(self, level: float, cells: NDArray[np.intp] | slice = slice(None)) -> Doubles:
-        """An accuracy has Wilson's interval, since resampling gives a perfect score no width."""
+        """The intervals. An accuracy's is Wilson's: resampling gives a perfect score no width."""
         scores, unit, n = self.scores[cells], self.unit, len(self)
         assert unit is not None
         if self.n_rows is None:

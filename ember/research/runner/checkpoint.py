@@ -18,7 +18,7 @@ from ember.records.exact_json import plain, read_array
 
 _FORMAT, _VERSION = "ember.sweep-checkpoint", 2
 _JOBS_OF_VERSION_1 = ("sweep", "patch_sweep", "ablation_sweep", "path_patch")
-_WRITING_SHARE = 0.02  # Of a job's time, at most.
+_WRITING_SHARE = 0.02  # Writing checkpoints takes at most this share of a job's time.
 
 
 class CheckpointFile:
@@ -36,7 +36,7 @@ class CheckpointFile:
         self._shards = [line for line in lines if "shard" in line and reuse]
         self._stages = {line["stage"]: line for line in lines if "stage" in line and reuse}
         self._due = 0.0
-        self._write()  # So that a file that cannot be written is refused before any work.
+        self._write()  # This refuses a file that cannot be written before any work is done.
 
     def _read(self, job: str) -> list[Json]:
         try:
@@ -109,7 +109,7 @@ def digest(described: object) -> str:
 
 
 def describe_prompts(prompts: Iterable[list[int]]) -> list[list[int | str]]:
-    """The ids of an image are placeholders, and pickling one gives its row."""
+    """The prompts for a hash. An image's ids are placeholders, and pickling one gives its row."""
     return [
         [t if type(t) is int else hashlib.sha256(pickle.dumps(t, 5)).hexdigest() for t in prompt]
         for prompt in prompts
@@ -125,7 +125,7 @@ def _line(record: Json) -> str:
 
 
 def _parsed(line: bytes) -> Json | None:
-    """None for a line that is cut short or damaged."""
+    """A line's record, or None if the line is cut short or damaged."""
     try:
         record: Json = dict(json.loads(line))
     except (TypeError, ValueError):

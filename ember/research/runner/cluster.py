@@ -44,7 +44,7 @@ def _on_worker(
 
 
 def _submit(client: Any, call: Callable[[], object]) -> Any:
-    """The future gives (None, the result), or (why the worker could not load the call, None)."""
+    """Submit a call. Its future gives (None, the result), or (why it could not be loaded, None)."""
 
     def run(pickled: bytes) -> tuple[str | None, object]:
         # A nested function travels by value, so that neither it nor the scheduler needs ember.
@@ -76,7 +76,7 @@ class _Watch:
 
     def _states(self, workers: list[str] | None = None) -> list[tuple[bool, float, int]]:
         def state(dask_worker: Any) -> tuple[bool, float, int]:
-            """Whether it is stuck, the memory at which it stops, and what it has beside files."""
+            """Whether a worker is stuck, its memory limit, and what it holds beside files."""
             import dask
 
             manager, used = dask_worker.memory_manager, dask_worker.monitor.proc.memory_info()

@@ -93,7 +93,7 @@ class Declaration:
 
     @cached_property
     def settings(self) -> dict[str, Stored]:
-        """Every other argument, with its form in a file."""
+        """Each argument that is neither a prompt nor code, with its form in a file."""
         others = (name for name in self.hints if name not in (*CODE, *self.prompts, "return"))
         return {name: mark(self.hints[name], Stored) or Stored(self.hints[name]) for name in others}
 
@@ -143,7 +143,7 @@ def _run(run: Runner, function: Callable[..., R], bound: inspect.BoundArguments)
 
 
 def _checked(name: str, hint: Any, value: object) -> object:
-    """An argument that is declared as a choice, a truth value or a whole number."""
+    """Check an argument that is declared as a choice, a truth value or a whole number."""
     kinds = [bare(arm) for arm in arms(bare(hint))]
     if value is None and NoneType in kinds:
         return None

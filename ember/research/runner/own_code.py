@@ -26,7 +26,7 @@ def _is_users(part: object) -> bool:
 
 
 class _Finder(pickle.Pickler):
-    """Pickling visits every part of a job, however it is nested."""
+    """Finds the user's code in a job. Pickling visits every part of it, however nested."""
 
     def __init__(self, job: object) -> None:
         super().__init__(io.BytesIO())
@@ -41,13 +41,14 @@ class _Finder(pickle.Pickler):
 
 
 class _State(pickle.Pickler):
-    """A function or class counts by its variables, since a plain pickle has only its name."""
+    """Hashes a user's code by its variables, since a plain pickle has only a function's name."""
 
     def __init__(self, code: object) -> None:
         super().__init__(written := io.BytesIO())
         self.fast = True  # Equal values then have equal bytes, whichever objects hold them.
         self._seen: dict[int, object] = {}
-        with suppress(Exception):  # Such as for an open file. What came before it still counts.
+        # An open file, say, cannot be pickled. What came before it still counts.
+        with suppress(Exception):
             self.dump(code)
         self.digest = hashlib.sha256(written.getbuffer()).digest()
 

@@ -102,10 +102,10 @@ class Runner:
         self.name, self.model, self.options, self.wanted = name, model, options, wanted
         self._experiment, self._settings = given.get("experiment"), settings
         self._variants: list[AnyExperiment] | None = None
-        #: By argument, each prompt's ids. And each metric's name and measures.
+        #: Each prompt's ids, by argument. `_metrics` has each metric's name and measures.
         self.recorded: dict[str, Ids] = {}
         self._metrics: dict[str, Json] = {}
-        #: The experiment, as one over all the batches. And the same for each variant.
+        #: The experiment as one over all the batches, and the same for each variant.
         self.job, self.variant_jobs = Job(model, self._experiment), list[Job]()
         #: For each measured prompt, the tokens of its answer that the model reads.
         self.answers: list[tuple[int, ...]] = []
@@ -148,7 +148,7 @@ class Runner:
         return good, bad, measures
 
     def require_same_roles(self, prompts: Ids, donors: Ids, positions: object = None) -> None:
-        """Values are copied by position, so a role of the edits or of `positions` must not move."""
+        """Refuse pairs in which a role of the edits or `positions` moves. Values go by position."""
         for number, pair in enumerate(zip(prompts, donors, strict=True)):
             own = positions.values[number] if isinstance(positions, PerPrompt) else positions
             with naming(f"pair {number}"):
@@ -180,7 +180,8 @@ class Runner:
     def recorded_as(self, result: R) -> R:
         """Give a result the origin that this job has now."""
         origin = self.origin()
-        origin.spellings.learn(origin.mentioned_ids())  # Now, since the model's file may go.
+        # The tokens are looked up now, since the model's file may go.
+        origin.spellings.learn(origin.mentioned_ids())
         return with_origin(result, origin)
 
     # The experiment
@@ -230,7 +231,7 @@ class Runner:
         return self.among_wanted(items)
 
     def among_wanted(self, items: list[Item]) -> list[Item]:
-        """Only a job whose `parts` are its items computes just some of them."""
+        """The items that are wanted. Only a job whose `parts` are its items leaves any out."""
         if self.wanted is None or self.wanted.ndim > 1:
             return items
         return [item for item, is_wanted in zip(items, self.wanted, strict=True) if is_wanted]
@@ -246,7 +247,7 @@ class Runner:
 
     @cached_property
     def checkpoint(self) -> CheckpointFile | None:
-        """It is opened by the first stage, when the job has read and recorded its arguments."""
+        """The job's checkpoint. The first stage opens it, once the arguments are recorded."""
         path, key = self.options.get("checkpoint"), self.options.get("checkpoint_key")
         if path is None:
             return None
@@ -311,7 +312,7 @@ class Runner:
                         break
                     raise
                 yield from zip(batch.items, values, strict=True)
-                del values  # Or they would be held while the next batch is computed.
+                del values  # Otherwise the values would be held while the next batch is computed.
                 steps = sum(item.steps for item in batch.items)
                 done |= {"items": done["items"] + len(batch.items), "steps": done["steps"] + steps}
                 if batch.items[0].is_counted and not stage.is_aside:
@@ -333,7 +334,7 @@ class Runner:
 
     @contextmanager
     def steps(self, what: str, total: int, state: Json) -> Iterator[Iterator[int]]:
-        """For work in steps that each need the one before. Yields the steps that remain.
+        """Run work in steps that each need the one before. Yields the steps that remain.
 
         A step may use `each` without a state. It ends with one `update` of `state`, which also
         counts it in `state["step"]`. So a checkpoint has whole steps, even after Ctrl-C.
@@ -424,7 +425,7 @@ def _computed(
 
 
 def _restore(state: Json, stored: Json) -> None:
-    """A dict inside the state is filled in place, so that it can be an object's `vars`."""
+    """Put a stored state back. A dict in it is filled in place, so it can be an object's `vars`."""
     for name, value in stored.items():
         if isinstance(state.get(name), dict):
             state[name].update(value)

@@ -72,7 +72,7 @@ class _Source(NamedTuple):
 
 @dataclass(frozen=True)
 class _Cell(Experiment):
-    """A sweep shows a variant one prompt at a time, from `earliest_position` or before."""
+    """One cell's variant. It sees one prompt at a time, from `earliest_position` or before."""
 
     at: tuple[Site, ...]
     column: int
@@ -178,7 +178,7 @@ class Cells(Variants):
         run.used(layers=self.layers, positions=self.chosen)
 
     def _select(self, positions: Positions) -> list[list[int]]:
-        """An answer's rows get no columns, but a head or a neuron is changed in them too."""
+        """Each prompt's positions. An answer's rows are edited too, but they get no columns."""
         run, prompts = self._run, self.prompts
         answers = [] if self._by_position else run.answers
         if isinstance(positions, _Recorded) and answers:
@@ -224,7 +224,7 @@ class Cells(Variants):
         return rows[self._cells[:, 0]], self._cells[:, 1]
 
     def measured(self, measures: list[Measure]) -> Measured:
-        """Most features are 0 before and after their edit. Those get the baseline without a run."""
+        """Measure the cells. A feature that is 0 before and after its edit needs no run."""
         run, wanted = self._run, self._run.wanted
         if self._over != "features":
             return measure_variants(run, self.prompts, measures, self, self._marked(wanted))
@@ -235,7 +235,7 @@ class Cells(Variants):
         return found._replace(values=values)
 
     def _marked(self, wanted: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
-        """From [prompts, layers, columns] to [prompts, cells]."""
+        """Turn `wanted` from [prompts, layers, columns] into [prompts, cells]."""
         if wanted is None:
             return None
         if wanted.shape[1:] != (len(self.layers), len(self.columns)):

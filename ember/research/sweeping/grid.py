@@ -63,7 +63,7 @@ class Grid(Result):
         return Axis("token", self.columns, positions, corrupted_positions(origin_of(self)))
 
     def _views(self) -> list[View]:
-        if self.over == "features":  # Nearly all are 0, and they are too many for a map.
+        if self.over == "features":  # Nearly all features have 0, and they are too many for a map.
             bars, table = self._drawn().bars(self._title(), self._note()), self._largest()
             return [bars, table] if LINK in table.columns else [bars]
         note = self._note()

@@ -21,12 +21,12 @@ from ember.research.sweeping.variants import Built, Recipe
 #: For each site, its indices on a row's first axis: heads, or all of an MLP's input.
 Receivers = dict[Site, list[int]]
 
-_NO_POSITION = 2**31  # Past every prompt.
-_OBSERVED_VALUES = 1 << 25  # 128 MB for each prompt.
+_NO_POSITION = 2**31  # This is past the end of every prompt.
+_OBSERVED_VALUES = 1 << 25  # These values take 128 MB for each prompt.
 
 
 class _Route(NamedTuple):
-    """The sites after a layer's heads that matter to them. Without receivers, up to the metric."""
+    """The sites between a layer's heads and the last receiver, or else the metric, that matter."""
 
     frozen: list[Site]
     receivers: Receivers
@@ -65,7 +65,8 @@ class _Send(Experiment):
         return [self.site, *self.route.frozen, *self.route.receivers]
 
     def earliest_position(self, prompt: int) -> int:
-        return _NO_POSITION  # Before the first that the sender changes, all is clean already.
+        # All is clean already before the first position that the sender changes.
+        return _NO_POSITION
 
     def on_site(self, event: Event, values: Floats) -> None:
         prompt, site = int(event.sequences[0]), event.site
@@ -136,7 +137,7 @@ def _build(
 
 
 class Paths(Cells):
-    """No receivers means the logits, or the metric's own site if it has one, which is `end`.
+    """The cells of path patching. Without receivers, paths end at `end` or else at the logits.
 
     A sender after all the receivers changes nothing.
     """
@@ -182,7 +183,7 @@ class Paths(Cells):
         return [Site("*:heads")]
 
     def most_together(self, prompts: list[int]) -> int:
-        """What each sender sends is kept until it is patched in.
+        """How many senders fit together. What each one sends is kept until it is patched in.
 
         Observers see the prompts again for each part of the senders. So that they gather the same
         under any budget, the parts then have a fixed size.

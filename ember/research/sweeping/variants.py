@@ -33,8 +33,10 @@ from ember.research.runner.runner import Ids, Runner, Stage, added
 # An item is one prompt under this many variants, for which the prompt itself runs once.
 _ITEM_VARIANTS = 512
 _BATCH_ROWS = 40  # Each variant repeats some of these rows, so few of them fill a pass.
-_FEW_IDS = 256  # Up to this many, all batches share one output head, which is compiled once.
-_MEASURED_RUNS = 64  # at a time, if memory allows, so that threads can share their rows
+# With up to this many ids, all batches share one output head, which is compiled once.
+_FEW_IDS = 256
+# So many runs are measured at a time, if memory allows, so that threads can share their rows.
+_MEASURED_RUNS = 64
 
 
 class Built(NamedTuple):
@@ -74,7 +76,7 @@ class Variants(ABC):
 
 
 class Measured(NamedTuple):
-    """`values` is [prompts, variants]. The others are the metric of each prompt and its donor."""
+    """A sweep's metrics: `values`, [prompts, variants], and those of each prompt and its donor."""
 
     values: Doubles
     baseline: Doubles
@@ -96,7 +98,7 @@ def _named(run: _Run, items: list[Item]) -> str:
 
 
 def _measure(ids: tuple[int, ...] | None, donors_are_clean: bool, work: Work) -> list[Json]:
-    """The first item's value also has each variant's firings, on all of the batch's prompts."""
+    """Measure a batch. The first item's value also has each variant's firings in all of it."""
     reading, firings = Reading(work.data, ids or wanted_ids(work.data)), []
     found: list[Json] = [
         {"values": np.empty(len(item.kind)), "donor": np.nan} for item in work.items
@@ -109,7 +111,7 @@ def _measure(ids: tuple[int, ...] | None, donors_are_clean: bool, work: Work) ->
         except EmberError as error:
             if len(runs) == 1:
                 raise EmberError(f"{_named(runs[0], work.items)}: {error}") from error
-            for run in runs:  # To find the one that is at fault.
+            for run in runs:  # This finds the run that is at fault.
                 measure([run])
             raise
         for (prompt, _, place), value in zip(runs, values, strict=True):
@@ -171,7 +173,7 @@ def measure_variants(
     wanted: NDArray[np.bool_] | None = None,
     is_aside: bool = False,
 ) -> Measured:
-    """`wanted` is [prompts, variants]. The values that it does not mark are NaN."""
+    """Measure each prompt under each variant. Where `wanted` is False, the value is NaN."""
     if not is_aside:
         run.begin(prompts, run.answers)
     state: Json = {"values": run.full((len(prompts), len(variants)), np.nan)}
