@@ -275,7 +275,7 @@ def _by_kind(
 
 
 @dataclass(frozen=True)
-class Chosen:
+class SlopedMetric:
     """A metric for `Model.gradients` whose measures are already made."""
 
     measures: list[Sloped]

@@ -11,7 +11,7 @@ from ember.plan.values import Doubles, Floats
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
 from ember.research.circuits.parts import Parts, carried
-from ember.research.measures import Chosen, Sloped, reaching, with_answer
+from ember.research.measures import Sloped, SlopedMetric, reaching, with_answer
 
 _STEPS_AT_ONCE = 5
 _LOGIT_ROWS = 128
@@ -57,7 +57,9 @@ def _gradient_run(
     starts = group.model.expand_sites([*graph.readers, *normed])
     ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
-    metric = Chosen(list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits)))
+    metric = SlopedMetric(
+        list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits))
+    )
     results = group.model.gradients_batch(
         prompts, metric, ends, experiment=experiment, capture=starts, after=after
     )

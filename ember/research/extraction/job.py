@@ -25,7 +25,7 @@ from ember.research.extraction.directory import Extraction, array_path, validate
 from ember.research.extraction.fields import FIELDS_FILE
 from ember.research.extraction.samples import ROW_FILES, Samples, Totals, rows_of, write_rows
 from ember.research.extraction.settings import SETTING_NAMES, Settings
-from ember.research.extraction.shards import LOGITS, Shard, Task
+from ember.research.extraction.shards import LOGITS, Shard, Spec
 from ember.research.extraction.sparse import entries_of, is_sparse
 from ember.research.extraction.staging import StagingDir, Written, staging_for
 from ember.research.runner.checkpoint import digest
@@ -138,7 +138,7 @@ def extract(
         totals = write_rows(model, rows, settings, windows, staging.rows, work, bool(job.roles))
         shapes = _shapes(model, chosen, write_logits, totals)
         row_shapes = {name: shape[1:] for name, shape in shapes.items()}
-        task = Task(row_shapes, settings.pooling, windows, options["memory"])
+        spec = Spec(row_shapes, settings.pooling, windows, options["memory"])
         identity = _identify(model, staging.rows, shapes, described)
         if job.has_user_code:
             identity["checkpoint_key"] = None if checkpoint_key is None else repr(checkpoint_key)
@@ -154,7 +154,7 @@ def extract(
         staging.begin(identity, list(map(array_path, shapes)), dense, may_resume)
         with staging.callers_code():
             job.begin(sample.tokens for sample in shards.read_samples(work))
-        _compute(model, task, job, staging, work, totals, options)
+        _compute(model, spec, job, staging, work, totals, options)
         for name in filter(is_sparse, shapes):
             staging.join_pieces(array_path(name))
         non_finite = _conclude(staging, job, described)
@@ -276,7 +276,7 @@ def _identify(
 
 def _compute(
     model: Model,
-    task: Task,
+    spec: Spec,
     job: Job,
     staging: StagingDir,
     work: IO[str],
@@ -286,10 +286,10 @@ def _compute(
     n_done = sum(notes["samples"] for notes in staging.notes())
     missing = (
         (shard, shard.part_of(job))
-        for shard in shards.read_shards(work, task)
+        for shard in shards.read_shards(work, spec)
         if not staging.is_done(shard.first_row)
     )
-    compute = partial(shards.compute_shard, task)
+    compute = partial(shards.compute_shard, spec)
     bar = progress_bar(options["progress"], "extracting", totals.n_samples, "sample", n_done)
     # A shard is stored while the next is computed. Whatever ends the loop, the pool finishes it.
     with bar as advance, ThreadPoolExecutor(threads_of(model)) as pool:

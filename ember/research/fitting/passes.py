@@ -24,7 +24,7 @@ from ember.research.runner.items import Item, Work
 from ember.research.runner.runner import Ids, Runner, Stage
 
 
-class _Start(NamedTuple):
+class _Resumption(NamedTuple):
     """What a prompt's steps start from."""
 
     given: dict[Site, Floats]
@@ -33,7 +33,7 @@ class _Start(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    start: _Start
+    start: _Resumption
     #: The metric without the edits.
     baseline: float
     #: For each site whose size is wanted, the sum of its squares, and their number.
@@ -55,7 +55,7 @@ def _prepared(stepper: Stepper, sized: list[Site], work: Work) -> list[_Prepared
         if clean is None and isinstance(item.data, Divergence):
             clean = run.logits[-item.data.n_rows :].copy()
         value = reading.value(run.prompt, run.logits, run.logits if clean is None else clean)
-        start = _Start(stepper.kept_of(item.number, run.captures), clean)
+        start = _Resumption(stepper.kept_of(item.number, run.captures), clean)
         found.append(_Prepared(start, value, [_squares(run.captures[site]) for site in sized]))
     return found
 
@@ -106,7 +106,7 @@ class Passes:
         held, answers = self._stepper.captured | learned, run.answers
         self._items = run.items(ids, held, measures, copies=2, n_bytes=n_bytes, answers=answers)
         join(run.job, edits, [[*each, *answer] for each, answer in zip(ids, answers, strict=True)])
-        self._starts = Shelf[_Start]()
+        self._starts = Shelf[_Resumption]()
         #: Each prompt's metric without the edits.
         self.baseline: list[float] = []
 
@@ -138,7 +138,9 @@ class Passes:
             rms[index] = math.sqrt(total / max(count, 1))
         return rms
 
-    def _batch(self, arrays: dict[Key, Floats], items: list[Item]) -> tuple[Job.Part, list[_Start]]:
+    def _batch(
+        self, arrays: dict[Key, Floats], items: list[Item]
+    ) -> tuple[Job.Part, list[_Resumption]]:
         numbers = [item.number for item in items]
         return for_a_batch(self._edits.part(numbers), arrays), [self._starts[n] for n in numbers]
 

@@ -34,7 +34,7 @@ def kind_of(model: Model) -> type[Neurons | Features]:
 
 
 @dataclass
-class Rows:
+class Tracer:
     """Computes the rows of a batch's targets. A worker makes its own wiring, once for a job."""
 
     tokens: list[int]
@@ -70,34 +70,34 @@ def _forget(key: str) -> None:
 
 
 def _rows(
-    run: Runner, rows: Rows, wanted: Mask, what: str, state: pruning.State
+    run: Runner, tracer: Tracer, wanted: Mask, what: str, state: pruning.State
 ) -> Iterator[tuple[NDArray[np.intp], Floats]]:
     """Some targets and their rows at a time, from the top layer down."""
-    nodes, items = rows.nodes, []
+    nodes, items = tracer.nodes, []
     targets = np.flatnonzero(wanted & nodes.are_targets)[::-1]
     for layer, alike in groupby(targets, nodes.layers.__getitem__):
         every = np.fromiter(alike, np.intp)
         for own in np.split(every, range(_TARGETS_AT_ONCE, len(every), _TARGETS_AT_ONCE)):
-            tokens = [token for at in nodes.positions[own] for token in rows.tokens[: at + 1]]
+            tokens = [token for at in nodes.positions[own] for token in tracer.tokens[: at + 1]]
             n_bytes = 8 * len(own) * len(nodes) * run.model.info.n_layers
             items.append(Item(0, tokens, n_bytes, own, layer, len(own)))
-    stage = Stage(rows, what, "node", _BATCH_ROWS, sharing=False)
+    stage = Stage(tracer, what, "node", _BATCH_ROWS, sharing=False)
     return ((item.data, value) for item, value in run.each(stage, items, state))
 
 
 def traced(
-    run: Runner, rows: Rows, logits: Logits, node_threshold: float, max_edges: int
+    run: Runner, tracer: Tracer, logits: Logits, node_threshold: float, max_edges: int
 ) -> tuple[pruning.State, Mask, pruning.EdgePool]:
     """The nodes' flows, which of them are kept, and the best edges among those."""
-    nodes, kept = rows.nodes, np.ones(len(rows.nodes), bool)
+    nodes, kept = tracer.nodes, np.ones(len(tracer.nodes), bool)
     flows = pruning.new_flows(nodes, logits.probabilities, logits.shares)
     if is_pruned := node_threshold < 1:  # Otherwise one pass does for the nodes and the edges.
-        for targets, edges in _rows(run, rows, kept, "weighing nodes", flows):
+        for targets, edges in _rows(run, tracer, kept, "weighing nodes", flows):
             pruning.pass_down(flows, nodes, targets, edges)
         kept = pruning.kept_nodes(nodes, flows["reach"], node_threshold)
     pool = pruning.EdgePool(nodes, kept, flows["reach"], max_edges, _TARGETS_AT_ONCE)
     state = {"flows": flows, "pool": pool.state}
-    for targets, edges in _rows(run, rows, kept, "weighing edges", state):
+    for targets, edges in _rows(run, tracer, kept, "weighing edges", state):
         pool.add(targets, edges)
         if not is_pruned:
             pruning.pass_down(flows, nodes, targets, edges)

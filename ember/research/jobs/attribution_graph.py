@@ -19,7 +19,7 @@ from ember.research.graphs.features import require_transcoders
 from ember.research.graphs.graph import AttributionGraph, Figures
 from ember.research.graphs.logits import Logits, logits_of, promoted_by
 from ember.research.graphs.nodes import EMBEDDING, ERROR, LOGIT, Nodes
-from ember.research.graphs.tracing import Rows, kind_of, traced
+from ember.research.graphs.tracing import Tracer, kind_of, traced
 from ember.research.runner.declaration import Prompt, job
 from ember.research.runner.runner import Runner
 from ember.text.tokenizer import vocabulary_of
@@ -130,9 +130,9 @@ def attribution_graph(
     nodes = _all_nodes(model, tokens, skip, units.chosen(logits.direction, max_nodes), logits)
     is_here = run.options.get("scheduler") is None
     wiring = units.wiring(nodes, logits.directions) if is_here else None
-    rows = Rows(tokens, skip, nodes, logits.directions, wiring)
-    flows, kept, pool = traced(run, rows, logits, node_threshold, max_edges)
-    del rows, wiring
+    tracer = Tracer(tokens, skip, nodes, logits.directions, wiring)
+    flows, kept, pool = traced(run, tracer, logits, node_threshold, max_edges)
+    del tracer, wiring
     kept, best = pruning.connected(nodes, kept, pool.best(edge_threshold))
 
     order = np.argsort(-flows["reach"], kind="stable").astype(np.int32)

@@ -22,11 +22,11 @@ from ember.research.jobs.patch_sweep import (
     patched_cells,
 )
 from ember.research.measures import (
-    Chosen,
     Divergence,
     Measure,
     Reading,
     Sloped,
+    SlopedMetric,
     reaching,
     require_gradients,
     site_of,
@@ -63,7 +63,7 @@ def _estimate(sites: list[Site], by_position: bool, rule: Rule, work: Work) -> l
     reading = Reading.of(measures)
     donors = list(reading.runs(work.model, list(donor_ids), [], work.experiment, read))
     clean = [None if each.ids else run.logits for each, run in zip(measures, donors, strict=True)]
-    metric = Chosen(list(map(Sloped, measures, clean)))
+    metric = SlopedMetric(list(map(Sloped, measures, clean)))
     bases = work.model.gradients_batch(
         work.prompts, metric, read, rule, work.experiment, capture=read
     )

@@ -21,11 +21,11 @@ from ember.records.fields import AtLeast, Axes, Count, Labels, Stored
 from ember.records.result import Result
 from ember.research.jobs.patch_sweep import Rule
 from ember.research.measures import (
-    Chosen,
     Divergence,
     Measure,
     Reading,
     Sloped,
+    SlopedMetric,
     reaching,
     require_gradients,
     with_answer,
@@ -116,7 +116,7 @@ def _tokens_shares(
 
 
 def _scores(method: Method, sites: list[Site], rule: Rule, work: Work) -> list[Json]:
-    metric, is_norm = Chosen([Sloped(work.data[0], None)]), method == "gradient_norm"
+    metric, is_norm = SlopedMetric([Sloped(work.data[0], None)]), method == "gradient_norm"
     [found] = work.model.gradients_batch(
         work.prompts, metric, sites, rule, work.experiment, capture=sites
     )
@@ -206,7 +206,7 @@ def _gradients(measure: Measure, start: _Point, end: _Point, work: Work) -> list
         {at: start[at] + np.float32(share) * (end[at] - start[at]) for at in end}
         for share in work.data
     ]
-    metric = Chosen([Sloped(measure, None)] * len(points))
+    metric = SlopedMetric([Sloped(measure, None)] * len(points))
     found = work.model.gradients_batch(work.prompts, metric, end, "exact", _moved(points, work))
     return [{at: with_answer(each, at)[: len(end[at])] for at in end} for each in found]
 
