@@ -254,18 +254,19 @@ def clean_logits(clean: object, measure: Measure, prompt: list[int], vocab_size:
     return logits
 
 
+def one_or_each(given: object) -> list[Any]:
+    """The items of a `PerPrompt`, or else the one item that is for all prompts."""
+    return list(given.values) if isinstance(given, PerPrompt) else [given]
+
+
 def positions_of_each(positions: Positions) -> tuple[Any, ...]:
-    if positions is None:
-        return ()
-    each = positions.values if isinstance(positions, PerPrompt) else [positions]
+    each = [] if positions is None else one_or_each(positions)
     return tuple(list(own) if isinstance(own, Iterator) else own for own in each)
 
 
 def _listed(given: object) -> list[Any]:
-    if isinstance(given, PerPrompt):
-        return list(given.values)
     is_one = isinstance(given, str) or getattr(given, "ndim", 1) == 0
-    return list(given) if isinstance(given, Iterable) and not is_one else [given]
+    return list(given) if isinstance(given, Iterable) and not is_one else one_or_each(given)
 
 
 def logit_difference(right: Tokens, wrong: Tokens, positions: Positions = None) -> Metric:
@@ -295,8 +296,7 @@ def probability_difference(right: TokenSet, wrong: TokenSet, positions: Position
     Each side is a list of tokens for all prompts, or a PerPrompt of such lists. With `positions`,
     it is the mean over those, and otherwise at the prompt's last.
     """
-    sides = (side.values if isinstance(side, PerPrompt) else [side] for side in (right, wrong))
-    answers = tuple(list(map(_listed, side)) for side in sides)
+    answers = tuple(list(map(_listed, one_or_each(side))) for side in (right, wrong))
     return Metric(_PROBABILITIES, answers, False, positions_of_each(positions))
 
 

@@ -20,7 +20,7 @@ from ember.formats.tensors import as_array
 from ember.plan.sites import STREAM_STAGES
 from ember.plan.values import Doubles
 from ember.research.measures import Measure, Reading
-from ember.research.metrics import Metric, for_each, positions_of_each
+from ember.research.metrics import Metric, for_each, one_or_each, positions_of_each
 from ember.research.site_measures import Activation, OfSite, Projection
 from ember.research.span_measures import Averaged
 
@@ -139,10 +139,6 @@ def _direction(given: Any) -> Doubles:
     return array.astype(np.float64)  # This copies, so the caller's array may change later.
 
 
-def _each(given: object) -> list[Any]:
-    return list(given.values) if isinstance(given, PerPrompt) else [given]
-
-
 def _metric(name: str, site: Site, readouts: list[Any], position: Positions) -> Metric:
     if position is None:
         raise EmberError("position cannot be None: give -1 for the last, or slice(None) for all")
@@ -158,7 +154,7 @@ def activation(site: str, index: Index | PerPrompt[Index], position: Positions =
             with streams `(stream, i)`. Where streams are shelved, `i` alone is of the current one.
         position: One position, or a list, a slice or a `Role`, for the mean over those.
     """
-    at, indices = _one_site(site), list(map(_index, _each(index)))
+    at, indices = _one_site(site), list(map(_index, one_or_each(index)))
     shown = "" if isinstance(index, PerPrompt) else _spelled(indices[0])
     return _metric(f"activation at {at}{shown}", at, indices, position)
 
@@ -175,4 +171,6 @@ def projection(
         position: One position, or a list, a slice or a `Role`, for the mean over those.
     """
     at = _one_site(site)
-    return _metric(f"projection at {at}", at, list(map(_direction, _each(direction))), position)
+    return _metric(
+        f"projection at {at}", at, list(map(_direction, one_or_each(direction))), position
+    )

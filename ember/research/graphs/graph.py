@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple, Self, Unpack
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from ember import EmberError, Model
 from ember.display import Axis, Labelled, Table, View, counted, quoted
+from ember.display.node_graph import NodeGraph
 from ember.display.tables import largest
 from ember.display.views import DRAWN_EDGES
 from ember.errors import as_path, brief, is_many, require_instance, whole_number
@@ -23,7 +25,7 @@ from ember.records.result import with_origin
 from ember.research.estimates import Estimates
 from ember.research.graphs.neurons import removal
 from ember.research.graphs.nodes import END, KINDS, LOGIT, Node, Nodes
-from ember.research.graphs.picture import picture_of
+from ember.research.graphs.picture import dot_of
 from ember.research.graphs.pruning import Edges
 from ember.research.graphs.viewer import write_for_viewer
 from ember.research.jobs.sweep import sweep
@@ -320,7 +322,9 @@ class AttributionGraph(Runnable):
         )
         title = f"Attribution graph of {self.over}"
         tokens = Axis.of_prompt(self._labels(self.tokens))
-        links = self._links_of(self.nodes)
-        figure = picture_of(title, note, tokens, self.nodes, links, self._in_order, n_edges)
+        layers = map(str, range(max(node.layer for node in self.nodes)))
+        rows = Axis("layer", ["embedding", *layers, "logits"])
+        dots = list(map(dot_of, self.nodes, self._links_of(self.nodes) or repeat("")))
+        figure = NodeGraph(title, note, rows, tokens, dots, *self._in_order, n_edges)
         checked = [self.verification._table()] if self.verification else []
         return [figure, self._largest(f"The most influential {self.over}"), *checked]

@@ -1,18 +1,14 @@
 """What a graph's figure and page say of each node."""
 
-from collections.abc import Sequence
-from itertools import repeat
-
-from ember.display import Axis, quoted
-from ember.display.node_graph import Dot, NodeGraph
+from ember.display import quoted
+from ember.display.node_graph import Dot
 from ember.research.graphs.nodes import Node
-from ember.research.graphs.pruning import Edges
 
 _SHAPES = {"embedding": "square", "logit": "square", "error": "diamond", "expert": "diamond"}
 _LONGEST_TOKEN = 24
 
 
-def _dot(node: Node, link: str) -> Dot:
+def dot_of(node: Node, link: str) -> Dot:
     token, is_logit = quoted(node.token, _LONGEST_TOKEN), node.kind == "logit"
     what = {
         "embedding": f"embedding of {token}",
@@ -39,17 +35,3 @@ def _dot(node: Node, link: str) -> Dot:
         label=f"{quoted(node.token, 12)} {node.influence:.0%}" if is_logit else "",
         link=link,
     )
-
-
-def picture_of(
-    title: str,
-    note: str,
-    tokens: Axis,
-    nodes: Sequence[Node],
-    links: Sequence[str],
-    edges: Edges,
-    n_drawn: int,
-) -> NodeGraph:
-    rows = ["embedding", *map(str, range(max(node.layer for node in nodes))), "logits"]
-    dots = list(map(_dot, nodes, links or repeat("")))
-    return NodeGraph(title, note, Axis("layer", rows), tokens, dots, *edges, n_drawn)
