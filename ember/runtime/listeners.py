@@ -65,13 +65,12 @@ class Captures(Listener):
     def __init__(self, plan: Plan, sites: list[Site]) -> None:
         self._plan, self.sites, self.taps = plan, sites, frozenset(sites)
         self._pieces = {site: defaultdict[int, list[Floats]](list) for site in sites}
-        self._ops = list(filter(None, map(plan.at.get, sites)))  # An encoder's sites have none.
         self._team: Team | None = None
 
     def n_bytes(self, span: Span) -> int:
         """The memory that a span's captures will take, not counting an encoder's sites."""
         n_values = 0
-        for op in self._ops:
+        for op in filter(None, map(self._plan.at.get, self.sites)):
             n_rows = sum(span.chosen) if op.chosen_only else len(span.tokens)
             n_rows = n_rows if span.captured is None else min(n_rows, len(span.captured))
             n_values += n_rows * math.prod(op.out.shape(span.end))
@@ -79,7 +78,8 @@ class Captures(Listener):
 
     def row_bytes(self, n_keys: int) -> int:
         """The size of one row of all the sites."""
-        return 4 * sum(math.prod(op.out.shape(n_keys)) for op in self._ops)
+        ops = filter(None, map(self._plan.at.get, self.sites))
+        return 4 * sum(math.prod(op.out.shape(n_keys)) for op in ops)
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
         sites = [site for site in values if site in self.taps]

@@ -13,14 +13,7 @@ import numpy as np
 from ember.backends.capacity import require_memory
 from ember.backends.cpu.memory import CACHE_LINE, Page, PagedCaches, PageLayout, Workspace, pieces
 from ember.backends.cpu.packing import packed_copies
-from ember.backends.cpu.program import (
-    KEYS_AT_A_TIME,
-    CpuSettings,
-    NativePass,
-    Program,
-    multiply,
-    runs_on_cpu,
-)
+from ember.backends.cpu.program import CpuSettings, NativePass, Program, multiply, runs_on_cpu
 from ember.backends.cpu.walks import SnapshotLayout
 from ember.backends.protocol import CacheValues
 from ember.backends.schedule import Request
@@ -96,9 +89,8 @@ class NativeBackend:
     def describe_placement(self) -> dict[str, str]:
         return {"on the CPU": "everything"}
 
-    def scratch_bytes(self, program: Program, rows: Rows) -> int:
-        """The scratch memory that one thread needs for a pass with these rows."""
-        n_keys = pieces(int(rows.positions.max()) + 1, KEYS_AT_A_TIME) * KEYS_AT_A_TIME
+    def scratch_bytes(self, program: Program, n_keys: int) -> int:
+        """The scratch memory that one thread needs for a pass with so many keys."""
         attention = self.settings.kernels.attention_scratch(self._head_dim, n_keys)
         backward = self.settings.kernels.backward_scratch(self._widest_norm, n_keys)
         recurrent = self.settings.kernels.recurrent_scratch(self._state_rows, n_keys)
@@ -128,8 +120,7 @@ class NativeSession:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> NativePass:
-        program = self.backend.program(plan, request)
-        scratch = self.backend.scratch_bytes(program, rows)
+        program, scratch = self.backend.program(plan, request), self.backend.scratch_bytes
         return NativePass(program, rows, self.workspace, self.caches, self.recurrent, scratch)
 
     def truncate(self, sequence: int, length: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -166,7 +166,7 @@ class NativePass:
         workspace: Workspace,
         caches: PagedCaches[Page],
         recurrent: tuple[SnapshotLayout, Snapshots[Page]],
-        scratch_bytes: int,
+        scratch_for: Callable[[Program, int], int],
     ) -> None:
         self.schedule, self._program, self._workspace = program.lowered.schedule, program, workspace
         self._caches = caches  # Native code has only the addresses of its pages.
@@ -184,7 +184,8 @@ class NativePass:
             self._walks = Walks(*recurrent, self.written, rows.continued, order)
         self.n_chosen = int(np.count_nonzero(rows.chosen))
         self._n_keys = max([end for _, end in self.written.values()])
-        self._scratch_bytes = scratch_bytes
+        n_keys = pieces(self._n_keys, KEYS_AT_A_TIME) * KEYS_AT_A_TIME
+        self._scratch_bytes = scratch_for(program, n_keys)
         self._reserve(n_slots=0)
 
     def _reserve(self, n_slots: int) -> None:

@@ -222,10 +222,8 @@ class DeviceSession(NativeSession):
 class _DevicePass(NativePass):
     def __init__(self, session: DeviceSession, program: Program, rows: Rows) -> None:
         backend, room, caches = session.backend, session.room, session.device_caches
-        scratch_bytes = backend.scratch_bytes(program, rows)
-        super().__init__(
-            program, rows, session.workspace, session.caches, session.recurrent, scratch_bytes
-        )
+        memory = session.workspace, session.caches, session.recurrent
+        super().__init__(program, rows, *memory, backend.scratch_bytes)
         self._device, self._for_device = backend.device, backend.device_program(program)
         pages = {s: caches.reserve(s, *ends) for s, ends in self.written.items()}
         room.pool.settle()
