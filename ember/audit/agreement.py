@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ember import EmberError, Model, ModelInfo
 from ember.api.model import record_of
 from ember.audit.differences import differences
-from ember.audit.loading import as_result, naming
+from ember.audit.loading import as_result, naming_file
 from ember.audit.probes import probed_again, require_same_rows
 from ember.audit.recomputing import (
     Code,
@@ -346,7 +346,7 @@ def compare_with_model(
     with as_recorded(origin.model.sections["runtime"]):
         model = open_model(origin, other, opening, check_shape)
         _check_features(result, record_of(model))
-        with naming(origin.path or "the result"):
+        with naming_file(origin.path or "the result"):
             return _compared(result, _on_model(origin, model, code, progress), top)
 
 

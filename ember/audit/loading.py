@@ -99,7 +99,7 @@ def result_schema() -> Json:
 
 
 @contextmanager
-def naming(source: object) -> Iterator[None]:
+def naming_file(source: object) -> Iterator[None]:
     """Puts a file's name before any message about its fields."""
     try:
         yield
@@ -116,7 +116,7 @@ def result_in(document: Json, path: Path) -> Savable:
             f"{path}: format_version is {version}, but this ember reads up to {FORMAT_VERSION}: "
             "upgrade ember"
         )
-    with naming(path):
+    with naming_file(path):
         name = document.get("job")
         job = JOBS.get(name) if isinstance(name, str) else None
         if job is None or not issubclass(job.result_class, Savable):

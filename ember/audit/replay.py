@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ember import Audio, EmberError, Image, Manifest, Model
 from ember.audit.differences import Difference, Replay, count_numbers, differences, verdict
-from ember.audit.loading import as_result, is_result, naming, read_record, result_in
+from ember.audit.loading import as_result, is_result, naming_file, read_record, result_in
 from ember.audit.manifests import replay_manifest
 from ember.audit.probes import replay_probe
 from ember.audit.recomputing import (
@@ -97,9 +97,9 @@ def replay(
         raise EmberError("a result holds the rows of its images and clips: give no mmproj or media")
     if sample is None and seed is not None:
         raise EmberError("seed goes with sample, the number of cells to draw")
-    drawn = None if sample is None else _Sample.of(sample, seed)
+    drawn = None if sample is None else _Draw.of(sample, seed)
     runtime = found.origin.model.sections["runtime"]
-    with naming(found.origin.path or "the result"), as_recorded(runtime):
+    with naming_file(found.origin.path or "the result"), as_recorded(runtime):
         code = code_of(metric, experiment, variants)
         return _replay_result(found, model, opening, code, drawn, progress)
 
@@ -119,12 +119,12 @@ def _record_in(given: object) -> Savable | Json:
     return document
 
 
-class _Sample(NamedTuple):
+class _Draw(NamedTuple):
     size: int
     seed: int
 
     @classmethod
-    def of(cls, size: object, seed: object) -> "_Sample":
+    def of(cls, size: object, seed: object) -> "_Draw":
         seed = random.SystemRandom().randrange(10**6) if seed is None else seed
         return cls(whole_number("sample", size, 1), whole_number("seed", seed, 0))
 
@@ -182,7 +182,7 @@ def _replay_result(
     given: Model | StrPath | None,
     opening: Opening,
     code: Code,
-    sample: _Sample | None,
+    sample: _Draw | None,
     progress: bool | None,
 ) -> Replay:
     origin = result.origin

@@ -58,7 +58,7 @@ def _choice(choices: list[str], text: str) -> str:
     return spellings.get(text.lower().replace("-", "_"), text)
 
 
-class _Store(argparse.Action):
+class _StoreOnce(argparse.Action):
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
         parser.store(self, args, value)
 
@@ -85,7 +85,7 @@ class Parser(argparse.ArgumentParser):
         formatter, about = argparse.RawDescriptionHelpFormatter, "\n\n".join(paragraphs)
         super().__init__(prog, usage, about, allow_abbrev=False, formatter_class=formatter)
         self._given: dict[str, Any] = {}
-        self.register("action", None, _Store)
+        self.register("action", None, _StoreOnce)
         self.register("action", argparse.BooleanOptionalAction, _Switch)
         # argparse takes a lone negative number for a value, but -1,0 or -1:heads for a flag.
         self._negative_number_matcher = re.compile(r"-\.?\d")
@@ -128,7 +128,7 @@ class Parser(argparse.ArgumentParser):
 
         try:
             if (value := getattr(args, action.dest)) is not action.default:
-                is_one = isinstance(action, _Store)
+                is_one = isinstance(action, _StoreOnce)
                 setattr(args, action.dest, read(value) if is_one else list(map(read, value)))
         except ValueError as error:
             self.error(str(argparse.ArgumentError(action, str(error))))

@@ -36,20 +36,20 @@ def main(argv: list[str]) -> None:
     if args.interactive:
         from ember.cli.conversation import converse
 
-        job = _Job(args)
-        reuse = job.model.context()
-        converse(job.form, lambda given: job.generate(job.read(given), reuse))
+        generation = _Generation(args)
+        reuse = generation.model.context()
+        converse(generation.form, lambda given: generation.generate(generation.read(given), reuse))
     elif args.demo:
-        job = _Job(args)
+        generation = _Generation(args)
         for text in _DEMO_PROMPTS:
             note(f"prompt: {text}")
-            job.generate(job.read(text))
+            generation.generate(generation.read(text))
     else:
         if (given := read_any_prompt(args)) is None and args.whole_prompt:
             raise EmberError("give the ids with -p or --prompt-file, or pipe them in")
-        job = _Job(args)
-        run = job.dump if args.dump_logits or args.dump_layers else job.generate
-        run(job.read("The" if given is None else given))
+        generation = _Generation(args)
+        run = generation.dump if args.dump_logits or args.dump_layers else generation.generate
+        run(generation.read("The" if given is None else given))
 
 
 def _sidecars(args: argparse.Namespace) -> list[Path]:
@@ -60,7 +60,7 @@ def _sidecars(args: argparse.Namespace) -> list[Path]:
     return list(map(sidecar_of, dumps))
 
 
-class _Job:
+class _Generation:
     """A model and an experiment, checked against the flags before any work is done."""
 
     def __init__(self, args: argparse.Namespace) -> None:

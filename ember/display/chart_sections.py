@@ -164,7 +164,7 @@ def scatter(view: Scatter, room: int, is_page: bool) -> Section:
     return thinned(render, n_points, _MOST_POINTS, room, "the {:,} largest of {:,} points")
 
 
-class _Link(NamedTuple):
+class _ListedEdge(NamedTuple):
     """An edge of the circuit, drawn or not, with all the nodes that it touches."""
 
     name: str
@@ -172,15 +172,15 @@ class _Link(NamedTuple):
     nodes: list[str]
 
 
-def _links(view: Network) -> list[_Link]:
-    links: dict[str, _Link] = {}
+def _links(view: Network) -> list[_ListedEdge]:
+    links: dict[str, _ListedEdge] = {}
     for edge in view.all_edges or view.edges:
-        link = links.setdefault(edge.name, _Link(edge.name, edge.score, [edge.sender]))
+        link = links.setdefault(edge.name, _ListedEdge(edge.name, edge.score, [edge.sender]))
         link.nodes.append(edge.receiver)
     return list(links.values())
 
 
-def _node_tip(node: str, links: list[_Link]) -> str:
+def _node_tip(node: str, links: list[_ListedEdge]) -> str:
     lines = [f"{link.name} {exact(link.score)}" for link in links[:_MOST_EDGES_IN_TIP]]
     if n_more := len(links) - len(lines):
         lines.append(f"and {n_more:,} more, in the list of edges")

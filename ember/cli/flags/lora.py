@@ -7,7 +7,7 @@ import ember
 from ember.errors import EmberError, finite_number
 
 
-class _Add(argparse.Action):
+class _AddAdapter(argparse.Action):
     """Both flags fill `args.lora` with [source, strength] pairs, in the order given."""
 
     def __call__(
@@ -23,11 +23,11 @@ class _Add(argparse.Action):
 
 def add_to(flags: argparse._ActionsContainer, model: str = "the model") -> None:
     about = f"add a LoRA adapter to {model}: a GGUF file or a PEFT folder, local or on the hub"
-    flags.add_argument("--lora", nargs=1, action=_Add, metavar="SOURCE", help=about)
+    flags.add_argument("--lora", nargs=1, action=_AddAdapter, metavar="SOURCE", help=about)
     about = "the same, with its effect multiplied; both may be repeated"
     names = "SOURCE", "STRENGTH"
     flags.add_argument(
-        "--lora-scaled", nargs=2, action=_Add, dest="lora", metavar=names, help=about
+        "--lora-scaled", nargs=2, action=_AddAdapter, dest="lora", metavar=names, help=about
     )
     about = "allow adapters that name another base model"
     flags.add_argument("--lora-any-base", action="store_true", help=about)

@@ -24,7 +24,7 @@ def _bias(text: str) -> tuple[int, float]:
     return int(token), float(bias)
 
 
-class _Temperature(argparse.Action):
+class _StoreTemperature(argparse.Action):
     def __call__(
         self, _: object, args: argparse.Namespace, value: Any, flag: object = None
     ) -> None:
@@ -50,7 +50,7 @@ def add_to(parser: Parser) -> None:
     add("--presence-penalty", type=float, default=0.0, metavar="X", help="default: 0")
     add("--repeat-last-n", type=at_least(0), default=64, metavar="N", help="their reach (64)")
     about = f"0: greedy (default: {_DEFAULT_TEMPERATURE})"
-    add("-t", "--temperature", type=float, action=_Temperature, metavar="T", help=about)
+    add("-t", "--temperature", type=float, action=_StoreTemperature, metavar="T", help=about)
     add("--top-k", type=at_least(1), metavar="K", help="keep the K best tokens")
     add("--top-p", type=float, metavar="P", help="keep the best that reach probability P")
     add("--min-p", type=float, metavar="P", help="keep those P times as likely as the best")
