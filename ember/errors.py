@@ -80,7 +80,7 @@ def whole_number(name: str, value: object, minimum: int) -> int:
 def whole_numbers(name: str, values: object, from_end: bool = False) -> list[int]:
     """One index or several, as a list. They may be negative only if they can count `from_end`."""
     if isinstance(values, tuple) and len(values) == 1 and getattr(values[0], "ndim", 0) == 1:
-        [values] = values  # As np.where gives them.
+        [values] = values  # np.where gives its indices in a tuple of one array.
     each = values if is_many(values) else [values]
     lowest = -(2**31) if from_end else 0
     numbers = [whole_number(f"each of {name}", value, lowest) for value in each]

@@ -49,14 +49,14 @@ T = TypeVar("T")
 
 _BATCH = 256  # Requests that are scored together. They are what a kill can lose.
 _CACHE_KEY = "ember"  # The harness's own keys are hashes.
-_DEFAULT_TORCH_SEED = 1234  # the harness's
+_DEFAULT_TORCH_SEED = 1234  # This is the harness's own default.
 _TYPES = {"auto": "auto", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 # Arguments of the transformers back end that cannot change a result here.
 _NO_EFFECT = ("batch_size", "max_batch_size", "trust_remote_code")
 
 
 def _draw_seed() -> int:
-    """From the generators that the harness seeds, so that each of its seeds counts."""
+    """Draw a seed from the generators that the harness seeds, so that each of its seeds counts."""
     torch = sys.modules.get("torch")
     of_torch = torch.initial_seed() if torch else _DEFAULT_TORCH_SEED
     drawn = f"{random.getrandbits(32)} {np.random.randint(2**31)} {of_torch}"
@@ -122,7 +122,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: Json, additional_config: object = None) -> Self:
-        """From `model_args`. The harness's batch size and torch device have no meaning here."""
+        """Load the model of `model_args`. The harness's batch size and device mean nothing here."""
         given = {name: value for name, value in arg_dict.items() if name not in _NO_EFFECT}
         if (source := given.pop("pretrained", None)) is None:
             raise EmberError("model_args must name the model, as in pretrained=model.gguf")
@@ -290,7 +290,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return self._answers("loglikelihood_rolling", total, requests, options)
 
     def generate_until(self, requests: list[Any], **options: Any) -> list[str]:
-        for request in requests:  # Before any work.
+        for request in requests:  # Bad options are refused before any work.
             read_options(request.args[1], lambda: 0)
         return self._answers("generate_until", self._generate, requests, options)
 

@@ -128,7 +128,7 @@ class ResultComparison(Shown):
 
     @cached_property
     def other_top(self) -> list[int]:
-        """Likewise on the other model. A component that is 0 is in neither list."""
+        """The same indices for the other model. A component that is 0 is in neither list."""
         return _largest(self.other, self.other != 0)[: self.n_top]
 
     @property
@@ -194,7 +194,7 @@ class ResultComparison(Shown):
                     command += f" {shlex.join(other.model.flags())}"
                 if other.model.precision != saved.model.precision:
                     command += f" --precision {other.model.precision}"
-            else:  # It was not saved, or it needs a user's code, and so Python.
+            else:  # The result was not saved, or it needs a user's code and so Python.
                 command += ", then research.compare_results"
             found |= {"Other model": theirs["Model"], "Its SHA-256": theirs["SHA-256"]}
             return found | {"Replay": command}
@@ -331,7 +331,7 @@ def compare_with_model(
     code: Code,
     progress: bool | None,
 ) -> ResultComparison:
-    """As `compare_results`, with all of the ways to open the model."""
+    """Does what `compare_results` does, and takes every option for opening the model."""
     compared(result, result)  # A result that cannot be compared is refused before any work.
     check_code(origin := result.origin, code, "compare_results({file}, OTHER{code})")
     if isinstance(result, Probe):

@@ -221,7 +221,7 @@ def _require_same_shape(reference: Model, other: Model) -> None:
 
 
 def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> np.float64:
-    """Not through BLAS, whose order of sums depends on the CPU and the threads."""
+    """A dot product without BLAS, whose order of sums depends on the CPU and the threads."""
     return np.float64((a * b).sum())
 
 

@@ -38,7 +38,7 @@ def load_lens(source: str | os.PathLike[str]) -> LoadedLens | FittedLens:
 
 
 def recorded_lens(described: Json) -> LoadedLens:
-    """It looks only on this machine, and downloads nothing."""
+    """Finds a result's lens. It looks only on this machine, and downloads nothing."""
     if isinstance(sha256 := described["sha256"], HeldLens):
         return sha256.lens
     name, path = parse_any_name(described["hub_name"] or ""), described["path"]

@@ -36,7 +36,7 @@ _READING_FACTOR = 3  # Reading a file holds its bytes, its text and its values.
 def read_record(path: Path) -> Json:
     """The JSON of what may be a manifest or a result file. ember's other files are refused."""
     if os.path.isdir(path) or start_of(path).startswith((b"GGUF", b"[")):  # noqa: PTH112
-        Manifest.load(path)  # It says what this is instead, without reading a whole model.
+        Manifest.load(path)  # This raises an error that names the kind of file, and reads little.
     if os.path.isfile(path):  # noqa: PTH113
         claim_memory(_READING_FACTOR * path.stat().st_size, f"the contents of {path}")
     document = read_json(path)
@@ -54,7 +54,7 @@ def is_result(document: Json) -> bool:
 
 
 def _items_of(job: Declaration) -> Any:
-    """For a batch, the type of its list of items."""
+    """The type of a batch's list of items."""
     [item] = get_args(job.hints["return"]) or [Completion]
     return Annotated[list[item], Axes("item")]  # type: ignore[valid-type]
 
@@ -145,7 +145,7 @@ def _known_sizes(origin: Origin) -> dict[str, int]:
 
 
 def _check_arguments(job: Declaration, origin: Origin, restorer: Restorer) -> None:
-    """That the arguments fit each other: what is given for each prompt, and the positions."""
+    """Checks that the metrics, the corrupt prompts and the positions fit the prompts."""
     for name, value in origin.settings.items():
         restorer.restored(job.settings[name].kind, value, f"settings.{name}")
     for prefix in ("", "held_out_"):
@@ -167,7 +167,7 @@ def _check_arguments(job: Declaration, origin: Origin, restorer: Restorer) -> No
 
 
 def as_result(given: object) -> Savable:
-    """A result, or the path of one."""
+    """The result that is given, or the one that is loaded from a given path."""
     if isinstance(given, str | os.PathLike):
         return result_in(read_record(as_path(given)), as_path(given))
     if not isinstance(given, Savable):
@@ -197,7 +197,7 @@ def load_result(path: str | os.PathLike[str], model: Model | None = None) -> Any
     if model is None:
         return result
     require_model(model)
-    if isinstance(result, Probe):  # It has no use for a model.
+    if isinstance(result, Probe):  # A probe has no use for a model.
         return result
     recorded = result.origin.model.describe()
     with as_recorded(recorded["runtime"]):

@@ -72,7 +72,7 @@ def replay_manifest(
         causes.append(f"the first difference is in {where}, at {layer} ({site})")
     else:
         causes += _other_results(recorded, again)
-    if causes:  # By itself, another version is no fault.
+    if causes:  # By itself, another version of llguidance is no fault.
         causes += _differing(recorded, again, "execution.llguidance_version")
     found = Replay(causes, step, site, steps_checked=min(map(len, steps)))
     return verdict(found, harmless, is_altered(recorded))

@@ -41,7 +41,7 @@ def code_of(
 
 
 def check_code(origin: Origin, code: Code, call: str) -> None:
-    """That the caller has passed in all that is needed, and nothing that the job did not take.
+    """Checks that the caller has passed in all the code that the job took, and no other.
 
     `call` shows how to pass it, with places for the `file` and the `code`.
     """
@@ -118,7 +118,7 @@ def open_model(
 
 
 def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
-    """Whether the recorded ids mean something else to this model."""
+    """Yields a cause if the recorded ids mean something else to this model."""
     recorded, shown = origin.model.describe()["tokenizer"], set(origin.spellings.known)
     if recorded["sha256"] != model.describe()["tokenizer"]["sha256"]:
         # Converters spell special tokens differently, so skip those in no prompt or answer.
@@ -135,7 +135,7 @@ def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
 
 
 def other_code(origin: Origin, code: Code, again: Origin) -> Iterator[Difference]:
-    """Whether what was passed in, or derived from the settings, is what the result records."""
+    """Yields where the code that was passed in, or what the job made of it, is not as recorded."""
     arguments = origin.arguments
     if code.experiment is not None:
         steps = (

@@ -15,7 +15,7 @@ from ember.formats.json_files import Json
 def with_recorded_adapters(
     model: Model, described: list[Json], given: Sequence[Source] | None
 ) -> Model:
-    """Each at its recorded strength. One of Ollama's models may have come with the first ones."""
+    """Adds each adapter at its recorded strength. An Ollama model may have the first already."""
     own = [(each.sha256, each.strength) for each in model.adapters]
     if own == [(each["sha256"], each["strength"]) for each in described[: len(own)]]:
         described = described[len(own) :]

@@ -183,7 +183,7 @@ def _other_saes(described: list[Json], model: Model) -> Iterator[str]:
 
 
 def _misdescribed(recorded: Json, actual: Json, field: str) -> Iterator[str]:
-    """Of a file that has the recorded hash. A copy may differ only in how it was reached."""
+    """Yields where a record is wrong about the file with its hash. Only the way to it may vary."""
     reached_by = {"path", "hub", "hub_name", "ollama_name", "neuronpedia_id", "options"}
     for key in sorted(recorded.keys() - reached_by):
         was, now = recorded[key], actual.get(key)

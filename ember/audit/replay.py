@@ -34,7 +34,7 @@ from ember.research.jobs.probe import Probe
 from ember.research.metrics import AnyMetric
 from ember.research.runner.declaration import JOBS
 
-_MOST_SHOWN = 3  # So many of the fields that differ are named.
+_MOST_SHOWN = 3  # A replay names at most this many of the fields that differ.
 
 
 def replay(
@@ -154,7 +154,7 @@ def _only(result: Savable, wanted: NDArray[np.bool_] | None) -> Json:
             else:
                 left_out = ~drawn.reshape(drawn.shape + (1,) * (cells.ndim - drawn.ndim))
                 values[key] = np.ma.array(cells, mask=np.broadcast_to(left_out, cells.shape))
-    values.pop("verification", None)  # It follows from all the prompts together.
+    values.pop("verification", None)  # A verification follows from all the prompts together.
     return values
 
 

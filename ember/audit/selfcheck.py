@@ -30,7 +30,7 @@ from ember.runtime.spans import Span
 
 _TEXT = "When John and Mary went to the shops in 1987, John gave the bag to Mary, and then"
 _KL_LIMITS = {"high": 1e-5, "fast": 0.1}
-_CALL_BYTES = 256  # The tuple of a native call's arguments.
+_CALL_BYTES = 256  # A native call allocates this much for the tuple of its arguments.
 
 
 class Check(NamedTuple):

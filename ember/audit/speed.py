@@ -26,13 +26,13 @@ from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
 from ember.research import kl_divergence, sweep
 
-_ROUNDS = 5  # Each times a job and then its limit, so that both meet the same load.
+_ROUNDS = 5  # A round times a job and then its limit, so that both meet the same load.
 _DECODE_STEPS = 8
 _PREFILL_TOKENS = (16, 128)
 _SCALING_ROUNDS, _SWEPT_LAYERS, _SWEPT_POSITIONS = 3, 4, 8
-_LIMIT_SECONDS = 0.1  # The least for which a limit is measured.
-_LIMIT_TRIES = 3  # The best counts, since a single one can be slow by half.
-_READ_BYTES = 8 << 20  # in one call
+_LIMIT_SECONDS = 0.1  # A limit is measured for at least this long.
+_LIMIT_TRIES = 3  # The best try counts, since a single one can be slow by half.
+_READ_BYTES = 8 << 20  # The most that one call reads.
 
 _Item = TypeVar("_Item")
 
@@ -49,7 +49,7 @@ class Speed(NamedTuple):
 
 
 def _matrices(op: Op) -> list[Tensor]:
-    """Those that one token meets. Of a mixture, the first experts stand for the chosen ones."""
+    """The matrices that a token meets. In a mixture, the first experts stand for its own."""
     if isinstance(op, PairMatmul):
         return [op.stack.matrix(expert) for expert in range(op.out.slots)]
     return [op.weight] if isinstance(op, Linear) else []
@@ -75,11 +75,11 @@ class Limits:
         ]
 
     def bytes_read(self) -> int:
-        """Of weights, in one pass."""
+        """The bytes of weights that one pass reads."""
         return sum(weight.data.size for weight, _ in self._matmuls)
 
     def products(self, n_tokens: int, quantized: bool) -> int:
-        """In the quantized or the float matmuls of a pass that gives the last token's logits."""
+        """The multiplications in a pass's quantized or float matmuls, with one row of logits."""
         return sum(
             math.prod(weight.shape) * (n_tokens if extent is Extent.ALL else 1)
             for weight, extent in self._matmuls
@@ -87,12 +87,12 @@ class Limits:
         )
 
     def least_seconds(self, n_tokens: int) -> float:
-        """What those matmuls would take, each kind at its own peak."""
+        """The time that a pass's matmuls would take, with each kind at its own peak."""
         each = ((self.products(n_tokens, kind), kind) for kind in (True, False))
         return sum(count / self.products_a_second(kind) for count, kind in each if count)
 
     def bytes_a_second(self) -> float:
-        """Reading the very weights that a pass reads, so from a cache if they fit in one."""
+        """The rate of reading a pass's own weights, which come from a cache if they fit one."""
         matrices = [weight.data.reshape(-1) for weight, _ in self._matmuls]
         pieces = [
             (address(data) + start, min(_READ_BYTES, data.size - start))
@@ -102,7 +102,7 @@ class Limits:
         return self._rate(lambda piece: self._kernels.read_memory(*piece), pieces)
 
     def products_a_second(self, quantized: bool) -> float:
-        """All in registers: of floats, or of 8-bit weights and the precision's activations."""
+        """The peak rate in registers, of floats or of 8-bit weights times the activations."""
         rounds = [1_000_000] * self.threads
         return self._rate(partial(self._kernels.multiply_add, quantized, self._fast), rounds)
 
@@ -137,14 +137,14 @@ def _ids(model: Model) -> list[int]:
 
 
 def measure_speeds(model: Model) -> Iterator[Speed]:
-    """Decode against read bandwidth, then prefill against the multiply-add peak."""
+    """Times decode against read bandwidth, and then prefill against the multiply-add peak."""
     limits, context, ids = Limits(model), model.context(), _ids(model)
 
     def against(
         calls: list[list[int]], work: int, least_seconds: Callable[[], float]
     ) -> tuple[float, float, float]:
         each = [(_seconds(context, calls), least_seconds()) for _ in range(1 + _ROUNDS)]
-        own, least = np.array(each[1:]).T  # The first warms up.
+        own, least = np.array(each[1:]).T  # The first round warms up.
         return median(sum(map(len, calls)) / own), median(least / own), median(work / least)
 
     steps = [[token] for token in ids[:_DECODE_STEPS]]

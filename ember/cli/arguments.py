@@ -92,7 +92,7 @@ class Parser(argparse.ArgumentParser):
 
     def store(self, action: argparse.Action, args: argparse.Namespace, value: Any) -> None:
         """Keep a flag's value, unless an earlier one would be lost."""
-        if value == "" and action.metavar != "TEXT":  # As from a variable that is not set.
+        if value == "" and action.metavar != "TEXT":  # An unset shell variable gives this.
             raise argparse.ArgumentError(action, "it is empty")
         earlier = self._given.get(action.dest, value)
         are_lists = isinstance(earlier, list) and isinstance(value, list)
@@ -201,18 +201,18 @@ def _numbers(text: str, number: str, expected: str) -> list[int]:
 
 
 def number_list(text: str) -> list[int]:
-    """Such as 0,4-7."""
+    """Parses a list of numbers and ranges, such as 0,4-7."""
     return _numbers(text, r"\d{1,6}", "numbers from 0, such as 0,4-7")
 
 
 def index_list(text: str) -> list[int]:
-    """As `number_list`, but negative numbers count from the end: 0,-1 or -3--1."""
+    """Parses a `number_list` whose negative numbers count from the end: 0,-1 or -3--1."""
     expected = "numbers such as 0,4-7, or from the end -1 or -3--1 (a range has one sign)"
     return _numbers(text, r"-?\d{1,6}", expected)
 
 
 def position_list(text: str) -> list[int] | Region:
-    """As `index_list`, or a slice such as 3: or 1:4, or a role such as user:-1."""
+    """Parses an `index_list`, a slice such as 3: or 1:4, or a role such as user:-1."""
     from ember.text.regions import parsed
 
     if region := parsed(text):

@@ -19,7 +19,7 @@ _FONTS: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.fonttype": "none"}
 
 
 def own_settings() -> AbstractContextManager[None]:
-    """For drawing a figure of ember's. A figure of the user's keeps the user's settings."""
+    """The settings for drawing ember's own figure. A user's figure keeps the user's settings."""
     return matplotlib.rc_context(_PLAIN_SETTINGS | _SIZES)
 
 
@@ -48,7 +48,7 @@ class PaperFigure(Figure):
         return picture.getvalue()
 
     def show_after_cell(self) -> None:
-        """In a notebook, show it when the cell ends, unless it was shown or saved by then."""
+        """Show the figure when a notebook's cell ends, unless it was shown or saved by then."""
         ipython: Any = sys.modules.get("IPython")
         shell = ipython.get_ipython() if ipython else None
         if shell is None or not hasattr(shell, "kernel"):

@@ -15,7 +15,7 @@ from ember.display.tables import largest
 from ember.display.views import Bars, Cells, Curve, Curves, Histogram, Limits, Scatter, runs_of
 
 _MOST_POINTS = 5000
-_PLOT_SIDE = 440  # pixels
+_PLOT_SIDE = 440  # A scatter plot's side, in pixels.
 # The pixels of a curve's plot on a phone and on a desk, and of a letter and a line of its labels.
 _NARROW, _WIDE, _LETTER, _LINE = 270, 560, 7, 18
 _LONGEST_LEVEL_LABEL = 6
@@ -28,12 +28,12 @@ def _charts(is_page: bool) -> Any:
 
 
 def _percent(values: Any, limits: Limits) -> Any:
-    """How far from the lower limit to the upper. A value beyond a limit is at that limit."""
+    """Each value's place between the limits, in percent. One beyond a limit is at that limit."""
     return np.round(100 * (np.clip(values, *limits) - limits[0]) / (limits[1] - limits[0]), 2)
 
 
 def _round_values(low: float, high: float) -> list[float]:
-    """Three to eight of them, at equal steps."""
+    """Three to eight round values between these two, at equal steps."""
     power = 10 ** np.floor(np.log10((high - low) / 3))
     step = next(power * each for each in (5, 2, 1) if (high - low) / (power * each) >= 2.99)
     return [float(step * each) + 0.0 for each in np.arange(np.ceil(low / step), high / step)]
@@ -82,12 +82,12 @@ def as_bars(view: Histogram) -> Bars:
 
 
 def _path(x: Cells, y: Cells) -> str:
-    """From the top left corner. A single point is a line of no length, which its caps show."""
+    """An SVG path through the points. A single point is a line of no length, shown by its caps."""
     return "M" + "L".join(f"{a:g} {100 - b:.2f}" for a, b in zip(x, y, strict=True)) + "h0"
 
 
 def _paths(curve: Curve, x: Cells, limits: Limits) -> tuple[str, str, str]:
-    """Those of the line, its dots and its band. The line may leave the plot, which cuts it off."""
+    """The paths of a curve's line, dots and band. The plot cuts off a line that leaves it."""
     y = 100 * (curve.values - limits[0]) / (limits[1] - limits[0])
     runs = runs_of(np.isfinite(y))
     line = "".join(_path(x[run], y[run]) for run in runs)

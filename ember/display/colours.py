@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from ember.display.views import Cells, Curve, Limits
 
 NEGATIVE, POSITIVE = "#b2182b", "#2166ac"
-#: For an attribution graph: the colour of a positive and of a negative effect, and their names.
+#: An attribution graph's colours for a positive and a negative effect, and their names.
 SIGNS = POSITIVE, NEGATIVE
 SIGN_NAMES = {POSITIVE: "raises", NEGATIVE: "lowers"}
-#: For corrupted positions and changed signs.
+#: The colour of corrupted positions and of changed signs.
 MARKED = "#c24e00"
-#: For a cell that has no value.
+#: The colour of a cell that has no value.
 MISSING = "#bfbfbf"
 _CONTROL = "#858585"
 _CURVES = POSITIVE, "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
@@ -29,7 +29,7 @@ _DARK = 130  # Below this brightness, of 255, text is white.
 
 
 def shades(values: Cells, limits: Limits, on_dark: bool = False) -> NDArray[np.uint8]:
-    """[values, 3] of red, green and blue. Red is below zero and blue above.
+    """Each value's red, green and blue, [values, 3]. A negative value is red, a positive blue.
 
     Zero is white even if the limits are not symmetric. A value beyond a limit has its colour.
     """

@@ -14,8 +14,8 @@ from ember.display.ticks import inches_for, name_axis, points_along
 from ember.display.views import Bars, Bounds, Curves, Histogram, Limits, Line, Scatter, Texts
 
 _ZERO_LINE = {"color": "0.3", "linewidth": 0.8}
-_MOST_VECTOR_POINTS = 5000  # With more, a PDF holds the points as a picture.
-_MOST_TOKEN_BARS = 200  # With more, each is a line, since a bar might get no pixel.
+_MOST_VECTOR_POINTS = 5000  # A PDF holds more points than this as a picture.
+_MOST_TOKEN_BARS = 200  # With more tokens, each is a line, since a bar might get no pixel.
 _MOST_NARROW_STEPS = 30
 _NAME_SIZE = 7.5
 _WHISKER = {"color": "0.1", "linewidth": 1}
@@ -23,7 +23,7 @@ _LEADER = {"arrowstyle": "-", "color": "0.4", "linewidth": 0.6}
 
 
 def size_of(view: Bars | Curves | Texts | Histogram | Network | Scatter) -> tuple[float, float]:
-    """In inches."""
+    """The figure's width and height, in inches."""
     if isinstance(view, Network):
         last, bottom, top = view.extent
         return min(max(8.5, (last + 1) * 0.58), 13), (top - bottom + 1) * 0.36 + 1.1
@@ -40,7 +40,7 @@ def size_of(view: Bars | Curves | Texts | Histogram | Network | Scatter) -> tupl
 
 
 def _finite(values: Any) -> Any:
-    """A bar cannot be infinitely long."""
+    """The values with NaN for each infinity, since a bar cannot be infinitely long."""
     return np.where(np.isfinite(values), values, np.nan)
 
 

@@ -16,7 +16,7 @@ _BREAK: Any = {"ha": "center", "va": "center", "size": 8, "in_layout": False, **
 
 
 def _draw_curve(axes: Any, x: Cells, curve: Curve, colour: str, limits: Limits) -> Any:
-    """Returns its handle for the legend. A control lies below the other curves."""
+    """Returns the curve's handle for the legend. A control lies below the other curves."""
     style = {"color": colour, "linewidth": 1.5, "zorder": 2 if curve.is_control else 3}
     style |= {"linestyle": "--" if curve.is_control else "-", "markevery": curve.dotted().tolist()}
     values = np.where(np.isfinite(curve.values), curve.values, np.nan)
@@ -34,7 +34,7 @@ def _draw_curve(axes: Any, x: Cells, curve: Curve, colour: str, limits: Limits) 
 
 def _scale_by_size(axes: Any, view: Curves, x: Cells) -> None:
     least, gap = view.logarithmic()
-    axes.set_xscale("symlog", linthresh=least, linscale=0.9 * gap)  # Its unit is 1 / 0.9 decades.
+    axes.set_xscale("symlog", linthresh=least, linscale=0.9 * gap)  # linscale 0.9 is one decade.
     places, scale = view.places(), axes.xaxis.get_transform()
     first, last = scale.transform(x[[0, -1]])
     margin = (last - first) * places[0] / (places[-1] - places[0]) if last > first else least / 2

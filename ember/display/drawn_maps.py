@@ -17,9 +17,10 @@ from ember.display.views import Cells, Limits, Maps, note_on_intervals
 _MOST_WORD_COLUMNS = 24  # A lens with more positions has no room for a token in each cell.
 _LONGEST_WORD = 11
 _WORD_SIZE = 7.0
-_DOT_SHARE, _LARGEST_DOT = 0.3, 2.6  # of a cell's shorter side, and in points
+# A dot takes this share of a cell's shorter side, up to this many points.
+_DOT_SHARE, _LARGEST_DOT = 0.3, 2.6
 _HATCHING: Any = {"hatch": "////", "facecolor": "white", "edgecolor": "0.85", "linewidth": 0}
-#: By whether some values are below the limits, and whether some are above.
+#: The colour bar's arrows, by whether some values are below the limits and some above.
 _ARROWS = {
     (False, False): "neither",
     (True, False): "min",
@@ -27,7 +28,7 @@ _ARROWS = {
     (True, True): "both",
 }
 _MOST_ACROSS = 4
-_MOST_CELLS = 256  # along a side. With more, a single cell would be too thin to see.
+_MOST_CELLS = 256  # With more cells along a side, a single one would be too thin to see.
 _FULL_WIDTH = 6.0  # Inches for the cells, of a page's text width of about 7.
 
 
@@ -36,14 +37,14 @@ def _has_words(view: Maps) -> bool:
 
 
 def grid_of(view: Maps) -> tuple[int, int]:
-    """How many axes it needs, down and across."""
+    """How many Axes the view needs, down and across."""
     count = len(view.panels)
     across = count if count <= _MOST_ACROSS else math.ceil(math.sqrt(count))
     return math.ceil(count / across), across
 
 
 def size_of(view: Maps) -> tuple[float, float]:
-    """In inches. Cells shrink as they grow in number, so that 30 layers fit half a page."""
+    """The figure's size in inches. More cells get smaller, so that 30 layers fit half a page."""
     (down, across), n_rows, n_columns = grid_of(view), len(view.rows), len(view.columns)
     if _has_words(view):
         width, height = max(0.66 * n_columns, 1.8), max(0.16 * n_rows, 1.6)

@@ -17,7 +17,7 @@ _LEAST_LABEL_POINTS, _KEY_PIXELS = 8, 20
 
 
 def size_of(view: NodeGraph) -> tuple[float, float]:
-    """In inches."""
+    """The figure's width and height, in inches."""
     width, height = (sizes[-1] / _PIXELS_PER_INCH for sizes in view.layout[-2:])
     return min(width, _MOST_INCHES) + 0.9, min(height, _MOST_INCHES) + 1.9
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-LEAST_ITEM_BYTES = 50  # of a cell, a token or a row
+LEAST_ITEM_BYTES = 50  # A cell, a token or a row takes at least this much HTML.
 
 
 class TooLarge(Exception):

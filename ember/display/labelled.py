@@ -59,7 +59,7 @@ class Labelled:
         return self.axes[0].name == "prompt"
 
     def mean(self) -> Labelled:
-        """Over the prompts, if there is such an axis."""
+        """The mean over the prompts, if there is such an axis."""
         if not self.is_by_prompt:
             return self
         sample = Sample(self.values)
@@ -72,7 +72,7 @@ class Labelled:
         return Interval(*self.sample.ends(SHOWN_LEVEL, cells))
 
     def place(self, cell: Sequence[int]) -> str:
-        """Such as "layer 4, head 2"."""
+        """A cell's name, such as "layer 4, head 2"."""
         return self.joint.join(axis.place(at) for axis, at in zip(self.axes, cell, strict=True))
 
     def rows(self, cells: NDArray[np.intp], more: Mapping[str, ArrayLike] = {}) -> Table:

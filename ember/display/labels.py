@@ -73,7 +73,7 @@ class Axis:
         return self.pieces or [label.encode(errors="backslashreplace") for label in self.labels]
 
     def spelled_as(self, prompts: Iterable[Axis]) -> Axis:
-        """With the bytes of the first of these whole prompts that has the same tokens."""
+        """This axis, with the bytes of the first of these prompts that has the same tokens."""
         for prompt in prompts:
             if not self.pieces and self.positions and max(self.positions) < len(prompt):
                 own = prompt.only(self.positions)
@@ -98,14 +98,14 @@ class Axis:
         return f"{mark}{quoted(self.labels[index], longest)} [{self.positions[index]}]"
 
     def place(self, index: int) -> str:
-        """For a message: such as "layer 4", or "position 2 ' Mary'"."""
+        """An index's name in a message, such as "layer 4" or "position 2 ' Mary'"."""
         if self.positions is None:
             return f"{self.name} {self.labels[index]}".strip()
         name = "position" if self.name == "token" else self.name
         return f"{name} {self.positions[index]} {self.labels[index]!r}"
 
     def columns(self) -> Mapping[str, Iterable[object]]:
-        """For a table: the columns that say where on this axis a row is."""
+        """The columns of a table that say where on this axis a row is."""
         if self.own_columns:
             return self.own_columns
         if self.positions is None:

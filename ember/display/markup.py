@@ -40,7 +40,7 @@ def isolated(text: str) -> str:
 
 @cache
 def macros(is_page: bool, name: str = "page.html") -> Any:
-    """Those of a template. A page's script shows a tip at once, and a notebook has only titles."""
+    """A template's macros. A page's script shows a tip at once, and a notebook has only titles."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-#: By the letter of an edge's receiver: what the legend calls it, and its colour.
+#: Each kind of edge's name in the legend and its colour, by the letter of its receiver.
 EDGE_KINDS = {
     "q": ("to a query", "#d55e00"),
     "k": ("to a key", "#009e73"),
@@ -18,7 +18,7 @@ EDGE_KINDS = {
 }
 
 
-_BOW = 0.3  # Rows, for a level edge that passes one column.
+_BOW = 0.3  # A level edge that passes one column bows by this many rows.
 
 
 class Edge(NamedTuple):
@@ -79,7 +79,7 @@ class Network:
         length = end.column - start.column
         bow = _BOW * (length - 1) ** 0.7 if start.row == end.row else 0
         _, bottom, top = self.extent
-        bow = min(bow, 0.7 + (top - bottom) / 2)  # It stays in the picture.
+        bow = min(bow, 0.7 + (top - bottom) / 2)  # The edge stays in the picture.
         if start.row > (bottom + top) / 2:
             bow = -bow
         rows = start.row, start.row + bow, end.row + offset + bow, end.row + offset

@@ -20,10 +20,10 @@ SHAPES = {
     "square": "embedding or logit",
 }
 
-# In pixels: between two nodes, around a cell, the width that is aimed at, and a label's width.
+# The pixels between two nodes and around a cell, the width that is aimed at, and a label's width.
 _STEP, _PADDING, _WIDTH, _LABEL = 12, 8, 860, 118
 _LEAST_COLUMN = 22
-# Dots in a line of the fullest cell. The picture is made wider before a line gets fewer.
+# The picture is made wider before a line of the fullest cell gets fewer dots than this.
 _FEWEST_ACROSS = 8
 
 
@@ -39,7 +39,7 @@ class Dot(NamedTuple):
     weight: float
     is_negative: bool
     figures: dict[str, float]
-    #: Those that it promotes.
+    #: The tokens that the node promotes.
     tokens: list[str]
     label: str
     #: The address of its page on Neuronpedia, if it has one.
@@ -47,7 +47,7 @@ class Dot(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """In pixels, from the bottom left. `columns` and `rows` are the cells' borders."""
+    """The dots' places, in pixels from the bottom left. `columns` and `rows` are cells' borders."""
 
     x: NDArray[np.float64]
     y: NDArray[np.float64]
@@ -78,7 +78,7 @@ class NodeGraph:
     n_drawn: int
 
     def strongest(self, n_dots: int) -> NodeGraph:
-        """With so many dots, beside those that have a label."""
+        """The graph with only its `n_dots` strongest dots, and those that have a label."""
         stays = np.array([bool(dot.label) for dot in self.dots])
         stays[np.flatnonzero(~stays)[:n_dots]] = True
         places, own = (

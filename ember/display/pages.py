@@ -17,7 +17,7 @@ from ember.formats.suffixes import check_suffix
 
 _MOST_PAGE_BYTES = 5_000_000
 _MOST_NOTEBOOK_BYTES = 400_000
-_MARGIN = 50_000  # Of a page, for its styles, script and titles.
+_MARGIN = 50_000  # A page keeps this many bytes for its styles, script and titles.
 _SCRIPTS = "tips.js", "attention.js", "circuit.js", "node_graph.js", "keys.js"
 # How JupyterLab, VS Code and Colab tell their theme, which outranks the system's.
 _LIGHT_HOSTS = "[data-jp-theme-light=true], .vscode-light, [theme=light]"

@@ -15,7 +15,7 @@ _LEAST_TOKEN_BYTES = 3
 
 
 def _prompt(axis: Axis, most_tokens: int, by_token: bool) -> tuple[list[Cell], int]:
-    """Its cells, and how many tokens they leave out. Only corrupted tokens need their own."""
+    """A prompt's cells, and how many tokens they leave out. A corrupted token needs its own."""
     cells = [
         Cell(text, kind="corrupted" if any(map(axis.is_corrupted, tokens)) else "")
         for tokens, text in stretches(axis.spelled()[:most_tokens])

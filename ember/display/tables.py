@@ -65,11 +65,11 @@ class Table:
         return replace(self, columns={name: np.repeat(column_of([key]), len(self))} | self.columns)
 
     def bounded(self, bounds: Interval[Any] | None) -> Table:
-        """With the columns `low` and `high` after the last, whose interval they are."""
+        """This table with the columns `low` and `high` added, the interval of its last one."""
         return replace(self, columns=self.columns | bounds._asdict()) if bounds else self
 
     def linked(self, addresses: Sequence[str]) -> Table:
-        """With a last column of these, if there are any."""
+        """This table with a last column of these addresses, if there are any."""
         added = {LINK: column_of(addresses)} if addresses else {}
         return replace(self, columns=self.columns | added)
 

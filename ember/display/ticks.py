@@ -11,14 +11,14 @@ from ember.display.labels import Axis, spaced
 
 _LONGEST_TOKEN = 14
 _LONGEST_LEVEL_LABEL = 5  # A longer one is turned on its side.
-# In units of the font's size:
+# These three are in units of the font's size.
 _LINE_HEIGHT, _LETTER_WIDTH, _GAP = 1.15, 0.56, 0.6
 _WORD_LETTERS = 8
 _ROUND_STEPS = (1, 2, 5)
 
 
 def inches_for(axis: Axis) -> float:
-    """What its longest label takes."""
+    """The inches that the axis's longest label takes."""
     return 0.06 * max((len(drawable(each)) for each in axis.all_labels(_LONGEST_TOKEN)), default=0)
 
 
@@ -27,7 +27,7 @@ def points_along(axes: Any, across: bool) -> float:
 
 
 def wrapped(text: str, points: float, font_size: float) -> str:
-    """In lines of about equal length, which is at most `points`."""
+    """The text in lines of about equal length, which is at most `points`."""
     text, most = drawable(text), max(20, int(points / (font_size * _LETTER_WIDTH)))
     even = len(text) // max(1, math.ceil(len(text) / most)) + _WORD_LETTERS
     return textwrap.fill(text, min(most, even), break_on_hyphens=False, break_long_words=False)

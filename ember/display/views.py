@@ -22,15 +22,15 @@ Cells = NDArray[np.floating[Any]]
 Limits = tuple[float, float]
 #: The 95% interval of each of some values. Its ends may be infinite, or NaN where it has none.
 Bounds = Interval[Cells]
-#: For one cell of the lens: the likeliest tokens, each with its probability.
+#: The likeliest tokens in one cell of the lens, each with its probability.
 Guesses = Sequence[tuple[str, float]]
 
-#: Of a circuit or a graph, unless the caller says.
+#: How many edges of a circuit or a graph are drawn, unless the caller says.
 DRAWN_EDGES = 100
-_MOST_DOTS = 30  # on a curve. With more points, they would hide its line.
-_LEAST_GAP = 0.3  # Decades from a size of 0 to the next.
-_MARGIN = 0.04  # of the width of a plot of curves
-_NAME_HEIGHT = 0.035  # of a scatter plot's height
+_MOST_DOTS = 30  # More dots than this would hide a curve's line.
+_LEAST_GAP = 0.3  # A size of 0 stands at least this many decades before the next.
+_MARGIN = 0.04  # Each side of a plot of curves has this share of its width free.
+_NAME_HEIGHT = 0.035  # A point's name takes this share of a scatter plot's height.
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,18 @@ class Maps:
 
     @property
     def has_marks(self) -> bool:
-        """A share is above zero by nature, so it would say nothing that its interval is."""
+        """Whether cells get dots. Shares get none, since they are above zero by nature."""
         return bool(self.bounds) and not self.shares
 
     def marked(self, name: str) -> NDArray[np.bool_]:
-        """[rows, columns]: the cells of a panel whose intervals exclude zero."""
+        """Which cells of a panel have intervals that exclude zero, [rows, columns]."""
         if not self.has_marks or name not in self.bounds:
             return np.zeros(self.panels[name].shape, bool)
         low, high = self.bounds[name]
         return ((low > 0) | (high < 0)) & ~np.isnan(low) & ~np.isnan(high)
 
     def hidden(self) -> NDArray[np.bool_]:
-        """[rows, columns]: the keys that come after their query."""
+        """Which cells have a key that comes after its query, [rows, columns]."""
         if not self.causal:
             return np.zeros((len(self.rows), len(self.columns)), bool)
         return np.asarray(self.rows.positions)[:, None] < np.asarray(self.columns.positions)
@@ -113,7 +113,7 @@ class Curve(NamedTuple):
 
     @property
     def key(self) -> str:
-        """What the legend calls it."""
+        """What the legend calls the curve."""
         band = self.band if self.bounds else ""
         return f"{self.name} ({band})" if self.name and band else self.name or band
 
@@ -183,13 +183,13 @@ class Curves:
 
 
 def runs_of(exists: NDArray[np.bool_]) -> list[slice]:
-    """The stretches in which it is true."""
+    """The stretches in which `exists` is true."""
     changes = np.flatnonzero(np.diff(exists, prepend=False, append=False))
     return [slice(start, stop) for start, stop in changes.reshape(-1, 2).tolist()]
 
 
 def alone(exists: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Where it is true, and false on both sides."""
+    """The places where `exists` is true, and false on both sides."""
     padded = np.pad(exists, 1)
     return exists & ~padded[:-2] & ~padded[2:]
 
@@ -217,7 +217,7 @@ class Texts:
 
 @dataclass(frozen=True)
 class Histogram:
-    """Of `shares` between 0 and 1, on a logarithmic axis. `legend` says what is counted."""
+    """Counts `shares` between 0 and 1, on a logarithmic axis. `legend` says what is counted."""
 
     title: str
     legend: str
@@ -250,7 +250,7 @@ class Scatter:
         return np.sign(self.x) * np.sign(self.y) < 0
 
     def named(self) -> list[int]:
-        """Those of `marked` whose names would not be written over an earlier one's."""
+        """The points in `marked` whose names would not be written over an earlier one's."""
         low, high = self.span()
         named: list[int] = []
         for index in self.marked:

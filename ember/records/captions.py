@@ -67,7 +67,10 @@ def _texts(origin: Origin, group: dict[str, list[list[int]]], number: int) -> di
 
 
 def _answers(origin: Origin, measure: Json) -> str:
-    """Such as "right “·Mary”, wrong “·John”". An `answer` is one text, and the others are sets."""
+    """A prompt's answers in words, such as "right “·Mary”, wrong “·John”".
+
+    An `answer` is one text, and the others are sets.
+    """
     said = [f"{measure['site']}{measure['index']}"] if "index" in measure else []
     for key in filter(measure.get, _ANSWERS):
         pieces = origin.token_bytes(measure[key][:_MOST_ANSWER_TOKENS])

@@ -24,7 +24,7 @@ ALTERED = f"the record has been changed since it was made: it does not have its 
 
 
 def _canonical(value: Any) -> Any:
-    """The same for any way in which a JSON tool may write the value again, such as 1 for 1.0."""
+    """A form of the value that stays the same however a JSON tool writes it, as 1 for 1.0."""
     if isinstance(value, dict):
         return {str(key): _canonical(item) for key, item in value.items() if key not in UNCHECKED}
     if isinstance(value, list | tuple):

@@ -70,7 +70,7 @@ class Measure(Closed):
     name: str | UnsetType = UNSET
     site: _Site | UnsetType = UNSET
     index: Annotated[list[Index], _NOT_EMPTY] | UnsetType = UNSET
-    #: Its number among the metric's `directions`.
+    #: The direction's number among the metric's `directions`.
     direction: Index | UnsetType = UNSET
 
     def __post_init__(self) -> None:
@@ -125,7 +125,7 @@ class Step(Struct, kw_only=True):
 
 
 class Hub(Struct):
-    """For a file from huggingface.co: its name there, or the type that it was converted to."""
+    """A file's origin on huggingface.co, with its name there or the type it was converted to."""
 
     repo: str
     revision: Annotated[str, Meta(pattern="^[0-9a-f]{40}$")]

@@ -12,7 +12,7 @@ from ember.formats.recorded_paths import recorded_path
 from ember.formats.vocabulary import CARRIED_KEY
 from ember.readings import reading_version
 
-_LONGEST_ARRAY = 256  # More than any model has layers, fewer than any has tokens.
+_LONGEST_ARRAY = 256  # No model has this many layers, and every model has more tokens.
 _FOLDERS = re.compile(r"\A(/|[A-Z]:\\).+[/\\](?=.)")
 
 
@@ -35,7 +35,7 @@ class ModelIdentity:
         self._file = file
         self.path = file.path.absolute()
         self.stamps = tuple(mapping.stamp for mapping in file.mappings)
-        #: The one under which the file's keys were read.
+        #: The version under which the file's keys were read.
         self.reading_version = reading_version()
 
     @cached_property

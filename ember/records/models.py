@@ -29,7 +29,7 @@ class ModelRecord(ABC):
 
     @property
     def neuronpedia_ids(self) -> dict[int, str]:
-        """By layer, for the SAEs that have one."""
+        """The id on Neuronpedia of each SAE that has one, by its layer."""
         linked = (each for each in self.sections.get("saes", ()) if "neuronpedia_id" in each)
         return {Site(each["site"]).layer or 0: each["neuronpedia_id"] for each in linked}
 
@@ -66,7 +66,7 @@ class ModelRecord(ABC):
     @property
     @abstractmethod
     def sha256(self) -> str:
-        """Of the model's file."""
+        """The hash of the model's file."""
 
     @abstractmethod
     def describe(self) -> Json:
@@ -78,7 +78,7 @@ class ModelRecord(ABC):
 
 
 class StoredModel(ModelRecord):
-    """As a result file describes it."""
+    """A model as a result file describes it."""
 
     def __init__(self, document: Json) -> None:
         self._files = {key: document[key] for key in ("model", "tokenizer")}

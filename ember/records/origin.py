@@ -116,7 +116,7 @@ class Origin:
         #: Whether the file that this was loaded from fails its checksum.
         self.is_altered = False
         self.file_version: int | None = None
-        #: For an item of a batch, its index there.
+        #: The result's index in its batch, if it is an item of one.
         self.place: int | None = None
 
     @property

@@ -68,12 +68,12 @@ class Recorded(Shown):
 
 
 class Fields(Recorded):
-    """The base of the dataclasses among those."""
+    """The base of the recorded results that are dataclasses."""
 
     __slots__ = ("_origin",)
 
     def __repr__(self) -> str:
-        """Short whatever the size: an array shows its shape, and long lists and texts are cut."""
+        """The text is always short: an array shows its shape, and long lists and texts are cut."""
         shown = [
             f"{field.name}={brief(value)}"
             for field in dataclasses.fields(cast(Any, self))
@@ -93,7 +93,7 @@ class Fields(Recorded):
             object.__setattr__(self, name, value)
 
     def _completed(self, origin: Origin) -> Self:
-        """This as it was saved, given only its stored fields. It may raise `DamagedResult`."""
+        """The result as it was saved, made of its stored fields. May raise `DamagedResult`."""
         return self
 
 

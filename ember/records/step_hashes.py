@@ -14,7 +14,7 @@ _NAN = np.float32("nan")
 
 
 class StepHashes:
-    """For one sequence. Its rows arrive in order, so where a pass ends changes no hash."""
+    """The hashes of one sequence. Its rows arrive in order, so a pass's end changes no hash."""
 
     def __init__(self, plan: Plan) -> None:
         self.sites = [site for site in plan.sites if site.stage in ("after_layer", "after_logits")]

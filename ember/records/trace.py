@@ -66,7 +66,7 @@ class Trace:
                 "dur": event["duration_ns"] / 1000,
                 "pid": 1,
                 "tid": 1,
-                # As text: these viewers read numbers as doubles, which cannot hold 64 bits.
+                # Values are text, since these viewers read numbers as doubles, losing bits.
                 "args": {k: str(v) for k, v in event.items() if (k, v) != ("layer", _NO_LAYER)},
             }
             for event in self.events

@@ -37,7 +37,7 @@ def _sizes(text: str) -> list[int]:
 
 
 def _runs(circuit: Circuit, sizes: list[int], **columns: object) -> list[Json]:
-    """For each size, its counts and its entry of each column."""
+    """A row for each size, with its numbers of edges and nodes and its entry of each column."""
     runs = []
     for at, own in enumerate(map(circuit.resized, sizes)):
         counts = {"n_edges": own.n_edges, "connected": len(own.edges), "nodes": len(own.nodes)}

@@ -95,7 +95,7 @@ def _parser() -> Parser:
 
 def _fill_from_config(args: argparse.Namespace) -> dict[str, list[str]]:
     """Returns the recorded hashes of the files that no flag has replaced, by the flag's name."""
-    if args.layers or args.sites:  # They are one choice, so a flag overrides both.
+    if args.layers or args.sites:  # These two are one choice, so either flag overrides both keys.
         args.layers, args.sites = args.layers or [], args.sites or []
     config = read_config(args.config)
     for key in config.pop("left_out"):

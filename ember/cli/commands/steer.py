@@ -30,7 +30,7 @@ from ember.formats.rows import Row, read_rows
 from ember.research import ControlVector, steering_vector, strength_sweep
 
 _SIDES = ("positive", "negative")
-_NARROWEST = 24  # columns of a completion
+_NARROWEST = 24  # A completion gets at least this many of the terminal's columns.
 
 
 def _strengths(text: str) -> list[float]:

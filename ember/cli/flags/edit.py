@@ -141,7 +141,8 @@ def parse_words(
     plain, options = [], dict[str, Any]()
     for word in words:
         key, equals, value = word.lower().partition("=")
-        if not equals or not (key := key.replace("-", "_")).isidentifier():  # As in runs/lr=3.npy.
+        # A path such as runs/lr=3.npy is no option.
+        if not equals or not (key := key.replace("-", "_")).isidentifier():
             plain.append(word)
             continue
         one_of("an edit's option", key, (*parsers, *readings))

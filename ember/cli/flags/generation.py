@@ -129,7 +129,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if args.delay_ms > 60_000:
         parser.error("--delay-ms must be at most 60000")
     _refuse_what_would_be_ignored(parser, args)
-    prompts.form_of(args)  # It refuses flags that disagree, before any work.
+    prompts.form_of(args)  # This call refuses flags that disagree, before any work.
     if args.demo and args.temperature is None:
         args.temperature = 0
     args.constrained = {args.json_schema, args.json_schema_file, args.regex} != {None}

@@ -9,8 +9,8 @@ import numpy as np
 from ember.cli.arguments import at_least
 from ember.errors import EmberError
 
-_LEAST = 8  # Fewer give no sound interval.
-_MOST = 32  # by default. A circuit's held-out pairs are each run in 105 circuits.
+_LEAST = 8  # Fewer rows give no sound interval.
+_MOST = 32  # The default holds out no more, since a held-out pair is run in 105 circuits.
 
 
 def add_held_out(group: argparse._ArgumentGroup, about: str) -> None:

@@ -109,7 +109,7 @@ def load_model(args: argparse.Namespace, **options: Any) -> ember.Model:
     if source is None:
         source, kind = DEFAULT_MODEL, kind or _DEFAULT_TYPE
         note(f"no --model given, so using {source}:{kind.upper()}")
-    saes = sae.load_saes(args)  # They come first, since a model may take minutes to download.
+    saes = sae.load_saes(args)  # SAEs come first, since a model may take minutes to download.
     model = lora.with_adapters(open_model(source, args, type=kind, **options), args)
     return reduce(ember.Model.splice, saes, model)
 

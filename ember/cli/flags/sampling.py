@@ -64,7 +64,7 @@ def chain_of(parser: Parser, args: argparse.Namespace) -> ember.SamplerChain | N
         args.temperature = _DEFAULT_TEMPERATURE
     if args.top_p is None and args.min_p is None:
         parser.forbid(args, "--min-keep", "needs --top-p or --min-p")
-    if _penalties(args) is None and args.repeat_last_n:  # With 0, llama.cpp turns them off.
+    if _penalties(args) is None and args.repeat_last_n:  # In llama.cpp, 0 turns penalties off.
         parser.forbid(args, "--repeat-last-n", "needs a penalty, such as --repeat-penalty 1.1")
     try:
         return _chain(args)
