@@ -3,6 +3,7 @@
 import pickle
 import shutil
 
+import gguf
 import lora_cases as cases
 import numpy as np
 import pytest
@@ -127,6 +128,18 @@ def test_a_manifest_names_the_adapter_and_replays(model, folder, tmp_path, monke
         research.replay(path)
     shutil.copytree(tmp_path / "elsewhere", tmp_path / "moved/lora")
     assert research.replay(path).ok
+
+
+def test_another_vocabulary_does_not_excuse_another_adapter(model, folder, tmp_path):
+    manifest = model.with_adapter(folder, 0).run(IDS, record=True).manifest
+    *tokens, _ = gguf.GGUFReader(model.path).fields["tokenizer.ggml.tokens"].contents()
+    keys = {"tokenizer.ggml.tokens": [*tokens, "<renamed>"], "general.name": "renamed"}
+    renamed = ember.load(rewrite(model.path, tmp_path / "renamed.gguf", keys))
+    assert research.replay(manifest, renamed.with_adapter(folder, 0)).ok
+    other = cases.write_case("llama", tmp_path / "other", {"lora_alpha": 3})
+    outcome = research.replay(manifest, renamed.with_adapter(other, 0))  # It has the same bits.
+    assert not outcome.ok
+    assert "another adapter" in outcome.causes[-1]
 
 
 def test_saved_work_is_not_reused_for_another_adapter(model, folder, tmp_path):
