@@ -7,9 +7,9 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsplat, vstore, vstore_n, vsub,
+    GROUP, LANES, center, dot, sum_of, vf, vfma, vload_n, vmul, vsplat, vstore, vstore_n,
 )
-from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row, y_row
 
 
 cdef extern from "simd/slopes.h" nogil:
@@ -45,29 +45,6 @@ cdef extern from "simd/attention_tiles.h" nogil:
     vf dots_with_columns(const float *columns, const float *y, int64_t size)
 
 
-cdef inline float dot(const float *x, const float *y, int64_t n) noexcept nogil:
-    # Product i joins partial sum i % GROUP, in order. Without y, the sum is of x itself.
-    cdef vf sums[PARTS]
-    cdef vf v
-    cdef int64_t i, at
-    cdef int part
-    for part in range(PARTS):
-        sums[part] = vsplat(0)
-    for i from 0 <= i < n by GROUP:
-        for part in range(PARTS):
-            at = min(i + part * LANES, n)
-            v = vload_n(x + at, n - at)
-            sums[part] = vfma(v, vload_n(y + at, n - at), sums[part]) if y else vadd(v, sums[part])
-    return group_sum(sums)
-
-
-cdef inline void center(const float *x, float *out, int64_t n) noexcept nogil:
-    cdef int64_t i
-    cdef vf mean = vsplat(dot(x, NULL, n) / <float>n)
-    for i from 0 <= i < n by LANES:
-        vstore_n(out + i, vsub(vload_n(x + i, n - i), mean), n - i)
-
-
 cdef inline void norm_gradient(
     bint centered, bint frozen, const Step *step, const Pass *p, int64_t row, float *scratch
 ) noexcept nogil:
@@ -81,7 +58,7 @@ cdef inline void norm_gradient(
     cdef vf u
     for at from 0 <= at < step.width by n:
         x, out = x_row(step, p, row) + at, out_row(step, p, row) + at
-        y = <float *>p.buffers[step.y] + row * step.width + at
+        y = y_row(step, p, row, step.width) + at
         if centered:
             center(x, scratch, n)
             x = scratch
@@ -124,7 +101,7 @@ cdef void shorten_gradient(
     cdef float length, scale, along
     cdef vf u
     for at from 0 <= at < step.width by n:
-        x, y = x_row(step, p, row) + at, <float *>p.buffers[step.y] + row * step.width + at
+        x, y = x_row(step, p, row) + at, y_row(step, p, row, step.width) + at
         length = sqrtf(dot(x, x, n))
         scale, along = step.constant / (length + step.cap), 0
         if scale >= 1:
@@ -146,7 +123,7 @@ cdef inline void times_slope(
 ) noexcept nogil:
     # out = y times the slope at x. It may be the same buffer as x.
     cdef int64_t i, n = step.width
-    cdef const float *y = <float *>p.buffers[step.y] + row * n
+    cdef const float *y = y_row(step, p, row, n)
     cdef vf v
     for i from 0 <= i < n by LANES:
         v = vload_n(x_row(step, p, row) + i, n - i)
@@ -383,7 +360,7 @@ cdef void relative_gradient(
     for head in range(n_heads):
         x = <float *>p.buffers[step.x] + (row * n_heads + head) * p.n_keys
         if not step.weight:
-            out[head] = -dot(x + first, NULL, end - first)
+            out[head] = -sum_of(x + first, end - first)
             continue
         for j in range(n_terms):
             column = <const float *>step.weight + (j + 1) * step.offset - n_near

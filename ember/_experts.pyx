@@ -10,10 +10,8 @@ from libc.math cimport INFINITY, NAN, isnan
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vexp, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub,
-)
-from ember._step cimport Count, Pass, Run, Step, out_row, rows_of, x_row
+from ember._simd cimport LANES, sum_of, vexp, vf, vfma, vload_n, vmul, vsplat, vstore_n, vsub
+from ember._step cimport Count, Pass, Run, Step, out_row, rows_of, x_row, y_row
 
 
 cdef extern from "simd/clipped_swiglu.h" nogil:
@@ -136,7 +134,7 @@ cdef void choose_gradient(
     # x is the logits, and y the weights' gradient. With s the shares, and u = y for the chosen
     # experts and 0 for the others: out = s * (u - s . u). For sigmoids that is the gradient of
     # their logarithms, so it is multiplied by sigmoid(-x).
-    cdef const float *y = <float *>p.buffers[step.y] + row * step.width
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef float *out = out_row(step, p, row)
     cdef float mean = 0
     cdef int64_t i, n = step.width
@@ -309,19 +307,14 @@ cdef void combine(const Step *step, const Pass *p, int64_t row, char *scratch) n
 cdef void pair_totals(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out[expert] = the sum of x[pair], added as a norm's is, or 0 where there is no pair.
     cdef const Table *table = <Table *>p.buffers[step.y]
-    cdef int64_t expert, pair, i, at, n = step.x_width
-    cdef vf sums[PARTS]
-    cdef int part
+    cdef float *out = out_row(step, p, row)
+    cdef int64_t expert, pair
     for expert in range(table.n_experts):
         pair = pairs_of_row(table, row)[expert]
-        for part in range(PARTS):
-            sums[part] = vsplat(NAN if table.n_pairs < 0 else 0)
         if 0 <= pair < table.n_pairs:
-            for i from 0 <= i < n by GROUP:
-                for part in range(PARTS):
-                    at = min(i + part * LANES, n)
-                    sums[part] = vadd(vload_n(x_row(step, p, pair) + at, n - at), sums[part])
-        out_row(step, p, row)[expert] = group_sum(sums)
+            out[expert] = sum_of(x_row(step, p, pair), step.x_width)
+        else:
+            out[expert] = NAN if table.n_pairs < 0 else 0
 
 
 cdef void gain(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
@@ -341,7 +334,7 @@ cdef enum Formula:
 cdef inline void clip(Formula formula, const Step *step, const Pass *p, int64_t row) noexcept nogil:
     # out = a factor of x, or y times its slope or ratio at x. It may be the same buffer as x.
     cdef int64_t i, n = step.width
-    cdef const float *y = <float *>p.buffers[step.y] + row * n
+    cdef const float *y = y_row(step, p, row, n)
     cdef vf v
     for i from 0 <= i < n by LANES:
         v = vload_n(x_row(step, p, row) + i, n - i)

@@ -6,7 +6,7 @@ from libc.math cimport sqrt
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from ember._step cimport Pass, Step, out_row, x_row
+from ember._step cimport Pass, Step, out_row, x_row, y_row
 
 
 cdef enum:
@@ -17,10 +17,6 @@ cdef enum Ranking:
     POSITIVE
     MAGNITUDE
     SIGNED
-
-
-cdef inline const float *y_row(const Step *step, const Pass *p, int64_t row) noexcept nogil:
-    return <float *>p.buffers[step.y] + row * step.width
 
 
 cdef inline uint32_t bits_of(float value) noexcept nogil:
@@ -90,7 +86,7 @@ cdef void times_spread(const Step *step, const Pass *p, int64_t row, char *scrat
     # out = x * spread(y). A zero stays one, whatever y holds.
     cdef const float *x = x_row(step, p, row)
     cdef float *out = out_row(step, p, row)
-    cdef double factor = spread(step, y_row(step, p, row))
+    cdef double factor = spread(step, y_row(step, p, row, step.width))
     cdef int64_t i
     for i in range(step.width):
         out[i] = <float>(x[i] * factor) if x[i] != 0 else 0
@@ -101,7 +97,7 @@ cdef void times_spread(const Step *step, const Pass *p, int64_t row, char *scrat
 cdef void threshold(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out = x where x > 0 and y > weight, and else 0. A NaN passes both tests, so that it shows.
     cdef const float *x = x_row(step, p, row)
-    cdef const float *y = y_row(step, p, row)
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef const float *thresholds = <const float *>step.weight
     cdef float *out = out_row(step, p, row)
     cdef int64_t i
@@ -230,7 +226,7 @@ cdef void decode(const Step *step, const Pass *p, int64_t row, char *scratch) no
 cdef void change(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out = x - y, but 0 where both are the same infinity or both are NaN.
     cdef const float *x = x_row(step, p, row)
-    cdef const float *y = y_row(step, p, row)
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef float *out = out_row(step, p, row)
     cdef int64_t i
     for i in range(step.width):
@@ -240,7 +236,7 @@ cdef void change(const Step *step, const Pass *p, int64_t row, char *scratch) no
 cdef void add_change(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out = x + y, but x itself where y is 0: adding 0.0 would turn -0.0 into 0.0.
     cdef const float *x = x_row(step, p, row)
-    cdef const float *y = y_row(step, p, row)
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef float *out = out_row(step, p, row)
     cdef int64_t i
     for i in range(step.width):
@@ -252,7 +248,7 @@ cdef void add_change(const Step *step, const Pass *p, int64_t row, char *scratch
 cdef void where_active(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out = x where y is not 0.
     cdef const float *x = x_row(step, p, row)
-    cdef const float *y = y_row(step, p, row)
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef float *out = out_row(step, p, row)
     cdef int64_t i
     for i in range(step.width):
@@ -265,7 +261,7 @@ cdef void over_spread_gradient(
     # x is the output's gradient and y the input. With s = spread(y) and d = s + constant,
     # out = (x - y * (x . y) / (d * s * head_dim)) / d. A set `offset` drops the second term.
     cdef const float *x = x_row(step, p, row)
-    cdef const float *y = y_row(step, p, row)
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef float *out = out_row(step, p, row)
     cdef double size = spread(step, y), divisor = size + step.constant, along = 0
     cdef int64_t i
@@ -281,7 +277,7 @@ cdef void spread_gradient(
     const Step *step, const Pass *p, int64_t row, char *scratch
 ) noexcept nogil:
     # out = y * sum(x) / (spread(y) * head_dim).
-    cdef const float *y = y_row(step, p, row)
+    cdef const float *y = y_row(step, p, row, step.width)
     cdef float *out = out_row(step, p, row)
     cdef double size = spread(step, y), factor = 0
     cdef int64_t i

@@ -9,7 +9,7 @@ from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport LANES, vadd, vexp, vf, vfma, vload, vload_n, vmul, vsplat, vstore_n
-from ember._step cimport Pass, Run, Step, Walk, out_row, pieces, x_row
+from ember._step cimport Pass, Run, Step, Walk, out_row, pieces, x_row, y_row
 
 
 cdef extern from "simd/delta_rule.h" nogil:
@@ -34,12 +34,6 @@ STRIP_COLUMNS = STRIP
 
 cdef float ROOT_FLOOR = 1e-6
 cdef Run embed_token
-
-
-cdef inline const float *y_row(
-    const Step *step, const Pass *p, int64_t row, int64_t width
-) noexcept nogil:
-    return <float *>p.buffers[step.y] + row * width
 
 
 cdef void join(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:

@@ -7,10 +7,10 @@ from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ember._simd cimport (
-    GROUP, LANES, PARTS, group_sum, vadd, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
-    vstore_n, vsub,
+    GROUP, LANES, PARTS, center, dot, group_sum, vadd, vf, vfma, vload_n, vmul, vsoftcap, vsplat,
+    vstore_n,
 )
-from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row
+from ember._step cimport Pass, Step, out_row, pieces, rows_of, x_row, y_row
 
 
 cdef extern from "simd/vector.h" nogil:
@@ -20,32 +20,10 @@ cdef extern from "simd/vector.h" nogil:
     vf vcapped_silu(vf x, vf cap)
 
 
-cdef inline float total(const float *x, const float *y, int64_t n, bint times_y) noexcept nogil:
-    # Term i joins partial sum i % GROUP, in order; group_sum then adds the partial sums.
-    cdef vf sums[PARTS]
-    cdef vf v
-    cdef int64_t i, at
-    cdef int part
-    for part in range(PARTS):
-        sums[part] = vsplat(0)
-    for i from 0 <= i < n by GROUP:
-        for part in range(PARTS):
-            at = min(i + part * LANES, n)
-            v = vload_n(x + at, n - at)
-            sums[part] = (
-                vfma(v, vload_n(y + at, n - at), sums[part]) if times_y else vadd(v, sums[part])
-            )
-    return group_sum(sums)
-
-
-cdef inline float average(const float *x, int64_t n, bint squares) noexcept nogil:
-    return total(x, x, n, squares) / <float>n
-
-
 cdef inline void normalize(const Step *step, const float *x, float *out) noexcept nogil:
     # out = x / sqrt(mean(x^2) + constant) * weight + bias, over head_dim values.
     cdef int64_t i, n = step.head_dim
-    cdef vf v, factor = vsplat(<float>1 / sqrtf(average(x, n, True) + step.constant))
+    cdef vf v, factor = vsplat(<float>1 / sqrtf(dot(x, x, n) / <float>n + step.constant))
     for i from 0 <= i < n by LANES:
         v = vmul(vload_n(x + i, n - i), factor)
         if step.weight:
@@ -63,12 +41,8 @@ cdef void rms_norm(const Step *step, const Pass *p, int64_t row, char *scratch) 
 
 
 cdef void layer_norm(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
-    cdef const float *x = x_row(step, p, row)
     cdef float *out = out_row(step, p, row)
-    cdef int64_t i, n = step.width
-    cdef vf mean = vsplat(average(x, n, False))
-    for i from 0 <= i < n by LANES:
-        vstore_n(out + i, vsub(vload_n(x + i, n - i), mean), n - i)
+    center(x_row(step, p, row), out, step.width)
     normalize(step, out, out)
 
 
@@ -80,7 +54,7 @@ cdef void shorten(const Step *step, const Pass *p, int64_t row, char *scratch) n
     cdef vf factor
     for at from 0 <= at < step.width by n:
         x = x_row(step, p, row) + at
-        scale = step.constant / (sqrtf(total(x, x, n, True)) + step.cap)
+        scale = step.constant / (sqrtf(dot(x, x, n)) + step.cap)
         factor = vsplat(1 if scale >= 1 else scale)
         for i from 0 <= i < n by LANES:
             vstore_n(out_row(step, p, row) + at + i, vmul(vload_n(x + i, n - i), factor), n - i)
@@ -121,7 +95,7 @@ cdef inline void rotate(
     # Only a head's first `offset` values are turned.
     cdef int64_t head, i, at, n = step.offset // 2
     cdef const float *x = x_row(step, p, row)
-    cdef const float *cosine = <float *>p.buffers[step.y] + row * step.offset
+    cdef const float *cosine = y_row(step, p, row, step.offset)
     cdef const float *sine = cosine + n
     cdef float *out = out_row(step, p, row)
     cdef float a, b
@@ -159,7 +133,7 @@ cdef void outer(const Step *step, const Pass *p, int64_t row, char *scratch) noe
     cdef float *out = out_row(step, p, row)
     cdef vf weight
     for s in range(step.offset):
-        weight = vsplat((<float *>p.buffers[step.y])[row * step.offset + s])
+        weight = vsplat(y_row(step, p, row, step.offset)[s])
         for i from 0 <= i < n by LANES:
             vstore_n(out + s * n + i, vmul(vload_n(x + i, n - i), weight), n - i)
 
@@ -168,7 +142,7 @@ cdef void weighted_sum(const Step *step, const Pass *p, int64_t row, char *scrat
     # out = the sum of x[s] * y[s]: an fma chain over the streams in order.
     cdef int64_t s, i, n = step.head_dim
     cdef const float *x = x_row(step, p, row)
-    cdef const float *weights = <float *>p.buffers[step.y] + row * step.offset
+    cdef const float *weights = y_row(step, p, row, step.offset)
     cdef float *out = out_row(step, p, row)
     cdef vf v
     for i from 0 <= i < n by LANES:
@@ -181,9 +155,9 @@ cdef void weighted_sum(const Step *step, const Pass *p, int64_t row, char *scrat
 cdef void stream_dots(const Step *step, const Pass *p, int64_t row, char *scratch) noexcept nogil:
     # out[s] = x[s] . y
     cdef int64_t s, n = step.head_dim
-    cdef const float *y = <float *>p.buffers[step.y] + row * n
+    cdef const float *y = y_row(step, p, row, n)
     for s in range(step.offset):
-        out_row(step, p, row)[s] = total(x_row(step, p, row) + s * n, y, n, True)
+        out_row(step, p, row)[s] = dot(x_row(step, p, row) + s * n, y, n)
 
 
 cdef enum:
@@ -205,7 +179,7 @@ cdef inline void add_products(
 
 
 cdef inline void dots(const float **x, const float **w, int64_t n, float *out) noexcept nogil:
-    # out[r][k] = x[r] . w[k], each summed in the order of `total`.
+    # out[r][k] = x[r] . w[k], each summed in the order of `dot`.
     cdef vf sums[ROWS * VECTORS * PARTS]
     cdef int64_t i, at, whole = n // GROUP * GROUP
     cdef int part, own
@@ -268,7 +242,7 @@ cdef inline void each_value(
     cdef float *out = out_row(step, p, row)
     cdef vf v, constant = vsplat(step.constant)
     if formula == ADD or formula == MULTIPLY:
-        y = <float *>p.buffers[step.y] + row * n
+        y = y_row(step, p, row, n)
     for i from 0 <= i < n by LANES:
         v = vload_n(x + i, n - i)
         if formula == ADD:

@@ -1,4 +1,4 @@
-# The vector primitives of simd/, for the level being built.
+# The vector primitives of simd/, for the level being built, and the sums that kernels share.
 from libc.stdint cimport int32_t, int64_t, uint16_t, uintptr_t
 
 
@@ -62,3 +62,38 @@ cdef extern from "simd/float_tile.h" nogil:
 
     int64_t count_float_tiles(int64_t rows, int64_t groups)
     void float_product(int64_t rows, int64_t groups, int64_t depth, Product *p)
+
+
+cdef inline float ordered_sum(
+    const float *x, const float *y, int64_t n, bint times_y
+) noexcept nogil:
+    # The order in which norms add: term i joins partial sum i % GROUP, and group_sum adds those.
+    cdef vf sums[PARTS]
+    cdef vf v
+    cdef int64_t i, at
+    cdef int part
+    for part in range(PARTS):
+        sums[part] = vsplat(0)
+    for i from 0 <= i < n by GROUP:
+        for part in range(PARTS):
+            at = min(i + part * LANES, n)
+            v = vload_n(x + at, n - at)
+            sums[part] = (
+                vfma(v, vload_n(y + at, n - at), sums[part]) if times_y else vadd(v, sums[part])
+            )
+    return group_sum(sums)
+
+
+cdef inline float dot(const float *x, const float *y, int64_t n) noexcept nogil:
+    return ordered_sum(x, y, n, True)
+
+
+cdef inline float sum_of(const float *x, int64_t n) noexcept nogil:
+    return ordered_sum(x, x, n, False)
+
+
+cdef inline void center(const float *x, float *out, int64_t n) noexcept nogil:
+    cdef int64_t i
+    cdef vf mean = vsplat(sum_of(x, n) / <float>n)
+    for i from 0 <= i < n by LANES:
+        vstore_n(out + i, vsub(vload_n(x + i, n - i), mean), n - i)

@@ -81,6 +81,11 @@ cdef inline float *x_row(const Step *step, const Pass *p, int64_t row) noexcept 
     return <float *>p.buffers[step.x] + row * step.x_width
 
 
+cdef inline float *y_row(const Step *step, const Pass *p, int64_t row, int64_t n) noexcept nogil:
+    # A row of y has n values.
+    return <float *>p.buffers[step.y] + row * n
+
+
 cdef inline int64_t pieces(int64_t total, int64_t size) noexcept nogil:
     return (total + size - 1) // size
 
